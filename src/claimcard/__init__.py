@@ -1,0 +1,52 @@
+"""Tell whether a PyTorch model uses a concept or merely encodes it, and write down what may be claimed.
+
+The names here are the public interface. Each is imported on first use, so that the command starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from claimcard.core.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from claimcard.auditing.card import ClaimCard as ClaimCard, load as load
+    from claimcard.auditing.evidence import Verdict as Verdict
+    from claimcard.auditing.procedure import audit as audit
+    from claimcard.causal.fitting import fit_subspace as fit_subspace
+    from claimcard.causal.records import Margins as Margins
+    from claimcard.core.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
+    from claimcard.core.errors import InputError as InputError
+    from claimcard.core.site import Site as Site
+    from claimcard.core.subspace import Subspace as Subspace
+    from claimcard.data.examples import Examples as Examples
+    from claimcard.geometry.fits import leace as leace, mean_shift as mean_shift, probe_direction as probe_direction
+    from claimcard.geometry.probes import linear_probe as linear_probe
+    from claimcard.models.subject import Subject as Subject
+
+_PUBLIC = {
+    "auditing.card": ("ClaimCard", "load"),
+    "auditing.evidence": ("Verdict",),
+    "auditing.procedure": ("audit",),
+    "causal.fitting": ("fit_subspace",),
+    "causal.records": ("Margins",),
+    "core.edits": ("Add", "Erase", "Patch", "Rescue"),
+    "core.errors": ("InputError",),
+    "core.site": ("Site",),
+    "core.subspace": ("Subspace",),
+    "data.examples": ("Examples",),
+    "geometry.fits": ("leace", "mean_shift", "probe_direction"),
+    "geometry.probes": ("linear_probe",),
+    "models.subject": ("Subject",),
+}
+_HOMES = {name: home for home, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'claimcard' has no attribute {name!r}")
+    return getattr(import_module(f"claimcard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,153 @@
+"""The claim card: evidence, thresholds, scope and verdict as plain data."""
+
+import json
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, RootModel, ValidationError
+
+from claimcard.auditing.evidence import Setting, SiteEvidence, Verdict
+from claimcard.auditing.findings import Profile
+from claimcard.causal.records import Contrast
+from claimcard.core.errors import InputError, first_line, listing
+from claimcard.core.files import write_files
+from claimcard.core.record import Record, Value
+from claimcard.core.site import Site
+
+FORMAT = 1
+
+
+class SiteResult(SiteEvidence):
+    """A site's evidence, with its verdict."""
+
+    verdict: Verdict
+    reason: str
+
+
+class UnknownSiteError(InputError, KeyError):
+    """The card has no one site of this name."""
+
+    __str__ = InputError.__str__
+
+
+class Sites(RootModel[list[SiteResult]]):
+    """A list that can also be indexed by a `Site`, by its text form, or by a bare path that has only one site."""
+
+    model_config = ConfigDict(frozen=True)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, int | slice):
+            return self.root[key]
+        name = str(Site.parse(key))
+        found = [site for site in self.root if site.name == name]
+        found = found or [site for site in self.root if Site.parse(site.name).path == name]
+        if len(found) != 1:
+            count = "several sites" if found else "no site"
+            raise UnknownSiteError(
+                f"The card has {count} at {name!r}. Use one of {listing(s.name for s in found or self)}."
+            )
+        return found[0]
+
+    def __contains__(self, key: object) -> bool:
+        try:
+            return key in self.root or self[key] is not None
+        except InputError:
+            return False
+
+    def __iter__(self) -> Iterator[SiteResult]:  # type: ignore[override]
+        return iter(self.root)
+
+    def __len__(self) -> int:
+        return len(self.root)
+
+
+class Affected(Record):
+    """An example whose output moved most. `inputs` holds texts or file names, where there are any."""
+
+    id: str
+    values: tuple[Value, Value]
+    inputs: list[str]
+    before: float
+    after: float
+    flipped: bool
+
+
+class Boundary(Record):
+    """What a claim is limited to, besides its sites and margins. `weights` and `data` are fingerprints."""
+
+    model: str
+    revision: str | None
+    weights: str
+    dtype: str
+    data: str
+    edit: str
+    seed: int
+    claimcard: str
+
+
+class ClaimCard(Setting):
+    """The result of an audit. `docs/formats.md` describes each field."""
+
+    format: int = FORMAT
+    verdict: Verdict
+    summary: str
+    reason: str
+    next_step: str
+    concept: str
+    concept_values: list[Value]
+    rows: int
+    pairs: int | None
+    groups: int
+    output_kind: str
+    outputs: list[str]
+    sites: Sites
+    profile: Profile | None
+    most_affected: list[Affected]
+    merged: dict[str, dict[str, list[str]]]
+    notes: list[str]
+    boundary: Boundary
+    contrasts: list[Contrast]
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write `card.json` and `report.html` in the folder: both, or neither."""
+        from claimcard.report.page import page
+
+        first = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
+        text = json.dumps(first | self.model_dump(mode="json"), indent=1, allow_nan=False)
+        write_files(Path(folder), {"card.json": text.encode(), "report.html": page(self).encode(errors="replace")})
+
+    def __str__(self) -> str:
+        from claimcard.report.terminal import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        from claimcard.report.page import fragment
+
+        return fragment(self)
+
+
+def load(path: str | PathLike[str]) -> ClaimCard:
+    """Read a card from the folder that it was saved in, or from its `card.json`."""
+    file = Path(path) / "card.json" if Path(path).is_dir() else Path(path)
+    remedy = "Pass the folder that an audit was saved in."
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read a card from {str(file)!r} ({first_line(error)}). {remedy}") from error
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{str(file)!r} is not a card: it has no format number. {remedy}")
+    if version > FORMAT:
+        raise InputError(f"{str(file)!r} has card format {version}, and this release reads up to {FORMAT}. Upgrade it.")
+    try:
+        return ClaimCard.model_validate(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise InputError(f"{str(file)!r} is damaged at {where}: {fault['msg']}. Run the audit again.") from error

@@ -1,0 +1,82 @@
+"""What a reader needs beside the verdict: the examples that moved most, and the caveats that apply."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from claimcard.auditing.card import Affected
+from claimcard.auditing.evidence import USE, Setting, Verdict
+from claimcard.causal.study import Study
+from claimcard.core.arrays import Floats
+
+SHOWN = 5
+SURE_LOGIT = np.log(99)
+
+
+def most_affected(study: Study, after: Floats, output: str) -> list[Affected]:
+    """The moves that changed an output most. A pair counts once."""
+    moves, examples, column = study.moves, study.examples, study.outputs.tested.index(output)
+    before = study.baseline.logits[moves.rows]
+    flipped = (study.outputs.decisions(before) != study.outputs.decisions(after))[:, column]
+    change = abs(after - before)[:, column] * (moves.forward if examples.pair else 1)
+    found = []
+    for item in np.argsort(-change, kind="stable")[: min(SHOWN, np.count_nonzero(change))]:
+        row, towards = int(moves.rows[item]), int(moves.towards[item])
+        texts = [text for r in ([row, towards] if examples.pair else [row]) if (text := examples.inputs.describe(r))]
+        if examples.pair:
+            name, values = f"pair {examples.pair.at(row)}", (examples.concept.at(row), examples.concept.at(towards))
+        else:
+            first, second = moves.names[moves.contrast[item]]
+            name, values = f"row {study.given_rows[row]}", (first, second) if moves.forward[item] else (second, first)
+        logits = {"before": before[item, column], "after": after[item, column]}
+        found.append(Affected(id=name, values=values, inputs=texts, flipped=bool(flipped[item]), **logits))
+    return found
+
+
+def notes(study: Study, setting: Setting, verdict: Verdict) -> list[str]:
+    return [*_about_data(study), *_about_sites(study), *_about_verdict(study, setting, verdict)]
+
+
+def _about_data(study: Study) -> Iterator[str]:
+    examples, moves = study.examples, study.moves
+    yield from examples.notes
+    for column, merged in examples.merged.items():
+        for value, spellings in merged.items():
+            yield f"In {column!r}, {', '.join(map(repr, spellings))} were read as {value!r}."
+    if examples.label and len(examples.label.values) > 1 and not study.targets.label.max():
+        yield "The label changes within pairs, so probes and fits were not adjusted for it."
+    if study.outputs.kind == "multilabel" and study.outputs.bounded:
+        yield "The outputs all lie between 0 and 1, and were read as probabilities."
+    if examples.placebo:
+        yield "The mean square effect of the placebo twins was subtracted from R."
+    if examples.inputs.kind == "text" and study.session.encoded.continued:
+        texts: Sequence[str] = examples.inputs.take(study.rows)
+        if count := sum(text != text.rstrip() for text in texts):
+            yield f"{count} text(s) end in white space, which the model reads as a token before the answer."
+    if examples.pair:
+        tokens = study.session.encoded.tokens
+        keys = [row.ids for row in tokens] if tokens and examples.inputs.kind == "text" else examples.inputs.digests()
+        if count := sum(keys[row] == keys[other] for row, other in zip(moves.rows, moves.towards, strict=True)) // 2:
+            yield f"In {count} pair(s) the model gets the same input twice, which dilutes the effect."
+
+
+def _about_sites(study: Study) -> Iterator[str]:
+    encoded, moves = study.session.encoded, study.moves
+    if study.examples.pair and any(site.position == "diff" for site in study.sites):
+        lengths = np.diff(encoded.spans)[:, 0]
+        if count := np.count_nonzero(lengths[moves.rows] != lengths[moves.towards]) // 2:
+            yield f"In {count} pair(s) the differing spans have unequal lengths, and were matched from their ends."
+    for site in study.sites:
+        if site.position is None and study.session.tap(site).layout.is_map:
+            yield "Feature maps are averaged over positions for probes, and a candidate shifts all positions alike."
+            break
+
+
+def _about_verdict(study: Study, setting: Setting, verdict: Verdict) -> Iterator[str]:
+    if verdict in USE or verdict is Verdict.INCONCLUSIVE:
+        return
+    if setting.design == "paired":
+        yield f"Use on fewer than {3 / setting.input_effect.fewest:.1%} of inputs is not excluded."
+    sure = (abs(study.baseline.logits) > SURE_LOGIT).all(1).mean()
+    if study.outputs.kind != "value" and sure > 0.5:
+        yield f"The model is over 99% sure of {sure:.0%} of the examples. Less clear ones could show a larger effect."

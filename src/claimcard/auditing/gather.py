@@ -1,0 +1,53 @@
+"""Gathering the evidence at each site. A measurement is made only where a verdict can turn on it."""
+
+from collections.abc import Sequence
+
+from claimcard.auditing.evidence import Setting, SiteEvidence
+from claimcard.auditing.levels import Level, level
+from claimcard.causal.paired import PairedStudy
+from claimcard.causal.study import SiteChange, Study
+from claimcard.core import progress
+from claimcard.core.stats import stream
+from claimcard.geometry.nonlinear import quadratic_probe
+from claimcard.geometry.probes import probe
+
+OVERDOSE = 3.0
+OVERDOSE_UNITS = 256
+
+
+def site_evidence(study: Study, changes: Sequence[SiteChange], setting: Setting) -> list[SiteEvidence]:
+    found = []
+    with progress.stage("Probing sites"):
+        for site, change in zip(study.sites, changes, strict=True):
+            found.append(
+                SiteEvidence(
+                    name=str(site),
+                    width=study.session.tap(site).width,
+                    probe=probe(study.states(site), study.targets, study.seed),
+                    effect=study.bounds.effect(change.measured, study.total),
+                    all_paths=change.all_paths,
+                    reach=change.reach,
+                )
+            )
+            progress.advance(len(found) / len(changes))
+    return found if level(setting.input_effect, setting.margins) is Level.USE else _after_a_null(study, found, setting)
+
+
+def _after_a_null(study: Study, evidence: list[SiteEvidence], setting: Setting) -> list[SiteEvidence]:
+    """Where nothing moved: is the concept there in a form that the probe missed, and do far larger edits matter?"""
+    quiet = [index for index, site in enumerate(evidence) if level(site.effect, setting.margins) is Level.INSIDE]
+    if not quiet:
+        return evidence
+    moves = study.moves.take(study.moves.sample(OVERDOSE_UNITS, stream(study.seed, "overdose")))
+    with progress.stage("Trying larger doses"):
+        overdoses = study.changes([study.edit(study.sites[index], moves, dose=OVERDOSE) for index in quiet], moves.rows)
+    evidence = list(evidence)
+    for index, overdose in zip(quiet, overdoses, strict=True):
+        site = study.sites[index]
+        more: dict[str, object] = {"overdose": study.baseline.movement(moves.rows, overdose / OVERDOSE, len(evidence))}
+        if not evidence[index].probe.decodable:
+            more["nonlinear_probe"] = quadratic_probe(study.states(site), study.targets, study.seed)
+            if isinstance(study, PairedStudy) and not study.examples.placebo:
+                more["state_changes"] = study.state_changes(site)
+        evidence[index] = evidence[index].model_copy(update=more)
+    return evidence

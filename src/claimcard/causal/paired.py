@@ -1,0 +1,115 @@
+"""With pairs: put the partner's state in place of a row's own."""
+
+from functools import cached_property
+
+import numpy as np
+
+from claimcard.causal.effects import Measured
+from claimcard.causal.moves import Moves, swaps
+from claimcard.causal.study import SiteChange, Study
+from claimcard.core import progress
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.edits import Edit, Patch
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site
+from claimcard.core.subspace import Subspace
+from claimcard.data.examples import Examples, distinct_within
+
+FEWEST_PAIRS = 8
+SAME = 1e-3
+
+
+class PairedStudy(Study):
+    """The session's inputs are the examples, followed by their placebo twins if they have any."""
+
+    design = "paired"
+
+    @staticmethod
+    def moves_of(examples: Examples) -> Moves:
+        assert examples.pair is not None
+        moves = swaps(examples.pair.codes, examples.concept.codes, examples.concept.values, examples.numeric)
+        if len(moves) // 2 < FEWEST_PAIRS:
+            raise InputError(
+                f"Too few examples: {len(moves) // 2} pair(s). An audit needs at least {FEWEST_PAIRS}, "
+                "and 100 to clear a model. Add pairs."
+            )
+        groups = distinct_within(moves.contrast, (examples.group or examples.pair).codes[moves.rows])
+        if groups.min() < 2:
+            first, second = moves.names[groups.argmin()]
+            raise InputError(
+                f"Too few examples: only one {'group' if examples.group else 'pair'} compares {first!r} with "
+                f"{second!r}, which gives no interval. Check those values for a typing error, or add more."
+            )
+        return moves
+
+    def edit(self, site: Site, moves: Moves, subspace: Subspace | None = None, dose: float | None = None) -> Edit:
+        return Patch(site, subspace=subspace, donors=moves.towards, dose=dose)
+
+    @cached_property
+    def swapped(self) -> Floats:
+        """The logits after each move, when it is made in the input."""
+        return self.baseline.logits[self.moves.towards]
+
+    @cached_property
+    def _placebo(self) -> Floats | None:
+        return self.logits([()], self.rows + len(self.rows))[0] if self.examples.placebo else None
+
+    def input_effect(self) -> list[Measured]:
+        return self.baseline.of_moves(self.moves, self.swapped, self._placebo)
+
+    def site_changes(self) -> list[SiteChange]:
+        rows = self.control_rows()
+        controls = self.donor_changes(rows)
+        with progress.stage("Patching sites"):
+            patched = self.logits([self.edit(site, self.moves) for site in self.sites], self.moves.rows)
+        found = []
+        for site, after, control in zip(self.sites, patched, controls, strict=True):
+            reach = self.baseline.movement(rows, control, len(self.sites))
+            if self._all_paths_pass(site, after, rows, control):
+                found.append(SiteChange(self.swapped, self.input_effect(), reach, all_paths=True))
+            else:
+                found.append(
+                    SiteChange(after, self.baseline.of_moves(self.moves, after, self._placebo_at(site)), reach)
+                )
+        return found
+
+    def _placebo_at(self, site: Site) -> Floats | None:
+        """A twin differs elsewhere than a partner does, so it gives no noise level for the differing span."""
+        if not self.examples.placebo or site.position == "diff":
+            return None
+        with progress.stage("Patching placebos"):
+            return self.logits([Patch(site, donors=self.rows + len(self.rows))], self.rows)[0]
+
+    def _all_paths_pass(self, site: Site, after: Floats, rows: Indices, control: Floats) -> bool:
+        """Whether every patch gave the donor's own output, for partners and for strangers alike.
+
+        Between texts of different lengths a whole site can be matched only roughly, so those do not count.
+        """
+        logits, shapes = self.baseline.logits, self.session.encoded.shapes
+        donors = self.random_donors(site, rows)
+        comparable = (shapes[self.moves.rows] == shapes[self.moves.towards]) | (site.position not in (None, "all"))
+        errors = np.concatenate([(after - self.swapped)[comparable], logits[rows] + control - logits[donors]])
+        tolerance = SAME * self.baseline.sigma[0]
+        informative = (abs(control) > 10 * tolerance).any(1).sum()
+        return bool(informative >= 3 and (abs(errors) <= tolerance).all())
+
+    def state_changes(self, site: Site) -> bool:
+        """Whether any pair's members differ at the site, at any position, by more than rounding."""
+        ahead = self.moves.take(np.flatnonzero(self.moves.forward))
+        lengths = np.array([self.session.encoded.length(row) for row in self.rows])
+        states = self.states(site)
+        tolerance = 1e-5 * abs(states).max()
+        if abs(states[ahead.rows] - states[ahead.towards]).max() > tolerance:
+            return True
+        if site.position not in (None, "all", "diff") or self.session.tap(site).positions == 1:
+            return False
+        if (lengths[ahead.rows] != lengths[ahead.towards]).any() or site.position == "diff":
+            return True
+        sizes = self.session.encoded.shapes[ahead.rows]
+        for items in (np.flatnonzero(sizes == size) for size in np.unique(sizes)):
+            for part in np.array_split(items, -(-len(items) // 32)):
+                rows = np.concatenate([ahead.rows[part], ahead.towards[part]])
+                first, second = self.session.capture([site], rows, pool=False)[site].chunk(2)
+                if (first - second).abs().max() > 1e-5 * first.abs().max():
+                    return True
+        return False

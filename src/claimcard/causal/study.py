@@ -1,0 +1,153 @@
+"""What both designs share: a model, its examples, and the unedited states and outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from claimcard.causal.bounds import Bounds
+from claimcard.causal.effects import Baseline, Measured
+from claimcard.causal.moves import Moves
+from claimcard.causal.records import Margins, Movement
+from claimcard.core import progress
+from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.edits import Edit, Patch, Run
+from claimcard.core.errors import InputError
+from claimcard.core.outputs import Outputs
+from claimcard.core.site import Site
+from claimcard.core.stats import shuffle_within, stream
+from claimcard.core.subspace import Subspace
+from claimcard.data.examples import Examples, distinct_within
+from claimcard.geometry.targets import Targets
+from claimcard.models.huggingface import config_of
+from claimcard.models.session import Session
+from claimcard.models.subject import Subject
+
+MOST_CONTRASTS = 50_000
+CONTROL_ROWS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class SiteChange:
+    """What changing the concept at one site did: the logits after each move, and the positive control."""
+
+    after: Floats
+    measured: list[Measured]
+    reach: Movement
+    all_paths: bool = False
+
+
+def targets_of(examples: Examples) -> Targets:
+    """The concept to probe for. A label that changes within pairs follows the concept, so it is not adjusted for."""
+    label = examples.label.codes if examples.label else None
+    if examples.pair and label is not None and (distinct_within(examples.pair.codes, label) > 1).any():
+        label = None
+    group = examples.group or examples.pair
+    return Targets.of(examples.concept, label, group.codes if group else None, examples.numeric)
+
+
+class Study(ABC):
+    """A design says how the concept is changed at a site, and what stands for changing it in the input.
+
+    Args:
+        given_rows: Where each example stood in the user's data, for messages.
+    """
+
+    design: str
+
+    def __init__(
+        self,
+        subject: Subject,
+        session: Session,
+        examples: Examples,
+        given_rows: Indices,
+        sites: Sequence[Site],
+        margins: Margins,
+        seed: int,
+    ) -> None:
+        self.session, self.examples, self.given_rows, self.sites, self.seed = session, examples, given_rows, sites, seed
+        self.targets, self.moves = targets_of(examples), self.moves_of(examples)
+        self.rows = np.arange(len(examples))
+        if session.encoded.continued and len(subject.answers) < 2 and session.encoded.interface.score is None:
+            raise InputError(
+                "A language model's audit compares at least two answers. "
+                "Name them: --answer ' is' --answer ' are', or Subject(..., answers=(' is', ' are'))."
+            )
+        with progress.stage("Reading states"):
+            self._states = session.capture(sites, self.rows)
+        for site, states in self._states.items():
+            self._check_finite(to_floats(states), self.rows, f"The state at {str(site)!r}")
+        with progress.stage("Reading outputs"):
+            raw = to_floats(session.run([()], self.rows)[0])
+        self._check_finite(raw, self.rows, "The model's output")
+        self.outputs = Outputs.of(raw, subject.output, _output_names(subject))
+        if (count := len(self.moves.names) * len(self.outputs.tested)) > MOST_CONTRASTS:
+            raise InputError(
+                f"These concept values and outputs make {count:,} contrasts, and the limit is {MOST_CONTRASTS:,}. "
+                "Merge concept values, or choose outputs with Subject(module, score=function)."
+            )
+        self.baseline = Baseline(self.outputs, raw, self.targets.group)
+        self.bounds = Bounds(self.moves.names, self.outputs.tested, self.baseline.sigma[0], margins, len(sites))
+        self.total = len(np.unique(self.moves.unit))
+
+    @staticmethod
+    @abstractmethod
+    def moves_of(examples: Examples) -> Moves:
+        """The changes to try. Raises if there are too few examples."""
+
+    @abstractmethod
+    def edit(self, site: Site, moves: Moves, subspace: Subspace | None = None, dose: float | None = None) -> Edit:
+        """The edit that makes these moves at a site, whole or within a subspace."""
+
+    @abstractmethod
+    def input_effect(self) -> list[Measured]:
+        """T, the effect of the concept in the input."""
+
+    @abstractmethod
+    def site_changes(self) -> list[SiteChange]:
+        """The effect of changing the concept at each site."""
+
+    def states(self, site: Site) -> Floats:
+        """`[n, d]`, averaged over the site's positions."""
+        if site not in self._states:
+            self._states |= self.session.capture([site], self.rows)
+        return to_floats(self._states[site])
+
+    def logits(self, runs: Sequence[Edit | Run], rows: Indices) -> Floats:
+        """`[runs, rows, tested outputs]`."""
+        raw = to_floats(self.session.run([run if isinstance(run, tuple) else (run,) for run in runs], rows))
+        for scores in raw:
+            self._check_finite(scores, rows, "The model's output under an edit")
+        return self.outputs.logits(raw)
+
+    def changes(self, runs: Sequence[Edit | Run], rows: Indices) -> Floats:
+        """`[runs, rows, tested outputs]`: how far each run moves the logits."""
+        return self.logits(runs, rows) - self.baseline.logits[rows]
+
+    def control_rows(self) -> Indices:
+        return np.sort(stream(self.seed, "control rows").permutation(self.rows)[:CONTROL_ROWS])
+
+    def random_donors(self, site: Site, rows: Indices) -> Indices:
+        """Another of the rows for each. A whole site takes its donor among inputs of the same size."""
+        alike = self.session.encoded.shapes[rows] * (site.position in (None, "all"))
+        return rows[shuffle_within(alike, stream(self.seed, "donors"))]
+
+    def donor_changes(self, rows: Indices) -> Floats:
+        """The positive control: for each site, the change when a random donor's state is put there."""
+        with progress.stage("Running the positive control"):
+            return self.changes([Patch(site, donors=self.random_donors(site, rows)) for site in self.sites], rows)
+
+    def _check_finite(self, values: Floats, rows: Indices, what: str) -> None:
+        if len(bad := np.unique(rows[~np.isfinite(values).all(1)] % len(self.rows))):
+            raise InputError(
+                f"{what} is NaN or infinite for {len(bad)} input(s), first for input {self.given_rows[bad].min()} "
+                "(counted from 0). Check those inputs and the model's weights, and use fp32 if it runs in fp16."
+            )
+
+
+def _output_names(subject: Subject) -> list[str] | None:
+    if subject.answers:
+        return [str(answer) for answer in subject.answers]
+    labels = getattr(config_of(subject.module), "id2label", None)
+    return [str(labels[key]) for key in sorted(labels)] if labels else None

@@ -1,0 +1,40 @@
+"""`claimcard lab`."""
+
+from claimcard.cli import options
+
+ROWS = {
+    "target_probe": ("Probe accuracy: target", ".1%"),
+    "nuisance_probe": ("Probe accuracy: nuisance", ".1%"),
+    "shuffled_probe": ("Probe accuracy: shuffled labels", ".1%"),
+    "target_change": ("Target removed: mean |Δp|", ".3f"),
+    "target_flips": ("Target removed: flips", ".1%"),
+    "nuisance_change": ("Nuisance removed: mean |Δp|", ".3f"),
+    "nuisance_flips": ("Nuisance removed: flips", ".1%"),
+    "random_median": ("Random directions: median |Δp|", ".3f"),
+    "random_95th": ("Random directions: 95th percentile", ".3f"),
+}
+
+
+def lab(seed: options.Seed = 0) -> None:
+    """A six-input world in two regimes: the nuisance is decodable in both, and the head uses it in one."""
+    from claimcard.report import tables, terminal
+    from claimcard.worlds.lab import REGIMES, run_lab
+
+    console = terminal.console()
+    for regime in REGIMES:
+        result = run_lab(regime, seed)
+        title = f"{regime.name}: the nuisance equals the target in {regime.agreement:.0%} of the head's training data"
+        console.print(terminal.plain(title, "bold"), f"Accuracy: {result.accuracy:.1%}\n", sep="\n")
+        rows = [
+            [title, *(format(getattr(layer, name), spec) for layer in result.layers.values())]
+            for name, (title, spec) in ROWS.items()
+        ]
+        console.print(terminal.grid(tables.Table(["", *result.layers], rows)))
+        console.print(
+            f"\nRotating layer 2, and the head back, changes no logit by more than {result.rotation_error:.1e}.\n"
+        )
+    console.print(
+        "Probes read the nuisance equally well in both regimes, and only removing it tells them apart. Removing a real "
+        "shortcut can move the output less than the 95th percentile of random directions, so an audit decides by "
+        "effect size."
+    )

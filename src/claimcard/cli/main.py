@@ -1,0 +1,47 @@
+"""The `claimcard` command. Exit status: 0 done, 1 the gate failed, 2 bad input, 3 an internal error."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from claimcard.cli import audit, demo, lab, sites
+from claimcard.core.errors import InputError
+from claimcard.core.text import printable
+from claimcard.core.version import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (audit.audit, demo.demo, lab.lab, sites.sites):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"claimcard {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _claimcard(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Tell whether a PyTorch model uses a concept or merely encodes it."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(args=arguments, prog_name="claimcard")
+    except InputError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        traceback.print_exc()
+        print("This is an internal error, not a verdict. Please report it with the lines above.", file=sys.stderr)
+        sys.exit(3)

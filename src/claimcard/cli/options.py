@@ -1,0 +1,29 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+COLUMNS, MODEL = "Columns", "Model"
+
+Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or file.py:function.", show_default=False)]
+Data = Annotated[Path, Argument(help="A CSV, TSV, JSON Lines or Parquet file.", show_default=False)]
+Input = Annotated[str, Option(metavar="COL", help="Texts, or paths of images.", rich_help_panel=COLUMNS)]
+Encoding = Annotated[str, Option(metavar="NAME", help="The file's text encoding.", rich_help_panel=COLUMNS)]
+Answers = Annotated[
+    list[str] | None,
+    Option(metavar="TEXT", help="A language model's answer, with its leading space. Repeat it.", rich_help_panel=MODEL),
+]
+Chat = Annotated[bool, Option("--chat", help="Put each text in the model's chat template.", rich_help_panel=MODEL)]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="cpu, cuda or mps. CUDA where there is one.", rich_help_panel=MODEL)
+]
+Dtype = Annotated[
+    str | None, Option(metavar="NAME", help="fp32 (the default), bf16, fp16 or fp64.", rich_help_panel=MODEL)
+]
+Revision = Annotated[str | None, Option(metavar="REF", help="A Hugging Face revision.", rich_help_panel=MODEL)]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run code from the model's repository.", rich_help_panel=MODEL)
+]
+Seed = Annotated[int, Option(min=0, metavar="N", help="Sets every random choice.")]

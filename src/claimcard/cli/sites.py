@@ -1,0 +1,35 @@
+"""`claimcard sites`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from claimcard.cli import options
+
+
+def sites(
+    model: options.Model,
+    every: Annotated[bool, Option("--all", help="List every module that can be a site.")] = False,
+    shape: Annotated[str | None, Option(metavar="N,N,...", help="One input's shape, for a plain module.")] = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """List a model's default sites, with their shapes on a made-up input."""
+    import claimcard as cc
+    from claimcard.core.errors import ModelError
+    from claimcard.models.defaults import default_sites, every_site
+    from claimcard.models.samples import sample_inputs
+    from claimcard.models.subject import opened
+    from claimcard.report import tables, terminal
+
+    sizes = None if shape is None else shape.lower().replace("x", ",").split(",")
+    if sizes and not all(size.strip().isdecimal() for size in sizes):
+        raise cc.InputError(f"Cannot read the shape {shape!r}. Write sizes with commas, such as 3,32,32.")
+    subject = cc.Subject.load(model, revision=revision, trust_remote_code=trust_remote_code)
+    try:
+        with opened(subject, sample_inputs(subject.interface, sizes and [int(size) for size in sizes])) as session:
+            taps = [session.tap(site) for site in (every_site(session.survey) if every else default_sites(session))]
+    except ModelError as error:
+        raise cc.InputError(f"{error} Here, give one input's shape, such as --shape 3,32,32.") from error
+    rows = [[str(tap.site), type(tap.firing.module).__name__, tap.shape, str(tap.width)] for tap in taps]
+    terminal.console().print(terminal.grid(tables.Table(["Site", "Module", "Shape", "Features"], rows), left=3))

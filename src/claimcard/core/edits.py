@@ -1,0 +1,116 @@
+"""What is done to a site. Edits are plain values: `Subject.run` carries them out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from claimcard.core.arrays import Indices
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site
+from claimcard.core.subspace import Subspace
+from claimcard.core.tensors import finite_tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """The form that all edits share.
+
+    A state moves towards a target, within `subspace` if there is one, by `dose` times the way there. The target is
+    `values`, or the unedited state of the row that `donors` names, or else the row's own unedited state. Only `Add`
+    differs: it moves by `dose` times `values`.
+    """
+
+    site: Site
+    subspace: Subspace | None = None
+    values: Tensor | None = None
+    donors: Indices | None = None
+    dose: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.subspace is not None and not isinstance(self.subspace, Subspace):
+            raise InputError(f"Expected a Subspace, not a {type(self.subspace).__name__}. Use Subspace.orthogonal.")
+        origin = self.subspace.origin if self.subspace else None
+        if origin and origin.site not in (None, str(self.site)):
+            raise InputError(
+                f"This subspace was fitted at {origin.site!r}, and {str(self.site)!r} may have another basis. "
+                "Fit it there, or pass subspace.transfer(site) if the bases agree."
+            )
+        if self.dose is not None and self.dose.ndim > 1:
+            raise InputError(f"dose is {list(self.dose.shape)}. Give one number, or one for each row.")
+
+
+class Erase(Edit):
+    """Set a state's coordinates in `subspace` to those of its centre."""
+
+    def __init__(self, site: Site | str, subspace: Subspace) -> None:
+        if subspace is None:
+            raise InputError("Erase needs a Subspace. Make one with Subspace.orthogonal or fit_subspace.")
+        super().__init__(Site.parse(site), subspace, getattr(subspace, "centre", None))
+
+
+class Add(Edit):
+    """Add `dose` times `vector`. The vector is `[d]` or `[rows, d]`, and the dose a number or `[rows]`."""
+
+    def __init__(self, site: Site | str, vector: Any, dose: Any = 1.0) -> None:
+        super().__init__(Site.parse(site), None, finite_tensor(vector, "vector"), dose=finite_tensor(dose, "dose"))
+
+
+class Patch(Edit):
+    """Put other states in place of a site's own, whole or within `subspace`.
+
+    Args:
+        states: `[d]`, `[rows, d]` or `[rows, positions, d]`, as `Subject.capture` returns them. Where a site has
+            several positions and the states have none, all positions shift alike until their mean matches.
+        donors: In place of `states`: for each row, the index of the input that gives its state. Each text uses its
+            own token positions.
+        dose: 1 is the patch itself, 0.5 goes half way, and 3 goes three times as far.
+    """
+
+    def __init__(
+        self,
+        site: Site | str,
+        states: Any = None,
+        subspace: Subspace | None = None,
+        *,
+        donors: Any = None,
+        dose: Any = None,
+    ) -> None:
+        if (states is None) == (donors is None):
+            raise InputError("Patch needs either states, or donors (row indices), and not both.")
+        values = None if states is None else finite_tensor(states, "states")
+        rows = None if donors is None else row_indices(donors, "donors")
+        super().__init__(
+            Site.parse(site), subspace, values, rows, None if dose is None else finite_tensor(dose, "dose")
+        )
+
+
+class Rescue(Edit):
+    """Restore the row's own unedited state, whole or within `subspace`, after an earlier edit in the same run."""
+
+    def __init__(self, site: Site | str, subspace: Subspace | None = None) -> None:
+        super().__init__(Site.parse(site), subspace)
+
+
+Run: TypeAlias = tuple[Edit, ...]
+
+
+def as_runs(edits: Iterable[Edit | Iterable[Edit]]) -> list[Run]:
+    """One tuple of jointly acting edits for each run."""
+    if not isinstance(edits, Iterable):
+        raise InputError("edits must be a list, with an edit or a tuple of edits for each run. Write [edit].")
+    runs = [tuple(item) if isinstance(item, Iterable) else (item,) for item in edits]
+    for edit in (edit for run in runs for edit in run):
+        if not isinstance(edit, Edit):
+            raise InputError(f"A {type(edit).__name__} is no edit. Use Erase, Add, Patch or Rescue.")
+    return runs
+
+
+def row_indices(value: Any, name: str) -> Indices:
+    """`value` as a flat array of row numbers."""
+    rows = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
+    if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu" or rows.min() < 0:
+        raise InputError(f"{name} must be a flat list of row indices, counted from 0.")
+    return rows.astype(np.intp)

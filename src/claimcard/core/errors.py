@@ -1,0 +1,31 @@
+"""Errors that the user can mend, and helpers for wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class ModelError(InputError, RuntimeError):
+    """The model itself failed on the inputs that it was given."""
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Quote the first few items, and count the rest."""
+    shown = [repr(item) for item in items]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names closest to a mistyped one."""
+    names = list(known)
+    close = get_close_matches(name, names, n=3)
+    return f"Did you mean {listing(close)}?" if close else f"There are: {listing(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's exception."""
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}".rstrip(". ")

@@ -1,0 +1,52 @@
+"""Writing results so that an earlier one is never left half overwritten."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from claimcard.core.errors import InputError
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".claimcard-", dir=folder) as name:
+            yield Path(name)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the folder {str(folder)!r}: {error.strerror or error}. "
+            "Nothing there was changed. Free some space, or choose another folder."
+        ) from error
+
+
+def check_writable(folder: Path) -> None:
+    """Fail now, before long work, if results could not be saved in `folder`. Leaves no folder behind."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    with _staging(folder):
+        pass
+    for path in created:
+        path.rmdir()
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Put all of the named files in `folder`, or none of them."""
+    with _staging(folder) as staging:
+        for name, content in contents.items():
+            (staging / f"new-{name}").write_bytes(content)
+            if (folder / name).exists():
+                shutil.copy2(folder / name, staging / f"old-{name}")
+        replaced = []
+        try:
+            for name in contents:
+                (staging / f"new-{name}").replace(folder / name)
+                replaced.append(name)
+        except BaseException:
+            for name in replaced:
+                if (staging / f"old-{name}").exists():
+                    (staging / f"old-{name}").replace(folder / name)
+                else:
+                    (folder / name).unlink()
+            raise

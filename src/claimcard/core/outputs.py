@@ -1,0 +1,92 @@
+"""What a model's outputs mean, and the two scales on which a change in them is measured."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, logit, logsumexp
+
+from claimcard.core.arrays import Floats
+from claimcard.core.errors import InputError
+
+OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value")
+SURE = float(np.finfo(np.float32).eps) / 2
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Reads a model's raw outputs as the quantities that an audit tests.
+
+    Attributes:
+        names: One for each raw output.
+        bounded: Whether the raw outputs are probabilities.
+    """
+
+    kind: str
+    names: list[str]
+    bounded: bool
+
+    @classmethod
+    def of(cls, raw: Floats, declared: str | None, names: Sequence[str] | None = None) -> "Outputs":
+        """Check the declared kind against the unedited outputs, `[n, outputs]`."""
+        count = raw.shape[1]
+        bounded = bool(((raw >= 0) & (raw <= 1)).all())
+        sums_to_one = count == 1 or np.allclose(raw.sum(1), 1, atol=0.02)
+        if declared is None and bounded:
+            raise InputError(
+                "All of the model's outputs lie between 0 and 1, so they may be probabilities. Say what they are: "
+                "Subject(module, output='probabilities') or --output probabilities (or logits, multilabel, value)."
+            )
+        kind = declared or "logits"
+        if kind == "logits" and count == 1:
+            kind = "binary_logit"
+        if kind == "binary_logit" and count > 1:
+            raise InputError(
+                f"The model has {count} outputs, and binary_logit means one. Declare logits or multilabel."
+            )
+        if kind == "probabilities" and not (bounded and sums_to_one):
+            cause, remedy = ("do not sum to 1", "multilabel") if bounded else ("lie outside 0 to 1", "logits")
+            raise InputError(f"The outputs are declared as probabilities, but {cause}. Declare them as {remedy}.")
+        titles = list(names) if names and len(names) == count else [str(index) for index in range(count)]
+        if len(set(titles)) < count:
+            repeats = Counter(titles)
+            titles = [f"{title} ({index})" if repeats[title] > 1 else title for index, title in enumerate(titles)]
+        return cls(kind, titles, bounded and kind in ("probabilities", "multilabel"))
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether the outputs are rival classes."""
+        return self.kind in ("logits", "probabilities") and len(self.names) > 1
+
+    @property
+    def is_binary(self) -> bool:
+        return self.exclusive and len(self.names) == 2
+
+    @property
+    def tested(self) -> list[str]:
+        """A name for each tested quantity. Two rival classes make only one."""
+        return [f"{self.names[1].strip()} − {self.names[0].strip()}"] if self.is_binary else self.names
+
+    def logits(self, raw: Floats) -> Floats:
+        """`[..., tested]`: each class's log-odds against the rest, or a regressor's values."""
+        if not self.exclusive:
+            return logit(np.clip(raw, SURE, 1 - SURE)) if self.bounded else raw
+        scores = np.log(np.maximum(raw, np.finfo(np.float32).tiny)) if self.bounded else raw
+        if self.is_binary:
+            return scores[..., 1:] - scores[..., :1]
+        # The top class is done apart, since the rest may be too small to survive a subtraction from the total.
+        top = np.arange(scores.shape[-1]) == scores.argmax(-1, keepdims=True)
+        below_top = logsumexp(np.where(top, -np.inf, scores), axis=-1, keepdims=True)
+        total = np.logaddexp(below_top, scores.max(-1, keepdims=True))
+        return scores - np.where(top, below_top, total + np.log1p(-np.exp(np.where(top, -np.inf, scores - total))))
+
+    def probabilities(self, logits: Floats) -> Floats | None:
+        """The second scale. A regressor has none."""
+        return None if self.kind == "value" else expit(logits)
+
+    def decisions(self, logits: Floats) -> Floats:
+        """`[..., tested]`: the decision that each tested quantity is part of. A regressor makes none."""
+        if self.exclusive and len(self.names) > 2:
+            return np.broadcast_to(logits.argmax(-1, keepdims=True), logits.shape).astype(float)
+        return ((logits > 0) & (self.kind != "value")).astype(float)

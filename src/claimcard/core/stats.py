@@ -1,0 +1,143 @@
+"""Intervals from resampling whole groups, for many statistics at once.
+
+The resampling is the jackknife: leave out each group in turn. Every statistic here is a smooth function of means, so
+all the resamples come from one subtraction. With Student's t it also keeps its coverage when groups are few.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse, special
+
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.record import Estimate
+
+MOST_BLOCKS = 1000
+
+
+def stream(seed: int, purpose: str) -> np.random.Generator:
+    """The random numbers for one purpose, so that adding a draw elsewhere changes none of them."""
+    return np.random.default_rng([seed, *purpose.encode()])
+
+
+def codes(values: Indices) -> Indices:
+    """Renumber values as 0, 1, 2, ... in their order."""
+    return np.unique(values, return_inverse=True)[1]
+
+
+def membership(index: Indices, size: int) -> sparse.csr_array:
+    """`[size, rows]`: multiplying by it adds up the rows that share an index."""
+    return sparse.csr_array((np.ones(len(index)), (index, np.arange(len(index)))), shape=(size, len(index)))
+
+
+def means_by(index: Indices, values: Floats, size: int) -> Floats:
+    """The mean of the rows of `values` at each index, or of all rows where an index has none."""
+    counts = np.bincount(index, minlength=size)[:, None]
+    return np.where(counts > 0, ratio(membership(index, size) @ values, counts), values.mean(0))
+
+
+def within(strata: Indices, values: Floats) -> Floats:
+    """Each row less the mean of its stratum."""
+    return values - means_by(strata, values, strata.max() + 1)[strata]
+
+
+def ratio(top: Floats, bottom: Floats | Indices) -> Floats:
+    """`top / bottom`, and 0 where `bottom` is not positive."""
+    return np.where(bottom > 0, top, 0.0) / np.where(bottom > 0, bottom, 1.0)
+
+
+def split_groups(groups: Indices, parts: int, rng: np.random.Generator) -> Indices:
+    """Deal whole groups at random into parts with nearly equal numbers of groups. Returns each row's part."""
+    numbered = codes(groups)
+    return (rng.permutation(numbered.max() + 1) % parts)[numbered]
+
+
+def shuffle_within(strata: Indices, rng: np.random.Generator) -> Indices:
+    """A permutation that moves each row only within its stratum."""
+    order = np.empty(len(strata), dtype=np.intp)
+    order[np.argsort(strata, kind="stable")] = np.lexsort((rng.random(len(strata)), strata))
+    return order
+
+
+class Jackknife:
+    """Means over some rows: first with every group, then with each group left out.
+
+    Args:
+        blocks: Every row's group, from `blocks_of`. Statistics of different rows then line up, resample by resample.
+        rows: The rows to average over. They may repeat.
+    """
+
+    def __init__(self, blocks: Indices, rows: Indices | slice = slice(None)) -> None:
+        self._member = membership(blocks[rows], int(blocks.max()) + 1)
+        self.counts = self.sums(np.ones((self._member.shape[1], 1)))
+        self.degrees = max(len(np.unique(blocks[rows])) - 1, 1)
+
+    def sums(self, values: Floats) -> Floats:
+        """`[1 + groups, k]` from `[rows, k]`."""
+        each = self._member @ values
+        total = each.sum(0, keepdims=True)
+        return np.concatenate([total, total - each])
+
+    def means(self, values: Floats) -> Floats:
+        """Where leaving a group out leaves no row, the mean is 0, which widens the interval."""
+        return ratio(self.sums(values), self.counts)
+
+
+def blocks_of(groups: Indices) -> Indices:
+    """What the jackknife leaves out: each group, or blocks of groups where there are very many."""
+    return codes(groups) % MOST_BLOCKS
+
+
+def jackknife_variance(resampled: Floats) -> Floats:
+    """The variance of a statistic, from its values as `Jackknife` orders them."""
+    return (len(resampled) - 2) * resampled[1:].var(0)
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Arrays with the fields of `Estimate`."""
+
+    value: Floats
+    low: Floats
+    high: Floats
+    floor: Floats
+
+    @property
+    def ceiling(self) -> Floats:
+        return np.maximum(abs(self.low), abs(self.high))
+
+    def at(self, index: int) -> Estimate:
+        return Estimate(value=self.value[index], low=self.low[index], high=self.high[index], floor=self.floor[index])
+
+
+@dataclass(frozen=True)
+class Confidence:
+    """Turns standard errors into bounds. Lower bounds that could show use are corrected for the number of tests."""
+
+    degrees: int
+    tests: int = 1
+
+    def _quantiles(self) -> tuple[float, float]:
+        return special.stdtrit(self.degrees, 0.975), special.stdtrit(self.degrees, 1 - 0.025 / self.tests)
+
+    def signed(self, value: Floats, error: Floats) -> Estimates:
+        """Bounds on a mean."""
+        plain, strict = self._quantiles()
+        return Estimates(
+            value, value - plain * error, value + plain * error, np.maximum(abs(value) - strict * error, 0)
+        )
+
+    def root(self, square: Floats, error: Floats, gross: Floats) -> Estimates:
+        """Bounds on the root of a mean square, which is `gross` before any noise is subtracted.
+
+        A few rows can carry most of a mean square, and a sample that misses them understates both it and its error.
+        So the bounds lean upward: the lower is symmetric in the root, and the upper in the logarithm.
+        """
+        plain, strict = self._quantiles()
+        relative = ratio(error, gross)
+
+        def lower(quantile: float) -> Floats:
+            return square - gross * (1 - np.maximum(1 - quantile * relative / 2, 0) ** 2)
+
+        upper = np.maximum(square, 0) + gross * np.expm1(np.minimum(plain * relative, 20))
+        return Estimates(*(np.sqrt(np.maximum(x, 0)) for x in (square, lower(plain), upper, lower(strict))))

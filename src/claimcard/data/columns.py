@@ -1,0 +1,66 @@
+"""Per-row values, such as a concept or a label, as sorted categories."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Indices
+from claimcard.core.errors import InputError
+from claimcard.core.record import Value
+
+
+def fold(text: str) -> str:
+    """The form in which names and values are matched and sorted."""
+    return unicodedata.normalize("NFC", " ".join(text.split()).casefold())
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """`values[codes[row]]` is a row's value. Numbers sort by size, and texts by their folded form."""
+
+    name: str
+    values: list[Value]
+    codes: Indices
+
+    @classmethod
+    def of(cls, name: str, cells: Any, rows: int) -> "Column":
+        if isinstance(cells, str) or not hasattr(cells, "__len__"):
+            raise InputError(f"{name} is {cells!r:.40}. Pass one value for each of the {rows} inputs.")
+        items = cells.tolist() if hasattr(cells, "tolist") else [_plain(cell) for cell in cells]
+        if len(items) != rows:
+            raise InputError(f"{name} has {len(items)} values for {rows} inputs. Pass one for each input.")
+        for row, item in enumerate(items):
+            if not isinstance(item, Value) or item != item or item in (np.inf, -np.inf, ""):
+                cause = "missing" if item is None or isinstance(item, Value) else f"{item!r:.40}"
+                raise InputError(f"{name} is {cause} in row {row}. Give every row one number or text.")
+        if len({isinstance(item, str) for item in items}) > 1:
+            raise InputError(f"{name} mixes numbers and texts. Use one or the other.")
+        values = sorted(set(items), key=lambda item: (fold(item), item) if isinstance(item, str) else item)
+        code = {value: index for index, value in enumerate(values)}
+        return cls(name, values, np.array([code[item] for item in items], dtype=np.intp))
+
+    def at(self, row: int) -> Value:
+        return self.values[self.codes[row]]
+
+    def cells(self, rows: Indices) -> list[Value]:
+        return [self.values[code] for code in self.codes[rows]]
+
+
+def merge_spellings(cells: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """Match values without regard to case and spaces. Returns the cells, and the spellings behind each merged value."""
+    spellings: dict[str, set[str]] = {}
+    for cell in set(cells):
+        spellings.setdefault(fold(cell), set()).add(cell)
+    name = {}
+    for folded, found in spellings.items():
+        trimmed = {cell.strip() for cell in found}
+        name[folded] = trimmed.pop() if len(trimmed) == 1 else " ".join(max(trimmed).lower().split())
+    merged = {name[folded]: sorted(found) for folded, found in sorted(spellings.items()) if len(found) > 1}
+    return [name[fold(cell)] for cell in cells], merged
+
+
+def _plain(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else cell

@@ -1,0 +1,222 @@
+"""Inputs, with what is known about each: its concept value, label, pair and group."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Indices
+from claimcard.core.errors import InputError, listing
+from claimcard.data.columns import Column, merge_spellings
+from claimcard.data.images import SUFFIXES
+from claimcard.data.inputs import Inputs
+from claimcard.data.table import Table, read_table
+
+MOST_VALUES = 100
+
+
+class Examples:
+    """The data of an audit.
+
+    Args:
+        inputs: A tensor, an array, a list of texts, of images or of image paths (`pathlib.Path`), a dict of tensors,
+            or a torch `Dataset`.
+        concept: Each input's concept value. Numbers are categories unless `numeric` is set.
+        label: Each input's task label. Probes and fits work within labels.
+        pair: An id shared by inputs that differ only in the concept. A pair may have more than two members.
+        group: An id shared by inputs that are not independent, such as a patient or a template.
+        placebo: For each input, a twin that keeps the concept and changes an incidental detail, made the way the
+            pairs were. The twins' effect is noise, and is subtracted.
+        by: Named columns to break the effect down by.
+        numeric: Whether the concept is a quantity.
+        name: What the card calls the concept.
+    """
+
+    def __init__(
+        self,
+        inputs: Any,
+        concept: Any,
+        label: Any = None,
+        pair: Any = None,
+        group: Any = None,
+        *,
+        placebo: Any = None,
+        by: Mapping[str, Any] | None = None,
+        numeric: bool = False,
+        name: str = "concept",
+    ) -> None:
+        self.inputs = Inputs.of(inputs)
+        rows = len(self.inputs)
+        self.concept = Column.of(name, concept, rows)
+        self.label, self.pair, self.group = (
+            None if cells is None else Column.of(role, cells, rows)
+            for role, cells in (("label", label), ("pair", pair), ("group", group))
+        )
+        self.placebo = None if placebo is None else Inputs.of(placebo)
+        self.by = [Column.of(title, cells, rows) for title, cells in (by or {}).items()]
+        self.numeric = numeric
+        self.notes: list[str] = []
+        self.merged: dict[str, dict[str, list[str]]] = {}
+        self._check_concept()
+        self._check_pairs()
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | PathLike[str],
+        *,
+        input: str,
+        concept: str,
+        label: str | None = None,
+        pair: str | None = None,
+        group: str | None = None,
+        placebo: str | None = None,
+        by: Sequence[str] = (),
+        numeric: bool = False,
+        encoding: str = "utf-8-sig",
+    ) -> "Examples":
+        """Read a CSV, TSV, JSON Lines or Parquet file. The keywords name its columns.
+
+        The input column holds texts, or paths of images relative to the file. Headers, concept values and labels are
+        matched without regard to case or surrounding spaces. Ids are only trimmed.
+        """
+        by = [by] if isinstance(by, str) else by
+        wanted = [name for name in (input, concept, label, pair, group, placebo, *by) if name is not None]
+        table = read_table(Path(path), wanted, encoding)
+        merged = {}
+
+        def categories(name: str) -> list[str]:
+            cells, spellings = merge_spellings(table.column(name))
+            if spellings:
+                merged[name] = spellings
+            return cells
+
+        def ids(name: str | None) -> list[str] | None:
+            return None if name is None else [cell.strip() for cell in table.column(name)]
+
+        examples = cls(
+            input_column(table, input),
+            _numbers(table, concept) if numeric else categories(concept),
+            None if label is None else categories(label),
+            ids(pair),
+            ids(group),
+            placebo=None if placebo is None else input_column(table, placebo),
+            by={name: categories(name) for name in by},
+            numeric=numeric,
+            name=concept.strip(),
+        )
+        examples.notes, examples.merged = table.notes, merged
+        return examples
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __repr__(self) -> str:
+        pairs = f", {len(self.pair.values)} pairs" if self.pair else ""
+        return f"<Examples: {len(self)} {self.inputs.kind} inputs{pairs}; {listing(self.concept.values)}>"
+
+    def _check_concept(self) -> None:
+        name, values = self.concept.name, self.concept.values
+        if len(values) < 2:
+            raise InputError(
+                f"{name!r} has only one value, {values[0]!r}, in all {len(self)} rows. "
+                "Add examples with another value: an audit compares at least two."
+            )
+        if self.numeric:
+            if isinstance(values[0], str):
+                raise InputError(f"{name!r} is declared numeric, but holds texts such as {values[0]!r}. Pass numbers.")
+        elif len(values) > MOST_VALUES or (len(values) > 10 and len(values) > len(self) / 2):
+            raise InputError(
+                f"{name!r} has {len(values)} different values in {len(self)} rows; categories must repeat, and number "
+                f"at most {MOST_VALUES}. If it is a quantity, pass numeric=True (--numeric); if not, merge rare values."
+            )
+
+    def _check_pairs(self) -> None:
+        if self.placebo is not None and (self.pair is None or len(self.placebo) != len(self)):
+            raise InputError(f"placebo needs pairs, and one twin for each of the {len(self)} inputs.")
+        if self.pair is None:
+            return
+        ids = self.pair.codes
+        sizes = np.bincount(ids)
+        if (sizes == 1).any():
+            raise InputError(
+                f"Pair {listing(self.pair.values[code] for code in np.flatnonzero(sizes == 1))} has only one row. "
+                f"Add its partner, with another value of {self.concept.name!r}, or remove the half pair."
+            )
+        if len(repeated := np.flatnonzero(distinct_within(ids, self.concept.codes) < sizes)):
+            raise InputError(
+                f"Pair {listing(self.pair.values[code] for code in repeated)} has the same value of "
+                f"{self.concept.name!r} in more than one row. A pair's members must differ in the concept: "
+                "correct the value, or give each pair an id of its own."
+            )
+        if self.group and len(split := np.flatnonzero(distinct_within(ids, self.group.codes) > 1)):
+            raise InputError(
+                f"Pair {listing(self.pair.values[code] for code in split)} has members in different groups. "
+                "Groups are resampled whole, so give a pair's members the same group."
+            )
+
+
+def distinct_within(sets: Indices, values: Indices) -> Indices:
+    """How many different values each set holds."""
+    return np.bincount(np.unique(sets * (values.max() + 1) + values) // (values.max() + 1))
+
+
+def canonical(examples: Examples) -> tuple[Examples, Indices, str]:
+    """The examples in an order that does not depend on the given one, that order, and a fingerprint of the data."""
+    digests = examples.inputs.digests()
+    columns = [c for c in (examples.pair, examples.group, examples.concept, examples.label, *examples.by) if c]
+    content = np.frombuffer(b"".join(digests), dtype=np.uint64)[::4]
+    order = np.lexsort([content, *(column.codes for column in reversed(columns))] if examples.pair else [content])
+
+    def cells(column: Column | None) -> Any:
+        return column and column.cells(order)
+
+    ordered = Examples(
+        examples.inputs.subset(order),
+        *map(cells, (examples.concept, examples.label, examples.pair, examples.group)),
+        placebo=examples.placebo and examples.placebo.subset(order),
+        by={column.name: cells(column) for column in examples.by},
+        numeric=examples.numeric,
+        name=examples.concept.name,
+    )
+    ordered.notes, ordered.merged = examples.notes, examples.merged
+    digest = hashlib.sha256(json.dumps([cells(column) for column in columns]).encode())
+    digest.update(b"".join(digests[row] for row in order))
+    if ordered.placebo:
+        digest.update(b"".join(ordered.placebo.digests()))
+    return ordered, order, digest.hexdigest()[:16]
+
+
+def input_column(table: Table, name: str) -> list[str] | list[Path]:
+    """A column of texts, or of image paths if most of its cells are the names of image files."""
+    cells = table.column(name)
+    if 2 * sum(cell.strip().lower().endswith(SUFFIXES) for cell in cells) <= len(cells):
+        return cells
+    paths = [table.path.parent / cell.strip().replace("\\", "/") for cell in cells]
+    for place, path in zip(table.places, paths, strict=True):
+        if not path.is_file():
+            raise InputError(
+                f"The image {str(path)!r}, named in {place} of {table.path.name}, does not exist. "
+                "Correct the path, which is relative to the table's folder."
+            )
+    return paths
+
+
+def _numbers(table: Table, name: str) -> list[float]:
+    numbers = []
+    for place, cell in zip(table.places, table.column(name), strict=True):
+        try:
+            numbers.append(float(cell))
+        except ValueError:
+            numbers.append(math.nan)
+        if not math.isfinite(numbers[-1]):
+            raise InputError(
+                f"{name!r} is {cell!r} in {place} of {table.path.name}. "
+                "Write a plain number, with a decimal point and no thousands separator."
+            )
+    return numbers

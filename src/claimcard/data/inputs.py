@@ -1,0 +1,167 @@
+"""The model's inputs, in any accepted form, behind one way of taking rows."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from claimcard.core.arrays import Indices
+from claimcard.core.errors import InputError, listing
+
+Kind = Literal["tensor", "dict", "text", "image"]
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Rows of one kind. `items` is a tensor, or else a sequence with one input for each row."""
+
+    kind: Kind
+    items: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Inputs":
+        """Accept a tensor, an array, a list of texts, images or tensors, a dict of tensors, or a `Dataset`."""
+        if isinstance(value, Inputs):
+            return value
+        if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
+            if not isinstance(value, IterableDataset):
+                raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")
+            value = list(value)
+        if isinstance(value, Mapping):
+            value = _rows_of(value)
+        elif isinstance(value, Dataset):
+            value = list(value) if isinstance(value, IterableDataset) else _DatasetInputs(value)
+        elif not isinstance(value, Tensor | Sequence):
+            array = np.asarray(value)
+            value = _tensor(array) if array.dtype.kind in "biuf" else array.tolist()
+        if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | float | int):
+            value = _tensor(value)
+        if not len(value):
+            raise InputError("There are no inputs. Pass at least one example.")
+        kind = _kind_of(value[0], 0)
+        if isinstance(value, list | tuple):
+            value = list(value)
+            for row, item in enumerate(value):
+                if _kind_of(item, row) != kind:
+                    raise InputError(f"Input {row} is not of the same kind as input 0 ({kind}). Pass one kind only.")
+        return cls(kind, value)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def take(self, rows: Indices) -> Any:
+        """A copy of these rows: a tensor, a dict of tensors, or a list of texts or images."""
+        if isinstance(self.items, Tensor):
+            return self.items[torch.as_tensor(rows)].detach()
+        items = [self.items[row] for row in rows.tolist()]
+        if self.kind == "tensor":
+            return torch.stack([_tensor(item) for item in items]).detach()
+        return default_collate(items) if self.kind == "dict" else items
+
+    def subset(self, rows: Indices) -> "Inputs":
+        """These rows, with a `Dataset` still read on demand."""
+        if isinstance(self.items, Tensor):
+            return Inputs(self.kind, self.take(rows))
+        return Inputs(self.kind, torch.utils.data.Subset(self.items, rows.tolist()))
+
+    def followed_by(self, other: "Inputs") -> "Inputs":
+        """These rows, then those of `other`."""
+        if other.kind != self.kind:
+            raise InputError(f"Cannot mix {self.kind} inputs with {other.kind} inputs. Pass one kind only.")
+        parts = (self.items, other.items)
+        if all(isinstance(part, Tensor) for part in parts) and self.items.shape[1:] == other.items.shape[1:]:
+            return Inputs(self.kind, torch.cat(parts))
+        return Inputs(self.kind, torch.utils.data.ConcatDataset(parts))
+
+    def digests(self) -> list[bytes]:
+        """A hash of each row's content."""
+        if isinstance(self.items, Tensor):
+            return [hashlib.sha256(row).digest() for row in _bytes(self.items).reshape(len(self), -1)]
+        return [hashlib.sha256(_content(self.items[row])).digest() for row in range(len(self))]
+
+    def describe(self, row: int) -> str | None:
+        """A row's text or file name, if it has one."""
+        item = self.items[row] if self.kind in ("text", "image") else None
+        return item if isinstance(item, str) else Path(item).name if isinstance(item, PathLike) else None
+
+
+class _DatasetInputs:
+    """A `Dataset` without the targets that its items carry."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        item = self.dataset[row]
+        if isinstance(item, Mapping):
+            return {key: value for key, value in item.items() if key not in ("label", "labels")}
+        return item[0] if isinstance(item, tuple | list) else item
+
+
+def _kind_of(item: Any, row: int) -> Kind:
+    if isinstance(item, str):
+        if not item.strip():
+            raise InputError(f"Input {row} is an empty text. Fill it in, or remove the example.")
+        return "text"
+    if isinstance(item, Image.Image | PathLike):
+        return "image"
+    if isinstance(item, Tensor | np.ndarray):
+        return "tensor"
+    if isinstance(item, Mapping):
+        return "dict"
+    raise InputError(f"Input {row} is {item!r:.40}. Pass texts, images, image paths, tensors or dicts of tensors.")
+
+
+def _tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return torch.from_numpy(np.array(value))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Cannot make a tensor of this {type(value).__name__}. Inputs must be numbers, in rows of equal length."
+        ) from error
+
+
+def _rows_of(columns: Mapping[str, Any]) -> list[dict[str, Tensor]]:
+    for name, column in columns.items():
+        if not isinstance(column, Tensor | np.ndarray | list):
+            raise InputError(
+                f"The input {name!r} is a {type(column).__name__}. Pass only tensors with a row for each example: "
+                "a cache, for one, would be changed by every run."
+            )
+    tensors = {name: _tensor(column) for name, column in columns.items()}
+    if len({tensor.shape[:1] for tensor in tensors.values()}) != 1:
+        sizes = listing(f"{name}: {list(tensor.shape)}" for name, tensor in tensors.items())
+        raise InputError(f"The input tensors differ in their number of rows ({sizes}). Give each a row per example.")
+    return [dict(zip(tensors, row, strict=True)) for row in zip(*tensors.values(), strict=True)]
+
+
+def _bytes(tensor: Tensor) -> np.ndarray[Any, Any]:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+
+
+def _content(item: Any) -> bytes:
+    if isinstance(item, str):
+        return item.encode(errors="surrogatepass")
+    if isinstance(item, PathLike):
+        try:
+            return Path(item).read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read the image {str(item)!r}: {error.strerror}. Check the path.") from error
+    if isinstance(item, Image.Image):
+        return item.tobytes()
+    if isinstance(item, Mapping):
+        return b"".join(_content(item[key]) for key in sorted(item))
+    return _bytes(_tensor(item)).tobytes()

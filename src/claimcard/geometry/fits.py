@@ -1,0 +1,98 @@
+"""Candidate subspaces fitted to states. Every fit works within labels, so that it does not pick up the task."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.errors import InputError, listing
+from claimcard.core.stats import within
+from claimcard.core.subspace import Origin, Subspace
+from claimcard.geometry.targets import prepared, rounding_level
+
+PROBE_PENALTY = 1e-2
+
+
+class Fitter:
+    """States, factored once for any number of fits and refits."""
+
+    def __init__(self, states: Floats, label: Indices) -> None:
+        self.label, self.centre = label, states.mean(0)
+        self.residuals = within(label, states)
+        self.rounding = rounding_level(states)
+
+    @cached_property
+    def factors(self) -> tuple[Floats, Floats, Floats]:
+        """The singular value decomposition `u, s, v` of the residuals, less what is only rounding."""
+        u, s, vt = linalg.svd(self.residuals, full_matrices=False)
+        kept = s > max(self.rounding, 1e-7 * s[0])
+        return u[:, kept], s[kept], vt[kept].T
+
+    def fit(self, method: str, values: Floats) -> Subspace:
+        """Fit one of `FITS` to a concept's `Targets.values`."""
+        if method not in FITS:
+            raise InputError(f"Unknown fit {method!r}. Use one of {listing(FITS)}.")
+        concept = span(within(self.label, values), 1e-9 * float(np.linalg.norm(values)))
+        return Subspace(*FITS[method](self, concept), self.centre, Origin(method))
+
+
+def span(columns: Floats, negligible: float) -> Floats:
+    """An orthonormal basis of the columns' span."""
+    if not columns.size:
+        return np.zeros((len(columns), 0))
+    u, s, _ = linalg.svd(columns, full_matrices=False)
+    return u[:, s > negligible]
+
+
+def _mean_shift(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
+    basis = span(fitter.residuals.T @ concept, fitter.rounding)
+    return basis, basis
+
+
+def _leace(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
+    u, s, v = fitter.factors
+    whitened = span(u.T @ concept, 1e-7)
+    return v / s @ whitened, v * s @ whitened
+
+
+def _probe(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
+    u, s, v = fitter.factors
+    shrink = s / (s**2 + PROBE_PENALTY * (s**2).sum() / max(len(s), 1))
+    basis = span(v * shrink @ span(u.T @ concept, 1e-7), 0)
+    return basis, basis
+
+
+# Each takes an orthonormal basis of the concept's within-label residuals, and returns the read and write matrices.
+FITS: dict[str, Callable[[Fitter, Floats], tuple[Floats, Floats]]] = {
+    "mean_shift": _mean_shift,
+    "leace": _leace,
+    "probe": _probe,
+}
+
+
+def _fit(method: str, states: Any, concept: Any, label: Any, numeric: bool) -> Subspace:
+    matrix, targets = prepared(states, concept, label, None, numeric)
+    return Fitter(matrix, targets.label).fit(method, targets.values)
+
+
+def mean_shift(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
+    """The span of the differences between the concept's mean states, pooled within labels."""
+    return _fit("mean_shift", states, concept, label, numeric)
+
+
+def leace(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
+    """The smallest change that leaves states uncorrelated with the concept (Belrose et al. 2023), unshrunk."""
+    return _fit("leace", states, concept, label, numeric)
+
+
+def probe_direction(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
+    """The span of a ridge probe's weights. A null result on it never shows that the concept is unused."""
+    return _fit("probe", states, concept, label, numeric)
+
+
+def mean_weights(values: Floats, label: Indices) -> Floats:
+    """`[k, n]`. Multiplied with states, it gives each one-hot value's within-label mean, up to a common offset."""
+    return np.linalg.pinv(within(label, values), rtol=1e-9)

@@ -1,0 +1,79 @@
+"""A concept as something to predict from states."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Floats, Indices, to_floats
+from claimcard.core.errors import InputError, first_line
+from claimcard.core.stats import codes, shuffle_within
+from claimcard.data.columns import Column
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """What probes and fits work on.
+
+    Attributes:
+        values: `[n, k]`: the concept one-hot (one column if it has two values), or the number itself.
+        classes: `[n, k]`: for each column, the rows that an AUC counts as positive. For a number, its upper half.
+    """
+
+    values: Floats
+    classes: Flags
+    label: Indices
+    group: Indices
+
+    @classmethod
+    def of(cls, concept: Column, label: Indices | None, group: Indices | None, numeric: bool = False) -> "Targets":
+        count, rows = len(concept.values), len(concept.codes)
+        if count < 2:
+            raise InputError(f"{concept.name!r} has only one value. Add examples with another.")
+        if numeric:
+            if isinstance(concept.values[0], str):
+                raise InputError(f"{concept.name!r} is declared numeric, but holds texts. Pass numbers.")
+            values = np.array(concept.values, dtype=float)[concept.codes, None]
+            middle = np.median(values)
+            classes = values > middle if (values > middle).any() else values >= middle
+        else:
+            classes = concept.codes[:, None] == np.arange(1 if count == 2 else 0, count)
+            values = classes.astype(float)
+        label = np.zeros(rows, dtype=np.intp) if label is None else label
+        return cls(values, classes, label, np.arange(rows) if group is None else group)
+
+    def take(self, rows: Indices) -> "Targets":
+        return Targets(self.values[rows], self.classes[rows], codes(self.label[rows]), self.group[rows])
+
+    def shuffled(self, rng: np.random.Generator) -> "Targets":
+        """The concept dealt out again within each label, so that only its tie to the states is broken."""
+        order = shuffle_within(self.label, rng)
+        return replace(self, values=self.values[order], classes=self.classes[order])
+
+
+def as_matrix(states: Any, name: str = "states") -> Floats:
+    """States as a finite `[n, d]` array."""
+    try:
+        matrix = to_floats(states)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not numeric ({first_line(error)}). Pass a tensor or an array.") from error
+    if matrix.ndim != 2 or not matrix.size:
+        raise InputError(f"{name} is {list(matrix.shape)}. It must be [n, d], with a row for each example.")
+    if len(bad := np.flatnonzero(~np.isfinite(matrix).all(1))):
+        raise InputError(f"{name} holds NaN or infinite values, first in row {bad[0]}. Find their source, and mend it.")
+    return matrix
+
+
+def prepared(states: Any, concept: Any, label: Any, group: Any, numeric: bool) -> tuple[Floats, Targets]:
+    """Check and convert the arguments that the public probes and fits share."""
+    matrix = as_matrix(states)
+    label, group = (
+        None if c is None else Column.of(n, c, len(matrix)).codes for n, c in (("label", label), ("group", group))
+    )
+    return matrix, Targets.of(Column.of("concept", concept, len(matrix)), label, group, numeric)
+
+
+def rounding_level(states: Floats) -> float:
+    """The size of singular value that rounding alone could give these states."""
+    kind = np.float32 if (states.astype(np.float32) == states).all() else np.float64
+    return float(10 * np.finfo(kind).eps * np.sqrt(np.mean(states**2)) * sum(np.sqrt(states.shape)))

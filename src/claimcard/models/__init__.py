@@ -1,0 +1,1 @@
+"""Running a model: the only layer that sets hooks."""

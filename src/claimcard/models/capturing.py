@@ -1,0 +1,87 @@
+"""Collecting sites' states."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from claimcard.core import progress
+from claimcard.core.arrays import Indices
+from claimcard.core.errors import InputError
+from claimcard.models.encoding import Batch, Encoded
+from claimcard.models.hooks import visiting
+from claimcard.models.positions import Selection, select
+from claimcard.models.survey import Survey
+from claimcard.models.taps import Tap
+from claimcard.models.tokens import align
+
+
+class States:
+    """A site's states for some rows, each of which may have its own number of positions."""
+
+    def __init__(self, encoded: Encoded, tap: Tap, pool: bool) -> None:
+        self.encoded, self.tap, self.pool = encoded, tap, pool
+        self._parts: list[Tensor] = []
+        self._stored = 0
+        self._offset, self._count, self._start = np.zeros((3, len(encoded)), dtype=np.intp)
+
+    def add(self, batch: Batch, activation: Tensor) -> None:
+        """Keep a copy, since the model may go on to overwrite the activation."""
+        states = self.tap.layout.read(activation)
+        selection = select(self.tap.site, self.encoded, batch.rows, states.shape[1], batch.calls[0].tokens)
+        states = states[:, selection.window].to(torch.promote_types(states.dtype, torch.float32), copy=True)
+        count = selection.stop - selection.start
+        if self.pool and states.shape[1] > 1:
+            states = selection.weights(self.encoded, batch.rows).to(states).mT @ states
+            count = np.ones_like(count)
+        elif (mask := selection.mask()) is not None:
+            states = states[mask.to(states.device)]
+        self._parts.append(states.reshape(-1, states.shape[-1]))
+        self._offset[batch.rows] = self._stored + np.cumsum(count) - count
+        self._count[batch.rows], self._start[batch.rows] = count, selection.start
+        self._stored += int(count.sum())
+
+    def _at(self, index: Indices) -> Tensor:
+        if len(self._parts) > 1:
+            self._parts = [torch.cat(self._parts)]
+        return self._parts[0][torch.from_numpy(index).to(self._parts[0].device)]
+
+    def stacked(self, rows: Indices) -> Tensor:
+        """`[rows, positions, d]`."""
+        if len(set(self._count[rows])) > 1:
+            raise InputError(
+                f"The inputs have different numbers of positions at {str(self.tap.site)!r}. "
+                "Pool them, name one position, or capture inputs of one length at a time."
+            )
+        return self._at(self._offset[rows, None] + np.arange(self._count[rows[0]]))
+
+    def aligned(self, donors: Indices, rows: Indices, selection: Selection) -> Tensor:
+        """`[rows, window, d]`: the donors' states, laid over the positions that `selection` gives the rows."""
+        own, theirs = selection.stop - selection.start, self._count[donors]
+        places = np.arange(selection.window.start, selection.window.stop) - selection.start[:, None]
+        places = np.clip(places, 0, own[:, None] - 1)
+        for item in np.flatnonzero(own != theirs):
+            if not (selection.is_text and (tokens := self.encoded.tokens)):
+                raise InputError(
+                    f"Inputs {rows[item]} and {donors[item]} differ in size at {str(self.tap.site)!r}, so one cannot "
+                    "be patched into the other. Resize them alike."
+                )
+            mine = tokens[rows[item]].ids[selection.start[item] : selection.stop[item]]
+            given = tokens[donors[item]].ids[self._start[donors[item]] :][: theirs[item]]
+            places[item] = align(mine, given)[places[item]]
+        return self._at(self._offset[donors, None] + places)
+
+
+def collect(survey: Survey, taps: Sequence[Tap], rows: Indices, pool: bool, report: bool = False) -> list[States]:
+    """Capture all the sites in one pass over the rows."""
+    stores = [States(survey.encoded, tap, pool) for tap in taps]
+    rows, done = np.unique(rows), 0
+    for batch in survey.encoded.batches(rows, survey.tokens_per_batch()):
+        with torch.no_grad(), visiting(survey.module, [(store.tap, partial(store.add, batch)) for store in stores]):
+            batch.calls[0].forward(survey.module)
+        done += len(batch.rows)
+        if report:
+            progress.advance(done / len(rows))
+    return stores

@@ -1,0 +1,125 @@
+"""Choosing sites when the user names none: the blocks' outputs, at the position that the head reads."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from claimcard.core.edits import Add
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site
+from claimcard.models import huggingface
+from claimcard.models.session import Session
+from claimcard.models.survey import Firing, Survey
+
+FINISHERS = ("activation", "batchnorm", "instancenorm", "normalization")
+RESHAPERS = ("pooling", "dropout", "flatten")
+
+
+def default_sites(session: Session) -> list[Site]:
+    survey = session.survey
+    sites = [_site(survey, firing) for firing in _blocks(survey) or _layers(survey)]
+    if not sites and survey.firings[0].input:
+        return [Site("", io="input")]
+    if not sites:
+        names = [firing.path for firing in survey.firings[1:]]
+        raise InputError(f"Found no layers to audit. Name sites (--site) among the modules that run: {names[:20]}.")
+    sequences = [site for site in sites if session.tap(site).is_sequence]
+    position = _position_read(session, sequences[-1]) if sequences else None
+    return [replace(site, position=position) if site in sequences else site for site in sites]
+
+
+def every_site(survey: Survey) -> list[Site]:
+    """The output of every call that has one for each example."""
+    return [_site(survey, firing) for firing in survey.firings[1:] if _usable(firing)]
+
+
+def _site(survey: Survey, firing: Firing) -> Site:
+    return Site(firing.path, call=firing.call if survey.calls[id(firing.module)] > 1 else None)
+
+
+def _usable(firing: Firing) -> bool:
+    return firing.output is not None and firing.output.batch_axis is not None
+
+
+def _weights(module: nn.Module) -> int:
+    parts = (part for part in module.modules() if not isinstance(part, nn.Embedding))
+    return sum(parameter.numel() for part in parts for parameter in part.parameters(recurse=False))
+
+
+def _blocks(survey: Survey) -> list[Firing]:
+    """The outermost repeated composite modules, with stages that only chain such blocks opened up."""
+    containers = (module for module in survey.module.modules() if isinstance(module, nn.ModuleList | nn.Sequential))
+    listed = {id(child) for container in containers for child in container if any(child.children())}
+    children = defaultdict(list)
+    for firing in survey.firings[1:]:
+        children[id(firing.parent)].append(firing)
+
+    def outermost(parent: Firing) -> list[Firing]:
+        found = []
+        for child in children[id(parent)]:
+            found += [child] if id(child.module) in listed and _usable(child) else outermost(child)
+        return found
+
+    def opened(block: Firing) -> list[Firing]:
+        inner = outermost(block)
+        alike = len({type(firing.module) for firing in inner}) == 1
+        if alike and block.output and inner[-1].output and inner[-1].output.identity == block.output.identity:
+            return [found for firing in inner for found in opened(firing)]
+        return [block]
+
+    blocks = [found for block in outermost(survey.firings[0]) for found in opened(block)]
+    blocks = [block for block in blocks if not _is_result(survey, block)]
+    if huggingface.pretrained_part(survey.module) is None:
+        held = sum(map(_weights, {block.module for block in blocks}))
+        return blocks if 3 * held >= _weights(survey.module) and held else []
+    return blocks
+
+
+def _is_result(survey: Survey, firing: Firing) -> bool:
+    result = survey.firings[0].output
+    return bool(result and firing.output and firing.output.identity == result.identity and len(result.shape) <= 2)
+
+
+def _layers(survey: Survey) -> list[Firing]:
+    """In a model without blocks: each layer, after the normalisation and activation that finish it."""
+    parents = {id(firing.parent) for firing in survey.firings}
+    layers: list[Firing] = []
+    flowing = None
+    for firing in survey.firings[1:]:
+        if id(firing) in parents or not firing.output or not _usable(firing):
+            continue
+        family = type(firing.module).__module__.removeprefix("torch.nn.modules.")
+        if family in FINISHERS and layers and firing.input and firing.input.identity == flowing:
+            layers[-1] = firing
+        elif family not in RESHAPERS:
+            layers.append(firing)
+        flowing = firing.output.identity
+    result = survey.firings[0].output
+    if layers and result and layers[-1].output:
+        same_size = torch.Size(layers[-1].output.shape).numel() == torch.Size(result.shape).numel()
+        return layers[:-1] if same_size else layers
+    return layers
+
+
+def _position_read(session: Session, last: Site) -> str | None:
+    """The one position of the last block that reaches the output, if there is one, found by trying each."""
+    tap, encoded = session.tap(last), session.encoded
+    if encoded.continued:
+        return "last"
+    if huggingface.is_masked_lm(session.survey.module):
+        return "mask" if encoded.interface.answers else None
+    rows = session.survey.rows[:2]
+    size = session.capture([last], rows, pool=False)[last].abs().mean()
+    push = size * torch.randn(tap.width, generator=torch.Generator().manual_seed(0))
+    try:
+        clean, everywhere, *alone = session.run(
+            [(), *((Add(replace(last, position=position), push),) for position in ("all", "first", "last"))], rows
+        )
+    except InputError:  # A model without a head has states to capture, and no position that is read.
+        return None
+    errors = [float((scores - everywhere).norm()) for scores in alone]
+    if min(errors) >= 1e-3 * float((everywhere - clean).norm()):
+        return None
+    return "first" if errors[0] <= errors[1] else "last"

@@ -1,0 +1,36 @@
+"""Running a function that the user names as `file.py:function`."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from claimcard.core.errors import InputError, first_line, suggestion
+
+
+def names_a_function(source: str) -> bool:
+    return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
+
+
+def load_function(source: str) -> Callable[..., Any]:
+    """Import the file, with its folder on the path as if it were run as a script, and return the function."""
+    file, _, name = source.rpartition(":")
+    if not file.endswith(".py") or not name:
+        raise InputError(f"{source!r} names no function. Write file.py:function.")
+    path = Path(file).resolve()
+    spec = importlib.util.spec_from_file_location(f"_claimcard_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"The file {file!r} does not exist. Check the path.")
+    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(script)
+    except Exception as error:
+        raise InputError(f"Importing {file!r} failed ({first_line(error)}). Run it alone to see where.") from error
+    function = getattr(script, name, None)
+    if not callable(function):
+        known = [key for key, value in vars(script).items() if getattr(value, "__module__", None) == spec.name]
+        raise InputError(f"{file!r} has no function {name!r}. {suggestion(name, known)}")
+    return function

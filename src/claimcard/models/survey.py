@@ -1,0 +1,176 @@
+"""Watching a model run on two and then three rows, to learn what runs when, and in what shape."""
+
+import copy
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from claimcard.core.errors import InputError, ModelError, first_line
+from claimcard.core.layout import first_tensor
+from claimcard.models.calling import Call, map_tensors
+from claimcard.models.encoding import Encoded
+
+BATCH_BYTES = 16 * 2**20
+MOST_ROWS = 4096
+DOUBTED_DEVICES = ("mps",)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A tensor that went into or came out of a module.
+
+    Attributes:
+        identity: The same for the same tensor object.
+        time: Its place in the order of events.
+        hint: The feature axis (1 or -1) and width of the nearest layer that declares them.
+        batch_axis: The one axis that grew with the batch, and by the same amount. None if there is no such axis.
+    """
+
+    shape: tuple[int, ...]
+    identity: int
+    time: int
+    hint: tuple[int, int] | None
+    batch_axis: int | None = None
+
+
+@dataclass
+class Firing:
+    """One call of a module. `parent` is the call that it ran within."""
+
+    path: str
+    module: nn.Module
+    call: int
+    parent: "Firing | None"
+    start: int
+    end: int = 0
+    input: Seen | None = None
+    output: Seen | None = None
+
+
+class Survey:
+    """The calls of a model's modules, in the order in which they began."""
+
+    def __init__(self, encoded: Encoded) -> None:
+        self.encoded = encoded
+        self.module = encoded.interface.module
+        alike = np.flatnonzero(encoded.shapes == np.bincount(encoded.shapes).argmax())
+        self.rows = np.resize(alike, 3)
+        self.length = encoded.length(self.rows[0])
+        small, large = (encoded.calls(self.rows[: 1 if encoded.one_at_a_time else size])[0] for size in (2, 3))
+        try:
+            self.firings, result = _watch(self.module, small)
+        except InputError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The model failed on these inputs ({first_line(error)}). Check that they have the kind, shape and "
+                "type that it takes, in batches, or pass Subject(module, preprocess=function)."
+            ) from error
+        self.tokens = small.tokens
+        larger, again = _watch(self.module, large)
+        self._find_batch_axes(larger, small.size, large.size)
+        self._check_repeats(small, first_tensor(result), first_tensor(again))
+        self.calls = Counter(id(firing.module) for firing in self.firings)
+
+    def tokens_per_batch(self) -> int:
+        """How many tokens (or rows, without texts) keep the largest activation within the budget."""
+        largest = max(
+            (np.prod(f.output.shape) for f in self.firings if f.output and f.output.batch_axis == 0), default=1
+        )
+        budget = BATCH_BYTES * (1 if self.encoded.device.type == "cpu" else 16)
+        return int(np.clip(budget * 2 * self.length // (4 * max(largest, 1)), 1, MOST_ROWS * self.length))
+
+    def _find_batch_axes(self, larger: list[Firing], small: int, large: int) -> None:
+        twins = {(id(firing.module), firing.call): firing for firing in larger}
+        for firing in self.firings:
+            for io in ("input", "output"):
+                seen, twin = getattr(firing, io), getattr(twins.get((id(firing.module), firing.call)), io, None)
+                if seen and twin and len(seen.shape) == len(twin.shape):
+                    sizes = enumerate(zip(seen.shape, twin.shape, strict=True))
+                    axis = next((axis for axis, size in sizes if size == (small, large)), None)
+                    setattr(firing, io, replace(seen, batch_axis=axis))
+
+    def _check_repeats(self, call: Call, first: Tensor | None, second: Tensor | None) -> None:
+        """Noise between runs would read as an effect, so a model whose output wanders is refused."""
+        if first is None or second is None or first.shape[:1] != (call.size,) or not first.is_floating_point():
+            return
+        if not _close(first, second[: call.size], 1e-4):
+            if not _close(first, first_tensor(call.forward(self.module)), 1e-4):
+                raise InputError(
+                    "The model gives different outputs for the same input, even in evaluation mode. "
+                    "Turn its randomness off: F.dropout, for one, needs training=self.training."
+                )
+            if not _close(first, second[: call.size], 0.1):
+                raise InputError(
+                    "The model's output for one input depends on the others in its batch. "
+                    "Use running statistics in its batch normalisation, and mix no rows."
+                )
+        if self.encoded.device.type in DOUBTED_DEVICES:
+            args, kwargs = map_tensors(Tensor.cpu, (call.args, call.kwargs))
+            on_cpu = first_tensor(replace(call, args=args, kwargs=kwargs).forward(copy.deepcopy(self.module).cpu()))
+            if not _close(first.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(first.dtype).eps)):
+                raise InputError(f"The model's output on {self.encoded.device} differs from the CPU's. Use the CPU.")
+
+
+def _close(first: Tensor, second: Tensor | None, relative: float) -> bool:
+    first = first.nan_to_num(0, 0, 0)
+    return second is not None and bool((first - second.nan_to_num(0, 0, 0)).abs().max() <= relative * first.abs().max())
+
+
+def _declared_features(module: nn.Module, io: str) -> tuple[int, int] | None:
+    side = "in" if io == "input" else "out"
+    for axis, names in ((1, (f"{side}_channels", "num_features", "num_channels")), (-1, (f"{side}_features",))):
+        for name in names:
+            if isinstance(width := getattr(module, name, None), int) and not any(module.children()):
+                return axis, width
+    if isinstance(module, nn.Embedding):
+        return -1, module.embedding_dim
+    if isinstance(module, nn.RNNBase):
+        return -1, module.hidden_size * (1 + module.bidirectional)
+    one_axis = isinstance(module, nn.LayerNorm) and len(module.normalized_shape) == 1
+    return (-1, module.normalized_shape[0]) if one_axis else None  # type: ignore[index, return-value]
+
+
+def _watch(root: nn.Module, call: Call) -> tuple[list[Firing], Any]:
+    firings: list[Firing] = []
+    running: list[Firing] = []
+    counts: Counter[int] = Counter()
+    identities = WeakIdKeyDictionary()
+    hint: tuple[int, int] | None = None
+    time = 0
+
+    def see(module: nn.Module, io: str, value: Any) -> Seen | None:
+        nonlocal hint, time
+        time += 1
+        hint = _declared_features(module, io) or hint
+        tensor = first_tensor(value)
+        if tensor is None or not tensor.is_floating_point():
+            return None
+        return Seen(tuple(tensor.shape), identities.setdefault(tensor, time), time, hint)
+
+    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+        seen = see(module, "input", (args, kwargs))
+        parent = running[-1] if running else None
+        running.append(Firing(paths[id(module)], module, counts[id(module)], parent, time, input=seen))
+        firings.append(running[-1])
+        counts[id(module)] += 1
+
+    def leave(module: nn.Module, args: Any, result: Any) -> None:
+        firing = running.pop()
+        firing.output, firing.end = see(module, "output", result), time
+
+    paths = {id(module): path for path, module in root.named_modules()}
+    with ExitStack() as hooks, torch.no_grad():
+        for module in root.modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise InputError("A TorchScript module takes no hooks. Pass the original nn.Module.")
+            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(leave))
+        result = call.forward(root)
+    return firings, result

@@ -1,0 +1,140 @@
+"""Finding a site in a particular model."""
+
+import math
+from dataclasses import dataclass
+
+from torch import nn
+
+from claimcard.core.errors import InputError, listing, suggestion
+from claimcard.core.layout import Layout
+from claimcard.core.site import Site
+from claimcard.models.huggingface import pretrained_part
+from claimcard.models.survey import Firing, Seen, Survey
+
+OUTPUT_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "out_lin", "dense", "proj", "o", "wo")
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """A site, resolved: the call to hook, how to read its activation, and its size on the surveyed rows."""
+
+    site: Site
+    firing: Firing
+    io: str
+    layout: Layout
+    width: int
+    positions: int
+    time: int
+
+    @property
+    def shape(self) -> str:
+        """The activation's shape on the surveyed rows, with n for their number."""
+        sizes = enumerate(getattr(self.firing, self.io).shape)
+        return f"[{', '.join('n' if axis == self.layout.batch_axis else str(size) for axis, size in sizes)}]"
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether the activation holds a vector for each token or patch."""
+        return len(getattr(self.firing, self.io).shape) == 3 and not self.layout.is_map
+
+
+def find_tap(survey: Survey, site: Site) -> Tap:
+    """Resolve a site, or say why it cannot be hooked."""
+    firing, io = _firing(survey, site), str(site.io)
+    if site.head is not None and io == "output":
+        firing, io = _before_heads_mix(survey, firing)
+    seen: Seen | None = getattr(firing, io)
+    if seen is None:
+        raise InputError(f"The {io} of {site.path!r} is no floating-point tensor. Choose another site.")
+    if seen.batch_axis is None:
+        raise InputError(
+            f"The {io} of {site.path!r} has the shape {list(seen.shape)} for two inputs, and no axis with one entry "
+            "for each: it is shared, or split into windows or tokens. Choose the block around it."
+        )
+    axis = _feature_axis(site, seen, seen.batch_axis)
+    width = 1 if axis is None else seen.shape[axis]
+    positions = math.prod(seen.shape) // seen.shape[seen.batch_axis] // max(width, 1)
+    features = slice(None)
+    if site.head is not None:
+        size = _head_size(survey, firing, site, width)
+        features, width = slice(site.head * size, (site.head + 1) * size), size
+    is_map = len(seen.shape) > 3 or (len(seen.shape) == 3 and axis == 1)
+    return Tap(site, firing, io, Layout(seen.batch_axis, axis, features, is_map), width, positions, seen.time)
+
+
+def _firing(survey: Survey, site: Site) -> Firing:
+    modules = dict(survey.module.named_modules(remove_duplicate=False))
+    if site.path not in modules:
+        raise InputError(
+            f"The model has no module {site.path!r}. {suggestion(site.path, filter(None, modules))} "
+            "`claimcard sites MODEL` lists the usual sites."
+        )
+    module = modules[site.path]
+    firings = [firing for firing in survey.firings if firing.module is module]
+    if not firings:
+        inside = [f.path for f in survey.firings if any(f.module is child for child in module.children())]
+        remedy = f"Choose one of its parts: {listing(inside)}." if inside else "Choose a module that the model calls."
+        raise InputError(f"The module {site.path!r} never runs on these inputs. {remedy}")
+    if (site.call is None and len(firings) > 1) or (site.call or 0) >= len(firings):
+        raise InputError(
+            f"The module {site.path!r} runs {len(firings)} time(s) in one pass. "
+            f"Say which call you mean, from '{site.path}#0' to '{site.path}#{len(firings) - 1}'."
+        )
+    return firings[site.call or 0]
+
+
+def _feature_axis(site: Site, seen: Seen, batch_axis: int) -> int | None:
+    rank = len(seen.shape)
+    others = [axis for axis in range(rank) if axis != batch_axis]
+    if site.axis is not None:
+        if not -rank <= site.axis < rank or site.axis % rank == batch_axis:
+            raise InputError(f"{str(site)!r} has the shape {list(seen.shape)}. Its feature axis is one of {others}.")
+        return site.axis % rank
+    if len(others) <= 1:
+        return others[0] if others else None
+    first, last = others[0], others[-1]
+    if seen.hint:
+        axis, width = seen.hint
+        for candidate in (first, last) if axis == 1 else (last, first):
+            if seen.shape[candidate] == width:
+                return candidate
+    return last if rank == 3 else first
+
+
+def _is_attention(module: nn.Module) -> bool:
+    name = type(module).__name__.lower()
+    return "attention" in name or "attn" in name
+
+
+def _before_heads_mix(survey: Survey, firing: Firing) -> tuple[Firing, str]:
+    """Heads are side by side only until the output projection, so that is where an attention module's are read."""
+    for other in reversed(survey.firings):
+        inside = firing.start <= other.start <= firing.end and (other is firing or _is_attention(firing.module))
+        if inside and other.path.rpartition(".")[2] in OUTPUT_PROJECTIONS:
+            return other, "input"
+    return firing, "output"
+
+
+def _head_size(survey: Survey, firing: Firing, site: Site, width: int) -> int:
+    attention: Firing | None = firing
+    while attention and not _is_attention(attention.module):
+        attention = attention.parent
+    if attention is None or isinstance(attention.module, nn.MultiheadAttention):
+        raise InputError(
+            f"{site.path!r} has no heads that a hook can reach. Name an attention module with an output projection "
+            "of its own, or one of its projections."
+        )
+    config = getattr(pretrained_part(survey.module), "config", None)
+    holders = [*attention.module.modules(), config]
+
+    def stated(*names: str) -> int:
+        values = (getattr(holder, name, None) for holder in holders for name in names)
+        return next((value for value in values if isinstance(value, int)), 0)
+
+    heads = stated("num_heads", "n_heads", "n_head", "num_attention_heads")
+    size = stated("head_dim", "attention_head_size", "head_size", "key_value_proj_dim") or (heads and width // heads)
+    if not size or width % size:
+        raise InputError(f"Cannot tell the size of a head in {site.path!r}. Give that module a `head_dim` attribute.")
+    if (site.head or 0) >= width // size:
+        raise InputError(f"{site.path!r} has {width // size} heads. Choose one from 0 to {width // size - 1}.")
+    return size

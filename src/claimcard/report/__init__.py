@@ -1,0 +1,1 @@
+"""Ways to show a card. Nothing here runs a model."""

@@ -1,0 +1,31 @@
+"""The card as one self-contained HTML page."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from claimcard.auditing.card import ClaimCard
+from claimcard.report import figures, tables
+from claimcard.report.style import data_uri
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("claimcard.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals.update(tables=tables, figures=figures, data_uri=data_uri)
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values)
+
+
+def fragment(card: ClaimCard) -> str:
+    """The card alone, with its own style, for a notebook."""
+    return render("card.html", card=card)
+
+
+def page(card: ClaimCard) -> str:
+    return render("page.html", card=card, title=f"{card.concept}: {card.verdict.value}", body="card.html")

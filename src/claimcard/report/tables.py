@@ -1,0 +1,129 @@
+"""A card's content as rows of plain text, shared by the terminal and the page."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from claimcard.auditing.card import Affected, ClaimCard, SiteResult
+from claimcard.auditing.evidence import Verdict
+from claimcard.causal.records import ContrastEffect
+
+SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+
+def number(value: float, digits: int = 2) -> str:
+    """A signed number that does not show rounding as a minus sign."""
+    return f"{value:+z.{digits}f}"
+
+
+def flips(card: ClaimCard, effect: ContrastEffect) -> str:
+    return "–" if card.output_kind == "value" else f"{effect.flip_rate:.1%}"
+
+
+def effect_line(card: ClaimCard) -> str:
+    effect, unit = card.input_effect, "" if card.output_kind == "value" else " logits"
+    title = "Input effect" if card.design == "paired" else "Output gap within labels"
+    among = f", the largest of {len(card.contrasts):,} contrasts" if len(card.contrasts) > 1 else ""
+    line = (
+        f"{title} on {effect.output!r}, {effect.first!r} → {effect.second!r}{among}: {number(effect.mean, 3)}{unit} "
+        f"(95% interval {number(effect.low, 3)} to {number(effect.high, 3)}); M {number(effect.m)}σ, R {effect.r:.2f}σ"
+    )
+    if scale := effect.probability:
+        least = "" if card.design == "paired" else "at least "
+        line += (
+            f"; on probabilities M {number(scale.m.value)}σ, R {scale.r.value:.2f}σ; {least}{flips(card, effect)} flips"
+        )
+    return line + "."
+
+
+def site_table(card: ClaimCard) -> Table:
+    header = ["Site", "Decodable? AUC", "Used?", "M", "R", "Effect", "Flips", "Share"]
+    return Table(header, [_site_row(card, site) for site in card.sites])
+
+
+def _site_row(card: ClaimCard, site: SiteResult) -> list[str]:
+    probe, effect = site.probe, site.effect
+    answer = "yes" if probe.decodable else "nonlinear" if site.decodable else "no"
+    return [
+        site.name,
+        f"{answer} {probe.auc:.2f} ({probe.low:.2f}–{probe.high:.2f})",
+        site.verdict.value + (", all paths pass here" if site.all_paths else ""),
+        number(effect.m),
+        f"{effect.r:.2f}",
+        number(effect.mean),
+        flips(card, effect),
+        "–" if site.share is None else f"{site.share:z.0%}",
+    ]
+
+
+def site_legend(card: ClaimCard) -> list[str]:
+    """How to read the site table, and each verdict in it that needs its reason."""
+    shuffled = [site.probe.shuffled_auc for site in card.sites]
+    lines = [
+        "M is the signed effect of changing the concept at the site and R its typical size, both in σ, the spread of "
+        "the output. Effect is M in the output's units. Share is the part that the candidate subspace carries on "
+        f"held-out examples. Probes on shuffled labels score {min(shuffled):.2f} to {max(shuffled):.2f}."
+    ]
+    if any(site.all_paths for site in card.sites):
+        lines.append("Where all paths pass, a patch equals the input effect by construction, and locates nothing.")
+    reasons: dict[tuple[Verdict, str], list[str]] = {}
+    for site in card.sites:
+        if site.verdict not in SELF_EVIDENT:
+            reasons.setdefault((site.verdict, site.reason), []).append(site.name)
+    for (verdict, reason), names in reasons.items():
+        where = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        lines.append(f"{verdict.value.capitalize()} ({where}): {reason}.")
+    return lines
+
+
+def candidate_line(card: ClaimCard) -> str | None:
+    if (profile := card.profile) is None:
+        return None
+    basis = " It depends on the site's basis." if profile.depends_on_basis else ""
+    return (
+        f"{profile.method}, rank {profile.rank}, at {profile.site}; fitted on {profile.fitted_on:,} rows and tested on "
+        f"{profile.tested_on:,} others.{basis}"
+    )
+
+
+def affected_title(example: Affected) -> str:
+    flipped = ", decision flipped" if example.flipped else ""
+    first, second = example.values
+    return f"{example.id}: {first} → {second}, output {number(example.before)} → {number(example.after)}{flipped}"
+
+
+def boundary_rows(card: ClaimCard) -> list[tuple[str, str]]:
+    boundary, margins = card.boundary, card.margins
+    revision = f", revision {boundary.revision[:12]}" if boundary.revision else ""
+    pairs = f", {card.pairs:,} pairs" if card.pairs else ""
+    unit = "σ" if margins.unit == "sigma" else " logits"
+    return [
+        ("Model", f"{boundary.model}{revision}, weights {boundary.weights}, {boundary.dtype}, {card.output_kind}"),
+        ("Data", f"{card.rows:,} rows{pairs}, {card.groups:,} groups, fingerprint {boundary.data}"),
+        (
+            "Method",
+            f"{boundary.edit}, margins M {margins.mean:g}{unit} and R {margins.size:g}{unit}, seed {boundary.seed}",
+        ),
+    ]
+
+
+def side_by_side(cards: Mapping[str, ClaimCard]) -> Table:
+    """The headline figures of several cards, a column for each."""
+    columns = [
+        [
+            f"{max(site.probe.auc for site in card.sites):.2f}",
+            number(card.input_effect.mean),
+            number(card.input_effect.m),
+            f"{card.input_effect.r:.2f}",
+            flips(card, card.input_effect),
+            card.verdict.value,
+        ]
+        for card in cards.values()
+    ]
+    titles = ["Best probe AUC", "Effect of changing it, logits", "M, in σ", "R, in σ", "Decisions flipped", "Verdict"]
+    return Table(["", *cards], [list(row) for row in zip(titles, *columns, strict=True)])

@@ -1,0 +1,74 @@
+"""The card in a terminal. Every string goes in as `Text`, so users' text is never read as markup."""
+
+import io
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from claimcard.auditing.card import ClaimCard
+from claimcard.core.text import printable
+from claimcard.report import tables
+
+LOG_WIDTH = 120
+
+
+def console(stderr: bool = False) -> Console:
+    """A console that is wide enough for a card when it writes to a file or a pipe."""
+    terminal = Console(stderr=stderr, highlight=False)
+    return terminal if terminal.is_terminal else Console(stderr=stderr, highlight=False, width=LOG_WIDTH)
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def grid(table: tables.Table, left: int = 1) -> Table:
+    """A table whose first columns are aligned left. A narrow terminal folds its cells, and cuts none."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, title in enumerate(table.header):
+        result.add_column(plain(title), justify="left" if index < left else "right", overflow="fold")
+    for row in table.rows:
+        result.add_row(*map(plain, row))
+    return result
+
+
+def show(card: ClaimCard) -> None:
+    terminal = console()
+    if terminal.is_terminal:
+        terminal.print(Group(*_parts(card)))
+    else:
+        print(as_text(card))
+
+
+def as_text(card: ClaimCard) -> str:
+    buffer = io.StringIO()
+    Console(file=buffer, width=LOG_WIDTH, color_system=None, force_jupyter=False).print(Group(*_parts(card)))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def _section(title: str, lines: list[Text]) -> Iterator[RenderableType]:
+    if lines:
+        yield Padding(plain(title, "bold"), (1, 0, 0, 0), expand=False)
+        yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in lines)
+
+
+def _parts(card: ClaimCard) -> Iterator[RenderableType]:
+    yield plain(card.summary, "bold")
+    yield Text.assemble("\nVerdict: ", (card.verdict.value, "bold"), plain(f" ({card.reason})."))
+    yield plain(tables.effect_line(card))
+    yield Padding(grid(tables.site_table(card), left=3), (1, 0), expand=False)
+    yield from (plain(line, "dim") for line in tables.site_legend(card))
+    if card.profile:
+        lines = [tables.candidate_line(card) or "", *(finding.summary for finding in card.profile.findings)]
+        yield from _section("Candidate", [plain(line) for line in lines])
+    affected = []
+    for example in card.most_affected:
+        affected += [plain(tables.affected_title(example)), *(plain(f"  {text}", "dim") for text in example.inputs)]
+    yield from _section("Most affected", affected)
+    yield from _section("Notes", [plain(note) for note in card.notes])
+    yield from _section("Boundary", [plain(f"{name}: {value}") for name, value in tables.boundary_rows(card)])
+    yield from _section("Next", [plain(card.next_step)])
