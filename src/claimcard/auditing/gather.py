@@ -44,7 +44,11 @@ def _after_a_null(study: Study, evidence: list[SiteEvidence], setting: Setting) 
     evidence = list(evidence)
     for index, overdose in zip(quiet, overdoses, strict=True):
         site = study.sites[index]
-        more: dict[str, object] = {"overdose": study.baseline.movement(moves.rows, overdose / OVERDOSE, len(evidence))}
+        placebo = study.placebo_edit(site, moves.rows, OVERDOSE)
+        noise = None if placebo is None else study.changes([placebo], moves.rows)[0] / OVERDOSE
+        more: dict[str, object] = {
+            "overdose": study.baseline.movement(moves.rows, overdose / OVERDOSE, len(evidence), noise)
+        }
         if not evidence[index].probe.decodable:
             more["nonlinear_probe"] = quadratic_probe(study.states(site), study.targets, study.seed)
             if isinstance(study, PairedStudy) and not study.examples.placebo:

@@ -47,11 +47,13 @@ class Bounds:
     def _estimates(self, measured: Measured) -> dict[str, Estimates]:
         confidence = Confidence(measured.degrees, self.places * len(self.names) * len(self.outputs))
         values, errors = measured.values, {name: np.sqrt(value) for name, value in measured.variances.items()}
-        found = {name: confidence.signed(values[name], errors[name]) for name in ("mean", "asymmetry")}
-        for scale in (scale for scale in SCALES if f"{scale} m" in values):
-            found[f"{scale} m"] = confidence.signed(values[f"{scale} m"], errors[f"{scale} m"])
-            square = f"{scale} square"
-            found[f"{scale} r"] = confidence.root(values[square], errors[square], values[f"{scale} gross"])
+        found = {}
+        for name, value in values.items():
+            extra = measured.edit_errors.get(name, 0.0)
+            if (scale := name.removesuffix(" square")) != name:
+                found[f"{scale} r"] = confidence.root(value, errors[name], values[f"{scale} gross"], extra)
+            elif name in ("mean", "asymmetry") or name.endswith(" m"):
+                found[name] = confidence.signed(value, np.hypot(errors[name], extra))
         return found
 
     def _brief(self, measured: Sequence[Measured], row: int, column: int) -> Contrast:

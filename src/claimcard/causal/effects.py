@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
@@ -24,13 +24,17 @@ Mean: TypeAlias = Callable[[Floats], Floats]
 
 @dataclass(frozen=True, eq=False)
 class Measured:
-    """One contrast of concept values, for every output, before bounds are set."""
+    """One contrast of concept values, for every output, before bounds are set.
+
+    `edit_errors` are the standard errors that an estimated edit adds. For a mean square, they are its root's.
+    """
 
     values: Statistics
     variances: Statistics
     flip_rate: Floats
     samples: int
     degrees: int
+    edit_errors: Statistics = field(default_factory=dict)
 
     @classmethod
     def of(cls, statistics: Statistics, flip_rate: Floats, samples: int, degrees: int) -> "Measured":
@@ -128,12 +132,13 @@ class Baseline:
         start, end = self.outputs.probabilities(before), self.outputs.probabilities(after)
         return None if start is None or end is None else end - start
 
-    def movement(self, rows: Indices, change: Floats, tests: int) -> Movement:
+    def movement(self, rows: Indices, change: Floats, tests: int, placebo: Floats | None = None) -> Movement:
         """The root mean square of a change of logits, for the output where it is surest to be large."""
         knife = Jackknife(self.blocks, rows)
-        square = knife.means(change**2) / self.sigma**2
+        noise = 0.0 if placebo is None else placebo**2
+        square, gross = (knife.means(change**2 + sign * noise) / self.sigma**2 for sign in (-1, 1))
         confidence = Confidence(knife.degrees, tests * change.shape[1])
-        sizes = confidence.root(square[0], np.sqrt(jackknife_variance(square)), square[0])
+        sizes = confidence.root(square[0], np.sqrt(jackknife_variance(square)), gross[0])
         best = int(np.lexsort((sizes.value, sizes.floor))[-1])
         return Movement(**dict(sizes.at(best)), sigma=self.sigma[0, best])
 

@@ -74,11 +74,10 @@ class PairedStudy(Study):
         return found
 
     def _placebo_at(self, site: Site) -> Floats | None:
-        """A twin differs elsewhere than a partner does, so it gives no noise level for the differing span."""
-        if not self.examples.placebo or site.position == "diff":
+        if (edit := self.placebo_edit(site, self.rows)) is None:
             return None
         with progress.stage("Patching placebos"):
-            return self.logits([Patch(site, donors=self.rows + len(self.rows))], self.rows)[0]
+            return self.logits([edit], self.rows)[0]
 
     def _all_paths_pass(self, site: Site, after: Floats, rows: Indices, control: Floats) -> bool:
         """Whether every patch gave the donor's own output, for partners and for strangers alike.
@@ -96,7 +95,7 @@ class PairedStudy(Study):
     def state_changes(self, site: Site) -> bool:
         """Whether any pair's members differ at the site, at any position, by more than rounding."""
         ahead = self.moves.take(np.flatnonzero(self.moves.forward))
-        lengths = np.array([self.session.encoded.length(row) for row in self.rows])
+        lengths = np.array([self.session.encoded.length(row) for row in range(len(self.rows))])
         states = self.states(site)
         tolerance = 1e-5 * abs(states).max()
         if abs(states[ahead.rows] - states[ahead.towards]).max() > tolerance:

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import BaseModel
+
 from claimcard.core.errors import InputError
 from claimcard.core.record import Estimate, Record, Value
 
@@ -20,7 +22,7 @@ class Margins(Record):
         size = 2 * mean if size is None else size
         if not (0 < mean < float("inf") and 0 < size < float("inf")) or unit not in ("sigma", "logit"):
             raise InputError(f"The margins are {mean} and {size} {unit}. Give positive numbers, in 'sigma' or 'logit'.")
-        super().__init__(mean=mean, size=size, unit=unit)
+        BaseModel.__init__(self, mean=mean, size=size, unit=unit)
 
     def in_sigmas(self, sigma: Any) -> tuple[Any, Any]:
         """Both margins, for an output whose logit has this σ."""

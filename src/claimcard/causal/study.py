@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class Study(ABC):
         given_rows: Where each example stood in the user's data, for messages.
     """
 
-    design: str
+    design: Literal["paired", "unpaired"]
 
     def __init__(
         self,
@@ -107,6 +108,15 @@ class Study(ABC):
     @abstractmethod
     def site_changes(self) -> list[SiteChange]:
         """The effect of changing the concept at each site."""
+
+    def placebo_edit(self, site: Site, rows: Indices, dose: float | None = None) -> Edit | None:
+        """The edit that makes these rows' placebo changes, where there are twins and they give a noise level.
+
+        A twin differs elsewhere than a partner does, so it gives none for the differing span.
+        """
+        if not self.examples.placebo or site.position == "diff":
+            return None
+        return Patch(site, donors=rows + len(self.rows), dose=dose)
 
     def states(self, site: Site) -> Floats:
         """`[n, d]`, averaged over the site's positions."""

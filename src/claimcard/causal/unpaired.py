@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 
-from claimcard.causal.effects import Measured, Statistics
+from claimcard.causal.effects import Measured
 from claimcard.causal.moves import Moves, shifts
 from claimcard.causal.study import SiteChange, Study, targets_of
 from claimcard.core import progress
@@ -73,8 +74,7 @@ class UnpairedStudy(Study):
 
     def input_effect(self) -> list[Measured]:
         """The gap between the values' mean outputs within each label, which stands in for T."""
-        firsts, seconds = np.triu_indices(self._concept.max() + 1, 1)
-        return [self._gap(first, second) for first, second in zip(firsts, seconds, strict=True)]
+        return [self._gap(*values) for values in combinations(range(self._concept.max() + 1), 2)]
 
     def _gap(self, first: int, second: int) -> Measured:
         baseline, label = self.baseline, self.targets.label
@@ -162,14 +162,20 @@ class UnpairedStudy(Study):
             np.concatenate([rng.permutation(np.flatnonzero(sides == side))[:each] for side in range(sides.max() + 1)])
         )
         states = self.states(site)
-        edits = [self._shift(site, moves, weights @ states[rows]) for rows, weights in self._resamples]
+        edits = [
+            self.edit(site, moves),
+            *(self._shift(site, moves, weights @ states[rows]) for rows, weights in self._resamples),
+        ]
         with progress.stage("Resampling the shift"):
             afters = self.logits(edits, moves.rows)
         widened = []
         for index, contrast in enumerate(measured):
             items = np.flatnonzero(moves.contrast == index)
             draws = [self.baseline.pooled.move_statistics(moves.take(items), after[items]) for after in afters]
-            spread: Statistics = {name: np.var([draw[name][0] for draw in draws], 0, ddof=1) for name in draws[0]}
-            variances = {name: variance + spread[name] for name, variance in contrast.variances.items()}
-            widened.append(replace(contrast, variances=variances, degrees=min(contrast.degrees, REPLICATES - 1)))
+            errors = {}
+            for name in draws[0]:
+                values = np.array([draw[name][0] for draw in draws])
+                values = np.sqrt(values) if name.endswith("square") else values
+                errors[name] = np.sqrt(((values[1:] - values[0]) ** 2).mean(0))
+            widened.append(replace(contrast, edit_errors=errors, degrees=min(contrast.degrees, REPLICATES)))
         return widened

@@ -27,7 +27,9 @@ def sites(
         raise cc.InputError(f"Cannot read the shape {shape!r}. Write sizes with commas, such as 3,32,32.")
     subject = cc.Subject.load(model, revision=revision, trust_remote_code=trust_remote_code)
     try:
-        with opened(subject, sample_inputs(subject.interface, sizes and [int(size) for size in sizes])) as session:
+        with opened(
+            subject, sample_inputs(subject.interface, [int(size) for size in sizes] if sizes else None)
+        ) as session:
             taps = [session.tap(site) for site in (every_site(session.survey) if every else default_sites(session))]
     except ModelError as error:
         raise cc.InputError(f"{error} Here, give one input's shape, such as --shape 3,32,32.") from error

@@ -127,11 +127,12 @@ class Confidence:
             value, value - plain * error, value + plain * error, np.maximum(abs(value) - strict * error, 0)
         )
 
-    def root(self, square: Floats, error: Floats, gross: Floats) -> Estimates:
+    def root(self, square: Floats, error: Floats, gross: Floats, root_error: Floats | float = 0.0) -> Estimates:
         """Bounds on the root of a mean square, which is `gross` before any noise is subtracted.
 
         A few rows can carry most of a mean square, and a sample that misses them understates both it and its error.
         So the bounds lean upward: the lower is symmetric in the root, and the upper in the logarithm.
+        `root_error` is a further, independent error of the root itself.
         """
         plain, strict = self._quantiles()
         relative = ratio(error, gross)
@@ -140,4 +141,7 @@ class Confidence:
             return square - gross * (1 - np.maximum(1 - quantile * relative / 2, 0) ** 2)
 
         upper = np.maximum(square, 0) + gross * np.expm1(np.minimum(plain * relative, 20))
-        return Estimates(*(np.sqrt(np.maximum(x, 0)) for x in (square, lower(plain), upper, lower(strict))))
+        value, low, high, floor = (np.sqrt(np.maximum(x, 0)) for x in (square, lower(plain), upper, lower(strict)))
+        low = np.maximum(value - np.hypot(value - low, plain * root_error), 0)
+        floor = np.maximum(value - np.hypot(value - floor, strict * root_error), 0)
+        return Estimates(value, low, value + np.hypot(high - value, plain * root_error), floor)

@@ -5,9 +5,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError, listing
 from claimcard.core.stats import within
 from claimcard.core.subspace import Origin, Subspace
@@ -27,7 +26,7 @@ class Fitter:
     @cached_property
     def factors(self) -> tuple[Floats, Floats, Floats]:
         """The singular value decomposition `u, s, v` of the residuals, less what is only rounding."""
-        u, s, vt = linalg.svd(self.residuals, full_matrices=False)
+        u, s, vt = np.linalg.svd(self.residuals, full_matrices=False)
         kept = s > max(self.rounding, 1e-7 * s[0])
         return u[:, kept], s[kept], vt[kept].T
 
@@ -43,7 +42,7 @@ def span(columns: Floats, negligible: float) -> Floats:
     """An orthonormal basis of the columns' span."""
     if not columns.size:
         return np.zeros((len(columns), 0))
-    u, s, _ = linalg.svd(columns, full_matrices=False)
+    u, s, _ = np.linalg.svd(columns, full_matrices=False)
     return u[:, s > negligible]
 
 
@@ -95,4 +94,4 @@ def probe_direction(states: Any, concept: Any, label: Any = None, *, numeric: bo
 
 def mean_weights(values: Floats, label: Indices) -> Floats:
     """`[k, n]`. Multiplied with states, it gives each one-hot value's within-label mean, up to a common offset."""
-    return np.linalg.pinv(within(label, values), rtol=1e-9)
+    return to_floats(np.linalg.pinv(within(label, values), rtol=1e-9))

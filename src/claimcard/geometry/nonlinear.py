@@ -1,7 +1,6 @@
 """A probe that can read codes which no linear one can, such as a magnitude or an exclusive or."""
 
 import numpy as np
-from scipy import linalg
 
 from claimcard.core.arrays import Floats
 from claimcard.core.stats import split_groups, stream
@@ -20,7 +19,7 @@ def quadratic_probe(states: Floats, targets: Targets, seed: int) -> Decoding:
         rows = np.flatnonzero(split_groups(targets.group, parts, stream(seed, "nonlinear probe")) == 0)
         states, targets = states[rows], targets.take(rows)
     # The components use no concept value, so finding them on all the rows leaks nothing.
-    left, sizes, _ = linalg.svd(states - states.mean(0), full_matrices=False)
+    left, sizes, _ = np.linalg.svd(states - states.mean(0), full_matrices=False)
     white = (left[:, sizes > 1e-5 * sizes[0]] * np.sqrt(len(states)))[:, :COMPONENTS]
     first, second = np.triu_indices(white.shape[1])
     features = np.hstack([np.zeros((len(states), 1)), white, white[:, first] * white[:, second]])

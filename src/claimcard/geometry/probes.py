@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 from scipy.stats import rankdata
 
 from claimcard.core.arrays import Flags, Floats, Indices
@@ -33,7 +33,7 @@ def linear_probe(
 def ridge(train: Floats, targets: Floats, test: Floats) -> Floats:
     """Ridge regression at every penalty, from one factorisation. Penalties are relative to the mean eigenvalue."""
     wide = train.shape[1] > len(train)
-    eigenvalues, vectors = linalg.eigh(train @ train.T if wide else train.T @ train, driver="evd")
+    eigenvalues, vectors = np.linalg.eigh(train @ train.T if wide else train.T @ train)
     fitted = vectors.T @ (targets if wide else train.T @ targets)
     shrink = ratio(np.ones(1), np.maximum(eigenvalues, 0) + PENALTIES[:, None] * eigenvalues.mean())
     weights = vectors @ (shrink[:, :, None] * fitted)

@@ -103,9 +103,9 @@ class Encoded:
     def mask_at(self, row: int) -> int:
         """The index of a row's mask token."""
         mask = getattr(self.interface.load_tokenizer(), "mask_token_id", None)
-        if self.tokens is None or self.tokens[row].ids.count(mask) != 1:  # type: ignore[arg-type]
+        if self.tokens is None or self.tokens[row].ids.count(mask) != 1:
             raise InputError(f"Input {row} needs exactly one mask token. Add it, or choose another position.")
-        return self.tokens[row].ids.index(mask)  # type: ignore[arg-type]
+        return self.tokens[row].ids.index(mask)
 
     def _answer_ids(self) -> tuple[Ids, ...]:
         """The answers, where there is no text for them to follow."""

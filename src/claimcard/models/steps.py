@@ -18,14 +18,14 @@ from claimcard.models.taps import Tap
 
 def form(edit: Edit) -> Hashable:
     """Edits of one form differ only in their numbers, so they can be stacked."""
-    parts = (edit.subspace and edit.subspace.read, edit.values, edit.dose)
+    parts = (edit.subspace.read if edit.subspace else None, edit.values, edit.dose)
     return isinstance(edit, Add), edit.site, *(None if part is None else part.shape for part in parts)
 
 
 def check_edit(edit: Edit, tap: Tap, rows: int, inputs: int) -> None:
     """Refuse an edit whose sizes do not fit its site or the rows."""
     name = f"{type(edit).__name__} at {str(edit.site)!r}"
-    for part in (edit.subspace and edit.subspace.centre, edit.values):
+    for part in (edit.subspace.centre if edit.subspace else None, edit.values):
         if part is not None and (part.shape[-1:] != (tap.width,) or part.ndim > 3):
             raise InputError(f"{name} has states of shape {list(part.shape)}. The site has {tap.width} features.")
     per_row = [edit.donors] + [

@@ -86,7 +86,7 @@ class Subject:
         where there is one, unless `device` says otherwise.
         """
         source = fspath(source)
-        precision = DTYPES.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
+        precision: Any = DTYPES.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
         if precision is not None and precision not in DTYPES.values():
             raise InputError(f"Unknown dtype {dtype!r}. Use one of {listing(DTYPES)}.")
         if names_a_function(source):

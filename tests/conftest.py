@@ -1,0 +1,27 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from claimcard.cli.main import main
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Run `claimcard` in a scratch folder. Gives the exit status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
