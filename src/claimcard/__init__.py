@@ -12,13 +12,17 @@ if TYPE_CHECKING:
     from claimcard.auditing.card import ClaimCard as ClaimCard, load as load
     from claimcard.auditing.evidence import Verdict as Verdict
     from claimcard.auditing.procedure import audit as audit
+    from claimcard.auditing.profiling import profile as profile
     from claimcard.causal.fitting import fit_subspace as fit_subspace
     from claimcard.causal.records import Margins as Margins
     from claimcard.core.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
     from claimcard.core.errors import InputError as InputError
     from claimcard.core.site import Site as Site
     from claimcard.core.subspace import Subspace as Subspace
+    from claimcard.data.changes import ImageChange as ImageChange, WordSwap as WordSwap
     from claimcard.data.examples import Examples as Examples
+    from claimcard.data.making import make_pairs as make_pairs
+    from claimcard.data.templates import template_pairs as template_pairs
     from claimcard.geometry.fits import leace as leace, mean_shift as mean_shift, probe_direction as probe_direction
     from claimcard.geometry.probes import linear_probe as linear_probe
     from claimcard.models.subject import Subject as Subject
@@ -27,13 +31,17 @@ _PUBLIC = {
     "auditing.card": ("ClaimCard", "load"),
     "auditing.evidence": ("Verdict",),
     "auditing.procedure": ("audit",),
+    "auditing.profiling": ("profile",),
     "causal.fitting": ("fit_subspace",),
     "causal.records": ("Margins",),
     "core.edits": ("Add", "Erase", "Patch", "Rescue"),
     "core.errors": ("InputError",),
     "core.site": ("Site",),
     "core.subspace": ("Subspace",),
+    "data.changes": ("ImageChange", "WordSwap"),
     "data.examples": ("Examples",),
+    "data.making": ("make_pairs",),
+    "data.templates": ("template_pairs",),
     "geometry.fits": ("leace", "mean_shift", "probe_direction"),
     "geometry.probes": ("linear_probe",),
     "models.subject": ("Subject",),

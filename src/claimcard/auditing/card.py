@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import ConfigDict, RootModel, ValidationError
 
 from claimcard.auditing.evidence import Setting, SiteEvidence, Verdict
-from claimcard.auditing.findings import Profile
+from claimcard.auditing.findings import Finding, Profile
+from claimcard.auditing.ladder import Rung
 from claimcard.causal.records import Contrast
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.files import write_files
@@ -20,10 +21,11 @@ FORMAT = 1
 
 
 class SiteResult(SiteEvidence):
-    """A site's evidence, with its verdict."""
+    """A site's evidence, with its verdict, and its candidate's matched controls if they ran."""
 
     verdict: Verdict
     reason: str
+    controls: Finding | None
 
 
 class UnknownSiteError(InputError, KeyError):
@@ -74,6 +76,18 @@ class Affected(Record):
     flipped: bool
 
 
+class GroupEffect(Record):
+    """The input effect where a column has one value. The figures are None if there are too few examples."""
+
+    column: str
+    value: Value
+    samples: int | None = None
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+    flip_rate: float | None = None
+
+
 class Boundary(Record):
     """What a claim is limited to, besides its sites and margins. `weights` and `data` are fingerprints."""
 
@@ -95,6 +109,12 @@ class ClaimCard(Setting):
     summary: str
     reason: str
     next_step: str
+    claim: str
+    decision: str | None
+    rung: str | None
+    enough: bool | None
+    sufficiency: str
+    ladder: list[Rung]
     concept: str
     concept_values: list[Value]
     rows: int
@@ -103,7 +123,8 @@ class ClaimCard(Setting):
     output_kind: str
     outputs: list[str]
     sites: Sites
-    profile: Profile | None
+    profile: Profile
+    breakdown: list[GroupEffect]
     most_affected: list[Affected]
     merged: dict[str, dict[str, list[str]]]
     notes: list[str]

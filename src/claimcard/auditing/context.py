@@ -4,17 +4,36 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from claimcard.auditing.card import Affected
+from claimcard.auditing.card import Affected, Boundary
 from claimcard.auditing.evidence import USE, Setting, Verdict
+from claimcard.causal.paired import PairedStudy
 from claimcard.causal.study import Study
-from claimcard.core.arrays import Floats
+from claimcard.core.version import __version__
+from claimcard.models.huggingface import revision_of
 
 SHOWN = 5
 SURE_LOGIT = np.log(99)
 
 
-def most_affected(study: Study, after: Floats, output: str) -> list[Affected]:
-    """The moves that changed an output most. A pair counts once."""
+def boundary(study: Study) -> Boundary:
+    return Boundary(
+        model=study.subject.name,
+        revision=revision_of(study.subject.module),
+        weights=study.session.fingerprint,
+        dtype=str(study.session.encoded.dtype or "float32").removeprefix("torch."),
+        data=study.fingerprint,
+        edit="paired patch" if study.design == "paired" else "within-label mean shift",
+        seed=study.seed,
+        claimcard=__version__,
+    )
+
+
+def most_affected(study: Study, output: str) -> list[Affected]:
+    """The pairs whose swap changed an output most, or without pairs the rows that the strongest site's shift did."""
+    if isinstance(study, PairedStudy):
+        after = study.swapped
+    else:
+        after = study.site_changes[int(np.argmax([study.site_effect(site).r for site in study.sites]))].after
     moves, examples, column = study.moves, study.examples, study.outputs.tested.index(output)
     before = study.baseline.logits[moves.rows]
     flipped = (study.outputs.decisions(before) != study.outputs.decisions(after))[:, column]
@@ -45,6 +64,9 @@ def _about_data(study: Study) -> Iterator[str]:
             yield f"In {column!r}, {', '.join(map(repr, spellings))} were read as {value!r}."
     if examples.label and len(examples.label.values) > 1 and not study.targets.label.max():
         yield "The label changes within pairs, so probes and fits were not adjusted for it."
+    if examples.numeric:
+        split = "Pairs run from the lower value to the higher" if examples.pair else "It was split at its median"
+        yield f"The concept is a number. {split}, and a probe's AUC is for its upper half against its lower."
     if study.outputs.kind == "multilabel" and study.outputs.bounded:
         yield "The outputs all lie between 0 and 1, and were read as probabilities."
     if examples.placebo:

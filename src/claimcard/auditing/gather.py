@@ -4,32 +4,41 @@ from collections.abc import Sequence
 
 from claimcard.auditing.evidence import Setting, SiteEvidence
 from claimcard.auditing.levels import Level, level
+from claimcard.auditing.plan import Plan
+from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
 from claimcard.causal.paired import PairedStudy
-from claimcard.causal.study import SiteChange, Study
+from claimcard.causal.study import Study
 from claimcard.core import progress
+from claimcard.core.edits import Add
 from claimcard.core.stats import stream
 from claimcard.geometry.nonlinear import quadratic_probe
-from claimcard.geometry.probes import probe
 
 OVERDOSE = 3.0
 OVERDOSE_UNITS = 256
 
 
-def site_evidence(study: Study, changes: Sequence[SiteChange], setting: Setting) -> list[SiteEvidence]:
-    found = []
+def site_evidence(study: Study, setting: Setting, plan: Plan, trials: Sequence[Trial]) -> list[SiteEvidence]:
+    changes = study.site_changes
+    with progress.stage("Patching candidates"):
+        carried = trials[0].changes([trial.patch(trial.candidate) for trial in trials])
+    found, rows = [], study.control_rows()
     with progress.stage("Probing sites"):
-        for site, change in zip(study.sites, changes, strict=True):
+        for trial, change, part in zip(trials, changes, carried, strict=True):
+            site, trial.carried = trial.site, part
+            steered = study.changes([Add(site, plan.steering[site])], rows)[0] if site in plan.steering else None
             found.append(
                 SiteEvidence(
                     name=str(site),
                     width=study.session.tap(site).width,
-                    probe=probe(study.states(site), study.targets, study.seed),
-                    effect=study.bounds.effect(change.measured, study.total),
+                    probe=study.decoding(site),
+                    effect=study.site_effect(site),
                     all_paths=change.all_paths,
                     reach=change.reach,
+                    steering=None if steered is None else study.baseline.movement(rows, steered, len(trials)),
+                    share=share(part, trial.whole) if size(trial.whole) > NO_EFFECT else None,
                 )
             )
-            progress.advance(len(found) / len(changes))
+            progress.advance(len(found) / len(trials))
     return found if level(setting.input_effect, setting.margins) is Level.USE else _after_a_null(study, found, setting)
 
 

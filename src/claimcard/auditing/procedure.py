@@ -1,32 +1,29 @@
 """The audit, from top to bottom."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from torch import nn
 
-from claimcard.auditing import context, sentences
-from claimcard.auditing.card import Boundary, ClaimCard, SiteResult, Sites
+from claimcard.auditing import claims, context, ladder, sentences
+from claimcard.auditing.breakdown import breakdown
+from claimcard.auditing.card import ClaimCard, SiteResult, Sites
 from claimcard.auditing.decide import decide, decide_site
 from claimcard.auditing.evidence import Setting, SiteEvidence
-from claimcard.auditing.findings import Profile
+from claimcard.auditing.findings import Finding, Profile
 from claimcard.auditing.gather import site_evidence
 from claimcard.auditing.levels import Level, level
-from claimcard.auditing.profile import controls
-from claimcard.auditing.trial import Split, Trial, share
-from claimcard.causal.paired import PairedStudy
+from claimcard.auditing.plan import FEWEST_CONTROLS, Plan
+from claimcard.auditing.profiling import profile_of, run_test, tests_for
+from claimcard.auditing.trial import Split, Trial
+from claimcard.causal.designs import studying
 from claimcard.causal.records import Margins
 from claimcard.causal.study import Study
-from claimcard.causal.unpaired import UnpairedStudy
-from claimcard.core import progress
-from claimcard.core.errors import InputError
 from claimcard.core.site import Site
-from claimcard.core.version import __version__
-from claimcard.data.examples import Examples, canonical
-from claimcard.models.defaults import default_sites
-from claimcard.models.huggingface import revision_of
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.core.subspace import Subspace
+from claimcard.data.examples import Examples
+from claimcard.models.subject import Subject, as_subject
 
 
 def audit(
@@ -35,8 +32,13 @@ def audit(
     sites: Iterable[Site | str] | None = None,
     seed: int = 0,
     *,
+    decision: str | None = None,
     margins: Margins | None = None,
-    candidate: str = "mean_shift",
+    candidate: str | Subspace | Mapping[Any, Subspace] = "mean_shift",
+    steering: Any = None,
+    controls: int | None = None,
+    seeds: Sequence[int] = (),
+    checkpoints: Sequence[Any] = (),
 ) -> ClaimCard:
     """Is the concept only decodable, or does the model use it?
 
@@ -45,107 +47,98 @@ def audit(
         examples: With pair ids the paired procedure runs, and otherwise the unpaired one.
         sites: Where to probe and edit. By default the blocks' outputs, at the position that the head reads.
         seed: Sets every split, shuffle and donor.
+        decision: What is at stake, which sets the effort: `explore`, `record`, `monitor`, `sensitivity`, `release`
+            or `general`.
         margins: The smallest effects that count as use.
-        candidate: The fit to test at each site: `mean_shift`, `leace` or `probe`.
+        candidate: A fit (`mean_shift`, `leace` or `probe`), a subspace of your own, or one for each of some sites.
+        steering: A vector to add at the named sites, or one for each of some sites.
+        controls: Run so many matched controls at every site. By default 19 run, at the candidate's site alone.
+        seeds: Other seeds to replicate the candidate's result under.
+        checkpoints: Other modules, subjects or model names to replicate it in.
     """
-    subject, margins = as_subject(model), margins or Margins()
-    with studying(subject, examples, sites, margins, seed) as (study, data):
-        # Does the concept matter at all? Then: through which sites, and can a probe read it there?
-        swap = study.input_effect()
+    named = (
+        None if sites is None else [Site.parse(site) for site in ([sites] if isinstance(sites, Site | str) else sites)]
+    )
+    count = FEWEST_CONTROLS if controls is None else controls
+    plan = Plan.of(named, candidate, steering, decision=decision, controls=count, seeds=seeds, checkpoints=checkpoints)
+    margins = margins or Margins()
+    with studying(as_subject(model), examples, named, margins, seed, also=[*plan.given, *plan.steering]) as study:
+        plan.check(study)
+
+        # 1. Does the concept move the output at all?
+        effect = study.bounds.effect(study.input_effect, study.total)
         setting = Setting(
-            design=study.design,
-            margins=margins,
-            input_effect=study.bounds.effect(swap, study.total),
-            output_varies=study.baseline.varies,
+            design=study.design, margins=margins, input_effect=effect, output_varies=study.baseline.varies
         )
-        changes = study.site_changes()
-        evidence = site_evidence(study, changes, setting)
 
-        # How much of each site's effect does a subspace carry, fitted on one half and tested on the other?
+        # 2. At each site: can a probe read it, does changing it there move the output, and does a subspace, fitted
+        #    on one half of the groups, carry that effect on the other half?
         split = Split.of(study, seed)
-        trials = [
-            Trial(study, split, site, change.after, candidate)
-            for site, change in zip(study.sites, changes, strict=True)
-        ]
-        with progress.stage("Patching candidates"):
-            carried = trials[0].changes([trial.patch(trial.candidate) for trial in trials])
-        evidence = [
-            site.model_copy(update={"share": share(part, trial.whole)})
-            for site, part, trial in zip(evidence, carried, trials, strict=True)
-        ]
-        trial = trials[_focus(evidence, margins)]
-        with progress.stage("Running matched controls"):
-            findings = [controls.run(trial)]
+        trials = [Trial(study, split, site, plan) for site in study.sites]
+        evidence = site_evidence(study, setting, plan, trials)
 
-        ruling = decide(evidence, setting)
-        strongest = changes[int(np.argmax([site.effect.r for site in evidence]))].after
-        after = study.swapped if isinstance(study, PairedStudy) else strongest
-        return ClaimCard(
-            **dict(setting),
-            **ruling._asdict(),
-            summary=sentences.summary(ruling, evidence, setting, examples.concept.name, study.outputs.kind),
-            next_step=sentences.next_step(ruling, setting),
-            concept=examples.concept.name,
-            concept_values=list(study.moves.names[0]) if examples.numeric else examples.concept.values,
-            rows=len(examples),
-            pairs=study.total if examples.pair else None,
-            groups=len(np.unique(study.targets.group)),
-            output_kind=study.outputs.kind,
-            outputs=study.outputs.names,
-            sites=Sites([SiteResult(**dict(site), **decide_site(site, setting)._asdict()) for site in evidence]),
-            profile=Profile(
-                site=str(trial.site),
-                method=candidate,
-                rank=trial.candidate.rank,
-                fitted_on=len(split.fit),
-                tested_on=len(np.unique(trial.moves.rows)),
-                depends_on_basis=candidate != "leace" or len(trial.fitter.factors[1]) < trial.candidate.width,
-                findings=findings,
-            ),
-            most_affected=context.most_affected(study, after, setting.input_effect.output),
-            merged=examples.merged,
-            notes=context.notes(study, setting, ruling.verdict),
-            boundary=_boundary(subject, study, data),
-            contrasts=study.bounds.contrasts(swap),
-        )
+        # 3. The best candidate meets the tests that the decision calls for.
+        tests = tests_for(plan)
+        best = _best_trial(trials, evidence, margins, needs_later_site="rescue" in tests)
+        profile = profile_of(best, tests)
+        matched = [profile["controls"] if t is best else run_test("controls", t) if controls else None for t in trials]
+
+        # 4. The verdict follows from the evidence, and the claim from the rung that the profile reaches.
+        return _card(study, setting, evidence, matched, profile, decision)
 
 
-@contextmanager
-def studying(
-    subject: Subject, examples: Examples, sites: Iterable[Site | str] | None, margins: Margins, seed: int
-) -> Iterator[tuple[Study, str]]:
-    """Borrow the model, and run it once on the examples. Gives the study, and a fingerprint of the data."""
-    if not isinstance(examples, Examples):
-        raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InputError(f"The seed is {seed!r}. Give a whole number, 0 or more.")
-    design = PairedStudy if examples.pair else UnpairedStudy
-    design.moves_of(examples)
-    ordered, given_rows, data = canonical(examples)
-    inputs, pair = ordered.inputs, ordered.pair.codes if ordered.pair else None
-    if ordered.placebo and pair is not None:
-        inputs, pair = inputs.followed_by(ordered.placebo), np.concatenate([pair, len(pair) + np.arange(len(pair))])
-    with opened(subject, inputs, pair) as session:
-        named = [sites] if isinstance(sites, Site | str) else default_sites(session) if sites is None else sites
-        if not (chosen := list(dict.fromkeys(map(Site.parse, named)))):
-            raise InputError("sites is empty. Name at least one, or leave it out for the default sites.")
-        yield design(subject, session, ordered, given_rows, chosen, margins, int(seed)), data
+def _best_trial(
+    trials: Sequence[Trial], evidence: Sequence[SiteEvidence], margins: Margins, needs_later_site: bool
+) -> Trial:
+    """The user's own candidate, or else the one with the largest share, where the concept is used and decodable."""
+
+    def merit(index: int) -> tuple[float, ...]:
+        trial, site = trials[index], evidence[index]
+        rescuable = needs_later_site and (site.share or 0) >= 0.5 and bool(trial.later_sites)
+        used = level(site.effect, margins) is Level.USE
+        return trial.site in trial.plan.given, used, site.probe.decodable, rescuable, site.share or 0, site.probe.auc
+
+    return trials[max(range(len(trials)), key=merit)]
 
 
-def _focus(evidence: Sequence[SiteEvidence], margins: Margins) -> int:
-    """Where the candidate's share is largest, among the sites that show use if there are any."""
-    ranks = [(level(site.effect, margins) is Level.USE, site.share is not None, site.share or 0) for site in evidence]
-    return ranks.index(max(ranks))
-
-
-def _boundary(subject: Subject, study: Study, data: str) -> Boundary:
-    return Boundary(
-        model=subject.name,
-        revision=revision_of(subject.module),
-        weights=study.session.fingerprint,
-        dtype=str(study.session.encoded.dtype or "float32").removeprefix("torch."),
-        data=data,
-        edit="paired patch" if study.design == "paired" else "within-label mean shift",
-        seed=study.seed,
-        claimcard=__version__,
+def _card(
+    study: Study,
+    setting: Setting,
+    evidence: Sequence[SiteEvidence],
+    matched: Sequence[Finding | None],
+    profile: Profile,
+    decision: str | None,
+) -> ClaimCard:
+    examples, concept = study.examples, study.examples.concept.name
+    ruling, rungs, boundary = decide(evidence, setting), ladder.climb(profile), context.boundary(study)
+    sites = [
+        SiteResult(**dict(site), **decide_site(site, setting)._asdict(), controls=controls)
+        for site, controls in zip(evidence, matched, strict=True)
+    ]
+    return ClaimCard(
+        **dict(setting),
+        **ruling._asdict(),
+        summary=sentences.summary(ruling, evidence, setting, concept, study.outputs.kind),
+        next_step=sentences.next_step(ruling, setting),
+        claim=claims.claim(ruling.verdict, concept, setting, profile, rungs, boundary),
+        decision=decision,
+        rung=ladder.highest(rungs),
+        enough=None if decision is None else ladder.carries(rungs, decision),
+        sufficiency=claims.sufficiency(rungs, decision),
+        ladder=rungs,
+        concept=concept,
+        concept_values=list(study.moves.names[0]) if examples.numeric else examples.concept.values,
+        rows=len(examples),
+        pairs=study.total if examples.pair else None,
+        groups=len(np.unique(study.targets.group)),
+        output_kind=study.outputs.kind,
+        outputs=study.outputs.names,
+        sites=Sites(sites),
+        profile=profile,
+        breakdown=breakdown(study, setting.input_effect),
+        most_affected=context.most_affected(study, setting.input_effect.output),
+        merged=examples.merged,
+        notes=context.notes(study, setting, ruling.verdict),
+        boundary=boundary,
+        contrasts=study.bounds.contrasts(study.input_effect),
     )

@@ -14,7 +14,7 @@ MAKE_PAIRS = (
 NEXT_STEPS = {
     Verdict.USED: "If the model should not rely on this concept, retrain on data where it is balanced, and keep this "
     "audit as a regression test. To locate the use, audit narrower sites, such as the differing tokens (@diff).",
-    Verdict.CONDITIONAL: "Claim no average effect. Read the most affected examples to find where the concept matters, "
+    Verdict.CONDITIONAL: "Claim no average effect. Break the effect down by the columns that may matter (--by), "
     "and audit those inputs apart.",
     Verdict.REDUNDANT: "Editing one site will not remove the use. If the concept is a nuisance, retrain on balanced "
     "data, and keep this audit as a regression test.",
@@ -25,9 +25,13 @@ NEXT_STEPS = {
 }
 
 
+def named(concept: str) -> str:
+    return "the concept" if concept == "concept" else repr(concept)
+
+
 def summary(ruling: Ruling, sites: Sequence[SiteEvidence], setting: Setting, concept: str, output_kind: str) -> str:
     """The one sentence that a card opens with."""
-    effect, name = setting.input_effect, "the concept" if concept == "concept" else repr(concept)
+    effect, name = setting.input_effect, named(concept)
     unit = "" if output_kind == "value" else " logits"
     change = f"from {effect.first!r} to {effect.second!r}"
     moved = f"{effect.output!r}" if effect.others else "the output"

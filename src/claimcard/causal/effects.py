@@ -99,7 +99,7 @@ class Baseline:
     def of_moves(self, moves: Moves, after: Floats, placebo: Floats | None = None) -> list[Measured]:
         """Measure each contrast, given the logits after each move, and after each row's placebo change."""
         return [
-            self._contrast(moves.take(items), after[items], placebo)
+            self.of_contrast(moves.take(items), after[items], placebo)
             for items in (np.flatnonzero(moves.contrast == index) for index in range(len(moves.names)))
         ]
 
@@ -122,7 +122,7 @@ class Baseline:
         forward, backward = (knife.means((logits[1] - logits[0])[side]) / self.sigma for knife, side in sides)
         return found | {"forward": forward, "backward": backward, "asymmetry": forward - backward}
 
-    def _contrast(self, moves: Moves, after: Floats, placebo: Floats | None) -> Measured:
+    def of_contrast(self, moves: Moves, after: Floats, placebo: Floats | None = None) -> Measured:
         flips = self.outputs.decisions(self.logits[moves.rows]) != self.outputs.decisions(after)
         degrees = max(len(np.unique(self.blocks[moves.rows])) - 1, 1)
         statistics = self.move_statistics(moves, after, placebo)

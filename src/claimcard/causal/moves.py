@@ -1,6 +1,6 @@
 """The changes of concept value that an audit tries."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -44,6 +44,10 @@ class Moves:
             self.unit[items],
             self.names,
         )
+
+    def joined(self, other: "Moves") -> "Moves":
+        arrays = ("rows", "towards", "contrast", "forward", "unit")
+        return replace(self, **{name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in arrays})  # type: ignore[arg-type]
 
     def sample(self, units: int, rng: np.random.Generator, among: Flags | None = None) -> Indices:
         """The moves of at most so many units, drawn from the moves that `among` marks."""

@@ -8,10 +8,11 @@ from claimcard.causal.effects import Measured
 from claimcard.causal.moves import Moves, swaps
 from claimcard.causal.study import SiteChange, Study
 from claimcard.core import progress
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.edits import Edit, Patch
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
+from claimcard.core.stats import means_by
 from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples, distinct_within
 
@@ -54,10 +55,26 @@ class PairedStudy(Study):
     def _placebo(self) -> Floats | None:
         return self.logits([()], self.rows + len(self.rows))[0] if self.examples.placebo else None
 
-    def input_effect(self) -> list[Measured]:
-        return self.baseline.of_moves(self.moves, self.swapped, self._placebo)
+    def steps(self, site: Site, moves: Moves) -> Floats:
+        states = self.states(site)
+        return states[moves.towards] - states[moves.rows]
 
-    def site_changes(self) -> list[SiteChange]:
+    def mean_steps(self, site: Site, rows: Indices, basis: Floats | None = None) -> Floats:
+        moves = self.moves.take(np.flatnonzero(self.moves.forward & np.isin(self.moves.rows, rows)))
+        steps = self.steps(site, moves)
+        return means_by(moves.contrast, steps if basis is None else steps @ basis, len(moves.names))
+
+    def anchors(self, moves: Moves) -> Indices:
+        """Both moves of a pair count under its first member."""
+        return np.where(moves.forward, moves.rows, moves.towards)
+
+    def input_effect_among(self, contrast: int, among: Flags) -> Measured | None:
+        items = np.flatnonzero((self.moves.contrast == contrast) & among[self.anchors(self.moves)])
+        if len(np.unique(self.targets.group[self.moves.rows[items]])) < 2:
+            return None
+        return self.baseline.of_contrast(self.moves.take(items), self.swapped[items], self._placebo)
+
+    def _site_changes(self) -> list[SiteChange]:
         rows = self.control_rows()
         controls = self.donor_changes(rows)
         with progress.stage("Patching sites"):
@@ -66,7 +83,7 @@ class PairedStudy(Study):
         for site, after, control in zip(self.sites, patched, controls, strict=True):
             reach = self.baseline.movement(rows, control, len(self.sites))
             if self._all_paths_pass(site, after, rows, control):
-                found.append(SiteChange(self.swapped, self.input_effect(), reach, all_paths=True))
+                found.append(SiteChange(self.swapped, self.input_effect, reach, all_paths=True))
             else:
                 found.append(
                     SiteChange(after, self.baseline.of_moves(self.moves, after, self._placebo_at(site)), reach)

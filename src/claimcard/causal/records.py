@@ -24,6 +24,10 @@ class Margins(Record):
             raise InputError(f"The margins are {mean} and {size} {unit}. Give positive numbers, in 'sigma' or 'logit'.")
         BaseModel.__init__(self, mean=mean, size=size, unit=unit)
 
+    def __str__(self) -> str:
+        unit = "σ" if self.unit == "sigma" else " logits"
+        return f"M {self.mean:g}{unit} and R {self.size:g}{unit}"
+
     def in_sigmas(self, sigma: Any) -> tuple[Any, Any]:
         """Both margins, for an output whose logit has this σ."""
         return (self.mean, self.size) if self.unit == "sigma" else (self.mean / sigma, self.size / sigma)

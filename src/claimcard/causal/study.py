@@ -1,8 +1,9 @@
 """What both designs share: a model, its examples, and the unedited states and outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -10,16 +11,19 @@ import numpy as np
 from claimcard.causal.bounds import Bounds
 from claimcard.causal.effects import Baseline, Measured
 from claimcard.causal.moves import Moves
-from claimcard.causal.records import Margins, Movement
+from claimcard.causal.records import Effect, Margins, Movement
 from claimcard.core import progress
-from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.edits import Edit, Patch, Run
 from claimcard.core.errors import InputError
 from claimcard.core.outputs import Outputs
 from claimcard.core.site import Site
 from claimcard.core.stats import shuffle_within, stream
 from claimcard.core.subspace import Subspace
-from claimcard.data.examples import Examples, distinct_within
+from claimcard.data.columns import Column
+from claimcard.data.examples import MOST_VALUES, Examples, Ordered, distinct_within
+from claimcard.geometry.probes import probe
+from claimcard.geometry.records import Decoding
 from claimcard.geometry.targets import Targets
 from claimcard.models.huggingface import config_of
 from claimcard.models.session import Session
@@ -49,25 +53,17 @@ def targets_of(examples: Examples) -> Targets:
 
 
 class Study(ABC):
-    """A design says how the concept is changed at a site, and what stands for changing it in the input.
-
-    Args:
-        given_rows: Where each example stood in the user's data, for messages.
-    """
+    """A design says how the concept is changed at a site, and what stands for changing it in the input."""
 
     design: Literal["paired", "unpaired"]
 
     def __init__(
-        self,
-        subject: Subject,
-        session: Session,
-        examples: Examples,
-        given_rows: Indices,
-        sites: Sequence[Site],
-        margins: Margins,
-        seed: int,
+        self, subject: Subject, session: Session, data: Ordered, sites: Sequence[Site], margins: Margins, seed: int
     ) -> None:
-        self.session, self.examples, self.given_rows, self.sites, self.seed = session, examples, given_rows, sites, seed
+        self.subject, self.session, self.sites, self.seed = subject, session, sites, seed
+        examples, self.given_rows, self.fingerprint = data
+        self.examples = examples
+        self._decodings: dict[Site, Decoding] = {}
         self.targets, self.moves = targets_of(examples), self.moves_of(examples)
         self.rows = np.arange(len(examples))
         if session.encoded.continued and len(subject.answers) < 2 and session.encoded.interface.score is None:
@@ -102,12 +98,72 @@ class Study(ABC):
         """The edit that makes these moves at a site, whole or within a subspace."""
 
     @abstractmethod
-    def input_effect(self) -> list[Measured]:
-        """T, the effect of the concept in the input."""
+    def steps(self, site: Site, moves: Moves) -> Floats:
+        """`[moves, d]`: how each move changes the site's state, averaged over its positions."""
 
     @abstractmethod
+    def mean_steps(self, site: Site, rows: Indices, basis: Floats | None = None) -> Floats:
+        """`[contrasts, d]`: the mean change of state from first value to second, on these rows and in this basis."""
+
+    @abstractmethod
+    def anchors(self, moves: Moves) -> Indices:
+        """The row whose label and columns each move is counted under."""
+
+    @abstractmethod
+    def input_effect_among(self, contrast: int, among: Flags) -> Measured | None:
+        """One contrast of T, on the marked rows. None if they are too few for an interval."""
+
+    @abstractmethod
+    def _site_changes(self) -> list[SiteChange]: ...
+
+    @cached_property
+    def input_effect(self) -> list[Measured]:
+        """T, the effect of the concept in the input."""
+        everyone = np.ones(len(self.rows), dtype=bool)
+        found = [self.input_effect_among(contrast, everyone) for contrast in range(len(self.moves.names))]
+        return [measured for measured in found if measured]
+
+    @cached_property
     def site_changes(self) -> list[SiteChange]:
         """The effect of changing the concept at each site."""
+        return self._site_changes()
+
+    def known_change(self, site: Site) -> SiteChange | None:
+        return self.site_changes[self.sites.index(site)] if site in self.sites else None
+
+    def site_effect(self, site: Site) -> Effect:
+        return self.bounds.effect(self.site_changes[self.sites.index(site)].measured, self.total)
+
+    def effect_of(self, moves: Moves, change: Floats) -> Effect | None:
+        """The effect of some of the moves, over the contrasts that they hold twice in each direction."""
+        after, measured, names = self.baseline.logits[moves.rows] + change, [], []
+        for contrast, name in enumerate(moves.names):
+            items = np.flatnonzero(moves.contrast == contrast)
+            if np.bincount(moves.forward[items], minlength=2).min() >= 2:
+                measured.append(self.baseline.of_contrast(moves.take(items), after[items]))
+                names.append(name)
+        return replace(self.bounds, names=names).effect(measured, len(np.unique(moves.unit))) if names else None
+
+    def decoding(self, site: Site) -> Decoding:
+        if site not in self._decodings:
+            self._decodings[site] = probe(self.states(site), self.targets, self.seed)
+        return self._decodings[site]
+
+    def held_out_probe(
+        self, states: Floats, rows: Indices, kind: Callable[[Floats, Targets, int], Decoding] = probe
+    ) -> Decoding | None:
+        """A probe on some of the rows. None if they hold too few groups or concept values."""
+        try:
+            return kind(states[rows], self.targets.take(rows), self.seed)
+        except InputError:
+            return None
+
+    def columns(self) -> list[Column]:
+        """The label, unless it has very many values or follows the concept, and the columns that the user named."""
+        label = self.examples.label
+        return (
+            [label] if label and self.targets.label.max() and len(label.values) <= MOST_VALUES else []
+        ) + self.examples.by
 
     def placebo_edit(self, site: Site, rows: Indices, dose: float | None = None) -> Edit | None:
         """The edit that makes these rows' placebo changes, where there are twins and they give a noise level.

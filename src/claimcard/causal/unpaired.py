@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property
-from itertools import combinations
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from claimcard.causal.effects import Measured
 from claimcard.causal.moves import Moves, shifts
 from claimcard.causal.study import SiteChange, Study, targets_of
 from claimcard.core import progress
-from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.edits import Add, Edit
 from claimcard.core.errors import InputError
 from claimcard.core.record import Value
@@ -72,16 +71,27 @@ class UnpairedStudy(Study):
             means = means @ to_floats(subspace.read) @ to_floats(subspace.write).T
         return self._shift(site, moves, means * (1.0 if dose is None else dose))
 
-    def input_effect(self) -> list[Measured]:
-        """The gap between the values' mean outputs within each label, which stands in for T."""
-        return [self._gap(*values) for values in combinations(range(self._concept.max() + 1), 2)]
+    def steps(self, site: Site, moves: Moves) -> Floats:
+        means = self._mean_weights(self.rows) @ self.states(site)
+        return means[moves.towards] - means[self._concept[moves.rows]]
 
-    def _gap(self, first: int, second: int) -> Measured:
+    def mean_steps(self, site: Site, rows: Indices, basis: Floats | None = None) -> Floats:
+        states = self.states(site)[rows]
+        means = self._mean_weights(rows) @ (states if basis is None else states @ basis)
+        first, second = np.triu_indices(len(means), 1)
+        return means[second] - means[first]
+
+    def anchors(self, moves: Moves) -> Indices:
+        return moves.rows
+
+    def input_effect_among(self, contrast: int, among: Flags) -> Measured | None:
+        """The gap between two values' mean outputs within each label stands in for T."""
         baseline, label = self.baseline, self.targets.label
-        cells = [
-            [np.flatnonzero((self._concept == value) & (label == stratum)) for stratum in range(label.max() + 1)]
-            for value in (first, second)
-        ]
+        values = [among & (self._concept == end[contrast]) for end in np.triu_indices(self._concept.max() + 1, 1)]
+        strata = np.intersect1d(*(label[rows] for rows in values))
+        cells = [[np.flatnonzero(rows & (label == stratum)) for stratum in strata] for rows in values]
+        if not len(strata) or min(len(np.unique(self.targets.group[np.concatenate(side)])) for side in cells) < 2:
+            return None
         knives = [[Jackknife(baseline.blocks, rows) for rows in side] for side in cells]
 
         def cell_means(values: Floats) -> tuple[Floats, Floats]:
@@ -118,7 +128,7 @@ class UnpairedStudy(Study):
             distance += weights @ abs(high - low) / 2
         return distance / weights.sum()
 
-    def site_changes(self) -> list[SiteChange]:
+    def _site_changes(self) -> list[SiteChange]:
         rows = self.control_rows()
         controls = self._label_changes(rows) if self.targets.label.max() else self.donor_changes(rows)
         with progress.stage("Shifting sites"):

@@ -1,12 +1,15 @@
-"""Writing results so that an earlier one is never left half overwritten."""
+"""Reading arrays, and writing results so that an earlier one is never left half overwritten."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from claimcard.core.errors import InputError
+import numpy as np
+
+from claimcard.core.errors import InputError, first_line
 
 
 @contextmanager
@@ -29,6 +32,15 @@ def check_writable(folder: Path) -> None:
         pass
     for path in created:
         path.rmdir()
+
+
+def read_array(path: Path) -> np.ndarray[Any, Any]:
+    """A `.npy` file's array. Pickled objects are refused."""
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {str(path)!r} ({first_line(error)}). Save numbers with numpy.save.") from error
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:

@@ -81,6 +81,11 @@ class Outputs:
         total = np.logaddexp(below_top, scores.max(-1, keepdims=True))
         return scores - np.where(top, below_top, total + np.log1p(-np.exp(np.where(top, -np.inf, scores - total))))
 
+    def raw_weights(self, tested: int) -> Floats:
+        """Weights on the raw outputs whose sum rises with a tested quantity."""
+        weights = np.eye(1, len(self.names), tested + self.is_binary)[0]
+        return weights - weights.mean() if self.exclusive else weights
+
     def probabilities(self, logits: Floats) -> Floats | None:
         """The second scale. A regressor has none."""
         return None if self.kind == "value" else expit(logits)

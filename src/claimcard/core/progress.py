@@ -12,6 +12,7 @@ BAR_AFTER_SECONDS = 1.0
 LINE_EVERY_SECONDS = 10.0
 
 _listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)
+_inside: ContextVar[bool] = ContextVar("inside", default=False)
 
 
 def advance(fraction: float) -> None:
@@ -21,11 +22,11 @@ def advance(fraction: float) -> None:
 
 
 @contextmanager
-def stage(description: str, show: bool = True) -> Iterator[None]:
-    """A step of work: a bar in a terminal or a notebook, and an occasional line in a log."""
+def stage(description: str) -> Iterator[None]:
+    """A step of work: a bar in a terminal or a notebook, and an occasional line in a log. Inner steps are silent."""
     console = Console(stderr=True)
     bar: Progress | None = None
-    since = time.monotonic()
+    since, show = time.monotonic(), not _inside.get()
 
     def listen(fraction: float) -> None:
         nonlocal bar, since
@@ -43,10 +44,11 @@ def stage(description: str, show: bool = True) -> Iterator[None]:
             bar.update(bar.add_task(description, total=1.0), completed=fraction)
             bar.start()
 
-    token = _listener.set(listen if show else None)
+    token, depth = _listener.set(listen if show else None), _inside.set(True)
     try:
         yield
     finally:
         _listener.reset(token)
+        _inside.reset(depth)
         if bar is not None:
             bar.stop()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,7 +61,14 @@ class Examples:
         self.by = [Column.of(title, cells, rows) for title, cells in (by or {}).items()]
         self.numeric = numeric
         self.notes: list[str] = []
+        self.untouched: list[int] = []
         self.merged: dict[str, dict[str, list[str]]] = {}
+        for column in self.by:
+            if len(column.values) > MOST_VALUES:
+                raise InputError(
+                    f"{column.name!r} has {len(column.values)} values, and an effect is broken down by at most "
+                    f"{MOST_VALUES}. Put them in bins."
+                )
         self._check_concept()
         self._check_pairs()
 
@@ -166,12 +173,21 @@ def distinct_within(sets: Indices, values: Indices) -> Indices:
     return np.bincount(np.unique(sets * (values.max() + 1) + values) // (values.max() + 1))
 
 
-def canonical(examples: Examples) -> tuple[Examples, Indices, str]:
-    """The examples in an order that does not depend on the given one, that order, and a fingerprint of the data."""
+class Ordered(NamedTuple):
+    """Examples, the row that each had in the user's data, and a fingerprint of them all."""
+
+    examples: Examples
+    given_rows: Indices
+    fingerprint: str
+
+
+def canonical(examples: Examples) -> Ordered:
+    """The examples in an order that does not depend on the given one."""
     digests = examples.inputs.digests()
     columns = [c for c in (examples.pair, examples.group, examples.concept, examples.label, *examples.by) if c]
     content = np.frombuffer(b"".join(digests), dtype=np.uint64)[::4]
-    order = np.lexsort([content, *(column.codes for column in reversed(columns))] if examples.pair else [content])
+    keys = [column.codes for column in reversed(columns)]
+    order = np.lexsort([content, *keys] if examples.pair else [*keys, content])
 
     def cells(column: Column | None) -> Any:
         return column and column.cells(order)
@@ -189,7 +205,7 @@ def canonical(examples: Examples) -> tuple[Examples, Indices, str]:
     digest.update(b"".join(digests[row] for row in order))
     if ordered.placebo:
         digest.update(b"".join(ordered.placebo.digests()))
-    return ordered, order, digest.hexdigest()[:16]
+    return Ordered(ordered, order, digest.hexdigest()[:16])
 
 
 def input_column(table: Table, name: str) -> list[str] | list[Path]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from claimcard.core.arrays import Floats
 from claimcard.core.stats import split_groups, stream
-from claimcard.geometry.probes import probe, ridge
+from claimcard.geometry.probes import probe
 from claimcard.geometry.records import Decoding
 from claimcard.geometry.targets import Targets
 
@@ -23,4 +23,4 @@ def quadratic_probe(states: Floats, targets: Targets, seed: int) -> Decoding:
     white = (left[:, sizes > 1e-5 * sizes[0]] * np.sqrt(len(states)))[:, :COMPONENTS]
     first, second = np.triu_indices(white.shape[1])
     features = np.hstack([np.zeros((len(states), 1)), white, white[:, first] * white[:, second]])
-    return probe(features, targets, seed, ridge, f"quadratic ridge on {white.shape[1]} principal components")
+    return probe(features, targets, seed, f"quadratic ridge on {white.shape[1]} principal components")

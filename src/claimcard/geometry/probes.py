@@ -1,7 +1,6 @@
 """Cross-validated probes, split by group and scored within labels."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -16,9 +15,6 @@ from claimcard.geometry.targets import Targets, prepared, rounding_level
 FOLDS = 5
 PENALTIES = np.array([1e-6, 1e-4, 1e-2, 0.3, 10.0])
 
-# From training states, training targets and test states to predictions, [penalties, test rows, targets].
-Learner: TypeAlias = Callable[[Floats, Floats, Floats], Floats]
-
 
 def linear_probe(
     states: Any, concept: Any, label: Any = None, group: Any = None, *, numeric: bool = False, seed: int = 0
@@ -31,7 +27,7 @@ def linear_probe(
 
 
 def ridge(train: Floats, targets: Floats, test: Floats) -> Floats:
-    """Ridge regression at every penalty, from one factorisation. Penalties are relative to the mean eigenvalue."""
+    """Predictions `[penalties, test rows, targets]` from one factorisation. Penalties scale the mean eigenvalue."""
     wide = train.shape[1] > len(train)
     eigenvalues, vectors = np.linalg.eigh(train @ train.T if wide else train.T @ train)
     fitted = vectors.T @ (targets if wide else train.T @ targets)
@@ -40,8 +36,8 @@ def ridge(train: Floats, targets: Floats, test: Floats) -> Floats:
     return (test @ train.T if wide else test) @ weights
 
 
-def probe(states: Floats, targets: Targets, seed: int, learner: Learner = ridge, name: str = "ridge") -> Decoding:
-    """Score a learner on the concept, and on the concept shuffled within labels."""
+def probe(states: Floats, targets: Targets, seed: int, name: str = "ridge") -> Decoding:
+    """Score ridge regression on the concept, and on the concept shuffled within labels."""
     folds = min(FOLDS, len(np.unique(targets.group)))
     if folds < 2:
         raise InputError("All the examples are in one group, so none can be held out. Use finer groups, or none.")
@@ -50,7 +46,7 @@ def probe(states: Floats, targets: Targets, seed: int, learner: Learner = ridge,
     both = np.hstack([targets.values, control.values])
     if np.linalg.norm(within(targets.label, states)) <= rounding_level(states):
         states = np.zeros_like(states)
-    predicted, truth = _out_of_fold(states, both, targets.label, fold, learner)
+    predicted, truth = _out_of_fold(states, both, targets.label, fold)
     real, shuffled = (
         _best_penalty(part, wanted, fold)
         for part, wanted in zip(np.split(predicted, 2, axis=-1), np.split(truth, 2, axis=-1), strict=True)
@@ -62,20 +58,18 @@ def probe(states: Floats, targets: Targets, seed: int, learner: Learner = ridge,
         high=high,
         shuffled_auc=best_auc(shuffled[0], control)[0],
         probe=name,
-        regularisation=f"L2, {PENALTIES[real[1]]:g} × the mean eigenvalue",
+        penalty=PENALTIES[real[1]],
         examples=len(states),
         folds=folds,
     )
 
 
-def _out_of_fold(
-    states: Floats, values: Floats, label: Indices, fold: Indices, learner: Learner
-) -> tuple[Floats, Floats]:
+def _out_of_fold(states: Floats, values: Floats, label: Indices, fold: Indices) -> tuple[Floats, Floats]:
     """Held-out predictions and their truth. Label means come from the training rows alone, so nothing leaks."""
     predicted, truth = np.zeros((len(PENALTIES), *values.shape)), np.zeros_like(values)
     for test in (fold == index for index in range(fold.max() + 1)):
         x, y = (a - means_by(label[~test], a[~test], label.max() + 1)[label] for a in (states, values))
-        predicted[:, test], truth[test] = learner(x[~test], y[~test], x[test]), y[test]
+        predicted[:, test], truth[test] = ridge(x[~test], y[~test], x[test]), y[test]
     return predicted, truth
 
 

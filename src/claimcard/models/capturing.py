@@ -1,19 +1,13 @@
 """Collecting sites' states."""
 
-from collections.abc import Sequence
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from claimcard.core import progress
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.models.encoding import Batch, Encoded
-from claimcard.models.hooks import visiting
 from claimcard.models.positions import Selection, select
-from claimcard.models.survey import Survey
 from claimcard.models.taps import Tap
 from claimcard.models.tokens import align
 
@@ -72,16 +66,3 @@ class States:
             given = tokens[donors[item]].ids[self._start[donors[item]] :][: theirs[item]]
             places[item] = align(mine, given)[places[item]]
         return self._at(self._offset[donors, None] + places)
-
-
-def collect(survey: Survey, taps: Sequence[Tap], rows: Indices, pool: bool, report: bool = False) -> list[States]:
-    """Capture all the sites in one pass over the rows."""
-    stores = [States(survey.encoded, tap, pool) for tap in taps]
-    rows, done = np.unique(rows), 0
-    for batch in survey.encoded.batches(rows, survey.tokens_per_batch()):
-        with torch.no_grad(), visiting(survey.module, [(store.tap, partial(store.add, batch)) for store in stores]):
-            batch.calls[0].forward(survey.module)
-        done += len(batch.rows)
-        if report:
-            progress.advance(done / len(rows))
-    return stores

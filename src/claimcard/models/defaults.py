@@ -1,6 +1,7 @@
 """Choosing sites when the user names none: the blocks' outputs, at the position that the head reads."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -33,6 +34,24 @@ def default_sites(session: Session) -> list[Site]:
 def every_site(survey: Survey) -> list[Site]:
     """The output of every call that has one for each example."""
     return [_site(survey, firing) for firing in survey.firings[1:] if _usable(firing)]
+
+
+def sites_after(session: Session, site: Site, known: Sequence[Site]) -> list[Site]:
+    """A few sites that run after this one, and hold neither the same tensor nor the model's result."""
+    survey, here = session.survey, session.tap(site)
+    result = survey.firings[0].output
+
+    def later(options: Iterable[Site]) -> list[Site]:
+        taps = sorted((session.tap(option) for option in dict.fromkeys(options)), key=lambda tap: tap.time)
+        after = (tap for tap in taps if tap.time > here.time and tap.seen.identity != here.seen.identity)
+        return [tap.site for tap in after if not result or tap.seen.shape != result.shape]
+
+    found = later([*known, *default_sites(session)]) if survey.firings[1:] else []
+    if not found:
+        position = site.position if site.position in ("first", "last", "mask") else None
+        others = later(every_site(survey))
+        found = [replace(other, position=position) if session.tap(other).is_sequence else other for other in others]
+    return list(dict.fromkeys(found[:2] + found[-1:]))
 
 
 def _site(survey: Survey, firing: Firing) -> Site:

@@ -58,6 +58,7 @@ class Encoded:
         )
         self.tokens = self._tokenize()
         self._check_tokens()
+        self.longest = max(len(tokens.ids) for tokens in self.tokens) if self.tokens else 1
         numbers: dict[Hashable, int] = {}
         self.shapes = np.array([numbers.setdefault(key, len(numbers)) for key in self._keys()], dtype=np.intp)
 

@@ -1,7 +1,8 @@
 """A model together with inputs that are ready for it: what captures and edits run on."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from claimcard.core.arrays import Indices
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
-from claimcard.models.capturing import States, collect
+from claimcard.models.capturing import States
 from claimcard.models.care import fingerprint
 from claimcard.models.encoding import Encoded
-from claimcard.models.plain import run_plain
+from claimcard.models.hooks import visiting
+from claimcard.models.plain import edit_visits, run_plain
 from claimcard.models.steps import Binding, check_edit
 from claimcard.models.survey import Survey
 from claimcard.models.taps import Tap, find_tap
@@ -40,10 +42,18 @@ class Session:
             self._taps[site] = find_tap(self.survey, site)
         return self._taps[site]
 
-    def capture(self, sites: Sequence[Site], rows: Indices | None = None, pool: bool = True) -> dict[Site, Tensor]:
-        """Each site's states: `[rows, d]`, or `[rows, positions, d]` without pooling."""
+    def capture(
+        self, sites: Sequence[Site], rows: Indices | None = None, pool: bool = True, under: Run = ()
+    ) -> dict[Site, Tensor]:
+        """Each site's states: `[rows, d]`, or `[rows, positions, d]` without pooling. `under` edits the pass."""
         rows = self._rows(rows)
-        stores = collect(self.survey, [self.tap(site) for site in sites], rows, pool, report=True)
+        self.check([under], len(rows))
+        stores = [States(self.encoded, self.tap(site), pool) for site in sites]
+        distinct, done = rows if under else np.unique(rows), 0
+        for binding in self._bindings([under], distinct):
+            self._collect(stores, binding, under)
+            done += len(binding.items)
+            progress.advance(done / len(distinct))
         states = {store.tap.site: store.stacked(rows).cpu() for store in stores}
         return {site: value[:, 0] for site, value in states.items()} if pool else states
 
@@ -52,19 +62,16 @@ class Session:
         rows = self._rows(rows)
         if not runs:
             return self.run([()], rows)[:0]
-        taps = {edit.site: self.tap(edit.site) for run in runs for edit in run}
         self.check(runs, len(rows))
         scores, done = None, 0
-        for block, donors in self._blocks(runs, rows, taps):
-            for batch in self.encoded.batches(rows[block], self.survey.tokens_per_batch()):
-                binding = Binding(self.encoded, batch, block[batch.items], donors)
-                for index, run in enumerate(runs):
-                    result = run_plain(binding, run, taps)
-                    if scores is None:
-                        scores = result.new_empty(len(runs), len(rows), result.shape[1])
-                    scores[index, binding.items] = result
-                    done += len(batch.rows)
-                    progress.advance(done / (len(runs) * len(rows)))
+        for binding in self._bindings(runs, rows):
+            for index, run in enumerate(runs):
+                result = run_plain(binding, run, self._taps)
+                if scores is None:
+                    scores = result.new_empty(len(runs), len(rows), result.shape[1])
+                scores[index, binding.items] = result
+                done += len(binding.items)
+                progress.advance(done / (len(runs) * len(rows)))
         assert scores is not None
         return scores.cpu()
 
@@ -82,27 +89,32 @@ class Session:
     def _rows(self, rows: Indices | None) -> Indices:
         return np.arange(len(self.encoded)) if rows is None else rows
 
-    def _blocks(
-        self, runs: Sequence[Run], rows: Indices, taps: Mapping[Site, Tap]
-    ) -> Iterator[tuple[Indices, dict[Site, States]]]:
-        """The rows in blocks whose donors' states fit in memory, each with those states."""
+    def _collect(self, stores: Sequence[States], binding: Binding, under: Run = ()) -> None:
+        call = binding.batch.calls[0]
+        visits = edit_visits(binding, call, [under], self._taps)
+        visits += [(store.tap, partial(store.add, binding.batch)) for store in stores]
+        with torch.no_grad(), visiting(self.survey.module, visits):
+            call.forward(self.survey.module)
+
+    def _bindings(self, runs: Sequence[Run], rows: Indices) -> Iterator[Binding]:
+        """The rows in batches, each with the donors' states that the runs need."""
         takers = [edit for run in runs for edit in run if edit.values is None]
-        sources = {edit.site: taps[edit.site] for edit in takers}
-        given = list({id(edit.donors): rows if edit.donors is None else edit.donors for edit in takers}.values())
-        given = list({donors.tobytes(): donors for donors in given}.values())
-        longest = max(map(self.encoded.length, range(len(self.encoded)))) / self.survey.length if takers else 1
-        row_bytes = sum(
-            4 * tap.width * (tap.positions * longest if site.position in (None, "all", "diff") else 1)
-            for site, tap in sources.items()
-        )
-        blocks = 1
-        if row_bytes * len(self.encoded) > DONOR_BYTES:
-            blocks = min(int(np.ceil(row_bytes * len(given) * len(rows) / DONOR_BYTES)), len(rows))
-        for block in np.array_split(np.arange(len(rows)), blocks):
-            if not takers:
-                yield block, {}
-                continue
-            with torch.no_grad():
-                needed = np.concatenate([donors[block] for donors in given])
-                stores = collect(self.survey, list(sources.values()), needed, pool=False)
-            yield block, dict(zip(sources, stores, strict=True))
+        taps = {edit.site: self.tap(edit.site) for edit in takers}
+        named = (rows if edit.donors is None else edit.donors for edit in takers)
+        given = list({donors.tobytes(): donors for donors in named}.values())
+        for block in np.array_split(np.arange(len(rows)), self._blocks(taps.values(), len(given), len(rows))):
+            stores = {site: States(self.encoded, tap, pool=False) for site, tap in taps.items()}
+            if stores:
+                for binding in self._bindings([], np.unique([donors[block] for donors in given])):
+                    self._collect(list(stores.values()), binding)
+            for batch in self.encoded.batches(rows[block], self.survey.tokens_per_batch):
+                yield Binding(self.encoded, batch, block[batch.items], stores)
+
+    def _blocks(self, taps: Iterable[Tap], donors_each: int, rows: int) -> int:
+        """Into how many blocks the rows must go for their donors' states to fit in memory."""
+        stretch = self.encoded.longest / self.survey.length
+        wide = (None, "all", "diff")
+        row_bytes = sum(4 * tap.width * (tap.positions * stretch if tap.site.position in wide else 1) for tap in taps)
+        if row_bytes * len(self.encoded) <= DONOR_BYTES:
+            return 1
+        return min(math.ceil(row_bytes * donors_each * rows / DONOR_BYTES), rows)

@@ -1,7 +1,9 @@
 """A model and how to call it."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
 from claimcard.models.calling import Interface
-from claimcard.models.care import borrowed
+from claimcard.models.care import borrowed, placement
 from claimcard.models.defaults import default_sites
 from claimcard.models.encoding import Encoded
 from claimcard.models.generation import during_generation
@@ -118,6 +120,20 @@ class Subject:
             return cls(**(given | {name: value for name, value in options.items() if value}))
         return cls(*made, **options) if isinstance(made, tuple) else cls(made, **options)
 
+    def sibling(self, model: "nn.Module | Subject | str | PathLike[str]") -> "Subject":
+        """Another checkpoint, given as a module or a name, that is called in the same way as this one."""
+        if isinstance(model, Subject):
+            return model
+        sibling = copy.copy(self)
+        if isinstance(model, nn.Module):
+            other = Subject(model)
+        else:
+            device, dtype = placement(self.module)
+            other = Subject.load(model, device=device, dtype=dtype, trust_remote_code=self.interface.trust_remote_code)
+        sibling.module, sibling.name = other.module, other.name
+        sibling.interface = replace(self.interface, module=other.module)
+        return sibling
+
     @property
     def tokenizer(self) -> Any:
         """The tokenizer that was given, or else the model's own."""
@@ -135,14 +151,17 @@ class Subject:
         with opened(self, sample_inputs(self.interface) if inputs is None else inputs) as session:
             return default_sites(session)
 
-    def capture(self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True) -> dict[Any, Tensor]:
+    def capture(
+        self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True, edits: Iterable[Edit] = ()
+    ) -> dict[Any, Tensor]:
         """Each site's states as `[n, d]`, keyed as the sites were given.
 
         Several positions are averaged, leaving out special tokens. `pool=False` gives `[n, positions, d]`.
+        `edits` act together during the pass.
         """
         named = {site: Site.parse(site) for site in ([sites] if isinstance(sites, Site | str) else sites)}
         with opened(self, inputs) as session:
-            states = session.capture(list(set(named.values())), pool=pool)
+            states = session.capture(list(set(named.values())), pool=pool, under=as_runs([edits])[0])
         return {given: states[site] for given, site in named.items()}
 
     def run(self, inputs: Any, edits: Iterable[Edit | Iterable[Edit]], *, grad: bool = False) -> Tensor:

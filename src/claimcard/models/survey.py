@@ -76,9 +76,10 @@ class Survey:
         larger, again = _watch(self.module, large)
         self._find_batch_axes(larger, small.size, large.size)
         self._check_repeats(small, first_tensor(result), first_tensor(again))
+        self.tokens_per_batch = self._tokens_per_batch()
         self.calls = Counter(id(firing.module) for firing in self.firings)
 
-    def tokens_per_batch(self) -> int:
+    def _tokens_per_batch(self) -> int:
         """How many tokens (or rows, without texts) keep the largest activation within the budget."""
         largest = max(
             (np.prod(f.output.shape) for f in self.firings if f.output and f.output.batch_axis == 0), default=1

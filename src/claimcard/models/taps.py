@@ -27,15 +27,20 @@ class Tap:
     time: int
 
     @property
+    def seen(self) -> Seen:
+        seen: Seen = getattr(self.firing, self.io)
+        return seen
+
+    @property
     def shape(self) -> str:
         """The activation's shape on the surveyed rows, with n for their number."""
-        sizes = enumerate(getattr(self.firing, self.io).shape)
+        sizes = enumerate(self.seen.shape)
         return f"[{', '.join('n' if axis == self.layout.batch_axis else str(size) for axis, size in sizes)}]"
 
     @property
     def is_sequence(self) -> bool:
         """Whether the activation holds a vector for each token or patch."""
-        return len(getattr(self.firing, self.io).shape) == 3 and not self.layout.is_map
+        return len(self.seen.shape) == 3 and not self.layout.is_map
 
 
 def find_tap(survey: Survey, site: Site) -> Tap:

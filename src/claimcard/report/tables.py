@@ -43,7 +43,13 @@ def effect_line(card: ClaimCard) -> str:
 
 def site_table(card: ClaimCard) -> Table:
     header = ["Site", "Decodable? AUC", "Used?", "M", "R", "Effect", "Flips", "Share"]
-    return Table(header, [_site_row(card, site) for site in card.sites])
+    rows = [_site_row(card, site) for site in card.sites]
+    if sum(site.controls is not None for site in card.sites) > 1:
+        header.append("Controls beaten")
+        for row, site in zip(rows, card.sites, strict=True):
+            found = site.controls
+            row.append(f"{found['beaten']}/{len(found['control_shares'])}" if found and found.pass_mark else "–")
+    return Table(header, rows)
 
 
 def _site_row(card: ClaimCard, site: SiteResult) -> list[str]:
@@ -67,7 +73,8 @@ def site_legend(card: ClaimCard) -> list[str]:
     lines = [
         "M is the signed effect of changing the concept at the site and R its typical size, both in σ, the spread of "
         "the output. Effect is M in the output's units. Share is the part that the candidate subspace carries on "
-        f"held-out examples. Probes on shuffled labels score {min(shuffled):.2f} to {max(shuffled):.2f}."
+        f"held-out examples. Probes are {card.sites[0].probe.probe} regressions on {card.rows:,} examples, with the L2 "
+        f"penalty chosen by cross-validation; on shuffled labels they score {min(shuffled):.2f} to {max(shuffled):.2f}."
     ]
     if any(site.all_paths for site in card.sites):
         lines.append("Where all paths pass, a patch equals the input effect by construction, and locates nothing.")
@@ -81,14 +88,55 @@ def site_legend(card: ClaimCard) -> list[str]:
     return lines
 
 
-def candidate_line(card: ClaimCard) -> str | None:
-    if (profile := card.profile) is None:
-        return None
+def candidate_line(card: ClaimCard) -> str:
+    profile = card.profile
+    origin = f"fitted on {profile.fitted_on:,} rows and tested on {profile.tested_on:,} others"
+    if profile.fitted_on is None:
+        origin = (
+            f"supplied, and tested on {profile.tested_on:,} rows, which are held out only if it was fitted on others"
+        )
     basis = " It depends on the site's basis." if profile.depends_on_basis else ""
-    return (
-        f"{profile.method}, rank {profile.rank}, at {profile.site}; fitted on {profile.fitted_on:,} rows and tested on "
-        f"{profile.tested_on:,} others.{basis}"
-    )
+    return f"{profile.method}, rank {profile.rank}, at {profile.site}; {origin}.{basis}"
+
+
+def ladder_line(card: ClaimCard) -> str:
+    return " → ".join(f"{rung.name} ({rung.status})" for rung in card.ladder)
+
+
+def finding_table(card: ClaimCard) -> Table:
+    """The tests that ran, or that were asked for and could not."""
+    rows = [
+        [
+            found.test.replace("_", " "),
+            found.status,
+            found.summary + (f" Pass mark: {found.pass_mark}." if found.pass_mark else ""),
+        ]
+        for found in card.profile.findings
+        if "needs" not in found.figures
+    ]
+    return Table(["Test", "Result", "Finding"], rows)
+
+
+def skipped_line(card: ClaimCard) -> str | None:
+    skipped = [found.test.replace("_", " ") for found in card.profile.findings if "needs" in found.figures]
+    return f"Not run at this level of decision: {', '.join(skipped)}." if skipped else None
+
+
+def breakdown_table(card: ClaimCard) -> Table:
+    rows = [
+        [group.column, str(group.value), "too few", "–", "–", "–"]
+        if group.mean is None or group.low is None or group.high is None
+        else [
+            group.column,
+            str(group.value),
+            f"{group.samples:,}",
+            number(group.mean),
+            f"{number(group.low)} to {number(group.high)}",
+            "–" if card.output_kind == "value" else f"{group.flip_rate:.1%}",
+        ]
+        for group in card.breakdown
+    ]
+    return Table(["Column", "Value", "Pairs" if card.pairs else "Examples", "Effect", "95% interval", "Flips"], rows)
 
 
 def affected_title(example: Affected) -> str:
@@ -98,16 +146,15 @@ def affected_title(example: Affected) -> str:
 
 
 def boundary_rows(card: ClaimCard) -> list[tuple[str, str]]:
-    boundary, margins = card.boundary, card.margins
+    boundary = card.boundary
     revision = f", revision {boundary.revision[:12]}" if boundary.revision else ""
     pairs = f", {card.pairs:,} pairs" if card.pairs else ""
-    unit = "σ" if margins.unit == "sigma" else " logits"
     return [
         ("Model", f"{boundary.model}{revision}, weights {boundary.weights}, {boundary.dtype}, {card.output_kind}"),
         ("Data", f"{card.rows:,} rows{pairs}, {card.groups:,} groups, fingerprint {boundary.data}"),
         (
             "Method",
-            f"{boundary.edit}, margins M {margins.mean:g}{unit} and R {margins.size:g}{unit}, seed {boundary.seed}",
+            f"{boundary.edit}, margins {card.margins}, seed {boundary.seed}",
         ),
     ]
 

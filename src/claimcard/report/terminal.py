@@ -1,7 +1,7 @@
 """The card in a terminal. Every string goes in as `Text`, so users' text is never read as markup."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -50,7 +50,7 @@ def as_text(card: ClaimCard) -> str:
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def _section(title: str, lines: list[Text]) -> Iterator[RenderableType]:
+def _section(title: str, lines: Sequence[RenderableType]) -> Iterator[RenderableType]:
     if lines:
         yield Padding(plain(title, "bold"), (1, 0, 0, 0), expand=False)
         yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in lines)
@@ -62,9 +62,13 @@ def _parts(card: ClaimCard) -> Iterator[RenderableType]:
     yield plain(tables.effect_line(card))
     yield Padding(grid(tables.site_table(card), left=3), (1, 0), expand=False)
     yield from (plain(line, "dim") for line in tables.site_legend(card))
-    if card.profile:
-        lines = [tables.candidate_line(card) or "", *(finding.summary for finding in card.profile.findings)]
-        yield from _section("Candidate", [plain(line) for line in lines])
+    if card.breakdown:
+        yield from _section("By group", [grid(tables.breakdown_table(card), left=2)])
+    patterns = [plain(f"{name.capitalize()}: {meaning}") for name, meaning in card.profile.patterns.items()]
+    skipped = [plain(line, "dim") for line in [tables.skipped_line(card)] if line]
+    findings = grid(tables.finding_table(card), left=3)
+    yield from _section("Candidate", [plain(tables.candidate_line(card)), findings, *patterns, *skipped])
+    yield from _section("Claim", [plain(line) for line in (tables.ladder_line(card), card.sufficiency, card.claim)])
     affected = []
     for example in card.most_affected:
         affected += [plain(tables.affected_title(example)), *(plain(f"  {text}", "dim") for text in example.inputs)]

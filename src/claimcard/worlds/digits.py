@@ -4,7 +4,6 @@ from functools import cache
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from claimcard.data.examples import Examples
@@ -16,14 +15,14 @@ TRAINING_ROWS = 1297
 
 
 @cache
-def _digits() -> tuple[Tensor, Tensor]:
+def digits() -> tuple[Tensor, Tensor]:
     """Grey images, and whether each digit is 5 or more."""
     data = load_digits()
     return torch.tensor(data.images / 16, dtype=torch.float32)[:, None], torch.tensor(data.target >= 5).long()
 
 
 def _split(seed: int) -> tuple[Tensor, Tensor]:
-    order = torch.from_numpy(np.random.default_rng(seed).permutation(len(_digits()[0])))
+    order = torch.from_numpy(np.random.default_rng(seed).permutation(len(digits()[0])))
     return order[:TRAINING_ROWS], order[TRAINING_ROWS:]
 
 
@@ -46,7 +45,7 @@ def _network() -> nn.Module:
 
 def train_cnn(agreement: float, seed: int, steps: int = 400) -> nn.Module:
     """Train on images whose cast agrees with the label this often: 0.5 tells nothing, and 0.98 is a shortcut."""
-    images, labels = _digits()
+    images, labels = digits()
     rows = _split(seed)[0]
     agrees = torch.rand(len(labels), generator=torch.Generator().manual_seed(seed)) < agreement
     casts = torch.where(agrees, labels, 1 - labels)
@@ -60,7 +59,7 @@ def train_cnn(agreement: float, seed: int, steps: int = 400) -> nn.Module:
 
 def cast_pairs(seed: int) -> Examples:
     """Each image that training did not see, under both casts."""
-    images, labels = _digits()
+    images, labels = digits()
     rows = _split(seed)[1].repeat_interleave(2)
     casts = torch.arange(len(rows)) % 2
     return Examples(tinted(images[rows], casts), [CASTS[c] for c in casts], labels[rows], rows, name="colour cast")

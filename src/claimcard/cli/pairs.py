@@ -1,0 +1,144 @@
+"""`claimcard pairs`."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from claimcard.cli import options
+from claimcard.core.errors import InputError
+from claimcard.core.text import printable
+
+ROWS, TEMPLATES = "From a table", "From templates"
+Columns = dict[str, Sequence[Any]]
+
+
+def pairs(
+    data: Annotated[Path | None, Argument(help="A table of inputs. Leave it out to fill templates.")] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The .jsonl, .csv or .tsv file to write.")] = Path("pairs.jsonl"),
+    concept: Annotated[str, Option(metavar="NAME", help="The concept's column, and its slot.")] = "concept",
+    input: Annotated[str, Option(metavar="COL", help="Texts, or paths of images.", rich_help_panel=ROWS)] = "text",
+    swap: Annotated[
+        list[str] | None, Option(metavar="A=B", help="Words to swap. Repeat it.", rich_help_panel=ROWS)
+    ] = None,
+    image: Annotated[
+        str | None, Option(metavar="KIND[=X]", help="brightness, cast, blur or mark.", rich_help_panel=ROWS)
+    ] = None,
+    function: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Your own change of one input.", rich_help_panel=ROWS)
+    ] = None,
+    values: Annotated[str | None, Option(metavar="A,B", help="Names of the two values.", rich_help_panel=ROWS)] = None,
+    placebo_swap: Annotated[
+        list[str] | None, Option(metavar="A=B", help="As --swap, for placebo twins.", rich_help_panel=ROWS)
+    ] = None,
+    placebo_image: Annotated[
+        str | None, Option(metavar="KIND[=X]", help="As --image, for placebo twins.", rich_help_panel=ROWS)
+    ] = None,
+    placebo_function: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="As --function, for placebo twins.", rich_help_panel=ROWS)
+    ] = None,
+    encoding: options.Encoding = "utf-8",
+    template: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="A text with {slots}. Repeat it.", rich_help_panel=TEMPLATES)
+    ] = None,
+    slot: Annotated[
+        list[str] | None, Option(metavar="NAME=A,B", help="A slot's words. Repeat it.", rich_help_panel=TEMPLATES)
+    ] = None,
+    placebo_slot: Annotated[
+        str | None, Option(metavar="NAME", help="The slot that placebo twins change.", rich_help_panel=TEMPLATES)
+    ] = None,
+    count: Annotated[int, Option(metavar="N", help="The most pairs to make.", rich_help_panel=TEMPLATES)] = 500,
+    seed: options.Seed = 0,
+) -> None:
+    """Make counterfactual pairs: by swapping words, changing images, your own function, or templates."""
+    from claimcard.data.writing import check_table_name, write_table
+
+    check_table_name(out)
+    if len({name.strip().lower() for name in (input, concept, "pair", "placebo", "group", "template")}) < 6:
+        raise InputError("--input and --concept need names of their own, and not pair, placebo, group or template.")
+    change, placebo = _change(swap, image, function), _change(placebo_swap, placebo_image, placebo_function)
+    if template and not (data or change or placebo):
+        slots = {name: _list(words) for name, words in map(_assignment, slot or ())}
+        columns, notes = _from_templates(template, slots, input, concept, count, placebo_slot, seed)
+    elif data and change and not (template or slot or placebo_slot):
+        if data.resolve() == out.resolve():
+            raise InputError("--out names the input table, whose untouched rows would be lost. Choose another file.")
+        columns, notes = _from_table(data, encoding, input, concept, change, placebo, _list(values) if values else None)
+    else:
+        raise InputError("Give a table with one of --swap, --image and --function, or else --template with --slot.")
+    write_table(out, columns)
+    flags = ["--input", input, "--concept", concept, "--pair", "pair"]
+    for name in ("placebo", *(("group",) if template else ())):
+        flags += [f"--{name}", name] if name in columns else []
+    lines = [f"Wrote {len(set(columns['pair'])):,} pairs to {out}.", *notes, "Read a few, then audit them:"]
+    print(*map(printable, lines), printable(f"  claimcard audit MODEL {shlex.join([str(out), *flags])}"), sep="\n")
+
+
+def _list(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    if "=" not in text:
+        raise InputError(f"Cannot read {text!r}. Write it with an equals sign, as in he=she or job=nurse,pilot.")
+    left, _, right = text.partition("=")
+    return left.strip(), right
+
+
+def _change(swap: list[str] | None, image: str | None, function: str | None) -> Callable[[Any], Any] | None:
+    from claimcard.data.changes import ImageChange, WordSwap
+    from claimcard.models.loading import load_function
+
+    if sum(map(bool, (swap, image, function))) > 1:
+        raise InputError("Give only one of --swap, --image and --function, and at most one of them for the placebo.")
+    if not image:
+        return WordSwap(map(_assignment, swap)) if swap else load_function(function) if function else None
+    kind, _, amount = image.partition("=")
+    try:
+        number = float(amount) if amount else None
+    except ValueError as error:
+        raise InputError(f"Cannot read the amount in {image!r}. Write a number, as in brightness=0.7.") from error
+    return ImageChange(kind.strip().lower(), number)
+
+
+def _from_table(
+    data: Path, encoding: str, input: str, concept: str, change: Any, placebo: Any, values: list[str] | None
+) -> tuple[Columns, list[str]]:
+    from claimcard.data.columns import fold
+    from claimcard.data.examples import input_column
+    from claimcard.data.inputs import Inputs
+    from claimcard.data.making import pair_up
+    from claimcard.data.table import read_table
+
+    table = read_table(data, [input], encoding)
+    made = pair_up(Inputs.of(input_column(table, input)), change, placebo, values)
+    columns: Columns = {"pair": made.rows, input: made.members, concept: made.values}
+    columns |= {"placebo": made.placebo} if made.placebo else {}
+    for index, title in enumerate(table.header):
+        if index != table.index(input):
+            # The table's own columns come along, and one whose name is taken is renamed.
+            while fold(title) in map(fold, columns):
+                title = f"original {title.strip()}"
+            columns[title.strip()] = [table.rows[row][index] for row in made.rows]
+    return columns, [*table.notes, *made.notes]
+
+
+def _from_templates(
+    templates: list[str],
+    slots: dict[str, list[str]],
+    input: str,
+    concept: str,
+    count: int,
+    placebo: str | None,
+    seed: int,
+) -> tuple[Columns, list[str]]:
+    import numpy as np
+
+    from claimcard.data.templates import template_pairs
+
+    made = template_pairs(templates, slots, concept, count=count, placebo=placebo, seed=seed)
+    rows = np.arange(len(made))
+    columns: Columns = {input: made.inputs.take(rows)} | ({"placebo": made.placebo.take(rows)} if made.placebo else {})
+    return columns | {c.name: c.cells(rows) for c in (made.pair, made.concept, made.group, *made.by) if c}, []

@@ -1,0 +1,65 @@
+"""Which runs make up a calibration."""
+
+from collections.abc import Callable, Iterable
+from itertools import product
+from typing import Any
+
+from joblib import Parallel, delayed
+
+from claimcard.core import progress
+from claimcard.core.errors import InputError, suggestion
+from claimcard.worlds.calibration import runs
+from claimcard.worlds.calibration.runs import Row
+from claimcard.worlds.kinds import KINDS
+from claimcard.worlds.learned import LEARNED
+
+FORMAT = 1
+MULTIPLES = (0, 0.5, 0.75, 1, 1.25, 1.5, 2, 3)
+SIZES = (50, 100, 200, 500, 1000, 2000)
+SIGNALS = (0, 0.1, 0.25, 0.5, 1, 2)
+STRENGTHS = (0, 0.03, 0.1, 0.3, 0.6, 1.2)
+
+
+def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any, ...]]]]:
+    """Each part's kind of run, and its arguments, for `count` runs of each planted kind."""
+    half, few = range(-(-count // 2)), range(-(-count // 4))
+    settings = [(signal, 0) for signal in SIGNALS] + [(1, strength) for strength in STRENGTHS[1:]]
+    return {
+        "paired": (
+            runs.confusion,
+            [(name, i, 2000 if i >= len(half) else 500, True) for name in (*KINDS, *LEARNED) for i in range(count)],
+        ),
+        "unpaired": (runs.confusion, product(KINDS, half, [2000], [False])),
+        "assumptions": (runs.broken_assumption, product(runs.ASSUMPTIONS, few)),
+        "margin": (
+            runs.at_margin,
+            product(("shortcut", "xor", "varied"), ("value", "probability", "larger"), range(count)),
+        ),
+        "coverage": (
+            runs.coverage,
+            [(*size, i) for size in ((50, 1), (500, 1), (500, 20)) for i in range(count * 1000 // 96)],
+        ),
+        "ladder": (runs.ladder, product(("shortcut", "dormant"), half)),
+        "power": (runs.power, product(MULTIPLES, SIZES, few)),
+        "sweeps": (runs.sweep, [(*setting, index) for setting in settings for index in range(-(-count // 16))]),
+    }
+
+
+PARTS = tuple(_parts(1))
+
+
+def calibrate(count: int, parts: Iterable[str] = PARTS, seed: int = 0, jobs: int = 1) -> dict[str, list[Row]]:
+    """The rows of each part. They do not depend on the number of jobs."""
+    known, results = _parts(count), {}
+    for name in (chosen := list(parts)):
+        if name not in known:
+            raise InputError(f"There is no part {name!r}. {suggestion(name, known)}")
+    for name in chosen:
+        function, arguments = known[name][0], list(known[name][1])
+        rows: list[Row] = []
+        with progress.stage(f"Calibrating: {name}"):
+            for row in Parallel(jobs, return_as="generator")(delayed(function)(*each, seed) for each in arguments):
+                rows.append(row)
+                progress.advance(len(rows) / len(arguments))
+        results[name] = rows
+    return results
