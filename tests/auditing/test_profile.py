@@ -66,9 +66,14 @@ def test_an_unused_concept_can_be_recorded_and_cannot_block_a_release():
 
 def test_the_verdict_stands_above_the_ladder():
     card = cc.audit(*world("nonlinear code"), ["main"], decision="release")
-    assert (card.verdict, card.rung, "wrong unit" in card.profile.patterns) == ("used", None, True)
+    assert (card.verdict, card.rung) == ("used", None)
     assert card.profile["nonlinear_probe"]["auc"] > 0.9
-    assert card.profile["nonlinear_reader"]["missed"] > 0.8
+
+
+def test_a_candidate_that_misses_the_code_is_the_wrong_unit():
+    profile = cc.profile(*world("reconstruction"), "main")
+    assert "wrong unit" in profile.patterns
+    assert (profile["nonlinear_reader"]["decodable"], profile["nonlinear_reader"]["missed"] > 0.8) == (True, True)
 
 
 @pytest.mark.parametrize("test", list(all_tests()))
@@ -155,7 +160,7 @@ def test_a_conditional_effect_is_broken_down_with_intervals():
         model, cc.Examples(examples.inputs, examples.concept.codes, examples.label.codes, examples.pair.codes, by=by)
     )
     assert [(group.column, group.value) for group in card.breakdown] == [
-        ("label", -1),
+        ("label", 0),
         ("label", 1),
         ("sign", -1),
         ("sign", 1),

@@ -166,6 +166,16 @@ def test_unpaired_verdicts_state_their_assumption(function, encode, verdict):
     assert "make pairs" in card.next_step
 
 
+def test_without_pairs_a_site_that_all_paths_pass_is_never_called_bypassed():
+    def encode(x):
+        return torch.stack([x[:, 0], (3 + x[:, 1]) * x[:, 2].sign()], 1)
+
+    assert verdicts(lambda h: 3 * h[:, 0] + 0.5 * h[:, 1].abs(), tiny.unpaired(8000), encode=encode) == (
+        "used",
+        "inconclusive",
+    )
+
+
 def test_without_pairs_the_shifts_own_error_is_carried():
     card = cc.audit(tiny.formula(lambda h: h[:, 0] + h[:, 2]), tiny.unpaired(), ["state"])
     gap, shift = card.input_effect, card.sites[0].effect
@@ -184,7 +194,9 @@ def test_deciding_needs_only_the_saved_card(tmp_path):
     cc.audit(tiny.subject("bert"), tiny.taste_examples()).save(tmp_path)
     card = cc.load(tmp_path)
     assert decide(list(card.sites), card) == (card.verdict, card.reason)
-    assert [decide_site(site, card) for site in card.sites] == [(site.verdict, site.reason) for site in card.sites]
+    assert [decide_site(site, card.sites, card) for site in card.sites] == [
+        (site.verdict, site.reason) for site in card.sites
+    ]
 
 
 def test_the_order_of_rows_changes_nothing():

@@ -17,7 +17,8 @@ class Ruling(NamedTuple):
     reason: str
 
 
-def decide_site(site: SiteEvidence, setting: Setting) -> Ruling:
+def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
+    """The verdict of one of the sites."""
     margins = setting.margins
     here = level(site.effect, margins)
     if here is Level.USE:
@@ -28,6 +29,12 @@ def decide_site(site: SiteEvidence, setting: Setting) -> Ruling:
         return Ruling(Verdict.INCONCLUSIVE, "this site cannot reach the output; audit one that can")
     if here is Level.UNCLEAR:
         return _unclear(site.effect, setting)
+    effects = [setting.input_effect, *(other.effect for other in sites)] if site.all_paths else []
+    if setting.design == "unpaired" and any(level(e, margins) in (Level.USE, Level.CONFIDENCE) for e in effects):
+        return Ruling(
+            Verdict.INCONCLUSIVE,
+            "the concept's effect must pass here, in a form that a shift does not move; make pairs",
+        )
     if level(setting.input_effect, margins) is Level.USE:
         return Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone moves nothing")
     if not moved(site.reach, margins):
@@ -57,7 +64,7 @@ def decide(sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
         return Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
     if swap is Level.USE:
         ruling = _use(setting.input_effect, setting)
-        spare = [site.name for site in sites if decide_site(site, setting).verdict is Verdict.REDUNDANT]
+        spare = [site.name for site in sites if decide_site(site, sites, setting).verdict is Verdict.REDUNDANT]
         if ruling.verdict is Verdict.USED and spare:
             return Ruling(Verdict.REDUNDANT, f"another pathway can stand in for {spare[0]}")
         return ruling
@@ -73,7 +80,7 @@ def decide(sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
     reaching = [(site, found) for site, found in zip(sites, levels, strict=True) if moved(site.reach, margins)]
     for site, found in reaching:
         if found is not Level.INSIDE:
-            return Ruling(Verdict.INCONCLUSIVE, f"at {site.name}, {decide_site(site, setting).reason}")
+            return Ruling(Verdict.INCONCLUSIVE, f"at {site.name}, {decide_site(site, sites, setting).reason}")
     if not reaching and setting.design == "unpaired":
         return Ruling(Verdict.INCONCLUSIVE, "no site passed the positive control; audit other sites, or make pairs")
     if any(site.decodable for site in sites):

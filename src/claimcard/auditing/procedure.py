@@ -112,7 +112,7 @@ def _card(
     examples, concept = study.examples, study.examples.concept.name
     ruling, rungs, boundary = decide(evidence, setting), ladder.climb(profile), context.boundary(study)
     sites = [
-        SiteResult(**dict(site), **decide_site(site, setting)._asdict(), controls=controls)
+        SiteResult(**dict(site), **decide_site(site, evidence, setting)._asdict(), controls=controls)
         for site, controls in zip(evidence, matched, strict=True)
     ]
     return ClaimCard(

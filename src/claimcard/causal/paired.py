@@ -17,7 +17,6 @@ from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples, distinct_within
 
 FEWEST_PAIRS = 8
-SAME = 1e-3
 
 
 class PairedStudy(Study):
@@ -101,13 +100,9 @@ class PairedStudy(Study):
 
         Between texts of different lengths a whole site can be matched only roughly, so those do not count.
         """
-        logits, shapes = self.baseline.logits, self.session.encoded.shapes
-        donors = self.random_donors(site, rows)
+        shapes = self.session.encoded.shapes
         comparable = (shapes[self.moves.rows] == shapes[self.moves.towards]) | (site.position not in (None, "all"))
-        errors = np.concatenate([(after - self.swapped)[comparable], logits[rows] + control - logits[donors]])
-        tolerance = SAME * self.baseline.sigma[0]
-        informative = (abs(control) > 10 * tolerance).any(1).sum()
-        return bool(informative >= 3 and (abs(errors) <= tolerance).all())
+        return self.gives_donors_output(site, rows, control) and self.is_nothing((after - self.swapped)[comparable])
 
     def state_changes(self, site: Site) -> bool:
         """Whether any pair's members differ at the site, at any position, by more than rounding."""

@@ -31,6 +31,7 @@ from claimcard.models.subject import Subject
 
 MOST_CONTRASTS = 50_000
 CONTROL_ROWS = 256
+SAME = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,6 +204,15 @@ class Study(ABC):
         """The positive control: for each site, the change when a random donor's state is put there."""
         with progress.stage("Running the positive control"):
             return self.changes([Patch(site, donors=self.random_donors(site, rows)) for site in self.sites], rows)
+
+    def gives_donors_output(self, site: Site, rows: Indices, change: Floats) -> bool:
+        """Whether the random donors' states moved the output, and all the way to the donors' own."""
+        logits = self.baseline.logits
+        informative = (abs(change) > 10 * SAME * self.baseline.sigma[0]).any(1).sum() >= 3
+        return bool(informative) and self.is_nothing(logits[rows] + change - logits[self.random_donors(site, rows)])
+
+    def is_nothing(self, change: Floats) -> bool:
+        return bool((abs(change) <= SAME * self.baseline.sigma[0]).all())
 
     def _check_finite(self, values: Floats, rows: Indices, what: str) -> None:
         if len(bad := np.unique(rows[~np.isfinite(values).all(1)] % len(self.rows))):

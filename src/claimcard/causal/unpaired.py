@@ -130,13 +130,15 @@ class UnpairedStudy(Study):
 
     def _site_changes(self) -> list[SiteChange]:
         rows = self.control_rows()
-        controls = self._label_changes(rows) if self.targets.label.max() else self.donor_changes(rows)
+        donated = self.donor_changes(rows)
+        controls = self._label_changes(rows) if self.targets.label.max() else donated
         with progress.stage("Shifting sites"):
             shifted = self.logits([self.edit(site, self.moves) for site in self.sites], self.moves.rows)
         found = []
-        for site, after, control in zip(self.sites, shifted, controls, strict=True):
+        for site, after, control, change in zip(self.sites, shifted, controls, donated, strict=True):
             measured = self._with_shift_error(site, self.baseline.of_moves(self.moves, after))
-            found.append(SiteChange(after, measured, self.baseline.movement(rows, control, len(self.sites))))
+            reach = self.baseline.movement(rows, control, len(self.sites))
+            found.append(SiteChange(after, measured, reach, self.gives_donors_output(site, rows, change)))
         return found
 
     def _label_changes(self, rows: Indices) -> Floats:

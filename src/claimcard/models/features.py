@@ -26,13 +26,15 @@ def input_features(encoded: Encoded, rows: Indices) -> Floats:
         counts = [Counter(tokens[row].ids) for row in rows]
         common = Counter(token for count in counts for token in count).most_common(MOST_FEATURES)
         return np.array([[count[token] for token, _ in common] for count in counts], dtype=float)
-    features = {}
+    features: dict[int, Floats] = {}
     for batch in encoded.batches(rows, 256):
         values = first_tensor((batch.calls[0].args, batch.calls[0].kwargs))
         assert values is not None
         values = values.cpu().double()
         if values.ndim == 4:
-            values = torch.nn.functional.adaptive_avg_pool2d(values, [min(THUMBNAIL, n) for n in values.shape[2:]])
+            values = torch.nn.functional.adaptive_avg_pool2d(
+                values, (min(THUMBNAIL, values.shape[2]), min(THUMBNAIL, values.shape[3]))
+            )
         values = values.reshape(len(values), 1, -1)
         width = len(next(iter(features.values()))) if features else min(values.shape[-1], MOST_FEATURES)
         features |= dict(
@@ -57,7 +59,7 @@ def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
 
 
 def next_token_scores(session: Session, runs: Sequence[Run], rows: Indices, count: int) -> Floats | None:
-    """`[runs, rows, count]`: log-probabilities of the tokens, besides the answers, that the first run finds likeliest."""
+    """`[runs, rows, count]`: log-probabilities of the tokens that the first run finds likeliest, answers aside."""
     encoded = session.encoded
     if not (encoded.tokens and is_causal_lm(encoded.interface.module)) or encoded.interface.score:
         return None

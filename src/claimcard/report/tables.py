@@ -76,7 +76,7 @@ def site_legend(card: ClaimCard) -> list[str]:
         f"held-out examples. Probes are {card.sites[0].probe.probe} regressions on {card.rows:,} examples, with the L2 "
         f"penalty chosen by cross-validation; on shuffled labels they score {min(shuffled):.2f} to {max(shuffled):.2f}."
     ]
-    if any(site.all_paths for site in card.sites):
+    if card.design == "paired" and any(site.all_paths for site in card.sites):
         lines.append("Where all paths pass, a patch equals the input effect by construction, and locates nothing.")
     reasons: dict[tuple[Verdict, str], list[str]] = {}
     for site in card.sites:

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from claimcard.data.examples import Examples

@@ -1,5 +1,7 @@
 """How much do the states shorten a code for the concept? The online code of Voita and Titov (2020)."""
 
+from itertools import pairwise
+
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
@@ -19,7 +21,7 @@ def online_bits(states: Floats, classes: Indices) -> float:
     count = classes.max() + 1
     ends = np.unique(np.maximum((CUTS * len(classes)).astype(int), 2))
     bits = ends[0] * np.log2(count)
-    for start, stop in zip(ends[:-1], ends[1:], strict=True):
+    for start, stop in pairwise(ends):
         chances = np.zeros((stop - start, count))
         if len(seen := np.unique(classes[:start])) > 1:
             model = LogisticRegression(C=STRENGTH, max_iter=1000).fit(states[:start], classes[:start])
@@ -36,7 +38,7 @@ def run(trial: Trial) -> Finding:
     rows = np.argsort(trial.rng("description length").permutation(groups.max() + 1)[groups], kind="stable")[:MOST_ROWS]
     states = within(targets.label, trial.states)[rows]
     flags = targets.classes[rows]
-    classes = codes(flags[:, 0] if flags.shape[1] == 1 else flags.argmax(1))
+    classes = codes(flags[:, 0].astype(np.intp) if flags.shape[1] == 1 else flags.argmax(1))
     if not classes.max() or not states.std():
         return not_run("The states or the concept do not vary.")
     bits, uniform = online_bits(states / states.std(), classes), len(rows) * np.log2(classes.max() + 1)

@@ -1,7 +1,9 @@
 """Does the effect need a part of the direction that real inputs do not move, or that nothing reads?
 
 A direction can join a feature that the model ignores to a pathway that the data never wakes, and then look like a
-mechanism under patching (Makelov et al. 2023). Each part alone does nothing, so each part is patched alone.
+mechanism under patching (Makelov et al. 2023). Each part alone does nothing, so each part is patched alone. That
+misses a false direction beside a real pathway, whose parts overlap the real one. So the edit must also keep to
+directions in which real states vary.
 """
 
 import numpy as np
@@ -17,6 +19,8 @@ ORDER, DECISION = 56, "release"
 ENERGY = 0.99
 LEAST_KEPT = 0.5
 GRADIENT_ROWS = 32
+MOST_STRETCH = 3
+LEAST_VARIANCE = 1e-4
 
 
 def run(trial: Trial) -> Finding:
@@ -34,12 +38,29 @@ def run(trial: Trial) -> Finding:
     read = (
         f"the part that the model reads keeps {kept['read']:z.0%}" if "read" in kept else "the model has no gradients"
     )
+    stretch = _stretch(trial)
     return judged(
-        min(kept.values()) >= LEAST_KEPT,
-        f"The part that real inputs move keeps {kept['moved']:z.0%} of the effect, and {read}.",
-        "each part keeps at least half",
+        min(kept.values()) >= LEAST_KEPT and stretch <= MOST_STRETCH,
+        f"The part that real inputs move keeps {kept['moved']:z.0%} of the effect, and {read}. Measured in the "
+        f"states' own spread, the edit is {stretch:.1f} times as long as a real change.",
+        f"each part keeps at least half, and the edit is at most {MOST_STRETCH} times as long",
+        stretch=stretch,
         **kept,
     )
+
+
+def _stretch(trial: Trial) -> float:
+    """The Mahalanobis length of the candidate's edits, over that of the real changes."""
+    states = trial.states[trial.split.fit]
+    _, sizes, axes = np.linalg.svd(states - states.mean(0), full_matrices=False)
+    floor = LEAST_VARIANCE * (sizes**2).mean()
+
+    def square(steps: Floats) -> float:
+        inside = steps @ axes.T
+        return float((inside**2 / (sizes**2 + floor)).sum() + ((steps - inside @ axes) ** 2).sum() / floor)
+
+    steps = trial.study.steps(trial.site, trial.moves)
+    return float(np.sqrt(square(trial.part(steps)) / square(steps))) if floor and steps.any() else 0.0
 
 
 def _part_within(candidate: Subspace, vectors: Floats) -> Subspace:
