@@ -97,6 +97,7 @@ class Boundary(Record):
     dtype: str
     data: str
     edit: str
+    engine: str
     seed: int
     claimcard: str
 

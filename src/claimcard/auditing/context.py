@@ -23,6 +23,7 @@ def boundary(study: Study) -> Boundary:
         dtype=str(study.session.encoded.dtype or "float32").removeprefix("torch."),
         data=study.fingerprint,
         edit="paired patch" if study.design == "paired" else "within-label mean shift",
+        engine=study.session.engine.description,
         seed=study.seed,
         claimcard=__version__,
     )
@@ -84,6 +85,8 @@ def _about_data(study: Study) -> Iterator[str]:
 
 def _about_sites(study: Study) -> Iterator[str]:
     encoded, moves = study.session.encoded, study.moves
+    for way, reason in study.session.engine.refusals.items():
+        yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
     if study.examples.pair and any(site.position == "diff" for site in study.sites):
         lengths = np.diff(encoded.spans)[:, 0]
         if count := np.count_nonzero(lengths[moves.rows] != lengths[moves.towards]) // 2:

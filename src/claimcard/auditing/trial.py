@@ -20,7 +20,7 @@ from claimcard.models.defaults import sites_after
 
 MOST_TESTED = 256
 MOST_IN_A_SWEEP = 64
-NO_EFFECT = 1e-4
+NO_EFFECT = 1e-3
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+import torch
 
 from claimcard.causal.bounds import Bounds
 from claimcard.causal.effects import Baseline, Measured
@@ -85,7 +86,10 @@ class Study(ABC):
                 f"These concept values and outputs make {count:,} contrasts, and the limit is {MOST_CONTRASTS:,}. "
                 "Merge concept values, or choose outputs with Subject(module, score=function)."
             )
+        # Two ways of computing one output differ by rounding, which grows with its size.
+        rounding = max(2e-5, 2 * torch.finfo(session.encoded.dtype or torch.float32).eps) * abs(raw).max()
         self.baseline = Baseline(self.outputs, raw, self.targets.group)
+        self._nothing = np.clip(rounding, SAME * self.baseline.sigma[0], 30 * SAME * self.baseline.sigma[0])
         self.bounds = Bounds(self.moves.names, self.outputs.tested, self.baseline.sigma[0], margins, len(sites))
         self.total = len(np.unique(self.moves.unit))
 
@@ -203,16 +207,17 @@ class Study(ABC):
     def donor_changes(self, rows: Indices) -> Floats:
         """The positive control: for each site, the change when a random donor's state is put there."""
         with progress.stage("Running the positive control"):
-            return self.changes([Patch(site, donors=self.random_donors(site, rows)) for site in self.sites], rows)
+            changes = self.changes([Patch(site, donors=self.random_donors(site, rows)) for site in self.sites], rows)
+        return np.array([0 * change if self.is_nothing(change) else change for change in changes])
 
     def gives_donors_output(self, site: Site, rows: Indices, change: Floats) -> bool:
         """Whether the random donors' states moved the output, and all the way to the donors' own."""
         logits = self.baseline.logits
-        informative = (abs(change) > 10 * SAME * self.baseline.sigma[0]).any(1).sum() >= 3
+        informative = (abs(change) > 10 * self._nothing).any(1).sum() >= 3
         return bool(informative) and self.is_nothing(logits[rows] + change - logits[self.random_donors(site, rows)])
 
     def is_nothing(self, change: Floats) -> bool:
-        return bool((abs(change) <= SAME * self.baseline.sigma[0]).all())
+        return bool((abs(change) <= self._nothing).all())
 
     def _check_finite(self, values: Floats, rows: Indices, what: str) -> None:
         if len(bad := np.unique(rows[~np.isfinite(values).all(1)] % len(self.rows))):

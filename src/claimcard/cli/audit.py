@@ -41,6 +41,9 @@ def audit(
     chat: options.Chat = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    engine: Annotated[
+        str, Option(metavar="NAME", help="auto, or plain for a whole pass for each edit.", rich_help_panel=MODEL)
+    ] = "auto",
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
     site: Annotated[
@@ -107,6 +110,7 @@ def audit(
         answers=answer,
         output=output,
         chat=chat,
+        engine=engine,
         device=device,
         dtype=dtype,
         revision=revision,

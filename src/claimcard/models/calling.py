@@ -25,6 +25,7 @@ class Interface:
     score: Callable[[Any], Tensor] | None = None
     chat: bool = False
     batch_size: int | None = None
+    engine: str = "auto"
     trust_remote_code: bool = False
 
     def load_tokenizer(self) -> Any:

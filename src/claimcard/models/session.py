@@ -1,7 +1,7 @@
 """A model together with inputs that are ready for it: what captures and edits run on."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,8 +16,9 @@ from claimcard.core.site import Site
 from claimcard.models.capturing import States
 from claimcard.models.care import fingerprint
 from claimcard.models.encoding import Encoded
+from claimcard.models.fast.engine import Engine, out_of_memory
 from claimcard.models.hooks import visiting
-from claimcard.models.plain import edit_visits, run_plain
+from claimcard.models.plain import edit_visits
 from claimcard.models.steps import Binding, check_edit
 from claimcard.models.survey import Survey
 from claimcard.models.taps import Tap, find_tap
@@ -32,6 +33,7 @@ class Session:
         self.encoded = encoded
         self.survey = Survey(encoded)
         self._taps: dict[Site, Tap] = {}
+        self.engine = Engine(self.survey, self._taps)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -51,7 +53,7 @@ class Session:
         stores = [States(self.encoded, self.tap(site), pool) for site in sites]
         distinct, done = rows if under else np.unique(rows), 0
         for binding in self._bindings([under], distinct):
-            self._collect(stores, binding, under)
+            self._within_memory(partial(self._collect, stores, under), binding)
             done += len(binding.items)
             progress.advance(done / len(distinct))
         states = {store.tap.site: store.stacked(rows).cpu() for store in stores}
@@ -63,17 +65,21 @@ class Session:
         if not runs:
             return self.run([()], rows)[:0]
         self.check(runs, len(rows))
-        scores, done = None, 0
+        results: list[Tensor] = []
+        done = 0
+
+        def work(binding: Binding) -> None:
+            nonlocal done
+            for places, scores in self.engine.run(binding, runs):
+                if not results:
+                    results.append(scores.new_empty(len(runs), len(rows), scores.shape[2]))
+                results[0][np.ix_(places, binding.items)] = scores
+                done += len(places) * len(binding.items)
+                progress.advance(min(done / (len(runs) * len(rows)), 1))
+
         for binding in self._bindings(runs, rows):
-            for index, run in enumerate(runs):
-                result = run_plain(binding, run, self._taps)
-                if scores is None:
-                    scores = result.new_empty(len(runs), len(rows), result.shape[1])
-                scores[index, binding.items] = result
-                done += len(binding.items)
-                progress.advance(done / (len(runs) * len(rows)))
-        assert scores is not None
-        return scores.cpu()
+            self._within_memory(work, binding)
+        return results[0].cpu()
 
     def check(self, runs: Sequence[Run], rows: int) -> None:
         """Refuse edits that do not fit, or whose subspace belongs to another model."""
@@ -89,11 +95,28 @@ class Session:
     def _rows(self, rows: Indices | None) -> Indices:
         return np.arange(len(self.encoded)) if rows is None else rows
 
-    def _collect(self, stores: Sequence[States], binding: Binding, under: Run = ()) -> None:
+    def _within_memory(self, work: Callable[[Binding], None], binding: Binding) -> None:
+        """On running out of memory, halve the budget and the batch, and go on."""
+        try:
+            return work(binding)
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+            if len(binding.items) == 1 and self.survey.tokens_per_batch(self.survey.firings[0].end) == 1:
+                raise InputError(
+                    "One input alone does not fit in memory. Use smaller inputs, or --dtype bf16."
+                ) from error
+        self.survey.budget //= 2
+        half = -(-len(binding.items) // 2)
+        for start in range(0, len(binding.items), half):
+            self._within_memory(work, binding.part(slice(start, start + half)))
+        return None
+
+    def _collect(self, stores: Sequence[States], under: Run, binding: Binding) -> None:
         call = binding.batch.calls[0]
         visits = edit_visits(binding, call, [under], self._taps)
         visits += [(store.tap, partial(store.add, binding.batch)) for store in stores]
-        with torch.no_grad(), visiting(self.survey.module, visits):
+        with torch.no_grad(), self.engine.tuned(), visiting(self.survey.module, visits):
             call.forward(self.survey.module)
 
     def _bindings(self, runs: Sequence[Run], rows: Indices) -> Iterator[Binding]:
@@ -106,8 +129,8 @@ class Session:
             stores = {site: States(self.encoded, tap, pool=False) for site, tap in taps.items()}
             if stores:
                 for binding in self._bindings([], np.unique([donors[block] for donors in given])):
-                    self._collect(list(stores.values()), binding)
-            for batch in self.encoded.batches(rows[block], self.survey.tokens_per_batch):
+                    self._within_memory(partial(self._collect, list(stores.values()), ()), binding)
+            for batch in self.encoded.batches(rows[block], self.survey.tokens_per_batch()):
                 yield Binding(self.encoded, batch, block[batch.items], stores)
 
     def _blocks(self, taps: Iterable[Tap], donors_each: int, rows: int) -> int:

@@ -47,6 +47,12 @@ class Binding:
     items: Indices
     donors: Mapping[Site, States]
 
+    def part(self, rows: slice) -> "Binding":
+        """The same for some of the batch's rows."""
+        taken = self.batch.rows[rows]
+        batch = Batch(self.batch.items[rows], taken, self.encoded.calls(taken))
+        return Binding(self.encoded, batch, self.items[rows], self.donors)
+
     def apply(self, edits: Sequence[Edit], tap: Tap, selection: Selection, states: Tensor) -> Tensor:
         """Carry out edits of one form. `states` and the result are `[edits, rows, window, d]`."""
         first = edits[0]

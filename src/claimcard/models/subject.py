@@ -43,6 +43,10 @@ class Subject:
         score: Turns what the model returns into `[examples, outputs]`.
         chat: Whether to put each text in the tokenizer's chat template, as the user's turn.
         batch_size: Rows in a batch. Chosen from the size of the activations unless given.
+        engine: `auto` shares work between edits where that matches plain hooks. `plain` never does.
+
+    Attributes:
+        last_engine: How the edits of the latest call were run.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Subject:
         score: Callable[[Any], Tensor] | None = None,
         chat: bool = False,
         batch_size: int | None = None,
+        engine: str = "auto",
     ) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"The model is a {type(module).__name__}. Pass an nn.Module, or use Subject.load(name).")
@@ -65,10 +70,12 @@ class Subject:
             raise InputError(f"answers is {answers!r}. Pass several texts or token ids, such as (' is', ' are').")
         if batch_size is not None and batch_size < 1:
             raise InputError(f"batch_size is {batch_size}. Give 1 or more.")
-        self.module = module
+        if engine not in ("auto", "plain"):
+            raise InputError(f"Unknown engine {engine!r}. Use 'auto' or 'plain'.")
+        self.module, self.last_engine = module, ""
         self.output = output or ("logits" if answers else None if score else huggingface.declared_output(module))
         self.name = huggingface.source_of(module) or type(module).__name__
-        self.interface = Interface(module, tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size)
+        self.interface = Interface(module, tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size, engine)
 
     @classmethod
     def load(
@@ -203,4 +210,6 @@ def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: boo
     if isinstance(inputs, Examples):
         inputs, pair = inputs.inputs, inputs.pair.codes if inputs.pair else None
     with borrowed(subject.module, grad):
-        yield Session(Encoded(subject.interface, Inputs.of(inputs), pair))
+        session = Session(Encoded(subject.interface, Inputs.of(inputs), pair))
+        yield session
+        subject.last_engine = session.engine.description

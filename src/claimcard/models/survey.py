@@ -1,6 +1,7 @@
 """Watching a model run on two and then three rows, to learn what runs when, and in what shape."""
 
 import copy
+import math
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.core.layout import first_tensor
 from claimcard.models.calling import Call, map_tensors
 from claimcard.models.encoding import Encoded
+from claimcard.models.huggingface import config_of
 
 BATCH_BYTES = 16 * 2**20
 MOST_ROWS = 4096
@@ -41,7 +43,10 @@ class Seen:
 
 @dataclass
 class Firing:
-    """One call of a module. `parent` is the call that it ran within."""
+    """One call of a module. `parent` is the call that it ran within.
+
+    `holds_shared` marks a call that contains a call of a module which runs again after this one has ended.
+    """
 
     path: str
     module: nn.Module
@@ -51,6 +56,7 @@ class Firing:
     end: int = 0
     input: Seen | None = None
     output: Seen | None = None
+    holds_shared: bool = False
 
 
 class Survey:
@@ -76,16 +82,28 @@ class Survey:
         larger, again = _watch(self.module, large)
         self._find_batch_axes(larger, small.size, large.size)
         self._check_repeats(small, first_tensor(result), first_tensor(again))
-        self.tokens_per_batch = self._tokens_per_batch()
         self.calls = Counter(id(firing.module) for firing in self.firings)
+        self.sample, self.result = small, first_tensor(result)
+        self.budget = BATCH_BYTES * (1 if encoded.device.type == "cpu" else 16)
+        self._mark_shared()
+        # A language model's logits are kept for the last token alone, so they do not grow with the tokens.
+        vocabulary = getattr(config_of(self.module), "vocab_size", None)
+        outputs = (firing.output for firing in self.firings if firing.output and firing.output.batch_axis is not None)
+        self._sizes = [
+            (seen.time, math.prod(seen.shape) / small.size) for seen in outputs if seen.shape[-1] != vocabulary
+        ]
 
-    def _tokens_per_batch(self) -> int:
-        """How many tokens (or rows, without texts) keep the largest activation within the budget."""
-        largest = max(
-            (np.prod(f.output.shape) for f in self.firings if f.output and f.output.batch_axis == 0), default=1
-        )
-        budget = BATCH_BYTES * (1 if self.encoded.device.type == "cpu" else 16)
-        return int(np.clip(budget * 2 * self.length // (4 * max(largest, 1)), 1, MOST_ROWS * self.length))
+    def tokens_per_batch(self, after: int = 0) -> int:
+        """How many tokens (or rows, without texts) keep the largest activation after this time within the budget."""
+        largest = max((size for time, size in self._sizes if time >= after), default=1) / self.length
+        return max(int(self.budget / 4 / max(largest, BATCH_BYTES / 4 / MOST_ROWS / self.length)), 1)
+
+    def _mark_shared(self) -> None:
+        last_start = {id(firing.module): firing.start for firing in self.firings}
+        for firing in self.firings:
+            outer = firing.parent
+            while outer and outer.end < last_start[id(firing.module)]:
+                outer.holds_shared, outer = True, outer.parent
 
     def _find_batch_axes(self, larger: list[Firing], small: int, large: int) -> None:
         twins = {(id(firing.module), firing.call): firing for firing in larger}

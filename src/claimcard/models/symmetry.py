@@ -36,7 +36,7 @@ def rotated_through_nonlinearity(
         into, out_of = (session.tap(Site(reader.path, io=io, call=reader.call)) for io in ("input", "output"))
         visits = [(into, turn), (out_of, lambda activation: turn(activation, back=True))]
     scores: dict[int, Tensor] = {}
-    for batch in session.encoded.batches(rows, session.survey.tokens_per_batch):
+    for batch in session.encoded.batches(rows, session.survey.tokens_per_batch()):
         with visiting(module, visits), watcher:
             parts = [call.scores(call.forward(module), session.encoded.interface.score) for call in batch.calls]
         scores |= dict(zip(batch.items.tolist(), torch.cat(parts, 1), strict=True))

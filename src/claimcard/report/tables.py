@@ -154,7 +154,7 @@ def boundary_rows(card: ClaimCard) -> list[tuple[str, str]]:
         ("Data", f"{card.rows:,} rows{pairs}, {card.groups:,} groups, fingerprint {boundary.data}"),
         (
             "Method",
-            f"{boundary.edit}, margins {card.margins}, seed {boundary.seed}",
+            f"{boundary.edit}, margins {card.margins}, seed {boundary.seed}; run with {boundary.engine}",
         ),
     ]
 

@@ -1,0 +1,156 @@
+"""Choosing a way to run edits, and checking it against plain hooks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from claimcard.core.edits import Run
+from claimcard.core.errors import InputError, first_line
+from claimcard.core.layout import first_tensor
+from claimcard.core.site import Site
+from claimcard.models.fast.kernels import Kernels
+from claimcard.models.fast.overrides import overriding
+from claimcard.models.fast.prefix import SharedPrefix
+from claimcard.models.fast.resume import Resume
+from claimcard.models.plain import run_plain
+from claimcard.models.steps import Binding, form
+from claimcard.models.survey import Survey
+from claimcard.models.taps import Tap
+
+PLAIN = "plain hooks"
+CHECKED_ROWS = 2
+LEAST_WORK = 4
+
+
+class _Mismatch(Exception):
+    """A fast path's result is not that of plain hooks."""
+
+
+def out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "not enough memory", "can't allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(part in str(error).lower() for part in words)
+
+
+class Engine:
+    """Runs edits by the fastest way that applies, and that has been seen to agree with plain hooks.
+
+    Attributes:
+        used: The ways in which edits were run.
+        refusals: For each way that was tried and dropped, the reason.
+    """
+
+    def __init__(self, survey: Survey, taps: Mapping[Site, Tap]) -> None:
+        self.survey, self.taps = survey, taps
+        self.ways: tuple[type[Resume], ...] = (
+            () if survey.encoded.interface.engine == "plain" else (SharedPrefix, Resume)
+        )
+        self.used: set[str] = set()
+        self.refusals: dict[str, str] = {}
+        self._allowed: dict[Hashable, bool] = {}
+        self._checked: dict[Hashable, int] = defaultdict(int)
+
+    @property
+    def description(self) -> str:
+        return " and ".join(sorted(self.used))
+
+    def tuned(self) -> AbstractContextManager[None]:
+        """Within this block, standard layers use the quicker kernels."""
+        return overriding(self._kernels)
+
+    @cached_property
+    def _kernels(self) -> Mapping[nn.Module, Callable[..., Any]]:
+        survey = self.survey
+        forwards = Kernels(survey.module).forwards if self.ways and torch.backends.mkldnn.is_available() else {}
+        if not forwards or survey.result is None:
+            return {}
+        try:
+            with torch.no_grad(), overriding(forwards):
+                result = first_tensor(survey.sample.forward(survey.module))
+        except Exception:  # The model may view its feature maps in their usual order, or this PyTorch lack a routine.
+            return {}
+        return forwards if result is not None and self._agree(result, survey.result, survey.result) else {}
+
+    def run(self, binding: Binding, runs: Sequence[Run]) -> Iterator[tuple[list[int], Tensor]]:
+        """For each group of runs of one form: their places in `runs`, and `[runs, rows, outputs]`."""
+        groups = defaultdict(list)
+        for index, run in enumerate(runs):
+            groups[tuple(map(form, run))].append(index)
+        started: dict[type[Resume], list[Resume]] = {}
+
+        def attempt(way: type[Resume], group: Sequence[Run]) -> Tensor:
+            if way not in started:
+                takers = [runs[first] for first, *_ in groups.values() if self._may(way, runs[first])]
+                with self.tuned():
+                    started[way] = [way(self.survey, self.taps, binding, call, takers) for call in binding.batch.calls]
+            return self._checked_run(started[way], binding, group)
+
+        for places in groups.values():
+            group = [runs[index] for index in places]
+            worthwhile = len(group) * len(binding.items) >= LEAST_WORK or len(self.survey.encoded) >= LEAST_WORK
+            found = (self._try(way, group, attempt) for way in self.ways if worthwhile and self._may(way, group[0]))
+            scores = next((scores for scores in found if scores is not None), None)
+            yield places, self._whole_passes(binding, group) if scores is None else scores
+
+    def _may(self, way: type[Resume], run: Run) -> bool:
+        if (key := _key(way, run)) not in self._allowed:
+            self._allowed[key] = bool(run) and way.applies(self.survey, [self.taps[edit.site] for edit in run])
+        return self._allowed[key]
+
+    def _whole_passes(self, binding: Binding, group: Sequence[Run]) -> Tensor:
+        if not group[0]:
+            with self.tuned():
+                return run_plain(binding, (), self.taps).expand(len(group), -1, -1)
+        self.used.add(PLAIN)
+        return torch.stack([run_plain(binding, run, self.taps) for run in group])
+
+    def _try(self, way: type[Resume], group: Sequence[Run], attempt: Callable[..., Tensor]) -> Tensor | None:
+        """A way that fails twice does not suit the model. A failure that does not repeat was the model's own."""
+        failures: list[Exception] = []
+        while len(failures) < 2:
+            try:
+                scores = attempt(way, group)
+            except InputError:
+                return None
+            except Exception as error:
+                if out_of_memory(error):
+                    raise
+                failures += [error] * (2 if isinstance(error, _Mismatch) else 1)
+            else:
+                if failures:
+                    raise failures[0]
+                self.used.add(way.name)
+                return scores
+        self._allowed[_key(way, group[0])] = False
+        self.refusals[way.name] = str(failures[0]) if isinstance(failures[0], _Mismatch) else first_line(failures[0])
+        return None
+
+    def _checked_run(self, calls: Sequence[Resume], binding: Binding, group: Sequence[Run]) -> Tensor:
+        """Any layout larger than one already checked is checked too, at the last edit of its pass."""
+        with self.tuned():
+            passes = [list(call.run(group)) for call in calls]
+        scores = torch.cat([torch.cat([part for part, _ in found]) for found in passes], 2)
+        key, done = _key(type(calls[0]), group[0]), 0
+        for part, layout in passes[0]:
+            done += len(part)
+            if layout > self._checked[key]:
+                with torch.no_grad():
+                    expected = run_plain(binding.part(slice(CHECKED_ROWS)), group[done - 1], self.taps)
+                if not self._agree(scores[done - 1, :CHECKED_ROWS], expected, scores):
+                    raise _Mismatch("its result differs from that of plain hooks")
+                self._checked[key] = layout
+        return scores
+
+    def _agree(self, found: Tensor, expected: Tensor, every: Tensor) -> bool:
+        """Equal up to rounding, which grows with the size of the outputs."""
+        rounding = max(2e-5, 4 * torch.finfo(self.survey.encoded.dtype or torch.float32).eps)
+        allowed = rounding * torch.maximum(expected.abs().max(), every.detach().abs().mean())
+        return found.shape == expected.shape and bool((found.detach() - expected).abs().max() <= allowed)
+
+
+def _key(way: type[Resume], run: Run) -> Hashable:
+    return way, *(edit.site for edit in run)

@@ -1,0 +1,62 @@
+"""The same arithmetic as a few standard layers, through quicker CPU routines.
+
+PyTorch sends float32 matrix products to MKL, which runs at half the speed of oneDNN on some processors, and it keeps
+feature maps in an order that oneDNN must convert at every convolution.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LEAST_WEIGHTS = 2**16
+LEAST_CONVOLUTION_WEIGHTS = 2**12
+LEAST_ROWS = 8
+PACKED_BYTES = 2**30
+
+
+class Kernels:
+    """Overrides for a model's layers. Weights are laid out for oneDNN on first use, within a memory budget."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._packed: dict[nn.Module, Tensor] = {}
+        self._room = PACKED_BYTES
+        self.forwards: dict[nn.Module, Callable[..., Any]] = {}
+        for module in root.modules():
+            name, weight = (
+                f"{type(module).__module__}.{type(module).__name__}",
+                vars(module)["_parameters"].get("weight"),
+            )
+            if "forward" in vars(module) or module._forward_pre_hooks:
+                continue
+            if name == "transformers.activations.NewGELUActivation":
+                self.forwards[module] = lambda _, input: nn.functional.gelu(input, approximate="tanh")
+            elif type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32:
+                if name == "transformers.pytorch_utils.Conv1D" and weight.numel() >= LEAST_WEIGHTS:
+                    self.forwards[module] = partial(self._linear, module, weight.detach().T)
+                elif type(module) is nn.Linear and weight.numel() >= LEAST_WEIGHTS:
+                    self.forwards[module] = partial(self._linear, module, weight.detach())
+                elif type(module) is nn.Conv2d and weight.numel() >= LEAST_CONVOLUTION_WEIGHTS:
+                    self.forwards[module] = partial(self._convolution, module)
+
+    def _linear(self, module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        if input.requires_grad or input.numel() < LEAST_ROWS * weight.shape[1]:
+            return forward(input)
+        weight = self._pack(module, weight, lambda: torch.ops.mkldnn._reorder_linear_weight(weight, 512))
+        return torch.ops.mkldnn._linear_pointwise(input, weight, module.bias, "none", [], "")
+
+    def _convolution(self, module: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        if input.requires_grad or input.ndim != 4 or module.padding_mode != "zeros" or isinstance(module.padding, str):
+            return forward(input)
+        shape = (module.padding, module.stride, module.dilation, module.groups)
+        pack = partial(torch.ops.mkldnn._reorder_convolution_weight, module.weight.detach(), *shape, input.shape)
+        weight, input = self._pack(module, module.weight, pack), input.contiguous(memory_format=torch.channels_last)
+        return torch.ops.mkldnn._convolution_pointwise(input, weight, module.bias, *shape, "none", [], "")
+
+    def _pack(self, module: nn.Module, weight: Tensor, pack: Callable[[], Tensor]) -> Tensor:
+        if module not in self._packed and weight.nbytes <= self._room:
+            self._packed[module] = pack()
+            self._room -= weight.nbytes
+        return self._packed.get(module, weight)

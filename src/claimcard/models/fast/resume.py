@@ -1,0 +1,62 @@
+"""For any model: resume from the site, with a copy of the batch for each edit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from claimcard.core.edits import Run
+from claimcard.core.site import Site
+from claimcard.models.calling import Call, map_tensors
+from claimcard.models.fast.replay import Recording, finished_by
+from claimcard.models.hooks import visiting
+from claimcard.models.plain import edit_visits
+from claimcard.models.steps import Binding
+from claimcard.models.survey import Firing, Survey
+from claimcard.models.taps import Tap
+
+
+class Resume:
+    """One call on one batch, recorded up to the first site of each of `runs`."""
+
+    name = "a resumed pass"
+
+    def __init__(
+        self, survey: Survey, taps: Mapping[Site, Tap], binding: Binding, call: Call, runs: Sequence[Run]
+    ) -> None:
+        self.survey, self.taps, self.binding, self.call = survey, taps, binding, call
+        self.skipped = {time: finished_by(survey, time, self.replayable) for time in {self.cut(run) for run in runs}}
+        self.recording = self.record([firing for firings in self.skipped.values() for firing in firings])
+
+    @staticmethod
+    def applies(survey: Survey, taps: Sequence[Tap]) -> bool:
+        return True
+
+    def replayable(self, firing: Firing) -> bool:
+        return bool(firing.output and firing.output.batch_axis == 0)
+
+    def record(self, firings: Sequence[Firing]) -> Recording:
+        return Recording(self.survey.module, self.call, firings)
+
+    def cut(self, run: Run) -> int:
+        return min(self.taps[edit.site].time for edit in run)
+
+    def run(self, runs: Sequence[Run]) -> Iterator[tuple[Tensor, int]]:
+        """For runs of one form, pass by pass: `[runs, rows, outputs]`, and the size of the pass's layout."""
+        call, interface, cut = self.call, self.binding.encoded.interface, self.cut(runs[0])
+        rows = self.survey.tokens_per_batch(after=cut) // (call.tokens or 1)
+        rows = 1 if self.binding.encoded.one_at_a_time else interface.batch_size or rows
+        passes = -(-len(runs) // max(rows // call.size, 1))
+        for index in range(passes):
+            part = runs[index * len(runs) // passes : (index + 1) * len(runs) // passes]
+
+            def spread(tensor: Tensor, copies: int = len(part)) -> Tensor:
+                return torch.cat([tensor] * copies) if tensor.shape[:1] == (call.size,) else tensor.clone()
+
+            args, kwargs = map_tensors(spread, (call.args, call.kwargs))
+            visits = edit_visits(self.binding, call, part, self.taps)
+            with self.recording.replaying(self.skipped[cut], spread), visiting(interface.module, visits):
+                result = interface.module(*args, **kwargs)
+            scores = replace(call, size=len(part) * call.size).scores(result, interface.score)
+            yield scores.unflatten(0, (len(part), call.size)), min(len(part), 2)
