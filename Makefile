@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: install demo test lint verify
+.PHONY: install demo test lint verify bench
 
 install: $(VENV)/.installed
 
@@ -33,3 +33,15 @@ lint: $(VENV)/.dev
 # Downloads models. DATA names the folder of reference data; without it, the checks that need it are skipped.
 verify: $(VENV)/.dev
 	CLAIMCARD_DATA="$(DATA)" $(BIN)/pytest -q -m verify --durations=20
+
+# The peers need an older transformers, so they get an environment of their own.
+.venv-peers/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet $$(grep ^torch== constraints.txt) -e . \
+		transformer-lens==4.5.0 nnsight==0.8.1 pyvene==0.1.8
+	touch $@
+
+bench: install .venv-peers/.installed
+	.venv-peers/bin/python benchmarks/edits.py
+	$(BIN)/python benchmarks/scaling.py
+	$(if $(DATA),$(BIN)/python benchmarks/whole_audit.py "$(DATA)/subject_number.csv")

@@ -42,7 +42,10 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
     if rung == "stable":
         return f"{decodable} and stable across halves, with no influence of {subspace} shown"
     if rung == "influential":
-        return f"{decodable}, and editing {subspace} moves the output by {profile['patch']['r']:.2f}σ, with no mechanism claimed"
+        return (
+            f"{decodable}, and editing {subspace} moves the output by {profile['patch']['r']:.2f}σ, with no "
+            f"mechanism claimed"
+        )
     mechanism = (
         f"{subspace} mediates {profile['mediation']['share']:.0%} of the site's effect on held-out pairs, beats its "
         "matched controls, and is graded, specific, rescued and reachable"

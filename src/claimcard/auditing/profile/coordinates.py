@@ -41,12 +41,15 @@ def run(trial: Trial) -> Finding:
     )
     survive = [", ".join(name for name, moved in found.items() if moved < SURVIVES) for found in (rotated, sheared)]
     lost = [name for name, moved in rotated.items() if moved >= SURVIVES]
-    summary = f"A rotation leaves unchanged: {survive[0]}{'; but not: ' if lost else ''}{', '.join(lost)}. A shear: {survive[1]}."
+    summary = f"A rotation leaves unchanged: {survive[0]}; but not: {', '.join(lost) or 'none'}. A shear: {survive[1]}."
     rows = trial.moves.rows[trial.few]
     reader, raw = rotated_through_nonlinearity(trial.study.session, trial.site, rotation, rows)
     broken = size((trial.study.outputs.logits(to_floats(raw)) - trial.study.baseline.logits[rows]) / trial.sigma)
     if reader:
-        summary += f" But {reader} reads this site directly: undoing the rotation after it leaves the output {broken:.2f}σ off."
+        summary += (
+            f" But {reader} reads this site directly: undoing the rotation after it leaves the output "
+            f"{broken:.2f}σ off."
+        )
     return measured(
         summary,
         findings=list(original),

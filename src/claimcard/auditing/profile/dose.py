@@ -22,7 +22,8 @@ def run(trial: Trial) -> Finding:
     collapses = response[-1] < response.max() / 2
     return judged(
         correlation >= LEAST_CORRELATION and 0.1 < half < 0.9,
-        f"The response follows the dose with rank correlation {correlation:.2f}; half the dose gives {half:z.0%} of it, "
+        f"The response follows the dose with rank correlation {correlation:.2f}; half the dose gives "
+        f"{half:z.0%} of it, "
         f"and three times the dose {response[-1]:z.0%}{', a collapse' if collapses else ''}.",
         f"rank correlation of {LEAST_CORRELATION} from dose −1 to 2, and 10–90% of the effect at half the dose",
         doses=DOSES,

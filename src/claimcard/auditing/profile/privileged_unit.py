@@ -23,7 +23,8 @@ def run(trial: Trial) -> Finding:
     privileged = left < HALF and replaced < HALF and harm < HALF * size(whole)
     return measured(
         f"Unit {neuron}, the best alone, is {'' if privileged else 'not '}privileged: erasing it leaves {left:z.0%} of "
-        f"the effect and disturbs the rest of the output by {harm:.2f}σ, and all other directions carry {replaced:z.0%}.",
+        f"the effect and disturbs the rest of the output by {harm:.2f}σ, and all other directions carry "
+        f"{replaced:z.0%}.",
         unit=neuron,
         left=left,
         harm=harm,

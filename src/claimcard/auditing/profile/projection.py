@@ -14,7 +14,8 @@ def run(trial: Trial) -> Finding:
     found = probe(trial.states @ plane, trial.study.targets, trial.study.seed)
     return judged(
         found.decodable and found.low > found.shuffled_auc,
-        f"In the first two principal components the AUC is {found.auc:.2f}, and {found.shuffled_auc:.2f} when shuffled.",
+        f"In the first two principal components the AUC is {found.auc:.2f}, and {found.shuffled_auc:.2f} when "
+        f"shuffled.",
         "AUC above 0.6, and its interval above shuffled labels",
         auc=found.auc,
         shuffled_auc=found.shuffled_auc,

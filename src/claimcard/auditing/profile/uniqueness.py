@@ -17,7 +17,8 @@ def run(trial: Trial) -> Finding:
     second = Fitter(rest[trial.split.held_out], targets.label).fit(trial.plan.method, targets.values)
     whole, carried = trial.changes([trial.patch(subspace, moves) for subspace in (None, second)], moves)
     return measured(
-        f"Without the candidate the concept is {'still' if found.decodable else 'not'} decodable (AUC {found.auc:.2f}), "
+        f"Without the candidate the concept is {'still' if found.decodable else 'not'} decodable (AUC "
+        f"{found.auc:.2f}), "
         f"and a second subspace carries {share(carried, whole):z.0%} of the site's effect.",
         auc=found.auc,
         decodable=found.decodable,

@@ -20,7 +20,7 @@ TRAINED_SEEDS = 3
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """`truths` has the input's and each site's. `name` is the verdict that the card, or the site `main`, should give."""
+    """`truths` has the input's and each site's. `name` is the verdict due to the card, or to the site `main`."""
 
     model: nn.Module
     examples: Examples

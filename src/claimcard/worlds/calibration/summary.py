@@ -79,7 +79,8 @@ def _confusion(rows: Sequence[Row], unit: str) -> Iterator[tuple[str, Table]]:
     rules |= {"Cards, all": list(rows)} if len(rules) > 1 else {}
     rules |= {"Sites": sites_of(rows), "The usual recipe": recipe}
     yield (
-        f"{len(rows):,} runs, {np.mean([is_near(row) for row in rows]):.0%} of them at 0.4–0.5 or 2–2.5 times the margin. "
+        f"{len(rows):,} runs, {np.mean([is_near(row) for row in rows]):.0%} of them at 0.4–0.5 or 2–2.5 times "
+        f"the margin. "
         f"{between} with a true effect between half and twice the margin are left out",
         Table(
             ["", "False use", "False clearance", "Inconclusive"],

@@ -1,0 +1,54 @@
+"""Time the same edits through claimcard and its peers, in one run, and check that the results are equal.
+
+claimcard's time holds all of its set-up. A peer gets a free warm-up, and is timed on a few edits.
+"""
+
+import argparse
+import copy
+from statistics import median
+
+import torch
+from limit import limit
+from peers import FULL_PASS, RESUMING
+from workloads import WORKLOADS, timed
+
+
+@torch.no_grad()
+def compare(name, edits, peer_edits, device):
+    work = WORKLOADS[name]
+    subject, inputs, directions = work.subject(device), work.inputs(), work.directions(edits)
+    ours, logits = timed(lambda: subject.run(inputs, work.edits(directions)))
+    floor = limit(work, subject.module, inputs.to(device), edits, device)
+    each = 1000 / (edits * len(inputs))
+    print(f"\n{name}: {edits} edits of {len(inputs)} inputs, in ms for one edit of one input")
+    print(f"  {'claimcard':34}{ours * each:8.2f}   with {subject.last_engine}")
+    print(
+        f"  {'matrix products alone':34}{floor * each:8.2f}   claimcard takes {ours / floor:.2f} times that", flush=True
+    )
+    answers = [subject.tokenizer.encode(answer, add_special_tokens=False)[0] for answer in subject.answers]
+    for peer, prepare in (FULL_PASS | RESUMING).items() if peer_edits else ():
+        try:
+            run = prepare(work, copy.deepcopy(subject.module), inputs.to(device))
+            runs = [timed(lambda: run(direction)) for direction in directions[: 1 + peer_edits].to(device)][1:]  # noqa: B023
+            theirs = torch.stack([result[:, -1, answers] if answers else result for _, result in runs]).cpu()
+            error = float((theirs - logits[1 : 1 + peer_edits]).abs().max())
+        except Exception as failure:
+            print(f"  {peer:34}    does not run it ({type(failure).__name__}: {str(failure)[:70]!r})")
+            continue
+        assert error < 1e-3, f"{peer} differs by {error}"
+        seconds = median(seconds for seconds, _ in runs) * edits
+        print(
+            f"  {peer:34}{seconds * each:8.2f}   {seconds / ours:5.1f} times claimcard; equal to {error:.0e}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", action="append", choices=WORKLOADS)
+    parser.add_argument("--edits", type=int, default=256)
+    parser.add_argument("--peer-edits", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    for name in arguments.work or WORKLOADS:
+        compare(name, arguments.edits, arguments.peer_edits, arguments.device)

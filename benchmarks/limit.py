@@ -1,0 +1,64 @@
+"""The time of the needed matrix products alone: those of linear and convolution layers, by the fastest routine."""
+
+from collections import Counter
+from functools import partial
+
+import torch
+from torch import nn
+from workloads import TOKENS, timed
+
+TOKENS_AT_ONCE, IMAGES_AT_ONCE = 1536, 16
+
+
+def _layers(work, model, inputs):
+    """Each product of one pass as (layer, input shape, whether it comes after the site)."""
+    found, passed = [], []
+    handles = [model.get_submodule(work.path).register_forward_hook(lambda *_: passed.append(True))]
+    for layer in model.modules():
+        if (
+            isinstance(layer, nn.Linear | nn.Conv2d) or hasattr(layer, "nf")
+        ) and layer is not model.get_output_embeddings():
+            handles.append(
+                layer.register_forward_pre_hook(
+                    lambda layer, args: found.append((layer, args[0].shape[1:], bool(passed)))
+                )
+            )
+    model(inputs[:1])
+    for handle in handles:
+        handle.remove()
+    return found
+
+
+def _seconds_each(weight_shape, settings, input_shape, device):
+    """For one token, or one image."""
+    weight, mkldnn = torch.randn(weight_shape, device=device), torch.ops.mkldnn
+    if settings:
+        padding, stride = settings
+        rows = torch.randn(IMAGES_AT_ONCE, *input_shape, device=device).contiguous(memory_format=torch.channels_last)
+        routines = [partial(nn.functional.conv2d, rows, weight, None, stride, padding)]
+        if device == "cpu":
+            packed = mkldnn._reorder_convolution_weight(weight, padding, stride, (1, 1), 1, rows.shape)
+            routines.append(
+                partial(mkldnn._convolution_pointwise, rows, packed, None, padding, stride, (1, 1), 1, "none", [], "")
+            )
+    else:
+        rows = torch.randn(TOKENS_AT_ONCE, weight_shape[1], device=device)
+        routines = [partial(nn.functional.linear, rows, weight)]
+        if device == "cpu":
+            packed = mkldnn._reorder_linear_weight(weight, TOKENS_AT_ONCE)
+            routines.append(partial(mkldnn._linear_pointwise, rows, packed, None, "none", [], ""))
+    return min(sorted(timed(routine)[0] for _ in range(7))[3] for routine in routines) / len(rows)
+
+
+def limit(work, model, inputs, edits, device):
+    """One unedited pass, and for each edit the products after the site on the tokens that it can change."""
+    changed = TOKENS - (work.position or 0) % TOKENS if work.kind == "causal" else TOKENS
+    counts = Counter()
+    for layer, shape, after in _layers(work, model, inputs):
+        per_token = len(shape) == 2
+        uses = len(inputs) * ((TOKENS if per_token else 1) + after * edits * (changed if per_token else 1))
+        if isinstance(layer, nn.Conv2d):
+            counts[layer.weight.shape, (layer.padding, layer.stride), shape] += uses
+        else:
+            counts[(layer.weight.numel() // shape[-1], shape[-1]), None, None] += uses
+    return sum(uses * _seconds_each(*product, device) for product, uses in counts.items())
