@@ -17,14 +17,15 @@ from workloads import WORKLOADS, timed
 def compare(name, edits, peer_edits, device):
     work = WORKLOADS[name]
     subject, inputs, directions = work.subject(device), work.inputs(), work.directions(edits)
+    for parameter in subject.module.parameters():  # Weights are mapped from disk, and reading them in is loading.
+        parameter.sum()
     ours, logits = timed(lambda: subject.run(inputs, work.edits(directions)))
-    floor = limit(work, subject.module, inputs.to(device), edits, device)
+    floors = limit(work, subject.module, inputs.to(device), edits, device)
     each = 1000 / (edits * len(inputs))
     print(f"\n{name}: {edits} edits of {len(inputs)} inputs, in ms for one edit of one input")
     print(f"  {'claimcard':34}{ours * each:8.2f}   with {subject.last_engine}")
-    print(
-        f"  {'matrix products alone':34}{floor * each:8.2f}   claimcard takes {ours / floor:.2f} times that", flush=True
-    )
+    for routines, seconds in zip(("PyTorch's routines", "the fastest"), floors, strict=True):
+        print(f"  products alone, {routines:18}{seconds * each:8.2f}   claimcard takes {ours / seconds:.2f} times that")
     answers = [subject.tokenizer.encode(answer, add_special_tokens=False)[0] for answer in subject.answers]
     for peer, prepare in (FULL_PASS | RESUMING).items() if peer_edits else ():
         try:

@@ -1,8 +1,9 @@
-"""The time of the needed matrix products alone: those of linear and convolution layers, by the fastest routine."""
+"""The time of the needed matrix products alone, in linear and convolution layers: by PyTorch, and at their fastest."""
 
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
 from workloads import TOKENS, timed
@@ -47,7 +48,8 @@ def _seconds_each(weight_shape, settings, input_shape, device):
         if device == "cpu":
             packed = mkldnn._reorder_linear_weight(weight, TOKENS_AT_ONCE)
             routines.append(partial(mkldnn._linear_pointwise, rows, packed, None, "none", [], ""))
-    return min(sorted(timed(routine)[0] for _ in range(7))[3] for routine in routines) / len(rows)
+    seconds = [sorted(timed(routine)[0] for _ in range(7))[3] / len(rows) for routine in routines]
+    return np.array([seconds[0], min(seconds)])
 
 
 def limit(work, model, inputs, edits, device):

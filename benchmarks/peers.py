@@ -108,7 +108,9 @@ def pyvene(work, model, inputs):
             return work.erased(base, current["direction"])
 
     parts = "".join(f"[{part}]" if part.isdecimal() else f".{part}" for part in work.path.split("."))
-    wrapped = pv.IntervenableModel({"component": f"{parts[1:]}.output", "intervention": Erase()}, model=model)
+    wrapped = pv.IntervenableModel(
+        {"component": f"{parts[1:]}.output", "intervention": Erase(keep_last_dim=True)}, model=model
+    )
     base = {"pixel_values" if work.kind == "image" else "input_ids": inputs}
     if work.kind == "causal":  # pyvene passes on only tensors with a batch axis, so the head is narrowed by a hook.
         model.lm_head.register_forward_pre_hook(lambda _, args: args[0][:, -1:])

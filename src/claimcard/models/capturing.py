@@ -19,6 +19,7 @@ class States:
         self.encoded, self.tap, self.pool = encoded, tap, pool
         self._parts: list[Tensor] = []
         self._stored = 0
+        self.is_whole = pool  # Whether the states are one to a row and lost nothing to pooling, so they can be donors.
         self._offset, self._count, self._start = np.zeros((3, len(encoded)), dtype=np.intp)
 
     def add(self, batch: Batch, activation: Tensor) -> None:
@@ -29,13 +30,16 @@ class States:
         count = selection.stop - selection.start
         if self.pool and states.shape[1] > 1:
             states = selection.weights(self.encoded, batch.rows).to(states).mT @ states
-            count = np.ones_like(count)
+            count, self.is_whole = np.ones_like(count), False
         elif (mask := selection.mask()) is not None:
             states = states[mask.to(states.device)]
         self._parts.append(states.reshape(-1, states.shape[-1]))
         self._offset[batch.rows] = self._stored + np.cumsum(count) - count
         self._count[batch.rows], self._start[batch.rows] = count, selection.start
         self._stored += int(count.sum())
+
+    def holds(self, rows: Indices) -> bool:
+        return bool(self._count[rows].all())
 
     def _at(self, index: Indices) -> Tensor:
         if len(self._parts) > 1:

@@ -33,6 +33,7 @@ class Session:
         self.encoded = encoded
         self.survey = Survey(encoded)
         self._taps: dict[Site, Tap] = {}
+        self._known: dict[Site, States] = {}
         self.engine = Engine(self.survey, self._taps)
 
     @cached_property
@@ -56,6 +57,8 @@ class Session:
             self._within_memory(partial(self._collect, stores, under), binding)
             done += len(binding.items)
             progress.advance(done / len(distinct))
+        if not under:
+            self._known |= {store.tap.site: store for store in stores if store.is_whole}
         states = {store.tap.site: store.stacked(rows).cpu() for store in stores}
         return {site: value[:, 0] for site, value in states.items()} if pool else states
 
@@ -125,13 +128,15 @@ class Session:
         taps = {edit.site: self.tap(edit.site) for edit in takers}
         named = (rows if edit.donors is None else edit.donors for edit in takers)
         given = list({donors.tobytes(): donors for donors in named}.values())
+        known = {site: states for site, states in self._known.items() if all(map(states.holds, given))}
+        taps = {site: tap for site, tap in taps.items() if site not in known}
         for block in np.array_split(np.arange(len(rows)), self._blocks(taps.values(), len(given), len(rows))):
             stores = {site: States(self.encoded, tap, pool=False) for site, tap in taps.items()}
             if stores:
                 for binding in self._bindings([], np.unique([donors[block] for donors in given])):
                     self._within_memory(partial(self._collect, list(stores.values()), ()), binding)
             for batch in self.encoded.batches(rows[block], self.survey.tokens_per_batch()):
-                yield Binding(self.encoded, batch, block[batch.items], stores)
+                yield Binding(self.encoded, batch, block[batch.items], known | stores)
 
     def _blocks(self, taps: Iterable[Tap], donors_each: int, rows: int) -> int:
         """Into how many blocks the rows must go for their donors' states to fit in memory."""

@@ -110,6 +110,8 @@ class Subject:
             raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
         subject.name = Path(source).name if Path(source).is_absolute() else source
         subject.interface.trust_remote_code = trust_remote_code
+        if any(isinstance(answer, str) for answer in subject.answers):
+            subject.interface.load_tokenizer()
         return subject
 
     @classmethod

@@ -18,7 +18,7 @@ from claimcard.models.calling import Call, map_tensors
 from claimcard.models.encoding import Encoded
 from claimcard.models.huggingface import config_of
 
-BATCH_BYTES = 16 * 2**20
+BATCH_BYTES = 8 * 2**20
 MOST_ROWS = 4096
 DOUBTED_DEVICES = ("mps",)
 
@@ -84,7 +84,7 @@ class Survey:
         self._check_repeats(small, first_tensor(result), first_tensor(again))
         self.calls = Counter(id(firing.module) for firing in self.firings)
         self.sample, self.result = small, first_tensor(result)
-        self.budget = BATCH_BYTES * (1 if encoded.device.type == "cpu" else 16)
+        self.budget = BATCH_BYTES * (32 if encoded.device.type != "cpu" else 1 if encoded.tokens else 2)
         self._mark_shared()
         # A language model's logits are kept for the last token alone, so they do not grow with the tokens.
         vocabulary = getattr(config_of(self.module), "vocab_size", None)

@@ -6,7 +6,6 @@ It has no pass mark: a concept that is a property of words ties with its control
 from dataclasses import replace
 
 import numpy as np
-from sklearn.cluster import KMeans
 
 from claimcard.auditing.findings import Finding, measured, not_run
 from claimcard.auditing.trial import Trial
@@ -23,6 +22,8 @@ def run(trial: Trial) -> Finding:
     study, targets = trial.study, trial.study.targets
     types, what = token_types(study.session.encoded, trial.site, study.rows), "words"
     if types is None:
+        from sklearn.cluster import KMeans  # Slow to import, and most audits skip this.
+
         features = input_features(study.session.encoded, study.rows)
         clusters = min(CLUSTERS, len(np.unique(features, axis=0)))
         types, what = (

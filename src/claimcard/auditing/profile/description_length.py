@@ -3,7 +3,6 @@
 from itertools import pairwise
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
 
 from claimcard.auditing.findings import Finding, measured, not_run
 from claimcard.auditing.trial import Trial
@@ -18,6 +17,8 @@ STRENGTH = 1.0
 
 def online_bits(states: Floats, classes: Indices) -> float:
     """Each block of rows is coded by a probe that was trained on all the rows before it."""
+    from sklearn.linear_model import LogisticRegression  # Slow to import, and most audits skip this.
+
     count = classes.max() + 1
     ends = np.unique(np.maximum((CUTS * len(classes)).astype(int), 2))
     bits = ends[0] * np.log2(count)

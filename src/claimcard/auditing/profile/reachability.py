@@ -1,7 +1,6 @@
 """How far is an edited state from real ones, beside the distance between real ones?"""
 
 import numpy as np
-from sklearn.metrics import pairwise_distances_argmin_min
 
 from claimcard.auditing.findings import Finding, judged
 from claimcard.auditing.trial import Trial
@@ -10,6 +9,8 @@ ORDER, DECISION = 55, "sensitivity"
 
 
 def run(trial: Trial) -> Finding:
+    from sklearn.metrics import pairwise_distances_argmin_min  # Slow to import, and most audits skip this.
+
     # Neighbours come from the other half, so that no state finds itself or its own partner.
     centre = trial.states.mean(0)
     reference, real = trial.states[trial.split.fit] - centre, trial.states[trial.moves.rows] - centre

@@ -23,6 +23,9 @@ class Kernels:
     def __init__(self, root: nn.Module) -> None:
         self._packed: dict[nn.Module, Tensor] = {}
         self._room = PACKED_BYTES
+        # After freeing one block this large, glibc keeps that much for reuse. Otherwise it hands a pass's activations
+        # back to the system at every layer, and faulting them in again costs a fifth of the time.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
         for module in root.modules():
             name, weight = (

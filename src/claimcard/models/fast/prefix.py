@@ -23,7 +23,7 @@ from claimcard.models.positions import Selection, select
 from claimcard.models.survey import Firing, Seen, Survey
 from claimcard.models.taps import Tap
 
-LANE = 48
+LANE = 32
 CACHE_ARGUMENTS = ("cache", "past_key_values")
 
 
