@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: install demo test lint verify bench
+.PHONY: install demo test test-lens lint verify bench
 
 install: $(VENV)/.installed
 
@@ -24,6 +24,17 @@ demo: install
 test: $(VENV)/.dev
 	$(BIN)/pytest -q
 
+# TransformerLens needs the oldest transformers that is supported, so this also tests against that release.
+.venv-lens/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-lens
+	grep -E '^(torch|numpy|scipy|pytest|hypothesis)==' constraints.txt > .venv-lens/constraints.txt
+	.venv-lens/bin/python -m pip install --quiet -c .venv-lens/constraints.txt -e ".[lens]" \
+		transformer-lens==4.5.0 pytest hypothesis
+	touch $@
+
+test-lens: .venv-lens/.installed
+	.venv-lens/bin/pytest -q tests/models tests/readout tests/cli
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,7 +42,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # Downloads models. DATA names the folder of reference data; without it, the checks that need it are skipped.
-verify: $(VENV)/.dev
+verify: $(VENV)/.dev .venv-lens/.installed
+	.venv-lens/bin/pytest -q -m verify tests/readout
 	CLAIMCARD_DATA="$(DATA)" $(BIN)/pytest -q -m verify --durations=20
 
 # The peers need an older transformers, so they get an environment of their own.

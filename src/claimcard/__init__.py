@@ -26,6 +26,19 @@ if TYPE_CHECKING:
     from claimcard.geometry.fits import leace as leace, mean_shift as mean_shift, probe_direction as probe_direction
     from claimcard.geometry.probes import linear_probe as linear_probe
     from claimcard.models.subject import Subject as Subject
+    from claimcard.readout.basis import GeometryBasis as GeometryBasis
+    from claimcard.readout.categories import CategoricalGeometry as CategoricalGeometry
+    from claimcard.readout.directions import ConceptDirection as ConceptDirection
+    from claimcard.readout.experiments import (
+        context_agreement as context_agreement,
+        intervene as intervene,
+        leave_one_out as leave_one_out,
+        measure_contexts as measure_contexts,
+        orthogonality as orthogonality,
+        readout_states as readout_states,
+    )
+    from claimcard.readout.geometry import RepresentationGeometry as RepresentationGeometry
+    from claimcard.readout.hierarchy import category_hierarchy as category_hierarchy, category_vector as category_vector
 
 _PUBLIC = {
     "auditing.card": ("ClaimCard", "load"),
@@ -45,6 +58,19 @@ _PUBLIC = {
     "geometry.fits": ("leace", "mean_shift", "probe_direction"),
     "geometry.probes": ("linear_probe",),
     "models.subject": ("Subject",),
+    "readout.basis": ("GeometryBasis",),
+    "readout.categories": ("CategoricalGeometry",),
+    "readout.directions": ("ConceptDirection",),
+    "readout.experiments": (
+        "context_agreement",
+        "intervene",
+        "leave_one_out",
+        "measure_contexts",
+        "orthogonality",
+        "readout_states",
+    ),
+    "readout.geometry": ("RepresentationGeometry",),
+    "readout.hierarchy": ("category_hierarchy", "category_vector"),
 }
 _HOMES = {name: home for home, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -124,6 +124,7 @@ def test_image_paths_are_relative_to_the_table(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "in" / "a.PNG")
     table = "id,text,taste\n1,in/a.PNG,bad\n1,in\\a.PNG,good\n"
     assert read(tmp_path, table).inputs.items == [tmp_path / "in" / "a.PNG"] * 2
+    assert cc.Examples([str(tmp_path / "in" / "a.PNG")] * 2, [0, 1]).inputs.kind == "image"
     with pytest.raises(cc.InputError, match=r"line 2 .* does not exist"):
         read(tmp_path, table.replace("in/a", "b"))
 

@@ -64,7 +64,7 @@ def _about_data(study: Study) -> Iterator[str]:
         for value, spellings in merged.items():
             yield f"In {column!r}, {', '.join(map(repr, spellings))} were read as {value!r}."
     if examples.label and len(examples.label.values) > 1 and not study.targets.label.max():
-        yield "The label changes within pairs, so probes and fits were not adjusted for it."
+        yield "The label changes within pairs, or has very many values, so probes and fits were not adjusted for it."
     if examples.numeric:
         split = "Pairs run from the lower value to the higher" if examples.pair else "It was split at its median"
         yield f"The concept is a number. {split}, and a probe's AUC is for its upper half against its lower."
@@ -91,6 +91,15 @@ def _about_sites(study: Study) -> Iterator[str]:
         lengths = np.diff(encoded.spans)[:, 0]
         if count := np.count_nonzero(lengths[moves.rows] != lengths[moves.towards]) // 2:
             yield f"In {count} pair(s) the differing spans have unequal lengths, and were matched from their ends."
+    whole = [
+        site
+        for site, change in zip(study.sites, study.site_changes, strict=True)
+        if site.position in (None, "all") and not change.all_paths
+    ]
+    if study.examples.pair and encoded.tokens and any(study.session.tap(site).is_sequence for site in whole):
+        lengths = np.array([len(tokens.ids) for tokens in encoded.tokens])
+        if count := np.count_nonzero(lengths[moves.rows] != lengths[moves.towards]) // 2:
+            yield f"In {count} pair(s) the texts have unequal lengths, so whole sites were matched from both ends."
     for site in study.sites:
         if site.position is None and study.session.tap(site).layout.is_map:
             yield "Feature maps are averaged over positions for probes, and a candidate shifts all positions alike."

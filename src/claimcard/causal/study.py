@@ -46,9 +46,13 @@ class SiteChange:
 
 
 def targets_of(examples: Examples) -> Targets:
-    """The concept to probe for. A label that changes within pairs follows the concept, so it is not adjusted for."""
+    """The concept to probe for. Pairs need no label, so one that follows the concept or hardly repeats is ignored."""
     label = examples.label.codes if examples.label else None
-    if examples.pair and label is not None and (distinct_within(examples.pair.codes, label) > 1).any():
+    if (
+        examples.pair
+        and label is not None
+        and (label.max() >= MOST_VALUES or distinct_within(examples.pair.codes, label).max() > 1)
+    ):
         label = None
     group = examples.group or examples.pair
     return Targets.of(examples.concept, label, group.codes if group else None, examples.numeric)

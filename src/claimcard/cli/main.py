@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from claimcard.cli import audit, calibrate, demo, lab, pairs, sites
+from claimcard.cli import audit, calibrate, demo, geometry, lab, pairs, sites
 from claimcard.core.errors import InputError
 from claimcard.core.text import printable
 from claimcard.core.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (audit.audit, pairs.pairs, demo.demo, lab.lab, sites.sites, calibrate.calibrate):
+for command in (audit.audit, pairs.pairs, demo.demo, lab.lab, sites.sites, calibrate.calibrate, geometry.geometry):
     app.command()(command)
 
 

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from claimcard.core.errors import InputError
+
 COLUMNS, MODEL = "Columns", "Model"
 
 Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or file.py:function.", show_default=False)]
@@ -27,3 +29,11 @@ TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run code from the model's repository.", rich_help_panel=MODEL)
 ]
 Seed = Annotated[int, Option(min=0, metavar="N", help="Sets every random choice.")]
+
+
+def assignment(text: str) -> tuple[str, str]:
+    """The two sides of an option's value, `left=right`."""
+    if "=" not in text:
+        raise InputError(f"Cannot read {text!r}. Write it with an equals sign, as in he=she or job=nurse,pilot.")
+    left, _, right = text.partition("=")
+    return left.strip(), right

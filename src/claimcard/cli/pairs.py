@@ -60,7 +60,7 @@ def pairs(
         raise InputError("--input and --concept need names of their own, and not pair, placebo, group or template.")
     change, placebo = _change(swap, image, function), _change(placebo_swap, placebo_image, placebo_function)
     if template and not (data or change or placebo):
-        slots = {name: _list(words) for name, words in map(_assignment, slot or ())}
+        slots = {name: _list(words) for name, words in map(options.assignment, slot or ())}
         columns, notes = _from_templates(template, slots, input, concept, count, placebo_slot, seed)
     elif data and change and not (template or slot or placebo_slot):
         if data.resolve() == out.resolve():
@@ -80,13 +80,6 @@ def _list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",")]
 
 
-def _assignment(text: str) -> tuple[str, str]:
-    if "=" not in text:
-        raise InputError(f"Cannot read {text!r}. Write it with an equals sign, as in he=she or job=nurse,pilot.")
-    left, _, right = text.partition("=")
-    return left.strip(), right
-
-
 def _change(swap: list[str] | None, image: str | None, function: str | None) -> Callable[[Any], Any] | None:
     from claimcard.data.changes import ImageChange, WordSwap
     from claimcard.models.loading import load_function
@@ -94,7 +87,7 @@ def _change(swap: list[str] | None, image: str | None, function: str | None) -> 
     if sum(map(bool, (swap, image, function))) > 1:
         raise InputError("Give only one of --swap, --image and --function, and at most one of them for the placebo.")
     if not image:
-        return WordSwap(map(_assignment, swap)) if swap else load_function(function) if function else None
+        return WordSwap(map(options.assignment, swap)) if swap else load_function(function) if function else None
     kind, _, amount = image.partition("=")
     try:
         number = float(amount) if amount else None

@@ -1,19 +1,16 @@
 """The one value that every source of candidates yields."""
 
-import json
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from claimcard.core.errors import InputError, first_line
-from claimcard.core.files import write_files
+from claimcard.core.errors import InputError
 from claimcard.core.site import Site
+from claimcard.core.tensor_files import load_tensors, save_tensors
 from claimcard.core.tensors import finite_tensor
 
 FORMAT = 1
@@ -112,28 +109,14 @@ class Subspace:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a safetensors file."""
-        tensors = {name: getattr(self, name).detach().cpu().contiguous() for name in ("read", "write", "centre")}
-        origin = json.dumps(self.origin and asdict(self.origin))
-        content = safetensors.torch.save(tensors, {"claimcard": "subspace", "format": str(FORMAT), "origin": origin})
-        write_files(Path(path).parent, {Path(path).name: content})
+        tensors = {name: getattr(self, name) for name in ("read", "write", "centre")}
+        save_tensors(Path(path), "subspace", FORMAT, tensors, origin=self.origin and asdict(self.origin))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Subspace":
         """Read a file that `save` wrote."""
-        try:
-            with safetensors.safe_open(Path(path), framework="pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("claimcard") != "subspace":
-                    raise InputError(f"{str(path)!r} holds no subspace. Pass a file that Subspace.save wrote.")
-                if metadata["format"] != str(FORMAT):
-                    raise InputError(f"{str(path)!r} has subspace format {metadata['format']}. Upgrade claimcard.")
-                origin = json.loads(metadata["origin"])
-                read, write, centre = (file.get_tensor(name) for name in ("read", "write", "centre"))
-        except (OSError, KeyError, json.JSONDecodeError, safetensors.SafetensorError) as error:
-            raise InputError(
-                f"Cannot read {str(path)!r} ({first_line(error)}). Pass a file that Subspace.save wrote."
-            ) from error
-        return cls(read, write, centre, origin and Origin(**origin))
+        with load_tensors(Path(path), "subspace", FORMAT) as (tensors, metadata):
+            return cls(**tensors, origin=metadata["origin"] and Origin(**metadata["origin"]))
 
 
 def _columns(value: Any, name: str) -> Tensor:

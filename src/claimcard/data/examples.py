@@ -24,7 +24,7 @@ class Examples:
     """The data of an audit.
 
     Args:
-        inputs: A tensor, an array, a list of texts, of images or of image paths (`pathlib.Path`), a dict of tensors,
+        inputs: A tensor, an array, a list of texts, of images or of image paths, a dict of tensors,
             or a torch `Dataset`.
         concept: Each input's concept value. Numbers are categories unless `numeric` is set.
         label: Each input's task label. Probes and fits work within labels.
@@ -85,7 +85,7 @@ class Examples:
         placebo: str | None = None,
         by: Sequence[str] = (),
         numeric: bool = False,
-        encoding: str = "utf-8-sig",
+        encoding: str = "utf-8",
     ) -> "Examples":
         """Read a CSV, TSV, JSON Lines or Parquet file. The keywords name its columns.
 

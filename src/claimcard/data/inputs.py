@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
+from claimcard.data.images import SUFFIXES
 
 Kind = Literal["tensor", "dict", "text", "image"]
 
@@ -48,6 +49,9 @@ class Inputs:
             raise InputError("There are no inputs. Pass at least one example.")
         kind = _kind_of(value[0], 0)
         if isinstance(value, list | tuple):
+            named = all(isinstance(item, str) and item.lower().endswith(SUFFIXES) for item in value)
+            if named and Path(value[0]).is_file():
+                return cls("image", [Path(item) for item in value])
             value = list(value)
             for row, item in enumerate(value):
                 if _kind_of(item, row) != kind:

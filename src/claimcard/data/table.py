@@ -48,27 +48,30 @@ class Table:
         return [row[index] for row in self.rows]
 
 
-def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8-sig") -> Table:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A file's text: UTF-8, unless the caller lets the user name an encoding."""
+    try:
+        return path.read_text(encoding or "utf-8").removeprefix("\ufeff")
+    except OSError as error:
+        raise InputError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path.") from error
+    except (UnicodeError, LookupError) as error:
+        other = ", or name its encoding, such as --encoding cp1252 or --encoding utf-16" if encoding else ""
+        raise InputError(
+            f"Cannot read {path.name} as {encoding or 'utf-8'} text ({error}). Save it as UTF-8{other}."
+        ) from error
+
+
+def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8") -> Table:
     """Read a table. In a delimited file, the header is the first line that names the `wanted` columns."""
     suffix = path.suffix.lower()
     if suffix not in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet"):
         raise InputError(f"Cannot tell the format of {path.name!r}. Save it as .csv, .tsv, .jsonl or .parquet.")
-    try:
-        content = path.read_bytes()
-        text = "" if suffix == ".parquet" else content.decode(encoding).removeprefix("\ufeff")
-    except OSError as error:
-        raise InputError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path.") from error
-    except (UnicodeError, LookupError) as error:
-        raise InputError(
-            f"Cannot read {path.name} as {encoding.removesuffix('-sig')} text ({error}). Save it as UTF-8, "
-            "or name its encoding, such as --encoding cp1252 or --encoding utf-16."
-        ) from error
     if suffix == ".parquet":
-        table = _parquet(path, content, wanted)
-    elif suffix in (".jsonl", ".ndjson"):
-        table = _json_lines(path, text, wanted)
+        table = _parquet(path, wanted)
     else:
-        table = _delimited(path, text, wanted)
+        table = (_json_lines if suffix in (".jsonl", ".ndjson") else _delimited)(
+            path, read_text(path, encoding), wanted
+        )
     if not table.rows:
         raise InputError(f"{path.name} has no examples. It needs a header, and then a row for each example.")
     return table
@@ -156,14 +159,16 @@ def _json_lines(path: Path, text: str, wanted: Sequence[str]) -> Table:
     return _from_records(path, records, wanted)
 
 
-def _parquet(path: Path, content: bytes, wanted: Sequence[str]) -> Table:
+def _parquet(path: Path, wanted: Sequence[str]) -> Table:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        records = pyarrow.parquet.read_table(pyarrow.BufferReader(content)).to_pylist()
+        records = pyarrow.parquet.read_table(pyarrow.BufferReader(path.read_bytes())).to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path.name} is not a Parquet file ({first_line(error)}). Export it again.") from error
+        raise InputError(
+            f"Cannot read {path.name} as Parquet ({first_line(error)}). Check the path, or export it again."
+        ) from error
     return _from_records(path, {f"row {number}": record for number, record in enumerate(records, start=1)}, wanted)
 
 

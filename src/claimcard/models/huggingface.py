@@ -70,6 +70,12 @@ def longest_text(module: nn.Module, tokenizer: Any) -> int | None:
     return limit if padding is None else limit - padding - 1
 
 
+def users_hooks(module: nn.Module) -> bool:
+    """Whether a module has hooks besides those that transformers installs to collect its outputs."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return not all(getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
 def source_of(module: nn.Module) -> str | None:
     """The name or folder that the model was loaded from."""
     return getattr(pretrained_part(module), "name_or_path", None) or None

@@ -111,16 +111,11 @@ class SharedPrefix(Resume):
         ):
             return False
         takes, head = huggingface.parameters_of(module), _head(survey)
-        # A user's hook may count positions, and would miscount in this layout.
-        hooks = (
-            hook
-            for part in module.modules()
-            for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
-        )
         return (
             "position_ids" in takes
             and any(name in takes for name in CACHE_ARGUMENTS)
-            and all(getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+            # A user's hook may count positions, and would miscount in this layout.
+            and not any(map(huggingface.users_hooks, module.modules()))
             and all(
                 head and tap.time < head.start and _is_per_token(survey, tap.seen) and tap.is_sequence for tap in taps
             )

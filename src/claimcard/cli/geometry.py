@@ -1,0 +1,66 @@
+"""`claimcard geometry`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from claimcard.cli import options
+
+
+def geometry(
+    model: options.Model,
+    pairs: Annotated[list[Path], Argument(help="Files with a pair of words on each line, or folders of them.")],
+    contexts: Annotated[Path | None, Option(metavar="FILE", help="JSON Lines of contexts in two languages.")] = None,
+    categories: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="JSON: one parent's categories and their words. Repeat it.")
+    ] = None,
+    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="A text to intervene on. Repeat it.")] = None,
+    contrast: Annotated[
+        list[str] | None, Option(metavar="LO=HI", help="Log-odds to follow. Default: king=queen and king=King.")
+    ] = None,
+    prefix: Annotated[
+        str, Option(metavar="TEXT", help="Put before each word. Default: a space.", show_default=False)
+    ] = " ",
+    ridge: Annotated[float | None, Option(metavar="X", help="Add this to the covariance's diagonal.")] = None,
+    verify: Annotated[bool, Option("--verify", help="Confirm the readout with one forward pass.")] = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    seed: options.Seed = 0,
+    out: Annotated[Path, Option(metavar="DIR", help="Where geometry.json and geometry.html go.")] = Path(
+        "claimcard-geometry"
+    ),
+) -> None:
+    """Test concept directions and categories in a language model's readout."""
+    import claimcard as cc
+    from claimcard.core.files import check_writable, write_files
+    from claimcard.readout import battery, word_lists
+    from claimcard.report import page, readout_figures, readout_tables, terminal
+
+    check_writable(out)
+    words = {
+        name: word_lists.read_pairs(path)
+        for name, path in word_lists.named_files(pairs, (".txt", ".tsv", ".csv")).items()
+    }
+    tree = {
+        name: word_lists.read_categories(path)
+        for name, path in word_lists.named_files(categories or [], (".json",)).items()
+    }
+    texts = word_lists.read_contexts(contexts) if contexts else None
+    contrasts = [options.assignment(text) for text in contrast] if contrast else battery.CONTRASTS
+    subject = cc.Subject.load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
+    fitted = cc.RepresentationGeometry.from_model(subject.module, subject.tokenizer, ridge=ridge, verify=verify)
+    report = battery.run_experiments(
+        subject, fitted, words, texts, tree, prompt or battery.PROMPTS, contrasts, prefix, seed
+    )
+    listed, drawn = list(readout_tables.tables(report)), readout_figures.figures(report)
+    html = page.render("page.html", body="geometry.html", title=report.model, report=report, listed=listed, drawn=drawn)
+    write_files(out, {"geometry.json": report.model_dump_json().encode(), "geometry.html": html.encode()})
+    console = terminal.console()
+    for title, table in listed:
+        console.print(terminal.plain(title, "bold"), terminal.grid(table), "")
+    saved = f"Saved {out / 'geometry.html'}, and {out / 'geometry.json'} with the reason for each dropped pair."
+    for line in (*report.notes, "A high geometric score is a hypothesis. Only an audit shows use.", saved):
+        console.print(terminal.plain(line), soft_wrap=True)

@@ -1,0 +1,45 @@
+"""Versioned safetensors files."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from claimcard.core.errors import InputError, first_line
+from claimcard.core.files import write_files
+
+
+def save_tensors(path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], **metadata: Any) -> None:
+    """Each item of metadata is stored as JSON."""
+    header = {"claimcard": kind, "format": str(version)} | {name: json.dumps(value) for name, value in metadata.items()}
+    content = safetensors.torch.save(
+        {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, header
+    )
+    write_files(path.parent, {path.name: content})
+
+
+@contextmanager
+def load_tensors(path: Path, kind: str, version: int) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
+    """The tensors and the metadata. Whatever the block finds missing or malformed is reported as a damaged file."""
+    remedy = f"Pass a file that a {kind}'s save wrote."
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            header = dict(file.metadata() or {})
+            if header.pop("claimcard", None) != kind:
+                raise InputError(f"{str(path)!r} holds no {kind}. {remedy}")
+            if (stored := int(header.pop("format"))) > version:
+                raise InputError(
+                    f"{str(path)!r} has {kind} format {stored}, and this release reads up to {version}. Upgrade it."
+                )
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+        yield tensors, {name: json.loads(value) for name, value in header.items()}
+    except InputError:
+        raise
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {str(path)!r} ({first_line(error)}). {remedy}") from error

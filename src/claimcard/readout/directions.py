@@ -1,0 +1,129 @@
+"""Concept directions from counterfactual pairs of tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from claimcard.core.edits import Add
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site
+from claimcard.core.subspace import Origin, Subspace
+from claimcard.readout.basis import GeometryBasis
+from claimcard.readout.metric import Metric
+from claimcard.readout.vocabulary import Token, Vocabulary
+
+UNKNOWN_SITE = "an unnamed readout"
+
+
+@dataclass(frozen=True, eq=False)
+class ConceptDirection:
+    """The mean of `W_U[:, hi] − W_U[:, lo]` over pairs `(lo, hi)`. Nothing is normalised.
+
+    Attributes:
+        measurement: That mean, g.
+        whitened: M^(-1/2) g.
+        intervention: M⁻¹ g. It is an algebraic construction, as `intervention_kind` says: no state was observed.
+        differences: `[pairs, d]`, each pair's own.
+        dispersion: The root mean square distance of the pairs from their mean, in the metric. One pair has none,
+            which is no sign of confidence.
+    """
+
+    measurement: Tensor
+    whitened: Tensor
+    intervention: Tensor
+    differences: Tensor
+    dispersion: float
+    token_ids: tuple[tuple[int, int], ...]
+    labels: tuple[tuple[str, str], ...]
+    basis: GeometryBasis
+    intervention_kind: str = "algebraic"
+
+    def subspace(self, position: int | str | None = "last") -> Subspace:
+        """The subspace that reads along g and writes along M⁻¹ g, for `audit(candidate=...)` and for edits.
+
+        It belongs to the readout site. Any other site has another basis, and needs `transfer(site)`.
+        """
+        length = self.whitened.norm()
+        site = UNKNOWN_SITE if self.basis.site is None else str(Site(self.basis.site, position=position))
+        origin = Origin("concept direction", self.basis.weights, site)
+        return Subspace(self.measurement / length, self.intervention / length, origin=origin)
+
+    def steer(self, logits: float, position: int | str | None = "all") -> Add:
+        """An edit at the readout that raises `hi` over `lo` by so many logits, on average over the pairs."""
+        if self.basis.site is None:
+            raise InputError(
+                "This geometry came from a tensor, and has no site. Use Add(site, direction.intervention)."
+            )
+        return Add(Site(self.basis.site, position=position), self.intervention / self.whitened.square().sum(), logits)
+
+
+class UsablePairs(NamedTuple):
+    """The pairs that can make a direction, and each of the others with the reason."""
+
+    kept: list[tuple[Token, Token]]
+    dropped: list[tuple[Any, str]]
+
+
+class _Pairs:
+    """Pairs as they are accepted, one by one."""
+
+    def __init__(self, rows: Tensor, vocabulary: Vocabulary) -> None:
+        self.rows, self.vocabulary = rows, vocabulary
+        self.labels: dict[tuple[int, int], tuple[str, str]] = {}
+        self.differences: list[Tensor] = []
+
+    def add(self, pair: Any) -> None:
+        if isinstance(pair, str | set) or not hasattr(pair, "__len__") or len(pair) != 2:
+            raise InputError(f"{pair!r} is no pair. Pass a list of (lo, hi), such as [(' king', ' queen')].")
+        lo, hi = map(self.vocabulary.id_of, pair)
+        if lo == hi:
+            raise InputError(f"The pair {pair!r} is one token twice. Remove it.")
+        if (lo, hi) in self.labels or (hi, lo) in self.labels:
+            raise InputError(
+                f"The pair {pair!r} is a {'' if (lo, hi) in self.labels else 'reversed '}duplicate. Remove it."
+            )
+        difference = self.rows[hi].double() - self.rows[lo].double()
+        if not bool(difference.isfinite().all() and difference.any()):
+            raise InputError(f"The difference of the pair {pair!r} is zero or not finite. Remove it.")
+        self.labels[lo, hi] = self.vocabulary.label(pair[0], lo), self.vocabulary.label(pair[1], hi)
+        self.differences.append(difference)
+
+
+def concept_direction(
+    metric: Metric, rows: Tensor, vocabulary: Vocabulary, basis: GeometryBasis, pairs: Iterable[Any]
+) -> ConceptDirection:
+    accepted = _Pairs(rows, vocabulary)
+    for pair in pairs:
+        accepted.add(pair)
+    if not accepted.differences:
+        raise InputError("There are no pairs. Pass at least one (lo, hi).")
+    differences = torch.stack(accepted.differences)
+    mean = differences.mean(0)
+    if mean.abs().max() <= 8 * torch.finfo(mean.dtype).eps * differences.abs().max():
+        raise InputError("The pairs cancel, so their mean is zero. Orient them alike, each as (lo, hi).")
+    whitened = metric.whiten_measurement(mean)
+    return ConceptDirection(
+        measurement=mean,
+        whitened=whitened,
+        intervention=metric.unwhiten_intervention(whitened),
+        differences=differences,
+        dispersion=float(metric.whiten_measurement(differences - mean).norm() / len(differences) ** 0.5),
+        token_ids=tuple(accepted.labels),
+        labels=tuple(accepted.labels.values()),
+        basis=basis,
+    )
+
+
+def usable_pairs(rows: Tensor, vocabulary: Vocabulary, pairs: Iterable[Any]) -> UsablePairs:
+    accepted, result = _Pairs(rows, vocabulary), UsablePairs([], [])
+    for pair in pairs:
+        try:
+            accepted.add(pair)
+        except InputError as error:
+            result.dropped.append((pair, str(error)))
+        else:
+            result.kept.append((pair[0], pair[1]))
+    return result

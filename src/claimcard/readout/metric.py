@@ -1,0 +1,157 @@
+"""The metric M that an unembedding's covariance gives (Park, Choe and Veitch 2023), and its two spaces."""
+
+import math
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.errors import InputError
+from claimcard.core.record import Record
+from claimcard.core.tensors import finite_tensor
+
+Space: TypeAlias = Literal["measurement", "intervention"]
+MOST_CONDITION = 1e12
+CHUNK_BYTES = 64 * 2**20
+
+
+class Fit(Record):
+    """How a metric was fitted.
+
+    Attributes:
+        population: Where the tokens came from: `tokenizer`, `all columns` or `given`. `tokens` counts them.
+        rank: The number of the covariance's eigenvalues above `rank_threshold`.
+        condition_number: That of M, the covariance plus `ridge` times the identity.
+    """
+
+    population: str
+    tokens: int
+    storage_dtype: str
+    compute_dtype: str = "float64"
+    rank: int
+    rank_threshold: float
+    condition_number: float
+    most_condition: float = MOST_CONDITION
+    ridge: float
+
+
+def moments(rows: Tensor, population: Indices) -> tuple[Floats, Floats]:
+    """The mean and the population covariance of some rows, accumulated in chunks, in float64."""
+    step = max(CHUNK_BYTES // (8 * rows.shape[1]), 1)
+    chunks = [torch.from_numpy(population[start : start + step]) for start in range(0, len(population), step)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = sum(rows[chunk].double().numpy().sum(0) for chunk in chunks) / len(population)
+        covariance = np.zeros((len(mean), len(mean)))
+        for chunk in chunks:
+            centred = rows[chunk].double().numpy()
+            centred -= mean
+            covariance += centred.T @ centred
+    if not np.isfinite(covariance).all():
+        raise InputError(
+            "The unembedding holds NaN or infinite values, or its covariance overflows. Check the weights."
+        )
+    return mean, covariance / len(population)
+
+
+class Metric:
+    """A measurement g maps to M^(-1/2) g and an intervention h to M^(1/2) h, which keeps every h·g.
+
+    Every method takes vectors `[..., d]`, broadcasts, and returns float64 on their device. Gradients reach the vectors,
+    and never the fitted weights.
+    """
+
+    def __init__(self, covariance: Floats, ridge: float, **provenance: Any) -> None:
+        self._covariance = covariance
+        eigenvalues, axes = np.linalg.eigh(covariance)
+        threshold = max(eigenvalues[-1], 0) * len(eigenvalues) * np.finfo(np.float64).eps
+        rank, values = int((eigenvalues > threshold).sum()), eigenvalues + ridge
+        condition = values[-1] / values[0] if values[0] >= np.finfo(np.float64).tiny else math.inf
+        if condition > MOST_CONDITION:
+            raise InputError(
+                f"The metric is singular or nearly so: the covariance has rank {rank} of {len(values)}, and with a "
+                f"ridge of {ridge:g} the condition number is {condition:.3g}, past {MOST_CONDITION:g}. Use more "
+                f"tokens, or accept another estimator with a larger ridge, such as {1e-6 * (eigenvalues[-1] or 1):.1g}."
+            )
+        self.fit = Fit(**provenance, rank=rank, rank_threshold=threshold, condition_number=condition, ridge=ridge)
+        self._root, self._inverse_root = (torch.from_numpy(axes * values**power @ axes.T) for power in (0.5, -0.5))
+
+    @property
+    def d_model(self) -> int:
+        return len(self._covariance)
+
+    @property
+    def covariance(self) -> Tensor:
+        """Σ, without the ridge."""
+        return torch.tensor(self._covariance)
+
+    @property
+    def metric(self) -> Tensor:
+        """M."""
+        return self.covariance + self.fit.ridge * torch.eye(self.d_model, dtype=torch.float64)
+
+    def whiten_measurement(self, vectors: Any) -> Tensor:
+        return self._map(vectors, self._inverse_root)
+
+    def whiten_intervention(self, vectors: Any) -> Tensor:
+        return self._map(vectors, self._root)
+
+    def unwhiten_measurement(self, vectors: Any) -> Tensor:
+        return self._map(vectors, self._root)
+
+    def unwhiten_intervention(self, vectors: Any) -> Tensor:
+        return self._map(vectors, self._inverse_root)
+
+    def whiten(self, vectors: Any, space: Space) -> Tensor:
+        if space not in ("measurement", "intervention"):
+            raise InputError(f"Unknown space {space!r}. Use 'measurement' (token vectors) or 'intervention' (states).")
+        return self.whiten_measurement(vectors) if space == "measurement" else self.whiten_intervention(vectors)
+
+    def inner_product(self, first: Any, second: Any, *, space: Space) -> Tensor:
+        """gᵀM⁻¹g' for measurements, and hᵀMh' for interventions."""
+        return _representable(_dot(self.whiten(first, space), self.whiten(second, space)))
+
+    def cosine(self, first: Any, second: Any, *, space: Space) -> Tensor:
+        """The cosine in that inner product. A zero vector has none."""
+        whitened = (self.whiten(unit(self.checked(vectors)), space) for vectors in (first, second))
+        return _dot(*map(unit, whitened)).clamp(-1, 1)
+
+    def checked(self, vectors: Any) -> Tensor:
+        """Vectors of this model's width, in float64."""
+        tensor = finite_tensor(vectors, "A vector")
+        if tensor.shape[-1:] != (self.d_model,) or tensor.is_complex():
+            raise InputError(f"The vectors are {list(tensor.shape)}. Pass real vectors of shape [..., {self.d_model}].")
+        return tensor.double()
+
+    def _map(self, vectors: Any, matrix: Tensor) -> Tensor:
+        vectors = self.checked(vectors)
+        mapped = _representable(vectors @ matrix.to(vectors.device))
+        if bool((vectors.any(-1) & ~mapped.any(-1)).any()):
+            raise InputError("A vector is too small to map: it underflows to zero in float64. Rescale it.")
+        return mapped
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Vectors of length one, also where their squares would overflow or underflow."""
+    largest = vectors.detach().abs().amax(-1, keepdim=True)
+    if not bool(largest.all()):
+        raise InputError("A zero vector has no direction, and so no cosine. Leave it out.")
+    scaled = vectors / largest
+    return scaled / scaled.norm(dim=-1, keepdim=True)
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    try:
+        torch.broadcast_shapes(first.shape, second.shape)
+    except RuntimeError as error:
+        raise InputError(
+            f"The shapes {list(first.shape)} and {list(second.shape)} do not broadcast. Add an axis."
+        ) from error
+    return torch.einsum("...d,...d->...", first, second)
+
+
+def _representable(values: Tensor) -> Tensor:
+    if not bool(values.isfinite().all()):
+        raise InputError("The result overflows float64. Rescale the vectors.")
+    return values

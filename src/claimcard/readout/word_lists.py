@@ -1,0 +1,94 @@
+"""Reading word pairs, contexts and categories."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from claimcard.core.errors import InputError
+from claimcard.data.table import read_text
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """Texts that lead up to a word, for each of two concept values."""
+
+    names: tuple[str, str]
+    texts: tuple[list[str], list[str]]
+
+
+def named_files(paths: Sequence[Path], suffixes: Sequence[str]) -> dict[str, Path]:
+    """The files, and those in the folders, each under its name without the suffix or any brackets."""
+    files: dict[str, Path] = {}
+    for path in paths:
+        found = sorted(file for file in path.iterdir() if file.suffix.lower() in suffixes) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"The folder {str(path)!r} has no {suffixes[0]} file. Check the path.")
+        for file in found:
+            if files.setdefault(file.stem.strip("[]"), file) != file:
+                raise InputError(f"Two files are called {file.stem!r}, and their results would be mixed. Rename one.")
+    return files
+
+
+def read_pairs(path: Path) -> list[tuple[str, str]]:
+    """Two words on each line, parted by a tab, a comma, a semicolon, a bar or spaces."""
+    pairs = []
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        words = [
+            word.strip().strip('"') for word in re.split(r"[\t,;|]" if re.search(r"[\t,;|]", line) else r"\s+", line)
+        ]
+        if words := [word for word in words if word]:
+            if len(words) != 2:
+                raise InputError(f"Line {number} of {path.name} has {len(words)} word(s). Give each line one pair.")
+            pairs.append((words[0], words[1]))
+    if not pairs:
+        raise InputError(f"{path.name} has no pairs. Give each line two words, parted by a tab.")
+    return pairs
+
+
+def read_contexts(path: Path) -> Contexts:
+    """JSON Lines with `contexts0` and `contexts1`. A final `word0` or `word1` is removed from each context."""
+    texts: tuple[list[str], list[str]] = ([], [])
+    names = set()
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line.strip():
+            record = _json(line, f"Line {number} of {path.name}")
+            names.add((str(record.get("lang0", "first")), str(record.get("lang1", "second"))))
+            for side in (0, 1):
+                for text in _strings(record, f"contexts{side}", f"line {number} of {path.name}"):
+                    texts[side].append(text.rstrip().removesuffix(str(record.get(f"word{side}", ""))).rstrip())
+    if len(names) != 1:
+        raise InputError(
+            f"{path.name} must compare one pair of languages, and has {len(names)}. Split it, or fill it in."
+        )
+    return Contexts(names.pop(), texts)
+
+
+def read_categories(path: Path) -> dict[str, list[str]]:
+    """A JSON object from each category to its words."""
+    content = _json(read_text(path), path.name)
+    return {name: _strings(content, name, path.name) for name in content}
+
+
+def _json(text: str, where: str) -> dict[str, Any]:
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(dict(pairs)) < len(pairs):
+            raise InputError(f"{where} repeats a key. Join the two entries.")
+        return dict(pairs)
+
+    try:
+        content = json.loads(text, object_pairs_hook=distinct)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where} is not JSON: {error}. Write one JSON object.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{where} is a JSON {type(content).__name__}. Write one JSON object.")
+    return content
+
+
+def _strings(record: dict[str, Any], key: str, where: str) -> list[str]:
+    value = record.get(key)
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise InputError(f"In {where}, {key!r} is missing, or is no list of texts. Give it one.")
+    return value
