@@ -4,6 +4,8 @@ import csv
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from PIL import Image, ImageEnhance
 from sklearn.datasets import load_sample_images
 
@@ -70,4 +72,10 @@ def test_an_audit_of_photographs(command, model, blocks):
     assert audit(command, model, "photos.csv", "colour")[0] == 0
     card = cc.load("out")
     assert (len(card.sites), len(card.outputs), card.sites[-1].all_paths) == (blocks, 1000, True)
-    assert card.verdict in ("used", "conditional", "redundant")
+    images = [Image.open(name).copy() for _, name, _ in rows]
+    batch = transformers.AutoImageProcessor.from_pretrained(model)(images, return_tensors="pt")
+    with torch.no_grad():
+        logits = transformers.AutoModelForImageClassification.from_pretrained(model)(**batch).logits.double()
+    odds = logits.softmax(1)[:, card.outputs.index(card.input_effect.output)].logit()
+    assert card.input_effect.mean == pytest.approx(float((odds[1::2] - odds[::2]).mean()), abs=1e-3)
+    assert card.verdict not in ("unused", "absent")
