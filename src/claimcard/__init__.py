@@ -10,7 +10,9 @@ from claimcard.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from claimcard.auditing.card import ClaimCard as ClaimCard, load as load
+    from claimcard.auditing.comparing import diff as diff
     from claimcard.auditing.evidence import Verdict as Verdict
+    from claimcard.auditing.gate import assert_verdict as assert_verdict
     from claimcard.auditing.procedure import audit as audit
     from claimcard.auditing.profiling import profile as profile
     from claimcard.causal.fitting import fit_subspace as fit_subspace
@@ -42,7 +44,9 @@ if TYPE_CHECKING:
 
 _PUBLIC = {
     "auditing.card": ("ClaimCard", "load"),
+    "auditing.comparing": ("diff",),
     "auditing.evidence": ("Verdict",),
+    "auditing.gate": ("assert_verdict",),
     "auditing.procedure": ("audit",),
     "auditing.profiling": ("profile",),
     "causal.fitting": ("fit_subspace",),

@@ -199,6 +199,14 @@ def test_deciding_needs_only_the_saved_card(tmp_path):
     ]
 
 
+def test_a_mistyped_value_is_refused_and_invisible_characters_are_counted():
+    pair, texts, taste = zip(*tiny.taste_rows(20), strict=True)
+    with pytest.raises(cc.InputError, match=r"only one pair compares 'bad\.' with 'good'"):
+        cc.audit(tiny.subject("bert"), cc.Examples(texts, ["bad.", *taste[1:]], pair=pair))
+    card = cc.audit(tiny.subject("bert"), cc.Examples([texts[0].replace(" ", "\xa0"), *texts[1:]], taste, pair=pair))
+    assert any(note.startswith("1 text(s) hold no-break spaces") for note in card.notes)
+
+
 def test_the_order_of_rows_changes_nothing():
     rows = tiny.taste_rows(40)
     shuffled = [rows[row] for row in np.random.default_rng(0).permutation(80)]

@@ -48,6 +48,11 @@ def test_merged_spellings_are_listed(tmp_path):
     assert read(tmp_path, CLEAN.replace("NA,good", "NA,Good ")).merged == {"taste": {"good": ["Good ", "good"]}}
 
 
+def test_two_encodings_of_one_accent_are_one_value_that_keeps_its_case(tmp_path):
+    content = CLEAN.replace("NA,good", "NA,Se\u0301rieux").replace("good", "S\u00e9rieux")
+    assert read(tmp_path, content).concept.values == ["bad", "S\u00e9rieux"]
+
+
 def test_an_encoding_is_named_and_not_guessed(tmp_path):
     with pytest.raises(cc.InputError, match="--encoding cp1252"):
         read(tmp_path, CLEAN.encode("cp1252"))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import claimcard as cc
+from claimcard.auditing.jobs import read_suite
 
 HERE = Path(__file__).parent
 
@@ -26,6 +27,12 @@ def test_card_format_1(tmp_path):
     assert holds(card.model_dump(mode="json"), json.loads((HERE / "card-1.json").read_text()))
     card.save(tmp_path)
     assert cc.load(tmp_path) == card
+
+
+def test_suite_format_1():
+    first, second = read_suite(HERE / "suite-1.toml")
+    assert (first.data, first.answer, first.expect, first.margin) == (HERE / "data.csv", (" a", " b"), ("unused",), 0.2)
+    assert (second.name, second.model) == ("gender in owner/second", "owner/second")
 
 
 def test_subspace_format_1():

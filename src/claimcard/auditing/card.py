@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict, RootModel, ValidationError
 
@@ -16,6 +16,9 @@ from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.files import write_files
 from claimcard.core.record import Record, Value
 from claimcard.core.site import Site
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT = 1
 
@@ -66,14 +69,32 @@ class Sites(RootModel[list[SiteResult]]):
 
 
 class Affected(Record):
-    """An example whose output moved most. `inputs` holds texts or file names, where there are any."""
+    """An example whose output moved most. `inputs` holds texts or file names, and `images` small PNGs in base64."""
 
     id: str
     values: tuple[Value, Value]
     inputs: list[str]
+    images: list[str]
     before: float
     after: float
     flipped: bool
+
+
+class Action(Record):
+    """What to do, and why. `docs/report.md` lists the names."""
+
+    name: str
+    step: str
+    reason: str
+
+
+class PositionMap(Record):
+    """For each site and region, the effect size R of patching that region alone. None where the site lacks it."""
+
+    sites: list[str]
+    regions: list[str]
+    effects: list[list[float | None]]
+    pairs: int
 
 
 class GroupEffect(Record):
@@ -110,6 +131,8 @@ class ClaimCard(Setting):
     summary: str
     reason: str
     next_step: str
+    action: Action
+    role: str | None
     claim: str
     decision: str | None
     rung: str | None
@@ -124,6 +147,7 @@ class ClaimCard(Setting):
     output_kind: str
     outputs: list[str]
     sites: Sites
+    position_map: PositionMap | None
     profile: Profile
     breakdown: list[GroupEffect]
     most_affected: list[Affected]
@@ -134,11 +158,31 @@ class ClaimCard(Setting):
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `card.json` and `report.html` in the folder: both, or neither."""
+        write_files(Path(folder), self.files())
+
+    def files(self) -> dict[str, bytes]:
+        """What `save` writes."""
         from claimcard.report.page import page
 
         first = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
         text = json.dumps(first | self.model_dump(mode="json"), indent=1, allow_nan=False)
-        write_files(Path(folder), {"card.json": text.encode(), "report.html": page(self).encode(errors="replace")})
+        return {"card.json": text.encode(), "report.html": page(self).encode(errors="replace")}
+
+    def without_examples(self) -> "ClaimCard":
+        """The same card with no example's text, image, file name or id."""
+        return self.model_copy(update={"most_affected": []})
+
+    def figures(self) -> dict[str, "Figure"]:
+        """The report's figures, as matplotlib figures, by name."""
+        from claimcard.report.gallery import panels
+
+        return {panel.name: panel.figure for panel in panels(self)}
+
+    def to_markdown(self) -> str:
+        """The card for a model card or a pull request."""
+        from claimcard.report.markdown import card_text
+
+        return card_text(self)
 
     def __str__(self) -> str:
         from claimcard.report.terminal import as_text

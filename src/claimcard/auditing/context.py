@@ -1,6 +1,8 @@
 """What a reader needs beside the verdict: the examples that moved most, and the caveats that apply."""
 
+import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +11,11 @@ from claimcard.auditing.evidence import USE, Setting, Verdict
 from claimcard.causal.paired import PairedStudy
 from claimcard.causal.study import Study
 from claimcard.core.version import __version__
+from claimcard.data.images import thumbnails
 from claimcard.models.huggingface import revision_of
 
 SHOWN = 5
+UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
 SURE_LOGIT = np.log(99)
 
 
@@ -42,14 +46,20 @@ def most_affected(study: Study, output: str) -> list[Affected]:
     found = []
     for item in np.argsort(-change, kind="stable")[: min(SHOWN, np.count_nonzero(change))]:
         row, towards = int(moves.rows[item]), int(moves.towards[item])
-        texts = [text for r in ([row, towards] if examples.pair else [row]) if (text := examples.inputs.describe(r))]
+        members = [row, towards] if examples.pair else [row]
+        shown: dict[str, Any] = {
+            "inputs": [text for member in members if (text := examples.inputs.describe(member))],
+            "images": [],
+        }
+        if examples.inputs.kind in ("image", "tensor"):
+            shown["images"] = thumbnails([examples.inputs.items[member] for member in members])
         if examples.pair:
             name, values = f"pair {examples.pair.at(row)}", (examples.concept.at(row), examples.concept.at(towards))
         else:
             first, second = moves.names[moves.contrast[item]]
             name, values = f"row {study.given_rows[row]}", (first, second) if moves.forward[item] else (second, first)
         logits = {"before": before[item, column], "after": after[item, column]}
-        found.append(Affected(id=name, values=values, inputs=texts, flipped=bool(flipped[item]), **logits))
+        found.append(Affected(id=name, values=values, flipped=bool(flipped[item]), **shown, **logits))
     return found
 
 
@@ -72,9 +82,11 @@ def _about_data(study: Study) -> Iterator[str]:
         yield "The outputs all lie between 0 and 1, and were read as probabilities."
     if examples.placebo:
         yield "The mean square effect of the placebo twins was subtracted from R."
-    if examples.inputs.kind == "text" and study.session.encoded.continued:
+    if examples.inputs.kind == "text":
         texts: Sequence[str] = examples.inputs.take(study.rows)
-        if count := sum(text != text.rstrip() for text in texts):
+        if count := sum(bool(UNSEEN.search(text)) for text in texts):
+            yield f"{count} text(s) hold no-break spaces or invisible characters, and went to the model as they are."
+        if study.session.encoded.continued and (count := sum(text != text.rstrip() for text in texts)):
             yield f"{count} text(s) end in white space, which the model reads as a token before the answer."
     if examples.pair:
         tokens = study.session.encoded.tokens

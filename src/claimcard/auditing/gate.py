@@ -29,3 +29,23 @@ def gate_failure(card: ClaimCard, forbidden: set[Verdict], allow_inconclusive: b
     if forbidden and card.verdict is Verdict.INCONCLUSIVE and not allow_inconclusive:
         return "the verdict is inconclusive, which passes only with --allow-inconclusive"
     return None
+
+
+def unexpected(card: ClaimCard, expected: Iterable[str]) -> str | None:
+    """Why the card is not as expected, or None if it is. A verdict that describes a site matches any site."""
+    wanted = verdicts_named(expected)
+    if card.verdict in wanted or any(
+        site.verdict in wanted & set(OF_SITES) for site in card.sites if card.verdict is not Verdict.INCONCLUSIVE
+    ):
+        return None
+    return f"Expected {' or '.join(sorted(wanted))}, and the verdict is {card.verdict.value}."
+
+
+def assert_verdict(card: ClaimCard, expected: str, *others: str) -> None:
+    """Fail a test, with the whole card as the message, unless the verdict is one of these.
+
+    `used` takes in `conditional` and `redundant`. `inconclusive` passes only if it is named.
+    """
+    __tracebackhide__ = True
+    if reason := unexpected(card, (expected, *others)):
+        raise AssertionError(f"{reason}\n\n{card}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from claimcard.auditing.actions import Role
 from claimcard.auditing.ladder import DECISIONS
 from claimcard.causal.study import Study
 from claimcard.core.edits import Add, Erase
@@ -23,6 +24,7 @@ class Plan:
     """`audit` documents the fields. A site without a subspace in `given` gets a fit by `method`."""
 
     decision: str | None = None
+    role: Role | None = None
     method: str = "mean_shift"
     given: Mapping[Site, Subspace] = field(default_factory=dict)
     steering: Mapping[Site, Tensor] = field(default_factory=dict)
@@ -50,6 +52,8 @@ class Plan:
     def __post_init__(self) -> None:
         if self.decision not in (None, *DECISIONS):
             raise InputError(f"Unknown decision {self.decision!r}. Use one of {listing(DECISIONS)}.")
+        if self.role not in (None, "nuisance", "intended"):
+            raise InputError(f"Unknown role {self.role!r}. Use 'nuisance' or 'intended'.")
         if self.method not in FITS:
             raise InputError(f"Unknown fit {self.method!r}. Use one of {listing(FITS)}, or a saved subspace.")
         if self.controls < FEWEST_CONTROLS:

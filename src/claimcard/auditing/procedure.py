@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from claimcard.auditing import claims, context, ladder, sentences
+from claimcard.auditing import actions, claims, context, ladder, sentences
+from claimcard.auditing.actions import Role
 from claimcard.auditing.breakdown import breakdown
 from claimcard.auditing.card import ClaimCard, SiteResult, Sites
 from claimcard.auditing.decide import decide, decide_site
@@ -15,6 +16,7 @@ from claimcard.auditing.findings import Finding, Profile
 from claimcard.auditing.gather import site_evidence
 from claimcard.auditing.levels import Level, level
 from claimcard.auditing.plan import FEWEST_CONTROLS, Plan
+from claimcard.auditing.position_map import position_map
 from claimcard.auditing.profiling import profile_of, run_test, tests_for
 from claimcard.auditing.trial import Split, Trial
 from claimcard.causal.designs import studying
@@ -33,6 +35,7 @@ def audit(
     seed: int = 0,
     *,
     decision: str | None = None,
+    role: Role | None = None,
     margins: Margins | None = None,
     candidate: str | Subspace | Mapping[Any, Subspace] = "mean_shift",
     steering: Any = None,
@@ -49,6 +52,7 @@ def audit(
         seed: Sets every split, shuffle and donor.
         decision: What is at stake, which sets the effort: `explore`, `record`, `monitor`, `sensitivity`, `release`
             or `general`.
+        role: Whether the concept is a `nuisance`, or one that the model is `intended` to use. It sets the action.
         margins: The smallest effects that count as use.
         candidate: A fit (`mean_shift`, `leace` or `probe`), a subspace of your own, or one for each of some sites.
         steering: A vector to add at the named sites, or one for each of some sites.
@@ -60,7 +64,9 @@ def audit(
         None if sites is None else [Site.parse(site) for site in ([sites] if isinstance(sites, Site | str) else sites)]
     )
     count = FEWEST_CONTROLS if controls is None else controls
-    plan = Plan.of(named, candidate, steering, decision=decision, controls=count, seeds=seeds, checkpoints=checkpoints)
+    plan = Plan.of(
+        named, candidate, steering, decision=decision, role=role, controls=count, seeds=seeds, checkpoints=checkpoints
+    )
     margins = margins or Margins()
     with studying(as_subject(model), examples, named, margins, seed, also=[*plan.given, *plan.steering]) as study:
         plan.check(study)
@@ -84,7 +90,7 @@ def audit(
         matched = [profile["controls"] if t is best else run_test("controls", t) if controls else None for t in trials]
 
         # 4. The verdict follows from the evidence, and the claim from the rung that the profile reaches.
-        return _card(study, setting, evidence, matched, profile, decision)
+        return _card(study, setting, evidence, matched, profile, plan)
 
 
 def _best_trial(
@@ -107,19 +113,26 @@ def _card(
     evidence: Sequence[SiteEvidence],
     matched: Sequence[Finding | None],
     profile: Profile,
-    decision: str | None,
+    plan: Plan,
 ) -> ClaimCard:
-    examples, concept = study.examples, study.examples.concept.name
+    examples, concept, decision = study.examples, study.examples.concept.name, plan.decision
+    # A map of an image model takes a pass for each region of each block, so a quick audit goes without.
+    mapped = study.session.encoded.tokens is not None or "dose" in tests_for(plan)
+    regions = position_map(study, setting.input_effect.output) if mapped else None
     ruling, rungs, boundary = decide(evidence, setting), ladder.climb(profile), context.boundary(study)
     sites = [
         SiteResult(**dict(site), **decide_site(site, evidence, setting)._asdict(), controls=controls)
         for site, controls in zip(evidence, matched, strict=True)
     ]
+    groups = breakdown(study, setting.input_effect)
+    action = actions.action(ruling, sites, groups, setting, plan.role)
     return ClaimCard(
         **dict(setting),
         **ruling._asdict(),
-        summary=sentences.summary(ruling, evidence, setting, concept, study.outputs.kind),
-        next_step=sentences.next_step(ruling, setting),
+        summary=sentences.summary(ruling, evidence, setting, concept, study.outputs),
+        next_step=actions.next_step(action, setting),
+        action=action,
+        role=plan.role,
         claim=claims.claim(ruling.verdict, concept, setting, profile, rungs, boundary),
         decision=decision,
         rung=ladder.highest(rungs),
@@ -135,7 +148,8 @@ def _card(
         outputs=study.outputs.names,
         sites=Sites(sites),
         profile=profile,
-        breakdown=breakdown(study, setting.input_effect),
+        position_map=regions,
+        breakdown=groups,
         most_affected=context.most_affected(study, setting.input_effect.output),
         merged=examples.merged,
         notes=context.notes(study, setting, ruling.verdict),

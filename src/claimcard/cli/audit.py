@@ -3,19 +3,23 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from claimcard.cli import options
 from claimcard.cli.options import COLUMNS, MODEL
+from claimcard.core.errors import InputError
 
 GATE, TESTS = "Gate", "Candidate"
 
 
 def audit(
+    context: Context,
     model: options.Model,
-    data: options.Data,
-    input: options.Input,
-    concept: Annotated[str, Option(metavar="COL", help="The concept's value.", rich_help_panel=COLUMNS)],
+    data: Annotated[Path | None, Argument(help="A CSV, TSV, JSON Lines or Parquet file.", show_default=False)] = None,
+    input: Annotated[
+        str | None, Option(metavar="COL", help="Texts, or paths of images.", rich_help_panel=COLUMNS)
+    ] = None,
+    concept: Annotated[str | None, Option(metavar="COL", help="The concept's value.", rich_help_panel=COLUMNS)] = None,
     label: Annotated[str | None, Option(metavar="COL", help="The task label.", rich_help_panel=COLUMNS)] = None,
     pair: Annotated[
         str | None,
@@ -42,8 +46,8 @@ def audit(
     device: options.Device = None,
     dtype: options.Dtype = None,
     engine: Annotated[
-        str, Option(metavar="NAME", help="auto, or plain for a whole pass for each edit.", rich_help_panel=MODEL)
-    ] = "auto",
+        str | None, Option(metavar="NAME", help="auto, or plain for a whole pass for each edit.", rich_help_panel=MODEL)
+    ] = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
     site: Annotated[
@@ -51,6 +55,9 @@ def audit(
     ] = None,
     decision: Annotated[
         str | None, Option(metavar="NAME", help="At stake: explore, record, monitor, sensitivity, release or general.")
+    ] = None,
+    role: Annotated[
+        str | None, Option(metavar="ROLE", help="nuisance, or intended if the model should use the concept.")
     ] = None,
     candidate: Annotated[
         str, Option(metavar="FIT", help="mean_shift, leace, probe, or a saved subspace.", rich_help_panel=TESTS)
@@ -73,6 +80,7 @@ def audit(
     margin_unit: Annotated[str, Option(metavar="UNIT", help="sigma or logit.")] = "sigma",
     seed: options.Seed = 0,
     out: Annotated[Path, Option(metavar="DIR", help="Where card.json and report.html go.")] = Path("claimcard-audit"),
+    no_examples: options.NoExamples = False,
     fail_if: Annotated[
         list[str] | None, Option(metavar="VERDICT", help="Exit 1 on this verdict. Repeat it.", rich_help_panel=GATE)
     ] = None,
@@ -80,55 +88,26 @@ def audit(
         bool, Option("--allow-inconclusive", help="Let an inconclusive result pass.", rich_help_panel=GATE)
     ] = False,
 ) -> None:
-    """Is a concept only decodable, or does the model use it?"""
-    import claimcard as cc
+    """Is a concept only decodable, or does the model use it? MODEL may also be a suite.toml of audits."""
     from claimcard.auditing.gate import gate_failure, verdicts_named
-    from claimcard.core.files import check_writable, read_array
+    from claimcard.auditing.jobs import Job
+    from claimcard.cli.suite import run_suite
+    from claimcard.core.files import check_writable
     from claimcard.report import terminal
 
-    forbidden, margins = verdicts_named(fail_if or ()), cc.Margins(margin, size_margin, margin_unit)
-    sites = [cc.Site.parse(name) for name in site] if site else None
-    source = (
-        cc.Subspace.load(candidate) if candidate.endswith(".safetensors") or Path(candidate).is_file() else candidate
-    )
-    vector = steering and read_array(steering)
     check_writable(out)
-    examples = cc.Examples.from_file(
-        data,
-        input=input,
-        concept=concept,
-        label=label,
-        pair=pair,
-        group=group,
-        placebo=placebo,
-        by=by or (),
-        numeric=numeric,
-        encoding=encoding,
-    )
-    subject = cc.Subject.load(
-        model,
-        answers=answer,
-        output=output,
-        chat=chat,
-        engine=engine,
-        device=device,
-        dtype=dtype,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
-    card = cc.audit(
-        subject,
-        examples,
-        sites,
-        seed,
-        decision=decision and decision.strip().lower(),
-        margins=margins,
-        candidate=source,
-        steering=vector,
-        controls=controls,
-        seeds=replicate_seed or (),
-        checkpoints=checkpoint or (),
-    )
+    given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
+    if model.lower().endswith(".toml"):
+        defaults = {parameter.name: parameter.default for parameter in context.command.params}
+        if extra := [name for name in given.keys() - {"model", "out", "no_examples"} if given[name] != defaults[name]]:
+            raise InputError(f"A suite takes its settings from its file. Move {extra[0]!r} there.")
+        raise Exit(0 if run_suite(Path(model), out, no_examples) else 1)
+    if not (data and input and concept):
+        raise InputError("An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL.")
+    forbidden = verdicts_named(fail_if or ())
+    job = Job.of({name: value for name, value in given.items() if name in Job.model_fields}, "the command")
+    examples, arguments = job.prepare()
+    card = job.run(job.load(), examples, arguments)
     card.save(out)
     console = terminal.console()
     terminal.show(card)

@@ -7,13 +7,23 @@ from typing import Annotated
 
 import typer
 
-from claimcard.cli import audit, calibrate, demo, geometry, lab, pairs, sites
+from claimcard.cli import audit, calibrate, demo, diff, geometry, lab, pairs, report, sites
 from claimcard.core.errors import InputError
 from claimcard.core.text import printable
 from claimcard.core.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (audit.audit, pairs.pairs, demo.demo, lab.lab, sites.sites, calibrate.calibrate, geometry.geometry):
+for command in (
+    audit.audit,
+    pairs.pairs,
+    report.report,
+    diff.diff,
+    demo.demo,
+    lab.lab,
+    sites.sites,
+    calibrate.calibrate,
+    geometry.geometry,
+):
     app.command()(command)
 
 
@@ -36,6 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    # Importing rich would double the time that `claimcard --help` takes, and only a command's help needs its panels.
+    if set(sys.argv[1:] if arguments is None else arguments) <= {"--help"}:
+        app.rich_markup_mode = None
     try:
         app(args=arguments, prog_name="claimcard")
     except InputError as error:

@@ -10,8 +10,8 @@ from claimcard.core.errors import InputError
 COLUMNS, MODEL = "Columns", "Model"
 
 Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or file.py:function.", show_default=False)]
-Data = Annotated[Path, Argument(help="A CSV, TSV, JSON Lines or Parquet file.", show_default=False)]
-Input = Annotated[str, Option(metavar="COL", help="Texts, or paths of images.", rich_help_panel=COLUMNS)]
+Card = Annotated[Path, Argument(help="A saved audit's folder, or its card.json.", show_default=False)]
+NoExamples = Annotated[bool, Option("--no-examples", help="Leave example texts and images out of the card and report.")]
 Encoding = Annotated[str, Option(metavar="NAME", help="The file's text encoding.", rich_help_panel=COLUMNS)]
 Answers = Annotated[
     list[str] | None,

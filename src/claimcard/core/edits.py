@@ -38,8 +38,8 @@ class Edit:
                 f"This subspace was fitted at {origin.site!r}, and {str(self.site)!r} may have another basis. "
                 "Fit it there, or pass subspace.transfer(site) if the bases agree."
             )
-        if self.dose is not None and self.dose.ndim > 1:
-            raise InputError(f"dose is {list(self.dose.shape)}. Give one number, or one for each row.")
+        if self.dose is not None and self.dose.ndim > 2:
+            raise InputError(f"dose is {list(self.dose.shape)}. Give one number, [rows] or [rows, positions].")
 
 
 class Erase(Edit):
@@ -66,7 +66,8 @@ class Patch(Edit):
             several positions and the states have none, all positions shift alike until their mean matches.
         donors: In place of `states`: for each row, the index of the input that gives its state. Each text uses its
             own token positions.
-        dose: 1 is the patch itself, 0.5 goes half way, and 3 goes three times as far.
+        dose: 1 is the patch itself, 0.5 goes half way, and 3 goes three times as far. It may be `[rows]`, or
+            `[rows, positions]` to edit only some positions.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from claimcard.core.errors import InputError, listing
-from claimcard.data.images import open_image, to_tensor
+from claimcard.data.images import open_image, to_image, to_tensor
 
 
 class WordSwap:
@@ -104,8 +104,7 @@ class ImageChange:
 
     def __call__(self, image: Any) -> Any:
         if isinstance(image, Image.Image):
-            changed = self(to_tensor(open_image(image))).mul(255).round().byte()
-            return Image.fromarray(changed.permute(1, 2, 0).squeeze(2).numpy())
+            return to_image(self(to_tensor(open_image(image))))
         pixels = torch.as_tensor(image) if isinstance(image, Tensor | np.ndarray) else torch.empty(0)
         if (
             pixels.ndim != 3

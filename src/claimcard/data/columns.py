@@ -56,7 +56,7 @@ def merge_spellings(cells: Sequence[str]) -> tuple[list[str], dict[str, list[str
         spellings.setdefault(fold(cell), set()).add(cell)
     name = {}
     for folded, found in spellings.items():
-        trimmed = {cell.strip() for cell in found}
+        trimmed = {unicodedata.normalize("NFC", cell.strip()) for cell in found}
         name[folded] = trimmed.pop() if len(trimmed) == 1 else " ".join(max(trimmed).lower().split())
     merged = {name[folded]: sorted(found) for folded, found in sorted(spellings.items()) if len(found) > 1}
     return [name[fold(cell)] for cell in cells], merged

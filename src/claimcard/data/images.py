@@ -1,7 +1,11 @@
 """Opening images as a person would see them."""
 
+import base64
+import io
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +13,7 @@ from PIL import Image, ImageOps
 
 from claimcard.core.errors import InputError, first_line
 
+THUMBNAIL = 128
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 
 
@@ -37,3 +42,25 @@ def open_image(source: Image.Image | PathLike[str]) -> Image.Image:
 def to_tensor(image: Image.Image) -> torch.Tensor:
     """`[channels, height, width]`, from 0 to 1."""
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).float() / 255
+
+
+def to_image(pixels: torch.Tensor) -> Image.Image:
+    return Image.fromarray(pixels.mul(255).round().byte().permute(1, 2, 0).squeeze(2).numpy())
+
+
+def thumbnails(items: Sequence[Any]) -> list[str]:
+    """Small PNGs in base64, or none if the items are not pictures. Tensors share one scale, so that they compare."""
+    if isinstance(items[0], Image.Image | PathLike):
+        images = [open_image(item) for item in items]
+    elif items[0].ndim == 3 and len(items[0]) in (1, 3):
+        tensors = [torch.as_tensor(item).cpu().float() for item in items]
+        low, high = min(0, *(float(t.min()) for t in tensors)), max(1, *(float(t.max()) for t in tensors))
+        images = [to_image((tensor - low) / (high - low)) for tensor in tensors]
+    else:
+        return []
+    encoded = []
+    for image in images:
+        image.thumbnail((THUMBNAIL, THUMBNAIL))
+        image.save(content := io.BytesIO(), "PNG")
+        encoded.append(base64.b64encode(content.getvalue()).decode())
+    return encoded

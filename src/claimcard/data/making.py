@@ -76,9 +76,10 @@ def pair_up(inputs: Inputs, change: Change, placebo: Change | None, values: Sequ
     names = list(values or _value_names(change))
     if len(names) != 2 or isinstance(values, str) or names[0] == names[1]:
         raise InputError(f"values is {values!r}. Give two different names: before the change, and after it.")
-    members, rows, untouched, mixed, ambiguous = [], [], [], 0, 0
+    members: list[Any] = []
+    rows, untouched, mixed, ambiguous = [], [], 0, 0
     for row in range(len(inputs)):
-        item = open_image(inputs.items[row]) if isinstance(inputs.items[row], PathLike) else inputs.items[row]
+        item: Any = open_image(inputs.items[row]) if isinstance(inputs.items[row], PathLike) else inputs.items[row]
         pair = change.versions(item) if isinstance(change, WordSwap) else (item, _applied(change, item, row))
         if _same(*pair):
             untouched.append(row)

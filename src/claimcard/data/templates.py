@@ -50,8 +50,8 @@ def template_pairs(
             filling[name] = words[name][choice]
         twin = {placebo: rng.choice([word for word in words[placebo] if word != filling[placebo]])} if placebo else {}
         for value, word in zip(values, filling[concept], strict=True):
-            texts = (_fill(templates[template], filling | {concept: word} | more) for more in ({}, twin))
-            rows.append((*texts, value, pair, templates[template]))
+            filled = (_fill(templates[template], filling | {concept: word} | more) for more in ({}, twin))
+            rows.append((*filled, value, pair, template + 1))
     texts, twins, concepts, pairs, sources = zip(*rows, strict=True)
     grouped = len(templates) >= FEWEST_TEMPLATE_GROUPS
     return Examples(

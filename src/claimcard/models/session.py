@@ -76,7 +76,7 @@ class Session:
             for places, scores in self.engine.run(binding, runs):
                 if not results:
                     results.append(scores.new_empty(len(runs), len(rows), scores.shape[2]))
-                results[0][np.ix_(places, binding.items)] = scores
+                results[0][np.ix_(np.array(places), binding.items)] = scores
                 done += len(places) * len(binding.items)
                 progress.advance(min(done / (len(runs) * len(rows)), 1))
 

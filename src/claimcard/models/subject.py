@@ -124,10 +124,18 @@ class Subject:
         except Exception as error:
             raise InputError(f"Calling {source} failed ({first_line(error)}). It must take no arguments.") from error
         if isinstance(made, Subject):
-            given = {**vars(made.interface), "output": made.output}
-            del given["trust_remote_code"]
-            return cls(**(given | {name: value for name, value in options.items() if value}))
+            return made.configured(**options)
         return cls(*made, **options) if isinstance(made, tuple) else cls(made, **options)
+
+    def configured(self, **options: Any) -> "Subject":
+        """The same model, with those arguments of `Subject` replaced that are given and not empty."""
+        settings = {**vars(self.interface), "output": self.output} | {
+            key: value for key, value in options.items() if value
+        }
+        trusted = settings.pop("trust_remote_code")
+        other = Subject(**settings)
+        other.name, other.interface.trust_remote_code = self.name, trusted
+        return other
 
     def sibling(self, model: "nn.Module | Subject | str | PathLike[str]") -> "Subject":
         """Another checkpoint, given as a module or a name, that is called in the same way as this one."""

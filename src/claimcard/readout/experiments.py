@@ -114,5 +114,5 @@ def context_agreement(
         fitted=fitted[0].tolist(),
         cosine=cosines[0],
         euclidean_cosine=float(unit(fitted[0]) @ unit(direction.intervention)),
-        shuffled_95th=np.percentile(abs(cosines[1:]), 95),
+        shuffled_95th=float(np.percentile(abs(cosines[1:]), 95)),
     )

@@ -42,7 +42,7 @@ def moments(rows: Tensor, population: Indices) -> tuple[Floats, Floats]:
     step = max(CHUNK_BYTES // (8 * rows.shape[1]), 1)
     chunks = [torch.from_numpy(population[start : start + step]) for start in range(0, len(population), step)]
     with np.errstate(over="ignore", invalid="ignore"):
-        mean = sum(rows[chunk].double().numpy().sum(0) for chunk in chunks) / len(population)
+        mean = np.sum([rows[chunk].double().numpy().sum(0) for chunk in chunks], axis=0) / len(population)
         covariance = np.zeros((len(mean), len(mean)))
         for chunk in chunks:
             centred = rows[chunk].double().numpy()

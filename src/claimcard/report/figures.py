@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from claimcard.auditing.card import ClaimCard
+from claimcard.auditing.card import ClaimCard, PositionMap
 from claimcard.core.text import printable
 from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing
 
@@ -43,4 +43,41 @@ def sites_figure(card: ClaimCard) -> Figure:
         right.set(title="Is it used?", xlabel="effect size R, in σ", xlim=(0, 1.15 * max(largest, widest)))
         right.tick_params(left=False)
         figure.legend(loc="outside lower center", ncols=5, handletextpad=0.4, columnspacing=1.2)
+    return figure
+
+
+def map_figure(found: PositionMap) -> Figure:
+    """The effect of patching each region at each site."""
+    effects = np.array(found.effects, dtype=float)
+    with drawing(8.5, 2 + 0.27 * len(found.sites)) as figure:
+        axes = figure.subplots()
+        largest = max(float(np.nanmax(effects)), 0.2)
+        mesh = axes.pcolormesh(effects, cmap="Oranges", vmin=0, vmax=largest, edgecolors="white")
+        for (row, column), value in np.ndenumerate(effects):
+            text, colour = "" if np.isnan(value) else f"{value:.2f}", "white" if value > 0.6 * largest else "black"
+            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", fontsize=8, color=colour)
+        axes.set_xticks(np.arange(len(found.regions)) + 0.5, [name.replace(" ", "\n") for name in found.regions])
+        axes.set_yticks(np.arange(len(found.sites)) + 0.5, [printable(site) for site in found.sites])
+        axes.set(title=f"Where does the effect travel? ({found.pairs} pairs)", ylim=(len(found.sites), 0))
+        figure.colorbar(mesh, label="effect size R, in σ")
+    return figure
+
+
+def groups_figure(card: ClaimCard) -> Figure:
+    """The input effect in each group."""
+    effect = card.input_effect
+    shown = [
+        (printable(f"{g.column} = {g.value}"), (g.mean, g.low, g.high))
+        for g in card.breakdown
+        if g.mean is not None and g.low is not None and g.high is not None
+    ]
+    with drawing(7, 1.5 + 0.25 * len(shown)) as figure:
+        axes = figure.subplots()
+        margin = card.margins.in_sigmas(effect.sigma)[0] * effect.sigma
+        axes.axvspan(-margin, margin, color=PALE, label="inside the margin")
+        axes.axvline(effect.mean, color="black", linestyle="--", linewidth=1, label="all examples")
+        intervals(axes, [bounds for _, bounds in shown], VERMILION, "the group")
+        axes.set_yticks(range(len(shown)), [name if len(name) < 48 else name[:46] + "…" for name, _ in shown])
+        axes.set(title="Does it differ by group?", xlabel="change of the output", ylim=(len(shown) - 0.5, -0.5))
+        figure.legend(loc="outside lower center", ncols=3)
     return figure

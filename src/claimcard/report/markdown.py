@@ -2,7 +2,9 @@
 
 import re
 
+from claimcard.auditing.card import ClaimCard
 from claimcard.core.text import printable
+from claimcard.report import tables
 from claimcard.report.tables import Table
 
 _ACTIVE = re.compile(r"[\\`*\[\]<>|$~&@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
@@ -17,3 +19,27 @@ def table(content: Table) -> str:
     rows = [[escape(cell) for cell in row] for row in (content.header, *content.rows)]
     rows.insert(1, ["---"] * len(content.header))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def card_text(card: ClaimCard) -> str:
+    lines = [
+        f"## Audit of {escape(card.concept)}: {escape(card.verdict.value)}\n",
+        f"{escape(card.summary)}\n",
+        f"**Action.** {escape(card.action.reason)} {escape(card.next_step)}\n",
+        f"**Claim.** {escape(card.claim)}\n",
+        f"**Ladder.** {tables.ladder_line(card)}. {escape(card.sufficiency)}\n",
+        f"{escape(tables.effect_line(card))}\n",
+        table(tables.site_table(card)),
+        *(f"{escape(line)}\n" for line in tables.site_legend(card)),
+        *([table(tables.breakdown_table(card))] if card.breakdown else []),
+        f"**Candidate.** {escape(tables.candidate_line(card))}\n",
+        table(tables.finding_table(card)),
+        *(f"**{escape(name.capitalize())}.** {escape(meaning)}\n" for name, meaning in card.profile.patterns.items()),
+        *(
+            f"- Most affected, {escape(' '.join([tables.affected_title(e), *(f'“{t}”' for t in e.inputs)]))}"
+            for e in card.most_affected
+        ),
+        *(f"- Note: {escape(note)}" for note in card.notes),
+        *(f"- {name}: {escape(value)}" for name, value in tables.boundary_rows(card)),
+    ]
+    return "\n".join(lines) + "\n"

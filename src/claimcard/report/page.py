@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from claimcard.auditing.card import ClaimCard
-from claimcard.report import figures, tables
+from claimcard.report import gallery, tables
 from claimcard.report.style import data_uri
 
 _TEMPLATES = Environment(
@@ -15,17 +15,23 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(tables=tables, figures=figures, data_uri=data_uri)
+_TEMPLATES.globals.update(tables=tables, data_uri=data_uri)
 
 
 def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
+def _panels(card: ClaimCard) -> dict[str, gallery.Panel]:
+    return {panel.name: panel for panel in gallery.panels(card)}
+
+
 def fragment(card: ClaimCard) -> str:
     """The card alone, with its own style, for a notebook."""
-    return render("card.html", card=card)
+    return render("card.html", card=card, panels=_panels(card))
 
 
 def page(card: ClaimCard) -> str:
-    return render("page.html", card=card, title=f"{card.concept}: {card.verdict.value}", body="card.html")
+    return render(
+        "page.html", card=card, panels=_panels(card), title=f"{card.concept}: {card.verdict.value}", body="card.html"
+    )

@@ -58,7 +58,7 @@ def _projections(results: dict[str, LeaveOneOut]) -> Figure:
         axes = figure.subplots()
         for row, found in enumerate(results.values()):
             low, high = found.random_percentiles[5], found.random_percentiles[95]
-            band = axes.barh(row, high - low, left=low, color=PALE, height=0.8)
+            (band,) = axes.barh(row, high - low, left=low, color=PALE, height=0.8)
             (dots,) = axes.plot(
                 found.projections, [row] * len(found.projections), "o", color=BLUE, markersize=3, alpha=0.5
             )

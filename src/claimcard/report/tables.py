@@ -1,7 +1,9 @@
 """A card's content as rows of plain text, shared by the terminal and the page."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 from claimcard.auditing.card import Affected, ClaimCard, SiteResult
 from claimcard.auditing.evidence import Verdict
@@ -143,6 +145,18 @@ def affected_title(example: Affected) -> str:
     flipped = ", decision flipped" if example.flipped else ""
     first, second = example.values
     return f"{example.id}: {first} → {second}, output {number(example.before)} → {number(example.after)}{flipped}"
+
+
+def marked(texts: Sequence[str]) -> list[list[tuple[str, bool]]]:
+    """Each of a pair's texts in pieces, with whether the piece differs from the other text."""
+    if len(texts) != 2:
+        return [[(text, False)] for text in texts]
+    first, second = (re.findall(r"\w+|\W", text) for text in texts)
+    steps = SequenceMatcher(None, first, second).get_opcodes()
+    return [
+        [("".join(first[a:b]), kind != "equal") for kind, a, b, _, _ in steps if a < b],
+        [("".join(second[a:b]), kind != "equal") for kind, _, _, a, b in steps if a < b],
+    ]
 
 
 def boundary_rows(card: ClaimCard) -> list[tuple[str, str]]:

@@ -75,4 +75,4 @@ def _parts(card: ClaimCard) -> Iterator[RenderableType]:
     yield from _section("Most affected", affected)
     yield from _section("Notes", [plain(note) for note in card.notes])
     yield from _section("Boundary", [plain(f"{name}: {value}") for name, value in tables.boundary_rows(card)])
-    yield from _section("Next", [plain(card.next_step)])
+    yield from _section("Next", [plain(card.action.reason), plain(card.next_step)])

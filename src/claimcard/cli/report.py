@@ -1,0 +1,31 @@
+"""`claimcard report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from claimcard.cli import options
+
+
+def report(
+    card: options.Card,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where the files go. Default: beside the card.")] = None,
+    no_examples: options.NoExamples = False,
+) -> None:
+    """Rebuild report.html from a saved card, without the model, and write report.md."""
+    from claimcard.auditing.card import load
+    from claimcard.core.errors import InputError
+    from claimcard.core.files import write_files
+    from claimcard.core.text import printable
+
+    loaded, home = load(card), card if card.is_dir() else card.parent
+    folder = out or home
+    if no_examples and folder.resolve() == home.resolve():
+        raise InputError("The card in this folder holds the examples. Name another folder for one without: --out DIR.")
+    loaded = loaded.without_examples() if no_examples else loaded
+    files = loaded.files() | {"report.md": loaded.to_markdown().encode()}
+    if folder.resolve() == home.resolve():
+        del files["card.json"]
+    write_files(folder, files)
+    print(printable(f"Saved {', '.join(files)} in {folder}."))

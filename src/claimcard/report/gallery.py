@@ -1,0 +1,45 @@
+"""Which figures a card has, each with what it shows and what it cannot."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from claimcard.auditing.card import ClaimCard
+from claimcard.report import figures, profile_figures
+
+CAPTIONS = {
+    "sites": "A probe shows that the concept can be read at a site, and the effect shows whether the model reads it "
+    "there. Lines are 95% intervals. Neither says anything of sites that were not audited.",
+    "map": "Each cell is the effect of patching one region at one site, so dark cells are where the concept's effect "
+    "travels. It rests on a few pairs, has no intervals, and cannot show regions that act only together.",
+    "controls": "A good candidate lies at 100% with a small miss, far from refits on shuffled labels. That does not "
+    "make it the only such subspace.",
+    "dose": "A mechanism responds in step with the dose. Outside the shaded range the edits are larger than real "
+    "changes, and show nothing about real inputs.",
+    "specificity": "Grey bars are what the edit moves beyond a real change of the concept. Side effects that were not "
+    "listed are not excluded.",
+    "rescue": "If restoring the candidate later brings the output back, the effect travels through it. This cannot "
+    "show which parts in between carry it.",
+    "reachability": "Curves that overlap mean that edited states lie as near real ones as real ones do. Nearness does "
+    "not prove that some input would produce them.",
+    "groups": "The effect of changing the concept in the input, with 95% intervals, in each group. It cannot show "
+    "differences between groups that were not named.",
+}
+
+
+class Panel(NamedTuple):
+    name: str
+    figure: Figure
+    caption: str
+
+
+def panels(card: ClaimCard) -> Iterator[Panel]:
+    yield Panel("sites", figures.sites_figure(card), CAPTIONS["sites"])
+    if card.position_map:
+        yield Panel("map", figures.map_figure(card.position_map), CAPTIONS["map"])
+    for name in ("controls", "dose", "specificity", "rescue", "reachability"):
+        if card.profile[name].status != "not run":
+            yield Panel(name, getattr(profile_figures, name)(card.profile[name]), CAPTIONS[name])
+    if any(group.mean is not None for group in card.breakdown):
+        yield Panel("groups", figures.groups_figure(card), CAPTIONS["groups"])

@@ -1,0 +1,11 @@
+import pytest
+
+
+@pytest.mark.verify
+def test_the_site_investigation(tmp_path):
+    from site_investigation import main
+
+    results = main(tmp_path)
+    assert (min(results["probe before"], results["probe after"]) >= 0.95, results["gate"]) == (True, (1, 0))
+    actions = [results[name] for name in ("before", "after", "one-light", "similar-plants")]
+    assert actions == ["retrain", "improve_data", "narrow", "record"]
