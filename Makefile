@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: install demo test test-lens lint verify bench
 
@@ -28,7 +28,7 @@ test: $(VENV)/.dev
 .venv-lens/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-lens
 	grep -E '^(torch|numpy|scipy|pytest|hypothesis)==' constraints.txt > .venv-lens/constraints.txt
-	.venv-lens/bin/python -m pip install --quiet -c .venv-lens/constraints.txt -e ".[lens]" \
+	.venv-lens/bin/python -m pip install --quiet --no-compile -c .venv-lens/constraints.txt -e ".[lens]" \
 		transformer-lens==4.5.0 pytest hypothesis
 	touch $@
 
@@ -49,7 +49,7 @@ verify: $(VENV)/.dev .venv-lens/.installed
 # The peers need an older transformers, so they get an environment of their own.
 .venv-peers/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet $$(grep ^torch== constraints.txt) -e . \
+	.venv-peers/bin/python -m pip install --quiet --no-compile $$(grep ^torch== constraints.txt) -e . \
 		transformer-lens==4.5.0 nnsight==0.8.1 pyvene==0.1.8
 	touch $@
 
