@@ -55,5 +55,6 @@ verify: $(VENV)/.dev .venv-lens/.installed
 
 bench: install .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/edits.py
+	$(if $(DATA),.venv-peers/bin/python benchmarks/alignment_search.py "$(DATA)/causalgym_templates.json")
 	$(BIN)/python benchmarks/scaling.py
 	$(if $(DATA),$(BIN)/python benchmarks/whole_audit.py "$(DATA)/subject_number.csv")

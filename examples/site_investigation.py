@@ -187,7 +187,7 @@ def main(folder):
 
     print("6. Two other worlds.")
     audited("one-light", train(draw(6000, 4, 0.99, 0.05, only_in_side_light=True), steps=1000), pairs)
-    audited("similar-plants", after, matched_pairs(400, dark=PLANTS["A"], plants=["C"]), decision="record")
+    audited("similar-plants", after, matched_pairs(400, dark=PLANTS["A"] - 0.02, plants=["A"]), decision="record")
     return results
 
 

@@ -25,6 +25,15 @@ if TYPE_CHECKING:
     from claimcard.data.examples import Examples as Examples
     from claimcard.data.making import make_pairs as make_pairs
     from claimcard.data.templates import template_pairs as template_pairs
+    from claimcard.discovery.alignment import alignment_search as alignment_search
+    from claimcard.discovery.autoencoder import SparseAutoencoder as SparseAutoencoder
+    from claimcard.discovery.causal_model import CausalModel as CausalModel
+    from claimcard.discovery.dictionary import train_autoencoder as train_autoencoder
+    from claimcard.discovery.features import rank_features as rank_features
+    from claimcard.discovery.interchange import interchange_accuracy as interchange_accuracy
+    from claimcard.discovery.scanning import scan as scan
+    from claimcard.discovery.steering import steer as steer, steering_sweep as steering_sweep
+    from claimcard.discovery.training import interchange_training as interchange_training
     from claimcard.geometry.fits import leace as leace, mean_shift as mean_shift, probe_direction as probe_direction
     from claimcard.geometry.probes import linear_probe as linear_probe
     from claimcard.models.subject import Subject as Subject
@@ -41,6 +50,7 @@ if TYPE_CHECKING:
     )
     from claimcard.readout.geometry import RepresentationGeometry as RepresentationGeometry
     from claimcard.readout.hierarchy import category_hierarchy as category_hierarchy, category_vector as category_vector
+    from claimcard.report.results import load_result as load_result
 
 _PUBLIC = {
     "auditing.card": ("ClaimCard", "load"),
@@ -59,6 +69,15 @@ _PUBLIC = {
     "data.examples": ("Examples",),
     "data.making": ("make_pairs",),
     "data.templates": ("template_pairs",),
+    "discovery.alignment": ("alignment_search",),
+    "discovery.autoencoder": ("SparseAutoencoder",),
+    "discovery.causal_model": ("CausalModel",),
+    "discovery.dictionary": ("train_autoencoder",),
+    "discovery.features": ("rank_features",),
+    "discovery.interchange": ("interchange_accuracy",),
+    "discovery.scanning": ("scan",),
+    "discovery.steering": ("steer", "steering_sweep"),
+    "discovery.training": ("interchange_training",),
     "geometry.fits": ("leace", "mean_shift", "probe_direction"),
     "geometry.probes": ("linear_probe",),
     "models.subject": ("Subject",),
@@ -75,6 +94,7 @@ _PUBLIC = {
     ),
     "readout.geometry": ("RepresentationGeometry",),
     "readout.hierarchy": ("category_hierarchy", "category_vector"),
+    "report.results": ("load_result",),
 }
 _HOMES = {name: home for home, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -6,15 +6,15 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ConfigDict, RootModel, ValidationError
+from pydantic import ConfigDict, RootModel
 
 from claimcard.auditing.evidence import Setting, SiteEvidence, Verdict
-from claimcard.auditing.findings import Finding, Profile
+from claimcard.auditing.findings import Comparison, Finding, Profile
 from claimcard.auditing.ladder import Rung
 from claimcard.causal.records import Contrast
-from claimcard.core.errors import InputError, first_line, listing
+from claimcard.core.errors import InputError, listing
 from claimcard.core.files import write_files
-from claimcard.core.record import Record, Value
+from claimcard.core.record import Record, Value, read_record
 from claimcard.core.site import Site
 
 if TYPE_CHECKING:
@@ -149,6 +149,7 @@ class ClaimCard(Setting):
     sites: Sites
     position_map: PositionMap | None
     profile: Profile
+    comparison: Comparison | None = None
     breakdown: list[GroupEffect]
     most_affected: list[Affected]
     merged: dict[str, dict[str, list[str]]]
@@ -201,19 +202,4 @@ class ClaimCard(Setting):
 def load(path: str | PathLike[str]) -> ClaimCard:
     """Read a card from the folder that it was saved in, or from its `card.json`."""
     file = Path(path) / "card.json" if Path(path).is_dir() else Path(path)
-    remedy = "Pass the folder that an audit was saved in."
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read a card from {str(file)!r} ({first_line(error)}). {remedy}") from error
-    version = content.get("format") if isinstance(content, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{str(file)!r} is not a card: it has no format number. {remedy}")
-    if version > FORMAT:
-        raise InputError(f"{str(file)!r} has card format {version}, and this release reads up to {FORMAT}. Upgrade it.")
-    try:
-        return ClaimCard.model_validate(content)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))
-        raise InputError(f"{str(file)!r} is damaged at {where}: {fault['msg']}. Run the audit again.") from error
+    return read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")

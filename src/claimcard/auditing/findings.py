@@ -1,8 +1,12 @@
 """What the tests of a candidate subspace found."""
 
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from claimcard.core.record import Record
+from claimcard.core.stored import StoredSubspace
+
+if TYPE_CHECKING:
+    from claimcard.core.subspace import Subspace
 
 Figure: TypeAlias = bool | int | float | str | list[float] | list[str] | None
 
@@ -57,3 +61,39 @@ class Profile(Record):
 
     def __getitem__(self, test: str) -> Finding:
         return {finding.test: finding for finding in self.findings}[test]
+
+
+class Entry(Record):
+    """A source's best candidate. All but `choosing_miss` is measured on the held-out half.
+
+    Attributes:
+        units: The neurons, heads, components or features that it is made of.
+        miss: Its distance from the whole site's effect, pair by pair: 0 is equal, and 1 is no effect.
+    """
+
+    source: str
+    rank: int
+    units: str
+    choosing_miss: float
+    share: float
+    miss: float
+    carries: bool
+    controls: Finding
+
+
+class Comparison(Record):
+    """Candidates at one site. `smallest` names the source whose unit carries the effect and beats its controls."""
+
+    site: str
+    entries: list[Entry]
+    smallest: str | None
+    summary: str
+    stored: StoredSubspace
+
+    @property
+    def subspace(self) -> "Subspace":
+        """The candidate that was chosen, and that the profile tests."""
+        return self.stored.restored()
+
+    def __getitem__(self, source: str) -> Entry:
+        return {entry.source: entry for entry in self.entries}[source]

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from claimcard.auditing.evidence import Setting, SiteEvidence
 from claimcard.auditing.levels import Level, level
 from claimcard.auditing.plan import Plan
-from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
+from claimcard.auditing.trial import Trial
 from claimcard.causal.paired import PairedStudy
+from claimcard.causal.shares import NO_EFFECT, share, size
 from claimcard.causal.study import Study
 from claimcard.core import progress
 from claimcard.core.edits import Add

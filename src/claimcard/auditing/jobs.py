@@ -11,6 +11,7 @@ from claimcard.auditing.card import ClaimCard
 from claimcard.auditing.gate import verdicts_named
 from claimcard.auditing.plan import Plan
 from claimcard.auditing.procedure import audit
+from claimcard.auditing.sources import all_sources
 from claimcard.causal.records import Margins
 from claimcard.core.errors import InputError, listing, suggestion
 from claimcard.core.files import read_array
@@ -19,6 +20,7 @@ from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
 from claimcard.data.table import read_text
+from claimcard.discovery.autoencoder import SparseAutoencoder
 from claimcard.models.loading import names_a_function
 from claimcard.models.subject import Subject
 
@@ -52,7 +54,7 @@ class Job(Record):
     site: tuple[str, ...] = ()
     decision: str | None = None
     role: Role | None = None
-    candidate: str = "mean_shift"
+    candidate: tuple[str, ...] = ("mean_shift",)
     steering: Path | None = None
     controls: int | None = None
     replicate_seed: tuple[int, ...] = ()
@@ -65,7 +67,7 @@ class Job(Record):
     name: str = ""
     expect: tuple[str, ...] = ()
 
-    @field_validator("by", "answer", "site", "replicate_seed", "checkpoint", "expect", mode="before")
+    @field_validator("by", "answer", "site", "candidate", "replicate_seed", "checkpoint", "expect", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str | int) else value
@@ -89,14 +91,16 @@ class Job(Record):
             )
             raise InputError(f"In {where}, {key!r} is wrong: {fault['msg']}. {remedy}") from error
 
+    def examples(self) -> Examples:
+        return Examples.from_file(self.data, **self.model_dump(include=COLUMNS))
+
     def prepare(self) -> tuple[Examples, dict[str, Any]]:
         """Read and check all but the model. Gives the examples, and the other arguments of `audit`."""
         sites = [Site.parse(name) for name in self.site] or None
-        saved = self.candidate.endswith(".safetensors") or Path(self.candidate).is_file()
-        candidate = Subspace.load(self.candidate) if saved else self.candidate
+        candidate = [_candidate(name) for name in self.candidate]
         steering = read_array(self.steering) if self.steering else None
         Plan.of(sites, candidate, steering, decision=self.decision)
-        return Examples.from_file(self.data, **self.model_dump(include=COLUMNS)), {
+        return self.examples(), {
             **self.model_dump(include={"seed", "decision", "role", "controls"}),
             "sites": sites,
             "margins": Margins(self.margin, self.size_margin, self.margin_unit),
@@ -114,10 +118,20 @@ class Job(Record):
     def load(self) -> Subject:
         return Subject.load(self.model, **self.model_dump(include=LOADING))
 
+    def configure(self, subject: Subject) -> Subject:
+        return subject.configured(answers=self.answer, output=self.output, chat=self.chat, engine=self.engine)
+
     def run(self, subject: Subject, examples: Examples, arguments: dict[str, Any]) -> ClaimCard:
-        subject = subject.configured(answers=self.answer, output=self.output, chat=self.chat, engine=self.engine)
-        card = audit(subject, examples, **arguments)
+        card = audit(self.configure(subject), examples, **arguments)
         return card.without_examples() if self.no_examples else card
+
+
+def _candidate(name: str) -> str | Subspace | SparseAutoencoder:
+    if (spelled := name.strip().lower().replace("-", "_")) in all_sources():
+        return spelled
+    if Path(name).is_dir():
+        return SparseAutoencoder.load(name)
+    return Subspace.load(name) if name.endswith(".safetensors") or Path(name).is_file() else name
 
 
 def read_suite(path: Path) -> list[Job]:
@@ -160,7 +174,7 @@ def _beside(folder: Path, job: Job) -> Job:
     paths = {"data": folder / job.data, "steering": job.steering and folder / job.steering}
     names = {
         "model": located(job.model),
-        "candidate": located(job.candidate),
+        "candidate": tuple(name if name in all_sources() else located(name) for name in job.candidate),
         "checkpoint": tuple(map(located, job.checkpoint)),
     }
     return job.model_copy(update=paths | names)

@@ -10,21 +10,24 @@ from claimcard.auditing import actions, claims, context, ladder, sentences
 from claimcard.auditing.actions import Role
 from claimcard.auditing.breakdown import breakdown
 from claimcard.auditing.card import ClaimCard, SiteResult, Sites
+from claimcard.auditing.contest import contest
 from claimcard.auditing.decide import decide, decide_site
 from claimcard.auditing.evidence import Setting, SiteEvidence
-from claimcard.auditing.findings import Finding, Profile
+from claimcard.auditing.findings import Comparison, Finding, Profile
 from claimcard.auditing.gather import site_evidence
 from claimcard.auditing.levels import Level, level
 from claimcard.auditing.plan import FEWEST_CONTROLS, Plan
 from claimcard.auditing.position_map import position_map
 from claimcard.auditing.profiling import profile_of, run_test, tests_for
-from claimcard.auditing.trial import Split, Trial
+from claimcard.auditing.trial import Trial
 from claimcard.causal.designs import studying
 from claimcard.causal.records import Margins
+from claimcard.causal.split import Split
 from claimcard.causal.study import Study
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
+from claimcard.discovery.autoencoder import SparseAutoencoder
 from claimcard.models.subject import Subject, as_subject
 
 
@@ -37,7 +40,7 @@ def audit(
     decision: str | None = None,
     role: Role | None = None,
     margins: Margins | None = None,
-    candidate: str | Subspace | Mapping[Any, Subspace] = "mean_shift",
+    candidate: str | Subspace | Mapping[Any, Subspace] | SparseAutoencoder | Sequence[Any] = "mean_shift",
     steering: Any = None,
     controls: int | None = None,
     seeds: Sequence[int] = (),
@@ -54,7 +57,8 @@ def audit(
             or `general`.
         role: Whether the concept is a `nuisance`, or one that the model is `intended` to use. It sets the action.
         margins: The smallest effects that count as use.
-        candidate: A fit (`mean_shift`, `leace` or `probe`), a subspace of your own, or one for each of some sites.
+        candidate: A source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`, `neurons` or `heads`), a subspace
+            of your own, one for each of some sites, or an autoencoder. Those in a list are compared.
         steering: A vector to add at the named sites, or one for each of some sites.
         controls: Run so many matched controls at every site. By default 19 run, at the candidate's site alone.
         seeds: Other seeds to replicate the candidate's result under.
@@ -83,14 +87,18 @@ def audit(
         trials = [Trial(study, split, site, plan) for site in study.sites]
         evidence = site_evidence(study, setting, plan, trials)
 
-        # 3. The best candidate meets the tests that the decision calls for.
+        # 3. At the best site any rival candidates are compared, and the best one meets the tests that the decision
+        # calls for.
         tests = tests_for(plan)
         best = _best_trial(trials, evidence, margins, needs_later_site="rescue" in tests)
-        profile = profile_of(best, tests)
-        matched = [profile["controls"] if t is best else run_test("controls", t) if controls else None for t in trials]
+        comparison, chosen = contest(best) if plan.rivals else (None, best)
+        profile = profile_of(chosen, tests)
+        matched = [
+            profile["controls"] if t is chosen else run_test("controls", t) if controls else None for t in trials
+        ]
 
         # 4. The verdict follows from the evidence, and the claim from the rung that the profile reaches.
-        return _card(study, setting, evidence, matched, profile, plan)
+        return _card(study, setting, evidence, matched, profile, comparison, plan)
 
 
 def _best_trial(
@@ -113,6 +121,7 @@ def _card(
     evidence: Sequence[SiteEvidence],
     matched: Sequence[Finding | None],
     profile: Profile,
+    comparison: Comparison | None,
     plan: Plan,
 ) -> ClaimCard:
     examples, concept, decision = study.examples, study.examples.concept.name, plan.decision
@@ -148,6 +157,7 @@ def _card(
         outputs=study.outputs.names,
         sites=Sites(sites),
         profile=profile,
+        comparison=comparison,
         position_map=regions,
         breakdown=groups,
         most_affected=context.most_affected(study, setting.input_effect.output),

@@ -14,9 +14,10 @@ from claimcard.auditing.findings import Finding, Profile
 from claimcard.auditing.ladder import DECISIONS
 from claimcard.auditing.patterns import patterns
 from claimcard.auditing.plan import FEWEST_CONTROLS, Plan
-from claimcard.auditing.trial import Split, Trial
+from claimcard.auditing.trial import Trial
 from claimcard.causal.designs import studying
 from claimcard.causal.records import Margins
+from claimcard.causal.split import Split
 from claimcard.core import progress
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.site import Site
@@ -97,4 +98,8 @@ def profile(
     plan = Plan.of([site], candidate, controls=controls, seeds=seeds, checkpoints=checkpoints)
     with studying(as_subject(model), examples, [site], margins or Margins(), seed) as study:
         plan.check(study)
+        if plan.rivals:
+            raise InputError(
+                "profile takes a closed-form fit or a Subspace. For other sources, use audit(candidate=...)."
+            )
         return profile_of(Trial(study, Split.of(study, seed), site, plan), chosen)

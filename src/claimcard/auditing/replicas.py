@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from claimcard.auditing.findings import Finding, judged, not_run
-from claimcard.auditing.trial import Trial, share, size
+from claimcard.auditing.trial import Trial
 from claimcard.causal.moves import Moves
+from claimcard.causal.shares import share, size
 from claimcard.core.arrays import Floats
 from claimcard.core.errors import listing
 from claimcard.core.stats import membership, ratio

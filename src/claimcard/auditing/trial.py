@@ -1,49 +1,30 @@
 """A candidate subspace at a site, with the held-out examples that test it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from claimcard.auditing.offers import Offer, against_refits
 from claimcard.auditing.plan import Plan
+from claimcard.auditing.sources import all_sources
+from claimcard.causal.illusion import GRADIENT_ROWS, illusion_test
 from claimcard.causal.moves import Moves
+from claimcard.causal.records import Illusion
+from claimcard.causal.split import Split
 from claimcard.causal.study import Study
-from claimcard.core.arrays import Flags, Floats, Indices, to_floats
+from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.edits import Edit, Run
 from claimcard.core.site import Site
-from claimcard.core.stats import split_groups, stream
+from claimcard.core.stats import stream
 from claimcard.core.subspace import Subspace
 from claimcard.geometry.fits import Fitter
 from claimcard.geometry.records import Decoding
 from claimcard.models.defaults import sites_after
+from claimcard.models.gradients import output_gradients
 
-MOST_TESTED = 256
 MOST_IN_A_SWEEP = 64
-NO_EFFECT = 1e-3
-
-
-@dataclass(frozen=True, eq=False)
-class Split:
-    """Rows to fit on, rows of other groups to test on, and a sample of the moves of those."""
-
-    fit: Indices
-    held_out: Indices
-    test: Indices
-
-    @classmethod
-    def of(cls, study: Study, seed: int) -> "Split":
-        rng = stream(seed, "candidate split")
-        return cls._holding_out(study, split_groups(study.targets.group, 2, rng) == 1, rng)
-
-    def mirrored(self, study: Study) -> "Split":
-        """The same halves, with their roles exchanged."""
-        return self._holding_out(study, np.isin(study.rows, self.fit), stream(study.seed, "mirrored split"))
-
-    @classmethod
-    def _holding_out(cls, study: Study, held_out: Flags, rng: np.random.Generator) -> "Split":
-        test = study.moves.sample(MOST_TESTED, rng, held_out[study.moves.rows])
-        return cls(np.flatnonzero(~held_out), np.flatnonzero(held_out), test)
 
 
 class Trial:
@@ -54,12 +35,24 @@ class Trial:
         targets: The concept on the rows that the candidate was fitted on.
     """
 
-    def __init__(self, study: Study, split: Split, site: Site, plan: Plan) -> None:
+    def __init__(self, study: Study, split: Split, site: Site, plan: Plan, offer: Offer | None = None) -> None:
         self.study, self.split, self.site, self.plan = study, split, site, plan
         self.moves = study.moves.take(split.test)
         self.targets = study.targets.take(split.fit)
-        source = plan.source(site)
-        self.candidate = self.fitter.fit(source, self.targets.values) if isinstance(source, str) else source
+        offers = [offer] if offer else self.offers(plan.source(site)) or [self.nothing]
+        self.offer = min(offers, key=lambda found: abs(found.subspace.rank - (plan.rank or 0)))
+        self.candidate = self.offer.subspace
+
+    def offers(self, source: str | Subspace) -> list[Offer]:
+        """What a source finds on the fitting rows, from the smallest up."""
+        if isinstance(source, Subspace):
+            return [against_refits(self, source, self.plan.fit)]
+        return all_sources()[source].offers(self, source)
+
+    @property
+    def nothing(self) -> Offer:
+        """What stands in where a source finds nothing."""
+        return against_refits(self, Subspace(*np.zeros((2, self.states.shape[1], 0))), self.plan.fit)
 
     @property
     def states(self) -> Floats:
@@ -107,8 +100,8 @@ class Trial:
         return moves.take(moves.sample(most, self.rng("fitting moves"), np.isin(moves.rows, self.split.fit)))
 
     def refit(self, site: Site) -> Subspace:
-        """The same kind of candidate at another site."""
-        return Trial(self.study, self.split, site, self.plan).candidate
+        """A closed-form fit at another site, unless the user gave a subspace there."""
+        return Trial(self.study, self.split, site, replace(self.plan, method=self.plan.fit)).candidate
 
     def patch(self, subspace: Subspace | None, moves: Moves | None = None, dose: float | None = None) -> Edit:
         """Change the concept within a subspace, or at the whole site."""
@@ -127,12 +120,9 @@ class Trial:
         subspace = subspace or self.candidate
         return steps @ to_floats(subspace.read) @ to_floats(subspace.write).T
 
-
-def size(change: Floats) -> float:
-    """The root mean square of the output that moved most."""
-    return float(np.sqrt((change**2).mean(0).max()))
-
-
-def share(part: Floats, whole: Floats) -> float:
-    """How much of `whole` a change reproduces: the slope of one on the other. 0 if there is nothing to share."""
-    return float((part * whole).sum() / (whole**2).sum()) if size(whole) > NO_EFFECT else 0.0
+    def illusion(self, candidate: Subspace) -> Illusion:
+        study, output = self.study, int((self.patched([candidate])[0] ** 2).mean(0).argmax())
+        rows = self.rng("gradient rows").permutation(self.split.fit)[:GRADIENT_ROWS]
+        gradients = output_gradients(study.session, self.site, rows, study.outputs.raw_weights(output))
+        steps = study.steps(self.site, self.fitting_moves(512)), study.steps(self.site, self.moves)
+        return illusion_test(candidate, self.patched, self.states[self.split.fit], steps, gradients)

@@ -9,7 +9,7 @@ from claimcard.causal.paired import PairedStudy
 from claimcard.causal.records import Margins
 from claimcard.causal.study import Study
 from claimcard.causal.unpaired import UnpairedStudy
-from claimcard.core.errors import InputError
+from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples, canonical
 from claimcard.models.defaults import default_sites
@@ -28,8 +28,7 @@ def studying(
     """Borrow the model, and run it once on the examples. The sites in `also` join those named, or the defaults."""
     if not isinstance(examples, Examples):
         raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InputError(f"The seed is {seed!r}. Give a whole number, 0 or more.")
+    at_least(0, seed=seed)
     design = PairedStudy if examples.pair else UnpairedStudy
     design.moves_of(examples)
     ordered = canonical(examples)

@@ -4,7 +4,7 @@ from torch import nn
 
 from claimcard.causal.study import targets_of
 from claimcard.core.site import Site
-from claimcard.core.subspace import Origin, Subspace
+from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
 from claimcard.geometry.fits import Fitter
 from claimcard.geometry.targets import as_matrix
@@ -18,6 +18,5 @@ def fit_subspace(
     site, targets = Site.parse(site), targets_of(examples)
     with opened(as_subject(model), examples) as session:
         states = as_matrix(session.capture([site])[site], f"The state at {str(site)!r}")
-        origin = Origin(method, session.fingerprint, str(site))
-    fitted = Fitter(states, targets.label).fit(method, targets.values)
-    return Subspace(fitted.read, fitted.write, fitted.centre, origin)
+        weights = session.fingerprint
+    return Fitter(states, targets.label).fit(method, targets.values).marked(method, weights, site)

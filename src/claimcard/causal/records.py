@@ -93,3 +93,17 @@ class Movement(Estimate):
     """The root mean square change of the output that moved most, in σ."""
 
     sigma: float
+
+
+class Illusion(Record):
+    """The illusion test.
+
+    Attributes:
+        moved, read: The share of the effect that is kept by the part that real inputs move, and that the model reads.
+        stretch: The edit's length over that of a real change, in the states' own spread.
+    """
+
+    moved: float
+    read: float | None
+    stretch: float
+    passed: bool

@@ -84,7 +84,7 @@ class Study(ABC):
         with progress.stage("Reading outputs"):
             raw = to_floats(session.run([()], self.rows)[0])
         self._check_finite(raw, self.rows, "The model's output")
-        self.outputs = Outputs.of(raw, subject.output, _output_names(subject))
+        self.outputs = Outputs.of(raw, subject.output, output_names(subject))
         if (count := len(self.moves.names) * len(self.outputs.tested)) > MOST_CONTRASTS:
             raise InputError(
                 f"These concept values and outputs make {count:,} contrasts, and the limit is {MOST_CONTRASTS:,}. "
@@ -183,10 +183,14 @@ class Study(ABC):
             return None
         return Patch(site, donors=rows + len(self.rows), dose=dose)
 
+    def capture(self, sites: Sequence[Site]) -> None:
+        """Read the states of further sites, in one pass."""
+        if missing := [site for site in sites if site not in self._states]:
+            self._states |= self.session.capture(missing, self.rows)
+
     def states(self, site: Site) -> Floats:
         """`[n, d]`, averaged over the site's positions."""
-        if site not in self._states:
-            self._states |= self.session.capture([site], self.rows)
+        self.capture([site])
         return to_floats(self._states[site])
 
     def logits(self, runs: Sequence[Edit | Run], rows: Indices) -> Floats:
@@ -231,7 +235,7 @@ class Study(ABC):
             )
 
 
-def _output_names(subject: Subject) -> list[str] | None:
+def output_names(subject: Subject) -> list[str] | None:
     if subject.answers:
         return [str(answer) for answer in subject.answers]
     labels = getattr(config_of(subject.module), "id2label", None)

@@ -7,6 +7,7 @@ from typer import Argument, Context, Exit, Option
 
 from claimcard.cli import options
 from claimcard.cli.options import COLUMNS, MODEL
+from claimcard.cli.running import job_of
 from claimcard.core.errors import InputError
 
 GATE, TESTS = "Gate", "Candidate"
@@ -16,18 +17,11 @@ def audit(
     context: Context,
     model: options.Model,
     data: Annotated[Path | None, Argument(help="A CSV, TSV, JSON Lines or Parquet file.", show_default=False)] = None,
-    input: Annotated[
-        str | None, Option(metavar="COL", help="Texts, or paths of images.", rich_help_panel=COLUMNS)
-    ] = None,
-    concept: Annotated[str | None, Option(metavar="COL", help="The concept's value.", rich_help_panel=COLUMNS)] = None,
-    label: Annotated[str | None, Option(metavar="COL", help="The task label.", rich_help_panel=COLUMNS)] = None,
-    pair: Annotated[
-        str | None,
-        Option(metavar="COL", help="Shared by rows that differ only in the concept.", rich_help_panel=COLUMNS),
-    ] = None,
-    group: Annotated[
-        str | None, Option(metavar="COL", help="Shared by rows that are not independent.", rich_help_panel=COLUMNS)
-    ] = None,
+    input: Annotated[str | None, options.column("Texts, or paths of images.")] = None,
+    concept: Annotated[str | None, options.column("The concept's value.")] = None,
+    label: options.Label = None,
+    pair: options.Pair = None,
+    group: options.Group = None,
     placebo: Annotated[
         str | None, Option(metavar="COL", help="Each input with an incidental detail changed.", rich_help_panel=COLUMNS)
     ] = None,
@@ -38,10 +32,7 @@ def audit(
     numeric: Annotated[bool, Option("--numeric", help="The concept is a quantity.", rich_help_panel=COLUMNS)] = False,
     encoding: options.Encoding = "utf-8",
     answer: options.Answers = None,
-    output: Annotated[
-        str | None,
-        Option(metavar="KIND", help="logits, binary_logit, probabilities, multilabel or value.", rich_help_panel=MODEL),
-    ] = None,
+    output: options.Output = None,
     chat: options.Chat = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -60,8 +51,14 @@ def audit(
         str | None, Option(metavar="ROLE", help="nuisance, or intended if the model should use the concept.")
     ] = None,
     candidate: Annotated[
-        str, Option(metavar="FIT", help="mean_shift, leace, probe, or a saved subspace.", rich_help_panel=TESTS)
-    ] = "mean_shift",
+        list[str] | None,
+        Option(
+            metavar="SOURCE",
+            help="mean_shift (the default), leace, probe, pca, das, features, neurons, heads, a saved subspace, or an "
+            "autoencoder's folder. Repeat it to compare.",
+            rich_help_panel=TESTS,
+        ),
+    ] = None,
     steering: Annotated[
         Path | None, Option(metavar="FILE", help="A .npy vector to add at the named sites.", rich_help_panel=TESTS)
     ] = None,
@@ -90,7 +87,6 @@ def audit(
 ) -> None:
     """Is a concept only decodable, or does the model use it? MODEL may also be a suite.toml of audits."""
     from claimcard.auditing.gate import gate_failure, verdicts_named
-    from claimcard.auditing.jobs import Job
     from claimcard.cli.suite import run_suite
     from claimcard.core.files import check_writable
     from claimcard.report import terminal
@@ -105,7 +101,7 @@ def audit(
     if not (data and input and concept):
         raise InputError("An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL.")
     forbidden = verdicts_named(fail_if or ())
-    job = Job.of({name: value for name, value in given.items() if name in Job.model_fields}, "the command")
+    job = job_of(context)
     examples, arguments = job.prepare()
     card = job.run(job.load(), examples, arguments)
     card.save(out)

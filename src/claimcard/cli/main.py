@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from claimcard.cli import audit, calibrate, demo, diff, geometry, lab, pairs, report, sites
+from claimcard.cli import audit, calibrate, demo, diff, geometry, lab, pairs, report, scan, sites, steer
 from claimcard.core.errors import InputError
 from claimcard.core.text import printable
 from claimcard.core.version import __version__
@@ -23,6 +23,8 @@ for command in (
     sites.sites,
     calibrate.calibrate,
     geometry.geometry,
+    scan.scan,
+    steer.steer,
 ):
     app.command()(command)
 

@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -37,3 +37,20 @@ def assignment(text: str) -> tuple[str, str]:
         raise InputError(f"Cannot read {text!r}. Write it with an equals sign, as in he=she or job=nurse,pilot.")
     left, _, right = text.partition("=")
     return left.strip(), right
+
+
+def column(help: str) -> Any:
+    return Option(metavar="COL", help=help, rich_help_panel=COLUMNS)
+
+
+Data = Annotated[Path, Argument(help="A table of examples.", show_default=False)]
+Input = Annotated[str, column("Texts, or paths of images.")]
+Concept = Annotated[str, column("The concept's value.")]
+Label = Annotated[str | None, column("The task label.")]
+Pair = Annotated[str | None, column("Shared by rows that differ only in the concept.")]
+Group = Annotated[str | None, column("Shared by rows that are not independent.")]
+Output = Annotated[
+    str | None,
+    Option(metavar="KIND", help="logits, binary_logit, probabilities, multilabel or value.", rich_help_panel=MODEL),
+]
+Out = Annotated[Path, Option(metavar="DIR", help="Where the JSON file and the page go.")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -29,3 +30,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of another library's exception."""
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}".rstrip(". ")
+
+
+def at_least(least: int, **counts: object) -> None:
+    """Refuse arguments that are not whole numbers of this size."""
+    for name, value in counts.items():
+        if not isinstance(value, Integral) or int(value) < least:
+            raise InputError(f"{name} is {value!r}. Give a whole number, {least} or more.")

@@ -3,12 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import expit, logit, logsumexp
 
 from claimcard.core.arrays import Floats
 from claimcard.core.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value")
 SURE = float(np.finfo(np.float32).eps) / 2
@@ -80,6 +84,12 @@ class Outputs:
         below_top = logsumexp(np.where(top, -np.inf, scores), axis=-1, keepdims=True)
         total = np.logaddexp(below_top, scores.max(-1, keepdims=True))
         return scores - np.where(top, below_top, total + np.log1p(-np.exp(np.where(top, -np.inf, scores - total))))
+
+    def scores(self, raw: "Tensor") -> "Tensor":
+        """Raw outputs on the scale of logits, for a loss. Rival classes are centred, since only their gaps count."""
+        if self.bounded:
+            raw = raw.clamp_min(SURE).log() if self.exclusive else raw.logit(SURE)
+        return raw - raw.mean(-1, keepdim=True) if self.exclusive else raw
 
     def raw_weights(self, tested: int) -> Floats:
         """Weights on the raw outputs whose sum rises with a tested quantity."""

@@ -1,9 +1,15 @@
 """Plain, frozen data that can be stored on a card."""
 
-from typing import TypeAlias
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
+from claimcard.core.errors import InputError, first_line
+
+Stored = TypeVar("Stored", bound=BaseModel)
 Value: TypeAlias = bool | int | float | str
 
 
@@ -28,3 +34,26 @@ class Estimate(Record):
     def ceiling(self) -> float:
         """The upper bound on the value's magnitude."""
         return max(abs(self.low), abs(self.high))
+
+
+def read_record(
+    file: Path, what: str, newest: int, kind: Callable[[dict[str, Any]], type[Stored]], remedy: str
+) -> Stored:
+    """Read a versioned JSON file as the class that `kind` picks for its content."""
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read a {what} from {str(file)!r} ({first_line(error)}). {remedy}") from error
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{str(file)!r} is not a {what}: it has no format number. {remedy}")
+    if version > newest:
+        raise InputError(
+            f"{str(file)!r} has {what} format {version}, and this release reads up to {newest}. Upgrade it."
+        )
+    try:
+        return kind(content).model_validate(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise InputError(f"{str(file)!r} is damaged at {where}: {fault['msg']}. {remedy}") from error

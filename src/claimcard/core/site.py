@@ -10,7 +10,7 @@ from claimcard.core.errors import InputError, listing
 NAMED_POSITIONS = ("first", "last", "all", "diff", "mask")
 _TEXT_FORM = re.compile(
     r"(?P<path>[^:#@/]*)(?::(?P<io>input|output))?(?:#(?P<call>\d+))?(?:@(?P<position>-?\w+))?"
-    r"(?:/head=(?P<head>\d+))?(?:/axis=(?P<axis>-?\d+))?"
+    r"(?:/head=(?P<head>\d+))?(?:/neuron=(?P<neuron>\d+))?(?:/axis=(?P<axis>-?\d+))?"
 )
 
 
@@ -18,7 +18,7 @@ _TEXT_FORM = re.compile(
 class Site:
     """A module's input or output, or a part of it.
 
-    The text form is `path[:input][#call][@position][/head=N][/axis=N]`.
+    The text form is `path[:input][#call][@position][/head=N][/neuron=N][/axis=N]`.
 
     Args:
         path: The module's dotted name, as in `named_modules()`. The model itself is `""`.
@@ -29,6 +29,7 @@ class Site:
             `"mask"` (a masked language model's mask token). Without one the site is whole: the same as `"all"`,
             except that a feature map is edited with one shift for all of its positions.
         head: One attention head's features.
+        neuron: One feature or channel, counted within the head if there is one.
     """
 
     path: str
@@ -38,13 +39,14 @@ class Site:
     axis: int | None = None
     position: int | str | None = None
     head: int | None = None
+    neuron: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, str) or re.search("[:#@/]", self.path):
             raise InputError(f"{self.path!r} is not a module's dotted name. For a site's text form, use Site.parse.")
         if self.io not in ("input", "output"):
             raise InputError(f"io is {self.io!r}. Use 'input' or 'output'.")
-        for name in ("call", "axis", "position", "head"):
+        for name in ("call", "axis", "position", "head", "neuron"):
             value = getattr(self, name)
             if isinstance(value, Integral) and (int(value) >= 0 or name in ("axis", "position")):
                 object.__setattr__(self, name, int(value))
@@ -64,14 +66,14 @@ class Site:
                 f"Cannot read the site {text!r}. Write path[:input][#call][@position][/head=N], "
                 "such as 'transformer.h.4@last'."
             )
-        call, axis, head = (None if match[name] is None else int(match[name]) for name in ("call", "axis", "head"))
+        numbers = {name: int(match[name]) for name in ("call", "axis", "head", "neuron") if match[name] is not None}
         position = match["position"]
         if position is not None and position.lstrip("-").isdecimal():
             position = int(position)
         io: Literal["input", "output"] = "input" if match["io"] == "input" else "output"
-        return cls(match["path"], io=io, call=call, axis=axis, position=position, head=head)
+        return cls(match["path"], io=io, position=position, **numbers)
 
     def __str__(self) -> str:
-        parts = (("#", self.call), ("@", self.position), ("/head=", self.head), ("/axis=", self.axis))
-        suffix = "".join(f"{mark}{value}" for mark, value in parts if value is not None)
+        parts = {"#": self.call, "@": self.position, "/head=": self.head, "/neuron=": self.neuron, "/axis=": self.axis}
+        suffix = "".join(f"{mark}{value}" for mark, value in parts.items() if value is not None)
         return self.path + (":input" if self.io == "input" else "" if self.path else ":output") + suffix

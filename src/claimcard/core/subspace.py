@@ -1,5 +1,6 @@
 """The one value that every source of candidates yields."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -74,6 +75,19 @@ class Subspace:
         q, r = torch.linalg.qr(exact / lengths)
         unit = (q * r.diagonal().sign()).to(basis)
         return cls(unit, unit, centre)
+
+    @classmethod
+    def units(cls, width: int, indices: Iterable[int], centre: Any = None) -> "Subspace":
+        """Some of a state's own coordinates: neurons, channels, or the features of attention heads."""
+        chosen = [int(index) for index in indices]
+        if not chosen or len(set(chosen)) < len(chosen) or not 0 <= min(chosen) <= max(chosen) < width:
+            raise InputError(f"The units are {chosen!s:.60}. Give different indices, from 0 to {width - 1}.")
+        axes = (torch.arange(width)[:, None] == torch.tensor(chosen)).float()
+        return cls(axes, axes, centre)
+
+    def marked(self, method: str, model: str | None = None, site: Site | str | None = None) -> "Subspace":
+        """The same subspace, with a record of how it was found, and of the weights and site that it belongs to."""
+        return Subspace(self.read, self.write, self.centre, Origin(method, model, None if site is None else str(site)))
 
     @property
     def width(self) -> int:

@@ -11,6 +11,7 @@ from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.edits import Run
 from claimcard.core.layout import first_tensor
 from claimcard.core.site import Site
+from claimcard.data.inputs import Inputs
 from claimcard.models.encoding import Encoded
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.positions import select
@@ -63,8 +64,12 @@ def next_token_scores(session: Session, runs: Sequence[Run], rows: Indices, coun
     encoded = session.encoded
     if not (encoded.tokens and is_causal_lm(encoded.interface.module)) or encoded.interface.score:
         return None
-    vocabulary = Session(Encoded(replace(encoded.interface, answers=()), encoded.inputs, encoded.pair))
-    scores = vocabulary.run(runs, rows).log_softmax(-1)
+    scores = over_vocabulary(session, encoded.inputs, encoded.pair).run(runs, rows).log_softmax(-1)
     likely = scores[0].exp().mean(0)
     likely[[ids[0] for ids in encoded.tokens[0].answers]] = -1
     return to_floats(scores[..., likely.topk(min(count, int((likely >= 0).sum()))).indices])
+
+
+def over_vocabulary(session: Session, inputs: Inputs, pair: Indices | None = None) -> Session:
+    """The same language model on these inputs, with every token as an answer."""
+    return Session(Encoded(replace(session.encoded.interface, answers=(), score=None), inputs, pair))

@@ -1,15 +1,18 @@
 """Edits that stay in force while a language model generates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from claimcard.core.edits import Edit, Run
 from claimcard.core.errors import InputError
+from claimcard.core.layout import first_tensor
+from claimcard.core.site import Site
 from claimcard.models.encoding import Batch
 from claimcard.models.hooks import visiting
 from claimcard.models.positions import Selection, select
@@ -33,8 +36,7 @@ def during_generation(session: Session, run: Run) -> Iterator[None]:
 
     def locate(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         nonlocal seen
-        caches = [value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length")]
-        seen = int(caches[0].get_seq_length()) if caches else 0
+        seen = _cached_tokens(args, kwargs)
 
     def apply(edit: Edit, activation: Tensor) -> Tensor | None:
         tap = session.tap(edit.site)
@@ -53,3 +55,52 @@ def during_generation(session: Session, run: Run) -> Iterator[None]:
     visits = [(session.tap(edit.site), partial(apply, edit)) for edit in run]
     with module.register_forward_pre_hook(locate, with_kwargs=True), visiting(module, visits):
         yield
+
+
+@contextmanager
+def adding(session: Session, vectors: Mapping[Site, Tensor]) -> Iterator[None]:
+    """Add vectors in every pass that the user makes, for any batch of prompts.
+
+    A whole site covers every token, and `@last` each prompt's last token and all that follow it. Without a cache, a
+    pass continues the one before if it repeats that one's prompts and is one token longer.
+    """
+    prompts: Tensor | None = None
+    length = start = 0
+
+    def locate(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal prompts, length, start
+        seen, given = (
+            _cached_tokens(args, kwargs),
+            first_tensor((args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))),
+        )
+        assert given is not None
+        follows = prompts is not None and given.shape[1] == length + 1 and given[:, : prompts.shape[1]].equal(prompts)
+        if prompts is None or not (seen or follows):
+            prompts = given
+        length = given.shape[1]
+        start = min(max(prompts.shape[1] - 1 - seen, 0), length - 1)
+
+    def add(site: Site, activation: Tensor) -> Tensor:
+        layout, window = session.tap(site).layout, slice(start if site.position == "last" else 0, None)
+        return layout.write(activation, window, layout.read(activation)[:, window] + vectors[site].to(activation))
+
+    module = session.survey.module
+    visits = [(session.tap(site), partial(add, site)) for site in vectors]
+    with module.register_forward_pre_hook(locate, with_kwargs=True), visiting(module, visits):
+        yield
+
+
+def _cached_tokens(args: Any, kwargs: dict[str, Any]) -> int:
+    caches = [value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length")]
+    return int(caches[0].get_seq_length()) if caches else 0
+
+
+def continuation(session: Session, **options: Any) -> str:
+    """What the model writes after the session's first text. Greedy, unless the options of `generate` say otherwise."""
+    encoded = session.encoded
+    assert encoded.tokens is not None
+    model: Any = session.survey.module
+    ids, tokenizer = torch.tensor([encoded.tokens[0].ids], device=encoded.device), encoded.interface.load_tokenizer()
+    settings = {"do_sample": False, "pad_token_id": tokenizer.eos_token_id or 0, **options}
+    made = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
+    return tokenizer.decode(made[0, ids.shape[1] :], skip_special_tokens=True)

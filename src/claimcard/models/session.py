@@ -17,6 +17,7 @@ from claimcard.models.capturing import States
 from claimcard.models.care import fingerprint
 from claimcard.models.encoding import Encoded
 from claimcard.models.fast.engine import Engine, out_of_memory
+from claimcard.models.fast.packed import Packed
 from claimcard.models.hooks import visiting
 from claimcard.models.plain import edit_visits
 from claimcard.models.steps import Binding, check_edit
@@ -27,7 +28,13 @@ DONOR_BYTES = 256 * 2**20
 
 
 class Session:
-    """Made by `opened`, and valid only inside that block, during which the model must not change."""
+    """Made by `opened`, and valid only inside that block, during which the model must not change.
+
+    The exception is a session on plain hooks that is marked as `learning`. It keeps no states between calls, and
+    gradients flow through the donors' passes too.
+    """
+
+    learning = False
 
     def __init__(self, encoded: Encoded) -> None:
         self.encoded = encoded
@@ -57,7 +64,7 @@ class Session:
             self._within_memory(partial(self._collect, stores, under), binding)
             done += len(binding.items)
             progress.advance(done / len(distinct))
-        if not under:
+        if not (under or self.learning):
             self._known |= {store.tap.site: store for store in stores if store.is_whole}
         states = {store.tap.site: store.stacked(rows).cpu() for store in stores}
         return {site: value[:, 0] for site, value in states.items()} if pool else states
@@ -68,6 +75,11 @@ class Session:
         if not runs:
             return self.run([()], rows)[:0]
         self.check(runs, len(rows))
+        bindings: Iterable[Binding] = self._bindings(runs, rows)
+        if torch.is_grad_enabled() and self.encoded.continued and Packed.fits(self.survey, len(runs), rows):
+            bindings = list(bindings)
+            if (together := self.engine.together(bindings, runs)) is not None:
+                return together.cpu()
         results: list[Tensor] = []
         done = 0
 
@@ -80,7 +92,7 @@ class Session:
                 done += len(places) * len(binding.items)
                 progress.advance(min(done / (len(runs) * len(rows)), 1))
 
-        for binding in self._bindings(runs, rows):
+        for binding in bindings:
             self._within_memory(work, binding)
         return results[0].cpu()
 
@@ -119,7 +131,7 @@ class Session:
         call = binding.batch.calls[0]
         visits = edit_visits(binding, call, [under], self._taps)
         visits += [(store.tap, partial(store.add, binding.batch)) for store in stores]
-        with torch.no_grad(), self.engine.tuned(), visiting(self.survey.module, visits):
+        with torch.set_grad_enabled(self.learning), self.engine.tuned(), visiting(self.survey.module, visits):
             call.forward(self.survey.module)
 
     def _bindings(self, runs: Sequence[Run], rows: Indices) -> Iterator[Binding]:

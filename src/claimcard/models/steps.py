@@ -1,5 +1,6 @@
 """The arithmetic of an edit on one batch. Every way of running a model shares it."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from claimcard.core.arrays import Indices
-from claimcard.core.edits import Add, Edit
+from claimcard.core.edits import Add, Edit, Run
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.models.capturing import States
@@ -20,6 +21,14 @@ def form(edit: Edit) -> Hashable:
     """Edits of one form differ only in their numbers, so they can be stacked."""
     parts = (edit.subspace.read if edit.subspace else None, edit.values, edit.dose)
     return isinstance(edit, Add), edit.site, *(None if part is None else part.shape for part in parts)
+
+
+def by_form(runs: Sequence[Run]) -> list[list[int]]:
+    """The places of the runs of each form."""
+    groups = defaultdict(list)
+    for index, run in enumerate(runs):
+        groups[tuple(map(form, run))].append(index)
+    return list(groups.values())
 
 
 def check_edit(edit: Edit, tap: Tap, rows: int, inputs: int) -> None:

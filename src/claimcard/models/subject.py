@@ -23,7 +23,7 @@ from claimcard.models.calling import Interface
 from claimcard.models.care import borrowed, placement
 from claimcard.models.defaults import default_sites
 from claimcard.models.encoding import Encoded
-from claimcard.models.generation import during_generation
+from claimcard.models.generation import continuation, during_generation
 from claimcard.models.loading import load_function, names_a_function
 from claimcard.models.samples import sample_inputs
 from claimcard.models.session import Session
@@ -202,12 +202,7 @@ class Subject:
             raise InputError("Only a Hugging Face causal language model can generate. Use run for other models.")
         (run,) = as_runs([edits])
         with opened(self, [text]) as session, during_generation(session, run):
-            assert session.encoded.tokens is not None
-            ids = torch.tensor([session.encoded.tokens[0].ids], device=session.encoded.device)
-            settings = {"do_sample": False, "pad_token_id": self.tokenizer.eos_token_id or 0, **options}
-            model: Any = self.module
-            made = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **settings)
-        return self.tokenizer.decode(made[0, ids.shape[1] :], skip_special_tokens=True)
+            return continuation(session, max_new_tokens=max_new_tokens, **options)
 
 
 def as_subject(model: "nn.Module | Subject") -> Subject:

@@ -1,7 +1,8 @@
 """Finding a site in a particular model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from torch import nn
 
@@ -63,6 +64,11 @@ def find_tap(survey: Survey, site: Site) -> Tap:
     if site.head is not None:
         size = _head_size(survey, firing, site, width)
         features, width = slice(site.head * size, (site.head + 1) * size), size
+    if site.neuron is not None:
+        if site.neuron >= width:
+            raise InputError(f"{site.path!r} has {width} features there. Choose a neuron from 0 to {width - 1}.")
+        first = (features.start or 0) + site.neuron
+        features, width = slice(first, first + 1), 1
     is_map = len(seen.shape) > 3 or (len(seen.shape) == 3 and axis == 1)
     return Tap(site, firing, io, Layout(seen.batch_axis, axis, features, is_map), width, positions, seen.time)
 
@@ -104,6 +110,29 @@ def _feature_axis(site: Site, seen: Seen, batch_axis: int) -> int | None:
             if seen.shape[candidate] == width:
                 return candidate
     return last if rank == 3 else first
+
+
+def heads_side_by_side(survey: Survey, attention: Site) -> tuple[Site, int]:
+    """The site that holds all the heads of an attention module, each in its own features, and the size of one."""
+    tap = find_tap(survey, replace(attention, head=0, neuron=None))
+    call = tap.firing.call if survey.calls[id(tap.firing.module)] > 1 else None
+    io: Literal["input", "output"] = "input" if tap.io == "input" else "output"
+    return Site(tap.firing.path, io=io, call=call, position=attention.position), tap.width
+
+
+def attention_sites(survey: Survey) -> list[Site]:
+    """The outermost attention modules, in the order in which they run."""
+    found: list[Firing] = []
+    for firing in survey.firings[1:]:
+        if (
+            _is_attention(firing.module)
+            and any(firing.module.children())
+            and (not found or firing.start > found[-1].end)
+        ):
+            found.append(firing)
+    if not found:
+        raise InputError("This model has no attention modules, so it has no heads. Use its sites or its neurons.")
+    return [Site(f.path, call=f.call if survey.calls[id(f.module)] > 1 else None) for f in found]
 
 
 def _is_attention(module: nn.Module) -> bool:

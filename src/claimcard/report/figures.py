@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from claimcard.auditing.card import ClaimCard, PositionMap
 from claimcard.core.text import printable
-from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing
+from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing, heat_map
 
 
 def intervals(axes: Axes, triples: Sequence[tuple[float, float, float]], colour: str, label: str) -> None:
@@ -50,16 +50,11 @@ def map_figure(found: PositionMap) -> Figure:
     """The effect of patching each region at each site."""
     effects = np.array(found.effects, dtype=float)
     with drawing(8.5, 2 + 0.27 * len(found.sites)) as figure:
-        axes = figure.subplots()
-        largest = max(float(np.nanmax(effects)), 0.2)
-        mesh = axes.pcolormesh(effects, cmap="Oranges", vmin=0, vmax=largest, edgecolors="white")
-        for (row, column), value in np.ndenumerate(effects):
-            text, colour = "" if np.isnan(value) else f"{value:.2f}", "white" if value > 0.6 * largest else "black"
-            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", fontsize=8, color=colour)
-        axes.set_xticks(np.arange(len(found.regions)) + 0.5, [name.replace(" ", "\n") for name in found.regions])
-        axes.set_yticks(np.arange(len(found.sites)) + 0.5, [printable(site) for site in found.sites])
-        axes.set(title=f"Where does the effect travel? ({found.pairs} pairs)", ylim=(len(found.sites), 0))
-        figure.colorbar(mesh, label="effect size R, in σ")
+        columns, largest = [name.replace(" ", "\n") for name in found.regions], max(float(np.nanmax(effects)), 0.2)
+        axes = heat_map(
+            figure, effects, found.sites, columns, "effect size R, in σ", cmap="Oranges", vmin=0, vmax=largest
+        )
+        axes.set_title(f"Where does the effect travel? ({found.pairs} pairs)")
     return figure
 
 

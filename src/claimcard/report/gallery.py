@@ -13,7 +13,7 @@ CAPTIONS = {
     "there. Lines are 95% intervals. Neither says anything of sites that were not audited.",
     "map": "Each cell is the effect of patching one region at one site, so dark cells are where the concept's effect "
     "travels. It rests on a few pairs, has no intervals, and cannot show regions that act only together.",
-    "controls": "A good candidate lies at 100% with a small miss, far from refits on shuffled labels. That does not "
+    "controls": "A good candidate lies at 100% with a small miss, far from its controls. That does not "
     "make it the only such subspace.",
     "dose": "A mechanism responds in step with the dose. Outside the shaded range the edits are larger than real "
     "changes, and show nothing about real inputs.",

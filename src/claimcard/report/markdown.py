@@ -32,6 +32,11 @@ def card_text(card: ClaimCard) -> str:
         table(tables.site_table(card)),
         *(f"{escape(line)}\n" for line in tables.site_legend(card)),
         *([table(tables.breakdown_table(card))] if card.breakdown else []),
+        *(
+            [f"**Comparison.** {escape(found.summary)}\n", table(tables.comparison_table(found))]
+            if (found := card.comparison)
+            else []
+        ),
         f"**Candidate.** {escape(tables.candidate_line(card))}\n",
         table(tables.finding_table(card)),
         *(f"**{escape(name.capitalize())}.** {escape(meaning)}\n" for name, meaning in card.profile.patterns.items()),

@@ -15,7 +15,7 @@ def controls(found: Finding) -> Figure:
         axes = figure.subplots()
         axes.axvline(100, color=GREY, linestyle="--", linewidth=0.8)
         shares, misses = (100 * np.array(found[name]) for name in ("control_shares", "control_misses"))
-        axes.plot(shares, misses, "x", color=GREY, label="refits on shuffled labels")
+        axes.plot(shares, misses, "x", color=GREY, label="its controls")
         axes.plot(
             100 * found["share"],
             100 * found["miss"],

@@ -3,12 +3,16 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from claimcard.core.text import printable
 
 # Okabe and Ito's palette.
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9"
@@ -49,3 +53,30 @@ def encoded(figure: Figure, kind: str) -> bytes:
 
 def data_uri(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(encoded(figure, "svg")).decode()
+
+
+def heat_map(
+    figure: Figure, values: Any, rows: Sequence[str], columns: Sequence[str], label: str, **colours: Any
+) -> Axes:
+    """Cells with their values written in, where there is room. NaN leaves a cell blank."""
+    axes = figure.subplots()
+    mesh = axes.pcolormesh(values, edgecolors="white", **colours)
+    for (row, column), value in np.ndenumerate(values) if len(columns) <= 16 else ():
+        if not np.isnan(value):
+            dark = np.dot(mesh.to_rgba(value)[:3], (0.3, 0.6, 0.1)) < 0.5
+            axes.text(
+                column + 0.5,
+                row + 0.5,
+                f"{value:z.2f}",
+                ha="center",
+                va="center",
+                fontsize=8,
+                color="white" if dark else "black",
+            )
+    slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    crowded = len(columns) * max(len(line) for name in columns for line in name.split("\n") or [""]) > 70
+    axes.set_xticks(np.arange(len(columns)) + 0.5, columns, **(slant if crowded else {}))
+    axes.set_yticks(np.arange(len(rows)) + 0.5, [printable(name) for name in rows])
+    axes.set_ylim(len(rows), 0)
+    figure.colorbar(mesh, label=label)
+    return axes

@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 
 from claimcard.auditing.card import Affected, ClaimCard, SiteResult
 from claimcard.auditing.evidence import Verdict
+from claimcard.auditing.findings import Comparison, Entry
 from claimcard.causal.records import ContrastEffect
 
 SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
@@ -16,6 +17,7 @@ SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
 class Table:
     header: list[str]
     rows: list[list[str]]
+    left: int = 1  # How many columns hold words.
 
 
 def number(value: float, digits: int = 2) -> str:
@@ -99,6 +101,26 @@ def candidate_line(card: ClaimCard) -> str:
         )
     basis = " It depends on the site's basis." if profile.depends_on_basis else ""
     return f"{profile.method}, rank {profile.rank}, at {profile.site}; {origin}.{basis}"
+
+
+def comparison_table(comparison: Comparison) -> Table:
+    def row(entry: Entry) -> list[str]:
+        controls = entry.controls
+        beaten = (
+            f"{controls['beaten']}/{len(controls['control_shares'])}, {controls.status}" if controls.pass_mark else "–"
+        )
+        return [entry.source, entry.units or "–", str(entry.rank), f"{entry.share:z.0%}", f"{entry.miss:.2f}", beaten]
+
+    return Table(["Source", "Units", "Rank", "Share", "Miss", "Controls"], list(map(row, comparison.entries)))
+
+
+def comparison_legend(comparison: Comparison) -> list[str]:
+    legend = (
+        f"At {comparison.site}, on held-out examples that neither fitted nor chose a candidate. Miss is the distance "
+        f"from "
+        "the whole site's effect, pair by pair; a unit carries the effect if that is 0.5 or less."
+    )
+    return [legend, *(f"das: {entry.controls.summary}" for entry in comparison.entries if entry.source == "das")]
 
 
 def ladder_line(card: ClaimCard) -> str:

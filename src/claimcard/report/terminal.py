@@ -1,7 +1,7 @@
 """The card in a terminal. Every string goes in as `Text`, so users' text is never read as markup."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -45,8 +45,12 @@ def show(card: ClaimCard) -> None:
 
 
 def as_text(card: ClaimCard) -> str:
+    return rendered(_parts(card))
+
+
+def rendered(parts: Iterable[RenderableType]) -> str:
     buffer = io.StringIO()
-    Console(file=buffer, width=LOG_WIDTH, color_system=None, force_jupyter=False).print(Group(*_parts(card)))
+    Console(file=buffer, width=LOG_WIDTH, color_system=None, force_jupyter=False).print(Group(*parts))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
@@ -64,6 +68,15 @@ def _parts(card: ClaimCard) -> Iterator[RenderableType]:
     yield from (plain(line, "dim") for line in tables.site_legend(card))
     if card.breakdown:
         yield from _section("By group", [grid(tables.breakdown_table(card), left=2)])
+    if found := card.comparison:
+        yield from _section(
+            "Comparison",
+            [
+                plain(found.summary),
+                grid(tables.comparison_table(found), left=2),
+                *map(plain, tables.comparison_legend(found)),
+            ],
+        )
     patterns = [plain(f"{name.capitalize()}: {meaning}") for name, meaning in card.profile.patterns.items()]
     skipped = [plain(line, "dim") for line in [tables.skipped_line(card)] if line]
     findings = grid(tables.finding_table(card), left=3)

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from claimcard.auditing.findings import Finding, not_run
 from claimcard.auditing.replicas import Replica, compare
-from claimcard.auditing.trial import Split, Trial
+from claimcard.auditing.trial import Trial
 from claimcard.causal.designs import studying
+from claimcard.causal.split import Split
 
 ORDER, DECISION = 72, "release"
 
@@ -17,7 +18,9 @@ def run(trial: Trial) -> Finding:
     for number, checkpoint in enumerate(trial.plan.checkpoints, start=1):
         subject = study.subject.sibling(checkpoint)
         with studying(subject, study.examples, [trial.site], study.bounds.margins, study.seed) as other:
-            there = Trial(other, Split.of(other, study.seed), trial.site, replace(trial.plan, given={}))
+            there = Trial(
+                other, Split.of(other, study.seed), trial.site, replace(trial.plan, given={}, autoencoder=None)
+            )
             replicas.append(
                 Replica.of(f"checkpoint {number} ({subject.name})", there.moves, there.carried, there.whole)
             )

@@ -2,7 +2,8 @@
 
 from claimcard.auditing.findings import Finding, not_run
 from claimcard.auditing.replicas import Replica, compare
-from claimcard.auditing.trial import Split, Trial
+from claimcard.auditing.trial import Trial
+from claimcard.causal.split import Split
 
 ORDER, DECISION = 71, "release"
 

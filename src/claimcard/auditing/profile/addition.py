@@ -4,7 +4,8 @@ import numpy as np
 
 from claimcard.auditing.findings import Finding, measured, not_run
 from claimcard.auditing.levels import moved
-from claimcard.auditing.trial import Trial, share, size
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import share, size
 from claimcard.core.arrays import to_floats
 from claimcard.core.edits import Add
 

@@ -8,8 +8,9 @@ import numpy as np
 from scipy.stats import ortho_group
 
 from claimcard.auditing.findings import Finding, measured, not_run
-from claimcard.auditing.trial import NO_EFFECT, Trial, size
-from claimcard.auditing.units import best_unit, unit
+from claimcard.auditing.trial import Trial
+from claimcard.auditing.units import best_unit
+from claimcard.causal.shares import NO_EFFECT, size
 from claimcard.core.arrays import Floats, to_floats
 from claimcard.core.edits import Add
 from claimcard.core.subspace import Subspace
@@ -66,7 +67,7 @@ def _effects(trial: Trial, basis: Floats, neuron: int) -> dict[str, Floats]:
     fitter = Fitter(trial.states[trial.split.fit] @ basis, trial.targets.label)
     subspaces = {"whole site": Subspace(np.eye(len(basis)), np.eye(len(basis)))}
     subspaces |= {name: fitter.fit(name, trial.targets.values) for name in FITS}
-    subspaces[f"unit {neuron}"] = unit(len(basis), neuron)
+    subspaces[f"unit {neuron}"] = Subspace.units(len(basis), [neuron])
     edits = {
         name: trial.patch(Subspace(basis @ to_floats(found.read), inverse.T @ to_floats(found.write)), moves)
         for name, found in subspaces.items()

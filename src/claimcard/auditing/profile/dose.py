@@ -4,7 +4,8 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from claimcard.auditing.findings import Finding, judged, not_run
-from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import NO_EFFECT, share, size
 
 ORDER, DECISION = 52, "sensitivity"
 DOSES = np.array([-1, -0.5, 0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3])

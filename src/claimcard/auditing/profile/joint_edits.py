@@ -3,7 +3,8 @@
 import numpy as np
 
 from claimcard.auditing.findings import Finding, measured, not_run
-from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import NO_EFFECT, share, size
 from claimcard.core.edits import Erase
 
 ORDER, DECISION = 61, "release"

@@ -3,7 +3,8 @@
 from claimcard.auditing.evidence import Verdict
 from claimcard.auditing.findings import Finding, judged, not_run
 from claimcard.auditing.levels import Level, kind_of_use, level
-from claimcard.auditing.trial import Trial, share
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import share
 
 ORDER, DECISION = 41, None
 LEAST_SHARE = 0.5

@@ -1,7 +1,8 @@
 """After a null: is a linear subspace the wrong unit, with the concept held and read in a nonlinear code?"""
 
 from claimcard.auditing.findings import Finding, measured, not_run
-from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import NO_EFFECT, share, size
 from claimcard.core.arrays import to_floats
 from claimcard.geometry.nonlinear import quadratic_probe
 

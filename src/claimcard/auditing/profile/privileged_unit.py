@@ -1,9 +1,11 @@
 """Is one unit privileged: selectively necessary, and not replaceable by other directions?"""
 
 from claimcard.auditing.findings import Finding, measured, not_run
-from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
-from claimcard.auditing.units import best_unit, unit
+from claimcard.auditing.trial import Trial
+from claimcard.auditing.units import best_unit
+from claimcard.causal.shares import NO_EFFECT, share, size
 from claimcard.core.edits import Erase, Rescue
+from claimcard.core.subspace import Subspace
 
 ORDER, DECISION = 65, "release"
 HALF = 0.5
@@ -14,7 +16,7 @@ def run(trial: Trial) -> Finding:
     if size(whole) <= NO_EFFECT:
         return not_run("The site has no effect for a unit to carry.")
     neuron = best_unit(trial)
-    own = unit(trial.candidate.width, neuron, trial.fitter.centre)
+    own = Subspace.units(trial.candidate.width, [neuron], trial.fitter.centre)
     erase, change = Erase(trial.site, own), trial.patch(None, moves)
     erased, moved, elsewhere = trial.changes([erase, (change, erase), (change, Rescue(trial.site, own))], moves)
     left, replaced = share(moved - erased, whole), share(elsewhere, whole)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from claimcard.auditing.findings import Finding, measured, not_run
-from claimcard.auditing.trial import Trial, size
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import size
 from claimcard.core.subspace import Subspace
 
 ORDER, DECISION = 51, "sensitivity"

@@ -1,7 +1,8 @@
 """Necessity: with the candidate erased, how much of the concept's effect is left?"""
 
 from claimcard.auditing.findings import Finding, measured
-from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import NO_EFFECT, share, size
 from claimcard.core.edits import Erase
 
 ORDER, DECISION = 42, "sensitivity"

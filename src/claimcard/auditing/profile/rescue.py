@@ -3,7 +3,8 @@
 import numpy as np
 
 from claimcard.auditing.findings import Finding, judged, not_run
-from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import NO_EFFECT, share, size
 from claimcard.core.edits import Rescue
 
 ORDER, DECISION = 54, "release"

@@ -6,7 +6,8 @@ A real change of the concept may move those too. Only what the candidate moves b
 import numpy as np
 
 from claimcard.auditing.findings import Finding, judged, not_run
-from claimcard.auditing.trial import NO_EFFECT, Trial, share, size
+from claimcard.auditing.trial import Trial
+from claimcard.causal.shares import NO_EFFECT, share, size
 from claimcard.core.arrays import Floats, to_floats
 from claimcard.geometry.fits import Fitter
 from claimcard.geometry.targets import Targets

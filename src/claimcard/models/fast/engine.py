@@ -15,10 +15,11 @@ from claimcard.core.layout import first_tensor
 from claimcard.core.site import Site
 from claimcard.models.fast.kernels import Kernels
 from claimcard.models.fast.overrides import overriding
+from claimcard.models.fast.packed import Packed
 from claimcard.models.fast.prefix import SharedPrefix
 from claimcard.models.fast.resume import Resume
 from claimcard.models.plain import run_plain
-from claimcard.models.steps import Binding, form
+from claimcard.models.steps import Binding, by_form
 from claimcard.models.survey import Survey
 from claimcard.models.taps import Tap
 
@@ -77,24 +78,46 @@ class Engine:
 
     def run(self, binding: Binding, runs: Sequence[Run]) -> Iterator[tuple[list[int], Tensor]]:
         """For each group of runs of one form: their places in `runs`, and `[runs, rows, outputs]`."""
-        groups = defaultdict(list)
-        for index, run in enumerate(runs):
-            groups[tuple(map(form, run))].append(index)
+        groups = by_form(runs)
         started: dict[type[Resume], list[Resume]] = {}
 
         def attempt(way: type[Resume], group: Sequence[Run]) -> Tensor:
             if way not in started:
-                takers = [runs[first] for first, *_ in groups.values() if self._may(way, runs[first])]
+                takers = [runs[first] for first, *_ in groups if self._may(way, runs[first])]
                 with self.tuned():
                     started[way] = [way(self.survey, self.taps, binding, call, takers) for call in binding.batch.calls]
             return self._checked_run(started[way], binding, group)
 
-        for places in groups.values():
+        for places in groups:
             group = [runs[index] for index in places]
             worthwhile = len(group) * len(binding.items) >= LEAST_WORK or len(self.survey.encoded) >= LEAST_WORK
             found = (self._try(way, group, attempt) for way in self.ways if worthwhile and self._may(way, group[0]))
             scores = next((scores for scores in found if scores is not None), None)
             yield places, self._whole_passes(binding, group) if scores is None else scores
+
+    def together(self, bindings: Sequence[Binding], runs: Sequence[Run]) -> Tensor | None:
+        """`[runs, rows, outputs]` from one pass over all the batches, or None where that way does not suit."""
+        taps = [self.taps[site] for site in {edit.site for run in runs for edit in run}]
+        if not (self.ways and taps) or Packed.name in self.refusals or not Packed.applies(self.survey, taps, bindings):
+            return None
+        packed, key = Packed(self.survey, self.taps, bindings, runs), frozenset(taps)
+        try:
+            with self.tuned():
+                scores = packed.run()
+            if packed.size > self._checked[key]:
+                self._check(scores[-1, bindings[-1].items], bindings[-1], runs[-1], scores)
+                self._checked[key] = packed.size
+        except Exception as error:  # The other ways take over, and raise it again if it was the model's own.
+            self.refusals[Packed.name] = _reason(error)
+            return None
+        self.used.add(Packed.name)
+        return scores
+
+    def _check(self, found: Tensor, binding: Binding, run: Run, every: Tensor) -> None:
+        with torch.no_grad():
+            expected = run_plain(binding.part(slice(CHECKED_ROWS)), run, self.taps)
+        if not self._agree(found[:CHECKED_ROWS], expected, every):
+            raise _Mismatch("its result differs from that of plain hooks")
 
     def _may(self, way: type[Resume], run: Run) -> bool:
         if (key := _key(way, run)) not in self._allowed:
@@ -126,7 +149,7 @@ class Engine:
                 self.used.add(way.name)
                 return scores
         self._allowed[_key(way, group[0])] = False
-        self.refusals[way.name] = str(failures[0]) if isinstance(failures[0], _Mismatch) else first_line(failures[0])
+        self.refusals[way.name] = _reason(failures[0])
         return None
 
     def _checked_run(self, calls: Sequence[Resume], binding: Binding, group: Sequence[Run]) -> Tensor:
@@ -138,10 +161,7 @@ class Engine:
         for part, layout in passes[0]:
             done += len(part)
             if layout > self._checked[key]:
-                with torch.no_grad():
-                    expected = run_plain(binding.part(slice(CHECKED_ROWS)), group[done - 1], self.taps)
-                if not self._agree(scores[done - 1, :CHECKED_ROWS], expected, scores):
-                    raise _Mismatch("its result differs from that of plain hooks")
+                self._check(scores[done - 1], binding, group[done - 1], scores)
                 self._checked[key] = layout
         return scores
 
@@ -154,3 +174,7 @@ class Engine:
 
 def _key(way: type[Resume], run: Run) -> Hashable:
     return way, *(edit.site for edit in run)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, _Mismatch) else first_line(error)

@@ -4,7 +4,7 @@ PyTorch sends float32 matrix products to MKL, which runs at half the speed of on
 feature maps in an order that oneDNN must convert at every convolution.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ class Kernels:
     """Overrides for a model's layers. Weights are laid out for oneDNN on first use, within a memory budget."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._packed: dict[nn.Module, Tensor] = {}
+        self._packed: dict[Hashable, Tensor] = {}
         self._room = PACKED_BYTES
         # After freeing one block this large, glibc keeps that much for reuse. Otherwise it hands a pass's activations
         # back to the system at every layer, and faulting them in again costs a fifth of the time.
@@ -45,10 +45,15 @@ class Kernels:
                     self.forwards[module] = partial(self._convolution, module)
 
     def _linear(self, module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        if input.requires_grad or input.numel() < LEAST_ROWS * weight.shape[1]:
+        if input.numel() < LEAST_ROWS * weight.shape[1]:
             return forward(input)
-        weight = self._pack(module, weight, lambda: torch.ops.mkldnn._reorder_linear_weight(weight, 512))
-        return torch.ops.mkldnn._linear_pointwise(input, weight, module.bias, "none", [], "")
+        ahead = partial(self._product, module, weight, module.bias)
+        back = partial(self._product, (module, "transposed"), weight.T, None)
+        return _Frozen.apply(input, ahead, back) if input.requires_grad else ahead(input)
+
+    def _product(self, key: Hashable, weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+        weight = self._pack(key, weight, lambda: torch.ops.mkldnn._reorder_linear_weight(weight, 512))
+        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
     def _convolution(self, module: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         if input.requires_grad or input.ndim != 4 or module.padding_mode != "zeros" or isinstance(module.padding, str):
@@ -58,8 +63,22 @@ class Kernels:
         weight, input = self._pack(module, module.weight, pack), input.contiguous(memory_format=torch.channels_last)
         return torch.ops.mkldnn._convolution_pointwise(input, weight, module.bias, *shape, "none", [], "")
 
-    def _pack(self, module: nn.Module, weight: Tensor, pack: Callable[[], Tensor]) -> Tensor:
-        if module not in self._packed and weight.nbytes <= self._room:
-            self._packed[module] = pack()
+    def _pack(self, key: Hashable, weight: Tensor, pack: Callable[[], Tensor]) -> Tensor:
+        if key not in self._packed and weight.nbytes <= self._room:
+            self._packed[key] = pack()
             self._room -= weight.nbytes
-        return self._packed.get(module, weight)
+        return self._packed.get(key, weight)
+
+
+class _Frozen(torch.autograd.Function):
+    """A layer with frozen weights, given as two routines: one for its result, and one for its input's gradient."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, ahead: Callable[..., Tensor], back: Callable[..., Tensor]) -> Tensor:
+        context.back = back
+        return ahead(input.detach()).clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.back(gradient.contiguous()), None, None

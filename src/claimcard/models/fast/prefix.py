@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from claimcard.core.edits import Edit, Run
 from claimcard.models import huggingface
+from claimcard.models.calling import Call
 from claimcard.models.fast.overrides import overriding
 from claimcard.models.fast.replay import Recording
 from claimcard.models.fast.resume import Resume
@@ -53,13 +54,43 @@ class Lanes:
     def positions(self, device: torch.device) -> Tensor:
         return torch.arange(self.start, self.start + self.length, device=device).repeat(self.each)
 
-    def mask(self, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """What each token may attend to, as an additive mask."""
+    def visible(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """For each token and key: whether the key is of the prefix or of the same edit, and how far behind it lies."""
         queries, owner = self.positions(device), torch.arange(self.each, device=device).repeat_interleave(self.length)
         behind = queries[:, None] - torch.cat([torch.arange(self.start, device=device), queries])
-        own = nn.functional.pad(owner[:, None] == owner, (self.start, 0), value=True)
-        hidden = ~(own & (behind >= 0) & (behind < (window or self.start + self.length)))
-        return (hidden.to(dtype) * torch.finfo(dtype).min).expand(self.lanes * self.rows, 1, -1, -1)
+        return nn.functional.pad(owner[:, None] == owner, (self.start, 0), value=True)[None], behind[None]
+
+
+def attention_masks(survey: Survey, rows: int, own: Tensor, behind: Tensor) -> Any:
+    """One additive mask, or one for each type of layer where only some have a sliding window."""
+    dtype, config = survey.encoded.dtype or torch.float32, huggingface.config_of(survey.module).get_text_config()
+
+    def mask(window: int | None) -> Tensor:
+        hidden = ~(own & (behind >= 0) & (behind < (window or own.shape[-1])))
+        return (hidden.to(dtype) * torch.finfo(dtype).min)[:, None].expand(rows, -1, -1, -1)
+
+    window, kinds = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
+    if len(kinds) > 1:
+        return {kind: mask(window if kind == "sliding_attention" else None) for kind in kinds}
+    return mask(None if "full_attention" in kinds else window)
+
+
+def scores_at(survey: Survey, call: Call, pick: Callable[[Tensor], Tensor], kwargs: dict[str, Any]) -> Tensor:
+    """One pass, in which the head gets only the states that `pick` takes, as `[call.size, tokens, d]`.
+
+    Only the answers' rows of a plain linear head are computed. What the model then does to logits is elementwise.
+    """
+    head = huggingface.pretrained_part(survey.module).get_output_embeddings()
+    narrow = [ids[0] for ids in call.answers] if type(head) is nn.Linear and not call.whole else []
+
+    def read(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        if not narrow:
+            return forward(pick(states))
+        return nn.functional.linear(pick(states), head.weight[narrow], None if head.bias is None else head.bias[narrow])
+
+    with overriding({head: read}):
+        result = survey.module(**kwargs)
+    return replace(call, answers=tuple((index,) for index in range(len(narrow))) or call.answers).scores(result, None)
 
 
 @cache
@@ -129,7 +160,6 @@ class SharedPrefix(Resume):
         self.stored: dict[int, tuple[Tensor, Tensor]] = {}
         head = _head(self.survey)
         assert head is not None
-        self.head = head.module
         before_head = max((firing for firing in self.survey.firings if firing.end < head.start), key=lambda f: f.end)
         call = replace(self.call, kwargs=self.call.kwargs | self._with_cache(None))
         return Recording(self.survey.module, call, [*firings, before_head])
@@ -152,31 +182,20 @@ class SharedPrefix(Resume):
         call, module, device = self.call, self.survey.module, self.binding.encoded.device
         kept = -(call.read_at or -1)
         kwargs = {name: layout.spread(value) for name, value in call.kwargs.items() if isinstance(value, Tensor)}
-        kwargs |= self._with_cache(layout) | {"attention_mask": self._masks(layout)}
+        kwargs |= self._with_cache(layout)
+        kwargs["attention_mask"] = attention_masks(self.survey, layout.lanes * layout.rows, *layout.visible(device))
         kwargs["position_ids"] = layout.positions(device)[None]
         visits = [
             (self.taps[edits[0].site], partial(self._apply, layout, edits, selection))
             for edits, selection in zip(zip(*runs, strict=True), selections, strict=True)
         ]
-        # Only the answers' rows of a plain linear head are computed. What the model then does to logits is elementwise.
-        narrow = [ids[0] for ids in call.answers] if type(self.head) is nn.Linear and not call.whole else []
 
-        def read(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-            states = layout.by_edit(states)[:, :, -kept:].flatten(0, 1)
-            head: Any = self.head
-            if not narrow:
-                return forward(states)
-            return nn.functional.linear(states, head.weight[narrow], None if head.bias is None else head.bias[narrow])
+        def pick(states: Tensor) -> Tensor:
+            return layout.by_edit(states)[:, :, -kept:].flatten(0, 1)
 
-        skipped = self.skipped[self.cut(runs[0])]
-        with self.recording.replaying(skipped, layout.spread), overriding({self.head: read}), visiting(module, visits):
-            result = module(**kwargs)
-        answers = tuple((index,) for index in range(len(narrow))) or call.answers
-        return (
-            replace(call, size=len(runs) * call.size, answers=answers)
-            .scores(result, None)
-            .unflatten(0, (len(runs), -1))
-        )
+        with self.recording.replaying(self.skipped[self.cut(runs[0])], layout.spread), visiting(module, visits):
+            scores = scores_at(self.survey, replace(call, size=len(runs) * call.size), pick, kwargs)
+        return scores.unflatten(0, (len(runs), -1))
 
     def _apply(self, layout: Lanes, edits: Sequence[Edit], selection: Selection, activation: Tensor) -> Tensor:
         tap = self.taps[edits[0].site]
@@ -188,12 +207,3 @@ class SharedPrefix(Resume):
     def _with_cache(self, layout: Lanes | None) -> dict[str, Any]:
         name = next(name for name in CACHE_ARGUMENTS if name in huggingface.parameters_of(self.survey.module))
         return {name: _cache_class()(self.stored, layout), "use_cache": True}
-
-    def _masks(self, layout: Lanes) -> Any:
-        """One mask, or one for each type of layer where only some have a sliding window."""
-        encoded, config = self.binding.encoded, huggingface.config_of(self.survey.module).get_text_config()
-        mask = partial(layout.mask, device=encoded.device, dtype=encoded.dtype or torch.float32)
-        window, kinds = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
-        if len(kinds) > 1:
-            return {kind: mask(window if kind == "sliding_attention" else None) for kind in kinds}
-        return mask(None if "full_attention" in kinds else window)

@@ -1,0 +1,27 @@
+"""What the commands that save a result have in common."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from typer import Context
+
+from claimcard.core.text import printable
+
+if TYPE_CHECKING:
+    from claimcard.auditing.jobs import Job
+    from claimcard.core.result import Result
+
+
+def job_of(context: Context, **changes: Any) -> "Job":
+    """The model and the data that a command names. It fails now if the results could not be saved."""
+    from claimcard.auditing.jobs import Job
+    from claimcard.core.files import check_writable
+
+    check_writable(Path(context.params["out"]))
+    given = {name: value for name, value in (context.params | changes).items() if value not in (None, (), [])}
+    return Job.of({name: value for name, value in given.items() if name in Job.model_fields}, "the command")
+
+
+def finish(result: "Result", out: Path) -> None:
+    result.save(out)
+    print(result, "", printable(f"Saved {out / result.kind}.json and {out / result.kind}.html."), sep="\n")

@@ -1,0 +1,58 @@
+"""`claimcard steer`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Context, Option
+
+from claimcard.cli import options
+from claimcard.cli.running import finish, job_of
+from claimcard.core.errors import InputError
+
+
+def steer(
+    context: Context,
+    model: options.Model,
+    data: options.Data,
+    input: options.Input,
+    concept: options.Concept,
+    pair: options.Pair = None,
+    group: options.Group = None,
+    site: Annotated[str | None, Option(metavar="NAME", help="Where to add. Default: two thirds of the way up.")] = None,
+    heads: Annotated[int | None, Option(metavar="N", help="Add on the N heads that best tell the concept.")] = None,
+    vector: Annotated[Path | None, Option(metavar="FILE", help="A .npy vector of your own, to add at --site.")] = None,
+    dose: Annotated[list[float] | None, Option(metavar="X", help="Repeat it. Default: seven, from -2 to 2.")] = None,
+    prompt: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Measure the target here. Repeat it. Default: held-out examples.")
+    ] = None,
+    unrelated: Annotated[list[str] | None, Option(metavar="TEXT", help="Measure side effects here. Repeat it.")] = None,
+    encoding: options.Encoding = "utf-8",
+    answer: options.Answers = None,
+    chat: options.Chat = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    seed: options.Seed = 0,
+    out: options.Out = Path("claimcard-steering"),
+) -> None:
+    """Add the concept's direction during generation, and sweep the dose. This shows control, and not natural use."""
+    from claimcard.core.files import read_array
+    from claimcard.discovery.steering import DOSES, UNRELATED, steering_sweep
+
+    if vector and not site:
+        raise InputError("Say where the vector goes, with --site.")
+    job, vectors = job_of(context), {site: read_array(vector)} if vector else None
+    examples, subject = job.examples(), job.configure(job.load())
+    sweep = steering_sweep(
+        subject,
+        examples,
+        None if vector else site,
+        heads=heads,
+        vectors=vectors,
+        doses=dose or DOSES,
+        prompts=prompt or None,
+        unrelated=unrelated or UNRELATED,
+        seed=seed,
+    )
+    finish(sweep, out)

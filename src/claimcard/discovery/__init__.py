@@ -1,0 +1,1 @@
+"""Finding the unit that carries a concept: learned subspaces, dictionaries, scans and steering."""

@@ -1,0 +1,64 @@
+"""Features ranked by how well they tell the concept, beside what patching them does."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from claimcard.causal.split import Split
+from claimcard.core.edits import Add
+from claimcard.core.errors import InputError, at_least
+from claimcard.core.site import Site
+from claimcard.data.examples import Examples
+from claimcard.discovery.autoencoder import SparseAutoencoder
+from claimcard.discovery.contrast import main_contrast
+from claimcard.discovery.records import Feature, FeatureRanking
+from claimcard.models.subject import Subject, as_subject
+
+MOST_PAIRS = 256
+
+
+def rank_features(
+    model: nn.Module | Subject,
+    examples: Examples,
+    site: Site | str,
+    autoencoder: SparseAutoencoder,
+    *,
+    top: int = 16,
+    seed: int = 0,
+) -> FeatureRanking:
+    """On one half of the groups, shortlist the `top` features that best tell the concept and the `top` that it moves
+    most. On the other half, measure each one's AUC, and the effect of giving it its partner's value.
+    """
+    from sklearn.metrics import roc_auc_score  # Slow to import.
+
+    at_least(1, top=top)
+    site = Site.parse(site)
+    with main_contrast(as_subject(model), examples, [site], seed) as contrast:
+        study = contrast.study
+        if study.session.tap(site).is_sequence and site.position in (None, "all"):
+            raise InputError(f"An autoencoder reads one token's state. Name a position, as in '{site.path}@last'.")
+        split, states = Split.of(study, seed), torch.from_numpy(study.states(site))
+        fitting, moves = (
+            contrast.sample(MOST_PAIRS, np.isin(study.moves.rows, rows)) for rows in (split.fit, split.held_out)
+        )
+        seen, held_out = (autoencoder.encode(states[part.rows]).numpy() for part in (fitting, moves))
+        # Each pair's two moves are next to each other.
+        steps, lengths = seen[1::2] - seen[::2], autoencoder.directions.norm(dim=1).numpy()
+        merits = abs(steps.mean(0)) / np.maximum(seen.std(0), 1e-30), np.linalg.norm(steps, axis=0) * lengths
+        chosen = sorted({int(index) for merit in merits for index in np.argsort(-merit)[:top] if merit[index] > 0})
+        own, partners = states[moves.rows], autoencoder.encode(states[moves.towards])
+        edits = [Add(site, autoencoder.edit(own, {index: partners[:, index]}) - own) for index in chosen]
+        whole, *effects = contrast.cells([study.edit(site, moves), *edits], moves)
+        aucs = [roc_auc_score(moves.forward, held_out[:, index]) for index in chosen]
+        features = [
+            Feature(index=index, auc=max(auc, 1 - auc), active=(held_out[:, index] > 0).mean(), effect=effect)
+            for index, auc, effect in zip(chosen, aucs, effects, strict=True)
+        ]
+        error, spread = (float(part.square().sum()) for part in (own - autoencoder.reconstruct(own), own - own.mean(0)))
+        return FeatureRanking(
+            **contrast.heading(moves),
+            site=str(site),
+            site_effect=whole,
+            unexplained=error / (spread or 1),
+            features=sorted(features, key=lambda feature: -feature.effect.r),
+        )

@@ -1,0 +1,189 @@
+"""Adding a direction while a language model generates. That shows control, and says nothing of natural use."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from claimcard.causal.designs import studying
+from claimcard.causal.reach import reach
+from claimcard.causal.records import Margins
+from claimcard.causal.split import Split
+from claimcard.causal.study import Study
+from claimcard.core import progress
+from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.edits import Add, Run
+from claimcard.core.errors import InputError, at_least
+from claimcard.core.site import Site
+from claimcard.core.stats import Confidence, Jackknife, blocks_of, jackknife_variance
+from claimcard.core.tensors import finite_tensor
+from claimcard.data.examples import Examples
+from claimcard.data.inputs import Inputs
+from claimcard.discovery.records import Dose, SteeringSweep
+from claimcard.geometry.probes import probe
+from claimcard.models.encoding import Encoded
+from claimcard.models.features import over_vocabulary
+from claimcard.models.generation import adding, continuation
+from claimcard.models.huggingface import is_causal_lm
+from claimcard.models.samples import sample_inputs
+from claimcard.models.session import Session
+from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.taps import attention_sites, heads_side_by_side
+
+DOSES = (-2, -1, -0.5, 0, 0.5, 1, 2)
+MOST_PROMPTS = 128
+UNRELATED = (
+    "The recipe calls for two cups of",
+    "Water boils at a temperature of",
+    "The train to the coast leaves at",
+    "To sort a list, the program first",
+    "In winter the lake is covered with",
+    "The price of oil fell after",
+    "Turn left at the end of the",
+    "The museum opened in the year",
+)
+
+
+@contextmanager
+def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any], dose: float = 1.0) -> Iterator[None]:
+    """Within this block, every pass of the model adds `dose` times a vector at each of some sites.
+
+    A bare site covers every token, and `@last` the prompt's last token and all that follow. The model is in
+    evaluation mode meanwhile.
+    """
+    subject, checked = as_subject(model), _checked(vectors)
+    amount = finite_tensor(dose, "dose")
+    with opened(subject.configured(engine="plain"), sample_inputs(subject.interface)) as session:
+        session.check([_added(checked, 1)], 1)
+        with adding(session, {site: amount * vector for site, vector in checked.items()}):
+            yield
+
+
+def steering_sweep(
+    model: nn.Module | Subject,
+    examples: Examples,
+    site: Site | str | None = None,
+    *,
+    heads: int | None = None,
+    vectors: Mapping[Any, Any] | None = None,
+    doses: Sequence[float] = DOSES,
+    prompts: Sequence[str] | None = None,
+    unrelated: Sequence[str] = UNRELATED,
+    seed: int = 0,
+) -> SteeringSweep:
+    """Fit a direction on half of the examples, and measure each dose's effect, side effects and reachability.
+
+    The target is the second of the subject's two answers against the first.
+
+    Args:
+        site: Where to add. Dose 1 is the mean step from the first concept value to the second. By default, the block
+            two thirds of the way up.
+        heads: In place of a site: so many heads, those that best tell the concept (Li et al. 2023). Dose 1 is one
+            standard deviation along each head's mean step.
+        vectors: In place of either: your own vector for each of some sites.
+        prompts: Where to measure the target. By default, the other half of the examples.
+    """
+    subject, doses = as_subject(model), sorted({0.0, *finite_tensor(doses, "doses").flatten().tolist()})
+    if not is_causal_lm(subject.module) or len(subject.answers) != 2:
+        raise InputError(
+            "Steering takes a causal language model and two answers, such as --answer ' he' --answer ' she'."
+        )
+    if sum(choice is not None for choice in (site, heads, vectors)) > 1:
+        raise InputError("Give only one of a site, a number of heads, and vectors.")
+    given = None if vectors is None else _checked(vectors)
+    with studying(subject, examples, [site] if site else given, Margins(), seed) as study:
+        if len(study.moves.names) != 1 or examples.inputs.kind != "text":
+            raise InputError("Steering takes texts with two concept values. Keep the examples of two.")
+        split = Split.of(study, seed)
+        if heads is not None:
+            given = _top_heads(study, split.fit, heads)
+        elif given is None:
+            chosen = study.sites[2 * (len(study.sites) - 1) // 3]
+            given = _checked({chosen: study.mean_steps(chosen, split.fit)[0]})
+        study.session.check([_added(given, 1)], 1)
+        rows = split.held_out[:MOST_PROMPTS]
+        texts = study.examples.inputs.subset(rows) if prompts is None else Inputs.of(prompts)
+        groups = study.targets.group[rows] if prompts is None else np.arange(len(texts))
+        session, runs = Session(Encoded(subject.interface, texts)), [_added(given, dose) for dose in doses]
+        logits = study.outputs.logits(to_floats(session.run(runs)))
+        knife = Jackknife(blocks_of(groups))
+        changes = knife.means((logits - logits[doses.index(0)])[..., 0].T)
+        targets = Confidence(knife.degrees).signed(changes[0], np.sqrt(abs(jackknife_variance(changes))))
+        aside = over_vocabulary(session, Inputs.of(unrelated))
+        before = aside.run([()])[0].double().log_softmax(-1)
+        kls = [(before.exp() * (before - aside.run([run])[0].double().log_softmax(-1))).sum(1).mean() for run in runs]
+        reference, real = _states(study.session, given, (), split.fit), _states(study.session, given, (), rows)
+        reaches = [reach(reference, real, _states(study.session, given, run, rows)) for run in runs]
+    found, prompt = [], str(texts.describe(0))
+    with progress.stage("Generating samples"):
+        for index, (dose, kl, reached) in enumerate(zip(doses, kls, reaches, strict=True)):
+            with steer(subject, given, dose):
+                sample = continuation(session, max_new_tokens=16)
+            target, distance = targets.at(index), np.median(reached.edited)
+            found.append(
+                Dose(
+                    dose=dose,
+                    target=target.value,
+                    low=target.low,
+                    high=target.high,
+                    kl=max(float(kl), 0),
+                    distance=distance,
+                    reachable=reached.reachable,
+                    sample=sample,
+                )
+            )
+            progress.advance(len(found) / len(doses))
+    return SteeringSweep(
+        model=subject.name,
+        target=study.outputs.tested[0],
+        prompts=len(texts),
+        unrelated=len(unrelated),
+        sample_prompt=prompt,
+        limit=reaches[0].limit,
+        monotonic=len(set(np.sign(np.diff(targets.value))) - {0}) == 1,
+        doses=found,
+        vectors={str(site): vector.tolist() for site, vector in given.items()},
+    )
+
+
+def _checked(vectors: Mapping[Any, Any]) -> dict[Site, Tensor]:
+    if not isinstance(vectors, Mapping) or not vectors:
+        raise InputError("Give a vector for each site, as in {'transformer.h.6@last': vector}.")
+    found = {Site.parse(site): finite_tensor(vector, "vector").flatten() for site, vector in vectors.items()}
+    for site in found:
+        if site.position not in (None, "all", "last"):
+            raise InputError(f"New tokens have no position {site.position!r}. Use '@last', or leave the position out.")
+    return found
+
+
+def _added(vectors: Mapping[Site, Tensor], dose: float) -> Run:
+    return tuple(Add(site, vector, dose) for site, vector in vectors.items())
+
+
+def _states(session: Session, vectors: Mapping[Site, Tensor], under: Run, rows: Indices) -> Floats:
+    return np.hstack([to_floats(part) for part in session.capture(list(vectors), rows, under=under).values()])
+
+
+def _top_heads(study: Study, rows: Indices, count: int) -> dict[Site, Tensor]:
+    """Heads in order of cross-validated AUC. Many may reach 1, and then the larger step, in its own σ, goes first."""
+    at_least(1, heads=count)
+    found = []
+    with progress.stage("Probing heads"):
+        layers = [replace(site, position="last") for site in attention_sites(study.session.survey)]
+        places = [heads_side_by_side(study.session.survey, layer) for layer in layers]
+        study.capture([site for site, _ in places])
+        for layer, (site, size) in zip(layers, places, strict=True):
+            states, step = study.states(site)[rows], study.mean_steps(site, rows)[0]
+            for head, own in enumerate(np.arange(len(step)).reshape(-1, size)):
+                length = np.linalg.norm(step[own])
+                if length and (sigma := (states[:, own] @ step[own]).std() / length):
+                    auc = probe(states[:, own], study.targets.take(rows), study.seed).auc
+                    found.append((auc, length / sigma, replace(layer, head=head), sigma * step[own] / length))
+    if count > len(found):
+        raise InputError(f"The concept moves {len(found)} heads, and {count} were asked for. Ask for fewer.")
+    return _checked(
+        {site: vector for *_, site, vector in sorted(found, key=lambda item: item[:2], reverse=True)[:count]}
+    )
