@@ -28,14 +28,22 @@ if TYPE_CHECKING:
     from claimcard.discovery.alignment import alignment_search as alignment_search
     from claimcard.discovery.autoencoder import SparseAutoencoder as SparseAutoencoder
     from claimcard.discovery.causal_model import CausalModel as CausalModel
+    from claimcard.discovery.describing import compare as compare, view as view
     from claimcard.discovery.dictionary import train_autoencoder as train_autoencoder
     from claimcard.discovery.features import rank_features as rank_features
     from claimcard.discovery.interchange import interchange_accuracy as interchange_accuracy
+    from claimcard.discovery.invariance import stir as stir
     from claimcard.discovery.scanning import scan as scan
     from claimcard.discovery.steering import steer as steer, steering_sweep as steering_sweep
     from claimcard.discovery.training import interchange_training as interchange_training
+    from claimcard.geometry.arrangement import principal_angles as principal_angles, relations as relations
+    from claimcard.geometry.capacity import class_manifolds as class_manifolds
+    from claimcard.geometry.cka import cka as cka
+    from claimcard.geometry.collapse import neural_collapse as neural_collapse
+    from claimcard.geometry.dimension import intrinsic_dimension as intrinsic_dimension
     from claimcard.geometry.fits import leace as leace, mean_shift as mean_shift, probe_direction as probe_direction
     from claimcard.geometry.probes import linear_probe as linear_probe
+    from claimcard.geometry.similarities import similarity as similarity
     from claimcard.models.subject import Subject as Subject
     from claimcard.readout.basis import GeometryBasis as GeometryBasis
     from claimcard.readout.categories import CategoricalGeometry as CategoricalGeometry
@@ -72,14 +80,22 @@ _PUBLIC = {
     "discovery.alignment": ("alignment_search",),
     "discovery.autoencoder": ("SparseAutoencoder",),
     "discovery.causal_model": ("CausalModel",),
+    "discovery.describing": ("compare", "view"),
     "discovery.dictionary": ("train_autoencoder",),
     "discovery.features": ("rank_features",),
     "discovery.interchange": ("interchange_accuracy",),
+    "discovery.invariance": ("stir",),
     "discovery.scanning": ("scan",),
     "discovery.steering": ("steer", "steering_sweep"),
     "discovery.training": ("interchange_training",),
+    "geometry.arrangement": ("principal_angles", "relations"),
+    "geometry.capacity": ("class_manifolds",),
+    "geometry.cka": ("cka",),
+    "geometry.collapse": ("neural_collapse",),
+    "geometry.dimension": ("intrinsic_dimension",),
     "geometry.fits": ("leace", "mean_shift", "probe_direction"),
     "geometry.probes": ("linear_probe",),
+    "geometry.similarities": ("similarity",),
     "models.subject": ("Subject",),
     "readout.basis": ("GeometryBasis",),
     "readout.categories": ("CategoricalGeometry",),

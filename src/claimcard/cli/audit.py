@@ -29,7 +29,7 @@ def audit(
         list[str] | None,
         Option(metavar="COL", help="Break the effect down by this. Repeat it.", rich_help_panel=COLUMNS),
     ] = None,
-    numeric: Annotated[bool, Option("--numeric", help="The concept is a quantity.", rich_help_panel=COLUMNS)] = False,
+    numeric: options.Numeric = False,
     encoding: options.Encoding = "utf-8",
     answer: options.Answers = None,
     output: options.Output = None,

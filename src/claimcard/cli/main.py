@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from claimcard.cli import audit, calibrate, demo, diff, geometry, lab, pairs, report, scan, sites, steer
+from claimcard.cli import audit, calibrate, compare, demo, diff, geometry, lab, pairs, report, scan, sites, steer, view
 from claimcard.core.errors import InputError
 from claimcard.core.text import printable
 from claimcard.core.version import __version__
@@ -25,6 +25,8 @@ for command in (
     geometry.geometry,
     scan.scan,
     steer.steer,
+    view.view,
+    compare.compare,
 ):
     app.command()(command)
 

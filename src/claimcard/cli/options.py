@@ -54,3 +54,5 @@ Output = Annotated[
     Option(metavar="KIND", help="logits, binary_logit, probabilities, multilabel or value.", rich_help_panel=MODEL),
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="Where the JSON file and the page go.")]
+Source = Annotated[str, Argument(help="A model, or saved states: .npy, .npz or .safetensors.", show_default=False)]
+Numeric = Annotated[bool, Option("--numeric", help="The concept is a quantity.", rich_help_panel=COLUMNS)]

@@ -25,3 +25,12 @@ def job_of(context: Context, **changes: Any) -> "Job":
 def finish(result: "Result", out: Path) -> None:
     result.save(out)
     print(result, "", printable(f"Saved {out / result.kind}.json and {out / result.kind}.html."), sep="\n")
+
+
+def source_of(context: Context, name: str) -> Any:
+    """A model, loaded with the command's options, or the path of saved states."""
+    from claimcard.data.activations import names_activations
+    from claimcard.models.subject import Subject
+
+    options = {key: context.params.get(key) for key in ("device", "dtype", "revision", "trust_remote_code", "chat")}
+    return Path(name) if names_activations(name) else Subject.load(name, **options)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
 from numbers import Integral
+from types import ModuleType
 
 
 class InputError(ValueError):
@@ -37,3 +39,13 @@ def at_least(least: int, **counts: object) -> None:
     for name, value in counts.items():
         if not isinstance(value, Integral) or int(value) < least:
             raise InputError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+
+
+def extra(module: str, name: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the {name} extra ({first_line(error)}). Run: pip install 'claimcard[{name}]'"
+        ) from error

@@ -28,7 +28,6 @@ from claimcard.models.encoding import Encoded
 from claimcard.models.features import over_vocabulary
 from claimcard.models.generation import adding, continuation
 from claimcard.models.huggingface import is_causal_lm
-from claimcard.models.samples import sample_inputs
 from claimcard.models.session import Session
 from claimcard.models.subject import Subject, as_subject, opened
 from claimcard.models.taps import attention_sites, heads_side_by_side
@@ -56,7 +55,12 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any], dose: float = 
     """
     subject, checked = as_subject(model), _checked(vectors)
     amount = finite_tensor(dose, "dose")
-    with opened(subject.configured(engine="plain"), sample_inputs(subject.interface)) as session:
+    if not is_causal_lm(subject.module):
+        raise InputError("Only a Hugging Face causal language model generates. For other models, run an Add edit.")
+    ids = np.arange(1, 6)[None]
+    with opened(
+        Subject(subject.module, engine="plain"), {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    ) as session:
         session.check([_added(checked, 1)], 1)
         with adding(session, {site: amount * vector for site, vector in checked.items()}):
             yield
@@ -113,7 +117,7 @@ def steering_sweep(
         changes = knife.means((logits - logits[doses.index(0)])[..., 0].T)
         targets = Confidence(knife.degrees).signed(changes[0], np.sqrt(abs(jackknife_variance(changes))))
         aside = over_vocabulary(session, Inputs.of(unrelated))
-        before = aside.run([()])[0].double().log_softmax(-1)
+        before = aside.run([runs[doses.index(0)]])[0].double().log_softmax(-1)
         kls = [(before.exp() * (before - aside.run([run])[0].double().log_softmax(-1))).sum(1).mean() for run in runs]
         reference, real = _states(study.session, given, (), split.fit), _states(study.session, given, (), rows)
         reaches = [reach(reference, real, _states(study.session, given, run, rows)) for run in runs]

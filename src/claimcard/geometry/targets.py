@@ -7,7 +7,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.errors import InputError, first_line
-from claimcard.core.stats import codes, shuffle_within
+from claimcard.core.stats import codes, shuffle_within, stream
 from claimcard.data.columns import Column
 
 
@@ -41,6 +41,11 @@ class Targets:
             values = classes.astype(float)
         label = np.zeros(rows, dtype=np.intp) if label is None else label
         return cls(values, classes, label, np.arange(rows) if group is None else group)
+
+    @property
+    def categories(self) -> Indices:
+        """Each row's concept value, as a number. For a quantity, its half."""
+        return self.classes[:, 0].astype(np.intp) if self.classes.shape[1] == 1 else self.classes.argmax(1)
 
     def take(self, rows: Indices) -> "Targets":
         return Targets(self.values[rows], self.classes[rows], codes(self.label[rows]), self.group[rows])
@@ -77,3 +82,26 @@ def rounding_level(states: Floats) -> float:
     """The size of singular value that rounding alone could give these states."""
     kind = np.float32 if (states.astype(np.float32) == states).all() else np.float64
     return float(10 * np.finfo(kind).eps * np.sqrt(np.mean(states**2)) * sum(np.sqrt(states.shape)))
+
+
+def varying(states: Any, name: str = "states") -> Floats:
+    """States, centred and scaled to a root mean square length of 1. States that are all equal are refused."""
+    matrix = as_matrix(states, name)
+    if not np.ptp(matrix, axis=0).any():
+        raise InputError(f"The rows of {name} are all equal, so they have no geometry. Check the site and the inputs.")
+    centred = matrix - matrix.mean(0)
+    centred /= abs(centred).max()
+    return centred / np.sqrt((centred**2).sum(1).mean())
+
+
+def classes_of(labels: Any, rows: int) -> Indices:
+    column = Column.of("labels", labels, rows)
+    if len(column.values) < 2:
+        raise InputError("The labels have only one value. Add examples with another.")
+    return column.codes
+
+
+def sampled(count: int, most: int, seed: int) -> tuple[Indices, list[str]]:
+    """At most so many rows, in their order, and a note if that is not all of them."""
+    rows = np.sort(stream(seed, "sampled rows").permutation(count)[:most])
+    return rows, [f"A random {most:,} of the {count:,} examples were used."] if count > most else []

@@ -13,6 +13,8 @@ CAPTIONS = {
     "there. Lines are 95% intervals. Neither says anything of sites that were not audited.",
     "map": "Each cell is the effect of patching one region at one site, so dark cells are where the concept's effect "
     "travels. It rests on a few pairs, has no intervals, and cannot show regions that act only together.",
+    "projection": "Held-out examples at the candidate's site, with an arrow from each to its partner if it has "
+    "one. Parallel arrows mean one shared direction. A picture shows where to look, and cannot show use.",
     "controls": "A good candidate lies at 100% with a small miss, far from its controls. That does not "
     "make it the only such subspace.",
     "dose": "A mechanism responds in step with the dose. Outside the shaded range the edits are larger than real "
@@ -38,6 +40,8 @@ def panels(card: ClaimCard) -> Iterator[Panel]:
     yield Panel("sites", figures.sites_figure(card), CAPTIONS["sites"])
     if card.position_map:
         yield Panel("map", figures.map_figure(card.position_map), CAPTIONS["map"])
+    if "along" in card.profile["projection"].figures:
+        yield Panel("projection", profile_figures.projection(card.profile["projection"]), CAPTIONS["projection"])
     for name in ("controls", "dose", "specificity", "rescue", "reachability"):
         if card.profile[name].status != "not run":
             yield Panel(name, getattr(profile_figures, name)(card.profile[name]), CAPTIONS[name])

@@ -5,6 +5,7 @@ from matplotlib.figure import Figure
 
 from claimcard.auditing.findings import Finding
 from claimcard.core.text import printable
+from claimcard.report import scatter
 from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing
 
 WIDTH = 7
@@ -80,4 +81,19 @@ def reachability(found: Finding) -> Figure:
             title="Are the edited states realistic?", xlabel="distance to the nearest real state", ylabel="% within"
         )
         axes.legend(loc="lower right")
+    return figure
+
+
+def projection(finding: Finding) -> Figure:
+    with drawing(8.5, 3.6) as figure:
+        left, right = figure.subplots(1, 2)
+        scatter.scatter(left, finding["components"], finding["values"])
+        left.set(
+            title=f"Is it visible? AUC {finding['auc']:.2f}, shuffled {finding['shuffled_auc']:.2f}",
+            xlabel="first principal component",
+            ylabel="second",
+        )
+        scatter.along(right, finding["along"], finding["values"], finding["paired"])
+        right.set_title("How do examples lie along the candidate?")
+        scatter.legend(left)
     return figure

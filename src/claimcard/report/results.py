@@ -9,7 +9,8 @@ from claimcard.core.errors import InputError
 from claimcard.core.record import read_record
 from claimcard.core.result import FORMAT, Result
 from claimcard.discovery import records as discovery
-from claimcard.report import discovery_sheets
+from claimcard.geometry import records as geometry
+from claimcard.report import discovery_sheets, view_sheets
 from claimcard.report.sheet import Sheet
 
 SHEETS: dict[type[Result], Callable[[Any], Sheet]] = {
@@ -18,6 +19,9 @@ SHEETS: dict[type[Result], Callable[[Any], Sheet]] = {
     discovery.Scan: discovery_sheets.scan,
     discovery.FeatureRanking: discovery_sheets.features,
     discovery.SteeringSweep: discovery_sheets.steering,
+    geometry.Measures: view_sheets.measures,
+    geometry.View: view_sheets.view,
+    geometry.LayerMap: view_sheets.layer_map,
 }
 
 

@@ -206,3 +206,19 @@ def test_both_engines_give_one_verdict():
     assert [(s.verdict, pytest.approx(s.effect.m, abs=1e-3)) for s in fast.sites] == [
         (s.verdict, s.effect.m) for s in plain.sites
     ]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "neox", "llama", "gemma2"])
+def test_packed_endings_give_the_outputs_and_gradients_of_plain_hooks(kind):
+    found = []
+    for engine in ("auto", "plain"):
+        subject, basis = tiny.subject(kind, engine=engine), torch.linspace(-1, 2, 32).requires_grad_()
+        subspace, donors = cc.Subspace.orthogonal(basis), [1, 2, 3, 4, 0]
+        edits = [
+            cc.Patch(f"{tiny.block(kind, layer)}@{at}", None, subspace, donors=donors)
+            for layer, at in enumerate(("1", "all", "last"))
+        ]
+        scores = subject.run(tiny.TEXTS, [*edits, tuple(edits[:2]), ()], grad=True)
+        found.append((scores, *torch.autograd.grad(scores.square().sum(), basis), subject.last_engine))
+    torch.testing.assert_close(found[0][:2], found[1][:2], atol=1e-4, rtol=1e-3)
+    assert found[0][2] == "packed endings"

@@ -38,8 +38,7 @@ def run(trial: Trial) -> Finding:
     groups = codes(targets.group)
     rows = np.argsort(trial.rng("description length").permutation(groups.max() + 1)[groups], kind="stable")[:MOST_ROWS]
     states = within(targets.label, trial.states)[rows]
-    flags = targets.classes[rows]
-    classes = codes(flags[:, 0].astype(np.intp) if flags.shape[1] == 1 else flags.argmax(1))
+    classes = codes(targets.categories[rows])
     if not classes.max() or not states.std():
         return not_run("The states or the concept do not vary.")
     bits, uniform = online_bits(states / states.std(), classes), len(rows) * np.log2(classes.max() + 1)

@@ -1,0 +1,58 @@
+"""How many dimensions do states really vary in?"""
+
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Floats
+from claimcard.core.errors import InputError
+from claimcard.geometry.neighbours import nearest
+from claimcard.geometry.targets import varying
+
+FITTED_SHARE = 0.9
+MLE_NEIGHBOURS = 20
+FEWEST_POINTS = 10
+MOST_POINTS = 100_000
+
+
+def intrinsic_dimension(x: Any, method: str = "twonn") -> float:
+    """The dimension of states `[n, d]`. Noise that fills the space would give about d, or less where n is small.
+
+    Args:
+        method: `twonn` (Facco et al. 2017) and `mle` (Levina and Bickel 2004, on 20 neighbours) follow a curved
+            surface, and count duplicate rows once. `participation` is the number of flat directions that share the
+            variance.
+    """
+    states = varying(x, "x")
+    if method == "participation":
+        gram = states.T @ states if len(states) > states.shape[1] else states @ states.T
+        return float(np.trace(gram) ** 2 / (gram**2).sum())
+    if method not in ("twonn", "mle"):
+        raise InputError(f"Unknown method {method!r}. Use 'twonn', 'mle' or 'participation'.")
+    if len(states) > MOST_POINTS:
+        raise InputError(f"{method} takes at most {MOST_POINTS:,} rows, and got {len(states):,}. Pass a sample.")
+    logs = np.log(_distances(_distinct(states), 2 if method == "twonn" else MLE_NEIGHBOURS))
+    gaps = logs[:, -1:] - logs[:, :-1]
+    if np.median(gaps.mean(1)) < 1e-6:
+        raise InputError("Most points have neighbours at equal distances, as on a grid. Use method='participation'.")
+    if method == "mle":
+        return float(1 / gaps.mean())
+    fitted = np.sort(gaps[:, 0])[: int(FITTED_SHARE * len(gaps))]
+    return float(-np.log1p(-np.arange(1, len(fitted) + 1) / len(gaps)) @ fitted / (fitted @ fitted))
+
+
+def _distinct(states: Floats) -> Floats:
+    """Copies of one input differ by float32 rounding if they ran in different batches, so those count once too."""
+    states = np.unique(states, axis=0)
+    while len(states) >= FEWEST_POINTS:
+        other = nearest(states, 1)[:, 0]
+        copies = (np.linalg.norm(states - states[other], axis=1) < 1e-5) & (other < np.arange(len(states)))
+        if not copies.any():
+            return states
+        states = states[~copies]
+    raise InputError(f"A dimension needs {FEWEST_POINTS} different rows, and there are {len(states)}. Add examples.")
+
+
+def _distances(states: Floats, count: int) -> Floats:
+    """To each row's nearest neighbours, from the nearest up."""
+    return np.sort([np.linalg.norm(states - states[other], axis=1) for other in nearest(states, count).T], axis=0).T

@@ -1,0 +1,125 @@
+"""What is said of descriptive figures, views and layer maps."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from claimcard.geometry.records import LayerMap, Measures, View
+from claimcard.report import view_figures as figures
+from claimcard.report.gallery import Panel
+from claimcard.report.sheet import Sheet
+from claimcard.report.tables import Table
+
+DESCRIPTIVE = "This is descriptive. It suggests where to intervene, and only an audit shows use."
+NAMES = {"pca": "PCA", "tsne": "t-SNE", "umap": "UMAP"}
+
+
+def _shown(value: float | None, form: str = "z.2f") -> str:
+    return "–" if value is None else format(value, form)
+
+
+def measures(found: Measures) -> Sheet:
+    rows = [[m.name, m.question, _shown(m.value, "z.4g"), _shown(m.chance, "z.4g")] for m in found.measures]
+    table = Table(["Figure", "Question", "Value", "Chance"], rows, 2)
+    return Sheet(found.title, f"Chance is {found.control}.", DESCRIPTIVE, [("Figures", table)], notes=found.notes)
+
+
+def view(found: View) -> Sheet:
+    layers = [
+        [
+            layer.name,
+            f"{layer.concept.auc:.2f} ({layer.concept.shuffled_auc:.2f})",
+            f"{layer.label.auc:.2f} ({layer.label.shuffled_auc:.2f})" if layer.label else "–",
+            _shown(layer.dimension, ".1f"),
+            _shown(layer.participation, ".1f"),
+            f"{layer.capacity.value:.3f} ({_shown(layer.capacity.chance, '.3f')})" if layer.capacity else "–",
+        ]
+        for layer in found.layers
+    ]
+    pictures = [
+        [
+            layer.name,
+            NAMES[made.method],
+            *map(_shown, (made.trustworthiness, made.purity, made.full_purity, made.shuffled_purity)),
+        ]
+        for layer in found.layers
+        for made in layer.projections
+    ]
+    best = max(found.layers, key=lambda layer: layer.concept.auc)
+    return Sheet(
+        f"{found.concept!r} in {found.source}",
+        f"On {found.examples:,} examples, a probe reads it best at {best.name}, with AUC {best.concept.auc:.2f}.",
+        DESCRIPTIVE,
+        [
+            (
+                "Layers, with shuffled labels in brackets",
+                Table(["Layer", "Concept AUC", "Label AUC", "TwoNN", "Participation", "Capacity"], layers),
+            ),
+            (
+                "Pictures",
+                Table(["Layer", "Method", "Trustworthiness", "Purity", "In the full space", "Shuffled"], pictures, 2),
+            ),
+        ],
+        lambda: _view_panels(found),
+        found.notes,
+    )
+
+
+def _view_panels(found: View) -> Iterator[Panel]:
+    caption = (
+        "A probe's AUC says whether a layer holds the concept, and capacity how compact "
+        "its classes are. Neither says that the model reads it."
+    )
+    yield Panel("profile", figures.profile(found), caption)
+    for method in dict.fromkeys(made.method for layer in found.layers for made in layer.projections):
+        caption = (
+            f"{NAMES[method]}, by concept. Trust is 1 if neighbours in the picture are real ones, and about 0.5 by "
+            f"chance. Purity is the share "
+            "of neighbours with the same value; in brackets, that in the full space and under shuffled values."
+        )
+        warning = "" if method == "pca" else " The sizes of clusters and the gaps between them mean nothing here."
+        yield Panel(method, figures.pictures(found, method, found.values), caption + warning)
+        if found.labels:
+            yield Panel(
+                f"{method} by label", figures.pictures(found, method, found.labels), "The same pictures, by label."
+            )
+    if found.arrows:
+        caption = (
+            "Held-out pairs along the mean shift. Parallel arrows mean that one direction "
+            "holds the change, and not that the model reads it."
+        )
+        yield Panel("arrows", figures.arrows(found.arrows), caption)
+
+
+def layer_map(found: LayerMap) -> Sheet:
+    def panels() -> Iterator[Panel]:
+        yield Panel(
+            "map",
+            figures.layer_map(found, found.values, "How alike are the layers?"),
+            f"{found.question} It ignores {found.ignores}.",
+        )
+        if found.chance and np.max(found.chance) > 0.05:
+            yield Panel(
+                "chance",
+                figures.layer_map(found, found.chance, "What does chance give?"),
+                "The same with the examples of one side shuffled.",
+            )
+
+    rows = [
+        [
+            name,
+            found.second[best],
+            f"{found.values[row][best]:.3f}",
+            _shown(found.chance[row][best] if found.chance else None, "z.3f"),
+        ]
+        for row, (name, best) in enumerate(zip(found.first, np.argmax(found.values, axis=1), strict=True))
+    ]
+    chance = f" With the examples shuffled, no cell is above {np.max(found.chance):z.2f}." if found.chance else ""
+    return Sheet(
+        "{} and {}".format(*found.sources),
+        f"By {found.measure}, on {found.examples:,} examples.{chance}",
+        "Similar states need not be used alike. This suggests which layers to audit side by side.",
+        [("Best matches", Table(["Layer", "Nearest in the second", found.measure, "Chance"], rows, 2))],
+        panels,
+        found.notes,
+    )
