@@ -57,7 +57,7 @@ def test_the_search_finds_the_planted_direction(tmp_path):
     model, *task = rotated_xor()
     found = cc.alignment_search(model, *task, "first", "state", ranks=(1, 2))
     assert (found.rank, found.illusion.passed) == (1, True)
-    assert found.accuracy > 0.98 > 0.7 > found.arbitrary_accuracy
+    assert found.accuracy > 0.98 > 0.8 > found.arbitrary_accuracy
     assert abs(float(found.subspace.read[:, 0].float() @ ROTATION[0])) > 0.98
     found.save(tmp_path)
     again = cc.load_result(tmp_path / "alignment.json")

@@ -83,9 +83,8 @@ def test_captured_states_patch_back_without_effect():
     assert_close(subject.run(images, edits), subject.predict(images).expand(2, -1, -1), **CLOSE)
 
 
-def test_donors_in_small_blocks_give_the_same_result(monkeypatch):
-    subject, images = tiny.subject("resnet"), tiny.inputs("resnet")
-    monkeypatch.setattr("claimcard.models.session.DONOR_BYTES", 1)
+def test_donors_in_small_blocks_give_the_same_result():
+    subject, images = tiny.subject("resnet", memory=1e-9), tiny.inputs("resnet")
     patched = subject.run(images, [cc.Patch(subject.sites(images)[0], donors=[3, 4, 0, 0, 1])])[0]
     assert_close(patched, subject.predict(images)[[3, 4, 0, 0, 1]], **CLOSE)
 

@@ -1,7 +1,7 @@
 """What a reader needs beside the verdict: the examples that moved most, and the caveats that apply."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,9 @@ def most_affected(study: Study, output: str) -> list[Affected]:
             "inputs": [text for member in members if (text := examples.inputs.describe(member))],
             "images": [],
         }
-        if examples.inputs.kind in ("image", "tensor"):
-            shown["images"] = thumbnails([examples.inputs.items[member] for member in members])
+        if examples.inputs.kind in ("image", "tensor", "image and text"):
+            items = [examples.inputs.items[member] for member in members]
+            shown["images"] = thumbnails([item[0] if isinstance(item, tuple) else item for item in items])
         if examples.pair:
             name, values = f"pair {examples.pair.at(row)}", (examples.concept.at(row), examples.concept.at(towards))
         else:
@@ -82,15 +83,15 @@ def _about_data(study: Study) -> Iterator[str]:
         yield "The outputs all lie between 0 and 1, and were read as probabilities."
     if examples.placebo:
         yield "The mean square effect of the placebo twins was subtracted from R."
-    if examples.inputs.kind == "text":
-        texts: Sequence[str] = examples.inputs.take(study.rows)
+    if examples.inputs.is_text:
+        texts = [examples.inputs.describe(row) or "" for row in range(len(examples))]
         if count := sum(bool(UNSEEN.search(text)) for text in texts):
             yield f"{count} text(s) hold no-break spaces or invisible characters, and went to the model as they are."
         if study.session.encoded.continued and (count := sum(text != text.rstrip() for text in texts)):
             yield f"{count} text(s) end in white space, which the model reads as a token before the answer."
     if examples.pair:
         tokens = study.session.encoded.tokens
-        keys = [row.ids for row in tokens] if tokens and examples.inputs.kind == "text" else examples.inputs.digests()
+        keys = [row.ids for row in tokens] if tokens and examples.inputs.is_text else examples.inputs.digests()
         if count := sum(keys[row] == keys[other] for row, other in zip(moves.rows, moves.towards, strict=True)) // 2:
             yield f"In {count} pair(s) the model gets the same input twice, which dilutes the effect."
 

@@ -14,18 +14,18 @@ from claimcard.auditing.procedure import audit
 from claimcard.auditing.sources import all_sources
 from claimcard.causal.records import Margins
 from claimcard.core.errors import InputError, listing, suggestion
-from claimcard.core.files import read_array
+from claimcard.core.files import read_array, read_text
 from claimcard.core.record import Record
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
-from claimcard.data.table import read_text
 from claimcard.discovery.autoencoder import SparseAutoencoder
 from claimcard.models.loading import names_a_function
 from claimcard.models.subject import Subject
 
 SUITE_FORMAT = 1
-COLUMNS = {"input", "concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
+COLUMNS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
+CALLING = {"output", "chat", "engine", "memory", "cache"}
 LOADING = {"device", "dtype", "revision", "trust_remote_code"}
 
 
@@ -34,7 +34,7 @@ class Job(Record):
 
     model: str
     data: Path
-    input: str
+    input: tuple[str, ...] = ()
     concept: str
     label: str | None = None
     pair: str | None = None
@@ -47,6 +47,8 @@ class Job(Record):
     output: str | None = None
     chat: bool = False
     engine: str | None = None
+    memory: float | None = None
+    cache: Path | None = None
     device: str | None = None
     dtype: str | None = None
     revision: str | None = None
@@ -67,7 +69,9 @@ class Job(Record):
     name: str = ""
     expect: tuple[str, ...] = ()
 
-    @field_validator("by", "answer", "site", "candidate", "replicate_seed", "checkpoint", "expect", mode="before")
+    @field_validator(
+        "input", "by", "answer", "site", "candidate", "replicate_seed", "checkpoint", "expect", mode="before"
+    )
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str | int) else value
@@ -92,7 +96,9 @@ class Job(Record):
             raise InputError(f"In {where}, {key!r} is wrong: {fault['msg']}. {remedy}") from error
 
     def examples(self) -> Examples:
-        return Examples.from_file(self.data, **self.model_dump(include=COLUMNS))
+        if not (self.input or self.data.is_dir()):
+            raise InputError(f"Say which column of {self.data.name} holds the inputs, with --input COL.")
+        return Examples.from_file(self.data, input=self.input or "image", **self.model_dump(include=COLUMNS))
 
     def prepare(self) -> tuple[Examples, dict[str, Any]]:
         """Read and check all but the model. Gives the examples, and the other arguments of `audit`."""
@@ -119,7 +125,7 @@ class Job(Record):
         return Subject.load(self.model, **self.model_dump(include=LOADING))
 
     def configure(self, subject: Subject) -> Subject:
-        return subject.configured(answers=self.answer, output=self.output, chat=self.chat, engine=self.engine)
+        return subject.configured(answers=self.answer, **self.model_dump(include=CALLING))
 
     def run(self, subject: Subject, examples: Examples, arguments: dict[str, Any]) -> ClaimCard:
         card = audit(self.configure(subject), examples, **arguments)
@@ -171,7 +177,11 @@ def _beside(folder: Path, job: Job) -> Job:
     def located(name: str) -> str:
         return str(folder / name) if names_a_function(name) or (folder / name).exists() else name
 
-    paths = {"data": folder / job.data, "steering": job.steering and folder / job.steering}
+    paths = {
+        "data": folder / job.data,
+        "steering": job.steering and folder / job.steering,
+        "cache": job.cache and folder / job.cache,
+    }
     names = {
         "model": located(job.model),
         "candidate": tuple(name if name in all_sources() else located(name) for name in job.candidate),

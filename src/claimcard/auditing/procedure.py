@@ -30,6 +30,8 @@ from claimcard.data.examples import Examples
 from claimcard.discovery.autoencoder import SparseAutoencoder
 from claimcard.models.subject import Subject, as_subject
 
+RUNS_IN_A_TEST = 6  # About, for the forecast of the time.
+
 
 def audit(
     model: nn.Module | Subject,
@@ -71,8 +73,9 @@ def audit(
     plan = Plan.of(
         named, candidate, steering, decision=decision, role=role, controls=count, seeds=seeds, checkpoints=checkpoints
     )
-    margins = margins or Margins()
-    with studying(as_subject(model), examples, named, margins, seed, also=[*plan.given, *plan.steering]) as study:
+    margins, tests = margins or Margins(), tests_for(plan)
+    sweeps = count + RUNS_IN_A_TEST * len(tests)
+    with studying(as_subject(model), examples, named, margins, seed, [*plan.given, *plan.steering], sweeps) as study:
         plan.check(study)
 
         # 1. Does the concept move the output at all?
@@ -89,7 +92,6 @@ def audit(
 
         # 3. At the best site any rival candidates are compared, and the best one meets the tests that the decision
         # calls for.
-        tests = tests_for(plan)
         best = _best_trial(trials, evidence, margins, needs_later_site="rescue" in tests)
         comparison, chosen = contest(best) if plan.rivals else (None, best)
         profile = profile_of(chosen, tests)

@@ -58,9 +58,9 @@ class Trial:
     def states(self) -> Floats:
         return self.study.states(self.site)
 
-    @cached_property
+    @property
     def fitter(self) -> Fitter:
-        return Fitter(self.states[self.split.fit], self.targets.label)
+        return self.study.fitter(self.site, self.split.fit)
 
     @property
     def decoding(self) -> Decoding:

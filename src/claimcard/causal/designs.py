@@ -24,6 +24,7 @@ def studying(
     margins: Margins,
     seed: int,
     also: Iterable[Site] = (),
+    sweeps: int | None = None,
 ) -> Iterator[Study]:
     """Borrow the model, and run it once on the examples. The sites in `also` join those named, or the defaults."""
     if not isinstance(examples, Examples):
@@ -39,4 +40,4 @@ def studying(
         named = [sites] if isinstance(sites, Site | str) else default_sites(session) if sites is None else sites
         if not (chosen := list(dict.fromkeys([*map(Site.parse, named), *also]))):
             raise InputError("sites is empty. Name at least one, or leave it out for the default sites.")
-        yield design(subject, session, ordered, chosen, margins, int(seed))
+        yield design(subject, session, ordered, chosen, margins, int(seed), sweeps)

@@ -13,6 +13,7 @@ from claimcard.causal.bounds import Bounds
 from claimcard.causal.effects import Baseline, Measured
 from claimcard.causal.moves import Moves
 from claimcard.causal.records import Effect, Margins, Movement
+from claimcard.causal.workload import passes
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.edits import Edit, Patch, Run
@@ -22,7 +23,9 @@ from claimcard.core.site import Site
 from claimcard.core.stats import shuffle_within, stream
 from claimcard.core.subspace import Subspace
 from claimcard.data.columns import Column
-from claimcard.data.examples import MOST_VALUES, Examples, Ordered, distinct_within
+from claimcard.data.examples import Examples, Ordered, distinct_within
+from claimcard.data.limits import MOST_VALUES
+from claimcard.geometry.fits import Fitter
 from claimcard.geometry.probes import probe
 from claimcard.geometry.records import Decoding
 from claimcard.geometry.targets import Targets
@@ -64,12 +67,21 @@ class Study(ABC):
     design: Literal["paired", "unpaired"]
 
     def __init__(
-        self, subject: Subject, session: Session, data: Ordered, sites: Sequence[Site], margins: Margins, seed: int
+        self,
+        subject: Subject,
+        session: Session,
+        data: Ordered,
+        sites: Sequence[Site],
+        margins: Margins,
+        seed: int,
+        sweeps: int | None = None,
     ) -> None:
+        """With `sweeps`, the number of runs that tests will make, a long audit's time is forecast."""
         self.subject, self.session, self.sites, self.seed = subject, session, sites, seed
         examples, self.given_rows, self.fingerprint = data
         self.examples = examples
         self._decodings: dict[Site, Decoding] = {}
+        self._fitter: dict[tuple[Site, bytes], Fitter] = {}
         self.targets, self.moves = targets_of(examples), self.moves_of(examples)
         self.rows = np.arange(len(examples))
         if session.encoded.continued and len(subject.answers) < 2 and session.encoded.interface.score is None:
@@ -77,13 +89,15 @@ class Study(ABC):
                 "A language model's audit compares at least two answers. "
                 "Name them: --answer ' is' --answer ' are', or Subject(..., answers=(' is', ' are'))."
             )
-        with progress.stage("Reading states"):
-            self._states = session.capture(sites, self.rows)
-        for site, states in self._states.items():
-            self._check_finite(to_floats(states), self.rows, f"The state at {str(site)!r}")
-        with progress.stage("Reading outputs"):
-            raw = to_floats(session.run([()], self.rows)[0])
+        scores: dict[int, torch.Tensor] = {}
+        work = 0 if sweeps is None else passes(session, sites, len(self.moves), len(self.rows), sweeps)
+        with progress.stage("Reading states"), progress.forecast("This audit", work):
+            self._states = session.read(sites, self.rows, scores=scores)
+        for site in sites:
+            self._check_finite(self.states(site), self.rows, f"The state at {str(site)!r}")
+        raw = to_floats(torch.stack([scores[row] for row in range(len(self.rows))]))
         self._check_finite(raw, self.rows, "The model's output")
+        session.keep_work(self.fingerprint, raw, *(self._states[site].stacked(self.control_rows()) for site in sites))
         self.outputs = Outputs.of(raw, subject.output, output_names(subject))
         if (count := len(self.moves.names) * len(self.outputs.tested)) > MOST_CONTRASTS:
             raise InputError(
@@ -186,12 +200,19 @@ class Study(ABC):
     def capture(self, sites: Sequence[Site]) -> None:
         """Read the states of further sites, in one pass."""
         if missing := [site for site in sites if site not in self._states]:
-            self._states |= self.session.capture(missing, self.rows)
+            self._states |= self.session.read(missing, self.rows)
 
     def states(self, site: Site) -> Floats:
         """`[n, d]`, averaged over the site's positions."""
         self.capture([site])
-        return to_floats(self._states[site])
+        return to_floats(self._states[site].stacked(self.rows)[:, 0])
+
+    def fitter(self, site: Site, rows: Indices) -> Fitter:
+        """The states of some rows, ready for fits. Only the latest are kept, since they are large."""
+        if (key := (site, rows.tobytes())) not in self._fitter:
+            self._fitter.clear()
+            self._fitter[key] = Fitter(self.states(site)[rows], self.targets.take(rows).label)
+        return self._fitter[key]
 
     def logits(self, runs: Sequence[Edit | Run], rows: Indices) -> Floats:
         """`[runs, rows, tested outputs]`."""

@@ -7,7 +7,7 @@ from typer import Argument, Context, Exit, Option
 
 from claimcard.cli import options
 from claimcard.cli.options import COLUMNS, MODEL
-from claimcard.cli.running import job_of
+from claimcard.cli.running import job_of, resumable
 from claimcard.core.errors import InputError
 
 GATE, TESTS = "Gate", "Candidate"
@@ -16,8 +16,11 @@ GATE, TESTS = "Gate", "Candidate"
 def audit(
     context: Context,
     model: options.Model,
-    data: Annotated[Path | None, Argument(help="A CSV, TSV, JSON Lines or Parquet file.", show_default=False)] = None,
-    input: Annotated[str | None, options.column("Texts, or paths of images.")] = None,
+    data: Annotated[
+        Path | None,
+        Argument(help="A CSV, TSV, Excel, JSON Lines or Parquet file, or a folder of images.", show_default=False),
+    ] = None,
+    input: options.Inputs = None,
     concept: Annotated[str | None, options.column("The concept's value.")] = None,
     label: options.Label = None,
     pair: options.Pair = None,
@@ -39,6 +42,16 @@ def audit(
     engine: Annotated[
         str | None, Option(metavar="NAME", help="auto, or plain for a whole pass for each edit.", rich_help_panel=MODEL)
     ] = None,
+    memory: options.Memory = None,
+    cache: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Keep finished work here, for good. Default: in --out, until the card is saved.",
+            rich_help_panel=options.SCALE,
+        ),
+    ] = None,
+    ray: options.Ray = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
     site: Annotated[
@@ -94,17 +107,24 @@ def audit(
     check_writable(out)
     given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
     if model.lower().endswith(".toml"):
+        overrides = {"no_examples": no_examples or None, "memory": memory, "cache": cache}
         defaults = {parameter.name: parameter.default for parameter in context.command.params}
-        if extra := [name for name in given.keys() - {"model", "out", "no_examples"} if given[name] != defaults[name]]:
+        if extra := [
+            name for name in given.keys() - {"model", "out", "ray", *overrides} if given[name] != defaults[name]
+        ]:
             raise InputError(f"A suite takes its settings from its file. Move {extra[0]!r} there.")
-        raise Exit(0 if run_suite(Path(model), out, no_examples) else 1)
-    if not (data and input and concept):
+        overrides = {name: value for name, value in overrides.items() if value is not None}
+        raise Exit(0 if run_suite(Path(model), out, overrides, ray) else 1)
+    if ray:
+        raise InputError("Ray shares out the audits of a suite, and one audit runs in one process. Leave out --ray.")
+    if not (data and concept):
         raise InputError("An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL.")
     forbidden = verdicts_named(fail_if or ())
-    job = job_of(context)
-    examples, arguments = job.prepare()
-    card = job.run(job.load(), examples, arguments)
-    card.save(out)
+    with resumable(out) as work:
+        job = job_of(context, cache=cache or work)
+        examples, arguments = job.prepare()
+        card = job.run(job.load(), examples, arguments)
+        card.save(out)
     console = terminal.console()
     terminal.show(card)
     console.print("", terminal.plain(f"Saved {out / 'card.json'} and {out / 'report.html'}."), sep="\n", soft_wrap=True)

@@ -14,6 +14,7 @@ def calibrate(
     runs: Annotated[int, Option(min=1, metavar="N", help="Runs of each planted kind. The docs' tables use 96.")] = 12,
     part: Annotated[list[str] | None, Option(metavar="NAME", help=f"Only this: {PARTS}. Repeat it.")] = None,
     jobs: Annotated[int, Option(min=1, metavar="N", help="Processes to run in.")] = 1,
+    ray: options.Ray = None,
     seed: options.Seed = 0,
     out: Annotated[Path, Option(metavar="DIR", help="Where the tables and figures go.")] = Path(
         "claimcard-calibration"
@@ -28,7 +29,7 @@ def calibrate(
     from claimcard.worlds.calibration import curves, suite, summary
 
     check_writable(out)
-    results = suite.calibrate(runs, part or suite.PARTS, seed, jobs)
+    results = suite.calibrate(runs, part or suite.PARTS, seed, jobs, ray)
     tables = list(summary.tables(results))
     files = {
         "calibration.json": json.dumps({"format": suite.FORMAT, "runs": runs, "seed": seed, "rows": results}).encode(),

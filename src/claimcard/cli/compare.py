@@ -16,7 +16,7 @@ def compare(
     data: Annotated[
         Path | None, Argument(help="A table of inputs. Saved states need none.", show_default=False)
     ] = None,
-    input: options.Input = "text",
+    input: options.Inputs = None,
     measure: Annotated[
         str, Option(metavar="NAME", help="cka, rbf_cka, svcca, pwcca, procrustes, rsa or overlap.")
     ] = "cka",
@@ -36,12 +36,13 @@ def compare(
     """Draw how alike each layer of one model is to each layer of another."""
     import claimcard as cc
     from claimcard.core.files import check_writable
-    from claimcard.data.examples import input_column
-    from claimcard.data.table import read_table
+    from claimcard.data.cells import input_cells
+    from claimcard.data.readers import read_table
 
     check_writable(out)
-    table = read_table(data, [input], encoding) if data else None
-    inputs, sources = table and input_column(table, input), [source_of(context, name) for name in (model_a, model_b)]
+    input = input or ["image" if data and data.is_dir() else "text"]
+    table = read_table(data, input, encoding) if data else None
+    inputs, sources = table and input_cells(table, input), [source_of(context, name) for name in (model_a, model_b)]
     found = cc.compare(
         sources[0],
         sources[1],

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from claimcard.core.errors import InputError
 
-COLUMNS, MODEL = "Columns", "Model"
+COLUMNS, MODEL, SCALE = "Columns", "Model", "Long runs"
 
 Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or file.py:function.", show_default=False)]
 Card = Annotated[Path, Argument(help="A saved audit's folder, or its card.json.", show_default=False)]
@@ -19,7 +19,10 @@ Answers = Annotated[
 ]
 Chat = Annotated[bool, Option("--chat", help="Put each text in the model's chat template.", rich_help_panel=MODEL)]
 Device = Annotated[
-    str | None, Option(metavar="NAME", help="cpu, cuda or mps. CUDA where there is one.", rich_help_panel=MODEL)
+    str | None,
+    Option(
+        metavar="NAME", help="cpu, cuda, mps, or auto to spread it. CUDA where there is one.", rich_help_panel=MODEL
+    ),
 ]
 Dtype = Annotated[
     str | None, Option(metavar="NAME", help="fp32 (the default), bf16, fp16 or fp64.", rich_help_panel=MODEL)
@@ -27,6 +30,14 @@ Dtype = Annotated[
 Revision = Annotated[str | None, Option(metavar="REF", help="A Hugging Face revision.", rich_help_panel=MODEL)]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run code from the model's repository.", rich_help_panel=MODEL)
+]
+Memory = Annotated[
+    float | None,
+    Option(metavar="GB", help="The budget for states; the rest go to disk. Default: 2.", rich_help_panel=SCALE),
+]
+Ray = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run on a Ray cluster, or start one: local or local:N.", rich_help_panel=SCALE),
 ]
 Seed = Annotated[int, Option(min=0, metavar="N", help="Sets every random choice.")]
 
@@ -43,8 +54,10 @@ def column(help: str) -> Any:
     return Option(metavar="COL", help=help, rich_help_panel=COLUMNS)
 
 
-Data = Annotated[Path, Argument(help="A table of examples.", show_default=False)]
-Input = Annotated[str, column("Texts, or paths of images.")]
+Data = Annotated[Path, Argument(help="A table of examples, or a folder of images.", show_default=False)]
+Inputs = Annotated[
+    list[str] | None, column("Texts or images. Repeat it for two texts, an image and a text, or columns of numbers.")
+]
 Concept = Annotated[str, column("The concept's value.")]
 Label = Annotated[str | None, column("The task label.")]
 Pair = Annotated[str | None, column("Shared by rows that differ only in the concept.")]

@@ -99,14 +99,14 @@ def _change(swap: list[str] | None, image: str | None, function: str | None) -> 
 def _from_table(
     data: Path, encoding: str, input: str, concept: str, change: Any, placebo: Any, values: list[str] | None
 ) -> tuple[Columns, list[str]]:
+    from claimcard.data.cells import input_cells
     from claimcard.data.columns import fold
-    from claimcard.data.examples import input_column
     from claimcard.data.inputs import Inputs
     from claimcard.data.making import pair_up
-    from claimcard.data.table import read_table
+    from claimcard.data.readers import read_table
 
     table = read_table(data, [input], encoding)
-    made = pair_up(Inputs.of(input_column(table, input)), change, placebo, values)
+    made = pair_up(Inputs.of(input_cells(table, [input])), change, placebo, values)
     columns: Columns = {"pair": made.rows, input: made.members, concept: made.values}
     columns |= {"placebo": made.placebo} if made.placebo else {}
     for index, title in enumerate(table.header):

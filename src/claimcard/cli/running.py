@@ -1,5 +1,9 @@
 """What the commands that save a result have in common."""
 
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +24,18 @@ def job_of(context: Context, **changes: Any) -> "Job":
     check_writable(Path(context.params["out"]))
     given = {name: value for name, value in (context.params | changes).items() if value not in (None, (), [])}
     return Job.of({name: value for name, value in given.items() if name in Job.model_fields}, "the command")
+
+
+@contextmanager
+def resumable(out: Path) -> Iterator[Path]:
+    """A folder for finished work. It goes when the block ends well, and otherwise stays for the next run."""
+    work = out / ".claimcard-work"
+    try:
+        yield work
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to resume.", file=sys.stderr)
+        raise
+    shutil.rmtree(work, ignore_errors=True)
 
 
 def finish(result: "Result", out: Path) -> None:

@@ -2,19 +2,20 @@
 
 from pathlib import Path
 from typing import Annotated
+from uuid import uuid4
 
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import finish, job_of
+from claimcard.cli.running import finish, job_of, resumable
 
 
 def scan(
     context: Context,
     model: options.Model,
     data: options.Data,
-    input: options.Input,
     concept: options.Concept,
+    input: options.Inputs = None,
     pair: options.Pair = None,
     group: options.Group = None,
     over: Annotated[str, Option(metavar="WHAT", help="positions or heads.")] = "positions",
@@ -33,14 +34,20 @@ def scan(
     dtype: options.Dtype = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    memory: options.Memory = None,
+    ray: options.Ray = None,
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-scan"),
 ) -> None:
     """Patch each position, or each attention head, of each layer, and draw the map."""
-    import claimcard as cc
+    from claimcard.cli import tasks
+    from claimcard.core.workers import workers
+    from claimcard.discovery.scanning import joined
 
-    job = job_of(context)
-    examples, subject = job.examples(), job.configure(job.load())
-    finish(
-        cc.scan(subject, examples, over.lower(), sites=site or None, pairs=pairs, shortlist=shortlist, seed=seed), out
-    )
+    asked = {"over": over.lower(), "sites": site or None, "pairs": pairs, "shortlist": shortlist, "seed": seed}
+    with resumable(out) as work:
+        job, command = job_of(context, cache=work), uuid4()
+        with workers(ray, use_gpus=device != "cpu") as pool:
+            shares = [slice(first, None, pool.count) for first in range(pool.count)]
+            finish(joined(list(pool.map(tasks.scan, [(command, job, asked, share) for share in shares]))), out)
+    tasks.release()

@@ -15,7 +15,7 @@ def view(
     model: options.Source,
     data: options.Data,
     concept: options.Concept,
-    input: Annotated[str | None, options.column("Texts, or paths of images. Saved states need none.")] = None,
+    input: options.Inputs = None,
     label: options.Label = None,
     pair: options.Pair = None,
     group: options.Group = None,
@@ -37,9 +37,9 @@ def view(
     import claimcard as cc
     from claimcard.data.activations import names_activations
 
-    if not (input or names_activations(model)):
+    if not (input or names_activations(model) or data.is_dir()):
         raise InputError("A model needs inputs to run on. Name their column, with --input.")
-    examples = job_of(context, input=input or concept).examples()
+    examples = job_of(context, input=input or ("image" if data.is_dir() else concept)).examples()
     finish(
         cc.view(source_of(context, model), examples, sites=site or None, methods=method or ("pca", "tsne"), seed=seed),
         out,

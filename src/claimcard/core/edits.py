@@ -1,6 +1,6 @@
 """What is done to a site. Edits are plain values: `Subject.run` carries them out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -107,6 +107,14 @@ def as_runs(edits: Iterable[Edit | Iterable[Edit]]) -> list[Run]:
         if not isinstance(edit, Edit):
             raise InputError(f"A {type(edit).__name__} is no edit. Use Erase, Add, Patch or Rescue.")
     return runs
+
+
+def contents(run: Run) -> Iterator[Any]:
+    """All that sets a run's result."""
+    yield len(run)
+    for edit in run:
+        yield from (isinstance(edit, Add), str(edit.site), edit.values, edit.donors, edit.dose)
+        yield from (edit.subspace.read, edit.subspace.write) if edit.subspace else [None]
 
 
 def row_indices(value: Any, name: str) -> Indices:

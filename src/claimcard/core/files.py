@@ -1,5 +1,7 @@
 """Reading arrays, and writing results so that an earlier one is never left half overwritten."""
 
+import codecs
+import io
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import webencodings
 
 from claimcard.core.errors import InputError, first_line
 
@@ -62,3 +65,19 @@ def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
                 else:
                     (folder / name).unlink()
             raise
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A file's text, with its line ends as `\\n`. A byte-order mark overrules the encoding, which is UTF-8 by default.
+
+    Pass `encoding` only where the user can name one.
+    """
+    name = encoding or "utf-8"
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), webencodings.Encoding(name, codecs.lookup(name)), "strict")
+    except OSError as error:
+        raise InputError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path.") from error
+    except (UnicodeError, LookupError) as error:
+        other = ", or name its encoding, such as --encoding cp1252" if encoding else ""
+        raise InputError(f"Cannot read {path.name} as {name} text ({error}). Save it as UTF-8{other}.") from error
+    return io.StringIO(text, newline=None).read()

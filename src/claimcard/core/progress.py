@@ -8,8 +8,13 @@ from contextvars import ContextVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from claimcard.core.text import printable
+
 BAR_AFTER_SECONDS = 1.0
 LINE_EVERY_SECONDS = 10.0
+PACE_AFTER_SECONDS = 2.0
+LONG_SECONDS = 10.0
+UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 _listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)
 _inside: ContextVar[bool] = ContextVar("inside", default=False)
@@ -21,19 +26,52 @@ def advance(fraction: float) -> None:
         listener(fraction)
 
 
+def say(message: str) -> None:
+    Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def duration(seconds: float) -> str:
+    """A rough time, in words."""
+    unit, size = next((unit, size) for unit, size in UNITS if seconds >= 1.5 * size or size == 1)
+    return f"{max(float(f'{seconds / size:.2g}'), 2):.0f} {unit}"
+
+
+@contextmanager
+def forecast(what: str, multiple: float) -> Iterator[None]:
+    """Once this block's pace shows, say how long `what` will take, at this multiple of the block, if that is long."""
+    outer, began, said = _listener.get(), time.monotonic(), False
+
+    def listen(fraction: float) -> None:
+        nonlocal said
+        waited = time.monotonic() - began
+        if not said and (waited >= PACE_AFTER_SECONDS or fraction >= 1):
+            said = True
+            if (seconds := waited / fraction * multiple) >= LONG_SECONDS:
+                say(f"{what} should take roughly {duration(seconds)}.")
+        if outer:
+            outer(fraction)
+
+    token = _listener.set(listen if outer and multiple else outer)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 @contextmanager
 def stage(description: str) -> Iterator[None]:
     """A step of work: a bar in a terminal or a notebook, and an occasional line in a log. Inner steps are silent."""
     console = Console(stderr=True)
     bar: Progress | None = None
-    since, show = time.monotonic(), not _inside.get()
+    began, since, show = time.monotonic(), time.monotonic(), not _inside.get()
 
     def listen(fraction: float) -> None:
         nonlocal bar, since
         waited = time.monotonic() - since
         if not (console.is_terminal or console.is_jupyter):
-            if waited >= LINE_EVERY_SECONDS and fraction < 1:
-                console.print(f"{description}: {fraction:.0%}", markup=False, highlight=False)
+            if waited >= LINE_EVERY_SECONDS and 0 < fraction < 1:
+                left = (time.monotonic() - began) * (1 / fraction - 1)
+                say(f"{description}: {fraction:.0%}, about {duration(left)} left")
                 since += waited
         elif bar is not None:
             bar.update(bar.task_ids[0], completed=fraction)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -12,20 +11,22 @@ import numpy as np
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
-from claimcard.data.columns import Column, merge_spellings
-from claimcard.data.images import SUFFIXES
+from claimcard.data.cells import input_cells
+from claimcard.data.columns import Column, fold, merge_spellings
+from claimcard.data.frames import frame_cells, frame_columns, frame_inputs
 from claimcard.data.inputs import Inputs
-from claimcard.data.table import Table, read_table
-
-MOST_VALUES = 100
+from claimcard.data.limits import MOST_VALUES
+from claimcard.data.numbers import read_numbers
+from claimcard.data.readers import folders, read_table
 
 
 class Examples:
     """The data of an audit.
 
     Args:
-        inputs: A tensor, an array, a list of texts, of images or of image paths, a dict of tensors,
-            or a torch `Dataset`.
+        inputs: A tensor, an array, a dict of tensors, a torch `Dataset`, or a list of texts, images, image paths,
+            `(text, text)` or `(image, text)`. With a pandas `DataFrame` or a Hugging Face `Dataset`, the other
+            arguments may name its columns.
         concept: Each input's concept value. Numbers are categories unless `numeric` is set.
         label: Each input's task label. Probes and fits work within labels.
         pair: An id shared by inputs that differ only in the concept. A pair may have more than two members.
@@ -35,6 +36,8 @@ class Examples:
         by: Named columns to break the effect down by.
         numeric: Whether the concept is a quantity.
         name: What the card calls the concept.
+        input: A frame's input column, or several. By default its tokens, or else its columns `text` and `image`, or
+            else all that have no other role.
     """
 
     def __init__(
@@ -46,10 +49,24 @@ class Examples:
         group: Any = None,
         *,
         placebo: Any = None,
-        by: Mapping[str, Any] | None = None,
+        by: Mapping[str, Any] | Sequence[str] | None = None,
         numeric: bool = False,
         name: str = "concept",
+        input: str | Sequence[str] | None = None,
     ) -> None:
+        if frame_columns(frame := inputs) is not None:
+            name = concept if isinstance(concept, str) and name == "concept" else name
+            by = by if isinstance(by, Mapping) else {title: title for title in _listed(by or ())}
+            roles = [concept, label, pair, group, placebo, *by.values()]
+            inputs = frame_inputs(frame, input, [role for role in roles if isinstance(role, str)])
+            concept, label, pair, group, placebo, *more = (
+                frame_cells(frame, role) if isinstance(role, str) else role for role in roles
+            )
+            by = dict(zip(by, more, strict=True))
+        if (input is not None and inputs is frame) or not isinstance(by or {}, Mapping):
+            raise InputError(
+                "Only a DataFrame or a Hugging Face Dataset has columns to name. Pass the values themselves."
+            )
         self.inputs = Inputs.of(inputs)
         rows = len(self.inputs)
         self.concept = Column.of(name, concept, rows)
@@ -58,7 +75,7 @@ class Examples:
             for role, cells in (("label", label), ("pair", pair), ("group", group))
         )
         self.placebo = None if placebo is None else Inputs.of(placebo)
-        self.by = [Column.of(title, cells, rows) for title, cells in (by or {}).items()]
+        self.by = [Column.of(title, cells, rows) for title, cells in by.items()] if isinstance(by, Mapping) else []
         self.numeric = numeric
         self.notes: list[str] = []
         self.untouched: list[int] = []
@@ -77,7 +94,7 @@ class Examples:
         cls,
         path: str | PathLike[str],
         *,
-        input: str,
+        input: str | Sequence[str],
         concept: str,
         label: str | None = None,
         pair: str | None = None,
@@ -87,13 +104,19 @@ class Examples:
         numeric: bool = False,
         encoding: str = "utf-8",
     ) -> "Examples":
-        """Read a CSV, TSV, JSON Lines or Parquet file. The keywords name its columns.
+        """Read a CSV, TSV, Excel, JSON Lines or Parquet file, or a folder of images. The keywords name its columns.
 
-        The input column holds texts, or paths of images relative to the file. Headers, concept values and labels are
-        matched without regard to case or surrounding spaces. Ids are only trimmed.
+        One input column holds texts, or paths of images relative to the file. Two may hold a pair of texts, or an image
+        and a text. Any others are a tabular model's numbers. Headers, concept values and labels are matched without
+        regard to case or surrounding spaces. Ids are only trimmed.
+
+        In a folder, `dark/crack/7.png` has the columns `image`, `folder` (dark), `subfolder` (crack) and `name`
+        (crack/7). A concept of any other name is the `folder`.
         """
-        by = [by] if isinstance(by, str) else by
-        wanted = [name for name in (input, concept, label, pair, group, placebo, *by) if name is not None]
+        by, inputs, title = _listed(by), _listed(input), concept.strip()
+        if Path(path).is_dir() and fold(concept) not in folders.COLUMNS:
+            concept = "folder"
+        wanted = [name for name in (*inputs, concept, label, pair, group, placebo, *by) if name is not None]
         table = read_table(Path(path), wanted, encoding)
         merged = {}
 
@@ -107,15 +130,15 @@ class Examples:
             return None if name is None else [cell.strip() for cell in table.column(name)]
 
         examples = cls(
-            input_column(table, input),
-            _numbers(table, concept) if numeric else categories(concept),
+            input_cells(table, inputs),
+            read_numbers(table, [concept])[:, 0] if numeric else categories(concept),
             None if label is None else categories(label),
             ids(pair),
             ids(group),
-            placebo=None if placebo is None else input_column(table, placebo),
+            placebo=None if placebo is None else input_cells(table, [placebo]),
             by={name: categories(name) for name in by},
             numeric=numeric,
-            name=concept.strip(),
+            name=title,
         )
         examples.notes, examples.merged = table.notes, merged
         return examples
@@ -146,6 +169,10 @@ class Examples:
     def _check_pairs(self) -> None:
         if self.placebo is not None and (self.pair is None or len(self.placebo) != len(self)):
             raise InputError(f"placebo needs pairs, and one twin for each of the {len(self)} inputs.")
+        if self.placebo is not None and self.placebo.kind != self.inputs.kind:
+            raise InputError(
+                f"The inputs are of the kind {self.inputs.kind!r}, and their placebo twins are not. Match them."
+            )
         if self.pair is None:
             return
         ids = self.pair.codes
@@ -166,6 +193,10 @@ class Examples:
                 f"Pair {listing(self.pair.values[code] for code in split)} has members in different groups. "
                 "Groups are resampled whole, so give a pair's members the same group."
             )
+
+
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def distinct_within(sets: Indices, values: Indices) -> Indices:
@@ -206,33 +237,3 @@ def canonical(examples: Examples) -> Ordered:
     if ordered.placebo:
         digest.update(b"".join(ordered.placebo.digests()))
     return Ordered(ordered, order, digest.hexdigest()[:16])
-
-
-def input_column(table: Table, name: str) -> list[str] | list[Path]:
-    """A column of texts, or of image paths if most of its cells are the names of image files."""
-    cells = table.column(name)
-    if 2 * sum(cell.strip().lower().endswith(SUFFIXES) for cell in cells) <= len(cells):
-        return cells
-    paths = [table.path.parent / cell.strip().replace("\\", "/") for cell in cells]
-    for place, path in zip(table.places, paths, strict=True):
-        if not path.is_file():
-            raise InputError(
-                f"The image {str(path)!r}, named in {place} of {table.path.name}, does not exist. "
-                "Correct the path, which is relative to the table's folder."
-            )
-    return paths
-
-
-def _numbers(table: Table, name: str) -> list[float]:
-    numbers = []
-    for place, cell in zip(table.places, table.column(name), strict=True):
-        try:
-            numbers.append(float(cell))
-        except ValueError:
-            numbers.append(math.nan)
-        if not math.isfinite(numbers[-1]):
-            raise InputError(
-                f"{name!r} is {cell!r} in {place} of {table.path.name}. "
-                "Write a plain number, with a decimal point and no thousands separator."
-            )
-    return numbers

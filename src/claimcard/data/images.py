@@ -2,7 +2,9 @@
 
 import base64
 import io
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,23 +14,48 @@ import torch
 from PIL import Image, ImageOps
 
 from claimcard.core.errors import InputError, first_line
+from claimcard.data.limits import MOST_PIXELS
 
 THUMBNAIL = 128
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".ppm", ".pgm")
+
+
+@contextmanager
+def _opened(source: Image.Image | PathLike[str]) -> Iterator[Image.Image]:
+    """An image whose pixels are not yet decoded, and are within the limit."""
+    name = "An image" if isinstance(source, Image.Image) else f"The image {str(source)!r}"
+    too_large = f"{name} has over {MOST_PIXELS:,} pixels, which is the limit. Scale it down, or cut it into tiles."
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            nullcontext(source) if isinstance(source, Image.Image) else Image.open(Path(source)) as image,
+        ):
+            if image.width * image.height > MOST_PIXELS:
+                raise InputError(too_large)
+            # A camera's MPO file holds previews after the picture.
+            if image is not source and image.format != "MPO" and getattr(image, "is_animated", False):
+                raise InputError(
+                    f"{name} has several frames or pages. Save the one that you mean in a file of its own."
+                )
+            yield image
+    except Image.DecompressionBombError as error:
+        raise InputError(too_large) from error
+    except (OSError, SyntaxError) as error:
+        raise InputError(
+            f"{name} cannot be opened ({first_line(error)}). Check the path, or save it again as PNG or JPEG."
+        ) from error
+
+
+def check_image(source: Image.Image | PathLike[str]) -> None:
+    """Refuse what `open_image` would, as far as a file's header tells."""
+    with _opened(source):
+        pass
 
 
 def open_image(source: Image.Image | PathLike[str]) -> Image.Image:
     """The image, upright, as 8-bit grey or colour, with any transparency laid over white."""
-    if isinstance(source, Image.Image):
-        image = ImageOps.exif_transpose(source)
-    else:
-        try:
-            with Image.open(Path(source)) as file:
-                image = ImageOps.exif_transpose(file)
-        except (OSError, Image.DecompressionBombError) as error:
-            raise InputError(
-                f"Cannot open the image {str(source)!r} ({first_line(error)}). Save it again as PNG or JPEG."
-            ) from error
+    with _opened(source) as file:
+        image = ImageOps.exif_transpose(file)
     if image.mode.startswith("I;16"):
         return Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
     if image.mode in ("I", "F"):

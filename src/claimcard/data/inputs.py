@@ -1,8 +1,10 @@
 """The model's inputs, in any accepted form, behind one way of taking rows."""
 
 import hashlib
+import os.path
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -15,9 +17,11 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
-from claimcard.data.images import SUFFIXES
+from claimcard.data.frames import frame_columns, frame_inputs
+from claimcard.data.images import SUFFIXES, check_image
+from claimcard.data.limits import LONGEST_TEXT, MOST_ROWS, check_rows
 
-Kind = Literal["tensor", "dict", "text", "image"]
+Kind = Literal["tensor", "dict", "text", "image", "text pair", "image and text"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,34 +33,45 @@ class Inputs:
 
     @classmethod
     def of(cls, value: Any) -> "Inputs":
-        """Accept a tensor, an array, a list of texts, images or tensors, a dict of tensors, or a `Dataset`."""
+        """Accept any of the forms that `Examples` lists."""
         if isinstance(value, Inputs):
             return value
+        if frame_columns(value) is not None:
+            value = frame_inputs(value)
         if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
             if not isinstance(value, IterableDataset):
                 raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")
-            value = list(value)
+            value = list(islice(value, MOST_ROWS + 1))
+        check_rows(len(value), "the inputs")
         if isinstance(value, Mapping):
             value = _rows_of(value)
         elif isinstance(value, Dataset):
             value = list(value) if isinstance(value, IterableDataset) else _DatasetInputs(value)
-        elif not isinstance(value, Tensor | Sequence):
+        elif isinstance(value, Sequence):
+            value = list(value)
+        elif not isinstance(value, Tensor):
             array = np.asarray(value)
             value = _tensor(array) if array.dtype.kind in "biuf" else array.tolist()
-        if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | float | int):
-            value = _tensor(value)
         if not len(value):
             raise InputError("There are no inputs. Pass at least one example.")
-        kind = _kind_of(value[0], 0)
-        if isinstance(value, list | tuple):
-            named = all(isinstance(item, str) and item.lower().endswith(SUFFIXES) for item in value)
-            if named and Path(value[0]).is_file():
-                return cls("image", [Path(item) for item in value])
-            value = list(value)
-            for row, item in enumerate(value):
-                if _kind_of(item, row) != kind:
-                    raise InputError(f"Input {row} is not of the same kind as input 0 ({kind}). Pass one kind only.")
-        return cls(kind, value)
+        if isinstance(value, list) and isinstance(value[0], list | tuple | float | int) and not _has_text(value[0]):
+            value = _tensor(value)
+        if not isinstance(value, list):
+            return cls(_kind_of(value[0], 0), value)
+        if _has_text(value[0]) and all(_has_text(item) and len(item) == 2 for item in value):
+            parts = zip(*(_named_images(column) for column in zip(*value, strict=True)), strict=True)
+            value = [part[::-1] if isinstance(part[1], Image.Image | PathLike) else part for part in parts]
+        value = _named_images(value)
+        kinds = [_kind_of(item, row) for row, item in enumerate(value)]
+        if len(set(kinds)) > 1:
+            row = next(row for row, kind in enumerate(kinds) if kind != kinds[0])
+            raise InputError(f"Input {row} is not of the same kind as input 0 ({kinds[0]}). Pass one kind only.")
+        return cls(kinds[0], value)
+
+    @property
+    def is_text(self) -> bool:
+        """Whether a row is nothing but text."""
+        return self.kind in ("text", "text pair")
 
     def __len__(self) -> int:
         return len(self.items)
@@ -93,8 +108,9 @@ class Inputs:
 
     def describe(self, row: int) -> str | None:
         """A row's text or file name, if it has one."""
-        item = self.items[row] if self.kind in ("text", "image") else None
-        return item if isinstance(item, str) else Path(item).name if isinstance(item, PathLike) else None
+        item = None if self.kind in ("tensor", "dict") else self.items[row]
+        parts = [part for part in (item if isinstance(item, tuple) else [item]) if isinstance(part, str | PathLike)]
+        return " | ".join(part if isinstance(part, str) else Path(part).name for part in parts) or None
 
 
 class _DatasetInputs:
@@ -113,18 +129,42 @@ class _DatasetInputs:
         return item[0] if isinstance(item, tuple | list) else item
 
 
+def _has_text(item: Any) -> bool:
+    return isinstance(item, list | tuple) and any(isinstance(part, str) for part in item)
+
+
+def _named_images(items: Sequence[Any]) -> Sequence[Any]:
+    """Texts that all name image files are those files."""
+    named = all(isinstance(item, str) and item.lower().endswith(SUFFIXES) for item in items)
+    return list(map(Path, items)) if named and os.path.isfile(items[0]) else items  # noqa: PTH113 (a text may be too long for Path)
+
+
 def _kind_of(item: Any, row: int) -> Kind:
     if isinstance(item, str):
         if not item.strip():
             raise InputError(f"Input {row} is an empty text. Fill it in, or remove the example.")
+        if len(item) > LONGEST_TEXT:
+            raise InputError(
+                f"Input {row} has {len(item):,} characters, and the limit is {LONGEST_TEXT:,}. Shorten it."
+            )
         return "text"
     if isinstance(item, Image.Image | PathLike):
+        check_image(item)
         return "image"
+    if isinstance(item, tuple) and len(item) == 2:
+        match [_kind_of(part, row) for part in item]:
+            case ["text", "text"]:
+                return "text pair"
+            case ["image", "text"]:
+                return "image and text"
     if isinstance(item, Tensor | np.ndarray):
         return "tensor"
     if isinstance(item, Mapping):
         return "dict"
-    raise InputError(f"Input {row} is {item!r:.40}. Pass texts, images, image paths, tensors or dicts of tensors.")
+    raise InputError(
+        f"Input {row} is {item!r:.40}. Pass texts, images, image paths, tensors, dicts of tensors, (text, text) or "
+        "(image, text)."
+    )
 
 
 def _tensor(value: Any) -> Tensor:
@@ -166,6 +206,8 @@ def _content(item: Any) -> bytes:
             raise InputError(f"Cannot read the image {str(item)!r}: {error.strerror}. Check the path.") from error
     if isinstance(item, Image.Image):
         return item.tobytes()
+    if isinstance(item, tuple):
+        return b"".join(hashlib.sha256(_content(part)).digest() for part in item)
     if isinstance(item, Mapping):
         return b"".join(_content(item[key]) for key in sorted(item))
     return _bytes(_tensor(item)).tobytes()

@@ -12,10 +12,9 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from torch import Tensor
 
 from claimcard.core.errors import InputError, first_line, listing
-from claimcard.core.files import write_files
+from claimcard.core.files import read_text, write_files
 from claimcard.core.subspace import Subspace
 from claimcard.core.tensors import finite_tensor
-from claimcard.data.table import read_text
 
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 PER_FEATURE = {

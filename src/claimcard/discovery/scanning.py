@@ -1,6 +1,6 @@
 """Paired patching of every position, or every attention head, of every layer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -56,10 +56,24 @@ def scan(
             reads.
         shortlist: Measure only so many cells: those with the largest gradient estimate.
     """
+    return scan_share(as_subject(model), examples, over, sites, pairs, shortlist, seed, slice(None))
+
+
+def scan_share(
+    subject: Subject,
+    examples: Examples,
+    over: str,
+    sites: Iterable[Site | str] | None,
+    pairs: int,
+    shortlist: int | None,
+    seed: int,
+    share: slice,
+) -> Scan:
+    """The scan, with only some of its layers measured."""
     if over not in ("positions", "heads"):
         raise InputError(f"Cannot scan over {over!r}. Use 'positions' or 'heads'.")
     at_least(1, shortlist=1 if shortlist is None else shortlist)
-    with main_contrast(as_subject(model), examples, sites, seed) as contrast:
+    with main_contrast(subject, examples, sites, seed) as contrast:
         study, moves = contrast.study, contrast.sample(pairs)
         parts = list(_heads(study, moves, sites is not None) if over == "heads" else _positions(study, moves))
         if not parts:
@@ -67,6 +81,7 @@ def scan(
         rows, columns = list(dict.fromkeys(part.row for part in parts)), sorted({part.column for part in parts})
         if shortlist is not None:
             parts = [parts[index] for index in np.argsort(-_estimates(contrast, parts, moves))[:shortlist]]
+        parts = [part for part in parts if part.row in rows[share]]
         with progress.stage(f"Scanning {over}"):
             edits = [Patch(part.site, None, part.subspace, donors=moves.towards, dose=part.dose) for part in parts]
             cells = dict(zip((part[:2] for part in parts), contrast.cells(edits, moves), strict=True))
@@ -78,6 +93,12 @@ def scan(
             cells=[[cells.get((row, column)) for column in columns] for row in rows],
             shortlist=shortlist,
         )
+
+
+def joined(shares: Sequence[Scan]) -> Scan:
+    """One scan from all of its shares."""
+    rows = zip(*(share.cells for share in shares), strict=True)
+    return shares[0].model_copy(update={"cells": [next(filter(any, versions), versions[0]) for versions in rows]})
 
 
 def _positions(study: Study, moves: Moves) -> Iterator[Part]:

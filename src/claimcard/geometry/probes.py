@@ -68,9 +68,19 @@ def _out_of_fold(states: Floats, values: Floats, label: Indices, fold: Indices) 
     """Held-out predictions and their truth. Label means come from the training rows alone, so nothing leaks."""
     predicted, truth = np.zeros((len(PENALTIES), *values.shape)), np.zeros_like(values)
     for test in (fold == index for index in range(fold.max() + 1)):
-        x, y = (a - means_by(label[~test], a[~test], label.max() + 1)[label] for a in (states, values))
-        predicted[:, test], truth[test] = ridge(x[~test], y[~test], x[test]), y[test]
+        known, truth[test] = _centred(values, label, test)
+        seen, unseen = _centred(states, label, test)
+        predicted[:, test] = ridge(seen, known, unseen)
+        del seen, unseen  # Before the next fold's are made: they are as large as the states.
     return predicted, truth
+
+
+def _centred(values: Floats, label: Indices, test: Flags) -> tuple[Floats, Floats]:
+    """The training rows and the test rows, less the training rows' mean for their label."""
+    train = values[~test]
+    means = means_by(label[~test], train, label.max() + 1)
+    train -= means[label[~test]]
+    return train, values[test] - means[label[test]]
 
 
 def _best_penalty(predicted: Floats, truth: Floats, fold: Indices) -> tuple[Floats, int]:

@@ -81,7 +81,7 @@ def prepared(states: Any, concept: Any, label: Any, group: Any, numeric: bool) -
 def rounding_level(states: Floats) -> float:
     """The size of singular value that rounding alone could give these states."""
     kind = np.float32 if (states.astype(np.float32) == states).all() else np.float64
-    return float(10 * np.finfo(kind).eps * np.sqrt(np.mean(states**2)) * sum(np.sqrt(states.shape)))
+    return float(10 * np.finfo(kind).eps * np.linalg.norm(states) / np.sqrt(states.size) * sum(np.sqrt(states.shape)))
 
 
 def varying(states: Any, name: str = "states") -> Floats:

@@ -1,14 +1,16 @@
 """How a model is called on some rows, and how its scores are read from what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from claimcard.core.errors import InputError, listing
+from claimcard.core.errors import InputError, ModelError, first_line, listing
 from claimcard.core.layout import first_tensor
 from claimcard.models.huggingface import load_companion
 from claimcard.models.tokens import Ids
@@ -26,9 +28,13 @@ class Interface:
     chat: bool = False
     batch_size: int | None = None
     engine: str = "auto"
+    memory: float | None = None
+    cache: str | PathLike[str] | None = None
     trust_remote_code: bool = False
 
     def load_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            self.tokenizer = getattr(self.preprocess, "tokenizer", None)
         if self.tokenizer is None:
             self.tokenizer = load_companion(self.module, "tokenizer", self.trust_remote_code)
         return self.tokenizer
@@ -60,7 +66,17 @@ class Call:
 
     def scores(self, result: Any, score: Callable[[Any], Tensor] | None) -> Tensor:
         """`[size, outputs]`, in float32 or better."""
-        values = score(result) if score else logits_of(result)
+        if score:
+            try:
+                values = score(result)
+            except Exception as error:
+                if out_of_memory(error):
+                    raise
+                raise ModelError(f"score failed ({first_line(error)}). It is given what the model returns.") from error
+        elif isinstance(result, Mapping) and "logits_per_image" in result:
+            values = result["logits_per_image"].diagonal() if self.tokens else result["logits_per_image"]
+        else:
+            values = logits_of(result)
         if not isinstance(values, Tensor):
             raise InputError(f"score returned a {type(values).__name__}. Return a tensor, [examples, outputs].")
         if not score and self.read_at is not None and values.ndim == 3:
@@ -83,6 +99,25 @@ class Call:
             return steps[:, range(len(ids)), ids].sum(1)
         at = logits[:, self.read_at]
         return at[:, [ids[0] for ids in self.answers]] if self.answers else at
+
+
+def out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "not enough memory", "can't allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(part in str(error).lower() for part in words)
+
+
+@contextmanager
+def blamed_on_the_model() -> Iterator[None]:
+    """For unedited passes, where a failure comes from the model or its inputs."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or out_of_memory(error):
+            raise
+        raise ModelError(
+            f"The model failed on these inputs ({first_line(error)}). Check that all have the kind, size and "
+            "type that it takes, in batches, or pass Subject(module, preprocess=function)."
+        ) from error
 
 
 def logits_of(result: Any) -> Tensor:

@@ -8,6 +8,7 @@ from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.models.encoding import Batch, Encoded
 from claimcard.models.positions import Selection, select
+from claimcard.models.shelf import DiskShelf, Shelf
 from claimcard.models.taps import Tap
 from claimcard.models.tokens import align
 
@@ -15,9 +16,9 @@ from claimcard.models.tokens import align
 class States:
     """A site's states for some rows, each of which may have its own number of positions."""
 
-    def __init__(self, encoded: Encoded, tap: Tap, pool: bool) -> None:
+    def __init__(self, encoded: Encoded, tap: Tap, pool: bool, on_disk: bool = False) -> None:
         self.encoded, self.tap, self.pool = encoded, tap, pool
-        self._parts: list[Tensor] = []
+        self._shelf = DiskShelf() if on_disk else Shelf()
         self._stored = 0
         self.is_whole = pool  # Whether the states are one to a row and lost nothing to pooling, so they can be donors.
         self._offset, self._count, self._start = np.zeros((3, len(encoded)), dtype=np.intp)
@@ -33,7 +34,7 @@ class States:
             count, self.is_whole = np.ones_like(count), False
         elif (mask := selection.mask()) is not None:
             states = states[mask.to(states.device)]
-        self._parts.append(states.reshape(-1, states.shape[-1]))
+        self._shelf.append(states.reshape(-1, states.shape[-1]))
         self._offset[batch.rows] = self._stored + np.cumsum(count) - count
         self._count[batch.rows], self._start[batch.rows] = count, selection.start
         self._stored += int(count.sum())
@@ -41,19 +42,14 @@ class States:
     def holds(self, rows: Indices) -> bool:
         return bool(self._count[rows].all())
 
-    def _at(self, index: Indices) -> Tensor:
-        if len(self._parts) > 1:
-            self._parts = [torch.cat(self._parts)]
-        return self._parts[0][torch.from_numpy(index).to(self._parts[0].device)]
-
     def stacked(self, rows: Indices) -> Tensor:
         """`[rows, positions, d]`."""
-        if len(set(self._count[rows])) > 1:
+        if np.ptp(self._count[rows]):
             raise InputError(
                 f"The inputs have different numbers of positions at {str(self.tap.site)!r}. "
                 "Pool them, name one position, or capture inputs of one length at a time."
             )
-        return self._at(self._offset[rows, None] + np.arange(self._count[rows[0]]))
+        return self._shelf.at(self._offset[rows, None] + np.arange(self._count[rows[0]]))
 
     def aligned(self, donors: Indices, rows: Indices, selection: Selection) -> Tensor:
         """`[rows, window, d]`: the donors' states, laid over the positions that `selection` gives the rows."""
@@ -69,4 +65,4 @@ class States:
             mine = tokens[rows[item]].ids[selection.start[item] : selection.stop[item]]
             given = tokens[donors[item]].ids[self._start[donors[item]] :][: theirs[item]]
             places[item] = align(mine, given)[places[item]]
-        return self._at(self._offset[donors, None] + places)
+        return self._shelf.at(self._offset[donors, None] + places)

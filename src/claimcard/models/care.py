@@ -1,11 +1,13 @@
 """Using a model, and leaving it exactly as it was found."""
 
 import hashlib
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 
 @contextmanager
@@ -26,6 +28,9 @@ def borrowed(module: nn.Module, grad: bool = False) -> Iterator[None]:
         # The fused path of nn.TransformerEncoder hands nested tensors to hooks, or skips them.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        # A compiled graph skips the hooks that were set after it was traced. Nothing is compiled without this import.
+        if "torch._dynamo" in sys.modules:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
@@ -39,9 +44,10 @@ def _restore(part: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
 def fingerprint(module: nn.Module) -> str:
     """A short name for the weights, the same on any device: each tensor's shape, checksum and a spread of values."""
     digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
+    for tensor in tree_leaves(list(module.state_dict().values())):
         if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta:
-            flat = (tensor.int_repr() if tensor.is_quantized else tensor).contiguous().reshape(-1)
+            packed = tensor.is_quantized or type(tensor).__module__.startswith("torchao")
+            flat = (tensor.dequantize() if packed else tensor).contiguous().reshape(-1)
             bits = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
             digest.update(f"{list(tensor.shape)} {int(bits.sum(dtype=torch.int32))}".encode())
             digest.update(bits[:: len(bits) // 1021 + 1].cpu().numpy().tobytes())
@@ -50,6 +56,32 @@ def fingerprint(module: nn.Module) -> str:
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype | None]:
     """The device that the model's inputs go to, and its floating-point type."""
-    tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if not tensor.is_meta]
+    tensors = [*module.parameters(), *module.buffers()]
     dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
-    return (tensors[0].device if tensors else torch.device("cpu")), dtype
+    device = next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+    return device, dtype or (torch.float32 if _is_quantised(module) else None)
+
+
+def is_placed(module: nn.Module) -> bool:
+    """Whether the model must stay where it is: spread over devices, offloaded, or quantised for one of them."""
+    devices = {parameter.device.type == "meta" or parameter.device for parameter in module.parameters()}
+    return len(devices) > 1 or True in devices or _is_quantised(module)
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    kinds = (type(part).__module__ for part in module.modules())
+    return any(".quantized" in kind or kind.startswith("bitsandbytes") for kind in kinds)
+
+
+def quantises_by_batch(module: nn.Module) -> bool:
+    """Whether some layer rounds its input by the range of the whole batch, so that rows affect one another."""
+    kinds = map(type, module.modules())
+    return any("quantized.dynamic" in kind.__module__ or kind.__name__ == "Linear8bitLt" for kind in kinds)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside what `torch.compile` returns, or inside a wrapper that splits batches over devices."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrapped(inner)

@@ -1,5 +1,6 @@
 """Choosing sites when the user names none: the blocks' outputs, at the position that the head reads."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -26,9 +27,16 @@ def default_sites(session: Session) -> list[Site]:
     if not sites:
         names = [firing.path for firing in survey.firings[1:]]
         raise InputError(f"Found no layers to audit. Name sites (--site) among the modules that run: {names[:20]}.")
-    sequences = [site for site in sites if session.tap(site).is_sequence]
-    position = _position_read(session, sequences[-1]) if sequences else None
-    return [replace(site, position=position) if site in sequences else site for site in sites]
+    # An encoder and its decoder, or a tower for images and one for texts, are each read at a position of their own.
+    stacks = defaultdict(list)
+    for site in sites:
+        if session.tap(site).is_sequence:
+            stacks[re.sub(r"\d+", "", site.path) if huggingface.config_of(survey.module) else ""].append(site)
+    positions = {}
+    for stack in stacks.values():
+        writes = session.encoded.continued and stack is list(stacks.values())[-1]
+        positions |= dict.fromkeys(stack, "last" if writes else _position_read(session, stack[-1]))
+    return [replace(site, position=positions.get(site)) for site in sites]
 
 
 def every_site(survey: Survey) -> list[Site]:
@@ -125,8 +133,6 @@ def _layers(survey: Survey) -> list[Firing]:
 def _position_read(session: Session, last: Site) -> str | None:
     """The one position of the last block that reaches the output, if there is one, found by trying each."""
     tap, encoded = session.tap(last), session.encoded
-    if encoded.continued:
-        return "last"
     if huggingface.is_masked_lm(session.survey.module):
         return "mask" if encoded.interface.answers else None
     rows = session.survey.rows[:2]

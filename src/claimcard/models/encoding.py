@@ -6,8 +6,8 @@ change a result, and a model needs no support for padding.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +16,30 @@ import torch
 from torch import Tensor
 
 from claimcard.core.arrays import Indices
-from claimcard.core.errors import InputError
-from claimcard.data.images import open_image, to_tensor
+from claimcard.core.errors import InputError, ModelError, first_line
+from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
-from claimcard.models import huggingface
+from claimcard.models import huggingface, pictures
 from claimcard.models.calling import Call, Interface, map_tensors
-from claimcard.models.care import placement
-from claimcard.models.tokens import Ids, Tokens, differing_spans, tokenize
+from claimcard.models.care import placement, quantises_by_batch
+from claimcard.models.tokens import (
+    Ids,
+    Tokens,
+    answers_after,
+    differing_spans,
+    in_chat_template,
+    special_ids,
+    tokenize,
+    unpadded,
+)
+
+# The arguments through which a Hugging Face model takes each kind of input.
+ARGUMENTS = {
+    "text": {"input_ids"},
+    "text pair": {"input_ids"},
+    "image": {"pixel_values"},
+    "image and text": {"input_ids", "pixel_values"},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +52,12 @@ class Batch:
 
 
 class Encoded:
-    """Inputs as one model takes them."""
+    """Inputs as one model takes them.
+
+    Attributes:
+        continued: Whether the model is scored on what it would write next.
+        decoder: The tokens that an encoder-decoder's answers follow.
+    """
 
     def __init__(self, interface: Interface, inputs: Inputs, pair: Indices | None = None) -> None:
         self.interface, self.inputs, self.pair = interface, inputs, pair
@@ -44,17 +66,20 @@ class Encoded:
         self._parameters = huggingface.parameters_of(module)
         self._config = huggingface.config_of(module)
         self._masked = huggingface.is_masked_lm(module)
-        self.continued = not self._masked and (bool(interface.answers) or huggingface.is_causal_lm(module))
-        if self._config and inputs.kind in ("text", "image"):
-            takes = "input_ids" if inputs.kind == "text" else "pixel_values"
-            if takes not in self._parameters and interface.preprocess is None:
-                raise InputError(f"This model takes no {inputs.kind}s. Check the model, and the input column.")
-        if self._config and inputs.kind == "image" and interface.preprocess is None:
-            interface.preprocess = huggingface.load_companion(module, "image processor", interface.trust_remote_code)
+        self._matches = huggingface.matches_images_to_texts(module)
+        self.decoder = huggingface.decoder_prompt(module)
+        self.decoder_paths = huggingface.decoder_paths(module) if self.decoder else set()
+        self.continued = not (self._masked or self._matches) and bool(
+            interface.answers or self.decoder or huggingface.is_causal_lm(module)
+        )
+        self._find_preprocess()
         # A decoder's classification head refuses batches when it has no padding id.
         classifies = type(huggingface.pretrained_part(module)).__name__.endswith("ForSequenceClassification")
-        self.one_at_a_time = interface.batch_size == 1 or (
-            classifies and getattr(self._config, "pad_token_id", 0) is None
+        self._scales_by_batch = quantises_by_batch(module)
+        self.one_at_a_time = (
+            interface.batch_size == 1
+            or self._scales_by_batch
+            or (classifies and getattr(self._config, "pad_token_id", 0) is None)
         )
         self.tokens = self._tokenize()
         self._check_tokens()
@@ -70,23 +95,39 @@ class Encoded:
         return len(self.tokens[row].ids) if self.tokens else 1
 
     def batches(self, rows: Indices, tokens_per_batch: int) -> Iterator[Batch]:
-        """The rows in batches, the longest texts first. A row that is no text counts as one token."""
+        return (self.batch(rows, items) for items in self.batched(rows, tokens_per_batch))
+
+    def batch(self, rows: Indices, items: Indices) -> Batch:
+        return Batch(items, rows[items], self.calls(rows[items]))
+
+    def batched(self, rows: Indices, tokens_per_batch: int) -> Iterator[Indices]:
+        """Each batch's places among the rows, the longest texts first. A row that is no text counts as one token."""
         order = np.argsort(self.shapes[rows], kind="stable")
         alike = np.split(order, np.flatnonzero(np.diff(self.shapes[rows][order])) + 1)
         for items in sorted(alike, key=lambda items: -self.length(rows[items[0]])):
             size = self.interface.batch_size or max(tokens_per_batch // self.length(rows[items[0]]), 1)
-            for part in np.array_split(items, len(items) if self.one_at_a_time else -(-len(items) // size)):
-                yield Batch(part, rows[part], self.calls(rows[part]))
+            yield from np.array_split(items, len(items) if self.one_at_a_time else -(-len(items) // size))
 
     def calls(self, rows: Indices) -> list[Call]:
         """The passes that score these rows: one, or one for each answer if some answer has several tokens."""
         if self.tokens is None:
-            answers = self._answer_ids()
-            return [Call(len(rows), *self._arguments(self._prepare(rows)), answers=answers)]
-        answers = self.tokens[rows[0]].answers
-        if any(len(ids) > 1 for ids in answers):
-            return [self._token_call(rows, (ids,), whole=True) for ids in answers]
-        return [self._token_call(rows, answers, whole=False)]
+            answers = () if self._matches else self._lone_answers
+            plain = Call(len(rows), *self._arguments(self._prepare(rows)), answers=answers)
+            if not self.decoder:
+                return [plain]
+        else:
+            answers = self.tokens[rows[0]].answers
+        whole = any(len(ids) > 1 for ids in answers)
+        calls = []
+        for scored in [(ids,) for ids in answers] if whole else [answers]:
+            tail = scored[0][:-1] if whole else ()
+            call = self._token_call(rows, () if self.decoder else tail) if self.tokens else plain
+            if self.decoder:
+                given = torch.tensor([self.decoder + tail] * len(rows), device=self.device)
+                kwargs = call.kwargs | {"decoder_input_ids": given, "use_cache": False}
+                call = replace(call, kwargs=kwargs, read_at=-1 - len(tail))
+            calls.append(replace(call, answers=scored, whole=whole))
+        return calls
 
     @cached_property
     def spans(self) -> Indices:
@@ -108,42 +149,56 @@ class Encoded:
             raise InputError(f"Input {row} needs exactly one mask token. Add it, or choose another position.")
         return self.tokens[row].ids.index(mask)
 
-    def _answer_ids(self) -> tuple[Ids, ...]:
+    def _find_preprocess(self) -> None:
+        """Refuse a kind of input that a Hugging Face model does not take, and load what it needs for images."""
+        interface, kind = self.interface, self.inputs.kind
+        if interface.preprocess is None and self._config and kind in ARGUMENTS:
+            if not self._parameters.keys() >= ARGUMENTS[kind]:
+                raise InputError(f"This model takes no {kind} inputs. Check the model, and the input columns.")
+            if not self.inputs.is_text:
+                what = "image processor" if kind == "image" else "processor"
+                interface.preprocess = huggingface.load_companion(interface.module, what, interface.trust_remote_code)
+        if kind == "image and text" and interface.preprocess is None:
+            raise InputError("An image with a text needs preparing. Pass Subject(module, preprocess=processor).")
+        if self._matches and self.inputs.is_text:
+            raise InputError("This model matches images with texts. Pass images, and name the texts as the answers.")
+        if self._matches and kind == "image and text" and interface.answers:
+            raise InputError("Each image has its own text to be matched with. Leave out the answers, or the texts.")
+
+    @cached_property
+    def _lone_answers(self) -> tuple[Ids, ...]:
         """The answers, where there is no text for them to follow."""
-        return tuple(
-            (answer,)
-            if isinstance(answer, int)
-            else tuple(self.interface.load_tokenizer().encode(answer, add_special_tokens=False))
-            for answer in self.interface.answers
-        )
+        answers = self.interface.answers
+        spelled = any(isinstance(answer, str) for answer in answers)
+        return answers_after(self.interface.load_tokenizer() if spelled else None, "", answers)
 
     def _tokenize(self) -> list[Tokens] | None:
         inputs, interface = self.inputs, self.interface
+        if inputs.kind == "image and text" and pictures.is_processor(interface.preprocess):
+            return [pictures.tokens_beside_image(interface, inputs.items[row]) for row in range(len(inputs))]
         if interface.preprocess is not None or inputs.kind == "image":
             return None
-        if inputs.kind == "text":
+        if inputs.is_text:
             tokenizer, texts = self.interface.load_tokenizer(), inputs.take(np.arange(len(inputs)))
-            if interface.chat:
-                if not tokenizer.chat_template:
-                    raise InputError("This model's tokenizer has no chat template. Leave out chat=True (--chat).")
-                turns = [[{"role": "user", "content": text}] for text in texts]
-                texts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+            texts = in_chat_template(tokenizer, texts) if interface.chat else texts
+            if self.decoder:
+                return [replace(row, answers=self._lone_answers) for row in tokenize(tokenizer, texts, (), False)]
             return tokenize(tokenizer, texts, interface.answers, self.continued)
         first = inputs.take(np.arange(1))
         ids = first.get("input_ids") if isinstance(first, Mapping) else first
         if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32):
             return None
-        answers, special = self._answer_ids(), set(getattr(interface.tokenizer, "all_special_ids", ()))
-        return [_unpadded(inputs.items[row], answers, special) for row in range(len(inputs))]
+        special = special_ids(interface.tokenizer)
+        return [unpadded(inputs.items[row], self._lone_answers, special) for row in range(len(inputs))]
 
     def _check_tokens(self) -> None:
         if self.tokens is None:
             return
         limit = huggingface.longest_text(self.interface.module, self.interface.tokenizer)
-        vocabulary = getattr(self._config, "vocab_size", None)
+        vocabulary = huggingface.vocabulary_size(self.interface.module)
         for row, tokens in enumerate(self.tokens):
             name = f"The text {text[:50]!r}" if (text := self.inputs.describe(row)) else f"Input {row}"
-            length = len(tokens.ids) + max(map(len, tokens.answers), default=1) - 1
+            length = len(tokens.ids) + (0 if self.decoder else max(map(len, tokens.answers), default=1) - 1)
             if not tokens.ids:
                 raise InputError(f"{name} is all padding. Check its attention mask.")
             if limit and length > limit:
@@ -158,7 +213,12 @@ class Encoded:
         rows = range(len(self))
         if self.tokens is not None:
             return [
-                (len(tokens.ids), tokens.answers, self._masked and tokens.answers and self.mask_at(row))
+                (
+                    len(tokens.ids),
+                    tokens.answers,
+                    self._masked and tokens.answers and self.mask_at(row),
+                    *_sizes(tokens),
+                )
                 for row, tokens in zip(rows, self.tokens, strict=True)
             ]
         if isinstance(self.inputs.items, Tensor) or self.interface.preprocess is not None:
@@ -166,44 +226,56 @@ class Encoded:
         items = (self._prepare(np.array([row])) for row in rows)
         return [str(map_tensors(lambda tensor: tensor.shape, item)) for item in items]
 
-    def _prepare(self, rows: Indices) -> Any:
-        preprocess = self.interface.preprocess
-        if self.inputs.kind != "image":
-            taken = self.inputs.take(rows)
-            return preprocess(taken) if preprocess else taken
-        images = [open_image(item) for item in self.inputs.take(rows)]
-        if hasattr(preprocess, "image_processor_type") or hasattr(preprocess, "do_resize"):
-            grey = getattr(self._config, "num_channels", 3) == 1
-            return preprocess([image.convert("L" if grey else "RGB") for image in images], return_tensors="pt")  # type: ignore[misc, call-arg]
-        if preprocess:
-            return preprocess(images)
-        first = next((part for part in self.interface.module.modules() if hasattr(part, "in_channels")), None)
-        mode = {1: "L", 3: "RGB"}.get(getattr(first, "in_channels", 0))
-        return torch.stack([to_tensor(image.convert(mode) if mode else image) for image in images])
+    @cached_property
+    def _prepare_images(self) -> Callable[[Any], Any]:
+        return pictures.image_preparer(self.interface)
 
-    def _token_call(self, rows: Indices, answers: tuple[Ids, ...], whole: bool) -> Call:
+    def _prepare(self, rows: Indices) -> Any:
+        taken, preprocess = self.inputs.take(rows), self.interface.preprocess
+        if self.inputs.kind == "image and text":
+            taken = [(open_image(image), text) for image, text in taken]
+        try:
+            if self.inputs.kind == "image":
+                return self._prepare_images(taken)
+            return preprocess(taken) if preprocess else taken
+        except InputError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"preprocess failed ({first_line(error)}). It is given a batch of {self.inputs.kind} inputs, whose "
+                "sizes may differ, and returns what the model takes."
+            ) from error
+
+    def _token_call(self, rows: Indices, tail: Ids) -> Call:
+        """The texts, followed by all but the last token of an answer."""
         assert self.tokens is not None
         taken = [self.tokens[row] for row in rows]
-        tail = answers[0][:-1] if whole else ()
         ids = torch.tensor([tokens.ids + tail for tokens in taken])
         values = {"input_ids": ids}
         for key in taken[0].extras:
-            if self.inputs.kind != "text" or key in self._parameters:
+            if not self.inputs.is_text or key in self._parameters:
                 value = torch.stack([torch.as_tensor(tokens.extras[key]) for tokens in taken])
                 per_token = tail and value.shape[1:] == (len(taken[0].ids),)
                 values[key] = torch.cat([value, value[:, -1:].expand(-1, len(tail))], 1) if per_token else value
-        if self.inputs.kind == "dict" or "input_ids" in self._parameters:
+        if self.inputs.kind == "image and text":
+            values = {**pictures.processed(self.interface, self.inputs.take(rows)), **values}
+        if self.inputs.kind in ("dict", "image and text") or "input_ids" in self._parameters:
             args, kwargs = self._arguments(values)
         else:
             args, kwargs = (values.pop("input_ids").to(self.device),), map_tensors(self._place, values)
         read_at = -1 - len(tail) if self.continued else None
-        if self._masked and answers:
+        if self._masked and taken[0].answers:
             read_at = self.mask_at(rows[0]) - ids.shape[1]
         if self._config and "use_cache" in self._parameters:
             kwargs["use_cache"] = False
-        if self._config and self.continued and "logits_to_keep" in self._parameters:
+        if (
+            self._config
+            and self.continued
+            and not (self.decoder or self._scales_by_batch)
+            and "logits_to_keep" in self._parameters
+        ):
             kwargs["logits_to_keep"] = 1 + len(tail)
-        return Call(len(rows), args, kwargs, ids.shape[1], answers, read_at, whole)
+        return Call(len(rows), args, kwargs, ids.shape[1], read_at=read_at)
 
     def _arguments(self, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A dict goes in by keyword if the model takes its keys, and anything else as the first argument."""
@@ -218,13 +290,5 @@ class Encoded:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
 
 
-def _unpadded(item: Any, answers: tuple[Ids, ...], special: set[int]) -> Tokens:
-    """A row that came already tokenized, less the padding that its attention mask marks."""
-    row = {key: torch.as_tensor(value) for key, value in item.items()} if isinstance(item, Mapping) else {}
-    ids = row.pop("input_ids") if row else torch.as_tensor(item)
-    if "attention_mask" in row:
-        real = row["attention_mask"].bool()
-        row = {key: value[real] if value.shape == ids.shape else value for key, value in row.items()}
-        ids = ids[real]
-    listed = tuple(ids.tolist())
-    return Tokens(listed, tuple(token in special for token in listed), answers, dict(row))
+def _sizes(tokens: Tokens) -> list[torch.Size]:
+    return [value.shape for value in tokens.extras.values() if isinstance(value, Tensor)]

@@ -28,7 +28,11 @@ def visiting(root: nn.Module, visits: Sequence[Visit]) -> Iterator[None]:
         counts[index] += 1
         if counts[index] != tap.firing.call + 1 or (activation := first_tensor(value)) is None:
             return None
-        edited = function(activation)
+        edited = function(activation.dequantize() if activation.is_quantized else activation)
+        if edited is not None and activation.is_quantized:
+            edited = torch.quantize_per_tensor(
+                edited, activation.q_scale(), activation.q_zero_point(), activation.dtype
+            )
         return None if edited is None else with_first_tensor(value, edited)
 
     def before(index: int, module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -45,8 +45,10 @@ class Selection:
 
 def select(site: Site, encoded: Encoded, rows: Indices, positions: int, tokens: int | None) -> Selection:
     """Apply a site's position to an activation with so many `positions`, from a pass over so many `tokens`."""
-    is_text = positions == tokens
-    length = encoded.length(rows[0]) if is_text else positions
+    in_decoder = site.path in encoded.decoder_paths
+    is_text = positions == tokens and not in_decoder
+    # Tokens of an answer, which follow those of the text or of a decoder's prompt, are never part of a site.
+    length = encoded.length(rows[0]) if is_text else min(len(encoded.decoder), positions) if in_decoder else positions
     if site.position in ("diff", "mask"):
         spans = (
             encoded.spans[rows] if site.position == "diff" else np.add.outer(list(map(encoded.mask_at, rows)), [0, 1])

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,13 +13,16 @@ from torch import Tensor
 
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
-from claimcard.core.edits import Run
+from claimcard.core.edits import Run, contents
 from claimcard.core.errors import InputError
+from claimcard.core.journal import Journal, key_of
 from claimcard.core.site import Site
+from claimcard.core.version import __version__
+from claimcard.models.calling import blamed_on_the_model, out_of_memory
 from claimcard.models.capturing import States
 from claimcard.models.care import fingerprint
 from claimcard.models.encoding import Encoded
-from claimcard.models.fast.engine import Engine, out_of_memory
+from claimcard.models.fast.engine import Engine
 from claimcard.models.fast.packed import Packed
 from claimcard.models.hooks import visiting
 from claimcard.models.plain import edit_visits
@@ -24,7 +30,9 @@ from claimcard.models.steps import Binding, check_edit
 from claimcard.models.survey import Survey
 from claimcard.models.taps import Tap, find_tap
 
-DONOR_BYTES = 256 * 2**20
+DEFAULT_GIGABYTES = 2.0
+# The shares of the memory budget. The rest is for the statistics of one site at a time.
+KEPT, DONORS = 1 / 8, 1 / 8
 
 
 class Session:
@@ -42,6 +50,9 @@ class Session:
         self._taps: dict[Site, Tap] = {}
         self._known: dict[Site, States] = {}
         self.engine = Engine(self.survey, self._taps)
+        self._memory = (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30
+        self._held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
+        self.journal: Journal | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -57,17 +68,43 @@ class Session:
     ) -> dict[Site, Tensor]:
         """Each site's states: `[rows, d]`, or `[rows, positions, d]` without pooling. `under` edits the pass."""
         rows = self._rows(rows)
-        self.check([under], len(rows))
-        stores = [States(self.encoded, self.tap(site), pool) for site in sites]
-        distinct, done = rows if under else np.unique(rows), 0
-        for binding in self._bindings([under], distinct):
-            self._within_memory(partial(self._collect, stores, under), binding)
-            done += len(binding.items)
-            progress.advance(done / len(distinct))
-        if not (under or self.learning):
-            self._known |= {store.tap.site: store for store in stores if store.is_whole}
-        states = {store.tap.site: store.stacked(rows).cpu() for store in stores}
+        stores = self.read(sites, rows if under else np.unique(rows), pool, under)
+        states = {site: store.stacked(rows).cpu() for site, store in stores.items()}
         return {site: value[:, 0] for site, value in states.items()} if pool else states
+
+    def read(
+        self,
+        sites: Sequence[Site],
+        rows: Indices,
+        pool: bool = True,
+        under: Run = (),
+        scores: dict[int, Tensor] | None = None,
+    ) -> dict[Site, States]:
+        """One pass, whose states go to disk past the memory budget. Each row's outputs are put in `scores`."""
+        self.check([under], len(rows))
+        stores = {site: self._store(self.tap(site), pool, len(rows)) for site in sites}
+        done, total = 0, sum(map(self.encoded.length, rows))
+        for binding in self._bindings([under], rows):
+            self._within_memory(partial(self._collect, list(stores.values()), under, scores), binding)
+            done += len(binding.items) * self.encoded.length(binding.batch.rows[0])
+            progress.advance(done / total)
+        if not (under or self.learning):
+            self._known |= {site: store for site, store in stores.items() if store.is_whole}
+        return stores
+
+    def keep_work(self, *evidence: Any) -> None:
+        """From here on, keep the results of edits in the subject's cache, and reuse any that are there.
+
+        No hash of weights can tell whether a model's code has changed. So `evidence` should hold its unedited outputs.
+        """
+        if (interface := self.encoded.interface).cache:
+            call = interface.answers, interface.chat, interface.batch_size, interface.engine, interface.memory
+            key = key_of([__version__, torch.__version__, self.fingerprint, *call, *evidence])
+            self.journal = Journal(Path(interface.cache) / key)
+
+    def close(self) -> None:
+        if self.journal:
+            self.journal.write()
 
     def run(self, runs: Sequence[Run], rows: Indices | None = None) -> Tensor:
         """`[runs, rows, outputs]`. Rows may repeat, and an edit's per-row values follow their order."""
@@ -75,26 +112,38 @@ class Session:
         if not runs:
             return self.run([()], rows)[:0]
         self.check(runs, len(rows))
-        bindings: Iterable[Binding] = self._bindings(runs, rows)
         if torch.is_grad_enabled() and self.encoded.continued and Packed.fits(self.survey, len(runs), rows):
-            bindings = list(bindings)
-            if (together := self.engine.together(bindings, runs)) is not None:
+            together = self.engine.together(list(self._bindings(runs, rows)), runs)
+            if together is not None:
                 return together.cpu()
+        journal = None if torch.is_grad_enabled() else self.journal
+        call = journal and key_of([rows, *(part for run in runs for part in contents(run))])
         results: list[Tensor] = []
         done = 0
 
-        def work(binding: Binding) -> None:
+        def place(places: Sequence[int], items: Indices, scores: Tensor) -> None:
             nonlocal done
-            for places, scores in self.engine.run(binding, runs):
-                if not results:
-                    results.append(scores.new_empty(len(runs), len(rows), scores.shape[2]))
-                results[0][np.ix_(np.array(places), binding.items)] = scores
-                done += len(places) * len(binding.items)
-                progress.advance(min(done / (len(runs) * len(rows)), 1))
+            if not results:
+                results.append(scores.new_empty(len(runs), len(rows), scores.shape[2], device="cpu"))
+            results[0][np.ix_(np.array(places), items)] = scores.cpu()
+            done += len(places) * len(items)
+            progress.advance(min(done / (len(runs) * len(rows)), 1))
 
-        for binding in bindings:
+        def work(binding: Binding) -> None:
+            for places, scores in self.engine.run(binding, runs):
+                place(places, binding.items, scores)
+
+        def recall(items: Indices) -> bool:
+            if found := journal and journal.get(key_of([call, items])):
+                place(range(len(runs)), items, found[0])
+                self.engine.adopt(found[1])
+            return bool(found)
+
+        for binding in self._bindings(runs, rows, recall):
             self._within_memory(work, binding)
-        return results[0].cpu()
+            if journal:
+                journal.put(key_of([call, binding.items]), results[0][:, binding.items], self.engine.history)
+        return results[0]
 
     def check(self, runs: Sequence[Run], rows: int) -> None:
         """Refuse edits that do not fit, or whose subspace belongs to another model."""
@@ -127,14 +176,29 @@ class Session:
             self._within_memory(work, binding.part(slice(start, start + half)))
         return None
 
-    def _collect(self, stores: Sequence[States], under: Run, binding: Binding) -> None:
-        call = binding.batch.calls[0]
+    def _store(self, tap: Tap, pool: bool, rows: int) -> States:
+        size = rows * (4 * tap.width if pool else self._row_bytes(tap))
+        on_disk = size + sum(self._held.values()) > KEPT * self._memory and not self.learning
+        store = States(self.encoded, tap, pool, on_disk)
+        self._held[store] = 0 if on_disk else size
+        return store
+
+    def _collect(
+        self, stores: Sequence[States], under: Run, scores: dict[int, Tensor] | None, binding: Binding
+    ) -> None:
+        (call, *others), module, score = binding.batch.calls, self.survey.module, self.encoded.interface.score
         visits = edit_visits(binding, call, [under], self._taps)
         visits += [(store.tap, partial(store.add, binding.batch)) for store in stores]
-        with torch.set_grad_enabled(self.learning), self.engine.tuned(), visiting(self.survey.module, visits):
-            call.forward(self.survey.module)
+        with torch.set_grad_enabled(self.learning), self.engine.tuned(), blamed_on_the_model():
+            with visiting(module, visits):
+                result = call.forward(module)
+            if scores is not None:
+                parts = [call.scores(result, score), *(other.scores(other.forward(module), score) for other in others)]
+                scores |= dict(zip(binding.batch.rows.tolist(), torch.cat(parts, 1).cpu(), strict=True))
 
-    def _bindings(self, runs: Sequence[Run], rows: Indices) -> Iterator[Binding]:
+    def _bindings(
+        self, runs: Sequence[Run], rows: Indices, is_done: Callable[[Indices], bool] = lambda items: False
+    ) -> Iterator[Binding]:
         """The rows in batches, each with the donors' states that the runs need."""
         takers = [edit for run in runs for edit in run if edit.values is None]
         taps = {edit.site: self.tap(edit.site) for edit in takers}
@@ -143,18 +207,24 @@ class Session:
         known = {site: states for site, states in self._known.items() if all(map(states.holds, given))}
         taps = {site: tap for site, tap in taps.items() if site not in known}
         for block in np.array_split(np.arange(len(rows)), self._blocks(taps.values(), len(given), len(rows))):
-            stores = {site: States(self.encoded, tap, pool=False) for site, tap in taps.items()}
-            if stores:
-                for binding in self._bindings([], np.unique([donors[block] for donors in given])):
-                    self._within_memory(partial(self._collect, list(stores.values()), ()), binding)
-            for batch in self.encoded.batches(rows[block], self.survey.tokens_per_batch()):
-                yield Binding(self.encoded, batch, block[batch.items], known | stores)
+            stores: dict[Site, States] = {}
+            for items in self.encoded.batched(rows[block], self.survey.tokens_per_batch()):
+                if is_done(block[items]):
+                    continue
+                if taps and not stores:
+                    stores = {site: States(self.encoded, tap, pool=False) for site, tap in taps.items()}
+                    for binding in self._bindings([], np.unique([donors[block] for donors in given])):
+                        self._within_memory(partial(self._collect, list(stores.values()), (), None), binding)
+                yield Binding(self.encoded, self.encoded.batch(rows[block], items), block[items], known | stores)
+
+    def _row_bytes(self, tap: Tap) -> float:
+        """The most that one row's states take, without pooling."""
+        wide = tap.site.position in (None, "all", "diff")
+        return 4 * tap.width * (tap.positions * self.encoded.longest / self.survey.length if wide else 1)
 
     def _blocks(self, taps: Iterable[Tap], donors_each: int, rows: int) -> int:
         """Into how many blocks the rows must go for their donors' states to fit in memory."""
-        stretch = self.encoded.longest / self.survey.length
-        wide = (None, "all", "diff")
-        row_bytes = sum(4 * tap.width * (tap.positions * stretch if tap.site.position in wide else 1) for tap in taps)
-        if row_bytes * len(self.encoded) <= DONOR_BYTES:
+        row_bytes, room = sum(map(self._row_bytes, taps)), DONORS * self._memory
+        if row_bytes * len(self.encoded) <= room:
             return 1
-        return min(math.ceil(row_bytes * donors_each * rows / DONOR_BYTES), rows)
+        return min(math.ceil(row_bytes * donors_each * rows / room), rows)

@@ -1,9 +1,11 @@
 """A model and how to call it."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
 from claimcard.models.calling import Interface
-from claimcard.models.care import borrowed, placement
+from claimcard.models.care import borrowed, is_placed, placement, unwrapped
 from claimcard.models.defaults import default_sites
 from claimcard.models.encoding import Encoded
 from claimcard.models.generation import continuation, during_generation
@@ -44,6 +46,8 @@ class Subject:
         chat: Whether to put each text in the tokenizer's chat template, as the user's turn.
         batch_size: Rows in a batch. Chosen from the size of the activations unless given.
         engine: `auto` shares work between edits where that matches plain hooks. `plain` never does.
+        memory: The budget for states, in GB. Past its share, they are kept in temporary files. 2 unless given.
+        cache: A folder that keeps an audit's finished work, from which an interrupted one resumes.
 
     Attributes:
         last_engine: How the edits of the latest call were run.
@@ -61,6 +65,8 @@ class Subject:
         chat: bool = False,
         batch_size: int | None = None,
         engine: str = "auto",
+        memory: float | None = None,
+        cache: str | PathLike[str] | None = None,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"The model is a {type(module).__name__}. Pass an nn.Module, or use Subject.load(name).")
@@ -72,10 +78,15 @@ class Subject:
             raise InputError(f"batch_size is {batch_size}. Give 1 or more.")
         if engine not in ("auto", "plain"):
             raise InputError(f"Unknown engine {engine!r}. Use 'auto' or 'plain'.")
-        self.module, self.last_engine = module, ""
+        if memory is not None and not (isinstance(memory, Real) and 0 < memory < math.inf):
+            raise InputError(f"memory is {memory!r}. Give a positive number of gigabytes.")
+        self.module = module = unwrapped(module)
+        self.last_engine = ""
         self.output = output or ("logits" if answers else None if score else huggingface.declared_output(module))
         self.name = huggingface.source_of(module) or type(module).__name__
-        self.interface = Interface(module, tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size, engine)
+        self.interface = Interface(
+            module, tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size, engine, memory, cache
+        )
 
     @classmethod
     def load(
@@ -92,7 +103,7 @@ class Subject:
 
         The function takes no arguments, and returns a module, a `(module, tokenizer)` or a `Subject`. Hugging Face
         weights are read from safetensors only, and as float32 unless `dtype` says otherwise. The model goes to CUDA
-        where there is one, unless `device` says otherwise.
+        where there is one, unless `device` says otherwise: `auto` spreads it over the devices, through accelerate.
         """
         source = fspath(source)
         precision: Any = DTYPES.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
@@ -102,10 +113,14 @@ class Subject:
             subject = cls._from_function(source, options)
         else:
             subject = cls(
-                huggingface.load_model(source, precision or torch.float32, revision, trust_remote_code), **options
+                huggingface.load_model(
+                    source, precision or torch.float32, revision, trust_remote_code, device == "auto"
+                ),
+                **options,
             )
         try:
-            subject.module.to(device or ("cuda" if torch.cuda.is_available() else None), precision)
+            if device != "auto" and (device or not is_placed(subject.module)):
+                subject.module.to(device or ("cuda" if torch.cuda.is_available() else None), precision)
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
         subject.name = Path(source).name if Path(source).is_absolute() else source
@@ -130,7 +145,7 @@ class Subject:
     def configured(self, **options: Any) -> "Subject":
         """The same model, with those arguments of `Subject` replaced that are given and not empty."""
         settings = {**vars(self.interface), "output": self.output} | {
-            key: value for key, value in options.items() if value
+            key: value for key, value in options.items() if value or (value == 0 and value is not False)
         }
         trusted = settings.pop("trust_remote_code")
         other = Subject(**settings)
@@ -216,5 +231,10 @@ def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: boo
         inputs, pair = inputs.inputs, inputs.pair.codes if inputs.pair else None
     with borrowed(subject.module, grad):
         session = Session(Encoded(subject.interface, Inputs.of(inputs), pair))
-        yield session
+        try:
+            yield session
+        except KeyboardInterrupt:
+            session.close()
+            raise
+        session.close()
         subject.last_engine = session.engine.description

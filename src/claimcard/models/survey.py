@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from claimcard.core.errors import InputError, ModelError, first_line
+from claimcard.core.errors import InputError
 from claimcard.core.layout import first_tensor
-from claimcard.models.calling import Call, map_tensors
+from claimcard.models.calling import Call, blamed_on_the_model, map_tensors
 from claimcard.models.encoding import Encoded
-from claimcard.models.huggingface import config_of
+from claimcard.models.huggingface import vocabulary_size
 
 BATCH_BYTES = 8 * 2**20
 MOST_ROWS = 4096
@@ -69,29 +69,35 @@ class Survey:
         self.rows = np.resize(alike, 3)
         self.length = encoded.length(self.rows[0])
         small, large = (encoded.calls(self.rows[: 1 if encoded.one_at_a_time else size])[0] for size in (2, 3))
-        try:
+        with blamed_on_the_model():
             self.firings, result = _watch(self.module, small)
-        except InputError:
-            raise
-        except Exception as error:
-            raise ModelError(
-                f"The model failed on these inputs ({first_line(error)}). Check that they have the kind, shape and "
-                "type that it takes, in batches, or pass Subject(module, preprocess=function)."
-            ) from error
+            larger, again = _watch(self.module, large)
         self.tokens = small.tokens
-        larger, again = _watch(self.module, large)
         self._find_batch_axes(larger, small.size, large.size)
-        self._check_repeats(small, first_tensor(result), first_tensor(again))
+        self._check_repeats(small, self.gist(small, result), self.gist(large, again))
+        # An argument that does not grow with the batch, such as CLIP's prompts, is shared by its rows.
+        self.shared = {
+            name
+            for name, value in small.kwargs.items()
+            if isinstance(value, Tensor) and small.size < large.size and value.shape == large.kwargs[name].shape
+        }
         self.calls = Counter(id(firing.module) for firing in self.firings)
-        self.sample, self.result = small, first_tensor(result)
+        self.sample, self.result = small, self.gist(small, result)
         self.budget = BATCH_BYTES * (32 if encoded.device.type != "cpu" else 1 if encoded.tokens else 2)
         self._mark_shared()
         # A language model's logits are kept for the last token alone, so they do not grow with the tokens.
-        vocabulary = getattr(config_of(self.module), "vocab_size", None)
+        vocabulary = vocabulary_size(self.module)
         outputs = (firing.output for firing in self.firings if firing.output and firing.output.batch_axis is not None)
         self._sizes = [
             (seen.time, math.prod(seen.shape) / small.size) for seen in outputs if seen.shape[-1] != vocabulary
         ]
+
+    def gist(self, call: Call, result: Any) -> Tensor | None:
+        """What two passes must agree in: the scores, or for a model without a head its first tensor."""
+        try:
+            return call.scores(result, self.encoded.interface.score).detach()
+        except InputError:
+            return first_tensor(result)
 
     def tokens_per_batch(self, after: int = 0) -> int:
         """How many tokens (or rows, without texts) keep the largest activation after this time within the budget."""
@@ -120,7 +126,7 @@ class Survey:
         if first is None or second is None or first.shape[:1] != (call.size,) or not first.is_floating_point():
             return
         if not _close(first, second[: call.size], 1e-4):
-            if not _close(first, first_tensor(call.forward(self.module)), 1e-4):
+            if not _close(first, self.gist(call, call.forward(self.module)), 1e-4):
                 raise InputError(
                     "The model gives different outputs for the same input, even in evaluation mode. "
                     "Turn its randomness off: F.dropout, for one, needs training=self.training."
@@ -130,9 +136,13 @@ class Survey:
                     "The model's output for one input depends on the others in its batch. "
                     "Use running statistics in its batch normalisation, and mix no rows."
                 )
+            # In 16 bits a small difference is rounding. In more, rows affect one another, and so must run alone.
+            self.encoded.one_at_a_time |= torch.finfo(self.encoded.dtype or torch.float32).bits > 16 and not _close(
+                first, second[: call.size], 1e-3
+            )
         if self.encoded.device.type in DOUBTED_DEVICES:
             args, kwargs = map_tensors(Tensor.cpu, (call.args, call.kwargs))
-            on_cpu = first_tensor(replace(call, args=args, kwargs=kwargs).forward(copy.deepcopy(self.module).cpu()))
+            on_cpu = self.gist(call, replace(call, args=args, kwargs=kwargs).forward(copy.deepcopy(self.module).cpu()))
             if not _close(first.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(first.dtype).eps)):
                 raise InputError(f"The model's output on {self.encoded.device} differs from the CPU's. Use the CPU.")
 
@@ -169,7 +179,7 @@ def _watch(root: nn.Module, call: Call) -> tuple[list[Firing], Any]:
         time += 1
         hint = _declared_features(module, io) or hint
         tensor = first_tensor(value)
-        if tensor is None or not tensor.is_floating_point():
+        if tensor is None or not (tensor.is_floating_point() or tensor.is_quantized):
             return None
         return Seen(tuple(tensor.shape), identities.setdefault(tensor, time), time, hint)
 

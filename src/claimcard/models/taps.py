@@ -75,6 +75,10 @@ def find_tap(survey: Survey, site: Site) -> Tap:
 
 def _firing(survey: Survey, site: Site) -> Firing:
     modules = dict(survey.module.named_modules(remove_duplicate=False))
+    modules |= (
+        {f"_orig_mod.{path}": part for path, part in modules.items()} if site.path.startswith("_orig_mod.") else {}
+    )
+    modules |= getattr(survey.module, "hook_dict", {})  # TransformerLens has other names for its hook points.
     if site.path not in modules:
         raise InputError(
             f"The model has no module {site.path!r}. {suggestion(site.path, filter(None, modules))} "

@@ -1,10 +1,12 @@
 """Texts and answers as tokens, and which tokens correspond between two texts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from claimcard.core.arrays import Indices
@@ -23,17 +25,19 @@ class Tokens:
     extras: dict[str, Tensor | list[int]] = field(default_factory=dict)
 
 
-def tokenize(tokenizer: Any, texts: Sequence[str], answers: Sequence[str | int], continued: bool) -> list[Tokens]:
-    """Tokenize texts. If the answers will follow them (`continued`), an end marker is left off."""
+def tokenize(
+    tokenizer: Any, texts: Sequence[str | tuple[str, str]], answers: Sequence[str | int], continued: bool
+) -> list[Tokens]:
+    """Tokenize texts, or pairs of texts. If the answers will follow them (`continued`), an end marker is left off."""
     start = getattr(tokenizer, "bos_token", None) or getattr(tokenizer, "cls_token", None)
-    mask = getattr(tokenizer, "mask_token", None)
-    special = set(tokenizer.all_special_ids) - {getattr(tokenizer, "unk_token_id", None)}
-    special |= {getattr(tokenizer, "bos_token_id", None)}
+    mask, special = getattr(tokenizer, "mask_token", None), special_ids(tokenizer)
     rows = []
-    for text in texts:
+    for item in texts:
+        parts = (item,) if isinstance(item, str) else item
+        text = next((part for part in parts if not continued and mask and mask in part), parts[-1])
         # A chat template has already written the start marker.
-        options = {"add_special_tokens": not (start and text.startswith(start)), "verbose": False}
-        encoding = tokenizer(text, return_special_tokens_mask=True, **options)
+        options = {"add_special_tokens": not (start and parts[0].startswith(start)), "verbose": False}
+        encoding = tokenizer(*parts, return_special_tokens_mask=True, **options)
         added = encoding.pop("special_tokens_mask")
         if all(added):
             raise InputError(f"The text {text[:60]!r} has no tokens for this model. Fill it in, or remove the example.")
@@ -41,13 +45,47 @@ def tokenize(tokenizer: Any, texts: Sequence[str], answers: Sequence[str | int],
         ids = tuple(encoding.pop("input_ids")[:end])
         if answers and not continued and (not mask or text.count(mask) != 1):
             raise InputError(f"The text {text[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
-        spelled = tuple(
-            (answer,) if isinstance(answer, int) else _answer_ids(tokenizer, text, answer, None if continued else mask)
-            for answer in answers
-        )
+        spelled = answers_after(tokenizer, text, answers, None if continued else mask)
         extras = {key: value[:end] for key, value in encoding.items()}
         rows.append(Tokens(ids, tuple(token in special for token in ids), spelled, extras))
     return rows
+
+
+def in_chat_template(tokenizer: Any, texts: Sequence[str | tuple[str, str]]) -> list[str]:
+    """Each text as the user's turn. Of a pair, the first is the system's message."""
+    if not tokenizer.chat_template:
+        raise InputError("This model's tokenizer has no chat template. Leave out chat=True (--chat).")
+    said = ({"user": item} if isinstance(item, str) else {"system": item[0], "user": item[1]} for item in texts)
+    turns = [[{"role": role, "content": text} for role, text in row.items()] for row in said]
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    except TemplateError as error:
+        raise InputError(f"The chat template refused these texts ({error}). Pass one text for each example.") from error
+
+
+def special_ids(tokenizer: Any) -> set[int | None]:
+    """The markers that a mean over a text leaves out."""
+    special = set(getattr(tokenizer, "all_special_ids", ())) - {getattr(tokenizer, "unk_token_id", None)}
+    return special | {getattr(tokenizer, "bos_token_id", None)}
+
+
+def answers_after(tokenizer: Any, text: str, answers: Sequence[str | int], mask: str | None = None) -> tuple[Ids, ...]:
+    """Each answer's tokens. After an empty text, they are those of the answer alone."""
+    return tuple(
+        (answer,) if isinstance(answer, int) else _answer_ids(tokenizer, text, answer, mask) for answer in answers
+    )
+
+
+def unpadded(item: Any, answers: tuple[Ids, ...], special: set[int | None]) -> Tokens:
+    """A row that came already tokenized, less the padding that its attention mask marks."""
+    row = {key: torch.as_tensor(value) for key, value in item.items()} if isinstance(item, Mapping) else {}
+    ids = row.pop("input_ids") if row else torch.as_tensor(item)
+    if "attention_mask" in row:
+        real = row["attention_mask"].bool()
+        row = {key: value[real] if value.shape == ids.shape else value for key, value in row.items()}
+        ids = ids[real]
+    listed = tuple(ids.tolist())
+    return Tokens(listed, tuple(token in special for token in listed), answers, dict(row))
 
 
 def _answer_ids(tokenizer: Any, text: str, answer: str, mask: str | None) -> Ids:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from claimcard.core.errors import InputError
-from claimcard.data.table import read_text
+from claimcard.core.files import read_text
 
 
 @dataclass(frozen=True)

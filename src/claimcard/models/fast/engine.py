@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError, first_line
-from claimcard.core.layout import first_tensor
 from claimcard.core.site import Site
+from claimcard.models.calling import out_of_memory
 from claimcard.models.fast.kernels import Kernels
 from claimcard.models.fast.overrides import overriding
 from claimcard.models.fast.packed import Packed
@@ -30,11 +30,6 @@ LEAST_WORK = 4
 
 class _Mismatch(Exception):
     """A fast path's result is not that of plain hooks."""
-
-
-def out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "not enough memory", "can't allocate memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(part in str(error).lower() for part in words)
 
 
 class Engine:
@@ -59,6 +54,15 @@ class Engine:
     def description(self) -> str:
         return " and ".join(sorted(self.used))
 
+    @property
+    def history(self) -> tuple[list[str], dict[str, str]]:
+        """What a card says of the engine, to be kept beside a result."""
+        return sorted(self.used), dict(self.refusals)
+
+    def adopt(self, history: tuple[list[str], dict[str, str]]) -> None:
+        self.used.update(history[0])
+        self.refusals |= history[1]
+
     def tuned(self) -> AbstractContextManager[None]:
         """Within this block, standard layers use the quicker kernels."""
         return overriding(self._kernels)
@@ -71,7 +75,7 @@ class Engine:
             return {}
         try:
             with torch.no_grad(), overriding(forwards):
-                result = first_tensor(survey.sample.forward(survey.module))
+                result = survey.gist(survey.sample, survey.sample.forward(survey.module))
         except Exception:  # The model may view its feature maps in their usual order, or this PyTorch lack a routine.
             return {}
         return forwards if result is not None and self._agree(result, survey.result, survey.result) else {}

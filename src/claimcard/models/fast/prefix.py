@@ -81,12 +81,15 @@ def scores_at(survey: Survey, call: Call, pick: Callable[[Tensor], Tensor], kwar
     Only the answers' rows of a plain linear head are computed. What the model then does to logits is elementwise.
     """
     head = huggingface.pretrained_part(survey.module).get_output_embeddings()
-    narrow = [ids[0] for ids in call.answers] if type(head) is nn.Linear and not call.whole else []
+    narrow = (
+        [ids[0] for ids in call.answers] if type(head) is nn.Linear and not (call.whole or head.weight.is_meta) else []
+    )
 
     def read(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         if not narrow:
             return forward(pick(states))
-        return nn.functional.linear(pick(states), head.weight[narrow], None if head.bias is None else head.bias[narrow])
+        bias = None if head.bias is None else head.bias[narrow]
+        return nn.functional.linear(pick(states).to(head.weight.device), head.weight[narrow], bias)
 
     with overriding({head: read}):
         result = survey.module(**kwargs)
@@ -137,6 +140,7 @@ class SharedPrefix(Resume):
         module, encoded = survey.module, survey.encoded
         if (
             not (encoded.tokens and huggingface.is_causal_lm(module))
+            or "pixel_values" in survey.sample.kwargs
             or encoded.interface.score
             or encoded.one_at_a_time
         ):

@@ -55,6 +55,7 @@ class Resume:
                 return torch.cat([tensor] * copies) if tensor.shape[:1] == (call.size,) else tensor.clone()
 
             args, kwargs = map_tensors(spread, (call.args, call.kwargs))
+            kwargs |= {name: call.kwargs[name].clone() for name in self.survey.shared}
             visits = edit_visits(self.binding, call, part, self.taps)
             with self.recording.replaying(self.skipped[cut], spread), visiting(interface.module, visits):
                 result = interface.module(*args, **kwargs)

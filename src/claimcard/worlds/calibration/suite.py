@@ -8,6 +8,7 @@ from joblib import Parallel, delayed
 
 from claimcard.core import progress
 from claimcard.core.errors import InputError, suggestion
+from claimcard.core.workers import workers
 from claimcard.worlds.calibration import runs
 from claimcard.worlds.calibration.runs import Row
 from claimcard.worlds.kinds import KINDS
@@ -48,18 +49,25 @@ def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any
 PARTS = tuple(_parts(1))
 
 
-def calibrate(count: int, parts: Iterable[str] = PARTS, seed: int = 0, jobs: int = 1) -> dict[str, list[Row]]:
-    """The rows of each part. They do not depend on the number of jobs."""
-    known, results = _parts(count), {}
+def calibrate(
+    count: int, parts: Iterable[str] = PARTS, seed: int = 0, jobs: int = 1, ray: str | None = None
+) -> dict[str, list[Row]]:
+    """The rows of each part. They do not depend on the number of jobs, or on where they run."""
+    known = _parts(count)
+    results: dict[str, list[Row]] = {}
     for name in (chosen := list(parts)):
         if name not in known:
             raise InputError(f"There is no part {name!r}. {suggestion(name, known)}")
-    for name in chosen:
-        function, arguments = known[name][0], list(known[name][1])
-        rows: list[Row] = []
-        with progress.stage(f"Calibrating: {name}"):
-            for row in Parallel(jobs, return_as="generator")(delayed(function)(*each, seed) for each in arguments):
-                rows.append(row)
-                progress.advance(len(rows) / len(arguments))
-        results[name] = rows
+    with workers(ray, use_gpus=False) as pool:
+        for name in chosen:
+            function, tasks = known[name][0], [(*each, seed) for each in known[name][1]]
+            results[name] = []
+            with progress.stage(f"Calibrating: {name}"):
+                for row in pool.map(function, tasks) if ray else _here(function, tasks, jobs):
+                    results[name].append(row)
+                    progress.advance(len(results[name]) / len(tasks))
     return results
+
+
+def _here(function: Callable[..., Row], tasks: Iterable[tuple[Any, ...]], jobs: int) -> Iterable[Row]:
+    return Parallel(jobs, return_as="generator")(delayed(function)(*arguments) for arguments in tasks)

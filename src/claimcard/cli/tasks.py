@@ -1,0 +1,37 @@
+"""The pieces of a command's work that can run in another process. Each process holds one model at a time."""
+
+import gc
+from typing import Any
+from uuid import UUID
+
+from claimcard.auditing.card import ClaimCard
+from claimcard.auditing.jobs import Job
+from claimcard.discovery.records import Scan
+from claimcard.discovery.scanning import scan_share
+from claimcard.models.subject import Subject
+
+_loaded: dict[tuple[Any, ...], Subject] = {}
+
+
+def _subject(command: UUID, job: Job) -> Subject:
+    """The key names the command, since a model's files may change before the next."""
+    if (key := (command, *job.loading)) not in _loaded:
+        release()
+        _loaded[key] = job.load()
+    return _loaded[key]
+
+
+def release() -> None:
+    if _loaded:
+        _loaded.clear()
+        gc.collect()
+
+
+def audit(command: UUID, job: Job) -> ClaimCard:
+    prepared = job.prepare()
+    return job.run(_subject(command, job), *prepared)
+
+
+def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:
+    examples = job.examples()
+    return scan_share(job.configure(_subject(command, job)), examples, share=share, **options)

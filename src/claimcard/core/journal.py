@@ -1,0 +1,71 @@
+"""Finished pieces of work, kept on disk so that an interrupted run need not repeat them."""
+
+import hashlib
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+from torch import Tensor
+
+from claimcard.core import progress
+from claimcard.core.errors import InputError
+from claimcard.core.tensor_files import load_tensors, save_tensors
+
+FORMAT = 1
+SOONEST_SECONDS, LATEST_SECONDS = 0.5, 30.0
+
+
+def key_of(parts: Iterable[Any]) -> str:
+    """A hash of the content of arrays and tensors, and of how anything else prints."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor | np.ndarray):
+            array = part.detach().cpu().numpy() if isinstance(part, Tensor) else part
+            digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        else:
+            digest.update(ascii(part).encode() + b"\0")
+    return digest.hexdigest()[:32]
+
+
+class Journal:
+    """Tensors by key, each with a remark that JSON can hold.
+
+    Files are only ever added, each in one step, so a kill at any moment loses no more than the latest seconds. The
+    work of a file that cannot be read is done again.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._found: dict[str, tuple[Tensor, Any]] = {}
+        self._new: dict[str, tuple[Tensor, Any]] = {}
+        self._began = self._written = time.monotonic()
+        self._writable = True
+        for path in sorted(folder.glob("*.safetensors")):
+            with suppress(InputError), load_tensors(path, "journal", FORMAT) as (tensors, metadata):
+                self._found |= {key: (tensor, metadata["remarks"][key]) for key, tensor in tensors.items()}
+        if self._found:
+            progress.say(f"Resuming from the work in {folder.parent}.")
+
+    def get(self, key: str) -> tuple[Tensor, Any] | None:
+        return self._found.get(key)
+
+    def put(self, key: str, tensor: Tensor, remark: Any) -> None:
+        """Writes become rarer as a run goes on, so that a long one makes few files."""
+        self._new[key], now = (tensor, remark), time.monotonic()
+        if now - self._written >= np.clip((now - self._began) / 100, SOONEST_SECONDS, LATEST_SECONDS):
+            self.write()
+
+    def write(self) -> None:
+        """A full disk does not stop the work, which only can no longer be resumed."""
+        new, self._new, self._written = self._new, {}, time.monotonic()
+        if new and self._writable:
+            tensors, remarks = ({key: entry[part] for key, entry in new.items()} for part in (0, 1))
+            try:
+                save_tensors(self.folder / f"{uuid4().hex}.safetensors", "journal", FORMAT, tensors, remarks=remarks)
+            except InputError as error:
+                self._writable = False
+                progress.say(f"Going on without keeping further work. {error}")

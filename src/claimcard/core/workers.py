@@ -1,0 +1,102 @@
+"""Running independent tasks here, or on a Ray cluster. Ray schedules them, and runs again those whose worker died."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from claimcard.core.errors import InputError, extra, first_line
+
+Result = TypeVar("Result")
+LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Without `ray`, this process alone."""
+
+    ray: Any = None
+    gpus: int = 0
+
+    @property
+    def count(self) -> int:
+        return int(self.ray.cluster_resources().get("GPU" if self.gpus else "CPU", 1)) if self.ray else 1
+
+    def map(self, function: Callable[..., Result], tasks: Iterable[tuple[Any, ...]]) -> Iterator[Result]:
+        """The results, in the order of the tasks. Paths mean on a worker what they mean here."""
+        if not self.ray:
+            yield from (function(*arguments) for arguments in tasks)
+            return
+        # By default, a worker with a GPU ends after each task, and the next would load the model again.
+        remote = self.ray.remote(num_gpus=self.gpus, max_calls=0)(_task)
+        for pending in [remote.remote(Path.cwd(), function, arguments) for arguments in tasks]:
+            try:
+                result = self.ray.get(pending)
+            except (self.ray.exceptions.WorkerCrashedError, self.ray.exceptions.OutOfMemoryError) as error:
+                raise InputError(
+                    f"A task's worker died each time that it ran ({first_line(error)}). Give each worker more memory."
+                ) from error
+            if isinstance(result, InputError):
+                raise result
+            yield result
+
+
+def _task(folder: Path, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result | InputError:
+    """Bad input comes back as a value, since Ray would bury its message in a traceback."""
+    if not folder.is_dir():
+        return InputError(f"A worker cannot see {str(folder)!r}. Run from a folder that all the nodes share.")
+    os.chdir(folder)
+    try:
+        return function(*arguments)
+    except InputError as error:
+        return InputError(str(error))
+
+
+@contextmanager
+def workers(address: str | None, use_gpus: bool = True) -> Iterator[Workers]:
+    """`address` is that of a Ray cluster, or `local` or `local:N` for one that lasts as long as this block."""
+    if address is None:
+        yield Workers()
+        return
+    name, _, count = address.strip().lower().partition(":")
+    if name == LOCAL and count and not (count.isdecimal() and int(count)):
+        raise InputError(f"Cannot read {address!r}. Write local, or local:N for N workers.")
+    with ExitStack() as stack:
+        stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
+        if name == LOCAL:
+            stack.enter_context(_environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))  # Loopback only, on any system.
+        ray = extra("ray", "ray")
+        stack.callback(ray.shutdown)
+        try:
+            if name == LOCAL:
+                _start(ray, int(count) if count else None, stack.enter_context(tempfile.TemporaryDirectory()))
+            else:
+                ray.init(address, logging_level="ERROR")
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"Cannot use Ray at {address!r} ({first_line(error)}). Check the address, or use --ray local."
+            ) from error
+        yield Workers(ray, int(use_gpus and "GPU" in ray.cluster_resources()))
+
+
+def _start(ray: Any, count: int | None, home: str) -> None:
+    """Even with usage reporting off, Ray asks cloud metadata addresses where it is, unless its home folder says."""
+    (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    real = {"env_vars": {"HOME": str(Path.home())}}
+    with _environment(HOME=home):
+        ray.init(LOCAL, num_cpus=count, include_dashboard=False, logging_level="ERROR", runtime_env=real)
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -1,0 +1,36 @@
+"""The model's inputs, from a table's cells."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from claimcard.core.errors import InputError
+from claimcard.data.images import SUFFIXES
+from claimcard.data.numbers import is_number, read_numbers
+from claimcard.data.table import Table
+
+
+def input_cells(table: Table, names: Sequence[str]) -> Any:
+    """One column holds texts or images. Two may be a pair of texts, or an image and a text. Others are numbers."""
+    if not names or len({table.index(name) for name in names}) < len(names):
+        raise InputError("Name each input column once (--input).")
+    if len(names) == 1:
+        return _texts_or_images(table, names[0])
+    if len(names) > 2 or any(2 * sum(map(is_number, table.column(name))) > len(table.rows) for name in names):
+        return read_numbers(table, names)
+    return list(zip(*(_texts_or_images(table, name) for name in names), strict=True))
+
+
+def _texts_or_images(table: Table, name: str) -> list[str] | list[Path]:
+    """Paths of images, if most of the cells are the names of image files."""
+    cells, folder = table.column(name), table.path if table.path.is_dir() else table.path.parent
+    if 2 * sum(cell.strip().lower().endswith(SUFFIXES) for cell in cells) <= len(cells):
+        return cells
+    paths = [folder / cell.strip().replace("\\", "/") for cell in cells]
+    for place, path in zip(table.places, paths, strict=True):
+        if not path.is_file():
+            raise InputError(
+                f"The image {str(path)!r}, named in {place} of {table.path.name}, does not exist. "
+                "Correct the path, which is relative to the table's folder."
+            )
+    return paths

@@ -1,0 +1,59 @@
+"""Columns of a pandas `DataFrame` or a Hugging Face `Dataset`. Neither library is imported."""
+
+from collections.abc import Hashable, Iterable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.errors import InputError, listing, suggestion
+from claimcard.data.limits import check_rows
+
+USUAL_INPUTS = ("text", "image")
+TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+def frame_columns(value: Any) -> list[Hashable] | None:
+    """The names of the columns, or None if this is no frame."""
+    if hasattr(value, "iloc") and hasattr(value, "columns"):
+        return list(value.columns)
+    if isinstance(names := getattr(value, "column_names", None), dict):
+        raise InputError(f"This data set has the splits {listing(names)}. Pass one of them.")
+    return list(names) if names is not None and hasattr(value, "__len__") else None
+
+
+def frame_cells(frame: Any, name: Hashable) -> list[Any]:
+    known = frame_columns(frame) or []
+    if name not in known:
+        raise InputError(f"The data have no column {name!r}. {suggestion(str(name), map(str, known))}")
+    if known.count(name) > 1:
+        raise InputError(f"The data have {known.count(name)} columns called {name!r}. Rename all but one.")
+    check_rows(len(frame), "the data")
+    return frame[name].tolist() if hasattr(frame, "iloc") else frame.with_format(None)[name][:]
+
+
+def frame_inputs(frame: Any, names: Any = None, besides: Iterable[str] = ()) -> Any:
+    """The named columns as inputs. By default: tokens, or `text` and `image`, or every column with no other role."""
+    if names is None:
+        free = [name for name in frame_columns(frame) or () if name not in besides]
+        if "input_ids" in free:
+            columns = {name: frame_cells(frame, name) for name in TOKEN_COLUMNS if name in free}
+            return [dict(zip(columns, map(np.array, row), strict=True)) for row in zip(*columns.values(), strict=True)]
+        chosen = [name for name in free if name in USUAL_INPUTS] or free
+    else:
+        chosen = [names] if isinstance(names, str) else list(names)
+    cells = [frame_cells(frame, name) for name in chosen]
+    numeric = [all(isinstance(cell, Real) for cell in column) for column in cells]
+    if chosen and all(numeric):
+        if len(gaps := np.argwhere(~np.isfinite(values := np.array(cells).T))):
+            raise InputError(f"{chosen[gaps[0, 1]]!r} is missing in row {gaps[0, 0]}. Fill it in, or remove the row.")
+        return values
+    if len(chosen) == 1:
+        return cells[0]
+    if len(chosen) == 2 and not any(numeric) and (names is not None or set(chosen) == set(USUAL_INPUTS)):
+        return list(zip(*cells, strict=True))
+    others = [name for name, is_numeric in zip(chosen, numeric, strict=True) if not is_numeric]
+    raise InputError(
+        f"Cannot take the columns {listing(chosen)} as inputs: {listing(others, 3)} hold more than numbers. Name the "
+        "inputs with input=: texts, images, a pair of texts, an image and a text, or any columns of numbers."
+    )

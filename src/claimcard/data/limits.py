@@ -1,0 +1,14 @@
+"""The most that is taken. Each lies far above real use, and is checked before any long work."""
+
+from claimcard.core.errors import InputError
+
+MOST_ROWS = 2_000_000
+MOST_VALUES = 100
+LONGEST_TEXT = 1_000_000
+MOST_PIXELS = 80_000_000
+LARGEST_TABLE = 2**30
+
+
+def check_rows(count: int, where: str) -> None:
+    if count > MOST_ROWS:
+        raise InputError(f"There are over {MOST_ROWS:,} rows in {where}, which is the limit. Use a sample of them.")

@@ -1,0 +1,49 @@
+"""A folder of images, as a table whose cells are the parts of each image's path."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from claimcard.core.errors import InputError, listing
+from claimcard.data.columns import fold
+from claimcard.data.images import SUFFIXES
+from claimcard.data.limits import check_rows
+from claimcard.data.table import Table
+
+COLUMNS = ["image", "folder", "subfolder", "name"]
+LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+def read(root: Path, wanted: Sequence[str]) -> Table:
+    """`dark/crack/7.png` has the folder `dark`, the subfolder `crack` and the name `crack/7`."""
+    table, others = Table(root, list(COLUMNS)), []
+    for parts in sorted(_files(root, ())):
+        if not parts[-1].lower().endswith(SUFFIXES):
+            others.append("/".join(parts))
+            continue
+        *folders, file = parts
+        name = "/".join([*folders[1:], Path(file).stem])
+        table.rows.append(["/".join(parts), *[*folders, "", ""][:2], fold(name)])
+        table.places.append("/".join(parts))
+    if not table.rows:
+        raise InputError(f"The folder {str(root)!r} holds no images ({', '.join(SUFFIXES)}). Name a table instead.")
+    for name, layout in (("folder", "dark/7.png"), ("subfolder", "dark/crack/7.png")):
+        if name in map(fold, wanted) and (loose := [row[0] for row in table.rows if not row[table.index(name)]]):
+            raise InputError(f"In {root.name}, {listing(loose, 3)} has no {name}. Lay the images out as {layout}.")
+    if others:
+        table.notes.append(f"Skipped {len(others)} file(s) that are no images: {listing(others, 3)}.")
+    return table
+
+
+def _files(folder: Path, parts: tuple[str, ...], above: tuple[Path, ...] = ()) -> list[tuple[str, ...]]:
+    """Links are followed, unless they lead in a circle. What operating systems leave behind is passed over."""
+    found: list[tuple[str, ...]] = []
+    try:
+        entries = [] if folder.resolve() in above else list(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot list {str(folder)!r}: {error.strerror}. Check its permissions.") from error
+    for entry in entries:
+        if not entry.name.startswith(".") and entry.name.lower() not in LITTER:
+            inner = (*parts, entry.name)
+            found += _files(entry, inner, (*above, folder.resolve())) if entry.is_dir() else [inner]
+            check_rows(len(found), folder.name)
+    return found
