@@ -73,7 +73,8 @@ def test_the_stated_invariances(measure, seed, scale):
 
 @pytest.mark.parametrize("measure", MEASURES)
 def test_stretching_one_axis_is_not_ignored(measure):
-    x, y, _ = related(1)
+    x, y = np.random.default_rng(0).normal(size=(2, 200, 6))
+    y[:, 0] = x[:, 0]
     assert abs(value(x * [100, 1, 1, 1, 1, 1], y, measure) - value(x, y, measure)) > 0.02
 
 

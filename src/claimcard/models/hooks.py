@@ -1,5 +1,6 @@
 """Plain forward hooks on resolved sites."""
 
+import torch
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

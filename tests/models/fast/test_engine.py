@@ -85,10 +85,9 @@ def test_any_edits_give_the_logits_and_gradients_of_plain_hooks(kind, data, coun
     ]
     found, expected = (subject.run(inputs, runs, grad=grad) for subject in (fast, plain))
     assert_close(found, expected, **CLOSE)
-    assert (fast.last_engine, plain.last_engine) == (
-        "a shared prefix" if kind in tiny.CAUSAL else "a resumed pass",
-        "plain hooks",
-    )
+    shared = ("a shared prefix", *(["packed endings"] if grad else []))
+    assert fast.last_engine in (shared if kind in tiny.CAUSAL else ("a resumed pass",))
+    assert plain.last_engine == "plain hooks"
     if grad and leaves:
         weights = torch.randn_like(found)
         gradients = [

@@ -43,6 +43,11 @@ def _records(lines: Iterable[str], separator: str, skipped: int) -> Iterator[tup
             yield line, cells
             line = skipped + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"A cell that starts on line {line} has over {LONGEST_TEXT:,} characters, which is the limit. "
+                "Shorten it, or close its quotation mark."
+            ) from error
         raise InputError(
             f"Cannot read the row that starts on line {line}: {error}. Check its quotation marks: "
             'a cell that starts with " must end with one, and any inside it must be doubled.'
