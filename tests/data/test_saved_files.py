@@ -139,7 +139,7 @@ def test_a_frames_other_columns_feed_a_tabular_model():
     for changed, message in ((frame.assign(pay=[1, None]), "'pay' is missing in row 1"), (frame.assign(x="a"), "'x'")):
         with pytest.raises(cc.InputError, match=message):
             cc.Examples(changed, "sex")
-    with pytest.raises(cc.InputError, match="'sex'.* in row 1|sex is .* in row 1"):
+    with pytest.raises(cc.InputError, match=r"'sex'.* in row 1|sex is .* in row 1"):
         cc.Examples(frame.assign(sex=pd.array(["f", None])), "sex")
 
 

@@ -48,5 +48,6 @@ def source_of(context: Context, name: str) -> Any:
     from claimcard.data.activations import names_activations
     from claimcard.models.subject import Subject
 
-    options = {key: context.params.get(key) for key in ("device", "dtype", "revision", "trust_remote_code", "chat")}
+    keys = context.params.keys() & {"device", "dtype", "revision", "trust_remote_code", "chat"}
+    options = {key: context.params[key] for key in keys}
     return Path(name) if names_activations(name) else Subject.load(name, **options)

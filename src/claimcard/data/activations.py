@@ -25,8 +25,8 @@ def read_activations(path: Path) -> dict[str, Any]:
         return {path.stem: read_array(path)}
     try:
         if path.suffix.lower() == ".npz":
-            with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
-                return dict(file)
+            with path.open("rb") as file:
+                return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
         tensors = safetensors.torch.load_file(path)
     except (OSError, ValueError, BadZipFile, zlib.error, safetensors.SafetensorError) as error:
         raise InputError(

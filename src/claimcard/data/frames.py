@@ -1,6 +1,6 @@
 """Columns of a pandas `DataFrame` or a Hugging Face `Dataset`. Neither library is imported."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 from numbers import Real
 from typing import Any
 
@@ -32,7 +32,7 @@ def frame_cells(frame: Any, name: Hashable) -> list[Any]:
     return frame[name].tolist() if hasattr(frame, "iloc") else frame.with_format(None)[name][:]
 
 
-def frame_inputs(frame: Any, names: Any = None, besides: Iterable[str] = ()) -> Any:
+def frame_inputs(frame: Any, names: Any = None, besides: Collection[str] = ()) -> Any:
     """The named columns as inputs. By default: tokens, or `text` and `image`, or every column with no other role."""
     if names is None:
         free = [name for name in frame_columns(frame) or () if name not in besides]

@@ -56,7 +56,7 @@ def class_manifolds(
         )
     states = states[rows] - states[rows].mean(0)
     if states.shape[1] > len(states):
-        states = np.linalg.qr(states.T, mode="r").T
+        states = np.transpose(np.linalg.qr(states.T, mode="r"))
     real, shuffled = (np.split(part, ends) for part in (states, rng.permutation(states)))
     if min(np.linalg.norm(own.mean(0)) for own in real) < 1e-9:
         raise InputError("A class's centre is the mean of all the states, so it has no radius. Check the labels.")

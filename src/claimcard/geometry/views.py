@@ -14,7 +14,8 @@ from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError, extra, listing
 from claimcard.core.stats import split_groups, stream
 from claimcard.data.columns import Column
-from claimcard.data.examples import MOST_VALUES, Examples
+from claimcard.data.examples import Examples
+from claimcard.data.limits import MOST_VALUES
 from claimcard.geometry.capacity import class_manifolds
 from claimcard.geometry.dimension import intrinsic_dimension
 from claimcard.geometry.fits import Fitter
@@ -68,7 +69,7 @@ def projection(states: Floats, targets: Targets, method: str, seed: int) -> Proj
         trustworthiness=trustworthiness(states, points, n_neighbors=min(NEIGHBOURS, (len(states) - 1) // 2)),
         purity=purity(seen, targets.categories),
         full_purity=purity(full, targets.categories),
-        shuffled_purity=np.mean([purity(seen, targets.shuffled(rng).categories) for _ in range(19)]),
+        shuffled_purity=float(np.mean([purity(seen, targets.shuffled(rng).categories) for _ in range(19)])),
     )
 
 
@@ -104,15 +105,17 @@ def view_of(
                 Layer(
                     name=name,
                     concept=probe(states, targets.take(measured), seed),
-                    label=labels and probe(states, Targets.of(labels, None, targets.group).take(measured), seed),
+                    label=probe(states, Targets.of(labels, None, targets.group).take(measured), seed)
+                    if labels
+                    else None,
                     dimension=possible(name, intrinsic_dimension, states),
                     participation=possible(name, intrinsic_dimension, states, "participation"),
-                    capacity=manifolds and manifolds["capacity"],
+                    capacity=manifolds["capacity"] if manifolds else None,
                     projections=list(filter(None, pictures)),
                 )
             )
             progress.advance(len(found) / len(layers))
-    best = max(reversed(found), key=lambda layer: round(layer.concept.auc, 2)).name
+    best, pair = max(reversed(found), key=lambda layer: round(layer.concept.auc, 2)).name, examples.pair
     values = np.array([str(value) for value in examples.concept.values])[examples.concept.codes]
     values = np.array(["lower half", "upper half"])[targets.categories] if examples.numeric else values
     return View(
@@ -121,10 +124,9 @@ def view_of(
         examples=len(examples),
         rows=drawn.tolist(),
         values=values[drawn].tolist(),
-        labels=labels and list(map(str, labels.cells(drawn))),
+        labels=list(map(str, labels.cells(drawn))) if labels else None,
         layers=found,
-        arrows=examples.pair
-        and _arrows(best, layers[best], examples.pair, examples.concept.codes, values, targets, seed),
+        arrows=_arrows(best, layers[best], pair, examples.concept.codes, values, targets, seed) if pair else None,
         notes=list(dict.fromkeys(notes)),
     )
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,7 +33,7 @@ def default_sites(session: Session) -> list[Site]:
     for site in sites:
         if session.tap(site).is_sequence:
             stacks[re.sub(r"\d+", "", site.path) if huggingface.config_of(survey.module) else ""].append(site)
-    positions = {}
+    positions: dict[Site, Any] = {}
     for stack in stacks.values():
         writes = session.encoded.continued and stack is list(stacks.values())[-1]
         positions |= dict.fromkeys(stack, "last" if writes else _position_read(session, stack[-1]))

@@ -1,12 +1,12 @@
 """Plain forward hooks on resolved sites."""
 
-import torch
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from claimcard.core.errors import InputError

@@ -19,8 +19,8 @@ def is_processor(preprocess: Any) -> bool:
 
 def image_preparer(interface: Interface) -> Callable[[Sequence[Any]], Any]:
     """From images or their paths to a batch. Grey and colour images are brought to the channels that the model has."""
-    module, preprocess = interface.module, interface.preprocess
-    preprocess = getattr(preprocess, "image_processor", preprocess)
+    module = interface.module
+    preprocess: Any = getattr(interface.preprocess, "image_processor", interface.preprocess)
     first = next((part for part in module.modules() if hasattr(part, "in_channels")), None)
     mode = {1: "L", 3: "RGB"}.get(getattr(first, "in_channels", 0))
     prompts = _prompts(interface) if huggingface.matches_images_to_texts(module) else {}

@@ -1,5 +1,7 @@
 """Figures of views and of layer maps."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -14,7 +16,7 @@ MOST_PANELS = 16
 
 def profile(view: View) -> Figure:
     layers, rows = view.layers, range(len(view.layers))
-    lines = [
+    lines: list[tuple[int, str, str, str, Sequence[object]]] = [
         (0, "concept", VERMILION, "o-", [layer.concept.auc for layer in layers]),
         (0, "label", BLUE, "s-", [layer.label and layer.label.auc for layer in layers]),
         (0, "shuffled", GREY, "x:", [layer.concept.shuffled_auc for layer in layers]),

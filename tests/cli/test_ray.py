@@ -1,0 +1,106 @@
+"""Work on a real local Ray cluster equals the same work in one process."""
+
+import json
+import os
+import subprocess
+import sys
+from ipaddress import ip_address
+from pathlib import Path
+
+import pytest
+import tiny
+
+pytest.importorskip("ray")
+
+HERE = Path(__file__).parent
+SUITE = """
+model = "models.py:build"
+data = "data.csv"
+input = "text"
+concept = "taste"
+pair = "pair"
+answer = [" good", " bad"]
+device = "cpu"
+expect = "used"
+""" + "".join(f'[[audit]]\nname = "seed {seed}"\nseed = {seed}\n' for seed in range(4))
+MODELS = """
+import itertools, os, pathlib, signal
+import psutil, tiny
+from claimcard.models.fast.engine import Engine
+
+def note(name, lines):
+    with open(name, "a") as log:
+        log.writelines(f"{line}\\n" for line in lines)
+
+def build():
+    note("loads.txt", [os.getpid()])
+    family = [each.pid for each in psutil.Process(int(os.environ["TEST_PID"])).children(recursive=True)]
+    sockets = [each for each in psutil.net_connections() if each.status == "LISTEN" and each.pid in family]
+    note("listening.txt", {each.laddr.ip for each in sockets})
+    run, calls = Engine.run, itertools.count()
+
+    def mortal(*arguments):
+        if next(calls) == 8:
+            try:
+                pathlib.Path("kill-one").unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+            except FileNotFoundError:
+                pass
+        return run(*arguments)
+
+    Engine.run = mortal
+    return tiny.model("gpt2"), tiny.tokenizer()
+"""
+
+
+@pytest.fixture
+def confined(tmp_path, monkeypatch):
+    """Runs the command on one thread, like a worker, in processes that cannot reach past this machine."""
+    monkeypatch.chdir(tmp_path)
+    Path("models.py").write_text(MODELS)
+    Path("suite.toml").write_text(SUITE)
+    Path("data.csv").write_text("\n".join(map(",".join, [("pair", "text", "taste"), *tiny.taste_rows(60)])))
+    paths = os.pathsep.join(map(str, [HERE / "loopback", HERE.parent]))
+    settings = {"PYTHONPATH": paths, "REFUSED_LOG": str(tmp_path / "refused.txt"), "TEST_PID": str(os.getpid())}
+
+    def run(*arguments):
+        environment = os.environ | settings | {"OMP_NUM_THREADS": "1"}
+        done = subprocess.run(
+            [sys.executable, "-m", "claimcard", *arguments], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        assert not Path("refused.txt").exists(), Path("refused.txt").read_text()
+
+    return run
+
+
+def cards(folder):
+    return {path.parent.name: path.read_bytes() for path in Path(folder).glob("*/card.json")}
+
+
+def test_a_suite_on_two_workers_equals_the_local_one_although_a_worker_is_killed(confined):
+    confined("audit", "suite.toml", "--out=here")
+    Path("loads.txt").unlink()
+    Path("kill-one").touch()
+    confined("audit", "suite.toml", "--out=there", "--ray=local:2")
+    loads = Path("loads.txt").read_text().split()
+    assert (Path("kill-one").exists(), len(cards("here"))) == (False, 4)
+    assert cards("there") == cards("here")
+    assert 2 <= len(loads) == len(set(loads)) <= 3
+    addresses = [ip_address(text.removeprefix("::ffff:")) for text in Path("listening.txt").read_text().split()]
+    assert {address.is_loopback for address in addresses} == {True}, addresses
+
+
+@pytest.mark.verify
+def test_a_scan_and_a_calibration_on_two_workers_equal_the_local_ones(confined):
+    scan = ["scan", "models.py:build", "data.csv", "--input=text", "--concept=taste", "--pair=pair", "--device=cpu"]
+    scan += ["--answer= good", "--answer= bad", "--over=heads"]
+    for arguments, name in ((scan, "scan.json"), (["calibrate", "--runs=1", "--part=paired"], "calibration.json")):
+        confined(*arguments, "--out=here")
+        confined(*arguments, "--out=there", "--ray=local:2")
+        assert json.loads(Path("there", name).read_text()) == json.loads(Path("here", name).read_text())
+
+
+def test_a_bad_number_of_workers_is_refused(command):
+    status, _, said = command("calibrate", "--ray=local:two")
+    assert (status, "local:N" in said) == (2, True)
