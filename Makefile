@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: install demo test test-lens lint verify bench
+.PHONY: install demo test test-lens lint docs verify bench
 
 install: $(VENV)/.installed
 
@@ -40,6 +40,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --quiet
 
 # Downloads models. DATA names the folder of reference data; without it, the checks that need it are skipped.
 verify: $(VENV)/.dev .venv-lens/.installed

@@ -1,0 +1,42 @@
+"""How an audit's time and memory grow from 2,000 pairs to 20,000, each measured in a process of its own."""
+
+import multiprocessing
+import resource
+
+import torch
+from torch import nn
+from workloads import timed
+
+import claimcard as cc
+
+WIDTH, LAYERS, BUDGET_GB = 768, 6, 1
+
+
+def peak_mb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure(pairs):
+    """The seconds, and the memory beyond that of an audit of 20 pairs, which holds the model and the libraries."""
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(WIDTH if index else 16, WIDTH), nn.ReLU()) for index in range(LAYERS))
+    subject = cc.Subject(nn.Sequential(*blocks, nn.Linear(WIDTH, 2)), memory=BUDGET_GB)
+
+    def audit(count):
+        concept, pair = torch.arange(2 * count) % 2, torch.arange(2 * count) // 2
+        inputs = torch.column_stack([torch.randn(count, 15)[pair], 2 * concept])
+        return cc.audit(subject, cc.Examples(inputs, concept, pair=pair))
+
+    audit(20)
+    before = peak_mb()
+    return timed(lambda: audit(pairs))[0], peak_mb() - before
+
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        results = {pairs: pool.apply(measure, (pairs,)) for pairs in (2_000, 20_000)}
+    for pairs, (seconds, memory) in results.items():
+        print(
+            f"{pairs:6,} pairs: {seconds:5.1f} s ({seconds / results[2_000][0]:.1f} times), "
+            f"{memory:,.0f} MB of a budget of {BUDGET_GB * 1024:,}"
+        )
