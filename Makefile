@@ -42,7 +42,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.dev
-	$(BIN)/mkdocs build --quiet
+	$(BIN)/mkdocs build
 
 # Downloads models. DATA names the folder of reference data; without it, the checks that need it are skipped.
 verify: $(VENV)/.dev .venv-lens/.installed
@@ -53,11 +53,14 @@ verify: $(VENV)/.dev .venv-lens/.installed
 .venv-peers/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --no-compile $$(grep ^torch== constraints.txt) -e . \
-		transformer-lens==4.5.0 nnsight==0.8.1 pyvene==0.1.8
+		transformer-lens==4.5.0 nnsight==0.8.1 pyvene==0.1.8 \
+		ckatorch==1.0.3 repsim==0.1.5 cvxopt==1.3.3 scikit-dimension==0.5.0
 	touch $@
 
 bench: install .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/edits.py
 	$(if $(DATA),.venv-peers/bin/python benchmarks/alignment_search.py "$(DATA)/causalgym_templates.json")
+	.venv-peers/bin/python benchmarks/geometry.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/pairs.py
 	$(if $(DATA),$(BIN)/python benchmarks/whole_audit.py "$(DATA)/subject_number.csv")

@@ -67,7 +67,7 @@ def test_audit_of_image_files(command):
         (["--output", "scores"], "Unknown output kind"),
         (["--dtype", "int3"], "Unknown dtype"),
         (["--device", "abacus"], "Cannot use the device"),
-        (["--candidate", "magic"], "Unknown fit"),
+        (["--candidate", "magic"], "Unknown candidate"),
         (["--margin", "0"], "positive numbers"),
         (["--out", "data.csv"], "Cannot write"),
     ],

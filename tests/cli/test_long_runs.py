@@ -2,7 +2,6 @@
 
 import errno
 import multiprocessing
-import os
 import signal
 from pathlib import Path
 
@@ -10,13 +9,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from interrupting import counted, killed_at
 from safetensors.torch import load_file
 
 import claimcard as cc
-from claimcard.cli.main import main
 from claimcard.core import journal, progress
 from claimcard.models import shelf
-from claimcard.models.fast.engine import Engine
 
 AUDIT = ["audit", "model", "data.csv", "--input=text", "--concept=taste", "--pair=pair", "--device=cpu"]
 AUDIT += ["--answer= good", "--answer= bad", "--decision=sensitivity"]
@@ -32,33 +30,12 @@ def batches(command, monkeypatch):
     return counted(monkeypatch.setattr)
 
 
-def counted(patch, stop_at=None, stop=None):
-    calls, run = [], Engine.run
-
-    def counting(*arguments):
-        calls.append(1)
-        if len(calls) == stop_at:
-            stop()
-        return run(*arguments)
-
-    patch(Engine, "run", counting)
-    return calls
-
-
-def killed_at(batch, folder, threads):
-    os.chdir(folder)
-    torch.set_num_threads(threads)
-    journal.SOONEST_SECONDS = journal.LATEST_SECONDS = 0.002
-    counted(setattr, batch, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    main([*AUDIT, f"--out=killed-{batch}"])
-
-
 @pytest.mark.parametrize("kills", [2, pytest.param(10, marks=pytest.mark.verify)])
 def test_a_killed_audit_resumes_to_the_same_card(command, batches, kills):
     command(*AUDIT, "--out=whole")
     total = len(batches)
     for batch in np.random.default_rng(0).choice(range(5, total), kills, replace=False):
-        arguments = (batch, Path.cwd(), torch.get_num_threads())
+        arguments = (batch, AUDIT, torch.get_num_threads())
         (child := multiprocessing.get_context("spawn").Process(target=killed_at, args=arguments)).start()
         child.join()
         batches.clear()

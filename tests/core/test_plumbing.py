@@ -38,7 +38,7 @@ def test_long_work_shows_progress_and_quick_work_none(capsys, monkeypatch):
     monkeypatch.setattr(progress, "LINE_EVERY_SECONDS", 0)
     with progress.stage("Slow"):
         progress.advance(0.5)
-    assert capsys.readouterr().err == "Slow: 50%\n"
+    assert capsys.readouterr().err == "Slow: 50%, about 2 seconds left\n"
 
 
 def test_the_jackknife_of_a_mean_is_students_interval_over_groups():

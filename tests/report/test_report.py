@@ -64,7 +64,17 @@ def test_text_stays_text_in_markdown(card):
 
 def test_every_figure_is_available_and_keeps_text_as_text(card):
     figures = card.figures()
-    assert list(figures) == ["sites", "map", "controls", "dose", "specificity", "rescue", "reachability", "groups"]
+    assert list(figures) == [
+        "sites",
+        "map",
+        "projection",
+        "controls",
+        "dose",
+        "specificity",
+        "rescue",
+        "reachability",
+        "groups",
+    ]
     for figure in figures.values():
         assert isinstance(figure, Figure)
         figure.savefig(io.BytesIO())
@@ -73,12 +83,8 @@ def test_every_figure_is_available_and_keeps_text_as_text(card):
 
 def test_a_12_layer_report_is_small_and_every_figure_has_a_caption(card, saved):
     page = (saved / "report.html").read_text()
-    assert (len(card.sites), len(page.encode()) < 3e6, page.count("<figure>"), page.count("<figcaption>")) == (
-        12,
-        True,
-        8,
-        8,
-    )
+    assert (len(card.sites), len(page.encode()) < 3e6) == (12, True)
+    assert page.count("<figure>") == page.count("<figcaption>") == 9
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

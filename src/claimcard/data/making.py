@@ -50,7 +50,7 @@ def make_pairs(
         change: A `WordSwap`, an `ImageChange`, or any function from one input to its counterpart.
         placebo: The same, for an incidental detail.
         values: What to call the two concept values.
-        label, group, by: As for `Examples`, with a value for each input.
+        label: As for `Examples`, with a value for each input. So are `group` and `by`.
     """
     source = Inputs.of(inputs)
     made = pair_up(source, change, placebo, values)

@@ -21,7 +21,8 @@ def cka(
     """How alike two sets of states of the same examples are, up to rotation, shift and overall scale: 1 at most.
 
     Args:
-        x, y: `[n, ...]`, with any further axes flattened. A memory-mapped array is read in batches.
+        x: `[n, ...]`, with any further axes flattened. A memory-mapped array is read in batches.
+        y: The same, of any width.
         kernel: `linear` or `rbf`.
         unbiased: The unbiased estimate is 0 on average for unrelated states, and may be a little below.
         width: The RBF kernel's width, as a multiple of the median distance.

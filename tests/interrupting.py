@@ -1,0 +1,30 @@
+"""Stopping a command at a chosen batch of edits. A new process can import this, and not a test file."""
+
+import os
+import signal
+
+import torch
+
+from claimcard.cli.main import main
+from claimcard.core import journal
+from claimcard.models.fast.engine import Engine
+
+
+def counted(patch, stop_at=None, stop=None):
+    calls, run = [], Engine.run
+
+    def counting(*arguments):
+        calls.append(1)
+        if len(calls) == stop_at:
+            stop()
+        return run(*arguments)
+
+    patch(Engine, "run", counting)
+    return calls
+
+
+def killed_at(batch, arguments, threads):
+    torch.set_num_threads(threads)
+    journal.SOONEST_SECONDS = journal.LATEST_SECONDS = 0.002
+    counted(setattr, batch, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    main([*arguments, f"--out=killed-{batch}"])
