@@ -8,6 +8,8 @@ import torch
 
 import claimcard as cc
 from claimcard.auditing.jobs import read_suite
+from claimcard.core.journal import Journal
+from claimcard.report.results import SHEETS
 
 HERE = Path(__file__).parent
 
@@ -21,12 +23,30 @@ def holds(loaded, stored):
     return loaded == stored
 
 
-def test_card_format_1(tmp_path):
+def test_card_format_1():
     card = cc.load(HERE / "card-1.json")
     assert (card.verdict, card.rung, card.input_effect.mean) == ("used", "mechanism", pytest.approx(2, abs=1e-4))
-    assert holds(card.model_dump(mode="json"), json.loads((HERE / "card-1.json").read_text()))
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("card-*.json")), ids=lambda path: path.stem)
+def test_a_stored_card_opens_whole(path, tmp_path):
+    card = cc.load(path)
+    assert holds(card.model_dump(mode="json"), json.loads(path.read_bytes()))
     card.save(tmp_path)
     assert cc.load(tmp_path) == card
+
+
+@pytest.mark.parametrize("kind", [result.model_fields["kind"].default for result in SHEETS])
+def test_result_format_1(kind, tmp_path):
+    result = cc.load_result(path := HERE / "results-1" / f"{kind}.json")
+    assert holds(result.model_dump(mode="json"), json.loads(path.read_bytes()))
+    result.save(tmp_path)
+    assert cc.load_result(tmp_path / path.name) == result
+
+
+def test_journal_format_1():
+    tensor, remark = Journal(HERE / "journal-1").get("key")
+    assert (tensor.tolist(), remark) == ([[1, 2]], ["a shared prefix"])
 
 
 def test_suite_format_1():

@@ -36,7 +36,9 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], setting: Sett
             "the concept's effect must pass here, in a form that a shift does not move; make pairs",
         )
     if level(setting.input_effect, margins) is Level.USE:
-        return Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone moves nothing")
+        return Ruling(
+            Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin"
+        )
     if not moved(site.reach, margins):
         return Ruling(
             Verdict.INCONCLUSIVE,
