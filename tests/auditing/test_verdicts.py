@@ -230,3 +230,9 @@ def test_the_order_of_rows_changes_nothing():
 def test_bad_input_names_the_cause(model, examples, message):
     with pytest.raises(cc.InputError, match=message):
         cc.audit(model, examples)
+
+
+@pytest.mark.parametrize("margin", [0, float("nan"), None, "n/a"])
+def test_a_margin_is_a_positive_number(margin):
+    with pytest.raises(cc.InputError, match="positive numbers"):
+        cc.Margins(margin)

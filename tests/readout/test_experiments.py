@@ -117,3 +117,11 @@ def test_the_command(command):
     page, stored = Path("out/geometry.html").read_text(), json.loads(Path("out/geometry.json").read_text())
     assert (status, "$x$ <b>" in printed, page.count("<figure>"), "<b>" in page) == (0, True, 5, False)
     assert [(found["pairs"], len(found["dropped"])) for found in stored["concepts"].values()] == [(2, 1), (2, 0)]
+
+
+def test_accents_and_the_case_of_a_language_change_no_word_list(tmp_path):
+    (tmp_path / "pairs.txt").write_text("the\u0301\tte\u0301\n", encoding="utf-8")
+    assert word_lists.read_pairs(tmp_path / "pairs.txt") == [("th\xe9", "t\xe9")]
+    lines = (f'{{"lang0": "{name}", "contexts0": ["a"], "contexts1": ["b"]}}\n' for name in ("fr", " FR"))
+    (tmp_path / "contexts.jsonl").write_text("".join(lines))
+    assert word_lists.read_contexts(tmp_path / "contexts.jsonl").names == ("fr", "second")

@@ -1,5 +1,7 @@
 """Effects as they stand on a card. σ is the standard deviation of the unedited output."""
 
+import math
+from numbers import Real
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -19,8 +21,9 @@ class Margins(Record):
     unit: Literal["sigma", "logit"] = "sigma"
 
     def __init__(self, mean: float = 0.1, size: float | None = None, unit: str = "sigma") -> None:
-        size = 2 * mean if size is None else size
-        if not (0 < mean < float("inf") and 0 < size < float("inf")) or unit not in ("sigma", "logit"):
+        size = 2 * mean if size is None and isinstance(mean, Real) else size
+        positive = all(isinstance(margin, Real) and 0 < margin < math.inf for margin in (mean, size))
+        if not positive or unit not in ("sigma", "logit"):
             raise InputError(f"The margins are {mean} and {size} {unit}. Give positive numbers, in 'sigma' or 'logit'.")
         BaseModel.__init__(self, mean=mean, size=size, unit=unit)
 

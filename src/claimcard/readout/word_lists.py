@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from claimcard.core.errors import InputError
 from claimcard.core.files import read_text
+from claimcard.data.columns import fold
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def named_files(paths: Sequence[Path], suffixes: Sequence[str]) -> dict[str, Pat
 def read_pairs(path: Path) -> list[tuple[str, str]]:
     """Two words on each line, parted by a tab, a comma, a semicolon, a bar or spaces."""
     pairs = []
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
+    for number, line in enumerate(_composed(path).splitlines(), start=1):
         words = [
             word.strip().strip('"') for word in re.split(r"[\t,;|]" if re.search(r"[\t,;|]", line) else r"\s+", line)
         ]
@@ -52,10 +54,10 @@ def read_contexts(path: Path) -> Contexts:
     """JSON Lines with `contexts0` and `contexts1`. A final `word0` or `word1` is removed from each context."""
     texts: tuple[list[str], list[str]] = ([], [])
     names = set()
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(_composed(path).split("\n"), start=1):
         if line.strip():
             record = _json(line, f"Line {number} of {path.name}")
-            names.add((str(record.get("lang0", "first")), str(record.get("lang1", "second"))))
+            names.add((fold(str(record.get("lang0", "first"))), fold(str(record.get("lang1", "second")))))
             for side in (0, 1):
                 for text in _strings(record, f"contexts{side}", f"line {number} of {path.name}"):
                     texts[side].append(text.rstrip().removesuffix(str(record.get(f"word{side}", ""))).rstrip())
@@ -68,8 +70,13 @@ def read_contexts(path: Path) -> Contexts:
 
 def read_categories(path: Path) -> dict[str, list[str]]:
     """A JSON object from each category to its words."""
-    content = _json(read_text(path), path.name)
+    content = _json(_composed(path), path.name)
     return {name: _strings(content, name, path.name) for name in content}
+
+
+def _composed(path: Path) -> str:
+    """A vocabulary holds é as one character, and some systems save it as two."""
+    return unicodedata.normalize("NFC", read_text(path))
 
 
 def _json(text: str, where: str) -> dict[str, Any]:
