@@ -38,7 +38,8 @@ def means_by(index: Indices, values: Floats, size: int) -> Floats:
 
 def within(strata: Indices, values: Floats) -> Floats:
     """Each row less the mean of its stratum."""
-    return values - means_by(strata, values, strata.max() + 1)[strata]
+    means = means_by(strata, values, strata.max() + 1)[strata]
+    return np.subtract(values, means, out=means)  # In place, since these may be all of a site's states.
 
 
 def ratio(top: Floats, bottom: Floats | Indices) -> Floats:

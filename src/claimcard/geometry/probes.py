@@ -79,7 +79,8 @@ def _centred(values: Floats, label: Indices, test: Flags) -> tuple[Floats, Float
     """The training rows and the test rows, less the training rows' mean for their label."""
     train = values[~test]
     means = means_by(label[~test], train, label.max() + 1)
-    train -= means[label[~test]]
+    for part, own in zip(np.array_split(train, 16), np.array_split(label[~test], 16), strict=True):
+        part -= means[own]  # In parts, to make no further copy of the states.
     return train, values[test] - means[label[test]]
 
 
