@@ -1,3 +1,4 @@
+import copy
 import sys
 
 import numpy as np
@@ -5,11 +6,10 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import save_file
+from sklearn.datasets import load_digits
 from torch import nn
 
 import claimcard as cc
-from claimcard.worlds.digits import digits
-from claimcard.worlds.training import trained
 
 CONCEPT = np.arange(200) % 2
 
@@ -78,24 +78,33 @@ def test_models_are_viewed_and_compared_at_their_default_sites():
 
 @pytest.mark.verify
 def test_digit_networks_collapse_and_match_layer_by_layer():
-    from sklearn.datasets import load_digits
-
-    images, labels, sites = digits()[0], torch.tensor(load_digits().target), ["0", "1", "2", "3"]
-
-    def build():
-        sizes = [(1, 32, 1), (32, 32, 2), (32, 64, 2), (64, 64, 2)]
-        blocks = (nn.Sequential(nn.Conv2d(a, b, 3, stride, 1), nn.BatchNorm2d(b), nn.ReLU()) for a, b, stride in sizes)
-        return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(64, 10))
-
-    def draw():
-        rows = torch.randint(len(images), (128,))
-        return images[rows], labels[rows]
+    """Collapse is a finding about SGD with weight decay, so that is how these are trained."""
+    images, labels = torch.tensor(load_digits().images / 16).float()[:, None], torch.tensor(load_digits().target)
 
     def states(model):
-        return {site: value.flatten(1) for site, value in cc.Subject(model).capture(images, sites, pool=False).items()}
+        return {
+            site: value.flatten(1) for site, value in cc.Subject(model).capture(images, [*"0123"], pool=False).items()
+        }
 
-    early, late, other = (trained(build, draw, steps, seed, 3e-2) for steps, seed in ((200, 0), (3000, 0), (3000, 1)))
-    assert all((cc.Subject(model).predict(images).argmax(1) == labels).all() for model in (early, late))
+    def checkpoints(seed):
+        """The model at its first epoch without an error, and at its last."""
+        torch.manual_seed(seed)
+        sizes = [(1, 16, 1), (16, 32, 2), (32, 64, 2), (64, 64, 2)]
+        blocks = (nn.Sequential(nn.Conv2d(a, b, 3, stride, 1), nn.BatchNorm2d(b), nn.ReLU()) for a, b, stride in sizes)
+        model, first = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(64, 10)), None
+        optimiser = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=5e-3)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 100)
+        for _ in range(100):
+            for rows in torch.randperm(len(images)).chunk(14):
+                optimiser.zero_grad()
+                nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+                optimiser.step()
+            schedule.step()
+            if first is None and (cc.Subject(model).predict(images).argmax(1) == labels).all():
+                first = copy.deepcopy(model)
+        return first, model
+
+    (early, late), (_, other) = checkpoints(0), checkpoints(1)
     before, after = (
         [m.value for m in cc.neural_collapse(states(model)["3"], labels, model[5].weight, model[5].bias).measures]
         for model in (early, late)
