@@ -32,7 +32,7 @@ def layer_map(rng):
         return [[float(ckatorch.cka_base(x, y, unbiased=True)) for y in columns] for x in rows]
 
     def by_repsim():
-        """It compares all with all, so two models take one call with every layer."""
+        """It compares all with all. This is its quickest estimator, which is not the usual unbiased one."""
         return repsim.cka([*first.values(), *second.values()], "linear", "song")[:LAYERS, LAYERS:]
 
     for name, peer in (("ckatorch", by_ckatorch), ("repsim", by_repsim)):

@@ -66,7 +66,11 @@ def confined(tmp_path, monkeypatch):
     def run(*arguments):
         environment = os.environ | settings | {"OMP_NUM_THREADS": "1"}
         done = subprocess.run(
-            [sys.executable, "-m", "claimcard", *arguments], env=environment, capture_output=True, text=True
+            [sys.executable, "-m", "claimcard", *arguments],
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=400,
         )
         assert done.returncode == 0, done.stderr
         assert not Path("refused.txt").exists(), Path("refused.txt").read_text()

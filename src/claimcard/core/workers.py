@@ -1,6 +1,7 @@
 """Running independent tasks here, or on a Ray cluster. Ray schedules them, and runs again those whose worker died."""
 
 import os
+import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -67,7 +68,8 @@ def workers(address: str | None, use_gpus: bool = True) -> Iterator[Workers]:
     with ExitStack() as stack:
         stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
         if name == LOCAL:
-            stack.enter_context(_environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))  # Loopback only, on any system.
+            # Loopback only, on any system. Ray's own token would go in a home folder that the workers do not have.
+            stack.enter_context(_environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_TOKEN=secrets.token_hex()))
         ray = extra("ray", "ray")
         stack.callback(ray.shutdown)
         try:
