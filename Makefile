@@ -22,7 +22,7 @@ demo: install
 	$(BIN)/claimcard demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 # TransformerLens needs the oldest transformers that is supported, so this also tests against that release.
 .venv-lens/.installed: pyproject.toml constraints.txt
@@ -33,7 +33,7 @@ test: $(VENV)/.dev
 	touch $@
 
 test-lens: .venv-lens/.installed
-	.venv-lens/bin/pytest -q tests/models tests/readout tests/cli
+	.venv-lens/bin/pytest -q tests/models tests/readout tests/cli/test_commands.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -49,7 +49,7 @@ def test_ctrl_c_keeps_the_earlier_card_and_all_finished_work(command, batches, m
     command(*AUDIT)
     total, before = len(batches), Path("claimcard-audit/card.json").read_bytes()
     with monkeypatch.context() as patch:
-        counted(patch.setattr, total // 2, lambda: signal.raise_signal(signal.SIGINT))
+        counted(patch.setattr, total // 2, lambda: signal.default_int_handler(signal.SIGINT, None))
         status, _, said = command(*AUDIT)
     assert (status, "again to resume" in said) == (130, True)
     assert Path("claimcard-audit/card.json").read_bytes() == before

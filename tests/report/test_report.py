@@ -14,6 +14,7 @@ from PIL import Image
 from torch import nn
 
 import claimcard as cc
+from claimcard.report import tables, terminal
 from claimcard.report.tables import marked
 
 VALUES = ["<b>bad</b>", "=1+1 [red]$x^$"]
@@ -149,3 +150,9 @@ def test_in_a_causal_model_nothing_travels_before_the_difference():
         < 1e-3
         < min(first["the difference"], last["last token"])
     )
+
+
+def test_a_long_site_name_stays_whole_in_the_terminal():
+    name = "distilbert.transformer.layer.0@first"
+    table = tables.Table(["Site", "First", "Second"], [[name, "some words " * 5, "more words " * 5]])
+    assert name in terminal.rendered([terminal.grid(table)])

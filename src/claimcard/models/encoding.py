@@ -152,7 +152,9 @@ class Encoded:
     def _find_preprocess(self) -> None:
         """Refuse a kind of input that a Hugging Face model does not take, and load what it needs for images."""
         interface, kind = self.interface, self.inputs.kind
-        if interface.preprocess is None and self._config and kind in ARGUMENTS:
+        # A TransformerLens bridge shows its model's configuration, and has arguments of its own.
+        pretrained = self._config and huggingface.pretrained_part(interface.module) is not None
+        if interface.preprocess is None and pretrained and kind in ARGUMENTS:
             if not self._parameters.keys() >= ARGUMENTS[kind]:
                 raise InputError(f"This model takes no {kind} inputs. Check the model, and the input columns.")
             if not self.inputs.is_text:

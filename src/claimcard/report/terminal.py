@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -29,8 +29,11 @@ def plain(text: str, style: str = "") -> Text:
 def grid(table: tables.Table, left: int = 1) -> Table:
     """A table whose first columns are aligned left. A narrow terminal folds its cells, and cuts none."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    # A name that is folded cannot be copied into a command, so the other columns give way first.
+    whole_names = all(len(row[0]) < 0.4 * console().width for row in table.rows)
     for index, title in enumerate(table.header):
-        result.add_column(plain(title), justify="left" if index < left else "right", overflow="fold")
+        justify: JustifyMethod = "left" if index < left else "right"
+        result.add_column(plain(title), justify=justify, overflow="fold", no_wrap=whole_names and not index)
     for row in table.rows:
         result.add_row(*map(plain, row))
     return result
