@@ -139,7 +139,7 @@ def _hierarchy(found: Hierarchy) -> Figure:
         top.set(
             title="Do held-out words belong?",
             xlabel="projection on the category's vector (fitted words: 1)",
-            xlim=(-0.3, 1.1),
+            xlim=(min(top.get_xlim()[0], -0.3), max(top.get_xlim()[1], 1.1)),
         )
         for row, statement in enumerate(found.statements):
             bottom.plot(statement.cosines, [row - 0.15] * len(statement.cosines), "o", color=BLUE, markersize=4)

@@ -70,4 +70,10 @@ def calibrate(
 
 
 def _here(function: Callable[..., Row], tasks: Iterable[tuple[Any, ...]], jobs: int) -> Iterable[Row]:
-    return Parallel(jobs, return_as="generator")(delayed(function)(*arguments) for arguments in tasks)
+    return Parallel(jobs, return_as="generator")(delayed(_run)(function, arguments) for arguments in tasks)
+
+
+def _run(function: Callable[..., Row], arguments: tuple[Any, ...]) -> Row:
+    """A stage of its own keeps one run's progress from passing for that of the whole part."""
+    with progress.stage("One run"):
+        return function(*arguments)
