@@ -85,3 +85,9 @@ def test_a_feature_can_be_decodable_and_do_little(superposition):
     assert (ranking.features[0], min(used.auc, unused.auc) > 0.9) == (used, True)
     assert (used.effect.mean, unused.effect.mean) == (pytest.approx(4, rel=0.25), pytest.approx(0, abs=0.3))
     assert list(ranking.figures()) == ["features"]
+
+
+def test_a_trained_autoencoder_states_its_dtype_as_sae_lens_does(superposition, tmp_path):
+    superposition[-1].save(tmp_path)
+    ours, theirs = (json.loads((folder / "cfg.json").read_bytes()) for folder in (tmp_path, SAVED / "topk"))
+    assert ours["dtype"] == theirs["dtype"]

@@ -55,5 +55,6 @@ def train_autoencoder(states: Any, features: int, k: int, *, steps: int = 2000, 
         k=k,
         apply_b_dec_to_input=True,
         metadata={"sae_lens_version": "6.0.0"},
+        dtype="float32",  # sae-lens cannot open a folder without it.
     )  # type: ignore[call-arg]
     return SparseAutoencoder(config, {name: tensor.detach().float() for name, tensor in tensors.items()})
