@@ -10,6 +10,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import claimcard as cc
+from claimcard.worlds.digits import digits
 
 CONCEPT = np.arange(200) % 2
 
@@ -79,7 +80,7 @@ def test_models_are_viewed_and_compared_at_their_default_sites():
 @pytest.mark.verify
 def test_digit_networks_collapse_and_match_layer_by_layer():
     """Collapse is a finding about SGD with weight decay, so that is how these are trained."""
-    images, labels = torch.tensor(load_digits().images / 16).float()[:, None], torch.tensor(load_digits().target)
+    images, labels = digits()[0], torch.tensor(load_digits().target)
 
     def states(model):
         return {
@@ -105,6 +106,7 @@ def test_digit_networks_collapse_and_match_layer_by_layer():
         return first, model
 
     (early, late), (_, other) = checkpoints(0), checkpoints(1)
+    assert all((cc.Subject(model).predict(images).argmax(1) == labels).all() for model in (early, late))
     before, after = (
         [m.value for m in cc.neural_collapse(states(model)["3"], labels, model[5].weight, model[5].bias).measures]
         for model in (early, late)

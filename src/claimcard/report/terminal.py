@@ -30,7 +30,7 @@ def grid(table: tables.Table, left: int = 1) -> Table:
     """A table whose first columns are aligned left. A narrow terminal folds its cells, and cuts none."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     # A name that is folded cannot be copied into a command, so the other columns give way first.
-    whole_names = all(len(row[0]) < 0.4 * console().width for row in table.rows)
+    whole_names = max((len(row[0]) for row in table.rows), default=0) < 0.4 * console().width
     for index, title in enumerate(table.header):
         justify: JustifyMethod = "left" if index < left else "right"
         result.add_column(plain(title), justify=justify, overflow="fold", no_wrap=whole_names and not index)
