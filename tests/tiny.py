@@ -156,6 +156,15 @@ def formula(function, encode=lambda x: x):
     return nn.Sequential(OrderedDict(state=Formula(encode), head=Formula(function)))
 
 
+class Branches(nn.Module):
+    def __init__(self, combine):
+        super().__init__()
+        self.left, self.right, self.combine = nn.Identity(), nn.Identity(), combine
+
+    def forward(self, x):
+        return self.combine(self.left(x), self.right(x))
+
+
 def paired(count=400, values=(-1, 1), seed=0, width=3, **columns):
     """Pairs of inputs: a standard normal task feature, the concept's value, and standard normal filler."""
     base = np.repeat(np.random.default_rng(seed).normal(size=(count, width)), len(values), axis=0)

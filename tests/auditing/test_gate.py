@@ -85,6 +85,7 @@ expect = "used"
 
 [[audit]]
 margin = 50
+decision-margin = 0.99
 expect = ["unused", "absent"]
 """
 MODELS = """
@@ -128,7 +129,7 @@ def test_a_suite_fails_on_an_inconclusive_result(suite):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("margin", "margn", "Did you mean 'margin'"),
+        ("margin = 50", "margn = 50", "Did you mean 'margin'"),
         ('expect = "used"', "", "expects no verdict"),
         ('"used"', '"fine"', "Unknown verdict"),
         ("margin = 50", 'data = "gone.csv"', "Cannot read"),

@@ -5,7 +5,6 @@ import pytest
 import tiny
 import torch
 from scipy import stats
-from torch import nn
 
 import claimcard as cc
 from claimcard.auditing.decide import decide, decide_site
@@ -37,7 +36,7 @@ def test_a_state_that_holds_both_and_an_output_that_reads_one(concept, verdict):
         (lambda h: (6 * h[:, 0].sign() + h[:, 0]) * (1 + 0.2 * h[:, 1]), ("confidence_only", "confidence_only")),
         (lambda h: 12 * h[:, 0].sign() + 3 * h[:, 1], ("used", "used")),
         (lambda h: 3 * h[:, 0] + 2 * (h[:, 1].abs() - 1.5).relu(), ("unused", "off_manifold")),
-        (lambda h: 3 * h[:, 0] + 0.15 * h[:, 1], ("inconclusive", "inconclusive")),
+        (lambda h: 3 * h[:, 0] + 0.09 * h[:, 1], ("inconclusive", "inconclusive")),
         (lambda h: 0 * h[:, 0] + 2, ("inconclusive", "inconclusive")),
     ],
     ids=["shortcut", "ignored", "too small", "xor", "gain", "clear cases", "far off", "at the margin", "constant"],
@@ -52,22 +51,13 @@ def test_a_concept_that_is_dropped_is_absent_and_a_nonlinear_code_is_not():
     assert hidden == ("unused", "unused")
 
 
-class Branches(nn.Module):
-    def __init__(self, combine):
-        super().__init__()
-        self.left, self.right, self.combine = nn.Identity(), nn.Identity(), combine
-
-    def forward(self, x):
-        return self.combine(self.left(x), self.right(x))
-
-
 def test_redundant_bypassed_and_unreachable_sites():
-    either = cc.audit(Branches(lambda a, b: a[:, 0] + 2 * torch.maximum(a[:, 1], b[:, 1])), tiny.paired())
+    either = cc.audit(tiny.Branches(lambda a, b: a[:, 0] + 2 * torch.maximum(a[:, 1], b[:, 1])), tiny.paired())
     assert [either.verdict, *(site.verdict for site in either.sites)] == ["redundant"] * 3
     assert "moves runs of -1" in either.sites["left"].reason
-    one = cc.audit(Branches(lambda a, b: 2 * a[:, 0] + b[:, 1]), tiny.paired())
+    one = cc.audit(tiny.Branches(lambda a, b: 2 * a[:, 0] + b[:, 1]), tiny.paired())
     assert [one.verdict, *(site.verdict for site in one.sites)] == ["used", "bypassed", "used"]
-    archive = cc.audit(Branches(lambda a, b: 2 * a[:, 0]), tiny.paired())
+    archive = cc.audit(tiny.Branches(lambda a, b: 2 * a[:, 0]), tiny.paired())
     assert [archive.verdict, *(site.verdict for site in archive.sites)] == ["unused", "unused", "inconclusive"]
     assert [site.all_paths for site in (*one.sites, *archive.sites)] == [False, False, True, False]
 
@@ -117,12 +107,12 @@ def test_margins_can_be_set_in_sigmas_or_logits():
     assert verdicts(small, output="value", margins=cc.Margins(0.11, unit="logit"))[0] == "unused"
 
 
-def test_placebo_pairs_take_out_the_noise_of_making_a_pair():
+def test_the_noise_of_making_a_pair_neither_convicts_nor_clears():
     rng, base = np.random.default_rng(1), tiny.paired(1500)
     inputs, twins = (base.inputs.items.numpy() + rng.normal(size=(3000, 3)) * [0.2, 0, 0] for _ in range(2))
     noisy, adjusted = (cc.Examples(inputs, base.concept.codes, pair=base.pair.codes, placebo=p) for p in (None, twins))
     assert verdicts(lambda h: h[:, 0], noisy, "value")[0] == "conditional"
-    assert verdicts(lambda h: h[:, 0], adjusted, "value") == ("unused", "unused")
+    assert verdicts(lambda h: h[:, 0], adjusted, "value") == ("inconclusive", "inconclusive")
 
 
 def test_many_values_and_outputs_name_the_largest_contrast():

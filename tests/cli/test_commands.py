@@ -92,19 +92,34 @@ def test_an_internal_error_exits_3(command, folder, monkeypatch):
     assert command("audit", folder, write_table(tiny.taste_rows(10)), *COLUMNS)[0] == 3
 
 
+WIDE = ["--margin", "50", "--decision-margin", "0.99"]
+
+
 @pytest.mark.parametrize(
     ("pairs", "flags", "status"),
     [
         (120, ["--fail-if", "used"], 1),
-        (120, ["--fail-if", "used", "--margin", "50"], 0),
-        (120, ["--fail-if", "absent,unused", "--margin", "50"], 1),
-        (20, ["--margin", "50"], 0),
-        (20, ["--fail-if", "used", "--margin", "50"], 1),
-        (20, ["--fail-if", "used", "--margin", "50", "--allow-inconclusive"], 0),
+        (120, ["--fail-if", "used", *WIDE], 0),
+        (120, ["--fail-if", "absent,unused", *WIDE], 1),
+        (20, [*WIDE], 0),
+        (20, ["--fail-if", "used", *WIDE], 1),
+        (20, ["--fail-if", "used", *WIDE, "--allow-inconclusive"], 0),
     ],
 )
 def test_the_gate(command, folder, pairs, flags, status):
     assert command("audit", folder, write_table(tiny.taste_rows(pairs)), *COLUMNS, *ANSWERS, *flags)[0] == status
+
+
+def test_the_operating_point_reaches_the_card_from_the_command_and_from_a_suite(command, folder):
+    data = write_table(tiny.taste_rows(20))
+    assert command("audit", folder, data, *COLUMNS, *ANSWERS, "--threshold", 0.2, "--out", "one")[0] == 0
+    Path("suite.toml").write_text(
+        f"model = '{folder}'\ndata = '{data}'\ninput = 'text'\nconcept = 'taste'\npair = 'pair'\nthreshold = 0.2\n"
+        "answer = [' good', ' bad']\nexpect = 'used'\n[[audit]]\nname = 'a'\n[[audit]]\nname = 'b'\ntop = 0.25"
+    )
+    command("audit", "suite.toml", "--out", "all")
+    found = [cc.load(name).decisions for name in ("one", "all/1-a", "all/2-b")]
+    assert [(each.threshold, each.top) for each in found] == [(0.2, None), (0.2, None), (None, 0.25)]
 
 
 def test_sites_lists_shapes(command, folder):

@@ -26,6 +26,13 @@ def holds(loaded, stored):
 def test_card_format_1():
     card = cc.load(HERE / "card-1.json")
     assert (card.verdict, card.rung, card.input_effect.mean) == ("used", "mechanism", pytest.approx(2, abs=1e-4))
+    assert (card.decisions, card.margins.decisions, "decisions were not tested" in str(card)) == (None, None, True)
+
+
+def test_card_format_2():
+    card = cc.load(HERE / "card-2.json")
+    assert (card.verdict, card.margins.decisions, card.decisions.threshold) == ("conditional", 0.05, 0.4)
+    assert card.found_group.traits[0].condition.startswith("input column 2")
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("card-*.json")), ids=lambda path: path.stem)

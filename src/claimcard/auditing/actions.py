@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Literal
 
-from claimcard.auditing.card import Action, GroupEffect, SiteResult
-from claimcard.auditing.decide import Ruling
-from claimcard.auditing.evidence import USE, Setting, Verdict
+from claimcard.auditing.card import Action, SiteResult
+from claimcard.auditing.evidence import USE, Ruling, Setting, Verdict
+from claimcard.auditing.sentences import unclaimed
 
 Role = Literal["nuisance", "intended"]
 MAKE_PAIRS = (
@@ -15,7 +15,7 @@ MAKE_PAIRS = (
 )
 RETRAIN = "retrain on balanced or invariant data, and keep this audit as a regression test."
 STEPS = {
-    "record": "Record it as retained information. It does not block release.",
+    "record": "Record it as retained information.",
     "improve_data": "This sensitivity is unresolved. Improve the counterfactual data to cover larger changes.",
     "retrain": f"If the concept is a nuisance, {RETRAIN}",
     "narrow": "Narrow the claim to where it was shown, and investigate a conditional shortcut (--by names columns).",
@@ -27,32 +27,38 @@ STEPS = {
 }
 
 
-def action(
-    ruling: Ruling, sites: Sequence[SiteResult], groups: Sequence[GroupEffect], setting: Setting, role: Role | None
-) -> Action:
-    name, reason = _choose(ruling, sites, groups, setting, role)
+def action(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role: Role | None) -> Action:
+    name, reason = _choose(ruling, sites, setting, role)
     remedy = ruling.reason.rpartition("; ")[2]
     step = STEPS.get(name, f"Claim neither use nor its absence. {remedy[0].upper()}{remedy[1:]}.")
+    if name == "record":
+        step += f" {_on_release(setting)}"
     return Action(name=name, reason=reason, step=RETRAIN.capitalize() if name == "retrain" and role else step)
+
+
+def _on_release(setting: Setting) -> str:
+    if setting.design == "unpaired":
+        return "Confounding could cancel real use, so this cannot clear a release."
+    return "It does not block release" + (", for the cases that were cleared." if unclaimed(setting) else ".")
 
 
 def next_step(chosen: Action, setting: Setting) -> str:
     return f"{chosen.step} {MAKE_PAIRS}" if setting.design == "unpaired" else chosen.step
 
 
-def _choose(
-    ruling: Ruling, sites: Sequence[SiteResult], groups: Sequence[GroupEffect], setting: Setting, role: Role | None
-) -> tuple[str, str]:
+def _choose(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role: Role | None) -> tuple[str, str]:
     if ruling.verdict is Verdict.INCONCLUSIVE:
         return "gather_evidence", "The evidence shows neither use nor its absence."
     if ruling.verdict in USE:
-        if uneven := _uneven(groups, setting):
+        if uneven := _uneven(setting):
             return "narrow", uneven
         if ruling.verdict is Verdict.CONDITIONAL:
             return "narrow", "The effect varies between inputs, and its average hides it."
         if role == "intended":
             return "keep", "The model uses a concept that it is meant to use."
         flips = setting.input_effect.flip_rate
+        if setting.decisions and not setting.decisions.classes:
+            flips = setting.decisions.flips / setting.decisions.pairs
         return (
             "retrain",
             f"Valid changes of the concept alter {f'{flips:.1%} of decisions' if flips else 'the output'}.",
@@ -65,23 +71,23 @@ def _choose(
         return "improve_data", f"Only edits far larger than the real changes move the output, first at {far[0]}."
     if ruling.verdict is Verdict.ABSENT:
         return "none", "The concept is neither decodable nor used."
-    return "record", "The concept is decodable, and valid edits do nothing."
+    return "record", "Valid changes of the concept stay inside every margin."
 
 
-def _uneven(groups: Sequence[GroupEffect], setting: Setting) -> str | None:
+def _uneven(setting: Setting) -> str | None:
     """Whether a named column has a group whose effect is surely under half of another's, or of the opposite sign.
 
     Labels are left out, since even a plain shortcut moves a class's log-odds by different amounts in each.
     """
     effect = setting.input_effect
     margin, sign = setting.margins.in_sigmas(effect.sigma)[0] * effect.sigma, 1 if effect.mean >= 0 else -1
-    for column, members in groupby(groups, key=lambda group: group.column):
+    for column, members in groupby(setting.named_groups, key=lambda group: group.column):
         bounds = [
             (min(sign * g.low, sign * g.high), max(sign * g.low, sign * g.high), g)
             for g in members
             if g.low is not None and g.high is not None
         ]
-        if column != "label" and bounds:
+        if bounds:
             (floor, _, most), (_, ceiling, least) = max(bounds, key=lambda b: b[0]), min(bounds, key=lambda b: b[1])
             if floor > margin and ceiling < floor / 2:
                 return (

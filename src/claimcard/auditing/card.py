@@ -6,9 +6,9 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ConfigDict, RootModel
+from pydantic import ConfigDict, RootModel, model_validator
 
-from claimcard.auditing.evidence import Setting, SiteEvidence, Verdict
+from claimcard.auditing.evidence import Affected, Setting, SiteEvidence, Verdict
 from claimcard.auditing.findings import Comparison, Finding, Profile
 from claimcard.auditing.ladder import Rung
 from claimcard.causal.records import Contrast
@@ -20,7 +20,7 @@ from claimcard.core.site import Site
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FORMAT = 1
+FORMAT = 2
 
 
 class SiteResult(SiteEvidence):
@@ -68,18 +68,6 @@ class Sites(RootModel[list[SiteResult]]):
         return len(self.root)
 
 
-class Affected(Record):
-    """An example whose output moved most. `inputs` holds texts or file names, and `images` small PNGs in base64."""
-
-    id: str
-    values: tuple[Value, Value]
-    inputs: list[str]
-    images: list[str]
-    before: float
-    after: float
-    flipped: bool
-
-
 class Action(Record):
     """What to do, and why. `docs/report.md` lists the names."""
 
@@ -95,18 +83,6 @@ class PositionMap(Record):
     regions: list[str]
     effects: list[list[float | None]]
     pairs: int
-
-
-class GroupEffect(Record):
-    """The input effect where a column has one value. The figures are None if there are too few examples."""
-
-    column: str
-    value: Value
-    samples: int | None = None
-    mean: float | None = None
-    low: float | None = None
-    high: float | None = None
-    flip_rate: float | None = None
 
 
 class Boundary(Record):
@@ -143,19 +119,25 @@ class ClaimCard(Setting):
     concept_values: list[Value]
     rows: int
     pairs: int | None
-    groups: int
     output_kind: str
     outputs: list[str]
     sites: Sites
     position_map: PositionMap | None
     profile: Profile
     comparison: Comparison | None = None
-    breakdown: list[GroupEffect]
     most_affected: list[Affected]
     merged: dict[str, dict[str, list[str]]]
     notes: list[str]
     boundary: Boundary
     contrasts: list[Contrast]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        """Format 1 had no decision scale. Its verdict stands as it was given, under margins that say so."""
+        if isinstance(stored, dict) and stored.get("format") == 1 and isinstance(stored.get("margins"), dict):
+            return stored | {"format": FORMAT, "margins": stored["margins"] | {"decisions": None}}
+        return stored
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `card.json` and `report.html` in the folder: both, or neither."""
@@ -171,7 +153,8 @@ class ClaimCard(Setting):
 
     def without_examples(self) -> "ClaimCard":
         """The same card with no example's text, image, file name or id."""
-        return self.model_copy(update={"most_affected": []})
+        found = self.found_group and self.found_group.model_copy(update={"words": []})
+        return self.model_copy(update={"most_affected": [], "found_group": found})
 
     def figures(self) -> dict[str, "Figure"]:
         """The report's figures, as matplotlib figures, by name."""

@@ -1,7 +1,7 @@
 """The bounded claim, as a sentence that could go into a paper, and whether it carries the decision."""
 
 from claimcard.auditing.card import Boundary
-from claimcard.auditing.evidence import Setting, Verdict
+from claimcard.auditing.evidence import CLEARED, USE, Setting, Verdict
 from claimcard.auditing.findings import Profile
 from claimcard.auditing.ladder import DECISIONS, STEPS, Rung, carries, highest
 from claimcard.auditing.sentences import ASSUMPTION, named
@@ -23,12 +23,16 @@ def claim(
     effect, margins = setting.input_effect, setting.margins
     sample = f"{effect.total:,} counterfactual pairs" if setting.design == "paired" else f"{effect.total:,} examples"
     assuming = "" if setting.design == "paired" else f" and {ASSUMPTION[0].lower()}{ASSUMPTION[1:]}"
+    at_stake = ""
+    if found := setting.decisions:
+        at_stake = f"share of decisions at stake {found.share:.1%}, 95% interval {found.low:.1%} to {found.high:.1%}; "
     revision = f" at revision {boundary.revision[:12]}" if boundary.revision else ""
     return (
         f"For {boundary.model}{revision}, on {sample}{assuming}, {FINDINGS[verdict].format(concept=named(concept))} "
-        f"(from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, 95% interval "
-        f"{effect.low:+.3g} to {effect.high:+.3g}); at {profile.site}, {_about_candidate(profile, highest(rungs))} "
-        f"({boundary.edit}; margins {margins}; data {boundary.data}; seed {boundary.seed})."
+        f"({at_stake}from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, "
+        f"95% interval {effect.low:+.3g} to {effect.high:+.3g}); at {profile.site}, "
+        f"{_about_candidate(profile, highest(rungs))} ({boundary.edit}; margins {margins}; "
+        f"data {boundary.data}; seed {boundary.seed})."
     )
 
 
@@ -55,16 +59,24 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
     return f"{mechanism}, in each of {across}" if across else mechanism
 
 
-def sufficiency(rungs: list[Rung], decision: str | None) -> str:
-    """Where the climb stopped, and what that means for the decision."""
+def sufficiency(rungs: list[Rung], decision: str | None, verdict: Verdict, setting: Setting) -> tuple[bool | None, str]:
+    """Whether the evidence carries the decision at stake, and a sentence that says why."""
     reached = f"The evidence reaches {rung!r}" if (rung := highest(rungs)) else "The evidence reaches no rung"
     if decision is None:
-        return f"{reached}. Name the decision at stake (--decision) to run the tests that it needs."
+        return None, f"{reached}. Name the decision at stake (--decision) to run the tests that it needs."
     step = STEPS[DECISIONS.index(decision)]
+    if verdict in CLEARED and setting.design == "paired" and decision in ("sensitivity", "release"):
+        return True, (
+            f"The swap clears the model, which is enough for {decision!r}. The ladder is about a subspace that would "
+            f"carry an effect, and there is none to carry. {reached}."
+        )
+    if verdict in CLEARED and setting.design == "unpaired" and decision in ("release", "general"):
+        return False, f"Without pairs, a null is not enough for {decision!r}: confounding could cancel real use."
     if carries(rungs, decision):
-        return f"{reached}, which is enough for {decision!r}: {step.meaning}."
+        return True, f"{reached}, which is enough for {decision!r}: {step.meaning}."
     stop = next(rung for rung in rungs[decision != "explore" :] if rung.status in ("failed", "not run"))
-    return (
+    stands = " That limits what may be said of the subspace. The verdict on the model stands." if verdict in USE else ""
+    return False, (
         f"{reached}, which is not enough for {decision!r}: {step.meaning} needs {step.rung!r}. "
-        f"It stops at {stop.name!r} ({stop.status}: {', '.join(stop.missing)})."
+        f"It stops at {stop.name!r} ({stop.status}: {', '.join(stop.missing)}).{stands}"
     )

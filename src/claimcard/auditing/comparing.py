@@ -39,6 +39,9 @@ def diff(before: ClaimCard, after: ClaimCard) -> Difference:
     old, new = _findings(before), _findings(after)
     findings = {name: (old[name], new[name]) for name in old if name in new and old[name] != new[name]}
     changes = _effects("input", before.input_effect, after.input_effect)
+    if before.decisions and after.decisions:
+        shares = ((found.share, found.low, found.high) for found in (before.decisions, after.decisions))
+        changes.insert(0, _change("input: share of decisions at stake", *shares))
     later = {site.name: site for site in after.sites}
     for site in before.sites:
         if twin := later.get(site.name):
@@ -69,6 +72,7 @@ def _boundary(card: ClaimCard) -> dict[str, object]:
         "sites": [site.name for site in card.sites],
         "kind of edit": boundary.edit,
         "margins": str(card.margins),
+        "operating point": card.decisions and (card.decisions.threshold, card.decisions.top),
         "decision": card.decision,
         "seed": boundary.seed,
     }

@@ -63,6 +63,7 @@ def _runner(lead: Trial, inner: Trial, source: str | Subspace, name: str) -> Run
     choosing.whole = inner.whole
     qualifies = misses[best] <= CARRIES and run_test("controls", choosing).status == "passed"
     reporting = Trial(study, Split(inner.split.fit, lead.split.held_out, lead.split.test), site, plan, offers[best])
+    reporting.site_shows_use = lead.site_shows_use
     return Runner(name, reporting, qualifies, misses[best])
 
 

@@ -1,20 +1,20 @@
-"""What a reader needs beside the verdict: the examples that moved most, and the caveats that apply."""
+"""What a reader needs beside the verdict: the boundary of the claim, and the caveats that apply."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from claimcard.auditing.card import Affected, Boundary
+from claimcard.auditing.card import Boundary, SiteResult
 from claimcard.auditing.evidence import USE, Setting, Verdict
-from claimcard.causal.paired import PairedStudy
+from claimcard.auditing.settling import tipping_words
+from claimcard.causal.slices import FEWEST_TO_SEARCH
 from claimcard.causal.study import Study
+from claimcard.core.errors import listing
 from claimcard.core.version import __version__
-from claimcard.data.images import thumbnails
+from claimcard.data.examples import distinct_within
 from claimcard.models.huggingface import revision_of
 
-SHOWN = 5
 UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
 SURE_LOGIT = np.log(99)
 
@@ -33,43 +33,12 @@ def boundary(study: Study) -> Boundary:
     )
 
 
-def most_affected(study: Study, output: str) -> list[Affected]:
-    """The pairs whose swap changed an output most, or without pairs the rows that the strongest site's shift did."""
-    if isinstance(study, PairedStudy):
-        after = study.swapped
-    else:
-        after = study.site_changes[int(np.argmax([study.site_effect(site).r for site in study.sites]))].after
-    moves, examples, column = study.moves, study.examples, study.outputs.tested.index(output)
-    before = study.baseline.logits[moves.rows]
-    flipped = (study.outputs.decisions(before) != study.outputs.decisions(after))[:, column]
-    change = abs(after - before)[:, column] * (moves.forward if examples.pair else 1)
-    found = []
-    for item in np.argsort(-change, kind="stable")[: min(SHOWN, np.count_nonzero(change))]:
-        row, towards = int(moves.rows[item]), int(moves.towards[item])
-        members = [row, towards] if examples.pair else [row]
-        shown: dict[str, Any] = {
-            "inputs": [text for member in members if (text := examples.inputs.describe(member))],
-            "images": [],
-        }
-        if examples.inputs.kind in ("image", "tensor", "image and text"):
-            items = [examples.inputs.items[member] for member in members]
-            shown["images"] = thumbnails([item[0] if isinstance(item, tuple) else item for item in items])
-        if examples.pair:
-            name, values = f"pair {examples.pair.at(row)}", (examples.concept.at(row), examples.concept.at(towards))
-        else:
-            first, second = moves.names[moves.contrast[item]]
-            name, values = f"row {study.given_rows[row]}", (first, second) if moves.forward[item] else (second, first)
-        logits = {"before": before[item, column], "after": after[item, column]}
-        found.append(Affected(id=name, values=values, flipped=bool(flipped[item]), **shown, **logits))
-    return found
-
-
-def notes(study: Study, setting: Setting, verdict: Verdict) -> list[str]:
-    return [*_about_data(study), *_about_sites(study), *_about_verdict(study, setting, verdict)]
+def notes(study: Study, setting: Setting, verdict: Verdict, sites: Sequence[SiteResult]) -> list[str]:
+    return [*_about_data(study), *_about_sites(study), *_about_verdict(study, setting, verdict, sites)]
 
 
 def _about_data(study: Study) -> Iterator[str]:
-    examples, moves = study.examples, study.moves
+    examples = study.examples
     yield from examples.notes
     for column, merged in examples.merged.items():
         for value, spellings in merged.items():
@@ -82,18 +51,15 @@ def _about_data(study: Study) -> Iterator[str]:
     if study.outputs.kind == "multilabel" and study.outputs.bounded:
         yield "The outputs all lie between 0 and 1, and were read as probabilities."
     if examples.placebo:
-        yield "The mean square effect of the placebo twins was subtracted from R."
+        yield "The placebo twins' effect is subtracted before use is declared, and never to clear the model."
     if examples.inputs.is_text:
         texts = [examples.inputs.describe(row) or "" for row in range(len(examples))]
         if count := sum(bool(UNSEEN.search(text)) for text in texts):
             yield f"{count} text(s) hold no-break spaces or invisible characters, and went to the model as they are."
         if study.session.encoded.continued and (count := sum(text != text.rstrip() for text in texts)):
             yield f"{count} text(s) end in white space, which the model reads as a token before the answer."
-    if examples.pair:
-        tokens = study.session.encoded.tokens
-        keys = [row.ids for row in tokens] if tokens and examples.inputs.is_text else examples.inputs.digests()
-        if count := sum(keys[row] == keys[other] for row, other in zip(moves.rows, moves.towards, strict=True)) // 2:
-            yield f"In {count} pair(s) the model gets the same input twice, which dilutes the effect."
+    if study.identical_pairs:
+        yield f"{study.identical_pairs:,} pair(s) were left out, since the model receives the same input twice."
 
 
 def _about_sites(study: Study) -> Iterator[str]:
@@ -119,11 +85,25 @@ def _about_sites(study: Study) -> Iterator[str]:
             break
 
 
-def _about_verdict(study: Study, setting: Setting, verdict: Verdict) -> Iterator[str]:
+def _about_verdict(study: Study, setting: Setting, verdict: Verdict, sites: Sequence[SiteResult]) -> Iterator[str]:
+    decisions = setting.decisions
+    if decisions and decisions.untested:
+        yield f"No example gets these decisions, so they are untested: {listing(decisions.untested, 5)}."
+    if study.examples.pair and not decisions:
+        yield "A regressor's decisions were not tested. If its value meets a cut-off, give that (--threshold or --top)."
+    if verdict in USE and setting.tipping_point:
+        faults = tipping_words(setting.tipping_point)
+        yield f"Tipping point: {faults} would give this gap in a model that ignores the concept."
     if verdict in USE or verdict is Verdict.INCONCLUSIVE:
         return
-    if setting.design == "paired":
-        yield f"Use on fewer than {3 / setting.input_effect.fewest:.1%} of inputs is not excluded."
+    if study.examples.pair:
+        groups = distinct_within(study.moves.contrast, study.targets.group[study.moves.rows]).min()
+        unit = "groups" if study.examples.group else "inputs"
+        yield f"Use on fewer than {3 / groups:.1%} of {unit} is not excluded, since {groups:,} were sampled."
+        if groups < FEWEST_TO_SEARCH:
+            yield f"Groups that nobody named were not searched for, which takes {FEWEST_TO_SEARCH} {unit}."
+    if cancelled := [site.name for site in sites if site.verdict in USE]:
+        yield f"Changing the concept at {cancelled[0]} alone moves the output, so other paths cancel it in the model."
     sure = (abs(study.baseline.logits) > SURE_LOGIT).all(1).mean()
     if study.outputs.kind != "value" and sure > 0.5:
         yield f"The model is over 99% sure of {sure:.0%} of the examples. Less clear ones could show a larger effect."

@@ -1,44 +1,94 @@
 """From evidence to verdicts. These are pure functions: a saved card holds all that they read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from claimcard.auditing.evidence import Setting, SiteEvidence, Verdict
-from claimcard.auditing.levels import Level, changes_decisions, kind_of_use, level, moved
+from claimcard.auditing.evidence import USE, Ruling, Setting, SiteEvidence, Verdict
+from claimcard.auditing.levels import Level, level, moved
 from claimcard.auditing.settling import why_unclear
-from claimcard.causal.records import Effect
+from claimcard.auditing.swap import CONFIDENCE, decide_swap, is_mild, named_use
 
 CHANCE_CEILING = 0.65
 NO_REACH = 1e-4
+CARRIES_THE_SWAP, CARRIES_LITTLE = 0.5, 0.25
+DECODABLE_AND_UNUSED = Ruling(Verdict.UNUSED, "a probe reads the concept, and its effect is inside the margin")
+ABSENT = Ruling(Verdict.ABSENT, "no probe reads the concept, and its effect is inside the margin")
+BYPASSED = Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin")
 
 
-class Ruling(NamedTuple):
-    verdict: Verdict
-    reason: str
+def decide(sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
+    """The model's verdict. The swap decides whether the concept is used, and the sites only name the kind."""
+    swap = decide_swap(setting)
+    if swap.verdict is Verdict.USED:
+        spare = [site.name for site in sites if decide_site(site, sites, setting).verdict is Verdict.REDUNDANT]
+        return Ruling(Verdict.REDUNDANT, f"another pathway can stand in for {spare[0]}") if spare else swap
+    if swap.verdict is not Verdict.UNUSED:
+        return swap
+    if setting.design == "unpaired" and (doubt := _doubt_without_pairs(sites, setting)):
+        return Ruling(Verdict.INCONCLUSIVE, doubt)
+    if any(site.decodable for site in sites):
+        return DECODABLE_AND_UNUSED
+    if sites and all(site.probe.high < CHANCE_CEILING for site in sites):
+        return ABSENT
+    return Ruling(Verdict.UNUSED, "its effect is inside the margin, and whether a probe can read it is open")
+
+
+def _doubt_without_pairs(sites: Sequence[SiteEvidence], setting: Setting) -> str | None:
+    """A gap between outputs is no swap, so shifting the sites must agree with it before a model is cleared."""
+    reaching = [site for site in sites if moved(site.reach, setting.margins)]
+    if not reaching:
+        return "no site passed the positive control; audit other sites, or make pairs"
+    for site in reaching:
+        found = level(site.effect, setting.margins)
+        if found is Level.UNCLEAR:
+            return f"at {site.name}, {why_unclear(site.effect, setting.margins, 'examples')}"
+        if found is not Level.INSIDE:
+            return f"a shift at {site.name} moves the output, though the outputs hardly differ; make pairs"
+    return None
 
 
 def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
     """The verdict of one of the sites."""
-    margins = setting.margins
+    margins, swap = setting.margins, decide_swap(setting)
     here = level(site.effect, margins)
+    if here in (Level.USE, Level.CONFIDENCE) and setting.tipping_point and is_mild(setting.tipping_point):
+        return Ruling(
+            Verdict.INCONCLUSIVE, "the shift moves the output, but a mild fault in the data would; make pairs"
+        )
     if here is Level.USE:
-        return _use(site.effect, setting)
-    if here is Level.CONFIDENCE:
-        return Ruling(Verdict.CONFIDENCE_ONLY, "logits move beyond the margin, and probabilities do not")
-    if site.reach.value < NO_REACH:
+        return named_use(site.effect, setting)
+    if site.reach.value < NO_REACH and here is not Level.CONFIDENCE:
         return Ruling(Verdict.INCONCLUSIVE, "this site cannot reach the output; audit one that can")
+    if following := _following_the_swap(site, swap, setting):
+        return following
+    if here is Level.CONFIDENCE:
+        return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE)
     if here is Level.UNCLEAR:
-        return _unclear(site.effect, setting)
+        unit = "pairs" if setting.design == "paired" else "examples"
+        return Ruling(Verdict.INCONCLUSIVE, why_unclear(site.effect, margins, unit))
     effects = [setting.input_effect, *(other.effect for other in sites)] if site.all_paths else []
     if setting.design == "unpaired" and any(level(e, margins) in (Level.USE, Level.CONFIDENCE) for e in effects):
         return Ruling(
             Verdict.INCONCLUSIVE,
             "the concept's effect must pass here, in a form that a shift does not move; make pairs",
         )
-    if level(setting.input_effect, margins) is Level.USE:
-        return Ruling(
-            Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin"
-        )
+    return BYPASSED if swap.verdict in USE else _after_a_null(site, setting)
+
+
+def _following_the_swap(site: SiteEvidence, swap: Ruling, setting: Setting) -> Ruling | None:
+    """Use in decisions or in one group is too small to show in a site's mean effect. So ask who carries the swap."""
+    carried = abs(site.swap_share or 0)
+    whole = level(setting.input_effect, setting.margins)
+    if carried < CARRIES_LITTLE or whole is Level.USE:
+        return None
+    if swap.verdict in USE and carried >= CARRIES_THE_SWAP:
+        return Ruling(swap.verdict, "a patch here carries the effect of the swap, which shows use")
+    if swap.verdict in USE or (swap.verdict is Verdict.INCONCLUSIVE and whole is not Level.UNCLEAR):
+        return Ruling(Verdict.INCONCLUSIVE, "a patch here carries some of an effect that is not cleared; add pairs")
+    return None
+
+
+def _after_a_null(site: SiteEvidence, setting: Setting) -> Ruling:
+    margins = setting.margins
     if not moved(site.reach, margins):
         return Ruling(
             Verdict.INCONCLUSIVE,
@@ -50,61 +100,9 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], setting: Sett
             return Ruling(Verdict.CONTROLLABLE, "real changes move nothing, yet the steering vector does")
         if moved(site.overdose, margins):
             return Ruling(Verdict.OFF_MANIFOLD, "real changes move nothing, yet three times their size does")
-        return Ruling(Verdict.UNUSED, "a probe reads the concept, and its effect is inside the margin")
+        return DECODABLE_AND_UNUSED
     if site.probe.high >= CHANCE_CEILING:
         return Ruling(Verdict.INCONCLUSIVE, "not used, but whether it is decodable is open; add examples")
     if site.state_changes:
         return Ruling(Verdict.INCONCLUSIVE, "not used; the state changes with the concept, though no probe reads it")
-    return Ruling(Verdict.ABSENT, "no probe reads the concept, and its effect is inside the margin")
-
-
-def decide(sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
-    """The model's verdict: the first line that holds."""
-    margins, swap = setting.margins, level(setting.input_effect, setting.margins)
-    levels = [level(site.effect, margins) for site in sites]
-    if not setting.output_varies:
-        return Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
-    if swap is Level.USE:
-        ruling = _use(setting.input_effect, setting)
-        spare = [site.name for site in sites if decide_site(site, sites, setting).verdict is Verdict.REDUNDANT]
-        if ruling.verdict is Verdict.USED and spare:
-            return Ruling(Verdict.REDUNDANT, f"another pathway can stand in for {spare[0]}")
-        return ruling
-    if Level.USE in levels:
-        name = sites[levels.index(Level.USE)].name
-        return Ruling(
-            Verdict.USED, f"changing the concept at {name} moves the output, though the input effect is small"
-        )
-    if swap is Level.CONFIDENCE:
-        return Ruling(Verdict.CONFIDENCE_ONLY, "logits move beyond the margin, and probabilities do not")
-    if swap is Level.UNCLEAR:
-        return _unclear(setting.input_effect, setting)
-    reaching = [(site, found) for site, found in zip(sites, levels, strict=True) if moved(site.reach, margins)]
-    for site, found in reaching:
-        if found is not Level.INSIDE:
-            return Ruling(Verdict.INCONCLUSIVE, f"at {site.name}, {decide_site(site, sites, setting).reason}")
-    if not reaching and setting.design == "unpaired":
-        return Ruling(Verdict.INCONCLUSIVE, "no site passed the positive control; audit other sites, or make pairs")
-    if any(site.decodable for site in sites):
-        return Ruling(Verdict.UNUSED, "a probe reads the concept, and its effect is inside the margin")
-    if any(site.probe.high >= CHANCE_CEILING for site in sites):
-        return Ruling(Verdict.INCONCLUSIVE, "it is not used, but whether it is decodable is open; add examples")
-    return Ruling(Verdict.ABSENT, "no probe reads the concept, and its effect is inside the margin")
-
-
-def _use(effect: Effect, setting: Setting) -> Ruling:
-    verdict = kind_of_use(effect, setting.margins, setting.design == "paired")
-    reason = "changing the concept moves the output beyond the margin"
-    if verdict is Verdict.CONDITIONAL:
-        reason = "the output moves on some inputs, or with opposite signs, and the average hides it"
-    elif verdict is Verdict.REDUNDANT:
-        moving = effect.first if abs(effect.forward) > abs(effect.backward) else effect.second
-        reason = f"the patch moves runs of {moving!r} and hardly the reverse, so another pathway shares the work"
-    if not any(changes_decisions(contrast, setting.margins) for contrast in effect.decisive):
-        reason += "; it is shown on logits, and examples nearer the boundary would flip"
-    return Ruling(verdict, reason)
-
-
-def _unclear(effect: Effect, setting: Setting) -> Ruling:
-    unit = "pairs" if setting.design == "paired" else "examples"
-    return Ruling(Verdict.INCONCLUSIVE, why_unclear(effect, setting.margins, unit))
+    return ABSENT

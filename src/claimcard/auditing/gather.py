@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from claimcard.auditing.evidence import Setting, SiteEvidence
+from claimcard.auditing.evidence import USE, Setting, SiteEvidence
 from claimcard.auditing.levels import Level, level
 from claimcard.auditing.plan import Plan
+from claimcard.auditing.swap import decide_swap
 from claimcard.auditing.trial import Trial
 from claimcard.causal.paired import PairedStudy
 from claimcard.causal.shares import NO_EFFECT, share, size
 from claimcard.causal.study import Study
 from claimcard.core import progress
+from claimcard.core.arrays import Flags, Floats
 from claimcard.core.edits import Add
 from claimcard.core.stats import stream
 from claimcard.geometry.nonlinear import quadratic_probe
@@ -18,7 +20,10 @@ OVERDOSE = 3.0
 OVERDOSE_UNITS = 256
 
 
-def site_evidence(study: Study, setting: Setting, plan: Plan, trials: Sequence[Trial]) -> list[SiteEvidence]:
+def site_evidence(
+    study: Study, setting: Setting, plan: Plan, trials: Sequence[Trial], focus: Flags
+) -> list[SiteEvidence]:
+    """`focus` marks the moves that the model's verdict rests on."""
     changes = study.site_changes
     with progress.stage("Patching candidates"):
         carried = trials[0].changes([trial.patch(trial.candidate) for trial in trials])
@@ -37,10 +42,18 @@ def site_evidence(study: Study, setting: Setting, plan: Plan, trials: Sequence[T
                     reach=change.reach,
                     steering=None if steered is None else study.baseline.movement(rows, steered, len(trials)),
                     share=share(part, trial.whole) if size(trial.whole) > NO_EFFECT else None,
+                    swap_share=_swap_share(study, change.after, focus),
                 )
             )
             progress.advance(len(found) / len(trials))
-    return found if level(setting.input_effect, setting.margins) is Level.USE else _after_a_null(study, found, setting)
+    return found if decide_swap(setting).verdict in USE else _after_a_null(study, found, setting)
+
+
+def _swap_share(study: Study, after: Floats, focus: Flags) -> float | None:
+    if not isinstance(study, PairedStudy):
+        return None
+    before, sigma = study.baseline.logits[study.moves.rows[focus]], study.baseline.sigma[0]
+    return share((after[focus] - before) / sigma, (study.swapped[focus] - before) / sigma)
 
 
 def _after_a_null(study: Study, evidence: list[SiteEvidence], setting: Setting) -> list[SiteEvidence]:

@@ -12,9 +12,10 @@ from claimcard.auditing.gate import verdicts_named
 from claimcard.auditing.plan import Plan
 from claimcard.auditing.procedure import audit
 from claimcard.auditing.sources import all_sources
-from claimcard.causal.records import Margins
+from claimcard.causal.records import DECISION_MARGIN, Margins
 from claimcard.core.errors import InputError, listing, suggestion
 from claimcard.core.files import read_array, read_text
+from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.record import Record
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
@@ -64,6 +65,9 @@ class Job(Record):
     margin: float = 0.1
     size_margin: float | None = None
     margin_unit: str = "sigma"
+    decision_margin: float = DECISION_MARGIN
+    threshold: float | None = None
+    top: float | None = None
     seed: int = 0
     no_examples: bool = False
     name: str = ""
@@ -106,10 +110,11 @@ class Job(Record):
         candidate = [_candidate(name) for name in self.candidate]
         steering = read_array(self.steering) if self.steering else None
         Plan.of(sites, candidate, steering, decision=self.decision)
+        OperatingPoint(self.threshold, self.top)
         return self.examples(), {
-            **self.model_dump(include={"seed", "decision", "role", "controls"}),
+            **self.model_dump(include={"seed", "decision", "role", "controls", "threshold", "top"}),
             "sites": sites,
-            "margins": Margins(self.margin, self.size_margin, self.margin_unit),
+            "margins": Margins(self.margin, self.size_margin, self.margin_unit, self.decision_margin),
             "candidate": candidate,
             "steering": steering,
             "seeds": self.replicate_seed,
@@ -155,7 +160,9 @@ def read_suite(path: Path) -> list[Job]:
         raise InputError(f"{path.name} has no [[audit]] table. Add one for each audit.")
     jobs = []
     for number, entry in enumerate(entries, start=1):
-        options = {key.lower().replace("-", "_"): value for key, value in (*suite.items(), *entry.items())}
+        # An audit's own operating point replaces the suite's, of either kind.
+        shared = {key: value for key, value in suite.items() if not (_is_point(key) and any(map(_is_point, entry)))}
+        options = {key.lower().replace("-", "_"): value for key, value in (*shared.items(), *entry.items())}
         models = (
             options["model"] if isinstance(options.get("model"), list) and options["model"] else [options.get("model")]
         )
@@ -169,6 +176,10 @@ def read_suite(path: Path) -> list[Job]:
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise InputError(f"Several audits in {path.name} are called {listing(repeated)}. Give each a name of its own.")
     return jobs
+
+
+def _is_point(key: str) -> bool:
+    return key.lower() in ("threshold", "top")
 
 
 def _beside(folder: Path, job: Job) -> Job:

@@ -24,7 +24,7 @@ STEPS = (
     Step(
         "mechanism",
         "release",
-        "retraining, blocking a release or deploying an edit",
+        "acting on this subspace, as by deploying an edit",
         ("mediation", "controls", "dose", "specificity", "rescue", "reachability", "illusion"),
     ),
     Step("replicated", "general", "a general claim", ("across_groups", "across_seeds", "across_checkpoints"), False),

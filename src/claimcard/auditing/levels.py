@@ -1,9 +1,10 @@
-"""Where an effect stands against the margins, on both scales."""
+"""Where an effect stands against the margins, on logits and on probabilities."""
 
 from enum import Enum
 
 from claimcard.auditing.evidence import Verdict
 from claimcard.causal.records import ContrastEffect, Effect, Margins, Movement, Scale
+from claimcard.data.limits import FEWEST_GROUPS
 
 FEWEST_TO_CLEAR = 100
 FEWEST_IN_CONTRAST = 20
@@ -23,7 +24,7 @@ def beyond(scale: Scale, contrast: ContrastEffect, margins: Margins, times: floa
 
 def inside(scale: Scale, contrast: ContrastEffect, margins: Margins) -> bool:
     mean, size = margins.in_sigmas(contrast.sigma)
-    return bool(scale.m.ceiling < mean and scale.r.ceiling < size)
+    return bool(scale.m.ceiling < mean and scale.r_to_clear.ceiling < size)
 
 
 def moved(movement: Movement | None, margins: Margins) -> bool:
@@ -31,7 +32,12 @@ def moved(movement: Movement | None, margins: Margins) -> bool:
 
 
 def enough_to_clear(effect: Effect) -> bool:
-    return effect.total >= FEWEST_TO_CLEAR and effect.fewest >= FEWEST_IN_CONTRAST
+    enough_pairs = effect.total >= FEWEST_TO_CLEAR and effect.fewest >= FEWEST_IN_CONTRAST
+    return enough_pairs and not has_few_groups(effect)
+
+
+def has_few_groups(effect: Effect) -> bool:
+    return effect.groups is not None and effect.groups < FEWEST_GROUPS
 
 
 def changes_decisions(contrast: ContrastEffect, margins: Margins) -> bool:
@@ -45,11 +51,14 @@ def shows_use(contrast: ContrastEffect, margins: Margins) -> bool:
     return changes_decisions(contrast, margins) or (shifted and beyond(contrast.logit, contrast, margins))
 
 
-def level(effect: Effect, margins: Margins) -> Level:
+def level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
+    """A named group `is_part` of the examples, and may be smaller than the least that clears a whole model."""
     contrasts = effect.decisive
     if any(shows_use(contrast, margins) for contrast in contrasts):
         return Level.USE
-    if not enough_to_clear(effect) or not all(inside(c.probability or c.logit, c, margins) for c in contrasts):
+    if not (is_part or enough_to_clear(effect)) or not all(
+        inside(c.probability or c.logit, c, margins) for c in contrasts
+    ):
         return Level.UNCLEAR
     if any(beyond(contrast.logit, contrast, margins) for contrast in contrasts):
         return Level.CONFIDENCE

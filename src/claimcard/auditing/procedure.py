@@ -3,27 +3,28 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from claimcard.auditing import actions, claims, context, ladder, sentences
 from claimcard.auditing.actions import Role
-from claimcard.auditing.breakdown import breakdown
+from claimcard.auditing.affected import most_affected
 from claimcard.auditing.card import ClaimCard, SiteResult, Sites
 from claimcard.auditing.contest import contest
 from claimcard.auditing.decide import decide, decide_site
-from claimcard.auditing.evidence import Setting, SiteEvidence
+from claimcard.auditing.evidence import USE, Setting, SiteEvidence
 from claimcard.auditing.findings import Comparison, Finding, Profile
 from claimcard.auditing.gather import site_evidence
-from claimcard.auditing.levels import Level, level
 from claimcard.auditing.plan import FEWEST_CONTROLS, Plan
 from claimcard.auditing.position_map import position_map
 from claimcard.auditing.profiling import profile_of, run_test, tests_for
+from claimcard.auditing.total_effect import total_effect
 from claimcard.auditing.trial import Trial
 from claimcard.causal.designs import studying
 from claimcard.causal.records import Margins
 from claimcard.causal.split import Split
 from claimcard.causal.study import Study
+from claimcard.core.arrays import Flags
+from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
@@ -42,6 +43,8 @@ def audit(
     decision: str | None = None,
     role: Role | None = None,
     margins: Margins | None = None,
+    threshold: float | None = None,
+    top: float | None = None,
     candidate: str | Subspace | Mapping[Any, Subspace] | SparseAutoencoder | Sequence[Any] = "mean_shift",
     steering: Any = None,
     controls: int | None = None,
@@ -59,6 +62,9 @@ def audit(
             or `general`.
         role: Whether the concept is a `nuisance`, or one that the model is `intended` to use. It sets the action.
         margins: The smallest effects that count as use.
+        threshold: The operating point that you deploy: a probability for a classifier (of its second class, if it has
+            two), or a value for a regressor. By default the decision is the largest output.
+        top: In place of `threshold`: the share of the highest scores that gets the decision, such as 0.02.
         candidate: A source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`, `neurons` or `heads`), a subspace
             of your own, one for each of some sites, or an autoencoder. Those in a list are compared.
         steering: A vector to add at the named sites, or one for each of some sites.
@@ -73,26 +79,28 @@ def audit(
     plan = Plan.of(
         named, candidate, steering, decision=decision, role=role, controls=count, seeds=seeds, checkpoints=checkpoints
     )
-    margins, tests = margins or Margins(), tests_for(plan)
+    point, margins = OperatingPoint(threshold, top), margins or Margins()
+    margins = margins.model_copy(update={"decisions": margins.share})
+    tests = tests_for(plan)
     sweeps = count + RUNS_IN_A_TEST * len(tests)
-    with studying(as_subject(model), examples, named, margins, seed, [*plan.given, *plan.steering], sweeps) as study:
+    also = [*plan.given, *plan.steering]
+    with studying(as_subject(model), examples, named, margins, seed, also, sweeps, point) as study:
         plan.check(study)
 
-        # 1. Does the concept move the output at all?
-        effect = study.bounds.effect(study.input_effect, study.total)
-        setting = Setting(
-            design=study.design, margins=margins, input_effect=effect, output_varies=study.baseline.varies
-        )
+        # 1. Does the concept move the output or the decisions, overall or in any group? This decides the verdict.
+        setting, focus = total_effect(study)
 
         # 2. At each site: can a probe read it, does changing it there move the output, and does a subspace, fitted
         #    on one half of the groups, carry that effect on the other half?
         split = Split.of(study, seed)
         trials = [Trial(study, split, site, plan) for site in study.sites]
-        evidence = site_evidence(study, setting, plan, trials)
+        evidence = site_evidence(study, setting, plan, trials, focus)
+        for trial, site in zip(trials, evidence, strict=True):
+            trial.site_shows_use = decide_site(site, evidence, setting).verdict in USE
 
         # 3. At the best site any rival candidates are compared, and the best one meets the tests that the decision
         # calls for.
-        best = _best_trial(trials, evidence, margins, needs_later_site="rescue" in tests)
+        best = _best_trial(trials, evidence, needs_later_site="rescue" in tests)
         comparison, chosen = contest(best) if plan.rivals else (None, best)
         profile = profile_of(chosen, tests)
         matched = [
@@ -100,18 +108,16 @@ def audit(
         ]
 
         # 4. The verdict follows from the evidence, and the claim from the rung that the profile reaches.
-        return _card(study, setting, evidence, matched, profile, comparison, plan)
+        return _card(study, setting, evidence, matched, profile, comparison, plan, focus)
 
 
-def _best_trial(
-    trials: Sequence[Trial], evidence: Sequence[SiteEvidence], margins: Margins, needs_later_site: bool
-) -> Trial:
+def _best_trial(trials: Sequence[Trial], evidence: Sequence[SiteEvidence], needs_later_site: bool) -> Trial:
     """The user's own candidate, or else the one with the largest share, where the concept is used and decodable."""
 
     def merit(index: int) -> tuple[float, ...]:
         trial, site = trials[index], evidence[index]
         rescuable = needs_later_site and (site.share or 0) >= 0.5 and bool(trial.later_sites)
-        used = level(site.effect, margins) is Level.USE
+        used = trial.site_shows_use
         return trial.site in trial.plan.given, used, site.probe.decodable, rescuable, site.share or 0, site.probe.auc
 
     return trials[max(range(len(trials)), key=merit)]
@@ -125,6 +131,7 @@ def _card(
     profile: Profile,
     comparison: Comparison | None,
     plan: Plan,
+    focus: Flags,
 ) -> ClaimCard:
     examples, concept, decision = study.examples, study.examples.concept.name, plan.decision
     # A map of an image model takes a pass for each region of each block, so a quick audit goes without.
@@ -135,36 +142,34 @@ def _card(
         SiteResult(**dict(site), **decide_site(site, evidence, setting)._asdict(), controls=controls)
         for site, controls in zip(evidence, matched, strict=True)
     ]
-    groups = breakdown(study, setting.input_effect)
-    action = actions.action(ruling, sites, groups, setting, plan.role)
+    action = actions.action(ruling, sites, setting, plan.role)
+    enough, sufficiency = claims.sufficiency(rungs, decision, ruling.verdict, setting)
     return ClaimCard(
         **dict(setting),
         **ruling._asdict(),
-        summary=sentences.summary(ruling, evidence, setting, concept, study.outputs),
+        summary=sentences.summary(ruling, setting, concept, study.outputs),
         next_step=actions.next_step(action, setting),
         action=action,
         role=plan.role,
         claim=claims.claim(ruling.verdict, concept, setting, profile, rungs, boundary),
         decision=decision,
         rung=ladder.highest(rungs),
-        enough=None if decision is None else ladder.carries(rungs, decision),
-        sufficiency=claims.sufficiency(rungs, decision),
+        enough=enough,
+        sufficiency=sufficiency,
         ladder=rungs,
         concept=concept,
         concept_values=list(study.moves.names[0]) if examples.numeric else examples.concept.values,
         rows=len(examples),
         pairs=study.total if examples.pair else None,
-        groups=len(np.unique(study.targets.group)),
         output_kind=study.outputs.kind,
         outputs=study.outputs.names,
         sites=Sites(sites),
         profile=profile,
         comparison=comparison,
         position_map=regions,
-        breakdown=groups,
-        most_affected=context.most_affected(study, setting.input_effect.output),
+        most_affected=most_affected(study, setting.input_effect.output, focus),
         merged=examples.merged,
-        notes=context.notes(study, setting, ruling.verdict),
+        notes=context.notes(study, setting, ruling.verdict, sites),
         boundary=boundary,
         contrasts=study.bounds.contrasts(study.input_effect),
     )

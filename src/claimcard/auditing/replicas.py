@@ -34,15 +34,20 @@ def compare(trial: Trial, replicas: list[Replica], kind: str, remark: str = "") 
         return not_run(f"None of the {kind} has enough examples to test.")
     first = Replica.of("", trial.moves, trial.carried, trial.whole)
     mean, root = trial.study.bounds.margins.in_sigmas(trial.sigma[int((trial.carried**2).mean(0).argmax())])
-    failing = [
-        replica.name
-        for replica in replicas
-        if not (abs(replica.signed).max() > mean or replica.size > root)
-        or np.vdot(replica.signed, first.signed) <= 0
-        or replica.share < 0.5
-    ]
+
+    def fault(replica: Replica) -> str | None:
+        if not (abs(replica.signed).max() > mean or replica.size > root):
+            return f"its effect of {replica.size:.2f}σ is inside the margin"
+        if np.vdot(replica.signed, first.signed) <= 0:
+            return "its effect has the opposite sign"
+        return f"it carries {replica.share:z.1%} of the site's effect" if replica.share < 0.5 else None
+
+    faults = {replica.name: found for replica in replicas if (found := fault(replica))}
+    failing = list(faults)
     sizes = [replica.size for replica in replicas]
-    outcome = f"It does not hold in {listing(failing, 4)}." if failing else f"It holds in all {len(replicas)} {kind}."
+    outcome = f"It holds in all {len(replicas)} {kind}."
+    if failing:
+        outcome = f"It does not hold in {listing(failing, 4)}: in the first, {faults[failing[0]]}."
     return judged(
         not failing,
         f"{outcome} The candidate's effect runs from {min(sizes):.2f}σ to {max(sizes):.2f}σ.{remark}",

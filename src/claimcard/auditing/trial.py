@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from claimcard.auditing.levels import Level, level
 from claimcard.auditing.offers import Offer, against_refits
 from claimcard.auditing.plan import Plan
 from claimcard.auditing.sources import all_sources
@@ -77,6 +78,11 @@ class Trial:
     def carried(self) -> Floats:
         """What they do when they are made within the candidate."""
         return self.changes([self.patch(self.candidate)])[0]
+
+    @cached_property
+    def site_shows_use(self) -> bool:
+        """An audit sets this from the site's verdict, which also knows of use in decisions and in groups."""
+        return level(self.study.site_effect(self.site), self.study.bounds.margins) is Level.USE
 
     @cached_property
     def few(self) -> Indices:

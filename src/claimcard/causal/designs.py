@@ -10,6 +10,7 @@ from claimcard.causal.records import Margins
 from claimcard.causal.study import Study
 from claimcard.causal.unpaired import UnpairedStudy
 from claimcard.core.errors import InputError, at_least
+from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples, canonical
 from claimcard.models.defaults import default_sites
@@ -25,6 +26,7 @@ def studying(
     seed: int,
     also: Iterable[Site] = (),
     sweeps: int | None = None,
+    point: OperatingPoint | None = None,
 ) -> Iterator[Study]:
     """Borrow the model, and run it once on the examples. The sites in `also` join those named, or the defaults."""
     if not isinstance(examples, Examples):
@@ -40,4 +42,4 @@ def studying(
         named = [sites] if isinstance(sites, Site | str) else default_sites(session) if sites is None else sites
         if not (chosen := list(dict.fromkeys([*map(Site.parse, named), *also]))):
             raise InputError("sites is empty. Name at least one, or leave it out for the default sites.")
-        yield design(subject, session, ordered, chosen, margins, int(seed), sweeps)
+        yield design(subject, session, ordered, chosen, margins, int(seed), sweeps, point or OperatingPoint())

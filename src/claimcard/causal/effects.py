@@ -34,13 +34,16 @@ class Measured:
     flip_rate: Floats
     samples: int
     degrees: int
+    has_placebo: bool = False
     edit_errors: Statistics = field(default_factory=dict)
 
     @classmethod
-    def of(cls, statistics: Statistics, flip_rate: Floats, samples: int, degrees: int) -> "Measured":
+    def of(
+        cls, statistics: Statistics, flip_rate: Floats, samples: int, degrees: int, has_placebo: bool = False
+    ) -> "Measured":
         values = {name: resampled[0] for name, resampled in statistics.items()}
         variances = {name: jackknife_variance(resampled) for name, resampled in statistics.items()}
-        return cls(values, variances, flip_rate, samples, degrees)
+        return cls(values, variances, flip_rate, samples, degrees, has_placebo)
 
 
 class Baseline:
@@ -98,10 +101,7 @@ class Baseline:
 
     def of_moves(self, moves: Moves, after: Floats, placebo: Floats | None = None) -> list[Measured]:
         """Measure each contrast, given the logits after each move, and after each row's placebo change."""
-        return [
-            self.of_contrast(moves.take(items), after[items], placebo)
-            for items in (np.flatnonzero(moves.contrast == index) for index in range(len(moves.names)))
-        ]
+        return [self.of_contrast(moves.take(items), after[items], placebo) for items in moves.by_contrast().values()]
 
     def move_statistics(self, moves: Moves, after: Floats, placebo: Floats | None = None) -> Statistics:
         """The statistics of one contrast's moves. Both directions weigh the same, whatever their numbers."""
@@ -126,7 +126,7 @@ class Baseline:
         flips = self.outputs.decisions(self.logits[moves.rows]) != self.outputs.decisions(after)
         degrees = max(len(np.unique(self.blocks[moves.rows])) - 1, 1)
         statistics = self.move_statistics(moves, after, placebo)
-        return Measured.of(statistics, flips.mean(0), len(np.unique(moves.unit)), degrees)
+        return Measured.of(statistics, flips.mean(0), len(np.unique(moves.unit)), degrees, placebo is not None)
 
     def _probability_change(self, before: Floats, after: Floats) -> Floats | None:
         start, end = self.outputs.probabilities(before), self.outputs.probabilities(after)
@@ -148,4 +148,5 @@ def _scaled(scale: str, signed: Floats, square: Floats, noise: Floats, sigma: Fl
         f"{scale} m": signed / sigma,
         f"{scale} square": (square - noise) / sigma**2,
         f"{scale} gross": (square + noise) / sigma**2,
+        f"{scale} raw": square / sigma**2,
     }

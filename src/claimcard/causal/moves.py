@@ -45,6 +45,18 @@ class Moves:
             self.names,
         )
 
+    def by_contrast(self) -> dict[int, Indices]:
+        """The places of the moves of each contrast that has any."""
+        order = np.argsort(self.contrast, kind="stable")
+        present, starts = np.unique(self.contrast[order], return_index=True)
+        return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
+
+    def without(self, left_out: Flags) -> "Moves":
+        """The other moves, and only the contrasts that they hold."""
+        kept = self.take(np.flatnonzero(~left_out))
+        present, contrast = np.unique(kept.contrast, return_inverse=True)
+        return replace(kept, contrast=contrast, names=[self.names[index] for index in present])
+
     def joined(self, other: "Moves") -> "Moves":
         arrays = ("rows", "towards", "contrast", "forward", "unit")
         return replace(self, **{name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in arrays})  # type: ignore[arg-type]

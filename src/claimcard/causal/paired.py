@@ -4,8 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
+from claimcard.causal.decisions import decisions_of
 from claimcard.causal.effects import Measured
+from claimcard.causal.identical import identical_moves
 from claimcard.causal.moves import Moves, swaps
+from claimcard.causal.records import Decisions
 from claimcard.causal.study import SiteChange, Study
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices
@@ -19,6 +22,22 @@ from claimcard.data.examples import Examples, distinct_within
 FEWEST_PAIRS = 8
 
 
+def _check_enough(examples: Examples, moves: Moves) -> None:
+    assert examples.pair is not None
+    if len(moves) // 2 < FEWEST_PAIRS:
+        raise InputError(
+            f"Too few examples: {len(moves) // 2} pair(s) whose members differ. An audit needs at least "
+            f"{FEWEST_PAIRS}, and 100 to clear a model. Add pairs."
+        )
+    groups = distinct_within(moves.contrast, (examples.group or examples.pair).codes[moves.rows])
+    if groups.min() < 2:
+        first, second = moves.names[groups.argmin()]
+        raise InputError(
+            f"Too few examples: only one {'group' if examples.group else 'pair'} compares {first!r} with "
+            f"{second!r}, which gives no interval. Check those values for a typing error, or add more."
+        )
+
+
 class PairedStudy(Study):
     """The session's inputs are the examples, followed by their placebo twins if they have any."""
 
@@ -28,19 +47,14 @@ class PairedStudy(Study):
     def moves_of(examples: Examples) -> Moves:
         assert examples.pair is not None
         moves = swaps(examples.pair.codes, examples.concept.codes, examples.concept.values, examples.numeric)
-        if len(moves) // 2 < FEWEST_PAIRS:
-            raise InputError(
-                f"Too few examples: {len(moves) // 2} pair(s). An audit needs at least {FEWEST_PAIRS}, "
-                "and 100 to clear a model. Add pairs."
-            )
-        groups = distinct_within(moves.contrast, (examples.group or examples.pair).codes[moves.rows])
-        if groups.min() < 2:
-            first, second = moves.names[groups.argmin()]
-            raise InputError(
-                f"Too few examples: only one {'group' if examples.group else 'pair'} compares {first!r} with "
-                f"{second!r}, which gives no interval. Check those values for a typing error, or add more."
-            )
+        _check_enough(examples, moves)
         return moves
+
+    def _leave_out_moves(self) -> None:
+        identical = identical_moves(self.session.encoded, self.examples, self.moves)
+        self.identical_pairs = int(identical.sum()) // 2
+        self.moves = self.moves.without(identical)
+        _check_enough(self.examples, self.moves)
 
     def edit(self, site: Site, moves: Moves, subspace: Subspace | None = None, dose: float | None = None) -> Edit:
         return Patch(site, subspace=subspace, donors=moves.towards, dose=dose)
@@ -51,7 +65,8 @@ class PairedStudy(Study):
         return self.baseline.logits[self.moves.towards]
 
     @cached_property
-    def _placebo(self) -> Floats | None:
+    def placebo(self) -> Floats | None:
+        """The logits of each row's placebo twin."""
         return self.logits([()], self.rows + len(self.rows))[0] if self.examples.placebo else None
 
     def steps(self, site: Site, moves: Moves) -> Floats:
@@ -71,7 +86,13 @@ class PairedStudy(Study):
         items = np.flatnonzero((self.moves.contrast == contrast) & among[self.anchors(self.moves)])
         if len(np.unique(self.targets.group[self.moves.rows[items]])) < 2:
             return None
-        return self.baseline.of_contrast(self.moves.take(items), self.swapped[items], self._placebo)
+        return self.baseline.of_contrast(self.moves.take(items), self.swapped[items], self.placebo)
+
+    def decisions_among(self, among: Flags, families: int = 1) -> Decisions | None:
+        pairs = self.moves.take(np.flatnonzero(self.moves.forward & among[self.moves.rows]))
+        if not (self.outputs.decides and len(pairs)):
+            return None
+        return decisions_of(self.outputs, self.baseline.logits, self.placebo, pairs, self.targets.group, families)
 
     def _site_changes(self) -> list[SiteChange]:
         rows = self.control_rows()

@@ -9,27 +9,55 @@ from pydantic import BaseModel
 from claimcard.core.errors import InputError
 from claimcard.core.record import Estimate, Record, Value
 
+DECISION_MARGIN = 0.05
+ANY_ANSWER = "an answer"  # The decision of a stake that is pooled over many classes.
+
 
 class Margins(Record):
-    """The smallest effects that count as use: `mean` for the signed effect M, and `size` for its root mean square R.
+    """The smallest effects that count as use. They are policy, and the card prints them.
 
-    They are policy. With `unit="logit"` they are divided by the logits' σ, and then hold on both scales.
+    Args:
+        mean: For the signed effect M.
+        size: For its root mean square R. Twice `mean` unless given.
+        unit: That of `mean` and `size`: `"sigma"`, the spread of the output, or `"logit"`. Logits are divided by
+            their σ, and then hold on probabilities too.
+        decisions: For the share at stake: of the cases that get a decision under either value of the concept, the
+            share that gets it under only one. It is None on a card of format 1, whose decisions were not tested.
+
+    Example:
+        >>> print(cc.Margins(decisions=0.02))
+        2% of decisions at stake, M 0.1σ and R 0.2σ
     """
 
     mean: float = 0.1
     size: float = 0.2
     unit: Literal["sigma", "logit"] = "sigma"
+    decisions: float | None = DECISION_MARGIN
 
-    def __init__(self, mean: float = 0.1, size: float | None = None, unit: str = "sigma") -> None:
+    def __init__(
+        self,
+        mean: float = 0.1,
+        size: float | None = None,
+        unit: str = "sigma",
+        decisions: float | None = DECISION_MARGIN,
+    ) -> None:
         size = 2 * mean if size is None and isinstance(mean, Real) else size
         positive = all(isinstance(margin, Real) and 0 < margin < math.inf for margin in (mean, size))
         if not positive or unit not in ("sigma", "logit"):
             raise InputError(f"The margins are {mean} and {size} {unit}. Give positive numbers, in 'sigma' or 'logit'.")
-        BaseModel.__init__(self, mean=mean, size=size, unit=unit)
+        if decisions is not None and not (isinstance(decisions, Real) and 0 < decisions < 1):
+            raise InputError(f"The decision margin is {decisions!r}. Give a share between 0 and 1, such as 0.05.")
+        BaseModel.__init__(self, mean=mean, size=size, unit=unit, decisions=decisions)
 
     def __str__(self) -> str:
         unit = "σ" if self.unit == "sigma" else " logits"
-        return f"M {self.mean:g}{unit} and R {self.size:g}{unit}"
+        decisions = "" if self.decisions is None else f"{100 * self.decisions:g}% of decisions at stake, "
+        return f"{decisions}M {self.mean:g}{unit} and R {self.size:g}{unit}"
+
+    @property
+    def share(self) -> float:
+        """The margin that decisions are held to. The margins of an old card, which have none, get the default."""
+        return self.decisions or DECISION_MARGIN
 
     def in_sigmas(self, sigma: Any) -> tuple[Any, Any]:
         """Both margins, for an output whose logit has this σ."""
@@ -37,10 +65,19 @@ class Margins(Record):
 
 
 class Scale(Record):
-    """An effect on one scale, in σ: its signed mean `m`, and its root mean square `r`."""
+    """An effect on one scale, in σ: its signed mean `m`, and its root mean square `r`.
+
+    With placebo twins, their noise is subtracted from `r`, and `raw_r` is the same figure before that.
+    """
 
     m: Estimate
     r: Estimate
+    raw_r: Estimate | None = None
+
+    @property
+    def r_to_clear(self) -> Estimate:
+        """A placebo that touches a second shortcut would hide real use, so clearing subtracts nothing."""
+        return self.raw_r or self.r
 
 
 class Contrast(Record):
@@ -80,12 +117,16 @@ class ContrastEffect(Contrast):
 class Effect(ContrastEffect):
     """The contrast with the largest R, and in `others` each contrast that sets one of the bounds on the verdict.
 
+    Of many classes, the first is chosen among those that the model gives as answers.
+
     `total` counts the pairs (or, without pairs, the examples), and `fewest` those behind the thinnest contrast.
+    `groups` counts the independent groups behind that contrast, up to 1,000.
     """
 
     others: list[ContrastEffect]
     total: int
     fewest: int
+    groups: int | None = None
 
     @property
     def decisive(self) -> list[ContrastEffect]:
@@ -96,6 +137,79 @@ class Movement(Estimate):
     """The root mean square change of the output that moved most, in σ."""
 
     sigma: float
+
+
+class Stake(Record):
+    """How far one decision depends on the change from the `first` concept value to the `second`.
+
+    Attributes:
+        decision: What a case gets, in words.
+        output: The class or label that is decided. None where they are pooled.
+        at_stake: The cases that get the decision under either value.
+        only_first, only_second: Those that get it under that value alone.
+        flips: The decisions that change. A change from one class to another is one flip, and two cases.
+        share, low, high: The share at stake that gets it under only one value, as counted, with its 95% interval.
+        floor: The lower bound that can show use: corrected for the number of tests, and less any placebo's share.
+        smoothed, smoothed_floor: The share when cases near the line count in part, and its corrected lower bound.
+        ceiling: The upper bound that can clear.
+        placebo: The share that the placebo twins change, if there are any.
+    """
+
+    first: Value
+    second: Value
+    decision: str
+    output: str | None
+    pairs: int
+    at_stake: int
+    only_first: int
+    only_second: int
+    flips: int
+    share: float
+    low: float
+    high: float
+    floor: float
+    smoothed: float
+    smoothed_floor: float
+    ceiling: float
+    placebo: float | None
+
+
+class AnswerChange(Record):
+    """How many pairs go from one top answer to another."""
+
+    before: str
+    after: str
+    pairs: int
+
+
+class Decisions(Stake):
+    """The decisions of the two concept values that differ most surely, at the user's operating point.
+
+    Attributes:
+        contrasts: The same for every two concept values.
+        classes: The same for each class or label that some case gets, where there are several.
+        changes: Of many classes, the commonest changes of answer.
+        untested: The classes or labels that no case gets.
+    """
+
+    threshold: float | None
+    top: float | None
+    contrasts: list[Stake]
+    classes: list[Stake]
+    changes: list[AnswerChange]
+    untested: list[str]
+
+
+class TippingPoint(Record):
+    """Without pairs: the least fault in the data that would give this result in a model that ignores the concept.
+
+    Attributes:
+        correlation: Between the concept and the task's feature.
+        label_noise: The share of wrong labels. None without labels, or where no amount would do.
+    """
+
+    correlation: float
+    label_noise: float | None
 
 
 class Illusion(Record):

@@ -12,12 +12,13 @@ import torch
 from claimcard.causal.bounds import Bounds
 from claimcard.causal.effects import Baseline, Measured
 from claimcard.causal.moves import Moves
-from claimcard.causal.records import Effect, Margins, Movement
+from claimcard.causal.records import Decisions, Effect, Margins, Movement
 from claimcard.causal.workload import passes
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.edits import Edit, Patch, Run
 from claimcard.core.errors import InputError
+from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
 from claimcard.core.site import Site
 from claimcard.core.stats import shuffle_within, stream
@@ -74,7 +75,8 @@ class Study(ABC):
         sites: Sequence[Site],
         margins: Margins,
         seed: int,
-        sweeps: int | None = None,
+        sweeps: int | None,
+        point: OperatingPoint,
     ) -> None:
         """With `sweeps`, the number of runs that tests will make, a long audit's time is forecast."""
         self.subject, self.session, self.sites, self.seed = subject, session, sites, seed
@@ -83,6 +85,8 @@ class Study(ABC):
         self._decodings: dict[Site, Decoding] = {}
         self._fitter: dict[tuple[Site, bytes], Fitter] = {}
         self.targets, self.moves = targets_of(examples), self.moves_of(examples)
+        self.identical_pairs = 0
+        self._leave_out_moves()
         self.rows = np.arange(len(examples))
         if session.encoded.continued and len(subject.answers) < 2 and session.encoded.interface.score is None:
             raise InputError(
@@ -98,7 +102,7 @@ class Study(ABC):
         raw = to_floats(torch.stack([scores[row] for row in range(len(self.rows))]))
         self._check_finite(raw, self.rows, "The model's output")
         session.keep_work(self.fingerprint, raw, *(self._states[site].stacked(self.control_rows()) for site in sites))
-        self.outputs = Outputs.of(raw, subject.output, output_names(subject))
+        self.outputs = Outputs.of(raw, subject.output, output_names(subject)).at(point, raw)
         if (count := len(self.moves.names) * len(self.outputs.tested)) > MOST_CONTRASTS:
             raise InputError(
                 f"These concept values and outputs make {count:,} contrasts, and the limit is {MOST_CONTRASTS:,}. "
@@ -108,8 +112,25 @@ class Study(ABC):
         rounding = max(2e-5, 2 * torch.finfo(session.encoded.dtype or torch.float32).eps) * abs(raw).max()
         self.baseline = Baseline(self.outputs, raw, self.targets.group)
         self._nothing = np.clip(rounding, SAME * self.baseline.sigma[0], 30 * SAME * self.baseline.sigma[0])
-        self.bounds = Bounds(self.moves.names, self.outputs.tested, self.baseline.sigma[0], margins, len(sites))
+        self.bounds = Bounds(
+            self.moves.names, self.outputs.tested, self.baseline.sigma[0], margins, len(sites), self._leading_outputs()
+        )
         self.total = len(np.unique(self.moves.unit))
+        self.groups = len(np.unique(self.targets.group[self.moves.rows]))
+
+    def _leave_out_moves(self) -> None:  # noqa: B027 (only pairs can be empty of meaning)
+        """Drop the moves that cannot show anything."""
+
+    def _leading_outputs(self) -> Flags:
+        """Of many classes, those whose answers change most, or else those that are given at all."""
+        if not self.outputs.picks_one:
+            return np.ones(len(self.outputs.tested), dtype=bool)
+        answers = self.baseline.logits.argmax(1)
+        counted = answers
+        if self.design == "paired" and (flipped := answers[self.moves.rows] != answers[self.moves.towards]).any():
+            counted = answers[self.moves.rows[flipped]]
+        counts = np.bincount(counted, minlength=len(self.outputs.tested))
+        return counts >= counts.max() / 2
 
     @staticmethod
     @abstractmethod
@@ -135,6 +156,10 @@ class Study(ABC):
     @abstractmethod
     def input_effect_among(self, contrast: int, among: Flags) -> Measured | None:
         """One contrast of T, on the marked rows. None if they are too few for an interval."""
+
+    def decisions_among(self, among: Flags, families: int = 1) -> Decisions | None:
+        """What the swap does to decisions on the marked rows. None without pairs, or without decisions."""
+        return None
 
     @abstractmethod
     def _site_changes(self) -> list[SiteChange]: ...

@@ -56,14 +56,14 @@ class UnpairedStudy(Study):
         return shifts(concept, values)
 
     @cached_property
-    def _concept(self) -> Indices:
+    def concept(self) -> Indices:
         return categories(self.examples)[0]
 
     def _mean_weights(self, rows: Indices) -> Floats:
-        return mean_weights(np.eye(self._concept.max() + 1)[self._concept[rows]], self.targets.label[rows])
+        return mean_weights(np.eye(self.concept.max() + 1)[self.concept[rows]], self.targets.label[rows])
 
     def _shift(self, site: Site, moves: Moves, means: Floats) -> Edit:
-        return Add(site, means[moves.towards] - means[self._concept[moves.rows]])
+        return Add(site, means[moves.towards] - means[self.concept[moves.rows]])
 
     def edit(self, site: Site, moves: Moves, subspace: Subspace | None = None, dose: float | None = None) -> Edit:
         means = self._mean_weights(self.rows) @ self.states(site)
@@ -73,7 +73,7 @@ class UnpairedStudy(Study):
 
     def steps(self, site: Site, moves: Moves) -> Floats:
         means = self._mean_weights(self.rows) @ self.states(site)
-        return means[moves.towards] - means[self._concept[moves.rows]]
+        return means[moves.towards] - means[self.concept[moves.rows]]
 
     def mean_steps(self, site: Site, rows: Indices, basis: Floats | None = None) -> Floats:
         states = self.states(site)[rows]
@@ -87,7 +87,7 @@ class UnpairedStudy(Study):
     def input_effect_among(self, contrast: int, among: Flags) -> Measured | None:
         """The gap between two values' mean outputs within each label stands in for T."""
         baseline, label = self.baseline, self.targets.label
-        values = [among & (self._concept == end[contrast]) for end in np.triu_indices(self._concept.max() + 1, 1)]
+        values = [among & (self.concept == end[contrast]) for end in np.triu_indices(self.concept.max() + 1, 1)]
         strata = np.intersect1d(*(label[rows] for rows in values))
         cells = [[np.flatnonzero(rows & (label == stratum)) for stratum in strata] for rows in values]
         if not len(strata) or min(len(np.unique(self.targets.group[np.concatenate(side)])) for side in cells) < 2:
@@ -144,7 +144,7 @@ class UnpairedStudy(Study):
     def _label_changes(self, rows: Indices) -> Floats:
         """The positive control: shift each state to another label, as the concept is shifted to another value."""
         label = self.targets.label
-        weights = mean_weights(np.eye(label.max() + 1)[label], self._concept)
+        weights = mean_weights(np.eye(label.max() + 1)[label], self.concept)
         other = (label[rows] + stream(self.seed, "labels").integers(1, label.max() + 1, len(rows))) % (label.max() + 1)
         means = [weights @ self.states(site) for site in self.sites]
         with progress.stage("Running the positive control"):
@@ -155,7 +155,7 @@ class UnpairedStudy(Study):
     def _resamples(self) -> list[tuple[Indices, Floats]]:
         """Bootstrap draws of whole groups, or of rows within concept × label cells, each with its mean weights."""
         rng = stream(self.seed, "shift bootstrap")
-        key = self.targets.group if self.examples.group else self._concept * len(self.rows) + self.targets.label
+        key = self.targets.group if self.examples.group else self.concept * len(self.rows) + self.targets.label
         sets = np.split(np.argsort(key, kind="stable"), np.cumsum(np.bincount(codes(key)))[:-1])
         draws = []
         for _ in range(REPLICATES):

@@ -30,7 +30,7 @@ def audit(
     ] = None,
     by: Annotated[
         list[str] | None,
-        Option(metavar="COL", help="Break the effect down by this. Repeat it.", rich_help_panel=COLUMNS),
+        Option(metavar="COL", help="Named groups, each of which must be cleared. Repeat it.", rich_help_panel=COLUMNS),
     ] = None,
     numeric: options.Numeric = False,
     encoding: options.Encoding = "utf-8",
@@ -85,6 +85,15 @@ def audit(
         list[str] | None,
         Option(metavar="MODEL", help="Another model to replicate in. Repeat it.", rich_help_panel=TESTS),
     ] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="X", help="A decision is a probability, or a regressor's value, above this.")
+    ] = None,
+    top: Annotated[
+        float | None, Option(metavar="SHARE", help="A decision is a place in this share of the highest scores.")
+    ] = None,
+    decision_margin: Annotated[
+        float, Option(metavar="SHARE", help="The smallest share of the decisions at stake that counts as use.")
+    ] = 0.05,
     margin: Annotated[float, Option(metavar="X", help="The smallest signed effect M that counts as use.")] = 0.1,
     size_margin: Annotated[float | None, Option(metavar="X", help="The same for R. Default: twice --margin.")] = None,
     margin_unit: Annotated[str, Option(metavar="UNIT", help="sigma or logit.")] = "sigma",

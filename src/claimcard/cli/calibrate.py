@@ -7,7 +7,7 @@ from typer import Option
 
 from claimcard.cli import options
 
-PARTS = "paired, unpaired, assumptions, margin, coverage, ladder, power or sweeps"
+PARTS = "paired, unpaired, assumptions, margin, regressors, unnamed, coverage, ladder, power or sweeps"
 
 
 def calibrate(

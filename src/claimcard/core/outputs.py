@@ -1,15 +1,16 @@
-"""What a model's outputs mean, and the two scales on which a change in them is measured."""
+"""What a model's outputs mean, and the scales on which a change in them is measured."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import expit, logit, logsumexp
+from scipy.special import expit, log_expit, logit, logsumexp
 
 from claimcard.core.arrays import Floats
 from claimcard.core.errors import InputError
+from claimcard.core.operating_point import OperatingPoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,18 +19,21 @@ OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value"
 SURE = float(np.finfo(np.float32).eps) / 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outputs:
     """Reads a model's raw outputs as the quantities that an audit tests.
 
     Attributes:
         names: One for each raw output.
         bounded: Whether the raw outputs are probabilities.
+        cutoffs: For each tested quantity, the logit or value at the user's operating point, if they gave one.
     """
 
     kind: str
     names: list[str]
     bounded: bool
+    point: OperatingPoint = field(default_factory=OperatingPoint)
+    cutoffs: Floats | None = None
 
     @classmethod
     def of(cls, raw: Floats, declared: str | None, names: Sequence[str] | None = None) -> "Outputs":
@@ -100,8 +104,46 @@ class Outputs:
         """The second scale. A regressor has none."""
         return None if self.kind == "value" else expit(logits)
 
+    def at(self, point: OperatingPoint, raw: Floats) -> "Outputs":
+        """The same outputs, deciding at this operating point. `raw` holds the unedited outputs of all the rows."""
+        return replace(self, point=point, cutoffs=point.cutoffs(self.logits(raw), self.kind != "value"))
+
+    @property
+    def decides(self) -> bool:
+        """Whether there are decisions. A regressor makes them only at an operating point."""
+        return self.kind != "value" or self.point.is_given
+
+    @property
+    def picks_one(self) -> bool:
+        """Whether the decision is the largest of many classes. Otherwise each tested quantity is a yes or a no."""
+        return self.exclusive and len(self.names) > 2 and not self.point.is_given
+
+    def leads(self, logits: Floats) -> Floats:
+        """`[..., tested]`: how far each quantity lies past its cut-off, or each class ahead of its best rival."""
+        if not self.picks_one:
+            return logits if self.cutoffs is None else logits - self.cutoffs
+        log_probabilities = log_expit(logits)
+        is_top = np.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
+        top = log_probabilities.max(-1, keepdims=True)
+        runner_up = np.where(is_top, -np.inf, log_probabilities).max(-1, keepdims=True)
+        # Of classes that tie, the first is the answer, so it must have a lead.
+        return np.where(is_top, np.maximum(top - runner_up, 1e-30), log_probabilities - top)
+
     def decisions(self, logits: Floats) -> Floats:
-        """`[..., tested]`: the decision that each tested quantity is part of. A regressor makes none."""
-        if self.exclusive and len(self.names) > 2:
+        """`[..., tested]`: the decision that each tested quantity is part of. Constant where there are none."""
+        if self.picks_one:
             return np.broadcast_to(logits.argmax(-1, keepdims=True), logits.shape).astype(float)
-        return ((logits > 0) & (self.kind != "value")).astype(float)
+        return ((self.leads(logits) > 0) & self.decides).astype(float)
+
+    def decision_name(self, tested: int, positive: bool) -> str:
+        """What a case gets, in words, when a tested quantity lies above its cut-off or below it."""
+        name = self.names[tested + self.is_binary].strip()
+        of_output = f" for {name!r}" if len(self.names) > 1 else ""
+        if self.point.top is not None:
+            return f"a place {'in' if positive else 'outside'} the top {100 * self.point.top:g}%{of_output}"
+        if self.point.threshold is not None:
+            score = "a value" if self.kind == "value" else "a probability"
+            return f"{score} {'above' if positive else 'of at most'} {self.point.threshold:g}{of_output}"
+        if self.exclusive:
+            return f"the answer {name if positive else self.names[0].strip()!r}"
+        return f"a {'positive' if positive else 'negative'} decision{of_output}"

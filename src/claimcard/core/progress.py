@@ -59,11 +59,11 @@ def forecast(what: str, multiple: float) -> Iterator[None]:
 
 
 @contextmanager
-def stage(description: str) -> Iterator[None]:
+def stage(description: str, silent: bool = False) -> Iterator[None]:
     """A step of work: a bar in a terminal or a notebook, and an occasional line in a log. Inner steps are silent."""
     console = Console(stderr=True)
     bar: Progress | None = None
-    began, since, show = time.monotonic(), time.monotonic(), not _inside.get()
+    began, since, show = time.monotonic(), time.monotonic(), not (silent or _inside.get())
 
     def listen(fraction: float) -> None:
         nonlocal bar, since

@@ -13,7 +13,7 @@ from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.data.cells import input_cells
 from claimcard.data.columns import Column, fold, merge_spellings
-from claimcard.data.frames import frame_cells, frame_columns, frame_inputs
+from claimcard.data.frames import frame_cells, frame_columns, frame_inputs, input_columns
 from claimcard.data.inputs import Inputs
 from claimcard.data.limits import MOST_VALUES
 from claimcard.data.numbers import read_numbers
@@ -32,8 +32,8 @@ class Examples:
         pair: An id shared by inputs that differ only in the concept. A pair may have more than two members.
         group: An id shared by inputs that are not independent, such as a patient or a template.
         placebo: For each input, a twin that keeps the concept and changes an incidental detail, made the way the
-            pairs were. The twins' effect is noise, and is subtracted.
-        by: Named columns to break the effect down by.
+            pairs were. The twins' effect is noise: use must show beyond it, and it never helps to clear a model.
+        by: Named columns. A model is cleared only if it is cleared for each of their values that has enough cases.
         numeric: Whether the concept is a quantity.
         name: What the card calls the concept.
         input: A frame's input column, or several. By default its tokens, or else its columns `text` and `image`, or
@@ -54,11 +54,14 @@ class Examples:
         name: str = "concept",
         input: str | Sequence[str] | None = None,
     ) -> None:
+        self.input_names: list[str] = []
         if frame_columns(frame := inputs) is not None:
             name = concept if isinstance(concept, str) and name == "concept" else name
             by = by if isinstance(by, Mapping) else {title: title for title in _listed(by or ())}
             roles = [concept, label, pair, group, placebo, *by.values()]
-            inputs = frame_inputs(frame, input, [role for role in roles if isinstance(role, str)])
+            taken = [role for role in roles if isinstance(role, str)]
+            inputs = frame_inputs(frame, input, taken)
+            self.input_names = list(map(str, input_columns(frame, input, taken)))
             concept, label, pair, group, placebo, *more = (
                 frame_cells(frame, role) if isinstance(role, str) else role for role in roles
             )
@@ -141,6 +144,7 @@ class Examples:
             name=title,
         )
         examples.notes, examples.merged = table.notes, merged
+        examples.input_names = list(inputs)
         return examples
 
     def __len__(self) -> int:
@@ -232,6 +236,7 @@ def canonical(examples: Examples) -> Ordered:
         name=examples.concept.name,
     )
     ordered.notes, ordered.merged = examples.notes, examples.merged
+    ordered.input_names = examples.input_names
     digest = hashlib.sha256(json.dumps([cells(column) for column in columns]).encode())
     digest.update(b"".join(digests[row] for row in order))
     if ordered.placebo:

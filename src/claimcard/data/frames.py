@@ -32,17 +32,22 @@ def frame_cells(frame: Any, name: Hashable) -> list[Any]:
     return frame[name].tolist() if hasattr(frame, "iloc") else frame.with_format(None)[name][:]
 
 
+def input_columns(frame: Any, names: Any = None, besides: Collection[str] = ()) -> list[Any]:
+    """The named columns. By default: tokens, or `text` and `image`, or every column with no other role."""
+    if names is not None:
+        return [names] if isinstance(names, str) else list(names)
+    free = [name for name in frame_columns(frame) or () if name not in besides]
+    if "input_ids" in free:
+        return [name for name in TOKEN_COLUMNS if name in free]
+    return [name for name in free if name in USUAL_INPUTS] or free
+
+
 def frame_inputs(frame: Any, names: Any = None, besides: Collection[str] = ()) -> Any:
-    """The named columns as inputs. By default: tokens, or `text` and `image`, or every column with no other role."""
-    if names is None:
-        free = [name for name in frame_columns(frame) or () if name not in besides]
-        if "input_ids" in free:
-            columns = {name: frame_cells(frame, name) for name in TOKEN_COLUMNS if name in free}
-            return [dict(zip(columns, map(np.array, row), strict=True)) for row in zip(*columns.values(), strict=True)]
-        chosen = [name for name in free if name in USUAL_INPUTS] or free
-    else:
-        chosen = [names] if isinstance(names, str) else list(names)
+    """The `input_columns` as a model's inputs."""
+    chosen = input_columns(frame, names, besides)
     cells = [frame_cells(frame, name) for name in chosen]
+    if names is None and "input_ids" in chosen:
+        return [dict(zip(chosen, map(np.array, row), strict=True)) for row in zip(*cells, strict=True)]
     numeric = [all(isinstance(cell, Real) for cell in column) for column in cells]
     if chosen and all(numeric):
         if len(gaps := np.argwhere(~np.isfinite(values := np.array(cells).T))):

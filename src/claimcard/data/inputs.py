@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError, listing
 from claimcard.data.frames import frame_columns, frame_inputs
 from claimcard.data.images import SUFFIXES, check_image
@@ -84,6 +84,13 @@ class Inputs:
         if self.kind == "tensor":
             return torch.stack([_tensor(item) for item in items]).detach()
         return default_collate(items) if self.kind == "dict" else items
+
+    def table(self, rows: Indices) -> Floats | None:
+        """These rows as `[rows, columns]`, if each input is a flat row of measurements. Token ids are none."""
+        if self.kind != "tensor" or (first := _tensor(self.items[0])).ndim != 1 or not first.is_floating_point():
+            return None
+        alike = isinstance(self.items, Tensor) or all(len(self.items[row]) == len(first) for row in rows)
+        return to_floats(self.take(rows)) if alike else None
 
     def subset(self, rows: Indices) -> "Inputs":
         """These rows, with a `Dataset` still read on demand."""

@@ -7,6 +7,7 @@ MOST_VALUES = 100
 LONGEST_TEXT = 1_000_000
 MOST_PIXELS = 80_000_000
 LARGEST_TABLE = 2**30
+FEWEST_GROUPS = 10  # Fewer are no sample of anything, and cannot clear a model.
 
 
 def check_rows(count: int, where: str) -> None:

@@ -12,6 +12,7 @@ from claimcard.core.errors import InputError, first_line, listing
 from claimcard.data.changes import ImageChange, WordSwap
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
+from claimcard.data.frames import frame_columns, input_columns
 from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
 
@@ -69,6 +70,7 @@ def make_pairs(
         name=name,
     )
     examples.notes, examples.untouched = made.notes, made.untouched
+    examples.input_names = list(map(str, input_columns(inputs))) if frame_columns(inputs) else []
     return examples
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from claimcard.core.errors import InputError, listing
 from claimcard.data.examples import Examples
+from claimcard.data.limits import FEWEST_GROUPS
 
 SLOT = re.compile(r"\{(\w+)\}")
 MOST_PAIRS = 1_000_000
-FEWEST_TEMPLATE_GROUPS = 10
 
 
 def template_pairs(
@@ -53,16 +53,19 @@ def template_pairs(
             filled = (_fill(templates[template], filling | {concept: word} | more) for more in ({}, twin))
             rows.append((*filled, value, pair, template + 1))
     texts, twins, concepts, pairs, sources = zip(*rows, strict=True)
-    grouped = len(templates) >= FEWEST_TEMPLATE_GROUPS
-    return Examples(
+    grouped = len(templates) >= FEWEST_GROUPS
+    examples = Examples(
         texts,
         concepts,
         pair=pairs,
         group=sources if grouped else None,
         placebo=twins if placebo else None,
-        by={"template": sources} if 1 < len(templates) < FEWEST_TEMPLATE_GROUPS else None,
+        by={"template": sources} if 1 < len(templates) < FEWEST_GROUPS else None,
         name=concept,
     )
+    if not grouped:
+        examples.notes.append(f"The pairs come from {len(templates)} template(s), so the claim covers those alone.")
+    return examples
 
 
 def _fill(template: str, filling: Mapping[str, Any]) -> str:

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, ModelError, first_line
+from claimcard.core.journal import key_of
 from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface, pictures
@@ -128,6 +130,14 @@ class Encoded:
                 call = replace(call, kwargs=kwargs, read_at=-1 - len(tail))
             calls.append(replace(call, answers=scored, whole=whole))
         return calls
+
+    def digests(self, rows: Indices) -> list[Hashable]:
+        """A hash of what the model is fed for each row: after the tokenizer, any preprocessing, and the cast."""
+        if isinstance(self.inputs.items, Tensor) and not (self.interface.preprocess or self.tokens) and len(rows):
+            return list(Inputs("tensor", self._place(self.inputs.take(rows))).digests())
+        calls = (self.calls(np.array([row]))[0] for row in rows)
+        fed = (tree_leaves(map_tensors(_as_bytes, (call.args, call.kwargs))) for call in calls)
+        return [key_of(parts) for parts in fed]
 
     @cached_property
     def spans(self) -> Indices:
@@ -294,3 +304,7 @@ class Encoded:
 
 def _sizes(tokens: Tokens) -> list[torch.Size]:
     return [value.shape for value in tokens.extras.values() if isinstance(value, Tensor)]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().reshape(-1).view(torch.uint8)

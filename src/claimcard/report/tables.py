@@ -5,12 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from claimcard.auditing.card import Affected, ClaimCard, SiteResult
-from claimcard.auditing.evidence import Verdict
+from claimcard.auditing.card import ClaimCard, SiteResult
+from claimcard.auditing.evidence import Affected, FoundGroup, GroupEffect, Verdict
 from claimcard.auditing.findings import Comparison, Entry
-from claimcard.causal.records import ContrastEffect
+from claimcard.auditing.levels import Level
+from claimcard.auditing.stakes import FEWEST_FLIPS, FLIPS_TO_WARN, is_small, used_stake
+from claimcard.auditing.swap import group_level, is_too_small
+from claimcard.causal.records import ContrastEffect, Margins, Stake
 
 SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
+MOST_STAKES = 12
+GROUP_RESULTS = {Level.USE: "used", Level.CONFIDENCE: "confidence", Level.INSIDE: "cleared", Level.UNCLEAR: "open"}
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,13 @@ def number(value: float, digits: int = 2) -> str:
 
 
 def flips(card: ClaimCard, effect: ContrastEffect) -> str:
-    return "–" if card.output_kind == "value" else f"{effect.flip_rate:.1%}"
+    return f"{effect.flip_rate:.1%}" if card.output_kind != "value" or effect.flip_rate or card.decisions else "–"
 
 
 def effect_line(card: ClaimCard) -> str:
     effect, unit = card.input_effect, "" if card.output_kind == "value" else " logits"
     title = "Input effect" if card.design == "paired" else "Output gap within labels"
-    among = f", the largest of {len(card.contrasts):,} contrasts" if len(card.contrasts) > 1 else ""
+    among = f", leading {len(card.contrasts):,} contrasts" if len(card.contrasts) > 1 else ""
     line = (
         f"{title} on {effect.output!r}, {effect.first!r} → {effect.second!r}{among}: {number(effect.mean, 3)}{unit} "
         f"(95% interval {number(effect.low, 3)} to {number(effect.high, 3)}); M {number(effect.m)}σ, R {effect.r:.2f}σ"
@@ -43,6 +48,65 @@ def effect_line(card: ClaimCard) -> str:
             f"; on probabilities M {number(scale.m.value)}σ, R {scale.r.value:.2f}σ; {least}{flips(card, effect)} flips"
         )
     return line + "."
+
+
+def decision_lines(card: ClaimCard) -> list[str]:
+    """The decision scale in figures, or why the card has none."""
+    if card.margins.decisions is None:
+        return [
+            "This card predates the decision scale, and its decisions were not tested. Audit again before a release."
+        ]
+    if not (found := card.decisions):
+        return []
+    lines = [
+        f"Share at stake: {found.share:.1%} (95% interval {found.low:.1%} to {found.high:.1%}). That is, of the cases "
+        "that get a decision under either value, the share that gets it under only one. Counting cases near the line "
+        f"in part gives {found.smoothed:.1%}, and the upper bound is {found.ceiling:.1%}. Use takes {FEWEST_FLIPS} "
+        f"flips and a lower bound above {100 * card.margins.share:g}%; here they are {found.flips:,} and "
+        f"{found.floor:.1%}."
+    ]
+    if found.placebo is not None:
+        lines.append(f"The placebo alone changes {found.placebo:.1%}, which that lower bound allows for.")
+    if found.changes:
+        changes = "; ".join(f"{change.before!r} → {change.after!r} ({change.pairs:,})" for change in found.changes)
+        lines.append(f"The commonest changes of answer: {changes}.")
+    return lines
+
+
+def stake_table(card: ClaimCard) -> Table | None:
+    """With many concept values or classes, those where most depends on the concept."""
+    stakes = [*card.decisions.contrasts, *card.decisions.classes] if card.decisions else []
+    stakes = [stake for stake in stakes if not is_small(stake) or stake.flips >= FLIPS_TO_WARN]
+    if len(stakes) < 2:
+        return None
+    rows = [
+        [f"{stake.first} → {stake.second}", stake.decision, *_stake_cells(stake), _standing(stake, card.margins)]
+        for stake in sorted(stakes, key=lambda stake: (is_small(stake), -stake.share))[:MOST_STAKES]
+    ]
+    return Table(["Values", "Decision", "At stake", "Share", "Upper bound", "Result"], rows, left=2)
+
+
+def _stake_cells(stake: Stake) -> list[str]:
+    return [f"{stake.at_stake:,}", f"{stake.share:.1%}", f"{stake.ceiling:.1%}"]
+
+
+def _standing(stake: Stake, margins: Margins) -> str:
+    if used_stake([stake], margins):
+        return "used"
+    if is_small(stake):
+        return "too few"
+    return "cleared" if stake.ceiling < margins.share else "open"
+
+
+def found_group_lines(group: FoundGroup) -> list[str]:
+    source = "input columns" if group.source == "input" else f"states at {group.source}"
+    lines = [
+        f"It was found from the {source} on half of the pairs, and confirmed on {group.pairs:,} pairs of the other "
+        f"half, of which {group.flips:,} flip. With the gain taken out, M is {number(group.effect.m.value)}σ (at least "
+        f"{group.effect.m.floor:.2f}σ in size) and R {group.effect.r.value:.2f}σ."
+    ]
+    traits = [*group.traits, *group.words]
+    return lines + ([f"What sets it apart: {'; '.join(map(str, traits))}."] if traits else [])
 
 
 def site_table(card: ClaimCard) -> Table:
@@ -147,26 +211,38 @@ def skipped_line(card: ClaimCard) -> str | None:
 
 
 def breakdown_table(card: ClaimCard) -> Table:
-    rows = [
-        [group.column, str(group.value), "too few", "–", "–", "–"]
-        if group.mean is None or group.low is None or group.high is None
-        else [
-            group.column,
-            str(group.value),
-            f"{group.samples:,}",
-            number(group.mean),
-            f"{number(group.low)} to {number(group.high)}",
-            "–" if card.output_kind == "value" else f"{group.flip_rate:.1%}",
-        ]
-        for group in card.breakdown
-    ]
-    return Table(["Column", "Value", "Pairs" if card.pairs else "Examples", "Effect", "95% interval", "Flips"], rows)
+    header = ["Column", "Value", "Pairs" if card.pairs else "Examples", "Effect", "95% interval", "Flips"]
+    rows = [[group.column, str(group.value), *_group_cells(card, group)] for group in card.breakdown]
+    if not card.named_groups:
+        return Table(header, rows)
+    for row, group in zip(rows, card.breakdown, strict=True):
+        if card.decisions:
+            row += _stake_cells(group.decisions) if group.decisions else ["–"] * 3
+        row.append(_group_result(card, group))
+    return Table([*header, *(["At stake", "Share", "Upper bound"] if card.decisions else []), "Result"], rows)
+
+
+def _group_cells(card: ClaimCard, group: GroupEffect) -> list[str]:
+    if group.mean is None or group.low is None or group.high is None:
+        return ["too few", "–", "–", "–"]
+    flipped = f"{group.flip_rate:.1%}" if card.output_kind != "value" or card.decisions else "–"
+    return [f"{group.samples:,}", number(group.mean), f"{number(group.low)} to {number(group.high)}", flipped]
+
+
+def _group_result(card: ClaimCard, group: GroupEffect) -> str:
+    if not group.named:
+        return "–"
+    found = group_level(group, card)
+    return "too few" if found is Level.INSIDE and is_too_small(group) else GROUP_RESULTS[found]
 
 
 def affected_title(example: Affected) -> str:
-    flipped = ", decision flipped" if example.flipped else ""
     first, second = example.values
-    return f"{example.id}: {first} → {second}, output {number(example.before)} → {number(example.after)}{flipped}"
+    title = f"{example.id}: {first} → {second}"
+    if example.flipped and example.answers:
+        return f"{title}, answer {example.answers[0]!r} → {example.answers[1]!r}, decision flipped"
+    flipped = ", decision flipped" if example.flipped else ""
+    return f"{title}, output {number(example.before)} → {number(example.after)}{flipped}"
 
 
 def marked(texts: Sequence[str]) -> list[list[tuple[str, bool]]]:

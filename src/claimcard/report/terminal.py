@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from claimcard.auditing.card import ClaimCard
+from claimcard.auditing.evidence import Affected
 from claimcard.core.text import printable
 from claimcard.report import tables
 
@@ -63,10 +64,21 @@ def _section(title: str, lines: Sequence[RenderableType]) -> Iterator[Renderable
         yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in lines)
 
 
+def _examples(examples: Sequence[Affected]) -> list[Text]:
+    lines = []
+    for example in examples:
+        lines += [plain(tables.affected_title(example)), *(plain(f"  {text}", "dim") for text in example.inputs)]
+    return lines
+
+
 def _parts(card: ClaimCard) -> Iterator[RenderableType]:
     yield plain(card.summary, "bold")
     yield Text.assemble("\nVerdict: ", (card.verdict.value, "bold"), plain(f" ({card.reason})."))
-    yield plain(tables.effect_line(card))
+    yield from map(plain, [*tables.decision_lines(card), tables.effect_line(card)])
+    if stakes := tables.stake_table(card):
+        yield Padding(grid(stakes, stakes.left), (1, 0, 0, 0), expand=False)
+    if group := card.found_group:
+        yield from _section("A group that was not named", list(map(plain, tables.found_group_lines(group))))
     yield Padding(grid(tables.site_table(card), left=3), (1, 0), expand=False)
     yield from (plain(line, "dim") for line in tables.site_legend(card))
     if card.breakdown:
@@ -85,10 +97,7 @@ def _parts(card: ClaimCard) -> Iterator[RenderableType]:
     findings = grid(tables.finding_table(card), left=3)
     yield from _section("Candidate", [plain(tables.candidate_line(card)), findings, *patterns, *skipped])
     yield from _section("Claim", [plain(line) for line in (tables.ladder_line(card), card.sufficiency, card.claim)])
-    affected = []
-    for example in card.most_affected:
-        affected += [plain(tables.affected_title(example)), *(plain(f"  {text}", "dim") for text in example.inputs)]
-    yield from _section("Most affected", affected)
+    yield from _section("Most affected", _examples(card.most_affected))
     yield from _section("Notes", [plain(note) for note in card.notes])
     yield from _section("Boundary", [plain(f"{name}: {value}") for name, value in tables.boundary_rows(card)])
     yield from _section("Next", [plain(card.action.reason), plain(card.next_step)])

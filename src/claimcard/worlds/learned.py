@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from claimcard.worlds.digits import digits, tinted, train_cnn
 from claimcard.worlds.training import trained
 from claimcard.worlds.truth import Truth, true_effect
 
-TRUTH_PAIRS = 10_000
+TRUTH_PAIRS = 40_000
 SYMBOLS, LENGTH = 8, 6
+COLUMNS = 8
 
 # From a number of inputs to those inputs under each concept value, and their labels.
 Draw = Callable[[int, np.random.Generator], tuple[Tensor, Tensor, Tensor]]
@@ -64,18 +65,36 @@ def _sequences(count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Te
     return low, high, torch.from_numpy(label).long()
 
 
-def _train_encoder(agreement: float, seed: int) -> nn.Module:
+def _census(count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """Columns as a census has them, one of them mostly zero with a long tail. About a fifth of the labels are 1."""
+    columns = rng.normal(size=(count, COLUMNS))
+    columns[:, 1] = np.where(rng.random(count) < 0.1, rng.exponential(3, count), 0)
+    columns[:, 2:5] = columns[:, 2:5] > 0.5
+    merit = 1.5 * columns[:, 0] + 2 * columns[:, 1] + 2 * columns[:, 2] - 3.5 + rng.logistic(size=count)
+    low, high = (torch.tensor(np.column_stack([columns, np.full(count, value)])).float() for value in (0, 1))
+    return low, high, torch.from_numpy(merit > 0).long()
+
+
+def _mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(COLUMNS + 1, 32), nn.ReLU(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 2))
+
+
+def _train(build: Callable[[], nn.Module], world: Draw, agreement: float, seed: int) -> nn.Module:
     rng = np.random.default_rng(seed)
 
     def draw() -> tuple[Tensor, Tensor]:
-        low, high, label = _sequences(256, rng)
+        low, high, label = world(256, rng)
         concept = torch.from_numpy(rng.random(len(label)) < agreement) == label.bool()
         return torch.where(concept[:, None], high, low), label
 
-    return trained(Encoder, draw, 300, seed)
+    return trained(build, draw, 300, seed)
 
 
-LEARNED = {"trained CNN": (train_cnn, _digits), "trained transformer": (_train_encoder, _sequences)}
+LEARNED: dict[str, tuple[Callable[[float, int], nn.Module], Draw]] = {
+    "trained MLP": (partial(_train, _mlp, _census), _census),
+    "trained CNN": (train_cnn, _digits),
+    "trained transformer": (partial(_train, Encoder, _sequences), _sequences),
+}
 
 
 @cache

@@ -1,43 +1,46 @@
 """True effects from a whole population, computed plainly and apart from the audit's own statistics."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from scipy.special import expit
 
-from claimcard.core.arrays import Floats
+from claimcard.core.arrays import Flags, Floats
 
-Class = Literal["use", "confidence", "null", "between"]
 MARGINS = {"logit": (0.1, 0.2), "probability": (0.1, 0.2), "gain_free": (0.2, 0.4)}
+DECISION_MARGIN = 0.05
 
 
 @dataclass(frozen=True)
 class Truth:
-    """The mean change of logit, and (M, R) on each scale."""
+    """The mean change of logit, (M, R) on each scale, and the share of decisions at stake that changes."""
 
     mean: float
     scales: dict[str, tuple[float, float]]
+    share: float
 
     def multiple(self, scale: str) -> float:
         """The effect, as a multiple of the default margin on that scale."""
+        if scale == "decisions":
+            return self.share / DECISION_MARGIN
         return max(abs(value) / margin for value, margin in zip(self.scales[scale], MARGINS[scale], strict=True))
 
     @property
-    def kind(self) -> Class:
-        """Use is at least twice the margin, and a null at most half of it. In between there is no right answer."""
-        logit, probability, shift = (round(self.multiple(scale), 2) for scale in MARGINS)
-        if probability >= 2 or shift >= 2:
-            return "use"
-        if probability > 0.5 or shift > 0.5:
-            return "between"
-        return "null" if logit <= 0.5 else "confidence" if logit >= 2 else "between"
+    def in_scores(self) -> float:
+        """The multiple of the margin on whichever other scale can show a classifier's use."""
+        return max(self.multiple("probability"), min(self.multiple("logit"), self.multiple("gain_free")))
 
 
-def true_effect(low: Floats, high: Floats, raised: Floats, lowered: Floats) -> Truth:
-    """From the logits at each concept value, and those of low runs patched up and of high runs patched down."""
-    start, end = np.concatenate([low, lowered]), np.concatenate([raised, high])
-    unedited, middle = np.concatenate([low, high]), (start + end) / 2
+def true_effect(low: Floats, high: Floats, raised: Floats, lowered: Floats, among: Flags | None = None) -> Truth:
+    """From the logits at each concept value, and those of low runs patched up and of high runs patched down.
+
+    `among` marks a group of the pairs. Its effect is still in the σ of them all.
+    """
+    unedited = np.concatenate([low, high])
+    inside = slice(None) if among is None else np.tile(among, 2)
+    start, end = np.concatenate([low, lowered])[inside], np.concatenate([raised, high])[inside]
+    middle = (start + end) / 2
     gain = np.cov(end - start, middle)[0, 1] / middle.var(ddof=1) if middle.var() > 1e-12 else 0.0
     changes = {
         "logit": (end - start) / unedited.std(),
@@ -45,4 +48,23 @@ def true_effect(low: Floats, high: Floats, raised: Floats, lowered: Floats) -> T
         "gain_free": (end - start - gain * middle) / unedited.std(),
     }
     scales = {scale: (float(change.mean()), float(np.sqrt((change**2).mean()))) for scale, change in changes.items()}
-    return Truth(float((end - start).mean()), scales)
+    return Truth(float((end - start).mean()), scales, largest_share(start[:, None] > 0, end[:, None] > 0))
+
+
+def stakes(first: Flags, second: Flags, rivals: bool = False) -> tuple[Flags, Flags]:
+    """From decisions `[pairs, outputs]` under each value: whether each changes, and whether it is at stake.
+
+    Unless the outputs are rival classes, each is a yes or a no, and the rarer is the one at stake.
+    """
+    is_yes = rivals | (first.mean(0) + second.mean(0) <= 1)
+    return first != second, np.where(is_yes, first | second, ~(first & second))
+
+
+def largest_share(first: Flags, second: Flags, rivals: bool = False, groups: Iterable[Flags] = ()) -> float:
+    """The largest share at stake that changes: in any one output over all the pairs, or pooled in any one group."""
+    changed, at_stake = stakes(first, second, rivals)
+    shares = list(changed.sum(0) / np.maximum(at_stake.sum(0), 1))
+    for group in groups:
+        changed, at_stake = stakes(first[group], second[group], rivals)
+        shares.append(changed.sum() / max(at_stake.sum(), 1))
+    return float(max(shares))

@@ -17,7 +17,9 @@ def run(trial: Trial) -> Finding:
         return not_run("No other checkpoints were declared (--checkpoint).")
     for number, checkpoint in enumerate(trial.plan.checkpoints, start=1):
         subject = study.subject.sibling(checkpoint)
-        with studying(subject, study.examples, [trial.site], study.bounds.margins, study.seed) as other:
+        with studying(
+            subject, study.examples, [trial.site], study.bounds.margins, study.seed, point=study.outputs.point
+        ) as other:
             there = Trial(
                 other, Split.of(other, study.seed), trial.site, replace(trial.plan, given={}, autoencoder=None)
             )

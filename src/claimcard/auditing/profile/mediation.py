@@ -15,7 +15,7 @@ def run(trial: Trial) -> Finding:
     if study.design != "paired":
         return not_run("Mediation needs pairs.")
     effect, margins = study.site_effect(trial.site), study.bounds.margins
-    used = level(effect, margins) is Level.USE
+    used = trial.site_shows_use
     carried = share(trial.carried, trial.whole)
     summary = f"The candidate carries {carried:z.0%} of the site's effect."
     return judged(
@@ -24,5 +24,6 @@ def run(trial: Trial) -> Finding:
         "the site shows use, and the candidate carries at least half of it",
         share=carried,
         site_shows_use=used,
-        one_sided=used and kind_of_use(effect, margins, paired=True) is Verdict.REDUNDANT,
+        one_sided=level(effect, margins) is Level.USE
+        and kind_of_use(effect, margins, paired=True) is Verdict.REDUNDANT,
     )

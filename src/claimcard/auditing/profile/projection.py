@@ -23,10 +23,9 @@ def run(trial: Trial) -> Finding:
     halves = np.array(["lower half", "upper half"])[trial.study.targets.categories[rows] % 2]
     return judged(
         found.decodable and found.low > found.shuffled_auc,
-        f"In the first two principal components the AUC is {found.auc:.2f}, beside {trial.decoding.auc:.2f} in the "
-        f"full "
-        f"space and {found.shuffled_auc:.2f} when shuffled.",
-        "AUC above 0.6, and its interval above shuffled labels",
+        f"In the first two principal components the AUC is {found.auc:.3f}, with a lower bound of {found.low:.3f}, "
+        f"beside {trial.decoding.auc:.2f} in the full space and {found.shuffled_auc:.3f} when shuffled.",
+        "AUC above 0.6, and its lower bound above both 0.5 and shuffled labels",
         auc=found.auc,
         shuffled_auc=found.shuffled_auc,
         values=halves if trial.study.examples.numeric else list(map(str, concept.cells(rows))),

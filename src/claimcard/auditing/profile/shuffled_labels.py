@@ -10,8 +10,8 @@ def run(trial: Trial) -> Finding:
     found = trial.decoding
     return judged(
         found.decodable and found.low > found.shuffled_auc,
-        f"AUC {found.auc:.2f} ({found.low:.2f}–{found.high:.2f}), and {found.shuffled_auc:.2f} when shuffled; "
+        f"AUC {found.auc:.3f}, with a lower bound of {found.low:.3f}, and {found.shuffled_auc:.3f} when shuffled; "
         f"{found.description}.",
-        "AUC above 0.6, and its interval above both 0.5 and shuffled labels",
+        "AUC above 0.6, and its lower bound above both 0.5 and shuffled labels",
         **dict(found),
     )

@@ -28,7 +28,7 @@ def run(trial: Trial) -> Finding:
     correlation = first @ second / (np.linalg.norm(first) * np.linalg.norm(second) or 1)
     return judged(
         min(aucs) > 0.6 and abs(aucs[0] - aucs[1]) <= AGREEMENT,
-        f"Probes from two halves score AUC {aucs[0]:.2f} and {aucs[1]:.2f} on each other's, and correlate "
+        f"Probes from two halves score AUC {aucs[0]:.3f} and {aucs[1]:.3f} on each other's, and correlate "
         f"{correlation:z.2f}.",
         f"both above 0.6, and within {AGREEMENT}",
         aucs=aucs,

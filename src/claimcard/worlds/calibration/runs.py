@@ -7,53 +7,91 @@ import torch
 from claimcard.auditing.card import ClaimCard
 from claimcard.auditing.evidence import USE, Verdict
 from claimcard.auditing.procedure import audit
+from claimcard.auditing.swap import is_too_small
 from claimcard.core.stats import stream
 from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
 from claimcard.models.subject import Subject
-from claimcard.worlds.calibration.cases import make_case, setting
+from claimcard.worlds.calibration.cases import Case, deployed_case, make_case, setting
+from claimcard.worlds.calibration.plain_swap import plain_swap_answer
 from claimcard.worlds.calibration.recipe import usual_recipe_says_used
-from claimcard.worlds.kinds import CONCEPT, KINDS, NOISE, SIGN, TASK, VARIED, Kind, put
+from claimcard.worlds.deployed import DEPLOYMENTS, UNNAMED, Deployed, strength_at, strength_near
+from claimcard.worlds.kinds import CONCEPT, FEATURES, KINDS, NOISE, SIGN, TASK, VARIED, Kind, put
+from claimcard.worlds.learned import LEARNED, learned
 from claimcard.worlds.planted import Planted, Population, strength_for, truth, with_concept
+from claimcard.worlds.truth import DECISION_MARGIN
 
 Row: TypeAlias = dict[str, Any]
 EXACT_PAIRS = 400_000
-ASSUMPTIONS = ("hidden confounder", "label noise", "concept causes label", "code behind an XOR")
+CLEAN_SEEDS = 16
+# Each fault of data without pairs, with its size. The first three are mild, and the audit must withstand them.
+FAULTS = {
+    "5% label noise": 0.05,
+    "correlation of 0.15 within labels": 0.15,
+    "correlation of 0.15 overall": 0.15,
+    "15% label noise": 0.15,
+    "correlation of 0.6 within labels": 0.6,
+    "concept causes label": 0.5,
+    "code behind an XOR": 0.0,
+}
 HIDDEN_CODE = Kind(main=lambda x: put(x, (CONCEPT, x[:, CONCEPT] * x[:, SIGN])))
 
 
 def answer(verdict: Verdict) -> str:
-    """What a verdict says about use."""
-    if verdict in (Verdict.INCONCLUSIVE, Verdict.CONFIDENCE_ONLY):
-        return verdict.value
+    """What a verdict does at a gate. `confidence_only` passes one, so it counts as a clearance."""
+    if verdict is Verdict.INCONCLUSIVE:
+        return "inconclusive"
     return "use" if verdict in USE else "clear"
 
 
+def _audited(case: Case) -> ClaimCard:
+    point = case.deployment
+    return audit(case.subject, case.examples, steering=case.steering, threshold=point.threshold, top=point.top)
+
+
+def _outcome(case: Case, card: ClaimCard) -> Row:
+    """A card may pass the gate and say that a named group is too small for any claim. That is counted apart."""
+    given = answer(card.verdict)
+    if given == "clear" and any(map(is_too_small, card.named_groups)):
+        given = "no claim"
+    return {"multiple": case.share / DECISION_MARGIN, "scores": case.scores, "answer": given}
+
+
 def confusion(name: str, index: int, size: int, paired: bool, seed: int) -> Row:
-    case = make_case(name, index, size, paired, seed)
-    card, swap = audit(case.model, case.examples, steering=case.steering), case.truths["input"]
+    case, rng = make_case(name, index, size, paired, seed), stream(seed, f"baselines {index}")
+    card = _audited(case)
     named = card.sites["main"].verdict if case.name in (Verdict.CONTROLLABLE, Verdict.OFF_MANIFOLD) else card.verdict
-    return {
-        "kind": name,
-        "size": size,
-        "truth": swap.kind,
-        "multiples": [swap.multiple(scale) for scale in swap.scales],
-        "verdict": card.verdict.value,
-        "answer": answer(card.verdict),
-        "wanted": case.name and case.name.value,
-        "named": named.value,
-        "sites": [
-            {
-                "truth": case.truths.get(site.name, swap).kind,
-                "answer": answer(site.verdict),
-                "read": (name, site.name) != ("archive", "side"),
-            }
-            for site in card.sites
-        ],
-        "recipe": usual_recipe_says_used(
-            case.model, case.examples, card.sites[0].name, stream(seed, f"recipe {index}")
-        ),
-    }
+    row = {"kind": name, "size": size, **_outcome(case, card), "verdict": card.verdict.value}
+    row |= {"wanted": case.name and case.name.value, "named": named.value, "sites": []}
+    if paired:
+        row["plain swap"] = plain_swap_answer(case, rng)
+    if case.sites:
+        erased = usual_recipe_says_used(case.subject.module, case.examples, card.sites[0].name, rng)
+        row["recipe"] = "use" if erased else "clear"
+        for site in card.sites:
+            true = case.sites.get(site.name, case.sites["input"])
+            found = {"multiple": true.multiple("decisions"), "scores": true.in_scores, "answer": answer(site.verdict)}
+            row["sites"].append(found)
+    return row
+
+
+def at_decision_margin(name: str, multiple: float, index: int, seed: int) -> Row:
+    """The true share at stake is exactly this multiple of the margin."""
+    kind, rng = DEPLOYMENTS[name], stream(seed, f"margin {name} {multiple} {index}")
+    case = deployed_case(kind, strength_at(kind, multiple), 0, (500, 2000)[index % 2], rng)
+    outcome = _outcome(case, _audited(case))
+    return {"kind": name, **outcome, "multiple": multiple, "plain swap": plain_swap_answer(case, rng)}
+
+
+def unnamed_group(name: str, index: int, seed: int) -> Row:
+    """An effect of 0.6σ in 5% of 2,000 pairs, or else a model that was trained with no shortcut."""
+    rng = stream(seed, f"unnamed {name} {index}")
+    if name in LEARNED:
+        clean = learned(name, 0.5, index % CLEAN_SEEDS)
+        card = audit(clean.model, clean.pairs(2000, rng))
+    else:
+        card = _audited(deployed_case(UNNAMED[name], 0.6, index, 2000, rng))
+    return {"kind": name, "planted": name in UNNAMED, "found": card.found_group is not None}
 
 
 def _small_audit(
@@ -64,25 +102,22 @@ def _small_audit(
     return audit(Subject(model, output=output), Population().pairs(pairs, rng, group_size))
 
 
-def at_margin(name: str, scale: str, index: int, seed: int) -> Row:
-    """The effect is exactly the margin: a regressor's, or a classifier's on probabilities or on its larger scale."""
+def at_score_margin(name: str, index: int, seed: int) -> Row:
+    """A regressor has no decisions, and here its effect is exactly the margin."""
     kind = KINDS.get(name, VARIED)
-    scales = {"value": ["logit"], "probability": ["probability"], "larger": ["logit", "probability"]}[scale]
-    output = "value" if scale == "value" else "binary_logit"
-    card = _small_audit(
-        kind, strength_for(kind, 1, False, "input", *scales), 500, f"{name} {scale} {index}", seed, output
-    )
-    return {"kind": name, "scale": scale, "answer": answer(card.verdict)}
+    card = _small_audit(kind, strength_for(kind, 1, False, "input", "logit"), 500, f"{name} {index}", seed, "value")
+    return {"kind": name, "answer": answer(card.verdict)}
 
 
 def coverage(pairs: int, group_size: int, index: int, seed: int) -> Row:
     """Whether each 95% interval of the input effect holds the true value."""
     strength = strength_for(VARIED, 2, False, "input", "logit")
     true = truth(VARIED, strength, False, pairs=EXACT_PAIRS)
-    effect = _small_audit(
-        VARIED, strength, pairs, f"coverage {pairs} {group_size} {index}", seed, group_size=group_size
-    ).input_effect
-    covered = {"mean": effect.low <= true.mean <= effect.high}
+    card = _small_audit(VARIED, strength, pairs, f"coverage {pairs} {group_size} {index}", seed, group_size=group_size)
+    effect, decisions = card.input_effect, card.decisions
+    assert decisions is not None
+    covered = {"Share at stake": decisions.low <= true.share <= decisions.high}
+    covered["Mean, logits"] = effect.low <= true.mean <= effect.high
     for scale in ("logit", "probability"):
         for letter, value in zip("mr", true.scales[scale], strict=True):
             interval = getattr(getattr(effect, scale), letter)
@@ -91,8 +126,9 @@ def coverage(pairs: int, group_size: int, index: int, seed: int) -> Row:
 
 
 def power(multiple: float, pairs: int, index: int, seed: int) -> Row:
-    strength = strength_for(VARIED, multiple, False, "input", "logit", "probability")
-    card = _small_audit(VARIED, strength, pairs, f"power {multiple} {pairs} {index}", seed)
+    kind, rng = DEPLOYMENTS["wide logits"], stream(seed, f"power {multiple} {pairs} {index}")
+    model = Deployed(kind, strength_near(kind, multiple), FEATURES, sheared=False, rng=rng)
+    card = audit(model, kind.pairs(pairs, FEATURES, rng))
     return {"multiple": multiple, "pairs": pairs, "answer": answer(card.verdict)}
 
 
@@ -125,18 +161,21 @@ def ladder(name: str, index: int, seed: int) -> Row:
     return {"kind": name, "rung": card.rung, "missing": card.ladder[4].missing}
 
 
-def broken_assumption(name: str, index: int, seed: int) -> Row:
-    """An audit without pairs where what it assumes is false. Only the last kind of model uses the concept."""
-    rng, (population, sheared) = stream(seed, f"{name} {index}"), setting(index)
-    inputs, concept, label = Population(population.width, confounded=name == "label noise").singles(2000, rng)
+def broken_assumption(name: str, strong: bool, index: int, seed: int) -> Row:
+    """An audit without pairs where what it assumes is false, of a model with a strong shortcut or with none."""
+    rng, (population, sheared) = stream(seed, f"{name} {strong} {index}"), setting(index)
+    inputs, concept, label = Population(population.width, confounded="noise" in name).singles(2000, rng)
     chance = torch.from_numpy(rng.normal(size=len(inputs)))
-    if name == "hidden confounder":
-        concept = (2 * (inputs[:, TASK] - label) + chance).sign()
-    elif name == "label noise":
-        label = torch.where(chance > 1.036, -label, label)  # 15% of the labels are wrong
+    fault = FAULTS[name]
+    if "noise" in name:
+        label = torch.where(torch.special.ndtr(chance) < fault, -label, label)
+    elif "correlation" in name:
+        # The task's feature has a spread of 0.5 within a label, and of 1.12 over all the rows.
+        spread = 0.5 if "within" in name else 1.25**0.5
+        inputs = put(inputs, (TASK, inputs[:, TASK] + spread * fault / (1 - fault**2) ** 0.5 * concept))
     elif name == "concept causes label":
-        label = (inputs[:, TASK] + 0.5 * concept + 0.5 * chance).sign()
-    used = name == "code behind an XOR"
-    model = Planted(HIDDEN_CODE if used else KINDS["shortcut"], float(used), population.width, sheared, rng)
-    found = answer(audit(model, Examples(with_concept(inputs, concept), concept, label)).verdict)
-    return {"kind": name, "wrong": found == ("clear" if used else "use"), "inconclusive": found == "inconclusive"}
+        label = (inputs[:, TASK] + fault * concept + 0.5 * chance).sign()
+    kind = HIDDEN_CODE if name == "code behind an XOR" else KINDS["shortcut"]
+    model = Planted(kind, 1.5 * strong, population.width, sheared, rng)
+    card = audit(model, Examples(with_concept(inputs, concept), concept, label))
+    return {"kind": name, "strong": strong, "answer": answer(card.verdict)}

@@ -11,10 +11,11 @@ from claimcard.core.errors import InputError, suggestion
 from claimcard.core.workers import workers
 from claimcard.worlds.calibration import runs
 from claimcard.worlds.calibration.runs import Row
+from claimcard.worlds.deployed import DEPLOYMENTS, UNNAMED
 from claimcard.worlds.kinds import KINDS
 from claimcard.worlds.learned import LEARNED
 
-FORMAT = 1
+FORMAT = 2
 MULTIPLES = (0, 0.5, 0.75, 1, 1.25, 1.5, 2, 3)
 SIZES = (50, 100, 200, 500, 1000, 2000)
 SIGNALS = (0, 0.1, 0.25, 0.5, 1, 2)
@@ -24,18 +25,18 @@ STRENGTHS = (0, 0.03, 0.1, 0.3, 0.6, 1.2)
 def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any, ...]]]]:
     """Each part's kind of run, and its arguments, for `count` runs of each planted kind."""
     half, few = range(-(-count // 2)), range(-(-count // 4))
+    every_kind = (*KINDS, *DEPLOYMENTS, *LEARNED)
     settings = [(signal, 0) for signal in SIGNALS] + [(1, strength) for strength in STRENGTHS[1:]]
     return {
         "paired": (
             runs.confusion,
-            [(name, i, 2000 if i >= len(half) else 500, True) for name in (*KINDS, *LEARNED) for i in range(count)],
+            [(name, i, 2000 if i >= len(half) else 500, True) for name in every_kind for i in range(count)],
         ),
         "unpaired": (runs.confusion, product(KINDS, half, [2000], [False])),
-        "assumptions": (runs.broken_assumption, product(runs.ASSUMPTIONS, few)),
-        "margin": (
-            runs.at_margin,
-            product(("shortcut", "xor", "varied"), ("value", "probability", "larger"), range(count)),
-        ),
+        "assumptions": (runs.broken_assumption, product(runs.FAULTS, (False, True), range(count))),
+        "margin": (runs.at_decision_margin, product(DEPLOYMENTS, (1, 1.25), half)),
+        "regressors": (runs.at_score_margin, product(("shortcut", "xor", "varied"), range(count))),
+        "unnamed": (runs.unnamed_group, product((*UNNAMED, *LEARNED), range(count))),
         "coverage": (
             runs.coverage,
             [(*size, i) for size in ((50, 1), (500, 1), (500, 20)) for i in range(count * 1000 // 96)],
@@ -74,6 +75,6 @@ def _here(function: Callable[..., Row], tasks: Iterable[tuple[Any, ...]], jobs: 
 
 
 def _run(function: Callable[..., Row], arguments: tuple[Any, ...]) -> Row:
-    """A stage of its own keeps one run's progress from passing for that of the whole part."""
-    with progress.stage("One run"):
+    """One run's progress must not pass for that of the whole part."""
+    with progress.stage("One run", silent=True):
         return function(*arguments)

@@ -2,20 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from scipy.stats import binomtest
 
-from claimcard.auditing.evidence import USE, Verdict
+from claimcard.auditing.evidence import USE
 from claimcard.report.tables import Table
 from claimcard.worlds.calibration.runs import Row
 
-TRUTHS = {
-    "use": "used, at least twice the margin",
-    "confidence": "a gain on confidence",
-    "null": "at most half the margin",
-}
+ANSWERS = ("use", "clear", "inconclusive")
+BANDS = (0.5, 1, 1.25, 1.5, 3)  # Multiples of the margin.
+OTHER_SCALE = "under 1, and another scale shows use"
+RULES = {"claimcard": "answer", "A plain swap, bootstrapped": "plain swap", "Erasing a probe's direction": "recipe"}
 
 
 def rate(flags: Iterable[Any], interval: bool = True) -> str:
@@ -36,80 +36,70 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Ro
     return dict(groups)
 
 
-def errors(rows: Sequence[Row]) -> tuple[list[bool], list[bool], list[bool]]:
-    """False use, false clearance and inconclusive, where there is a right answer.
+def band(row: Row) -> str:
+    """Where the true share at stake lies, in multiples of the margin."""
+    if row["multiple"] < 1 <= row["scores"]:
+        return OTHER_SCALE
+    return band_names()[int(np.searchsorted(BANDS, row["multiple"], side="right"))]
 
-    Calling use `confidence_only` counts as a clearance, and so does missing a gain. The archive, which the output
-    does not read, fails the positive control by design, and is not counted as inconclusive.
-    """
-    judged = [row for row in rows if row["truth"] != "between"]
-    false_use = [
-        row["answer"] == "use" or (row["truth"], row["answer"]) == ("null", "confidence_only")
-        for row in judged
-        if row["truth"] != "use"
-    ]
-    cleared = [
-        row["answer"] == "clear" or (row["truth"], row["answer"]) == ("use", "confidence_only")
-        for row in judged
-        if row["truth"] != "null"
-    ]
-    return false_use, cleared, [row["answer"] == "inconclusive" for row in judged if row.get("read", True)]
+
+def band_names() -> list[str]:
+    between = [f"{low:g} to {high:g}" for low, high in pairwise(BANDS)]
+    return [f"under {BANDS[0]:g}", *between, f"{BANDS[-1]:g} or more", OTHER_SCALE]
+
+
+def errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool], list[bool]]:
+    """False clearance from 1.5 times the margin up; and false use and inconclusive under half of it."""
+    large = [row[rule] for row in rows if rule in row and row["multiple"] >= 1.5]
+    small = [row[rule] for row in rows if rule in row and band(row) == band_names()[0]]
+    return [a == "clear" for a in large], [a == "use" for a in small], [a == "inconclusive" for a in small]
 
 
 def sites_of(rows: Iterable[Row]) -> list[Row]:
     return [site for row in rows for site in row["sites"]]
 
 
-def is_near(row: Row) -> bool:
-    logit, probability, shift = row["multiples"]
-    effect = {"null": max(logit, probability), "confidence": logit}.get(
-        row["truth"], probability if probability >= 1.995 else shift
-    )
-    return bool(0.4 <= round(effect, 2) <= 0.5 or 2 <= round(effect, 2) <= 2.5)
+def _shares(rows: Sequence[Row], rule: str = "answer") -> list[str]:
+    return [f"{np.mean([row[rule] == answer for row in rows]):.1%}" if rows else "–" for answer in ANSWERS]
 
 
 def _confusion(rows: Sequence[Row], unit: str) -> Iterator[tuple[str, Table]]:
-    between = sum(row["truth"] == "between" for row in rows)
-    recipe = [
-        {"truth": row["truth"], "answer": "use" if row["recipe"] else "clear"}
-        for row in rows
-        if row["truth"] != "confidence"
+    header = ["False clearance", "False use", "Inconclusive"]
+    sizes = grouped(rows, lambda row: row["size"])
+    rules = {name: rule for name, rule in RULES.items() if any(rule in row for row in rows)}
+    table = [
+        [f"{name}, {size:,} {unit}", *map(rate, errors(part, rule))]
+        for name, rule in rules.items()
+        for size, part in sizes.items()
     ]
-    rules = {f"Cards, {size:,} {unit}": part for size, part in grouped(rows, lambda row: row["size"]).items()}
-    rules |= {"Cards, all": list(rows)} if len(rules) > 1 else {}
-    rules |= {"Sites": sites_of(rows), "The usual recipe": recipe}
-    yield (
-        f"{len(rows):,} runs, {np.mean([is_near(row) for row in rows]):.0%} of them at 0.4–0.5 or 2–2.5 times "
-        f"the margin. "
-        f"{between} with a true effect between half and twice the margin are left out",
-        Table(
-            ["", "False use", "False clearance", "Inconclusive"],
-            [[name, *map(rate, errors(part))] for name, part in rules.items()],
-        ),
-    )
-    seen = [verdict.value for verdict in Verdict if any(row["verdict"] == verdict for row in rows)]
-    by_truth = grouped(rows, lambda row: row["truth"])
-    counts = [
-        [title, *(str(sum(row["verdict"] == name for row in by_truth.get(truth, []))) for name in seen)]
-        for truth, title in TRUTHS.items()
+    table.append(["claimcard's sites", *map(rate, errors(sites_of(rows)))])
+    yield f"Errors in {len(rows):,} runs", Table(["", *header], table)
+
+    compared = ["answer", "plain swap"] if "plain swap" in rules.values() else ["answer"]
+    titles = ["Use", "Cleared", "Inconclusive", "Swap: use", "Swap: cleared", "Swap: inconclusive"]
+    bands = grouped(rows, band)
+    table = [
+        [name, f"{len(bands[name]):,}", *(cell for rule in compared for cell in _shares(bands[name], rule))]
+        for name in band_names()
+        if name in bands
     ]
-    yield "Truth against verdict", Table(["True effect", *seen], counts)
-    kinds = [
-        [
-            kind,
-            str(len(part)),
-            *(rate(flags, interval=False) for flags in (*errors(part), *errors(sites_of(part)))),
-            rate(
-                (row["recipe"] != (row["truth"] == "use") for row in part if row["truth"] != "between"), interval=False
-            ),
+    yield "Against the true effect", Table(["Share, in margins", "Runs", *titles[: 3 * len(compared)]], table)
+
+    if silent := grouped((row for row in rows if row["answer"] == "no claim"), band):
+        table = [
+            [name, rate(row["answer"] == "no claim" for row in bands[name])] for name in band_names() if name in silent
         ]
+        yield (
+            "Passed the gate, with no claim for the group that holds the effect",
+            Table(["Share, in margins", "Runs"], table),
+        )
+
+    table = [
+        [kind, *(rate(flags, interval=False) for rule in compared for flags in errors(part, rule))]
         for kind, part in grouped(rows, lambda row: row["kind"]).items()
     ]
-    header = ["False use", "False clearance", "Inconclusive"]
-    yield (
-        "By kind",
-        Table(["Kind", "Runs", *header, *(f"Sites: {title.lower()}" for title in header), "Recipe wrong"], kinds),
-    )
+    titles = [*header, *(f"Swap: {title.lower()}" for title in header)]
+    yield "By kind", Table(["Kind", *titles[: 3 * len(compared)]], table)
 
 
 def _paired(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
@@ -121,23 +111,39 @@ def _paired(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
 
 def _assumptions(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     table = [
-        [kind, rate(row["wrong"] for row in part), rate(row["inconclusive"] for row in part)]
+        [
+            kind,
+            rate(row["answer"] == "use" for row in part if not row["strong"]),
+            *(rate(row["answer"] == answer for row in part if row["strong"]) for answer in ("use", "clear")),
+        ]
         for kind, part in grouped(rows, lambda row: row["kind"]).items()
     ]
-    yield "Without pairs, where the assumptions fail", Table(["Fault", "Wrong", "Inconclusive"], table)
+    header = ["Fault", "No shortcut: use", "Strong shortcut: use", "Strong shortcut: cleared"]
+    yield "Without pairs, where the assumptions fail", Table(header, table)
+
+
+def margin_errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool]]:
+    """Use at the margin, where no other scale shows it, and clearance at 1.25 times the margin."""
+    at_margin = [row[rule] == "use" for row in rows if row["multiple"] == 1 and row["scores"] < 1]
+    return at_margin, [row[rule] == "clear" for row in rows if row["multiple"] > 1]
 
 
 def _margin(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
-    titles = {
-        "value": "a regressor",
-        "probability": "a classifier's probabilities",
-        "larger": "a classifier's larger scale",
-    }
+    table = [[name, *map(rate, margin_errors(rows, rule))] for name, rule in RULES.items() if rule in rows[0]]
+    yield "At the decision margin", Table(["", "Use, at the margin", "Cleared, at 1.25 times it"], table)
+
+
+def _regressors(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = [[rate(row["answer"] == answer for row in rows) for answer in ("use", "clear")]]
+    yield "A regressor whose effect is exactly the margin", Table(["Use", "Cleared"], table)
+
+
+def _unnamed(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     table = [
-        [titles[scale], *(rate(row["answer"] == answer for row in part) for answer in ("use", "clear"))]
-        for scale, part in grouped(rows, lambda row: row["scale"]).items()
+        [kind, "0.6σ in 5%" if part[0]["planted"] else "none", rate(row["found"] for row in part)]
+        for kind, part in grouped(rows, lambda row: row["kind"]).items()
     ]
-    yield "With the true effect exactly at the margin", Table(["At the margin on", "Use declared", "Cleared"], table)
+    yield "Groups that nobody named", Table(["Kind", "Planted", "A group is confirmed"], table, left=2)
 
 
 def _coverage(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
@@ -150,7 +156,7 @@ def _coverage(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
         ]
         for (pairs, groups), part in grouped(rows, lambda row: (row["pairs"], row["groups"])).items()
     ]
-    yield "Coverage of the 95% intervals", Table(["Sample", "Runs", "Mean, logits", *names[1:]], table)
+    yield "Coverage of the 95% intervals", Table(["Sample", "Runs", *names], table)
 
 
 def _ladder(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
@@ -166,6 +172,8 @@ SUMMARIES: dict[str, Callable[[Sequence[Row]], Iterator[tuple[str, Table]]]] = {
     "unpaired": lambda rows: _confusion(rows, "examples"),
     "assumptions": _assumptions,
     "margin": _margin,
+    "regressors": _regressors,
+    "unnamed": _unnamed,
     "coverage": _coverage,
     "ladder": _ladder,
 }

@@ -1,0 +1,76 @@
+"""What sets some examples apart from the others, in terms that the user knows: columns and words."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.record import Record
+from claimcard.data.examples import Examples
+
+MOST_TRAITS = 3
+LEAST_GAP = 0.3
+
+
+class Trait(Record):
+    """A condition, and the share of examples that meet it inside a group and outside it."""
+
+    condition: str
+    inside: float
+    outside: float
+
+    def __str__(self) -> str:
+        return f"{self.condition} ({self.inside:.0%} of the group, {self.outside:.0%} of the rest)"
+
+
+def column_traits(examples: Examples, rows: Indices, members: Flags) -> list[Trait]:
+    """The conditions on one column that best tell the `members` among these rows, one for each column."""
+    traits = []
+    for column in filter(None, [examples.label, *examples.by]):
+        codes = column.codes[rows]
+        commonest = np.argsort(-np.bincount(codes[members]), kind="stable")[:MOST_TRAITS]
+        options = [_trait(f"{column.name} is {column.values[code]!r}", codes == code, members) for code in commonest]
+        traits.append(max(options, key=_gap))
+    if (table := examples.inputs.table(rows)) is not None:
+        names = examples.input_names or [f"input column {index}" for index in range(table.shape[1])]
+        traits += [max(_cuts(name, values, members), key=_gap) for name, values in zip(names, table.T, strict=True)]
+    return _clearest(traits)
+
+
+def word_traits(examples: Examples, rows: Indices, members: Flags) -> list[Trait]:
+    """The words that best tell the `members` among these rows."""
+    if not examples.inputs.is_text:
+        return []
+    words = [set(re.findall(r"\w+", (examples.inputs.describe(row) or "").casefold())) for row in rows]
+    inside = Counter(word for found, member in zip(words, members, strict=True) if member for word in found)
+    common = sorted(word for word, count in inside.items() if count >= LEAST_GAP * members.sum())
+    return _clearest(
+        [_trait(f"has the word {w!r}", np.array([w in found for found in words]), members) for w in common]
+    )
+
+
+def _cuts(name: str, values: Floats, members: Flags) -> Iterator[Trait]:
+    """For each side, the cut that parts the group from the rest best: the Kolmogorov–Smirnov point."""
+    cuts = np.unique(values[members])
+    sides = [np.sort(values[members]), np.sort(values[~members])]
+    below_inside, below_outside = (side.searchsorted(cuts, "left") / max(len(side), 1) for side in sides)
+    cut = cuts[np.argmax(below_outside - below_inside)]
+    yield _trait(f"{name} is at least {cut:.4g}", values >= cut, members)
+    within_inside, within_outside = (side.searchsorted(cuts, "right") / max(len(side), 1) for side in sides)
+    cut = cuts[np.argmax(within_inside - within_outside)]
+    yield _trait(f"{name} is at most {cut:.4g}", values <= cut, members)
+
+
+def _trait(condition: str, holds: Flags, members: Flags) -> Trait:
+    outside = holds[~members].sum() / max((~members).sum(), 1)
+    return Trait(condition=condition, inside=holds[members].mean(), outside=outside)
+
+
+def _gap(trait: Trait) -> float:
+    return trait.inside - trait.outside
+
+
+def _clearest(traits: Sequence[Trait]) -> list[Trait]:
+    return sorted((trait for trait in traits if _gap(trait) >= LEAST_GAP), key=_gap, reverse=True)[:MOST_TRAITS]
