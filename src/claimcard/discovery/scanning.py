@@ -22,8 +22,9 @@ from claimcard.discovery.contrast import MainContrast, main_contrast
 from claimcard.discovery.records import Scan
 from claimcard.models.care import borrowed
 from claimcard.models.gradients import ROWS_AT_ONCE
+from claimcard.models.heads import attention_sites
 from claimcard.models.subject import Subject, as_subject
-from claimcard.models.taps import attention_sites, heads_side_by_side
+from claimcard.models.taps import heads_side_by_side
 
 MOST_TOKENS = 32
 

@@ -27,10 +27,11 @@ from claimcard.geometry.probes import probe
 from claimcard.models.encoding import Encoded
 from claimcard.models.features import over_vocabulary
 from claimcard.models.generation import adding, continuation
+from claimcard.models.heads import attention_sites
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.session import Session
 from claimcard.models.subject import Subject, as_subject, opened
-from claimcard.models.taps import attention_sites, heads_side_by_side
+from claimcard.models.taps import heads_side_by_side
 
 DOSES = (-2, -1, -0.5, 0, 0.5, 1, 2)
 MOST_PROMPTS = 128

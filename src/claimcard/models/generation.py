@@ -1,7 +1,7 @@
 """Edits that stay in force while a language model generates."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from claimcard.core.edits import Edit, Run
+from claimcard.core.edits import Edit, Run, as_runs
 from claimcard.core.errors import InputError
 from claimcard.core.layout import first_tensor
 from claimcard.core.site import Site
 from claimcard.models.encoding import Batch
 from claimcard.models.hooks import visiting
+from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.positions import Selection, select
 from claimcard.models.session import Session
 from claimcard.models.steps import Binding
+
+
+def generate(
+    module: nn.Module,
+    open_session: Callable[[Any], AbstractContextManager[Session]],
+    text: Any,
+    edits: Iterable[Edit],
+    **options: Any,
+) -> Any:
+    """What `Subject.generate` does. `open_session` makes some inputs ready for the model."""
+    if not is_causal_lm(module):
+        raise InputError("Only a Hugging Face causal language model can generate. Use run for other models.")
+    (run,) = as_runs([edits])
+    with open_session([text]) as session, during_generation(session, run):
+        return continuation(session, **options)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
@@ -25,7 +26,7 @@ from claimcard.models.calling import Interface
 from claimcard.models.care import borrowed, is_placed, placement, unwrapped
 from claimcard.models.defaults import default_sites
 from claimcard.models.encoding import Encoded
-from claimcard.models.generation import continuation, during_generation
+from claimcard.models.generation import generate
 from claimcard.models.loading import load_function, names_a_function
 from claimcard.models.samples import sample_inputs
 from claimcard.models.session import Session
@@ -211,13 +212,9 @@ class Subject:
         """The unedited outputs, as `[n, outputs]`."""
         return self.run(inputs, [()])[0]
 
-    def generate(self, text: str, edits: Iterable[Edit] = (), *, max_new_tokens: int = 20, **options: Any) -> str:
+    def generate(self, text: Any, edits: Iterable[Edit] = (), *, max_new_tokens: int = 20, **options: Any) -> Any:
         """Continue a text with `edits` in force. Greedy unless `options`, which go to `generate`, say otherwise."""
-        if not huggingface.is_causal_lm(self.module):
-            raise InputError("Only a Hugging Face causal language model can generate. Use run for other models.")
-        (run,) = as_runs([edits])
-        with opened(self, [text]) as session, during_generation(session, run):
-            return continuation(session, max_new_tokens=max_new_tokens, **options)
+        return generate(self.module, partial(opened, self), text, edits, max_new_tokens=max_new_tokens, **options)
 
 
 def as_subject(model: "nn.Module | Subject") -> Subject:

@@ -4,15 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torch import nn
-
 from claimcard.core.errors import InputError, listing, suggestion
 from claimcard.core.layout import Layout
 from claimcard.core.site import Site
-from claimcard.models.huggingface import pretrained_part
+from claimcard.models.heads import before_heads_mix, head_size
 from claimcard.models.survey import Firing, Seen, Survey
-
-OUTPUT_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "out_lin", "dense", "proj", "o", "wo")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +44,7 @@ def find_tap(survey: Survey, site: Site) -> Tap:
     """Resolve a site, or say why it cannot be hooked."""
     firing, io = _firing(survey, site), str(site.io)
     if site.head is not None and io == "output":
-        firing, io = _before_heads_mix(survey, firing)
+        firing, io = before_heads_mix(survey, firing)
     seen: Seen | None = getattr(firing, io)
     if seen is None:
         raise InputError(f"The {io} of {site.path!r} is no floating-point tensor. Choose another site.")
@@ -62,7 +58,7 @@ def find_tap(survey: Survey, site: Site) -> Tap:
     positions = math.prod(seen.shape) // seen.shape[seen.batch_axis] // max(width, 1)
     features = slice(None)
     if site.head is not None:
-        size = _head_size(survey, firing, site, width)
+        size = head_size(survey, firing, site, width)
         features, width = slice(site.head * size, (site.head + 1) * size), size
     if site.neuron is not None:
         if site.neuron >= width:
@@ -122,57 +118,3 @@ def heads_side_by_side(survey: Survey, attention: Site) -> tuple[Site, int]:
     call = tap.firing.call if survey.calls[id(tap.firing.module)] > 1 else None
     io: Literal["input", "output"] = "input" if tap.io == "input" else "output"
     return Site(tap.firing.path, io=io, call=call, position=attention.position), tap.width
-
-
-def attention_sites(survey: Survey) -> list[Site]:
-    """The outermost attention modules, in the order in which they run."""
-    found: list[Firing] = []
-    for firing in survey.firings[1:]:
-        if (
-            _is_attention(firing.module)
-            and any(firing.module.children())
-            and (not found or firing.start > found[-1].end)
-        ):
-            found.append(firing)
-    if not found:
-        raise InputError("This model has no attention modules, so it has no heads. Use its sites or its neurons.")
-    return [Site(f.path, call=f.call if survey.calls[id(f.module)] > 1 else None) for f in found]
-
-
-def _is_attention(module: nn.Module) -> bool:
-    name = type(module).__name__.lower()
-    return "attention" in name or "attn" in name
-
-
-def _before_heads_mix(survey: Survey, firing: Firing) -> tuple[Firing, str]:
-    """Heads are side by side only until the output projection, so that is where an attention module's are read."""
-    for other in reversed(survey.firings):
-        inside = firing.start <= other.start <= firing.end and (other is firing or _is_attention(firing.module))
-        if inside and other.path.rpartition(".")[2] in OUTPUT_PROJECTIONS:
-            return other, "input"
-    return firing, "output"
-
-
-def _head_size(survey: Survey, firing: Firing, site: Site, width: int) -> int:
-    attention: Firing | None = firing
-    while attention and not _is_attention(attention.module):
-        attention = attention.parent
-    if attention is None or isinstance(attention.module, nn.MultiheadAttention):
-        raise InputError(
-            f"{site.path!r} has no heads that a hook can reach. Name an attention module with an output projection "
-            "of its own, or one of its projections."
-        )
-    config = getattr(pretrained_part(survey.module), "config", None)
-    holders = [*attention.module.modules(), config]
-
-    def stated(*names: str) -> int:
-        values = (getattr(holder, name, None) for holder in holders for name in names)
-        return next((value for value in values if isinstance(value, int)), 0)
-
-    heads = stated("num_heads", "n_heads", "n_head", "num_attention_heads")
-    size = stated("head_dim", "attention_head_size", "head_size", "key_value_proj_dim") or (heads and width // heads)
-    if not size or width % size:
-        raise InputError(f"Cannot tell the size of a head in {site.path!r}. Give that module a `head_dim` attribute.")
-    if (site.head or 0) >= width // size:
-        raise InputError(f"{site.path!r} has {width // size} heads. Choose one from 0 to {width // size - 1}.")
-    return size

@@ -12,7 +12,8 @@ from claimcard.auditing.units import fitting_steps, unit_offers
 from claimcard.causal.study import Study
 from claimcard.core.errors import InputError
 from claimcard.core.subspace import Subspace
-from claimcard.models.taps import attention_sites, heads_side_by_side
+from claimcard.models.heads import attention_sites
+from claimcard.models.taps import heads_side_by_side
 
 NAMES = ("heads",)
 
