@@ -35,7 +35,7 @@ def illusion_test(
         patched: The change of the outputs under a patch of each subspace, on held-out examples.
         states: The states that the candidate was fitted on.
         steps: Real changes of the state: among those states, and among held-out ones.
-        gradients: The output's gradients to the state, if the model has any.
+        gradients: The output's gradients to the state, if the model has any. Without them the test cannot pass.
     """
     spaces = [steps[0]]
     if gradients is not None:
@@ -46,7 +46,7 @@ def illusion_test(
         moved=kept[0],
         read=None if gradients is None else kept[1],
         stretch=stretch,
-        passed=min(kept) >= LEAST_KEPT and stretch <= MOST_STRETCH,
+        passed=gradients is not None and min(kept) >= LEAST_KEPT and stretch <= MOST_STRETCH,
     )
 
 

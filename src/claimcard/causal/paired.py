@@ -1,5 +1,6 @@
 """With pairs: put the partner's state in place of a row's own."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -105,10 +106,33 @@ class PairedStudy(Study):
             if self._all_paths_pass(site, after, rows, control):
                 found.append(SiteChange(self.swapped, self.input_effect, reach, all_paths=True))
             else:
-                found.append(
-                    SiteChange(after, self.baseline.of_moves(self.moves, after, self._placebo_at(site)), reach)
-                )
+                measured = self.baseline.of_moves(self.moves, after, self._placebo_at(site))
+                found.append(SiteChange(after, self._asymmetry_where_comparable(site, measured, after), reach))
         return found
+
+    def comparable(self, site: Site, moves: Moves) -> Flags:
+        """The moves whose two members line up at the site, token for token. A patch cannot insert or delete one."""
+        encoded = self.session.encoded
+        if not encoded.tokens or self.session.tap(site).positions == 1:
+            return np.ones(len(moves), dtype=bool)
+        lengths = np.array([encoded.length(row) for row in range(len(encoded))])
+        return (lengths[moves.rows] == lengths[moves.towards]) | (site.position in ("first", "last", "mask"))
+
+    def _asymmetry_where_comparable(self, site: Site, measured: list[Measured], after: Floats) -> list[Measured]:
+        """Two directions that differ show a second pathway only where each direction can be patched in full."""
+        comparable = self.comparable(site, self.moves)
+        if comparable.all():
+            return measured
+        mended = []
+        for whole, items in zip(measured, self.moves.by_contrast().values(), strict=True):
+            items = items[comparable[items]]
+            value = variance = 0 * whole.values["asymmetry"]
+            if len(np.unique(self.targets.group[self.moves.rows[items]])) >= FEWEST_PAIRS:
+                part = self.baseline.of_contrast(self.moves.take(items), after[items])
+                value, variance = part.values["asymmetry"], part.variances["asymmetry"]
+            values, variances = whole.values | {"asymmetry": value}, whole.variances | {"asymmetry": variance}
+            mended.append(replace(whole, values=values, variances=variances))
+        return mended
 
     def _placebo_at(self, site: Site) -> Floats | None:
         if (edit := self.placebo_edit(site, self.rows)) is None:
@@ -121,8 +145,7 @@ class PairedStudy(Study):
 
         Between texts of different lengths a whole site can be matched only roughly, so those do not count.
         """
-        shapes = self.session.encoded.shapes
-        comparable = (shapes[self.moves.rows] == shapes[self.moves.towards]) | (site.position not in (None, "all"))
+        comparable = self.comparable(site, self.moves) | (site.position not in (None, "all"))
         return self.gives_donors_output(site, rows, control) and self.is_nothing((after - self.swapped)[comparable])
 
     def state_changes(self, site: Site) -> bool:

@@ -158,11 +158,10 @@ def site_legend(card: ClaimCard) -> list[str]:
 
 def candidate_line(card: ClaimCard) -> str:
     profile = card.profile
-    origin = f"fitted on {profile.fitted_on:,} rows and tested on {profile.tested_on:,} others"
     if profile.fitted_on is None:
-        origin = (
-            f"supplied, and tested on {profile.tested_on:,} rows, which are held out only if it was fitted on others"
-        )
+        origin = f"tested on {profile.tested_on:,} rows, which are held out only if it was fitted on others"
+    else:
+        origin = f"fitted on {profile.fitted_on:,} rows and tested on {profile.tested_on:,} others"
     basis = " It depends on the site's basis." if profile.depends_on_basis else ""
     return f"{profile.method}, rank {profile.rank}, at {profile.site}; {origin}.{basis}"
 
