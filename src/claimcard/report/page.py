@@ -5,6 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from claimcard.auditing.card import ClaimCard
+from claimcard.core.text import printable_lines
 from claimcard.report import gallery, tables
 from claimcard.report.style import data_uri
 
@@ -19,7 +20,8 @@ _TEMPLATES.globals.update(tables=tables, data_uri=data_uri)
 
 
 def render(template: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(template).render(values)
+    """Every page is made here. Escaping for HTML leaves control characters as they are, so they are spelled out."""
+    return printable_lines(_TEMPLATES.get_template(template).render(values))
 
 
 def _panels(card: ClaimCard) -> dict[str, gallery.Panel]:

@@ -5,7 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from claimcard.core.errors import InputError
+from claimcard.core.errors import InputError, listing
+from claimcard.core.files import is_file, is_folder
 from claimcard.core.record import read_record
 from claimcard.core.result import FORMAT, Result
 from claimcard.discovery import records as discovery
@@ -23,6 +24,7 @@ SHEETS: dict[type[Result], Callable[[Any], Sheet]] = {
     geometry.View: view_sheets.view,
     geometry.LayerMap: view_sheets.layer_map,
 }
+KINDS: dict[str, type[Result]] = {result.model_fields["kind"].default: result for result in SHEETS}
 
 
 def sheet_of(result: Result) -> Sheet:
@@ -30,13 +32,30 @@ def sheet_of(result: Result) -> Sheet:
 
 
 def load_result(path: str | PathLike[str]) -> Any:
-    """Read the JSON file that a result's `save` wrote, such as `scan.json`. For a card, use `load`."""
-    remedy = "Pass the JSON file that a scan, search, sweep, view or comparison saved."
+    """Read a saved result, such as a scan. For a card, use `load`.
+
+    Args:
+        path: The folder that was given to the result's `save`, or the JSON file there, such as `scan.json`.
+    """
+    remedy = "Pass the folder that a scan, search, sweep, view or comparison was saved in, or its JSON file."
+    file = _only_result_in(Path(path), remedy) if is_folder(Path(path)) else Path(path)
 
     def kind(content: dict[str, Any]) -> type[Result]:
-        for known in SHEETS:
-            if known.model_fields["kind"].default == content.get("kind"):
-                return known
-        raise InputError(f"{str(path)!r} holds no result that this release knows. {remedy}")
+        if not isinstance(name := content.get("kind"), str) or name not in KINDS:
+            raise InputError(f"{str(file)!r} holds no result that this release knows. {remedy}")
+        return KINDS[name]
 
-    return read_record(Path(path), "result", FORMAT, kind, remedy)
+    return read_record(file, "result", FORMAT, kind, remedy)
+
+
+def _only_result_in(folder: Path, remedy: str) -> Path:
+    names = [f"{kind}.json" for kind in KINDS if is_file(folder / f"{kind}.json")]
+    if len(names) > 1:
+        raise InputError(
+            f"The folder {str(folder)!r} holds several results: {listing(names)}. Pass one of those files."
+        )
+    if not names and is_file(folder / "card.json"):
+        raise InputError(f"The folder {str(folder)!r} holds an audit's card. Read it with claimcard.load.")
+    if not names:
+        raise InputError(f"The folder {str(folder)!r} holds no result. {remedy}")
+    return folder / names[0]
