@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from claimcard.core.blame import CrashError, crash_report, with_place
 from claimcard.core.errors import InputError, extra, first_line
 
 Result = TypeVar("Result")
 LOCAL = "local"
+HOME_VARIABLES = ("HOME", "USERPROFILE")  # Windows finds the home folder through the second alone.
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,43 @@ class Workers:
             try:
                 result = self.ray.get(pending)
             except (self.ray.exceptions.WorkerCrashedError, self.ray.exceptions.OutOfMemoryError) as error:
-                raise InputError(
-                    f"A task's worker died each time that it ran ({first_line(error)}). Give each worker more memory."
+                raise CrashError(
+                    f"A task's worker died each time that it ran ({first_line(error)}), so there is no verdict. "
+                    "Give each worker more memory, or run without --ray to see the cause."
                 ) from error
-            if isinstance(result, InputError):
+            if isinstance(result, InputError | CrashError):
                 raise result
             yield result
 
 
-def _task(folder: Path, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result | InputError:
-    """Bad input comes back as a value, since Ray would bury its message in a traceback."""
+def _task(folder: Path, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result | Exception:
+    """An error comes back as a value, since Ray would bury its message, and take `sys.exit()` for a worker's death."""
     if not folder.is_dir():
         return InputError(f"A worker cannot see {str(folder)!r}. Run from a folder that all the nodes share.")
     os.chdir(folder)
     try:
         return function(*arguments)
     except InputError as error:
-        return InputError(str(error))
+        return InputError(with_place(error))
+    except (Exception, SystemExit) as error:
+        if hasattr(error, "ray_terminate_msg"):
+            raise  # Ray itself is stopping this worker, and will run the task again.
+        return CrashError(crash_report(error))
+
+
+def check_address(address: str | None) -> None:
+    if address is not None:
+        _local_workers(address)
+
+
+def _local_workers(address: str) -> int | None:
+    """The N of `local:N`. None for any other address."""
+    name, _, count = address.strip().lower().partition(":")
+    if name != LOCAL or not count:
+        return None
+    if not (count.isdecimal() and int(count)):
+        raise InputError(f"Cannot read {address!r}. Write local, or local:N for N workers.")
+    return int(count)
 
 
 @contextmanager
@@ -62,9 +84,8 @@ def workers(address: str | None, use_gpus: bool = True) -> Iterator[Workers]:
     if address is None:
         yield Workers()
         return
-    name, _, count = address.strip().lower().partition(":")
-    if name == LOCAL and count and not (count.isdecimal() and int(count)):
-        raise InputError(f"Cannot read {address!r}. Write local, or local:N for N workers.")
+    name = address.strip().lower().partition(":")[0]
+    count = _local_workers(address)
     with ExitStack() as stack:
         stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
         if name == LOCAL:
@@ -74,7 +95,7 @@ def workers(address: str | None, use_gpus: bool = True) -> Iterator[Workers]:
         stack.callback(ray.shutdown)
         try:
             if name == LOCAL:
-                _start(ray, int(count) if count else None, stack.enter_context(tempfile.TemporaryDirectory()))
+                _start(ray, count, stack.enter_context(tempfile.TemporaryDirectory()))
             else:
                 ray.init(address, logging_level="ERROR")
         except (ConnectionError, RuntimeError, ValueError) as error:
@@ -87,8 +108,8 @@ def workers(address: str | None, use_gpus: bool = True) -> Iterator[Workers]:
 def _start(ray: Any, count: int | None, home: str) -> None:
     """Even with usage reporting off, Ray asks cloud metadata addresses where it is, unless its home folder says."""
     (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    real = {"env_vars": {"HOME": str(Path.home())}}
-    with _environment(HOME=home):
+    real = {"env_vars": dict.fromkeys(HOME_VARIABLES, str(Path.home()))}
+    with _environment(**dict.fromkeys(HOME_VARIABLES, home)):
         ray.init(LOCAL, num_cpus=count, include_dashboard=False, logging_level="ERROR", runtime_env=real)
 
 

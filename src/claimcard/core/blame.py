@@ -1,0 +1,67 @@
+"""Telling an error in the user's code from one in ours, and saying where it is."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+from claimcard.core.errors import InputError, ModelError
+from claimcard.core.text import printable_lines
+
+_OURS = Path(__file__).resolve().parent.parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+
+
+class CrashError(Exception):
+    """A crash in another process. The message is the whole report."""
+
+
+def with_place(error: InputError) -> str:
+    """The message, and the line of the user's code that caused it, if one did."""
+    place = None
+    cause = error.__cause__
+    while cause is not None and place is None:
+        # A model's code may also be an installed package.
+        place = place_of(cause, installed_too=isinstance(error, ModelError))
+        cause = cause.__cause__
+    return str(error) if place is None or place in str(error) else f"{error} It happened at {place}."
+
+
+def crash_report(error: BaseException) -> str:
+    """The traceback of an error that nothing expected, and whose it is."""
+    if isinstance(error, CrashError):
+        return str(error)
+    place = place_of(error)
+    if isinstance(error, SystemExit):
+        caller = f"Your code, at {place}," if place else "Some code"
+        closing = f"{caller} called sys.exit() before the work was done, so there is no verdict. Remove that call."
+    elif place:
+        closing = f"This is an error in your code, at {place}, and not a verdict."
+    else:
+        closing = "This is an internal error, not a verdict. Please report it with the lines above."
+    return printable_lines("".join(traceback.format_exception(error)) + closing)
+
+
+def place_of(error: BaseException, installed_too: bool = False) -> str | None:
+    """The last line of the user's code that ran before the error. None if our own code ran after it."""
+    own, installed = None, None
+    for frame in traceback.extract_tb(error.__traceback__):
+        file = Path(frame.filename).resolve()
+        place = f"{frame.filename}, line {frame.lineno}, in {frame.name}"
+        if file.is_relative_to(_OURS):
+            own, installed = None, None
+        elif not file.is_file():
+            continue  # Compiled or generated code.
+        elif package := _package_of(file):
+            installed = installed if package == "torch" else place
+        elif not file.is_relative_to(_STANDARD_LIBRARY):
+            own = place
+    return own or (installed if installed_too else None)
+
+
+def _package_of(file: Path) -> str | None:
+    """The installed package that a file belongs to."""
+    for folder in file.parents:
+        if folder.name in _PACKAGE_FOLDERS:
+            return file.relative_to(folder).parts[0]
+    return None
