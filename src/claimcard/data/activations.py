@@ -7,7 +7,6 @@ from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
-import safetensors.torch
 
 from claimcard.core.errors import InputError, first_line
 from claimcard.core.files import read_array
@@ -21,6 +20,8 @@ def names_activations(source: str) -> bool:
 
 def read_activations(path: Path) -> dict[str, Any]:
     """An array for each layer. A safetensors file keeps no order, so its names are sorted, with 2 before 10."""
+    import safetensors.torch
+
     if path.suffix.lower() == ".npy":
         return {path.stem: read_array(path)}
     try:

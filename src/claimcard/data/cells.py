@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from claimcard.core.errors import InputError
+from claimcard.core.files import is_file
 from claimcard.data.images import SUFFIXES
 from claimcard.data.numbers import is_number, read_numbers
 from claimcard.data.table import Table
@@ -16,9 +17,18 @@ def input_cells(table: Table, names: Sequence[str]) -> Any:
         raise InputError("Name each input column once (--input).")
     if len(names) == 1:
         return _texts_or_images(table, names[0])
-    if len(names) > 2 or any(2 * sum(map(is_number, table.column(name))) > len(table.rows) for name in names):
+    if len(names) > 2 or any(_is_numeric(table, name) for name in names):
         return read_numbers(table, names)
     return list(zip(*(_texts_or_images(table, name) for name in names), strict=True))
+
+
+def is_one_numeric_column(table: Table, names: Sequence[str]) -> bool:
+    """Such a column is texts to a language model, such as years, and numbers to any other model."""
+    return len(names) == 1 and _is_numeric(table, names[0])
+
+
+def _is_numeric(table: Table, name: str) -> bool:
+    return 2 * sum(map(is_number, table.column(name))) > len(table.rows)
 
 
 def _texts_or_images(table: Table, name: str) -> list[str] | list[Path]:
@@ -28,7 +38,7 @@ def _texts_or_images(table: Table, name: str) -> list[str] | list[Path]:
         return cells
     paths = [folder / cell.strip().replace("\\", "/") for cell in cells]
     for place, path in zip(table.places, paths, strict=True):
-        if not path.is_file():
+        if not is_file(path):
             raise InputError(
                 f"The image {str(path)!r}, named in {place} of {table.path.name}, does not exist. "
                 "Correct the path, which is relative to the table's folder."

@@ -11,10 +11,13 @@ from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.record import Value
 
+# East Asian keyboards also type ASCII at full width: ｂａｄ and １.
+NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+
 
 def fold(text: str) -> str:
     """The form in which names and values are matched and sorted."""
-    return unicodedata.normalize("NFC", " ".join(text.split()).casefold())
+    return unicodedata.normalize("NFC", " ".join(text.translate(NARROW).split()).casefold())
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +52,16 @@ class Column:
         return [self.values[code] for code in self.codes[rows]]
 
 
-def merge_spellings(cells: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
-    """Match values without regard to case and spaces. Returns the cells, and the spellings behind each merged value."""
+def merge_spellings(cells: Sequence[str]) -> list[str]:
+    """The cells, with one spelling for those that differ only in case, width and spaces."""
     spellings: dict[str, set[str]] = {}
     for cell in set(cells):
         spellings.setdefault(fold(cell), set()).add(cell)
     name = {}
     for folded, found in spellings.items():
         trimmed = {unicodedata.normalize("NFC", cell.strip()) for cell in found}
-        name[folded] = trimmed.pop() if len(trimmed) == 1 else " ".join(max(trimmed).lower().split())
-    merged = {name[folded]: sorted(found) for folded, found in sorted(spellings.items()) if len(found) > 1}
-    return [name[fold(cell)] for cell in cells], merged
+        name[folded] = trimmed.pop() if len(trimmed) == 1 else " ".join(max(trimmed).translate(NARROW).lower().split())
+    return [name[fold(cell)] for cell in cells]
 
 
 def _plain(cell: Any) -> Any:

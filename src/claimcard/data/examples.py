@@ -1,5 +1,6 @@
 """Inputs, with what is known about each: its concept value, label, pair and group."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -11,13 +12,13 @@ import numpy as np
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
-from claimcard.data.cells import input_cells
-from claimcard.data.columns import Column, fold, merge_spellings
+from claimcard.data.columns import Column
 from claimcard.data.frames import frame_cells, frame_columns, frame_inputs, input_columns
 from claimcard.data.inputs import Inputs
 from claimcard.data.limits import MOST_VALUES
 from claimcard.data.numbers import read_numbers
-from claimcard.data.readers import folders, read_table
+from claimcard.data.reading import FileColumns, read_columns
+from claimcard.data.table import Table
 
 
 class Examples:
@@ -25,8 +26,8 @@ class Examples:
 
     Args:
         inputs: A tensor, an array, a dict of tensors, a torch `Dataset`, or a list of texts, images, image paths,
-            `(text, text)` or `(image, text)`. With a pandas `DataFrame` or a Hugging Face `Dataset`, the other
-            arguments may name its columns.
+            `(text, text)` or `(image, text)`. A `Dataset`'s item is an input, `(input, label)`, or a dict of named
+            inputs. With a pandas `DataFrame` or a Hugging Face `Dataset`, the other arguments may name its columns.
         concept: Each input's concept value. Numbers are categories unless `numeric` is set.
         label: Each input's task label. Probes and fits work within labels.
         pair: An id shared by inputs that differ only in the concept. A pair may have more than two members.
@@ -80,7 +81,8 @@ class Examples:
         self.placebo = None if placebo is None else Inputs.of(placebo)
         self.by = [Column.of(title, cells, rows) for title, cells in by.items()] if isinstance(by, Mapping) else []
         self.numeric = numeric
-        self.notes: list[str] = []
+        self.notes: list[str] = list(self.inputs.notes)
+        self._number_table: Table | None = None
         self.untouched: list[int] = []
         self.merged: dict[str, dict[str, list[str]]] = {}
         for column in self.by:
@@ -107,44 +109,49 @@ class Examples:
         numeric: bool = False,
         encoding: str = "utf-8",
     ) -> "Examples":
-        """Read a CSV, TSV, Excel, JSON Lines or Parquet file, or a folder of images. The keywords name its columns.
+        """Read a table, or a folder of images. The keywords name its columns, and have the roles of `Examples`.
 
-        One input column holds texts, or paths of images relative to the file. Two may hold a pair of texts, or an image
-        and a text. Any others are a tabular model's numbers. Headers, concept values and labels are matched without
-        regard to case or surrounding spaces. Ids are only trimmed.
+        Headers, concept values and labels are matched without regard to case or surrounding spaces, and equal numbers
+        such as `1` and `1.0` are one value. Ids are only trimmed.
 
         In a folder, `dark/crack/7.png` has the columns `image`, `folder` (dark), `subfolder` (crack) and `name`
         (crack/7). A concept of any other name is the `folder`.
+
+        Args:
+            path: A CSV, TSV, Excel, JSON, JSON Lines or Parquet file, or a folder of Parquet files or of images. A
+                table of text may be compressed, as in `data.csv.gz`.
+            input: One column of texts, or of paths of images relative to the file. Two may hold a pair of texts, or
+                an image and a text. Any others are a tabular model's numbers.
+            concept: The column of the concept's values.
+            label: The column of the task's labels.
+            pair: The column of ids shared by inputs that differ only in the concept.
+            group: The column of ids shared by inputs that are not independent.
+            placebo: The column of the placebo twins.
+            by: Columns for each of whose values the model must be cleared.
+            numeric: Whether the concept is a quantity.
+            encoding: The file's text encoding.
         """
-        by, inputs, title = _listed(by), _listed(input), concept.strip()
-        if Path(path).is_dir() and fold(concept) not in folders.COLUMNS:
-            concept = "folder"
-        wanted = [name for name in (*inputs, concept, label, pair, group, placebo, *by) if name is not None]
-        table = read_table(Path(path), wanted, encoding)
-        merged = {}
-
-        def categories(name: str) -> list[str]:
-            cells, spellings = merge_spellings(table.column(name))
-            if spellings:
-                merged[name] = spellings
-            return cells
-
-        def ids(name: str | None) -> list[str] | None:
-            return None if name is None else [cell.strip() for cell in table.column(name)]
-
-        examples = cls(
-            input_cells(table, inputs),
-            read_numbers(table, [concept])[:, 0] if numeric else categories(concept),
-            None if label is None else categories(label),
-            ids(pair),
-            ids(group),
-            placebo=None if placebo is None else input_cells(table, [placebo]),
-            by={name: categories(name) for name in by},
+        columns = read_columns(
+            Path(path),
+            input=_listed(input),
+            concept=concept,
+            label=label,
+            pair=pair,
+            group=group,
+            placebo=placebo,
+            by=_listed(by),
             numeric=numeric,
-            name=title,
+            encoding=encoding,
         )
-        examples.notes, examples.merged = table.notes, merged
-        examples.input_names = list(inputs)
+        return cls._of_columns(columns)
+
+    @classmethod
+    def _of_columns(cls, columns: FileColumns) -> "Examples":
+        examples = cls(**columns.arguments)
+        examples.notes = [*columns.notes, *examples.notes]
+        examples.merged = columns.merged
+        examples.input_names = columns.input_names
+        examples._number_table = columns.number_table
         return examples
 
     def __len__(self) -> int:
@@ -197,6 +204,19 @@ class Examples:
                 f"Pair {listing(self.pair.values[code] for code in split)} has members in different groups. "
                 "Groups are resampled whole, so give a pair's members the same group."
             )
+
+
+def as_numbers(examples: Examples) -> Examples:
+    """For a model that reads no text. One column of numbers from a file becomes `[rows, 1]`, and all else stays."""
+    table = examples._number_table
+    if table is None:
+        return examples
+    values = read_numbers(table, table.header)
+    numbers = copy.copy(examples)
+    numbers.inputs = Inputs.of(values[:, :1])
+    numbers.placebo = None if examples.placebo is None else Inputs.of(values[:, 1:])
+    numbers._number_table = None
+    return numbers
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

@@ -1,5 +1,6 @@
 """Columns of a pandas `DataFrame` or a Hugging Face `Dataset`. Neither library is imported."""
 
+import re
 from collections.abc import Collection, Hashable
 from numbers import Real
 from typing import Any
@@ -11,6 +12,8 @@ from claimcard.data.limits import check_rows
 
 USUAL_INPUTS = ("text", "image")
 TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
+FURTHER_INPUT = re.compile(r"\w+_(ids|mask)|pixel_values|bbox")
+NO_INPUTS = ("special_tokens_mask", "word_ids", "label_ids")
 
 
 def frame_columns(value: Any) -> list[Hashable] | None:
@@ -38,15 +41,30 @@ def input_columns(frame: Any, names: Any = None, besides: Collection[str] = ()) 
         return [names] if isinstance(names, str) else list(names)
     free = [name for name in frame_columns(frame) or () if name not in besides]
     if "input_ids" in free:
+        _check_no_further_inputs(frame, free)
         return [name for name in TOKEN_COLUMNS if name in free]
     return [name for name in free if name in USUAL_INPUTS] or free
+
+
+def _check_no_further_inputs(frame: Any, free: list[Hashable]) -> None:
+    """A column such as `position_ids` or `pixel_values` must not be left out in silence."""
+    suspects = [name for name in free if FURTHER_INPUT.fullmatch(str(name)) and name not in TOKEN_COLUMNS + NO_INPUTS]
+    further = [
+        name for name in suspects if any(isinstance(cell, list | np.ndarray) for cell in frame_cells(frame, name))
+    ]
+    if further:
+        tokens = [name for name in TOKEN_COLUMNS if name in free]
+        raise InputError(
+            f"The model may also take {listing(further)}. Name all of its inputs: input={tokens + further} if it "
+            f"does, or input={tokens} if it does not."
+        )
 
 
 def frame_inputs(frame: Any, names: Any = None, besides: Collection[str] = ()) -> Any:
     """The `input_columns` as a model's inputs."""
     chosen = input_columns(frame, names, besides)
     cells = [frame_cells(frame, name) for name in chosen]
-    if names is None and "input_ids" in chosen:
+    if "input_ids" in chosen and (names is None or len(chosen) > 1):
         return [dict(zip(chosen, map(np.array, row), strict=True)) for row in zip(*cells, strict=True)]
     numeric = [all(isinstance(cell, Real) for cell in column) for column in cells]
     if chosen and all(numeric):

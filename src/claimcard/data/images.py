@@ -1,22 +1,26 @@
-"""Opening images as a person would see them."""
+"""Opening images as a person would see them. This file loads without torch."""
 
 import base64
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 
 from claimcard.core.errors import InputError, first_line
+from claimcard.data.depth import FULL, is_16_bit_grey, may_be_underfilled, white_of
 from claimcard.data.limits import MOST_PIXELS
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 THUMBNAIL = 128
+DIM = 2**14  # Values of 14 bits or fewer lie below this.
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".ppm", ".pgm")
 
 
@@ -52,12 +56,44 @@ def check_image(source: Image.Image | PathLike[str]) -> None:
         pass
 
 
+def check_depth(sources: Iterable[Image.Image | PathLike[str]]) -> list[str]:
+    """Refuse 16-bit images that would all be nearly black. Gives a note for the card if only some would."""
+    peaks = [peak for peak in map(_peak, sources) if peak]
+    dim = [peak for peak in peaks if peak < DIM]
+    if not dim:
+        return []
+    if len(dim) < len(peaks):
+        return [
+            f"{len(dim)} of {len(peaks)} 16-bit images stay below {DIM:,} of {FULL:,}, and were read as dark. "
+            "If they hold 12-bit or 14-bit values, scale them to the range of the others."
+        ]
+    bits = max(dim).bit_length()
+    bits += bits % 2
+    raise InputError(
+        f"The 16-bit images would be nearly black: their brightest pixel is {max(dim):,} of {FULL:,}. They may hold "
+        f"{bits}-bit values, and their files do not say. Multiply all of them by one factor ({2 ** (16 - bits)} for "
+        f"{bits} bits) and save them again, or scale them yourself and pass a tensor."
+    )
+
+
+def _peak(source: Image.Image | PathLike[str]) -> int | None:
+    """The brightest value of an image that may not fill its 16 bits. Any other image is not decoded."""
+    with _opened(source) as image:
+        if not may_be_underfilled(image):
+            return None
+        if is_16_bit_grey(image):
+            return int(np.asarray(image).max())
+        # Only the upper 8 bits are known.
+        return int(np.asarray(image.convert("RGB")).max()) * 256 + 255
+
+
 def open_image(source: Image.Image | PathLike[str]) -> Image.Image:
     """The image, upright, as 8-bit grey or colour, with any transparency laid over white."""
     with _opened(source) as file:
         image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+        if is_16_bit_grey(file):
+            grey = np.asarray(image).astype(np.int32) * 255 // white_of(file)
+            return Image.fromarray(grey.clip(0, 255).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise InputError("An image has 32-bit pixels, whose range is unknown. Scale it yourself and pass a tensor.")
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
@@ -66,17 +102,21 @@ def open_image(source: Image.Image | PathLike[str]) -> Image.Image:
     return image.convert(mode)
 
 
-def to_tensor(image: Image.Image) -> torch.Tensor:
+def to_tensor(image: Image.Image) -> "Tensor":
     """`[channels, height, width]`, from 0 to 1."""
+    import torch
+
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).float() / 255
 
 
-def to_image(pixels: torch.Tensor) -> Image.Image:
+def to_image(pixels: "Tensor") -> Image.Image:
     return Image.fromarray(pixels.mul(255).round().byte().permute(1, 2, 0).squeeze(2).numpy())
 
 
 def thumbnails(items: Sequence[Any]) -> list[str]:
     """Small PNGs in base64, or none if the items are not pictures. Tensors share one scale, so that they compare."""
+    import torch
+
     if isinstance(items[0], Image.Image | PathLike):
         images = [open_image(item) for item in items]
     elif items[0].ndim == 3 and len(items[0]) in (1, 3):

@@ -17,8 +17,10 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError, listing
+from claimcard.data.datasets import DatasetInputs, streamed
+from claimcard.data.depth import may_be_underfilled
 from claimcard.data.frames import frame_columns, frame_inputs
-from claimcard.data.images import SUFFIXES, check_image
+from claimcard.data.images import SUFFIXES, check_depth, check_image
 from claimcard.data.limits import LONGEST_TEXT, MOST_ROWS, check_rows
 
 Kind = Literal["tensor", "dict", "text", "image", "text pair", "image and text"]
@@ -30,6 +32,7 @@ class Inputs:
 
     kind: Kind
     items: Any
+    notes: tuple[str, ...] = ()  # What the card should say of how they were read.
 
     @classmethod
     def of(cls, value: Any) -> "Inputs":
@@ -41,15 +44,15 @@ class Inputs:
         if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
             if not isinstance(value, IterableDataset):
                 raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")
-            value = list(islice(value, MOST_ROWS + 1))
+            value = streamed(list(islice(value, MOST_ROWS + 1)))
         check_rows(len(value), "the inputs")
         if isinstance(value, Mapping):
             value = _rows_of(value)
         elif isinstance(value, Dataset):
-            value = list(value) if isinstance(value, IterableDataset) else _DatasetInputs(value)
+            value = streamed(list(value)) if isinstance(value, IterableDataset) else DatasetInputs(value)
         elif isinstance(value, Sequence):
             value = list(value)
-        elif not isinstance(value, Tensor):
+        elif not isinstance(value, Tensor | DatasetInputs):
             array = np.asarray(value)
             value = _tensor(array) if array.dtype.kind in "biuf" else array.tolist()
         if not len(value):
@@ -57,7 +60,9 @@ class Inputs:
         if isinstance(value, list) and isinstance(value[0], list | tuple | float | int) and not _has_text(value[0]):
             value = _tensor(value)
         if not isinstance(value, list):
-            return cls(_kind_of(value[0], 0), value)
+            kind = _kind_of(value[0], 0)
+            notes = value.notes() if isinstance(value, DatasetInputs) else []
+            return cls(kind, value, (*notes, *_depth_notes(kind, value)))
         if _has_text(value[0]) and all(_has_text(item) and len(item) == 2 for item in value):
             parts = zip(*(_named_images(column) for column in zip(*value, strict=True)), strict=True)
             value = [part[::-1] if isinstance(part[1], Image.Image | PathLike) else part for part in parts]
@@ -66,7 +71,7 @@ class Inputs:
         if len(set(kinds)) > 1:
             row = next(row for row, kind in enumerate(kinds) if kind != kinds[0])
             raise InputError(f"Input {row} is not of the same kind as input 0 ({kinds[0]}). Pass one kind only.")
-        return cls(kinds[0], value)
+        return cls(kinds[0], value, tuple(_depth_notes(kinds[0], value)))
 
     @property
     def is_text(self) -> bool:
@@ -120,20 +125,15 @@ class Inputs:
         return " | ".join(part if isinstance(part, str) else Path(part).name for part in parts) or None
 
 
-class _DatasetInputs:
-    """A `Dataset` without the targets that its items carry."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, row: int) -> Any:
-        item = self.dataset[row]
-        if isinstance(item, Mapping):
-            return {key: value for key, value in item.items() if key not in ("label", "labels")}
-        return item[0] if isinstance(item, tuple | list) else item
+def _depth_notes(kind: Kind, items: Any) -> list[str]:
+    if kind not in ("image", "image and text"):
+        return []
+    rows = (items[row] for row in range(len(items)))
+    images = (item if kind == "image" else item[0] for item in rows)
+    # A `Dataset` makes its images on demand, so the first says whether the rest are worth making now.
+    if not isinstance(items, list) and isinstance(items[0], Image.Image) and not may_be_underfilled(items[0]):
+        return []
+    return check_depth(images)
 
 
 def _has_text(item: Any) -> bool:

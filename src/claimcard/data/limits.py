@@ -10,6 +10,11 @@ LARGEST_TABLE = 2**30
 FEWEST_GROUPS = 10  # Fewer are no sample of anything, and cannot clear a model.
 
 
+def check_size(size: int, where: str) -> None:
+    if size > LARGEST_TABLE:
+        raise InputError(f"{where} is larger than the limit of {LARGEST_TABLE / 2**30:g} GB. Use a sample of it.")
+
+
 def check_rows(count: int, where: str) -> None:
     if count > MOST_ROWS:
         raise InputError(f"There are over {MOST_ROWS:,} rows in {where}, which is the limit. Use a sample of them.")

@@ -7,14 +7,18 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from claimcard.core.blame import place_of
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.data.changes import ImageChange, WordSwap
 from claimcard.data.columns import Column
+from claimcard.data.depth import is_16_bit_grey
 from claimcard.data.examples import Examples
 from claimcard.data.frames import frame_columns, input_columns
 from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
+from claimcard.data.words import is_unspaced
 
 Change = Callable[[Any], Any]
 
@@ -79,9 +83,13 @@ def pair_up(inputs: Inputs, change: Change, placebo: Change | None, values: Sequ
     if len(names) != 2 or isinstance(values, str) or names[0] == names[1]:
         raise InputError(f"values is {values!r}. Give two different names: before the change, and after it.")
     members: list[Any] = []
-    rows, untouched, mixed, ambiguous = [], [], 0, 0
+    rows, untouched = [], []
+    mixed = ambiguous = unspaced = 0
     for row in range(len(inputs)):
-        item: Any = open_image(inputs.items[row]) if isinstance(inputs.items[row], PathLike) else inputs.items[row]
+        item = inputs.items[row]
+        # A copy of a 16-bit image forgets the range that its file declared.
+        if isinstance(item, PathLike) or (isinstance(item, Image.Image) and is_16_bit_grey(item)):
+            item = open_image(item)
         pair = change.versions(item) if isinstance(change, WordSwap) else (item, _applied(change, item, row))
         if _same(*pair):
             untouched.append(row)
@@ -89,7 +97,9 @@ def pair_up(inputs: Inputs, change: Change, placebo: Change | None, values: Sequ
         members += pair
         rows += [row, row]
         if isinstance(change, WordSwap):
-            mixed, ambiguous = mixed + (item not in pair), ambiguous + change.ambiguous(item)
+            mixed += item not in pair
+            ambiguous += change.ambiguous(item)
+            unspaced += is_unspaced(item) and change._matches_unspaced(item)
     if not members:
         raise InputError(f"The change touches none of the {len(inputs)} inputs. Check its words, or its amount.")
     twins = [_applied(placebo, member, row) for member, row in zip(members, rows, strict=True)] if placebo else None
@@ -102,9 +112,11 @@ def pair_up(inputs: Inputs, change: Change, placebo: Change | None, values: Sequ
         ),
         "text(s) had words of both values, so both members of their pairs are edited": mixed,
         "text(s) had a word that stands for several; the first listed was used, so read them": ambiguous,
+        "text(s) have no spaces between words, so a word also matched inside longer ones; read them": unspaced,
         "member(s) were not touched by the placebo change, which lowers the noise that is subtracted": idle,
     }
     notes = [f"{count} {text}." for text, count in counts.items() if count]
+    notes += inputs.notes
     return Made(members, names * (len(members) // 2), rows, twins, untouched, notes)
 
 
@@ -120,9 +132,11 @@ def _applied(change: Change, item: Any, row: int) -> Any:
         changed = change(copy.deepcopy(item))
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        place = place_of(error)
+        where = f", at {place}" if place else ""
         raise InputError(
-            f"The change failed on input {row} ({first_line(error)}). It is given one input at a time."
+            f"The change failed on input {row} ({first_line(error)}){where}. It is given one input at a time."
         ) from error
     if changed is None:
         raise InputError(f"The change returned nothing for input {row}. Return the changed input, or the same one.")

@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
+from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
 from claimcard.core.arrays import Floats
 from claimcard.core.errors import InputError
+from claimcard.data.columns import NARROW
 from claimcard.data.table import Table
 
 TRUTHS = {"true": "1", "false": "0"}
@@ -21,13 +23,29 @@ def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
 PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
+def _digits(cell: str, mark: str) -> str | None:
+    """The cell as Python writes a number, if it reads with this decimal mark."""
+    text = cell.strip().lower().replace("−", "-")
+    if not text.isascii():  # Digits of any script, such as １２ or ١٢.
+        text = re.sub(r"\d", lambda digit: str(int(digit[0])), text.translate(NARROW))
+    if not PATTERNS[mark].fullmatch(text := TRUTHS.get(text, text)):
+        return None
+    return re.sub(rf"[^-+0-9e{mark}]", "", text).replace(",", ".")
+
+
 def _value(cell: str, mark: str) -> float:
     """The cell read with this decimal mark, or NaN."""
-    text = cell.strip().lower().replace("−", "-")
-    if not PATTERNS[mark].fullmatch(text := TRUTHS.get(text, text)):
-        return math.nan
-    value = float(re.sub(rf"[^-+0-9e{mark}]", "", text).replace(",", "."))
+    value = float(_digits(cell, mark) or "nan")
     return value if math.isfinite(value) else math.nan
+
+
+def exact_value(cell: str, mark: str) -> Decimal | None:
+    """The same without rounding, which would make two long codes equal."""
+    digits = _digits(cell, mark)
+    try:
+        return None if digits is None else Decimal(digits)
+    except InvalidOperation:  # A code such as 1e99999999999999999999.
+        return None
 
 
 def is_number(cell: str) -> bool:

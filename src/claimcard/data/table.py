@@ -1,10 +1,10 @@
 """Named columns of text, whatever kind of file they came from."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from claimcard.core.errors import InputError, suggestion
+from claimcard.core.errors import InputError, listing, suggestion
 from claimcard.data.columns import fold
 from claimcard.data.limits import check_rows
 
@@ -33,7 +33,10 @@ class Table:
             titles = [title.strip() for title in self.header if title.strip()]
             raise InputError(f"{self.path.name} has no column {name!r}. {suggestion(name, titles)}")
         if len(found) > 1:
-            raise InputError(f"{self.path.name} has {len(found)} columns called {name!r}. Rename all but one.")
+            raise InputError(
+                f"{self.path.name} has {len(found)} columns called {name!r} in some letter case: "
+                f"{listing(self.header[index] for index in found)}. Rename all but one."
+            )
         return found[0]
 
     def column(self, name: str) -> list[str]:
@@ -47,6 +50,11 @@ class Table:
                 "Fill it in, or remove the example."
             )
         return [row[index] for row in self.rows]
+
+    def only(self, names: Sequence[str]) -> "Table":
+        """The same rows, with these columns alone."""
+        columns = [self.column(name) for name in names]
+        return replace(self, header=list(names), rows=list(map(list, zip(*columns, strict=True))))
 
 
 def columns_named(cells: Iterable[str], wanted: Sequence[str]) -> int:

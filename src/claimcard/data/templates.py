@@ -2,15 +2,18 @@
 
 import math
 import random
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import regex
 
 from claimcard.core.errors import InputError, listing
-from claimcard.data.examples import Examples
 from claimcard.data.limits import FEWEST_GROUPS
 
-SLOT = re.compile(r"\{(\w+)\}")
+if TYPE_CHECKING:
+    from claimcard.data.examples import Examples
+
+SLOT = regex.compile(r"\{(\w+)\}")
 MOST_PAIRS = 1_000_000
 
 
@@ -22,7 +25,7 @@ def template_pairs(
     count: int = 500,
     placebo: str | None = None,
     seed: int = 0,
-) -> Examples:
+) -> "Examples":
     """Fill templates such as `"The {job} said that {gender} was late"`, with only the concept's slot differing.
 
     Args:
@@ -39,6 +42,9 @@ def template_pairs(
     words: dict[str, Any] = {name: list(dict.fromkeys(options)) for name, options in slots.items() if name != concept}
     values = dict(given) if isinstance(given, Mapping) else {word: [word] for word in given}
     _check(templates, slots, values, concept, placebo, count)
+    # Only now, so that a mistake in the templates is refused without waiting for torch.
+    from claimcard.data.examples import Examples
+
     words[concept] = list(zip(*values.values(), strict=True))
     names = [list(dict.fromkeys(SLOT.findall(template))) for template in templates]
     sizes = [math.prod(len(words[name]) for name in used) for used in names]

@@ -1,14 +1,17 @@
 """What sets some examples apart from the others, in terms that the user knows: columns and words."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.record import Record
-from claimcard.data.examples import Examples
+from claimcard.data.words import words_in
+
+if TYPE_CHECKING:  # A card holds traits, and opens without torch.
+    from claimcard.data.examples import Examples
 
 MOST_TRAITS = 3
 LEAST_GAP = 0.3
@@ -25,7 +28,7 @@ class Trait(Record):
         return f"{self.condition} ({self.inside:.0%} of the group, {self.outside:.0%} of the rest)"
 
 
-def column_traits(examples: Examples, rows: Indices, members: Flags) -> list[Trait]:
+def column_traits(examples: "Examples", rows: Indices, members: Flags) -> list[Trait]:
     """The conditions on one column that best tell the `members` among these rows, one for each column."""
     traits = []
     for column in filter(None, [examples.label, *examples.by]):
@@ -39,11 +42,11 @@ def column_traits(examples: Examples, rows: Indices, members: Flags) -> list[Tra
     return _clearest(traits)
 
 
-def word_traits(examples: Examples, rows: Indices, members: Flags) -> list[Trait]:
+def word_traits(examples: "Examples", rows: Indices, members: Flags) -> list[Trait]:
     """The words that best tell the `members` among these rows."""
     if not examples.inputs.is_text:
         return []
-    words = [set(re.findall(r"\w+", (examples.inputs.describe(row) or "").casefold())) for row in rows]
+    words = [set(words_in((examples.inputs.describe(row) or "").casefold())) for row in rows]
     inside = Counter(word for found, member in zip(words, members, strict=True) if member for word in found)
     common = sorted(word for word, count in inside.items() if count >= LEAST_GAP * members.sum())
     return _clearest(

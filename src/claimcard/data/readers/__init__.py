@@ -4,36 +4,59 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from claimcard.core.errors import InputError
-from claimcard.core.files import read_text
-from claimcard.data.limits import LARGEST_TABLE
-from claimcard.data.readers import delimited, folders, records, workbooks
+from claimcard.core.files import check_readable, decode_text, is_folder, read_text
+from claimcard.data.columns import fold
+from claimcard.data.limits import check_size
+from claimcard.data.readers import compressed, delimited, folders, parquet, records, workbooks
 from claimcard.data.table import Table
+
+TEXT_READERS = {
+    ".csv": delimited.read,
+    ".tsv": delimited.read,
+    ".txt": delimited.read,
+    ".json": records.read_json,
+    ".jsonl": records.read_json,
+    ".ndjson": records.read_json,
+}
 
 
 def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8") -> Table:
-    """Read a file or a folder of images. A sheet is named as `book.xlsx:Sheet2`."""
+    """Read a file or a folder. `wanted` starts with the input columns. A sheet is named as `book.xlsx:Sheet2`."""
     table = _read(path, wanted, encoding)
     if not table.rows:
         raise InputError(f"{path.name} has no examples. It needs a header, and then a row for each example.")
     return table
 
 
+def is_image_folder(path: Path, inputs: Sequence[str] = ()) -> bool:
+    """A folder with Parquet files is a table, unless it also has images and no other input column is named."""
+    if not is_folder(path):
+        return False
+    files = folders.files_in(path)
+    if not any(map(parquet.is_part, files)):
+        return True
+    return any(map(folders.is_image, files)) and all(fold(name) == "image" for name in inputs)
+
+
 def _read(path: Path, wanted: Sequence[str], encoding: str) -> Table:
     book, _, sheet = path.name.rpartition(":")
     path, sheet = (path.with_name(book), sheet) if book.lower().endswith(workbooks.SUFFIXES) else (path, "")
-    suffix = path.suffix.lower()
-    if not path.exists():
-        raise InputError(f"Cannot read {str(path)!r}: it does not exist. Check the path.")
+    check_readable(path)
     if path.is_dir():
-        return folders.read(path, wanted)
-    if path.stat().st_size > LARGEST_TABLE:
-        raise InputError(f"{path.name} is larger than the limit of {LARGEST_TABLE / 2**30:g} GB. Use a sample of it.")
-    if suffix in workbooks.SUFFIXES:
+        return folders.read(path, wanted) if is_image_folder(path, wanted[:1]) else parquet.read_folder(path, wanted)
+    check_size(path.stat().st_size, path.name)
+    # A name such as data.parquet.gzip says how the columns inside were compressed.
+    if path.name.lower().endswith(parquet.SUFFIXES):
+        return parquet.read_file(path, wanted)
+    if path.suffix.lower() in workbooks.SUFFIXES:
         return workbooks.read(path, wanted, sheet)
-    if suffix == ".parquet":
-        return records.read_parquet(path, wanted)
-    if suffix in (".jsonl", ".ndjson"):
-        return records.read_json_lines(path, read_text(path, encoding), wanted)
-    if suffix in (".csv", ".tsv", ".txt"):
-        return delimited.read(path, read_text(path, encoding), wanted)
-    raise InputError(f"Cannot tell the format of {path.name!r}. Save it as .csv, .tsv, .xlsx, .jsonl or .parquet.")
+
+    name, content = compressed.unpack(path) if path.suffix.lower() in compressed.SUFFIXES else (path.name, None)
+    reader = TEXT_READERS.get(Path(name).suffix.lower())
+    if reader is None:
+        raise InputError(
+            f"Cannot tell the format of {name!r}. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet. "
+            "A table of text may also be compressed, as in data.csv.gz."
+        )
+    text = read_text(path, encoding) if content is None else decode_text(content, path.name, encoding)
+    return reader(path, text, wanted)

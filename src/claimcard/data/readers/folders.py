@@ -16,8 +16,8 @@ LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 def read(root: Path, wanted: Sequence[str]) -> Table:
     """`dark/crack/7.png` has the folder `dark`, the subfolder `crack` and the name `crack/7`."""
     table, others = Table(root, list(COLUMNS)), []
-    for parts in sorted(_files(root, ())):
-        if not parts[-1].lower().endswith(SUFFIXES):
+    for parts in files_in(root):
+        if not is_image(parts):
             others.append("/".join(parts))
             continue
         *folders, file = parts
@@ -25,7 +25,10 @@ def read(root: Path, wanted: Sequence[str]) -> Table:
         table.rows.append(["/".join(parts), *[*folders, "", ""][:2], fold(name)])
         table.places.append("/".join(parts))
     if not table.rows:
-        raise InputError(f"The folder {str(root)!r} holds no images ({', '.join(SUFFIXES)}). Name a table instead.")
+        raise InputError(
+            f"The folder {str(root)!r} holds no images ({', '.join(SUFFIXES)}) and no Parquet files. "
+            "Name a table instead."
+        )
     for name, layout in (("folder", "dark/7.png"), ("subfolder", "dark/crack/7.png")):
         if name in map(fold, wanted) and (loose := [row[0] for row in table.rows if not row[table.index(name)]]):
             raise InputError(f"In {root.name}, {listing(loose, 3)} has no {name}. Lay the images out as {layout}.")
@@ -34,15 +37,29 @@ def read(root: Path, wanted: Sequence[str]) -> Table:
     return table
 
 
+def is_image(parts: tuple[str, ...]) -> bool:
+    return parts[-1].lower().endswith(SUFFIXES)
+
+
+def is_litter(name: str) -> bool:
+    """Whether this is a hidden file, or one that an operating system leaves behind."""
+    return name.startswith(".") or name.lower() in LITTER
+
+
+def files_in(root: Path) -> list[tuple[str, ...]]:
+    """The parts of each file's path from the folder, in order."""
+    return sorted(_files(root, ()))
+
+
 def _files(folder: Path, parts: tuple[str, ...], above: tuple[Path, ...] = ()) -> list[tuple[str, ...]]:
-    """Links are followed, unless they lead in a circle. What operating systems leave behind is passed over."""
+    """Links are followed, unless they lead in a circle."""
     found: list[tuple[str, ...]] = []
     try:
         entries = [] if folder.resolve() in above else list(folder.iterdir())
     except OSError as error:
         raise InputError(f"Cannot list {str(folder)!r}: {error.strerror}. Check its permissions.") from error
     for entry in entries:
-        if not entry.name.startswith(".") and entry.name.lower() not in LITTER:
+        if not is_litter(entry.name):
             inner = (*parts, entry.name)
             found += _files(entry, inner, (*above, folder.resolve())) if entry.is_dir() else [inner]
             check_rows(len(found), folder.name)

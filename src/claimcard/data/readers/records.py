@@ -1,59 +1,100 @@
-"""JSON Lines and Parquet files, whose rows name their own cells."""
+"""JSON and JSON Lines files, and any other rows that name their own cells."""
 
-import io
 import json
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from claimcard.core.errors import InputError, first_line, listing
+from claimcard.core.errors import InputError
 from claimcard.data.columns import fold
 from claimcard.data.limits import check_rows
-from claimcard.data.table import Table, cell_text
+from claimcard.data.table import Table, cell_text, columns_named
+
+Record: TypeAlias = tuple[tuple[str, Any], ...]  # A row's keys and values. A dict would hide a repeated key.
+
+# Numbers stay as typed, so that the ids 1.10 and 1.1 stay apart.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=tuple)
+_NOT_SPACE = re.compile(r"\S")
+_REMEDY = "Write one JSON object for each example: each on a line of its own, or all in one list."
 
 
-def read_json_lines(path: Path, text: str, wanted: Sequence[str]) -> Table:
-    records = {}
-    for number, line in enumerate(io.StringIO(text), start=1):
-        if not line.strip():
-            continue
-        remedy = "Each line must be one JSON object, with each key once."
-        try:
-            # Numbers stay as typed, so that the ids 1.10 and 1.1 stay apart.
-            pairs = json.loads(
-                line, parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=tuple
-            )
-        except json.JSONDecodeError as error:
-            raise InputError(f"Line {number} of {path.name} is not JSON: {error.msg}. {remedy}") from error
-        if not isinstance(pairs, tuple) or len({fold(key) for key, _ in pairs}) < len(pairs):
-            raise InputError(f"Line {number} of {path.name} is no object, or repeats a key. {remedy}")
-        records[f"line {number}"] = dict(pairs)
-        check_rows(len(records), path.name)
-    return _from_records(path, records, wanted)
-
-
-def read_parquet(path: Path, wanted: Sequence[str]) -> Table:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(path.read_bytes()))
-        check_rows(file.metadata.num_rows, path.name)
-        records = file.read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+def read_json(path: Path, text: str, wanted: Sequence[str]) -> Table:
+    """Objects one after another, as in JSON Lines, or one list of objects."""
+    values = list(_values(path, text))
+    if len(values) == 1 and isinstance(values[0][1], list):
+        values = [(f"record {number}", value) for number, value in enumerate(values[0][1], start=1)]
+        check_rows(len(values), path.name)
+    elif len(values) == 1 and _holds_a_table(values[0][1], wanted):
         raise InputError(
-            f"Cannot read {path.name} as Parquet ({first_line(error)}). Check the path, or export it again."
-        ) from error
-    return _from_records(path, {f"row {number}": record for number, record in enumerate(records, start=1)}, wanted)
+            f"{path.name} is one JSON object, whose keys hold several values. {_REMEDY} "
+            "In pandas, that is to_json(orient='records')."
+        )
+    for place, value in values:
+        if not isinstance(value, tuple):
+            raise InputError(f"{place.capitalize()} of {path.name} is no object. {_REMEDY}")
+    return table_of(path, dict(values), wanted)
 
 
-def _from_records(path: Path, records: dict[str, dict[str, Any]], wanted: Sequence[str]) -> Table:
-    header = {fold(key): key for record in records.values() for key in record}
-    needed = {fold(name) for name in wanted}
+def _values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Each JSON value in the text, with the line that it starts on."""
+    line, start, end, count = 1, 0, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        if count and "\n" not in text[end : found.start()]:
+            raise InputError(f"Line {line} of {path.name} is not JSON: more follows its first value. {_REMEDY}")
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # An object that is left open is only noticed on the next line.
+            at_fault = error.lineno if text[start] == "[" else line
+            raise InputError(f"Line {at_fault} of {path.name} is not JSON: {error.msg}. {_REMEDY}") from error
+        except RecursionError as error:
+            raise InputError(f"Line {line} of {path.name} is nested too deeply. {_REMEDY}") from error
+        count += 1
+        check_rows(count, path.name)
+        yield f"line {line}", value
+
+
+def _holds_a_table(value: Any, wanted: Sequence[str]) -> bool:
+    """Whether an object holds whole columns, or a list of rows, and so is not itself a row."""
+    if not isinstance(value, tuple):
+        return False
+    single = [key for key, cell in value if not isinstance(cell, tuple | list)]
+    return len(single) < len(value) and not columns_named(single, wanted)
+
+
+def table_of(path: Path, records: dict[str, Record], wanted: Sequence[str]) -> Table:
+    """A table from each place's record. Rows may spell a key in different ways, as `text` and `Text`.
+
+    Keys that stand together in one row, as `id` and `ID`, are different columns, and neither can be asked for.
+    """
+    folded = cache(fold)
+    twins: set[str] = set()
+    for place, record in records.items():
+        keys = [key for key, _ in record]
+        if len(set(map(folded, keys))) == len(keys):
+            continue
+        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+            raise InputError(f"In {place} of {path.name}, two columns are called {repeated[0]!r}. Rename one.")
+        twins |= {key for key, count in Counter(map(folded, keys)).items() if count > 1}
+
+    titles: dict[tuple[str, str], str] = {}
+    needed = set(map(fold, wanted))
     rows = []
     for place, record in records.items():
-        cells = {fold(key): value for key, value in record.items()}
-        if nested := [key for key in needed if isinstance(cells.get(key), tuple | list | dict | bytes)]:
-            raise InputError(f"In {place} of {path.name}, {listing(nested)} holds several values. Give it one.")
-        rows.append([cell_text(cells.get(key)) for key in header])
-    return Table(path, list(header.values()), rows, list(records))
+        cells = {}
+        for key, value in record:
+            if folded(key) in needed and isinstance(value, tuple | list | dict | bytes):
+                raise InputError(f"In {place} of {path.name}, {key!r} holds several values. Give it one.")
+            column = (folded(key), key if folded(key) in twins else "")
+            titles[column] = key
+            cells[column] = cell_text(value)
+        # The columns come in the order in which they first appear, so an earlier row only lacks the last ones.
+        rows.append([cells.get(column, "") for column in titles])
+    for row in rows:
+        row += [""] * (len(titles) - len(row))
+    return Table(path, list(titles.values()), rows, list(records))
