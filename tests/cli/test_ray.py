@@ -60,10 +60,10 @@ def confined(tmp_path, monkeypatch):
     Path("models.py").write_text(MODELS)
     Path("suite.toml").write_text(SUITE)
     Path("data.csv").write_text("\n".join(map(",".join, [("pair", "text", "taste"), *tiny.taste_rows(60)])))
-    paths = os.pathsep.join(map(str, [HERE / "loopback", HERE.parent]))
+    paths = os.pathsep.join(map(str, [HERE / "loopback", HERE.parent, *filter(None, [os.getenv("PYTHONPATH")])]))
     settings = {"PYTHONPATH": paths, "REFUSED_LOG": str(tmp_path / "refused.txt"), "TEST_PID": str(os.getpid())}
 
-    def run(*arguments):
+    def run(*arguments, statuses=(0,)):
         environment = os.environ | settings | {"OMP_NUM_THREADS": "1"}
         done = subprocess.run(
             [sys.executable, "-m", "claimcard", *arguments],
@@ -72,8 +72,9 @@ def confined(tmp_path, monkeypatch):
             text=True,
             timeout=400,
         )
-        assert done.returncode == 0, done.stderr
+        assert done.returncode in statuses, done.stderr
         assert not Path("refused.txt").exists(), Path("refused.txt").read_text()
+        return done.stderr
 
     return run
 
@@ -103,6 +104,13 @@ def test_a_scan_and_a_calibration_on_two_workers_equal_the_local_ones(confined):
         confined(*arguments, "--out=here")
         confined(*arguments, "--out=there", "--ray=local:2")
         assert json.loads(Path("there", name).read_text()) == json.loads(Path("here", name).read_text())
+
+
+@pytest.mark.verify
+def test_a_model_that_exits_on_a_worker_is_reported_as_the_users(confined):
+    Path("models.py").write_text("import sys\ndef build():\n    sys.exit(0)")
+    said = confined("audit", "suite.toml", "--ray=local:1", statuses=(2, 3))
+    assert ("models.py, line 3, in build" in said, "more memory" in said) == (True, False)
 
 
 def test_a_bad_number_of_workers_is_refused(command):

@@ -13,9 +13,10 @@ from claimcard.auditing.findings import Comparison, Finding, Profile
 from claimcard.auditing.ladder import Rung
 from claimcard.causal.records import Contrast
 from claimcard.core.errors import InputError, listing
-from claimcard.core.files import write_files
+from claimcard.core.files import is_folder, write_files
 from claimcard.core.record import Record, Value, read_record
 from claimcard.core.site import Site
+from claimcard.core.stale import MARKDOWN, has_markdown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -140,8 +141,15 @@ class ClaimCard(Setting):
         return stored
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write `card.json` and `report.html` in the folder: both, or neither."""
-        write_files(Path(folder), self.files())
+        """Write `card.json` and `report.html`: both, or neither.
+
+        Args:
+            folder: Where they go. If an earlier card's `report.md` is there, it is replaced with them.
+        """
+        files = self.files()
+        if has_markdown(Path(folder)):
+            files[MARKDOWN] = self.to_markdown().encode()
+        write_files(Path(folder), files)
 
     def files(self) -> dict[str, bytes]:
         """What `save` writes."""
@@ -184,5 +192,5 @@ class ClaimCard(Setting):
 
 def load(path: str | PathLike[str]) -> ClaimCard:
     """Read a card from the folder that it was saved in, or from its `card.json`."""
-    file = Path(path) / "card.json" if Path(path).is_dir() else Path(path)
+    file = Path(path) / "card.json" if is_folder(Path(path)) else Path(path)
     return read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")

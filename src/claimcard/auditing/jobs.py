@@ -1,28 +1,32 @@
-"""An audit as the command line or a suite file describes it, with names and paths in place of objects."""
+"""An audit as the command line or a suite file describes it, with names and paths in place of objects.
+
+Reading and checking one needs no torch, so what does is imported where it is used.
+"""
 
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError, field_validator
 
 from claimcard.auditing.actions import Role
 from claimcard.auditing.card import ClaimCard
+from claimcard.auditing.checks import check_job, check_model, source_named
 from claimcard.auditing.gate import verdicts_named
-from claimcard.auditing.plan import Plan
-from claimcard.auditing.procedure import audit
-from claimcard.auditing.sources import all_sources
 from claimcard.causal.records import DECISION_MARGIN, Margins
+from claimcard.core.choices import names_a_function
 from claimcard.core.errors import InputError, listing, suggestion
-from claimcard.core.files import read_array, read_text
-from claimcard.core.operating_point import OperatingPoint
+from claimcard.core.files import is_file, is_folder, read_array, read_text
 from claimcard.core.record import Record
 from claimcard.core.site import Site
-from claimcard.core.subspace import Subspace
-from claimcard.data.examples import Examples
-from claimcard.discovery.autoencoder import SparseAutoencoder
-from claimcard.models.loading import names_a_function
-from claimcard.models.subject import Subject
+from claimcard.data.readers import is_image_folder
+from claimcard.data.reading import FileColumns, read_columns
+
+if TYPE_CHECKING:
+    from claimcard.core.subspace import Subspace
+    from claimcard.data.examples import Examples
+    from claimcard.discovery.autoencoder import SparseAutoencoder
+    from claimcard.models.subject import Subject
 
 SUITE_FORMAT = 1
 COLUMNS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
@@ -99,22 +103,39 @@ class Job(Record):
             )
             raise InputError(f"In {where}, {key!r} is wrong: {fault['msg']}. {remedy}") from error
 
-    def examples(self) -> Examples:
-        if not (self.input or self.data.is_dir()):
-            raise InputError(f"Say which column of {self.data.name} holds the inputs, with --input COL.")
-        return Examples.from_file(self.data, input=self.input or "image", **self.model_dump(include=COLUMNS))
+    def check(self) -> None:
+        """Refuse what is wrong with the options, as far as that shows without the model and the examples."""
+        check_job(self)
+        check_model(self.model)
 
-    def prepare(self) -> tuple[Examples, dict[str, Any]]:
-        """Read and check all but the model. Gives the examples, and the other arguments of `audit`."""
+    def margins(self) -> Margins:
+        return Margins(self.margin, self.size_margin, self.margin_unit, self.decision_margin)
+
+    def columns(self) -> FileColumns:
+        if not (self.input or is_image_folder(self.data)):
+            raise InputError(f"Say which column of {self.data.name} holds the inputs, with --input COL.")
+        return read_columns(self.data, input=self.input or ["image"], **self.model_dump(include=COLUMNS))
+
+    def examples(self) -> "Examples":
+        columns = self.columns()
+        # Only now, so that a missing file or column is refused without waiting for torch.
+        from claimcard.data.examples import Examples
+
+        return Examples._of_columns(columns)
+
+    def prepare(self) -> tuple["Examples", dict[str, Any]]:
+        """Read all but the model. Gives the examples, and the other arguments of `audit`."""
+        examples = self.examples()
+        from claimcard.auditing.plan import Plan
+
         sites = [Site.parse(name) for name in self.site] or None
         candidate = [_candidate(name) for name in self.candidate]
         steering = read_array(self.steering) if self.steering else None
         Plan.of(sites, candidate, steering, decision=self.decision)
-        OperatingPoint(self.threshold, self.top)
-        return self.examples(), {
+        return examples, {
             **self.model_dump(include={"seed", "decision", "role", "controls", "threshold", "top"}),
             "sites": sites,
-            "margins": Margins(self.margin, self.size_margin, self.margin_unit, self.decision_margin),
+            "margins": self.margins(),
             "candidate": candidate,
             "steering": steering,
             "seeds": self.replicate_seed,
@@ -126,23 +147,42 @@ class Job(Record):
         """Jobs that agree in this can share one loaded model."""
         return self.model, *self.model_dump(include=LOADING).values()
 
-    def load(self) -> Subject:
+    def load(self) -> "Subject":
+        from claimcard.models.subject import Subject
+
         return Subject.load(self.model, **self.model_dump(include=LOADING))
 
-    def configure(self, subject: Subject) -> Subject:
+    def configure(self, subject: "Subject") -> "Subject":
         return subject.configured(answers=self.answer, **self.model_dump(include=CALLING))
 
-    def run(self, subject: Subject, examples: Examples, arguments: dict[str, Any]) -> ClaimCard:
-        card = audit(self.configure(subject), examples, **arguments)
+    def run(self, subject: "Subject", examples: "Examples", arguments: dict[str, Any]) -> ClaimCard:
+        from claimcard.auditing.procedure import audit
+
+        card = audit(self.configure(subject), suited_to(subject, examples), **arguments)
         return card.without_examples() if self.no_examples else card
 
 
-def _candidate(name: str) -> str | Subspace | SparseAutoencoder:
-    if (spelled := name.strip().lower().replace("-", "_")) in all_sources():
-        return spelled
-    if Path(name).is_dir():
-        return SparseAutoencoder.load(name)
-    return Subspace.load(name) if name.endswith(".safetensors") or Path(name).is_file() else name
+def reads_text(subject: "Subject") -> bool:
+    from claimcard.models.huggingface import pretrained_part
+
+    ways = (subject.interface.tokenizer, subject.interface.preprocess, pretrained_part(subject.module))
+    return any(way is not None for way in ways)
+
+
+def suited_to(subject: "Subject", examples: "Examples") -> "Examples":
+    """One input column of numbers is texts to a model that reads text, and numbers to any other."""
+    from claimcard.data.examples import as_numbers
+
+    return examples if reads_text(subject) else as_numbers(examples)
+
+
+def _candidate(name: str) -> "str | Subspace | SparseAutoencoder":
+    from claimcard.core.subspace import Subspace
+    from claimcard.discovery.autoencoder import SparseAutoencoder
+
+    if source := source_named(name):
+        return source
+    return SparseAutoencoder.load(name) if is_folder(name) else Subspace.load(name)
 
 
 def read_suite(path: Path) -> list[Job]:
@@ -186,7 +226,8 @@ def _beside(folder: Path, job: Job) -> Job:
     """Paths in a suite are relative to its file."""
 
     def located(name: str) -> str:
-        return str(folder / name) if names_a_function(name) or (folder / name).exists() else name
+        is_path = names_a_function(name) or is_folder(folder / name) or is_file(folder / name)
+        return str(folder / name) if is_path else name
 
     paths = {
         "data": folder / job.data,
@@ -195,7 +236,7 @@ def _beside(folder: Path, job: Job) -> Job:
     }
     names = {
         "model": located(job.model),
-        "candidate": tuple(name if name in all_sources() else located(name) for name in job.candidate),
+        "candidate": tuple(name if source_named(name) else located(name) for name in job.candidate),
         "checkpoint": tuple(map(located, job.checkpoint)),
     }
     return job.model_copy(update=paths | names)

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Context, Option
 
 from claimcard.cli import options
+from claimcard.cli.exits import GateFailed
 from claimcard.cli.options import COLUMNS, MODEL
 from claimcard.cli.running import job_of, resumable
 from claimcard.core.errors import InputError
@@ -18,7 +19,7 @@ def audit(
     model: options.Model,
     data: Annotated[
         Path | None,
-        Argument(help="A CSV, TSV, Excel, JSON Lines or Parquet file, or a folder of images.", show_default=False),
+        Argument(help="A CSV, TSV, Excel, JSON or Parquet table, or a folder of images.", show_default=False),
     ] = None,
     input: options.Inputs = None,
     concept: Annotated[str | None, options.column("The concept's value.")] = None,
@@ -110,10 +111,9 @@ def audit(
     """Is a concept only decodable, or does the model use it? MODEL may also be a suite.toml of audits."""
     from claimcard.auditing.gate import gate_failure, verdicts_named
     from claimcard.cli.suite import run_suite
+    from claimcard.core import stale
     from claimcard.core.files import check_writable
-    from claimcard.report import terminal
 
-    check_writable(out)
     given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
     if model.lower().endswith(".toml"):
         overrides = {"no_examples": no_examples or None, "memory": memory, "cache": cache}
@@ -123,20 +123,28 @@ def audit(
         ]:
             raise InputError(f"A suite takes its settings from its file. Move {extra[0]!r} there.")
         overrides = {name: value for name, value in overrides.items() if value is not None}
-        raise Exit(0 if run_suite(Path(model), out, overrides, ray) else 1)
+        if not run_suite(Path(model), out, overrides, ray):
+            raise GateFailed
+        return
     if ray:
         raise InputError("Ray shares out the audits of a suite, and one audit runs in one process. Leave out --ray.")
     if not (data and concept):
         raise InputError("An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL.")
     forbidden = verdicts_named(fail_if or ())
+    check_writable(out, [stale.CARD, stale.PAGE])
     with resumable(out) as work:
         job = job_of(context, cache=cache or work)
+        job.check()
         examples, arguments = job.prepare()
+        stale.mark_out_of_date(out)
         card = job.run(job.load(), examples, arguments)
         card.save(out)
+
+    from claimcard.report import terminal
+
     console = terminal.console()
     terminal.show(card)
     console.print("", terminal.plain(f"Saved {out / 'card.json'} and {out / 'report.html'}."), sep="\n", soft_wrap=True)
     if failure := gate_failure(card, forbidden, allow_inconclusive):
         console.print(terminal.plain(f"Gate failed: {failure}.", "bold"))
-        raise Exit(1)
+        raise GateFailed

@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from claimcard.cli import options
+from claimcard.core.choices import CALIBRATION_PARTS
 
-PARTS = "paired, unpaired, assumptions, margin, regressors, unnamed, coverage, ladder, power or sweeps"
+PARTS = ", ".join(CALIBRATION_PARTS)
 
 
 def calibrate(
@@ -23,22 +24,36 @@ def calibrate(
     """Measure how often the audit is wrong, on models whose truth is known."""
     import json
 
-    from claimcard.core.files import check_writable, write_files
+    from claimcard.auditing.checks import check_name
+    from claimcard.core import stale
+    from claimcard.core.files import check_writable, is_file, write_files
+    from claimcard.core.workers import check_address
+
+    for name in part or ():
+        check_name("part", name, CALIBRATION_PARTS)
+    check_address(ray)
+    check_writable(out, ["calibration.json", "calibration.md"])
+
     from claimcard.report import markdown, terminal
     from claimcard.report.style import encoded
     from claimcard.worlds.calibration import curves, suite, summary
 
-    check_writable(out)
     results = suite.calibrate(runs, part or suite.PARTS, seed, jobs, ray)
     tables = list(summary.tables(results))
     files = {
         "calibration.json": json.dumps({"format": suite.FORMAT, "runs": runs, "seed": seed, "rows": results}).encode(),
         "calibration.md": "\n".join(f"{title}.\n\n{markdown.table(table)}" for title, table in tables).encode(),
     }
+    undrawn = []
     for name, draw in (("power", curves.power_figure), ("sweeps", curves.sweeps_figure)):
         if name in results:
             files[f"{name}.png"] = encoded(draw(results[name]), "png")
+        else:
+            undrawn.append(f"{name}.png")
+    replaces_another = is_file(out / "calibration.json")
     write_files(out, files)
+    if replaces_another:
+        stale.remove(out, undrawn)
     console = terminal.console()
     for title, table in tables:
         console.print(terminal.plain(title, "bold"), terminal.grid(table), "")

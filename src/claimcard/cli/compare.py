@@ -6,7 +6,9 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import finish, source_of
+from claimcard.cli.running import check_out, check_source, finish, source_of
+from claimcard.core.choices import MEASURES
+from claimcard.core.errors import InputError, at_least
 
 
 def compare(
@@ -35,19 +37,35 @@ def compare(
 ) -> None:
     """Draw how alike each layer of one model is to each layer of another."""
     import claimcard as cc
-    from claimcard.core.files import check_writable
-    from claimcard.data.cells import input_cells
-    from claimcard.data.readers import read_table
+    from claimcard.auditing.checks import check_dtype, check_name
+    from claimcard.auditing.jobs import reads_text
+    from claimcard.data.activations import names_activations
+    from claimcard.data.cells import input_cells, is_one_numeric_column
+    from claimcard.data.numbers import read_numbers
+    from claimcard.data.readers import is_image_folder, read_table
 
-    check_writable(out)
-    input = input or ["image" if data and data.is_dir() else "text"]
+    measure = measure.lower().replace("-", "_")
+    check_out(out, "comparison")
+    check_source(model_a, site)
+    check_source(model_b, second_site)
+    check_dtype(dtype)
+    check_name("measure", measure, MEASURES)
+    at_least(4, rows=rows)
+    if not data and not (names_activations(model_a) and names_activations(model_b)):
+        raise InputError("A model needs inputs to run on. Name a table, and its column with --input.")
+    input = input or ["image" if data and is_image_folder(data) else "text"]
     table = read_table(data, input, encoding) if data else None
-    inputs, sources = table and input_cells(table, input), [source_of(context, name) for name in (model_a, model_b)]
+    inputs = table and input_cells(table, input)
+
+    sources = [source_of(context, name) for name in (model_a, model_b)]
+    models = [source for source in sources if not isinstance(source, Path)]
+    if table and models and is_one_numeric_column(table, input) and not any(map(reads_text, models)):
+        inputs = read_numbers(table, input)
     found = cc.compare(
         sources[0],
         sources[1],
         inputs,
-        measure=measure.lower().replace("-", "_"),
+        measure=measure,
         sites=site or None,
         second_sites=second_site or None,
         rows=rows,

@@ -17,10 +17,12 @@ def demo(
     """Train two small CNNs, and show that a probe reads a colour cast in both while only one uses it."""
     import claimcard as cc
     from claimcard.core.files import check_writable
+
+    check_writable(out)
+
     from claimcard.report import tables, terminal
     from claimcard.worlds.digits import cast_pairs, train_cnn
 
-    check_writable(out)
     console = terminal.console()
     console.print("Training two CNNs to tell the digits 0–4 from 5–9, under a warm or a cool colour cast.\n")
     cards = {}

@@ -6,10 +6,13 @@ from claimcard.cli import options
 def diff(before: options.Card, after: options.Card) -> None:
     """What changed between two cards, with intervals."""
     import claimcard as cc
+
+    found = cc.diff(cc.load(before), cc.load(after))
+
     from claimcard.report import terminal
     from claimcard.report.tables import Table, number
 
-    found, console = cc.diff(cc.load(before), cc.load(after)), terminal.console()
+    console = terminal.console()
     if found.warnings:
         console.print(terminal.plain("Warning: the boundaries differ, so a change may come from any of these.", "bold"))
         console.print(*(terminal.plain(f"  {warning}") for warning in found.warnings), "", sep="\n")

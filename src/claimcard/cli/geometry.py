@@ -1,11 +1,14 @@
 """`claimcard geometry`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from claimcard.cli import options
+from claimcard.cli.running import check_out
+from claimcard.core.errors import InputError
 
 
 def geometry(
@@ -35,11 +38,15 @@ def geometry(
 ) -> None:
     """Test concept directions and categories in a language model's readout."""
     import claimcard as cc
-    from claimcard.core.files import check_writable, write_files
-    from claimcard.readout import battery, word_lists
-    from claimcard.report import page, readout_figures, readout_tables, terminal
+    from claimcard.auditing.checks import check_dtype, check_model
+    from claimcard.core.files import write_files
+    from claimcard.readout import word_lists
 
-    check_writable(out)
+    check_out(out, "geometry")
+    check_model(model)
+    check_dtype(dtype)
+    if ridge is not None and not 0 <= ridge < math.inf:
+        raise InputError(f"ridge is {ridge!r}. Give a finite number, 0 or more.")
     words = {
         name: word_lists.read_pairs(path)
         for name, path in word_lists.named_files(pairs, (".txt", ".tsv", ".csv")).items()
@@ -49,11 +56,15 @@ def geometry(
         for name, path in word_lists.named_files(categories or [], (".json",)).items()
     }
     texts = word_lists.read_contexts(contexts) if contexts else None
-    contrasts = [options.assignment(text) for text in contrast] if contrast else battery.CONTRASTS
+    contrasts = [options.assignment(text) for text in contrast or ()]
+
+    from claimcard.readout import battery
+    from claimcard.report import page, readout_figures, readout_tables, terminal
+
     subject = cc.Subject.load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
     fitted = cc.RepresentationGeometry.from_model(subject.module, subject.tokenizer, ridge=ridge, verify=verify)
     report = battery.run_experiments(
-        subject, fitted, words, texts, tree, prompt or battery.PROMPTS, contrasts, prefix, seed
+        subject, fitted, words, texts, tree, prompt or battery.PROMPTS, contrasts or battery.CONTRASTS, prefix, seed
     )
     listed, drawn = list(readout_tables.tables(report)), readout_figures.figures(report)
     html = page.render("page.html", body="geometry.html", title=report.model, report=report, listed=listed, drawn=drawn)

@@ -1,15 +1,13 @@
-"""The `claimcard` command. Exit status: 0 done, 1 the gate failed, 2 bad input, 3 an internal error."""
+"""The `claimcard` command. Exit status: 0 done, 1 the gate failed, 2 bad input, 3 a crash, 130 interrupted."""
 
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from claimcard.cli import audit, calibrate, compare, demo, diff, geometry, lab, pairs, report, scan, sites, steer, view
-from claimcard.core.errors import InputError
-from claimcard.core.text import printable
+from claimcard.cli.exits import guarded, lasting_output, status_of
 from claimcard.core.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -28,7 +26,7 @@ for command in (
     view.view,
     compare.compare,
 ):
-    app.command()(command)
+    app.command()(guarded(command))
 
 
 def _show_version(asked: bool) -> None:
@@ -47,18 +45,11 @@ def _claimcard(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
     # Importing rich would double the time that `claimcard --help` takes, and only a command's help needs its panels.
     if set(sys.argv[1:] if arguments is None else arguments) <= {"--help"}:
         app.rich_markup_mode = None
-    try:
-        app(args=arguments, prog_name="claimcard")
-    except InputError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except Exception:
-        traceback.print_exc()
-        print("This is an internal error, not a verdict. Please report it with the lines above.", file=sys.stderr)
-        sys.exit(3)
+    with lasting_output():
+        try:
+            app(args=arguments, prog_name="claimcard")
+        except Exception as error:
+            sys.exit(status_of(error))

@@ -53,9 +53,14 @@ def pairs(
     seed: options.Seed = 0,
 ) -> None:
     """Make counterfactual pairs: by swapping words, changing images, your own function, or templates."""
+    from claimcard.auditing.checks import check_function
+    from claimcard.core.files import check_writable
     from claimcard.data.writing import check_table_name, write_table
 
     check_table_name(out)
+    check_writable(out.parent, [out.name])
+    for name in filter(None, (function, placebo_function)):
+        check_function(name)
     if len({name.strip().lower() for name in (input, concept, "pair", "placebo", "group", "template")}) < 6:
         raise InputError("--input and --concept need names of their own, and not pair, placebo, group or template.")
     change, placebo = _change(swap, image, function), _change(placebo_swap, placebo_image, placebo_function)
@@ -80,14 +85,14 @@ def _list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",")]
 
 
-def _change(swap: list[str] | None, image: str | None, function: str | None) -> Callable[[Any], Any] | None:
+def _change(swap: list[str] | None, image: str | None, function: str | None) -> Callable[[Any], Any] | str | None:
+    """A function stays a name until the table has been read, since importing its file may take long."""
     from claimcard.data.changes import ImageChange, WordSwap
-    from claimcard.models.loading import load_function
 
     if sum(map(bool, (swap, image, function))) > 1:
         raise InputError("Give only one of --swap, --image and --function, and at most one of them for the placebo.")
     if not image:
-        return WordSwap(map(options.assignment, swap)) if swap else load_function(function) if function else None
+        return WordSwap(map(options.assignment, swap)) if swap else function or None
     kind, _, amount = image.partition("=")
     try:
         number = float(amount) if amount else None
@@ -101,12 +106,20 @@ def _from_table(
 ) -> tuple[Columns, list[str]]:
     from claimcard.data.cells import input_cells
     from claimcard.data.columns import fold
-    from claimcard.data.inputs import Inputs
-    from claimcard.data.making import pair_up
     from claimcard.data.readers import read_table
 
+    if values is not None and (len(values) != 2 or values[0] == values[1]):
+        raise InputError("--values takes two different names: before the change, and after it, as in day,night.")
     table = read_table(data, [input], encoding)
-    made = pair_up(Inputs.of(input_cells(table, [input])), change, placebo, values)
+    cells = input_cells(table, [input])
+
+    from claimcard.data.inputs import Inputs
+    from claimcard.data.making import pair_up
+    from claimcard.models.loading import load_function
+
+    change = load_function(change) if isinstance(change, str) else change
+    placebo = load_function(placebo) if isinstance(placebo, str) else placebo
+    made = pair_up(Inputs.of(cells), change, placebo, values)
     columns: Columns = {"pair": made.rows, input: made.members, concept: made.values}
     columns |= {"placebo": made.placebo} if made.placebo else {}
     for index, title in enumerate(table.header):

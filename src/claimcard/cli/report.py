@@ -16,13 +16,14 @@ def report(
     """Rebuild report.html from a saved card, without the model, and write report.md."""
     from claimcard.auditing.card import load
     from claimcard.core.errors import InputError
-    from claimcard.core.files import write_files
+    from claimcard.core.files import check_writable, write_files
     from claimcard.core.text import printable
 
     loaded, home = load(card), card if card.is_dir() else card.parent
     folder = out or home
     if no_examples and folder.resolve() == home.resolve():
         raise InputError("The card in this folder holds the examples. Name another folder for one without: --out DIR.")
+    check_writable(folder)
     loaded = loaded.without_examples() if no_examples else loaded
     files = loaded.files() | {"report.md": loaded.to_markdown().encode()}
     if folder.resolve() == home.resolve():

@@ -17,11 +17,9 @@ if TYPE_CHECKING:
 
 
 def job_of(context: Context, **changes: Any) -> "Job":
-    """The model and the data that a command names. It fails now if the results could not be saved."""
+    """The model, the data and the options that a command names."""
     from claimcard.auditing.jobs import Job
-    from claimcard.core.files import check_writable
 
-    check_writable(Path(context.params["out"]))
     given = {name: value for name, value in (context.params | changes).items() if value not in (None, (), [])}
     return Job.of({name: value for name, value in given.items() if name in Job.model_fields}, "the command")
 
@@ -38,9 +36,29 @@ def resumable(out: Path) -> Iterator[Path]:
     shutil.rmtree(work, ignore_errors=True)
 
 
+def check_out(out: Path, kind: str) -> None:
+    """Fail now if a result of this kind could not be saved."""
+    from claimcard.core.files import check_writable
+
+    check_writable(out, [f"{kind}.json", f"{kind}.html"])
+
+
 def finish(result: "Result", out: Path) -> None:
     result.save(out)
     print(result, "", printable(f"Saved {out / result.kind}.json and {out / result.kind}.html."), sep="\n")
+
+
+def check_source(name: str, sites: list[str] | None) -> None:
+    """A model, or saved states. The layers of those may have any names."""
+    from claimcard.auditing.checks import check_model, check_sites
+    from claimcard.core.files import check_readable
+    from claimcard.data.activations import names_activations
+
+    if names_activations(name):
+        check_readable(Path(name))
+    else:
+        check_model(name)
+        check_sites(sites or ())
 
 
 def source_of(context: Context, name: str) -> Any:

@@ -7,7 +7,9 @@ from uuid import uuid4
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import finish, job_of, resumable
+from claimcard.cli.running import check_out, finish, job_of, resumable
+from claimcard.core.choices import SCANS
+from claimcard.core.errors import InputError, at_least
 
 
 def scan(
@@ -40,13 +42,24 @@ def scan(
     out: options.Out = Path("claimcard-scan"),
 ) -> None:
     """Patch each position, or each attention head, of each layer, and draw the map."""
-    from claimcard.cli import tasks
-    from claimcard.core.workers import workers
-    from claimcard.discovery.scanning import joined
+    from claimcard.core.workers import check_address, workers
 
+    check_out(out, "scan")
+    check_address(ray)
+    if over.lower() not in SCANS:
+        raise InputError(f"Cannot scan over {over!r}. Use {' or '.join(map(repr, SCANS))}.")
+    at_least(2, pairs=pairs)
+    at_least(1, shortlist=1 if shortlist is None else shortlist)
     asked = {"over": over.lower(), "sites": site or None, "pairs": pairs, "shortlist": shortlist, "seed": seed}
     with resumable(out) as work:
-        job, command = job_of(context, cache=work), uuid4()
+        job = job_of(context, cache=work)
+        job.check()
+        job.columns()
+
+        from claimcard.cli import tasks
+        from claimcard.discovery.scanning import joined
+
+        command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:
             shares = [slice(first, None, pool.count) for first in range(pool.count)]
             finish(joined(list(pool.map(tasks.scan, [(command, job, asked, share) for share in shares]))), out)

@@ -16,15 +16,19 @@ def sites(
 ) -> None:
     """List a model's default sites, with their shapes on a made-up input."""
     import claimcard as cc
+    from claimcard.auditing.checks import check_model
+
+    check_model(model)
+    sizes = None if shape is None else shape.lower().replace("x", ",").split(",")
+    if sizes and not all(size.strip().isdecimal() for size in sizes):
+        raise cc.InputError(f"Cannot read the shape {shape!r}. Write sizes with commas, such as 3,32,32.")
+
     from claimcard.core.errors import ModelError
     from claimcard.models.defaults import default_sites, every_site
     from claimcard.models.samples import sample_inputs
     from claimcard.models.subject import opened
     from claimcard.report import tables, terminal
 
-    sizes = None if shape is None else shape.lower().replace("x", ",").split(",")
-    if sizes and not all(size.strip().isdecimal() for size in sizes):
-        raise cc.InputError(f"Cannot read the shape {shape!r}. Write sizes with commas, such as 3,32,32.")
     subject = cc.Subject.load(model, revision=revision, trust_remote_code=trust_remote_code)
     try:
         with opened(
@@ -32,6 +36,6 @@ def sites(
         ) as session:
             taps = [session.tap(site) for site in (every_site(session.survey) if every else default_sites(session))]
     except ModelError as error:
-        raise cc.InputError(f"{error} Here, give one input's shape, such as --shape 3,32,32.") from error
+        raise ModelError(f"{error} Here, give one input's shape, such as --shape 3,32,32.") from error
     rows = [[str(tap.site), type(tap.firing.module).__name__, tap.shape, str(tap.width)] for tap in taps]
     terminal.console().print(terminal.grid(tables.Table(["Site", "Module", "Shape", "Features"], rows), left=3))

@@ -1,13 +1,14 @@
 """`claimcard steer`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import finish, job_of
-from claimcard.core.errors import InputError
+from claimcard.cli.running import check_out, finish, job_of
+from claimcard.core.errors import InputError, at_least
 
 
 def steer(
@@ -38,12 +39,25 @@ def steer(
 ) -> None:
     """Add the concept's direction during generation, and sweep the dose. This shows control, and not natural use."""
     from claimcard.core.files import read_array
-    from claimcard.discovery.steering import DOSES, UNRELATED, steering_sweep
 
+    check_out(out, "steering")
     if vector and not site:
         raise InputError("Say where the vector goes, with --site.")
-    job, vectors = job_of(context), {site: read_array(vector)} if vector else None
-    examples, subject = job.examples(), job.configure(job.load())
+    if site and heads is not None:
+        raise InputError("Give only one of --site and --heads.")
+    if answer and len(answer) != 2:
+        raise InputError("Steering takes two answers, such as --answer ' he' --answer ' she'.")
+    at_least(1, heads=1 if heads is None else heads)
+    if not all(map(math.isfinite, dose or ())):
+        raise InputError("A dose is not finite. Give numbers, such as --dose -1 --dose 1.")
+    job = job_of(context)
+    job.check()
+    vectors = {site: read_array(vector)} if vector else None
+    examples = job.examples()
+
+    from claimcard.discovery.steering import DOSES, UNRELATED, steering_sweep
+
+    subject = job.configure(job.load())
     sweep = steering_sweep(
         subject,
         examples,

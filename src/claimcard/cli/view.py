@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import finish, job_of, source_of
+from claimcard.cli.running import check_out, check_source, finish, job_of, source_of
+from claimcard.core.choices import PROJECTIONS
 from claimcard.core.errors import InputError
 
 
@@ -35,12 +36,23 @@ def view(
 ) -> None:
     """Draw a concept layer by layer: its decodability, the states' dimension, and projections beside their controls."""
     import claimcard as cc
+    from claimcard.auditing.checks import check_dtype, check_name
+    from claimcard.auditing.jobs import suited_to
     from claimcard.data.activations import names_activations
+    from claimcard.data.readers import is_image_folder
 
-    if not (input or names_activations(model) or data.is_dir()):
-        raise InputError("A model needs inputs to run on. Name their column, with --input.")
-    examples = job_of(context, input=input or ("image" if data.is_dir() else concept)).examples()
-    finish(
-        cc.view(source_of(context, model), examples, sites=site or None, methods=method or ("pca", "tsne"), seed=seed),
-        out,
-    )
+    check_out(out, "view")
+    check_source(model, site)
+    check_dtype(dtype)
+    for name in method or ():
+        check_name("projection", name.lower().replace("-", ""), PROJECTIONS)
+    if not input and not is_image_folder(data):
+        if not names_activations(model):
+            raise InputError("A model needs inputs to run on. Name their column, with --input.")
+        input = [concept]  # Saved states need no inputs, so any column will do.
+    examples = job_of(context, input=input).examples()
+
+    source = source_of(context, model)
+    if not isinstance(source, Path):
+        examples = suited_to(source, examples)
+    finish(cc.view(source, examples, sites=site or None, methods=method or ("pca", "tsne"), seed=seed), out)

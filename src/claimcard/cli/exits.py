@@ -1,0 +1,108 @@
+"""How a command ends. Only one that has finished may exit with 0 or 1, which a pipeline reads as a verdict."""
+
+import errno
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
+
+import typer
+
+from claimcard.core.blame import crash_report, with_place
+from claimcard.core.errors import InputError
+from claimcard.core.text import printable
+
+DONE, GATE_FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+class GateFailed(Exception):
+    """The audit finished and was saved, and its verdict is not one that may pass."""
+
+
+def guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, with every way out given its status here.
+
+    Left to typer, a model's `sys.exit()` would exit with 0, and an `EOFError` with 1.
+    """
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            status = _finished(command, arguments)
+        except BaseException as error:
+            status = status_of(error)
+        raise typer.Exit(status)
+
+    return run
+
+
+def _finished(command: Callable[..., None], arguments: dict[str, Any]) -> int:
+    status = DONE
+    try:
+        command(**arguments)
+    except GateFailed:
+        status = GATE_FAILED
+    print(end="", flush=True)  # Output that cannot be written must show up now, while it can still be reported.
+    return status
+
+
+def status_of(error: BaseException) -> int:
+    """Say what stopped the command. Gives its exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    # If the message cannot be written, the status must still be right.
+    with suppress(Exception):
+        message = f"Error: {printable(with_place(error))}" if isinstance(error, InputError) else crash_report(error)
+        print(message, file=sys.stderr)
+    return BAD_INPUT if isinstance(error, InputError) else CRASHED
+
+
+class _Output:
+    """Standard output or error. Once its reader has gone, as `head` does, the work goes on and the rest is dropped."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._until_closed():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._until_closed():
+            self._stream.flush()
+
+    @contextmanager
+    def _until_closed(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # Python flushes once more as it exits, and would then replace the status with its own.
+            with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            # Windows reports a closed pipe as EINVAL.
+            if not (isinstance(error, BrokenPipeError) or error.errno == errno.EINVAL):
+                raise InputError(f"Cannot write the output: {error.strerror}. Send it somewhere else.") from error
+
+
+@contextmanager
+def lasting_output() -> Iterator[None]:
+    """In this block, neither a closed pipe nor a character that the terminal lacks stops a command."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    # A program that was started without one of the two has None in its place.
+    output: Any = sys.stdout and _Output(sys.stdout)
+    errors: Any = sys.stderr and _Output(sys.stderr)
+    with redirect_stdout(output), redirect_stderr(errors):
+        try:
+            yield
+        finally:
+            for stream in filter(None, (output, errors)):
+                with suppress(OSError, ValueError):
+                    stream.flush()
