@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset
 
 from claimcard.core.arrays import Floats, Indices, to_floats
-from claimcard.core.errors import InputError, listing
+from claimcard.core.errors import InputError
+from claimcard.data.dicts import batch_of, rows_of
 from claimcard.data.frames import frame_columns, frame_inputs
 from claimcard.data.images import SUFFIXES, check_image
 from claimcard.data.limits import LONGEST_TEXT, MOST_ROWS, check_rows
@@ -44,7 +45,7 @@ class Inputs:
             value = list(islice(value, MOST_ROWS + 1))
         check_rows(len(value), "the inputs")
         if isinstance(value, Mapping):
-            value = _rows_of(value)
+            value = rows_of(value)
         elif isinstance(value, Dataset):
             value = list(value) if isinstance(value, IterableDataset) else _DatasetInputs(value)
         elif isinstance(value, Sequence):
@@ -83,7 +84,7 @@ class Inputs:
         items = [self.items[row] for row in rows.tolist()]
         if self.kind == "tensor":
             return torch.stack([_tensor(item) for item in items]).detach()
-        return default_collate(items) if self.kind == "dict" else items
+        return batch_of(items) if self.kind == "dict" else items
 
     def table(self, rows: Indices) -> Floats | None:
         """These rows as `[rows, columns]`, if each input is a flat row of measurements. Token ids are none."""
@@ -183,20 +184,6 @@ def _tensor(value: Any) -> Tensor:
         raise InputError(
             f"Cannot make a tensor of this {type(value).__name__}. Inputs must be numbers, in rows of equal length."
         ) from error
-
-
-def _rows_of(columns: Mapping[str, Any]) -> list[dict[str, Tensor]]:
-    for name, column in columns.items():
-        if not isinstance(column, Tensor | np.ndarray | list):
-            raise InputError(
-                f"The input {name!r} is a {type(column).__name__}. Pass only tensors with a row for each example: "
-                "a cache, for one, would be changed by every run."
-            )
-    tensors = {name: _tensor(column) for name, column in columns.items()}
-    if len({tensor.shape[:1] for tensor in tensors.values()}) != 1:
-        sizes = listing(f"{name}: {list(tensor.shape)}" for name, tensor in tensors.items())
-        raise InputError(f"The input tensors differ in their number of rows ({sizes}). Give each a row per example.")
-    return [dict(zip(tensors, row, strict=True)) for row in zip(*tensors.values(), strict=True)]
 
 
 def _bytes(tensor: Tensor) -> np.ndarray[Any, Any]:
