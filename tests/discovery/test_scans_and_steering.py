@@ -134,3 +134,22 @@ def test_the_commands_save_a_page(command, tmp_path, name, options, kind):
     assert status == 0
     assert str(cc.load_result(tmp_path / "out" / f"{kind}.json")) in out
     assert "<figure>" in (tmp_path / "out" / f"{kind}.html").read_text(encoding="utf-8")
+
+
+def test_a_sweep_samples_the_whole_of_a_sorted_table():
+    """The prompts of the table's two halves end differently, and the dose moves them by different amounts."""
+    subject, vector = tiny.subject("gpt2"), torch.randn(32)
+    rows = [
+        (f"{end}{pair}", f"{text} {end}", taste) for end in ("is", "not") for pair, text, taste in tiny.taste_rows()
+    ]
+    rows += [(f"{pair}+", f"a {text}", taste) for pair, text, taste in rows]
+    pair, texts, taste = zip(*sorted(rows), strict=True)
+    site = "transformer.h.2@last"
+    sweep = cc.steering_sweep(
+        subject, cc.Examples(texts, taste, pair=pair), vectors={site: vector}, doses=[9], unrelated=["a pie"]
+    )
+    clean, steered = subject.run(texts, [(), cc.Add(site, vector, 9)]).diff()[..., 0]
+    first_half, second_half = (steered - clean).chunk(2)
+    gap = abs(first_half.mean() - second_half.mean())
+    assert sweep.prompts == 128
+    assert abs(sweep.doses[1].target - (steered - clean).mean()) < gap / 4

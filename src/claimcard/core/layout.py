@@ -33,29 +33,36 @@ def with_first_tensor(value: Any, tensor: Tensor) -> Any:
 
 @dataclass(frozen=True)
 class Layout:
-    """Which axes of an activation hold examples and features. All the others are positions."""
+    """Which axes of an activation hold examples and features. All the others are positions.
+
+    With `joined`, the activation has no batch axis: the examples' positions follow one another along its first axis.
+    The axes here then count as if that one were split into examples and positions.
+    """
 
     batch_axis: int
     feature_axis: int | None
     features: slice
     is_map: bool
+    joined: bool = False
 
-    def read(self, activation: Tensor) -> Tensor:
-        """The activation as `[examples, positions, features]`."""
-        arranged = self._arrange(activation)
+    def read(self, activation: Tensor, examples: int = 1) -> Tensor:
+        """The activation as `[examples, positions, features]`. Only joined examples need their number given."""
+        arranged = self._arrange(activation, examples)
         return arranged.reshape(len(arranged), -1, arranged.shape[-1])[..., self.features]
 
     def write(self, activation: Tensor, positions: slice, states: Tensor) -> Tensor:
         """A copy of the activation, with `states` at these positions."""
-        arranged = self._arrange(activation)
+        arranged = self._arrange(activation, len(states))
         flat = arranged.reshape(len(arranged), -1, arranged.shape[-1]).clone()
         flat[:, positions, self.features] = states
         # The model may go on to `view` this tensor, so it must keep the original's memory order.
         result = activation.clone()
-        self._arrange(result).copy_(flat.view(arranged.shape))
+        self._arrange(result, len(states)).copy_(flat.view(arranged.shape))
         return result
 
-    def _arrange(self, activation: Tensor) -> Tensor:
+    def _arrange(self, activation: Tensor, examples: int) -> Tensor:
+        if self.joined:
+            activation = activation.unflatten(0, (examples, -1))
         if self.feature_axis is None:
             return activation.unsqueeze(-1)
         return activation.movedim((self.batch_axis, self.feature_axis), (0, -1))

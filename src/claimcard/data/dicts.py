@@ -1,28 +1,110 @@
-"""A dict of tensors as one dict for each example, and such rows as a batch again."""
+"""A dict of tensors as one dict for each example, and such rows as a batch again.
+
+Most tensors have a row for each example. The exception is the output of a processor like Qwen2-VL's, which joins the
+patches of all the images along one axis, `[patches, d]`, beside a grid `[images, 3]` of their frames, height and width.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
 
 
+class Medium(NamedTuple):
+    """The keys of a processor's images or videos, and the number that marks their tokens in `TOKEN_TYPES`."""
+
+    patches: str
+    grid: str
+    token_type: int
+    others: tuple[str, ...] = ()  # These have a row for each image or video, as the grid does.
+
+
+TOKEN_TYPES = "mm_token_type_ids"
+MEDIA = (
+    Medium("pixel_values", "image_grid_thw", 1),
+    Medium("pixel_values_videos", "video_grid_thw", 2, ("second_per_grid_ts",)),
+)
+
+
 def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Tensor]]:
-    """One dict for each example."""
+    """One dict for each example. An example without an image has none of the images' keys."""
     tensors = {name: _tensor(name, column) for name, column in columns.items()}
-    if len({tensor.shape[:1] for tensor in tensors.values()}) != 1:
-        sizes = listing(f"{name}: {list(tensor.shape)}" for name, tensor in tensors.items())
+    joined = joined_keys(tensors)
+    by_row = {name: tensor for name, tensor in tensors.items() if name not in joined}
+    if len({tensor.shape[:1] for tensor in by_row.values()}) > 1:
+        sizes = listing(f"{name}: {list(tensor.shape)}" for name, tensor in by_row.items())
         raise InputError(f"The input tensors differ in their number of rows ({sizes}). Give each a row per example.")
-    return [dict(zip(tensors, row, strict=True)) for row in zip(*tensors.values(), strict=True)]
+    rows = [dict(zip(by_row, row, strict=True)) for row in zip(*by_row.values(), strict=True)]
+    for medium in _media(tensors):
+        rows = rows or [{} for _ in tensors[medium.grid]]
+        _deal_out(medium, tensors, rows)
+    return rows
 
 
 def batch_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The rows as one dict of tensors."""
-    return default_collate(list(rows))
+    joined, batch = joined_keys(rows[0]), {}
+    for name in rows[0]:
+        values = [row[name] for row in rows]
+        if name not in joined:
+            batch[name] = default_collate(values)
+        elif name.endswith("grid_thw"):  # A data set's row may give its one grid as [3].
+            batch[name] = torch.cat([torch.as_tensor(grid).reshape(-1, 3) for grid in values])
+        else:
+            batch[name] = torch.cat([torch.as_tensor(value) for value in values])
+    return batch
+
+
+def joined_keys(tensors: Mapping[str, Any]) -> set[str]:
+    """The keys whose examples follow one another along the first axis, with any number of entries each."""
+    keys: set[str] = set()
+    for medium in _media(tensors):
+        keys.update((medium.patches, medium.grid, *medium.others))
+    return keys & tensors.keys()
+
+
+def _media(tensors: Mapping[str, Any]) -> list[Medium]:
+    return [medium for medium in MEDIA if medium.patches in tensors and medium.grid in tensors]
+
+
+def _deal_out(medium: Medium, tensors: Mapping[str, Tensor], rows: list[dict[str, Tensor]]) -> None:
+    """Give each row its own images."""
+    grid, patches = tensors[medium.grid], tensors[medium.patches]
+    if grid.shape[1:] != (3,) or grid.prod(1).sum() != len(patches):
+        raise InputError(
+            f"The input {medium.grid!r} does not describe the {len(patches)} patches of {medium.patches!r}. "
+            "Pass the processor's output whole. For fewer examples, call the processor on those."
+        )
+    owners = _owners(medium, tensors, len(rows))  # [images]
+    patches_of_image = patches.split(grid.prod(1).tolist())
+    for index, row in enumerate(rows):
+        images = np.flatnonzero(owners == index).tolist()
+        if images:
+            row[medium.patches] = torch.cat([patches_of_image[image] for image in images])
+            row |= {name: tensors[name][images] for name in (medium.grid, *medium.others) if name in tensors}
+
+
+def _owners(medium: Medium, tensors: Mapping[str, Tensor], rows: int) -> Indices:
+    """The row of each image. A token stands for a fixed number of patches, so the rows' image tokens tell."""
+    patches = tensors[medium.grid].prod(1).cpu().numpy()  # [images]
+    if TOKEN_TYPES in tensors:
+        tokens = (tensors[TOKEN_TYPES] == medium.token_type).sum(1).cpu().numpy()  # [rows]
+        row_ends = tokens.cumsum() * (patches.sum() // max(tokens.sum(), 1))
+        image_ends = patches.cumsum()
+        if row_ends[-1] == image_ends[-1] and np.isin(row_ends, [0, *image_ends]).all():
+            return np.searchsorted(row_ends, image_ends)
+    elif len(patches) == rows:
+        return np.arange(rows)
+    raise InputError(
+        f"Cannot tell which of the {rows} examples each of the {len(patches)} rows of {medium.grid!r} belongs to. "
+        f"Pass the processor's output whole, with {TOKEN_TYPES!r}, or pass (image, text) for each example."
+    )
 
 
 def _tensor(name: str, column: Any) -> Tensor:

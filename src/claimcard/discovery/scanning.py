@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -120,7 +120,7 @@ def _token_names(study: Study, moves: Moves) -> list[str]:
     """Each position's index, with its token if all the texts share it."""
     encoded = study.session.encoded
     assert encoded.tokens is not None
-    tokenizer: Any = encoded.interface.tokenizer
+    tokenizer = encoded.tokenizer
     columns = zip(*(encoded.tokens[row].ids for row in moves.rows), strict=True)
     return [
         f"{index} {tokenizer.decode(ids[:1]).strip()}" if tokenizer and len(set(ids)) == 1 else str(index)

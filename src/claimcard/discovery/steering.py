@@ -24,9 +24,10 @@ from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.discovery.records import Dose, SteeringSweep
 from claimcard.geometry.probes import probe
+from claimcard.geometry.targets import sampled
 from claimcard.models.encoding import Encoded
 from claimcard.models.features import over_vocabulary
-from claimcard.models.generation import adding, continuation
+from claimcard.models.generation import continuation, editing
 from claimcard.models.heads import attention_sites
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.session import Session
@@ -51,8 +52,14 @@ UNRELATED = (
 def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any], dose: float = 1.0) -> Iterator[None]:
     """Within this block, every pass of the model adds `dose` times a vector at each of some sites.
 
-    A bare site covers every token, and `@last` the prompt's last token and all that follow. The model is in
-    evaluation mode meanwhile.
+    That holds for plain passes and for the model's own `generate`, on any batch of prompts. The model is in evaluation
+    mode meanwhile.
+
+    Args:
+        model: A Hugging Face causal language model, which may have a PEFT adapter, or a `Subject` of one.
+        vectors: A vector for each site. A bare site covers every token, and `@last` the prompt's last token and all
+            that follow, as in `Subject.generate`.
+        dose: What the vectors are multiplied by.
     """
     subject, checked = as_subject(model), _checked(vectors)
     amount = finite_tensor(dose, "dose")
@@ -62,8 +69,8 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any], dose: float = 
     with opened(
         Subject(subject.module, engine="plain"), {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     ) as session:
-        session.check([_added(checked, 1)], 1)
-        with adding(session, {site: amount * vector for site, vector in checked.items()}):
+        scaled = {site: amount * vector for site, vector in checked.items()}
+        with editing(session, _added(scaled, 1)):
             yield
 
 
@@ -89,7 +96,10 @@ def steering_sweep(
         heads: In place of a site: so many heads, those that best tell the concept (Li et al. 2023). Dose 1 is one
             standard deviation along each head's mean step.
         vectors: In place of either: your own vector for each of some sites.
-        prompts: Where to measure the target. By default, the other half of the examples.
+        prompts: Where to measure the target. By default, the other half of the examples, or a random 128 of them.
+        doses: The multiples of the direction to try. Dose 0 is always among them.
+        unrelated: The prompts on which side effects are measured.
+        seed: Chooses the halves, and the prompts among them.
     """
     subject, doses = as_subject(model), sorted({0.0, *finite_tensor(doses, "doses").flatten().tolist()})
     if not is_causal_lm(subject.module) or len(subject.answers) != 2:
@@ -109,7 +119,9 @@ def steering_sweep(
             chosen = study.sites[2 * (len(study.sites) - 1) // 3]
             given = _checked({chosen: study.mean_steps(chosen, split.fit)[0]})
         study.session.check([_added(given, 1)], 1)
-        rows = split.held_out[:MOST_PROMPTS]
+        # A table is often sorted, so its first rows may all be of one kind.
+        kept, _ = sampled(len(split.held_out), MOST_PROMPTS, seed)
+        rows = split.held_out[kept]
         texts = study.examples.inputs.subset(rows) if prompts is None else Inputs.of(prompts)
         groups = study.targets.group[rows] if prompts is None else np.arange(len(texts))
         session, runs = Session(Encoded(subject.interface, texts)), [_added(given, dose) for dose in doses]
@@ -123,10 +135,9 @@ def steering_sweep(
         reference, real = _states(study.session, given, (), split.fit), _states(study.session, given, (), rows)
         reaches = [reach(reference, real, _states(study.session, given, run, rows)) for run in runs]
     found, prompt = [], str(texts.describe(0))
-    with progress.stage("Generating samples"):
+    with opened(subject, texts.subset(np.arange(1))) as first, progress.stage("Generating samples"):
         for index, (dose, kl, reached) in enumerate(zip(doses, kls, reaches, strict=True)):
-            with steer(subject, given, dose):
-                sample = continuation(session, max_new_tokens=16)
+            sample = continuation(first, 0, runs[index], max_new_tokens=16, num_return_sequences=1)
             target, distance = targets.at(index), np.median(reached.edited)
             found.append(
                 Dose(

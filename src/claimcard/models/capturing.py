@@ -25,7 +25,7 @@ class States:
 
     def add(self, batch: Batch, activation: Tensor) -> None:
         """Keep a copy, since the model may go on to overwrite the activation."""
-        states = self.tap.layout.read(activation)
+        states = self.tap.layout.read(activation, len(batch.rows))
         selection = select(self.tap.site, self.encoded, batch.rows, states.shape[1], batch.calls[0].tokens)
         states = states[:, selection.window].to(torch.promote_types(states.dtype, torch.float32), copy=True)
         count = selection.stop - selection.start
@@ -62,7 +62,8 @@ class States:
                     f"Inputs {rows[item]} and {donors[item]} differ in size at {str(self.tap.site)!r}, so one cannot "
                     "be patched into the other. Resize them alike."
                 )
-            mine = tokens[rows[item]].ids[selection.start[item] : selection.stop[item]]
-            given = tokens[donors[item]].ids[self._start[donors[item]] :][: theirs[item]]
+            virtual = (-1,) * selection.virtual
+            mine = (virtual + tokens[rows[item]].ids)[selection.start[item] : selection.stop[item]]
+            given = (virtual + tokens[donors[item]].ids)[self._start[donors[item]] :][: theirs[item]]
             places[item] = align(mine, given)[places[item]]
         return self._shelf.at(self._offset[donors, None] + places)

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from claimcard.core.edits import Add
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.models import huggingface
+from claimcard.models.blocks import blocks_of, is_usable
+from claimcard.models.encoding import Encoded
 from claimcard.models.session import Session
 from claimcard.models.survey import Firing, Survey
 
@@ -22,7 +23,9 @@ RESHAPERS = ("pooling", "dropout", "flatten")
 
 def default_sites(session: Session) -> list[Site]:
     survey = session.survey
-    sites = [_site(survey, firing) for firing in _blocks(survey) or _layers(survey)]
+    sites = [_site(survey, firing) for firing in blocks_of(survey) or _layers(survey)]
+    if not _images_correspond(session.encoded):
+        sites = [site for site in sites if not session.tap(site).layout.joined]
     if not sites and survey.firings[0].input:
         return [Site("", io="input")]
     if not sites:
@@ -42,7 +45,7 @@ def default_sites(session: Session) -> list[Site]:
 
 def every_site(survey: Survey) -> list[Site]:
     """The output of every call that has one for each example."""
-    return [_site(survey, firing) for firing in survey.firings[1:] if _usable(firing)]
+    return [_site(survey, firing) for firing in survey.firings[1:] if is_usable(firing)]
 
 
 def sites_after(session: Session, site: Site, known: Sequence[Site]) -> list[Site]:
@@ -63,51 +66,18 @@ def sites_after(session: Session, site: Site, known: Sequence[Site]) -> list[Sit
     return list(dict.fromkeys(found[:2] + found[-1:]))
 
 
+def _images_correspond(encoded: Encoded) -> bool:
+    """Whether every row has an image, of the same size as its partners', so that their patches can be exchanged."""
+    shapes = [tokens.image_shape for tokens in encoded.tokens or ()]
+    if not all(shapes):
+        return False
+    if encoded.pair is None or not shapes:
+        return True
+    return len(set(zip(encoded.pair, shapes, strict=True))) == len(set(encoded.pair))
+
+
 def _site(survey: Survey, firing: Firing) -> Site:
     return Site(firing.path, call=firing.call if survey.calls[id(firing.module)] > 1 else None)
-
-
-def _usable(firing: Firing) -> bool:
-    return firing.output is not None and firing.output.batch_axis is not None
-
-
-def _weights(module: nn.Module) -> int:
-    parts = (part for part in module.modules() if not isinstance(part, nn.Embedding))
-    return sum(parameter.numel() for part in parts for parameter in part.parameters(recurse=False))
-
-
-def _blocks(survey: Survey) -> list[Firing]:
-    """The outermost repeated composite modules, with stages that only chain such blocks opened up."""
-    containers = (module for module in survey.module.modules() if isinstance(module, nn.ModuleList | nn.Sequential))
-    listed = {id(child) for container in containers for child in container if any(child.children())}
-    children = defaultdict(list)
-    for firing in survey.firings[1:]:
-        children[id(firing.parent)].append(firing)
-
-    def outermost(parent: Firing) -> list[Firing]:
-        found = []
-        for child in children[id(parent)]:
-            found += [child] if id(child.module) in listed and _usable(child) else outermost(child)
-        return found
-
-    def opened(block: Firing) -> list[Firing]:
-        inner = outermost(block)
-        alike = len({type(firing.module) for firing in inner}) == 1
-        if alike and block.output and inner[-1].output and inner[-1].output.identity == block.output.identity:
-            return [found for firing in inner for found in opened(firing)]
-        return [block]
-
-    blocks = [found for block in outermost(survey.firings[0]) for found in opened(block)]
-    blocks = [block for block in blocks if not _is_result(survey, block)]
-    if huggingface.pretrained_part(survey.module) is None:
-        held = sum(map(_weights, {block.module for block in blocks}))
-        return blocks if 3 * held >= _weights(survey.module) and held else []
-    return blocks
-
-
-def _is_result(survey: Survey, firing: Firing) -> bool:
-    result = survey.firings[0].output
-    return bool(result and firing.output and firing.output.identity == result.identity and len(result.shape) <= 2)
 
 
 def _layers(survey: Survey) -> list[Firing]:
@@ -116,7 +86,7 @@ def _layers(survey: Survey) -> list[Firing]:
     layers: list[Firing] = []
     flowing = None
     for firing in survey.firings[1:]:
-        if id(firing) in parents or not firing.output or not _usable(firing):
+        if id(firing) in parents or not firing.output or not is_usable(firing):
             continue
         family = type(firing.module).__module__.removeprefix("torch.nn.modules.")
         if family in FINISHERS and layers and firing.input and firing.input.identity == flowing:

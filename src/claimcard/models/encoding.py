@@ -7,6 +7,7 @@ change a result, and a model needs no support for padding.
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -19,29 +20,16 @@ from torch.utils._pytree import tree_leaves
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.core.journal import key_of
+from claimcard.data.dicts import TOKEN_TYPES, batch_of
 from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
-from claimcard.models import huggingface, pictures
+from claimcard.models import huggingface, non_text, pictures
+from claimcard.models.accepting import check_tokens, interface_for
 from claimcard.models.calling import Call, Interface, map_tensors
 from claimcard.models.care import placement, quantises_by_batch
-from claimcard.models.tokens import (
-    Ids,
-    Tokens,
-    answers_after,
-    differing_spans,
-    in_chat_template,
-    special_ids,
-    tokenize,
-    unpadded,
-)
-
-# The arguments through which a Hugging Face model takes each kind of input.
-ARGUMENTS = {
-    "text": {"input_ids"},
-    "text pair": {"input_ids"},
-    "image": {"pixel_values"},
-    "image and text": {"input_ids", "pixel_values"},
-}
+from claimcard.models.chat import ChatTemplate
+from claimcard.models.tokens import Ids, Tokens, answers_after, differing_spans, special_ids, tokenize, unpadded
+from claimcard.models.whole_numbers import Casts, cast, choose_casts
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +47,14 @@ class Encoded:
     Attributes:
         continued: Whether the model is scored on what it would write next.
         decoder: The tokens that an encoder-decoder's answers follow.
+        interface: The subject's, or a copy of it with the `preprocess` that these inputs need.
+        non_text_paths: The modules whose positions are never the text's tokens.
+        virtual: The number of tokens that a PEFT adapter puts before the text.
     """
 
     def __init__(self, interface: Interface, inputs: Inputs, pair: Indices | None = None) -> None:
-        self.interface, self.inputs, self.pair = interface, inputs, pair
+        self.interface = interface_for(interface, inputs)
+        self.inputs, self.pair = inputs, pair
         module = interface.module
         self.device, self.dtype = placement(module)
         self._parameters = huggingface.parameters_of(module)
@@ -74,7 +66,8 @@ class Encoded:
         self.continued = not (self._masked or self._matches) and bool(
             interface.answers or self.decoder or huggingface.is_causal_lm(module)
         )
-        self._find_preprocess()
+        self.virtual = non_text.virtual_tokens(module)
+        self.non_text_paths = non_text.non_text_paths(module)
         # A decoder's classification head refuses batches when it has no padding id.
         classifies = type(huggingface.pretrained_part(module)).__name__.endswith("ForSequenceClassification")
         self._scales_by_batch = quantises_by_batch(module)
@@ -83,8 +76,12 @@ class Encoded:
             or self._scales_by_batch
             or (classifies and getattr(self._config, "pad_token_id", 0) is None)
         )
+        self._casts: Casts = {}
+        self._find_casts()
         self.tokens = self._tokenize()
-        self._check_tokens()
+        if self.tokens is not None:
+            tokenizer = None if inputs.kind in ("tensor", "dict") else self.tokenizer
+            check_tokens(module, tokenizer, inputs, self.tokens)
         self.longest = max(len(tokens.ids) for tokens in self.tokens) if self.tokens else 1
         numbers: dict[Hashable, int] = {}
         self.shapes = np.array([numbers.setdefault(key, len(numbers)) for key in self._keys()], dtype=np.intp)
@@ -134,7 +131,7 @@ class Encoded:
     def digests(self, rows: Indices) -> list[Hashable]:
         """A hash of what the model is fed for each row: after the tokenizer, any preprocessing, and the cast."""
         if isinstance(self.inputs.items, Tensor) and not (self.interface.preprocess or self.tokens) and len(rows):
-            return list(Inputs("tensor", self._place(self.inputs.take(rows))).digests())
+            return list(Inputs("tensor", self._place(self._prepare(rows))).digests())
         calls = (self.calls(np.array([row]))[0] for row in rows)
         fed = (tree_leaves(map_tensors(_as_bytes, (call.args, call.kwargs))) for call in calls)
         return [key_of(parts) for parts in fed]
@@ -152,6 +149,26 @@ class Encoded:
             spans[rows] = differing_spans([self.tokens[row].ids for row in rows])
         return spans
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer, or None if the model has none. It is the same whether or not an earlier call loaded it."""
+        with suppress(InputError):  # Token ids can be run without one.
+            return self.interface.load_tokenizer()
+        return None
+
+    @cached_property
+    def special_ids(self) -> set[int | None]:
+        """The tokens that a mean over a text leaves out. Those that stand for an image count."""
+        holders = (self.interface.preprocess, self._config)
+        image_tokens = {getattr(holder, "image_token_id", None) for holder in holders}
+        return special_ids(self.tokenizer) - image_tokens
+
+    def prompt(self, row: int) -> dict[str, Any]:
+        """One row, as the arguments of a language model's `generate`."""
+        values = self._token_values(np.array([row]), ())
+        values["attention_mask"] = torch.ones_like(values["input_ids"])
+        return map_tensors(self._place, values)
+
     def mask_at(self, row: int) -> int:
         """The index of a row's mask token."""
         mask = getattr(self.interface.load_tokenizer(), "mask_token_id", None)
@@ -159,23 +176,20 @@ class Encoded:
             raise InputError(f"Input {row} needs exactly one mask token. Add it, or choose another position.")
         return self.tokens[row].ids.index(mask)
 
-    def _find_preprocess(self) -> None:
-        """Refuse a kind of input that a Hugging Face model does not take, and load what it needs for images."""
-        interface, kind = self.interface, self.inputs.kind
-        # A TransformerLens bridge shows its model's configuration, and has arguments of its own.
-        pretrained = self._config and huggingface.pretrained_part(interface.module) is not None
-        if interface.preprocess is None and pretrained and kind in ARGUMENTS:
-            if not self._parameters.keys() >= ARGUMENTS[kind]:
-                raise InputError(f"This model takes no {kind} inputs. Check the model, and the input columns.")
-            if not self.inputs.is_text:
-                what = "image processor" if kind == "image" else "processor"
-                interface.preprocess = huggingface.load_companion(interface.module, what, interface.trust_remote_code)
-        if kind == "image and text" and interface.preprocess is None:
-            raise InputError("An image with a text needs preparing. Pass Subject(module, preprocess=processor).")
-        if self._matches and self.inputs.is_text:
-            raise InputError("This model matches images with texts. Pass images, and name the texts as the answers.")
-        if self._matches and kind == "image and text" and interface.answers:
-            raise InputError("Each image has its own text to be matched with. Leave out the answers, or the texts.")
+    def _find_casts(self) -> None:
+        """Find whether whole numbers are measurements, which go in as floats, or ids, which stay integers."""
+        if self.inputs.kind not in ("tensor", "dict") or self.decoder:
+            return
+        batch = self._prepare(np.zeros(1 if self.one_at_a_time else 2, dtype=np.intp))
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
+        are_ids = isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)
+        if are_ids and self._config and "input_ids" in self._parameters:
+            return
+
+        def run(values: Any) -> Any:
+            return Call(1, *self._arguments(values)).forward(self.interface.module)
+
+        self._casts = choose_casts(batch, run, self.dtype or torch.get_default_dtype())
 
     @cached_property
     def _lone_answers(self) -> tuple[Ids, ...]:
@@ -187,38 +201,21 @@ class Encoded:
     def _tokenize(self) -> list[Tokens] | None:
         inputs, interface = self.inputs, self.interface
         if inputs.kind == "image and text" and pictures.is_processor(interface.preprocess):
-            return [pictures.tokens_beside_image(interface, inputs.items[row]) for row in range(len(inputs))]
+            return [self._images_with_texts.tokens(inputs.items[row]) for row in range(len(inputs))]
         if interface.preprocess is not None or inputs.kind == "image":
             return None
         if inputs.is_text:
             tokenizer, texts = self.interface.load_tokenizer(), inputs.take(np.arange(len(inputs)))
-            texts = in_chat_template(tokenizer, texts) if interface.chat else texts
+            if interface.chat:
+                texts = list(map(ChatTemplate(tokenizer).apply, texts))
             if self.decoder:
                 return [replace(row, answers=self._lone_answers) for row in tokenize(tokenizer, texts, (), False)]
             return tokenize(tokenizer, texts, interface.answers, self.continued)
-        first = inputs.take(np.arange(1))
+        first = self._prepare(np.arange(1))
         ids = first.get("input_ids") if isinstance(first, Mapping) else first
         if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32):
             return None
-        special = special_ids(interface.tokenizer)
-        return [unpadded(inputs.items[row], self._lone_answers, special) for row in range(len(inputs))]
-
-    def _check_tokens(self) -> None:
-        if self.tokens is None:
-            return
-        limit = huggingface.longest_text(self.interface.module, self.interface.tokenizer)
-        vocabulary = huggingface.vocabulary_size(self.interface.module)
-        for row, tokens in enumerate(self.tokens):
-            name = f"The text {text[:50]!r}" if (text := self.inputs.describe(row)) else f"Input {row}"
-            length = len(tokens.ids) + (0 if self.decoder else max(map(len, tokens.answers), default=1) - 1)
-            if not tokens.ids:
-                raise InputError(f"{name} is all padding. Check its attention mask.")
-            if limit and length > limit:
-                raise InputError(f"{name} is too long: {length} tokens, and the model takes {limit}. Shorten it.")
-            if vocabulary and max(max(ids) for ids in (tokens.ids, *tokens.answers)) >= vocabulary:
-                raise InputError(f"{name} or an answer has a token past the model's {vocabulary}. Check the tokenizer.")
-            if len(set(tokens.answers)) < len(tokens.answers):
-                raise InputError("Two of the answers are the same tokens for this model. Give different answers.")
+        return [unpadded(cast(inputs.items[row], self._casts), self._lone_answers) for row in range(len(inputs))]
 
     def _keys(self) -> list[Hashable]:
         """Rows with the same key can share a batch."""
@@ -229,6 +226,7 @@ class Encoded:
                     len(tokens.ids),
                     tokens.answers,
                     self._masked and tokens.answers and self.mask_at(row),
+                    tokens.image_shape,
                     *_sizes(tokens),
                 )
                 for row, tokens in zip(rows, self.tokens, strict=True)
@@ -242,6 +240,10 @@ class Encoded:
     def _prepare_images(self) -> Callable[[Any], Any]:
         return pictures.image_preparer(self.interface)
 
+    @cached_property
+    def _images_with_texts(self) -> pictures.ImagesWithTexts:
+        return pictures.ImagesWithTexts(self.interface)
+
     def _prepare(self, rows: Indices) -> Any:
         taken, preprocess = self.inputs.take(rows), self.interface.preprocess
         if self.inputs.kind == "image and text":
@@ -249,7 +251,7 @@ class Encoded:
         try:
             if self.inputs.kind == "image":
                 return self._prepare_images(taken)
-            return preprocess(taken) if preprocess else taken
+            return cast(preprocess(taken) if preprocess else taken, self._casts)
         except InputError:
             raise
         except Exception as error:
@@ -258,25 +260,36 @@ class Encoded:
                 "sizes may differ, and returns what the model takes."
             ) from error
 
+    def _token_values(self, rows: Indices, tail: Ids) -> dict[str, Any]:
+        """The texts, followed by `tail`, and the model's other arguments for them."""
+        assert self.tokens is not None
+        taken = [self.tokens[row] for row in rows]
+        values = {"input_ids": torch.tensor([tokens.ids + tail for tokens in taken])}
+        keys = [key for key in taken[0].extras if not self.inputs.is_text or key in self._parameters]
+        extras = []
+        for tokens in taken:
+            extras.append({key: torch.as_tensor(tokens.extras[key]) for key in keys})
+        for key, value in batch_of(extras).items():
+            if tail and value.shape == (len(rows), len(taken[0].ids)):
+                # The tail is like the last token, except that it is text even after an image.
+                following = value[:, -1:] * 0 if key == TOKEN_TYPES else value[:, -1:]
+                value = torch.cat([value, following.expand(-1, len(tail))], 1)
+            values[key] = value
+        if self.inputs.kind == "image and text":
+            values = self._images_with_texts.batch(self.inputs.take(rows)) | values
+        return values
+
     def _token_call(self, rows: Indices, tail: Ids) -> Call:
         """The texts, followed by all but the last token of an answer."""
         assert self.tokens is not None
-        taken = [self.tokens[row] for row in rows]
-        ids = torch.tensor([tokens.ids + tail for tokens in taken])
-        values = {"input_ids": ids}
-        for key in taken[0].extras:
-            if not self.inputs.is_text or key in self._parameters:
-                value = torch.stack([torch.as_tensor(tokens.extras[key]) for tokens in taken])
-                per_token = tail and value.shape[1:] == (len(taken[0].ids),)
-                values[key] = torch.cat([value, value[:, -1:].expand(-1, len(tail))], 1) if per_token else value
-        if self.inputs.kind == "image and text":
-            values = {**pictures.processed(self.interface, self.inputs.take(rows)), **values}
+        values = self._token_values(rows, tail)
+        ids = values["input_ids"]
         if self.inputs.kind in ("dict", "image and text") or "input_ids" in self._parameters:
             args, kwargs = self._arguments(values)
         else:
             args, kwargs = (values.pop("input_ids").to(self.device),), map_tensors(self._place, values)
         read_at = -1 - len(tail) if self.continued else None
-        if self._masked and taken[0].answers:
+        if self._masked and self.tokens[rows[0]].answers:
             read_at = self.mask_at(rows[0]) - ids.shape[1]
         if self._config and "use_cache" in self._parameters:
             kwargs["use_cache"] = False

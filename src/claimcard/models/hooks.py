@@ -8,12 +8,34 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from claimcard.core.errors import InputError
 from claimcard.core.layout import first_tensor, with_first_tensor
 from claimcard.models.taps import Tap
 
 Visit: TypeAlias = tuple[Tap, Callable[[Tensor], Tensor | None]]
+
+
+def hook(tap: Tap, function: Callable[[Any], Any]) -> RemovableHandle:
+    """Show the function the arguments or the result of every call of the site's module, which it may replace."""
+    module = tap.firing.module
+    if tap.io == "input":
+        return module.register_forward_pre_hook(lambda _, args, kwargs: function((args, kwargs)), with_kwargs=True)
+    return module.register_forward_hook(lambda _, args, result: function(result))
+
+
+def edited(value: Any, function: Callable[[Tensor], Tensor | None]) -> Any:
+    """A module's arguments or result, with the function applied to the activation. None if nothing changes."""
+    activation = first_tensor(value)
+    if activation is None:
+        return None
+    changed = function(activation.dequantize() if activation.is_quantized else activation)
+    if changed is None:
+        return None
+    if activation.is_quantized:
+        changed = torch.quantize_per_tensor(changed, activation.q_scale(), activation.q_zero_point(), activation.dtype)
+    return with_first_tensor(value, changed)
 
 
 @contextmanager
@@ -27,20 +49,7 @@ def visiting(root: nn.Module, visits: Sequence[Visit]) -> Iterator[None]:
     def visit(index: int, value: Any) -> Any:
         tap, function = visits[index]
         counts[index] += 1
-        if counts[index] != tap.firing.call + 1 or (activation := first_tensor(value)) is None:
-            return None
-        edited = function(activation.dequantize() if activation.is_quantized else activation)
-        if edited is not None and activation.is_quantized:
-            edited = torch.quantize_per_tensor(
-                edited, activation.q_scale(), activation.q_zero_point(), activation.dtype
-            )
-        return None if edited is None else with_first_tensor(value, edited)
-
-    def before(index: int, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return visit(index, (args, kwargs))
-
-    def after(index: int, module: nn.Module, args: Any, result: Any) -> Any:
-        return visit(index, result)
+        return edited(value, function) if counts[index] == tap.firing.call + 1 else None
 
     def check(module: nn.Module, args: Any, result: Any) -> None:
         for index, (tap, _) in enumerate(visits):
@@ -53,10 +62,6 @@ def visiting(root: nn.Module, visits: Sequence[Visit]) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for index, (tap, _) in enumerate(visits):
-            module = tap.firing.module
-            if tap.io == "input":
-                hooks.enter_context(module.register_forward_pre_hook(partial(before, index), with_kwargs=True))
-            else:
-                hooks.enter_context(module.register_forward_hook(partial(after, index)))
+            hooks.enter_context(hook(tap, partial(visit, index)))
         hooks.enter_context(root.register_forward_hook(check))
         yield

@@ -1,15 +1,34 @@
 """Images, alone or with texts, as a model takes them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
 from claimcard.core.errors import InputError
 from claimcard.data.images import open_image, to_tensor
 from claimcard.models import huggingface
 from claimcard.models.calling import Interface
-from claimcard.models.tokens import Tokens, answers_after, special_ids, unpadded
+from claimcard.models.chat import ChatTemplate
+from claimcard.models.tokens import Tokens, answers_after, unpadded
+
+# Each model's own processors, kept so that they load once. They stay out of the `Subject`, where they would be
+# applied to later inputs of other kinds.
+_PROCESSORS: WeakKeyDictionary[nn.Module, dict[tuple[str, bool], Any]] = WeakKeyDictionary()
+
+
+def own_processor(interface: Interface, kind: str) -> Any:
+    """What was saved with the model to prepare inputs of this kind: `image`, or `image and text`."""
+    what = "image processor" if kind == "image" else "processor"
+    loaded = _PROCESSORS.setdefault(interface.module, {})
+    key = (what, interface.trust_remote_code)
+    if key not in loaded:
+        loaded[key] = huggingface.load_companion(interface.module, what, interface.trust_remote_code)
+    return loaded[key]
 
 
 def is_processor(preprocess: Any) -> bool:
@@ -50,30 +69,44 @@ def _prompts(interface: Interface) -> Mapping[str, torch.Tensor]:
     )
 
 
-def processed(interface: Interface, items: Sequence[tuple[Any, str]]) -> Mapping[str, torch.Tensor]:
-    """Images with their texts, which must come to one number of tokens."""
-    processor: Any = interface.preprocess
-    images, texts = [open_image(image).convert("RGB") for image, _ in items], [_text(interface, t) for _, t in items]
-    start = processor.tokenizer.bos_token
-    added = not (start and texts[0].startswith(start))
-    return processor(images=images, text=texts, add_special_tokens=added, return_tensors="pt")
+class ImagesWithTexts:
+    """Inputs of the form `(image, text)`, through the processor that is the interface's `preprocess`."""
 
+    def __init__(self, interface: Interface) -> None:
+        self._interface = interface
+        self._processor: Any = interface.preprocess
+        self._template = ChatTemplate(self._processor) if interface.chat else None
 
-def tokens_beside_image(interface: Interface, item: tuple[Any, str]) -> Tokens:
-    """A row's tokens, with those that stand for its image. The pixels are made again for each batch."""
-    made, tokenizer = processed(interface, [item]), interface.load_tokenizer()
-    row = {name: value[0] for name, value in made.items() if value.shape == made["input_ids"].shape}
-    answers = answers_after(tokenizer, _text(interface, item[1]), interface.answers)
-    return unpadded(row, answers, special_ids(tokenizer) - {getattr(interface.preprocess, "image_token_id", -1)})
+    def tokens(self, item: tuple[Any, str]) -> Tokens:
+        """A row's tokens, with those that stand for its image. The pixels are made again for each batch."""
+        made = self._processed(item)
+        row = {name: value[0] for name, value in made.items() if value.shape == made["input_ids"].shape}
+        answers = answers_after(self._interface.load_tokenizer(), self._text(item[1]), self._interface.answers)
+        shapes = [value.shape for name, value in made.items() if name not in row]
+        return replace(unpadded(row, answers), image_shape=tuple(chain.from_iterable(shapes)))
 
+    def batch(self, items: Sequence[tuple[Any, str]]) -> dict[str, torch.Tensor]:
+        """The processor's output for rows that have one number of tokens, and one shape of image."""
+        rows = [self._processed(item) for item in items]
+        return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
-def _text(interface: Interface, text: str) -> str:
-    """The text, with the marker of its image if the model has one."""
-    processor: Any = interface.preprocess
-    if interface.chat:
-        if not processor.chat_template:
-            raise InputError("This model's processor has no chat template. Leave out chat=True (--chat).")
-        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
-        return processor.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
-    marker = str(getattr(processor, "image_token", ""))
-    return text if marker in text else f"{marker}\n{text}"
+    def _processed(self, item: tuple[Any, str]) -> Mapping[str, torch.Tensor]:
+        image, text = open_image(item[0]).convert("RGB"), self._text(item[1])
+        start = self._processor.tokenizer.bos_token
+        added = not (start and text.startswith(start))
+        return self._processor(images=[image], text=[text], add_special_tokens=added, return_tensors="pt")
+
+    def _text(self, text: str) -> str:
+        """The text, with the marker of its image if the model has one."""
+        if self._template:
+            return self._template.apply(text)
+        marker = str(getattr(self._processor, "image_token", ""))
+        if marker in text:
+            return text
+        # Qwen2-VL and its kin were trained with a token on each side of the image.
+        config = huggingface.config_of(self._interface.module)
+        sides = [getattr(config, f"vision_{side}_token_id", None) for side in ("start", "end")]
+        if None in sides:
+            return f"{marker}\n{text}"
+        before, after = self._processor.tokenizer.convert_ids_to_tokens(sides)
+        return f"{before or ''}{marker}{after or ''}{text}"

@@ -19,7 +19,7 @@ def edit_visits(binding: Binding, call: Call, runs: Sequence[Run], taps: Mapping
     """Hooks for runs of one form, on a pass that holds a copy of the batch for each run."""
 
     def apply(edits: Sequence[Edit], tap: Tap, activation: Tensor) -> Tensor:
-        states = tap.layout.read(activation)
+        states = tap.layout.read(activation, len(edits) * call.size)
         selection = select(tap.site, binding.encoded, binding.batch.rows, states.shape[1], call.tokens)
         window = states[:, selection.window].unflatten(0, (len(edits), call.size))
         return tap.layout.write(

@@ -14,11 +14,17 @@ from claimcard.models.encoding import Encoded
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """A range of positions for each row. `is_text` says whether they are the rows' tokens."""
+    """A range of the activation's positions for each row.
+
+    Attributes:
+        is_text: Whether the positions are the rows' tokens.
+        virtual: How many of the activation's positions come before the text's first token.
+    """
 
     start: Indices
     stop: Indices
     is_text: bool
+    virtual: int = 0
 
     @property
     def window(self) -> slice:
@@ -38,15 +44,33 @@ class Selection:
             torch.ones(len(rows), self.window.stop - self.window.start, dtype=torch.bool) if mask is None else mask
         )
         if self.is_text and encoded.tokens and counted.shape[1] > 1:
-            ordinary = counted & ~torch.tensor([encoded.tokens[row].special[self.window] for row in rows])
+            special = torch.tensor([self._special(encoded, row)[self.window] for row in rows])
+            ordinary = counted & ~special
             counted = torch.where(ordinary.any(1, keepdim=True), ordinary, counted)
         return (counted.double() / counted.sum(1, keepdim=True)).unsqueeze(-1)
 
+    def _special(self, encoded: Encoded, row: int) -> list[bool]:
+        """For each of a row's positions, whether its token is virtual or special."""
+        assert encoded.tokens is not None
+        return [True] * self.virtual + [token in encoded.special_ids for token in encoded.tokens[row].ids]
+
+
+def virtual_positions(site: Site, encoded: Encoded, positions: int, tokens: int | None) -> int:
+    """How many of an activation's positions are an adapter's virtual tokens, which come before the text."""
+    beside_text = site.path in encoded.decoder_paths or site.path in encoded.non_text_paths
+    if tokens is not None and not beside_text and positions == tokens + encoded.virtual:
+        return encoded.virtual
+    return 0
+
 
 def select(site: Site, encoded: Encoded, rows: Indices, positions: int, tokens: int | None) -> Selection:
-    """Apply a site's position to an activation with so many `positions`, from a pass over so many `tokens`."""
+    """Apply a site's position to an activation with so many `positions`, from a pass over so many `tokens`.
+
+    Positions count the text's own tokens. Only a site without a position covers virtual tokens too.
+    """
     in_decoder = site.path in encoded.decoder_paths
-    is_text = positions == tokens and not in_decoder
+    virtual = virtual_positions(site, encoded, positions, tokens)
+    is_text = positions - virtual == tokens and not in_decoder and site.path not in encoded.non_text_paths
     # Tokens of an answer, which follow those of the text or of a decoder's prompt, are never part of a site.
     length = encoded.length(rows[0]) if is_text else min(len(encoded.decoder), positions) if in_decoder else positions
     if site.position in ("diff", "mask"):
@@ -55,7 +79,7 @@ def select(site: Site, encoded: Encoded, rows: Indices, positions: int, tokens: 
         )
         if not is_text:
             raise InputError(f"{site.path!r} has no state for each token. Leave out '@{site.position}'.")
-        return Selection(spans[:, 0], spans[:, 1], is_text)
+        return Selection(virtual + spans[:, 0], virtual + spans[:, 1], is_text, virtual)
     start, stop = 0, length
     if site.position not in (None, "all"):
         index = site.position if isinstance(site.position, int) else -int(site.position == "last")
@@ -65,4 +89,5 @@ def select(site: Site, encoded: Encoded, rows: Indices, positions: int, tokens: 
                 f"{str(site)!r} is out of range: {where} has {length} position(s). Choose a smaller index, or 'last'."
             )
         start, stop = index % length, index % length + 1
-    return Selection(np.full(len(rows), start), np.full(len(rows), stop), is_text)
+    start = 0 if site.position is None else virtual + start
+    return Selection(np.full(len(rows), start), np.full(len(rows), virtual + stop), is_text, virtual)

@@ -83,8 +83,13 @@ class Binding:
             change = (change.flatten(1, 2) @ read @ write.mT).view(change.shape)
         if doses := [edit.dose for edit in edits if edit.dose is not None]:
             dose = torch.stack([(dose[self.items] if dose.ndim else dose[None]).to(exact) for dose in doses])
-            if dose.ndim == 3 and dose.shape[2] < selection.window.stop:
-                raise InputError(f"The dose for {str(tap.site)!r} has {dose.shape[2]} positions. Give one for each.")
+            if dose.ndim == 3:
+                if dose.shape[2] < selection.window.stop - selection.virtual:
+                    raise InputError(
+                        f"The dose for {str(tap.site)!r} has {dose.shape[2]} positions. Give one for each."
+                    )
+                # A dose's positions count the text's own tokens, as a site's do.
+                dose = torch.nn.functional.pad(dose, (selection.virtual, 0))
             change = change * (dose[:, :, selection.window, None] if dose.ndim == 3 else dose[:, :, None, None])
         return self._within(selection, (exact + change).to(states.dtype), states)
 

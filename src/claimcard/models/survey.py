@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from claimcard.core.errors import InputError
 from claimcard.core.layout import first_tensor
+from claimcard.data.dicts import joined_keys
 from claimcard.models.calling import Call, blamed_on_the_model, map_tensors
 from claimcard.models.encoding import Encoded
 from claimcard.models.huggingface import vocabulary_size
@@ -32,6 +33,8 @@ class Seen:
         time: Its place in the order of events.
         hint: The feature axis (1 or -1) and width of the nearest layer that declares them.
         batch_axis: The one axis that grew with the batch, and by the same amount. None if there is no such axis.
+        joined: Whether the tensor has its examples' patches one after another, as `[patches, d]`. `shape` is then
+            `[examples, patches of each, d]`.
     """
 
     shape: tuple[int, ...]
@@ -39,6 +42,7 @@ class Seen:
     time: int
     hint: tuple[int, int] | None
     batch_axis: int | None = None
+    joined: bool = False
 
 
 @dataclass
@@ -73,6 +77,7 @@ class Survey:
             self.firings, result = _watch(self.module, small)
             larger, again = _watch(self.module, large)
         self.tokens = small.tokens
+        self.joined = joined_keys(small.kwargs)
         self._find_batch_axes(larger, small.size, large.size)
         self._check_repeats(small, self.gist(small, result), self.gist(large, again))
         # An argument that does not grow with the batch, such as CLIP's prompts, is shared by its rows.
@@ -114,9 +119,16 @@ class Survey:
     def _find_batch_axes(self, larger: list[Firing], small: int, large: int) -> None:
         twins = {(id(firing.module), firing.call): firing for firing in larger}
         for firing in self.firings:
+            # Other modules that fold the batch into an axis, as for windows, may put its rows in any order.
+            takes_patches = bool(self.joined) and firing.path in self.encoded.non_text_paths
             for io in ("input", "output"):
                 seen, twin = getattr(firing, io), getattr(twins.get((id(firing.module), firing.call)), io, None)
-                if seen and twin and len(seen.shape) == len(twin.shape):
+                if not (seen and twin and len(seen.shape) == len(twin.shape)):
+                    continue
+                if takes_patches and len(seen.shape) > 1 and seen.shape[0] * large == twin.shape[0] * small:
+                    shape = (small, seen.shape[0] // small, *seen.shape[1:])
+                    setattr(firing, io, replace(seen, shape=shape, batch_axis=0, joined=True))
+                else:
                     sizes = enumerate(zip(seen.shape, twin.shape, strict=True))
                     axis = next((axis for axis, size in sizes if size == (small, large)), None)
                     setattr(firing, io, replace(seen, batch_axis=axis))

@@ -8,12 +8,16 @@ from claimcard.core.errors import InputError, listing, suggestion
 from claimcard.core.layout import Layout
 from claimcard.core.site import Site
 from claimcard.models.heads import before_heads_mix, head_size
+from claimcard.models.positions import virtual_positions
 from claimcard.models.survey import Firing, Seen, Survey
 
 
 @dataclass(frozen=True, eq=False)
 class Tap:
-    """A site, resolved: the call to hook, how to read its activation, and its size on the surveyed rows."""
+    """A site, resolved: the call to hook, how to read its activation, and its size on the surveyed rows.
+
+    `positions` leaves out an adapter's virtual tokens.
+    """
 
     site: Site
     firing: Firing
@@ -56,6 +60,7 @@ def find_tap(survey: Survey, site: Site) -> Tap:
     axis = _feature_axis(site, seen, seen.batch_axis)
     width = 1 if axis is None else seen.shape[axis]
     positions = math.prod(seen.shape) // seen.shape[seen.batch_axis] // max(width, 1)
+    positions -= virtual_positions(site, survey.encoded, positions, survey.tokens)
     features = slice(None)
     if site.head is not None:
         size = head_size(survey, firing, site, width)
@@ -66,7 +71,8 @@ def find_tap(survey: Survey, site: Site) -> Tap:
         first = (features.start or 0) + site.neuron
         features, width = slice(first, first + 1), 1
     is_map = len(seen.shape) > 3 or (len(seen.shape) == 3 and axis == 1)
-    return Tap(site, firing, io, Layout(seen.batch_axis, axis, features, is_map), width, positions, seen.time)
+    layout = Layout(seen.batch_axis, axis, features, is_map, seen.joined)
+    return Tap(site, firing, io, layout, width, positions, seen.time)
 
 
 def _firing(survey: Survey, site: Site) -> Firing:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 
 from claimcard.core.arrays import Indices
@@ -17,12 +16,17 @@ Ids = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Tokens:
-    """One input's tokens, without padding. `extras` are the model's other arguments for that row."""
+    """One input's tokens, without padding.
+
+    Attributes:
+        extras: The model's other arguments for that row.
+        image_shape: The shape of the row's pixels, or empty without an image.
+    """
 
     ids: Ids
-    special: tuple[bool, ...]
     answers: tuple[Ids, ...] = ()
     extras: dict[str, Tensor | list[int]] = field(default_factory=dict)
+    image_shape: tuple[int, ...] = ()
 
 
 def tokenize(
@@ -30,7 +34,7 @@ def tokenize(
 ) -> list[Tokens]:
     """Tokenize texts, or pairs of texts. If the answers will follow them (`continued`), an end marker is left off."""
     start = getattr(tokenizer, "bos_token", None) or getattr(tokenizer, "cls_token", None)
-    mask, special = getattr(tokenizer, "mask_token", None), special_ids(tokenizer)
+    mask = getattr(tokenizer, "mask_token", None)
     rows = []
     for item in texts:
         parts = (item,) if isinstance(item, str) else item
@@ -47,20 +51,8 @@ def tokenize(
             raise InputError(f"The text {text[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
         spelled = answers_after(tokenizer, text, answers, None if continued else mask)
         extras = {key: value[:end] for key, value in encoding.items()}
-        rows.append(Tokens(ids, tuple(token in special for token in ids), spelled, extras))
+        rows.append(Tokens(ids, spelled, extras))
     return rows
-
-
-def in_chat_template(tokenizer: Any, texts: Sequence[str | tuple[str, str]]) -> list[str]:
-    """Each text as the user's turn. Of a pair, the first is the system's message."""
-    if not tokenizer.chat_template:
-        raise InputError("This model's tokenizer has no chat template. Leave out chat=True (--chat).")
-    said = ({"user": item} if isinstance(item, str) else {"system": item[0], "user": item[1]} for item in texts)
-    turns = [[{"role": role, "content": text} for role, text in row.items()] for row in said]
-    try:
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    except TemplateError as error:
-        raise InputError(f"The chat template refused these texts ({error}). Pass one text for each example.") from error
 
 
 def special_ids(tokenizer: Any) -> set[int | None]:
@@ -76,7 +68,7 @@ def answers_after(tokenizer: Any, text: str, answers: Sequence[str | int], mask:
     )
 
 
-def unpadded(item: Any, answers: tuple[Ids, ...], special: set[int | None]) -> Tokens:
+def unpadded(item: Any, answers: tuple[Ids, ...]) -> Tokens:
     """A row that came already tokenized, less the padding that its attention mask marks."""
     row = {key: torch.as_tensor(value) for key, value in item.items()} if isinstance(item, Mapping) else {}
     ids = row.pop("input_ids") if row else torch.as_tensor(item)
@@ -84,8 +76,8 @@ def unpadded(item: Any, answers: tuple[Ids, ...], special: set[int | None]) -> T
         real = row["attention_mask"].bool()
         row = {key: value[real] if value.shape == ids.shape else value for key, value in row.items()}
         ids = ids[real]
-    listed = tuple(ids.tolist())
-    return Tokens(listed, tuple(token in special for token in listed), answers, dict(row))
+    image_shape = tuple(row["pixel_values"].shape) if "pixel_values" in row else ()
+    return Tokens(tuple(ids.tolist()), answers, dict(row), image_shape)
 
 
 def _answer_ids(tokenizer: Any, text: str, answer: str, mask: str | None) -> Ids:

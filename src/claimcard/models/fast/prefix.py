@@ -140,7 +140,9 @@ class SharedPrefix(Resume):
         module, encoded = survey.module, survey.encoded
         if (
             not (encoded.tokens and huggingface.is_causal_lm(module))
-            or "pixel_values" in survey.sample.kwargs
+            or survey.joined
+            or encoded.virtual
+            or any(tokens.image_shape for tokens in encoded.tokens)
             or encoded.interface.score
             or encoded.one_at_a_time
         ):

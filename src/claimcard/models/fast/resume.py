@@ -52,7 +52,10 @@ class Resume:
             part = runs[index * len(runs) // passes : (index + 1) * len(runs) // passes]
 
             def spread(tensor: Tensor, copies: int = len(part)) -> Tensor:
-                return torch.cat([tensor] * copies) if tensor.shape[:1] == (call.size,) else tensor.clone()
+                # Patches that have no batch axis come in the same number for each row.
+                has_patches = self.survey.joined and tensor.ndim > 0 and len(tensor) % call.size == 0
+                has_rows = has_patches or tensor.shape[:1] == (call.size,)
+                return torch.cat([tensor] * copies) if has_rows else tensor.clone()
 
             args, kwargs = map_tensors(spread, (call.args, call.kwargs))
             kwargs |= {name: call.kwargs[name].clone() for name in self.survey.shared}
