@@ -15,6 +15,8 @@ from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.files import read_text, write_files
 from claimcard.core.subspace import Subspace
 from claimcard.core.tensors import finite_tensor
+from claimcard.discovery.provenance import Provenance
+from claimcard.models.hook_names import HOOK_ORIGIN
 
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 PER_FEATURE = {
@@ -41,6 +43,9 @@ class Config(BaseModel):
 class SparseAutoencoder:
     """A dictionary of features. Make one with `SparseAutoencoder.load` or `train_autoencoder`.
 
+    Every method takes a model's own states. An autoencoder that was trained on centred states (sae-lens's
+    `center_writing_weights`) takes each state's mean off by itself, and `reconstruct` puts it back.
+
     Attributes:
         directions: `[features, d]`, what each feature writes.
     """
@@ -59,6 +64,7 @@ class SparseAutoencoder:
         if config.architecture == "topk" and not 0 < (config.k or 0) <= count:
             raise InputError(f"k is {config.k}, in a top-k autoencoder of {count} features. Give it a valid k.")
         self._config, self._tensors = config, {name: finite_tensor(tensors[name], name) for name in shapes}
+        self._provenance = Provenance.of(config.model_extra or {})
         self._lengths = torch.ones(count)
         if config.architecture == "topk" and config.rescale_acts_by_decoder_norm:
             self._lengths = self._tensors["W_dec"].norm(dim=1)
@@ -118,14 +124,24 @@ class SparseAutoencoder:
         return states + change @ self.directions[chosen].to(states) * self._normalised(states)[1]
 
     def subspace(self, features: int | Iterable[int]) -> Subspace:
-        """Some features as a candidate: read by their encoder weights, and written along their directions."""
+        """Some features as a candidate: read by their encoder weights, and written along their directions.
+
+        If the autoencoder names its hook, the subspace is refused at any other site until you call `transfer`.
+
+        Args:
+            features: A feature's index, or several.
+        """
         chosen = self._indices(features if isinstance(features, Iterable) else [features])
         read, write = self._tensors["W_enc"][:, chosen].double(), self.directions[chosen].T.double()
+        if self._provenance.is_centred or self._config.normalize_activations == "layer_norm":
+            read = read - read.mean(0)  # Reading a centred state is reading the raw one with centred weights.
         read, write = (torch.nn.functional.normalize(part, dim=0) for part in (read, write))
         if torch.linalg.svdvals(write.T @ read)[-1] < 1e-4:
             raise InputError(f"The features {listing(chosen)} are dead, or depend on one another. Choose others.")
         centre = self._tensors["b_dec"].double()
-        return Subspace(read @ torch.linalg.inv(write.T @ read), write, centre).marked("features")
+        subspace = Subspace(read @ torch.linalg.inv(write.T @ read), write, centre)
+        hook = self._provenance.hook
+        return subspace.marked("features", hook and HOOK_ORIGIN + hook)
 
     def _indices(self, features: Iterable[int]) -> list[int]:
         chosen = [int(index) for index in features]
@@ -144,13 +160,20 @@ class SparseAutoencoder:
 
     def _normalised(self, states: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
         """The encoder's input, and the scale and shift that the decoder's result gets."""
+        centred = self._provenance.as_trained(states)
+        mean = states - centred
         if self._config.normalize_activations == "constant_norm_rescale":
-            scale = states.norm(dim=-1, keepdim=True).clamp_min(1e-30) / states.shape[-1] ** 0.5
-            return states / scale, scale, 0.0
+            scale = centred.norm(dim=-1, keepdim=True).clamp_min(1e-30) / states.shape[-1] ** 0.5
+            return centred / scale, scale, mean
         if self._config.normalize_activations == "layer_norm":
             scale, shift = states.std(-1, keepdim=True), states.mean(-1, keepdim=True)
             return (states - shift) / (scale + 1e-5), scale, shift
-        return states, 1.0, 0.0
+        return centred, 1.0, mean
+
+
+def provenance_of(autoencoder: SparseAutoencoder) -> Provenance:
+    """Where the autoencoder was trained, and on what states."""
+    return autoencoder._provenance
 
 
 def keep_largest(values: Tensor, k: int) -> Tensor:

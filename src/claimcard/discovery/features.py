@@ -9,7 +9,7 @@ from claimcard.core.edits import Add
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
-from claimcard.discovery.autoencoder import SparseAutoencoder
+from claimcard.discovery.autoencoder import SparseAutoencoder, provenance_of
 from claimcard.discovery.contrast import main_contrast
 from claimcard.discovery.records import Feature, FeatureRanking
 from claimcard.models.subject import Subject, as_subject
@@ -28,6 +28,15 @@ def rank_features(
 ) -> FeatureRanking:
     """On one half of the groups, shortlist the `top` features that best tell the concept and the `top` that it moves
     most. On the other half, measure each one's AUC, and the effect of giving it its partner's value.
+
+    Args:
+        model: A module or a `Subject`.
+        examples: Paired examples.
+        site: One token's state, at the place where the autoencoder was trained. If its folder names a hook, any other
+            place is refused.
+        autoencoder: Whose features are ranked.
+        top: How many features each of the two shortlists holds.
+        seed: Chooses the halves, and the pairs among them.
     """
     from sklearn.metrics import roc_auc_score  # Slow to import.
 
@@ -37,6 +46,8 @@ def rank_features(
         study = contrast.study
         if study.session.tap(site).is_sequence and site.position in (None, "all"):
             raise InputError(f"An autoencoder reads one token's state. Name a position, as in '{site.path}@last'.")
+        provenance = provenance_of(autoencoder)
+        provenance.check(study.session, site)
         split, states = Split.of(study, seed), torch.from_numpy(study.states(site))
         fitting, moves = (
             contrast.sample(MOST_PAIRS, np.isin(study.moves.rows, rows)) for rows in (split.fit, split.held_out)
@@ -54,7 +65,8 @@ def rank_features(
             Feature(index=index, auc=max(auc, 1 - auc), active=(held_out[:, index] > 0).mean(), effect=effect)
             for index, auc, effect in zip(chosen, aucs, effects, strict=True)
         ]
-        error, spread = (float(part.square().sum()) for part in (own - autoencoder.reconstruct(own), own - own.mean(0)))
+        error = float((own - autoencoder.reconstruct(own)).square().sum())
+        spread = float(provenance.as_trained(own - own.mean(0)).square().sum())
         return FeatureRanking(
             **contrast.heading(moves),
             site=str(site),

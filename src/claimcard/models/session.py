@@ -24,6 +24,7 @@ from claimcard.models.care import fingerprint
 from claimcard.models.encoding import Encoded
 from claimcard.models.fast.engine import Engine
 from claimcard.models.fast.packed import Packed
+from claimcard.models.hook_names import HOOK_ORIGIN, check_hook
 from claimcard.models.hooks import visiting
 from claimcard.models.plain import edit_visits
 from claimcard.models.steps import Binding, check_edit
@@ -49,6 +50,7 @@ class Session:
         self.survey = Survey(encoded)
         self._taps: dict[Site, Tap] = {}
         self._known: dict[Site, States] = {}
+        self._hooks_checked: set[tuple[Site, str]] = set()
         self.engine = Engine(self.survey, self._taps)
         self._memory = (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30
         self._held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
@@ -146,15 +148,23 @@ class Session:
         return results[0]
 
     def check(self, runs: Sequence[Run], rows: int) -> None:
-        """Refuse edits that do not fit, or whose subspace belongs to another model."""
+        """Refuse edits that do not fit, or whose subspace belongs to another model or to another place in it."""
         for edit in (edit for run in runs for edit in run):
             check_edit(edit, self.tap(edit.site), rows, len(self.encoded))
             origin = edit.subspace.origin if edit.subspace else None
-            if origin and origin.model and origin.model != self.fingerprint:
+            if origin and origin.model and origin.model.startswith(HOOK_ORIGIN):
+                self.check_hook(edit.site, origin.model.removeprefix(HOOK_ORIGIN))
+            elif origin and origin.model and origin.model != self.fingerprint:
                 raise InputError(
                     "This subspace was fitted on a model with other weights, which may have another basis. "
                     "Fit it on this model, or pass subspace.transfer(site) if the bases agree."
                 )
+
+    def check_hook(self, site: Site, hook: str) -> None:
+        """Refuse a site that is not the place where an autoencoder was trained."""
+        if (site, hook) not in self._hooks_checked:
+            check_hook(self.survey, self.tap(site), hook)
+            self._hooks_checked.add((site, hook))
 
     def _rows(self, rows: Indices | None) -> Indices:
         return np.arange(len(self.encoded)) if rows is None else rows
@@ -220,7 +230,8 @@ class Session:
     def _row_bytes(self, tap: Tap) -> float:
         """The most that one row's states take, without pooling."""
         wide = tap.site.position in (None, "all", "diff")
-        return 4 * tap.width * (tap.positions * self.encoded.longest / self.survey.length if wide else 1)
+        longest = self.encoded.longest + self.encoded.virtual
+        return 4 * tap.width * (tap.positions * longest / self.survey.length if wide else 1)
 
     def _blocks(self, taps: Iterable[Tap], donors_each: int, rows: int) -> int:
         """Into how many blocks the rows must go for their donors' states to fit in memory."""

@@ -8,6 +8,7 @@ from claimcard.auditing.trial import Trial
 from claimcard.auditing.units import unit_offers
 from claimcard.causal.study import Study
 from claimcard.core.arrays import to_floats
+from claimcard.discovery.autoencoder import provenance_of
 from claimcard.discovery.dictionary import train_autoencoder
 
 NAMES = ("features",)
@@ -17,6 +18,7 @@ MOST_FEATURES, ACTIVE, STEPS = 256, 4, 1000
 def check(study: Study, plan: Plan) -> None:
     if plan.autoencoder:
         for site in study.sites:
+            provenance_of(plan.autoencoder).check(study.session, site)
             plan.autoencoder.encode(np.zeros(study.session.tap(site).width))
 
 
