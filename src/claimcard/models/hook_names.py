@@ -13,7 +13,6 @@ from torch import nn
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.models.blocks import blocks_of
-from claimcard.models.heads import is_attention
 from claimcard.models.huggingface import pretrained_part
 from claimcard.models.survey import Firing, Survey
 from claimcard.models.taps import Tap, find_tap
@@ -33,6 +32,7 @@ ALIASES = {
 }
 RESIDUAL_STREAM = ("hook_resid_pre", "hook_resid_mid", "hook_resid_post", "hook_attn_in")
 WRITTEN_TO_STREAM = ("hook_embed", "hook_pos_embed", "hook_attn_out", "hook_mlp_out", "attn.hook_result")
+ATTENTION_NAMES = ("attn", "self_attn", "attention", "self_attention")
 MLP_NAMES = ("mlp", "feed_forward", "ffn")
 
 
@@ -111,7 +111,7 @@ def _main_blocks(survey: Survey) -> list[Firing]:
 
 def _inside_block(survey: Survey, block: Firing, part: str) -> list[Site]:
     steps = _children(survey, block)
-    attention = next((step for step in steps if is_attention(step.module)), None)
+    attention = next((step for step in steps if step.path.rpartition(".")[2] in ATTENTION_NAMES), None)
     mlp = next((step for step in steps if step.path.rpartition(".")[2] in MLP_NAMES), None)
     if attention is None or mlp is None:
         return []
