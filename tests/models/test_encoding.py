@@ -1,5 +1,7 @@
 """What a model is fed: chat templates, whole numbers, and inputs of several kinds in turn."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import tiny
@@ -43,14 +45,14 @@ def test_a_call_on_images_changes_no_later_call(tmp_path, monkeypatch):
     model, processor = tiny.model("vit"), transformers.ViTImageProcessor(size={"height": 16, "width": 16})
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
-    loads = []
-    monkeypatch.setattr("claimcard.models.huggingface.load_companion", lambda *args: loads.append(args) or processor)
+    load = Mock(return_value=processor)
+    monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", load)
     subject, pixels = cc.Subject.load(tmp_path, device="cpu"), torch.rand(3, 3, 16, 16)
     images = [Image.new("RGB", (20, 20), colour) for colour in ("red", "blue")]
     for _ in range(2):
         assert_close(subject.predict(images), model(**processor(images, return_tensors="pt")).logits)
         assert_close(subject.predict(pixels), model(pixels).logits)
-    assert len(loads) == 1
+    assert load.call_count == 1
 
 
 def test_a_call_on_texts_changes_no_later_mean_over_token_ids(tmp_path):
