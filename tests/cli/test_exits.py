@@ -206,8 +206,9 @@ def test_one_column_of_numbers_feeds_a_model_that_reads_no_text(run):
     assert run("compare", "line.py:build", "line.py:build", *columns)[0] == 0
 
 
-def test_one_column_of_numbers_is_still_text_to_a_language_model(run):
-    from claimcard.auditing.jobs import suited_to
-
+def test_from_python_the_model_decides_what_one_column_of_numbers_is(run):
     examples = cc.Examples.from_file("data.csv", input="x", concept="c")
-    assert suited_to(tiny.subject("gpt2"), examples).inputs.kind == "text"
+    values = np.loadtxt("data.csv", delimiter=",", skiprows=1)[:, 1:2]
+    np.testing.assert_allclose(cc.Subject(torch.nn.Identity()).predict(examples), values, rtol=1e-6)
+    language_model = tiny.subject("gpt2")
+    assert torch.equal(language_model.predict(examples), language_model.predict(examples.inputs.items))

@@ -296,7 +296,7 @@ def test_generation_counts_positions_from_the_start(position):
     )
 
     def push(module, args, state):
-        state[:, {"first": 0, 2: 2, "last": 4, "all": slice(None)}[position]] += vector
+        state[:, {"first": 0, 2: 2, "last": slice(4, None), "all": slice(None)}[position]] += vector
 
     ids = subject.tokenizer.encode(text)
     with subject.module.model.layers[0].register_forward_hook(push), torch.no_grad():

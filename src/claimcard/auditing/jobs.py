@@ -158,22 +158,8 @@ class Job(Record):
     def run(self, subject: "Subject", examples: "Examples", arguments: dict[str, Any]) -> ClaimCard:
         from claimcard.auditing.procedure import audit
 
-        card = audit(self.configure(subject), suited_to(subject, examples), **arguments)
+        card = audit(self.configure(subject), examples, **arguments)
         return card.without_examples() if self.no_examples else card
-
-
-def reads_text(subject: "Subject") -> bool:
-    from claimcard.models.huggingface import pretrained_part
-
-    ways = (subject.interface.tokenizer, subject.interface.preprocess, pretrained_part(subject.module))
-    return any(way is not None for way in ways)
-
-
-def suited_to(subject: "Subject", examples: "Examples") -> "Examples":
-    """One input column of numbers is texts to a model that reads text, and numbers to any other."""
-    from claimcard.data.examples import as_numbers
-
-    return examples if reads_text(subject) else as_numbers(examples)
 
 
 def _candidate(name: str) -> "str | Subspace | SparseAutoencoder":

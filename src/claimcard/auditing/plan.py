@@ -10,6 +10,7 @@ from claimcard.auditing.actions import Role
 from claimcard.auditing.ladder import DECISIONS
 from claimcard.auditing.sources import all_sources
 from claimcard.causal.study import Study
+from claimcard.core.choices import FEWEST_CONTROLS
 from claimcard.core.edits import Add, Erase
 from claimcard.core.errors import InputError, listing
 from claimcard.core.site import Site
@@ -17,8 +18,6 @@ from claimcard.core.subspace import Subspace
 from claimcard.core.tensors import finite_tensor
 from claimcard.discovery.autoencoder import SparseAutoencoder
 from claimcard.geometry.fits import FITS
-
-FEWEST_CONTROLS = 19
 
 
 @dataclass(frozen=True, eq=False)

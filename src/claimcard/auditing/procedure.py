@@ -14,7 +14,7 @@ from claimcard.auditing.decide import decide, decide_site
 from claimcard.auditing.evidence import USE, Setting, SiteEvidence
 from claimcard.auditing.findings import Comparison, Finding, Profile
 from claimcard.auditing.gather import site_evidence
-from claimcard.auditing.plan import FEWEST_CONTROLS, Plan
+from claimcard.auditing.plan import Plan
 from claimcard.auditing.position_map import position_map
 from claimcard.auditing.profiling import profile_of, run_test, tests_for
 from claimcard.auditing.total_effect import total_effect
@@ -24,6 +24,7 @@ from claimcard.causal.records import Margins
 from claimcard.causal.split import Split
 from claimcard.causal.study import Study
 from claimcard.core.arrays import Flags
+from claimcard.core.choices import FEWEST_CONTROLS
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace

@@ -13,12 +13,13 @@ from claimcard.auditing import profile as folder
 from claimcard.auditing.findings import Finding, Profile
 from claimcard.auditing.ladder import DECISIONS
 from claimcard.auditing.patterns import patterns
-from claimcard.auditing.plan import FEWEST_CONTROLS, Plan
+from claimcard.auditing.plan import Plan
 from claimcard.auditing.trial import Trial
 from claimcard.causal.designs import studying
 from claimcard.causal.records import Margins
 from claimcard.causal.split import Split
 from claimcard.core import progress
+from claimcard.core.choices import FEWEST_CONTROLS
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace

@@ -12,7 +12,7 @@ from claimcard.causal.unpaired import UnpairedStudy
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.site import Site
-from claimcard.data.examples import Examples, canonical
+from claimcard.data.examples import Examples, as_numbers, canonical
 from claimcard.models.defaults import default_sites
 from claimcard.models.subject import Subject, opened
 
@@ -32,6 +32,7 @@ def studying(
     if not isinstance(examples, Examples):
         raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
     at_least(0, seed=seed)
+    examples = examples if subject.interface.reads_text() else as_numbers(examples)
     design = PairedStudy if examples.pair else UnpairedStudy
     design.moves_of(examples)
     ordered = canonical(examples)

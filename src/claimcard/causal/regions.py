@@ -30,7 +30,11 @@ def regions_at(study: Study, tap: Tap, rows: Indices) -> Indices | None:
 def _token_regions(study: Study, tap: Tap, rows: Indices) -> Indices | None:
     """`[rows, longest]`: each token's region, placed by where its own text differs from its partner's."""
     encoded = study.session.encoded
-    if not tap.is_sequence or tap.positions != study.session.survey.tokens or tap.site.path in encoded.decoder_paths:
+    if (
+        not tap.is_sequence
+        or tap.positions != study.session.survey.tokens
+        or tap.site.path in encoded.decoder_paths | encoded.non_text_paths
+    ):
         return None
     index, length = np.arange(encoded.longest), np.array([[encoded.length(row)] for row in rows])
     start, stop = encoded.spans[rows].T[..., None]

@@ -38,7 +38,6 @@ def compare(
     """Draw how alike each layer of one model is to each layer of another."""
     import claimcard as cc
     from claimcard.auditing.checks import check_dtype, check_name
-    from claimcard.auditing.jobs import reads_text
     from claimcard.data.activations import names_activations
     from claimcard.data.cells import input_cells, is_one_numeric_column
     from claimcard.data.numbers import read_numbers
@@ -58,8 +57,8 @@ def compare(
     inputs = table and input_cells(table, input)
 
     sources = [source_of(context, name) for name in (model_a, model_b)]
-    models = [source for source in sources if not isinstance(source, Path)]
-    if table and models and is_one_numeric_column(table, input) and not any(map(reads_text, models)):
+    reads_text = [source.interface.reads_text() for source in sources if not isinstance(source, Path)]
+    if table and reads_text and is_one_numeric_column(table, input) and not any(reads_text):
         inputs = read_numbers(table, input)
     found = cc.compare(
         sources[0],

@@ -5,7 +5,7 @@ from typing import Any
 from uuid import UUID
 
 from claimcard.auditing.card import ClaimCard
-from claimcard.auditing.jobs import Job, suited_to
+from claimcard.auditing.jobs import Job
 from claimcard.discovery.records import Scan
 from claimcard.discovery.scanning import scan_share
 from claimcard.models.subject import Subject
@@ -35,4 +35,4 @@ def audit(command: UUID, job: Job) -> ClaimCard:
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:
     examples = job.examples()
     subject = job.configure(_subject(command, job))
-    return scan_share(subject, suited_to(subject, examples), share=share, **options)
+    return scan_share(subject, examples, share=share, **options)

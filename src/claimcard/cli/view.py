@@ -37,7 +37,6 @@ def view(
     """Draw a concept layer by layer: its decodability, the states' dimension, and projections beside their controls."""
     import claimcard as cc
     from claimcard.auditing.checks import check_dtype, check_name
-    from claimcard.auditing.jobs import suited_to
     from claimcard.data.activations import names_activations
     from claimcard.data.readers import is_image_folder
 
@@ -53,6 +52,4 @@ def view(
     examples = job_of(context, input=input).examples()
 
     source = source_of(context, model)
-    if not isinstance(source, Path):
-        examples = suited_to(source, examples)
     finish(cc.view(source, examples, sites=site or None, methods=method or ("pca", "tsne"), seed=seed), out)

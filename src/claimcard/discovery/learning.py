@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core import progress
-from claimcard.core.errors import InputError, first_line
+from claimcard.core.errors import InputError
 from claimcard.core.subspace import Subspace
 from claimcard.models.care import borrowed
+from claimcard.models.gradients import differentiating
 
 # Adam moves every entry of a unit vector by about the rate, so the rate falls with the root of the width.
 STEP_LENGTH = 0.11
@@ -39,13 +40,8 @@ def learn_bases(
             if not total.isfinite():
                 raise InputError("The search's loss is NaN or infinite. Check the model's outputs, and use fp32.")
             optimiser.zero_grad()
-            try:
+            with differentiating("Choose a site that the output depends on, or a fit such as mean_shift."):
                 total.backward()
-            except RuntimeError as error:
-                raise InputError(
-                    f"No gradient reaches this site from the output ({first_line(error)}). "
-                    "Choose a site that the output depends on, or a fit such as mean_shift."
-                ) from error
             optimiser.step()
             schedule.step()
             progress.advance((step + 1) / steps)

@@ -13,15 +13,16 @@ from claimcard.causal.regions import region_names, regions_at
 from claimcard.causal.study import Study
 from claimcard.core import progress
 from claimcard.core.arrays import Floats
+from claimcard.core.choices import SCANS
 from claimcard.core.edits import Patch
-from claimcard.core.errors import InputError, at_least, first_line
+from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
 from claimcard.discovery.contrast import MainContrast, main_contrast
 from claimcard.discovery.records import Scan
 from claimcard.models.care import borrowed
-from claimcard.models.gradients import ROWS_AT_ONCE
+from claimcard.models.gradients import ROWS_AT_ONCE, differentiating
 from claimcard.models.heads import attention_sites
 from claimcard.models.subject import Subject, as_subject
 from claimcard.models.taps import heads_side_by_side
@@ -71,7 +72,7 @@ def scan_share(
     share: slice,
 ) -> Scan:
     """The scan, with only some of its layers measured."""
-    if over not in ("positions", "heads"):
+    if over not in SCANS:
         raise InputError(f"Cannot scan over {over!r}. Use 'positions' or 'heads'.")
     at_least(1, shortlist=1 if shortlist is None else shortlist)
     with main_contrast(subject, examples, sites, seed) as contrast:
@@ -156,11 +157,7 @@ def _estimates(contrast: MainContrast, parts: list[Part], moves: Moves) -> Float
                 for part, dose in zip(parts, doses, strict=True)
             )
             scores = study.outputs.scores(study.session.run([run], moves.rows[items]))
-            try:
+            with differentiating("Scan without a shortlist."):
                 total += torch.autograd.grad((scores * weights).sum(), doses)[0].square().sum(1).numpy()
-            except RuntimeError as error:
-                raise InputError(
-                    f"This model gives no gradients ({first_line(error)}). Scan without a shortlist."
-                ) from error
             progress.advance((items[-1] + 1) / len(moves))
     return total

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from claimcard.core.errors import InputError, ModelError, first_line, listing
 from claimcard.core.layout import first_tensor
-from claimcard.models.huggingface import load_companion
+from claimcard.models.huggingface import load_companion, pretrained_part
 from claimcard.models.tokens import Ids
 
 
@@ -31,6 +31,9 @@ class Interface:
     memory: float | None = None
     cache: str | PathLike[str] | None = None
     trust_remote_code: bool = False
+
+    def reads_text(self) -> bool:
+        return any(way is not None for way in (self.tokenizer, self.preprocess, pretrained_part(self.module)))
 
     def load_tokenizer(self) -> Any:
         if self.tokenizer is None:

@@ -9,10 +9,6 @@ from typing import Any
 from claimcard.core.errors import InputError, first_line, suggestion
 
 
-def names_a_function(source: str) -> bool:
-    return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
-
-
 def load_function(source: str) -> Callable[..., Any]:
     """Import the file, with its folder on the path as if it were run as a script, and return the function."""
     file, _, name = source.rpartition(":")

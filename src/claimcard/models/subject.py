@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.arrays import Indices
+from claimcard.core.choices import DTYPE_NAMES, ENGINES, names_a_function
 from claimcard.core.edits import Edit, as_runs
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.outputs import OUTPUT_KINDS
 from claimcard.core.site import Site
-from claimcard.data.examples import Examples
+from claimcard.data.examples import Examples, as_numbers
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
 from claimcard.models.calling import Interface
@@ -27,11 +28,11 @@ from claimcard.models.care import borrowed, is_placed, placement, unwrapped
 from claimcard.models.defaults import default_sites
 from claimcard.models.encoding import Encoded
 from claimcard.models.generation import generate
-from claimcard.models.loading import load_function, names_a_function
+from claimcard.models.loading import load_function
 from claimcard.models.samples import sample_inputs
 from claimcard.models.session import Session
 
-DTYPES = {"fp32": torch.float32, "fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {name: getattr(torch, spellings[0]) for name, spellings in DTYPE_NAMES.items()}
 
 
 class Subject:
@@ -77,7 +78,7 @@ class Subject:
             raise InputError(f"answers is {answers!r}. Pass several texts or token ids, such as (' is', ' are').")
         if batch_size is not None and batch_size < 1:
             raise InputError(f"batch_size is {batch_size}. Give 1 or more.")
-        if engine not in ("auto", "plain"):
+        if engine not in ENGINES:
             raise InputError(f"Unknown engine {engine!r}. Use 'auto' or 'plain'.")
         if memory is not None and not (isinstance(memory, Real) and 0 < memory < math.inf):
             raise InputError(f"memory is {memory!r}. Give a positive number of gigabytes.")
@@ -225,6 +226,7 @@ def as_subject(model: "nn.Module | Subject") -> Subject:
 def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: bool = False) -> Iterator[Session]:
     """Borrow the model, and make the inputs ready for it once."""
     if isinstance(inputs, Examples):
+        inputs = inputs if subject.interface.reads_text() else as_numbers(inputs)
         inputs, pair = inputs.inputs, inputs.pair.codes if inputs.pair else None
     with borrowed(subject.module, grad):
         session = Session(Encoded(subject.interface, Inputs.of(inputs), pair))

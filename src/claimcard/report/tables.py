@@ -1,6 +1,5 @@
 """A card's content as rows of plain text, shared by the terminal and the page."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -12,6 +11,7 @@ from claimcard.auditing.levels import Level
 from claimcard.auditing.stakes import FEWEST_FLIPS, FLIPS_TO_WARN, is_small, used_stake
 from claimcard.auditing.swap import group_level, is_too_small
 from claimcard.causal.records import ContrastEffect, Margins, Stake
+from claimcard.data.words import pieces
 
 SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
 MOST_STAKES = 12
@@ -248,7 +248,7 @@ def marked(texts: Sequence[str]) -> list[list[tuple[str, bool]]]:
     """Each of a pair's texts in pieces, with whether the piece differs from the other text."""
     if len(texts) != 2:
         return [[(text, False)] for text in texts]
-    first, second = (re.findall(r"\w+|\W", text) for text in texts)
+    first, second = (pieces(text) for text in texts)
     steps = SequenceMatcher(None, first, second).get_opcodes()
     return [
         [("".join(first[a:b]), kind != "equal") for kind, a, b, _, _ in steps if a < b],

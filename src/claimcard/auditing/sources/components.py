@@ -7,8 +7,6 @@ from claimcard.auditing.trial import Trial
 from claimcard.auditing.units import fitting_steps, unit_offers
 from claimcard.core.subspace import Subspace
 
-NAMES = ("pca",)
-
 
 def offers(trial: Trial, name: str) -> list[Offer]:
     axes = trial.fitter.factors[2]

@@ -11,7 +11,6 @@ from claimcard.core.arrays import to_floats
 from claimcard.discovery.autoencoder import provenance_of
 from claimcard.discovery.dictionary import train_autoencoder
 
-NAMES = ("features",)
 MOST_FEATURES, ACTIVE, STEPS = 256, 4, 1000
 
 

@@ -2,9 +2,6 @@
 
 from claimcard.auditing.offers import Offer, against_refits
 from claimcard.auditing.trial import Trial
-from claimcard.geometry.fits import FITS
-
-NAMES = tuple(FITS)
 
 
 def offers(trial: Trial, name: str) -> list[Offer]:

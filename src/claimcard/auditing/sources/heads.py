@@ -15,8 +15,6 @@ from claimcard.core.subspace import Subspace
 from claimcard.models.heads import attention_sites
 from claimcard.models.taps import heads_side_by_side
 
-NAMES = ("heads",)
-
 
 def check(study: Study, plan: Plan) -> None:
     survey = study.session.survey

@@ -7,8 +7,6 @@ from claimcard.auditing.trial import Trial
 from claimcard.auditing.units import fitting_steps, unit_offers
 from claimcard.core.subspace import Subspace
 
-NAMES = ("neurons",)
-
 
 def offers(trial: Trial, name: str) -> list[Offer]:
     moved = (fitting_steps(trial) ** 2).mean(0)

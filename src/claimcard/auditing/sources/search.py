@@ -19,7 +19,6 @@ from claimcard.core.errors import InputError
 from claimcard.core.subspace import Subspace
 from claimcard.discovery.learning import learn_bases
 
-NAMES = ("das",)
 RANKS, STEPS, BATCH = (1, 2, 4), 100, 16
 
 

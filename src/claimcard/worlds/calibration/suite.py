@@ -7,6 +7,7 @@ from typing import Any
 from joblib import Parallel, delayed
 
 from claimcard.core import progress
+from claimcard.core.choices import CALIBRATION_PARTS
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.workers import workers
 from claimcard.worlds.calibration import runs
@@ -47,7 +48,7 @@ def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any
     }
 
 
-PARTS = tuple(_parts(1))
+PARTS = CALIBRATION_PARTS
 
 
 def calibrate(
