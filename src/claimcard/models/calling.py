@@ -1,7 +1,7 @@
 """How a model is called on some rows, and how its scores are read from what it returns."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
@@ -10,15 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from claimcard.core.errors import InputError, ModelError, first_line, listing
-from claimcard.core.layout import first_tensor
-from claimcard.models.huggingface import load_companion
+from claimcard.core.errors import InputError, ModelError, first_line
+from claimcard.models.huggingface import has_companion, load_companion
+from claimcard.models.results import logits_of, marked
 from claimcard.models.tokens import Ids
 
 
 @dataclass
 class Interface:
-    """A model, and what it takes to call it. `Subject` documents the fields."""
+    """A model, and what it takes to call it. `Subject` documents the fields that the user sets.
+
+    Attributes:
+        lender: For a further checkpoint, the first model, whose tokenizer or processor stands in if this one has none.
+    """
 
     module: nn.Module
     tokenizer: Any = None
@@ -31,13 +35,20 @@ class Interface:
     memory: float | None = None
     cache: str | PathLike[str] | None = None
     trust_remote_code: bool = False
+    lender: nn.Module | None = None
 
     def load_tokenizer(self) -> Any:
         if self.tokenizer is None:
             self.tokenizer = getattr(self.preprocess, "tokenizer", None)
         if self.tokenizer is None:
-            self.tokenizer = load_companion(self.module, "tokenizer", self.trust_remote_code)
+            self.tokenizer = self.load_companion("tokenizer")
         return self.tokenizer
+
+    def load_companion(self, what: str) -> Any:
+        """The `tokenizer`, `image processor` or `processor` that was saved with the model."""
+        if self.lender is not None and not has_companion(self.module, what):
+            return load_companion(self.lender, what, self.trust_remote_code)
+        return load_companion(self.module, what, self.trust_remote_code)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,17 +73,15 @@ class Call:
 
     def forward(self, module: nn.Module) -> Any:
         """Run the model on a copy of the arguments, which it is free to overwrite."""
-        return module(*map_tensors(torch.clone, self.args), **map_tensors(torch.clone, self.kwargs))
+        args, kwargs = map_tensors(torch.clone, (self.args, self.kwargs))
+        with blamed_on_the_model():
+            return marked(module, module(*args, **kwargs))
 
     def scores(self, result: Any, score: Callable[[Any], Tensor] | None) -> Tensor:
         """`[size, outputs]`, in float32 or better."""
         if score:
-            try:
+            with blamed_on_the_user("score failed", "It is given what the model returns."):
                 values = score(result)
-            except Exception as error:
-                if out_of_memory(error):
-                    raise
-                raise ModelError(f"score failed ({first_line(error)}). It is given what the model returns.") from error
         elif isinstance(result, Mapping) and "logits_per_image" in result:
             values = result["logits_per_image"].diagonal() if self.tokens else result["logits_per_image"]
         else:
@@ -82,7 +91,7 @@ class Call:
         if not score and self.read_at is not None and values.ndim == 3:
             values = self._answers(values)
         elif not score and self.answers:
-            values = values.reshape(self.size, -1)[:, [ids[0] for ids in self.answers]]
+            values = self._columns(values.reshape(self.size, -1))
         rows_first = values.shape[:1] == (self.size,) and sum(size > 1 for size in values.shape[1:]) <= 1
         if not (rows_first or (self.size == 1 and values.ndim <= 1)):
             raise InputError(
@@ -95,10 +104,24 @@ class Call:
         assert self.read_at is not None
         if self.whole:
             (ids,) = self.answers
+            _check_answers(ids, logits.shape[-1])
             steps = logits[:, self.read_at :].to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
             return steps[:, range(len(ids)), ids].sum(1)
         at = logits[:, self.read_at]
-        return at[:, [ids[0] for ids in self.answers]] if self.answers else at
+        return self._columns(at) if self.answers else at
+
+    def _columns(self, logits: Tensor) -> Tensor:
+        """`[size, answers]` from `[size, vocabulary]`."""
+        _check_answers([token for ids in self.answers for token in ids], logits.shape[1])
+        return logits[:, [ids[0] for ids in self.answers]]
+
+
+def _check_answers(tokens: Sequence[int], outputs: int) -> None:
+    if max(tokens) >= outputs:
+        raise InputError(
+            f"An answer is token {max(tokens)}, and the model has only {outputs} outputs. Answers are for language "
+            "models, with an output for each token. For a classifier, leave out the answers (--answer)."
+        )
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -107,32 +130,32 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def blamed_on_the_model() -> Iterator[None]:
-    """For unedited passes, where a failure comes from the model or its inputs."""
+def blamed_on_the_user(failure: str, remedy: str) -> Iterator[None]:
+    """Around the user's own code: whatever stops it, `sys.exit()` included, becomes a `ModelError`.
+
+    Ctrl-C and a lack of memory pass through, and so do our own errors and the signals with which we end a pass.
+    """
     try:
         yield
-    except Exception as error:
-        if isinstance(error, InputError) or out_of_memory(error):
-            raise
+    except SystemExit as error:
         raise ModelError(
-            f"The model failed on these inputs ({first_line(error)}). Check that all have the kind, size and "
-            "type that it takes, in batches, or pass Subject(module, preprocess=function)."
+            f"{failure} (it called sys.exit({error.code!r})). Take that call out. If it comes from a script's own "
+            "work, such as reading its arguments, put that under `if __name__ == '__main__':`."
         ) from error
+    except BaseException as error:
+        is_ours = type(error).__module__.startswith("claimcard.")
+        if is_ours or isinstance(error, InputError | KeyboardInterrupt) or out_of_memory(error):
+            raise
+        raise ModelError(f"{failure} ({first_line(error)}). {remedy}") from error
 
 
-def logits_of(result: Any) -> Tensor:
-    """The tensor of scores in a model's result."""
-    if isinstance(result, Mapping) and "logits" in result:
-        return result["logits"]
-    if isinstance(result, Mapping) and (len(result) > 1 or "last_hidden_state" in result):
-        raise InputError(
-            f"The model returns {listing(result)} and no logits. Load it with its task head, "
-            "or pass Subject(module, score=function) to say what to measure."
-        )
-    values = first_tensor(getattr(result, "logits", result))
-    if values is None:
-        raise InputError(f"The model returns a {type(result).__name__}. Pass Subject(module, score=function).")
-    return values
+def blamed_on_the_model() -> AbstractContextManager[None]:
+    """Around a pass, where a failure comes from the model or its inputs."""
+    return blamed_on_the_user(
+        "The model failed on these inputs",
+        "Check that all have the kind, size and type that it takes, in batches, or pass "
+        "Subject(module, preprocess=function).",
+    )
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

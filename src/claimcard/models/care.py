@@ -2,12 +2,15 @@
 
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+
+from claimcard.models.precision import is_quantised, working_dtype
 
 
 @contextmanager
@@ -44,7 +47,7 @@ def _restore(part: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
 def fingerprint(module: nn.Module) -> str:
     """A short name for the weights, the same on any device: each tensor's shape, checksum and a spread of values."""
     digest = hashlib.sha256()
-    for tensor in tree_leaves(list(module.state_dict().values())):
+    for tensor in _weights(module):
         if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta:
             packed = tensor.is_quantized or type(tensor).__module__.startswith("torchao")
             flat = (tensor.dequantize() if packed else tensor).contiguous().reshape(-1)
@@ -54,23 +57,41 @@ def fingerprint(module: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
+def _weights(module: nn.Module) -> Iterator[Any]:
+    """What is in the state dict. An offloaded weight is only a placeholder there, so it is fetched, one at a time."""
+    stores = _offloaded(module)
+    for name, value in module.state_dict().items():
+        if isinstance(value, Tensor) and value.is_meta:
+            owners = [prefix for prefix in stores if name.startswith(prefix)]
+            if owners:
+                prefix = max(owners, key=len)
+                # The disk may hold another dtype than the one that the model runs in.
+                value = stores[prefix][name.removeprefix(prefix)].to(value.dtype)
+        yield from tree_leaves(value)
+
+
+def _offloaded(module: nn.Module) -> dict[str, Mapping[str, Tensor]]:
+    """Where accelerate keeps each offloaded module's weights, keyed by the start of their names in the state dict."""
+    stores = {}
+    for path, part in module.named_modules(remove_duplicate=False):
+        hook = vars(part).get("_hf_hook")
+        for single in getattr(hook, "hooks", [hook]):
+            if getattr(single, "offload", False):
+                stores[f"{path}." if path else ""] = single.weights_map
+    return stores
+
+
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype | None]:
-    """The device that the model's inputs go to, and its floating-point type."""
+    """The device that the model's inputs go to, and the floating-point type that it computes in."""
     tensors = [*module.parameters(), *module.buffers()]
-    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
     device = next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
-    return device, dtype or (torch.float32 if _is_quantised(module) else None)
+    return device, working_dtype(module) or (torch.float32 if is_quantised(module) else None)
 
 
 def is_placed(module: nn.Module) -> bool:
     """Whether the model must stay where it is: spread over devices, offloaded, or quantised for one of them."""
     devices = {parameter.device.type == "meta" or parameter.device for parameter in module.parameters()}
-    return len(devices) > 1 or True in devices or _is_quantised(module)
-
-
-def _is_quantised(module: nn.Module) -> bool:
-    kinds = (type(part).__module__ for part in module.modules())
-    return any(".quantized" in kind or kind.startswith("bitsandbytes") for kind in kinds)
+    return len(devices) > 1 or True in devices or is_quantised(module)
 
 
 def quantises_by_batch(module: nn.Module) -> bool:

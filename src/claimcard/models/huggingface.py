@@ -2,10 +2,9 @@
 
 import inspect
 import json
+import os
 import re
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from claimcard.core.errors import InputError, extra, first_line
+from claimcard.core.errors import InputError, extra
 from claimcard.core.files import read_text
+from claimcard.models.origins import Origin, check_local, loading
 
 HEADS = (
     "AutoModelForSequenceClassification",
@@ -25,6 +25,12 @@ HEADS = (
 )
 CROSS_KEYS = re.compile(r"(EncDecAttention|encoder_attn|cross_attn|crossattention\.self)\.(k|v|key|value)(_proj)?$")
 COMPANIONS = {"tokenizer": "AutoTokenizer", "image processor": "AutoImageProcessor", "processor": "AutoProcessor"}
+# Any one of these files shows that the companion was saved.
+COMPANION_FILES = {
+    "tokenizer": ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"),
+    "image processor": ("preprocessor_config.json", "processor_config.json"),
+    "processor": ("preprocessor_config.json", "processor_config.json"),
+}
 
 
 def pretrained_part(module: nn.Module) -> Any:
@@ -42,6 +48,20 @@ def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
     """What the model's `forward` takes."""
     inner = pretrained_part(module) if config_of(module) else None
     return inspect.signature((inner or module).forward).parameters
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether the model's `forward` is one that comes with transformers, perhaps behind a PEFT adapter."""
+    model: Any = module
+    if type(model).__module__.startswith("peft."):
+        model = pretrained_part(model)
+    return model is not None and type(model).forward.__module__.startswith("transformers.")
+
+
+def is_classifier(module: nn.Module) -> bool:
+    """Whether this is a Hugging Face model whose outputs are classes, and not the tokens of a vocabulary."""
+    names = (kind.__name__ for kind in type(pretrained_part(module)).__mro__)
+    return config_of(module) is not None and any(re.search(r"For\w+Classification", name) for name in names)
 
 
 def is_masked_lm(module: nn.Module) -> bool:
@@ -98,7 +118,7 @@ def longest_text(module: nn.Module, tokenizer: Any) -> int | None:
     """The most tokens that the model takes."""
     inner = pretrained_part(module)
     limit = getattr(inner and inner.config.get_text_config(), "max_position_embeddings", None)
-    if not limit:
+    if not limit or limit < 0:  # XLNet states -1, for no limit.
         stated = getattr(tokenizer, "model_max_length", None)
         return stated if isinstance(stated, int) and stated < 10**6 else None
     # RoBERTa and its kin number positions from just past the padding id.
@@ -122,40 +142,46 @@ def source_of(module: nn.Module) -> str | None:
     return getattr(pretrained_part(module), "name_or_path", None) or None
 
 
+def origins_of(module: nn.Module) -> tuple[Origin, ...]:
+    """Where the model's files are: an adapter's place first, and then its base model's.
+
+    Only a model from `load_model` knows its commit, since transformers keeps no record of it.
+    """
+    if recorded := vars(module).get("_claimcard_origins"):
+        return recorded
+    name = source_of(module)
+    return (Origin(name),) if name else ()
+
+
 def revision_of(module: nn.Module) -> str | None:
-    return getattr(config_of(module), "_commit_hash", None)
-
-
-@contextmanager
-def _loading(what: str, name: str, remedy: str) -> Iterator[Any]:
-    import transformers
-
-    bars = transformers.logging.is_progress_bar_enabled()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    try:
-        yield transformers
-    except InputError:
-        raise
-    except Exception as error:  # The loaders raise a dozen unrelated types for a wrong name or a damaged file.
-        raise InputError(f"Cannot load the {what} {name!r} ({first_line(error)}). {remedy}") from error
-    finally:
-        if bars:
-            transformers.logging.enable_progress_bar()
+    """The commit that the model was loaded from, if that is known."""
+    origins = origins_of(module)
+    return origins[0].commit if origins else None
 
 
 def load_model(
     name: str, dtype: torch.dtype, revision: str | None, trust_remote_code: bool, spread: bool = False
 ) -> nn.Module:
-    """The model with the head that it was saved with, from safetensors only."""
+    """The model with the head that it was saved with, from safetensors only.
+
+    transformers applies `dtype`, and leaves in float32 what needs it. The model must not be cast afterwards.
+    """
     remedy = "Give a Hugging Face name, a folder with config.json and safetensors weights, or file.py:function."
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    if name.startswith("~"):
+        name = os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    check_local(name)
     if spread:
         extra("accelerate", "accelerate")
-    with _loading("model", name, remedy) as transformers:
-        if adapter := transformers.utils.find_adapter_config_file(name, revision=revision):
-            base = json.loads(read_text(Path(adapter)))["base_model_name_or_path"]
-            return _with_adapter(load_model(base, dtype, None, trust_remote_code, spread), name, revision)
+    with loading("model", name, remedy, revision) as transformers:
+        if adapter_file := transformers.utils.find_adapter_config_file(name, revision=revision):
+            adapter = Origin.of_file(name, adapter_file)
+            base = _base_of(adapter, Path(adapter_file), dtype, trust_remote_code, spread)
+            model = _with_adapter(base, name, adapter.commit)
+            vars(model)["_claimcard_origins"] = (adapter, *origins_of(base))
+            return model
+        # A branch may move at any time, so every file is then read from the commit that the first one came from.
+        origin = Origin.of_file(name, transformers.utils.cached_file(name, "config.json", revision=revision))
+        options = {"revision": origin.commit or revision, "trust_remote_code": trust_remote_code}
         config = transformers.AutoConfig.from_pretrained(name, **options)
         saved_as = (config.architectures or [""])[0]
         remote = next((head for head in HEADS if head in (getattr(config, "auto_map", None) or {})), "AutoModel")
@@ -173,7 +199,20 @@ def load_model(
             f"{name!r} has no weights for {missing[0]!r}, so that part would be random. "
             "Save the trained model again with save_pretrained."
         )
+    vars(model)["_claimcard_origins"] = (origin,)
     return model
+
+
+def _base_of(adapter: Origin, file: Path, dtype: torch.dtype, trust_remote_code: bool, spread: bool) -> nn.Module:
+    """The model that an adapter was trained on, at the revision that the adapter's configuration names."""
+    settings = json.loads(read_text(file))
+    name = settings.get("base_model_name_or_path")
+    if not name:
+        raise InputError(f"The adapter {adapter.name!r} names no base model. Set base_model_name_or_path in {file}.")
+    try:
+        return load_model(name, dtype, settings.get("revision"), trust_remote_code, spread)
+    except InputError as error:
+        raise InputError(f"The adapter {adapter.name!r} needs the base model that {file} names. {error}") from error
 
 
 def _with_adapter(base: nn.Module, name: str, revision: str | None) -> nn.Module:
@@ -191,15 +230,22 @@ def _with_adapter(base: nn.Module, name: str, revision: str | None) -> nn.Module
     return model
 
 
+def has_companion(module: nn.Module, what: str) -> bool:
+    """Whether one of the `COMPANIONS` was saved with the model."""
+    return any(origin.holds_any(COMPANION_FILES[what]) for origin in origins_of(module))
+
+
 def load_companion(module: nn.Module, what: str, trust_remote_code: bool = False) -> Any:
-    """One of the `COMPANIONS` that were saved with the model."""
+    """One of the `COMPANIONS` of the model, at its revision. An adapter's own goes before its base model's."""
     remedy = f"Pass Subject(module, {'tokenizer' if what == 'tokenizer' else 'preprocess'}=...)."
-    name = source_of(module)
-    if name is None:
+    origins = origins_of(module)
+    if not origins:
         raise InputError(f"These inputs need the model's {what}, and it has none. {remedy}")
-    with _loading(f"{what} of", name, f"Check that the model takes this kind of input. {remedy}") as transformers:
+    origin = next((adapter for adapter in origins[:-1] if adapter.holds_any(COMPANION_FILES[what])), origins[-1])
+    name = origin.name
+    with loading(f"{what} of", name, f"Check that the model takes this kind of input. {remedy}") as transformers:
         loader = getattr(transformers, COMPANIONS[what])
-        companion = loader.from_pretrained(name, revision=revision_of(module), trust_remote_code=trust_remote_code)
+        companion = loader.from_pretrained(name, revision=origin.commit, trust_remote_code=trust_remote_code)
     # Without its files, a tokenizer is built with an empty vocabulary, and reads every text alike.
     if what == "tokenizer" and len(companion) <= len(companion.all_special_ids) + 1:
         raise InputError(f"{name!r} has no tokenizer files. Save the tokenizer in the same folder. {remedy}")

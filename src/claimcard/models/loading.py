@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from claimcard.core.errors import InputError, first_line, suggestion
+from claimcard.core.errors import InputError, suggestion
+from claimcard.models.calling import blamed_on_the_user
 
 
 def names_a_function(source: str) -> bool:
@@ -25,10 +26,8 @@ def load_function(source: str) -> Callable[..., Any]:
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    try:
+    with blamed_on_the_user(f"Importing {file!r} failed", "Run it alone to see where."):
         spec.loader.exec_module(script)
-    except Exception as error:
-        raise InputError(f"Importing {file!r} failed ({first_line(error)}). Run it alone to see where.") from error
     function = getattr(script, name, None)
     if not callable(function):
         known = [key for key, value in vars(script).items() if getattr(value, "__module__", None) == spec.name]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from claimcard.core.errors import ModelError, first_line
-from claimcard.models.calling import logits_of
+from claimcard.models.calling import blamed_on_the_user
 from claimcard.models.care import borrowed, placement
+from claimcard.models.results import logits_of, marked
 
 TOKENS = 8
 
@@ -27,10 +27,6 @@ def head_input_and_logits(
             hooks.enter_context(
                 module.register_forward_hook(lambda part, _, output: outputs.insert(0, (part, output.clone())))
             )
-        try:
-            logits = logits_of(model(ids))
+        with blamed_on_the_user("One pass through the model's head failed", "Check the model."):
+            logits = logits_of(marked(model, model(ids)))
             return given[-1], logits, outputs
-        except (RuntimeError, IndexError) as error:
-            raise ModelError(
-                f"One pass through the model's head failed ({first_line(error)}). Check the model."
-            ) from error

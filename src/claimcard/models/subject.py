@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from numbers import Real
 from os import PathLike, fspath
@@ -22,14 +21,16 @@ from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
-from claimcard.models.calling import Interface
+from claimcard.models.calling import Interface, blamed_on_the_user
 from claimcard.models.care import borrowed, is_placed, placement, unwrapped
 from claimcard.models.defaults import default_sites
 from claimcard.models.encoding import Encoded
 from claimcard.models.generation import generate
 from claimcard.models.loading import load_function, names_a_function
+from claimcard.models.precision import cast
 from claimcard.models.samples import sample_inputs
 from claimcard.models.session import Session
+from claimcard.models.siblings import interface_of_sibling
 
 DTYPES = {"fp32": torch.float32, "fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -43,7 +44,7 @@ class Subject:
         output: What the model returns: `logits`, `binary_logit`, `probabilities`, `multilabel` or `value`.
         answers: For a language model, the continuations (or token ids) to compare. Mind the leading space.
         preprocess: Turns a batch (a list of texts or of PIL images, or a tensor) into what the model takes.
-        score: Turns what the model returns into `[examples, outputs]`.
+        score: Turns what the model returns into `[examples, outputs]`. Needed if it returns several sets of scores.
         chat: Whether to put each text in the tokenizer's chat template, as the user's turn.
         batch_size: Rows in a batch. Chosen from the size of the activations unless given.
         engine: `auto` shares work between edits where that matches plain hooks. `plain` never does.
@@ -82,6 +83,7 @@ class Subject:
         if memory is not None and not (isinstance(memory, Real) and 0 < memory < math.inf):
             raise InputError(f"memory is {memory!r}. Give a positive number of gigabytes.")
         self.module = module = unwrapped(module)
+        _check_takes_answers(module, answers or ())
         self.last_engine = ""
         self.output = output or ("logits" if answers else None if score else huggingface.declared_output(module))
         self.name = huggingface.source_of(module) or type(module).__name__
@@ -100,11 +102,17 @@ class Subject:
         trust_remote_code: bool = False,
         **options: Any,
     ) -> "Subject":
-        """Load a Hugging Face name, a folder, or `file.py:function`. `options` are those of `Subject`.
+        """Load a Hugging Face name, a folder, or `file.py:function`. Weights are read from safetensors only.
 
-        The function takes no arguments, and returns a module, a `(module, tokenizer)` or a `Subject`. Hugging Face
-        weights are read from safetensors only, and as float32 unless `dtype` says otherwise. The model goes to CUDA
-        where there is one, unless `device` says otherwise: `auto` spreads it over the devices, through accelerate.
+        Args:
+            source: The name, folder or function. A function takes no arguments, and returns a module, a
+                `(module, tokenizer)` or a `Subject`.
+            device: CUDA where there is one, unless given. `auto` spreads the model over devices, through accelerate.
+            dtype: `fp32`, `fp64`, `bf16` or `fp16`. Unless it is given, a name or folder loads as float32, and a
+                function's model stays as it is. What transformers keeps in float32 stays so.
+            revision: A branch, tag or commit of a Hugging Face name, for the model and its tokenizer or processor.
+            trust_remote_code: Whether to run code that comes with the model.
+            options: Those of `Subject`.
         """
         source = fspath(source)
         precision: Any = DTYPES.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
@@ -112,6 +120,8 @@ class Subject:
             raise InputError(f"Unknown dtype {dtype!r}. Use one of {listing(DTYPES)}.")
         if names_a_function(source):
             subject = cls._from_function(source, options)
+            if precision is not None:
+                cast(subject.module, precision)
         else:
             subject = cls(
                 huggingface.load_model(
@@ -121,7 +131,7 @@ class Subject:
             )
         try:
             if device != "auto" and (device or not is_placed(subject.module)):
-                subject.module.to(device or ("cuda" if torch.cuda.is_available() else None), precision)
+                subject.module.to(device or ("cuda" if torch.cuda.is_available() else None))
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
         subject.name = Path(source).name if Path(source).is_absolute() else source
@@ -133,12 +143,8 @@ class Subject:
     @classmethod
     def _from_function(cls, source: str, options: dict[str, Any]) -> "Subject":
         function = load_function(source)
-        try:
+        with blamed_on_the_user(f"Calling {source} failed", "It must take no arguments. Call it alone to see where."):
             made = function()
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"Calling {source} failed ({first_line(error)}). It must take no arguments.") from error
         if isinstance(made, Subject):
             return made.configured(**options)
         return cls(*made, **options) if isinstance(made, tuple) else cls(made, **options)
@@ -149,23 +155,42 @@ class Subject:
             key: value for key, value in options.items() if value or (value == 0 and value is not False)
         }
         trusted = settings.pop("trust_remote_code")
+        lender = settings.pop("lender")
         other = Subject(**settings)
-        other.name, other.interface.trust_remote_code = self.name, trusted
+        other.name = self.name
+        other.interface.trust_remote_code = trusted
+        other.interface.lender = lender
         return other
 
     def sibling(self, model: "nn.Module | Subject | str | PathLike[str]") -> "Subject":
-        """Another checkpoint, given as a module or a name, that is called in the same way as this one."""
+        """Another checkpoint, called in the same way as this one, but with its own tokenizer or image processor.
+
+        Args:
+            model: A module, or what `load` takes. If it was saved without a tokenizer or processor, it gets this
+                one's. A `Subject` is returned as it is.
+        """
         if isinstance(model, Subject):
             return model
+        other = Subject(model) if isinstance(model, nn.Module) else self._load_alike(fspath(model))
+        _check_takes_answers(other.module, self.answers)
         sibling = copy.copy(self)
-        if isinstance(model, nn.Module):
-            other = Subject(model)
-        else:
-            device, dtype = placement(self.module)
-            other = Subject.load(model, device=device, dtype=dtype, trust_remote_code=self.interface.trust_remote_code)
-        sibling.module, sibling.name = other.module, other.name
-        sibling.interface = replace(self.interface, module=other.module)
+        sibling.module = other.module
+        sibling.name = other.name
+        sibling.interface = interface_of_sibling(self.interface, other.interface, other.name)
         return sibling
+
+    def _load_alike(self, source: str) -> "Subject":
+        """Load another model on this one's devices, and in its dtype."""
+        device, dtype = placement(self.module)
+        is_spread = len(set(getattr(self.module, "hf_device_map", {}).values())) > 1
+        trusted = self.interface.trust_remote_code
+        if not names_a_function(source):
+            return Subject.load(source, device="auto" if is_spread else device, dtype=dtype, trust_remote_code=trusted)
+        other = Subject.load(source, device="auto" if is_placed(self.module) else device, trust_remote_code=trusted)
+        # A function may have given its layers several dtypes on purpose, which a needless cast would undo.
+        if dtype is not None and placement(other.module)[1] != dtype:
+            cast(other.module, dtype)
+        return other
 
     @property
     def tokenizer(self) -> Any:
@@ -215,6 +240,20 @@ class Subject:
     def generate(self, text: Any, edits: Iterable[Edit] = (), *, max_new_tokens: int = 20, **options: Any) -> Any:
         """Continue a text with `edits` in force. Greedy unless `options`, which go to `generate`, say otherwise."""
         return generate(self.module, partial(opened, self), text, edits, max_new_tokens=max_new_tokens, **options)
+
+
+def _check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> None:
+    """A classifier has no next token. Only one that reads no text can take numbers, which pick some of its classes."""
+    if not answers or not huggingface.is_classifier(module):
+        return
+    config = huggingface.config_of(module)
+    picks_classes = all(isinstance(answer, int) and 0 <= answer < config.num_labels for answer in answers)
+    if picks_classes and "input_ids" not in huggingface.parameters_of(module):
+        return
+    raise InputError(
+        f"This model is a classifier, whose outputs are its classes ({listing(config.id2label.values())}). Answers "
+        "are the words that a language model might write next. Leave out the answers (--answer)."
+    )
 
 
 def as_subject(model: "nn.Module | Subject") -> Subject:
