@@ -1,64 +1,142 @@
-"""Where an attention module's heads lie side by side, and how wide each is."""
+"""Where an attention module's heads lie side by side, and how wide each is.
+
+Both come from watching the model compute (`attending.py`), and are confirmed by experiment (`dyeing.py`).
+"""
+
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from claimcard.core.errors import InputError
+from claimcard.core.errors import InputError, listing
 from claimcard.core.site import Site
-from claimcard.models.huggingface import pretrained_part
-from claimcard.models.survey import Firing, Survey
+from claimcard.models.attending import Attention, attentions_of, holds, mixes_features
+from claimcard.models.dyeing import Dyeing, Place
+from claimcard.models.survey import Firing, Seen, Survey
 
-OUTPUT_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "out_lin", "dense", "proj", "o", "wo")
+# The sizes that were confirmed, by call, side and width, since each of a layer's heads asks for the same one.
+_sizes: WeakKeyDictionary[Survey, dict[tuple[int, str, int], int]] = WeakKeyDictionary()
 
 
 def attention_sites(survey: Survey) -> list[Site]:
-    """The outermost attention modules, in the order in which they run."""
-    found: list[Firing] = []
-    for firing in survey.firings[1:]:
-        if (
-            is_attention(firing.module)
-            and any(firing.module.children())
-            and (not found or firing.start > found[-1].end)
-        ):
-            found.append(firing)
-    if not found:
-        raise InputError("This model has no attention modules, so it has no heads. Use its sites or its neurons.")
-    return [Site(f.path, call=f.call if survey.calls[id(f.module)] > 1 else None) for f in found]
-
-
-def is_attention(module: nn.Module) -> bool:
-    name = type(module).__name__.lower()
-    return "attention" in name or "attn" in name
+    """The attention modules, in the order in which they run."""
+    sites = []
+    for attention in attentions_of(survey):
+        firings = _named_by(survey, attention)
+        sites.append(_site(survey, firings[-1] if firings else attention.projection or attention.firing))
+    if not sites:
+        raise InputError(
+            "This model computes no softmax attention, so it has no heads that can be told apart. "
+            "Use its sites or its neurons."
+        )
+    return sites
 
 
 def before_heads_mix(survey: Survey, firing: Firing) -> tuple[Firing, str]:
     """Heads are side by side only until the output projection, so that is where an attention module's are read."""
-    for other in reversed(survey.firings):
-        inside = firing.start <= other.start <= firing.end and (other is firing or is_attention(firing.module))
-        if inside and other.path.rpartition(".")[2] in OUTPUT_PROJECTIONS:
-            return other, "input"
+    for attention in attentions_of(survey):
+        if firing is attention.projection or any(firing is named for named in _named_by(survey, attention)):
+            return _outputs(attention)
     return firing, "output"
 
 
 def head_size(survey: Survey, firing: Firing, site: Site, width: int) -> int:
-    attention: Firing | None = firing
-    while attention and not is_attention(attention.module):
-        attention = attention.parent
-    if attention is None or isinstance(attention.module, nn.MultiheadAttention):
-        raise InputError(
-            f"{site.path!r} has no heads that a hook can reach. Name an attention module with an output projection "
-            "of its own, or one of its projections."
-        )
-    config = getattr(pretrained_part(survey.module), "config", None)
-    holders = [*attention.module.modules(), config]
-
-    def stated(*names: str) -> int:
-        values = (getattr(holder, name, None) for holder in holders for name in names)
-        return next((value for value in values if isinstance(value, int)), 0)
-
-    heads = stated("num_heads", "n_heads", "n_head", "num_attention_heads")
-    size = stated("head_dim", "attention_head_size", "head_size", "key_value_proj_dim") or (heads and width // heads)
-    if not size or width % size:
-        raise InputError(f"Cannot tell the size of a head in {site.path!r}. Give that module a `head_dim` attribute.")
+    """The width of one head among the `width` features of a site. `firing` is the call that `before_heads_mix` gave."""
+    is_projection = any(firing is attention.projection for attention in attentions_of(survey))
+    io = "input" if is_projection else site.io
+    known = _sizes.setdefault(survey, {})
+    key = (id(firing), io, width)
+    if key not in known:
+        known[key] = _confirmed_size(survey, (firing, io), site, width)
+    size = known[key]
     if (site.head or 0) >= width // size:
         raise InputError(f"{site.path!r} has {width // size} heads. Choose one from 0 to {width // size - 1}.")
     return size
+
+
+def _confirmed_size(survey: Survey, place: Place, site: Site, width: int) -> int:
+    firing, io = place
+    attentions = attentions_of(survey)
+    carried = [attention for attention in attentions if _carries(attention, place)]
+    around = carried or [attention for attention in attentions if holds(attention.firing, firing)]
+    for attention in around:
+        dyeing = Dyeing(survey, attention)
+        size = dyeing.output_size(place, width) if carried else _input_size(dyeing, attention, place, width)
+        if size:
+            return size
+
+    nearby = around or [attention for attention in attentions if holds(firing, attention.firing)]
+    reachable = [attention for attention in nearby if _output_heads(Dyeing(survey, attention), attention)]
+    if reachable:
+        places = [_site(survey, *_outputs(attention)) for attention in reachable]
+        raise InputError(
+            f"The {io} of {site.path!r} is not one slice for each head: it may be fused, as when one layer computes "
+            f"queries, keys and values, or be shared by the heads, or mix them. Take a head where its output lies "
+            f"apart, at {listing(map(str, places))}."
+        )
+    if nearby:
+        raise InputError(
+            f"{site.path!r} has no heads that a hook can reach: its heads' outputs do not pass side by side into an "
+            "output projection that runs as a module of its own. Use the whole site, without /head."
+        )
+    raise InputError(
+        f"{site.path!r} is no part of a softmax attention, so it has no heads that can be told apart. "
+        "Name an attention module, or one of its projections."
+    )
+
+
+def _input_size(dyeing: Dyeing, attention: Attention, place: Place, width: int) -> int | None:
+    """The size of a head in queries, keys, values or a gate."""
+    seen, outputs = _seen(place), _seen(_outputs(attention))
+    # In [examples, heads, tokens, size] the heads have an axis of their own, and are no slices of the features.
+    if seen is None or outputs is None or len(seen.shape) > max(len(outputs.shape), 3) or seen.time >= outputs.time:
+        return None
+    heads = _output_heads(dyeing, attention)
+    return dyeing.input_size(place, width, _outputs(attention), heads) if heads else None
+
+
+def _output_heads(dyeing: Dyeing, attention: Attention) -> int:
+    """How many heads' outputs lie side by side before the projection. 0 if they do not."""
+    place = _outputs(attention)
+    seen = _seen(place)
+    if seen is None or not _carries(attention, place):
+        return 0
+    width = seen.shape[-1]
+    size = dyeing.output_size(place, width)
+    return width // size if size else 0
+
+
+def _named_by(survey: Survey, attention: Attention) -> list[Firing]:
+    """The calls that stand for this attention and no other: its own, and wrappers such as T5's, the outermost last."""
+    own = attention.firing
+    if any(holds(own, other.firing) for other in attentions_of(survey) if other is not attention):
+        return []
+    found = [own]
+    while (outer := found[-1].parent) and outer.parent and _only_wraps(outer.module, own.module):
+        found.append(outer)
+    return found
+
+
+def _only_wraps(outer: nn.Module, attention: nn.Module) -> bool:
+    """Whether a module is called an attention, and adds no layer to this one. A block with an MLP is no wrapper."""
+    name = type(outer).__name__.lower()
+    added = set(outer.modules()) - set(attention.modules())
+    return ("attention" in name or "attn" in name) and not any(map(mixes_features, added))
+
+
+def _outputs(attention: Attention) -> Place:
+    """Where the heads' outputs should lie side by side."""
+    return (attention.projection, "input") if attention.projection else (attention.firing, "output")
+
+
+def _carries(attention: Attention, place: Place) -> bool:
+    return any(firing is place[0] and io == place[1] for firing, io in attention.carriers)
+
+
+def _seen(place: Place) -> Seen | None:
+    firing, io = place
+    return firing.input if io == "input" else firing.output
+
+
+def _site(survey: Survey, firing: Firing, io: str = "output") -> Site:
+    call = firing.call if survey.calls[id(firing.module)] > 1 else None
+    return Site(firing.path, io="input" if io == "input" else "output", call=call)
