@@ -52,7 +52,10 @@ def check_local(name: str) -> None:
         remedy = f"Did you mean {listing(inside)}?" if inside else "Save a model there with save_pretrained."
         raise InputError(f"The folder {name!r} has no config.json, so it holds no model. {remedy}")
     if not path.is_dir() and _is_path(name):
-        raise InputError(f"The folder {name!r} does not exist. {_similar_folders(path) or 'Check the path.'}")
+        remedy = (
+            _similar_folders(path) or "Give a Hugging Face name, the path of a model's folder, or file.py:function."
+        )
+        raise InputError(f"The folder {name!r} does not exist. {remedy}")
 
 
 @contextmanager
