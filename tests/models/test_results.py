@@ -110,6 +110,7 @@ def test_a_failure_in_the_model_or_its_score_is_the_users(error):
     for run in (
         lambda: cc.Subject(tiny.formula(raising(error))).predict(ROWS),
         lambda: cc.Subject(nn.Identity(), score=raising(error)).predict(ROWS),
+        lambda: cc.Subject(fails_when_edited).run(ROWS, [cc.Add("state", torch.ones(3), 100)] * 2),
         lambda: cc.Subject(fails_when_edited, engine="plain").run(ROWS, [cc.Add("state", torch.ones(3), 100)]),
     ):
         with pytest.raises(ModelError) as reported:

@@ -31,6 +31,11 @@ def open_stake(decisions: Decisions, margins: Margins, is_part: bool = False) ->
     if not is_part:
         held = [*(large or decisions.contrasts), *(stake for stake in decisions.classes if not is_small(stake))]
     warning = [stake for stake in (*decisions.contrasts, *decisions.classes) if _points_to_use(stake, margins)]
+    if is_part:
+        # A user who names a group asks about it, so its best estimate alone is enough to withhold a clearance.
+        warning += [
+            each for each in decisions.contrasts if each.at_stake >= FLIPS_TO_WARN and each.smoothed > margins.share
+        ]
     outside = [stake for stake in (*held, *warning) if stake.ceiling >= margins.share]
     return max(outside, key=lambda stake: (stake.floor, stake.ceiling), default=None)
 

@@ -16,6 +16,7 @@ from claimcard.core.stats import blocks_of, jackknife_variance, ratio
 
 ALPHA = 0.025  # On each side of a 95% interval.
 NEAREST_CASES = 20
+ROUNDING = 1e-5  # Cases that tie on the line must not make a sigmoid so narrow that rounding looks like a flip.
 LARGEST_RELATIVE_ERROR = 1.5  # When a single case carries the whole share, its relative error is about 1.
 
 
@@ -85,9 +86,11 @@ def counted_bounds(changed: Floats, cases: Floats, group: Indices, tests: int) -
         independent = min(total, spread / counted.error**2) if counted.error else total
         independent *= (special.stdtrit(total - 1, 1 - ALPHA) / special.stdtrit(max(groups - 1, 1), 1 - ALPHA)) ** 2
     flips = counted.value * independent
-    steady = independent - flips
-    low, floor = special.betaincinv(flips, steady + 1, [ALPHA, ALPHA / tests]) if flips else (0.0, 0.0)
-    high = special.betaincinv(flips + 1, steady, 1 - ALPHA) if steady else 1.0
+    low, floor = special.betaincinv(flips, independent - flips + 1, [ALPHA, ALPHA / tests]) if flips else (0.0, 0.0)
+    # While few groups show a flip, the sample cannot tell that a whole group never flips together.
+    independent = min(independent, groups * (1 + len(np.unique(group[changed > 0]))))
+    flips = counted.value * independent
+    high = special.betaincinv(flips + 1, independent - flips, 1 - ALPHA) if flips < independent else 1.0
     return float(low), float(high), float(floor)
 
 
@@ -137,7 +140,7 @@ def smoothed_share(leads: Leads, widest: float, tests: int) -> Smoothed:
     if nearest := min(NEAREST_CASES, int(((leads.first > 0) | (leads.second > 0)).sum())):
         distances = np.minimum(abs(first), abs(second)).ravel()
         reach = float(np.partition(distances, nearest - 1)[nearest - 1])
-        narrow = share(float(np.clip(reach / 2, 1e-3 * usual_width, usual_width)))
+        narrow = share(float(np.clip(reach / 2, ROUNDING * usual_width, usual_width)))
     fall = min(half.value / wide.value, 1.0) if wide.value else 0.0
     return Smoothed(
         value=wide.value,

@@ -92,8 +92,8 @@ class Inputs:
         return batch_of(items) if self.kind == "dict" else items
 
     def table(self, rows: Indices) -> Floats | None:
-        """These rows as `[rows, columns]`, if each input is a flat row of measurements. Token ids are none."""
-        if self.kind != "tensor" or (first := _tensor(self.items[0])).ndim != 1 or not first.is_floating_point():
+        """These rows as `[rows, columns]`, if each input is a flat row of numbers."""
+        if self.kind != "tensor" or (first := _tensor(self.items[0])).ndim != 1:
             return None
         alike = isinstance(self.items, Tensor) or all(len(self.items[row]) == len(first) for row in rows)
         return to_floats(self.take(rows)) if alike else None

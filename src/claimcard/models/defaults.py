@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from claimcard.core.edits import Add
-from claimcard.core.errors import InputError
+from claimcard.core.errors import InputError, ModelError
 from claimcard.core.site import Site
 from claimcard.models import huggingface
 from claimcard.models.blocks import blocks_of, is_usable
@@ -113,6 +113,8 @@ def _position_read(session: Session, last: Site) -> str | None:
         clean, everywhere, *alone = session.run(
             [(), *((Add(replace(last, position=position), push),) for position in ("all", "first", "last"))], rows
         )
+    except ModelError:
+        raise
     except InputError:  # A model without a head has states to capture, and no position that is read.
         return None
     errors = [float((scores - everywhere).norm()) for scores in alone]

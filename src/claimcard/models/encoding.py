@@ -18,14 +18,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from claimcard.core.arrays import Indices
-from claimcard.core.errors import InputError, ModelError, first_line
+from claimcard.core.errors import InputError
 from claimcard.core.journal import key_of
 from claimcard.data.dicts import TOKEN_TYPES, batch_of
 from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface, non_text, pictures
 from claimcard.models.accepting import check_tokens, interface_for
-from claimcard.models.calling import Call, Interface, map_tensors
+from claimcard.models.calling import Call, Interface, blamed_on_the_user, map_tensors
 from claimcard.models.care import placement, quantises_by_batch
 from claimcard.models.chat import ChatTemplate
 from claimcard.models.tokens import Ids, Tokens, answers_after, differing_spans, special_ids, tokenize, unpadded
@@ -248,17 +248,11 @@ class Encoded:
         taken, preprocess = self.inputs.take(rows), self.interface.preprocess
         if self.inputs.kind == "image and text":
             taken = [(open_image(image), text) for image, text in taken]
-        try:
+        given = f"It gets a batch of {self.inputs.kind} inputs, whose sizes may differ, and returns the model's input."
+        with blamed_on_the_user("preprocess failed", given):
             if self.inputs.kind == "image":
                 return self._prepare_images(taken)
             return cast(preprocess(taken) if preprocess else taken, self._casts)
-        except InputError:
-            raise
-        except Exception as error:
-            raise ModelError(
-                f"preprocess failed ({first_line(error)}). It is given a batch of {self.inputs.kind} inputs, whose "
-                "sizes may differ, and returns what the model takes."
-            ) from error
 
     def _token_values(self, rows: Indices, tail: Ids) -> dict[str, Any]:
         """The texts, followed by `tail`, and the model's other arguments for them."""

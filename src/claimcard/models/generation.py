@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.edits import Edit, Run, as_runs
-from claimcard.core.errors import InputError, ModelError, first_line
+from claimcard.core.errors import InputError
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
-from claimcard.models.calling import out_of_memory
+from claimcard.models.calling import blamed_on_the_user
 from claimcard.models.encoding import Batch
 from claimcard.models.hooks import edited, hook
 from claimcard.models.huggingface import is_causal_lm, pretrained_part
@@ -89,13 +89,8 @@ def continuation(session: Session, row: int, run: Run, **options: Any) -> Any:
     for edit in run:
         if isinstance(edit.site.position, int):  # Refuse an index that this prompt does not have.
             select(edit.site, encoded, np.array([row]), length, length)
-    with editing(session, run, row):
-        try:
-            made = model.generate(prompt.pop("input_ids"), **(prompt | settings | options))
-        except (RuntimeError, ValueError, IndexError) as error:
-            if isinstance(error, InputError) or out_of_memory(error):
-                raise
-            raise ModelError(f"The model's generate failed ({first_line(error)}). Check its options.") from error
+    with editing(session, run, row), blamed_on_the_user("The model's generate failed", "Check its options."):
+        made = model.generate(prompt.pop("input_ids"), **(prompt | settings | options))
     if not isinstance(made, Tensor):
         return made
     texts = tokenizer.batch_decode(made[:, length:], skip_special_tokens=True)

@@ -27,7 +27,7 @@ def own_processor(interface: Interface, kind: str) -> Any:
     loaded = _PROCESSORS.setdefault(interface.module, {})
     key = (what, interface.trust_remote_code)
     if key not in loaded:
-        loaded[key] = huggingface.load_companion(interface.module, what, interface.trust_remote_code)
+        loaded[key] = interface.load_companion(what)
     return loaded[key]
 
 

@@ -239,7 +239,13 @@ class Subject:
         return self.run(inputs, [()])[0]
 
     def generate(self, text: Any, edits: Iterable[Edit] = (), *, max_new_tokens: int = 20, **options: Any) -> Any:
-        """Continue a text with `edits` in force. Greedy unless `options`, which go to `generate`, say otherwise."""
+        """Continue a prompt, or each of a list, with `edits` (`Erase`, `Add`) in force.
+
+        A prompt is a text, `(image, text)`, token ids, or with `chat` `(system, user)`. A bare site covers every token,
+        `@last` the prompt's last and all new ones, and an index one token of the prompt. It is greedy unless `options`
+        say otherwise. `num_return_sequences` gives a list for each prompt, and `return_dict_in_generate` the model's
+        own result.
+        """
         return generate(self.module, partial(opened, self), text, edits, max_new_tokens=max_new_tokens, **options)
 
 

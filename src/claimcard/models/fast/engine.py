@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.edits import Run
-from claimcard.core.errors import InputError, first_line
+from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.core.site import Site
 from claimcard.models.calling import out_of_memory
 from claimcard.models.fast.kernels import Kernels
@@ -141,9 +141,9 @@ class Engine:
         while len(failures) < 2:
             try:
                 scores = attempt(way, group)
-            except InputError:
-                return None
             except Exception as error:
+                if isinstance(error, InputError) and not isinstance(error, ModelError):
+                    return None
                 if out_of_memory(error):
                     raise
                 failures += [error] * (2 if isinstance(error, _Mismatch) else 1)
@@ -181,4 +181,6 @@ def _key(way: type[Resume], run: Run) -> Hashable:
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, ModelError) and error.__cause__:
+        return first_line(error.__cause__)
     return str(error) if isinstance(error, _Mismatch) else first_line(error)

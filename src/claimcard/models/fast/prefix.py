@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from claimcard.core.edits import Edit, Run
 from claimcard.models import huggingface
-from claimcard.models.calling import Call
+from claimcard.models.calling import Call, blamed_on_the_model
 from claimcard.models.fast.overrides import overriding
 from claimcard.models.fast.replay import Recording
 from claimcard.models.fast.resume import Resume
 from claimcard.models.hooks import visiting
 from claimcard.models.positions import Selection, select
+from claimcard.models.results import marked
 from claimcard.models.survey import Firing, Seen, Survey
 from claimcard.models.taps import Tap
 
@@ -91,8 +92,8 @@ def scores_at(survey: Survey, call: Call, pick: Callable[[Tensor], Tensor], kwar
         bias = None if head.bias is None else head.bias[narrow]
         return nn.functional.linear(pick(states).to(head.weight.device), head.weight[narrow], bias)
 
-    with overriding({head: read}):
-        result = survey.module(**kwargs)
+    with overriding({head: read}), blamed_on_the_model():
+        result = marked(survey.module, survey.module(**kwargs))
     return replace(call, answers=tuple((index,) for index in range(len(narrow))) or call.answers).scores(result, None)
 
 

@@ -61,6 +61,6 @@ class Resume:
             kwargs |= {name: call.kwargs[name].clone() for name in self.survey.shared}
             visits = edit_visits(self.binding, call, part, self.taps)
             with self.recording.replaying(self.skipped[cut], spread), visiting(interface.module, visits):
-                result = interface.module(*args, **kwargs)
+                result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
             scores = replace(call, size=len(part) * call.size).scores(result, interface.score)
             yield scores.unflatten(0, (len(part), call.size)), min(len(part), 2)
