@@ -15,8 +15,9 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 
 import claimcard as cc
-from claimcard.discovery.learning import learn_bases
-from claimcard.models.features import over_vocabulary
+from claimcard.abstraction.learning import learn_bases
+from claimcard.models.borrowing import borrowed
+from claimcard.models.inspect.features import over_vocabulary
 from claimcard.models.subject import opened
 
 METHODS = ("vanilla", "mean", "probe", "pca", "das", "random")
@@ -60,7 +61,7 @@ class Gym:
 
     def read(self, session):
         """Keep each layer's states at the regions' ends: `[sentences, regions, d]`."""
-        self.states = {site: torch.empty(*self.ends.shape, session.tap(site).width) for site in self.layers}
+        self.states = {site: torch.empty(*self.ends.shape, session.hook_point(site).width) for site in self.layers}
         for length in np.unique(self.lengths):
             rows = np.flatnonzero(self.lengths == length)
             for site, states in session.capture(self.layers, rows, pool=False).items():
@@ -110,10 +111,9 @@ class Gym:
                 / BATCH
             )
 
-        shapes = [(session.tap(site).width, 1) for site, *_ in cells]
-        return [
-            found.read for found in learn_bases(self.subject.module, shapes, loss, len(self.training) // BATCH, rng)
-        ]
+        shapes = [(session.hook_point(site).width, 1) for site, *_ in cells]
+        with borrowed(self.subject.module, grad=True):
+            return [found.read for found in learn_bases(shapes, loss, len(self.training) // BATCH, rng)]
 
     def gaps(self, scores, items, answers):
         """The base's answer against the source's, in logits."""

@@ -7,7 +7,7 @@ import torch
 
 from claimcard.cli.main import main
 from claimcard.core import journal
-from claimcard.models.fast.engine import Engine
+from claimcard.models.running.fast.engine import Engine
 
 
 def counted(patch, stop_at=None, stop=None):

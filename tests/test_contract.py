@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import claimcard as cc
-from claimcard.auditing.ladder import DECISIONS
+from claimcard.options import DECISIONS
 from claimcard.report.results import SHEETS
 
 

@@ -9,33 +9,24 @@ from typing import TYPE_CHECKING, Any
 from claimcard.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from claimcard.auditing.card import ClaimCard as ClaimCard, load as load
-    from claimcard.auditing.comparing import diff as diff
-    from claimcard.auditing.evidence import Verdict as Verdict
-    from claimcard.auditing.gate import assert_verdict as assert_verdict
-    from claimcard.auditing.procedure import audit as audit
-    from claimcard.auditing.profiling import profile as profile
-    from claimcard.causal.fitting import fit_subspace as fit_subspace
-    from claimcard.causal.records import Margins as Margins
+    from claimcard.abstraction.alignment import alignment_search as alignment_search
+    from claimcard.abstraction.causal_model import CausalModel as CausalModel
+    from claimcard.abstraction.interchange import interchange_accuracy as interchange_accuracy
+    from claimcard.abstraction.training import interchange_training as interchange_training
+    from claimcard.auditing.procedure import audit as audit, profile as profile
+    from claimcard.card.card import ClaimCard as ClaimCard, load as load
+    from claimcard.card.evidence import Verdict as Verdict
     from claimcard.core.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
     from claimcard.core.errors import InputError as InputError
+    from claimcard.core.margins import Margins as Margins
     from claimcard.core.site import Site as Site
     from claimcard.core.subspace import Subspace as Subspace
     from claimcard.data.changes import ImageChange as ImageChange, WordSwap as WordSwap
     from claimcard.data.examples import Examples as Examples
     from claimcard.data.making import make_pairs as make_pairs
     from claimcard.data.templates import template_pairs as template_pairs
-    from claimcard.discovery.alignment import alignment_search as alignment_search
-    from claimcard.discovery.autoencoder import SparseAutoencoder as SparseAutoencoder
-    from claimcard.discovery.causal_model import CausalModel as CausalModel
-    from claimcard.discovery.describing import compare as compare, view as view
-    from claimcard.discovery.dictionary import train_autoencoder as train_autoencoder
-    from claimcard.discovery.features import rank_features as rank_features
-    from claimcard.discovery.interchange import interchange_accuracy as interchange_accuracy
-    from claimcard.discovery.invariance import stir as stir
-    from claimcard.discovery.scanning import scan as scan
-    from claimcard.discovery.steering import steer as steer, steering_sweep as steering_sweep
-    from claimcard.discovery.training import interchange_training as interchange_training
+    from claimcard.gate.comparing import diff as diff
+    from claimcard.gate.expectations import assert_verdict as assert_verdict
     from claimcard.geometry.arrangement import principal_angles as principal_angles, relations as relations
     from claimcard.geometry.capacity import class_manifolds as class_manifolds
     from claimcard.geometry.cka import cka as cka
@@ -44,7 +35,11 @@ if TYPE_CHECKING:
     from claimcard.geometry.fits import leace as leace, mean_shift as mean_shift, probe_direction as probe_direction
     from claimcard.geometry.probes import linear_probe as linear_probe
     from claimcard.geometry.similarities import similarity as similarity
+    from claimcard.layers.describing import compare as compare, view as view
+    from claimcard.layers.stir import stir as stir
+    from claimcard.measure.fitting import fit_subspace as fit_subspace
     from claimcard.models.subject import Subject as Subject
+    from claimcard.patching.scan import scan as scan
     from claimcard.readout.basis import GeometryBasis as GeometryBasis
     from claimcard.readout.categories import CategoricalGeometry as CategoricalGeometry
     from claimcard.readout.directions import ConceptDirection as ConceptDirection
@@ -59,16 +54,19 @@ if TYPE_CHECKING:
     from claimcard.readout.geometry import RepresentationGeometry as RepresentationGeometry
     from claimcard.readout.hierarchy import category_hierarchy as category_hierarchy, category_vector as category_vector
     from claimcard.report.results import load_result as load_result
+    from claimcard.sae.autoencoder import SparseAutoencoder as SparseAutoencoder
+    from claimcard.sae.ranking import rank_features as rank_features
+    from claimcard.sae.training import train_autoencoder as train_autoencoder
+    from claimcard.steering.steering import steer as steer, steering_sweep as steering_sweep
 
 _PUBLIC = {
-    "auditing.card": ("ClaimCard", "load"),
-    "auditing.comparing": ("diff",),
-    "auditing.evidence": ("Verdict",),
-    "auditing.gate": ("assert_verdict",),
-    "auditing.procedure": ("audit",),
-    "auditing.profiling": ("profile",),
-    "causal.fitting": ("fit_subspace",),
-    "causal.records": ("Margins",),
+    "card.card": ("ClaimCard", "load"),
+    "gate.comparing": ("diff",),
+    "card.evidence": ("Verdict",),
+    "gate.expectations": ("assert_verdict",),
+    "auditing.procedure": ("audit", "profile"),
+    "measure.fitting": ("fit_subspace",),
+    "core.margins": ("Margins",),
     "core.edits": ("Add", "Erase", "Patch", "Rescue"),
     "core.errors": ("InputError",),
     "core.site": ("Site",),
@@ -77,17 +75,17 @@ _PUBLIC = {
     "data.examples": ("Examples",),
     "data.making": ("make_pairs",),
     "data.templates": ("template_pairs",),
-    "discovery.alignment": ("alignment_search",),
-    "discovery.autoencoder": ("SparseAutoencoder",),
-    "discovery.causal_model": ("CausalModel",),
-    "discovery.describing": ("compare", "view"),
-    "discovery.dictionary": ("train_autoencoder",),
-    "discovery.features": ("rank_features",),
-    "discovery.interchange": ("interchange_accuracy",),
-    "discovery.invariance": ("stir",),
-    "discovery.scanning": ("scan",),
-    "discovery.steering": ("steer", "steering_sweep"),
-    "discovery.training": ("interchange_training",),
+    "abstraction.alignment": ("alignment_search",),
+    "sae.autoencoder": ("SparseAutoencoder",),
+    "abstraction.causal_model": ("CausalModel",),
+    "layers.describing": ("compare", "view"),
+    "sae.training": ("train_autoencoder",),
+    "sae.ranking": ("rank_features",),
+    "abstraction.interchange": ("interchange_accuracy",),
+    "layers.stir": ("stir",),
+    "patching.scan": ("scan",),
+    "steering.steering": ("steer", "steering_sweep"),
+    "abstraction.training": ("interchange_training",),
     "geometry.arrangement": ("principal_angles", "relations"),
     "geometry.capacity": ("class_manifolds",),
     "geometry.cka": ("cka",),

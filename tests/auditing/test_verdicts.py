@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 import claimcard as cc
-from claimcard.auditing.decide import decide, decide_site
+from claimcard.verdict.decide import decide, decide_site
 
 
 def verdicts(function, examples=None, output=None, encode=lambda x: x, **options):

@@ -105,15 +105,13 @@ def test_mistakes_are_refused_without_torch(tmp_path):
 def test_every_listed_name_has_code_behind_it_and_the_reverse():
     import torch
 
-    from claimcard.auditing.sources import all_sources
+    from claimcard.candidates.sources import SOURCES
     from claimcard.core import choices
     from claimcard.geometry import fits, similarities, views
     from claimcard.models.subject import DTYPES
-    from claimcard.worlds.calibration import suite
+    from claimcard.synthetic.calibration import suite
 
-    homes = {name: file.__name__.rpartition(".")[2] for name, file in all_sources().items()}
-    assert homes == choices.CANDIDATE_SOURCES
-    assert [name for name, file in homes.items() if file == "fits"] == list(fits.FITS)
+    assert set(SOURCES) == set(choices.CANDIDATE_SOURCES) > set(fits.FITS)
     assert (tuple(views.METHODS), tuple(similarities.METHODS)) == (choices.PROJECTIONS, choices.MEASURES)
     assert tuple(suite._parts(1)) == choices.CALIBRATION_PARTS
     for name, spellings in choices.DTYPE_NAMES.items():
@@ -122,6 +120,6 @@ def test_every_listed_name_has_code_behind_it_and_the_reverse():
 
 @pytest.mark.parametrize("name", ["bfloat16", "half", "fp64"])
 def test_torchs_own_names_of_types_are_taken(name):
-    from claimcard.auditing.checks import check_dtype
+    from claimcard.gate.arguments import check_dtype
 
     check_dtype(name)

@@ -171,7 +171,7 @@ def test_a_new_card_replaces_the_earlier_markdown_but_not_the_users_own(run):
 
 
 def test_a_calibration_removes_an_earlier_ones_figures(run, monkeypatch):
-    monkeypatch.setattr("claimcard.worlds.calibration.suite.calibrate", lambda *arguments: {})
+    monkeypatch.setattr("claimcard.synthetic.calibration.suite.calibrate", lambda *arguments: {})
     Path("out").mkdir()
     for name in ("calibration.json", "power.png"):
         Path("out", name).write_text("earlier")

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import claimcard as cc
 from claimcard.core import journal, progress
-from claimcard.models import shelf
+from claimcard.models.running import state_store as store
 
 AUDIT = ["audit", "model", "data.csv", "--input=text", "--concept=taste", "--pair=pair", "--device=cpu"]
 AUDIT += ["--answer= good", "--answer= bad", "--decision=sensitivity"]
@@ -88,8 +88,8 @@ def test_kept_work_serves_only_the_same_model_data_and_settings(tmp_path):
 
 
 def test_states_past_the_budget_go_to_disk_and_change_nothing(monkeypatch):
-    written, append = [], shelf.DiskShelf.append
-    monkeypatch.setattr(shelf.DiskShelf, "append", lambda *arguments: written.append(append(*arguments)))
+    written, append = [], store.DiskStateStore.append
+    monkeypatch.setattr(store.DiskStateStore, "append", lambda *arguments: written.append(append(*arguments)))
     sites = ["transformer.h.0", "transformer.h.1@last"]
     roomy = cc.audit(tiny.subject("gpt2"), tiny.taste_examples(40), sites)
     assert not written

@@ -26,7 +26,7 @@ expect = "used"
 MODELS = """
 import itertools, os, pathlib, signal
 import psutil, tiny
-from claimcard.models.fast.engine import Engine
+from claimcard.models.running.fast.engine import Engine
 
 def note(name, lines):
     with open(name, "a") as log:

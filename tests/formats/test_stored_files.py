@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import claimcard as cc
-from claimcard.auditing.jobs import read_suite
 from claimcard.core.journal import Journal
+from claimcard.gate.suites import read_suite
 from claimcard.report.results import SHEETS
 
 HERE = Path(__file__).parent
@@ -58,7 +58,8 @@ def test_journal_format_1():
 
 def test_suite_format_1():
     first, second = read_suite(HERE / "suite-1.toml")
-    assert (first.data, first.answer, first.expect, first.margin) == (HERE / "data.csv", (" a", " b"), ("unused",), 0.2)
+    assert (first.data, first.answer, first.expect) == (HERE / "data.csv", (" a", " b"), ("unused",))
+    assert first.options.margins.mean == 0.2
     assert (second.name, second.model) == ("gender in owner/second", "owner/second")
 
 

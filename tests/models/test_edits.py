@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.models.tokens import align, differing_spans
+from claimcard.models.inputs.tokens import align, differing_spans
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 SLICES = {"first": slice(0, 1), "last": slice(-1, None), 1: slice(1, 2), -2: slice(-2, -1), "all": slice(None)}

@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.models.heads import attention_sites
 from claimcard.models.subject import opened
+from claimcard.models.tracing.heads import attention_sites
 
 QUICK = [
     ("masked", "modernbert", "sdpa"),
@@ -125,7 +125,7 @@ def test_erasing_a_head_equals_silencing_its_attention(task, family, attention):
     if task == "seq2seq":
         inputs["decoder_input_ids"] = torch.arange(5, 8)[None]
     with opened(cc.Subject(model), inputs) as session:
-        sites = attention_sites(session.survey)
+        sites = attention_sites(session.trace)
     for site in {sites[0], sites[-1]}:
         assert_erasing_a_head_silences_it(model, inputs, site)
 

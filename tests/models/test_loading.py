@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.models.care import fingerprint, placement
+from claimcard.models.borrowing import fingerprint, placement
 
 OLD, NEW = "a" * 40, "b" * 40
 

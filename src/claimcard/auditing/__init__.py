@@ -1,1 +1,1 @@
-"""The audit: gather evidence, decide, and write the card. Start reading at `procedure`."""
+"""The audit's procedure, and the steps that belong to it alone. Start at `procedure.py`."""

@@ -1,42 +1,34 @@
-"""Where in a text or an image the effect travels: a paired patch of one region at a time, at each site."""
-
-from dataclasses import replace
+"""Where in a text or an image the effect travels: a small scan of regions, for the card."""
 
 import numpy as np
 
-from claimcard.auditing.card import PositionMap
-from claimcard.causal.regions import region_names, regions_at
-from claimcard.causal.study import Study
+from claimcard.card.card import PositionMap
 from claimcard.core import progress
-from claimcard.core.edits import Patch
-from claimcard.core.stats import stream
+from claimcard.measure.interventions import changes_under
+from claimcard.measure.observed import Observed
+from claimcard.models.runner import Runner
+from claimcard.patching.cells import position_cells
 
-TEXT_PAIRS, IMAGE_PAIRS = 16, 8
+TEXT_PAIRS = 16
+IMAGE_PAIRS = 8
 
 
-def position_map(study: Study, output: str) -> PositionMap | None:
+def position_map(runner: Runner, observed: Observed, output: str) -> PositionMap | None:
     """None without pairs, or where no site has positions."""
-    is_text = study.session.encoded.tokens is not None
-    if study.design != "paired":
+    if not observed.is_paired:
         return None
-    moves = study.moves.take(study.moves.sample(TEXT_PAIRS if is_text else IMAGE_PAIRS, stream(study.seed, "map")))
-    names, edits = region_names(study), {}
-    for site in dict.fromkeys(replace(site, position="all") for site in study.sites):
-        if (regions := regions_at(study, study.session.tap(site), moves.rows)) is not None:
-            for region in np.unique(regions[regions >= 0]).tolist():
-                edits[str(replace(site, position=None)), region] = Patch(
-                    site, donors=moves.towards, dose=regions == region
-                )
-    if not edits:
+    count = TEXT_PAIRS if observed.model.inputs.tokens else IMAGE_PAIRS
+    swaps = observed.swaps.take(observed.swaps.sample(count, observed.rng("map")))
+    cells = position_cells(observed, swaps, by_token=False)
+    if not cells:
         return None
-    column = study.outputs.tested.index(output)
     with progress.stage("Mapping positions"):
-        changes = study.changes(list(edits.values()), moves.rows)[..., column] / study.baseline.sigma[0, column]
-    sizes = dict(zip(edits, np.sqrt((changes**2).mean(1)).tolist(), strict=True))
-    sites, regions_used = list(dict.fromkeys(site for site, _ in edits)), sorted({region for _, region in edits})
-    return PositionMap(
-        sites=sites,
-        regions=[names[region] for region in regions_used],
-        effects=[[sizes.get((site, region)) for region in regions_used] for site in sites],
-        pairs=len(moves) // 2,
-    )
+        changes = changes_under(runner, observed, [cell.patch(swaps) for cell in cells], swaps.rows) / observed.sigma
+    sizes = np.sqrt((changes[..., observed.outputs.tested.index(output)] ** 2).mean(1))
+    size_at = {(cell.row, cell.column): float(size) for cell, size in zip(cells, sizes, strict=True)}
+    sites = list(dict.fromkeys(cell.row for cell in cells))
+    regions = sorted({cell.column for cell in cells})
+    effects = []
+    for site in sites:
+        effects.append([size_at.get((site, region)) for region in regions])
+    return PositionMap(sites=sites, regions=[name for _, name in regions], effects=effects, pairs=swaps.units)

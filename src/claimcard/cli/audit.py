@@ -109,10 +109,10 @@ def audit(
     ] = False,
 ) -> None:
     """Is a concept only decodable, or does the model use it? MODEL may also be a suite.toml of audits."""
-    from claimcard.auditing.gate import gate_failure, verdicts_named
     from claimcard.cli.suite import run_suite
     from claimcard.core import stale
     from claimcard.core.files import check_writable
+    from claimcard.gate.expectations import gate_failure, verdicts_named
 
     given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
     if model.lower().endswith(".toml"):
@@ -135,9 +135,9 @@ def audit(
     with resumable(out) as work:
         job = job_of(context, cache=cache or work)
         job.check()
-        examples, arguments = job.prepare()
+        examples = job.prepare()
         stale.mark_out_of_date(out)
-        card = job.run(job.load(), examples, arguments)
+        card = job.run(job.load(), examples)
         card.save(out)
 
     from claimcard.report import terminal

@@ -24,8 +24,8 @@ def calibrate(
     """Measure how often the audit is wrong, on models whose truth is known."""
     import json
 
-    from claimcard.auditing.checks import check_name
     from claimcard.core import stale
+    from claimcard.core.choices import check_name
     from claimcard.core.files import check_writable, is_file, write_files
     from claimcard.core.workers import check_address
 
@@ -36,7 +36,7 @@ def calibrate(
 
     from claimcard.report import markdown, terminal
     from claimcard.report.style import encoded
-    from claimcard.worlds.calibration import curves, suite, summary
+    from claimcard.synthetic.calibration import curves, suite, summary
 
     results = suite.calibrate(runs, part or suite.PARTS, seed, jobs, ray)
     tables = list(summary.tables(results))

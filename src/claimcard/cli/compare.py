@@ -37,11 +37,12 @@ def compare(
 ) -> None:
     """Draw how alike each layer of one model is to each layer of another."""
     import claimcard as cc
-    from claimcard.auditing.checks import check_dtype, check_name
+    from claimcard.core.choices import check_name
     from claimcard.data.activations import names_activations
     from claimcard.data.cells import input_cells, is_one_numeric_column
     from claimcard.data.numbers import read_numbers
     from claimcard.data.readers import is_image_folder, read_table
+    from claimcard.gate.arguments import check_dtype
 
     measure = measure.lower().replace("-", "_")
     check_out(out, "comparison")

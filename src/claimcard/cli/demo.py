@@ -21,7 +21,7 @@ def demo(
     check_writable(out)
 
     from claimcard.report import tables, terminal
-    from claimcard.worlds.digits import cast_pairs, train_cnn
+    from claimcard.synthetic.digits import cast_pairs, train_cnn
 
     console = terminal.console()
     console.print("Training two CNNs to tell the digits 0–4 from 5–9, under a warm or a cool colour cast.\n")

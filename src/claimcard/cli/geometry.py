@@ -38,8 +38,8 @@ def geometry(
 ) -> None:
     """Test concept directions and categories in a language model's readout."""
     import claimcard as cc
-    from claimcard.auditing.checks import check_dtype, check_model
     from claimcard.core.files import write_files
+    from claimcard.gate.arguments import check_dtype, check_model
     from claimcard.readout import word_lists
 
     check_out(out, "geometry")

@@ -18,7 +18,7 @@ ROWS = {
 def lab(seed: options.Seed = 0) -> None:
     """A six-input world in two regimes: the nuisance is decodable in both, and the head uses it in one."""
     from claimcard.report import tables, terminal
-    from claimcard.worlds.lab import REGIMES, run_lab
+    from claimcard.synthetic.lab import REGIMES, run_lab
 
     console = terminal.console()
     for regime in REGIMES:

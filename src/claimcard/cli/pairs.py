@@ -53,9 +53,9 @@ def pairs(
     seed: options.Seed = 0,
 ) -> None:
     """Make counterfactual pairs: by swapping words, changing images, your own function, or templates."""
-    from claimcard.auditing.checks import check_function
     from claimcard.core.files import check_writable
     from claimcard.data.writing import check_table_name, write_table
+    from claimcard.gate.arguments import check_function
 
     check_table_name(out)
     check_writable(out.parent, [out.name])
@@ -115,7 +115,7 @@ def _from_table(
 
     from claimcard.data.inputs import Inputs
     from claimcard.data.making import pair_up
-    from claimcard.models.loading import load_function
+    from claimcard.models.loading.functions import load_function
 
     change = load_function(change) if isinstance(change, str) else change
     placebo = load_function(placebo) if isinstance(placebo, str) else placebo

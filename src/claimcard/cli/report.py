@@ -14,7 +14,7 @@ def report(
     no_examples: options.NoExamples = False,
 ) -> None:
     """Rebuild report.html from a saved card, without the model, and write report.md."""
-    from claimcard.auditing.card import load
+    from claimcard.card.card import load
     from claimcard.core.errors import InputError
     from claimcard.core.files import check_writable, write_files
     from claimcard.core.text import printable

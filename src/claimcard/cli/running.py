@@ -12,16 +12,16 @@ from typer import Context
 from claimcard.core.text import printable
 
 if TYPE_CHECKING:
-    from claimcard.auditing.jobs import Job
     from claimcard.core.result import Result
+    from claimcard.gate.jobs import Job
 
 
 def job_of(context: Context, **changes: Any) -> "Job":
     """The model, the data and the options that a command names."""
-    from claimcard.auditing.jobs import Job
+    from claimcard.gate.jobs import Job
 
     given = {name: value for name, value in (context.params | changes).items() if value not in (None, (), [])}
-    return Job.of({name: value for name, value in given.items() if name in Job.model_fields}, "the command")
+    return Job.of({name: value for name, value in given.items() if name in Job.flags()}, "the command")
 
 
 @contextmanager
@@ -50,9 +50,9 @@ def finish(result: "Result", out: Path) -> None:
 
 def check_source(name: str, sites: list[str] | None) -> None:
     """A model, or saved states. The layers of those may have any names."""
-    from claimcard.auditing.checks import check_model, check_sites
     from claimcard.core.files import check_readable
     from claimcard.data.activations import names_activations
+    from claimcard.gate.arguments import check_model, check_sites
 
     if names_activations(name):
         check_readable(Path(name))

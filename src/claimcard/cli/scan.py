@@ -57,7 +57,7 @@ def scan(
         job.columns()
 
         from claimcard.cli import tasks
-        from claimcard.discovery.scanning import joined
+        from claimcard.patching.scan import joined
 
         command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:

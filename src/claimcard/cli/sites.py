@@ -16,7 +16,7 @@ def sites(
 ) -> None:
     """List a model's default sites, with their shapes on a made-up input."""
     import claimcard as cc
-    from claimcard.auditing.checks import check_model
+    from claimcard.gate.arguments import check_model
 
     check_model(model)
     sizes = None if shape is None else shape.lower().replace("x", ",").split(",")
@@ -24,8 +24,8 @@ def sites(
         raise cc.InputError(f"Cannot read the shape {shape!r}. Write sizes with commas, such as 3,32,32.")
 
     from claimcard.core.errors import ModelError
-    from claimcard.models.defaults import default_sites, every_site
-    from claimcard.models.samples import sample_inputs
+    from claimcard.models.inputs.samples import sample_inputs
+    from claimcard.models.inspect.default_sites import default_sites, every_site
     from claimcard.models.subject import opened
     from claimcard.report import tables, terminal
 
@@ -34,8 +34,12 @@ def sites(
         with opened(
             subject, sample_inputs(subject.interface, [int(size) for size in sizes] if sizes else None)
         ) as session:
-            taps = [session.tap(site) for site in (every_site(session.survey) if every else default_sites(session))]
+            points = [
+                session.hook_point(site) for site in (every_site(session.trace) if every else default_sites(session))
+            ]
     except ModelError as error:
         raise ModelError(f"{error} Here, give one input's shape, such as --shape 3,32,32.") from error
-    rows = [[str(tap.site), type(tap.firing.module).__name__, tap.shape, str(tap.width)] for tap in taps]
+    rows = [
+        [str(point.site), type(point.module_call.module).__name__, point.shape, str(point.width)] for point in points
+    ]
     terminal.console().print(terminal.grid(tables.Table(["Site", "Module", "Shape", "Features"], rows), left=3))

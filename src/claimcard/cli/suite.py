@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from claimcard.auditing.card import ClaimCard
-from claimcard.auditing.gate import unexpected
-from claimcard.auditing.jobs import Job, read_suite
+from claimcard.card.card import ClaimCard
 from claimcard.cli.running import resumable
 from claimcard.core import stale
 from claimcard.core.errors import InputError
 from claimcard.core.files import check_writable, write_files
 from claimcard.core.workers import check_address, workers
+from claimcard.gate.expectations import unexpected
+from claimcard.gate.jobs import Job
+from claimcard.gate.suites import read_suite
 
 
 def run_suite(path: Path, out: Path, overrides: dict[str, Any], ray: str | None) -> bool:

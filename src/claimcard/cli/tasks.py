@@ -4,11 +4,11 @@ import gc
 from typing import Any
 from uuid import UUID
 
-from claimcard.auditing.card import ClaimCard
-from claimcard.auditing.jobs import Job
-from claimcard.discovery.records import Scan
-from claimcard.discovery.scanning import scan_share
+from claimcard.card.card import ClaimCard
+from claimcard.gate.jobs import Job
 from claimcard.models.subject import Subject
+from claimcard.patching.records import Scan
+from claimcard.patching.scan import scan_share
 
 _loaded: dict[tuple[Any, ...], Subject] = {}
 
@@ -28,8 +28,8 @@ def release() -> None:
 
 
 def audit(command: UUID, job: Job) -> ClaimCard:
-    prepared = job.prepare()
-    return job.run(_subject(command, job), *prepared)
+    examples = job.prepare()
+    return job.run(_subject(command, job), examples)
 
 
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:

@@ -36,9 +36,10 @@ def view(
 ) -> None:
     """Draw a concept layer by layer: its decodability, the states' dimension, and projections beside their controls."""
     import claimcard as cc
-    from claimcard.auditing.checks import check_dtype, check_name
+    from claimcard.core.choices import check_name
     from claimcard.data.activations import names_activations
     from claimcard.data.readers import is_image_folder
+    from claimcard.gate.arguments import check_dtype
 
     check_out(out, "view")
     check_source(model, site)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.intp]
 Flags: TypeAlias = NDArray[np.bool_]
+Ids: TypeAlias = tuple[int, ...]  # A text as tokens.
 
 
 def to_floats(value: Any) -> Floats:

@@ -1,5 +1,9 @@
 """The names that options take, where the code behind them needs torch. A command checks them before importing it."""
 
+from collections.abc import Collection
+
+from claimcard.core.errors import InputError, listing
+
 # Each short name, with torch's own names for the same type.
 DTYPE_NAMES = {
     "fp32": ("float32", "float"),
@@ -8,17 +12,7 @@ DTYPE_NAMES = {
     "fp16": ("float16", "half"),
 }
 ENGINES = ("auto", "plain")
-# Each source of candidates, with its file in `auditing/sources`.
-CANDIDATE_SOURCES = {
-    "mean_shift": "fits",
-    "leace": "fits",
-    "probe": "fits",
-    "pca": "components",
-    "das": "search",
-    "features": "features",
-    "neurons": "neurons",
-    "heads": "heads",
-}
+CANDIDATE_SOURCES = ("mean_shift", "leace", "probe", "pca", "neurons", "heads", "features", "das")
 FEWEST_CONTROLS = 19
 SCANS = ("positions", "heads")
 PROJECTIONS = ("pca", "tsne", "umap")
@@ -40,3 +34,8 @@ CALIBRATION_PARTS = (
 def names_a_function(source: str) -> bool:
     """Whether a model is named as `file.py:function`."""
     return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
+
+
+def check_name(what: str, name: str | None, known: Collection[str], others: str = "") -> None:
+    if name is not None and name not in known:
+        raise InputError(f"Unknown {what} {name!r}. Use one of {listing(known, most=len(known))}{others}.")

@@ -95,6 +95,16 @@ class Rescue(Edit):
         super().__init__(Site.parse(site), subspace)
 
 
+class RotateThrough(Edit):
+    """Rotate a site's features on their way into the nonlinearity that reads them, and rotate its result back.
+
+    That changes nothing where the site's basis is free. It is always alone in its run, and `values` is the rotation.
+    """
+
+    def __init__(self, site: Site, rotation: Any) -> None:
+        super().__init__(site, None, finite_tensor(rotation, "rotation"))
+
+
 Run: TypeAlias = tuple[Edit, ...]
 
 

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -49,3 +50,13 @@ def extra(module: str, name: str) -> ModuleType:
         raise InputError(
             f"This needs the {name} extra ({first_line(error)}). Run: pip install 'claimcard[{name}]'"
         ) from error
+
+
+def refusal(error: Any, where: str, known: Iterable[str]) -> InputError:
+    """Pydantic's `ValidationError` on a user's options, in our words."""
+    fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    if isinstance(own := fault.get("ctx", {}).get("error"), InputError):
+        return own
+    key = str(fault["loc"][0])
+    remedy = suggestion(key, known) if fault["type"] == "extra_forbidden" else f"Give {key!r} a valid value."
+    return InputError(f"In {where}, {key!r} is wrong: {fault['msg']}. {remedy}")

@@ -1,9 +1,10 @@
-"""The base of every result that is not a card: plain data that can be printed, drawn, saved and read back."""
+"""The one kind of result: plain data that can be printed, drawn, saved and read back. A card is one too."""
 
 import json
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from claimcard.core.files import write_files
 from claimcard.core.record import Record
@@ -11,9 +12,25 @@ from claimcard.core.record import Record
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from claimcard.report.sheet import Sheet
-
 FORMAT = 1
+
+
+class Panel(NamedTuple):
+    """A figure, with a caption that says what it shows and what it cannot."""
+
+    name: str
+    figure: "Figure"
+    caption: str
+
+
+class Display(Protocol):
+    """A result, laid out for each place where it is shown. The package `report` makes these."""
+
+    def text(self) -> str: ...
+    def markdown(self) -> str: ...
+    def fragment(self) -> str: ...
+    def page(self) -> str: ...
+    def panels(self) -> Iterable[Panel]: ...
 
 
 class Result(Record):
@@ -22,27 +39,54 @@ class Result(Record):
     format: int = FORMAT
     kind: str
 
-    def _sheet(self) -> "Sheet":
-        from claimcard.report.results import sheet_of
+    def _display(self) -> Display:
+        # The one import that goes upward: a value shows itself, and only `report` knows how.
+        from claimcard.report.results import display_of
 
-        return sheet_of(self)
+        return display_of(self)
+
+    def files(self) -> dict[str, bytes]:
+        """What `save` writes.
+
+        Returns:
+            Each file's content, by its name.
+        """
+        content = json.dumps({"format": self.format, "kind": self.kind} | self.model_dump(mode="json"), allow_nan=False)
+        page = self._display().page()
+        return {f"{self.kind}.json": content.encode(), f"{self.kind}.html": page.encode(errors="replace")}
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write `<kind>.json` and `<kind>.html` in the folder: both, or neither."""
-        text, page = json.dumps(self.model_dump(mode="json"), allow_nan=False), self._sheet().page()
-        write_files(
-            Path(folder), {f"{self.kind}.json": text.encode(), f"{self.kind}.html": page.encode(errors="replace")}
-        )
+        """Write `<kind>.json` and `<kind>.html`: both, or neither. `load_result` reads it back.
+
+        Args:
+            folder: Where they go. It is made if need be.
+
+        Raises:
+            InputError: If the folder cannot be written to.
+        """
+        write_files(Path(folder), self.files())
 
     def figures(self) -> dict[str, "Figure"]:
-        """The page's figures, as matplotlib figures, by name."""
-        return {panel.name: panel.figure for panel in self._sheet().panels()}
+        """The page's figures.
+
+        Returns:
+            Each as a matplotlib figure, by its name.
+        """
+        return {panel.name: panel.figure for panel in self._display().panels()}
+
+    def to_markdown(self) -> str:
+        """The result for a model card or a pull request.
+
+        Returns:
+            Markdown, in which the users' own text stays text.
+        """
+        return self._display().markdown()
 
     def __str__(self) -> str:
-        return self._sheet().text()
+        return self._display().text()
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return self._sheet().fragment()
+        return self._display().fragment()

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from claimcard.core.arrays import Ids
 from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.models.huggingface import has_companion, load_companion, pretrained_part
 from claimcard.models.results import logits_of, marked
-from claimcard.models.tokens import Ids
 
 
 @dataclass

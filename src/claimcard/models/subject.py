@@ -22,16 +22,16 @@ from claimcard.core.site import Site
 from claimcard.data.examples import Examples, as_numbers
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
+from claimcard.models.borrowing import borrowed, is_placed, placement, unwrapped
 from claimcard.models.calling import Interface, blamed_on_the_user
-from claimcard.models.care import borrowed, is_placed, placement, unwrapped
-from claimcard.models.defaults import default_sites
-from claimcard.models.encoding import Encoded
-from claimcard.models.generation import generate
-from claimcard.models.loading import load_function
+from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.inputs.samples import sample_inputs
+from claimcard.models.inspect.default_sites import default_sites
+from claimcard.models.loading.functions import load_function
+from claimcard.models.loading.siblings import interface_of_sibling
 from claimcard.models.precision import cast
-from claimcard.models.samples import sample_inputs
-from claimcard.models.session import Session
-from claimcard.models.siblings import interface_of_sibling
+from claimcard.models.running.generation import generate
+from claimcard.models.running.session import Session
 
 DTYPES = {name: getattr(torch, spellings[0]) for name, spellings in DTYPE_NAMES.items()}
 

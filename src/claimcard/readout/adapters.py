@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from claimcard.core.errors import InputError
-from claimcard.models.care import fingerprint
+from claimcard.models.borrowing import fingerprint
 from claimcard.models.huggingface import is_causal_lm, source_of, users_hooks
-from claimcard.models.observing import head_input_and_logits
+from claimcard.models.inspect.head import head_input_and_logits
 from claimcard.readout.basis import GeometryBasis
 
 # In transformers' own code for these, the final norm's output goes straight to the head, and its logits straight out,

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from claimcard.core.text import printable
-from claimcard.discovery.records import AlignmentSearch, FeatureRanking, Scan, SteeringSweep
+from claimcard.patching.records import AlignmentSearch, FeatureRanking, Scan, SteeringSweep
 from claimcard.report.figures import intervals
 from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing, heat_map
 

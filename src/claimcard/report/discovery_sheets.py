@@ -1,7 +1,8 @@
 """What is said of searches, scans, feature rankings and steering."""
 
 from claimcard.core.errors import listing
-from claimcard.discovery.records import (
+from claimcard.core.result import Panel
+from claimcard.patching.records import (
     Agreement,
     AlignmentSearch,
     Cell,
@@ -12,7 +13,6 @@ from claimcard.discovery.records import (
     SteeringSweep,
 )
 from claimcard.report import discovery_figures as figures
-from claimcard.report.gallery import Panel
 from claimcard.report.sheet import Sheet
 from claimcard.report.tables import Table, number
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from claimcard.auditing.card import ClaimCard, PositionMap
+from claimcard.card.card import ClaimCard, PositionMap
 from claimcard.core.text import printable
 from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing, heat_map
 

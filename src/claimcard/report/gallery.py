@@ -1,11 +1,9 @@
 """Which figures a card has, each with what it shows and what it cannot."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from matplotlib.figure import Figure
-
-from claimcard.auditing.card import ClaimCard
+from claimcard.card.card import ClaimCard
+from claimcard.core.result import Panel
 from claimcard.report import figures, profile_figures
 
 CAPTIONS = {
@@ -28,12 +26,6 @@ CAPTIONS = {
     "groups": "The effect of changing the concept in the input, with 95% intervals, in each group. It cannot show "
     "differences between groups that were not named.",
 }
-
-
-class Panel(NamedTuple):
-    name: str
-    figure: Figure
-    caption: str
 
 
 def panels(card: ClaimCard) -> Iterator[Panel]:

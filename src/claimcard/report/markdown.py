@@ -2,7 +2,7 @@
 
 import re
 
-from claimcard.auditing.card import ClaimCard
+from claimcard.card.card import ClaimCard
 from claimcard.core.text import printable
 from claimcard.report import tables
 from claimcard.report.tables import Table

@@ -4,9 +4,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from claimcard.auditing.card import ClaimCard
 from claimcard.core.text import printable_lines
-from claimcard.report import gallery, tables
+from claimcard.report import tables
 from claimcard.report.style import data_uri
 
 _TEMPLATES = Environment(
@@ -22,18 +21,3 @@ _TEMPLATES.globals.update(tables=tables, data_uri=data_uri)
 def render(template: str, **values: Any) -> str:
     """Every page is made here. Escaping for HTML leaves control characters as they are, so they are spelled out."""
     return printable_lines(_TEMPLATES.get_template(template).render(values))
-
-
-def _panels(card: ClaimCard) -> dict[str, gallery.Panel]:
-    return {panel.name: panel for panel in gallery.panels(card)}
-
-
-def fragment(card: ClaimCard) -> str:
-    """The card alone, with its own style, for a notebook."""
-    return render("card.html", card=card, panels=_panels(card))
-
-
-def page(card: ClaimCard) -> str:
-    return render(
-        "page.html", card=card, panels=_panels(card), title=f"{card.concept}: {card.verdict.value}", body="card.html"
-    )

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from claimcard.auditing.findings import Finding
+from claimcard.card.findings import Finding
 from claimcard.core.text import printable
 from claimcard.report import scatter
 from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing

@@ -5,13 +5,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from claimcard.card.card import ClaimCard
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_file, is_folder
 from claimcard.core.record import read_record
-from claimcard.core.result import FORMAT, Result
-from claimcard.discovery import records as discovery
+from claimcard.core.result import FORMAT, Display, Result
 from claimcard.geometry import records as geometry
+from claimcard.patching import records as discovery
 from claimcard.report import discovery_sheets, view_sheets
+from claimcard.report.card_display import CardDisplay
 from claimcard.report.sheet import Sheet
 
 SHEETS: dict[type[Result], Callable[[Any], Sheet]] = {
@@ -27,8 +29,8 @@ SHEETS: dict[type[Result], Callable[[Any], Sheet]] = {
 KINDS: dict[str, type[Result]] = {result.model_fields["kind"].default: result for result in SHEETS}
 
 
-def sheet_of(result: Result) -> Sheet:
-    return SHEETS[type(result)](result)
+def display_of(result: Result) -> Display:
+    return CardDisplay(result) if isinstance(result, ClaimCard) else SHEETS[type(result)](result)
 
 
 def load_result(path: str | PathLike[str]) -> Any:

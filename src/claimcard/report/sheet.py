@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from claimcard.report import page, terminal
-from claimcard.report.gallery import Panel
+from claimcard.core.result import Panel
+from claimcard.report import markdown, page, terminal
 from claimcard.report.tables import Table
 
 
@@ -24,6 +24,12 @@ class Sheet:
 
     def fragment(self) -> str:
         return page.render("sheet.html", sheet=self)
+
+    def markdown(self) -> str:
+        parts = [f"## {markdown.escape(self.title)}\n", f"{markdown.escape(self.lead)}\n"]
+        for title, table in self.tables:
+            parts += [f"**{markdown.escape(title)}**\n", markdown.table(table)]
+        return "\n".join([*parts, *(f"{markdown.escape(line)}\n" for line in (*self.notes, self.limit))])
 
     def text(self) -> str:
         grids = [

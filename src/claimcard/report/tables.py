@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from claimcard.auditing.card import ClaimCard, SiteResult
-from claimcard.auditing.evidence import Affected, FoundGroup, GroupEffect, Verdict
-from claimcard.auditing.findings import Comparison, Entry
-from claimcard.auditing.levels import Level
-from claimcard.auditing.stakes import FEWEST_FLIPS, FLIPS_TO_WARN, is_small, used_stake
-from claimcard.auditing.swap import group_level, is_too_small
-from claimcard.causal.records import ContrastEffect, Margins, Stake
+from claimcard.card.card import ClaimCard, SiteResult
+from claimcard.card.evidence import Affected, FoundGroup, GroupEffect, Verdict
+from claimcard.card.findings import Comparison, Entry
+from claimcard.core.margins import Margins
 from claimcard.data.words import pieces
+from claimcard.measure.records import ContrastEffect, Stake
+from claimcard.verdict.levels import Level
+from claimcard.verdict.stakes import FEWEST_FLIPS, FLIPS_TO_WARN, is_small, used_stake
+from claimcard.verdict.swap import group_level, is_too_small
 
 SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
 MOST_STAKES = 12

@@ -9,8 +9,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from claimcard.auditing.card import ClaimCard
-from claimcard.auditing.evidence import Affected
+from claimcard.card.card import ClaimCard
+from claimcard.card.evidence import Affected
 from claimcard.core.text import printable
 from claimcard.report import tables
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from claimcard.core.result import Panel
 from claimcard.geometry.records import LayerMap, Measures, View
 from claimcard.report import view_figures as figures
-from claimcard.report.gallery import Panel
 from claimcard.report.sheet import Sheet
 from claimcard.report.tables import Table
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.models.defaults import every_site
-from claimcard.models.fast import kernels
+from claimcard.models.inspect.default_sites import every_site
+from claimcard.models.running.fast import kernels
 from claimcard.models.subject import opened
 
 KINDS = ["gpt2", "neox", "llama", "gemma2", "bert", "vit", "resnet"]
@@ -36,15 +36,15 @@ def world(kind, answers=tiny.ANSWERS):
         torch.randn(6, 3, 16, 16) if kind in tiny.IMAGE else cc.Examples(PAIRS, [0, 1] * 3, pair=[0, 0, 1, 1, 2, 2])
     )
     with opened(fast, inputs) as session:
-        taps = [session.tap(site) for site in every_site(session.survey)]
+        points = [session.hook_point(site) for site in every_site(session.trace)]
     return (
         fast,
         plain,
         inputs,
         [
-            (tap.site.path, tap.width)
-            for tap in taps
-            if tap.positions > 1 and "." in tap.site.path and tap.site.call is None
+            (point.site.path, point.width)
+            for point in points
+            if point.positions > 1 and "." in point.site.path and point.site.call is None
         ],
     )
 
@@ -102,7 +102,7 @@ def erasures(site, width, count):
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "bloom", "albert"])
 def test_many_edits_in_many_passes(kind, monkeypatch):
-    monkeypatch.setattr("claimcard.models.survey.BATCH_BYTES", 2**16)
+    monkeypatch.setattr("claimcard.models.tracing.trace.BATCH_BYTES", 2**16)
     fast, plain = (tiny.subject(kind, engine=engine) for engine in ("auto", "plain"))
     edits = erasures(fast.sites()[1], 32, 211)
     assert_close(fast.run(tiny.TEXTS, edits), plain.run(tiny.TEXTS, edits), **CLOSE)

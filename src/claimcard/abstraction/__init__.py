@@ -1,0 +1,1 @@
+"""Causal abstraction: interchange interventions against an account of the task, and alignment search."""

@@ -1,0 +1,99 @@
+"""The input effect in parts of the data: each label, each group that the user named, and one that nobody did."""
+
+import numpy as np
+
+from claimcard.card.evidence import FoundGroup, GroupEffect
+from claimcard.core import progress
+from claimcard.core.arrays import Flags, Floats
+from claimcard.data.traits import column_traits, word_traits
+from claimcard.measure.input_effect import decisions_among, effect_of, input_contrasts
+from claimcard.measure.observed import Observed
+from claimcard.measure.records import Effect
+from claimcard.measure.slices import Slice, Suspect, best_slice, suspect_of
+
+
+def breakdown(observed: Observed, effect: Effect) -> list[GroupEffect]:
+    """Each label and named group, on the contrast and output that head the card. A named one gets every scale too."""
+    leading_contrast = observed.swaps.names.index((effect.first, effect.second))
+    leading_output = observed.outputs.tested.index(effect.output)
+    named_groups = sum(len(column.values) for column in observed.examples.by)
+    groups = []
+    for column in observed.columns():
+        for code, value in enumerate(column.values):
+            among = column.codes == code
+            contrasts = input_contrasts(observed, among)
+            figures: dict[str, object] = {}
+            if leading := contrasts.get(leading_contrast):
+                mean = leading.mean.at(leading_output)
+                figures = {"samples": leading.samples, "mean": mean.value, "low": mean.low, "high": mean.high}
+                figures["flip_rate"] = leading.flip_rate[leading_output]
+            if column in observed.examples.by:
+                figures |= {"named": True, "decisions": decisions_among(observed, among, named_groups)}
+                if contrasts:
+                    largest = max(contrast.samples for contrast in contrasts.values())
+                    figures["effect"] = effect_of(observed, contrasts, largest, places=named_groups)
+            groups.append(GroupEffect.model_validate({"column": column.name, "value": value, **figures}))
+    return groups
+
+
+def rows_of(observed: Observed, group: GroupEffect | None) -> Flags:
+    """The rows of a named group, or all of them."""
+    if group is None:
+        return np.ones(len(observed.rows), dtype=bool)
+    (column,) = [column for column in observed.examples.by if column.name == group.column]
+    return column.codes == column.values.index(group.value)
+
+
+def unnamed_group(observed: Observed) -> tuple[FoundGroup, Flags] | None:
+    """A group that the search confirms, and its swaps."""
+    margins = observed.bounds.margins
+    pairs = observed.swaps.take(observed.swaps.forward)
+    suspect = suspect_of(observed.baseline, observed.twins, pairs, observed.targets.group, margins, observed.seed)
+    if suspect is None:
+        return None
+    with progress.stage("Searching for groups"):
+        found = best_slice(suspect, _features(observed, suspect), observed.baseline, margins, observed.seed)
+    if not (found and found.is_confirmed(*margins.in_sigmas(observed.sigma[suspect.output]))):
+        return None
+    return _described(observed, suspect, found), np.isin(observed.swaps.unit, suspect.pairs.unit[found.members])
+
+
+def _features(observed: Observed, suspect: Suspect) -> dict[str, Floats]:
+    """A table's own columns, and the states at the first, middle and last site."""
+
+    def of_pairs(values: Floats) -> Floats:
+        # The members' mean. Their difference would only repeat the change that is to be predicted.
+        return (values[suspect.pairs.rows] + values[suspect.pairs.towards]) / 2
+
+    features = {}
+    table = observed.examples.inputs.table(observed.rows)
+    if table is not None and np.isfinite(table).all():
+        features["input"] = of_pairs(table)
+    sites = observed.sites
+    for site in (sites[0], sites[len(sites) // 2], sites[-1]) if sites else ():
+        features[str(site)] = of_pairs(observed.states(site))
+    return features
+
+
+def _described(observed: Observed, suspect: Suspect, found: Slice) -> FoundGroup:
+    pairs = suspect.pairs
+    held_out = found.members & ~suspect.searched
+    first = observed.logits[pairs.rows]
+    second = observed.logits[pairs.towards]
+    change = (second - first)[:, suspect.output]
+    flipped = (observed.outputs.decisions(first) != observed.outputs.decisions(second))[:, suspect.output]
+    first_value, second_value = pairs.names[pairs.contrast[0]]
+    return FoundGroup(
+        source=found.source,
+        first=first_value,
+        second=second_value,
+        output=observed.outputs.tested[suspect.output],
+        share=found.members.mean(),
+        pairs=held_out.sum(),
+        flips=flipped[held_out].sum(),
+        mean=change[held_out].mean(),
+        elsewhere=change[~found.members].sum() / max((~found.members).sum(), 1),
+        effect=found.effect,
+        traits=column_traits(observed.examples, pairs.rows, found.members),
+        words=word_traits(observed.examples, pairs.rows, found.members),
+    )

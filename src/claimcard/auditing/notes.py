@@ -1,0 +1,107 @@
+"""The caveats that a reader needs beside the verdict: about the data, the sites, and what was not excluded."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from claimcard.card.card import SiteResult
+from claimcard.card.evidence import USE, Ruling, Setting, Verdict
+from claimcard.core.errors import listing
+from claimcard.data.examples import distinct_within
+from claimcard.measure.observed import Observed
+from claimcard.measure.paired import have_equal_lengths
+from claimcard.measure.slices import FEWEST_TO_SEARCH
+from claimcard.verdict.inconclusive import tipping_words
+
+INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
+SURE_LOGIT = np.log(99)
+
+
+def notes(observed: Observed, setting: Setting, ruling: Ruling, sites: Sequence[SiteResult]) -> list[str]:
+    found = [*_about_data(observed), *_about_sites(observed, sites), *_about_decisions(observed, setting, ruling)]
+    if not (ruling.shows_use or ruling.verdict is Verdict.INCONCLUSIVE):
+        found += _about_a_clearance(observed, sites)
+    return found
+
+
+def _about_data(observed: Observed) -> Iterator[str]:
+    examples = observed.examples
+    yield from examples.notes
+    for column, merged in examples.merged.items():
+        for value, spellings in merged.items():
+            yield f"In {column!r}, {', '.join(map(repr, spellings))} were read as {value!r}."
+    if examples.label and len(examples.label.values) > 1 and not observed.targets.label.max():
+        yield "The label changes within pairs, or has very many values, so probes and fits were not adjusted for it."
+    if examples.numeric:
+        split = "Pairs run from the lower value to the higher" if examples.pair else "It was split at its median"
+        yield f"The concept is a number. {split}, and a probe's AUC is for its upper half against its lower."
+    if observed.outputs.kind == "multilabel" and observed.outputs.bounded:
+        yield "The outputs all lie between 0 and 1, and were read as probabilities."
+    if examples.placebo:
+        yield "The placebo twins' effect is subtracted before use is declared, and never to clear the model."
+    if examples.inputs.is_text:
+        yield from _about_texts(observed)
+    if observed.identical_pairs:
+        yield f"{observed.identical_pairs:,} pair(s) were left out, since the model receives the same input twice."
+
+
+def _about_texts(observed: Observed) -> Iterator[str]:
+    texts = [observed.examples.inputs.describe(row) or "" for row in observed.rows.tolist()]
+    with_invisible = sum(bool(INVISIBLE.search(text)) for text in texts)
+    if with_invisible:
+        yield (
+            f"{with_invisible} text(s) hold no-break spaces or invisible characters, and went to the model as they are."
+        )
+    ending_in_space = sum(text != text.rstrip() for text in texts)
+    if ending_in_space and observed.model.inputs.continued:
+        yield f"{ending_in_space} text(s) end in white space, which the model reads as a token before the answer."
+
+
+def _about_sites(observed: Observed, results: Sequence[SiteResult]) -> Iterator[str]:
+    model = observed.model
+    for way, reason in model.dropped_fast_paths.items():
+        yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
+    if observed.is_paired and model.inputs.tokens:
+        yield from _about_unequal_lengths(observed, results)
+    if any(site.position is None and model.at(site).layout.is_map for site in observed.sites):
+        yield "Feature maps are averaged over positions for probes, and a candidate shifts all positions alike."
+
+
+def _about_unequal_lengths(observed: Observed, results: Sequence[SiteResult]) -> Iterator[str]:
+    unequal = np.count_nonzero(~have_equal_lengths(observed, observed.swaps)) // 2
+    if not unequal:
+        return
+    if any(site.position == "diff" for site in observed.sites):
+        yield f"In {unequal} pair(s) the differing spans have unequal lengths, and were matched from their ends."
+    for site, result in zip(observed.sites, results, strict=True):
+        if site.position in (None, "all") and observed.model.at(site).is_sequence and not result.all_paths:
+            yield f"In {unequal} pair(s) the texts have unequal lengths, so whole sites were matched from both ends."
+            return
+
+
+def _about_decisions(observed: Observed, setting: Setting, ruling: Ruling) -> Iterator[str]:
+    if setting.decisions and setting.decisions.untested:
+        yield f"No example gets these decisions, so they are untested: {listing(setting.decisions.untested, 5)}."
+    if observed.is_paired and not setting.decisions:
+        yield "A regressor's decisions were not tested. If its value meets a cut-off, give that (--threshold or --top)."
+    if ruling.shows_use and setting.tipping_point:
+        faults = tipping_words(setting.tipping_point)
+        yield f"Tipping point: {faults} would give this gap in a model that ignores the concept."
+
+
+def _about_a_clearance(observed: Observed, sites: Sequence[SiteResult]) -> Iterator[str]:
+    if observed.is_paired:
+        swaps = observed.swaps
+        groups = distinct_within(swaps.contrast, observed.targets.group[swaps.rows]).min()
+        unit = "groups" if observed.examples.group else "inputs"
+        # The rule of three: what is seen in none of n draws is rarer than 3/n, with 95% confidence.
+        yield f"Use on fewer than {3 / groups:.1%} of {unit} is not excluded, since {groups:,} were sampled."
+        if groups < FEWEST_TO_SEARCH:
+            yield f"Groups that nobody named were not searched for, which takes {FEWEST_TO_SEARCH} {unit}."
+    cancelled = [site.name for site in sites if site.verdict in USE]
+    if cancelled:
+        yield f"Changing the concept at {cancelled[0]} alone moves the output, so other paths cancel it in the model."
+    sure = (abs(observed.logits) > SURE_LOGIT).all(1).mean()
+    if observed.outputs.kind != "value" and sure > 0.5:
+        yield f"The model is over 99% sure of {sure:.0%} of the examples. Less clear ones could show a larger effect."

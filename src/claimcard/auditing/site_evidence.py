@@ -1,0 +1,104 @@
+"""What each site's verdict turns on. A further measurement is made only where it could change that verdict."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from claimcard.auditing.total_effect import TotalEffect
+from claimcard.candidates.request import by_site
+from claimcard.card.evidence import SiteEvidence
+from claimcard.core import progress
+from claimcard.core.arrays import Flags
+from claimcard.core.edits import Add
+from claimcard.core.site import Site
+from claimcard.core.tensors import finite_tensor
+from claimcard.geometry.nonlinear import quadratic_probe
+from claimcard.measure.input_effect import swapped_logits
+from claimcard.measure.interventions import changes_under, concept_edit, placebo_edit
+from claimcard.measure.observed import Observed
+from claimcard.measure.paired import state_changes
+from claimcard.measure.positive_control import control_rows
+from claimcard.measure.records import Movement
+from claimcard.measure.shares import share
+from claimcard.measure.sites import MeasuredSite
+from claimcard.models.runner import Runner
+from claimcard.options import AuditOptions
+from claimcard.verdict.levels import Level, level
+from claimcard.verdict.swap import decide_swap
+
+OVERDOSE = 3.0
+OVERDOSE_PAIRS = 256
+
+
+def steering_vectors(options: AuditOptions) -> dict[Site, Tensor]:
+    if options.steering is None:
+        return {}
+    vectors = by_site(options.steering, options.sites, "steering")
+    return {site: finite_tensor(vector, "steering").flatten() for site, vector in vectors.items()}
+
+
+def site_evidence(
+    runner: Runner,
+    observed: Observed,
+    sites: Sequence[MeasuredSite],
+    swap: TotalEffect,
+    steering: Mapping[Site, Tensor],
+) -> list[SiteEvidence]:
+    quiet_sites = []
+    if not decide_swap(swap.setting).shows_use:
+        quiet_sites = [each.site for each in sites if level(each.effect, swap.setting.margins) is Level.INSIDE]
+    overdoses = _overdoses(runner, observed, quiet_sites)
+
+    evidence = []
+    for measured in sites:
+        site = measured.site
+        # Where nothing moved and nothing was read, the concept may be there in a form that the probe missed.
+        seems_absent = site in quiet_sites and not measured.probe.decodable
+        has_exact_pairs = observed.is_paired and observed.twins is None
+        nonlinear = quadratic_probe(observed.states(site), observed.targets, observed.seed) if seems_absent else None
+        evidence.append(
+            SiteEvidence(
+                name=str(site),
+                width=observed.model.at(site).width,
+                probe=measured.probe,
+                effect=measured.effect,
+                all_paths=measured.all_paths,
+                reach=measured.positive_control,
+                swap_share=_swap_share(observed, measured, swap.focus) if observed.is_paired else None,
+                steering=_steered(runner, observed, site, steering[site]) if site in steering else None,
+                overdose=overdoses.get(site),
+                nonlinear_probe=nonlinear,
+                state_changes=state_changes(runner, observed, site) if seems_absent and has_exact_pairs else None,
+            )
+        )
+    return evidence
+
+
+def _swap_share(observed: Observed, measured: MeasuredSite, focus: Flags) -> float:
+    """The part of the swap's effect that a patch here reproduces, on the swaps that the verdict rests on."""
+    before = observed.logits[observed.swaps.rows[focus]]
+    patched = (measured.after[focus] - before) / observed.sigma
+    swapped = (swapped_logits(observed)[focus] - before) / observed.sigma
+    return share(patched, swapped)
+
+
+def _steered(runner: Runner, observed: Observed, site: Site, vector: Tensor) -> Movement:
+    rows = control_rows(observed)
+    (change,) = changes_under(runner, observed, [Add(site, vector)], rows)
+    return observed.baseline.movement(rows, change, len(observed.sites))
+
+
+def _overdoses(runner: Runner, observed: Observed, sites: Sequence[Site]) -> dict[Site, Movement]:
+    """The effect of three times the natural change, divided by three. It is large only off the data's manifold."""
+    if not sites:
+        return {}
+    swaps = observed.swaps.take(observed.swaps.sample(OVERDOSE_PAIRS, observed.rng("overdose")))
+    edits = [concept_edit(observed, site, swaps, dose=OVERDOSE) for site in sites]
+    with progress.stage("Trying larger doses"):
+        changes = changes_under(runner, observed, edits, swaps.rows) / OVERDOSE
+    overdoses = {}
+    for site, change in zip(sites, changes, strict=True):
+        placebo = placebo_edit(observed, site, swaps.rows, OVERDOSE)
+        noise = None if placebo is None else changes_under(runner, observed, [placebo], swaps.rows)[0] / OVERDOSE
+        overdoses[site] = observed.baseline.movement(swaps.rows, change, len(observed.sites), noise)
+    return overdoses

@@ -1,0 +1,116 @@
+"""Candidates made of a few units of a dictionary: neurons, attention heads or principal components."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from claimcard.candidates.fitting import Candidate, Fitting, patch_each
+from claimcard.candidates.request import Request
+from claimcard.core.arrays import Floats
+from claimcard.core.errors import InputError, listing
+from claimcard.core.subspace import Subspace
+from claimcard.measure.connect import Setup
+from claimcard.measure.shares import miss
+from claimcard.models.runner import Runner
+
+SIZES = (1, 2, 4, 8, 16)
+RANKING_PAIRS = 32
+DRAWS_FOR_EACH_CONTROL = 8
+
+# From the indices of some units to the subspace that they span.
+Span = Callable[[Sequence[int]], Subspace]
+
+
+def neurons(runner: Runner, fitting: Fitting) -> list[Candidate]:
+    span = partial(Subspace.units, fitting.width, centre=fitting.states.mean(0))
+    return sets_of_units(runner, fitting, span, moved=(fitting.steps() ** 2).mean(0), source="neurons")
+
+
+def principal_components(runner: Runner, fitting: Fitting) -> list[Candidate]:
+    """Components of the states within labels."""
+    fitter = fitting.fitter()
+    _, _, axes = fitter.factors
+
+    def span(units: Sequence[int]) -> Subspace:
+        return Subspace(axes[:, units], axes[:, units], fitter.centre)
+
+    moved = ((fitting.steps() @ axes) ** 2).mean(0)
+    return sets_of_units(runner, fitting, span, moved, source="pca", kind="components")
+
+
+def heads(runner: Runner, fitting: Fitting) -> list[Candidate]:
+    """At a site where a layer's heads lie side by side."""
+    _, head_width = fitting.observed.model.heads_side_by_side(fitting.site)
+    features_of_head = np.arange(fitting.width).reshape(-1, head_width)
+    centre = fitting.states.mean(0)
+
+    def span(units: Sequence[int]) -> Subspace:
+        return Subspace.units(fitting.width, features_of_head[list(units)].ravel(), centre)
+
+    moved = (fitting.steps() ** 2).mean(0)[features_of_head].sum(1)
+    return sets_of_units(runner, fitting, span, moved, source="heads")
+
+
+def check_heads(setup: Setup, request: Request) -> None:
+    places = [setup.model.heads_side_by_side(attention)[0] for attention in setup.model.attention_sites()]
+    for site in setup.sites:
+        if replace(site, position=None) not in places:
+            raise InputError(
+                f"{str(site)!r} does not hold heads side by side. Name the input of an attention's output projection, "
+                f"such as --site {replace(places[-1], position=site.position)}. `claimcard scan --over heads` finds "
+                "the layer."
+            )
+
+
+def best_neuron(runner: Runner, fitting: Fitting) -> int:
+    moved = (fitting.steps() ** 2).mean(0)
+    return _ranked(runner, fitting, partial(Subspace.units, fitting.width), moved, most=8)[0]
+
+
+def sets_of_units(
+    runner: Runner, fitting: Fitting, span: Span, moved: Floats, source: str, kind: str | None = None
+) -> list[Candidate]:
+    """The best 1, 2, 4, ... units. `moved` is each unit's mean square change under a swap."""
+    order = _ranked(runner, fitting, span, moved, most=2 * SIZES[-1])
+
+    def other_sets(size: int) -> list[Subspace]:
+        """As many of the next most moved units, drawn at random."""
+        rng = fitting.observed.rng("other units")
+        wanted = fitting.options.control_count
+        controls: list[Subspace] = []
+        for _ in range(DRAWS_FOR_EACH_CONTROL * wanted):
+            if subspace := _spanned(span, rng.choice(order[size:], size, replace=False)):
+                controls.append(subspace)
+            if len(controls) == wanted:
+                break
+        return controls
+
+    candidates = []
+    for size in SIZES:
+        subspace = _spanned(span, order[:size]) if 2 * size <= len(order) else None
+        if subspace:
+            controls = cache(partial(other_sets, size))
+            against = f"draws of other {kind or source}"
+            candidates.append(Candidate(subspace.marked(source), controls, against, units=listing(order[:size], 4)))
+    return candidates
+
+
+def _ranked(runner: Runner, fitting: Fitting, span: Span, moved: Floats, most: int) -> list[int]:
+    """The units that the concept moves most, in order of how near each one's patch comes to the whole site's."""
+    alone = {}
+    for unit in np.argsort(-moved, kind="stable")[:most].tolist():
+        if subspace := _spanned(span, [unit]):
+            alone[unit] = subspace
+    whole, *changes = patch_each(runner, fitting, [None, *alone.values()], fitting.swaps(RANKING_PAIRS))
+    misses = {unit: miss(change, whole) for unit, change in zip(alone, changes, strict=True)}
+    return sorted(misses, key=misses.__getitem__)
+
+
+def _spanned(span: Span, units: Any) -> Subspace | None:
+    try:
+        return span(units)
+    except InputError:  # A dictionary's features can be dead, or depend on one another.
+        return None

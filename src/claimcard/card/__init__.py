@@ -1,0 +1,1 @@
+"""The claim card and its parts, as plain data."""

@@ -1,0 +1,161 @@
+"""What an audit measured: everything that its verdict depends on, and nothing else."""
+
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from claimcard.core.margins import Margins
+from claimcard.core.record import Record, Value
+from claimcard.data.traits import Trait
+from claimcard.geometry.records import Decoding
+from claimcard.measure.records import Decisions, Effect, Movement, Scale, TippingPoint
+
+
+class Verdict(StrEnum):
+    """What may be said of a model, or of one site. `docs/method.md` defines each."""
+
+    USED = "used"
+    CONDITIONAL = "conditional"
+    REDUNDANT = "redundant"
+    BYPASSED = "bypassed"
+    CONFIDENCE_ONLY = "confidence_only"
+    UNUSED = "unused"
+    CONTROLLABLE = "controllable"
+    OFF_MANIFOLD = "off_manifold"
+    ABSENT = "absent"
+    INCONCLUSIVE = "inconclusive"
+
+
+USE = (Verdict.USED, Verdict.CONDITIONAL, Verdict.REDUNDANT)
+CLEARED = (Verdict.UNUSED, Verdict.ABSENT)
+
+
+class Ruling(NamedTuple):
+    """A verdict and its reason. That of `inconclusive` ends with the remedy, after a semicolon."""
+
+    verdict: Verdict
+    reason: str
+
+    @property
+    def shows_use(self) -> bool:
+        return self.verdict in USE
+
+
+class SiteEvidence(Record):
+    """The measurements at one site. Those that its verdict cannot turn on are not made, and are None.
+
+    Attributes:
+        all_paths: Whether all paths pass here, so that a patch equals the input effect by construction.
+        reach: The positive control.
+        overdose: The effect of three times the natural change, divided by three.
+        steering: The effect of the user's steering vector.
+        state_changes: Whether the members of exact pairs differ here.
+        share: The part of the site's effect that the candidate carries, on held-out examples.
+        swap_share: The part of the swap's effect that a patch here reproduces, on the pairs that the verdict rests on.
+    """
+
+    name: str
+    width: int
+    probe: Decoding
+    effect: Effect
+    all_paths: bool
+    reach: Movement
+    nonlinear_probe: Decoding | None = None
+    overdose: Movement | None = None
+    steering: Movement | None = None
+    state_changes: bool | None = None
+    share: float | None = None
+    swap_share: float | None = None
+
+    @property
+    def decodable(self) -> bool:
+        return self.probe.decodable or bool(self.nonlinear_probe and self.nonlinear_probe.decodable)
+
+
+class Affected(Record):
+    """An example whose decision flipped, or whose output moved most.
+
+    Attributes:
+        inputs, images: Its texts or file names, and small PNGs in base64.
+        before, after: The logit or value of `output`.
+        answers: Of many classes, the top answer under each value.
+    """
+
+    id: str
+    values: tuple[Value, Value]
+    inputs: list[str]
+    images: list[str]
+    before: float
+    after: float
+    flipped: bool
+    output: str | None = None
+    answers: tuple[str, str] | None = None
+
+
+class GroupEffect(Record):
+    """The input effect where a column has one value. The figures are None if there are too few examples.
+
+    A group that the user `named` must be cleared on its own, so it also has every scale in `effect`, and its
+    `decisions`. Labels are only reported: within one, the cases at stake are the model's mistakes, which lie near
+    the boundary in any model.
+    """
+
+    column: str
+    value: Value
+    samples: int | None = None
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+    flip_rate: float | None = None
+    named: bool = False
+    effect: Effect | None = None
+    decisions: Decisions | None = None
+
+    @property
+    def title(self) -> str:
+        return f"where {self.column!r} is {self.value!r}"
+
+
+class FoundGroup(Record):
+    """A group that nobody named, found on half of the pairs and confirmed on the other half.
+
+    The card's most affected examples are then its members.
+
+    Attributes:
+        source: The site whose states tell it, or `input`.
+        share: Its part of all the pairs.
+        pairs, flips: Its held-out pairs, and those of them whose decision changes.
+        mean, elsewhere: The mean change of `output` on those pairs, and outside the group.
+        effect: On those pairs, with the gain taken out.
+        traits, words: The conditions on columns, and the words, that set it apart.
+    """
+
+    source: str
+    first: Value
+    second: Value
+    output: str
+    share: float
+    pairs: int
+    flips: int
+    mean: float
+    elsewhere: float
+    effect: Scale
+    traits: list[Trait]
+    words: list[Trait]
+
+
+class Setting(Record):
+    """The evidence that belongs to no one site: what swapping the concept in the input does."""
+
+    design: Literal["paired", "unpaired"]
+    margins: Margins
+    input_effect: Effect
+    output_varies: bool
+    groups: int
+    breakdown: list[GroupEffect]
+    decisions: Decisions | None = None
+    found_group: FoundGroup | None = None
+    tipping_point: TippingPoint | None = None
+
+    @property
+    def named_groups(self) -> list[GroupEffect]:
+        return [group for group in self.breakdown if group.named]

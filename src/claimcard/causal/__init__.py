@@ -1,1 +1,0 @@
-"""Changes of the concept, and estimates of what they do to the output."""

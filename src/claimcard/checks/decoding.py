@@ -1,0 +1,89 @@
+"""What a probe's score means: beside shuffled labels, a control task, a nonlinear probe, and the input alone."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from claimcard.candidates.experiment import Experiment
+from claimcard.card.findings import Finding, judged, measured, not_run
+from claimcard.core.arrays import Indices
+from claimcard.core.stats import codes
+from claimcard.geometry.nonlinear import quadratic_probe
+from claimcard.geometry.probes import probe
+from claimcard.models.inspect.features import input_features, token_types
+from claimcard.models.runner import Runner
+
+INPUT_CLUSTERS = 32
+FEWEST_TYPES = 4
+
+
+def shuffled_labels(runner: Runner, experiment: Experiment) -> Finding:
+    """Does a held-out probe beat the same probe on concept values shuffled within the task label?"""
+    score = experiment.measured.probe
+    return judged(
+        score.decodable and score.low > score.shuffled_auc,
+        f"AUC {score.auc:.3f}, with a lower bound of {score.low:.3f}, and {score.shuffled_auc:.3f} when shuffled; "
+        f"{score.description}.",
+        "AUC above 0.6, and its lower bound above both 0.5 and shuffled labels",
+        **dict(score),
+    )
+
+
+def control_task(runner: Runner, experiment: Experiment) -> Finding:
+    """Can the probe learn an arbitrary label for each type of input just as well (Hewitt and Liang 2019)?
+
+    It has no pass mark: a concept that is a property of words ties with its control task, and may be used all the same.
+    """
+    observed, targets = experiment.observed, experiment.observed.targets
+    types, kind = _input_types(experiment)
+    type_count = types.max() + 1
+    if type_count < FEWEST_TYPES:
+        return not_run(f"The inputs have fewer than {FEWEST_TYPES} types to give labels to.")
+    # Each type takes the value of one row, spread evenly over the sorted values, so the frequencies are the real ones.
+    evenly_spaced = np.linspace(0, len(types) - 1, type_count).astype(int)
+    representatives = np.lexsort(targets.values.T)[evenly_spaced]
+    donors = observed.rng("control task").permutation(representatives)[types]
+    task = replace(targets, values=targets.values[donors], classes=targets.classes[donors], label=0 * targets.label)
+    score = probe(experiment.states, task, observed.seed)
+    selectivity = experiment.measured.probe.auc - score.auc
+    return measured(
+        f"Arbitrary labels on {type_count} {kind} are read with AUC {score.auc:.2f}, so the selectivity is "
+        f"{selectivity:+z.2f}; {score.description}.",
+        auc=score.auc,
+        selectivity=selectivity,
+        types=type_count,
+    )
+
+
+def _input_types(experiment: Experiment) -> tuple[Indices, str]:
+    """A text's type is a word, and any other input's is its cluster."""
+    observed = experiment.observed
+    words = token_types(observed.model.inputs, experiment.site, observed.rows)
+    if words is not None:
+        return codes(words), "words"
+    from sklearn.cluster import KMeans  # Slow to import, and most audits skip this.
+
+    features = input_features(observed.model.inputs, observed.rows)
+    clusters = min(INPUT_CLUSTERS, len(np.unique(features, axis=0)))
+    return codes(KMeans(clusters, n_init=1, random_state=observed.seed % 2**32).fit_predict(features)), "input clusters"
+
+
+def nonlinear_probe(runner: Runner, experiment: Experiment) -> Finding:
+    """Does a nonlinear probe read more than the linear one?"""
+    score = quadratic_probe(experiment.states, experiment.observed.targets, experiment.observed.seed)
+    return measured(
+        f"AUC {score.auc:.2f}, beside {experiment.measured.probe.auc:.2f} for the linear probe; {score.description}.",
+        **dict(score),
+    )
+
+
+def input_alone(runner: Runner, experiment: Experiment) -> Finding:
+    """Does the representation supply the concept, or could the same probe read it off the input?"""
+    observed = experiment.observed
+    score = probe(input_features(observed.model.inputs, observed.rows), observed.targets, observed.seed)
+    gain = experiment.measured.probe.auc - score.auc
+    return measured(
+        f"The input alone gives AUC {score.auc:.2f}, so the model adds {gain:+z.2f}; {score.description}.",
+        auc=score.auc,
+        gain=gain,
+    )

@@ -1,0 +1,47 @@
+"""Does the effect need a part of the direction that real inputs do not move, or that nothing reads?"""
+
+from collections.abc import Sequence
+
+from claimcard.candidates.experiment import Experiment
+from claimcard.candidates.fitting import patch_each
+from claimcard.card.findings import Finding, judged, not_run
+from claimcard.core.arrays import Floats
+from claimcard.core.subspace import Subspace
+from claimcard.measure.gradients import output_gradients
+from claimcard.measure.illusion import GRADIENT_ROWS, LEAST_KEPT, MOST_STRETCH, illusion_test
+from claimcard.measure.interventions import state_steps
+from claimcard.measure.records import Illusion
+from claimcard.models.runner import Runner
+
+
+def check(runner: Runner, experiment: Experiment) -> Finding:
+    if not experiment.few.candidate_has_effect:
+        return not_run("The candidate has no effect to explain.")
+    found = illusion_of(runner, experiment)
+    if found.read is not None:
+        read = f"the part that the model reads keeps {found.read:z.0%}"
+    elif found.moved >= LEAST_KEPT and found.stretch <= MOST_STRETCH:
+        return not_run("The model gives no gradients here, so what it reads of the candidate could not be tested.")
+    else:
+        read = "the model has no gradients"
+    return judged(
+        found.passed,
+        f"The part that real inputs move keeps {found.moved:z.0%} of the effect, and {read}. Measured in the "
+        f"states' own spread, the edit is {found.stretch:.1f} times as long as a real change.",
+        f"each part keeps at least half, and the edit is at most {MOST_STRETCH} times as long",
+        **found.model_dump(exclude={"passed"}, exclude_none=True),
+    )
+
+
+def illusion_of(runner: Runner, experiment: Experiment) -> Illusion:
+    observed, fitting, few = experiment.observed, experiment.fitting, experiment.few
+    most_moved_output = int((few.within**2).mean(0).argmax())
+    rows = observed.rng("gradient rows").permutation(fitting.split.fit)[:GRADIENT_ROWS]
+    weights = observed.outputs.raw_weights(most_moved_output)
+    gradients = output_gradients(runner, experiment.site, fitting.width, rows, weights)
+
+    def patched(subspaces: Sequence[Subspace]) -> Floats:
+        return patch_each(runner, fitting, subspaces, few.swaps)
+
+    steps = fitting.steps(), state_steps(observed, experiment.site, experiment.held_out.swaps)
+    return illusion_test(experiment.subspace, patched, fitting.states, steps, gradients)

@@ -1,0 +1,36 @@
+"""Do erasures that do little alone do much together? Then the pathways are redundant."""
+
+import numpy as np
+
+from claimcard.candidates.experiment import Experiment, fits_elsewhere
+from claimcard.card.findings import Finding, measured, not_run
+from claimcard.core.edits import Erase
+from claimcard.measure.interventions import logits_under
+from claimcard.measure.shares import NO_EFFECT, share, size
+from claimcard.models.runner import Runner
+
+MOST_SITES = 16
+
+
+def check(runner: Runner, experiment: Experiment) -> Finding:
+    observed, swaps = experiment.observed, experiment.few.swaps
+    other_sites = [site for site in observed.sites if site != experiment.site][-MOST_SITES:]
+    if not (observed.is_paired and other_sites):
+        return not_run("Joint edits need pairs, and more than one site.")
+    erasures = [Erase(experiment.site, experiment.subspace)]
+    erasures += map(Erase, other_sites, fits_elsewhere(runner, experiment, other_sites))
+
+    # The input is swapped with nothing erased, with each erasure alone, and with all of them.
+    both_members = np.append(swaps.rows, swaps.towards)
+    logits = logits_under(runner, observed, [(), *erasures, tuple(erasures)], both_members) / observed.sigma
+    intact, *erased = logits[:, len(swaps) :] - logits[:, : len(swaps)]
+    if size(intact) <= NO_EFFECT:
+        return not_run("The concept has no effect for any set of edits to remove.")
+    *left_alone, left_together = [share(effect, intact) for effect in erased]
+    return measured(
+        f"Erasing the candidate here leaves {left_alone[0]:z.0%} of the input effect, and erasing one at all "
+        f"{len(erasures)} sites together leaves {left_together:z.0%}.",
+        left_here=left_alone[0],
+        left_alone=left_alone,
+        left_together=left_together,
+    )

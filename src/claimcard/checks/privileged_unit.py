@@ -1,0 +1,40 @@
+"""Is one unit privileged: selectively necessary, and not replaceable by other directions?"""
+
+from claimcard.candidates.experiment import Experiment
+from claimcard.candidates.fitting import changes_in_sigmas
+from claimcard.candidates.units import best_neuron
+from claimcard.card.findings import Finding, measured, not_run
+from claimcard.core.edits import Edit, Erase, Rescue, Run
+from claimcard.core.subspace import Subspace
+from claimcard.measure.shares import share, size
+from claimcard.models.runner import Runner
+
+HALF = 0.5
+
+
+def check(runner: Runner, experiment: Experiment) -> Finding:
+    site, fitting, few = experiment.site, experiment.fitting, experiment.few
+    if not few.site_has_effect:
+        return not_run("The site has no effect for a unit to carry.")
+    neuron = best_neuron(runner, fitting)
+    unit = Subspace.units(fitting.width, [neuron], fitting.states.mean(0))
+    erase = Erase(site, unit)
+    swap = fitting.patch(few.swaps, None)
+    runs: list[Edit | Run] = [erase, (swap, erase), (swap, Rescue(site, unit))]
+    erased, swapped_and_erased, all_but_the_unit = changes_in_sigmas(runner, experiment.observed, runs, few.swaps)
+
+    left = share(swapped_and_erased - erased, few.whole)
+    replaced = share(all_but_the_unit, few.whole)
+    # Erasing only the concept would leave each output half way to its partner's.
+    harm = size(erased - few.whole / 2)
+    privileged = left < HALF and replaced < HALF and harm < HALF * size(few.whole)
+    return measured(
+        f"Unit {neuron}, the best alone, is {'' if privileged else 'not '}privileged: erasing it leaves {left:z.0%} of "
+        f"the effect and disturbs the rest of the output by {harm:.2f}σ, and all other directions carry "
+        f"{replaced:z.0%}.",
+        unit=neuron,
+        left=left,
+        harm=harm,
+        replaced=replaced,
+        privileged=privileged,
+    )

@@ -1,0 +1,48 @@
+"""What lies outside the candidate: a second subspace that also carries the concept, or a nonlinear code."""
+
+from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment
+from claimcard.candidates.fitting import patch_each
+from claimcard.card.findings import Finding, measured, not_run
+from claimcard.core.arrays import to_floats
+from claimcard.geometry.fits import Fitter
+from claimcard.geometry.nonlinear import quadratic_probe
+from claimcard.measure.shares import share
+from claimcard.measure.sites import probe_on
+from claimcard.models.runner import Runner
+
+
+def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
+    """Remove the candidate and refit: is the concept still decodable, and does that fit carry the effect too?"""
+    observed, fitting = experiment.observed, experiment.fitting
+    rest = to_floats(experiment.subspace.erase(experiment.states))
+    rows = fitting.split.held_out
+    score = probe_on(observed, rest, rows)
+    if score is None:
+        return not_run("Too few groups are held out to probe.")
+    # A mean shift or LEACE leaves nothing linear on the rows it was fitted to, so the halves exchange their roles.
+    targets = observed.targets.take(rows)
+    second = Fitter(rest[rows], targets.label).fit(fitting.request.fit, targets.values)
+    whole, within = patch_each(runner, fitting, [None, second], fitting.swaps(PAIRS_IN_A_SWEEP))
+    return measured(
+        f"Without the candidate the concept is {'still' if score.decodable else 'not'} decodable (AUC "
+        f"{score.auc:.2f}), and a second subspace carries {share(within, whole):z.0%} of the site's effect.",
+        auc=score.auc,
+        decodable=score.decodable,
+        second_share=share(within, whole),
+    )
+
+
+def nonlinear_reader(runner: Runner, experiment: Experiment) -> Finding:
+    """Is a linear subspace the wrong unit, with the concept held and read in a nonlinear code?"""
+    rest = to_floats(experiment.subspace.erase(experiment.states))
+    score = probe_on(experiment.observed, rest, experiment.fitting.split.held_out, quadratic_probe)
+    if score is None:
+        return not_run("Too few groups are held out to probe.")
+    missed = 1 - experiment.held_out.share if experiment.held_out.site_has_effect else 0.0
+    return measured(
+        f"Outside the candidate a nonlinear probe scores AUC {score.auc:.2f}, and {missed:z.0%} of the site's effect "
+        f"passes there; {score.description}.",
+        auc=score.auc,
+        decodable=score.decodable,
+        missed=missed,
+    )

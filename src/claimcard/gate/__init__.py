@@ -1,0 +1,1 @@
+"""Audits in a pipeline: suites, expected verdicts, and comparing cards."""

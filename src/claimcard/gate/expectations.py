@@ -1,0 +1,51 @@
+"""Whether a card should fail a pipeline."""
+
+from collections.abc import Iterable
+
+from claimcard.card.card import ClaimCard
+from claimcard.card.evidence import USE, Verdict
+from claimcard.core.errors import InputError, listing
+
+OF_SITES = (Verdict.BYPASSED, Verdict.CONTROLLABLE, Verdict.OFF_MANIFOLD)
+
+
+def verdicts_named(names: Iterable[str]) -> set[Verdict]:
+    """The verdicts in names that may be joined by commas. `used` takes in `conditional` and `redundant`."""
+    found = set()
+    for name in (part.strip().lower().replace("-", "_") for joined in names for part in joined.split(",")):
+        if name not in list(Verdict):
+            raise InputError(f"Unknown verdict {name!r}. Use one of {listing((v.value for v in Verdict), 10)}.")
+        found |= set(USE) if name == Verdict.USED else {Verdict(name)}
+    return found
+
+
+def gate_failure(card: ClaimCard, forbidden: set[Verdict], allow_inconclusive: bool = False) -> str | None:
+    """Why the card fails, or None if it passes. With nothing forbidden there is no gate."""
+    if card.verdict in forbidden:
+        return f"the verdict is {card.verdict.value}"
+    for site in card.sites:
+        if site.verdict in forbidden and site.verdict in OF_SITES:
+            return f"{site.name} is {site.verdict.value}"
+    if forbidden and card.verdict is Verdict.INCONCLUSIVE and not allow_inconclusive:
+        return "the verdict is inconclusive, which passes only with --allow-inconclusive"
+    return None
+
+
+def unexpected(card: ClaimCard, expected: Iterable[str]) -> str | None:
+    """Why the card is not as expected, or None if it is. A verdict that describes a site matches any site."""
+    wanted = verdicts_named(expected)
+    if card.verdict in wanted or any(
+        site.verdict in wanted & set(OF_SITES) for site in card.sites if card.verdict is not Verdict.INCONCLUSIVE
+    ):
+        return None
+    return f"Expected {' or '.join(sorted(wanted))}, and the verdict is {card.verdict.value}."
+
+
+def assert_verdict(card: ClaimCard, expected: str, *others: str) -> None:
+    """Fail a test, with the whole card as the message, unless the verdict is one of these.
+
+    `used` takes in `conditional` and `redundant`. `inconclusive` passes only if it is named.
+    """
+    __tracebackhide__ = True
+    if reason := unexpected(card, (expected, *others)):
+        raise AssertionError(f"{reason}\n\n{card}")

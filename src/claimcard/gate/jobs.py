@@ -1,0 +1,204 @@
+"""An audit as the command line or a suite file describes it, with names and paths in place of objects.
+
+Reading and checking one needs no torch, so what does is imported where it is used.
+"""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import StringConstraints, ValidationError, field_validator
+
+from claimcard.card.card import ClaimCard
+from claimcard.core import choices
+from claimcard.core.errors import InputError, refusal, suggestion
+from claimcard.core.files import check_readable, is_file, is_folder, read_array
+from claimcard.core.margins import Margins
+from claimcard.core.outputs import OUTPUT_KINDS
+from claimcard.core.record import Record
+from claimcard.data.readers import is_image_folder
+from claimcard.data.reading import FileColumns, read_columns
+from claimcard.gate.arguments import check_dtype, check_model
+from claimcard.options import AuditOptions
+
+if TYPE_CHECKING:
+    from claimcard.data.examples import Examples
+    from claimcard.models.subject import Subject
+
+COLUMNS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
+CALLING = {"output", "chat", "engine", "memory", "cache"}
+LOADING = {"device", "dtype", "revision", "trust_remote_code"}
+# A flag that can be repeated is singular, where the option in Python is plural.
+OPTION_OF_FLAG = {"site": "sites", "replicate_seed": "seeds", "checkpoint": "checkpoints"}
+MARGIN_OF_FLAG = {"margin": "mean", "size_margin": "size", "margin_unit": "unit", "decision_margin": "decisions"}
+
+
+class Job(Record):
+    """Which model to load and how to call it, which columns to read, the audit's options, and what a suite expects."""
+
+    model: str
+    device: str | None = None
+    dtype: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    answer: tuple[str, ...] = ()
+    output: str | None = None
+    chat: bool = False
+    engine: str | None = None
+    memory: float | None = None
+    cache: Path | None = None
+
+    data: Path
+    input: tuple[str, ...] = ()
+    concept: str
+    label: str | None = None
+    pair: str | None = None
+    group: str | None = None
+    placebo: str | None = None
+    by: tuple[str, ...] = ()
+    numeric: bool = False
+    encoding: str = "utf-8"
+
+    options: AuditOptions
+    no_examples: bool = False
+    name: str = ""
+    expect: tuple[str, ...] = ()
+
+    @field_validator("input", "by", "answer", "expect", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return _listed(value)
+
+    @field_validator("output", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @classmethod
+    def flags(cls) -> set[str]:
+        """The flags of the command, and the keys of a suite."""
+        options = AuditOptions.model_fields.keys() - {"margins", *OPTION_OF_FLAG.values()}
+        return (cls.model_fields.keys() - {"options"}) | options | OPTION_OF_FLAG.keys() | MARGIN_OF_FLAG.keys()
+
+    @classmethod
+    def of(cls, given: dict[str, Any], where: str, folder: Path = Path()) -> "Job":
+        """From flags or keys, whose paths are relative to `folder`. `where` names them in an error."""
+        for key in sorted(given.keys() - cls.flags()):
+            raise InputError(f"In {where}, {key!r} is no option. {suggestion(key, sorted(cls.flags()))}")
+        own = {key: value for key, value in given.items() if key in cls.model_fields}
+        options = _options({key: value for key, value in given.items() if key not in own}, where, folder)
+        try:
+            job = cls(**own, options=options)
+        except ValidationError as error:
+            raise refusal(error, where, cls.flags()) from error
+        paths = {"model": _located(job.model, folder), "data": folder / job.data}
+        return job.model_copy(update=paths | {"cache": job.cache and folder / job.cache})
+
+    def check(self) -> None:
+        """Refuse what is wrong, as far as that shows without the model and the examples."""
+        check_dtype(self.dtype)
+        choices.check_name("output kind", self.output, OUTPUT_KINDS)
+        choices.check_name("engine", self.engine, choices.ENGINES)
+        if "" in self.answer:
+            raise InputError("An answer is empty. Give a word with its leading space, such as --answer ' is'.")
+        if self.memory is not None and not 0 < self.memory < math.inf:
+            raise InputError(f"memory is {self.memory!r}. Give a positive number of gigabytes.")
+        for model in (*self.options.checkpoints, self.model):
+            check_model(model)
+
+    def columns(self) -> FileColumns:
+        if not (self.input or is_image_folder(self.data)):
+            raise InputError(f"Say which column of {self.data.name} holds the inputs, with --input COL.")
+        return read_columns(self.data, input=self.input or ["image"], **self.model_dump(include=COLUMNS))
+
+    def examples(self) -> "Examples":
+        columns = self.columns()
+        # Only now, so that a missing file or column is refused without waiting for torch.
+        from claimcard.data.examples import Examples
+
+        return Examples._of_columns(columns)
+
+    def prepare(self) -> "Examples":
+        """Read the examples, and open the candidates' files, so that all but the model has been checked."""
+        examples = self.examples()
+        from claimcard.candidates.request import request_of
+
+        request_of(self.options.candidate, self.options.sites)
+        return examples
+
+    @property
+    def loading(self) -> tuple[Any, ...]:
+        """Jobs that agree in this can share one loaded model."""
+        return self.model, *self.model_dump(include=LOADING).values()
+
+    def load(self) -> "Subject":
+        from claimcard.models.subject import Subject
+
+        return Subject.load(self.model, **self.model_dump(include=LOADING))
+
+    def configure(self, subject: "Subject") -> "Subject":
+        return subject.configured(answers=self.answer, **self.model_dump(include=CALLING))
+
+    def run(self, subject: "Subject", examples: "Examples") -> ClaimCard:
+        from claimcard.auditing.procedure import run_audit
+
+        card = run_audit(self.configure(subject), examples, self.options)
+        return card.without_examples() if self.no_examples else card
+
+
+def _options(flags: dict[str, Any], where: str, folder: Path) -> AuditOptions:
+    options: dict[str, Any] = {}
+    margins = {}
+    for flag, value in flags.items():
+        if flag in MARGIN_OF_FLAG:
+            margins[MARGIN_OF_FLAG[flag]] = value
+        elif flag in OPTION_OF_FLAG:
+            options[OPTION_OF_FLAG[flag]] = _listed(value)
+        else:
+            options[flag] = value
+    try:
+        options["margins"] = Margins(**_MarginFlags(**margins).model_dump(exclude_unset=True))
+    except ValidationError as error:
+        raise refusal(error, f"the margins of {where}", ()) from error
+
+    sites = options["sites"] = options.get("sites") or None
+    options["checkpoints"] = [_located(str(name), folder) for name in options.get("checkpoints", ())]
+    if "candidate" in options:
+        options["candidate"] = [_candidate(str(name), folder, sites) for name in _listed(options["candidate"])]
+    if "steering" in options:
+        options["steering"] = read_array(folder / str(options["steering"]))
+        if not sites:
+            raise InputError("Say which site this steering belongs to: name the site (--site).")
+    return AuditOptions.of(where, **options)
+
+
+class _MarginFlags(Record):
+    """A suite may quote its numbers."""
+
+    mean: float | None = None
+    size: float | None = None
+    unit: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)] | None = None
+    decisions: float | None = None
+
+
+def _candidate(name: str, folder: Path, sites: Any) -> str | Path:
+    """The name of a source, in any case, or else the path of a saved subspace or of an autoencoder."""
+    source = name.strip().lower().replace("-", "_")
+    path = folder / name
+    if source in choices.CANDIDATE_SOURCES:
+        return source
+    if name.endswith(".safetensors"):
+        check_readable(path)
+    if is_folder(path) and len(sites or ()) != 1:
+        raise InputError("An autoencoder belongs to one site. Name that site, and no other (--site).")
+    return path if is_file(path) or is_folder(path) else name
+
+
+def _located(model: str, folder: Path) -> str:
+    """A model's name stays as it is, and its path is taken from the folder."""
+    is_path = choices.names_a_function(model) or is_folder(folder / model) or is_file(folder / model)
+    return str(folder / model) if is_path and folder != Path() else model
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]

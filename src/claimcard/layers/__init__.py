@@ -1,0 +1,1 @@
+"""Views and comparisons of the layers of a model."""

@@ -1,0 +1,183 @@
+"""From outputs before and after a change of the concept, to M and R with their variances.
+
+M is the mean change and R its root mean square, both in units of σ, the spread of the unedited output. Every statistic
+is computed on all the groups and then with each left out, so that the jackknife also carries σ's own error.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.outputs import Outputs
+from claimcard.core.stats import Confidence, Estimates, Jackknife, blocks_of, jackknife_variance, ratio
+from claimcard.measure.records import Movement
+from claimcard.measure.swaps import Swaps
+
+LEAST_PROBABILITY_SIGMA = 0.1
+ROUNDING = 1e-5
+
+# Named statistics, each [1 + groups, outputs]: on all the data, and then with each group left out.
+Statistics: TypeAlias = dict[str, Floats]
+# From a value for each change, [changes, outputs], to its mean in each resample, [1 + groups, outputs].
+Mean: TypeAlias = Callable[[Floats], Floats]
+
+
+class Noise(NamedTuple):
+    """The mean square change that is not the concept's: a placebo's, or the sampling error of a gap."""
+
+    logit: Floats | float = 0.0
+    probability: Floats | float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """One contrast of concept values, for every output, before bounds are set.
+
+    `edit_errors` are the standard errors that an estimated edit adds. For a mean square, they are its root's.
+    """
+
+    values: Statistics
+    variances: Statistics
+    flip_rate: Floats
+    samples: int
+    degrees: int
+    has_placebo: bool = False
+    edit_errors: Statistics = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, statistics: Statistics, flip_rate: Floats, samples: int, degrees: int, has_placebo: bool = False
+    ) -> "Measured":
+        values = {name: resampled[0] for name, resampled in statistics.items()}
+        variances = {name: jackknife_variance(resampled) for name, resampled in statistics.items()}
+        return cls(values, variances, flip_rate, samples, degrees, has_placebo)
+
+    @property
+    def mean(self) -> Estimates:
+        """The mean change in the output's own units, with its plain 95% interval."""
+        return Confidence(self.degrees).signed(self.values["mean"], np.sqrt(self.variances["mean"]))
+
+
+class Baseline:
+    """The unedited logits, `[rows, outputs]`, and their spread `sigma`, `[1 + groups, outputs]`."""
+
+    def __init__(self, outputs: Outputs, raw: Floats, group: Indices) -> None:
+        self.outputs = outputs
+        self.blocks = blocks_of(group)
+        self.logits = outputs.logits(raw)
+
+        # An output that varies only by rounding must not make rounding look like an effect.
+        magnitudes = abs(self.logits if outputs.bounded else raw)
+        largest = magnitudes.max() if outputs.exclusive else magnitudes.max(0)
+        least_sigma = np.maximum(ROUNDING * largest, 1e-30)
+        spread = self._spread(self.logits)
+        self.varies = bool((spread[0] > least_sigma).any())
+        self.sigma = np.maximum(spread, least_sigma)
+
+        self.probability_sigma: Floats | None = None
+        probabilities = outputs.probabilities(self.logits)
+        if probabilities is not None:
+            self.probability_sigma = np.maximum(self._spread(probabilities), LEAST_PROBABILITY_SIGMA)
+
+    @cached_property
+    def pooled(self) -> "Baseline":
+        """The same with all the rows in one group: quick, where only a statistic's value is wanted."""
+        pooled = copy.copy(self)
+        pooled.blocks = np.zeros_like(self.blocks)
+        pooled.sigma = self.sigma[:1]
+        pooled.probability_sigma = None if self.probability_sigma is None else self.probability_sigma[:1]
+        return pooled
+
+    def _spread(self, values: Floats) -> Floats:
+        knife = Jackknife(self.blocks)
+        centred = values - values.mean(0)
+        sum_of_squares = knife.sums(centred**2) - knife.counts * knife.means(centred) ** 2
+        return np.sqrt(np.maximum(ratio(sum_of_squares, knife.counts - 1), 0))
+
+    def statistics(self, mean: Mean, first: Floats, second: Floats, moved: Floats | None, noise: Noise) -> Statistics:
+        """M and R² on each scale, from the logits at each concept value. `moved` is the change of probability."""
+        change = second - first
+        signed = mean(change)
+        square = mean(change**2)
+        statistics = {"mean": signed, **_in_sigmas("logit", signed, square, noise.logit, self.sigma)}
+        if moved is None or self.probability_sigma is None:
+            return statistics
+        statistics |= _in_sigmas("probability", mean(moved), mean(moved**2), noise.probability, self.probability_sigma)
+
+        # The gain is the least-squares slope of the change on the logit. It only rescales confidence.
+        middle = (first + second) / 2
+        level = mean(middle)
+        level_square = mean(middle**2)
+        product = mean(change * middle)
+        level_variance = level_square - level**2
+        varies = level_variance > 1e-8 * (level_square + square)
+        gain = ratio(product - signed * level, np.where(varies, level_variance, 0))
+        # The mean and the mean square of (change − gain × middle), expanded so that each resample has its own gain.
+        signed_left = signed - gain * level
+        square_left = np.maximum(square - 2 * gain * product + gain**2 * level_square, 0)
+        return statistics | _in_sigmas("gain_free", signed_left, square_left, noise.logit, self.sigma)
+
+    def of_each_contrast(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> list[Measured]:
+        """Measure each contrast, given the logits after each swap, and after each row's placebo change."""
+        return [self.of_contrast(swaps.take(items), after[items], placebo) for items in swaps.by_contrast().values()]
+
+    def of_contrast(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Measured:
+        flips = self.outputs.decisions(self.logits[swaps.rows]) != self.outputs.decisions(after)
+        degrees = max(len(np.unique(self.blocks[swaps.rows])) - 1, 1)
+        statistics = self.swap_statistics(swaps, after, placebo)
+        return Measured.of(statistics, flips.mean(0), swaps.units, degrees, has_placebo=placebo is not None)
+
+    def swap_statistics(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Statistics:
+        """The statistics of one contrast's swaps. Both directions weigh the same, whatever their numbers."""
+        forward_knife = Jackknife(self.blocks, swaps.rows[swaps.forward])
+        backward_knife = Jackknife(self.blocks, swaps.rows[~swaps.forward])
+
+        def mean(values: Floats) -> Floats:
+            return (forward_knife.means(values[swaps.forward]) + backward_knife.means(values[~swaps.forward])) / 2
+
+        before = self.logits[swaps.rows]
+        first = np.where(swaps.forward[:, None], before, after)
+        second = np.where(swaps.forward[:, None], after, before)
+        noise = Noise()
+        if placebo is not None:
+            twins = placebo[swaps.rows]
+            wobble = self._probability_change(before, twins)
+            noise = Noise(mean((twins - before) ** 2), 0.0 if wobble is None else mean(wobble**2))
+        statistics = self.statistics(mean, first, second, self._probability_change(first, second), noise)
+
+        # If patching one way moves the output and the reverse does not, a second pathway shares the work.
+        change = second - first
+        forward = forward_knife.means(change[swaps.forward]) / self.sigma
+        backward = backward_knife.means(change[~swaps.forward]) / self.sigma
+        return statistics | {"forward": forward, "backward": backward, "asymmetry": forward - backward}
+
+    def _probability_change(self, before: Floats, after: Floats) -> Floats | None:
+        start = self.outputs.probabilities(before)
+        end = self.outputs.probabilities(after)
+        return None if start is None or end is None else end - start
+
+    def movement(self, rows: Indices, change: Floats, tests: int, placebo: Floats | None = None) -> Movement:
+        """The root mean square of a change of logits, for the output where it is surest to be large."""
+        knife = Jackknife(self.blocks, rows)
+        noise = 0.0 if placebo is None else placebo**2
+        square = knife.means(change**2 - noise) / self.sigma**2
+        gross = knife.means(change**2 + noise) / self.sigma**2
+        confidence = Confidence(knife.degrees, tests * change.shape[1])
+        sizes = confidence.root(square[0], np.sqrt(jackknife_variance(square)), gross[0])
+        surest = int(np.lexsort((sizes.value, sizes.floor))[-1])
+        return Movement(**dict(sizes.at(surest)), sigma=self.sigma[0, surest])
+
+
+def _in_sigmas(scale: str, signed: Floats, square: Floats, noise: Floats | float, sigma: Floats) -> Statistics:
+    """`square` is less the noise, and `raw` is not. `gross` adds it, since the noise's own error widens the bounds."""
+    return {
+        f"{scale} m": signed / sigma,
+        f"{scale} square": (square - noise) / sigma**2,
+        f"{scale} gross": (square + noise) / sigma**2,
+        f"{scale} raw": square / sigma**2,
+    }

@@ -1,0 +1,129 @@
+"""Setting bounds on measured contrasts, and keeping the few that a verdict can turn on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Floats
+from claimcard.core.margins import Margins
+from claimcard.core.record import Value
+from claimcard.core.stats import Confidence, Estimates
+from claimcard.measure.baseline import Measured
+from claimcard.measure.records import Contrast, ContrastEffect, Effect, Scale
+
+SCALES = ("logit", "probability", "gain_free")
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds:
+    """What bounds depend on besides the data.
+
+    Attributes:
+        names, outputs: The two values of each contrast, and the tested outputs.
+        places: The number of sites, or of groups, that are tested.
+        leading: The outputs that an effect may be headed by.
+    """
+
+    names: list[tuple[Value, Value]]
+    outputs: list[str]
+    sigma: Floats
+    margins: Margins
+    places: int
+    leading: Flags
+
+    def contrasts(self, measured: Sequence[Measured]) -> list[Contrast]:
+        """Every contrast on every output, in brief."""
+        cells = product(range(len(measured)), range(len(self.outputs)))
+        return [self._brief(measured[contrast], contrast, output) for contrast, output in cells]
+
+    def effect(self, measured: Sequence[Measured], total: int) -> Effect:
+        """The largest contrast, and each other one that sets the highest lower or upper bound on some scale."""
+        estimates = [self._estimates(each) for each in measured]
+
+        def largest(statistic: str, bound: str, weights: Floats | float) -> tuple[int, int]:
+            table = np.array([getattr(each[statistic], bound) * weights for each in estimates])  # [contrasts, outputs]
+            return divmod(int(table.argmax()), table.shape[1])
+
+        head = largest("logit r", "value", np.where(self.leading, 1.0, 1e-9))
+        in_margin_units = self.sigma if self.margins.unit == "logit" else 1.0
+        decisive = set()
+        for statistic in estimates[0].keys() - {"mean", "asymmetry"}:
+            decisive.add(largest(statistic, "floor", in_margin_units))
+            decisive.add(largest(statistic, "ceiling", in_margin_units))
+
+        def in_full(contrast: int, output: int) -> ContrastEffect:
+            return self._in_full(measured[contrast], estimates[contrast], contrast, output)
+
+        return Effect(
+            **dict(in_full(*head)),
+            others=[in_full(*cell) for cell in sorted(decisive - {head})],
+            total=total,
+            fewest=min(each.samples for each in measured),
+            groups=min(each.degrees for each in measured) + 1,
+        )
+
+    def _estimates(self, measured: Measured) -> dict[str, Estimates]:
+        # Bonferroni: a bound that could show use allows for every place, contrast and output.
+        confidence = Confidence(measured.degrees, self.places * len(self.names) * len(self.outputs))
+        values = measured.values
+
+        def error(statistic: str) -> Floats:
+            return np.sqrt(measured.variances[statistic])
+
+        def signed(statistic: str) -> Estimates:
+            edit_error = measured.edit_errors.get(statistic, 0.0)
+            return confidence.signed(values[statistic], np.hypot(error(statistic), edit_error))
+
+        estimates = {"mean": signed("mean"), "asymmetry": signed("asymmetry")}
+        for scale in SCALES:
+            square, raw = f"{scale} square", f"{scale} raw"
+            if square not in values:  # A regressor has only the first scale.
+                continue
+            edit_error = measured.edit_errors.get(square, 0.0)
+            estimates[f"{scale} m"] = signed(f"{scale} m")
+            estimates[f"{scale} r"] = confidence.root(
+                values[square], error(square), values[f"{scale} gross"], edit_error
+            )
+            if measured.has_placebo:
+                estimates[raw] = confidence.root(values[raw], error(raw), values[raw])
+        return estimates
+
+    def _brief(self, measured: Measured, contrast: int, output: int) -> Contrast:
+        first, second = self.names[contrast]
+        return Contrast(
+            first=first,
+            second=second,
+            output=self.outputs[output],
+            samples=measured.samples,
+            mean=measured.values["mean"][output],
+            m=measured.values["logit m"][output],
+            r=np.sqrt(max(measured.values["logit square"][output], 0)),
+        )
+
+    def _in_full(
+        self, measured: Measured, estimates: dict[str, Estimates], contrast: int, output: int
+    ) -> ContrastEffect:
+        def on(scale: str) -> Scale:
+            raw = estimates.get(f"{scale} raw")
+            return Scale(
+                m=estimates[f"{scale} m"].at(output),
+                r=estimates[f"{scale} r"].at(output),
+                raw_r=raw.at(output) if raw else None,
+            )
+
+        is_classifier = "probability m" in estimates
+        return ContrastEffect(
+            **dict(self._brief(measured, contrast, output)),
+            low=estimates["mean"].low[output],
+            high=estimates["mean"].high[output],
+            flip_rate=measured.flip_rate[output],
+            sigma=self.sigma[output],
+            forward=measured.values["forward"][output],
+            backward=measured.values["backward"][output],
+            asymmetry=estimates["asymmetry"].at(output),
+            logit=on("logit"),
+            probability=on("probability") if is_classifier else None,
+            gain_free=on("gain_free") if is_classifier else None,
+        )

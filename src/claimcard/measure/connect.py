@@ -1,0 +1,60 @@
+"""Borrowing a model for an experiment on some examples."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site
+from claimcard.data.examples import Examples, Ordered, as_numbers, canonical
+from claimcard.measure.design import swaps_of
+from claimcard.measure.swaps import Swaps
+from claimcard.models.anatomy import Anatomy
+from claimcard.models.inspect.default_sites import default_sites
+from claimcard.models.runner import ModuleRunner, Runner
+from claimcard.models.subject import Subject, opened
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """What is settled before any example is run. `data` is in an order that does not depend on the user's."""
+
+    model: Anatomy
+    data: Ordered
+    swaps: Swaps
+    sites: tuple[Site, ...]
+
+
+@contextmanager
+def connect(
+    subject: Subject,
+    examples: Examples,
+    sites: Sequence[Site] | None,
+    also: Sequence[Site] = (),
+    needs_later_sites: bool = False,
+) -> Iterator[tuple[Runner, Setup]]:
+    """A runner whose inputs are the examples, followed by their placebo twins if they have any.
+
+    Args:
+        sites: Those to study, or None for the model's default sites. Those in `also` join them.
+        needs_later_sites: Whether to find the default sites in any case, as places to look downstream.
+    """
+    if not isinstance(examples, Examples):
+        raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
+    data = canonical(examples if subject.interface.reads_text() else as_numbers(examples))
+    swaps = swaps_of(data.examples)
+
+    inputs = data.examples.inputs
+    pair = data.examples.pair.codes if data.examples.pair else None
+    if data.examples.placebo and pair is not None:
+        inputs = inputs.followed_by(data.examples.placebo)
+        pair = np.append(pair, len(pair) + np.arange(len(pair)))  # A twin is in no pair.
+
+    with opened(subject, inputs, pair) as session:
+        usual = default_sites(session) if sites is None or needs_later_sites else []
+        chosen = tuple(dict.fromkeys([*(usual if sites is None else sites), *also]))
+        if not chosen:
+            raise InputError("sites is empty. Name at least one, or leave it out for the default sites.")
+        yield ModuleRunner(session, data.fingerprint), Setup(Anatomy(subject, session, usual), data, swaps, chosen)

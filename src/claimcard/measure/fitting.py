@@ -1,0 +1,22 @@
+"""Fitting a subspace at a model's site."""
+
+from torch import nn
+
+from claimcard.core.site import Site
+from claimcard.core.subspace import Subspace
+from claimcard.data.examples import Examples
+from claimcard.geometry.fits import Fitter
+from claimcard.geometry.targets import as_matrix
+from claimcard.measure.design import targets_of
+from claimcard.models.subject import Subject, as_subject, opened
+
+
+def fit_subspace(
+    model: nn.Module | Subject, examples: Examples, site: Site | str, method: str = "mean_shift"
+) -> Subspace:
+    """Fit `mean_shift`, `leace` or `probe` at a site. The result records the model and site that it belongs to."""
+    site, targets = Site.parse(site), targets_of(examples)
+    with opened(as_subject(model), examples) as session:
+        states = as_matrix(session.capture([site])[site], f"The state at {str(site)!r}")
+        weights = session.fingerprint
+    return Fitter(states, targets.label).fit(method, targets.values).marked(method, weights, site)

@@ -1,0 +1,200 @@
+"""The first pass: every example, unedited. All that follows is measured against it."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from claimcard.core import progress
+from claimcard.core.arrays import Flags, Floats, Indices, to_floats
+from claimcard.core.errors import InputError
+from claimcard.core.outputs import Outputs
+from claimcard.core.site import Site
+from claimcard.core.stats import stream
+from claimcard.data.columns import Column
+from claimcard.data.examples import Examples, Ordered
+from claimcard.data.limits import MOST_VALUES
+from claimcard.geometry.targets import Targets
+from claimcard.measure.baseline import Baseline
+from claimcard.measure.bounds import Bounds
+from claimcard.measure.connect import Setup
+from claimcard.measure.design import check_enough_pairs, compared_values, targets_of
+from claimcard.measure.identical import identical_swaps
+from claimcard.measure.swaps import Swaps
+from claimcard.models.anatomy import Anatomy
+from claimcard.models.runner import Runner
+from claimcard.options import AuditOptions
+
+MOST_CONTRASTS = 50_000
+NEGLIGIBLE = 1e-3  # In σ.
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """The examples, and what the unedited model does with them.
+
+    Attributes:
+        swaps: Those to try, less the `identical_pairs` whose members the model receives as one input.
+        twins: The logits of each row's placebo twin, if there are any.
+        rounding: For each output, the largest change that is taken for rounding.
+    """
+
+    model: Anatomy
+    data: Ordered
+    sites: tuple[Site, ...]
+    swaps: Swaps
+    identical_pairs: int
+    targets: Targets
+    captured: Mapping[Site, Tensor]
+    outputs: Outputs
+    baseline: Baseline
+    twins: Floats | None
+    bounds: Bounds
+    rounding: Floats
+    seed: int
+
+    @property
+    def examples(self) -> Examples:
+        return self.data.examples
+
+    @property
+    def is_paired(self) -> bool:
+        return self.examples.pair is not None
+
+    @property
+    def design(self) -> Literal["paired", "unpaired"]:
+        return "paired" if self.is_paired else "unpaired"
+
+    @property
+    def rows(self) -> Indices:
+        return np.arange(len(self.examples))
+
+    @property
+    def logits(self) -> Floats:
+        """`[rows, tested outputs]`."""
+        return self.baseline.logits
+
+    @property
+    def sigma(self) -> Floats:
+        """`[tested outputs]`: the spread of the logits, which is the unit of effects."""
+        return self.baseline.sigma[0]
+
+    @cached_property
+    def concept(self) -> Indices:
+        """Without pairs: each row's value, as `Swaps.towards` counts them."""
+        return compared_values(self.examples, self.targets)[0]
+
+    def states(self, site: Site) -> Floats:
+        """`[rows, d]`, averaged over the site's positions."""
+        return to_floats(self.captured[site])
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return stream(self.seed, purpose)
+
+    def anchors(self, swaps: Swaps) -> Indices:
+        """The row whose label and columns each swap is counted under. For a pair, that is its first member."""
+        return np.where(swaps.forward, swaps.rows, swaps.towards) if self.is_paired else swaps.rows
+
+    def columns(self) -> list[Column]:
+        """The label, unless it has very many values or follows the concept, and the columns that the user named."""
+        label = self.examples.label
+        if label and self.targets.label.max() and len(label.values) <= MOST_VALUES:
+            return [label, *self.examples.by]
+        return self.examples.by
+
+    def is_rounding(self, change: Floats) -> bool:
+        return bool((abs(change) <= self.rounding).all())
+
+
+def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes: float = 0) -> Observed:
+    """Run the examples once. With `expected_passes`, that pass also forecasts the time of a long audit."""
+    model, data = setup.model, setup.data
+    examples, swaps = data.examples, setup.swaps
+    model.check_answers()
+    if examples.pair:
+        swaps = swaps.without(identical_swaps(model.inputs, examples, swaps))
+        check_enough_pairs(examples, swaps)
+
+    rows = np.arange(len(examples))
+    with progress.stage("Reading states"), progress.forecast("This audit", expected_passes):
+        captured = runner.capture(setup.sites, rows)
+    for site in setup.sites:
+        check_finite(to_floats(captured[site]), rows, data, f"The state at {str(site)!r}")
+    raw = to_floats(captured.outputs)
+    check_finite(raw, rows, data, "The model's output")
+
+    outputs = Outputs.of(raw, model.subject.output, model.output_names).at(options.operating_point, raw)
+    _check_contrasts(len(swaps.names) * len(outputs.tested))
+    twins = None
+    if examples.placebo:
+        raw_twins = to_floats(runner.run([()], rows + len(rows))[0])
+        check_finite(raw_twins, rows, data, "The model's output for the placebo twin")
+        twins = outputs.logits(raw_twins)
+
+    targets = targets_of(examples)
+    baseline = Baseline(outputs, raw, targets.group)
+    sigma = baseline.sigma[0]
+    leading = _leading_outputs(outputs, baseline.logits, swaps if examples.pair else None)
+    # Two ways of computing one output differ by rounding, which grows with its size.
+    rounding = max(2e-5, 2 * torch.finfo(model.dtype).eps) * abs(raw).max()
+    return Observed(
+        model=model,
+        data=data,
+        sites=setup.sites,
+        swaps=swaps,
+        identical_pairs=setup.swaps.units - swaps.units,
+        targets=targets,
+        captured=captured,
+        outputs=outputs,
+        baseline=baseline,
+        twins=twins,
+        bounds=Bounds(swaps.names, outputs.tested, sigma, options.margins, len(setup.sites), leading),
+        rounding=np.clip(rounding, NEGLIGIBLE * sigma, 30 * NEGLIGIBLE * sigma),
+        seed=options.seed,
+    )
+
+
+def with_states(runner: Runner, observed: Observed, sites: Sequence[Site]) -> Observed:
+    """The same, with the states of further sites, read in one pass."""
+    missing = [site for site in sites if site not in set(observed.captured)]
+    if not missing:
+        return observed
+    more = runner.capture(missing, observed.rows)
+    return replace(observed, captured=ChainMap(observed.captured, more))  # type: ignore[arg-type]
+
+
+def check_finite(values: Floats, rows: Indices, data: Ordered, what: str) -> None:
+    """Refuse NaN, and name the first input that gives it as the user counts them."""
+    bad_rows = np.unique(rows[~np.isfinite(values).all(1)] % len(data.examples))
+    if len(bad_rows):
+        raise InputError(
+            f"{what} is NaN or infinite for {len(bad_rows)} input(s), "
+            f"first for input {data.given_rows[bad_rows].min()} "
+            "(counted from 0). Check those inputs and the model's weights, and use fp32 if it runs in fp16."
+        )
+
+
+def _check_contrasts(count: int) -> None:
+    if count > MOST_CONTRASTS:
+        raise InputError(
+            f"These concept values and outputs make {count:,} contrasts, and the limit is {MOST_CONTRASTS:,}. "
+            "Merge concept values, or choose outputs with Subject(module, score=function)."
+        )
+
+
+def _leading_outputs(outputs: Outputs, logits: Floats, pairs: Swaps | None) -> Flags:
+    """The outputs that may head a card. Of many classes: those whose answers change most, or are given most."""
+    if not outputs.picks_one:
+        return np.ones(len(outputs.tested), dtype=bool)
+    answers = logits.argmax(1)
+    counted = answers
+    if pairs is not None:
+        flipped = answers[pairs.rows] != answers[pairs.towards]
+        counted = answers[pairs.rows[flipped]] if flipped.any() else answers
+    counts = np.bincount(counted, minlength=len(outputs.tested))
+    return counts >= counts.max() / 2

@@ -1,0 +1,167 @@
+"""Effects as they stand on a card. σ is the standard deviation of the unedited output."""
+
+from claimcard.core.record import Estimate, Record, Value
+
+ANY_ANSWER = "an answer"  # The decision of a stake that is pooled over many classes.
+
+
+class Scale(Record):
+    """An effect on one scale, in σ: its signed mean `m`, and its root mean square `r`.
+
+    With placebo twins, their noise is subtracted from `r`, and `raw_r` is the same figure before that.
+    """
+
+    m: Estimate
+    r: Estimate
+    raw_r: Estimate | None = None
+
+    @property
+    def r_to_clear(self) -> Estimate:
+        """A placebo that touches a second shortcut would hide real use, so clearing subtracts nothing."""
+        return self.raw_r or self.r
+
+
+class Contrast(Record):
+    """One output's change from one concept value to another. `mean` is in logits, and `m` and `r` in their σ."""
+
+    first: Value
+    second: Value
+    output: str
+    samples: int
+    mean: float
+    m: float
+    r: float
+
+
+class ContrastEffect(Contrast):
+    """A contrast with all that a verdict needs.
+
+    Attributes:
+        low, high: The 95% interval of `mean`.
+        forward, backward: The signed effect, in σ, of editing runs of the first value and of the second.
+        asymmetry: Their difference.
+        gain_free: On logits, once a rescaling of confidence is taken out.
+    """
+
+    low: float
+    high: float
+    flip_rate: float
+    sigma: float
+    forward: float
+    backward: float
+    asymmetry: Estimate
+    logit: Scale
+    probability: Scale | None
+    gain_free: Scale | None
+
+
+class Effect(ContrastEffect):
+    """The contrast with the largest R, and in `others` each contrast that sets one of the bounds on the verdict.
+
+    Of many classes, the first is chosen among those that the model gives as answers.
+
+    `total` counts the pairs (or, without pairs, the examples), and `fewest` those behind the thinnest contrast.
+    `groups` counts the independent groups behind that contrast, up to 1,000.
+    """
+
+    others: list[ContrastEffect]
+    total: int
+    fewest: int
+    groups: int | None = None
+
+    @property
+    def decisive(self) -> list[ContrastEffect]:
+        return [self, *self.others]
+
+
+class Movement(Estimate):
+    """The root mean square change of the output that moved most, in σ."""
+
+    sigma: float
+
+
+class Stake(Record):
+    """How far one decision depends on the change from the `first` concept value to the `second`.
+
+    Attributes:
+        decision: What a case gets, in words.
+        output: The class or label that is decided. None where they are pooled.
+        at_stake: The cases that get the decision under either value.
+        only_first, only_second: Those that get it under that value alone.
+        flips: The decisions that change. A change from one class to another is one flip, and two cases.
+        share, low, high: The share at stake that gets it under only one value, as counted, with its 95% interval.
+        floor: The lower bound that can show use: corrected for the number of tests, and less any placebo's share.
+        smoothed, smoothed_floor: The share when cases near the line count in part, and its corrected lower bound.
+        ceiling: The upper bound that can clear.
+        placebo: The share that the placebo twins change, if there are any.
+    """
+
+    first: Value
+    second: Value
+    decision: str
+    output: str | None
+    pairs: int
+    at_stake: int
+    only_first: int
+    only_second: int
+    flips: int
+    share: float
+    low: float
+    high: float
+    floor: float
+    smoothed: float
+    smoothed_floor: float
+    ceiling: float
+    placebo: float | None
+
+
+class AnswerChange(Record):
+    """How many pairs go from one top answer to another."""
+
+    before: str
+    after: str
+    pairs: int
+
+
+class Decisions(Stake):
+    """The decisions of the two concept values that differ most surely, at the user's operating point.
+
+    Attributes:
+        contrasts: The same for every two concept values.
+        classes: The same for each class or label that some case gets, where there are several.
+        changes: Of many classes, the commonest changes of answer.
+        untested: The classes or labels that no case gets.
+    """
+
+    threshold: float | None
+    top: float | None
+    contrasts: list[Stake]
+    classes: list[Stake]
+    changes: list[AnswerChange]
+    untested: list[str]
+
+
+class TippingPoint(Record):
+    """Without pairs: the least fault in the data that would give this result in a model that ignores the concept.
+
+    Attributes:
+        correlation: Between the concept and the task's feature.
+        label_noise: The share of wrong labels. None without labels, or where no amount would do.
+    """
+
+    correlation: float
+    label_noise: float | None
+
+
+class Illusion(Record):
+    """The illusion test.
+
+    Attributes:
+        moved, read: The share of the effect that is kept by the part that real inputs move, and that the model reads.
+        stretch: The edit's length over that of a real change, in the states' own spread.
+    """
+
+    moved: float
+    read: float | None
+    stretch: float
+    passed: bool

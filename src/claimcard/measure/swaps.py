@@ -1,0 +1,127 @@
+"""The changes of concept value that an audit tries.
+
+With pairs, a swap gives a row its partner's input or state: an interchange intervention. Without pairs, it shifts the
+row's state towards the mean of another value. Both are held in one form, so that the statistics are written once.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.record import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Swaps:
+    """Each swap takes one row to another concept value. The arrays have an entry for each swap.
+
+    Attributes:
+        towards: The partner's row, or without pairs the code of the other value.
+        contrast: An index into `names`, which holds each contrast's first and second value.
+        forward: Whether the swap goes from the first value to the second.
+        unit: What is sampled whole: the pair, with both of its directions, or else the row.
+    """
+
+    rows: Indices
+    towards: Indices
+    contrast: Indices
+    forward: Flags
+    unit: Indices
+    names: list[tuple[Value, Value]]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def signs(self) -> Floats:
+        """`[swaps, 1]`: what orients every change as from the first value to the second."""
+        return np.where(self.forward, 1.0, -1.0)[:, None]
+
+    @property
+    def units(self) -> int:
+        """The number of pairs, or without pairs of rows."""
+        return len(np.unique(self.unit))
+
+    def take(self, items: Indices | Flags) -> "Swaps":
+        """The swaps at these places, or those that are marked."""
+        return replace(
+            self,
+            rows=self.rows[items],
+            towards=self.towards[items],
+            contrast=self.contrast[items],
+            forward=self.forward[items],
+            unit=self.unit[items],
+        )
+
+    def joined(self, other: "Swaps") -> "Swaps":
+        return replace(
+            self,
+            rows=np.append(self.rows, other.rows),
+            towards=np.append(self.towards, other.towards),
+            contrast=np.append(self.contrast, other.contrast),
+            forward=np.append(self.forward, other.forward),
+            unit=np.append(self.unit, other.unit),
+        )
+
+    def by_contrast(self) -> dict[int, Indices]:
+        """The places of the swaps of each contrast that has any."""
+        order = np.argsort(self.contrast, kind="stable")
+        present, starts = np.unique(self.contrast[order], return_index=True)
+        return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
+
+    def without(self, left_out: Flags) -> "Swaps":
+        """The other swaps, and only the contrasts that they hold."""
+        kept = self.take(~left_out)
+        present, contrast = np.unique(kept.contrast, return_inverse=True)
+        return replace(kept, contrast=contrast, names=[self.names[index] for index in present])
+
+    def sample(self, units: int, rng: np.random.Generator, among: Flags | None = None) -> Indices:
+        """The places of the swaps of at most so many units, drawn from the swaps that `among` marks."""
+        available = np.unique(self.unit if among is None else self.unit[among])
+        drawn = rng.permutation(available)[:units]
+        return np.flatnonzero(np.isin(self.unit, drawn))
+
+
+def within_pairs(pair: Indices, concept: Indices, values: list[Value], numeric: bool) -> Swaps:
+    """Both directions between every two members of a pair. A number has one contrast, from lower to higher."""
+    order = np.lexsort((concept, pair))
+    starts = np.flatnonzero(np.diff(pair[order])) + 1
+    couples: list[tuple[int, int]] = []
+    for members in np.split(order, starts):
+        couples += combinations(members.tolist(), 2)
+    ends = np.array(couples, dtype=np.intp)  # [couples, 2], with the lower concept value first
+
+    names: list[tuple[Value, Value]] = [("lower", "higher")]
+    contrast = np.zeros(len(ends), dtype=np.intp)
+    if not numeric:
+        present, contrast = np.unique(concept[ends], axis=0, return_inverse=True)
+        names = [(values[first], values[second]) for first, second in present]
+
+    # A couple's two directions stand next to each other, the forward one first.
+    return Swaps(
+        rows=ends.ravel(),
+        towards=ends[:, ::-1].ravel(),
+        contrast=np.repeat(contrast, 2),
+        forward=np.tile([True, False], len(ends)),
+        unit=np.repeat(np.arange(len(ends)), 2),
+        names=names,
+    )
+
+
+def to_every_other_value(concept: Indices, values: list[Value]) -> Swaps:
+    """Without pairs: each row, to each value that it does not have."""
+    rows, towards = np.nonzero(concept[:, None] != np.arange(len(values)))
+    first, second = np.triu_indices(len(values), 1)
+    contrast_between = np.zeros((len(values), len(values)), dtype=np.intp)
+    contrast_between[first, second] = np.arange(len(first))
+    contrast_between += contrast_between.T
+    return Swaps(
+        rows=rows,
+        towards=towards,
+        contrast=contrast_between[concept[rows], towards],
+        forward=concept[rows] < towards,
+        unit=rows,
+        names=[(values[low], values[high]) for low, high in zip(first, second, strict=True)],
+    )

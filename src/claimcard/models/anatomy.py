@@ -1,0 +1,122 @@
+"""What is known of a model and its inputs without running it again: its names, its sites and their shapes."""
+
+from collections.abc import Sequence
+
+import torch
+
+from claimcard.core.edits import Run
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site
+from claimcard.models import huggingface
+from claimcard.models.inspect.default_sites import sites_after
+from claimcard.models.inspect.symmetry import nonlinearity_after
+from claimcard.models.running.fast.prefix import SharedPrefix
+from claimcard.models.running.session import Session
+from claimcard.models.subject import Subject
+from claimcard.models.tracing.heads import attention_sites
+from claimcard.models.tracing.hook_points import HookPoint, heads_side_by_side
+
+
+class Anatomy:
+    """Facts from the trace that was taken when the model was opened. Nothing here runs the model.
+
+    Attributes:
+        inputs: The inputs as the model takes them, with their tokens and shapes.
+        usual_sites: The default sites, if they were looked for.
+    """
+
+    def __init__(self, subject: Subject, session: Session, usual_sites: Sequence[Site]) -> None:
+        self.subject = subject
+        self.inputs = session.encoded
+        self.trace = session.trace
+        self.usual_sites = usual_sites
+        self._session = session
+
+    @property
+    def weights(self) -> str:
+        """A fingerprint of the weights."""
+        return self._session.fingerprint
+
+    @property
+    def revision(self) -> str | None:
+        return huggingface.revision_of(self.subject.module)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.inputs.dtype or torch.float32
+
+    @property
+    def output_names(self) -> list[str] | None:
+        return output_names(self.subject)
+
+    @property
+    def predicts_next_token(self) -> bool:
+        """Whether the outputs are some of a causal language model's logits, so that there are others to look at."""
+        is_causal = huggingface.is_causal_lm(self.subject.module)
+        return bool(self.inputs.tokens) and is_causal and not self.inputs.interface.score
+
+    @property
+    def engine(self) -> str:
+        """The ways in which edits have been run so far."""
+        return self._session.engine.description
+
+    @property
+    def dropped_fast_paths(self) -> dict[str, str]:
+        """Each fast path that did not match plain hooks, with the reason."""
+        return self._session.engine.refusals
+
+    def at(self, site: Site) -> HookPoint:
+        """A site's width, its number of positions and its layout."""
+        return self._session.hook_point(site)
+
+    def has_a_state_for_each_token(self, site: Site) -> bool:
+        point = self.at(site)
+        holds_no_text = site.path in self.inputs.decoder_paths | self.inputs.non_text_paths
+        return point.is_sequence and point.positions == self.trace.tokens and not holds_no_text
+
+    def sites_after(self, site: Site, known: Sequence[Site]) -> list[Site]:
+        """A few sites between this one and the output. Those that are `known`, and the usual ones, come first."""
+        return sites_after(self._session, site, [*known, *self.usual_sites])
+
+    def attention_sites(self) -> list[Site]:
+        return attention_sites(self.trace)
+
+    def heads_side_by_side(self, attention: Site) -> tuple[Site, int]:
+        """The site that holds all the heads of an attention module, and the width of one."""
+        return heads_side_by_side(self.trace, attention)
+
+    def nonlinearity_after(self, site: Site) -> str | None:
+        """The name of the activation function that reads a site directly, if one does."""
+        return nonlinearity_after(self.trace, self.at(site))
+
+    def share_of_a_pass(self, site: Site) -> float:
+        """About how much of a forward pass an edit at this site repeats."""
+        trace, point = self.trace, self.at(site)
+        if not self._session.engine.ways:
+            return 1.0
+        remaining_layers = 1 - point.time / trace.module_calls[0].end
+        one_token = site.position == "last" and SharedPrefix.applies(trace, [point])
+        return remaining_layers / trace.length if one_token else remaining_layers
+
+    def check(self, runs: Sequence[Run]) -> None:
+        """Refuse edits that do not fit their sites, or whose subspace belongs to other weights."""
+        self._session.check(runs, 1)
+
+    def check_hook(self, site: Site, hook: str) -> None:
+        """Refuse a site that is not at the hook where an autoencoder was trained."""
+        self._session.check_hook(site, hook)
+
+    def check_answers(self) -> None:
+        if self.inputs.continued and len(self.subject.answers) < 2 and self.inputs.interface.score is None:
+            raise InputError(
+                "A language model's audit compares at least two answers. "
+                "Name them: --answer ' is' --answer ' are', or Subject(..., answers=(' is', ' are'))."
+            )
+
+
+def output_names(subject: Subject) -> list[str] | None:
+    """A language model's answers, or the class names in a configuration."""
+    if subject.answers:
+        return [str(answer) for answer in subject.answers]
+    labels = getattr(huggingface.config_of(subject.module), "id2label", None)
+    return [str(labels[key]) for key in sorted(labels)] if labels else None

@@ -1,0 +1,1 @@
+"""Making inputs ready for one model: tokens, images, positions and batches."""

@@ -1,0 +1,133 @@
+"""Texts and answers as tokens, and which tokens correspond between two texts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from claimcard.core.arrays import Ids, Indices
+from claimcard.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One input's tokens, without padding.
+
+    Attributes:
+        extras: The model's other arguments for that row.
+        image_shape: The shape of the row's pixels, or empty without an image.
+    """
+
+    ids: Ids
+    answers: tuple[Ids, ...] = ()
+    extras: dict[str, Tensor | list[int]] = field(default_factory=dict)
+    image_shape: tuple[int, ...] = ()
+
+
+def tokenize(
+    tokenizer: Any, texts: Sequence[str | tuple[str, str]], answers: Sequence[str | int], continued: bool
+) -> list[Tokens]:
+    """Tokenize texts, or pairs of texts. If the answers will follow them (`continued`), an end marker is left off."""
+    start = getattr(tokenizer, "bos_token", None) or getattr(tokenizer, "cls_token", None)
+    mask = getattr(tokenizer, "mask_token", None)
+    rows = []
+    for item in texts:
+        parts = (item,) if isinstance(item, str) else item
+        text = next((part for part in parts if not continued and mask and mask in part), parts[-1])
+        # A chat template has already written the start marker.
+        options = {"add_special_tokens": not (start and parts[0].startswith(start)), "verbose": False}
+        encoding = tokenizer(*parts, return_special_tokens_mask=True, **options)
+        added = encoding.pop("special_tokens_mask")
+        if all(added):
+            raise InputError(f"The text {text[:60]!r} has no tokens for this model. Fill it in, or remove the example.")
+        end = len(added) - added[::-1].index(0) if continued else len(added)
+        ids = tuple(encoding.pop("input_ids")[:end])
+        if answers and not continued and (not mask or text.count(mask) != 1):
+            raise InputError(f"The text {text[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
+        spelled = answers_after(tokenizer, text, answers, None if continued else mask)
+        extras = {key: value[:end] for key, value in encoding.items()}
+        rows.append(Tokens(ids, spelled, extras))
+    return rows
+
+
+def special_ids(tokenizer: Any) -> set[int | None]:
+    """The markers that a mean over a text leaves out."""
+    special = set(getattr(tokenizer, "all_special_ids", ())) - {getattr(tokenizer, "unk_token_id", None)}
+    return special | {getattr(tokenizer, "bos_token_id", None)}
+
+
+def answers_after(tokenizer: Any, text: str, answers: Sequence[str | int], mask: str | None = None) -> tuple[Ids, ...]:
+    """Each answer's tokens. After an empty text, they are those of the answer alone."""
+    return tuple(
+        (answer,) if isinstance(answer, int) else _answer_ids(tokenizer, text, answer, mask) for answer in answers
+    )
+
+
+def unpadded(item: Any, answers: tuple[Ids, ...]) -> Tokens:
+    """A row that came already tokenized, less the padding that its attention mask marks."""
+    row = {key: torch.as_tensor(value) for key, value in item.items()} if isinstance(item, Mapping) else {}
+    ids = row.pop("input_ids") if row else torch.as_tensor(item)
+    if "attention_mask" in row:
+        real = row["attention_mask"].bool()
+        row = {key: value[real] if value.shape == ids.shape else value for key, value in row.items()}
+        ids = ids[real]
+    image_shape = tuple(row["pixel_values"].shape) if "pixel_values" in row else ()
+    return Tokens(tuple(ids.tolist()), answers, dict(row), image_shape)
+
+
+def _answer_ids(tokenizer: Any, text: str, answer: str, mask: str | None) -> Ids:
+    """The answer's tokens as they come out after this text, or in place of its mask."""
+    if mask:
+        before = text[: text.index(mask)]
+        text, answer = before.rstrip(), before[len(before.rstrip()) :] + answer.strip()
+    prompt, whole = tokenizer([text, text + answer], add_special_tokens=False, verbose=False)["input_ids"]
+    ids = tuple(whole[len(prompt) :])
+    if whole[: len(prompt)] != prompt or not ids:
+        raise InputError(
+            f"The answer {answer!r} merges with the end of the text {text[-40:]!r}, so it has no tokens of its own. "
+            f"Begin the answer with a space, as in {' ' + answer.strip()!r}, and end the text without one."
+        )
+    if tokenizer.unk_token_id in ids and tokenizer.unk_token not in answer:
+        raise InputError(f"The answer {answer!r} is not in the model's vocabulary. Choose another.")
+    if mask and len(ids) > 1:
+        raise InputError(f"The answer {answer!r} is {len(ids)} tokens, and a mask holds one. Choose a shorter word.")
+    return ids
+
+
+def shared_ends(members: Sequence[Ids]) -> tuple[int, int]:
+    """How many tokens all the members share at the start, and then how many of the rest at the end."""
+
+    def shared(rows: Sequence[Ids]) -> int:
+        columns = list(zip(*rows, strict=False))
+        return next((index for index, column in enumerate(columns) if len(set(column)) > 1), len(columns))
+
+    start = shared(members)
+    return start, shared([ids[start:][::-1] for ids in members])
+
+
+def differing_spans(members: Sequence[Ids]) -> list[tuple[int, int]]:
+    """For each member of a pair, its own range from the first differing token to the last.
+
+    Where one member has nothing in that range, as with an inserted word, all take in the next token, or the previous
+    one at the end of the text.
+    """
+    start, end = shared_ends(members)
+    if any(len(ids) == start + end for ids in members):
+        start, end = (start, end - 1) if end else (start - 1, end)
+    return [(start, len(ids) - end) for ids in members]
+
+
+def align(own: Ids, donor: Ids) -> Indices:
+    """For each of a row's tokens, the donor's token that stands for it.
+
+    The shared start matches one to one. The rest matches from the end, and the donor's first differing token is
+    repeated if it runs short.
+    """
+    start, end = shared_ends([own, donor])
+    start = min(start, len(own) - 1)
+    index = np.arange(len(own))
+    from_end = np.maximum(index + len(donor) - len(own), min(start, len(donor) - max(end, 1)))
+    return np.where(index < start, index, from_end)

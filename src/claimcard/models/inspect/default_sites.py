@@ -1,0 +1,125 @@
+"""Choosing sites when the user names none: the blocks' outputs, at the position that the head reads."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from claimcard.core.edits import Add
+from claimcard.core.errors import InputError, ModelError
+from claimcard.core.site import Site
+from claimcard.models import huggingface
+from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.running.session import Session
+from claimcard.models.tracing.blocks import blocks_of, is_usable
+from claimcard.models.tracing.trace import ModuleCall, Trace
+
+FINISHERS = ("activation", "batchnorm", "instancenorm", "normalization")
+RESHAPERS = ("pooling", "dropout", "flatten")
+
+
+def default_sites(session: Session) -> list[Site]:
+    trace = session.trace
+    sites = [_site(trace, module_call) for module_call in blocks_of(trace) or _layers(trace)]
+    if not _images_correspond(session.encoded):
+        sites = [site for site in sites if not session.hook_point(site).layout.joined]
+    if not sites and trace.module_calls[0].input:
+        return [Site("", io="input")]
+    if not sites:
+        names = [module_call.path for module_call in trace.module_calls[1:]]
+        raise InputError(f"Found no layers to audit. Name sites (--site) among the modules that run: {names[:20]}.")
+    # An encoder and its decoder, or a tower for images and one for texts, are each read at a position of their own.
+    stacks = defaultdict(list)
+    for site in sites:
+        if session.hook_point(site).is_sequence:
+            stacks[re.sub(r"\d+", "", site.path) if huggingface.config_of(trace.module) else ""].append(site)
+    positions: dict[Site, Any] = {}
+    for stack in stacks.values():
+        writes = session.encoded.continued and stack is list(stacks.values())[-1]
+        positions |= dict.fromkeys(stack, "last" if writes else _position_read(session, stack[-1]))
+    return [replace(site, position=positions.get(site)) for site in sites]
+
+
+def every_site(trace: Trace) -> list[Site]:
+    """The output of every call that has one for each example."""
+    return [_site(trace, module_call) for module_call in trace.module_calls[1:] if is_usable(module_call)]
+
+
+def sites_after(session: Session, site: Site, known: Sequence[Site]) -> list[Site]:
+    """A few sites that run after this one, and hold neither the same tensor nor the model's result."""
+    trace, here = session.trace, session.hook_point(site)
+    result = trace.module_calls[0].output
+
+    def later(options: Iterable[Site]) -> list[Site]:
+        points = sorted((session.hook_point(option) for option in dict.fromkeys(options)), key=lambda point: point.time)
+        after = (point for point in points if point.time > here.time and point.seen.identity != here.seen.identity)
+        return [point.site for point in after if not result or point.seen.shape != result.shape]
+
+    found = later(known) if trace.module_calls[1:] else []
+    if not found:
+        position = site.position if site.position in ("first", "last", "mask") else None
+        others = later(every_site(trace))
+        found = [
+            replace(other, position=position) if session.hook_point(other).is_sequence else other for other in others
+        ]
+    return list(dict.fromkeys(found[:2] + found[-1:]))
+
+
+def _images_correspond(encoded: Encoded) -> bool:
+    """Whether every row has an image, of the same size as its partners', so that their patches can be exchanged."""
+    shapes = [tokens.image_shape for tokens in encoded.tokens or ()]
+    if not all(shapes):
+        return False
+    if encoded.pair is None or not shapes:
+        return True
+    return len(set(zip(encoded.pair, shapes, strict=True))) == len(set(encoded.pair))
+
+
+def _site(trace: Trace, module_call: ModuleCall) -> Site:
+    return Site(module_call.path, call=module_call.call if trace.calls[id(module_call.module)] > 1 else None)
+
+
+def _layers(trace: Trace) -> list[ModuleCall]:
+    """In a model without blocks: each layer, after the normalisation and activation that finish it."""
+    parents = {id(module_call.parent) for module_call in trace.module_calls}
+    layers: list[ModuleCall] = []
+    flowing = None
+    for module_call in trace.module_calls[1:]:
+        if id(module_call) in parents or not module_call.output or not is_usable(module_call):
+            continue
+        family = type(module_call.module).__module__.removeprefix("torch.nn.modules.")
+        if family in FINISHERS and layers and module_call.input and module_call.input.identity == flowing:
+            layers[-1] = module_call
+        elif family not in RESHAPERS:
+            layers.append(module_call)
+        flowing = module_call.output.identity
+    result = trace.module_calls[0].output
+    if layers and result and layers[-1].output:
+        same_size = torch.Size(layers[-1].output.shape).numel() == torch.Size(result.shape).numel()
+        return layers[:-1] if same_size else layers
+    return layers
+
+
+def _position_read(session: Session, last: Site) -> str | None:
+    """The one position of the last block that reaches the output, if there is one, found by trying each."""
+    point, encoded = session.hook_point(last), session.encoded
+    if huggingface.is_masked_lm(session.trace.module):
+        return "mask" if encoded.interface.answers else None
+    rows = session.trace.rows[:2]
+    size = session.capture([last], rows, pool=False)[last].abs().mean()
+    push = size * torch.randn(point.width, generator=torch.Generator().manual_seed(0))
+    try:
+        clean, everywhere, *alone = session.run(
+            [(), *((Add(replace(last, position=position), push),) for position in ("all", "first", "last"))], rows
+        )
+    except ModelError:
+        raise
+    except InputError:  # A model without a head has states to capture, and no position that is read.
+        return None
+    errors = [float((scores - everywhere).norm()) for scores in alone]
+    if min(errors) >= 1e-3 * float((everywhere - clean).norm()):
+        return None
+    return "first" if errors[0] <= errors[1] else "last"

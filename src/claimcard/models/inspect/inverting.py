@@ -1,0 +1,38 @@
+"""A site's state as a differentiable function of the model's input."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from claimcard.core.errors import InputError
+from claimcard.core.layout import first_tensor, with_first_tensor
+from claimcard.core.site import Site
+from claimcard.models.inputs.positions import select
+from claimcard.models.running.session import Session
+from claimcard.models.tracing.hooks import visiting
+
+
+def state_function(session: Session, site: Site) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The inputs as the model takes them, and a function from such a tensor to flat states, `[n, features]`."""
+    encoded, point, rows = session.encoded, session.hook_point(site), np.arange(len(session.encoded))
+    if encoded.tokens or encoded.shapes.any():
+        raise InputError(
+            "Only images or numbers of one shape can be optimised. Resize them alike, or pass embeddings for texts."
+        )
+    (call,) = encoded.calls(rows)
+    given = first_tensor((call.args, call.kwargs))
+    if given is None or not given.is_floating_point():
+        raise InputError("The model's input is no floating-point tensor, so it cannot be optimised. Pass embeddings.")
+
+    def states(inputs: Tensor) -> Tensor:
+        seen: list[Tensor] = []
+        args, kwargs = with_first_tensor((call.args, call.kwargs), inputs.to(given))
+        with visiting(
+            session.trace.module, [(point, lambda activation: seen.append(point.layout.read(activation).clone()))]
+        ):
+            replace(call, args=args, kwargs=kwargs).forward(session.trace.module)
+        return seen[0][:, select(site, encoded, rows, seen[0].shape[1], None).window].flatten(1).float()
+
+    return given.float(), states

@@ -1,0 +1,88 @@
+"""The two things that an audit asks of a model: to run under edits, and to show its states.
+
+Everything above this package reaches a model through `Runner` alone. So the procedure does not know whether edits take
+a fast path, or where the model lives.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from claimcard.core.arrays import Indices
+from claimcard.core.edits import RotateThrough, Run
+from claimcard.core.site import Site
+from claimcard.models.borrowing import borrowed
+from claimcard.models.inspect.features import over_vocabulary
+from claimcard.models.inspect.symmetry import run_rotated
+from claimcard.models.running.session import Session
+
+ROWS_IN_A_CACHE_KEY = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Captured(Mapping[Site, Tensor]):
+    """One pass: its `outputs`, `[rows, outputs]`, and each site's states, which may wait on disk until read."""
+
+    outputs: Tensor
+    readers: Mapping[Site, Callable[[], Tensor]]
+
+    def __getitem__(self, site: Site) -> Tensor:
+        return self.readers[site]()
+
+    def __iter__(self) -> Iterator[Site]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+class Runner(Protocol):
+    """A model with its inputs. `rows` index those inputs, and may repeat."""
+
+    def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
+        """The raw outputs under each run's edits, `[runs, rows, outputs]`.
+
+        With `vocabulary`, a language model's outputs are the logits of every next token. Where gradients are enabled,
+        they flow to the edits' tensors and never to the weights.
+        """
+
+    def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
+        """States as `[rows, d]`, or as `[rows, positions, d]` without pooling, in a pass that `under` edits."""
+
+
+class ModuleRunner:
+    """A `Runner` on a PyTorch module in this process. `data` is a fingerprint of the examples."""
+
+    def __init__(self, session: Session, data: str) -> None:
+        self._session = session
+        self._data = data
+        self._has_run = False
+
+    def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
+        session = self._session
+        if vocabulary:
+            session = over_vocabulary(session, session.encoded.inputs, session.encoded.pair)
+        match runs:
+            case [(RotateThrough() as rotation,)]:
+                return run_rotated(session, rotation, rows)[None]
+        with borrowed(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
+            return session.run(runs, rows)
+
+    def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
+        scores: dict[int, Tensor] = {}
+        stores = self._session.read(sites, rows, pool, under, scores)
+        outputs = torch.stack([scores[row] for row in rows.tolist()])
+        if not self._has_run:
+            # No hash of weights shows that a model's code has changed, so kept work is filed under what it first gave.
+            first_states = [store.stacked(rows[:ROWS_IN_A_CACHE_KEY]) for store in stores.values()]
+            self._session.keep_work(self._data, outputs, *first_states)
+            self._has_run = True
+
+        def reader(site: Site) -> Callable[[], Tensor]:
+            return lambda: stores[site].stacked(rows)[:, 0] if pool else stores[site].stacked(rows)
+
+        return Captured(outputs, {site: reader(site) for site in sites})

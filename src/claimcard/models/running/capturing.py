@@ -1,0 +1,69 @@
+"""Collecting sites' states."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from claimcard.core.arrays import Indices
+from claimcard.core.errors import InputError
+from claimcard.models.inputs.encoding import Batch, Encoded
+from claimcard.models.inputs.positions import Selection, select
+from claimcard.models.inputs.tokens import align
+from claimcard.models.running.state_store import DiskStateStore, StateStore
+from claimcard.models.tracing.hook_points import HookPoint
+
+
+class States:
+    """A site's states for some rows, each of which may have its own number of positions."""
+
+    def __init__(self, encoded: Encoded, point: HookPoint, pool: bool, on_disk: bool = False) -> None:
+        self.encoded, self.point, self.pool = encoded, point, pool
+        self._store = DiskStateStore() if on_disk else StateStore()
+        self._stored = 0
+        self.is_whole = pool  # Whether the states are one to a row and lost nothing to pooling, so they can be donors.
+        self._offset, self._count, self._start = np.zeros((3, len(encoded)), dtype=np.intp)
+
+    def add(self, batch: Batch, activation: Tensor) -> None:
+        """Keep a copy, since the model may go on to overwrite the activation."""
+        states = self.point.layout.read(activation, len(batch.rows))
+        selection = select(self.point.site, self.encoded, batch.rows, states.shape[1], batch.calls[0].tokens)
+        states = states[:, selection.window].to(torch.promote_types(states.dtype, torch.float32), copy=True)
+        count = selection.stop - selection.start
+        if self.pool and states.shape[1] > 1:
+            states = selection.weights(self.encoded, batch.rows).to(states).mT @ states
+            count, self.is_whole = np.ones_like(count), False
+        elif (mask := selection.mask()) is not None:
+            states = states[mask.to(states.device)]
+        self._store.append(states.reshape(-1, states.shape[-1]))
+        self._offset[batch.rows] = self._stored + np.cumsum(count) - count
+        self._count[batch.rows], self._start[batch.rows] = count, selection.start
+        self._stored += int(count.sum())
+
+    def holds(self, rows: Indices) -> bool:
+        return bool(self._count[rows].all())
+
+    def stacked(self, rows: Indices) -> Tensor:
+        """`[rows, positions, d]`."""
+        if np.ptp(self._count[rows]):
+            raise InputError(
+                f"The inputs have different numbers of positions at {str(self.point.site)!r}. "
+                "Pool them, name one position, or capture inputs of one length at a time."
+            )
+        return self._store.at(self._offset[rows, None] + np.arange(self._count[rows[0]]))
+
+    def aligned(self, donors: Indices, rows: Indices, selection: Selection) -> Tensor:
+        """`[rows, window, d]`: the donors' states, laid over the positions that `selection` gives the rows."""
+        own, theirs = selection.stop - selection.start, self._count[donors]
+        places = np.arange(selection.window.start, selection.window.stop) - selection.start[:, None]
+        places = np.clip(places, 0, own[:, None] - 1)
+        for item in np.flatnonzero(own != theirs):
+            if not (selection.is_text and (tokens := self.encoded.tokens)):
+                raise InputError(
+                    f"Inputs {rows[item]} and {donors[item]} differ in size at {str(self.point.site)!r}, so one cannot "
+                    "be patched into the other. Resize them alike."
+                )
+            virtual = (-1,) * selection.virtual
+            mine = (virtual + tokens[rows[item]].ids)[selection.start[item] : selection.stop[item]]
+            given = (virtual + tokens[donors[item]].ids)[self._start[donors[item]] :][: theirs[item]]
+            places[item] = align(mine, given)[places[item]]
+        return self._store.at(self._offset[donors, None] + places)

@@ -1,0 +1,121 @@
+"""The arithmetic of an edit on one batch. Every way of running a model shares it."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from claimcard.core.arrays import Indices
+from claimcard.core.edits import Add, Edit, Run
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site
+from claimcard.models.inputs.encoding import Batch, Encoded
+from claimcard.models.inputs.positions import Selection
+from claimcard.models.running.capturing import States
+from claimcard.models.tracing.hook_points import HookPoint
+
+
+def form(edit: Edit) -> Hashable:
+    """Edits of one form differ only in their numbers, so they can be stacked."""
+    parts = (edit.subspace.read if edit.subspace else None, edit.values, edit.dose)
+    return isinstance(edit, Add), edit.site, *(None if part is None else part.shape for part in parts)
+
+
+def by_form(runs: Sequence[Run]) -> list[list[int]]:
+    """The places of the runs of each form."""
+    groups = defaultdict(list)
+    for index, run in enumerate(runs):
+        groups[tuple(map(form, run))].append(index)
+    return list(groups.values())
+
+
+def check_edit(edit: Edit, point: HookPoint, rows: int, inputs: int) -> None:
+    """Refuse an edit whose sizes do not fit its site or the rows."""
+    name = f"{type(edit).__name__} at {str(edit.site)!r}"
+    for part in (edit.subspace.centre if edit.subspace else None, edit.values):
+        if part is not None and (part.shape[-1:] != (point.width,) or part.ndim > 3):
+            raise InputError(f"{name} has states of shape {list(part.shape)}. The site has {point.width} features.")
+    per_row = [edit.donors] + [
+        part for part, least in ((edit.values, 2), (edit.dose, 1)) if part is not None and part.ndim >= least
+    ]
+    for given in per_row:
+        if given is not None and len(given) != rows:
+            raise InputError(f"{name} has values for {len(given)} rows, and {rows} are run. Give one for each row.")
+    if edit.donors is not None and edit.donors.max() >= inputs:
+        raise InputError(f"{name} names donor {edit.donors.max()}, and there are {inputs} inputs. Count from 0.")
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """What edits need to know about one batch. `items` index their per-row values."""
+
+    encoded: Encoded
+    batch: Batch
+    items: Indices
+    donors: Mapping[Site, States]
+
+    def part(self, rows: slice) -> "Binding":
+        """The same for some of the batch's rows."""
+        taken = self.batch.rows[rows]
+        batch = Batch(self.batch.items[rows], taken, self.encoded.calls(taken))
+        return Binding(self.encoded, batch, self.items[rows], self.donors)
+
+    def apply(self, edits: Sequence[Edit], point: HookPoint, selection: Selection, states: Tensor) -> Tensor:
+        """Carry out edits of one form. `states` and the result are `[edits, rows, window, d]`."""
+        first = edits[0]
+        exact = states.to(torch.promote_types(states.dtype, torch.float32))
+        change = target = self._targets(edits, selection).to(exact)
+        if target.shape[2] not in (1, states.shape[2]):
+            raise InputError(
+                f"The states for {str(point.site)!r} have {target.shape[2]} positions, not {states.shape[2]}."
+            )
+        if not isinstance(first, Add):
+            if first.subspace is None and first.dose is None and target.shape[2] == states.shape[2]:
+                return self._within(selection, target.expand_as(states).to(states.dtype), states)
+            change = target - exact
+            if states.shape[2] > 1 and self._shifts_alike(first, point):
+                change = selection.weights(self.encoded, self.batch.rows).to(exact).mT @ change
+        if subspaces := [edit.subspace for edit in edits if edit.subspace]:
+            read = torch.stack([subspace.read.to(exact) for subspace in subspaces])
+            write = torch.stack([subspace.write.to(exact) for subspace in subspaces])
+            change = (change.flatten(1, 2) @ read @ write.mT).view(change.shape)
+        if doses := [edit.dose for edit in edits if edit.dose is not None]:
+            dose = torch.stack([(dose[self.items] if dose.ndim else dose[None]).to(exact) for dose in doses])
+            if dose.ndim == 3:
+                if dose.shape[2] < selection.window.stop - selection.virtual:
+                    raise InputError(
+                        f"The dose for {str(point.site)!r} has {dose.shape[2]} positions. Give one for each."
+                    )
+                # A dose's positions count the text's own tokens, as a site's do.
+                dose = torch.nn.functional.pad(dose, (selection.virtual, 0))
+            change = change * (dose[:, :, selection.window, None] if dose.ndim == 3 else dose[:, :, None, None])
+        return self._within(selection, (exact + change).to(states.dtype), states)
+
+    def _targets(self, edits: Sequence[Edit], selection: Selection) -> Tensor:
+        """`[edits, rows or 1, window or 1, d]`."""
+        targets = []
+        gathered: dict[bytes, Tensor] = {}
+        for edit in edits:
+            if edit.values is None:
+                donors = self.batch.rows if edit.donors is None else edit.donors[self.items]
+                if (key := donors.tobytes()) not in gathered:
+                    gathered[key] = self.donors[edit.site].aligned(donors, self.batch.rows, selection)
+                targets.append(gathered[key])
+            else:
+                values = edit.values[None] if edit.values.ndim == 1 else edit.values[self.items]
+                targets.append(values if values.ndim == 3 else values[:, None])
+        return torch.stack([target.to(targets[0].device) for target in targets])
+
+    @staticmethod
+    def _shifts_alike(edit: Edit, point: HookPoint) -> bool:
+        """Whether to work on the mean over positions: for pooled states, and for subspaces of a whole feature map."""
+        if edit.values is not None and edit.values.ndim < 3 and (edit.subspace is None or edit.values.ndim == 2):
+            return True
+        return edit.subspace is not None and point.layout.is_map and point.site.position is None
+
+    @staticmethod
+    def _within(selection: Selection, edited: Tensor, states: Tensor) -> Tensor:
+        mask = selection.mask()
+        return edited if mask is None else torch.where(mask.to(states.device)[..., None], edited, states)

@@ -1,0 +1,159 @@
+"""Where the hook that an autoencoder names, such as `blocks.3.hook_resid_pre`, lies in a model.
+
+sae-lens names hooks as TransformerLens does, or by a module's path. Two sites are the same place if they hold the same
+tensor, as one block's output and the next block's input do.
+"""
+
+import re
+from collections import defaultdict
+from contextlib import suppress
+
+from torch import nn
+
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site
+from claimcard.models.huggingface import pretrained_part
+from claimcard.models.tracing.blocks import blocks_of
+from claimcard.models.tracing.hook_points import HookPoint, find_hook_point
+from claimcard.models.tracing.trace import ModuleCall, Trace
+
+# Begins the `Origin.model` of a subspace that belongs to a hook, and not to known weights. The hook's name follows.
+HOOK_ORIGIN = "hook "
+IN_BLOCK = re.compile(r"blocks\.(?P<layer>\d+)\.(?P<part>.+)")
+# TransformerLens has a second name for some hooks.
+ALIASES = {
+    "hook_in": "hook_resid_pre",
+    "hook_out": "hook_resid_post",
+    "ln2.hook_in": "hook_resid_mid",
+    "hook_mlp_in": "hook_resid_mid",
+    "attn.hook_out": "hook_attn_out",
+    "mlp.hook_out": "hook_mlp_out",
+    "embed.hook_out": "hook_embed",
+}
+RESIDUAL_STREAM = ("hook_resid_pre", "hook_resid_mid", "hook_resid_post", "hook_attn_in")
+WRITTEN_TO_STREAM = ("hook_embed", "hook_pos_embed", "hook_attn_out", "hook_mlp_out", "attn.hook_result")
+ATTENTION_NAMES = ("attn", "self_attn", "attention", "self_attention")
+MLP_NAMES = ("mlp", "feed_forward", "ffn")
+
+
+def hook_part(name: str) -> str:
+    """The hook's name without its block, such as `hook_resid_pre`."""
+    in_block = IN_BLOCK.fullmatch(name)
+    part = in_block["part"] if in_block else name
+    return ALIASES.get(part, part)
+
+
+def check_hook(trace: Trace, point: HookPoint, hook: str) -> None:
+    """Refuse a site that is not where this hook is. `hook` is a name, or two joined by ` or `, and any `/head=N`."""
+    names, _, head = hook.partition("/head=")
+    found = (_sites(trace, name) for name in names.split(" or "))
+    places = []
+    for site in next(filter(None, found), []):
+        with suppress(InputError):
+            places.append(find_hook_point(trace, Site.parse(f"{site}/head={head}" if head else site)))
+    if not places:
+        raise InputError(
+            f"This autoencoder was trained at {hook!r}, which cannot be found in this model. Check the model. If "
+            f'{point.site.path!r} is that place, say so in the metadata of cfg.json: "hf_hook_name": '
+            f'"{point.site.path}.{point.site.io}".'
+        )
+    if not any(place.seen.identity == point.seen.identity and place.layout == point.layout for place in places):
+        raise InputError(
+            f"This autoencoder was trained at {hook!r}, which is {str(places[0].site)!r} in this model, and not "
+            f"{str(point.site)!r}. Use that site, at any position."
+        )
+
+
+def _sites(trace: Trace, name: str) -> list[Site]:
+    """The sites that hold the hook's tensor. Empty if they are not known."""
+    if name in getattr(trace.module, "hook_dict", {}):
+        return [Site(name)]
+    if named := _by_path(trace, name):
+        return named
+    if hook_part(name) == "hook_embed" and (inner := pretrained_part(trace.module)):
+        embedding = inner.get_input_embeddings()
+        return [Site(module_call.path) for module_call in trace.module_calls if module_call.module is embedding]
+    in_block, blocks = IN_BLOCK.fullmatch(name), _main_blocks(trace)
+    if in_block is None or int(in_block["layer"]) >= len(blocks):
+        return []
+    layer, part = int(in_block["layer"]), hook_part(name)
+    # Between devices, a block's output is copied on its way to the next.
+    if part == "hook_resid_pre":
+        before = [Site(blocks[layer - 1].path)] if layer else []
+        return [*before, Site(blocks[layer].path, io="input")]
+    if part == "hook_resid_post":
+        return [Site(blocks[layer].path), *(Site(block.path, io="input") for block in blocks[layer + 1 : layer + 2])]
+    return _inside_block(trace, blocks[layer], part)
+
+
+def _by_path(trace: Trace, name: str) -> list[Site]:
+    """The module that has this path, which may end in `.input` or `.output`."""
+    inner = pretrained_part(trace.module)
+    # A path counts from the Hugging Face model, which an adapter may have wrapped.
+    modules = dict(inner.named_modules()) if inner else {}
+    modules |= dict(trace.module.named_modules())
+    path, _, side = name.rpartition(".")
+    if name in modules or side not in ("input", "output"):
+        path, side = name, "output"
+    module_calls = [module_call for module_call in trace.module_calls if module_call.module is modules.get(path)]
+    return [Site(module_call.path, io="input" if side == "input" else "output") for module_call in module_calls]
+
+
+def _main_blocks(trace: Trace) -> list[ModuleCall]:
+    """The blocks that `blocks.N` counts. Empty if there are two stacks to choose from, as in an encoder-decoder."""
+    blocks = blocks_of(trace)
+    text_blocks = [block for block in blocks if block.path not in trace.encoded.non_text_paths]
+    stacks = defaultdict(list)
+    for block in text_blocks or blocks:
+        stacks[re.sub(r"\d+", "", block.path)].append(block)
+    return next(iter(stacks.values())) if len(stacks) == 1 else []
+
+
+def _inside_block(trace: Trace, block: ModuleCall, part: str) -> list[Site]:
+    steps = _children(trace, block)
+    attention = next((step for step in steps if step.path.rpartition(".")[2] in ATTENTION_NAMES), None)
+    mlp = next((step for step in steps if step.path.rpartition(".")[2] in MLP_NAMES), None)
+    if attention is None or mlp is None:
+        return []
+    # The MLP reads the residual stream, in most models through a normalisation.
+    reader = next((step for step in steps if _feeds(step, mlp) and _is_norm(step.module)), mlp)
+    layers = [step for step in _children(trace, mlp) if any(True for _ in step.module.parameters())]
+    if part == "hook_resid_mid":
+        return [Site(reader.path, io="input")]
+    if part == "hook_attn_out":
+        return [_written(trace, attention, holds_stream=_feeds(attention, reader))]
+    if part == "hook_mlp_out":
+        holds_stream = bool(mlp.output and block.output and mlp.output.identity == block.output.identity)
+        return [_written(trace, mlp, holds_stream)]
+    if part == "attn.hook_z":
+        heads = find_hook_point(trace, Site(attention.path, head=0))
+        return [Site(heads.module_call.path, io="input" if heads.io == "input" else "output")]
+    if part == "mlp.hook_pre" and layers:
+        return [Site(layers[0].path)]
+    if part == "mlp.hook_post" and layers:
+        return [Site(layers[-1].path, io="input")]
+    return []
+
+
+def _written(trace: Trace, sublayer: ModuleCall, holds_stream: bool) -> Site:
+    """What a sublayer adds to the residual stream.
+
+    Bloom's sublayers do the adding themselves (`holds_stream`), and Gemma 2 normalises their outputs first.
+    """
+    if holds_stream:
+        return Site(_children(trace, sublayer)[-1].path)
+    assert sublayer.parent is not None
+    followers = (step for step in _children(trace, sublayer.parent) if _feeds(sublayer, step))
+    return Site(next((step for step in followers if _is_norm(step.module)), sublayer).path)
+
+
+def _children(trace: Trace, parent: ModuleCall) -> list[ModuleCall]:
+    return [module_call for module_call in trace.module_calls if module_call.parent is parent]
+
+
+def _feeds(first: ModuleCall, second: ModuleCall) -> bool:
+    return bool(first.output and second.input and first.output.identity == second.input.identity)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()

@@ -1,0 +1,125 @@
+"""The options of an audit. One record goes from Python, the command or a suite to the procedure.
+
+To add an option, add a field here and a flag of the same name in `cli/audit.py`. Nothing here imports torch, so a
+mistake is refused at once.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from claimcard.core.choices import CANDIDATE_SOURCES, FEWEST_CONTROLS, check_name
+from claimcard.core.errors import InputError, at_least, refusal
+from claimcard.core.margins import Margins
+from claimcard.core.operating_point import OperatingPoint
+from claimcard.core.site import Site
+
+DECISIONS = ("explore", "record", "monitor", "sensitivity", "release", "general")
+Role: TypeAlias = Literal["nuisance", "intended"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class AuditOptions(BaseModel):
+    """What `audit` takes besides the model and the examples.
+
+    Args:
+        sites: Where to probe and edit. By default the blocks' outputs, at the position that the head reads.
+        seed: Sets every split, shuffle and donor.
+        decision: What is at stake, which sets the effort: `explore`, `record`, `monitor`, `sensitivity`, `release`
+            or `general`.
+        role: Whether the concept is a `nuisance`, or one that the model is `intended` to use. It sets the action.
+        margins: The smallest effects that count as use.
+        threshold: The operating point that you deploy: a probability for a classifier (of its second class, if it has
+            two), or a value for a regressor. By default the decision is the largest output.
+        top: In place of `threshold`: the share of the highest scores that gets the decision, such as 0.02.
+        candidate: A source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`, `neurons` or `heads`), a subspace
+            of your own, one for each of some sites, or an autoencoder. Those in a list are compared.
+        steering: A vector to add at the named sites, or one for each of some sites.
+        controls: Run so many matched controls at every site. By default 19 run, at the candidate's site alone.
+        seeds: Other seeds to replicate the candidate's result under.
+        checkpoints: Other modules, subjects or model names to replicate it in.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    sites: tuple[Site, ...] | None = None
+    seed: int = 0
+    decision: str | None = None
+    role: Role | None = None
+    margins: Margins = Field(default_factory=Margins)
+    threshold: float | None = None
+    top: float | None = None
+    candidate: Any = "mean_shift"
+    steering: Any = None
+    controls: int | None = None
+    seeds: tuple[int, ...] = ()
+    checkpoints: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, where: str = "the options", /, **options: Any) -> Self:
+        """The record, or an `InputError` that names the option."""
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            raise refusal(error, where, cls.model_fields) from error
+
+    @property
+    def operating_point(self) -> OperatingPoint:
+        return OperatingPoint(self.threshold, self.top)
+
+    @property
+    def control_count(self) -> int:
+        return self.controls or FEWEST_CONTROLS
+
+    @field_validator("sites", mode="plain")
+    @classmethod
+    def _parsed(cls, sites: Any) -> tuple[Site, ...] | None:
+        if sites is None:
+            return None
+        return tuple(map(Site.parse, [sites] if isinstance(sites, Site | str) else sites))
+
+    @field_validator("decision", "role", mode="before")
+    @classmethod
+    def _in_any_case(cls, name: Any) -> Any:
+        return name.strip().lower() if isinstance(name, str) else name
+
+    @field_validator("margins", mode="before")
+    @classmethod
+    def _with_a_decision_margin(cls, margins: Any) -> Any:
+        """The margins of a card of format 1 have none, and an audit never goes without."""
+        if isinstance(margins, Margins):
+            return margins.model_copy(update={"decisions": margins.share})
+        return Margins() if margins is None else margins
+
+    @model_validator(mode="after")
+    def _checked(self) -> Self:
+        check_name("decision", self.decision, DECISIONS)
+        OperatingPoint(self.threshold, self.top)
+        at_least(0, seed=self.seed)
+        if min(self.seeds, default=0) < 0:
+            raise InputError("A replication seed is negative. Give whole numbers, 0 or more.")
+        if self.controls is not None and self.controls < FEWEST_CONTROLS:
+            raise InputError(
+                f"{self.controls} controls are too few to beat by more than chance. Use {FEWEST_CONTROLS} or more."
+            )
+        for name in self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]:
+            if isinstance(name, str):
+                check_name("candidate", name, CANDIDATE_SOURCES, ", a saved subspace, or an autoencoder's folder")
+        return self
+
+
+def takes_options(function: Function) -> Function:
+    """Spell out a function's `**options` in its signature and its docstring, for `help` and for editors."""
+    signature = inspect.signature(function)
+    parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    for name, field in AuditOptions.model_fields.items():
+        if name not in signature.parameters:
+            default = None if field.default_factory else field.default
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    described = (inspect.getdoc(AuditOptions) or "").partition("Args:\n")[2]
+    docstring = inspect.getdoc(function) or ""
+    function.__doc__ = docstring.replace("    **options: Those of `AuditOptions`.", described)
+    return function

@@ -1,0 +1,1 @@
+"""Activation patching of each position or attention head, drawn as a map."""

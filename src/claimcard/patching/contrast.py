@@ -1,0 +1,73 @@
+"""The one contrast that a scan or a ranking is about: that with the largest input effect."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Floats
+from claimcard.core.edits import Edit
+from claimcard.core.errors import InputError, at_least
+from claimcard.data.examples import Examples
+from claimcard.measure.connect import connect
+from claimcard.measure.input_effect import effect_of, input_contrasts
+from claimcard.measure.interventions import logits_under
+from claimcard.measure.observed import Observed, observe
+from claimcard.measure.records import Effect
+from claimcard.measure.swaps import Swaps
+from claimcard.models.runner import Runner
+from claimcard.models.subject import Subject
+from claimcard.options import AuditOptions
+from claimcard.patching.records import Cell
+
+
+@dataclass(frozen=True, eq=False)
+class MainContrast:
+    observed: Observed
+    effect: Effect
+
+    @property
+    def output(self) -> int:
+        """The place of its output among those tested."""
+        return self.observed.outputs.tested.index(self.effect.output)
+
+    def sample(self, pairs: int, among: Flags | bool = True) -> Swaps:
+        """Both directions of so many of its pairs, drawn from the swaps that `among` marks."""
+        at_least(2, pairs=pairs)
+        swaps = self.observed.swaps
+        available = (swaps.contrast == swaps.names.index((self.effect.first, self.effect.second))) & among
+        if not available.any():
+            raise InputError("One half of the groups has no pair of this contrast. Add pairs, or use finer groups.")
+        return swaps.take(swaps.sample(pairs, self.observed.rng("scanned pairs"), available))
+
+    def cell(self, swaps: Swaps, after: Floats) -> Cell:
+        """The effect of the swaps, given the logits after them."""
+        measured = self.observed.baseline.of_contrast(swaps, after)
+        mean = measured.mean.at(self.output)
+        size = np.sqrt(measured.values["logit square"][self.output])
+        return Cell(mean=mean.value, low=mean.low, high=mean.high, r=size)
+
+    def heading(self, swaps: Swaps) -> dict[str, Any]:
+        """The fields that every `Contrasted` result has."""
+        return {
+            **self.effect.model_dump(include={"first", "second", "output"}),
+            "model": self.observed.model.subject.name,
+            "pairs": swaps.units,
+            "input_effect": self.cell(swaps, self.observed.logits[swaps.towards]),
+        }
+
+
+def measure_cells(runner: Runner, contrast: MainContrast, edits: Sequence[Edit], swaps: Swaps) -> list[Cell]:
+    return [contrast.cell(swaps, after) for after in logits_under(runner, contrast.observed, edits, swaps.rows)]
+
+
+@contextmanager
+def main_contrast(subject: Subject, examples: Examples, sites: Any, seed: int) -> Iterator[tuple[Runner, MainContrast]]:
+    if isinstance(examples, Examples) and not examples.pair:
+        raise InputError("Patching needs pairs. Pass pair ids (--pair), or make pairs with claimcard pairs.")
+    options = AuditOptions.of(sites=sites, seed=seed)
+    with connect(subject, examples, options.sites) as (runner, setup):
+        observed = observe(runner, setup, options)
+        yield runner, MainContrast(observed, effect_of(observed, input_contrasts(observed), observed.swaps.units))

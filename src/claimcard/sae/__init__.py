@@ -1,0 +1,1 @@
+"""Sparse autoencoders: loading, training, and ranking their features."""

@@ -1,0 +1,193 @@
+"""Sparse autoencoders, in the folder format of sae-lens."""
+
+import json
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from torch import Tensor
+
+from claimcard.core.errors import InputError, first_line, listing
+from claimcard.core.files import read_text, write_files
+from claimcard.core.subspace import Subspace
+from claimcard.core.tensors import finite_tensor
+from claimcard.models.tracing.hook_names import HOOK_ORIGIN
+from claimcard.sae.provenance import Provenance
+
+CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
+PER_FEATURE = {
+    "standard": ("b_enc",),
+    "topk": ("b_enc",),
+    "jumprelu": ("b_enc", "threshold"),
+    "gated": ("b_gate", "b_mag", "r_mag"),
+}
+
+
+class Config(BaseModel):
+    """The settings that change the features. The others are kept, and saved again."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+    architecture: Literal["standard", "topk", "jumprelu", "gated"] = "standard"
+    d_in: PositiveInt
+    d_sae: PositiveInt
+    k: PositiveInt | None = None
+    apply_b_dec_to_input: bool = True
+    rescale_acts_by_decoder_norm: bool = False
+    normalize_activations: Literal["none", "expected_average_only_in", "constant_norm_rescale", "layer_norm"] = "none"
+
+
+class SparseAutoencoder:
+    """A dictionary of features. Make one with `SparseAutoencoder.load` or `train_autoencoder`.
+
+    Every method takes a model's own states. An autoencoder that was trained on centred states (sae-lens's
+    `center_writing_weights`) takes each state's mean off by itself, and `reconstruct` puts it back.
+
+    Attributes:
+        directions: `[features, d]`, what each feature writes.
+    """
+
+    def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
+        width, count = config.d_in, config.d_sae
+        shapes = {"W_enc": (width, count), "W_dec": (count, width), "b_dec": (width,)}
+        shapes |= dict.fromkeys(PER_FEATURE[config.architecture], (count,))
+        if wrong := [name for name, shape in shapes.items() if name not in tensors or tensors[name].shape != shape]:
+            raise InputError(f"The tensors {listing(wrong)} are missing, or do not fit {CONFIG}. Save it again.")
+        if unknown := sorted(tensors.keys() - shapes.keys()):
+            raise InputError(
+                f"The tensors {listing(unknown)} are no part of a {config.architecture} autoencoder. Save it with "
+                f"sae-lens 6."
+            )
+        if config.architecture == "topk" and not 0 < (config.k or 0) <= count:
+            raise InputError(f"k is {config.k}, in a top-k autoencoder of {count} features. Give it a valid k.")
+        self._config, self._tensors = config, {name: finite_tensor(tensors[name], name) for name in shapes}
+        self._provenance = Provenance.of(config.model_extra or {})
+        self._lengths = torch.ones(count)
+        if config.architecture == "topk" and config.rescale_acts_by_decoder_norm:
+            self._lengths = self._tensors["W_dec"].norm(dim=1)
+        self.directions = self._tensors["W_dec"] / self._lengths[:, None]
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str]) -> "SparseAutoencoder":
+        """Read a sae-lens folder: standard, top-k, JumpReLU or gated."""
+        remedy = f"Pass a folder with the {CONFIG} and {WEIGHTS} that sae-lens saved."
+        try:
+            settings = dict(json.loads(read_text(Path(folder) / CONFIG)))
+            config = Config.model_validate(_current(settings))
+            return cls(config, safetensors.torch.load_file(Path(folder) / WEIGHTS))
+        except InputError:
+            raise
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(f"In {CONFIG}, {fault['loc'][0]!r} is wrong: {fault['msg']}. {remedy}") from error
+        except (OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"Cannot read an autoencoder in {str(folder)!r} ({first_line(error)}). {remedy}"
+            ) from error
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write a folder that `load` and sae-lens both read."""
+        tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
+        config = self._config.model_dump_json(exclude_unset=True).encode()
+        write_files(Path(folder), {CONFIG: config, WEIGHTS: safetensors.torch.save(tensors)})
+
+    def encode(self, states: Any) -> Tensor:
+        """The features, `[..., features]`, of states `[..., d]`."""
+        states, config = self._states(states), self._config
+        own = {name: tensor.to(states) for name, tensor in self._tensors.items()}
+        normal, _, _ = self._normalised(states)
+        read = (normal - own["b_dec"] * config.apply_b_dec_to_input) @ own["W_enc"]
+        if config.architecture == "gated":
+            return (read + own["b_gate"] > 0) * (read * own["r_mag"].exp() + own["b_mag"]).relu()
+        read = (read + own["b_enc"]) * self._lengths.to(states)
+        if config.architecture == "topk":
+            return keep_largest(read, config.k or 0)
+        return read.relu() * (read > own["threshold"]) if config.architecture == "jumprelu" else read.relu()
+
+    def reconstruct(self, states: Any) -> Tensor:
+        """The states as their features describe them. What is left over is the reconstruction error."""
+        states = self._states(states)
+        _, scale, shift = self._normalised(states)
+        return (self.encode(states) @ self.directions.to(states) + self._tensors["b_dec"].to(states)) * scale + shift
+
+    def edit(self, states: Any, features: Mapping[int, Any]) -> Tensor:
+        """The states with some features set, to a number or to one for each state. The error is kept as it was."""
+        states, chosen = self._states(states), self._indices(features)
+        now = self.encode(states)[..., chosen]
+        wanted = [finite_tensor(value, "A feature's value").to(states) for value in features.values()]
+        if any(value.shape not in ((), states.shape[:-1]) for value in wanted):
+            raise InputError(f"Give each feature one value, or {list(states.shape[:-1])} with one for each state.")
+        change = torch.stack([value.expand(states.shape[:-1]) for value in wanted], -1) - now
+        return states + change @ self.directions[chosen].to(states) * self._normalised(states)[1]
+
+    def subspace(self, features: int | Iterable[int]) -> Subspace:
+        """Some features as a candidate: read by their encoder weights, and written along their directions.
+
+        If the autoencoder names its hook, the subspace is refused at any other site until you call `transfer`.
+
+        Args:
+            features: A feature's index, or several.
+        """
+        chosen = self._indices(features if isinstance(features, Iterable) else [features])
+        read, write = self._tensors["W_enc"][:, chosen].double(), self.directions[chosen].T.double()
+        if self._provenance.is_centred or self._config.normalize_activations == "layer_norm":
+            read = read - read.mean(0)  # Reading a centred state is reading the raw one with centred weights.
+        read, write = (torch.nn.functional.normalize(part, dim=0) for part in (read, write))
+        if torch.linalg.svdvals(write.T @ read)[-1] < 1e-4:
+            raise InputError(f"The features {listing(chosen)} are dead, or depend on one another. Choose others.")
+        centre = self._tensors["b_dec"].double()
+        subspace = Subspace(read @ torch.linalg.inv(write.T @ read), write, centre)
+        hook = self._provenance.hook
+        return subspace.marked("features", hook and HOOK_ORIGIN + hook)
+
+    def _indices(self, features: Iterable[int]) -> list[int]:
+        chosen = [int(index) for index in features]
+        if not chosen or not 0 <= min(chosen) <= max(chosen) < len(self.directions):
+            raise InputError(f"The features are {chosen!s:.60}. Give indices from 0 to {len(self.directions) - 1}.")
+        return chosen
+
+    def _states(self, states: Any) -> Tensor:
+        tensor = finite_tensor(states, "states")
+        if tensor.shape[-1:] != (self._config.d_in,):
+            raise InputError(
+                f"The states are {list(tensor.shape)}, and this autoencoder takes {self._config.d_in} features. Use "
+                f"the site that it was trained on."
+            )
+        return tensor
+
+    def _normalised(self, states: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
+        """The encoder's input, and the scale and shift that the decoder's result gets."""
+        centred = self._provenance.as_trained(states)
+        mean = states - centred
+        if self._config.normalize_activations == "constant_norm_rescale":
+            scale = centred.norm(dim=-1, keepdim=True).clamp_min(1e-30) / states.shape[-1] ** 0.5
+            return centred / scale, scale, mean
+        if self._config.normalize_activations == "layer_norm":
+            scale, shift = states.std(-1, keepdim=True), states.mean(-1, keepdim=True)
+            return (states - shift) / (scale + 1e-5), scale, shift
+        return centred, 1.0, mean
+
+
+def provenance_of(autoencoder: SparseAutoencoder) -> Provenance:
+    """Where the autoencoder was trained, and on what states."""
+    return autoencoder._provenance
+
+
+def keep_largest(values: Tensor, k: int) -> Tensor:
+    largest, where = values.topk(k)
+    return torch.zeros_like(values).scatter(-1, where, largest.relu())
+
+
+def _current(settings: dict[str, Any]) -> dict[str, Any]:
+    """Before version 6, sae-lens named top-k as an activation function, and normalisation could be a flag."""
+    function = settings.get("activation_fn_str", settings.get("activation_fn", "relu"))
+    if function == "topk":
+        settings |= {"architecture": "topk", "k": (settings.get("activation_fn_kwargs") or {}).get("k")}
+    elif function != "relu":
+        raise InputError(f"This autoencoder's activation is {function!r}. Use one with ReLU or top-k.")
+    if not isinstance(normalised := settings.get("normalize_activations", "none"), str):
+        settings["normalize_activations"] = "expected_average_only_in" if normalised else "none"
+    return settings

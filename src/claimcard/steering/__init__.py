@@ -1,0 +1,1 @@
+"""Adding a direction while a language model generates."""

@@ -1,0 +1,186 @@
+"""A calibration's rows as tables of rates."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from scipy.stats import binomtest
+
+from claimcard.card.evidence import USE
+from claimcard.report.tables import Table
+from claimcard.synthetic.calibration.runs import Row
+
+ANSWERS = ("use", "clear", "inconclusive")
+BANDS = (0.5, 1, 1.25, 1.5, 3)  # Multiples of the margin.
+OTHER_SCALE = "under 1, and another scale shows use"
+RULES = {"claimcard": "answer", "A plain swap, bootstrapped": "plain swap", "Erasing a probe's direction": "recipe"}
+
+
+def rate(flags: Iterable[Any], interval: bool = True) -> str:
+    """A share, with its count and its 95% Wilson interval."""
+    found = [bool(flag) for flag in flags]
+    if not found:
+        return "–"
+    if not interval:
+        return f"{sum(found)}/{len(found)}"
+    low, high = binomtest(sum(found), len(found)).proportion_ci(method="wilson")
+    return f"{np.mean(found):.1%} ({sum(found)}/{len(found)}; {low:.1%}–{high:.1%})"
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return dict(groups)
+
+
+def band(row: Row) -> str:
+    """Where the true share at stake lies, in multiples of the margin."""
+    if row["multiple"] < 1 <= row["scores"]:
+        return OTHER_SCALE
+    return band_names()[int(np.searchsorted(BANDS, row["multiple"], side="right"))]
+
+
+def band_names() -> list[str]:
+    between = [f"{low:g} to {high:g}" for low, high in pairwise(BANDS)]
+    return [f"under {BANDS[0]:g}", *between, f"{BANDS[-1]:g} or more", OTHER_SCALE]
+
+
+def errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool], list[bool]]:
+    """False clearance from 1.5 times the margin up; and false use and inconclusive under half of it."""
+    large = [row[rule] for row in rows if rule in row and row["multiple"] >= 1.5]
+    small = [row[rule] for row in rows if rule in row and band(row) == band_names()[0]]
+    return [a == "clear" for a in large], [a == "use" for a in small], [a == "inconclusive" for a in small]
+
+
+def sites_of(rows: Iterable[Row]) -> list[Row]:
+    return [site for row in rows for site in row["sites"]]
+
+
+def _shares(rows: Sequence[Row], rule: str = "answer") -> list[str]:
+    return [f"{np.mean([row[rule] == answer for row in rows]):.1%}" if rows else "–" for answer in ANSWERS]
+
+
+def _confusion(rows: Sequence[Row], unit: str) -> Iterator[tuple[str, Table]]:
+    header = ["False clearance", "False use", "Inconclusive"]
+    sizes = grouped(rows, lambda row: row["size"])
+    rules = {name: rule for name, rule in RULES.items() if any(rule in row for row in rows)}
+    table = [
+        [f"{name}, {size:,} {unit}", *map(rate, errors(part, rule))]
+        for name, rule in rules.items()
+        for size, part in sizes.items()
+    ]
+    table.append(["claimcard's sites", *map(rate, errors(sites_of(rows)))])
+    yield f"Errors in {len(rows):,} runs", Table(["", *header], table)
+
+    compared = ["answer", "plain swap"] if "plain swap" in rules.values() else ["answer"]
+    titles = ["Use", "Cleared", "Inconclusive", "Swap: use", "Swap: cleared", "Swap: inconclusive"]
+    bands = grouped(rows, band)
+    table = [
+        [name, f"{len(bands[name]):,}", *(cell for rule in compared for cell in _shares(bands[name], rule))]
+        for name in band_names()
+        if name in bands
+    ]
+    yield "Against the true effect", Table(["Share, in margins", "Runs", *titles[: 3 * len(compared)]], table)
+
+    if silent := grouped((row for row in rows if row["answer"] == "no claim"), band):
+        table = [
+            [name, rate(row["answer"] == "no claim" for row in bands[name])] for name in band_names() if name in silent
+        ]
+        yield (
+            "Passed the gate, with no claim for the group that holds the effect",
+            Table(["Share, in margins", "Runs"], table),
+        )
+
+    table = [
+        [kind, *(rate(flags, interval=False) for rule in compared for flags in errors(part, rule))]
+        for kind, part in grouped(rows, lambda row: row["kind"]).items()
+    ]
+    titles = [*header, *(f"Swap: {title.lower()}" for title in header)]
+    yield "By kind", Table(["Kind", *titles[: 3 * len(compared)]], table)
+
+
+def _paired(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    yield from _confusion(rows, "pairs")
+    special = grouped((row for row in rows if row["wanted"] not in (None, USE[0])), lambda row: row["wanted"])
+    names = [[name, rate(row["named"] == name for row in part)] for name, part in special.items()]
+    yield "The special kinds", Table(["Verdict", "Given where it is true"], names)
+
+
+def _assumptions(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = [
+        [
+            kind,
+            rate(row["answer"] == "use" for row in part if not row["strong"]),
+            *(rate(row["answer"] == answer for row in part if row["strong"]) for answer in ("use", "clear")),
+        ]
+        for kind, part in grouped(rows, lambda row: row["kind"]).items()
+    ]
+    header = ["Fault", "No shortcut: use", "Strong shortcut: use", "Strong shortcut: cleared"]
+    yield "Without pairs, where the assumptions fail", Table(header, table)
+
+
+def margin_errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool]]:
+    """Use at the margin, where no other scale shows it, and clearance at 1.25 times the margin."""
+    at_margin = [row[rule] == "use" for row in rows if row["multiple"] == 1 and row["scores"] < 1]
+    return at_margin, [row[rule] == "clear" for row in rows if row["multiple"] > 1]
+
+
+def _margin(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = [[name, *map(rate, margin_errors(rows, rule))] for name, rule in RULES.items() if rule in rows[0]]
+    yield "At the decision margin", Table(["", "Use, at the margin", "Cleared, at 1.25 times it"], table)
+
+
+def _regressors(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = [[rate(row["answer"] == answer for row in rows) for answer in ("use", "clear")]]
+    yield "A regressor whose effect is exactly the margin", Table(["Use", "Cleared"], table)
+
+
+def _unnamed(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = [
+        [kind, "0.6σ in 5%" if part[0]["planted"] else "none", rate(row["found"] for row in part)]
+        for kind, part in grouped(rows, lambda row: row["kind"]).items()
+    ]
+    yield "Groups that nobody named", Table(["Kind", "Planted", "A group is confirmed"], table, left=2)
+
+
+def _coverage(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    names = list(rows[0]["covered"])
+    table = [
+        [
+            f"{pairs} pairs in {groups} groups",
+            f"{len(part):,}",
+            *(f"{np.mean([row['covered'][name] for row in part]):.1%}" for name in names),
+        ]
+        for (pairs, groups), part in grouped(rows, lambda row: (row["pairs"], row["groups"])).items()
+    ]
+    yield "Coverage of the 95% intervals", Table(["Sample", "Runs", *names], table)
+
+
+def _ladder(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = [
+        [kind, rate(row["rung"] == "mechanism" for row in part)]
+        for kind, part in grouped(rows, lambda row: row["kind"]).items()
+    ]
+    yield "Release audits", Table(["Candidate", "Reaches mechanism"], table)
+
+
+SUMMARIES: dict[str, Callable[[Sequence[Row]], Iterator[tuple[str, Table]]]] = {
+    "paired": _paired,
+    "unpaired": lambda rows: _confusion(rows, "examples"),
+    "assumptions": _assumptions,
+    "margin": _margin,
+    "regressors": _regressors,
+    "unnamed": _unnamed,
+    "coverage": _coverage,
+    "ladder": _ladder,
+}
+
+
+def tables(results: Mapping[str, Sequence[Row]]) -> Iterator[tuple[str, Table]]:
+    """Each table with its title."""
+    for part, rows in results.items():
+        for title, table in SUMMARIES[part](rows) if part in SUMMARIES else ():
+            yield f"{part.capitalize()}: {title}" if part.endswith("paired") else title, table

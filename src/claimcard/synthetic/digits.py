@@ -1,0 +1,66 @@
+"""Handwritten digits under a colour cast, which may or may not give the label away."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+from claimcard.data.examples import Examples
+from claimcard.synthetic.training import trained
+
+CASTS = ("cool", "warm")
+TINT = torch.tensor([0.15, 0.0, -0.15]).view(3, 1, 1)
+TRAINING_ROWS = 1297
+
+
+@cache
+def digits() -> tuple[Tensor, Tensor]:
+    """Grey images, and whether each digit is 5 or more."""
+    data = load_digits()
+    return torch.tensor(data.images / 16, dtype=torch.float32)[:, None], torch.tensor(data.target >= 5).long()
+
+
+def _split(seed: int) -> tuple[Tensor, Tensor]:
+    order = torch.from_numpy(np.random.default_rng(seed).permutation(len(digits()[0])))
+    return order[:TRAINING_ROWS], order[TRAINING_ROWS:]
+
+
+def tinted(images: Tensor, cast: Tensor) -> Tensor:
+    return 0.2 + 0.6 * images + (2 * cast - 1).view(-1, 1, 1, 1) * TINT
+
+
+def _network() -> nn.Module:
+    def block(channels: int, width: int, stride: int) -> nn.Module:
+        return nn.Sequential(nn.Conv2d(channels, width, 3, stride, padding=1), nn.BatchNorm2d(width), nn.ReLU())
+
+    network = nn.Sequential()
+    network.add_module("block1", block(3, 16, 1))
+    network.add_module("block2", block(16, 32, 2))
+    network.add_module("block3", block(32, 32, 2))
+    network.add_module("flatten", nn.Flatten())
+    network.add_module("head", nn.Linear(128, 2))
+    return network
+
+
+def train_cnn(agreement: float, seed: int, steps: int = 400) -> nn.Module:
+    """Train on images whose cast agrees with the label this often: 0.5 tells nothing, and 0.98 is a shortcut."""
+    images, labels = digits()
+    rows = _split(seed)[0]
+    agrees = torch.rand(len(labels), generator=torch.Generator().manual_seed(seed)) < agreement
+    casts = torch.where(agrees, labels, 1 - labels)
+
+    def draw() -> tuple[Tensor, Tensor]:
+        batch = rows[torch.randint(len(rows), (64,))]
+        return tinted(images[batch], casts[batch]), labels[batch]
+
+    return trained(_network, draw, steps, seed)
+
+
+def cast_pairs(seed: int) -> Examples:
+    """Each image that training did not see, under both casts."""
+    images, labels = digits()
+    rows = _split(seed)[1].repeat_interleave(2)
+    casts = torch.arange(len(rows)) % 2
+    return Examples(tinted(images[rows], casts), [CASTS[c] for c in casts], labels[rows], rows, name="colour cast")

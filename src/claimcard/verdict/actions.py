@@ -1,0 +1,96 @@
+"""What to do about a verdict."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from claimcard.card.card import Action, SiteResult
+from claimcard.card.evidence import USE, Ruling, Setting, Verdict
+from claimcard.options import Role
+from claimcard.verdict.sentences import unclaimed
+
+MAKE_PAIRS = (
+    "Without pairs, use cannot be told from confounding. To drop that assumption, make pairs: copy each input, "
+    "change only the concept, and give both rows one pair id (claimcard pairs)."
+)
+RETRAIN = "retrain on balanced or invariant data, and keep this audit as a regression test."
+STEPS = {
+    "record": "Record it as retained information.",
+    "improve_data": "This sensitivity is unresolved. Improve the counterfactual data to cover larger changes.",
+    "retrain": f"If the concept is a nuisance, {RETRAIN}",
+    "narrow": "Narrow the claim to where it was shown, and investigate a conditional shortcut (--by names columns).",
+    "check_calibration": "If scores feed a threshold or a ranking, check their calibration for each concept value. "
+    "Audit examples nearer the decision boundary.",
+    "keep": "This is no fault. Keep the audit as a regression test that the model goes on using the concept.",
+    "investigate_neglect": "The model should use this concept. Check the pairs, and that the training data rewards it.",
+    "none": "Nothing. Claim neither that these sites encode the concept nor that the model uses it.",
+}
+
+
+def action(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role: Role | None) -> Action:
+    name, reason = _choose(ruling, sites, setting, role)
+    remedy = ruling.reason.rpartition("; ")[2]
+    step = STEPS.get(name, f"Claim neither use nor its absence. {remedy[0].upper()}{remedy[1:]}.")
+    if name == "record":
+        step += f" {_on_release(setting)}"
+    return Action(name=name, reason=reason, step=RETRAIN.capitalize() if name == "retrain" and role else step)
+
+
+def _on_release(setting: Setting) -> str:
+    if setting.design == "unpaired":
+        return "Confounding could cancel real use, so this cannot clear a release."
+    return "It does not block release" + (", for the cases that were cleared." if unclaimed(setting) else ".")
+
+
+def next_step(chosen: Action, setting: Setting) -> str:
+    return f"{chosen.step} {MAKE_PAIRS}" if setting.design == "unpaired" else chosen.step
+
+
+def _choose(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role: Role | None) -> tuple[str, str]:
+    if ruling.verdict is Verdict.INCONCLUSIVE:
+        return "gather_evidence", "The evidence shows neither use nor its absence."
+    if ruling.verdict in USE:
+        if uneven := _uneven(setting):
+            return "narrow", uneven
+        if ruling.verdict is Verdict.CONDITIONAL:
+            return "narrow", "The effect varies between inputs, and its average hides it."
+        if role == "intended":
+            return "keep", "The model uses a concept that it is meant to use."
+        flips = setting.input_effect.flip_rate
+        if setting.decisions and not setting.decisions.classes:
+            flips = setting.decisions.flips / setting.decisions.pairs
+        return (
+            "retrain",
+            f"Valid changes of the concept alter {f'{flips:.1%} of decisions' if flips else 'the output'}.",
+        )
+    if role == "intended":
+        return "investigate_neglect", "Valid changes of the concept leave the decisions as they are."
+    if ruling.verdict is Verdict.CONFIDENCE_ONLY:
+        return "check_calibration", "The concept moves the model's confidence, and hardly its decisions."
+    if far := [site.name for site in sites if site.verdict is Verdict.OFF_MANIFOLD]:
+        return "improve_data", f"Only edits far larger than the real changes move the output, first at {far[0]}."
+    if ruling.verdict is Verdict.ABSENT:
+        return "none", "The concept is neither decodable nor used."
+    return "record", "Valid changes of the concept stay inside every margin."
+
+
+def _uneven(setting: Setting) -> str | None:
+    """Whether a named column has a group whose effect is surely under half of another's, or of the opposite sign.
+
+    Labels are left out, since even a plain shortcut moves a class's log-odds by different amounts in each.
+    """
+    effect = setting.input_effect
+    margin, sign = setting.margins.in_sigmas(effect.sigma)[0] * effect.sigma, 1 if effect.mean >= 0 else -1
+    for column, members in groupby(setting.named_groups, key=lambda group: group.column):
+        bounds = [
+            (min(sign * g.low, sign * g.high), max(sign * g.low, sign * g.high), g)
+            for g in members
+            if g.low is not None and g.high is not None
+        ]
+        if bounds:
+            (floor, _, most), (_, ceiling, least) = max(bounds, key=lambda b: b[0]), min(bounds, key=lambda b: b[1])
+            if floor > margin and ceiling < floor / 2:
+                return (
+                    f"The effect varies by {column!r}: {most.mean:+.3g} for {most.value!r}, and {least.mean:+.3g} "
+                    f"for {least.value!r}."
+                )
+    return None

@@ -1,0 +1,83 @@
+"""The bounded claim, as a sentence that could go into a paper, and whether it carries the decision."""
+
+from claimcard.card.card import Boundary, Rung
+from claimcard.card.evidence import CLEARED, USE, Setting, Verdict
+from claimcard.card.findings import Profile
+from claimcard.options import DECISIONS
+from claimcard.verdict.ladder import STEPS, carries, highest
+from claimcard.verdict.sentences import ASSUMPTION, named
+
+FINDINGS = {
+    Verdict.USED: "the model uses {concept}",
+    Verdict.CONDITIONAL: "the model uses {concept} conditionally",
+    Verdict.REDUNDANT: "the model uses {concept} through more than one pathway",
+    Verdict.CONFIDENCE_ONLY: "{concept} changes the model's confidence but not its probabilities beyond the margin",
+    Verdict.UNUSED: "the effect of {concept} on the output lies inside the margin",
+    Verdict.ABSENT: "the effect of {concept} on the output lies inside the margin",
+    Verdict.INCONCLUSIVE: "we could neither show nor exclude that the model uses {concept}",
+}
+
+
+def claim(
+    verdict: Verdict, concept: str, setting: Setting, profile: Profile, rungs: list[Rung], boundary: Boundary
+) -> str:
+    effect, margins = setting.input_effect, setting.margins
+    sample = f"{effect.total:,} counterfactual pairs" if setting.design == "paired" else f"{effect.total:,} examples"
+    assuming = "" if setting.design == "paired" else f" and {ASSUMPTION[0].lower()}{ASSUMPTION[1:]}"
+    at_stake = ""
+    if found := setting.decisions:
+        at_stake = f"share of decisions at stake {found.share:.1%}, 95% interval {found.low:.1%} to {found.high:.1%}; "
+    revision = f" at revision {boundary.revision[:12]}" if boundary.revision else ""
+    return (
+        f"For {boundary.model}{revision}, on {sample}{assuming}, {FINDINGS[verdict].format(concept=named(concept))} "
+        f"({at_stake}from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, "
+        f"95% interval {effect.low:+.3g} to {effect.high:+.3g}); at {profile.site}, "
+        f"{_about_candidate(profile, highest(rungs))} ({boundary.edit}; margins {margins}; "
+        f"data {boundary.data}; seed {boundary.seed})."
+    )
+
+
+def _about_candidate(profile: Profile, rung: str | None) -> str:
+    subspace = f"a rank-{profile.rank} {profile.method.replace('_', '-')} subspace"
+    if rung in (None, "visible"):
+        return "no linear probe was shown to read it"
+    decodable = f"it is linearly decodable (held-out AUC {profile['shuffled_labels']['auc']:.2f})"
+    if rung == "decodable":
+        return decodable
+    if rung == "stable":
+        return f"{decodable} and stable across halves, with no influence of {subspace} shown"
+    if rung == "influential":
+        return (
+            f"{decodable}, and editing {subspace} moves the output by {profile['patch']['r']:.2f}σ, with no "
+            f"mechanism claimed"
+        )
+    mechanism = (
+        f"{subspace} mediates {profile['mediation']['share']:.0%} of the site's effect on held-out pairs, beats its "
+        "matched controls, and is graded, specific, rescued and reachable"
+    )
+    passed = [profile[test] for test in STEPS[-1].tests if profile[test].status == "passed" and rung == "replicated"]
+    across = " and ".join(f"{len(finding['names'])} {finding.test.removeprefix('across_')}" for finding in passed)
+    return f"{mechanism}, in each of {across}" if across else mechanism
+
+
+def sufficiency(rungs: list[Rung], decision: str | None, verdict: Verdict, setting: Setting) -> tuple[bool | None, str]:
+    """Whether the evidence carries the decision at stake, and a sentence that says why."""
+    reached = f"The evidence reaches {rung!r}" if (rung := highest(rungs)) else "The evidence reaches no rung"
+    if decision is None:
+        return None, f"{reached}. Name the decision at stake (--decision) to run the tests that it needs."
+    step = STEPS[DECISIONS.index(decision)]
+    if verdict in CLEARED and setting.design == "paired" and decision in ("sensitivity", "release"):
+        return True, (
+            f"The swap clears the model, which is enough for {decision!r}. The ladder is about a subspace that would "
+            f"carry an effect, and there is none to carry. {reached}."
+        )
+    if verdict in CLEARED and setting.design == "unpaired" and decision in ("release", "general"):
+        return False, f"Without pairs, a null is not enough for {decision!r}: confounding could cancel real use."
+    if carries(rungs, decision):
+        return True, f"{reached}, which is enough for {decision!r}: {step.meaning}."
+    stop = next(rung for rung in rungs[decision != "explore" :] if rung.status in ("failed", "not run"))
+    stands = " That limits what may be said of the subspace. The verdict on the model stands." if verdict in USE else ""
+    return False, (
+        f"{reached}, which is not enough for {decision!r}: {step.meaning} needs {step.rung!r}. "
+        f"It stops at {stop.name!r} ({stop.status}: {', '.join(stop.missing)}).{stands}"
+    )

@@ -1,0 +1,108 @@
+"""From evidence to verdicts. These are pure functions: a saved card holds all that they read."""
+
+from collections.abc import Sequence
+
+from claimcard.card.evidence import USE, Ruling, Setting, SiteEvidence, Verdict
+from claimcard.verdict.inconclusive import why_unclear
+from claimcard.verdict.levels import Level, level, moved
+from claimcard.verdict.swap import CONFIDENCE, decide_swap, is_mild, named_use
+
+CHANCE_CEILING = 0.65
+NO_REACH = 1e-4
+CARRIES_THE_SWAP, CARRIES_LITTLE = 0.5, 0.25
+DECODABLE_AND_UNUSED = Ruling(Verdict.UNUSED, "a probe reads the concept, and its effect is inside the margin")
+ABSENT = Ruling(Verdict.ABSENT, "no probe reads the concept, and its effect is inside the margin")
+BYPASSED = Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin")
+
+
+def decide(sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
+    """The model's verdict. The swap decides whether the concept is used, and the sites only name the kind."""
+    swap = decide_swap(setting)
+    if swap.verdict is Verdict.USED:
+        spare = [site.name for site in sites if decide_site(site, sites, setting).verdict is Verdict.REDUNDANT]
+        return Ruling(Verdict.REDUNDANT, f"another pathway can stand in for {spare[0]}") if spare else swap
+    if swap.verdict is not Verdict.UNUSED:
+        return swap
+    if setting.design == "unpaired" and (doubt := _doubt_without_pairs(sites, setting)):
+        return Ruling(Verdict.INCONCLUSIVE, doubt)
+    if any(site.decodable for site in sites):
+        return DECODABLE_AND_UNUSED
+    if sites and all(site.probe.high < CHANCE_CEILING for site in sites):
+        return ABSENT
+    return Ruling(Verdict.UNUSED, "its effect is inside the margin, and whether a probe can read it is open")
+
+
+def _doubt_without_pairs(sites: Sequence[SiteEvidence], setting: Setting) -> str | None:
+    """A gap between outputs is no swap, so shifting the sites must agree with it before a model is cleared."""
+    reaching = [site for site in sites if moved(site.reach, setting.margins)]
+    if not reaching:
+        return "no site passed the positive control; audit other sites, or make pairs"
+    for site in reaching:
+        found = level(site.effect, setting.margins)
+        if found is Level.UNCLEAR:
+            return f"at {site.name}, {why_unclear(site.effect, setting.margins, 'examples')}"
+        if found is not Level.INSIDE:
+            return f"a shift at {site.name} moves the output, though the outputs hardly differ; make pairs"
+    return None
+
+
+def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
+    """The verdict of one of the sites."""
+    margins, swap = setting.margins, decide_swap(setting)
+    here = level(site.effect, margins)
+    if here in (Level.USE, Level.CONFIDENCE) and setting.tipping_point and is_mild(setting.tipping_point):
+        return Ruling(
+            Verdict.INCONCLUSIVE, "the shift moves the output, but a mild fault in the data would; make pairs"
+        )
+    if here is Level.USE:
+        return named_use(site.effect, setting)
+    if site.reach.value < NO_REACH and here is not Level.CONFIDENCE:
+        return Ruling(Verdict.INCONCLUSIVE, "this site cannot reach the output; audit one that can")
+    if following := _following_the_swap(site, swap, setting):
+        return following
+    if here is Level.CONFIDENCE:
+        return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE)
+    if here is Level.UNCLEAR:
+        unit = "pairs" if setting.design == "paired" else "examples"
+        return Ruling(Verdict.INCONCLUSIVE, why_unclear(site.effect, margins, unit))
+    effects = [setting.input_effect, *(other.effect for other in sites)] if site.all_paths else []
+    if setting.design == "unpaired" and any(level(e, margins) in (Level.USE, Level.CONFIDENCE) for e in effects):
+        return Ruling(
+            Verdict.INCONCLUSIVE,
+            "the concept's effect must pass here, in a form that a shift does not move; make pairs",
+        )
+    return BYPASSED if swap.verdict in USE else _after_a_null(site, setting)
+
+
+def _following_the_swap(site: SiteEvidence, swap: Ruling, setting: Setting) -> Ruling | None:
+    """Use in decisions or in one group is too small to show in a site's mean effect. So ask who carries the swap."""
+    carried = abs(site.swap_share or 0)
+    whole = level(setting.input_effect, setting.margins)
+    if carried < CARRIES_LITTLE or whole is Level.USE:
+        return None
+    if swap.verdict in USE and carried >= CARRIES_THE_SWAP:
+        return Ruling(swap.verdict, "a patch here carries the effect of the swap, which shows use")
+    if swap.verdict in USE or (swap.verdict is Verdict.INCONCLUSIVE and whole is not Level.UNCLEAR):
+        return Ruling(Verdict.INCONCLUSIVE, "a patch here carries some of an effect that is not cleared; add pairs")
+    return None
+
+
+def _after_a_null(site: SiteEvidence, setting: Setting) -> Ruling:
+    margins = setting.margins
+    if not moved(site.reach, margins):
+        return Ruling(
+            Verdict.INCONCLUSIVE,
+            "even the positive control barely reaches the output from here, so a null shows nothing; audit a later or "
+            "wider site",
+        )
+    if site.decodable:
+        if moved(site.steering, margins):
+            return Ruling(Verdict.CONTROLLABLE, "real changes move nothing, yet the steering vector does")
+        if moved(site.overdose, margins):
+            return Ruling(Verdict.OFF_MANIFOLD, "real changes move nothing, yet three times their size does")
+        return DECODABLE_AND_UNUSED
+    if site.probe.high >= CHANCE_CEILING:
+        return Ruling(Verdict.INCONCLUSIVE, "not used, but whether it is decodable is open; add examples")
+    if site.state_changes:
+        return Ruling(Verdict.INCONCLUSIVE, "not used; the state changes with the concept, though no probe reads it")
+    return ABSENT

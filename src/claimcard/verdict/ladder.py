@@ -1,0 +1,57 @@
+"""The claim ladder: how far the evidence goes, and whether that is enough for the decision at stake."""
+
+from typing import Literal, NamedTuple
+
+from claimcard.card.card import Rung
+from claimcard.card.findings import Profile
+from claimcard.options import DECISIONS
+
+
+class Step(NamedTuple):
+    """A rung, the decision that it can carry, and the tests that it needs: all of them, or any and no failure."""
+
+    rung: str
+    decision: str
+    meaning: str
+    tests: tuple[str, ...]
+    needs_all: bool = True
+
+
+STEPS = (
+    Step("visible", "explore", "choosing where to look", ("projection",)),
+    Step("decodable", "record", "noting retained information", ("shuffled_labels",)),
+    Step("stable", "monitor", "monitoring the concept with a probe", ("stability",)),
+    Step("influential", "sensitivity", "reporting a bounded sensitivity", ("patch",)),
+    Step(
+        "mechanism",
+        "release",
+        "acting on this subspace, as by deploying an edit",
+        ("mediation", "controls", "dose", "specificity", "rescue", "reachability", "illusion"),
+    ),
+    Step("replicated", "general", "a general claim", ("across_groups", "across_seeds", "across_checkpoints"), False),
+)
+
+
+def climb(profile: Profile) -> list[Rung]:
+    """Each rung's state. The climb stops at the first without evidence, except that `visible` never blocks."""
+    statuses = {finding.test: finding.status for finding in profile.findings}
+    rungs, stopped = [], False
+    for step in STEPS:
+        failed = [test for test in step.tests if statuses.get(test) == "failed"]
+        lacking = [test for test in step.tests if statuses.get(test) not in ("passed", "failed")]
+        if not step.needs_all and len(lacking) < len(step.tests):
+            lacking = []
+        status: Literal["reached", "failed", "not run", "blocked"]
+        status = "failed" if failed else "not run" if lacking else "blocked" if stopped else "reached"
+        rungs.append(Rung(name=step.rung, status=status, decision=step.decision, missing=failed or lacking))
+        stopped |= status != "reached" and step.rung != "visible"
+    return rungs
+
+
+def highest(rungs: list[Rung]) -> str | None:
+    return next((rung.name for rung in reversed(rungs) if rung.status == "reached"), None)
+
+
+def carries(rungs: list[Rung], decision: str) -> bool:
+    """Whether the decision's own rung, or a higher one, was reached."""
+    return any(rung.status == "reached" for rung in rungs[DECISIONS.index(decision) :])

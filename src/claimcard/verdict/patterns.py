@@ -1,0 +1,44 @@
+"""What it means when a candidate's tests disagree."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from claimcard.card.findings import Finding
+
+MEANINGS = {
+    "redundant": "The candidate carries the effect, yet removing it does not end it, or a second subspace carries it "
+    "too. Another pathway can stand in, so editing this one will not stop the use.",
+    "merely controllable": "Pushing along the candidate moves the output, and real changes of the concept within it do "
+    "not. That describes the direction, and says nothing of what the model does by itself.",
+    "conditional": "The candidate's effect differs between inputs or groups. Claim it only where it was found.",
+    "entangled": "The edit also moves other things, or leaves the states that real inputs reach. Its effect cannot be "
+    "put down to the concept alone.",
+    "illusory": "The effect needs a part of the direction that real inputs do not move, or that nothing reads. The "
+    "patch makes a pathway that the model does not use.",
+    "wrong unit": "The site carries the concept's effect and this candidate does not. The code may be nonlinear, "
+    "spread more widely, or rebuilt later.",
+}
+
+
+def patterns(findings: Sequence[Finding]) -> dict[str, str]:
+    by_test = {finding.test: finding for finding in findings}
+
+    def status(test: str) -> str:
+        return by_test[test].status if test in by_test else "not run"
+
+    def figure(test: str, name: str) -> Any:
+        return (by_test[test].figures.get(name) if test in by_test else None) or 0
+
+    influential, mediates = status("patch") == "passed", status("mediation") == "passed"
+    shared = figure("joint_edits", "left_here") >= 0.5 > figure("joint_edits", "left_together")
+    spare = shared or figure("removal", "left") >= 0.5 or figure("uniqueness", "second_share") >= 0.5
+    found = {
+        "redundant": mediates and (spare or figure("mediation", "one_sided")),
+        "merely controllable": status("patch") == "failed" and figure("addition", "steers"),
+        "conditional": influential
+        and (status("across_groups") == "failed" or abs(figure("patch", "m")) < figure("patch", "r") / 2),
+        "entangled": influential and "failed" in (status("specificity"), status("reachability")),
+        "illusory": influential and status("illusion") == "failed",
+        "wrong unit": figure("mediation", "site_shows_use") and not mediates,
+    }
+    return {name: MEANINGS[name] for name, holds in found.items() if holds}

@@ -1,0 +1,154 @@
+"""The words that a card opens with. They are for a reader who knows none of our terms."""
+
+from collections.abc import Iterator
+
+from claimcard.card.evidence import USE, FoundGroup, GroupEffect, Ruling, Setting, Verdict
+from claimcard.core.outputs import Outputs
+from claimcard.measure.records import ANY_ANSWER, Decisions, Effect, Stake
+from claimcard.verdict.levels import Level, level
+from claimcard.verdict.stakes import FEWEST_AT_STAKE, is_small, used_stake
+from claimcard.verdict.swap import is_too_small, using_group
+
+ASSUMPTION = "Assuming that nothing confounds the concept given the label, and that it does not cause the label"
+MANY_GROUPS = 100
+MOST_NAMED = 3
+
+
+def named(concept: str) -> str:
+    return "the concept" if concept == "concept" else repr(concept)
+
+
+def summary(ruling: Ruling, setting: Setting, concept: str, outputs: Outputs) -> str:
+    """The answer, how many decisions change and which way, and for a cleared model the margin and for whom."""
+    name = named(concept)
+    if ruling.verdict is Verdict.INCONCLUSIVE:
+        text = f"the audit of {name} is inconclusive: {ruling.reason}."
+        if setting.decisions and setting.decisions.flips and "cases that get" not in ruling.reason:
+            text += f" {_capital(counted(setting.decisions))}."
+    elif ruling.verdict in USE:
+        text = f"the model uses {name}{_use(ruling.verdict, setting, outputs)}."
+    else:
+        answer = f"the model does not use {name} beyond the margin"
+        if ruling.verdict is Verdict.CONFIDENCE_ONLY:
+            answer = f"the model's confidence depends on {name}, and its decisions hardly do"
+        text = " ".join(
+            [
+                f"{answer}: {_measured(setting.input_effect, setting.decisions, setting, outputs)}.",
+                *_scope(ruling.verdict, setting),
+            ]
+        )
+    return f"{ASSUMPTION}, {text}" if setting.design == "unpaired" else _capital(text)
+
+
+def counted(stake: Stake) -> str:
+    """How many decisions change, and which way."""
+    if stake.decision == ANY_ANSWER:
+        text = f"{stake.flips:,} of {stake.pairs:,} top answers change between {stake.first!r} and {stake.second!r}"
+        if isinstance(stake, Decisions) and stake.changes and stake.changes[0].pairs > 1:
+            change = stake.changes[0]
+            text += f", most often from {change.before!r} to {change.after!r} ({change.pairs:,})"
+        return text
+    if not stake.at_stake:
+        return f"no example gets {stake.decision} under either value"
+    if not stake.flips:
+        values = f"{stake.first!r} or {stake.second!r}"
+        return f"of {stake.at_stake:,} cases that get {stake.decision} as {values}, none gets it as only one"
+    return (
+        f"of {stake.at_stake:,} cases that get {stake.decision} under either value, {stake.only_second:,} get it only "
+        f"as {stake.second!r}, and {stake.only_first:,} only as {stake.first!r} ({stake.share:.1%})"
+    )
+
+
+def _moved(effect: Effect, setting: Setting, outputs: Outputs) -> str:
+    noun = "output" if outputs.kind == "value" else "score"
+    moved = f"the {noun} for {effect.output!r}" if len(outputs.tested) > 1 else f"the {noun}"
+    change = f"from {effect.first!r} to {effect.second!r}"
+    if setting.design == "unpaired":
+        return f"{change}, {moved} differs by {effect.mean:+.3g} within labels"
+    text = f"changing it {change} moves {moved} by {effect.mean:+.3g} on average"
+    if abs(effect.m) < effect.r / 2 and level(effect, setting.margins) is Level.USE:
+        text += f", though a typical change is {effect.r * effect.sigma:.3g}"
+    return text
+
+
+def _measured(effect: Effect, decisions: Decisions | None, setting: Setting, outputs: Outputs) -> str:
+    return counted(decisions) if decisions else _moved(effect, setting, outputs)
+
+
+def _use(verdict: Verdict, setting: Setting, outputs: Outputs) -> str:
+    """What follows "the model uses it": where, and the figures that show it."""
+    effect, decisions, margins = setting.input_effect, setting.decisions, setting.margins
+    kind = {Verdict.CONDITIONAL: " in a way that the average hides", Verdict.REDUNDANT: ", by more than one pathway"}
+    if level(effect, margins) is Level.USE or (decisions and used_stake(decisions.contrasts, margins)):
+        return f"{kind.get(verdict, '')}: {_shown(effect, decisions, setting, outputs)}"
+    if decisions and (stake := used_stake(decisions.classes, margins)):
+        return f" for one of its decisions: {counted(stake)}"
+    if group := using_group(setting):
+        return f" {group.title}: {_shown(group.effect or effect, group.decisions, setting, outputs)}"
+    assert setting.found_group is not None
+    return f" in a group that was not named: {described(setting.found_group)}"
+
+
+def _shown(effect: Effect, decisions: Decisions | None, setting: Setting, outputs: Outputs) -> str:
+    """The decisions, and the scores too where it is they that show the use."""
+    if decisions is None:
+        return _moved(effect, setting, outputs)
+    if used_stake([decisions], setting.margins):
+        return counted(decisions)
+    if stake := used_stake([*decisions.contrasts, *decisions.classes], setting.margins):
+        return counted(stake)
+    return f"{counted(decisions)}; {_moved(effect, setting, outputs)}, which is beyond the margin"
+
+
+def described(group: FoundGroup) -> str:
+    traits = " and ".join(trait.condition for trait in group.traits[:2])
+    where = f", mostly those where {traits}" if traits else ""
+    return (
+        f"in about {group.share:.0%} of the pairs{where}, changing it from {group.first!r} to {group.second!r} "
+        f"moves the output by {group.mean:+.3g} on average, against {group.elsewhere:+z.2g} elsewhere"
+    )
+
+
+def _scope(verdict: Verdict, setting: Setting) -> Iterator[str]:
+    """What is below which margin, for whom, and for whom nothing is claimed."""
+    effect, decisions, margins = setting.input_effect, setting.decisions, setting.margins
+    if decisions and decisions.at_stake:
+        cleared = [stake for stake in decisions.contrasts if not is_small(stake)] or decisions.contrasts
+        below = (
+            "Allowing for chance, the share of such decisions that depends on it is at most "
+            f"{max(stake.ceiling for stake in cleared):.1%}, below the margin of {100 * margins.share:g}%"
+        )
+    else:
+        margin = margins.in_sigmas(effect.sigma)[0] * effect.sigma
+        below = f"The mean change is below the margin of {margin:.3g}"
+        if verdict is Verdict.CONFIDENCE_ONLY:
+            below = "The change of probability is below the margin"
+    unit = "pairs" if setting.design == "paired" else "examples"
+    whom = f"inputs like these {effect.total:,} {unit}"
+    if setting.groups < min(MANY_GROUPS, effect.fewest):
+        whom = f"these {setting.groups} groups alone"
+    held = sum(not is_too_small(group) for group in setting.named_groups)
+    yield f"{below}, for {whom}" + (f" and in each of {held} named group(s)." if held else ".")
+    if decisions and all(map(is_small, decisions.contrasts)):
+        yield (
+            f"With under {FEWEST_AT_STAKE} such cases that decision is untested, and the verdict rests on how little "
+            "the scores move."
+        )
+    if left_out := unclaimed(setting):
+        more = f" and {len(left_out) - MOST_NAMED} more" if len(left_out) > MOST_NAMED else ""
+        yield f"There are too few cases for any claim {'; '.join(left_out[:MOST_NAMED])}{more}."
+
+
+def unclaimed(setting: Setting) -> list[str]:
+    """The named groups, concept values and classes that are too small to clear."""
+    groups: list[GroupEffect] = [group for group in setting.named_groups if is_too_small(group)]
+    found = [group.title for group in groups]
+    if (decisions := setting.decisions) and not all(map(is_small, decisions.contrasts)):
+        found += [f"between {s.first!r} and {s.second!r}" for s in decisions.contrasts if is_small(s)]
+        large = {stake.output for stake in decisions.classes if not is_small(stake)}
+        found += dict.fromkeys(f"about {stake.decision}" for stake in decisions.classes if stake.output not in large)
+    return found
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
