@@ -47,10 +47,33 @@ def ratio(top: Floats, bottom: Floats | Indices) -> Floats:
     return np.where(bottom > 0, top, 0.0) / np.where(bottom > 0, bottom, 1.0)
 
 
-def split_groups(groups: Indices, parts: int, rng: np.random.Generator) -> Indices:
-    """Deal whole groups at random into parts with nearly equal numbers of groups. Returns each row's part."""
-    numbered = codes(groups)
-    return (rng.permutation(numbered.max() + 1) % parts)[numbered]
+def split_groups(groups: Indices, parts: int, rng: np.random.Generator, strata: Indices | None = None) -> Indices:
+    """Each row's part, with whole groups dealt at random so that every part gets its share of each stratum.
+
+    A group belongs to the stratum that most of its rows have. With fewer groups than parts, the last parts are empty.
+    """
+    from sklearn.model_selection import StratifiedKFold  # Slow to import, and the command starts without it.
+
+    group = codes(groups)
+    count = int(group.max()) + 1
+    parts = min(parts, count)
+    part_of_group = np.zeros(count, dtype=np.intp)
+    if parts > 1:
+        stratum = _stratum_of_each_group(group, 0 * group if strata is None else codes(strata), parts)
+        splitter = StratifiedKFold(parts, shuffle=True, random_state=int(rng.integers(2**32)))
+        for part, (_, members) in enumerate(splitter.split(stratum, stratum)):
+            part_of_group[members] = part
+    return part_of_group[group]
+
+
+def _stratum_of_each_group(group: Indices, strata: Indices, parts: int) -> Indices:
+    rows_in_stratum = membership(group, group.max() + 1) @ membership(strata, strata.max() + 1).T
+    stratum = np.ravel(rows_in_stratum.argmax(axis=1))
+    # A stratum needs a group for each part. Smaller ones are pooled, and a pool that is too small joins the largest.
+    sizes = np.bincount(stratum)
+    is_rare = sizes[stratum] < parts
+    stratum[is_rare] = len(sizes) if is_rare.sum() >= parts else sizes.argmax()
+    return stratum
 
 
 def shuffle_within(strata: Indices, rng: np.random.Generator) -> Indices:

@@ -16,7 +16,8 @@ def quadratic_probe(states: Floats, targets: Targets, seed: int) -> Decoding:
     """Ridge on the leading principal components, whitened, and on all their products."""
     parts = int(np.ceil(len(states) / MOST_ROWS))
     if 1 < parts <= len(np.unique(targets.group)) // 10:
-        rows = np.flatnonzero(split_groups(targets.group, parts, stream(seed, "nonlinear probe")) == 0)
+        part = split_groups(targets.group, parts, stream(seed, "nonlinear probe"), targets.cells)
+        rows = np.flatnonzero(part == 0)
         states, targets = states[rows], targets.take(rows)
     # The components use no concept value, so finding them on all the rows leaks nothing.
     left, sizes, _ = np.linalg.svd(states - states.mean(0), full_matrices=False)

@@ -41,7 +41,7 @@ def probe(states: Floats, targets: Targets, seed: int, name: str = "ridge") -> D
     folds = min(FOLDS, len(np.unique(targets.group)))
     if folds < 2:
         raise InputError("All the examples are in one group, so none can be held out. Use finer groups, or none.")
-    fold = split_groups(targets.group, folds, stream(seed, "folds"))
+    fold = split_groups(targets.group, folds, stream(seed, "folds"), targets.cells)
     control = targets.shuffled(stream(seed, "shuffled probe"))
     both = np.hstack([targets.values, control.values])
     if np.linalg.norm(within(targets.label, states)) <= rounding_level(states):

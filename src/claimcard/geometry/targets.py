@@ -47,6 +47,11 @@ class Targets:
         """Each row's concept value, as a number. For a quantity, its half."""
         return self.classes[:, 0].astype(np.intp) if self.classes.shape[1] == 1 else self.classes.argmax(1)
 
+    @property
+    def cells(self) -> Indices:
+        """Each row's combination of label and concept value, which is what splits are stratified by."""
+        return self.label * (self.categories.max() + 1) + self.categories
+
     def take(self, rows: Indices) -> "Targets":
         return Targets(self.values[rows], self.classes[rows], codes(self.label[rows]), self.group[rows])
 

@@ -135,7 +135,7 @@ def _arrows(
     name: str, states: Floats, pair: Column, order: Indices, values: Any, targets: Targets, seed: int
 ) -> Arrows | None:
     """The mean shift is fitted on half of the groups, and the arrows are pairs of the other half."""
-    held_out = split_groups(targets.group, 2, stream(seed, "arrows")) == 1
+    held_out = split_groups(targets.group, 2, stream(seed, "arrows"), targets.cells) == 1
     fitting = targets.take(np.flatnonzero(~held_out))
     candidate = Fitter(states[~held_out], fitting.label).fit("mean_shift", fitting.values)
     members = [np.flatnonzero(pair.codes == code) for code in np.unique(pair.codes[held_out])[:MOST_ARROWS]]

@@ -23,7 +23,8 @@ class Split:
 
 def split_in_half(observed: Observed, seed: int) -> Split:
     rng = stream(seed, "candidate split")
-    return _holding_out(observed, split_groups(observed.targets.group, 2, rng) == 1, rng)
+    half = split_groups(observed.targets.group, 2, rng, observed.targets.cells)
+    return _holding_out(observed, half == 1, rng)
 
 
 def mirrored(observed: Observed, split: Split) -> Split:
@@ -37,7 +38,7 @@ def split_again(observed: Observed, split: Split) -> Split:
     groups = observed.targets.group[split.fit]
     if len(np.unique(groups)) < 2:
         raise InputError("Choosing among candidates needs at least 3 groups. Use finer groups, or one candidate.")
-    chooses = split_groups(groups, 3, rng) == 1
+    chooses = split_groups(groups, 3, rng, observed.targets.cells[split.fit]) == 1
     test = observed.swaps.sample(MOST_TESTED, rng, np.isin(observed.swaps.rows, split.fit[chooses]))
     return Split(split.fit[~chooses], split.fit[chooses], test)
 
