@@ -16,7 +16,8 @@ SHOWN = 5
 
 def most_affected(observed: Observed, sites: Sequence[MeasuredSite], output: str, among: Flags) -> list[Affected]:
     """Of the marked swaps: pairs under the swap itself, or without pairs rows under the strongest site's shift."""
-    swaps, outputs = observed.swaps, observed.outputs
+    swaps = observed.swaps
+    outputs = observed.outputs
     if observed.is_paired:
         after = swapped_logits(observed)
         among = among & swaps.forward
@@ -39,7 +40,9 @@ def most_affected(observed: Observed, sites: Sequence[MeasuredSite], output: str
 
 
 def _affected(observed: Observed, item: int, column: int, before: Floats, after: Floats, flipped: bool) -> Affected:
-    swaps, examples, names = observed.swaps, observed.examples, observed.outputs.tested
+    swaps = observed.swaps
+    examples = observed.examples
+    names = observed.outputs.tested
     row = int(swaps.rows[item])
     if examples.pair:
         partner = int(swaps.towards[item])

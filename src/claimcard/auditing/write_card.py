@@ -29,7 +29,8 @@ def write_card(
     regions: PositionMap | None,
     options: AuditOptions,
 ) -> ClaimCard:
-    examples, setting = observed.examples, swap.setting
+    examples = observed.examples
+    setting = swap.setting
     concept = examples.concept.name
     sites = []
     for site, site_ruling, experiment in zip(evidence, site_rulings, experiments, strict=True):

@@ -93,7 +93,8 @@ def patch_candidates(
     show_use: Sequence[bool],
 ) -> list[Experiment]:
     """Patch each candidate at its site. The fittings share one split, so the patches share their passes."""
-    observed, test = fittings[0].observed, fittings[0].split.test
+    observed = fittings[0].observed
+    test = fittings[0].split.test
     swaps = observed.swaps.take(test)
     edits = [fitting.patch(swaps, each.subspace) for fitting, each in zip(fittings, candidates, strict=True)]
     changes = changes_in_sigmas(runner, observed, edits, swaps)

@@ -157,5 +157,10 @@ class Setting(Record):
     tipping_point: TippingPoint | None = None
 
     @property
+    def unit(self) -> str:
+        """What the sample is counted in."""
+        return "pairs" if self.design == "paired" else "examples"
+
+    @property
     def named_groups(self) -> list[GroupEffect]:
         return [group for group in self.breakdown if group.named]

@@ -14,7 +14,9 @@ from claimcard.verdict.levels import moved
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    observed, site, subspace = experiment.observed, experiment.site, experiment.subspace
+    observed = experiment.observed
+    site = experiment.site
+    subspace = experiment.subspace
     swaps = experiment.held_out.swaps
     if not subspace.rank:
         return not_run("The candidate is empty.")

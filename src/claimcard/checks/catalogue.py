@@ -101,7 +101,8 @@ def run_checks(runner: Runner, experiment: Experiment, chosen: Sequence[str]) ->
             needs: dict[str, Figure] = {"needs": check.decision}
             findings.append(Finding(test=name, status="not run", summary="It was not asked for.", figures=needs))
 
-    subspace, fitting = experiment.subspace, experiment.fitting
+    subspace = experiment.subspace
+    fitting = experiment.fitting
     is_given = experiment.site in fitting.request.given
     method = subspace.origin.method if subspace.origin else "supplied"
     # Only LEACE is the same in every basis, and only when the states' covariance has full rank.

@@ -12,7 +12,8 @@ from claimcard.models.runner import Runner
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    candidate, few = experiment.candidate, experiment.few
+    candidate = experiment.candidate
+    few = experiment.few
     if not few.site_has_effect:
         return not_run("The site has no effect for a candidate to carry.")
     controls = candidate.controls()

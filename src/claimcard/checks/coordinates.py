@@ -25,7 +25,9 @@ WIDEST = 4096
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    observed, few, width = experiment.observed, experiment.few, experiment.subspace.width
+    observed = experiment.observed
+    few = experiment.few
+    width = experiment.subspace.width
     if not 1 < width <= WIDEST:
         return not_run(f"The coordinate check takes sites of 2 to {WIDEST} features.")
     if not few.site_has_effect:
@@ -73,7 +75,9 @@ def _survivors(moved: dict[str, float]) -> str:
 
 def _effects_in(runner: Runner, experiment: Experiment, basis: Floats, neuron: int) -> dict[str, Floats]:
     """Each finding's change of the output, when it is made in this basis."""
-    observed, fitting, swaps = experiment.observed, experiment.fitting, experiment.few.swaps
+    observed = experiment.observed
+    fitting = experiment.fitting
+    swaps = experiment.few.swaps
     width = len(basis)
     inverse = np.linalg.inv(basis)
     fitter = Fitter(fitting.states @ basis, fitting.targets.label)

@@ -34,7 +34,8 @@ def control_task(runner: Runner, experiment: Experiment) -> Finding:
 
     It has no pass mark: a concept that is a property of words ties with its control task, and may be used all the same.
     """
-    observed, targets = experiment.observed, experiment.observed.targets
+    observed = experiment.observed
+    targets = experiment.observed.targets
     types, kind = _input_types(experiment)
     type_count = types.max() + 1
     if type_count < FEWEST_TYPES:

@@ -34,7 +34,9 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
 
 
 def illusion_of(runner: Runner, experiment: Experiment) -> Illusion:
-    observed, fitting, few = experiment.observed, experiment.fitting, experiment.few
+    observed = experiment.observed
+    fitting = experiment.fitting
+    few = experiment.few
     most_moved_output = int((few.within**2).mean(0).argmax())
     rows = observed.rng("gradient rows").permutation(fitting.split.fit)[:GRADIENT_ROWS]
     weights = observed.outputs.raw_weights(most_moved_output)

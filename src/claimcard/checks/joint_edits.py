@@ -13,7 +13,8 @@ MOST_SITES = 16
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    observed, swaps = experiment.observed, experiment.few.swaps
+    observed = experiment.observed
+    swaps = experiment.few.swaps
     other_sites = [site for site in observed.sites if site != experiment.site][-MOST_SITES:]
     if not (observed.is_paired and other_sites):
         return not_run("Joint edits need pairs, and more than one site.")

@@ -12,7 +12,8 @@ LEAST_SHARE = 0.5
 def check(runner: Runner, experiment: Experiment) -> Finding:
     if not experiment.observed.is_paired:
         return not_run("Mediation needs pairs.")
-    effect, margins = experiment.measured.effect, experiment.observed.bounds.margins
+    effect = experiment.measured.effect
+    margins = experiment.observed.bounds.margins
     share = experiment.held_out.share
     summary = f"The candidate carries {share:z.0%} of the site's effect."
     if not experiment.site_shows_use:

@@ -10,7 +10,8 @@ from claimcard.verdict.levels import beyond, shows_use
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    observed, swaps = experiment.observed, experiment.held_out.swaps
+    observed = experiment.observed
+    swaps = experiment.held_out.swaps
     after = observed.logits[swaps.rows] + experiment.held_out.within * observed.sigma
     contrasts = {}
     for contrast, items in swaps.by_contrast().items():

@@ -13,7 +13,9 @@ HALF = 0.5
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    site, fitting, few = experiment.site, experiment.fitting, experiment.few
+    site = experiment.site
+    fitting = experiment.fitting
+    few = experiment.few
     if not few.site_has_effect:
         return not_run("The site has no effect for a unit to carry.")
     neuron = best_neuron(runner, fitting)

@@ -11,7 +11,8 @@ from claimcard.models.runner import Runner
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    observed, states = experiment.observed, experiment.states
+    observed = experiment.observed
+    states = experiment.states
     _, _, axes = experiment.fitting.fitter().factors
     plane = axes[:, :2]
     if not plane.size:

@@ -17,7 +17,10 @@ LEAST_ROOM = 32  # Dimensions for each of the candidate's own.
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    observed, fitting, subspace, few = experiment.observed, experiment.fitting, experiment.subspace, experiment.few
+    observed = experiment.observed
+    fitting = experiment.fitting
+    subspace = experiment.subspace
+    few = experiment.few
     _, spreads, axes = fitting.fitter().factors
     if not 0 < subspace.rank < len(spreads):
         return not_run("The states leave no room for another subspace of this rank.")

@@ -25,7 +25,8 @@ LEAST_SHARE = 0.5
 
 
 def across_groups(runner: Runner, experiment: Experiment) -> Finding:
-    observed, fitting = experiment.observed, experiment.fitting
+    observed = experiment.observed
+    fitting = experiment.fitting
     columns = list(observed.examples.by)
     if observed.examples.group and len(observed.examples.group.values) <= MOST_GROUPS:
         columns.append(observed.examples.group)

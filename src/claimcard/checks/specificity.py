@@ -53,7 +53,8 @@ def _excess(edited: Floats, natural: Floats) -> float:
 
 def _on_other_tokens(runner: Runner, experiment: Experiment, target: int) -> float:
     """On the log-probabilities of the tokens that the unedited model finds likeliest, answers aside."""
-    swaps, fitting = experiment.few.swaps, experiment.fitting
+    swaps = experiment.few.swaps
+    fitting = experiment.fitting
     runs = [(), (fitting.patch(swaps, experiment.subspace),), (fitting.patch(swaps, None),)]
     log_probabilities = runner.run(runs, swaps.rows, vocabulary=True).log_softmax(-1)
     likelihood = log_probabilities[0].exp().mean(0)
@@ -67,7 +68,8 @@ def _on_other_tokens(runner: Runner, experiment: Experiment, target: int) -> flo
 
 def _on_calibration(experiment: Experiment, target: int) -> float:
     """The rescaling of logits in what the site's own effect does not explain."""
-    held_out, observed = experiment.held_out, experiment.observed
+    held_out = experiment.held_out
+    observed = experiment.observed
     unexplained = (held_out.within - held_out.share * held_out.whole)[:, target]
     logits = observed.logits[held_out.swaps.rows, target] / observed.sigma[target]
     # The root mean square of its projection on the logits.
@@ -76,7 +78,8 @@ def _on_calibration(experiment: Experiment, target: int) -> float:
 
 def _on_other_concepts(experiment: Experiment) -> dict[str, float]:
     """How far the edit moves a probe for the label and for each named column, in that probe's own σ."""
-    observed, fitting = experiment.observed, experiment.fitting
+    observed = experiment.observed
+    fitting = experiment.fitting
     steps = state_steps(observed, experiment.site, experiment.held_out.swaps)
     # These probes are fitted within the concept's values, so that they do not read the concept itself.
     fitter = Fitter(fitting.states, fitting.targets.categories)

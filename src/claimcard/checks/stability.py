@@ -14,8 +14,10 @@ AGREEMENT = 0.05
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    targets, states = experiment.observed.targets, experiment.states
-    first_half, second_half = experiment.fitting.split.fit, experiment.fitting.split.held_out
+    targets = experiment.observed.targets
+    states = experiment.states
+    first_half = experiment.fitting.split.fit
+    second_half = experiment.fitting.split.held_out
     penalty = int(PENALTIES.searchsorted(experiment.measured.probe.penalty))
 
     def scores_from(rows: Indices) -> Floats:

@@ -13,7 +13,8 @@ from claimcard.models.runner import Runner
 
 def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
     """Remove the candidate and refit: is the concept still decodable, and does that fit carry the effect too?"""
-    observed, fitting = experiment.observed, experiment.fitting
+    observed = experiment.observed
+    fitting = experiment.fitting
     rest = to_floats(experiment.subspace.erase(experiment.states))
     rows = fitting.split.held_out
     score = probe_on(observed, rest, rows)

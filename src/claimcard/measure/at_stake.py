@@ -100,7 +100,8 @@ def beyond_placebo(leads: Leads, tests: int) -> tuple[float, float]:
     Noise flips decisions both ways alike, so a net flow to one side is the concept's, whatever the placebo does.
     """
     assert leads.twins is not None
-    first, second = leads.first > 0, leads.second > 0
+    first = leads.first > 0
+    second = leads.second > 0
     cases = (first | second).sum(1)
     noise = ((first != (leads.twins[0] > 0)).sum(1) + (second != (leads.twins[1] > 0)).sum(1)) / 2
     excess = jackknifed((first != second).sum(1) - noise, cases, leads.group)
@@ -128,14 +129,17 @@ def smoothed_share(leads: Leads, widest: float, tests: int) -> Smoothed:
     """
     # Where no case gets the decision, the line moves to the nearest case, so that some are near it.
     gap = min(max(leads.first.max(), leads.second.max()), 0.0)
-    first, second = leads.first - gap, leads.second - gap
+    first = leads.first - gap
+    second = leads.second - gap
     usual_width = max(min(widest, float(np.std([first, second])) / 4), 1e-30)
 
     def share(width: float) -> Ratio:
-        gets_first, gets_second = special.expit(first / width), special.expit(second / width)
+        gets_first = special.expit(first / width)
+        gets_second = special.expit(second / width)
         return jackknifed(abs(gets_first - gets_second).sum(1), np.maximum(gets_first, gets_second).sum(1), leads.group)
 
-    wide, half = share(usual_width), share(usual_width / 2)
+    wide = share(usual_width)
+    half = share(usual_width / 2)
     narrow = wide
     if nearest := min(NEAREST_CASES, int(((leads.first > 0) | (leads.second > 0)).sum())):
         distances = np.minimum(abs(first), abs(second)).ravel()

@@ -94,10 +94,10 @@ class Baseline:
         return pooled
 
     def _spread(self, values: Floats) -> Floats:
-        knife = Jackknife(self.blocks)
+        jackknife = Jackknife(self.blocks)
         centred = values - values.mean(0)
-        sum_of_squares = knife.sums(centred**2) - knife.counts * knife.means(centred) ** 2
-        return np.sqrt(np.maximum(ratio(sum_of_squares, knife.counts - 1), 0))
+        sum_of_squares = jackknife.sums(centred**2) - jackknife.counts * jackknife.means(centred) ** 2
+        return np.sqrt(np.maximum(ratio(sum_of_squares, jackknife.counts - 1), 0))
 
     def statistics(self, mean: Mean, first: Floats, second: Floats, moved: Floats | None, noise: Noise) -> Statistics:
         """M and R² on each scale, from the logits at each concept value. `moved` is the change of probability."""
@@ -134,11 +134,13 @@ class Baseline:
 
     def swap_statistics(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Statistics:
         """The statistics of one contrast's swaps. Both directions weigh the same, whatever their numbers."""
-        forward_knife = Jackknife(self.blocks, swaps.rows[swaps.forward])
-        backward_knife = Jackknife(self.blocks, swaps.rows[~swaps.forward])
+        forward_jackknife = Jackknife(self.blocks, swaps.rows[swaps.forward])
+        backward_jackknife = Jackknife(self.blocks, swaps.rows[~swaps.forward])
 
         def mean(values: Floats) -> Floats:
-            return (forward_knife.means(values[swaps.forward]) + backward_knife.means(values[~swaps.forward])) / 2
+            return (
+                forward_jackknife.means(values[swaps.forward]) + backward_jackknife.means(values[~swaps.forward])
+            ) / 2
 
         before = self.logits[swaps.rows]
         first = np.where(swaps.forward[:, None], before, after)
@@ -152,8 +154,8 @@ class Baseline:
 
         # If patching one way moves the output and the reverse does not, a second pathway shares the work.
         change = second - first
-        forward = forward_knife.means(change[swaps.forward]) / self.sigma
-        backward = backward_knife.means(change[~swaps.forward]) / self.sigma
+        forward = forward_jackknife.means(change[swaps.forward]) / self.sigma
+        backward = backward_jackknife.means(change[~swaps.forward]) / self.sigma
         return statistics | {"forward": forward, "backward": backward, "asymmetry": forward - backward}
 
     def _probability_change(self, before: Floats, after: Floats) -> Floats | None:
@@ -163,11 +165,11 @@ class Baseline:
 
     def movement(self, rows: Indices, change: Floats, tests: int, placebo: Floats | None = None) -> Movement:
         """The root mean square of a change of logits, for the output where it is surest to be large."""
-        knife = Jackknife(self.blocks, rows)
+        jackknife = Jackknife(self.blocks, rows)
         noise = 0.0 if placebo is None else placebo**2
-        square = knife.means(change**2 - noise) / self.sigma**2
-        gross = knife.means(change**2 + noise) / self.sigma**2
-        confidence = Confidence(knife.degrees, tests * change.shape[1])
+        square = jackknife.means(change**2 - noise) / self.sigma**2
+        gross = jackknife.means(change**2 + noise) / self.sigma**2
+        confidence = Confidence(jackknife.degrees, tests * change.shape[1])
         sizes = confidence.root(square[0], np.sqrt(jackknife_variance(square)), gross[0])
         surest = int(np.lexsort((sizes.value, sizes.floor))[-1])
         return Movement(**dict(sizes.at(surest)), sigma=self.sigma[0, surest])

@@ -78,7 +78,8 @@ class Bounds:
 
         estimates = {"mean": signed("mean"), "asymmetry": signed("asymmetry")}
         for scale in SCALES:
-            square, raw = f"{scale} square", f"{scale} raw"
+            square = f"{scale} square"
+            raw = f"{scale} raw"
             if square not in values:  # A regressor has only the first scale.
                 continue
             edit_error = measured.edit_errors.get(square, 0.0)

@@ -34,7 +34,8 @@ def decisions_of(
         for contrast, items in pairs.by_contrast().items()
     }
     tests = families * len(by_contrast)
-    contrasts, classes = [], []
+    contrasts = []
+    classes = []
     for values, found in by_contrast.items():
         whole, each = _stakes(outputs, values, found, tests)
         contrasts.append(whole)
@@ -89,7 +90,8 @@ def _stakes(outputs: Outputs, values: tuple[Value, Value], leads: Leads, tests: 
 def _stake(
     outputs: Outputs, values: tuple[Value, Value], leads: Leads, decision: str, output: str | None, tests: int
 ) -> Stake:
-    first, second = leads.first > 0, leads.second > 0
+    first = leads.first > 0
+    second = leads.second > 0
     changed = (first != second).sum(1)
     cases = (first | second).sum(1)
     share = changed.sum() / max(cases.sum(), 1)

@@ -14,7 +14,8 @@ def identical_swaps(encoded: Encoded, examples: Examples, swaps: Swaps) -> Flags
     forward = swaps.take(np.flatnonzero(swaps.forward))
     same = _received_alike(encoded, forward.rows, forward.towards)
     if same.mean() > 0.5:
-        row, partner = forward.rows[same][0], forward.towards[same][0]
+        row = forward.rows[same][0]
+        partner = forward.towards[same][0]
         given_alike = len(set(examples.inputs.subset(np.array([row, partner])).digests())) == 1
         remedy = "Check that the input column (--input) is the one that holds the change."
         if not given_alike:

@@ -41,7 +41,8 @@ def illusion_test(
     if gradients is not None:
         spaces.append(gradients / np.maximum(np.linalg.norm(gradients, axis=1, keepdims=True), 1e-300))
     full, *parts = patched([candidate, *(_part_within(candidate, vectors) for vectors in spaces)])
-    kept, stretch = [share(part, full) for part in parts], _stretch(candidate, states, steps[1])
+    kept = [share(part, full) for part in parts]
+    stretch = _stretch(candidate, states, steps[1])
     return Illusion(
         moved=kept[0],
         read=None if gradients is None else kept[1],

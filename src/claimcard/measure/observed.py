@@ -113,8 +113,10 @@ class Observed:
 
 def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes: float = 0) -> Observed:
     """Run the examples once. With `expected_passes`, that pass also forecasts the time of a long audit."""
-    model, data = setup.model, setup.data
-    examples, swaps = data.examples, setup.swaps
+    model = setup.model
+    data = setup.data
+    examples = data.examples
+    swaps = setup.swaps
     model.check_answers()
     if examples.pair:
         swaps = swaps.without(identical_swaps(model.inputs, examples, swaps))

@@ -18,7 +18,7 @@ class _Cells:
     """The rows of one concept value in each label, each with its jackknife."""
 
     rows: list[Indices]
-    knives: list[Jackknife]
+    jackknives: list[Jackknife]
 
     @classmethod
     def of(cls, observed: Observed, has_value: Flags, labels: Indices) -> "_Cells":
@@ -32,11 +32,13 @@ class _Cells:
     @property
     def counts(self) -> Floats:
         """`[1 + groups, labels, 1]`."""
-        return np.stack([knife.counts for knife in self.knives], axis=1)
+        return np.stack([jackknife.counts for jackknife in self.jackknives], axis=1)
 
     def means(self, values: Floats) -> Floats:
         """`[1 + groups, labels, outputs]`."""
-        return np.stack([knife.means(values[cell]) for knife, cell in zip(self.knives, self.rows, strict=True)], axis=1)
+        return np.stack(
+            [jackknife.means(values[cell]) for jackknife, cell in zip(self.jackknives, self.rows, strict=True)], axis=1
+        )
 
 
 def output_gap(observed: Observed, contrast: int, among: Flags) -> Measured | None:

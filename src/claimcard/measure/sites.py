@@ -42,7 +42,8 @@ class MeasuredSite:
 
 
 def probe_and_patch(runner: Runner, observed: Observed) -> list[MeasuredSite]:
-    swaps, sites = observed.swaps, observed.sites
+    swaps = observed.swaps
+    sites = observed.sites
     rows = control_rows(observed)
     donor_changes = random_donor_changes(runner, observed, rows)
     control_changes = donor_changes

@@ -69,19 +69,22 @@ def suspect_of(
     """None where even the pairs that changed most would make no slice beyond the margin, as in most clean models."""
     searched_rows = split_groups(group, 2, stream(seed, "unnamed groups")) == 0
     margin = TIMES_THE_MARGIN * np.minimum(*margins.in_sigmas(baseline.sigma[0])) * baseline.sigma[0]
-    best, most_room = None, 1.0
+    best = None
+    most_room = 1.0
     for items in pairs.by_contrast().values():
         contrast = pairs.take(items)
         searched = searched_rows[contrast.rows]
         halves = [len(np.unique(group[contrast.rows[half]])) for half in (searched, ~searched)]
         if sum(halves) < FEWEST_TO_SEARCH or min(halves) < 2 * FEWEST_IN_SLICE:
             continue
-        first, second = baseline.logits[contrast.rows], baseline.logits[contrast.towards]
+        first = baseline.logits[contrast.rows]
+        second = baseline.logits[contrast.towards]
         change = _without_gain(second - first, (first + second) / 2)
         smallest_slice = max(round(SLICE_SHARES[0] * searched.sum()), FEWEST_IN_SLICE)
         room = np.sort(abs(change[searched]), axis=0)[-smallest_slice:].mean(0) / margin
         if room.max() > most_room:
-            output, most_room = int(room.argmax()), room.max()
+            output = int(room.argmax())
+            most_room = room.max()
             noise = None if twins is None else (twins[contrast.rows] - first)[:, output]
             best = Suspect(contrast, output, change[:, output], noise, searched)
     return best
@@ -135,15 +138,15 @@ def _predictors(seed: int) -> Iterator[Any]:
 
 def _effect_in(suspect: Suspect, members: Flags, baseline: Baseline) -> Scale | None:
     rows = suspect.pairs.rows[members]
-    knife = Jackknife(baseline.blocks, rows)
-    if knife.degrees + 1 < FEWEST_IN_SLICE:
+    jackknife = Jackknife(baseline.blocks, rows)
+    if jackknife.degrees + 1 < FEWEST_IN_SLICE:
         return None
     change = suspect.change[members, None]
     noise = 0.0 if suspect.noise is None else suspect.noise[members, None] ** 2
     sigma = baseline.sigma[:, [suspect.output]]
-    signed = knife.means(change) / sigma
-    square = knife.means(change**2 - noise) / sigma**2
-    gross = knife.means(change**2 + noise) / sigma**2
-    confidence = Confidence(knife.degrees, tests=2)
+    signed = jackknife.means(change) / sigma
+    square = jackknife.means(change**2 - noise) / sigma**2
+    gross = jackknife.means(change**2 + noise) / sigma**2
+    confidence = Confidence(jackknife.degrees, tests=2)
     m = confidence.signed(signed[0], np.sqrt(jackknife_variance(signed))).at(0)
     return Scale(m=m, r=confidence.root(square[0], np.sqrt(jackknife_variance(square)), gross[0]).at(0))

@@ -20,7 +20,8 @@ def intervals(axes: Axes, triples: Sequence[tuple[float, float, float]], colour:
 
 def sites_figure(card: ClaimCard) -> Figure:
     """Decodability beside causal effect, across sites."""
-    sites, rows = list(card.sites), range(len(card.sites))
+    sites = list(card.sites)
+    rows = range(len(card.sites))
     with drawing(8.5, 1.7 + 0.27 * len(sites)) as figure:
         left, right = figure.subplots(1, 2, sharey=True)
         left.axvline(0.5, color=GREY, linewidth=0.8)
@@ -50,7 +51,8 @@ def map_figure(found: PositionMap) -> Figure:
     """The effect of patching each region at each site."""
     effects = np.array(found.effects, dtype=float)
     with drawing(8.5, 2 + 0.27 * len(found.sites)) as figure:
-        columns, largest = [name.replace(" ", "\n") for name in found.regions], max(float(np.nanmax(effects)), 0.2)
+        columns = [name.replace(" ", "\n") for name in found.regions]
+        largest = max(float(np.nanmax(effects)), 0.2)
         axes = heat_map(
             figure, effects, found.sites, columns, "effect size R, in σ", cmap="Oranges", vmin=0, vmax=largest
         )

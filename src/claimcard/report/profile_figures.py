@@ -58,7 +58,8 @@ def _bars(title: str, label: str, names: list[str], values: list[float], colours
 
 
 def specificity(found: Finding) -> Figure:
-    names, values = ["the target", *found["off_target"]], [found["effect"], *found["off_target_effects"]]
+    names = ["the target", *found["off_target"]]
+    values = [found["effect"], *found["off_target_effects"]]
     colours = [VERMILION] + [GREY] * (len(names) - 1)
     return _bars("Is it specific?", "effect, in σ", names, values, colours, found["effect"] / 2)
 

@@ -36,7 +36,8 @@ def flips(card: ClaimCard, effect: ContrastEffect) -> str:
 
 
 def effect_line(card: ClaimCard) -> str:
-    effect, unit = card.input_effect, "" if card.output_kind == "value" else " logits"
+    effect = card.input_effect
+    unit = "" if card.output_kind == "value" else " logits"
     title = "Input effect" if card.design == "paired" else "Output gap within labels"
     among = f", leading {len(card.contrasts):,} contrasts" if len(card.contrasts) > 1 else ""
     line = (
@@ -122,7 +123,8 @@ def site_table(card: ClaimCard) -> Table:
 
 
 def _site_row(card: ClaimCard, site: SiteResult) -> list[str]:
-    probe, effect = site.probe, site.effect
+    probe = site.probe
+    effect = site.effect
     answer = "yes" if probe.decodable else "nonlinear" if site.decodable else "no"
     return [
         site.name,

@@ -80,7 +80,8 @@ class Deployed(nn.Module):
 
     def __init__(self, kind: Deployment, strength: float, width: int, sheared: bool, rng: np.random.Generator) -> None:
         super().__init__()
-        self.kind, self.strength = kind, strength
+        self.kind = kind
+        self.strength = strength
         self.main = Basis(width, sheared, rng)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -101,7 +101,8 @@ def run_lab(regime: Regime, seed: int) -> LabResult:
         ]
         directions = [probes[0][0], probes[1][0], *rng.normal(size=(RANDOM_DIRECTIONS, WIDTH))]
         edited = to_floats(subject.run(inputs, [Erase(site, Subspace.orthogonal(d)) for d in directions]))[..., 0]
-        change, flips = abs(expit(edited) - expit(clean)).mean(1), ((edited > 0) != (clean > 0)).mean(1)
+        change = abs(expit(edited) - expit(clean)).mean(1)
+        flips = ((edited > 0) != (clean > 0)).mean(1)
         removed = (change[0], flips[0], change[1], flips[1], *np.percentile(change[2:], [50, 95]))
         layers[name] = LayerResult(*accuracies, *map(float, removed))
 

@@ -14,7 +14,8 @@ from claimcard.synthetic.training import trained
 from claimcard.synthetic.truth import Truth, true_effect
 
 TRUTH_PAIRS = 40_000
-SYMBOLS, LENGTH = 8, 6
+SYMBOLS = 8
+LENGTH = 6
 COLUMNS = 8
 
 # From a number of inputs to those inputs under each concept value, and their labels.
@@ -38,7 +39,8 @@ class Encoder(nn.Module):
 
     def __init__(self, width: int = 32) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(SYMBOLS + 2, width), nn.Parameter(0.1 * torch.randn(LENGTH, width))
+        self.tokens = nn.Embedding(SYMBOLS + 2, width)
+        self.places = nn.Parameter(0.1 * torch.randn(LENGTH, width))
         self.blocks = nn.Sequential(
             *(nn.TransformerEncoderLayer(width, 2, 2 * width, 0.0, batch_first=True) for _ in range(2))
         )

@@ -44,8 +44,10 @@ class Planted(nn.Module):
 
     def __init__(self, kind: Kind, strength: float, width: int, sheared: bool, rng: np.random.Generator) -> None:
         super().__init__()
-        self.kind, self.strength = kind, strength
-        self.main, self.later = Basis(width, sheared, rng), Basis(width, sheared, rng)
+        self.kind = kind
+        self.strength = strength
+        self.main = Basis(width, sheared, rng)
+        self.later = Basis(width, sheared, rng)
         self.side = Basis(width, sheared, rng) if kind.side else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -66,7 +68,8 @@ class Population:
 
     def draw(self, rows: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Inputs with the concept's feature at its neutral value, and their labels."""
-        label, inputs = rng.choice([-1.0, 1.0], rows), rng.normal(size=(rows, self.width))
+        label = rng.choice([-1.0, 1.0], rows)
+        inputs = rng.normal(size=(rows, self.width))
         inputs[:, TASK] = label + 0.5 * inputs[:, TASK]
         inputs[:, CONCEPT] = rng.uniform(-0.3, 0.3, rows) + 0.4 * self.confounded * label
         inputs[:, SIGN] = np.sign(inputs[:, SIGN])
@@ -79,7 +82,8 @@ class Population:
         if group_size > 1:
             shared = 0.8 * torch.tensor(rng.normal(size=count))[group] + 0.6 * inputs[:, NOISE]
             inputs, label = put(inputs, (TASK, inputs[group, TASK]), (NOISE, shared)), label[group]
-        ids, concept = torch.arange(count).repeat_interleave(2), torch.tensor([-1, 1]).repeat(count)
+        ids = torch.arange(count).repeat_interleave(2)
+        concept = torch.tensor([-1, 1]).repeat(count)
         return Examples(with_concept(inputs[ids], concept), concept, label[ids], ids, group[ids])
 
     def singles(self, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:

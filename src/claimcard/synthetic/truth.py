@@ -39,7 +39,8 @@ def true_effect(low: Floats, high: Floats, raised: Floats, lowered: Floats, amon
     """
     unedited = np.concatenate([low, high])
     inside = slice(None) if among is None else np.tile(among, 2)
-    start, end = np.concatenate([low, lowered])[inside], np.concatenate([raised, high])[inside]
+    start = np.concatenate([low, lowered])[inside]
+    end = np.concatenate([raised, high])[inside]
     middle = (start + end) / 2
     gain = np.cov(end - start, middle)[0, 1] / middle.var(ddof=1) if middle.var() > 1e-12 else 0.0
     changes = {

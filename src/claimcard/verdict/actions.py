@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from claimcard.card.card import Action, SiteResult
-from claimcard.card.evidence import USE, Ruling, Setting, Verdict
+from claimcard.card.evidence import USE, GroupEffect, Ruling, Setting, Verdict
 from claimcard.options import Role
-from claimcard.verdict.sentences import unclaimed
+from claimcard.verdict.sentences import capitalised, unclaimed
 
 MAKE_PAIRS = (
     "Without pairs, use cannot be told from confounding. To drop that assumption, make pairs: copy each input, "
@@ -28,11 +28,16 @@ STEPS = {
 
 def action(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role: Role | None) -> Action:
     name, reason = _choose(ruling, sites, setting, role)
-    remedy = ruling.reason.rpartition("; ")[2]
-    step = STEPS.get(name, f"Claim neither use nor its absence. {remedy[0].upper()}{remedy[1:]}.")
-    if name == "record":
-        step += f" {_on_release(setting)}"
-    return Action(name=name, reason=reason, step=RETRAIN.capitalize() if name == "retrain" and role else step)
+    if name == "gather_evidence":
+        _, _, remedy = ruling.reason.rpartition("; ")
+        step = f"Claim neither use nor its absence. {capitalised(remedy)}."
+    elif name == "retrain" and role:
+        step = RETRAIN.capitalize()
+    elif name == "record":
+        step = f"{STEPS[name]} {_on_release(setting)}"
+    else:
+        step = STEPS[name]
+    return Action(name=name, reason=reason, step=step)
 
 
 def _on_release(setting: Setting) -> str:
@@ -58,10 +63,8 @@ def _choose(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role:
         flips = setting.input_effect.flip_rate
         if setting.decisions and not setting.decisions.classes:
             flips = setting.decisions.flips / setting.decisions.pairs
-        return (
-            "retrain",
-            f"Valid changes of the concept alter {f'{flips:.1%} of decisions' if flips else 'the output'}.",
-        )
+        altered = f"{flips:.1%} of decisions" if flips else "the output"
+        return "retrain", f"Valid changes of the concept alter {altered}."
     if role == "intended":
         return "investigate_neglect", "Valid changes of the concept leave the decisions as they are."
     if ruling.verdict is Verdict.CONFIDENCE_ONLY:
@@ -79,18 +82,23 @@ def _uneven(setting: Setting) -> str | None:
     Labels are left out, since even a plain shortcut moves a class's log-odds by different amounts in each.
     """
     effect = setting.input_effect
-    margin, sign = setting.margins.in_sigmas(effect.sigma)[0] * effect.sigma, 1 if effect.mean >= 0 else -1
-    for column, members in groupby(setting.named_groups, key=lambda group: group.column):
-        bounds = [
-            (min(sign * g.low, sign * g.high), max(sign * g.low, sign * g.high), g)
-            for g in members
-            if g.low is not None and g.high is not None
-        ]
-        if bounds:
-            (floor, _, most), (_, ceiling, least) = max(bounds, key=lambda b: b[0]), min(bounds, key=lambda b: b[1])
-            if floor > margin and ceiling < floor / 2:
-                return (
-                    f"The effect varies by {column!r}: {most.mean:+.3g} for {most.value!r}, and {least.mean:+.3g} "
-                    f"for {least.value!r}."
-                )
+    mean_margin, _ = setting.margins.in_sigmas(effect.sigma)
+    sign = 1 if effect.mean >= 0 else -1
+
+    def bounds(group: GroupEffect) -> list[float]:
+        """Its interval, turned so that the overall effect is positive."""
+        return sorted(sign * end for end in (group.low, group.high) if end is not None)
+
+    measured = filter(bounds, setting.named_groups)
+    for column, members in groupby(measured, key=lambda group: group.column):
+        groups = list(members)
+        most = max(groups, key=lambda group: bounds(group)[0])
+        least = min(groups, key=lambda group: bounds(group)[1])
+        floor = bounds(most)[0]
+        ceiling = bounds(least)[1]
+        if floor > mean_margin * effect.sigma and ceiling < floor / 2:
+            return (
+                f"The effect varies by {column!r}: {most.mean:+.3g} for {most.value!r}, and {least.mean:+.3g} "
+                f"for {least.value!r}."
+            )
     return None

@@ -21,20 +21,26 @@ FINDINGS = {
 def claim(
     verdict: Verdict, concept: str, setting: Setting, profile: Profile, rungs: list[Rung], boundary: Boundary
 ) -> str:
-    effect, margins = setting.input_effect, setting.margins
-    sample = f"{effect.total:,} counterfactual pairs" if setting.design == "paired" else f"{effect.total:,} examples"
-    assuming = "" if setting.design == "paired" else f" and {ASSUMPTION[0].lower()}{ASSUMPTION[1:]}"
-    at_stake = ""
-    if found := setting.decisions:
-        at_stake = f"share of decisions at stake {found.share:.1%}, 95% interval {found.low:.1%} to {found.high:.1%}; "
-    revision = f" at revision {boundary.revision[:12]}" if boundary.revision else ""
-    return (
-        f"For {boundary.model}{revision}, on {sample}{assuming}, {FINDINGS[verdict].format(concept=named(concept))} "
-        f"({at_stake}from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, "
-        f"95% interval {effect.low:+.3g} to {effect.high:+.3g}); at {profile.site}, "
-        f"{_about_candidate(profile, highest(rungs))} ({boundary.edit}; margins {margins}; "
-        f"data {boundary.data}; seed {boundary.seed})."
+    effect = setting.input_effect
+    model = boundary.model
+    if boundary.revision:
+        model += f" at revision {boundary.revision[:12]}"
+    sample = f"{effect.total:,} counterfactual pairs"
+    if setting.design == "unpaired":
+        sample = f"{effect.total:,} examples and {ASSUMPTION[0].lower()}{ASSUMPTION[1:]}"
+    finding = FINDINGS[verdict].format(concept=named(concept))
+
+    figures = (
+        f"from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, "
+        f"95% interval {effect.low:+.3g} to {effect.high:+.3g}"
     )
+    if stake := setting.decisions:
+        interval = f"95% interval {stake.low:.1%} to {stake.high:.1%}"
+        figures = f"share of decisions at stake {stake.share:.1%}, {interval}; {figures}"
+
+    candidate = _about_candidate(profile, highest(rungs))
+    limits = f"{boundary.edit}; margins {setting.margins}; data {boundary.data}; seed {boundary.seed}"
+    return f"For {model}, on {sample}, {finding} ({figures}); at {profile.site}, {candidate} ({limits})."
 
 
 def _about_candidate(profile: Profile, rung: str | None) -> str:
@@ -62,7 +68,8 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
 
 def sufficiency(rungs: list[Rung], decision: str | None, verdict: Verdict, setting: Setting) -> tuple[bool | None, str]:
     """Whether the evidence carries the decision at stake, and a sentence that says why."""
-    reached = f"The evidence reaches {rung!r}" if (rung := highest(rungs)) else "The evidence reaches no rung"
+    top = highest(rungs)
+    reached = f"The evidence reaches {top!r}" if top else "The evidence reaches no rung"
     if decision is None:
         return None, f"{reached}. Name the decision at stake (--decision) to run the tests that it needs."
     step = STEPS[DECISIONS.index(decision)]
@@ -75,7 +82,8 @@ def sufficiency(rungs: list[Rung], decision: str | None, verdict: Verdict, setti
         return False, f"Without pairs, a null is not enough for {decision!r}: confounding could cancel real use."
     if carries(rungs, decision):
         return True, f"{reached}, which is enough for {decision!r}: {step.meaning}."
-    stop = next(rung for rung in rungs[decision != "explore" :] if rung.status in ("failed", "not run"))
+    needed = rungs if decision == "explore" else rungs[1:]  # `visible` blocks no other rung.
+    stop = next(rung for rung in needed if rung.status in ("failed", "not run"))
     stands = " That limits what may be said of the subspace. The verdict on the model stands." if verdict in USE else ""
     return False, (
         f"{reached}, which is not enough for {decision!r}: {step.meaning} needs {step.rung!r}. "

@@ -9,7 +9,8 @@ from claimcard.verdict.swap import CONFIDENCE, decide_swap, is_mild, named_use
 
 CHANCE_CEILING = 0.65
 NO_REACH = 1e-4
-CARRIES_THE_SWAP, CARRIES_LITTLE = 0.5, 0.25
+CARRIES_THE_SWAP = 0.5
+CARRIES_LITTLE = 0.25
 DECODABLE_AND_UNUSED = Ruling(Verdict.UNUSED, "a probe reads the concept, and its effect is inside the margin")
 ABSENT = Ruling(Verdict.ABSENT, "no probe reads the concept, and its effect is inside the margin")
 BYPASSED = Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin")
@@ -48,7 +49,8 @@ def _doubt_without_pairs(sites: Sequence[SiteEvidence], setting: Setting) -> str
 
 def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
     """The verdict of one of the sites."""
-    margins, swap = setting.margins, decide_swap(setting)
+    margins = setting.margins
+    swap = decide_swap(setting)
     here = level(site.effect, margins)
     if here in (Level.USE, Level.CONFIDENCE) and setting.tipping_point and is_mild(setting.tipping_point):
         return Ruling(
@@ -63,14 +65,12 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], setting: Sett
     if here is Level.CONFIDENCE:
         return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE)
     if here is Level.UNCLEAR:
-        unit = "pairs" if setting.design == "paired" else "examples"
-        return Ruling(Verdict.INCONCLUSIVE, why_unclear(site.effect, margins, unit))
-    effects = [setting.input_effect, *(other.effect for other in sites)] if site.all_paths else []
-    if setting.design == "unpaired" and any(level(e, margins) in (Level.USE, Level.CONFIDENCE) for e in effects):
-        return Ruling(
-            Verdict.INCONCLUSIVE,
-            "the concept's effect must pass here, in a form that a shift does not move; make pairs",
-        )
+        return Ruling(Verdict.INCONCLUSIVE, why_unclear(site.effect, margins, setting.unit))
+    if setting.design == "unpaired" and site.all_paths:
+        levels = {level(effect, margins) for effect in (setting.input_effect, *(other.effect for other in sites))}
+        if levels & {Level.USE, Level.CONFIDENCE}:
+            reason = "the concept's effect must pass here, in a form that a shift does not move; make pairs"
+            return Ruling(Verdict.INCONCLUSIVE, reason)
     return BYPASSED if swap.verdict in USE else _after_a_null(site, setting)
 
 

@@ -19,18 +19,23 @@ def samples_needed(effect: Effect, margins: Margins) -> int | None:
 
     None if the effect lies so near the margin that no practical number would.
     """
-    contrasts = effect.decisive
-    to_use = min(_to_show(c.probability or c.logit, c, margins) for c in contrasts)
-    to_shift = min(_to_show(c.gain_free, c, margins, times=2) if c.gain_free else math.inf for c in contrasts)
-    to_clear_logits = max(_to_clear(c.logit, c, margins) for c in contrasts)
-    to_show_logits = min(_to_show(c.logit, c, margins) for c in contrasts)
-    to_clear = max(
-        *(_to_clear(c.probability or c.logit, c, margins) for c in contrasts),
-        min(to_clear_logits, to_show_logits),
-        FEWEST_TO_CLEAR / effect.total,
-        FEWEST_IN_CONTRAST / effect.fewest,
-    )
-    return _grown(effect.total, min(to_use, max(to_shift, to_show_logits), to_clear))
+    # Each figure is the factor by which the sample must grow. One contrast can show use, and all must clear.
+    to_show_use = to_show_shift = to_show_logits = math.inf
+    to_clear_logits = 0.0
+    to_clear = max(FEWEST_TO_CLEAR / effect.total, FEWEST_IN_CONTRAST / effect.fewest)
+    for contrast in effect.decisive:
+        deciding = contrast.probability or contrast.logit
+        to_show_use = min(to_show_use, _to_show(deciding, contrast, margins))
+        to_clear = max(to_clear, _to_clear(deciding, contrast, margins))
+        to_show_logits = min(to_show_logits, _to_show(contrast.logit, contrast, margins))
+        to_clear_logits = max(to_clear_logits, _to_clear(contrast.logit, contrast, margins))
+        if contrast.gain_free:
+            to_show_shift = min(to_show_shift, _to_show(contrast.gain_free, contrast, margins, times=2))
+
+    to_use = min(to_show_use, max(to_show_shift, to_show_logits))
+    # With probabilities inside the margin, logits settle it either way: as `unused`, or as `confidence_only`.
+    to_no_use = max(to_clear, min(to_clear_logits, to_show_logits))
+    return _grown(effect.total, min(to_use, to_no_use))
 
 
 def _grown(count: int, growth: float) -> int | None:
@@ -99,6 +104,7 @@ def why_stake_is_open(stake: Stake, effect: Effect, margins: Margins) -> str:
         growth = max(growth, FEWEST_TO_CLEAR / effect.total, FEWEST_AT_STAKE / stake.at_stake)
     else:
         expected_flips = estimate * stake.at_stake
+        # A binomial share lies two standard errors past the margin at n = 4p(1 − p) / (p − margin)².
         to_show = 4 * estimate * (1 - estimate) / max(estimate - margin, 1e-9) ** 2 / stake.at_stake
         growth = max(to_show, 1.5 * FEWEST_FLIPS / expected_flips)
     return f"{cause}; {_remedy(_grown(effect.total, growth), 'pairs')}"
@@ -128,17 +134,22 @@ def tipping_words(tipping: TippingPoint) -> str:
 
 def _to_show(scale: Scale, contrast: ContrastEffect, margins: Margins, times: float = 1) -> float:
     """The growth of the sample at which either lower bound would pass its margin."""
-    growths = [
-        (max(abs(estimate.value) - estimate.floor, (estimate.high - estimate.low) / 2) / gap) ** 2
-        for estimate, margin in zip((scale.m, scale.r), margins.in_sigmas(contrast.sigma), strict=True)
-        if (gap := abs(estimate.value) - times * margin) > 0
-    ]
-    return min(growths, default=math.inf)
+    growth = math.inf
+    for estimate, margin in zip((scale.m, scale.r), margins.in_sigmas(contrast.sigma), strict=True):
+        room = abs(estimate.value) - times * margin
+        half_width = max(abs(estimate.value) - estimate.floor, (estimate.high - estimate.low) / 2)
+        if room > 0:
+            growth = min(growth, (half_width / room) ** 2)
+    return growth
 
 
 def _to_clear(scale: Scale, contrast: ContrastEffect, margins: Margins) -> float:
     """The growth of the sample at which both upper bounds would fall inside their margins."""
-    return max(
-        ((estimate.ceiling - abs(estimate.value)) / gap) ** 2 if (gap := margin - abs(estimate.value)) > 0 else math.inf
-        for estimate, margin in zip((scale.m, scale.r_to_clear), margins.in_sigmas(contrast.sigma), strict=True)
-    )
+    growth = 0.0
+    for estimate, margin in zip((scale.m, scale.r_to_clear), margins.in_sigmas(contrast.sigma), strict=True):
+        room = margin - abs(estimate.value)
+        if room <= 0:
+            return math.inf
+        half_width = estimate.ceiling - abs(estimate.value)
+        growth = max(growth, (half_width / room) ** 2)
+    return growth

@@ -35,16 +35,23 @@ STEPS = (
 def climb(profile: Profile) -> list[Rung]:
     """Each rung's state. The climb stops at the first without evidence, except that `visible` never blocks."""
     statuses = {finding.test: finding.status for finding in profile.findings}
-    rungs, stopped = [], False
+    rungs = []
+    has_stopped = False
     for step in STEPS:
         failed = [test for test in step.tests if statuses.get(test) == "failed"]
         lacking = [test for test in step.tests if statuses.get(test) not in ("passed", "failed")]
         if not step.needs_all and len(lacking) < len(step.tests):
             lacking = []
-        status: Literal["reached", "failed", "not run", "blocked"]
-        status = "failed" if failed else "not run" if lacking else "blocked" if stopped else "reached"
+        status: Literal["reached", "failed", "not run", "blocked"] = "reached"
+        if failed:
+            status = "failed"
+        elif lacking:
+            status = "not run"
+        elif has_stopped:
+            status = "blocked"
         rungs.append(Rung(name=step.rung, status=status, decision=step.decision, missing=failed or lacking))
-        stopped |= status != "reached" and step.rung != "visible"
+        if status != "reached" and step.rung != "visible":
+            has_stopped = True
     return rungs
 
 

@@ -57,13 +57,16 @@ def level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
     contrasts = effect.decisive
     if any(shows_use(contrast, margins) for contrast in contrasts):
         return Level.USE
-    if not (is_part or enough_to_clear(effect)) or not all(
-        inside(c.probability or c.logit, c, margins) for c in contrasts
-    ):
+    if not (is_part or enough_to_clear(effect)):
+        return Level.UNCLEAR
+    # A regressor has no probabilities, and its value stands in for them.
+    if not all(inside(contrast.probability or contrast.logit, contrast, margins) for contrast in contrasts):
         return Level.UNCLEAR
     if any(beyond(contrast.logit, contrast, margins) for contrast in contrasts):
         return Level.CONFIDENCE
-    return Level.INSIDE if all(inside(contrast.logit, contrast, margins) for contrast in contrasts) else Level.UNCLEAR
+    if all(inside(contrast.logit, contrast, margins) for contrast in contrasts):
+        return Level.INSIDE
+    return Level.UNCLEAR
 
 
 def kind_of_use(effect: Effect, margins: Margins, paired: bool) -> Verdict:
@@ -76,4 +79,6 @@ def kind_of_use(effect: Effect, margins: Margins, paired: bool) -> Verdict:
     if paired and strongest.asymmetry.floor > strongest.r:
         return Verdict.REDUNDANT
     large = [contrast for contrast in using if contrast.r >= strongest.r / 2]
-    return Verdict.CONDITIONAL if all(abs(contrast.m) < contrast.r / 2 for contrast in large) else Verdict.USED
+    # A mean far below the typical size comes from changes that are rare, or that cancel.
+    average_hides_it = all(abs(contrast.m) < contrast.r / 2 for contrast in large)
+    return Verdict.CONDITIONAL if average_hides_it else Verdict.USED

@@ -29,16 +29,22 @@ def patterns(findings: Sequence[Finding]) -> dict[str, str]:
     def figure(test: str, name: str) -> Any:
         return (by_test[test].figures.get(name) if test in by_test else None) or 0
 
-    influential, mediates = status("patch") == "passed", status("mediation") == "passed"
-    shared = figure("joint_edits", "left_here") >= 0.5 > figure("joint_edits", "left_together")
-    spare = shared or figure("removal", "left") >= 0.5 or figure("uniqueness", "second_share") >= 0.5
-    found = {
-        "redundant": mediates and (spare or figure("mediation", "one_sided")),
+    influential = status("patch") == "passed"
+    mediates = status("mediation") == "passed"
+    only_joint_erasure_works = figure("joint_edits", "left_here") >= 0.5 > figure("joint_edits", "left_together")
+    has_a_spare = (
+        only_joint_erasure_works
+        or figure("removal", "left") >= 0.5
+        or figure("uniqueness", "second_share") >= 0.5
+        or figure("mediation", "one_sided")
+    )
+    is_uneven = status("across_groups") == "failed" or abs(figure("patch", "m")) < figure("patch", "r") / 2
+    holds = {
+        "redundant": mediates and has_a_spare,
         "merely controllable": status("patch") == "failed" and figure("addition", "steers"),
-        "conditional": influential
-        and (status("across_groups") == "failed" or abs(figure("patch", "m")) < figure("patch", "r") / 2),
+        "conditional": influential and is_uneven,
         "entangled": influential and "failed" in (status("specificity"), status("reachability")),
         "illusory": influential and status("illusion") == "failed",
         "wrong unit": figure("mediation", "site_shows_use") and not mediates,
     }
-    return {name: MEANINGS[name] for name, holds in found.items() if holds}
+    return {name: MEANINGS[name] for name in holds if holds[name]}

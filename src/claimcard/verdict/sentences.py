@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from claimcard.card.evidence import USE, FoundGroup, GroupEffect, Ruling, Setting, Verdict
+from claimcard.card.evidence import USE, FoundGroup, Ruling, Setting, Verdict
 from claimcard.core.outputs import Outputs
 from claimcard.measure.records import ANY_ANSWER, Decisions, Effect, Stake
 from claimcard.verdict.levels import Level, level
@@ -24,20 +24,16 @@ def summary(ruling: Ruling, setting: Setting, concept: str, outputs: Outputs) ->
     if ruling.verdict is Verdict.INCONCLUSIVE:
         text = f"the audit of {name} is inconclusive: {ruling.reason}."
         if setting.decisions and setting.decisions.flips and "cases that get" not in ruling.reason:
-            text += f" {_capital(counted(setting.decisions))}."
+            text += f" {capitalised(counted(setting.decisions))}."
     elif ruling.verdict in USE:
         text = f"the model uses {name}{_use(ruling.verdict, setting, outputs)}."
     else:
         answer = f"the model does not use {name} beyond the margin"
         if ruling.verdict is Verdict.CONFIDENCE_ONLY:
             answer = f"the model's confidence depends on {name}, and its decisions hardly do"
-        text = " ".join(
-            [
-                f"{answer}: {_measured(setting.input_effect, setting.decisions, setting, outputs)}.",
-                *_scope(ruling.verdict, setting),
-            ]
-        )
-    return f"{ASSUMPTION}, {text}" if setting.design == "unpaired" else _capital(text)
+        figures = _measured(setting.input_effect, setting.decisions, setting, outputs)
+        text = " ".join([f"{answer}: {figures}.", *_scope(ruling.verdict, setting)])
+    return f"{ASSUMPTION}, {text}" if setting.design == "unpaired" else capitalised(text)
 
 
 def counted(stake: Stake) -> str:
@@ -77,7 +73,9 @@ def _measured(effect: Effect, decisions: Decisions | None, setting: Setting, out
 
 def _use(verdict: Verdict, setting: Setting, outputs: Outputs) -> str:
     """What follows "the model uses it": where, and the figures that show it."""
-    effect, decisions, margins = setting.input_effect, setting.decisions, setting.margins
+    effect = setting.input_effect
+    decisions = setting.decisions
+    margins = setting.margins
     kind = {Verdict.CONDITIONAL: " in a way that the average hides", Verdict.REDUNDANT: ", by more than one pathway"}
     if level(effect, margins) is Level.USE or (decisions and used_stake(decisions.contrasts, margins)):
         return f"{kind.get(verdict, '')}: {_shown(effect, decisions, setting, outputs)}"
@@ -111,7 +109,9 @@ def described(group: FoundGroup) -> str:
 
 def _scope(verdict: Verdict, setting: Setting) -> Iterator[str]:
     """What is below which margin, for whom, and for whom nothing is claimed."""
-    effect, decisions, margins = setting.input_effect, setting.decisions, setting.margins
+    effect = setting.input_effect
+    decisions = setting.decisions
+    margins = setting.margins
     if decisions and decisions.at_stake:
         cleared = [stake for stake in decisions.contrasts if not is_small(stake)] or decisions.contrasts
         below = (
@@ -123,8 +123,7 @@ def _scope(verdict: Verdict, setting: Setting) -> Iterator[str]:
         below = f"The mean change is below the margin of {margin:.3g}"
         if verdict is Verdict.CONFIDENCE_ONLY:
             below = "The change of probability is below the margin"
-    unit = "pairs" if setting.design == "paired" else "examples"
-    whom = f"inputs like these {effect.total:,} {unit}"
+    whom = f"inputs like these {effect.total:,} {setting.unit}"
     if setting.groups < min(MANY_GROUPS, effect.fewest):
         whom = f"these {setting.groups} groups alone"
     held = sum(not is_too_small(group) for group in setting.named_groups)
@@ -141,14 +140,18 @@ def _scope(verdict: Verdict, setting: Setting) -> Iterator[str]:
 
 def unclaimed(setting: Setting) -> list[str]:
     """The named groups, concept values and classes that are too small to clear."""
-    groups: list[GroupEffect] = [group for group in setting.named_groups if is_too_small(group)]
-    found = [group.title for group in groups]
-    if (decisions := setting.decisions) and not all(map(is_small, decisions.contrasts)):
-        found += [f"between {s.first!r} and {s.second!r}" for s in decisions.contrasts if is_small(s)]
-        large = {stake.output for stake in decisions.classes if not is_small(stake)}
-        found += dict.fromkeys(f"about {stake.decision}" for stake in decisions.classes if stake.output not in large)
+    found = [group.title for group in setting.named_groups if is_too_small(group)]
+    decisions = setting.decisions
+    if decisions is None or all(map(is_small, decisions.contrasts)):
+        return found
+    for stake in filter(is_small, decisions.contrasts):
+        found.append(f"between {stake.first!r} and {stake.second!r}")
+    large_classes = {stake.output for stake in decisions.classes if not is_small(stake)}
+    for stake in decisions.classes:
+        if stake.output not in large_classes and f"about {stake.decision}" not in found:
+            found.append(f"about {stake.decision}")
     return found
 
 
-def _capital(text: str) -> str:
+def capitalised(text: str) -> str:
     return text[0].upper() + text[1:]

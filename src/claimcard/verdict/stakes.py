@@ -7,7 +7,8 @@ from claimcard.measure.records import Decisions, Stake
 
 FEWEST_FLIPS = 10  # Far from the threshold, any shift is a large share of nearly nothing.
 FEWEST_AT_STAKE = 30
-FLIPS_TO_WARN, CASES_TO_WARN = 3, 10
+FLIPS_TO_WARN = 3
+CASES_TO_WARN = 10
 
 
 def used_stake(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
@@ -27,16 +28,16 @@ def open_stake(decisions: Decisions, margins: Margins, is_part: bool = False) ->
     A small one stands in the way only if it points to use. The exception is a whole audit without one large contrast:
     something must be cleared, so there every contrast is held to the margin.
     """
-    large = [stake for stake in decisions.contrasts if not is_small(stake)]
-    held = large
+    held = [stake for stake in decisions.contrasts if not is_small(stake)]
     if not is_part:
-        held = [*(large or decisions.contrasts), *(stake for stake in decisions.classes if not is_small(stake))]
+        large_classes = [stake for stake in decisions.classes if not is_small(stake)]
+        held = [*(held or decisions.contrasts), *large_classes]
     warning = [stake for stake in (*decisions.contrasts, *decisions.classes) if _points_to_use(stake, margins)]
     if is_part:
         # A user who names a group asks about it, so its best estimate alone is enough to withhold a clearance.
-        warning += [
-            each for each in decisions.contrasts if each.at_stake >= FLIPS_TO_WARN and each.smoothed > margins.share
-        ]
+        for stake in decisions.contrasts:
+            if stake.at_stake >= FLIPS_TO_WARN and stake.smoothed > margins.share:
+                warning.append(stake)
     outside = [stake for stake in (*held, *warning) if stake.ceiling >= margins.share]
     return max(outside, key=lambda stake: (stake.floor, stake.ceiling), default=None)
 

@@ -2,7 +2,7 @@
 
 from claimcard.card.evidence import GroupEffect, Ruling, Setting, Verdict
 from claimcard.measure.records import ANY_ANSWER, Effect, TippingPoint
-from claimcard.verdict import inconclusive as settling
+from claimcard.verdict import inconclusive
 from claimcard.verdict.levels import Level, changes_decisions, kind_of_use, level
 from claimcard.verdict.stakes import is_small, misses_the_threshold, open_stake, used_stake
 
@@ -25,7 +25,9 @@ def decide_swap(setting: Setting) -> Ruling:
 
 
 def _use(setting: Setting) -> Ruling | None:
-    effect, margins, decisions = setting.input_effect, setting.margins, setting.decisions
+    effect = setting.input_effect
+    margins = setting.margins
+    decisions = setting.decisions
     stake = decisions and used_stake(decisions.contrasts, margins)
     reason = f"over {100 * margins.share:g}% of the decisions at stake depend on the concept"
     if stake and stake.decision == ANY_ANSWER:
@@ -62,7 +64,8 @@ def named_use(effect: Effect, setting: Setting, flips_decisions: bool = False) -
 
 def group_level(group: GroupEffect, setting: Setting) -> Level:
     """Where a named group stands, on all the scales together."""
-    margins, decisions = setting.margins, group.decisions
+    margins = setting.margins
+    decisions = group.decisions
     scores = level(group.effect, margins, is_part=True) if group.effect else Level.INSIDE
     if scores is Level.USE or (decisions and used_stake([*decisions.contrasts, *decisions.classes], margins)):
         return Level.USE
@@ -93,17 +96,18 @@ def using_group(setting: Setting) -> GroupEffect | None:
 
 def _open_question(setting: Setting) -> Ruling | None:
     """What keeps a model that shows no use from being cleared."""
-    effect, margins, decisions = setting.input_effect, setting.margins, setting.decisions
-    unit = "pairs" if setting.design == "paired" else "examples"
+    effect = setting.input_effect
+    margins = setting.margins
+    decisions = setting.decisions
     stake = decisions and open_stake(decisions, margins)
     if decisions and misses_the_threshold(decisions):
-        reason = f"no example gets {decisions.decision}, so that decision is untested; {settling.NEARER}"
+        reason = f"no example gets {decisions.decision}, so that decision is untested; {inconclusive.NEARER}"
     elif stake and (stake.flips or level(effect, margins) is not Level.UNCLEAR):
-        reason = settling.why_stake_is_open(stake, effect, margins)
+        reason = inconclusive.why_stake_is_open(stake, effect, margins)
     elif level(effect, margins) is Level.UNCLEAR:
-        reason = settling.why_unclear(effect, margins, unit)
+        reason = inconclusive.why_unclear(effect, margins, setting.unit)
     elif groups := groups_at(Level.UNCLEAR, setting):
-        reason = settling.why_group_is_open(groups, margins, unit)
+        reason = inconclusive.why_group_is_open(groups, margins, setting.unit)
     else:
         return None
     return Ruling(Verdict.INCONCLUSIVE, reason)
@@ -125,6 +129,6 @@ def is_mild(tipping: TippingPoint) -> bool:
 
 def _explained_away(tipping: TippingPoint) -> str:
     return (
-        f"the outputs differ beyond the margin, but {settling.tipping_words(tipping)} would give that gap in a model "
-        "that ignores the concept; make pairs"
+        f"the outputs differ beyond the margin, but {inconclusive.tipping_words(tipping)} would give that gap "
+        "in a model that ignores the concept; make pairs"
     )

@@ -19,7 +19,8 @@ WIDTHS = (6, 64, 256)
 AGREEMENTS = (0.5, 0.52, 0.55, 0.6, 0.75, 0.98)
 TRAINED_SEEDS = 4
 NO_EFFECT_SHARE = 0.1
-SMALLEST_MULTIPLE, LARGEST_MULTIPLE = 0.1, 6.0
+SMALLEST_MULTIPLE = 0.1
+LARGEST_MULTIPLE = 6.0
 BINARY = Deployment(lambda x, c: x)  # The usual operating point: a positive logit.
 
 
@@ -70,13 +71,15 @@ def deployed_case(kind: Deployment, strength: float, index: int, size: int, rng:
 
 
 def _planted_case(name: str, multiple: float, index: int, size: int, paired: bool, rng: np.random.Generator) -> Case:
-    kind, (population, sheared) = KINDS[name], setting(index)
+    kind = KINDS[name]
+    (population, sheared) = setting(index)
     place, scale = kind.dial
     strength = strength_for(kind, multiple, population.confounded, "input", "decisions", scale)
     model = Planted(kind, strength, population.width, sheared, rng)
     places = ["input", "main", "side"] if kind.side else ["input"]
     truths = {place: truth(kind, strength, population.confounded, place) for place in places}
-    swap, due = truths["input"], None
+    swap = truths["input"]
+    due = None
     if truths[place].multiple(scale) >= 2:
         due = kind.strong
     elif max(map(swap.multiple, ("decisions", "logit", "probability"))) <= 0.5:

@@ -18,7 +18,8 @@ RESAMPLES = 400
 
 def plain_swap_answer(case: Case, rng: np.random.Generator) -> str:
     """`use` if any share's 95% interval lies above the margin, and `clear` if every one-sided 95% bound is below."""
-    examples, kind = case.examples, case.deployment
+    examples = case.examples
+    kind = case.deployment
     assert examples.pair is not None
     raw = to_floats(case.subject.predict(examples))
     decided = kind.decided(np.diff(raw) if raw.shape[1] == 2 else raw)

@@ -18,7 +18,8 @@ TESTED_ROWS = 128
 
 def usual_recipe_says_used(model: nn.Module, examples: Examples, site: str, rng: np.random.Generator) -> bool:
     """Whether the mean change of probability is above the 95th percentile of those of random directions."""
-    subject, rows = Subject(model), rng.permutation(len(examples))[:MOST_ROWS]
+    subject = Subject(model)
+    rows = rng.permutation(len(examples))[:MOST_ROWS]
     inputs = examples.inputs.take(rows)
     found = probe_direction(subject.capture(inputs, [site])[site], examples.concept.codes[rows])
     others = [Subspace.orthogonal(direction, found.centre) for direction in rng.normal(size=(DIRECTIONS, found.width))]

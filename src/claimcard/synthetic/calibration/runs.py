@@ -58,7 +58,8 @@ def _outcome(case: Case, card: ClaimCard) -> Row:
 
 
 def confusion(name: str, index: int, size: int, paired: bool, seed: int) -> Row:
-    case, rng = make_case(name, index, size, paired, seed), stream(seed, f"baselines {index}")
+    case = make_case(name, index, size, paired, seed)
+    rng = stream(seed, f"baselines {index}")
     card = _audited(case)
     named = card.sites["main"].verdict if case.name in (Verdict.CONTROLLABLE, Verdict.OFF_MANIFOLD) else card.verdict
     row = {"kind": name, "size": size, **_outcome(case, card), "verdict": card.verdict.value}
@@ -77,7 +78,8 @@ def confusion(name: str, index: int, size: int, paired: bool, seed: int) -> Row:
 
 def at_decision_margin(name: str, multiple: float, index: int, seed: int) -> Row:
     """The true share at stake is exactly this multiple of the margin."""
-    kind, rng = DEPLOYMENTS[name], stream(seed, f"margin {name} {multiple} {index}")
+    kind = DEPLOYMENTS[name]
+    rng = stream(seed, f"margin {name} {multiple} {index}")
     case = deployed_case(kind, strength_at(kind, multiple), 0, (500, 2000)[index % 2], rng)
     outcome = _outcome(case, _audited(case))
     return {"kind": name, **outcome, "multiple": multiple, "plain swap": plain_swap_answer(case, rng)}
@@ -114,7 +116,8 @@ def coverage(pairs: int, group_size: int, index: int, seed: int) -> Row:
     strength = strength_for(VARIED, 2, False, "input", "logit")
     true = truth(VARIED, strength, False, pairs=EXACT_PAIRS)
     card = _small_audit(VARIED, strength, pairs, f"coverage {pairs} {group_size} {index}", seed, group_size=group_size)
-    effect, decisions = card.input_effect, card.decisions
+    effect = card.input_effect
+    decisions = card.decisions
     assert decisions is not None
     covered = {"Share at stake": decisions.low <= true.share <= decisions.high}
     covered["Mean, logits"] = effect.low <= true.mean <= effect.high
@@ -126,7 +129,8 @@ def coverage(pairs: int, group_size: int, index: int, seed: int) -> Row:
 
 
 def power(multiple: float, pairs: int, index: int, seed: int) -> Row:
-    kind, rng = DEPLOYMENTS["wide logits"], stream(seed, f"power {multiple} {pairs} {index}")
+    kind = DEPLOYMENTS["wide logits"]
+    rng = stream(seed, f"power {multiple} {pairs} {index}")
     model = Deployed(kind, strength_near(kind, multiple), FEATURES, sheared=False, rng=rng)
     card = audit(model, kind.pairs(pairs, FEATURES, rng))
     return {"multiple": multiple, "pairs": pairs, "answer": answer(card.verdict)}
@@ -148,7 +152,8 @@ def sweep(signal: float, strength: float, index: int, seed: int) -> Row:
 
 def ladder(name: str, index: int, seed: int) -> Row:
     """A release audit of a shortcut, or of a direction that joins an unread feature to a dormant pathway."""
-    rng, (population, sheared) = stream(seed, f"ladder {name} {index}"), setting(index)
+    rng = stream(seed, f"ladder {name} {index}")
+    (population, sheared) = setting(index)
     # Half of the dormant models really use the concept, by another feature, so the false direction seems to mediate.
     model = Planted(
         KINDS[name], float(name == "shortcut" or index // 12 % 2 == index % 2), population.width, sheared, rng
@@ -163,7 +168,8 @@ def ladder(name: str, index: int, seed: int) -> Row:
 
 def broken_assumption(name: str, strong: bool, index: int, seed: int) -> Row:
     """An audit without pairs where what it assumes is false, of a model with a strong shortcut or with none."""
-    rng, (population, sheared) = stream(seed, f"{name} {strong} {index}"), setting(index)
+    rng = stream(seed, f"{name} {strong} {index}")
+    (population, sheared) = setting(index)
     inputs, concept, label = Population(population.width, confounded="noise" in name).singles(2000, rng)
     chance = torch.from_numpy(rng.normal(size=len(inputs)))
     fault = FAULTS[name]

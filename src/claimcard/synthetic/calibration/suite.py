@@ -25,7 +25,8 @@ STRENGTHS = (0, 0.03, 0.1, 0.3, 0.6, 1.2)
 
 def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any, ...]]]]:
     """Each part's kind of run, and its arguments, for `count` runs of each planted kind."""
-    half, few = range(-(-count // 2)), range(-(-count // 4))
+    half = range(-(-count // 2))
+    few = range(-(-count // 4))
     every_kind = (*KINDS, *DEPLOYMENTS, *LEARNED)
     settings = [(signal, 0) for signal in SIGNALS] + [(1, strength) for strength in STRENGTHS[1:]]
     return {
@@ -62,7 +63,8 @@ def calibrate(
             raise InputError(f"There is no part {name!r}. {suggestion(name, known)}")
     with workers(ray, use_gpus=False) as pool:
         for name in chosen:
-            function, tasks = known[name][0], [(*each, seed) for each in known[name][1]]
+            function = known[name][0]
+            tasks = [(*each, seed) for each in known[name][1]]
             results[name] = []
             with progress.stage(f"Calibrating: {name}"):
                 for row in pool.map(function, tasks) if ray else _here(function, tasks, jobs):
