@@ -34,12 +34,13 @@ class AuditOptions(BaseModel):
         threshold: The operating point that you deploy: a probability for a classifier (of its second class, if it has
             two), or a value for a regressor. By default the decision is the largest output.
         top: In place of `threshold`: the share of the highest scores that gets the decision, such as 0.02.
-        candidate: A source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`, `neurons` or `heads`), a subspace
-            of your own, one for each of some sites, or an autoencoder. Those in a list are compared.
+        candidate: A source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`, `neurons` or `heads`), an
+            autoencoder, or your own: a vector, a fitted linear scikit-learn model or pipeline, a `Subspace`, or one of
+            those for each of some sites. Those in a list are compared.
         steering: A vector to add at the named sites, or one for each of some sites.
         controls: Run so many matched controls at every site. By default 19 run, at the candidate's site alone.
-        seeds: Other seeds to replicate the candidate's result under.
-        checkpoints: Other modules, subjects or model names to replicate it in.
+        seeds: Other seeds to split the same rows under. That tests the rung `stable`, and is no replication.
+        checkpoints: Other modules, subjects or model names to replicate the candidate's result in.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
@@ -106,7 +107,12 @@ class AuditOptions(BaseModel):
             )
         for name in self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]:
             if isinstance(name, str):
-                check_name("candidate", name, CANDIDATE_SOURCES, ", a saved subspace, or an autoencoder's folder")
+                check_name(
+                    "candidate",
+                    name,
+                    CANDIDATE_SOURCES,
+                    ", a saved subspace, a .npy vector, or an autoencoder's folder",
+                )
         return self
 
 

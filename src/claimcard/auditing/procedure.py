@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from claimcard.auditing.position_map import position_map
-from claimcard.auditing.selection import candidate_at_each_site, select
+from claimcard.auditing.selection import select
 from claimcard.auditing.site_evidence import site_evidence, steering_vectors
 from claimcard.auditing.total_effect import total_effect
 from claimcard.auditing.write_card import write_card
@@ -20,7 +20,6 @@ from claimcard.checks.catalogue import CHECKS, LOOK_DOWNSTREAM, checks_for, run_
 from claimcard.core.edits import Add
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.site import Site
-from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
 from claimcard.measure.connect import connect
 from claimcard.measure.forecast import expected_passes
@@ -88,18 +87,15 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
         ruling = decide(evidence, swap.setting)
         site_rulings = [decide_site(site, evidence, swap.setting) for site in evidence]
 
-        # 5. Fit a subspace at each site on half of the groups, patch it on the other half, and take the best.
+        # 5. Choose a site and fit a subspace there on half of the groups, and patch it on the other half.
         show_use = [each.shows_use for each in site_rulings]
-        experiments = candidate_at_each_site(runner, observed, sites, show_use, request, options)
-        chosen, comparison = select(runner, experiments, wants_rescue="rescue" in checks)
+        selection = select(runner, observed, sites, show_use, request, options, wants_mechanism="rescue" in checks)
 
         # 6. Put that candidate to the checks that the decision at stake calls for.
-        profile = run_checks(runner, chosen, checks)
-        controls = {}
-        for experiment in experiments:
-            if experiment is chosen:
-                controls[experiment.site] = profile["controls"]
-            elif options.controls:
+        profile = run_checks(runner, selection.chosen, checks)
+        controls = {selection.chosen.site: profile["controls"]}
+        for experiment in selection.tested:
+            if options.controls and experiment is not selection.chosen:
                 controls[experiment.site] = run_check(runner, experiment, "controls")
 
         # A map of an image model takes a pass for each region of each block, so a quick audit goes without.
@@ -107,7 +103,7 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
         regions = position_map(runner, observed, swap.setting.input_effect.output) if is_mapped else None
 
     return write_card(
-        observed, swap, ruling, evidence, site_rulings, experiments, controls, profile, comparison, regions, options
+        observed, swap, ruling, sites, evidence, site_rulings, selection, controls, profile, regions, options
     )
 
 
@@ -115,7 +111,7 @@ def profile(
     model: nn.Module | Subject,
     examples: Examples,
     site: Site | str,
-    candidate: str | Subspace = "mean_shift",
+    candidate: Any = "mean_shift",
     tests: Iterable[str] | None = None,
     *,
     seed: int = 0,
@@ -130,12 +126,12 @@ def profile(
         model: A module or a `Subject`.
         examples: As for `audit`.
         site: Where the candidate lives.
-        candidate: `mean_shift`, `leace` or `probe`, or a subspace of your own.
+        candidate: `mean_shift`, `leace` or `probe`, or your own: a vector, a fitted linear model or a `Subspace`.
         tests: The names of the checks to run. By default all of them.
         seed: Sets every split, shuffle and donor.
         margins: The smallest effects that count.
         controls: How many matched controls the candidate must beat.
-        seeds: Other seeds to split and fit again under.
+        seeds: Other seeds to split the same rows under, as a test of stability.
         checkpoints: Other modules, subjects or model names to repeat the result in.
 
     Returns:
@@ -165,5 +161,4 @@ def profile(
         observed = observe(runner, setup, options)
         sites = probe_and_patch(runner, observed)
         show_use = [level(sites[0].effect, options.margins) is Level.USE]
-        (experiment,) = candidate_at_each_site(runner, observed, sites, show_use, request, options)
-        return run_checks(runner, experiment, checks)
+        return run_checks(runner, select(runner, observed, sites, show_use, request, options).chosen, checks)

@@ -1,143 +1,100 @@
-"""Choosing the site, and the candidate there, that the checks are spent on."""
+"""Choosing the site, and the candidate there, that the checks are spent on.
+
+Every choice is made within the fitting half of the groups. The other half gives every figure that is reported.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment, patch_candidates, repeat
-from claimcard.candidates.fitting import Fitting, patch_each
+from claimcard.auditing.rivals import compare_rivals
+from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment, patch_candidates
+from claimcard.candidates.fitting import Fitting
 from claimcard.candidates.request import Request
-from claimcard.candidates.sources import candidates_from, fit_candidate
-from claimcard.card.findings import Comparison, Entry
+from claimcard.candidates.sources import fit_candidate
+from claimcard.card.findings import Comparison
 from claimcard.checks.catalogue import run_check
 from claimcard.core import progress
-from claimcard.core.stored import StoredSubspace
-from claimcard.core.subspace import Subspace
 from claimcard.measure.observed import Observed
-from claimcard.measure.shares import CARRIES, miss
 from claimcard.measure.sites import MeasuredSite
 from claimcard.measure.split import Split, split_again, split_in_half
+from claimcard.measure.transfer import transfer
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
+from claimcard.verdict.candidate import CARRIES_MOST
+
+# The checks of `mechanism` that depend most on the site, from the cheapest up.
+SITE_CHECKS = ("minimal", "selective", "rescue")
 
 
-def candidate_at_each_site(
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The `chosen` candidate, all those that were `tested` on the held-out half, and how any rivals did."""
+
+    chosen: Experiment
+    tested: list[Experiment]
+    comparison: Comparison | None = None
+
+
+def select(
     runner: Runner,
     observed: Observed,
     sites: Sequence[MeasuredSite],
     show_use: Sequence[bool],
     request: Request,
     options: AuditOptions,
-) -> list[Experiment]:
+    wants_mechanism: bool = False,
+) -> Selection:
     split = split_in_half(observed, options.seed)
     fittings = [Fitting(observed, measured.site, split, request, options) for measured in sites]
-    candidates = [fit_candidate(runner, fitting) for fitting in fittings]
-    with progress.stage("Patching candidates"):
-        return patch_candidates(runner, fittings, candidates, sites, show_use)
+    # Where the user gave subspaces, no fit of ours stands in at the other sites.
+    eligible = [index for index, each in enumerate(sites) if each.site in request.given or not request.given]
+
+    def tested_at(places: Sequence[int], on: Split) -> list[Experiment]:
+        chosen = [replace(fittings[place], split=on) for place in places]
+        candidates = [fit_candidate(runner, fitting) for fitting in chosen]
+        measured = [sites[place] for place in places]
+        with progress.stage("Patching candidates"):
+            return patch_candidates(runner, chosen, candidates, measured, [show_use[place] for place in places])
+
+    using = [place for place in eligible if show_use[place]]
+    best, *others = using or eligible
+    if others:
+        choosing = split_again(observed, split, PAIRS_IN_A_SWEEP)
+        if using:
+            best = using[_best_carrier(runner, tested_at(using, choosing), wants_mechanism)]
+        else:
+            best = max(eligible, key=lambda place: _decodability(observed, sites[place], request, choosing))
+
+    if request.rivals:
+        chosen, comparison = compare_rivals(runner, *tested_at([best], split))
+        return Selection(chosen, [chosen], comparison)
+    tested = tested_at(eligible, split)
+    return Selection(tested[eligible.index(best)], tested)
 
 
-def select(
-    runner: Runner, experiments: Sequence[Experiment], wants_rescue: bool
-) -> tuple[Experiment, Comparison | None]:
-    """The best site's candidate. If there are rivals, the one that wins there, with their comparison."""
+def _best_carrier(runner: Runner, experiments: Sequence[Experiment], wants_mechanism: bool) -> int:
+    """The place of the best of these candidates, each of which was tested on the choosing rows."""
 
-    def merit(experiment: Experiment) -> tuple[float, ...]:
-        """Each item settles the ties that those before it leave."""
-        is_the_users_own = experiment.site in experiment.fitting.request.given
-        share = experiment.held_out.share
-        can_be_rescued = wants_rescue and share >= 0.5 and bool(experiment.later_sites())
-        probe = experiment.measured.probe
-        return is_the_users_own, experiment.site_shows_use, probe.decodable, can_be_rescued, share, probe.auc
+    def merit(place: int) -> tuple[bool, float]:
+        """A probe must read it, for any rung. Then the nearer to all of the effect, the better."""
+        experiment = experiments[place]
+        decoding = experiment.decoding(experiment.probed_features())
+        return bool(decoding and decoding.is_decodable), -abs(1 - experiment.held_out.share.value)
 
-    best = max(experiments, key=merit)
-    return compare_rivals(runner, best) if best.fitting.request.rivals else (best, None)
-
-
-class Rival(NamedTuple):
-    """A source's candidate on the held-out half, and how it did on the rows that choose."""
-
-    name: str
-    experiment: Experiment
-    qualifies: bool
-    choosing_miss: float
-
-    def order(self) -> tuple[bool, int, float]:
-        """Of those that qualify the smallest wins, and of the others the nearest."""
-        rank = self.experiment.subspace.rank if self.qualifies else 0
-        return not self.qualifies, rank, self.choosing_miss
+    best_first = sorted(range(len(experiments)), key=merit, reverse=True)
+    if wants_mechanism:
+        # The last layers carry the most, since the answer's direction carries everything, so look further back.
+        for place in best_first:
+            experiment = experiments[place]
+            statuses = (run_check(runner, experiment, name).status for name in SITE_CHECKS)
+            if experiment.held_out.share.value > CARRIES_MOST and all(status == "passed" for status in statuses):
+                return place
+    return best_first[0]
 
 
-def compare_rivals(runner: Runner, leader: Experiment) -> tuple[Experiment, Comparison]:
-    """Fit each rival on some groups, choose on others, and report on the held-out half."""
-    choosing = replace(leader.fitting, split=split_again(leader.observed, leader.fitting.split))
-    rivals = []
-    supplied = 0
-    for source in leader.fitting.request.rivals:
-        supplied += isinstance(source, Subspace)
-        name = source if isinstance(source, str) else f"supplied {supplied}"
-        rivals.append(_best_of_source(runner, leader, choosing, source, name))
-    winner = min(rivals, key=Rival.order)
-    entries = [_entry(runner, rival) for rival in rivals]
-    entry = entries[rivals.index(winner)]
-
-    is_confirmed = winner.qualifies and entry.carries and entry.controls.status == "passed"
-    unit = f"{entry.source}, rank {entry.rank}" + (f" ({entry.units})" if entry.units else "")
-    if is_confirmed:
-        summary = f"The smallest unit that carries the effect and beats its controls is {unit}."
-    elif not leader.held_out.site_has_effect:
-        summary = "The site has no effect for any unit to carry."
-    elif winner.qualifies:
-        summary = f"No unit is named: {unit}, was chosen, and did not hold on the held-out half."
-    else:
-        summary = f"No candidate both carries the effect and beats its controls. The nearest is {unit}."
-    return winner.experiment, Comparison(
-        site=str(leader.site),
-        entries=entries,
-        smallest=entry.source if is_confirmed else None,
-        summary=summary,
-        stored=StoredSubspace.of(winner.experiment.subspace, entry.source, leader.observed.model.weights, leader.site),
-    )
-
-
-def _best_of_source(runner: Runner, leader: Experiment, choosing: Fitting, source: str | Subspace, name: str) -> Rival:
-    """The source's smallest candidate that carries the effect on the choosing rows, or else its nearest."""
-    observed = leader.observed
-    candidates = candidates_from(runner, choosing, source)
-    places = choosing.split.test
-    places = places[observed.swaps.take(places).sample(PAIRS_IN_A_SWEEP, observed.rng("control pairs"))]
-    swaps = observed.swaps.take(places)
-    whole = (leader.measured.after[places] - observed.logits[swaps.rows]) / observed.sigma
-    changes = patch_each(runner, choosing, [candidate.subspace for candidate in candidates], swaps)
-    misses = [miss(change, whole) for change in changes]
-    carrying = [index for index, each in enumerate(misses) if each <= CARRIES]
-    best = carrying[0] if carrying else misses.index(min(misses))
-
-    # Checks that fit again, as on another split, must ask for this same source and rank.
-    request = replace(choosing.request, rank=candidates[best].subspace.rank)
-    if isinstance(source, str):
-        request = replace(request, method=source, given={})
-    else:
-        request = replace(request, given={leader.site: source})
-    choosing = replace(choosing, request=request)
-    qualifies = False
-    if carrying:
-        qualifies = run_check(runner, repeat(runner, leader, choosing, candidates[best]), "controls").status == "passed"
-    reporting = replace(
-        choosing, split=Split(choosing.split.fit, leader.fitting.split.held_out, leader.fitting.split.test)
-    )
-    return Rival(name, repeat(runner, leader, reporting, candidates[best]), qualifies, misses[best])
-
-
-def _entry(runner: Runner, rival: Rival) -> Entry:
-    experiment = rival.experiment
-    held_out_miss = miss(experiment.held_out.within, experiment.held_out.whole)
-    return Entry(
-        source=rival.name,
-        rank=experiment.subspace.rank,
-        units=experiment.candidate.units,
-        choosing_miss=rival.choosing_miss,
-        share=experiment.held_out.share,
-        miss=held_out_miss,
-        carries=held_out_miss <= CARRIES,
-        controls=run_check(runner, experiment, "controls"),
-    )
+def _decodability(observed: Observed, measured: MeasuredSite, request: Request, choosing: Split) -> float:
+    states = observed.states(measured.site)
+    if measured.site in request.given:
+        states = request.given[measured.site].coordinates(states).double().numpy()
+    decoding = transfer(observed, states, choosing.fit, choosing.held_out, measured.probe.penalty)
+    return decoding.auc if decoding else 0.0

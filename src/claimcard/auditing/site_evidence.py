@@ -19,7 +19,7 @@ from claimcard.measure.observed import Observed
 from claimcard.measure.paired import state_changes
 from claimcard.measure.positive_control import control_rows
 from claimcard.measure.records import Movement
-from claimcard.measure.shares import share
+from claimcard.measure.shares import Share, bounded_share
 from claimcard.measure.sites import MeasuredSite
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
@@ -56,6 +56,7 @@ def site_evidence(
         seems_absent = site in quiet_sites and not measured.probe.decodable
         has_exact_pairs = observed.is_paired and observed.twins is None
         nonlinear = quadratic_probe(observed.states(site), observed.targets, observed.seed) if seems_absent else None
+        carried = _swap_share(observed, measured, swap.focus) if observed.is_paired else None
         evidence.append(
             SiteEvidence(
                 name=str(site),
@@ -64,7 +65,9 @@ def site_evidence(
                 effect=measured.effect,
                 all_paths=measured.all_paths,
                 reach=measured.positive_control,
-                swap_share=_swap_share(observed, measured, swap.focus) if observed.is_paired else None,
+                swap_share=carried.value if carried else None,
+                swap_share_low=carried.low if carried else None,
+                swap_share_high=carried.high if carried else None,
                 steering=_steered(runner, observed, site, steering[site]) if site in steering else None,
                 overdose=overdoses.get(site),
                 nonlinear_probe=nonlinear,
@@ -74,12 +77,12 @@ def site_evidence(
     return evidence
 
 
-def _swap_share(observed: Observed, measured: MeasuredSite, focus: Flags) -> float:
+def _swap_share(observed: Observed, measured: MeasuredSite, focus: Flags) -> Share:
     """The part of the swap's effect that a patch here reproduces, on the swaps that the verdict rests on."""
     before = observed.logits[observed.swaps.rows[focus]]
     patched = (measured.after[focus] - before) / observed.sigma
     swapped = (swapped_logits(observed)[focus] - before) / observed.sigma
-    return share(patched, swapped)
+    return bounded_share(patched, swapped, observed.targets.group[observed.swaps.rows[focus]])
 
 
 def _steered(runner: Runner, observed: Observed, site: Site, vector: Tensor) -> Movement:

@@ -3,49 +3,56 @@
 from collections.abc import Mapping, Sequence
 
 from claimcard.auditing.affected import most_affected
+from claimcard.auditing.candidate_result import candidate_result, tested_subspace
 from claimcard.auditing.notes import notes
+from claimcard.auditing.selection import Selection
 from claimcard.auditing.total_effect import TotalEffect
-from claimcard.candidates.experiment import Experiment
 from claimcard.card.card import Boundary, ClaimCard, PositionMap, SiteResult, Sites
 from claimcard.card.evidence import Ruling, SiteEvidence
-from claimcard.card.findings import Comparison, Finding, Profile
+from claimcard.card.findings import Finding, Profile
 from claimcard.core.site import Site
 from claimcard.core.version import __version__
 from claimcard.measure.observed import Observed
+from claimcard.measure.shares import NO_EFFECT, size
+from claimcard.measure.sites import MeasuredSite
 from claimcard.options import AuditOptions
 from claimcard.verdict import actions, claims, ladder, sentences
+from claimcard.verdict.candidate import decide_candidate, headline
 
 
 def write_card(
     observed: Observed,
     swap: TotalEffect,
     ruling: Ruling,
+    measured_sites: Sequence[MeasuredSite],
     evidence: Sequence[SiteEvidence],
     site_rulings: Sequence[Ruling],
-    experiments: Sequence[Experiment],
+    selection: Selection,
     controls: Mapping[Site, Finding],
     profile: Profile,
-    comparison: Comparison | None,
     regions: PositionMap | None,
     options: AuditOptions,
 ) -> ClaimCard:
     examples = observed.examples
     setting = swap.setting
     concept = examples.concept.name
-    sites = []
-    for site, site_ruling, experiment in zip(evidence, site_rulings, experiments, strict=True):
-        share = experiment.held_out.share if experiment.held_out.site_has_effect else None
-        fields = dict(site) | site_ruling._asdict() | {"share": share, "controls": controls.get(experiment.site)}
-        sites.append(SiteResult.model_validate(fields))
+    sites = _site_results(evidence, site_rulings, selection, controls)
+    candidate = candidate_result(selection.chosen)
+    (home,) = [site for site in sites if site.name == profile.site]
+    candidate_verdict = decide_candidate(candidate, home, profile)
+    summary = sentences.summary(ruling, setting, concept, observed.outputs)
+    if candidate.own:
+        summary = f"{headline(candidate_verdict, candidate, home, profile, concept)} {summary}"
     rungs = ladder.climb(profile)
     boundary = _boundary(observed)
     action = actions.action(ruling, sites, setting, options.role)
     enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, setting)
-    measured_sites = [experiment.measured for experiment in experiments]
-    return ClaimCard(
+    card = ClaimCard(
         **dict(setting),
         **ruling._asdict(),
-        summary=sentences.summary(ruling, setting, concept, observed.outputs),
+        summary=summary,
+        candidate_verdict=candidate_verdict,
+        candidate=candidate,
         next_step=actions.next_step(action, setting),
         action=action,
         role=options.role,
@@ -63,7 +70,7 @@ def write_card(
         outputs=observed.outputs.names,
         sites=Sites(sites),
         profile=profile,
-        comparison=comparison,
+        comparison=selection.comparison,
         position_map=regions,
         most_affected=most_affected(observed, measured_sites, setting.input_effect.output, swap.focus),
         merged=examples.merged,
@@ -71,6 +78,21 @@ def write_card(
         boundary=boundary,
         contrasts=swap.contrasts,
     )
+    return card.with_subspace(tested_subspace(selection.chosen, profile.method, setting.input_effect))
+
+
+def _site_results(
+    evidence: Sequence[SiteEvidence], rulings: Sequence[Ruling], selection: Selection, controls: Mapping[Site, Finding]
+) -> list[SiteResult]:
+    """A site has a share only where the candidate that was asked for was tested, and something moved."""
+    patched = {str(experiment.site): experiment.held_out for experiment in selection.tested}
+    results = []
+    for site, ruling in zip(evidence, rulings, strict=True):
+        fields = dict(site) | ruling._asdict() | {"controls": controls.get(Site.parse(site.name))}
+        if site.name in patched and size(patched[site.name].whole) > NO_EFFECT:
+            fields |= patched[site.name].share.figures("share")
+        results.append(SiteResult.model_validate(fields))
+    return results
 
 
 def _boundary(observed: Observed) -> Boundary:

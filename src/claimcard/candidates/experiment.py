@@ -5,19 +5,38 @@ Changes of the output are `[swaps, outputs]`, in σ.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from claimcard.candidates.fitting import Candidate, Fitting, changes_in_sigmas
 from claimcard.candidates.sources import fit_candidate
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
 from claimcard.measure.observed import Observed, with_states
-from claimcard.measure.shares import NO_EFFECT, share, size
+from claimcard.measure.shares import NO_EFFECT, Share, bounded_share, share, size
 from claimcard.measure.sites import MeasuredSite
 from claimcard.measure.swaps import Swaps
+from claimcard.measure.transfer import Transfer, transfer
+from claimcard.measure.unpaired import resampled_shifts
 from claimcard.models.runner import Runner
 
 PAIRS_IN_A_SWEEP = 64
+RESAMPLES, RESAMPLED_ROWS = 24, 32
+MOST_RELATIVE_ERROR = 1 / 3  # Past this, an effect is too near zero to be divided by.
+
+
+class ShiftError(NamedTuple):
+    """Without pairs, the standard errors that come from estimating the shift.
+
+    Attributes:
+        whole: That of the site's effect, relative to its size.
+        share: That of the candidate's share.
+    """
+
+    whole: float = 0.0
+    share: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,20 +44,33 @@ class Patched:
     """Some held-out swaps, and what they do when they are made at the `whole` site and `within` the candidate."""
 
     swaps: Swaps
+    groups: Indices
     whole: Floats
     within: Floats
+    error: ShiftError
 
     def take(self, items: Indices) -> "Patched":
-        return Patched(self.swaps.take(items), self.whole[items], self.within[items])
+        return Patched(self.swaps.take(items), self.groups[items], self.whole[items], self.within[items], self.error)
 
     @property
-    def share(self) -> float:
+    def share(self) -> Share:
         """The part of the site's effect that the candidate carries."""
-        return share(self.within, self.whole)
+        if not self.site_has_effect:
+            return Share()
+        return bounded_share(self.within, self.whole, self.groups, self.error.share)
+
+    def share_of(self, change: Floats, reference: Floats | None = None) -> Share:
+        """The part of the site's effect, or of another `reference`, that a change on these swaps reproduces."""
+        if self.error.whole > MOST_RELATIVE_ERROR:
+            return Share()
+        reference = self.whole if reference is None else reference
+        # This change was not resampled, so its error is taken as if it came from a shift of its own.
+        scaling_error = np.sqrt(2) * self.error.whole * share(change, reference)
+        return bounded_share(change, reference, self.groups, np.hypot(self.error.share, scaling_error))
 
     @property
     def site_has_effect(self) -> bool:
-        return size(self.whole) > NO_EFFECT
+        return size(self.whole) > NO_EFFECT and self.error.whole <= MOST_RELATIVE_ERROR
 
     @property
     def candidate_has_effect(self) -> bool:
@@ -73,6 +105,10 @@ class Experiment:
         return self.candidate.subspace
 
     @property
+    def is_the_users_own(self) -> bool:
+        return self.site in self.fitting.request.given
+
+    @property
     def states(self) -> Floats:
         """`[rows, d]`, for all the rows."""
         return self.observed.states(self.site)
@@ -80,6 +116,19 @@ class Experiment:
     @property
     def few(self) -> Patched:
         return self.held_out.take(self.held_out.swaps.sample(PAIRS_IN_A_SWEEP, self.observed.rng("control pairs")))
+
+    def coordinates(self) -> Floats:
+        """`[rows, k]`: what the candidate reads of each state."""
+        return self.states @ to_floats(self.subspace.read)
+
+    def probed_features(self) -> Floats:
+        """What the ladder's probes may see. No rung of a user's subspace rests on what lies outside it."""
+        return self.coordinates() if self.is_the_users_own else self.states
+
+    def decoding(self, features: Floats) -> Transfer | None:
+        """A probe on some features, fitted where the candidate was and scored where it is tested."""
+        split = self.fitting.split
+        return transfer(self.observed, features, split.fit, split.held_out, self.measured.probe.penalty)
 
     def later_sites(self) -> list[Site]:
         return self.observed.model.sites_after(self.site, self.observed.sites)
@@ -97,13 +146,41 @@ def patch_candidates(
     test = fittings[0].split.test
     swaps = observed.swaps.take(test)
     edits = [fitting.patch(swaps, each.subspace) for fitting, each in zip(fittings, candidates, strict=True)]
-    changes = changes_in_sigmas(runner, observed, edits, swaps)
+    within = changes_in_sigmas(runner, observed, edits, swaps)
+    if observed.is_paired:
+        whole = (np.stack([site.after[test] for site in sites]) - observed.logits[swaps.rows]) / observed.sigma
+    else:
+        # The site's own shift came from all the rows. It shares its noise with the candidate, which would count as
+        # carried, so the shift is estimated again from the held-out rows alone.
+        whole = changes_in_sigmas(runner, observed, [fitting.patch(swaps, None) for fitting in fittings], swaps)
+
     experiments = []
-    for index, site in enumerate(sites):
-        whole = (site.after[test] - observed.logits[swaps.rows]) / observed.sigma
-        held_out = Patched(swaps, whole, changes[index])
-        experiments.append(Experiment(fittings[index], candidates[index], site, show_use[index], held_out))
+    for index, (fitting, candidate) in enumerate(zip(fittings, candidates, strict=True)):
+        error = ShiftError() if observed.is_paired else _shift_error(runner, fitting, candidate.subspace, swaps)
+        held_out = Patched(swaps, observed.targets.group[swaps.rows], whole[index], within[index], error)
+        experiments.append(Experiment(fitting, candidate, sites[index], show_use[index], held_out))
     return experiments
+
+
+def _shift_error(runner: Runner, fitting: Fitting, subspace: Subspace, swaps: Swaps) -> ShiftError:
+    observed = fitting.observed
+    rows = fitting.rows_behind(swaps)
+    if len(rows) == len(observed.rows):  # The held-out rows lack a concept value, so no shift is held out.
+        return ShiftError(whole=np.inf)
+    swaps = swaps.take(swaps.sample(RESAMPLED_ROWS, observed.rng("resampled shifts")))
+    whole, within = (
+        changes_in_sigmas(
+            runner, observed, resampled_shifts(observed, fitting.site, swaps, rows, part, RESAMPLES), swaps
+        )
+        for part in (None, subspace)
+    )  # Each [1 + resamples, swaps, outputs], on the same resamples.
+    length = np.linalg.norm(whole[0])
+    if not length:
+        return ShiftError()
+    whole_error = np.linalg.norm(whole[1:] - whole[0]) / np.sqrt(RESAMPLES)
+    shares = np.array([share(part, reference) for part, reference in zip(within, whole, strict=True)])
+    share_error = np.linalg.norm(shares[1:] - shares[0]) / np.sqrt(RESAMPLES)
+    return ShiftError(float(whole_error / length), float(share_error))
 
 
 def repeat(runner: Runner, experiment: Experiment, fitting: Fitting, candidate: Candidate | None = None) -> Experiment:

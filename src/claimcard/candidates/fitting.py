@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
+from claimcard.candidates.refits import refits
 from claimcard.candidates.request import Request
-from claimcard.core.arrays import Floats
+from claimcard.core.arrays import Floats, Indices
 from claimcard.core.edits import Edit, Run
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
@@ -55,13 +56,29 @@ class Fitting:
         swaps = self.observed.swaps
         return swaps.take(swaps.sample(most, self.observed.rng("fitting moves"), np.isin(swaps.rows, self.split.fit)))
 
-    def steps(self) -> Floats:
-        """`[swaps, d]`: real changes of the state, among the fitting rows."""
-        return state_steps(self.observed, self.site, self.swaps())
+    def rows_behind(self, swaps: Swaps) -> Indices:
+        """Without pairs, the rows whose means give these swaps their shift: those of their own part of the split.
+
+        A part that lacks a concept value has no shift of its own, and takes that of all the rows.
+        """
+        concept = self.observed.concept
+        rows = self.split.held_out if swaps.rows[0] in self.split.held_out else self.split.fit
+        return rows if len(np.unique(concept[rows])) > concept.max() else self.observed.rows
+
+    def steps(self, swaps: Swaps | None = None) -> Floats:
+        """`[swaps, d]`: real changes of the state, by default among the fitting rows."""
+        swaps = self.swaps() if swaps is None else swaps
+        return state_steps(self.observed, self.site, swaps, self.rows_behind(swaps))
 
     def patch(self, swaps: Swaps, subspace: Subspace | None, dose: float | None = None) -> Edit:
         """The edit that changes the concept within a subspace, or with None at the whole site."""
-        return concept_edit(self.observed, self.site, swaps, subspace, dose)
+        return concept_edit(self.observed, self.site, swaps, subspace, dose, self.rows_behind(swaps))
+
+    def refits(self, fit: str, rank: int, count: int) -> list[Subspace]:
+        """Controls of this rank. There are none where a second such subspace would not fit beside the first."""
+        if 2 * rank > min(self.width, len(self.split.fit)):
+            return []
+        return refits(self.fitter(), self.targets, fit, rank, count, self.observed.rng("refits"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,15 +100,8 @@ class Candidate:
 
 def against_refits(fitting: Fitting, subspace: Subspace, fit: str) -> Candidate:
     """A candidate whose controls are fits to the concept shuffled within labels."""
-
-    @cache
-    def refits() -> list[Subspace]:
-        rng = fitting.observed.rng("refits")
-        fitter = fitting.fitter()
-        targets = fitting.targets
-        return [fitter.fit(fit, targets.shuffled(rng).values) for _ in range(fitting.options.control_count)]
-
-    return Candidate(subspace, refits, "refits on shuffled labels")
+    controls = partial(fitting.refits, fit, subspace.rank, fitting.options.control_count)
+    return Candidate(subspace, cache(controls), "refits on shuffled labels")
 
 
 def changes_in_sigmas(runner: Runner, observed: Observed, runs: Sequence[Edit | Run], swaps: Swaps) -> Floats:

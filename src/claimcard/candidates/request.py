@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from claimcard.candidates.directions import as_subspace, is_a_vector
 from claimcard.core.errors import InputError
+from claimcard.core.files import read_array
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
 from claimcard.geometry.fits import FITS
@@ -38,8 +40,8 @@ class Request:
 
 def request_of(candidate: Any, sites: Sequence[Site] | None) -> Request:
     """Read the `candidate` option, in any of its forms."""
-    listed = list(candidate) if isinstance(candidate, list | tuple) else [candidate]
-    listed = [_opened(item) if isinstance(item, Path) else item for item in listed]
+    is_a_list = isinstance(candidate, list | tuple) and not is_a_vector(candidate)
+    listed = [_opened(item) for item in (candidate if is_a_list else [candidate])]
     if len(listed) != 1 or isinstance(listed[0], SparseAutoencoder):
         return _of_rivals(listed, sites)
     (only,) = listed
@@ -49,8 +51,15 @@ def request_of(candidate: Any, sites: Sequence[Site] | None) -> Request:
     return Request(given=_own_subspaces(only, sites))
 
 
-def _opened(path: Path) -> Subspace | SparseAutoencoder:
-    return SparseAutoencoder.load(path) if path.is_dir() else Subspace.load(path)
+def _opened(item: Any) -> Any:
+    """A source's name, an autoencoder, a subspace, or a subspace for each of some sites."""
+    if isinstance(item, Path) and item.suffix.lower() == ".npy":
+        return as_subspace(read_array(item))
+    if isinstance(item, Path):
+        return SparseAutoencoder.load(item) if item.is_dir() else Subspace.load(item)
+    if isinstance(item, Mapping):
+        return {site: as_subspace(value) for site, value in item.items()}
+    return item if isinstance(item, str | SparseAutoencoder) else as_subspace(item)
 
 
 def _own_subspaces(candidate: Any, sites: Sequence[Site] | None) -> dict[Site, Subspace]:
@@ -58,10 +67,7 @@ def _own_subspaces(candidate: Any, sites: Sequence[Site] | None) -> dict[Site, S
         home = Site.parse(candidate.origin.site)
         if sites is None or home in sites:
             return {home: candidate}
-    given = by_site(candidate, sites, "candidate")
-    if not all(isinstance(subspace, Subspace) for subspace in given.values()):
-        raise InputError("A candidate is the name of a fit, or a Subspace. For a direction, use Subspace.orthogonal.")
-    return given
+    return by_site(candidate, sites, "candidate")
 
 
 def _of_rivals(listed: list[Any], sites: Sequence[Site] | None) -> Request:
@@ -69,7 +75,7 @@ def _of_rivals(listed: list[Any], sites: Sequence[Site] | None) -> Request:
     autoencoders = [item for item in listed if isinstance(item, SparseAutoencoder)]
     are_known_kinds = all(isinstance(item, str | Subspace | SparseAutoencoder) for item in listed)
     if not (listed and are_known_kinds) or len(autoencoders) > 1:
-        raise InputError("List the candidates as names of sources, Subspaces, and at most one SparseAutoencoder.")
+        raise InputError("List the candidates as names of sources, directions, and at most one SparseAutoencoder.")
     if autoencoders and len(sites or ()) != 1:
         raise InputError("An autoencoder belongs to one site. Name that site, and no other (--site).")
     rivals = list(dict.fromkeys("features" if item in autoencoders else item for item in listed))

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from claimcard.candidates import alignment, features, units
+from claimcard.candidates.directions import LINEAR_MODEL, VECTOR
 from claimcard.candidates.fitting import Candidate, Fitting, against_refits
 from claimcard.candidates.request import Request
 from claimcard.core.edits import Erase
@@ -42,6 +43,9 @@ SOURCES = {
 def candidates_from(runner: Runner, fitting: Fitting, source: str | Subspace) -> Sequence[Candidate]:
     """What a source finds. Where it finds nothing, an empty subspace stands in."""
     if isinstance(source, Subspace):
+        if source.origin and source.origin.method in (VECTOR, LINEAR_MODEL) and source.origin.model is None:
+            # A bare direction has no centre. Erasing it should leave a typical state, so it takes the states' mean.
+            source = Subspace(source.read, source.write, fitting.states.mean(0), source.origin)
         return [against_refits(fitting, source, fitting.request.fit)]
     empty = Subspace(*np.zeros((2, fitting.width, 0)))
     return SOURCES[source].find(runner, fitting) or [against_refits(fitting, empty, fitting.request.fit)]

@@ -1,8 +1,10 @@
 """Candidates made of a few units of a dictionary: neurons, attention heads or principal components."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -76,26 +78,39 @@ def sets_of_units(
     """The best 1, 2, 4, ... units. `moved` is each unit's mean square change under a swap."""
     order = _ranked(runner, fitting, span, moved, most=2 * SIZES[-1])
 
-    def other_sets(size: int) -> list[Subspace]:
-        """As many of the next most moved units, drawn at random."""
-        rng = fitting.observed.rng("other units")
-        wanted = fitting.options.control_count
-        controls: list[Subspace] = []
-        for _ in range(DRAWS_FOR_EACH_CONTROL * wanted):
-            if subspace := _spanned(span, rng.choice(order[size:], size, replace=False)):
+    wanted = fitting.options.control_count
+    # Controls come from the other units that the concept moves most, which are the hardest to beat.
+    others_in_order = order + [unit for unit in np.argsort(-moved, kind="stable").tolist() if unit not in order]
+
+    def controls_for(size: int, rank: int) -> list[Subspace]:
+        """Other sets of as many units, no two alike. Where the units run out, refits make up the number."""
+        others = others_in_order[size : size + max(2 * SIZES[-1], 2 * wanted)]
+        controls = []
+        for units in _different_sets(others, size, wanted, fitting.observed.rng("other units")):
+            if len(controls) < wanted and (subspace := _spanned(span, units)):
                 controls.append(subspace)
-            if len(controls) == wanted:
-                break
-        return controls
+        controls += fitting.refits(fitting.request.fit, rank, wanted - len(controls))
+        return controls if len(controls) == wanted else []
 
     candidates = []
     for size in SIZES:
         subspace = _spanned(span, order[:size]) if 2 * size <= len(order) else None
         if subspace:
-            controls = cache(partial(other_sets, size))
-            against = f"draws of other {kind or source}"
+            controls = cache(partial(controls_for, size, subspace.rank))
+            against = f"other sets of {kind or source}"
+            if math.comb(len(moved) - size, size) < wanted:
+                against += " and refits on shuffled labels"
             candidates.append(Candidate(subspace.marked(source), controls, against, units=listing(order[:size], 4)))
     return candidates
+
+
+def _different_sets(units: list[int], size: int, wanted: int, rng: np.random.Generator) -> list[list[int]]:
+    """All the sets of this size if they are few, and otherwise several times as many as are wanted, at random."""
+    draws = DRAWS_FOR_EACH_CONTROL * wanted
+    if math.comb(len(units), size) <= draws:
+        return [list(members) for members in combinations(units, size)]
+    drawn = (tuple(sorted(rng.choice(units, size, replace=False).tolist())) for _ in range(draws))
+    return [list(members) for members in dict.fromkeys(drawn)]
 
 
 def _ranked(runner: Runner, fitting: Fitting, span: Span, moved: Floats, most: int) -> list[int]:

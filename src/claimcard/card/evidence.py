@@ -49,7 +49,8 @@ class SiteEvidence(Record):
         overdose: The effect of three times the natural change, divided by three.
         steering: The effect of the user's steering vector.
         state_changes: Whether the members of exact pairs differ here.
-        share: The part of the site's effect that the candidate carries, on held-out examples.
+        share: The part of the site's effect that the candidate carries, on held-out examples. None where the
+            candidate was not tested.
         swap_share: The part of the swap's effect that a patch here reproduces, on the pairs that the verdict rests on.
     """
 
@@ -64,7 +65,11 @@ class SiteEvidence(Record):
     steering: Movement | None = None
     state_changes: bool | None = None
     share: float | None = None
+    share_low: float | None = None
+    share_high: float | None = None
     swap_share: float | None = None
+    swap_share_low: float | None = None
+    swap_share_high: float | None = None
 
     @property
     def decodable(self) -> bool:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from claimcard.core.subspace import Subspace
 
 Figure: TypeAlias = bool | int | float | str | list[float] | list[str] | None
+CandidateVerdict: TypeAlias = Literal["carries", "partial", "inert", "inconclusive"]
 
 
 class Finding(Record):
@@ -63,6 +64,24 @@ class Profile(Record):
         return {finding.test: finding for finding in self.findings}[test]
 
 
+class CandidateResult(Record):
+    """The tested subspace's own figures, on held-out examples, with their 95% intervals.
+
+    Attributes:
+        own: Whether the user gave it.
+        share, low, high: Its part of the site's effect. Bounds of ±10 mean that the site shows no effect to share.
+        auc, auc_low, auc_high: How well its coordinates alone tell the concept, within labels.
+    """
+
+    own: bool
+    share: float
+    low: float
+    high: float
+    auc: float | None
+    auc_low: float | None
+    auc_high: float | None
+
+
 class Entry(Record):
     """A source's best candidate. All but `choosing_miss` is measured on the held-out half.
 
@@ -76,6 +95,8 @@ class Entry(Record):
     units: str
     choosing_miss: float
     share: float
+    share_low: float | None = None
+    share_high: float | None = None
     miss: float
     carries: bool
     controls: Finding

@@ -7,8 +7,8 @@ from claimcard.candidates.fitting import changes_in_sigmas
 from claimcard.card.findings import Finding, measured, not_run
 from claimcard.core.arrays import to_floats
 from claimcard.core.edits import Add
-from claimcard.measure.interventions import mean_steps, part_within, state_steps
-from claimcard.measure.shares import share, size
+from claimcard.measure.interventions import mean_steps, part_within
+from claimcard.measure.shares import size
 from claimcard.models.runner import Runner
 from claimcard.verdict.levels import moved
 
@@ -25,17 +25,17 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     natural = Add(site, natural_steps[swaps.contrast] * swaps.signs)
     # A push as long as a real change of the whole state shows whether the direction can steer at all.
     direction = to_floats(subspace.write)[:, 0]
-    real_length = np.sqrt((state_steps(observed, site, swaps) ** 2).sum(1).mean())
+    real_length = np.sqrt((experiment.fitting.steps(swaps) ** 2).sum(1).mean())
     push = Add(site, direction * real_length / np.linalg.norm(direction))
 
     added, pushed = changes_in_sigmas(runner, observed, [natural, push], swaps)
-    added_share = share(added, experiment.held_out.whole)
+    added_share = experiment.held_out.share_of(added)
     push_size = observed.baseline.movement(swaps.rows, pushed * observed.sigma, tests=1)
     return measured(
-        f"Adding its natural dose moves the output by {size(added):.2f}σ, {added_share:z.0%} of the "
+        f"Adding its natural dose moves the output by {size(added):.2f}σ, {added_share} of the "
         f"site's effect. A push as long as a whole real change moves it by {push_size.value:.2f}σ.",
         effect=size(added),
-        share=added_share,
+        **added_share.figures("share"),
         push=push_size.value,
         steers=moved(push_size, observed.bounds.margins),
     )

@@ -15,6 +15,7 @@ from claimcard.checks import (
     illusion,
     joint_edits,
     mediation,
+    minimal,
     patch,
     privileged_unit,
     projection,
@@ -24,6 +25,7 @@ from claimcard.checks import (
     removal,
     replication,
     rescue,
+    selective,
     specificity,
     stability,
     uniqueness,
@@ -50,8 +52,11 @@ CHECKS = {
     "description_length": Check(description_length.check, "record"),
     "input_alone": Check(decoding.input_alone, "record"),
     "stability": Check(stability.check, None),
+    "across_seeds": Check(stability.across_seeds, "release"),
     "patch": Check(patch.check, None),
     "mediation": Check(mediation.check, None),
+    "minimal": Check(minimal.check, None),
+    "selective": Check(selective.check, None),
     "removal": Check(removal.check, "sensitivity"),
     "addition": Check(addition.check, "sensitivity"),
     "controls": Check(controls.check, None),
@@ -68,7 +73,6 @@ CHECKS = {
     "coordinates": Check(coordinates.check, "release"),
     "privileged_unit": Check(privileged_unit.check, "release"),
     "across_groups": Check(replication.across_groups, "release"),
-    "across_seeds": Check(replication.across_seeds, "release"),
     "across_checkpoints": Check(replication.across_checkpoints, "release"),
 }
 LOOK_DOWNSTREAM = {"rescue", "reconstruction"}
@@ -103,7 +107,7 @@ def run_checks(runner: Runner, experiment: Experiment, chosen: Sequence[str]) ->
 
     subspace = experiment.subspace
     fitting = experiment.fitting
-    is_given = experiment.site in fitting.request.given
+    is_given = experiment.is_the_users_own
     method = subspace.origin.method if subspace.origin else "supplied"
     # Only LEACE is the same in every basis, and only when the states' covariance has full rank.
     is_invariant = method == "leace" and not is_given and len(fitting.fitter().factors[1]) == subspace.width

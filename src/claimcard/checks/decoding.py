@@ -19,13 +19,27 @@ FEWEST_TYPES = 4
 
 def shuffled_labels(runner: Runner, experiment: Experiment) -> Finding:
     """Does a held-out probe beat the same probe on concept values shuffled within the task label?"""
-    score = experiment.measured.probe
+    score = experiment.decoding(experiment.probed_features())
+    if score is None:
+        return not_run("The held-out half has a single concept value in each label.")
+    split = experiment.fitting.split
+    probe_name = "your subspace" if experiment.is_the_users_own else "ridge"
+    reader = f"a ridge probe, fitted on {len(split.fit):,} examples"
+    if experiment.is_the_users_own:
+        reader = "what your subspace reads, and nothing else"
     return judged(
-        score.decodable and score.low > score.shuffled_auc,
-        f"AUC {score.auc:.3f}, with a lower bound of {score.low:.3f}, and {score.shuffled_auc:.3f} when shuffled; "
-        f"{score.description}.",
+        score.is_decodable,
+        f"AUC {score.auc:.3f} on {len(split.held_out):,} held-out examples, with a lower bound of {score.low:.3f}, and "
+        f"{score.shuffled_auc:.3f} when shuffled; from {reader}.",
         "AUC above 0.6, and its lower bound above both 0.5 and shuffled labels",
-        **dict(score),
+        auc=score.auc,
+        low=score.low,
+        high=score.high,
+        shuffled_auc=score.shuffled_auc,
+        probe=probe_name,
+        penalty=experiment.measured.probe.penalty,
+        examples=len(split.held_out),
+        folds=1,
     )
 
 

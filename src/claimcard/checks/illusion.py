@@ -9,7 +9,6 @@ from claimcard.core.arrays import Floats
 from claimcard.core.subspace import Subspace
 from claimcard.measure.gradients import output_gradients
 from claimcard.measure.illusion import GRADIENT_ROWS, LEAST_KEPT, MOST_STRETCH, illusion_test
-from claimcard.measure.interventions import state_steps
 from claimcard.measure.records import Illusion
 from claimcard.models.runner import Runner
 
@@ -17,23 +16,29 @@ from claimcard.models.runner import Runner
 def check(runner: Runner, experiment: Experiment) -> Finding:
     if not experiment.few.candidate_has_effect:
         return not_run("The candidate has no effect to explain.")
-    found = illusion_of(runner, experiment)
-    if found.read is not None:
-        read = f"the part that the model reads keeps {found.read:z.0%}"
+    changes: list[Floats] = []
+    found = illusion_of(runner, experiment, experiment.subspace, changes)
+    full, *parts = changes
+    moved, *read = [experiment.few.share_of(part, full) for part in parts]
+    figures = {"stretch": found.stretch, **moved.figures("moved")}
+    if read:
+        figures |= read[0].figures("read")
     elif found.moved >= LEAST_KEPT and found.stretch <= MOST_STRETCH:
         return not_run("The model gives no gradients here, so what it reads of the candidate could not be tested.")
-    else:
-        read = "the model has no gradients"
+    reading = f"the part that the model reads keeps {read[0]}" if read else "the model has no gradients"
     return judged(
         found.passed,
-        f"The part that real inputs move keeps {found.moved:z.0%} of the effect, and {read}. Measured in the "
+        f"The part that real inputs move keeps {moved} of the effect, and {reading}. Measured in the "
         f"states' own spread, the edit is {found.stretch:.1f} times as long as a real change.",
         f"each part keeps at least half, and the edit is at most {MOST_STRETCH} times as long",
-        **found.model_dump(exclude={"passed"}, exclude_none=True),
+        **figures,
     )
 
 
-def illusion_of(runner: Runner, experiment: Experiment) -> Illusion:
+def illusion_of(
+    runner: Runner, experiment: Experiment, subspace: Subspace, changes: list[Floats] | None = None
+) -> Illusion:
+    """The test of a subspace at the experiment's site. `changes` receives those of the subspace and of its parts."""
     observed = experiment.observed
     fitting = experiment.fitting
     few = experiment.few
@@ -43,7 +48,10 @@ def illusion_of(runner: Runner, experiment: Experiment) -> Illusion:
     gradients = output_gradients(runner, experiment.site, fitting.width, rows, weights)
 
     def patched(subspaces: Sequence[Subspace]) -> Floats:
-        return patch_each(runner, fitting, subspaces, few.swaps)
+        found = patch_each(runner, fitting, subspaces, few.swaps)
+        if changes is not None:
+            changes.extend(found)
+        return found
 
-    steps = fitting.steps(), state_steps(observed, experiment.site, experiment.held_out.swaps)
-    return illusion_test(experiment.subspace, patched, fitting.states, steps, gradients)
+    steps = fitting.steps(), fitting.steps(experiment.held_out.swaps)
+    return illusion_test(subspace, patched, fitting.states, steps, gradients)

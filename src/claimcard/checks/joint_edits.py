@@ -6,7 +6,7 @@ from claimcard.candidates.experiment import Experiment, fits_elsewhere
 from claimcard.card.findings import Finding, measured, not_run
 from claimcard.core.edits import Erase
 from claimcard.measure.interventions import logits_under
-from claimcard.measure.shares import NO_EFFECT, share, size
+from claimcard.measure.shares import NO_EFFECT, size
 from claimcard.models.runner import Runner
 
 MOST_SITES = 16
@@ -27,11 +27,11 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     intact, *erased = logits[:, len(swaps) :] - logits[:, : len(swaps)]
     if size(intact) <= NO_EFFECT:
         return not_run("The concept has no effect for any set of edits to remove.")
-    *left_alone, left_together = [share(effect, intact) for effect in erased]
+    *left_alone, left_together = [experiment.few.share_of(effect, intact) for effect in erased]
     return measured(
-        f"Erasing the candidate here leaves {left_alone[0]:z.0%} of the input effect, and erasing one at all "
-        f"{len(erasures)} sites together leaves {left_together:z.0%}.",
-        left_here=left_alone[0],
-        left_alone=left_alone,
-        left_together=left_together,
+        f"Erasing the candidate here leaves {left_alone[0]} of the input effect, and erasing one at all "
+        f"{len(erasures)} sites together leaves {left_together}.",
+        **left_alone[0].figures("left_here"),
+        left_alone=[left.value for left in left_alone],
+        **left_together.figures("left_together"),
     )

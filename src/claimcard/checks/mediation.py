@@ -4,9 +4,8 @@ from claimcard.candidates.experiment import Experiment
 from claimcard.card.evidence import Verdict
 from claimcard.card.findings import Finding, judged, not_run
 from claimcard.models.runner import Runner
+from claimcard.verdict.candidate import CARRIES_MOST
 from claimcard.verdict.levels import Level, kind_of_use, level
-
-LEAST_SHARE = 0.5
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
@@ -15,14 +14,14 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     effect = experiment.measured.effect
     margins = experiment.observed.bounds.margins
     share = experiment.held_out.share
-    summary = f"The candidate carries {share:z.0%} of the site's effect."
+    summary = f"The candidate carries {share} of the site's effect."
     if not experiment.site_shows_use:
         summary = "The whole site shows no use for the candidate to carry."
     return judged(
-        experiment.site_shows_use and share >= LEAST_SHARE,
+        experiment.site_shows_use and share.low > CARRIES_MOST,
         summary,
-        "the site shows use, and the candidate carries at least half of it",
-        share=share,
+        "the site shows use, and the lower bound of the candidate's share is above half",
+        **share.figures("share"),
         site_shows_use=experiment.site_shows_use,
         one_sided=level(effect, margins) is Level.USE and kind_of_use(effect, margins, True) is Verdict.REDUNDANT,
     )

@@ -4,33 +4,41 @@ import numpy as np
 
 from claimcard.candidates.experiment import Experiment
 from claimcard.card.findings import Finding, judged, not_run
+from claimcard.measure.baseline import Measured
 from claimcard.measure.input_effect import effect_of
+from claimcard.measure.interventions import logits_under, placebo_edit
+from claimcard.measure.unpaired import shift_contrasts
 from claimcard.models.runner import Runner
-from claimcard.verdict.levels import beyond, shows_use
+from claimcard.verdict.candidate import CARRIES_MOST
+from claimcard.verdict.levels import Level, beyond, inside, level, shows_use
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
     observed = experiment.observed
-    swaps = experiment.held_out.swaps
-    after = observed.logits[swaps.rows] + experiment.held_out.within * observed.sigma
-    contrasts = {}
-    for contrast, items in swaps.by_contrast().items():
-        in_each_direction = np.bincount(swaps.forward[items], minlength=2)
-        if in_each_direction.min() >= 2:
-            contrasts[contrast] = observed.baseline.of_contrast(swaps.take(items), after[items])
+    contrasts = _contrasts(runner, experiment)
     if not contrasts:
         return not_run("Too few examples are held out.")
 
-    effect = effect_of(observed, contrasts, swaps.units)
+    effect = effect_of(observed, contrasts, experiment.held_out.swaps.units)
     margins = observed.bounds.margins
     mean_margin, size_margin = margins.in_sigmas(effect.sigma)
     m_floor = max(contrast.logit.m.floor for contrast in effect.decisive)
     r_floor = max(contrast.logit.r.floor for contrast in effect.decisive)
-    return judged(
-        any(shows_use(contrast, margins) or beyond(contrast.logit, contrast, margins) for contrast in effect.decisive),
+    passed = any(shows_use(each, margins) or beyond(each.logit, each, margins) for each in effect.decisive)
+    summary = (
         f"Changing the concept within the candidate gives M {effect.m:+z.2f}σ and R {effect.r:.2f}σ, and flips "
-        f"{effect.flip_rate:.1%} of decisions. The lower bounds are {m_floor:.3f}σ and {r_floor:.3f}σ.",
-        f"a lower bound beyond its margin, {mean_margin:.3g}σ for M or {size_margin:.3g}σ for R",
+        f"{effect.flip_rate:.1%} of decisions. The lower bounds are {m_floor:.3f}σ and {r_floor:.3f}σ."
+    )
+    pass_mark = f"a lower bound beyond its margin, {mean_margin:.3g}σ for M or {size_margin:.3g}σ for R"
+    if experiment.site_shows_use and level(experiment.measured.effect, margins) is not Level.USE:
+        # The site's use is in decisions or in one group, and is too small to show in a mean.
+        passed |= experiment.held_out.share.low > CARRIES_MOST
+        summary += f" It carries {experiment.held_out.share} of an effect that shows use in decisions or in a group."
+        pass_mark += ", or surely half of that effect"
+    return judged(
+        passed,
+        summary,
+        pass_mark,
         m_floor=m_floor,
         r_floor=r_floor,
         m=effect.m,
@@ -39,4 +47,32 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         low=effect.low,
         high=effect.high,
         flip_rate=effect.flip_rate,
+        inside=all(inside(each.logit, each, margins) for each in effect.decisive),
     )
+
+
+def _contrasts(runner: Runner, experiment: Experiment) -> dict[int, Measured]:
+    """Each contrast that has enough swaps, with the placebo's noise, or with the error of the estimated shift."""
+    observed = experiment.observed
+    held_out = experiment.held_out
+    enough = []
+    for items in held_out.swaps.by_contrast().values():
+        in_each_direction = np.bincount(held_out.swaps.forward[items], minlength=2)
+        if in_each_direction.min() >= 2:
+            enough.append(items)
+    if not enough:
+        return {}
+    tested = held_out.take(np.sort(np.concatenate(enough)))
+    swaps = tested.swaps
+    after = observed.logits[swaps.rows] + tested.within * observed.sigma
+
+    if observed.is_paired:
+        placebo = None
+        if edit := placebo_edit(observed, experiment.site, swaps.rows, subspace=experiment.subspace):
+            placebo = observed.logits.copy()
+            placebo[swaps.rows] = logits_under(runner, observed, [edit], swaps.rows)[0]
+        measured = observed.baseline.of_each_contrast(swaps, after, placebo)
+    else:
+        rows = experiment.fitting.rows_behind(swaps)
+        measured = shift_contrasts(runner, observed, experiment.site, swaps, after, rows, experiment.subspace)
+    return dict(zip(swaps.by_contrast(), measured, strict=True))

@@ -6,7 +6,7 @@ from claimcard.candidates.units import best_neuron
 from claimcard.card.findings import Finding, measured, not_run
 from claimcard.core.edits import Edit, Erase, Rescue, Run
 from claimcard.core.subspace import Subspace
-from claimcard.measure.shares import share, size
+from claimcard.measure.shares import size
 from claimcard.models.runner import Runner
 
 HALF = 0.5
@@ -25,18 +25,18 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     runs: list[Edit | Run] = [erase, (swap, erase), (swap, Rescue(site, unit))]
     erased, swapped_and_erased, all_but_the_unit = changes_in_sigmas(runner, experiment.observed, runs, few.swaps)
 
-    left = share(swapped_and_erased - erased, few.whole)
-    replaced = share(all_but_the_unit, few.whole)
+    left = few.share_of(swapped_and_erased - erased)
+    replaced = few.share_of(all_but_the_unit)
     # Erasing only the concept would leave each output half way to its partner's.
     harm = size(erased - few.whole / 2)
-    privileged = left < HALF and replaced < HALF and harm < HALF * size(few.whole)
+    privileged = left.value < HALF and replaced.value < HALF and harm < HALF * size(few.whole)
     return measured(
-        f"Unit {neuron}, the best alone, is {'' if privileged else 'not '}privileged: erasing it leaves {left:z.0%} of "
+        f"Unit {neuron}, the best alone, is {'' if privileged else 'not '}privileged: erasing it leaves {left} of "
         f"the effect and disturbs the rest of the output by {harm:.2f}σ, and all other directions carry "
-        f"{replaced:z.0%}.",
+        f"{replaced}.",
         unit=neuron,
-        left=left,
+        **left.figures("left"),
         harm=harm,
-        replaced=replaced,
+        **replaced.figures("replaced"),
         privileged=privileged,
     )

@@ -1,4 +1,7 @@
-"""Does the concept separate in a picture of the first two principal components, more than shuffled labels do?"""
+"""Does the concept separate in a picture of the first two principal components, more than shuffled labels do?
+
+A user's own subspace is judged on its own first two coordinates.
+"""
 
 import numpy as np
 
@@ -6,7 +9,6 @@ from claimcard.candidates.experiment import Experiment
 from claimcard.card.findings import Finding, judged, not_run
 from claimcard.core.arrays import Floats, Indices
 from claimcard.geometry.planes import along
-from claimcard.geometry.probes import probe
 from claimcard.models.runner import Runner
 
 
@@ -17,7 +19,11 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     plane = axes[:, :2]
     if not plane.size:
         return not_run("The states do not vary.")
-    score = probe(states @ plane, observed.targets, observed.seed)
+    is_own = experiment.is_the_users_own
+    score = experiment.decoding(experiment.coordinates()[:, :2] if is_own else states @ plane)
+    if score is None:
+        return not_run("The held-out half has a single concept value in each label.")
+    where = "Along your subspace" if is_own else "In the first two principal components"
 
     rows = _rows_to_draw(experiment)
     points = (states[rows] - states[rows].mean(0)) @ plane
@@ -26,8 +32,8 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     else:
         values = [str(value) for value in observed.examples.concept.cells(rows)]
     return judged(
-        score.decodable and score.low > score.shuffled_auc,
-        f"In the first two principal components the AUC is {score.auc:.3f}, with a lower bound of {score.low:.3f}, "
+        score.is_decodable,
+        f"{where} the AUC is {score.auc:.3f}, with a lower bound of {score.low:.3f}, "
         f"beside {experiment.measured.probe.auc:.2f} in the full space and {score.shuffled_auc:.3f} when shuffled.",
         "AUC above 0.6, and its lower bound above both 0.5 and shuffled labels",
         auc=score.auc,
@@ -35,6 +41,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         values=values,
         components=_flat(np.pad(points, ((0, 0), (0, 2 - plane.shape[1])))),
         along=_flat(along(experiment.subspace, states[rows])),
+        own=is_own,
         paired=observed.is_paired,
     )
 

@@ -7,7 +7,7 @@ from claimcard.candidates.fitting import changes_in_sigmas
 from claimcard.card.findings import Finding, measured, not_run
 from claimcard.core.arrays import Floats
 from claimcard.core.subspace import Subspace
-from claimcard.measure.interventions import part_within, state_steps
+from claimcard.measure.interventions import part_within
 from claimcard.measure.shares import size
 from claimcard.models.runner import Runner
 
@@ -26,7 +26,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         return not_run("The states leave no room for another subspace of this rank.")
 
     # Each random subspace is patched at the dose that makes its edit as long as the candidate's.
-    steps = state_steps(observed, experiment.site, few.swaps)
+    steps = fitting.steps(few.swaps)
     length = np.linalg.norm(part_within(subspace, steps))
     edits = []
     for other in _matched_for_variance(subspace, spreads, axes, observed.rng("random subspaces")):

@@ -4,7 +4,7 @@ import numpy as np
 
 from claimcard.candidates.experiment import Experiment
 from claimcard.card.findings import Finding, judged
-from claimcard.measure.interventions import part_within, state_steps
+from claimcard.measure.interventions import part_within
 from claimcard.measure.reachability import reachability
 from claimcard.models.runner import Runner
 
@@ -14,7 +14,7 @@ PERCENTILES = np.linspace(0, 100, 21)
 def check(runner: Runner, experiment: Experiment) -> Finding:
     swaps = experiment.held_out.swaps
     real = experiment.states[swaps.rows]
-    edited = real + part_within(experiment.subspace, state_steps(experiment.observed, experiment.site, swaps))
+    edited = real + part_within(experiment.subspace, experiment.fitting.steps(swaps))
     distances = reachability(experiment.fitting.states, real, edited)
     median = np.median(distances.edited)
     return judged(

@@ -4,7 +4,7 @@ from claimcard.candidates.experiment import Experiment
 from claimcard.candidates.fitting import changes_in_sigmas
 from claimcard.card.findings import Finding, measured
 from claimcard.core.edits import Erase
-from claimcard.measure.shares import share, size
+from claimcard.measure.shares import size
 from claimcard.models.runner import Runner
 
 
@@ -16,5 +16,5 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     summary = f"Erasing the candidate moves the output by {size(erased):.2f}σ"
     if not held_out.site_has_effect:
         return measured(f"{summary}. The concept has no effect here to remove.", effect=size(erased), left=None)
-    left = share(swapped_and_erased - erased, held_out.whole)
-    return measured(f"{summary}, and leaves {left:z.0%} of the site's effect.", effect=size(erased), left=left)
+    left = held_out.share_of(swapped_and_erased - erased)
+    return measured(f"{summary}, and leaves {left} of the site's effect.", effect=size(erased), **left.figures("left"))

@@ -1,4 +1,4 @@
-"""Does the candidate's result hold elsewhere: in each declared group, under other seeds, and in other checkpoints?"""
+"""Does the candidate's result hold on other data or other weights: in groups that its fit never saw, or checkpoints?"""
 
 from dataclasses import replace
 
@@ -6,18 +6,19 @@ import numpy as np
 
 from claimcard.candidates.experiment import Experiment, Patched, patch_candidates, repeat
 from claimcard.candidates.fitting import Fitting
-from claimcard.candidates.sources import fit_candidate
+from claimcard.candidates.request import Request
+from claimcard.candidates.sources import check_request, fit_candidate
 from claimcard.card.findings import Finding, judged, not_run
-from claimcard.core.arrays import Floats
+from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import listing
 from claimcard.core.stats import membership, ratio
-from claimcard.measure.connect import connect
-from claimcard.measure.observed import observe
+from claimcard.geometry.fits import FITS
+from claimcard.measure.connect import Setup, connect
+from claimcard.measure.observed import Observed, observe
 from claimcard.measure.shares import size
 from claimcard.measure.sites import probe_and_patch
-from claimcard.measure.split import mirrored, split_in_half
+from claimcard.measure.split import MOST_TESTED, Split, split_in_half
 from claimcard.models.runner import Runner
-from claimcard.models.subject import Subject
 
 FEWEST_UNITS = 4
 MOST_GROUPS = 20
@@ -33,66 +34,87 @@ def across_groups(runner: Runner, experiment: Experiment) -> Finding:
     if not columns:
         return not_run(f"No groups were declared. Name columns (--by), or give at most {MOST_GROUPS} groups.")
 
-    # Each half is tested with the other's candidate, so that every group is tested on rows that were not fitted.
-    first = experiment.held_out
-    second = repeat(runner, experiment, replace(fitting, split=mirrored(observed, fitting.split))).held_out
-    both = Patched(
-        first.swaps.joined(second.swaps),
-        np.concatenate([first.whole, second.whole]),
-        np.concatenate([first.within, second.within]),
-    )
     replicas = {}
     too_small = 0
     for column in columns:
         for code, value in enumerate(column.values):
-            part = both.take(np.flatnonzero(column.codes[observed.anchors(both.swaps)] == code))
-            if part.swaps.units < FEWEST_UNITS:
+            split = _leaving_out(observed, column.codes == code)
+            if split is None:
                 too_small += 1
             else:
-                replicas[f"{column.name} = {value}"] = part
-    return _compare(
-        experiment, replicas, "groups", f" {too_small} more had too few examples to test." if too_small else ""
-    )
+                replica = repeat(runner, experiment, replace(fitting, split=split))
+                replicas[f"{column.name} = {value}"] = replica.held_out
+    if len(replicas) < 2:
+        return not_run("Fewer than two groups have enough examples to test, with others left to fit on.")
+    remark = " Each was left out of the fit that it tests."
+    if experiment.is_the_users_own:
+        remark = " They are a replication only if your subspace was fitted on other data."
+    if too_small:
+        remark += f" {too_small} more had too few examples to test."
+    return _compare(experiment, replicas, "groups", remark)
 
 
-def across_seeds(runner: Runner, experiment: Experiment) -> Finding:
-    """The examples are split and fitted again."""
-    fitting = experiment.fitting
-    if not fitting.options.seeds:
-        return not_run("No other seeds were declared (--replicate-seed).")
-    replicas = {}
-    for seed in fitting.options.seeds:
-        resplit = replace(fitting, split=split_in_half(experiment.observed, seed))
-        replicas[f"seed {seed}"] = repeat(runner, experiment, resplit).held_out
-    return _compare(experiment, replicas, "seeds")
+def _leaving_out(observed: Observed, in_group: Flags) -> Split | None:
+    """Test on a group's swaps, and fit on rows that none of them touches. None if either side is too small."""
+    swaps = observed.swaps
+    tested = in_group[observed.anchors(swaps)]
+    held_out = in_group.copy()
+    held_out[swaps.rows[tested]] = True
+    for part in (held_out, ~held_out):
+        has_every_value = len(np.unique(observed.concept[part])) > observed.concept.max()
+        if swaps.take(part[swaps.rows]).units < FEWEST_UNITS or not (observed.is_paired or has_every_value):
+            return None
+    test = swaps.sample(MOST_TESTED, observed.rng("left out"), tested)
+    return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out), test) if len(test) else None
 
 
 def across_checkpoints(runner: Runner, experiment: Experiment) -> Finding:
-    """Each checkpoint has its own basis, so each gets its own fit."""
     checkpoints = experiment.fitting.options.checkpoints
     if not checkpoints:
         return not_run("No other checkpoints were declared (--checkpoint).")
     replicas = {}
+    known_weights = {experiment.observed.model.weights}
     for number, checkpoint in enumerate(checkpoints, start=1):
         subject = experiment.observed.model.subject.sibling(checkpoint)
-        replicas[f"checkpoint {number} ({subject.name})"] = _in_another_model(subject, experiment)
-    return _compare(experiment, replicas, "checkpoints")
+        with connect(subject, experiment.observed.examples, [experiment.site]) as (their_runner, setup):
+            if setup.model.weights not in known_weights:
+                known_weights.add(setup.model.weights)
+                replicas[f"checkpoint {number} ({subject.name})"] = _in_another_model(their_runner, setup, experiment)
+    if not replicas:
+        return not_run("The checkpoints have the audited model's own weights, so they replicate nothing. Name others.")
+    repeated = len(checkpoints) - len(replicas)
+    remark = f" {repeated} more had the same weights as another, and were left out." if repeated else ""
+    if _request_elsewhere(experiment).given:
+        remark += " Your subspace was tested as it is, which presumes that the checkpoints share a basis."
+    return _compare(experiment, replicas, "checkpoints", remark)
 
 
-def _in_another_model(subject: Subject, experiment: Experiment) -> Patched:
-    options = experiment.fitting.options
+def _request_elsewhere(experiment: Experiment) -> Request:
+    """Each checkpoint has its own basis, so it gets its own fit, by the same method.
+
+    A user's subspace that we cannot fit again is tested as it is. A fit of ours would not replicate theirs.
+    """
     request = replace(experiment.fitting.request, given={}, autoencoder=None)
-    with connect(subject, experiment.observed.examples, [experiment.site]) as (runner, setup):
-        observed = observe(runner, setup, options)
-        sites = probe_and_patch(runner, observed)
-        fitting = Fitting(observed, experiment.site, split_in_half(observed, options.seed), request, options)
-        (there,) = patch_candidates(runner, [fitting], [fit_candidate(runner, fitting)], sites, [False])
+    origin = experiment.subspace.origin
+    if not experiment.is_the_users_own:
+        return request
+    if origin and origin.method in FITS:
+        return replace(request, method=origin.method)
+    return replace(request, given={experiment.site: experiment.subspace.transfer()})
+
+
+def _in_another_model(runner: Runner, setup: Setup, experiment: Experiment) -> Patched:
+    options = experiment.fitting.options
+    request = _request_elsewhere(experiment)
+    check_request(setup, request)
+    observed = observe(runner, setup, options)
+    sites = probe_and_patch(runner, observed)
+    fitting = Fitting(observed, experiment.site, split_in_half(observed, options.seed), request, options)
+    (there,) = patch_candidates(runner, [fitting], [fit_candidate(runner, fitting)], sites, [False])
     return there.held_out
 
 
 def _compare(experiment: Experiment, replicas: dict[str, Patched], kind: str, remark: str = "") -> Finding:
-    if not replicas:
-        return not_run(f"None of the {kind} has enough examples to test.")
     faults = {}
     for name, replica in replicas.items():
         if fault := _fault(experiment, replica):
@@ -107,7 +129,9 @@ def _compare(experiment: Experiment, replicas: dict[str, Patched], kind: str, re
         "in each: beyond the margin, with the same sign, and at least half of the site's effect",
         names=list(replicas),
         effects=sizes,
-        shares=[replica.share for replica in replicas.values()],
+        shares=[replica.share.value for replica in replicas.values()],
+        shares_low=[replica.share.low for replica in replicas.values()],
+        shares_high=[replica.share.high for replica in replicas.values()],
         failing=list(faults),
     )
 
@@ -122,8 +146,8 @@ def _fault(experiment: Experiment, replica: Patched) -> str | None:
         return f"its effect of {size(replica.within):.2f}σ is inside the margin"
     if np.vdot(signed, _signed_effects(experiment.held_out)) <= 0:
         return "its effect has the opposite sign"
-    if replica.share < LEAST_SHARE:
-        return f"it carries {replica.share:z.1%} of the site's effect"
+    if replica.share.value < LEAST_SHARE:
+        return f"it carries {replica.share} of the site's effect"
     return None
 
 

@@ -10,7 +10,7 @@ from claimcard.card.findings import Finding, judged, not_run
 from claimcard.core.arrays import Floats, to_floats
 from claimcard.geometry.fits import Fitter
 from claimcard.geometry.targets import Targets
-from claimcard.measure.interventions import part_within, state_steps
+from claimcard.measure.interventions import part_within
 from claimcard.measure.shares import size
 from claimcard.models.runner import Runner
 
@@ -70,7 +70,7 @@ def _on_calibration(experiment: Experiment, target: int) -> float:
     """The rescaling of logits in what the site's own effect does not explain."""
     held_out = experiment.held_out
     observed = experiment.observed
-    unexplained = (held_out.within - held_out.share * held_out.whole)[:, target]
+    unexplained = (held_out.within - held_out.share.value * held_out.whole)[:, target]
     logits = observed.logits[held_out.swaps.rows, target] / observed.sigma[target]
     # The root mean square of its projection on the logits.
     return float(abs(unexplained @ logits) / (np.linalg.norm(logits) * np.sqrt(len(logits)) or 1))
@@ -80,7 +80,7 @@ def _on_other_concepts(experiment: Experiment) -> dict[str, float]:
     """How far the edit moves a probe for the label and for each named column, in that probe's own σ."""
     observed = experiment.observed
     fitting = experiment.fitting
-    steps = state_steps(observed, experiment.site, experiment.held_out.swaps)
+    steps = fitting.steps(experiment.held_out.swaps)
     # These probes are fitted within the concept's values, so that they do not read the concept itself.
     fitter = Fitter(fitting.states, fitting.targets.categories)
     side_effects = {}

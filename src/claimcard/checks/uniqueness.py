@@ -1,13 +1,17 @@
 """What lies outside the candidate: a second subspace that also carries the concept, or a nonlinear code."""
 
-from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment
-from claimcard.candidates.fitting import patch_each
+from dataclasses import replace
+
+import numpy as np
+
+from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment, repeat
 from claimcard.card.findings import Finding, measured, not_run
 from claimcard.core.arrays import to_floats
 from claimcard.geometry.fits import Fitter
 from claimcard.geometry.nonlinear import quadratic_probe
-from claimcard.measure.shares import share
+from claimcard.measure.shares import Share
 from claimcard.measure.sites import probe_on
+from claimcard.measure.split import holding_out
 from claimcard.models.runner import Runner
 
 
@@ -23,13 +27,19 @@ def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
     # A mean shift or LEACE leaves nothing linear on the rows it was fitted to, so the halves exchange their roles.
     targets = observed.targets.take(rows)
     second = Fitter(rest[rows], targets.label).fit(fitting.request.fit, targets.values)
-    whole, within = patch_each(runner, fitting, [None, second], fitting.swaps(PAIRS_IN_A_SWEEP))
+    exchanged = holding_out(
+        observed, np.isin(observed.rows, fitting.split.fit), observed.rng("exchanged"), PAIRS_IN_A_SWEEP
+    )
+    again = repeat(
+        runner, experiment, replace(fitting, split=exchanged), replace(experiment.candidate, subspace=second)
+    )
+    second_share = again.held_out.share
     return measured(
         f"Without the candidate the concept is {'still' if score.decodable else 'not'} decodable (AUC "
-        f"{score.auc:.2f}), and a second subspace carries {share(within, whole):z.0%} of the site's effect.",
+        f"{score.auc:.2f}), and a second subspace carries {second_share} of the site's effect.",
         auc=score.auc,
         decodable=score.decodable,
-        second_share=share(within, whole),
+        **second_share.figures("second_share"),
     )
 
 
@@ -39,11 +49,11 @@ def nonlinear_reader(runner: Runner, experiment: Experiment) -> Finding:
     score = probe_on(experiment.observed, rest, experiment.fitting.split.held_out, quadratic_probe)
     if score is None:
         return not_run("Too few groups are held out to probe.")
-    missed = 1 - experiment.held_out.share if experiment.held_out.site_has_effect else 0.0
+    missed = experiment.held_out.share.rest if experiment.held_out.site_has_effect else Share()
     return measured(
-        f"Outside the candidate a nonlinear probe scores AUC {score.auc:.2f}, and {missed:z.0%} of the site's effect "
+        f"Outside the candidate a nonlinear probe scores AUC {score.auc:.2f}, and {missed} of the site's effect "
         f"passes there; {score.description}.",
         auc=score.auc,
         decodable=score.decodable,
-        missed=missed,
+        **missed.figures("missed"),
     )

@@ -20,12 +20,17 @@ from claimcard.models.runner import Runner
 
 
 def concept_edit(
-    observed: Observed, site: Site, swaps: Swaps, subspace: Subspace | None = None, dose: float | None = None
+    observed: Observed,
+    site: Site,
+    swaps: Swaps,
+    subspace: Subspace | None = None,
+    dose: float | None = None,
+    rows: Indices | None = None,
 ) -> Edit:
-    """The edit that makes these swaps at a site, whole or within a subspace."""
+    """The edit that makes these swaps at a site, whole or within a subspace. A shift is estimated from `rows`."""
     if observed.is_paired:
         return Patch(site, subspace=subspace, donors=swaps.towards, dose=dose)
-    means = value_means(observed, observed.states(site), observed.rows)
+    means = value_means(observed, observed.states(site), observed.rows if rows is None else rows)
     if subspace is not None:
         means = part_within(subspace, means)
     return mean_shift_edit(observed, site, swaps, means if dose is None else dose * means)
@@ -36,11 +41,13 @@ def mean_shift_edit(observed: Observed, site: Site, swaps: Swaps, means: Floats)
     return Add(site, means[swaps.towards] - means[observed.concept[swaps.rows]])
 
 
-def placebo_edit(observed: Observed, site: Site, rows: Indices, dose: float | None = None) -> Edit | None:
+def placebo_edit(
+    observed: Observed, site: Site, rows: Indices, dose: float | None = None, subspace: Subspace | None = None
+) -> Edit | None:
     """The patch from each row's placebo twin. None without twins, and at `@diff`, since a twin differs elsewhere."""
     if observed.twins is None or site.position == "diff":
         return None
-    return Patch(site, donors=rows + len(observed.rows), dose=dose)
+    return Patch(site, subspace=subspace, donors=rows + len(observed.rows), dose=dose)
 
 
 def value_weights(observed: Observed, rows: Indices) -> Floats:
@@ -53,12 +60,12 @@ def value_means(observed: Observed, states: Floats, rows: Indices) -> Floats:
     return value_weights(observed, rows) @ states[rows]
 
 
-def state_steps(observed: Observed, site: Site, swaps: Swaps) -> Floats:
-    """`[swaps, d]`: how each swap changes the site's state."""
+def state_steps(observed: Observed, site: Site, swaps: Swaps, rows: Indices | None = None) -> Floats:
+    """`[swaps, d]`: how each swap changes the site's state. A shift is estimated from `rows`."""
     states = observed.states(site)
     if observed.is_paired:
         return states[swaps.towards] - states[swaps.rows]
-    means = value_means(observed, states, observed.rows)
+    means = value_means(observed, states, observed.rows if rows is None else rows)
     return means[swaps.towards] - means[observed.concept[swaps.rows]]
 
 

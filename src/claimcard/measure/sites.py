@@ -58,7 +58,7 @@ def probe_and_patch(runner: Runner, observed: Observed) -> list[MeasuredSite]:
             after = patched[index]
             all_paths = gives_donors_output(observed, site, rows, donor_changes[index])
             if not observed.is_paired:
-                contrasts = unpaired.shift_contrasts(runner, observed, site, after)
+                contrasts = unpaired.shift_contrasts(runner, observed, site, swaps, after, observed.rows)
             elif all_paths and paired.gives_partners_output(observed, site, after):
                 after = swapped_logits(observed)
                 contrasts = list(input_contrasts(observed).values())

@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from claimcard.core.arrays import Floats, Indices
+from claimcard.core.edits import Edit
 from claimcard.core.site import Site
 from claimcard.core.stats import codes
+from claimcard.core.subspace import Subspace
 from claimcard.measure.baseline import Measured, Statistics
-from claimcard.measure.interventions import concept_edit, logits_under, mean_shift_edit, value_means
+from claimcard.measure.interventions import logits_under, mean_shift_edit, part_within, value_means
 from claimcard.measure.observed import Observed
 from claimcard.measure.swaps import Swaps
 from claimcard.models.runner import Runner
@@ -18,42 +20,62 @@ RESAMPLES = 32
 FEWEST_ROWS, MOST_ROWS = 16, 128  # In each direction of each contrast, for each resample.
 
 
-def shift_contrasts(runner: Runner, observed: Observed, site: Site, after: Floats) -> list[Measured]:
-    """Each contrast of a mean shift, with the spread that resampling the shift causes added to its error."""
-    swaps = _few_of_each_direction(observed)
-    states = observed.states(site)
-    edits = [concept_edit(observed, site, swaps)]
-    for rows in _bootstrap_rows(observed):
-        edits.append(mean_shift_edit(observed, site, swaps, value_means(observed, states, rows)))
-    resampled = logits_under(runner, observed, edits, swaps.rows)  # [1 + resamples, swaps, outputs]
+def shift_contrasts(
+    runner: Runner,
+    observed: Observed,
+    site: Site,
+    swaps: Swaps,
+    after: Floats,
+    rows: Indices,
+    subspace: Subspace | None = None,
+) -> list[Measured]:
+    """Each contrast of a mean shift from these rows, with the spread that resampling them causes added to its error."""
+    few = _few_of_each_direction(observed, swaps)
+    edits = resampled_shifts(observed, site, few, rows, subspace, RESAMPLES)
+    resampled = logits_under(runner, observed, edits, few.rows)  # [1 + resamples, swaps, outputs]
 
     contrasts = []
-    measured = observed.baseline.of_each_contrast(observed.swaps, after)
-    for contrast, items in zip(measured, swaps.by_contrast().values(), strict=True):
-        draws = [observed.baseline.pooled.swap_statistics(swaps.take(items), logits[items]) for logits in resampled]
+    measured = observed.baseline.of_each_contrast(swaps, after)
+    for contrast, items in zip(measured, few.by_contrast().values(), strict=True):
+        draws = [observed.baseline.pooled.swap_statistics(few.take(items), logits[items]) for logits in resampled]
         contrasts.append(replace(contrast, edit_errors=_spread(draws), degrees=min(contrast.degrees, RESAMPLES)))
     return contrasts
 
 
-def _few_of_each_direction(observed: Observed) -> Swaps:
+def resampled_shifts(
+    observed: Observed, site: Site, swaps: Swaps, rows: Indices, subspace: Subspace | None, count: int
+) -> list[Edit]:
+    """The shift that these rows give, and then that of each resample of them. The resamples are always the same."""
+    states = observed.states(site)
+    edits = []
+    for drawn in (rows, *_bootstrap(observed, rows, count)):
+        means = value_means(observed, states, drawn)
+        edits.append(
+            mean_shift_edit(observed, site, swaps, means if subspace is None else part_within(subspace, means))
+        )
+    return edits
+
+
+def _few_of_each_direction(observed: Observed, swaps: Swaps) -> Swaps:
     rng = observed.rng("shift rows")
-    count = int(np.clip(len(observed.rows) // 16, FEWEST_ROWS, MOST_ROWS))
-    directions = codes(2 * observed.swaps.contrast + observed.swaps.forward)
+    count = int(np.clip(swaps.units // 16, FEWEST_ROWS, MOST_ROWS))
+    directions = codes(2 * swaps.contrast + swaps.forward)
     drawn = [rng.permutation(np.flatnonzero(directions == each))[:count] for each in range(directions.max() + 1)]
-    return observed.swaps.take(np.concatenate(drawn))
+    return swaps.take(np.concatenate(drawn))
 
 
-def _bootstrap_rows(observed: Observed) -> Iterator[Indices]:
+def _bootstrap(observed: Observed, rows: Indices, count: int) -> Iterator[Indices]:
     """Draws of whole groups, or where there are none, of rows within each cell of concept and label."""
     rng = observed.rng("shift bootstrap")
     has_groups = observed.examples.group is not None
     key = observed.targets.group if has_groups else observed.concept * len(observed.rows) + observed.targets.label
-    sets = np.split(np.argsort(key, kind="stable"), np.cumsum(np.bincount(codes(key)))[:-1])
-    for _ in range(RESAMPLES):
+    key = codes(key[rows])
+    sets = np.split(rows[np.argsort(key, kind="stable")], np.cumsum(np.bincount(key))[:-1])
+    for _ in range(count):
         if has_groups:
             yield np.concatenate([sets[index] for index in rng.integers(len(sets), size=len(sets))])
         else:
-            yield np.concatenate([rng.choice(rows, len(rows)) for rows in sets])
+            yield np.concatenate([rng.choice(cell, len(cell)) for cell in sets])
 
 
 def _spread(draws: list[Statistics]) -> Statistics:

@@ -45,25 +45,37 @@ def claim(
 
 def _about_candidate(profile: Profile, rung: str | None) -> str:
     subspace = f"a rank-{profile.rank} {profile.method.replace('_', '-')} subspace"
+    if profile.method in ("vector", "linear_model"):
+        subspace = f"the given rank-{profile.rank} subspace"
+    is_own = profile.fitted_on is None
     if rung in (None, "visible"):
-        return "no linear probe was shown to read it"
-    decodable = f"it is linearly decodable (held-out AUC {profile['shuffled_labels']['auc']:.2f})"
+        return f"{'the given subspace was not' if is_own else 'no linear probe was'} shown to read it"
+    auc = profile["shuffled_labels"]["auc"]
+    decodable = (
+        f"it is {'decodable from the given subspace' if is_own else 'linearly decodable'} (held-out AUC {auc:.2f})"
+    )
     if rung == "decodable":
         return decodable
     if rung == "stable":
         return f"{decodable} and stable across halves, with no influence of {subspace} shown"
     if rung == "influential":
-        return (
-            f"{decodable}, and editing {subspace} moves the output by {profile['patch']['r']:.2f}σ, with no "
-            f"mechanism claimed"
-        )
+        limit = "with no mechanism claimed"
+        if "answer's direction" in profile.patterns:
+            limit = "though all that was found is the answer's own direction"
+        return f"{decodable}, and editing {subspace} moves the output by {profile['patch']['r']:.2f}σ, {limit}"
+    mediation = profile["mediation"]
     mechanism = (
-        f"{subspace} mediates {profile['mediation']['share']:.0%} of the site's effect on held-out pairs, beats its "
-        "matched controls, and is graded, specific, rescued and reachable"
+        f"{subspace} mediates {mediation['share']:.0%} of the site's effect on held-out pairs (95% interval "
+        f"{mediation['share_low']:.0%} to {mediation['share_high']:.0%}), beats its matched controls, and is minimal, "
+        "selective, graded, specific, rescued and reachable"
     )
-    passed = [profile[test] for test in STEPS[-1].tests if profile[test].status == "passed" and rung == "replicated"]
-    across = " and ".join(f"{len(finding['names'])} {finding.test.removeprefix('across_')}" for finding in passed)
-    return f"{mechanism}, in each of {across}" if across else mechanism
+    if rung == "mechanism":
+        return mechanism
+    replicas = []
+    for test in STEPS[-1].tests:
+        if profile[test].status == "passed":
+            replicas.append(f"{len(profile[test]['names'])} {test.removeprefix('across_')}")
+    return f"{mechanism}, in each of {' and '.join(replicas)}"
 
 
 def sufficiency(rungs: list[Rung], decision: str | None, verdict: Verdict, setting: Setting) -> tuple[bool | None, str]:

@@ -8,27 +8,31 @@ from claimcard.options import DECISIONS
 
 
 class Step(NamedTuple):
-    """A rung, the decision that it can carry, and the tests that it needs: all of them, or any and no failure."""
+    """A rung, the decision that it can carry, and the tests that it needs: all of them, or any and no failure.
+
+    Those in `if_run` are not needed, and must not fail.
+    """
 
     rung: str
     decision: str
     meaning: str
     tests: tuple[str, ...]
     needs_all: bool = True
+    if_run: tuple[str, ...] = ()
 
 
 STEPS = (
     Step("visible", "explore", "choosing where to look", ("projection",)),
     Step("decodable", "record", "noting retained information", ("shuffled_labels",)),
-    Step("stable", "monitor", "monitoring the concept with a probe", ("stability",)),
+    Step("stable", "monitor", "monitoring the concept with a probe", ("stability",), if_run=("across_seeds",)),
     Step("influential", "sensitivity", "reporting a bounded sensitivity", ("patch",)),
     Step(
         "mechanism",
         "release",
         "acting on this subspace, as by deploying an edit",
-        ("mediation", "controls", "dose", "specificity", "rescue", "reachability", "illusion"),
+        ("mediation", "minimal", "selective", "controls", "dose", "specificity", "rescue", "reachability", "illusion"),
     ),
-    Step("replicated", "general", "a general claim", ("across_groups", "across_seeds", "across_checkpoints"), False),
+    Step("replicated", "general", "a general claim", ("across_groups", "across_checkpoints"), False),
 )
 
 
@@ -38,7 +42,7 @@ def climb(profile: Profile) -> list[Rung]:
     rungs = []
     has_stopped = False
     for step in STEPS:
-        failed = [test for test in step.tests if statuses.get(test) == "failed"]
+        failed = [test for test in (*step.tests, *step.if_run) if statuses.get(test) == "failed"]
         lacking = [test for test in step.tests if statuses.get(test) not in ("passed", "failed")]
         if not step.needs_all and len(lacking) < len(step.tests):
             lacking = []

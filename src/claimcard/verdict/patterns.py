@@ -6,6 +6,9 @@ from typing import Any
 from claimcard.card.findings import Finding
 
 MEANINGS = {
+    "answer's direction": "All that was found is the answer's own direction. The candidate carries the concept's "
+    "effect, and carries other differences between inputs as well, so it is not the concept's. Look at an earlier site.",
+    "whole state": "The candidate spans so much of its site that it would carry any effect, so it locates nothing.",
     "redundant": "The candidate carries the effect, yet removing it does not end it, or a second subspace carries it "
     "too. Another pathway can stand in, so editing this one will not stop the use.",
     "merely controllable": "Pushing along the candidate moves the output, and real changes of the concept within it do "
@@ -39,7 +42,11 @@ def patterns(findings: Sequence[Finding]) -> dict[str, str]:
         or figure("mediation", "one_sided")
     )
     is_uneven = status("across_groups") == "failed" or abs(figure("patch", "m")) < figure("patch", "r") / 2
+    is_large = status("minimal") == "failed" and figure("minimal", "rank") > 1
+    carries_the_rest = figure("selective", "other_share_low") > figure("selective", "limit")
     holds = {
+        "answer's direction": influential and carries_the_rest and not is_large,
+        "whole state": influential and is_large,
         "redundant": mediates and has_a_spare,
         "merely controllable": status("patch") == "failed" and figure("addition", "steers"),
         "conditional": influential and is_uneven,

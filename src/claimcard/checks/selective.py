@@ -1,0 +1,55 @@
+"""Does the candidate leave other differences alone? It is patched between inputs that share the concept.
+
+A subspace that carries those differences too is the answer's own direction, or the whole state, and not the concept's.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from claimcard.candidates.experiment import Experiment
+from claimcard.candidates.fitting import changes_in_sigmas
+from claimcard.card.findings import Finding, judged, not_run
+from claimcard.core.arrays import Floats
+from claimcard.core.edits import Patch
+from claimcard.core.subspace import Subspace
+from claimcard.measure.same_concept import same_concept_swaps
+from claimcard.measure.shares import NO_EFFECT, bounded_share, size
+from claimcard.measure.swaps import Swaps
+from claimcard.models.runner import Runner
+
+MOST_SWAPS = 256
+FEWEST_SWAPS = 8
+
+
+def check(runner: Runner, experiment: Experiment) -> Finding:
+    if not experiment.held_out.candidate_has_effect:
+        return not_run("The candidate has no effect to compare.")
+    swaps = other_differences(experiment, MOST_SWAPS)
+    if len(swaps) < FEWEST_SWAPS:
+        return not_run("Too few held-out inputs share a value of the concept.")
+    whole, within = patch_between(runner, experiment, [None, experiment.subspace], swaps)
+    if size(whole) <= NO_EFFECT:
+        return not_run("Inputs that share the concept do not differ here in anything that reaches the output.")
+
+    other = bounded_share(within, whole, experiment.observed.targets.group[swaps.rows])
+    own = experiment.held_out.share
+    limit = np.clip(own.value, 0.5, 1) / 2
+    return judged(
+        -limit < other.low and other.high < limit,
+        f"Between inputs that share the concept it carries {other} of the site's effect, beside {own.value:z.0%} "
+        "where the concept changes.",
+        f"an interval within ±{limit:.0%}, which is half of its share of the concept's effect, kept to 25–50%",
+        **other.figures("other_share"),
+        limit=limit,
+    )
+
+
+def other_differences(experiment: Experiment, most: int) -> Swaps:
+    return same_concept_swaps(experiment.observed, experiment.site, experiment.fitting.split.held_out, most)
+
+
+def patch_between(runner: Runner, experiment: Experiment, subspaces: Sequence[Subspace | None], swaps: Swaps) -> Floats:
+    """`[subspaces, swaps, outputs]`, in σ. These swaps have donors, with pairs or without."""
+    edits = [Patch(experiment.site, subspace=subspace, donors=swaps.towards) for subspace in subspaces]
+    return changes_in_sigmas(runner, experiment.observed, edits, swaps)
