@@ -25,27 +25,47 @@ plugins:
             show_source: false
             filters: ["!^_"]
 nav:
-  - Use:
+  - Start:
       - index.md
-      - audit.md
-      - files.md
-      - pairs.md
-      - card.md
-      - report.md
-      - models.md
-      - long-runs.md
-      - site-investigation.md
-  - Method:
-      - method.md
-      - profile.md
-      - error-rates.md
-  - Geometry:
-      - discovery.md
-      - views.md
-      - geometry.md
+      - glossary.md
+  - Tutorials:
+      - tutorials/first-audit.md
+      - tutorials/text-classifier.md
+      - tutorials/plant-investigation.md
+  - How-to guides:
+      - how-to/load-a-model.md
+      - how-to/make-pairs.md
+      - how-to/audit-a-file.md
+      - how-to/match-your-deployment.md
+      - how-to/gate.md
+      - how-to/share-cards.md
+      - how-to/long-runs.md
+      - how-to/find-the-unit.md
+      - how-to/edit-activations.md
+      - how-to/test-a-causal-model.md
+      - how-to/use-an-autoencoder.md
+      - how-to/steer.md
+      - how-to/view-layers.md
+      - how-to/readout-directions.md
   - Reference:
-      - api.md
-      - formats.md
-      - limits.md
-      - speed.md
-      - architecture.md
+      - reference/card.md
+      - reference/command.md
+      - reference/examples.md
+      - reference/files.md
+      - reference/models.md
+      - reference/sites.md
+      - reference/candidates.md
+      - reference/measures.md
+      - reference/readout-geometry.md
+      - reference/api.md
+      - reference/formats.md
+      - reference/limits.md
+  - Explanation:
+      - explanation/decodable-or-used.md
+      - explanation/method.md
+      - explanation/ladder.md
+      - explanation/error-rates.md
+      - explanation/known-results.md
+      - explanation/readout-geometry.md
+      - explanation/speed.md
+      - explanation/architecture.md

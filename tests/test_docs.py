@@ -9,10 +9,13 @@ import torch
 import typer
 
 import claimcard as cc
+from claimcard.candidates.sources import SOURCES, Source
+from claimcard.checks.catalogue import CHECKS, Check
 from claimcard.cli.main import app
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+PAGES = {page.relative_to(ROOT).as_posix(): page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
+ARCHITECTURE = "docs/explanation/architecture.md"
 
 
 def blocks(name, kinds):
@@ -21,15 +24,15 @@ def blocks(name, kinds):
 
 def readers_own():
     """What the manual takes its reader to have."""
-    site = torch.arange(400) % 2
-    inputs = torch.column_stack([torch.randn(200, 3).repeat_interleave(2, 0), site])
+    scanner = torch.arange(400) % 2
+    inputs = torch.column_stack([torch.randn(200, 3).repeat_interleave(2, 0), scanner])
     model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
-    return {"model": model, "inputs": inputs, "site": site, "pair_id": torch.arange(400) // 2}
+    return {"model": model, "inputs": inputs, "scanner": scanner, "pair_id": torch.arange(400) // 2}
 
 
 @pytest.mark.parametrize(
     ("name", "kinds"),
-    [(name, "python") for name in sorted(PAGES) if blocks(name, "python")]
+    [(name, "python") for name in sorted(PAGES) if blocks(name, "python") and name != ARCHITECTURE]
     + [pytest.param(name, "python|py", marks=pytest.mark.verify) for name in sorted(PAGES) if blocks(name, "py")],
 )
 def test_the_code_runs(name, kinds, tmp_path, monkeypatch):
@@ -39,6 +42,24 @@ def test_the_code_runs(name, kinds, tmp_path, monkeypatch):
     for code in blocks(name, kinds):
         exec(code, names)
     assert names["cc"] is cc
+
+
+def test_the_check_and_the_source_that_the_architecture_adds_work(monkeypatch):
+    """In a linear model the opposite edit mirrors the effect, and every pair's step lies along one direction."""
+    added = {}
+    for code in blocks(ARCHITECTURE, "python"):
+        exec(code, added)
+    monkeypatch.setitem(CHECKS, "reversal", Check(added["check"], None))
+    monkeypatch.setitem(SOURCES, "main_step", Source(added["main_step"]))
+    monkeypatch.setattr("claimcard.options.CANDIDATE_SOURCES", tuple(SOURCES))
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+    examples = cc.make_pairs(torch.randn(60, 4), lambda row: row + torch.tensor([0, 0, 0, 2.0]))
+    card = cc.audit(model, examples, ["0"], candidate="main_step")
+    assert card.profile.method == "main_step"
+    assert card.profile["reversal"]["mirrored"] == pytest.approx(1, abs=1e-3)
+    assert card.comparison.entries[0].share == pytest.approx(1, abs=1e-3)
 
 
 def test_the_commands_parse():
@@ -55,5 +76,12 @@ def test_links_lead_somewhere(name):
     assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
 
 
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\(([^)#]+)", PAGES["docs/index.md"].read_text(encoding="utf-8"))
+    pages = {name.removeprefix("docs/") for name in PAGES if name.startswith("docs/")}
+    assert pages - set(listed) == {"index.md"}
+
+
 def test_the_reference_has_every_public_name():
-    assert sorted(re.findall(r"::: claimcard\.(\w+)", PAGES["api.md"].read_text(encoding="utf-8"))) == cc.__all__
+    reference = PAGES["docs/reference/api.md"].read_text(encoding="utf-8")
+    assert sorted(re.findall(r"::: claimcard\.(\w+)", reference)) == cc.__all__

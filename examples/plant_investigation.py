@@ -1,6 +1,7 @@
-"""Does an inspection model use the plant that an image came from? docs/site-investigation.md walks through it.
+"""Does an inspection model use the plant that an image came from? It follows
+docs/tutorials/plant-investigation.md.
 
-Run `python examples/site_investigation.py [FOLDER]`. It needs no download.
+Run `python examples/plant_investigation.py [FOLDER]`. It needs no download.
 """
 
 import csv
@@ -29,7 +30,7 @@ SITE, LATER = "blocks.1", "blocks.3"
 DARK = PLANTS["D"]
 LOADER = """import sys
 sys.path.insert(0, {examples!r})
-from site_investigation import load
+from plant_investigation import load
 def before(): return load({folder!r}, "before")
 def after(): return load({folder!r}, "after")
 """
@@ -89,7 +90,7 @@ def matched_pairs(count, dark=DARK, rigs=False, plants=("A", "B", "C")):
 
 
 def intervene(model, pairs):
-    """Patch, remove and add the site direction on bright images, and then rescue."""
+    """Patch, remove and add the enclosure's direction on bright images, and then rescue."""
     subject, count = cc.Subject(model), len(pairs) // 2
     here, there = (cc.fit_subspace(subject, matched_pairs(200, rigs=True), site) for site in (SITE, LATER))
     bright, dark = pairs.inputs.items[:count], pairs.inputs.items[count:]
@@ -192,4 +193,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "claimcard-site-investigation").resolve())
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "claimcard-plant-investigation").resolve())

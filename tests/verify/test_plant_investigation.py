@@ -2,8 +2,8 @@ import pytest
 
 
 @pytest.mark.verify
-def test_the_site_investigation(tmp_path):
-    from site_investigation import main
+def test_the_plant_investigation(tmp_path):
+    from plant_investigation import main
 
     results = main(tmp_path)
     assert (min(results["probe before"], results["probe after"]) >= 0.95, results["gate"]) == (True, (1, 0))
