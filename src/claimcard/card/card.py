@@ -67,7 +67,7 @@ class Sites(RootModel[list[SiteResult]]):
 
 
 class Action(Record):
-    """What to do, and why. `docs/report.md` lists the names."""
+    """What to do, and why. `docs/reference/card.md` lists the names."""
 
     name: str
     step: str
@@ -107,7 +107,7 @@ class Boundary(Record):
 
 
 class ClaimCard(Setting, Result):
-    """The result of an audit. `docs/formats.md` describes each field."""
+    """The result of an audit. `docs/reference/formats.md` describes each field."""
 
     format: int = FORMAT
     kind: Literal["card"] = "card"

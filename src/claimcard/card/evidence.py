@@ -11,7 +11,7 @@ from claimcard.measure.records import Decisions, Effect, Movement, Scale, Tippin
 
 
 class Verdict(StrEnum):
-    """What may be said of a model, or of one site. `docs/method.md` defines each."""
+    """What may be said of a model, or of one site. `docs/reference/card.md` defines each."""
 
     USED = "used"
     CONDITIONAL = "conditional"
