@@ -52,7 +52,7 @@ def _image_regions(model: Anatomy, site: Site, rows: int) -> Indices | None:
     """A 3 × 3 grid over a feature map, or over the patches that follow any class tokens."""
     point = model.at(site)
     other_axes = (point.layout.batch_axis, point.layout.feature_axis)
-    grid = [size for axis, size in enumerate(point.seen.shape) if axis not in other_axes]
+    grid = [size for axis, size in enumerate(point.info.shape) if axis not in other_axes]
     if point.is_sequence:
         grid = [math.isqrt(point.positions)] * 2
     if len(grid) != 2 or point.positions < 4:

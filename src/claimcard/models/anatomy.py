@@ -57,7 +57,7 @@ class Anatomy:
 
     @property
     def engine(self) -> str:
-        """The ways in which edits have been run so far."""
+        """The paths on which edits have been run so far."""
         return self._session.engine.description
 
     @property
@@ -92,7 +92,7 @@ class Anatomy:
     def share_of_a_pass(self, site: Site) -> float:
         """About how much of a forward pass an edit at this site repeats."""
         trace, point = self.trace, self.at(site)
-        if not self._session.engine.ways:
+        if not self._session.engine.fast_paths:
             return 1.0
         remaining_layers = 1 - point.time / trace.module_calls[0].end
         one_token = site.position == "last" and SharedPrefix.applies(trace, [point])

@@ -38,7 +38,7 @@ class Interface:
     lender: nn.Module | None = None
 
     def reads_text(self) -> bool:
-        return any(way is not None for way in (self.tokenizer, self.preprocess, pretrained_part(self.module)))
+        return any(reader is not None for reader in (self.tokenizer, self.preprocess, pretrained_part(self.module)))
 
     def load_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -63,7 +63,7 @@ class Call:
         answers: The answers that this pass scores. If one has several tokens it is alone, and all but its last have
             been appended to the text.
         read_at: For a language model, the position that predicts an answer's first token, counted from the end.
-        whole: Whether to score by log-probability, as answers of several tokens need, in place of the logit.
+        by_log_probability: Whether the score is that, as answers of several tokens need, in place of the logit.
     """
 
     size: int
@@ -72,7 +72,7 @@ class Call:
     tokens: int | None = None
     answers: tuple[Ids, ...] = ()
     read_at: int | None = None
-    whole: bool = False
+    by_log_probability: bool = False
 
     def forward(self, module: nn.Module) -> Any:
         """Run the model on a copy of the arguments, which it is free to overwrite."""
@@ -105,7 +105,7 @@ class Call:
 
     def _answers(self, logits: Tensor) -> Tensor:
         assert self.read_at is not None
-        if self.whole:
+        if self.by_log_probability:
             (ids,) = self.answers
             _check_answers(ids, logits.shape[-1])
             steps = logits[:, self.read_at :].to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)

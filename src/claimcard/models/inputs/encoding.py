@@ -5,6 +5,7 @@ change a result, and a model needs no support for padding.
 """
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
@@ -55,37 +56,38 @@ class Encoded:
 
     def __init__(self, interface: Interface, inputs: Inputs, pair: Indices | None = None) -> None:
         self.interface = interface_for(interface, inputs)
-        self.inputs, self.pair = inputs, pair
+        self.inputs = inputs
+        self.pair = pair
         module = interface.module
         self.device, self.dtype = placement(module)
         self._parameters = huggingface.parameters_of(module)
         self._config = huggingface.config_of(module)
-        self._masked = huggingface.is_masked_lm(module)
-        self._matches = huggingface.matches_images_to_texts(module)
+
+        # What kind of model this is decides where its answers are read.
+        self._is_masked_lm = huggingface.is_masked_lm(module)
+        self._matches_texts = huggingface.matches_images_to_texts(module)
         self.decoder = huggingface.decoder_prompt(module)
         self.decoder_paths = huggingface.decoder_paths(module) if self.decoder else set()
-        self.continued = not (self._masked or self._matches) and bool(
-            interface.answers or self.decoder or huggingface.is_causal_lm(module)
-        )
+        writes = bool(interface.answers or self.decoder or huggingface.is_causal_lm(module))
+        self.continued = writes and not (self._is_masked_lm or self._matches_texts)
         self.virtual = non_text.virtual_tokens(module)
         self.non_text_paths = non_text.non_text_paths(module)
+
         # A decoder's classification head refuses batches when it has no padding id.
         classifies = type(huggingface.pretrained_part(module)).__name__.endswith("ForSequenceClassification")
+        refuses_batches = classifies and getattr(self._config, "pad_token_id", 0) is None
         self._scales_by_batch = quantises_by_batch(module)
-        self.one_at_a_time = (
-            interface.batch_size == 1
-            or self._scales_by_batch
-            or (classifies and getattr(self._config, "pad_token_id", 0) is None)
-        )
+        self.one_at_a_time = interface.batch_size == 1 or self._scales_by_batch or refuses_batches
+
         self._casts: Casts = {}
         self._find_casts()
         self.tokens = self._tokenize()
+        self.longest = 1
         if self.tokens is not None:
             tokenizer = None if inputs.kind in ("tensor", "dict") else self.tokenizer
             check_tokens(module, tokenizer, inputs, self.tokens)
-        self.longest = max(len(tokens.ids) for tokens in self.tokens) if self.tokens else 1
-        numbers: dict[Hashable, int] = {}
-        self.shapes = np.array([numbers.setdefault(key, len(numbers)) for key in self._keys()], dtype=np.intp)
+            self.longest = max(len(tokens.ids) for tokens in self.tokens)
+        self.shapes = self._number_shapes()
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -103,39 +105,52 @@ class Encoded:
     def batched(self, rows: Indices, tokens_per_batch: int) -> Iterator[Indices]:
         """Each batch's places among the rows, the longest texts first. A row that is no text counts as one token."""
         order = np.argsort(self.shapes[rows], kind="stable")
-        alike = np.split(order, np.flatnonzero(np.diff(self.shapes[rows][order])) + 1)
-        for items in sorted(alike, key=lambda items: -self.length(rows[items[0]])):
-            size = self.interface.batch_size or max(tokens_per_batch // self.length(rows[items[0]]), 1)
-            yield from np.array_split(items, len(items) if self.one_at_a_time else -(-len(items) // size))
+        shape_changes = np.flatnonzero(np.diff(self.shapes[rows][order])) + 1
+        groups = np.split(order, shape_changes)
+        for items in sorted(groups, key=lambda items: -self.length(rows[items[0]])):
+            if self.one_at_a_time:
+                size = 1
+            else:
+                size = self.interface.batch_size or max(tokens_per_batch // self.length(rows[items[0]]), 1)
+            yield from np.array_split(items, math.ceil(len(items) / size))
 
     def calls(self, rows: Indices) -> list[Call]:
         """The passes that score these rows: one, or one for each answer if some answer has several tokens."""
+        untokenized = None
         if self.tokens is None:
-            answers = () if self._matches else self._lone_answers
-            plain = Call(len(rows), *self._arguments(self._prepare(rows)), answers=answers)
+            # A model like CLIP takes its answers as inputs, and has an output for each already.
+            answers = () if self._matches_texts else self._lone_answers
+            untokenized = Call(len(rows), *self._arguments(self._prepare(rows)), answers=answers)
             if not self.decoder:
-                return [plain]
+                return [untokenized]
         else:
             answers = self.tokens[rows[0]].answers
-        whole = any(len(ids) > 1 for ids in answers)
-        calls = []
-        for scored in [(ids,) for ids in answers] if whole else [answers]:
-            tail = scored[0][:-1] if whole else ()
-            call = self._token_call(rows, () if self.decoder else tail) if self.tokens else plain
-            if self.decoder:
-                given = torch.tensor([self.decoder + tail] * len(rows), device=self.device)
-                kwargs = call.kwargs | {"decoder_input_ids": given, "use_cache": False}
-                call = replace(call, kwargs=kwargs, read_at=-1 - len(tail))
-            calls.append(replace(call, answers=scored, whole=whole))
-        return calls
+
+        def followed_by(tail: Ids) -> Call:
+            if not self.decoder:
+                return self._token_call(rows, tail)
+            # An encoder-decoder's answer follows the decoder's prompt, and not the input.
+            call = untokenized or self._token_call(rows, ())
+            decoder_ids = torch.tensor([self.decoder + tail] * len(rows), device=self.device)
+            kwargs = call.kwargs | {"decoder_input_ids": decoder_ids, "use_cache": False}
+            return replace(call, kwargs=kwargs, read_at=-1 - len(tail))
+
+        if all(len(ids) <= 1 for ids in answers):
+            return [replace(followed_by(()), answers=answers)]
+        # Teacher forcing: the model is given all but an answer's last token, and predicts each from those before.
+        return [replace(followed_by(ids[:-1]), answers=(ids,), by_log_probability=True) for ids in answers]
 
     def digests(self, rows: Indices) -> list[Hashable]:
         """A hash of what the model is fed for each row: after the tokenizer, any preprocessing, and the cast."""
-        if isinstance(self.inputs.items, Tensor) and not (self.interface.preprocess or self.tokens) and len(rows):
+        is_plain_tensor = isinstance(self.inputs.items, Tensor) and not (self.interface.preprocess or self.tokens)
+        if is_plain_tensor and len(rows):
             return list(Inputs("tensor", self._place(self._prepare(rows))).digests())
-        calls = (self.calls(np.array([row]))[0] for row in rows)
-        fed = (tree_leaves(map_tensors(_as_bytes, (call.args, call.kwargs))) for call in calls)
-        return [key_of(parts) for parts in fed]
+        digests: list[Hashable] = []
+        for row in rows:
+            call = self.calls(np.array([row]))[0]
+            fed = map_tensors(_as_bytes, (call.args, call.kwargs))
+            digests.append(key_of(tree_leaves(fed)))
+        return digests
 
     @cached_property
     def spans(self) -> Indices:
@@ -182,9 +197,7 @@ class Encoded:
         if self.inputs.kind not in ("tensor", "dict") or self.decoder:
             return
         batch = self._prepare(np.zeros(1 if self.one_at_a_time else 2, dtype=np.intp))
-        ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
-        are_ids = isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)
-        if are_ids and self._config and "input_ids" in self._parameters:
+        if _token_ids(batch) is not None and self._config and "input_ids" in self._parameters:
             return
 
         def run(values: Any) -> Any:
@@ -200,42 +213,51 @@ class Encoded:
         return answers_after(self.interface.load_tokenizer() if spelled else None, "", answers)
 
     def _tokenize(self) -> list[Tokens] | None:
-        inputs, interface = self.inputs, self.interface
-        if inputs.kind == "image and text" and pictures.is_processor(interface.preprocess):
+        """Each row's tokens, or None if the inputs have none that we can know."""
+        inputs = self.inputs
+        preprocess = self.interface.preprocess
+        if inputs.kind == "image and text" and pictures.is_processor(preprocess):
             return [self._images_with_texts.tokens(inputs.items[row]) for row in range(len(inputs))]
-        if interface.preprocess is not None or inputs.kind == "image":
+        if preprocess is not None or inputs.kind == "image":
             return None
         if inputs.is_text:
-            tokenizer, texts = self.interface.load_tokenizer(), inputs.take(np.arange(len(inputs)))
-            if interface.chat:
-                texts = list(map(ChatTemplate(tokenizer).apply, texts))
-            if self.decoder:
-                return [replace(row, answers=self._lone_answers) for row in tokenize(tokenizer, texts, (), False)]
-            return tokenize(tokenizer, texts, interface.answers, self.continued)
-        first = self._prepare(np.arange(1))
-        ids = first.get("input_ids") if isinstance(first, Mapping) else first
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32):
+            return self._tokenize_texts()
+        # Tensors may be token ids already.
+        ids = _token_ids(self._prepare(np.arange(1)))
+        if ids is None or ids.ndim != 2:
             return None
         return [unpadded(cast(inputs.items[row], self._casts), self._lone_answers) for row in range(len(inputs))]
 
-    def _keys(self) -> list[Hashable]:
-        """Rows with the same key can share a batch."""
-        rows = range(len(self))
-        if self.tokens is not None:
-            return [
-                (
-                    len(tokens.ids),
-                    tokens.answers,
-                    self._masked and tokens.answers and self.mask_at(row),
-                    tokens.image_shape,
-                    *_sizes(tokens),
-                )
-                for row, tokens in zip(rows, self.tokens, strict=True)
-            ]
-        if isinstance(self.inputs.items, Tensor) or self.interface.preprocess is not None:
-            return [None] * len(self)
-        items = (self._prepare(np.array([row])) for row in rows)
-        return [str(map_tensors(lambda tensor: tensor.shape, item)) for item in items]
+    def _tokenize_texts(self) -> list[Tokens]:
+        tokenizer = self.interface.load_tokenizer()
+        texts = self.inputs.take(np.arange(len(self)))
+        if self.interface.chat:
+            texts = list(map(ChatTemplate(tokenizer).apply, texts))
+        if not self.decoder:
+            return tokenize(tokenizer, texts, self.interface.answers, self.continued)
+        # The answers go to the decoder, so the text does not affect how they are spelled.
+        rows = tokenize(tokenizer, texts, answers=(), continued=False)
+        return [replace(row, answers=self._lone_answers) for row in rows]
+
+    def _number_shapes(self) -> Indices:
+        """`[rows]`: a number for each row, the same for rows that can share a batch."""
+        # One tensor's rows are alike, and a user's `preprocess` makes its own batches.
+        if self.tokens is None and (isinstance(self.inputs.items, Tensor) or self.interface.preprocess is not None):
+            return np.zeros(len(self), dtype=np.intp)
+        numbers: dict[Hashable, int] = {}
+        shapes = np.empty(len(self), dtype=np.intp)
+        for row in range(len(self)):
+            shapes[row] = numbers.setdefault(self._shape_of(row), len(numbers))
+        return shapes
+
+    def _shape_of(self, row: int) -> Hashable:
+        if self.tokens is None:
+            return str(map_tensors(lambda tensor: tensor.shape, self._prepare(np.array([row]))))
+        tokens = self.tokens[row]
+        # A batch is scored at one position, so a masked model's rows must have their masks in one place.
+        mask_at = self._is_masked_lm and tokens.answers and self.mask_at(row)
+        extra_shapes = [value.shape for value in tokens.extras.values() if isinstance(value, Tensor)]
+        return len(tokens.ids), tokens.answers, mask_at, tokens.image_shape, *extra_shapes
 
     @cached_property
     def _prepare_images(self) -> Callable[[Any], Any]:
@@ -278,24 +300,26 @@ class Encoded:
         """The texts, followed by all but the last token of an answer."""
         assert self.tokens is not None
         values = self._token_values(rows, tail)
-        ids = values["input_ids"]
+        length = values["input_ids"].shape[1]
         if self.inputs.kind in ("dict", "image and text") or "input_ids" in self._parameters:
             args, kwargs = self._arguments(values)
-        else:
-            args, kwargs = (values.pop("input_ids").to(self.device),), map_tensors(self._place, values)
-        read_at = -1 - len(tail) if self.continued else None
-        if self._masked and self.tokens[rows[0]].answers:
-            read_at = self.mask_at(rows[0]) - ids.shape[1]
+        else:  # A custom model may call its first argument anything.
+            args = (values.pop("input_ids").to(self.device),)
+            kwargs = map_tensors(self._place, values)
+
+        read_at = None
+        if self._is_masked_lm and self.tokens[rows[0]].answers:
+            read_at = self.mask_at(rows[0]) - length
+        elif self.continued:
+            read_at = -1 - len(tail)
+
         if self._config and "use_cache" in self._parameters:
             kwargs["use_cache"] = False
-        if (
-            self._config
-            and self.continued
-            and not (self.decoder or self._scales_by_batch)
-            and "logits_to_keep" in self._parameters
-        ):
+        # Logits that nobody reads are skipped, unless that would change the scale of a quantised unembedding's input.
+        reads_only_the_end = self.continued and not (self.decoder or self._scales_by_batch)
+        if self._config and reads_only_the_end and "logits_to_keep" in self._parameters:
             kwargs["logits_to_keep"] = 1 + len(tail)
-        return Call(len(rows), args, kwargs, ids.shape[1], read_at=read_at)
+        return Call(len(rows), args, kwargs, length, read_at=read_at)
 
     def _arguments(self, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A dict goes in by keyword if the model takes its keys, and anything else as the first argument."""
@@ -310,8 +334,12 @@ class Encoded:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
 
 
-def _sizes(tokens: Tokens) -> list[torch.Size]:
-    return [value.shape for value in tokens.extras.values() if isinstance(value, Tensor)]
+def _token_ids(batch: Any) -> Tensor | None:
+    """The batch, or its `input_ids`, if that is a tensor of the types that token ids have."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
+    if isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32):
+        return ids
+    return None
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -71,23 +71,50 @@ def select(site: Site, encoded: Encoded, rows: Indices, positions: int, tokens: 
     in_decoder = site.path in encoded.decoder_paths
     virtual = virtual_positions(site, encoded, positions, tokens)
     is_text = positions - virtual == tokens and not in_decoder and site.path not in encoded.non_text_paths
-    # Tokens of an answer, which follow those of the text or of a decoder's prompt, are never part of a site.
-    length = encoded.length(rows[0]) if is_text else min(len(encoded.decoder), positions) if in_decoder else positions
     if site.position in ("diff", "mask"):
-        spans = (
-            encoded.spans[rows] if site.position == "diff" else np.add.outer(list(map(encoded.mask_at, rows)), [0, 1])
-        )
+        spans = _spans(site, encoded, rows)
         if not is_text:
             raise InputError(f"{site.path!r} has no state for each token. Leave out '@{site.position}'.")
         return Selection(virtual + spans[:, 0], virtual + spans[:, 1], is_text, virtual)
-    start, stop = 0, length
-    if site.position not in (None, "all"):
-        index = site.position if isinstance(site.position, int) else -int(site.position == "last")
-        if not -length <= index < length:
-            where = f"the text {text[:50]!r}" if (text := encoded.inputs.describe(rows[0])) else "this site"
-            raise InputError(
-                f"{str(site)!r} is out of range: {where} has {length} position(s). Choose a smaller index, or 'last'."
-            )
-        start, stop = index % length, index % length + 1
-    start = 0 if site.position is None else virtual + start
-    return Selection(np.full(len(rows), start), np.full(len(rows), virtual + stop), is_text, virtual)
+
+    # Tokens of an answer, which follow those of the text or of a decoder's prompt, are never part of a site.
+    if is_text:
+        length = encoded.length(rows[0])
+    elif in_decoder:
+        length = min(len(encoded.decoder), positions)
+    else:
+        length = positions
+
+    stop = virtual + length
+    if site.position is None:
+        start = 0
+    elif site.position == "all":
+        start = virtual
+    else:
+        start = virtual + _index(site, length, encoded, rows[0])
+        stop = start + 1
+    return Selection(np.full(len(rows), start), np.full(len(rows), stop), is_text, virtual)
+
+
+def _spans(site: Site, encoded: Encoded, rows: Indices) -> Indices:
+    """`[rows, 2]`: the start and stop of a position that differs from row to row."""
+    if site.position == "diff":
+        return encoded.spans[rows]
+    masks = list(map(encoded.mask_at, rows))
+    return np.add.outer(masks, [0, 1])
+
+
+def _index(site: Site, length: int, encoded: Encoded, row: int) -> int:
+    """A site's one position, counted from the start."""
+    index = 0
+    if isinstance(site.position, int):
+        index = site.position
+    elif site.position == "last":
+        index = -1
+    if not -length <= index < length:
+        text = encoded.inputs.describe(row)
+        where = f"the text {text[:50]!r}" if text else "this site"
+        raise InputError(
+            f"{str(site)!r} is out of range: {where} has {length} position(s). Choose a smaller index, or 'last'."
+        )
+    return index % length

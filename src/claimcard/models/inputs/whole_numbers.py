@@ -98,17 +98,17 @@ def _try(run: Callable[[Any], Any], batch: Any) -> Trial:
     except Exception as error:  # A wrong type raises whatever the model's own code makes of it.
         if out_of_memory(error):
             raise
-        return Trial(False, watcher.seen, None)
-    return Trial(True, watcher.seen, first_tensor(result))
+        return Trial(False, watcher.met_whole_numbers, None)
+    return Trial(True, watcher.met_whole_numbers, first_tensor(result))
 
 
 class _LookupWatcher(TorchFunctionMode):
-    seen = False
+    met_whole_numbers = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in LOOKUPS:
             # In `table[index]` it is the index that counts. The table may be the input, with columns taken from it.
             operands = tree_leaves(args[1:] if name == "__getitem__" else (args, kwargs))
-            self.seen |= any(isinstance(operand, Tensor) and _is_whole(operand) for operand in operands)
+            self.met_whole_numbers |= any(isinstance(operand, Tensor) and _is_whole(operand) for operand in operands)
         return func(*args, **(kwargs or {}))

@@ -55,8 +55,8 @@ def sites_after(session: Session, site: Site, known: Sequence[Site]) -> list[Sit
 
     def later(options: Iterable[Site]) -> list[Site]:
         points = sorted((session.hook_point(option) for option in dict.fromkeys(options)), key=lambda point: point.time)
-        after = (point for point in points if point.time > here.time and point.seen.identity != here.seen.identity)
-        return [point.site for point in after if not result or point.seen.shape != result.shape]
+        after = (point for point in points if point.time > here.time and point.info.identity != here.info.identity)
+        return [point.site for point in after if not result or point.info.shape != result.shape]
 
     found = later(known) if trace.module_calls[1:] else []
     if not found:
@@ -79,7 +79,7 @@ def _images_correspond(encoded: Encoded) -> bool:
 
 
 def _site(trace: Trace, module_call: ModuleCall) -> Site:
-    return Site(module_call.path, call=module_call.call if trace.calls[id(module_call.module)] > 1 else None)
+    return Site(module_call.path, call=trace.call_number(module_call))
 
 
 def _layers(trace: Trace) -> list[ModuleCall]:

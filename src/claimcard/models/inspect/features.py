@@ -51,8 +51,10 @@ def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
     ]
     types = [tokens[row].ids[end - 1] for row, end in zip(rows, ends, strict=True)]
     if Counter(types).most_common(1)[0][1] > len(rows) / 2:
-        seen = Counter(token for row in rows for token in set(tokens[row].ids))
-        types = [min(tokens[row].ids, key=lambda token: (seen[token] < 8, seen[token], token)) for row in rows]
+        texts_with = Counter(token for row in rows for token in set(tokens[row].ids))
+        types = [
+            min(tokens[row].ids, key=lambda token: (texts_with[token] < 8, texts_with[token], token)) for row in rows
+        ]
     return np.array(types)
 
 

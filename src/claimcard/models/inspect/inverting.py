@@ -27,12 +27,12 @@ def state_function(session: Session, site: Site) -> tuple[Tensor, Callable[[Tens
         raise InputError("The model's input is no floating-point tensor, so it cannot be optimised. Pass embeddings.")
 
     def states(inputs: Tensor) -> Tensor:
-        seen: list[Tensor] = []
+        states: list[Tensor] = []
         args, kwargs = with_first_tensor((call.args, call.kwargs), inputs.to(given))
         with visiting(
-            session.trace.module, [(point, lambda activation: seen.append(point.layout.read(activation).clone()))]
+            session.trace.module, [(point, lambda activation: states.append(point.layout.read(activation).clone()))]
         ):
             replace(call, args=args, kwargs=kwargs).forward(session.trace.module)
-        return seen[0][:, select(site, encoded, rows, seen[0].shape[1], None).window].flatten(1).float()
+        return states[0][:, select(site, encoded, rows, states[0].shape[1], None).window].flatten(1).float()
 
     return given.float(), states

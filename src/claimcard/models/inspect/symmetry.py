@@ -19,7 +19,7 @@ from claimcard.models.tracing.trace import ModuleCall, Trace, nonlinearity_name
 def nonlinearity_after(trace: Trace, point: HookPoint) -> str | None:
     """The activation function that reads a site directly, as a module or as a function, if one does."""
     reader = _reading_module(trace, point)
-    return type(reader.module).__name__ if reader else trace.nonlinearities.get(point.seen.identity)
+    return type(reader.module).__name__ if reader else trace.nonlinearities.get(point.info.identity)
 
 
 def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
@@ -49,7 +49,7 @@ def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
 def _reading_module(trace: Trace, point: HookPoint) -> ModuleCall | None:
     for module_call in trace.module_calls:
         reads = (
-            module_call.start >= point.time and module_call.input and module_call.input.identity == point.seen.identity
+            module_call.start >= point.time and module_call.input and module_call.input.identity == point.info.identity
         )
         if reads and "activation" in type(module_call.module).__module__ and not any(module_call.module.children()):
             return module_call

@@ -1,1 +1,1 @@
-"""Running a model under edits: with plain hooks, and by faster ways that are checked against them."""
+"""Running a model under edits: with plain hooks, and on fast paths that are checked against them."""

@@ -1,4 +1,7 @@
-"""Collecting sites' states."""
+"""Collecting a site's states batch by batch, to hand them to the user or to patch them into other rows.
+
+Texts differ in length, so the states lie end to end in one `[positions of all rows, d]` store, with an index by row.
+"""
 
 import numpy as np
 import torch
@@ -17,26 +20,31 @@ class States:
     """A site's states for some rows, each of which may have its own number of positions."""
 
     def __init__(self, encoded: Encoded, point: HookPoint, pool: bool, on_disk: bool = False) -> None:
-        self.encoded, self.point, self.pool = encoded, point, pool
+        self.encoded = encoded
+        self.point = point
+        self.pool = pool
         self._store = DiskStateStore() if on_disk else StateStore()
         self._stored = 0
         self.is_whole = pool  # Whether the states are one to a row and lost nothing to pooling, so they can be donors.
+        # For each row: where its states begin in the store, how many there are, and the position of the first.
         self._offset, self._count, self._start = np.zeros((3, len(encoded)), dtype=np.intp)
 
     def add(self, batch: Batch, activation: Tensor) -> None:
         """Keep a copy, since the model may go on to overwrite the activation."""
-        states = self.point.layout.read(activation, len(batch.rows))
+        states = self.point.layout.read(activation, len(batch.rows))  # [rows, positions, d]
         selection = select(self.point.site, self.encoded, batch.rows, states.shape[1], batch.calls[0].tokens)
         states = states[:, selection.window].to(torch.promote_types(states.dtype, torch.float32), copy=True)
         count = selection.stop - selection.start
         if self.pool and states.shape[1] > 1:
-            states = selection.weights(self.encoded, batch.rows).to(states).mT @ states
-            count, self.is_whole = np.ones_like(count), False
+            states = selection.weights(self.encoded, batch.rows).to(states).mT @ states  # [rows, 1, d]
+            count = np.ones_like(count)
+            self.is_whole = False
         elif (mask := selection.mask()) is not None:
             states = states[mask.to(states.device)]
         self._store.append(states.reshape(-1, states.shape[-1]))
         self._offset[batch.rows] = self._stored + np.cumsum(count) - count
-        self._count[batch.rows], self._start[batch.rows] = count, selection.start
+        self._count[batch.rows] = count
+        self._start[batch.rows] = selection.start
         self._stored += int(count.sum())
 
     def holds(self, rows: Indices) -> bool:
@@ -53,17 +61,23 @@ class States:
 
     def aligned(self, donors: Indices, rows: Indices, selection: Selection) -> Tensor:
         """`[rows, window, d]`: the donors' states, laid over the positions that `selection` gives the rows."""
-        own, theirs = selection.stop - selection.start, self._count[donors]
+        own_count = selection.stop - selection.start
+        donor_count = self._count[donors]
+        # [rows, window]: which of the donor's states each position takes. Those outside a row's range are never written.
         places = np.arange(selection.window.start, selection.window.stop) - selection.start[:, None]
-        places = np.clip(places, 0, own[:, None] - 1)
-        for item in np.flatnonzero(own != theirs):
+        places = np.clip(places, 0, own_count[:, None] - 1)
+
+        # Where the two differ in length, their tokens say which positions correspond.
+        for item in np.flatnonzero(own_count != donor_count):
+            row = rows[item]
+            donor = donors[item]
             if not (selection.is_text and (tokens := self.encoded.tokens)):
                 raise InputError(
-                    f"Inputs {rows[item]} and {donors[item]} differ in size at {str(self.point.site)!r}, so one cannot "
+                    f"Inputs {row} and {donor} differ in size at {str(self.point.site)!r}, so one cannot "
                     "be patched into the other. Resize them alike."
                 )
             virtual = (-1,) * selection.virtual
-            mine = (virtual + tokens[rows[item]].ids)[selection.start[item] : selection.stop[item]]
-            given = (virtual + tokens[donors[item]].ids)[self._start[donors[item]] :][: theirs[item]]
-            places[item] = align(mine, given)[places[item]]
+            own_ids = (virtual + tokens[row].ids)[selection.start[item] : selection.stop[item]]
+            donor_ids = (virtual + tokens[donor].ids)[self._start[donor] :][: donor_count[item]]
+            places[item] = align(own_ids, donor_ids)[places[item]]
         return self._store.at(self._offset[donors, None] + places)

@@ -34,14 +34,14 @@ def by_form(runs: Sequence[Run]) -> list[list[int]]:
 def check_edit(edit: Edit, point: HookPoint, rows: int, inputs: int) -> None:
     """Refuse an edit whose sizes do not fit its site or the rows."""
     name = f"{type(edit).__name__} at {str(edit.site)!r}"
-    for part in (edit.subspace.centre if edit.subspace else None, edit.values):
+    centre = edit.subspace.centre if edit.subspace else None
+    for part in (centre, edit.values):
         if part is not None and (part.shape[-1:] != (point.width,) or part.ndim > 3):
             raise InputError(f"{name} has states of shape {list(part.shape)}. The site has {point.width} features.")
-    per_row = [edit.donors] + [
-        part for part, least in ((edit.values, 2), (edit.dose, 1)) if part is not None and part.ndim >= least
-    ]
-    for given in per_row:
-        if given is not None and len(given) != rows:
+
+    # With fewer axes than these, one value serves every row.
+    for given, per_row_axes in ((edit.donors, 1), (edit.values, 2), (edit.dose, 1)):
+        if given is not None and given.ndim >= per_row_axes and len(given) != rows:
             raise InputError(f"{name} has values for {len(given)} rows, and {rows} are run. Give one for each row.")
     if edit.donors is not None and edit.donors.max() >= inputs:
         raise InputError(f"{name} names donor {edit.donors.max()}, and there are {inputs} inputs. Count from 0.")
@@ -63,35 +63,52 @@ class Binding:
         return Binding(self.encoded, batch, self.items[rows], self.donors)
 
     def apply(self, edits: Sequence[Edit], point: HookPoint, selection: Selection, states: Tensor) -> Tensor:
-        """Carry out edits of one form. `states` and the result are `[edits, rows, window, d]`."""
+        """Carry out edits of one form: `state + dose × project(target − state)`, or for `Add`, `state + dose × target`.
+
+        `states` and the result are `[edits, rows, window, d]`.
+        """
         first = edits[0]
+        window = states.shape[2]
+        # In 16 bits a small change would be lost to rounding.
         exact = states.to(torch.promote_types(states.dtype, torch.float32))
-        change = target = self._targets(edits, selection).to(exact)
-        if target.shape[2] not in (1, states.shape[2]):
-            raise InputError(
-                f"The states for {str(point.site)!r} have {target.shape[2]} positions, not {states.shape[2]}."
-            )
-        if not isinstance(first, Add):
-            if first.subspace is None and first.dose is None and target.shape[2] == states.shape[2]:
-                return self._within(selection, target.expand_as(states).to(states.dtype), states)
+        target = self._targets(edits, selection).to(exact)
+        if target.shape[2] not in (1, window):
+            raise InputError(f"The states for {str(point.site)!r} have {target.shape[2]} positions, not {window}.")
+
+        if isinstance(first, Add):
+            change = target
+        elif first.subspace is None and first.dose is None and target.shape[2] == window:
+            # A whole patch copies the target, since `state + (target − state)` would round.
+            return self._within(selection, target.expand_as(states).to(states.dtype), states)
+        else:
             change = target - exact
-            if states.shape[2] > 1 and self._shifts_alike(first, point):
-                change = selection.weights(self.encoded, self.batch.rows).to(exact).mT @ change
+            if window > 1 and self._shifts_alike(first, point):
+                weights = selection.weights(self.encoded, self.batch.rows).to(exact)  # [rows, window, 1]
+                change = weights.mT @ change  # [edits, rows, 1, d]
+
         if subspaces := [edit.subspace for edit in edits if edit.subspace]:
-            read = torch.stack([subspace.read.to(exact) for subspace in subspaces])
+            read = torch.stack([subspace.read.to(exact) for subspace in subspaces])  # [edits, d, k]
             write = torch.stack([subspace.write.to(exact) for subspace in subspaces])
             change = (change.flatten(1, 2) @ read @ write.mT).view(change.shape)
-        if doses := [edit.dose for edit in edits if edit.dose is not None]:
-            dose = torch.stack([(dose[self.items] if dose.ndim else dose[None]).to(exact) for dose in doses])
-            if dose.ndim == 3:
-                if dose.shape[2] < selection.window.stop - selection.virtual:
-                    raise InputError(
-                        f"The dose for {str(point.site)!r} has {dose.shape[2]} positions. Give one for each."
-                    )
-                # A dose's positions count the text's own tokens, as a site's do.
-                dose = torch.nn.functional.pad(dose, (selection.virtual, 0))
-            change = change * (dose[:, :, selection.window, None] if dose.ndim == 3 else dose[:, :, None, None])
+        if first.dose is not None:
+            change = change * self._doses(edits, selection, like=exact)
         return self._within(selection, (exact + change).to(states.dtype), states)
+
+    def _doses(self, edits: Sequence[Edit], selection: Selection, like: Tensor) -> Tensor:
+        """`[edits, rows or 1, window or 1, 1]`."""
+        doses = []
+        for edit in edits:
+            assert edit.dose is not None
+            by_row = edit.dose[self.items] if edit.dose.ndim else edit.dose[None]
+            doses.append(by_row.to(like))
+        dose = torch.stack(doses)
+        if dose.ndim == 2:  # One for all of a row's positions.
+            return dose[:, :, None, None]
+        if dose.shape[2] < selection.window.stop - selection.virtual:
+            raise InputError(f"The dose for {str(edits[0].site)!r} has {dose.shape[2]} positions. Give one for each.")
+        # A dose's positions count the text's own tokens, as a site's do.
+        dose = torch.nn.functional.pad(dose, (selection.virtual, 0))
+        return dose[:, :, selection.window, None]
 
     def _targets(self, edits: Sequence[Edit], selection: Selection) -> Tensor:
         """`[edits, rows or 1, window or 1, d]`."""

@@ -38,7 +38,10 @@ class Prompts:
             mask = torch.ones(len(given), cached + given.shape[1])
         real = mask.cpu().bool().int()
         width = real.shape[1]
-        return cls(given, width, real.argmax(1), width - 1 - real.flip(1).argmax(1))
+        # Padding may be on either side, and argmax finds the first 1.
+        first = real.argmax(1)
+        last = width - 1 - real.flip(1).argmax(1)
+        return cls(given, width, first, last)
 
 
 class Passes:
@@ -53,11 +56,12 @@ class Passes:
     """
 
     def __init__(self, module: nn.Module, virtual: int) -> None:
-        self._module, self._virtual = module, virtual
+        self._module = module
+        self._virtual = virtual
         self._inner = pretrained_part(module)
         self._prompts: Prompts | None = None
         self._generating = False
-        self._ahead = 0  # The virtual tokens that this generation's passes count along with the text.
+        self._counted_virtual = 0  # The virtual tokens that this generation's passes count along with the text.
         self.end = 0
         self.running = False
 
@@ -96,7 +100,8 @@ class Passes:
         if given is None or self._generating:
             return generate(*args, **kwargs)
         self._prompts = Prompts.of(given, named.get("attention_mask"))
-        self.end, self._generating = 0, True
+        self.end = 0
+        self._generating = True
         try:
             with around(self._inner):
                 return generate(*args, **kwargs)
@@ -117,6 +122,7 @@ class Passes:
             self.running = False
 
     def _locate(self, named: Mapping[str, Any]) -> None:
+        """From the arguments of a pass, find where in the text it ends, and whether it brings new prompts."""
         given = _tokens(named)
         if given is None:
             given = first_tensor(named)
@@ -126,8 +132,10 @@ class Passes:
         if self._generating:
             assert self._prompts is not None
             if self.end == 0:
-                self._ahead = self._virtual if end >= self._prompts.width + self._virtual else 0
-            end -= self._ahead
+                # Only a first pass that is longer than the prompts shows that virtual tokens are counted with them.
+                counts_virtual = end >= self._prompts.width + self._virtual
+                self._counted_virtual = self._virtual if counts_virtual else 0
+            end -= self._counted_virtual
         elif not self._continues(given, cached):
             self._prompts = Prompts.of(given, named.get("attention_mask"), cached)
         self.end = end
@@ -163,7 +171,8 @@ def _tokens(named: Mapping[str, Any]) -> Tensor | None:
 @contextmanager
 def _wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Pass calls of a method through `wrapper`. The method's signature stays, since transformers reads it."""
-    own, method = vars(module), getattr(module, name)
+    own = vars(module)
+    method = getattr(module, name)
     was_own = name in own
     own[name] = update_wrapper(partial(wrapper, method), method, updated=())
     try:

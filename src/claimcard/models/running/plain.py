@@ -21,13 +21,15 @@ def edit_visits(binding: Binding, call: Call, runs: Sequence[Run], points: Mappi
     def apply(edits: Sequence[Edit], point: HookPoint, activation: Tensor) -> Tensor:
         states = point.layout.read(activation, len(edits) * call.size)
         selection = select(point.site, binding.encoded, binding.batch.rows, states.shape[1], call.tokens)
-        window = states[:, selection.window].unflatten(0, (len(edits), call.size))
-        return point.layout.write(
-            activation, selection.window, binding.apply(edits, point, selection, window).flatten(0, 1)
-        )
+        window = states[:, selection.window].unflatten(0, (len(edits), call.size))  # [edits, rows, window, d]
+        edited = binding.apply(edits, point, selection, window)
+        return point.layout.write(activation, selection.window, edited.flatten(0, 1))
 
-    stacked = zip(*runs, strict=True)
-    return [(points[edits[0].site], partial(apply, edits, points[edits[0].site])) for edits in stacked]
+    visits: list[Visit] = []
+    for edits in zip(*runs, strict=True):  # Every run's first edit, then every run's second, and so on.
+        point = points[edits[0].site]
+        visits.append((point, partial(apply, edits, point)))
+    return visits
 
 
 def run_plain(binding: Binding, run: Run, points: Mapping[Site, HookPoint]) -> Tensor:

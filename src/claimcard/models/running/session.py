@@ -1,8 +1,13 @@
-"""A model together with inputs that are ready for it: what captures and edits run on."""
+"""A model together with inputs that are ready for it: what captures and edits run on.
+
+Tokenising, tracing and resolving sites are done once here, and shared by the thousands of runs of an audit. A session
+also cuts the rows into batches, keeps states within the memory budget, and reuses work from the cache.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,11 +34,12 @@ from claimcard.models.running.plain import edit_visits
 from claimcard.models.tracing.hook_names import HOOK_ORIGIN, check_hook
 from claimcard.models.tracing.hook_points import HookPoint, find_hook_point
 from claimcard.models.tracing.hooks import visiting
-from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.trace import FLOAT_BYTES, Trace
 
 DEFAULT_GIGABYTES = 2.0
 # The shares of the memory budget. The rest is for the statistics of one site at a time.
-KEPT, DONORS = 1 / 8, 1 / 8
+CAPTURED_SHARE = 1 / 8
+DONORS_SHARE = 1 / 8
 
 
 class Session:
@@ -49,11 +55,11 @@ class Session:
         self.encoded = encoded
         self.trace = Trace(encoded)
         self._points: dict[Site, HookPoint] = {}
-        self._known: dict[Site, States] = {}
+        self._unedited: dict[Site, States] = {}
         self._hooks_checked: set[tuple[Site, str]] = set()
         self.engine = Engine(self.trace, self._points)
         self._memory = (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30
-        self._held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
+        self._bytes_held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
         self.journal: Journal | None = None
 
     @cached_property
@@ -70,9 +76,13 @@ class Session:
     ) -> dict[Site, Tensor]:
         """Each site's states: `[rows, d]`, or `[rows, positions, d]` without pooling. `under` edits the pass."""
         rows = self._rows(rows)
-        stores = self.read(sites, rows if under else np.unique(rows), pool, under)
-        states = {site: store.stacked(rows).cpu() for site, store in stores.items()}
-        return {site: value[:, 0] for site, value in states.items()} if pool else states
+        # A repeated row is run once, unless edits give their values row by row.
+        rows_to_run = rows if under else np.unique(rows)
+        states = {}
+        for site, store in self.read(sites, rows_to_run, pool, under).items():
+            stacked = store.stacked(rows).cpu()  # [rows, positions, d]
+            states[site] = stacked[:, 0] if pool else stacked
+        return states
 
     def read(
         self,
@@ -84,14 +94,20 @@ class Session:
     ) -> dict[Site, States]:
         """One pass, whose states go to disk past the memory budget. Each row's outputs are put in `scores`."""
         self.check([under], len(rows))
-        stores = {site: self._store(self.hook_point(site), pool, len(rows)) for site in sites}
-        done, total = 0, sum(map(self.encoded.length, rows))
+        stores = {site: self._new_store(self.hook_point(site), pool, len(rows)) for site in sites}
+        collect = partial(self._collect, list(stores.values()), under, scores)
+        total_tokens = sum(map(self.encoded.length, rows))
+        done_tokens = 0
         for binding in self._bindings([under], rows):
-            self._within_memory(partial(self._collect, list(stores.values()), under, scores), binding)
-            done += len(binding.items) * self.encoded.length(binding.batch.rows[0])
-            progress.advance(done / total)
+            self._within_memory(collect, binding)
+            done_tokens += len(binding.items) * self.encoded.length(binding.batch.rows[0])
+            progress.advance(done_tokens / total_tokens)
+
+        # Unedited states can serve as donors later, which saves that patch a pass.
         if not (under or self.learning):
-            self._known |= {site: store for site, store in stores.items() if store.is_whole}
+            for site, store in stores.items():
+                if store.is_whole:
+                    self._unedited[site] = store
         return stores
 
     def keep_work(self, *evidence: Any) -> None:
@@ -112,49 +128,50 @@ class Session:
         """`[runs, rows, outputs]`. Rows may repeat, and an edit's per-row values follow their order."""
         rows = self._rows(rows)
         if not runs:
-            return self.run([()], rows)[:0]
+            return self.run([()], rows)[:0]  # Only a pass tells the number of outputs.
         self.check(runs, len(rows))
-        if torch.is_grad_enabled() and self.encoded.continued and Packed.fits(self.trace, len(runs), rows):
+
+        needs_gradients = torch.is_grad_enabled()
+        if needs_gradients and self.encoded.continued and Packed.fits(self.trace, len(runs), rows):
             together = self.engine.together(list(self._bindings(runs, rows)), runs)
             if together is not None:
                 return together.cpu()
-        journal = None if torch.is_grad_enabled() else self.journal
-        call = journal and key_of([rows, *(part for run in runs for part in contents(run))])
-        results: list[Tensor] = []
-        done = 0
+        # A result from the cache would carry no gradients.
+        return self._run_in_batches(runs, rows, None if needs_gradients else self.journal)
 
-        def place(places: Sequence[int], items: Indices, scores: Tensor) -> None:
-            nonlocal done
-            if not results:
-                results.append(scores.new_empty(len(runs), len(rows), scores.shape[2], device="cpu"))
-            results[0][np.ix_(np.array(places), items)] = scores.cpu()
-            done += len(places) * len(items)
-            progress.advance(min(done / (len(runs) * len(rows)), 1))
+    def _run_in_batches(self, runs: Sequence[Run], rows: Indices, journal: Journal | None) -> Tensor:
+        table = _ScoreTable(len(runs), len(rows))
+        request = journal and key_of([rows, *chain.from_iterable(map(contents, runs))])
 
-        def work(binding: Binding) -> None:
-            for places, scores in self.engine.run(binding, runs):
-                place(places, binding.items, scores)
+        def compute(binding: Binding) -> None:
+            for run_indices, scores in self.engine.run(binding, runs):
+                table.fill(run_indices, binding.items, scores)
 
         def recall(items: Indices) -> bool:
-            if found := journal and journal.get(key_of([call, items])):
-                place(range(len(runs)), items, found[0])
-                self.engine.adopt(found[1])
-            return bool(found)
+            kept = journal and journal.get(key_of([request, items]))
+            if not kept:
+                return False
+            scores, history = kept
+            table.fill(range(len(runs)), items, scores)
+            self.engine.adopt(history)
+            return True
 
-        for binding in self._bindings(runs, rows, recall):
-            self._within_memory(work, binding)
+        for binding in self._bindings(runs, rows, is_done=recall):
+            self._within_memory(compute, binding)
             if journal:
-                journal.put(key_of([call, binding.items]), results[0][:, binding.items], self.engine.history)
-        return results[0]
+                journal.put(key_of([request, binding.items]), table.scores[:, binding.items], self.engine.history)
+        return table.scores
 
     def check(self, runs: Sequence[Run], rows: int) -> None:
         """Refuse edits that do not fit, or whose subspace belongs to another model or to another place in it."""
-        for edit in (edit for run in runs for edit in run):
+        for edit in chain(*runs):
             check_edit(edit, self.hook_point(edit.site), rows, len(self.encoded))
-            origin = edit.subspace.origin if edit.subspace else None
-            if origin and origin.model and origin.model.startswith(HOOK_ORIGIN):
-                self.check_hook(edit.site, origin.model.removeprefix(HOOK_ORIGIN))
-            elif origin and origin.model and origin.model != self.fingerprint:
+            if not (edit.subspace and edit.subspace.origin and edit.subspace.origin.model):
+                continue
+            fitted_on = edit.subspace.origin.model
+            if fitted_on.startswith(HOOK_ORIGIN):
+                self.check_hook(edit.site, fitted_on.removeprefix(HOOK_ORIGIN))
+            elif fitted_on != self.fingerprint:
                 raise InputError(
                     "This subspace was fitted on a model with other weights, which may have another basis. "
                     "Fit it on this model, or pass subspace.transfer(site) if the bases agree."
@@ -181,61 +198,117 @@ class Session:
                     "One input alone does not fit in memory. Use smaller inputs, or --dtype bf16."
                 ) from error
         self.trace.budget //= 2
-        half = -(-len(binding.items) // 2)
+        half = math.ceil(len(binding.items) / 2)
         for start in range(0, len(binding.items), half):
             self._within_memory(work, binding.part(slice(start, start + half)))
         return None
 
-    def _store(self, point: HookPoint, pool: bool, rows: int) -> States:
-        size = rows * (4 * point.width if pool else self._row_bytes(point))
-        on_disk = size + sum(self._held.values()) > KEPT * self._memory and not self.learning
+    def _new_store(self, point: HookPoint, pool: bool, rows: int) -> States:
+        row_bytes = FLOAT_BYTES * point.width if pool else self._unpooled_row_bytes(point)
+        size = rows * row_bytes
+        over_budget = size + sum(self._bytes_held.values()) > CAPTURED_SHARE * self._memory
+        on_disk = over_budget and not self.learning  # Gradients cannot pass through a file.
         store = States(self.encoded, point, pool, on_disk)
-        self._held[store] = 0 if on_disk else size
+        if not on_disk:
+            self._bytes_held[store] = size
         return store
 
     def _collect(
         self, stores: Sequence[States], under: Run, scores: dict[int, Tensor] | None, binding: Binding
     ) -> None:
-        (call, *others), module, score = binding.batch.calls, self.trace.module, self.encoded.interface.score
+        """Run one batch, and add its states to `stores` and its outputs to `scores`."""
+        module = self.trace.module
+        score = self.encoded.interface.score
+        # Further calls differ only in the answer that follows the text, so the first has all the states.
+        call, *further_calls = binding.batch.calls
         visits = edit_visits(binding, call, [under], self._points)
-        visits += [(store.point, partial(store.add, binding.batch)) for store in stores]
+        for store in stores:
+            visits.append((store.point, partial(store.add, binding.batch)))
+
         with torch.set_grad_enabled(self.learning), self.engine.tuned(), blamed_on_the_model():
             with visiting(module, visits):
                 result = call.forward(module)
-            if scores is not None:
-                parts = [call.scores(result, score), *(other.scores(other.forward(module), score) for other in others)]
-                scores |= dict(zip(binding.batch.rows.tolist(), torch.cat(parts, 1).cpu(), strict=True))
+            if scores is None:
+                return
+            columns = [call.scores(result, score)]
+            for further in further_calls:
+                columns.append(further.scores(further.forward(module), score))
+            outputs = torch.cat(columns, 1).cpu()  # [rows, outputs]
+            scores.update(zip(binding.batch.rows.tolist(), outputs, strict=True))
 
     def _bindings(
         self, runs: Sequence[Run], rows: Indices, is_done: Callable[[Indices], bool] = lambda items: False
     ) -> Iterator[Binding]:
         """The rows in batches, each with the donors' states that the runs need."""
-        takers = [edit for run in runs for edit in run if edit.values is None]
-        points = {edit.site: self.hook_point(edit.site) for edit in takers}
-        named = (rows if edit.donors is None else edit.donors for edit in takers)
-        given = list({donors.tobytes(): donors for donors in named}.values())
-        known = {site: states for site, states in self._known.items() if all(map(states.holds, given))}
-        points = {site: point for site, point in points.items() if site not in known}
-        for block in np.array_split(np.arange(len(rows)), self._blocks(points.values(), len(given), len(rows))):
-            stores: dict[Site, States] = {}
+        donor_points, donor_lists = self._donors_needed(runs, rows)
+        at_hand = {}
+        for site, states in self._unedited.items():
+            if all(map(states.holds, donor_lists)):
+                at_hand[site] = states
+        missing = [point for site, point in donor_points.items() if site not in at_hand]
+
+        # The missing states are captured for one block of rows at a time, and not at all if the block is done.
+        blocks = self._block_count(missing, len(donor_lists), len(rows))
+        for block in np.array_split(np.arange(len(rows)), blocks):
+            captured: dict[Site, States] = {}
             for items in self.encoded.batched(rows[block], self.trace.tokens_per_batch()):
                 if is_done(block[items]):
                     continue
-                if points and not stores:
-                    stores = {site: States(self.encoded, point, pool=False) for site, point in points.items()}
-                    for binding in self._bindings([], np.unique([donors[block] for donors in given])):
-                        self._within_memory(partial(self._collect, list(stores.values()), (), None), binding)
-                yield Binding(self.encoded, self.encoded.batch(rows[block], items), block[items], known | stores)
+                if missing and not captured:
+                    donor_rows = np.unique([donors[block] for donors in donor_lists])
+                    captured = self._capture_donors(missing, donor_rows)
+                yield Binding(self.encoded, self.encoded.batch(rows[block], items), block[items], at_hand | captured)
 
-    def _row_bytes(self, point: HookPoint) -> float:
-        """The most that one row's states take, without pooling."""
-        wide = point.site.position in (None, "all", "diff")
+    def _donors_needed(self, runs: Sequence[Run], rows: Indices) -> tuple[dict[Site, HookPoint], list[Indices]]:
+        """The sites at which edits take a donor's state, and each different list of donors, `[rows]`."""
+        points = {}
+        donor_lists = {}
+        for edit in chain(*runs):
+            if edit.values is None:
+                points[edit.site] = self.hook_point(edit.site)
+                donors = rows if edit.donors is None else edit.donors  # In a rescue, each row is its own donor.
+                donor_lists[donors.tobytes()] = donors
+        return points, list(donor_lists.values())
+
+    def _capture_donors(self, points: Sequence[HookPoint], rows: Indices) -> dict[Site, States]:
+        stores = {point.site: States(self.encoded, point, pool=False) for point in points}
+        collect = partial(self._collect, list(stores.values()), (), None)
+        for binding in self._bindings([], rows):
+            self._within_memory(collect, binding)
+        return stores
+
+    def _unpooled_row_bytes(self, point: HookPoint) -> float:
+        """The most that one row's states take."""
+        if point.site.position not in (None, "all", "diff"):
+            return FLOAT_BYTES * point.width
+        # The positions were counted on the traced rows, and other texts may be longer.
         longest = self.encoded.longest + self.encoded.virtual
-        return 4 * point.width * (point.positions * longest / self.trace.length if wide else 1)
+        positions = point.positions * longest / self.trace.length
+        return FLOAT_BYTES * point.width * positions
 
-    def _blocks(self, points: Iterable[HookPoint], donors_each: int, rows: int) -> int:
+    def _block_count(self, points: Iterable[HookPoint], donors_each: int, rows: int) -> int:
         """Into how many blocks the rows must go for their donors' states to fit in memory."""
-        row_bytes, room = sum(map(self._row_bytes, points)), DONORS * self._memory
+        row_bytes = sum(map(self._unpooled_row_bytes, points))
+        room = DONORS_SHARE * self._memory
         if row_bytes * len(self.encoded) <= room:
             return 1
         return min(math.ceil(row_bytes * donors_each * rows / room), rows)
+
+
+class _ScoreTable:
+    """`[runs, rows, outputs]`, filled in any order, with the progress reported."""
+
+    scores: Tensor
+
+    def __init__(self, runs: int, rows: int) -> None:
+        self._runs = runs
+        self._rows = rows
+        self._filled = 0
+
+    def fill(self, run_indices: Sequence[int], items: Indices, scores: Tensor) -> None:
+        if not self._filled:  # The first scores tell the number of outputs, and their dtype.
+            self.scores = scores.new_empty(self._runs, self._rows, scores.shape[2], device="cpu")
+        self.scores[np.ix_(np.array(run_indices), items)] = scores.cpu()
+        self._filled += len(run_indices) * len(items)
+        # A batch that ran out of memory is filled again.
+        progress.advance(min(self._filled / (self._runs * self._rows), 1))

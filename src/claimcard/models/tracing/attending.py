@@ -1,4 +1,7 @@
-"""Watching one pass, to learn where a model attends and which layer then mixes each attention's heads."""
+"""Watching one pass, to learn where a model attends and which layer then mixes each attention's heads.
+
+Names and configurations differ from one architecture to the next, but the arithmetic of attention does not.
+"""
 
 from collections import Counter, defaultdict
 from contextlib import ExitStack
@@ -37,7 +40,7 @@ _known: WeakKeyDictionary[Trace, list[Attention]] = WeakKeyDictionary()
 def attentions_of(trace: Trace) -> list[Attention]:
     """The model's attention layers, in the order in which they run. It takes one pass, and only the first time."""
     if trace not in _known:
-        _known[trace] = _Trace(trace).attentions()
+        _known[trace] = _AttentionWatcher(trace).attentions()
     return _known[trace]
 
 
@@ -64,7 +67,7 @@ def mixes_features(module: nn.Module) -> bool:
     return isinstance(weight, Tensor) and weight.ndim >= 2 and not (is_depthwise or is_norm(module))
 
 
-class _Trace:
+class _AttentionWatcher:
     """For each product of one pass: the call that computed it, and the calls that its result went through."""
 
     def __init__(self, trace: Trace) -> None:
@@ -73,7 +76,7 @@ class _Trace:
         self._running: list[ModuleCall | None] = []  # None is a call that the trace did not see, such as an expert's.
         self._layers_running = 0
         self._owners: dict[Product, ModuleCall] = {}
-        self._takers: dict[Product, list[ModuleCall]] = defaultdict(list)
+        self._readers: dict[Product, list[ModuleCall]] = defaultdict(list)
         self._carriers: dict[Product, list[tuple[ModuleCall, str]]] = defaultdict(list)
         self._watcher = ProductWatcher(self._note)
         self._layers = {module for module in trace.module.modules() if mixes_features(module)}
@@ -95,13 +98,14 @@ class _Trace:
 
     def _is_across_layers(self, product: Product) -> bool:
         """Some models let each token attend to its own earlier layers. That has a matrix per token, and no heads."""
-        inputs = [taker.input for taker in self._takers[product]]
-        fills_the_layer = any(seen and len(seen.shape) <= 3 and seen.shape[-1] == product.value_size for seen in inputs)
+        inputs = [reader.input for reader in self._readers[product]]
+        fills_the_layer = any(info and len(info.shape) <= 3 and info.shape[-1] == product.value_size for info in inputs)
         return fills_the_layer and product.matrices > 1
 
     def _attention(self, products: list[Product]) -> Attention:
         projection = self._projection(products[0])
         parts = [self._owners[product] for product in products] + ([projection] if projection else [])
+        # Climb to the innermost call that holds them all.
         module_call = parts[0]
         while module_call.parent and not all(holds(module_call, part) for part in parts):
             module_call = module_call.parent
@@ -111,8 +115,8 @@ class _Trace:
         return Attention(module_call, numbered, projection, carriers)
 
     def _projection(self, product: Product) -> ModuleCall | None:
-        takers = self._takers[product]
-        return takers[0] if len(takers) == 1 else None
+        readers = self._readers[product]
+        return readers[0] if len(readers) == 1 else None
 
     def _note(self, product: Product) -> None:
         self._owners[product] = next(module_call for module_call in reversed(self._running) if module_call)
@@ -126,7 +130,7 @@ class _Trace:
                 self._carriers[product].append((module_call, "input"))
             # Within an adapter, the input of one inner layer is only one of the paths that the heads take.
             if module_call and module in self._layers and not self._layers_running:
-                self._takers[product].append(module_call)
+                self._readers[product].append(module_call)
         self._layers_running += module in self._layers
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:

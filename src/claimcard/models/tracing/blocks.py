@@ -1,11 +1,16 @@
-"""Finding a model's repeated blocks, from the calls that a trace saw."""
+"""Finding a model's repeated blocks, from the calls that a trace saw.
+
+Blocks are the default sites. No list of architectures is needed: a block is a module with parts of its own, which
+stands in a `ModuleList` or a `Sequential`.
+"""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from torch import nn
 
 from claimcard.models import huggingface
-from claimcard.models.tracing.trace import ModuleCall, Trace
+from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
 
 
 def is_usable(module_call: ModuleCall) -> bool:
@@ -14,14 +19,20 @@ def is_usable(module_call: ModuleCall) -> bool:
 
 
 def _weights(module: nn.Module) -> int:
-    parts = (part for part in module.modules() if not isinstance(part, nn.Embedding))
-    return sum(parameter.numel() for part in parts for parameter in part.parameters(recurse=False))
+    """The number of parameters outside embeddings, which would outweigh a small model's layers."""
+    count = 0
+    for part in module.modules():
+        if not isinstance(part, nn.Embedding):
+            count += sum(parameter.numel() for parameter in part.parameters(recurse=False))
+    return count
 
 
 def blocks_of(trace: Trace) -> list[ModuleCall]:
     """The outermost repeated composite modules, with stages that only chain such blocks opened up."""
-    containers = (module for module in trace.module.modules() if isinstance(module, nn.ModuleList | nn.Sequential))
-    listed = {id(child) for container in containers for child in container if any(child.children())}
+    listed: set[int] = set()
+    for module in trace.module.modules():
+        if isinstance(module, nn.ModuleList | nn.Sequential):
+            listed.update(id(child) for child in module if any(child.children()))
     children = defaultdict(list)
     for module_call in trace.module_calls[1:]:
         children[id(module_call.parent)].append(module_call)
@@ -29,26 +40,34 @@ def blocks_of(trace: Trace) -> list[ModuleCall]:
     def outermost(parent: ModuleCall) -> list[ModuleCall]:
         found = []
         for child in children[id(parent)]:
-            found += [child] if id(child.module) in listed and is_usable(child) else outermost(child)
+            if id(child.module) in listed and is_usable(child):
+                found.append(child)
+            else:
+                found += outermost(child)
         return found
 
-    def opened(block: ModuleCall) -> list[ModuleCall]:
+    def opened(block: ModuleCall) -> Iterator[ModuleCall]:
+        # A stage, as in a ResNet, holds blocks of one type and returns the last one's output as it is.
         inner = outermost(block)
-        alike = len({type(module_call.module) for module_call in inner}) == 1
-        if alike and block.output and inner[-1].output and inner[-1].output.identity == block.output.identity:
-            return [found for module_call in inner for found in opened(module_call)]
-        return [block]
+        of_one_type = len({type(module_call.module) for module_call in inner}) == 1
+        if of_one_type and same_tensor(inner[-1].output, block.output):
+            for module_call in inner:
+                yield from opened(module_call)
+        else:
+            yield block
 
-    blocks = [found for block in outermost(trace.module_calls[0]) for found in opened(block)]
-    blocks = [block for block in blocks if not _is_result(trace, block)]
+    blocks: list[ModuleCall] = []
+    for stage in outermost(trace.module_calls[0]):
+        blocks.extend(block for block in opened(stage) if not _is_result(trace, block))
     if huggingface.pretrained_part(trace.module) is None:
+        # In a custom model, what holds under a third of the weights is no trunk, and may be only its head.
         held = sum(map(_weights, {block.module for block in blocks}))
-        return blocks if 3 * held >= _weights(trace.module) and held else []
+        if not held or 3 * held < _weights(trace.module):
+            return []
     return blocks
 
 
 def _is_result(trace: Trace, module_call: ModuleCall) -> bool:
+    """Whether the call gives the model's scores, which are no state to audit."""
     result = trace.module_calls[0].output
-    return bool(
-        result and module_call.output and module_call.output.identity == result.identity and len(result.shape) <= 2
-    )
+    return result is not None and len(result.shape) <= 2 and same_tensor(module_call.output, result)

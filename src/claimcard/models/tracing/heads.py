@@ -1,6 +1,6 @@
 """Where an attention module's heads lie side by side, and how wide each is.
 
-Both come from watching the model compute (`attending.py`), and are confirmed by experiment (`dyeing.py`).
+Both come from watching the model compute (`attending.py`), and are confirmed by experiment (`nan_probes.py`).
 """
 
 from weakref import WeakKeyDictionary
@@ -10,7 +10,7 @@ from torch import nn
 from claimcard.core.errors import InputError, listing
 from claimcard.core.site import Site
 from claimcard.models.tracing.attending import Attention, attentions_of, holds, mixes_features
-from claimcard.models.tracing.dyeing import Dyeing, Place
+from claimcard.models.tracing.nan_probes import NanProbe, Place
 from claimcard.models.tracing.trace import ModuleCall, TensorInfo, Trace
 
 # The sizes that were confirmed, by call, side and width, since each of a layer's heads asks for the same one.
@@ -21,8 +21,9 @@ def attention_sites(trace: Trace) -> list[Site]:
     """The attention modules, in the order in which they run."""
     sites = []
     for attention in attentions_of(trace):
-        module_calls = _named_by(trace, attention)
-        sites.append(_site(trace, module_calls[-1] if module_calls else attention.projection or attention.module_call))
+        # One that holds other attentions has no call to itself, so its projection names it.
+        names = _named_by(trace, attention) or [attention.projection or attention.module_call]
+        sites.append(_site(trace, names[-1]))
     if not sites:
         raise InputError(
             "This model computes no softmax attention, so it has no heads that can be told apart. "
@@ -58,14 +59,16 @@ def _confirmed_size(trace: Trace, place: Place, site: Site, width: int) -> int:
     attentions = attentions_of(trace)
     carried = [attention for attention in attentions if _carries(attention, place)]
     around = carried or [attention for attention in attentions if holds(attention.module_call, module_call)]
+    # A place that carries the heads' outputs is probed from the products, and any other as an input to them.
     for attention in around:
-        dyeing = Dyeing(trace, attention)
-        size = dyeing.output_size(place, width) if carried else _input_size(dyeing, attention, place, width)
+        probe = NanProbe(trace, attention)
+        size = probe.output_size(place, width) if carried else _input_size(probe, attention, place, width)
         if size:
             return size
 
+    # No heads lie here. The rest finds the most helpful refusal.
     nearby = around or [attention for attention in attentions if holds(module_call, attention.module_call)]
-    reachable = [attention for attention in nearby if _output_heads(Dyeing(trace, attention), attention)]
+    reachable = [attention for attention in nearby if _output_heads(NanProbe(trace, attention), attention)]
     if reachable:
         places = [_site(trace, *_outputs(attention)) for attention in reachable]
         raise InputError(
@@ -84,24 +87,29 @@ def _confirmed_size(trace: Trace, place: Place, site: Site, width: int) -> int:
     )
 
 
-def _input_size(dyeing: Dyeing, attention: Attention, place: Place, width: int) -> int | None:
+def _input_size(probe: NanProbe, attention: Attention, place: Place, width: int) -> int | None:
     """The size of a head in queries, keys, values or a gate."""
-    seen, outputs = _seen(place), _seen(_outputs(attention))
-    # In [examples, heads, tokens, size] the heads have an axis of their own, and are no slices of the features.
-    if seen is None or outputs is None or len(seen.shape) > max(len(outputs.shape), 3) or seen.time >= outputs.time:
+    here = _info(place)
+    outputs = _info(_outputs(attention))
+    if here is None or outputs is None or here.time >= outputs.time:
         return None
-    heads = _output_heads(dyeing, attention)
-    return dyeing.input_size(place, width, _outputs(attention), heads) if heads else None
+    # In [examples, heads, tokens, size] the heads have an axis of their own, and are no slices of the features.
+    if len(here.shape) > max(len(outputs.shape), 3):
+        return None
+    heads = _output_heads(probe, attention)
+    if not heads:
+        return None
+    return probe.input_size(place, width, _outputs(attention), heads)
 
 
-def _output_heads(dyeing: Dyeing, attention: Attention) -> int:
+def _output_heads(probe: NanProbe, attention: Attention) -> int:
     """How many heads' outputs lie side by side before the projection. 0 if they do not."""
     place = _outputs(attention)
-    seen = _seen(place)
-    if seen is None or not _carries(attention, place):
+    info = _info(place)
+    if info is None or not _carries(attention, place):
         return 0
-    width = seen.shape[-1]
-    size = dyeing.output_size(place, width)
+    width = info.shape[-1]
+    size = probe.output_size(place, width)
     return width // size if size else 0
 
 
@@ -132,11 +140,11 @@ def _carries(attention: Attention, place: Place) -> bool:
     return any(module_call is place[0] and io == place[1] for module_call, io in attention.carriers)
 
 
-def _seen(place: Place) -> TensorInfo | None:
+def _info(place: Place) -> TensorInfo | None:
     module_call, io = place
     return module_call.input if io == "input" else module_call.output
 
 
 def _site(trace: Trace, module_call: ModuleCall, io: str = "output") -> Site:
-    call = module_call.call if trace.calls[id(module_call.module)] > 1 else None
+    call = trace.call_number(module_call)
     return Site(module_call.path, io="input" if io == "input" else "output", call=call)

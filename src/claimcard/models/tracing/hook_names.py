@@ -7,6 +7,7 @@ tensor, as one block's output and the next block's input do.
 import re
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 
 from torch import nn
 
@@ -15,7 +16,7 @@ from claimcard.core.site import Site
 from claimcard.models.huggingface import pretrained_part
 from claimcard.models.tracing.blocks import blocks_of
 from claimcard.models.tracing.hook_points import HookPoint, find_hook_point
-from claimcard.models.tracing.trace import ModuleCall, Trace
+from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
 
 # Begins the `Origin.model` of a subspace that belongs to a hook, and not to known weights. The hook's name follows.
 HOOK_ORIGIN = "hook "
@@ -57,7 +58,7 @@ def check_hook(trace: Trace, point: HookPoint, hook: str) -> None:
             f'{point.site.path!r} is that place, say so in the metadata of cfg.json: "hf_hook_name": '
             f'"{point.site.path}.{point.site.io}".'
         )
-    if not any(place.seen.identity == point.seen.identity and place.layout == point.layout for place in places):
+    if not any(place.info.identity == point.info.identity and place.layout == point.layout for place in places):
         raise InputError(
             f"This autoencoder was trained at {hook!r}, which is {str(places[0].site)!r} in this model, and not "
             f"{str(point.site)!r}. Use that site, at any position."
@@ -66,24 +67,34 @@ def check_hook(trace: Trace, point: HookPoint, hook: str) -> None:
 
 def _sites(trace: Trace, name: str) -> list[Site]:
     """The sites that hold the hook's tensor. Empty if they are not known."""
-    if name in getattr(trace.module, "hook_dict", {}):
+    if name in getattr(trace.module, "hook_dict", {}):  # The model is TransformerLens's own.
         return [Site(name)]
     if named := _by_path(trace, name):
         return named
-    if hook_part(name) == "hook_embed" and (inner := pretrained_part(trace.module)):
-        embedding = inner.get_input_embeddings()
-        return [Site(module_call.path) for module_call in trace.module_calls if module_call.module is embedding]
-    in_block, blocks = IN_BLOCK.fullmatch(name), _main_blocks(trace)
+    part = hook_part(name)
+    if part == "hook_embed" and (inner := pretrained_part(trace.module)):
+        return [Site(module_call.path) for module_call in trace.calls_of(inner.get_input_embeddings())]
+
+    in_block = IN_BLOCK.fullmatch(name)
+    blocks = _main_blocks(trace)
     if in_block is None or int(in_block["layer"]) >= len(blocks):
         return []
-    layer, part = int(in_block["layer"]), hook_part(name)
-    # Between devices, a block's output is copied on its way to the next.
+    layer = int(in_block["layer"])
     if part == "hook_resid_pre":
-        before = [Site(blocks[layer - 1].path)] if layer else []
-        return [*before, Site(blocks[layer].path, io="input")]
+        return _between_blocks(blocks, layer)
     if part == "hook_resid_post":
-        return [Site(blocks[layer].path), *(Site(block.path, io="input") for block in blocks[layer + 1 : layer + 2])]
+        return _between_blocks(blocks, layer + 1)
     return _inside_block(trace, blocks[layer], part)
+
+
+def _between_blocks(blocks: list[ModuleCall], layer: int) -> list[Site]:
+    """The residual stream before a layer. Both sides are named, since between devices the tensor is copied."""
+    sites = []
+    if layer > 0:
+        sites.append(Site(blocks[layer - 1].path))
+    if layer < len(blocks):
+        sites.append(Site(blocks[layer].path, io="input"))
+    return sites
 
 
 def _by_path(trace: Trace, name: str) -> list[Site]:
@@ -94,9 +105,10 @@ def _by_path(trace: Trace, name: str) -> list[Site]:
     modules |= dict(trace.module.named_modules())
     path, _, side = name.rpartition(".")
     if name in modules or side not in ("input", "output"):
-        path, side = name, "output"
-    module_calls = [module_call for module_call in trace.module_calls if module_call.module is modules.get(path)]
-    return [Site(module_call.path, io="input" if side == "input" else "output") for module_call in module_calls]
+        path = name
+        side = "output"
+    site = partial(Site, io="input" if side == "input" else "output")
+    return [site(module_call.path) for module_call in trace.calls_of(modules.get(path))]
 
 
 def _main_blocks(trace: Trace) -> list[ModuleCall]:
@@ -123,7 +135,7 @@ def _inside_block(trace: Trace, block: ModuleCall, part: str) -> list[Site]:
     if part == "hook_attn_out":
         return [_written(trace, attention, holds_stream=_feeds(attention, reader))]
     if part == "hook_mlp_out":
-        holds_stream = bool(mlp.output and block.output and mlp.output.identity == block.output.identity)
+        holds_stream = same_tensor(mlp.output, block.output)
         return [_written(trace, mlp, holds_stream)]
     if part == "attn.hook_z":
         heads = find_hook_point(trace, Site(attention.path, head=0))
@@ -152,7 +164,7 @@ def _children(trace: Trace, parent: ModuleCall) -> list[ModuleCall]:
 
 
 def _feeds(first: ModuleCall, second: ModuleCall) -> bool:
-    return bool(first.output and second.input and first.output.identity == second.input.identity)
+    return same_tensor(first.output, second.input)
 
 
 def _is_norm(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Plain forward hooks on resolved sites."""
+"""Plain forward hooks on resolved sites: the one way in which an activation is read or replaced."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -42,7 +42,7 @@ def edited(value: Any, function: Callable[[Tensor], Tensor | None]) -> Any:
 def visiting(root: nn.Module, visits: Sequence[Visit]) -> Iterator[None]:
     """Show each function its site's activation. A tensor that it returns takes the activation's place.
 
-    After every pass of `root`, each site is checked to have fired: an edit that never lands would read as "unused".
+    After every pass of `root`, each site is checked to have run: an edit that never lands would read as "unused".
     """
     counts: Counter[int] = Counter()
 

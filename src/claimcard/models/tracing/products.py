@@ -56,15 +56,15 @@ class ProductWatcher(TorchFunctionMode):
 
     Args:
         on_product: Called with each product as it is found.
-        spoiled: The number of a product, counted from 0, and of one of its matrices, whose result is made NaN.
+        nan_matrix: The number of a product, counted from 0, and of one of its matrices, whose result is made NaN.
     """
 
     def __init__(
-        self, on_product: Callable[[Product], None] = lambda product: None, spoiled: tuple[int, int] | None = None
+        self, on_product: Callable[[Product], None] = lambda product: None, nan_matrix: tuple[int, int] | None = None
     ) -> None:
         super().__init__()
         self._on_product = on_product
-        self._spoiled = spoiled
+        self._nan_matrix = nan_matrix
         self._count = 0
         # What each tensor holds: `_Scores`, `_Weights`, or the results of a set of products.
         self._roles = WeakIdKeyDictionary()
@@ -125,10 +125,10 @@ class ProductWatcher(TorchFunctionMode):
         """Report a product. Gives `matrices`, `[..., rows, columns]`, with one made NaN if that was asked for."""
         self._on_product(product)
         self._count += 1
-        if self._spoiled is None or self._spoiled[0] != self._count - 1:
+        if self._nan_matrix is None or self._nan_matrix[0] != self._count - 1:
             return matrices
         copy = matrices.clone()
-        copy[torch.unravel_index(torch.tensor(self._spoiled[1]), matrices.shape[:-2])] = torch.nan
+        copy[torch.unravel_index(torch.tensor(self._nan_matrix[1]), matrices.shape[:-2])] = torch.nan
         return copy
 
     def _pass_on(self, name: str, operands: list[Tensor], result: Any) -> None:
@@ -141,6 +141,7 @@ class ProductWatcher(TorchFunctionMode):
         if not roles:
             return
         weights = [role for role in roles if isinstance(role, _Weights)]
+        # The furthest step of attention wins: results over weights, and weights over scores.
         role = frozenset().union(*results) if results else (weights or roles)[0]
         if isinstance(role, _Scores) and name in SOFTMAXES:
             role = _Weights(role.key_size)

@@ -1,4 +1,8 @@
-"""Watching a model run on two and then three rows, to learn what runs when, and in what shape."""
+"""Watching a model run on two and then three rows, to learn what runs when, and in what shape.
+
+A module's place in `named_modules()` says nothing of when it runs, or how often. And the axis that holds the examples
+shows only by growing with the batch. So both are observed, and nothing is assumed about the architecture.
+"""
 
 import copy
 import math
@@ -22,6 +26,7 @@ from claimcard.models.inputs.encoding import Encoded
 
 BATCH_BYTES = 8 * 2**20
 MOST_ROWS = 4096
+FLOAT_BYTES = 4
 NONLINEARITIES = {
     "relu",
     "relu6",
@@ -59,6 +64,10 @@ class TensorInfo:
     joined: bool = False
 
 
+def same_tensor(first: TensorInfo | None, second: TensorInfo | None) -> bool:
+    return first is not None and second is not None and first.identity == second.identity
+
+
 @dataclass
 class ModuleCall:
     """One call of a module. `parent` is the call that it ran within.
@@ -78,44 +87,49 @@ class ModuleCall:
 
 
 class Trace:
-    """The calls of a model's modules, in the order in which they began."""
+    """The calls of a model's modules, in the order in which they began. The first is that of the model itself.
+
+    Attributes:
+        rows: The traced rows, which have the commonest shape. `length` is their number of tokens, or 1.
+        sample: The smaller of the two traced passes, whose `result` later passes can be compared with.
+        shared: The arguments that do not grow with the batch, such as CLIP's prompts.
+        calls: How often each module ran, by its `id`.
+        budget: The most bytes that one activation of a batch should take.
+    """
 
     def __init__(self, encoded: Encoded) -> None:
         self.encoded = encoded
         self.module = encoded.interface.module
-        alike = np.flatnonzero(encoded.shapes == np.bincount(encoded.shapes).argmax())
-        self.rows = np.resize(alike, 3)
+        commonest_shape = np.bincount(encoded.shapes).argmax()
+        self.rows = np.resize(np.flatnonzero(encoded.shapes == commonest_shape), 3)
         self.length = encoded.length(self.rows[0])
-        small, large = (encoded.calls(self.rows[: 1 if encoded.one_at_a_time else size])[0] for size in (2, 3))
+
+        small = self._first_rows(2)
+        large = self._first_rows(3)
         with blamed_on_the_model():
-            self.module_calls, self.nonlinearities, result = _watch(self.module, small)
-            larger, _, again = _watch(self.module, large)
+            self.module_calls, self.nonlinearities, small_result = _watch(self.module, small)
+            calls_in_large, _, large_result = _watch(self.module, large)
         self.tokens = small.tokens
         self.joined = joined_keys(small.kwargs)
-        self._find_batch_axes(larger, small.size, large.size)
-        self._check_repeats(small, self.gist(small, result), self.gist(large, again))
-        # An argument that does not grow with the batch, such as CLIP's prompts, is shared by its rows.
-        self.shared = {
-            name
-            for name, value in small.kwargs.items()
-            if isinstance(value, Tensor) and small.size < large.size and value.shape == large.kwargs[name].shape
-        }
-        self.calls = Counter(id(module_call.module) for module_call in self.module_calls)
-        self.sample, self.result = small, self.gist(small, result)
-        self.budget = BATCH_BYTES * (32 if encoded.device.type != "cpu" else 1 if encoded.tokens else 2)
-        self._mark_shared()
-        # A language model's logits are kept for the last token alone, so they do not grow with the tokens.
-        vocabulary = vocabulary_size(self.module)
-        outputs = (
-            module_call.output
-            for module_call in self.module_calls
-            if module_call.output and module_call.output.batch_axis is not None
-        )
-        self._sizes = [
-            (seen.time, math.prod(seen.shape) / small.size) for seen in outputs if seen.shape[-1] != vocabulary
-        ]
+        self._find_batch_axes(calls_in_large, small.size, large.size)
+        self.sample = small
+        self.result = self.comparable(small, small_result)
+        self._check_repeats(small, self.result, self.comparable(large, large_result))
 
-    def gist(self, call: Call, result: Any) -> Tensor | None:
+        self.shared = _shared_arguments(small, large)
+        self.calls = Counter(id(module_call.module) for module_call in self.module_calls)
+        self.budget = _batch_budget(encoded)
+        self._mark_shared()
+        self._sizes = self._output_sizes()
+
+    def calls_of(self, module: nn.Module | None) -> list[ModuleCall]:
+        return [module_call for module_call in self.module_calls if module_call.module is module]
+
+    def call_number(self, module_call: ModuleCall) -> int | None:
+        """The `call` of a site at this call: None if its module runs only once."""
+        return module_call.call if self.calls[id(module_call.module)] > 1 else None
+
+    def comparable(self, call: Call, result: Any) -> Tensor | None:
         """What two passes must agree in: the scores, or for a model without a head its first tensor."""
         try:
             return call.scores(result, self.encoded.interface.score).detach()
@@ -124,60 +138,109 @@ class Trace:
 
     def tokens_per_batch(self, after: int = 0) -> int:
         """How many tokens (or rows, without texts) keep the largest activation after this time within the budget."""
-        largest = max((size for time, size in self._sizes if time >= after), default=1) / self.length
-        return max(int(self.budget / 4 / max(largest, BATCH_BYTES / 4 / MOST_ROWS / self.length)), 1)
+        largest_per_row = max((size for time, size in self._sizes if time >= after), default=1)
+        # A floor on the size keeps a tiny model's batches to about `MOST_ROWS`.
+        least_per_row = BATCH_BYTES / FLOAT_BYTES / MOST_ROWS
+        numbers_per_token = max(largest_per_row, least_per_row) / self.length
+        return max(int(self.budget / FLOAT_BYTES / numbers_per_token), 1)
+
+    def _first_rows(self, count: int) -> Call:
+        if self.encoded.one_at_a_time:
+            count = 1
+        return self.encoded.calls(self.rows[:count])[0]
+
+    def _output_sizes(self) -> list[tuple[int, float]]:
+        """The time of each output, and how many numbers it has for one row."""
+        vocabulary = vocabulary_size(self.module)
+        sizes = []
+        for module_call in self.module_calls:
+            output = module_call.output
+            # A language model's logits are kept for the last token alone, so they do not grow with the tokens.
+            if output and output.batch_axis is not None and output.shape[-1] != vocabulary:
+                sizes.append((output.time, math.prod(output.shape) / self.sample.size))
+        return sizes
 
     def _mark_shared(self) -> None:
         last_start = {id(module_call.module): module_call.start for module_call in self.module_calls}
         for module_call in self.module_calls:
             outer = module_call.parent
             while outer and outer.end < last_start[id(module_call.module)]:
-                outer.holds_shared, outer = True, outer.parent
+                outer.holds_shared = True
+                outer = outer.parent
 
-    def _find_batch_axes(self, larger: list[ModuleCall], small: int, large: int) -> None:
-        twins = {(id(module_call.module), module_call.call): module_call for module_call in larger}
+    def _find_batch_axes(self, calls_in_large: list[ModuleCall], small: int, large: int) -> None:
+        """Compare each tensor with its twin in the pass over `large` rows."""
+        twins = {(id(module_call.module), module_call.call): module_call for module_call in calls_in_large}
         for module_call in self.module_calls:
+            twin = twins.get((id(module_call.module), module_call.call))
+            if twin is None:
+                continue
             # Other modules that fold the batch into an axis, as for windows, may put its rows in any order.
             takes_patches = bool(self.joined) and module_call.path in self.encoded.non_text_paths
-            for io in ("input", "output"):
-                seen, twin = (
-                    getattr(module_call, io),
-                    getattr(twins.get((id(module_call.module), module_call.call)), io, None),
-                )
-                if not (seen and twin and len(seen.shape) == len(twin.shape)):
-                    continue
-                if takes_patches and len(seen.shape) > 1 and seen.shape[0] * large == twin.shape[0] * small:
-                    shape = (small, seen.shape[0] // small, *seen.shape[1:])
-                    setattr(module_call, io, replace(seen, shape=shape, batch_axis=0, joined=True))
-                else:
-                    sizes = enumerate(zip(seen.shape, twin.shape, strict=True))
-                    axis = next((axis for axis, size in sizes if size == (small, large)), None)
-                    setattr(module_call, io, replace(seen, batch_axis=axis))
+            module_call.input = _with_batch_axis(module_call.input, twin.input, small, large, takes_patches)
+            module_call.output = _with_batch_axis(module_call.output, twin.output, small, large, takes_patches)
 
-    def _check_repeats(self, call: Call, first: Tensor | None, second: Tensor | None) -> None:
+    def _check_repeats(self, call: Call, result: Tensor | None, larger_result: Tensor | None) -> None:
         """Noise between runs would read as an effect, so a model whose output wanders is refused."""
-        if first is None or second is None or first.shape[:1] != (call.size,) or not first.is_floating_point():
+        if result is None or larger_result is None:
             return
-        if not _close(first, second[: call.size], 1e-4):
-            if not _close(first, self.gist(call, call.forward(self.module)), 1e-4):
+        if result.shape[:1] != (call.size,) or not result.is_floating_point():
+            return
+        same_rows = larger_result[: call.size]
+        if not _close(result, same_rows, 1e-4):
+            # The same pass again tells randomness from an effect of the batch.
+            if not _close(result, self.comparable(call, call.forward(self.module)), 1e-4):
                 raise InputError(
                     "The model gives different outputs for the same input, even in evaluation mode. "
                     "Turn its randomness off: F.dropout, for one, needs training=self.training."
                 )
-            if not _close(first, second[: call.size], 0.1):
+            if not _close(result, same_rows, 0.1):
                 raise InputError(
                     "The model's output for one input depends on the others in its batch. "
                     "Use running statistics in its batch normalisation, and mix no rows."
                 )
             # In 16 bits a small difference is rounding. In more, rows affect one another, and so must run alone.
-            self.encoded.one_at_a_time |= torch.finfo(self.encoded.dtype or torch.float32).bits > 16 and not _close(
-                first, second[: call.size], 1e-3
-            )
+            bits = torch.finfo(self.encoded.dtype or torch.float32).bits
+            if bits > 16 and not _close(result, same_rows, 1e-3):
+                self.encoded.one_at_a_time = True
         if self.encoded.device.type in DOUBTED_DEVICES:
-            args, kwargs = map_tensors(Tensor.cpu, (call.args, call.kwargs))
-            on_cpu = self.gist(call, replace(call, args=args, kwargs=kwargs).forward(copy.deepcopy(self.module).cpu()))
-            if not _close(first.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(first.dtype).eps)):
-                raise InputError(f"The model's output on {self.encoded.device} differs from the CPU's. Use the CPU.")
+            self._check_against_cpu(call, result)
+
+    def _check_against_cpu(self, call: Call, result: Tensor) -> None:
+        args, kwargs = map_tensors(Tensor.cpu, (call.args, call.kwargs))
+        cpu_model = copy.deepcopy(self.module).cpu()
+        on_cpu = self.comparable(call, replace(call, args=args, kwargs=kwargs).forward(cpu_model))
+        if not _close(result.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(result.dtype).eps)):
+            raise InputError(f"The model's output on {self.encoded.device} differs from the CPU's. Use the CPU.")
+
+
+def _shared_arguments(small: Call, large: Call) -> set[str]:
+    shared = set()
+    for name, value in small.kwargs.items():
+        if isinstance(value, Tensor) and small.size < large.size and value.shape == large.kwargs[name].shape:
+            shared.add(name)
+    return shared
+
+
+def _batch_budget(encoded: Encoded) -> int:
+    if encoded.device.type != "cpu":
+        return 32 * BATCH_BYTES
+    return BATCH_BYTES if encoded.tokens else 2 * BATCH_BYTES
+
+
+def _with_batch_axis(
+    info: TensorInfo | None, twin: TensorInfo | None, small: int, large: int, takes_patches: bool
+) -> TensorInfo | None:
+    """The batch axis is the first that has `small` entries here and `large` in the twin."""
+    if not (info and twin and len(info.shape) == len(twin.shape)):
+        return info
+    if takes_patches and len(info.shape) > 1 and info.shape[0] * large == twin.shape[0] * small:
+        shape = (small, info.shape[0] // small, *info.shape[1:])  # [examples, patches of each, d]
+        return replace(info, shape=shape, batch_axis=0, joined=True)
+    for axis, sizes in enumerate(zip(info.shape, twin.shape, strict=True)):
+        if sizes == (small, large):
+            return replace(info, batch_axis=axis)
+    return info
 
 
 def _close(first: Tensor, second: Tensor | None, relative: float) -> bool:
@@ -220,6 +283,7 @@ class _Nonlinearities(TorchFunctionMode):
 
 
 def _watch(root: nn.Module, call: Call) -> tuple[list[ModuleCall], dict[int, str], Any]:
+    """One pass: its calls, the nonlinearity that reads each tensor (by identity), and the model's result."""
     module_calls: list[ModuleCall] = []
     running: list[ModuleCall] = []
     counts: Counter[int] = Counter()
@@ -227,7 +291,7 @@ def _watch(root: nn.Module, call: Call) -> tuple[list[ModuleCall], dict[int, str
     hint: tuple[int, int] | None = None
     time = 0
 
-    def see(module: nn.Module, io: str, value: Any) -> TensorInfo | None:
+    def describe(module: nn.Module, io: str, value: Any) -> TensorInfo | None:
         nonlocal hint, time
         time += 1
         hint = _declared_features(module, io) or hint
@@ -237,15 +301,16 @@ def _watch(root: nn.Module, call: Call) -> tuple[list[ModuleCall], dict[int, str
         return TensorInfo(tuple(tensor.shape), identities.setdefault(tensor, time), time, hint)
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-        seen = see(module, "input", (args, kwargs))
+        info = describe(module, "input", (args, kwargs))
         parent = running[-1] if running else None
-        running.append(ModuleCall(paths[id(module)], module, counts[id(module)], parent, time, input=seen))
+        running.append(ModuleCall(paths[id(module)], module, counts[id(module)], parent, time, input=info))
         module_calls.append(running[-1])
         counts[id(module)] += 1
 
     def leave(module: nn.Module, args: Any, result: Any) -> None:
         module_call = running.pop()
-        module_call.output, module_call.end = see(module, "output", result), time
+        module_call.output = describe(module, "output", result)
+        module_call.end = time
 
     paths = {id(module): path for path, module in root.named_modules()}
     with ExitStack() as hooks, torch.no_grad():

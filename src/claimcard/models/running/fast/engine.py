@@ -1,9 +1,14 @@
-"""Choosing a way to run edits, and checking it against plain hooks."""
+"""Choosing a fast path for some edits, and checking it against plain hooks.
+
+A fast path assumes things about a model that no inspection can prove. So before its result is used, a few rows are run
+again with plain hooks. A path that disagrees is dropped, and the card says why.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -33,22 +38,25 @@ class _Mismatch(Exception):
 
 
 class Engine:
-    """Runs edits by the fastest way that applies, and that has been seen to agree with plain hooks.
+    """Runs edits by the fastest path that applies, and that has been seen to agree with plain hooks.
 
     Attributes:
-        used: The ways in which edits were run.
-        refusals: For each way that was tried and dropped, the reason.
+        fast_paths: Those that may be tried, the fastest first.
+        used: The names of the paths on which edits were run.
+        refusals: For each path that was tried and dropped, the reason.
     """
 
     def __init__(self, trace: Trace, points: Mapping[Site, HookPoint]) -> None:
-        self.trace, self.points = trace, points
-        self.ways: tuple[type[Resume], ...] = (
-            () if trace.encoded.interface.engine == "plain" else (SharedPrefix, Resume)
-        )
+        self.trace = trace
+        self.points = points
+        self.fast_paths: tuple[type[Resume], ...] = ()
+        if trace.encoded.interface.engine != "plain":
+            self.fast_paths = (SharedPrefix, Resume)
         self.used: set[str] = set()
         self.refusals: dict[str, str] = {}
+        # Both are keyed by a path and the sites that it edits.
         self._allowed: dict[Hashable, bool] = {}
-        self._checked: dict[Hashable, int] = defaultdict(int)
+        self._largest_checked: dict[Hashable, int] = defaultdict(int)
 
     @property
     def description(self) -> str:
@@ -60,8 +68,10 @@ class Engine:
         return sorted(self.used), dict(self.refusals)
 
     def adopt(self, history: tuple[list[str], dict[str, str]]) -> None:
-        self.used.update(history[0])
-        self.refusals |= history[1]
+        """Take over the history of a result that came from the cache."""
+        used, refusals = history
+        self.used.update(used)
+        self.refusals |= refusals
 
     def tuned(self) -> AbstractContextManager[None]:
         """Within this block, standard layers use the quicker kernels."""
@@ -69,119 +79,139 @@ class Engine:
 
     @cached_property
     def _kernels(self) -> Mapping[nn.Module, Callable[..., Any]]:
+        """The quicker kernels, if they reproduce the traced pass."""
         trace = self.trace
-        forwards = Kernels(trace.module).forwards if self.ways and torch.backends.mkldnn.is_available() else {}
+        if not (self.fast_paths and torch.backends.mkldnn.is_available()):
+            return {}
+        forwards = Kernels(trace.module).forwards
         if not forwards or trace.result is None:
             return {}
         try:
             with torch.no_grad(), overriding(forwards):
-                result = trace.gist(trace.sample, trace.sample.forward(trace.module))
+                result = trace.comparable(trace.sample, trace.sample.forward(trace.module))
         except Exception:  # The model may view its feature maps in their usual order, or this PyTorch lack a routine.
             return {}
-        return forwards if result is not None and self._agree(result, trace.result, trace.result) else {}
+        if result is None or not self._agree(result, trace.result, trace.result):
+            return {}
+        return forwards
 
     def run(self, binding: Binding, runs: Sequence[Run]) -> Iterator[tuple[list[int], Tensor]]:
-        """For each group of runs of one form: their places in `runs`, and `[runs, rows, outputs]`."""
+        """For each group of runs of one form: their indices in `runs`, and `[runs, rows, outputs]`."""
         groups = by_form(runs)
-        started: dict[type[Resume], list[Resume]] = {}
+        recorded: dict[type[Resume], list[Resume]] = {}
 
-        def attempt(way: type[Resume], group: Sequence[Run]) -> Tensor:
-            if way not in started:
-                takers = [runs[first] for first, *_ in groups if self._may(way, runs[first])]
+        def attempt(path: type[Resume], group: Sequence[Run]) -> Tensor:
+            if path not in recorded:
+                # One unedited pass is recorded for all the groups that can take this path.
+                served = [runs[first] for first, *_ in groups if self._allows(path, runs[first])]
                 with self.tuned():
-                    started[way] = [way(self.trace, self.points, binding, call, takers) for call in binding.batch.calls]
-            return self._checked_run(started[way], binding, group)
+                    recorded[path] = [
+                        path(self.trace, self.points, binding, call, served) for call in binding.batch.calls
+                    ]
+            return self._checked_run(recorded[path], binding, group)
 
-        for places in groups:
-            group = [runs[index] for index in places]
-            worthwhile = len(group) * len(binding.items) >= LEAST_WORK or len(self.trace.encoded) >= LEAST_WORK
-            found = (self._try(way, group, attempt) for way in self.ways if worthwhile and self._may(way, group[0]))
-            scores = next((scores for scores in found if scores is not None), None)
-            yield places, self._whole_passes(binding, group) if scores is None else scores
+        for indices in groups:
+            group = [runs[index] for index in indices]
+            yield indices, self._run_group(binding, group, attempt)
 
     def together(self, bindings: Sequence[Binding], runs: Sequence[Run]) -> Tensor | None:
-        """`[runs, rows, outputs]` from one pass over all the batches, or None where that way does not suit."""
-        points = [self.points[site] for site in {edit.site for run in runs for edit in run}]
-        if (
-            not (self.ways and points)
-            or Packed.name in self.refusals
-            or not Packed.applies(self.trace, points, bindings)
-        ):
+        """`[runs, rows, outputs]` from one pass over all the batches, or None where that path does not suit."""
+        points = [self.points[site] for site in {edit.site for edit in chain(*runs)}]
+        if not (self.fast_paths and points) or Packed.name in self.refusals:
             return None
-        packed, key = Packed(self.trace, self.points, bindings, runs), frozenset(points)
+        if not Packed.applies(self.trace, points, bindings):
+            return None
+        packed = Packed(self.trace, self.points, bindings, runs)
+        key = frozenset(points)
         try:
             with self.tuned():
                 scores = packed.run()
-            if packed.size > self._checked[key]:
+            if packed.size > self._largest_checked[key]:
                 self._check(scores[-1, bindings[-1].items], bindings[-1], runs[-1], scores)
-                self._checked[key] = packed.size
-        except Exception as error:  # The other ways take over, and raise it again if it was the model's own.
+                self._largest_checked[key] = packed.size
+        except Exception as error:  # The other paths take over, and raise it again if it was the model's own.
             self.refusals[Packed.name] = _reason(error)
             return None
         self.used.add(Packed.name)
         return scores
 
-    def _check(self, found: Tensor, binding: Binding, run: Run, every: Tensor) -> None:
-        with torch.no_grad():
-            expected = run_plain(binding.part(slice(CHECKED_ROWS)), run, self.points)
-        if not self._agree(found[:CHECKED_ROWS], expected, every):
-            raise _Mismatch("its result differs from that of plain hooks")
-
-    def _may(self, way: type[Resume], run: Run) -> bool:
-        if (key := _key(way, run)) not in self._allowed:
-            self._allowed[key] = bool(run) and way.applies(self.trace, [self.points[edit.site] for edit in run])
-        return self._allowed[key]
-
-    def _whole_passes(self, binding: Binding, group: Sequence[Run]) -> Tensor:
-        if not group[0]:
+    def _run_group(self, binding: Binding, group: Sequence[Run], attempt: Callable[..., Tensor]) -> Tensor:
+        # For very little work, recording and checking would cost more than they save.
+        if len(group) * len(binding.items) >= LEAST_WORK or len(self.trace.encoded) >= LEAST_WORK:
+            for path in self.fast_paths:
+                if self._allows(path, group[0]) and (scores := self._try(path, group, attempt)) is not None:
+                    return scores
+        if not group[0]:  # Runs without edits all give the same.
             with self.tuned():
                 return run_plain(binding, (), self.points).expand(len(group), -1, -1)
         self.used.add(PLAIN)
         return torch.stack([run_plain(binding, run, self.points) for run in group])
 
-    def _try(self, way: type[Resume], group: Sequence[Run], attempt: Callable[..., Tensor]) -> Tensor | None:
-        """A way that fails twice does not suit the model. A failure that does not repeat was the model's own."""
+    def _allows(self, path: type[Resume], run: Run) -> bool:
+        key = _key(path, run)
+        if key not in self._allowed:
+            points = [self.points[edit.site] for edit in run]
+            self._allowed[key] = bool(run) and path.applies(self.trace, points)
+        return self._allowed[key]
+
+    def _try(self, path: type[Resume], group: Sequence[Run], attempt: Callable[..., Tensor]) -> Tensor | None:
+        """A path that fails twice does not suit the model. A failure that does not repeat was the model's own."""
         failures: list[Exception] = []
-        while len(failures) < 2:
+        for _ in range(2):
             try:
-                scores = attempt(way, group)
+                scores = attempt(path, group)
             except Exception as error:
                 if isinstance(error, InputError) and not isinstance(error, ModelError):
-                    return None
+                    return None  # If the input is at fault, plain hooks will say so.
                 if out_of_memory(error):
                     raise
-                failures += [error] * (2 if isinstance(error, _Mismatch) else 1)
+                failures.append(error)
+                if isinstance(error, _Mismatch):  # One wrong answer is enough.
+                    break
             else:
                 if failures:
                     raise failures[0]
-                self.used.add(way.name)
+                self.used.add(path.name)
                 return scores
-        self._allowed[_key(way, group[0])] = False
-        self.refusals[way.name] = _reason(failures[0])
+        self._allowed[_key(path, group[0])] = False
+        self.refusals[path.name] = _reason(failures[0])
         return None
 
     def _checked_run(self, calls: Sequence[Resume], binding: Binding, group: Sequence[Run]) -> Tensor:
         """Any layout larger than one already checked is checked too, at the last edit of its pass."""
         with self.tuned():
-            passes = [list(call.run(group)) for call in calls]
-        scores = torch.cat([torch.cat([part for part, _ in found]) for found in passes], 2)
-        key, done = _key(type(calls[0]), group[0]), 0
-        for part, layout in passes[0]:
-            done += len(part)
-            if layout > self._checked[key]:
-                self._check(scores[done - 1], binding, group[done - 1], scores)
-                self._checked[key] = layout
+            passes_by_call = [list(call.run(group)) for call in calls]
+        # Passes divide the runs between them, and calls divide the answers.
+        scores_by_call = []
+        for passes in passes_by_call:
+            scores_by_call.append(torch.cat([pass_scores for pass_scores, _ in passes]))
+        scores = torch.cat(scores_by_call, 2)  # [runs, rows, outputs]
+
+        key = _key(type(calls[0]), group[0])
+        last_run = -1
+        for pass_scores, layout_size in passes_by_call[0]:
+            last_run += len(pass_scores)
+            if layout_size > self._largest_checked[key]:
+                self._check(scores[last_run], binding, group[last_run], scores)
+                self._largest_checked[key] = layout_size
         return scores
 
-    def _agree(self, found: Tensor, expected: Tensor, every: Tensor) -> bool:
+    def _check(self, found: Tensor, binding: Binding, run: Run, all_scores: Tensor) -> None:
+        with torch.no_grad():
+            expected = run_plain(binding.part(slice(CHECKED_ROWS)), run, self.points)
+        if not self._agree(found[:CHECKED_ROWS], expected, all_scores):
+            raise _Mismatch("its result differs from that of plain hooks")
+
+    def _agree(self, found: Tensor, expected: Tensor, all_scores: Tensor) -> bool:
         """Equal up to rounding, which grows with the size of the outputs."""
         rounding = max(2e-5, 4 * torch.finfo(self.trace.encoded.dtype or torch.float32).eps)
-        allowed = rounding * torch.maximum(expected.abs().max(), every.detach().abs().mean())
-        return found.shape == expected.shape and bool((found.detach() - expected).abs().max() <= allowed)
+        # The few checked rows may lie near zero by chance, so the others help to set the scale.
+        scale = torch.maximum(expected.abs().max(), all_scores.detach().abs().mean())
+        return found.shape == expected.shape and bool((found.detach() - expected).abs().max() <= rounding * scale)
 
 
-def _key(way: type[Resume], run: Run) -> Hashable:
-    return way, *(edit.site for edit in run)
+def _key(path: type[Resume], run: Run) -> Hashable:
+    return path, *(edit.site for edit in run)
 
 
 def _reason(error: Exception) -> str:

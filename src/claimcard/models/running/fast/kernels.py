@@ -28,10 +28,9 @@ class Kernels:
         torch.empty(31 * 2**20, dtype=torch.uint8)
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
         for module in root.modules():
-            name, weight = (
-                f"{type(module).__module__}.{type(module).__name__}",
-                vars(module)["_parameters"].get("weight"),
-            )
+            name = f"{type(module).__module__}.{type(module).__name__}"
+            weight = vars(module)["_parameters"].get("weight")
+            # Such a layer may compute its weight afresh for each call, as under pruning or offloading.
             if "forward" in vars(module) or module._forward_pre_hooks:
                 continue
             if name == "transformers.activations.NewGELUActivation":
@@ -60,7 +59,8 @@ class Kernels:
             return forward(input)
         shape = (module.padding, module.stride, module.dilation, module.groups)
         pack = partial(torch.ops.mkldnn._reorder_convolution_weight, module.weight.detach(), *shape, input.shape)
-        weight, input = self._pack(module, module.weight, pack), input.contiguous(memory_format=torch.channels_last)
+        weight = self._pack(module, module.weight, pack)
+        input = input.contiguous(memory_format=torch.channels_last)
         return torch.ops.mkldnn._convolution_pointwise(input, weight, module.bias, *shape, "none", [], "")
 
     def _pack(self, key: Hashable, weight: Tensor, pack: Callable[[], Tensor]) -> Tensor:

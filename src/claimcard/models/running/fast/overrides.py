@@ -13,7 +13,11 @@ def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[Non
     """Each function is called with the module's own `forward`, and then its arguments. Hooks run as before."""
     with ExitStack() as undo:
         for module, function in forwards.items():
-            own = vars(module)
-            undo.callback(*((own.__setitem__, "forward", own["forward"]) if "forward" in own else (own.pop, "forward")))
-            own["forward"] = partial(function, module.forward)
+            # An instance's attribute hides its class's method. The module may have one already, as accelerate's do.
+            attributes = vars(module)
+            if "forward" in attributes:
+                undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+            else:
+                undo.callback(attributes.pop, "forward")
+            attributes["forward"] = partial(function, module.forward)
         yield

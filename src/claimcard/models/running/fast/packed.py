@@ -29,34 +29,55 @@ LONGEST_ROW = 2**11
 
 
 class Packed:
-    """One pass. Its arrays count rows as `Binding.items` does."""
+    """One pass. Its arrays count rows as `Binding.items` does.
+
+    A row is made of segments: `text | ending under run 0 | ending under run 1 | ... | padding`.
+
+    Attributes:
+        lengths: `[rows]`: each text's number of tokens.
+        starts: `[runs, rows]`: the position in the text at which each run's ending begins.
+        ends: `[runs, rows]`: the column in the row after each run's ending.
+        size: The length of the longest row, to which the others are padded.
+    """
 
     name = "packed endings"
 
     @staticmethod
     def fits(trace: Trace, runs: int, rows: Indices) -> bool:
+        """Whether the pass is small enough even if every ending is a whole text."""
         length = (runs + 1) * max(map(trace.encoded.length, rows))
         return length <= LONGEST_ROW and length * len(rows) <= MOST_TOKENS
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint], bindings: Sequence[Binding]) -> bool:
-        calls = [call for binding in bindings for call in binding.batch.calls]
-        return SharedPrefix.applies(trace, points) and all(
-            not call.whole and call.answers == calls[0].answers for call in calls
-        )
+        """All texts must be scored on the same single tokens, since they share one unembedding."""
+        if not SharedPrefix.applies(trace, points):
+            return False
+        answers = bindings[0].batch.calls[0].answers
+        for binding in bindings:
+            for call in binding.batch.calls:
+                if call.by_log_probability or call.answers != answers:
+                    return False
+        return True
 
     def __init__(
         self, trace: Trace, points: Mapping[Site, HookPoint], bindings: Sequence[Binding], runs: Sequence[Run]
     ) -> None:
-        self.trace, self.points, self.bindings, self.runs = trace, points, bindings, runs
+        self.trace = trace
+        self.points = points
+        self.bindings = bindings
+        self.runs = runs
         rows = sum(len(binding.items) for binding in bindings)
-        self.lengths, self.starts = np.zeros(rows, dtype=np.intp), np.zeros((len(runs), rows), dtype=np.intp)
+        self.lengths = np.zeros(rows, dtype=np.intp)
+        self.starts = np.zeros((len(runs), rows), dtype=np.intp)
         for binding in bindings:
-            self.lengths[binding.items] = length = binding.batch.calls[0].tokens or 0
+            length = binding.batch.calls[0].tokens or 0
+            self.lengths[binding.items] = length
             for index, run in enumerate(runs):
-                firsts = [np.full(len(binding.items), length - 1), *(self._first(binding, edit) for edit in run)]
-                self.starts[index, binding.items] = np.min(firsts, axis=0)
-        # Where each run's copy of each text ends, along the row.
+                start = np.full(len(binding.items), length - 1)  # The last token is scored, so it is always copied.
+                for edit in run:
+                    start = np.minimum(start, self._first_changed(binding, edit))
+                self.starts[index, binding.items] = start
         self.ends = self.lengths + np.cumsum(self.lengths - self.starts, axis=0)
         self.size = int(self.ends.max())
 
@@ -64,56 +85,78 @@ class Packed:
         tokens = binding.batch.calls[0].tokens or 0
         return select(site, binding.encoded, binding.batch.rows, tokens, tokens)
 
-    def _first(self, binding: Binding, edit: Edit) -> Indices:
+    def _first_changed(self, binding: Binding, edit: Edit) -> Indices:
         """The first token that an edit can change in each row."""
         start = self._selection(binding, edit.site).start
+        # A dose that is being learned needs a gradient even where it is zero.
         if edit.dose is None or edit.dose.ndim < 2 or edit.dose.requires_grad:
             return start
-        return np.maximum(start, (edit.dose[binding.items] != 0).cpu().numpy().argmax(1))
+        first_dosed = (edit.dose[binding.items] != 0).cpu().numpy().argmax(1)
+        return np.maximum(start, first_dosed)
 
     def run(self) -> Tensor:
         """`[runs, rows, outputs]`."""
-        visits = [
-            (self.points[edits[0].site], partial(self._apply, places, edits))
-            for places in by_form(self.runs)
-            for edits in zip(*(self.runs[place] for place in places), strict=True)
-        ]
-        rows = np.arange(len(self.lengths))
+        visits = []
+        for run_indices in by_form(self.runs):
+            runs = [self.runs[index] for index in run_indices]
+            for edits in zip(*runs, strict=True):
+                visits.append((self.points[edits[0].site], partial(self._apply, run_indices, edits)))
+        rows = torch.from_numpy(np.arange(len(self.lengths)))
+        last_columns = torch.from_numpy(self.ends - 1)
 
         def pick(states: Tensor) -> Tensor:
-            return states[torch.from_numpy(rows), torch.from_numpy(self.ends - 1)].flatten(0, 1)[:, None]
+            return states[rows, last_columns].flatten(0, 1)[:, None]  # [runs × rows, 1, d]
 
         call = replace(self.bindings[0].batch.calls[0], size=self.ends.size)
         with visiting(self.trace.module, visits):
             return scores_at(self.trace, call, pick, self._arguments()).unflatten(0, self.ends.shape)
 
     def _arguments(self) -> dict[str, Any]:
-        index, rows, device = np.arange(self.size), np.arange(len(self.lengths))[:, None], self.trace.encoded.device
-        # 0 for the text itself, then the runs from 1, and last the padding, which nothing else sees.
-        owner = (index >= np.vstack([self.lengths, self.ends])[..., None]).sum(0)
-        ends = np.vstack([self.lengths, self.ends, 0 * self.lengths])[owner, rows]
-        position = np.where(owner <= len(self.runs), index - ends + self.lengths[:, None], 0)
-        start = np.vstack([0 * self.lengths, self.starts, 0 * self.lengths])[owner, rows]
-        own = (owner[..., None] == owner[:, None]) | (index < start[..., None])
-        positions = torch.from_numpy(position).to(device)
-        kwargs: dict[str, Any] = {}
+        device = self.trace.encoded.device
+        column = np.arange(self.size)
+        row = np.arange(len(self.lengths))[:, None]
+        zeros = np.zeros_like(self.lengths)
+
+        # Each of these is [rows, size]. Segment 0 is the text, the runs count from 1, and the padding comes last.
+        segment = (column >= np.vstack([self.lengths, self.ends])[..., None]).sum(0)
+        segment_end = np.vstack([self.lengths, self.ends, zeros])[segment, row]
+        prefix_length = np.vstack([zeros, self.starts, zeros])[segment, row]
+        # Every segment ends with the text's last token, so positions are counted back from there.
+        position = np.where(segment <= len(self.runs), column - segment_end + self.lengths[:, None], 0)
+        position_ids = torch.from_numpy(position).to(device)
+
+        # A column takes its token id, and any other argument, from its position in the text.
+        arguments: dict[str, Any] = {}
         for binding in self.bindings:
             for name, value in binding.batch.calls[0].kwargs.items():
                 if isinstance(value, Tensor):
-                    whole = kwargs.setdefault(name, value.new_zeros(position.shape))
-                    whole[binding.items] = value.gather(1, positions[binding.items])
-        behind = positions[..., None] - positions[:, None]
-        mask = attention_masks(self.trace, len(rows), torch.from_numpy(own).to(device), behind)
-        return kwargs | {"position_ids": positions, "attention_mask": mask, "use_cache": False}
+                    packed = arguments.setdefault(name, value.new_zeros(position.shape))
+                    packed[binding.items] = value.gather(1, position_ids[binding.items])
 
-    def _apply(self, places: Sequence[int], edits: Sequence[Edit], activation: Tensor) -> Tensor:
+        # Each of these is [rows, queries, keys].
+        same_segment = segment[..., None] == segment[:, None]
+        in_prefix = column < prefix_length[..., None]
+        same_text = torch.from_numpy(same_segment | in_prefix).to(device)
+        distance = position_ids[..., None] - position_ids[:, None]
+        mask = attention_masks(self.trace, len(row), same_text, distance)
+        return arguments | {"position_ids": position_ids, "attention_mask": mask, "use_cache": False}
+
+    def _apply(self, run_indices: Sequence[int], edits: Sequence[Edit], activation: Tensor) -> Tensor:
         point = self.points[edits[0].site]
-        states = point.layout.read(activation).clone()
+        states = point.layout.read(activation).clone()  # [rows, size, d]
         for binding in self.bindings:
-            selection, items = self._selection(binding, point.site), binding.items
-            token, part = np.arange(selection.window.start, selection.window.stop), np.ix_(np.array(places), items)
-            copied = token >= self.starts[part][..., None]
-            place = token + copied * (self.ends[part] - self.lengths[items])[..., None]
-            row, column, kept = map(torch.tensor, (np.broadcast_to(items[:, None], place.shape), place, copied))
-            states[row[kept], column[kept]] = binding.apply(edits, point, selection, states[row, column])[kept]
+            items = binding.items
+            selection = self._selection(binding, point.site)
+            position = np.arange(selection.window.start, selection.window.stop)
+            these = np.ix_(np.array(run_indices), items)
+
+            # Each of these is [edits, rows, window]. A position before a run's ending is read from the text itself.
+            in_ending = position >= self.starts[these][..., None]
+            columns = position + in_ending * (self.ends[these] - self.lengths[items])[..., None]
+            column = torch.tensor(columns)
+            row = torch.tensor(np.broadcast_to(items[:, None], columns.shape))
+            writable = torch.tensor(in_ending)
+
+            edited = binding.apply(edits, point, selection, states[row, column])
+            states[row[writable], column[writable]] = edited[writable]
         return point.layout.write(activation, slice(None), states)

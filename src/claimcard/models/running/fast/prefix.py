@@ -1,10 +1,15 @@
 """For causal language models: keep the keys and values of earlier tokens, and recompute only what follows the edit.
 
+An edit at one token cannot change the tokens before it, the *prefix*. So only the rest, the *ending*, is run again.
 The edited endings are laid one after another along the sequence axis, under a mask that lets each see the shared
-prefix and itself. Attention grows with the square of that axis, so past `LANE` tokens further edits go in further
-lanes along the batch axis.
+prefix and itself. Attention grows with the square of that axis, so past `LANE_TOKENS` tokens further edits go in
+further *lanes*, along the batch axis. Here are four edits on one text, in two lanes:
+
+    lane 0:  prefix (from the cache) | ending under edit 0 | ending under edit 1
+    lane 1:  prefix (from the cache) | ending under edit 2 | ending under edit 3
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -25,196 +30,275 @@ from claimcard.models.tracing.hook_points import HookPoint
 from claimcard.models.tracing.hooks import visiting
 from claimcard.models.tracing.trace import ModuleCall, TensorInfo, Trace
 
-LANE = 32
+LANE_TOKENS = 32
+SHARED_LANE = 2**20  # Longer than any lane.
 CACHE_ARGUMENTS = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """A pass of `lanes × each` edits on `rows` texts, each recomputed from `start` for `length` tokens."""
+    """The layout of one pass, whose activations are `[lanes × rows, edits_per_lane × ending_length, d]`."""
 
     lanes: int
-    each: int
+    edits_per_lane: int
     rows: int
-    start: int
-    length: int
+    prefix_length: int
+    ending_length: int
 
-    def spread(self, tensor: Tensor) -> Tensor:
-        """A copy of the texts' endings for each edit."""
-        if tensor.shape[:2] != (self.rows, self.start + self.length):
+    @property
+    def edits(self) -> int:
+        return self.lanes * self.edits_per_lane
+
+    @property
+    def size(self) -> int:
+        """Ranks layouts for the check against plain hooks: by length, with any that shares a lane above the rest."""
+        length = self.prefix_length + self.edits_per_lane * self.ending_length
+        return length + SHARED_LANE if self.edits_per_lane > 1 else length
+
+    def copy_for_each_edit(self, tensor: Tensor) -> Tensor:
+        """From `[rows, tokens, ...]` to the pass's layout. A tensor that is not per token is only cloned."""
+        if tensor.shape[:2] != (self.rows, self.prefix_length + self.ending_length):
             return tensor.clone()
-        return tensor[:, self.start :].repeat(self.lanes, self.each, *[1] * (tensor.ndim - 2))
+        endings = tensor[:, self.prefix_length :]
+        return endings.repeat(self.lanes, self.edits_per_lane, *[1] * (tensor.ndim - 2))
 
     def by_edit(self, tensor: Tensor) -> Tensor:
-        """From the pass's layout to `[edits, rows, tokens, d]`."""
-        return tensor.unflatten(1, (self.each, -1)).unflatten(0, (self.lanes, self.rows)).transpose(1, 2).flatten(0, 1)
+        """From the pass's layout to `[edits, rows, ending, d]`."""
+        tensor = tensor.unflatten(1, (self.edits_per_lane, -1))  # [lanes × rows, edits_per_lane, ending, d]
+        tensor = tensor.unflatten(0, (self.lanes, self.rows))  # [lanes, rows, edits_per_lane, ending, d]
+        return tensor.transpose(1, 2).flatten(0, 1)
 
-    def laid_out(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (self.lanes, self.each)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+    def in_lanes(self, tensor: Tensor) -> Tensor:
+        """The inverse of `by_edit`."""
+        tensor = tensor.unflatten(0, (self.lanes, self.edits_per_lane))  # [lanes, edits_per_lane, rows, ending, d]
+        return tensor.transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
-    def positions(self, device: torch.device) -> Tensor:
-        return torch.arange(self.start, self.start + self.length, device=device).repeat(self.each)
+    def position_ids(self, device: torch.device) -> Tensor:
+        """Each token of a lane has the position that it had in the text, so every ending counts on from the prefix."""
+        ending = torch.arange(self.prefix_length, self.prefix_length + self.ending_length, device=device)
+        return ending.repeat(self.edits_per_lane)
 
-    def visible(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """For each token and key: whether the key is of the prefix or of the same edit, and how far behind it lies."""
-        queries, owner = self.positions(device), torch.arange(self.each, device=device).repeat_interleave(self.length)
-        behind = queries[:, None] - torch.cat([torch.arange(self.start, device=device), queries])
-        return nn.functional.pad(owner[:, None] == owner, (self.start, 0), value=True)[None], behind[None]
+    def visibility(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """`same_text` and `distance` for `attention_masks`, each `[1, queries, keys]`."""
+        queries = self.position_ids(device)
+        keys = torch.cat([torch.arange(self.prefix_length, device=device), queries])
+        distance = queries[:, None] - keys
+
+        edit_of_token = torch.arange(self.edits_per_lane, device=device).repeat_interleave(self.ending_length)
+        same_edit = edit_of_token[:, None] == edit_of_token
+        same_text = nn.functional.pad(same_edit, (self.prefix_length, 0), value=True)  # All see the prefix.
+        return same_text[None], distance[None]
 
 
-def attention_masks(trace: Trace, rows: int, own: Tensor, behind: Tensor) -> Any:
-    """One additive mask, or one for each type of layer where only some have a sliding window."""
-    dtype, config = trace.encoded.dtype or torch.float32, huggingface.config_of(trace.module).get_text_config()
+def _choose_lanes(edits_left: int, most_edits: int, ending_length: int) -> tuple[int, int]:
+    """The number of lanes in the next pass, and of edits in each."""
+    passes_left = math.ceil(edits_left / most_edits)
+    edits = math.ceil(edits_left / passes_left)
+    most_per_lane = max(LANE_TOKENS // ending_length, 1)
+    fewest_lanes = math.ceil(edits / most_per_lane)
+    # A few more lanes are worth it if they divide the edits evenly, since a remainder needs a pass of its own.
+    for lanes in range(fewest_lanes, min(2 * fewest_lanes, edits) + 1):
+        if edits % lanes == 0:
+            return lanes, edits // lanes
+    return fewest_lanes, edits // fewest_lanes
+
+
+def attention_masks(trace: Trace, rows: int, same_text: Tensor, distance: Tensor) -> Any:
+    """An additive mask, `[rows, 1, queries, keys]`, or one for each type of layer if only some have a sliding window.
+
+    Args:
+        same_text: `[rows or 1, queries, keys]`: whether the key belongs to the query's version of the text.
+        distance: Of the same shape: by how many positions the key precedes the query.
+    """
+    dtype = trace.encoded.dtype or torch.float32
+    config = huggingface.config_of(trace.module).get_text_config()
 
     def mask(window: int | None) -> Tensor:
-        hidden = ~(own & (behind >= 0) & (behind < (window or own.shape[-1])))
-        return (hidden.to(dtype) * torch.finfo(dtype).min)[:, None].expand(rows, -1, -1, -1)
+        is_causal = distance >= 0
+        in_window = distance < (window or same_text.shape[-1])
+        hidden = ~(same_text & is_causal & in_window)
+        additive = hidden.to(dtype) * torch.finfo(dtype).min
+        return additive[:, None].expand(rows, -1, -1, -1)
 
-    window, kinds = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
-    if len(kinds) > 1:
-        return {kind: mask(window if kind == "sliding_attention" else None) for kind in kinds}
-    return mask(None if "full_attention" in kinds else window)
+    window = getattr(config, "sliding_window", None)
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if len(layer_types) > 1:
+        windows = {"sliding_attention": window}
+        return {layer_type: mask(windows.get(layer_type)) for layer_type in layer_types}
+    if "full_attention" in layer_types:
+        return mask(None)
+    return mask(window)
 
 
 def scores_at(trace: Trace, call: Call, pick: Callable[[Tensor], Tensor], kwargs: dict[str, Any]) -> Tensor:
-    """One pass, in which the head gets only the states that `pick` takes, as `[call.size, tokens, d]`.
+    """One pass, in which the unembedding gets only the states that `pick` takes, as `[call.size, tokens, d]`.
 
-    Only the answers' rows of a plain linear head are computed. What the model then does to logits is elementwise.
+    Only the answers' rows of a plain linear unembedding are computed. What the model then does to logits is elementwise.
     """
     head = huggingface.pretrained_part(trace.module).get_output_embeddings()
-    narrow = (
-        [ids[0] for ids in call.answers] if type(head) is nn.Linear and not (call.whole or head.weight.is_meta) else []
-    )
+    answer_ids = []
+    # A log-probability needs the whole vocabulary, and an offloaded weight is not there to be indexed.
+    if type(head) is nn.Linear and not (call.by_log_probability or head.weight.is_meta):
+        answer_ids = [ids[0] for ids in call.answers]
 
-    def read(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-        if not narrow:
+    def unembed(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        if not answer_ids:
             return forward(pick(states))
-        bias = None if head.bias is None else head.bias[narrow]
-        return nn.functional.linear(pick(states).to(head.weight.device), head.weight[narrow], bias)
+        bias = None if head.bias is None else head.bias[answer_ids]
+        return nn.functional.linear(pick(states).to(head.weight.device), head.weight[answer_ids], bias)
 
-    with overriding({head: read}), blamed_on_the_model():
+    with overriding({head: unembed}), blamed_on_the_model():
         result = marked(trace.module, trace.module(**kwargs))
-    return replace(call, answers=tuple((index,) for index in range(len(narrow))) or call.answers).scores(result, None)
+    if answer_ids:
+        # The logits hold the answers alone, in order.
+        call = replace(call, answers=tuple((column,) for column in range(len(answer_ids))))
+    return call.scores(result, None)
 
 
 @cache
 def _cache_class() -> Any:
+    """The class is made on first use, because transformers is slow to import."""
     from transformers import DynamicCache
 
-    class Prefix(DynamicCache):  # type: ignore[misc]
-        """Without `lanes`, records each layer's keys and values. With them, serves the prefix and stores nothing."""
+    class PrefixCache(DynamicCache):  # type: ignore[misc]
+        """Without a layout, records each layer's keys and values. With one, serves the prefix and stores nothing."""
 
-        def __init__(self, stored: dict[int, tuple[Tensor, Tensor]], lanes: Lanes | None = None) -> None:
+        def __init__(self, stored: dict[int, tuple[Tensor, Tensor]], layout: Lanes | None = None) -> None:
             super().__init__()
-            self.stored, self.lanes = stored, lanes
+            self.stored = stored
+            self.layout = layout
 
         def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-            if (lanes := self.lanes) is None:
+            if self.layout is None:
                 self.stored[layer_idx] = keys, values
                 return keys, values
-            shared = (old[:, :, : lanes.start].expand(lanes.lanes, -1, -1, -1, -1) for old in self.stored[layer_idx])
-            return tuple(
-                torch.cat([old, new.unflatten(0, (lanes.lanes, -1))], 3).flatten(0, 1)
-                for old, new in zip(shared, (keys, values), strict=True)
-            )
+            stored_keys, stored_values = self.stored[layer_idx]
+            return _after_prefix(self.layout, stored_keys, keys), _after_prefix(self.layout, stored_values, values)
 
         def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
-            return self.lanes.start if self.lanes else 0
+            return self.layout.prefix_length if self.layout else 0
 
-    return Prefix
-
-
-def _is_per_token(trace: Trace, seen: TensorInfo | None) -> bool:
-    return bool(seen and seen.batch_axis == 0 and len(seen.shape) == 3 and seen.shape[1] == trace.tokens)
+    return PrefixCache
 
 
-def _head(trace: Trace) -> ModuleCall | None:
+def _after_prefix(layout: Lanes, stored: Tensor, endings: Tensor) -> Tensor:
+    """Keys or values, `[lanes × rows, heads, tokens, d]`, with the stored prefix put in front of every lane."""
+    prefix = stored[:, :, : layout.prefix_length].expand(layout.lanes, -1, -1, -1, -1)
+    endings = endings.unflatten(0, (layout.lanes, -1))  # [lanes, rows, heads, tokens, d], as the prefix now is
+    return torch.cat([prefix, endings], 3).flatten(0, 1)
+
+
+def _is_per_token(trace: Trace, info: TensorInfo | None) -> bool:
+    return bool(info and info.batch_axis == 0 and len(info.shape) == 3 and info.shape[1] == trace.tokens)
+
+
+def _unembedding_call(trace: Trace) -> ModuleCall | None:
     head = huggingface.pretrained_part(trace.module).get_output_embeddings()
-    return next((module_call for module_call in trace.module_calls if module_call.module is head), None)
+    return next(iter(trace.calls_of(head)), None)
 
 
 class SharedPrefix(Resume):
+    """Skips the layers before the edit, as `Resume` does, and the tokens before it too."""
+
     name = "a shared prefix"
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
-        module, encoded = trace.module, trace.encoded
-        if (
-            not (encoded.tokens and huggingface.is_causal_lm(module))
-            or trace.joined
-            or encoded.virtual
-            or any(tokens.image_shape for tokens in encoded.tokens)
-            or encoded.interface.score
-            or encoded.one_at_a_time
-        ):
+        module = trace.module
+        encoded = trace.encoded
+        if not (encoded.tokens and huggingface.is_causal_lm(module)):
             return False
-        takes, head = huggingface.parameters_of(module), _head(trace)
-        return (
-            "position_ids" in takes
-            and any(name in takes for name in CACHE_ARGUMENTS)
-            # A user's hook may count positions, and would miscount in this layout.
-            and not any(map(huggingface.users_hooks, module.modules()))
-            and all(
-                head and point.time < head.start and _is_per_token(trace, point.seen) and point.is_sequence
-                for point in points
-            )
-        )
+        has_images = trace.joined or any(tokens.image_shape for tokens in encoded.tokens)
+        if has_images or encoded.virtual or encoded.interface.score or encoded.one_at_a_time:
+            return False
+
+        parameters = huggingface.parameters_of(module)
+        if "position_ids" not in parameters or parameters.keys().isdisjoint(CACHE_ARGUMENTS):
+            return False
+        # A user's hook may count positions, and would miscount in this layout.
+        if any(map(huggingface.users_hooks, module.modules())):
+            return False
+
+        unembedding = _unembedding_call(trace)
+        for point in points:
+            is_before_logits = unembedding and point.time < unembedding.start
+            if not (is_before_logits and _is_per_token(trace, point.info) and point.is_sequence):
+                return False
+        return True
 
     def replayable(self, module_call: ModuleCall) -> bool:
         return _is_per_token(self.trace, module_call.output)
 
     def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
-        """The pass goes on as far as the head, since every layer's keys and values are needed."""
-        self.stored: dict[int, tuple[Tensor, Tensor]] = {}
-        head = _head(self.trace)
-        assert head is not None
-        before_head = max(
-            (module_call for module_call in self.trace.module_calls if module_call.end < head.start),
-            key=lambda f: f.end,
-        )
-        call = replace(self.call, kwargs=self.call.kwargs | self._with_cache(None))
-        return Recording(self.trace.module, call, [*module_calls, before_head])
+        """The pass goes on as far as the unembedding, since every layer's keys and values are needed."""
+        self.keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}
+        unembedding = _unembedding_call(self.trace)
+        assert unembedding is not None
+        earlier = [each for each in self.trace.module_calls if each.end < unembedding.start]
+        last_to_finish = max(earlier, key=lambda each: each.end)
+        call = replace(self.call, kwargs=self.call.kwargs | self._cache_arguments(None))
+        return Recording(self.trace.module, call, [*module_calls, last_to_finish])
 
     def run(self, runs: Sequence[Run]) -> Iterator[tuple[Tensor, int]]:
-        call, encoded, tokens = self.call, self.binding.encoded, self.call.tokens or 0
-        selections = [select(edit.site, encoded, self.binding.batch.rows, tokens, tokens) for edit in runs[0]]
-        start = min(tokens + (call.read_at or -1), *(selection.window.start for selection in selections))
-        most = max(self.trace.tokens_per_batch(after=self.cut(runs[0])) // ((tokens - start) * call.size), 1)
-        while runs:
-            count = -(-len(runs) // -(-len(runs) // most))
-            # The fewest lanes that are no longer than they should be, and that divide the edits evenly if some do.
-            least = -(-count // max(LANE // (tokens - start), 1))
-            lanes = next((n for n in range(least, min(2 * least, count) + 1) if count % n == 0), least)
-            layout = Lanes(lanes, count // lanes, call.size, start, tokens - start)
-            part, runs = runs[: lanes * layout.each], runs[lanes * layout.each :]
-            yield self._pass(layout, part, selections), start + layout.each * layout.length + (layout.each > 1) * 2**20
+        call = self.call
+        binding = self.binding
+        tokens = call.tokens or 0
+        # Runs of one form edit the same sites, so the first stands for all.
+        selections = [select(edit.site, binding.encoded, binding.batch.rows, tokens, tokens) for edit in runs[0]]
 
-    def _pass(self, layout: Lanes, runs: Sequence[Run], selections: Sequence[Selection]) -> Tensor:
-        call, module, device = self.call, self.trace.module, self.binding.encoded.device
-        kept = -(call.read_at or -1)
-        kwargs = {name: layout.spread(value) for name, value in call.kwargs.items() if isinstance(value, Tensor)}
-        kwargs |= self._with_cache(layout)
-        kwargs["attention_mask"] = attention_masks(self.trace, layout.lanes * layout.rows, *layout.visible(device))
-        kwargs["position_ids"] = layout.positions(device)[None]
-        visits = [
-            (self.points[edits[0].site], partial(self._apply, layout, edits, selection))
-            for edits, selection in zip(zip(*runs, strict=True), selections, strict=True)
-        ]
+        # The ending begins at the first token that is edited or scored.
+        prefix_length = tokens + (call.read_at or -1)
+        for selection in selections:
+            prefix_length = min(prefix_length, selection.window.start)
+        ending_length = tokens - prefix_length
+
+        token_budget = self.trace.tokens_per_batch(after=self.first_edit_time(runs[0]))
+        most_edits = max(token_budget // (ending_length * call.size), 1)
+        while runs:
+            lanes, edits_per_lane = _choose_lanes(len(runs), most_edits, ending_length)
+            layout = Lanes(lanes, edits_per_lane, call.size, prefix_length, ending_length)
+            yield self._one_pass(layout, runs[: layout.edits], selections), layout.size
+            runs = runs[layout.edits :]
+
+    def _one_pass(self, layout: Lanes, runs: Sequence[Run], selections: Sequence[Selection]) -> Tensor:
+        """`[runs, rows, outputs]`."""
+        visits = []
+        for edits, selection in zip(zip(*runs, strict=True), selections, strict=True):
+            visits.append((self.points[edits[0].site], partial(self._apply, layout, edits, selection)))
+
+        scored_tokens = -(self.call.read_at or -1)
 
         def pick(states: Tensor) -> Tensor:
-            return layout.by_edit(states)[:, :, -kept:].flatten(0, 1)
+            return layout.by_edit(states)[:, :, -scored_tokens:].flatten(0, 1)  # [edits × rows, scored tokens, d]
 
-        with self.recording.replaying(self.skipped[self.cut(runs[0])], layout.spread), visiting(module, visits):
-            scores = scores_at(self.trace, replace(call, size=len(runs) * call.size), pick, kwargs)
+        arguments = self._arguments(layout)
+        call = replace(self.call, size=len(runs) * self.call.size)
+        skipped = self.skipped[self.first_edit_time(runs[0])]
+        with self.recording.replaying(skipped, layout.copy_for_each_edit), visiting(self.trace.module, visits):
+            scores = scores_at(self.trace, call, pick, arguments)
         return scores.unflatten(0, (len(runs), -1))
+
+    def _arguments(self, layout: Lanes) -> dict[str, Any]:
+        device = self.binding.encoded.device
+        arguments: dict[str, Any] = {}
+        for name, value in self.call.kwargs.items():
+            if isinstance(value, Tensor):
+                arguments[name] = layout.copy_for_each_edit(value)
+        same_text, distance = layout.visibility(device)
+        arguments |= self._cache_arguments(layout)
+        arguments["attention_mask"] = attention_masks(self.trace, layout.lanes * layout.rows, same_text, distance)
+        arguments["position_ids"] = layout.position_ids(device)[None]
+        return arguments
 
     def _apply(self, layout: Lanes, edits: Sequence[Edit], selection: Selection, activation: Tensor) -> Tensor:
         point = self.points[edits[0].site]
-        states = layout.by_edit(point.layout.read(activation)).clone()
-        window = slice(selection.window.start - layout.start, selection.window.stop - layout.start)
+        states = layout.by_edit(point.layout.read(activation)).clone()  # [edits, rows, ending, d]
+        # The selection counts from the start of the text, and the states from the start of the ending.
+        window = slice(selection.window.start - layout.prefix_length, selection.window.stop - layout.prefix_length)
         states[:, :, window] = self.binding.apply(edits, point, selection, states[:, :, window].clone())
-        return point.layout.write(activation, slice(None), layout.laid_out(states))
+        return point.layout.write(activation, slice(None), layout.in_lanes(states))
 
-    def _with_cache(self, layout: Lanes | None) -> dict[str, Any]:
-        name = next(name for name in CACHE_ARGUMENTS if name in huggingface.parameters_of(self.trace.module))
-        return {name: _cache_class()(self.stored, layout), "use_cache": True}
+    def _cache_arguments(self, layout: Lanes | None) -> dict[str, Any]:
+        parameters = huggingface.parameters_of(self.trace.module)
+        name = next(name for name in CACHE_ARGUMENTS if name in parameters)
+        return {name: _cache_class()(self.keys_and_values, layout), "use_cache": True}

@@ -1,5 +1,10 @@
-"""For any model: resume from the site, with a copy of the batch for each edit."""
+"""For any model: resume from the site, with a copy of the batch for each edit.
 
+What runs before a site is the same under every edit there. So it is computed once and replayed, and the edits share
+the rest of the pass as one large batch.
+"""
+
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -25,11 +30,17 @@ class Resume:
     def __init__(
         self, trace: Trace, points: Mapping[Site, HookPoint], binding: Binding, call: Call, runs: Sequence[Run]
     ) -> None:
-        self.trace, self.points, self.binding, self.call = trace, points, binding, call
-        self.skipped = {time: finished_by(trace, time, self.replayable) for time in {self.cut(run) for run in runs}}
-        self.recording = self.record(
-            [module_call for module_calls in self.skipped.values() for module_call in module_calls]
-        )
+        self.trace = trace
+        self.points = points
+        self.binding = binding
+        self.call = call
+        # For each time at which some run's first edit falls, the calls that are over by then.
+        self.skipped: dict[int, list[ModuleCall]] = {}
+        to_record = []
+        for time in set(map(self.first_edit_time, runs)):
+            self.skipped[time] = finished_by(trace, time, self.replayable)
+            to_record += self.skipped[time]
+        self.recording = self.record(to_record)
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
@@ -41,28 +52,44 @@ class Resume:
     def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
         return Recording(self.trace.module, self.call, module_calls)
 
-    def cut(self, run: Run) -> int:
+    def first_edit_time(self, run: Run) -> int:
         return min(self.points[edit.site].time for edit in run)
 
     def run(self, runs: Sequence[Run]) -> Iterator[tuple[Tensor, int]]:
-        """For runs of one form, pass by pass: `[runs, rows, outputs]`, and the size of the pass's layout."""
-        call, interface, cut = self.call, self.binding.encoded.interface, self.cut(runs[0])
-        rows = self.trace.tokens_per_batch(after=cut) // (call.tokens or 1)
-        rows = 1 if self.binding.encoded.one_at_a_time else interface.batch_size or rows
-        passes = -(-len(runs) // max(rows // call.size, 1))
+        """For runs of one form, pass by pass: `[runs, rows, outputs]`, and the size of the pass's layout.
+
+        The engine checks a layout that is larger than any before it. Here only one copy and several differ.
+        """
+        time = self.first_edit_time(runs[0])
+        runs_per_pass = max(self._rows_per_pass(time) // self.call.size, 1)
+        passes = math.ceil(len(runs) / runs_per_pass)
         for index in range(passes):
-            part = runs[index * len(runs) // passes : (index + 1) * len(runs) // passes]
+            start = index * len(runs) // passes
+            stop = (index + 1) * len(runs) // passes
+            yield self._resumed_pass(runs[start:stop], time), min(stop - start, 2)
 
-            def spread(tensor: Tensor, copies: int = len(part)) -> Tensor:
-                # Patches that have no batch axis come in the same number for each row.
-                has_patches = self.trace.joined and tensor.ndim > 0 and len(tensor) % call.size == 0
-                has_rows = has_patches or tensor.shape[:1] == (call.size,)
-                return torch.cat([tensor] * copies) if has_rows else tensor.clone()
+    def _rows_per_pass(self, time: int) -> int:
+        encoded = self.binding.encoded
+        if encoded.one_at_a_time:
+            return 1
+        return encoded.interface.batch_size or self.trace.tokens_per_batch(after=time) // (self.call.tokens or 1)
 
-            args, kwargs = map_tensors(spread, (call.args, call.kwargs))
-            kwargs |= {name: call.kwargs[name].clone() for name in self.trace.shared}
-            visits = edit_visits(self.binding, call, part, self.points)
-            with self.recording.replaying(self.skipped[cut], spread), visiting(interface.module, visits):
-                result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
-            scores = replace(call, size=len(part) * call.size).scores(result, interface.score)
-            yield scores.unflatten(0, (len(part), call.size)), min(len(part), 2)
+    def _resumed_pass(self, runs: Sequence[Run], time: int) -> Tensor:
+        call = self.call
+        interface = self.binding.encoded.interface
+
+        def copy_for_each_run(tensor: Tensor) -> Tensor:
+            # Patches that have no batch axis come in the same number for each row.
+            has_patches = self.trace.joined and tensor.ndim > 0 and len(tensor) % call.size == 0
+            if has_patches or tensor.shape[:1] == (call.size,):
+                return torch.cat([tensor] * len(runs))
+            return tensor.clone()
+
+        args, kwargs = map_tensors(copy_for_each_run, (call.args, call.kwargs))
+        for name in self.trace.shared:  # One of these may have the batch's length by chance.
+            kwargs[name] = call.kwargs[name].clone()
+        visits = edit_visits(self.binding, call, runs, self.points)
+        with self.recording.replaying(self.skipped[time], copy_for_each_run), visiting(interface.module, visits):
+            result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
+        scores = replace(call, size=len(runs) * call.size).scores(result, interface.score)
+        return scores.unflatten(0, (len(runs), call.size))

@@ -25,7 +25,7 @@ class _Arrived(BaseException):
     """Ends a pass whose remainder nobody needs. A model's own `except Exception` lets it through."""
 
 
-class Dyeing:
+class NanProbe:
     """Experiments on one attention layer."""
 
     def __init__(self, trace: Trace, attention: Attention) -> None:
@@ -42,13 +42,13 @@ class Dyeing:
         claimed: Tensor | None = None
         for number, product in self._attention.products.items():
             for matrix in range(product.matrices):
-                dyed = self._arrivals(place, width, ProductWatcher(spoiled=(number, matrix)))  # [positions, width]
-                if dyed is None or not _is_one_slice(dyed.any(0), size):
+                is_nan = self._nan_at(place, width, ProductWatcher(nan_matrix=(number, matrix)))  # [positions, width]
+                if is_nan is None or not _is_one_slice(is_nan.any(0), size):
                     return None
                 # Differential attention, for one, puts two heads into the same features.
-                if claimed is not None and (claimed & dyed).any():
+                if claimed is not None and (claimed & is_nan).any():
                     return None
-                claimed = dyed if claimed is None else claimed | dyed
+                claimed = is_nan if claimed is None else claimed | is_nan
         return size if claimed is not None and claimed.any(0).all() else None
 
     def input_size(self, place: Place, width: int, outputs: Place, heads: int) -> int | None:
@@ -73,23 +73,23 @@ class Dyeing:
         output_width = heads * next(iter(self._attention.products.values())).value_size
         for length in (size, 1):
 
-            def dye(value: Any, length: int = length) -> Any:
+            def inject(value: Any, length: int = length) -> Any:
                 tensor = first_tensor(value)
                 assert tensor is not None
                 tensor = tensor.clone()
                 tensor.narrow(_feature_axis(tensor, width) or -1, index * size, length).fill_(torch.nan)
                 return with_first_tensor(value, tensor)
 
-            dyed = self._arrivals(outputs, output_width, self._visiting(place, dye))
-            if dyed is None:
+            is_nan = self._nan_at(outputs, output_width, self._visiting(place, inject))
+            if is_nan is None:
                 return False
-            reached = dyed.any(0).reshape(heads, -1).any(1)  # [heads]
+            reached = is_nan.any(0).reshape(heads, -1).any(1)  # [heads]
             if reached.nonzero()[:, 0].tolist() != expected:
                 return False
         return True
 
-    def _arrivals(self, place: Place, width: int, dyeing: AbstractContextManager[Any]) -> Tensor | None:
-        """Run the attention module under `dyeing`. Gives `[positions, width]`: what is NaN at the place."""
+    def _nan_at(self, place: Place, width: int, injection: AbstractContextManager[Any]) -> Tensor | None:
+        """Run the attention module under `injection`. Gives `[positions, width]`: what is NaN at the place."""
         found: list[Tensor | None] = []
 
         def stop(value: Any) -> None:
@@ -103,7 +103,7 @@ class Dyeing:
             suppress(_Arrived),
             blamed_on_the_model(),
             _direct_paths(module, place[0].module),
-            dyeing,
+            injection,
             self._visiting(place, stop),
         ):
             module(*args, **kwargs)
@@ -114,14 +114,10 @@ class Dyeing:
     def _visiting(self, place: Place, function: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """A hook on one call, counted from the start of the attention module."""
         module_call, io = place
-        earlier = [
-            other
-            for other in self._trace.module_calls
-            if other.module is module_call.module and other.call < module_call.call
-        ]
-        return _at_call(
-            module_call.module, io, sum(holds(self._attention.module_call, other) for other in earlier), function
-        )
+        calls_before = 0
+        for earlier in self._trace.calls_of(module_call.module)[: module_call.call]:
+            calls_before += holds(self._attention.module_call, earlier)
+        return _at_call(module_call.module, io, calls_before, function)
 
     def _record_arguments(self) -> Any:
         recorded = []
@@ -130,7 +126,8 @@ class Dyeing:
             recorded.append(arguments)
             raise _Arrived
 
-        module_call, model = self._attention.module_call, self._trace.module
+        module_call = self._attention.module_call
+        model = self._trace.module
         call = lone_call(self._trace)
         with (
             visible_attention(model),
