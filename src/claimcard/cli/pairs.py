@@ -11,7 +11,8 @@ from claimcard.cli import options
 from claimcard.core.errors import InputError
 from claimcard.core.text import printable
 
-ROWS, TEMPLATES = "From a table", "From templates"
+ROWS = "From a table"
+TEMPLATES = "From templates"
 Columns = dict[str, Sequence[Any]]
 
 
@@ -63,7 +64,8 @@ def pairs(
         check_function(name)
     if len({name.strip().lower() for name in (input, concept, "pair", "placebo", "group", "template")}) < 6:
         raise InputError("--input and --concept need names of their own, and not pair, placebo, group or template.")
-    change, placebo = _change(swap, image, function), _change(placebo_swap, placebo_image, placebo_function)
+    change = _change(swap, image, function)
+    placebo = _change(placebo_swap, placebo_image, placebo_function)
     if template and not (data or change or placebo):
         slots = {name: _list(words) for name, words in map(options.assignment, slot or ())}
         columns, notes = _from_templates(template, slots, input, concept, count, placebo_slot, seed)
@@ -75,8 +77,10 @@ def pairs(
         raise InputError("Give a table with one of --swap, --image and --function, or else --template with --slot.")
     write_table(out, columns)
     flags = ["--input", input, "--concept", concept, "--pair", "pair"]
-    for name in ("placebo", *(("group",) if template else ())):
-        flags += [f"--{name}", name] if name in columns else []
+    if "placebo" in columns:
+        flags += ["--placebo", "placebo"]
+    if template and "group" in columns:  # A table's own column of that name may mean anything.
+        flags += ["--group", "group"]
     lines = [f"Wrote {len(set(columns['pair'])):,} pairs to {out}.", *notes, "Read a few, then audit them:"]
     print(*map(printable, lines), printable(f"  claimcard audit MODEL {shlex.join([str(out), *flags])}"), sep="\n")
 
@@ -91,8 +95,10 @@ def _change(swap: list[str] | None, image: str | None, function: str | None) -> 
 
     if sum(map(bool, (swap, image, function))) > 1:
         raise InputError("Give only one of --swap, --image and --function, and at most one of them for the placebo.")
+    if swap:
+        return WordSwap(map(options.assignment, swap))
     if not image:
-        return WordSwap(map(options.assignment, swap)) if swap else function or None
+        return function or None
     kind, _, amount = image.partition("=")
     try:
         number = float(amount) if amount else None
@@ -121,7 +127,8 @@ def _from_table(
     placebo = load_function(placebo) if isinstance(placebo, str) else placebo
     made = pair_up(Inputs.of(cells), change, placebo, values)
     columns: Columns = {"pair": made.rows, input: made.members, concept: made.values}
-    columns |= {"placebo": made.placebo} if made.placebo else {}
+    if made.placebo:
+        columns["placebo"] = made.placebo
     for index, title in enumerate(table.header):
         if index != table.index(input):
             # The table's own columns come along, and one whose name is taken is renamed.
@@ -146,5 +153,9 @@ def _from_templates(
 
     made = template_pairs(templates, slots, concept, count=count, placebo=placebo, seed=seed)
     rows = np.arange(len(made))
-    columns: Columns = {input: made.inputs.take(rows)} | ({"placebo": made.placebo.take(rows)} if made.placebo else {})
-    return columns | {c.name: c.cells(rows) for c in (made.pair, made.concept, made.group, *made.by) if c}, []
+    columns: Columns = {input: made.inputs.take(rows)}
+    if made.placebo:
+        columns["placebo"] = made.placebo.take(rows)
+    for column in filter(None, (made.pair, made.concept, made.group, *made.by)):
+        columns[column.name] = column.cells(rows)
+    return columns, []

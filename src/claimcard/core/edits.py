@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -43,7 +44,21 @@ class Edit:
 
 
 class Erase(Edit):
-    """Set a state's coordinates in `subspace` to those of its centre."""
+    """Ablate a subspace: set a state's coordinates in it to those of its centre.
+
+    Args:
+        site: Where to edit.
+        subspace: What to remove. With the mean state as its centre, this is mean ablation.
+
+    Raises:
+        InputError: If `subspace` is no `Subspace`, or was fitted at another site.
+
+    Example:
+        >>> scanner_column = cc.Subspace.units(4, [3])
+        >>> (erased,) = cc.Subject(model).run(inputs, [cc.Erase(":input", scanner_column)])
+        >>> torch.allclose(erased[0], erased[1], atol=1e-5)  # A pair's members now get the same outputs.
+        True
+    """
 
     def __init__(self, site: Site | str, subspace: Subspace) -> None:
         if subspace is None:
@@ -52,22 +67,46 @@ class Erase(Edit):
 
 
 class Add(Edit):
-    """Add `dose` times `vector`. The vector is `[d]` or `[rows, d]`, and the dose a number or `[rows]`."""
+    """Add `dose` times `vector` to a state, as in activation steering.
+
+    Args:
+        site: Where to edit.
+        vector: `[d]`, or `[rows, d]` for one of each row's own.
+        dose: A number, or `[rows]`.
+
+    Raises:
+        InputError: If the vector or the dose holds anything but finite numbers.
+
+    Example:
+        >>> pushes = [cc.Add("1", torch.ones(16), dose) for dose in (-1, 0, 1)]
+        >>> cc.Subject(model).run(inputs, pushes).shape
+        torch.Size([3, 400, 2])
+    """
 
     def __init__(self, site: Site | str, vector: Any, dose: Any = 1.0) -> None:
         super().__init__(Site.parse(site), None, finite_tensor(vector, "vector"), dose=finite_tensor(dose, "dose"))
 
 
 class Patch(Edit):
-    """Put other states in place of a site's own, whole or within `subspace`.
+    """Activation patching: put other states in place of a site's own, whole or within `subspace`.
 
     Args:
+        site: Where to edit.
         states: `[d]`, `[rows, d]` or `[rows, positions, d]`, as `Subject.capture` returns them. Where a site has
             several positions and the states have none, all positions shift alike until their mean matches.
+        subspace: The part of the state to replace. All of it unless given.
         donors: In place of `states`: for each row, the index of the input that gives its state. Each text uses its
             own token positions.
         dose: 1 is the patch itself, 0.5 goes half way, and 3 goes three times as far. It may be `[rows]`, or
             `[rows, positions]` to edit only some positions.
+
+    Raises:
+        InputError: Unless exactly one of `states` and `donors` is given, or if the subspace was fitted at another site.
+
+    Example:
+        >>> clean, patched = cc.Subject(model).run(inputs[:2], [(), cc.Patch("1", donors=[1, 0])])
+        >>> torch.allclose(patched, clean.flip(0), atol=1e-5)  # The two rows have exchanged their outputs.
+        True
     """
 
     def __init__(
@@ -83,13 +122,26 @@ class Patch(Edit):
             raise InputError("Patch needs either states, or donors (row indices), and not both.")
         values = None if states is None else finite_tensor(states, "states")
         rows = None if donors is None else row_indices(donors, "donors")
-        super().__init__(
-            Site.parse(site), subspace, values, rows, None if dose is None else finite_tensor(dose, "dose")
-        )
+        dose = None if dose is None else finite_tensor(dose, "dose")
+        super().__init__(Site.parse(site), subspace, values, rows, dose)
 
 
 class Rescue(Edit):
-    """Restore the row's own unedited state, whole or within `subspace`, after an earlier edit in the same run."""
+    """Restore the row's own unedited state, after an earlier edit in the same run.
+
+    Args:
+        site: Where to restore it.
+        subspace: The part of the state to restore. All of it unless given.
+
+    Raises:
+        InputError: If the subspace was fitted at another site.
+
+    Example:
+        >>> damage = cc.Add("0", torch.ones(16))
+        >>> clean, rescued = cc.Subject(model).run(inputs, [(), (damage, cc.Rescue("1"))])
+        >>> torch.allclose(rescued, clean, atol=1e-5)
+        True
+    """
 
     def __init__(self, site: Site | str, subspace: Subspace | None = None) -> None:
         super().__init__(Site.parse(site), subspace)
@@ -113,7 +165,7 @@ def as_runs(edits: Iterable[Edit | Iterable[Edit]]) -> list[Run]:
     if not isinstance(edits, Iterable):
         raise InputError("edits must be a list, with an edit or a tuple of edits for each run. Write [edit].")
     runs = [tuple(item) if isinstance(item, Iterable) else (item,) for item in edits]
-    for edit in (edit for run in runs for edit in run):
+    for edit in chain(*runs):
         if not isinstance(edit, Edit):
             raise InputError(f"A {type(edit).__name__} is no edit. Use Erase, Add, Patch or Rescue.")
     return runs

@@ -23,6 +23,9 @@ class Margins(Record):
         decisions: For the share at stake: of the cases that get a decision under either value of the concept, the
             share that gets it under only one. It is None on a card of format 1, whose decisions were not tested.
 
+    Raises:
+        InputError: If a margin is not positive, the unit is unknown, or `decisions` is not between 0 and 1.
+
     Example:
         >>> print(cc.Margins(decisions=0.02))
         2% of decisions at stake, M 0.1σ and R 0.2σ
@@ -59,5 +62,18 @@ class Margins(Record):
         return self.decisions or DECISION_MARGIN
 
     def in_sigmas(self, sigma: Any) -> tuple[Any, Any]:
-        """Both margins, for an output whose logit has this σ."""
-        return (self.mean, self.size) if self.unit == "sigma" else (self.mean / sigma, self.size / sigma)
+        """The margins in units of an output's spread, whatever their own `unit`.
+
+        Args:
+            sigma: The σ of the output's logit: a number, or an array with one for each output.
+
+        Returns:
+            `mean` and `size`, in σ.
+
+        Example:
+            >>> cc.Margins(0.5, unit="logit").in_sigmas(2.0)
+            (0.25, 0.5)
+        """
+        if self.unit == "sigma":
+            return self.mean, self.size
+        return self.mean / sigma, self.size / sigma

@@ -80,14 +80,20 @@ class Outputs:
         """`[..., tested]`: each class's log-odds against the rest, or a regressor's values."""
         if not self.exclusive:
             return logit(np.clip(raw, SURE, 1 - SURE)) if self.bounded else raw
-        scores = np.log(np.maximum(raw, np.finfo(np.float32).tiny)) if self.bounded else raw
+        scores = raw
+        if self.bounded:
+            scores = np.log(np.maximum(raw, np.finfo(np.float32).tiny))
         if self.is_binary:
-            return scores[..., 1:] - scores[..., :1]
+            return scores[..., 1:] - scores[..., :1]  # The logit difference.
+
+        # log-odds = score − log Σ exp(other scores), and the others' sum is the total less the class's own share.
         # The top class is done apart, since the rest may be too small to survive a subtraction from the total.
-        top = np.arange(scores.shape[-1]) == scores.argmax(-1, keepdims=True)
-        below_top = logsumexp(np.where(top, -np.inf, scores), axis=-1, keepdims=True)
-        total = np.logaddexp(below_top, scores.max(-1, keepdims=True))
-        return scores - np.where(top, below_top, total + np.log1p(-np.exp(np.where(top, -np.inf, scores - total))))
+        is_top = np.arange(scores.shape[-1]) == scores.argmax(-1, keepdims=True)
+        all_but_top = logsumexp(np.where(is_top, -np.inf, scores), axis=-1, keepdims=True)
+        total = np.logaddexp(all_but_top, scores.max(-1, keepdims=True))
+        own_share = np.exp(np.where(is_top, -np.inf, scores - total))
+        all_but_own = np.where(is_top, all_but_top, total + np.log1p(-own_share))
+        return scores - all_but_own
 
     def scores(self, raw: "Tensor") -> "Tensor":
         """Raw outputs on the scale of logits, for a loss. Rival classes are centred, since only their gaps count."""
@@ -140,10 +146,14 @@ class Outputs:
         name = self.names[tested + self.is_binary].strip()
         of_output = f" for {name!r}" if len(self.names) > 1 else ""
         if self.point.top is not None:
-            return f"a place {'in' if positive else 'outside'} the top {100 * self.point.top:g}%{of_output}"
+            side = "in" if positive else "outside"
+            return f"a place {side} the top {100 * self.point.top:g}%{of_output}"
         if self.point.threshold is not None:
             score = "a value" if self.kind == "value" else "a probability"
-            return f"{score} {'above' if positive else 'of at most'} {self.point.threshold:g}{of_output}"
+            side = "above" if positive else "of at most"
+            return f"{score} {side} {self.point.threshold:g}{of_output}"
         if self.exclusive:
-            return f"the answer {name if positive else self.names[0].strip()!r}"
-        return f"a {'positive' if positive else 'negative'} decision{of_output}"
+            answer = name if positive else self.names[0].strip()
+            return f"the answer {answer!r}"
+        sign = "positive" if positive else "negative"
+        return f"a {sign} decision{of_output}"

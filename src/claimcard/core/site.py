@@ -1,4 +1,7 @@
-"""Where in a model a state is read or edited."""
+"""Where in a model a state is read or edited.
+
+A site is a name and holds no module, so it can be stored on a card, typed in a command and used on another checkpoint.
+"""
 
 import re
 from dataclasses import KW_ONLY, dataclass
@@ -30,6 +33,13 @@ class Site:
             except that a feature map is edited with one shift for all of its positions.
         head: One attention head's features.
         neuron: One feature or channel, counted within the head if there is one.
+
+    Raises:
+        InputError: If the path holds a mark of the text form, or another argument is not valid.
+
+    Example:
+        >>> print(cc.Site("transformer.h.4.attn", position="last", head=2))
+        transformer.h.4.attn@last/head=2
     """
 
     path: str
@@ -57,7 +67,21 @@ class Site:
 
     @classmethod
     def parse(cls, text: "str | Site") -> "Site":
-        """Read a site from its text form."""
+        """Read a site from its text form, which `str(site)` gives.
+
+        Args:
+            text: `path[:input][#call][@position][/head=N][/neuron=N][/axis=N]`. A `Site` is returned as it is.
+
+        Returns:
+            The site. Whether a model has it is checked only when it is used.
+
+        Raises:
+            InputError: If the text is not of that form.
+
+        Example:
+            >>> cc.Site.parse("transformer.h.4@last") == cc.Site("transformer.h.4", position="last")
+            True
+        """
         if isinstance(text, Site):
             return text
         match = _TEXT_FORM.fullmatch(text.strip()) if isinstance(text, str) else None
@@ -74,6 +98,11 @@ class Site:
         return cls(match["path"], io=io, position=position, **numbers)
 
     def __str__(self) -> str:
+        text = self.path
+        if self.io == "input" or not self.path:  # The model's own output would otherwise be an empty text.
+            text += f":{self.io}"
         parts = {"#": self.call, "@": self.position, "/head=": self.head, "/neuron=": self.neuron, "/axis=": self.axis}
-        suffix = "".join(f"{mark}{value}" for mark, value in parts.items() if value is not None)
-        return self.path + (":input" if self.io == "input" else "" if self.path else ":output") + suffix
+        for mark, value in parts.items():
+            if value is not None:
+                text += f"{mark}{value}"
+        return text

@@ -1,4 +1,8 @@
-"""The one value that every source of candidates yields."""
+"""The one value that every source of candidates yields.
+
+A probe's direction, an eraser, some neurons and an autoencoder's features are all projections. So each is held in this
+form, and every edit and check is written once.
+"""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
@@ -33,7 +37,16 @@ class Subspace:
     Args:
         read: `[d, k]`, giving a state's coordinates.
         write: `[d, k]`, turning coordinates back into a state. `read.T @ write` must be the identity.
-        centre: `[d]`, the state whose coordinates are zero. The origin unless given.
+        centre: `[d]`, the state whose coordinates are zero. Zero unless given.
+        origin: How it was fitted, and on which weights and site. `marked` sets it.
+
+    Raises:
+        InputError: If the shapes do not agree, a number is not finite, or the matrices are no projection.
+
+    Example:
+        >>> oblique = cc.Subspace(read=[1.0, 1.0], write=[1.0, 0.0])
+        >>> oblique.erase([2.0, 3.0]).tolist()
+        [-3.0, 3.0]
     """
 
     read: Tensor
@@ -42,15 +55,14 @@ class Subspace:
     origin: Origin | None
 
     def __init__(self, read: Any, write: Any, centre: Any = None, origin: Origin | None = None) -> None:
-        read, write = _columns(read, "read"), _columns(write, "write")
+        read = _columns(read, "read")
+        write = _columns(write, "write")
         if read.shape != write.shape:
             raise InputError(f"read is {list(read.shape)} and write is {list(write.shape)}. Both must be [d, k].")
         centre = read.new_zeros(len(read)) if centre is None else finite_tensor(centre, "centre")
         if centre.shape != (len(read),):
             raise InputError(f"centre is {list(centre.shape)}. It must be [{len(read)}], like one state.")
-        left, right = read.detach().cpu().double(), write.detach().cpu().double()
-        rounding = 1e-4 + 1e-6 * (left.abs().T @ right.abs())
-        if bool(((left.T @ right - torch.eye(read.shape[1])).abs() > rounding).any()):
+        if not _is_projection(read, write):
             raise InputError(
                 "read.T @ write is not the identity, so these matrices are no projection. "
                 "For the span of some directions, use Subspace.orthogonal(basis)."
@@ -61,7 +73,22 @@ class Subspace:
 
     @classmethod
     def orthogonal(cls, basis: Any, centre: Any = None) -> "Subspace":
-        """The orthogonal projection on the span of the columns of `basis`, `[d, k]`, or on one direction, `[d]`."""
+        """The orthogonal projection on the span of some directions.
+
+        Args:
+            basis: `[d, k]` with a direction in each column, or `[d]` for one. They need not be orthonormal.
+            centre: `[d]`, the state whose coordinates are zero.
+
+        Returns:
+            A subspace whose `read` and `write` are the same orthonormal basis.
+
+        Raises:
+            InputError: If the directions are zero or linearly dependent.
+
+        Example:
+            >>> cc.Subspace.orthogonal([0.0, 2.0]).coordinates([5.0, 3.0]).tolist()
+            [3.0]
+        """
         basis = _columns(basis, "basis")
         exact = basis.cpu().double()
         lengths = exact.norm(dim=0)
@@ -73,12 +100,28 @@ class Subspace:
                 "Pass [d, k] with one independent direction in each column."
             )
         q, r = torch.linalg.qr(exact / lengths)
-        unit = (q * r.diagonal().sign()).to(basis)
+        unit = (q * r.diagonal().sign()).to(basis)  # QR may flip a direction, which this undoes.
         return cls(unit, unit, centre)
 
     @classmethod
     def units(cls, width: int, indices: Iterable[int], centre: Any = None) -> "Subspace":
-        """Some of a state's own coordinates: neurons, channels, or the features of attention heads."""
+        """Some of a state's own coordinates: neurons, channels, or the features of attention heads.
+
+        Args:
+            width: The number of features in a state.
+            indices: The features to take, counted from 0.
+            centre: `[width]`, the state whose coordinates are zero.
+
+        Returns:
+            A subspace with one dimension for each index.
+
+        Raises:
+            InputError: If there are no indices, or one is repeated or out of range.
+
+        Example:
+            >>> cc.Subspace.units(16, [3, 7]).rank
+            2
+        """
         chosen = [int(index) for index in indices]
         if not chosen or len(set(chosen)) < len(chosen) or not 0 <= min(chosen) <= max(chosen) < width:
             raise InputError(f"The units are {chosen!s:.60}. Give different indices, from 0 to {width - 1}.")
@@ -86,7 +129,20 @@ class Subspace:
         return cls(axes, axes, centre)
 
     def marked(self, method: str, model: str | None = None, site: Site | str | None = None) -> "Subspace":
-        """The same subspace, with a record of how it was found, and of the weights and site that it belongs to."""
+        """Record where the subspace comes from, so that it is refused on other weights or at another site.
+
+        Args:
+            method: How it was found.
+            model: The fingerprint of the weights that it belongs to. Any, unless given.
+            site: The site that it belongs to. Any, unless given.
+
+        Returns:
+            A copy with that `origin`.
+
+        Example:
+            >>> cc.Subspace.units(16, [3]).marked("neurons", site="1").origin.site
+            '1'
+        """
         return Subspace(self.read, self.write, self.centre, Origin(method, model, None if site is None else str(site)))
 
     @property
@@ -100,21 +156,61 @@ class Subspace:
         return self.read.shape[1]
 
     def coordinates(self, states: Any) -> Tensor:
-        """The coordinates, `[..., k]`, of states `[..., d]`."""
+        """Where states lie within the subspace: `(states - centre) @ read`.
+
+        Args:
+            states: `[..., d]`.
+
+        Returns:
+            The coordinates, `[..., k]`.
+
+        Raises:
+            InputError: If the states have another width, or are not finite.
+
+        Example:
+            >>> cc.Subspace.units(3, [2]).coordinates([4.0, 5.0, 6.0]).tolist()
+            [6.0]
+        """
         states = finite_tensor(states, "states")
         if states.shape[-1:] != (self.width,):
             raise InputError(f"The states are {list(states.shape)}. This subspace takes [..., {self.width}].")
         return (states - self.centre.to(states)) @ self.read.to(states)
 
     def erase(self, states: Any) -> Tensor:
-        """The states, with their coordinates in this subspace set to zero."""
+        """Remove the states' part in the subspace.
+
+        Args:
+            states: `[..., d]`.
+
+        Returns:
+            States of the same shape, whose coordinates in the subspace are zero.
+
+        Raises:
+            InputError: If the states have another width, or are not finite.
+
+        Example:
+            >>> cc.Subspace.units(3, [2]).erase([4.0, 5.0, 6.0]).tolist()
+            [4.0, 5.0, 0.0]
+        """
         states = finite_tensor(states, "states")
         return states - self.coordinates(states) @ self.write.to(states).T
 
     def transfer(self, site: Site | str | None = None) -> "Subspace":
-        """Allow a fitted subspace on any model: at `site`, or at any site if none is named.
+        """Allow a fitted subspace on any model. Calling this is your statement that the two places share a basis.
 
-        Calling this is your statement that the two places share a basis.
+        Args:
+            site: The site at which it may be used. Any, unless given.
+
+        Returns:
+            The same projection, no longer tied to its weights.
+
+        Raises:
+            InputError: If the site's text cannot be read.
+
+        Example:
+            >>> fitted = cc.Subspace.units(16, [3]).marked("neurons", site="1")
+            >>> fitted.transfer("0").origin.site
+            '0'
         """
         if self.origin is None:
             return self
@@ -122,15 +218,49 @@ class Subspace:
         return Subspace(self.read, self.write, self.centre, replace(self.origin, model=None, site=target))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a safetensors file."""
+        """Write the subspace and its origin as a safetensors file.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            InputError: If it cannot be written.
+
+        Example:
+            >>> cc.Subspace.units(16, [3, 7]).save("neurons.safetensors")
+        """
         tensors = {name: getattr(self, name) for name in ("read", "write", "centre")}
         save_tensors(Path(path), "subspace", FORMAT, tensors, origin=self.origin and asdict(self.origin))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Subspace":
-        """Read a file that `save` wrote."""
+        """Read a subspace from a file.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The subspace, with its origin.
+
+        Raises:
+            InputError: If the file is missing or damaged, holds no subspace, or is of a newer format.
+
+        Example:
+            >>> cc.Subspace.units(16, [3, 7]).save("neurons.safetensors")
+            >>> cc.Subspace.load("neurons.safetensors").rank
+            2
+        """
         with load_tensors(Path(path), "subspace", FORMAT) as (tensors, metadata):
             return cls(**tensors, origin=metadata["origin"] and Origin(**metadata["origin"]))
+
+
+def _is_projection(read: Tensor, write: Tensor) -> bool:
+    read = read.detach().cpu().double()
+    write = write.detach().cpu().double()
+    error = (read.T @ write - torch.eye(read.shape[1])).abs()  # [k, k]
+    # In an oblique projection large terms cancel, so the rounding grows with their size.
+    rounding = 1e-4 + 1e-6 * (read.abs().T @ write.abs())
+    return not bool((error > rounding).any())
 
 
 def _columns(value: Any, name: str) -> Tensor:

@@ -26,7 +26,8 @@ def _blur(pixels: "Tensor", amount: float) -> "Tensor":
 
 
 def _mark(pixels: "Tensor", amount: float) -> "Tensor":
-    side, marked = max(round(amount * min(pixels.shape[1:])), 1), pixels.clone()
+    side = max(round(amount * min(pixels.shape[1:])), 1)
+    marked = pixels.clone()
     marked[:, :side, :side] = 1
     return marked
 
@@ -39,14 +40,25 @@ class ImageChange:
     """Change an image, or a `[channels, height, width]` tensor or array with values from 0 to 1.
 
     Args:
-        kind: `brightness` (multiply by `amount`, 0.7), `cast` (add it to red and take it from blue, 0.1), `blur`
-            (Gaussian, in pixels, 1) or `mark` (a white square in the top left corner, as a share of the side, 0.1).
+        kind: `brightness`, `cast`, `blur` or `mark`.
+        amount: For `brightness`, a factor (0.7 unless given). For `cast`, what is added to red and taken from blue
+            (0.1). For `blur`, the Gaussian's σ in pixels (1). For `mark`, the side of a white square in the top left
+            corner, as a share of the image's shorter side (0.1).
+
+    Raises:
+        InputError: If the kind is unknown, or the amount is not positive. Only a cast may be negative.
+
+    Example:
+        >>> cc.ImageChange("brightness", 0.5)(torch.ones(3, 8, 8)).max()
+        tensor(0.5000)
     """
 
     def __init__(self, kind: str, amount: float | None = None) -> None:
         if kind not in IMAGE_CHANGES:
             raise InputError(f"Unknown image change {kind!r}. Use one of {listing(IMAGE_CHANGES)}.")
-        self.kind, self.amount = kind, IMAGE_CHANGES[kind][1] if amount is None else amount
+        _, usual_amount = IMAGE_CHANGES[kind]
+        self.kind = kind
+        self.amount = usual_amount if amount is None else amount
         if not np.isfinite(self.amount) or (self.amount <= 0 and kind != "cast"):
             raise InputError(f"The amount of {kind} is {amount}. Give a positive number.")
 
@@ -55,16 +67,16 @@ class ImageChange:
 
         if isinstance(image, Image.Image):
             return to_image(self(to_tensor(open_image(image))))
-        pixels = torch.as_tensor(image) if isinstance(image, torch.Tensor | np.ndarray) else torch.empty(0)
-        if (
-            pixels.ndim != 3
-            or len(pixels) > 4
-            or not pixels.is_floating_point()
-            or pixels.min() < 0
-            or pixels.max() > 1
-        ):
+        if not (isinstance(image, torch.Tensor | np.ndarray) and _are_pixels(pixels := torch.as_tensor(image))):
             raise InputError(
                 "An image change takes images, or [channels, height, width] tensors with values from 0 to 1. "
                 "Make the pairs before normalising, and normalise with Subject(module, preprocess=function)."
             )
-        return IMAGE_CHANGES[self.kind][0](pixels, self.amount).clamp(0, 1)
+        change, _ = IMAGE_CHANGES[self.kind]
+        return change(pixels, self.amount).clamp(0, 1)
+
+
+def _are_pixels(tensor: "Tensor") -> bool:
+    if tensor.ndim != 3 or len(tensor) > 4 or not tensor.is_floating_point():
+        return False
+    return not (tensor.min() < 0 or tensor.max() > 1)

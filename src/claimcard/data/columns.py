@@ -56,12 +56,17 @@ def merge_spellings(cells: Sequence[str]) -> list[str]:
     """The cells, with one spelling for those that differ only in case, width and spaces."""
     spellings: dict[str, set[str]] = {}
     for cell in set(cells):
-        spellings.setdefault(fold(cell), set()).add(cell)
-    name = {}
+        trimmed = unicodedata.normalize("NFC", cell.strip())
+        spellings.setdefault(fold(cell), set()).add(trimmed)
+    chosen = {}
     for folded, found in spellings.items():
-        trimmed = {unicodedata.normalize("NFC", cell.strip()) for cell in found}
-        name[folded] = trimmed.pop() if len(trimmed) == 1 else " ".join(max(trimmed).translate(NARROW).lower().split())
-    return [name[fold(cell)] for cell in cells]
+        if len(found) == 1:
+            chosen[folded] = found.pop()
+        else:
+            # Lower case, from a spelling that does not depend on the order of the rows.
+            plain = max(found).translate(NARROW).lower()
+            chosen[folded] = " ".join(plain.split())
+    return [chosen[fold(cell)] for cell in cells]
 
 
 def _plain(cell: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Inputs, with what is known about each: its concept value, label, pair and group."""
+"""Inputs, with what is known about each: its concept value, label, pair and group.
+
+Whatever form the data came in, they are checked here once. So the rest of an audit can rely on whole pairs, on at least
+two concept values, and on a value for every row.
+"""
 
 import copy
 import hashlib
@@ -39,6 +43,14 @@ class Examples:
         name: What the card calls the concept.
         input: A frame's input column, or several. By default its tokens, or else its columns `text` and `image`, or
             else all that have no other role.
+
+    Raises:
+        InputError: If a column has the wrong length or a missing value, the concept has only one value, or a pair is
+            incomplete, repeats a concept value or spans groups.
+
+    Example:
+        >>> cc.Examples(["he left", "she left", "he won", "she won"], ["m", "f", "m", "f"], pair=[0, 0, 1, 1])
+        <Examples: 4 text inputs, 2 pairs; 'f', 'm'>
     """
 
     def __init__(
@@ -56,41 +68,43 @@ class Examples:
         input: str | Sequence[str] | None = None,
     ) -> None:
         self.input_names: list[str] = []
-        if frame_columns(frame := inputs) is not None:
-            name = concept if isinstance(concept, str) and name == "concept" else name
-            by = by if isinstance(by, Mapping) else {title: title for title in _listed(by or ())}
+        if frame_columns(inputs) is not None:
+            # Each role that names a column is replaced by that column's cells.
+            frame = inputs
+            if isinstance(concept, str) and name == "concept":
+                name = concept
+            if not isinstance(by, Mapping):
+                by = {title: title for title in _listed(by or ())}
             roles = [concept, label, pair, group, placebo, *by.values()]
-            taken = [role for role in roles if isinstance(role, str)]
-            inputs = frame_inputs(frame, input, taken)
-            self.input_names = list(map(str, input_columns(frame, input, taken)))
-            concept, label, pair, group, placebo, *more = (
-                frame_cells(frame, role) if isinstance(role, str) else role for role in roles
-            )
-            by = dict(zip(by, more, strict=True))
-        if (input is not None and inputs is frame) or not isinstance(by or {}, Mapping):
+            columns_with_roles = [role for role in roles if isinstance(role, str)]
+            inputs = frame_inputs(frame, input, columns_with_roles)
+            self.input_names = list(map(str, input_columns(frame, input, columns_with_roles)))
+            concept, label, pair, group, placebo, *by_cells = (_cells_of(frame, role) for role in roles)
+            by = dict(zip(by, by_cells, strict=True))
+        elif input is not None or not isinstance(by or {}, Mapping):
             raise InputError(
                 "Only a DataFrame or a Hugging Face Dataset has columns to name. Pass the values themselves."
             )
+
         self.inputs = Inputs.of(inputs)
         rows = len(self.inputs)
         self.concept = Column.of(name, concept, rows)
-        self.label, self.pair, self.group = (
-            None if cells is None else Column.of(role, cells, rows)
-            for role, cells in (("label", label), ("pair", pair), ("group", group))
-        )
+        self.label = _optional_column("label", label, rows)
+        self.pair = _optional_column("pair", pair, rows)
+        self.group = _optional_column("group", group, rows)
         self.placebo = None if placebo is None else Inputs.of(placebo)
-        self.by = [Column.of(title, cells, rows) for title, cells in by.items()] if isinstance(by, Mapping) else []
+        self.by: list[Column] = []
+        if isinstance(by, Mapping):
+            self.by = [Column.of(title, cells, rows) for title, cells in by.items()]
         self.numeric = numeric
+
+        # What a reader of files or a maker of pairs has to report.
         self.notes: list[str] = list(self.inputs.notes)
-        self._number_table: Table | None = None
         self.untouched: list[int] = []
         self.merged: dict[str, dict[str, list[str]]] = {}
-        for column in self.by:
-            if len(column.values) > MOST_VALUES:
-                raise InputError(
-                    f"{column.name!r} has {len(column.values)} values, and an effect is broken down by at most "
-                    f"{MOST_VALUES}. Put them in bins."
-                )
+        self._number_table: Table | None = None
+
+        self._check_breakdowns()
         self._check_concept()
         self._check_pairs()
 
@@ -109,7 +123,7 @@ class Examples:
         numeric: bool = False,
         encoding: str = "utf-8",
     ) -> "Examples":
-        """Read a table, or a folder of images. The keywords name its columns, and have the roles of `Examples`.
+        r"""Read a table, or a folder of images. The keywords name its columns, and have the roles of `Examples`.
 
         Headers, concept values and labels are matched without regard to case or surrounding spaces, and equal numbers
         such as `1` and `1.0` are one value. Ids are only trimmed.
@@ -130,6 +144,20 @@ class Examples:
             by: Columns for each of whose values the model must be cleared.
             numeric: Whether the concept is a quantity.
             encoding: The file's text encoding.
+
+        Returns:
+            The examples, whose `notes` say what was skipped or merged in reading them.
+
+        Raises:
+            InputError: If the file cannot be read, a column is missing or has an empty cell, or `Examples` refuses
+                the rows.
+
+        Example:
+            >>> from pathlib import Path
+            >>> rows = ["id,text,gender", "1,he left,m", "1,she left,f"]
+            >>> _ = Path("pairs.csv").write_text("\n".join(rows))
+            >>> cc.Examples.from_file("pairs.csv", input="text", concept="gender", pair="id")
+            <Examples: 2 text inputs, 1 pairs; 'f', 'm'>
         """
         columns = read_columns(
             Path(path),
@@ -161,8 +189,17 @@ class Examples:
         pairs = f", {len(self.pair.values)} pairs" if self.pair else ""
         return f"<Examples: {len(self)} {self.inputs.kind} inputs{pairs}; {listing(self.concept.values)}>"
 
+    def _check_breakdowns(self) -> None:
+        for column in self.by:
+            if len(column.values) > MOST_VALUES:
+                raise InputError(
+                    f"{column.name!r} has {len(column.values)} values, and an effect is broken down by at most "
+                    f"{MOST_VALUES}. Put them in bins."
+                )
+
     def _check_concept(self) -> None:
-        name, values = self.concept.name, self.concept.values
+        name = self.concept.name
+        values = self.concept.values
         if len(values) < 2:
             raise InputError(
                 f"{name!r} has only one value, {values[0]!r}, in all {len(self)} rows. "
@@ -223,9 +260,19 @@ def _listed(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
+def _cells_of(frame: Any, role: Any) -> Any:
+    return frame_cells(frame, role) if isinstance(role, str) else role
+
+
+def _optional_column(name: str, cells: Any, rows: int) -> Column | None:
+    return None if cells is None else Column.of(name, cells, rows)
+
+
 def distinct_within(sets: Indices, values: Indices) -> Indices:
     """How many different values each set holds."""
-    return np.bincount(np.unique(sets * (values.max() + 1) + values) // (values.max() + 1))
+    base = values.max() + 1
+    combinations = np.unique(sets * base + values)  # One number for each (set, value) that occurs.
+    return np.bincount(combinations // base)
 
 
 class Ordered(NamedTuple):
@@ -237,10 +284,11 @@ class Ordered(NamedTuple):
 
 
 def canonical(examples: Examples) -> Ordered:
-    """The examples in an order that does not depend on the given one."""
+    """The examples in an order that does not depend on the given one, so that shuffling a file changes no card."""
     digests = examples.inputs.digests()
-    columns = [c for c in (examples.pair, examples.group, examples.concept, examples.label, *examples.by) if c]
-    content = np.frombuffer(b"".join(digests), dtype=np.uint64)[::4]
+    columns = list(filter(None, (examples.pair, examples.group, examples.concept, examples.label, *examples.by)))
+    content = np.frombuffer(b"".join(digests), dtype=np.uint64)[::4]  # The first 8 of each digest's 32 bytes.
+    # lexsort sorts by its last key first. Pairs are kept together, and other rows go by their content.
     keys = [column.codes for column in reversed(columns)]
     order = np.lexsort([content, *keys] if examples.pair else [*keys, content])
 
@@ -249,16 +297,22 @@ def canonical(examples: Examples) -> Ordered:
 
     ordered = Examples(
         examples.inputs.subset(order),
-        *map(cells, (examples.concept, examples.label, examples.pair, examples.group)),
+        cells(examples.concept),
+        cells(examples.label),
+        cells(examples.pair),
+        cells(examples.group),
         placebo=examples.placebo and examples.placebo.subset(order),
         by={column.name: cells(column) for column in examples.by},
         numeric=examples.numeric,
         name=examples.concept.name,
     )
-    ordered.notes, ordered.merged = examples.notes, examples.merged
+    ordered.notes = examples.notes
+    ordered.merged = examples.merged
     ordered.input_names = examples.input_names
-    digest = hashlib.sha256(json.dumps([cells(column) for column in columns]).encode())
-    digest.update(b"".join(digests[row] for row in order))
+
+    fingerprint = hashlib.sha256(json.dumps(list(map(cells, columns))).encode())
+    for row in order:
+        fingerprint.update(digests[row])
     if ordered.placebo:
-        digest.update(b"".join(ordered.placebo.digests()))
-    return Ordered(ordered, order, digest.hexdigest()[:16])
+        fingerprint.update(b"".join(ordered.placebo.digests()))
+    return Ordered(ordered, order, fingerprint.hexdigest()[:16])

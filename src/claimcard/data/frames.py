@@ -49,9 +49,10 @@ def input_columns(frame: Any, names: Any = None, besides: Collection[str] = ()) 
 def _check_no_further_inputs(frame: Any, free: list[Hashable]) -> None:
     """A column such as `position_ids` or `pixel_values` must not be left out in silence."""
     suspects = [name for name in free if FURTHER_INPUT.fullmatch(str(name)) and name not in TOKEN_COLUMNS + NO_INPUTS]
-    further = [
-        name for name in suspects if any(isinstance(cell, list | np.ndarray) for cell in frame_cells(frame, name))
-    ]
+    further = []
+    for name in suspects:
+        if any(isinstance(cell, list | np.ndarray) for cell in frame_cells(frame, name)):
+            further.append(name)
     if further:
         tokens = [name for name in TOKEN_COLUMNS if name in free]
         raise InputError(
@@ -63,20 +64,27 @@ def _check_no_further_inputs(frame: Any, free: list[Hashable]) -> None:
 def frame_inputs(frame: Any, names: Any = None, besides: Collection[str] = ()) -> Any:
     """The `input_columns` as a model's inputs."""
     chosen = input_columns(frame, names, besides)
-    cells = [frame_cells(frame, name) for name in chosen]
+    columns = [frame_cells(frame, name) for name in chosen]
+    # Tokens go in by keyword, unless the ids alone were asked for.
     if "input_ids" in chosen and (names is None or len(chosen) > 1):
-        return [dict(zip(chosen, map(np.array, row), strict=True)) for row in zip(*cells, strict=True)]
-    numeric = [all(isinstance(cell, Real) for cell in column) for column in cells]
-    if chosen and all(numeric):
-        if len(gaps := np.argwhere(~np.isfinite(values := np.array(cells).T))):
-            raise InputError(f"{chosen[gaps[0, 1]]!r} is missing in row {gaps[0, 0]}. Fill it in, or remove the row.")
-        return values
+        return [dict(zip(chosen, map(np.array, row), strict=True)) for row in zip(*columns, strict=True)]
+
+    not_numeric = [name for name, cells in zip(chosen, columns, strict=True) if not _all_numbers(cells)]
+    if chosen and not not_numeric:
+        table = np.array(columns).T  # [rows, columns]
+        for row, column in np.argwhere(~np.isfinite(table)):
+            raise InputError(f"{chosen[column]!r} is missing in row {row}. Fill it in, or remove the row.")
+        return table
     if len(chosen) == 1:
-        return cells[0]
-    if len(chosen) == 2 and not any(numeric) and (names is not None or set(chosen) == set(USUAL_INPUTS)):
-        return list(zip(*cells, strict=True))
-    others = [name for name, is_numeric in zip(chosen, numeric, strict=True) if not is_numeric]
+        return columns[0]
+    # Two other columns are one input only if the user says so, or they are `text` and `image`.
+    if len(chosen) == len(not_numeric) == 2 and (names is not None or set(chosen) == set(USUAL_INPUTS)):
+        return list(zip(*columns, strict=True))
     raise InputError(
-        f"Cannot take the columns {listing(chosen)} as inputs: {listing(others, 3)} hold more than numbers. Name the "
-        "inputs with input=: texts, images, a pair of texts, an image and a text, or any columns of numbers."
+        f"Cannot take the columns {listing(chosen)} as inputs: {listing(not_numeric, 3)} hold more than numbers. Name "
+        "the inputs with input=: texts, images, a pair of texts, an image and a text, or any columns of numbers."
     )
+
+
+def _all_numbers(cells: list[Any]) -> bool:
+    return all(isinstance(cell, Real) for cell in cells)

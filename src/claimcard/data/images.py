@@ -68,7 +68,7 @@ def check_depth(sources: Iterable[Image.Image | PathLike[str]]) -> list[str]:
             "If they hold 12-bit or 14-bit values, scale them to the range of the others."
         ]
     bits = max(dim).bit_length()
-    bits += bits % 2
+    bits += bits % 2  # Sensors have 10, 12 or 14 bits.
     raise InputError(
         f"The 16-bit images would be nearly black: their brightest pixel is {max(dim):,} of {FULL:,}. They may hold "
         f"{bits}-bit values, and their files do not say. Multiply all of them by one factor ({2 ** (16 - bits)} for "
@@ -121,7 +121,8 @@ def thumbnails(items: Sequence[Any]) -> list[str]:
         images = [open_image(item) for item in items]
     elif items[0].ndim == 3 and len(items[0]) in (1, 3):
         tensors = [torch.as_tensor(item).cpu().float() for item in items]
-        low, high = min(0, *(float(t.min()) for t in tensors)), max(1, *(float(t.max()) for t in tensors))
+        low = min(0, *(float(tensor.min()) for tensor in tensors))
+        high = max(1, *(float(tensor.max()) for tensor in tensors))
         images = [to_image((tensor - low) / (high - low)) for tensor in tensors]
     else:
         return []

@@ -40,39 +40,15 @@ class Inputs:
         """Accept any of the forms that `Examples` lists."""
         if isinstance(value, Inputs):
             return value
-        if frame_columns(value) is not None:
-            value = frame_inputs(value)
-        if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
-            if not isinstance(value, IterableDataset):
-                raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")
-            value = streamed(list(islice(value, MOST_ROWS + 1)))
-        check_rows(len(value), "the inputs")
-        if isinstance(value, Mapping):
-            value = rows_of(value)
-        elif isinstance(value, Dataset):
-            value = streamed(list(value)) if isinstance(value, IterableDataset) else DatasetInputs(value)
-        elif isinstance(value, Sequence):
-            value = list(value)
-        elif not isinstance(value, Tensor | DatasetInputs):
-            array = np.asarray(value)
-            value = _tensor(array) if array.dtype.kind in "biuf" else array.tolist()
-        if not len(value):
-            raise InputError("There are no inputs. Pass at least one example.")
-        if isinstance(value, list) and isinstance(value[0], list | tuple | float | int) and not _has_text(value[0]):
-            value = _tensor(value)
-        if not isinstance(value, list):
-            kind = _kind_of(value[0], 0)
-            notes = value.notes() if isinstance(value, DatasetInputs) else []
-            return cls(kind, value, (*notes, *_depth_notes(kind, value)))
-        if _has_text(value[0]) and all(_has_text(item) and len(item) == 2 for item in value):
-            parts = zip(*(_named_images(column) for column in zip(*value, strict=True)), strict=True)
-            value = [part[::-1] if isinstance(part[1], Image.Image | PathLike) else part for part in parts]
-        value = _named_images(value)
-        kinds = [_kind_of(item, row) for row, item in enumerate(value)]
-        if len(set(kinds)) > 1:
-            row = next(row for row, kind in enumerate(kinds) if kind != kinds[0])
-            raise InputError(f"Input {row} is not of the same kind as input 0 ({kinds[0]}). Pass one kind only.")
-        return cls(kinds[0], value, tuple(_depth_notes(kinds[0], value)))
+        items = _as_rows(value)
+        if isinstance(items, list):
+            items = _with_image_paths(items)
+            kind = _common_kind(items)
+        else:
+            # A tensor's rows are alike, and a `Dataset` is read on demand, so the first row speaks for all.
+            kind = _kind_of(items[0], 0)
+        notes = items.notes() if isinstance(items, DatasetInputs) else []
+        return cls(kind, items, (*notes, *_depth_notes(kind, items)))
 
     @property
     def is_text(self) -> bool:
@@ -121,20 +97,84 @@ class Inputs:
 
     def describe(self, row: int) -> str | None:
         """A row's text or file name, if it has one."""
-        item = None if self.kind in ("tensor", "dict") else self.items[row]
-        parts = [part for part in (item if isinstance(item, tuple) else [item]) if isinstance(part, str | PathLike)]
-        return " | ".join(part if isinstance(part, str) else Path(part).name for part in parts) or None
+        if self.kind in ("tensor", "dict"):
+            return None
+        item = self.items[row]
+        parts = item if isinstance(item, tuple) else [item]
+        names = []
+        for part in parts:
+            if isinstance(part, str):
+                names.append(part)
+            elif isinstance(part, PathLike):
+                names.append(Path(part).name)
+        return " | ".join(names) or None
+
+
+def _as_rows(value: Any) -> Any:
+    """A tensor, a list or a `DatasetInputs`, with at least one row."""
+    if frame_columns(value) is not None:
+        value = frame_inputs(value)
+    if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
+        if not isinstance(value, IterableDataset):
+            raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")
+        # A stream may be endless, so it is read only until it is over the limit.
+        value = streamed(list(islice(value, MOST_ROWS + 1)))
+    check_rows(len(value), "the inputs")
+
+    if isinstance(value, Mapping):
+        value = rows_of(value)
+    elif isinstance(value, IterableDataset):
+        value = streamed(list(value))
+    elif isinstance(value, Dataset):
+        value = DatasetInputs(value)
+    elif isinstance(value, Sequence):
+        value = list(value)
+    elif not isinstance(value, Tensor | DatasetInputs):
+        array = np.asarray(value)
+        holds_numbers = array.dtype.kind in "biuf"
+        value = _tensor(array) if holds_numbers else array.tolist()
+    if not len(value):
+        raise InputError("There are no inputs. Pass at least one example.")
+
+    is_list_of_numbers = isinstance(value, list) and isinstance(value[0], list | tuple | float | int)
+    if is_list_of_numbers and not _has_text(value[0]):
+        return _tensor(value)
+    return value
+
+
+def _with_image_paths(items: list[Any]) -> Sequence[Any]:
+    """The rows, with names of image files as paths. In a row of an image and a text, the image comes first."""
+    if not all(_has_text(item) and len(item) == 2 for item in items):
+        return _named_images(items)
+    firsts, seconds = zip(*items, strict=True)
+    rows = []
+    for first, second in zip(_named_images(firsts), _named_images(seconds), strict=True):
+        if isinstance(second, Image.Image | PathLike):
+            rows.append((second, first))
+        else:
+            rows.append((first, second))
+    return rows
+
+
+def _common_kind(items: Sequence[Any]) -> Kind:
+    kinds = [_kind_of(item, row) for row, item in enumerate(items)]
+    for row, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise InputError(f"Input {row} is not of the same kind as input 0 ({kinds[0]}). Pass one kind only.")
+    return kinds[0]
 
 
 def _depth_notes(kind: Kind, items: Any) -> list[str]:
+    """What the card should say of 16-bit images that do not fill their range."""
     if kind not in ("image", "image and text"):
         return []
-    rows = (items[row] for row in range(len(items)))
-    images = (item if kind == "image" else item[0] for item in rows)
     # A `Dataset` makes its images on demand, so the first says whether the rest are worth making now.
     if not isinstance(items, list) and isinstance(items[0], Image.Image) and not may_be_underfilled(items[0]):
         return []
-    return check_depth(images)
+    rows = (items[row] for row in range(len(items)))
+    if kind == "image":
+        return check_depth(rows)
+    return check_depth(image for image, _ in rows)
 
 
 def _has_text(item: Any) -> bool:

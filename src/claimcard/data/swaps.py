@@ -19,7 +19,7 @@ class _Entry(NamedTuple):
 
 
 class WordSwap:
-    """Swap whole words or phrases, keeping their letter case: `WordSwap({"he": "she", "him": "her"})`.
+    """Swap whole words or phrases, keeping their letter case.
 
     Calling it exchanges both ways. A word that stands for several on the other side becomes the one listed first.
 
@@ -28,6 +28,13 @@ class WordSwap:
 
     Args:
         words: Pairs of words, or a mapping. The first of each spells the first concept value, and the other the second.
+
+    Raises:
+        InputError: If a side is empty, or a word stands on both sides.
+
+    Example:
+        >>> cc.WordSwap({"he": "she", "him": "her"})("He thanked her.")
+        'She thanked him.'
     """
 
     def __init__(self, words: Mapping[str, str] | Iterable[tuple[str, str]]) -> None:
@@ -36,6 +43,7 @@ class WordSwap:
         if not pairs or not all(first and second for first, second in pairs):
             raise InputError("A swap needs a word on each side, such as he=she.")
         self._turkish = any(is_turkish(f"{first} {second}") for first, second in pairs)
+        # A word that is paired with itself shields a shorter word inside it from the swap.
         kept = [first for first, second in pairs if first == second and _holds_another(first, pairs)]
         self.words = [(first, second) for first, second in pairs if first != second or first not in kept]
 
@@ -51,14 +59,39 @@ class WordSwap:
             raise InputError(f"{listing(both)} stands on both sides. List each swap once: it works in both directions.")
 
     def __call__(self, text: str) -> str:
-        return self._replace(text, (0, 1))
+        return self._replace(text, sides=(0, 1))
 
     def versions(self, text: str) -> tuple[str, str]:
-        """The text with every listed word on the first side, and on the second."""
-        return self._replace(text, (1,)), self._replace(text, (0,))
+        """The text under each of the concept's two values.
+
+        Args:
+            text: A text, which may have words of both sides.
+
+        Returns:
+            The text with every listed word on the first side, and with every one on the second.
+
+        Raises:
+            InputError: If `text` is no text.
+
+        Example:
+            >>> cc.WordSwap({"he": "she", "him": "her"}).versions("He thanked her.")
+            ('He thanked him.', 'She thanked her.')
+        """
+        return self._replace(text, sides=(1,)), self._replace(text, sides=(0,))
 
     def ambiguous(self, text: str) -> bool:
-        """Whether the text has a word that stands for several."""
+        """Whether a swap of this text should be read by a person.
+
+        Args:
+            text: The text before the swap.
+
+        Returns:
+            True if it has a word that stands for several.
+
+        Example:
+            >>> cc.WordSwap({"him": "her", "his": "her"}).ambiguous("I saw her")
+            True
+        """
         return any(len(entries) > 1 for _, entries in self._parts(text, self._is_turkish(text)))
 
     def _matches_unspaced(self, text: str) -> bool:
@@ -94,6 +127,7 @@ class WordSwap:
         yield "".join(cut[done:]), []
 
     def _replace(self, text: str, sides: tuple[int, ...]) -> str:
+        """The text, with each listed word of these sides turned into its counterpart."""
         if not isinstance(text, str):
             raise InputError(
                 f"A word swap takes texts, and got a {type(text).__name__}. Use an image change or a function."

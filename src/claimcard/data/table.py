@@ -1,5 +1,6 @@
 """Named columns of text, whatever kind of file they came from."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -70,31 +71,44 @@ def under_header(
     separator: str | None = None,
 ) -> Table:
     """A table from the numbered lines of a delimited file, or the numbered rows of a sheet."""
-    (start, titles), unit, empty = header, "line" if separator else "row", 0
-    while titles and not titles[-1].strip():
+    header_number, titles = header
+    while titles and not titles[-1].strip():  # Spreadsheets export empty columns at the right.
         titles = titles[:-1]
-    table, width, folded = Table(path, titles, separator=separator), len(titles), list(map(fold, titles))
-    for name in wanted if titles else ():
-        table.index(name)
+    table = Table(path, titles, separator=separator)
+    if titles:
+        for name in wanted:
+            table.index(name)  # A missing column is refused before the body is read.
+
+    unit = "line" if separator else "row"
+    width = len(titles)
+    folded_titles = list(map(fold, titles))
+    empty_rows = 0
     for number, cells in body:
-        if not any(cell.strip() for cell in cells):
-            empty += 1
-        elif separator and any(cell.strip() for cell in cells[width:]):
+        if _is_blank(cells):
+            empty_rows += 1
+            continue
+        if separator and not _is_blank(cells[width:]):
             raise InputError(
                 f"Line {number} of {path.name} has {len(cells)} cells, and the header has {width}. "
                 f"Put quotation marks around any text that holds {separator!r}."
             )
-        elif len(cells) >= width and all(fold(cell) == title for cell, title in zip(cells, folded, strict=False)):
+        # Files that were joined end to end have a header each.
+        if len(cells) >= width and all(map(operator.eq, map(fold, cells), folded_titles)):
             raise InputError(f"{unit.capitalize()} {number} of {path.name} repeats the header. Remove that {unit}.")
-        else:
-            table.rows.append((cells + [""] * width)[:width])
-            table.places.append(f"{unit} {number}")
-            check_rows(len(table.rows), path.name)
-    if start > 1:
-        table.notes.append(f"Skipped {start - 1} {unit}(s) above the header.")
-    if empty:
-        table.notes.append(f"Skipped {empty} empty row(s).")
+        padded = cells + [""] * width
+        table.rows.append(padded[:width])
+        table.places.append(f"{unit} {number}")
+        check_rows(len(table.rows), path.name)
+
+    if header_number > 1:
+        table.notes.append(f"Skipped {header_number - 1} {unit}(s) above the header.")
+    if empty_rows:
+        table.notes.append(f"Skipped {empty_rows} empty row(s).")
     return table
+
+
+def _is_blank(cells: Sequence[str]) -> bool:
+    return not any(map(str.strip, cells))
 
 
 def cell_text(cell: object) -> str:

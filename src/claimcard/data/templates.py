@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import regex
@@ -26,52 +26,87 @@ def template_pairs(
     placebo: str | None = None,
     seed: int = 0,
 ) -> "Examples":
-    """Fill templates such as `"The {job} said that {gender} was late"`, with only the concept's slot differing.
+    """Make pairs by filling templates, with only the concept's slot differing.
 
     Args:
+        templates: One text or several, with each slot's name in braces.
         slots: The words for each slot. The concept's slot has one word for each value, or a mapping from each value
             to its words, in lists that line up: `{"singular": ["cat", "dog"], "plural": ["cats", "dogs"]}`.
+        concept: The name of the concept's slot.
         count: The most pairs to make. If there are more combinations, they are sampled without repeats.
         placebo: A slot whose word each placebo twin changes.
+        seed: For the sample, and for the twins' words.
 
-    With ten templates or more, each is a group. With fewer, the claim is about these templates alone, and the effect
-    is broken down by template.
+    Returns:
+        Paired examples. With ten templates or more, each is a group. With fewer, the claim is about these templates
+        alone, and the effect is broken down by template.
+
+    Raises:
+        InputError: If a slot has no words, a template lacks the concept's or the placebo's slot, or the concept has
+            fewer than two values.
+
+    Example:
+        >>> slots = {"job": ["nurse", "pilot", "judge"], "gender": ["he", "she"]}
+        >>> cc.template_pairs("The {job} said that {gender} was late", slots, "gender")
+        <Examples: 6 text inputs, 3 pairs; 'he', 'she'>
     """
-    templates = list(dict.fromkeys([templates] if isinstance(templates, str) else templates))
+    templates = _distinct([templates] if isinstance(templates, str) else templates)
+    words: dict[str, Any] = {name: _distinct(options) for name, options in slots.items() if name != concept}
     given = slots.get(concept, ())
-    words: dict[str, Any] = {name: list(dict.fromkeys(options)) for name, options in slots.items() if name != concept}
-    values = dict(given) if isinstance(given, Mapping) else {word: [word] for word in given}
-    _check(templates, slots, values, concept, placebo, count)
+    words_of_value = dict(given) if isinstance(given, Mapping) else {word: [word] for word in given}
+    _check(templates, slots, words_of_value, concept, placebo, count)
     # Only now, so that a mistake in the templates is refused without waiting for torch.
     from claimcard.data.examples import Examples
 
-    words[concept] = list(zip(*values.values(), strict=True))
-    names = [list(dict.fromkeys(SLOT.findall(template))) for template in templates]
-    sizes = [math.prod(len(words[name]) for name in used) for used in names]
-    rng, rows = random.Random(seed), []
-    for pair, (template, number) in enumerate(_sample(sizes, count, rng)):
-        filling = {}
-        for name in names[template]:
-            number, choice = divmod(number, len(words[name]))
-            filling[name] = words[name][choice]
-        twin = {placebo: rng.choice([word for word in words[placebo] if word != filling[placebo]])} if placebo else {}
-        for value, word in zip(values, filling[concept], strict=True):
-            filled = (_fill(templates[template], filling | {concept: word} | more) for more in ({}, twin))
-            rows.append((*filled, value, pair, template + 1))
-    texts, twins, concepts, pairs, sources = zip(*rows, strict=True)
+    # One choice for the concept's slot holds a word for each value, such as ("cat", "cats").
+    words[concept] = list(zip(*words_of_value.values(), strict=True))
+    slots_of_template = [_distinct(SLOT.findall(template)) for template in templates]
+    combinations = []
+    for names in slots_of_template:
+        combinations.append(math.prod(len(words[name]) for name in names))
+
+    rng = random.Random(seed)
+    rows = []
+    for pair, (index, combination) in enumerate(_sample(combinations, count, rng)):
+        filling = _filling(combination, slots_of_template[index], words)
+        placebo_change = {}
+        if placebo:
+            other_words = [word for word in words[placebo] if word != filling[placebo]]
+            placebo_change[placebo] = rng.choice(other_words)
+        for value, word in zip(words_of_value, filling[concept], strict=True):
+            member = filling | {concept: word}
+            text = _fill(templates[index], member)
+            twin = _fill(templates[index], member | placebo_change)
+            rows.append((text, twin, value, pair, index + 1))
+    texts, twins, values, pairs, template_numbers = zip(*rows, strict=True)
+
+    # Resampling whole templates extends the claim to others like them, but needs enough to resample.
     grouped = len(templates) >= FEWEST_GROUPS
     examples = Examples(
         texts,
-        concepts,
+        values,
         pair=pairs,
-        group=sources if grouped else None,
+        group=template_numbers if grouped else None,
         placebo=twins if placebo else None,
-        by={"template": sources} if 1 < len(templates) < FEWEST_GROUPS else None,
+        by={"template": template_numbers} if 1 < len(templates) < FEWEST_GROUPS else None,
         name=concept,
     )
     if not grouped:
         examples.notes.append(f"The pairs come from {len(templates)} template(s), so the claim covers those alone.")
     return examples
+
+
+def _distinct(words: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(words))
+
+
+def _filling(combination: int, names: Sequence[str], words: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """Each slot's word. A combination is a number with one digit for each slot, so they need never all be listed."""
+    filling = {}
+    for name in names:
+        combination, digit = divmod(combination, len(words[name]))
+        filling[name] = words[name][digit]
+    return filling
 
 
 def _fill(template: str, filling: Mapping[str, Any]) -> str:
@@ -81,11 +116,15 @@ def _fill(template: str, filling: Mapping[str, Any]) -> str:
 def _sample(sizes: Sequence[int], count: int, rng: random.Random) -> list[tuple[int, int]]:
     """Distinct (template, combination) choices, spread over the templates as evenly as their sizes allow."""
     chosen: list[tuple[int, int]] = []
+    # The smallest go first, so that what they cannot supply falls to the larger ones.
     for done, template in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
-        wanted = min(sizes[template], -(-(count - len(chosen)) // (len(sizes) - done)))
-        numbers: set[int] = set(range(wanted)) if wanted == sizes[template] else set()
-        while len(numbers) < wanted:
-            numbers.add(rng.randrange(sizes[template]))
+        fair_share = math.ceil((count - len(chosen)) / (len(sizes) - done))
+        numbers: set[int] = set()
+        if sizes[template] <= fair_share:
+            numbers.update(range(sizes[template]))
+        else:
+            while len(numbers) < fair_share:  # `rng.sample` cannot take a range beyond 2**63.
+                numbers.add(rng.randrange(sizes[template]))
         chosen += [(template, number) for number in numbers]
     return sorted(chosen)
 

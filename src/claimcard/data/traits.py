@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -46,24 +46,38 @@ def word_traits(examples: "Examples", rows: Indices, members: Flags) -> list[Tra
     """The words that best tell the `members` among these rows."""
     if not examples.inputs.is_text:
         return []
-    words = [set(words_in((examples.inputs.describe(row) or "").casefold())) for row in rows]
-    inside = Counter(word for found, member in zip(words, members, strict=True) if member for word in found)
-    common = sorted(word for word, count in inside.items() if count >= LEAST_GAP * members.sum())
-    return _clearest(
-        [_trait(f"has the word {w!r}", np.array([w in found for found in words]), members) for w in common]
-    )
+    words_by_row = []
+    members_with: Counter[str] = Counter()
+    for row, is_member in zip(rows, members, strict=True):
+        text = examples.inputs.describe(row) or ""
+        words = set(words_in(text.casefold()))
+        words_by_row.append(words)
+        if is_member:
+            members_with.update(words)
+
+    traits = []
+    fewest = LEAST_GAP * members.sum()  # A rarer word could not reach the gap, even if no other row had it.
+    for word in sorted(members_with):
+        if members_with[word] >= fewest:
+            has_word = np.array([word in words for words in words_by_row])
+            traits.append(_trait(f"has the word {word!r}", has_word, members))
+    return _clearest(traits)
 
 
 def _cuts(name: str, values: Floats, members: Flags) -> Iterator[Trait]:
     """For each side, the cut that parts the group from the rest best: the Kolmogorov–Smirnov point."""
     cuts = np.unique(values[members])
-    sides = [np.sort(values[members]), np.sort(values[~members])]
-    below_inside, below_outside = (side.searchsorted(cuts, "left") / max(len(side), 1) for side in sides)
-    cut = cuts[np.argmax(below_outside - below_inside)]
-    yield _trait(f"{name} is at least {cut:.4g}", values >= cut, members)
-    within_inside, within_outside = (side.searchsorted(cuts, "right") / max(len(side), 1) for side in sides)
-    cut = cuts[np.argmax(within_inside - within_outside)]
-    yield _trait(f"{name} is at most {cut:.4g}", values <= cut, members)
+    inside = np.sort(values[members])
+    outside = np.sort(values[~members])
+
+    def share_below(ordered: Floats, side: Literal["left", "right"]) -> Floats:
+        """For each cut. `right` also counts the values that equal it."""
+        return ordered.searchsorted(cuts, side) / max(len(ordered), 1)
+
+    floor = cuts[np.argmax(share_below(outside, "left") - share_below(inside, "left"))]
+    yield _trait(f"{name} is at least {floor:.4g}", values >= floor, members)
+    ceiling = cuts[np.argmax(share_below(inside, "right") - share_below(outside, "right"))]
+    yield _trait(f"{name} is at most {ceiling:.4g}", values <= ceiling, members)
 
 
 def _trait(condition: str, holds: Flags, members: Flags) -> Trait:

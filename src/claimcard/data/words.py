@@ -79,7 +79,8 @@ def without_greek_accents(text: str) -> str:
 
 def same_word(found: str, listed: str, turkish: bool) -> bool:
     """Whether the two differ at most in letter case. STRASSE is Straße in capitals, but Masse is not Maße."""
-    found, listed = tidy(found), tidy(listed)
+    found = tidy(found)
+    listed = tidy(listed)
     if not turkish and has_turkish_letter(found + listed) and same_word(found, listed, turkish=True):
         return True
     if lower(found, turkish).replace("ς", "σ") == lower(listed, turkish).replace("ς", "σ"):
@@ -95,7 +96,8 @@ def _is_in_capitals(capitals: str, word: str, turkish: bool) -> bool:
 
 def in_case_of(found: str, word: str, turkish: bool) -> str:
     """`word`, in the letter case that `found` has."""
-    found, word = tidy(found), unicodedata.normalize("NFC", word)
+    found = tidy(found)
+    word = unicodedata.normalize("NFC", word)
     turkish = turkish or has_turkish_letter(found + word)
     cased = [letter for letter in found if letter.islower() or letter.istitle()]
     if found.isupper() and len(cased) > 1:

@@ -11,11 +11,15 @@ OF_SITES = (Verdict.BYPASSED, Verdict.CONTROLLABLE, Verdict.OFF_MANIFOLD)
 
 def verdicts_named(names: Iterable[str]) -> set[Verdict]:
     """The verdicts in names that may be joined by commas. `used` takes in `conditional` and `redundant`."""
-    found = set()
-    for name in (part.strip().lower().replace("-", "_") for joined in names for part in joined.split(",")):
-        if name not in list(Verdict):
-            raise InputError(f"Unknown verdict {name!r}. Use one of {listing((v.value for v in Verdict), 10)}.")
-        found |= set(USE) if name == Verdict.USED else {Verdict(name)}
+    found: set[Verdict] = set()
+    for joined in names:
+        for part in joined.split(","):
+            name = part.strip().lower().replace("-", "_")
+            if name not in list(Verdict):
+                raise InputError(f"Unknown verdict {name!r}. Use one of {listing((v.value for v in Verdict), 10)}.")
+            found.add(Verdict(name))
+    if Verdict.USED in found:
+        found.update(USE)
     return found
 
 
@@ -34,9 +38,10 @@ def gate_failure(card: ClaimCard, forbidden: set[Verdict], allow_inconclusive: b
 def unexpected(card: ClaimCard, expected: Iterable[str]) -> str | None:
     """Why the card is not as expected, or None if it is. A verdict that describes a site matches any site."""
     wanted = verdicts_named(expected)
-    if card.verdict in wanted or any(
-        site.verdict in wanted & set(OF_SITES) for site in card.sites if card.verdict is not Verdict.INCONCLUSIVE
-    ):
+    if card.verdict in wanted:
+        return None
+    wanted_of_sites = wanted & set(OF_SITES)
+    if card.verdict is not Verdict.INCONCLUSIVE and any(site.verdict in wanted_of_sites for site in card.sites):
         return None
     return f"Expected {' or '.join(sorted(wanted))}, and the verdict is {card.verdict.value}."
 
@@ -44,7 +49,18 @@ def unexpected(card: ClaimCard, expected: Iterable[str]) -> str | None:
 def assert_verdict(card: ClaimCard, expected: str, *others: str) -> None:
     """Fail a test, with the whole card as the message, unless the verdict is one of these.
 
-    `used` takes in `conditional` and `redundant`. `inconclusive` passes only if it is named.
+    Args:
+        card: The result of an audit.
+        expected: A verdict's name. `used` takes in `conditional` and `redundant`, and `inconclusive` passes only if it
+            is named. A verdict that describes a site, such as `bypassed`, matches any of the card's sites.
+        others: Further verdicts that pass.
+
+    Raises:
+        AssertionError: If the verdict is none of these.
+        InputError: If a name is no verdict.
+
+    Example:
+        >>> cc.assert_verdict(cc.audit(model, examples), "used")
     """
     __tracebackhide__ = True
     if reason := unexpected(card, (expected, *others)):

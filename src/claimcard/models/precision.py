@@ -7,7 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from claimcard.core.errors import InputError
+from claimcard.core.choices import DTYPE_NAMES
+from claimcard.core.errors import InputError, listing
+
+DTYPES = {name: getattr(torch, spellings[0]) for name, spellings in DTYPE_NAMES.items()}
+
+
+def dtype_named(name: str | torch.dtype | None) -> torch.dtype | None:
+    """From a short name such as `bf16`, or PyTorch's own."""
+    dtype: Any = name
+    if isinstance(name, str):
+        dtype = DTYPES.get(name, getattr(torch, name, name))
+    if dtype is not None and dtype not in DTYPES.values():
+        raise InputError(f"Unknown dtype {name!r}. Use one of {listing(DTYPES)}.")
+    return dtype
 
 
 def working_dtype(module: nn.Module) -> torch.dtype | None:

@@ -24,14 +24,16 @@ def logits_of(result: Any) -> Tensor:
     """The tensor of scores in a model's result. A result with several that could be the scores is refused."""
     place = "result"
     if isinstance(result, Mapping) and "logits" in result:
-        place, result = "result['logits']", result["logits"]
+        place = "result['logits']"
+        result = result["logits"]
     elif isinstance(result, Mapping) and (len(result) > 1 or "last_hidden_state" in result):
         raise InputError(
             f"The model returns {listing(result)} and no logits. Load it with its task head, "
             "or pass Subject(module, score=function) to say what to measure."
         )
     elif hasattr(result, "logits"):
-        place, result = "result.logits", result.logits
+        place = "result.logits"
+        result = result.logits
     if isinstance(result, Tensor):
         return result
 

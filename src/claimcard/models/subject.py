@@ -1,4 +1,8 @@
-"""A model and how to call it."""
+"""A model and how to call it: the public door to capturing states, running edits and generating.
+
+A `Subject` only holds settings. Each call borrows the model, opens a `Session` on the inputs, and gives the model back
+as it was.
+"""
 
 import copy
 import math
@@ -14,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.arrays import Indices
-from claimcard.core.choices import DTYPE_NAMES, ENGINES, names_a_function
+from claimcard.core.choices import ENGINES, names_a_function
 from claimcard.core.edits import Edit, as_runs
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.outputs import OUTPUT_KINDS
@@ -29,11 +33,9 @@ from claimcard.models.inputs.samples import sample_inputs
 from claimcard.models.inspect.default_sites import default_sites
 from claimcard.models.loading.functions import load_function
 from claimcard.models.loading.siblings import interface_of_sibling
-from claimcard.models.precision import cast
+from claimcard.models.precision import cast, dtype_named
 from claimcard.models.running.generation import generate
 from claimcard.models.running.session import Session
-
-DTYPES = {name: getattr(torch, spellings[0]) for name, spellings in DTYPE_NAMES.items()}
 
 
 class Subject:
@@ -54,6 +56,14 @@ class Subject:
 
     Attributes:
         last_engine: How the edits of the latest call were run.
+
+    Raises:
+        InputError: If `module` is no `nn.Module`, a setting is not valid, or a text classifier is given answers.
+
+    Example:
+        >>> subject = cc.Subject(model, output="logits", batch_size=64)
+        >>> subject.predict(inputs).shape
+        torch.Size([400, 2])
     """
 
     def __init__(
@@ -86,7 +96,11 @@ class Subject:
         self.module = module = unwrapped(module)
         _check_takes_answers(module, answers or ())
         self.last_engine = ""
-        self.output = output or ("logits" if answers else None if score else huggingface.declared_output(module))
+        self.output = output
+        if output is None and answers:
+            self.output = "logits"
+        elif output is None and not score:  # A configuration says nothing of what `score` returns.
+            self.output = huggingface.declared_output(module)
         self.name = huggingface.source_of(module) or type(module).__name__
         self.interface = Interface(
             module, tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size, engine, memory, cache
@@ -114,31 +128,35 @@ class Subject:
             revision: A branch, tag or commit of a Hugging Face name, for the model and its tokenizer or processor.
             trust_remote_code: Whether to run code that comes with the model.
             options: Those of `Subject`.
+
+        Returns:
+            The model as a `Subject`, named after its source.
+
+        Raises:
+            InputError: If the source cannot be found or loaded, or the device or dtype cannot be used.
+
+        Example:
+            >>> language_model.module.save_pretrained("tiny")
+            >>> cc.Subject.load("tiny", device="cpu", tokenizer=language_model.tokenizer)
+            <Subject: tiny>
         """
         source = fspath(source)
-        precision: Any = DTYPES.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
-        if precision is not None and precision not in DTYPES.values():
-            raise InputError(f"Unknown dtype {dtype!r}. Use one of {listing(DTYPES)}.")
+        precision = dtype_named(dtype)
         if names_a_function(source):
             subject = cls._from_function(source, options)
             if precision is not None:
                 cast(subject.module, precision)
         else:
-            subject = cls(
-                huggingface.load_model(
-                    source, precision or torch.float32, revision, trust_remote_code, device == "auto"
-                ),
-                **options,
-            )
-        try:
-            if device != "auto" and (device or not is_placed(subject.module)):
-                subject.module.to(device or ("cuda" if torch.cuda.is_available() else None))
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
+            spread = device == "auto"
+            module = huggingface.load_model(source, precision or torch.float32, revision, trust_remote_code, spread)
+            subject = cls(module, **options)
+        _move(subject.module, device)
+
+        # The name goes on the card, which should not show where a user keeps their files.
         subject.name = Path(source).name if Path(source).is_absolute() else source
         subject.interface.trust_remote_code = trust_remote_code
         if any(isinstance(answer, str) for answer in subject.answers):
-            subject.interface.load_tokenizer()
+            subject.interface.load_tokenizer()  # A missing tokenizer is refused now, and not in the middle of an audit.
         return subject
 
     @classmethod
@@ -151,10 +169,26 @@ class Subject:
         return cls(*made, **options) if isinstance(made, tuple) else cls(made, **options)
 
     def configured(self, **options: Any) -> "Subject":
-        """The same model, with those arguments of `Subject` replaced that are given and not empty."""
-        settings = {**vars(self.interface), "output": self.output} | {
-            key: value for key, value in options.items() if value or (value == 0 and value is not False)
-        }
+        """The same model, called in another way.
+
+        Args:
+            options: Arguments of `Subject`. One that is None, False or empty keeps its present value.
+
+        Returns:
+            A new `Subject` that shares the module. This one is unchanged.
+
+        Raises:
+            InputError: If a setting is not valid.
+
+        Example:
+            >>> language_model.configured(answers=[5, 6]).answers
+            (5, 6)
+        """
+        settings = vars(self.interface) | {"output": self.output}
+        for key, value in options.items():
+            # A zero is passed on, so that `batch_size=0` is refused and not ignored.
+            if value or (value == 0 and value is not False):
+                settings[key] = value
         trusted = settings.pop("trust_remote_code")
         lender = settings.pop("lender")
         other = Subject(**settings)
@@ -169,6 +203,16 @@ class Subject:
         Args:
             model: A module, or what `load` takes. If it was saved without a tokenizer or processor, it gets this
                 one's. A `Subject` is returned as it is.
+
+        Returns:
+            A `Subject` for that model. One that is loaded here gets this one's device and dtype.
+
+        Raises:
+            InputError: If the model cannot be loaded, or this one's answers or tokenizer do not fit it.
+
+        Example:
+            >>> cc.Subject(model, output="value").sibling(torch.nn.Linear(4, 2)).output
+            'value'
         """
         if isinstance(model, Subject):
             return model
@@ -206,47 +250,130 @@ class Subject:
         return f"<Subject: {self.name}>"
 
     def sites(self, inputs: Any = None) -> list[Site]:
-        """The default sites, found by running the model on a few of these inputs, or on a made-up one."""
+        """The sites that an audit uses by default: each block's output, at the position that the model's head reads.
+
+        Args:
+            inputs: The model is run on a few of these. Without them, an input is made up where that is possible.
+
+        Returns:
+            The sites, in the order in which they run.
+
+        Raises:
+            InputError: If the model has no layers to audit, or inputs are needed and not given.
+
+        Example:
+            >>> [str(site) for site in cc.Subject(model).sites(inputs)]
+            ['1']
+        """
         with opened(self, sample_inputs(self.interface) if inputs is None else inputs) as session:
             return default_sites(session)
 
     def capture(
         self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True, edits: Iterable[Edit] = ()
     ) -> dict[Any, Tensor]:
-        """Each site's states as `[n, d]`, keyed as the sites were given.
+        """Read the activations at some sites.
 
-        Several positions are averaged, leaving out special tokens. `pool=False` gives `[n, positions, d]`.
-        `edits` act together during the pass.
+        Args:
+            inputs: `Examples`, or any form of inputs that it takes.
+            sites: Sites, or their text forms.
+            pool: Whether to average over a site's positions, leaving out special tokens.
+            edits: Edits that act together during the pass.
+
+        Returns:
+            Each site's states on the CPU, keyed as the sites were given: `[n, d]`, or `[n, positions, d]` unpooled.
+
+        Raises:
+            InputError: If a site is not in the model, or unpooled inputs differ in their number of positions.
+
+        Example:
+            >>> cc.Subject(model).capture(inputs, ["1"])["1"].shape
+            torch.Size([400, 16])
         """
-        named = {site: Site.parse(site) for site in ([sites] if isinstance(sites, Site | str) else sites)}
+        if isinstance(sites, Site | str):
+            sites = [sites]
+        parsed = {given: Site.parse(given) for given in sites}
         with opened(self, inputs) as session:
-            states = session.capture(list(set(named.values())), pool=pool, under=as_runs([edits])[0])
-        return {given: states[site] for given, site in named.items()}
+            (run,) = as_runs([edits])
+            states = session.capture(list(set(parsed.values())), pool=pool, under=run)
+        return {given: states[site] for given, site in parsed.items()}
 
     def run(self, inputs: Any, edits: Iterable[Edit | Iterable[Edit]], *, grad: bool = False) -> Tensor:
-        """The outputs under each item of `edits`, as `[len(edits), n, outputs]`.
+        """Run the model once for each item of `edits`, as in activation patching or ablation.
 
-        An item is an edit, or a tuple of edits that act together; `()` is the unedited run. With answers, the outputs
-        are their logits, or their log-probabilities if any has several tokens. `grad=True` keeps gradients to the
-        edits' tensors.
+        Args:
+            inputs: `Examples`, or any form of inputs that it takes.
+            edits: Each item is an edit, or a tuple of edits that act together. `()` is the unedited run.
+            grad: Whether to keep gradients to the edits' tensors.
+
+        Returns:
+            The outputs, `[len(edits), n, outputs]`. With answers they are the answers' logits, or their
+            log-probabilities if any has several tokens.
+
+        Raises:
+            InputError: If an edit does not fit its site or the inputs, or the model fails on the inputs.
+
+        Example:
+            >>> clean, pushed = cc.Subject(model).run(inputs, [(), cc.Add("1", torch.ones(16))])
+            >>> pushed.shape
+            torch.Size([400, 2])
         """
         runs = as_runs(edits)
         with opened(self, inputs, grad=grad) as session:
             return session.run(runs)
 
     def predict(self, inputs: Any) -> Tensor:
-        """The unedited outputs, as `[n, outputs]`."""
+        """Run the model without edits.
+
+        Args:
+            inputs: `Examples`, or any form of inputs that it takes.
+
+        Returns:
+            The outputs, `[n, outputs]`, as `run` gives them.
+
+        Raises:
+            InputError: If the model fails on the inputs, or its scores cannot be found in what it returns.
+
+        Example:
+            >>> language_model.predict(sentences).shape  # A logit for each answer.
+            torch.Size([80, 2])
+        """
         return self.run(inputs, [()])[0]
 
     def generate(self, text: Any, edits: Iterable[Edit] = (), *, max_new_tokens: int = 20, **options: Any) -> Any:
-        """Continue a prompt, or each of a list, with `edits` (`Erase`, `Add`) in force.
+        """Continue a prompt with edits in force, as in activation steering.
 
-        A prompt is a text, `(image, text)`, token ids, or with `chat` `(system, user)`. A bare site covers every token,
-        `@last` the prompt's last and all new ones, and an index one token of the prompt. It is greedy unless `options`
-        say otherwise. `num_return_sequences` gives a list for each prompt, and `return_dict_in_generate` the model's
-        own result.
+        Args:
+            text: A prompt, or a list of them. A prompt is a text, `(image, text)`, token ids, or with `chat`
+                `(system, user)`.
+            edits: `Erase` and `Add` edits. A bare site covers every token, `@last` the prompt's last and all new ones,
+                and an index one token of the prompt.
+            max_new_tokens: The most tokens to add.
+            options: Passed to the model's own `generate`. Decoding is greedy unless they say otherwise.
+
+        Returns:
+            The continuation, or a list with one for each prompt. `num_return_sequences` gives a list for each prompt,
+            and `return_dict_in_generate` the model's own result.
+
+        Raises:
+            InputError: If this is no Hugging Face causal language model, or an edit cannot act during generation.
+
+        Example:
+            >>> push = cc.Add("transformer.h.0@last", torch.ones(language_model.module.config.n_embd), dose=2)
+            >>> language_model.generate("the food was", [push], max_new_tokens=3)
+            '...'
         """
         return generate(self.module, partial(opened, self), text, edits, max_new_tokens=max_new_tokens, **options)
+
+
+def _move(module: nn.Module, device: str | torch.device | None) -> None:
+    """Without a `device`, a model goes to CUDA if there is one, unless it has been placed already."""
+    try:
+        if device == "auto" or (not device and is_placed(module)):
+            return
+        default = "cuda" if torch.cuda.is_available() else None
+        module.to(device or default)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
 
 
 def _check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> None:
@@ -271,13 +398,14 @@ def as_subject(model: "nn.Module | Subject") -> Subject:
 def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: bool = False) -> Iterator[Session]:
     """Borrow the model, and make the inputs ready for it once."""
     if isinstance(inputs, Examples):
-        inputs = inputs if subject.interface.reads_text() else as_numbers(inputs)
-        inputs, pair = inputs.inputs, inputs.pair.codes if inputs.pair else None
+        examples = inputs if subject.interface.reads_text() else as_numbers(inputs)
+        inputs = examples.inputs
+        pair = examples.pair.codes if examples.pair else None
     with borrowed(subject.module, grad):
         session = Session(Encoded(subject.interface, Inputs.of(inputs), pair))
         try:
             yield session
-        except KeyboardInterrupt:
+        except KeyboardInterrupt:  # Finished work is kept, so that the audit can resume.
             session.close()
             raise
         session.close()

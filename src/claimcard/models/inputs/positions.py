@@ -39,10 +39,9 @@ class Selection:
 
     def weights(self, encoded: Encoded, rows: Indices) -> Tensor:
         """`[rows, window, 1]`, for a mean over each row's positions. Special tokens count only if they are alone."""
-        mask = self.mask()
-        counted = (
-            torch.ones(len(rows), self.window.stop - self.window.start, dtype=torch.bool) if mask is None else mask
-        )
+        counted = self.mask()
+        if counted is None:
+            counted = torch.ones(len(rows), self.window.stop - self.window.start, dtype=torch.bool)
         if self.is_text and encoded.tokens and counted.shape[1] > 1:
             special = torch.tensor([self._special(encoded, row)[self.window] for row in rows])
             ordinary = counted & ~special

@@ -31,25 +31,30 @@ def tokenize(
     tokenizer: Any, texts: Sequence[str | tuple[str, str]], answers: Sequence[str | int], continued: bool
 ) -> list[Tokens]:
     """Tokenize texts, or pairs of texts. If the answers will follow them (`continued`), an end marker is left off."""
-    start = getattr(tokenizer, "bos_token", None) or getattr(tokenizer, "cls_token", None)
-    mask = getattr(tokenizer, "mask_token", None)
+    start_marker = getattr(tokenizer, "bos_token", None) or getattr(tokenizer, "cls_token", None)
+    # Answers that do not follow the text stand in for its mask token.
+    mask = None if continued else getattr(tokenizer, "mask_token", None)
     rows = []
     for item in texts:
         parts = (item,) if isinstance(item, str) else item
-        text = next((part for part in parts if not continued and mask and mask in part), parts[-1])
+        answered = next((part for part in parts if mask and mask in part), parts[-1])
         # A chat template has already written the start marker.
-        options = {"add_special_tokens": not (start and parts[0].startswith(start)), "verbose": False}
-        encoding = tokenizer(*parts, return_special_tokens_mask=True, **options)
-        added = encoding.pop("special_tokens_mask")
-        if all(added):
-            raise InputError(f"The text {text[:60]!r} has no tokens for this model. Fill it in, or remove the example.")
-        end = len(added) - added[::-1].index(0) if continued else len(added)
+        has_start = bool(start_marker and parts[0].startswith(start_marker))
+        encoding = tokenizer(*parts, return_special_tokens_mask=True, add_special_tokens=not has_start, verbose=False)
+        is_added = encoding.pop("special_tokens_mask")
+        if all(is_added):
+            raise InputError(
+                f"The text {answered[:60]!r} has no tokens for this model. Fill it in, or remove the example."
+            )
+        if answers and not continued and (not mask or answered.count(mask) != 1):
+            raise InputError(f"The text {answered[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
+
+        end = len(is_added)
+        if continued:
+            end -= is_added[::-1].index(0)  # The markers after the text's own last token.
         ids = tuple(encoding.pop("input_ids")[:end])
-        if answers and not continued and (not mask or text.count(mask) != 1):
-            raise InputError(f"The text {text[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
-        spelled = answers_after(tokenizer, text, answers, None if continued else mask)
         extras = {key: value[:end] for key, value in encoding.items()}
-        rows.append(Tokens(ids, spelled, extras))
+        rows.append(Tokens(ids, answers_after(tokenizer, answered, answers, mask), extras))
     return rows
 
 
@@ -68,21 +73,27 @@ def answers_after(tokenizer: Any, text: str, answers: Sequence[str | int], mask:
 
 def unpadded(item: Any, answers: tuple[Ids, ...]) -> Tokens:
     """A row that came already tokenized, less the padding that its attention mask marks."""
-    row = {key: torch.as_tensor(value) for key, value in item.items()} if isinstance(item, Mapping) else {}
-    ids = row.pop("input_ids") if row else torch.as_tensor(item)
-    if "attention_mask" in row:
-        real = row["attention_mask"].bool()
-        row = {key: value[real] if value.shape == ids.shape else value for key, value in row.items()}
-        ids = ids[real]
-    image_shape = tuple(row["pixel_values"].shape) if "pixel_values" in row else ()
-    return Tokens(tuple(ids.tolist()), answers, dict(row), image_shape)
+    if not isinstance(item, Mapping):
+        return Tokens(tuple(torch.as_tensor(item).tolist()), answers)
+    extras = {key: torch.as_tensor(value) for key, value in item.items()}
+    ids = extras.pop("input_ids")
+    if "attention_mask" in extras:
+        is_real = extras["attention_mask"].bool()
+        for key, value in extras.items():
+            if value.shape == ids.shape:  # It has an entry for each token.
+                extras[key] = value[is_real]
+        ids = ids[is_real]
+    image_shape = tuple(extras["pixel_values"].shape) if "pixel_values" in extras else ()
+    return Tokens(tuple(ids.tolist()), answers, dict(extras), image_shape)
 
 
 def _answer_ids(tokenizer: Any, text: str, answer: str, mask: str | None) -> Ids:
     """The answer's tokens as they come out after this text, or in place of its mask."""
     if mask:
         before = text[: text.index(mask)]
-        text, answer = before.rstrip(), before[len(before.rstrip()) :] + answer.strip()
+        # The space before the mask belongs to the answer's token.
+        text = before.rstrip()
+        answer = before[len(text) :] + answer.strip()
     prompt, whole = tokenizer([text, text + answer], add_special_tokens=False, verbose=False)["input_ids"]
     ids = tuple(whole[len(prompt) :])
     if whole[: len(prompt)] != prompt or not ids:
@@ -116,7 +127,10 @@ def differing_spans(members: Sequence[Ids]) -> list[tuple[int, int]]:
     """
     start, end = shared_ends(members)
     if any(len(ids) == start + end for ids in members):
-        start, end = (start, end - 1) if end else (start - 1, end)
+        if end:
+            end -= 1
+        else:
+            start -= 1
     return [(start, len(ids) - end) for ids in members]
 
 

@@ -15,7 +15,7 @@ from claimcard.models import huggingface
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.running.session import Session
 from claimcard.models.tracing.blocks import blocks_of, is_usable
-from claimcard.models.tracing.trace import ModuleCall, Trace
+from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
 
 FINISHERS = ("activation", "batchnorm", "instancenorm", "normalization")
 RESHAPERS = ("pooling", "dropout", "flatten")
@@ -26,21 +26,34 @@ def default_sites(session: Session) -> list[Site]:
     sites = [_site(trace, module_call) for module_call in blocks_of(trace) or _layers(trace)]
     if not _images_correspond(session.encoded):
         sites = [site for site in sites if not session.hook_point(site).layout.joined]
-    if not sites and trace.module_calls[0].input:
+    if not sites and trace.module_calls[0].input:  # A model of one layer has only its input.
         return [Site("", io="input")]
     if not sites:
         names = [module_call.path for module_call in trace.module_calls[1:]]
         raise InputError(f"Found no layers to audit. Name sites (--site) among the modules that run: {names[:20]}.")
-    # An encoder and its decoder, or a tower for images and one for texts, are each read at a position of their own.
+
+    stacks = _stacks(session, sites)
+    positions: dict[Site, Any] = {}
+    for stack in stacks:
+        predicts_next_token = session.encoded.continued and stack is stacks[-1]
+        position = "last" if predicts_next_token else _position_read(session, stack[-1])
+        positions |= dict.fromkeys(stack, position)
+    return [replace(site, position=positions.get(site)) for site in sites]
+
+
+def _stacks(session: Session, sites: Sequence[Site]) -> list[list[Site]]:
+    """The sites that have positions, by stack of blocks.
+
+    An encoder and its decoder, or a tower for images and one for texts, are each read at a position of their own.
+    """
+    is_hugging_face = huggingface.config_of(session.trace.module)
     stacks = defaultdict(list)
     for site in sites:
         if session.hook_point(site).is_sequence:
-            stacks[re.sub(r"\d+", "", site.path) if huggingface.config_of(trace.module) else ""].append(site)
-    positions: dict[Site, Any] = {}
-    for stack in stacks.values():
-        writes = session.encoded.continued and stack is list(stacks.values())[-1]
-        positions |= dict.fromkeys(stack, "last" if writes else _position_read(session, stack[-1]))
-    return [replace(site, position=positions.get(site)) for site in sites]
+            # In those models, the paths of one stack differ only in their numbers.
+            name = re.sub(r"\d+", "", site.path) if is_hugging_face else ""
+            stacks[name].append(site)
+    return list(stacks.values())
 
 
 def every_site(trace: Trace) -> list[Site]:
@@ -50,22 +63,27 @@ def every_site(trace: Trace) -> list[Site]:
 
 def sites_after(session: Session, site: Site, known: Sequence[Site]) -> list[Site]:
     """A few sites that run after this one, and hold neither the same tensor nor the model's result."""
-    trace, here = session.trace, session.hook_point(site)
+    trace = session.trace
+    here = session.hook_point(site)
     result = trace.module_calls[0].output
 
     def later(options: Iterable[Site]) -> list[Site]:
-        points = sorted((session.hook_point(option) for option in dict.fromkeys(options)), key=lambda point: point.time)
-        after = (point for point in points if point.time > here.time and point.info.identity != here.info.identity)
-        return [point.site for point in after if not result or point.info.shape != result.shape]
+        found = []
+        for point in sorted(map(session.hook_point, dict.fromkeys(options)), key=lambda point: point.time):
+            is_result = result is not None and point.info.shape == result.shape
+            if point.time > here.time and not same_tensor(point.info, here.info) and not is_result:
+                found.append(point.site)
+        return found
 
     found = later(known) if trace.module_calls[1:] else []
     if not found:
+        # Any later module will do, at this site's position if that means the same everywhere.
         position = site.position if site.position in ("first", "last", "mask") else None
-        others = later(every_site(trace))
-        found = [
-            replace(other, position=position) if session.hook_point(other).is_sequence else other for other in others
-        ]
-    return list(dict.fromkeys(found[:2] + found[-1:]))
+        for other in later(every_site(trace)):
+            if session.hook_point(other).is_sequence:
+                other = replace(other, position=position)
+            found.append(other)
+    return list(dict.fromkeys(found[:2] + found[-1:]))  # The next two, and the last.
 
 
 def _images_correspond(encoded: Encoded) -> bool:
@@ -86,7 +104,7 @@ def _layers(trace: Trace) -> list[ModuleCall]:
     """In a model without blocks: each layer, after the normalisation and activation that finish it."""
     parents = {id(module_call.parent) for module_call in trace.module_calls}
     layers: list[ModuleCall] = []
-    flowing = None
+    flowing = None  # The identity of the latest output.
     for module_call in trace.module_calls[1:]:
         if id(module_call) in parents or not module_call.output or not is_usable(module_call):
             continue
@@ -104,22 +122,25 @@ def _layers(trace: Trace) -> list[ModuleCall]:
 
 
 def _position_read(session: Session, last: Site) -> str | None:
-    """The one position of the last block that reaches the output, if there is one, found by trying each."""
-    point, encoded = session.hook_point(last), session.encoded
+    """The one position of the last block that reaches the output, if there is one.
+
+    If the head reads only one, a push there changes the output just as a push at every position does.
+    """
     if huggingface.is_masked_lm(session.trace.module):
-        return "mask" if encoded.interface.answers else None
+        return "mask" if session.encoded.interface.answers else None
     rows = session.trace.rows[:2]
     size = session.capture([last], rows, pool=False)[last].abs().mean()
-    push = size * torch.randn(point.width, generator=torch.Generator().manual_seed(0))
+    push = size * torch.randn(session.hook_point(last).width, generator=torch.Generator().manual_seed(0))
     try:
-        clean, everywhere, *alone = session.run(
-            [(), *((Add(replace(last, position=position), push),) for position in ("all", "first", "last"))], rows
-        )
+        pushes = [(Add(replace(last, position=position), push),) for position in ("all", "first", "last")]
+        clean, everywhere, at_first, at_last = session.run([(), *pushes], rows)
     except ModelError:
         raise
     except InputError:  # A model without a head has states to capture, and no position that is read.
         return None
-    errors = [float((scores - everywhere).norm()) for scores in alone]
-    if min(errors) >= 1e-3 * float((everywhere - clean).norm()):
+    whole_effect = float((everywhere - clean).norm())
+    missed_by_first = float((at_first - everywhere).norm())
+    missed_by_last = float((at_last - everywhere).norm())
+    if min(missed_by_first, missed_by_last) >= 1e-3 * whole_effect:
         return None
-    return "first" if errors[0] <= errors[1] else "last"
+    return "first" if missed_by_first <= missed_by_last else "last"

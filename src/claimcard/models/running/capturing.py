@@ -63,7 +63,7 @@ class States:
         """`[rows, window, d]`: the donors' states, laid over the positions that `selection` gives the rows."""
         own_count = selection.stop - selection.start
         donor_count = self._count[donors]
-        # [rows, window]: which of the donor's states each position takes. Those outside a row's range are never written.
+        # [rows, window]: the donor's state that each position takes. Those outside a row's range are never written.
         places = np.arange(selection.window.start, selection.window.stop) - selection.start[:, None]
         places = np.clip(places, 0, own_count[:, None] - 1)
 

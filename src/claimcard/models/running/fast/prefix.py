@@ -133,7 +133,7 @@ def attention_masks(trace: Trace, rows: int, same_text: Tensor, distance: Tensor
 def scores_at(trace: Trace, call: Call, pick: Callable[[Tensor], Tensor], kwargs: dict[str, Any]) -> Tensor:
     """One pass, in which the unembedding gets only the states that `pick` takes, as `[call.size, tokens, d]`.
 
-    Only the answers' rows of a plain linear unembedding are computed. What the model then does to logits is elementwise.
+    Only the answers' rows of a plain linear unembedding are computed. What follows it in a model is elementwise.
     """
     head = huggingface.pretrained_part(trace.module).get_output_embeddings()
     answer_ids = []
