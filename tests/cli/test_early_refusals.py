@@ -108,7 +108,7 @@ def test_every_listed_name_has_code_behind_it_and_the_reverse():
     from claimcard.candidates.sources import SOURCES
     from claimcard.core import choices
     from claimcard.geometry import fits, similarities, views
-    from claimcard.models.subject import DTYPES
+    from claimcard.models.precision import DTYPES
     from claimcard.synthetic.calibration import suite
 
     assert set(SOURCES) == set(choices.CANDIDATE_SOURCES) > set(fits.FITS)

@@ -31,15 +31,13 @@ def sites(
 
     subject = cc.Subject.load(model, revision=revision, trust_remote_code=trust_remote_code)
     try:
-        with opened(
-            subject, sample_inputs(subject.interface, [int(size) for size in sizes] if sizes else None)
-        ) as session:
-            points = [
-                session.hook_point(site) for site in (every_site(session.trace) if every else default_sites(session))
-            ]
+        inputs = sample_inputs(subject.interface, list(map(int, sizes)) if sizes else None)
+        with opened(subject, inputs) as session:
+            listed = every_site(session.trace) if every else default_sites(session)
+            points = list(map(session.hook_point, listed))
     except ModelError as error:
         raise ModelError(f"{error} Here, give one input's shape, such as --shape 3,32,32.") from error
-    rows = [
-        [str(point.site), type(point.module_call.module).__name__, point.shape, str(point.width)] for point in points
-    ]
+    rows = []
+    for point in points:
+        rows.append([str(point.site), type(point.module_call.module).__name__, point.shape, str(point.width)])
     terminal.console().print(terminal.grid(tables.Table(["Site", "Module", "Shape", "Features"], rows), left=3))

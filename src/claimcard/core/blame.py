@@ -44,19 +44,23 @@ def crash_report(error: BaseException) -> str:
 
 def place_of(error: BaseException, installed_too: bool = False) -> str | None:
     """The last line of the user's code that ran before the error. None if our own code ran after it."""
-    own, installed = None, None
+    in_users_file = None
+    in_package = None
     for frame in traceback.extract_tb(error.__traceback__):
         file = Path(frame.filename).resolve()
         place = f"{frame.filename}, line {frame.lineno}, in {frame.name}"
         if file.is_relative_to(_OURS):
-            own, installed = None, None
+            in_users_file = in_package = None
         elif not file.is_file():
             continue  # Compiled or generated code.
         elif package := _package_of(file):
-            installed = installed if package == "torch" else place
+            if package != "torch":  # A line inside a standard layer would tell the user nothing.
+                in_package = place
         elif not file.is_relative_to(_STANDARD_LIBRARY):
-            own = place
-    return own or (installed if installed_too else None)
+            in_users_file = place
+    if installed_too:
+        return in_users_file or in_package
+    return in_users_file
 
 
 def _package_of(file: Path) -> str | None:

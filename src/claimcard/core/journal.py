@@ -16,7 +16,8 @@ from claimcard.core.errors import InputError
 from claimcard.core.tensor_files import load_tensors, save_tensors
 
 FORMAT = 1
-SOONEST_SECONDS, LATEST_SECONDS = 0.5, 30.0
+SOONEST_SECONDS = 0.5
+LATEST_SECONDS = 30.0
 
 
 def key_of(parts: Iterable[Any]) -> str:
@@ -55,17 +56,23 @@ class Journal:
 
     def put(self, key: str, tensor: Tensor, remark: Any) -> None:
         """Writes become rarer as a run goes on, so that a long one makes few files."""
-        self._new[key], now = (tensor, remark), time.monotonic()
-        if now - self._written >= np.clip((now - self._began) / 100, SOONEST_SECONDS, LATEST_SECONDS):
+        self._new[key] = (tensor, remark)
+        now = time.monotonic()
+        interval = np.clip((now - self._began) / 100, SOONEST_SECONDS, LATEST_SECONDS)
+        if now - self._written >= interval:
             self.write()
 
     def write(self) -> None:
         """A full disk does not stop the work, which only can no longer be resumed."""
-        new, self._new, self._written = self._new, {}, time.monotonic()
-        if new and self._writable:
-            tensors, remarks = ({key: entry[part] for key, entry in new.items()} for part in (0, 1))
-            try:
-                save_tensors(self.folder / f"{uuid4().hex}.safetensors", "journal", FORMAT, tensors, remarks=remarks)
-            except InputError as error:
-                self._writable = False
-                progress.say(f"Going on without keeping further work. {error}")
+        new = self._new
+        self._new = {}
+        self._written = time.monotonic()
+        if not (new and self._writable):
+            return
+        tensors = {key: tensor for key, (tensor, _) in new.items()}
+        remarks = {key: remark for key, (_, remark) in new.items()}
+        try:
+            save_tensors(self.folder / f"{uuid4().hex}.safetensors", "journal", FORMAT, tensors, remarks=remarks)
+        except InputError as error:
+            self._writable = False
+            progress.say(f"Going on without keeping further work. {error}")

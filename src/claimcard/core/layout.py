@@ -12,8 +12,13 @@ def first_tensor(value: Any) -> Tensor | None:
     """The activation in a module's result or arguments: the value itself, or the first tensor inside it."""
     if isinstance(value, Tensor):
         return value
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
-    return next((found for item in items if (found := first_tensor(item)) is not None), None)
+    if isinstance(value, Mapping):
+        value = tuple(value.values())
+    if isinstance(value, tuple | list):
+        for item in value:
+            if (found := first_tensor(item)) is not None:
+                return found
+    return None
 
 
 def with_first_tensor(value: Any, tensor: Tensor) -> Any:

@@ -33,13 +33,16 @@ def say(message: str) -> None:
 def duration(seconds: float) -> str:
     """A rough time, in words."""
     unit, size = next((unit, size) for unit, size in UNITS if seconds >= 1.5 * size or size == 1)
-    return f"{max(float(f'{seconds / size:.2g}'), 2):.0f} {unit}"
+    two_digits = float(f"{seconds / size:.2g}")
+    return f"{max(two_digits, 2):.0f} {unit}"  # At least 2, so that the plural is right.
 
 
 @contextmanager
 def forecast(what: str, multiple: float) -> Iterator[None]:
     """Once this block's pace shows, say how long `what` will take, at this multiple of the block, if that is long."""
-    outer, began, said = _listener.get(), time.monotonic(), False
+    outer = _listener.get()
+    began = time.monotonic()
+    said = False
 
     def listen(fraction: float) -> None:
         nonlocal said
@@ -63,7 +66,9 @@ def stage(description: str, silent: bool = False) -> Iterator[None]:
     """A step of work: a bar in a terminal or a notebook, and an occasional line in a log. Inner steps are silent."""
     console = Console(stderr=True)
     bar: Progress | None = None
-    began, since, show = time.monotonic(), time.monotonic(), not (silent or _inside.get())
+    began = time.monotonic()
+    since = time.monotonic()  # Moves on with each line in a log.
+    show = not (silent or _inside.get())
 
     def listen(fraction: float) -> None:
         nonlocal bar, since
@@ -82,7 +87,8 @@ def stage(description: str, silent: bool = False) -> Iterator[None]:
             bar.update(bar.add_task(description, total=1.0), completed=fraction)
             bar.start()
 
-    token, depth = _listener.set(listen if show else None), _inside.set(True)
+    token = _listener.set(listen if show else None)
+    depth = _inside.set(True)
     try:
         yield
     finally:

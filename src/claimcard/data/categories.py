@@ -14,6 +14,7 @@ def read_categories(table: Table, name: str) -> tuple[list[str], dict[str, list[
     written = table.column(name)
     cells = merge_spellings(written)
 
+    # Cells such as 1, 1.0 and 01 all take the shortest spelling of their number.
     same_number = defaultdict(list)
     for cell, value in _numbers(table, name, set(cells)).items():
         same_number[value].append(cell)
@@ -36,19 +37,22 @@ def _numbers(table: Table, name: str, cells: set[str]) -> dict[str, Decimal]:
         for mark in PATTERNS:
             if (value := exact_value(cell, mark)) is not None:
                 readings[cell][mark] = value
+    # The decimal marks under which every number in the column can be read.
     marks = [mark for mark in PATTERNS if all(mark in by_mark for by_mark in readings.values())]
 
-    numbers, doubtful = {}, []
+    numbers = {}
+    doubtful = []
     for cell, by_mark in readings.items():
         if len(set(by_mark.values())) == 1:
             numbers[cell] = next(iter(by_mark.values()))
         elif len(marks) == 1:
             numbers[cell] = by_mark[marks[0]]
-        elif "." in cell and table.separator != ";":
+        elif "." in cell and table.separator != ";":  # Semicolons suggest a locale with decimal commas.
             numbers[cell] = by_mark["."]
         else:
             doubtful.append(cell)
 
+    # A doubtful cell can stay a category of its own, unless one of its readings equals another cell.
     for cell in doubtful:
         if equal := [other for other, value in numbers.items() if value in readings[cell].values()]:
             raise InputError(

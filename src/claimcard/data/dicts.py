@@ -49,7 +49,8 @@ def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Tensor]]:
 
 def batch_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The rows as one dict of tensors."""
-    joined, batch = joined_keys(rows[0]), {}
+    joined = joined_keys(rows[0])
+    batch = {}
     for name in rows[0]:
         values = [row[name] for row in rows]
         if name not in joined:
@@ -75,7 +76,8 @@ def _media(tensors: Mapping[str, Any]) -> list[Medium]:
 
 def _deal_out(medium: Medium, tensors: Mapping[str, Tensor], rows: list[dict[str, Tensor]]) -> None:
     """Give each row its own images."""
-    grid, patches = tensors[medium.grid], tensors[medium.patches]
+    grid = tensors[medium.grid]  # [images, 3]
+    patches = tensors[medium.patches]  # [patches, d]
     if grid.shape[1:] != (3,) or grid.prod(1).sum() != len(patches):
         raise InputError(
             f"The input {medium.grid!r} does not describe the {len(patches)} patches of {medium.patches!r}. "

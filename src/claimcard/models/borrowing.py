@@ -25,9 +25,10 @@ def borrowed(module: nn.Module, grad: bool = False) -> Iterator[None]:
             for name, buffer in part.named_buffers(recurse=False):
                 if not buffer.is_meta:
                     undo.callback(_restore, part, name, buffer, buffer.detach().clone())
-        for parameter in module.parameters() if grad else ():
-            undo.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_(False)
+        if grad:  # Gradients may flow to an edit, but must not pile up on the user's weights.
+            for parameter in module.parameters():
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(False)
         # The fused path of nn.TransformerEncoder hands nested tensors to hooks, or skips them.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
@@ -48,12 +49,17 @@ def fingerprint(module: nn.Module) -> str:
     """A short name for the weights, the same on any device: each tensor's shape, checksum and a spread of values."""
     digest = hashlib.sha256()
     for tensor in _weights(module):
-        if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta:
-            packed = tensor.is_quantized or type(tensor).__module__.startswith("torchao")
-            flat = (tensor.dequantize() if packed else tensor).contiguous().reshape(-1)
-            bits = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-            digest.update(f"{list(tensor.shape)} {int(bits.sum(dtype=torch.int32))}".encode())
-            digest.update(bits[:: len(bits) // 1021 + 1].cpu().numpy().tobytes())
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            continue
+        if tensor.is_quantized or type(tensor).__module__.startswith("torchao"):
+            tensor = tensor.dequantize()
+        # A sum of integers is the same in any order, and so on any device. A sum of floats is not.
+        integer_type = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+        bits = tensor.contiguous().reshape(-1).view(integer_type)
+        checksum = int(bits.sum(dtype=torch.int32))
+        sample = bits[:: len(bits) // 1021 + 1]
+        digest.update(f"{list(tensor.shape)} {checksum}".encode())
+        digest.update(sample.cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -90,8 +96,9 @@ def placement(module: nn.Module) -> tuple[torch.device, torch.dtype | None]:
 
 def is_placed(module: nn.Module) -> bool:
     """Whether the model must stay where it is: spread over devices, offloaded, or quantised for one of them."""
-    devices = {parameter.device.type == "meta" or parameter.device for parameter in module.parameters()}
-    return len(devices) > 1 or True in devices or is_quantised(module)
+    devices = {parameter.device for parameter in module.parameters()}
+    is_offloaded = any(device.type == "meta" for device in devices)
+    return len(devices) > 1 or is_offloaded or is_quantised(module)
 
 
 def quantises_by_batch(module: nn.Module) -> bool:

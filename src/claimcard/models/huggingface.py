@@ -1,4 +1,8 @@
-"""What a Hugging Face model says about itself, and loading one."""
+"""What a Hugging Face model says about itself, and loading one.
+
+All that is particular to transformers is asked here, so the rest of the package can treat any model as an `nn.Module`.
+Each question has an answer for a plain module too.
+"""
 
 import inspect
 import json
@@ -80,14 +84,14 @@ def decoder_prompt(module: nn.Module) -> tuple[int, ...]:
         return ()
 
     def stated(name: str) -> int | None:
-        values = (getattr(holder, name, None) for holder in (inner.generation_config, inner.config))
-        return next((value for value in values if value is not None), None)
+        token = getattr(inner.generation_config, name, None)
+        return getattr(inner.config, name, None) if token is None else token
 
-    if stated("decoder_start_token_id") is None:
+    start = stated("decoder_start_token_id")
+    if start is None:
         raise InputError("This encoder-decoder states no decoder_start_token_id. Set it in the model's configuration.")
-    return tuple(
-        token for name in ("decoder_start_token_id", "forced_bos_token_id") if (token := stated(name)) is not None
-    )
+    forced = stated("forced_bos_token_id")  # BART, for one, always writes this token first.
+    return (start,) if forced is None else (start, forced)
 
 
 def decoder_paths(module: nn.Module) -> set[str]:
@@ -111,7 +115,9 @@ def declared_output(module: nn.Module) -> str | None:
     problem = getattr(config, "problem_type", None)
     if problem == "multi_label_classification":
         return "multilabel"
-    return "value" if problem == "regression" or getattr(config, "num_labels", 2) == 1 else "logits"
+    if problem == "regression" or getattr(config, "num_labels", 2) == 1:  # transformers trains one output as a value.
+        return "value"
+    return "logits"
 
 
 def longest_text(module: nn.Module, tokenizer: Any) -> int | None:
@@ -128,7 +134,10 @@ def longest_text(module: nn.Module, tokenizer: Any) -> int | None:
 
 
 def vocabulary_size(module: nn.Module) -> int | None:
-    return getattr((config := config_of(module)) and config.get_text_config(), "vocab_size", None)
+    config = config_of(module)
+    if config is None:
+        return None
+    return getattr(config.get_text_config(), "vocab_size", None)
 
 
 def users_hooks(module: nn.Module) -> bool:
@@ -183,6 +192,7 @@ def load_model(
         origin = Origin.of_file(name, transformers.utils.cached_file(name, "config.json", revision=revision))
         options = {"revision": origin.commit or revision, "trust_remote_code": trust_remote_code}
         config = transformers.AutoConfig.from_pretrained(name, **options)
+        # The class that saved the model has its head. One with its own code names an Auto class instead.
         saved_as = (config.architectures or [""])[0]
         remote = next((head for head in HEADS if head in (getattr(config, "auto_map", None) or {})), "AutoModel")
         loader = getattr(transformers, saved_as, None) or getattr(transformers, remote)

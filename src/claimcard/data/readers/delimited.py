@@ -55,7 +55,8 @@ def _possible_headers(lines: list[str]) -> Iterator[_Header]:
 
 def _records(lines: Iterable[str], separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
     """Each record, with the line that it starts on."""
-    reader, line = csv.reader(lines, delimiter=separator, strict=True), skipped + 1
+    reader = csv.reader(lines, delimiter=separator, strict=True)
+    line = skipped + 1
     try:
         for cells in reader:
             yield line, cells

@@ -40,7 +40,9 @@ def read_json(path: Path, text: str, wanted: Sequence[str]) -> Table:
 
 def _values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """Each JSON value in the text, with the line that it starts on."""
-    line, start, end, count = 1, 0, 0, 0
+    line = 1
+    start = end = 0  # Of the latest value, in characters.
+    count = 0
     while found := _NOT_SPACE.search(text, end):
         if count and "\n" not in text[end : found.start()]:
             raise InputError(f"Line {line} of {path.name} is not JSON: more follows its first value. {_REMEDY}")

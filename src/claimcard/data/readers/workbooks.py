@@ -48,7 +48,8 @@ def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
 
 
 def _header(sheet: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
-    filled = (row for row in islice(_rows(sheet), HEADER_WITHIN) if any(row[1]))
+    """The number and the cells of the first row that names the most wanted columns."""
+    filled = [(number, cells) for number, cells in islice(_rows(sheet), HEADER_WITHIN) if any(cells)]
     return max(filled, key=lambda row: columns_named(row[1], wanted), default=(1, []))
 
 

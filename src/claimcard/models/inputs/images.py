@@ -46,11 +46,16 @@ def image_preparer(interface: Interface) -> Callable[[Sequence[Any]], Any]:
 
     def prepare(items: Sequence[Any]) -> Any:
         images = [open_image(item) for item in items]
-        if hasattr(preprocess, "image_processor_type") or hasattr(preprocess, "do_resize"):
-            return {**preprocess([image.convert(mode or "RGB") for image in images], return_tensors="pt"), **prompts}
+        is_hugging_face = hasattr(preprocess, "image_processor_type") or hasattr(preprocess, "do_resize")
+        if is_hugging_face:
+            converted = [image.convert(mode or "RGB") for image in images]
+            return {**preprocess(converted, return_tensors="pt"), **prompts}
         if preprocess is None:
             return torch.stack([to_tensor(image.convert(mode or image.mode)) for image in images])
-        made = preprocess([image.convert("RGB" if mode == "RGB" else image.mode) for image in images])
+        # A user's own function may expect colour and make grey itself, so colour is never taken away.
+        if mode == "RGB":
+            images = [image.convert("RGB") for image in images]
+        made = preprocess(images)
         return {**made, **prompts} if prompts and isinstance(made, Mapping) else made
 
     return prepare
@@ -80,6 +85,7 @@ class ImagesWithTexts:
     def tokens(self, item: tuple[Any, str]) -> Tokens:
         """A row's tokens, with those that stand for its image. The pixels are made again for each batch."""
         made = self._processed(item)
+        # What has an entry for each token is kept. Of the rest, which describes the image, only the shape is.
         row = {name: value[0] for name, value in made.items() if value.shape == made["input_ids"].shape}
         answers = answers_after(self._interface.load_tokenizer(), self._text(item[1]), self._interface.answers)
         shapes = [value.shape for name, value in made.items() if name not in row]
@@ -91,8 +97,10 @@ class ImagesWithTexts:
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
     def _processed(self, item: tuple[Any, str]) -> Mapping[str, torch.Tensor]:
-        image, text = open_image(item[0]).convert("RGB"), self._text(item[1])
+        image = open_image(item[0]).convert("RGB")
+        text = self._text(item[1])
         start = self._processor.tokenizer.bos_token
+        # A chat template has already written the start marker.
         added = not (start and text.startswith(start))
         return self._processor(images=[image], text=[text], add_special_tokens=added, return_tensors="pt")
 

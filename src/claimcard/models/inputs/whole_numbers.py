@@ -59,15 +59,20 @@ def choose_casts(batch: Any, run: Callable[[Any], Any], floating: torch.dtype) -
     # An embedding takes no narrow integers, such as the codes of a pandas category. A boolean may be a mask.
     narrow = (torch.uint8, torch.int8, torch.int16)
     widened: Casts = {key: torch.int64 for key in whole if tensors[key].dtype in narrow}
-    for keys in islice(_subsets(whole), MOST_TRIALS):
-        casts = widened | dict.fromkeys(keys, floating)
-        if casts and (trial := _try(run, cast(batch, casts))).ran and (keys or trial.looks_up):
-            # Only what must be a float becomes one: a mask of floats, for one, would mean something else.
-            for key in keys if len(keys) > 1 else ():
+    for floats in islice(_subsets(whole), MOST_TRIALS):
+        casts = widened | dict.fromkeys(floats, floating)
+        if not casts:  # That is the batch as it was given.
+            continue
+        trial = _try(run, cast(batch, casts))
+        if not (trial.ran and (floats or trial.looks_up)):
+            continue
+        # Only what must be a float becomes one: a mask of floats, for one, would mean something else.
+        if len(floats) > 1:
+            for key in floats:
                 fewer = widened | {other: dtype for other, dtype in casts.items() if other != key}
                 if _try(run, cast(batch, fewer)).ran:
                     casts = fewer
-            return casts
+        return casts
     # The model fails for another reason, which the next pass reports. It should not be hidden by one of type.
     return widened if as_given.looks_up else all_floats
 
@@ -98,17 +103,17 @@ def _try(run: Callable[[Any], Any], batch: Any) -> Trial:
     except Exception as error:  # A wrong type raises whatever the model's own code makes of it.
         if out_of_memory(error):
             raise
-        return Trial(False, watcher.met_whole_numbers, None)
-    return Trial(True, watcher.met_whole_numbers, first_tensor(result))
+        return Trial(False, watcher.looks_up, None)
+    return Trial(True, watcher.looks_up, first_tensor(result))
 
 
 class _LookupWatcher(TorchFunctionMode):
-    met_whole_numbers = False
+    looks_up = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in LOOKUPS:
             # In `table[index]` it is the index that counts. The table may be the input, with columns taken from it.
             operands = tree_leaves(args[1:] if name == "__getitem__" else (args, kwargs))
-            self.met_whole_numbers |= any(isinstance(operand, Tensor) and _is_whole(operand) for operand in operands)
+            self.looks_up |= any(isinstance(operand, Tensor) and _is_whole(operand) for operand in operands)
         return func(*args, **(kwargs or {}))

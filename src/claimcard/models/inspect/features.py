@@ -2,11 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
-import torch
+from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Floats, Ids, Indices
 from claimcard.core.layout import first_tensor
 from claimcard.core.site import Site
 from claimcard.data.inputs import Inputs
@@ -16,46 +17,63 @@ from claimcard.models.running.session import Session
 
 MOST_FEATURES = 1024
 THUMBNAIL = 16
+RECURS_IN = 8  # Texts.
 
 
 def input_features(encoded: Encoded, rows: Indices) -> Floats:
     """What the input offers with no model: counts of the commonest tokens, a thumbnail, or the numbers themselves."""
-    if tokens := encoded.tokens:
-        counts = [Counter(tokens[row].ids) for row in rows]
-        common = Counter(token for count in counts for token in count).most_common(MOST_FEATURES)
-        return np.array([[count[token] for token, _ in common] for count in counts], dtype=float)
+    if encoded.tokens:
+        return _token_counts([encoded.tokens[row].ids for row in rows])
     features: dict[int, Floats] = {}
+    width = 0
     for batch in encoded.batches(rows, 256):
         values = first_tensor((batch.calls[0].args, batch.calls[0].kwargs))
         assert values is not None
         values = values.cpu().double()
-        if values.ndim == 4:
-            values = torch.nn.functional.adaptive_avg_pool2d(
-                values, (min(THUMBNAIL, values.shape[2]), min(THUMBNAIL, values.shape[3]))
-            )
-        values = values.reshape(len(values), 1, -1)
-        width = len(next(iter(features.values()))) if features else min(values.shape[-1], MOST_FEATURES)
-        features |= dict(
-            zip(batch.items, torch.nn.functional.adaptive_avg_pool1d(values, width)[:, 0].numpy(), strict=True)
-        )
+        if values.ndim == 4:  # [rows, channels, height, width]
+            size = (min(THUMBNAIL, values.shape[2]), min(THUMBNAIL, values.shape[3]))
+            values = adaptive_avg_pool2d(values, size)
+        flat = values.reshape(len(values), 1, -1)
+        # Batches may differ in shape, so all are pooled to the width of the first.
+        width = width or min(flat.shape[-1], MOST_FEATURES)
+        pooled = adaptive_avg_pool1d(flat, width)[:, 0]  # [rows, width]
+        features.update(zip(batch.items, pooled.numpy(), strict=True))
     return np.array([features[item] for item in range(len(rows))])
+
+
+def _token_counts(texts: list[Ids]) -> Floats:
+    """`[texts, tokens]`: a bag of words, over the tokens that occur in the most texts."""
+    counts = list(map(Counter, texts))
+    texts_with = Counter(chain.from_iterable(counts))
+    vocabulary = [token for token, _ in texts_with.most_common(MOST_FEATURES)]
+    table = np.zeros((len(texts), len(vocabulary)))
+    for row, count in enumerate(counts):
+        table[row] = [count[token] for token in vocabulary]
+    return table
 
 
 def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
     """The token at the site in each text. Where that hardly varies, the text's rarest token that still recurs."""
     if not (tokens := encoded.tokens):
         return None
-    position = replace(site, position="last") if isinstance(site.position, int) else site
-    ends = [
-        select(position, encoded, np.array([row]), encoded.length(row), encoded.length(row)).stop[0] for row in rows
-    ]
-    types = [tokens[row].ids[end - 1] for row, end in zip(rows, ends, strict=True)]
-    if Counter(types).most_common(1)[0][1] > len(rows) / 2:
-        texts_with = Counter(token for row in rows for token in set(tokens[row].ids))
-        types = [
-            min(tokens[row].ids, key=lambda token: (texts_with[token] < 8, texts_with[token], token)) for row in rows
-        ]
-    return np.array(types)
+    if isinstance(site.position, int):
+        site = replace(site, position="last")
+    at_site = []
+    for row in rows:
+        length = encoded.length(row)
+        selection = select(site, encoded, np.array([row]), length, length)
+        at_site.append(tokens[row].ids[selection.stop[0] - 1])
+    if max(Counter(at_site).values()) <= len(rows) / 2:
+        return np.array(at_site)
+
+    texts_with: Counter[int] = Counter()
+    for row in rows:
+        texts_with.update(set(tokens[row].ids))
+
+    def rarest_that_recurs(token: int) -> tuple[bool, int, int]:
+        return texts_with[token] < RECURS_IN, texts_with[token], token
+
+    return np.array([min(tokens[row].ids, key=rarest_that_recurs) for row in rows])
 
 
 def over_vocabulary(session: Session, inputs: Inputs, pair: Indices | None = None) -> Session:

@@ -16,7 +16,10 @@ from claimcard.models.tracing.hooks import visiting
 
 def state_function(session: Session, site: Site) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The inputs as the model takes them, and a function from such a tensor to flat states, `[n, features]`."""
-    encoded, point, rows = session.encoded, session.hook_point(site), np.arange(len(session.encoded))
+    encoded = session.encoded
+    module = session.trace.module
+    point = session.hook_point(site)
+    rows = np.arange(len(encoded))
     if encoded.tokens or encoded.shapes.any():
         raise InputError(
             "Only images or numbers of one shape can be optimised. Resize them alike, or pass embeddings for texts."
@@ -26,13 +29,17 @@ def state_function(session: Session, site: Site) -> tuple[Tensor, Callable[[Tens
     if given is None or not given.is_floating_point():
         raise InputError("The model's input is no floating-point tensor, so it cannot be optimised. Pass embeddings.")
 
-    def states(inputs: Tensor) -> Tensor:
-        states: list[Tensor] = []
-        args, kwargs = with_first_tensor((call.args, call.kwargs), inputs.to(given))
-        with visiting(
-            session.trace.module, [(point, lambda activation: states.append(point.layout.read(activation).clone()))]
-        ):
-            replace(call, args=args, kwargs=kwargs).forward(session.trace.module)
-        return states[0][:, select(site, encoded, rows, states[0].shape[1], None).window].flatten(1).float()
+    def states_of(inputs: Tensor) -> Tensor:
+        captured: list[Tensor] = []
 
-    return given.float(), states
+        def capture(activation: Tensor) -> None:
+            captured.append(point.layout.read(activation).clone())
+
+        args, kwargs = with_first_tensor((call.args, call.kwargs), inputs.to(given))
+        with visiting(module, [(point, capture)]):
+            replace(call, args=args, kwargs=kwargs).forward(module)
+        states = captured[0]  # [n, positions, d]
+        window = select(site, encoded, rows, states.shape[1], None).window
+        return states[:, window].flatten(1).float()
+
+    return given.float(), states_of

@@ -1,6 +1,7 @@
 """Whether a site's basis is free, or a nonlinearity that acts on each unit fixes it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from claimcard.core.site import Site
 from claimcard.models.running.session import Session
 from claimcard.models.tracing.hook_points import HookPoint
 from claimcard.models.tracing.hooks import Visit, visiting
-from claimcard.models.tracing.trace import ModuleCall, Trace, nonlinearity_name
+from claimcard.models.tracing.trace import ModuleCall, Trace, nonlinearity_name, same_tensor
 
 
 def nonlinearity_after(trace: Trace, point: HookPoint) -> str | None:
@@ -23,7 +24,7 @@ def nonlinearity_after(trace: Trace, point: HookPoint) -> str | None:
 
 
 def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
-    """`[rows, outputs]`."""
+    """`[rows, outputs]`, with the nonlinearity f that reads the site replaced by `x ↦ f(x R) Rᵀ`."""
     point = session.hook_point(edit.site)
     module = session.trace.module
     rotation = edit.values
@@ -33,25 +34,28 @@ def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
         matrix = (rotation.T if back else rotation).to(activation)
         return point.layout.write(activation, slice(None), point.layout.read(activation) @ matrix)
 
+    # A nonlinearity that is a module can be hooked on both sides. The watcher catches one that is a function.
     watcher = _Watcher(turn)
     visits: list[Visit] = [(point, watcher.watch)]
     if reader := _reading_module(session.trace, point):
-        into, out_of = (session.hook_point(Site(reader.path, io=io, call=reader.call)) for io in ("input", "output"))
-        visits = [(into, turn), (out_of, lambda activation: turn(activation, back=True))]
+        into = session.hook_point(Site(reader.path, io="input", call=reader.call))
+        out_of = session.hook_point(Site(reader.path, call=reader.call))
+        visits = [(into, turn), (out_of, partial(turn, back=True))]
+
     scores: dict[int, Tensor] = {}
     for batch in session.encoded.batches(rows, session.trace.tokens_per_batch()):
         with visiting(module, visits), watcher:
-            parts = [call.scores(call.forward(module), session.encoded.interface.score) for call in batch.calls]
-        scores |= dict(zip(batch.items.tolist(), torch.cat(parts, 1), strict=True))
-    return torch.stack([scores[i] for i in range(len(rows))])
+            columns = [call.scores(call.forward(module), session.encoded.interface.score) for call in batch.calls]
+        scores.update(zip(batch.items.tolist(), torch.cat(columns, 1), strict=True))
+    return torch.stack([scores[item] for item in range(len(rows))])
 
 
 def _reading_module(trace: Trace, point: HookPoint) -> ModuleCall | None:
     for module_call in trace.module_calls:
-        reads = (
-            module_call.start >= point.time and module_call.input and module_call.input.identity == point.info.identity
-        )
-        if reads and "activation" in type(module_call.module).__module__ and not any(module_call.module.children()):
+        if module_call.start < point.time or not same_tensor(module_call.input, point.info):
+            continue
+        # Both torch and transformers keep their nonlinearities in a file of this name.
+        if "activation" in type(module_call.module).__module__ and not any(module_call.module.children()):
             return module_call
     return None
 

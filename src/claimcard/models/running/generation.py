@@ -117,7 +117,9 @@ class _Editor:
     """Carries out the edits, and checks that each has landed."""
 
     def __init__(self, session: Session, run: Run, row: int) -> None:
-        self.session, self.run, self.row = session, run, row
+        self.session = session
+        self.run = run
+        self.row = row
         self.passes = Passes(session.trace.module, session.encoded.virtual)
         self._embedding = pretrained_part(session.trace.module).get_input_embeddings()
         self._calls: Counter[int] = Counter()  # Of each edit's module, since the last pass ended.
@@ -131,6 +133,7 @@ class _Editor:
     def visit(self, index: int, value: Any) -> Any:
         edit = self.run[index]
         point = self.session.hook_point(edit.site)
+        # A module may run several times in each pass, and the site names one of those calls.
         call = self._calls[index] % self.session.trace.calls[id(point.module_call.module)]
         self._calls[index] += 1
         if call != point.module_call.call:

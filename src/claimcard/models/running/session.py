@@ -31,6 +31,7 @@ from claimcard.models.running.editing import Binding, check_edit
 from claimcard.models.running.fast.engine import Engine
 from claimcard.models.running.fast.packed import Packed
 from claimcard.models.running.plain import edit_visits
+from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.tracing.hook_names import HOOK_ORIGIN, check_hook
 from claimcard.models.tracing.hook_points import HookPoint, find_hook_point
 from claimcard.models.tracing.hooks import visiting
@@ -140,7 +141,7 @@ class Session:
         return self._run_in_batches(runs, rows, None if needs_gradients else self.journal)
 
     def _run_in_batches(self, runs: Sequence[Run], rows: Indices, journal: Journal | None) -> Tensor:
-        table = _ScoreTable(len(runs), len(rows))
+        table = ScoreTable(len(runs), len(rows))
         request = journal and key_of([rows, *chain.from_iterable(map(contents, runs))])
 
         def compute(binding: Binding) -> None:
@@ -293,22 +294,3 @@ class Session:
         if row_bytes * len(self.encoded) <= room:
             return 1
         return min(math.ceil(row_bytes * donors_each * rows / room), rows)
-
-
-class _ScoreTable:
-    """`[runs, rows, outputs]`, filled in any order, with the progress reported."""
-
-    scores: Tensor
-
-    def __init__(self, runs: int, rows: int) -> None:
-        self._runs = runs
-        self._rows = rows
-        self._filled = 0
-
-    def fill(self, run_indices: Sequence[int], items: Indices, scores: Tensor) -> None:
-        if not self._filled:  # The first scores tell the number of outputs, and their dtype.
-            self.scores = scores.new_empty(self._runs, self._rows, scores.shape[2], device="cpu")
-        self.scores[np.ix_(np.array(run_indices), items)] = scores.cpu()
-        self._filled += len(run_indices) * len(items)
-        # A batch that ran out of memory is filled again.
-        progress.advance(min(self._filled / (self._runs * self._rows), 1))
