@@ -80,6 +80,19 @@ def task():
     return network(), causal, rows, {"a": rows[:, 0]}
 
 
+def readout():
+    subject = tiny.subject("gpt2")
+    return cc.RepresentationGeometry.from_model(subject.module, subject.tokenizer, ridge=1e-4)
+
+
+def direction():
+    return readout().concept_direction([("bad", "good"), ("not", "very"), ("tea", "cake")])
+
+
+def contexts():
+    return torch.randn(2, 4, 32, generator=torch.Generator().manual_seed(0))
+
+
 RESULTS = {
     "interchange": lambda: cc.interchange_accuracy(*task(), {"left": ("1", DIRECTION)}),
     "alignment": lambda: cc.alignment_search(*task(), "left", "1", ranks=(1,), steps=3),
@@ -89,6 +102,17 @@ RESULTS = {
     "measures": lambda: cc.relations(states(), pairs().concept.codes),
     "view": lambda: cc.view(network(), pairs(), methods=["pca"]),
     "comparison": lambda: cc.compare(network(), network(seed=1), pairs()),
+    "decoding": lambda: cc.linear_probe(states(), pairs().concept.codes),
+    "profile": lambda: cc.profile(network(), pairs(), "1", DIRECTION),
+    "difference": lambda: cc.diff(at_one_site(), cc.audit(network(seed=1), pairs(), ["1"])),
+    "leave_one_out": lambda: cc.leave_one_out(readout(), direction()),
+    "orthogonality": lambda: cc.orthogonality(
+        readout(), {"taste": direction(), "place": readout().concept_direction([("home", "cafe")])}
+    ),
+    "measurement": lambda: cc.measure_contexts(direction(), *contexts()),
+    "intervention": lambda: cc.intervene(readout(), direction(), contexts()[0], [("bad", "good")]),
+    "context_agreement": lambda: cc.context_agreement(readout(), direction(), *contexts()),
+    "hierarchy": lambda: cc.category_hierarchy(readout(), {"words": {"a": tiny.WORDS[:12], "b": tiny.WORDS[12:]}}),
 }
 
 
@@ -121,3 +145,14 @@ def test_a_result(kind, tmp_path):
     loaded = cc.load_result(tmp_path / f"{kind}.json")
     shown_alike(result, loaded)
     assert loaded._repr_html_() in (tmp_path / f"{kind}.html").read_text()
+    assert loaded.to_markdown().startswith("## ")
+    assert cc.load_result(tmp_path) == result
+    assert type(loaded) is getattr(cc, type(result).__name__)
+
+
+def test_a_result_inside_a_card_adds_no_keys_to_it(tmp_path):
+    card = at_one_site()
+    card.save(tmp_path)
+    stored = json.loads((tmp_path / "card.json").read_text())
+    for keys in (stored["profile"], stored["sites"][0]["probe"], dict(card.profile), dict(card.sites[0].probe)):
+        assert not {"kind", "format"} & set(keys)

@@ -1,27 +1,47 @@
 """Every name here must keep working in every later release, so the list changes only on purpose."""
 
+import inspect
+
 import claimcard as cc
 
 PUBLIC = [
     "Add",
+    "AlignmentSearch",
     "CategoricalGeometry",
     "CausalModel",
     "ClaimCard",
     "ConceptDirection",
+    "ContextAgreement",
+    "Decoding",
+    "Difference",
     "Erase",
     "Examples",
+    "FeatureRanking",
     "GeometryBasis",
+    "Hierarchy",
     "ImageChange",
     "InputError",
+    "InterchangeAccuracy",
+    "Intervention",
+    "LayerMap",
+    "LeaveOneOut",
     "Margins",
+    "Measurement",
+    "Measures",
+    "Orthogonality",
     "Patch",
+    "Profile",
     "RepresentationGeometry",
     "Rescue",
+    "Scan",
     "Site",
     "SparseAutoencoder",
+    "SteeringSweep",
     "Subject",
     "Subspace",
+    "UsablePairs",
     "Verdict",
+    "View",
     "WordSwap",
     "alignment_search",
     "assert_verdict",
@@ -68,3 +88,10 @@ PUBLIC = [
 def test_the_public_names():
     assert cc.__all__ == PUBLIC
     assert all(getattr(cc, name).__name__ == name and getattr(cc, name).__doc__ for name in PUBLIC)
+
+
+def test_what_a_public_function_returns_can_be_named():
+    for function in filter(inspect.isfunction, (getattr(cc, name) for name in PUBLIC)):
+        returned = inspect.signature(function).return_annotation
+        if inspect.isclass(returned) and returned.__module__.startswith("claimcard"):
+            assert getattr(cc, returned.__name__) is returned

@@ -3,19 +3,27 @@
 The names here are the public interface. Each is imported on first use, so that the command starts without torch.
 """
 
+import ast
+import pkgutil
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from claimcard.core.version import __version__ as __version__
 
+# The one list of public names. Type checkers and editors read it as imports, and `_public_modules` reads it as text.
 if TYPE_CHECKING:
     from claimcard.abstraction.alignment import alignment_search as alignment_search
     from claimcard.abstraction.causal_model import CausalModel as CausalModel
     from claimcard.abstraction.interchange import interchange_accuracy as interchange_accuracy
+    from claimcard.abstraction.records import (
+        AlignmentSearch as AlignmentSearch,
+        InterchangeAccuracy as InterchangeAccuracy,
+    )
     from claimcard.abstraction.training import interchange_training as interchange_training
     from claimcard.auditing.procedure import audit as audit, profile as profile
     from claimcard.card.card import ClaimCard as ClaimCard, load as load
     from claimcard.card.evidence import Verdict as Verdict
+    from claimcard.card.findings import Profile as Profile
     from claimcard.core.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
     from claimcard.core.errors import InputError as InputError
     from claimcard.core.margins import Margins as Margins
@@ -25,7 +33,7 @@ if TYPE_CHECKING:
     from claimcard.data.examples import Examples as Examples
     from claimcard.data.making import make_pairs as make_pairs
     from claimcard.data.templates import template_pairs as template_pairs
-    from claimcard.gate.comparing import diff as diff
+    from claimcard.gate.comparing import Difference as Difference, diff as diff
     from claimcard.gate.expectations import assert_verdict as assert_verdict
     from claimcard.geometry.arrangement import principal_angles as principal_angles, relations as relations
     from claimcard.geometry.capacity import class_manifolds as class_manifolds
@@ -34,15 +42,22 @@ if TYPE_CHECKING:
     from claimcard.geometry.dimension import intrinsic_dimension as intrinsic_dimension
     from claimcard.geometry.fits import leace as leace, mean_shift as mean_shift, probe_direction as probe_direction
     from claimcard.geometry.probes import linear_probe as linear_probe
+    from claimcard.geometry.records import (
+        Decoding as Decoding,
+        LayerMap as LayerMap,
+        Measures as Measures,
+        View as View,
+    )
     from claimcard.geometry.similarities import similarity as similarity
     from claimcard.layers.describing import compare as compare, view as view
     from claimcard.layers.stir import stir as stir
     from claimcard.measure.fitting import fit_subspace as fit_subspace
     from claimcard.models.subject import Subject as Subject
+    from claimcard.patching.records import Scan as Scan
     from claimcard.patching.scan import scan as scan
     from claimcard.readout.basis import GeometryBasis as GeometryBasis
     from claimcard.readout.categories import CategoricalGeometry as CategoricalGeometry
-    from claimcard.readout.directions import ConceptDirection as ConceptDirection
+    from claimcard.readout.directions import ConceptDirection as ConceptDirection, UsablePairs as UsablePairs
     from claimcard.readout.experiments import (
         context_agreement as context_agreement,
         intervene as intervene,
@@ -53,71 +68,43 @@ if TYPE_CHECKING:
     )
     from claimcard.readout.geometry import RepresentationGeometry as RepresentationGeometry
     from claimcard.readout.hierarchy import category_hierarchy as category_hierarchy, category_vector as category_vector
+    from claimcard.readout.results import (
+        ContextAgreement as ContextAgreement,
+        Hierarchy as Hierarchy,
+        Intervention as Intervention,
+        LeaveOneOut as LeaveOneOut,
+        Measurement as Measurement,
+        Orthogonality as Orthogonality,
+    )
     from claimcard.report.results import load_result as load_result
     from claimcard.sae.autoencoder import SparseAutoencoder as SparseAutoencoder
     from claimcard.sae.ranking import rank_features as rank_features
+    from claimcard.sae.records import FeatureRanking as FeatureRanking
     from claimcard.sae.training import train_autoencoder as train_autoencoder
+    from claimcard.steering.records import SteeringSweep as SteeringSweep
     from claimcard.steering.steering import steer as steer, steering_sweep as steering_sweep
 
-_PUBLIC = {
-    "card.card": ("ClaimCard", "load"),
-    "gate.comparing": ("diff",),
-    "card.evidence": ("Verdict",),
-    "gate.expectations": ("assert_verdict",),
-    "auditing.procedure": ("audit", "profile"),
-    "measure.fitting": ("fit_subspace",),
-    "core.margins": ("Margins",),
-    "core.edits": ("Add", "Erase", "Patch", "Rescue"),
-    "core.errors": ("InputError",),
-    "core.site": ("Site",),
-    "core.subspace": ("Subspace",),
-    "data.changes": ("ImageChange", "WordSwap"),
-    "data.examples": ("Examples",),
-    "data.making": ("make_pairs",),
-    "data.templates": ("template_pairs",),
-    "abstraction.alignment": ("alignment_search",),
-    "sae.autoencoder": ("SparseAutoencoder",),
-    "abstraction.causal_model": ("CausalModel",),
-    "layers.describing": ("compare", "view"),
-    "sae.training": ("train_autoencoder",),
-    "sae.ranking": ("rank_features",),
-    "abstraction.interchange": ("interchange_accuracy",),
-    "layers.stir": ("stir",),
-    "patching.scan": ("scan",),
-    "steering.steering": ("steer", "steering_sweep"),
-    "abstraction.training": ("interchange_training",),
-    "geometry.arrangement": ("principal_angles", "relations"),
-    "geometry.capacity": ("class_manifolds",),
-    "geometry.cka": ("cka",),
-    "geometry.collapse": ("neural_collapse",),
-    "geometry.dimension": ("intrinsic_dimension",),
-    "geometry.fits": ("leace", "mean_shift", "probe_direction"),
-    "geometry.probes": ("linear_probe",),
-    "geometry.similarities": ("similarity",),
-    "models.subject": ("Subject",),
-    "readout.basis": ("GeometryBasis",),
-    "readout.categories": ("CategoricalGeometry",),
-    "readout.directions": ("ConceptDirection",),
-    "readout.experiments": (
-        "context_agreement",
-        "intervene",
-        "leave_one_out",
-        "measure_contexts",
-        "orthogonality",
-        "readout_states",
-    ),
-    "readout.geometry": ("RepresentationGeometry",),
-    "readout.hierarchy": ("category_hierarchy", "category_vector"),
-    "report.results": ("load_result",),
-}
-_HOMES = {name: home for home, names in _PUBLIC.items() for name in names}
-__all__ = sorted(_HOMES)
+
+def _public_modules() -> dict[str, str]:
+    """Each name in the list above, with the module that defines it."""
+    source = ast.parse(pkgutil.get_data(__name__, "__init__.py") or b"")
+    listed = next(statement for statement in source.body if isinstance(statement, ast.If))
+    modules = {}
+    for statement in listed.body:
+        assert isinstance(statement, ast.ImportFrom) and statement.module
+        for alias in statement.names:
+            modules[alias.name] = statement.module
+    return modules
+
+
+_MODULES = _public_modules()
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'claimcard' has no attribute {name!r}")
-    return getattr(import_module(f"claimcard.{_HOMES[name]}"), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

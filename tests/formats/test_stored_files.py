@@ -46,7 +46,7 @@ def test_a_stored_card_opens_whole(path, tmp_path):
 @pytest.mark.parametrize("kind", [result.model_fields["kind"].default for result in SHEETS])
 def test_result_format_1(kind, tmp_path):
     result = cc.load_result(path := HERE / "results-1" / f"{kind}.json")
-    assert holds(result.model_dump(mode="json"), json.loads(path.read_bytes()))
+    assert holds(result.model_dump(mode="json") | {"kind": result.kind}, json.loads(path.read_bytes()))
     result.save(tmp_path)
     assert cc.load_result(tmp_path / path.name) == result
 

@@ -1,105 +1,23 @@
 """Interchange interventions: does the model answer as the causal model does, when both take a variable from a
 source?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import combinations
-from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from scipy.stats import binomtest
-from torch import Tensor, nn
+from torch import nn
 
 from claimcard.abstraction.causal_model import CausalModel
-from claimcard.core.arrays import Indices, to_floats
-from claimcard.core.edits import Patch, Run
-from claimcard.core.errors import InputError, at_least, listing
-from claimcard.core.outputs import Outputs
+from claimcard.abstraction.records import InterchangeAccuracy
+from claimcard.abstraction.task import Places, measure_agreement, observe_task
+from claimcard.core.arrays import to_floats
+from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
 from claimcard.core.subspace import Subspace
-from claimcard.models.anatomy import output_names
-from claimcard.models.running.session import Session
+from claimcard.models.runner import ModuleRunner
 from claimcard.models.subject import Subject, as_subject, opened
-from claimcard.patching.records import Agreement, InterchangeAccuracy
-
-Places = dict[str, tuple[Site, Subspace | None]]
-
-
-class Draw(NamedTuple):
-    """Base rows, a source row for each variable, and the causal model's answer after the interchange."""
-
-    rows: Indices
-    sources: dict[str, Indices]
-    answers: Indices
-
-    def edits(self, places: Places) -> Run:
-        return tuple(Patch(places[name][0], None, places[name][1], donors=rows) for name, rows in self.sources.items())
-
-
-class Task:
-    """A model and a causal model, on the same examples."""
-
-    def __init__(self, subject: Subject, session: Session, causal: CausalModel, values: Mapping[str, Any]) -> None:
-        self.session, self.causal, self.rows = session, causal, np.arange(len(session.encoded))
-        columns = {name: values[name] for name in causal.inputs if name in values}
-        columns = {name: cells.tolist() if hasattr(cells, "tolist") else list(cells) for name, cells in columns.items()}
-        if wrong := [name for name, cells in columns.items() if len(cells) != len(self.rows)]:
-            raise InputError(f"{listing(wrong)} must have a value for each of the {len(self.rows)} inputs. Add them.")
-        self.settings = [causal({name: cells[row] for name, cells in columns.items()}) for row in self.rows]
-        if session.encoded.continued and len(subject.answers) < 2:
-            raise InputError("A language model needs its possible answers. Pass Subject(..., answers=(' yes', ' no')).")
-        with torch.no_grad():
-            self.raw = session.run([()])[0]
-        self.outputs = Outputs.of(to_floats(self.raw), subject.output, output_names(subject))
-        if self.outputs.kind in ("value", "multilabel"):
-            raise InputError(f"Interchange accuracy needs rival classes, and the output is {self.outputs.kind}.")
-        self.classes = max(len(self.outputs.names), 2)
-        self.answers = np.array([self._index(setting["output"]) for setting in self.settings])
-
-    def _index(self, answer: Any) -> int:
-        names = [name.strip() for name in self.outputs.names]
-        if isinstance(answer, str) and answer in self.outputs.names:
-            return self.outputs.names.index(answer)
-        if isinstance(answer, str) and answer.strip() in names:
-            return names.index(answer.strip())
-        if isinstance(answer, Integral | np.bool_) and 0 <= int(answer) < self.classes:
-            return int(answer)
-        raise InputError(f"The causal model's output is {answer!r}. Return an index, or one of {listing(names)}.")
-
-    def draw(self, variables: Sequence[str], among: Indices, count: int, rng: np.random.Generator) -> Draw:
-        rows = np.resize(rng.permutation(among), count) if count > len(among) else rng.choice(among, count, False)
-        sources = {name: rng.choice(among, count) for name in variables}
-        fixed = ({name: self.settings[given[item]][name] for name, given in sources.items()} for item in range(count))
-        after = (self.causal(self.settings[row], values) for row, values in zip(rows, fixed, strict=True))
-        return Draw(rows, sources, np.array([self._index(setting["output"]) for setting in after]))
-
-    def scores(self, raw: Tensor) -> Tensor:
-        """`[..., classes]`, as logits."""
-        scores = self.outputs.scores(raw)
-        return nn.functional.pad(scores, (self.classes - scores.shape[-1], 0))
-
-    def loss(self, raw: Tensor, answers: Indices) -> Tensor:
-        return nn.functional.cross_entropy(self.scores(raw), torch.from_numpy(answers))
-
-    def agreement(self, draw: Draw, places: Places) -> Agreement:
-        raw = self.session.run([draw.edits(places)], draw.rows)[0]
-        if not raw.isfinite().all():
-            raise InputError("The model's output is NaN or infinite under an interchange. Check it, and use fp32.")
-        right, unedited = (self.scores(part).argmax(-1).numpy() == draw.answers for part in (raw, self.raw[draw.rows]))
-        # A base row that is drawn again is no new evidence.
-        distinct, changed = len(set(draw.rows)), draw.answers != self.answers[draw.rows]
-        low, high = binomtest(round(right.mean() * distinct), distinct).proportion_ci(method="wilson")
-        return Agreement(
-            variables=list(draw.sources),
-            accuracy=right.mean(),
-            low=low,
-            high=high,
-            unedited=unedited.mean(),
-            when_changed=right[changed].mean() if changed.any() else None,
-            interchanges=len(right),
-        )
 
 
 def places_of(alignment: Mapping[str, Any], causal: CausalModel) -> Places:
@@ -107,28 +25,41 @@ def places_of(alignment: Mapping[str, Any], causal: CausalModel) -> Places:
     if not isinstance(alignment, Mapping) or not alignment:
         raise InputError("An alignment maps variables to places, as in {'left': site, 'right': (site, subspace)}.")
     causal.check(alignment)
-    places: Places = {}
-    for name, place in alignment.items():
-        if isinstance(place, Subspace):
-            if not (place.origin and place.origin.site):
-                raise InputError(f"The subspace for {name!r} records no site. Pass (site, subspace).")
-            place = place.origin.site, place
-        site, subspace = place if isinstance(place, tuple) else (place, None)
-        places[name] = Site.parse(site), subspace
-    for (first, (site, one)), (second, (other_site, other)) in combinations(places.items(), 2):
-        if site == other_site and (one is None or other is None or _overlap(one, other) > 0.5):
+    places = {variable: _place(variable, given) for variable, given in alignment.items()}
+    for first, second in combinations(places, 2):
+        site, subspace = places[first]
+        other_site, other_subspace = places[second]
+        if site == other_site and _overlap(subspace, other_subspace):
             raise InputError(f"{first!r} and {second!r} overlap at {str(site)!r}. Give each a subspace of its own.")
     return places
 
 
-def _overlap(one: Subspace, other: Subspace) -> float:
-    shared = one.width == other.width and one.rank and other.rank
-    return float(np.linalg.norm(to_floats(one.read).T @ to_floats(other.write), 2)) if shared else 0.0
+def _place(variable: str, given: Any) -> tuple[Site, Subspace | None]:
+    if isinstance(given, Subspace):
+        if not (given.origin and given.origin.site):
+            raise InputError(f"The subspace for {variable!r} records no site. Pass (site, subspace).")
+        return Site.parse(given.origin.site), given
+    if isinstance(given, tuple):
+        site, subspace = given
+        return Site.parse(site), subspace
+    return Site.parse(given), None
+
+
+def _overlap(one: Subspace | None, other: Subspace | None) -> bool:
+    """Whether `one` reads over half of some change that `other` writes. None is the whole site."""
+    if one is None or other is None:
+        return True
+    if one.width != other.width or not (one.rank and other.rank):
+        return False
+    return bool(np.linalg.norm(to_floats(one.read).T @ to_floats(other.write), 2) > 0.5)
 
 
 def variable_sets(places: Places) -> list[list[str]]:
     """Each variable alone, and then all together."""
-    return [[name] for name in places] + [list(places)] * (len(places) > 1)
+    sets = [[variable] for variable in places]
+    if len(places) > 1:
+        sets.append(list(places))
+    return sets
 
 
 def interchange_accuracy(
@@ -144,21 +75,45 @@ def interchange_accuracy(
     """Test an alignment: each variable alone, and all at once with a source for each.
 
     Args:
+        model: A module or a `Subject`, whose outputs are rival classes.
+        causal: The account of the task.
         inputs: The model's inputs. Use others than those that the alignment was found or trained on.
         values: For each of the causal model's inputs, its value in each example.
         alignment: For each variable: a site, a `(site, subspace)`, or a subspace that records its site.
+        interchanges: How many to draw for each test.
+        seed: Chooses them.
+
+    Returns:
+        How often the patched model gives the causal model's answer.
+
+    Raises:
+        InputError: If values are missing, two variables overlap, or the outputs are not rival classes.
+
+    Example:
+        >>> causal = cc.CausalModel(output=lambda a, scanner: a + 2 * scanner > 1)
+        >>> values = {"a": inputs[:, 0], "scanner": scanner}
+        >>> cc.interchange_accuracy(model, causal, inputs, values, {"output": "1"}).accuracy > 0.9
+        True
     """
     at_least(1, interchanges=interchanges)
-    subject, places, rng = as_subject(model), places_of(alignment, causal), stream(seed, "interchanges")
+    subject = as_subject(model)
+    places = places_of(alignment, causal)
+    rng = stream(seed, "interchanges")
+    agreements = []
     with opened(subject, inputs) as session:
-        task = Task(subject, session, causal, values)
-        found = [
-            task.agreement(task.draw(names, task.rows, interchanges, rng), places) for names in variable_sets(places)
-        ]
+        task = observe_task(subject, session, causal, values)
+        runner = ModuleRunner(session, data="")
+        for variables in variable_sets(places):
+            drawn = task.draw(variables, task.rows, interchanges, rng)
+            agreements.append(measure_agreement(runner, task, drawn, places))
+
+    in_words = {}
+    for variable, (site, subspace) in places.items():
+        in_words[variable] = f"{site}, rank {subspace.rank}" if subspace else str(site)
     return InterchangeAccuracy(
         model=subject.name,
-        alignment={name: f"{site}, rank {part.rank}" if part else str(site) for name, (site, part) in places.items()},
-        task_accuracy=(task.scores(task.raw).argmax(-1).numpy() == task.answers).mean(),
-        accuracy=min(agreement.accuracy for agreement in found),
-        agreements=found,
+        alignment=in_words,
+        task_accuracy=task.is_right(task.unedited, task.answers).mean(),
+        accuracy=min(agreement.accuracy for agreement in agreements),
+        agreements=agreements,
     )

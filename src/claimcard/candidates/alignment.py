@@ -6,10 +6,9 @@ effect, and the result counts only if that one fails and the illusion test passe
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from claimcard.abstraction.learning import learn_bases
+from claimcard.abstraction.learning import Minibatch, search_beside_controls
 from claimcard.candidates.fitting import Candidate, Fitting, against_refits
 from claimcard.candidates.request import Request
 from claimcard.core.errors import InputError
@@ -36,20 +35,20 @@ def learned_subspaces(runner: Runner, fitting: Fitting) -> list[Candidate]:
     scale = (after - before).square().mean()
     if not (ranks and scale):
         return []
-    opposite = 2 * before - after
-    aims = torch.stack([after] * len(ranks) + [opposite] * len(ranks))  # [searches, swaps, outputs]
+    opposite = 2 * before - after  # [swaps, outputs]
 
-    def loss(subspaces: list[Subspace], step: int) -> Tensor:
+    def next_batch() -> Minibatch:
         items = rng.integers(len(swaps), size=BATCH)
         batch = swaps.take(items)
-        raw = runner.run([(fitting.patch(batch, subspace),) for subspace in subspaces], batch.rows)
-        errors = outputs.scores(raw) - aims[:, items]
+        return Minibatch(batch.rows, lambda subspace: (fitting.patch(batch, subspace),), after[items], opposite[items])
+
+    def squared_error(raw: Tensor, aims: Tensor) -> Tensor:
+        errors = outputs.scores(raw) - aims  # [searches, swaps, outputs]
         return errors.square().mean((1, 2)).sum() / scale
 
-    learned = learn_bases([(fitting.width, rank) for rank in ranks] * 2, loss, STEPS, rng)
     centre = fitting.states.mean(0)
     candidates = []
-    for real, arbitrary in zip(learned[: len(ranks)], learned[len(ranks) :], strict=True):
+    for real, arbitrary in search_beside_controls(runner, fitting.width, ranks, next_batch, squared_error, STEPS, rng):
         subspace = Subspace(real.read, real.write, centre).marked("das")
         candidates.append(replace(against_refits(fitting, subspace, "mean_shift"), arbitrary=arbitrary))
     return candidates

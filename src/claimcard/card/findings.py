@@ -2,7 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from pydantic import Field
+
 from claimcard.core.record import Record
+from claimcard.core.result import NestedResult
 from claimcard.core.stored import StoredSubspace
 
 if TYPE_CHECKING:
@@ -42,14 +45,21 @@ def _plain(figures: dict[str, Any]) -> dict[str, Figure]:
     return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in figures.items()}
 
 
-class Profile(Record):
-    """A candidate, and what its tests found.
+class Profile(NestedResult):
+    """A candidate, and what its tests found. `profile[test]` gives one finding.
 
     Attributes:
+        site: Where the candidate lies.
+        method: How it was found.
+        rank: Its number of dimensions.
         fitted_on: The number of rows that we fitted it on. None if the user supplied it.
+        tested_on: The number of rows that the tests used.
+        depends_on_basis: Whether it is made of the site's own coordinates, such as neurons.
+        findings: One for each test.
         patterns: What it means where the tests disagree, by name.
     """
 
+    kind: Literal["profile"] = Field(default="profile", exclude=True)
     site: str
     method: str
     rank: int

@@ -1,10 +1,12 @@
 """The one kind of result: plain data that can be printed, drawn, saved and read back. A card is one too."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from pydantic import Field
 
 from claimcard.core.files import write_files
 from claimcard.core.record import Record
@@ -50,6 +52,11 @@ class Result(Record):
 
         Returns:
             Each file's content, by its name.
+
+        Example:
+            >>> found = cc.linear_probe(inputs, scanner)
+            >>> sorted(found.files())
+            ['decoding.html', 'decoding.json']
         """
         content = json.dumps({"format": self.format, "kind": self.kind} | self.model_dump(mode="json"), allow_nan=False)
         page = self._display().page()
@@ -63,6 +70,12 @@ class Result(Record):
 
         Raises:
             InputError: If the folder cannot be written to.
+
+        Example:
+            >>> found = cc.linear_probe(inputs, scanner)
+            >>> found.save("out")
+            >>> cc.load_result("out") == found
+            True
         """
         write_files(Path(folder), self.files())
 
@@ -71,6 +84,10 @@ class Result(Record):
 
         Returns:
             Each as a matplotlib figure, by its name.
+
+        Example:
+            >>> list(cc.compare(model, model, inputs).figures())
+            ['map']
         """
         return {panel.name: panel.figure for panel in self._display().panels()}
 
@@ -79,6 +96,10 @@ class Result(Record):
 
         Returns:
             Markdown, in which the users' own text stays text.
+
+        Example:
+            >>> print(cc.linear_probe(inputs, scanner).to_markdown())
+            ## Can a probe read the concept?...
         """
         return self._display().markdown()
 
@@ -90,3 +111,18 @@ class Result(Record):
 
     def _repr_html_(self) -> str:
         return self._display().fragment()
+
+
+class NestedResult(Result):
+    """A result that other records hold too, as a card holds a probe's.
+
+    It has `format` and `kind` only in a file of its own, so it adds no key to what holds it. Each subclass declares
+    its `kind` with `exclude=True`.
+    """
+
+    format: int = Field(default=FORMAT, exclude=True)
+
+    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
+        for name, value in super().__iter__():
+            if name not in ("format", "kind"):
+                yield name, value

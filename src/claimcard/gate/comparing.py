@@ -1,12 +1,17 @@
 """What changed between two cards."""
 
 import math
+from itertools import product
+from typing import Literal
+
+from pydantic import Field
 
 from claimcard.card.card import ClaimCard
 from claimcard.core.record import Record
+from claimcard.core.result import NestedResult
 from claimcard.measure.records import Effect
 
-Interval = tuple[float, float, float]
+Interval = tuple[float, float, float]  # A value, and its lower and upper bounds.
 
 
 class Change(Record):
@@ -26,34 +31,49 @@ class Change(Record):
         return not self.low <= 0 <= self.high
 
 
-class Difference(Record):
-    """`findings` has each verdict, rung or action that differs, and `warnings` each way in which the boundaries do."""
+class Difference(NestedResult):
+    """What changed between two cards.
 
+    Attributes:
+        findings: Each verdict, rung or action that differs, as (before, after).
+        changes: Each figure that both cards hold, with the interval of its change.
+        warnings: Each way in which the audits themselves differ, such as their data.
+    """
+
+    kind: Literal["difference"] = Field(default="difference", exclude=True)
     findings: dict[str, tuple[str, str]]
     changes: list[Change]
     warnings: list[str]
 
 
 def diff(before: ClaimCard, after: ClaimCard) -> Difference:
-    """Compare two cards, such as those of a model before and after retraining."""
-    old, new = _findings(before), _findings(after)
-    findings = {name: (old[name], new[name]) for name in old if name in new and old[name] != new[name]}
-    changes = _effects("input", before.input_effect, after.input_effect)
-    if before.decisions and after.decisions:
-        shares = ((found.share, found.low, found.high) for found in (before.decisions, after.decisions))
-        changes.insert(0, _change("input: share of decisions at stake", *shares))
-    later = {site.name: site for site in after.sites}
-    for site in before.sites:
-        if twin := later.get(site.name):
-            changes.append(
-                _change(f"{site.name}: AUC", *((s.probe.auc, s.probe.low, s.probe.high) for s in (site, twin)))
-            )
-            changes += _effects(site.name, site.effect, twin.effect)
-    first, second = _boundary(before), _boundary(after)
-    warnings = [
-        f"The {name} changed, from {first[name]} to {second[name]}." for name in first if first[name] != second[name]
-    ]
-    return Difference(findings=findings, changes=changes, warnings=warnings)
+    """Compare two cards, such as those of a model before and after retraining.
+
+    Args:
+        before: The earlier card.
+        after: The later card.
+
+    Returns:
+        The findings that differ, and the change of each figure with its interval.
+
+    Example:
+        >>> card = cc.audit(model, examples, ["1"])
+        >>> cc.diff(card, card).findings
+        {}
+    """
+    old_findings = _findings(before)
+    new_findings = _findings(after)
+    findings = {}
+    for name, old in old_findings.items():
+        if name in new_findings and new_findings[name] != old:
+            findings[name] = (old, new_findings[name])
+
+    new_boundary = _boundary(after)
+    warnings = []
+    for name, setting in _boundary(before).items():
+        if new_boundary[name] != setting:
+            warnings.append(f"The {name} changed, from {setting} to {new_boundary[name]}.")
+    return Difference(findings=findings, changes=_changes(before, after), warnings=warnings)
 
 
 def _findings(card: ClaimCard) -> dict[str, str]:
@@ -78,20 +98,43 @@ def _boundary(card: ClaimCard) -> dict[str, object]:
     }
 
 
+def _changes(before: ClaimCard, after: ClaimCard) -> list[Change]:
+    """Decisions, then the input's effect, then each site that both cards hold."""
+    changes = []
+    if before.decisions and after.decisions:
+        old_share = (before.decisions.share, before.decisions.low, before.decisions.high)
+        new_share = (after.decisions.share, after.decisions.low, after.decisions.high)
+        changes.append(_change("input: share of decisions at stake", old_share, new_share))
+    changes += _effects("input", before.input_effect, after.input_effect)
+
+    later_sites = {site.name: site for site in after.sites}
+    for site in before.sites:
+        if later := later_sites.get(site.name):
+            old_auc = (site.probe.auc, site.probe.low, site.probe.high)
+            new_auc = (later.probe.auc, later.probe.low, later.probe.high)
+            changes.append(_change(f"{site.name}: AUC", old_auc, new_auc))
+            changes += _effects(site.name, site.effect, later.effect)
+    return changes
+
+
 def _effects(place: str, before: Effect, after: Effect) -> list[Change]:
-    """The largest R on each card, and the signed effect of a contrast that both hold."""
-    found = [_change(f"{place}: R, in σ", *((e.logit.r.value, e.logit.r.low, e.logit.r.high) for e in (before, after)))]
-    for old in before.decisive:
-        for new in after.decisive:
-            if (old.first, old.second, old.output) == (new.first, new.second, new.output):
-                name = f"{place}: effect" + (f" on {old.output}, {old.first} → {old.second}" if before.others else "")
-                return [*found, _change(name, (old.mean, old.low, old.high), (new.mean, new.low, new.high))]
-    return found
+    """The largest R on each card, and the signed effect of the first contrast that both hold."""
+    old_r = (before.logit.r.value, before.logit.r.low, before.logit.r.high)
+    new_r = (after.logit.r.value, after.logit.r.low, after.logit.r.high)
+    size = _change(f"{place}: R, in σ", old_r, new_r)
+    for old, new in product(before.decisive, after.decisive):
+        if (old.first, old.second, old.output) == (new.first, new.second, new.output):
+            name = f"{place}: effect"
+            if before.others:
+                name += f" on {old.output}, {old.first} → {old.second}"
+            return [size, _change(name, (old.mean, old.low, old.high), (new.mean, new.low, new.high))]
+    return [size]
 
 
 def _change(figure: str, before: Interval, after: Interval) -> Change:
-    (old, old_low, old_high), (new, new_low, new_high) = before, after
+    old, old_low, old_high = before
+    new, new_low, new_high = after
+    # Independent errors add in quadrature. Each side is taken apart, because the intervals need not be symmetric.
     low = new - old - math.hypot(new - new_low, old_high - old)
-    return Change(
-        figure=figure, before=old, after=new, low=low, high=new - old + math.hypot(new_high - new, old - old_low)
-    )
+    high = new - old + math.hypot(new_high - new, old - old_low)
+    return Change(figure=figure, before=old, after=new, low=low, high=high)

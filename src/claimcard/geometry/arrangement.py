@@ -11,7 +11,7 @@ from claimcard.core.errors import InputError
 from claimcard.core.stats import stream
 from claimcard.geometry.neighbours import NEIGHBOURS, nearest, purity
 from claimcard.geometry.probes import probe
-from claimcard.geometry.records import Measures
+from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import as_matrix, prepared, sampled, varying
 
 MOST_ROWS = 4000
@@ -52,7 +52,7 @@ def relations(x: Any, labels: Any, group: Any = None, *, seed: int = 0) -> Measu
         return found
 
     chances = [measures(rng.permutation(classes), decoding.shuffled_auc) for _ in range(SHUFFLES)]
-    return Measures.of(
+    return measures_beside_chance(
         f"Relations of {len(rows):,} examples",
         "the same with the labels shuffled",
         QUESTIONS,
@@ -80,7 +80,7 @@ def principal_angles(a: Any, b: Any, *, seed: int = 0) -> Measures:
 
     found, chances = angles(second), [angles(rng.normal(size=second.shape)) for _ in range(19)]
     questions = dict.fromkeys(found, "How far apart are the nearest directions that are left? 0° is shared.")
-    return Measures.of("Principal angles", "the mean for 19 random subspaces", questions, found, chances)
+    return measures_beside_chance("Principal angles", "the mean for 19 random subspaces", questions, found, chances)
 
 
 def _basis(value: Any, name: str) -> Floats:

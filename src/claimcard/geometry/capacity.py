@@ -11,7 +11,7 @@ from scipy.special import ndtri
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.stats import ratio, stream
-from claimcard.geometry.records import Measures
+from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import classes_of, varying
 
 DICHOTOMIES = 30
@@ -67,7 +67,7 @@ def class_manifolds(
             figures["simulated_capacity"] = capacity
     if simulate and "simulated_capacity" not in found[0]:
         notes.append("Some splits are not separable even in the full space, so the simulation gives no capacity.")
-    return Measures.of(
+    return measures_beside_chance(
         f"{len(members)} class manifolds", "the same with the labels shuffled", QUESTIONS, found[0], found[1:], notes
     )
 

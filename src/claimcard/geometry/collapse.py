@@ -7,7 +7,7 @@ import numpy as np
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError
 from claimcard.core.stats import means_by, ratio, stream
-from claimcard.geometry.records import Measures
+from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import as_matrix, classes_of
 
 QUESTIONS = {
@@ -41,7 +41,9 @@ def neural_collapse(x: Any, labels: Any, weights: Any = None, bias: Any = None, 
         raise InputError(
             "The classes all have the same mean state, so there is no collapse to measure. Check the labels."
         )
-    return Measures.of(f"Collapse of {count} classes", "the same with the labels shuffled", QUESTIONS, real, [shuffled])
+    return measures_beside_chance(
+        f"Collapse of {count} classes", "the same with the labels shuffled", QUESTIONS, real, [shuffled]
+    )
 
 
 def _measures(states: Floats, classes: Indices, head: Floats | None, bias: Floats) -> dict[str, float]:

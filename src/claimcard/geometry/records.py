@@ -4,17 +4,26 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal
 
+from pydantic import Field
+
 from claimcard.core.record import Record
-from claimcard.core.result import Result
+from claimcard.core.result import NestedResult, Result
 
 
-class Decoding(Record):
-    """A probe's held-out AUC, with its 95% interval, beside the same probe on shuffled concept values.
+class Decoding(NestedResult):
+    """How well a probe reads a concept on held-out rows.
 
-    With more than two concept values, the AUC is that of the value best told from the rest. `penalty` is the L2
-    penalty, as a multiple of the states' mean eigenvalue.
+    Attributes:
+        auc: With more than two concept values, that of the value best told from the rest.
+        low, high: Its 95% interval.
+        shuffled_auc: The same probe's AUC on shuffled concept values.
+        probe: The kind of probe.
+        penalty: The L2 penalty, as a multiple of the states' mean eigenvalue.
+        examples: The number of rows.
+        folds: The number of folds of the cross-validation.
     """
 
+    kind: Literal["decoding"] = Field(default="decoding", exclude=True)
     auc: float
     low: float
     high: float
@@ -26,12 +35,14 @@ class Decoding(Record):
 
     @property
     def description(self) -> str:
+        """The probe and its settings, in a line."""
         return (
             f"{self.probe}, L2 {self.penalty:g} × the mean eigenvalue, {self.examples:,} examples, {self.folds} folds"
         )
 
     @property
     def decodable(self) -> bool:
+        """Whether the AUC is above 0.6, and its interval above chance."""
         return self.auc > 0.6 and self.low > 0.5
 
 
@@ -45,32 +56,20 @@ class Measure(Record):
 
 
 class Measures(Result):
-    """Descriptive figures, indexed by name. `control` says how chance was measured, and `value` is the first figure."""
+    """Descriptive figures. `measures[name]` gives one, and `value` is the first one's.
+
+    Attributes:
+        title: What was measured.
+        control: How chance was measured.
+        measures: Each has a `name`, a `value`, its `chance` level and the `question` that it answers.
+        notes: What was sampled or left out.
+    """
 
     kind: Literal["measures"] = "measures"
     title: str
     control: str
     measures: list[Measure]
     notes: list[str]
-
-    @classmethod
-    def of(
-        cls,
-        title: str,
-        control: str,
-        questions: Mapping[str, str],
-        values: Mapping[str, Any],
-        chances: Sequence[Mapping[str, Any]],
-        notes: Sequence[str] = (),
-    ) -> "Measures":
-        """Chance is the mean of the control's runs that have the figure."""
-        measures = []
-        for name, value in values.items():
-            found = [run[name] for run in chances if name in run]
-            measures.append(
-                Measure(name=name, value=value, chance=fmean(found) if found else None, question=questions[name])
-            )
-        return cls(title=title, control=control, measures=measures, notes=list(notes))
 
     @property
     def value(self) -> float:
@@ -118,7 +117,18 @@ class Arrows(Record):
 
 
 class View(Result):
-    """`values` and `labels` belong to the points of the projections, which are the examples numbered in `rows`."""
+    """Figures and pictures of each layer's states.
+
+    Attributes:
+        source: The name of the model, or of the file of states.
+        concept: The concept's name.
+        examples: The number of examples.
+        rows: The examples that the pictures show.
+        values, labels: The concept value and the label of each of those rows.
+        layers: Each layer's probes, dimension, capacity and projections.
+        arrows: Held-out pairs along the mean shift, at the layer that a probe reads best. None without pairs.
+        notes: What was sampled, and why a figure is missing.
+    """
 
     kind: Literal["view"] = "view"
     source: str
@@ -133,8 +143,17 @@ class View(Result):
 
 
 class LayerMap(Result):
-    """`values[i][j]` sets layer i of the first source beside layer j of the second, and `chance` does with rows
-    shuffled."""
+    """Every layer of one source against every layer of another.
+
+    Attributes:
+        sources: Their names.
+        measure: The measure of similarity. `question` says what it asks, and `ignores` what it cannot see.
+        examples: The number of examples that were compared.
+        first, second: The names of each source's layers.
+        values: `values[i][j]` compares layer i of the first with layer j of the second.
+        chance: The same with one side's examples shuffled. None without permutations.
+        notes: What was sampled or left out.
+    """
 
     kind: Literal["comparison"] = "comparison"
     sources: tuple[str, str]
@@ -147,3 +166,20 @@ class LayerMap(Result):
     values: list[list[float]]
     chance: list[list[float]] | None
     notes: list[str]
+
+
+def measures_beside_chance(
+    title: str,
+    control: str,
+    questions: Mapping[str, str],
+    values: Mapping[str, Any],
+    control_runs: Sequence[Mapping[str, Any]],
+    notes: Sequence[str] = (),
+) -> Measures:
+    """A figure's chance level is its mean over those of the control's runs that have it."""
+    measures = []
+    for name, value in values.items():
+        by_chance = [run[name] for run in control_runs if name in run]
+        chance = fmean(by_chance) if by_chance else None
+        measures.append(Measure(name=name, value=value, chance=chance, question=questions[name]))
+    return Measures(title=title, control=control, measures=measures, notes=list(notes))

@@ -14,7 +14,7 @@ from claimcard.core.errors import InputError, at_least, listing
 from claimcard.core.stats import stream
 from claimcard.geometry.cka import NO_STRUCTURE, rbf_scale, same_examples, squared_distances
 from claimcard.geometry.neighbours import NEIGHBOURS, nearest
-from claimcard.geometry.records import Measures
+from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import as_matrix, sampled, varying
 
 MOST_ROWS = 4000
@@ -188,7 +188,7 @@ def similarity(
     """
     found = compared({"x": as_matrix(x, "x")}, {"y": as_matrix(y, "y")}, measure, permutations, rows, seed)
     value, chances = found.values.item(), [chance.item() for chance in found.chances]
-    return Measures.of(
+    return measures_beside_chance(
         f"Similarity of {found.rows:,} examples",
         f"the mean of {permutations} permutations of the examples, of which {sum(c >= value for c in chances)} reach "
         f"the value",

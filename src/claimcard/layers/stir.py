@@ -12,7 +12,7 @@ from claimcard.core.site import Site
 from claimcard.core.stats import stream
 from claimcard.data.inputs import Inputs
 from claimcard.geometry.cka import cka
-from claimcard.geometry.records import Measures
+from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import sampled
 from claimcard.models.inspect.default_sites import default_sites
 from claimcard.models.inspect.inverting import state_function
@@ -78,7 +78,7 @@ def stir(
         }
     if max(first_left, second_left) > LARGEST_RESIDUAL:
         notes.append("An inversion did not reach its aim, which lowers STIR whatever the models share. Raise steps.")
-    return Measures.of(
+    return measures_beside_chance(
         "Shared invariance (STIR)",
         "the same on the noise that the inversions start from",
         QUESTIONS,

@@ -16,7 +16,7 @@ from claimcard.models.subject import Subject, as_subject, opened
 from claimcard.readout.directions import ConceptDirection
 from claimcard.readout.geometry import RepresentationGeometry
 from claimcard.readout.metric import unit
-from claimcard.readout.results import Agreement, Intervention, LeaveOneOut, Measurement, Orthogonality
+from claimcard.readout.results import ContextAgreement, Intervention, LeaveOneOut, Measurement, Orthogonality
 from claimcard.readout.vocabulary import Token
 
 RANDOM_PAIRS = 100_000
@@ -102,7 +102,7 @@ def intervene(
 
 def context_agreement(
     geometry: RepresentationGeometry, direction: ConceptDirection, low: Tensor, high: Tensor, seed: int = 0
-) -> Agreement:
+) -> ContextAgreement:
     """Fit an intervention from contexts alone, as their mean difference, and compare it with the derived M⁻¹ g."""
     states, rng = geometry.checked(torch.cat([low, high])), stream(seed, "context agreement")
     if min(len(low), len(high)) < 2:
@@ -110,7 +110,7 @@ def context_agreement(
     weights = np.repeat([-1 / len(low), 1 / len(high)], [len(low), len(high)])
     fitted = torch.from_numpy(np.array([weights, *(rng.permutation(weights) for _ in range(SHUFFLES))])) @ states
     cosines = geometry.cosine(fitted, direction.intervention, space="intervention").numpy()
-    return Agreement(
+    return ContextAgreement(
         fitted=fitted[0].tolist(),
         cosine=cosines[0],
         euclidean_cosine=float(unit(fitted[0]) @ unit(direction.intervention)),

@@ -1,40 +1,81 @@
 """What the readout experiments find, as plain data."""
 
+from typing import Literal
+
+from pydantic import Field
+
 from claimcard.core.record import Record
+from claimcard.core.result import NestedResult
 
 
-class LeaveOneOut(Record):
-    """`above_random` is the share of real pairs past the 95th percentile of random ones: 5% by chance."""
+class LeaveOneOut(NestedResult):
+    """Whether a concept's pairs of tokens share a direction.
 
+    Attributes:
+        projections: Each pair's projection on the direction that was fitted without it.
+        random_percentiles: Percentiles 0 to 100 of the projections of random pairs.
+        above_random: The share of real pairs past the 95th of those: 5% by chance.
+    """
+
+    kind: Literal["leave_one_out"] = Field(default="leave_one_out", exclude=True)
     projections: list[float]
     random_percentiles: list[float]
     above_random: float
 
 
-class Orthogonality(Record):
+class Orthogonality(NestedResult):
+    """How far concept directions are from orthogonal.
+
+    Attributes:
+        names: The concepts, in the order of each matrix's rows and columns.
+        cosines: A matrix of absolute cosines for each metric: `causal`, `Euclidean` and `random`.
+    """
+
+    kind: Literal["orthogonality"] = Field(default="orthogonality", exclude=True)
     names: list[str]
     cosines: dict[str, list[list[float]]]
 
 
-class Measurement(Record):
-    """Each context's score, and the AUC with which the scores tell `high` from `low`."""
+class Measurement(NestedResult):
+    """A direction used as a probe on two sets of contexts.
 
+    Attributes:
+        low, high: The score of each context of the two sets.
+        auc: How well the scores tell `high` from `low`.
+    """
+
+    kind: Literal["measurement"] = Field(default="measurement", exclude=True)
     low: list[float]
     high: list[float]
     auc: float
 
 
-class Intervention(Record):
-    """For each dose: each contrast's change of log-odds, and each state's likeliest token."""
+class Intervention(NestedResult):
+    """What adding a direction at the readout does.
 
+    Attributes:
+        doses: The whitened lengths that were added.
+        changes: For each contrast of two tokens, the change of its log-odds at each dose.
+        top_tokens: For each dose, each state's likeliest token.
+    """
+
+    kind: Literal["intervention"] = Field(default="intervention", exclude=True)
     doses: list[float]
     changes: dict[str, list[float]]
     top_tokens: list[list[str]]
 
 
-class Agreement(Record):
-    """The intervention `fitted` from contexts, and its cosine with the derived one, beside shuffled contexts'."""
+class ContextAgreement(NestedResult):
+    """An intervention fitted from contexts, beside the one derived from the unembedding.
 
+    Attributes:
+        fitted: The difference of the two sets' mean states.
+        cosine: Its cosine with the derived intervention, in the causal metric.
+        euclidean_cosine: The same in the Euclidean metric.
+        shuffled_95th: The 95th percentile of the absolute cosine when contexts are dealt to the sets at random.
+    """
+
+    kind: Literal["context_agreement"] = Field(default="context_agreement", exclude=True)
     fitted: list[float]
     cosine: float
     euclidean_cosine: float
@@ -60,7 +101,16 @@ class Statement(Record):
     shuffled: list[float]
 
 
-class Hierarchy(Record):
+class Hierarchy(NestedResult):
+    """Whether categories have vectors, and whether those are arranged as their tree is.
+
+    Attributes:
+        categories: Each one's mean projections, for fitted, held-out and random words.
+        statements: Cosines that a hierarchy makes zero, beside the same with the vocabulary's rows shuffled.
+        too_small: The categories that were left out, with their numbers of tokens.
+    """
+
+    kind: Literal["hierarchy"] = Field(default="hierarchy", exclude=True)
     categories: list[CategoryScore]
     statements: list[Statement]
     too_small: dict[str, int]
@@ -74,7 +124,7 @@ class ConceptResult(Record):
     dispersion: float | None = None
     leave_one_out: LeaveOneOut | None = None
     measurement: Measurement | None = None
-    agreement: Agreement | None = None
+    agreement: ContextAgreement | None = None
     intervention: Intervention | None = None
 
 

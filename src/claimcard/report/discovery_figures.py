@@ -3,10 +3,13 @@
 import numpy as np
 from matplotlib.figure import Figure
 
+from claimcard.abstraction.records import AlignmentSearch
 from claimcard.core.text import printable
-from claimcard.patching.records import AlignmentSearch, FeatureRanking, Scan, SteeringSweep
+from claimcard.patching.records import Scan
 from claimcard.report.figures import intervals
 from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing, heat_map
+from claimcard.sae.records import FeatureRanking
+from claimcard.steering.records import SteeringSweep
 
 
 def ranks(found: AlignmentSearch) -> Figure:

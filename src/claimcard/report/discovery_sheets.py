@@ -1,20 +1,14 @@
 """What is said of searches, scans, feature rankings and steering."""
 
+from claimcard.abstraction.records import Agreement, AlignmentSearch, InterchangeAccuracy
 from claimcard.core.errors import listing
 from claimcard.core.result import Panel
-from claimcard.patching.records import (
-    Agreement,
-    AlignmentSearch,
-    Cell,
-    Contrasted,
-    FeatureRanking,
-    InterchangeAccuracy,
-    Scan,
-    SteeringSweep,
-)
+from claimcard.patching.records import Cell, Contrasted, Scan
 from claimcard.report import discovery_figures as figures
 from claimcard.report.sheet import Sheet
 from claimcard.report.tables import Table, number
+from claimcard.sae.records import FeatureRanking
+from claimcard.steering.records import SteeringSweep
 
 CELL = ["Effect", "95% interval", "R, in σ"]
 AGREEMENT = ["Accuracy", "95% interval", "With no edit", "Where the answer changes"]

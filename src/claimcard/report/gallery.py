@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from claimcard.card.card import ClaimCard
+from claimcard.card.findings import Profile
 from claimcard.core.result import Panel
 from claimcard.report import figures, profile_figures
 
@@ -32,10 +33,14 @@ def panels(card: ClaimCard) -> Iterator[Panel]:
     yield Panel("sites", figures.sites_figure(card), CAPTIONS["sites"])
     if card.position_map:
         yield Panel("map", figures.map_figure(card.position_map), CAPTIONS["map"])
-    if "along" in card.profile["projection"].figures:
-        yield Panel("projection", profile_figures.projection(card.profile["projection"]), CAPTIONS["projection"])
-    for name in ("controls", "dose", "specificity", "rescue", "reachability"):
-        if card.profile[name].status != "not run":
-            yield Panel(name, getattr(profile_figures, name)(card.profile[name]), CAPTIONS[name])
+    yield from profile_panels(card.profile)
     if any(group.mean is not None for group in card.breakdown):
         yield Panel("groups", figures.groups_figure(card), CAPTIONS["groups"])
+
+
+def profile_panels(profile: Profile) -> Iterator[Panel]:
+    if "along" in profile["projection"].figures:
+        yield Panel("projection", profile_figures.projection(profile["projection"]), CAPTIONS["projection"])
+    for name in ("controls", "dose", "specificity", "rescue", "reachability"):
+        if profile[name].status != "not run":
+            yield Panel(name, getattr(profile_figures, name)(profile[name]), CAPTIONS[name])

@@ -11,40 +11,34 @@ from claimcard.core.text import printable
 from claimcard.readout.results import GeometryReport, Hierarchy, Intervention, LeaveOneOut, Measurement, Orthogonality
 from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing
 
+CAPTIONS = {
+    "projections": "Each dot is a pair, projected on the direction fitted without it. Dots right of the band show "
+    "that the pairs share a direction. They do not show that the model computes with it.",
+    "orthogonality": "Light cells are nearly orthogonal concepts. In many dimensions most directions are, so compare "
+    "the metrics.",
+    "measurement": "Each direction as a probe on the contexts: the median, and the middle 80%. Only the matching "
+    "direction should part them.",
+    "intervention": "The change of log-odds when each direction is added at the readout. That shows control, and not "
+    "natural use.",
+    "hierarchy": "Held-out words above the shuffled rows show a real category. Cosines near zero also arise with "
+    "shuffled rows.",
+}
+
 
 def figures(report: GeometryReport) -> Iterator[tuple[Figure, str]]:
     """Each figure, with what it shows and what it cannot."""
     concepts = report.concepts.items()
-    if projections := {name: c.leave_one_out for name, c in concepts if c.leave_one_out}:
-        yield (
-            _projections(projections),
-            "Each dot is a pair, projected on the direction fitted without it. Dots right of the band show that the "
-            "pairs share a direction. They do not show that the model computes with it.",
-        )
+    if left_out := {name: concept.leave_one_out for name, concept in concepts if concept.leave_one_out}:
+        yield projections(left_out), CAPTIONS["projections"]
     if report.orthogonality:
-        yield (
-            _orthogonality(report.orthogonality),
-            "Light cells are nearly orthogonal concepts. In many dimensions most directions are, so compare "
-            "the metrics.",
-        )
-    if report.contexts and (measured := {name: c.measurement for name, c in concepts if c.measurement}):
-        yield (
-            _measurement(measured, report.contexts),
-            "Each direction as a probe on the contexts: the median, and the middle 80%. Only the matching "
-            "direction should part them.",
-        )
-    if edits := {name: c.intervention for name, c in concepts if c.intervention}:
-        yield (
-            _intervention(edits),
-            "The change of log-odds when each direction is added at the readout. That shows control, and not "
-            "natural use.",
-        )
+        yield orthogonality(report.orthogonality), CAPTIONS["orthogonality"]
+    measured = {name: concept.measurement for name, concept in concepts if concept.measurement}
+    if report.contexts and measured:
+        yield measurement(measured, report.contexts), CAPTIONS["measurement"]
+    if edits := {name: concept.intervention for name, concept in concepts if concept.intervention}:
+        yield _intervention(edits), CAPTIONS["intervention"]
     if report.hierarchy:
-        yield (
-            _hierarchy(report.hierarchy),
-            "Held-out words above the shuffled rows show a real category. Cosines near zero also arise with "
-            "shuffled rows.",
-        )
+        yield hierarchy(report.hierarchy), CAPTIONS["hierarchy"]
 
 
 def _rows(axes: Axes, names: Sequence[str]) -> None:
@@ -53,7 +47,7 @@ def _rows(axes: Axes, names: Sequence[str]) -> None:
     axes.axvline(0, color=GREY, linewidth=0.8)
 
 
-def _projections(results: dict[str, LeaveOneOut]) -> Figure:
+def projections(results: dict[str, LeaveOneOut]) -> Figure:
     with drawing(8.5, 1.5 + 0.24 * len(results)) as figure:
         axes = figure.subplots()
         for row, found in enumerate(results.values()):
@@ -68,7 +62,7 @@ def _projections(results: dict[str, LeaveOneOut]) -> Figure:
     return figure
 
 
-def _orthogonality(found: Orthogonality) -> Figure:
+def orthogonality(found: Orthogonality) -> Figure:
     with drawing(10.5, 4) as figure:
         panels = figure.subplots(1, len(found.cosines), sharey=True)
         numbers = range(len(found.names))
@@ -83,7 +77,7 @@ def _orthogonality(found: Orthogonality) -> Figure:
     return figure
 
 
-def _measurement(results: dict[str, Measurement], names: tuple[str, str]) -> Figure:
+def measurement(results: dict[str, Measurement], names: tuple[str, str]) -> Figure:
     with drawing(8.5, 1.5 + 0.26 * len(results)) as figure:
         axes = figure.subplots()
         for side, name, colour, offset in (("low", names[0], BLUE, -0.15), ("high", names[1], VERMILION, 0.15)):
@@ -123,7 +117,7 @@ def _intervention(results: dict[str, Intervention]) -> Figure:
     return figure
 
 
-def _hierarchy(found: Hierarchy) -> Figure:
+def hierarchy(found: Hierarchy) -> Figure:
     with drawing(8.5, 2.6 + 0.28 * (len(found.categories) + len(found.statements))) as figure:
         top, bottom = figure.subplots(2, 1, height_ratios=[len(found.categories), max(len(found.statements), 1)])
         marks = {"held_out": ("o", BLUE, "real rows"), "shuffled_held_out": ("x", GREY, "shuffled rows")}

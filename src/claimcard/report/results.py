@@ -5,26 +5,41 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from claimcard.abstraction.records import AlignmentSearch, InterchangeAccuracy
 from claimcard.card.card import ClaimCard
+from claimcard.card.findings import Profile
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_file, is_folder
 from claimcard.core.record import read_record
 from claimcard.core.result import FORMAT, Display, Result
-from claimcard.geometry import records as geometry
-from claimcard.patching import records as discovery
-from claimcard.report import discovery_sheets, view_sheets
+from claimcard.gate.comparing import Difference
+from claimcard.geometry.records import Decoding, LayerMap, Measures, View
+from claimcard.patching.records import Scan
+from claimcard.readout import results as readout
+from claimcard.report import audit_sheets, discovery_sheets, readout_sheets, view_sheets
 from claimcard.report.card_display import CardDisplay
 from claimcard.report.sheet import Sheet
+from claimcard.sae.records import FeatureRanking
+from claimcard.steering.records import SteeringSweep
 
 SHEETS: dict[type[Result], Callable[[Any], Sheet]] = {
-    discovery.InterchangeAccuracy: discovery_sheets.interchange,
-    discovery.AlignmentSearch: discovery_sheets.alignment,
-    discovery.Scan: discovery_sheets.scan,
-    discovery.FeatureRanking: discovery_sheets.features,
-    discovery.SteeringSweep: discovery_sheets.steering,
-    geometry.Measures: view_sheets.measures,
-    geometry.View: view_sheets.view,
-    geometry.LayerMap: view_sheets.layer_map,
+    InterchangeAccuracy: discovery_sheets.interchange,
+    AlignmentSearch: discovery_sheets.alignment,
+    Scan: discovery_sheets.scan,
+    FeatureRanking: discovery_sheets.features,
+    SteeringSweep: discovery_sheets.steering,
+    Measures: view_sheets.measures,
+    View: view_sheets.view,
+    LayerMap: view_sheets.layer_map,
+    Decoding: view_sheets.decoding,
+    Profile: audit_sheets.profile,
+    Difference: audit_sheets.difference,
+    readout.LeaveOneOut: readout_sheets.leave_one_out,
+    readout.Orthogonality: readout_sheets.orthogonality,
+    readout.Measurement: readout_sheets.measurement,
+    readout.Intervention: readout_sheets.intervention,
+    readout.ContextAgreement: readout_sheets.context_agreement,
+    readout.Hierarchy: readout_sheets.hierarchy,
 }
 KINDS: dict[str, type[Result]] = {result.model_fields["kind"].default: result for result in SHEETS}
 
@@ -38,6 +53,18 @@ def load_result(path: str | PathLike[str]) -> Any:
 
     Args:
         path: The folder that was given to the result's `save`, or the JSON file there, such as `scan.json`.
+
+    Returns:
+        The result, of the class that it was saved from.
+
+    Raises:
+        InputError: If the path holds no result or several, or the file is damaged or comes from a later release.
+
+    Example:
+        >>> found = cc.linear_probe(inputs, scanner)
+        >>> found.save("out")
+        >>> cc.load_result("out/decoding.json").decodable
+        True
     """
     remedy = "Pass the folder that a scan, search, sweep, view or comparison was saved in, or its JSON file."
     file = _only_result_in(Path(path), remedy) if is_folder(Path(path)) else Path(path)

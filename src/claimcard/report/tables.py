@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 
 from claimcard.card.card import ClaimCard, SiteResult
 from claimcard.card.evidence import Affected, FoundGroup, GroupEffect, Verdict
-from claimcard.card.findings import Comparison, Entry
+from claimcard.card.findings import Comparison, Entry, Profile
 from claimcard.core.margins import Margins
 from claimcard.data.words import pieces
 from claimcard.measure.records import ContrastEffect, Stake
@@ -158,7 +158,10 @@ def site_legend(card: ClaimCard) -> list[str]:
 
 
 def candidate_line(card: ClaimCard) -> str:
-    profile = card.profile
+    return profile_line(card.profile)
+
+
+def profile_line(profile: Profile) -> str:
     if profile.fitted_on is None:
         origin = f"tested on {profile.tested_on:,} rows, which are held out only if it was fitted on others"
     else:
@@ -192,6 +195,10 @@ def ladder_line(card: ClaimCard) -> str:
 
 
 def finding_table(card: ClaimCard) -> Table:
+    return profile_table(card.profile)
+
+
+def profile_table(profile: Profile) -> Table:
     """The tests that ran, or that were asked for and could not."""
     rows = [
         [
@@ -199,7 +206,7 @@ def finding_table(card: ClaimCard) -> Table:
             found.status,
             found.summary + (f" Pass mark: {found.pass_mark}." if found.pass_mark else ""),
         ]
-        for found in card.profile.findings
+        for found in profile.findings
         if "needs" not in found.figures
     ]
     return Table(["Test", "Result", "Finding"], rows)

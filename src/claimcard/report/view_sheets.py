@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from claimcard.core.result import Panel
-from claimcard.geometry.records import LayerMap, Measures, View
+from claimcard.geometry.records import Decoding, LayerMap, Measures, View
 from claimcard.report import view_figures as figures
 from claimcard.report.sheet import Sheet
 from claimcard.report.tables import Table
@@ -16,6 +16,18 @@ NAMES = {"pca": "PCA", "tsne": "t-SNE", "umap": "UMAP"}
 
 def _shown(value: float | None, form: str = "z.2f") -> str:
     return "–" if value is None else format(value, form)
+
+
+def decoding(found: Decoding) -> Sheet:
+    answer = "Yes" if found.decodable else "Not clearly"
+    row = [f"{found.auc:.2f}", f"{found.low:.2f} to {found.high:.2f}", f"{found.shuffled_auc:.2f}"]
+    return Sheet(
+        title="Can a probe read the concept?",
+        lead=f"{answer}: its AUC on held-out examples is {found.auc:.2f}, where 0.5 is chance and 1 is perfect.",
+        limit="A probe shows that the states hold the concept. Only an audit shows that the model uses it.",
+        tables=[("Held-out examples", Table(["AUC", "95% interval", "With the concept shuffled"], [row], 0))],
+        notes=[f"The probe: {found.description}."],
+    )
 
 
 def measures(found: Measures) -> Sheet:

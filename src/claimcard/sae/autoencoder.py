@@ -18,7 +18,8 @@ from claimcard.core.tensors import finite_tensor
 from claimcard.models.tracing.hook_names import HOOK_ORIGIN
 from claimcard.sae.provenance import Provenance
 
-CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
+CONFIG = "cfg.json"
+WEIGHTS = "sae_weights.safetensors"
 PER_FEATURE = {
     "standard": ("b_enc",),
     "topk": ("b_enc",),
@@ -46,8 +47,20 @@ class SparseAutoencoder:
     Every method takes a model's own states. An autoencoder that was trained on centred states (sae-lens's
     `center_writing_weights`) takes each state's mean off by itself, and `reconstruct` puts it back.
 
+    Args:
+        config: The settings of a sae-lens folder.
+        tensors: Its weights, by their names there.
+
     Attributes:
         directions: `[features, d]`, what each feature writes.
+
+    Raises:
+        InputError: If the tensors do not fit the settings.
+
+    Example:
+        >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
+        >>> autoencoder.directions.shape
+        torch.Size([8, 4])
     """
 
     def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
@@ -63,7 +76,8 @@ class SparseAutoencoder:
             )
         if config.architecture == "topk" and not 0 < (config.k or 0) <= count:
             raise InputError(f"k is {config.k}, in a top-k autoencoder of {count} features. Give it a valid k.")
-        self._config, self._tensors = config, {name: finite_tensor(tensors[name], name) for name in shapes}
+        self._config = config
+        self._tensors = {name: finite_tensor(tensors[name], name) for name in shapes}
         self._provenance = Provenance.of(config.model_extra or {})
         self._lengths = torch.ones(count)
         if config.architecture == "topk" and config.rescale_acts_by_decoder_norm:
@@ -72,7 +86,22 @@ class SparseAutoencoder:
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> "SparseAutoencoder":
-        """Read a sae-lens folder: standard, top-k, JumpReLU or gated."""
+        """Read a sae-lens folder: standard, top-k, JumpReLU or gated.
+
+        Args:
+            folder: It holds `cfg.json` and `sae_weights.safetensors`.
+
+        Returns:
+            The autoencoder.
+
+        Raises:
+            InputError: If a file is missing or damaged, or the architecture is another.
+
+        Example:
+            >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).save("sae")
+            >>> len(cc.SparseAutoencoder.load("sae").directions)
+            8
+        """
         remedy = f"Pass a folder with the {CONFIG} and {WEIGHTS} that sae-lens saved."
         try:
             settings = dict(json.loads(read_text(Path(folder) / CONFIG)))
@@ -89,39 +118,100 @@ class SparseAutoencoder:
             ) from error
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write a folder that `load` and sae-lens both read."""
+        """Write a folder that `load` and sae-lens both read.
+
+        Args:
+            folder: It is made if need be.
+
+        Raises:
+            InputError: If the folder cannot be written to.
+
+        Example:
+            >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).save("sae")
+        """
         tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
         config = self._config.model_dump_json(exclude_unset=True).encode()
         write_files(Path(folder), {CONFIG: config, WEIGHTS: safetensors.torch.save(tensors)})
 
     def encode(self, states: Any) -> Tensor:
-        """The features, `[..., features]`, of states `[..., d]`."""
-        states, config = self._states(states), self._config
-        own = {name: tensor.to(states) for name, tensor in self._tensors.items()}
-        normal, _, _ = self._normalised(states)
-        read = (normal - own["b_dec"] * config.apply_b_dec_to_input) @ own["W_enc"]
+        """How active each feature is.
+
+        Args:
+            states: `[..., d]`.
+
+        Returns:
+            `[..., features]`.
+
+        Raises:
+            InputError: If the states have another width, or are not finite.
+
+        Example:
+            >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
+            >>> autoencoder.encode(inputs).shape
+            torch.Size([400, 8])
+        """
+        states = self._states(states)
+        config = self._config
+        weights = {name: tensor.to(states) for name, tensor in self._tensors.items()}
+        normalised, _, _ = self._normalised(states)
+        read = (normalised - weights["b_dec"] * config.apply_b_dec_to_input) @ weights["W_enc"]  # [..., features]
         if config.architecture == "gated":
-            return (read + own["b_gate"] > 0) * (read * own["r_mag"].exp() + own["b_mag"]).relu()
-        read = (read + own["b_enc"]) * self._lengths.to(states)
+            is_open = read + weights["b_gate"] > 0
+            magnitude = (read * weights["r_mag"].exp() + weights["b_mag"]).relu()
+            return is_open * magnitude
+        read = (read + weights["b_enc"]) * self._lengths.to(states)
         if config.architecture == "topk":
             return keep_largest(read, config.k or 0)
-        return read.relu() * (read > own["threshold"]) if config.architecture == "jumprelu" else read.relu()
+        if config.architecture == "jumprelu":
+            return read.relu() * (read > weights["threshold"])
+        return read.relu()
 
     def reconstruct(self, states: Any) -> Tensor:
-        """The states as their features describe them. What is left over is the reconstruction error."""
+        """The states as their features describe them. What is left over is the reconstruction error.
+
+        Args:
+            states: `[..., d]`.
+
+        Returns:
+            `[..., d]`.
+
+        Raises:
+            InputError: If the states have another width, or are not finite.
+
+        Example:
+            >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
+            >>> error = inputs - autoencoder.reconstruct(inputs)
+        """
         states = self._states(states)
         _, scale, shift = self._normalised(states)
         return (self.encode(states) @ self.directions.to(states) + self._tensors["b_dec"].to(states)) * scale + shift
 
     def edit(self, states: Any, features: Mapping[int, Any]) -> Tensor:
-        """The states with some features set, to a number or to one for each state. The error is kept as it was."""
-        states, chosen = self._states(states), self._indices(features)
+        """Set some features. The reconstruction error is kept as it was.
+
+        Args:
+            states: `[..., d]`.
+            features: For each feature's index, a number, or one for each state.
+
+        Returns:
+            The edited states, `[..., d]`.
+
+        Raises:
+            InputError: If an index is out of range, or a shape does not fit.
+
+        Example:
+            >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
+            >>> without_first = autoencoder.edit(inputs, {0: 0.0})
+        """
+        states = self._states(states)
+        chosen = self._indices(features)
         now = self.encode(states)[..., chosen]
         wanted = [finite_tensor(value, "A feature's value").to(states) for value in features.values()]
         if any(value.shape not in ((), states.shape[:-1]) for value in wanted):
             raise InputError(f"Give each feature one value, or {list(states.shape[:-1])} with one for each state.")
         change = torch.stack([value.expand(states.shape[:-1]) for value in wanted], -1) - now
-        return states + change @ self.directions[chosen].to(states) * self._normalised(states)[1]
+        _, scale, _ = self._normalised(states)
+        return states + change @ self.directions[chosen].to(states) * scale
 
     def subspace(self, features: int | Iterable[int]) -> Subspace:
         """Some features as a candidate: read by their encoder weights, and written along their directions.
@@ -130,15 +220,29 @@ class SparseAutoencoder:
 
         Args:
             features: A feature's index, or several.
+
+        Returns:
+            A subspace with one dimension for each feature.
+
+        Raises:
+            InputError: If an index is out of range, or the features are dead or depend on one another.
+
+        Example:
+            >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
+            >>> autoencoder.subspace([0, 1]).rank
+            2
         """
         chosen = self._indices(features if isinstance(features, Iterable) else [features])
-        read, write = self._tensors["W_enc"][:, chosen].double(), self.directions[chosen].T.double()
+        read = self._tensors["W_enc"][:, chosen].double()  # [d, features]
+        write = self.directions[chosen].T.double()
         if self._provenance.is_centred or self._config.normalize_activations == "layer_norm":
             read = read - read.mean(0)  # Reading a centred state is reading the raw one with centred weights.
-        read, write = (torch.nn.functional.normalize(part, dim=0) for part in (read, write))
+        read = torch.nn.functional.normalize(read, dim=0)
+        write = torch.nn.functional.normalize(write, dim=0)
         if torch.linalg.svdvals(write.T @ read)[-1] < 1e-4:
             raise InputError(f"The features {listing(chosen)} are dead, or depend on one another. Choose others.")
         centre = self._tensors["b_dec"].double()
+        # Features overlap, so the readers are mixed until each sees only its own direction.
         subspace = Subspace(read @ torch.linalg.inv(write.T @ read), write, centre)
         hook = self._provenance.hook
         return subspace.marked("features", hook and HOOK_ORIGIN + hook)
@@ -166,7 +270,8 @@ class SparseAutoencoder:
             scale = centred.norm(dim=-1, keepdim=True).clamp_min(1e-30) / states.shape[-1] ** 0.5
             return centred / scale, scale, mean
         if self._config.normalize_activations == "layer_norm":
-            scale, shift = states.std(-1, keepdim=True), states.mean(-1, keepdim=True)
+            scale = states.std(-1, keepdim=True)
+            shift = states.mean(-1, keepdim=True)
             return (states - shift) / (scale + 1e-5), scale, shift
         return centred, 1.0, mean
 

@@ -2,18 +2,20 @@
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from claimcard.core.arrays import Floats
 from claimcard.core.edits import Add
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.measure.interventions import concept_edit
 from claimcard.measure.split import split_in_half
+from claimcard.measure.swaps import Swaps
 from claimcard.models.subject import Subject, as_subject
 from claimcard.patching.contrast import main_contrast, measure_cells
-from claimcard.patching.records import Feature, FeatureRanking
 from claimcard.sae.autoencoder import SparseAutoencoder, provenance_of
+from claimcard.sae.records import Feature, FeatureRanking
 
 MOST_PAIRS = 256
 
@@ -38,6 +40,19 @@ def rank_features(
         autoencoder: Whose features are ranked.
         top: How many features each of the two shortlists holds.
         seed: Chooses the halves, and the pairs among them.
+
+    Returns:
+        The shortlisted features, from the largest effect down.
+
+    Raises:
+        InputError: If there are no pairs, or the site is not the one that the autoencoder reads.
+
+    Example:
+        >>> states = cc.Subject(model).capture(examples, ["1"])["1"]
+        >>> autoencoder = cc.train_autoencoder(states, features=32, k=4, steps=20)
+        >>> ranking = cc.rank_features(model, examples, "1", autoencoder, top=2)
+        >>> 2 <= len(ranking.features) <= 4
+        True
     """
     from sklearn.metrics import roc_auc_score  # Slow to import.
 
@@ -47,31 +62,56 @@ def rank_features(
         observed = contrast.observed
         if observed.model.at(site).is_sequence and site.position in (None, "all"):
             raise InputError(f"An autoencoder reads one token's state. Name a position, as in '{site.path}@last'.")
-        provenance = provenance_of(autoencoder)
-        provenance.check(observed.model, site)
-        split, states = split_in_half(observed, seed), torch.from_numpy(observed.states(site))
-        fitting, swaps = (
-            contrast.sample(MOST_PAIRS, np.isin(observed.swaps.rows, rows)) for rows in (split.fit, split.held_out)
-        )
-        seen, held_out = (autoencoder.encode(states[part.rows]).numpy() for part in (fitting, swaps))
-        # Each pair's two swaps are next to each other.
-        steps, lengths = seen[1::2] - seen[::2], autoencoder.directions.norm(dim=1).numpy()
-        merits = abs(steps.mean(0)) / np.maximum(seen.std(0), 1e-30), np.linalg.norm(steps, axis=0) * lengths
-        chosen = sorted({int(index) for merit in merits for index in np.argsort(-merit)[:top] if merit[index] > 0})
-        own, partners = states[swaps.rows], autoencoder.encode(states[swaps.towards])
-        edits = [Add(site, autoencoder.edit(own, {index: partners[:, index]}) - own) for index in chosen]
-        whole, *effects = measure_cells(runner, contrast, [concept_edit(observed, site, swaps), *edits], swaps)
-        aucs = [roc_auc_score(swaps.forward, held_out[:, index]) for index in chosen]
-        features = [
-            Feature(index=index, auc=max(auc, 1 - auc), active=(held_out[:, index] > 0).mean(), effect=effect)
-            for index, auc, effect in zip(chosen, aucs, effects, strict=True)
-        ]
-        error = float((own - autoencoder.reconstruct(own)).square().sum())
-        spread = float(provenance.as_trained(own - own.mean(0)).square().sum())
+        provenance_of(autoencoder).check(observed.model, site)
+        split = split_in_half(observed, seed)
+        states = torch.from_numpy(observed.states(site))
+        choosing = contrast.sample(MOST_PAIRS, np.isin(observed.swaps.rows, split.fit))
+        held_out = contrast.sample(MOST_PAIRS, np.isin(observed.swaps.rows, split.held_out))
+
+        chosen = _shortlist(autoencoder, states[choosing.rows], top)
+        edits = [concept_edit(observed, site, held_out), *_feature_patches(autoencoder, site, states, held_out, chosen)]
+        site_effect, *effects = measure_cells(runner, contrast, edits, held_out)
+
+        activations = autoencoder.encode(states[held_out.rows]).numpy()  # [swaps, features]
+        features = []
+        for index, effect in zip(chosen, effects, strict=True):
+            auc = roc_auc_score(held_out.forward, activations[:, index])
+            active = (activations[:, index] > 0).mean()
+            features.append(Feature(index=index, auc=max(auc, 1 - auc), active=active, effect=effect))
         return FeatureRanking(
-            **contrast.heading(swaps),
+            **contrast.heading(held_out),
             site=str(site),
-            site_effect=whole,
-            unexplained=error / (spread or 1),
+            site_effect=site_effect,
+            unexplained=_unexplained(autoencoder, states[held_out.rows]),
             features=sorted(features, key=lambda feature: -feature.effect.r),
         )
+
+
+def _shortlist(autoencoder: SparseAutoencoder, states: Tensor, top: int) -> list[int]:
+    """The features that best tell the concept, and those that it moves most. Partners are neighbours in `states`."""
+    activations = autoencoder.encode(states).numpy()  # [2 × pairs, features]
+    steps = activations[1::2] - activations[::2]
+    separation = abs(steps.mean(0)) / np.maximum(activations.std(0), 1e-30)
+    # A feature moves the state by its own change, times the length of what it writes.
+    movement = np.linalg.norm(steps, axis=0) * autoencoder.directions.norm(dim=1).numpy()
+    return sorted(_best(separation, top) | _best(movement, top))
+
+
+def _best(merit: Floats, top: int) -> set[int]:
+    return {int(index) for index in np.argsort(-merit)[:top] if merit[index] > 0}
+
+
+def _feature_patches(
+    autoencoder: SparseAutoencoder, site: Site, states: Tensor, swaps: Swaps, features: list[int]
+) -> list[Add]:
+    """For each feature, the edit that gives it the partner's value and leaves the rest of the state as it is."""
+    own = states[swaps.rows]
+    partners = autoencoder.encode(states[swaps.towards])
+    return [Add(site, autoencoder.edit(own, {index: partners[:, index]}) - own) for index in features]
+
+
+def _unexplained(autoencoder: SparseAutoencoder, states: Tensor) -> float:
+    """The share of the states' variance that is left in the reconstruction error."""
+    error = float((states - autoencoder.reconstruct(states)).square().sum())
+    variance = float(provenance_of(autoencoder).as_trained(states - states.mean(0)).square().sum())
+    return error / (variance or 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,18 @@ from torch import Tensor, nn
 
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices, to_floats
-from claimcard.core.edits import Add, Run
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.edits import Run
+from claimcard.core.errors import InputError
+from claimcard.core.record import Estimate
 from claimcard.core.site import Site
 from claimcard.core.stats import Confidence, Jackknife, blocks_of, jackknife_variance
 from claimcard.core.tensors import finite_tensor
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
-from claimcard.geometry.probes import probe
 from claimcard.geometry.targets import sampled
 from claimcard.measure.connect import connect
-from claimcard.measure.interventions import mean_steps
-from claimcard.measure.observed import Observed, observe, with_states
-from claimcard.measure.reachability import reachability
+from claimcard.measure.observed import Observed, observe
+from claimcard.measure.reachability import Reachability, reachability
 from claimcard.measure.split import split_in_half
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.inputs.encoding import Encoded
@@ -32,7 +30,8 @@ from claimcard.models.running.generation import continuation, editing
 from claimcard.models.running.session import Session
 from claimcard.models.subject import Subject, as_subject, opened
 from claimcard.options import AuditOptions
-from claimcard.patching.records import Dose, SteeringSweep
+from claimcard.steering.records import Dose, SteeringSweep
+from claimcard.steering.vectors import additions, checked_vectors, mean_step_vector, top_head_vectors
 
 DOSES = (-2, -1, -0.5, 0, 0.5, 1, 2)
 MOST_PROMPTS = 128
@@ -60,17 +59,31 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any], dose: float = 
         vectors: A vector for each site. A bare site covers every token, and `@last` the prompt's last token and all
             that follow, as in `Subject.generate`.
         dose: What the vectors are multiplied by.
+
+    Yields:
+        Nothing. The hooks are removed when the block ends.
+
+    Raises:
+        InputError: If the model does not generate, or a vector or a position does not fit its site.
+
+    Example:
+        >>> ids = torch.tensor([[5, 7, 12]])
+        >>> with cc.steer(language_model, {"transformer.h.1@last": torch.arange(32.0)}, dose=0.5):
+        ...     steered = language_model.module(ids).logits
+        >>> torch.equal(steered, language_model.module(ids).logits)
+        False
     """
-    subject, checked = as_subject(model), _checked(vectors)
+    subject = as_subject(model)
+    checked = checked_vectors(vectors)
     amount = finite_tensor(dose, "dose")
     if not is_causal_lm(subject.module):
         raise InputError("Only a Hugging Face causal language model generates. For other models, run an Add edit.")
+    # Sites are found by tracing one pass, and any few tokens will do for that.
     ids = np.arange(1, 6)[None]
-    with opened(
-        Subject(subject.module, engine="plain"), {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    ) as session:
+    any_prompt = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    with opened(Subject(subject.module, engine="plain"), any_prompt) as session:
         scaled = {site: amount * vector for site, vector in checked.items()}
-        with editing(session, _added(scaled, 1)):
+        with editing(session, additions(scaled, 1)):
             yield
 
 
@@ -91,6 +104,8 @@ def steering_sweep(
     The target is the second of the subject's two answers against the first.
 
     Args:
+        model: A `Subject` of a causal language model, with two answers.
+        examples: Texts with two concept values.
         site: Where to add. Dose 1 is the mean step from the first concept value to the second. By default, the block
             two thirds of the way up.
         heads: In place of a site: so many heads, those that best tell the concept (Li et al. 2023). Dose 1 is one
@@ -100,108 +115,128 @@ def steering_sweep(
         doses: The multiples of the direction to try. Dose 0 is always among them.
         unrelated: The prompts on which side effects are measured.
         seed: Chooses the halves, and the prompts among them.
+
+    Returns:
+        Each dose's figures and a sample of what the model then writes, with the `vectors` for `steer`.
+
+    Raises:
+        InputError: If the model or the examples are of another kind, or more than one of `site`, `heads` and `vectors`
+            is given.
+
+    Example:
+        >>> sweep = cc.steering_sweep(language_model, sentences, doses=[1])
+        >>> [each.dose for each in sweep.doses]
+        [0.0, 1.0]
     """
-    subject, doses = as_subject(model), sorted({0.0, *finite_tensor(doses, "doses").flatten().tolist()})
+    subject = as_subject(model)
+    doses = sorted({0.0, *finite_tensor(doses, "doses").flatten().tolist()})
     if not is_causal_lm(subject.module) or len(subject.answers) != 2:
         raise InputError(
             "Steering takes a causal language model and two answers, such as --answer ' he' --answer ' she'."
         )
     if sum(choice is not None for choice in (site, heads, vectors)) > 1:
         raise InputError("Give only one of a site, a number of heads, and vectors.")
-    given = None if vectors is None else _checked(vectors)
-    options = AuditOptions.of(sites=[site] if site else given, seed=seed)
+    direction = None if vectors is None else checked_vectors(vectors)
+    options = AuditOptions.of(sites=[site] if site else direction, seed=seed)
+
     with connect(subject, examples, options.sites) as (runner, setup):
         observed = observe(runner, setup, options)
         if len(observed.swaps.names) != 1 or examples.inputs.kind != "text":
             raise InputError("Steering takes texts with two concept values. Keep the examples of two.")
         split = split_in_half(observed, seed)
         if heads is not None:
-            given = _top_heads(runner, observed, split.fit, heads)
-        elif given is None:
-            chosen = observed.sites[2 * (len(observed.sites) - 1) // 3]
-            given = _checked({chosen: mean_steps(observed, chosen, split.fit)[0]})
-        observed.model.check([_added(given, 1)])
+            direction = top_head_vectors(runner, observed, split.fit, heads)
+        elif direction is None:
+            direction = mean_step_vector(observed, split.fit)
+        observed.model.check([additions(direction, 1)])
+        runs = [additions(direction, dose) for dose in doses]
+        unsteered = doses.index(0)
+
         # A table is often sorted, so its first rows may all be of one kind.
         kept, _ = sampled(len(split.held_out), MOST_PROMPTS, seed)
         rows = split.held_out[kept]
-        texts = observed.examples.inputs.subset(rows) if prompts is None else Inputs.of(prompts)
-        groups = observed.targets.group[rows] if prompts is None else np.arange(len(texts))
-        session, runs = Session(Encoded(subject.interface, texts)), [_added(given, dose) for dose in doses]
-        logits = observed.outputs.logits(to_floats(session.run(runs)))
-        knife = Jackknife(blocks_of(groups))
-        changes = knife.means((logits - logits[doses.index(0)])[..., 0].T)
-        targets = Confidence(knife.degrees).signed(changes[0], np.sqrt(abs(jackknife_variance(changes))))
-        aside = over_vocabulary(session, Inputs.of(unrelated))
-        before = aside.run([runs[doses.index(0)]])[0].double().log_softmax(-1)
-        kls = [(before.exp() * (before - aside.run([run])[0].double().log_softmax(-1))).sum(1).mean() for run in runs]
-        reference, real = _states(runner, given, (), split.fit), _states(runner, given, (), rows)
-        reaches = [reachability(reference, real, _states(runner, given, run, rows)) for run in runs]
-    found, prompt = [], str(texts.describe(0))
-    with opened(subject, texts.subset(np.arange(1))) as first, progress.stage("Generating samples"):
-        for index, (dose, kl, reached) in enumerate(zip(doses, kls, reaches, strict=True)):
-            sample = continuation(first, 0, runs[index], max_new_tokens=16, num_return_sequences=1)
-            target, distance = targets.at(index), np.median(reached.edited)
-            found.append(
-                Dose(
-                    dose=dose,
-                    target=target.value,
-                    low=target.low,
-                    high=target.high,
-                    kl=max(float(kl), 0),
-                    distance=distance,
-                    reachable=reached.reachable,
-                    sample=sample,
-                )
-            )
-            progress.advance(len(found) / len(doses))
+        texts, groups = _prompts(observed, rows, prompts)
+        on_prompts = Session(Encoded(subject.interface, texts))
+        logits = observed.outputs.logits(to_floats(on_prompts.run(runs)))  # [doses, prompts, 1]
+        targets = _mean_changes(logits[..., 0], unsteered, groups)
+        divergences = _side_effects(over_vocabulary(on_prompts, Inputs.of(unrelated)), runs, unsteered)
+        distances = _distances_from_real_states(runner, list(direction), runs, split.fit, rows)
+    samples = _samples(subject, texts.subset(np.arange(1)), runs)
+
+    measured = []
+    for index, dose in enumerate(doses):
+        found = Dose(
+            dose=dose,
+            target=targets[index].value,
+            low=targets[index].low,
+            high=targets[index].high,
+            kl=divergences[index],
+            distance=np.median(distances[index].edited),
+            reachable=distances[index].reachable,
+            sample=samples[index],
+        )
+        measured.append(found)
+    slopes = np.sign(np.diff([target.value for target in targets]))
     return SteeringSweep(
         model=subject.name,
         target=observed.outputs.tested[0],
         prompts=len(texts),
         unrelated=len(unrelated),
-        sample_prompt=prompt,
-        limit=reaches[0].limit,
-        monotonic=len(set(np.sign(np.diff(targets.value))) - {0}) == 1,
-        doses=found,
-        vectors={str(site): vector.tolist() for site, vector in given.items()},
+        sample_prompt=str(texts.describe(0)),
+        limit=distances[0].limit,
+        monotonic=len(set(slopes) - {0}) == 1,
+        doses=measured,
+        vectors={str(place): vector.tolist() for place, vector in direction.items()},
     )
 
 
-def _checked(vectors: Mapping[Any, Any]) -> dict[Site, Tensor]:
-    if not isinstance(vectors, Mapping) or not vectors:
-        raise InputError("Give a vector for each site, as in {'transformer.h.6@last': vector}.")
-    found = {Site.parse(site): finite_tensor(vector, "vector").flatten() for site, vector in vectors.items()}
-    for site in found:
-        if site.position not in (None, "all", "last"):
-            raise InputError(f"New tokens have no position {site.position!r}. Use '@last', or leave the position out.")
-    return found
+def _prompts(observed: Observed, rows: Indices, given: Sequence[str] | None) -> tuple[Inputs, Indices]:
+    """The texts on which the target is measured, and the group of each. The user's own count as independent."""
+    if given is None:
+        return observed.examples.inputs.subset(rows), observed.targets.group[rows]
+    texts = Inputs.of(given)
+    return texts, np.arange(len(texts))
 
 
-def _added(vectors: Mapping[Site, Tensor], dose: float) -> Run:
-    return tuple(Add(site, vector, dose) for site, vector in vectors.items())
+def _mean_changes(logits: Floats, unsteered: int, groups: Indices) -> list[Estimate]:
+    """Each dose's mean change of `logits`, `[doses, prompts]`, with a jackknife interval over the groups."""
+    jackknife = Jackknife(blocks_of(groups))
+    means = jackknife.means((logits - logits[unsteered]).T)  # The first row leaves no block out.
+    errors = np.sqrt(abs(jackknife_variance(means)))
+    intervals = Confidence(jackknife.degrees).signed(means[0], errors)
+    return [intervals.at(index) for index in range(len(logits))]
 
 
-def _states(runner: Runner, vectors: Mapping[Site, Tensor], under: Run, rows: Indices) -> Floats:
-    return np.hstack([to_floats(part) for part in runner.capture(list(vectors), rows, under=under).values()])
+def _side_effects(unrelated: Session, runs: Sequence[Run], unsteered: int) -> list[float]:
+    """For each dose, the mean KL divergence of the next token's distribution from the unsteered one."""
+
+    def log_probabilities(run: Run) -> Tensor:
+        return unrelated.run([run])[0].double().log_softmax(-1)  # [prompts, vocabulary]
+
+    before = log_probabilities(runs[unsteered])
+    divergences = []
+    for run in runs:
+        divergence = (before.exp() * (before - log_probabilities(run))).sum(1).mean()
+        divergences.append(max(float(divergence), 0))  # Rounding can take it below zero.
+    return divergences
 
 
-def _top_heads(runner: Runner, observed: Observed, rows: Indices, count: int) -> dict[Site, Tensor]:
-    """Heads in order of cross-validated AUC. Many may reach 1, and then the larger step, in its own σ, goes first."""
-    at_least(1, heads=count)
-    found = []
-    with progress.stage("Probing heads"):
-        layers = [replace(site, position="last") for site in observed.model.attention_sites()]
-        places = [observed.model.heads_side_by_side(layer) for layer in layers]
-        observed = with_states(runner, observed, [site for site, _ in places])
-        for layer, (site, size) in zip(layers, places, strict=True):
-            states, step = observed.states(site)[rows], mean_steps(observed, site, rows)[0]
-            for head, own in enumerate(np.arange(len(step)).reshape(-1, size)):
-                length = np.linalg.norm(step[own])
-                if length and (sigma := (states[:, own] @ step[own]).std() / length):
-                    auc = probe(states[:, own], observed.targets.take(rows), observed.seed).auc
-                    found.append((auc, length / sigma, replace(layer, head=head), sigma * step[own] / length))
-    if count > len(found):
-        raise InputError(f"The concept moves {len(found)} heads, and {count} were asked for. Ask for fewer.")
-    return _checked(
-        {site: vector for *_, site, vector in sorted(found, key=lambda item: item[:2], reverse=True)[:count]}
-    )
+def _distances_from_real_states(
+    runner: Runner, sites: list[Site], runs: Sequence[Run], reference_rows: Indices, rows: Indices
+) -> list[Reachability]:
+    def states(of_rows: Indices, under: Run = ()) -> Floats:
+        """`[rows, features]`, with the steered sites side by side."""
+        return np.hstack([to_floats(part) for part in runner.capture(sites, of_rows, under=under).values()])
+
+    reference = states(reference_rows)
+    real = states(rows)
+    return [reachability(reference, real, states(rows, run)) for run in runs]
+
+
+def _samples(subject: Subject, prompt: Inputs, runs: Sequence[Run]) -> list[str]:
+    samples = []
+    with opened(subject, prompt) as session, progress.stage("Generating samples"):
+        for run in runs:
+            samples.append(continuation(session, 0, run, max_new_tokens=16, num_return_sequences=1))
+            progress.advance(len(samples) / len(runs))
+    return samples
