@@ -35,50 +35,78 @@ def class_manifolds(
     simulate: bool = False,
     seed: int = 0,
 ) -> Measures:
-    """Mean-field `capacity`, `radius`, `dimension` and `centre_correlation`, beside the same under shuffled labels.
+    """How compact the classes are, and so how many of them a linear readout could separate.
 
     Args:
+        x: States, `[n, d]`.
+        labels: Each row's class.
+        margin: The margin that the readout must keep.
         points: The most examples to take from each class. Capacity falls as classes grow, so compare like with like.
         samples: Gaussian draws for each class.
         simulate: Whether to add `simulated_capacity`, at zero margin, which takes far longer.
+        seed: Chooses the examples, the draws and the shuffle.
+
+    Returns:
+        Mean-field `capacity`, `radius`, `dimension` and `centre_correlation`, beside the same under shuffled labels.
+
+    Raises:
+        InputError: If the margin is negative, there is one class, or a class's centre is the mean of all the states.
+
+    Example:
+        >>> capacity = cc.class_manifolds(inputs, inputs[:, 0] > 0)["capacity"]
+        >>> capacity.value > capacity.chance
+        True
     """
     at_least(1, points=points)
     at_least(2, samples=samples)
     if not 0 <= margin < np.inf:
         raise InputError(f"The margin is {margin}. Give 0 or more.")
-    states, rng = varying(x, "x"), stream(seed, "manifolds")
+    states = varying(x, "x")
+    rng = stream(seed, "manifolds")
     classes = classes_of(labels, len(states))
     members = [rng.permutation(np.flatnonzero(classes == code))[:points] for code in range(classes.max() + 1)]
-    rows, ends = np.concatenate(members), np.cumsum([len(own) for own in members])[:-1]
+    rows = np.concatenate(members)
     if simulate and len(rows) > MOST_SIMULATED:
         raise InputError(
             f"The simulation takes at most {MOST_SIMULATED:,} points, and got {len(rows):,}. Lower points."
         )
+    notes = []
+    if len(rows) < len(classes):
+        notes.append(f"At most {points} examples of each class were used.")
+
     states = states[rows] - states[rows].mean(0)
     if states.shape[1] > len(states):
+        # n points span at most n dimensions, and a rotation into those changes no figure.
         states = np.transpose(np.linalg.qr(states.T, mode="r"))
-    real, shuffled = (np.split(part, ends) for part in (states, rng.permutation(states)))
-    if min(np.linalg.norm(own.mean(0)) for own in real) < 1e-9:
+    boundaries = np.cumsum([len(own) for own in members])[:-1]
+    manifolds = np.split(states, boundaries)
+    shuffled = np.split(rng.permutation(states), boundaries)
+    if min(np.linalg.norm(manifold.mean(0)) for manifold in manifolds) < 1e-9:
         raise InputError("A class's centre is the mean of all the states, so it has no radius. Check the labels.")
-    found = [mean_field(part, margin, samples, rng) for part in (real, shuffled)]
-    notes = [f"At most {points} examples of each class were used."] if len(rows) < len(classes) else []
-    for figures, part in zip(found, (real, shuffled), strict=True) if simulate else ():
-        if (capacity := _simulated(part, rng)) is not None:
-            figures["simulated_capacity"] = capacity
-    if simulate and "simulated_capacity" not in found[0]:
-        notes.append("Some splits are not separable even in the full space, so the simulation gives no capacity.")
-    return measures_beside_chance(
-        f"{len(members)} class manifolds", "the same with the labels shuffled", QUESTIONS, found[0], found[1:], notes
-    )
+
+    found = mean_field(manifolds, margin, samples, rng)
+    chance = mean_field(shuffled, margin, samples, rng)
+    if simulate:
+        found |= _simulated(manifolds, rng)
+        chance |= _simulated(shuffled, rng)
+        if "simulated_capacity" not in found:
+            notes.append("Some splits are not separable even in the full space, so the simulation gives no capacity.")
+    title = f"{len(members)} class manifolds"
+    return measures_beside_chance(title, "the same with the labels shuffled", QUESTIONS, found, [chance], notes)
 
 
 def mean_field(manifolds: list[Floats], margin: float, samples: int, rng: np.random.Generator) -> dict[str, float]:
-    centres = np.array([own.mean(0) for own in manifolds])
+    """The figures of manifolds that are each `[points, d]`."""
+    centres = np.array([manifold.mean(0) for manifold in manifolds])
+    # The theory takes the centres to be uncorrelated, so what they share is projected out first.
     shared = _shared_structure(centres)
-    each = [_one_manifold(coordinates(own - own @ shared.T @ shared), margin, samples, rng) for own in manifolds]
-    inverse, radius, dimension = np.mean(each, axis=0)
+    each = []
+    for manifold in manifolds:
+        residual = manifold - manifold @ shared.T @ shared
+        each.append(_one_manifold(coordinates(residual), margin, samples, rng))
+    inverse_capacity, radius, dimension = np.mean(each, axis=0)
     return {
-        "capacity": 1 / inverse,
+        "capacity": 1 / inverse_capacity,
         "radius": radius,
         "dimension": dimension,
         "centre_correlation": abs(_cosines(centres)).mean(),
@@ -86,29 +114,34 @@ def mean_field(manifolds: list[Floats], margin: float, samples: int, rng: np.ran
 
 
 def _cosines(centres: Floats) -> Floats:
+    """Of every two different centres."""
     unit = ratio(centres, np.linalg.norm(centres, axis=1, keepdims=True))
     return (unit @ unit.T)[np.triu_indices(len(unit), 1)]
 
 
 def _shared_structure(centres: Floats) -> Floats:
-    """The centres' leading directions, for as long as removing each leaves them less correlated."""
-    axes, kept = np.linalg.svd(centres, full_matrices=False)[2], 0
+    """`[k, d]`: the centres' leading directions, for as long as removing each leaves them less correlated."""
+    _, _, axes = np.linalg.svd(centres, full_matrices=False)
 
-    def correlation(count: int) -> float:
+    def correlation_without(count: int) -> float:
         rest = centres - centres @ axes[:count].T @ axes[:count]
-        whole = (np.linalg.norm(rest, axis=1) > 1e-6 * np.linalg.norm(centres, axis=1)).all()
-        return (_cosines(rest) ** 2).mean() if whole else np.inf
+        if (np.linalg.norm(rest, axis=1) <= 1e-6 * np.linalg.norm(centres, axis=1)).any():
+            return np.inf  # A centre would vanish, and its manifold have no radius.
+        return (_cosines(rest) ** 2).mean()
 
-    while kept < len(axes) - 2 and correlation(kept + 1) < correlation(kept) - 1e-9:
-        kept += 1
-    return axes[:kept]
+    count = 0
+    while count < len(axes) - 2 and correlation_without(count + 1) < correlation_without(count) - 1e-9:
+        count += 1
+    return axes[:count]
 
 
 def coordinates(points: Floats) -> Floats:
     """`[points, D + 1]`: offsets from the centre, in units of its length and in their own span, and then a 1."""
     centre = points.mean(0)
-    u, s, _ = np.linalg.svd((points - centre) / max(float(np.linalg.norm(centre)), 1e-9), full_matrices=False)
-    return np.hstack([(u * s)[:, s > 1e-7 * max(s[0], 1)], np.ones((len(points), 1))])
+    offsets = (points - centre) / max(float(np.linalg.norm(centre)), 1e-9)
+    u, s, _ = np.linalg.svd(offsets, full_matrices=False)
+    in_span = (u * s)[:, s > 1e-7 * max(s[0], 1)]
+    return np.hstack([in_span, np.ones((len(points), 1))])
 
 
 def pushes(points: Floats, draws: Floats) -> Floats:
@@ -126,31 +159,48 @@ def _one_manifold(points: Floats, margin: float, samples: int, rng: np.random.Ge
     last = ndtri((np.arange(samples) + 0.5) / samples)
     draws = np.column_stack([rng.normal(size=(samples, points.shape[1] - 1)), last / last.std() + margin])
     pushed = pushes(points, draws)
-    anchors = np.where(pushed[:, -1:] > 1e-12, ratio(pushed, pushed[:, -1:]), points[(draws @ points.T).argmax(1)])[
-        :, :-1
-    ]
+
+    # A draw's anchor is the point of the manifold that pushes it. If none does, it is the one furthest along the draw.
+    strength = pushed[:, -1:]
+    furthest = points[(draws @ points.T).argmax(1)]
+    anchors = np.where(strength > 1e-12, ratio(pushed, strength), furthest)[:, :-1]  # [samples, D]
     lengths = np.linalg.norm(draws[:, :-1], axis=1) * np.linalg.norm(anchors, axis=1)
-    cosine = ratio((draws[:, :-1] * anchors).sum(1), lengths).mean()
-    return (pushed**2).sum(1).mean(), np.sqrt(anchors.var(0).sum()), anchors.shape[1] * cosine**2
+    mean_cosine = ratio((draws[:, :-1] * anchors).sum(1), lengths).mean()
+
+    inverse_capacity = (pushed**2).sum(1).mean()
+    radius = np.sqrt(anchors.var(0).sum())
+    dimension = anchors.shape[1] * mean_cosine**2
+    return inverse_capacity, radius, dimension
 
 
 def separable(signed: Floats) -> bool:
     """Whether a plane through the origin has all the rows on one side: whether their convex hull misses the origin."""
     unit = ratio(signed, np.linalg.norm(signed, axis=1, keepdims=True))
+    # Look for non-negative weights that sum to 1 and mix the rows to 0.
     system = np.vstack([unit.T, np.ones(len(unit))])
-    return bool(nnls(system, np.eye(len(system))[-1], maxiter=100 * len(unit))[1] > 1e-7)
+    _, residual = nnls(system, np.eye(len(system))[-1], maxiter=100 * len(unit))
+    return bool(residual > 1e-7)
 
 
-def _simulated(manifolds: list[Floats], rng: np.random.Generator) -> float | None:
-    """The number of classes, over the number of random dimensions at which a split is as often separable as not."""
-    points, sizes, needed = np.vstack(manifolds), [len(own) for own in manifolds], []
+def _simulated(manifolds: list[Floats], rng: np.random.Generator) -> dict[str, float]:
+    """The number of classes, over the number of random dimensions at which a split is as often separable as not.
+
+    There is no figure if some split is not separable even in the full space.
+    """
+    points = np.vstack(manifolds)
+    sizes = [len(manifold) for manifold in manifolds]
+    width = points.shape[1]
+    needed = []
     for _ in range(DICHOTOMIES):
         signs: Indices = rng.permutation(np.resize([1, -1], len(manifolds)))
-        projected = np.repeat(signs, sizes)[:, None] * points @ rng.normal(size=(points.shape[1],) * 2)
-        dimensions = range(1, points.shape[1] + 1)
-        needed.append(1 + bisect_left(dimensions, True, key=partial(_separable_in, projected)))
+        signed = np.repeat(signs, sizes)[:, None] * points
+        projected = signed @ rng.normal(size=(width, width))
+        # More dimensions never hurt, so bisection finds the fewest that do.
+        needed.append(1 + bisect_left(range(1, width + 1), True, key=partial(_separable_in, projected)))
+    if max(needed) > width:
+        return {}
     # Between the last dimension that fails and the first that works.
-    return len(manifolds) / (float(np.mean(needed)) - 0.5) if max(needed) <= points.shape[1] else None
+    return {"simulated_capacity": len(manifolds) / (float(np.mean(needed)) - 0.5)}
 
 
 def _separable_in(signed: Floats, dimensions: int) -> bool:

@@ -19,7 +19,8 @@ class Fitter:
     """States, factored once for any number of fits and refits."""
 
     def __init__(self, states: Floats, label: Indices) -> None:
-        self.label, self.centre = label, states.mean(0)
+        self.label = label
+        self.centre = states.mean(0)
         self.residuals = within(label, states)
         self.rounding = rounding_level(states)
 
@@ -35,7 +36,8 @@ class Fitter:
         if method not in FITS:
             raise InputError(f"Unknown fit {method!r}. Use one of {listing(FITS)}.")
         concept = span(within(self.label, values), 1e-9 * float(np.linalg.norm(values)))
-        return Subspace(*FITS[method](self, concept), self.centre, Origin(method))
+        read, write = FITS[method](self, concept)
+        return Subspace(read, write, self.centre, Origin(method))
 
 
 def span(columns: Floats, negligible: float) -> Floats:
@@ -53,13 +55,16 @@ def _mean_shift(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
 
 def _leace(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
     u, s, v = fitter.factors
+    # Whitened, the states are u. Project there on what covaries with the concept, and undo the whitening to write.
     whitened = span(u.T @ concept, 1e-7)
     return v / s @ whitened, v * s @ whitened
 
 
 def _probe(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
     u, s, v = fitter.factors
-    shrink = s / (s**2 + PROBE_PENALTY * (s**2).sum() / max(len(s), 1))
+    # Ridge weights are v diag(s / (s² + λ)) uᵀ y, with λ a share of the mean eigenvalue.
+    penalty = PROBE_PENALTY * (s**2).sum() / max(len(s), 1)
+    shrink = s / (s**2 + penalty)
     basis = span(v * shrink @ span(u.T @ concept, 1e-7), 0)
     return basis, basis
 
@@ -78,17 +83,69 @@ def _fit(method: str, states: Any, concept: Any, label: Any, numeric: bool) -> S
 
 
 def mean_shift(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
-    """The span of the differences between the concept's mean states, pooled within labels."""
+    """The span of the differences between the concept's mean states, pooled within labels.
+
+    Args:
+        states: `[n, d]`.
+        concept: Each row's concept value.
+        label: Each row's task label. The fit is made within labels, so that it does not pick up the task.
+        numeric: Whether the concept is a quantity, and not a set of categories.
+
+    Returns:
+        A subspace centred on the mean state. Its rank is 0 if the fit finds nothing.
+
+    Raises:
+        InputError: If the states are not finite, the lengths differ, or the concept has one value.
+
+    Example:
+        >>> cc.mean_shift(inputs, scanner).rank
+        1
+    """
     return _fit("mean_shift", states, concept, label, numeric)
 
 
 def leace(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
-    """The smallest change that leaves states uncorrelated with the concept (Belrose et al. 2023), unshrunk."""
+    """The smallest change that leaves states uncorrelated with the concept (Belrose et al. 2023), unshrunk.
+
+    Args:
+        states: `[n, d]`.
+        concept: Each row's concept value.
+        label: Each row's task label. The fit is made within labels, so that it does not pick up the task.
+        numeric: Whether the concept is a quantity, and not a set of categories.
+
+    Returns:
+        A subspace centred on the mean state. Its rank is 0 if the fit finds nothing.
+
+    Raises:
+        InputError: If the states are not finite, the lengths differ, or the concept has one value.
+
+    Example:
+        >>> erased = cc.leace(inputs, scanner).erase(inputs)
+        >>> cc.linear_probe(erased, scanner, group=torch.arange(400) // 2).decodable
+        False
+    """
     return _fit("leace", states, concept, label, numeric)
 
 
 def probe_direction(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
-    """The span of a ridge probe's weights. A null result on it never shows that the concept is unused."""
+    """The span of a ridge probe's weights. A null result on it never shows that the concept is unused.
+
+    Args:
+        states: `[n, d]`.
+        concept: Each row's concept value.
+        label: Each row's task label. The fit is made within labels, so that it does not pick up the task.
+        numeric: Whether the concept is a quantity, and not a set of categories.
+
+    Returns:
+        A subspace centred on the mean state. Its rank is 0 if the fit finds nothing.
+
+    Raises:
+        InputError: If the states are not finite, the lengths differ, or the concept has one value.
+
+    Example:
+        >>> cc.probe_direction(inputs, scanner).rank
+        1
+    """
     return _fit("probe", states, concept, label, numeric)
 
 

@@ -13,7 +13,9 @@ NEIGHBOURS = 10
 def nearest(states: Floats, count: int = NEIGHBOURS, group: Indices | None = None) -> Indices:
     """`[n, count]`, in no order. Neither a row itself nor one of its group is its neighbour, so there may be fewer."""
     groups = np.arange(len(states)) if group is None else group
-    if (count := min(count, len(states) - int(np.bincount(groups).max()))) < 1:
+    largest_group = int(np.bincount(groups).max())
+    count = min(count, len(states) - largest_group)
+    if count < 1:
         raise InputError("All the examples are in one group, so none has a neighbour. Use finer groups, or none.")
 
     def closest(distances: Floats, start: int) -> Indices:
@@ -25,5 +27,6 @@ def nearest(states: Floats, count: int = NEIGHBOURS, group: Indices | None = Non
 
 def purity(neighbours: Indices, classes: Indices) -> float:
     """The share of neighbours in a row's own class, with every class weighing the same."""
-    shares, numbered = (classes[neighbours] == classes[:, None]).mean(1, keepdims=True), codes(classes)
+    shares = (classes[neighbours] == classes[:, None]).mean(1, keepdims=True)  # [n, 1]
+    numbered = codes(classes)
     return float(means_by(numbered, shares, numbered.max() + 1).mean())

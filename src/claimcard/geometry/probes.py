@@ -1,6 +1,6 @@
 """Cross-validated probes, split by group and scored within labels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -19,21 +19,45 @@ PENALTIES = np.array([1e-6, 1e-4, 1e-2, 0.3, 10.0])
 def linear_probe(
     states: Any, concept: Any, label: Any = None, group: Any = None, *, numeric: bool = False, seed: int = 0
 ) -> Decoding:
-    """Can a linear readout tell the concept from `states`, `[n, d]`, beyond what the label tells?
+    """Can a linear readout tell the concept from the states, beyond what the label tells?
 
-    Pass pair ids or templates as `group`, so that related rows never straddle a split.
+    Args:
+        states: `[n, d]`.
+        concept: Each row's concept value.
+        label: Each row's task label. The probe is fitted and scored within labels.
+        group: Pair ids or templates, so that related rows never straddle a split.
+        numeric: Whether the concept is a quantity, and not a set of categories.
+        seed: Chooses the folds and the shuffle.
+
+    Returns:
+        The held-out AUC with its interval, beside the same for a shuffled concept.
+
+    Raises:
+        InputError: If the concept has one value, the label fixes it, or all rows are in one group.
+
+    Example:
+        >>> cc.linear_probe(inputs, scanner).auc
+        1.0
     """
     return probe(*prepared(states, concept, label, group, numeric), seed)
 
 
 def ridge(train: Floats, targets: Floats, test: Floats) -> Floats:
     """Predictions `[penalties, test rows, targets]` from one factorisation. Penalties scale the mean eigenvalue."""
-    wide = train.shape[1] > len(train)
-    eigenvalues, vectors = np.linalg.eigh(train @ train.T if wide else train.T @ train)
-    fitted = vectors.T @ (targets if wide else train.T @ targets)
-    shrink = ratio(np.ones(1), np.maximum(eigenvalues, 0) + PENALTIES[:, None] * eigenvalues.mean())
-    weights = vectors @ (shrink[:, :, None] * fitted)
-    return (test @ train.T if wide else test) @ weights
+    # With more features than rows, the dual form factors the smaller matrix, and its weights belong to the rows.
+    is_dual = train.shape[1] > len(train)
+    if is_dual:
+        gram = train @ train.T
+        right_side = targets
+        test = test @ train.T
+    else:
+        gram = train.T @ train
+        right_side = train.T @ targets
+    eigenvalues, vectors = np.linalg.eigh(gram)
+    penalised = np.maximum(eigenvalues, 0) + PENALTIES[:, None] * eigenvalues.mean()  # [penalties, eigenvalues]
+    shrink = ratio(np.ones(1), penalised)
+    weights = vectors @ (shrink[:, :, None] * (vectors.T @ right_side))
+    return test @ weights
 
 
 def probe(states: Floats, targets: Targets, seed: int, name: str = "ridge") -> Decoding:
@@ -45,20 +69,20 @@ def probe(states: Floats, targets: Targets, seed: int, name: str = "ridge") -> D
     control = targets.shuffled(stream(seed, "shuffled probe"))
     both = np.hstack([targets.values, control.values])
     if np.linalg.norm(within(targets.label, states)) <= rounding_level(states):
-        states = np.zeros_like(states)
+        states = np.zeros_like(states)  # A probe would magnify rounding into a signal.
     predicted, truth = _out_of_fold(states, both, targets.label, fold)
-    real, shuffled = (
-        _best_penalty(part, wanted, fold)
-        for part, wanted in zip(np.split(predicted, 2, axis=-1), np.split(truth, 2, axis=-1), strict=True)
-    )
-    auc, low, high = best_auc(real[0], targets)
+    columns = targets.values.shape[1]  # The concept's come first, and then the control's.
+    scores, penalty = _best_penalty(predicted[..., :columns], truth[:, :columns], fold)
+    control_scores, _ = _best_penalty(predicted[..., columns:], truth[:, columns:], fold)
+    auc, low, high = best_auc(scores, targets)
+    shuffled_auc, _, _ = best_auc(control_scores, control)
     return Decoding(
         auc=auc,
         low=low,
         high=high,
-        shuffled_auc=best_auc(shuffled[0], control)[0],
+        shuffled_auc=shuffled_auc,
         probe=name,
-        penalty=PENALTIES[real[1]],
+        penalty=PENALTIES[penalty],
         examples=len(states),
         folds=folds,
     )
@@ -66,8 +90,10 @@ def probe(states: Floats, targets: Targets, seed: int, name: str = "ridge") -> D
 
 def _out_of_fold(states: Floats, values: Floats, label: Indices, fold: Indices) -> tuple[Floats, Floats]:
     """Held-out predictions and their truth. Label means come from the training rows alone, so nothing leaks."""
-    predicted, truth = np.zeros((len(PENALTIES), *values.shape)), np.zeros_like(values)
-    for test in (fold == index for index in range(fold.max() + 1)):
+    predicted = np.zeros((len(PENALTIES), *values.shape))
+    truth = np.zeros_like(values)
+    for index in range(fold.max() + 1):
+        test = fold == index
         known, truth[test] = _centred(values, label, test)
         seen, unseen = _centred(states, label, test)
         predicted[:, test] = ridge(seen, known, unseen)
@@ -86,7 +112,7 @@ def _centred(values: Floats, label: Indices, test: Flags) -> tuple[Floats, Float
 
 def _best_penalty(predicted: Floats, truth: Floats, fold: Indices) -> tuple[Floats, int]:
     """Each fold's predictions at the penalty that did best on the other folds, and the commonest such penalty."""
-    errors = ((predicted - truth) ** 2).sum(-1)
+    errors = ((predicted - truth) ** 2).sum(-1)  # [penalties, rows]
     chosen = np.array([errors[:, fold != index].sum(1).argmin() for index in range(fold.max() + 1)])
     return predicted[chosen[fold], np.arange(len(fold))], int(np.bincount(chosen).argmax())
 
@@ -96,29 +122,59 @@ def best_auc(scores: Floats, targets: Targets) -> tuple[float, float, float]:
     found = [auc_within(column, classes, targets) for column, classes in zip(scores.T, targets.classes.T, strict=True)]
     auc, error = np.array(found).T
     groups = len(np.unique(targets.group))
+    # The largest of several AUCs is biased upward, so the lower bound takes a Bonferroni quantile of t.
     plain, strict = special.stdtrit(max(groups - 1, 1), [0.975, 1 - 0.025 / len(auc)])
     # A perfect score has no spread, yet mistakes on up to 3/groups of the examples could have gone unseen.
     low = min((auc - strict * error).max(), 1 - 1.5 / groups)
-    return float(auc.max()), float(max(low, 0)), float(min((auc + plain * error).max(), 1))
+    high = (auc + plain * error).max()
+    return float(auc.max()), float(max(low, 0)), float(min(high, 1))
+
+
+class _Placements(NamedTuple):
+    """The rows of one label, placed among those of the other class. Either kind of placement averages to the AUC.
+
+    Attributes:
+        beats: For each positive, the share of negatives that score lower.
+        beaten: For each negative, the share of positives that score higher.
+    """
+
+    weight: float
+    positives: Indices
+    negatives: Indices
+    beats: Floats
+    beaten: Floats
+
+
+def _placements(scores: Floats, positives: Indices, negatives: Indices) -> _Placements:
+    # A row's rank among all, less its rank in its own class, counts the rows of the other class below it.
+    ranks = rankdata(scores[np.concatenate([positives, negatives])])
+    beats = (ranks[: len(positives)] - rankdata(scores[positives])) / len(negatives)
+    beaten = 1 - (ranks[len(positives) :] - rankdata(scores[negatives])) / len(positives)
+    weight = len(positives) * len(negatives) / len(ranks)
+    return _Placements(weight, positives, negatives, beats, beaten)
 
 
 def auc_within(scores: Floats, positive: Flags, targets: Targets) -> tuple[float, float]:
     """The AUC among rows that share a label, and its standard error over groups (DeLong's, clustered)."""
-    parts = []
-    for rows in np.split(np.argsort(targets.label, kind="stable"), np.cumsum(np.bincount(targets.label))[:-1]):
-        ones, zeros = rows[positive[rows]], rows[~positive[rows]]
-        if len(ones) and len(zeros):
-            ranks = rankdata(scores[np.concatenate([ones, zeros])])
-            beats = (ranks[: len(ones)] - rankdata(scores[ones])) / len(zeros)
-            beaten = 1 - (ranks[len(ones) :] - rankdata(scores[zeros])) / len(ones)
-            parts.append((len(ones) * len(zeros) / len(rows), ones, zeros, beats, beaten))
-    if not parts:
+    by_label = np.argsort(targets.label, kind="stable")
+    boundaries = np.cumsum(np.bincount(targets.label))[:-1]
+    strata = []
+    for rows in np.split(by_label, boundaries):
+        positives = rows[positive[rows]]
+        negatives = rows[~positive[rows]]
+        if len(positives) and len(negatives):
+            strata.append(_placements(scores, positives, negatives))
+    if not strata:
         raise InputError("The label fixes the concept, so nothing can be told within labels. Leave the label out.")
-    total = sum(part[0] for part in parts)
-    auc = sum(weight * beats.mean() for weight, _, _, beats, _ in parts) / total
+    total_weight = sum(stratum.weight for stratum in strata)
+    auc = sum(stratum.weight * stratum.beats.mean() for stratum in strata) / total_weight
+
+    # The AUC's error is, to first order, the sum of each row's influence. Groups are independent, and rows are not.
     influence = np.zeros(len(scores))
-    for weight, ones, zeros, beats, beaten in parts:
-        influence[ones] = weight / total * (beats - auc) / len(ones)
-        influence[zeros] = weight / total * (beaten - auc) / len(zeros)
+    for weight, positives, negatives, beats, beaten in strata:
+        influence[positives] = weight / total_weight * (beats - auc) / len(positives)
+        influence[negatives] = weight / total_weight * (beaten - auc) / len(negatives)
     by_group = np.bincount(codes(targets.group), influence)
-    return float(auc), float(np.sqrt(len(by_group) * by_group.var(ddof=1))) if len(by_group) > 1 else 0.5
+    if len(by_group) < 2:
+        return float(auc), 0.5
+    return float(auc), float(np.sqrt(len(by_group) * by_group.var(ddof=1)))

@@ -3,6 +3,7 @@ comparisons."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,15 @@ from scipy.stats import rankdata
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError, at_least, listing
 from claimcard.core.stats import stream
-from claimcard.geometry.cka import NO_STRUCTURE, rbf_scale, same_examples, squared_distances
+from claimcard.geometry.cka import kernel_vector, same_examples, squared_distances, unit_vector
 from claimcard.geometry.neighbours import NEIGHBOURS, nearest
 from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import as_matrix, sampled, varying
 
 MOST_ROWS = 4000
+BLOCK = 2**14
 SVCCA_VARIANCE = 0.99
+ALL_VARIANCE = 2.0  # Above 1, so that rounding cuts no component off.
 RIGID = "rotations, reflections, shifts and overall scale"
 
 
@@ -32,41 +35,19 @@ class Method(NamedTuple):
     shuffle: Callable[[Any, Indices], Any]
 
 
-def _triangle(kernel: Any) -> Any:
-    """A kernel matrix, centred so that the inner product of two is their unbiased HSIC, as a unit vector."""
-    n = len(kernel)
-    np.fill_diagonal(kernel, 0)
-    sums = kernel.sum(1, dtype=np.float64)
-    offsets = (sums / (n - 2) - sums.sum() / (2 * (n - 1) * (n - 2))).astype(kernel.dtype)
-    kernel -= offsets
-    kernel -= offsets[:, None]
-    return _unit(squareform(kernel, checks=False), 1e-6 * np.sqrt(n))
-
-
-def _unit(vector: Any, least: float) -> Any:
-    if (length := float(np.sqrt(np.square(vector).sum(dtype=np.float64)))) <= least:
-        raise InputError(NO_STRUCTURE)
-    return (vector / length).astype(np.float32, copy=False)
-
-
-def _linear(states: Floats) -> Any:
-    single = states.astype(np.float32)
-    return _triangle(single @ single.T)
-
-
-def _rbf(states: Floats) -> Any:
-    return _triangle(np.exp(-squared_distances(states, states) / rbf_scale(states, 1.0)))
-
-
 def _ranked_distances(states: Floats) -> Any:
+    """The inner product of two of these is Spearman's correlation. Rounding keeps equal distances tied."""
     ranks = rankdata(squareform(squared_distances(states, states), checks=False).round(12))
-    return _unit(ranks - ranks.mean(), 0)
+    return unit_vector(ranks - ranks.mean(), 0)
 
 
 def _inner_products(first: Sequence[Any], second: Sequence[Any]) -> Floats:
     """In blocks, so that float32 sums stay short."""
-    blocks = (slice(start, start + 2**14) for start in range(0, len(first[0]), 2**14))
-    parts = [np.array([row[block] for row in first]) @ np.array([row[block] for row in second]).T for block in blocks]
+    parts = []
+    for start in range(0, len(first[0]), BLOCK):
+        ours = np.array([vector[start : start + BLOCK] for vector in first])
+        theirs = np.array([vector[start : start + BLOCK] for vector in second])
+        parts.append(ours @ theirs.T)
     return np.sum(parts, axis=0, dtype=np.float64)
 
 
@@ -74,49 +55,84 @@ def _shuffled_triangle(vector: Any, order: Indices) -> Any:
     return squareform(squareform(vector)[order][:, order], checks=False)
 
 
-def _components(states: Floats, variance: float, halved: bool) -> tuple[Floats, Floats]:
-    """Orthonormal components, and their loadings. Two spaces that fill over half of the examples' own must overlap."""
+class Components(NamedTuple):
+    """States as `basis @ loadings`: `[n, k]` with orthonormal columns, times `[k, d]`."""
+
+    basis: Floats
+    loadings: Floats
+
+    def reordered(self, order: Indices) -> "Components":
+        return Components(self.basis[order], self.loadings)
+
+
+def _components(states: Floats, variance: float, halved: bool) -> Components:
+    """The leading components, up to a share of the variance."""
     u, s, vt = np.linalg.svd(states, full_matrices=False)
-    kept = int(((np.cumsum(s**2) - s**2 < variance * (s**2).sum()) & (s > 1e-6 * s[0])).sum())
-    kept = min(kept, (len(states) - 1) // 2) if halved else kept
-    return u[:, :kept], s[:kept, None] * vt[:kept]
+    variance_before = np.cumsum(s**2) - s**2
+    is_needed = variance_before < variance * (s**2).sum()
+    count = int((is_needed & (s > 1e-6 * s[0])).sum())
+    if halved:
+        count = min(count, _most_components(len(states)))
+    return Components(u[:, :count], s[:count, None] * vt[:count])
 
 
-def _svcca(x: Any, y: Any) -> float:
-    return np.linalg.svd(x[0].T @ y[0], compute_uv=False).mean()
+def _most_components(examples: int) -> int:
+    """Two spaces that each fill over half of the examples' own must overlap, whatever the states are."""
+    return (examples - 1) // 2
 
 
-def _pwcca(x: Any, y: Any) -> float:
-    variates, correlations, _ = np.linalg.svd(x[0].T @ y[0], full_matrices=False)
-    weights = abs(variates.T @ x[1]).sum(1)
+def _svcca(x: Components, y: Components) -> float:
+    # The canonical correlations are the singular values of the product of two orthonormal bases.
+    return np.linalg.svd(x.basis.T @ y.basis, compute_uv=False).mean()
+
+
+def _pwcca(x: Components, y: Components) -> float:
+    variates, correlations, _ = np.linalg.svd(x.basis.T @ y.basis, full_matrices=False)
+    weights = abs(variates.T @ x.loadings).sum(1)  # How much of x's own columns each variate accounts for.
     return weights @ correlations / weights.sum()
 
 
-def _procrustes(x: Any, y: Any) -> float:
-    first, second = (basis * np.linalg.norm(loadings, axis=1) for basis, loadings in (x, y))
+def _procrustes(x: Components, y: Components) -> float:
+    first = x.basis * np.linalg.norm(x.loadings, axis=1)
+    second = y.basis * np.linalg.norm(y.loadings, axis=1)
     return np.linalg.norm(first.T @ second, "nuc") / len(first)
 
 
 def _overlap(x: Indices, y: Indices) -> float:
+    """Each is `[n, neighbours]`."""
     return (x[:, :, None] == y[:, None]).any(2).mean()
 
 
 def _pairwise(compare: Callable[[Any, Any], float]) -> Callable[[Sequence[Any], Sequence[Any]], Floats]:
-    return lambda first, second: np.array([[compare(x, y) for y in second] for x in first])
+    def table(first: Sequence[Any], second: Sequence[Any]) -> Floats:
+        values = [compare(x, y) for x, y in product(first, second)]
+        return np.reshape(values, (len(first), len(second)))
+
+    return table
 
 
 def _spectral(
     question: str, ignores: str, compare: Callable[[Any, Any], float], variance: float, halved: bool
 ) -> Method:
     prepare = partial(_components, variance=variance, halved=halved)
-    return Method(question, ignores, prepare, _pairwise(compare), lambda layer, order: (layer[0][order], layer[1]))
+    return Method(question, ignores, prepare, _pairwise(compare), Components.reordered)
 
 
 METHODS = {
     "cka": Method(
-        "Do the largest directions arrange the examples alike?", RIGID, _linear, _inner_products, _shuffled_triangle
+        "Do the largest directions arrange the examples alike?",
+        RIGID,
+        partial(kernel_vector, kernel="linear"),
+        _inner_products,
+        _shuffled_triangle,
     ),
-    "rbf_cka": Method("Are the same examples near one another?", RIGID, _rbf, _inner_products, _shuffled_triangle),
+    "rbf_cka": Method(
+        "Are the same examples near one another?",
+        RIGID,
+        partial(kernel_vector, kernel="rbf"),
+        _inner_products,
+        _shuffled_triangle,
+    ),
     "svcca": _spectral(
         "Do the directions that hold 99% of the variance span the same space?", RIGID, _svcca, SVCCA_VARIANCE, True
     ),
@@ -124,11 +140,15 @@ METHODS = {
         "How much of the first can a linear map of the second give?",
         "shifts and overall scale, the order of the first's columns, and any invertible linear map of the second",
         _pwcca,
-        2.0,
+        ALL_VARIANCE,
         True,
     ),
     "procrustes": _spectral(
-        "How near can a rotation bring them? The squared distance is 2 − 2 × this.", RIGID, _procrustes, 2.0, False
+        "How near can a rotation bring them? The squared distance is 2 − 2 × this.",
+        RIGID,
+        _procrustes,
+        ALL_VARIANCE,
+        False,
     ),
     "rsa": Method(
         "Do the distances between examples rank alike?", RIGID, _ranked_distances, _inner_products, _shuffled_triangle
@@ -160,38 +180,62 @@ def compared(
         raise InputError(f"Unknown measure {measure!r}. Use one of {listing(METHODS)}.")
     at_least(0, permutations=permutations, seed=seed)
     at_least(4, rows=rows)
-    method, counts = METHODS[measure], [len(states) for side in (first, second) for states in side.values()]
+    method = METHODS[measure]
+    counts = [len(states) for states in (*first.values(), *second.values())]
     same_examples(min(counts), max(counts))
     kept, notes = sampled(counts[0], rows, seed)
-    ours, theirs = (
-        [method.prepare(varying(states[kept] if notes else states, name)) for name, states in side.items()]
-        for side in (first, second)
-    )
-    if measure.endswith("cca") and (most := (len(kept) - 1) // 2) in [layer[0].shape[1] for layer in ours + theirs]:
+
+    def prepare(name: str, states: Any) -> Any:
+        if len(kept) < len(states):
+            states = states[kept]
+        return method.prepare(varying(states, name))
+
+    ours = [prepare(name, states) for name, states in first.items()]
+    theirs = [prepare(name, states) for name, states in second.items()]
+    most = _most_components(len(kept))
+    if measure.endswith("cca") and any(layer.basis.shape[1] == most for layer in ours + theirs):
         notes.append(
             f"Only the leading {most} components were kept: with more, {len(kept)} examples would force a match."
         )
+
     rng = stream(seed, "permutations")
-    orders = (rng.permutation(len(kept)) for _ in range(permutations))
-    chances = [method.table(ours, [method.shuffle(layer, order) for layer in theirs]) for order in orders]
+    chances = []
+    for _ in range(permutations):
+        order = rng.permutation(len(kept))
+        chances.append(method.table(ours, [method.shuffle(layer, order) for layer in theirs]))
     return Compared(method, method.table(ours, theirs), chances, len(kept), notes)
 
 
 def similarity(
     x: Any, y: Any, measure: str = "cka", *, permutations: int = 19, rows: int = MOST_ROWS, seed: int = 0
 ) -> Measures:
-    """One measure of two `[n, d]` sets of states, beside the same with the examples of one shuffled.
+    """One measure of two sets of states, beside the same with the examples of one shuffled.
 
     Args:
+        x: States, `[n, d]`.
+        y: States of the same examples, of any width.
         measure: `cka`, `rbf_cka`, `svcca`, `pwcca`, `procrustes`, `rsa` or `overlap`.
+        permutations: How many shuffles measure chance.
         rows: With more examples than this, a random sample is used, and the result says so.
+        seed: Chooses the sample and the shuffles.
+
+    Returns:
+        One figure, named after the measure.
+
+    Raises:
+        InputError: If the measure is unknown, the numbers of rows differ, or the states do not vary.
+
+    Example:
+        >>> round(cc.similarity(inputs, -inputs, "procrustes").value, 6)
+        1.0
     """
     found = compared({"x": as_matrix(x, "x")}, {"y": as_matrix(y, "y")}, measure, permutations, rows, seed)
-    value, chances = found.values.item(), [chance.item() for chance in found.chances]
+    value = found.values.item()
+    chances = [chance.item() for chance in found.chances]
+    reaching = sum(chance >= value for chance in chances)
     return measures_beside_chance(
         f"Similarity of {found.rows:,} examples",
-        f"the mean of {permutations} permutations of the examples, of which {sum(c >= value for c in chances)} reach "
-        f"the value",
+        f"the mean of {permutations} permutations of the examples, of which {reaching} reach the value",
         {measure: found.method.question},
         {measure: value},
         [{measure: chance} for chance in chances],

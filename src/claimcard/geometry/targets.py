@@ -27,7 +27,8 @@ class Targets:
 
     @classmethod
     def of(cls, concept: Column, label: Indices | None, group: Indices | None, numeric: bool = False) -> "Targets":
-        count, rows = len(concept.values), len(concept.codes)
+        count = len(concept.values)
+        rows = len(concept.codes)
         if count < 2:
             raise InputError(f"{concept.name!r} has only one value. Add examples with another.")
         if numeric:
@@ -35,7 +36,9 @@ class Targets:
                 raise InputError(f"{concept.name!r} is declared numeric, but holds texts. Pass numbers.")
             values = np.array(concept.values, dtype=float)[concept.codes, None]
             middle = np.median(values)
-            classes = values > middle if (values > middle).any() else values >= middle
+            classes = values > middle
+            if not classes.any():  # Over half of the rows hold the largest value.
+                classes = values >= middle
         else:
             classes = concept.codes[:, None] == np.arange(1 if count == 2 else 0, count)
             values = classes.astype(float)
@@ -45,7 +48,9 @@ class Targets:
     @property
     def categories(self) -> Indices:
         """Each row's concept value, as a number. For a quantity, its half."""
-        return self.classes[:, 0].astype(np.intp) if self.classes.shape[1] == 1 else self.classes.argmax(1)
+        if self.classes.shape[1] == 1:
+            return self.classes[:, 0].astype(np.intp)
+        return self.classes.argmax(1)
 
     def take(self, rows: Indices) -> "Targets":
         return Targets(self.values[rows], self.classes[rows], codes(self.label[rows]), self.group[rows])
@@ -72,15 +77,17 @@ def as_matrix(states: Any, name: str = "states") -> Floats:
 def prepared(states: Any, concept: Any, label: Any, group: Any, numeric: bool) -> tuple[Floats, Targets]:
     """Check and convert the arguments that the public probes and fits share."""
     matrix = as_matrix(states)
-    label, group = (
-        None if c is None else Column.of(n, c, len(matrix)).codes for n, c in (("label", label), ("group", group))
-    )
+    if label is not None:
+        label = Column.of("label", label, len(matrix)).codes
+    if group is not None:
+        group = Column.of("group", group, len(matrix)).codes
     return matrix, Targets.of(Column.of("concept", concept, len(matrix)), label, group, numeric)
 
 
 def rounding_level(states: Floats) -> float:
     """The size of singular value that rounding alone could give these states."""
     kind = np.float32 if (states.astype(np.float32) == states).all() else np.float64
+    # Noise of σ in each entry of an [n, d] matrix has singular values up to σ (√n + √d).
     return float(10 * np.finfo(kind).eps * np.linalg.norm(states) / np.sqrt(states.size) * sum(np.sqrt(states.shape)))
 
 
@@ -90,7 +97,7 @@ def varying(states: Any, name: str = "states") -> Floats:
     if not np.ptp(matrix, axis=0).any():
         raise InputError(f"The rows of {name} are all equal, so they have no geometry. Check the site and the inputs.")
     centred = matrix - matrix.mean(0)
-    centred /= abs(centred).max()
+    centred /= abs(centred).max()  # So that the squares can neither overflow nor underflow.
     return centred / np.sqrt((centred**2).sum(1).mean())
 
 
@@ -104,4 +111,6 @@ def classes_of(labels: Any, rows: int) -> Indices:
 def sampled(count: int, most: int, seed: int) -> tuple[Indices, list[str]]:
     """At most so many rows, in their order, and a note if that is not all of them."""
     rows = np.sort(stream(seed, "sampled rows").permutation(count)[:most])
-    return rows, [f"A random {most:,} of the {count:,} examples were used."] if count > most else []
+    if count <= most:
+        return rows, []
+    return rows, [f"A random {most:,} of the {count:,} examples were used."]

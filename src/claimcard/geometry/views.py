@@ -25,19 +25,29 @@ from claimcard.geometry.probes import probe
 from claimcard.geometry.records import Arrows, Layer, Projection, View
 from claimcard.geometry.targets import Targets, sampled, varying
 
-FEWEST_ROWS, MOST_DRAWN, MOST_MEASURED, MOST_ARROWS, MOST_PICTURED = 12, 600, 5000, 60, 6
+FEWEST_ROWS = 12
+MOST_DRAWN = 600
+MOST_MEASURED = 5000
+MOST_ARROWS = 60
+MOST_PICTURED = 6
 Found = TypeVar("Found")
 
 
+def _padded(states: Floats) -> Floats:
+    """With a column of zeros, so that states of one feature have two components too."""
+    return np.pad(states, ((0, 0), (0, 1)))
+
+
 def _pca(states: Floats, seed: int) -> Floats:
-    return PCA(2, random_state=seed).fit_transform(np.pad(states, ((0, 0), (0, 1))))
+    return PCA(2, random_state=seed).fit_transform(_padded(states))
 
 
 def _tsne(states: Floats, seed: int) -> Floats:
+    # The noise parts duplicates, and lets states on a line leave it.
     start = _pca(states, seed) + stream(seed, "start").normal(0, 1e-6, (len(states), 2))
-    return TSNE(
-        perplexity=min(30, (len(states) - 1) / 3), init=1e-4 * start / start[:, 0].std(), random_state=seed
-    ).fit_transform(np.pad(states, ((0, 0), (0, 1))))
+    perplexity = min(30, (len(states) - 1) / 3)
+    tsne = TSNE(perplexity=perplexity, init=1e-4 * start / start[:, 0].std(), random_state=seed)
+    return tsne.fit_transform(_padded(states))
 
 
 def _umap(states: Floats, seed: int) -> Floats:
@@ -51,7 +61,9 @@ METHODS: dict[str, Callable[[Floats, int], Floats]] = {"pca": _pca, "tsne": _tsn
 
 def method_names(methods: Sequence[str]) -> list[str]:
     """Checked now, before any long work."""
-    names = [name.lower().replace("-", "") for name in ([methods] if isinstance(methods, str) else methods)]
+    if isinstance(methods, str):
+        methods = [methods]
+    names = [name.lower().replace("-", "") for name in methods]
     if unknown := [name for name in names if name not in METHODS]:
         raise InputError(f"Unknown projection {unknown[0]!r}. Use one of {listing(METHODS)}.")
     if "umap" in names:
@@ -60,9 +72,11 @@ def method_names(methods: Sequence[str]) -> list[str]:
 
 
 def projection(states: Floats, targets: Targets, method: str, seed: int) -> Projection:
-    states, rng = varying(states), stream(seed, "shuffled picture")
+    states = varying(states)
+    rng = stream(seed, "shuffled picture")
     points = METHODS[method](states, seed % 2**32).astype(float)
-    seen, full = (nearest(part, group=targets.group) for part in (points, states))
+    seen = nearest(points, group=targets.group)
+    full = nearest(states, group=targets.group)
     return Projection(
         method=method,
         points=points.round(4).tolist(),
@@ -79,45 +93,29 @@ def view_of(
     """Every layer gets its figures and a PCA. The slower projections are made for a few, evenly spaced."""
     if len(examples) < FEWEST_ROWS:
         raise InputError(f"A view needs {FEWEST_ROWS} examples, and has {len(examples)}. Add more.")
-    (measured, notes), drawn = sampled(len(examples), MOST_MEASURED, seed), sampled(len(examples), MOST_DRAWN, seed)[0]
-    notes = [
-        *examples.notes,
-        *notes,
-        *([f"The pictures show {len(drawn)} examples."] if len(drawn) < len(examples) else []),
-    ]
+    measured, sampling_notes = sampled(len(examples), MOST_MEASURED, seed)
+    drawn, _ = sampled(len(examples), MOST_DRAWN, seed)
+    notes = [*examples.notes, *sampling_notes]
+    if len(drawn) < len(examples):
+        notes.append(f"The pictures show {len(drawn)} examples.")
     labels = examples.label if examples.label and 1 < len(examples.label.values) <= MOST_VALUES else None
-    pictured, found = np.linspace(0, len(layers) - 1, MOST_PICTURED).round(), []
 
-    def possible(name: str, measure: Callable[..., Found], *arguments: object) -> Found | None:
-        try:
-            return measure(*arguments)
-        except InputError as error:
-            notes.append(f"At {name}: {error}")
-            return None
-
+    pictured = np.linspace(0, len(layers) - 1, MOST_PICTURED).round()
+    found = []
     with progress.stage("Measuring layers"):
-        for index, (name, every) in enumerate(layers.items()):
-            states, classes = every[measured], (labels.codes if labels else targets.categories)[measured]
-            made = [m for m in methods if m == "pca" or index in pictured]
-            pictures = [possible(name, projection, every[drawn], targets.take(drawn), method, seed) for method in made]
-            manifolds = possible(name, partial(class_manifolds, seed=seed), states, classes)
-            found.append(
-                Layer(
-                    name=name,
-                    concept=probe(states, targets.take(measured), seed),
-                    label=probe(states, Targets.of(labels, None, targets.group).take(measured), seed)
-                    if labels
-                    else None,
-                    dimension=possible(name, intrinsic_dimension, states),
-                    participation=possible(name, intrinsic_dimension, states, "participation"),
-                    capacity=manifolds["capacity"] if manifolds else None,
-                    projections=list(filter(None, pictures)),
-                )
-            )
+        for index, (name, states) in enumerate(layers.items()):
+            wanted = [method for method in methods if method == "pca" or index in pictured]
+            layer, refusals = _layer(name, states, targets, labels, measured, drawn, wanted, seed)
+            found.append(layer)
+            notes += refusals
             progress.advance(len(found) / len(layers))
-    best, pair = max(reversed(found), key=lambda layer: round(layer.concept.auc, 2)).name, examples.pair
-    values = np.array([str(value) for value in examples.concept.values])[examples.concept.codes]
-    values = np.array(["lower half", "upper half"])[targets.categories] if examples.numeric else values
+
+    values = _value_names(examples, targets)
+    arrows = None
+    if examples.pair:
+        # Of layers that a probe reads equally well, the last.
+        best = max(reversed(found), key=lambda layer: round(layer.concept.auc, 2)).name
+        arrows = _arrows(best, layers[best], examples.pair, examples.concept.codes, values, targets, seed)
     return View(
         source=source,
         concept=examples.concept.name,
@@ -126,9 +124,56 @@ def view_of(
         values=values[drawn].tolist(),
         labels=list(map(str, labels.cells(drawn))) if labels else None,
         layers=found,
-        arrows=_arrows(best, layers[best], pair, examples.concept.codes, values, targets, seed) if pair else None,
+        arrows=arrows,
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def _layer(
+    name: str,
+    states: Floats,
+    targets: Targets,
+    labels: Column | None,
+    measured: Indices,
+    drawn: Indices,
+    methods: Sequence[str],
+    seed: int,
+) -> tuple[Layer, list[str]]:
+    """Figures on the rows `measured` and pictures of the rows `drawn`, with the reason for each that is missing."""
+    refusals = []
+
+    def if_possible(measure: Callable[..., Found], *arguments: object) -> Found | None:
+        try:
+            return measure(*arguments)
+        except InputError as error:
+            refusals.append(f"At {name}: {error}")
+            return None
+
+    pictures = [if_possible(projection, states[drawn], targets.take(drawn), method, seed) for method in methods]
+    sample = states[measured]
+    classes = labels.codes if labels else targets.categories
+    manifolds = if_possible(partial(class_manifolds, seed=seed), sample, classes[measured])
+    concept_probe = probe(sample, targets.take(measured), seed)
+    label_probe = None
+    if labels:
+        label_probe = probe(sample, Targets.of(labels, None, targets.group).take(measured), seed)
+    layer = Layer(
+        name=name,
+        concept=concept_probe,
+        label=label_probe,
+        dimension=if_possible(intrinsic_dimension, sample),
+        participation=if_possible(intrinsic_dimension, sample, "participation"),
+        capacity=manifolds["capacity"] if manifolds else None,
+        projections=list(filter(None, pictures)),
+    )
+    return layer, refusals
+
+
+def _value_names(examples: Examples, targets: Targets) -> Any:
+    """Each row's concept value as a text, for a legend."""
+    if examples.numeric:
+        return np.array(["lower half", "upper half"])[targets.categories]
+    return np.array([str(value) for value in examples.concept.values])[examples.concept.codes]
 
 
 def _arrows(
@@ -138,10 +183,11 @@ def _arrows(
     held_out = split_groups(targets.group, 2, stream(seed, "arrows")) == 1
     fitting = targets.take(np.flatnonzero(~held_out))
     candidate = Fitter(states[~held_out], fitting.label).fit("mean_shift", fitting.values)
-    members = [np.flatnonzero(pair.codes == code) for code in np.unique(pair.codes[held_out])[:MOST_ARROWS]]
-    rows = np.array([own[np.argsort(order[own])][[0, -1]] for own in members]).ravel()
-    return (
-        Arrows(layer=name, points=along(candidate, states[rows]).tolist(), values=values[rows].tolist())
-        if candidate.rank
-        else None
-    )
+    if not candidate.rank:
+        return None
+    rows = []
+    for code in np.unique(pair.codes[held_out])[:MOST_ARROWS]:
+        members = np.flatnonzero(pair.codes == code)
+        by_value = members[np.argsort(order[members])]
+        rows += [by_value[0], by_value[-1]]  # An arrow runs from the lowest concept value to the highest.
+    return Arrows(layer=name, points=along(candidate, states[rows]).tolist(), values=values[rows].tolist())

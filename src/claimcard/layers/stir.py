@@ -41,9 +41,28 @@ def stir(
     rows: int = 200,
     seed: int = 0,
 ) -> Measures:
-    """Shared invariance in both directions, with each inversion's residual. Chance is the noise that it starts from.
+    """Shared invariance: on inputs that one model cannot tell from the real ones, does the other see them alike too?
 
-    Both models must take the same floating-point input. A site left out is the model's last default site.
+    Args:
+        first: A module or a `Subject`.
+        second: Another, which takes the same floating-point input.
+        inputs: Real inputs.
+        site: The first model's site. By default its last usual one.
+        second_site: The second model's.
+        steps: The number of steps of each inversion.
+        rows: With more inputs than this, a random sample is used.
+        seed: Chooses the sample, and the noise that the inversions start from.
+
+    Returns:
+        `second_given_first`, `first_given_second` and plain `cka`, each beside the same on the noise, and each
+        inversion's residual.
+
+    Raises:
+        InputError: If the models prepare their inputs differently, or the states do not vary.
+
+    Example:
+        >>> cc.stir(model, model, inputs, steps=100, rows=50)["second_given_first"].value > 0.9
+        True
     """
     at_least(1, steps=steps, rows=rows)
     every = Inputs.of(getattr(inputs, "inputs", inputs))
@@ -52,31 +71,31 @@ def stir(
         opened(as_subject(first), every.subset(kept), grad=True) as one,
         opened(as_subject(second), every.subset(kept), grad=True) as other,
     ):
-        (real, ours), (twin, theirs) = (
-            state_function(session, default_sites(session)[-1] if place is None else Site.parse(place))
-            for session, place in ((one, site), (other, second_site))
+        real, ours = state_function(one, default_sites(one)[-1] if site is None else Site.parse(site))
+        twin, theirs = state_function(
+            other, default_sites(other)[-1] if second_site is None else Site.parse(second_site)
         )
         if real.shape != twin.shape or not torch.allclose(real, twin.to(real), atol=1e-2):
             raise InputError(
                 "The two models prepare their inputs differently. Pass tensors that both take as they are."
             )
-        noise = real.mean() + real.std() * torch.from_numpy(stream(seed, "noise").normal(size=real.shape)).to(real)
-        (like_first, first_left), (like_second, second_left) = (
-            _inverted(states, real, noise, steps) for states in (ours, theirs)
-        )
+        standard_noise = torch.from_numpy(stream(seed, "noise").normal(size=real.shape)).to(real)
+        noise = real.mean() + real.std() * standard_noise
+        like_first, first_residual = _inverted(ours, real, noise, steps)
+        like_second, second_residual = _inverted(theirs, real, noise, steps)
         found = {
             "second_given_first": cka(theirs(real), theirs(like_first)),
             "first_given_second": cka(ours(real), ours(like_second)),
             "cka": cka(ours(real), theirs(real)),
-            "first_residual": first_left,
-            "second_residual": second_left,
+            "first_residual": first_residual,
+            "second_residual": second_residual,
         }
         chance = {
             "second_given_first": cka(theirs(real), theirs(noise)),
             "first_given_second": cka(ours(real), ours(noise)),
             "cka": cka(ours(real), theirs(noise)),
         }
-    if max(first_left, second_left) > LARGEST_RESIDUAL:
+    if max(first_residual, second_residual) > LARGEST_RESIDUAL:
         notes.append("An inversion did not reach its aim, which lowers STIR whatever the models share. Raise steps.")
     return measures_beside_chance(
         "Shared invariance (STIR)",
@@ -90,16 +109,23 @@ def stir(
 
 def _inverted(states: Callable[[Tensor], Tensor], real: Tensor, noise: Tensor, steps: int) -> tuple[Tensor, float]:
     """Inputs with the real ones' states, and how far they miss."""
-    aim, inputs = states(real), noise.clone().requires_grad_()
-    if not (spread := (aim - aim.mean(0)).square().sum()):
+    aim = states(real)
+    spread = (aim - aim.mean(0)).square().sum()
+    if not spread:
         raise InputError("The states are the same for every input, so there is nothing to invert. Choose another site.")
+
+    def squared_miss(guess: Tensor) -> Tensor:
+        return (states(guess) - aim).square().sum() / spread
+
+    inputs = noise.clone().requires_grad_()
+    # A single pixel's gradient is tiny, and Adam's usual eps would drown it.
     optimiser = torch.optim.Adam([inputs], RATE * float(real.std()), eps=1e-20)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     with progress.stage("Inverting states"):
         for step in range(steps):
             optimiser.zero_grad()
-            ((states(inputs) - aim).square().sum() / spread).backward()
+            squared_miss(inputs).backward()
             optimiser.step()
             schedule.step()
             progress.advance((step + 1) / steps)
-    return inputs.detach(), float(((states(inputs.detach()) - aim).square().sum() / spread).sqrt())
+    return inputs.detach(), float(squared_miss(inputs.detach()).sqrt())

@@ -62,7 +62,10 @@ def bridge_readout(bridge: Any, verify: bool) -> Readout:
     head, norm = _inspect(model, verify, lambda module: getattr(module, "original_component", None) or module)
     if bridge.W_U.shape != head.weight.T.shape or not torch.equal(bridge.W_U, head.weight.T):
         raise _refusal("the bridge's W_U is not the weight of its real head")
-    parts = [part for name in ("ln_final", "unembed") for part in getattr(bridge, name, nn.Identity()).modules()]
+    parts = [
+        *getattr(bridge, "ln_final", nn.Identity()).modules(),
+        *getattr(bridge, "unembed", nn.Identity()).modules(),
+    ]
     if any(users_hooks(part) for part in parts) and not verify:
         raise _unsure("the bridge has hooks on its final norm or its head")
     if verify:
@@ -104,12 +107,25 @@ def _inspect(model: Any, verify: bool, unwrap: Callable[[Any], Any]) -> tuple[nn
     decoder = getattr(model.base_model, "decoder", model.base_model)
     if getattr(decoder, "project_out", None) is not None:
         raise _refusal("a projection lies between the norm and the head")
-    norm = next((unwrap(getattr(decoder, name)) for name in NORMS if getattr(decoder, name, None) is not None), None)
+    norm = _final_norm(decoder, unwrap)
     gain = getattr(norm, "weight", None)
-    if head.weight.shape[1] != (model.config.get_text_config().hidden_size if gain is None else len(gain)):
+    width = model.config.get_text_config().hidden_size if gain is None else len(gain)
+    if head.weight.shape[1] != width:
         raise _refusal(f"the dimensions are mismatched, since the head reads {head.weight.shape[1]} features")
-    if verify:
-        return head, norm
+    if not verify:
+        _check_plain_path(model, decoder, norm, head)
+    return head, norm
+
+
+def _final_norm(decoder: nn.Module, unwrap: Callable[[Any], Any]) -> nn.Module | None:
+    for name in NORMS:
+        if getattr(decoder, name, None) is not None:
+            return unwrap(getattr(decoder, name))
+    return None
+
+
+def _check_plain_path(model: Any, decoder: nn.Module, norm: nn.Module | None, head: nn.Linear) -> None:
+    """With no forward pass to go by, only known code with no hooks can be trusted to go from the norm to the head."""
     if norm is None or not _is_norm(norm):
         raise _unsure("no final LayerNorm or RMSNorm was found, so it may be missing or folded")
     if model.config.model_type not in KNOWN:
@@ -119,7 +135,6 @@ def _inspect(model: Any, verify: bool, unwrap: Callable[[Any], Any]) -> tuple[nn
             raise _unsure(f"{type(part).__name__} has a custom forward, which may transform the output")
     if any(users_hooks(part) for part in (model, model.base_model, decoder, norm, head)):
         raise _unsure("hooks on the model, its norm or its head may transform the output")
-    return head, norm
 
 
 def _check_configuration(config: Any) -> None:
@@ -151,9 +166,10 @@ def _checked_head(head: Any) -> nn.Linear:
 def _verify(model: Any, head: nn.Linear, reader: nn.Module, norm: nn.Module | None = None) -> nn.Module:
     """The norm whose output the head reads, once the logits have been reproduced from that output."""
     state, logits, normed = head_input_and_logits(model, reader, _is_norm)
-    norm = next(
-        (module for module, output in normed if output.shape == state.shape and torch.equal(output, state)), norm
-    )
+    for module, output in normed:
+        if output.shape == state.shape and torch.equal(output, state):
+            norm = module
+            break
     if norm is None:
         raise _refusal(
             "the head does not read the output of a LayerNorm or RMSNorm, so a projection or transform lies between"

@@ -8,7 +8,10 @@ class GeometryBasis(Record):
 
     Attributes:
         source: `tensor`, `from_model` or `from_bridge`.
+        model: The model's name.
         site: The module whose output the head reads, after the final norm with its gain and bias.
+        normalisation: The class of the final norm.
+        has_bias: Whether the head has a bias.
         weights: A fingerprint of the model's weights, which ties a concept's subspace to that model.
         verified: Whether a forward pass confirmed the readout.
     """

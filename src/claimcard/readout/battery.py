@@ -1,6 +1,7 @@
 """All the experiments on one model, for `claimcard geometry`."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from claimcard.core import progress
 from claimcard.models.subject import Subject
@@ -40,26 +41,24 @@ def run_experiments(
         if empty := texts.count(""):
             notes.append(f"{empty} context(s) held nothing but the word itself, and were left out.")
         sides.append(experiments.readout_states(geometry, subject, [text for text in texts if text]))
-    concepts, directions = {}, {}
+    concepts = {}
+    directions = {}
     with progress.stage("Testing directions"):
         for name, words in word_lists.items():
             kept, dropped = geometry.usable_pairs((prefix + lo, prefix + hi) for lo, hi in words)
-            concepts[name] = ConceptResult(pairs=len(kept), dropped=[reason for _, reason in dropped])
+            found: dict[str, Any] = {}
             if kept:
                 direction = directions[name] = geometry.concept_direction(kept)
-                concepts[name] = ConceptResult(
-                    pairs=len(kept),
-                    dropped=concepts[name].dropped,
-                    dispersion=direction.dispersion,
-                    leave_one_out=experiments.leave_one_out(geometry, direction, seed) if len(kept) > 1 else None,
-                    measurement=experiments.measure_contexts(direction, *sides) if sides else None,
-                    agreement=experiments.context_agreement(geometry, direction, sides[0], sides[1], seed)
-                    if sides
-                    else None,
-                    intervention=None
-                    if prompted is None
-                    else experiments.intervene(geometry, direction, prompted, followed.kept),
-                )
+                found["dispersion"] = direction.dispersion
+                if len(kept) > 1:
+                    found["leave_one_out"] = experiments.leave_one_out(geometry, direction, seed)
+                if sides:
+                    low, high = sides
+                    found["measurement"] = experiments.measure_contexts(direction, low, high)
+                    found["agreement"] = experiments.context_agreement(geometry, direction, low, high, seed)
+                if prompted is not None:
+                    found["intervention"] = experiments.intervene(geometry, direction, prompted, followed.kept)
+            concepts[name] = ConceptResult(pairs=len(kept), dropped=[reason for _, reason in dropped], **found)
             progress.advance(len(concepts) / len(word_lists))
     return GeometryReport(
         model=subject.name,

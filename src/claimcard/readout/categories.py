@@ -17,12 +17,27 @@ class CategoricalGeometry:
     """Vertices, whitened and centred on their mean. Duplicate and degenerate ones are kept.
 
     Attributes:
-        centroid: The mean vertex, in the space that the vertices came in.
-        centred: `[k, d]`, after whitening. `singular_values`, `gram`, `distances` and `cosines` are theirs.
-        valid: `[k, k]`, false where a vertex lies at the centroid. `cosines` and `angles` (radians) are NaN there.
+        space: The space that the vertices came in.
+        labels: A name for each vertex.
+        centroid: The mean vertex, in that space.
+        centred: `[k, d]`, after whitening.
+        singular_values: Those of `centred`.
+        affine_rank: The number of dimensions that the vertices span about their mean.
+        gram: `[k, k]`, the inner products of `centred`.
+        distances: `[k, k]`, in the metric.
+        cosines: `[k, k]`, about the centroid.
+        angles: The same, in radians.
+        valid: `[k, k]`, false where a vertex lies at the centroid. `cosines` and `angles` are NaN there.
         distance_spread: The range of the distances between vertices, over their mean. NaN if they all coincide.
-        rank_tolerance: The relative size below which a singular value does not count. Whitening cannot change the
-            rank, and could magnify rounding, so it applies to the vertices as given.
+        tolerance: The largest `distance_spread` of a regular simplex.
+        rank_tolerance: The relative size below which a singular value does not count. Whitening cannot change the rank,
+            and could magnify rounding, so it applies to the vertices as given.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> shape = geometry.categorical(geometry.token_vectors([0, 1, 2]), "measurement")
+        >>> shape.is_simplex, shape.is_regular_simplex
+        (True, False)
     """
 
     space: Space
@@ -47,6 +62,7 @@ class CategoricalGeometry:
 
     @property
     def is_regular_simplex(self) -> bool:
+        """Whether they are also equally far apart."""
         return self.is_simplex and self.distance_spread <= self.tolerance
 
 
@@ -63,7 +79,8 @@ def categorical(
         raise InputError(
             f"vertices is {list(given.shape)}. Pass [k, d] with k of 2 or more, and a label for each or none."
         )
-    rank_tolerance = max(given.shape) * torch.finfo(given.dtype).eps if rank_tolerance is None else rank_tolerance
+    if rank_tolerance is None:
+        rank_tolerance = max(given.shape) * torch.finfo(given.dtype).eps
     if not (0 <= tolerance < float("inf") and 0 <= rank_tolerance < 1):
         raise InputError("A tolerance is negative or too large. Give small relative numbers, such as 1e-5.")
     points = metric.checked(given)
@@ -73,14 +90,21 @@ def categorical(
     centred = metric.whiten(raw, space)
     gram = _finite(centred @ centred.T)
     distances = _finite(torch.stack([metric.whiten(_finite(points - point), space).norm(dim=1) for point in points]))
+
+    # A vertex within rounding of the centroid has no direction.
     scale = raw.abs().max()
     apart = raw.abs().amax(1) > 8 * len(raw) * torch.finfo(raw.dtype).eps * scale
-    distinct = torch.stack([(points != point).any(1) for point in points])
-    if bool((torch.cat([gram.diagonal()[apart], distances[distinct] ** 2]) < torch.finfo(gram.dtype).tiny).any()):
+    distinct = torch.stack([(points != point).any(1) for point in points])  # [k, k]
+    should_be_positive = torch.cat([gram.diagonal()[apart], distances[distinct] ** 2])
+    if bool((should_be_positive < torch.finfo(gram.dtype).tiny).any()):
         raise InputError("These vertices differ, by too little for their Gram matrix to hold in float64. Rescale them.")
     directions = torch.full_like(centred, torch.nan)
     directions[apart] = unit(centred[apart])
     cosines = (directions @ directions.T).clamp(-1, 1)
+
+    affine_rank = 0
+    if scale:
+        affine_rank = min(int(torch.linalg.matrix_rank(raw / scale, rtol=rank_tolerance)), len(raw) - 1)
     edges = distances[tuple(torch.triu_indices(len(raw), len(raw), 1))]
     return CategoricalGeometry(
         space=space,
@@ -88,7 +112,7 @@ def categorical(
         centroid=points[0] + offsets.mean(0),
         centred=centred,
         singular_values=torch.linalg.svdvals(centred),
-        affine_rank=min(int(torch.linalg.matrix_rank(raw / scale, rtol=rank_tolerance)), len(raw) - 1) if scale else 0,
+        affine_rank=affine_rank,
         gram=gram,
         distances=distances,
         cosines=cosines,

@@ -29,6 +29,16 @@ class ConceptDirection:
         differences: `[pairs, d]`, each pair's own.
         dispersion: The root mean square distance of the pairs from their mean, in the metric. One pair has none,
             which is no sign of confidence.
+        token_ids: Each pair's two ids.
+        labels: Each pair's two tokens, as texts.
+        basis: Where the vectors live.
+        intervention_kind: Always `algebraic`.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
+        >>> direction.dispersion
+        0.0
     """
 
     measurement: Tensor
@@ -45,6 +55,19 @@ class ConceptDirection:
         """The subspace that reads along g and writes along M⁻¹ g, for `audit(candidate=...)` and for edits.
 
         It belongs to the readout site. Any other site has another basis, and needs `transfer(site)`.
+
+        Args:
+            position: The tokens that it applies to.
+
+        Returns:
+            A subspace of rank 1.
+
+        Example:
+            >>> module, tokenizer = language_model.module, language_model.tokenizer
+            >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
+            >>> direction = geometry.concept_direction([("bad", "good")])
+            >>> direction.subspace().origin.site
+            'transformer.ln_f@last'
         """
         length = self.whitened.norm()
         site = UNKNOWN_SITE if self.basis.site is None else str(Site(self.basis.site, position=position))
@@ -52,16 +75,43 @@ class ConceptDirection:
         return Subspace(self.measurement / length, self.intervention / length, origin=origin)
 
     def steer(self, logits: float, position: int | str | None = "all") -> Add:
-        """An edit at the readout that raises `hi` over `lo` by so many logits, on average over the pairs."""
+        """An edit at the readout that raises `hi` over `lo` by so many logits, on average over the pairs.
+
+        Args:
+            logits: How far to raise it.
+            position: The tokens to edit.
+
+        Returns:
+            The edit.
+
+        Raises:
+            InputError: If the geometry came from a tensor, and so has no site.
+
+        Example:
+            >>> module, tokenizer = language_model.module, language_model.tokenizer
+            >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
+            >>> direction = geometry.concept_direction([("bad", "good")])
+            >>> edit = direction.steer(2.0)
+        """
         if self.basis.site is None:
             raise InputError(
                 "This geometry came from a tensor, and has no site. Use Add(site, direction.intervention)."
             )
+        # The contrast moves by g·M⁻¹g for each unit of M⁻¹g, so this step moves it by one logit.
         return Add(Site(self.basis.site, position=position), self.intervention / self.whitened.square().sum(), logits)
 
 
 class UsablePairs(NamedTuple):
-    """The pairs that can make a direction, and each of the others with the reason."""
+    """A word list, split in two.
+
+    Attributes:
+        kept: The pairs that can make a direction.
+        dropped: Each of the others, with the reason.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> kept, dropped = geometry.usable_pairs([(1, 0), (2, 2)])
+    """
 
     kept: list[tuple[Token, Token]]
     dropped: list[tuple[Any, str]]
@@ -71,7 +121,8 @@ class _Pairs:
     """Pairs as they are accepted, one by one."""
 
     def __init__(self, rows: Tensor, vocabulary: Vocabulary) -> None:
-        self.rows, self.vocabulary = rows, vocabulary
+        self.rows = rows
+        self.vocabulary = vocabulary
         self.labels: dict[tuple[int, int], tuple[str, str]] = {}
         self.differences: list[Tensor] = []
 
@@ -81,10 +132,10 @@ class _Pairs:
         lo, hi = map(self.vocabulary.id_of, pair)
         if lo == hi:
             raise InputError(f"The pair {pair!r} is one token twice. Remove it.")
-        if (lo, hi) in self.labels or (hi, lo) in self.labels:
-            raise InputError(
-                f"The pair {pair!r} is a {'' if (lo, hi) in self.labels else 'reversed '}duplicate. Remove it."
-            )
+        if (lo, hi) in self.labels:
+            raise InputError(f"The pair {pair!r} is a duplicate. Remove it.")
+        if (hi, lo) in self.labels:
+            raise InputError(f"The pair {pair!r} is a reversed duplicate. Remove it.")
         difference = self.rows[hi].double() - self.rows[lo].double()
         if not bool(difference.isfinite().all() and difference.any()):
             raise InputError(f"The difference of the pair {pair!r} is zero or not finite. Remove it.")
@@ -118,7 +169,8 @@ def concept_direction(
 
 
 def usable_pairs(rows: Tensor, vocabulary: Vocabulary, pairs: Iterable[Any]) -> UsablePairs:
-    accepted, result = _Pairs(rows, vocabulary), UsablePairs([], [])
+    accepted = _Pairs(rows, vocabulary)
+    result = UsablePairs([], [])
     for pair in pairs:
         try:
             accepted.add(pair)

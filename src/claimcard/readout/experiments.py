@@ -25,7 +25,25 @@ DOSES = (0.0, 0.1, 0.2, 0.4)
 
 
 def readout_states(geometry: RepresentationGeometry, model: Any, texts: Sequence[str]) -> Tensor:
-    """`[texts, d]`: the state that the head reads at each text's last token."""
+    """The state that the head reads at each text's last token.
+
+    Args:
+        geometry: One that `from_model` made.
+        model: That model, or a `Subject` of it.
+        texts: The contexts.
+
+    Returns:
+        `[texts, d]`, in float64.
+
+    Raises:
+        InputError: If the geometry came from a tensor, a bridge or other weights.
+
+    Example:
+        >>> module, tokenizer = language_model.module, language_model.tokenizer
+        >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
+        >>> cc.readout_states(geometry, module, ["the soup was"]).shape
+        torch.Size([1, 32])
+    """
     if geometry.basis.source != "from_model" or geometry.basis.site is None:
         raise InputError("This geometry does not know its model's readout site. Make it with from_model.")
     subject = as_subject(model)
@@ -39,14 +57,33 @@ def readout_states(geometry: RepresentationGeometry, model: Any, texts: Sequence
 
 
 def leave_one_out(geometry: RepresentationGeometry, direction: ConceptDirection, seed: int = 0) -> LeaveOneOut:
-    """Project each pair on the direction fitted without it, and random pairs of tokens on the whole direction."""
+    """Project each pair on the direction fitted without it, and random pairs of tokens on the whole direction.
+
+    Args:
+        geometry: The geometry that the direction came from.
+        direction: From `concept_direction`.
+        seed: Chooses the random pairs.
+
+    Returns:
+        Both sets of projections, and the share of real pairs that stand out.
+
+    Raises:
+        InputError: If the direction has only one pair.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
+        >>> cc.leave_one_out(geometry, direction).projections
+        [2.0, 2.0]
+    """
     whitened = geometry.whiten_measurement(direction.differences)
     if len(whitened) < 2:
         raise InputError("Leaving one pair out needs at least two. Add pairs.")
-    own = (whitened * unit(whitened.sum(0) - whitened)).sum(1).numpy()
-    scores = geometry.logits(direction.intervention / direction.whitened.norm(), bias=False).numpy()[
-        list(geometry.token_ids)
-    ]
+    without_each = unit(whitened.sum(0) - whitened)  # [pairs, d]
+    own = (whitened * without_each).sum(1).numpy()
+    # A token's projection on the direction is its logit for the direction's unit intervention.
+    unit_step = direction.intervention / direction.whitened.norm()
+    scores = geometry.logits(unit_step, bias=False).numpy()[list(geometry.token_ids)]
     first, second = stream(seed, "random pairs").choice(scores, (2, RANDOM_PAIRS))
     random = second - first
     return LeaveOneOut(
@@ -59,7 +96,23 @@ def leave_one_out(geometry: RepresentationGeometry, direction: ConceptDirection,
 def orthogonality(
     geometry: RepresentationGeometry, directions: Mapping[str, ConceptDirection], seed: int = 0
 ) -> Orthogonality:
-    """Absolute cosines between directions: in the causal metric, the Euclidean one, and a random one."""
+    """Absolute cosines between directions: in the causal metric, the Euclidean one, and a random one.
+
+    Args:
+        geometry: The geometry that the directions came from.
+        directions: Each concept's direction, by name.
+        seed: Chooses the random metric.
+
+    Returns:
+        A matrix of cosines for each metric.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> across = geometry.concept_direction([(1, 0)])
+        >>> up = geometry.concept_direction([(2, 0)])
+        >>> cc.orthogonality(geometry, {"across": across, "up": up}).cosines["causal"]
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
     raw = torch.stack([direction.measurement for direction in directions.values()])
     mixing = torch.from_numpy(abs(stream(seed, "random metric").normal(size=(geometry.d_model, geometry.d_model))))
     spaces = {"causal": geometry.whiten_measurement(raw), "Euclidean": raw, "random": raw @ mixing}
@@ -68,10 +121,32 @@ def orthogonality(
 
 
 def measure_contexts(direction: ConceptDirection, low: Tensor, high: Tensor) -> Measurement:
-    """Does the direction, as a probe, tell two sets of readout states apart?"""
-    scores = [(states.double() @ direction.measurement / direction.whitened.norm()).tolist() for states in (low, high)]
-    auc = roc_auc_score([0] * len(low) + [1] * len(high), scores[0] + scores[1])
-    return Measurement(low=scores[0], high=scores[1], auc=auc)
+    """Does the direction, as a probe, tell two sets of readout states apart?
+
+    Args:
+        direction: From `concept_direction`.
+        low: `[n, d]`, readout states of contexts with the `lo` value.
+        high: The same for the `hi` value.
+
+    Returns:
+        Each context's score, and the AUC.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
+        >>> low = torch.tensor([[-1.0, 0], [-2, 1]])
+        >>> high = torch.tensor([[1.0, 1], [2, 0]])
+        >>> cc.measure_contexts(direction, low, high).auc
+        1.0
+    """
+
+    def scores(states: Tensor) -> list[float]:
+        return (states.double() @ direction.measurement / direction.whitened.norm()).tolist()
+
+    low_scores = scores(low)
+    high_scores = scores(high)
+    auc = roc_auc_score([0] * len(low) + [1] * len(high), low_scores + high_scores)
+    return Measurement(low=low_scores, high=high_scores, auc=auc)
 
 
 def intervene(
@@ -81,34 +156,79 @@ def intervene(
     contrasts: Sequence[tuple[Token, Token]],
     doses: Sequence[float] = DOSES,
 ) -> Intervention:
-    """Add the direction to readout states, at whitened lengths `doses`, and follow the log-odds of each `(lo, hi)`.
+    """Add the direction to readout states, and follow the log-odds of some pairs of tokens.
 
     The head is linear, so each contrast moves by the same amount for every state.
+
+    Args:
+        geometry: The geometry that the direction came from.
+        direction: From `concept_direction`.
+        states: `[n, d]`, from `readout_states`.
+        contrasts: The pairs `(lo, hi)` to follow.
+        doses: The whitened lengths to add.
+
+    Returns:
+        Each contrast's change, and each state's likeliest token, at each dose.
+
+    Raises:
+        InputError: If a contrast is no pair of tokens, or the states have another width.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
+        >>> cc.intervene(geometry, direction, torch.ones(1, 2), [(1, 0)], doses=[0, 1]).changes
+        {'1 → 0': [0.0, 2.0]}
     """
-    step = direction.intervention / direction.whitened.norm()
-    read = [geometry.concept_direction([contrast]) for contrast in contrasts]
-    edited = geometry.checked(states) + torch.tensor(doses, dtype=torch.float64)[:, None, None] * step
-    return Intervention(
-        doses=list(doses),
-        changes={
-            " → ".join(label.strip() for label in r.labels[0]): (np.array(doses) * float(r.measurement @ step)).tolist()
-            for r in read
-        },
-        top_tokens=[
-            [geometry.vocabulary.label(top, top) for top in row] for row in geometry.logits(edited).argmax(-1).tolist()
-        ],
-    )
+    unit_step = direction.intervention / direction.whitened.norm()
+    changes = {}
+    for pair in contrasts:
+        contrast = geometry.concept_direction([pair])
+        name = " → ".join(map(str.strip, contrast.labels[0]))
+        slope = float(contrast.measurement @ unit_step)
+        changes[name] = (np.array(doses) * slope).tolist()
+
+    steps = torch.tensor(doses, dtype=torch.float64)[:, None, None] * unit_step
+    edited = geometry.checked(states) + steps  # [doses, states, d]
+    top_tokens = []
+    for ids in geometry.logits(edited).argmax(-1).tolist():
+        top_tokens.append([geometry.vocabulary.label(token, token) for token in ids])
+    return Intervention(doses=list(doses), changes=changes, top_tokens=top_tokens)
 
 
 def context_agreement(
     geometry: RepresentationGeometry, direction: ConceptDirection, low: Tensor, high: Tensor, seed: int = 0
 ) -> ContextAgreement:
-    """Fit an intervention from contexts alone, as their mean difference, and compare it with the derived M⁻¹ g."""
-    states, rng = geometry.checked(torch.cat([low, high])), stream(seed, "context agreement")
+    """Fit an intervention from contexts alone, as their mean difference, and compare it with the derived M⁻¹ g.
+
+    Args:
+        geometry: The geometry that the direction came from.
+        direction: From `concept_direction`.
+        low: `[n, d]`, readout states of contexts with the `lo` value.
+        high: The same for the `hi` value.
+        seed: Chooses the shuffles.
+
+    Returns:
+        Their cosine, beside what shuffled contexts give.
+
+    Raises:
+        InputError: If a set has fewer than two contexts, or the states have another width.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
+        >>> low = torch.tensor([[-1.0, 0], [-2, 1]])
+        >>> high = torch.tensor([[1.0, 1], [2, 0]])
+        >>> cc.context_agreement(geometry, direction, low, high).cosine
+        1.0
+    """
+    states = geometry.checked(torch.cat([low, high]))
+    rng = stream(seed, "context agreement")
     if min(len(low), len(high)) < 2:
         raise InputError("Fitting from contexts needs at least two for each value. Add contexts.")
+    # These weights give mean(high) − mean(low). Permuted, they give the same for shuffled sets.
     weights = np.repeat([-1 / len(low), 1 / len(high)], [len(low), len(high)])
-    fitted = torch.from_numpy(np.array([weights, *(rng.permutation(weights) for _ in range(SHUFFLES))])) @ states
+    shuffled = [rng.permutation(weights) for _ in range(SHUFFLES)]
+    fitted = torch.from_numpy(np.array([weights, *shuffled])) @ states  # [1 + shuffles, d]
     cosines = geometry.cosine(fitted, direction.intervention, space="intervention").numpy()
     return ContextAgreement(
         fitted=fitted[0].tolist(),

@@ -35,10 +35,19 @@ class RepresentationGeometry(Metric):
         tokenizer: Lets strings name tokens.
         token_ids: The tokens that Σ is taken over. By default the tokenizer's, or every column without one.
         bias: The head's bias. It is outside the metric, and `logits` adds it back.
+        basis: Where the vectors live. `from_model` and `from_bridge` fill it in.
 
     Attributes:
         fit: The population, types, rank, thresholds, condition number and ridge.
         basis: Where the vectors live.
+
+    Raises:
+        InputError: If the weights are not finite, the dimensions do not match, or the metric is nearly singular.
+
+    Example:
+        >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+        >>> geometry.metric.tolist()
+        [[1.0, 0.0], [0.0, 4.0]]
     """
 
     def __init__(
@@ -80,8 +89,27 @@ class RepresentationGeometry(Metric):
     ) -> "RepresentationGeometry":
         """Snapshot a Hugging Face causal decoder's head, which reads the output of its final norm.
 
-        The model is only inspected. Where that cannot establish the readout it is refused, and `verify=True` runs one
-        forward pass and compares logits.
+        The model is only inspected, unless `verify` is on.
+
+        Args:
+            model: The decoder, with its language-model head.
+            tokenizer: Lets strings name tokens.
+            ridge: Added to the diagonal of the covariance. Without it a singular fit raises.
+            token_ids: The tokens that the covariance is taken over.
+            verify: Whether to run one forward pass, and compare its logits.
+
+        Returns:
+            The geometry, which knows its readout site.
+
+        Raises:
+            InputError: If the logits are not a linear readout of the final norm, or inspection cannot tell and `verify`
+                is off.
+
+        Example:
+            >>> module, tokenizer = language_model.module, language_model.tokenizer
+            >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
+            >>> geometry.basis.site
+            'transformer.ln_f'
         """
         found = adapters.model_readout(model, verify)
         return cls(
@@ -92,8 +120,25 @@ class RepresentationGeometry(Metric):
     def from_bridge(
         cls, bridge: Any, *, ridge: float | None = None, token_ids: Iterable[int] | None = None, verify: bool = False
     ) -> "RepresentationGeometry":
-        """The same for a TransformerLens `TransformerBridge` with unprocessed weights, and its tokenizer."""
-        found, tokenizer = adapters.bridge_readout(bridge, verify), bridge.tokenizer
+        """Snapshot the head and the tokenizer of a TransformerLens bridge.
+
+        Args:
+            bridge: A `TransformerBridge` with unprocessed weights.
+            ridge: Added to the diagonal of the covariance. Without it a singular fit raises.
+            token_ids: The tokens that the covariance is taken over.
+            verify: Whether to run one forward pass, and compare its logits.
+
+        Returns:
+            The geometry.
+
+        Raises:
+            InputError: If the weights were processed, or as for `from_model`.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry.from_bridge(bridge)  # doctest: +SKIP
+        """
+        found = adapters.bridge_readout(bridge, verify)
+        tokenizer = bridge.tokenizer
         return cls(
             found.unembedding, ridge, tokenizer=tokenizer, token_ids=token_ids, bias=found.bias, basis=found.basis
         )
@@ -103,6 +148,7 @@ class RepresentationGeometry(Metric):
 
     @property
     def d_vocab(self) -> int:
+        """The number of columns of the unembedding."""
         return len(self._rows)
 
     @property
@@ -116,21 +162,82 @@ class RepresentationGeometry(Metric):
         return torch.tensor(self._mean)
 
     def token_vectors(self, tokens: Iterable[Token]) -> Tensor:
-        """`[tokens, d]`: columns of the unembedding, which are measurements."""
+        """Columns of the unembedding, which are measurements.
+
+        Args:
+            tokens: Ids, or strings that are one token each.
+
+        Returns:
+            `[tokens, d]`.
+
+        Raises:
+            InputError: If one is no token.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.token_vectors([0]).tolist()
+            [[1.0, 2.0]]
+        """
         return self._rows[[self.vocabulary.id_of(token) for token in tokens]].double()
 
     def logits(self, states: Any, bias: bool = True) -> Tensor:
-        """`[..., d_vocab]`, from states after the final norm."""
+        """What the head gives.
+
+        Args:
+            states: `[..., d]`, after the final norm.
+            bias: Whether to add the head's bias.
+
+        Returns:
+            `[..., d_vocab]`.
+
+        Raises:
+            InputError: If the states have another width, or are not finite.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.logits([1, 1]).tolist()
+            [3.0, 1.0, -1.0, -3.0]
+        """
         states = self.checked(states)
+        # In chunks, so that the whole unembedding is never held in float64.
         logits = torch.cat([states @ chunk.to(states).T for chunk in self._rows.split(4096)], -1)
-        return logits + self._bias.to(logits) if bias and self._bias is not None else logits
+        if bias and self._bias is not None:
+            return logits + self._bias.to(logits)
+        return logits
 
     def concept_direction(self, pairs: Iterable[Any]) -> ConceptDirection:
-        """From pairs `(lo, hi)` of strings or ids. A string must be exactly one token, with its leading space."""
+        """The mean difference between the tokens of counterfactual pairs.
+
+        Args:
+            pairs: Each is `(lo, hi)`, as ids or strings. A string must be exactly one token, with its leading space.
+
+        Returns:
+            The direction, as a measurement and as an intervention.
+
+        Raises:
+            InputError: If a pair is unusable or repeated, or the pairs cancel.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.concept_direction([(1, 0), (3, 2)]).measurement.tolist()
+            [2.0, 0.0]
+        """
         return directions.concept_direction(self, self._rows, self.vocabulary, self.basis, pairs)
 
     def usable_pairs(self, pairs: Iterable[Any]) -> UsablePairs:
-        """Split a word list into the pairs that `concept_direction` accepts, and the others with their reasons."""
+        """Split a word list into the pairs that `concept_direction` accepts, and the others with their reasons.
+
+        Args:
+            pairs: Each is `(lo, hi)`, as ids or strings. A string must be exactly one token, with its leading space.
+
+        Returns:
+            The named tuple `(kept, dropped)`.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.usable_pairs([(1, 0), (2, 2)]).kept
+            [(1, 0)]
+        """
         return directions.usable_pairs(self._rows, self.vocabulary, pairs)
 
     def categorical(
@@ -142,11 +249,42 @@ class RepresentationGeometry(Metric):
         tolerance: float = 1e-5,
         rank_tolerance: float | None = None,
     ) -> CategoricalGeometry:
-        """The shape of explicit vertices, `[k, d]`. In a regular simplex, distances agree within `tolerance`."""
+        """The shape that some vertices make, in the causal metric.
+
+        Args:
+            vertices: `[k, d]`, two or more.
+            space: `measurement` for token vectors, or `intervention` for states.
+            labels: A name for each vertex.
+            tolerance: In a regular simplex, distances agree within this share of their mean.
+            rank_tolerance: The relative size below which a singular value does not count. By default, that of rounding.
+
+        Returns:
+            Their rank, distances and angles.
+
+        Raises:
+            InputError: If the shapes or the tolerances are wrong, or float64 cannot hold the distances.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> shape = geometry.categorical(geometry.token_vectors([0, 1, 2]), "measurement")
+            >>> shape.is_simplex, shape.is_regular_simplex
+            (True, False)
+        """
         return categories.categorical(self, vertices, space, labels, tolerance, rank_tolerance)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file, with the tokenizer in it."""
+        """Write one safetensors file, with the tokenizer in it.
+
+        Args:
+            path: The file's name.
+
+        Raises:
+            InputError: If the tokenizer is not a fast one, or the file cannot be written.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.save("geometry.safetensors")
+        """
         tokenizer = np.frombuffer(self.vocabulary.serialised(), dtype=np.uint8)
         arrays = {
             "population": self._population,
@@ -155,16 +293,36 @@ class RepresentationGeometry(Metric):
             "tokenizer": tokenizer,
         }
         tensors = {"rows": self._rows, **{name: torch.tensor(array) for name, array in arrays.items()}}
-        tensors |= {} if self._bias is None else {"bias": self._bias}
+        if self._bias is not None:
+            tensors["bias"] = self._bias
         save_tensors(Path(path), "geometry", FORMAT, tensors, fit=self.fit.model_dump(), basis=self.basis.model_dump())
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "RepresentationGeometry":
-        """Read a file that `save` wrote."""
+        """Read a file that `save` wrote.
+
+        Args:
+            path: The file's name.
+
+        Returns:
+            The geometry, with its tokenizer.
+
+        Raises:
+            InputError: If the file is damaged, holds something else, or comes from a later release.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.save("geometry.safetensors")
+            >>> cc.RepresentationGeometry.load("geometry.safetensors").d_vocab
+            4
+        """
         with load_tensors(Path(path), "geometry", FORMAT) as (tensors, metadata):
-            geometry, fit = cls.__new__(cls), Fit(**metadata["fit"])
-            geometry._rows, geometry._bias = tensors["rows"], tensors.get("bias")
-            geometry._population, geometry._mean = tensors["population"].numpy(), tensors["mean"].numpy()
+            fit = Fit(**metadata["fit"])
+            geometry = cls.__new__(cls)  # The moments are stored, so they are not computed again.
+            geometry._rows = tensors["rows"]
+            geometry._bias = tensors.get("bias")
+            geometry._population = tensors["population"].numpy()
+            geometry._mean = tensors["mean"].numpy()
             geometry.basis = GeometryBasis(**metadata["basis"])
             tokenizer = Vocabulary.restored_tokenizer(tensors["tokenizer"].numpy().tobytes())
             geometry.vocabulary = Vocabulary(geometry.d_vocab, tokenizer)

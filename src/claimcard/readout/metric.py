@@ -65,8 +65,10 @@ class Metric:
     def __init__(self, covariance: Floats, ridge: float, **provenance: Any) -> None:
         self._covariance = covariance
         eigenvalues, axes = np.linalg.eigh(covariance)
+        # An eigenvalue below this cannot be told from rounding.
         threshold = max(eigenvalues[-1], 0) * len(eigenvalues) * np.finfo(np.float64).eps
-        rank, values = int((eigenvalues > threshold).sum()), eigenvalues + ridge
+        rank = int((eigenvalues > threshold).sum())
+        values = eigenvalues + ridge  # Those of M, from the smallest up.
         condition = values[-1] / values[0] if values[0] >= np.finfo(np.float64).tiny else math.inf
         if condition > MOST_CONDITION:
             raise InputError(
@@ -75,10 +77,12 @@ class Metric:
                 f"tokens, or accept another estimator with a larger ridge, such as {1e-6 * (eigenvalues[-1] or 1):.1g}."
             )
         self.fit = Fit(**provenance, rank=rank, rank_threshold=threshold, condition_number=condition, ridge=ridge)
-        self._root, self._inverse_root = (torch.from_numpy(axes * values**power @ axes.T) for power in (0.5, -0.5))
+        self._root = torch.from_numpy(axes * values**0.5 @ axes.T)
+        self._inverse_root = torch.from_numpy(axes * values**-0.5 @ axes.T)
 
     @property
     def d_model(self) -> int:
+        """The width of a state."""
         return len(self._covariance)
 
     @property
@@ -92,33 +96,165 @@ class Metric:
         return self.covariance + self.fit.ridge * torch.eye(self.d_model, dtype=torch.float64)
 
     def whiten_measurement(self, vectors: Any) -> Tensor:
+        """Map measurements g to M^(-1/2) g.
+
+        Args:
+            vectors: Measurements, such as token vectors, `[..., d]`.
+
+        Returns:
+            The whitened vectors.
+
+        Raises:
+            InputError: If the vectors have another width, or they or the result are not finite.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.whiten_measurement([1, 1]).tolist()
+            [1.0, 0.5]
+        """
         return self._map(vectors, self._inverse_root)
 
     def whiten_intervention(self, vectors: Any) -> Tensor:
+        """Map interventions h to M^(1/2) h.
+
+        Args:
+            vectors: Interventions, such as states, `[..., d]`.
+
+        Returns:
+            The whitened vectors.
+
+        Raises:
+            InputError: If the vectors have another width, or they or the result are not finite.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.whiten_intervention([1, 1]).tolist()
+            [1.0, 2.0]
+        """
         return self._map(vectors, self._root)
 
     def unwhiten_measurement(self, vectors: Any) -> Tensor:
+        """Undo `whiten_measurement`.
+
+        Args:
+            vectors: Whitened vectors, `[..., d]`.
+
+        Returns:
+            The measurements.
+
+        Raises:
+            InputError: If the vectors have another width, or they or the result are not finite.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.unwhiten_measurement([1, 1]).tolist()
+            [1.0, 2.0]
+        """
         return self._map(vectors, self._root)
 
     def unwhiten_intervention(self, vectors: Any) -> Tensor:
+        """Undo `whiten_intervention`.
+
+        Args:
+            vectors: Whitened vectors, `[..., d]`.
+
+        Returns:
+            The interventions.
+
+        Raises:
+            InputError: If the vectors have another width, or they or the result are not finite.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.unwhiten_intervention([1, 1]).tolist()
+            [1.0, 0.5]
+        """
         return self._map(vectors, self._inverse_root)
 
     def whiten(self, vectors: Any, space: Space) -> Tensor:
+        """Map vectors of either space to the one in which the inner product is Euclidean.
+
+        Args:
+            vectors: `[..., d]`.
+            space: `measurement` for token vectors, or `intervention` for states.
+
+        Returns:
+            The whitened vectors.
+
+        Raises:
+            InputError: If the space is unknown, or the vectors have another width.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.whiten([1, 1], "measurement").tolist()
+            [1.0, 0.5]
+        """
         if space not in ("measurement", "intervention"):
             raise InputError(f"Unknown space {space!r}. Use 'measurement' (token vectors) or 'intervention' (states).")
         return self.whiten_measurement(vectors) if space == "measurement" else self.whiten_intervention(vectors)
 
     def inner_product(self, first: Any, second: Any, *, space: Space) -> Tensor:
-        """gᵀM⁻¹g' for measurements, and hᵀMh' for interventions."""
+        """gᵀM⁻¹g' for measurements, and hᵀMh' for interventions.
+
+        Args:
+            first: `[..., d]`.
+            second: `[..., d]`, which broadcasts with it.
+            space: `measurement` for token vectors, or `intervention` for states.
+
+        Returns:
+            `[...]`.
+
+        Raises:
+            InputError: If the shapes do not fit, or the result overflows.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> float(geometry.inner_product([0, 1], [0, 1], space="intervention"))
+            4.0
+        """
         return _representable(_dot(self.whiten(first, space), self.whiten(second, space)))
 
     def cosine(self, first: Any, second: Any, *, space: Space) -> Tensor:
-        """The cosine in that inner product. A zero vector has none."""
-        whitened = (self.whiten(unit(self.checked(vectors)), space) for vectors in (first, second))
-        return _dot(*map(unit, whitened)).clamp(-1, 1)
+        """The cosine in the causal inner product.
+
+        Args:
+            first: `[..., d]`.
+            second: `[..., d]`, which broadcasts with it.
+            space: `measurement` for token vectors, or `intervention` for states.
+
+        Returns:
+            `[...]`, from −1 to 1.
+
+        Raises:
+            InputError: If a vector is zero, or the shapes do not fit.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> round(float(geometry.cosine([1, 2], [-1, 2], space="measurement")), 6) == 0
+            True
+        """
+        # Scaled before whitening too, so that no length can overflow.
+        first = self.whiten(unit(self.checked(first)), space)
+        second = self.whiten(unit(self.checked(second)), space)
+        return _dot(unit(first), unit(second)).clamp(-1, 1)
 
     def checked(self, vectors: Any) -> Tensor:
-        """Vectors of this model's width, in float64."""
+        """Make sure that vectors belong in this geometry.
+
+        Args:
+            vectors: `[..., d]`.
+
+        Returns:
+            The same, as a float64 tensor.
+
+        Raises:
+            InputError: If they have another width, or are complex or not finite.
+
+        Example:
+            >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
+            >>> geometry.checked([1, 2]).dtype
+            torch.float64
+        """
         tensor = finite_tensor(vectors, "A vector")
         if tensor.shape[-1:] != (self.d_model,) or tensor.is_complex():
             raise InputError(f"The vectors are {list(tensor.shape)}. Pass real vectors of shape [..., {self.d_model}].")

@@ -29,8 +29,9 @@ class Vocabulary:
             if ids[0] == self.tokenizer.unk_token_id and token != self.tokenizer.unk_token:
                 raise InputError(f"{token!r} is not in the vocabulary. Choose another word.")
             token = ids[0]
+        is_boolean = "bool" in str(getattr(token, "dtype", type(token)))  # True would pass for the id 1.
         try:
-            number = -1 if "bool" in str(getattr(token, "dtype", type(token))) else index(token)
+            number = -1 if is_boolean else index(token)
         except TypeError:
             number = -1
         if not 0 <= number < self.size:
@@ -40,7 +41,10 @@ class Vocabulary:
         return number
 
     def label(self, token: Token, number: int) -> str:
-        return token if isinstance(token, str) else self.tokenizer.decode([number]) if self.tokenizer else str(number)
+        """A token as the user wrote it, or else as the tokenizer spells it."""
+        if isinstance(token, str):
+            return token
+        return self.tokenizer.decode([number]) if self.tokenizer else str(number)
 
     def usable(self, words: Iterable[str]) -> list[int]:
         """The distinct ids of those words that are one token."""

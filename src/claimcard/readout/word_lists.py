@@ -38,10 +38,10 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
     """Two words on each line, parted by a tab, a comma, a semicolon, a bar or spaces."""
     pairs = []
     for number, line in enumerate(_composed(path).splitlines(), start=1):
-        words = [
-            word.strip().strip('"') for word in re.split(r"[\t,;|]" if re.search(r"[\t,;|]", line) else r"\s+", line)
-        ]
-        if words := [word for word in words if word]:
+        # Spaces part the words only where nothing else does, since a word may hold one.
+        separator = r"[\t,;|]" if re.search(r"[\t,;|]", line) else r"\s+"
+        cells = [cell.strip().strip('"') for cell in re.split(separator, line)]
+        if words := list(filter(None, cells)):
             if len(words) != 2:
                 raise InputError(f"Line {number} of {path.name} has {len(words)} word(s). Give each line one pair.")
             pairs.append((words[0], words[1]))
@@ -55,12 +55,15 @@ def read_contexts(path: Path) -> Contexts:
     texts: tuple[list[str], list[str]] = ([], [])
     names = set()
     for number, line in enumerate(_composed(path).split("\n"), start=1):
-        if line.strip():
-            record = _json(line, f"Line {number} of {path.name}")
-            names.add((fold(str(record.get("lang0", "first"))), fold(str(record.get("lang1", "second")))))
-            for side in (0, 1):
-                for text in _strings(record, f"contexts{side}", f"line {number} of {path.name}"):
-                    texts[side].append(text.rstrip().removesuffix(str(record.get(f"word{side}", ""))).rstrip())
+        if not line.strip():
+            continue
+        record = _json(line, f"Line {number} of {path.name}")
+        languages = fold(str(record.get("lang0", "first"))), fold(str(record.get("lang1", "second")))
+        names.add(languages)
+        for side in (0, 1):
+            word = str(record.get(f"word{side}", ""))
+            for text in _strings(record, f"contexts{side}", f"line {number} of {path.name}"):
+                texts[side].append(text.rstrip().removesuffix(word).rstrip())
     if len(names) != 1:
         raise InputError(
             f"{path.name} must compare one pair of languages, and has {len(names)}. Split it, or fill it in."

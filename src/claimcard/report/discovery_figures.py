@@ -14,14 +14,13 @@ from claimcard.steering.records import SteeringSweep
 
 def ranks(found: AlignmentSearch) -> Figure:
     with drawing(7, 3.6) as figure:
-        axes, places = figure.subplots(), range(len(found.ranks))
-        for field, label, colour, marker in (
-            ("found", "the variable", VERMILION, "o"),
-            ("arbitrary", "arbitrary answers", GREY, "x"),
+        axes = figure.subplots()
+        places = range(len(found.ranks))
+        for agreements, label, colour, marker in (
+            ([rank.found for rank in found.ranks], "the variable", VERMILION, "o"),
+            ([rank.arbitrary for rank in found.ranks], "arbitrary answers", GREY, "x"),
         ):
-            value, low, high = np.array(
-                [[(a := getattr(rank, field)).accuracy, a.low, a.high] for rank in found.ranks]
-            ).T
+            value, low, high = np.transpose([(each.accuracy, each.low, each.high) for each in agreements])
             axes.plot(places, value, color=colour, marker=marker, label=label)
             axes.vlines(places, low, high, color=colour)
         axes.axhline(found.whole_site.accuracy, color=BLUE, linestyle="--", label="the whole site")
@@ -36,7 +35,8 @@ def ranks(found: AlignmentSearch) -> Figure:
 
 def scan(found: Scan) -> Figure:
     means = np.array([[cell.mean if cell else np.nan for cell in row] for row in found.cells])
-    largest, columns = max(float(np.nanmax(abs(means))), 1e-9), list(map(printable, found.columns))
+    largest = max(float(np.nanmax(abs(means))), 1e-9)  # The scale is symmetric, so that white is no effect.
+    columns = list(map(printable, found.columns))
     with drawing(9, 2 + 0.27 * len(found.sites)) as figure:
         axes = heat_map(
             figure, means, found.sites, columns, "change of the output", cmap="RdBu_r", vmin=-largest, vmax=largest

@@ -10,6 +10,7 @@ from claimcard.report.tables import Table, number
 from claimcard.sae.records import FeatureRanking
 from claimcard.steering.records import SteeringSweep
 
+MOST_LISTED = 12
 CELL = ["Effect", "95% interval", "R, in σ"]
 AGREEMENT = ["Accuracy", "95% interval", "With no edit", "Where the answer changes"]
 
@@ -44,11 +45,13 @@ def interchange(found: InterchangeAccuracy) -> Sheet:
 
 def alignment(found: AlignmentSearch) -> Sheet:
     rows = [[str(rank.rank), *_agreement(rank.found), f"{rank.arbitrary.accuracy:.1%}"] for rank in found.ranks]
-    illusion, caption = (
-        found.illusion,
+    rows.append(["whole site", *_agreement(found.whole_site), "–"])
+    table = Table(["Rank", *AGREEMENT, "Arbitrary answers"], rows)
+    caption = (
         "Held-out accuracy with 95% intervals. The grey line is what the search can do for answers that no variable "
-        "gives.",
+        "gives."
     )
+    illusion = found.illusion
     read = "" if illusion.read is None else f", the part that the model reads {illusion.read:z.0%}"
     return Sheet(
         f"Alignment search for {found.variable!r} at {found.site}",
@@ -57,27 +60,20 @@ def alignment(found: AlignmentSearch) -> Sheet:
         f"real inputs move keeps {illusion.moved:z.0%} of the effect{read}, and the edit is {illusion.stretch:.1f} "
         f"times as long as a real change.",
         "A search can build a pathway that the model does not use. Audit the subspace before claiming a mechanism.",
-        [
-            (
-                "Ranks",
-                Table(
-                    ["Rank", *AGREEMENT, "Arbitrary answers"],
-                    [*rows, ["whole site", *_agreement(found.whole_site), "–"]],
-                ),
-            )
-        ],
+        [("Ranks", table)],
         lambda: [Panel("ranks", figures.ranks(found), caption)],
     )
 
 
 def scan(found: Scan) -> Sheet:
-    cells = [
-        (cell, site, column)
-        for site, row in zip(found.sites, found.cells, strict=True)
-        for column, cell in zip(found.columns, row, strict=True)
-        if cell
-    ]
-    rows = [[site, column, *_cell(cell)] for cell, site, column in sorted(cells, key=lambda item: -item[0].r)[:12]]
+    cells = []
+    for site, row in zip(found.sites, found.cells, strict=True):
+        cells += [(cell, site, column) for column, cell in zip(found.columns, row, strict=True) if cell]
+    largest = sorted(cells, key=lambda item: -item[0].r)[:MOST_LISTED]
+    rows = [[site, column, *_cell(cell)] for cell, site, column in largest]
+    notes = []
+    if found.shortlist:
+        notes.append(f"A gradient estimate chose {len(cells)} cells to measure. A blank cell may still have an effect.")
     caption = "Each cell is the measured effect of patching one part alone. Red is a rise, and blue a fall."
     return Sheet(
         f"Scan of {found.model} over {found.over}",
@@ -86,25 +82,18 @@ def scan(found: Scan) -> Sheet:
         "picking the largest.",
         [("Largest effects", Table(["Site", found.over.removesuffix("s").capitalize(), *CELL], rows, 2))],
         lambda: [Panel("scan", figures.scan(found), caption)],
-        [f"A gradient estimate chose {len(cells)} cells to measure. A blank cell may still have an effect."]
-        if found.shortlist
-        else [],
+        notes,
     )
 
 
 def features(found: FeatureRanking) -> Sheet:
     by_auc = sorted(found.features, key=lambda feature: -feature.auc)
-    rows = [
-        [
-            str(feature.index),
-            str(place),
-            str(by_auc.index(feature) + 1),
-            f"{feature.auc:.2f}",
-            *_cell(feature.effect),
-            f"{feature.active:.0%}",
-        ]
-        for place, feature in enumerate(found.features, start=1)
-    ]
+    rows = []
+    for place, feature in enumerate(found.features, start=1):
+        places = str(place), str(by_auc.index(feature) + 1)
+        rows.append(
+            [str(feature.index), *places, f"{feature.auc:.2f}", *_cell(feature.effect), f"{feature.active:.0%}"]
+        )
     caption = (
         "A feature can tell the concept and do nothing. Lines are 95% intervals, and "
         "features are patched one at a time."
@@ -120,20 +109,17 @@ def features(found: FeatureRanking) -> Sheet:
 
 
 def steering(found: SteeringSweep) -> Sheet:
-    doses, caption = (
-        found.doses,
-        "The band around the target is its 95% interval. Real states lie within the shaded distance of one another.",
+    doses = found.doses
+    caption = (
+        "The band around the target is its 95% interval. Real states lie within the shaded distance of one another."
     )
-    rows = [
-        [
-            f"{d.dose:g}",
-            number(d.target),
-            f"{number(d.low)} to {number(d.high)}",
-            f"{d.kl:.3f}",
-            "yes" if d.reachable else "no",
-        ]
-        for d in doses
-    ]
+    rows = []
+    samples = []
+    for each in doses:
+        interval = f"{number(each.low)} to {number(each.high)}"
+        reachable = "yes" if each.reachable else "no"
+        rows.append([f"{each.dose:g}", number(each.target), interval, f"{each.kl:.3f}", reachable])
+        samples.append([f"{each.dose:g}", each.sample])
     return Sheet(
         f"Steering {found.model}",
         f"From dose {doses[0].dose:g} to {doses[-1].dose:g}, {found.target!r} moves by "
@@ -142,10 +128,7 @@ def steering(found: SteeringSweep) -> Sheet:
         "This shows control. It does not show that the model uses this direction by itself: that takes an audit.",
         [
             ("Doses", Table(["Dose", "Target", "95% interval", "KL", "Reachable"], rows)),
-            (
-                f"After {found.sample_prompt!r}",
-                Table(["Dose", "Continuation"], [[f"{d.dose:g}", d.sample] for d in doses], 2),
-            ),
+            (f"After {found.sample_prompt!r}", Table(["Dose", "Continuation"], samples, 2)),
         ],
         lambda: [Panel("steering", figures.steering(found), caption)],
         [

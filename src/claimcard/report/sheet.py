@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from claimcard.core.result import Panel
 from claimcard.report import markdown, page, terminal
@@ -29,13 +30,13 @@ class Sheet:
         parts = [f"## {markdown.escape(self.title)}\n", f"{markdown.escape(self.lead)}\n"]
         for title, table in self.tables:
             parts += [f"**{markdown.escape(title)}**\n", markdown.table(table)]
-        return "\n".join([*parts, *(f"{markdown.escape(line)}\n" for line in (*self.notes, self.limit))])
+        for line in (*self.notes, self.limit):
+            parts.append(f"{markdown.escape(line)}\n")
+        return "\n".join(parts)
 
     def text(self) -> str:
-        grids = [
-            part
-            for title, table in self.tables
-            for part in ("", terminal.plain(title), terminal.grid(table, table.left))
-        ]
+        parts: list[Any] = [terminal.plain(self.title), terminal.plain(self.lead)]
+        for title, table in self.tables:
+            parts += ["", terminal.plain(title), terminal.grid(table, table.left)]
         closing = map(terminal.plain, (*self.notes, self.limit))
-        return terminal.rendered([terminal.plain(self.title), terminal.plain(self.lead), *grids, "", *closing])
+        return terminal.rendered([*parts, "", *closing])

@@ -1,8 +1,10 @@
 """Figures of views and of layer maps."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from claimcard.core.text import printable
@@ -15,58 +17,55 @@ MOST_PANELS = 16
 
 
 def profile(view: View) -> Figure:
-    layers, rows = view.layers, range(len(view.layers))
-    lines: list[tuple[int, str, str, str, Sequence[object]]] = [
-        (0, "concept", VERMILION, "o-", [layer.concept.auc for layer in layers]),
-        (0, "label", BLUE, "s-", [layer.label and layer.label.auc for layer in layers]),
-        (0, "shuffled", GREY, "x:", [layer.concept.shuffled_auc for layer in layers]),
-        (1, "TwoNN", GREEN, "o-", [layer.dimension for layer in layers]),
-        (1, "participation", "black", "s-", [layer.participation for layer in layers]),
-        (
-            2,
-            "label" if view.labels else "concept",
-            BLUE if view.labels else VERMILION,
-            "o-",
-            [layer.capacity and layer.capacity.value for layer in layers],
-        ),
-        (2, "shuffled", GREY, "x:", [layer.capacity and layer.capacity.chance for layer in layers]),
-    ]
+    layers = view.layers
     with drawing(9, 2.2 + 0.25 * len(layers)) as figure:
-        panels = figure.subplots(1, 3, sharey=True)
-        for panel, name, colour, style, values in lines:
-            if any(value is not None for value in values):
-                panels[panel].plot(np.array(values, dtype=float), rows, style, color=colour, label=name, markersize=4)
-        for axes, title, unit in zip(
-            panels,
-            ("Decodable?", "How many dimensions?", "How separable?"),
-            ("held-out AUC", "dimension", "capacity"),
-            strict=True,
-        ):
-            axes.set(title=title, xlabel=unit, xlim=(None if unit == "held-out AUC" else 0, None))
+        probes, dimensions, capacities = figure.subplots(1, 3, sharey=True)
+        _line(probes, "concept", VERMILION, "o-", [layer.concept.auc for layer in layers])
+        _line(probes, "label", BLUE, "s-", [layer.label and layer.label.auc for layer in layers])
+        _line(probes, "shuffled", GREY, "x:", [layer.concept.shuffled_auc for layer in layers])
+        probes.set(title="Decodable?", xlabel="held-out AUC", xlim=(None, None))
+
+        _line(dimensions, "TwoNN", GREEN, "o-", [layer.dimension for layer in layers])
+        _line(dimensions, "participation", "black", "s-", [layer.participation for layer in layers])
+        dimensions.set(title="How many dimensions?", xlabel="dimension", xlim=(0, None))
+
+        classes, colour = ("label", BLUE) if view.labels else ("concept", VERMILION)
+        _line(capacities, classes, colour, "o-", [layer.capacity and layer.capacity.value for layer in layers])
+        _line(capacities, "shuffled", GREY, "x:", [layer.capacity and layer.capacity.chance for layer in layers])
+        capacities.set(title="How separable?", xlabel="capacity", xlim=(0, None))
+
+        below = -0.6 / (0.9 + 0.25 * len(layers))  # A fixed distance, as a share of the axes' height.
+        for axes in (probes, dimensions, capacities):
             if axes.lines:
-                axes.legend(
-                    loc="upper center",
-                    bbox_to_anchor=(0.5, -0.6 / (0.9 + 0.25 * len(layers))),
-                    ncols=2,
-                    columnspacing=0.8,
-                )
-        panels[0].set_yticks(rows, [printable(layer.name) for layer in layers])
-        panels[0].set_ylim(len(layers) - 0.5, -0.5)
+                axes.legend(loc="upper center", bbox_to_anchor=(0.5, below), ncols=2, columnspacing=0.8)
+        probes.set_yticks(range(len(layers)), [printable(layer.name) for layer in layers])
+        probes.set_ylim(len(layers) - 0.5, -0.5)
     return figure
 
 
+def _line(axes: Axes, name: str, colour: str, style: str, values: Sequence[object]) -> None:
+    """One figure down the layers, with a gap wherever it is None."""
+    if any(value is not None for value in values):
+        axes.plot(np.array(values, dtype=float), range(len(values)), style, color=colour, label=name, markersize=4)
+
+
 def pictures(view: View, method: str, values: list[str]) -> Figure:
-    found = [(layer.name, made) for layer in view.layers for made in layer.projections if made.method == method]
-    found = [found[index] for index in np.unique(np.linspace(0, len(found) - 1, MOST_PANELS).round().astype(int))]
-    across = min(3 if len(found) in (5, 6) else ACROSS, len(found))
-    down = -(-len(found) // across)
+    available = []
+    for layer in view.layers:
+        available += [(layer.name, picture) for picture in layer.projections if picture.method == method]
+    evenly_spaced = np.unique(np.linspace(0, len(available) - 1, MOST_PANELS).round().astype(int))
+    shown = [available[index] for index in evenly_spaced]
+    across = min(3 if len(shown) in (5, 6) else ACROSS, len(shown))
+    down = math.ceil(len(shown) / across)
     with drawing(max(2.25 * across, 4.5), 0.4 + 2.2 * down) as figure:
-        for index, (name, made) in enumerate(found, start=1):
+        for index, (name, picture) in enumerate(shown, start=1):
             axes = figure.add_subplot(down, across, index)
-            scatter.scatter(axes, made.points, values)
+            scatter.scatter(axes, picture.points, values)
             axes.set_title(printable(name if len(name) < 30 else "…" + name[-28:]), fontsize=8)
-            purities = f"\npurity {made.purity:.2f} ({made.full_purity:.2f}, {made.shuffled_purity:.2f})"
-            axes.set_xlabel(f"trust {made.trustworthiness:.2f}" + purities * (values is view.values), fontsize=8)
+            quality = f"trust {picture.trustworthiness:.2f}"
+            if values is view.values:  # Purity is that of the concept, and not of the label.
+                quality += f"\npurity {picture.purity:.2f} ({picture.full_purity:.2f}, {picture.shuffled_purity:.2f})"
+            axes.set_xlabel(quality, fontsize=8)
         scatter.legend(axes)
     return figure
 

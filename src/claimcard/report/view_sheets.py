@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from claimcard.core.result import Panel
-from claimcard.geometry.records import Decoding, LayerMap, Measures, View
+from claimcard.geometry.records import Decoding, Layer, LayerMap, Measures, View
 from claimcard.report import view_figures as figures
 from claimcard.report.sheet import Sheet
 from claimcard.report.tables import Table
@@ -36,27 +36,22 @@ def measures(found: Measures) -> Sheet:
     return Sheet(found.title, f"Chance is {found.control}.", DESCRIPTIVE, [("Figures", table)], notes=found.notes)
 
 
+def _layer_row(layer: Layer) -> list[str]:
+    def auc(probe: Decoding | None) -> str:
+        return f"{probe.auc:.2f} ({probe.shuffled_auc:.2f})" if probe else "–"
+
+    capacity = f"{layer.capacity.value:.3f} ({_shown(layer.capacity.chance, '.3f')})" if layer.capacity else "–"
+    dimensions = _shown(layer.dimension, ".1f"), _shown(layer.participation, ".1f")
+    return [layer.name, auc(layer.concept), auc(layer.label), *dimensions, capacity]
+
+
 def view(found: View) -> Sheet:
-    layers = [
-        [
-            layer.name,
-            f"{layer.concept.auc:.2f} ({layer.concept.shuffled_auc:.2f})",
-            f"{layer.label.auc:.2f} ({layer.label.shuffled_auc:.2f})" if layer.label else "–",
-            _shown(layer.dimension, ".1f"),
-            _shown(layer.participation, ".1f"),
-            f"{layer.capacity.value:.3f} ({_shown(layer.capacity.chance, '.3f')})" if layer.capacity else "–",
-        ]
-        for layer in found.layers
-    ]
-    pictures = [
-        [
-            layer.name,
-            NAMES[made.method],
-            *map(_shown, (made.trustworthiness, made.purity, made.full_purity, made.shuffled_purity)),
-        ]
-        for layer in found.layers
-        for made in layer.projections
-    ]
+    layers = [_layer_row(layer) for layer in found.layers]
+    pictures = []
+    for layer in found.layers:
+        for picture in layer.projections:
+            quality = (picture.trustworthiness, picture.purity, picture.full_purity, picture.shuffled_purity)
+            pictures.append([layer.name, NAMES[picture.method], *map(_shown, quality)])
     best = max(found.layers, key=lambda layer: layer.concept.auc)
     return Sheet(
         f"{found.concept!r} in {found.source}",
@@ -117,16 +112,14 @@ def layer_map(found: LayerMap) -> Sheet:
                 "The same with the examples of one side shuffled.",
             )
 
-    rows = [
-        [
-            name,
-            found.second[best],
-            f"{found.values[row][best]:.3f}",
-            _shown(found.chance[row][best] if found.chance else None, "z.3f"),
-        ]
-        for row, (name, best) in enumerate(zip(found.first, np.argmax(found.values, axis=1), strict=True))
-    ]
-    chance = f" With the examples shuffled, no cell is above {np.max(found.chance):z.2f}." if found.chance else ""
+    rows = []
+    for row, name in enumerate(found.first):
+        best = int(np.argmax(found.values[row]))
+        by_chance = found.chance[row][best] if found.chance else None
+        rows.append([name, found.second[best], f"{found.values[row][best]:.3f}", _shown(by_chance, "z.3f")])
+    chance = ""
+    if found.chance:
+        chance = f" With the examples shuffled, no cell is above {np.max(found.chance):z.2f}."
     return Sheet(
         "{} and {}".format(*found.sources),
         f"By {found.measure}, on {found.examples:,} examples.{chance}",
