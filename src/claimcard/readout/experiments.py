@@ -217,7 +217,7 @@ def context_agreement(
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
         >>> low = torch.tensor([[-1.0, 0], [-2, 1]])
-        >>> high = torch.tensor([[1.0, 1], [2, 0]])
+        >>> high = torch.tensor([[1.0, 1], [3, 0]])
         >>> cc.context_agreement(geometry, direction, low, high).cosine
         1.0
     """

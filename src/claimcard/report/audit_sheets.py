@@ -26,7 +26,9 @@ def profile(found: Profile) -> Sheet:
 def difference(found: Difference) -> Sheet:
     lead = "No verdict, action or rung changed."
     if found.findings:
-        lead = " ".join(f"The {name} went from {old} to {new}." for name, (old, new) in found.findings.items())
+        lead = "These findings changed. " + " ".join(
+            f"{name}: {old} → {new}." for name, (old, new) in found.findings.items()
+        )
     if found.warnings:
         lead += " The audits differ in other ways too, listed below, so a change may come from any of those."
 

@@ -51,7 +51,7 @@ class _Head(NamedTuple):
 def top_head_vectors(runner: Runner, observed: Observed, rows: Indices, count: int) -> Vectors:
     """One standard deviation along the mean step, for each of the heads with the best cross-validated AUC."""
     at_least(1, heads=count)
-    heads = []
+    heads: list[_Head] = []
     with progress.stage("Probing heads"):
         layers = [replace(site, position="last") for site in observed.model.attention_sites()]
         places = [observed.model.heads_side_by_side(layer) for layer in layers]
