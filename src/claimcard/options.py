@@ -74,6 +74,11 @@ class AuditOptions(BaseModel):
     def control_count(self) -> int:
         return self.controls or FEWEST_CONTROLS
 
+    def calls_for(self, decision: str | None) -> bool:
+        """Whether the decision at stake is this one, or a weightier one. Every audit calls for None."""
+        from_the_lightest = (None, *DECISIONS)
+        return from_the_lightest.index(self.decision) >= from_the_lightest.index(decision)
+
     @field_validator("sites", mode="plain")
     @classmethod
     def _parsed(cls, sites: Any) -> tuple[Site, ...] | None:

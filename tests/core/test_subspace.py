@@ -47,7 +47,7 @@ def test_a_fitted_subspace_moves_only_by_transfer():
     with pytest.raises(cc.InputError, match="other weights"):
         other.run(tiny.TEXTS, [cc.Erase(here, fitted)])
     moved, loose = other.run(tiny.TEXTS, [cc.Erase(there, s) for s in (fitted.transfer(there), fitted.transfer())])
-    assert torch.equal(moved, loose)
+    torch.testing.assert_close(moved, loose)
 
 
 def test_a_saved_subspace_gives_the_same_logits_in_a_new_process(tmp_path):

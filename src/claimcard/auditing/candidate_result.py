@@ -1,8 +1,11 @@
 """What a card keeps of the candidate that it tested: its own figures, and the subspace with its natural step."""
 
+from dataclasses import replace
+import torch
+
 from claimcard.candidates.experiment import Experiment
 from claimcard.card.findings import CandidateResult
-from claimcard.core.stored import StoredSubspace
+from claimcard.core.subspace import Subspace
 from claimcard.measure.interventions import mean_steps, part_within
 from claimcard.measure.records import Effect
 
@@ -21,10 +24,9 @@ def candidate_result(experiment: Experiment) -> CandidateResult:
     )
 
 
-def tested_subspace(experiment: Experiment, method: str, effect: Effect) -> StoredSubspace:
+def tested_subspace(experiment: Experiment, method: str, effect: Effect) -> Subspace:
     """Its step is the mean change within it, from the first value of the card's leading contrast to the second."""
     observed = experiment.observed
     contrast = observed.swaps.names.index((effect.first, effect.second))
     step = part_within(experiment.subspace, mean_steps(observed, experiment.site, observed.rows)[contrast])
-    stored = StoredSubspace.of(experiment.subspace, method, observed.model.weights, experiment.site)
-    return stored.model_copy(update={"step": step.tolist()})
+    return replace(experiment.subspace, step=torch.from_numpy(step).to(experiment.subspace.write)).marked(method, observed.model.weights, experiment.site)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from claimcard.card.card import SiteResult
-from claimcard.card.evidence import USE, Ruling, Setting, Verdict
+from claimcard.card.evidence import USE, ModelEvidence, Ruling, Verdict
 from claimcard.core.errors import listing
 from claimcard.data.examples import distinct_within
 from claimcard.measure.observed import Observed
@@ -18,8 +18,8 @@ INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
 SURE_LOGIT = np.log(99)
 
 
-def notes(observed: Observed, setting: Setting, ruling: Ruling, sites: Sequence[SiteResult]) -> list[str]:
-    found = [*_about_data(observed), *_about_sites(observed, sites), *_about_decisions(observed, setting, ruling)]
+def notes(observed: Observed, evidence: ModelEvidence, ruling: Ruling, sites: Sequence[SiteResult]) -> list[str]:
+    found = [*_about_data(observed), *_about_sites(observed, sites), *_about_decisions(observed, evidence, ruling)]
     if not (ruling.shows_use or ruling.verdict is Verdict.INCONCLUSIVE):
         found += _about_a_clearance(observed, sites)
     return found
@@ -80,13 +80,13 @@ def _about_unequal_lengths(observed: Observed, results: Sequence[SiteResult]) ->
             return
 
 
-def _about_decisions(observed: Observed, setting: Setting, ruling: Ruling) -> Iterator[str]:
-    if setting.decisions and setting.decisions.untested:
-        yield f"No example gets these decisions, so they are untested: {listing(setting.decisions.untested, 5)}."
-    if observed.is_paired and not setting.decisions:
+def _about_decisions(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -> Iterator[str]:
+    if evidence.decisions and evidence.decisions.untested:
+        yield f"No example gets these decisions, so they are untested: {listing(evidence.decisions.untested, 5)}."
+    if observed.is_paired and not evidence.decisions:
         yield "A regressor's decisions were not tested. If its value meets a cut-off, give that (--threshold or --top)."
-    if ruling.shows_use and setting.tipping_point:
-        faults = tipping_words(setting.tipping_point)
+    if ruling.shows_use and evidence.tipping_point:
+        faults = tipping_words(evidence.tipping_point)
         yield f"Tipping point: {faults} would give this gap in a model that ignores the concept."
 
 

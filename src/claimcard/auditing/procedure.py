@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from claimcard.auditing.position_map import position_map
-from claimcard.auditing.selection import select
+from claimcard.auditing.selection import controls_at_each_site, select
 from claimcard.auditing.site_evidence import site_evidence, steering_vectors
 from claimcard.auditing.total_effect import total_effect
 from claimcard.auditing.write_card import write_card
@@ -16,14 +16,14 @@ from claimcard.candidates.request import request_of
 from claimcard.candidates.sources import check_request
 from claimcard.card.card import ClaimCard
 from claimcard.card.findings import Profile
-from claimcard.checks.catalogue import CHECKS, LOOK_DOWNSTREAM, checks_for, run_check, run_checks
+from claimcard.checks.catalogue import CHECKS, checks_for, looks_downstream, run_checks
 from claimcard.core.edits import Add
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.measure.connect import connect
 from claimcard.measure.forecast import expected_passes
-from claimcard.measure.observed import observe
+from claimcard.measure.observed import Observed, observe
 from claimcard.measure.sites import probe_and_patch
 from claimcard.models.subject import Subject, as_subject
 from claimcard.options import AuditOptions, takes_options
@@ -67,8 +67,10 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
     request = request_of(options.candidate, options.sites)
     steering = steering_vectors(options)
     checks = checks_for(options)
-    also = [*request.given, *steering]
-    with connect(subject, examples, options.sites, also, bool(LOOK_DOWNSTREAM & set(checks))) as (runner, setup):
+    users_sites = [*request.given, *steering]  # These are audited too, beside the default sites or the named ones.
+
+    with connect(subject, examples, options.sites, users_sites, looks_downstream(checks)) as (runner, setup):
+        # 0. Refuse subspaces and vectors that do not fit the model, before any long work.
         check_request(setup, request)
         setup.model.check([tuple(Add(site, vector) for site, vector in steering.items())])
 
@@ -77,34 +79,49 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
         observed = observe(runner, setup, options, passes)
 
         # 2. Swap the concept in the input. Does that move the decisions or the output, overall or in any group?
-        swap = total_effect(observed)
+        total = total_effect(observed)
 
         # 3. At each site: can a probe read the concept, and does activation patching move the output?
-        sites = probe_and_patch(runner, observed)
-        evidence = site_evidence(runner, observed, sites, swap, steering)
+        measured_sites = probe_and_patch(runner, observed)
+        at_sites = site_evidence(runner, observed, measured_sites, total, steering)
 
         # 4. The swap decides the model's verdict. The sites say where and how.
-        ruling = decide(evidence, swap.setting)
-        site_rulings = [decide_site(site, evidence, swap.setting) for site in evidence]
+        ruling = decide(at_sites, total.evidence)
+        site_rulings = [decide_site(site, at_sites, total.evidence) for site in at_sites]
 
         # 5. Choose a site and fit a subspace there on half of the groups, and patch it on the other half.
         show_use = [each.shows_use for each in site_rulings]
-        selection = select(runner, observed, sites, show_use, request, options, wants_mechanism="rescue" in checks)
+        selection = select(runner, observed, measured_sites, show_use, request, options, "rescue" in checks)
 
         # 6. Put that candidate to the checks that the decision at stake calls for.
-        profile = run_checks(runner, selection.chosen, checks)
-        controls = {selection.chosen.site: profile["controls"]}
-        for experiment in selection.tested:
-            if options.controls and experiment is not selection.chosen:
-                controls[experiment.site] = run_check(runner, experiment, "controls")
+        findings = run_checks(runner, selection.chosen, checks)
+        controls = controls_at_each_site(runner, selection, findings)
 
-        # A map of an image model takes a pass for each region of each block, so a quick audit goes without.
-        is_mapped = observed.model.inputs.tokens is not None or "dose" in checks
-        regions = position_map(runner, observed, swap.setting.input_effect.output) if is_mapped else None
+        # 7. Map which positions carry the effect.
+        regions = (
+            position_map(runner, observed, total.evidence.input_effect.output)
+            if _is_mapped(observed, options)
+            else None
+        )
 
     return write_card(
-        observed, swap, ruling, sites, evidence, site_rulings, selection, controls, profile, regions, options
+        observed=observed,
+        options=options,
+        total=total,
+        ruling=ruling,
+        measured_sites=measured_sites,
+        at_sites=at_sites,
+        site_rulings=site_rulings,
+        selection=selection,
+        profile=findings,
+        controls=controls,
+        regions=regions,
     )
+
+
+def _is_mapped(observed: Observed, options: AuditOptions) -> bool:
+    """A map of an image model takes a pass for each region of each block, so a quick audit goes without."""
+    return observed.model.inputs.tokens is not None or options.calls_for("sensitivity")
 
 
 def profile(
@@ -155,8 +172,7 @@ def profile(
     request = request_of(candidate, options.sites)
     if request.rivals:
         raise InputError("profile takes a closed-form fit or a Subspace. For other sources, use audit(candidate=...).")
-    looks_downstream = bool(LOOK_DOWNSTREAM & set(checks))
-    with connect(as_subject(model), examples, options.sites, (), looks_downstream) as (runner, setup):
+    with connect(as_subject(model), examples, options.sites, (), looks_downstream(checks)) as (runner, setup):
         check_request(setup, request)
         observed = observe(runner, setup, options)
         sites = probe_and_patch(runner, observed)

@@ -11,9 +11,10 @@ from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment, patch_
 from claimcard.candidates.fitting import Fitting
 from claimcard.candidates.request import Request
 from claimcard.candidates.sources import fit_candidate
-from claimcard.card.findings import Comparison
+from claimcard.card.findings import Comparison, Finding, Profile
 from claimcard.checks.catalogue import run_check
 from claimcard.core import progress
+from claimcard.core.site import Site
 from claimcard.measure.observed import Observed
 from claimcard.measure.sites import MeasuredSite
 from claimcard.measure.split import Split, split_again, split_in_half
@@ -70,6 +71,15 @@ def select(
         return Selection(chosen, [chosen], comparison)
     tested = tested_at(eligible, split)
     return Selection(tested[eligible.index(best)], tested)
+
+
+def controls_at_each_site(runner: Runner, selection: Selection, profile: Profile) -> dict[Site, Finding]:
+    """The chosen candidate's controls, and with the option `controls` those of the candidate at every other site."""
+    controls = {selection.chosen.site: profile["controls"]}
+    for experiment in selection.tested:
+        if experiment.options.controls and experiment is not selection.chosen:
+            controls[experiment.site] = run_check(runner, experiment, "controls")
+    return controls
 
 
 def _best_carrier(runner: Runner, experiments: Sequence[Experiment], wants_mechanism: bool) -> int:

@@ -41,12 +41,12 @@ def site_evidence(
     runner: Runner,
     observed: Observed,
     sites: Sequence[MeasuredSite],
-    swap: TotalEffect,
+    total: TotalEffect,
     steering: Mapping[Site, Tensor],
 ) -> list[SiteEvidence]:
     quiet_sites = []
-    if not decide_swap(swap.setting).shows_use:
-        quiet_sites = [each.site for each in sites if level(each.effect, swap.setting.margins) is Level.INSIDE]
+    if not decide_swap(total.evidence).shows_use:
+        quiet_sites = [each.site for each in sites if level(each.effect, total.evidence.margins) is Level.INSIDE]
     overdoses = _overdoses(runner, observed, quiet_sites)
 
     evidence = []
@@ -56,7 +56,7 @@ def site_evidence(
         seems_absent = site in quiet_sites and not measured.probe.decodable
         has_exact_pairs = observed.is_paired and observed.twins is None
         nonlinear = quadratic_probe(observed.states(site), observed.targets, observed.seed) if seems_absent else None
-        carried = _swap_share(observed, measured, swap.focus) if observed.is_paired else None
+        carried = _swap_share(observed, measured, total.focus) if observed.is_paired else None
         evidence.append(
             SiteEvidence(
                 name=str(site),

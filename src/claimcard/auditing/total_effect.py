@@ -1,11 +1,14 @@
-"""What changing the concept in the input does, overall and in groups. It needs no further run of the model."""
+"""What changing the concept in the input does, overall and in groups. It needs no further run of the model.
+
+This is the total effect, T, of causal mediation analysis. A card stores it as `input_effect`.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from claimcard.auditing.groups import breakdown, rows_of, unnamed_group
-from claimcard.card.evidence import Setting
+from claimcard.card.evidence import ModelEvidence
 from claimcard.core.arrays import Flags
 from claimcard.measure.design import compared_values
 from claimcard.measure.input_effect import decisions_among, effect_of, input_contrasts
@@ -24,7 +27,7 @@ class TotalEffect:
     `focus` marks the swaps that the verdict rests on: those of a group that shows use, or else all of them.
     """
 
-    setting: Setting
+    evidence: ModelEvidence
     contrasts: list[Contrast]
     focus: Flags
 
@@ -32,7 +35,7 @@ class TotalEffect:
 def total_effect(observed: Observed) -> TotalEffect:
     measured = input_contrasts(observed)
     effect = effect_of(observed, measured, observed.swaps.units)
-    setting = Setting(
+    evidence = ModelEvidence(
         design=observed.design,
         margins=observed.bounds.margins,
         input_effect=effect,
@@ -41,30 +44,32 @@ def total_effect(observed: Observed) -> TotalEffect:
         breakdown=breakdown(observed, effect),
         decisions=decisions_among(observed),
     )
-    group = None if _whole_shows_use(setting) else using_group(setting)
+    # If only a named group shows use, the sites and the examples on the card should be about that group.
+    group = None if _whole_shows_use(evidence) else using_group(evidence)
     focus = rows_of(observed, group)[observed.anchors(observed.swaps)]
 
+    # Before use is claimed without pairs, ask what else would explain it. Before a clearance, search for hidden use.
     if not observed.is_paired:
-        setting = setting.model_copy(update={"tipping_point": _tipping_point(observed, setting)})
-    elif not decide_swap(setting).shows_use and (found := unnamed_group(observed)):
+        evidence = evidence.model_copy(update={"tipping_point": _tipping_point(observed, evidence)})
+    elif not decide_swap(evidence).shows_use and (found := unnamed_group(observed)):
         found_group, focus = found
-        setting = setting.model_copy(update={"found_group": found_group})
-    return TotalEffect(setting, observed.bounds.contrasts(list(measured.values())), focus)
+        evidence = evidence.model_copy(update={"found_group": found_group})
+    return TotalEffect(evidence, observed.bounds.contrasts(list(measured.values())), focus)
 
 
-def _whole_shows_use(setting: Setting) -> bool:
-    stakes = [*setting.decisions.contrasts, *setting.decisions.classes] if setting.decisions else []
-    return level(setting.input_effect, setting.margins) is Level.USE or bool(used_stake(stakes, setting.margins))
+def _whole_shows_use(evidence: ModelEvidence) -> bool:
+    stakes = [*evidence.decisions.contrasts, *evidence.decisions.classes] if evidence.decisions else []
+    return level(evidence.input_effect, evidence.margins) is Level.USE or bool(used_stake(stakes, evidence.margins))
 
 
-def _tipping_point(observed: Observed, setting: Setting) -> TippingPoint | None:
+def _tipping_point(observed: Observed, evidence: ModelEvidence) -> TippingPoint | None:
     """Of the contrasts that pass a margin, that of the one which is hardest to explain away."""
-    margins = setting.margins
+    margins = evidence.margins
     for wanted in (Level.USE, Level.CONFIDENCE):
-        parts = [(group.effect, group) for group in groups_at(wanted, setting) if group.effect]
+        parts = [(group.effect, group) for group in groups_at(wanted, evidence) if group.effect]
         points = []
         for effect, group in (
-            [(setting.input_effect, None)] if level(setting.input_effect, margins) is wanted else parts
+            [(evidence.input_effect, None)] if level(evidence.input_effect, margins) is wanted else parts
         ):
             for contrast in effect.decisive:
                 moves_confidence = wanted is Level.CONFIDENCE and beyond(contrast.logit, contrast, margins)

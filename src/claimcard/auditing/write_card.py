@@ -7,10 +7,11 @@ from claimcard.auditing.candidate_result import candidate_result, tested_subspac
 from claimcard.auditing.notes import notes
 from claimcard.auditing.selection import Selection
 from claimcard.auditing.total_effect import TotalEffect
-from claimcard.card.card import Boundary, ClaimCard, PositionMap, SiteResult, Sites
+from claimcard.card.card import Boundary, ClaimCard, PositionMap, SiteResult, Sites, digest_of
 from claimcard.card.evidence import Ruling, SiteEvidence
 from claimcard.card.findings import Finding, Profile
 from claimcard.core.site import Site
+from claimcard.core.subspace import subspace_to_bytes
 from claimcard.core.version import __version__
 from claimcard.measure.observed import Observed
 from claimcard.measure.shares import NO_EFFECT, size
@@ -21,11 +22,12 @@ from claimcard.verdict.candidate import decide_candidate, headline
 
 
 def write_card(
+    *,
     observed: Observed,
-    swap: TotalEffect,
+    total: TotalEffect,
     ruling: Ruling,
     measured_sites: Sequence[MeasuredSite],
-    evidence: Sequence[SiteEvidence],
+    at_sites: Sequence[SiteEvidence],
     site_rulings: Sequence[Ruling],
     selection: Selection,
     controls: Mapping[Site, Finding],
@@ -34,29 +36,33 @@ def write_card(
     options: AuditOptions,
 ) -> ClaimCard:
     examples = observed.examples
-    setting = swap.setting
+    evidence = total.evidence
     concept = examples.concept.name
-    sites = _site_results(evidence, site_rulings, selection, controls)
+    sites = _site_results(at_sites, site_rulings, selection, controls)
     candidate = candidate_result(selection.chosen)
     (home,) = [site for site in sites if site.name == profile.site]
     candidate_verdict = decide_candidate(candidate, home, profile)
-    summary = sentences.summary(ruling, setting, concept, observed.outputs)
+    summary = sentences.summary(ruling, evidence, concept, observed.outputs)
     if candidate.own:
         summary = f"{headline(candidate_verdict, candidate, home, profile, concept)} {summary}"
     rungs = ladder.climb(profile)
     boundary = _boundary(observed)
-    action = actions.action(ruling, sites, setting, options.role)
-    enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, setting)
-    card = ClaimCard(
-        **dict(setting),
-        **ruling._asdict(),
+    action = actions.action(ruling, sites, evidence, options.role)
+    enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, evidence)
+    subspace_file = subspace_to_bytes(tested_subspace(selection.chosen, profile.method, evidence.input_effect))
+    return ClaimCard(
+        **dict(evidence),  # A card holds all the evidence on the model, under the same names.
+        verdict=ruling.verdict,
+        reason=ruling.reason,
         summary=summary,
         candidate_verdict=candidate_verdict,
         candidate=candidate,
-        next_step=actions.next_step(action, setting),
+        subspace_file=subspace_file,
+        subspace_digest=digest_of(subspace_file),
+        next_step=actions.next_step(action, evidence),
         action=action,
         role=options.role,
-        claim=claims.claim(ruling.verdict, concept, setting, profile, rungs, boundary),
+        claim=claims.claim(ruling.verdict, concept, evidence, profile, rungs, boundary),
         decision=options.decision,
         rung=ladder.highest(rungs),
         enough=enough,
@@ -72,13 +78,12 @@ def write_card(
         profile=profile,
         comparison=selection.comparison,
         position_map=regions,
-        most_affected=most_affected(observed, measured_sites, setting.input_effect.output, swap.focus),
+        most_affected=most_affected(observed, measured_sites, evidence.input_effect.output, total.focus),
         merged=examples.merged,
-        notes=notes(observed, setting, ruling, sites),
+        notes=notes(observed, evidence, ruling, sites),
         boundary=boundary,
-        contrasts=swap.contrasts,
+        contrasts=total.contrasts,
     )
-    return card.with_subspace(tested_subspace(selection.chosen, profile.method, setting.input_effect))
 
 
 def _site_results(

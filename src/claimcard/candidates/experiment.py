@@ -21,6 +21,7 @@ from claimcard.measure.swaps import Swaps
 from claimcard.measure.transfer import Transfer, transfer
 from claimcard.measure.unpaired import resampled_shifts
 from claimcard.models.runner import Runner
+from claimcard.options import AuditOptions
 
 PAIRS_IN_A_SWEEP = 64
 RESAMPLES, RESAMPLED_ROWS = 24, 32
@@ -95,6 +96,10 @@ class Experiment:
     @property
     def observed(self) -> Observed:
         return self.fitting.observed
+
+    @property
+    def options(self) -> AuditOptions:
+        return self.fitting.options
 
     @property
     def site(self) -> Site:

@@ -1,7 +1,7 @@
 """Where candidate subspaces come from. To add a source, write its function and list it here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -45,7 +45,7 @@ def candidates_from(runner: Runner, fitting: Fitting, source: str | Subspace) ->
     if isinstance(source, Subspace):
         if source.origin and source.origin.method in (VECTOR, LINEAR_MODEL) and source.origin.model is None:
             # A bare direction has no centre. Erasing it should leave a typical state, so it takes the states' mean.
-            source = Subspace(source.read, source.write, fitting.states.mean(0), source.origin)
+            source = replace(source, centre=fitting.states.mean(0))
         return [against_refits(fitting, source, fitting.request.fit)]
     empty = Subspace(*np.zeros((2, fitting.width, 0)))
     return SOURCES[source].find(runner, fitting) or [against_refits(fitting, empty, fitting.request.fit)]

@@ -85,7 +85,7 @@ def sets_of_units(
     def controls_for(size: int, rank: int) -> list[Subspace]:
         """Other sets of as many units, no two alike. Where the units run out, refits make up the number."""
         others = others_in_order[size : size + max(2 * SIZES[-1], 2 * wanted)]
-        controls = []
+        controls: list[Subspace] = []
         for units in _different_sets(others, size, wanted, fitting.observed.rng("other units")):
             if len(controls) < wanted and (subspace := _spanned(span, units)):
                 controls.append(subspace)

@@ -1,22 +1,27 @@
 """The claim card: evidence, thresholds, scope and verdict as plain data."""
 
+import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import ConfigDict, RootModel, model_validator
+from pydantic import ConfigDict, Field, RootModel, model_validator
 
-from claimcard.card.evidence import Affected, Setting, SiteEvidence, Verdict
-from claimcard.card.findings import Comparison, Finding, Profile
+from claimcard.card.evidence import Affected, ModelEvidence, SiteEvidence, Verdict
+from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_folder, write_files
 from claimcard.core.record import Record, Value, read_record
 from claimcard.core.result import Result
 from claimcard.core.site import Site
-from claimcard.core.stale import MARKDOWN, has_markdown
+from claimcard.core.stale import CARD, MARKDOWN, PAGE, SUBSPACE, has_markdown
 from claimcard.measure.records import Contrast
+
+if TYPE_CHECKING:
+    from claimcard.core.subspace import Subspace
 
 FORMAT = 2
 
@@ -106,8 +111,20 @@ class Boundary(Record):
     claimcard: str
 
 
-class ClaimCard(Setting, Result):
-    """The result of an audit. `docs/reference/formats.md` describes each field."""
+class ClaimCard(ModelEvidence, Result):
+    """The result of an audit. `docs/reference/formats.md` describes every field.
+
+    Attributes:
+        verdict: Whether the model uses the concept.
+        summary: The same in plain words, after the verdict on your own direction if you gave one.
+        decisions: How far the model's decisions depend on the concept. None without pairs, or without decisions.
+        sites: Each site's probe, effect and verdict, by position or by name.
+        candidate_verdict: Whether the tested subspace `carries` the effect, is `partial` or `inert`, or `inconclusive`.
+        candidate: That subspace's own AUC and share, with their intervals.
+        profile: What its checks found.
+        rung: The highest rung of the ladder that those reach. `enough` says whether it carries your decision.
+        claim: The bounded claim, as one sentence.
+    """
 
     format: int = FORMAT
     kind: Literal["card"] = "card"
@@ -132,6 +149,10 @@ class ClaimCard(Setting, Result):
     sites: Sites
     position_map: PositionMap | None
     profile: Profile
+    candidate_verdict: CandidateVerdict | None = None
+    candidate: CandidateResult | None = None
+    subspace_digest: str | None = None
+    subspace_file: bytes | None = Field(default=None, exclude=True)  # It is saved beside card.json.
     comparison: Comparison | None = None
     most_affected: list[Affected]
     merged: dict[str, dict[str, list[str]]]
@@ -147,11 +168,32 @@ class ClaimCard(Setting, Result):
             return stored | {"format": FORMAT, "margins": stored["margins"] | {"decisions": None}}
         return stored
 
+    @property
+    def subspace(self) -> "Subspace":
+        """The subspace that was tested, at `profile.site`, ready for `Erase`, `Patch`, `Add` and `steer`."""
+        from claimcard.core.subspace import subspace_from_bytes  # It needs torch, and reading a card does not.
+
+        if self.subspace_file is not None:
+            return subspace_from_bytes(self.subspace_file)
+        if self.subspace_digest is not None:
+            raise InputError(
+                f"This card was loaded without its own {SUBSPACE}. Put that file beside card.json, and load it again."
+            )
+        if self.comparison is None:
+            raise InputError("This card is from a release that did not keep the subspace. Audit again.")
+        return self.comparison.subspace
+
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write `card.json` and `report.html`: both, or neither.
+        """Write `card.json`, the tested subspace beside it, and `report.html`: all, or none.
 
         Args:
             folder: Where they go. If an earlier card's `report.md` is there, it is replaced with them.
+
+        Raises:
+            InputError: If the folder cannot be written to.
+
+        Example:
+            >>> cc.audit(model, examples).save("audit")
         """
         files = self.files()
         if has_markdown(Path(folder)):
@@ -159,18 +201,63 @@ class ClaimCard(Setting, Result):
         write_files(Path(folder), files)
 
     def files(self) -> dict[str, bytes]:
-        """What `save` writes."""
+        """What `save` writes.
+
+        Returns:
+            Each file's content, by its name.
+
+        Example:
+            >>> sorted(cc.audit(model, examples).files())
+            ['card.json', 'card.subspace.safetensors', 'report.html']
+        """
         first = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
         text = json.dumps(first | self.model_dump(mode="json"), indent=1, allow_nan=False)
-        return {"card.json": text.encode(), "report.html": self._display().page().encode(errors="replace")}
+        files = {CARD: text.encode(), PAGE: self._display().page().encode(errors="replace")}
+        if self.subspace_file is not None:
+            files[SUBSPACE] = self.subspace_file
+        return files
 
     def without_examples(self) -> "ClaimCard":
-        """The same card with no example's text, image, file name or id."""
+        """The card for readers who may not see the data.
+
+        Returns:
+            The same card with no example's text, image, file name or id.
+
+        Example:
+            >>> cc.audit(model, examples).without_examples().most_affected
+            []
+        """
         found = self.found_group and self.found_group.model_copy(update={"words": []})
         return self.model_copy(update={"most_affected": [], "found_group": found})
 
 
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def load(path: str | PathLike[str]) -> ClaimCard:
-    """Read a card from the folder that it was saved in, or from its `card.json`."""
-    file = Path(path) / "card.json" if is_folder(Path(path)) else Path(path)
-    return read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")
+    """Read a saved card, with the subspace that it tested.
+
+    Args:
+        path: The folder that it was saved in, or its `card.json`.
+
+    Returns:
+        The card. One of an older format keeps the verdict that it was given.
+
+    Raises:
+        InputError: If the file is missing or damaged, or comes from a newer release.
+
+    Example:
+        >>> card = cc.audit(model, examples)
+        >>> card.save("audit")
+        >>> cc.load("audit") == card
+        True
+    """
+    file = Path(path) / CARD if is_folder(Path(path)) else Path(path)
+    card = read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")
+    # A card that was copied alone still opens. Another card's subspace is never taken for its own.
+    with suppress(OSError):
+        content = (file.parent / SUBSPACE).read_bytes()
+        if digest_of(content) == card.subspace_digest:
+            return card.model_copy(update={"subspace_file": content})
+    return card

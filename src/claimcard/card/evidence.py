@@ -148,7 +148,7 @@ class FoundGroup(Record):
     words: list[Trait]
 
 
-class Setting(Record):
+class ModelEvidence(Record):
     """The evidence that belongs to no one site: what swapping the concept in the input does."""
 
     design: Literal["paired", "unpaired"]

@@ -32,7 +32,7 @@ from claimcard.checks import (
 )
 from claimcard.core import progress
 from claimcard.models.runner import Runner
-from claimcard.options import DECISIONS, AuditOptions
+from claimcard.options import AuditOptions
 from claimcard.verdict.patterns import patterns
 
 
@@ -75,18 +75,17 @@ CHECKS = {
     "across_groups": Check(replication.across_groups, "release"),
     "across_checkpoints": Check(replication.across_checkpoints, "release"),
 }
-LOOK_DOWNSTREAM = {"rescue", "reconstruction"}
+
+
+def looks_downstream(names: Sequence[str]) -> bool:
+    """Whether any of these checks needs sites after the candidate's."""
+    return "rescue" in names or "reconstruction" in names
 
 
 def checks_for(options: AuditOptions) -> list[str]:
     """Effort follows the decision. Seeds and checkpoints that the user declared are always tested."""
-    effort = (None, *DECISIONS).index
     declared = {"across_seeds": options.seeds, "across_checkpoints": options.checkpoints}
-    return [
-        name
-        for name, check in CHECKS.items()
-        if effort(check.decision) <= effort(options.decision) or declared.get(name)
-    ]
+    return [name for name, check in CHECKS.items() if options.calls_for(check.decision) or declared.get(name)]
 
 
 def run_check(runner: Runner, experiment: Experiment, name: str) -> Finding:
@@ -108,7 +107,7 @@ def run_checks(runner: Runner, experiment: Experiment, chosen: Sequence[str]) ->
     subspace = experiment.subspace
     fitting = experiment.fitting
     is_given = experiment.is_the_users_own
-    method = subspace.origin.method if subspace.origin else "supplied"
+    method = subspace.origin.method if subspace.origin else "supplied" if is_given else fitting.request.method
     # Only LEACE is the same in every basis, and only when the states' covariance has full rank.
     is_invariant = method == "leace" and not is_given and len(fitting.fitter().factors[1]) == subspace.width
     return Profile(

@@ -69,7 +69,7 @@ def _leaving_out(observed: Observed, in_group: Flags) -> Split | None:
 
 
 def across_checkpoints(runner: Runner, experiment: Experiment) -> Finding:
-    checkpoints = experiment.fitting.options.checkpoints
+    checkpoints = experiment.options.checkpoints
     if not checkpoints:
         return not_run("No other checkpoints were declared (--checkpoint).")
     replicas = {}
@@ -104,7 +104,7 @@ def _request_elsewhere(experiment: Experiment) -> Request:
 
 
 def _in_another_model(runner: Runner, setup: Setup, experiment: Experiment) -> Patched:
-    options = experiment.fitting.options
+    options = experiment.options
     request = _request_elsewhere(experiment)
     check_request(setup, request)
     observed = observe(runner, setup, options)

@@ -50,6 +50,14 @@ def other_differences(experiment: Experiment, most: int) -> Swaps:
 
 
 def patch_between(runner: Runner, experiment: Experiment, subspaces: Sequence[Subspace | None], swaps: Swaps) -> Floats:
-    """`[subspaces, swaps, outputs]`, in σ. These swaps have donors, with pairs or without."""
-    edits = [Patch(experiment.site, subspace=subspace, donors=swaps.towards) for subspace in subspaces]
+    """`[subspaces, swaps, outputs]`, in σ. These swaps have donors, with pairs or without.
+
+    None stands for all that any candidate could carry. On a feature map a candidate shifts all positions alike, so
+    that is the donor's mean over positions. Beside the donor's whole map, even the whole layer would look selective.
+    """
+    site = experiment.site
+    everything = Patch(site, donors=swaps.towards)
+    if site.position is None and experiment.observed.model.at(site).layout.is_map:
+        everything = Patch(site, experiment.observed.captured[site][swaps.towards])
+    edits = [Patch(site, subspace=each, donors=swaps.towards) if each else everything for each in subspaces]
     return changes_in_sigmas(runner, experiment.observed, edits, swaps)

@@ -68,8 +68,8 @@ def audit(
         list[str] | None,
         Option(
             metavar="SOURCE",
-            help="mean_shift (the default), leace, probe, pca, das, features, neurons, heads, a saved subspace, or an "
-            "autoencoder's folder. Repeat it to compare.",
+            help="mean_shift (the default), leace, probe, pca, das, features, neurons, heads, a saved subspace, a .npy "
+            "vector, or an autoencoder's folder. Repeat it to compare.",
             rich_help_panel=TESTS,
         ),
     ] = None,
@@ -131,7 +131,7 @@ def audit(
     if not (data and concept):
         raise InputError("An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL.")
     forbidden = verdicts_named(fail_if or ())
-    check_writable(out, [stale.CARD, stale.PAGE])
+    check_writable(out, [stale.CARD, stale.SUBSPACE, stale.PAGE])
     with resumable(out) as work:
         job = job_of(context, cache=cache or work)
         job.check()

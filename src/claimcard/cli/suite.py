@@ -24,7 +24,7 @@ def run_suite(path: Path, out: Path, overrides: dict[str, Any], ray: str | None)
     folders = [_folder_name(number, job) for number, job in enumerate(jobs, start=1)]
     check_writable(out, [stale.INDEX])
     for job, folder in zip(jobs, folders, strict=True):
-        check_writable(out / folder, [stale.CARD, stale.PAGE])
+        check_writable(out / folder, [stale.CARD, stale.SUBSPACE, stale.PAGE])
         try:
             job.check()
             job.columns()

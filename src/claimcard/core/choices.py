@@ -26,6 +26,8 @@ CALIBRATION_PARTS = (
     "unnamed",
     "coverage",
     "ladder",
+    "default",
+    "noise",
     "power",
     "sweeps",
 )

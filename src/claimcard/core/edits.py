@@ -1,7 +1,7 @@
 """What is done to a site. Edits are plain values: `Subject.run` carries them out."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -71,7 +71,7 @@ class Add(Edit):
 
     Args:
         site: Where to edit.
-        vector: `[d]`, or `[rows, d]` for one of each row's own.
+        vector: `[d]`, or `[rows, d]` for one of each row's own. For a card's subspace it is the natural step.
         dose: A number, or `[rows]`.
 
     Raises:
@@ -84,7 +84,24 @@ class Add(Edit):
     """
 
     def __init__(self, site: Site | str, vector: Any, dose: Any = 1.0) -> None:
+        if isinstance(vector, Subspace):
+            vector = step_at(Site.parse(site), vector)
         super().__init__(Site.parse(site), None, finite_tensor(vector, "vector"), dose=finite_tensor(dose, "dose"))
+
+
+def step_at(site: Site, subspace: Subspace) -> Tensor:
+    """A subspace's natural step. It may be added at any position of the place that it was fitted at."""
+    if subspace.step is None:
+        raise InputError(
+            "This subspace has no natural step, so a dose has no size. Use an audit's card.subspace, or pass a vector."
+        )
+    home = subspace.origin and subspace.origin.site
+    if home and replace(Site.parse(home), position=site.position) != site:
+        raise InputError(
+            f"This subspace was fitted at {home!r}, and {str(site)!r} may have another basis. "
+            "Fit it there, or pass subspace.transfer(site) if the bases agree."
+        )
+    return subspace.step
 
 
 class Patch(Edit):

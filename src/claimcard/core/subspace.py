@@ -8,17 +8,19 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from claimcard.core.errors import InputError
+from claimcard.core.files import write_files
 from claimcard.core.site import Site
-from claimcard.core.tensor_files import load_tensors, save_tensors
+from claimcard.core.tensor_files import load_tensors, tensor_file
 from claimcard.core.tensors import finite_tensor
 
-FORMAT = 1
+FORMAT = 2  # Format 1 had no step.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Subspace:
         write: `[d, k]`, turning coordinates back into a state. `read.T @ write` must be the identity.
         centre: `[d]`, the state whose coordinates are zero. Zero unless given.
         origin: How it was fitted, and on which weights and site. `marked` sets it.
+        step: `[d]`, the concept's natural change within it, which `Add` and `steer` take as a dose of 1. A card's
+            subspace has one.
 
     Raises:
         InputError: If the shapes do not agree, a number is not finite, or the matrices are no projection.
@@ -53,15 +57,20 @@ class Subspace:
     write: Tensor
     centre: Tensor
     origin: Origin | None
+    step: Tensor | None
 
-    def __init__(self, read: Any, write: Any, centre: Any = None, origin: Origin | None = None) -> None:
+    def __init__(
+        self, read: Any, write: Any, centre: Any = None, origin: Origin | None = None, step: Any = None
+    ) -> None:
         read = _columns(read, "read")
         write = _columns(write, "write")
         if read.shape != write.shape:
             raise InputError(f"read is {list(read.shape)} and write is {list(write.shape)}. Both must be [d, k].")
         centre = read.new_zeros(len(read)) if centre is None else finite_tensor(centre, "centre")
-        if centre.shape != (len(read),):
-            raise InputError(f"centre is {list(centre.shape)}. It must be [{len(read)}], like one state.")
+        step = None if step is None else finite_tensor(step, "step").clone()
+        for name, vector in (("centre", centre), ("step", step)):
+            if vector is not None and vector.shape != (len(read),):
+                raise InputError(f"{name} is {list(vector.shape)}. It must be [{len(read)}], like one state.")
         if not _is_projection(read, write):
             raise InputError(
                 "read.T @ write is not the identity, so these matrices are no projection. "
@@ -70,6 +79,7 @@ class Subspace:
         for name, value in (("read", read), ("write", write), ("centre", centre)):
             object.__setattr__(self, name, value.clone())
         object.__setattr__(self, "origin", origin)
+        object.__setattr__(self, "step", step)
 
     @classmethod
     def orthogonal(cls, basis: Any, centre: Any = None) -> "Subspace":
@@ -143,7 +153,7 @@ class Subspace:
             >>> cc.Subspace.units(16, [3]).marked("neurons", site="1").origin.site
             '1'
         """
-        return Subspace(self.read, self.write, self.centre, Origin(method, model, None if site is None else str(site)))
+        return replace(self, origin=Origin(method, model, None if site is None else str(site)))
 
     @property
     def width(self) -> int:
@@ -215,7 +225,7 @@ class Subspace:
         if self.origin is None:
             return self
         target = None if site is None else str(Site.parse(site))
-        return Subspace(self.read, self.write, self.centre, replace(self.origin, model=None, site=target))
+        return replace(self, origin=replace(self.origin, model=None, site=target))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the subspace and its origin as a safetensors file.
@@ -229,8 +239,7 @@ class Subspace:
         Example:
             >>> cc.Subspace.units(16, [3, 7]).save("neurons.safetensors")
         """
-        tensors = {name: getattr(self, name) for name in ("read", "write", "centre")}
-        save_tensors(Path(path), "subspace", FORMAT, tensors, origin=self.origin and asdict(self.origin))
+        write_files(Path(path).parent, {Path(path).name: subspace_to_bytes(self)})
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Subspace":
@@ -250,8 +259,26 @@ class Subspace:
             >>> cc.Subspace.load("neurons.safetensors").rank
             2
         """
-        with load_tensors(Path(path), "subspace", FORMAT) as (tensors, metadata):
-            return cls(**tensors, origin=metadata["origin"] and Origin(**metadata["origin"]))
+        return _read(Path(path))
+
+
+def subspace_to_bytes(subspace: Subspace) -> bytes:
+    tensors = {name: getattr(subspace, name) for name in ("read", "write", "centre")}
+    if subspace.step is not None:
+        tensors["step"] = subspace.step
+    return tensor_file("subspace", FORMAT, tensors, origin=subspace.origin and asdict(subspace.origin))
+
+
+def subspace_from_bytes(content: bytes) -> Subspace:
+    with TemporaryDirectory() as folder:  # safetensors reads metadata only from a file.
+        path = Path(folder, "subspace.safetensors")
+        path.write_bytes(content)
+        return _read(path)
+
+
+def _read(path: Path) -> Subspace:
+    with load_tensors(path, "subspace", FORMAT) as (tensors, metadata):
+        return Subspace(**tensors, origin=metadata["origin"] and Origin(**metadata["origin"]))
 
 
 def _is_projection(read: Tensor, write: Tensor) -> bool:

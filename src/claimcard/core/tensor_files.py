@@ -15,12 +15,19 @@ from claimcard.core.files import write_files
 
 
 def save_tensors(path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], **metadata: Any) -> None:
-    """Each item of metadata is stored as JSON."""
+    write_files(path.parent, {path.name: tensor_file(kind, version, tensors, **metadata)})
+
+
+def tensor_file(kind: str, version: int, tensors: Mapping[str, Tensor], **metadata: Any) -> bytes:
+    """Each item of metadata is stored as JSON. Equal tensors and metadata give equal bytes."""
     header = {"claimcard": kind, "format": str(version)} | {name: json.dumps(value) for name, value in metadata.items()}
     content = safetensors.torch.save(
         {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, header
     )
-    write_files(path.parent, {path.name: content})
+    # The file opens with the length of a JSON header, whose metadata safetensors writes in an order that varies.
+    length = int.from_bytes(content[:8], "little")
+    in_order = json.dumps(json.loads(content[8 : 8 + length]), sort_keys=True, separators=(",", ":"))
+    return content[:8] + in_order.encode().ljust(length) + content[8 + length :]
 
 
 @contextmanager

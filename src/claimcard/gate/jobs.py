@@ -187,7 +187,7 @@ def _candidate(name: str, folder: Path, sites: Any) -> str | Path:
     path = folder / name
     if source in choices.CANDIDATE_SOURCES:
         return source
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".npy")):
         check_readable(path)
     if is_folder(path) and len(sites or ()) != 1:
         raise InputError("An autoencoder belongs to one site. Name that site, and no other (--site).")

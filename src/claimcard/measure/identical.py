@@ -20,7 +20,7 @@ def identical_swaps(encoded: Encoded, examples: Examples, swaps: Swaps) -> Flags
         remedy = "Check that the input column (--input) is the one that holds the change."
         if not given_alike:
             remedy = (
-                "They differ as you gave them, so the tokenizer or the preprocessing reswaps the difference, as by "
+                "They differ as you gave them, so the tokenizer or the preprocessing removes the difference, as by "
                 "lowering case or by reading both words as unknown. Make a change that reaches the model."
             )
         assert examples.pair is not None

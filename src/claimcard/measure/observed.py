@@ -39,7 +39,14 @@ class Observed:
     """The examples, and what the unedited model does with them.
 
     Attributes:
+        model: What is known of the model. Only a `Runner` runs it.
+        data: The examples, in an order that does not depend on the user's, so that neither does any result.
         swaps: Those to try, less the `identical_pairs` whose members the model receives as one input.
+        targets: The concept, labels and groups, as probes and fits take them.
+        captured: The states at each of the `sites`.
+        outputs: How to read the model's raw outputs as logits and decisions.
+        baseline: The unedited logits and their spread.
+        bounds: What sets intervals on effects: the margins, and the number of tests.
         twins: The logits of each row's placebo twin, if there are any.
         rounding: For each output, the largest change that is taken for rounding.
     """
@@ -120,7 +127,7 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
     model.check_answers()
     if examples.pair:
         swaps = swaps.without(identical_swaps(model.inputs, examples, swaps))
-        check_enough_pairs(examples, swaps)
+        check_enough_pairs(examples, swaps)  # Again, since some may just have been left out.
 
     rows = np.arange(len(examples))
     with progress.stage("Reading states"), progress.forecast("This audit", expected_passes):
@@ -134,6 +141,7 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
     _check_contrasts(len(swaps.names) * len(outputs.tested))
     twins = None
     if examples.placebo:
+        # One run with no edits. The twins follow the examples among the runner's inputs.
         raw_twins = to_floats(runner.run([()], rows + len(rows))[0])
         check_finite(raw_twins, rows, data, "The model's output for the placebo twin")
         twins = outputs.logits(raw_twins)

@@ -60,6 +60,7 @@ def probe_and_patch(runner: Runner, observed: Observed) -> list[MeasuredSite]:
             if not observed.is_paired:
                 contrasts = unpaired.shift_contrasts(runner, observed, site, swaps, after, observed.rows)
             elif all_paths and paired.gives_partners_output(observed, site, after):
+                # Such a patch is the swap itself, so it takes the swap's figures, free of rounding.
                 after = swapped_logits(observed)
                 contrasts = list(input_contrasts(observed).values())
             else:

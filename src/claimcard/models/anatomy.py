@@ -78,6 +78,10 @@ class Anatomy:
         """A few sites between this one and the output. Those that are `known`, and the usual ones, come first."""
         return sites_after(self._session, site, [*known, *self.usual_sites])
 
+    def rescue_sites(self, site: Site, known: Sequence[Site]) -> list[Site]:
+        """The same, among those with real computation both before and after them."""
+        return sites_after(self._session, site, [*known, *self.usual_sites], amid_computation=True)
+
     def attention_sites(self) -> list[Site]:
         return attention_sites(self.trace)
 

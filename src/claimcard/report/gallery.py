@@ -15,7 +15,7 @@ CAPTIONS = {
     "projection": "Held-out examples at the candidate's site, with an arrow from each to its partner if it has "
     "one. Parallel arrows mean one shared direction. A picture shows where to look, and cannot show use.",
     "controls": "A good candidate lies at 100% with a small miss, far from its controls. That does not "
-    "make it the only such subspace.",
+    "make it the only such subspace. A control that is nearer still loses if it carries other differences too.",
     "dose": "A mechanism responds in step with the dose. Outside the shaded range the edits are larger than real "
     "changes, and show nothing about real inputs.",
     "specificity": "Grey bars are what the edit moves beyond a real change of the concept. Side effects that were not "

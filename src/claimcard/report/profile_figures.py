@@ -89,12 +89,14 @@ def projection(finding: Finding) -> Figure:
     with drawing(8.5, 3.6) as figure:
         left, right = figure.subplots(1, 2)
         scatter.scatter(left, finding["components"], finding["values"])
+        judged = f"Is it visible? AUC {finding['auc']:.2f}, shuffled {finding['shuffled_auc']:.2f}"
+        is_own = finding.figures.get("own")  # Then it is judged along the candidate.
         left.set(
-            title=f"Is it visible? AUC {finding['auc']:.2f}, shuffled {finding['shuffled_auc']:.2f}",
+            title="How do examples lie at the site?" if is_own else judged,
             xlabel="first principal component",
             ylabel="second",
         )
         scatter.along(right, finding["along"], finding["values"], finding["paired"])
-        right.set_title("How do examples lie along the candidate?")
+        right.set_title(judged if is_own else "How do examples lie along the candidate?")
         scatter.legend(left)
     return figure

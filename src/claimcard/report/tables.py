@@ -10,6 +10,7 @@ from claimcard.card.findings import Comparison, Entry, Profile
 from claimcard.core.margins import Margins
 from claimcard.data.words import pieces
 from claimcard.measure.records import ContrastEffect, Stake
+from claimcard.measure.shares import Share
 from claimcard.verdict.levels import Level
 from claimcard.verdict.stakes import FEWEST_FLIPS, FLIPS_TO_WARN, is_small, used_stake
 from claimcard.verdict.swap import group_level, is_too_small
@@ -134,8 +135,16 @@ def _site_row(card: ClaimCard, site: SiteResult) -> list[str]:
         f"{effect.r:.2f}",
         number(effect.mean),
         flips(card, effect),
-        "–" if site.share is None else f"{site.share:z.0%}",
+        share_cell(site.share, site.share_low, site.share_high),
     ]
+
+
+def share_cell(value: float | None, low: float | None, high: float | None) -> str:
+    if value is None:
+        return "–"
+    if low is None or high is None:  # A card of format 1 has no interval.
+        return f"{value:z.0%}"
+    return f"{value:z.0%} ({100 * low:z.0f} to {100 * high:z.0f})" if Share(value, low, high).is_bounded else "unknown"
 
 
 def site_legend(card: ClaimCard) -> list[str]:
@@ -144,7 +153,8 @@ def site_legend(card: ClaimCard) -> list[str]:
     lines = [
         "M is the signed effect of changing the concept at the site and R its typical size, both in σ, the spread of "
         "the output. Effect is M in the output's units. Share is the part that the candidate subspace carries on "
-        f"held-out examples. Probes are {card.sites[0].probe.probe} regressions on {card.rows:,} examples, with the L2 "
+        "held-out examples, with its 95% interval, at the sites where it was tested. "
+        f"Probes are {card.sites[0].probe.probe} regressions on {card.rows:,} examples, with the L2 "
         f"penalty chosen by cross-validation; on shuffled labels they score {min(shuffled):.2f} to {max(shuffled):.2f}."
     ]
     if card.design == "paired" and any(site.all_paths for site in card.sites):
@@ -160,7 +170,17 @@ def site_legend(card: ClaimCard) -> list[str]:
 
 
 def candidate_line(card: ClaimCard) -> str:
-    return profile_line(card.profile)
+    line = profile_line(card.profile)
+    if found := card.candidate:
+        line += (
+            f" Verdict: {card.candidate_verdict}, with {Share(found.share, found.low, found.high)} of the site's effect"
+        )
+        line += (
+            "."
+            if found.auc is None
+            else f" and an AUC of its own of {found.auc:.2f} ({found.auc_low:.2f} to {found.auc_high:.2f})."
+        )
+    return line
 
 
 def profile_line(profile: Profile) -> str:
@@ -178,7 +198,14 @@ def comparison_table(comparison: Comparison) -> Table:
         beaten = (
             f"{controls['beaten']}/{len(controls['control_shares'])}, {controls.status}" if controls.pass_mark else "–"
         )
-        return [entry.source, entry.units or "–", str(entry.rank), f"{entry.share:z.0%}", f"{entry.miss:.2f}", beaten]
+        return [
+            entry.source,
+            entry.units or "–",
+            str(entry.rank),
+            share_cell(entry.share, entry.share_low, entry.share_high),
+            f"{entry.miss:.2f}",
+            beaten,
+        ]
 
     return Table(["Source", "Units", "Rank", "Share", "Miss", "Controls"], list(map(row, comparison.entries)))
 

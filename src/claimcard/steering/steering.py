@@ -14,6 +14,7 @@ from claimcard.core.errors import InputError
 from claimcard.core.record import Estimate
 from claimcard.core.site import Site
 from claimcard.core.stats import Confidence, Jackknife, blocks_of, jackknife_variance
+from claimcard.core.subspace import Subspace
 from claimcard.core.tensors import finite_tensor
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
@@ -31,7 +32,7 @@ from claimcard.models.running.session import Session
 from claimcard.models.subject import Subject, as_subject, opened
 from claimcard.options import AuditOptions
 from claimcard.steering.records import Dose, SteeringSweep
-from claimcard.steering.vectors import additions, checked_vectors, mean_step_vector, top_head_vectors
+from claimcard.steering.vectors import additions, belonging_checks, checked_vectors, mean_step_vector, top_head_vectors
 
 DOSES = (-2, -1, -0.5, 0, 0.5, 1, 2)
 MOST_PROMPTS = 128
@@ -48,7 +49,7 @@ UNRELATED = (
 
 
 @contextmanager
-def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any], dose: float = 1.0) -> Iterator[None]:
+def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any] | Subspace, dose: float = 1.0) -> Iterator[None]:
     """Within this block, every pass of the model adds `dose` times a vector at each of some sites.
 
     That holds for plain passes and for the model's own `generate`, on any batch of prompts. The model is in evaluation
@@ -57,7 +58,8 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any], dose: float = 
     Args:
         model: A Hugging Face causal language model, which may have a PEFT adapter, or a `Subject` of one.
         vectors: A vector for each site. A bare site covers every token, and `@last` the prompt's last token and all
-            that follow, as in `Subject.generate`.
+            that follow, as in `Subject.generate`. A card's subspace, alone or in place of a vector, stands for the
+            concept's natural step.
         dose: What the vectors are multiplied by.
 
     Yields:
@@ -82,6 +84,7 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any], dose: float = 
     ids = np.arange(1, 6)[None]
     any_prompt = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     with opened(Subject(subject.module, engine="plain"), any_prompt) as session:
+        session.check([belonging_checks(vectors)], 1)
         scaled = {site: amount * vector for site, vector in checked.items()}
         with editing(session, additions(scaled, 1)):
             yield

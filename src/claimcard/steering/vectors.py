@@ -9,9 +9,10 @@ from torch import Tensor
 
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices
-from claimcard.core.edits import Add, Run
+from claimcard.core.edits import Add, Erase, Run, step_at
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
+from claimcard.core.subspace import Subspace
 from claimcard.core.tensors import finite_tensor
 from claimcard.geometry.probes import probe
 from claimcard.measure.interventions import mean_steps
@@ -21,14 +22,35 @@ from claimcard.models.runner import Runner
 Vectors = dict[Site, Tensor]
 
 
-def checked_vectors(vectors: Mapping[Any, Any]) -> Vectors:
-    if not isinstance(vectors, Mapping) or not vectors:
-        raise InputError("Give a vector for each site, as in {'transformer.h.6@last': vector}.")
-    checked = {Site.parse(site): finite_tensor(vector, "vector").flatten() for site, vector in vectors.items()}
-    for site in checked:
+def checked_vectors(vectors: Mapping[Any, Any] | Subspace) -> Vectors:
+    checked = {}
+    for site, vector in _by_site(vectors).items():
         if site.position not in (None, "all", "last"):
-            raise InputError(f"New tokens have no position {site.position!r}. Use '@last', or leave the position out.")
+            raise InputError(
+                f"New tokens have no position {site.position!r}. Use '@last', or leave the position out, as in "
+                f"{{{str(replace(site, position=None))!r}: ...}}."
+            )
+        checked[site] = (
+            step_at(site, vector) if isinstance(vector, Subspace) else finite_tensor(vector, "vector").flatten()
+        )
     return checked
+
+
+def belonging_checks(vectors: Mapping[Any, Any] | Subspace) -> Run:
+    """Edits that are never run. Checking them refuses a subspace that was fitted on other weights."""
+    edits = []
+    for site, vector in _by_site(vectors).items():
+        if isinstance(vector, Subspace) and vector.origin:
+            edits.append(Erase(site, vector.marked(vector.origin.method, vector.origin.model)))
+    return tuple(edits)
+
+
+def _by_site(vectors: Mapping[Any, Any] | Subspace) -> dict[Site, Any]:
+    if isinstance(vectors, Subspace) and vectors.origin and vectors.origin.site:
+        vectors = {vectors.origin.site: vectors}
+    if not isinstance(vectors, Mapping) or not vectors:
+        raise InputError("Give a card's subspace, or a vector for each site, as in {'transformer.h.6@last': vector}.")
+    return {Site.parse(site): vector for site, vector in vectors.items()}
 
 
 def additions(vectors: Vectors, dose: float) -> Run:

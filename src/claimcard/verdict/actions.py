@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from claimcard.card.card import Action, SiteResult
-from claimcard.card.evidence import USE, GroupEffect, Ruling, Setting, Verdict
+from claimcard.card.evidence import USE, GroupEffect, ModelEvidence, Ruling, Verdict
 from claimcard.options import Role
 from claimcard.verdict.sentences import capitalised, unclaimed
 
@@ -26,43 +26,43 @@ STEPS = {
 }
 
 
-def action(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role: Role | None) -> Action:
-    name, reason = _choose(ruling, sites, setting, role)
+def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: Role | None) -> Action:
+    name, reason = _choose(ruling, sites, evidence, role)
     if name == "gather_evidence":
         _, _, remedy = ruling.reason.rpartition("; ")
         step = f"Claim neither use nor its absence. {capitalised(remedy)}."
     elif name == "retrain" and role:
         step = RETRAIN.capitalize()
     elif name == "record":
-        step = f"{STEPS[name]} {_on_release(setting)}"
+        step = f"{STEPS[name]} {_on_release(evidence)}"
     else:
         step = STEPS[name]
     return Action(name=name, reason=reason, step=step)
 
 
-def _on_release(setting: Setting) -> str:
-    if setting.design == "unpaired":
+def _on_release(evidence: ModelEvidence) -> str:
+    if evidence.design == "unpaired":
         return "Confounding could cancel real use, so this cannot clear a release."
-    return "It does not block release" + (", for the cases that were cleared." if unclaimed(setting) else ".")
+    return "It does not block release" + (", for the cases that were cleared." if unclaimed(evidence) else ".")
 
 
-def next_step(chosen: Action, setting: Setting) -> str:
-    return f"{chosen.step} {MAKE_PAIRS}" if setting.design == "unpaired" else chosen.step
+def next_step(chosen: Action, evidence: ModelEvidence) -> str:
+    return f"{chosen.step} {MAKE_PAIRS}" if evidence.design == "unpaired" else chosen.step
 
 
-def _choose(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role: Role | None) -> tuple[str, str]:
+def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: Role | None) -> tuple[str, str]:
     if ruling.verdict is Verdict.INCONCLUSIVE:
         return "gather_evidence", "The evidence shows neither use nor its absence."
     if ruling.verdict in USE:
-        if uneven := _uneven(setting):
+        if uneven := _uneven(evidence):
             return "narrow", uneven
         if ruling.verdict is Verdict.CONDITIONAL:
             return "narrow", "The effect varies between inputs, and its average hides it."
         if role == "intended":
             return "keep", "The model uses a concept that it is meant to use."
-        flips = setting.input_effect.flip_rate
-        if setting.decisions and not setting.decisions.classes:
-            flips = setting.decisions.flips / setting.decisions.pairs
+        flips = evidence.input_effect.flip_rate
+        if evidence.decisions and not evidence.decisions.classes:
+            flips = evidence.decisions.flips / evidence.decisions.pairs
         altered = f"{flips:.1%} of decisions" if flips else "the output"
         return "retrain", f"Valid changes of the concept alter {altered}."
     if role == "intended":
@@ -76,20 +76,20 @@ def _choose(ruling: Ruling, sites: Sequence[SiteResult], setting: Setting, role:
     return "record", "Valid changes of the concept stay inside every margin."
 
 
-def _uneven(setting: Setting) -> str | None:
+def _uneven(evidence: ModelEvidence) -> str | None:
     """Whether a named column has a group whose effect is surely under half of another's, or of the opposite sign.
 
     Labels are left out, since even a plain shortcut moves a class's log-odds by different amounts in each.
     """
-    effect = setting.input_effect
-    mean_margin, _ = setting.margins.in_sigmas(effect.sigma)
+    effect = evidence.input_effect
+    mean_margin, _ = evidence.margins.in_sigmas(effect.sigma)
     sign = 1 if effect.mean >= 0 else -1
 
     def bounds(group: GroupEffect) -> list[float]:
         """Its interval, turned so that the overall effect is positive."""
         return sorted(sign * end for end in (group.low, group.high) if end is not None)
 
-    measured = filter(bounds, setting.named_groups)
+    measured = filter(bounds, evidence.named_groups)
     for column, members in groupby(measured, key=lambda group: group.column):
         groups = list(members)
         most = max(groups, key=lambda group: bounds(group)[0])

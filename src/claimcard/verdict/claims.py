@@ -1,7 +1,7 @@
 """The bounded claim, as a sentence that could go into a paper, and whether it carries the decision."""
 
 from claimcard.card.card import Boundary, Rung
-from claimcard.card.evidence import CLEARED, USE, Setting, Verdict
+from claimcard.card.evidence import CLEARED, USE, ModelEvidence, Verdict
 from claimcard.card.findings import Profile
 from claimcard.options import DECISIONS
 from claimcard.verdict.ladder import STEPS, carries, highest
@@ -19,14 +19,14 @@ FINDINGS = {
 
 
 def claim(
-    verdict: Verdict, concept: str, setting: Setting, profile: Profile, rungs: list[Rung], boundary: Boundary
+    verdict: Verdict, concept: str, evidence: ModelEvidence, profile: Profile, rungs: list[Rung], boundary: Boundary
 ) -> str:
-    effect = setting.input_effect
+    effect = evidence.input_effect
     model = boundary.model
     if boundary.revision:
         model += f" at revision {boundary.revision[:12]}"
     sample = f"{effect.total:,} counterfactual pairs"
-    if setting.design == "unpaired":
+    if evidence.design == "unpaired":
         sample = f"{effect.total:,} examples and {ASSUMPTION[0].lower()}{ASSUMPTION[1:]}"
     finding = FINDINGS[verdict].format(concept=named(concept))
 
@@ -34,12 +34,12 @@ def claim(
         f"from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, "
         f"95% interval {effect.low:+.3g} to {effect.high:+.3g}"
     )
-    if stake := setting.decisions:
+    if stake := evidence.decisions:
         interval = f"95% interval {stake.low:.1%} to {stake.high:.1%}"
         figures = f"share of decisions at stake {stake.share:.1%}, {interval}; {figures}"
 
     candidate = _about_candidate(profile, highest(rungs))
-    limits = f"{boundary.edit}; margins {setting.margins}; data {boundary.data}; seed {boundary.seed}"
+    limits = f"{boundary.edit}; margins {evidence.margins}; data {boundary.data}; seed {boundary.seed}"
     return f"For {model}, on {sample}, {finding} ({figures}); at {profile.site}, {candidate} ({limits})."
 
 
@@ -78,19 +78,21 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
     return f"{mechanism}, in each of {' and '.join(replicas)}"
 
 
-def sufficiency(rungs: list[Rung], decision: str | None, verdict: Verdict, setting: Setting) -> tuple[bool | None, str]:
+def sufficiency(
+    rungs: list[Rung], decision: str | None, verdict: Verdict, evidence: ModelEvidence
+) -> tuple[bool | None, str]:
     """Whether the evidence carries the decision at stake, and a sentence that says why."""
     top = highest(rungs)
     reached = f"The evidence reaches {top!r}" if top else "The evidence reaches no rung"
     if decision is None:
         return None, f"{reached}. Name the decision at stake (--decision) to run the tests that it needs."
     step = STEPS[DECISIONS.index(decision)]
-    if verdict in CLEARED and setting.design == "paired" and decision in ("sensitivity", "release"):
+    if verdict in CLEARED and evidence.design == "paired" and decision in ("sensitivity", "release"):
         return True, (
             f"The swap clears the model, which is enough for {decision!r}. The ladder is about a subspace that would "
             f"carry an effect, and there is none to carry. {reached}."
         )
-    if verdict in CLEARED and setting.design == "unpaired" and decision in ("release", "general"):
+    if verdict in CLEARED and evidence.design == "unpaired" and decision in ("release", "general"):
         return False, f"Without pairs, a null is not enough for {decision!r}: confounding could cancel real use."
     if carries(rungs, decision):
         return True, f"{reached}, which is enough for {decision!r}: {step.meaning}."

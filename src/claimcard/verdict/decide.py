@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from claimcard.card.evidence import USE, Ruling, Setting, SiteEvidence, Verdict
+from claimcard.card.evidence import USE, ModelEvidence, Ruling, SiteEvidence, Verdict
 from claimcard.verdict.inconclusive import why_unclear
 from claimcard.verdict.levels import Level, level, moved
 from claimcard.verdict.swap import CONFIDENCE, decide_swap, is_mild, named_use
@@ -16,15 +16,15 @@ ABSENT = Ruling(Verdict.ABSENT, "no probe reads the concept, and its effect is i
 BYPASSED = Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin")
 
 
-def decide(sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
+def decide(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
     """The model's verdict. The swap decides whether the concept is used, and the sites only name the kind."""
-    swap = decide_swap(setting)
+    swap = decide_swap(evidence)
     if swap.verdict is Verdict.USED:
-        spare = [site.name for site in sites if decide_site(site, sites, setting).verdict is Verdict.REDUNDANT]
+        spare = [site.name for site in sites if decide_site(site, sites, evidence).verdict is Verdict.REDUNDANT]
         return Ruling(Verdict.REDUNDANT, f"another pathway can stand in for {spare[0]}") if spare else swap
     if swap.verdict is not Verdict.UNUSED:
         return swap
-    if setting.design == "unpaired" and (doubt := _doubt_without_pairs(sites, setting)):
+    if evidence.design == "unpaired" and (doubt := _doubt_without_pairs(sites, evidence)):
         return Ruling(Verdict.INCONCLUSIVE, doubt)
     if any(site.decodable for site in sites):
         return DECODABLE_AND_UNUSED
@@ -33,51 +33,51 @@ def decide(sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
     return Ruling(Verdict.UNUSED, "its effect is inside the margin, and whether a probe can read it is open")
 
 
-def _doubt_without_pairs(sites: Sequence[SiteEvidence], setting: Setting) -> str | None:
+def _doubt_without_pairs(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> str | None:
     """A gap between outputs is no swap, so shifting the sites must agree with it before a model is cleared."""
-    reaching = [site for site in sites if moved(site.reach, setting.margins)]
+    reaching = [site for site in sites if moved(site.reach, evidence.margins)]
     if not reaching:
         return "no site passed the positive control; audit other sites, or make pairs"
     for site in reaching:
-        found = level(site.effect, setting.margins)
+        found = level(site.effect, evidence.margins)
         if found is Level.UNCLEAR:
-            return f"at {site.name}, {why_unclear(site.effect, setting.margins, 'examples')}"
+            return f"at {site.name}, {why_unclear(site.effect, evidence.margins, 'examples')}"
         if found is not Level.INSIDE:
             return f"a shift at {site.name} moves the output, though the outputs hardly differ; make pairs"
     return None
 
 
-def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], setting: Setting) -> Ruling:
+def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
     """The verdict of one of the sites."""
-    margins = setting.margins
-    swap = decide_swap(setting)
+    margins = evidence.margins
+    swap = decide_swap(evidence)
     here = level(site.effect, margins)
-    if here in (Level.USE, Level.CONFIDENCE) and setting.tipping_point and is_mild(setting.tipping_point):
+    if here in (Level.USE, Level.CONFIDENCE) and evidence.tipping_point and is_mild(evidence.tipping_point):
         return Ruling(
             Verdict.INCONCLUSIVE, "the shift moves the output, but a mild fault in the data would; make pairs"
         )
     if here is Level.USE:
-        return named_use(site.effect, setting)
+        return named_use(site.effect, evidence)
     if site.reach.value < NO_REACH and here is not Level.CONFIDENCE:
         return Ruling(Verdict.INCONCLUSIVE, "this site cannot reach the output; audit one that can")
-    if following := _following_the_swap(site, swap, setting):
+    if following := _following_the_swap(site, swap, evidence):
         return following
     if here is Level.CONFIDENCE:
         return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE)
     if here is Level.UNCLEAR:
-        return Ruling(Verdict.INCONCLUSIVE, why_unclear(site.effect, margins, setting.unit))
-    if setting.design == "unpaired" and site.all_paths:
-        levels = {level(effect, margins) for effect in (setting.input_effect, *(other.effect for other in sites))}
+        return Ruling(Verdict.INCONCLUSIVE, why_unclear(site.effect, margins, evidence.unit))
+    if evidence.design == "unpaired" and site.all_paths:
+        levels = {level(effect, margins) for effect in (evidence.input_effect, *(other.effect for other in sites))}
         if levels & {Level.USE, Level.CONFIDENCE}:
             reason = "the concept's effect must pass here, in a form that a shift does not move; make pairs"
             return Ruling(Verdict.INCONCLUSIVE, reason)
-    return BYPASSED if swap.verdict in USE else _after_a_null(site, setting)
+    return BYPASSED if swap.verdict in USE else _after_a_null(site, evidence)
 
 
-def _following_the_swap(site: SiteEvidence, swap: Ruling, setting: Setting) -> Ruling | None:
+def _following_the_swap(site: SiteEvidence, swap: Ruling, evidence: ModelEvidence) -> Ruling | None:
     """Use in decisions or in one group is too small to show in a site's mean effect. So ask who carries the swap."""
     carried = abs(site.swap_share or 0)
-    whole = level(setting.input_effect, setting.margins)
+    whole = level(evidence.input_effect, evidence.margins)
     if carried < CARRIES_LITTLE or whole is Level.USE:
         return None
     if swap.verdict in USE and carried >= CARRIES_THE_SWAP:
@@ -87,8 +87,8 @@ def _following_the_swap(site: SiteEvidence, swap: Ruling, setting: Setting) -> R
     return None
 
 
-def _after_a_null(site: SiteEvidence, setting: Setting) -> Ruling:
-    margins = setting.margins
+def _after_a_null(site: SiteEvidence, evidence: ModelEvidence) -> Ruling:
+    margins = evidence.margins
     if not moved(site.reach, margins):
         return Ruling(
             Verdict.INCONCLUSIVE,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from claimcard.card.evidence import USE, FoundGroup, Ruling, Setting, Verdict
+from claimcard.card.evidence import USE, FoundGroup, ModelEvidence, Ruling, Verdict
 from claimcard.core.outputs import Outputs
 from claimcard.measure.records import ANY_ANSWER, Decisions, Effect, Stake
 from claimcard.verdict.levels import Level, level
@@ -18,22 +18,22 @@ def named(concept: str) -> str:
     return "the concept" if concept == "concept" else repr(concept)
 
 
-def summary(ruling: Ruling, setting: Setting, concept: str, outputs: Outputs) -> str:
+def summary(ruling: Ruling, evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
     """The answer, how many decisions change and which way, and for a cleared model the margin and for whom."""
     name = named(concept)
     if ruling.verdict is Verdict.INCONCLUSIVE:
         text = f"the audit of {name} is inconclusive: {ruling.reason}."
-        if setting.decisions and setting.decisions.flips and "cases that get" not in ruling.reason:
-            text += f" {capitalised(counted(setting.decisions))}."
+        if evidence.decisions and evidence.decisions.flips and "cases that get" not in ruling.reason:
+            text += f" {capitalised(counted(evidence.decisions))}."
     elif ruling.verdict in USE:
-        text = f"the model uses {name}{_use(ruling.verdict, setting, outputs)}."
+        text = f"the model uses {name}{_use(ruling.verdict, evidence, outputs)}."
     else:
         answer = f"the model does not use {name} beyond the margin"
         if ruling.verdict is Verdict.CONFIDENCE_ONLY:
             answer = f"the model's confidence depends on {name}, and its decisions hardly do"
-        figures = _measured(setting.input_effect, setting.decisions, setting, outputs)
-        text = " ".join([f"{answer}: {figures}.", *_scope(ruling.verdict, setting)])
-    return f"{ASSUMPTION}, {text}" if setting.design == "unpaired" else capitalised(text)
+        figures = _measured(evidence.input_effect, evidence.decisions, evidence, outputs)
+        text = " ".join([f"{answer}: {figures}.", *_scope(ruling.verdict, evidence)])
+    return f"{ASSUMPTION}, {text}" if evidence.design == "unpaired" else capitalised(text)
 
 
 def counted(stake: Stake) -> str:
@@ -55,47 +55,47 @@ def counted(stake: Stake) -> str:
     )
 
 
-def _moved(effect: Effect, setting: Setting, outputs: Outputs) -> str:
+def _moved(effect: Effect, evidence: ModelEvidence, outputs: Outputs) -> str:
     noun = "output" if outputs.kind == "value" else "score"
     moved = f"the {noun} for {effect.output!r}" if len(outputs.tested) > 1 else f"the {noun}"
     change = f"from {effect.first!r} to {effect.second!r}"
-    if setting.design == "unpaired":
+    if evidence.design == "unpaired":
         return f"{change}, {moved} differs by {effect.mean:+.3g} within labels"
     text = f"changing it {change} moves {moved} by {effect.mean:+.3g} on average"
-    if abs(effect.m) < effect.r / 2 and level(effect, setting.margins) is Level.USE:
+    if abs(effect.m) < effect.r / 2 and level(effect, evidence.margins) is Level.USE:
         text += f", though a typical change is {effect.r * effect.sigma:.3g}"
     return text
 
 
-def _measured(effect: Effect, decisions: Decisions | None, setting: Setting, outputs: Outputs) -> str:
-    return counted(decisions) if decisions else _moved(effect, setting, outputs)
+def _measured(effect: Effect, decisions: Decisions | None, evidence: ModelEvidence, outputs: Outputs) -> str:
+    return counted(decisions) if decisions else _moved(effect, evidence, outputs)
 
 
-def _use(verdict: Verdict, setting: Setting, outputs: Outputs) -> str:
+def _use(verdict: Verdict, evidence: ModelEvidence, outputs: Outputs) -> str:
     """What follows "the model uses it": where, and the figures that show it."""
-    effect = setting.input_effect
-    decisions = setting.decisions
-    margins = setting.margins
+    effect = evidence.input_effect
+    decisions = evidence.decisions
+    margins = evidence.margins
     kind = {Verdict.CONDITIONAL: " in a way that the average hides", Verdict.REDUNDANT: ", by more than one pathway"}
     if level(effect, margins) is Level.USE or (decisions and used_stake(decisions.contrasts, margins)):
-        return f"{kind.get(verdict, '')}: {_shown(effect, decisions, setting, outputs)}"
+        return f"{kind.get(verdict, '')}: {_shown(effect, decisions, evidence, outputs)}"
     if decisions and (stake := used_stake(decisions.classes, margins)):
         return f" for one of its decisions: {counted(stake)}"
-    if group := using_group(setting):
-        return f" {group.title}: {_shown(group.effect or effect, group.decisions, setting, outputs)}"
-    assert setting.found_group is not None
-    return f" in a group that was not named: {described(setting.found_group)}"
+    if group := using_group(evidence):
+        return f" {group.title}: {_shown(group.effect or effect, group.decisions, evidence, outputs)}"
+    assert evidence.found_group is not None
+    return f" in a group that was not named: {described(evidence.found_group)}"
 
 
-def _shown(effect: Effect, decisions: Decisions | None, setting: Setting, outputs: Outputs) -> str:
+def _shown(effect: Effect, decisions: Decisions | None, evidence: ModelEvidence, outputs: Outputs) -> str:
     """The decisions, and the scores too where it is they that show the use."""
     if decisions is None:
-        return _moved(effect, setting, outputs)
-    if used_stake([decisions], setting.margins):
+        return _moved(effect, evidence, outputs)
+    if used_stake([decisions], evidence.margins):
         return counted(decisions)
-    if stake := used_stake([*decisions.contrasts, *decisions.classes], setting.margins):
+    if stake := used_stake([*decisions.contrasts, *decisions.classes], evidence.margins):
         return counted(stake)
-    return f"{counted(decisions)}; {_moved(effect, setting, outputs)}, which is beyond the margin"
+    return f"{counted(decisions)}; {_moved(effect, evidence, outputs)}, which is beyond the margin"
 
 
 def described(group: FoundGroup) -> str:
@@ -107,11 +107,11 @@ def described(group: FoundGroup) -> str:
     )
 
 
-def _scope(verdict: Verdict, setting: Setting) -> Iterator[str]:
+def _scope(verdict: Verdict, evidence: ModelEvidence) -> Iterator[str]:
     """What is below which margin, for whom, and for whom nothing is claimed."""
-    effect = setting.input_effect
-    decisions = setting.decisions
-    margins = setting.margins
+    effect = evidence.input_effect
+    decisions = evidence.decisions
+    margins = evidence.margins
     if decisions and decisions.at_stake:
         cleared = [stake for stake in decisions.contrasts if not is_small(stake)] or decisions.contrasts
         below = (
@@ -123,25 +123,25 @@ def _scope(verdict: Verdict, setting: Setting) -> Iterator[str]:
         below = f"The mean change is below the margin of {margin:.3g}"
         if verdict is Verdict.CONFIDENCE_ONLY:
             below = "The change of probability is below the margin"
-    whom = f"inputs like these {effect.total:,} {setting.unit}"
-    if setting.groups < min(MANY_GROUPS, effect.fewest):
-        whom = f"these {setting.groups} groups alone"
-    held = sum(not is_too_small(group) for group in setting.named_groups)
+    whom = f"inputs like these {effect.total:,} {evidence.unit}"
+    if evidence.groups < min(MANY_GROUPS, effect.fewest):
+        whom = f"these {evidence.groups} groups alone"
+    held = sum(not is_too_small(group) for group in evidence.named_groups)
     yield f"{below}, for {whom}" + (f" and in each of {held} named group(s)." if held else ".")
     if decisions and all(map(is_small, decisions.contrasts)):
         yield (
             f"With under {FEWEST_AT_STAKE} such cases that decision is untested, and the verdict rests on how little "
             "the scores move."
         )
-    if left_out := unclaimed(setting):
+    if left_out := unclaimed(evidence):
         more = f" and {len(left_out) - MOST_NAMED} more" if len(left_out) > MOST_NAMED else ""
         yield f"There are too few cases for any claim {'; '.join(left_out[:MOST_NAMED])}{more}."
 
 
-def unclaimed(setting: Setting) -> list[str]:
+def unclaimed(evidence: ModelEvidence) -> list[str]:
     """The named groups, concept values and classes that are too small to clear."""
-    found = [group.title for group in setting.named_groups if is_too_small(group)]
-    decisions = setting.decisions
+    found = [group.title for group in evidence.named_groups if is_too_small(group)]
+    decisions = evidence.decisions
     if decisions is None or all(map(is_small, decisions.contrasts)):
         return found
     for stake in filter(is_small, decisions.contrasts):

@@ -13,6 +13,7 @@ from claimcard.core.errors import InputError, ModelError
 from claimcard.core.site import Site
 from claimcard.models import huggingface
 from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.inspect.computation import computes_after, computes_between
 from claimcard.models.running.session import Session
 from claimcard.models.tracing.blocks import blocks_of, is_usable
 from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
@@ -61,8 +62,11 @@ def every_site(trace: Trace) -> list[Site]:
     return [_site(trace, module_call) for module_call in trace.module_calls[1:] if is_usable(module_call)]
 
 
-def sites_after(session: Session, site: Site, known: Sequence[Site]) -> list[Site]:
-    """A few sites that run after this one, and hold neither the same tensor nor the model's result."""
+def sites_after(session: Session, site: Site, known: Sequence[Site], amid_computation: bool = False) -> list[Site]:
+    """A few sites that run after this one, and hold neither the same tensor nor the model's result.
+
+    With `amid_computation`, only those that have real computation between this site and them, and after them.
+    """
     trace = session.trace
     here = session.hook_point(site)
     result = trace.module_calls[0].output
@@ -71,7 +75,11 @@ def sites_after(session: Session, site: Site, known: Sequence[Site]) -> list[Sit
         found = []
         for point in sorted(map(session.hook_point, dict.fromkeys(options)), key=lambda point: point.time):
             is_result = result is not None and point.info.shape == result.shape
-            if point.time > here.time and not same_tensor(point.info, here.info) and not is_result:
+            if point.time <= here.time or same_tensor(point.info, here.info) or is_result:
+                continue
+            if not amid_computation or (
+                computes_between(trace, here.time, point.time) and computes_after(trace, point.time)
+            ):
                 found.append(point.site)
         return found
 

@@ -8,7 +8,6 @@ from claimcard.auditing.procedure import audit
 from claimcard.card.card import ClaimCard
 from claimcard.card.evidence import USE, Verdict
 from claimcard.core.stats import stream
-from claimcard.core.subspace import Subspace
 from claimcard.data.examples import Examples
 from claimcard.models.subject import Subject
 from claimcard.synthetic.calibration.cases import Case, deployed_case, make_case, setting
@@ -148,22 +147,6 @@ def sweep(signal: float, strength: float, index: int, seed: int) -> Row:
         "r": site.effect.r,
         "answer": answer(card.verdict),
     }
-
-
-def ladder(name: str, index: int, seed: int) -> Row:
-    """A release audit of a shortcut, or of a direction that joins an unread feature to a dormant pathway."""
-    rng = stream(seed, f"ladder {name} {index}")
-    (population, sheared) = setting(index)
-    # Half of the dormant models really use the concept, by another feature, so the false direction seems to mediate.
-    model = Planted(
-        KINDS[name], float(name == "shortcut" or index // 12 % 2 == index % 2), population.width, sheared, rng
-    )
-    joined = (torch.eye(population.width)[CONCEPT] + torch.eye(population.width)[NOISE]) / 2**0.5
-    false = {"main": Subspace(model.main.inverse @ joined, joined @ model.main.matrix)}
-    card = audit(
-        model, population.pairs(500, rng), decision="release", candidate="mean_shift" if name == "shortcut" else false
-    )
-    return {"kind": name, "rung": card.rung, "missing": card.ladder[4].missing}
 
 
 def broken_assumption(name: str, strong: bool, index: int, seed: int) -> Row:

@@ -10,7 +10,7 @@ from claimcard.core import progress
 from claimcard.core.choices import CALIBRATION_PARTS
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.workers import workers
-from claimcard.synthetic.calibration import runs
+from claimcard.synthetic.calibration import ladder, runs
 from claimcard.synthetic.calibration.runs import Row
 from claimcard.synthetic.deployed import DEPLOYMENTS, UNNAMED
 from claimcard.synthetic.kinds import KINDS
@@ -43,7 +43,9 @@ def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any
             runs.coverage,
             [(*size, i) for size in ((50, 1), (500, 1), (500, 20)) for i in range(count * 1000 // 96)],
         ),
-        "ladder": (runs.ladder, product(("shortcut", "dormant"), half)),
+        "ladder": (ladder.given_candidate, product((ladder.TRUE_DIRECTION, *ladder.IMPOSTORS), range(count))),
+        "default": (ladder.default_candidate, product((True, False), range(count))),
+        "noise": (ladder.share_of_noise, product((4, 64, 512), range(count))),
         "power": (runs.power, product(MULTIPLES, SIZES, few)),
         "sweeps": (runs.sweep, [(*setting, index) for setting in settings for index in range(-(-count // 16))]),
     }

@@ -1,6 +1,6 @@
 """A calibration's rows as tables of rates."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -160,11 +160,28 @@ def _coverage(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
 
 
 def _ladder(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
-    table = [
-        [kind, rate(row["rung"] == "mechanism" for row in part)]
-        for kind, part in grouped(rows, lambda row: row["kind"]).items()
-    ]
-    yield "Release audits", Table(["Candidate", "Reaches mechanism"], table)
+    models = list(grouped(rows, lambda row: row["model"]))
+    table = []
+    for kind, part in grouped(rows, lambda row: row["kind"]).items():
+        owed = [row for row in part if row.get("is owed", True)]
+        by_model = [
+            rate((row["rung"] == "mechanism" for row in owed if row["model"] == name), False) for name in models
+        ]
+        stops = Counter(test for row in owed for test in row["stopped by"]).most_common(3)
+        reasons = ", ".join(f"{test} ({count})" for test, count in stops) or "–"
+        table.append([kind, reasons, rate(row["rung"] == "mechanism" for row in owed), *by_model])
+    title = "The ladder on trained models"
+    if "is owed" in rows[0]:
+        title += ", where some site's mean shift truly carries the effect and is selective"
+    yield title, Table(["Candidate", "Commonest stops", "Reaches mechanism", *models], table, left=2)
+
+
+def _noise(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = []
+    for width, part in grouped(rows, lambda row: row["width"]).items():
+        mean = np.mean([row["share"] for row in part])
+        table.append([str(width), f"{mean:+z.3f}", rate(row["covered"] for row in part)])
+    yield "The candidate's share on pure noise, without pairs", Table(["Width", "Mean", "Interval holds 0"], table)
 
 
 SUMMARIES: dict[str, Callable[[Sequence[Row]], Iterator[tuple[str, Table]]]] = {
@@ -176,6 +193,8 @@ SUMMARIES: dict[str, Callable[[Sequence[Row]], Iterator[tuple[str, Table]]]] = {
     "unnamed": _unnamed,
     "coverage": _coverage,
     "ladder": _ladder,
+    "default": _ladder,
+    "noise": _noise,
 }
 
 
