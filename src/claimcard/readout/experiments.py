@@ -218,7 +218,7 @@ def context_agreement(
         >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
         >>> low = torch.tensor([[-1.0, 0], [-2, 1]])
         >>> high = torch.tensor([[1.0, 1], [3, 0]])
-        >>> cc.context_agreement(geometry, direction, low, high).cosine
+        >>> round(cc.context_agreement(geometry, direction, low, high).cosine, 6)
         1.0
     """
     states = geometry.checked(torch.cat([low, high]))
