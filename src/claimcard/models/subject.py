@@ -184,7 +184,7 @@ class Subject:
             >>> language_model.configured(answers=[5, 6]).answers
             (5, 6)
         """
-        settings = vars(self.interface) | {"output": self.output}
+        settings: dict[str, Any] = vars(self.interface) | {"output": self.output}
         for key, value in options.items():
             # A zero is passed on, so that `batch_size=0` is refused and not ignored.
             if value or (value == 0 and value is not False):
