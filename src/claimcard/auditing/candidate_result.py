@@ -1,6 +1,7 @@
 """What a card keeps of the candidate that it tested: its own figures, and the subspace with its natural step."""
 
 from dataclasses import replace
+
 import torch
 
 from claimcard.candidates.experiment import Experiment
@@ -29,4 +30,6 @@ def tested_subspace(experiment: Experiment, method: str, effect: Effect) -> Subs
     observed = experiment.observed
     contrast = observed.swaps.names.index((effect.first, effect.second))
     step = part_within(experiment.subspace, mean_steps(observed, experiment.site, observed.rows)[contrast])
-    return replace(experiment.subspace, step=torch.from_numpy(step).to(experiment.subspace.write)).marked(method, observed.model.weights, experiment.site)
+    return replace(experiment.subspace, step=torch.from_numpy(step).to(experiment.subspace.write)).marked(
+        method, observed.model.weights, experiment.site
+    )
