@@ -45,11 +45,12 @@ def test_nothing_is_named_where_the_concept_is_unused():
     assert (card.verdict, card.comparison.smallest) == ("unused", None)
 
 
-def test_a_search_that_could_reach_any_aim_is_not_named():
-    """The concept's step is nearly at right angles to what the head reads, so a patch can push either way."""
+def test_a_search_can_pass_its_control_with_one_logit():
+    """The concept's step is nearly at right angles to what the head reads, so an illusion can push either way."""
     model = tiny.formula(lambda state: 2 * state[:, :1] + 0.3 * state[:, 1:2])
     found = cc.audit(model, tiny.paired(width=12), ["state"], candidate="das").comparison
-    assert (found["das"].carries, found["das"].controls.status, found.smallest) == (True, "failed", None)
+    assert (found["das"].controls.status, found.smallest) == ("passed", "das")
+    assert found["das"].controls.summary.endswith("only by an illusion.")
 
 
 def test_supplied_subspaces_are_compared_and_a_source_is_refitted_for_replication():

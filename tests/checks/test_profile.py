@@ -23,6 +23,12 @@ def world(kind, strength=1.0, sheared=False, seed=0):
     return Planted(KINDS[kind], strength, WIDTH, sheared, rng), Population(WIDTH).pairs(300, rng)
 
 
+def deep_world(kind, strength=1.0, seed=0):
+    """With a layer after `later`, so that a rescue there could fail."""
+    model, examples = world(kind, strength, seed=seed)
+    return nn.Sequential(OrderedDict(planted=model, head=tiny.Formula(lambda logit: logit))), examples
+
+
 def along(model, direction):
     direction = direction / direction.norm()
     return cc.Subspace(model.main.inverse @ direction, direction @ model.main.matrix)
@@ -30,7 +36,7 @@ def along(model, direction):
 
 @pytest.fixture(scope="module")
 def shortcut():
-    return cc.audit(*world("shortcut"), decision="release")
+    return cc.audit(*deep_world("shortcut"), ["planted.main", "planted.later"], decision="release")
 
 
 def test_a_shortcut_reaches_mechanism_with_analytic_figures(shortcut):
@@ -143,14 +149,22 @@ def test_a_step_is_not_graded():
 
 
 def test_replication_holds_or_names_where_it_does_not():
-    model, examples = world("shortcut")
+    model, examples = deep_world("shortcut")
     sign = {"sign": examples.inputs.items[:, SIGN]}
     grouped = cc.Examples(examples.inputs, examples.concept.codes, examples.label.codes, examples.pair.codes, by=sign)
-    card = cc.audit(model, grouped, decision="general", seeds=[1, 2], checkpoints=[world("shortcut", seed=1)[0]])
+    sites = ["planted.main", "planted.later"]
+    others = [deep_world("shortcut", seed=seed)[0] for seed in (1, 2)]
+    card = cc.audit(model, grouped, sites, decision="general", seeds=[1, 2], checkpoints=others)
     assert (card.rung, card.enough) == ("replicated", True)
-    assert "in each of 2 groups and 2 seeds and 1 checkpoints" in card.claim
-    card = cc.audit(model, grouped, decision="general", checkpoints=[world("shortcut", -1)[0]])
-    assert (card.rung, card.profile["across_checkpoints"]["failing"]) == ("mechanism", ["checkpoint 1 (Planted)"])
+    assert "in each of 2 groups and each of 2 checkpoints" in card.claim
+    card = cc.audit(model, grouped, sites, decision="general", checkpoints=[deep_world("shortcut", -1)[0]])
+    assert (card.rung, card.profile["across_checkpoints"]["failing"]) == ("mechanism", ["checkpoint 1 (Sequential)"])
+
+
+@pytest.mark.parametrize("options", [{"seeds": [0]}, {"seeds": [1, 2]}, {"checkpoints": [deep_world("shortcut")[0]]}])
+def test_the_same_rows_and_the_same_weights_replicate_nothing(options):
+    card = cc.audit(*deep_world("shortcut"), ["planted.main", "planted.later"], decision="general", **options)
+    assert (card.rung, card.enough, card.ladder[-1].status) == ("mechanism", False, "not run")
 
 
 def test_a_conditional_effect_is_broken_down_with_intervals():
@@ -237,7 +251,11 @@ def test_everything_runs_on_real_architectures_and_reads_back(kind, tmp_path):
     card.save(tmp_path)
     assert (cc.load(tmp_path), tiny.snapshot(subject.module)) == (card, before)
     assert all(site.controls for site in card.sites)
-    assert {found.test for found in card.profile.findings if found.status == "not run"} <= {*STEPS[-1].tests}
+    assert {found.test for found in card.profile.findings if found.status == "not run"} <= {
+        *STEPS[-1].tests,
+        "across_seeds",
+        "rescue",
+    }
 
 
 def test_an_inconclusive_card_says_about_how_many_pairs_would_settle_it():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -74,12 +74,6 @@ class Fitting:
         """The edit that changes the concept within a subspace, or with None at the whole site."""
         return concept_edit(self.observed, self.site, swaps, subspace, dose, self.rows_behind(swaps))
 
-    def refits(self, fit: str, rank: int, count: int) -> list[Subspace]:
-        """Controls of this rank. There are none where a second such subspace would not fit beside the first."""
-        if 2 * rank > min(self.width, len(self.split.fit)):
-            return []
-        return refits(self.fitter(), self.targets, fit, rank, count, self.observed.rng("refits"))
-
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
@@ -100,8 +94,15 @@ class Candidate:
 
 def against_refits(fitting: Fitting, subspace: Subspace, fit: str) -> Candidate:
     """A candidate whose controls are fits to the concept shuffled within labels."""
-    controls = partial(fitting.refits, fit, subspace.rank, fitting.options.control_count)
-    return Candidate(subspace, cache(controls), "refits on shuffled labels")
+
+    @cache
+    def controls() -> list[Subspace]:
+        if 2 * subspace.rank > min(fitting.width, len(fitting.split.fit)):  # A second would not fit beside the first.
+            return []
+        rng = fitting.observed.rng("refits")
+        return refits(fitting.fitter(), fitting.targets, fit, subspace.rank, fitting.options.control_count, rng)
+
+    return Candidate(subspace, controls, "refits on shuffled labels")
 
 
 def changes_in_sigmas(runner: Runner, observed: Observed, runs: Sequence[Edit | Run], swaps: Swaps) -> Floats:

@@ -83,14 +83,16 @@ def sets_of_units(
     others_in_order = order + [unit for unit in np.argsort(-moved, kind="stable").tolist() if unit not in order]
 
     def controls_for(size: int, rank: int) -> list[Subspace]:
-        """Other sets of as many units, no two alike. Where the units run out, refits make up the number."""
+        """Other sets of as many units, no two alike. Where the units run out, random subspaces make up the number."""
         others = others_in_order[size : size + max(2 * SIZES[-1], 2 * wanted)]
+        rng = fitting.observed.rng("other units")
         controls: list[Subspace] = []
-        for units in _different_sets(others, size, wanted, fitting.observed.rng("other units")):
+        for units in _different_sets(others, size, wanted, rng):
             if len(controls) < wanted and (subspace := _spanned(span, units)):
                 controls.append(subspace)
-        controls += fitting.refits(fitting.request.fit, rank, wanted - len(controls))
-        return controls if len(controls) == wanted else []
+        while len(controls) < wanted:
+            controls.append(Subspace.orthogonal(rng.normal(size=(fitting.width, rank))))
+        return controls
 
     candidates = []
     for size in SIZES:
@@ -99,7 +101,7 @@ def sets_of_units(
             controls = cache(partial(controls_for, size, subspace.rank))
             against = f"other sets of {kind or source}"
             if math.comb(len(moved) - size, size) < wanted:
-                against += " and refits on shuffled labels"
+                against += " and random subspaces"
             candidates.append(Candidate(subspace.marked(source), controls, against, units=listing(order[:size], 4)))
     return candidates
 

@@ -13,12 +13,13 @@ from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import listing
 from claimcard.core.stats import membership, ratio
 from claimcard.geometry.fits import FITS
-from claimcard.measure.connect import Setup, connect
+from claimcard.measure.connect import connect
 from claimcard.measure.observed import Observed, observe
 from claimcard.measure.shares import size
 from claimcard.measure.sites import probe_and_patch
 from claimcard.measure.split import MOST_TESTED, Split, split_in_half
 from claimcard.models.runner import Runner
+from claimcard.options import AuditOptions
 
 FEWEST_UNITS = 4
 MOST_GROUPS = 20
@@ -73,18 +74,24 @@ def across_checkpoints(runner: Runner, experiment: Experiment) -> Finding:
     if not checkpoints:
         return not_run("No other checkpoints were declared (--checkpoint).")
     replicas = {}
-    known_weights = {experiment.observed.model.weights}
+    known = [(experiment.observed.model.weights, experiment.observed.logits)]
+    request = _request_elsewhere(experiment)
     for number, checkpoint in enumerate(checkpoints, start=1):
         subject = experiment.observed.model.subject.sibling(checkpoint)
         with connect(subject, experiment.observed.examples, [experiment.site]) as (their_runner, setup):
-            if setup.model.weights not in known_weights:
-                known_weights.add(setup.model.weights)
-                replicas[f"checkpoint {number} ({subject.name})"] = _in_another_model(their_runner, setup, experiment)
+            check_request(setup, request)
+            observed = observe(their_runner, setup, experiment.options)
+            # Outputs count too, since two models can differ in their code alone.
+            same_weights = [logits for weights, logits in known if weights == observed.model.weights]
+            if not any(observed.is_rounding(logits - observed.logits) for logits in same_weights):
+                known.append((observed.model.weights, observed.logits))
+                replica = _in_another_model(their_runner, observed, request, experiment.options)
+                replicas[f"checkpoint {number} ({subject.name})"] = replica
     if not replicas:
         return not_run("The checkpoints have the audited model's own weights, so they replicate nothing. Name others.")
     repeated = len(checkpoints) - len(replicas)
     remark = f" {repeated} more had the same weights as another, and were left out." if repeated else ""
-    if _request_elsewhere(experiment).given:
+    if request.given:
         remark += " Your subspace was tested as it is, which presumes that the checkpoints share a basis."
     return _compare(experiment, replicas, "checkpoints", remark)
 
@@ -103,13 +110,9 @@ def _request_elsewhere(experiment: Experiment) -> Request:
     return replace(request, given={experiment.site: experiment.subspace.transfer()})
 
 
-def _in_another_model(runner: Runner, setup: Setup, experiment: Experiment) -> Patched:
-    options = experiment.options
-    request = _request_elsewhere(experiment)
-    check_request(setup, request)
-    observed = observe(runner, setup, options)
+def _in_another_model(runner: Runner, observed: Observed, request: Request, options: AuditOptions) -> Patched:
     sites = probe_and_patch(runner, observed)
-    fitting = Fitting(observed, experiment.site, split_in_half(observed, options.seed), request, options)
+    fitting = Fitting(observed, sites[0].site, split_in_half(observed, options.seed), request, options)
     (there,) = patch_candidates(runner, [fitting], [fit_candidate(runner, fitting)], sites, [False])
     return there.held_out
 

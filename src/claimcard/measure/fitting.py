@@ -14,7 +14,24 @@ from claimcard.models.subject import Subject, as_subject, opened
 def fit_subspace(
     model: nn.Module | Subject, examples: Examples, site: Site | str, method: str = "mean_shift"
 ) -> Subspace:
-    """Fit `mean_shift`, `leace` or `probe` at a site. The result records the model and site that it belongs to."""
+    """Fit a concept's subspace at one site, on all the examples and within their labels.
+
+    Args:
+        model: A module or a `Subject`.
+        examples: With the concept, and the labels if there are any. Pairs are not needed.
+        site: Where to fit.
+        method: `mean_shift`, `leace` or `probe`.
+
+    Returns:
+        The subspace, which records the weights and the site that it belongs to.
+
+    Raises:
+        InputError: If the site or the method is unknown, or the states are not finite.
+
+    Example:
+        >>> cc.fit_subspace(model, examples, "1", "leace").rank
+        1
+    """
     site, targets = Site.parse(site), targets_of(examples)
     with opened(as_subject(model), examples) as session:
         states = as_matrix(session.capture([site])[site], f"The state at {str(site)!r}")

@@ -74,8 +74,9 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
     replicas = []
     for test in STEPS[-1].tests:
         if profile[test].status == "passed":
-            replicas.append(f"{len(profile[test]['names'])} {test.removeprefix('across_')}")
-    return f"{mechanism}, in each of {' and '.join(replicas)}"
+            count = len(profile[test]["names"])
+            replicas.append(f"each of {count} {test.removeprefix('across_')}" if count > 1 else "another checkpoint")
+    return f"{mechanism}, in {' and '.join(replicas)}"
 
 
 def sufficiency(
