@@ -62,7 +62,11 @@ def test_dead_units_do_not_make_a_whole_layer_minimal():
 
 @pytest.mark.parametrize(
     ("site", "later"),
-    [("transformer.h.2@last", None), ("transformer.h.0@last", "transformer.h.1@last")],
+    [
+        ("transformer.h.2@last", None),
+        ("transformer.h.1@last", "transformer.h.2.ln_2:input@last"),
+        ("transformer.h.0@last", "transformer.h.1@last"),
+    ],
 )
 def test_a_rescue_is_never_at_the_final_norm_or_the_last_block(site, later):
     found = cc.profile(tiny.subject("gpt2"), tiny.taste_examples(20), site, tests=["rescue"])["rescue"]

@@ -56,7 +56,7 @@ def headline(
 def _caveats(site: SiteResult, profile: Profile) -> list[str]:
     caveats = []
     if "answer's direction" in profile.patterns:
-        caveats.append("But it carries other differences too, so it is the answer's own direction, not the concept's.")
+        caveats.append("But it carries other differences too, so it cannot be told from the answer's own direction.")
     if "whole state" in profile.patterns:
         caveats.append("But it spans so much of the site that it would carry any effect.")
     if "illusory" in profile.patterns:

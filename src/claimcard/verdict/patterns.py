@@ -7,7 +7,7 @@ from claimcard.card.findings import Finding
 
 MEANINGS = {
     "answer's direction": "All that was found is the answer's own direction. The candidate carries the concept's "
-    "effect, and carries other differences between inputs as well, so it is not the concept's. "
+    "effect, and carries other differences between inputs as well, so it is not shown to be the concept's. "
     "Look at an earlier site.",
     "whole state": "The candidate spans so much of its site that it would carry any effect, so it locates nothing.",
     "redundant": "The candidate carries the effect, yet removing it does not end it, or a second subspace carries it "

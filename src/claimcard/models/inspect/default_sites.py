@@ -87,11 +87,26 @@ def sites_after(session: Session, site: Site, known: Sequence[Site], amid_comput
     if not found:
         # Any later module will do, at this site's position if that means the same everywhere.
         position = site.position if site.position in ("first", "last", "mask") else None
-        for other in later(every_site(trace)):
+        on_the_stream = later(_inputs_of_norms(trace, here.info.shape)) if amid_computation else []
+        for other in on_the_stream or later(every_site(trace)):
             if session.hook_point(other).is_sequence:
                 other = replace(other, position=position)
             found.append(other)
     return list(dict.fromkeys(found[:2] + found[-1:]))  # The next two, and the last.
+
+
+def _inputs_of_norms(trace: Trace, shape: tuple[int, ...]) -> list[Site]:
+    """Within a block these are the residual stream. Its other sites are on branches, which an effect can go round."""
+    sites = []
+    for call in trace.module_calls[1:]:
+        if (
+            "norm" in type(call.module).__name__.lower()
+            and is_usable(call)
+            and call.input
+            and call.input.shape == shape
+        ):
+            sites.append(replace(_site(trace, call), io="input"))
+    return sites
 
 
 def _images_correspond(encoded: Encoded) -> bool:
