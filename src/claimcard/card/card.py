@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, RootModel, model_validator
 
 from claimcard.card.evidence import Affected, ModelEvidence, SiteEvidence, Verdict
 from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
+from claimcard.card.values import Proxy, ProxySearch, Values
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_folder, write_files
 from claimcard.core.record import Record, Value, read_record
@@ -118,6 +119,8 @@ class ClaimCard(ModelEvidence, Result):
         verdict: Whether the model uses the concept.
         summary: The same in plain words, after the verdict on your own direction if you gave one.
         decisions: How far the model's decisions depend on the concept. None without pairs, or without decisions.
+        values: Each concept value's decision rate and its gap from the rest, ranked. With labels, its error rates too.
+        proxies: For a table without pairs, its columns, ranked by the part of the gap that each carries.
         sites: Each site's probe, effect and verdict, by position or by name.
         candidate_verdict: Whether the tested subspace `carries` the effect, is `partial` or `inert`, or `inconclusive`.
         candidate: That subspace's own AUC and share, with their intervals.
@@ -159,6 +162,9 @@ class ClaimCard(ModelEvidence, Result):
     notes: list[str]
     boundary: Boundary
     contrasts: list[Contrast]
+    values: Values | None = None
+    proxies: list[Proxy] = []
+    proxy_search: ProxySearch | None = None
 
     @model_validator(mode="before")
     @classmethod
