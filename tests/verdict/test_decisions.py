@@ -49,7 +49,7 @@ def test_wide_logits_hide_decisions_that_depend_on_the_concept():
     assert (found.at_stake, found.only_second, found.only_first) == (at_stake, gained, 0)
     assert (found.low, found.high) == pytest.approx(stats.binomtest(gained, at_stake).proportion_ci())
     assert f"of {at_stake:,} cases" in card.summary
-    assert f"{gained} get it only as 1, and 0 only as 0" in card.summary
+    assert f"{gained} get it only with the value 1, and 0 only with the value 0" in card.summary
     assert all(example.flipped for example in card.most_affected)
     assert audited(function, pairs(), margins=cc.Margins(0.11, decisions=0.2)).verdict == "unused"
 
@@ -252,7 +252,7 @@ def test_the_tipping_point_is_near_the_true_fault(fault):
 def test_only_pairs_can_clear_a_release():
     paired = audited(lambda h: 3 * h[:, 0], pairs(400), decision="release")
     assert (paired.enough, "does not block release" in str(paired), "not enough" in str(paired)) == (True, True, False)
-    assert re.search(r"at most 0.0%, below the margin of 5%, for inputs like these 400 pairs", paired.summary)
+    assert re.search(r"at most 0.1%, below the margin of 5%, for inputs like these 400 pairs", paired.summary)
     unpaired = audited(lambda h: 3 * h[:, 0], tiny.unpaired(), decision="release")
     assert (unpaired.verdict, unpaired.enough, "not block" in unpaired.next_step) == ("unused", False, False)
 

@@ -8,6 +8,7 @@ from claimcard.auditing.notes import notes
 from claimcard.auditing.selection import Selection
 from claimcard.auditing.total_effect import TotalEffect
 from claimcard.card.card import Boundary, ClaimCard, PositionMap, SiteResult, Sites, digest_of
+from claimcard.card.dating import today
 from claimcard.card.evidence import Ruling, SiteEvidence
 from claimcard.card.findings import Finding, Profile
 from claimcard.core.site import Site
@@ -82,6 +83,7 @@ def write_card(
         merged=examples.merged,
         notes=notes(observed, evidence, ruling, sites),
         boundary=boundary,
+        date=today(),
         contrasts=total.contrasts,
     )
 

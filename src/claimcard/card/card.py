@@ -1,5 +1,6 @@
 """The claim card: evidence, thresholds, scope and verdict as plain data."""
 
+import datetime
 import hashlib
 import json
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ConfigDict, Field, RootModel, model_validator
 
+from claimcard.card.dating import date_file, stored_date
 from claimcard.card.evidence import Affected, ModelEvidence, SiteEvidence, Verdict
 from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
 from claimcard.card.values import Proxy, ProxySearch, Values
@@ -18,7 +20,7 @@ from claimcard.core.files import is_folder, write_files
 from claimcard.core.record import Record, Value, read_record
 from claimcard.core.result import Result
 from claimcard.core.site import Site
-from claimcard.core.stale import CARD, MARKDOWN, PAGE, SUBSPACE, has_markdown
+from claimcard.core.stale import CARD, DATE, MARKDOWN, PAGE, SUBSPACE, has_markdown
 from claimcard.measure.records import Contrast
 
 if TYPE_CHECKING:
@@ -127,6 +129,7 @@ class ClaimCard(ModelEvidence, Result):
         profile: What its checks found.
         rung: The highest rung of the ladder that those reach. `enough` says whether it carries your decision.
         claim: The bounded claim, as one sentence.
+        date: The day of the audit, in UTC, or None if it is unknown. Cards that differ only in this are equal.
     """
 
     format: int = FORMAT
@@ -156,6 +159,7 @@ class ClaimCard(ModelEvidence, Result):
     candidate: CandidateResult | None = None
     subspace_digest: str | None = None
     subspace_file: bytes | None = Field(default=None, exclude=True)  # It is saved beside card.json.
+    date: datetime.date | None = Field(default=None, exclude=True)  # So is this.
     comparison: Comparison | None = None
     most_affected: list[Affected]
     merged: dict[str, dict[str, list[str]]]
@@ -174,6 +178,11 @@ class ClaimCard(ModelEvidence, Result):
             return stored | {"format": FORMAT, "margins": stored["margins"] | {"decisions": None}}
         return stored
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ClaimCard):
+            return NotImplemented
+        return vars(self) | {"date": None} == vars(other) | {"date": None}
+
     @property
     def subspace(self) -> "Subspace":
         """The subspace that was tested, at `profile.site`, ready for `Erase`, `Patch`, `Add` and `steer`."""
@@ -190,7 +199,7 @@ class ClaimCard(ModelEvidence, Result):
         return self.comparison.subspace
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write `card.json`, the tested subspace beside it, and `report.html`: all, or none.
+        """Write `card.json`, its date and the tested subspace beside it, and `report.html`: all, or none.
 
         Args:
             folder: Where they go. If an earlier card's `report.md` is there, it is replaced with them.
@@ -214,13 +223,15 @@ class ClaimCard(ModelEvidence, Result):
 
         Example:
             >>> sorted(cc.audit(model, examples).files())
-            ['card.json', 'card.subspace.safetensors', 'report.html']
+            ['card.date.json', 'card.json', 'card.subspace.safetensors', 'report.html']
         """
         first = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
         text = json.dumps(first | self.model_dump(mode="json"), indent=1, allow_nan=False)
         files = {CARD: text.encode(), PAGE: self._display().page().encode(errors="replace")}
         if self.subspace_file is not None:
             files[SUBSPACE] = self.subspace_file
+        if self.date is not None:
+            files[DATE] = date_file(self.date, files[CARD])
         return files
 
     def without_examples(self) -> "ClaimCard":
@@ -261,6 +272,7 @@ def load(path: str | PathLike[str]) -> ClaimCard:
     """
     file = Path(path) / CARD if is_folder(Path(path)) else Path(path)
     card = read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")
+    card = card.model_copy(update={"date": stored_date(file)})
     # A card that was copied alone still opens. Another card's subspace is never taken for its own.
     with suppress(OSError):
         content = (file.parent / SUBSPACE).read_bytes()

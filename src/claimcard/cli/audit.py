@@ -1,7 +1,7 @@
 """`claimcard audit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
@@ -11,7 +11,14 @@ from claimcard.cli.options import COLUMNS, MODEL
 from claimcard.cli.running import job_of, resumable
 from claimcard.core.errors import InputError
 
+if TYPE_CHECKING:
+    from claimcard.cli.ci_files import CiFiles
+    from claimcard.gate.outcomes import Outcome
+
 GATE, TESTS = "Gate", "Candidate"
+# The only options that may go with a suite.
+OF_A_RUN = {"model", "out", "ray", "junit", "markdown"}
+OF_EVERY_AUDIT = {"no_examples", "memory", "cache"}
 
 
 def audit(
@@ -107,33 +114,61 @@ def audit(
     allow_inconclusive: Annotated[
         bool, Option("--allow-inconclusive", help="Let an inconclusive result pass.", rich_help_panel=GATE)
     ] = False,
+    junit: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the outcome as JUnit XML.", rich_help_panel=GATE)
+    ] = None,
+    markdown: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write a Markdown summary, for a pull request or a job.", rich_help_panel=GATE),
+    ] = None,
 ) -> None:
     """Is a concept only decodable, or does the model use it? MODEL may also be a suite.toml of audits."""
+    from claimcard.cli.ci_files import CiFiles
+
+    is_suite = model.lower().endswith(".toml")
+    ci_files = CiFiles(Path(model).name if is_suite else f"{concept or 'the concept'} in {model}", junit, markdown)
+    with ci_files.watching():
+        if is_suite:
+            outcomes = _suite(context, Path(model), out, ci_files)
+        elif ray:
+            raise InputError(
+                "Ray shares out the audits of a suite, and one audit runs in one process. Leave out --ray."
+            )
+        elif not (data and concept):
+            raise InputError(
+                "An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL."
+            )
+        else:
+            outcomes = [_one(context, ci_files.name, out, fail_if or [], allow_inconclusive)]
+        ci_files.write(outcomes)
+    if any(outcome.status == "failed" for outcome in outcomes):
+        raise GateFailed
+
+
+def _suite(context: Context, path: Path, out: Path, ci_files: "CiFiles") -> list["Outcome"]:
     from claimcard.cli.suite import run_suite
-    from claimcard.core import stale
-    from claimcard.core.files import check_writable
-    from claimcard.gate.expectations import gate_failure, verdicts_named
 
     given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
-    if model.lower().endswith(".toml"):
-        overrides = {"no_examples": no_examples or None, "memory": memory, "cache": cache}
-        defaults = {parameter.name: parameter.default for parameter in context.command.params}
-        if extra := [
-            name for name in given.keys() - {"model", "out", "ray", *overrides} if given[name] != defaults[name]
-        ]:
-            raise InputError(f"A suite takes its settings from its file. Move {extra[0]!r} there.")
-        overrides = {name: value for name, value in overrides.items() if value is not None}
-        if not run_suite(Path(model), out, overrides, ray):
-            raise GateFailed
-        return
-    if ray:
-        raise InputError("Ray shares out the audits of a suite, and one audit runs in one process. Leave out --ray.")
-    if not (data and concept):
-        raise InputError("An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL.")
-    forbidden = verdicts_named(fail_if or ())
-    check_writable(out, [stale.CARD, stale.SUBSPACE, stale.PAGE])
+    defaults = {parameter.name: parameter.default for parameter in context.command.params}
+    changed = {name: value for name, value in given.items() if value != defaults[name]}
+    if extra := sorted(changed.keys() - OF_A_RUN - OF_EVERY_AUDIT):
+        raise InputError(f"A suite takes its settings from its file. Move {extra[0]!r} there.")
+    overrides = {name: changed[name] for name in changed.keys() & OF_EVERY_AUDIT}
+    if "cache" in overrides:
+        overrides["cache"] = Path(overrides["cache"])
+    return run_suite(path, out, overrides, given.get("ray"), ci_files)
+
+
+def _one(context: Context, name: str, out: Path, fail_if: list[str], allow_inconclusive: bool) -> "Outcome":
+    from claimcard.core import stale
+    from claimcard.core.files import check_writable
+    from claimcard.gate.expectations import gate_failure, passing, verdicts_named
+    from claimcard.gate.outcomes import judged
+
+    forbidden = verdicts_named(fail_if)
+    check_writable(out, stale.OF_A_CARD)
     with resumable(out) as work:
-        job = job_of(context, cache=cache or work)
+        job = job_of(context, cache=context.params["cache"] or work)
         job.check()
         examples = job.prepare()
         stale.mark_out_of_date(out)
@@ -145,6 +180,8 @@ def audit(
     console = terminal.console()
     terminal.show(card)
     console.print("", terminal.plain(f"Saved {out / 'card.json'} and {out / 'report.html'}."), sep="\n", soft_wrap=True)
-    if failure := gate_failure(card, forbidden, allow_inconclusive):
-        console.print(terminal.plain(f"Gate failed: {failure}.", "bold"))
-        raise GateFailed
+    failure = gate_failure(card, forbidden, allow_inconclusive)
+    if failure:
+        failure = f"Gate failed: {failure}."
+        console.print(terminal.plain(failure, "bold"))
+    return judged(name, card, passing(forbidden, allow_inconclusive), failure, str(out / stale.PAGE))

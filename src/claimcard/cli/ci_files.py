@@ -20,7 +20,7 @@ class CiFiles:
     """A JUnit file and a Markdown summary, either of which may not have been asked for."""
 
     def __init__(self, name: str, junit: Path | None, markdown: Path | None) -> None:
-        self._name = name
+        self.name = name
         self._junit = junit
         self._markdown = markdown
         self._expected = {name: ""}
@@ -49,7 +49,7 @@ class CiFiles:
             if self._junit:
                 from claimcard.report.junit import junit_xml
 
-                _replace(self._junit, junit_xml(self._name, outcomes), ".xml", b"<?xml")
+                _replace(self._junit, junit_xml(self.name, outcomes), ".xml", b"<?xml")
         finally:
             if self._markdown:
                 from claimcard.report.run_summary import OPENING, summary_markdown

@@ -17,6 +17,7 @@ def report(
     from claimcard.card.card import load
     from claimcard.core.errors import InputError
     from claimcard.core.files import check_writable, write_files
+    from claimcard.core.stale import DATE
     from claimcard.core.text import printable
 
     loaded, home = load(card), card if card.is_dir() else card.parent
@@ -28,5 +29,6 @@ def report(
     files = loaded.files() | {"report.md": loaded.to_markdown().encode()}
     if folder.resolve() == home.resolve():
         del files["card.json"]
+        files.pop(DATE, None)  # It names the card.json that is there, which an older release may have written.
     write_files(folder, files)
     print(printable(f"Saved {', '.join(files)} in {folder}."))

@@ -7,6 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from claimcard.card.card import ClaimCard
+from claimcard.cli.ci_files import CiFiles
 from claimcard.cli.running import resumable
 from claimcard.core import stale
 from claimcard.core.errors import InputError
@@ -14,17 +15,19 @@ from claimcard.core.files import check_writable, write_files
 from claimcard.core.workers import check_address, workers
 from claimcard.gate.expectations import unexpected
 from claimcard.gate.jobs import Job
+from claimcard.gate.outcomes import Outcome, judged
 from claimcard.gate.suites import read_suite
 
 
-def run_suite(path: Path, out: Path, overrides: dict[str, Any], ray: str | None) -> bool:
-    """Whether every audit gave its expected verdict. All the files are read before any model is loaded."""
+def run_suite(path: Path, out: Path, overrides: dict[str, Any], ray: str | None, ci_files: CiFiles) -> list[Outcome]:
+    """Whether each audit gave its expected verdict. All the files are read before any model is loaded."""
     check_address(ray)
     jobs = [job.model_copy(update=overrides) for job in read_suite(path)]
+    ci_files.expect({job.name: " or ".join(job.expect) for job in jobs})
     folders = [_folder_name(number, job) for number, job in enumerate(jobs, start=1)]
     check_writable(out, [stale.INDEX])
     for job, folder in zip(jobs, folders, strict=True):
-        check_writable(out / folder, [stale.CARD, stale.SUBSPACE, stale.PAGE])
+        check_writable(out / folder, stale.OF_A_CARD)
         try:
             job.check()
             job.columns()
@@ -64,13 +67,18 @@ def _cards(jobs: list[Job], work: Path, ray: str | None) -> list[ClaimCard]:
     return [cards[index] for index in range(len(jobs))]
 
 
-def _save(jobs: list[Job], cards: list[ClaimCard], folders: list[str], out: Path) -> bool:
+def _save(jobs: list[Job], cards: list[ClaimCard], folders: list[str], out: Path) -> list[Outcome]:
     from claimcard.report import page, terminal
+    from claimcard.report.run_summary import RESULTS
     from claimcard.report.tables import Table
 
-    outcomes = ["FAILED" if unexpected(card, job.expect) else "passed" for job, card in zip(jobs, cards, strict=True)]
-    rows = list(zip(jobs, cards, folders, outcomes, strict=True))
-    title = f"{outcomes.count('passed')} of {len(rows)} audits gave their expected verdict"
+    outcomes = []
+    for job, card, folder in zip(jobs, cards, folders, strict=True):
+        failure = unexpected(card, job.expect)
+        outcomes.append(judged(job.name, card, " or ".join(job.expect), failure, str(out / folder / stale.PAGE)))
+    results = [RESULTS[outcome.status] for outcome in outcomes]
+    rows = list(zip(jobs, cards, folders, results, strict=True))
+    title = f"{results.count('passed')} of {len(rows)} audits gave their expected verdict"
     index = page.render("page.html", body="index.html", title=title, rows=rows)
 
     for card, folder in zip(cards, folders, strict=True):
@@ -85,4 +93,4 @@ def _save(jobs: list[Job], cards: list[ClaimCard], folders: list[str], out: Path
     console = terminal.console()
     console.print(terminal.grid(Table(["Audit", "Expected", "Verdict", "Result"], table), left=4), "")
     console.print(terminal.plain(f"{title}. Saved {out / stale.INDEX}."), soft_wrap=True)
-    return "FAILED" not in outcomes
+    return outcomes

@@ -5,6 +5,7 @@ from typing import Any
 from uuid import UUID
 
 from claimcard.card.card import ClaimCard
+from claimcard.core.errors import InputError
 from claimcard.gate.jobs import Job
 from claimcard.models.subject import Subject
 from claimcard.patching.records import Scan
@@ -28,8 +29,15 @@ def release() -> None:
 
 
 def audit(command: UUID, job: Job) -> ClaimCard:
-    examples = job.prepare()
-    return job.run(_subject(command, job), examples)
+    try:
+        examples = job.prepare()
+        return job.run(_subject(command, job), examples)
+    except InputError as error:
+        error.args = (f"In the audit {job.name!r}: {error}",)
+        raise
+    except BaseException as error:
+        error.add_note(f"It happened in the audit {job.name!r}.")
+        raise
 
 
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:

@@ -8,7 +8,8 @@ from claimcard.core.errors import InputError
 from claimcard.core.files import write_files
 
 CARD, PAGE, MARKDOWN = "card.json", "report.html", "report.md"
-SUBSPACE = "card.subspace.safetensors"
+SUBSPACE, DATE = "card.subspace.safetensors", "card.date.json"
+OF_A_CARD = [CARD, SUBSPACE, DATE, PAGE]
 INDEX, EARLIER_INDEX = "index.html", "index-earlier.html"
 WARNING = b"Out of date: this is from an earlier run. A later run into this folder began, and has not replaced it."
 
@@ -58,7 +59,7 @@ def suite_folders(out: Path) -> list[Path]:
 
 def remove_audit(folder: Path) -> None:
     """Remove a saved audit's own files, and its folder unless the user keeps something else there."""
-    remove(folder, [CARD, SUBSPACE, PAGE, MARKDOWN] if has_markdown(folder) else [CARD, SUBSPACE, PAGE])
+    remove(folder, [*OF_A_CARD, MARKDOWN] if has_markdown(folder) else OF_A_CARD)
     with suppress(OSError):
         folder.rmdir()
 

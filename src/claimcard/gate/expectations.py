@@ -23,6 +23,16 @@ def verdicts_named(names: Iterable[str]) -> set[Verdict]:
     return found
 
 
+def passing(forbidden: set[Verdict], allow_inconclusive: bool) -> str:
+    """What `gate_failure` lets pass, in words. It is empty where there is no gate."""
+    if not forbidden:
+        return ""
+    failing = forbidden if allow_inconclusive else forbidden | {Verdict.INCONCLUSIVE}
+    if Verdict.USED in failing:
+        failing = failing - set(USE) | {Verdict.USED}
+    return "not " + " or ".join(verdict.value for verdict in Verdict if verdict in failing)
+
+
 def gate_failure(card: ClaimCard, forbidden: set[Verdict], allow_inconclusive: bool = False) -> str | None:
     """Why the card fails, or None if it passes. With nothing forbidden there is no gate."""
     if card.verdict in forbidden:

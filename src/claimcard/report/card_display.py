@@ -7,6 +7,8 @@ from typing import Any
 from claimcard.card.card import ClaimCard
 from claimcard.core.result import Panel
 from claimcard.report import gallery, markdown, page, terminal
+from claimcard.report.signing.first_page import first_page
+from claimcard.report.terms import Explainer
 
 
 @dataclass(frozen=True)
@@ -31,4 +33,5 @@ class CardDisplay:
         return gallery.panels(self.card)
 
     def _values(self) -> dict[str, Any]:
-        return {"card": self.card, "panels": {panel.name: panel for panel in self.panels()}}
+        panels = {panel.name: panel for panel in self.panels()}
+        return {"card": self.card, "first": first_page(self.card), "panels": panels, "explainer": Explainer()}

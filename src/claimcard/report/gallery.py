@@ -6,6 +6,7 @@ from claimcard.card.card import ClaimCard
 from claimcard.card.findings import Profile
 from claimcard.core.result import Panel
 from claimcard.report import figures, profile_figures
+from claimcard.report.value_figures import value_panels
 
 CAPTIONS = {
     "sites": "A probe shows that the concept can be read at a site, and the effect shows whether the model reads it "
@@ -30,6 +31,7 @@ CAPTIONS = {
 
 
 def panels(card: ClaimCard) -> Iterator[Panel]:
+    yield from value_panels(card)
     yield Panel("sites", figures.sites_figure(card), CAPTIONS["sites"])
     if card.position_map:
         yield Panel("map", figures.map_figure(card.position_map), CAPTIONS["map"])

@@ -1,13 +1,17 @@
 """Markdown in which users' text stays text."""
 
 import re
+from collections.abc import Iterator
 
 from claimcard.card.card import ClaimCard
 from claimcard.core.text import printable
-from claimcard.report import tables
+from claimcard.report import evidence
+from claimcard.report.signing.examples import Pieces
+from claimcard.report.signing.first_page import FirstPage, first_page
 from claimcard.report.tables import Table
 
 _ACTIVE = re.compile(r"[\\`*\[\]<>|$~&@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_BLOCK_START = re.compile(r"^(\d*)([-+=.)])")
 
 
 def escape(text: str) -> str:
@@ -21,32 +25,42 @@ def table(content: Table) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def paragraph(text: str) -> str:
+    """As `escape`, for a line of its own, whose start could also open a list or a block."""
+    return _BLOCK_START.sub(r"\1\\\2", escape(text).lstrip()) + "\n"
+
+
 def card_text(card: ClaimCard) -> str:
-    lines = [
+    blocks = [
         f"## Audit of {escape(card.concept)}: {escape(card.verdict.value)}\n",
-        f"{escape(card.summary)}\n",
-        f"**Action.** {escape(card.action.reason)} {escape(card.next_step)}\n",
-        f"**Claim.** {escape(card.claim)}\n",
-        f"**Ladder.** {tables.ladder_line(card)}. {escape(card.sufficiency)}\n",
-        *(f"{escape(line)}\n" for line in (*tables.decision_lines(card), tables.effect_line(card))),
-        *([table(stakes)] if (stakes := tables.stake_table(card)) else []),
-        *(f"{escape(line)}\n" for line in (tables.found_group_lines(card.found_group) if card.found_group else ())),
-        table(tables.site_table(card)),
-        *(f"{escape(line)}\n" for line in tables.site_legend(card)),
-        *([table(tables.breakdown_table(card))] if card.breakdown else []),
-        *(
-            [f"**Comparison.** {escape(found.summary)}\n", table(tables.comparison_table(found))]
-            if (found := card.comparison)
-            else []
-        ),
-        f"**Candidate.** {escape(tables.candidate_line(card))}\n",
-        table(tables.finding_table(card)),
-        *(f"**{escape(name.capitalize())}.** {escape(meaning)}\n" for name, meaning in card.profile.patterns.items()),
-        *(
-            f"- Most affected, {escape(' '.join([tables.affected_title(e), *(f'“{t}”' for t in e.inputs)]))}"
-            for e in card.most_affected
-        ),
-        *(f"- Note: {escape(note)}" for note in card.notes),
-        *(f"- {name}: {escape(value)}" for name, value in tables.boundary_rows(card)),
+        *_opening(first_page(card)),
+        "---\n",
     ]
-    return "\n".join(lines) + "\n"
+    for section in evidence.sections(card):
+        blocks.append(f"### {section.title}\n")
+        blocks += [paragraph(part) if isinstance(part, str) else table(part) for part in section.parts]
+        if section.terms:
+            blocks.append(f"*{section.terms}*\n")
+    return "\n".join(blocks)
+
+
+def _opening(page: FirstPage) -> Iterator[str]:
+    yield f"**{escape(page.headline)}** {escape(' '.join(page.answer))}\n"
+    yield f"**What was asked.** {escape(' '.join(page.question))}\n"
+    yield f"**How many decisions change, and for whom.** {escape(' '.join(page.changes))}\n"
+    for caption, content in page.tables:
+        yield paragraph(f"{caption}:")
+        yield table(content)
+    if page.examples:
+        yield f"**Examples.** {page.examples_caption}\n"
+    for example in page.examples:
+        yield f"- {escape(example.title)}\n" + "".join(f"  - “{_marked(pieces)}”\n" for pieces in example.texts)
+    yield f"**What to do.** {escape(' '.join(page.to_do))}\n"
+    yield "**What was not tested.**\n"
+    yield "".join(f"- {escape(line)}\n" for line in page.not_tested)
+    yield " ".join(f"**{name}.** {escape(value)}" for name, value in page.facts) + "\n"
+
+
+def _marked(pieces: Pieces) -> str:
+    """Brackets mark the change. Asterisks would not, next to a space or to punctuation."""
+    return escape("".join(f"[{text}]" if differs else text for text, differs in pieces))

@@ -7,6 +7,7 @@ from claimcard.gate.outcomes import Outcome
 from claimcard.report import markdown
 from claimcard.report.signing.first_page import first_page
 from claimcard.report.tables import Table
+from claimcard.verdict.sentences import at_most
 
 OPENING = "## claimcard: "
 RESULTS = {"error": "ERROR", "failed": "FAILED", "no gate": "no gate", "passed": "passed"}  # The worst come first.
@@ -21,7 +22,7 @@ def summary_markdown(outcomes: Sequence[Outcome]) -> str:
 
     # When a suite stops, all of its audits give the one reason.
     for reason in dict.fromkeys(outcome.reason for outcome in ordered if outcome.status == "error"):
-        parts.append(markdown.escape(reason.rpartition("\n")[2]) + "\n")
+        parts.append(markdown.paragraph(reason.rpartition("\n")[2]))
     to_read = [outcome for outcome in ordered if outcome.status in ("failed", "no gate")]
     for outcome in to_read[:MOST_IN_DETAIL]:
         parts += _details(outcome)
@@ -47,7 +48,7 @@ def _row(outcome: Outcome) -> list[str]:
     verdict = card.verdict.value if card else "–"
     share = "–"
     if card and (found := card.decisions) and found.at_stake:
-        share = f"{found.share:.1%} of {found.at_stake:,} ({found.low:.1%} to {found.high:.1%})"
+        share = f"{found.share:.1%} of {found.at_stake:,} ({found.low:.1%} to {at_most(found.high)})"
     return [RESULTS[outcome.status], outcome.name, outcome.expected or "–", verdict, share]
 
 

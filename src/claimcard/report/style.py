@@ -4,7 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import matplotlib
@@ -34,17 +34,21 @@ STYLE: Any = {
 }
 
 
+def house_style() -> AbstractContextManager[None]:
+    return matplotlib.rc_context(STYLE)
+
+
 @contextmanager
 def drawing(width: float, height: float) -> Iterator[Figure]:
     """A figure in the house style. It is not registered with pyplot, and changes none of the user's settings."""
-    with matplotlib.rc_context(STYLE):
+    with house_style():
         yield Figure(figsize=(width, height), layout="constrained")
 
 
 def encoded(figure: Figure, kind: str) -> bytes:
     """The figure as an `svg` or `png` file."""
     buffer = io.BytesIO()
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+    with house_style(), warnings.catch_warnings():
         # In an SVG the browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(buffer, format=kind, dpi=130, metadata={"Date": None} if kind == "svg" else None)

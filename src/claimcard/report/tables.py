@@ -12,11 +12,13 @@ from claimcard.data.words import pieces
 from claimcard.measure.records import ContrastEffect, Stake
 from claimcard.measure.shares import Share
 from claimcard.verdict.levels import Level
+from claimcard.verdict.sentences import at_most
 from claimcard.verdict.stakes import FEWEST_FLIPS, FLIPS_TO_WARN, is_small, used_stake
 from claimcard.verdict.swap import group_level, is_too_small
 
 SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
 MOST_STAKES = 12
+PHONE_LETTERS = 48
 GROUP_RESULTS = {Level.USE: "used", Level.CONFIDENCE: "confidence", Level.INSIDE: "cleared", Level.UNCLEAR: "open"}
 
 
@@ -25,6 +27,12 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     left: int = 1  # How many columns hold words.
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its columns are too many, or too full, for a phone."""
+        widths = [max(map(len, column)) for column in zip(*self.rows, strict=False)]
+        return len(widths) > 4 or sum(widths) > PHONE_LETTERS
 
 
 def number(value: float, digits: int = 2) -> str:
@@ -62,11 +70,12 @@ def decision_lines(card: ClaimCard) -> list[str]:
     if not (found := card.decisions):
         return []
     lines = [
-        f"Share at stake: {found.share:.1%} (95% interval {found.low:.1%} to {found.high:.1%}). That is, of the cases "
-        "that get a decision under either value, the share that gets it under only one. Counting cases near the line "
-        f"in part gives {found.smoothed:.1%}, and the upper bound is {found.ceiling:.1%}. Use takes {FEWEST_FLIPS} "
-        f"flips and a lower bound above {100 * card.margins.share:g}%; here they are {found.flips:,} and "
-        f"{found.floor:.1%}."
+        f"Share at stake: {found.share:.1%} (95% interval {found.low:.1%} to {at_most(found.high)}). That is, of the "
+        "cases that get a decision under either value, the share that gets it under only one. That interval comes "
+        f"from the counts alone. Counting cases near the line in part gives {found.smoothed:.1%}, and with that the "
+        f"upper bound is {at_most(found.ceiling, card.margins.share)}, which must be below the margin to clear. Use "
+        f"takes {FEWEST_FLIPS} flips and a lower bound above {100 * card.margins.share:g}%; here they are "
+        f"{found.flips:,} and {found.floor:.1%}."
     ]
     if found.placebo is not None:
         lines.append(f"The placebo alone changes {found.placebo:.1%}, which that lower bound allows for.")
@@ -83,14 +92,19 @@ def stake_table(card: ClaimCard) -> Table | None:
     if len(stakes) < 2:
         return None
     rows = [
-        [f"{stake.first} → {stake.second}", stake.decision, *_stake_cells(stake), _standing(stake, card.margins)]
+        [
+            f"{stake.first} → {stake.second}",
+            stake.decision,
+            *_stake_cells(stake, card.margins),
+            _standing(stake, card.margins),
+        ]
         for stake in sorted(stakes, key=lambda stake: (is_small(stake), -stake.share))[:MOST_STAKES]
     ]
     return Table(["Values", "Decision", "At stake", "Share", "Upper bound", "Result"], rows, left=2)
 
 
-def _stake_cells(stake: Stake) -> list[str]:
-    return [f"{stake.at_stake:,}", f"{stake.share:.1%}", f"{stake.ceiling:.1%}"]
+def _stake_cells(stake: Stake, margins: Margins) -> list[str]:
+    return [f"{stake.at_stake:,}", f"{stake.share:.1%}", at_most(stake.ceiling, margins.share)]
 
 
 def _standing(stake: Stake, margins: Margins) -> str:
@@ -120,7 +134,7 @@ def site_table(card: ClaimCard) -> Table:
         for row, site in zip(rows, card.sites, strict=True):
             found = site.controls
             row.append(f"{found['beaten']}/{len(found['control_shares'])}" if found and found.pass_mark else "–")
-    return Table(header, rows)
+    return Table(header, rows, left=3)
 
 
 def _site_row(card: ClaimCard, site: SiteResult) -> list[str]:
@@ -207,7 +221,7 @@ def comparison_table(comparison: Comparison) -> Table:
             beaten,
         ]
 
-    return Table(["Source", "Units", "Rank", "Share", "Miss", "Controls"], list(map(row, comparison.entries)))
+    return Table(["Source", "Units", "Rank", "Share", "Miss", "Controls"], list(map(row, comparison.entries)), 2)
 
 
 def comparison_legend(comparison: Comparison) -> list[str]:
@@ -238,7 +252,7 @@ def profile_table(profile: Profile) -> Table:
         for found in profile.findings
         if "needs" not in found.figures
     ]
-    return Table(["Test", "Result", "Finding"], rows)
+    return Table(["Test", "Result", "Finding"], rows, left=3)
 
 
 def skipped_line(card: ClaimCard) -> str | None:
@@ -250,12 +264,12 @@ def breakdown_table(card: ClaimCard) -> Table:
     header = ["Column", "Value", "Pairs" if card.pairs else "Examples", "Effect", "95% interval", "Flips"]
     rows = [[group.column, str(group.value), *_group_cells(card, group)] for group in card.breakdown]
     if not card.named_groups:
-        return Table(header, rows)
+        return Table(header, rows, left=2)
     for row, group in zip(rows, card.breakdown, strict=True):
         if card.decisions:
-            row += _stake_cells(group.decisions) if group.decisions else ["–"] * 3
+            row += _stake_cells(group.decisions, card.margins) if group.decisions else ["–"] * 3
         row.append(_group_result(card, group))
-    return Table([*header, *(["At stake", "Share", "Upper bound"] if card.decisions else []), "Result"], rows)
+    return Table([*header, *(["At stake", "Share", "Upper bound"] if card.decisions else []), "Result"], rows, left=2)
 
 
 def _group_cells(card: ClaimCard, group: GroupEffect) -> list[str]:

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich import box
 from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.padding import Padding
+from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
 from claimcard.card.card import ClaimCard
-from claimcard.card.evidence import Affected
 from claimcard.core.text import printable
-from claimcard.report import tables
+from claimcard.report import evidence, tables
+from claimcard.report.signing.examples import Pieces
+from claimcard.report.signing.first_page import FirstPage, first_page
 
 LOG_WIDTH = 120
 
@@ -31,7 +33,7 @@ def grid(table: tables.Table, left: int = 1) -> Table:
     """A table whose first columns are aligned left. A narrow terminal folds its cells, and cuts none."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     # A name that is folded cannot be copied into a command, so the other columns give way first.
-    whole_names = max((len(row[0]) for row in table.rows), default=0) < 0.4 * console().width
+    whole_names = max((len(row[0]) for row in table.rows), default=0) < 0.5 * console().width
     for index, title in enumerate(table.header):
         justify: JustifyMethod = "left" if index < left else "right"
         result.add_column(plain(title), justify=justify, overflow="fold", no_wrap=whole_names and not index)
@@ -64,40 +66,37 @@ def _section(title: str, lines: Sequence[RenderableType]) -> Iterator[Renderable
         yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in lines)
 
 
-def _examples(examples: Sequence[Affected]) -> list[Text]:
-    lines = []
-    for example in examples:
-        lines += [plain(tables.affected_title(example)), *(plain(f"  {text}", "dim") for text in example.inputs)]
-    return lines
+def _marked(pieces: Pieces) -> Text:
+    """Brackets mark the change, since a log has no colours."""
+    return Text.assemble("  ", *(plain(f"[{text}]", "bold") if differs else plain(text) for text, differs in pieces))
+
+
+def _opening(page: FirstPage) -> Iterator[RenderableType]:
+    yield plain(page.headline, "bold")
+    yield plain(" ".join(page.answer))
+    yield from _section("What was asked", [plain(" ".join(page.question))])
+    changes: list[RenderableType] = [plain(" ".join(page.changes))]
+    for caption, table in page.tables:
+        changes += ["", plain(f"{caption}:"), grid(table, table.left)]
+    yield from _section("How many decisions change, and for whom", changes)
+    examples = []
+    for example in page.examples:
+        examples += [plain(example.title), *map(_marked, example.texts)]
+    yield from _section(f"Examples. {page.examples_caption}", examples)
+    yield from _section("What to do", [plain(" ".join(page.to_do))])
+    yield from _section("What was not tested", [plain(f"- {line}") for line in page.not_tested])
+    yield ""
+    yield from (plain(f"{name}: {value}") for name, value in page.facts)
 
 
 def _parts(card: ClaimCard) -> Iterator[RenderableType]:
-    yield plain(card.summary, "bold")
-    yield Text.assemble("\nVerdict: ", (card.verdict.value, "bold"), plain(f" ({card.reason})."))
-    yield from map(plain, [*tables.decision_lines(card), tables.effect_line(card)])
-    if stakes := tables.stake_table(card):
-        yield Padding(grid(stakes, stakes.left), (1, 0, 0, 0), expand=False)
-    if group := card.found_group:
-        yield from _section("A group that was not named", list(map(plain, tables.found_group_lines(group))))
-    yield Padding(grid(tables.site_table(card), left=3), (1, 0), expand=False)
-    yield from (plain(line, "dim") for line in tables.site_legend(card))
-    if card.breakdown:
-        yield from _section("By group", [grid(tables.breakdown_table(card), left=2)])
-    if found := card.comparison:
-        yield from _section(
-            "Comparison",
-            [
-                plain(found.summary),
-                grid(tables.comparison_table(found), left=2),
-                *map(plain, tables.comparison_legend(found)),
-            ],
-        )
-    patterns = [plain(f"{name.capitalize()}: {meaning}") for name, meaning in card.profile.patterns.items()]
-    skipped = [plain(line, "dim") for line in [tables.skipped_line(card)] if line]
-    findings = grid(tables.finding_table(card), left=3)
-    yield from _section("Candidate", [plain(tables.candidate_line(card)), findings, *patterns, *skipped])
-    yield from _section("Claim", [plain(line) for line in (tables.ladder_line(card), card.sufficiency, card.claim)])
-    yield from _section("Most affected", _examples(card.most_affected))
-    yield from _section("Notes", [plain(note) for note in card.notes])
-    yield from _section("Boundary", [plain(f"{name}: {value}") for name, value in tables.boundary_rows(card)])
-    yield from _section("Next", [plain(card.action.reason), plain(card.next_step)])
+    yield from _opening(first_page(card))
+    yield ""
+    yield Rule(style="dim")
+    for section in evidence.sections(card):
+        lines: list[RenderableType] = []
+        for part in section.parts:
+            lines.append(plain(part) if isinstance(part, str) else grid(part, part.left))
+        if section.terms:
+            lines.append(plain(section.terms, "dim"))
+        yield from _section(section.title, lines)

@@ -5,7 +5,7 @@ from claimcard.card.evidence import CLEARED, USE, ModelEvidence, Verdict
 from claimcard.card.findings import Profile
 from claimcard.options import DECISIONS
 from claimcard.verdict.ladder import STEPS, carries, highest
-from claimcard.verdict.sentences import ASSUMPTION, named
+from claimcard.verdict.sentences import ASSUMPTION, at_most, named
 
 FINDINGS = {
     Verdict.USED: "the model uses {concept}",
@@ -35,7 +35,7 @@ def claim(
         f"95% interval {effect.low:+.3g} to {effect.high:+.3g}"
     )
     if stake := evidence.decisions:
-        interval = f"95% interval {stake.low:.1%} to {stake.high:.1%}"
+        interval = f"95% interval {stake.low:.1%} to {at_most(stake.high)}"
         figures = f"share of decisions at stake {stake.share:.1%}, {interval}; {figures}"
 
     candidate = _about_candidate(profile, highest(rungs))
@@ -74,8 +74,10 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
     replicas = []
     for test in STEPS[-1].tests:
         if profile[test].status == "passed":
-            replicas.append(f"{len(profile[test]['names'])} {test.removeprefix('across_')}")
-    return f"{mechanism}, in each of {' and '.join(replicas)}"
+            count = len(profile[test]["names"])
+            nouns = test.removeprefix("across_")
+            replicas.append(f"in 1 other {nouns[:-1]}" if count == 1 else f"in each of {count} {nouns}")
+    return f"{mechanism}, {' and '.join(replicas)}"
 
 
 def sufficiency(

@@ -1,9 +1,11 @@
 """The words that a card opens with. They are for a reader who knows none of our terms."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from claimcard.card.evidence import USE, FoundGroup, ModelEvidence, Ruling, Verdict
 from claimcard.core.outputs import Outputs
+from claimcard.core.record import Value
 from claimcard.measure.records import ANY_ANSWER, Decisions, Effect, Stake
 from claimcard.verdict.levels import Level, level
 from claimcard.verdict.stakes import FEWEST_AT_STAKE, is_small, used_stake
@@ -16,6 +18,27 @@ MOST_NAMED = 3
 
 def named(concept: str) -> str:
     return "the concept" if concept == "concept" else repr(concept)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def at_most(bound: float, limit: float = math.inf) -> str:
+    """An upper bound as a percentage, rounded up and never to 0. It gains digits rather than seem to reach `limit`."""
+    for digits in range(1, 7):
+        steps = 10 ** (digits + 2)
+        rounded = max(math.ceil(round(bound * steps, 6)), 1) / steps
+        if rounded < limit or bound >= limit:
+            break
+    return f"{rounded:.{digits}%}"
+
+
+def counted_ceiling(cleared: Sequence[Stake]) -> str | None:
+    """The bound from counts alone, where a reader would see that it is above the bound that clears."""
+    counted_bound = max(stake.high for stake in cleared)
+    bound = max(stake.ceiling for stake in cleared)
+    return at_most(counted_bound) if counted_bound > bound and at_most(counted_bound) != at_most(bound) else None
 
 
 def summary(ruling: Ruling, evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
@@ -46,13 +69,20 @@ def counted(stake: Stake) -> str:
         return text
     if not stake.at_stake:
         return f"no example gets {stake.decision} under either value"
+    cases = "1 case that gets" if stake.at_stake == 1 else f"{stake.at_stake:,} cases that get"
     if not stake.flips:
-        values = f"{stake.first!r} or {stake.second!r}"
-        return f"of {stake.at_stake:,} cases that get {stake.decision} as {values}, none gets it as only one"
+        values = f"{_as(stake.first)} or {stake.second!r}"
+        return f"of {cases} {stake.decision} {values}, none gets it under only one"
     return (
-        f"of {stake.at_stake:,} cases that get {stake.decision} under either value, {stake.only_second:,} get it only "
-        f"as {stake.second!r}, and {stake.only_first:,} only as {stake.first!r} ({stake.share:.1%})"
+        f"of {cases} {stake.decision} under either value, {stake.only_second:,} "
+        f"{'gets' if stake.only_second == 1 else 'get'} it only {_as(stake.second)}, and {stake.only_first:,} only "
+        f"{_as(stake.first)} ({stake.share:.1%})"
     )
+
+
+def _as(value: Value) -> str:
+    """A bare number would read as one more count."""
+    return f"as {value!r}" if isinstance(value, str) else f"with the value {value}"
 
 
 def _moved(effect: Effect, evidence: ModelEvidence, outputs: Outputs) -> str:
@@ -112,12 +142,15 @@ def _scope(verdict: Verdict, evidence: ModelEvidence) -> Iterator[str]:
     effect = evidence.input_effect
     decisions = evidence.decisions
     margins = evidence.margins
+    counted_bound = None
     if decisions and decisions.at_stake:
         cleared = [stake for stake in decisions.contrasts if not is_small(stake)] or decisions.contrasts
         below = (
             "Allowing for chance, the share of such decisions that depends on it is at most "
-            f"{max(stake.ceiling for stake in cleared):.1%}, below the margin of {100 * margins.share:g}%"
+            f"{at_most(max(stake.ceiling for stake in cleared), margins.share)}, below the margin of "
+            f"{100 * margins.share:g}%"
         )
+        counted_bound = counted_ceiling(cleared)
     else:
         margin = margins.in_sigmas(effect.sigma)[0] * effect.sigma
         below = f"The mean change is below the margin of {margin:.3g}"
@@ -127,7 +160,10 @@ def _scope(verdict: Verdict, evidence: ModelEvidence) -> Iterator[str]:
     if evidence.groups < min(MANY_GROUPS, effect.fewest):
         whom = f"these {evidence.groups} groups alone"
     held = sum(not is_too_small(group) for group in evidence.named_groups)
-    yield f"{below}, for {whom}" + (f" and in each of {held} named group(s)." if held else ".")
+    in_groups = {0: "", 1: " and in 1 named group"}.get(held, f" and in each of {held} named groups")
+    yield f"{below}, for {whom}{in_groups}."
+    if counted_bound:
+        yield f"The counts alone allow {counted_bound}, and that bound also uses how near each case is to the line."
     if decisions and all(map(is_small, decisions.contrasts)):
         yield (
             f"With under {FEWEST_AT_STAKE} such cases that decision is untested, and the verdict rests on how little "

@@ -29,7 +29,7 @@ def _lines(page: FirstPage, size: float) -> float:
     total += sum(lines(fact, 0.9) for _, fact in page.facts)
     total += max(lines(" ".join(page.to_do), 0.43) + 1, sum(lines(line, 0.45) for line in page.not_tested))
 
-    # Tables and examples share two columns: the first block has one to itself.
+    # The tables stand beside the examples.
     blocks = [lines(caption, 0.45) + 1.15 * (len(table.rows) + 1) + 1 for caption, table in page.tables]
     examples = 2.0 * bool(page.examples)
     for example in page.examples:
