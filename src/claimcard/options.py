@@ -25,7 +25,8 @@ class AuditOptions(BaseModel):
     """What `audit` takes besides the model and the examples.
 
     Args:
-        sites: Where to probe and edit. By default the blocks' outputs, at the position that the head reads.
+        sites: Where to probe and edit. By default the blocks' outputs, at the position that the head reads. With
+            `[]`, as for any predictor, nothing is probed, and the verdict comes from the outputs alone.
         seed: Sets every split, shuffle and donor.
         decision: What is at stake, which sets the effort: `explore`, `record`, `monitor`, `sensitivity`, `release`
             or `general`.
@@ -79,6 +80,19 @@ class AuditOptions(BaseModel):
         from_the_lightest = (None, *DECISIONS)
         return from_the_lightest.index(self.decision) >= from_the_lightest.index(decision)
 
+    def check_needs_no_sites(self, cause: str) -> None:
+        """Refuse the options that act inside a model. `cause` says why this audit has no sites."""
+        candidates = self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]
+        is_given = {
+            "candidate": not all(isinstance(name, str) and name == "mean_shift" for name in candidates),
+            "steering": self.steering is not None,
+            "controls": self.controls is not None,
+            "seeds (--replicate-seed)": bool(self.seeds),
+            "checkpoints (--checkpoint)": bool(self.checkpoints),
+        }
+        for name in filter(is_given.get, is_given):
+            raise InputError(f"The option {name} needs sites inside the model, and {cause}. Leave it out.")
+
     @field_validator("sites", mode="plain")
     @classmethod
     def _parsed(cls, sites: Any) -> tuple[Site, ...] | None:
@@ -104,6 +118,8 @@ class AuditOptions(BaseModel):
         check_name("decision", self.decision, DECISIONS)
         OperatingPoint(self.threshold, self.top)
         at_least(0, seed=self.seed)
+        if self.sites == ():
+            self.check_needs_no_sites("this audit has none (sites=[], --no-sites)")
         if min(self.seeds, default=0) < 0:
             raise InputError("A replication seed is negative. Give whole numbers, 0 or more.")
         if self.controls is not None and self.controls < FEWEST_CONTROLS:

@@ -21,6 +21,8 @@ def most_affected(observed: Observed, sites: Sequence[MeasuredSite], output: str
     if observed.is_paired:
         after = swapped_logits(observed)
         among = among & swaps.forward
+    elif not sites:
+        return []  # No example was changed in any way.
     else:
         after = max(sites, key=lambda site: site.effect.r).after
     before = observed.logits[swaps.rows]

@@ -31,11 +31,12 @@ def _about_data(observed: Observed) -> Iterator[str]:
     for column, merged in examples.merged.items():
         for value, spellings in merged.items():
             yield f"In {column!r}, {', '.join(map(repr, spellings))} were read as {value!r}."
-    if examples.label and len(examples.label.values) > 1 and not observed.targets.label.max():
+    if observed.sites and examples.label and len(examples.label.values) > 1 and not observed.targets.label.max():
         yield "The label changes within pairs, or has very many values, so probes and fits were not adjusted for it."
     if examples.numeric:
         split = "Pairs run from the lower value to the higher" if examples.pair else "It was split at its median"
-        yield f"The concept is a number. {split}, and a probe's AUC is for its upper half against its lower."
+        probes = ", and a probe's AUC is for its upper half against its lower" if observed.sites else ""
+        yield f"The concept is a number. {split}{probes}."
     if observed.outputs.kind == "multilabel" and observed.outputs.bounded:
         yield "The outputs all lie between 0 and 1, and were read as probabilities."
     if examples.placebo:
@@ -60,6 +61,8 @@ def _about_texts(observed: Observed) -> Iterator[str]:
 
 def _about_sites(observed: Observed, results: Sequence[SiteResult]) -> Iterator[str]:
     model = observed.model
+    if not observed.sites:
+        yield "Nothing was probed, so this card does not say whether or where the model encodes the concept."
     for way, reason in model.dropped_fast_paths.items():
         yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
     if observed.is_paired and model.inputs.tokens:

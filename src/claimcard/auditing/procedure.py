@@ -11,7 +11,7 @@ from claimcard.auditing.position_map import position_map
 from claimcard.auditing.selection import controls_at_each_site, select
 from claimcard.auditing.site_evidence import site_evidence, steering_vectors
 from claimcard.auditing.total_effect import total_effect
-from claimcard.auditing.write_card import write_card
+from claimcard.auditing.write_card import write_card, write_card_without_sites
 from claimcard.candidates.request import request_of
 from claimcard.candidates.sources import check_request
 from claimcard.card.card import ClaimCard
@@ -21,7 +21,7 @@ from claimcard.core.edits import Add
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
-from claimcard.measure.connect import connect
+from claimcard.measure.connect import connect, connect_without_sites
 from claimcard.measure.forecast import expected_passes
 from claimcard.measure.observed import Observed, observe
 from claimcard.measure.sites import probe_and_patch
@@ -64,6 +64,8 @@ def audit(
 
 
 def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> ClaimCard:
+    if options.sites == ():
+        return _audit_without_sites(subject, examples, options)
     request = request_of(options.candidate, options.sites)
     steering = steering_vectors(options)
     checks = checks_for(options)
@@ -117,6 +119,15 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
         controls=controls,
         regions=regions,
     )
+
+
+def _audit_without_sites(subject: Subject, examples: Examples, options: AuditOptions) -> ClaimCard:
+    """Steps 1, 2 and 4 of the same procedure. They need only the model's outputs."""
+    with connect_without_sites(subject, examples) as (runner, setup):
+        observed = observe(runner, setup, options)
+        total = total_effect(observed)
+        ruling = decide([], total.evidence)
+    return write_card_without_sites(observed=observed, options=options, total=total, ruling=ruling)
 
 
 def _is_mapped(observed: Observed, options: AuditOptions) -> bool:

@@ -1,6 +1,7 @@
 """Putting the results of the steps on a card. Nothing here runs the model."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from claimcard.auditing.affected import most_affected
 from claimcard.auditing.candidate_result import candidate_result, tested_subspace
@@ -35,39 +36,75 @@ def write_card(
     regions: PositionMap | None,
     options: AuditOptions,
 ) -> ClaimCard:
-    examples = observed.examples
     evidence = total.evidence
-    concept = examples.concept.name
+    concept = observed.examples.concept.name
     sites = _site_results(at_sites, site_rulings, selection, controls)
+    shared = _on_the_model(observed, total, ruling, measured_sites, sites, options)
     candidate = candidate_result(selection.chosen)
     (home,) = [site for site in sites if site.name == profile.site]
     candidate_verdict = decide_candidate(candidate, home, profile)
-    summary = sentences.summary(ruling, evidence, concept, observed.outputs)
     if candidate.own:
-        summary = f"{headline(candidate_verdict, candidate, home, profile, concept)} {summary}"
+        shared["summary"] = f"{headline(candidate_verdict, candidate, home, profile, concept)} {shared['summary']}"
     rungs = ladder.climb(profile)
-    boundary = _boundary(observed)
-    action = actions.action(ruling, sites, evidence, options.role)
     enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, evidence)
     subspace_file = subspace_to_bytes(tested_subspace(selection.chosen, profile.method, evidence.input_effect))
     return ClaimCard(
-        **dict(evidence),  # A card holds all the evidence on the model, under the same names.
-        verdict=ruling.verdict,
-        reason=ruling.reason,
-        summary=summary,
+        **shared,
         candidate_verdict=candidate_verdict,
         candidate=candidate,
         subspace_file=subspace_file,
         subspace_digest=digest_of(subspace_file),
-        next_step=actions.next_step(action, evidence),
-        action=action,
-        role=options.role,
-        claim=claims.claim(ruling.verdict, concept, evidence, profile, rungs, boundary),
-        decision=options.decision,
+        claim=claims.claim(ruling.verdict, concept, evidence, profile, rungs, shared["boundary"]),
         rung=ladder.highest(rungs),
         enough=enough,
         sufficiency=sufficiency,
         ladder=rungs,
+        profile=profile,
+        comparison=selection.comparison,
+        position_map=regions,
+    )
+
+
+def write_card_without_sites(
+    *, observed: Observed, total: TotalEffect, ruling: Ruling, options: AuditOptions
+) -> ClaimCard:
+    evidence = total.evidence
+    shared = _on_the_model(observed, total, ruling, [], [], options)
+    enough, sufficiency = claims.sufficiency_without_sites(options.decision, ruling.verdict, evidence)
+    return ClaimCard(
+        **shared,
+        claim=claims.claim(ruling.verdict, shared["concept"], evidence, None, [], shared["boundary"]),
+        rung=None,
+        enough=enough,
+        sufficiency=sufficiency,
+        ladder=[],
+        profile=None,
+        position_map=None,
+    )
+
+
+def _on_the_model(
+    observed: Observed,
+    total: TotalEffect,
+    ruling: Ruling,
+    measured_sites: Sequence[MeasuredSite],
+    sites: list[SiteResult],
+    options: AuditOptions,
+) -> dict[str, Any]:
+    """The fields that every card has, with a candidate or without one."""
+    examples = observed.examples
+    evidence = total.evidence
+    concept = examples.concept.name
+    action = actions.action(ruling, sites, evidence, options.role)
+    return dict(
+        evidence,  # A card holds all the evidence on the model, under the same names.
+        verdict=ruling.verdict,
+        reason=ruling.reason,
+        summary=sentences.summary(ruling, evidence, concept, observed.outputs),
+        next_step=actions.next_step(action, evidence),
+        action=action,
+        role=options.role,
+        decision=options.decision,
         concept=concept,
         concept_values=list(observed.swaps.names[0]) if examples.numeric else examples.concept.values,
         rows=len(examples),
@@ -75,13 +112,10 @@ def write_card(
         output_kind=observed.outputs.kind,
         outputs=observed.outputs.names,
         sites=Sites(sites),
-        profile=profile,
-        comparison=selection.comparison,
-        position_map=regions,
         most_affected=most_affected(observed, measured_sites, evidence.input_effect.output, total.focus),
         merged=examples.merged,
         notes=notes(observed, evidence, ruling, sites),
-        boundary=boundary,
+        boundary=_boundary(observed),
         contrasts=total.contrasts,
     )
 
@@ -102,13 +136,16 @@ def _site_results(
 
 def _boundary(observed: Observed) -> Boundary:
     model = observed.model
+    edit = "paired patch" if observed.is_paired else "within-label mean shift"
+    if not observed.sites:
+        edit = "swap in the input" if observed.is_paired else "gap between outputs within labels"
     return Boundary(
         model=model.subject.name,
         revision=model.revision,
         weights=model.weights,
         dtype=str(model.dtype).removeprefix("torch."),
         data=observed.data.fingerprint,
-        edit="paired patch" if observed.is_paired else "within-label mean shift",
+        edit=edit,
         engine=model.engine,
         seed=observed.seed,
         claimcard=__version__,

@@ -49,6 +49,8 @@ class Sites(RootModel[list[SiteResult]]):
         if isinstance(key, int | slice):
             return self.root[key]
         name = str(Site.parse(key))
+        if not self.root:
+            raise UnknownSiteError(f"The card has no site at {name!r}, since nothing was probed. Audit with sites.")
         found = [site for site in self.root if site.name == name]
         found = found or [site for site in self.root if Site.parse(site.name).path == name]
         if len(found) != 1:
@@ -118,7 +120,8 @@ class ClaimCard(ModelEvidence, Result):
         verdict: Whether the model uses the concept.
         summary: The same in plain words, after the verdict on your own direction if you gave one.
         decisions: How far the model's decisions depend on the concept. None without pairs, or without decisions.
-        sites: Each site's probe, effect and verdict, by position or by name.
+        sites: Each site's probe, effect and verdict, by position or by name. Empty if nothing was probed: the card
+            then has no candidate, profile, rung or subspace.
         candidate_verdict: Whether the tested subspace `carries` the effect, is `partial` or `inert`, or `inconclusive`.
         candidate: That subspace's own AUC and share, with their intervals.
         profile: What its checks found.
@@ -148,7 +151,7 @@ class ClaimCard(ModelEvidence, Result):
     outputs: list[str]
     sites: Sites
     position_map: PositionMap | None
-    profile: Profile
+    profile: Profile | None
     candidate_verdict: CandidateVerdict | None = None
     candidate: CandidateResult | None = None
     subspace_digest: str | None = None
@@ -179,6 +182,8 @@ class ClaimCard(ModelEvidence, Result):
             raise InputError(
                 f"This card was loaded without its own {SUBSPACE}. Put that file beside card.json, and load it again."
             )
+        if not self.sites:
+            raise InputError("Nothing was probed, so this card has no subspace. Audit a PyTorch module, with sites.")
         if self.comparison is None:
             raise InputError("This card is from a release that did not keep the subspace. Audit again.")
         return self.comparison.subspace

@@ -58,6 +58,7 @@ def audit(
     site: Annotated[
         list[str] | None, Option(metavar="NAME", help="Where to probe and edit. Repeat it. Default: every block.")
     ] = None,
+    no_sites: Annotated[bool, Option("--no-sites", help="Probe nothing: judge by the outputs alone.")] = False,
     decision: Annotated[
         str | None, Option(metavar="NAME", help="At stake: explore, record, monitor, sensitivity, release or general.")
     ] = None,

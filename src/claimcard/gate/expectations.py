@@ -27,6 +27,8 @@ def gate_failure(card: ClaimCard, forbidden: set[Verdict], allow_inconclusive: b
     """Why the card fails, or None if it passes. With nothing forbidden there is no gate."""
     if card.verdict in forbidden:
         return f"the verdict is {card.verdict.value}"
+    if not card.sites and (untested := sorted(forbidden.intersection(OF_SITES))):
+        return f"nothing was probed, so no site was tested for being {untested[0].value}"
     for site in card.sites:
         if site.verdict in forbidden and site.verdict in OF_SITES:
             return f"{site.name} is {site.verdict.value}"

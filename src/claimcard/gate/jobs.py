@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import StringConstraints, ValidationError, field_validator
+from pydantic import StringConstraints, TypeAdapter, ValidationError, field_validator
 
 from claimcard.card.card import ClaimCard
 from claimcard.core import choices
@@ -78,7 +78,8 @@ class Job(Record):
     def flags(cls) -> set[str]:
         """The flags of the command, and the keys of a suite."""
         options = AuditOptions.model_fields.keys() - {"margins", *OPTION_OF_FLAG.values()}
-        return (cls.model_fields.keys() - {"options"}) | options | OPTION_OF_FLAG.keys() | MARGIN_OF_FLAG.keys()
+        renamed = {"no_sites", *OPTION_OF_FLAG, *MARGIN_OF_FLAG}
+        return (cls.model_fields.keys() - {"options"}) | options | renamed
 
     @classmethod
     def of(cls, given: dict[str, Any], where: str, folder: Path = Path()) -> "Job":
@@ -161,7 +162,7 @@ def _options(flags: dict[str, Any], where: str, folder: Path) -> AuditOptions:
     except ValidationError as error:
         raise refusal(error, f"the margins of {where}", ()) from error
 
-    sites = options["sites"] = options.get("sites") or None
+    sites = options["sites"] = _sites(options.get("sites"), options.pop("no_sites", False), where)
     options["checkpoints"] = [_located(str(name), folder) for name in options.get("checkpoints", ())]
     if "candidate" in options:
         options["candidate"] = [_candidate(str(name), folder, sites) for name in _listed(options["candidate"])]
@@ -170,6 +171,17 @@ def _options(flags: dict[str, Any], where: str, folder: Path) -> AuditOptions:
         if not sites:
             raise InputError("Say which site this steering belongs to: name the site (--site).")
     return AuditOptions.of(where, **options)
+
+
+def _sites(named: Any, no_sites: Any, where: str) -> Any:
+    """The named sites, an empty list for no sites, or None for the model's default ones."""
+    try:
+        wants_none = TypeAdapter(bool).validate_python(no_sites)
+    except ValidationError as error:
+        raise InputError(f"In {where}, 'no_sites' is {no_sites!r}. Write true or false.") from error
+    if wants_none and named:
+        raise InputError("--site and --no-sites contradict each other. Give one of them.")
+    return [] if wants_none else named or None
 
 
 class _MarginFlags(Record):

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples, Ordered, as_numbers, canonical
+from claimcard.data.inputs import Inputs
 from claimcard.measure.design import swaps_of
 from claimcard.measure.swaps import Swaps
 from claimcard.models.anatomy import Anatomy
@@ -41,20 +43,36 @@ def connect(
         sites: Those to study, or None for the model's default sites. Those in `also` join them.
         needs_later_sites: Whether to find the default sites in any case, as places to look downstream.
     """
-    if not isinstance(examples, Examples):
-        raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
-    data = canonical(examples if subject.interface.reads_text() else as_numbers(examples))
-    swaps = swaps_of(data.examples)
-
-    inputs = data.examples.inputs
-    pair = data.examples.pair.codes if data.examples.pair else None
-    if data.examples.placebo and pair is not None:
-        inputs = inputs.followed_by(data.examples.placebo)
-        pair = np.append(pair, len(pair) + np.arange(len(pair)))  # A twin is in no pair.
-
-    with opened(subject, inputs, pair) as session:
+    data, swaps = _in_order(subject, examples)
+    with opened(subject, *_fed(data.examples)) as session:
         usual = default_sites(session) if sites is None or needs_later_sites else []
         chosen = tuple(dict.fromkeys([*(usual if sites is None else sites), *also]))
         if not chosen:
             raise InputError("sites is empty. Name at least one, or leave it out for the default sites.")
         yield ModuleRunner(session, data.fingerprint), Setup(Anatomy(subject, session, usual), data, swaps, chosen)
+
+
+@contextmanager
+def connect_without_sites(subject: Subject, examples: Examples) -> Iterator[tuple[Runner, Setup]]:
+    """The same, for an experiment that reads only the outputs."""
+    data, swaps = _in_order(subject, examples)
+    with opened(subject, *_fed(data.examples)) as session:
+        yield ModuleRunner(session, data.fingerprint), Setup(Anatomy(subject, session, ()), data, swaps, ())
+
+
+def _in_order(subject: Subject, examples: Examples) -> tuple[Ordered, Swaps]:
+    if not isinstance(examples, Examples):
+        raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
+    data = canonical(examples if subject.interface.reads_text() else as_numbers(examples))
+    return data, swaps_of(data.examples)
+
+
+def _fed(examples: Examples) -> tuple[Inputs, Indices | None]:
+    """The examples' inputs and then their placebo twins, with each one's pair."""
+    if examples.pair is None:
+        return examples.inputs, None
+    pair = examples.pair.codes
+    if examples.placebo is None:
+        return examples.inputs, pair
+    alone = len(pair) + np.arange(len(pair))  # A twin is in no pair.
+    return examples.inputs.followed_by(examples.placebo), np.append(pair, alone)

@@ -163,7 +163,7 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
         outputs=outputs,
         baseline=baseline,
         twins=twins,
-        bounds=Bounds(swaps.names, outputs.tested, sigma, options.margins, len(setup.sites), leading),
+        bounds=Bounds(swaps.names, outputs.tested, sigma, options.margins, max(len(setup.sites), 1), leading),
         rounding=np.clip(rounding, NEGLIGIBLE * sigma, 30 * NEGLIGIBLE * sigma),
         seed=options.seed,
     )

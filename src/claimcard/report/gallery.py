@@ -30,10 +30,12 @@ CAPTIONS = {
 
 
 def panels(card: ClaimCard) -> Iterator[Panel]:
-    yield Panel("sites", figures.sites_figure(card), CAPTIONS["sites"])
+    if card.sites:
+        yield Panel("sites", figures.sites_figure(card), CAPTIONS["sites"])
     if card.position_map:
         yield Panel("map", figures.map_figure(card.position_map), CAPTIONS["map"])
-    yield from profile_panels(card.profile)
+    if card.profile:
+        yield from profile_panels(card.profile)
     if any(group.mean is not None for group in card.breakdown):
         yield Panel("groups", figures.groups_figure(card), CAPTIONS["groups"])
 

@@ -22,6 +22,7 @@ def table(content: Table) -> str:
 
 
 def card_text(card: ClaimCard) -> str:
+    patterns = card.profile.patterns if card.profile else {}
     lines = [
         f"## Audit of {escape(card.concept)}: {escape(card.verdict.value)}\n",
         f"{escape(card.summary)}\n",
@@ -31,7 +32,7 @@ def card_text(card: ClaimCard) -> str:
         *(f"{escape(line)}\n" for line in (*tables.decision_lines(card), tables.effect_line(card))),
         *([table(stakes)] if (stakes := tables.stake_table(card)) else []),
         *(f"{escape(line)}\n" for line in (tables.found_group_lines(card.found_group) if card.found_group else ())),
-        table(tables.site_table(card)),
+        *([table(tables.site_table(card))] if card.sites else []),
         *(f"{escape(line)}\n" for line in tables.site_legend(card)),
         *([table(tables.breakdown_table(card))] if card.breakdown else []),
         *(
@@ -40,8 +41,8 @@ def card_text(card: ClaimCard) -> str:
             else []
         ),
         f"**Candidate.** {escape(tables.candidate_line(card))}\n",
-        table(tables.finding_table(card)),
-        *(f"**{escape(name.capitalize())}.** {escape(meaning)}\n" for name, meaning in card.profile.patterns.items()),
+        *([table(tables.finding_table(card))] if card.profile else []),
+        *(f"**{escape(name.capitalize())}.** {escape(meaning)}\n" for name, meaning in patterns.items()),
         *(
             f"- Most affected, {escape(' '.join([tables.affected_title(e), *(f'“{t}”' for t in e.inputs)]))}"
             for e in card.most_affected

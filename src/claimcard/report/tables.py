@@ -149,6 +149,8 @@ def share_cell(value: float | None, low: float | None, high: float | None) -> st
 
 def site_legend(card: ClaimCard) -> list[str]:
     """How to read the site table, and each verdict in it that needs its reason."""
+    if not card.sites:
+        return []
     shuffled = [site.probe.shuffled_auc for site in card.sites]
     lines = [
         "M is the signed effect of changing the concept at the site and R its typical size, both in σ, the spread of "
@@ -170,6 +172,8 @@ def site_legend(card: ClaimCard) -> list[str]:
 
 
 def candidate_line(card: ClaimCard) -> str:
+    if card.profile is None:
+        return "Nothing was probed."
     line = profile_line(card.profile)
     if found := card.candidate:
         line += (
@@ -220,10 +224,11 @@ def comparison_legend(comparison: Comparison) -> list[str]:
 
 
 def ladder_line(card: ClaimCard) -> str:
-    return " → ".join(f"{rung.name} ({rung.status})" for rung in card.ladder)
+    return " → ".join(f"{rung.name} ({rung.status})" for rung in card.ladder) or "No ladder applies"
 
 
 def finding_table(card: ClaimCard) -> Table:
+    assert card.profile is not None
     return profile_table(card.profile)
 
 
@@ -242,6 +247,8 @@ def profile_table(profile: Profile) -> Table:
 
 
 def skipped_line(card: ClaimCard) -> str | None:
+    if card.profile is None:
+        return None
     skipped = [found.test.replace("_", " ") for found in card.profile.findings if "needs" in found.figures]
     return f"Not run at this level of decision: {', '.join(skipped)}." if skipped else None
 
@@ -311,7 +318,7 @@ def side_by_side(cards: Mapping[str, ClaimCard]) -> Table:
     """The headline figures of several cards, a column for each."""
     columns = [
         [
-            f"{max(site.probe.auc for site in card.sites):.2f}",
+            f"{max(site.probe.auc for site in card.sites):.2f}" if card.sites else "–",
             number(card.input_effect.mean),
             number(card.input_effect.m),
             f"{card.input_effect.r:.2f}",

@@ -79,7 +79,8 @@ def _parts(card: ClaimCard) -> Iterator[RenderableType]:
         yield Padding(grid(stakes, stakes.left), (1, 0, 0, 0), expand=False)
     if group := card.found_group:
         yield from _section("A group that was not named", list(map(plain, tables.found_group_lines(group))))
-    yield Padding(grid(tables.site_table(card), left=3), (1, 0), expand=False)
+    if card.sites:
+        yield Padding(grid(tables.site_table(card), left=3), (1, 0), expand=False)
     yield from (plain(line, "dim") for line in tables.site_legend(card))
     if card.breakdown:
         yield from _section("By group", [grid(tables.breakdown_table(card), left=2)])
@@ -92,11 +93,13 @@ def _parts(card: ClaimCard) -> Iterator[RenderableType]:
                 *map(plain, tables.comparison_legend(found)),
             ],
         )
-    patterns = [plain(f"{name.capitalize()}: {meaning}") for name, meaning in card.profile.patterns.items()]
-    skipped = [plain(line, "dim") for line in [tables.skipped_line(card)] if line]
-    findings = grid(tables.finding_table(card), left=3)
-    yield from _section("Candidate", [plain(tables.candidate_line(card)), findings, *patterns, *skipped])
-    yield from _section("Claim", [plain(line) for line in (tables.ladder_line(card), card.sufficiency, card.claim)])
+    if card.profile:
+        patterns = [plain(f"{name.capitalize()}: {meaning}") for name, meaning in card.profile.patterns.items()]
+        skipped = [plain(line, "dim") for line in [tables.skipped_line(card)] if line]
+        findings = grid(tables.finding_table(card), left=3)
+        yield from _section("Candidate", [plain(tables.candidate_line(card)), findings, *patterns, *skipped])
+    ladder = [tables.ladder_line(card)] if card.ladder else []
+    yield from _section("Claim", [plain(line) for line in (*ladder, card.sufficiency, card.claim)])
     yield from _section("Most affected", _examples(card.most_affected))
     yield from _section("Notes", [plain(note) for note in card.notes])
     yield from _section("Boundary", [plain(f"{name}: {value}") for name, value in tables.boundary_rows(card)])

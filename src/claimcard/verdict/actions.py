@@ -33,6 +33,8 @@ def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence,
         step = f"Claim neither use nor its absence. {capitalised(remedy)}."
     elif name == "retrain" and role:
         step = RETRAIN.capitalize()
+    elif name == "record" and not sites:
+        step = f"Record that the model was cleared, and keep this audit as a regression test. {_on_release(evidence)}"
     elif name == "record":
         step = f"{STEPS[name]} {_on_release(evidence)}"
     else:

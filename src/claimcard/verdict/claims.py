@@ -19,7 +19,12 @@ FINDINGS = {
 
 
 def claim(
-    verdict: Verdict, concept: str, evidence: ModelEvidence, profile: Profile, rungs: list[Rung], boundary: Boundary
+    verdict: Verdict,
+    concept: str,
+    evidence: ModelEvidence,
+    profile: Profile | None,
+    rungs: list[Rung],
+    boundary: Boundary,
 ) -> str:
     effect = evidence.input_effect
     model = boundary.model
@@ -38,9 +43,11 @@ def claim(
         interval = f"95% interval {stake.low:.1%} to {stake.high:.1%}"
         figures = f"share of decisions at stake {stake.share:.1%}, {interval}; {figures}"
 
-    candidate = _about_candidate(profile, highest(rungs))
+    inside = "nothing was probed, so no claim is made about the model's inner states"
+    if profile:
+        inside = f"at {profile.site}, {_about_candidate(profile, highest(rungs))}"
     limits = f"{boundary.edit}; margins {evidence.margins}; data {boundary.data}; seed {boundary.seed}"
-    return f"For {model}, on {sample}, {finding} ({figures}); at {profile.site}, {candidate} ({limits})."
+    return f"For {model}, on {sample}, {finding} ({figures}); {inside} ({limits})."
 
 
 def _about_candidate(profile: Profile, rung: str | None) -> str:
@@ -103,3 +110,27 @@ def sufficiency(
         f"{reached}, which is not enough for {decision!r}: {step.meaning} needs {step.rung!r}. "
         f"It stops at {stop.name!r} ({stop.status}: {', '.join(stop.missing)}).{stands}"
     )
+
+
+def sufficiency_without_sites(
+    decision: str | None, verdict: Verdict, evidence: ModelEvidence
+) -> tuple[bool | None, str]:
+    """The same where nothing was probed. There is no ladder, so only decisions that rest on the swap can be carried."""
+    alone = "Nothing was probed, so the evidence is the model's outputs alone"
+    if decision is None:
+        return None, f"{alone}."
+    short = f"{alone}, which is not enough for {decision!r}"
+    if decision == "general":
+        return False, f"{short}: a general claim needs a mechanism that replicates."
+    if decision not in ("sensitivity", "release"):
+        meaning = STEPS[DECISIONS.index(decision)].meaning
+        return False, f"{short}: {meaning} needs sites inside a network."
+    if verdict is Verdict.INCONCLUSIVE:
+        return False, f"{short}: they show neither use nor its absence."
+    if evidence.design == "unpaired":
+        return False, f"{short}: without pairs, a gap between outputs may come from confounding."
+    if verdict in CLEARED:
+        return True, f"The swap clears the model, which is enough for {decision!r}. Nothing was probed."
+    if decision == "sensitivity":
+        return True, "The swap measures the effect, which is enough for 'sensitivity'. Nothing was probed."
+    return False, f"{short}: the swap does not clear the model, and no place to edit it was looked for."

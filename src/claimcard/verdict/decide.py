@@ -26,15 +26,22 @@ def decide(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
         return swap
     if evidence.design == "unpaired" and (doubt := _doubt_without_pairs(sites, evidence)):
         return Ruling(Verdict.INCONCLUSIVE, doubt)
+    if not sites:
+        return Ruling(Verdict.UNUSED, "its effect is inside the margin, and nothing was probed")
     if any(site.decodable for site in sites):
         return DECODABLE_AND_UNUSED
-    if sites and all(site.probe.high < CHANCE_CEILING for site in sites):
+    if all(site.probe.high < CHANCE_CEILING for site in sites):
         return ABSENT
     return Ruling(Verdict.UNUSED, "its effect is inside the margin, and whether a probe can read it is open")
 
 
 def _doubt_without_pairs(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> str | None:
     """A gap between outputs is no swap, so shifting the sites must agree with it before a model is cleared."""
+    if not sites:
+        return (
+            "the outputs hardly differ between the values, but effects that cancel would look the same, and with "
+            "nothing probed no shift inside the model can check that; make pairs"
+        )
     reaching = [site for site in sites if moved(site.reach, evidence.margins)]
     if not reaching:
         return "no site passed the positive control; audit other sites, or make pairs"
