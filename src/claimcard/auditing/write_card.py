@@ -116,12 +116,8 @@ def _on_the_model(
         most_affected=most_affected(observed, measured_sites, evidence.input_effect.output, total.focus),
         merged=examples.merged,
         notes=notes(observed, evidence, ruling, sites),
-<<<<<<< HEAD
-        boundary=boundary,
-        date=today(),
-=======
         boundary=_boundary(observed),
->>>>>>> h16t
+        date=today(),
         contrasts=total.contrasts,
     )
 
