@@ -125,7 +125,6 @@ class ClaimCard(ModelEvidence, Result):
         decisions: How far the model's decisions depend on the concept. None without pairs, or without decisions.
         values: Each concept value's decision rate and its gap from the rest, ranked. With labels, its error rates too.
         proxies: For a table without pairs, its columns, ranked by the part of the gap that each carries.
-        sites: Each site's probe, effect and verdict, by position or by name.
         sites: Each site's probe, effect and verdict, by position or by name. Empty if nothing was probed: the card
             then has no candidate, profile, rung or subspace.
         candidate_verdict: Whether the tested subspace `carries` the effect, is `partial` or `inert`, or `inconclusive`.
