@@ -84,6 +84,7 @@ class AuditOptions(BaseModel):
         """Refuse the options that act inside a model. `cause` says why this audit has no sites."""
         candidates = self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]
         is_given = {
+            "sites (--site)": bool(self.sites),
             "candidate": not all(isinstance(name, str) and name == "mean_shift" for name in candidates),
             "steering": self.steering is not None,
             "controls": self.controls is not None,
@@ -91,7 +92,7 @@ class AuditOptions(BaseModel):
             "checkpoints (--checkpoint)": bool(self.checkpoints),
         }
         for name in filter(is_given.get, is_given):
-            raise InputError(f"The option {name} needs sites inside the model, and {cause}. Leave it out.")
+            raise InputError(f"The option {name} needs sites inside a network, and {cause}. Leave it out.")
 
     @field_validator("sites", mode="plain")
     @classmethod

@@ -138,7 +138,7 @@ def test_a_frames_other_columns_feed_a_tabular_model():
     assert cc.Examples(frame, "male", input=["pay", "male"]).inputs.items.tolist() == [[1.5, 0], [2.5, 1]]
     for changed, message in ((frame.assign(pay=[1, None]), "'pay' is missing in row 1"), (frame.assign(x="a"), "'x'")):
         with pytest.raises(cc.InputError, match=message):
-            cc.Examples(changed, "sex")
+            cc.Subject(nn.Linear(3, 1)).predict(cc.Examples(changed, "sex"))
     with pytest.raises(cc.InputError, match=r"'sex'.* in row 1|sex is .* in row 1"):
         cc.Examples(frame.assign(sex=pd.array(["f", None])), "sex")
 

@@ -5,7 +5,8 @@ import numpy as np
 from claimcard.card.evidence import FoundGroup, GroupEffect
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats
-from claimcard.data.traits import column_traits, word_traits
+from claimcard.data import tabular
+from claimcard.data.traits import column_traits, word_counts, word_traits
 from claimcard.measure.input_effect import decisions_among, effect_of, input_contrasts
 from claimcard.measure.observed import Observed
 from claimcard.measure.records import Effect
@@ -51,25 +52,31 @@ def unnamed_group(observed: Observed) -> tuple[FoundGroup, Flags] | None:
     suspect = suspect_of(observed.baseline, observed.twins, pairs, observed.targets.group, margins, observed.seed)
     if suspect is None:
         return None
+    features = _features(observed, suspect)
+    if not features:
+        return None
     with progress.stage("Searching for groups"):
-        found = best_slice(suspect, _features(observed, suspect), observed.baseline, margins, observed.seed)
+        found = best_slice(suspect, features, observed.baseline, margins, observed.seed)
     if not (found and found.is_confirmed(*margins.in_sigmas(observed.sigma[suspect.output]))):
         return None
     return _described(observed, suspect, found), np.isin(observed.swaps.unit, suspect.pairs.unit[found.members])
 
 
 def _features(observed: Observed, suspect: Suspect) -> dict[str, Floats]:
-    """A table's own columns, and the states at the first, middle and last site."""
+    """A table's own columns, and the states at the first, middle and last site. Without sites, a text's words."""
 
     def of_pairs(values: Floats) -> Floats:
         # The members' mean. Their difference would only repeat the change that is to be predicted.
         return (values[suspect.pairs.rows] + values[suspect.pairs.towards]) / 2
 
     features = {}
-    table = observed.examples.inputs.table(observed.rows)
+    inputs = observed.examples.inputs
+    table = tabular.features(inputs.items) if inputs.kind == "frame" else inputs.table(observed.rows)
     if table is not None and np.isfinite(table).all():
         features["input"] = of_pairs(table)
     sites = observed.sites
+    if inputs.is_text and not sites and (words := word_counts(inputs)) is not None:
+        features["input"] = of_pairs(words)
     for site in (sites[0], sites[len(sites) // 2], sites[-1]) if sites else ():
         features[str(site)] = of_pairs(observed.states(site))
     return features

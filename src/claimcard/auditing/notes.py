@@ -22,7 +22,7 @@ def notes(observed: Observed, evidence: ModelEvidence, ruling: Ruling, sites: Se
     found = [*_about_data(observed), *_about_sites(observed, sites), *_about_decisions(observed, evidence, ruling)]
     if not (ruling.shows_use or ruling.verdict is Verdict.INCONCLUSIVE):
         found += _about_a_clearance(observed, sites)
-    return found
+    return [*found, *observed.model_notes]
 
 
 def _about_data(observed: Observed) -> Iterator[str]:
@@ -43,6 +43,9 @@ def _about_data(observed: Observed) -> Iterator[str]:
         yield "The placebo twins' effect is subtracted before use is declared, and never to clear the model."
     if examples.inputs.is_text:
         yield from _about_texts(observed)
+    if examples.whole_rows:
+        untaken = [name for name in examples.concept_columns if name not in examples.input_names]
+        yield f"The model does not take the column(s) {listing(untaken)}, so changing them alone cannot move it."
     if observed.identical_pairs:
         yield f"{observed.identical_pairs:,} pair(s) were left out, since the model receives the same input twice."
 
@@ -102,9 +105,21 @@ def _about_a_clearance(observed: Observed, sites: Sequence[SiteResult]) -> Itera
         yield f"Use on fewer than {3 / groups:.1%} of {unit} is not excluded, since {groups:,} were sampled."
         if groups < FEWEST_TO_SEARCH:
             yield f"Groups that nobody named were not searched for, which takes {FEWEST_TO_SEARCH} {unit}."
+        elif not (observed.sites or _has_columns_or_words(observed)):
+            yield "Groups that nobody named were not searched for, which takes sites, columns or words."
+        if set(observed.examples.concept_columns) & set(observed.examples.input_names) or observed.examples.whole_rows:
+            yield (
+                "The swap changes only the concept's own column, so use through other columns that stand in for it "
+                "is not excluded. To rank those, audit the table without pairs."
+            )
     cancelled = [site.name for site in sites if site.verdict in USE]
     if cancelled:
         yield f"Changing the concept at {cancelled[0]} alone moves the output, so other paths cancel it in the model."
     sure = (abs(observed.logits) > SURE_LOGIT).all(1).mean()
-    if observed.outputs.kind != "value" and sure > 0.5:
+    if observed.outputs.kind != "value" and sure > 0.5 and not observed.outputs.stepped:
         yield f"The model is over 99% sure of {sure:.0%} of the examples. Less clear ones could show a larger effect."
+
+
+def _has_columns_or_words(observed: Observed) -> bool:
+    inputs = observed.examples.inputs
+    return inputs.is_text or inputs.kind == "frame" or inputs.table(observed.rows[:1]) is not None

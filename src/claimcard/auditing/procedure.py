@@ -25,7 +25,7 @@ from claimcard.measure.connect import connect, connect_without_sites
 from claimcard.measure.forecast import expected_passes
 from claimcard.measure.observed import Observed, observe
 from claimcard.measure.sites import probe_and_patch
-from claimcard.models.subject import Subject, as_subject
+from claimcard.models.subject import Subject, as_subject, is_predictor
 from claimcard.options import AuditOptions, takes_options
 from claimcard.verdict.decide import decide, decide_site
 from claimcard.verdict.levels import Level, level
@@ -35,7 +35,7 @@ RUNS_IN_A_CHECK = 6  # About, for the forecast of the time.
 
 @takes_options
 def audit(
-    model: nn.Module | Subject,
+    model: Any,
     examples: Examples,
     sites: Iterable[Site | str] | None = None,
     seed: int = 0,
@@ -45,7 +45,8 @@ def audit(
 
     Args:
         model: A module, or a `Subject` where it needs a tokenizer, answers or a declared kind of output. It is left
-            as it was found.
+            as it was found. Or any predictor: something with `predict_proba`, a scikit-learn regressor, or a function
+            from a batch to outputs. That gets the rows as they were given, and nothing in it is probed.
         examples: With pair ids the paired procedure runs, and otherwise the unpaired one.
         **options: Those of `AuditOptions`.
 
@@ -60,11 +61,13 @@ def audit(
         >>> card.verdict.value
         'used'
     """
-    return run_audit(as_subject(model), examples, AuditOptions.of(sites=sites, seed=seed, **options))
+    return run_audit(as_subject(model, or_predictor=True), examples, AuditOptions.of(sites=sites, seed=seed, **options))
 
 
 def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> ClaimCard:
-    if options.sites == ():
+    if is_predictor(subject):
+        options.check_needs_no_sites("this model can only be called")
+    if is_predictor(subject) or options.sites == ():
         return _audit_without_sites(subject, examples, options)
     request = request_of(options.candidate, options.sites)
     steering = steering_vectors(options)

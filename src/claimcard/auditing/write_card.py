@@ -143,6 +143,7 @@ def _boundary(observed: Observed) -> Boundary:
         model=model.subject.name,
         revision=model.revision,
         weights=model.weights,
+        fingerprint_of=model.fingerprint_of,
         dtype=str(model.dtype).removeprefix("torch."),
         data=observed.data.fingerprint,
         edit=edit,

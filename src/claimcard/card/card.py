@@ -111,6 +111,7 @@ class Boundary(Record):
     engine: str
     seed: int
     claimcard: str
+    fingerprint_of: str = "weights"  # Or `outputs`, for a model that can only be called.
 
 
 class ClaimCard(ModelEvidence, Result):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value")
 SURE = float(np.finfo(np.float32).eps) / 2
+TIE = 1e-11  # In logits: above the rounding of float64, and below any real difference.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class Outputs:
         names: One for each raw output.
         bounded: Whether the raw outputs are probabilities.
         cutoffs: For each tested quantity, the logit or value at the user's operating point, if they gave one.
+        stepped: Whether the scores move in steps, as a tree's do. Nearness to the line then tells nothing.
+        prior: What is added to each probability, so that 0 and 1 have finite logits. It changes no decision.
     """
 
     kind: str
@@ -34,6 +37,8 @@ class Outputs:
     bounded: bool
     point: OperatingPoint = field(default_factory=OperatingPoint)
     cutoffs: Floats | None = None
+    stepped: bool = False
+    prior: float = 0.0
 
     @classmethod
     def of(cls, raw: Floats, declared: str | None, names: Sequence[str] | None = None) -> "Outputs":
@@ -78,6 +83,8 @@ class Outputs:
 
     def logits(self, raw: Floats) -> Floats:
         """`[..., tested]`: each class's log-odds against the rest, or a regressor's values."""
+        if self.prior:
+            raw = self._with_prior(raw)
         if not self.exclusive:
             return logit(np.clip(raw, SURE, 1 - SURE)) if self.bounded else raw
         scores = raw
@@ -85,6 +92,8 @@ class Outputs:
             scores = np.log(np.maximum(raw, np.finfo(np.float32).tiny))
         if self.is_binary:
             return scores[..., 1:] - scores[..., :1]  # The logit difference.
+        if self.stepped:
+            scores = scores - TIE * np.arange(scores.shape[-1])  # Of classes that tie, the first is the answer.
 
         # log-odds = score − log Σ exp(other scores), and the others' sum is the total less the class's own share.
         # The top class is done apart, since the rest may be too small to survive a subtraction from the total.
@@ -94,6 +103,10 @@ class Outputs:
         own_share = np.exp(np.where(is_top, -np.inf, scores - total))
         all_but_own = np.where(is_top, all_but_top, total + np.log1p(-own_share))
         return scores - all_but_own
+
+    def _with_prior(self, probabilities: Floats) -> Floats:
+        classes = len(self.names) if self.exclusive else 2
+        return (probabilities + self.prior) / (1 + classes * self.prior)
 
     def scores(self, raw: "Tensor") -> "Tensor":
         """Raw outputs on the scale of logits, for a loss. Rival classes are centred, since only their gaps count."""
@@ -112,7 +125,13 @@ class Outputs:
 
     def at(self, point: OperatingPoint, raw: Floats) -> "Outputs":
         """The same outputs, deciding at this operating point. `raw` holds the unedited outputs of all the rows."""
-        return replace(self, point=point, cutoffs=point.cutoffs(self.logits(raw), self.kind != "value"))
+        cutoffs = point.cutoffs(self.logits(raw), self.kind != "value")
+        if cutoffs is not None and point.threshold is not None and self.kind != "value":
+            if self.prior:
+                cutoffs = logit(self._with_prior(np.full_like(cutoffs, point.threshold)))
+            if self.stepped:
+                cutoffs = cutoffs + TIE * len(self.names)  # A score that equals the threshold is not above it.
+        return replace(self, point=point, cutoffs=cutoffs)
 
     @property
     def decides(self) -> bool:

@@ -17,7 +17,16 @@ import numpy as np
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import Column
-from claimcard.data.frames import frame_cells, frame_columns, frame_inputs, input_columns
+from claimcard.data.frames import (
+    JOINER,
+    combined,
+    copies_of,
+    frame_cells,
+    frame_columns,
+    frame_inputs,
+    frame_source,
+    input_columns,
+)
 from claimcard.data.inputs import Inputs
 from claimcard.data.limits import MOST_VALUES
 from claimcard.data.numbers import read_numbers
@@ -32,7 +41,8 @@ class Examples:
         inputs: A tensor, an array, a dict of tensors, a torch `Dataset`, or a list of texts, images, image paths,
             `(text, text)` or `(image, text)`. A `Dataset`'s item is an input, `(input, label)`, or a dict of named
             inputs. With a pandas `DataFrame` or a Hugging Face `Dataset`, the other arguments may name its columns.
-        concept: Each input's concept value. Numbers are categories unless `numeric` is set.
+        concept: Each input's concept value. Numbers are categories unless `numeric` is set. The names of several
+            columns give their intersections, such as `Female & Black`.
         label: Each input's task label. Probes and fits work within labels.
         pair: An id shared by inputs that differ only in the concept. A pair may have more than two members.
         group: An id shared by inputs that are not independent, such as a patient or a template.
@@ -42,7 +52,8 @@ class Examples:
         numeric: Whether the concept is a quantity.
         name: What the card calls the concept.
         input: A frame's input column, or several. By default its tokens, or else its columns `text` and `image`, or
-            else all that have no other role.
+            else all that have no other role. A predictor, or a network's `preprocess`, also gets the concept's column
+            and those of `by` if it takes them, and never the label's or an id's.
 
     Raises:
         InputError: If a column has the wrong length or a missing value, the concept has only one value, or a pair is
@@ -68,17 +79,34 @@ class Examples:
         input: str | Sequence[str] | None = None,
     ) -> None:
         self.input_names: list[str] = []
+        self.concept_columns: list[str] = []  # The table's columns that hold the concept. Several are intersected.
+        self.whole_rows: Inputs | None = None  # The table, if the model does not take the column that its pairs change.
         if frame_columns(inputs) is not None:
             # Each role that names a column is replaced by that column's cells.
             frame = inputs
-            if isinstance(concept, str) and name == "concept":
-                name = concept
+            self.concept_columns = _named_columns(frame, concept)
+            if self.concept_columns and name == "concept":
+                name = JOINER.join(self.concept_columns)
+            if len(self.concept_columns) > 1:
+                parts = [Column.of(title, frame_cells(frame, title), len(frame)) for title in self.concept_columns]
+                concept = combined([part.cells(np.arange(len(frame))) for part in parts])
+            elif self.concept_columns:
+                (concept,) = self.concept_columns
+            elif name == "concept" and isinstance(getattr(concept, "name", None), str):
+                name = concept.name  # A column that was given apart.
             if not isinstance(by, Mapping):
                 by = {title: title for title in _listed(by or ())}
+            optional = [role for role in (*self.concept_columns, *by.values()) if isinstance(role, str)]
+            withheld = [role for role in (label, pair, group, placebo) if isinstance(role, str)]
+            for title in (*optional, *withheld):
+                frame_cells(frame, title)  # A mistyped name is refused before it could leave a label among the inputs.
+            copies = copies_of(frame, label)
+            cells = frame_inputs(frame, input, [*optional, *withheld])
+            inputs = Inputs.of_columns(cells, frame_source(frame, input, optional, [*withheld, *copies]))
+            if inputs.kind == "frame" and input is None and inputs.source:
+                inputs = Inputs.of_columns(cells.drop(columns=copies, errors="ignore"), inputs.source)
+            self.input_names = list(map(str, input_columns(frame, input, [*optional, *withheld])))
             roles = [concept, label, pair, group, placebo, *by.values()]
-            columns_with_roles = [role for role in roles if isinstance(role, str)]
-            inputs = frame_inputs(frame, input, columns_with_roles)
-            self.input_names = list(map(str, input_columns(frame, input, columns_with_roles)))
             concept, label, pair, group, placebo, *by_cells = (_cells_of(frame, role) for role in roles)
             by = dict(zip(by, by_cells, strict=True))
         elif input is not None or not isinstance(by or {}, Mapping):
@@ -260,6 +288,15 @@ def _listed(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
+def _named_columns(frame: Any, concept: Any) -> list[str]:
+    """The concept's columns, if it is given by name. A list with a cell for each row holds values, and no names."""
+    if isinstance(concept, str):
+        return [concept]
+    is_short_list = isinstance(concept, list | tuple) and 0 < len(concept) < len(frame)
+    known = frame_columns(frame) or []
+    return list(concept) if is_short_list and all(isinstance(c, str) for c in concept) and concept[0] in known else []
+
+
 def _cells_of(frame: Any, role: Any) -> Any:
     return frame_cells(frame, role) if isinstance(role, str) else role
 
@@ -309,6 +346,8 @@ def canonical(examples: Examples) -> Ordered:
     ordered.notes = examples.notes
     ordered.merged = examples.merged
     ordered.input_names = examples.input_names
+    ordered.concept_columns = examples.concept_columns
+    ordered.whole_rows = examples.whole_rows and examples.whole_rows.subset(order)
 
     fingerprint = hashlib.sha256(json.dumps(list(map(cells, columns))).encode())
     for row in order:

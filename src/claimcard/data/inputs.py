@@ -3,7 +3,7 @@
 import hashlib
 import os.path
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -17,29 +17,40 @@ from torch.utils.data import Dataset, IterableDataset
 
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError
+from claimcard.data import tabular
 from claimcard.data.datasets import DatasetInputs, streamed
 from claimcard.data.depth import may_be_underfilled
 from claimcard.data.dicts import batch_of, rows_of
-from claimcard.data.frames import frame_columns, frame_inputs
+from claimcard.data.frames import frame_columns, frame_inputs, frame_source
 from claimcard.data.images import SUFFIXES, check_depth, check_image
 from claimcard.data.limits import LONGEST_TEXT, MOST_ROWS, check_rows
 
-Kind = Literal["tensor", "dict", "text", "image", "text pair", "image and text"]
+Kind = Literal["tensor", "frame", "dict", "text", "image", "text pair", "image and text"]
 
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Rows of one kind. `items` is a tensor, or else a sequence with one input for each row."""
+    """Rows of one kind. `items` is a tensor, a `DataFrame`, or else a sequence with one input for each row.
+
+    Attributes:
+        notes: What the card should say of how they were read.
+        source: The table that they were taken from, whole, until a model has chosen its columns.
+        was_array: Whether these numbers were given as NumPy's, so that a predictor should get them so.
+    """
 
     kind: Kind
     items: Any
-    notes: tuple[str, ...] = ()  # What the card should say of how they were read.
+    notes: tuple[str, ...] = ()
+    source: tabular.Source | None = None
+    was_array: bool = False
 
     @classmethod
     def of(cls, value: Any) -> "Inputs":
         """Accept any of the forms that `Examples` lists."""
         if isinstance(value, Inputs):
             return value
+        if frame_columns(value) is not None:
+            return cls.of_columns(frame_inputs(value), frame_source(value))
         items = _as_rows(value)
         if isinstance(items, list):
             items = _with_image_paths(items)
@@ -48,7 +59,30 @@ class Inputs:
             # A tensor's rows are alike, and a `Dataset` is read on demand, so the first row speaks for all.
             kind = _kind_of(items[0], 0)
         notes = items.notes() if isinstance(items, DatasetInputs) else []
-        return cls(kind, items, (*notes, *_depth_notes(kind, items)))
+        given_first = value[0] if isinstance(value, list | tuple) else value
+        was_array = kind == "tensor" and not isinstance(given_first, Tensor | Dataset)
+        return cls(kind, items, (*notes, *_depth_notes(kind, items)), was_array=was_array)
+
+    @classmethod
+    def of_columns(cls, cells: Any, source: tabular.Source | None) -> "Inputs":
+        """Some columns of a table: texts, images, tokens or numbers, or else a `DataFrame` that stays one."""
+        if not tabular.is_frame(cells):
+            return replace(cls.of(cells), source=source)
+        check_rows(len(cells), "the inputs")
+        if not len(cells):
+            raise InputError("There are no inputs. Pass at least one example.")
+        return cls("frame", cells.reset_index(drop=True), source=source)
+
+    def holding(self, table: tabular.Frame) -> "Inputs":
+        """Other rows with the same columns, in the form that these have."""
+        if self.kind == "frame":
+            return Inputs("frame", table.reset_index(drop=True))
+        dtype = _tensor(self.items[0]).dtype
+        return Inputs("tensor", torch.tensor(table.to_numpy()).to(dtype), was_array=self.was_array)
+
+    @property
+    def rows(self) -> Indices:
+        return np.arange(len(self))
 
     @property
     def is_text(self) -> bool:
@@ -59,7 +93,9 @@ class Inputs:
         return len(self.items)
 
     def take(self, rows: Indices) -> Any:
-        """A copy of these rows: a tensor, a dict of tensors, or a list of texts or images."""
+        """A copy of these rows: a tensor, a `DataFrame`, a dict of tensors, or a list of texts or images."""
+        if self.kind == "frame":
+            return self.items.take(rows).reset_index(drop=True)
         if isinstance(self.items, Tensor):
             return self.items[torch.as_tensor(rows)].detach()
         items = [self.items[row] for row in rows.tolist()]
@@ -76,27 +112,35 @@ class Inputs:
 
     def subset(self, rows: Indices) -> "Inputs":
         """These rows, with a `Dataset` still read on demand."""
-        if isinstance(self.items, Tensor):
-            return Inputs(self.kind, self.take(rows))
-        return Inputs(self.kind, torch.utils.data.Subset(self.items, rows.tolist()))
+        if self.kind == "frame" or isinstance(self.items, Tensor):
+            return Inputs(self.kind, self.take(rows), was_array=self.was_array)
+        return Inputs(self.kind, torch.utils.data.Subset(self.items, rows.tolist()), was_array=self.was_array)
 
     def followed_by(self, other: "Inputs") -> "Inputs":
         """These rows, then those of `other`."""
         if other.kind != self.kind:
             raise InputError(f"Cannot mix {self.kind} inputs with {other.kind} inputs. Pass one kind only.")
         parts = (self.items, other.items)
+        if self.kind == "frame":
+            import pandas as pd
+
+            return Inputs(self.kind, pd.concat(parts, ignore_index=True))
         if all(isinstance(part, Tensor) for part in parts) and self.items.shape[1:] == other.items.shape[1:]:
-            return Inputs(self.kind, torch.cat(parts))
-        return Inputs(self.kind, torch.utils.data.ConcatDataset(parts))
+            return Inputs(self.kind, torch.cat(parts), was_array=self.was_array)
+        return Inputs(self.kind, torch.utils.data.ConcatDataset(parts), was_array=self.was_array)
 
     def digests(self) -> list[bytes]:
         """A hash of each row's content."""
+        if self.kind == "frame":
+            return tabular.row_digests(self.items)
         if isinstance(self.items, Tensor):
             return [hashlib.sha256(row).digest() for row in _bytes(self.items).reshape(len(self), -1)]
         return [hashlib.sha256(_content(self.items[row])).digest() for row in range(len(self))]
 
     def describe(self, row: int) -> str | None:
-        """A row's text or file name, if it has one."""
+        """A row's cells, text or file name, if it has one."""
+        if self.kind == "frame":
+            return tabular.described(self.items, row)
         if self.kind in ("tensor", "dict"):
             return None
         item = self.items[row]
@@ -112,8 +156,6 @@ class Inputs:
 
 def _as_rows(value: Any) -> Any:
     """A tensor, a list or a `DatasetInputs`, with at least one row."""
-    if frame_columns(value) is not None:
-        value = frame_inputs(value)
     if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
         if not isinstance(value, IterableDataset):
             raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")

@@ -2,18 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.record import Record
+from claimcard.data import tabular
 from claimcard.data.words import words_in
 
 if TYPE_CHECKING:  # A card holds traits, and opens without torch.
     from claimcard.data.examples import Examples
+    from claimcard.data.inputs import Inputs
 
 MOST_TRAITS = 3
+MOST_WORDS = 500
 LEAST_GAP = 0.3
 
 
@@ -39,7 +42,32 @@ def column_traits(examples: "Examples", rows: Indices, members: Flags) -> list[T
     if (table := examples.inputs.table(rows)) is not None:
         names = examples.input_names or [f"input column {index}" for index in range(table.shape[1])]
         traits += [max(_cuts(name, values, members), key=_gap) for name, values in zip(names, table.T, strict=True)]
-    return _clearest(traits)
+    if examples.inputs.kind == "frame":
+        frame = examples.inputs.take(rows)
+        for name in frame.columns:
+            traits += sorted(_conditions(frame[name], members), key=_gap)[-1:]
+    # A named group's column may be one of the inputs too.
+    return _clearest(list({trait.condition: trait for trait in traits}.values()))
+
+
+def _conditions(column: Any, members: Flags) -> Iterator[Trait]:
+    """Those on one column of a frame: its categories, its gaps, and its best cuts."""
+    for condition, holds in tabular.indicators(column).items():
+        yield _trait(condition, holds, members)
+    values = tabular.quantity(column) if tabular.holds_numbers(column) else None
+    if values is not None and np.isfinite(values[members]).any():
+        yield from _cuts(str(column.name), values, members)
+
+
+def word_counts(texts: "Inputs") -> Floats | None:
+    """`[rows, words]`: which of the commonest words each text has. None if they have no words."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    words = [words_in((texts.describe(row) or "").casefold()) for row in range(len(texts))]
+    if not any(words):
+        return None
+    counter = CountVectorizer(analyzer=list, binary=True, max_features=MOST_WORDS, dtype=np.float32)
+    return counter.fit_transform(words).toarray()
 
 
 def word_traits(examples: "Examples", rows: Indices, members: Flags) -> list[Trait]:
@@ -66,7 +94,7 @@ def word_traits(examples: "Examples", rows: Indices, members: Flags) -> list[Tra
 
 def _cuts(name: str, values: Floats, members: Flags) -> Iterator[Trait]:
     """For each side, the cut that parts the group from the rest best: the Kolmogorov–Smirnov point."""
-    cuts = np.unique(values[members])
+    cuts = np.unique(values[members & ~np.isnan(values)])
     inside = np.sort(values[members])
     outside = np.sort(values[~members])
 

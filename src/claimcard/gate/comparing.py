@@ -84,7 +84,7 @@ def _findings(card: ClaimCard) -> dict[str, str]:
 def _boundary(card: ClaimCard) -> dict[str, object]:
     boundary = card.boundary
     return {
-        "model": f"{boundary.model} (weights {boundary.weights})",
+        "model": f"{boundary.model} ({boundary.fingerprint_of} {boundary.weights})",
         "number type": boundary.dtype,
         "data": f"{card.rows:,} rows ({boundary.data})",
         "concept": f"{card.concept} {card.concept_values}",

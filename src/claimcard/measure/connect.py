@@ -9,14 +9,17 @@ import numpy as np
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
-from claimcard.data.examples import Examples, Ordered, as_numbers, canonical
+from claimcard.data.examples import Examples, Ordered, canonical
 from claimcard.data.inputs import Inputs
 from claimcard.measure.design import swaps_of
 from claimcard.measure.swaps import Swaps
 from claimcard.models.anatomy import Anatomy
 from claimcard.models.inspect.default_sites import default_sites
+from claimcard.models.predictor_anatomy import PredictorAnatomy
+from claimcard.models.predictors.runner import PredictorRunner
 from claimcard.models.runner import ModuleRunner, Runner
-from claimcard.models.subject import Subject, opened
+from claimcard.models.subject import Subject, as_subject, is_predictor, opened
+from claimcard.models.taking.examples import taken_by
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +46,7 @@ def connect(
         sites: Those to study, or None for the model's default sites. Those in `also` join them.
         needs_later_sites: Whether to find the default sites in any case, as places to look downstream.
     """
-    data, swaps = _in_order(subject, examples)
+    data, swaps = _in_order(as_subject(subject), examples)
     with opened(subject, *_fed(data.examples)) as session:
         usual = default_sites(session) if sites is None or needs_later_sites else []
         chosen = tuple(dict.fromkeys([*(usual if sites is None else sites), *also]))
@@ -56,14 +59,21 @@ def connect(
 def connect_without_sites(subject: Subject, examples: Examples) -> Iterator[tuple[Runner, Setup]]:
     """The same, for an experiment that reads only the outputs."""
     data, swaps = _in_order(subject, examples)
-    with opened(subject, *_fed(data.examples)) as session:
+    inputs, pair = _fed(data.examples)
+    if is_predictor(subject):
+        runner = PredictorRunner(subject.interface, inputs, subject.output)
+        # Pairs differ as the user gave them, even if the model takes none of the columns that change.
+        given = data.examples.whole_rows or inputs
+        yield runner, Setup(PredictorAnatomy(subject, runner, given, pair), data, swaps, ())
+        return
+    with opened(subject, inputs, pair) as session:
         yield ModuleRunner(session, data.fingerprint), Setup(Anatomy(subject, session, ()), data, swaps, ())
 
 
 def _in_order(subject: Subject, examples: Examples) -> tuple[Ordered, Swaps]:
     if not isinstance(examples, Examples):
         raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
-    data = canonical(examples if subject.interface.reads_text() else as_numbers(examples))
+    data = canonical(taken_by(subject.interface, examples))
     return data, swaps_of(data.examples)
 
 

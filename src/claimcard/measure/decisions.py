@@ -8,7 +8,7 @@ import numpy as np
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.outputs import Outputs
 from claimcard.core.record import Value
-from claimcard.measure.at_stake import Leads, beyond_placebo, counted_bounds, smoothed_share
+from claimcard.measure.at_stake import Leads, Smoothed, beyond_placebo, counted_bounds, smoothed_share
 from claimcard.measure.records import ANY_ANSWER, AnswerChange, Decisions, Stake
 from claimcard.measure.swaps import Swaps
 
@@ -104,7 +104,11 @@ def _stake(
     else:
         flips = changed
         low, high, floor = counted_bounds(changed, cases, leads.group, tests)
-    smoothed = smoothed_share(leads, np.inf if outputs.kind == "value" else WIDEST_SIGMOID, tests)
+    if outputs.stepped:
+        # Smoothing reads how far the cases near the line move, and a step may come from any distance.
+        smoothed = Smoothed(share, floor, high)
+    else:
+        smoothed = smoothed_share(leads, np.inf if outputs.kind == "value" else WIDEST_SIGMOID, tests)
     floor = max(floor, min(smoothed.floor, share))
     placebo = None
     if leads.twins:

@@ -49,6 +49,7 @@ class Observed:
         bounds: What sets intervals on effects: the margins, and the number of tests.
         twins: The logits of each row's placebo twin, if there are any.
         rounding: For each output, the largest change that is taken for rounding.
+        model_notes: What the card should say of how the outputs were read.
     """
 
     model: Anatomy
@@ -64,6 +65,7 @@ class Observed:
     bounds: Bounds
     rounding: Floats
     seed: int
+    model_notes: tuple[str, ...] = ()
 
     @property
     def examples(self) -> Examples:
@@ -137,7 +139,7 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
     raw = to_floats(captured.outputs)
     check_finite(raw, rows, data, "The model's output")
 
-    outputs = Outputs.of(raw, model.subject.output, model.output_names).at(options.operating_point, raw)
+    outputs = model.outputs(raw, options.operating_point)
     _check_contrasts(len(swaps.names) * len(outputs.tested))
     twins = None
     if examples.placebo:
@@ -160,6 +162,7 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
         identical_pairs=setup.swaps.units - swaps.units,
         targets=targets,
         captured=captured,
+        model_notes=tuple(model.notes(outputs, raw)),
         outputs=outputs,
         baseline=baseline,
         twins=twins,

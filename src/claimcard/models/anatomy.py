@@ -1,11 +1,14 @@
 """What is known of a model and its inputs without running it again: its names, its sites and their shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
+from claimcard.core.arrays import Floats
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
+from claimcard.core.operating_point import OperatingPoint
+from claimcard.core.outputs import Outputs
 from claimcard.core.site import Site
 from claimcard.models import huggingface
 from claimcard.models.inspect.default_sites import sites_after
@@ -24,6 +27,8 @@ class Anatomy:
         inputs: The inputs as the model takes them, with their tokens and shapes.
         usual_sites: The default sites, if they were looked for.
     """
+
+    fingerprint_of = "weights"
 
     def __init__(self, subject: Subject, session: Session, usual_sites: Sequence[Site]) -> None:
         self.subject = subject
@@ -48,6 +53,14 @@ class Anatomy:
     @property
     def output_names(self) -> list[str] | None:
         return output_names(self.subject)
+
+    def outputs(self, raw: Floats, point: OperatingPoint) -> Outputs:
+        """How to read the unedited outputs, `[rows, outputs]`, as logits and decisions."""
+        return Outputs.of(raw, self.subject.output, self.output_names).at(point, raw)
+
+    def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
+        """What a card should say of that reading."""
+        return iter(())
 
     @property
     def predicts_next_token(self) -> bool:

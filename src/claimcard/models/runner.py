@@ -15,7 +15,9 @@ from torch import Tensor
 from claimcard.core.arrays import Indices
 from claimcard.core.edits import RotateThrough, Run
 from claimcard.core.site import Site
+from claimcard.data.inputs import Inputs
 from claimcard.models.borrowing import borrowed
+from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inspect.features import over_vocabulary
 from claimcard.models.inspect.symmetry import run_rotated
 from claimcard.models.running.session import Session
@@ -53,6 +55,9 @@ class Runner(Protocol):
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         """States as `[rows, d]`, or as `[rows, positions, d]` without pooling, in a pass that `under` edits."""
 
+    def predict(self, inputs: Inputs) -> Tensor:
+        """The raw outputs, `[rows, outputs]`, on other inputs of the same form."""
+
 
 class ModuleRunner:
     """A `Runner` on a PyTorch module in this process. `data` is a fingerprint of the examples."""
@@ -71,6 +76,9 @@ class ModuleRunner:
                 return run_rotated(session, rotation, rows)[None]
         with borrowed(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
             return session.run(runs, rows)
+
+    def predict(self, inputs: Inputs) -> Tensor:
+        return Session(Encoded(self._session.encoded.interface, inputs)).run([()])[0]
 
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         scores: dict[int, Tensor] = {}

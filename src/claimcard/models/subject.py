@@ -23,7 +23,7 @@ from claimcard.core.edits import Edit, as_runs
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.outputs import OUTPUT_KINDS
 from claimcard.core.site import Site
-from claimcard.data.examples import Examples, as_numbers
+from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
 from claimcard.models.borrowing import borrowed, is_placed, placement, unwrapped
@@ -34,19 +34,25 @@ from claimcard.models.inspect.default_sites import default_sites
 from claimcard.models.loading.functions import load_function
 from claimcard.models.loading.siblings import interface_of_sibling
 from claimcard.models.precision import cast, dtype_named
+from claimcard.models.predictors.predictor import Predictor
+from claimcard.models.predictors.runner import NO_INSIDE, PredictorRunner
 from claimcard.models.running.generation import generate
 from claimcard.models.running.session import Session
+from claimcard.models.taking.examples import taken_by
+from claimcard.models.taking.tables import as_taken
 
 
 class Subject:
     """Any `nn.Module`, ready to be captured and edited. The module is left exactly as it was found.
 
     Args:
-        module: The model. It runs on its own device and in its own dtype.
+        module: The model. It runs on its own device and in its own dtype. It may also be a predictor: something with
+            `predict_proba`, a scikit-learn regressor, or a function from a batch to outputs. That can only be audited
+            and asked to `predict`.
         tokenizer: For texts. A Hugging Face model's own is loaded unless one is given.
         output: What the model returns: `logits`, `binary_logit`, `probabilities`, `multilabel` or `value`.
         answers: For a language model, the continuations (or token ids) to compare. Mind the leading space.
-        preprocess: Turns a batch (a list of texts or of PIL images, or a tensor) into what the model takes.
+        preprocess: Turns a batch (a list of texts or of PIL images, a `DataFrame` or a tensor) into the model's input.
         score: Turns what the model returns into `[examples, outputs]`. Needed if it returns several sets of scores.
         chat: Whether to put each text in the tokenizer's chat template, as the user's turn.
         batch_size: Rows in a batch. Chosen from the size of the activations unless given.
@@ -58,7 +64,7 @@ class Subject:
         last_engine: How the edits of the latest call were run.
 
     Raises:
-        InputError: If `module` is no `nn.Module`, a setting is not valid, or a text classifier is given answers.
+        InputError: If `module` is no model, a setting is not valid, or a text classifier is given answers.
 
     Example:
         >>> subject = cc.Subject(model, output="logits", batch_size=64)
@@ -68,7 +74,7 @@ class Subject:
 
     def __init__(
         self,
-        module: nn.Module,
+        module: Any,
         tokenizer: Any = None,
         *,
         output: str | None = None,
@@ -82,7 +88,12 @@ class Subject:
         cache: str | PathLike[str] | None = None,
     ) -> None:
         if not isinstance(module, nn.Module):
-            raise InputError(f"The model is a {type(module).__name__}. Pass an nn.Module, or use Subject.load(name).")
+            module = Predictor(module)
+        if isinstance(module, Predictor) and (tokenizer is not None or answers or chat):
+            raise InputError(
+                "A tokenizer, answers and chat are for a PyTorch language model. This model is given the texts "
+                "themselves, so leave them out."
+            )
         if output not in (None, *OUTPUT_KINDS):
             raise InputError(f"Unknown output kind {output!r}. Use one of {listing(OUTPUT_KINDS)}.")
         if isinstance(answers, str) or not all(isinstance(a, str | int) and a != "" for a in answers or ()):
@@ -102,6 +113,8 @@ class Subject:
         elif output is None and not score:  # A configuration says nothing of what `score` returns.
             self.output = huggingface.declared_output(module)
         self.name = huggingface.source_of(module) or type(module).__name__
+        if isinstance(module, Predictor):
+            self.name = module.name
         self.interface = Interface(
             module, tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size, engine, memory, cache
         )
@@ -121,7 +134,7 @@ class Subject:
 
         Args:
             source: The name, folder or function. A function takes no arguments, and returns a module, a
-                `(module, tokenizer)` or a `Subject`.
+                `(module, tokenizer)`, a predictor or a `Subject`.
             device: CUDA where there is one, unless given. `auto` spreads the model over devices, through accelerate.
             dtype: `fp32`, `fp64`, `bf16` or `fp16`. Unless it is given, a name or folder loads as float32, and a
                 function's model stays as it is. What transformers keeps in float32 stays so.
@@ -144,6 +157,8 @@ class Subject:
         precision = dtype_named(dtype)
         if names_a_function(source):
             subject = cls._from_function(source, options)
+            if isinstance(subject.module, Predictor) and (dtype or device not in (None, "cpu")):
+                raise InputError(f"{source} gives no PyTorch module, so it has no device or dtype. Leave them out.")
             if precision is not None:
                 cast(subject.module, precision)
         else:
@@ -265,6 +280,7 @@ class Subject:
             >>> [str(site) for site in cc.Subject(model).sites(inputs)]
             ['1']
         """
+        _check_has_an_inside(self)
         with opened(self, sample_inputs(self.interface) if inputs is None else inputs) as session:
             return default_sites(session)
 
@@ -337,6 +353,9 @@ class Subject:
             >>> language_model.predict(sentences).shape  # A logit for each answer.
             torch.Size([80, 2])
         """
+        if isinstance(self.module, Predictor):
+            taken, _ = _as_taken(self, inputs)
+            return PredictorRunner(self.interface, taken, self.output).predict(taken)
         return self.run(inputs, [()])[0]
 
     def generate(self, text: Any, edits: Iterable[Edit] = (), *, max_new_tokens: int = 20, **options: Any) -> Any:
@@ -362,6 +381,7 @@ class Subject:
             >>> language_model.generate("the food was", [push], max_new_tokens=3)
             '...'
         """
+        _check_has_an_inside(self)
         return generate(self.module, partial(opened, self), text, edits, max_new_tokens=max_new_tokens, **options)
 
 
@@ -390,19 +410,38 @@ def _check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> Non
     )
 
 
-def as_subject(model: "nn.Module | Subject") -> Subject:
-    return model if isinstance(model, Subject) else Subject(model)
+def as_subject(model: Any, or_predictor: bool = False) -> Subject:
+    subject = model if isinstance(model, Subject) else Subject(model)
+    if not or_predictor:
+        _check_has_an_inside(subject)
+    return subject
+
+
+def is_predictor(subject: Subject) -> bool:
+    """Whether the model can only be called."""
+    return isinstance(subject.module, Predictor)
+
+
+def _check_has_an_inside(subject: Subject) -> None:
+    if is_predictor(subject):
+        raise InputError(NO_INSIDE)
+
+
+def _as_taken(subject: Subject, inputs: Any) -> tuple[Inputs, Indices | None]:
+    """Inputs or examples in the form that the model takes, with each row's pair if they have any."""
+    if not isinstance(inputs, Examples):
+        return as_taken(subject.interface, Inputs.of(inputs)), None
+    examples = taken_by(subject.interface, inputs)
+    return examples.inputs, examples.pair.codes if examples.pair else None
 
 
 @contextmanager
 def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: bool = False) -> Iterator[Session]:
     """Borrow the model, and make the inputs ready for it once."""
-    if isinstance(inputs, Examples):
-        examples = inputs if subject.interface.reads_text() else as_numbers(inputs)
-        inputs = examples.inputs
-        pair = examples.pair.codes if examples.pair else None
+    _check_has_an_inside(subject)
+    taken, own_pair = _as_taken(subject, inputs)
     with borrowed(subject.module, grad):
-        session = Session(Encoded(subject.interface, Inputs.of(inputs), pair))
+        session = Session(Encoded(subject.interface, taken, own_pair if isinstance(inputs, Examples) else pair))
         try:
             yield session
         except KeyboardInterrupt:  # Finished work is kept, so that the audit can resume.

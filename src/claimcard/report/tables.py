@@ -305,7 +305,10 @@ def boundary_rows(card: ClaimCard) -> list[tuple[str, str]]:
     revision = f", revision {boundary.revision[:12]}" if boundary.revision else ""
     pairs = f", {card.pairs:,} pairs" if card.pairs else ""
     return [
-        ("Model", f"{boundary.model}{revision}, weights {boundary.weights}, {boundary.dtype}, {card.output_kind}"),
+        (
+            "Model",
+            f"{boundary.model}{revision}, {boundary.fingerprint_of} {boundary.weights}, {boundary.dtype}, {card.output_kind}",
+        ),
         ("Data", f"{card.rows:,} rows{pairs}, {card.groups:,} groups, fingerprint {boundary.data}"),
         (
             "Method",

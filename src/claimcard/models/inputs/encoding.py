@@ -24,6 +24,7 @@ from claimcard.core.journal import key_of
 from claimcard.data.dicts import TOKEN_TYPES, batch_of
 from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
+from claimcard.data.tabular import is_frame
 from claimcard.models import huggingface
 from claimcard.models.borrowing import placement, quantises_by_batch
 from claimcard.models.calling import Call, Interface, blamed_on_the_user, map_tensors
@@ -32,6 +33,8 @@ from claimcard.models.inputs.accepting import check_tokens, interface_for
 from claimcard.models.inputs.chat import ChatTemplate
 from claimcard.models.inputs.tokens import Tokens, answers_after, differing_spans, special_ids, tokenize, unpadded
 from claimcard.models.inputs.whole_numbers import Casts, cast, choose_casts
+
+ROWS_HASHED_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,12 +148,25 @@ class Encoded:
         is_plain_tensor = isinstance(self.inputs.items, Tensor) and not (self.interface.preprocess or self.tokens)
         if is_plain_tensor and len(rows):
             return list(Inputs("tensor", self._place(self._prepare(rows))).digests())
+        if self.inputs.kind == "frame" and len(rows):
+            return self._frame_digests(rows)
         digests: list[Hashable] = []
         for row in rows:
             call = self.calls(np.array([row]))[0]
             fed = map_tensors(_as_bytes, (call.args, call.kwargs))
             digests.append(key_of(tree_leaves(fed)))
         return digests
+
+    def _frame_digests(self, rows: Indices) -> list[Hashable]:
+        """A call of `preprocess` on a frame takes milliseconds however short it is, so rows go through it together."""
+        digests: list[Hashable] = []
+        for part in np.array_split(rows, math.ceil(len(rows) / (self.interface.batch_size or ROWS_HASHED_AT_ONCE))):
+            call = self.calls(part)[0]
+            leaves = tree_leaves((call.args, call.kwargs))
+            if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (len(part),) for leaf in leaves):
+                return list(self.inputs.subset(rows).digests())
+            digests += zip(*(Inputs("tensor", leaf).digests() for leaf in leaves), strict=True)
+        return [b"".join(each) if isinstance(each, tuple) else each for each in digests]
 
     @cached_property
     def spans(self) -> Indices:
@@ -194,7 +210,7 @@ class Encoded:
 
     def _find_casts(self) -> None:
         """Find whether whole numbers are measurements, which go in as floats, or ids, which stay integers."""
-        if self.inputs.kind not in ("tensor", "dict") or self.decoder:
+        if self.inputs.kind not in ("tensor", "frame", "dict") or self.decoder:
             return
         batch = self._prepare(np.zeros(1 if self.one_at_a_time else 2, dtype=np.intp))
         if _token_ids(batch) is not None and self._config and "input_ids" in self._parameters:
@@ -275,7 +291,8 @@ class Encoded:
         with blamed_on_the_user("preprocess failed", given):
             if self.inputs.kind == "image":
                 return self._prepare_images(taken)
-            return cast(preprocess(taken) if preprocess else taken, self._casts)
+            prepared = preprocess(taken) if preprocess else taken
+            return cast(_as_tensor(prepared) if self.inputs.kind == "frame" else prepared, self._casts)
 
     def _token_values(self, rows: Indices, tail: Ids) -> dict[str, Any]:
         """The texts, followed by `tail`, and the model's other arguments for them."""
@@ -344,3 +361,12 @@ def _token_ids(batch: Any) -> Tensor | None:
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().reshape(-1).view(torch.uint8)
+
+
+def _as_tensor(prepared: Any) -> Any:
+    """scikit-learn's transformers return arrays, sparse matrices or frames, and may be a `preprocess` as they are."""
+    if hasattr(prepared, "toarray"):
+        prepared = prepared.toarray()
+    elif is_frame(prepared):
+        prepared = prepared.to_numpy(dtype=float)
+    return torch.tensor(prepared) if isinstance(prepared, np.ndarray) else prepared

@@ -1,0 +1,129 @@
+"""What is known of a predictor: what its outputs mean, and what a reader should be told of that."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.errors import InputError
+from claimcard.core.operating_point import OperatingPoint
+from claimcard.core.outputs import Outputs
+from claimcard.data.inputs import Inputs
+from claimcard.models.anatomy import Anatomy
+from claimcard.models.predictors.runner import PredictorRunner, spread_rows
+from claimcard.models.subject import Subject
+
+# Half a vote of a hundred trees. With it, a probability of 0 lies about one step below the next.
+HALF_A_VOTE = 0.005
+STEPPED_SHARE = 0.1
+COMPARED_ROWS = 256
+
+
+class AsGiven:
+    """A predictor's inputs, which have no tokens and no shapes that we know of."""
+
+    tokens = None
+    continued = False
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self.shapes = np.zeros(len(inputs), dtype=np.intp)
+
+    def digests(self, rows: Indices) -> list[Hashable]:
+        return list(self.inputs.subset(rows).digests())
+
+
+class PredictorAnatomy(Anatomy):
+    """The facts that need no sites. `pair` is each input's pair, if they have any."""
+
+    fingerprint_of = "outputs"
+    inputs: Any
+
+    def __init__(self, subject: Subject, runner: PredictorRunner, given: Inputs, pair: Indices | None) -> None:
+        self.subject = subject
+        self.inputs = AsGiven(given)
+        self.usual_sites = ()
+        self._runner = runner
+        self._pair = pair
+
+    @property
+    def weights(self) -> str:
+        return self._runner.fingerprint
+
+    @property
+    def revision(self) -> None:
+        return None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float64
+
+    @property
+    def engine(self) -> str:
+        method = self._runner.predictor.method
+        return "calls of the function" if method == "function" else method
+
+    @property
+    def dropped_fast_paths(self) -> dict[str, str]:
+        return {}
+
+    def outputs(self, raw: Floats, point: OperatingPoint) -> Outputs:
+        runner = self._runner
+        self._check_point(point)
+        outputs = Outputs.of(raw, runner.kind, runner.names)
+        # A tree is sure of things that it has seen once. Read as given, its 0 and 1 would be infinite logits.
+        has_certainties = outputs.bounded and bool(((raw == 0) | (raw == 1)).any())
+        outputs = replace(outputs, stepped=self._moves_in_steps(raw), prior=HALF_A_VOTE * has_certainties)
+        return outputs.at(point, raw)
+
+    def _check_point(self, point: OperatingPoint) -> None:
+        runner = self._runner
+        if runner.method == "decision_function" and point.threshold is not None and runner.declared is None:
+            raise InputError(
+                "This model has scores and no probabilities. If the threshold is on its score, say so: "
+                "Subject(model, output='value') or --output value."
+            )
+        own = runner.predictor.own_threshold
+        if own is not None and runner.method != "predict" and not point.is_given:
+            raise InputError(
+                f"This model decides at a cut-off of its own, {own:.6g}, which its scores do not show. Name the one "
+                f"that you deploy: threshold={own:.6g} (--threshold)."
+            )
+
+    def _moves_in_steps(self, raw: Floats) -> bool:
+        """Whether different inputs share scores, or the change leaves many pairs exactly as they were, but not all."""
+        rows = np.arange(len(raw))
+        _, score = np.unique(raw, axis=0, return_inverse=True)
+        if self._pair is not None:
+            pair = self._pair[: len(raw)]
+            _, rows, place = np.unique(pair, return_index=True, return_inverse=True)  # Each pair's first member.
+            moved_pairs = len(np.unique(pair[score != score[rows][place]]))
+            if 0 < moved_pairs < (1 - STEPPED_SHARE) * len(rows):
+                return True
+        different_inputs = len(set(self.inputs.digests(rows)))
+        return len(np.unique(score[rows])) < (1 - STEPPED_SHARE) * different_inputs
+
+    def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
+        runner = self._runner
+        yield "The model's fingerprint is of its outputs on these examples. Models that differ elsewhere share it."
+        if runner.method == "decision_function" and runner.declared is None:
+            yield "The model has no probabilities, so its scores were read as logits. Counts of decisions are exact."
+        elif runner.declared is None and outputs.kind in ("logits", "binary_logit"):
+            yield "The outputs were read as logits. If they are amounts, declare output='value' (--output value)."
+        if outputs.stepped and outputs.decides and self._pair is not None:
+            yield "The scores move in steps, as those of trees do, so the bounds on decisions rest on counts alone."
+        if outputs.prior:
+            yield f"Some probabilities are exactly 0 or 1, so {outputs.prior:g} was added to each before taking logits."
+
+        rows = spread_rows(len(raw), COMPARED_ROWS)
+        own = runner.own_decisions(rows) if outputs.exclusive and not outputs.point.is_given else None
+        if own is not None and set(own) <= set(outputs.names):
+            differing = np.array(outputs.names)[raw[rows].argmax(1)] != np.array(own)
+            if differing.any():
+                yield (
+                    f"A decision here is the highest score. The model's own predict decides otherwise for "
+                    f"{differing.sum()} of {len(rows)} inputs tried. If you deploy that, give its threshold."
+                )

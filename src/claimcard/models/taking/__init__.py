@@ -1,0 +1,1 @@
+"""Putting a table's rows in the form that one model takes."""
