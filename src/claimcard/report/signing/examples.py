@@ -1,5 +1,6 @@
 """The examples of the first page: short, with the change marked."""
 
+import re
 from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
@@ -14,6 +15,8 @@ from claimcard.report.signing import words
 SHOWN = 2
 TEXT_WIDTH = 110
 LEAD_IN = 35  # The part of that which may come before the first change.
+
+_NEXT_CELL = re.compile(r", (?=[^,=]+=)")
 
 Pieces = list[tuple[str, bool]]
 
@@ -35,8 +38,27 @@ def examples(card: ClaimCard) -> list[Example]:
     for affected in card.most_affected[:SHOWN]:
         captions = [words.clipped(str(value), 20) for value in affected.values]
         images = list(zip(affected.images, captions, strict=False))
-        shown.append(Example(_title(card, affected), list(map(excerpt, tables.marked(affected.inputs))), images))
+        texts = _table_row(affected.inputs) or tables.marked(affected.inputs)
+        shown.append(Example(_title(card, affected), list(map(excerpt, texts)), images))
     return shown
+
+
+def _table_row(versions: list[str]) -> list[Pieces] | None:
+    """Of rows written as `age=39, sex=Female`: the columns that change, and then the rest. None for other texts."""
+    if len(versions) != 2:
+        return None
+    first, second = ([cell.partition("=") for cell in _NEXT_CELL.split(text)] for text in versions)
+    same_columns = [name for name, _, _ in first] == [name for name, _, _ in second]
+    if len(first) < 2 or not same_columns or not all(sign for _, sign, _ in first):
+        return None
+    changed: Pieces = []
+    unchanged = []
+    for (name, _, before), (_, _, after) in zip(first, second, strict=True):
+        if before == after:
+            unchanged.append(f"{name}={before}")
+        else:
+            changed += [(f"{'; ' if changed else ''}{name}: ", False), (f"{before} → {after}", True)]
+    return [changed, [(f"Unchanged: {', '.join(unchanged)}", False)]] if unchanged else [changed]
 
 
 def _title(card: ClaimCard, affected: Affected) -> str:
