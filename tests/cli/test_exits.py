@@ -153,8 +153,8 @@ def test_a_failed_suite_leaves_no_passing_page_and_loses_no_card(run):
     Path("out/2-b/notes.txt").write_text("mine")
     cc.load("out/1-a").save("out/2024-by-hand")
     assert suite(run, c="clean")[0] == 0
-    kept = ["1-c/card.json", "1-c/report.html", "2-b/notes.txt", "2024-by-hand/card.json", "2024-by-hand/report.html"]
-    assert sorted(files()) == [f"out/{name}" for name in (*kept, "index.html")]
+    kept = [f"{folder}/{name}" for folder in ("1-c", "2024-by-hand") for name in cc.load("out/1-c").files()]
+    assert set(files()) == {f"out/{name}" for name in (*kept, "2-b/notes.txt", "index.html")}
 
 
 def test_a_new_card_replaces_the_earlier_markdown_but_not_the_users_own(run):

@@ -15,6 +15,7 @@ from torch import nn
 
 import claimcard as cc
 from claimcard.report import tables, terminal
+from claimcard.report.signing.first_page import first_page
 from claimcard.report.tables import marked
 
 VALUES = ["<b>bad</b>", "=1+1 [red]$x^$"]
@@ -44,7 +45,7 @@ def saved(card, tmp_path_factory):
 
 def test_text_stays_text_in_the_terminal(card):
     text = " ".join(str(card).split())
-    assert text.startswith(card.summary)
+    assert (text.startswith(first_page(card).headline), card.summary in text) == (True, True)
     assert all(literal in text for literal in (*VALUES, "<script>alert(1)</script> [/bold] \\x1b[2J"))
     assert "\x1b" not in text
 
@@ -104,14 +105,15 @@ def test_the_report_in_a_browser(card, saved, width):
         assert (faults, requests) == ([], [(saved / "report.html").as_uri()])
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert page.inner_text("h1") == card.summary
-        if width > 1000:
-            assert page.evaluate("document.querySelector('dl').getBoundingClientRect().bottom") < 800
+        assert page.inner_text("h1") == first_page(card).headline
+        # No figure is shrunk so far that its text cannot be read.
+        assert min(page.eval_on_selector_all("figure img", "all => all.map(i => i.width / i.naturalWidth)")) > 0.8
 
 
 def test_the_report_is_rebuilt_from_the_card_alone(command, saved):
     Path("only").mkdir()
-    shutil.copy(saved / "card.json", "only")
+    for name in ("card.json", "card.date.json"):
+        shutil.copy(saved / name, "only")
     assert command("report", "only")[0] == 0
     assert Path("only/report.html").read_text() == (saved / "report.html").read_text()
     assert Path("only/report.md").read_text() == cc.load(saved).to_markdown()

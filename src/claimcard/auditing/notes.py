@@ -22,7 +22,7 @@ def notes(observed: Observed, evidence: ModelEvidence, ruling: Ruling, sites: Se
     found = [*_about_data(observed), *_about_sites(observed, sites), *_about_decisions(observed, evidence, ruling)]
     if not (ruling.shows_use or ruling.verdict is Verdict.INCONCLUSIVE):
         found += _about_a_clearance(observed, sites)
-    return found
+    return [*found, *observed.model_notes]
 
 
 def _about_data(observed: Observed) -> Iterator[str]:
@@ -31,17 +31,21 @@ def _about_data(observed: Observed) -> Iterator[str]:
     for column, merged in examples.merged.items():
         for value, spellings in merged.items():
             yield f"In {column!r}, {', '.join(map(repr, spellings))} were read as {value!r}."
-    if examples.label and len(examples.label.values) > 1 and not observed.targets.label.max():
+    if observed.sites and examples.label and len(examples.label.values) > 1 and not observed.targets.label.max():
         yield "The label changes within pairs, or has very many values, so probes and fits were not adjusted for it."
     if examples.numeric:
         split = "Pairs run from the lower value to the higher" if examples.pair else "It was split at its median"
-        yield f"The concept is a number. {split}, and a probe's AUC is for its upper half against its lower."
+        probes = ", and a probe's AUC is for its upper half against its lower" if observed.sites else ""
+        yield f"The concept is a number. {split}{probes}."
     if observed.outputs.kind == "multilabel" and observed.outputs.bounded:
         yield "The outputs all lie between 0 and 1, and were read as probabilities."
     if examples.placebo:
         yield "The placebo twins' effect is subtracted before use is declared, and never to clear the model."
     if examples.inputs.is_text:
         yield from _about_texts(observed)
+    if examples.whole_rows:
+        untaken = [name for name in examples.concept_columns if name not in examples.input_names]
+        yield f"The model does not take the column(s) {listing(untaken)}, so changing them alone cannot move it."
     if observed.identical_pairs:
         yield f"{observed.identical_pairs:,} pair(s) were left out, since the model receives the same input twice."
 
@@ -60,6 +64,8 @@ def _about_texts(observed: Observed) -> Iterator[str]:
 
 def _about_sites(observed: Observed, results: Sequence[SiteResult]) -> Iterator[str]:
     model = observed.model
+    if not observed.sites:
+        yield "Nothing was probed, so this card does not say whether or where the model encodes the concept."
     for way, reason in model.dropped_fast_paths.items():
         yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
     if observed.is_paired and model.inputs.tokens:
@@ -99,9 +105,21 @@ def _about_a_clearance(observed: Observed, sites: Sequence[SiteResult]) -> Itera
         yield f"Use on fewer than {3 / groups:.1%} of {unit} is not excluded, since {groups:,} were sampled."
         if groups < FEWEST_TO_SEARCH:
             yield f"Groups that nobody named were not searched for, which takes {FEWEST_TO_SEARCH} {unit}."
+        elif not (observed.sites or _has_columns_or_words(observed)):
+            yield "Groups that nobody named were not searched for, which takes sites, columns or words."
+        if set(observed.examples.concept_columns) & set(observed.examples.input_names) or observed.examples.whole_rows:
+            yield (
+                "The swap changes only the concept's own column, so use through other columns that stand in for it "
+                "is not excluded. To rank those, audit the table without pairs."
+            )
     cancelled = [site.name for site in sites if site.verdict in USE]
     if cancelled:
         yield f"Changing the concept at {cancelled[0]} alone moves the output, so other paths cancel it in the model."
     sure = (abs(observed.logits) > SURE_LOGIT).all(1).mean()
-    if observed.outputs.kind != "value" and sure > 0.5:
+    if observed.outputs.kind != "value" and sure > 0.5 and not observed.outputs.stepped:
         yield f"The model is over 99% sure of {sure:.0%} of the examples. Less clear ones could show a larger effect."
+
+
+def _has_columns_or_words(observed: Observed) -> bool:
+    inputs = observed.examples.inputs
+    return inputs.is_text or inputs.kind == "frame" or inputs.table(observed.rows[:1]) is not None

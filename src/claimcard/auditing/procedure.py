@@ -11,7 +11,7 @@ from claimcard.auditing.position_map import position_map
 from claimcard.auditing.selection import controls_at_each_site, select
 from claimcard.auditing.site_evidence import site_evidence, steering_vectors
 from claimcard.auditing.total_effect import total_effect
-from claimcard.auditing.write_card import write_card
+from claimcard.auditing.write_card import write_card, write_card_without_sites
 from claimcard.candidates.request import request_of
 from claimcard.candidates.sources import check_request
 from claimcard.card.card import ClaimCard
@@ -21,11 +21,11 @@ from claimcard.core.edits import Add
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
-from claimcard.measure.connect import connect
+from claimcard.measure.connect import connect, connect_without_sites
 from claimcard.measure.forecast import expected_passes
 from claimcard.measure.observed import Observed, observe
 from claimcard.measure.sites import probe_and_patch
-from claimcard.models.subject import Subject, as_subject
+from claimcard.models.subject import Subject, as_subject, is_predictor
 from claimcard.options import AuditOptions, takes_options
 from claimcard.verdict.decide import decide, decide_site
 from claimcard.verdict.levels import Level, level
@@ -35,7 +35,7 @@ RUNS_IN_A_CHECK = 6  # About, for the forecast of the time.
 
 @takes_options
 def audit(
-    model: nn.Module | Subject,
+    model: Any,
     examples: Examples,
     sites: Iterable[Site | str] | None = None,
     seed: int = 0,
@@ -45,7 +45,8 @@ def audit(
 
     Args:
         model: A module, or a `Subject` where it needs a tokenizer, answers or a declared kind of output. It is left
-            as it was found.
+            as it was found. Or any predictor: something with `predict_proba`, a scikit-learn regressor, or a function
+            from a batch to outputs. That gets the rows as they were given, and nothing in it is probed.
         examples: With pair ids the paired procedure runs, and otherwise the unpaired one.
         **options: Those of `AuditOptions`.
 
@@ -60,10 +61,14 @@ def audit(
         >>> card.verdict.value
         'used'
     """
-    return run_audit(as_subject(model), examples, AuditOptions.of(sites=sites, seed=seed, **options))
+    return run_audit(as_subject(model, or_predictor=True), examples, AuditOptions.of(sites=sites, seed=seed, **options))
 
 
 def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> ClaimCard:
+    if is_predictor(subject):
+        options.check_needs_no_sites("this model can only be called")
+    if is_predictor(subject) or options.sites == ():
+        return _audit_without_sites(subject, examples, options)
     request = request_of(options.candidate, options.sites)
     steering = steering_vectors(options)
     checks = checks_for(options)
@@ -117,6 +122,15 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
         controls=controls,
         regions=regions,
     )
+
+
+def _audit_without_sites(subject: Subject, examples: Examples, options: AuditOptions) -> ClaimCard:
+    """Steps 1, 2 and 4 of the same procedure. They need only the model's outputs."""
+    with connect_without_sites(subject, examples) as (runner, setup):
+        observed = observe(runner, setup, options)
+        total = total_effect(observed)
+        ruling = decide([], total.evidence)
+    return write_card_without_sites(observed=observed, options=options, total=total, ruling=ruling)
 
 
 def _is_mapped(observed: Observed, options: AuditOptions) -> bool:

@@ -1,5 +1,6 @@
 """The claim card: evidence, thresholds, scope and verdict as plain data."""
 
+import datetime
 import hashlib
 import json
 from collections.abc import Iterator
@@ -10,14 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ConfigDict, Field, RootModel, model_validator
 
+from claimcard.card.dating import date_file, stored_date
 from claimcard.card.evidence import Affected, ModelEvidence, SiteEvidence, Verdict
 from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
+from claimcard.card.values import Proxy, ProxySearch, Values
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_folder, write_files
 from claimcard.core.record import Record, Value, read_record
 from claimcard.core.result import Result
 from claimcard.core.site import Site
-from claimcard.core.stale import CARD, MARKDOWN, PAGE, SUBSPACE, has_markdown
+from claimcard.core.stale import CARD, DATE, MARKDOWN, PAGE, SUBSPACE, has_markdown
 from claimcard.measure.records import Contrast
 
 if TYPE_CHECKING:
@@ -49,6 +52,8 @@ class Sites(RootModel[list[SiteResult]]):
         if isinstance(key, int | slice):
             return self.root[key]
         name = str(Site.parse(key))
+        if not self.root:
+            raise UnknownSiteError(f"The card has no site at {name!r}, since nothing was probed. Audit with sites.")
         found = [site for site in self.root if site.name == name]
         found = found or [site for site in self.root if Site.parse(site.name).path == name]
         if len(found) != 1:
@@ -109,6 +114,7 @@ class Boundary(Record):
     engine: str
     seed: int
     claimcard: str
+    fingerprint_of: str = "weights"  # Or `outputs`, for a model that can only be called.
 
 
 class ClaimCard(ModelEvidence, Result):
@@ -118,12 +124,16 @@ class ClaimCard(ModelEvidence, Result):
         verdict: Whether the model uses the concept.
         summary: The same in plain words, after the verdict on your own direction if you gave one.
         decisions: How far the model's decisions depend on the concept. None without pairs, or without decisions.
-        sites: Each site's probe, effect and verdict, by position or by name.
+        values: Each concept value's decision rate and its gap from the rest, ranked. With labels, its error rates too.
+        proxies: For a table without pairs, its columns, ranked by the part of the gap that each carries.
+        sites: Each site's probe, effect and verdict, by position or by name. Empty if nothing was probed: the card
+            then has no candidate, profile, rung or subspace.
         candidate_verdict: Whether the tested subspace `carries` the effect, is `partial` or `inert`, or `inconclusive`.
         candidate: That subspace's own AUC and share, with their intervals.
         profile: What its checks found.
         rung: The highest rung of the ladder that those reach. `enough` says whether it carries your decision.
         claim: The bounded claim, as one sentence.
+        date: The day of the audit, in UTC, or None if it is unknown. Cards that differ only in this are equal.
     """
 
     format: int = FORMAT
@@ -148,17 +158,21 @@ class ClaimCard(ModelEvidence, Result):
     outputs: list[str]
     sites: Sites
     position_map: PositionMap | None
-    profile: Profile
+    profile: Profile | None
     candidate_verdict: CandidateVerdict | None = None
     candidate: CandidateResult | None = None
     subspace_digest: str | None = None
     subspace_file: bytes | None = Field(default=None, exclude=True)  # It is saved beside card.json.
+    date: datetime.date | None = Field(default=None, exclude=True)  # So is this.
     comparison: Comparison | None = None
     most_affected: list[Affected]
     merged: dict[str, dict[str, list[str]]]
     notes: list[str]
     boundary: Boundary
     contrasts: list[Contrast]
+    values: Values | None = None
+    proxies: list[Proxy] = []
+    proxy_search: ProxySearch | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -167,6 +181,11 @@ class ClaimCard(ModelEvidence, Result):
         if isinstance(stored, dict) and stored.get("format") == 1 and isinstance(stored.get("margins"), dict):
             return stored | {"format": FORMAT, "margins": stored["margins"] | {"decisions": None}}
         return stored
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ClaimCard):
+            return NotImplemented
+        return vars(self) | {"date": None} == vars(other) | {"date": None}
 
     @property
     def subspace(self) -> "Subspace":
@@ -179,12 +198,14 @@ class ClaimCard(ModelEvidence, Result):
             raise InputError(
                 f"This card was loaded without its own {SUBSPACE}. Put that file beside card.json, and load it again."
             )
+        if not self.sites:
+            raise InputError("Nothing was probed, so this card has no subspace. Audit a PyTorch module, with sites.")
         if self.comparison is None:
             raise InputError("This card is from a release that did not keep the subspace. Audit again.")
         return self.comparison.subspace
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write `card.json`, the tested subspace beside it, and `report.html`: all, or none.
+        """Write `card.json`, its date and the tested subspace beside it, and `report.html`: all, or none.
 
         Args:
             folder: Where they go. If an earlier card's `report.md` is there, it is replaced with them.
@@ -208,13 +229,15 @@ class ClaimCard(ModelEvidence, Result):
 
         Example:
             >>> sorted(cc.audit(model, examples).files())
-            ['card.json', 'card.subspace.safetensors', 'report.html']
+            ['card.date.json', 'card.json', 'card.subspace.safetensors', 'report.html']
         """
         first = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
         text = json.dumps(first | self.model_dump(mode="json"), indent=1, allow_nan=False)
         files = {CARD: text.encode(), PAGE: self._display().page().encode(errors="replace")}
         if self.subspace_file is not None:
             files[SUBSPACE] = self.subspace_file
+        if self.date is not None:
+            files[DATE] = date_file(self.date, files[CARD])
         return files
 
     def without_examples(self) -> "ClaimCard":
@@ -255,6 +278,7 @@ def load(path: str | PathLike[str]) -> ClaimCard:
     """
     file = Path(path) / CARD if is_folder(Path(path)) else Path(path)
     card = read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")
+    card = card.model_copy(update={"date": stored_date(file)})
     # A card that was copied alone still opens. Another card's subspace is never taken for its own.
     with suppress(OSError):
         content = (file.parent / SUBSPACE).read_bytes()
