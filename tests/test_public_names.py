@@ -10,6 +10,7 @@ PUBLIC = [
     "CategoricalGeometry",
     "CausalModel",
     "ClaimCard",
+    "ColumnSwap",
     "ConceptDirection",
     "ContextAgreement",
     "Decoding",

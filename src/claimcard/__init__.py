@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from claimcard.core.site import Site as Site
     from claimcard.core.subspace import Subspace as Subspace
     from claimcard.data.changes import ImageChange as ImageChange, WordSwap as WordSwap
+    from claimcard.data.column_swap import ColumnSwap as ColumnSwap
     from claimcard.data.examples import Examples as Examples
     from claimcard.data.making import make_pairs as make_pairs
     from claimcard.data.templates import template_pairs as template_pairs

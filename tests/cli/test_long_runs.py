@@ -42,7 +42,9 @@ def test_a_killed_audit_resumes_to_the_same_card(command, batches, kills):
         status, _, said = command(*AUDIT, f"--out=killed-{batch}")
         assert (child.exitcode, status, "Resuming" in said, len(batches) < total) == (-signal.SIGKILL, 0, True, True)
         assert Path(f"killed-{batch}/card.json").read_bytes() == Path("whole/card.json").read_bytes()
-        assert {path.name for path in Path(f"killed-{batch}").iterdir()} == {path.name for path in Path("whole").iterdir()}
+        assert {path.name for path in Path(f"killed-{batch}").iterdir()} == {
+            path.name for path in Path("whole").iterdir()
+        }
 
 
 def test_ctrl_c_keeps_the_earlier_card_and_all_finished_work(command, batches, monkeypatch):

@@ -13,7 +13,7 @@ from torch import nn
 
 import claimcard as cc
 from claimcard.data import limits
-from claimcard.data.examples import canonical
+from claimcard.data.order import canonical
 
 HEADER = ["pair", "text", "taste"]
 ROWS = [[1, "Café, awful", "bad"], [1, "Café, nice", "good"], [2, "two\nlines", "bad"], [2, "NA", "good"]]

@@ -22,7 +22,7 @@ def breakdown(observed: Observed, effect: Effect) -> list[GroupEffect]:
     for column in observed.columns():
         for code, value in enumerate(column.values):
             among = column.codes == code
-            contrasts = input_contrasts(observed, among)
+            contrasts = input_contrasts(observed, among, None if column in observed.examples.by else leading_contrast)
             figures: dict[str, object] = {}
             if leading := contrasts.get(leading_contrast):
                 mean = leading.mean.at(leading_output)

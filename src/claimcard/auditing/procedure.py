@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from claimcard.auditing.description import describe
+from claimcard.auditing.narrowing import to_largest_contrasts
 from claimcard.auditing.position_map import position_map
 from claimcard.auditing.selection import controls_at_each_site, select
 from claimcard.auditing.site_evidence import site_evidence, steering_vectors
@@ -85,6 +87,8 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
 
         # 2. Swap the concept in the input. Does that move the decisions or the output, overall or in any group?
         total = total_effect(observed)
+        description = describe(runner, observed, total)
+        observed, total = to_largest_contrasts(observed, total)
 
         # 3. At each site: can a probe read the concept, and does activation patching move the output?
         measured_sites = probe_and_patch(runner, observed)
@@ -113,6 +117,7 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
         observed=observed,
         options=options,
         total=total,
+        description=description,
         ruling=ruling,
         measured_sites=measured_sites,
         at_sites=at_sites,
@@ -129,8 +134,11 @@ def _audit_without_sites(subject: Subject, examples: Examples, options: AuditOpt
     with connect_without_sites(subject, examples) as (runner, setup):
         observed = observe(runner, setup, options)
         total = total_effect(observed)
+        description = describe(runner, observed, total)
         ruling = decide([], total.evidence)
-    return write_card_without_sites(observed=observed, options=options, total=total, ruling=ruling)
+    return write_card_without_sites(
+        observed=observed, options=options, total=total, description=description, ruling=ruling
+    )
 
 
 def _is_mapped(observed: Observed, options: AuditOptions) -> bool:

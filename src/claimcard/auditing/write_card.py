@@ -5,6 +5,7 @@ from typing import Any
 
 from claimcard.auditing.affected import most_affected
 from claimcard.auditing.candidate_result import candidate_result, tested_subspace
+from claimcard.auditing.description import Description
 from claimcard.auditing.notes import notes
 from claimcard.auditing.selection import Selection
 from claimcard.auditing.total_effect import TotalEffect
@@ -27,6 +28,7 @@ def write_card(
     *,
     observed: Observed,
     total: TotalEffect,
+    description: Description,
     ruling: Ruling,
     measured_sites: Sequence[MeasuredSite],
     at_sites: Sequence[SiteEvidence],
@@ -51,6 +53,7 @@ def write_card(
     subspace_file = subspace_to_bytes(tested_subspace(selection.chosen, profile.method, evidence.input_effect))
     return ClaimCard(
         **shared,
+        **description._asdict(),
         candidate_verdict=candidate_verdict,
         candidate=candidate,
         subspace_file=subspace_file,
@@ -67,13 +70,14 @@ def write_card(
 
 
 def write_card_without_sites(
-    *, observed: Observed, total: TotalEffect, ruling: Ruling, options: AuditOptions
+    *, observed: Observed, total: TotalEffect, description: Description, ruling: Ruling, options: AuditOptions
 ) -> ClaimCard:
     evidence = total.evidence
     shared = _on_the_model(observed, total, ruling, [], [], options)
     enough, sufficiency = claims.sufficiency_without_sites(options.decision, ruling.verdict, evidence)
     return ClaimCard(
         **shared,
+        **description._asdict(),
         claim=claims.claim(ruling.verdict, shared["concept"], evidence, None, [], shared["boundary"]),
         rung=None,
         enough=enough,
@@ -109,7 +113,6 @@ def _on_the_model(
         concept=concept,
         concept_values=list(observed.swaps.names[0]) if examples.numeric else examples.concept.values,
         rows=len(examples),
-        pairs=observed.swaps.units if observed.is_paired else None,
         output_kind=observed.outputs.kind,
         outputs=observed.outputs.names,
         sites=Sites(sites),

@@ -14,13 +14,15 @@ from pydantic import ConfigDict, Field, RootModel, model_validator
 from claimcard.card.dating import date_file, stored_date
 from claimcard.card.evidence import Affected, ModelEvidence, SiteEvidence, Verdict
 from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
+from claimcard.card.frames import csv_files, to_frame
+from claimcard.card.rows import Rows, rows_file, stored_rows
 from claimcard.card.values import Proxy, ProxySearch, Values
 from claimcard.core.errors import InputError, listing
-from claimcard.core.files import is_folder, write_files
+from claimcard.core.files import is_file, is_folder, write_files
 from claimcard.core.record import Record, Value, read_record
 from claimcard.core.result import Result
 from claimcard.core.site import Site
-from claimcard.core.stale import CARD, DATE, MARKDOWN, PAGE, SUBSPACE, has_markdown
+from claimcard.core.stale import CARD, DATE, MARKDOWN, PAGE, ROWS, SUBSPACE, TABLES, has_markdown, remove_leftovers
 from claimcard.measure.records import Contrast
 
 if TYPE_CHECKING:
@@ -163,7 +165,8 @@ class ClaimCard(ModelEvidence, Result):
     candidate: CandidateResult | None = None
     subspace_digest: str | None = None
     subspace_file: bytes | None = Field(default=None, exclude=True)  # It is saved beside card.json.
-    date: datetime.date | None = Field(default=None, exclude=True)  # So is this.
+    date: datetime.date | None = Field(default=None, exclude=True)  # So are these.
+    per_row: Rows | None = Field(default=None, exclude=True, repr=False)
     comparison: Comparison | None = None
     most_affected: list[Affected]
     merged: dict[str, dict[str, list[str]]]
@@ -171,7 +174,7 @@ class ClaimCard(ModelEvidence, Result):
     boundary: Boundary
     contrasts: list[Contrast]
     values: Values | None = None
-    proxies: list[Proxy] = []
+    proxies: list[Proxy] = Field(default_factory=list)
     proxy_search: ProxySearch | None = None
 
     @model_validator(mode="before")
@@ -185,7 +188,8 @@ class ClaimCard(ModelEvidence, Result):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ClaimCard):
             return NotImplemented
-        return vars(self) | {"date": None} == vars(other) | {"date": None}
+        aside = {"date": None, "per_row": None}
+        return vars(self) | aside == vars(other) | aside
 
     @property
     def subspace(self) -> "Subspace":
@@ -204,11 +208,31 @@ class ClaimCard(ModelEvidence, Result):
             raise InputError("This card is from a release that did not keep the subspace. Audit again.")
         return self.comparison.subspace
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write `card.json`, its date and the tested subspace beside it, and `report.html`: all, or none.
+    def to_frame(self, table: str = "values") -> Any:
+        """One of the card's tables.
+
+        Args:
+            table: `values`, `pairs`, `groups`, `sites`, `tests` or `proxies`.
+
+        Returns:
+            A pandas `DataFrame`, which is empty if the audit had none of these. `docs/reference/card.md` lists the
+            columns.
+
+        Raises:
+            InputError: If the name is unknown, or the card was saved without what the table needs.
+
+        Example:
+            >>> list(cc.audit(model, examples).to_frame("values").columns[:4])
+            ['value', 'rate', 'low', 'high']
+        """
+        return to_frame(self, table)
+
+    def save(self, folder: str | PathLike[str], *, csv: bool = False) -> None:
+        """Write `card.json`, the files that go beside it, and `report.html`: all, or none.
 
         Args:
             folder: Where they go. If an earlier card's `report.md` is there, it is replaced with them.
+            csv: Whether to write the tables too, as `card.values.csv` and so on. An earlier card's are always replaced.
 
         Raises:
             InputError: If the folder cannot be written to.
@@ -219,7 +243,10 @@ class ClaimCard(ModelEvidence, Result):
         files = self.files()
         if has_markdown(Path(folder)):
             files[MARKDOWN] = self.to_markdown().encode()
+        if csv or any(is_file(Path(folder) / name) for name in TABLES.values()):
+            files |= csv_files(self)
         write_files(Path(folder), files)
+        remove_leftovers(Path(folder), files)
 
     def files(self) -> dict[str, bytes]:
         """What `save` writes.
@@ -229,7 +256,7 @@ class ClaimCard(ModelEvidence, Result):
 
         Example:
             >>> sorted(cc.audit(model, examples).files())
-            ['card.date.json', 'card.json', 'card.subspace.safetensors', 'report.html']
+            ['card.date.json', 'card.json', 'card.rows.json.gz', 'card.subspace.safetensors', 'report.html']
         """
         first = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
         text = json.dumps(first | self.model_dump(mode="json"), indent=1, allow_nan=False)
@@ -238,6 +265,8 @@ class ClaimCard(ModelEvidence, Result):
             files[SUBSPACE] = self.subspace_file
         if self.date is not None:
             files[DATE] = date_file(self.date, files[CARD])
+        if self.per_row is not None:
+            files[ROWS] = rows_file(self.per_row, files[CARD])
         return files
 
     def without_examples(self) -> "ClaimCard":
@@ -251,7 +280,7 @@ class ClaimCard(ModelEvidence, Result):
             []
         """
         found = self.found_group and self.found_group.model_copy(update={"words": []})
-        return self.model_copy(update={"most_affected": [], "found_group": found})
+        return self.model_copy(update={"most_affected": [], "found_group": found, "per_row": None})
 
 
 def digest_of(content: bytes) -> str:
@@ -278,7 +307,7 @@ def load(path: str | PathLike[str]) -> ClaimCard:
     """
     file = Path(path) / CARD if is_folder(Path(path)) else Path(path)
     card = read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")
-    card = card.model_copy(update={"date": stored_date(file)})
+    card = card.model_copy(update={"date": stored_date(file), "per_row": stored_rows(file)})
     # A card that was copied alone still opens. Another card's subspace is never taken for its own.
     with suppress(OSError):
         content = (file.parent / SUBSPACE).read_bytes()

@@ -16,19 +16,19 @@ def today() -> datetime.date:
 
 
 def date_file(date: datetime.date, card_json: bytes) -> bytes:
-    return json.dumps({"format": FORMAT, "date": date.isoformat(), "card": _digest(card_json)}).encode()
+    return json.dumps({"format": FORMAT, "date": date.isoformat(), "card": card_digest(card_json)}).encode()
 
 
 def stored_date(card_file: Path) -> datetime.date | None:
     """None if the file is missing or damaged, or belongs to another card. A wrong date is worse than none."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((card_file.parent / DATE).read_bytes())
-        if stored["format"] == FORMAT and stored["card"] == _digest(card_file.read_bytes()):
+        if stored["format"] == FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
             return datetime.date.fromisoformat(stored["date"])
     return None
 
 
-def _digest(card_json: bytes) -> str:
+def card_digest(card_json: bytes) -> str:
     """Of the content, so that it survives a checkout that changes line ends."""
     canonical = json.dumps(json.loads(card_json), sort_keys=True)
     return hashlib.sha256(canonical.encode()).hexdigest()[:16]

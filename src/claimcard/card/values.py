@@ -2,6 +2,8 @@
 
 from typing import Literal, TypeAlias
 
+from pydantic import Field
+
 from claimcard.core.record import Record, Value
 
 Shape: TypeAlias = Literal["flat", "rises", "falls", "rises then falls", "falls then rises"]
@@ -82,7 +84,7 @@ class Values(ValueTable):
 
     summary: str
     notes: list[str]
-    others: list[ValueTable] = []
+    others: list[ValueTable] = Field(default_factory=list)
 
     @property
     def tables(self) -> list[ValueTable]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 GATE, TESTS = "Gate", "Candidate"
 # The only options that may go with a suite.
 OF_A_RUN = {"model", "out", "ray", "junit", "markdown"}
-OF_EVERY_AUDIT = {"no_examples", "memory", "cache"}
+OF_EVERY_AUDIT = {"no_examples", "csv", "memory", "cache"}
 
 
 def audit(
@@ -29,7 +29,7 @@ def audit(
         Argument(help="A CSV, TSV, Excel, JSON or Parquet table, or a folder of images.", show_default=False),
     ] = None,
     input: options.Inputs = None,
-    concept: Annotated[str | None, options.column("The concept's value.")] = None,
+    concept: Annotated[list[str] | None, options.column("The concept's value. Repeat it for intersections.")] = None,
     label: options.Label = None,
     pair: options.Pair = None,
     group: options.Group = None,
@@ -88,7 +88,8 @@ def audit(
         int | None, Option(metavar="N", help="Run N matched controls at every site.", rich_help_panel=TESTS)
     ] = None,
     replicate_seed: Annotated[
-        list[int] | None, Option(metavar="N", help="Another seed to replicate under. Repeat it.", rich_help_panel=TESTS)
+        list[int] | None,
+        Option(metavar="N", help="Another seed to split the rows under. Repeat it.", rich_help_panel=TESTS),
     ] = None,
     checkpoint: Annotated[
         list[str] | None,
@@ -109,6 +110,7 @@ def audit(
     seed: options.Seed = 0,
     out: Annotated[Path, Option(metavar="DIR", help="Where card.json and report.html go.")] = Path("claimcard-audit"),
     no_examples: options.NoExamples = False,
+    csv: options.Csv = False,
     fail_if: Annotated[
         list[str] | None, Option(metavar="VERDICT", help="Exit 1 on this verdict. Repeat it.", rich_help_panel=GATE)
     ] = None,
@@ -127,7 +129,8 @@ def audit(
     from claimcard.cli.ci_files import CiFiles
 
     is_suite = model.lower().endswith(".toml")
-    ci_files = CiFiles(Path(model).name if is_suite else f"{concept or 'the concept'} in {model}", junit, markdown)
+    title = " & ".join(concept or ["the concept"])
+    ci_files = CiFiles(Path(model).name if is_suite else f"{title} in {model}", junit, markdown)
     with ci_files.watching():
         if is_suite:
             outcomes = _suite(context, Path(model), out, ci_files)
@@ -174,7 +177,7 @@ def _one(context: Context, name: str, out: Path, fail_if: list[str], allow_incon
         examples = job.prepare()
         stale.mark_out_of_date(out)
         card = job.run(job.load(), examples)
-        card.save(out)
+        card.save(out, csv=job.csv)
 
     from claimcard.report import terminal
 

@@ -12,6 +12,7 @@ COLUMNS, MODEL, SCALE = "Columns", "Model", "Long runs"
 Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or file.py:function.", show_default=False)]
 Card = Annotated[Path, Argument(help="A saved audit's folder, or its card.json.", show_default=False)]
 NoExamples = Annotated[bool, Option("--no-examples", help="Leave example texts and images out of the card and report.")]
+Csv = Annotated[bool, Option("--csv", help="Also write the card's tables as CSV files.")]
 Encoding = Annotated[str, Option(metavar="NAME", help="The file's text encoding.", rich_help_panel=COLUMNS)]
 Answers = Annotated[
     list[str] | None,
@@ -56,7 +57,7 @@ def column(help: str) -> Any:
 
 Data = Annotated[Path, Argument(help="A table of examples, or a folder of images.", show_default=False)]
 Inputs = Annotated[
-    list[str] | None, column("Texts or images. Repeat it for two texts, an image and a text, or columns of numbers.")
+    list[str] | None, column("Texts or images. Repeat it for two texts, an image and a text, or a table's columns.")
 ]
 Concept = Annotated[str, column("The concept's value.")]
 Label = Annotated[str | None, column("The task label.")]

@@ -24,6 +24,14 @@ def pairs(
     swap: Annotated[
         list[str] | None, Option(metavar="A=B", help="Words to swap. Repeat it.", rich_help_panel=ROWS)
     ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="COL[=A,B]", help="A column to set to each value. Repeat it.", rich_help_panel=ROWS),
+    ] = None,
+    along: Annotated[
+        list[str] | None,
+        Option(metavar="COL=A,B", help="A column that moves with the one --column. Repeat it.", rich_help_panel=ROWS),
+    ] = None,
     image: Annotated[
         str | None, Option(metavar="KIND[=X]", help="brightness, cast, blur or mark.", rich_help_panel=ROWS)
     ] = None,
@@ -53,7 +61,7 @@ def pairs(
     count: Annotated[int, Option(metavar="N", help="The most pairs to make.", rich_help_panel=TEMPLATES)] = 500,
     seed: options.Seed = 0,
 ) -> None:
-    """Make counterfactual pairs: by swapping words, changing images, your own function, or templates."""
+    """Make counterfactual pairs: by swapping words or a column, changing images, your own function, or templates."""
     from claimcard.core.files import check_writable
     from claimcard.data.writing import check_table_name, write_table
     from claimcard.gate.arguments import check_function
@@ -66,21 +74,32 @@ def pairs(
         raise InputError("--input and --concept need names of their own, and not pair, placebo, group or template.")
     change = _change(swap, image, function)
     placebo = _change(placebo_swap, placebo_image, placebo_function)
+    if data and data.resolve() == out.resolve():
+        raise InputError("--out names the input table, whose untouched rows would be lost. Choose another file.")
+    if column or along:
+        if not (data and column) or change or placebo or template or slot or values:
+            raise InputError("--column goes with a table and --along, and with no other change.")
+        _swap_columns(data, encoding, column, along or [], out)
+        return
     if template and not (data or change or placebo):
         slots = {name: _list(words) for name, words in map(options.assignment, slot or ())}
         columns, notes = _from_templates(template, slots, input, concept, count, placebo_slot, seed)
     elif data and change and not (template or slot or placebo_slot):
-        if data.resolve() == out.resolve():
-            raise InputError("--out names the input table, whose untouched rows would be lost. Choose another file.")
         columns, notes = _from_table(data, encoding, input, concept, change, placebo, _list(values) if values else None)
     else:
-        raise InputError("Give a table with one of --swap, --image and --function, or else --template with --slot.")
+        raise InputError(
+            "Give a table with one of --swap, --column, --image and --function, or else --template with --slot."
+        )
     write_table(out, columns)
     flags = ["--input", input, "--concept", concept, "--pair", "pair"]
     if "placebo" in columns:
         flags += ["--placebo", "placebo"]
     if template and "group" in columns:  # A table's own column of that name may mean anything.
         flags += ["--group", "group"]
+    _say_written(out, columns, notes, flags)
+
+
+def _say_written(out: Path, columns: Columns, notes: list[str], flags: list[str]) -> None:
     lines = [f"Wrote {len(set(columns['pair'])):,} pairs to {out}.", *notes, "Read a few, then audit them:"]
     print(*map(printable, lines), printable(f"  claimcard audit MODEL {shlex.join([str(out), *flags])}"), sep="\n")
 
@@ -136,6 +155,38 @@ def _from_table(
                 title = f"original {title.strip()}"
             columns[title.strip()] = [table.rows[row][index] for row in made.rows]
     return columns, [*table.notes, *made.notes]
+
+
+def _swap_columns(data: Path, encoding: str, swapped: list[str], along: list[str], out: Path) -> None:
+    from claimcard.data.column_swap import ColumnSwap
+    from claimcard.data.columns import fold
+    from claimcard.data.readers import read_table
+    from claimcard.data.table_pairs import swap_columns
+    from claimcard.data.typed import typed_cell, typed_frame
+    from claimcard.data.writing import write_table
+
+    if along and len(swapped) > 1:
+        raise InputError("--along cannot tell which --column it moves with. Give one --column, or use ColumnSwap.")
+    table = read_table(data, [text.partition("=")[0] for text in (*swapped, *along)], encoding)
+    frame, notes = typed_frame(table, [title for title in table.header if title.strip()])
+    if "pair" in map(fold, frame.columns):
+        raise InputError(f"{data.name} already has a column called pair, which the new file needs. Rename it.")
+
+    def parsed(text: str) -> tuple[str, Any]:
+        name, _, values = text.partition("=")
+        title = table.header[table.index(name)].strip()
+        return title, [typed_cell(frame[title], value) for value in _list(values)] if values else None
+
+    moving: dict[Any, Any] = {title: entries or () for title, entries in map(parsed, along)}
+    swaps = [ColumnSwap(*parsed(text), along=moving) for text in swapped]
+    made = swap_columns(frame, swaps)
+    cells = made.members.astype(object).where(made.members.notna(), "")
+    columns: Columns = {"pair": made.rows.tolist()} | {title: cells[title].tolist() for title in cells.columns}
+    write_table(out, columns)
+    flags = ["--pair", "pair"]
+    for swap in swaps:
+        flags += ["--concept", str(swap.column)]
+    _say_written(out, columns, [*table.notes, *notes, *made.warnings], flags)
 
 
 def _from_templates(

@@ -81,8 +81,8 @@ def _save(jobs: list[Job], cards: list[ClaimCard], folders: list[str], out: Path
     title = f"{results.count('passed')} of {len(rows)} audits gave their expected verdict"
     index = page.render("page.html", body="index.html", title=title, rows=rows)
 
-    for card, folder in zip(cards, folders, strict=True):
-        card.save(out / folder)
+    for job, card, folder in zip(jobs, cards, folders, strict=True):
+        card.save(out / folder, csv=job.csv)
     for earlier in stale.suite_folders(out):
         if earlier.name not in folders:
             stale.remove_audit(earlier)

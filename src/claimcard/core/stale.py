@@ -1,6 +1,7 @@
 """What an earlier audit left in a folder must not pass for the result of a later one."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +10,10 @@ from claimcard.core.files import write_files
 
 CARD, PAGE, MARKDOWN = "card.json", "report.html", "report.md"
 SUBSPACE, DATE = "card.subspace.safetensors", "card.date.json"
-OF_A_CARD = [CARD, SUBSPACE, DATE, PAGE]
+ROWS = "card.rows.json.gz"
+TABLES = {name: f"card.{name}.csv" for name in ("values", "pairs", "groups", "sites", "tests", "proxies")}
+BESIDE_A_CARD = [SUBSPACE, DATE, ROWS, *TABLES.values()]
+OF_A_CARD = [CARD, PAGE, *BESIDE_A_CARD]
 INDEX, EARLIER_INDEX = "index.html", "index-earlier.html"
 WARNING = b"Out of date: this is from an earlier run. A later run into this folder began, and has not replaced it."
 
@@ -62,6 +66,11 @@ def remove_audit(folder: Path) -> None:
     remove(folder, [*OF_A_CARD, MARKDOWN] if has_markdown(folder) else OF_A_CARD)
     with suppress(OSError):
         folder.rmdir()
+
+
+def remove_leftovers(folder: Path, written: Collection[str]) -> None:
+    """Remove what an earlier card kept beside it, and the card that was just written does not have."""
+    remove(folder, [name for name in BESIDE_A_CARD if name not in written])
 
 
 def remove(folder: Path, names: list[str]) -> None:

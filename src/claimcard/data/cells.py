@@ -7,18 +7,21 @@ from typing import Any
 from claimcard.core.errors import InputError
 from claimcard.core.files import is_file
 from claimcard.data.images import SUFFIXES
-from claimcard.data.numbers import is_number, read_numbers
+from claimcard.data.numbers import is_number
 from claimcard.data.table import Table
 
 
-def input_cells(table: Table, names: Sequence[str]) -> Any:
-    """One column holds texts or images. Two may be a pair of texts, or an image and a text. Others are numbers."""
-    if not names or len({table.index(name) for name in names}) < len(names):
+def is_a_table(table: Table, names: Sequence[str]) -> bool:
+    """One column holds texts or images. Two may be a pair of texts, or an image and a text. Others are a table."""
+    if len({table.index(name) for name in names}) < len(names):
         raise InputError("Name each input column once (--input).")
+    return len(names) > 2 or (len(names) == 2 and any(_is_numeric(table, name) for name in names))
+
+
+def input_cells(table: Table, names: Sequence[str]) -> Any:
+    """The texts or images of one column, or of two."""
     if len(names) == 1:
         return _texts_or_images(table, names[0])
-    if len(names) > 2 or any(_is_numeric(table, name) for name in names):
-        return read_numbers(table, names)
     return list(zip(*(_texts_or_images(table, name) for name in names), strict=True))
 
 
@@ -28,7 +31,9 @@ def is_one_numeric_column(table: Table, names: Sequence[str]) -> bool:
 
 
 def _is_numeric(table: Table, name: str) -> bool:
-    return 2 * sum(map(is_number, table.column(name))) > len(table.rows)
+    index = table.index(name)
+    filled = [row[index] for row in table.rows if row[index].strip()]
+    return 2 * sum(map(is_number, filled)) > len(filled)
 
 
 def _texts_or_images(table: Table, name: str) -> list[str] | list[Path]:

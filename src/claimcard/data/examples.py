@@ -5,12 +5,10 @@ two concept values, and on a value for every row.
 """
 
 import copy
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -141,8 +139,8 @@ class Examples:
         cls,
         path: str | PathLike[str],
         *,
-        input: str | Sequence[str],
-        concept: str,
+        input: str | Sequence[str] | None = None,
+        concept: str | Sequence[str],
         label: str | None = None,
         pair: str | None = None,
         group: str | None = None,
@@ -163,8 +161,9 @@ class Examples:
             path: A CSV, TSV, Excel, JSON, JSON Lines or Parquet file, or a folder of Parquet files or of images. A
                 table of text may be compressed, as in `data.csv.gz`.
             input: One column of texts, or of paths of images relative to the file. Two may hold a pair of texts, or
-                an image and a text. Any others are a tabular model's numbers.
-            concept: The column of the concept's values.
+                an image and a text. Any others are a table, with numbers, categories and missing cells. By default
+                `text` and `image`, or else every column that has no other role.
+            concept: The column of the concept's values, or several for their intersections.
             label: The column of the task's labels.
             pair: The column of ids shared by inputs that differ only in the concept.
             group: The column of ids shared by inputs that are not independent.
@@ -189,7 +188,7 @@ class Examples:
         """
         columns = read_columns(
             Path(path),
-            input=_listed(input),
+            input=_listed(input or ()),
             concept=concept,
             label=label,
             pair=pair,
@@ -203,7 +202,9 @@ class Examples:
 
     @classmethod
     def _of_columns(cls, columns: FileColumns) -> "Examples":
-        examples = cls(**columns.arguments)
+        inputs = Inputs.of_columns(columns.arguments["inputs"], columns.source)
+        examples = cls(**columns.arguments | {"inputs": inputs})
+        examples.concept_columns = columns.concept_columns
         examples.notes = [*columns.notes, *examples.notes]
         examples.merged = columns.merged
         examples.input_names = columns.input_names
@@ -310,48 +311,3 @@ def distinct_within(sets: Indices, values: Indices) -> Indices:
     base = values.max() + 1
     combinations = np.unique(sets * base + values)  # One number for each (set, value) that occurs.
     return np.bincount(combinations // base)
-
-
-class Ordered(NamedTuple):
-    """Examples, the row that each had in the user's data, and a fingerprint of them all."""
-
-    examples: Examples
-    given_rows: Indices
-    fingerprint: str
-
-
-def canonical(examples: Examples) -> Ordered:
-    """The examples in an order that does not depend on the given one, so that shuffling a file changes no card."""
-    digests = examples.inputs.digests()
-    columns = list(filter(None, (examples.pair, examples.group, examples.concept, examples.label, *examples.by)))
-    content = np.frombuffer(b"".join(digests), dtype=np.uint64)[::4]  # The first 8 of each digest's 32 bytes.
-    # lexsort sorts by its last key first. Pairs are kept together, and other rows go by their content.
-    keys = [column.codes for column in reversed(columns)]
-    order = np.lexsort([content, *keys] if examples.pair else [*keys, content])
-
-    def cells(column: Column | None) -> Any:
-        return column and column.cells(order)
-
-    ordered = Examples(
-        examples.inputs.subset(order),
-        cells(examples.concept),
-        cells(examples.label),
-        cells(examples.pair),
-        cells(examples.group),
-        placebo=examples.placebo and examples.placebo.subset(order),
-        by={column.name: cells(column) for column in examples.by},
-        numeric=examples.numeric,
-        name=examples.concept.name,
-    )
-    ordered.notes = examples.notes
-    ordered.merged = examples.merged
-    ordered.input_names = examples.input_names
-    ordered.concept_columns = examples.concept_columns
-    ordered.whole_rows = examples.whole_rows and examples.whole_rows.subset(order)
-
-    fingerprint = hashlib.sha256(json.dumps(list(map(cells, columns))).encode())
-    for row in order:
-        fingerprint.update(digests[row])
-    if ordered.placebo:
-        fingerprint.update(b"".join(ordered.placebo.digests()))
-    return Ordered(ordered, order, fingerprint.hexdigest()[:16])

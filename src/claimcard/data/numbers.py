@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
+from functools import cache
 
 import numpy as np
 
@@ -55,7 +56,8 @@ def is_number(cell: str) -> bool:
 def read_numbers(table: Table, names: Sequence[str]) -> Floats:
     """`[rows, columns]`. The columns share one decimal mark, which any cell that reads only one way settles."""
     cells = np.array([table.column(name) for name in names], dtype=object).T
-    point, comma = (np.vectorize(_value, otypes=[float])(cells, mark) for mark in PATTERNS)
+    value = np.vectorize(cache(_value), otypes=[float])  # Most cells of a table repeat.
+    point, comma = (value(cells, mark) for mark in PATTERNS)
 
     def first(where: np.ndarray) -> str:
         row, column = np.argwhere(where)[0]

@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from claimcard.core.errors import InputError
 from claimcard.data.categories import read_categories
-from claimcard.data.cells import input_cells, is_one_numeric_column
+from claimcard.data.cells import input_cells, is_a_table, is_one_numeric_column
 from claimcard.data.columns import fold
+from claimcard.data.frames import JOINER, USUAL_INPUTS, combined
 from claimcard.data.numbers import read_numbers
 from claimcard.data.readers import folders, is_image_folder, read_table
 from claimcard.data.table import Table
+from claimcard.data.tabular import Source
+from claimcard.data.typed import is_all_numbers, typed_frame
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class FileColumns:
     Attributes:
         arguments: Those of `Examples`.
         number_table: If the input is one column of numbers, a table of that column, and then of any placebo.
+        source: If the inputs are several columns, the table that a model may take its own from.
     """
 
     arguments: dict[str, Any]
@@ -27,13 +32,15 @@ class FileColumns:
     notes: list[str]
     merged: dict[str, dict[str, list[str]]]
     number_table: Table | None
+    source: Source | None
+    concept_columns: list[str]
 
 
 def read_columns(
     path: Path,
     *,
     input: Sequence[str],
-    concept: str,
+    concept: str | Sequence[str],
     label: str | None,
     pair: str | None,
     group: str | None,
@@ -43,11 +50,16 @@ def read_columns(
     encoding: str,
 ) -> FileColumns:
     """`Examples.from_file` documents the arguments."""
-    title = concept.strip()
-    if fold(concept) not in folders.COLUMNS and is_image_folder(path, input):
-        concept = "folder"
-    wanted = [name for name in (*input, concept, label, pair, group, placebo, *by) if name is not None]
+    concepts = [concept] if isinstance(concept, str) else list(concept)
+    title = JOINER.join(name.strip() for name in concepts)
+    if len(concepts) > 1 and numeric:
+        raise InputError("A numeric concept is one column. Name one, or leave out numeric (--numeric).")
+    if fold(concepts[0]) not in folders.COLUMNS and is_image_folder(path, input):
+        concepts[0] = "folder"
+    wanted = [name for name in (*input, *concepts, label, pair, group, placebo, *by) if name is not None]
     table = read_table(path, wanted, encoding)
+    withheld = [name for name in (label, pair, group, placebo) if name is not None]
+    inputs = read_inputs(table, input, [*concepts, *by], withheld)
     merged = {}
 
     def categories(name: str) -> list[str]:
@@ -59,9 +71,13 @@ def read_columns(
     def ids(name: str | None) -> list[str] | None:
         return None if name is None else [cell.strip() for cell in table.column(name)]
 
+    if numeric:
+        values: Any = read_numbers(table, concepts)[:, 0]
+    else:
+        values = combined([categories(name) for name in concepts])
     arguments = {
-        "inputs": input_cells(table, input),
-        "concept": read_numbers(table, [concept])[:, 0] if numeric else categories(concept),
+        "inputs": inputs.cells,
+        "concept": values,
         "label": None if label is None else categories(label),
         "pair": ids(pair),
         "group": ids(group),
@@ -71,6 +87,46 @@ def read_columns(
         "name": title,
     }
     number_table = None
-    if is_one_numeric_column(table, input):
-        number_table = table.only([*input] if placebo is None else [*input, placebo])
-    return FileColumns(arguments, list(input), table.notes, merged, number_table)
+    if is_one_numeric_column(table, inputs.names):
+        number_table = table.only([*inputs.names] if placebo is None else [*inputs.names, placebo])
+    notes = [*table.notes, *inputs.notes]
+    return FileColumns(arguments, inputs.names, notes, merged, number_table, inputs.source, _titles(table, concepts))
+
+
+class FileInputs(NamedTuple):
+    """A file's inputs: texts, images, numbers or a `DataFrame`."""
+
+    cells: Any
+    names: list[str]
+    source: Source | None
+    notes: list[str]
+
+
+def read_inputs(
+    table: Table, named: Sequence[str], optional: Sequence[str] = (), withheld: Sequence[str] = ()
+) -> FileInputs:
+    """The named columns. By default `text` and `image`, or else all that are neither `optional` nor `withheld`."""
+    optional = _titles(table, optional)
+    withheld = _titles(table, withheld)
+    offered = [title.strip() for title in table.header if title.strip() and title.strip() not in withheld]
+    free = [title for title in offered if title not in optional]
+    usual = [title for title in free if fold(title) in USUAL_INPUTS]
+    names = list(named) or usual or free
+    if not names:
+        raise InputError(f"Every column of {table.path.name} has a role. Name the inputs, with --input COL.")
+    if named or usual:
+        offered = names
+        optional = []
+        if not is_a_table(table, names):
+            return FileInputs(input_cells(table, names), names, None, [])
+
+    frame, notes = typed_frame(table, offered)
+    cells = frame[_titles(table, names)]
+    if is_all_numbers(table, names):
+        cells = cells.to_numpy(dtype=float)
+    return FileInputs(cells, names, Source.of(frame, optional, withheld), notes)
+
+
+def _titles(table: Table, names: Sequence[str]) -> list[str]:
+    """As the file spells them."""
+    return list(dict.fromkeys(table.header[table.index(name)].strip() for name in names))

@@ -23,6 +23,11 @@ def check_table_name(path: Path) -> None:
         raise InputError(f"Cannot write {path.name!r}. Name a .jsonl, .csv or .tsv file.")
 
 
+def as_text_in_a_spreadsheet(cell: Any) -> Any:
+    """A text that would run as a formula gets a leading apostrophe. Any other cell stays."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
 def write_table(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
     """Images are saved under names taken from their content, so an earlier table's are never overwritten."""
     folder = f"{path.stem}-images"

@@ -4,6 +4,7 @@ Reading and checking one needs no torch, so what does is imported where it is us
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -50,7 +51,7 @@ class Job(Record):
 
     data: Path
     input: tuple[str, ...] = ()
-    concept: str
+    concept: str | tuple[str, ...]
     label: str | None = None
     pair: str | None = None
     group: str | None = None
@@ -61,6 +62,7 @@ class Job(Record):
 
     options: AuditOptions
     no_examples: bool = False
+    csv: bool = False
     name: str = ""
     expect: tuple[str, ...] = ()
 
@@ -108,9 +110,8 @@ class Job(Record):
             check_model(model)
 
     def columns(self) -> FileColumns:
-        if not (self.input or is_image_folder(self.data)):
-            raise InputError(f"Say which column of {self.data.name} holds the inputs, with --input COL.")
-        return read_columns(self.data, input=self.input or ["image"], **self.model_dump(include=COLUMNS))
+        inputs = input_columns(self.model, self.data, self.input)
+        return read_columns(self.data, input=inputs, **self.model_dump(include=COLUMNS))
 
     def examples(self) -> "Examples":
         columns = self.columns()
@@ -145,6 +146,15 @@ class Job(Record):
 
         card = run_audit(self.configure(subject), examples, self.options)
         return card.without_examples() if self.no_examples else card
+
+
+def input_columns(model: str, data: Path, named: Sequence[str]) -> Sequence[str]:
+    """Only the user's own model may take a whole table, so any other needs its column named."""
+    if not named and is_image_folder(data):
+        return ["image"]
+    if not (named or choices.names_a_function(model)):
+        raise InputError(f"Say which column of {data.name} holds the inputs, with --input COL.")
+    return named
 
 
 def _options(flags: dict[str, Any], where: str, folder: Path) -> AuditOptions:

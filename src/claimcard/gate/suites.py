@@ -7,6 +7,7 @@ from typing import Any
 
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import read_text
+from claimcard.data.frames import JOINER
 from claimcard.gate.expectations import verdicts_named
 from claimcard.gate.jobs import Job
 
@@ -56,6 +57,6 @@ def _jobs_of(keys: dict[str, Any], where: str, folder: Path) -> list[Job]:
         job = Job.of(keys | {"model": model}, where, folder)
         if not verdicts_named(job.expect):
             raise InputError(f'{where.capitalize()} expects no verdict. Add one, such as expect = "unused".')
-        name = job.name or job.concept
+        name = job.name or (job.concept if isinstance(job.concept, str) else JOINER.join(job.concept))
         jobs.append(job.model_copy(update={"name": f"{name} in {model}" if len(models) > 1 else name}))
     return jobs

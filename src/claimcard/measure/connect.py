@@ -9,8 +9,9 @@ import numpy as np
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
-from claimcard.data.examples import Examples, Ordered, canonical
+from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
+from claimcard.data.order import Ordered, canonical
 from claimcard.measure.design import swaps_of
 from claimcard.measure.swaps import Swaps
 from claimcard.models.anatomy import Anatomy

@@ -18,10 +18,12 @@ def swapped_logits(observed: Observed) -> Floats:
     return observed.logits[observed.swaps.towards]
 
 
-def input_contrasts(observed: Observed, among: Flags | None = None) -> dict[int, Measured]:
-    """Each contrast, on the marked rows or on all. Those with too few groups for an interval are left out."""
+def input_contrasts(observed: Observed, among: Flags | None = None, only: int | None = None) -> dict[int, Measured]:
+    """Each contrast, or `only` one, on the marked rows or on all. Those with too few groups are left out."""
     among = np.ones(len(observed.rows), dtype=bool) if among is None else among
     swaps = observed.swaps.take(among[observed.anchors(observed.swaps)])
+    if only is not None:
+        swaps = swaps.take(swaps.contrast == only)
     measured = {}
     for contrast, items in swaps.by_contrast().items():
         each = (

@@ -76,7 +76,7 @@ def mean_steps(observed: Observed, site: Site, rows: Indices, basis: Floats | No
         steps = means_by(swaps.contrast, state_steps(observed, site, swaps), len(swaps.names))
     else:
         means = value_means(observed, observed.states(site), rows)
-        first, second = np.triu_indices(len(means), 1)
+        first, second = observed.contrast_codes.T
         steps = means[second] - means[first]
     return steps if basis is None else steps @ basis
 

@@ -17,8 +17,9 @@ from claimcard.core.outputs import Outputs
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
 from claimcard.data.columns import Column
-from claimcard.data.examples import Examples, Ordered
+from claimcard.data.examples import Examples
 from claimcard.data.limits import MOST_VALUES
+from claimcard.data.order import Ordered
 from claimcard.geometry.targets import Targets
 from claimcard.measure.baseline import Baseline
 from claimcard.measure.bounds import Bounds
@@ -97,6 +98,12 @@ class Observed:
     def concept(self) -> Indices:
         """Without pairs: each row's value, as `Swaps.towards` counts them."""
         return compared_values(self.examples, self.targets)[0]
+
+    @cached_property
+    def contrast_codes(self) -> Indices:
+        """Without pairs: `[contrasts, 2]`, the two values of each, as `concept` counts them."""
+        values = compared_values(self.examples, self.targets)[1]
+        return np.array([[values.index(value) for value in name] for name in self.swaps.names])
 
     def states(self, site: Site) -> Floats:
         """`[rows, d]`, averaged over the site's positions."""

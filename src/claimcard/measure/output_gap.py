@@ -43,9 +43,9 @@ class _Cells:
 
 def output_gap(observed: Observed, contrast: int, among: Flags) -> Measured | None:
     """One contrast on the marked rows. None if either value has too few groups for an interval."""
-    firsts, seconds = np.triu_indices(observed.concept.max() + 1, 1)
-    has_first = among & (observed.concept == firsts[contrast])
-    has_second = among & (observed.concept == seconds[contrast])
+    first_code, second_code = observed.contrast_codes[contrast]
+    has_first = among & (observed.concept == first_code)
+    has_second = among & (observed.concept == second_code)
     labels = np.intersect1d(observed.targets.label[has_first], observed.targets.label[has_second])
     if not len(labels):
         return None

@@ -5,7 +5,6 @@ row's state towards the mean of another value. Both are held in one form, so tha
 """
 
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 import numpy as np
 
@@ -87,17 +86,18 @@ class Swaps:
 def within_pairs(pair: Indices, concept: Indices, values: list[Value], numeric: bool) -> Swaps:
     """Both directions between every two members of a pair. A number has one contrast, from lower to higher."""
     order = np.lexsort((concept, pair))
-    starts = np.flatnonzero(np.diff(pair[order])) + 1
-    couples: list[tuple[int, int]] = []
-    for members in np.split(order, starts):
-        couples += combinations(members.tolist(), 2)
-    ends = np.array(couples, dtype=np.intp)  # [couples, 2], with the lower concept value first
+    # In that order, each member makes a couple with every later one of its pair.
+    places = np.arange(len(order))
+    later = np.searchsorted(pair[order], pair[order], side="right") - places - 1
+    firsts = np.repeat(places, later)
+    steps = 1 + np.arange(len(firsts)) - np.repeat(np.cumsum(later) - later, later)
+    ends = order[np.stack([firsts, firsts + steps], axis=1)]  # [couples, 2], with the lower concept value first
 
     names: list[tuple[Value, Value]] = [("lower", "higher")]
     contrast = np.zeros(len(ends), dtype=np.intp)
     if not numeric:
-        present, contrast = np.unique(concept[ends], axis=0, return_inverse=True)
-        names = [(values[first], values[second]) for first, second in present]
+        present, contrast = np.unique(concept[ends] @ [len(values), 1], return_inverse=True)
+        names = [(values[code // len(values)], values[code % len(values)]) for code in present]
 
     # A couple's two directions stand next to each other, the forward one first.
     return Swaps(

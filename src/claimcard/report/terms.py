@@ -52,7 +52,7 @@ class Explainer:
 
     def new_terms(self, text: str) -> list[tuple[str, str]]:
         """The terms that first appear in this text, or in the explanation of one that does, with their meanings."""
-        found = {}
+        found: dict[str, str] = {}
         while names := [name for name, (pattern, _) in self._left.items() if re.search(pattern, text)]:
             meanings = {name: self._left.pop(name)[1] for name in names}
             found |= meanings

@@ -3,6 +3,7 @@
 import copy
 
 from claimcard.core.errors import InputError, listing
+from claimcard.data.columns import fold
 from claimcard.data.examples import Examples, as_numbers
 from claimcard.data.inputs import Inputs
 from claimcard.data.tabular import only_numbers, with_numbers
@@ -22,17 +23,20 @@ def taken_by(interface: Interface, examples: Examples) -> Examples:
     taken = copy.copy(examples)
     taken.inputs = inputs
     taken.placebo = examples.placebo and _twins_like(inputs, given, examples.placebo)
+    assert given.source is not None
     if inputs.kind != "frame":
+        if inputs.items.shape[1] == given.source.frame.shape[1]:
+            taken.input_names = list(map(str, given.source.frame.columns))
         return taken
 
-    assert given.source is not None
     columns = list(inputs.items.columns)
     taken.input_names = list(map(str, columns))
     table = given.source.frame
-    left_out = [name for name in table.columns if name not in columns and name not in given.source.optional]
+    known = {fold(str(name)) for name in columns}
+    left_out = [name for name in table.columns if fold(str(name)) not in known and name not in given.source.optional]
     if left_out:
         taken.notes = [*examples.notes, f"The model was not fitted with {listing(left_out)}, and is not given them."]
-    if examples.pair and not set(examples.concept_columns) <= set(columns):
+    if examples.pair and not set(map(fold, examples.concept_columns)) <= known:
         taken.whole_rows = Inputs("frame", table)
     return taken
 

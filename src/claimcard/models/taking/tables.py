@@ -4,6 +4,8 @@ A frame's examples do not say whether the concept's column is one of the model's
 wants a frame or a tensor. A fitted scikit-learn model knows its columns. Any other model is tried on a few rows.
 """
 
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from claimcard.core.arrays import Floats, to_floats
 from claimcard.core.errors import InputError, listing
+from claimcard.data.columns import fold
 from claimcard.data.inputs import Inputs
 from claimcard.data.tabular import Source, only_numbers
 from claimcard.models.borrowing import borrowed
@@ -36,7 +39,7 @@ def as_taken(interface: Interface, inputs: Inputs, is_paired: bool = False) -> I
     if predictor and predictor.columns and not interface.preprocess:
         return _fitted_columns(source, predictor.columns)
     if not (predictor or interface.preprocess):
-        return Inputs.of(only_numbers(inputs.items)) if inputs.kind == "frame" else inputs
+        return _numbers_for(interface, inputs, source)
 
     # Texts and images go first as a list, and a network's columns of numbers as a tensor.
     failures: list[InputError] = []
@@ -63,8 +66,23 @@ def as_taken(interface: Interface, inputs: Inputs, is_paired: bool = False) -> I
     return trials[-1].inputs if is_paired else trials[0].inputs
 
 
+def _numbers_for(interface: Interface, inputs: Inputs, source: Source) -> Inputs:
+    """For a network without `preprocess`. It gets the concept's column only if it does not run without."""
+    numbers = Inputs.of(only_numbers(inputs.items)) if inputs.kind == "frame" else inputs
+    is_flat = numbers.kind == "tensor" and numbers.table(np.arange(1)) is not None
+    if is_flat and source.optional and _fails(interface, numbers, []):
+        with suppress(InputError):
+            whole = Inputs.of(only_numbers(source.frame))
+            _tried(interface, whole)
+            return whole
+    return numbers
+
+
 def _fitted_columns(source: Source, names: list[str]) -> Inputs:
-    frame = source.frame
+    # A file's titles may be in another letter case than the model was fitted with.
+    folded = Counter(fold(str(title)) for title in source.frame.columns)
+    spelling = {fold(name): name for name in names if folded[fold(name)] == 1}
+    frame = source.frame.rename(columns=lambda title: spelling.get(fold(str(title)), title))
     missing = [name for name in names if name not in frame.columns]
     if withheld := [name for name in missing if name in source.withheld]:
         raise InputError(

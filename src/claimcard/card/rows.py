@@ -1,0 +1,45 @@
+"""Each paired example's score and decision. They are kept beside card.json, which so stays small."""
+
+import gzip
+import json
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from claimcard.card.dating import card_digest
+from claimcard.core.record import Record, Value
+from claimcard.core.stale import ROWS
+
+FORMAT = 1
+
+
+class Rows(Record):
+    """Columns with an entry for each member of each pair, in order of pair and then of value.
+
+    Attributes:
+        row: Its place in the user's data, counted from 0.
+        score: The probability of the output that heads the card, or a regressor's value.
+        decision: Whether it gets that decision, or of many classes its answer. None without decisions.
+    """
+
+    row: list[int]
+    pair: list[Value]
+    value: list[Value]
+    group: list[Value] | None
+    label: list[Value] | None
+    score: list[float]
+    decision: list[bool] | list[str] | None
+
+
+def rows_file(rows: Rows, card_json: bytes) -> bytes:
+    content = {"format": FORMAT, "card": card_digest(card_json), "rows": rows.model_dump(mode="json")}
+    return gzip.compress(json.dumps(content).encode(), compresslevel=6, mtime=0)
+
+
+def stored_rows(card_file: Path) -> Rows | None:
+    """None if the file is missing or damaged, or belongs to another card."""
+    with suppress(OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
+        stored = json.loads(gzip.decompress((card_file.parent / ROWS).read_bytes()))
+        if stored["format"] == FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
+            return Rows.model_validate(stored["rows"])
+    return None
