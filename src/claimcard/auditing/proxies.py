@@ -76,9 +76,8 @@ def find_proxies(runner: Runner, observed: Observed, output: str) -> tuple[list[
             except InputError:
                 failed.append(name)
                 continue
-            shares = ratio((before - after) * np.sign(before), abs(before))
             auc = auc_within(_held_out_guess(table[name], is_own, folds), is_own, targets)
-            proxies.append(_proxy(str(name), shares, auc, quantile, gap.excludes_zero))
+            proxies.append(_proxy(str(name), before, after, auc, quantile, gap.excludes_zero))
             progress.advance(len(proxies) / len(columns))
     proxies.sort(key=lambda proxy: -proxy.share)
 
@@ -94,16 +93,22 @@ def find_proxies(runner: Runner, observed: Observed, output: str) -> tuple[list[
     )
 
 
-def _proxy(column: str, shares: Floats, decoding: tuple[float, float], quantile: float, has_gap: bool) -> Proxy:
+def _proxy(
+    column: str, before: Floats, after: Floats, decoding: tuple[float, float], quantile: float, has_gap: bool
+) -> Proxy:
+    removed = (before - after) * np.sign(before[0])
+    shares = ratio(removed, abs(before))
     share = shares[0]
     reach = quantile * _error(shares)
     auc, auc_error = decoding
     tells_concept = auc - quantile * auc_error > 0.5
-    carries_gap = has_gap and share >= SMALLEST_SHARE and share > reach
+    # What is removed is known far better than its share, which also carries the noise of the whole gap.
+    is_removed = removed[0] > quantile * _error(removed)
+    carries_gap = has_gap and is_removed and share >= SMALLEST_SHARE
     return Proxy(
         column=column,
         share=share,
-        low=share - reach,
+        low=max(share - reach, 0) if is_removed else share - reach,
         high=share + reach,
         auc=auc,
         auc_low=max(auc - quantile * auc_error, 0),

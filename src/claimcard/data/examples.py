@@ -203,7 +203,8 @@ class Examples:
     @classmethod
     def _of_columns(cls, columns: FileColumns) -> "Examples":
         inputs = Inputs.of_columns(columns.arguments["inputs"], columns.source)
-        examples = cls(**columns.arguments | {"inputs": inputs})
+        arguments: dict[str, Any] = columns.arguments | {"inputs": inputs}
+        examples = cls(**arguments)
         examples.concept_columns = columns.concept_columns
         examples.notes = [*columns.notes, *examples.notes]
         examples.merged = columns.merged

@@ -41,7 +41,9 @@ def narrow(figure: Figure) -> None:
     for legend in list(figure.legends):
         names = [text.get_text() for text in legend.get_texts()]
         legend.remove()
-        figure.legend(legend.legend_handles, names, loc="outside lower center", ncols=2, columnspacing=1)
+        figure.legend(
+            list(filter(None, legend.legend_handles)), names, loc="outside lower center", ncols=2, columnspacing=1
+        )
         height += 0.1 * len(names)
     figure.set_size_inches(WIDTH, height + 0.2)
 

@@ -321,7 +321,8 @@ def boundary_rows(card: ClaimCard) -> list[tuple[str, str]]:
     return [
         (
             "Model",
-            f"{boundary.model}{revision}, {boundary.fingerprint_of} {boundary.weights}, {boundary.dtype}, {card.output_kind}",
+            f"{boundary.model}{revision}, {boundary.fingerprint_of} {boundary.weights}, "
+            f"{boundary.dtype}, {card.output_kind}",
         ),
         ("Data", f"{card.rows:,} rows{pairs}, {card.groups:,} groups, fingerprint {boundary.data}"),
         (

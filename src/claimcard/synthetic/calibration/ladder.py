@@ -92,6 +92,7 @@ def default_candidate(is_constructed: bool, index: int, seed: int) -> Row:
     rng = stream(seed, f"ladder default {is_constructed} {index}")
     name, model = _model_for(index, is_constructed, seed)
     card = audit(model, fresh_pairs(name, PAIRS, CONCEPT, rng), SITES, decision="release")
+    assert card.profile is not None
     inputs, _ = fresh_inputs(name, 1000, CONCEPT, rng)
     truth = {site: _true_shares(model, site, inputs) for site in SITES}
     return {
