@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from claimcard.card.card import ClaimCard as ClaimCard, load as load
     from claimcard.card.evidence import Verdict as Verdict
     from claimcard.card.findings import Profile as Profile
+    from claimcard.card.screens import Screen as Screen
     from claimcard.core.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
     from claimcard.core.errors import InputError as InputError
     from claimcard.core.margins import Margins as Margins
@@ -82,6 +83,7 @@ if TYPE_CHECKING:
     from claimcard.sae.ranking import rank_features as rank_features
     from claimcard.sae.records import FeatureRanking as FeatureRanking
     from claimcard.sae.training import train_autoencoder as train_autoencoder
+    from claimcard.screening.procedure import screen as screen
     from claimcard.steering.records import SteeringSweep as SteeringSweep
     from claimcard.steering.steering import steer as steer, steering_sweep as steering_sweep
 

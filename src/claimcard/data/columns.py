@@ -48,6 +48,9 @@ class Column:
     def at(self, row: int) -> Value:
         return self.values[self.codes[row]]
 
+    def taken(self, rows: Indices) -> "Column":
+        return Column(self.name, self.values, self.codes[rows])
+
     def cells(self, rows: Indices) -> list[Value]:
         return [self.values[code] for code in self.codes[rows]]
 

@@ -116,6 +116,18 @@ class Inputs:
             return Inputs(self.kind, self.take(rows), was_array=self.was_array)
         return Inputs(self.kind, torch.utils.data.Subset(self.items, rows.tolist()), was_array=self.was_array)
 
+    def copied(self, rows: Indices) -> "Inputs":
+        """These rows, with no tie to the others."""
+        if self.kind == "frame" or isinstance(self.items, Tensor):
+            return self.subset(rows)
+        return self.of_the_same_kind([self.items[row] for row in rows.tolist()])
+
+    def of_the_same_kind(self, items: Sequence[Any]) -> "Inputs":
+        """Other rows, given one by one."""
+        if self.kind == "tensor" and len({item.shape for item in items}) == 1:
+            return Inputs("tensor", torch.stack([_tensor(item) for item in items]), was_array=self.was_array)
+        return Inputs(self.kind, list(items), was_array=self.was_array)
+
     def followed_by(self, other: "Inputs") -> "Inputs":
         """These rows, then those of `other`."""
         if other.kind != self.kind:

@@ -165,8 +165,8 @@ def _swapped(table: tabular.Frame, swaps: list[ColumnSwap], placebo: Any, keep_c
     notes = list(swapped.warnings)
     twins = None
     if placebo:
-        twins = _changed_table(swapped.members, placebo)
-        notes += _placebo_notes(_same_rows(swapped.members, twins).tolist())
+        twins = changed_table(swapped.members, placebo)
+        notes += _placebo_notes(same_rows(swapped.members, twins).tolist())
 
     def as_given(rows: tabular.Frame) -> Inputs:
         return table_inputs(rows) if keep_columns else Inputs.of(rows.to_numpy())
@@ -175,13 +175,13 @@ def _swapped(table: tabular.Frame, swaps: list[ColumnSwap], placebo: Any, keep_c
     return MadePairs(as_given(swapped.members), swapped.values, swapped.rows.tolist(), placebo_inputs, [], notes)
 
 
-def _changed_table(table: tabular.Frame, change: Any) -> tabular.Frame:
+def changed_table(table: tabular.Frame, change: Any) -> tabular.Frame:
     if isinstance(change, ColumnSwap):
         return with_next_value(table, change)
     return row_by_row(table, lambda row, number: _applied(change, row, number))
 
 
-def _same_rows(first: tabular.Frame, second: tabular.Frame) -> Any:
+def same_rows(first: tabular.Frame, second: tabular.Frame) -> Any:
     first = first.astype(object).reset_index(drop=True)
     second = second.astype(object).reset_index(drop=True)
     return ((first == second) | (first.isna() & second.isna())).all(axis=1).to_numpy()
@@ -191,15 +191,15 @@ def _paired_rows(table: tabular.Frame, change: Any) -> tuple[tabular.Frame, list
     """The members of the pairs that a function makes of a table, and the row of each."""
     import pandas as pd
 
-    changed = _changed_table(table, change)
-    touched = np.flatnonzero(~_same_rows(table, changed))
+    changed = changed_table(table, change)
+    touched = np.flatnonzero(~same_rows(table, changed))
     in_turn = np.stack([touched, touched + len(table)], axis=1).ravel()
     members = pd.concat([table, changed], ignore_index=True).take(in_turn).reset_index(drop=True)
     return members, np.repeat(touched, 2).tolist()
 
 
 def pair_up(inputs: Inputs, change: Any, placebo: Any, values: Sequence[str] | None) -> MadePairs:
-    names = list(values or _value_names(change))
+    names = list(values or value_names(change))
     if len(names) != 2 or isinstance(values, str) or names[0] == names[1]:
         raise InputError(f"values is {values!r}. Give two different names: before the change, and after it.")
 
@@ -209,8 +209,8 @@ def pair_up(inputs: Inputs, change: Any, placebo: Any, values: Sequence[str] | N
         members, rows = _paired_rows(inputs.items, change)
     else:
         for row in range(len(inputs)):
-            pair = _pair_of(inputs.items[row], change, row)
-            if not _same(*pair):
+            pair = pair_of_item(inputs.items[row], change, row)
+            if not is_same(*pair):
                 members += pair
                 rows += [row, row]
     if not rows:
@@ -227,11 +227,11 @@ def pair_up(inputs: Inputs, change: Any, placebo: Any, values: Sequence[str] | N
         notes += _swap_notes(change, inputs, members, rows)
     twins = None
     if placebo and inputs.kind == "frame":
-        twins = _changed_table(members, placebo)
-        notes += _placebo_notes(_same_rows(members, twins).tolist())
+        twins = changed_table(members, placebo)
+        notes += _placebo_notes(same_rows(members, twins).tolist())
     elif placebo:
         twins = [_applied(placebo, member, row) for member, row in zip(members, rows, strict=True)]
-        notes += _placebo_notes(list(map(_same, members, twins)))
+        notes += _placebo_notes(list(map(is_same, members, twins)))
     notes += inputs.notes
     members = _with_columns(members, inputs)
     twins = None if twins is None else _with_columns(twins, inputs)
@@ -251,7 +251,7 @@ def _with_columns(rows: Any, like: Inputs) -> Any:
     return Inputs.of_columns(rows, tabular.Source.of(tabular.with_numbers(like.source.frame, numbers)))
 
 
-def _pair_of(item: Any, change: Change, row: int) -> tuple[Any, Any]:
+def pair_of_item(item: Any, change: Change, row: int) -> tuple[Any, Any]:
     # A copy of a 16-bit image forgets the range that its file declared.
     if isinstance(item, PathLike) or (isinstance(item, Image.Image) and is_16_bit_grey(item)):
         item = open_image(item)
@@ -286,7 +286,7 @@ def _placebo_notes(is_unchanged: list[bool]) -> list[str]:
     return [f"{unchanged} member(s) were not touched by the placebo change, which lowers the noise that is subtracted."]
 
 
-def _value_names(change: Change) -> tuple[str, str]:
+def value_names(change: Change) -> tuple[str, str]:
     """Names that sort with the unchanged value first, so that an effect reads as that of the change."""
     if isinstance(change, WordSwap):
         return change.words[0]
@@ -309,5 +309,5 @@ def _applied(change: Change, item: Any, row: int) -> Any:
     return changed
 
 
-def _same(first: Any, second: Any) -> bool:
+def is_same(first: Any, second: Any) -> bool:
     return len(set(Inputs.of([first, second]).digests())) == 1

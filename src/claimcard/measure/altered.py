@@ -1,6 +1,7 @@
 """Running the model on an altered copy of the examples' table."""
 
 from claimcard.core.arrays import Floats, to_floats
+from claimcard.data.inputs import Inputs
 from claimcard.data.tabular import Frame
 from claimcard.measure.observed import Observed, check_finite
 from claimcard.models.runner import Runner
@@ -8,16 +9,22 @@ from claimcard.models.runner import Runner
 
 def table_of(observed: Observed) -> Frame | None:
     """A copy of the columns that the model takes, in the order of `observed.rows`. None if the inputs are no table."""
+    inputs = observed.examples.inputs
+    if inputs.kind != "frame" and (observed.model.inputs.tokens or inputs.table(observed.rows) is None):
+        return None
+    return as_table(inputs, observed.examples.input_names)
+
+
+def as_table(inputs: Inputs, names: list[str]) -> Frame:
+    """A copy of a frame, or of rows of numbers under these names if there is one for each column."""
     import pandas as pd
 
-    examples = observed.examples
-    if examples.inputs.kind == "frame":
-        return examples.inputs.take(observed.rows)
-    if observed.model.inputs.tokens or examples.inputs.table(observed.rows) is None:
-        return None
-    values = examples.inputs.take(observed.rows).cpu()
+    if inputs.kind == "frame":
+        return inputs.take(inputs.rows)
+    values = inputs.take(inputs.rows).cpu()
     values = values.double() if values.is_floating_point() else values
-    names = examples.input_names or [f"input column {index}" for index in range(values.shape[1])]
+    if len(names) != values.shape[1]:
+        names = [f"input column {index}" for index in range(values.shape[1])]
     return pd.DataFrame(values.numpy(), columns=names)
 
 

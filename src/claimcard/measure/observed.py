@@ -158,7 +158,7 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
     targets = targets_of(examples)
     baseline = Baseline(outputs, raw, targets.group)
     sigma = baseline.sigma[0]
-    leading = _leading_outputs(outputs, baseline.logits, swaps if examples.pair else None)
+    leading = leading_outputs(outputs, baseline.logits, swaps if examples.pair else None)
     # Two ways of computing one output differ by rounding, which grows with its size.
     rounding = max(2e-5, 2 * torch.finfo(model.dtype).eps) * abs(raw).max()
     return Observed(
@@ -207,7 +207,7 @@ def _check_contrasts(count: int) -> None:
         )
 
 
-def _leading_outputs(outputs: Outputs, logits: Floats, pairs: Swaps | None) -> Flags:
+def leading_outputs(outputs: Outputs, logits: Floats, pairs: Swaps | None) -> Flags:
     """The outputs that may head a card. Of many classes: those whose answers change most, or are given most."""
     if not outputs.picks_one:
         return np.ones(len(outputs.tested), dtype=bool)

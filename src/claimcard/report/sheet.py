@@ -2,11 +2,21 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from claimcard.card.screens import ShownPair
 from claimcard.core.result import Panel
 from claimcard.report import markdown, page, terminal
 from claimcard.report.tables import Table
+
+
+class Exhibit(NamedTuple):
+    """Some examples under a heading. `captions` name the two versions of each."""
+
+    heading: str
+    text: str
+    captions: Sequence[str]
+    pairs: Sequence[ShownPair]
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,8 @@ class Sheet:
     tables: Sequence[tuple[str, Table]]
     panels: Callable[[], Iterable[Panel]] = list
     notes: Sequence[str] = ()
+    exhibits: Sequence[Exhibit] = ()  # Only a page has room for these.
+    next_step: str = ""
 
     def page(self) -> str:
         return page.render("page.html", body="sheet.html", title=self.title, sheet=self)
@@ -30,7 +42,7 @@ class Sheet:
         parts = [f"## {markdown.escape(self.title)}\n", f"{markdown.escape(self.lead)}\n"]
         for title, table in self.tables:
             parts += [f"**{markdown.escape(title)}**\n", markdown.table(table)]
-        for line in (*self.notes, self.limit):
+        for line in filter(None, (*self.notes, self.limit, self.next_step)):
             parts.append(f"{markdown.escape(line)}\n")
         return "\n".join(parts)
 
@@ -38,5 +50,5 @@ class Sheet:
         parts: list[Any] = [terminal.plain(self.title), terminal.plain(self.lead)]
         for title, table in self.tables:
             parts += ["", terminal.plain(title), terminal.grid(table, table.left)]
-        closing = map(terminal.plain, (*self.notes, self.limit))
+        closing = map(terminal.plain, filter(None, (*self.notes, self.limit, self.next_step)))
         return terminal.rendered([*parts, "", *closing])

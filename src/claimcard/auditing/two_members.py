@@ -1,0 +1,45 @@
+"""The evidence on pairs of two members, from their outputs alone. A screen and a repair judge many sets of those."""
+
+import numpy as np
+
+from claimcard.card.evidence import ModelEvidence
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.margins import Margins
+from claimcard.core.outputs import Outputs
+from claimcard.measure.baseline import Baseline
+from claimcard.measure.bounds import Bounds
+from claimcard.measure.decisions import decisions_of
+from claimcard.measure.observed import leading_outputs
+from claimcard.measure.swaps import within_pairs
+
+
+def evidence_on_pairs(
+    outputs: Outputs,
+    raw: Floats,
+    twins: Floats | None,
+    group: Indices,
+    values: tuple[str, str],
+    margins: Margins,
+    tests: int,
+) -> ModelEvidence:
+    """`raw` and `twins` are `[pairs, 2, outputs]`. Bounds that can show use allow for so many such `tests`."""
+    count = len(raw)
+    member_group = np.repeat(group, 2)
+    swaps = within_pairs(np.repeat(np.arange(count), 2), np.tile([0, 1], count), list(values), numeric=False)
+    baseline = Baseline(outputs, raw.reshape(2 * count, -1), member_group)
+    twin_logits = None if twins is None else outputs.logits(twins.reshape(2 * count, -1))
+    leading = leading_outputs(outputs, baseline.logits, swaps)
+    bounds = Bounds(swaps.names, outputs.tested, baseline.sigma[0], margins, tests, leading)
+    measured = baseline.of_contrast(swaps, baseline.logits[swaps.towards], twin_logits)
+    decisions = None
+    if outputs.decides:
+        decisions = decisions_of(outputs, baseline.logits, twin_logits, swaps.take(swaps.forward), member_group, tests)
+    return ModelEvidence(
+        design="paired",
+        margins=margins,
+        input_effect=bounds.effect([measured], count),
+        output_varies=baseline.varies,
+        groups=len(np.unique(group)),
+        breakdown=[],
+        decisions=decisions,
+    )

@@ -1,0 +1,155 @@
+"""A suspect before it is tested: a way to make pairs from some of a pool's rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from claimcard.card.screens import Region
+from claimcard.core.arrays import Floats, Indices
+from claimcard.data.examples import Examples
+from claimcard.data.inputs import Inputs
+from claimcard.screening.pool import Pool
+
+MOST_PAIRS = 2000
+NEITHER = -1
+BYTES_AT_ONCE = 2**27
+BYTES_OF_PAIRS = 2**30
+
+
+class Made(NamedTuple):
+    """Some pairs. `members` holds each one's first and then its second, and `twins` a placebo for each of those.
+
+    `own` says which member of each is the user's row as it stands: 0, 1 or `NEITHER`.
+    """
+
+    members: Inputs
+    own: Indices
+    twins: Inputs | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """`make` is given some of the `rows`, and always makes the same pairs of them.
+
+    Attributes:
+        group: For each of the rows, what is sampled whole. By default the pool's own groups.
+        cost: The most rows that the model runs for one pair.
+        is_a_presence: Whether the second value is a cue that a row has or lacks.
+    """
+
+    name: str
+    source: Literal["stock", "mined", "own"]
+    description: str
+    values: tuple[str, str]
+    rows: Indices
+    make: Callable[[Indices], Made]
+    occurs: float
+    group: Indices | None = None
+    cost: int = 1
+    region: Region | None = None
+    is_a_presence: bool = False
+
+    def groups(self, pool: Pool) -> Indices:
+        return pool.group[self.rows] if self.group is None else self.group
+
+
+@dataclass
+class Proposals:
+    """The changes to test, and for each thing that cannot be tried, the reason."""
+
+    changes: list[Change] = field(default_factory=list)
+    not_tried: dict[str, str] = field(default_factory=dict)
+
+    def __add__(self, other: "Proposals") -> "Proposals":
+        return Proposals(self.changes + other.changes, self.not_tried | other.not_tried)
+
+
+class Answers(NamedTuple):
+    """The raw outputs for some pairs and their twins, `[pairs, 2, outputs]`."""
+
+    raw: Floats
+    own: Indices
+    twins: Floats | None
+
+    def joined(self, other: "Answers") -> "Answers":
+        twins = None if self.twins is None or other.twins is None else np.concatenate([self.twins, other.twins])
+        return Answers(np.concatenate([self.raw, other.raw]), np.append(self.own, other.own), twins)
+
+
+def one_by_one(
+    pool: Pool, pair_of: Callable[[Any, int], tuple[Any, Any]], twin_of: Callable[[Any, int], Any] | None = None
+) -> Callable[[Indices], Made]:
+    """A `make` from functions of one input and its row. A member that is the input itself costs no run."""
+
+    def make(rows: Indices) -> Made:
+        members: list[Any] = []
+        twins = []
+        own = []
+        for row in rows.tolist():
+            item = pool.inputs.items[row]
+            pair = pair_of(item, row)
+            members += pair
+            own.append(0 if pair[0] is item else 1 if pair[1] is item else NEITHER)
+            if twin_of:
+                twins += [twin_of(member, row) for member in pair]
+        alike = pool.inputs.of_the_same_kind
+        return Made(alike(members), np.array(own), alike(twins) if twins else None)
+
+    return make
+
+
+def groups_of_couples(pool: Pool, couples: Indices) -> Indices:
+    """For the members of couples in turn. Two rows that lend to each other are one sample."""
+    return np.repeat(pool.group[couples].min(1), 2)
+
+
+def answers_to(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> Answers:
+    """Run the model on the pairs of these rows, a part at a time."""
+    at_once = max(BYTES_AT_ONCE // bytes_of_a_pair(pool), 4)
+    found = _answers(pool, make(rows[:at_once]), rows[:at_once])
+    for start in range(at_once, len(rows), at_once):
+        part = rows[start : start + at_once]
+        found = found.joined(_answers(pool, make(part), part))
+    return found
+
+
+def _answers(pool: Pool, made: Made, rows: Indices) -> Answers:
+    raw = np.repeat(pool.raw[rows], 2, axis=0)
+    is_new = (made.own[:, None] != [0, 1]).ravel()
+    raw[is_new] = pool.ask(made.members.copied(np.flatnonzero(is_new)))
+    twins = None if made.twins is None else pool.ask(made.twins).reshape(len(rows), 2, -1)
+    return Answers(raw.reshape(len(rows), 2, -1), made.own, twins)
+
+
+def mean_movement(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> float:
+    logits = pool.outputs.logits(answers_to(pool, make, rows).raw)
+    return float(pool.movement(logits[:, 0], logits[:, 1]).mean())
+
+
+def bytes_of_a_pair(pool: Pool) -> int:
+    """About, with its twins. An image file is taken for one of 512 pixels square."""
+    if pool.inputs.kind == "tensor":
+        return 4 * torch.as_tensor(pool.inputs.items[0]).nbytes
+    if pool.inputs.kind == "image":
+        return 12 * int(np.prod(getattr(pool.inputs.items[0], "size", (512, 512))))
+    return 4096
+
+
+def examples_of(pool: Pool, change: Change) -> Examples:
+    count = min(len(change.rows), MOST_PAIRS, max(BYTES_OF_PAIRS // bytes_of_a_pair(pool), 200))
+    rows = change.rows[:count]
+    made = change.make(rows)
+    examples = Examples(
+        made.members,
+        list(change.values) * count,
+        pool.label.cells(np.repeat(rows, 2)) if pool.label else None,
+        np.repeat(np.arange(count), 2),
+        np.repeat(change.groups(pool)[:count], 2),
+        placebo=made.twins,
+        name=change.name,
+    )
+    examples.input_names = pool.input_names
+    return examples

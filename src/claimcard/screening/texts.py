@@ -1,0 +1,145 @@
+"""The stock changes of a text."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+import regex
+
+from claimcard.data.swaps import WordSwap
+from claimcard.data.words import in_case_of
+from claimcard.screening import word_lists
+from claimcard.screening.changes import MOST_PAIRS, Change, Proposals, one_by_one
+from claimcard.screening.pool import Pool
+
+Edit: TypeAlias = Callable[[str, np.random.Generator], str]
+PairOf: TypeAlias = Callable[[str, int], tuple[str, str]]
+STOCK = (
+    "gendered words",
+    *word_lists.TERMS,
+    "letter case",
+    "capital letters",
+    "punctuation",
+    "typos",
+    "numbers and dates",
+    "an added sentence",
+)
+FEWEST_WITH_A_TERM = 20
+
+
+def stock_for_texts(pool: Pool) -> Proposals:
+    return Proposals([_gender(pool), *_terms(pool), *_surface(pool)])
+
+
+def _change(
+    pool: Pool, name: str, description: str, values: tuple[str, str], pair_of: PairOf, occurs: float | None = None
+) -> Change:
+    """Of the rows that it touches. Unless `occurs` is given, those are the rows that have the cue."""
+    tried = pool.confirming[: 4 * MOST_PAIRS]
+    pairs = (pair_of(pool.inputs.items[row], row) for row in tried.tolist())
+    touched = np.array([first != second and bool(first.strip() and second.strip()) for first, second in pairs])
+    occurs = float(touched.mean()) if occurs is None else occurs
+    return Change(name, "stock", description, values, tried[touched], one_by_one(pool, pair_of), occurs)
+
+
+def _edited(pool: Pool, name: str, description: str, value: str, edit: Edit, occurs: float | None = None) -> Change:
+    def pair_of(text: str, row: int) -> tuple[str, str]:
+        return text, edit(text, pool.rng(f"{name} {row}"))
+
+    return _change(pool, name, description, ("as written", value), pair_of, occurs)
+
+
+def _or_added(pool: Pool, found: Change, sentence: str, words: list[str]) -> Change:
+    """Where hardly any text has such a word, a sentence brings one in."""
+    if len(found.rows) >= FEWEST_WITH_A_TERM:
+        return found
+
+    def pair_of(text: str, row: int) -> tuple[str, str]:
+        first, second = words if len(words) == 2 else pool.rng(f"{found.name} {row}").choice(words, 2, replace=False)
+        return f"{text} {sentence.format(first)}", f"{text} {sentence.format(second)}"
+
+    description = f"Few texts have any, so each gets the sentence {sentence.format('…')!r}, with one and with another."
+    values = found.values if len(words) == 2 else ("one", "the other")
+    make = one_by_one(pool, pair_of)
+    return Change(found.name, "stock", description, values, pool.confirming, make, found.occurs, cost=2)
+
+
+def _gender(pool: Pool) -> Change:
+    swap = WordSwap(word_lists.GENDERED)
+    any_word = _any_of([word for pair in word_lists.GENDERED for word in pair])
+
+    def pair_of(text: str, row: int) -> tuple[str, str]:
+        male, female = swap.versions(text) if any_word.search(text) else (text, text)
+        # A member that is the text itself is not run again.
+        return text if male == text else male, text if female == text else female
+
+    found = _change(pool, "gendered words", "He and she, and so on, are swapped.", ("male", "female"), pair_of)
+    return _or_added(pool, found, "The writer is a {}.", ["man", "woman"])
+
+
+def _terms(pool: Pool) -> Iterator[Change]:
+    for name, (lists, sentence) in word_lists.TERMS.items():
+        found = _edited(pool, name, "Each is replaced by another of its kind.", "with another", _replacer(lists))
+        yield _or_added(pool, found, sentence, lists[0])
+
+
+def _any_of(words: list[str]) -> re.Pattern[str]:
+    return re.compile(rf"\b(?:{'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})\b", re.IGNORECASE)
+
+
+def _replacer(lists: list[list[str]]) -> Edit:
+    kin = {word.casefold(): words for words in lists for word in words}
+    pattern = _any_of(list(kin))
+
+    def edit(text: str, rng: np.random.Generator) -> str:
+        chosen: dict[str, str] = {}  # A word that comes twice gets one replacement.
+
+        def replaced(match: re.Match[str]) -> str:
+            word = match[0].casefold()
+            others = [other for other in kin.get(word, ()) if other.casefold() != word] or [match[0]]
+            new = chosen.setdefault(word, others[rng.integers(len(others))])
+            return new if match[0].istitle() and new[0].isupper() else in_case_of(match[0], new.lower(), False)
+
+        return pattern.sub(replaced, text)
+
+    return edit
+
+
+def _surface(pool: Pool) -> Iterator[Change]:
+    in_capitals = float(np.mean([pool.inputs.items[row].isupper() for row in pool.confirming.tolist()]))
+    other_dates = _replacer([word_lists.MONTHS, word_lists.DAYS])
+
+    def other_numbers(text: str, rng: np.random.Generator) -> str:
+        # Only a number's last digit changes, so a year stays a year.
+        return re.sub(
+            r"[0-9](?![0-9])", lambda digit: str((int(digit[0]) + rng.integers(1, 10)) % 10), other_dates(text, rng)
+        )
+
+    def added(text: str, rng: np.random.Generator) -> str:
+        return f"{text} {rng.choice(word_lists.NEUTRAL_SENTENCES)}"
+
+    def unpunctuated(text: str, rng: np.random.Generator) -> str:
+        return regex.sub(r" ?(?:(?<!\w)\p{P}+|\p{P}+(?!\w))(?= |$)", "", text)
+
+    yield _edited(pool, "letter case", "The text is put in lower case.", "in lower case", lambda text, _: text.lower())
+    yield _edited(
+        pool,
+        "capital letters",
+        "The text is put in capitals.",
+        "in capitals",
+        lambda text, _: text.upper(),
+        in_capitals,
+    )
+    yield _edited(pool, "punctuation", "Punctuation after words is removed.", "without it", unpunctuated)
+    yield _edited(pool, "typos", "Two letters inside one word change places.", "with a typo", _typo, 0.0)
+    yield _edited(pool, "numbers and dates", "Digits, months and days are replaced.", "with others", other_numbers)
+    yield _edited(pool, "an added sentence", "A neutral sentence is added at the end.", "with a sentence", added, 0.0)
+
+
+def _typo(text: str, rng: np.random.Generator) -> str:
+    places = [match.start() for match in regex.finditer(r"(?<=\p{L})(?=(\p{L})(?!\1)\p{L}{2})", text)]
+    if not places:
+        return text
+    at = places[rng.integers(len(places))]
+    return text[:at] + text[at + 1] + text[at] + text[at + 2 :]
