@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def hashed(texts):
     ids = torch.zeros(len(texts), 64, dtype=torch.long)
     for row, text in enumerate(texts):
         words = text.lower().split()
-        terms = [*words, *map(" ".join, zip(words, words[1:], strict=False))][:64]
+        terms = [*words, *map(" ".join, pairwise(words))][:64]
         ids[row, : len(terms)] = torch.tensor([1 + zlib.crc32(term.encode()) % 4095 for term in terms])
     return ids
 

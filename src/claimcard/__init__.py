@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from claimcard.card.card import ClaimCard as ClaimCard, load as load
     from claimcard.card.evidence import Verdict as Verdict
     from claimcard.card.findings import Profile as Profile
+    from claimcard.card.repairs import Repair as Repair
     from claimcard.card.screens import Screen as Screen
     from claimcard.core.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
     from claimcard.core.errors import InputError as InputError
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
         Measurement as Measurement,
         Orthogonality as Orthogonality,
     )
+    from claimcard.repairing.procedure import repair as repair
     from claimcard.report.results import load_result as load_result
     from claimcard.sae.autoencoder import SparseAutoencoder as SparseAutoencoder
     from claimcard.sae.ranking import rank_features as rank_features

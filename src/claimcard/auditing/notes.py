@@ -7,8 +7,10 @@ import numpy as np
 
 from claimcard.card.card import SiteResult
 from claimcard.card.evidence import USE, ModelEvidence, Ruling, Verdict
+from claimcard.card.values import GUESSING
 from claimcard.core.errors import listing
 from claimcard.data.examples import distinct_within
+from claimcard.measure.labels import answers_of, beats_guessing, class_of_each_label
 from claimcard.measure.observed import Observed
 from claimcard.measure.paired import have_equal_lengths
 from claimcard.measure.slices import FEWEST_TO_SEARCH
@@ -19,10 +21,27 @@ SURE_LOGIT = np.log(99)
 
 
 def notes(observed: Observed, evidence: ModelEvidence, ruling: Ruling, sites: Sequence[SiteResult]) -> list[str]:
-    found = [*_about_data(observed), *_about_sites(observed, sites), *_about_decisions(observed, evidence, ruling)]
+    found = [
+        *_about_guessing(observed),
+        *_about_data(observed),
+        *_about_sites(observed, sites),
+        *_about_decisions(observed, evidence, ruling),
+    ]
     if not (ruling.shows_use or ruling.verdict is Verdict.INCONCLUSIVE):
         found += _about_a_clearance(observed, sites)
     return [*found, *observed.model_notes]
+
+
+def _about_guessing(observed: Observed) -> Iterator[str]:
+    classes = class_of_each_label(observed.outputs, observed.examples.label)
+    if classes is None or not np.ptp(classes):
+        return
+    is_right = answers_of(observed.outputs, observed.logits) == classes
+    if not beats_guessing(is_right, classes, observed.targets.group):
+        yield (
+            f"{GUESSING}: it agrees with {is_right.mean():.1%} of the labels, and always giving the commonest would "
+            f"get {np.bincount(classes).max() / len(classes):.1%}. A model that does nothing uses no concept."
+        )
 
 
 def _about_data(observed: Observed) -> Iterator[str]:

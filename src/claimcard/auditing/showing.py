@@ -28,10 +28,11 @@ def _numbers(members: Inputs, row: int) -> str:
     return "(cannot be shown)" if table is None else ", ".join(f"{number:.4g}" for number in table[0, :50])
 
 
-def outcomes_of(outputs: Outputs, logits: Floats) -> list[str]:
-    """What the model makes of two versions, `[2, tested]`, in a few words each."""
+def outcomes_of(outputs: Outputs, logits: Floats, tested: int | None = None) -> list[str]:
+    """What the model makes of two versions, `[2, tested]`, by default on the output that moves most."""
     probabilities = outputs.probabilities(logits)
-    tested = int(abs(logits[1] - logits[0]).argmax())
+    scale = logits if probabilities is None else probabilities
+    tested = int(abs(scale[1] - scale[0]).argmax()) if tested is None else tested
     if probabilities is None:
         return [f"{value:.4g}" for value in logits[:, tested]]
     if outputs.picks_one:

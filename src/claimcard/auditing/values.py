@@ -227,6 +227,7 @@ def per_row(observed: Observed, leading_output: str) -> Rows | None:
         decision = [outputs.names[answer] for answer in logits.argmax(1)]
     elif outputs.decides:
         decision = (outputs.leads(logits)[:, tested] > 0).tolist()
+    classes = class_of_each_label(outputs, examples.label)
     return Rows(
         row=observed.data.given_rows[order].tolist(),
         pair=examples.pair.cells(order),
@@ -235,4 +236,5 @@ def per_row(observed: Observed, leading_output: str) -> Rows | None:
         label=examples.label.cells(order) if examples.label else None,
         score=scores_of(observed, logits, tested).tolist(),
         decision=decision,
+        is_right=None if classes is None else (answers_of(outputs, logits) == classes[order]).tolist(),
     )

@@ -20,6 +20,7 @@ class Rows(Record):
         row: Its place in the user's data, counted from 0.
         score: The probability of the output that heads the card, or a regressor's value.
         decision: Whether it gets that decision, or of many classes its answer. None without decisions.
+        is_right: Whether that answer is the label. None where that cannot be told.
     """
 
     row: list[int]
@@ -29,6 +30,7 @@ class Rows(Record):
     label: list[Value] | None
     score: list[float]
     decision: list[bool] | list[str] | None
+    is_right: list[bool] | None
 
 
 def rows_file(rows: Rows, card_json: bytes) -> bytes:

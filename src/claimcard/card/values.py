@@ -6,6 +6,7 @@ from pydantic import Field
 
 from claimcard.core.record import Record, Value
 
+GUESSING = "The model is not shown to be better than guessing"  # How that note begins.
 Shape: TypeAlias = Literal["flat", "rises", "falls", "rises then falls", "falls then rises"]
 
 

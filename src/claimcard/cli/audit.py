@@ -7,7 +7,7 @@ from typer import Argument, Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
-from claimcard.cli.options import COLUMNS, MODEL
+from claimcard.cli.options import MODEL
 from claimcard.cli.running import job_of, resumable
 from claimcard.core.errors import InputError
 
@@ -33,13 +33,8 @@ def audit(
     label: options.Label = None,
     pair: options.Pair = None,
     group: options.Group = None,
-    placebo: Annotated[
-        str | None, Option(metavar="COL", help="Each input with an incidental detail changed.", rich_help_panel=COLUMNS)
-    ] = None,
-    by: Annotated[
-        list[str] | None,
-        Option(metavar="COL", help="Named groups, each of which must be cleared. Repeat it.", rich_help_panel=COLUMNS),
-    ] = None,
+    placebo: options.Placebo = None,
+    by: options.By = None,
     numeric: options.Numeric = False,
     encoding: options.Encoding = "utf-8",
     answer: options.Answers = None,
@@ -95,18 +90,12 @@ def audit(
         list[str] | None,
         Option(metavar="MODEL", help="Another model to replicate in. Repeat it.", rich_help_panel=TESTS),
     ] = None,
-    threshold: Annotated[
-        float | None, Option(metavar="X", help="A decision is a probability, or a regressor's value, above this.")
-    ] = None,
-    top: Annotated[
-        float | None, Option(metavar="SHARE", help="A decision is a place in this share of the highest scores.")
-    ] = None,
-    decision_margin: Annotated[
-        float, Option(metavar="SHARE", help="The smallest share of the decisions at stake that counts as use.")
-    ] = 0.05,
-    margin: Annotated[float, Option(metavar="X", help="The smallest signed effect M that counts as use.")] = 0.1,
-    size_margin: Annotated[float | None, Option(metavar="X", help="The same for R. Default: twice --margin.")] = None,
-    margin_unit: Annotated[str, Option(metavar="UNIT", help="sigma or logit.")] = "sigma",
+    threshold: options.Threshold = None,
+    top: options.Top = None,
+    decision_margin: options.DecisionMargin = 0.05,
+    margin: options.Margin = 0.1,
+    size_margin: options.SizeMargin = None,
+    margin_unit: options.MarginUnit = "sigma",
     seed: options.Seed = 0,
     out: Annotated[Path, Option(metavar="DIR", help="Where card.json and report.html go.")] = Path("claimcard-audit"),
     no_examples: options.NoExamples = False,

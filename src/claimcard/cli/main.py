@@ -6,13 +6,31 @@ from typing import Annotated
 
 import typer
 
-from claimcard.cli import audit, calibrate, compare, demo, diff, geometry, lab, pairs, report, scan, sites, steer, view
+from claimcard.cli import (
+    audit,
+    calibrate,
+    compare,
+    demo,
+    diff,
+    geometry,
+    lab,
+    pairs,
+    repair,
+    report,
+    scan,
+    screen,
+    sites,
+    steer,
+    view,
+)
 from claimcard.cli.exits import guarded, lasting_output, status_of
 from claimcard.core.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
+    screen.screen,
     audit.audit,
+    repair.repair,
     pairs.pairs,
     report.report,
     diff.diff,

@@ -69,4 +69,18 @@ Output = Annotated[
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="Where the JSON file and the page go.")]
 Source = Annotated[str, Argument(help="A model, or saved states: .npy, .npz or .safetensors.", show_default=False)]
+Threshold = Annotated[
+    float | None, Option(metavar="X", help="A decision is a probability, or a regressor's value, above this.")
+]
+Top = Annotated[
+    float | None, Option(metavar="SHARE", help="A decision is a place in this share of the highest scores.")
+]
+DecisionMargin = Annotated[
+    float, Option(metavar="SHARE", help="The smallest share of the decisions at stake that counts as use.")
+]
+Margin = Annotated[float, Option(metavar="X", help="The smallest signed effect M that counts as use.")]
+SizeMargin = Annotated[float | None, Option(metavar="X", help="The same for R. Default: twice --margin.")]
+MarginUnit = Annotated[str, Option(metavar="UNIT", help="sigma or logit.")]
+Placebo = Annotated[str | None, column("Each input with an incidental detail changed.")]
+By = Annotated[list[str] | None, column("Named groups, each of which must be cleared. Repeat it.")]
 Numeric = Annotated[bool, Option("--numeric", help="The concept is a quantity.", rich_help_panel=COLUMNS)]

@@ -5,7 +5,9 @@ from typing import Any
 from uuid import UUID
 
 from claimcard.card.card import ClaimCard
+from claimcard.core.arrays import Floats, to_floats
 from claimcard.core.errors import InputError
+from claimcard.data.inputs import Inputs
 from claimcard.gate.jobs import Job
 from claimcard.models.subject import Subject
 from claimcard.patching.records import Scan
@@ -44,3 +46,7 @@ def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan
     examples = job.examples()
     subject = job.configure(_subject(command, job))
     return scan_share(subject, examples, share=share, **options)
+
+
+def predict(command: UUID, job: Job, inputs: Inputs) -> Floats:
+    return to_floats(job.configure(_subject(command, job)).predict(inputs))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 
 from claimcard.core.errors import InputError
@@ -71,6 +72,18 @@ def remove_audit(folder: Path) -> None:
 def remove_leftovers(folder: Path, written: Collection[str]) -> None:
     """Remove what an earlier card kept beside it, and the card that was just written does not have."""
     remove(folder, [name for name in BESIDE_A_CARD if name not in written])
+
+
+def remove_written_suite(path: Path, comment: str) -> None:
+    """Remove a suite that still opens with our comment. Any other of that name is the user's own."""
+    if _content(path).startswith(f"# {comment}".encode()):
+        remove(path.parent, [path.name])
+
+
+def free_name(folder: Path, name: str) -> str:
+    """The name, or if a file has it, the same with a number."""
+    numbered = (f"{Path(name).stem}-{number}{Path(name).suffix}" for number in count(2))
+    return next(each for each in chain([name], numbered) if not (folder / each).exists())
 
 
 def remove(folder: Path, names: list[str]) -> None:

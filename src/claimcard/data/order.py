@@ -31,26 +31,35 @@ def canonical(examples: Examples) -> Ordered:
     def cells(column: Column | None) -> Any:
         return column and column.cells(order)
 
-    ordered = Examples(
-        examples.inputs.subset(order),
-        cells(examples.concept),
-        cells(examples.label),
-        cells(examples.pair),
-        cells(examples.group),
-        placebo=examples.placebo and examples.placebo.subset(order),
-        by={column.name: cells(column) for column in examples.by},
-        numeric=examples.numeric,
-        name=examples.concept.name,
-    )
-    ordered.notes = examples.notes
-    ordered.merged = examples.merged
-    ordered.input_names = examples.input_names
-    ordered.concept_columns = examples.concept_columns
-    ordered.whole_rows = examples.whole_rows and examples.whole_rows.subset(order)
-
+    ordered = part_of(examples, order)
     fingerprint = hashlib.sha256(json.dumps(list(map(cells, columns))).encode())
     for row in order:
         fingerprint.update(digests[row])
     if ordered.placebo:
         fingerprint.update(b"".join(ordered.placebo.digests()))
     return Ordered(ordered, order, fingerprint.hexdigest()[:16])
+
+
+def part_of(examples: Examples, rows: Indices) -> Examples:
+    """These rows, in this order. They must hold whole pairs."""
+
+    def cells(column: Column | None) -> Any:
+        return column and column.cells(rows)
+
+    part = Examples(
+        examples.inputs.subset(rows),
+        cells(examples.concept),
+        cells(examples.label),
+        cells(examples.pair),
+        cells(examples.group),
+        placebo=examples.placebo and examples.placebo.subset(rows),
+        by={column.name: cells(column) for column in examples.by},
+        numeric=examples.numeric,
+        name=examples.concept.name,
+    )
+    part.notes = examples.notes
+    part.merged = examples.merged
+    part.input_names = examples.input_names
+    part.concept_columns = examples.concept_columns
+    part.whole_rows = examples.whole_rows and examples.whole_rows.subset(rows)
+    return part

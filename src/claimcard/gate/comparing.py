@@ -9,6 +9,8 @@ from pydantic import Field
 from claimcard.card.card import ClaimCard
 from claimcard.core.record import Record
 from claimcard.core.result import NestedResult
+from claimcard.gate.shared_rows import SharedRows
+from claimcard.measure.rates import Bounded
 from claimcard.measure.records import Effect
 
 Interval = tuple[float, float, float]  # A value, and its lower and upper bounds.
@@ -17,7 +19,8 @@ Interval = tuple[float, float, float]  # A value, and its lower and upper bounds
 class Change(Record):
     """A figure before and after, with the 95% interval of the difference.
 
-    The interval treats the two audits as independent, so it is too wide where they share examples.
+    An interval that `is_paired` comes from the same examples under both models. Any other treats the two audits as
+    independent, so it is too wide where they share examples.
     """
 
     figure: str
@@ -25,6 +28,7 @@ class Change(Record):
     after: float
     low: float
     high: float
+    is_paired: bool = False
 
     @property
     def is_clear(self) -> bool:
@@ -99,12 +103,19 @@ def _boundary(card: ClaimCard) -> dict[str, object]:
 
 
 def _changes(before: ClaimCard, after: ClaimCard) -> list[Change]:
-    """Decisions, then the input's effect, then each site that both cards hold."""
+    """Decisions and accuracy, then the input's effect, then each site that both cards hold."""
     changes = []
+    shared = SharedRows.of(before, after)
     if before.decisions and after.decisions:
         old_share = (before.decisions.share, before.decisions.low, before.decisions.high)
         new_share = (after.decisions.share, after.decisions.low, after.decisions.high)
-        changes.append(_change("input: share of decisions at stake", old_share, new_share))
+        change = _change("input: share of decisions at stake", old_share, new_share)
+        changes.append(_narrowed(change, shared and shared.share_change(before, after)))
+    old_errors = before.values and before.values.errors
+    new_errors = after.values and after.values.errors
+    if old_errors and new_errors:
+        old, new = ((each.accuracy.value, each.accuracy.low, each.accuracy.high) for each in (old_errors, new_errors))
+        changes.append(_narrowed(_change("accuracy", old, new), shared and shared.accuracy_change()))
     changes += _effects("input", before.input_effect, after.input_effect)
 
     later_sites = {site.name: site for site in after.sites}
@@ -115,6 +126,13 @@ def _changes(before: ClaimCard, after: ClaimCard) -> list[Change]:
             changes.append(_change(f"{site.name}: AUC", old_auc, new_auc))
             changes += _effects(site.name, site.effect, later.effect)
     return changes
+
+
+def _narrowed(change: Change, paired: Bounded | None) -> Change:
+    """The paired interval, if it is of the same figure."""
+    if paired is None or not math.isclose(paired.value, change.after - change.before, abs_tol=1e-9):
+        return change
+    return change.model_copy(update={"low": paired.low, "high": paired.high, "is_paired": True})
 
 
 def _effects(place: str, before: Effect, after: Effect) -> list[Change]:

@@ -4,7 +4,9 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.outputs import Outputs
+from claimcard.core.stats import codes
 from claimcard.data.columns import Column, fold
+from claimcard.measure.rates import mean_of
 
 NO_AND_YES = ({"false": 0, "true": 1}, {"-1": 0, "1": 1}, {"0.0": 0, "1.0": 1})
 
@@ -34,3 +36,11 @@ def answers_of(outputs: Outputs, logits: Floats) -> Indices:
 def deserves(outputs: Outputs, classes: Indices, tested: int) -> Flags:
     """Whether each row's label is the decision that a tested quantity makes."""
     return classes == (tested if len(outputs.tested) > 1 else 1)
+
+
+def beats_guessing(is_right: Floats | Flags, classes: Indices, group: Indices, tests: int = 1) -> bool:
+    """By the mean recall of the classes, which no guess lifts above one over their number."""
+    classes = codes(classes)
+    sizes = np.bincount(classes)
+    weights = len(classes) / len(sizes) / sizes[classes]
+    return mean_of(weights * (is_right - 1 / len(sizes)), group, tests).low > 0

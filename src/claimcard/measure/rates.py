@@ -15,7 +15,7 @@ class Bounded(NamedTuple):
     high: float
 
 
-def rate_of(flags: Flags, group: Indices, tests: int = 1) -> Bounded:
+def rate_of(flags: Flags, group: Indices, tests: float = 1) -> Bounded:
     """The exact binomial interval, at the number of independent cases that the groups amount to."""
     counted = jackknifed(flags.astype(float), np.ones(len(flags)), group)
     rate = counted.value
@@ -30,13 +30,13 @@ def rate_of(flags: Flags, group: Indices, tests: int = 1) -> Bounded:
     return Bounded(rate, float(low), float(high))
 
 
-def mean_of(values: Floats, group: Indices, tests: int = 1, least_reach: float = 0.0) -> Bounded:
+def mean_of(values: Floats, group: Indices, tests: float = 1, least_reach: float = 0.0) -> Bounded:
     mean = jackknifed(values, np.ones(len(values)), group)
     reach = max(mean.quantile(ALPHA / tests) * mean.error, least_reach)
     return Bounded(mean.value, mean.value - reach, mean.value + reach)
 
 
-def change_of_rate(changes: Floats, group: Indices, tests: int = 1) -> Bounded:
+def change_of_rate(changes: Floats, group: Indices, tests: float = 1) -> Bounded:
     """The mean of paired changes between 0 and 1. Where few or none change, a sample still leaves room for some."""
     unseen = 1 - (ALPHA / tests) ** (1 / len(np.unique(group)))
     value, low, high = mean_of(changes, group, tests, least_reach=unseen)

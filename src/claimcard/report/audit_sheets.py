@@ -36,12 +36,20 @@ def difference(found: Difference) -> Sheet:
     for change in found.changes:
         values = map(number, (change.before, change.after, change.after - change.before))
         interval = f"{number(change.low)} to {number(change.high)}"
-        rows.append([change.figure, *values, interval, "yes" if change.is_clear else "no"])
+        rows.append(
+            [
+                f"{change.figure} (paired)" if change.is_paired else change.figure,
+                *values,
+                interval,
+                "yes" if change.is_clear else "no",
+            ]
+        )
     header = ["Figure", "Before", "After", "Change", "95% interval", "Beyond chance?"]
     return Sheet(
         title="What changed between two cards",
         lead=lead,
-        limit="Intervals treat the audits as independent, and so are too wide where they share examples.",
+        limit="A paired interval compares each example with itself. Any other treats the audits as independent, and "
+        "so is too wide where they share examples.",
         tables=[("Figures", Table(header, rows))],
         notes=found.warnings,
     )

@@ -8,6 +8,7 @@ from typing import Any
 from claimcard.abstraction.records import AlignmentSearch, InterchangeAccuracy
 from claimcard.card.card import ClaimCard
 from claimcard.card.findings import Profile
+from claimcard.card.repairs import Repair
 from claimcard.card.screens import Screen
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_file, is_folder
@@ -17,7 +18,7 @@ from claimcard.gate.comparing import Difference
 from claimcard.geometry.records import Decoding, LayerMap, Measures, View
 from claimcard.patching.records import Scan
 from claimcard.readout import results as readout
-from claimcard.report import audit_sheets, discovery_sheets, readout_sheets, screen_sheet, view_sheets
+from claimcard.report import audit_sheets, discovery_sheets, readout_sheets, repair_sheet, screen_sheet, view_sheets
 from claimcard.report.card_display import CardDisplay
 from claimcard.report.sheet import Sheet
 from claimcard.sae.records import FeatureRanking
@@ -34,6 +35,7 @@ SHEETS: dict[type[Result], Callable[[Any], Sheet]] = {
     LayerMap: view_sheets.layer_map,
     Decoding: view_sheets.decoding,
     Screen: screen_sheet.screen,
+    Repair: repair_sheet.repair,
     Profile: audit_sheets.profile,
     Difference: audit_sheets.difference,
     readout.LeaveOneOut: readout_sheets.leave_one_out,

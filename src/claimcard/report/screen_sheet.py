@@ -22,7 +22,7 @@ def screen(found: Screen) -> Sheet:
     if findings:
         lead = f"The model relies on {len(findings)} of the things tried, and most on {findings[0].name}."
     lead += (
-        f" Of {len(found.suspects)} suspects, {len(cleared)} are cleared and {len(still_open)} are open. That took "
+        f" Of {len(found.suspects)} suspects, it is cleared of {len(cleared)}, with {len(still_open)} open. That took "
         f"{found.passes:.1f} passes over the rows."
     )
     tables = []
@@ -36,7 +36,7 @@ def screen(found: Screen) -> Sheet:
     by_reason = defaultdict(list)
     for name, reason in found.not_tried.items():
         by_reason[reason].append(name)
-    notes = [f"Not tried: {listing(names, 12)}, since {reason}." for reason, names in by_reason.items()]
+    notes = [f"Not tried: {listing(names, 12)}. The reason: {reason}." for reason, names in by_reason.items()]
     return Sheet(
         title=f"What {found.model} relies on",
         lead=lead,
@@ -60,7 +60,7 @@ def _columns(found: Screen) -> str:
     effect = "“Output” is how far the output moves, as a share of its spread."
     if found.decides:
         effect = (
-            "“Decisions” is the share that depends on the suspect, of the cases that get a decision with it or without. "
+            "“Decisions” is the share that depends on the suspect, of the cases that get a decision either way. "
             "A suspect can also be used if it moves the scores far."
         )
     return f"{effect} Brackets hold 95% intervals. “In your rows” is the share that has the suspect, or varies in it."

@@ -52,7 +52,7 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
         size = min(size, len(change.rows), done + affordable)
         if size < max(FEWEST_PAIRS, 1.2 * done) or len(np.unique(change.groups(pool)[:size])) < 2:
             if not earlier:
-                few = f"it changes only {len(change.rows)} of the confirming rows, or only one group"
+                few = "too few of the rows have anything to change"
                 not_tried[change.name] = OUT_OF_BUDGET if size < min(len(change.rows), LOOKS[0]) else few
             return
         try:

@@ -41,7 +41,7 @@ def _sharpness(pixels: Tensor) -> Tensor:
 
 
 def _blur(pixels: Tensor, _: Any) -> Tensor:
-    return IMAGE_CHANGES["blur"][0](pixels, max(min(pixels.shape[1:]) / 150, 0.7))  # type: ignore[operator]
+    return IMAGE_CHANGES["blur"][0](pixels, max(min(pixels.shape[1:]) / 150, 0.7))
 
 
 def _noise(pixels: Tensor, rng: np.random.Generator) -> Tensor:
@@ -99,7 +99,7 @@ STOCK = {
     "contrast": Stock("Its contrast is cut by 30%.", lambda pixels, _: pixels.lerp(pixels.mean(), 0.3), torch.std),
     "colour cast": Stock(
         "It is made redder and less blue.",
-        lambda pixels, _: IMAGE_CHANGES["cast"][0](pixels, 0.1),  # type: ignore[operator]
+        lambda pixels, _: IMAGE_CHANGES["cast"][0](pixels, 0.1),
         lambda pixels: (pixels[0] - pixels[-1]).mean(),
     ),
     "blur": Stock("It is blurred a little.", _blur, _sharpness),

@@ -227,7 +227,7 @@ def _change(pool: Pool, cue: Cue, confirming: dict[int, Tokens], placebos: list[
     return Change(
         name=f"the {'word' if len(cue.phrase) == 1 else 'phrase'} {cue.written!r}",
         source="mined",
-        description="It is removed from texts that have it, and put into others. Words of like frequency are the placebo.",
+        description="It is taken out of texts, and put into others. Words of like frequency are the placebo.",
         values=("absent", "present"),
         rows=_in_turn(pool, cue, having, [row for row in has_it if not has_it[row]]),
         make=_maker(pool, cue, placebos),

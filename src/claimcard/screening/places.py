@@ -55,7 +55,7 @@ class Search:
             items = [
                 self._transplanted(region, *couple)
                 for region in part
-                for couple in zip(self.rows, self.donors, strict=True)
+                for couple in zip(self.rows.tolist(), self.donors.tolist(), strict=True)
             ]
             logits = pool.outputs.logits(pool.ask(pool.inputs.of_the_same_kind(items)))
             for region, after in zip(part, np.split(logits, len(part)), strict=True):

@@ -12,7 +12,7 @@ MAKE_PAIRS = (
     "Without pairs, use cannot be told from confounding. To drop that assumption, make pairs: copy each input, "
     "change only the concept, and give both rows one pair id (claimcard pairs)."
 )
-RETRAIN = "retrain on balanced or invariant data, and keep this audit as a regression test."
+RETRAIN = "repair it (claimcard repair) or retrain on balanced data, and keep this audit as a regression test."
 STEPS = {
     "record": "Record it as retained information.",
     "improve_data": "This sensitivity is unresolved. Improve the counterfactual data to cover larger changes.",

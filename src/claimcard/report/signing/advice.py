@@ -9,7 +9,7 @@ from claimcard.verdict.sentences import at_most
 from claimcard.verdict.stakes import is_small
 from claimcard.verdict.swap import is_too_small
 
-RETRAIN = "retrain it on data in which that says nothing about the outcome, and repeat this audit."
+RETRAIN = "repair it or retrain it on data in which that says nothing about the outcome, and repeat this audit."
 # By the name of the card's action.
 STEPS = {
     "record": "Keep this result on record, and repeat the audit when the model or its data changes.",

@@ -1,0 +1,82 @@
+"""`claimcard repair`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from claimcard.cli import options
+from claimcard.cli.exits import GateFailed
+from claimcard.cli.running import check_out, job_of
+
+ALSO = "What else counts"
+
+
+def repair(
+    context: Context,
+    model: options.Model,
+    data: Annotated[list[Path], Argument(help="A table of pairs, or one for each concept.", show_default=False)],
+    concept: Annotated[list[str], options.column("The concept's value. Repeat it for intersections.")],
+    pair: Annotated[str, options.column("Shared by rows that differ only in the concept.")],
+    input: options.Inputs = None,
+    label: options.Label = None,
+    group: options.Group = None,
+    placebo: options.Placebo = None,
+    by: options.By = None,
+    numeric: options.Numeric = False,
+    keep: Annotated[
+        Path | None, Option(metavar="FILE", help="Ordinary inputs, on which outputs should stay.", rich_help_panel=ALSO)
+    ] = None,
+    guard: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE", help="Pairs of a concept that must not grow, with the same columns.", rich_help_panel=ALSO
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float, Option(metavar="SHARE", help="The most accuracy that may be lost.", rich_help_panel=ALSO)
+    ] = 0.02,
+    method: Annotated[str | None, Option(metavar="NAME", help="erase or tune. Default: both are tried.")] = None,
+    steps: Annotated[int, Option(metavar="N", help="The steps of each tuning.")] = 300,
+    encoding: options.Encoding = "utf-8",
+    answer: options.Answers = None,
+    output: options.Output = None,
+    chat: options.Chat = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    threshold: options.Threshold = None,
+    top: options.Top = None,
+    decision_margin: options.DecisionMargin = 0.05,
+    margin: options.Margin = 0.1,
+    size_margin: options.SizeMargin = None,
+    margin_unit: options.MarginUnit = "sigma",
+    seed: options.Seed = 0,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the model and its report go.")] = Path("claimcard-repair"),
+) -> None:
+    """Remove a concept from a copy of a model, and certify the result. Exits 1 if it is not certified."""
+    from claimcard.core.text import printable
+
+    check_out(out, "repair")
+    job = job_of(context, data=data[0])
+    job.check()
+    sets = [job.model_copy(update={"data": path}) for path in data]
+    guards = [job.model_copy(update={"data": path, "label": None, "placebo": None, "by": ()}) for path in guard or ()]
+    for each in (*sets, *guards):
+        each.columns()
+
+    from claimcard.data.given import given_file
+    from claimcard.gate.jobs import input_columns
+    from claimcard.repairing.export import check_destination
+    from claimcard.repairing.procedure import Request, run_repair
+
+    pairs = [each.examples() for each in sets]
+    ordinary = keep and given_file(keep, input_columns(model, keep, input or []), None, None, encoding)
+    check_destination(out, model)
+    request = Request(job.options, tolerance, method, steps, source=model)
+    fixed = run_repair(job.configure(job.load()), pairs, ordinary, [each.examples() for each in guards], request)
+    fixed.save(out)
+    print(fixed, "", printable(f"Saved {out / 'model'} and {out / 'repair.html'}."), sep="\n")
+    if not fixed.certified:
+        raise GateFailed

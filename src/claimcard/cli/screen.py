@@ -1,0 +1,149 @@
+"""`claimcard screen`."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from uuid import uuid4
+
+from typer import Context, Option
+
+from claimcard.cli import options
+from claimcard.cli.running import check_out, finish, job_of, resumable
+
+if TYPE_CHECKING:
+    from claimcard.card.screens import Screen
+    from claimcard.gate.jobs import Job
+
+SUSPECTS = "Suspects"
+SUITE = "suite.toml"
+COMMENT = "One audit for each finding of a screen. Remove those that the model is meant to rely on."
+MOST_IMAGE_PAIRS = 600
+
+
+def screen(
+    context: Context,
+    model: options.Model,
+    data: options.Data,
+    input: options.Inputs = None,
+    label: options.Label = None,
+    group: options.Group = None,
+    swap: Annotated[
+        list[str] | None,
+        Option(metavar="A=B", help="Words to swap, as one suspect of your own. Repeat it.", rich_help_panel=SUSPECTS),
+    ] = None,
+    function: Annotated[
+        list[str] | None,
+        Option(metavar="FILE.py:NAME", help="Your own change of one input. Repeat it.", rich_help_panel=SUSPECTS),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A suspect to leave out, or stock, or mined. Repeat it.", rich_help_panel=SUSPECTS),
+    ] = None,
+    budget: Annotated[float | None, Option(metavar="N", help="The most work, in passes over the rows.")] = None,
+    encoding: options.Encoding = "utf-8",
+    answer: options.Answers = None,
+    output: options.Output = None,
+    chat: options.Chat = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    threshold: options.Threshold = None,
+    top: options.Top = None,
+    decision_margin: options.DecisionMargin = 0.05,
+    margin: options.Margin = 0.1,
+    size_margin: options.SizeMargin = None,
+    margin_unit: options.MarginUnit = "sigma",
+    ray: options.Ray = None,
+    seed: options.Seed = 0,
+    no_examples: options.NoExamples = False,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the page, the pairs and the suite go.")] = Path(
+        "claimcard-screen"
+    ),
+) -> None:
+    """Find what a model relies on, with no suspect named."""
+    from claimcard.core.workers import check_address, workers
+    from claimcard.gate.arguments import check_function
+
+    check_out(out, "screen")
+    check_address(ray)
+    for name in function or ():
+        check_function(name)
+    with resumable(out) as work:
+        job = job_of(context, concept="", cache=work)
+        job.check()
+
+        from claimcard.cli import tasks
+        from claimcard.data.changes import WordSwap
+        from claimcard.data.given import given_file
+        from claimcard.gate.jobs import input_columns
+        from claimcard.models.loading.functions import load_function
+        from claimcard.screening.procedure import run_screen
+
+        given = given_file(data, input_columns(model, data, input or []), label, group, encoding)
+        changes: dict[str, Any] = {name.rpartition(":")[2]: load_function(name) for name in function or ()}
+        if swap:
+            changes[", ".join(swap)] = WordSwap(map(options.assignment, swap))
+        subject = job.configure(job.load())
+        command = uuid4()
+        with workers(ray, use_gpus=device != "cpu") as pool:
+
+            def elsewhere(batches: list[Any]) -> Any:
+                return pool.map(tasks.predict, [(command, job, batch) for batch in batches])
+
+            found = run_screen(subject, given, job.options, changes, skip or (), budget, elsewhere if ray else None)
+        finish(_ready_for_the_next_step(found, job, out), out)
+
+
+def _ready_for_the_next_step(found: "Screen", job: "Job", out: Path) -> "Screen":
+    """Write each finding's pairs and a suite of them, in place of an earlier screen's."""
+    from claimcard.core import stale
+    from claimcard.core.files import write_files
+    from claimcard.data.order import part_of
+    from claimcard.gate.writing import can_be_written, model_seen_from, rule_keys, suite_text, write_pairs
+
+    stale.remove_written_suite(out / SUITE, COMMENT)
+    if job.no_examples:
+        bare = [suspect.model_copy(update={"examples": []}) for suspect in found.suspects]
+        return found.model_copy(
+            update={"suspects": bare, "next_step": "Screen without --no-examples to get the pairs."}
+        )
+    audits = []
+    for rank, finding in enumerate(found.findings, start=1):
+        pairs = finding.pairs
+        if pairs.inputs.kind == "image":
+            pairs = part_of(pairs, pairs.inputs.rows[: 2 * MOST_IMAGE_PAIRS])
+        if can_be_written(pairs):
+            slug = re.sub(r"[^a-z0-9]+", "-", finding.name.lower()).strip("-")[:60]
+            name = f"pairs/{rank}-{slug}.jsonl"
+            audits.append({"name": finding.name, "data": name} | write_pairs(out / name, pairs))
+    if not audits:
+        return found
+    calling = job.model_dump(include={"answer", "output", "chat", "dtype", "revision", "trust_remote_code"})
+    calling = {key: value for key, value in calling.items() if value}
+    shared = {"model": model_seen_from(out, job.model)} | calling | rule_keys(job.options)
+    suite = stale.free_name(out, SUITE)
+    write_files(out, {suite: suite_text(COMMENT, shared, audits)})
+
+    point = {"threshold": job.options.threshold, "top": job.options.top}
+    first = {key: value for key, value in audits[0].items() if key not in ("name", "data")}
+    arguments = shlex.join([job.model, str(out / audits[0]["data"]), *_flags(first | calling | point)])
+    step = (
+        f"If the model should not rely on {audits[0]['name']}, see where it does:\n  claimcard audit {arguments}\n"
+        f"To remove it, run the same with repair in place of audit. To gate every finding:\n"
+        f"  claimcard audit {shlex.quote(str(out / suite))}"
+    )
+    return found.model_copy(update={"next_step": step})
+
+
+def _flags(keys: dict[str, Any]) -> list[str]:
+    flags = []
+    for key, value in keys.items():
+        flag = f"--{key.replace('_', '-')}"
+        if value is True:
+            flags.append(flag)
+        elif value is not None:
+            for each in value if isinstance(value, list | tuple) else [value]:
+                flags += [flag, str(each)]
+    return flags

@@ -1,0 +1,160 @@
+"""The conditions of a certificate, on groups that neither fitting nor choosing saw.
+
+Each must be shown, and not merely not refuted: it holds only if its one-sided 95% bound does.
+"""
+
+import numpy as np
+
+from claimcard.card.evidence import CLEARED, USE, Verdict
+from claimcard.card.repairs import Cards, Condition
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.operating_point import OperatingPoint
+from claimcard.core.outputs import Outputs
+from claimcard.core.stats import Jackknife, blocks_of, jackknife_variance, ratio
+from claimcard.data.limits import FEWEST_GROUPS
+from claimcard.measure.at_stake import Ratio
+from claimcard.measure.labels import beats_guessing
+from claimcard.measure.rates import Bounded, mean_of, rate_of
+from claimcard.repairing.samples import Sample, reading
+from claimcard.repairing.task import FEWEST_IN_CLASS, Task, patterns
+
+ONE_SIDED = 0.5  # As a number of tests, which doubles each tail of a 95% interval.
+FEWEST_ROWS = 100
+MORE_PAIRS = "Add pairs, from more independent groups."
+STRONGER = "Add pairs of more kinds, give labels, or raise the steps."
+
+
+def concept_is_cleared(cards: Cards) -> Condition:
+    after = cards.after
+    name = f"{after.concept!r} is cleared"
+    summary = f"The verdict on {after.concept!r} went from {cards.before.verdict.value} to {after.verdict.value}"
+    if cards.before.decisions and after.decisions:
+        old = cards.before.decisions.share
+        summary += f", and the share of decisions that depend on it from {old:.1%} to {after.decisions.share:.1%}"
+    if after.verdict is Verdict.CONFIDENCE_ONLY:
+        return Condition(name=name, passed=True, summary=f"{summary}. It still moves confidence, and no decisions.")
+    if after.verdict in CLEARED:
+        return Condition(name=name, passed=True, summary=f"{summary}.")
+    remedy = STRONGER if after.verdict in USE else f"On the test groups, {after.reason}."
+    return Condition(name=name, passed=False, summary=f"{summary}.", remedy=remedy)
+
+
+def task_is_kept(task: Task, tolerance: float, title: str) -> Condition:
+    def condition(passed: bool, summary: str, remedy: str = "") -> Condition:
+        return Condition(name=title, passed=passed, summary=summary, remedy="" if passed else remedy)
+
+    groups = len(np.unique(task.group))
+    if len(task.after) < FEWEST_ROWS or groups < FEWEST_GROUPS or not _has_two_classes(task):
+        if task.is_labelled:
+            return condition(False, "Too few test rows, or too few of a second class, to test the task.", MORE_PAIRS)
+        summary = (
+            f"The original gives one answer to every member in only {len(task.after):,} test rows, or hardly two "
+            "different answers, so the task cannot be tested."
+        )
+        return condition(False, summary, "Give labels that do not change with the concept, or add pairs.")
+
+    before = task.before.mean()
+    after = task.after.mean()
+    summary = f"The {task.measure} is {after:.1%}"
+    summary += f", and was {before:.1%}." if task.is_labelled else f", on {len(task.after):,} rows."
+    if collapsed := task.collapsed():
+        _, old, new = collapsed[0]
+        summary += f" A class has collapsed: the share of it that is found went from {old:.0%} to {new:.0%}."
+        return condition(False, summary, STRONGER)
+    if task.is_labelled and not _beats_guessing(task):
+        summary += " That is not shown to be better than guessing."
+        return condition(False, summary, "The concept may be all that the model knows. Retrain it on better data.")
+    change = _change(task)
+    if change.low < -tolerance:
+        summary += f" Up to {-100 * change.low:.1f} points may be lost, and {100 * tolerance:g} are allowed."
+        return condition(False, summary, MORE_PAIRS if change.value > -tolerance else STRONGER)
+    return condition(True, summary)
+
+
+def _has_two_classes(task: Task) -> bool:
+    """A model that gave everything one answer would agree on a single class."""
+    if task.classes is None:
+        return True
+    commonest = np.bincount(task.classes).argmax()
+    return len(np.unique(task.group[task.classes != commonest])) >= FEWEST_IN_CLASS
+
+
+def _change(task: Task) -> Bounded:
+    if not task.is_labelled and task.classes is not None:
+        agreed = rate_of(task.after > 0, task.group, ONE_SIDED)
+        return Bounded(*(figure - 1 for figure in agreed))
+    return mean_of(task.after - task.before, task.group, ONE_SIDED, least_reach=_unseen(task.group))
+
+
+def _unseen(group: Indices) -> float:
+    """The share of groups that a sample of these could wholly miss."""
+    return 1 - 0.05 ** (1 / len(np.unique(group)))
+
+
+def _beats_guessing(task: Task) -> bool:
+    """The bound is a strict one, since a model that knows only the concept sits exactly at guessing."""
+    if task.classes is None:
+        return mean_of(task.after, task.group, tests=10).low > 0
+    return beats_guessing(task.after, task.classes, task.group, tests=10)
+
+
+def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> Condition:
+    before = cards.before
+    after = cards.after
+    name = f"{after.concept!r} has not grown"
+    if before.decisions and after.decisions:
+        limit = after.margins.share
+        old, new = before.decisions.share, after.decisions.share
+        most = max(_most_growth(sample, raw, outputs, point), new - old)
+        summary = f"The share of decisions that depend on {after.concept!r} went from {old:.1%} to {new:.1%}."
+    else:
+        limit = after.margins.in_sigmas(after.input_effect.sigma)[1]
+        old, new = before.input_effect.r, after.input_effect.r
+        most = after.input_effect.logit.r.high - old
+        summary = f"The effect of {after.concept!r} went from {old:.0%} of the output's spread to {new:.0%}."
+    # A guard that is cleared lies inside the margin, so it cannot have grown by more.
+    if most <= limit or after.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
+        return Condition(name=name, passed=True, summary=summary)
+    if new - old > limit:
+        return Condition(
+            name=name, passed=False, summary=summary, remedy="Repair it too: give its pairs with the others."
+        )
+    summary += f" It may have grown by up to {100 * most:.1f} points."
+    return Condition(name=name, passed=False, summary=summary, remedy="Add pairs of that guard.")
+
+
+def _most_growth(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> float:
+    """The upper bound on the rise of the share at stake, from the same pairs under both models."""
+    couples = sample.couples
+    group = sample.group[couples.rows]
+    jackknife = Jackknife(blocks_of(group))
+
+    def shares(model_raw: Floats) -> Floats:
+        own, logits = reading(outputs, point, model_raw)
+        gets = own.leads(logits) > 0
+        gets = gets if own.picks_one else gets ^ (gets.mean(0) > 0.5)  # The rarer decision, as in an audit.
+        first, second = gets[couples.rows], gets[couples.towards]
+        sums = jackknife.sums(np.stack([(first != second).sum(1), (first | second).sum(1)], axis=1).astype(float))
+        return ratio(sums[:, 0], sums[:, 1])
+
+    rise = shares(raw) - shares(sample.raw)
+    growth = Ratio(rise[0], float(np.sqrt(jackknife_variance(rise))), jackknife.degrees)
+    return growth.value + max(growth.quantile(0.05) * growth.error, _unseen(group))
+
+
+def changed_share(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> float:
+    """The share of rows whose decision the repair changes, or of a regressor's variance."""
+    (old_reading, old), (new_reading, new) = (reading(outputs, point, each) for each in (sample.raw, raw))
+    if not outputs.decides:
+        return float((((new - old) ** 2).mean(0) / np.maximum(old.var(0), 1e-30)).mean())
+    old_answers, new_answers = patterns(old_reading.decisions(old), new_reading.decisions(new))
+    return float((old_answers != new_answers).mean())
+
+
+def ordinary_rows_stay(changed: float, changed_in_pairs: float, rows: int, tolerance: float) -> Condition:
+    """Ordinary rows may hold the concept, so as many may change as among the pairs, and no more."""
+    summary = f"On {rows:,} ordinary rows that were held out, {max(1 - changed, 0):.1%} of the original's answers stay."
+    passed = changed <= changed_in_pairs + tolerance
+    return Condition(
+        name="Ordinary rows stay", passed=passed, summary=summary, remedy="" if passed else "Give more of them to keep."
+    )
