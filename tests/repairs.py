@@ -1,5 +1,7 @@
 """Models to repair, and the truth about a repaired one, from fresh data and plain counts."""
 
+import copy
+
 import numpy as np
 import torch
 from shortcuts import cnn, fashion, fit
@@ -111,3 +113,25 @@ class Clothes:
         labels = self.labels[21_000:24_000]
         worst = min((answers[labels == label, value] == label).mean() for label in (0, 1) for value in (0, 1))
         return (answers[:, 0] != answers[:, 1]).mean(), worst
+
+
+def with_leace(model, pairs, layer):
+    """A copy with LEACE (Belrose et al. 2023) at the input of one linear layer, fitted on all the pairs."""
+    twin = copy.deepcopy(model)
+    target = twin.get_submodule(layer)
+    states = []
+    with target.register_forward_pre_hook(lambda _, given: states.append(given[0].double())), torch.no_grad():
+        twin(pairs.inputs.items)
+    mean = states[0].mean(0)
+    centred = states[0] - mean
+    cross = centred.T @ torch.tensor(pairs.concept.codes - pairs.concept.codes.mean())
+    covariance = centred.T @ centred
+    read = torch.linalg.solve(covariance + 1e-3 * covariance.diag().mean() * torch.eye(len(mean)), cross)
+    read, cross, mean = (read / (read @ cross)).float(), cross.float(), mean.float()
+    target.register_forward_pre_hook(lambda _, given: given[0] - ((given[0] - mean) @ read)[:, None] * cross)
+    return twin
+
+
+def tuned_on_labels(model, pairs, rate, steps=300):
+    """A copy with every weight tuned on all the pairs' labels, and nothing to make their members agree."""
+    return fit(copy.deepcopy(model), pairs.inputs.items, torch.tensor(pairs.label.codes), steps, rate)

@@ -29,7 +29,7 @@ class Attempt(Record):
         layers: Those whose weights it changes.
         size: How many free numbers the change has.
         remaining: The concept's effect, as a multiple of the margin that it comes nearest to.
-        task: The accuracy, or without labels the agreement with the original, or for a regressor the variance explained.
+        task: The accuracy, or without labels the agreement with the original, or a regressor's explained variance.
         loss: The same on a smooth scale, where lower is better.
         is_sound: Whether it seems to keep the task and the guards.
     """
@@ -77,7 +77,7 @@ class Repair(Result):
     task_measure: str
     grew: list[str]
     examples: list[ShownPair]
-    parts: tuple[int, int, int]
+    parts: tuple[int, ...]
     notes: list[str]
     model: Any = Field(default=None, exclude=True, repr=False)
     exporter: Callable[[Path, "Repair"], None] | None = Field(default=None, exclude=True, repr=False)

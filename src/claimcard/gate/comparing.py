@@ -110,12 +110,12 @@ def _changes(before: ClaimCard, after: ClaimCard) -> list[Change]:
         old_share = (before.decisions.share, before.decisions.low, before.decisions.high)
         new_share = (after.decisions.share, after.decisions.low, after.decisions.high)
         change = _change("input: share of decisions at stake", old_share, new_share)
-        changes.append(_narrowed(change, shared and shared.share_change(before, after)))
+        changes.append(_narrowed(change, shared.share_change(before, after) if shared else None))
     old_errors = before.values and before.values.errors
     new_errors = after.values and after.values.errors
     if old_errors and new_errors:
         old, new = ((each.accuracy.value, each.accuracy.low, each.accuracy.high) for each in (old_errors, new_errors))
-        changes.append(_narrowed(_change("accuracy", old, new), shared and shared.accuracy_change()))
+        changes.append(_narrowed(_change("accuracy", old, new), shared.accuracy_change() if shared else None))
     changes += _effects("input", before.input_effect, after.input_effect)
 
     later_sites = {site.name: site for site in after.sites}

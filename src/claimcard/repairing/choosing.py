@@ -88,7 +88,7 @@ class Trials:
 
     @property
     def best(self) -> Attempt:
-        """Of those that work, the smallest that does the task about as well as any. Otherwise the nearest to working."""
+        """The smallest that works, and does the task about as well as any. Otherwise the nearest to working."""
         working = [each for each in self.attempts if each.is_sound and each.remaining <= WORKS]
         least_loss = min(each.loss for each in working or self.attempts)
         if working:

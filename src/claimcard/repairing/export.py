@@ -93,7 +93,7 @@ class Export:
 
     def _write_model(self, target: Path, repair: Repair) -> None:
         target.mkdir()
-        module = self.subject.module
+        module: Any = self.subject.module
         if self.is_pretrained:
             module.save_pretrained(target)
             for companion in self._companions():

@@ -32,7 +32,7 @@ def what_grew(
         if old and suspect.verdict is Verdict.USED and suspect.share > max(old.share + options.margins.share, old.high):
             grew.append(f"{suspect.name} ({old.share:.0%} before, {suspect.share:.0%} after)")
     note = (
-        f"No guard was named, so {len(after.suspects)} stock suspects were tried on {len(rows)} rows, before and after. "
-        f"{len(grew) or 'None'} grew. That is no condition of the certificate: name a guard to make it one."
+        f"No guard was named, so {len(after.suspects)} stock suspects were tried on {len(rows)} rows, before and "
+        f"after. {len(grew) or 'None'} grew. That is no condition of the certificate: name a guard to make it one."
     )
     return grew, [note]

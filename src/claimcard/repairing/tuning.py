@@ -6,7 +6,7 @@ held at the original's outputs.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +33,7 @@ MOST_LAYERS = 40
 ROWS_IN_A_STEP = {True: 64, False: 24}
 MOST_MEMBERS = 6
 RATE = 0.03
-AGREEMENT = 1.0
+AGREEMENT = 2.0
 ANCHOR_BESIDE_LABELS = 0.2
 
 
@@ -133,12 +133,12 @@ def tune(
     start_at = {each.layer.path: each.basis for each in starts}
     adapters = [Adapter(layer, recipe.rank, start_at.get(layer.path), generator) for layer in layers]
     count = ROWS_IN_A_STEP[_is_small(subject)]
-    tensors = [tensor for each in adapters for tensor in (each.down, each.up, each.shift)]
     # Changes in many layers add up, so each takes smaller steps.
     rate = RATE / math.sqrt(len(adapters))
-    optimiser = torch.optim.Adam(
-        [{"params": tensors[::3], "lr": RATE}, {"params": tensors[1::3] + tensors[2::3]}], rate
-    )
+    readers = [each.down for each in adapters]
+    writers = [tensor for each in adapters for tensor in (each.up, each.shift)]
+    groups: list[dict[str, Any]] = [{"params": readers, "lr": RATE}, {"params": writers, "lr": rate}]
+    optimiser = torch.optim.Adam(groups)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _share_of_rate(step, recipe.steps))
 
     with borrowed(subject.module):
@@ -152,12 +152,12 @@ def tune(
             optimiser.zero_grad()
             for teacher in teachers:
                 rows = teacher.draw(max(count // len(teachers), count // 2), rng)
-                sum(_on_pairs(teacher, rows, outputs, spread)).backward()  # type: ignore[attr-defined]
+                _on_pairs(teacher, rows, outputs, spread).backward()
             if ordinary:
                 (
                     recipe.keep_weight * _on_ordinary(ordinary, ordinary.draw(count // 2, rng), outputs, spread)
                 ).backward()
-            torch.nn.utils.clip_grad_norm_(tensors, 1.0)
+            torch.nn.utils.clip_grad_norm_([*readers, *writers], 1.0)
             optimiser.step()
             schedule.step()
             progress.advance((step + 1) / recipe.steps)
@@ -185,17 +185,16 @@ def _distance(scores: Tensor, target: Tensor, spread: Tensor, smooth: float) -> 
     return functional.smooth_l1_loss(scaled, torch.zeros_like(scaled), beta=smooth)
 
 
-def _on_pairs(teacher: Teacher, rows: Indices, outputs: Outputs, spread: Tensor) -> Iterator[Tensor]:
+def _on_pairs(teacher: Teacher, rows: Indices, outputs: Outputs, spread: Tensor) -> Tensor:
     scores = outputs.scores(outputs_with_gradients(teacher.encoded, rows))
     pair = teacher.sample.pair[rows]
     same_pair = torch.from_numpy(pair[:, None] == pair).to(scores)
     pair_means = same_pair @ scores / same_pair.sum(1, keepdim=True)
-    yield 2 * AGREEMENT * _distance(scores, pair_means, spread, smooth=0.05)
+    disagreement = AGREEMENT * _distance(scores, pair_means, spread, smooth=0.05)
     anchor = _distance(pair_means, teacher.target[rows], spread, smooth=1.0)
     if teacher.sample.truth is None:
-        yield anchor
-    else:
-        yield ANCHOR_BESIDE_LABELS * anchor + _on_labels(teacher, rows, scores, outputs, spread)
+        return disagreement + anchor
+    return disagreement + ANCHOR_BESIDE_LABELS * anchor + _on_labels(teacher, rows, scores, outputs, spread)
 
 
 def _on_ordinary(teacher: Teacher, rows: Indices, outputs: Outputs, spread: Tensor) -> Tensor:

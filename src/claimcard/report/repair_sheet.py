@@ -24,9 +24,10 @@ def repair(found: Repair) -> Sheet:
     fitted, chose, certified = found.parts
     concepts = ", ".join(repr(each.after.concept) for each in found.concepts)
     limit = (
-        f"The claim is about the weights {found.after.boundary.weights}, the change of {concepts} that these pairs make, "
-        f"and inputs like theirs. It rests on {certified:,} groups; {fitted:,} others fitted the repair, and {chose:,} "
-        "chose it. It does not say that the concept cannot be read from the model, or that no other shortcut is left."
+        f"The claim is about the weights {found.after.boundary.weights}, the change of {concepts} that these pairs "
+        f"make, and inputs like theirs. It rests on {certified:,} groups; {fitted:,} others fitted the repair, and "
+        f"{chose:,} chose it. It does not say that the concept cannot be read from the model, or that no other "
+        "shortcut is left."
     )
     conditions = [[each.name, "yes" if each.passed else "no", each.summary] for each in found.conditions]
     compared = [
