@@ -64,13 +64,13 @@ def draw_clusters(model, parts, path):
     figure.savefig(path, dpi=110)
 
 
-def matched_pairs(count, dark=DARK, rigs=False, plants=("A", "B", "C")):
+def matched_pairs(count, dark=DARK, rigs=False, plants=("A", "B", "C"), seed=7):
     """Each part in its own plant's enclosure, and in a darker one.
 
     Re-rendering gives exact pairs. Two rigs give two photographs, each with its own noise, so a second photograph on
     each rig is the placebo.
     """
-    parts = draw(count, seed=7 + rigs)
+    parts = draw(count, seed=seed + rigs)
     plant = np.resize(plants, count)
     sides = [replace(parts, plant=plant).at([PLANTS[name] for name in plant]), parts.at(dark)]
 
@@ -87,6 +87,13 @@ def matched_pairs(count, dark=DARK, rigs=False, plants=("A", "B", "C")):
         by={"plant": np.tile(plant, 2), "light": np.tile(parts.light, 2)},
         name="enclosure",
     )
+
+
+def numbered(pairs):
+    """The same pairs with each label as the number of its class, since the model has no names for them."""
+    rows = np.arange(len(pairs))
+    labels = [DEFECTS.index(name) for name in pairs.label.cells(rows)]
+    return cc.Examples(pairs.inputs, pairs.concept.cells(rows), labels, pairs.pair.cells(rows), name="enclosure")
 
 
 def intervene(model, pairs):
@@ -165,6 +172,13 @@ def main(folder):
     results["probe before"] = probe_accuracy(before, balanced)
     print(f"  Probe accuracy: {results['probe before']:.1%}")
 
+    found = cc.screen(before, render(ordinary), ordinary.defect)
+    found.save(folder / "screen")
+    results["screen"] = [finding.name for finding in found.findings]
+    print(
+        "  A screen, with no hint:", *(f"{each.name} ({each.share:.0%})" for each in found.findings[:5]), sep="\n    "
+    )
+
     print("3. Intervene on matched pairs.")
     pairs = matched_pairs(400)
     intervene(before, pairs)
@@ -175,18 +189,21 @@ def main(folder):
     print("   ", card.sufficiency, card.profile["across_groups"].summary, card.profile["across_checkpoints"].summary)
     audited("two-rigs", before, matched_pairs(120, rigs=True))
 
-    print("5. Retrain on balanced data, and run the gate on both models.")
-    after = train(draw(6000, 3), enclosures=(0, 1))
-    results["probe after"] = probe_accuracy(after, balanced)
-    print(
-        f"  Accuracy on the balanced set: {accuracy(after, balanced):.1%}. Probe accuracy: {results['probe after']:.1%}"
-    )
-    audited("after", after, pairs)
-    save_for_the_gate(folder, pairs, {"before": before, "after": after})
+    print("5. Repair the model, and run the gate before and after.")
+    fixed = cc.repair(before, numbered(matched_pairs(2000, seed=9)))
+    fixed.save(folder / "repair")
+    results["certified"] = fixed.certified
+    results["probe after"] = probe_accuracy(fixed.model, balanced)
+    print(f"  {fixed.chosen}. {fixed.reason}")
+    print(f"  Balanced accuracy: {accuracy(fixed.model, balanced):.1%}. Probe accuracy: {results['probe after']:.1%}")
+    audited("repaired", fixed.model, pairs)
+    save_for_the_gate(folder, pairs, {"before": before, "after": fixed.model})
     results["gate"] = gate(folder, "before"), gate(folder, "after")
     print("  The gate exits {} before, and {} after.".format(*results["gate"]))
 
-    print("6. Two other worlds.")
+    print("6. Other worlds.")
+    after = train(draw(6000, 3), enclosures=(0, 1))
+    audited("after", after, pairs)
     audited("one-light", train(draw(6000, 4, 0.99, 0.05, only_in_side_light=True), steps=1000), pairs)
     audited("similar-plants", after, matched_pairs(400, dark=PLANTS["A"] - 0.02, plants=["A"]), decision="record")
     return results

@@ -103,6 +103,8 @@ RESULTS = {
     "view": lambda: cc.view(network(), pairs(), methods=["pca"]),
     "comparison": lambda: cc.compare(network(), network(seed=1), pairs()),
     "decoding": lambda: cc.linear_probe(states(), pairs().concept.codes),
+    "screen": lambda: cc.screen(network(), pairs()),
+    "repair": lambda: cc.repair(network(), pairs(), steps=3),
     "profile": lambda: cc.profile(network(), pairs(), "1", DIRECTION),
     "difference": lambda: cc.diff(at_one_site(), cc.audit(network(seed=1), pairs(), ["1"])),
     "leave_one_out": lambda: cc.leave_one_out(readout(), direction()),

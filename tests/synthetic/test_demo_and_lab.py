@@ -16,6 +16,8 @@ def test_the_demo_tells_the_shortcut_from_its_twin(command, seed):
     assert command("demo", "--seed", seed, "--out", "out")[0] == 0
     cards = cc.load("out/shortcut"), cc.load("out/twin")
     assert [card.verdict for card in cards] == ["used", "unused"]
+    assert "cast" in cc.load_result("out/screen").findings[0].name
+    assert cc.load_result("out/repair").certified
     assert all(max(site.probe.auc for site in card.sites) > 0.9 for card in cards)
 
 

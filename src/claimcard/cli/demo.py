@@ -12,28 +12,48 @@ AGREEMENT = {"shortcut": 0.98, "twin": 0.5}
 
 def demo(
     seed: options.Seed = 0,
-    out: Annotated[Path, Option(metavar="DIR", help="Where the two cards go.")] = Path("claimcard-demo"),
+    out: Annotated[Path, Option(metavar="DIR", help="Where the reports go.")] = Path("claimcard-demo"),
 ) -> None:
-    """Train two small CNNs, and show that a probe reads a colour cast in both while only one uses it."""
+    """Find a small CNN's shortcut, prove it, remove it and gate the result, beside a twin that only encodes it."""
     import claimcard as cc
     from claimcard.core.files import check_writable
 
     check_writable(out)
 
+    from claimcard.gate.expectations import gate_failure, verdicts_named
     from claimcard.report import tables, terminal
-    from claimcard.synthetic.digits import cast_pairs, train_cnn
+    from claimcard.synthetic.digits import cast_pairs, ordinary_images, train_cnn
 
     console = terminal.console()
-    console.print("Training two CNNs to tell the digits 0–4 from 5–9, under a warm or a cool colour cast.\n")
-    cards = {}
-    for name, agreement in AGREEMENT.items():
-        subject = cc.Subject(train_cnn(agreement, seed))
+
+    def say(heading: str, text: str, page: Path | None = None) -> None:
+        console.print("", terminal.plain(heading, "bold"), terminal.plain(text), sep="\n")
+        if page:
+            console.print(terminal.plain(f"Report: {page}", "dim"), soft_wrap=True)
+
+    console.print("Training two CNNs to tell the digits 0–4 from 5–9, under a warm or a cool colour cast.")
+    subjects = {name: cc.Subject(train_cnn(agreement, seed)) for name, agreement in AGREEMENT.items()}
+    for name, subject in subjects.items():
         subject.name = f"{name} CNN"
-        cards[name] = cc.audit(subject, cast_pairs(seed), seed=seed)
-        cards[name].save(out / name)
+
+    found = cc.screen(subjects["shortcut"], ordinary_images(seed), seed=seed, budget=16)
+    found.save(out / "screen")
+    names = "; ".join(finding.name for finding in found.findings[:3]) or "nothing that was tried"
+    say("1. Screen the first, with no hint", f"It relies most on: {names}.", out / "screen" / "screen.html")
+
+    cards = {name: cc.audit(subject, cast_pairs(seed), seed=seed) for name, subject in subjects.items()}
     table = tables.side_by_side(cards)
     table.rows.insert(0, ["Cast agrees with the label in training", *(f"{share:.0%}" for share in AGREEMENT.values())])
+    say("2. Audit both", "A probe reads the cast in each of them.")
     console.print(terminal.grid(table))
     for name, card in cards.items():
-        console.print("", terminal.plain(name, "bold"), terminal.plain(card.summary), sep="\n")
-        console.print(terminal.plain(f"Report: {out / name / 'report.html'}", "dim"), soft_wrap=True)
+        card.save(out / name)
+        say(name, card.summary, out / name / "report.html")
+
+    fixed = cc.repair(subjects["shortcut"], cast_pairs(seed), seed=seed)
+    fixed.save(out / "repair")
+    say("3. Repair the first", fixed.reason, out / "repair" / "repair.html")
+
+    failures = [gate_failure(card, verdicts_named(["used"]), False) for card in (fixed.before, fixed.after)]
+    before, after = ("fails" if failure else "passes" for failure in failures)
+    say("4. Gate", f"With --fail-if used, the original {before} and the repaired model {after}.")

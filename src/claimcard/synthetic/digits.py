@@ -64,3 +64,9 @@ def cast_pairs(seed: int) -> Examples:
     rows = _split(seed)[1].repeat_interleave(2)
     casts = torch.arange(len(rows)) % 2
     return Examples(tinted(images[rows], casts), [CASTS[c] for c in casts], labels[rows], rows, name="colour cast")
+
+
+def ordinary_images(seed: int) -> Tensor:
+    """The images that training did not see, each under one cast."""
+    rows = _split(seed)[1]
+    return tinted(digits()[0][rows], torch.arange(len(rows)) % 2)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from claimcard.card.card import ClaimCard
 from claimcard.card.evidence import USE, Verdict
+from claimcard.card.values import GUESSING
 from claimcard.report.signing import doubts, words
 from claimcard.verdict.sentences import at_most
 from claimcard.verdict.stakes import is_small
@@ -39,13 +40,16 @@ def to_do(card: ClaimCard) -> list[str]:
     steps = [STEPS.get(action, "See the evidence.")]
     if action == "retrain" and card.role:
         steps = [f"The model should not use it. Hold the release, {RETRAIN}"]
+    is_guessing = any(note.startswith(GUESSING) for note in card.notes)
+    if is_guessing:
+        steps = [f"{GUESSING}. Check that before you rely on this result.", *steps]
     if action == "gather_evidence":
         steps.append(doubts.doubt(card).remedy)
     if card.design == "unpaired" and doubts.MAKE_PAIRS not in steps:
         steps += ["This audit alone cannot clear a release.", doubts.MAKE_PAIRS]
     elif card.margins.decisions is None:
         steps.append("Audit again before a release.")
-    elif action == "record" and card.enough is not False:
+    elif action == "record" and card.enough is not False and not is_guessing:
         steps.append("It does not block a release" + (", for the cases cleared." if _too_few(card) else "."))
     if card.enough is False and card.decision and card.verdict not in (*USE, Verdict.INCONCLUSIVE):
         steps.append(f"The evidence is not enough for its stated purpose, {PURPOSES[card.decision]}.")
