@@ -29,18 +29,23 @@ nav:
       - index.md
       - glossary.md
   - Tutorials:
+      - tutorials/hidden-shortcut.md
       - tutorials/first-audit.md
       - tutorials/text-classifier.md
       - tutorials/plant-investigation.md
   - How-to guides:
       - how-to/load-a-model.md
+      - how-to/screen.md
       - how-to/make-pairs.md
       - how-to/audit-a-file.md
+      - how-to/audit-a-table.md
       - how-to/match-your-deployment.md
+      - how-to/repair.md
       - how-to/gate.md
       - how-to/share-cards.md
       - how-to/long-runs.md
       - how-to/find-the-unit.md
+      - how-to/test-your-direction.md
       - how-to/edit-activations.md
       - how-to/test-a-causal-model.md
       - how-to/use-an-autoencoder.md
@@ -64,6 +69,8 @@ nav:
       - explanation/decodable-or-used.md
       - explanation/method.md
       - explanation/ladder.md
+      - explanation/screening.md
+      - explanation/repair.md
       - explanation/error-rates.md
       - explanation/known-results.md
       - explanation/readout-geometry.md

@@ -11,6 +11,7 @@ from torch import nn
 import claimcard as cc
 from claimcard.options import DECISIONS
 from claimcard.report.results import SHEETS
+from claimcard.report.style import data_uri
 
 
 def network(outputs=2, seed=0):
@@ -136,6 +137,12 @@ def test_a_card(name, tmp_path):
     assert cc.diff(card, loaded).findings == {}
 
 
+@pytest.mark.verify
+@pytest.mark.parametrize("name", CARDS)
+def test_a_card_with_its_figures_drawn(name, tmp_path):
+    test_a_card(name, tmp_path)
+
+
 def test_every_kind_of_result_is_listed():
     assert set(RESULTS) == {result.model_fields["kind"].default for result in SHEETS}
 
@@ -148,6 +155,7 @@ def test_a_result(kind, tmp_path):
     shown_alike(result, loaded)
     assert loaded._repr_html_() in (tmp_path / f"{kind}.html").read_text()
     assert loaded.to_markdown().startswith("## ")
+    assert all(map(data_uri, loaded.figures().values()))
     assert cc.load_result(tmp_path) == result
     assert type(loaded) is getattr(cc, type(result).__name__)
 

@@ -156,7 +156,7 @@ def test_replication_holds_or_names_where_it_does_not():
     others = [deep_world("shortcut", seed=seed)[0] for seed in (1, 2)]
     card = cc.audit(model, grouped, sites, decision="general", seeds=[1, 2], checkpoints=others)
     assert (card.rung, card.enough) == ("replicated", True)
-    assert "in each of 2 groups and each of 2 checkpoints" in card.claim
+    assert "in each of 2 groups and in each of 2 checkpoints" in card.claim
     card = cc.audit(model, grouped, sites, decision="general", checkpoints=[deep_world("shortcut", -1)[0]])
     assert (card.rung, card.profile["across_checkpoints"]["failing"]) == ("mechanism", ["checkpoint 1 (Sequential)"])
 

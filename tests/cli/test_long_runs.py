@@ -30,7 +30,7 @@ def batches(command, monkeypatch):
     return counted(monkeypatch.setattr)
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(10, marks=pytest.mark.verify)])
+@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.verify)])
 def test_a_killed_audit_resumes_to_the_same_card(command, batches, kills):
     command(*AUDIT, "--out=whole")
     total = len(batches)

@@ -15,6 +15,7 @@ ODD = "\x1b[2J\x00\x08\x9b\u202e\u2067"
 SCAN = Path(__file__).parent.parent / "formats" / "results-1" / "scan.json"
 
 
+@pytest.mark.draws
 def test_no_page_or_figure_holds_a_raw_control_character(tmp_path):
     base = tiny.paired(30)
     values = [f"{ODD}{code}" for code in base.concept.codes]

@@ -55,6 +55,12 @@ def test_several_swaps_give_their_intersections():
     assert pairs.concept.name == "sex & town"
 
 
+def test_a_value_that_the_data_lacks_is_set_with_a_warning():
+    with pytest.warns(UserWarning, match="'town' is never 'west'"):
+        pairs = cc.make_pairs(census(20), cc.ColumnSwap("town", ["east", "west"]))
+    assert members(pairs).town[:2].tolist() == ["east", "west"]
+
+
 def test_an_array_is_swapped_by_place():
     pairs = cc.make_pairs(np.array([[0.5, 1.0], [2.5, 0.0]]), cc.ColumnSwap(1))
     assert pairs.inputs.items.tolist() == [[0.5, 0], [0.5, 1], [2.5, 0], [2.5, 1]]

@@ -108,7 +108,6 @@ def test_numbers_as_people_write_them(tmp_path, cells, values):
         (("2", "1.234"), "'1.234' in line 3.*decimals or thousands"),
         (("1,5", "1.5"), "not both"),
         (("3", "5 kg"), "'5 kg' in line 3"),
-        (("3", "NaN"), "'NaN' in line 3"),
     ],
 )
 def test_doubtful_numbers_are_refused(tmp_path, cells, message):

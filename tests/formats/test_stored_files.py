@@ -69,6 +69,14 @@ def test_subspace_format_1():
     assert (subspace.origin.method, subspace.origin.site) == ("leace", "state@last")
 
 
+def test_a_card_with_the_files_beside_it():
+    """Subspace format 2, and format 1 of the date and of the rows."""
+    card = cc.load(HERE / "beside-2")
+    assert holds(card.model_dump(mode="json"), json.loads((HERE / "beside-2/card.json").read_bytes()))
+    assert (card.date.year, len(card.to_frame("pairs")), card.values.errors.accuracy.value) == (2026, 40, 0.5)
+    assert card.subspace.step.tolist() == pytest.approx([2, 0, 0])
+
+
 def test_geometry_format_1():
     geometry = cc.RepresentationGeometry.load(HERE / "geometry-1.safetensors")
     assert geometry.metric.tolist() == [[1, 0], [0, 2.5]]

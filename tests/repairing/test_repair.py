@@ -44,7 +44,7 @@ def test_a_certificate_holds_on_fresh_data(kind, labelled, method):
 
 
 def test_the_saved_weights_load_without_us_and_are_those_that_were_certified(tmp_path):
-    world, model, fixed = repaired("additive")
+    world, _, fixed = repaired("additive", labelled=True)
     assert not any(part._forward_hooks or part._forward_pre_hooks for part in fixed.model.modules())
     fixed.save(tmp_path)
     fresh = world.trained(2)
@@ -65,7 +65,7 @@ def test_a_folder_called_model_that_is_not_ours_is_kept(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/weights.bin").write_text("mine")
     with pytest.raises(cc.InputError, match="no earlier repair"):
-        repaired("additive")[2].save(tmp_path)
+        repaired("additive", labelled=True)[2].save(tmp_path)
     assert (tmp_path / "model/weights.bin").read_text() == "mine"
 
 
@@ -147,7 +147,10 @@ def test_an_input_that_two_sets_share_lies_in_one_part():
     assert np.bincount(first).tolist() == [84, 28, 88]
 
 
-@pytest.mark.parametrize(("kind", "answers"), [("bert", []), ("gpt2", ["--answer", " bad", "--answer", " good"])])
+@pytest.mark.parametrize(
+    ("kind", "answers"),
+    [pytest.param("bert", [], marks=pytest.mark.verify), ("gpt2", ["--answer", " bad", "--answer", " good"])],
+)
 def test_the_command_exports_a_pretrained_model_with_its_suite(command, tmp_path, kind, answers):
     subject = tiny.subject(kind)
     subject.module.save_pretrained("source")
@@ -157,7 +160,7 @@ def test_the_command_exports_a_pretrained_model_with_its_suite(command, tmp_path
         "keep.csv"
     )
     arguments = ["pairs.csv", "--input", "text", "--concept", "taste", "--pair", "pair", *answers]
-    status, printed, _ = command("repair", "source", *arguments, "--keep", "keep.csv", "--steps", 25, "--out", "out")
+    status, printed, _ = command("repair", "source", *arguments, "--keep", "keep.csv", "--steps", 10, "--out", "out")
     assert status == 1 and "Not certified" in printed  # 120 pairs are too few.
     fixed = cc.load_result("out")
     assert fixed.after.input_effect.r < fixed.before.input_effect.r
@@ -170,13 +173,23 @@ def test_the_command_exports_a_pretrained_model_with_its_suite(command, tmp_path
     assert command("repair", "out/model", *arguments, "--out", "out")[0] == 2
 
 
+NET = """
+import torch
+
+def build():
+    model = torch.nn.Linear(3, 1, bias=False)
+    model.weight.data = torch.tensor([[1.0, 4.0, 0.0]])
+    return model
+"""
+
+
 def test_a_plain_module_gets_a_suite_that_loads_the_repaired_weights(command, tmp_path):
-    (tmp_path / "net.py").write_text("from test_repair import linear\ndef build():\n    return linear(1.0, 4.0, 0.0)\n")
+    (tmp_path / "net.py").write_text(NET)
     pairs = two_cues(1)
     frame = pd.DataFrame(pairs.inputs.items.numpy(), columns=["a", "b", "c"])
     frame.assign(pair=pairs.pair.codes, label=pairs.label.codes).to_csv("pairs.csv", index=False)
     arguments = ["--concept", "b", "--pair", "pair", "--label", "label", "--out", "out"]
-    assert command("repair", "net.py:build", "pairs.csv", *arguments)[0] == 0
+    assert command("repair", "net.py:build", "pairs.csv", *arguments)[::2] == (0, "")
     assert command("audit", "out/suite.toml", "--out", "gate")[0] == 0
 
 

@@ -228,8 +228,10 @@ def test_the_date_is_the_audits_and_stays_out_of_the_card(command, monkeypatch, 
 
 def test_a_date_that_is_missing_damaged_or_anothers_is_unknown(command, no_figures):
     card_of("cleared").save("out")
-    card_of("format 1").save("out")  # It has no date, and leaves the earlier card's file behind.
-    assert (Path("out/card.date.json").exists(), cc.load("out").date) == (True, None)
+    card_of("format 1").save("out")  # It has no date.
+    assert not Path("out/card.date.json").exists()
+    Path("out/card.date.json").write_bytes(card_of("cleared").files()["card.date.json"])
+    assert cc.load("out").date is None
     for damaged in ("[]", "{", '{"format": 1}'):
         Path("out/card.date.json").write_text(damaged)
         assert command("report", "out")[0] == 0
@@ -237,6 +239,7 @@ def test_a_date_that_is_missing_damaged_or_anothers_is_unknown(command, no_figur
 
 
 @pytest.mark.skipif(not (shutil.which("chromium") and shutil.which("pdftotext")), reason="needs Chromium and Poppler")
+@pytest.mark.draws
 def test_a_crowded_page_prints_on_one_sheet_and_fits_a_phone(tmp_path):
     card_of("crowded").save(tmp_path)
     with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:

@@ -67,6 +67,7 @@ def test_text_stays_text_in_markdown(card):
 def test_every_figure_is_available_and_keeps_text_as_text(card):
     figures = card.figures()
     assert list(figures) == [
+        "values",
         "sites",
         "map",
         "projection",
@@ -86,7 +87,7 @@ def test_every_figure_is_available_and_keeps_text_as_text(card):
 def test_a_12_layer_report_is_small_and_every_figure_has_a_caption(card, saved):
     page = (saved / "report.html").read_text()
     assert (len(card.sites), len(page.encode()) < 3e6) == (12, True)
-    assert page.count("<figure>") == page.count("<figcaption>") == 9
+    assert page.count("<figure>") == page.count("<figcaption>") == 10
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
@@ -110,6 +111,7 @@ def test_the_report_in_a_browser(card, saved, width):
         assert min(page.eval_on_selector_all("figure img", "all => all.map(i => i.width / i.naturalWidth)")) > 0.8
 
 
+@pytest.mark.draws
 def test_the_report_is_rebuilt_from_the_card_alone(command, saved):
     Path("only").mkdir()
     for name in ("card.json", "card.date.json"):
@@ -123,7 +125,10 @@ def test_examples_can_be_left_out(command, saved):
     assert command("report", saved, "--no-examples")[0] == 2
     assert command("report", saved, "--no-examples", "--out", "bare")[0] == 0
     assert "alert(1)" in (saved / "card.json").read_text()
-    assert [path.name for path in Path("bare").iterdir() if re.search(r"alert|at the \w+ was", path.read_text())] == []
+    assert [
+        path.name for path in Path("bare").iterdir() if re.search(r"alert|at the \w+ was", path.read_text("latin-1"))
+    ] == []
+    assert not Path("bare/card.rows.json.gz").exists()
 
 
 def test_the_difference_is_marked():

@@ -11,20 +11,7 @@ from shortcuts import table_case
 
 import claimcard as cc
 
-FILLER = [
-    "table",
-    "chair",
-    "window",
-    "river",
-    "paper",
-    "stone",
-    "cloud",
-    "garden",
-    "letter",
-    "bottle",
-    "market",
-    "engine",
-]
+FILLER = ["table", "chair", "window", "river", "paper", "stone", "cloud", "garden", "letter", "bottle", "market"]
 
 
 def texts(count=400, seed=0):
@@ -146,7 +133,7 @@ def test_a_budget_leaves_suspects_open_or_untried_and_never_cleared_by_default()
         ({"skip": "typo"}, "Did you mean 'typos'"),
         ({"budget": 0}, "number of passes"),
         ({"skip": ["stock", "mined"]}, "nothing to try"),
-        ({"model": lambda batch: [2.0] * len(batch)}, "same output"),
+        ({"model": cc.Subject(lambda batch: [2.0] * len(batch), output="value")}, "same output"),
     ],
 )
 def test_what_cannot_be_screened_is_refused(options, message):

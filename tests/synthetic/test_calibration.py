@@ -62,7 +62,7 @@ def test_the_command_writes_tables_and_curves(command):
         "sweeps.png",
     }
     rows = json.loads(Path("out/calibration.json").read_text())["rows"]
-    assert [row["rung"] == "mechanism" for row in rows["ladder"]] == [True, False]
+    assert [row["rung"] == "mechanism" for row in rows["ladder"]] == [True, *[False] * 5]
 
 
 @pytest.mark.verify

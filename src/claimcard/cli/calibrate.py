@@ -12,7 +12,7 @@ PARTS = ", ".join(CALIBRATION_PARTS)
 
 
 def calibrate(
-    runs: Annotated[int, Option(min=1, metavar="N", help="Runs of each planted kind. The docs' tables use 96.")] = 12,
+    runs: Annotated[int, Option(min=1, metavar="N", help="Runs of each planted kind. The docs' tables use 64.")] = 12,
     part: Annotated[list[str] | None, Option(metavar="NAME", help=f"Only this: {PARTS}. Repeat it.")] = None,
     jobs: Annotated[int, Option(min=1, metavar="N", help="Processes to run in.")] = 1,
     ray: options.Ray = None,

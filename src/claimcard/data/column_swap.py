@@ -7,6 +7,7 @@ import numpy as np
 
 from claimcard.core.errors import InputError, listing, suggestion
 from claimcard.data import tabular
+from claimcard.data.columns import fold
 from claimcard.data.limits import MOST_VALUES
 from claimcard.data.tabular import Frame
 
@@ -128,19 +129,31 @@ def _column(frame: Frame, name: Hashable) -> Any:
 
 
 def _check_occur(column: Any, values: list[Any]) -> None:
-    """A mistyped category would reach the model as an unknown one, and many models take those in silence."""
+    """Refuse what is plainly another spelling or type than the column's own."""
     if tabular.holds_numbers(column):
         for value in values:
             if not isinstance(value, int | float) or not np.isfinite(value):
                 raise InputError(f"{column.name!r} holds numbers, and {value!r} is none. Give numbers.")
         return
-    known = set(column.cat.categories) if column.dtype == "category" else set(column.dropna())
+    spelled = {fold(str(known)): known for known in column.dropna().unique()}
     for value in values:
-        if value not in known:
+        if spelled.get(fold(str(value)), value) != value:
             raise InputError(
-                f"{column.name!r} never has the value {value!r}. {suggestion(str(value), sorted(map(str, known)))} "
-                "To try a new value, make the column a pandas Categorical that lists it."
+                f"{column.name!r} never has the value {value!r}, and has {spelled[fold(str(value))]!r}. Write that."
             )
+
+
+def new_values(frame: Frame, swap: ColumnSwap, values: list[Any]) -> list[str]:
+    """A warning for each category that the swap sets and the data does not have."""
+    warnings = []
+    for name, entries in {swap.column: values, **swap.along}.items():
+        known = set(frame[name].dropna())
+        if not tabular.holds_numbers(frame[name]) and (new := [entry for entry in entries if entry not in known]):
+            warnings.append(
+                f"{name!r} is never {listing(new)} in the data. Check the spelling: many models take an unknown "
+                "category in silence."
+            )
+    return warnings
 
 
 def _grid(cells: Any, present: list[Any]) -> list[Any]:
@@ -157,6 +170,9 @@ def _like(column: Any, cells: Any) -> Any:
     import pandas as pd
 
     new = pd.Series(cells, index=column.index, dtype=object)
+    if column.dtype == "category":
+        added = [value for value in new.dropna().unique() if value not in column.cat.categories]
+        return new.astype(column.cat.add_categories(added).dtype)
     if column.dtype.kind in "biu" and any(value % 1 or value < 0 or value > 127 for value in new.dropna().unique()):
         inferred = new.infer_objects()
         holds = inferred.dtype.kind in "iu" and column.dtype.kind != "b" and inferred.astype(column.dtype).eq(new).all()

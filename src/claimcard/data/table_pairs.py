@@ -10,7 +10,7 @@ import numpy as np
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
-from claimcard.data.column_swap import ColumnSwap, unseen_combinations, values_in, with_value
+from claimcard.data.column_swap import ColumnSwap, new_values, unseen_combinations, values_in, with_value
 from claimcard.data.frames import combined
 from claimcard.data.limits import MOST_VALUES, check_rows
 from claimcard.data.tabular import Frame, check_names
@@ -56,7 +56,7 @@ def swap_columns(frame: Frame, swaps: Sequence[ColumnSwap]) -> SwappedTable:
         members = with_value(members, swap, values[index], chosen[:, index])
     warnings = []
     for swap, its_values in zip(swaps, values, strict=True):
-        warnings += unseen_combinations(frame, swap, its_values, members)
+        warnings += new_values(frame, swap, its_values) + unseen_combinations(frame, swap, its_values, members)
     cells = [
         [_as_value(its_values[code]) for code in codes] for its_values, codes in zip(values, chosen.T, strict=True)
     ]

@@ -65,9 +65,9 @@ def _cells(table: Table, index: int) -> list[str]:
 
 
 def _holds_numbers(column: list[str]) -> bool:
-    """By most of its cells, so that a stray `12 kg` is refused and does not turn numbers into categories."""
+    """By half of its cells, so that a stray `12 kg` is refused and does not turn numbers into categories."""
     counts = Counter(cell for cell in column if cell not in MISSING_NUMBER)
-    return 2 * sum(count for cell, count in counts.items() if is_number(cell)) > counts.total()
+    return 0 < counts.total() <= 2 * sum(count for cell, count in counts.items() if is_number(cell))
 
 
 def _numbers(table: Table, columns: dict[str, list[str]]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from claimcard.card.screens import ShownPair
 from claimcard.core.result import Panel
+from claimcard.core.text import printable_lines
 from claimcard.report import markdown, page, terminal
 from claimcard.report.tables import Table
 
@@ -50,5 +51,7 @@ class Sheet:
         parts: list[Any] = [terminal.plain(self.title), terminal.plain(self.lead)]
         for title, table in self.tables:
             parts += ["", terminal.plain(title), terminal.grid(table, table.left)]
-        closing = map(terminal.plain, filter(None, (*self.notes, self.limit, self.next_step)))
-        return terminal.rendered([*parts, "", *closing])
+        closing = map(terminal.plain, (*self.notes, self.limit))
+        text = terminal.rendered([*parts, "", *closing])
+        # A command is not folded, so that it can be copied.
+        return f"{text}\n\n{printable_lines(self.next_step)}" if self.next_step else text
