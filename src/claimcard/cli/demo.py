@@ -36,7 +36,7 @@ def demo(
     for name, subject in subjects.items():
         subject.name = f"{name} CNN"
 
-    found = cc.screen(subjects["shortcut"], ordinary_images(seed), seed=seed, budget=16)
+    found = cc.screen(subjects["shortcut"], ordinary_images(AGREEMENT["shortcut"], seed), seed=seed, budget=16)
     found.save(out / "screen")
     names = "; ".join(finding.name for finding in found.findings[:3]) or "nothing that was tried"
     say("1. Screen the first, with no hint", f"It relies most on: {names}.", out / "screen" / "screen.html")

@@ -66,7 +66,9 @@ def cast_pairs(seed: int) -> Examples:
     return Examples(tinted(images[rows], casts), [CASTS[c] for c in casts], labels[rows], rows, name="colour cast")
 
 
-def ordinary_images(seed: int) -> Tensor:
-    """The images that training did not see, each under one cast."""
+def ordinary_images(agreement: float, seed: int) -> Tensor:
+    """The images that training did not see, under casts that agree with the label as often as they did there."""
+    images, labels = digits()
     rows = _split(seed)[1]
-    return tinted(digits()[0][rows], torch.arange(len(rows)) % 2)
+    agrees = torch.from_numpy(np.random.default_rng(seed).random(len(rows)) < agreement)
+    return tinted(images[rows], torch.where(agrees, labels[rows], 1 - labels[rows]))
