@@ -15,13 +15,15 @@ from claimcard.core.stats import stream
 from claimcard.models.subject import Subject
 from claimcard.options import AuditOptions
 from claimcard.repairing.erasing import Directions, directions_at, sites_among
-from claimcard.repairing.layers import Deltas, changed, layers_of, summed
+from claimcard.repairing.layers import Deltas, Layer, changed, layers_of, summed
+from claimcard.repairing.recalibrating import gives_the_logits, recalibration
 from claimcard.repairing.samples import Sample
 from claimcard.repairing.task import task_of
 from claimcard.repairing.tuning import Recipe, tune, tuned_layers
 
 RANKS = (1, 2, 4, 8, 16, 32)
 TUNED_RANK = 8
+MOST_RECALIBRATED = 5
 ROWS_FOR_DIRECTIONS = 600
 MOST_COUPLES = 3000
 WORKS = 0.35  # Of the margins. The test groups must show the effect to lie inside them, so it must lie well inside.
@@ -117,6 +119,8 @@ def try_repairs(material: Material, method: str | None, steps: int) -> Trials:
             for index, site in enumerate(sites):
                 _erase_at(trials, site)
                 progress.advance((index + 1) / len(sites))
+        if gives_the_logits(layers[-1], material.outputs):
+            _recalibrate(trials, layers[-1], few)
     best = trials.best
     if method == "erase" or (best.is_sound and best.remaining <= IS_GONE and best.loss <= trials.attempts[0].loss):
         return trials
@@ -150,6 +154,24 @@ def _erase_at(trials: Trials, site: Directions) -> None:
         if attempt.remaining <= IS_GONE or is_ruined or attempt.remaining > 0.9 * earlier[-2]:
             return
         earlier.append(attempt.remaining)
+
+
+def _recalibrate(trials: Trials, last: Layer, samples: Sequence[Sample]) -> None:
+    """Each erasure that comes near to working, with the last layer set again. The better of the two stays."""
+    material = trials.material
+    near = [each for each in trials.attempts if each.method == "erase" and each.remaining < 1]
+    for plain in sorted(near, key=lambda each: (each.remaining > WORKS, each.size))[:MOST_RECALIBRATED]:
+        deltas = trials.deltas[plain.name]
+        with changed(material.subject.module, deltas):
+            deltas = summed(deltas, recalibration(material.subject, last, samples, material.outputs))
+        attempt = trials.tried(
+            deltas, name=f"{plain.name}, and recalibrate", method="erase", rank=plain.rank, size=plain.size
+        )
+        # A few numbers that were fitted to labels are surer than a small validation set's word against them.
+        allowed = AS_GOOD if samples[0].truth is not None else 0.98
+        is_better = attempt.loss < allowed * plain.loss and attempt.is_sound >= plain.is_sound
+        worse = plain if is_better else attempt
+        trials.attempts = [each for each in trials.attempts if each is not worse]
 
 
 def pooled_evidence(sample: Sample, raw: Floats, outputs: Outputs, options: AuditOptions) -> ModelEvidence:
