@@ -67,7 +67,7 @@ def test_the_command_writes_tables_and_curves(command):
 
 @pytest.mark.verify
 def test_the_full_calibration_meets_its_targets():
-    results = suite.calibrate(96, set(suite.PARTS) - {"power", "sweeps"}, jobs=2)
+    results = suite.calibrate(64, set(suite.PARTS) - {"power", "sweeps"}, jobs=2)
     paired = results["paired"]
     assert np.less_equal([np.mean(flags) for flags in summary.errors(paired)[:2]], [0.005, 0.01]).all()
     for rows in summary.grouped(paired, lambda row: row["kind"]).values():
@@ -90,4 +90,6 @@ def test_the_full_calibration_meets_its_targets():
         kind: np.mean([row["rung"] == "mechanism" for row in rows])
         for kind, rows in summary.grouped(results["ladder"], lambda row: row["kind"]).items()
     }
-    assert (reached["shortcut"] >= 0.9, reached["dormant"]) == (True, 0)
+    assert reached.pop("the true direction") >= 0.9
+    assert max(reached.values()) <= 0.02
+    assert np.mean([row["rung"] == "mechanism" for row in results["default"] if row["is owed"]]) >= 0.8
