@@ -68,7 +68,12 @@ def _columns(found: Screen) -> str:
 
 def _exhibit(rank: int, suspect: Suspect) -> Exhibit:
     text = f"{suspect.change} That changed {suspect.flips:,} decisions in {suspect.tested:,} pairs."
-    if against := suspect.against_labels:
+    against = suspect.against_labels
+    if against and not against.as_given:
+        text += (
+            f" Of {against.rows:,} rows that the model gets wrong, {against.changed:.0%} come right once it is changed."
+        )
+    elif against:
         verb = (
             "hurts"
             if against.changed > against.as_given

@@ -35,7 +35,7 @@ FEWEST_ROWS, MOST_ROWS = 20, 20_000
 MINING_SHARE = 0.4
 ROWS_FOR_CHANGES = 25_000  # By default, besides the first pass.
 MOST_PASSES = 100
-NEXT_STEP = "Judge which findings the model should not rely on. Give the `.pairs` of each to cc.audit, or to cc.repair."
+NEXT_STEP = "Judge which findings the model should not rely on. Give the pairs of each to cc.audit, or to cc.repair."
 
 
 def screen(

@@ -35,7 +35,12 @@ def examples(card: ClaimCard) -> list[Example]:
     if card.design == "unpaired":
         return []
     shown = []
-    for affected in card.most_affected[:SHOWN]:
+    # A second example that repeats the first one's pair, or its inputs, would show nothing new.
+    distinct: list[Affected] = []
+    for each in card.most_affected:
+        if not any(each.id == other.id or (each.inputs and each.inputs == other.inputs) for other in distinct):
+            distinct.append(each)
+    for affected in distinct[:SHOWN]:
         captions = [words.clipped(str(value), 20) for value in affected.values]
         images = list(zip(affected.images, captions, strict=False))
         texts = _table_row(affected.inputs) or tables.marked(affected.inputs)
@@ -71,7 +76,11 @@ def _outcome(card: ClaimCard, affected: Affected) -> str:
     if affected.flipped and affected.answers and affected.answers[0] != affected.answers[1]:
         before, after = map(words.quoted, affected.answers)
         return f"the answer changes from {before} to {after}"
-    of_output = f" {words.quoted(affected.output)}" if affected.output else ""
+    output = affected.output
+    if len(card.outputs) == 2 and output and output not in card.outputs:
+        # Two rival classes are tested as one difference, whose probability is that of the second.
+        output = card.outputs[1].strip()
+    of_output = f" {words.quoted(output)}" if output else ""
     if card.output_kind == "value":
         moved = f"the output goes from {words.amount(affected.before)} to {words.amount(affected.after)}"
     elif affected.output or len(card.outputs) <= 2:

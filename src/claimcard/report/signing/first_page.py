@@ -55,6 +55,8 @@ def _model(card: ClaimCard) -> str:
 
 def _data(card: ClaimCard) -> str:
     pairs = f" in {plural(card.pairs, 'pair')}" if card.pairs else ""
+    if card.pairs and 2 * card.pairs > card.rows:
+        pairs = f", which make {plural(card.pairs, 'pair')}"
     return f"{plural(card.rows, 'row')}{pairs} (ID {card.boundary.data})."
 
 
