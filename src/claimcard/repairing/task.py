@@ -17,6 +17,7 @@ from claimcard.measure.labels import answers_of
 from claimcard.repairing.samples import Sample, reading
 
 FEWEST_IN_CLASS = 10
+NEARLY_ALL = 0.8
 COLLAPSE = 0.75  # Of a class's earlier recall.
 
 
@@ -92,5 +93,6 @@ def patterns(old: Floats, new: Floats) -> tuple[Indices, Indices]:
 
 
 def _has_one_answer(pair: Indices, answers: Indices) -> Flags:
-    first_answer = answers[np.unique(pair, return_index=True)[1]][codes(pair)]
-    return np.bincount(pair, answers != first_answer)[pair] == 0
+    """Both members of two must agree. Of many, one odd value should not put the whole pair in doubt."""
+    same = codes(pair * (answers.max() + 1) + answers)
+    return np.bincount(same)[same] >= NEARLY_ALL * np.bincount(pair)[pair]
