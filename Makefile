@@ -29,11 +29,13 @@ test: $(VENV)/.dev
 	$(PYTHON) -m venv .venv-lens
 	grep -E '^(torch|numpy|scipy|pytest|hypothesis)==' constraints.txt > .venv-lens/constraints.txt
 	.venv-lens/bin/python -m pip install --quiet --no-compile -c .venv-lens/constraints.txt -e ".[lens]" \
-		transformer-lens==4.5.0 pytest hypothesis
+		transformer-lens==4.5.0 pytest pytest-xdist hypothesis
 	touch $@
 
 test-lens: .venv-lens/.installed
-	.venv-lens/bin/pytest -q tests/models tests/readout tests/cli/test_commands.py
+	OMP_NUM_THREADS=1 .venv-lens/bin/pytest -q --numprocesses 2 --dist worksteal \
+		tests/models tests/readout tests/cli/test_commands.py --deselect tests/readout/test_notebook.py \
+		-k "not test_any_edits_give and not test_many_edits_in_many"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

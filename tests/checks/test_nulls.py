@@ -31,6 +31,7 @@ def test_a_shares_interval_covers_although_rows_come_in_groups():
     assert 0.92 <= np.mean(covered) <= 0.98
 
 
+@pytest.mark.verify
 def test_without_pairs_the_share_of_noise_is_zero():
     rows = [ladder.share_of_noise(16, index, seed=0) for index in range(24)]
     assert abs(np.mean([row["share"] for row in rows])) < 0.05

@@ -83,6 +83,7 @@ def cards(folder):
     return {path.parent.name: path.read_bytes() for path in Path(folder).glob("*/card.json")}
 
 
+@pytest.mark.verify
 def test_a_suite_on_two_workers_equals_the_local_one_although_a_worker_is_killed(confined):
     confined("audit", "suite.toml", "--out=here")
     Path("loads.txt").unlink()

@@ -51,6 +51,7 @@ def test_the_capacity_of_points(margin, capacity):
     assert found["simulated_capacity"].value == pytest.approx(2, rel=0.07)
 
 
+@pytest.mark.verify
 def test_the_capacity_of_discs_by_theory_and_by_simulation():
     """A ball of radius 1 in D dimensions has capacity 2 / (D + 1)."""
     rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 16, endpoint=False)

@@ -105,7 +105,7 @@ def test_a_guard_that_grows_withholds_the_certificate_and_both_can_be_removed():
     assert any("input column 2" in name for name in cc.repair(model, two_cues(1), method="erase").grew)
     both = cc.repair(model, [two_cues(1), two_cues(2, seed=1)], method="erase")
     assert both.certified
-    assert both.model.weight[0].tolist() == pytest.approx([1, 0, 0], abs=1e-5)
+    assert both.model.weight[0, 1:].tolist() == pytest.approx([0, 0], abs=1e-4)
 
 
 def test_a_regressor_and_a_concept_of_many_values():

@@ -39,6 +39,7 @@ def card():
 
 @pytest.fixture(scope="module")
 def saved(card, tmp_path_factory):
+    """A fixture of the module is made before the one that blanks figures, so this page has its own."""
     card.save(folder := tmp_path_factory.mktemp("card"))
     return folder
 

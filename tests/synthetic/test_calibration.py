@@ -47,6 +47,7 @@ def test_the_calibration_fails_a_rule_that_ignores_decisions(monkeypatch):
     assert runs.at_decision_margin("rare positives", 2, 1, 0)["answer"] != "clear"
 
 
+@pytest.mark.verify
 def test_the_command_writes_tables_and_curves(command):
     parts = [
         flag

@@ -22,6 +22,7 @@ def test_the_demo_tells_the_shortcut_from_its_twin(command, seed):
 
 
 @pytest.mark.parametrize("regime", REGIMES, ids=LAB_RANGES)
+@pytest.mark.verify
 def test_the_labs_medians_fall_in_the_published_ranges(regime):
     results = [run_lab(regime, seed) for seed in range(11)]
     last = [result.layers["layer 2"] for result in results]

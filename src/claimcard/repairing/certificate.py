@@ -57,13 +57,13 @@ def task_is_kept(task: Task, tolerance: float, title: str) -> Condition:
     after = task.after.mean()
     summary = f"The {task.measure} is {after:.1%}"
     summary += f", and was {before:.1%}." if task.is_labelled else f", on {len(task.after):,} rows."
+    if task.is_labelled and not _beats_guessing(task):
+        summary += " That is not shown to be better than guessing."
+        return condition(False, summary, "The concept may be all that the model knows. Retrain it on better data.")
     if collapsed := task.collapsed():
         _, old, new = collapsed[0]
         summary += f" A class has collapsed: the share of it that is found went from {old:.0%} to {new:.0%}."
         return condition(False, summary, STRONGER)
-    if task.is_labelled and not _beats_guessing(task):
-        summary += " That is not shown to be better than guessing."
-        return condition(False, summary, "The concept may be all that the model knows. Retrain it on better data.")
     change = _change(task)
     if change.low < -tolerance:
         summary += f" Up to {-100 * change.low:.1f} points may be lost, and {100 * tolerance:g} are allowed."

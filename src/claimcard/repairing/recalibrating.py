@@ -35,22 +35,23 @@ def recalibration(subject: Subject, last: Layer, samples: Sequence[Sample], outp
 
     def loss() -> torch.Tensor:
         optimiser.zero_grad()
-        # The small penalty keeps both finite where the classes separate.
+        # Where the classes separate, the tanh and the small penalty keep the scores near their old size.
         total = 1e-3 * (log_scale**2 + shift.square().mean())
         for sample, own in zip(samples, logits, strict=True):
-            total = total + _miss(log_scale.exp() * own + shift, sample, outputs)
+            total = total + _miss(log_scale.tanh().exp() * own + shift, sample, outputs)
         total.backward()
         return total
 
     with torch.enable_grad():
         optimiser.step(loss)
-    growth = float(log_scale.detach().exp()) - 1
+    growth = float(log_scale.detach().tanh().exp()) - 1
     bias = last.module.bias.detach().float()
     return last.deltas(growth * last.matrix, growth * bias + shift.detach().to(bias))
 
 
 def _miss(logits: torch.Tensor, sample: Sample, outputs: Outputs) -> torch.Tensor:
-    if sample.truth is None:
+    # A threshold was set on the original's scores, so those stay the aim even with labels.
+    if sample.truth is None or outputs.point.is_given:
         averaged = torch.from_numpy(means_by(sample.pair, sample.raw, sample.pair.max() + 1)[sample.pair])
         target = averaged.softmax(1) if outputs.exclusive else averaged.sigmoid()
     elif outputs.exclusive:

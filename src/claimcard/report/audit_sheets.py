@@ -30,7 +30,7 @@ def difference(found: Difference) -> Sheet:
             f"{name}: {old} → {new}." for name, (old, new) in found.findings.items()
         )
     if found.warnings:
-        lead += " The audits differ in other ways too, listed below, so a change may come from any of those."
+        lead += " Warning: the audits differ in other ways too, listed below, so a change may come from any of those."
 
     rows = []
     for change in found.changes:
