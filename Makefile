@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
+# Without cached bytecode, each process that a test starts would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-lens lint docs verify bench
 
 install: $(VENV)/.installed

@@ -11,7 +11,7 @@ from torch import nn
 import claimcard as cc
 from claimcard.options import DECISIONS
 from claimcard.report.results import SHEETS
-from claimcard.report.style import data_uri
+from claimcard.report.style import encoded
 
 
 def network(outputs=2, seed=0):
@@ -155,7 +155,7 @@ def test_a_result(kind, tmp_path):
     shown_alike(result, loaded)
     assert loaded._repr_html_() in (tmp_path / f"{kind}.html").read_text()
     assert loaded.to_markdown().startswith("## ")
-    assert all(map(data_uri, loaded.figures().values()))
+    assert all(encoded(figure, "svg") for figure in loaded.figures().values())
     assert cc.load_result(tmp_path) == result
     assert type(loaded) is getattr(cc, type(result).__name__)
 

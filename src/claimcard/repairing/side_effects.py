@@ -33,6 +33,7 @@ def what_grew(
             grew.append(f"{suspect.name} ({old.share:.0%} before, {suspect.share:.0%} after)")
     note = (
         f"No guard was named, so {len(after.suspects)} stock suspects were tried on {len(rows)} rows, before and "
-        f"after. Of those, {len(grew) or 'none'} grew. That is no condition of the certificate: name a guard to make it one."
+        f"after. Of those, {len(grew) or 'none'} grew. "
+        "That is no condition of the certificate: name a guard to make it one."
     )
     return grew, [note]
