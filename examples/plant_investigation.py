@@ -189,21 +189,23 @@ def main(folder):
     print("   ", card.sufficiency, card.profile["across_groups"].summary, card.profile["across_checkpoints"].summary)
     audited("two-rigs", before, matched_pairs(120, rigs=True))
 
-    print("5. Repair the model, and run the gate before and after.")
+    print("5. Repair the model.")
     fixed = cc.repair(before, numbered(matched_pairs(2000, seed=9)))
     fixed.save(folder / "repair")
-    results["certified"] = fixed.certified
-    results["probe after"] = probe_accuracy(fixed.model, balanced)
+    results["repaired share"] = fixed.after.decisions.share
     print(f"  {fixed.chosen}. {fixed.reason}")
-    print(f"  Balanced accuracy: {accuracy(fixed.model, balanced):.1%}. Probe accuracy: {results['probe after']:.1%}")
-    audited("repaired", fixed.model, pairs)
-    save_for_the_gate(folder, pairs, {"before": before, "after": fixed.model})
+    print(f"  Balanced accuracy: {accuracy(fixed.model, balanced):.1%}")
+
+    print("6. Retrain on balanced data, and run the gate before and after.")
+    after = train(draw(6000, 3), enclosures=(0, 1))
+    results["probe after"] = probe_accuracy(after, balanced)
+    print(f"  Balanced accuracy: {accuracy(after, balanced):.1%}. Probe accuracy: {results['probe after']:.1%}")
+    audited("after", after, pairs)
+    save_for_the_gate(folder, pairs, {"before": before, "after": after})
     results["gate"] = gate(folder, "before"), gate(folder, "after")
     print("  The gate exits {} before, and {} after.".format(*results["gate"]))
 
-    print("6. Other worlds.")
-    after = train(draw(6000, 3), enclosures=(0, 1))
-    audited("after", after, pairs)
+    print("7. Two other worlds.")
     audited("one-light", train(draw(6000, 4, 0.99, 0.05, only_in_side_light=True), steps=1000), pairs)
     audited("similar-plants", after, matched_pairs(400, dark=PLANTS["A"] - 0.02, plants=["A"]), decision="record")
     return results

@@ -6,7 +6,8 @@ def test_the_plant_investigation(tmp_path):
     from plant_investigation import main
 
     results = main(tmp_path)
-    assert (results["probe before"] >= 0.95, results["certified"], results["gate"]) == (True, True, (1, 0))
-    assert "brightness" in results["screen"]
+    assert (min(results["probe before"], results["probe after"]) >= 0.95, results["gate"]) == (True, (1, 0))
+    assert results["repaired share"] < 0.05
+    assert "contrast" in results["screen"]
     actions = [results[name] for name in ("before", "after", "one-light", "similar-plants")]
     assert actions == ["retrain", "improve_data", "narrow", "record"]

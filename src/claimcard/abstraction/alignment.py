@@ -94,7 +94,7 @@ def alignment_search(
     Raises:
         InputError: If the variable is unknown, there are too few inputs, no rank fits, or no gradient reaches the site.
 
-    Example:
+    Examples:
         >>> causal = cc.CausalModel(output=lambda a, scanner: a + 2 * scanner > 1)
         >>> values = {"a": inputs[:, 0], "scanner": scanner}
         >>> found = cc.alignment_search(model, causal, inputs, values, "scanner", "1", ranks=[1], steps=20)

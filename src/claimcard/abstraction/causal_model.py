@@ -22,7 +22,7 @@ class CausalModel:
     Raises:
         InputError: If there is no `output`, or the variables depend on one another in a circle.
 
-    Example:
+    Examples:
         >>> causal = cc.CausalModel(same=lambda a, b: a == b, output=lambda same, c: same and c)
         >>> causal({"a": 1, "b": 2, "c": True}, fixed={"same": True})["output"]
         True
@@ -69,7 +69,7 @@ class CausalModel:
         Raises:
             InputError: If one is no variable of this model.
 
-        Example:
+        Examples:
             >>> cc.CausalModel(output=lambda a: a > 0).check(["a", "output"])
         """
         for name in names:

@@ -89,7 +89,7 @@ def interchange_accuracy(
     Raises:
         InputError: If values are missing, two variables overlap, or the outputs are not rival classes.
 
-    Example:
+    Examples:
         >>> causal = cc.CausalModel(output=lambda a, scanner: a + 2 * scanner > 1)
         >>> values = {"a": inputs[:, 0], "scanner": scanner}
         >>> cc.interchange_accuracy(model, causal, inputs, values, {"output": "1"}).accuracy > 0.9

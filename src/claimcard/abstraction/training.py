@@ -51,7 +51,7 @@ def interchange_training(
     Raises:
         InputError: If the alignment or the values do not fit, no weight requires gradients, or the loss is not finite.
 
-    Example:
+    Examples:
         >>> causal = cc.CausalModel(output=lambda a, scanner: a + 2 * scanner > 1)
         >>> values = {"a": inputs[:, 0], "scanner": scanner}
         >>> trained = cc.interchange_training(model, causal, inputs, values, {"output": "1"}, steps=5)

@@ -58,7 +58,7 @@ def audit(
     Raises:
         InputError: If the examples are too few, an option is wrong, or the model fails on the inputs.
 
-    Example:
+    Examples:
         >>> card = cc.audit(model, examples, threshold=0.4, decision="sensitivity")
         >>> card.verdict.value
         'used'
@@ -179,7 +179,7 @@ def profile(
     Raises:
         InputError: If a check's name is unknown, or the candidate does not fit the site.
 
-    Example:
+    Examples:
         >>> found = cc.profile(model, examples, "1", tests=["mediation", "dose"])
         >>> found["dose"].status
         'passed'

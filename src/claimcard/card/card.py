@@ -221,7 +221,7 @@ class ClaimCard(ModelEvidence, Result):
         Raises:
             InputError: If the name is unknown, or the card was saved without what the table needs.
 
-        Example:
+        Examples:
             >>> list(cc.audit(model, examples).to_frame("values").columns[:4])
             ['value', 'rate', 'low', 'high']
         """
@@ -237,7 +237,7 @@ class ClaimCard(ModelEvidence, Result):
         Raises:
             InputError: If the folder cannot be written to.
 
-        Example:
+        Examples:
             >>> cc.audit(model, examples).save("audit")
         """
         files = self.files()
@@ -254,7 +254,7 @@ class ClaimCard(ModelEvidence, Result):
         Returns:
             Each file's content, by its name.
 
-        Example:
+        Examples:
             >>> sorted(cc.audit(model, examples).files())
             ['card.date.json', 'card.json', 'card.rows.json.gz', 'card.subspace.safetensors', 'report.html']
         """
@@ -275,7 +275,7 @@ class ClaimCard(ModelEvidence, Result):
         Returns:
             The same card with no example's text, image, file name or id.
 
-        Example:
+        Examples:
             >>> cc.audit(model, examples).without_examples().most_affected
             []
         """
@@ -299,7 +299,7 @@ def load(path: str | PathLike[str]) -> ClaimCard:
     Raises:
         InputError: If the file is missing or damaged, or comes from a newer release.
 
-    Example:
+    Examples:
         >>> card = cc.audit(model, examples)
         >>> card.save("audit")
         >>> cc.load("audit") == card

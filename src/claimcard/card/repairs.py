@@ -103,7 +103,7 @@ class Repair(Result):
         Raises:
             InputError: If the folder cannot be written to, or its `model` is anything but an earlier repair.
 
-        Example:
+        Examples:
             >>> cc.repair(model, examples, steps=20).save("repaired")
             >>> from safetensors.torch import load_file
             >>> load_file("repaired/model/model.safetensors").keys() == model.state_dict().keys()

@@ -53,7 +53,7 @@ class Erase(Edit):
     Raises:
         InputError: If `subspace` is no `Subspace`, or was fitted at another site.
 
-    Example:
+    Examples:
         >>> scanner_column = cc.Subspace.units(4, [3])
         >>> (erased,) = cc.Subject(model).run(inputs, [cc.Erase(":input", scanner_column)])
         >>> torch.allclose(erased[0], erased[1], atol=1e-5)  # A pair's members now get the same outputs.
@@ -77,7 +77,7 @@ class Add(Edit):
     Raises:
         InputError: If the vector or the dose holds anything but finite numbers.
 
-    Example:
+    Examples:
         >>> pushes = [cc.Add("1", torch.ones(16), dose) for dose in (-1, 0, 1)]
         >>> cc.Subject(model).run(inputs, pushes).shape
         torch.Size([3, 400, 2])
@@ -120,7 +120,7 @@ class Patch(Edit):
     Raises:
         InputError: Unless exactly one of `states` and `donors` is given, or if the subspace was fitted at another site.
 
-    Example:
+    Examples:
         >>> clean, patched = cc.Subject(model).run(inputs[:2], [(), cc.Patch("1", donors=[1, 0])])
         >>> torch.allclose(patched, clean.flip(0), atol=1e-5)  # The two rows have exchanged their outputs.
         True
@@ -153,7 +153,7 @@ class Rescue(Edit):
     Raises:
         InputError: If the subspace was fitted at another site.
 
-    Example:
+    Examples:
         >>> damage = cc.Add("0", torch.ones(16))
         >>> clean, rescued = cc.Subject(model).run(inputs, [(), (damage, cc.Rescue("1"))])
         >>> torch.allclose(rescued, clean, atol=1e-5)

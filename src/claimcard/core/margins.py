@@ -26,7 +26,7 @@ class Margins(Record):
     Raises:
         InputError: If a margin is not positive, the unit is unknown, or `decisions` is not between 0 and 1.
 
-    Example:
+    Examples:
         >>> print(cc.Margins(decisions=0.02))
         2% of decisions at stake, M 0.1σ and R 0.2σ
     """
@@ -70,7 +70,7 @@ class Margins(Record):
         Returns:
             `mean` and `size`, in σ.
 
-        Example:
+        Examples:
             >>> cc.Margins(0.5, unit="logit").in_sigmas(2.0)
             (0.25, 0.5)
         """

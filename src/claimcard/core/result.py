@@ -53,7 +53,7 @@ class Result(Record):
         Returns:
             Each file's content, by its name.
 
-        Example:
+        Examples:
             >>> found = cc.linear_probe(inputs, scanner)
             >>> sorted(found.files())
             ['decoding.html', 'decoding.json']
@@ -71,7 +71,7 @@ class Result(Record):
         Raises:
             InputError: If the folder cannot be written to.
 
-        Example:
+        Examples:
             >>> found = cc.linear_probe(inputs, scanner)
             >>> found.save("out")
             >>> cc.load_result("out") == found
@@ -85,7 +85,7 @@ class Result(Record):
         Returns:
             Each as a matplotlib figure, by its name.
 
-        Example:
+        Examples:
             >>> list(cc.compare(model, model, inputs).figures())
             ['map']
         """
@@ -97,7 +97,7 @@ class Result(Record):
         Returns:
             Markdown, in which the users' own text stays text.
 
-        Example:
+        Examples:
             >>> print(cc.linear_probe(inputs, scanner).to_markdown())
             ## Can a probe read the concept?...
         """

@@ -37,7 +37,7 @@ class Site:
     Raises:
         InputError: If the path holds a mark of the text form, or another argument is not valid.
 
-    Example:
+    Examples:
         >>> print(cc.Site("transformer.h.4.attn", position="last", head=2))
         transformer.h.4.attn@last/head=2
     """
@@ -78,7 +78,7 @@ class Site:
         Raises:
             InputError: If the text is not of that form.
 
-        Example:
+        Examples:
             >>> cc.Site.parse("transformer.h.4@last") == cc.Site("transformer.h.4", position="last")
             True
         """

@@ -47,7 +47,7 @@ class Subspace:
     Raises:
         InputError: If the shapes do not agree, a number is not finite, or the matrices are no projection.
 
-    Example:
+    Examples:
         >>> oblique = cc.Subspace(read=[1.0, 1.0], write=[1.0, 0.0])
         >>> oblique.erase([2.0, 3.0]).tolist()
         [-3.0, 3.0]
@@ -95,7 +95,7 @@ class Subspace:
         Raises:
             InputError: If the directions are zero or linearly dependent.
 
-        Example:
+        Examples:
             >>> cc.Subspace.orthogonal([0.0, 2.0]).coordinates([5.0, 3.0]).tolist()
             [3.0]
         """
@@ -128,7 +128,7 @@ class Subspace:
         Raises:
             InputError: If there are no indices, or one is repeated or out of range.
 
-        Example:
+        Examples:
             >>> cc.Subspace.units(16, [3, 7]).rank
             2
         """
@@ -149,7 +149,7 @@ class Subspace:
         Returns:
             A copy with that `origin`.
 
-        Example:
+        Examples:
             >>> cc.Subspace.units(16, [3]).marked("neurons", site="1").origin.site
             '1'
         """
@@ -177,7 +177,7 @@ class Subspace:
         Raises:
             InputError: If the states have another width, or are not finite.
 
-        Example:
+        Examples:
             >>> cc.Subspace.units(3, [2]).coordinates([4.0, 5.0, 6.0]).tolist()
             [6.0]
         """
@@ -198,7 +198,7 @@ class Subspace:
         Raises:
             InputError: If the states have another width, or are not finite.
 
-        Example:
+        Examples:
             >>> cc.Subspace.units(3, [2]).erase([4.0, 5.0, 6.0]).tolist()
             [4.0, 5.0, 0.0]
         """
@@ -217,7 +217,7 @@ class Subspace:
         Raises:
             InputError: If the site's text cannot be read.
 
-        Example:
+        Examples:
             >>> fitted = cc.Subspace.units(16, [3]).marked("neurons", site="1")
             >>> fitted.transfer("0").origin.site
             '0'
@@ -236,7 +236,7 @@ class Subspace:
         Raises:
             InputError: If it cannot be written.
 
-        Example:
+        Examples:
             >>> cc.Subspace.units(16, [3, 7]).save("neurons.safetensors")
         """
         write_files(Path(path).parent, {Path(path).name: subspace_to_bytes(self)})
@@ -254,7 +254,7 @@ class Subspace:
         Raises:
             InputError: If the file is missing or damaged, holds no subspace, or is of a newer format.
 
-        Example:
+        Examples:
             >>> cc.Subspace.units(16, [3, 7]).save("neurons.safetensors")
             >>> cc.Subspace.load("neurons.safetensors").rank
             2

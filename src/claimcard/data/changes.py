@@ -48,7 +48,7 @@ class ImageChange:
     Raises:
         InputError: If the kind is unknown, or the amount is not positive. Only a cast may be negative.
 
-    Example:
+    Examples:
         >>> cc.ImageChange("brightness", 0.5)(torch.ones(3, 8, 8)).max()
         tensor(0.5000)
     """

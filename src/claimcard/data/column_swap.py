@@ -28,7 +28,7 @@ class ColumnSwap:
     Raises:
         InputError: If there are fewer than two values, one repeats, or `along` does not have an entry for each.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> people = pd.DataFrame({"sex": ["F", "M", "M"], "role": ["wife", "husband", "son"]})
         >>> swap = cc.ColumnSwap("sex", ["F", "M"], along={"role": ["wife", "husband"]})

@@ -57,7 +57,7 @@ class Examples:
         InputError: If a column has the wrong length or a missing value, the concept has only one value, or a pair is
             incomplete, repeats a concept value or spans groups.
 
-    Example:
+    Examples:
         >>> cc.Examples(["he left", "she left", "he won", "she won"], ["m", "f", "m", "f"], pair=[0, 0, 1, 1])
         <Examples: 4 text inputs, 2 pairs; 'f', 'm'>
     """
@@ -179,7 +179,7 @@ class Examples:
             InputError: If the file cannot be read, a column is missing or has an empty cell, or `Examples` refuses
                 the rows.
 
-        Example:
+        Examples:
             >>> from pathlib import Path
             >>> rows = ["id,text,gender", "1,he left,m", "1,she left,f"]
             >>> _ = Path("pairs.csv").write_text("\n".join(rows))

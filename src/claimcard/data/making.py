@@ -83,7 +83,7 @@ def make_pairs(
     Raises:
         InputError: If a change fails, returns nothing or touches no input, or a column has the wrong length.
 
-    Example:
+    Examples:
         >>> pairs = cc.make_pairs(["he is late", "it rains", "she left"], cc.WordSwap({"he": "she"}))
         >>> pairs
         <Examples: 4 text inputs, 2 pairs; 'he', 'she'>

@@ -32,7 +32,7 @@ class WordSwap:
     Raises:
         InputError: If a side is empty, or a word stands on both sides.
 
-    Example:
+    Examples:
         >>> cc.WordSwap({"he": "she", "him": "her"})("He thanked her.")
         'She thanked him.'
     """
@@ -73,7 +73,7 @@ class WordSwap:
         Raises:
             InputError: If `text` is no text.
 
-        Example:
+        Examples:
             >>> cc.WordSwap({"he": "she", "him": "her"}).versions("He thanked her.")
             ('He thanked him.', 'She thanked her.')
         """
@@ -88,7 +88,7 @@ class WordSwap:
         Returns:
             True if it has a word that stands for several.
 
-        Example:
+        Examples:
             >>> cc.WordSwap({"him": "her", "his": "her"}).ambiguous("I saw her")
             True
         """

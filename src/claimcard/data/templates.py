@@ -45,7 +45,7 @@ def template_pairs(
         InputError: If a slot has no words, a template lacks the concept's or the placebo's slot, or the concept has
             fewer than two values.
 
-    Example:
+    Examples:
         >>> slots = {"job": ["nurse", "pilot", "judge"], "gender": ["he", "she"]}
         >>> cc.template_pairs("The {job} said that {gender} was late", slots, "gender")
         <Examples: 6 text inputs, 3 pairs; 'he', 'she'>

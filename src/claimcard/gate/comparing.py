@@ -60,7 +60,7 @@ def diff(before: ClaimCard, after: ClaimCard) -> Difference:
     Returns:
         The findings that differ, and the change of each figure with its interval.
 
-    Example:
+    Examples:
         >>> card = cc.audit(model, examples, ["1"])
         >>> cc.diff(card, card).findings
         {}

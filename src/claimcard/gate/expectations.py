@@ -71,7 +71,7 @@ def assert_verdict(card: ClaimCard, expected: str, *others: str) -> None:
         AssertionError: If the verdict is none of these.
         InputError: If a name is no verdict.
 
-    Example:
+    Examples:
         >>> cc.assert_verdict(cc.audit(model, examples), "used")
     """
     __tracebackhide__ = True

@@ -41,7 +41,7 @@ def relations(x: Any, labels: Any, group: Any = None, *, seed: int = 0) -> Measu
     Raises:
         InputError: If the states are all equal, or the labels have one value or never repeat.
 
-    Example:
+    Examples:
         >>> cc.relations(inputs, scanner)["separability"].value
         1.0
     """
@@ -90,7 +90,7 @@ def principal_angles(a: Any, b: Any, *, seed: int = 0) -> Measures:
     Raises:
         InputError: If one is zero, or they lie in spaces of different widths.
 
-    Example:
+    Examples:
         >>> round(cc.principal_angles([1, 0, 0], [1, 1, 0]).value)
         45
     """

@@ -52,7 +52,7 @@ def class_manifolds(
     Raises:
         InputError: If the margin is negative, there is one class, or a class's centre is the mean of all the states.
 
-    Example:
+    Examples:
         >>> capacity = cc.class_manifolds(inputs, inputs[:, 0] > 0)["capacity"]
         >>> capacity.value > capacity.chance
         True

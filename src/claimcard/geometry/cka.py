@@ -40,7 +40,7 @@ def cka(
     Raises:
         InputError: If the numbers of rows differ or are below 4, or the states do not vary.
 
-    Example:
+    Examples:
         >>> round(cc.cka(inputs, 2 * inputs + 1), 6)
         1.0
     """

@@ -35,7 +35,7 @@ def neural_collapse(x: Any, labels: Any, weights: Any = None, bias: Any = None, 
     Raises:
         InputError: If the classifier has another shape, or all classes have the same mean.
 
-    Example:
+    Examples:
         >>> nc1 = cc.neural_collapse(inputs, scanner)["nc1"]
         >>> nc1.value < nc1.chance
         True

@@ -31,7 +31,7 @@ def intrinsic_dimension(x: Any, method: str = "twonn") -> float:
         InputError: If there are under 10 different rows or over 100,000, or they lie on a grid. `participation` has
             none of these limits.
 
-    Example:
+    Examples:
         >>> plane = np.random.default_rng(0).uniform(size=(1000, 2)) @ np.eye(2, 10)
         >>> round(cc.intrinsic_dimension(plane))
         2

@@ -97,7 +97,7 @@ def mean_shift(states: Any, concept: Any, label: Any = None, *, numeric: bool = 
     Raises:
         InputError: If the states are not finite, the lengths differ, or the concept has one value.
 
-    Example:
+    Examples:
         >>> cc.mean_shift(inputs, scanner).rank
         1
     """
@@ -119,7 +119,7 @@ def leace(states: Any, concept: Any, label: Any = None, *, numeric: bool = False
     Raises:
         InputError: If the states are not finite, the lengths differ, or the concept has one value.
 
-    Example:
+    Examples:
         >>> erased = cc.leace(inputs, scanner).erase(inputs)
         >>> cc.linear_probe(erased, scanner, group=torch.arange(400) // 2).decodable
         False
@@ -142,7 +142,7 @@ def probe_direction(states: Any, concept: Any, label: Any = None, *, numeric: bo
     Raises:
         InputError: If the states are not finite, the lengths differ, or the concept has one value.
 
-    Example:
+    Examples:
         >>> cc.probe_direction(inputs, scanner).rank
         1
     """

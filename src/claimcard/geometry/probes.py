@@ -35,7 +35,7 @@ def linear_probe(
     Raises:
         InputError: If the concept has one value, the label fixes it, or all rows are in one group.
 
-    Example:
+    Examples:
         >>> cc.linear_probe(inputs, scanner).auc
         1.0
     """

@@ -225,7 +225,7 @@ def similarity(
     Raises:
         InputError: If the measure is unknown, the numbers of rows differ, or the states do not vary.
 
-    Example:
+    Examples:
         >>> round(cc.similarity(inputs, -inputs, "procrustes").value, 6)
         1.0
     """

@@ -94,7 +94,7 @@ def view(
     Raises:
         InputError: If there are under 12 examples, the numbers of rows differ, or a layer or a method is unknown.
 
-    Example:
+    Examples:
         >>> cc.view(model, examples, sites=["1"], methods=["pca"]).layers[0].concept.decodable
         True
     """
@@ -148,7 +148,7 @@ def compare(
     Raises:
         InputError: If a model has no inputs, the numbers of rows differ, or a layer or the measure is unknown.
 
-    Example:
+    Examples:
         >>> found = cc.compare(model, {"raw": inputs}, inputs, sites=["0", "1"])
         >>> found.first, found.second
         (['0', '1'], ['raw'])

@@ -60,7 +60,7 @@ def stir(
     Raises:
         InputError: If the models prepare their inputs differently, or the states do not vary.
 
-    Example:
+    Examples:
         >>> cc.stir(model, model, inputs, steps=100, rows=50)["second_given_first"].value > 0.9
         True
     """

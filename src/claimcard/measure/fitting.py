@@ -28,7 +28,7 @@ def fit_subspace(
     Raises:
         InputError: If the site or the method is unknown, or the states are not finite.
 
-    Example:
+    Examples:
         >>> cc.fit_subspace(model, examples, "1", "leace").rank
         1
     """

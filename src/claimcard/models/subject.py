@@ -66,7 +66,7 @@ class Subject:
     Raises:
         InputError: If `module` is no model, a setting is not valid, or a text classifier is given answers.
 
-    Example:
+    Examples:
         >>> subject = cc.Subject(model, output="logits", batch_size=64)
         >>> subject.predict(inputs).shape
         torch.Size([400, 2])
@@ -148,7 +148,7 @@ class Subject:
         Raises:
             InputError: If the source cannot be found or loaded, or the device or dtype cannot be used.
 
-        Example:
+        Examples:
             >>> language_model.module.save_pretrained("tiny")
             >>> cc.Subject.load("tiny", device="cpu", tokenizer=language_model.tokenizer)
             <Subject: tiny>
@@ -195,7 +195,7 @@ class Subject:
         Raises:
             InputError: If a setting is not valid.
 
-        Example:
+        Examples:
             >>> language_model.configured(answers=[5, 6]).answers
             (5, 6)
         """
@@ -225,7 +225,7 @@ class Subject:
         Raises:
             InputError: If the model cannot be loaded, or this one's answers or tokenizer do not fit it.
 
-        Example:
+        Examples:
             >>> cc.Subject(model, output="value").sibling(torch.nn.Linear(4, 2)).output
             'value'
         """
@@ -276,7 +276,7 @@ class Subject:
         Raises:
             InputError: If the model has no layers to audit, or inputs are needed and not given.
 
-        Example:
+        Examples:
             >>> [str(site) for site in cc.Subject(model).sites(inputs)]
             ['1']
         """
@@ -301,7 +301,7 @@ class Subject:
         Raises:
             InputError: If a site is not in the model, or unpooled inputs differ in their number of positions.
 
-        Example:
+        Examples:
             >>> cc.Subject(model).capture(inputs, ["1"])["1"].shape
             torch.Size([400, 16])
         """
@@ -328,7 +328,7 @@ class Subject:
         Raises:
             InputError: If an edit does not fit its site or the inputs, or the model fails on the inputs.
 
-        Example:
+        Examples:
             >>> clean, pushed = cc.Subject(model).run(inputs, [(), cc.Add("1", torch.ones(16))])
             >>> pushed.shape
             torch.Size([400, 2])
@@ -349,7 +349,7 @@ class Subject:
         Raises:
             InputError: If the model fails on the inputs, or its scores cannot be found in what it returns.
 
-        Example:
+        Examples:
             >>> language_model.predict(sentences).shape  # A logit for each answer.
             torch.Size([80, 2])
         """
@@ -376,7 +376,7 @@ class Subject:
         Raises:
             InputError: If this is no Hugging Face causal language model, or an edit cannot act during generation.
 
-        Example:
+        Examples:
             >>> push = cc.Add("transformer.h.0@last", torch.ones(language_model.module.config.n_embd), dose=2)
             >>> language_model.generate("the food was", [push], max_new_tokens=3)
             '...'

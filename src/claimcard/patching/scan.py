@@ -50,7 +50,7 @@ def scan(
     Raises:
         InputError: If there are no pairs, or the sites have no positions or heads.
 
-    Example:
+    Examples:
         >>> found = cc.scan(language_model, sentences, "heads", pairs=8)
         >>> found.columns
         ['0', '1', '2', '3']

@@ -33,7 +33,7 @@ class CategoricalGeometry:
         rank_tolerance: The relative size below which a singular value does not count. Whitening cannot change the rank,
             and could magnify rounding, so it applies to the vertices as given.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> shape = geometry.categorical(geometry.token_vectors([0, 1, 2]), "measurement")
         >>> shape.is_simplex, shape.is_regular_simplex

@@ -34,7 +34,7 @@ class ConceptDirection:
         basis: Where the vectors live.
         intervention_kind: Always `algebraic`.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
         >>> direction.dispersion
@@ -62,7 +62,7 @@ class ConceptDirection:
         Returns:
             A subspace of rank 1.
 
-        Example:
+        Examples:
             >>> module, tokenizer = language_model.module, language_model.tokenizer
             >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
             >>> direction = geometry.concept_direction([("bad", "good")])
@@ -87,7 +87,7 @@ class ConceptDirection:
         Raises:
             InputError: If the geometry came from a tensor, and so has no site.
 
-        Example:
+        Examples:
             >>> module, tokenizer = language_model.module, language_model.tokenizer
             >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
             >>> direction = geometry.concept_direction([("bad", "good")])
@@ -108,7 +108,7 @@ class UsablePairs(NamedTuple):
         kept: The pairs that can make a direction.
         dropped: Each of the others, with the reason.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> kept, dropped = geometry.usable_pairs([(1, 0), (2, 2)])
     """

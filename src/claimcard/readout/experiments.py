@@ -38,7 +38,7 @@ def readout_states(geometry: RepresentationGeometry, model: Any, texts: Sequence
     Raises:
         InputError: If the geometry came from a tensor, a bridge or other weights.
 
-    Example:
+    Examples:
         >>> module, tokenizer = language_model.module, language_model.tokenizer
         >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
         >>> cc.readout_states(geometry, module, ["the soup was"]).shape
@@ -70,7 +70,7 @@ def leave_one_out(geometry: RepresentationGeometry, direction: ConceptDirection,
     Raises:
         InputError: If the direction has only one pair.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
         >>> cc.leave_one_out(geometry, direction).projections
@@ -106,7 +106,7 @@ def orthogonality(
     Returns:
         A matrix of cosines for each metric.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> across = geometry.concept_direction([(1, 0)])
         >>> up = geometry.concept_direction([(2, 0)])
@@ -131,7 +131,7 @@ def measure_contexts(direction: ConceptDirection, low: Tensor, high: Tensor) -> 
     Returns:
         Each context's score, and the AUC.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
         >>> low = torch.tensor([[-1.0, 0], [-2, 1]])
@@ -173,7 +173,7 @@ def intervene(
     Raises:
         InputError: If a contrast is no pair of tokens, or the states have another width.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
         >>> cc.intervene(geometry, direction, torch.ones(1, 2), [(1, 0)], doses=[0, 1]).changes
@@ -213,7 +213,7 @@ def context_agreement(
     Raises:
         InputError: If a set has fewer than two contexts, or the states have another width.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> direction = geometry.concept_direction([(1, 0), (3, 2)])
         >>> low = torch.tensor([[-1.0, 0], [-2, 1]])

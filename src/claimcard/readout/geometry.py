@@ -44,7 +44,7 @@ class RepresentationGeometry(Metric):
     Raises:
         InputError: If the weights are not finite, the dimensions do not match, or the metric is nearly singular.
 
-    Example:
+    Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
         >>> geometry.metric.tolist()
         [[1.0, 0.0], [0.0, 4.0]]
@@ -105,7 +105,7 @@ class RepresentationGeometry(Metric):
             InputError: If the logits are not a linear readout of the final norm, or inspection cannot tell and `verify`
                 is off.
 
-        Example:
+        Examples:
             >>> module, tokenizer = language_model.module, language_model.tokenizer
             >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
             >>> geometry.basis.site
@@ -134,7 +134,7 @@ class RepresentationGeometry(Metric):
         Raises:
             InputError: If the weights were processed, or as for `from_model`.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry.from_bridge(bridge)  # doctest: +SKIP
         """
         found = adapters.bridge_readout(bridge, verify)
@@ -173,7 +173,7 @@ class RepresentationGeometry(Metric):
         Raises:
             InputError: If one is no token.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.token_vectors([0]).tolist()
             [[1.0, 2.0]]
@@ -193,7 +193,7 @@ class RepresentationGeometry(Metric):
         Raises:
             InputError: If the states have another width, or are not finite.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.logits([1, 1]).tolist()
             [3.0, 1.0, -1.0, -3.0]
@@ -217,7 +217,7 @@ class RepresentationGeometry(Metric):
         Raises:
             InputError: If a pair is unusable or repeated, or the pairs cancel.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.concept_direction([(1, 0), (3, 2)]).measurement.tolist()
             [2.0, 0.0]
@@ -233,7 +233,7 @@ class RepresentationGeometry(Metric):
         Returns:
             The named tuple `(kept, dropped)`.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.usable_pairs([(1, 0), (2, 2)]).kept
             [(1, 0)]
@@ -264,7 +264,7 @@ class RepresentationGeometry(Metric):
         Raises:
             InputError: If the shapes or the tolerances are wrong, or float64 cannot hold the distances.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> shape = geometry.categorical(geometry.token_vectors([0, 1, 2]), "measurement")
             >>> shape.is_simplex, shape.is_regular_simplex
@@ -281,7 +281,7 @@ class RepresentationGeometry(Metric):
         Raises:
             InputError: If the tokenizer is not a fast one, or the file cannot be written.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.save("geometry.safetensors")
         """
@@ -310,7 +310,7 @@ class RepresentationGeometry(Metric):
         Raises:
             InputError: If the file is damaged, holds something else, or comes from a later release.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.save("geometry.safetensors")
             >>> cc.RepresentationGeometry.load("geometry.safetensors").d_vocab

@@ -69,7 +69,7 @@ def category_vector(geometry: RepresentationGeometry, tokens: Sequence[Token]) -
     Raises:
         InputError: If there are too few, or one is no token.
 
-    Example:
+    Examples:
         >>> module, tokenizer = language_model.module, language_model.tokenizer
         >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
         >>> cc.category_vector(geometry, range(5, 20)).shape
@@ -95,7 +95,7 @@ def category_hierarchy(geometry: RepresentationGeometry, tree: Tree, seed: int =
     Raises:
         InputError: If no category has 10 words that are one token each.
 
-    Example:
+    Examples:
         >>> module, tokenizer = language_model.module, language_model.tokenizer
         >>> geometry = cc.RepresentationGeometry.from_model(module, tokenizer, ridge=1e-4)
         >>> food = ["soup", "pie", "rice", "tea", "cake"]

@@ -107,7 +107,7 @@ class Metric:
         Raises:
             InputError: If the vectors have another width, or they or the result are not finite.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.whiten_measurement([1, 1]).tolist()
             [1.0, 0.5]
@@ -126,7 +126,7 @@ class Metric:
         Raises:
             InputError: If the vectors have another width, or they or the result are not finite.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.whiten_intervention([1, 1]).tolist()
             [1.0, 2.0]
@@ -145,7 +145,7 @@ class Metric:
         Raises:
             InputError: If the vectors have another width, or they or the result are not finite.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.unwhiten_measurement([1, 1]).tolist()
             [1.0, 2.0]
@@ -164,7 +164,7 @@ class Metric:
         Raises:
             InputError: If the vectors have another width, or they or the result are not finite.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.unwhiten_intervention([1, 1]).tolist()
             [1.0, 0.5]
@@ -184,7 +184,7 @@ class Metric:
         Raises:
             InputError: If the space is unknown, or the vectors have another width.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.whiten([1, 1], "measurement").tolist()
             [1.0, 0.5]
@@ -207,7 +207,7 @@ class Metric:
         Raises:
             InputError: If the shapes do not fit, or the result overflows.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> float(geometry.inner_product([0, 1], [0, 1], space="intervention"))
             4.0
@@ -228,7 +228,7 @@ class Metric:
         Raises:
             InputError: If a vector is zero, or the shapes do not fit.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> round(float(geometry.cosine([1, 2], [-1, 2], space="measurement")), 6) == 0
             True
@@ -250,7 +250,7 @@ class Metric:
         Raises:
             InputError: If they have another width, or are complex or not finite.
 
-        Example:
+        Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
             >>> geometry.checked([1, 2]).dtype
             torch.float64

@@ -94,7 +94,7 @@ def repair(
     Raises:
         InputError: If the examples have no pairs or under 20 groups, or the model has no weights to change.
 
-    Example:
+    Examples:
         >>> fixed = cc.repair(model, examples, steps=20)
         >>> fixed.before.verdict.value, type(fixed.model) is type(model)
         ('used', True)

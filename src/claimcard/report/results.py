@@ -64,7 +64,7 @@ def load_result(path: str | PathLike[str]) -> Any:
     Raises:
         InputError: If the path holds no result or several, or the file is damaged or comes from a later release.
 
-    Example:
+    Examples:
         >>> found = cc.linear_probe(inputs, scanner)
         >>> found.save("out")
         >>> cc.load_result("out/decoding.json").decodable

@@ -57,7 +57,7 @@ class SparseAutoencoder:
     Raises:
         InputError: If the tensors do not fit the settings.
 
-    Example:
+    Examples:
         >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
         >>> autoencoder.directions.shape
         torch.Size([8, 4])
@@ -97,7 +97,7 @@ class SparseAutoencoder:
         Raises:
             InputError: If a file is missing or damaged, or the architecture is another.
 
-        Example:
+        Examples:
             >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).save("sae")
             >>> len(cc.SparseAutoencoder.load("sae").directions)
             8
@@ -126,7 +126,7 @@ class SparseAutoencoder:
         Raises:
             InputError: If the folder cannot be written to.
 
-        Example:
+        Examples:
             >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).save("sae")
         """
         tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
@@ -145,7 +145,7 @@ class SparseAutoencoder:
         Raises:
             InputError: If the states have another width, or are not finite.
 
-        Example:
+        Examples:
             >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
             >>> autoencoder.encode(inputs).shape
             torch.Size([400, 8])
@@ -178,7 +178,7 @@ class SparseAutoencoder:
         Raises:
             InputError: If the states have another width, or are not finite.
 
-        Example:
+        Examples:
             >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
             >>> error = inputs - autoencoder.reconstruct(inputs)
         """
@@ -199,7 +199,7 @@ class SparseAutoencoder:
         Raises:
             InputError: If an index is out of range, or a shape does not fit.
 
-        Example:
+        Examples:
             >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
             >>> without_first = autoencoder.edit(inputs, {0: 0.0})
         """
@@ -227,7 +227,7 @@ class SparseAutoencoder:
         Raises:
             InputError: If an index is out of range, or the features are dead or depend on one another.
 
-        Example:
+        Examples:
             >>> autoencoder = cc.train_autoencoder(inputs, features=8, k=2, steps=20)
             >>> autoencoder.subspace([0, 1]).rank
             2

@@ -47,7 +47,7 @@ def rank_features(
     Raises:
         InputError: If there are no pairs, or the site is not the one that the autoencoder reads.
 
-    Example:
+    Examples:
         >>> states = cc.Subject(model).capture(examples, ["1"])["1"]
         >>> autoencoder = cc.train_autoencoder(states, features=32, k=4, steps=20)
         >>> ranking = cc.rank_features(model, examples, "1", autoencoder, top=2)

@@ -34,7 +34,7 @@ def train_autoencoder(states: Any, features: int, k: int, *, steps: int = 2000, 
     Raises:
         InputError: If `k` exceeds `features`, or the states are all equal or not finite.
 
-    Example:
+    Examples:
         >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).directions.shape
         torch.Size([8, 4])
     """

@@ -73,7 +73,7 @@ def screen(
     Raises:
         InputError: If the rows are too few, nothing can be tried on such inputs, or the model fails on them.
 
-    Example:
+    Examples:
         >>> found = cc.screen(model, inputs)
         >>> cc.audit(model, found.findings[0].pairs).verdict.value
         'used'

@@ -68,7 +68,7 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any] | Subspace, dos
     Raises:
         InputError: If the model does not generate, or a vector or a position does not fit its site.
 
-    Example:
+    Examples:
         >>> ids = torch.tensor([[5, 7, 12]])
         >>> with cc.steer(language_model, {"transformer.h.1@last": torch.arange(32.0)}, dose=0.5):
         ...     steered = language_model.module(ids).logits
@@ -126,7 +126,7 @@ def steering_sweep(
         InputError: If the model or the examples are of another kind, or more than one of `site`, `heads` and `vectors`
             is given.
 
-    Example:
+    Examples:
         >>> sweep = cc.steering_sweep(language_model, sentences, doses=[1])
         >>> [each.dose for each in sweep.doses]
         [0.0, 1.0]
