@@ -85,7 +85,7 @@ def train(parts: Parts, seed=0, steps=600, enclosures=None) -> nn.Module:
         logits = model(torch.cat([images[rows], twins[rows]]) if enclosures else images[rows]).view(
             -1, 64, len(DEFECTS)
         )
-        loss = nn.functional.cross_entropy(logits[0], labels[rows]) + (logits - logits.mean(0)).square().mean()
+        loss = nn.functional.cross_entropy(logits[0], labels[rows]) + 8 * (logits - logits.mean(0)).square().mean()
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
