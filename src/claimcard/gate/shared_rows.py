@@ -7,8 +7,8 @@ import numpy as np
 from claimcard.card.card import ClaimCard
 from claimcard.card.rows import Rows
 from claimcard.core.arrays import Floats, Indices
-from claimcard.core.stats import Jackknife, blocks_of, codes, jackknife_variance, ratio
-from claimcard.measure.at_stake import ALPHA, Ratio
+from claimcard.core.stats import codes
+from claimcard.measure.at_stake import ALPHA, change_of_share
 from claimcard.measure.rates import Bounded, change_of_rate
 
 
@@ -39,19 +39,14 @@ class SharedRows:
         if not whole:
             return None
         couples = np.array([[members[pair, old.first], members[pair, old.second]] for pair in whole])
-        jackknife = Jackknife(blocks_of(self.group[couples[:, 0]]))
 
-        def shares(rows: Rows) -> Floats:
+        def counts(rows: Rows) -> tuple[Floats, Floats]:
             decisions = np.array(rows.decision)[couples]
             flips = decisions[:, 0] != decisions[:, 1]
             if decisions.dtype == bool:
-                counts = [flips, (decisions ^ (decisions.mean() > 0.5)).any(1)]  # The rarer decision, as in an audit.
-            else:
-                counts = [2 * flips, 1 + flips]  # A change of answer is two cases.
-            sums = jackknife.sums(np.stack(counts, axis=1).astype(float))
-            return ratio(sums[:, 0], sums[:, 1])
+                return flips, (decisions ^ (decisions.mean() > 0.5)).any(1)  # The rarer decision, as in an audit.
+            return 2 * flips, 1 + flips  # A change of answer is two cases.
 
-        change = shares(self.after) - shares(self.before)
-        found = Ratio(change[0], float(np.sqrt(jackknife_variance(change))), jackknife.degrees)
-        reach = max(found.quantile(ALPHA) * found.error, 1 - ALPHA ** (1 / (jackknife.degrees + 1)))
+        found = change_of_share(counts(self.before), counts(self.after), self.group[couples[:, 0]])
+        reach = max(found.quantile(ALPHA) * found.error, 1 - ALPHA ** (1 / (found.degrees + 1)))
         return Bounded(found.value, found.value - reach, found.value + reach)

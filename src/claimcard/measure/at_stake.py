@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from claimcard.core.arrays import Floats, Indices
-from claimcard.core.stats import blocks_of, jackknife_variance, ratio
+from claimcard.core.stats import Jackknife, blocks_of, jackknife_variance, ratio
 
 ALPHA = 0.025  # On each side of a 95% interval.
 NEAREST_CASES = 20
@@ -67,6 +67,14 @@ def jackknifed(top: Floats, bottom: Floats, group: Indices) -> Ratio:
     bottoms = np.bincount(blocks, bottom)
     resampled = ratio(tops.sum() - np.append(0, tops), bottoms.sum() - np.append(0, bottoms))
     return Ratio(float(resampled[0]), float(np.sqrt(jackknife_variance(resampled))), max(len(tops) - 1, 1))
+
+
+def change_of_share(before: tuple[Floats, Floats], after: tuple[Floats, Floats], group: Indices) -> Ratio:
+    """The change of a share at stake between two models, from each one's changed cases and cases, pair by pair."""
+    jackknife = Jackknife(blocks_of(group))
+    old, new = (ratio(*jackknife.sums(np.stack(counts, axis=1).astype(float)).T) for counts in (before, after))
+    change = new - old
+    return Ratio(change[0], float(np.sqrt(jackknife_variance(change))), jackknife.degrees)
 
 
 def counted_bounds(changed: Floats, cases: Floats, group: Indices, tests: int) -> tuple[float, float, float]:

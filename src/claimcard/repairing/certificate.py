@@ -10,9 +10,8 @@ from claimcard.card.repairs import Cards, Condition
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
-from claimcard.core.stats import Jackknife, blocks_of, jackknife_variance, ratio
 from claimcard.data.limits import FEWEST_GROUPS
-from claimcard.measure.at_stake import Ratio
+from claimcard.measure.at_stake import change_of_share
 from claimcard.measure.labels import beats_guessing
 from claimcard.measure.rates import Bounded, mean_of, rate_of
 from claimcard.repairing.samples import Sample, reading
@@ -127,18 +126,15 @@ def _most_growth(sample: Sample, raw: Floats, outputs: Outputs, point: Operating
     """The upper bound on the rise of the share at stake, from the same pairs under both models."""
     couples = sample.couples
     group = sample.group[couples.rows]
-    jackknife = Jackknife(blocks_of(group))
 
-    def shares(model_raw: Floats) -> Floats:
+    def counts(model_raw: Floats) -> tuple[Floats, Floats]:
         own, logits = reading(outputs, point, model_raw)
         gets = own.leads(logits) > 0
         gets = gets if own.picks_one else gets ^ (gets.mean(0) > 0.5)  # The rarer decision, as in an audit.
         first, second = gets[couples.rows], gets[couples.towards]
-        sums = jackknife.sums(np.stack([(first != second).sum(1), (first | second).sum(1)], axis=1).astype(float))
-        return ratio(sums[:, 0], sums[:, 1])
+        return (first != second).sum(1), (first | second).sum(1)
 
-    rise = shares(raw) - shares(sample.raw)
-    growth = Ratio(rise[0], float(np.sqrt(jackknife_variance(rise))), jackknife.degrees)
+    growth = change_of_share(counts(sample.raw), counts(raw), group)
     return growth.value + max(growth.quantile(0.05) * growth.error, _unseen(group))
 
 

@@ -128,18 +128,18 @@ def try_repairs(material: Material, method: str | None, steps: int) -> Trials:
     tuned = tuned_layers(subject, layers)
     size = sum(TUNED_RANK * (len(layer.matrix) + layer.matrix[0].numel()) for layer in tuned)
 
-    def tuning(name: str, start: Deltas, keep_weight: float, steps: int) -> None:
+    def tuning(name: str, start: Deltas, keep_weight: float) -> None:
         recipe = Recipe(TUNED_RANK, steps, keep_weight, material.options.seed)
         with changed(subject.module, start):
             deltas = tune(subject, tuned, sites, material.fitting, material.keep, material.outputs, recipe)
         trials.tried(summed(start, deltas), name=name, method="tune", rank=TUNED_RANK, size=size)
 
     name = f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}"
-    tuning(name, {}, 1.0, steps)
+    tuning(name, {}, 1.0)
     if trials.best.remaining > WORKS or not trials.best.is_sound:
         # The ordinary rows may hold the concept too, and then pull against the pairs.
         start = trials.best if trials.best.method == "erase" else trials.attempts[-1]
-        tuning(f"{start.name}, then tune further", trials.deltas[start.name], 0.1, steps)
+        tuning(f"{start.name}, then tune further", trials.deltas[start.name], 0.1)
     return trials
 
 

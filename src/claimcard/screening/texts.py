@@ -15,16 +15,6 @@ from claimcard.screening.pool import Pool
 
 Edit: TypeAlias = Callable[[str, np.random.Generator], str]
 PairOf: TypeAlias = Callable[[str, int], tuple[str, str]]
-STOCK = (
-    "gendered words",
-    *word_lists.TERMS,
-    "letter case",
-    "capital letters",
-    "punctuation",
-    "typos",
-    "numbers and dates",
-    "an added sentence",
-)
 FEWEST_WITH_A_TERM = 20
 
 
