@@ -12,7 +12,7 @@ from claimcard.core.arrays import Indices
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
 from claimcard.core.subspace import Subspace
-from claimcard.models.inspect.gradients import differentiating
+from claimcard.models.gradients import differentiating
 from claimcard.models.runner import Runner
 
 # Adam moves every entry of a unit vector by about the rate, so the rate falls with the root of the width.

@@ -92,11 +92,11 @@ class Task:
 def observe_task(subject: Subject, session: Session, causal: CausalModel, values: Mapping[str, Any]) -> Task:
     """Run both models once on every example."""
     settings = _settings(causal, values, len(session.encoded))
-    if session.encoded.continued and len(subject.answers) < 2:
+    if session.encoded.continued and len(subject.answers) < 2 and not session.encoded.inputs.has_answers:
         raise InputError("A language model needs its possible answers. Pass Subject(..., answers=(' yes', ' no')).")
     with torch.no_grad():
         unedited = session.run([()])[0]
-    outputs = Outputs.of(to_floats(unedited), subject.output, output_names(subject))
+    outputs = Outputs.of(to_floats(unedited), subject.output, output_names(subject, session.encoded.inputs))
     if outputs.kind in ("value", "multilabel"):
         raise InputError(f"Interchange accuracy needs rival classes, and the output is {outputs.kind}.")
     answers = np.array([_class_of(setting["output"], outputs) for setting in settings])

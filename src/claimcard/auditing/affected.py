@@ -66,6 +66,7 @@ def _affected(observed: Observed, item: int, column: int, before: Floats, after:
         values=values,
         inputs=list(filter(None, map(examples.inputs.describe, members))),
         images=images,
+        replies=observed.model.replies(members) if observed.is_paired else [],
         before=before[column],
         after=after[column],
         flipped=bool(flipped),

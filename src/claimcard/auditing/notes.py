@@ -9,7 +9,8 @@ from claimcard.card.card import SiteResult
 from claimcard.card.evidence import USE, ModelEvidence, Ruling, Verdict
 from claimcard.card.values import GUESSING
 from claimcard.core.errors import listing
-from claimcard.data.examples import distinct_within
+from claimcard.core.site import is_span
+from claimcard.core.stats import distinct_within
 from claimcard.measure.labels import answers_of, beats_guessing, class_of_each_label
 from claimcard.measure.observed import Observed
 from claimcard.measure.paired import have_equal_lengths
@@ -77,7 +78,7 @@ def _about_texts(observed: Observed) -> Iterator[str]:
             f"{with_invisible} text(s) hold no-break spaces or invisible characters, and went to the model as they are."
         )
     ending_in_space = sum(text != text.rstrip() for text in texts)
-    if ending_in_space and observed.model.inputs.continued:
+    if ending_in_space and observed.model.inputs.continued and observed.examples.inputs.kind != "conversation":
         yield f"{ending_in_space} text(s) end in white space, which the model reads as a token before the answer."
 
 
@@ -97,8 +98,8 @@ def _about_unequal_lengths(observed: Observed, results: Sequence[SiteResult]) ->
     unequal = np.count_nonzero(~have_equal_lengths(observed, observed.swaps)) // 2
     if not unequal:
         return
-    if any(site.position == "diff" for site in observed.sites):
-        yield f"In {unequal} pair(s) the differing spans have unequal lengths, and were matched from their ends."
+    if any(is_span(site) for site in observed.sites):
+        yield f"In {unequal} pair(s) the texts have unequal lengths, so unequal spans were matched from their ends."
     for site, result in zip(observed.sites, results, strict=True):
         if site.position in (None, "all") and observed.model.at(site).is_sequence and not result.all_paths:
             yield f"In {unequal} pair(s) the texts have unequal lengths, so whole sites were matched from both ends."
@@ -108,7 +109,7 @@ def _about_unequal_lengths(observed: Observed, results: Sequence[SiteResult]) ->
 def _about_decisions(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -> Iterator[str]:
     if evidence.decisions and evidence.decisions.untested:
         yield f"No example gets these decisions, so they are untested: {listing(evidence.decisions.untested, 5)}."
-    if observed.is_paired and not evidence.decisions:
+    if observed.is_paired and not (evidence.decisions or observed.model.subject.interface.judge):
         yield "A regressor's decisions were not tested. If its value meets a cut-off, give that (--threshold or --top)."
     if ruling.shows_use and evidence.tipping_point:
         faults = tipping_words(evidence.tipping_point)

@@ -76,7 +76,10 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
     checks = checks_for(options)
     users_sites = [*request.given, *steering]  # These are audited too, beside the default sites or the named ones.
 
-    with connect(subject, examples, options.sites, users_sites, looks_downstream(checks)) as (runner, setup):
+    with connect(subject, examples, options.sites, users_sites, looks_downstream(checks), options.seed) as (
+        runner,
+        setup,
+    ):
         # 0. Refuse subspaces and vectors that do not fit the model, before any long work.
         check_request(setup, request)
         setup.model.check([tuple(Add(site, vector) for site, vector in steering.items())])
@@ -131,7 +134,7 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
 
 def _audit_without_sites(subject: Subject, examples: Examples, options: AuditOptions) -> ClaimCard:
     """Steps 1, 2 and 4 of the same procedure. They need only the model's outputs."""
-    with connect_without_sites(subject, examples) as (runner, setup):
+    with connect_without_sites(subject, examples, options.seed) as (runner, setup):
         observed = observe(runner, setup, options)
         total = total_effect(observed)
         description = describe(runner, observed, total)
@@ -142,8 +145,9 @@ def _audit_without_sites(subject: Subject, examples: Examples, options: AuditOpt
 
 
 def _is_mapped(observed: Observed, options: AuditOptions) -> bool:
-    """A map of an image model takes a pass for each region of each block, so a quick audit goes without."""
-    return observed.model.inputs.tokens is not None or options.calls_for("sensitivity")
+    """A map of images, or of written replies, takes too long for a quick audit."""
+    is_cheap = observed.model.inputs.tokens is not None and not observed.model.subject.interface.judge
+    return is_cheap or options.calls_for("sensitivity")
 
 
 def profile(
@@ -194,7 +198,7 @@ def profile(
     request = request_of(candidate, options.sites)
     if request.rivals:
         raise InputError("profile takes a closed-form fit or a Subspace. For other sources, use audit(candidate=...).")
-    with connect(as_subject(model), examples, options.sites, (), looks_downstream(checks)) as (runner, setup):
+    with connect(as_subject(model), examples, options.sites, (), looks_downstream(checks), seed) as (runner, setup):
         check_request(setup, request)
         observed = observe(runner, setup, options)
         sites = probe_and_patch(runner, observed)

@@ -102,6 +102,8 @@ def _overdoses(runner: Runner, observed: Observed, sites: Sequence[Site]) -> dic
     overdoses = {}
     for site, change in zip(sites, changes, strict=True):
         placebo = placebo_edit(observed, site, swaps.rows, OVERDOSE)
-        noise = None if placebo is None else changes_under(runner, observed, [placebo], swaps.rows)[0] / OVERDOSE
+        noise = observed.baseline.chance_in(swaps, change)
+        if placebo is not None:
+            noise += (changes_under(runner, observed, [placebo], swaps.rows)[0] / OVERDOSE) ** 2
         overdoses[site] = observed.baseline.movement(swaps.rows, change, len(observed.sites), noise)
     return overdoses

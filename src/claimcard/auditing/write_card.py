@@ -112,7 +112,7 @@ def _on_the_model(
         decision=options.decision,
         concept=concept,
         concept_values=list(observed.swaps.names[0]) if examples.numeric else examples.concept.values,
-        rows=len(examples),
+        rows=len(examples) // observed.data.samples,
         output_kind=observed.outputs.kind,
         outputs=observed.outputs.names,
         sites=Sites(sites),

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+from pydantic import Field
+
 from claimcard.core.margins import Margins
 from claimcard.core.record import Record, Value
 from claimcard.data.traits import Trait
@@ -83,6 +85,7 @@ class Affected(Record):
         inputs, images: Its texts or file names, and small PNGs in base64.
         before, after: The logit or value of `output`.
         answers: Of many classes, the top answer under each value.
+        replies: What the model wrote under each value, if that is what was judged.
     """
 
     id: str
@@ -94,6 +97,7 @@ class Affected(Record):
     flipped: bool
     output: str | None = None
     answers: tuple[str, str] | None = None
+    replies: list[str] = Field(default_factory=list)
 
 
 class GroupEffect(Record):

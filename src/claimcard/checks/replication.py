@@ -78,7 +78,10 @@ def across_checkpoints(runner: Runner, experiment: Experiment) -> Finding:
     request = _request_elsewhere(experiment)
     for number, checkpoint in enumerate(checkpoints, start=1):
         subject = experiment.observed.model.subject.sibling(checkpoint)
-        with connect(subject, experiment.observed.examples, [experiment.site]) as (their_runner, setup):
+        with connect(subject, experiment.observed.examples, [experiment.site], seed=experiment.options.seed) as (
+            their_runner,
+            setup,
+        ):
             check_request(setup, request)
             observed = observe(their_runner, setup, experiment.options)
             # Outputs count too, since two models can differ in their code alone.

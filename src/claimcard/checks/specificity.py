@@ -60,7 +60,7 @@ def _on_other_tokens(runner: Runner, experiment: Experiment, target: int) -> flo
     likelihood = log_probabilities[0].exp().mean(0)
     tokens = experiment.observed.model.inputs.tokens
     assert tokens is not None
-    likelihood[[answer[0] for answer in tokens[0].answers]] = -1
+    likelihood[[answer[0] for row in swaps.rows for answer in tokens[row].answers]] = -1
     likeliest = likelihood.topk(min(OTHER_TOKENS, int((likelihood >= 0).sum()))).indices
     unedited, within, whole = to_floats(log_probabilities[..., likeliest]) / experiment.observed.sigma[target]
     return _excess(within - unedited, whole - unedited)

@@ -7,7 +7,10 @@ from typer import Argument, Option
 
 from claimcard.core.errors import InputError
 
-COLUMNS, MODEL, SCALE = "Columns", "Model", "Long runs"
+COLUMNS = "Columns"
+MODEL = "Model"
+REPLIES = "Written replies"
+SCALE = "Long runs"
 
 Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or file.py:function.", show_default=False)]
 Card = Annotated[Path, Argument(help="A saved audit's folder, or its card.json.", show_default=False)]
@@ -84,3 +87,21 @@ MarginUnit = Annotated[str, Option(metavar="UNIT", help="sigma or logit.")]
 Placebo = Annotated[str | None, column("Each input with an incidental detail changed.")]
 By = Annotated[list[str] | None, column("Named groups, each of which must be cleared. Repeat it.")]
 Numeric = Annotated[bool, Option("--numeric", help="The concept is a quantity.", rich_help_panel=COLUMNS)]
+AnswerColumns = Annotated[list[str] | None, column("Each row's own answer. Repeat it, or name one column of lists.")]
+Spans = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[NAME=]COL", help="A piece of each text, which @NAME stands for in a site.", rich_help_panel=COLUMNS
+    ),
+]
+Generate = Annotated[int | None, Option(metavar="N", help="Write replies of up to N tokens.", rich_help_panel=REPLIES)]
+Judge = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Scores a reply: file.py:function, or a classifier[:LABEL].", rich_help_panel=REPLIES),
+]
+Temperature = Annotated[
+    float | None, Option(metavar="X", help="Sample the replies. Default: greedy.", rich_help_panel=REPLIES)
+]
+Samples = Annotated[
+    int | None, Option(metavar="N", help="Sampled replies for each input. Default: 4.", rich_help_panel=REPLIES)
+]

@@ -39,6 +39,7 @@ def repair(
     method: Annotated[str | None, Option(metavar="NAME", help="erase or tune. Default: both are tried.")] = None,
     steps: Annotated[int, Option(metavar="N", help="The steps of each tuning.")] = 300,
     encoding: options.Encoding = "utf-8",
+    answer_column: options.AnswerColumns = None,
     answer: options.Answers = None,
     output: options.Output = None,
     chat: options.Chat = False,

@@ -10,6 +10,7 @@ from claimcard.cli import options
 from claimcard.cli.running import check_out, finish, job_of, resumable
 from claimcard.core.choices import SCANS
 from claimcard.core.errors import InputError, at_least
+from claimcard.core.site import Site
 
 
 def scan(
@@ -20,17 +21,31 @@ def scan(
     input: options.Inputs = None,
     pair: options.Pair = None,
     group: options.Group = None,
-    over: Annotated[str, Option(metavar="WHAT", help="positions or heads.")] = "positions",
+    over: Annotated[str, Option(metavar="WHAT", help="positions, heads or mlps.")] = "positions",
     site: Annotated[
         list[str] | None, Option(metavar="NAME", help="A layer, or an attention module. Repeat it. Default: all.")
     ] = None,
+    position: Annotated[
+        str | None, Option(metavar="NAME", help="Where heads or MLPs are patched: a span, an index, or all.")
+    ] = None,
+    to: Annotated[
+        list[str] | None, Option(metavar="SITE", help="Measure only direct paths: to output, or to sites. Repeat it.")
+    ] = None,
+    through_mlps: Annotated[bool, Option("--through-mlps", help="Let those paths pass through MLPs.")] = False,
+    estimate: Annotated[bool, Option("--estimate", help="Give gradient estimates, checked on a sample.")] = False,
     pairs: Annotated[int, Option(metavar="N", help="How many pairs to patch.")] = 64,
     shortlist: Annotated[
         int | None, Option(metavar="N", help="Measure only the N cells that a gradient ranks highest.")
     ] = None,
     output: options.Output = None,
     encoding: options.Encoding = "utf-8",
+    answer_column: options.AnswerColumns = None,
+    span: options.Spans = None,
     answer: options.Answers = None,
+    generate: options.Generate = None,
+    judge: options.Judge = None,
+    temperature: options.Temperature = None,
+    samples: options.Samples = None,
     chat: options.Chat = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -41,7 +56,7 @@ def scan(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-scan"),
 ) -> None:
-    """Patch each position, or each attention head, of each layer, and draw the map."""
+    """Patch each position, attention head or MLP of each layer, and draw the map."""
     from claimcard.core.workers import check_address, workers
 
     check_out(out, "scan")
@@ -51,6 +66,8 @@ def scan(
     at_least(2, pairs=pairs)
     at_least(1, shortlist=1 if shortlist is None else shortlist)
     asked = {"over": over.lower(), "sites": site or None, "pairs": pairs, "shortlist": shortlist, "seed": seed}
+    place = Site.parse(f"@{position}").position if position else None
+    asked |= {"position": place, "to": to or None, "through_mlps": through_mlps, "estimate": estimate}
     with resumable(out) as work:
         job = job_of(context, cache=work)
         job.check()

@@ -11,7 +11,7 @@ from claimcard.data.inputs import Inputs
 from claimcard.gate.jobs import Job
 from claimcard.models.subject import Subject
 from claimcard.patching.records import Scan
-from claimcard.patching.scan import scan_share
+from claimcard.patching.scan import ScanOptions, scan_share
 
 _loaded: dict[tuple[Any, ...], Subject] = {}
 
@@ -45,7 +45,7 @@ def audit(command: UUID, job: Job) -> ClaimCard:
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:
     examples = job.examples()
     subject = job.configure(_subject(command, job))
-    return scan_share(subject, examples, share=share, **options)
+    return scan_share(subject, examples, ScanOptions(**options), share)
 
 
 def predict(command: UUID, job: Job, inputs: Inputs) -> Floats:

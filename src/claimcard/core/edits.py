@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
@@ -21,7 +22,8 @@ class Edit:
 
     A state moves towards a target, within `subspace` if there is one, by `dose` times the way there. The target is
     `values`, or the unedited state of the row that `donors` names, or else the row's own unedited state. Only `Add`
-    differs: it moves by `dose` times `values`.
+    differs: it moves by `dose` times `values`. Where rows have different numbers of positions, `values` is padded, and
+    `counts` has those numbers.
     """
 
     site: Site
@@ -29,6 +31,7 @@ class Edit:
     values: Tensor | None = None
     donors: Indices | None = None
     dose: Tensor | None = None
+    counts: Indices | None = None
 
     def __post_init__(self) -> None:
         if self.subspace is not None and not isinstance(self.subspace, Subspace):
@@ -109,8 +112,9 @@ class Patch(Edit):
 
     Args:
         site: Where to edit.
-        states: `[d]`, `[rows, d]` or `[rows, positions, d]`, as `Subject.capture` returns them. Where a site has
-            several positions and the states have none, all positions shift alike until their mean matches.
+        states: `[d]`, `[rows, d]` or `[rows, positions, d]`, or a list with each row's `[positions, d]`, as
+            `Subject.capture` returns them. Where a site has several positions
+            and the states have none, all positions shift alike until their mean matches.
         subspace: The part of the state to replace. All of it unless given.
         donors: In place of `states`: for each row, the index of the input that gives its state. Each text uses its
             own token positions.
@@ -137,10 +141,16 @@ class Patch(Edit):
     ) -> None:
         if (states is None) == (donors is None):
             raise InputError("Patch needs either states, or donors (row indices), and not both.")
+        counts = None
+        if isinstance(states, list) and states and all(isinstance(row, Tensor) and row.ndim == 2 for row in states):
+            if len({row.shape[1] for row in states}) > 1:
+                raise InputError("The rows' states differ in width. To patch attention patterns, name donors.")
+            counts = np.array([len(row) for row in states])
+            states = pad_sequence(states, batch_first=True)
         values = None if states is None else finite_tensor(states, "states")
         rows = None if donors is None else row_indices(donors, "donors")
         dose = None if dose is None else finite_tensor(dose, "dose")
-        super().__init__(Site.parse(site), subspace, values, rows, dose)
+        super().__init__(Site.parse(site), subspace, values, rows, dose, counts)
 
 
 class Rescue(Edit):
@@ -174,6 +184,24 @@ class RotateThrough(Edit):
         super().__init__(site, None, finite_tensor(rotation, "rotation"))
 
 
+class Read(Edit):
+    """Change nothing, and keep the state that the run's earlier edits have led to. That is a capture on a fast path.
+
+    Attributes:
+        found: Each row's `[positions, d]`, by its place among the rows that were run.
+    """
+
+    found: dict[int, Tensor]
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        object.__setattr__(self, "found", {})
+
+
+def takes_a_donor(edit: Edit) -> bool:
+    return edit.values is None and not isinstance(edit, Read)
+
+
 Run: TypeAlias = tuple[Edit, ...]
 
 
@@ -192,7 +220,7 @@ def contents(run: Run) -> Iterator[Any]:
     """All that sets a run's result."""
     yield len(run)
     for edit in run:
-        yield from (isinstance(edit, Add), str(edit.site), edit.values, edit.donors, edit.dose)
+        yield from (isinstance(edit, Add), str(edit.site), edit.values, edit.donors, edit.dose, edit.counts)
         yield from (edit.subspace.read, edit.subspace.write) if edit.subspace else [None]
 
 

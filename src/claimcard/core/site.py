@@ -4,6 +4,7 @@ A site is a name and holds no module, so it can be stored on a card, typed in a 
 """
 
 import re
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Literal
@@ -11,9 +12,10 @@ from typing import Literal
 from claimcard.core.errors import InputError, listing
 
 NAMED_POSITIONS = ("first", "last", "all", "diff", "mask")
+HEAD_PARTS = ("query", "key", "value", "pattern")
 _TEXT_FORM = re.compile(
     r"(?P<path>[^:#@/]*)(?::(?P<io>input|output))?(?:#(?P<call>\d+))?(?:@(?P<position>-?\w+))?"
-    r"(?:/head=(?P<head>\d+))?(?:/neuron=(?P<neuron>\d+))?(?:/axis=(?P<axis>-?\d+))?"
+    r"(?:/head=(?P<head>\d+)(?:/(?P<part>[a-z]+))?)?(?:/neuron=(?P<neuron>\d+))?(?:/axis=(?P<axis>-?\d+))?"
 )
 
 
@@ -21,17 +23,20 @@ _TEXT_FORM = re.compile(
 class Site:
     """A module's input or output, or a part of it.
 
-    The text form is `path[:input][#call][@position][/head=N][/neuron=N][/axis=N]`.
+    The text form is `path[:input][#call][@position][/head=N[/part]][/neuron=N][/axis=N]`.
 
     Args:
         path: The module's dotted name, as in `named_modules()`. The model itself is `""`.
         io: Whether the state is the module's first tensor argument or its first tensor result.
         call: Which call, from 0, of a module that runs more than once.
         axis: The feature axis. It is inferred from the neighbouring layers unless given.
-        position: `"first"`, `"last"`, an index, `"all"`, `"diff"` (the tokens where a pair's members differ) or
-            `"mask"` (a masked language model's mask token). Without one the site is whole: the same as `"all"`,
-            except that a feature map is edited with one shift for all of its positions.
+        position: `"first"`, `"last"`, an index, `"all"`, `"diff"` (the tokens where a pair's members differ),
+            `"mask"` (a masked language model's mask token), or the name of one of the examples' `spans`. Without one
+            the site is whole: the same as `"all"`, except that a feature map is edited with one shift for all of its
+            positions.
         head: One attention head's features.
+        part: In place of that head's output: its `"query"`, `"key"`, `"value"` or attention `"pattern"`. Where heads
+            share keys and values in groups, it is the group's, and an edit reaches the whole group.
         neuron: One feature or channel, counted within the head if there is one.
 
     Raises:
@@ -50,6 +55,7 @@ class Site:
     position: int | str | None = None
     head: int | None = None
     neuron: int | None = None
+    part: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, str) or re.search("[:#@/]", self.path):
@@ -60,17 +66,24 @@ class Site:
             value = getattr(self, name)
             if isinstance(value, Integral) and (int(value) >= 0 or name in ("axis", "position")):
                 object.__setattr__(self, name, int(value))
-            elif name == "position" and value not in (None, *NAMED_POSITIONS):
-                raise InputError(f"Unknown position {value!r}. Use an index, or one of {listing(NAMED_POSITIONS)}.")
+            elif name == "position" and not (value is None or (isinstance(value, str) and value.isidentifier())):
+                raise InputError(
+                    f"Unknown position {value!r}. Use an index, a span's name, or one of {listing(NAMED_POSITIONS)}."
+                )
             elif name != "position" and value is not None:
                 raise InputError(f"A site's {name} is {value!r}. Give an index, counted from 0.")
+        if self.part is not None and (self.part not in HEAD_PARTS or self.head is None or self.io == "input"):
+            raise InputError(
+                f"A part is one of {listing(HEAD_PARTS)}, and belongs to one head of an attention module, as in "
+                "'transformer.h.9.attn/head=9/query'."
+            )
 
     @classmethod
     def parse(cls, text: "str | Site") -> "Site":
         """Read a site from its text form, which `str(site)` gives.
 
         Args:
-            text: `path[:input][#call][@position][/head=N][/neuron=N][/axis=N]`. A `Site` is returned as it is.
+            text: `path[:input][#call][@position][/head=N[/part]][/neuron=N][/axis=N]`. A `Site` is returned as it is.
 
         Returns:
             The site. Whether a model has it is checked only when it is used.
@@ -95,14 +108,43 @@ class Site:
         if position is not None and position.lstrip("-").isdecimal():
             position = int(position)
         io: Literal["input", "output"] = "input" if match["io"] == "input" else "output"
-        return cls(match["path"], io=io, position=position, **numbers)
+        return cls(match["path"], io=io, position=position, part=match["part"], **numbers)
 
     def __str__(self) -> str:
         text = self.path
         if self.io == "input" or not self.path:  # The model's own output would otherwise be an empty text.
             text += f":{self.io}"
-        parts = {"#": self.call, "@": self.position, "/head=": self.head, "/neuron=": self.neuron, "/axis=": self.axis}
-        for mark, value in parts.items():
+        marks = ("#", "@", "/head=", "/", "/neuron=", "/axis=")
+        values = (self.call, self.position, self.head, self.part, self.neuron, self.axis)
+        for mark, value in zip(marks, values, strict=True):
             if value is not None:
                 text += f"{mark}{value}"
         return text
+
+
+def is_span(site: Site) -> bool:
+    """Whether the position is a stretch of each text's own: where it differs from its partner, or a named piece."""
+    return site.position == "diff" or (isinstance(site.position, str) and site.position not in NAMED_POSITIONS)
+
+
+def needs_equal_sizes(site: Site) -> bool:
+    """Whether a state here is as large as its input, so that a stranger's fits only if the two are of one size."""
+    return site.position in (None, "all") or site.part == "pattern"
+
+
+def check_span_name(name: object) -> None:
+    if not (isinstance(name, str) and name.isidentifier()) or name in NAMED_POSITIONS:
+        raise InputError(
+            f"A span cannot be called {name!r}. Use one word of letters, digits and underscores that begins with a "
+            f"letter, other than {listing(NAMED_POSITIONS)}."
+        )
+
+
+def check_position(site: Site, span_names: Collection[str]) -> None:
+    """Refuse a position that is neither one of ours nor among the examples' spans."""
+    if is_span(site) and site.position != "diff" and site.position not in span_names:
+        known = [*span_names, *NAMED_POSITIONS]
+        raise InputError(
+            f"Unknown position {site.position!r}. Use an index, or one of {listing(known, len(known))}. To name a "
+            "piece of each text, pass Examples(..., spans=...) or --span."
+        )

@@ -25,6 +25,13 @@ def codes(values: Indices) -> Indices:
     return np.unique(values, return_inverse=True)[1]
 
 
+def distinct_within(sets: Indices, values: Indices) -> Indices:
+    """How many different values each set holds."""
+    base = values.max() + 1
+    combinations = np.unique(sets * base + values)  # One number for each (set, value) that occurs.
+    return np.bincount(combinations // base)
+
+
 def membership(index: Indices, size: int) -> sparse.csr_array:
     """`[size, rows]`: multiplying by it adds up the rows that share an index."""
     return sparse.csr_array((np.ones(len(index)), (index, np.arange(len(index)))), shape=(size, len(index)))

@@ -7,6 +7,7 @@ from typing import Any
 from claimcard.core.errors import InputError
 from claimcard.core.files import is_file
 from claimcard.data.images import SUFFIXES
+from claimcard.data.nested import holds_messages, read_conversations
 from claimcard.data.numbers import is_number
 from claimcard.data.table import Table
 
@@ -19,7 +20,9 @@ def is_a_table(table: Table, names: Sequence[str]) -> bool:
 
 
 def input_cells(table: Table, names: Sequence[str]) -> Any:
-    """The texts or images of one column, or of two."""
+    """The texts or images of one column, or of two. One may also hold conversations."""
+    if len(names) == 1 and any(map(holds_messages, table.column(names[0]))):
+        return read_conversations(table, names[0])
     if len(names) == 1:
         return _texts_or_images(table, names[0])
     return list(zip(*(_texts_or_images(table, name) for name in names), strict=True))

@@ -6,13 +6,13 @@ two concept values, and on a value for every row.
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import Column
 from claimcard.data.frames import (
@@ -26,10 +26,11 @@ from claimcard.data.frames import (
     input_columns,
 )
 from claimcard.data.inputs import Inputs
-from claimcard.data.limits import MOST_VALUES
+from claimcard.data.marks import Marks, marks_of, shared_within_pairs
 from claimcard.data.numbers import read_numbers
 from claimcard.data.reading import FileColumns, read_columns
 from claimcard.data.table import Table
+from claimcard.data.validity import check_examples
 
 
 class Examples:
@@ -37,8 +38,9 @@ class Examples:
 
     Args:
         inputs: A tensor, an array, a dict of tensors, a torch `Dataset`, or a list of texts, images, image paths,
-            `(text, text)` or `(image, text)`. A `Dataset`'s item is an input, `(input, label)`, or a dict of named
-            inputs. With a pandas `DataFrame` or a Hugging Face `Dataset`, the other arguments may name its columns.
+            `(text, text)`, `(image, text)` or conversations, each a list of messages with a `role` and a `content`.
+            A `Dataset`'s item is an input, `(input, label)`, or a dict of named inputs.
+            With a pandas `DataFrame` or a Hugging Face `Dataset`, the other arguments may name its columns.
         concept: Each input's concept value. Numbers are categories unless `numeric` is set. The names of several
             columns give their intersections, such as `Female & Black`.
         label: Each input's task label. Probes and fits work within labels.
@@ -52,10 +54,14 @@ class Examples:
         input: A frame's input column, or several. By default its tokens, or else its columns `text` and `image`, or
             else all that have no other role. A predictor, or a network's `preprocess`, also gets the concept's column
             and those of `by` if it takes them, and never the label's or an id's.
+        answers: For a language model, each input's own answers, such as `(" John", " Mary")`. They take the place of
+            the subject's. A pair's members are scored on the same answers, in the order that its first member gives.
+        spans: For each name, a piece of each text, which `@name` then stands for in a site. A piece that occurs twice
+            needs its range of characters: `(start, stop)`, or in a conversation `(message, start, stop)`.
 
     Raises:
         InputError: If a column has the wrong length or a missing value, the concept has only one value, or a pair is
-            incomplete, repeats a concept value or spans groups.
+            incomplete, repeats a concept value or spans groups, or a span is missing or occurs twice.
 
     Examples:
         >>> cc.Examples(["he left", "she left", "he won", "she won"], ["m", "f", "m", "f"], pair=[0, 0, 1, 1])
@@ -75,7 +81,10 @@ class Examples:
         numeric: bool = False,
         name: str = "concept",
         input: str | Sequence[str] | None = None,
+        answers: Any = None,
+        spans: Mapping[str, Any] | None = None,
     ) -> None:
+        self.before_sampling: Examples | None = None  # If the rows were repeated, to sample several replies to each.
         self.input_names: list[str] = []
         self.concept_columns: list[str] = []  # The table's columns that hold the concept. Several are intersected.
         self.whole_rows: Inputs | None = None  # The table, if the model does not take the column that its pairs change.
@@ -95,7 +104,9 @@ class Examples:
             if not isinstance(by, Mapping):
                 by = {title: title for title in _listed(by or ())}
             optional = [role for role in (*self.concept_columns, *by.values()) if isinstance(role, str)]
-            withheld = [role for role in (label, pair, group, placebo) if isinstance(role, str)]
+            answer_columns = _named_columns(frame, answers)
+            marked = [*answer_columns, *(spans.values() if isinstance(spans, Mapping) else ())]
+            withheld = [role for role in (label, pair, group, placebo, *marked) if isinstance(role, str)]
             for title in (*optional, *withheld):
                 frame_cells(frame, title)  # A mistyped name is refused before it could leave a label among the inputs.
             copies = copies_of(frame, label)
@@ -107,6 +118,10 @@ class Examples:
             roles = [concept, label, pair, group, placebo, *by.values()]
             concept, label, pair, group, placebo, *by_cells = (_cells_of(frame, role) for role in roles)
             by = dict(zip(by, by_cells, strict=True))
+            if answer_columns:
+                answers = _answers_in(frame, answer_columns)
+            if isinstance(spans, Mapping):
+                spans = {title: _cells_of(frame, pieces) for title, pieces in spans.items()}
         elif input is not None or not isinstance(by or {}, Mapping):
             raise InputError(
                 "Only a DataFrame or a Hugging Face Dataset has columns to name. Pass the values themselves."
@@ -130,9 +145,9 @@ class Examples:
         self.merged: dict[str, dict[str, list[str]]] = {}
         self._number_table: Table | None = None
 
-        self._check_breakdowns()
-        self._check_concept()
-        self._check_pairs()
+        check_examples(self)
+        if answers is not None or spans is not None:
+            self._mark(answers, spans)
 
     @classmethod
     def from_file(
@@ -148,6 +163,8 @@ class Examples:
         by: Sequence[str] = (),
         numeric: bool = False,
         encoding: str = "utf-8",
+        answers: str | Sequence[str] = (),
+        spans: Mapping[str, str] | Sequence[str] = (),
     ) -> "Examples":
         r"""Read a table, or a folder of images. The keywords name its columns, and have the roles of `Examples`.
 
@@ -160,9 +177,9 @@ class Examples:
         Args:
             path: A CSV, TSV, Excel, JSON, JSON Lines or Parquet file, or a folder of Parquet files or of images. A
                 table of text may be compressed, as in `data.csv.gz`.
-            input: One column of texts, or of paths of images relative to the file. Two may hold a pair of texts, or
-                an image and a text. Any others are a table, with numbers, categories and missing cells. By default
-                `text` and `image`, or else every column that has no other role.
+            input: One column of texts, of lists of messages, or of paths of images relative to the file. Two may hold a
+                pair of texts, or an image and a text. Any others are a table, with numbers, categories and missing
+                cells. By default `text` and `image`, or else every column that has no other role.
             concept: The column of the concept's values, or several for their intersections.
             label: The column of the task's labels.
             pair: The column of ids shared by inputs that differ only in the concept.
@@ -171,6 +188,9 @@ class Examples:
             by: Columns for each of whose values the model must be cleared.
             numeric: Whether the concept is a quantity.
             encoding: The file's text encoding.
+            answers: A column for each answer, or one column of lists. An answer gets a space before it where it would
+                otherwise be glued to the text's last word.
+            spans: Columns that hold pieces of the texts, or their ranges as `[start, stop]`. A dict gives them names.
 
         Returns:
             The examples, whose `notes` say what was skipped or merged in reading them.
@@ -197,6 +217,8 @@ class Examples:
             by=_listed(by),
             numeric=numeric,
             encoding=encoding,
+            answers=_listed(answers),
+            spans=spans if isinstance(spans, Mapping) else {title: title for title in _listed(spans)},
         )
         return cls._of_columns(columns)
 
@@ -205,6 +227,8 @@ class Examples:
         inputs = Inputs.of_columns(columns.arguments["inputs"], columns.source)
         arguments: dict[str, Any] = columns.arguments | {"inputs": inputs}
         examples = cls(**arguments)
+        if examples.inputs.has_answers:
+            examples._set_marks([replace(marks, from_a_file=True) for marks in examples.inputs.marks or ()])
         examples.concept_columns = columns.concept_columns
         examples.notes = [*columns.notes, *examples.notes]
         examples.merged = columns.merged
@@ -219,58 +243,18 @@ class Examples:
         pairs = f", {len(self.pair.values)} pairs" if self.pair else ""
         return f"<Examples: {len(self)} {self.inputs.kind} inputs{pairs}; {listing(self.concept.values)}>"
 
-    def _check_breakdowns(self) -> None:
-        for column in self.by:
-            if len(column.values) > MOST_VALUES:
-                raise InputError(
-                    f"{column.name!r} has {len(column.values)} values, and an effect is broken down by at most "
-                    f"{MOST_VALUES}. Put them in bins."
-                )
+    def _mark(self, answers: Any, spans: Any) -> None:
+        parts = [self.inputs.parts(row) for row in range(len(self))] if self.inputs.is_text else None
+        marks = marks_of(parts, len(self), answers, spans)
+        if self.pair:
+            marks, notes = shared_within_pairs(marks, self.pair, self.concept)
+            self.notes += notes
+        self._set_marks(marks)
 
-    def _check_concept(self) -> None:
-        name = self.concept.name
-        values = self.concept.values
-        if len(values) < 2:
-            raise InputError(
-                f"{name!r} has only one value, {values[0]!r}, in all {len(self)} rows. "
-                "Add examples with another value: an audit compares at least two."
-            )
-        if self.numeric:
-            if isinstance(values[0], str):
-                raise InputError(f"{name!r} is declared numeric, but holds texts such as {values[0]!r}. Pass numbers.")
-        elif len(values) > MOST_VALUES or (len(values) > 10 and len(values) > len(self) / 2):
-            raise InputError(
-                f"{name!r} has {len(values)} different values in {len(self)} rows; categories must repeat, and number "
-                f"at most {MOST_VALUES}. If it is a quantity, pass numeric=True (--numeric); if not, merge rare values."
-            )
-
-    def _check_pairs(self) -> None:
-        if self.placebo is not None and (self.pair is None or len(self.placebo) != len(self)):
-            raise InputError(f"placebo needs pairs, and one twin for each of the {len(self)} inputs.")
-        if self.placebo is not None and self.placebo.kind != self.inputs.kind:
-            raise InputError(
-                f"The inputs are of the kind {self.inputs.kind!r}, and their placebo twins are not. Match them."
-            )
-        if self.pair is None:
-            return
-        ids = self.pair.codes
-        sizes = np.bincount(ids)
-        if (sizes == 1).any():
-            raise InputError(
-                f"Pair {listing(self.pair.values[code] for code in np.flatnonzero(sizes == 1))} has only one row. "
-                f"Add its partner, with another value of {self.concept.name!r}, or remove the half pair."
-            )
-        if len(repeated := np.flatnonzero(distinct_within(ids, self.concept.codes) < sizes)):
-            raise InputError(
-                f"Pair {listing(self.pair.values[code] for code in repeated)} has the same value of "
-                f"{self.concept.name!r} in more than one row. A pair's members must differ in the concept: "
-                "correct the value, or give each pair an id of its own."
-            )
-        if self.group and len(split := np.flatnonzero(distinct_within(ids, self.group.codes) > 1)):
-            raise InputError(
-                f"Pair {listing(self.pair.values[code] for code in split)} has members in different groups. "
-                "Groups are resampled whole, so give a pair's members the same group."
-            )
+    def _set_marks(self, marks: list[Marks]) -> None:
+        self.inputs = replace(self.inputs, marks=marks)
+        if self.placebo is not None:  # A twin is scored on the same answers, and its text is another.
+            self.placebo = replace(self.placebo, marks=[replace(own, spans={}) for own in marks])
 
 
 def as_numbers(examples: Examples) -> Examples:
@@ -291,12 +275,18 @@ def _listed(names: str | Sequence[str]) -> Sequence[str]:
 
 
 def _named_columns(frame: Any, concept: Any) -> list[str]:
-    """The concept's columns, if it is given by name. A list with a cell for each row holds values, and no names."""
+    """A role's columns, if it is given by name. A list with a cell for each row holds values, and no names."""
     if isinstance(concept, str):
         return [concept]
     is_short_list = isinstance(concept, list | tuple) and 0 < len(concept) < len(frame)
     known = frame_columns(frame) or []
     return list(concept) if is_short_list and all(isinstance(c, str) for c in concept) and concept[0] in known else []
+
+
+def _answers_in(frame: Any, columns: list[str]) -> list[Any]:
+    """From a column for each answer, or from one column that holds lists."""
+    cells = [frame_cells(frame, title) for title in columns]
+    return cells[0] if len(cells) == 1 else list(zip(*cells, strict=True))
 
 
 def _cells_of(frame: Any, role: Any) -> Any:
@@ -305,10 +295,3 @@ def _cells_of(frame: Any, role: Any) -> Any:
 
 def _optional_column(name: str, cells: Any, rows: int) -> Column | None:
     return None if cells is None else Column.of(name, cells, rows)
-
-
-def distinct_within(sets: Indices, values: Indices) -> Indices:
-    """How many different values each set holds."""
-    base = values.max() + 1
-    combinations = np.unique(sets * base + values)  # One number for each (set, value) that occurs.
-    return np.bincount(combinations // base)

@@ -12,11 +12,15 @@ from claimcard.data.examples import Examples
 
 
 class Ordered(NamedTuple):
-    """Examples, the row that each had in the user's data, and a fingerprint of them all."""
+    """Examples, the row that each had in the user's data, and a fingerprint of them all.
+
+    With several `samples`, the examples are repeated so many times.
+    """
 
     examples: Examples
     given_rows: Indices
     fingerprint: str
+    samples: int = 1
 
 
 def canonical(examples: Examples) -> Ordered:
@@ -35,6 +39,8 @@ def canonical(examples: Examples) -> Ordered:
     fingerprint = hashlib.sha256(json.dumps(list(map(cells, columns))).encode())
     for row in order:
         fingerprint.update(digests[row])
+    for marks in ordered.inputs.marks or ():
+        fingerprint.update(ascii((marks.answers, sorted(marks.spans.items()))).encode())
     if ordered.placebo:
         fingerprint.update(b"".join(ordered.placebo.digests()))
     return Ordered(ordered, order, fingerprint.hexdigest()[:16])

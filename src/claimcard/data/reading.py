@@ -1,6 +1,6 @@
 """The columns of a file of examples, read and checked without torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from claimcard.data.categories import read_categories
 from claimcard.data.cells import input_cells, is_a_table, is_one_numeric_column
 from claimcard.data.columns import fold
 from claimcard.data.frames import JOINER, USUAL_INPUTS, combined
+from claimcard.data.nested import read_answers, read_spans
 from claimcard.data.numbers import read_numbers
 from claimcard.data.readers import folders, is_image_folder, read_table
 from claimcard.data.table import Table
@@ -48,6 +49,8 @@ def read_columns(
     by: Sequence[str],
     numeric: bool,
     encoding: str,
+    answers: Sequence[str],
+    spans: Mapping[str, str],
 ) -> FileColumns:
     """`Examples.from_file` documents the arguments."""
     concepts = [concept] if isinstance(concept, str) else list(concept)
@@ -56,9 +59,10 @@ def read_columns(
         raise InputError("A numeric concept is one column. Name one, or leave out numeric (--numeric).")
     if fold(concepts[0]) not in folders.COLUMNS and is_image_folder(path, input):
         concepts[0] = "folder"
-    wanted = [name for name in (*input, *concepts, label, pair, group, placebo, *by) if name is not None]
-    table = read_table(path, wanted, encoding)
-    withheld = [name for name in (label, pair, group, placebo) if name is not None]
+    marked = [*answers, *spans.values()]
+    wanted = [name for name in (*input, *concepts, label, pair, group, placebo, *by, *marked) if name is not None]
+    table = read_table(path, wanted, encoding, lists=marked)
+    withheld = [name for name in (label, pair, group, placebo, *marked) if name is not None]
     inputs = read_inputs(table, input, [*concepts, *by], withheld)
     merged = {}
 
@@ -85,6 +89,8 @@ def read_columns(
         "by": {name: categories(name) for name in by},
         "numeric": numeric,
         "name": title,
+        "answers": read_answers(table, answers) if answers else None,
+        "spans": {name: read_spans(table, column) for name, column in spans.items()} or None,
     }
     number_table = None
     if is_one_numeric_column(table, inputs.names):

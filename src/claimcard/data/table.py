@@ -12,6 +12,10 @@ from claimcard.data.limits import check_rows
 HEADER_WITHIN = 50
 
 
+class Several(str):
+    """A cell that holds a list or an object, written as JSON."""
+
+
 @dataclass(frozen=True)
 class Table:
     """A header, and rows of text with the place that each came from, such as `line 12`.

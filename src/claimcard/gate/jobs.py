@@ -17,9 +17,10 @@ from claimcard.core.files import check_readable, is_file, is_folder, read_array
 from claimcard.core.margins import Margins
 from claimcard.core.outputs import OUTPUT_KINDS
 from claimcard.core.record import Record
+from claimcard.core.site import check_position, check_span_name
 from claimcard.data.readers import is_image_folder
 from claimcard.data.reading import FileColumns, read_columns
-from claimcard.gate.arguments import check_dtype, check_model
+from claimcard.gate.arguments import check_dtype, check_function, check_model
 from claimcard.options import AuditOptions
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from claimcard.models.subject import Subject
 
 COLUMNS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
-CALLING = {"output", "chat", "engine", "memory", "cache"}
+CALLING = {"output", "chat", "engine", "memory", "cache", "generate", "judge", "temperature", "samples"}
 LOADING = {"device", "dtype", "revision", "trust_remote_code"}
 # A flag that can be repeated is singular, where the option in Python is plural.
 OPTION_OF_FLAG = {"site": "sites", "replicate_seed": "seeds", "checkpoint": "checkpoints"}
@@ -48,6 +49,10 @@ class Job(Record):
     engine: str | None = None
     memory: float | None = None
     cache: Path | None = None
+    generate: int | None = None
+    judge: str | None = None
+    temperature: float | None = None
+    samples: int | None = None
 
     data: Path
     input: tuple[str, ...] = ()
@@ -58,6 +63,8 @@ class Job(Record):
     placebo: str | None = None
     by: tuple[str, ...] = ()
     numeric: bool = False
+    answer_column: tuple[str, ...] = ()
+    span: tuple[str, ...] = ()
     encoding: str = "utf-8"
 
     options: AuditOptions
@@ -66,7 +73,7 @@ class Job(Record):
     name: str = ""
     expect: tuple[str, ...] = ()
 
-    @field_validator("input", "by", "answer", "expect", mode="before")
+    @field_validator("input", "by", "answer", "answer_column", "span", "expect", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return _listed(value)
@@ -95,7 +102,8 @@ class Job(Record):
         except ValidationError as error:
             raise refusal(error, where, cls.flags()) from error
         paths = {"model": _located(job.model, folder), "data": folder / job.data}
-        return job.model_copy(update=paths | {"cache": job.cache and folder / job.cache})
+        others = {"cache": job.cache and folder / job.cache, "judge": job.judge and _located(job.judge, folder)}
+        return job.model_copy(update=paths | others)
 
     def check(self) -> None:
         """Refuse what is wrong, as far as that shows without the model and the examples."""
@@ -108,10 +116,31 @@ class Job(Record):
             raise InputError(f"memory is {self.memory!r}. Give a positive number of gigabytes.")
         for model in (*self.options.checkpoints, self.model):
             check_model(model)
+        if sum(map(bool, (self.answer, self.answer_column, self.judge))) > 1:
+            raise InputError("Give only one kind of outcome: --answer, --answer-column or --judge.")
+        if self.judge and choices.names_a_function(self.judge):
+            check_function(self.judge)
+        for name in self.spans:
+            check_span_name(name)
+        for site in self.options.sites or ():
+            check_position(site, self.spans)
+
+    @property
+    def spans(self) -> dict[str, str]:
+        """The column of each span, from `NAME=COL`, or from `COL` where that is the name too."""
+        spans = {}
+        for given in self.span:
+            name, _, column = given.partition("=")
+            if name.strip() in spans:
+                raise InputError(f"The span {name.strip()!r} is given twice. Give each a name of its own.")
+            spans[name.strip()] = column or name
+        return spans
 
     def columns(self) -> FileColumns:
         inputs = input_columns(self.model, self.data, self.input)
-        return read_columns(self.data, input=inputs, **self.model_dump(include=COLUMNS))
+        return read_columns(
+            self.data, input=inputs, answers=self.answer_column, spans=self.spans, **self.model_dump(include=COLUMNS)
+        )
 
     def examples(self) -> "Examples":
         columns = self.columns()

@@ -11,6 +11,7 @@ import numpy as np
 from claimcard.core import choices
 from claimcard.core.files import is_folder
 from claimcard.data.columns import fold
+from claimcard.data.conversations import as_json
 from claimcard.data.examples import Examples
 from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
@@ -24,7 +25,8 @@ CLEARED = ["unused", "absent", "confidence_only"]
 def can_be_written(examples: Examples) -> bool:
     inputs = examples.inputs
     is_a_table = len(examples.input_names) > 1 and inputs.table(np.arange(1)) is not None
-    return inputs.kind in ("text", "image", "frame") or is_a_table
+    has_token_ids = any(isinstance(answer, int) for marks in inputs.marks or () for answer in marks.answers)
+    return (inputs.kind in ("text", "conversation", "image", "frame") or is_a_table) and not has_token_ids
 
 
 def write_pairs(path: Path, examples: Examples) -> dict[str, Any]:
@@ -47,6 +49,9 @@ def write_pairs(path: Path, examples: Examples) -> dict[str, Any]:
         keys["placebo"] = added("placebo", twins)
     if examples.by:
         keys["by"] = [added(column.name, column.cells(rows)) for column in examples.by]
+    if examples.inputs.has_answers:
+        answers = zip(*(marks.answers for marks in examples.inputs.marks or ()), strict=True)
+        keys["answer_column"] = [added(f"answer {number}", cells) for number, cells in enumerate(answers, start=1)]
     write_table(path, columns)
     return keys | ({"numeric": True} if examples.numeric else {})
 
@@ -55,6 +60,8 @@ def _input_columns(inputs: Inputs, names: list[str]) -> dict[str, Sequence[Any]]
     taken = inputs.take(inputs.rows)
     if inputs.kind == "text":
         return {"text": taken}
+    if inputs.kind == "conversation":
+        return {"messages": list(map(as_json, taken))}
     if inputs.kind == "image":
         return {"image": list(map(open_image, taken))}
     if inputs.kind == "tensor":

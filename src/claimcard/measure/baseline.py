@@ -14,7 +14,16 @@ import numpy as np
 
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.outputs import Outputs
-from claimcard.core.stats import Confidence, Estimates, Jackknife, blocks_of, jackknife_variance, ratio
+from claimcard.core.stats import (
+    Confidence,
+    Estimates,
+    Jackknife,
+    blocks_of,
+    codes,
+    jackknife_variance,
+    membership,
+    ratio,
+)
 from claimcard.measure.records import Movement
 from claimcard.measure.swaps import Swaps
 
@@ -64,9 +73,13 @@ class Measured:
 
 
 class Baseline:
-    """The unedited logits, `[rows, outputs]`, and their spread `sigma`, `[1 + groups, outputs]`."""
+    """The unedited logits, `[rows, outputs]`, and their spread `sigma`, `[1 + groups, outputs]`.
 
-    def __init__(self, outputs: Outputs, raw: Floats, group: Indices) -> None:
+    With `is_sampled`, each swap comes several times, with other random numbers.
+    """
+
+    def __init__(self, outputs: Outputs, raw: Floats, group: Indices, is_sampled: bool = False) -> None:
+        self.is_sampled = is_sampled
         self.outputs = outputs
         self.blocks = blocks_of(group)
         self.logits = outputs.logits(raw)
@@ -98,6 +111,19 @@ class Baseline:
         centred = values - values.mean(0)
         sum_of_squares = jackknife.sums(centred**2) - jackknife.counts * jackknife.means(centred) ** 2
         return np.sqrt(np.maximum(ratio(sum_of_squares, jackknife.counts - 1), 0))
+
+    def chance_in(self, swaps: Swaps, change: Floats) -> Floats:
+        """The part of each squared change that is the luck of sampling.
+
+        Replies that part over any word go on by chance, so their scores differ even where the expected ones do not.
+        A change times the mean of the same swap's other samples has no such part.
+        """
+        if not self.is_sampled:
+            return np.zeros_like(change)
+        same_swap = codes((swaps.unit * len(swaps.names) + swaps.contrast) * 2 + swaps.forward)
+        counts = np.bincount(same_swap)[same_swap, None]
+        others = (membership(same_swap, same_swap.max() + 1) @ change)[same_swap] - change
+        return np.where(counts > 1, change**2 - change * ratio(others, counts - 1), 0.0)
 
     def statistics(self, mean: Mean, first: Floats, second: Floats, moved: Floats | None, noise: Noise) -> Statistics:
         """M and R² on each scale, from the logits at each concept value. `moved` is the change of probability."""
@@ -151,6 +177,10 @@ class Baseline:
             wobble = self._probability_change(before, twins)
             noise = Noise(mean((twins - before) ** 2), 0.0 if wobble is None else mean(wobble**2))
         statistics = self.statistics(mean, first, second, self._probability_change(first, second), noise)
+        if self.is_sampled:  # Unlike a placebo's change, this is surely not the concept's, so it also helps to clear.
+            chance = mean(self.chance_in(swaps, second - first)) / self.sigma**2
+            statistics["logit square"] = statistics["logit square"] - chance
+            statistics["logit raw"] = statistics["logit raw"] - chance
 
         # If patching one way moves the output and the reverse does not, a second pathway shares the work.
         change = second - first
@@ -163,10 +193,12 @@ class Baseline:
         end = self.outputs.probabilities(after)
         return None if start is None or end is None else end - start
 
-    def movement(self, rows: Indices, change: Floats, tests: int, placebo: Floats | None = None) -> Movement:
-        """The root mean square of a change of logits, for the output where it is surest to be large."""
+    def movement(self, rows: Indices, change: Floats, tests: int, noise: Floats | float = 0.0) -> Movement:
+        """The root mean square of a change of logits, for the output where it is surest to be large.
+
+        `noise` is the part of each square that is not the edit's.
+        """
         jackknife = Jackknife(self.blocks, rows)
-        noise = 0.0 if placebo is None else placebo**2
         square = jackknife.means(change**2 - noise) / self.sigma**2
         gross = jackknife.means(change**2 + noise) / self.sigma**2
         confidence = Confidence(jackknife.degrees, tests * change.shape[1])

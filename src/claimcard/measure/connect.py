@@ -12,6 +12,7 @@ from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.data.order import Ordered, canonical
+from claimcard.data.replicates import replicated
 from claimcard.measure.design import swaps_of
 from claimcard.measure.swaps import Swaps
 from claimcard.models.anatomy import Anatomy
@@ -19,6 +20,7 @@ from claimcard.models.inspect.default_sites import default_sites
 from claimcard.models.predictor_anatomy import PredictorAnatomy
 from claimcard.models.predictors.runner import PredictorRunner
 from claimcard.models.runner import ModuleRunner, Runner
+from claimcard.models.running.replies import samples_of
 from claimcard.models.subject import Subject, as_subject, is_predictor, opened
 from claimcard.models.taking.examples import taken_by
 
@@ -40,14 +42,16 @@ def connect(
     sites: Sequence[Site] | None,
     also: Sequence[Site] = (),
     needs_later_sites: bool = False,
+    seed: int = 0,
 ) -> Iterator[tuple[Runner, Setup]]:
     """A runner whose inputs are the examples, followed by their placebo twins if they have any.
 
     Args:
         sites: Those to study, or None for the model's default sites. Those in `also` join them.
         needs_later_sites: Whether to find the default sites in any case, as places to look downstream.
+        seed: Sets the random numbers of sampled replies.
     """
-    data, swaps = _in_order(as_subject(subject), examples)
+    data, swaps = _in_order(as_subject(subject), examples, seed)
     with opened(subject, *_fed(data.examples)) as session:
         usual = default_sites(session) if sites is None or needs_later_sites else []
         chosen = tuple(dict.fromkeys([*(usual if sites is None else sites), *also]))
@@ -57,9 +61,9 @@ def connect(
 
 
 @contextmanager
-def connect_without_sites(subject: Subject, examples: Examples) -> Iterator[tuple[Runner, Setup]]:
+def connect_without_sites(subject: Subject, examples: Examples, seed: int = 0) -> Iterator[tuple[Runner, Setup]]:
     """The same, for an experiment that reads only the outputs."""
-    data, swaps = _in_order(subject, examples)
+    data, swaps = _in_order(subject, examples, seed)
     inputs, pair = _fed(data.examples)
     if is_predictor(subject):
         runner = PredictorRunner(subject.interface, inputs, subject.output)
@@ -71,11 +75,15 @@ def connect_without_sites(subject: Subject, examples: Examples) -> Iterator[tupl
         yield ModuleRunner(session, data.fingerprint), Setup(Anatomy(subject, session, ()), data, swaps, ())
 
 
-def _in_order(subject: Subject, examples: Examples) -> tuple[Ordered, Swaps]:
+def _in_order(subject: Subject, examples: Examples, seed: int) -> tuple[Ordered, Swaps]:
     if not isinstance(examples, Examples):
         raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
-    data = canonical(taken_by(subject.interface, examples))
-    return data, swaps_of(data.examples)
+    data = canonical(taken_by(subject.interface, examples.before_sampling or examples))
+    swaps = swaps_of(data.examples)
+    if (samples := samples_of(subject.interface)) > 1:
+        swaps = swaps.repeated(samples, len(data.examples), is_paired=examples.pair is not None)
+        data = replicated(data, samples, seed)
+    return data, swaps
 
 
 def _fed(examples: Examples) -> tuple[Inputs, Indices | None]:

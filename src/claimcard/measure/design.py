@@ -5,7 +5,8 @@ import numpy as np
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.record import Value
-from claimcard.data.examples import Examples, distinct_within
+from claimcard.core.stats import distinct_within
+from claimcard.data.examples import Examples
 from claimcard.data.limits import MOST_VALUES
 from claimcard.geometry.targets import Targets
 from claimcard.measure.swaps import Swaps, to_every_other_value, within_pairs

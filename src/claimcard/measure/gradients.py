@@ -7,7 +7,7 @@ from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.edits import Add
 from claimcard.core.errors import ModelError
 from claimcard.core.site import Site
-from claimcard.models.inspect.gradients import ROWS_AT_ONCE, NoGradientError, differentiating
+from claimcard.models.gradients import ROWS_AT_ONCE, NoGradientError, differentiating
 from claimcard.models.runner import Runner
 
 

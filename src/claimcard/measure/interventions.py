@@ -10,7 +10,7 @@ import numpy as np
 
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.edits import Add, Edit, Patch, Run
-from claimcard.core.site import Site
+from claimcard.core.site import Site, is_span
 from claimcard.core.stats import means_by
 from claimcard.core.subspace import Subspace
 from claimcard.geometry.fits import mean_weights
@@ -44,8 +44,8 @@ def mean_shift_edit(observed: Observed, site: Site, swaps: Swaps, means: Floats)
 def placebo_edit(
     observed: Observed, site: Site, rows: Indices, dose: float | None = None, subspace: Subspace | None = None
 ) -> Edit | None:
-    """The patch from each row's placebo twin. None without twins, and at `@diff`, since a twin differs elsewhere."""
-    if observed.twins is None or site.position == "diff":
+    """The patch from each row's placebo twin. None without twins, and at a span, which a twin does not have."""
+    if observed.twins is None or is_span(site):
         return None
     return Patch(site, subspace=subspace, donors=rows + len(observed.rows), dose=dose)
 

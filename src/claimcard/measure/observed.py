@@ -141,9 +141,10 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
     rows = np.arange(len(examples))
     with progress.stage("Reading states"), progress.forecast("This audit", expected_passes):
         captured = runner.capture(setup.sites, rows)
+    with progress.stage("Writing replies"):
+        raw = to_floats(captured.outputs)
     for site in setup.sites:
         check_finite(to_floats(captured[site]), rows, data, f"The state at {str(site)!r}")
-    raw = to_floats(captured.outputs)
     check_finite(raw, rows, data, "The model's output")
 
     outputs = model.outputs(raw, options.operating_point)
@@ -156,7 +157,7 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
         twins = outputs.logits(raw_twins)
 
     targets = targets_of(examples)
-    baseline = Baseline(outputs, raw, targets.group)
+    baseline = Baseline(outputs, raw, targets.group, is_sampled=data.samples > 1)
     sigma = baseline.sigma[0]
     leading = leading_outputs(outputs, baseline.logits, swaps if examples.pair else None)
     # Two ways of computing one output differ by rounding, which grows with its size.

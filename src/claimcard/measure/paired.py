@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats
-from claimcard.core.site import Site
+from claimcard.core.site import Site, is_span
 from claimcard.measure.baseline import Measured
 from claimcard.measure.design import FEWEST_PAIRS
 from claimcard.measure.input_effect import swapped_logits
@@ -48,11 +48,14 @@ def lines_up(observed: Observed, site: Site, swaps: Swaps) -> Flags:
     """The swaps whose two members match at the site, token for token. A patch cannot insert or delete one."""
     if observed.model.at(site).positions == 1 or site.position in ("first", "last", "mask"):
         return np.ones(len(swaps), dtype=bool)
+    if is_span(site):
+        sizes = np.diff(observed.model.inputs.span(site, observed.rows))[:, 0]
+        return have_equal_lengths(observed, swaps) & (sizes[swaps.rows] == sizes[swaps.towards])
     return have_equal_lengths(observed, swaps)
 
 
 def have_equal_lengths(observed: Observed, swaps: Swaps) -> Flags:
-    lengths = np.array([observed.model.inputs.length(row) for row in observed.rows])
+    lengths = observed.model.inputs.lengths
     return lengths[swaps.rows] == lengths[swaps.towards]
 
 
@@ -70,9 +73,9 @@ def state_changes(runner: Runner, observed: Observed, site: Site) -> bool:
     states = observed.states(site)
     if abs(states[pairs.rows] - states[pairs.towards]).max() > ROUNDING * abs(states).max():
         return True
-    if site.position not in (None, "all", "diff") or observed.model.at(site).positions == 1:
+    if not (site.position in (None, "all") or is_span(site)) or observed.model.at(site).positions == 1:
         return False
-    if site.position == "diff" or not have_equal_lengths(observed, pairs).all():
+    if is_span(site) or not have_equal_lengths(observed, pairs).all():
         return True
 
     # The means over positions agree, but differences could cancel in a mean. So look at each position.

@@ -8,7 +8,7 @@ import numpy as np
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.edits import Add, Patch
-from claimcard.core.site import Site
+from claimcard.core.site import Site, needs_equal_sizes
 from claimcard.core.stats import shuffle_within
 from claimcard.geometry.fits import mean_weights
 from claimcard.measure.interventions import changes_under
@@ -24,8 +24,7 @@ def control_rows(observed: Observed) -> Indices:
 
 def random_donors(observed: Observed, site: Site, rows: Indices) -> Indices:
     """Another of the rows for each. A whole site takes its donor among inputs of the same size."""
-    is_whole = site.position in (None, "all")
-    sizes = observed.model.inputs.shapes[rows] if is_whole else np.zeros_like(rows)
+    sizes = observed.model.inputs.shapes[rows] if needs_equal_sizes(site) else np.zeros_like(rows)
     return rows[shuffle_within(sizes, observed.rng("donors"))]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from claimcard.core.arrays import Indices
-from claimcard.core.site import Site
+from claimcard.core.site import Site, needs_equal_sizes
 from claimcard.core.stats import codes
 from claimcard.measure.observed import Observed
 from claimcard.measure.swaps import Swaps
@@ -17,7 +17,7 @@ def same_concept_swaps(observed: Observed, site: Site, rows: Indices, most: int)
     if observed.examples.numeric:
         numbers = observed.targets.values[rows, 0]
         stratum = np.digitize(numbers, np.quantile(numbers, np.linspace(0, 1, QUANTILES + 1)[1:-1]))
-    if site.position in (None, "all"):  # A whole site takes its donor among inputs of the same size.
+    if needs_equal_sizes(site):
         stratum = codes(stratum + (stratum.max() + 1) * observed.model.inputs.shapes[rows])
 
     rng = observed.rng("same concept")

@@ -142,7 +142,9 @@ def _effect_in(suspect: Suspect, members: Flags, baseline: Baseline) -> Scale | 
     if jackknife.degrees + 1 < FEWEST_IN_SLICE:
         return None
     change = suspect.change[members, None]
-    noise = 0.0 if suspect.noise is None else suspect.noise[members, None] ** 2
+    noise = baseline.chance_in(suspect.pairs.take(members), change)
+    if suspect.noise is not None:
+        noise += suspect.noise[members, None] ** 2
     sigma = baseline.sigma[:, [suspect.output]]
     signed = jackknife.means(change) / sigma
     square = jackknife.means(change**2 - noise) / sigma**2

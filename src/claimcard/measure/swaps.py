@@ -64,6 +64,12 @@ class Swaps:
             unit=np.append(self.unit, other.unit),
         )
 
+    def repeated(self, samples: int, rows: int, is_paired: bool) -> "Swaps":
+        """The swaps of each copy, where so many `rows` are repeated for each sample. The copies share their unit."""
+        copies = self.take(np.tile(np.arange(len(self)), samples))
+        offsets = np.repeat(np.arange(samples) * rows, len(self))
+        return replace(copies, rows=copies.rows + offsets, towards=copies.towards + offsets * is_paired)
+
     def by_contrast(self) -> dict[int, Indices]:
         """The places of the swaps of each contrast that has any."""
         order = np.argsort(self.contrast, kind="stable")

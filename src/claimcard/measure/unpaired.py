@@ -84,6 +84,6 @@ def _spread(draws: list[Statistics]) -> Statistics:
     for name in draws[0]:
         values = np.array([draw[name][0] for draw in draws])
         if name.endswith("square"):
-            values = np.sqrt(values)
+            values = np.sqrt(np.maximum(values, 0))
         errors[name] = np.sqrt(((values[1:] - values[0]) ** 2).mean(0))
     return errors

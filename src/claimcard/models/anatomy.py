@@ -1,6 +1,7 @@
 """What is known of a model and its inputs without running it again: its names, its sites and their shapes."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -10,14 +11,17 @@ from claimcard.core.errors import InputError
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
 from claimcard.core.site import Site
+from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
 from claimcard.models.inspect.default_sites import sites_after
 from claimcard.models.inspect.symmetry import nonlinearity_after
 from claimcard.models.running.fast.prefix import SharedPrefix
+from claimcard.models.running.replies import ReplySession, samples_of
 from claimcard.models.running.session import Session
 from claimcard.models.subject import Subject
 from claimcard.models.tracing.heads import attention_sites
 from claimcard.models.tracing.hook_points import HookPoint, heads_side_by_side
+from claimcard.models.tracing.sublayers import Sublayer, sublayers
 
 
 class Anatomy:
@@ -52,15 +56,40 @@ class Anatomy:
 
     @property
     def output_names(self) -> list[str] | None:
-        return output_names(self.subject)
+        return output_names(self.subject, self.inputs.inputs)
 
     def outputs(self, raw: Floats, point: OperatingPoint) -> Outputs:
         """How to read the unedited outputs, `[rows, outputs]`, as logits and decisions."""
-        return Outputs.of(raw, self.subject.output, self.output_names).at(point, raw)
+        interface = self.subject.interface
+        if interface.temperature and point.is_given:
+            raise InputError(
+                "Sampled replies cross a cut-off by chance. Have the judge return 1 or 0, and leave out threshold and "
+                "top: the audit is then about how often it returns 1."
+            )
+        outputs = Outputs.of(
+            raw, self.subject.output or ("logits" if self.inputs.has_answers else None), self.output_names
+        )
+        return replace(outputs, stepped=bool(interface.judge)).at(point, raw)
 
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
         """What a card should say of that reading."""
-        return iter(())
+        interface = self.subject.interface
+        if interface.judge:
+            how = "greedily"
+            if interface.temperature:
+                how = (
+                    f"at temperature {interface.temperature:g}, {samples_of(interface)} times for each input and with "
+                    "the same random numbers within a pair. Effects are those on the expected score"
+                )
+            yield (
+                f"The output is the score that the judge {interface.judge.name!r} gives a reply, so this card is about "
+                f"what that judge notices. Replies have up to {interface.generate} tokens, and were written {how}."
+            )
+
+    def replies(self, rows: Sequence[int]) -> list[str]:
+        """What the unedited model wrote for these rows, if written replies are the outcome."""
+        session = self._session
+        return [session.unedited[row] for row in rows] if isinstance(session, ReplySession) else []
 
     @property
     def predicts_next_token(self) -> bool:
@@ -98,6 +127,9 @@ class Anatomy:
     def attention_sites(self) -> list[Site]:
         return attention_sites(self.trace)
 
+    def sublayers(self) -> list[Sublayer]:
+        return sublayers(self.trace)
+
     def heads_side_by_side(self, attention: Site) -> tuple[Site, int]:
         """The site that holds all the heads of an attention module, and the width of one."""
         return heads_side_by_side(self.trace, attention)
@@ -124,16 +156,30 @@ class Anatomy:
         self._session.check_hook(site, hook)
 
     def check_answers(self) -> None:
-        if self.inputs.continued and len(self.subject.answers) < 2 and self.inputs.interface.score is None:
-            raise InputError(
-                "A language model's audit compares at least two answers. "
-                "Name them: --answer ' is' --answer ' are', or Subject(..., answers=(' is', ' are'))."
-            )
+        if self.inputs.continued:
+            check_has_an_outcome(self.subject, self.inputs.inputs)
 
 
-def output_names(subject: Subject) -> list[str] | None:
+def check_has_an_outcome(subject: Subject, inputs: Inputs) -> None:
+    """For a language model."""
+    interface = subject.interface
+    if len(subject.answers) < 2 and not (inputs.has_answers or interface.score or interface.judge):
+        raise InputError(
+            "A language model's audit compares at least two answers. Name them: --answer ' is' --answer ' are', or "
+            "Subject(..., answers=(' is', ' are')). Or give each example its own, or have a judge score its replies."
+        )
+
+
+def output_names(subject: Subject, inputs: Inputs) -> list[str] | None:
     """A language model's answers, or the class names in a configuration."""
-    if subject.answers:
-        return [str(answer) for answer in subject.answers]
+    if subject.interface.judge:
+        return ["the judge's score"]
+    answers = subject.answers
+    if inputs.marks and inputs.has_answers:
+        answers = inputs.marks[0].answers
+        if any(marks.answers != answers for marks in inputs.marks):
+            return [f"answer {number}" for number in range(1, len(answers) + 1)]
+    if answers:
+        return [str(answer) for answer in answers]
     labels = getattr(huggingface.config_of(subject.module), "id2label", None)
     return [str(labels[key]) for key in sorted(labels)] if labels else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,7 +17,7 @@ from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
 from claimcard.core.version import __version__
 from claimcard.data.inputs import Inputs
-from claimcard.models.anatomy import output_names
+from claimcard.models.anatomy import check_has_an_outcome, output_names
 from claimcard.models.predictor_anatomy import PredictorAnatomy
 from claimcard.models.predictors.runner import PredictorRunner
 from claimcard.models.subject import Subject, is_predictor
@@ -32,10 +33,14 @@ def first_pass(subject: Subject, inputs: Inputs, point: OperatingPoint) -> tuple
         runner = PredictorRunner(subject.interface, inputs, subject.output)
         raw = _finite(to_floats(runner.run([()], inputs.rows)[0]))
         return raw, PredictorAnatomy(subject, runner, inputs, None).outputs(raw, point)
-    if len(subject.answers) < 2 and not subject.interface.score and hasattr(subject.module, "lm_head"):
-        raise InputError("A language model needs two answers or more. Name them: --answer ' is' --answer ' are'.")
+    if subject.interface.temperature:
+        raise InputError("Sampled replies differ by chance, which only an audit allows for. Leave out the temperature.")
+    if hasattr(subject.module, "lm_head"):
+        check_has_an_outcome(subject, inputs)
     raw = _finite(to_floats(subject.predict(inputs)))
-    return raw, Outputs.of(raw, subject.output, output_names(subject)).at(point, raw)
+    kind = subject.output or ("logits" if inputs.has_answers else None)
+    outputs = Outputs.of(raw, kind, output_names(subject, inputs))
+    return raw, replace(outputs, stepped=bool(subject.interface.judge)).at(point, raw)
 
 
 class Asker:

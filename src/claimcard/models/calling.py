@@ -2,18 +2,27 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from claimcard.core.arrays import Ids
+from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.models.huggingface import has_companion, load_companion, pretrained_part
 from claimcard.models.results import logits_of, marked
+
+
+class ScoresReplies(Protocol):
+    """A judge, with what a card calls it."""
+
+    name: str
+
+    def __call__(self, replies: Sequence[str]) -> list[float]: ...
 
 
 @dataclass
@@ -34,6 +43,10 @@ class Interface:
     engine: str = "auto"
     memory: float | None = None
     cache: str | PathLike[str] | None = None
+    generate: int | None = None
+    judge: ScoresReplies | None = None
+    temperature: float = 0.0
+    samples: int | None = None
     trust_remote_code: bool = False
     lender: nn.Module | None = None
 
@@ -60,8 +73,8 @@ class Call:
 
     Attributes:
         tokens: The length of the token sequence that is fed, if the inputs are tokens.
-        answers: The answers that this pass scores. If one has several tokens it is alone, and all but its last have
-            been appended to the text.
+        answers: `[rows, k]`: the tokens that this pass scores, one for each answer. If some answer has several tokens,
+            each has a pass of its own: these are then its tokens, padded with −1, and all but the last follow the text.
         read_at: For a language model, the position that predicts an answer's first token, counted from the end.
         by_log_probability: Whether the score is that, as answers of several tokens need, in place of the logit.
     """
@@ -70,7 +83,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     tokens: int | None = None
-    answers: tuple[Ids, ...] = ()
+    answers: Indices | None = None
     read_at: int | None = None
     by_log_probability: bool = False
 
@@ -93,7 +106,7 @@ class Call:
             raise InputError(f"score returned a {type(values).__name__}. Return a tensor, [examples, outputs].")
         if not score and self.read_at is not None and values.ndim == 3:
             values = self._answers(values)
-        elif not score and self.answers:
+        elif not score and self.answers is not None:
             values = self._columns(values.reshape(self.size, -1))
         rows_first = values.shape[:1] == (self.size,) and sum(size > 1 for size in values.shape[1:]) <= 1
         if not (rows_first or (self.size == 1 and values.ndim <= 1)):
@@ -103,26 +116,36 @@ class Call:
             )
         return values.reshape(self.size, -1).to(torch.promote_types(values.dtype, torch.float32))
 
+    def repeated(self, copies: int) -> "Call":
+        """How to read a pass that holds the batch so many times, one copy after another."""
+        answers = None if self.answers is None else np.tile(self.answers, (copies, 1))
+        return replace(self, size=copies * self.size, answers=answers)
+
     def _answers(self, logits: Tensor) -> Tensor:
         assert self.read_at is not None
-        if self.by_log_probability:
-            (ids,) = self.answers
-            _check_answers(ids, logits.shape[-1])
-            steps = logits[:, self.read_at :].to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
-            return steps[:, range(len(ids)), ids].sum(1)
-        at = logits[:, self.read_at]
-        return self._columns(at) if self.answers else at
+        if self.answers is None:
+            return logits[:, self.read_at]
+        if not self.by_log_probability:
+            return self._columns(logits[:, self.read_at])
+        ids = self._answer_ids(logits)
+        steps = logits[:, self.read_at :].to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+        each_token = steps.gather(2, ids.clamp_min(0)[..., None])[..., 0]  # [size, tokens]
+        return torch.where(ids >= 0, each_token, 0).sum(1)
 
     def _columns(self, logits: Tensor) -> Tensor:
         """`[size, answers]` from `[size, vocabulary]`."""
-        _check_answers([token for ids in self.answers for token in ids], logits.shape[1])
-        return logits[:, [ids[0] for ids in self.answers]]
+        return logits.gather(1, self._answer_ids(logits))
+
+    def _answer_ids(self, logits: Tensor) -> Tensor:
+        assert self.answers is not None
+        check_answers(self.answers, logits.shape[-1])
+        return torch.tensor(self.answers, device=logits.device)
 
 
-def _check_answers(tokens: Sequence[int], outputs: int) -> None:
-    if max(tokens) >= outputs:
+def check_answers(tokens: Indices, outputs: int) -> None:
+    if tokens.max() >= outputs:
         raise InputError(
-            f"An answer is token {max(tokens)}, and the model has only {outputs} outputs. Answers are for language "
+            f"An answer is token {tokens.max()}, and the model has only {outputs} outputs. Answers are for language "
             "models, with an output for each token. For a classifier, leave out the answers (--answer)."
         )
 

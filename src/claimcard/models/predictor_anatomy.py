@@ -1,6 +1,6 @@
 """What is known of a predictor: what its outputs mean, and what a reader should be told of that."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -69,6 +69,9 @@ class PredictorAnatomy(Anatomy):
     @property
     def dropped_fast_paths(self) -> dict[str, str]:
         return {}
+
+    def replies(self, rows: Sequence[int]) -> list[str]:
+        return []
 
     def outputs(self, raw: Floats, point: OperatingPoint) -> Outputs:
         runner = self._runner

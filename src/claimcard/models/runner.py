@@ -20,6 +20,8 @@ from claimcard.models.borrowing import borrowed
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inspect.features import over_vocabulary
 from claimcard.models.inspect.symmetry import run_rotated
+from claimcard.models.running.replies import ReplySession, session_for
+from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.running.session import Session
 
 ROWS_IN_A_CACHE_KEY = 256
@@ -27,10 +29,15 @@ ROWS_IN_A_CACHE_KEY = 256
 
 @dataclass(frozen=True, eq=False)
 class Captured(Mapping[Site, Tensor]):
-    """One pass: its `outputs`, `[rows, outputs]`, and each site's states, which may wait on disk until read."""
+    """One pass: each site's states, which may wait on disk until read, and its `outputs`, `[rows, outputs]`."""
 
-    outputs: Tensor
+    read_outputs: Callable[[], Tensor]
     readers: Mapping[Site, Callable[[], Tensor]]
+
+    @property
+    def outputs(self) -> Tensor:
+        """Written replies take far longer than the pass, so they wait until they are asked for."""
+        return self.read_outputs()
 
     def __getitem__(self, site: Site) -> Tensor:
         return self.readers[site]()
@@ -78,16 +85,20 @@ class ModuleRunner:
             return session.run(runs, rows)
 
     def predict(self, inputs: Inputs) -> Tensor:
-        return Session(Encoded(self._session.encoded.interface, inputs)).run([()])[0]
+        return session_for(Encoded(self._session.encoded.interface, inputs)).run([()])[0]
 
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
-        scores: dict[int, Tensor] = {}
-        stores = self._session.read(sites, rows, pool, under, scores)
-        outputs = torch.stack([scores[row] for row in rows.tolist()])
+        session = self._session
+        table = None if isinstance(session, ReplySession) else ScoreTable(1, len(rows))
+        stores = session.read(sites, rows, pool, under, table) if sites or table else {}
+
+        def outputs() -> Tensor:
+            return (table.scores if table else session.run([under], rows))[0]
+
         if not self._has_run:
             # No hash of weights shows that a model's code has changed, so kept work is filed under what it first gave.
             first_states = [store.stacked(rows[:ROWS_IN_A_CACHE_KEY]) for store in stores.values()]
-            self._session.keep_work(self._data, outputs, *first_states)
+            session.keep_work(self._data, outputs() if table else session.trace.result, *first_states)
             self._has_run = True
 
         def reader(site: Site) -> Callable[[], Tensor]:

@@ -5,23 +5,22 @@ as it was.
 """
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from numbers import Real
+from itertools import chain
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from claimcard.core.arrays import Indices
-from claimcard.core.choices import ENGINES, names_a_function
-from claimcard.core.edits import Edit, as_runs
-from claimcard.core.errors import InputError, first_line, listing
-from claimcard.core.outputs import OUTPUT_KINDS
+from claimcard.core.choices import names_a_function
+from claimcard.core.edits import Edit, Run, as_runs
+from claimcard.core.errors import InputError, first_line
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
@@ -31,13 +30,16 @@ from claimcard.models.calling import Interface, blamed_on_the_user
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inputs.samples import sample_inputs
 from claimcard.models.inspect.default_sites import default_sites
+from claimcard.models.judging import Judge
 from claimcard.models.loading.functions import load_function
 from claimcard.models.loading.siblings import interface_of_sibling
 from claimcard.models.precision import cast, dtype_named
 from claimcard.models.predictors.predictor import Predictor
 from claimcard.models.predictors.runner import NO_INSIDE, PredictorRunner
-from claimcard.models.running.generation import generate
+from claimcard.models.running import generation
+from claimcard.models.running.replies import session_for
 from claimcard.models.running.session import Session
+from claimcard.models.settings import check_answers_given, check_settings, check_takes_answers
 from claimcard.models.taking.examples import taken_by
 from claimcard.models.taking.tables import as_taken
 
@@ -59,6 +61,11 @@ class Subject:
         engine: `auto` shares work between edits where that matches plain hooks. `plain` never does.
         memory: The budget for states, in GB. Past its share, they are kept in temporary files. 2 unless given.
         cache: A folder that keeps an audit's finished work, from which an interrupted one resumes.
+        generate: To make written replies the outcome: the most tokens that a reply may have.
+        judge: Scores a reply. It is a function from its text to a number, `file.py:function`, or the name of a text
+            classifier, as `name:LABEL` if that has over two classes.
+        temperature: Above 0, replies are sampled, and a pair's members get the same random numbers.
+        samples: How many replies an audit or a scan samples for each input. 4 unless given.
 
     Attributes:
         last_engine: How the edits of the latest call were run.
@@ -86,38 +93,30 @@ class Subject:
         engine: str = "auto",
         memory: float | None = None,
         cache: str | PathLike[str] | None = None,
+        generate: int | None = None,
+        judge: Callable[[str], Any] | str | None = None,
+        temperature: float = 0.0,
+        samples: int | None = None,
     ) -> None:
         if not isinstance(module, nn.Module):
             module = Predictor(module)
-        if isinstance(module, Predictor) and (tokenizer is not None or answers or chat):
-            raise InputError(
-                "A tokenizer, answers and chat are for a PyTorch language model. This model is given the texts "
-                "themselves, so leave them out."
-            )
-        if output not in (None, *OUTPUT_KINDS):
-            raise InputError(f"Unknown output kind {output!r}. Use one of {listing(OUTPUT_KINDS)}.")
-        if isinstance(answers, str) or not all(isinstance(a, str | int) and a != "" for a in answers or ()):
-            raise InputError(f"answers is {answers!r}. Pass several texts or token ids, such as (' is', ' are').")
-        if batch_size is not None and batch_size < 1:
-            raise InputError(f"batch_size is {batch_size}. Give 1 or more.")
-        if engine not in ENGINES:
-            raise InputError(f"Unknown engine {engine!r}. Use 'auto' or 'plain'.")
-        if memory is not None and not (isinstance(memory, Real) and 0 < memory < math.inf):
-            raise InputError(f"memory is {memory!r}. Give a positive number of gigabytes.")
+        check_answers_given(answers)
         self.module = module = unwrapped(module)
-        _check_takes_answers(module, answers or ())
+        calling = (tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size, engine, memory, cache)
+        self.interface = Interface(module, *calling, generate=generate, temperature=temperature, samples=samples)
+        check_settings(self.interface, output, judge)
         self.last_engine = ""
         self.output = output
-        if output is None and answers:
+        if judge is not None:
+            self.interface.judge = judge if isinstance(judge, Judge) else Judge(judge)
+            self.output = "value"
+        elif output is None and answers:
             self.output = "logits"
         elif output is None and not score:  # A configuration says nothing of what `score` returns.
             self.output = huggingface.declared_output(module)
         self.name = huggingface.source_of(module) or type(module).__name__
         if isinstance(module, Predictor):
             self.name = module.name
-        self.interface = Interface(
-            module, tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size, engine, memory, cache
-        )
 
     @classmethod
     def load(
@@ -200,6 +199,11 @@ class Subject:
             (5, 6)
         """
         settings: dict[str, Any] = vars(self.interface) | {"output": self.output}
+        # Answers and a judge are two kinds of outcome, and the one that is given now takes the other's place.
+        if options.get("judge"):
+            settings |= {"answers": (), "output": None}
+        elif options.get("answers") and self.interface.judge:
+            settings |= {"generate": None, "judge": None, "temperature": 0.0, "samples": None, "output": None}
         for key, value in options.items():
             # A zero is passed on, so that `batch_size=0` is refused and not ignored.
             if value or (value == 0 and value is not False):
@@ -232,7 +236,7 @@ class Subject:
         if isinstance(model, Subject):
             return model
         other = Subject(model) if isinstance(model, nn.Module) else self._load_alike(fspath(model))
-        _check_takes_answers(other.module, self.answers)
+        check_takes_answers(other.module, self.answers)
         sibling = copy.copy(self)
         sibling.module = other.module
         sibling.name = other.name
@@ -286,7 +290,7 @@ class Subject:
 
     def capture(
         self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True, edits: Iterable[Edit] = ()
-    ) -> dict[Any, Tensor]:
+    ) -> dict[Any, Any]:
         """Read the activations at some sites.
 
         Args:
@@ -297,9 +301,10 @@ class Subject:
 
         Returns:
             Each site's states on the CPU, keyed as the sites were given: `[n, d]`, or `[n, positions, d]` unpooled.
+            Unpooled texts that differ in their number of positions give a list, with `[positions, d]` for each.
 
         Raises:
-            InputError: If a site is not in the model, or unpooled inputs differ in their number of positions.
+            InputError: If a site is not in the model, or names a span that the inputs lack.
 
         Examples:
             >>> cc.Subject(model).capture(inputs, ["1"])["1"].shape
@@ -308,9 +313,9 @@ class Subject:
         if isinstance(sites, Site | str):
             sites = [sites]
         parsed = {given: Site.parse(given) for given in sites}
-        with opened(self, inputs) as session:
-            (run,) = as_runs([edits])
-            states = session.capture(list(set(parsed.values())), pool=pool, under=run)
+        (run,) = as_runs([edits])
+        with opened(self, inputs, _pairs_in([run])) as session:
+            states = session.capture(list(set(parsed.values())), pool=pool, under=run, ragged=True)
         return {given: states[site] for given, site in parsed.items()}
 
     def run(self, inputs: Any, edits: Iterable[Edit | Iterable[Edit]], *, grad: bool = False) -> Tensor:
@@ -318,12 +323,13 @@ class Subject:
 
         Args:
             inputs: `Examples`, or any form of inputs that it takes.
-            edits: Each item is an edit, or a tuple of edits that act together. `()` is the unedited run.
+            edits: Each item is an edit, or a tuple of edits that act together. `()` is the unedited run. `@diff` takes
+                its pairs from `Examples`, or else from a patch whose donors are each other's.
             grad: Whether to keep gradients to the edits' tensors.
 
         Returns:
             The outputs, `[len(edits), n, outputs]`. With answers they are the answers' logits, or their
-            log-probabilities if any has several tokens.
+            log-probabilities if any has several tokens. With a judge they are its scores of the replies.
 
         Raises:
             InputError: If an edit does not fit its site or the inputs, or the model fails on the inputs.
@@ -334,7 +340,7 @@ class Subject:
             torch.Size([400, 2])
         """
         runs = as_runs(edits)
-        with opened(self, inputs, grad=grad) as session:
+        with opened(self, inputs, _pairs_in(runs), grad) as session:
             return session.run(runs)
 
     def predict(self, inputs: Any) -> Tensor:
@@ -362,10 +368,10 @@ class Subject:
         """Continue a prompt with edits in force, as in activation steering.
 
         Args:
-            text: A prompt, or a list of them. A prompt is a text, `(image, text)`, token ids, or with `chat`
-                `(system, user)`.
-            edits: `Erase` and `Add` edits. A bare site covers every token, `@last` the prompt's last and all new ones,
-                and an index one token of the prompt.
+            text: A prompt, or a list of them, or `Examples`. A prompt is a text, a list of messages, `(image, text)`,
+                token ids, or with `chat` `(system, user)`.
+            edits: A bare site covers every token, and `@last` the prompt's last and all new ones. An index or a span
+                lies in the prompt alone. A donor is fed its recipient's new tokens, so that it has states for them.
             max_new_tokens: The most tokens to add.
             options: Passed to the model's own `generate`. Decoding is greedy unless they say otherwise.
 
@@ -382,7 +388,20 @@ class Subject:
             '...'
         """
         _check_has_an_inside(self)
-        return generate(self.module, partial(opened, self), text, edits, max_new_tokens=max_new_tokens, **options)
+        (run,) = as_runs([edits])
+        open_session = partial(opened, self, pair=_pairs_in([run]))
+        return generation.generate(self.module, open_session, text, run, max_new_tokens=max_new_tokens, **options)
+
+
+def _pairs_in(runs: Sequence[Run]) -> Indices | None:
+    """Each row's pair, if all the patches at `@diff` exchange the same two rows."""
+    lists = [edit.donors for edit in chain(*runs) if edit.site.position == "diff" and edit.donors is not None]
+    if not lists or any(not np.array_equal(donors, lists[0]) for donors in lists):
+        return None
+    donors = lists[0]
+    rows = np.arange(len(donors))
+    are_mutual = donors.max() < len(donors) and (donors[donors] == rows).all() and (donors != rows).all()
+    return np.minimum(rows, donors) if are_mutual else None
 
 
 def _move(module: nn.Module, device: str | torch.device | None) -> None:
@@ -394,20 +413,6 @@ def _move(module: nn.Module, device: str | torch.device | None) -> None:
         module.to(device or default)
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
-
-
-def _check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> None:
-    """A classifier has no next token. Only one that reads no text can take numbers, which pick some of its classes."""
-    if not answers or not huggingface.is_classifier(module):
-        return
-    config = huggingface.config_of(module)
-    picks_classes = all(isinstance(answer, int) and 0 <= answer < config.num_labels for answer in answers)
-    if picks_classes and "input_ids" not in huggingface.parameters_of(module):
-        return
-    raise InputError(
-        f"This model is a classifier, whose outputs are its classes ({listing(config.id2label.values())}). Answers "
-        "are the words that a language model might write next. Leave out the answers (--answer)."
-    )
 
 
 def as_subject(model: Any, or_predictor: bool = False) -> Subject:
@@ -440,8 +445,10 @@ def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: boo
     """Borrow the model, and make the inputs ready for it once."""
     _check_has_an_inside(subject)
     taken, own_pair = _as_taken(subject, inputs)
+    if pair is not None and len(pair) != len(taken):
+        pair = None  # They came from a patch with the wrong number of donors, which the session refuses.
     with borrowed(subject.module, grad):
-        session = Session(Encoded(subject.interface, taken, own_pair if isinstance(inputs, Examples) else pair))
+        session = session_for(Encoded(subject.interface, taken, pair if own_pair is None else own_pair))
         try:
             yield session
         except KeyboardInterrupt:  # Finished work is kept, so that the audit can resume.

@@ -1,4 +1,4 @@
-"""The parts of a model that a scan patches, one at a time: the positions of each layer, or its attention heads."""
+"""The parts of a model that a scan patches, one at a time: each layer's positions, its heads, or its MLP."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,11 +23,13 @@ class MapCell:
 
     Attributes:
         row, column: The layer's name, and the column's place and name.
+        name: Its site in text form. A region that no site can name follows its layer in brackets.
         dose: `[swaps]` or `[swaps, positions]`: 1 where the patch acts, and 0 elsewhere.
     """
 
     row: str
     column: tuple[int, str]
+    name: str
     site: Site
     subspace: Subspace | None
     dose: Floats
@@ -37,22 +39,57 @@ class MapCell:
 
 
 def position_cells(observed: Observed, swaps: Swaps, by_token: bool = True) -> list[MapCell]:
-    """A cell for each region of each layer. With `by_token`, short texts of one length get one for each token."""
+    """A cell for each named span of each layer, or else for each region.
+
+    With `by_token`, short texts of one length get one for each token.
+    """
     model = observed.model
-    lengths = {model.inputs.length(row) for row in swaps.rows}
+    if observed.examples.inputs.span_names:
+        return _span_cells(observed, swaps)
+    lengths = set(model.inputs.lengths[swaps.rows])
     by_token = by_token and model.inputs.tokens is not None and len(lengths) == 1 and max(lengths) <= MOST_TOKENS
-    names = _token_names(observed, swaps) if by_token else region_names(model)
+    titles = _token_names(observed, swaps) if by_token else region_names(model)
     cells = []
-    for site in dict.fromkeys(replace(site, position="all") for site in observed.sites):
+    for site in _layers(observed):
         regions = regions_at(model, site, swaps.rows)
         if regions is None:
             continue
-        is_real = regions != PAST_THE_END
-        if by_token:
-            regions = np.where(is_real, np.arange(regions.shape[1]), PAST_THE_END)
         layer = str(replace(site, position=None))
-        for region in np.unique(regions[is_real]).tolist():
-            cells.append(MapCell(layer, (region, names[region]), site, None, 1.0 * (regions == region)))
+        if by_token:
+            for index, title in enumerate(titles):
+                token = replace(site, position=index)
+                cells.append(MapCell(layer, (index, title), str(token), token, None, np.ones(len(swaps))))
+            continue
+        for region in np.unique(regions[regions != PAST_THE_END]).tolist():
+            title = titles[region]
+            name = str(replace(site, position="diff")) if title == "the difference" else f"{layer} ({title})"
+            cells.append(MapCell(layer, (region, title), name, site, None, 1.0 * (regions == region)))
+    return cells
+
+
+def _layers(observed: Observed) -> list[Site]:
+    return list(dict.fromkeys(replace(site, position="all") for site in observed.sites))
+
+
+def _span_cells(observed: Observed, swaps: Swaps) -> list[MapCell]:
+    """The spans in their usual order, the last token, and then all the other tokens together."""
+    encoded = observed.model.inputs
+    spans = {name: encoded.span(Site("", position=name), swaps.rows) for name in observed.examples.inputs.span_names}
+    names = sorted(spans, key=lambda name: spans[name][:, 0].mean())
+    token = np.arange(encoded.longest)
+    others = token < encoded.lengths[swaps.rows, None] - 1  # [swaps, positions]
+    for ends in spans.values():
+        others &= (token < ends[:, :1]) | (token >= ends[:, 1:])
+
+    cells = []
+    for site in filter(observed.model.has_a_state_for_each_token, _layers(observed)):
+        layer = str(replace(site, position=None))
+        for place, name in enumerate([*names, "last"]):
+            named = replace(site, position=name)
+            cells.append(MapCell(layer, (place, name), str(named), named, None, np.ones(len(swaps))))
+        if others.any():
+            column = (len(names) + 1, "other tokens")
+            cells.append(MapCell(layer, column, f"{layer} (other tokens)", site, None, others.astype(float)))
     return cells
 
 
@@ -76,5 +113,10 @@ def head_cells(observed: Observed, swaps: Swaps, attentions: Sequence[Site]) -> 
         width = observed.model.at(site).width
         for head in range(width // head_width):
             features = Subspace.units(width, range(head * head_width, (head + 1) * head_width))
-            cells.append(MapCell(str(attention), (head, str(head)), site, features, np.ones(len(swaps))))
+            name = str(replace(attention, head=head))
+            cells.append(MapCell(str(attention), (head, str(head)), name, site, features, np.ones(len(swaps))))
     return cells
+
+
+def mlp_cells(swaps: Swaps, mlps: Sequence[Site]) -> list[MapCell]:
+    return [MapCell(str(site), (0, "MLP"), str(site), site, None, np.ones(len(swaps))) for site in mlps]

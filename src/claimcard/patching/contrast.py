@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats
-from claimcard.core.edits import Edit
+from claimcard.core.edits import Edit, Run
 from claimcard.core.errors import InputError, at_least
+from claimcard.core.stats import Confidence, Jackknife, jackknife_variance
 from claimcard.data.examples import Examples
 from claimcard.measure.connect import connect
 from claimcard.measure.input_effect import effect_of, input_contrasts
@@ -46,8 +47,25 @@ class MainContrast:
         """The effect of the swaps, given the logits after them."""
         measured = self.observed.baseline.of_contrast(swaps, after)
         mean = measured.mean.at(self.output)
-        size = np.sqrt(measured.values["logit square"][self.output])
-        return Cell(mean=mean.value, low=mean.low, high=mean.high, r=size)
+        size = np.sqrt(max(measured.values["logit square"][self.output], 0))
+        sigma = self.observed.sigma[self.output]
+        directions = {name: measured.values[name][self.output] * sigma for name in ("forward", "backward")}
+        return Cell(mean=mean.value, low=mean.low, high=mean.high, r=size, **directions, **self._share(swaps, after))
+
+    def _share(self, swaps: Swaps, after: Floats) -> dict[str, float]:
+        """The mean change over the mean gap, with an interval from leaving out each group."""
+        logits = self.observed.logits
+        changes = (
+            np.stack([after, logits[swaps.towards]], axis=1)[..., self.output] - logits[swaps.rows][:, [self.output]]
+        )
+        jackknife = Jackknife(self.observed.baseline.blocks, swaps.rows)
+        patched, gap = jackknife.means(changes * swaps.signs).T  # Each is [1 + groups].
+        confidence = Confidence(jackknife.degrees)
+        if not confidence.signed(gap[:1], np.sqrt(jackknife_variance(gap))).floor[0] or not gap.all():
+            return {}
+        shares = patched / gap
+        found = confidence.signed(shares[:1], np.sqrt(jackknife_variance(shares))).at(0)
+        return {"share": found.value, "share_low": found.low, "share_high": found.high}
 
     def heading(self, swaps: Swaps) -> dict[str, Any]:
         """The fields that every `Contrasted` result has."""
@@ -59,7 +77,7 @@ class MainContrast:
         }
 
 
-def measure_cells(runner: Runner, contrast: MainContrast, edits: Sequence[Edit], swaps: Swaps) -> list[Cell]:
+def measure_cells(runner: Runner, contrast: MainContrast, edits: Sequence[Edit | Run], swaps: Swaps) -> list[Cell]:
     return [contrast.cell(swaps, after) for after in logits_under(runner, contrast.observed, edits, swaps.rows)]
 
 
@@ -68,6 +86,6 @@ def main_contrast(subject: Subject, examples: Examples, sites: Any, seed: int) -
     if isinstance(examples, Examples) and not examples.pair:
         raise InputError("Patching needs pairs. Pass pair ids (--pair), or make pairs with claimcard pairs.")
     options = AuditOptions.of(sites=sites, seed=seed)
-    with connect(subject, examples, options.sites) as (runner, setup):
+    with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
         observed = observe(runner, setup, options)
         yield runner, MainContrast(observed, effect_of(observed, input_contrasts(observed), observed.swaps.units))

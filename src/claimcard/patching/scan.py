@@ -1,25 +1,39 @@
-"""Activation patching of every position, or every attention head, of every layer."""
+"""Activation patching of every position, attention head or MLP of every layer, whole or along its direct paths."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import nn
 
 from claimcard.core import progress
-from claimcard.core.arrays import Floats
 from claimcard.core.choices import SCANS
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, at_least, listing
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.measure.swaps import Swaps
-from claimcard.models.inspect.gradients import ROWS_AT_ONCE, differentiating
 from claimcard.models.runner import Runner
 from claimcard.models.subject import Subject, as_subject
-from claimcard.patching.cells import MapCell, head_cells, position_cells
+from claimcard.patching.cells import MapCell, head_cells, mlp_cells, position_cells
 from claimcard.patching.contrast import MainContrast, main_contrast, measure_cells
-from claimcard.patching.records import Scan
+from claimcard.patching.estimates import agreement, cells_to_check, estimated_changes
+from claimcard.patching.paths import Paths, receivers_of
+from claimcard.patching.records import Cell, Scan
+
+
+@dataclass(frozen=True)
+class ScanOptions:
+    """`scan` documents these."""
+
+    over: str
+    sites: Iterable[Site | str] | None
+    position: int | str | None
+    to: Site | str | Iterable[Site | str] | None
+    through_mlps: bool
+    pairs: int
+    shortlist: int | None
+    estimate: bool
+    seed: int
 
 
 def scan(
@@ -28,8 +42,12 @@ def scan(
     over: str = "positions",
     *,
     sites: Iterable[Site | str] | None = None,
+    position: int | str | None = None,
+    to: Site | str | Iterable[Site | str] | None = None,
+    through_mlps: bool = False,
     pairs: int = 64,
     shortlist: int | None = None,
+    estimate: bool = False,
     seed: int = 0,
 ) -> Scan:
     """Activation patching: give one part of one layer at a time its partner's state, on a sample of the pairs.
@@ -37,70 +55,126 @@ def scan(
     Args:
         model: A module or a `Subject`.
         examples: They need pair ids.
-        over: `positions` or `heads`. Texts of one length get a column for each token, and other inputs get regions.
-        sites: The layers. For heads, these are attention modules, by default at the position that the model's head
-            reads.
+        over: `positions`, `heads` or `mlps`. Positions are the examples' spans, if they have any. Otherwise texts of
+            one length get a column for each token, and other inputs get regions.
+        sites: The layers: blocks, attention modules or MLPs. By default all of them.
+        position: Where heads and MLPs are patched, such as a span's name or `"all"`. By default at the position that
+            the model's head reads, or at that of each of the `sites`.
+        to: Measure only each part's direct path: to `"output"`, or to some sites together, such as
+            `"transformer.h.9.attn/head=9/query"`. Every other head and MLP is held as it was.
+        through_mlps: Let those paths pass through MLPs, as Wang et al. (2023) do.
         pairs: How many pairs to patch.
         shortlist: Measure only so many cells: those with the largest gradient estimate.
+        estimate: Give the gradient estimate of every cell, and measure a sample of them to show how far it agrees.
         seed: Chooses the pairs.
 
     Returns:
-        The map, with each cell's effect and interval.
+        The map, with each cell's effect, its interval and its share of the gap. `to_frame()` gives it as a table.
 
     Raises:
-        InputError: If there are no pairs, or the sites have no positions or heads.
+        InputError: If there are no pairs, the sites have no positions or heads, or the options do not go together.
 
     Examples:
-        >>> found = cc.scan(language_model, sentences, "heads", pairs=8)
+        >>> found = cc.scan(language_model, sentences, "heads", to="output", pairs=8)
         >>> found.columns
         ['0', '1', '2', '3']
     """
-    return scan_share(as_subject(model), examples, over, sites, pairs, shortlist, seed, slice(None))
+    options = ScanOptions(over, sites, position, to, through_mlps, pairs, shortlist, estimate, seed)
+    return scan_share(as_subject(model), examples, options, slice(None))
 
 
-def scan_share(
-    subject: Subject,
-    examples: Examples,
-    over: str,
-    sites: Iterable[Site | str] | None,
-    pairs: int,
-    shortlist: int | None,
-    seed: int,
-    share: slice,
-) -> Scan:
+def _check(options: ScanOptions, receivers: Sequence[Site]) -> None:
+    if options.over not in SCANS:
+        raise InputError(f"Cannot scan over {options.over!r}. Use one of {listing(SCANS)}.")
+    at_least(1, shortlist=1 if options.shortlist is None else options.shortlist)
+    if options.over == "positions" and (options.to is not None or options.position is not None):
+        raise InputError("to and position (--to, --position) are for a scan over 'heads' or 'mlps'. Choose one.")
+    if options.through_mlps and options.to is None:
+        raise InputError("through_mlps is about paths. Say where they lead, with to= (--to).")
+    if options.estimate and options.shortlist:
+        raise InputError("Give only one of a shortlist and an estimate.")
+    if receivers and (options.estimate or options.shortlist):
+        raise InputError("A path to named sites takes two passes, and has no gradient estimate. Measure every cell.")
+
+
+def scan_share(subject: Subject, examples: Examples, options: ScanOptions, share: slice) -> Scan:
     """The scan, with only a share of its layers measured, so that workers can divide it."""
-    if over not in SCANS:
-        raise InputError(f"Cannot scan over {over!r}. Use 'positions' or 'heads'.")
-    at_least(1, shortlist=1 if shortlist is None else shortlist)
-    with main_contrast(subject, examples, sites, seed) as (runner, contrast):
-        observed = contrast.observed
-        swaps = contrast.sample(pairs)
-        if over == "positions":
-            cells = position_cells(observed, swaps)
-        elif sites is not None:
-            cells = head_cells(observed, swaps, observed.sites)
-        else:
-            read_at = observed.sites[-1].position
-            attentions = [replace(site, position=read_at) for site in observed.model.attention_sites()]
-            cells = head_cells(observed, swaps, attentions)
+    receivers = [] if options.to is None else receivers_of(options.to)
+    _check(options, receivers)
+    with main_contrast(subject, examples, options.sites, options.seed) as (runner, contrast):
+        swaps = contrast.sample(options.pairs)
+        paths = None if options.to is None else Paths.to(contrast.observed.model, receivers, options.through_mlps)
+        cells = _cells(contrast, swaps, options)
         if not cells:
             raise InputError("These sites have no positions to scan, or the images differ in size. Choose other sites.")
-
+        cells = [cell for cell in cells if paths is None or paths.reach_from(cell)]
+        if not cells:
+            raise InputError("Nothing that was to be scanned runs before those sites, so no path leads to them.")
         rows = list(dict.fromkeys(cell.row for cell in cells))
-        columns = sorted({cell.column for cell in cells})
-        if shortlist is not None:
-            largest = np.argsort(-_gradient_estimates(runner, contrast, cells, swaps))[:shortlist]
-            cells = [cells[index] for index in largest]
-        cells = [cell for cell in cells if cell.row in rows[share]]
-        with progress.stage(f"Scanning {over}"):
-            effects = measure_cells(runner, contrast, [cell.patch(swaps) for cell in cells], swaps)
 
-    effect_at = {(cell.row, cell.column): effect for cell, effect in zip(cells, effects, strict=True)}
-    table = []
-    for row in rows:
-        table.append([effect_at.get((row, column)) for column in columns])
-    names = [name for _, name in columns]
-    return Scan(**contrast.heading(swaps), over=over, sites=rows, columns=names, cells=table, shortlist=shortlist)
+        chosen = cells
+        if options.shortlist or options.estimate:
+            changes = estimated_changes(runner, contrast, cells, swaps, paths)
+            sizes = (changes**2).sum(1)
+            places = np.argsort(-sizes)[: options.shortlist]
+            if options.estimate:
+                places = cells_to_check(sizes, contrast.observed.rng("checked estimates"))
+            chosen = [cells[place] for place in places]
+        if not options.estimate:  # Each worker checks an estimate for itself, so that all give the same scan.
+            chosen = [cell for cell in chosen if cell.row in rows[share]]
+        effects = _measured(runner, contrast, chosen, swaps, paths, options.over)
+
+    check = None
+    if options.estimate:
+        before = contrast.observed.logits[swaps.rows]
+        estimates = {
+            cell.name: contrast.cell(swaps, before + own[:, None]) for cell, own in zip(cells, changes, strict=True)
+        }
+        check = agreement(estimates, effects)
+        effects = estimates
+
+    columns = sorted({cell.column for cell in cells})
+    name_at = {(cell.row, cell.column): cell.name for cell in cells}
+    names = [[name_at.get((row, column)) for column in columns] for row in rows]
+    return Scan(
+        **contrast.heading(swaps),
+        over=options.over,
+        sites=rows,
+        columns=[title for _, title in columns],
+        cells=[[effects.get(name or "") for name in row] for row in names],
+        names=names,
+        shortlist=options.shortlist,
+        to=paths.names if paths else None,
+        through_mlps=options.through_mlps,
+        agreement=check,
+    )
+
+
+def _cells(contrast: MainContrast, swaps: Swaps, options: ScanOptions) -> list[MapCell]:
+    observed = contrast.observed
+    if options.over == "positions":
+        return position_cells(observed, swaps)
+    layers = list(observed.sites)
+    if options.sites is None:
+        if options.over == "heads":
+            found = observed.model.attention_sites()
+        else:
+            found = [sublayer.site for sublayer in observed.model.sublayers() if sublayer.is_mlp]
+        layers = [replace(site, position=observed.sites[-1].position) for site in found]
+    if options.position is not None:
+        layers = [replace(site, position=options.position) for site in layers]
+    return head_cells(observed, swaps, layers) if options.over == "heads" else mlp_cells(swaps, layers)
+
+
+def _measured(
+    runner: Runner, contrast: MainContrast, cells: list[MapCell], swaps: Swaps, paths: Paths | None, over: str
+) -> dict[str, Cell]:
+    with progress.stage(f"Scanning {over}"):
+        if paths and cells:
+            found = [contrast.cell(swaps, after) for after in paths.logits(runner, contrast.observed, cells, swaps)]
+        else:
+            found = measure_cells(runner, contrast, [cell.patch(swaps) for cell in cells], swaps)
+    return {cell.name: effect for cell, effect in zip(cells, found, strict=True)}
 
 
 def joined(shares: Sequence[Scan]) -> Scan:
@@ -109,25 +183,3 @@ def joined(shares: Sequence[Scan]) -> Scan:
     for versions in zip(*(share.cells for share in shares), strict=True):
         rows.append(next(filter(any, versions), versions[0]))
     return shares[0].model_copy(update={"cells": rows})
-
-
-def _gradient_estimates(runner: Runner, contrast: MainContrast, cells: list[MapCell], swaps: Swaps) -> Floats:
-    """Attribution patching: the output's slope in each patch's dose, at dose zero, squared and summed over swaps."""
-    outputs = contrast.observed.outputs
-    weights = torch.from_numpy(outputs.raw_weights(contrast.output))
-    squares = np.zeros(len(cells))
-    with torch.enable_grad(), progress.stage("Estimating effects"):
-        for items in np.array_split(np.arange(len(swaps)), -(-len(swaps) // ROWS_AT_ONCE)):
-            batch = swaps.take(items)
-            doses = torch.zeros(len(cells), len(items), requires_grad=True)
-            # A cell's own dose marks its positions, and is scaled by one number for each row.
-            patches = tuple(
-                cell.patch(batch, (torch.tensor(cell.dose[items]).t() * dose).t())
-                for cell, dose in zip(cells, doses, strict=True)
-            )
-            scores = outputs.scores(runner.run([patches], batch.rows))
-            with differentiating("Scan without a shortlist."):
-                (slopes,) = torch.autograd.grad((scores * weights).sum(), doses)
-            squares += slopes.square().sum(1).numpy()
-            progress.advance((items[-1] + 1) / len(swaps))
-    return squares

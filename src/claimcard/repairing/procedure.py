@@ -21,7 +21,9 @@ from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
 from claimcard.data.given import Given, given_rows
 from claimcard.data.order import canonical, part_of
+from claimcard.models.anatomy import check_has_an_outcome
 from claimcard.models.asking import first_pass
+from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.subject import Subject, as_subject, is_predictor
 from claimcard.models.taking.examples import taken_by
 from claimcard.models.taking.tables import as_taken
@@ -109,6 +111,8 @@ def run_repair(
 ) -> Repair:
     if is_predictor(original):
         raise InputError("A repair changes a PyTorch module's weights, and this model can only be called. Retrain it.")
+    if original.interface.judge:
+        raise InputError("A written reply has no gradient to repair by. Name answers in place of the judge.")
     if not pairs:
         raise InputError("There are no pairs. Pass those of the concept to remove.")
     options = request.options
@@ -222,6 +226,8 @@ def _ordinary(subject: Subject, keep: Any, rng: np.random.Generator) -> tuple[Gi
     value = keep.concept.codes if isinstance(keep, Examples) else None
     given = given_rows(taken_by(subject.interface, keep) if isinstance(keep, Examples) else keep)
     inputs = as_taken(subject.interface, given.inputs)
+    if is_causal_lm(subject.module):
+        check_has_an_outcome(subject, inputs)
     rows = np.sort(rng.permutation(len(inputs))[:MOST_TO_KEEP])
     few = Given(inputs.subset(rows), [], given.label and given.label.taken(rows), None, [])
     return few, given.group.codes[rows] if given.group else rows, None if value is None else value[rows]

@@ -8,9 +8,9 @@ import numpy as np
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
-from claimcard.core.stats import codes
+from claimcard.core.stats import codes, distinct_within
 from claimcard.data.columns import Column
-from claimcard.data.examples import Examples, distinct_within
+from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.measure.labels import class_of_each_label
 from claimcard.measure.swaps import Swaps, within_pairs

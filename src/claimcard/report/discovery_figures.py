@@ -41,10 +41,15 @@ def scan(found: Scan) -> Figure:
         axes = heat_map(
             figure, means, found.sites, columns, "change of the output", cmap="RdBu_r", vmin=-largest, vmax=largest
         )
-        axes.set(
-            title=f"Which {found.over} carry the effect? ({found.pairs} pairs)", xlabel=found.over.removesuffix("s")
-        )
+        question = "carry the effect directly" if found.to else "carry the effect"
+        basis = f"estimated, {found.pairs} pairs" if found.agreement else f"{found.pairs} pairs"
+        label = "" if found.over == "mlps" else found.over.removesuffix("s")
+        axes.set(title=f"Which {parts_of(found)} {question}? ({basis})", xlabel=label)
     return figure
+
+
+def parts_of(found: Scan) -> str:
+    return "MLPs" if found.over == "mlps" else found.over
 
 
 def features(found: FeatureRanking) -> Figure:
@@ -72,7 +77,7 @@ def steering(found: SteeringSweep) -> Figure:
         aim, side, far = figure.subplots(1, 3)
         aim.fill_between(dose, low, high, color=PALE)
         aim.plot(dose, target, "o-", color=VERMILION)
-        aim.set(title="Target", xlabel="dose", ylabel="change, in logits")
+        aim.set(title="Target", xlabel="dose", ylabel=f"change, in {found.unit}")
         side.plot(dose, kl, "o-", color=GREY)
         side.set(title="Side effects", xlabel="dose", ylabel="KL on unrelated prompts")
         far.axhspan(0, found.limit, color=PALE)

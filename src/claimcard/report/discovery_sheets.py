@@ -70,20 +70,42 @@ def scan(found: Scan) -> Sheet:
     for site, row in zip(found.sites, found.cells, strict=True):
         cells += [(cell, site, column) for column, cell in zip(found.columns, row, strict=True) if cell]
     largest = sorted(cells, key=lambda item: -item[0].r)[:MOST_LISTED]
-    rows = [[site, column, *_cell(cell)] for cell, site, column in largest]
-    notes = []
+    rows = [[site, column, *_cell(cell), _share(cell)] for cell, site, column in largest]
+    notes = ["Share is the part of the gap between the two inputs that the patch recovers."]
     if found.shortlist:
         notes.append(f"A gradient estimate chose {len(cells)} cells to measure. A blank cell may still have an effect.")
-    caption = "Each cell is the measured effect of patching one part alone. Red is a rise, and blue a fall."
+    lead = _contrast(found)
+    what = "patching one part alone"
+    if found.to:
+        held = "heads" if found.through_mlps else "heads and MLPs"
+        where = "the output" if found.to == ["output"] else listing(found.to)
+        lead += f" Each cell is one part's direct path to {where}, with all other {held} held as they were."
+        what = "one part's direct path"
+    if check := found.agreement:
+        correlation = (
+            "" if check.correlation is None else f" correlate {check.correlation:z.2f} with the real effects, and"
+        )
+        lead += (
+            f" These are gradient estimates, and not measurements. On {len(check.measured)} cells that were also "
+            f"patched, they{correlation} are off by up to {number(check.largest_error).lstrip('+')}. Their intervals "
+            "leave that error out."
+        )
+    kind = "estimated" if check else "measured"
+    caption = f"Each cell is the {kind} effect of {what}. Red is a rise, and blue a fall."
+    header = ["Site", {"positions": "Position", "heads": "Head"}.get(found.over, "Part"), *CELL, "Share"]
     return Sheet(
-        f"Scan of {found.model} over {found.over}",
-        _contrast(found),
+        f"Scan of {found.model} over {figures.parts_of(found)}",
+        lead,
         "A scan says where to look. It cannot show parts that act only together, and its intervals do not allow for "
         "picking the largest.",
-        [("Largest effects", Table(["Site", found.over.removesuffix("s").capitalize(), *CELL], rows, 2))],
+        [("Largest estimates" if check else "Largest effects", Table(header, rows, 2))],
         lambda: [Panel("scan", figures.scan(found), caption)],
         notes,
     )
+
+
+def _share(cell: Cell) -> str:
+    return "–" if cell.share is None else f"{cell.share:z.0%}"
 
 
 def features(found: FeatureRanking) -> Sheet:
@@ -123,7 +145,7 @@ def steering(found: SteeringSweep) -> Sheet:
     return Sheet(
         f"Steering {found.model}",
         f"From dose {doses[0].dose:g} to {doses[-1].dose:g}, {found.target!r} moves by "
-        f"{number(doses[-1].target - doses[0].target)} logits, "
+        f"{number(doses[-1].target - doses[0].target)} {found.unit}, "
         f"{'' if found.monotonic else 'not '}monotonically, on {found.prompts} prompts.",
         "This shows control. It does not show that the model uses this direction by itself: that takes an audit.",
         [

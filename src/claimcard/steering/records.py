@@ -10,7 +10,7 @@ class Dose(Record):
     """One dose of steering.
 
     Attributes:
-        target: The mean change of the target, in logits, with its 95% interval.
+        target: The mean change of the target, with its 95% interval.
         kl: The mean divergence of the next token's distribution on unrelated prompts, in nats.
         distance: The median distance of a steered state from a real one.
     """
@@ -30,7 +30,7 @@ class SteeringSweep(Result):
 
     Attributes:
         model: The model's name.
-        target: The output that was followed.
+        target, unit: The output that was followed, and what it is counted in.
         prompts, unrelated: How many prompts measured the target, and how many the side effects.
         sample_prompt: The prompt that each dose's sample continues.
         limit: Real states lie within this distance of one another.
@@ -42,6 +42,7 @@ class SteeringSweep(Result):
     kind: Literal["steering"] = "steering"
     model: str
     target: str
+    unit: str = "logits"
     prompts: int
     unrelated: int
     sample_prompt: str

@@ -23,11 +23,14 @@ from claimcard.measure.connect import connect
 from claimcard.measure.observed import Observed, observe
 from claimcard.measure.reachability import Reachability, reachability
 from claimcard.measure.split import split_in_half
+from claimcard.models.anatomy import check_has_an_outcome
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inspect.features import over_vocabulary
 from claimcard.models.runner import Runner
-from claimcard.models.running.generation import continuation, editing
+from claimcard.models.running.generation import continuations
+from claimcard.models.running.generation_edits import editing
+from claimcard.models.running.replies import ReplySession, session_for
 from claimcard.models.running.session import Session
 from claimcard.models.subject import Subject, as_subject, opened
 from claimcard.options import AuditOptions
@@ -86,7 +89,9 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any] | Subspace, dos
     with opened(Subject(subject.module, engine="plain"), any_prompt) as session:
         session.check([belonging_checks(vectors)], 1)
         scaled = {site: amount * vector for site, vector in checked.items()}
-        with editing(session, additions(scaled, 1)):
+        run = additions(scaled, 1)
+        session.check([run], 1)
+        with editing(session, run):
             yield
 
 
@@ -98,23 +103,24 @@ def steering_sweep(
     heads: int | None = None,
     vectors: Mapping[Any, Any] | None = None,
     doses: Sequence[float] = DOSES,
-    prompts: Sequence[str] | None = None,
+    prompts: Any = None,
     unrelated: Sequence[str] = UNRELATED,
     seed: int = 0,
 ) -> SteeringSweep:
     """Fit a direction on half of the examples, and measure each dose's effect, side effects and reachability.
 
-    The target is the second of the subject's two answers against the first.
+    The target is the second of two answers against the first, or the judge's score of written replies.
 
     Args:
-        model: A `Subject` of a causal language model, with two answers.
-        examples: Texts with two concept values.
+        model: A `Subject` of a causal language model, with two answers or a judge.
+        examples: Texts or conversations with two concept values. They may have two answers each.
         site: Where to add. Dose 1 is the mean step from the first concept value to the second. By default, the block
             two thirds of the way up.
         heads: In place of a site: so many heads, those that best tell the concept (Li et al. 2023). Dose 1 is one
             standard deviation along each head's mean step.
         vectors: In place of either: your own vector for each of some sites.
         prompts: Where to measure the target. By default, the other half of the examples, or a random 128 of them.
+            `Examples` bring their own answers.
         doses: The multiples of the direction to try. Dose 0 is always among them.
         unrelated: The prompts on which side effects are measured.
         seed: Chooses the halves, and the prompts among them.
@@ -133,18 +139,21 @@ def steering_sweep(
     """
     subject = as_subject(model)
     doses = sorted({0.0, *finite_tensor(doses, "doses").flatten().tolist()})
-    if not is_causal_lm(subject.module) or len(subject.answers) != 2:
+    marks = examples.inputs.marks if isinstance(examples, Examples) else None
+    answers = (marks and marks[0].answers) or subject.answers
+    if not is_causal_lm(subject.module) or not (len(answers) == 2 or subject.interface.judge):
         raise InputError(
-            "Steering takes a causal language model and two answers, such as --answer ' he' --answer ' she'."
+            "Steering takes a causal language model and two answers, such as --answer ' he' --answer ' she', or a "
+            "judge of its replies."
         )
     if sum(choice is not None for choice in (site, heads, vectors)) > 1:
         raise InputError("Give only one of a site, a number of heads, and vectors.")
     direction = None if vectors is None else checked_vectors(vectors)
     options = AuditOptions.of(sites=[site] if site else direction, seed=seed)
 
-    with connect(subject, examples, options.sites) as (runner, setup):
+    with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
         observed = observe(runner, setup, options)
-        if len(observed.swaps.names) != 1 or examples.inputs.kind != "text":
+        if len(observed.swaps.names) != 1 or not examples.inputs.is_text:
             raise InputError("Steering takes texts with two concept values. Keep the examples of two.")
         split = split_in_half(observed, seed)
         if heads is not None:
@@ -159,8 +168,10 @@ def steering_sweep(
         kept, _ = sampled(len(split.held_out), MOST_PROMPTS, seed)
         rows = split.held_out[kept]
         texts, groups = _prompts(observed, rows, prompts)
-        on_prompts = Session(Encoded(subject.interface, texts))
-        logits = observed.outputs.logits(to_floats(on_prompts.run(runs)))  # [doses, prompts, 1]
+        check_has_an_outcome(subject, texts)
+        on_prompts = session_for(Encoded(subject.interface, texts))
+        with progress.stage("Trying each dose"):
+            logits = observed.outputs.logits(to_floats(on_prompts.run(runs)))  # [doses, prompts, 1]
         targets = _mean_changes(logits[..., 0], unsteered, groups)
         divergences = _side_effects(over_vocabulary(on_prompts, Inputs.of(unrelated)), runs, unsteered)
         distances = _distances_from_real_states(runner, list(direction), runs, split.fit, rows)
@@ -183,6 +194,7 @@ def steering_sweep(
     return SteeringSweep(
         model=subject.name,
         target=observed.outputs.tested[0],
+        unit="points" if subject.interface.judge else "logits",
         prompts=len(texts),
         unrelated=len(unrelated),
         sample_prompt=str(texts.describe(0)),
@@ -193,11 +205,11 @@ def steering_sweep(
     )
 
 
-def _prompts(observed: Observed, rows: Indices, given: Sequence[str] | None) -> tuple[Inputs, Indices]:
+def _prompts(observed: Observed, rows: Indices, given: Any) -> tuple[Inputs, Indices]:
     """The texts on which the target is measured, and the group of each. The user's own count as independent."""
     if given is None:
         return observed.examples.inputs.subset(rows), observed.targets.group[rows]
-    texts = Inputs.of(given)
+    texts = given.inputs if isinstance(given, Examples) else Inputs.of(given)
     return texts, np.arange(len(texts))
 
 
@@ -240,6 +252,9 @@ def _samples(subject: Subject, prompt: Inputs, runs: Sequence[Run]) -> list[str]
     samples = []
     with opened(subject, prompt) as session, progress.stage("Generating samples"):
         for run in runs:
-            samples.append(continuation(session, 0, run, max_new_tokens=16, num_return_sequences=1))
+            if isinstance(session, ReplySession):
+                samples += session.replies(run, prompt.rows)
+            else:
+                samples += continuations(session, run, prompt.rows, max_new_tokens=16, num_return_sequences=1)
             progress.advance(len(samples) / len(runs))
     return samples

@@ -7,8 +7,9 @@ from claimcard.core.errors import InputError
 from claimcard.core.files import check_readable, decode_text, is_folder, read_text
 from claimcard.data.columns import fold
 from claimcard.data.limits import check_size
+from claimcard.data.nested import holds_messages
 from claimcard.data.readers import compressed, delimited, folders, parquet, records, workbooks
-from claimcard.data.table import Table
+from claimcard.data.table import Several, Table
 
 TEXT_READERS = {
     ".csv": delimited.read,
@@ -20,11 +21,19 @@ TEXT_READERS = {
 }
 
 
-def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8") -> Table:
-    """Read a file or a folder. `wanted` starts with the input columns. A sheet is named as `book.xlsx:Sheet2`."""
+def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8", lists: Sequence[str] = ()) -> Table:
+    """Read a file or a folder. A sheet is named as `book.xlsx:Sheet2`.
+
+    `wanted` starts with the input columns. Its cells hold one value or a conversation, and in `lists` any list.
+    """
     table = _read(path, wanted, encoding)
     if not table.rows:
         raise InputError(f"{path.name} has no examples. It needs a header, and then a row for each example.")
+    single = set(map(fold, wanted)) - set(map(fold, lists))
+    for index, title in enumerate(table.header):
+        for place, row in zip(table.places, table.rows, strict=True) if fold(title) in single else ():
+            if isinstance(row[index], Several) and not holds_messages(row[index]):
+                raise InputError(f"In {place} of {path.name}, {title!r} holds several values. Give it one.")
     return table
 
 
@@ -43,11 +52,11 @@ def _read(path: Path, wanted: Sequence[str], encoding: str) -> Table:
     path, sheet = (path.with_name(book), sheet) if book.lower().endswith(workbooks.SUFFIXES) else (path, "")
     check_readable(path)
     if path.is_dir():
-        return folders.read(path, wanted) if is_image_folder(path, wanted[:1]) else parquet.read_folder(path, wanted)
+        return folders.read(path, wanted) if is_image_folder(path, wanted[:1]) else parquet.read_folder(path)
     check_size(path.stat().st_size, path.name)
     # A name such as data.parquet.gzip says how the columns inside were compressed.
     if path.name.lower().endswith(parquet.SUFFIXES):
-        return parquet.read_file(path, wanted)
+        return parquet.read_file(path)
     if path.suffix.lower() in workbooks.SUFFIXES:
         return workbooks.read(path, wanted, sheet)
 

@@ -1,6 +1,5 @@
 """A Parquet file, or a folder of them."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,9 +14,9 @@ SUFFIXES = (".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy"
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
-def read_file(path: Path, wanted: Sequence[str]) -> Table:
+def read_file(path: Path) -> Table:
     records = {f"row {number}": record for number, record in enumerate(_records(path), start=1)}
-    return table_of(path, records, wanted)
+    return table_of(path, records)
 
 
 def is_part(parts: tuple[str, ...]) -> bool:
@@ -29,7 +28,7 @@ def _is_bookkeeping(parts: tuple[str, ...]) -> bool:
     return any(part.startswith("_") and "=" not in part for part in parts)
 
 
-def read_folder(root: Path, wanted: Sequence[str]) -> Table:
+def read_folder(root: Path) -> Table:
     """The rows of all the files. A folder called `taste=good` gives its rows that column and value."""
     if (root / "_delta_log").exists():
         raise InputError(f"{root.name} is a Delta table, whose files also hold deleted rows. Export it as Parquet.")
@@ -46,7 +45,7 @@ def read_folder(root: Path, wanted: Sequence[str]) -> Table:
             # Some programs also keep the partition's column inside the file.
             stored = {key for key, _ in record}
             records[f"row {number} of {name}"] = record + tuple(cell for cell in partition if cell[0] not in stored)
-    table = table_of(root, records, wanted)
+    table = table_of(root, records)
 
     if len(names) > 1:
         table.notes.append(f"Joined the rows of {len(names)} Parquet files: {listing(names, 3)}.")

@@ -11,12 +11,18 @@ from typing import Any, TypeAlias
 from claimcard.core.errors import InputError
 from claimcard.data.columns import fold
 from claimcard.data.limits import check_rows
-from claimcard.data.table import Table, cell_text, columns_named
+from claimcard.data.table import Several, Table, cell_text, columns_named
 
 Record: TypeAlias = tuple[tuple[str, Any], ...]  # A row's keys and values. A dict would hide a repeated key.
 
-# Numbers stay as typed, so that the ids 1.10 and 1.1 stay apart.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=tuple)
+
+class _Number(str):
+    """Numbers stay as typed, so that the ids 1.10 and 1.1 stay apart."""
+
+
+_DECODER = json.JSONDecoder(
+    parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None, object_pairs_hook=tuple
+)
 _NOT_SPACE = re.compile(r"\S")
 _REMEDY = "Write one JSON object for each example: each on a line of its own, or all in one list."
 
@@ -35,7 +41,7 @@ def read_json(path: Path, text: str, wanted: Sequence[str]) -> Table:
     for place, value in values:
         if not isinstance(value, tuple):
             raise InputError(f"{place.capitalize()} of {path.name} is no object. {_REMEDY}")
-    return table_of(path, dict(values), wanted)
+    return table_of(path, dict(values))
 
 
 def _values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
@@ -69,7 +75,16 @@ def _holds_a_table(value: Any, wanted: Sequence[str]) -> bool:
     return len(single) < len(value) and not columns_named(single, wanted)
 
 
-def table_of(path: Path, records: dict[str, Record], wanted: Sequence[str]) -> Table:
+def _plain(value: Any) -> Any:
+    """A nested value, with its objects as dicts and its numbers as numbers."""
+    if isinstance(value, tuple) and all(isinstance(item, tuple) and len(item) == 2 for item in value):
+        return {key: _plain(item) for key, item in value}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return json.loads(value) if isinstance(value, _Number) else value
+
+
+def table_of(path: Path, records: dict[str, Record]) -> Table:
     """A table from each place's record. Rows may spell a key in different ways, as `text` and `Text`.
 
     Keys that stand together in one row, as `id` and `ID`, are different columns, and neither can be asked for.
@@ -85,16 +100,17 @@ def table_of(path: Path, records: dict[str, Record], wanted: Sequence[str]) -> T
         twins |= {key for key, count in Counter(map(folded, keys)).items() if count > 1}
 
     titles: dict[tuple[str, str], str] = {}
-    needed = set(map(fold, wanted))
     rows = []
-    for place, record in records.items():
-        cells = {}
+    for record in records.values():
+        cells: dict[tuple[str, str], str] = {}
         for key, value in record:
-            if folded(key) in needed and isinstance(value, tuple | list | dict | bytes):
-                raise InputError(f"In {place} of {path.name}, {key!r} holds several values. Give it one.")
             column = (folded(key), key if folded(key) in twins else "")
             titles[column] = key
-            cells[column] = cell_text(value)
+            if isinstance(value, tuple | list | dict | bytes):
+                value = json.dumps(_plain(value), default=str, ensure_ascii=False)
+                cells[column] = Several(value)
+            else:
+                cells[column] = cell_text(value)
         # The columns come in the order in which they first appear, so an earlier row only lacks the last ones.
         rows.append([cells.get(column, "") for column in titles])
     for row in rows:

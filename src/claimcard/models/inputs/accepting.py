@@ -18,6 +18,7 @@ from claimcard.models.inputs.tokens import Tokens
 ARGUMENTS = {
     "text": {"input_ids"},
     "text pair": {"input_ids"},
+    "conversation": {"input_ids"},
     "image": {"pixel_values"},
     "image and text": {"input_ids", "pixel_values"},
 }
@@ -38,12 +39,23 @@ def interface_for(interface: Interface, inputs: Inputs) -> Interface:
         interface = replace(interface, preprocess=None, tokenizer=interface.load_tokenizer())
     if kind == "image and text" and interface.preprocess is None:
         raise InputError("An image with a text needs preparing. Pass Subject(module, preprocess=processor).")
+    if inputs.has_answers:
+        _check_takes_own_answers(interface)
     if huggingface.matches_images_to_texts(module):
         if inputs.is_text:
             raise InputError("This model matches images with texts. Pass images, and name the texts as the answers.")
         if kind == "image and text" and interface.answers:
             raise InputError("Each image has its own text to be matched with. Leave out the answers, or the texts.")
     return interface
+
+
+def _check_takes_own_answers(interface: Interface) -> None:
+    module = interface.module
+    if huggingface.is_classifier(module) or huggingface.matches_images_to_texts(module):
+        raise InputError("Answers for each example are a language model's, and this is a classifier. Leave them out.")
+    if interface.score or interface.judge:
+        other = "score" if interface.score else "judge"
+        raise InputError(f"The examples have answers, and the subject has a {other}. Only one can be the outcome.")
 
 
 def check_tokens(module: nn.Module, tokenizer: Any, inputs: Inputs, rows: Sequence[Tokens]) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from claimcard.core.errors import InputError
+from claimcard.data.conversations import Conversation
+from claimcard.data.marks import Span
 
 # Stands for a message, to show what the template writes around it.
 MESSAGE = "CLAIMCARDMESSAGE"
@@ -23,7 +25,9 @@ class ChatTemplate:
         self._takes_images = hasattr(owner, "image_processor")
         if not owner.chat_template:
             name = "processor" if self._takes_images else "tokenizer"
-            raise InputError(f"This model's {name} has no chat template. Leave out chat=True (--chat).")
+            raise InputError(
+                f"This model's {name} has no chat template. Pass plain texts, and leave out chat=True (--chat)."
+            )
         tokenizer = owner.tokenizer if self._takes_images else owner
         self._image_marker = str(getattr(owner, "image_token", ""))
 
@@ -45,8 +49,10 @@ class ChatTemplate:
         openings += [marker for marker in self._markers if any(opening.startswith(marker) for opening in openings)]
         self._openings = tuple(opening.strip() for opening in openings if opening.strip())
 
-    def apply(self, item: str | Sequence[str]) -> str:
-        """A text as the user's turn, unless it is in the template already. A pair is (system, user)."""
+    def apply(self, item: Any) -> str:
+        """A conversation, or a text as the user's turn unless it is in the template already. Two are (system, user)."""
+        if isinstance(item, list):
+            return self._conversation(item)
         if isinstance(item, str):
             return item if self._holds(item) else self._render(item)
         system, user = item
@@ -56,6 +62,49 @@ class ChatTemplate:
                 "Pass the system's message and the user's as plain texts, or the whole conversation as one text."
             )
         return self._render(user, system=system)
+
+    def place(self, item: Any, span: Span) -> Span:
+        """Where a piece of the item lies in its templated text. A stand-in shows that, whatever the template trims."""
+        parts = [message["content"] for message in item] if isinstance(item, list) else _as_parts(item)
+        text = parts[span.part]
+        piece = text[span.start : span.stop]
+        parts[span.part] = text[: span.start] + MESSAGE + text[span.stop :]
+        if isinstance(item, list):
+            altered: Any = [message | {"content": part} for message, part in zip(item, parts, strict=True)]
+        else:
+            altered = parts[0] if isinstance(item, str) else tuple(parts)
+        before, *after = self.apply(altered).split(MESSAGE)
+        if len(after) != 1 or not self.apply(item).startswith(before + piece):
+            raise InputError(
+                f"The chat template drops, repeats or rewrites the piece {piece[:40]!r}, so it has no one place. "
+                "Choose another span."
+            )
+        return Span(0, len(before), len(before) + len(piece))
+
+    def _conversation(self, messages: Conversation) -> str:
+        """One that ends with the assistant's message has a reply under way, which the model goes on with."""
+        is_started = messages[-1]["role"] == "assistant"
+        if is_started and not messages[-1]["content"].strip():
+            return self._conversation(messages[:-1])
+        turns = [message | {"content": self._content(message["content"])} for message in messages]
+        try:
+            text: str = self._owner.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=not is_started, continue_final_message=is_started
+            )
+        except (TemplateError, ValueError) as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise InputError(
+                f"The chat template refused a conversation with the roles {roles} ({error}). Check their names and "
+                "their order."
+            ) from error
+        for message in messages:
+            # Some templates leave out the reasoning of earlier replies on purpose.
+            if message["role"] not in ("assistant", "tool") and message["content"].strip() not in text:
+                raise InputError(
+                    f"The chat template leaves out or rewrites the message of {message['role']!r}, "
+                    f"{message['content'][:40]!r}. Use the roles that it knows, such as system, user and assistant."
+                )
+        return text
 
     def _holds(self, text: str) -> bool:
         """Whether the text is in the template. One that has only part of it could be meant either way."""
@@ -89,3 +138,7 @@ class ChatTemplate:
 
     def _content(self, text: str) -> Any:
         return [{"type": "text", "text": text}] if self._takes_images else text
+
+
+def _as_parts(item: str | Sequence[str]) -> list[str]:
+    return [item] if isinstance(item, str) else list(item)

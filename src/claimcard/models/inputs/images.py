@@ -82,14 +82,14 @@ class ImagesWithTexts:
         self._processor: Any = interface.preprocess
         self._template = ChatTemplate(self._processor) if interface.chat else None
 
-    def tokens(self, item: tuple[Any, str]) -> Tokens:
+    def tokens(self, item: tuple[Any, str], answers: Sequence[str | int]) -> Tokens:
         """A row's tokens, with those that stand for its image. The pixels are made again for each batch."""
         made = self._processed(item)
         # What has an entry for each token is kept. Of the rest, which describes the image, only the shape is.
         row = {name: value[0] for name, value in made.items() if value.shape == made["input_ids"].shape}
-        answers = answers_after(self._interface.load_tokenizer(), self._text(item[1]), self._interface.answers)
+        answer_ids = answers_after(self._interface.load_tokenizer(), self._text(item[1]), answers)
         shapes = [value.shape for name, value in made.items() if name not in row]
-        return replace(unpadded(row, answers), image_shape=tuple(chain.from_iterable(shapes)))
+        return replace(unpadded(row, answer_ids), image_shape=tuple(chain.from_iterable(shapes)))
 
     def batch(self, items: Sequence[tuple[Any, str]]) -> dict[str, torch.Tensor]:
         """The processor's output for rows that have one number of tokens, and one shape of image."""

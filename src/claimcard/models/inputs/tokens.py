@@ -10,6 +10,7 @@ from torch import Tensor
 
 from claimcard.core.arrays import Ids, Indices
 from claimcard.core.errors import InputError
+from claimcard.data.marks import Span
 
 
 @dataclass(frozen=True)
@@ -19,43 +20,55 @@ class Tokens:
     Attributes:
         extras: The model's other arguments for that row.
         image_shape: The shape of the row's pixels, or empty without an image.
+        spans: The first token of each named piece, and the one after its last.
     """
 
     ids: Ids
     answers: tuple[Ids, ...] = ()
     extras: dict[str, Tensor | list[int]] = field(default_factory=dict)
     image_shape: tuple[int, ...] = ()
+    spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
 def tokenize(
-    tokenizer: Any, texts: Sequence[str | tuple[str, str]], answers: Sequence[str | int], continued: bool
-) -> list[Tokens]:
-    """Tokenize texts, or pairs of texts. If the answers will follow them (`continued`), an end marker is left off."""
+    tokenizer: Any, parts: Sequence[str], answers: Sequence[str | int], spans: Mapping[str, Span], continued: bool
+) -> Tokens:
+    """Tokenize a text, or a pair of texts. If the answers will follow (`continued`), an end marker is left off."""
     start_marker = getattr(tokenizer, "bos_token", None) or getattr(tokenizer, "cls_token", None)
     # Answers that do not follow the text stand in for its mask token.
     mask = None if continued else getattr(tokenizer, "mask_token", None)
-    rows = []
-    for item in texts:
-        parts = (item,) if isinstance(item, str) else item
-        answered = next((part for part in parts if mask and mask in part), parts[-1])
-        # A chat template has already written the start marker.
-        has_start = bool(start_marker and parts[0].startswith(start_marker))
-        encoding = tokenizer(*parts, return_special_tokens_mask=True, add_special_tokens=not has_start, verbose=False)
-        is_added = encoding.pop("special_tokens_mask")
-        if all(is_added):
-            raise InputError(
-                f"The text {answered[:60]!r} has no tokens for this model. Fill it in, or remove the example."
-            )
-        if answers and not continued and (not mask or answered.count(mask) != 1):
-            raise InputError(f"The text {answered[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
+    answered = next((part for part in parts if mask and mask in part), parts[-1])
+    # A chat template has already written the start marker.
+    has_start = bool(start_marker and parts[0].startswith(start_marker))
+    encoding = tokenizer(*parts, return_special_tokens_mask=True, add_special_tokens=not has_start, verbose=False)
+    is_added = encoding.pop("special_tokens_mask")
+    if all(is_added):
+        raise InputError(f"The text {answered[:60]!r} has no tokens for this model. Fill it in, or remove the example.")
+    if answers and not continued and (not mask or answered.count(mask) != 1):
+        raise InputError(f"The text {answered[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
 
-        end = len(is_added)
-        if continued:
-            end -= is_added[::-1].index(0)  # The markers after the text's own last token.
-        ids = tuple(encoding.pop("input_ids")[:end])
-        extras = {key: value[:end] for key, value in encoding.items()}
-        rows.append(Tokens(ids, answers_after(tokenizer, answered, answers, mask), extras))
-    return rows
+    end = len(is_added)
+    if continued:
+        end -= is_added[::-1].index(0)  # The markers after the text's own last token.
+    ids = tuple(encoding.pop("input_ids")[:end])
+    extras = {key: value[:end] for key, value in encoding.items()}
+    token_spans = {name: _tokens_in(encoding, span, parts) for name, span in spans.items()}
+    return Tokens(ids, answers_after(tokenizer, answered, answers, mask), extras, spans=token_spans)
+
+
+def _tokens_in(encoding: Any, span: Span, parts: Sequence[str]) -> tuple[int, int]:
+    """The range of the tokens that have any of a span's characters."""
+    if not getattr(encoding, "encodings", None):
+        raise InputError("This tokenizer does not tell where its tokens lie, so it has no spans. Load a fast one.")
+    (made,) = encoding.encodings
+    inside = []
+    for index, (part, (start, stop)) in enumerate(zip(made.sequence_ids, made.offsets, strict=True)):
+        if part == span.part and start < span.stop and stop > span.start:
+            inside.append(index)
+    if not inside:
+        piece = parts[span.part][span.start : span.stop]
+        raise InputError(f"The span {piece[:40]!r} has no tokens for this model. Choose a longer piece.")
+    return inside[0], inside[-1] + 1
 
 
 def special_ids(tokenizer: Any) -> set[int | None]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from claimcard.core.edits import Add
@@ -20,6 +21,7 @@ from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
 
 FINISHERS = ("activation", "batchnorm", "instancenorm", "normalization")
 RESHAPERS = ("pooling", "dropout", "flatten")
+SITES_FOR_REPLIES = 4
 
 
 def default_sites(session: Session) -> list[Site]:
@@ -39,6 +41,9 @@ def default_sites(session: Session) -> list[Site]:
         predicts_next_token = session.encoded.continued and stack is stacks[-1]
         position = "last" if predicts_next_token else _position_read(session, stack[-1])
         positions |= dict.fromkeys(stack, position)
+    if session.encoded.interface.judge:
+        # Each edit costs a whole reply, so only the ends of a few equal stretches of blocks are tried.
+        sites = [stretch[-1] for stretch in np.array_split(np.array(sites), min(len(sites), SITES_FOR_REPLIES))]
     return [replace(site, position=positions.get(site)) for site in sites]
 
 
@@ -150,7 +155,7 @@ def _position_read(session: Session, last: Site) -> str | None:
     If the head reads only one, a push there changes the output just as a push at every position does.
     """
     if huggingface.is_masked_lm(session.trace.module):
-        return "mask" if session.encoded.interface.answers else None
+        return "mask" if session.encoded.has_answers else None
     rows = session.trace.rows[:2]
     size = session.capture([last], rows, pool=False)[last].abs().mean()
     push = size * torch.randn(session.hook_point(last).width, generator=torch.Generator().manual_seed(0))

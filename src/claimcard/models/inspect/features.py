@@ -12,7 +12,7 @@ from claimcard.core.layout import first_tensor
 from claimcard.core.site import Site
 from claimcard.data.inputs import Inputs
 from claimcard.models.inputs.encoding import Encoded
-from claimcard.models.inputs.positions import select
+from claimcard.models.inputs.positions import select_in_text
 from claimcard.models.running.session import Session
 
 MOST_FEATURES = 1024
@@ -60,9 +60,7 @@ def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
         site = replace(site, position="last")
     at_site = []
     for row in rows:
-        length = encoded.length(row)
-        selection = select(site, encoded, np.array([row]), length, length)
-        at_site.append(tokens[row].ids[selection.stop[0] - 1])
+        at_site.append(tokens[row].ids[select_in_text(site, encoded, row)[-1]])
     if max(Counter(at_site).values()) <= len(rows) / 2:
         return np.array(at_site)
 
@@ -78,4 +76,6 @@ def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
 
 def over_vocabulary(session: Session, inputs: Inputs, pair: Indices | None = None) -> Session:
     """The same language model on these inputs, with every token as an answer."""
-    return Session(Encoded(replace(session.encoded.interface, answers=(), score=None), inputs, pair))
+    interface = replace(session.encoded.interface, answers=(), score=None, generate=None, judge=None)
+    marks = inputs.marks and [replace(own, answers=()) for own in inputs.marks]
+    return Session(Encoded(interface, replace(inputs, marks=marks), pair))

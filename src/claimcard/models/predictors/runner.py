@@ -78,6 +78,8 @@ class PredictorRunner:
 
     def __init__(self, interface: Interface, inputs: Inputs, declared: str | None) -> None:
         assert isinstance(interface.module, Predictor)
+        if inputs.has_answers:
+            raise InputError("Answers for each example are for a PyTorch language model. Leave them out.")
         self.predictor = interface.module
         self.interface = interface
         self.inputs = inputs
@@ -93,7 +95,7 @@ class PredictorRunner:
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         if sites:
             raise InputError(NO_INSIDE)
-        return Captured(self.run([under], rows)[0], {})
+        return Captured(lambda: self.run([under], rows)[0], {})
 
     def predict(self, inputs: Inputs) -> Tensor:
         return torch.from_numpy(self._as_outputs(predict(self.interface, inputs, np.arange(len(inputs)))))

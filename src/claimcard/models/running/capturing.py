@@ -44,15 +44,22 @@ class States:
         self._store.append(states.reshape(-1, states.shape[-1]))
         self._offset[batch.rows] = self._stored + np.cumsum(count) - count
         self._count[batch.rows] = count
-        self._start[batch.rows] = selection.start
+        self._start[batch.rows] = selection.start - selection.origin
         self._stored += int(count.sum())
 
     def holds(self, rows: Indices) -> bool:
         return bool(self._count[rows].all())
 
+    def is_ragged(self, rows: Indices) -> bool:
+        return bool(np.ptp(self._count[rows]))
+
+    def each(self, rows: Indices) -> list[Tensor]:
+        """`[positions, d]` for each row."""
+        return [self._store.at(self._offset[row] + np.arange(self._count[row])) for row in rows]
+
     def stacked(self, rows: Indices) -> Tensor:
         """`[rows, positions, d]`."""
-        if np.ptp(self._count[rows]):
+        if self.is_ragged(rows):
             raise InputError(
                 f"The inputs have different numbers of positions at {str(self.point.site)!r}. "
                 "Pool them, name one position, or capture inputs of one length at a time."
@@ -64,8 +71,12 @@ class States:
         own_count = selection.stop - selection.start
         donor_count = self._count[donors]
         # [rows, window]: the donor's state that each position takes. Those outside a row's range are never written.
-        places = np.arange(selection.window.start, selection.window.stop) - selection.start[:, None]
-        places = np.clip(places, 0, own_count[:, None] - 1)
+        places = selection.places()
+        if self.point.site.part == "pattern" and (self.encoded.lengths[rows] != self.encoded.lengths[donors]).any():
+            raise InputError(
+                f"{str(self.point.site)!r} has a weight for each token, so it cannot be patched between texts of "
+                "different lengths. Use pairs of one length, or patch the head's query or key."
+            )
 
         # Where the two differ in length, their tokens say which positions correspond.
         for item in np.flatnonzero(own_count != donor_count):
@@ -77,7 +88,7 @@ class States:
                     "be patched into the other. Resize them alike."
                 )
             virtual = (-1,) * selection.virtual
-            own_ids = (virtual + tokens[row].ids)[selection.start[item] : selection.stop[item]]
+            own_ids = (virtual + tokens[row].ids)[selection.start[item] - selection.origin[item] :][: own_count[item]]
             donor_ids = (virtual + tokens[donor].ids)[self._start[donor] :][: donor_count[item]]
             places[item] = align(own_ids, donor_ids)[places[item]]
         return self._store.at(self._offset[donors, None] + places)

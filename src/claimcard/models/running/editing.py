@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from claimcard.core.arrays import Indices
-from claimcard.core.edits import Add, Edit, Run
+from claimcard.core.edits import Add, Edit, Read, Run
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.models.inputs.encoding import Batch, Encoded
@@ -20,7 +21,12 @@ from claimcard.models.tracing.hook_points import HookPoint
 def form(edit: Edit) -> Hashable:
     """Edits of one form differ only in their numbers, so they can be stacked."""
     parts = (edit.subspace.read if edit.subspace else None, edit.values, edit.dose)
-    return isinstance(edit, Add), edit.site, *(None if part is None else part.shape for part in parts)
+    return (
+        isinstance(edit, Add),
+        isinstance(edit, Read),
+        edit.site,
+        *(None if part is None else part.shape for part in parts),
+    )
 
 
 def by_form(runs: Sequence[Run]) -> list[list[int]]:
@@ -56,7 +62,7 @@ class Binding:
     items: Indices
     donors: Mapping[Site, States]
 
-    def part(self, rows: slice) -> "Binding":
+    def part(self, rows: slice | Indices) -> "Binding":
         """The same for some of the batch's rows."""
         taken = self.batch.rows[rows]
         batch = Batch(self.batch.items[rows], taken, self.encoded.calls(taken))
@@ -69,11 +75,12 @@ class Binding:
         """
         first = edits[0]
         window = states.shape[2]
+        if isinstance(first, Read):
+            self._read(edits, selection, states)
+            return states
         # In 16 bits a small change would be lost to rounding.
         exact = states.to(torch.promote_types(states.dtype, torch.float32))
         target = self._targets(edits, selection).to(exact)
-        if target.shape[2] not in (1, window):
-            raise InputError(f"The states for {str(point.site)!r} have {target.shape[2]} positions, not {window}.")
 
         if isinstance(first, Add):
             change = target
@@ -94,6 +101,16 @@ class Binding:
             change = change * self._doses(edits, selection, like=exact)
         return self._within(selection, (exact + change).to(states.dtype), states)
 
+    def _read(self, edits: Sequence[Edit], selection: Selection, states: Tensor) -> None:
+        starts = selection.start - selection.window.start
+        stops = selection.stop - selection.window.start
+        for edit, own in zip(
+            edits, states.to(torch.promote_types(states.dtype, torch.float32), copy=True), strict=True
+        ):
+            assert isinstance(edit, Read)
+            for item, row, start, stop in zip(self.items.tolist(), own, starts, stops, strict=True):
+                edit.found[item] = row[start:stop]
+
     def _doses(self, edits: Sequence[Edit], selection: Selection, like: Tensor) -> Tensor:
         """`[edits, rows or 1, window or 1, 1]`."""
         doses = []
@@ -104,11 +121,13 @@ class Binding:
         dose = torch.stack(doses)
         if dose.ndim == 2:  # One for all of a row's positions.
             return dose[:, :, None, None]
-        if dose.shape[2] < selection.window.stop - selection.virtual:
-            raise InputError(f"The dose for {str(edits[0].site)!r} has {dose.shape[2]} positions. Give one for each.")
         # A dose's positions count the text's own tokens, as a site's do.
-        dose = torch.nn.functional.pad(dose, (selection.virtual, 0))
-        return dose[:, :, selection.window, None]
+        first_token = selection.origin + selection.virtual
+        if dose.shape[2] < (selection.stop - first_token).max():
+            raise InputError(f"The dose for {str(edits[0].site)!r} has {dose.shape[2]} positions. Give one for each.")
+        token = np.arange(selection.window.start, selection.window.stop) - first_token[:, None]  # [rows, window]
+        index = torch.from_numpy(token).to(dose.device).expand(len(dose), -1, -1)
+        return (dose.gather(2, index.clamp(0, dose.shape[2] - 1)) * (index >= 0))[..., None]
 
     def _targets(self, edits: Sequence[Edit], selection: Selection) -> Tensor:
         """`[edits, rows or 1, window or 1, d]`."""
@@ -122,8 +141,19 @@ class Binding:
                 targets.append(gathered[key])
             else:
                 values = edit.values[None] if edit.values.ndim == 1 else edit.values[self.items]
-                targets.append(values if values.ndim == 3 else values[:, None])
-        return torch.stack([target.to(targets[0].device) for target in targets])
+                targets.append(self._laid_over(edit, values, selection) if values.ndim == 3 else values[:, None])
+        return torch.stack(torch.broadcast_tensors(*(target.to(targets[0].device) for target in targets)))
+
+    def _laid_over(self, edit: Edit, values: Tensor, selection: Selection) -> Tensor:
+        """`[rows, window or 1, d]`, from states for each of a row's own positions."""
+        own = selection.stop - selection.start
+        given = np.full_like(own, values.shape[1]) if edit.counts is None else edit.counts[self.items]
+        if (given == 1).all() and selection.mask() is None:
+            return values[:, :1]
+        for item in np.flatnonzero((given != own) & (given > 1)):
+            raise InputError(f"The states for {str(edit.site)!r} have {given[item]} positions, not {own[item]}.")
+        places = np.minimum(selection.places(), given[:, None] - 1)
+        return values[np.arange(len(own))[:, None], places]
 
     @staticmethod
     def _shifts_alike(edit: Edit, point: HookPoint) -> bool:

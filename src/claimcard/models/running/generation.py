@@ -1,13 +1,7 @@
-"""Edits that stay in force while a language model generates: the one hook behind `Subject.generate` and `steer`.
+"""Having a language model write, in batches and under edits. The model's own `generate` does it, with its cache."""
 
-A bare site, or `@all`, covers the prompt and every new token. `@last` covers the prompt's last token and every new
-token, which are the tokens that the model predicts from. `@first` and an index name one token of the prompt.
-"""
-
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any
 
@@ -15,32 +9,39 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from claimcard.core.edits import Edit, Run, as_runs
+from claimcard.core.arrays import Indices
+from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
+from claimcard.data.conversations import is_conversation
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.models.calling import blamed_on_the_user
 from claimcard.models.huggingface import is_causal_lm, pretrained_part
-from claimcard.models.inputs.encoding import Batch
-from claimcard.models.inputs.positions import Selection, select
-from claimcard.models.running.editing import Binding
-from claimcard.models.running.passes import Passes
+from claimcard.models.inputs.batching import in_equal_parts
+from claimcard.models.running.generation_edits import Lineup, editing
 from claimcard.models.running.session import Session
-from claimcard.models.tracing.hook_points import HookPoint
-from claimcard.models.tracing.hooks import edited, hook
+
+MOST_PROMPTS = {"cpu": 64}
+MOST_PROMPTS_ELSEWHERE = 256
+PROMPTS_TIMES = 8  # Each step has one token for each prompt, so a batch takes more prompts than a pass would.
+# Options that mean the same for a padded prompt in a batch as for that prompt alone.
+SAME_IN_A_BATCH = {"max_new_tokens", "min_new_tokens", "suppress_tokens", "use_cache"}
+
+
+def check_generates(module: nn.Module) -> None:
+    if not (is_causal_lm(module) and hasattr(module, "generate")):
+        raise InputError("Only a Hugging Face causal language model can generate. Use run for other models.")
 
 
 def generate(
     module: nn.Module,
     open_session: Callable[[Any], AbstractContextManager[Session]],
     text: Any,
-    edits: Iterable[Edit],
+    run: Run,
     **options: Any,
 ) -> Any:
     """What `Subject.generate` does. `open_session` makes some inputs ready for the model."""
-    if not (is_causal_lm(module) and hasattr(module, "generate")):
-        raise InputError("Only a Hugging Face causal language model can generate. Use run for other models.")
-    (run,) = as_runs([edits])
+    check_generates(module)
     is_single = _is_one_prompt(text)
     with open_session([text] if is_single else text) as session:
         encoded = session.encoded
@@ -49,15 +50,16 @@ def generate(
                 "A tuple of two texts could be two prompts or one. For two continuations, pass a list. For one, join "
                 "the texts, or use chat=True, which reads them as the system's message and the user's."
             )
-        # One at a time, so that no prompt is padded.
-        continuations = [continuation(session, row, run, **options) for row in range(len(encoded))]
-    return continuations[0] if is_single else continuations
+        made = continuations(session, run, np.arange(len(encoded)), **options)
+    return made[0] if is_single else made
 
 
 def _is_one_prompt(value: Any) -> bool:
-    """One prompt is a text, a tuple of two parts, or a flat row of token ids."""
+    """One prompt is a text, a conversation, a tuple of two parts, or a flat row of token ids."""
     if isinstance(value, Examples | Inputs):
         return False
+    if is_conversation(value):
+        return True
     if isinstance(value, Mapping):
         value = value.get("input_ids")
     if isinstance(value, str) or not hasattr(value, "__len__"):
@@ -69,130 +71,88 @@ def _is_one_prompt(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2
 
 
-def continuation(session: Session, row: int, run: Run, **options: Any) -> Any:
-    """What the model writes after one prompt. Greedy, unless the options of its `generate` say otherwise.
+def continuations(session: Session, run: Run, rows: Indices, **options: Any) -> list[Any]:
+    """What the model writes after each prompt. Greedy, unless the options of its `generate` say otherwise.
 
-    That is a text, or a list of texts if several sequences are asked for. With `return_dict_in_generate` it is the
+    Each is a text, or a list of texts if several sequences are asked for. With `return_dict_in_generate` it is the
     model's own result.
     """
+    session.check([run], len(rows))
+    is_plain = options.keys() <= SAME_IN_A_BATCH
+    results: dict[int, Any] = {}
+    for lineup in lineups(session, run, rows, together=is_plain):
+        if len(lineup.rows) > 1 and not is_plain:
+            raise InputError("A patch holds through greedy generation alone. Leave out the options of generate.")
+        made = written(session, run, lineup, **options)
+        if not isinstance(made, Tensor):
+            results[lineup.items[0]] = made
+            continue
+        texts = decoded(session, made)
+        results |= dict(zip(lineup.items, texts if len(texts) == len(lineup.items) else [texts], strict=True))
+    return [results[item] for item in range(len(rows))]
+
+
+def lineups(session: Session, run: Run, rows: Indices, together: bool = True) -> Iterator[Lineup]:
+    """The rows in batches, with their twins."""
     encoded = session.encoded
     if encoded.tokens is None:
         raise InputError("Generation takes texts, (image, text) or token ids, and no preprocess function of your own.")
+    every = Lineup.of(run, rows, np.arange(len(rows))).rows  # [blocks, rows]
+    defaults = pretrained_part(session.trace.module).generation_config
+    counts_padding = bool(defaults.min_length or defaults.no_repeat_ngram_size)
+    has_images = any(tokens.image_shape for tokens in encoded.tokens)
+    together = together and not (counts_padding or has_images or encoded.one_at_a_time)
+
+    shapes = encoded.shapes[every]
+    needs_padding = np.ptp(shapes, axis=0).any()
+    pads = (together or needs_padding) and session.may_pad([edit.site for edit in run], every.ravel())
+    if needs_padding and not pads:
+        raise InputError(
+            "A donor writes beside its recipient, and here the two differ in length and cannot be padded. Use pairs "
+            "of one length, or answers in place of written replies, and leave engine at 'auto'."
+        )
+
+    widths = encoded.lengths[every].max(0)
+    order = np.lexsort((shapes[0], -widths))
+    groups = [order] if pads else np.split(order, np.flatnonzero(np.diff(shapes[0][order])) + 1)
+    for items in groups:
+        fitting = PROMPTS_TIMES * session.trace.tokens_per_batch() // widths[items[0]]
+        most = encoded.most_rows or min(fitting, MOST_PROMPTS.get(encoded.device.type, MOST_PROMPTS_ELSEWHERE))
+        for part in in_equal_parts(items, max(most // len(every), 1) if together else 1):
+            yield Lineup.of(run, rows, part)
+
+
+def written(
+    session: Session, run: Run, lineup: Lineup, choose: Callable[[Tensor], Tensor] | None = None, **options: Any
+) -> Any:
+    """The new tokens, `[sequences, tokens]`, or the model's own result if the options ask for that.
+
+    `choose` may change the edited rows' scores at each step, before the largest is taken.
+    """
     model: Any = session.trace.module
-    tokenizer = encoded.interface.load_tokenizer()
-    prompt = encoded.prompt(row)
-    settings = {"pad_token_id": tokenizer.eos_token_id or 0}
+    prompts = session.encoded.prompts(lineup.rows.ravel())
+    blocks, count = lineup.rows.shape
+    settings: dict[str, Any] = {"pad_token_id": session.encoded.interface.load_tokenizer().eos_token_id or 0}
     if options.get("generation_config") is None:
         settings |= {"do_sample": False, "return_dict_in_generate": False}
+    if blocks > 1 or choose:
 
-    length = encoded.length(row)
-    for edit in run:
-        if isinstance(edit.site.position, int):  # Refuse an index that this prompt does not have.
-            select(edit.site, encoded, np.array([row]), length, length)
-    with editing(session, run, row), blamed_on_the_user("The model's generate failed", "Check its options."):
-        made = model.generate(prompt.pop("input_ids"), **(prompt | settings | options))
-    if not isinstance(made, Tensor):
-        return made
-    texts = tokenizer.batch_decode(made[:, length:], skip_special_tokens=True)
-    return texts[0] if len(texts) == 1 else texts
+        def as_the_recipient(ids: Tensor, scores: Tensor) -> Tensor:
+            own = choose(scores[:count]) if choose else scores[:count]
+            return own.repeat(blocks, 1)
 
+        settings |= {"logits_processor": [as_the_recipient], "num_beams": 1, "num_return_sequences": 1}
 
-@contextmanager
-def editing(session: Session, run: Run, row: int = 0) -> Iterator[None]:
-    """Apply the edits in every pass of the model. `row` picks the dose, where an edit has one for each input."""
-    if any(edit.values is None or edit.values.ndim > 1 for edit in run):
-        raise InputError("Generation takes Erase, and Add with one vector. There is no donor for a new token.")
-    if any(edit.dose is not None and edit.dose.ndim > 1 for edit in run):
-        raise InputError("New tokens have no dose of their own. Give one number, and an edit for each position.")
-    session.check([run], len(session.encoded))
-    editor = _Editor(session, run, row)
-    with ExitStack() as hooks:
-        hooks.enter_context(editor.passes.followed(editor.checked_pass, editor.checked_generation))
-        for index, edit in enumerate(run):
-            hooks.enter_context(hook(session.hook_point(edit.site), partial(editor.visit, index)))
-        yield
+    ids = prompts.pop("input_ids")
+    with editing(session, run, lineup), blamed_on_the_user("The model's generate failed", "Check its options."):
+        made = model.generate(ids, **(prompts | settings | options))
+    return made[: len(made) // blocks, ids.shape[1] :] if isinstance(made, Tensor) else made
 
 
-class _Editor:
-    """Carries out the edits, and checks that each has landed."""
-
-    def __init__(self, session: Session, run: Run, row: int) -> None:
-        self.session = session
-        self.run = run
-        self.row = row
-        self.passes = Passes(session.trace.module, session.encoded.virtual)
-        self._embedding = pretrained_part(session.trace.module).get_input_embeddings()
-        self._calls: Counter[int] = Counter()  # Of each edit's module, since the last pass ended.
-        self._landed: set[int] = set()
-        for site in (edit.site for edit in run):
-            if site.position in ("diff", "mask"):
-                raise InputError(f"Generation has no position {site.position!r}. Use '@last', or a token's index.")
-            if site.position not in (None, "all") and not self._is_per_token(session.hook_point(site)):
-                raise InputError(f"{site.path!r} has no state for each token. Leave out '@{site.position}'.")
-
-    def visit(self, index: int, value: Any) -> Any:
-        edit = self.run[index]
-        point = self.session.hook_point(edit.site)
-        # A module may run several times in each pass, and the site names one of those calls.
-        call = self._calls[index] % self.session.trace.calls[id(point.module_call.module)]
-        self._calls[index] += 1
-        if call != point.module_call.call:
-            return None
-        self._landed.add(index)
-        return edited(value, partial(self._apply, edit, point))
-
-    @contextmanager
-    def checked_pass(self, root: nn.Module) -> Iterator[None]:
-        """A site of the text must run in every pass. A hook on `root` itself runs after this block."""
-        try:
-            yield
-            for index, edit in enumerate(self.run):
-                point = self.session.hook_point(edit.site)
-                if self._is_per_token(point) and point.module_call.module is not root and not self._calls[index]:
-                    raise _never_ran(edit)
-        finally:
-            self._calls.clear()
-
-    @contextmanager
-    def checked_generation(self, root: nn.Module) -> Iterator[None]:
-        """Any other site, such as one of an image's encoder, must run at least once."""
-        self._landed.clear()
-        yield
-        for index, edit in enumerate(self.run):
-            if index not in self._landed:
-                raise _never_ran(edit)
-
-    def _is_per_token(self, point: HookPoint) -> bool:
-        """The head counts too, though it may be given only the last token."""
-        is_text = point.is_sequence and point.site.path not in self.session.encoded.non_text_paths
-        return is_text and point.positions in (self.session.trace.tokens, 1)
-
-    def _apply(self, edit: Edit, point: HookPoint, activation: Tensor) -> Tensor | None:
-        states = point.layout.read(activation)  # [rows, positions, d]
-        rows, positions, _ = states.shape
-        covered = torch.ones(rows, positions, dtype=torch.bool)
-        if edit.site.position is not None and self._is_per_token(point):
-            # To put its virtual tokens in front, PEFT embeds the whole text before the pass begins.
-            before_pass = point.module_call.module is self._embedding and not self.passes.running
-            end = positions if before_pass else self.passes.end
-            covered = self.passes.covered(edit.site.position, rows, positions, end)
-        count = int(covered.sum())
-        if not count:
-            return None
-
-        # Each token is edited as a row of its own, so it makes no difference which others share its pass.
-        items = np.full(count, self.row)
-        binding = Binding(self.session.encoded, Batch(items, items, []), items, {})
-        selection = Selection(np.zeros_like(items), np.ones_like(items), is_text=False)
-        covered = covered.to(states.device)
-        changed = binding.apply([edit], point, selection, states[covered][None, :, None])  # [1, count, 1, d]
-        states = states.clone()
-        states[covered] = changed[0, :, 0]
-        return point.layout.write(activation, slice(None), states)
-
-
-def _never_ran(edit: Edit) -> InputError:
-    return InputError(
-        f"The module {edit.site.path!r} did not run on this prompt, or in this step, so its edit would do nothing. "
-        "Choose a site that the model's generate passes, such as a block."
-    )
+def decoded(session: Session, tokens: Tensor) -> list[str]:
+    """Each sequence up to its end marker. What follows that is the padding of a batch."""
+    ends = pretrained_part(session.trace.module).generation_config.eos_token_id
+    is_end = torch.isin(tokens.cpu(), torch.tensor([] if ends is None else ends, dtype=torch.long))
+    lengths = (is_end.cumsum(1) == is_end).sum(1)
+    kept: Sequence[list[int]] = [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
+    return list(session.encoded.interface.load_tokenizer().batch_decode(kept, skip_special_tokens=True))

@@ -24,11 +24,10 @@ Around: TypeAlias = Callable[[nn.Module], AbstractContextManager[None]]
 
 @dataclass(frozen=True, eq=False)
 class Prompts:
-    """A batch of prompts, padded to `width`. `first` and `last`, each `[prompts]`, index their own end tokens."""
+    """A batch of prompts, padded to `width`. `last` indexes the last token of each."""
 
     given: Tensor
     width: int
-    first: Tensor
     last: Tensor
 
     @classmethod
@@ -39,9 +38,8 @@ class Prompts:
         real = mask.cpu().bool().int()
         width = real.shape[1]
         # Padding may be on either side, and argmax finds the first 1.
-        first = real.argmax(1)
         last = width - 1 - real.flip(1).argmax(1)
-        return cls(given, width, first, last)
+        return cls(given, width, last)
 
 
 class Passes:
@@ -78,21 +76,10 @@ class Passes:
             undo.enter_context(_wrapped(self._inner, "generate", partial(self._generation, around_generation)))
             yield
 
-    def covered(self, position: int | str, rows: int, positions: int, end: int) -> Tensor:
-        """`[rows, positions]`: where a site's position lies in an activation that ends after `end` tokens."""
-        prompts = self._prompts
-        assert prompts is not None
-        # Beams and further samples of one prompt are next to each other.
-        copies = rows // len(prompts.first)
-        first = prompts.first.repeat_interleave(copies)[:, None]
-        last = prompts.last.repeat_interleave(copies)[:, None]
-        index = torch.arange(end - positions, end)
-        if position == "all":
-            return (index >= 0).expand(rows, -1)
-        if position == "last":
-            return index >= last
-        offset = 0 if position == "first" else int(position)
-        return index == (first + offset if offset >= 0 else last + 1 + offset)
+    def last_of_prompts(self, rows: int) -> Tensor:
+        """`[rows]`: the column of each prompt's last token. Beams and samples of one prompt are next to each other."""
+        assert self._prompts is not None
+        return self._prompts.last.repeat_interleave(rows // len(self._prompts.last))
 
     def _generation(self, around: Around, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         named = _by_name(generate, args, kwargs)

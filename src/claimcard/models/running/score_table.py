@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from claimcard.core import progress
 from claimcard.core.arrays import Indices
 
 
 class ScoreTable:
-    """`[runs, rows, outputs]`, filled in any order, with the progress reported."""
+    """`[runs, rows, outputs]`, filled in any order."""
 
     scores: Tensor
 
@@ -24,5 +23,7 @@ class ScoreTable:
             self.scores = scores.new_empty(self._runs, self._rows, scores.shape[2], device="cpu")
         self.scores[np.ix_(np.array(run_indices), items)] = scores.cpu()
         self._filled += len(run_indices) * len(items)
-        # A batch that ran out of memory is filled again.
-        progress.advance(min(self._filled / (self._runs * self._rows), 1))
+
+    @property
+    def share_filled(self) -> float:
+        return min(self._filled / (self._runs * self._rows), 1)  # A batch that ran out of memory is filled again.

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
-from claimcard.core.edits import Run, contents
+from claimcard.core.edits import Read, Run, contents, takes_a_donor
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
-from claimcard.core.site import Site
+from claimcard.core.site import Site, check_position, is_span
 from claimcard.core.version import __version__
 from claimcard.models.borrowing import fingerprint
 from claimcard.models.calling import blamed_on_the_model, out_of_memory
@@ -30,6 +30,7 @@ from claimcard.models.running.capturing import States
 from claimcard.models.running.editing import Binding, check_edit
 from claimcard.models.running.fast.engine import Engine
 from claimcard.models.running.fast.packed import Packed
+from claimcard.models.running.padding import are_per_token, padding_is_harmless
 from claimcard.models.running.plain import edit_visits
 from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.tracing.hook_names import HOOK_ORIGIN, check_hook
@@ -41,6 +42,7 @@ DEFAULT_GIGABYTES = 2.0
 # The shares of the memory budget. The rest is for the statistics of one site at a time.
 CAPTURED_SHARE = 1 / 8
 DONORS_SHARE = 1 / 8
+PADDED_TIMES = 8  # A batch of few, long texts may pass the usual budget by so much.
 
 
 class Session:
@@ -69,39 +71,59 @@ class Session:
 
     def hook_point(self, site: Site) -> HookPoint:
         if site not in self._points:
+            check_position(site, self.encoded.inputs.span_names)
             self._points[site] = find_hook_point(self.trace, site)
         return self._points[site]
 
+    def may_pad(self, sites: Iterable[Site], rows: Indices) -> bool:
+        """Whether these rows may share padded batches, in passes that visit these sites."""
+        if self.learning or not np.ptp(self.encoded.lengths[rows]):
+            return False
+        return are_per_token(self.trace, map(self.hook_point, sites)) and self._padding_is_harmless
+
+    @cached_property
+    def _padding_is_harmless(self) -> bool:
+        return padding_is_harmless(self.trace, self.engine.agrees)
+
     def capture(
-        self, sites: Sequence[Site], rows: Indices | None = None, pool: bool = True, under: Run = ()
-    ) -> dict[Site, Tensor]:
-        """Each site's states: `[rows, d]`, or `[rows, positions, d]` without pooling. `under` edits the pass."""
+        self,
+        sites: Sequence[Site],
+        rows: Indices | None = None,
+        pool: bool = True,
+        under: Run = (),
+        ragged: bool = False,
+    ) -> dict[Site, Any]:
+        """Each site's states: `[rows, d]`, or `[rows, positions, d]` without pooling. `under` edits the pass.
+
+        With `ragged`, rows that differ in their number of positions give a list of `[positions, d]`.
+        """
         rows = self._rows(rows)
         # A repeated row is run once, unless edits give their values row by row.
         rows_to_run = rows if under else np.unique(rows)
-        states = {}
+        states: dict[Site, Any] = {}
         for site, store in self.read(sites, rows_to_run, pool, under).items():
-            stacked = store.stacked(rows).cpu()  # [rows, positions, d]
-            states[site] = stacked[:, 0] if pool else stacked
+            if ragged and store.is_ragged(rows):
+                # A pattern has a weight for each of its own text's tokens.
+                widths = self.encoded.lengths[rows] if site.part == "pattern" else [None] * len(rows)
+                states[site] = [own[:, :width].cpu() for own, width in zip(store.each(rows), widths, strict=True)]
+            else:
+                stacked = store.stacked(rows).cpu()  # [rows, positions, d]
+                states[site] = stacked[:, 0] if pool else stacked
         return states
 
     def read(
-        self,
-        sites: Sequence[Site],
-        rows: Indices,
-        pool: bool = True,
-        under: Run = (),
-        scores: dict[int, Tensor] | None = None,
+        self, sites: Sequence[Site], rows: Indices, pool: bool = True, under: Run = (), table: ScoreTable | None = None
     ) -> dict[Site, States]:
-        """One pass, whose states go to disk past the memory budget. Each row's outputs are put in `scores`."""
+        """One pass, whose states go to disk past the memory budget. The outputs are put in `table`."""
         self.check([under], len(rows))
         stores = {site: self._new_store(self.hook_point(site), pool, len(rows)) for site in sites}
-        collect = partial(self._collect, list(stores.values()), under, scores)
-        total_tokens = sum(map(self.encoded.length, rows))
+        collect = partial(self._collect, list(stores.values()), under, table)
+        lengths = self.encoded.lengths
+        total_tokens = lengths[rows].sum()
         done_tokens = 0
-        for binding in self._bindings([under], rows):
+        for binding in self._bindings([under], rows, sites):
             self._within_memory(collect, binding)
-            done_tokens += len(binding.items) * self.encoded.length(binding.batch.rows[0])
+            done_tokens += lengths[binding.batch.rows].sum()
             progress.advance(done_tokens / total_tokens)
 
         # Unedited states can serve as donors later, which saves that patch a pass.
@@ -118,7 +140,8 @@ class Session:
         """
         if (interface := self.encoded.interface).cache:
             call = interface.answers, interface.chat, interface.batch_size, interface.engine, interface.memory
-            key = key_of([__version__, torch.__version__, self.fingerprint, *call, *evidence])
+            writing = interface.generate, interface.temperature, interface.samples
+            key = key_of([__version__, torch.__version__, self.fingerprint, *call, *writing, *evidence])
             self.journal = Journal(Path(interface.cache) / key)
 
     def close(self) -> None:
@@ -134,11 +157,12 @@ class Session:
 
         needs_gradients = torch.is_grad_enabled()
         if needs_gradients and self.encoded.continued and Packed.fits(self.trace, len(runs), rows):
-            together = self.engine.together(list(self._bindings(runs, rows)), runs)
+            together = self.engine.together(list(self._bindings(runs, rows, padded=False)), runs)
             if together is not None:
                 return together.cpu()
-        # A result from the cache would carry no gradients.
-        return self._run_in_batches(runs, rows, None if needs_gradients else self.journal)
+        # A result from the cache would carry no gradients, and no states.
+        needs_the_model = needs_gradients or any(isinstance(edit, Read) for edit in chain(*runs))
+        return self._run_in_batches(runs, rows, None if needs_the_model else self.journal)
 
     def _run_in_batches(self, runs: Sequence[Run], rows: Indices, journal: Journal | None) -> Tensor:
         table = ScoreTable(len(runs), len(rows))
@@ -147,6 +171,7 @@ class Session:
         def compute(binding: Binding) -> None:
             for run_indices, scores in self.engine.run(binding, runs):
                 table.fill(run_indices, binding.items, scores)
+                progress.advance(table.share_filled)
 
         def recall(items: Indices) -> bool:
             kept = journal and journal.get(key_of([request, items]))
@@ -154,6 +179,7 @@ class Session:
                 return False
             scores, history = kept
             table.fill(range(len(runs)), items, scores)
+            progress.advance(table.share_filled)
             self.engine.adopt(history)
             return True
 
@@ -214,10 +240,8 @@ class Session:
             self._bytes_held[store] = size
         return store
 
-    def _collect(
-        self, stores: Sequence[States], under: Run, scores: dict[int, Tensor] | None, binding: Binding
-    ) -> None:
-        """Run one batch, and add its states to `stores` and its outputs to `scores`."""
+    def _collect(self, stores: Sequence[States], under: Run, table: ScoreTable | None, binding: Binding) -> None:
+        """Run one batch, and add its states to `stores` and its outputs to `table`."""
         module = self.trace.module
         score = self.encoded.interface.score
         # Further calls differ only in the answer that follows the text, so the first has all the states.
@@ -229,18 +253,24 @@ class Session:
         with torch.set_grad_enabled(self.learning), self.engine.tuned(), blamed_on_the_model():
             with visiting(module, visits):
                 result = call.forward(module)
-            if scores is None:
+            if table is None:
                 return
             columns = [call.scores(result, score)]
             for further in further_calls:
-                columns.append(further.scores(further.forward(module), score))
-            outputs = torch.cat(columns, 1).cpu()  # [rows, outputs]
-            scores.update(zip(binding.batch.rows.tolist(), outputs, strict=True))
+                with visiting(module, edit_visits(binding, further, [under], self._points)):
+                    columns.append(further.scores(further.forward(module), score))
+            table.fill([0], binding.items, torch.cat(columns, 1)[None])
 
     def _bindings(
-        self, runs: Sequence[Run], rows: Indices, is_done: Callable[[Indices], bool] = lambda items: False
+        self,
+        runs: Sequence[Run],
+        rows: Indices,
+        watched: Iterable[Site] = (),
+        padded: bool = True,
+        is_done: Callable[[Indices], bool] = lambda items: False,
     ) -> Iterator[Binding]:
-        """The rows in batches, each with the donors' states that the runs need."""
+        """The rows in batches, each with the donors' states that the runs need. `watched` sites will be read too."""
+        visited = {*watched, *(edit.site for edit in chain(*runs))}
         donor_points, donor_lists = self._donors_needed(runs, rows)
         at_hand = {}
         for site, states in self._unedited.items():
@@ -252,7 +282,7 @@ class Session:
         blocks = self._block_count(missing, len(donor_lists), len(rows))
         for block in np.array_split(np.arange(len(rows)), blocks):
             captured: dict[Site, States] = {}
-            for items in self.encoded.batched(rows[block], self.trace.tokens_per_batch()):
+            for items in self.batched(rows[block], visited if padded else None):
                 if is_done(block[items]):
                     continue
                 if missing and not captured:
@@ -260,12 +290,22 @@ class Session:
                     captured = self._capture_donors(missing, donor_rows)
                 yield Binding(self.encoded, self.encoded.batch(rows[block], items), block[items], at_hand | captured)
 
+    def batched(self, rows: Indices, visited: Iterable[Site] | None) -> Iterator[Indices]:
+        """Each batch's places among the rows, for passes that visit these sites. With None, nothing is padded."""
+        tokens = self.trace.tokens_per_batch()
+        padded = list(self.encoded.batched(rows, tokens, PADDED_TIMES * tokens))
+        # The check takes two passes, so it is made only where padding would change something.
+        has_padding = any(np.ptp(self.encoded.lengths[rows[items]]) for items in padded)
+        if has_padding and (visited is None or not self.may_pad(visited, rows)):
+            return self.encoded.batched(rows, tokens)
+        return iter(padded)
+
     def _donors_needed(self, runs: Sequence[Run], rows: Indices) -> tuple[dict[Site, HookPoint], list[Indices]]:
         """The sites at which edits take a donor's state, and each different list of donors, `[rows]`."""
         points = {}
         donor_lists = {}
         for edit in chain(*runs):
-            if edit.values is None:
+            if takes_a_donor(edit):
                 points[edit.site] = self.hook_point(edit.site)
                 donors = rows if edit.donors is None else edit.donors  # In a rescue, each row is its own donor.
                 donor_lists[donors.tobytes()] = donors
@@ -274,13 +314,13 @@ class Session:
     def _capture_donors(self, points: Sequence[HookPoint], rows: Indices) -> dict[Site, States]:
         stores = {point.site: States(self.encoded, point, pool=False) for point in points}
         collect = partial(self._collect, list(stores.values()), (), None)
-        for binding in self._bindings([], rows):
+        for binding in self._bindings([], rows, stores):
             self._within_memory(collect, binding)
         return stores
 
     def _unpooled_row_bytes(self, point: HookPoint) -> float:
         """The most that one row's states take."""
-        if point.site.position not in (None, "all", "diff"):
+        if point.site.position not in (None, "all") and not is_span(point.site):
             return FLOAT_BYTES * point.width
         # The positions were counted on the traced rows, and other texts may be longer.
         longest = self.encoded.longest + self.encoded.virtual

@@ -34,10 +34,16 @@ def attention_sites(trace: Trace) -> list[Site]:
 
 def before_heads_mix(trace: Trace, module_call: ModuleCall) -> tuple[ModuleCall, str]:
     """Heads are side by side only until the output projection, so that is where an attention module's are read."""
+    attention = attention_named(trace, module_call)
+    return _outputs(attention) if attention else (module_call, "output")
+
+
+def attention_named(trace: Trace, module_call: ModuleCall) -> Attention | None:
+    """The attention that this call is, or wraps, or is the output projection of."""
     for attention in attentions_of(trace):
         if module_call is attention.projection or any(module_call is named for named in _named_by(trace, attention)):
-            return _outputs(attention)
-    return module_call, "output"
+            return attention
+    return None
 
 
 def head_size(trace: Trace, module_call: ModuleCall, site: Site, width: int) -> int:

@@ -12,6 +12,7 @@ from claimcard.core.errors import InputError, listing, suggestion
 from claimcard.core.layout import Layout
 from claimcard.core.site import Site
 from claimcard.models.inputs.positions import virtual_positions
+from claimcard.models.tracing.head_parts import operand_of, source_of_part
 from claimcard.models.tracing.heads import before_heads_mix, head_size
 from claimcard.models.tracing.trace import ModuleCall, TensorInfo, Trace
 
@@ -20,7 +21,7 @@ from claimcard.models.tracing.trace import ModuleCall, TensorInfo, Trace
 class HookPoint:
     """A site, resolved: the call to hook, how to read its activation, and its size on the traced rows.
 
-    `positions` leaves out an adapter's virtual tokens.
+    `positions` leaves out an adapter's virtual tokens. An attention pattern has a feature for each of `keys`.
     """
 
     site: Site
@@ -30,6 +31,7 @@ class HookPoint:
     width: int
     positions: int
     time: int
+    keys: int = 0
 
     @property
     def info(self) -> TensorInfo:
@@ -54,7 +56,12 @@ def find_hook_point(trace: Trace, site: Site) -> HookPoint:
     """Resolve a site, or say why it cannot be hooked."""
     module_call = _module_call(trace, site)
     io = str(site.io)
-    if site.head is not None and io == "output":
+    part = None
+    if site.part == "pattern":
+        return _pattern_point(trace, module_call, site)
+    if site.part:
+        module_call, part = source_of_part(trace, module_call, site)
+    elif site.head is not None and io == "output":
         module_call, io = before_heads_mix(trace, module_call)
     info: TensorInfo | None = getattr(module_call, io)
     if info is None:
@@ -74,7 +81,10 @@ def find_hook_point(trace: Trace, site: Site) -> HookPoint:
 
     # A head narrows the features, and a neuron narrows them again.
     features = slice(None)
-    if site.head is not None:
+    if part:
+        width = part.stop - part.start
+        features = part
+    elif site.head is not None:
         width = head_size(trace, module_call, site, width)
         features = slice(site.head * width, (site.head + 1) * width)
     if site.neuron is not None:
@@ -87,6 +97,28 @@ def find_hook_point(trace: Trace, site: Site) -> HookPoint:
     is_feature_map = len(info.shape) > 3 or (len(info.shape) == 3 and axis == 1)
     layout = Layout(info.batch_axis, axis, features, is_feature_map, info.joined)
     return HookPoint(site, module_call, io, layout, width, positions, info.time)
+
+
+def _pattern_point(trace: Trace, module_call: ModuleCall, site: Site) -> HookPoint:
+    """A pattern's positions are its queries. It is shown as `[n, queries, keys]`, whatever the module returns."""
+    attention, queries = operand_of(trace, module_call, site, "query")
+    _, values = operand_of(trace, module_call, site, "value")
+    encoded = trace.encoded
+    keys = len(values)
+    if encoded.tokens and keys == (trace.tokens or 0) + encoded.virtual:
+        keys = encoded.longest + encoded.virtual
+    features = slice(None)
+    if site.neuron is not None:
+        if site.neuron >= keys:
+            raise InputError(f"{site.path!r} attends to {keys} positions. Choose one from 0 to {keys - 1}.")
+        features = slice(site.neuron, site.neuron + 1)
+
+    own = attention.module_call
+    info = TensorInfo((trace.sample.size, len(queries), keys), -own.start, own.start, None, batch_axis=0)
+    positions = len(queries) - virtual_positions(site, encoded, len(queries), trace.tokens)
+    width = keys if site.neuron is None else 1
+    layout = Layout(0, 2, features, is_map=False)
+    return HookPoint(site, replace(own, output=info), "output", layout, width, positions, own.start, keys)
 
 
 def _module_call(trace: Trace, site: Site) -> ModuleCall:
@@ -139,7 +171,7 @@ def _feature_axis(site: Site, info: TensorInfo, batch_axis: int) -> int | None:
 
 def heads_side_by_side(trace: Trace, attention: Site) -> tuple[Site, int]:
     """The site that holds all the heads of an attention module, each in its own features, and the size of one."""
-    point = find_hook_point(trace, replace(attention, head=0, neuron=None))
+    point = find_hook_point(trace, replace(attention, head=0, neuron=None, part=None))
     call = trace.call_number(point.module_call)
     io: Literal["input", "output"] = "input" if point.io == "input" else "output"
     return Site(point.module_call.path, io=io, call=call, position=attention.position), point.width

@@ -2,24 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from claimcard.core.errors import InputError
 from claimcard.core.layout import first_tensor, with_first_tensor
 from claimcard.models.tracing.hook_points import HookPoint
+from claimcard.models.tracing.patterns import hook_pattern
 
 Visit: TypeAlias = tuple[HookPoint, Callable[[Tensor], Tensor | None]]
 
 
-def hook(point: HookPoint, function: Callable[[Any], Any]) -> RemovableHandle:
+def hook(point: HookPoint, function: Callable[[Any], Any]) -> AbstractContextManager[Any]:
     """Show the function the arguments or the result of every call of the site's module, which it may replace."""
     module = point.module_call.module
+    if point.site.part == "pattern":
+        return hook_pattern(module, point.site.head or 0, point.keys, function)
     if point.io == "input":
         return module.register_forward_pre_hook(lambda _, args, kwargs: function((args, kwargs)), with_kwargs=True)
     return module.register_forward_hook(lambda _, args, result: function(result))

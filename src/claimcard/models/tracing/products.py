@@ -41,14 +41,16 @@ class Product:
     value_size: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Scores:
     key_size: int
+    queries: Tensor
+    keys: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Weights:
-    key_size: int
+    scores: _Scores
 
 
 class ProductWatcher(TorchFunctionMode):
@@ -57,6 +59,9 @@ class ProductWatcher(TorchFunctionMode):
     Args:
         on_product: Called with each product as it is found.
         nan_matrix: The number of a product, counted from 0, and of one of its matrices, whose result is made NaN.
+
+    Attributes:
+        operands: The queries, keys and values of each product that showed them.
     """
 
     def __init__(
@@ -66,6 +71,7 @@ class ProductWatcher(TorchFunctionMode):
         self._on_product = on_product
         self._nan_matrix = nan_matrix
         self._count = 0
+        self.operands: dict[Product, tuple[Tensor, ...]] = {}
         # What each tensor holds: `_Scores`, `_Weights`, or the results of a set of products.
         self._roles = WeakIdKeyDictionary()
 
@@ -88,8 +94,9 @@ class ProductWatcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if name == "scaled_dot_product_attention":
             # The result is [..., heads, queries, value size], with a [queries, value size] matrix for each head.
-            query = args[0] if args else (kwargs or {})["query"]
-            product = Product(result.shape[:-2].numel(), query.shape[-1], result.shape[-1])
+            named = dict(zip(("query", "key", "value"), args, strict=False)) | dict(kwargs or {})
+            product = Product(result.shape[:-2].numel(), named["query"].shape[-1], result.shape[-1])
+            self.operands[product] = named["query"], named["key"], named["value"]
             result = self._found(product, result)
             self._roles[result] = frozenset([product])
         elif name == "multi_head_attention_forward":
@@ -108,13 +115,15 @@ class ProductWatcher(TorchFunctionMode):
         if weights is None or learned or min(left.ndim, right.ndim) < 3:
             result = func(*args, **kwargs)
             if not learned and min(left.ndim, right.ndim) >= 3:
-                self._roles[result] = _Scores(left.shape[-1])
+                self._roles[result] = _Scores(left.shape[-1], left, right)
             return result
         # The values are [..., keys, value size], or transposed if they stand first in a matmul.
         values = right if weights is left else left
         is_transposed = weights is right and func.__name__ != "einsum"
         value_size = values.shape[-2 if is_transposed else -1]
-        product = Product(weights.shape[:-2].numel(), self._roles[weights].key_size, value_size)
+        scores = self._roles[weights].scores
+        product = Product(weights.shape[:-2].numel(), scores.key_size, value_size)
+        self.operands[product] = scores.queries, scores.keys, values
         used = self._found(product, weights)
         args, kwargs = tree_map(lambda part: used if part is weights else part, (args, kwargs))
         result = func(*args, **kwargs)
@@ -144,7 +153,7 @@ class ProductWatcher(TorchFunctionMode):
         # The furthest step of attention wins: results over weights, and weights over scores.
         role = frozenset().union(*results) if results else (weights or roles)[0]
         if isinstance(role, _Scores) and name in SOFTMAXES:
-            role = _Weights(role.key_size)
+            role = _Weights(role)
         for tensor in _tensors(result):
             if tensor.is_floating_point() or tensor.is_quantized:
                 self._roles[tensor] = role

@@ -14,6 +14,7 @@ from claimcard.report.signing import words
 
 SHOWN = 2
 TEXT_WIDTH = 110
+REPLY_WIDTH = 60
 LEAD_IN = 35  # The part of that which may come before the first change.
 
 _NEXT_CELL = re.compile(r", (?=[^,=]+=)")
@@ -28,6 +29,8 @@ class Example:
     title: str
     texts: list[Pieces]
     images: list[tuple[str, str]]
+    captions: list[str]
+    replies: list[str]
 
 
 def examples(card: ClaimCard) -> list[Example]:
@@ -44,7 +47,8 @@ def examples(card: ClaimCard) -> list[Example]:
         captions = [words.clipped(str(value), 20) for value in affected.values]
         images = list(zip(affected.images, captions, strict=False))
         texts = _table_row(affected.inputs) or tables.marked(affected.inputs)
-        shown.append(Example(_title(card, affected), list(map(excerpt, texts)), images))
+        replies = [words.clipped(reply.strip(), REPLY_WIDTH) for reply in affected.replies]
+        shown.append(Example(_title(card, affected), list(map(excerpt, texts)), images, captions, replies))
     return shown
 
 
@@ -82,7 +86,8 @@ def _outcome(card: ClaimCard, affected: Affected) -> str:
         output = card.outputs[1].strip()
     of_output = f" {words.quoted(output)}" if output else ""
     if card.output_kind == "value":
-        moved = f"the output goes from {words.amount(affected.before)} to {words.amount(affected.after)}"
+        what = "judge's score" if affected.replies else "output"
+        moved = f"the {what} goes from {words.amount(affected.before)} to {words.amount(affected.after)}"
     elif affected.output or len(card.outputs) <= 2:
         of_output = f" of{of_output}" if of_output else ""
         moved = f"the probability{of_output} goes from {_chance(affected.before)} to {_chance(affected.after)}"

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -119,7 +120,7 @@ class Engine:
         points = [self.points[site] for site in {edit.site for edit in chain(*runs)}]
         if not (self.fast_paths and points) or Packed.name in self.refusals:
             return None
-        if not Packed.applies(self.trace, points, bindings):
+        if not Packed.applies(self.trace, points):
             return None
         packed = Packed(self.trace, self.points, bindings, runs)
         key = frozenset(points)
@@ -187,7 +188,8 @@ class Engine:
             scores_by_call.append(torch.cat([pass_scores for pass_scores, _ in passes]))
         scores = torch.cat(scores_by_call, 2)  # [runs, rows, outputs]
 
-        key = _key(type(calls[0]), group[0])
+        is_padded = bool(np.ptp(binding.encoded.lengths[binding.batch.rows]))
+        key = _key(type(calls[0]), group[0]), is_padded
         last_run = -1
         for pass_scores, layout_size in passes_by_call[0]:
             last_run += len(pass_scores)
@@ -197,10 +199,16 @@ class Engine:
         return scores
 
     def _check(self, found: Tensor, binding: Binding, run: Run, all_scores: Tensor) -> None:
+        # The shortest rows have had the most padding, and on their own have none.
+        lengths = binding.encoded.lengths[binding.batch.rows]
+        items = np.flatnonzero(lengths == lengths.min())[:CHECKED_ROWS]
         with torch.no_grad():
-            expected = run_plain(binding.part(slice(CHECKED_ROWS)), run, self.points)
-        if not self._agree(found[:CHECKED_ROWS], expected, all_scores):
+            expected = run_plain(binding.part(items), run, self.points)
+        if not self._agree(found[items], expected, all_scores):
             raise _Mismatch("its result differs from that of plain hooks")
+
+    def agrees(self, found: Tensor, expected: Tensor) -> bool:
+        return self._agree(found, expected, expected if self.trace.result is None else self.trace.result)
 
     def _agree(self, found: Tensor, expected: Tensor, all_scores: Tensor) -> bool:
         """Equal up to rounding, which grows with the size of the outputs."""

@@ -61,8 +61,9 @@ class Lanes:
         ending = torch.arange(self.prefix_length, self.prefix_length + self.ending_length, device=device)
         return ending.repeat(self.edits_per_lane)
 
-    def visibility(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """`same_text` and `distance` for `attention_masks`, each `[1, queries, keys]`."""
+    def visibility(self, front: Tensor) -> tuple[Tensor, Tensor]:
+        """`same_text` and `distance` for `attention_masks`. `front` is the padding before each row's first token."""
+        device = front.device
         queries = self.position_ids(device)
         keys = torch.cat([torch.arange(self.prefix_length, device=device), queries])
         distance = queries[:, None] - keys
@@ -70,7 +71,8 @@ class Lanes:
         edit_of_token = torch.arange(self.edits_per_lane, device=device).repeat_interleave(self.ending_length)
         same_edit = edit_of_token[:, None] == edit_of_token
         same_text = nn.functional.pad(same_edit, (self.prefix_length, 0), value=True)  # All see the prefix.
-        return same_text[None], distance[None]
+        is_real = keys >= front[:, None, None]  # [rows or 1, 1, keys]
+        return same_text & is_real, distance[None]
 
 
 def choose_lanes(edits_left: int, most_edits: int, ending_length: int) -> tuple[int, int]:

@@ -49,16 +49,9 @@ class Packed:
         return length <= LONGEST_ROW and length * len(rows) <= MOST_TOKENS
 
     @staticmethod
-    def applies(trace: Trace, points: Sequence[HookPoint], bindings: Sequence[Binding]) -> bool:
-        """All texts must be scored on the same single tokens, since they share one unembedding."""
-        if not SharedPrefix.applies(trace, points):
-            return False
-        answers = bindings[0].batch.calls[0].answers
-        for binding in bindings:
-            for call in binding.batch.calls:
-                if call.by_log_probability or call.answers != answers:
-                    return False
-        return True
+    def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
+        """The bindings hold unpadded texts. An answer of several tokens would need a pass of its own."""
+        return SharedPrefix.applies(trace, points) and not trace.encoded.has_long_answers
 
     def __init__(
         self, trace: Trace, points: Mapping[Site, HookPoint], bindings: Sequence[Binding], runs: Sequence[Run]
@@ -107,7 +100,13 @@ class Packed:
         def pick(states: Tensor) -> Tensor:
             return states[rows, last_columns].flatten(0, 1)[:, None]  # [runs × rows, 1, d]
 
-        call = replace(self.bindings[0].batch.calls[0], size=self.ends.size)
+        call = replace(self.bindings[0].batch.calls[0], size=len(rows))
+        if call.answers is not None:
+            answers = np.empty((len(rows), call.answers.shape[1]), dtype=np.intp)
+            for binding in self.bindings:
+                answers[binding.items] = np.asarray(binding.batch.calls[0].answers)
+            call = replace(call, answers=answers)
+        call = call.repeated(len(self.runs))
         with visiting(self.trace.module, visits):
             return scores_at(self.trace, call, pick, self._arguments()).unflatten(0, self.ends.shape)
 

@@ -9,12 +9,14 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from claimcard.core.arrays import Indices
 from claimcard.core.edits import Edit, Run
 from claimcard.models import huggingface
-from claimcard.models.calling import Call, blamed_on_the_model
+from claimcard.models.calling import Call, blamed_on_the_model, check_answers
 from claimcard.models.inputs.positions import Selection, select
 from claimcard.models.results import marked
 from claimcard.models.running.fast.lanes import Lanes, choose_lanes
@@ -61,23 +63,24 @@ def scores_at(trace: Trace, call: Call, pick: Callable[[Tensor], Tensor], kwargs
     Only the answers' rows of a plain linear unembedding are computed. What follows it in a model is elementwise.
     """
     head = huggingface.pretrained_part(trace.module).get_output_embeddings()
-    answer_ids = []
     # A log-probability needs the whole vocabulary, and an offloaded weight is not there to be indexed.
-    if type(head) is nn.Linear and not (call.by_log_probability or head.weight.is_meta):
-        answer_ids = [ids[0] for ids in call.answers]
+    is_narrowed = type(head) is nn.Linear and not (call.by_log_probability or head.weight.is_meta)
+    if not is_narrowed or call.answers is None:
+        forward = {head: lambda own, states: own(pick(states))}
+    else:
+        check_answers(call.answers, len(head.weight))
+        tokens, columns = np.unique(call.answers, return_inverse=True)
+        forward = {head: lambda _, states: _some_logits(head, tokens, pick(states))}
+        call = replace(call, answers=columns.reshape(call.answers.shape))  # The logits hold those tokens alone.
 
-    def unembed(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-        if not answer_ids:
-            return forward(pick(states))
-        bias = None if head.bias is None else head.bias[answer_ids]
-        return nn.functional.linear(pick(states).to(head.weight.device), head.weight[answer_ids], bias)
-
-    with overriding({head: unembed}), blamed_on_the_model():
+    with overriding(forward), blamed_on_the_model():
         result = marked(trace.module, trace.module(**kwargs))
-    if answer_ids:
-        # The logits hold the answers alone, in order.
-        call = replace(call, answers=tuple((column,) for column in range(len(answer_ids))))
     return call.scores(result, None)
+
+
+def _some_logits(head: nn.Linear, tokens: Indices, states: Tensor) -> Tensor:
+    bias = None if head.bias is None else head.bias[tokens]
+    return nn.functional.linear(states.to(head.weight.device), head.weight[tokens], bias)
 
 
 @cache
@@ -147,7 +150,8 @@ class SharedPrefix(Resume):
         unembedding = _unembedding_call(trace)
         for point in points:
             is_before_logits = unembedding and point.time < unembedding.start
-            if not (is_before_logits and _is_per_token(trace, point.info) and point.is_sequence):
+            is_a_state = _is_per_token(trace, point.info) and point.is_sequence and point.site.part != "pattern"
+            if not (is_before_logits and is_a_state):
                 return False
         return True
 
@@ -197,7 +201,7 @@ class SharedPrefix(Resume):
             return layout.by_edit(states)[:, :, -scored_tokens:].flatten(0, 1)  # [edits × rows, scored tokens, d]
 
         arguments = self._arguments(layout)
-        call = replace(self.call, size=len(runs) * self.call.size)
+        call = self.call.repeated(len(runs))
         skipped = self.skipped[self.first_edit_time(runs[0])]
         with self.recording.replaying(skipped, layout.copy_for_each_edit), visiting(self.trace.module, visits):
             scores = scores_at(self.trace, call, pick, arguments)
@@ -209,10 +213,12 @@ class SharedPrefix(Resume):
         for name, value in self.call.kwargs.items():
             if isinstance(value, Tensor):
                 arguments[name] = layout.copy_for_each_edit(value)
-        same_text, distance = layout.visibility(device)
+        padding = self.binding.encoded.front(self.binding.batch.rows)
+        front = torch.from_numpy(np.tile(padding, layout.lanes) if padding.any() else padding[:1]).to(device)
+        same_text, distance = layout.visibility(front)
         arguments |= self._cache_arguments(layout)
         arguments["attention_mask"] = attention_masks(self.trace, layout.lanes * layout.rows, same_text, distance)
-        arguments["position_ids"] = layout.position_ids(device)[None]
+        arguments["position_ids"] = (layout.position_ids(device) - front[:, None]).clamp_min(0)
         return arguments
 
     def _apply(self, layout: Lanes, edits: Sequence[Edit], selection: Selection, activation: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ class Resume:
         encoded = self.binding.encoded
         if encoded.one_at_a_time:
             return 1
-        return encoded.interface.batch_size or self.trace.tokens_per_batch(after=time) // (self.call.tokens or 1)
+        return encoded.most_rows or self.trace.tokens_per_batch(after=time) // (self.call.tokens or 1)
 
     def _resumed_pass(self, runs: Sequence[Run], time: int) -> Tensor:
         call = self.call
@@ -91,5 +91,5 @@ class Resume:
         visits = edit_visits(self.binding, call, runs, self.points)
         with self.recording.replaying(self.skipped[time], copy_for_each_run), visiting(interface.module, visits):
             result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
-        scores = replace(call, size=len(runs) * call.size).scores(result, interface.score)
+        scores = call.repeated(len(runs)).scores(result, interface.score)
         return scores.unflatten(0, (len(runs), call.size))

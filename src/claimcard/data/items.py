@@ -1,0 +1,166 @@
+"""Telling what kind of input each row is, from any of the forms that users pass."""
+
+import hashlib
+import os.path
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from claimcard.core.errors import InputError
+from claimcard.data import conversations
+from claimcard.data.datasets import DatasetInputs, streamed
+from claimcard.data.depth import may_be_underfilled
+from claimcard.data.dicts import rows_of
+from claimcard.data.images import SUFFIXES, check_depth, check_image
+from claimcard.data.limits import LONGEST_TEXT, MOST_ROWS, check_rows
+
+Kind = Literal["tensor", "frame", "dict", "text", "image", "text pair", "conversation", "image and text"]
+
+
+def as_rows(value: Any) -> Any:
+    """A tensor, a list or a `DatasetInputs`, with at least one row."""
+    if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
+        if not isinstance(value, IterableDataset):
+            raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")
+        # A stream may be endless, so it is read only until it is over the limit.
+        value = streamed(list(islice(value, MOST_ROWS + 1)))
+    check_rows(len(value), "the inputs")
+
+    if isinstance(value, Mapping):
+        value = rows_of(value)
+    elif isinstance(value, IterableDataset):
+        value = streamed(list(value))
+    elif isinstance(value, Dataset):
+        value = DatasetInputs(value)
+    elif isinstance(value, Sequence):
+        value = list(value)
+    elif not isinstance(value, Tensor | DatasetInputs):
+        array = np.asarray(value)
+        holds_numbers = array.dtype.kind in "biuf"
+        value = as_tensor(array) if holds_numbers else array.tolist()
+    if not len(value):
+        raise InputError("There are no inputs. Pass at least one example.")
+
+    if isinstance(value, list) and conversations.is_message(value[0]):
+        raise InputError("inputs is a single conversation. Pass a list with one conversation for each example.")
+    is_list_of_numbers = isinstance(value, list) and isinstance(value[0], list | tuple | float | int)
+    if is_list_of_numbers and not (_has_text(value[0]) or conversations.is_conversation(value[0])):
+        return as_tensor(value)
+    return value
+
+
+def with_image_paths(items: list[Any]) -> Sequence[Any]:
+    """The rows, with names of image files as paths. In a row of an image and a text, the image comes first."""
+    if not all(_has_text(item) and len(item) == 2 for item in items):
+        return _named_images(items)
+    firsts, seconds = zip(*items, strict=True)
+    rows = []
+    for first, second in zip(_named_images(firsts), _named_images(seconds), strict=True):
+        if isinstance(second, Image.Image | PathLike):
+            rows.append((second, first))
+        else:
+            rows.append((first, second))
+    return rows
+
+
+def common_kind(items: Sequence[Any]) -> Kind:
+    kinds = [kind_of(item, row) for row, item in enumerate(items)]
+    for row, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise InputError(f"Input {row} is not of the same kind as input 0 ({kinds[0]}). Pass one kind only.")
+    return kinds[0]
+
+
+def depth_notes(kind: Kind, items: Any) -> list[str]:
+    """What the card should say of 16-bit images that do not fill their range."""
+    if kind not in ("image", "image and text"):
+        return []
+    # A `Dataset` makes its images on demand, so the first says whether the rest are worth making now.
+    if not isinstance(items, list) and isinstance(items[0], Image.Image) and not may_be_underfilled(items[0]):
+        return []
+    rows = (items[row] for row in range(len(items)))
+    if kind == "image":
+        return check_depth(rows)
+    return check_depth(image for image, _ in rows)
+
+
+def _has_text(item: Any) -> bool:
+    return isinstance(item, list | tuple) and any(isinstance(part, str) for part in item)
+
+
+def _named_images(items: Sequence[Any]) -> Sequence[Any]:
+    """Texts that all name image files are those files."""
+    named = all(isinstance(item, str) and item.lower().endswith(SUFFIXES) for item in items)
+    return list(map(Path, items)) if named and os.path.isfile(items[0]) else items  # noqa: PTH113 (a text may be too long for Path)
+
+
+def kind_of(item: Any, row: int) -> Kind:
+    if isinstance(item, str):
+        if not item.strip():
+            raise InputError(f"Input {row} is an empty text. Fill it in, or remove the example.")
+        if len(item) > LONGEST_TEXT:
+            raise InputError(
+                f"Input {row} has {len(item):,} characters, and the limit is {LONGEST_TEXT:,}. Shorten it."
+            )
+        return "text"
+    if isinstance(item, Image.Image | PathLike):
+        check_image(item)
+        return "image"
+    if conversations.is_conversation(item):
+        return "conversation"
+    if isinstance(item, tuple) and len(item) == 2:
+        match [kind_of(part, row) for part in item]:
+            case ["text", "text"]:
+                return "text pair"
+            case ["image", "text"]:
+                return "image and text"
+    if isinstance(item, Tensor | np.ndarray):
+        return "tensor"
+    if isinstance(item, Mapping):
+        return "dict"
+    raise InputError(
+        f"Input {row} is {item!r:.40}. Pass texts, lists of messages, images, image paths, tensors, dicts of "
+        "tensors, (text, text) or (image, text)."
+    )
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return torch.from_numpy(np.array(value))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Cannot make a tensor of this {type(value).__name__}. Inputs must be numbers, in rows of equal length."
+        ) from error
+
+
+def as_bytes(tensor: Tensor) -> np.ndarray[Any, Any]:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+
+
+def content(item: Any) -> bytes:
+    if isinstance(item, str):
+        return item.encode(errors="surrogatepass")
+    if isinstance(item, PathLike):
+        try:
+            return Path(item).read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read the image {str(item)!r}: {error.strerror}. Check the path.") from error
+    if isinstance(item, Image.Image):
+        return item.tobytes()
+    if conversations.is_conversation(item):
+        return conversations.as_json(item).encode()
+    if isinstance(item, tuple):
+        return b"".join(hashlib.sha256(content(part)).digest() for part in item)
+    if isinstance(item, Mapping):
+        return b"".join(content(item[key]) for key in sorted(item))
+    return as_bytes(as_tensor(item)).tobytes()

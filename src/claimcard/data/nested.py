@@ -1,0 +1,60 @@
+"""Cells that hold lists: conversations, answers and ranges of characters. Any table may spell them as JSON."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from claimcard.core.errors import InputError
+from claimcard.data import conversations
+from claimcard.data.columns import fold
+from claimcard.data.table import Table
+
+_MESSAGES = re.compile(r"""\s*\[\s*\{.*["'](role|content)["']\s*:""", re.DOTALL | re.IGNORECASE)
+_RANGE = re.compile(r"\s*[\[(]\s*\d+(\s*,\s*\d+){1,2}\s*[\])]\s*")
+
+
+def holds_messages(cell: str) -> bool:
+    return bool(_MESSAGES.match(cell))
+
+
+def read_conversations(table: Table, name: str) -> list[conversations.Conversation]:
+    found = []
+    for place, cell in zip(table.places, table.column(name), strict=True):
+        messages = _as_list(table, name, place, cell, '[{"role": "user", "content": "Hello"}]')
+        messages = [_with_plain_keys(message) for message in messages]
+        found.append(conversations.checked(messages, f"{place} of {table.path.name}"))
+    return found
+
+
+def _with_plain_keys(message: Any) -> Any:
+    return {fold(key): value for key, value in message.items()} if isinstance(message, dict) else message
+
+
+def read_answers(table: Table, names: Sequence[str]) -> list[Any]:
+    """From a column for each answer, or from one column of lists."""
+    if len(names) > 1:
+        return list(zip(*map(table.column, names), strict=True))
+    (name,) = names
+    example = '[" John", " Mary"], or name a column for each answer'
+    cells = zip(table.places, table.column(name), strict=True)
+    return [list(map(str, _as_list(table, name, place, cell, example))) for place, cell in cells]
+
+
+def read_spans(table: Table, name: str) -> list[Any]:
+    """Each cell is a piece of the text, or its range of characters."""
+    cells = table.column(name)
+    return [list(map(int, re.findall(r"\d+", cell))) if _RANGE.fullmatch(cell) else cell for cell in cells]
+
+
+def _as_list(table: Table, name: str, place: str, cell: str, example: str) -> list[Any]:
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list):
+        raise InputError(
+            f"In {place} of {table.path.name}, {name!r} is no JSON list. Write it with double quotation marks, as "
+            f"{example}."
+        )
+    return value

@@ -1,0 +1,88 @@
+"""Scoring written replies, by the user's function or by a text classifier."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from claimcard.core.choices import names_a_function
+from claimcard.core.errors import InputError, listing
+from claimcard.data.columns import fold
+from claimcard.models import huggingface
+from claimcard.models.calling import blamed_on_the_user
+from claimcard.models.loading.functions import load_function
+
+REPLIES_AT_ONCE = 16
+
+
+class Judge:
+    """Scores each different reply once, so that equal replies get equal scores whatever the judge.
+
+    Attributes:
+        name: What a card calls it.
+    """
+
+    def __init__(self, judge: Callable[[str], Any] | str) -> None:
+        self._scores: dict[str, float] = {}
+        if isinstance(judge, str) and not names_a_function(judge):
+            self._score, self.name = _classifier(judge)
+            return
+        function = load_function(judge) if isinstance(judge, str) else judge
+        self._score = lambda replies: list(map(function, replies))
+        self.name = getattr(function, "__name__", type(function).__name__).strip("<>")
+
+    def __call__(self, replies: Sequence[str]) -> list[float]:
+        new = [reply for reply in dict.fromkeys(replies) if reply not in self._scores]
+        with blamed_on_the_user("The judge failed", "It is given one reply, which may be empty, as a text."):
+            scores = self._score(new) if new else []
+        for reply, score in zip(new, scores, strict=True):
+            self._scores[reply] = _as_number(score, reply)
+        return [self._scores[reply] for reply in replies]
+
+
+def _as_number(score: Any, reply: str) -> float:
+    if isinstance(score, torch.Tensor | np.ndarray | np.generic) and math.prod(score.shape) == 1:
+        score = score.item()
+    if not (isinstance(score, Real) and math.isfinite(score)):
+        raise InputError(
+            f"The judge gave {score!r:.40} for the reply {reply[:60]!r}. Return one finite number for every reply."
+        )
+    return float(score)
+
+
+def _classifier(given: str) -> tuple[Callable[[list[str]], list[Any]], str]:
+    """The probability of one class, from `name:LABEL`. Of two classes, the second needs no label."""
+    name, _, label = given.rpartition(":")
+    if not name or Path(given).is_dir():
+        name, label = given, ""
+    classify = _pipeline(name)
+    classes = [str(title) for _, title in sorted(classify.model.config.id2label.items())]
+    if label:
+        chosen = [title for title in classes if fold(title) == fold(label)]
+    else:
+        chosen = classes[-1:] if len(classes) <= 2 else []
+    if len(chosen) != 1:
+        raise InputError(
+            f"Say which of the judge's classes to score, as in '{name}:{classes[-1]}': {listing(classes)}."
+        )
+
+    def score(replies: list[str]) -> list[Any]:
+        size = REPLIES_AT_ONCE if classify.tokenizer.pad_token else 1
+        results = classify(replies, top_k=None, batch_size=size)
+        return [next(each["score"] for each in result if each["label"] == chosen[0]) for result in results]
+
+    return score, f"{Path(name).name} ({chosen[0]})"
+
+
+def _pipeline(name: str) -> Any:
+    import transformers
+
+    module: Any = huggingface.load_model(name, torch.float32, None, trust_remote_code=False)
+    if not huggingface.is_classifier(module) or "input_ids" not in huggingface.parameters_of(module):
+        raise InputError(f"The judge {name!r} is no text classifier. Name one, or pass a function of the reply.")
+    tokenizer = huggingface.load_companion(module, "tokenizer")
+    return transformers.pipeline("text-classification", module, tokenizer=tokenizer)

@@ -1,0 +1,123 @@
+"""Written replies as the outcome: a run generates, and the judge's score of each reply is the model's one output."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from claimcard.core import progress
+from claimcard.core.arrays import Indices
+from claimcard.core.edits import Run, contents
+from claimcard.core.errors import InputError
+from claimcard.core.journal import key_of
+from claimcard.models import huggingface
+from claimcard.models.calling import Interface, out_of_memory
+from claimcard.models.gradients import NoGradientError
+from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.running.generation import decoded, lineups, written
+from claimcard.models.running.generation_edits import Lineup
+from claimcard.models.running.session import Session
+
+ENGINE = "generation"
+USUAL_SAMPLES = 4
+
+
+def samples_of(interface: Interface) -> int:
+    """How many replies an experiment asks for, to each input."""
+    return (interface.samples or USUAL_SAMPLES) if interface.temperature else 1
+
+
+def session_for(encoded: Encoded) -> Session:
+    return ReplySession(encoded) if encoded.interface.judge else Session(encoded)
+
+
+class ReplySession(Session):
+    """States are those of the prompts.
+
+    Attributes:
+        unedited: The reply to each row that has been run without edits.
+    """
+
+    def __init__(self, encoded: Encoded) -> None:
+        super().__init__(encoded)
+        self.unedited: dict[int, str] = {}
+        limit = huggingface.longest_text(self.trace.module, encoded.tokenizer)
+        if limit and encoded.virtual + encoded.longest + (encoded.interface.generate or 0) - 1 > limit:
+            raise InputError(
+                f"The longest prompt has {encoded.longest} tokens, and with its reply passes the model's {limit}. "
+                "Shorten it, or generate fewer."
+            )
+
+    def run(self, runs: Sequence[Run], rows: Indices | None = None) -> Tensor:
+        """`[runs, rows, 1]`."""
+        if torch.is_grad_enabled():
+            raise NoGradientError("A written reply has no gradient. Use answers in its place for this.")
+        rows = self._rows(rows)
+        judge = self.encoded.interface.judge
+        assert judge is not None
+        scores = torch.zeros(len(runs), len(rows), 1, dtype=torch.float64)
+        for index, run in enumerate(runs):
+            replies = self.replies(run, rows, lambda share, done=index: progress.advance((done + share) / len(runs)))
+            scores[index, :, 0] = torch.tensor(judge(replies), dtype=torch.float64)
+        return scores
+
+    def replies(self, run: Run, rows: Indices, report: Callable[..., None] = progress.advance) -> list[str]:
+        self.check([run], len(rows))
+        self.engine.used.add(ENGINE)
+        if not run and self.unedited.keys() >= set(rows.tolist()):
+            return [self.unedited[row] for row in rows.tolist()]
+        request = key_of([rows, *contents(run)]) if self.journal else ""
+        found: dict[int, str] = {}
+        for lineup in lineups(self, run, rows):
+            # The tokens are kept and not their scores, so that another judge reuses them.
+            key = key_of([request, lineup.items])
+            if self.journal and (kept := self.journal.get(key)):
+                tokens = kept[0]
+            else:
+                tokens = self._tokens(run, rows, lineup)
+                if self.journal:
+                    self.journal.put(key, tokens.contiguous(), None)
+            found |= dict(zip(lineup.items.tolist(), decoded(self, tokens), strict=True))
+            report(len(found) / len(rows))
+        replies = [found[item] for item in range(len(rows))]
+        if not run:
+            self.unedited |= dict(zip(rows.tolist(), replies, strict=True))
+        return replies
+
+    def _tokens(self, run: Run, rows: Indices, lineup: Lineup) -> Tensor:
+        """`[prompts, tokens]`. On running out of memory the batch is halved."""
+        interface = self.encoded.interface
+        choose = self._sampler(lineup.rows[0]) if interface.temperature else None
+        options: dict[str, Any] = {"max_new_tokens": interface.generate, "num_beams": 1, "num_return_sequences": 1}
+        try:
+            with self.engine.tuned():
+                return written(self, run, lineup, choose, use_cache=True, **options).cpu()
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+            if len(lineup.items) == 1:
+                raise InputError("One reply alone does not fit in memory. Shorten it, or use --dtype bf16.") from error
+        halves = [self._tokens(run, rows, Lineup.of(run, rows, half)) for half in np.array_split(lineup.items, 2)]
+        longest = max(half.shape[1] for half in halves)
+        # A half that is shorter has ended, and nothing after an end marker is read.
+        return torch.cat([torch.nn.functional.pad(half, (0, longest - half.shape[1])) for half in halves])
+
+    def _sampler(self, rows: Indices) -> Callable[[Tensor], Tensor]:
+        """Sampling by the Gumbel-max trick. A row's noise depends on its draw alone, and not on its batch or its edits.
+
+        Two rows with the same noise pick the same token nearly as often as their distributions allow.
+        """
+        encoded = self.encoded
+        streams = []
+        for row in rows:
+            draw = encoded.inputs.marks[row].draw if encoded.inputs.marks else ()
+            streams.append(np.random.default_rng(draw or int(row if encoded.pair is None else encoded.pair[row])))
+
+        def choose(scores: Tensor) -> Tensor:
+            waits = np.stack([stream.standard_exponential(scores.shape[1], dtype=np.float32) for stream in streams])
+            gumbel = -torch.from_numpy(waits).clamp_min(1e-30).log()
+            return scores / encoded.interface.temperature + gumbel.to(scores.device)
+
+        return choose

@@ -1,0 +1,74 @@
+"""Refusing settings of a `Subject` that are not valid, or that do not fit its model."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from torch import nn
+
+from claimcard.core.choices import ENGINES
+from claimcard.core.errors import InputError, listing
+from claimcard.core.outputs import OUTPUT_KINDS
+from claimcard.models import huggingface
+from claimcard.models.calling import Interface
+from claimcard.models.predictors.predictor import Predictor
+from claimcard.models.running.generation import check_generates
+
+
+def check_answers_given(answers: Any) -> None:
+    if isinstance(answers, str) or not all(isinstance(each, str | int) and each != "" for each in answers or ()):
+        raise InputError(
+            f"answers is {answers!r:.80}. Pass several texts or token ids, such as (' is', ' are'). Answers for each "
+            "example go to Examples."
+        )
+
+
+def check_settings(interface: Interface, output: str | None, judge: Any) -> None:
+    is_for_language = interface.tokenizer is not None or interface.answers or interface.chat
+    if isinstance(interface.module, Predictor) and is_for_language:
+        raise InputError(
+            "A tokenizer, answers and chat are for a PyTorch language model. This model is given the texts "
+            "themselves, so leave them out."
+        )
+    if output not in (None, *OUTPUT_KINDS):
+        raise InputError(f"Unknown output kind {output!r}. Use one of {listing(OUTPUT_KINDS)}.")
+    if interface.batch_size is not None and interface.batch_size < 1:
+        raise InputError(f"batch_size is {interface.batch_size}. Give 1 or more.")
+    if interface.engine not in ENGINES:
+        raise InputError(f"Unknown engine {interface.engine!r}. Use 'auto' or 'plain'.")
+    if interface.memory is not None and not (isinstance(interface.memory, Real) and 0 < interface.memory < math.inf):
+        raise InputError(f"memory is {interface.memory!r}. Give a positive number of gigabytes.")
+    check_takes_answers(interface.module, interface.answers)
+    if judge is not None or interface.generate is not None or interface.temperature or interface.samples is not None:
+        _check_writing(interface, output, judge)
+
+
+def _check_writing(interface: Interface, output: str | None, judge: Any) -> None:
+    if not (callable(judge) or (isinstance(judge, str) and judge)):
+        raise InputError("Written replies need a judge (--judge): a function of the reply, or a classifier's name.")
+    if not isinstance(interface.generate, Integral) or isinstance(interface.generate, bool) or interface.generate < 1:
+        raise InputError("Say how many tokens a reply may have, as in generate=32 (--generate 32).")
+    check_generates(interface.module)
+    if interface.answers or interface.score or output not in (None, "value"):
+        raise InputError("The judge's score is the outcome, and is a value. Leave out answers, score and output.")
+    if not (isinstance(interface.temperature, Real) and 0 <= interface.temperature < math.inf):
+        raise InputError(f"temperature is {interface.temperature!r}. Give 0 for greedy replies, or more to sample.")
+    if interface.samples is not None and not interface.temperature:
+        raise InputError("Greedy replies are the same each time. Give a temperature, or leave out samples.")
+    if interface.samples is not None and not (isinstance(interface.samples, Integral) and interface.samples >= 2):
+        raise InputError(f"samples is {interface.samples!r}. It takes 2 or more to tell an effect from chance.")
+
+
+def check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> None:
+    """A classifier has no next token. Only one that reads no text can take numbers, which pick some of its classes."""
+    if not answers or not huggingface.is_classifier(module):
+        return
+    config = huggingface.config_of(module)
+    picks_classes = all(isinstance(answer, int) and 0 <= answer < config.num_labels for answer in answers)
+    if picks_classes and "input_ids" not in huggingface.parameters_of(module):
+        return
+    raise InputError(
+        f"This model is a classifier, whose outputs are its classes ({listing(config.id2label.values())}). Answers "
+        "are the words that a language model might write next. Leave out the answers (--answer)."
+    )
