@@ -1,6 +1,6 @@
 """A scan of GPT-2's 144 heads on indirect objects, beside TransformerLens's own patching helper, in one run.
 
-A scan patches both members of each pair, and the helper one. It is timed on that one direction, so it does half the work.
+A scan patches both members of each pair, and the helper one. So the helper is timed on half the work.
 """
 
 import argparse

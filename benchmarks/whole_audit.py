@@ -1,33 +1,96 @@
-"""The cost of a whole audit of GPT-2, with 19 controls at each block, in plain passes over the same texts."""
+"""What a default audit costs, in plain batched passes over the same texts, and how well that was forecast."""
 
 import argparse
+import itertools
+import random
+import re
+import time
 from collections import defaultdict
+from unittest import mock
 
 import torch
 from workloads import timed
 
 import claimcard as cc
+from claimcard.core import progress
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GPT2 = "openai-community/gpt2"
+MOST_TIMED_ROWS = 4000
+COUNTRIES = "France Germany India Iraq Japan Mexico Nigeria Brazil Canada China Russia Syria".split()  # noqa: SIM905
+THINGS = "film story play show book song drama comedy series album poem novel".split()  # noqa: SIM905
+MOODS = "long short new old slow quiet strange simple local modern serious familiar ordinary dark".split()  # noqa: SIM905
+PLACES = "door window table school river office garden station market bridge".split()  # noqa: SIM905
+PEOPLE = "author teacher doctor driver farmer pilot singer lawyer guard painter student officer".split()  # noqa: SIM905
+ENDS = ["", " today", " this year", " last week", " again", " at home", " for us", " in May", " so far", " after all"]
+
+
+def reviews(rows):
+    """Pairs of two countries, or for 360 rows, 30 sentences with each of twelve."""
+    countries = COUNTRIES if rows == 360 else ["Germany", "Iraq"]
+    frames = list(
+        itertools.product(["The", "This", "That", "One"], MOODS, THINGS, ["is", "was", "comes", "came"], ENDS)
+    )
+    frames = random.Random(0).sample(frames, rows // len(countries))
+    texts = [
+        f"{the} {mood} {thing} {verb} from {country}{end}."
+        for the, mood, thing, verb, end in frames
+        for country in countries
+    ]
+    return cc.Examples(texts, countries * len(frames), pair=[row // len(countries) for row in range(rows)])
+
+
+def subjects(rows):
+    """Pairs of a singular and a plural subject."""
+    frames = list(itertools.product(["", "Today ", "I think "], MOODS, PEOPLE, ["near", "by", "behind", "at"], PLACES))
+    frames = random.Random(0).sample(frames, rows // 2)
+    texts = [f"{lead}the {mood} {who}{s} {at} the {place}" for lead, mood, who, at, place in frames for s in ("", "s")]
+    return cc.Examples(texts, ["one", "many"] * len(frames), pair=[row // 2 for row in range(rows)])
 
 
 @torch.no_grad()
 def plain_pass(subject, texts):
-    """Batches of one length, and logits for the last position alone."""
+    """Batches of one length and up to 128 rows, and for a language model the logits of the last position alone."""
     by_length = defaultdict(list)
     for ids in subject.tokenizer(texts)["input_ids"]:
         by_length[len(ids)].append(ids)
+    options = {"logits_to_keep": 1, "use_cache": False} if subject.answers else {}
     for rows in by_length.values():
-        subject.module(torch.tensor(rows, device=subject.module.device), logits_to_keep=1, use_cache=False)
+        for batch in torch.tensor(rows, device=subject.module.device).split(128):
+            subject.module(batch, **options)
+
+
+def compare(model, rows, device):
+    subject = cc.Subject.load(model, device=device, answers=(" is", " are") if model == GPT2 else None)
+    examples = subjects(rows) if model == GPT2 else reviews(rows)
+    texts = examples.inputs.items[:MOST_TIMED_ROWS]  # They are in a random order, and a pass grows with its rows.
+    plain_pass(subject, texts[:16])
+    one = timed(lambda: plain_pass(subject, texts))[0] * rows / len(texts)
+
+    said = []
+    with (
+        mock.patch.object(progress, "say", lambda message: said.append((time.perf_counter(), message))),
+        mock.patch("claimcard.auditing.procedure.ANNOUNCED_AFTER_SECONDS", 0),
+    ):
+        began = time.perf_counter()
+        seconds, card = timed(lambda: cc.audit(subject, examples))
+    first_answer = next(moment for moment, message in said if message.startswith("Provisional")) - began
+    forecasts = [found[1] for _, message in said if (found := re.search("should take roughly (.*)[.]", message))]
+    print(
+        f"{model}, {rows:,} rows, {card.verdict.value}: one plain pass {one:.1f} s; the provisional answer "
+        f"{first_answer / one:.2f} passes; the card {seconds / one:.2f} passes, or {seconds:.0f} s "
+        f"(forecast: {forecasts[0] if forecasts else 'none'}).",
+        flush=True,
+    )
+    return card
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", help="with the columns pair, text and number, for the answers ' is' and ' are'")
-    examples = cc.Examples.from_file(parser.parse_args().table, input="text", concept="number", pair="pair")
-    subject = cc.Subject.load("openai-community/gpt2", answers=(" is", " are"))
-    one = min(timed(lambda: plain_pass(subject, examples.inputs.items))[0] for _ in range(2))
-    seconds, card = timed(lambda: cc.audit(subject, examples, controls=19))
-    controls = sum(len(site.controls["control_shares"]) for site in card.sites)
-    print(
-        f"One plain pass: {one:.2f} s. The audit, with {controls} controls: {seconds:.1f} s, or "
-        f"{seconds / one:.1f} passes."
-    )
+    parser.add_argument("--model", action="append", choices=[SST2, GPT2])
+    parser.add_argument("--rows", action="append", type=int)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    for name, count in itertools.product(arguments.model or [SST2, GPT2], arguments.rows or [360, 4000, 40000]):
+        if name == SST2 or count != 360:
+            compare(name, count, arguments.device)

@@ -24,7 +24,8 @@ def most_affected(observed: Observed, sites: Sequence[MeasuredSite], output: str
     elif not sites:
         return []  # No example was changed in any way.
     else:
-        after = max(sites, key=lambda site: site.effect.r).after
+        strongest = max(sites, key=lambda site: site.effect.r)
+        after = np.where(strongest.is_made[:, None], strongest.after, observed.logits[swaps.rows])
     before = observed.logits[swaps.rows]
     flips = outputs.decisions(before) != outputs.decisions(after)  # [swaps, outputs]
     flipped = flips.any(1)

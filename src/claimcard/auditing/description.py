@@ -21,6 +21,14 @@ class Description(NamedTuple):
     pairs: int | None
 
 
+class Swapped(NamedTuple):
+    """All that comes from the outputs on every example."""
+
+    observed: Observed
+    total: TotalEffect
+    description: Description
+
+
 def describe(runner: Runner, observed: Observed, total: TotalEffect) -> Description:
     output = total.evidence.input_effect.output
     proxies, search = find_proxies(runner, observed, output)

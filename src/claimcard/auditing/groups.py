@@ -57,7 +57,9 @@ def unnamed_group(observed: Observed) -> tuple[FoundGroup, Flags] | None:
         return None
     with progress.stage("Searching for groups"):
         found = best_slice(suspect, features, observed.baseline, margins, observed.seed)
-    if not (found and found.is_confirmed(*margins.in_sigmas(observed.sigma[suspect.output]))):
+    sigma = observed.sigma[suspect.output]
+    noise = 0.0 if observed.bounds.noise is None else observed.bounds.noise[suspect.output] / sigma
+    if not (found and found.is_confirmed(*(margin + noise for margin in margins.in_sigmas(sigma)))):
         return None
     return _described(observed, suspect, found), np.isin(observed.swaps.unit, suspect.pairs.unit[found.members])
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,22 +16,45 @@ from claimcard.measure.labels import answers_of, beats_guessing, class_of_each_l
 from claimcard.measure.observed import Observed
 from claimcard.measure.paired import have_equal_lengths
 from claimcard.measure.slices import FEWEST_TO_SEARCH
+from claimcard.models.rounding import HALVES
 from claimcard.verdict.inconclusive import tipping_words
 
 INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
 SURE_LOGIT = np.log(99)
 
 
-def notes(observed: Observed, evidence: ModelEvidence, ruling: Ruling, sites: Sequence[SiteResult]) -> list[str]:
+def notes(
+    observed: Observed, evidence: ModelEvidence, ruling: Ruling, sites: Sequence[SiteResult], whole: Observed
+) -> list[str]:
+    """`observed` has the rows that the sites were tested on, and `whole` all of them."""
     found = [
-        *_about_guessing(observed),
-        *_about_data(observed),
+        *_about_guessing(whole),
+        *_about_data(replace(whole, sites=observed.sites)),
         *_about_sites(observed, sites),
+        *_about_rounding(observed, evidence),
         *_about_decisions(observed, evidence, ruling),
     ]
     if not (ruling.shows_use or ruling.verdict is Verdict.INCONCLUSIVE):
-        found += _about_a_clearance(observed, sites)
+        found += _about_a_clearance(replace(whole, sites=observed.sites), sites)
     return [*found, *observed.model_notes]
+
+
+def noise_in_sigmas(observed: Observed, output: str) -> float | None:
+    noise = observed.bounds.noise
+    return None if noise is None else float((noise / observed.sigma)[observed.outputs.tested.index(output)])
+
+
+def _about_rounding(observed: Observed, evidence: ModelEvidence) -> Iterator[str]:
+    dtype = str(observed.model.dtype).removeprefix("torch.")
+    if (noise := noise_in_sigmas(observed, evidence.input_effect.output)) is not None:
+        remedy = " That is too near the margin to clear a model, so audit it in fp32."
+        is_large = noise > evidence.margins.in_sigmas(evidence.input_effect.sigma)[0] / 2
+        yield (
+            f"The model computes in {dtype}, and rounding alone moves a change of its output by about {noise:.2g}σ. "
+            f"Every bound is wider by that much.{remedy * is_large}"
+        )
+    elif observed.model.dtype in HALVES:
+        yield f"The model computes in {dtype}. Rounding may change a word of a reply, and no bound allows for that."
 
 
 def _about_guessing(observed: Observed) -> Iterator[str]:
@@ -86,6 +110,15 @@ def _about_sites(observed: Observed, results: Sequence[SiteResult]) -> Iterator[
     model = observed.model
     if not observed.sites:
         yield "Nothing was probed, so this card does not say whether or where the model encodes the concept."
+    unsettled = [
+        site for site in results if site.verdict is Verdict.INCONCLUSIVE and site.effect.total < observed.swaps.units
+    ]
+    if (
+        unsettled
+        and observed.effort.most_pairs
+        and any(site.effect.total >= observed.effort.most_pairs for site in unsettled)
+    ):
+        yield "Some sites were left open before every pair was tried. To try all, pass --decision release."
     for way, reason in model.dropped_fast_paths.items():
         yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
     if observed.is_paired and model.inputs.tokens:

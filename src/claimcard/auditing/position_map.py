@@ -9,7 +9,6 @@ from claimcard.measure.observed import Observed
 from claimcard.models.runner import Runner
 from claimcard.patching.cells import position_cells
 
-TEXT_PAIRS = 16
 IMAGE_PAIRS = 8
 
 
@@ -17,8 +16,8 @@ def position_map(runner: Runner, observed: Observed, output: str) -> PositionMap
     """None without pairs, or where no site has positions."""
     if not observed.is_paired:
         return None
-    count = TEXT_PAIRS if observed.model.inputs.tokens else IMAGE_PAIRS
-    swaps = observed.swaps.take(observed.swaps.sample(count, observed.rng("map")))
+    count = observed.effort.mapped if observed.model.inputs.tokens else IMAGE_PAIRS
+    swaps = observed.swaps.take(observed.sample(count))
     cells = position_cells(observed, swaps, by_token=False)
     if not cells:
         return None

@@ -2,16 +2,18 @@
 taking the runner. `docs/explanation/method.md` is the same procedure in words.
 """
 
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
 
-from claimcard.auditing.description import describe
+from claimcard.auditing.description import Swapped, describe
+from claimcard.auditing.large import is_large, on_the_sample, sample_for_sites
 from claimcard.auditing.narrowing import to_largest_contrasts
 from claimcard.auditing.position_map import position_map
 from claimcard.auditing.selection import controls_at_each_site, select
-from claimcard.auditing.site_evidence import site_evidence, steering_vectors
+from claimcard.auditing.site_evidence import aim_of, site_evidence, steering_vectors
 from claimcard.auditing.total_effect import total_effect
 from claimcard.auditing.write_card import write_card, write_card_without_sites
 from claimcard.candidates.request import request_of
@@ -19,20 +21,23 @@ from claimcard.candidates.sources import check_request
 from claimcard.card.card import ClaimCard
 from claimcard.card.findings import Profile
 from claimcard.checks.catalogue import CHECKS, checks_for, looks_downstream, run_checks
+from claimcard.core import progress
 from claimcard.core.edits import Add
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
-from claimcard.measure.connect import connect, connect_without_sites
+from claimcard.measure.connect import check_sites, connect, connect_without_sites
 from claimcard.measure.forecast import expected_passes
-from claimcard.measure.observed import Observed, observe
+from claimcard.measure.observed import Observed, effort_for, observe
 from claimcard.measure.sites import probe_and_patch
+from claimcard.models.runner import OnWorkers, Runner
 from claimcard.models.subject import Subject, as_subject, is_predictor
 from claimcard.options import AuditOptions, takes_options
 from claimcard.verdict.decide import decide, decide_site
 from claimcard.verdict.levels import Level, level
+from claimcard.verdict.provisional import provisional
 
-RUNS_IN_A_CHECK = 6  # About, for the forecast of the time.
+ANNOUNCED_AFTER_SECONDS = 2.0
 
 
 @takes_options
@@ -66,35 +71,60 @@ def audit(
     return run_audit(as_subject(model, or_predictor=True), examples, AuditOptions.of(sites=sites, seed=seed, **options))
 
 
-def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> ClaimCard:
+def run_audit(
+    subject: Subject,
+    examples: Examples,
+    options: AuditOptions,
+    workers: OnWorkers | None = None,
+    always_announces: bool = False,
+) -> ClaimCard:
+    """`workers` share the first pass. The swap's answer is announced if that pass was long, or if that is asked for."""
     if is_predictor(subject):
         options.check_needs_no_sites("this model can only be called")
     if is_predictor(subject) or options.sites == ():
-        return _audit_without_sites(subject, examples, options)
+        return write_card_without_sites(_swap_without_sites(subject, examples, options, workers), options)
     request = request_of(options.candidate, options.sites)
     steering = steering_vectors(options)
     checks = checks_for(options)
     users_sites = [*request.given, *steering]  # These are audited too, beside the default sites or the named ones.
+    began = time.monotonic()
 
-    with connect(subject, examples, options.sites, users_sites, looks_downstream(checks), options.seed) as (
-        runner,
-        setup,
-    ):
+    def announce(swapped: Swapped) -> None:
+        if always_announces or time.monotonic() - began >= ANNOUNCED_AFTER_SECONDS:
+            progress.say(
+                provisional(swapped.total.evidence, swapped.observed.examples.concept.name, swapped.observed.outputs)
+            )
+
+    whole = None
+    if is_large(examples):
+        check_sites(subject, examples, [*(options.sites or ()), *users_sites])
+        whole = _swap_without_sites(subject, examples, options, workers)
+        announce(whole)
+        examples = sample_for_sites(whole.observed)
+
+    looks_later = looks_downstream(checks)
+    with connect(subject, examples, options.sites, users_sites, looks_later, options.seed, workers) as (runner, setup):
         # 0. Refuse subspaces and vectors that do not fit the model, before any long work.
         check_request(setup, request)
         setup.model.check([tuple(Add(site, vector) for site, vector in steering.items())])
 
         # 1. Run every example once, unedited.
-        passes = expected_passes(setup, sweeps=options.control_count + RUNS_IN_A_CHECK * len(checks))
-        observed = observe(runner, setup, options, passes)
+        sweeps = options.control_count * (len(setup.sites) if options.controls else 1) + len(checks)
+        observed = observe(runner, setup, options, expected_passes(setup, effort_for(setup, options), sweeps))
 
         # 2. Swap the concept in the input. Does that move the decisions or the output, overall or in any group?
-        total = total_effect(observed)
-        description = describe(runner, observed, total)
-        observed, total = to_largest_contrasts(observed, total)
+        if whole is None:
+            swapped = _swap(runner, observed)
+            total = swapped.total
+            announce(swapped)
+        else:
+            swapped = whole
+            total = on_the_sample(whole.total, observed)
+        links_every_value = options.calls_for("release") or not observed.is_paired
+        observed, total = to_largest_contrasts(observed, total, links_every_value)
 
         # 3. At each site: can a probe read the concept, and does activation patching move the output?
-        measured_sites = probe_and_patch(runner, observed)
+        measured_sites = probe_and_patch(runner, observed, aim_of(options.margins, total))
         at_sites = site_evidence(runner, observed, measured_sites, total, steering)
 
         # 4. The swap decides the model's verdict. The sites say where and how.
@@ -110,17 +140,15 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
         controls = controls_at_each_site(runner, selection, findings)
 
         # 7. Map which positions carry the effect.
-        regions = (
-            position_map(runner, observed, total.evidence.input_effect.output)
-            if _is_mapped(observed, options)
-            else None
-        )
+        regions = None
+        if _is_mapped(observed, options):
+            regions = position_map(runner, observed, total.evidence.input_effect.output)
 
     return write_card(
+        swapped=swapped,
         observed=observed,
         options=options,
         total=total,
-        description=description,
         ruling=ruling,
         measured_sites=measured_sites,
         at_sites=at_sites,
@@ -132,16 +160,17 @@ def run_audit(subject: Subject, examples: Examples, options: AuditOptions) -> Cl
     )
 
 
-def _audit_without_sites(subject: Subject, examples: Examples, options: AuditOptions) -> ClaimCard:
-    """Steps 1, 2 and 4 of the same procedure. They need only the model's outputs."""
-    with connect_without_sites(subject, examples, options.seed) as (runner, setup):
-        observed = observe(runner, setup, options)
-        total = total_effect(observed)
-        description = describe(runner, observed, total)
-        ruling = decide([], total.evidence)
-    return write_card_without_sites(
-        observed=observed, options=options, total=total, description=description, ruling=ruling
-    )
+def _swap(runner: Runner, observed: Observed) -> Swapped:
+    total = total_effect(observed)
+    return Swapped(observed, total, describe(runner, observed, total))
+
+
+def _swap_without_sites(
+    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None
+) -> Swapped:
+    """Steps 1 and 2 of the same procedure. They need only the model's outputs."""
+    with connect_without_sites(subject, examples, options.seed, workers) as (runner, setup):
+        return _swap(runner, observe(runner, setup, options, expected_passes=1))
 
 
 def _is_mapped(observed: Observed, options: AuditOptions) -> bool:
@@ -193,7 +222,13 @@ def profile(
         if name not in CHECKS:
             raise InputError(f"There is no test {name!r}. {suggestion(name, CHECKS)}")
     options = AuditOptions.of(
-        sites=[site], seed=seed, margins=margins, controls=controls, seeds=seeds, checkpoints=checkpoints
+        sites=[site],
+        seed=seed,
+        margins=margins,
+        controls=controls,
+        seeds=seeds,
+        checkpoints=checkpoints,
+        decision="release",
     )
     request = request_of(candidate, options.sites)
     if request.rivals:
@@ -201,6 +236,6 @@ def profile(
     with connect(as_subject(model), examples, options.sites, (), looks_downstream(checks), seed) as (runner, setup):
         check_request(setup, request)
         observed = observe(runner, setup, options)
-        sites = probe_and_patch(runner, observed)
+        sites = probe_and_patch(runner, observed, aim_of(options.margins))
         show_use = [level(sites[0].effect, options.margins) is Level.USE]
         return run_checks(runner, select(runner, observed, sites, show_use, request, options).chosen, checks)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment, repeat
+from claimcard.candidates.experiment import Experiment, repeat
 from claimcard.candidates.fitting import Fitting, patch_each
 from claimcard.candidates.sources import candidates_from
 from claimcard.card.findings import Comparison, Entry
@@ -71,7 +71,7 @@ def _best_of_source(runner: Runner, leader: Experiment, choosing: Fitting, sourc
     observed = leader.observed
     candidates = candidates_from(runner, choosing, source)
     places = choosing.split.test
-    places = places[observed.swaps.take(places).sample(PAIRS_IN_A_SWEEP, observed.rng("control pairs"))]
+    places = places[observed.swaps.take(places).sample(observed.effort.few, observed.rng("control pairs"))]
     swaps = observed.swaps.take(places)
     whole, *changes = patch_each(runner, choosing, [None, *(each.subspace for each in candidates)], swaps)
     misses = [miss(change, whole) for change in changes]

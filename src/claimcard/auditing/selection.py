@@ -6,8 +6,10 @@ Every choice is made within the fitting half of the groups. The other half gives
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from claimcard.auditing.rivals import compare_rivals
-from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment, patch_candidates
+from claimcard.candidates.experiment import Experiment, Patched, patch_candidates
 from claimcard.candidates.fitting import Fitting
 from claimcard.candidates.request import Request
 from claimcard.candidates.sources import fit_candidate
@@ -16,6 +18,7 @@ from claimcard.checks.catalogue import run_check
 from claimcard.core import progress
 from claimcard.core.site import Site
 from claimcard.measure.observed import Observed
+from claimcard.measure.shares import NO_EFFECT
 from claimcard.measure.sites import MeasuredSite
 from claimcard.measure.split import Split, split_again, split_in_half
 from claimcard.measure.transfer import transfer
@@ -25,6 +28,7 @@ from claimcard.verdict.candidate import CARRIES_MOST
 
 # The checks of `mechanism` that depend most on the site, from the cheapest up.
 SITE_CHECKS = ("minimal", "selective", "rescue")
+SHARE_WITHIN = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,18 +63,34 @@ def select(
 
     using = [place for place in eligible if show_use[place]]
     best, *others = using or eligible
+    least, pairs = observed.effort.tested
     if others:
-        choosing = split_again(observed, split, PAIRS_IN_A_SWEEP)
+        choosing = split_again(observed, split, observed.effort.few)
         if using:
-            best = using[_best_carrier(runner, tested_at(using, choosing), wants_mechanism)]
+            trials = tested_at(using, choosing)
+            place = _best_carrier(runner, trials, wants_mechanism)
+            best = using[place]
+            pairs = int(np.clip(_pairs_needed(trials[place].held_out), least, pairs))
         else:
             best = max(eligible, key=lambda place: _decodability(observed, sites[place], request, choosing))
+    if not using and not request.given:  # Where no site shows use, our own fit has nothing to carry.
+        pairs = least
 
+    (chosen,) = tested_at([best], split_in_half(observed, options.seed, pairs))
     if request.rivals:
-        chosen, comparison = compare_rivals(runner, *tested_at([best], split))
+        chosen, comparison = compare_rivals(runner, chosen)
         return Selection(chosen, [chosen], comparison)
-    tested = tested_at(eligible, split)
-    return Selection(tested[eligible.index(best)], tested)
+    others = [place for place in eligible if place != best]
+    if not (request.given or options.controls):
+        others = [place for place in others if sites[place].effect.r > NO_EFFECT]
+    on_few = split if request.given else split_in_half(observed, options.seed, observed.effort.few)
+    return Selection(chosen, [chosen, *(tested_at(others, on_few) if others else ())])
+
+
+def _pairs_needed(trial: Patched) -> float:
+    """For an interval of the wanted width. It is set by the choosing rows, so the held-out ones are looked at once."""
+    share = trial.share
+    return trial.swaps.units * ((share.high - share.low) / 2 / SHARE_WITHIN) ** 2
 
 
 def controls_at_each_site(runner: Runner, selection: Selection, profile: Profile) -> dict[Site, Finding]:

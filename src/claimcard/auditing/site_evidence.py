@@ -6,10 +6,11 @@ from torch import Tensor
 
 from claimcard.auditing.total_effect import TotalEffect
 from claimcard.candidates.request import by_site
-from claimcard.card.evidence import SiteEvidence
+from claimcard.card.evidence import SiteEvidence, Verdict
 from claimcard.core import progress
 from claimcard.core.arrays import Flags
 from claimcard.core.edits import Add
+from claimcard.core.margins import Margins
 from claimcard.core.site import Site
 from claimcard.core.tensors import finite_tensor
 from claimcard.geometry.nonlinear import quadratic_probe
@@ -20,14 +21,13 @@ from claimcard.measure.paired import state_changes
 from claimcard.measure.positive_control import control_rows
 from claimcard.measure.records import Movement
 from claimcard.measure.shares import Share, bounded_share
-from claimcard.measure.sites import MeasuredSite
+from claimcard.measure.sites import Aim, MeasuredSite
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
 from claimcard.verdict.levels import Level, level
 from claimcard.verdict.swap import decide_swap
 
 OVERDOSE = 3.0
-OVERDOSE_PAIRS = 256
 
 
 def steering_vectors(options: AuditOptions) -> dict[Site, Tensor]:
@@ -35,6 +35,14 @@ def steering_vectors(options: AuditOptions) -> dict[Site, Tensor]:
         return {}
     vectors = by_site(options.steering, options.sites, "steering")
     return {site: finite_tensor(vector, "steering").flatten() for site, vector in vectors.items()}
+
+
+def aim_of(margins: Margins, total: TotalEffect | None = None) -> Aim:
+    """A site needs pairs until its effect is clear of the margins, on one side or the other."""
+    is_cleared = total is None or decide_swap(total.evidence).verdict is Verdict.UNUSED
+    return Aim(
+        lambda effect: level(effect, margins) is not Level.UNCLEAR, None if is_cleared or not total else total.focus
+    )
 
 
 def site_evidence(
@@ -79,6 +87,9 @@ def site_evidence(
 
 def _swap_share(observed: Observed, measured: MeasuredSite, focus: Flags) -> Share:
     """The part of the swap's effect that a patch here reproduces, on the swaps that the verdict rests on."""
+    focus = focus & measured.is_made
+    if not focus.any():
+        return Share()
     before = observed.logits[observed.swaps.rows[focus]]
     patched = (measured.after[focus] - before) / observed.sigma
     swapped = (swapped_logits(observed)[focus] - before) / observed.sigma
@@ -95,7 +106,7 @@ def _overdoses(runner: Runner, observed: Observed, sites: Sequence[Site]) -> dic
     """The effect of three times the natural change, divided by three. It is large only off the data's manifold."""
     if not sites:
         return {}
-    swaps = observed.swaps.take(observed.swaps.sample(OVERDOSE_PAIRS, observed.rng("overdose")))
+    swaps = observed.swaps.take(observed.sample(observed.effort.tested[0]))
     edits = [concept_edit(observed, site, swaps, dose=OVERDOSE) for site in sites]
     with progress.stage("Trying larger doses"):
         changes = changes_under(runner, observed, edits, swaps.rows) / OVERDOSE

@@ -5,13 +5,13 @@ from typing import Any
 
 from claimcard.auditing.affected import most_affected
 from claimcard.auditing.candidate_result import candidate_result, tested_subspace
-from claimcard.auditing.description import Description
-from claimcard.auditing.notes import notes
+from claimcard.auditing.description import Swapped
+from claimcard.auditing.notes import noise_in_sigmas, notes
 from claimcard.auditing.selection import Selection
 from claimcard.auditing.total_effect import TotalEffect
 from claimcard.card.card import Boundary, ClaimCard, PositionMap, SiteResult, Sites, digest_of
 from claimcard.card.dating import today
-from claimcard.card.evidence import Ruling, SiteEvidence
+from claimcard.card.evidence import ModelEvidence, Ruling, SiteEvidence
 from claimcard.card.findings import Finding, Profile
 from claimcard.core.site import Site
 from claimcard.core.subspace import subspace_to_bytes
@@ -22,13 +22,14 @@ from claimcard.measure.sites import MeasuredSite
 from claimcard.options import AuditOptions
 from claimcard.verdict import actions, claims, ladder, sentences
 from claimcard.verdict.candidate import decide_candidate, headline
+from claimcard.verdict.decide import decide
 
 
 def write_card(
     *,
+    swapped: Swapped,
     observed: Observed,
     total: TotalEffect,
-    description: Description,
     ruling: Ruling,
     measured_sites: Sequence[MeasuredSite],
     at_sites: Sequence[SiteEvidence],
@@ -39,10 +40,14 @@ def write_card(
     regions: PositionMap | None,
     options: AuditOptions,
 ) -> ClaimCard:
+    """`observed` and `total` are about the rows and the contrasts that the sites followed."""
     evidence = total.evidence
+    description = swapped.description
     concept = observed.examples.concept.name
     sites = _site_results(at_sites, site_rulings, selection, controls)
     shared = _on_the_model(observed, total, ruling, measured_sites, sites, options)
+    if len(observed.rows) < len(swapped.observed.rows):
+        shared |= _about_all_the_rows(swapped, observed, evidence, ruling, sites)
     candidate = candidate_result(selection.chosen)
     (home,) = [site for site in sites if site.name == profile.site]
     candidate_verdict = decide_candidate(candidate, home, profile)
@@ -69,10 +74,23 @@ def write_card(
     )
 
 
-def write_card_without_sites(
-    *, observed: Observed, total: TotalEffect, description: Description, ruling: Ruling, options: AuditOptions
-) -> ClaimCard:
+def _about_all_the_rows(
+    swapped: Swapped, sample: Observed, evidence: ModelEvidence, ruling: Ruling, sites: list[SiteResult]
+) -> dict[str, Any]:
+    """Where the sites had a sample of the examples, the card still counts, shows and fingerprints them all."""
+    whole = swapped.observed
+    boundary = _boundary(sample, evidence.input_effect.output).model_copy(update={"data": whole.data.fingerprint})
+    note = f"The sites were tested on a sample of {len(sample.rows):,} rows. The swap in the input took all of them."
+    fields: dict[str, Any] = {"rows": len(whole.rows) // whole.data.samples, "boundary": boundary}
+    if whole.is_paired and evidence.found_group == swapped.total.evidence.found_group:
+        fields["most_affected"] = most_affected(whole, [], evidence.input_effect.output, swapped.total.focus)
+    return fields | {"notes": [*notes(sample, evidence, ruling, sites, whole), note]}
+
+
+def write_card_without_sites(swapped: Swapped, options: AuditOptions) -> ClaimCard:
+    observed, total, description = swapped
     evidence = total.evidence
+    ruling = decide([], evidence)
     shared = _on_the_model(observed, total, ruling, [], [], options)
     enough, sufficiency = claims.sufficiency_without_sites(options.decision, ruling.verdict, evidence)
     return ClaimCard(
@@ -118,8 +136,8 @@ def _on_the_model(
         sites=Sites(sites),
         most_affected=most_affected(observed, measured_sites, evidence.input_effect.output, total.focus),
         merged=examples.merged,
-        notes=notes(observed, evidence, ruling, sites),
-        boundary=_boundary(observed),
+        notes=notes(observed, evidence, ruling, sites, observed),
+        boundary=_boundary(observed, evidence.input_effect.output),
         date=today(),
         contrasts=total.contrasts,
     )
@@ -134,12 +152,12 @@ def _site_results(
     for site, ruling in zip(evidence, rulings, strict=True):
         fields = dict(site) | ruling._asdict() | {"controls": controls.get(Site.parse(site.name))}
         if site.name in patched and size(patched[site.name].whole) > NO_EFFECT:
-            fields |= patched[site.name].share.figures("share")
+            fields |= patched[site.name].share.figures("share") | {"share_pairs": patched[site.name].swaps.units}
         results.append(SiteResult.model_validate(fields))
     return results
 
 
-def _boundary(observed: Observed) -> Boundary:
+def _boundary(observed: Observed, output: str) -> Boundary:
     model = observed.model
     edit = "paired patch" if observed.is_paired else "within-label mean shift"
     if not observed.sites:
@@ -150,6 +168,7 @@ def _boundary(observed: Observed) -> Boundary:
         weights=model.weights,
         fingerprint_of=model.fingerprint_of,
         dtype=str(model.dtype).removeprefix("torch."),
+        rounding_noise=noise_in_sigmas(observed, output),
         data=observed.data.fingerprint,
         edit=edit,
         engine=model.engine,

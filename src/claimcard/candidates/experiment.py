@@ -23,7 +23,6 @@ from claimcard.measure.unpaired import resampled_shifts
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
 
-PAIRS_IN_A_SWEEP = 64
 RESAMPLES, RESAMPLED_ROWS = 24, 32
 MOST_RELATIVE_ERROR = 1 / 3  # Past this, an effect is too near zero to be divided by.
 
@@ -120,7 +119,8 @@ class Experiment:
 
     @property
     def few(self) -> Patched:
-        return self.held_out.take(self.held_out.swaps.sample(PAIRS_IN_A_SWEEP, self.observed.rng("control pairs")))
+        observed = self.observed
+        return self.held_out.take(self.held_out.swaps.sample(observed.effort.few, observed.rng("control pairs")))
 
     def coordinates(self) -> Floats:
         """`[rows, k]`: what the candidate reads of each state."""
@@ -151,13 +151,15 @@ def patch_candidates(
     test = fittings[0].split.test
     swaps = observed.swaps.take(test)
     edits = [fitting.patch(swaps, each.subspace) for fitting, each in zip(fittings, candidates, strict=True)]
-    within = changes_in_sigmas(runner, observed, edits, swaps)
-    if observed.is_paired:
-        whole = (np.stack([site.after[test] for site in sites]) - observed.logits[swaps.rows]) / observed.sigma
-    else:
-        # The site's own shift came from all the rows. It shares its noise with the candidate, which would count as
-        # carried, so the shift is estimated again from the held-out rows alone.
-        whole = changes_in_sigmas(runner, observed, [fitting.patch(swaps, None) for fitting in fittings], swaps)
+    # Without pairs, the site's own shift came from all the rows. It shares its noise with the candidate, which would
+    # count as carried, so the shift is estimated again from the held-out rows alone.
+    unknown = [index for index, site in enumerate(sites) if not (observed.is_paired and site.is_made[test].all())]
+    changes = changes_in_sigmas(
+        runner, observed, [*edits, *(fittings[index].patch(swaps, None) for index in unknown)], swaps
+    )
+    within = changes[: len(edits)]
+    whole = (np.stack([site.after[test] for site in sites]) - observed.logits[swaps.rows]) / observed.sigma
+    whole[unknown] = changes[len(edits) :]
 
     experiments = []
     for index, (fitting, candidate) in enumerate(zip(fittings, candidates, strict=True)):

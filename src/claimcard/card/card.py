@@ -116,6 +116,7 @@ class Boundary(Record):
     engine: str
     seed: int
     claimcard: str
+    rounding_noise: float | None = None  # For a 16-bit model: in a change of the output that heads the card, in σ.
     fingerprint_of: str = "weights"  # Or `outputs`, for a model that can only be called.
 
 

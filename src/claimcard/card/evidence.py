@@ -52,7 +52,7 @@ class SiteEvidence(Record):
         steering: The effect of the user's steering vector.
         state_changes: Whether the members of exact pairs differ here.
         share: The part of the site's effect that the candidate carries, on held-out examples. None where the
-            candidate was not tested.
+            candidate was not tested. It rests on `share_pairs` pairs, as `effect` does on its `total`.
         swap_share: The part of the swap's effect that a patch here reproduces, on the pairs that the verdict rests on.
     """
 
@@ -69,6 +69,7 @@ class SiteEvidence(Record):
     share: float | None = None
     share_low: float | None = None
     share_high: float | None = None
+    share_pairs: int | None = None
     swap_share: float | None = None
     swap_share_low: float | None = None
     swap_share_high: float | None = None

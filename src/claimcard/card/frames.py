@@ -103,8 +103,10 @@ def _sites(card: Card) -> Frame:
         row = {"site": site.name, "verdict": site.verdict.value, "width": site.width}
         row |= {"auc": site.probe.auc, "auc_low": site.probe.low, "auc_high": site.probe.high}
         row |= {"effect": site.effect.mean, "low": site.effect.low, "high": site.effect.high}
-        row |= {"m": site.effect.m, "r": site.effect.r}
-        rows.append(row | site.model_dump(include={"share", "share_low", "share_high", "swap_share", "reason"}))
+        row |= {"m": site.effect.m, "r": site.effect.r, "pairs": site.effect.total}
+        rows.append(
+            row | site.model_dump(include={"share", "share_low", "share_high", "share_pairs", "swap_share", "reason"})
+        )
     return _frame(rows, "site verdict width auc auc_low auc_high effect low high m r share reason")
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment
+from claimcard.candidates.experiment import Experiment
 from claimcard.candidates.fitting import patch_each
 from claimcard.card.findings import Finding, judged, not_run
 from claimcard.checks.illusion import illusion_of
@@ -71,7 +71,7 @@ def _lose_on_other_differences(
     effect, and leaks nothing of the others. `subspaces` and `misses` begin with the candidate's.
     """
     loses = np.zeros_like(is_standing)
-    swaps = other_differences(experiment, PAIRS_IN_A_SWEEP)
+    swaps = other_differences(experiment, experiment.observed.effort.few)
     if len(swaps) < FEWEST_SWAPS:
         return loses
     places = np.flatnonzero([True, *is_standing])

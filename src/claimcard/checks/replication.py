@@ -16,8 +16,8 @@ from claimcard.geometry.fits import FITS
 from claimcard.measure.connect import connect
 from claimcard.measure.observed import Observed, observe
 from claimcard.measure.shares import size
-from claimcard.measure.sites import probe_and_patch
-from claimcard.measure.split import MOST_TESTED, Split, split_in_half
+from claimcard.measure.sites import Aim, probe_and_patch
+from claimcard.measure.split import Split, split_in_half
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
 
@@ -65,7 +65,7 @@ def _leaving_out(observed: Observed, in_group: Flags) -> Split | None:
         has_every_value = len(np.unique(observed.concept[part])) > observed.concept.max()
         if swaps.take(part[swaps.rows]).units < FEWEST_UNITS or not (observed.is_paired or has_every_value):
             return None
-    test = swaps.sample(MOST_TESTED, observed.rng("left out"), tested)
+    test = observed.sample(observed.effort.tested[1], tested)
     return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out), test) if len(test) else None
 
 
@@ -114,7 +114,7 @@ def _request_elsewhere(experiment: Experiment) -> Request:
 
 
 def _in_another_model(runner: Runner, observed: Observed, request: Request, options: AuditOptions) -> Patched:
-    sites = probe_and_patch(runner, observed)
+    sites = probe_and_patch(runner, observed, Aim(is_decided=lambda effect: True))
     fitting = Fitting(observed, sites[0].site, split_in_half(observed, options.seed), request, options)
     (there,) = patch_candidates(runner, [fitting], [fit_candidate(runner, fitting)], sites, [False])
     return there.held_out

@@ -25,7 +25,7 @@ FEWEST_SWAPS = 8
 def check(runner: Runner, experiment: Experiment) -> Finding:
     if not experiment.held_out.candidate_has_effect:
         return not_run("The candidate has no effect to compare.")
-    swaps = other_differences(experiment, MOST_SWAPS)
+    swaps = other_differences(experiment, min(4 * experiment.observed.effort.few, MOST_SWAPS))
     if len(swaps) < FEWEST_SWAPS:
         return not_run("Too few held-out inputs share a value of the concept.")
     whole, within = patch_between(runner, experiment, [None, experiment.subspace], swaps)
@@ -42,6 +42,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         f"an interval within ±{limit:.0%}, which is half of its share of the concept's effect, kept to 25–50%",
         **other.figures("other_share"),
         limit=limit,
+        rows=len(swaps),
     )
 
 

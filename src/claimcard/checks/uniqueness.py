@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from claimcard.candidates.experiment import PAIRS_IN_A_SWEEP, Experiment, repeat
+from claimcard.candidates.experiment import Experiment, repeat
 from claimcard.card.findings import Finding, measured, not_run
 from claimcard.core.arrays import to_floats
 from claimcard.geometry.fits import Fitter
@@ -27,9 +27,7 @@ def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
     # A mean shift or LEACE leaves nothing linear on the rows it was fitted to, so the halves exchange their roles.
     targets = observed.targets.take(rows)
     second = Fitter(rest[rows], targets.label).fit(fitting.request.fit, targets.values)
-    exchanged = holding_out(
-        observed, np.isin(observed.rows, fitting.split.fit), observed.rng("exchanged"), PAIRS_IN_A_SWEEP
-    )
+    exchanged = holding_out(observed, np.isin(observed.rows, fitting.split.fit), observed.effort.few)
     again = repeat(
         runner, experiment, replace(fitting, split=exchanged), replace(experiment.candidate, subspace=second)
     )

@@ -129,10 +129,6 @@ def audit(
     with ci_files.watching():
         if is_suite:
             outcomes = _suite(context, Path(model), out, ci_files)
-        elif ray:
-            raise InputError(
-                "Ray shares out the audits of a suite, and one audit runs in one process. Leave out --ray."
-            )
         elif not (data and concept):
             raise InputError(
                 "An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL."
@@ -161,17 +157,25 @@ def _suite(context: Context, path: Path, out: Path, ci_files: "CiFiles") -> list
 def _one(context: Context, name: str, out: Path, fail_if: list[str], allow_inconclusive: bool) -> "Outcome":
     from claimcard.core import stale
     from claimcard.core.files import check_writable
+    from claimcard.core.workers import check_address, workers
     from claimcard.gate.expectations import gate_failure, passing, verdicts_named
     from claimcard.gate.outcomes import judged
 
     forbidden = verdicts_named(fail_if)
     check_writable(out, stale.OF_A_CARD)
+    ray = context.params["ray"]
+    check_address(ray)
     with resumable(out) as work:
         job = job_of(context, cache=context.params["cache"] or work)
         job.check()
         examples = job.prepare()
         stale.mark_out_of_date(out)
-        card = job.run(job.load(), examples)
+
+        from claimcard.cli.tasks import on_workers
+
+        with workers(ray, use_gpus=job.device != "cpu") as pool:
+            elsewhere = on_workers(pool, job) if ray else None
+            card = job.run(job.load(), examples, workers=elsewhere, always_announces=True)
         card.save(out, csv=job.csv)
 
     from claimcard.report import terminal

@@ -89,8 +89,8 @@ def screen(
         command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:
 
-            def elsewhere(batches: list[Any]) -> Any:
-                return pool.map(tasks.predict, [(command, job, batch) for batch in batches])
+            def elsewhere(batches: Any) -> Any:
+                return pool.map(tasks.predict, ((command, job, batch) for batch in batches))
 
             found = run_screen(subject, given, job.options, changes, skip or (), budget, elsewhere if ray else None)
         finish(_ready_for_the_next_step(found, job, out), out)

@@ -2,13 +2,15 @@
 
 import gc
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from claimcard.card.card import ClaimCard
 from claimcard.core.arrays import Floats, to_floats
 from claimcard.core.errors import InputError
+from claimcard.core.workers import Workers
 from claimcard.data.inputs import Inputs
 from claimcard.gate.jobs import Job
+from claimcard.models.running.shares import OnWorkers, Work
 from claimcard.models.subject import Subject
 from claimcard.patching.records import Scan
 from claimcard.patching.scan import ScanOptions, scan_share
@@ -50,3 +52,13 @@ def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan
 
 def predict(command: UUID, job: Job, inputs: Inputs) -> Floats:
     return to_floats(job.configure(_subject(command, job)).predict(inputs))
+
+
+def share(command: UUID, job: Job, work: Work) -> Any:
+    return work(job.configure(_subject(command, job)).interface)
+
+
+def on_workers(pool: Workers, job: Job) -> OnWorkers:
+    """Each worker loads the job's model once, onto the GPU that Ray gave it, and is then sent rows."""
+    command = uuid4()
+    return lambda pieces: pool.map(share, ((command, job, work) for work in pieces))

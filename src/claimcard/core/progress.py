@@ -42,14 +42,19 @@ def forecast(what: str, multiple: float) -> Iterator[None]:
     """Once this block's pace shows, say how long `what` will take, at this multiple of the block, if that is long."""
     outer = _listener.get()
     began = time.monotonic()
+    done_at_first = 0.0
     said = False
 
     def listen(fraction: float) -> None:
-        nonlocal said
+        nonlocal said, began, done_at_first
         waited = time.monotonic() - began
-        if not said and (waited >= PACE_AFTER_SECONDS or fraction >= 1):
+        if not done_at_first and fraction < 1 / 2:
+            # The first batch also reads the weights in and tries the kernels, so the pace is taken after it.
+            began += waited
+            done_at_first = fraction
+        elif not said and (waited >= PACE_AFTER_SECONDS or fraction >= 1):
             said = True
-            if (seconds := waited / fraction * multiple) >= LONG_SECONDS:
+            if (seconds := waited / (fraction - done_at_first) * multiple) >= LONG_SECONDS:
                 say(f"{what} should take roughly {duration(seconds)}.")
         if outer:
             outer(fraction)

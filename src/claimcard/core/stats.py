@@ -137,19 +137,29 @@ class Estimates:
     def ceiling(self) -> Floats:
         return np.maximum(abs(self.low), abs(self.high))
 
+    def widened(self, by: Floats, is_signed: bool) -> "Estimates":
+        """With an error that no sample would average away."""
+        low = self.low - by if is_signed else np.maximum(self.low - by, 0)
+        return Estimates(self.value, low, self.high + by, np.maximum(self.floor - by, 0))
+
     def at(self, index: int) -> Estimate:
         return Estimate(value=self.value[index], low=self.low[index], high=self.high[index], floor=self.floor[index])
 
 
 @dataclass(frozen=True)
 class Confidence:
-    """Turns standard errors into bounds. Lower bounds that could show use are corrected for the number of tests."""
+    """Turns standard errors into bounds. Lower bounds that could show use are corrected for the number of tests.
+
+    Where a sample may stop at any of several `looks`, every bound allows for that too, and so holds at all of them.
+    """
 
     degrees: int
     tests: int = 1
+    looks: int = 1
 
     def _quantiles(self) -> tuple[float, float]:
-        return special.stdtrit(self.degrees, 0.975), special.stdtrit(self.degrees, 1 - 0.025 / self.tests)
+        alpha = 0.025 / self.looks
+        return special.stdtrit(self.degrees, 1 - alpha), special.stdtrit(self.degrees, 1 - alpha / self.tests)
 
     def signed(self, value: Floats, error: Floats) -> Estimates:
         """Bounds on a mean."""

@@ -3,9 +3,11 @@
 import os
 import secrets
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from claimcard.core.errors import InputError, extra, first_line
 
 Result = TypeVar("Result")
 LOCAL = "local"
+TASKS_FOR_EACH_WORKER = 4
 HOME_VARIABLES = ("HOME", "USERPROFILE")  # Windows finds the home folder through the second alone.
 
 
@@ -35,7 +38,12 @@ class Workers:
             return
         # By default, a worker with a GPU ends after each task, and the next would load the model again.
         remote = self.ray.remote(num_gpus=self.gpus, max_calls=0)(_task)
-        for pending in [remote.remote(Path.cwd(), function, arguments) for arguments in tasks]:
+        # Only a few tasks are under way at once, so that their arguments and results do not pile up.
+        submitted = (remote.remote(Path.cwd(), function, arguments) for arguments in tasks)
+        under_way = deque(islice(submitted, TASKS_FOR_EACH_WORKER * self.count))
+        while under_way:
+            pending = under_way.popleft()
+            under_way.extend(islice(submitted, 1))
             try:
                 result = self.ray.get(pending)
             except (self.ray.exceptions.WorkerCrashedError, self.ray.exceptions.OutOfMemoryError) as error:

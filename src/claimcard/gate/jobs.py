@@ -170,10 +170,10 @@ class Job(Record):
     def configure(self, subject: "Subject") -> "Subject":
         return subject.configured(answers=self.answer, **self.model_dump(include=CALLING))
 
-    def run(self, subject: "Subject", examples: "Examples") -> ClaimCard:
+    def run(self, subject: "Subject", examples: "Examples", **running: Any) -> ClaimCard:
         from claimcard.auditing.procedure import run_audit
 
-        card = run_audit(self.configure(subject), examples, self.options)
+        card = run_audit(self.configure(subject), examples, self.options, **running)
         return card.without_examples() if self.no_examples else card
 
 

@@ -106,6 +106,15 @@ class Baseline:
         pooled.probability_sigma = None if self.probability_sigma is None else self.probability_sigma[:1]
         return pooled
 
+    @property
+    def probability_unit(self) -> Floats | float:
+        """The small change of every logit that would move the probabilities by their σ."""
+        probabilities = self.outputs.probabilities(self.logits)
+        if probabilities is None or self.probability_sigma is None:
+            return 1.0
+        slope = np.sqrt(((probabilities * (1 - probabilities)) ** 2).mean(0))
+        return self.probability_sigma[0] / np.maximum(slope, 1e-30)
+
     def _spread(self, values: Floats) -> Floats:
         jackknife = Jackknife(self.blocks)
         centred = values - values.mean(0)
@@ -204,7 +213,7 @@ class Baseline:
         confidence = Confidence(jackknife.degrees, tests * change.shape[1])
         sizes = confidence.root(square[0], np.sqrt(jackknife_variance(square)), gross[0])
         surest = int(np.lexsort((sizes.value, sizes.floor))[-1])
-        return Movement(**dict(sizes.at(surest)), sigma=self.sigma[0, surest])
+        return Movement(**dict(sizes.at(surest)), sigma=self.sigma[0, surest], rows=len(rows))
 
 
 def _in_sigmas(scale: str, signed: Floats, square: Floats, noise: Floats | float, sigma: Floats) -> Statistics:

@@ -24,6 +24,9 @@ class Bounds:
         names, outputs: The two values of each contrast, and the tested outputs.
         places: The number of sites, or of groups, that are tested.
         leading: The outputs that an effect may be headed by.
+        noise: For a 16-bit model, the rounding in a change of each output's logit.
+        probability_unit: The change of logit that moves the probabilities by their σ, in root mean square.
+        looks: At how many sizes of its sample an effect may be looked at.
     """
 
     names: list[tuple[Value, Value]]
@@ -32,6 +35,9 @@ class Bounds:
     margins: Margins
     places: int
     leading: Flags
+    noise: Floats | None = None
+    probability_unit: Floats | float = 1.0
+    looks: int = 1
 
     def contrasts(self, measured: Sequence[Measured]) -> list[Contrast]:
         """Every contrast on every output, in brief."""
@@ -66,7 +72,7 @@ class Bounds:
 
     def _estimates(self, measured: Measured) -> dict[str, Estimates]:
         # Bonferroni: a bound that could show use allows for every place, contrast and output.
-        confidence = Confidence(measured.degrees, self.places * len(self.names) * len(self.outputs))
+        confidence = Confidence(measured.degrees, self.places * len(self.names) * len(self.outputs), self.looks)
         values = measured.values
 
         def error(statistic: str) -> Floats:
@@ -89,7 +95,17 @@ class Bounds:
             )
             if measured.has_placebo:
                 estimates[raw] = confidence.root(values[raw], error(raw), values[raw])
-        return estimates
+        return estimates if self.noise is None else self._beyond_rounding(estimates, self.noise)
+
+    def _beyond_rounding(self, estimates: dict[str, Estimates], noise: Floats) -> dict[str, Estimates]:
+        """Rounding can move M or R by at most its own root mean square, so nothing is cleared or shown inside it."""
+        widened = {}
+        for name, found in estimates.items():
+            unit = 1.0 if name == "mean" else self.sigma
+            if name.startswith("probability"):
+                unit = self.probability_unit
+            widened[name] = found.widened(noise / unit, is_signed=not name.endswith((" r", " raw")))
+        return widened
 
     def _brief(self, measured: Measured, contrast: int, output: int) -> Contrast:
         first, second = self.names[contrast]

@@ -21,6 +21,7 @@ from claimcard.models.predictor_anatomy import PredictorAnatomy
 from claimcard.models.predictors.runner import PredictorRunner
 from claimcard.models.runner import ModuleRunner, Runner
 from claimcard.models.running.replies import samples_of
+from claimcard.models.running.shares import OnWorkers
 from claimcard.models.subject import Subject, as_subject, is_predictor, opened
 from claimcard.models.taking.examples import taken_by
 
@@ -43,6 +44,7 @@ def connect(
     also: Sequence[Site] = (),
     needs_later_sites: bool = False,
     seed: int = 0,
+    workers: OnWorkers | None = None,
 ) -> Iterator[tuple[Runner, Setup]]:
     """A runner whose inputs are the examples, followed by their placebo twins if they have any.
 
@@ -50,6 +52,7 @@ def connect(
         sites: Those to study, or None for the model's default sites. Those in `also` join them.
         needs_later_sites: Whether to find the default sites in any case, as places to look downstream.
         seed: Sets the random numbers of sampled replies.
+        workers: Those that share the first pass.
     """
     data, swaps = _in_order(as_subject(subject), examples, seed)
     with opened(subject, *_fed(data.examples)) as session:
@@ -57,22 +60,34 @@ def connect(
         chosen = tuple(dict.fromkeys([*(usual if sites is None else sites), *also]))
         if not chosen:
             raise InputError("sites is empty. Name at least one, or leave it out for the default sites.")
-        yield ModuleRunner(session, data.fingerprint), Setup(Anatomy(subject, session, usual), data, swaps, chosen)
+        yield (
+            ModuleRunner(session, data.fingerprint, workers),
+            Setup(Anatomy(subject, session, usual), data, swaps, chosen),
+        )
 
 
 @contextmanager
-def connect_without_sites(subject: Subject, examples: Examples, seed: int = 0) -> Iterator[tuple[Runner, Setup]]:
+def connect_without_sites(
+    subject: Subject, examples: Examples, seed: int = 0, workers: OnWorkers | None = None
+) -> Iterator[tuple[Runner, Setup]]:
     """The same, for an experiment that reads only the outputs."""
     data, swaps = _in_order(subject, examples, seed)
     inputs, pair = _fed(data.examples)
     if is_predictor(subject):
-        runner = PredictorRunner(subject.interface, inputs, subject.output)
+        runner = PredictorRunner(subject.interface, inputs, subject.output, workers)
         # Pairs differ as the user gave them, even if the model takes none of the columns that change.
         given = data.examples.whole_rows or inputs
         yield runner, Setup(PredictorAnatomy(subject, runner, given, pair), data, swaps, ())
         return
     with opened(subject, inputs, pair) as session:
-        yield ModuleRunner(session, data.fingerprint), Setup(Anatomy(subject, session, ()), data, swaps, ())
+        yield ModuleRunner(session, data.fingerprint, workers), Setup(Anatomy(subject, session, ()), data, swaps, ())
+
+
+def check_sites(subject: Subject, examples: Examples, sites: Sequence[Site]) -> None:
+    """Refuse a site that the model lacks, from a few rows alone."""
+    with opened(subject, taken_by(subject.interface, examples).inputs.subset(np.arange(3))) as session:
+        for site in sites:
+            session.hook_point(site)
 
 
 def _in_order(subject: Subject, examples: Examples, seed: int) -> tuple[Ordered, Swaps]:

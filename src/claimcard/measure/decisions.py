@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +18,13 @@ WIDEST_SIGMOID = 1.0  # In logits: a classifier's own probabilities.
 
 
 def decisions_of(
-    outputs: Outputs, logits: Floats, twins: Floats | None, pairs: Swaps, group: Indices, families: int = 1
+    outputs: Outputs,
+    logits: Floats,
+    twins: Floats | None,
+    pairs: Swaps,
+    group: Indices,
+    families: int = 1,
+    noise: Floats | None = None,
 ) -> Decisions:
     """Count the decisions that depend on the concept.
 
@@ -26,6 +33,7 @@ def decisions_of(
         pairs: One swap for each pair, from its first concept value to its second.
         group: Each row's group.
         families: How many such counts the audit makes. Bounds that can show use allow for them.
+        noise: The rounding in a change of each logit, if the model has 16 bits.
     """
     leads = outputs.leads(logits)
     twin_leads = None if twins is None else outputs.leads(twins)
@@ -38,6 +46,8 @@ def decisions_of(
     classes = []
     for values, found in by_contrast.items():
         whole, each = _stakes(outputs, values, found, tests)
+        if noise is not None:
+            whole, *each = _beyond_rounding(outputs, [whole, *each], found, noise, tests)
         contrasts.append(whole)
         classes += each
     surest = max(contrasts, key=lambda stake: (stake.low, stake.share, stake.ceiling))
@@ -53,6 +63,28 @@ def decisions_of(
         else [],
         untested=[name for name in outputs.tested if name not in tested] if len(outputs.tested) > 1 else [],
     )
+
+
+def _beyond_rounding(outputs: Outputs, stakes: list[Stake], leads: Leads, noise: Floats, tests: int) -> list[Stake]:
+    """Use must still show when each change is smaller by the noise, and a clearance hold when each is larger."""
+    middle = (leads.first + leads.second) / 2
+    change = leads.second - leads.first
+    side = np.where(change < 0, -0.5, 0.5)
+
+    def stakes_if(sizes: Floats) -> dict[str | None, Stake]:
+        moved = replace(leads, first=middle - side * sizes, second=middle + side * sizes)
+        whole, each = _stakes(outputs, (stakes[0].first, stakes[0].second), moved, tests)
+        return {stake.output: stake for stake in (whole, *each)}
+
+    # A flip by rounding alone takes up to about twice the typical error.
+    smaller = stakes_if(np.maximum(abs(change) - 2 * noise, 0))
+    larger = stakes_if(abs(change) + noise)
+    bounded = []
+    for stake in stakes:
+        floor = min(stake.floor, smaller[stake.output].floor if stake.output in smaller else 0.0)
+        ceiling = max(stake.ceiling, larger.get(stake.output, stake).ceiling)
+        bounded.append(stake.model_copy(update={"floor": floor, "ceiling": ceiling}))
+    return bounded
 
 
 def _leads_of(pairs: Swaps, leads: Floats, twins: Floats | None, group: Indices) -> Leads:

@@ -53,4 +53,7 @@ def decisions_among(observed: Observed, among: Flags | None = None, families: in
     pairs = swaps.take(swaps.forward if among is None else swaps.forward & among[swaps.rows])
     if not (observed.is_paired and observed.outputs.decides and len(pairs)):
         return None
-    return decisions_of(observed.outputs, observed.logits, observed.twins, pairs, observed.targets.group, families)
+    group = observed.targets.group
+    return decisions_of(
+        observed.outputs, observed.logits, observed.twins, pairs, group, families, observed.bounds.noise
+    )

@@ -25,8 +25,10 @@ from claimcard.measure.baseline import Baseline
 from claimcard.measure.bounds import Bounds
 from claimcard.measure.connect import Setup
 from claimcard.measure.design import check_enough_pairs, compared_values, targets_of
+from claimcard.measure.effort import Effort
 from claimcard.measure.identical import identical_swaps
-from claimcard.measure.swaps import Swaps
+from claimcard.measure.noise import rounding_noise
+from claimcard.measure.swaps import Swaps, spread_order
 from claimcard.models.anatomy import Anatomy
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
@@ -51,6 +53,7 @@ class Observed:
         twins: The logits of each row's placebo twin, if there are any.
         rounding: For each output, the largest change that is taken for rounding.
         model_notes: What the card should say of how the outputs were read.
+        effort: How many pairs the steps inside the model take.
     """
 
     model: Anatomy
@@ -66,6 +69,7 @@ class Observed:
     bounds: Bounds
     rounding: Floats
     seed: int
+    effort: Effort
     model_notes: tuple[str, ...] = ()
 
     @property
@@ -112,6 +116,18 @@ class Observed:
     def rng(self, purpose: str) -> np.random.Generator:
         return stream(self.seed, purpose)
 
+    @cached_property
+    def _order(self) -> Indices:
+        return spread_order(self.swaps, self.targets.group, self.is_paired, self.rng("order of pairs"))
+
+    def sample(self, units: int, among: Flags | None = None) -> Indices:
+        """The places of the swaps of at most so many units, among those that are marked.
+
+        All samples follow one order, so a larger one holds a smaller, and later steps meet pairs that are measured.
+        """
+        available = np.unique(self._order if among is None else self._order[among])
+        return np.flatnonzero(np.isin(self._order, available[:units]))
+
     def anchors(self, swaps: Swaps) -> Indices:
         """The row whose label and columns each swap is counted under. For a pair, that is its first member."""
         return np.where(swaps.forward, swaps.rows, swaps.towards) if self.is_paired else swaps.rows
@@ -139,12 +155,13 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
         check_enough_pairs(examples, swaps)  # Again, since some may just have been left out.
 
     rows = np.arange(len(examples))
-    with progress.stage("Reading states"), progress.forecast("This audit", expected_passes):
+    writes_replies = model.subject.interface.judge is not None
+    with progress.stage("Reading states"), progress.forecast("This audit", 0 if writes_replies else expected_passes):
         captured = runner.capture(setup.sites, rows)
-    with progress.stage("Writing replies"):
+    with progress.stage("Writing replies"), progress.forecast("This audit", expected_passes):
         raw = to_floats(captured.outputs)
     for site in setup.sites:
-        check_finite(to_floats(captured[site]), rows, data, f"The state at {str(site)!r}")
+        check_finite(captured[site].cpu().numpy(), rows, data, f"The state at {str(site)!r}")
     check_finite(raw, rows, data, "The model's output")
 
     outputs = model.outputs(raw, options.operating_point)
@@ -160,6 +177,7 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
     baseline = Baseline(outputs, raw, targets.group, is_sampled=data.samples > 1)
     sigma = baseline.sigma[0]
     leading = leading_outputs(outputs, baseline.logits, swaps if examples.pair else None)
+    noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)
     # Two ways of computing one output differ by rounding, which grows with its size.
     rounding = max(2e-5, 2 * torch.finfo(model.dtype).eps) * abs(raw).max()
     return Observed(
@@ -174,10 +192,25 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
         outputs=outputs,
         baseline=baseline,
         twins=twins,
-        bounds=Bounds(swaps.names, outputs.tested, sigma, options.margins, max(len(setup.sites), 1), leading),
+        bounds=Bounds(
+            swaps.names,
+            outputs.tested,
+            sigma,
+            options.margins,
+            max(len(setup.sites), 1),
+            leading,
+            noise,
+            baseline.probability_unit,
+        ),
         rounding=np.clip(rounding, NEGLIGIBLE * sigma, 30 * NEGLIGIBLE * sigma),
         seed=options.seed,
+        effort=effort_for(setup, options),
     )
+
+
+def effort_for(setup: Setup, options: AuditOptions) -> Effort:
+    pairs = setup.swaps.units if setup.data.examples.pair else None
+    return Effort.of(options, pairs, writes_replies=bool(setup.model.subject.interface.judge))
 
 
 def with_states(runner: Runner, observed: Observed, sites: Sequence[Site]) -> Observed:

@@ -8,7 +8,6 @@ from claimcard.core.arrays import Flags, Floats
 from claimcard.core.site import Site, is_span
 from claimcard.measure.baseline import Measured
 from claimcard.measure.design import FEWEST_PAIRS
-from claimcard.measure.input_effect import swapped_logits
 from claimcard.measure.interventions import logits_under, placebo_edit
 from claimcard.measure.observed import Observed
 from claimcard.measure.swaps import Swaps
@@ -18,19 +17,22 @@ PAIRS_AT_ONCE = 32
 ROUNDING = 1e-5
 
 
-def patch_contrasts(runner: Runner, observed: Observed, site: Site, after: Floats) -> list[Measured]:
+def patch_contrasts(runner: Runner, observed: Observed, site: Site, swaps: Swaps, after: Floats) -> list[Measured]:
     """Each contrast of a patch, beside the same patch from the placebo twins."""
-    edit = placebo_edit(observed, site, observed.rows)
-    placebo = None if edit is None else logits_under(runner, observed, [edit], observed.rows)[0]
-    contrasts = observed.baseline.of_each_contrast(observed.swaps, after, placebo)
-    comparable = lines_up(observed, site, observed.swaps)
+    rows = np.unique(swaps.rows)
+    placebo = None
+    if edit := placebo_edit(observed, site, rows):
+        placebo = observed.logits.copy()
+        placebo[rows] = logits_under(runner, observed, [edit], rows)[0]
+    contrasts = observed.baseline.of_each_contrast(swaps, after, placebo)
+    comparable = lines_up(observed, site, swaps)
     if comparable.all():
         return contrasts
     # Two directions that differ show a second pathway only where each direction can be patched in full.
     mended = []
-    for measured, items in zip(contrasts, observed.swaps.by_contrast().values(), strict=True):
+    for measured, items in zip(contrasts, swaps.by_contrast().values(), strict=True):
         items = items[comparable[items]]
-        mended.append(_with_asymmetry_of(observed, measured, observed.swaps.take(items), after[items]))
+        mended.append(_with_asymmetry_of(observed, measured, swaps.take(items), after[items]))
     return mended
 
 
@@ -59,11 +61,11 @@ def have_equal_lengths(observed: Observed, swaps: Swaps) -> Flags:
     return lengths[swaps.rows] == lengths[swaps.towards]
 
 
-def gives_partners_output(observed: Observed, site: Site, after: Floats) -> bool:
+def gives_partners_output(observed: Observed, site: Site, swaps: Swaps, after: Floats) -> bool:
     """Whether each patch equals swapping the input. At a whole site, texts of different lengths do not count."""
-    errors = after - swapped_logits(observed)
+    errors = after - observed.logits[swaps.towards]
     if site.position in (None, "all"):
-        errors = errors[lines_up(observed, site, observed.swaps)]
+        errors = errors[lines_up(observed, site, swaps)]
     return observed.is_rounding(errors)
 
 

@@ -3,6 +3,8 @@
 The last layer's state at a middle token can decode perfectly, and be unable to reach the output.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from claimcard.core import progress
@@ -13,13 +15,45 @@ from claimcard.core.stats import shuffle_within
 from claimcard.geometry.fits import mean_weights
 from claimcard.measure.interventions import changes_under
 from claimcard.measure.observed import Observed
+from claimcard.measure.records import Movement
 from claimcard.models.runner import Runner
 
-CONTROL_ROWS = 256
+
+class Control(NamedTuple):
+    """How far an edit at a site can move the output, and whether a stranger's state takes it to the stranger's own."""
+
+    movement: Movement
+    gives_donors_output: bool
 
 
-def control_rows(observed: Observed) -> Indices:
-    return np.sort(observed.rng("control rows").permutation(observed.rows)[:CONTROL_ROWS])
+def control_rows(observed: Observed, count: int | None = None) -> Indices:
+    count = count or observed.effort.control_rows[-1]
+    return np.sort(observed.rng("control rows").permutation(observed.rows)[:count])
+
+
+def positive_controls(runner: Runner, observed: Observed) -> dict[Site, Control]:
+    """On a few rows, and on more at the sites where those leave it open."""
+    looks = observed.effort.control_rows
+    controls: dict[Site, Control] = {}
+    sites = list(observed.sites)
+    for count in looks:
+        rows = control_rows(observed, count)
+        changes = donor_changes = random_donor_changes(runner, observed, sites, rows)
+        if not observed.is_paired and observed.targets.label.max():
+            changes = label_shift_changes(runner, observed, sites, rows)
+        for site, change, donor_change in zip(sites, changes, donor_changes, strict=True):
+            movement = observed.baseline.movement(rows, change, len(observed.sites) * len(looks))
+            controls[site] = Control(movement, gives_donors_output(observed, site, rows, donor_change))
+        sites = [site for site in sites if _is_open(observed, controls[site].movement)]
+        if not sites or len(rows) == len(observed.rows):
+            break
+    return controls
+
+
+def _is_open(observed: Observed, movement: Movement) -> bool:
+    """More rows are run only where they are likely to show that the margin is passed."""
+    margin = observed.bounds.margins.in_sigmas(movement.sigma)[1]
+    return bool(movement.floor <= margin < movement.value)
 
 
 def random_donors(observed: Observed, site: Site, rows: Indices) -> Indices:
@@ -28,22 +62,22 @@ def random_donors(observed: Observed, site: Site, rows: Indices) -> Indices:
     return rows[shuffle_within(sizes, observed.rng("donors"))]
 
 
-def random_donor_changes(runner: Runner, observed: Observed, rows: Indices) -> Floats:
+def random_donor_changes(runner: Runner, observed: Observed, sites: list[Site], rows: Indices) -> Floats:
     """`[sites, rows, outputs]`: the change when a stranger's state is put at each site."""
-    edits = [Patch(site, donors=random_donors(observed, site, rows)) for site in observed.sites]
+    edits = [Patch(site, donors=random_donors(observed, site, rows)) for site in sites]
     with progress.stage("Running the positive control"):
         changes = changes_under(runner, observed, edits, rows)
     return np.array([0 * change if observed.is_rounding(change) else change for change in changes])
 
 
-def label_shift_changes(runner: Runner, observed: Observed, rows: Indices) -> Floats:
+def label_shift_changes(runner: Runner, observed: Observed, sites: list[Site], rows: Indices) -> Floats:
     """Without pairs: the change when each state is shifted to another label, as the concept is to another value."""
     label = observed.targets.label
     labels = label.max() + 1
     weights = mean_weights(np.eye(labels)[label], observed.concept)
     other_label = (label[rows] + observed.rng("labels").integers(1, labels, len(rows))) % labels
     edits = []
-    for site in observed.sites:
+    for site in sites:
         means = weights @ observed.states(site)
         edits.append(Add(site, means[other_label] - means[label[rows]]))
     with progress.stage("Running the positive control"):

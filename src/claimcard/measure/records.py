@@ -75,9 +75,10 @@ class Effect(ContrastEffect):
 
 
 class Movement(Estimate):
-    """The root mean square change of the output that moved most, in σ."""
+    """The root mean square change of the output that moved most, in σ, on so many `rows`."""
 
     sigma: float
+    rows: int | None = None
 
 
 class Stake(Record):

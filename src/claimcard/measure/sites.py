@@ -1,10 +1,16 @@
-"""At each site: can a probe read the concept, and does changing it there move the output?"""
+"""At each site: can a probe read the concept, and does changing it there move the output?
 
-from collections.abc import Callable
-from dataclasses import dataclass
+Sites are patched on a sample of the pairs, which grows only where an interval has not yet decided.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from claimcard.core import progress
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.geometry.probes import probe
@@ -14,14 +20,13 @@ from claimcard.measure import paired, unpaired
 from claimcard.measure.input_effect import input_contrasts, swapped_logits
 from claimcard.measure.interventions import concept_edit, logits_under
 from claimcard.measure.observed import Observed
-from claimcard.measure.positive_control import (
-    control_rows,
-    gives_donors_output,
-    label_shift_changes,
-    random_donor_changes,
-)
+from claimcard.measure.positive_control import Control, positive_controls
 from claimcard.measure.records import Effect, Movement
 from claimcard.models.runner import Runner
+
+PROBED_ROWS = (2048, 16384)
+LEAST_IN_CONTRAST = 24
+LEAST_OF_THE_SWAP = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +34,7 @@ class MeasuredSite:
     """A site's probe, and what changing the concept at the whole site does.
 
     Attributes:
-        after: `[swaps, outputs]`, the logits after each swap is made here.
+        after: `[swaps, outputs]`, the logits after each swap is made here. NaN for the swaps that were not made.
         all_paths: Whether every path to the output passes here, so that a patch equals swapping the input.
     """
 
@@ -40,44 +45,114 @@ class MeasuredSite:
     positive_control: Movement
     all_paths: bool
 
+    @property
+    def is_made(self) -> Flags:
+        return ~np.isnan(self.after[:, 0])
 
-def probe_and_patch(runner: Runner, observed: Observed) -> list[MeasuredSite]:
-    swaps = observed.swaps
+
+class Aim(NamedTuple):
+    """What a sample of pairs is for.
+
+    Attributes:
+        is_decided: Whether an effect's intervals need no more pairs.
+        focus: If the swap in the input was not cleared, the swaps that its verdict rests on.
+    """
+
+    is_decided: Callable[[Effect], bool]
+    focus: Flags | None = None
+
+
+def probe_and_patch(runner: Runner, observed: Observed, aim: Aim) -> list[MeasuredSite]:
     sites = observed.sites
-    rows = control_rows(observed)
-    donor_changes = random_donor_changes(runner, observed, rows)
-    control_changes = donor_changes
-    if not observed.is_paired and observed.targets.label.max():
-        control_changes = label_shift_changes(runner, observed, rows)
-    with progress.stage("Patching sites"):
-        patched = logits_under(runner, observed, [concept_edit(observed, site, swaps) for site in sites], swaps.rows)
+    swaps = observed.swaps
+    controls = positive_controls(runner, observed)
+    looks = observed.effort.looks(swaps.units, _first_look(observed, aim.focus))
+    after = {site: np.full((len(swaps), len(observed.sigma)), np.nan) for site in sites}
+    found: dict[Site, tuple[Effect, bool]] = {}
+
+    undecided = list(sites)
+    made = np.zeros(len(swaps), dtype=bool)
+    for size in looks:
+        sample = observed.sample(size)
+        wanted = sample
+        if aim.focus is not None and not made.any():  # These tell who carries the swap, and enter no site's effect.
+            wanted = np.union1d(sample, observed.sample(observed.effort.first_look, aim.focus))
+        _make_swaps(runner, observed, {site: after[site] for site in undecided}, wanted[~made[wanted]])
+        made[wanted] = True
+        for site in undecided:
+            found[site] = _effect(runner, observed, site, sample, after[site][sample], controls[site], len(looks))
+        undecided = [
+            site
+            for site in undecided
+            if not ((found[site][1] and observed.is_paired) or aim.is_decided(found[site][0]))
+        ]
+        if not undecided:
+            break
 
     measured_sites = []
     with progress.stage("Probing sites"):
         for index, site in enumerate(sites):
-            after = patched[index]
-            all_paths = gives_donors_output(observed, site, rows, donor_changes[index])
-            if not observed.is_paired:
-                contrasts = unpaired.shift_contrasts(runner, observed, site, swaps, after, observed.rows)
-            elif all_paths and paired.gives_partners_output(observed, site, after):
-                # Such a patch is the swap itself, so it takes the swap's figures, free of rounding.
-                after = swapped_logits(observed)
-                contrasts = list(input_contrasts(observed).values())
-            else:
-                all_paths = False
-                contrasts = paired.patch_contrasts(runner, observed, site, after)
-            measured_sites.append(
-                MeasuredSite(
-                    site=site,
-                    probe=probe(observed.states(site), observed.targets, observed.seed),
-                    after=after,
-                    effect=observed.bounds.effect(contrasts, swaps.units),
-                    positive_control=observed.baseline.movement(rows, control_changes[index], len(sites)),
-                    all_paths=all_paths,
-                )
-            )
+            effect, all_paths = found[site]
+            logits = swapped_logits(observed) if all_paths and observed.is_paired else after[site]
+            decoding = _probe(observed, site)
+            measured_sites.append(MeasuredSite(site, decoding, logits, effect, controls[site].movement, all_paths))
             progress.advance((index + 1) / len(sites))
     return measured_sites
+
+
+def _first_look(observed: Observed, focus: Flags | None) -> int:
+    """The fewest pairs that could clear a site.
+
+    An effect that a few pairs carry may miss a sample altogether, and every site would then look quiet. The swap in
+    the input is known for all the pairs, so a sample must be large enough to show that.
+    """
+    size = max(observed.effort.first_look, LEAST_IN_CONTRAST * len(observed.swaps.names))
+    if focus is None or not observed.is_paired:
+        return size
+    changes = (swapped_logits(observed) - observed.logits[observed.swaps.rows]) / observed.sigma
+    squares = (changes**2).sum(1)
+    while size < observed.swaps.units and squares[observed.sample(size)].mean() < LEAST_OF_THE_SWAP * squares.mean():
+        size *= 2
+    return size
+
+
+def _make_swaps(runner: Runner, observed: Observed, after: dict[Site, Floats], items: Indices) -> None:
+    if not len(items):
+        return
+    swaps = observed.swaps.take(items)
+    with progress.stage("Patching sites"):
+        patched = logits_under(runner, observed, [concept_edit(observed, site, swaps) for site in after], swaps.rows)
+    for own, logits in zip(after.values(), patched, strict=True):
+        own[items] = logits
+
+
+def _effect(
+    runner: Runner, observed: Observed, site: Site, sample: Indices, after: Floats, control: Control, looks: int
+) -> tuple[Effect, bool]:
+    """A site's effect on a sample of the swaps, and whether all paths pass there."""
+    swaps = observed.swaps.take(sample)
+    bounds = replace(observed.bounds, names=[swaps.names[contrast] for contrast in swaps.by_contrast()], looks=looks)
+    if not observed.is_paired:
+        contrasts = unpaired.shift_contrasts(runner, observed, site, swaps, after, observed.rows)
+        return bounds.effect(contrasts, swaps.units), control.gives_donors_output
+    if control.gives_donors_output and paired.gives_partners_output(observed, site, swaps, after):
+        # Such a patch is the swap itself, so it takes the swap's figures, on all the pairs and free of rounding.
+        return observed.bounds.effect(list(input_contrasts(observed).values()), observed.swaps.units), True
+    return bounds.effect(paired.patch_contrasts(runner, observed, site, swaps, after), swaps.units), False
+
+
+def _probe(observed: Observed, site: Site) -> Decoding:
+    """On a sample of whole pairs. A probe that reads nothing there gets a larger one."""
+    pair = observed.examples.pair
+    unit = pair.codes if pair else observed.rows
+    rank = observed.rng("probed rows").permutation(unit.max() + 1)[unit]
+    sizes: Sequence[int] = [size for size in PROBED_ROWS if 1.5 * size < len(unit)]
+    for size in sizes:
+        rows = np.flatnonzero(rank < size * (unit.max() + 1) / len(unit))
+        decoding = probe_on(observed, observed.states(site), rows)
+        if decoding and (decoding.decodable or size == PROBED_ROWS[-1]):
+            return decoding
+    return probe(observed.states(site), observed.targets, observed.seed)
 
 
 def probe_on(

@@ -8,8 +8,6 @@ from claimcard.core.arrays import Flags, Indices
 from claimcard.core.stats import split_groups, stream
 from claimcard.measure.observed import Observed
 
-MOST_TESTED = 256
-
 
 @dataclass(frozen=True, eq=False)
 class Split:
@@ -20,13 +18,13 @@ class Split:
     test: Indices
 
 
-def split_in_half(observed: Observed, seed: int) -> Split:
-    rng = stream(seed, "candidate split")
-    half = split_groups(observed.targets.group, 2, rng, observed.targets.cells)
-    return holding_out(observed, half == 1, rng)
+def split_in_half(observed: Observed, seed: int, tested: int | None = None) -> Split:
+    """So many pairs of the held-out half are `tested`, by default the most that a candidate gets."""
+    half = split_groups(observed.targets.group, 2, stream(seed, "candidate split"), observed.targets.cells)
+    return holding_out(observed, half == 1, tested or observed.effort.tested[1])
 
 
-def split_again(observed: Observed, split: Split, most_tested: int = MOST_TESTED) -> Split:
+def split_again(observed: Observed, split: Split, tested: int | None = None) -> Split:
     """Of the fitting half, two thirds of the groups to fit on, and a third to choose among the fits.
 
     A fitting half of one group both fits and chooses.
@@ -34,11 +32,11 @@ def split_again(observed: Observed, split: Split, most_tested: int = MOST_TESTED
     rng = observed.rng("inner split")
     chooses = split_groups(observed.targets.group[split.fit], 3, rng, observed.targets.cells[split.fit]) == 1
     choosing = split.fit[chooses] if chooses.any() else split.fit
-    test = observed.swaps.sample(most_tested, rng, np.isin(observed.swaps.rows, choosing))
+    test = observed.sample(tested or observed.effort.tested[1], np.isin(observed.swaps.rows, choosing))
     return Split(split.fit[~chooses], choosing, test)
 
 
-def holding_out(observed: Observed, held_out: Flags, rng: np.random.Generator, most_tested: int = MOST_TESTED) -> Split:
+def holding_out(observed: Observed, held_out: Flags, tested: int) -> Split:
     """The marked rows are held out, and all the others fit."""
-    test = observed.swaps.sample(most_tested, rng, held_out[observed.swaps.rows])
+    test = observed.sample(tested, held_out[observed.swaps.rows])
     return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out), test)

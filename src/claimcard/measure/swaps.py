@@ -10,6 +10,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.record import Value
+from claimcard.core.stats import codes
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,27 @@ class Swaps:
         available = np.unique(self.unit if among is None else self.unit[among])
         drawn = rng.permutation(available)[:units]
         return np.flatnonzero(np.isin(self.unit, drawn))
+
+
+def spread_order(swaps: Swaps, group: Indices, is_paired: bool, rng: np.random.Generator) -> Indices:
+    """Each swap's place in a random order of the units, any start of which is a fair sample.
+
+    The contrasts take turns, and within each, every group comes up in proportion to its size. `group` is by row.
+    """
+    _, first_swap, unit_of_swap = np.unique(swaps.unit, return_index=True, return_inverse=True)
+    contrast = swaps.contrast[first_swap] if is_paired else np.zeros_like(first_swap)
+    cell = codes(contrast * (group.max() + 1) + group[swaps.rows[first_swap]])
+    # Systematic sampling: a cell's units lie at equal steps along the order, from a random start.
+    along = (_ranks_within(cell, rng.random(len(cell))) + rng.random(cell.max() + 1)[cell]) / np.bincount(cell)[cell]
+    order = np.lexsort((along, _ranks_within(contrast, along)))
+    return order.argsort()[unit_of_swap]
+
+
+def _ranks_within(sets: Indices, keys: Floats) -> Indices:
+    order = np.lexsort((keys, sets))
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(sets[order], sets[order])
+    return ranks
 
 
 def within_pairs(pair: Indices, concept: Indices, values: list[Value], numeric: bool) -> Swaps:

@@ -15,7 +15,7 @@ from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
 from claimcard.models.inspect.default_sites import sites_after
 from claimcard.models.inspect.symmetry import nonlinearity_after
-from claimcard.models.running.fast.prefix import SharedPrefix
+from claimcard.models.running.fast.prefix import has_a_prefix_to_share
 from claimcard.models.running.replies import ReplySession, samples_of
 from claimcard.models.running.session import Session
 from claimcard.models.subject import Subject
@@ -144,7 +144,7 @@ class Anatomy:
         if not self._session.engine.fast_paths:
             return 1.0
         remaining_layers = 1 - point.time / trace.module_calls[0].end
-        one_token = site.position == "last" and SharedPrefix.applies(trace, [point])
+        one_token = site.position == "last" and has_a_prefix_to_share(trace, [point])
         return remaining_layers / trace.length if one_token else remaining_layers
 
     def check(self, runs: Sequence[Run]) -> None:

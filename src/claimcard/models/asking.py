@@ -23,7 +23,7 @@ from claimcard.models.predictors.runner import PredictorRunner
 from claimcard.models.subject import Subject, is_predictor
 
 # From some batches of inputs to each one's raw outputs, computed anywhere.
-Elsewhere: TypeAlias = Callable[[list[Inputs]], Iterable[Floats]]
+Elsewhere: TypeAlias = Callable[[Iterable[Inputs]], Iterable[Floats]]
 ROWS_IN_A_TASK = 64
 
 
@@ -60,7 +60,7 @@ class Asker:
         self.rows_run += len(inputs)
         if self._journal is None:
             return self._run(inputs)
-        key = key_of([b"".join(inputs.digests())])
+        key = key_of([b"".join(inputs.digests()), [marks.answers for marks in inputs.marks or ()]])
         if kept := self._journal.get(key):
             return to_floats(kept[0])
         raw = self._run(inputs)
@@ -76,7 +76,7 @@ class Asker:
             if self._elsewhere is None:
                 return _finite(to_floats(self.subject.predict(inputs)))
             parts = np.array_split(inputs.rows, math.ceil(len(inputs) / ROWS_IN_A_TASK))
-            return _finite(np.concatenate(list(self._elsewhere([inputs.copied(rows) for rows in parts]))))
+            return _finite(np.concatenate(list(self._elsewhere(inputs.copied(rows) for rows in parts))))
 
 
 def _finite(raw: Floats) -> Floats:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from claimcard.models.precision import is_quantised, working_dtype
+from claimcard.models.rounding import without_tf32
 
 
 @contextmanager
@@ -32,6 +33,7 @@ def borrowed(module: nn.Module, grad: bool = False) -> Iterator[None]:
         # The fused path of nn.TransformerEncoder hands nested tensors to hooks, or skips them.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        without_tf32(undo, any(parameter.is_cuda for parameter in module.parameters()))
         # A compiled graph skips the hooks that were set after it was traced. Nothing is compiled without this import.
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,7 +1,7 @@
 """How a model is called on some rows, and how its scores are read from what it returns."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, Protocol
@@ -77,6 +77,7 @@ class Call:
             each has a pass of its own: these are then its tokens, padded with −1, and all but the last follow the text.
         read_at: For a language model, the position that predicts an answer's first token, counted from the end.
         by_log_probability: Whether the score is that, as answers of several tokens need, in place of the logit.
+        head: A language model's unembedding, if it is to be given only the positions that are read.
     """
 
     size: int
@@ -86,12 +87,18 @@ class Call:
     answers: Indices | None = None
     read_at: int | None = None
     by_log_probability: bool = False
+    head: nn.Module | None = None
 
     def forward(self, module: nn.Module) -> Any:
         """Run the model on a copy of the arguments, which it is free to overwrite."""
         args, kwargs = map_tensors(torch.clone, (self.args, self.kwargs))
-        with blamed_on_the_model():
+        with blamed_on_the_model(), ExitStack() as hooks:
+            if self.head is not None:
+                hooks.enter_context(self.head.register_forward_pre_hook(self._read_positions, prepend=True))
             return marked(module, module(*args, **kwargs))
+
+    def _read_positions(self, head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        return args[0][:, self.read_at :]
 
     def scores(self, result: Any, score: Callable[[Any], Tensor] | None) -> Tensor:
         """`[size, outputs]`, in float32 or better."""

@@ -4,6 +4,7 @@ All that is particular to transformers is asked here, so the rest of the package
 Each question has an answer for a plain module too.
 """
 
+import copy
 import inspect
 import json
 import os
@@ -16,10 +17,14 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from claimcard.core import progress
 from claimcard.core.errors import InputError, extra
 from claimcard.core.files import read_text
+from claimcard.models.devices import free_bytes
 from claimcard.models.origins import Origin, check_local, loading
+from claimcard.models.rounding import HALVES
 
+ROOM_FOR_WEIGHTS = 0.8  # Of the free memory. The rest is for activations.
 HEADS = (
     "AutoModelForSequenceClassification",
     "AutoModelForImageClassification",
@@ -140,6 +145,11 @@ def vocabulary_size(module: nn.Module) -> int | None:
     return getattr(config.get_text_config(), "vocab_size", None)
 
 
+def shares_keys_between_layers(module: nn.Module) -> bool:
+    config = config_of(module)
+    return bool(config and getattr(config.get_text_config(), "num_kv_shared_layers", 0))
+
+
 def users_hooks(module: nn.Module) -> bool:
     """Whether a module has hooks besides those that transformers installs to collect its outputs."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
@@ -169,9 +179,9 @@ def revision_of(module: nn.Module) -> str | None:
 
 
 def load_model(
-    name: str, dtype: torch.dtype, revision: str | None, trust_remote_code: bool, spread: bool = False
+    name: str, dtype: torch.dtype | None, revision: str | None, trust_remote_code: bool, device: str = "cpu"
 ) -> nn.Module:
-    """The model with the head that it was saved with, from safetensors only.
+    """The model with the head that it was saved with, from safetensors only, read straight onto the device.
 
     transformers applies `dtype`, and leaves in float32 what needs it. The model must not be cast afterwards.
     """
@@ -179,12 +189,10 @@ def load_model(
     if name.startswith("~"):
         name = os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     check_local(name)
-    if spread:
-        extra("accelerate", "accelerate")
     with loading("model", name, remedy, revision) as transformers:
         if adapter_file := transformers.utils.find_adapter_config_file(name, revision=revision):
             adapter = Origin.of_file(name, adapter_file)
-            base = _base_of(adapter, Path(adapter_file), dtype, trust_remote_code, spread)
+            base = _base_of(adapter, Path(adapter_file), dtype, trust_remote_code, device)
             model = _with_adapter(base, name, adapter.commit)
             vars(model)["_claimcard_origins"] = (adapter, *origins_of(base))
             return model
@@ -198,8 +206,8 @@ def load_model(
         loader = getattr(transformers, saved_as, None) or getattr(transformers, remote)
         model, report = loader.from_pretrained(
             name,
-            dtype=dtype,
-            device_map="auto" if spread else None,
+            dtype=dtype or _dtype_that_fits(loader, config, device, trust_remote_code),
+            device_map=None if device == "cpu" else device,
             use_safetensors=True,
             output_loading_info=True,
             **options,
@@ -213,14 +221,33 @@ def load_model(
     return model
 
 
-def _base_of(adapter: Origin, file: Path, dtype: torch.dtype, trust_remote_code: bool, spread: bool) -> nn.Module:
+def _dtype_that_fits(loader: Any, config: Any, device: str, trust_remote_code: bool) -> torch.dtype:
+    """Float32, unless that would not fit and the checkpoint was saved in less."""
+    saved: Any = getattr(config, "dtype", None)
+    if saved not in HALVES:
+        return torch.float32
+    with torch.device("meta"):
+        if hasattr(loader, "from_config"):
+            outline = loader.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        else:
+            outline = loader(copy.deepcopy(config))
+    needed = 4 * outline.num_parameters()
+    if needed <= ROOM_FOR_WEIGHTS * free_bytes(device):
+        return torch.float32
+    progress.say(
+        f"In float32 this model takes {needed / 2**30:.1f} GB, which does not fit. Loading it as saved: {saved}."
+    )
+    return saved
+
+
+def _base_of(adapter: Origin, file: Path, dtype: torch.dtype | None, trust_remote_code: bool, device: str) -> nn.Module:
     """The model that an adapter was trained on, at the revision that the adapter's configuration names."""
     settings = json.loads(read_text(file))
     name = settings.get("base_model_name_or_path")
     if not name:
         raise InputError(f"The adapter {adapter.name!r} names no base model. Set base_model_name_or_path in {file}.")
     try:
-        return load_model(name, dtype, settings.get("revision"), trust_remote_code, spread)
+        return load_model(name, dtype, settings.get("revision"), trust_remote_code, device)
     except InputError as error:
         raise InputError(f"The adapter {adapter.name!r} needs the base model that {file} names. {error}") from error
 

@@ -23,6 +23,7 @@ from claimcard.models.inspect.symmetry import run_rotated
 from claimcard.models.running.replies import ReplySession, session_for
 from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.running.session import Session
+from claimcard.models.running.shares import OnWorkers, read_elsewhere, write_elsewhere
 
 ROWS_IN_A_CACHE_KEY = 256
 
@@ -65,11 +66,18 @@ class Runner(Protocol):
     def predict(self, inputs: Inputs) -> Tensor:
         """The raw outputs, `[rows, outputs]`, on other inputs of the same form."""
 
+    def in_float32(self, rows: Indices) -> Tensor | None:
+        """A 16-bit model's raw outputs when it computes in float32. None if it cannot."""
+
 
 class ModuleRunner:
-    """A `Runner` on a PyTorch module in this process. `data` is a fingerprint of the examples."""
+    """A `Runner` on a PyTorch module in this process. `data` is a fingerprint of the examples.
 
-    def __init__(self, session: Session, data: str) -> None:
+    With `workers`, the first pass is divided among them. It is the only one that takes every row.
+    """
+
+    def __init__(self, session: Session, data: str, workers: OnWorkers | None = None) -> None:
+        self._workers = workers
         self._session = session
         self._data = data
         self._has_run = False
@@ -87,12 +95,21 @@ class ModuleRunner:
     def predict(self, inputs: Inputs) -> Tensor:
         return session_for(Encoded(self._session.encoded.interface, inputs)).run([()])[0]
 
+    def in_float32(self, rows: Indices) -> Tensor | None:
+        return self._session.in_float32(rows)
+
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         session = self._session
         table = None if isinstance(session, ReplySession) else ScoreTable(1, len(rows))
-        stores = session.read(sites, rows, pool, under, table) if sites or table else {}
+        workers = None if self._has_run else self._workers
+        if workers and table and pool and not under:
+            stores = read_elsewhere(workers, session, sites, rows, table)
+        else:
+            stores = session.read(sites, rows, pool, under, table) if sites or table else {}
 
         def outputs() -> Tensor:
+            if workers and isinstance(session, ReplySession):
+                write_elsewhere(workers, session, rows)
             return (table.scores if table else session.run([under], rows))[0]
 
         if not self._has_run:

@@ -20,13 +20,14 @@ from torch import Tensor, nn
 from claimcard.core.arrays import Indices
 from claimcard.core.choices import names_a_function
 from claimcard.core.edits import Edit, Run, as_runs
-from claimcard.core.errors import InputError, first_line
+from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
 from claimcard.models.borrowing import borrowed, is_placed, placement, unwrapped
 from claimcard.models.calling import Interface, blamed_on_the_user
+from claimcard.models.devices import chosen_device, move
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inputs.samples import sample_inputs
 from claimcard.models.inspect.default_sites import default_sites
@@ -135,8 +136,9 @@ class Subject:
             source: The name, folder or function. A function takes no arguments, and returns a module, a
                 `(module, tokenizer)`, a predictor or a `Subject`.
             device: CUDA where there is one, unless given. `auto` spreads the model over devices, through accelerate.
-            dtype: `fp32`, `fp64`, `bf16` or `fp16`. Unless it is given, a name or folder loads as float32, and a
-                function's model stays as it is. What transformers keeps in float32 stays so.
+            dtype: `fp32`, `fp64`, `bf16` or `fp16`. Unless it is given, a name or folder loads as float32, or as it
+                was saved if that would not fit. A function's model stays as it is.
+                What transformers keeps in float32 stays so.
             revision: A branch, tag or commit of a Hugging Face name, for the model and its tokenizer or processor.
             trust_remote_code: Whether to run code that comes with the model.
             options: Those of `Subject`.
@@ -160,11 +162,10 @@ class Subject:
                 raise InputError(f"{source} gives no PyTorch module, so it has no device or dtype. Leave them out.")
             if precision is not None:
                 cast(subject.module, precision)
+            move(subject.module, device)
         else:
-            spread = device == "auto"
-            module = huggingface.load_model(source, precision or torch.float32, revision, trust_remote_code, spread)
+            module = huggingface.load_model(source, precision, revision, trust_remote_code, chosen_device(device))
             subject = cls(module, **options)
-        _move(subject.module, device)
 
         # The name goes on the card, which should not show where a user keeps their files.
         subject.name = Path(source).name if Path(source).is_absolute() else source
@@ -246,7 +247,7 @@ class Subject:
     def _load_alike(self, source: str) -> "Subject":
         """Load another model on this one's devices, and in its dtype."""
         device, dtype = placement(self.module)
-        is_spread = len(set(getattr(self.module, "hf_device_map", {}).values())) > 1
+        is_spread = bool(getattr(self.module, "hf_device_map", None)) or is_placed(self.module)
         trusted = self.interface.trust_remote_code
         if not names_a_function(source):
             return Subject.load(source, device="auto" if is_spread else device, dtype=dtype, trust_remote_code=trusted)
@@ -402,17 +403,6 @@ def _pairs_in(runs: Sequence[Run]) -> Indices | None:
     rows = np.arange(len(donors))
     are_mutual = donors.max() < len(donors) and (donors[donors] == rows).all() and (donors != rows).all()
     return np.minimum(rows, donors) if are_mutual else None
-
-
-def _move(module: nn.Module, device: str | torch.device | None) -> None:
-    """Without a `device`, a model goes to CUDA if there is one, unless it has been placed already."""
-    try:
-        if device == "auto" or (not device and is_placed(module)):
-            return
-        default = "cuda" if torch.cuda.is_available() else None
-        module.to(device or default)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
 
 
 def as_subject(model: Any, or_predictor: bool = False) -> Subject:

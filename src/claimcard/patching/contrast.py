@@ -1,8 +1,8 @@
 """The one contrast that a scan or a ranking is about: that with the largest input effect."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from claimcard.core.arrays import Flags, Floats
 from claimcard.core.edits import Edit, Run
 from claimcard.core.errors import InputError, at_least
+from claimcard.core.site import Site
 from claimcard.core.stats import Confidence, Jackknife, jackknife_variance
 from claimcard.data.examples import Examples
-from claimcard.measure.connect import connect
+from claimcard.measure.connect import Setup, connect
 from claimcard.measure.input_effect import effect_of, input_contrasts
 from claimcard.measure.interventions import logits_under
 from claimcard.measure.observed import Observed, observe
@@ -82,10 +83,18 @@ def measure_cells(runner: Runner, contrast: MainContrast, edits: Sequence[Edit |
 
 
 @contextmanager
-def main_contrast(subject: Subject, examples: Examples, sites: Any, seed: int) -> Iterator[tuple[Runner, MainContrast]]:
+def main_contrast(
+    subject: Subject,
+    examples: Examples,
+    sites: Any,
+    seed: int,
+    patched: Callable[[Setup], Sequence[Site]] | None = None,
+) -> Iterator[tuple[Runner, MainContrast]]:
+    """`patched` names the sites whose states the patches will take, so that the first pass reads those instead."""
     if isinstance(examples, Examples) and not examples.pair:
         raise InputError("Patching needs pairs. Pass pair ids (--pair), or make pairs with claimcard pairs.")
     options = AuditOptions.of(sites=sites, seed=seed)
     with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
-        observed = observe(runner, setup, options)
+        read = replace(setup, sites=tuple(patched(setup))) if patched else setup
+        observed = replace(observe(runner, read, options), sites=setup.sites)
         yield runner, MainContrast(observed, effect_of(observed, input_contrasts(observed), observed.swaps.units))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from torch import nn
@@ -11,7 +12,9 @@ from claimcard.core.choices import SCANS
 from claimcard.core.errors import InputError, at_least, listing
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
+from claimcard.measure.connect import Setup
 from claimcard.measure.swaps import Swaps
+from claimcard.models.anatomy import Anatomy
 from claimcard.models.runner import Runner
 from claimcard.models.subject import Subject, as_subject
 from claimcard.patching.cells import MapCell, head_cells, mlp_cells, position_cells
@@ -101,7 +104,10 @@ def scan_share(subject: Subject, examples: Examples, options: ScanOptions, share
     """The scan, with only a share of its layers measured, so that workers can divide it."""
     receivers = [] if options.to is None else receivers_of(options.to)
     _check(options, receivers)
-    with main_contrast(subject, examples, options.sites, options.seed) as (runner, contrast):
+    with main_contrast(subject, examples, options.sites, options.seed, partial(_patched_sites, options)) as (
+        runner,
+        contrast,
+    ):
         swaps = contrast.sample(options.pairs)
         paths = None if options.to is None else Paths.to(contrast.observed.model, receivers, options.through_mlps)
         cells = _cells(contrast, swaps, options)
@@ -154,16 +160,29 @@ def _cells(contrast: MainContrast, swaps: Swaps, options: ScanOptions) -> list[M
     observed = contrast.observed
     if options.over == "positions":
         return position_cells(observed, swaps)
-    layers = list(observed.sites)
+    layers = _layers(observed.model, observed.sites, options)
+    return head_cells(observed, swaps, layers) if options.over == "heads" else mlp_cells(swaps, layers)
+
+
+def _layers(model: Anatomy, sites: Sequence[Site], options: ScanOptions) -> list[Site]:
+    """The attention modules or MLPs. `sites` are the user's, or else the default ones."""
+    layers = list(sites)
     if options.sites is None:
         if options.over == "heads":
-            found = observed.model.attention_sites()
+            found = model.attention_sites()
         else:
-            found = [sublayer.site for sublayer in observed.model.sublayers() if sublayer.is_mlp]
-        layers = [replace(site, position=observed.sites[-1].position) for site in found]
+            found = [sublayer.site for sublayer in model.sublayers() if sublayer.is_mlp]
+        layers = [replace(site, position=sites[-1].position) for site in found]
     if options.position is not None:
         layers = [replace(site, position=options.position) for site in layers]
-    return head_cells(observed, swaps, layers) if options.over == "heads" else mlp_cells(swaps, layers)
+    return layers
+
+
+def _patched_sites(options: ScanOptions, setup: Setup) -> Sequence[Site]:
+    if options.over == "positions":
+        return setup.sites
+    layers = _layers(setup.model, setup.sites, options)
+    return layers if options.over == "mlps" else [setup.model.heads_side_by_side(layer)[0] for layer in layers]
 
 
 def _measured(

@@ -156,7 +156,9 @@ def _checked_head(head: Any) -> nn.Linear:
         raise InputError("The head's weights are on the meta device, or offloaded. Load the model whole into memory.")
     if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.element_size() < 2:
         raise _refusal("the head is quantised, or is no plain linear layer")
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward or "forward" in vars(head):
+    # Under a device map, accelerate wraps the forward only to move its input.
+    forward = vars(head).get("_old_forward", head.forward) if "_hf_hook" in vars(head) else head.forward
+    if not isinstance(head, nn.Linear) or getattr(forward, "__func__", None) is not nn.Linear.forward:
         raise _refusal("the head has a custom forward")
     if head.bias is not None and head.bias.shape != weight.shape[:1]:
         raise _refusal("the dimensions of the head's weight and bias are mismatched")

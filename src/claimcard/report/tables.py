@@ -127,7 +127,17 @@ def found_group_lines(group: FoundGroup) -> list[str]:
 
 
 def site_table(card: ClaimCard) -> Table:
-    header = ["Site", "Decodable? AUC", "Used?", "M", "R", "Effect", "Flips", "Share"]
+    header = [
+        "Site",
+        "Decodable? AUC",
+        "Used?",
+        "M",
+        "R",
+        "Effect",
+        "Flips",
+        "Share",
+        "Pairs" if card.pairs else "Rows",
+    ]
     rows = [_site_row(card, site) for site in card.sites]
     if sum(site.controls is not None for site in card.sites) > 1:
         header.append("Controls beaten")
@@ -150,6 +160,7 @@ def _site_row(card: ClaimCard, site: SiteResult) -> list[str]:
         number(effect.mean),
         flips(card, effect),
         share_cell(site.share, site.share_low, site.share_high),
+        f"{effect.total:,}" + (f" / {site.share_pairs:,}" if site.share_pairs else ""),
     ]
 
 
@@ -166,11 +177,15 @@ def site_legend(card: ClaimCard) -> list[str]:
     if not card.sites:
         return []
     shuffled = [site.probe.shuffled_auc for site in card.sites]
+    examples = " to ".join(
+        f"{count:,}" for count in sorted({f(site.probe.examples for site in card.sites) for f in (min, max)})
+    )
     lines = [
         "M is the signed effect of changing the concept at the site and R its typical size, both in σ, the spread of "
         "the output. Effect is M in the output's units. Share is the part that the candidate subspace carries on "
-        "held-out examples, with its 95% interval, at the sites where it was tested. "
-        f"Probes are {card.sites[0].probe.probe} regressions on {card.rows:,} examples, with the L2 "
+        "held-out examples, with its 95% interval, at the sites where it was tested. The last column counts "
+        "what the effect rests on, and then the share. Sampling stops once an interval decides, and the intervals "
+        f"allow for that. Probes are {card.sites[0].probe.probe} regressions on {examples} examples, with the L2 "
         f"penalty chosen by cross-validation; on shuffled labels they score {min(shuffled):.2f} to {max(shuffled):.2f}."
     ]
     if card.design == "paired" and any(site.all_paths for site in card.sites):

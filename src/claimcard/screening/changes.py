@@ -1,7 +1,7 @@
 """A suspect before it is tested: a way to make pairs from some of a pool's rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -116,7 +116,16 @@ def answers_to(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> An
     return found
 
 
+def _with_own_answers(pool: Pool, made: Made, rows: Indices) -> Made:
+    """A changed row is scored on the answers of the row that it was made from."""
+    if not (pool.inputs.marks and pool.inputs.has_answers):
+        return made
+    marks = [replace(pool.inputs.marks[row], spans={}) for row in np.repeat(rows, 2).tolist()]
+    return Made(replace(made.members, marks=marks), made.own, made.twins and replace(made.twins, marks=marks))
+
+
 def _answers(pool: Pool, made: Made, rows: Indices) -> Answers:
+    made = _with_own_answers(pool, made, rows)
     raw = np.repeat(pool.raw[rows], 2, axis=0)
     is_new = (made.own[:, None] != [0, 1]).ravel()
     raw[is_new] = pool.ask(made.members.copied(np.flatnonzero(is_new)))
@@ -141,7 +150,7 @@ def bytes_of_a_pair(pool: Pool) -> int:
 def examples_of(pool: Pool, change: Change) -> Examples:
     count = min(len(change.rows), MOST_PAIRS, max(BYTES_OF_PAIRS // bytes_of_a_pair(pool), 200))
     rows = change.rows[:count]
-    made = change.make(rows)
+    made = _with_own_answers(pool, change.make(rows), rows)
     examples = Examples(
         made.members,
         list(change.values) * count,

@@ -77,6 +77,7 @@ class Prepared:
             tokenizer = None if inputs.kind in ("tensor", "dict") else self.tokenizer
             check_tokens(module, tokenizer, inputs, self.tokens)
             self.lengths = np.array([len(tokens.ids) for tokens in self.tokens])
+        self.total_rows = len(inputs)  # A worker with a share of them is told the whole number.
         self.longest = int(self.lengths.max())
         self.shapes = self._number_shapes()
 

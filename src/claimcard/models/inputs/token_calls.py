@@ -13,6 +13,7 @@ from torch import Tensor
 from claimcard.core.arrays import Ids, Indices
 from claimcard.core.errors import InputError
 from claimcard.data.dicts import TOKEN_TYPES, batch_of
+from claimcard.models import huggingface
 from claimcard.models.calling import Call, map_tensors
 from claimcard.models.inputs.prepared import Prepared
 
@@ -110,6 +111,12 @@ def _token_call(encoded: Prepared, rows: Indices, tails: Indices) -> Call:
         kwargs["use_cache"] = False
     # Logits that nobody reads are skipped, unless that would change the scale of a quantised unembedding's input.
     reads_only_the_end = encoded.continued and not (encoded.decoder or encoded.scales_by_batch)
+    head = None
     if encoded.config and reads_only_the_end and "logits_to_keep" in takes:
-        kwargs["logits_to_keep"] = 1 + tails.shape[1]
-    return Call(len(rows), args, kwargs, length, read_at=read_at)
+        module = encoded.interface.module
+        if huggingface.shares_keys_between_layers(module):
+            # Told what to keep, such a model drops the other tokens from its last layers, and they are sites too.
+            head = huggingface.pretrained_part(module).get_output_embeddings()
+        else:
+            kwargs["logits_to_keep"] = 1 + tails.shape[1]
+    return Call(len(rows), args, kwargs, length, read_at=read_at, head=head)

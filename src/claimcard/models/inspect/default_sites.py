@@ -17,7 +17,8 @@ from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inspect.computation import computes_after, computes_between
 from claimcard.models.running.session import Session
 from claimcard.models.tracing.blocks import blocks_of, is_usable
-from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall, same_tensor
 
 FINISHERS = ("activation", "batchnorm", "instancenorm", "normalization")
 RESHAPERS = ("pooling", "dropout", "flatten")

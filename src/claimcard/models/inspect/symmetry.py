@@ -14,7 +14,8 @@ from claimcard.core.site import Site
 from claimcard.models.running.session import Session
 from claimcard.models.tracing.hook_points import HookPoint
 from claimcard.models.tracing.hooks import Visit, visiting
-from claimcard.models.tracing.trace import ModuleCall, Trace, nonlinearity_name, same_tensor
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall, nonlinearity_name, same_tensor
 
 
 def nonlinearity_after(trace: Trace, point: HookPoint) -> str | None:

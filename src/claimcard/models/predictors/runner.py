@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from claimcard.models.calling import Interface, blamed_on_the_user
 from claimcard.models.predictors.predictor import Predictor
 from claimcard.models.predictors.reading import Scores, kind_of, scores_of
 from claimcard.models.runner import Captured
+from claimcard.models.running.shares import OnWorkers
 
 ROWS_IN_A_BATCH = {"frame": 16384, "tensor": 4096}
 OTHERS_IN_A_BATCH = 64  # Texts and images, which may take a large network behind the function.
@@ -47,26 +48,29 @@ def called(interface: Interface, inputs: Inputs, rows: Indices) -> Any:
             return predictor.call(batch), batch
 
 
-def predict(interface: Interface, inputs: Inputs, rows: Indices) -> Scores:
+def predict(interface: Interface, inputs: Inputs, rows: Indices, workers: OnWorkers | None = None) -> Scores:
     """The outputs for these rows, in batches."""
-    predictor = interface.module
-    assert isinstance(predictor, Predictor)
     is_large = inputs.kind == "tensor" and inputs.items[0].ndim > 1
     usual_size = OTHERS_IN_A_BATCH if is_large else ROWS_IN_A_BATCH.get(inputs.kind, OTHERS_IN_A_BATCH)
     size = interface.batch_size or usual_size
+    pieces = (partial(_scores_of, inputs.copied(rows[start : start + size])) for start in range(0, len(rows), size))
     parts = []
-    for start in range(0, len(rows), size):
-        batch_rows = rows[start : start + size]
-        result, _ = called(interface, inputs, batch_rows)
-        if interface.score:
-            with blamed_on_the_user("score failed", "It is given what the model returns."):
-                result = interface.score(result)
-        parts.append(scores_of(result, len(batch_rows), predictor))
-        progress.advance((start + len(batch_rows)) / len(rows))
+    for part in workers(pieces) if workers else (piece(interface) for piece in pieces):
+        parts.append(part)
+        progress.advance(min(len(parts) * size / len(rows), 1))
     first = parts[0]
     if any(part.names != first.names or part.values.shape[1] != first.values.shape[1] for part in parts):
         raise InputError("The model returns other outputs for some batches than for others. Return the same for each.")
     return first._replace(values=np.concatenate([part.values for part in parts]))
+
+
+def _scores_of(batch: Inputs, interface: Interface) -> Scores:
+    assert isinstance(interface.module, Predictor)
+    result, _ = called(interface, batch, batch.rows)
+    if interface.score:
+        with blamed_on_the_user("score failed", "It is given what the model returns."):
+            result = interface.score(result)
+    return scores_of(result, len(batch), interface.module)
 
 
 class PredictorRunner:
@@ -76,7 +80,9 @@ class PredictorRunner:
         declared: The kind of output that the user declared, if they did.
     """
 
-    def __init__(self, interface: Interface, inputs: Inputs, declared: str | None) -> None:
+    def __init__(
+        self, interface: Interface, inputs: Inputs, declared: str | None, workers: OnWorkers | None = None
+    ) -> None:
         assert isinstance(interface.module, Predictor)
         if inputs.has_answers:
             raise InputError("Answers for each example are for a PyTorch language model. Leave them out.")
@@ -84,6 +90,7 @@ class PredictorRunner:
         self.interface = interface
         self.inputs = inputs
         self.declared = declared
+        self._workers = workers
         # What `score` returns is a function's output, whichever method came before it.
         self.method = "function" if interface.score else self.predictor.method
 
@@ -99,6 +106,9 @@ class PredictorRunner:
 
     def predict(self, inputs: Inputs) -> Tensor:
         return torch.from_numpy(self._as_outputs(predict(self.interface, inputs, np.arange(len(inputs)))))
+
+    def in_float32(self, rows: Indices) -> None:
+        """A predictor's precision is its own affair."""
 
     @property
     def kind(self) -> str:
@@ -123,7 +133,7 @@ class PredictorRunner:
 
     @cached_property
     def _scores(self) -> Scores:
-        scores = predict(self.interface, self.inputs, np.arange(len(self.inputs)))
+        scores = predict(self.interface, self.inputs, np.arange(len(self.inputs)), self._workers)
         self._check_repeats(scores.values)
         return scores
 

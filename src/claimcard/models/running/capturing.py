@@ -47,6 +47,14 @@ class States:
         self._start[batch.rows] = selection.start - selection.origin
         self._stored += int(count.sum())
 
+    def add_pooled(self, rows: Indices, states: Tensor, is_whole: bool) -> None:
+        """`[rows, d]`, as another process has read them."""
+        self._store.append(states)
+        self._offset[rows] = self._stored + np.arange(len(rows))
+        self._count[rows] = 1
+        self._stored += len(rows)
+        self.is_whole &= is_whole
+
     def holds(self, rows: Indices) -> bool:
         return bool(self._count[rows].all())
 

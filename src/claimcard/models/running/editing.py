@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from claimcard.core.arrays import Indices
 from claimcard.core.edits import Add, Edit, Read, Run
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
+from claimcard.core.subspace import Subspace
 from claimcard.models.inputs.encoding import Batch, Encoded
 from claimcard.models.inputs.positions import Selection
 from claimcard.models.running.capturing import States
@@ -55,18 +56,22 @@ def check_edit(edit: Edit, point: HookPoint, rows: int, inputs: int) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """What edits need to know about one batch. `items` index their per-row values."""
+    """What edits need to know about one batch. `items` index their per-row values.
+
+    `placed` holds the subspaces that are already on a device. The batches of one call share it.
+    """
 
     encoded: Encoded
     batch: Batch
     items: Indices
     donors: Mapping[Site, States]
+    placed: dict[Hashable, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def part(self, rows: slice | Indices) -> "Binding":
         """The same for some of the batch's rows."""
         taken = self.batch.rows[rows]
         batch = Batch(self.batch.items[rows], taken, self.encoded.calls(taken))
-        return Binding(self.encoded, batch, self.items[rows], self.donors)
+        return Binding(self.encoded, batch, self.items[rows], self.donors, self.placed)
 
     def apply(self, edits: Sequence[Edit], point: HookPoint, selection: Selection, states: Tensor) -> Tensor:
         """Carry out edits of one form: `state + dose × project(target − state)`, or for `Add`, `state + dose × target`.
@@ -94,12 +99,21 @@ class Binding:
                 change = weights.mT @ change  # [edits, rows, 1, d]
 
         if subspaces := [edit.subspace for edit in edits if edit.subspace]:
-            read = torch.stack([subspace.read.to(exact) for subspace in subspaces])  # [edits, d, k]
-            write = torch.stack([subspace.write.to(exact) for subspace in subspaces])
+            read, write = self._stacked(subspaces, like=exact)  # Each is [edits, d, k].
             change = (change.flatten(1, 2) @ read @ write.mT).view(change.shape)
         if first.dose is not None:
             change = change * self._doses(edits, selection, like=exact)
         return self._within(selection, (exact + change).to(states.dtype), states)
+
+    def _stacked(self, subspaces: Sequence[Subspace], like: Tensor) -> tuple[Tensor, Tensor]:
+        # What a check has stacked without gradients must not serve a pass that needs them.
+        key = like.device, like.dtype, torch.is_grad_enabled(), *map(id, subspaces)
+        if key not in self.placed:
+            home = subspaces[0].read.device
+            both = [torch.stack([each.read, each.write]).to(home) for each in subspaces]
+            read, write = torch.stack(both, 1).to(like)
+            self.placed[key] = read, write
+        return self.placed[key]
 
     def _read(self, edits: Sequence[Edit], selection: Selection, states: Tensor) -> None:
         starts = selection.start - selection.window.start
@@ -117,8 +131,8 @@ class Binding:
         for edit in edits:
             assert edit.dose is not None
             by_row = edit.dose[self.items] if edit.dose.ndim else edit.dose[None]
-            doses.append(by_row.to(like))
-        dose = torch.stack(doses)
+            doses.append(by_row)
+        dose = torch.stack([each.to(doses[0].device) for each in doses]).to(like)
         if dose.ndim == 2:  # One for all of a row's positions.
             return dose[:, :, None, None]
         # A dose's positions count the text's own tokens, as a site's do.

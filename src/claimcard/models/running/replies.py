@@ -92,7 +92,7 @@ class ReplySession(Session):
         choose = self._sampler(lineup.rows[0]) if interface.temperature else None
         options: dict[str, Any] = {"max_new_tokens": interface.generate, "num_beams": 1, "num_return_sequences": 1}
         try:
-            with self.engine.tuned():
+            with self.trace.precise(), self.engine.tuned():
                 return written(self, run, lineup, choose, use_cache=True, **options).cpu()
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):

@@ -5,7 +5,7 @@ also cuts the rows into batches, keeps states within the memory budget, and reus
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -25,6 +25,7 @@ from claimcard.core.site import Site, check_position, is_span
 from claimcard.core.version import __version__
 from claimcard.models.borrowing import fingerprint
 from claimcard.models.calling import blamed_on_the_model, out_of_memory
+from claimcard.models.inputs.batching import in_equal_parts
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.running.capturing import States
 from claimcard.models.running.editing import Binding, check_edit
@@ -36,7 +37,7 @@ from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.tracing.hook_names import HOOK_ORIGIN, check_hook
 from claimcard.models.tracing.hook_points import HookPoint, find_hook_point
 from claimcard.models.tracing.hooks import visiting
-from claimcard.models.tracing.trace import FLOAT_BYTES, Trace
+from claimcard.models.tracing.trace import FLOAT_BYTES, TOO_LARGE, Trace
 
 DEFAULT_GIGABYTES = 2.0
 # The shares of the memory budget. The rest is for the statistics of one site at a time.
@@ -63,6 +64,7 @@ class Session:
         self.engine = Engine(self.trace, self._points)
         self._memory = (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30
         self._bytes_held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
+        self._rows_that_fit = math.inf
         self.journal: Journal | None = None
 
     @cached_property
@@ -83,7 +85,8 @@ class Session:
 
     @cached_property
     def _padding_is_harmless(self) -> bool:
-        return padding_is_harmless(self.trace, self.engine.agrees)
+        with self.trace.precise():
+            return padding_is_harmless(self.trace, self.engine.agreement.is_close)
 
     def capture(
         self,
@@ -112,26 +115,49 @@ class Session:
         return states
 
     def read(
-        self, sites: Sequence[Site], rows: Indices, pool: bool = True, under: Run = (), table: ScoreTable | None = None
+        self,
+        sites: Sequence[Site],
+        rows: Indices,
+        pool: bool = True,
+        under: Run = (),
+        table: ScoreTable | None = None,
+        batches: Sequence[Indices] | None = None,
     ) -> dict[Site, States]:
-        """One pass, whose states go to disk past the memory budget. The outputs are put in `table`."""
+        """One pass, whose states go to disk past the memory budget. The outputs are put in `table`.
+
+        An unedited pass may be given its `batches`, as places among the rows.
+        """
         self.check([under], len(rows))
-        stores = {site: self._new_store(self.hook_point(site), pool, len(rows)) for site in sites}
+        stores = {site: self.new_store(self.hook_point(site), pool, len(rows)) for site in sites}
         collect = partial(self._collect, list(stores.values()), under, table)
         lengths = self.encoded.lengths
         total_tokens = lengths[rows].sum()
         done_tokens = 0
-        for binding in self._bindings([under], rows, sites):
+        bindings = self._bindings([under], rows, sites)
+        if batches is not None:
+            bindings = (Binding(self.encoded, self.encoded.batch(rows, items), items, {}) for items in batches)
+        for binding in bindings:
             self._within_memory(collect, binding)
             done_tokens += lengths[binding.batch.rows].sum()
             progress.advance(done_tokens / total_tokens)
 
-        # Unedited states can serve as donors later, which saves that patch a pass.
         if not (under or self.learning):
-            for site, store in stores.items():
-                if store.is_whole:
-                    self._unedited[site] = store
+            self.keep_as_donors(stores)
         return stores
+
+    def keep_as_donors(self, stores: dict[Site, States]) -> None:
+        """Unedited states can serve as donors later, which saves that patch a pass."""
+        self._unedited |= {site: store for site, store in stores.items() if store.is_whole}
+
+    def in_float32(self, rows: Indices) -> Tensor | None:
+        """`[rows, outputs]` from a 16-bit model's weights, with no other rounding. None if that cannot run."""
+        table = ScoreTable(1, len(rows))
+        for batch in self.encoded.batches(rows, self.trace.tokens_per_batch()):
+            columns = [scores for call in batch.calls if (scores := self.trace.in_float32(call)) is not None]
+            if len(columns) < len(batch.calls):
+                return None
+            table.fill([0], batch.items, torch.cat(columns, 1)[None])
+        return table.scores[0]
 
     def keep_work(self, *evidence: Any) -> None:
         """From here on, keep the results of edits in the subject's cache, and reuse any that are there.
@@ -157,7 +183,8 @@ class Session:
 
         needs_gradients = torch.is_grad_enabled()
         if needs_gradients and self.encoded.continued and Packed.fits(self.trace, len(runs), rows):
-            together = self.engine.together(list(self._bindings(runs, rows, padded=False)), runs)
+            with self.trace.precise():
+                together = self.engine.together(list(self._bindings(runs, rows, padded=False)), runs)
             if together is not None:
                 return together.cpu()
         # A result from the cache would carry no gradients, and no states.
@@ -215,22 +242,26 @@ class Session:
 
     def _within_memory(self, work: Callable[[Binding], None], binding: Binding) -> None:
         """On running out of memory, halve the budget and the batch, and go on."""
-        try:
-            return work(binding)
-        except (RuntimeError, MemoryError) as error:
-            if not out_of_memory(error):
-                raise
-            if len(binding.items) == 1 and self.trace.tokens_per_batch(self.trace.module_calls[0].end) == 1:
-                raise InputError(
-                    "One input alone does not fit in memory. Use smaller inputs, or --dtype bf16."
-                ) from error
-        self.trace.budget //= 2
-        half = math.ceil(len(binding.items) / 2)
-        for start in range(0, len(binding.items), half):
-            self._within_memory(work, binding.part(slice(start, start + half)))
+        rows = len(binding.items)
+        if rows <= self._rows_that_fit:
+            try:
+                with self.trace.precise():
+                    return work(binding)
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+                is_least = self.trace.tokens_per_batch(self.trace.module_calls[0].end) == 1
+                if rows == 1 and is_least:
+                    raise InputError(TOO_LARGE) from error
+            self.trace.budget //= 2
+            self._rows_that_fit = math.ceil(rows / 2)
+            if self.encoded.most_rows:  # The user's own batch size counts the copies for several edits too.
+                self.encoded.most_rows = math.ceil(self.encoded.most_rows / 2)
+        for part in in_equal_parts(np.arange(rows), int(self._rows_that_fit)):
+            self._within_memory(work, binding.part(part))
         return None
 
-    def _new_store(self, point: HookPoint, pool: bool, rows: int) -> States:
+    def new_store(self, point: HookPoint, pool: bool, rows: int) -> States:
         row_bytes = FLOAT_BYTES * point.width if pool else self._unpooled_row_bytes(point)
         size = rows * row_bytes
         over_budget = size + sum(self._bytes_held.values()) > CAPTURED_SHARE * self._memory
@@ -250,7 +281,8 @@ class Session:
         for store in stores:
             visits.append((store.point, partial(store.add, binding.batch)))
 
-        with torch.set_grad_enabled(self.learning), self.engine.tuned(), blamed_on_the_model():
+        tuned = self.engine.tuned(None if self.learning else [point.site for point, _ in visits])
+        with torch.set_grad_enabled(self.learning), tuned, blamed_on_the_model():
             with visiting(module, visits):
                 result = call.forward(module)
             if table is None:
@@ -272,6 +304,7 @@ class Session:
         """The rows in batches, each with the donors' states that the runs need. `watched` sites will be read too."""
         visited = {*watched, *(edit.site for edit in chain(*runs))}
         donor_points, donor_lists = self._donors_needed(runs, rows)
+        placed: dict[Hashable, tuple[Tensor, Tensor]] = {}
         at_hand = {}
         for site, states in self._unedited.items():
             if all(map(states.holds, donor_lists)):
@@ -288,7 +321,9 @@ class Session:
                 if missing and not captured:
                     donor_rows = np.unique([donors[block] for donors in donor_lists])
                     captured = self._capture_donors(missing, donor_rows)
-                yield Binding(self.encoded, self.encoded.batch(rows[block], items), block[items], at_hand | captured)
+                yield Binding(
+                    self.encoded, self.encoded.batch(rows[block], items), block[items], at_hand | captured, placed
+                )
 
     def batched(self, rows: Indices, visited: Iterable[Site] | None) -> Iterator[Indices]:
         """Each batch's places among the rows, for passes that visit these sites. With None, nothing is padded."""

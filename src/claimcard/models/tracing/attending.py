@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from claimcard.core.layout import first_tensor
 from claimcard.models.calling import Call
 from claimcard.models.tracing.products import Product, ProductWatcher, visible_attention
-from claimcard.models.tracing.trace import ModuleCall, Trace
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall
 
 
 @dataclass(frozen=True, eq=False)

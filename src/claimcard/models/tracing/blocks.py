@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from claimcard.models import huggingface
-from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall, same_tensor
 
 
 def is_usable(module_call: ModuleCall) -> bool:

@@ -20,7 +20,8 @@ from claimcard.core.site import HEAD_PARTS, Site
 from claimcard.models.tracing.attending import Attention, attentions_of, holds, lone_call, mixes_features
 from claimcard.models.tracing.heads import attention_named
 from claimcard.models.tracing.products import Product, ProductWatcher, visible_attention
-from claimcard.models.tracing.trace import ModuleCall, Trace
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall
 
 
 class _Graph:

@@ -3,6 +3,9 @@
 Both come from watching the model compute (`attending.py`), and are confirmed by experiment (`nan_probes.py`).
 """
 
+import re
+from collections.abc import Hashable
+from dataclasses import astuple
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -11,10 +14,11 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.site import Site
 from claimcard.models.tracing.attending import Attention, attentions_of, holds, mixes_features
 from claimcard.models.tracing.nan_probes import NanProbe, Place
-from claimcard.models.tracing.trace import ModuleCall, TensorInfo, Trace
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall, TensorInfo
 
-# The sizes that were confirmed, by call, side and width, since each of a layer's heads asks for the same one.
-_sizes: WeakKeyDictionary[Trace, dict[tuple[int, str, int], int]] = WeakKeyDictionary()
+# The sizes that were confirmed, since each head of each layer that is built alike asks for the same one.
+_sizes: WeakKeyDictionary[Trace, dict[Hashable, int]] = WeakKeyDictionary()
 
 
 def attention_sites(trace: Trace) -> list[Site]:
@@ -51,13 +55,22 @@ def head_size(trace: Trace, module_call: ModuleCall, site: Site, width: int) -> 
     is_projection = any(module_call is attention.projection for attention in attentions_of(trace))
     io = "input" if is_projection else site.io
     known = _sizes.setdefault(trace, {})
-    key = (id(module_call), io, width)
+    key = (_build_of(trace, module_call), io, width)
     if key not in known:
         known[key] = _confirmed_size(trace, (module_call, io), site, width)
     size = known[key]
     if (site.head or 0) >= width // size:
         raise InputError(f"{site.path!r} has {width // size} heads. Choose one from 0 to {width // size - 1}.")
     return size
+
+
+def _build_of(trace: Trace, module_call: ModuleCall) -> Hashable:
+    """The same for the output projections of attentions that have one class, one name and heads of one size."""
+    for attention in attentions_of(trace):
+        if module_call is attention.projection:
+            products = [astuple(product) for product in attention.products.values()]
+            return type(attention.module_call.module), re.sub(r"\d+", "", module_call.path), *products
+    return id(module_call)
 
 
 def _confirmed_size(trace: Trace, place: Place, site: Site, width: int) -> int:

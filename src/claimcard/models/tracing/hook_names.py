@@ -16,7 +16,8 @@ from claimcard.core.site import Site
 from claimcard.models.huggingface import pretrained_part
 from claimcard.models.tracing.blocks import blocks_of
 from claimcard.models.tracing.hook_points import HookPoint, find_hook_point
-from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall, same_tensor
 
 # Begins the `Origin.model` of a subspace that belongs to a hook, and not to known weights. The hook's name follows.
 HOOK_ORIGIN = "hook "

@@ -14,7 +14,8 @@ from claimcard.core.site import Site
 from claimcard.models.inputs.positions import virtual_positions
 from claimcard.models.tracing.head_parts import operand_of, source_of_part
 from claimcard.models.tracing.heads import before_heads_mix, head_size
-from claimcard.models.tracing.trace import ModuleCall, TensorInfo, Trace
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall, TensorInfo
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,8 @@ from claimcard.core.layout import first_tensor, with_first_tensor
 from claimcard.models.calling import blamed_on_the_model, map_tensors
 from claimcard.models.tracing.attending import Attention, holds, is_norm, lone_call, mixes_features
 from claimcard.models.tracing.products import ProductWatcher, visible_attention
-from claimcard.models.tracing.trace import ModuleCall, Trace
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall
 
 Place = tuple[ModuleCall, str]  # A call, and its `input` or `output`.
 

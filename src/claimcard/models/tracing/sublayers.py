@@ -9,7 +9,8 @@ from claimcard.models.tracing.blocks import blocks_of, is_usable
 from claimcard.models.tracing.heads import attention_sites
 from claimcard.models.tracing.hook_names import MLP_NAMES
 from claimcard.models.tracing.hook_points import heads_side_by_side
-from claimcard.models.tracing.trace import ModuleCall, Trace, same_tensor
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall, same_tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,83 +7,32 @@ shows only by growing with the batch. So both are observed, and nothing is assum
 import copy
 import math
 from collections import Counter
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from claimcard.core.errors import InputError
 from claimcard.core.layout import first_tensor
 from claimcard.data.dicts import joined_keys
-from claimcard.models.calling import Call, blamed_on_the_model, map_tensors
+from claimcard.models.calling import Call, blamed_on_the_model, map_tensors, out_of_memory
+from claimcard.models.devices import free_bytes
 from claimcard.models.huggingface import vocabulary_size
 from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.overrides import overriding
+from claimcard.models.rounding import InFloat32, head_in_float32
+from claimcard.models.tracing.watching import ModuleCall, TensorInfo, watch
 
 BATCH_BYTES = 8 * 2**20
+ACTIVATIONS_AT_ONCE = 64  # Room for a pass's own, and for the recorded ones of every layer.
 MOST_ROWS = 4096
+TOO_LARGE = "One input alone does not fit in memory. Use smaller inputs, or --dtype bf16."
 FLOAT_BYTES = 4
-NONLINEARITIES = {
-    "relu",
-    "relu6",
-    "leaky_relu",
-    "elu",
-    "gelu",
-    "silu",
-    "mish",
-    "softplus",
-    "tanh",
-    "sigmoid",
-    "hardswish",
-}
 DOUBTED_DEVICES = ("mps",)
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """A tensor that went into or came out of a module.
-
-    Attributes:
-        identity: The same for the same tensor object.
-        time: Its place in the order of events.
-        hint: The feature axis (1 or -1) and width of the nearest layer that declares them.
-        batch_axis: The one axis that grew with the batch, and by the same amount. None if there is no such axis.
-        joined: Whether the tensor has its examples' patches one after another, as `[patches, d]`. `shape` is then
-            `[examples, patches of each, d]`.
-    """
-
-    shape: tuple[int, ...]
-    identity: int
-    time: int
-    hint: tuple[int, int] | None
-    batch_axis: int | None = None
-    joined: bool = False
-
-
-def same_tensor(first: TensorInfo | None, second: TensorInfo | None) -> bool:
-    return first is not None and second is not None and first.identity == second.identity
-
-
-@dataclass
-class ModuleCall:
-    """One call of a module. `parent` is the call that it ran within.
-
-    `holds_shared` marks a call that contains a call of a module which runs again after this one has ended.
-    """
-
-    path: str
-    module: nn.Module
-    call: int
-    parent: "ModuleCall | None"
-    start: int
-    end: int = 0
-    input: TensorInfo | None = None
-    output: TensorInfo | None = None
-    holds_shared: bool = False
 
 
 class Trace:
@@ -104,11 +53,23 @@ class Trace:
         self.rows = np.resize(np.flatnonzero(encoded.shapes == commonest_shape), 3)
         self.length = encoded.length(self.rows[0])
 
+        while True:
+            try:
+                self._survey()
+                break
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+                if encoded.one_at_a_time:
+                    raise InputError(TOO_LARGE) from error
+                encoded.one_at_a_time = True
+
+    def _survey(self) -> None:
         small = self._first_rows(2)
         large = self._first_rows(3)
         with blamed_on_the_model():
-            self.module_calls, self.nonlinearities, small_result = _watch(self.module, small)
-            calls_in_large, _, large_result = _watch(self.module, large)
+            self.module_calls, self.nonlinearities, small_result = watch(self.module, small)
+            calls_in_large, _, large_result = watch(self.module, large)
         self.tokens = small.tokens
         self.joined = joined_keys(small.kwargs)
         self._find_batch_axes(calls_in_large, small.size, large.size)
@@ -118,9 +79,33 @@ class Trace:
 
         self.shared = _shared_arguments(small, large)
         self.calls = Counter(id(module_call.module) for module_call in self.module_calls)
-        self.budget = _batch_budget(encoded)
+        self.budget = _batch_budget(self.encoded)
         self._mark_shared()
         self._sizes = self._output_sizes()
+        self._head = self._precise_head()
+
+    def precise(self) -> AbstractContextManager[None]:
+        """Within this block, a 16-bit model computes its last layer in float32."""
+        return overriding(self._head)
+
+    def in_float32(self, call: Call) -> Tensor | None:
+        """The scores that a 16-bit model's weights give when nothing is rounded to 16 bits. None if that cannot run."""
+        try:
+            with torch.no_grad(), InFloat32():
+                return call.scores(call.forward(self.module), self.encoded.interface.score)
+        except (InputError, RuntimeError, MemoryError):  # Its kernels may take 16 bits alone.
+            return None
+
+    def _precise_head(self) -> dict[nn.Module, Callable[..., Any]]:
+        layers = [each.module for each in self.module_calls if any(True for _ in each.module.parameters(recurse=False))]
+        head = head_in_float32(layers[-1]) if layers and self.calls[id(layers[-1])] == 1 else {}
+        if head:
+            try:
+                with torch.no_grad(), overriding(head):
+                    self.result = self.comparable(self.sample, self.sample.forward(self.module))
+            except InputError:  # What follows that layer may need 16 bits.
+                return {}
+        return head
 
     def calls_of(self, module: nn.Module | None) -> list[ModuleCall]:
         return [module_call for module_call in self.module_calls if module_call.module is module]
@@ -210,7 +195,7 @@ class Trace:
         args, kwargs = map_tensors(Tensor.cpu, (call.args, call.kwargs))
         cpu_model = copy.deepcopy(self.module).cpu()
         on_cpu = self.comparable(call, replace(call, args=args, kwargs=kwargs).forward(cpu_model))
-        if not _close(result.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(result.dtype).eps)):
+        if not _close(result.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(self.encoded.dtype or torch.float32).eps)):
             raise InputError(f"The model's output on {self.encoded.device} differs from the CPU's. Use the CPU.")
 
 
@@ -224,7 +209,10 @@ def _shared_arguments(small: Call, large: Call) -> set[str]:
 
 def _batch_budget(encoded: Encoded) -> int:
     if encoded.device.type != "cpu":
-        return 32 * BATCH_BYTES
+        # A power of two, so that a little more or less free memory gives the same batches.
+        share = max(free_bytes(encoded.device) // ACTIVATIONS_AT_ONCE, BATCH_BYTES)
+        return min(1 << (share.bit_length() - 1), 128 * BATCH_BYTES)
+    # A CPU is quickest on batches that stay near its caches.
     return BATCH_BYTES if encoded.tokens else 2 * BATCH_BYTES
 
 
@@ -246,79 +234,3 @@ def _with_batch_axis(
 def _close(first: Tensor, second: Tensor | None, relative: float) -> bool:
     first = first.nan_to_num(0, 0, 0)
     return second is not None and bool((first - second.nan_to_num(0, 0, 0)).abs().max() <= relative * first.abs().max())
-
-
-def _declared_features(module: nn.Module, io: str) -> tuple[int, int] | None:
-    side = "in" if io == "input" else "out"
-    for axis, names in ((1, (f"{side}_channels", "num_features", "num_channels")), (-1, (f"{side}_features",))):
-        for name in names:
-            if isinstance(width := getattr(module, name, None), int) and not any(module.children()):
-                return axis, width
-    if isinstance(module, nn.Embedding):
-        return -1, module.embedding_dim
-    if isinstance(module, nn.RNNBase):
-        return -1, module.hidden_size * (1 + module.bidirectional)
-    one_axis = isinstance(module, nn.LayerNorm) and len(module.normalized_shape) == 1
-    return (-1, module.normalized_shape[0]) if one_axis else None  # type: ignore[index, return-value]
-
-
-def nonlinearity_name(function: Any) -> str | None:
-    name = getattr(function, "__name__", "").rstrip("_")
-    return name if name in NONLINEARITIES else None
-
-
-class _Nonlinearities(TorchFunctionMode):
-    """Notes which of the modules' tensors go into an activation function that no hook can see, such as `x.relu()`."""
-
-    def __init__(self, identities: WeakIdKeyDictionary) -> None:
-        super().__init__()
-        self.identities = identities
-        self.name_by_identity: dict[int, str] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = nonlinearity_name(func)
-        if name and args and isinstance(args[0], Tensor) and args[0] in self.identities:
-            self.name_by_identity[self.identities[args[0]]] = name
-        return func(*args, **(kwargs or {}))
-
-
-def _watch(root: nn.Module, call: Call) -> tuple[list[ModuleCall], dict[int, str], Any]:
-    """One pass: its calls, the nonlinearity that reads each tensor (by identity), and the model's result."""
-    module_calls: list[ModuleCall] = []
-    running: list[ModuleCall] = []
-    counts: Counter[int] = Counter()
-    identities = WeakIdKeyDictionary()
-    hint: tuple[int, int] | None = None
-    time = 0
-
-    def describe(module: nn.Module, io: str, value: Any) -> TensorInfo | None:
-        nonlocal hint, time
-        time += 1
-        hint = _declared_features(module, io) or hint
-        tensor = first_tensor(value)
-        if tensor is None or not (tensor.is_floating_point() or tensor.is_quantized):
-            return None
-        return TensorInfo(tuple(tensor.shape), identities.setdefault(tensor, time), time, hint)
-
-    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-        info = describe(module, "input", (args, kwargs))
-        parent = running[-1] if running else None
-        running.append(ModuleCall(paths[id(module)], module, counts[id(module)], parent, time, input=info))
-        module_calls.append(running[-1])
-        counts[id(module)] += 1
-
-    def leave(module: nn.Module, args: Any, result: Any) -> None:
-        module_call = running.pop()
-        module_call.output = describe(module, "output", result)
-        module_call.end = time
-
-    paths = {id(module): path for path, module in root.named_modules()}
-    with ExitStack() as hooks, torch.no_grad():
-        for module in root.modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                raise InputError("A TorchScript module takes no hooks. Pass the original nn.Module.")
-            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(leave))
-        with _Nonlinearities(identities) as nonlinearities:
-            result = call.forward(root)
-    return module_calls, nonlinearities.name_by_identity, result

@@ -5,8 +5,8 @@ again with plain hooks. A path that disagrees is dropped, and the card says why.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -19,12 +19,15 @@ from claimcard.core.edits import Run
 from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.core.site import Site
 from claimcard.models.calling import out_of_memory
+from claimcard.models.overrides import overriding
 from claimcard.models.running.editing import Binding, by_form
+from claimcard.models.running.fast.agreement import Agreement, loud
 from claimcard.models.running.fast.kernels import Kernels
-from claimcard.models.running.fast.overrides import overriding
+from claimcard.models.running.fast.own_cache import OwnCache
 from claimcard.models.running.fast.packed import Packed
 from claimcard.models.running.fast.prefix import SharedPrefix
 from claimcard.models.running.fast.resume import Resume
+from claimcard.models.running.fast.sparing import OneToken, read_at_one_token
 from claimcard.models.running.plain import run_plain
 from claimcard.models.tracing.hook_points import HookPoint
 from claimcard.models.tracing.trace import Trace
@@ -52,12 +55,14 @@ class Engine:
         self.points = points
         self.fast_paths: tuple[type[Resume], ...] = ()
         if trace.encoded.interface.engine != "plain":
-            self.fast_paths = (SharedPrefix, Resume)
+            self.fast_paths = (SharedPrefix, OwnCache, Resume)
         self.used: set[str] = set()
         self.refusals: dict[str, str] = {}
         # Both are keyed by a path and the sites that it edits.
         self._allowed: dict[Hashable, bool] = {}
         self._largest_checked: dict[Hashable, int] = defaultdict(int)
+        self._unedited: dict[bytes, Tensor] = {}  # Of the rows that checks have used.
+        self.agreement = Agreement(trace)
 
     @property
     def description(self) -> str:
@@ -74,27 +79,43 @@ class Engine:
         self.used.update(used)
         self.refusals |= refusals
 
-    def tuned(self) -> AbstractContextManager[None]:
-        """Within this block, standard layers use the quicker kernels."""
-        return overriding(self._kernels)
+    @contextmanager
+    def tuned(self, visited: Iterable[Site] | None = None) -> Iterator[None]:
+        """Within this block, standard layers use the quicker kernels.
+
+        Given the sites that an ordinary pass visits, it also spares the tokens that nothing reads.
+        """
+        spared = {}
+        if visited is not None and self._one_token:
+            spared = self._one_token.forwards([self.points[site] for site in visited])
+        with overriding(self._kernels), overriding(spared):
+            yield
 
     @cached_property
     def _kernels(self) -> Mapping[nn.Module, Callable[..., Any]]:
-        """The quicker kernels, if they reproduce the traced pass."""
-        trace = self.trace
         if not (self.fast_paths and torch.backends.mkldnn.is_available()):
             return {}
-        forwards = Kernels(trace.module).forwards
-        if not forwards or trace.result is None:
-            return {}
+        forwards = Kernels(self.trace.module).forwards
+        return forwards if forwards and self._reproduces_the_trace(forwards) else {}
+
+    @cached_property
+    def _one_token(self) -> OneToken | None:
         try:
-            with torch.no_grad(), overriding(forwards):
+            with overriding(self._kernels):
+                found = read_at_one_token(self.trace) if self.fast_paths else None
+        except Exception:  # The model may have no gradients, or no scores.
+            return None
+        with overriding(self._kernels):
+            return found if found and self._reproduces_the_trace(found.forwards([])) else None
+
+    def _reproduces_the_trace(self, forwards: Mapping[nn.Module, Callable[..., Any]]) -> bool:
+        trace = self.trace
+        try:
+            with torch.no_grad(), trace.precise(), overriding(forwards):
                 result = trace.comparable(trace.sample, trace.sample.forward(trace.module))
-        except Exception:  # The model may view its feature maps in their usual order, or this PyTorch lack a routine.
-            return {}
-        if result is None or not self._agree(result, trace.result, trace.result):
-            return {}
-        return forwards
+        except Exception:  # The model may view its tensors in their usual order, or this PyTorch lack a routine.
+            return False
+        return result is not None and trace.result is not None and self.agreement.is_close(result, trace.result)
 
     def run(self, binding: Binding, runs: Sequence[Run]) -> Iterator[tuple[list[int], Tensor]]:
         """For each group of runs of one form: their indices in `runs`, and `[runs, rows, outputs]`."""
@@ -105,15 +126,20 @@ class Engine:
             if path not in recorded:
                 # One unedited pass is recorded for all the groups that can take this path.
                 served = [runs[first] for first, *_ in groups if self._allows(path, runs[first])]
-                with self.tuned():
+                with self.tuned(edit.site for edit in chain(*served)):
                     recorded[path] = [
                         path(self.trace, self.points, binding, call, served) for call in binding.batch.calls
                     ]
             return self._checked_run(recorded[path], binding, group)
 
+        def suits(path: type[Resume]) -> bool:
+            # Filling the model's own cache takes a pass more, which a few runs do not repay. It is updated in place,
+            # so no gradient passes through it.
+            return path is not OwnCache or (len(runs) >= LEAST_WORK and not torch.is_grad_enabled())
+
         for indices in groups:
             group = [runs[index] for index in indices]
-            yield indices, self._run_group(binding, group, attempt)
+            yield indices, self._run_group(binding, group, filter(suits, self.fast_paths), attempt)
 
     def together(self, bindings: Sequence[Binding], runs: Sequence[Run]) -> Tensor | None:
         """`[runs, rows, outputs]` from one pass over all the batches, or None where that path does not suit."""
@@ -128,7 +154,12 @@ class Engine:
             with self.tuned():
                 scores = packed.run()
             if packed.size > self._largest_checked[key]:
-                self._check(scores[-1, bindings[-1].items], bindings[-1], runs[-1], scores)
+                last = bindings[-1]
+
+                def alone(run: Run) -> Tensor:
+                    return Packed(self.trace, self.points, bindings, [run]).run()[0, last.items]
+
+                self._check(scores[-1, last.items], last, runs[-1], alone)
                 self._largest_checked[key] = packed.size
         except Exception as error:  # The other paths take over, and raise it again if it was the model's own.
             self.refusals[Packed.name] = _reason(error)
@@ -136,14 +167,16 @@ class Engine:
         self.used.add(Packed.name)
         return scores
 
-    def _run_group(self, binding: Binding, group: Sequence[Run], attempt: Callable[..., Tensor]) -> Tensor:
+    def _run_group(
+        self, binding: Binding, group: Sequence[Run], paths: Iterable[type[Resume]], attempt: Callable[..., Tensor]
+    ) -> Tensor:
         # For very little work, recording and checking would cost more than they save.
         if len(group) * len(binding.items) >= LEAST_WORK or len(self.trace.encoded) >= LEAST_WORK:
-            for path in self.fast_paths:
+            for path in paths:
                 if self._allows(path, group[0]) and (scores := self._try(path, group, attempt)) is not None:
                     return scores
         if not group[0]:  # Runs without edits all give the same.
-            with self.tuned():
+            with self.tuned(()):
                 return run_plain(binding, (), self.points).expand(len(group), -1, -1)
         self.used.add(PLAIN)
         return torch.stack([run_plain(binding, run, self.points) for run in group])
@@ -180,7 +213,13 @@ class Engine:
 
     def _checked_run(self, calls: Sequence[Resume], binding: Binding, group: Sequence[Run]) -> Tensor:
         """Any layout larger than one already checked is checked too, at the last edit of its pass."""
-        with self.tuned():
+        visited = [edit.site for edit in group[0]] if calls[0].keeps_token_order else None
+
+        def alone(run: Run) -> Tensor:
+            with self.tuned(visited):
+                return torch.cat([scores[0] for call in calls for scores, _ in call.run([run])], 1)
+
+        with self.tuned(visited):
             passes_by_call = [list(call.run(group)) for call in calls]
         # Passes divide the runs between them, and calls divide the answers.
         scores_by_call = []
@@ -194,28 +233,32 @@ class Engine:
         for pass_scores, layout_size in passes_by_call[0]:
             last_run += len(pass_scores)
             if layout_size > self._largest_checked[key]:
-                self._check(scores[last_run], binding, group[last_run], scores)
+                self._check(scores[last_run], binding, group[last_run], alone)
                 self._largest_checked[key] = layout_size
         return scores
 
-    def _check(self, found: Tensor, binding: Binding, run: Run, all_scores: Tensor) -> None:
+    def _check(self, found: Tensor, binding: Binding, run: Run, on_this_path: Callable[[Run], Tensor]) -> None:
         # The shortest rows have had the most padding, and on their own have none.
         lengths = binding.encoded.lengths[binding.batch.rows]
         items = np.flatnonzero(lengths == lengths.min())[:CHECKED_ROWS]
+        few = binding.part(items)
+        agreement = self.agreement
         with torch.no_grad():
-            expected = run_plain(binding.part(items), run, self.points)
-        if not self._agree(found[items], expected, all_scores):
-            raise _Mismatch("its result differs from that of plain hooks")
-
-    def agrees(self, found: Tensor, expected: Tensor) -> bool:
-        return self._agree(found, expected, expected if self.trace.result is None else self.trace.result)
-
-    def _agree(self, found: Tensor, expected: Tensor, all_scores: Tensor) -> bool:
-        """Equal up to rounding, which grows with the size of the outputs."""
-        rounding = max(2e-5, 4 * torch.finfo(self.trace.encoded.dtype or torch.float32).eps)
-        # The few checked rows may lie near zero by chance, so the others help to set the scale.
-        scale = torch.maximum(expected.abs().max(), all_scores.detach().abs().mean())
-        return found.shape == expected.shape and bool((found.detach() - expected).abs().max() <= rounding * scale)
+            if (key := few.batch.rows.tobytes()) not in self._unedited:
+                self._unedited[key] = run_plain(few, (), self.points)
+            unedited = self._unedited[key]
+            expected = run_plain(few, run, self.points)
+            found = found[items].detach()
+            if not agreement.is_close(found, expected, unedited):
+                raise _Mismatch("its result differs from that of plain hooks")
+            if agreement.shows_the_edit(found, expected, unedited) or not run:
+                return
+            probe = loud(run, self.points)
+            expected = run_plain(few, probe, self.points)
+            if expected.isfinite().all() and not agreement.is_nothing(expected, unedited):
+                found = on_this_path(probe)[items]
+                if agreement.distance(found, expected) > agreement.distance(found, unedited):
+                    raise _Mismatch("its result differs from that of plain hooks, and is nearer to the unedited one")
 
 
 def _key(path: type[Resume], run: Run) -> Hashable:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 LANE_TOKENS = 32
-SHARED_LANE = 2**20  # Longer than any lane.
+LONG_ENDING = 2**20  # Longer than any lane.
+SHARED_LANE = 2 * LONG_ENDING
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Lanes:
 
     @property
     def size(self) -> int:
-        """Ranks layouts for the check against plain hooks: by length, with any that shares a lane above the rest."""
+        """Ranks layouts for the check against plain hooks: by length, with the harder kinds above all the others."""
         length = self.prefix_length + self.edits_per_lane * self.ending_length
-        return length + SHARED_LANE if self.edits_per_lane > 1 else length
+        return length + LONG_ENDING * (self.ending_length > 1) + SHARED_LANE * (self.edits_per_lane > 1)
 
     def copy_for_each_edit(self, tensor: Tensor) -> Tensor:
         """From `[rows, tokens, ...]` to the pass's layout. A tensor that is not per token is only cloned."""

@@ -18,16 +18,19 @@ from claimcard.core.edits import Edit, Run
 from claimcard.models import huggingface
 from claimcard.models.calling import Call, blamed_on_the_model, check_answers
 from claimcard.models.inputs.positions import Selection, select
+from claimcard.models.overrides import overriding
 from claimcard.models.results import marked
+from claimcard.models.rounding import linear_in_float32
 from claimcard.models.running.fast.lanes import Lanes, choose_lanes
-from claimcard.models.running.fast.overrides import overriding
 from claimcard.models.running.fast.replay import Recording
 from claimcard.models.running.fast.resume import Resume
 from claimcard.models.tracing.hook_points import HookPoint
 from claimcard.models.tracing.hooks import visiting
-from claimcard.models.tracing.trace import ModuleCall, TensorInfo, Trace
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall, TensorInfo
 
 CACHE_ARGUMENTS = ("cache", "past_key_values")
+ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 def attention_masks(trace: Trace, rows: int, same_text: Tensor, distance: Tensor) -> Any:
@@ -79,8 +82,7 @@ def scores_at(trace: Trace, call: Call, pick: Callable[[Tensor], Tensor], kwargs
 
 
 def _some_logits(head: nn.Linear, tokens: Indices, states: Tensor) -> Tensor:
-    bias = None if head.bias is None else head.bias[tokens]
-    return nn.functional.linear(states.to(head.weight.device), head.weight[tokens], bias)
+    return linear_in_float32(states, head.weight[tokens], None if head.bias is None else head.bias[tokens])
 
 
 @cache
@@ -125,35 +127,49 @@ def _unembedding_call(trace: Trace) -> ModuleCall | None:
     return next(iter(trace.calls_of(head)), None)
 
 
+def has_a_prefix_to_share(trace: Trace, points: Sequence[HookPoint]) -> bool:
+    """Whether this is a causal language model with a cache, and these are its states of tokens."""
+    module = trace.module
+    encoded = trace.encoded
+    if not (encoded.tokens and huggingface.is_causal_lm(module)):
+        return False
+    has_images = trace.joined or any(tokens.image_shape for tokens in encoded.tokens)
+    if has_images or encoded.virtual or encoded.interface.score or encoded.one_at_a_time:
+        return False
+    if encoded.parameters.keys().isdisjoint(CACHE_ARGUMENTS):
+        return False
+    # A user's hook may count positions, and would miscount in a pass that holds only endings.
+    if any(map(huggingface.users_hooks, module.modules())):
+        return False
+
+    unembedding = _unembedding_call(trace)
+    for point in points:
+        is_before_logits = unembedding and point.time < unembedding.start
+        is_a_state = _is_per_token(trace, point.info) and point.is_sequence and point.site.part != "pattern"
+        if not (is_before_logits and is_a_state):
+            return False
+    return True
+
+
+def takes_any_mask(trace: Trace) -> bool:
+    """Whether tokens meet through attention alone, under a mask that we may write. FlashAttention takes none."""
+    inner = huggingface.pretrained_part(trace.module)
+    config = inner.config.get_text_config()
+    layer_types = getattr(config, "layer_types", None) or ()
+    is_recurrent = getattr(inner, "_is_stateful", False) or not set(layer_types) <= set(ATTENTION_LAYERS)
+    is_flash = "flash" in str(config._attn_implementation)
+    return "position_ids" in trace.encoded.parameters and not (is_recurrent or is_flash)
+
+
 class SharedPrefix(Resume):
     """Skips the layers before the edit, as `Resume` does, and the tokens before it too."""
 
     name = "a shared prefix"
+    keeps_token_order = False
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
-        module = trace.module
-        encoded = trace.encoded
-        if not (encoded.tokens and huggingface.is_causal_lm(module)):
-            return False
-        has_images = trace.joined or any(tokens.image_shape for tokens in encoded.tokens)
-        if has_images or encoded.virtual or encoded.interface.score or encoded.one_at_a_time:
-            return False
-
-        parameters = huggingface.parameters_of(module)
-        if "position_ids" not in parameters or parameters.keys().isdisjoint(CACHE_ARGUMENTS):
-            return False
-        # A user's hook may count positions, and would miscount in this layout.
-        if any(map(huggingface.users_hooks, module.modules())):
-            return False
-
-        unembedding = _unembedding_call(trace)
-        for point in points:
-            is_before_logits = unembedding and point.time < unembedding.start
-            is_a_state = _is_per_token(trace, point.info) and point.is_sequence and point.site.part != "pattern"
-            if not (is_before_logits and is_a_state):
-                return False
-        return True
+        return has_a_prefix_to_share(trace, points) and takes_any_mask(trace)
 
     def replayable(self, module_call: ModuleCall) -> bool:
         return _is_per_token(self.trace, module_call.output)
@@ -182,12 +198,15 @@ class SharedPrefix(Resume):
         ending_length = tokens - prefix_length
 
         token_budget = self.trace.tokens_per_batch(after=self.first_edit_time(runs[0]))
-        most_edits = max(token_budget // (ending_length * call.size), 1)
         while runs:
-            lanes, edits_per_lane = choose_lanes(len(runs), most_edits, ending_length)
-            layout = Lanes(lanes, edits_per_lane, call.size, prefix_length, ending_length)
+            layout = self._layout(len(runs), token_budget, prefix_length, ending_length)
             yield self._one_pass(layout, runs[: layout.edits], selections), layout.size
             runs = runs[layout.edits :]
+
+    def _layout(self, edits_left: int, token_budget: int, prefix_length: int, ending_length: int) -> Lanes:
+        most_edits = max(token_budget // (ending_length * self.call.size), 1)
+        lanes, edits_per_lane = choose_lanes(edits_left, most_edits, ending_length)
+        return Lanes(lanes, edits_per_lane, self.call.size, prefix_length, ending_length)
 
     def _one_pass(self, layout: Lanes, runs: Sequence[Run], selections: Sequence[Selection]) -> Tensor:
         """`[runs, rows, outputs]`."""
@@ -230,6 +249,8 @@ class SharedPrefix(Resume):
         return point.layout.write(activation, slice(None), layout.in_lanes(states))
 
     def _cache_arguments(self, layout: Lanes | None) -> dict[str, Any]:
-        parameters = huggingface.parameters_of(self.trace.module)
-        name = next(name for name in CACHE_ARGUMENTS if name in parameters)
-        return {name: _cache_class()(self.keys_and_values, layout), "use_cache": True}
+        return {self._cache_name: _cache_class()(self.keys_and_values, layout), "use_cache": True}
+
+    @property
+    def _cache_name(self) -> str:
+        return next(name for name in CACHE_ARGUMENTS if name in self.trace.encoded.parameters)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.models.calling import Call, map_tensors
-from claimcard.models.running.fast.overrides import overriding
-from claimcard.models.tracing.trace import ModuleCall, Trace
+from claimcard.models.overrides import overriding
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall
 
 
 class _Recorded(BaseException):
@@ -22,12 +23,13 @@ def finished_by(trace: Trace, time: int, replayable: Callable[[ModuleCall], bool
     """The outermost calls that are over by this time, and whose results can be replayed.
 
     Calls are told apart by counting. So a call is not skipped if it holds a module that runs again after it, whose
-    later calls would be miscounted. Its parts are skipped in its place.
+    later calls would be miscounted, or if it leaves something for later layers. Its parts are skipped in its place.
     """
     found: list[ModuleCall] = []
     for module_call in trace.module_calls[1:]:
         outermost = not found or module_call.start > found[-1].end
-        if module_call.end <= time and outermost and not module_call.holds_shared and replayable(module_call):
+        must_run = module_call.holds_shared or module_call.has_side_effects
+        if module_call.end <= time and outermost and not must_run and replayable(module_call):
             found.append(module_call)
     return found
 
@@ -50,6 +52,9 @@ class Recording:
         if wanted:
             with torch.no_grad(), _by_call({module for module, _ in wanted}, record), suppress(_Recorded):
                 call.forward(root)
+
+    def result_of(self, module_call: ModuleCall) -> Any:
+        return self._results[module_call.module, module_call.call]
 
     @contextmanager
     def replaying(self, module_calls: Sequence[ModuleCall], spread: Callable[[Tensor], Tensor]) -> Iterator[None]:

@@ -5,27 +5,34 @@ the rest of the pass as one large batch.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from claimcard.core.edits import Run
 from claimcard.core.site import Site
 from claimcard.models.calling import Call, map_tensors
+from claimcard.models.inputs.positions import select
+from claimcard.models.overrides import overriding
 from claimcard.models.running.editing import Binding
 from claimcard.models.running.fast.replay import Recording, finished_by
+from claimcard.models.running.fast.sparing import first_readers, with_other_tokens_kept
 from claimcard.models.running.plain import edit_visits
 from claimcard.models.tracing.hook_points import HookPoint
 from claimcard.models.tracing.hooks import visiting
-from claimcard.models.tracing.trace import ModuleCall, Trace
+from claimcard.models.tracing.trace import Trace
+from claimcard.models.tracing.watching import ModuleCall
 
 
 class Resume:
     """One call on one batch, recorded up to the first site of each of `runs`."""
 
     name = "a resumed pass"
+    keeps_token_order = True  # Whether a pass has each row's tokens as they are in the text.
 
     def __init__(
         self, trace: Trace, points: Mapping[Site, HookPoint], binding: Binding, call: Call, runs: Sequence[Run]
@@ -40,7 +47,26 @@ class Resume:
         for time in set(map(self.first_edit_time, runs)):
             self.skipped[time] = finished_by(trace, time, self.replayable)
             to_record += self.skipped[time]
-        self.recording = self.record(to_record)
+        self.readers = {run[0].site: self._readers_of(run) for run in runs if self.keeps_token_order}
+        self.recording = self.record([*to_record, *chain(*self.readers.values())])
+
+    def _readers_of(self, run: Run) -> list[ModuleCall]:
+        """The layers that need computing only at the tokens of the run's first edit."""
+        site = run[0].site
+        is_worth_it = site.position not in (None, "all") and not self.trace.encoded.scales_by_batch
+        return first_readers(self.trace, self.points[site]) if is_worth_it else []
+
+    def _keeping_other_tokens(self, run: Run) -> dict[nn.Module, Callable[..., Tensor]]:
+        point = self.points[run[0].site]
+        next_edit = min((self.points[edit.site].time for edit in run[1:]), default=math.inf)
+        forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+        for reader in self.readers.get(point.site, ()):
+            if reader.end < next_edit:
+                kept = self.recording.result_of(reader)
+                binding = self.binding
+                window = select(point.site, binding.encoded, binding.batch.rows, kept.shape[1], self.call.tokens).window
+                forwards[reader.module] = partial(with_other_tokens_kept, kept, window)
+        return forwards
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
@@ -89,7 +115,8 @@ class Resume:
         for name in self.trace.shared:  # One of these may have the batch's length by chance.
             kwargs[name] = call.kwargs[name].clone()
         visits = edit_visits(self.binding, call, runs, self.points)
-        with self.recording.replaying(self.skipped[time], copy_for_each_run), visiting(interface.module, visits):
+        replaying = self.recording.replaying(self.skipped[time], copy_for_each_run)
+        with replaying, overriding(self._keeping_other_tokens(runs[0])), visiting(interface.module, visits):
             result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
         scores = call.repeated(len(runs)).scores(result, interface.score)
         return scores.unflatten(0, (len(runs), call.size))

@@ -1,0 +1,107 @@
+"""Dividing a pass over many rows among workers.
+
+The batches are cut here, as they would be for a local pass, and sent out a few at a time with their own rows. So a
+worker holds only the model, each row meets the same arithmetic wherever it runs, and a lost share can be sent again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from claimcard.core import progress
+from claimcard.core.arrays import Indices
+from claimcard.core.site import Site
+from claimcard.data.inputs import Inputs
+from claimcard.models.borrowing import borrowed
+from claimcard.models.calling import Interface
+from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.running.capturing import States
+from claimcard.models.running.generation import lineups
+from claimcard.models.running.replies import ReplySession
+from claimcard.models.running.score_table import ScoreTable
+from claimcard.models.running.session import Session
+
+# A piece of work is a function of a worker's own model. The results come back in the order of the pieces.
+Work: TypeAlias = Callable[[Interface], Any]
+OnWorkers: TypeAlias = Callable[[Iterable[Work]], Iterable[Any]]
+FEWEST_SHARES = 8
+MOST_BATCHES = 32  # In one share.
+
+
+@dataclass(frozen=True, eq=False)
+class _Share:
+    """Some batches' rows, one batch after another, with what only the whole of the inputs can tell of them."""
+
+    inputs: Inputs
+    sizes: list[int]
+    facts: dict[str, Any]
+
+    def encoded(self, interface: Interface) -> Encoded:
+        encoded = Encoded(interface, self.inputs)
+        vars(encoded).update(self.facts)
+        return encoded
+
+    @property
+    def batches(self) -> list[Indices]:
+        return np.split(self.inputs.rows, np.cumsum(self.sizes)[:-1])
+
+
+def _in_shares(batches: list[Indices]) -> list[list[Indices]]:
+    each = int(np.clip(len(batches) // FEWEST_SHARES, 1, MOST_BATCHES))
+    return [batches[start : start + each] for start in range(0, len(batches), each)]
+
+
+def _share_of(encoded: Encoded, batches: list[Indices], sites: Sequence[Site]) -> _Share:
+    rows = np.concatenate(batches)
+    facts = {name: getattr(encoded, name) for name in ("longest", "has_long_answers", "total_rows", "one_at_a_time")}
+    if any(site.position == "diff" for site in sites):
+        facts["spans"] = encoded.spans[rows]
+    return _Share(encoded.inputs.copied(rows), list(map(len, batches)), facts)
+
+
+def read_elsewhere(
+    workers: OnWorkers, session: Session, sites: Sequence[Site], rows: Indices, table: ScoreTable
+) -> dict[Site, States]:
+    """As `Session.read`, for pooled and unedited states."""
+    stores = {site: session.new_store(session.hook_point(site), True, len(rows)) for site in sites}
+    shares = _in_shares(list(session.batched(rows, sites)))
+
+    def pieces() -> Iterator[Work]:
+        for share in shares:
+            yield partial(_read, _share_of(session.encoded, [rows[items] for items in share], sites), sites)
+
+    for share, (outputs, states) in zip(shares, workers(pieces()), strict=True):
+        items = np.concatenate(share)
+        table.fill([0], items, outputs)
+        for site, (pooled, is_whole) in states.items():
+            stores[site].add_pooled(rows[items], pooled, is_whole)
+        progress.advance(table.share_filled)
+    session.keep_as_donors(stores)
+    return stores
+
+
+def _read(share: _Share, sites: Sequence[Site], interface: Interface) -> tuple[Tensor, dict[Site, tuple[Tensor, bool]]]:
+    rows = share.inputs.rows
+    table = ScoreTable(1, len(rows))
+    with borrowed(interface.module):
+        stores = Session(share.encoded(interface)).read(sites, rows, table=table, batches=share.batches)
+        return table.scores, {site: (store.stacked(rows)[:, 0].cpu(), store.is_whole) for site, store in stores.items()}
+
+
+def write_elsewhere(workers: OnWorkers, session: ReplySession, rows: Indices) -> None:
+    """Fill in the session's unedited replies."""
+    shares = _in_shares([rows[lineup.items] for lineup in lineups(session, (), rows)])
+    pieces = (partial(_write, _share_of(session.encoded, share, ())) for share in shares)
+    for share, replies in zip(shares, workers(pieces), strict=True):
+        session.unedited |= dict(zip(np.concatenate(share).tolist(), replies, strict=True))
+        progress.advance(len(session.unedited) / len(rows))
+
+
+def _write(share: _Share, interface: Interface) -> list[str]:
+    with borrowed(interface.module):
+        session = ReplySession(share.encoded(interface))
+        return [reply for batch in share.batches for reply in session.replies((), batch)]
