@@ -37,6 +37,8 @@ CHANGES = {
     "cvt": {"embed_dim": [16, 16, 16], "num_heads": [2, 2, 2], "depth": [1, 2, 3]},
     "dots1": {"n_shared_experts": 1},
     "ernie4_5_moe": {"moe_k": 2},
+    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 16, "layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

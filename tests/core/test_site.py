@@ -28,7 +28,7 @@ def test_text_form_is_the_documented_one():
     assert str(cc.Site("a.b")) == "a.b"
 
 
-@pytest.mark.parametrize("text", ["a@middle", "a:inside", "a#x", "a/head", "a@last@first"])
+@pytest.mark.parametrize("text", ["a@-middle", "a:inside", "a#x", "a/head", "a@last@first"])
 def test_bad_text_is_refused(text):
     with pytest.raises(cc.InputError, match=r"Write path|Use an index"):
         cc.Site.parse(text)

@@ -83,7 +83,8 @@ def select(
     others = [place for place in eligible if place != best]
     if not (request.given or options.controls):
         others = [place for place in others if sites[place].effect.r > NO_EFFECT]
-    on_few = split if request.given else split_in_half(observed, options.seed, observed.effort.few)
+    pairs_elsewhere = observed.effort.few if options.controls else observed.effort.few // 2
+    on_few = split if request.given else split_in_half(observed, options.seed, pairs_elsewhere)
     return Selection(chosen, [chosen, *(tested_at(others, on_few) if others else ())])
 
 

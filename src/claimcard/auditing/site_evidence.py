@@ -41,7 +41,9 @@ def aim_of(margins: Margins, total: TotalEffect | None = None) -> Aim:
     """A site needs pairs until its effect is clear of the margins, on one side or the other."""
     is_cleared = total is None or decide_swap(total.evidence).verdict is Verdict.UNUSED
     return Aim(
-        lambda effect: level(effect, margins) is not Level.UNCLEAR, None if is_cleared or not total else total.focus
+        is_decided=lambda effect: level(effect, margins) is not Level.UNCLEAR,
+        shows_use=lambda effect: level(effect, margins) is Level.USE,
+        focus=None if is_cleared or not total else total.focus,
     )
 
 

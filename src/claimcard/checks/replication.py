@@ -114,7 +114,8 @@ def _request_elsewhere(experiment: Experiment) -> Request:
 
 
 def _in_another_model(runner: Runner, observed: Observed, request: Request, options: AuditOptions) -> Patched:
-    sites = probe_and_patch(runner, observed, Aim(is_decided=lambda effect: True))
+    one_look = Aim(is_decided=lambda _: True, shows_use=lambda _: True)  # The site gets no verdict of its own here.
+    sites = probe_and_patch(runner, observed, one_look)
     fitting = Fitting(observed, sites[0].site, split_in_half(observed, options.seed), request, options)
     (there,) = patch_candidates(runner, [fitting], [fit_candidate(runner, fitting)], sites, [False])
     return there.held_out

@@ -14,7 +14,7 @@ class Effort:
     Attributes:
         first_look: For a site. `most_pairs` is where its looks end, and None if they may take every pair.
         control_rows: For the positive control, at each of its looks.
-        few: For whatever makes many runs, such as the matched controls, and for candidates that were not chosen.
+        few: For whatever makes many runs, such as the matched controls. A candidate that was not chosen gets half.
         tested: The least and the most for the chosen candidate.
         mapped: For the map of positions.
     """
@@ -39,7 +39,7 @@ class Effort:
         # A further look is allowed where it stays a small part of the first pass.
         most_pairs = 2048 if pairs >= 16 * 1024 else 512
         few = 64 if options.calls_for("sensitivity") else 32
-        return cls(128, most_pairs, (48, 256), few, (2 * few, 256), 8)
+        return cls(128, most_pairs, (32, 192), few, (2 * few, 256), 6)
 
     def looks(self, available: int, least: int = 0) -> list[int]:
         """The sizes at which a site's intervals are looked at. They are fixed before any is seen."""

@@ -28,7 +28,7 @@ def expected_passes(setup: Setup, effort: Effort, sweeps: int) -> float:
     at_one_site = sum(repeated) / len(repeated)
 
     at_every_site = min(effort.control_rows[0], rows) + rows_of((1 + SECOND_LOOKS) * effort.first_look)
-    at_every_site += rows_of(effort.few, 1 / 6) + rows_of(effort.few, 1 / 2)
+    at_every_site += rows_of(effort.few, 1 / 6) + rows_of(effort.few / 2, 1 / 2)
     work = at_every_site * (unedited + sum(repeated))
     work += rows_of(2 * effort.tested[0] + effort.few, 1.0) * (unedited + 2 * at_one_site)
     work += sweeps * rows_of(effort.few, 1 / 2) * at_one_site

@@ -31,29 +31,23 @@ def control_rows(observed: Observed, count: int | None = None) -> Indices:
     return np.sort(observed.rng("control rows").permutation(observed.rows)[:count])
 
 
-def positive_controls(runner: Runner, observed: Observed) -> dict[Site, Control]:
-    """On a few rows, and on more at the sites where those leave it open."""
+def positive_controls(runner: Runner, observed: Observed, sites: list[Site], look: int) -> dict[Site, Control]:
     looks = observed.effort.control_rows
-    controls: dict[Site, Control] = {}
-    sites = list(observed.sites)
-    for count in looks:
-        rows = control_rows(observed, count)
-        changes = donor_changes = random_donor_changes(runner, observed, sites, rows)
-        if not observed.is_paired and observed.targets.label.max():
-            changes = label_shift_changes(runner, observed, sites, rows)
-        for site, change, donor_change in zip(sites, changes, donor_changes, strict=True):
-            movement = observed.baseline.movement(rows, change, len(observed.sites) * len(looks))
-            controls[site] = Control(movement, gives_donors_output(observed, site, rows, donor_change))
-        sites = [site for site in sites if _is_open(observed, controls[site].movement)]
-        if not sites or len(rows) == len(observed.rows):
-            break
+    rows = control_rows(observed, looks[look])
+    changes = donor_changes = random_donor_changes(runner, observed, sites, rows)
+    if not observed.is_paired and observed.targets.label.max():
+        changes = label_shift_changes(runner, observed, sites, rows)
+    controls = {}
+    for site, change, donor_change in zip(sites, changes, donor_changes, strict=True):
+        movement = observed.baseline.movement(rows, change, len(observed.sites) * len(looks))
+        controls[site] = Control(movement, gives_donors_output(observed, site, rows, donor_change))
     return controls
 
 
-def _is_open(observed: Observed, movement: Movement) -> bool:
-    """More rows are run only where they are likely to show that the margin is passed."""
+def needs_more_rows(observed: Observed, movement: Movement) -> bool:
+    """Whether more rows are there to be run, and are likely to show that the margin is passed."""
     margin = observed.bounds.margins.in_sigmas(movement.sigma)[1]
-    return bool(movement.floor <= margin < movement.value)
+    return bool(movement.floor <= margin < movement.value) and movement.rows != len(control_rows(observed))
 
 
 def random_donors(observed: Observed, site: Site, rows: Indices) -> Indices:

@@ -20,11 +20,12 @@ from claimcard.measure import paired, unpaired
 from claimcard.measure.input_effect import input_contrasts, swapped_logits
 from claimcard.measure.interventions import concept_edit, logits_under
 from claimcard.measure.observed import Observed
-from claimcard.measure.positive_control import Control, positive_controls
+from claimcard.measure.positive_control import Control, needs_more_rows, positive_controls
 from claimcard.measure.records import Effect, Movement
 from claimcard.models.runner import Runner
 
-PROBED_ROWS = (2048, 16384)
+PROBED_ROWS = (512, 4096, 16384)
+AUC_WITHIN = 0.02
 LEAST_IN_CONTRAST = 24
 LEAST_OF_THE_SWAP = 0.5
 
@@ -55,17 +56,19 @@ class Aim(NamedTuple):
 
     Attributes:
         is_decided: Whether an effect's intervals need no more pairs.
+        shows_use: Whether they have decided that way.
         focus: If the swap in the input was not cleared, the swaps that its verdict rests on.
     """
 
     is_decided: Callable[[Effect], bool]
+    shows_use: Callable[[Effect], bool]
     focus: Flags | None = None
 
 
 def probe_and_patch(runner: Runner, observed: Observed, aim: Aim) -> list[MeasuredSite]:
     sites = observed.sites
     swaps = observed.swaps
-    controls = positive_controls(runner, observed)
+    controls = positive_controls(runner, observed, list(sites), look=0)
     looks = observed.effort.looks(swaps.units, _first_look(observed, aim.focus))
     after = {site: np.full((len(swaps), len(observed.sigma)), np.nan) for site in sites}
     found: dict[Site, tuple[Effect, bool]] = {}
@@ -88,6 +91,11 @@ def probe_and_patch(runner: Runner, observed: Observed, aim: Aim) -> list[Measur
         ]
         if not undecided:
             break
+
+    # The positive control gives a null its meaning. A site that the concept itself moves has passed it.
+    doubted = [site for site in sites if needs_more_rows(observed, controls[site].movement)]
+    if doubted := [site for site in doubted if not aim.shows_use(found[site][0])]:
+        controls |= positive_controls(runner, observed, doubted, look=-1)
 
     measured_sites = []
     with progress.stage("Probing sites"):
@@ -142,7 +150,7 @@ def _effect(
 
 
 def _probe(observed: Observed, site: Site) -> Decoding:
-    """On a sample of whole pairs. A probe that reads nothing there gets a larger one."""
+    """On a sample of whole pairs. A probe whose interval is wide there, or that reads nothing, gets a larger one."""
     pair = observed.examples.pair
     unit = pair.codes if pair else observed.rows
     rank = observed.rng("probed rows").permutation(unit.max() + 1)[unit]
@@ -150,7 +158,8 @@ def _probe(observed: Observed, site: Site) -> Decoding:
     for size in sizes:
         rows = np.flatnonzero(rank < size * (unit.max() + 1) / len(unit))
         decoding = probe_on(observed, observed.states(site), rows)
-        if decoding and (decoding.decodable or size == PROBED_ROWS[-1]):
+        is_sure = decoding and decoding.decodable and decoding.auc - decoding.low < AUC_WITHIN
+        if decoding and (is_sure or size == PROBED_ROWS[-1]):
             return decoding
     return probe(observed.states(site), observed.targets, observed.seed)
 

@@ -25,6 +25,7 @@ from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.running.session import Session
 from claimcard.models.running.shares import OnWorkers, read_elsewhere, write_elsewhere
 
+__all__ = ["Captured", "ModuleRunner", "OnWorkers", "Runner"]
 ROWS_IN_A_CACHE_KEY = 256
 
 

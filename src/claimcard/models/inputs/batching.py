@@ -40,7 +40,7 @@ def merged(
             fits = len(batch) + len(items) <= most_rows(width)
             is_cheap = padding * len(items) <= pass_cost
             fills_up = len(batch) + len(items) <= FULL_BATCH and padding <= width / 2
-            if fits and (is_cheap or fills_up):
+            if padding and fits and (is_cheap or fills_up):  # Without any, the two differ in some other shape.
                 joined[filling[kind]] = np.append(batch, items)
                 continue
         filling[kind] = len(joined)

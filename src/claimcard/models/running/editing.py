@@ -105,6 +105,15 @@ class Binding:
             change = change * self._doses(edits, selection, like=exact)
         return self._within(selection, (exact + change).to(states.dtype), states)
 
+    def first_changed(self, edit: Edit, selection: Selection) -> Indices:
+        """`[rows]`: the first position that an edit can change, and whose state it needs."""
+        # A dose that is being learned needs a gradient even where it is zero, and a mean needs every position.
+        if edit.dose is None or edit.dose.ndim < 2 or edit.dose.requires_grad or edit.values is not None:
+            return selection.start
+        is_dosed = (edit.dose[self.items] != 0).cpu().numpy()
+        first_dosed = np.where(is_dosed.any(1), selection.origin + is_dosed.argmax(1), selection.stop)
+        return np.clip(first_dosed, selection.start, selection.stop - 1)
+
     def _stacked(self, subspaces: Sequence[Subspace], like: Tensor) -> tuple[Tensor, Tensor]:
         # What a check has stacked without gradients must not serve a pass that needs them.
         key = like.device, like.dtype, torch.is_grad_enabled(), *map(id, subspaces)

@@ -26,7 +26,7 @@ from claimcard.models.running.fast.kernels import Kernels
 from claimcard.models.running.fast.own_cache import OwnCache
 from claimcard.models.running.fast.packed import Packed
 from claimcard.models.running.fast.prefix import SharedPrefix
-from claimcard.models.running.fast.resume import Resume
+from claimcard.models.running.fast.resume import FromStates, Resume
 from claimcard.models.running.fast.sparing import OneToken, read_at_one_token
 from claimcard.models.running.plain import run_plain
 from claimcard.models.tracing.hook_points import HookPoint
@@ -126,9 +126,11 @@ class Engine:
             if path not in recorded:
                 # One unedited pass is recorded for all the groups that can take this path.
                 served = [runs[first] for first, *_ in groups if self._allows(path, runs[first])]
-                with self.tuned(edit.site for edit in chain(*served)):
+                sites = {edit.site for edit in chain(*served)}
+                kind = FromStates if path is Resume and self._has_all_that_is_read(binding, sites) else path
+                with self.tuned(sites):
                     recorded[path] = [
-                        path(self.trace, self.points, binding, call, served) for call in binding.batch.calls
+                        kind(self.trace, self.points, binding, call, served) for call in binding.batch.calls
                     ]
             return self._checked_run(recorded[path], binding, group)
 
@@ -140,6 +142,11 @@ class Engine:
         for indices in groups:
             group = [runs[index] for index in indices]
             yield indices, self._run_group(binding, group, filter(suits, self.fast_paths), attempt)
+
+    def _has_all_that_is_read(self, binding: Binding, sites: set[Site]) -> bool:
+        site, *others = sites
+        is_stored = not others and site in binding.donors and binding.donors[site].holds(binding.batch.rows)
+        return is_stored and self._one_token is not None and self._one_token.is_all_that_is_read(self.points[site])
 
     def together(self, bindings: Sequence[Binding], runs: Sequence[Run]) -> Tensor | None:
         """`[runs, rows, outputs]` from one pass over all the batches, or None where that path does not suit."""

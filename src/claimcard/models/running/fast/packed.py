@@ -69,7 +69,7 @@ class Packed:
             for index, run in enumerate(runs):
                 start = np.full(len(binding.items), length - 1)  # The last token is scored, so it is always copied.
                 for edit in run:
-                    start = np.minimum(start, self._first_changed(binding, edit))
+                    start = np.minimum(start, binding.first_changed(edit, self._selection(binding, edit.site)))
                 self.starts[index, binding.items] = start
         self.ends = self.lengths + np.cumsum(self.lengths - self.starts, axis=0)
         self.size = int(self.ends.max())
@@ -77,15 +77,6 @@ class Packed:
     def _selection(self, binding: Binding, site: Site) -> Selection:
         tokens = binding.batch.calls[0].tokens or 0
         return select(site, binding.encoded, binding.batch.rows, tokens, tokens)
-
-    def _first_changed(self, binding: Binding, edit: Edit) -> Indices:
-        """The first token that an edit can change in each row."""
-        start = self._selection(binding, edit.site).start
-        # A dose that is being learned needs a gradient even where it is zero.
-        if edit.dose is None or edit.dose.ndim < 2 or edit.dose.requires_grad:
-            return start
-        first_dosed = (edit.dose[binding.items] != 0).cpu().numpy().argmax(1)
-        return np.maximum(start, first_dosed)
 
     def run(self) -> Tensor:
         """`[runs, rows, outputs]`."""

@@ -193,8 +193,8 @@ class SharedPrefix(Resume):
 
         # The ending begins at the first token that is edited or scored.
         prefix_length = tokens + (call.read_at or -1)
-        for selection in selections:
-            prefix_length = min(prefix_length, selection.window.start)
+        for edits, selection in zip(zip(*runs, strict=True), selections, strict=True):
+            prefix_length = min(prefix_length, *(int(binding.first_changed(edit, selection).min()) for edit in edits))
         ending_length = tokens - prefix_length
 
         token_budget = self.trace.tokens_per_batch(after=self.first_edit_time(runs[0]))
@@ -243,9 +243,13 @@ class SharedPrefix(Resume):
     def _apply(self, layout: Lanes, edits: Sequence[Edit], selection: Selection, activation: Tensor) -> Tensor:
         point = self.points[edits[0].site]
         states = layout.by_edit(point.layout.read(activation)).clone()  # [edits, rows, ending, d]
-        # The selection counts from the start of the text, and the states from the start of the ending.
-        window = slice(selection.window.start - layout.prefix_length, selection.window.stop - layout.prefix_length)
-        states[:, :, window] = self.binding.apply(edits, point, selection, states[:, :, window].clone())
+        # The selection counts from the start of the text, and the states from the start of the ending. Whatever it
+        # covers of the prefix has no dose, so zeros can stand in for those states.
+        in_prefix = max(layout.prefix_length - selection.window.start, 0)
+        start = max(selection.window.start - layout.prefix_length, 0)
+        window = slice(start, selection.window.stop - layout.prefix_length)
+        covered = nn.functional.pad(states[:, :, window], (0, 0, in_prefix, 0)).clone()
+        states[:, :, window] = self.binding.apply(edits, point, selection, covered)[:, :, in_prefix:]
         return point.layout.write(activation, slice(None), layout.in_lanes(states))
 
     def _cache_arguments(self, layout: Lanes | None) -> dict[str, Any]:

@@ -53,6 +53,9 @@ class Recording:
             with torch.no_grad(), _by_call({module for module, _ in wanted}, record), suppress(_Recorded):
                 call.forward(root)
 
+    def rewrite(self, change: Callable[[tuple[nn.Module, int], Any], Any]) -> None:
+        self._results = {key: change(key, result) for key, result in self._results.items()}
+
     def result_of(self, module_call: ModuleCall) -> Any:
         return self._results[module_call.module, module_call.call]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from claimcard.models.running.fast.replay import Recording, finished_by
 from claimcard.models.running.fast.sparing import first_readers, with_other_tokens_kept
 from claimcard.models.running.plain import edit_visits
 from claimcard.models.tracing.hook_points import HookPoint
-from claimcard.models.tracing.hooks import visiting
+from claimcard.models.tracing.hooks import edited, visiting
 from claimcard.models.tracing.trace import Trace
 from claimcard.models.tracing.watching import ModuleCall
 
@@ -120,3 +121,29 @@ class Resume:
             result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
         scores = call.repeated(len(runs)).scores(result, interface.score)
         return scores.unflatten(0, (len(runs), call.size))
+
+
+class FromStates(Resume):
+    """For edits of the one state that an encoder's head reads. The first pass has captured it, so no block need run."""
+
+    def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
+        """One row gives the form of each call's result. Nothing reads those but at the site, which gets its states."""
+        binding = self.binding
+        rows = binding.batch.rows
+        (site,) = self.readers
+        point = self.points[site]
+        (longest,) = binding.part(binding.encoded.lengths[rows].argmax(keepdims=True)).batch.calls
+        recording = Recording(self.trace.module, longest, module_calls)
+        states = binding.donors[site].stacked(rows)  # [rows, 1, d]
+
+        def for_every_row(key: tuple[nn.Module, int], result: Any) -> Any:
+            result = map_tensors(lambda tensor: tensor.expand(len(rows), *tensor.shape[1:]), result)
+            if key[0] is not point.module_call.module:
+                return result
+            return edited(result, lambda activation: states.to(activation).expand_as(activation))
+
+        recording.rewrite(for_every_row)
+        return recording
+
+    def _readers_of(self, run: Run) -> list[ModuleCall]:
+        return []

@@ -31,10 +31,19 @@ def _has_tokens(info: TensorInfo | None, tokens: int) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class OneToken:
-    """The calls whose results are read at one token alone, which is the first or the last."""
+    """The calls whose results are read at one token alone, which is the first or the last.
+
+    `block` is the last block, if its own output is among them.
+    """
 
     module_calls: list[ModuleCall]
     is_first: bool
+    block: ModuleCall | None
+
+    def is_all_that_is_read(self, point: HookPoint) -> bool:
+        """Whether the model's result follows from this site's state alone."""
+        is_whole = point.io == "output" and point.layout.features == slice(None)
+        return point.module_call is self.block and is_whole and self.is_first and point.site.position == "first"
 
     def forwards(self, points: Sequence[HookPoint]) -> dict[nn.Module, Callable[..., Any]]:
         """Overrides for a pass that visits these sites. What leads to another token's state is computed in full."""
@@ -84,7 +93,7 @@ def read_at_one_token(trace: Trace) -> OneToken | None:
     ):
         return None
 
-    late = [each for each in trace.module_calls if each.start > last.start]
+    late = [each for each in trace.module_calls if each.start >= last.start]
     late = [each for each in late if trace.calls[id(each.module)] == 1 and _has_tokens(each.output, tokens)]
     is_first = not encoded.pads_in_front
     others = slice(1, None) if is_first else slice(0, -1)
@@ -93,7 +102,9 @@ def read_at_one_token(trace: Trace) -> OneToken | None:
     for each in late:
         if _has_tokens(each.input, tokens) and not any(holds(each, inner) for inner in needed_in_full):
             found.append(each)
-    return OneToken(found, is_first) if found else None
+    is_read_at_one = any(each is last for each in late) and not any(each is last for each in needed_in_full)
+    found = [each for each in found if each is not last]
+    return OneToken(found, is_first, last if is_read_at_one else None) if found else None
 
 
 def _gradients(trace: Trace, block: ModuleCall, module_calls: list[ModuleCall]) -> list[tuple[ModuleCall, Tensor]]:
