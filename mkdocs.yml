@@ -33,12 +33,15 @@ nav:
       - tutorials/first-audit.md
       - tutorials/text-classifier.md
       - tutorials/plant-investigation.md
+      - tutorials/indirect-objects.md
+      - tutorials/stated-opinion.md
   - How-to guides:
       - how-to/load-a-model.md
       - how-to/screen.md
       - how-to/make-pairs.md
       - how-to/audit-a-file.md
       - how-to/audit-a-table.md
+      - how-to/audit-replies.md
       - how-to/match-your-deployment.md
       - how-to/repair.md
       - how-to/gate.md

@@ -1,11 +1,14 @@
 """Sites take as many pairs as their intervals need, and the swap in the input takes all."""
 
+import copy
+
 import numpy as np
 import pytest
 import tiny
 
 import claimcard as cc
 from claimcard.auditing import large
+from claimcard.auditing.procedure import run_audit
 from claimcard.core.stats import Confidence
 from claimcard.measure.effort import Effort
 from claimcard.measure.swaps import spread_order, within_pairs
@@ -90,3 +93,22 @@ def test_the_command_gives_the_swaps_answer_before_it_looks_inside(command, tmp_
     columns = ["--input", "task", "--input", "x", "--concept", "concept", "--pair", "pair", "--site", "state"]
     status, out, err = command("audit", "model.py:build", "data.csv", *columns, "--fail-if", "used")
     assert (status, "Provisional, from the swap alone: used." in err, "Provisional" in out) == (1, True, False)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "predictor"])
+def test_a_first_pass_in_shares_gives_the_same_card(kind):
+    """Each piece of work is copied, as it would be for another process."""
+    subject = tiny.subject("gpt2", batch_size=8)
+    data, sites = tiny.taste_examples(20), ["transformer.h.0@diff", "transformer.h.2@last"]
+    if kind == "predictor":
+        subject, data, sites = cc.Subject(lambda x: 3 * x[:, 0] + x[:, 1], batch_size=16), tiny.paired(40), None
+    sizes = []
+
+    def workers(pieces):
+        for piece in pieces:
+            sizes.append(len(piece.args[0].inputs if kind == "gpt2" else piece.args[0]))
+            yield copy.deepcopy(piece)(subject.interface)
+
+    options = AuditOptions.of(sites=sites)
+    assert run_audit(subject, data, options, workers) == run_audit(subject, data, options)
+    assert sum(sizes) == len(data) > 2 * max(sizes)

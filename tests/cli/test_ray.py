@@ -51,6 +51,33 @@ def build():
     Engine.run = mortal
     return tiny.model("gpt2"), tiny.tokenizer()
 """
+ONE_AUDIT = """
+import itertools, os, pathlib, signal, sys
+import tiny
+import claimcard as cc
+
+def judge(reply):
+    return len(reply)
+
+def build():
+    model, passes = tiny.model("gpt2"), itertools.count()
+    forward = model.transformer.ln_f.forward
+
+    def mortal(states):
+        if "default_worker" in sys.argv[0]:
+            with open("workers.txt", "a") as log:
+                print(os.getpid(), file=log)
+            try:
+                if next(passes) == 12:
+                    pathlib.Path("kill-one").unlink()
+                    os.kill(os.getpid(), signal.SIGKILL)
+            except FileNotFoundError:
+                pass
+        return forward(states)
+
+    model.transformer.ln_f.forward = mortal
+    return cc.Subject(model, tiny.tokenizer(), batch_size=8)
+"""
 
 
 @pytest.fixture
@@ -117,3 +144,16 @@ def test_a_model_that_exits_on_a_worker_is_reported_as_the_users(confined):
 def test_a_bad_number_of_workers_is_refused(command):
     status, _, said = command("calibrate", "--ray=local:two")
     assert (status, "local:N" in said) == (2, True)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("outcome", [["--answer= good", "--answer= bad"], ["--generate=3", "--judge=models.py:judge"]])
+def test_one_audit_on_two_workers_equals_the_local_card_although_a_worker_is_killed(confined, outcome):
+    Path("models.py").write_text(ONE_AUDIT)
+    audit = ["audit", "models.py:build", "data.csv", "--input=text", "--concept=taste", "--pair=pair", "--device=cpu"]
+    confined(*audit, *outcome, "--out=here")
+    Path("kill-one").touch()
+    confined(*audit, *outcome, "--out=there", "--ray=local:2")
+    assert not Path("kill-one").exists()
+    assert len(set(Path("workers.txt").read_text().split())) >= 2
+    assert Path("there/card.json").read_bytes() == Path("here/card.json").read_bytes()

@@ -124,8 +124,8 @@ def test_a_readout_takes_a_head_that_accelerate_has_placed():
 
     plain, placed = tiny.model("gpt2"), tiny.model("gpt2")
     add_hook_to_module(placed.lm_head, AlignDevicesHook("cpu"))
-    found, expected = (cc.readout_geometry(model, tiny.tokenizer(), ridge=1e-3) for model in (placed, plain))
-    assert np.array_equal(found.whitened_unembedding(), expected.whitened_unembedding())
+    found, expected = (cc.RepresentationGeometry.from_model(model, ridge=1e-3) for model in (placed, plain))
+    assert torch.equal(found.mean, expected.mean)
 
 
 def test_all_of_an_audit_runs_on_a_simulated_device():
