@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cpu
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
@@ -62,10 +63,13 @@ verify: $(VENV)/.dev .venv-lens/.installed
 		ckatorch==1.0.3 repsim==0.1.5 cvxopt==1.3.3 scikit-dimension==0.5.0
 	touch $@
 
+# The first four run on DEVICE, as in `make bench DEVICE=cuda`. The others measure the CPU and its memory.
 bench: install .venv-peers/.installed
-	.venv-peers/bin/python benchmarks/edits.py
+	.venv-peers/bin/python benchmarks/edits.py --device $(DEVICE)
+	TQDM_DISABLE=1 .venv-peers/bin/python benchmarks/heads.py --device $(DEVICE)
+	$(BIN)/python benchmarks/whole_audit.py --device $(DEVICE)
+	$(BIN)/python benchmarks/ragged.py --device $(DEVICE)
 	$(if $(DATA),.venv-peers/bin/python benchmarks/alignment_search.py "$(DATA)/causalgym_templates.json")
 	.venv-peers/bin/python benchmarks/geometry.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/pairs.py
-	$(if $(DATA),$(BIN)/python benchmarks/whole_audit.py "$(DATA)/subject_number.csv")

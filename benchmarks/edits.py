@@ -5,7 +5,8 @@ claimcard's time holds all of its set-up. A peer gets a free warm-up, and is tim
 
 import argparse
 import copy
-from statistics import median
+from functools import partial
+from statistics import mean
 
 import torch
 from limit import limit
@@ -30,14 +31,15 @@ def compare(name, edits, peer_edits, device):
     for peer, prepare in (FULL_PASS | RESUMING).items() if peer_edits else ():
         try:
             run = prepare(work, copy.deepcopy(subject.module), inputs.to(device))
-            runs = [timed(lambda: run(direction)) for direction in directions[: 1 + peer_edits].to(device)][1:]  # noqa: B023
+            count = peer_edits * (4 if peer in RESUMING else 1)  # The quick ones get more, to even out the machine.
+            runs = [timed(partial(run, direction)) for direction in directions[: 1 + count].to(device)][1:]
             theirs = torch.stack([result[:, -1, answers] if answers else result for _, result in runs]).cpu()
-            error = float((theirs - logits[1 : 1 + peer_edits]).abs().max())
+            error = float((theirs - logits[1 : 1 + count]).abs().max())
         except Exception as failure:
             print(f"  {peer:34}    does not run it ({type(failure).__name__}: {str(failure)[:70]!r})")
             continue
         assert error < 1e-3, f"{peer} differs by {error}"
-        seconds = median(seconds for seconds, _ in runs) * edits
+        seconds = mean(seconds for seconds, _ in runs) * edits
         print(
             f"  {peer:34}{seconds * each:8.2f}   {seconds / ours:5.1f} times claimcard; equal to {error:.0e}",
             flush=True,
@@ -48,7 +50,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", action="append", choices=WORKLOADS)
     parser.add_argument("--edits", type=int, default=256)
-    parser.add_argument("--peer-edits", type=int, default=3)
+    parser.add_argument("--peer-edits", type=int, default=4)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     for name in arguments.work or WORKLOADS:

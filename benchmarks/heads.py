@@ -1,76 +1,66 @@
-"""A scan of GPT-2's 144 heads on indirect objects, beside TransformerLens's own patching helper, in one run.
-
-A scan patches both members of each pair, and the helper one. So the helper is timed on half the work.
-"""
+"""A scan of GPT-2's 144 heads on indirect objects, beside TransformerLens's own patching helper, in one run."""
 
 import argparse
 import runpy
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from workloads import timed
 
 import claimcard as cc
 
 MODEL = "openai-community/gpt2"
+EXAMPLES = Path(__file__).parents[1] / "examples/indirect_objects.py"
 
 
 @torch.no_grad()
 def by_transformer_lens(bridge, examples):
-    """`[layers, heads]`: the mean change of the logit difference when a clean text gets its partner's head."""
+    """`[heads, 2]`: the mean change of the logit difference under the partner's head, in clean and corrupted texts."""
     from transformer_lens import patching
 
-    texts = examples.inputs.items
-    tokens = bridge.tokenizer(texts, add_special_tokens=False)["input_ids"]
+    tokens = bridge.tokenizer(examples.inputs.items, add_special_tokens=False)["input_ids"]
     by_length = defaultdict(list)
-    for row in range(0, len(texts), 2):
-        by_length[len(tokens[row])].append(row)
+    for row, ids in enumerate(tokens):
+        by_length[len(ids)].append(row)
     total = 0
     for length, rows in by_length.items():
-        own, partners = (torch.tensor([tokens[row + step] for row in rows]).to(bridge.cfg.device) for step in (0, 1))
+        own = torch.tensor([tokens[row] for row in rows], device=bridge.cfg.device)
+        partners = own.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
         answers = [list(examples.inputs.marks[row].answers) for row in rows]
         ids = torch.tensor([bridge.tokenizer(pair, add_special_tokens=False)["input_ids"] for pair in answers])[..., 0]
+        sums = []
 
-        def metric(logits, ids=ids):
-            return logits[:, -1].cpu().gather(1, ids).diff().sum()
+        def metric(logits, ids=ids, sums=sums):
+            """The helper keeps one number for each cell, so the two directions are kept here."""
+            sums.append(logits[:, -1].cpu().gather(1, ids).diff().view(-1, 2).sum(0))
+            return sums[-1][0]
 
+        metric(bridge(own))
         _, cache = bridge.run_with_cache(partners)
         cells = [(layer, length - 1, head) for layer in range(12) for head in range(12)]
-        helper = partial(
-            patching.generic_activation_patch,
-            patch_setter=patching.layer_pos_head_vector_patch_setter,
-            activation_name="z",
-        )
-        patched = helper(bridge, own, cache, metric, index_df=_frame(cells))
-        total += patched.cpu().view(12, 12) - metric(bridge(own))
-    return (total / (len(texts) // 2)).numpy()
-
-
-def _frame(cells):
-    import pandas as pd
-
-    return pd.DataFrame(cells, columns=["layer", "pos", "head"])
+        index = pd.DataFrame(cells, columns=["layer", "pos", "head"])
+        setter = patching.layer_pos_head_vector_patch_setter
+        patching.generic_activation_patch(bridge, own, cache, metric, setter, "z", index_df=index)
+        total += torch.stack(sums[1:]) - sums[0]
+    return (total / (len(tokens) // 2)).numpy()
 
 
 def compare(pairs, device):
     from transformer_lens.model_bridge import TransformerBridge
 
-    examples = runpy.run_path(str(Path(__file__).parents[1] / "examples/indirect_objects.py"))["indirect_objects"](
-        pairs
-    )
+    examples = runpy.run_path(str(EXAMPLES))["indirect_objects"](pairs)
     subject = cc.Subject.load(MODEL, device=device)
     subject.predict(examples)  # Weights are mapped from disk, and reading them in is loading.
     ours, scan = timed(lambda: cc.scan(subject, examples, "heads", pairs=pairs))
     bridge = TransformerBridge.boot_transformers(MODEL, device=device)
     theirs, expected = timed(lambda: by_transformer_lens(bridge, examples))
-    error = np.abs(scan.to_frame().forward.to_numpy() - expected.ravel()).max()
+    # A scan orients both directions from the clean text to the corrupted one.
+    error = np.abs(scan.to_frame()[["forward", "backward"]].to_numpy() - expected * [1, -1]).max()
     assert error < 1e-3, f"TransformerLens differs by {error}"
-    print(
-        f"144 heads, {pairs} pairs: claimcard {ours:.1f} s for both directions, TransformerLens {theirs:.1f} s for one."
-    )
+    print(f"144 heads, {pairs} pairs, both directions: claimcard {ours:.1f} s, TransformerLens {theirs:.1f} s.")
     print(f"  That is {theirs / ours:.1f} times as long, and equal to {error:.0e}.")
 
 

@@ -30,6 +30,14 @@ def _layers(work, model, inputs):
     return found
 
 
+def _read_at_one_token(work, model):
+    """An encoder's head reads one token, so its last block needs the others only as keys and values."""
+    if work.kind != "encoder":
+        return set()
+    last = model.get_submodule(work.path.rpartition(".")[0])[-1]
+    return {layer for name, layer in last.named_modules() if not name.endswith(("k_lin", "v_lin"))}
+
+
 def _seconds_each(weight_shape, settings, input_shape, device):
     """For one token, or one image."""
     weight, mkldnn = torch.randn(weight_shape, device=device), torch.ops.mkldnn
@@ -56,8 +64,9 @@ def limit(work, model, inputs, edits, device):
     """One unedited pass, and for each edit the products after the site on the tokens that it can change."""
     changed = TOKENS - (work.position or 0) % TOKENS if work.kind == "causal" else TOKENS
     counts = Counter()
+    spared = _read_at_one_token(work, model)
     for layer, shape, after in _layers(work, model, inputs):
-        per_token = len(shape) == 2
+        per_token = len(shape) == 2 and layer not in spared
         uses = len(inputs) * ((TOKENS if per_token else 1) + after * edits * (changed if per_token else 1))
         if isinstance(layer, nn.Conv2d):
             counts[layer.weight.shape, (layer.padding, layer.stride), shape] += uses

@@ -1,4 +1,4 @@
-"""How an audit's time and memory grow from 2,000 pairs to 20,000, each measured in a process of its own."""
+"""How an audit's time and memory grow with the rows of a table, each size measured in a process of its own."""
 
 import multiprocessing
 import resource
@@ -34,9 +34,9 @@ def measure(pairs):
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        results = {pairs: pool.apply(measure, (pairs,)) for pairs in (2_000, 20_000)}
-    for pairs, (seconds, memory) in results.items():
-        print(
-            f"{pairs:6,} pairs: {seconds:5.1f} s ({seconds / results[2_000][0]:.1f} times), "
-            f"{memory:,.0f} MB of a budget of {BUDGET_GB * 1024:,}"
-        )
+        for pairs in (2_000, 20_000, 500_000):
+            seconds, memory = pool.apply(measure, (pairs,))
+            print(
+                f"{2 * pairs:9,} rows: {seconds:5.1f} s, {memory:,.0f} MB of a budget of {BUDGET_GB * 1024:,}",
+                flush=True,
+            )

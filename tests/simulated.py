@@ -114,6 +114,13 @@ def check():
     assert there.generate(tiny.TEXTS, patch, max_new_tokens=3) == here.generate(tiny.TEXTS, patch, max_new_tokens=3)
 
 
+def from_list(values, device=None, make=torch.tensor, **options):
+    """`torch.tensor` fills its result before any mode sees it, so it is made here and then moved."""
+    made = make(values, **options)
+    return made if device is None else made.to(device)
+
+
 if __name__ == "__main__":
+    torch.tensor = from_list
     with Factories():
         check()

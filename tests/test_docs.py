@@ -38,6 +38,7 @@ def readers_own():
 def test_the_code_runs(name, kinds, tmp_path, monkeypatch):
     """A block marked `py` needs a download."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
     names = readers_own()
     for code in blocks(name, kinds):
         exec(code, names)

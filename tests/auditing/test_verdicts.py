@@ -177,7 +177,7 @@ def test_the_candidate_carries_a_linear_shortcut_and_beats_its_controls():
     card = cc.audit(tiny.formula(lambda h: h[:, 0] + h[:, 1]), tiny.paired(width=16))
     controls = card.profile["controls"]
     assert card.sites[0].share == pytest.approx(1, abs=1e-5)
-    assert (controls.status, len(controls.figures["control_shares"]), controls.figures["pairs"]) == ("passed", 19, 64)
+    assert (controls.status, len(controls.figures["control_shares"]), controls.figures["pairs"]) == ("passed", 19, 32)
 
 
 def test_deciding_needs_only_the_saved_card(tmp_path):

@@ -106,7 +106,9 @@ def test_long_work_is_forecast_from_its_pace(monkeypatch, capsys):
     clock = [0.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
     with progress.stage("Reading"), progress.forecast("This audit", 20):
-        clock[0] = 3
+        clock[0] = 6  # The first batch also reads the weights in.
         progress.advance(0.1)
+        clock[0] = 9
         progress.advance(0.2)
+        progress.advance(0.3)
     assert capsys.readouterr().err == "This audit should take roughly 10 minutes.\n"

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -85,7 +84,8 @@ def test_nothing_is_cleared_or_shown_inside_the_rounding(large, uses, verdicts):
     with torch.no_grad():
         rounded, exact = model(rows).float(), copy.deepcopy(model).float()(rows.float())
     error = (rounded - exact).view(-1, 2).diff().square().mean().sqrt() / rounded.std()
-    assert card.boundary.rounding_noise == pytest.approx(float(error), rel=0.5)
+    # The card takes a pair's two errors as independent. Here they partly cancel, so it reads high.
+    assert 0.8 * error < card.boundary.rounding_noise < 2 * error
     assert any("rounding alone" in note for note in card.notes)
 
 

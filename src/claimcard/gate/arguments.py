@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from claimcard.core import choices
 from claimcard.core.errors import InputError
 from claimcard.core.files import is_file, is_folder
-from claimcard.core.site import Site
+from claimcard.core.site import Site, check_position
 
 _HUGGING_FACE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -19,7 +19,7 @@ def check_dtype(name: str | None) -> None:
 def check_sites(names: Iterable[str]) -> None:
     """Their form alone. Only the model can tell whether it has such a module."""
     for name in names:
-        Site.parse(name)
+        check_position(Site.parse(name), span_names=())
 
 
 def check_model(source: str) -> None:

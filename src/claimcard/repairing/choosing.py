@@ -151,7 +151,10 @@ def _erase_at(trials: Trials, site: Directions) -> None:
         name = f"erase {rank} direction(s) before {site.layer.path or 'the layer'}"
         attempt = trials.tried(site.erasure(rank), name=name, method="erase", rank=rank, size=rank * width)
         is_ruined = not attempt.is_sound and attempt.loss > 1.5 * trials.attempts[0].loss
-        if attempt.remaining <= IS_GONE or is_ruined or attempt.remaining > 0.9 * earlier[-2]:
+        is_stuck = attempt.remaining > 0.9 * earlier[-2]
+        # Concepts weigh the same, so fewer directions than concepts are an arbitrary mix of them, and tell nothing.
+        is_telling = rank >= len(trials.material.fitting)
+        if attempt.remaining <= IS_GONE or (is_telling and (is_ruined or is_stuck)):
             return
         earlier.append(attempt.remaining)
 

@@ -1,6 +1,7 @@
 """A card's evidence as sections of sentences and tables, for the terminal and for Markdown."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 from claimcard.card.card import ClaimCard
@@ -59,7 +60,9 @@ def _contents(card: ClaimCard) -> Iterator[tuple[str, list[Part | None]]]:
 
     affected: list[Part | None] = []
     for example in card.most_affected:
-        affected += [tables.affected_title(example), *(f"“{text}”" for text in example.inputs)]
+        affected.append(tables.affected_title(example))
+        for text, reply in zip_longest(example.inputs, example.replies):
+            affected.append(f"“{text}”" if reply is None else f"“{text}” The reply: “{reply.strip()}”")
     yield "Most affected", affected
     yield "Notes", [*card.notes]
     yield "Boundary", [f"{name}: {value}" for name, value in tables.boundary_rows(card)]

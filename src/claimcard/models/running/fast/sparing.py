@@ -127,7 +127,7 @@ def _gradients(trace: Trace, block: ModuleCall, module_calls: list[ModuleCall]) 
 
 def first_readers(trace: Trace, point: HookPoint) -> list[ModuleCall]:
     """The linear layers that take a site's state, as it is or normalised. Each treats every token apart."""
-    if not (point.is_sequence and _has_tokens(point.info, point.positions)):
+    if trace.joined or not (point.is_sequence and _has_tokens(point.info, point.positions)):
         return []
     carrying = {point.info.identity}
     readers: list[ModuleCall] = []
