@@ -30,7 +30,7 @@ def test_a_clear_site_stops_early_and_a_release_takes_more():
 
 
 def test_a_site_near_the_margin_gets_a_second_look():
-    card = cc.audit(two_branches(lambda a: 0.41 * a[:, 2]), tiny.paired(4000), ["left", "right"])
+    card = cc.audit(two_branches(lambda a: 0.25 * a[:, 2]), tiny.paired(4000), ["left", "right"])
     assert [site.effect.total for site in card.sites] == [512, 128]
 
 

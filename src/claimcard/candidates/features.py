@@ -31,7 +31,7 @@ def features(runner: Runner, fitting: Fitting) -> list[Candidate]:
     if autoencoder is None:
         count = int(np.clip(min(4 * fitting.width, len(states) // 4), 2 * ACTIVE, MOST_FEATURES))
         autoencoder = train_autoencoder(states, count, ACTIVE, steps=STEPS, seed=fitting.observed.seed)
-    before = fitting.observed.states(fitting.site)[fitting.swaps().rows]
+    before = fitting.observed.states(fitting.site, fitting.swaps().rows)
     activation_steps = autoencoder.encode(before + fitting.steps()) - autoencoder.encode(before)
     # A feature moves the state by its change of activation times the length of its direction.
     moved = activation_steps.square().mean(0) * autoencoder.directions.square().sum(1)

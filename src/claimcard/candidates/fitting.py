@@ -37,7 +37,7 @@ class Fitting:
     @property
     def states(self) -> Floats:
         """`[fitting rows, d]`."""
-        return self.observed.states(self.site)[self.split.fit]
+        return self.observed.states(self.site, self.split.fit)
 
     @property
     def targets(self) -> Targets:

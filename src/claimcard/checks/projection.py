@@ -14,9 +14,8 @@ from claimcard.models.runner import Runner
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
     observed = experiment.observed
-    states = experiment.states
-    _, _, axes = experiment.fitting.fitter().factors
-    plane = axes[:, :2]
+    plane = experiment.fitting.fitter().factors[2][:, :2]  # The first two principal axes.
+    states = experiment.states  # Read after the fit, so that the two are never in memory together.
     if not plane.size:
         return not_run("The states do not vary.")
     is_own = experiment.is_the_users_own

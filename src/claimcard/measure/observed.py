@@ -109,9 +109,9 @@ class Observed:
         values = compared_values(self.examples, self.targets)[1]
         return np.array([[values.index(value) for value in name] for name in self.swaps.names])
 
-    def states(self, site: Site) -> Floats:
-        """`[rows, d]`, averaged over the site's positions."""
-        return to_floats(self.captured[site])
+    def states(self, site: Site, rows: Indices | slice = slice(None)) -> Floats:
+        """`[rows, d]`, averaged over the site's positions. Naming the rows saves a copy of all the others."""
+        return to_floats(self.captured[site][rows])
 
     def rng(self, purpose: str) -> np.random.Generator:
         return stream(self.seed, purpose)

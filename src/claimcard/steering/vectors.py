@@ -89,7 +89,7 @@ def top_head_vectors(runner: Runner, observed: Observed, rows: Indices, count: i
 
 def _moved_heads(observed: Observed, layer: Site, site: Site, head_width: int, rows: Indices) -> Iterator[_Head]:
     """Those of a layer's heads that the concept moves. `site` holds their outputs side by side."""
-    layer_states = observed.states(site)[rows]  # [rows, heads × head_width]
+    layer_states = observed.states(site, rows)  # [rows, heads × head_width]
     layer_step = mean_steps(observed, site, rows)[0]
     for head, features in enumerate(np.arange(len(layer_step)).reshape(-1, head_width)):
         states = layer_states[:, features]
