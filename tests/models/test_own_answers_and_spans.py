@@ -235,3 +235,44 @@ def test_a_card_warns_when_the_order_of_rows_turns_the_answers():
     data = cc.Examples(TEXTS[:4], ["x", "y", "y", "x"], pair=PAIR[:4], answers=answers)
     assert "signed effects may cancel" in data.notes[0]
     assert np.all([marks.answers == (" a", " b") for marks in data.inputs.marks])
+
+
+def own_answers(answers_of):
+    pair, texts, taste = map(list, zip(*tiny.taste_rows(120), strict=True))
+    return cc.Examples(texts, taste, pair=pair, answers=[answers_of(row // 2) for row in range(240)])
+
+
+def test_a_language_model_whose_configuration_counts_one_label_is_no_regressor():
+    subject = cc.Subject(tiny.model("gpt2", num_labels=1), tiny.tokenizer())
+    card = cc.audit(subject, own_answers(lambda pair: (" tea", " pie")), [])
+    assert (card.output_kind, card.decisions is None) == ("logits", False)
+
+
+def test_the_order_of_a_long_answer_and_a_short_one_clears_nothing():
+    subject, both = cc.Subject(tiny.model("gpt2"), tiny.tokenizer()), (" good", " bad" + " very" * 14)
+    fixed, turned = (
+        cc.audit(subject, own_answers(order), [])
+        for order in (lambda pair: both, lambda pair: both[::-1] if pair % 2 else both)
+    )
+    assert turned.input_effect.sigma == pytest.approx(fixed.input_effect.sigma, rel=0.05)
+    assert (turned.verdict, any("number of tokens" in note for note in turned.notes)) == ("conditional", True)
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "cause"),
+    [
+        ('"a\r\nb\r\nthe soup was",x,"[10, 14]"', {"spans": {"food": "more"}}, "line breaks of two characters"),
+        ('the soup was,x,"[""good"", null]"', {"answers": "more"}, "Write each as a text"),
+        ('Be brief.,x,"[{""role"": ""user"", ""content"": ""Hi""}]"', {"input": ["text", "more"]}, "the only input"),
+    ],
+)
+def test_cells_that_could_be_misread_are_refused(content, columns, cause, tmp_path):
+    (tmp_path / "data.csv").write_bytes(f"text,c,more\n{content}\n".encode())
+    with pytest.raises(cc.InputError, match=cause):
+        cc.Examples.from_file(tmp_path / "data.csv", **{"input": "text", "concept": "c", **columns})
+
+
+def test_a_frames_numbers_are_not_taken_for_token_ids():
+    frame = pd.DataFrame({"text": ["3 + 4 =", "3 x 4 ="], "c": ["plus", "times"], "a": 7, "b": 12})
+    with pytest.raises(cc.InputError, match="texts or token ids"):
+        cc.Examples(frame, "c", answers=["a", "b"])

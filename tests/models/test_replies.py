@@ -114,6 +114,16 @@ def test_an_audit_shows_replies_side_by_side_and_resumes_without_writing_again(t
     assert cc.audit(subject, data, ["model.layers.2@last"]) == card
 
 
+def test_kept_replies_serve_no_other_seed_and_no_other_settings(tmp_path):
+    data = tiny.taste_examples(10)
+    kept, fresh = (judged(judge=len, temperature=1.0, samples=2, cache=cache) for cache in (tmp_path, None))
+    cc.audit(kept, data, [], seed=0)
+    assert cc.audit(kept, data, [], seed=5) == cc.audit(fresh, data, [], seed=5)
+    for subject in (kept, fresh):
+        subject.module.generation_config.repetition_penalty = 5.0
+    assert cc.audit(kept, data, [], seed=5) == cc.audit(fresh, data, [], seed=5)
+
+
 def test_a_classifier_judges_by_name(tmp_path):
     classifier = tiny.subject("bert")
     classifier.module.save_pretrained(tmp_path)

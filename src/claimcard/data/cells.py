@@ -21,8 +21,12 @@ def is_a_table(table: Table, names: Sequence[str]) -> bool:
 
 def input_cells(table: Table, names: Sequence[str]) -> Any:
     """The texts or images of one column, or of two. One may also hold conversations."""
-    if len(names) == 1 and any(map(holds_messages, table.column(names[0]))):
-        return read_conversations(table, names[0])
+    for name in names:
+        if not any(map(holds_messages, table.column(name))):
+            continue
+        if len(names) > 1:
+            raise InputError(f"{name!r} holds conversations. Make it the only input, with all the messages in it.")
+        return read_conversations(table, name)
     if len(names) == 1:
         return _texts_or_images(table, names[0])
     return list(zip(*(_texts_or_images(table, name) for name in names), strict=True))

@@ -7,6 +7,7 @@ two concept values, and on a value for every row.
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,9 @@ class Examples:
             if not isinstance(by, Mapping):
                 by = {title: title for title in _listed(by or ())}
             optional = [role for role in (*self.concept_columns, *by.values()) if isinstance(role, str)]
-            answer_columns = _named_columns(frame, answers)
+            # One row's answers are never a single text, so texts here can only name columns.
+            are_names = isinstance(answers, str | list | tuple) and all(isinstance(each, str) for each in answers)
+            answer_columns = _listed(answers) if are_names else []
             marked = [*answer_columns, *(spans.values() if isinstance(spans, Mapping) else ())]
             withheld = [role for role in (label, pair, group, placebo, *marked) if isinstance(role, str)]
             for title in (*optional, *withheld):
@@ -119,7 +122,7 @@ class Examples:
             concept, label, pair, group, placebo, *by_cells = (_cells_of(frame, role) for role in roles)
             by = dict(zip(by, by_cells, strict=True))
             if answer_columns:
-                answers = _answers_in(frame, answer_columns)
+                answers = _answers_in(frame, answer_columns, inputs.is_text)
             if isinstance(spans, Mapping):
                 spans = {title: _cells_of(frame, pieces) for title, pieces in spans.items()}
         elif input is not None or not isinstance(by or {}, Mapping):
@@ -283,9 +286,15 @@ def _named_columns(frame: Any, concept: Any) -> list[str]:
     return list(concept) if is_short_list and all(isinstance(c, str) for c in concept) and concept[0] in known else []
 
 
-def _answers_in(frame: Any, columns: list[str]) -> list[Any]:
+def _answers_in(frame: Any, columns: list[str], follow_texts: bool) -> list[Any]:
     """From a column for each answer, or from one column that holds lists."""
     cells = [frame_cells(frame, title) for title in columns]
+    for title, column in zip(columns, cells, strict=True):
+        if follow_texts and any(isinstance(cell, Integral) for cell in column):
+            raise InputError(
+                f"The answers in {title!r} are numbers, which could be texts or token ids. Make them texts, such as "
+                "' 7', or pass token ids as a list, as in answers=[(7, 12), ...]."
+            )
     return cells[0] if len(cells) == 1 else list(zip(*cells, strict=True))
 
 

@@ -38,7 +38,13 @@ def read_answers(table: Table, names: Sequence[str]) -> list[Any]:
     (name,) = names
     example = '[" John", " Mary"], or name a column for each answer'
     cells = zip(table.places, table.column(name), strict=True)
-    return [list(map(str, _as_list(table, name, place, cell, example))) for place, cell in cells]
+    found = []
+    for place, cell in cells:
+        answers = _as_list(table, name, place, cell, example)
+        if not all(type(answer) in (str, int, float) for answer in answers):
+            raise InputError(f"In {place} of {table.path.name}, {name!r} holds {cell!r:.60}. Write each as a text.")
+        found.append(list(map(str, answers)))
+    return found
 
 
 def read_spans(table: Table, name: str) -> list[Any]:

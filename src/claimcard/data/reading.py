@@ -12,7 +12,7 @@ from claimcard.data.columns import fold
 from claimcard.data.frames import JOINER, USUAL_INPUTS, combined
 from claimcard.data.nested import read_answers, read_spans
 from claimcard.data.numbers import read_numbers
-from claimcard.data.readers import folders, is_image_folder, read_table
+from claimcard.data.readers import folders, has_returns_in_cells, is_image_folder, read_table
 from claimcard.data.table import Table
 from claimcard.data.tabular import Source
 from claimcard.data.typed import is_all_numbers, typed_frame
@@ -79,6 +79,13 @@ def read_columns(
         values: Any = read_numbers(table, concepts)[:, 0]
     else:
         values = combined([categories(name) for name in concepts])
+    pieces = {name: read_spans(table, column) for name, column in spans.items()}
+    has_ranges = any(isinstance(piece, list) for column in pieces.values() for piece in column)
+    if has_ranges and table.separator and has_returns_in_cells(table.path):
+        raise InputError(
+            f"Texts in {table.path.name} have line breaks of two characters, which a span's range may count as one or "
+            "as two. Give each span as a piece of its text, or save the table as JSON Lines."
+        )
     arguments = {
         "inputs": inputs.cells,
         "concept": values,
@@ -90,7 +97,7 @@ def read_columns(
         "numeric": numeric,
         "name": title,
         "answers": read_answers(table, answers) if answers else None,
-        "spans": {name: read_spans(table, column) for name, column in spans.items()} or None,
+        "spans": pieces or None,
     }
     number_table = None
     if is_one_numeric_column(table, inputs.names):

@@ -130,7 +130,8 @@ class WordSwap:
         """The text, with each listed word of these sides turned into its counterpart."""
         if not isinstance(text, str):
             raise InputError(
-                f"A word swap takes texts, and got a {type(text).__name__}. Use an image change or a function."
+                f"A word swap takes texts, and got a {type(text).__name__}. Use an image change or a function, or "
+                "for conversations write both versions and give them a pair id."
             )
         turkish = self._is_turkish(text)
         # A tokenizer tells é from e with an accent, so new words are stored as the text around them is.

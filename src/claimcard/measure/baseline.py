@@ -76,10 +76,21 @@ class Baseline:
     """The unedited logits, `[rows, outputs]`, and their spread `sigma`, `[1 + groups, outputs]`.
 
     With `is_sampled`, each swap comes several times, with other random numbers.
+
+    `answer_lengths` is `[rows, answers]`, where those differ between rows. A longer answer is less likely whatever the
+    text, and that must not pass for spread: a large σ would make any effect look small.
     """
 
-    def __init__(self, outputs: Outputs, raw: Floats, group: Indices, is_sampled: bool = False) -> None:
+    def __init__(
+        self,
+        outputs: Outputs,
+        raw: Floats,
+        group: Indices,
+        is_sampled: bool = False,
+        answer_lengths: Indices | None = None,
+    ) -> None:
         self.is_sampled = is_sampled
+        self._answer_lengths = answer_lengths
         self.outputs = outputs
         self.blocks = blocks_of(group)
         self.logits = outputs.logits(raw)
@@ -118,6 +129,9 @@ class Baseline:
     def _spread(self, values: Floats) -> Floats:
         jackknife = Jackknife(self.blocks)
         centred = values - values.mean(0)
+        if self._answer_lengths is not None:
+            lengths = self._answer_lengths - self._answer_lengths.mean(0)
+            centred = centred - lengths @ np.linalg.lstsq(lengths, centred, rcond=1e-8)[0]
         sum_of_squares = jackknife.sums(centred**2) - jackknife.counts * jackknife.means(centred) ** 2
         return np.sqrt(np.maximum(ratio(sum_of_squares, jackknife.counts - 1), 0))
 

@@ -174,7 +174,8 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
         twins = outputs.logits(raw_twins)
 
     targets = targets_of(examples)
-    baseline = Baseline(outputs, raw, targets.group, is_sampled=data.samples > 1)
+    lengths = model.answer_lengths
+    baseline = Baseline(outputs, raw, targets.group, data.samples > 1, None if lengths is None else lengths[rows])
     sigma = baseline.sigma[0]
     leading = leading_outputs(outputs, baseline.logits, swaps if examples.pair else None)
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
-from claimcard.core.arrays import Floats
+from claimcard.core.arrays import Floats, Indices
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
 from claimcard.core.operating_point import OperatingPoint
@@ -71,9 +72,23 @@ class Anatomy:
         )
         return replace(outputs, stepped=bool(interface.judge)).at(point, raw)
 
+    @property
+    def answer_lengths(self) -> Indices | None:
+        """`[rows, answers]`, in tokens. None unless they differ between rows."""
+        inputs = self.inputs
+        if self.subject.interface.judge or not (inputs.inputs.has_answers and inputs.has_long_answers):
+            return None
+        lengths = np.array([[len(answer) for answer in inputs.answers_of(row)] for row in range(len(inputs))])
+        return lengths if np.ptp(lengths, axis=0).any() else None
+
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
         """What a card should say of that reading."""
         interface = self.subject.interface
+        if self.answer_lengths is not None:
+            yield (
+                "The answers differ in their number of tokens, and a shorter one is more likely whatever the text. So "
+                "σ leaves out the spread that those lengths explain. Answers of one length make a sharper test."
+            )
         if interface.judge:
             how = "greedily"
             if interface.temperature:
@@ -127,8 +142,8 @@ class Anatomy:
     def attention_sites(self) -> list[Site]:
         return attention_sites(self.trace)
 
-    def sublayers(self) -> list[Sublayer]:
-        return sublayers(self.trace)
+    def sublayers(self, needs_all: bool = True) -> list[Sublayer]:
+        return sublayers(self.trace, needs_all)
 
     def heads_side_by_side(self, attention: Site) -> tuple[Site, int]:
         """The site that holds all the heads of an attention module, and the width of one."""

@@ -1,6 +1,7 @@
 """Scoring written replies, by the user's function or by a text classifier."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from numbers import Real
 from pathlib import Path
@@ -17,6 +18,7 @@ from claimcard.models.calling import blamed_on_the_user
 from claimcard.models.loading.functions import load_function
 
 REPLIES_AT_ONCE = 16
+LARGEST: Any = sys.float_info.max
 
 
 class Judge:
@@ -47,7 +49,7 @@ class Judge:
 def _as_number(score: Any, reply: str) -> float:
     if isinstance(score, torch.Tensor | np.ndarray | np.generic) and math.prod(score.shape) == 1:
         score = score.item()
-    if not (isinstance(score, Real) and math.isfinite(score)):
+    if not (isinstance(score, Real) and -LARGEST <= score <= LARGEST):
         raise InputError(
             f"The judge gave {score!r:.40} for the reply {reply[:60]!r}. Return one finite number for every reply."
         )

@@ -70,6 +70,10 @@ class PredictorAnatomy(Anatomy):
     def dropped_fast_paths(self) -> dict[str, str]:
         return {}
 
+    @property
+    def answer_lengths(self) -> None:
+        return None
+
     def replies(self, rows: Sequence[int]) -> list[str]:
         return []
 

@@ -171,7 +171,7 @@ def _layers(model: Anatomy, sites: Sequence[Site], options: ScanOptions) -> list
         if options.over == "heads":
             found = model.attention_sites()
         else:
-            found = [sublayer.site for sublayer in model.sublayers() if sublayer.is_mlp]
+            found = [sublayer.site for sublayer in model.sublayers(needs_all=False) if sublayer.is_mlp]
         layers = [replace(site, position=sites[-1].position) for site in found]
     if options.position is not None:
         layers = [replace(site, position=options.position) for site in layers]

@@ -1,5 +1,6 @@
 """Padded batches, spared tokens and hybrid models: less work, and the results of plain hooks."""
 
+import copy
 from collections import Counter
 
 import families
@@ -10,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.models.running.fast import sparing
+from claimcard.models.running.fast import kernels, sparing
 from claimcard.models.subject import opened
 
 CLOSE = {"atol": 5e-4, "rtol": 1e-4}
@@ -129,6 +130,32 @@ def test_hybrids_and_models_that_share_keys_keep_a_fast_path(family, path):
     # Gemma 4 drops all tokens but the last from its later layers, if it is told that only that one is read.
     (first,) = fast.capture(texts, ["model.layers.3@first"]).values()
     assert_close(first[0], tiny.by_hand(cc.Subject(model), texts[0], "model.layers.3")[0][0], **CLOSE)
+
+
+def test_a_cache_is_checked_on_a_row_that_has_a_prefix():
+    """Jamba cannot go on from its cache by two tokens, and the shortest text here would not show that."""
+    model, texts = families.model("causal", "jamba", "eager"), ragged([2, 3, 10], each=2)
+    fast, plain = (cc.Subject(model, answers=(5, 6), engine=engine) for engine in ("auto", "plain"))
+    edits = pushes("model.layers.0@-2", 4)
+    assert_close(fast.run(texts, edits), plain.run(texts, edits), **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["jamba", "lfm2"])
+def test_a_hybrids_mlps_are_scanned(family):
+    subject = cc.Subject(families.model("causal", family, "eager"), tiny.tokenizer(), answers=tiny.ANSWERS)
+    found = cc.scan(subject, tiny.taste_examples(8), "mlps", pairs=2)
+    assert found.sites == [
+        f"model.layers.{index}.feed_forward@last" for index in range(len(subject.module.model.layers))
+    ]
+
+
+def test_16_bit_products_are_widened_where_the_processor_lacks_them(monkeypatch):
+    monkeypatch.setattr(kernels, "_lacks_arithmetic_for", lambda dtype: True)
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).bfloat16()
+    rows = torch.randn(16, 256).bfloat16()
+    first, last = (copy.deepcopy(layer).float() for layer in model)
+    # The first layer rounds once, and the last not at all.
+    assert_close(cc.Subject(model).predict(rows), last(first(rows.float()).bfloat16().float()), atol=1e-5, rtol=0)
 
 
 def test_flash_attention_is_given_no_mask_of_ours(monkeypatch):

@@ -47,6 +47,12 @@ def is_image_folder(path: Path, inputs: Sequence[str] = ()) -> bool:
     return any(map(folders.is_image, files)) and all(fold(name) == "image" for name in inputs)
 
 
+def has_returns_in_cells(path: Path) -> bool:
+    """Whether a delimited file has a carriage return between quotation marks. Reading leaves those out."""
+    content = compressed.unpack(path)[1] if path.suffix.lower() in compressed.SUFFIXES else path.read_bytes()
+    return any(b"\r" in quoted for quoted in content.split(b'"')[1::2])
+
+
 def _read(path: Path, wanted: Sequence[str], encoding: str) -> Table:
     book, _, sheet = path.name.rpartition(":")
     path, sheet = (path.with_name(book), sheet) if book.lower().endswith(workbooks.SUFFIXES) else (path, "")

@@ -68,7 +68,7 @@ class ReplySession(Session):
         self.engine.used.add(ENGINE)
         if not run and self.unedited.keys() >= set(rows.tolist()):
             return [self.unedited[row] for row in rows.tolist()]
-        request = key_of([rows, *contents(run)]) if self.journal else ""
+        request = key_of([rows, *contents(run), *self._how_written(rows)]) if self.journal else ""
         found: dict[int, str] = {}
         for lineup in lineups(self, run, rows):
             # The tokens are kept and not their scores, so that another judge reuses them.
@@ -85,6 +85,12 @@ class ReplySession(Session):
         if not run:
             self.unedited |= dict(zip(rows.tolist(), replies, strict=True))
         return replies
+
+    def _how_written(self, rows: Indices) -> list[Any]:
+        """What sets a reply besides the weights, the prompts and the edits."""
+        settings = huggingface.pretrained_part(self.trace.module).generation_config
+        marks = self.encoded.inputs.marks
+        return [settings.to_dict(), [marks[row].draw for row in rows] if marks else None]
 
     def _tokens(self, run: Run, rows: Indices, lineup: Lineup) -> Tensor:
         """`[prompts, tokens]`. On running out of memory the batch is halved."""

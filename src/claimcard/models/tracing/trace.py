@@ -82,11 +82,11 @@ class Trace:
         self.budget = _batch_budget(self.encoded)
         self._mark_shared()
         self._sizes = self._output_sizes()
-        self._head = self._precise_head()
+        self.precise_layers = self._precise_head()
 
     def precise(self) -> AbstractContextManager[None]:
         """Within this block, a 16-bit model computes its last layer in float32."""
-        return overriding(self._head)
+        return overriding(self.precise_layers)
 
     def in_float32(self, call: Call) -> Tensor | None:
         """The scores that a 16-bit model's weights give when nothing is rounded to 16 bits. None if that cannot run."""

@@ -35,6 +35,8 @@ def changes(card: ClaimCard) -> list[str]:
         lines = ["No case was tried under another value, so changed decisions cannot be counted."]
     elif card.output_kind != "value":  # A card of format 1.
         lines = [f"A change {values} alters {effect.flip_rate:.1%} of the model's answers."]
+    elif any(example.replies for example in card.most_affected):
+        lines = ["The model writes a reply, and a judge's score of it is the output. No cut-off was set on that score."]
     else:
         lines = ["The model gives a number, and no cut-off was set, so there are no decisions to count."]
     if card.output_kind == "value" and not card.decisions:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from claimcard.core.arrays import Indices
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.core.site import Site
@@ -23,6 +24,7 @@ from claimcard.models.overrides import overriding
 from claimcard.models.running.editing import Binding, by_form
 from claimcard.models.running.fast.agreement import Agreement, loud
 from claimcard.models.running.fast.kernels import Kernels
+from claimcard.models.running.fast.lanes import WITH_PREFIX
 from claimcard.models.running.fast.own_cache import OwnCache
 from claimcard.models.running.fast.packed import Packed
 from claimcard.models.running.fast.prefix import SharedPrefix
@@ -95,7 +97,7 @@ class Engine:
     def _kernels(self) -> Mapping[nn.Module, Callable[..., Any]]:
         if not (self.fast_paths and torch.backends.mkldnn.is_available()):
             return {}
-        forwards = Kernels(self.trace.module).forwards
+        forwards = Kernels(self.trace.module, self.trace.precise_layers).forwards
         return forwards if forwards and self._reproduces_the_trace(forwards) else {}
 
     @cached_property
@@ -235,19 +237,28 @@ class Engine:
         scores = torch.cat(scores_by_call, 2)  # [runs, rows, outputs]
 
         is_padded = bool(np.ptp(binding.encoded.lengths[binding.batch.rows]))
-        key = _key(type(calls[0]), group[0]), is_padded
         last_run = -1
         for pass_scores, layout_size in passes_by_call[0]:
             last_run += len(pass_scores)
+            # A check with a prefix says nothing of a pass without one, nor the reverse.
+            key = _key(type(calls[0]), group[0]), is_padded, layout_size >= WITH_PREFIX
             if layout_size > self._largest_checked[key]:
                 self._check(scores[last_run], binding, group[last_run], alone)
                 self._largest_checked[key] = layout_size
         return scores
 
     def _check(self, found: Tensor, binding: Binding, run: Run, on_this_path: Callable[[Run], Tensor]) -> None:
-        # The shortest rows have had the most padding, and on their own have none.
         lengths = binding.encoded.lengths[binding.batch.rows]
-        items = np.flatnonzero(lengths == lengths.min())[:CHECKED_ROWS]
+        checked = [np.arange(len(lengths))[:CHECKED_ROWS]]
+        if np.ptp(lengths):
+            # The shortest row has had the most padding, and the longest has the most prefix. Each is run alone.
+            checked = [lengths.argmin(0, keepdims=True), lengths.argmax(0, keepdims=True)]
+        for items in checked:
+            self._check_rows(found, binding, items, run, on_this_path)
+
+    def _check_rows(
+        self, found: Tensor, binding: Binding, items: Indices, run: Run, on_this_path: Callable[[Run], Tensor]
+    ) -> None:
         few = binding.part(items)
         agreement = self.agreement
         with torch.no_grad():

@@ -1,15 +1,18 @@
 """The same arithmetic as a few standard layers, through quicker CPU routines.
 
 PyTorch sends float32 matrix products to MKL, which runs at half the speed of oneDNN on some processors, and it keeps
-feature maps in an order that oneDNN must convert at every convolution.
+feature maps in an order that oneDNN must convert at every convolution. On a processor without
+16-bit arithmetic, its 16-bit products are dozens of times slower than float32's.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from claimcard.models.rounding import linear_in_float32
 
 LEAST_WEIGHTS = 2**16
 LEAST_CONVOLUTION_WEIGHTS = 2**12
@@ -20,7 +23,7 @@ PACKED_BYTES = 2**30
 class Kernels:
     """Overrides for a model's layers. Weights are laid out for oneDNN on first use, within a memory budget."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, left_alone: Container[nn.Module] = ()) -> None:
         self._packed: dict[Hashable, Tensor] = {}
         self._room = PACKED_BYTES
         # After freeing one block this large, glibc keeps that much for reuse. Otherwise it hands a pass's activations
@@ -31,17 +34,22 @@ class Kernels:
             name = f"{type(module).__module__}.{type(module).__name__}"
             weight = vars(module)["_parameters"].get("weight")
             # Such a layer may compute its weight afresh for each call, as under pruning or offloading.
-            if "forward" in vars(module) or module._forward_pre_hooks:
+            if "forward" in vars(module) or module._forward_pre_hooks or module in left_alone:
                 continue
             if name == "transformers.activations.NewGELUActivation":
                 self.forwards[module] = lambda _, input: nn.functional.gelu(input, approximate="tanh")
-            elif type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32:
-                if name == "transformers.pytorch_utils.Conv1D" and weight.numel() >= LEAST_WEIGHTS:
-                    self.forwards[module] = partial(self._linear, module, weight.detach().T)
-                elif type(module) is nn.Linear and weight.numel() >= LEAST_WEIGHTS:
-                    self.forwards[module] = partial(self._linear, module, weight.detach())
-                elif type(module) is nn.Conv2d and weight.numel() >= LEAST_CONVOLUTION_WEIGHTS:
-                    self.forwards[module] = partial(self._convolution, module)
+            if type(weight) is not nn.Parameter or not weight.is_cpu:
+                continue
+            is_transposed = name == "transformers.pytorch_utils.Conv1D"
+            is_single = weight.dtype == torch.float32
+            if (is_transposed or type(module) is nn.Linear) and weight.numel() >= LEAST_WEIGHTS:
+                matrix = weight.detach().T if is_transposed else weight.detach()
+                if is_single:
+                    self.forwards[module] = partial(self._linear, module, matrix)
+                elif _lacks_arithmetic_for(weight.dtype):
+                    self.forwards[module] = partial(_summed_in_float32, module, matrix)
+            elif type(module) is nn.Conv2d and is_single and weight.numel() >= LEAST_CONVOLUTION_WEIGHTS:
+                self.forwards[module] = partial(self._convolution, module)
 
     def _linear(self, module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         if input.numel() < LEAST_ROWS * weight.shape[1]:
@@ -68,6 +76,17 @@ class Kernels:
             self._packed[key] = pack()
             self._room -= weight.nbytes
         return self._packed.get(key, weight)
+
+
+def _lacks_arithmetic_for(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def _summed_in_float32(module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """A 16-bit product sums in float32 and rounds once, and so does this."""
+    return linear_in_float32(input, weight, module.bias).to(input.dtype)
 
 
 class _Frozen(torch.autograd.Function):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 LANE_TOKENS = 32
 LONG_ENDING = 2**20  # Longer than any lane.
 SHARED_LANE = 2 * LONG_ENDING
+WITH_PREFIX = 4 * LONG_ENDING
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Lanes:
     def size(self) -> int:
         """Ranks layouts for the check against plain hooks: by length, with the harder kinds above all the others."""
         length = self.prefix_length + self.edits_per_lane * self.ending_length
-        return length + LONG_ENDING * (self.ending_length > 1) + SHARED_LANE * (self.edits_per_lane > 1)
+        harder = LONG_ENDING * (self.ending_length > 1) + SHARED_LANE * (self.edits_per_lane > 1)
+        return length + harder + WITH_PREFIX * (self.prefix_length > 0)
 
     def copy_for_each_edit(self, tensor: Tensor) -> Tensor:
         """From `[rows, tokens, ...]` to the pass's layout. A tensor that is not per token is only cloned."""

@@ -132,7 +132,7 @@ class FromStates(Resume):
         rows = binding.batch.rows
         (site,) = self.readers
         point = self.points[site]
-        (longest,) = binding.part(binding.encoded.lengths[rows].argmax(keepdims=True)).batch.calls
+        (longest,) = binding.part(binding.encoded.lengths[rows].argmax(0, keepdims=True)).batch.calls
         recording = Recording(self.trace.module, longest, module_calls)
         states = binding.donors[site].stacked(rows)  # [rows, 1, d]
 
