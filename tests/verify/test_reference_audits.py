@@ -23,7 +23,7 @@ def audit(command, model, file, concept, *more):
     )
 
 
-@pytest.mark.parametrize(
+each_reference = pytest.mark.parametrize(
     ("model", "file", "concept", "effect", "flips", "verdict"),
     [
         (SST2, "restaurant_food.csv", "food", 8.425, 0.570, "used"),
@@ -33,6 +33,18 @@ def audit(command, model, file, concept, *more):
         (SST2, "as_saved/clean.csv", "taste", 16.234, 1, "used"),
     ],
 )
+
+
+@each_reference
+def test_the_verdict_holds_in_bfloat16(command, data, model, file, concept, effect, flips, verdict):
+    answers = VERBS if concept == "number" else []
+    assert audit(command, model, data / file, concept, *answers, "--dtype", "bf16", "--no-sites")[0] == 0
+    card = cc.load("out")
+    assert (card.verdict, card.input_effect.mean) == (verdict, pytest.approx(effect, rel=0.1))
+    assert card.boundary.rounding_noise > 0
+
+
+@each_reference
 def test_reference_audit(command, data, model, file, concept, effect, flips, verdict):
     assert audit(command, model, data / file, concept, *(VERBS if concept == "number" else []))[0] == 0
     card = cc.load("out")

@@ -286,7 +286,7 @@ def _named_columns(frame: Any, concept: Any) -> list[str]:
     return list(concept) if is_short_list and all(isinstance(c, str) for c in concept) and concept[0] in known else []
 
 
-def _answers_in(frame: Any, columns: list[str], follow_texts: bool) -> list[Any]:
+def _answers_in(frame: Any, columns: Sequence[str], follow_texts: bool) -> list[Any]:
     """From a column for each answer, or from one column that holds lists."""
     cells = [frame_cells(frame, title) for title in columns]
     for title, column in zip(columns, cells, strict=True):

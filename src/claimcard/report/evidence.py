@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from claimcard.card.card import ClaimCard
-from claimcard.report import tables, value_tables
+from claimcard.report import site_tables, tables, value_tables
 from claimcard.report.tables import Table
 from claimcard.report.terms import Explainer
 
@@ -48,7 +48,7 @@ def _contents(card: ClaimCard) -> Iterator[tuple[str, list[Part | None]]]:
     if card.breakdown:
         yield "By group", [tables.breakdown_table(card)]
     if card.sites:
-        yield "Sites", [tables.site_table(card), *tables.site_legend(card)]
+        yield "Sites", [site_tables.site_table(card), *site_tables.site_legend(card)]
     if found := card.comparison:
         yield "Comparison", [found.summary, tables.comparison_table(found), *tables.comparison_legend(found)]
     if card.profile:

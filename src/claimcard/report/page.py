@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from claimcard.core.text import printable_lines
-from claimcard.report import tables, value_tables
+from claimcard.report import site_tables, tables, value_tables
 from claimcard.report.narrow import narrow_uri
 from claimcard.report.signing.first_page import first_page
 from claimcard.report.signing.fitting import print_size
@@ -18,7 +18,8 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(tables=tables, value_tables=value_tables, data_uri=data_uri, narrow_uri=narrow_uri)
+_TEMPLATES.globals.update(tables=tables, site_tables=site_tables, value_tables=value_tables)
+_TEMPLATES.globals.update(data_uri=data_uri, narrow_uri=narrow_uri)
 _TEMPLATES.globals.update(first_page=first_page, print_size=print_size)
 
 

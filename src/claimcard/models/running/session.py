@@ -18,16 +18,17 @@ from torch import Tensor
 
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
-from claimcard.core.edits import Read, Run, contents, takes_a_donor
+from claimcard.core.edits import Read, Run, contents
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
-from claimcard.core.site import Site, check_position, is_span
+from claimcard.core.site import Site, check_position
 from claimcard.core.version import __version__
 from claimcard.models.borrowing import fingerprint
 from claimcard.models.calling import blamed_on_the_model, out_of_memory
 from claimcard.models.inputs.batching import in_equal_parts
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.running.capturing import States
+from claimcard.models.running.donors import block_count, donors_needed, unpooled_row_bytes
 from claimcard.models.running.editing import Binding, check_edit
 from claimcard.models.running.fast.engine import Engine
 from claimcard.models.running.fast.packed import Packed
@@ -262,7 +263,7 @@ class Session:
         return None
 
     def new_store(self, point: HookPoint, pool: bool, rows: int) -> States:
-        row_bytes = FLOAT_BYTES * point.width if pool else self._unpooled_row_bytes(point)
+        row_bytes = FLOAT_BYTES * point.width if pool else unpooled_row_bytes(self.trace, point)
         size = rows * row_bytes
         over_budget = size + sum(self._bytes_held.values()) > CAPTURED_SHARE * self._memory
         on_disk = over_budget and not self.learning  # Gradients cannot pass through a file.
@@ -303,16 +304,16 @@ class Session:
     ) -> Iterator[Binding]:
         """The rows in batches, each with the donors' states that the runs need. `watched` sites will be read too."""
         visited = {*watched, *(edit.site for edit in chain(*runs))}
-        donor_points, donor_lists = self._donors_needed(runs, rows)
+        donor_sites, donor_lists = donors_needed(runs, rows)
         placed: dict[Hashable, tuple[Tensor, Tensor]] = {}
         at_hand = {}
         for site, states in self._unedited.items():
             if all(map(states.holds, donor_lists)):
                 at_hand[site] = states
-        missing = [point for site, point in donor_points.items() if site not in at_hand]
+        missing = [self.hook_point(site) for site in donor_sites if site not in at_hand]
 
         # The missing states are captured for one block of rows at a time, and not at all if the block is done.
-        blocks = self._block_count(missing, len(donor_lists), len(rows))
+        blocks = block_count(self.trace, missing, len(donor_lists), len(rows), DONORS_SHARE * self._memory)
         for block in np.array_split(np.arange(len(rows)), blocks):
             captured: dict[Site, States] = {}
             for items in self.batched(rows[block], visited if padded else None):
@@ -335,37 +336,9 @@ class Session:
             return self.encoded.batched(rows, tokens)
         return iter(padded)
 
-    def _donors_needed(self, runs: Sequence[Run], rows: Indices) -> tuple[dict[Site, HookPoint], list[Indices]]:
-        """The sites at which edits take a donor's state, and each different list of donors, `[rows]`."""
-        points = {}
-        donor_lists = {}
-        for edit in chain(*runs):
-            if takes_a_donor(edit):
-                points[edit.site] = self.hook_point(edit.site)
-                donors = rows if edit.donors is None else edit.donors  # In a rescue, each row is its own donor.
-                donor_lists[donors.tobytes()] = donors
-        return points, list(donor_lists.values())
-
     def _capture_donors(self, points: Sequence[HookPoint], rows: Indices) -> dict[Site, States]:
         stores = {point.site: States(self.encoded, point, pool=False) for point in points}
         collect = partial(self._collect, list(stores.values()), (), None)
         for binding in self._bindings([], rows, stores):
             self._within_memory(collect, binding)
         return stores
-
-    def _unpooled_row_bytes(self, point: HookPoint) -> float:
-        """The most that one row's states take."""
-        if point.site.position not in (None, "all") and not is_span(point.site):
-            return FLOAT_BYTES * point.width
-        # The positions were counted on the traced rows, and other texts may be longer.
-        longest = self.encoded.longest + self.encoded.virtual
-        positions = point.positions * longest / self.trace.length
-        return FLOAT_BYTES * point.width * positions
-
-    def _block_count(self, points: Iterable[HookPoint], donors_each: int, rows: int) -> int:
-        """Into how many blocks the rows must go for their donors' states to fit in memory."""
-        row_bytes = sum(map(self._unpooled_row_bytes, points))
-        room = DONORS_SHARE * self._memory
-        if row_bytes * len(self.encoded) <= room:
-            return 1
-        return min(math.ceil(row_bytes * donors_each * rows / room), rows)
