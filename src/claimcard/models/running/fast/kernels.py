@@ -5,6 +5,7 @@ feature maps in an order that oneDNN must convert at every convolution. On a pro
 16-bit arithmetic, its 16-bit products are dozens of times slower than float32's.
 """
 
+import math
 from collections.abc import Callable, Container, Hashable
 from functools import partial
 from typing import Any
@@ -37,7 +38,7 @@ class Kernels:
             if "forward" in vars(module) or module._forward_pre_hooks or module in left_alone:
                 continue
             if name == "transformers.activations.NewGELUActivation":
-                self.forwards[module] = lambda _, input: nn.functional.gelu(input, approximate="tanh")
+                self.forwards[module] = _gelu
             if type(weight) is not nn.Parameter or not weight.is_cpu:
                 continue
             is_transposed = name == "transformers.pytorch_utils.Conv1D"
@@ -76,6 +77,15 @@ class Kernels:
             self._packed[key] = pack()
             self._room -= weight.nbytes
         return self._packed.get(key, weight)
+
+
+def _gelu(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """GPT-2's, x (1 + tanh u) / 2. That equals x sigmoid(2u), which a CPU computes in half the time."""
+    if input.requires_grad or not input.is_cpu or input.dtype != torch.float32:
+        return nn.functional.gelu(input, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    twice_u = torch.addcmul(input.new_tensor(slope), input, input, value=0.044715 * slope).mul_(input)
+    return twice_u.sigmoid_().mul_(input)
 
 
 def _lacks_arithmetic_for(dtype: torch.dtype) -> bool:

@@ -23,6 +23,7 @@ from claimcard.models.tracing.watching import ModuleCall, TensorInfo
 
 LEAST_BLOCK_WEIGHTS = 2**16  # Below these, finding what to spare costs more than it saves.
 LEAST_TOKENS = 128
+WITH_A_VOCABULARY = 32  # Times as many, since the search then goes through a whole unembedding, and back.
 
 
 def _has_tokens(info: TensorInfo | None, tokens: int) -> bool:
@@ -84,13 +85,9 @@ def read_at_one_token(trace: Trace) -> OneToken | None:
     tokens = blocks[-1].output.shape[1]
     is_large = sum(weight.numel() for weight in last.module.parameters()) >= LEAST_BLOCK_WEIGHTS
     has_other_reads = encoded.is_masked_lm or encoded.decoder or encoded.has_long_answers or encoded.interface.score
-    if (
-        has_other_reads
-        or encoded.scales_by_batch
-        or not is_large
-        or tokens < 2
-        or tokens * encoded.total_rows < LEAST_TOKENS
-    ):
+    least_tokens = LEAST_TOKENS * (WITH_A_VOCABULARY if encoded.continued else 1)
+    is_worth_it = is_large and tokens >= 2 and tokens * encoded.total_rows >= least_tokens
+    if has_other_reads or encoded.scales_by_batch or not is_worth_it:
         return None
 
     late = [each for each in trace.module_calls if each.start >= last.start]
