@@ -89,6 +89,21 @@ def test_nothing_is_cleared_or_shown_inside_the_rounding(large, uses, verdicts):
     assert any("rounding alone" in note for note in card.notes)
 
 
+class Swallowing(Cancelling):
+    """The concept is added to a number so large that 16 bits lose it whole."""
+
+    def forward(self, x):
+        task, concept, _ = (self.state(x) * self.scale).T
+        return 3 * (task + ((self.large + self.uses * concept) - self.large))
+
+
+@pytest.mark.parametrize("uses", [0.05, 0.1, 0.4])
+def test_use_that_rounding_swallows_is_not_cleared(uses):
+    model, data = Swallowing(512, uses), tiny.paired(1500)
+    assert cc.audit(cc.Subject(model, output="binary_logit"), data, sites=[]).verdict in ("used", "conditional")
+    assert cc.audit(cc.Subject(model.bfloat16(), output="binary_logit"), data, sites=[]).verdict == "inconclusive"
+
+
 def test_float32_products_are_exact_within_a_call_and_the_setting_comes_back():
     seen = []
     torch.set_float32_matmul_precision("medium")

@@ -78,7 +78,9 @@ def _beyond_rounding(outputs: Outputs, stakes: list[Stake], leads: Leads, noise:
 
     # A flip by rounding alone takes up to about twice the typical error.
     smaller = stakes_if(np.maximum(abs(change) - 2 * noise, 0))
-    larger = stakes_if(abs(change) + noise)
+    # Errors that are unrelated to the changes already make them look larger. What can hide use is a change that
+    # rounding swallows, and that leaves the observed size and the error at right angles.
+    larger = stakes_if(np.hypot(change, noise))
     bounded = []
     for stake in stakes:
         floor = min(stake.floor, smaller[stake.output].floor if stake.output in smaller else 0.0)
