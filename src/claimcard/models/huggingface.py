@@ -117,7 +117,8 @@ def declared_output(module: nn.Module) -> str | None:
     config = config_of(module)
     if config is None:
         return None
-    if is_causal_lm(module) or is_masked_lm(module) or decoder_prompt(module):
+    inner = pretrained_part(module)
+    if is_masked_lm(module) or (inner and inner.can_generate()):
         return "logits"  # Its configuration may still count labels, as distilgpt2's does.
     problem = getattr(config, "problem_type", None)
     if problem == "multi_label_classification":
