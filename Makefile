@@ -39,6 +39,7 @@ test: $(VENV)/.dev
 test-lens: .venv-lens/.installed
 	OMP_NUM_THREADS=1 .venv-lens/bin/pytest -q --numprocesses 2 --dist worksteal \
 		tests/models tests/readout tests/cli/test_commands.py --deselect tests/readout/test_notebook.py \
+		--deselect tests/models/test_rounding.py --deselect tests/models/test_own_answers_and_spans.py \
 		-k "not test_any_edits_give and not test_many_edits_in_many"
 
 lint: $(VENV)/.dev

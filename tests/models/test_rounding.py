@@ -143,6 +143,7 @@ def test_a_readout_takes_a_head_that_accelerate_has_placed():
     assert torch.equal(found.mean, expected.mean)
 
 
+@pytest.mark.verify
 def test_all_of_an_audit_runs_on_a_simulated_device():
     """In a process of its own, since a device cannot be unregistered."""
     done = subprocess.run(
