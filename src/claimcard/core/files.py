@@ -115,15 +115,15 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path.") from error
-    return decode_text(content, path.name, encoding)
+    return io.StringIO(decode_text(content, path.name, encoding), newline=None).read()
 
 
 def decode_text(content: bytes, file_name: str, encoding: str | None = None) -> str:
-    """As `read_text`, for bytes that were already read."""
+    """As `read_text`, for bytes that were already read. Line ends stay as they are."""
     name = encoding or "utf-8"
     try:
         text, _ = webencodings.decode(content, webencodings.Encoding(name, codecs.lookup(name)), "strict")
     except (UnicodeError, LookupError) as error:
         other = ", or name its encoding, such as --encoding cp1252" if encoding else ""
         raise InputError(f"Cannot read {file_name} as {name} text ({error}). Save it as UTF-8{other}.") from error
-    return io.StringIO(text, newline=None).read()
+    return text

@@ -74,4 +74,4 @@ def _read(path: Path, wanted: Sequence[str], encoding: str) -> Table:
             "A table of text may also be compressed, as in data.csv.gz."
         )
     text = read_text(path, encoding) if content is None else decode_text(content, path.name, encoding)
-    return reader(path, text, wanted)
+    return reader(path, text.replace("\r\n", "\n"), wanted)
