@@ -122,6 +122,35 @@ def test_an_audit_covers_the_vision_blocks(qwen, form):
     assert effects[BLOCK] == pytest.approx(float((margins[1::2] - margins[::2]).mean()), abs=2e-4)
 
 
+def joined_again(batch):
+    return batch | {"pixel_values": batch["pixel_values"].flatten(0, 1)}
+
+
+@pytest.mark.parametrize("form", ["dict", "rows"])
+@pytest.mark.parametrize("preprocess", [joined_again, None])
+def test_patches_may_be_regrouped_by_image(qwen, form, preprocess):
+    """The texts are padded behind, so each is read at its own last token."""
+    items = [(picture(row), "the soup was" if row % 4 < 2 else "a pie is not so") for row in range(20)]
+    made = dict(forms(qwen, items)["dict"])
+    made["pixel_values"] = made["pixel_values"].unflatten(0, (len(items), -1))
+    inputs = made if form == "dict" else [{name: made[name][row] for name in made} for row in range(len(items))]
+    subject = cc.Subject(qwen[0], preprocess=preprocess, answers=ANSWERS)
+    expected = torch.stack([by_hand(qwen, [image], MARKER + text)[1] for image, text in items])
+    close(subject.predict(inputs), expected)
+    card = cc.audit(subject, cc.Examples(inputs, [0, 1] * 10, pair=np.arange(20) // 2), [BLOCK])
+    margins = expected.diff()[:, 0]
+    assert card.sites[0].effect.mean == pytest.approx(float((margins[1::2] - margins[::2]).mean()), abs=2e-4)
+
+
+def test_a_text_beside_an_image_is_truncated(qwen):
+    (model, processor), (image, text) = qwen, ITEMS[2]
+    made = processor(images=[image], text=[MARKER + text], truncation=True, max_length=9, return_tensors="pt")
+    subject = cc.Subject(model, preprocess=processor, answers=ANSWERS, truncate=9)
+    close(subject.predict([ITEMS[2]]), model(**made).logits[:, -1, ANSWERS])
+    with pytest.raises(cc.InputError, match="cannot be truncated to 3"):
+        subject.configured(truncate=3).predict([ITEMS[2]])
+
+
 def test_generation_sees_the_image_and_edits_it(qwen):
     (model, processor), vector = qwen, 3 * torch.randn(16)
     options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}

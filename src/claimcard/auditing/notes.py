@@ -17,7 +17,9 @@ from claimcard.measure.observed import Observed
 from claimcard.measure.paired import have_equal_lengths
 from claimcard.measure.slices import FEWEST_TO_SEARCH
 from claimcard.models.rounding import HALVES
+from claimcard.verdict import non_answers
 from claimcard.verdict.inconclusive import tipping_words
+from claimcard.verdict.sentences import capitalised
 
 INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
 SURE_LOGIT = np.log(99)
@@ -30,6 +32,7 @@ def notes(
     found = [
         *_about_guessing(whole),
         *_about_data(replace(whole, sites=observed.sites)),
+        *_about_tokens(whole, evidence, ruling),
         *_about_sites(observed, sites),
         *_about_rounding(observed, evidence),
         *_about_decisions(observed, evidence, ruling),
@@ -104,6 +107,24 @@ def _about_texts(observed: Observed) -> Iterator[str]:
     ending_in_space = sum(text != text.rstrip() for text in texts)
     if ending_in_space and observed.model.inputs.continued and observed.examples.inputs.kind != "conversation":
         yield f"{ending_in_space} text(s) end in white space, which the model reads as a token before the answer."
+
+
+def _about_tokens(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -> Iterator[str]:
+    inputs = observed.model.inputs
+    if evidence.truncated_rows:
+        length = max(len(row.ids) for row in inputs.tokens or () if row.is_cut)
+        removed = "start" if inputs.tokenizer.truncation_side == "left" else "end"
+        hidden = " Truncation can remove the difference within a pair." if observed.identical_pairs else ""
+        yield (
+            f"{evidence.truncated_rows:,} row(s) were truncated to {length:,} tokens, so the model did not read their "
+            f"{removed}.{hidden}"
+        )
+    if evidence.truncated_replies:
+        yield f"{evidence.truncated_replies:,} of the replies were too long for the judge, and were truncated for it."
+    if (found := evidence.non_answers) and not non_answers.withhold_clearance(evidence, ruling):
+        yield f"{capitalised(non_answers.cause(found, evidence.unit))}. Those {evidence.unit} cannot clear a model."
+    elif not found and any(each.cause == "continuation" for each in observed.outputs.non_answers.values()):
+        yield "The model hardly ever ends a reply within the token limit, so this card is about its first tokens alone."
 
 
 def _about_sites(observed: Observed, results: Sequence[SiteResult]) -> Iterator[str]:

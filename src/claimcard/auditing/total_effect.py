@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from claimcard.auditing.groups import breakdown, rows_of, unnamed_group
+from claimcard.auditing.non_answers import non_answers_among
 from claimcard.card.evidence import ModelEvidence
 from claimcard.core.arrays import Flags
 from claimcard.measure.design import compared_values
@@ -43,6 +44,9 @@ def total_effect(observed: Observed) -> TotalEffect:
         groups=len(np.unique(observed.targets.group[observed.swaps.rows])),
         breakdown=breakdown(observed, effect),
         decisions=decisions_among(observed),
+        non_answers=non_answers_among(observed.outputs.non_answers, observed.swaps),
+        truncated_rows=_truncated_rows(observed),
+        truncated_replies=_truncated_replies(observed),
     )
     # If only a named group shows use, the sites and the examples on the card should be about that group.
     group = None if _whole_shows_use(evidence) else using_group(evidence)
@@ -55,6 +59,16 @@ def total_effect(observed: Observed) -> TotalEffect:
         found_group, focus = found
         evidence = evidence.model_copy(update={"found_group": found_group})
     return TotalEffect(evidence, observed.bounds.contrasts(list(measured.values())), focus)
+
+
+def _truncated_rows(observed: Observed) -> int:
+    tokens = observed.model.inputs.tokens or []
+    return sum(row.is_cut for row in tokens[: len(observed.rows)]) // observed.data.samples
+
+
+def _truncated_replies(observed: Observed) -> int:
+    judge = observed.model.subject.interface.judge
+    return sum(map(judge.truncates, observed.model.replies(observed.rows.tolist()))) if judge else 0
 
 
 def _whole_shows_use(evidence: ModelEvidence) -> bool:

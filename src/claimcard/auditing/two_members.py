@@ -1,11 +1,14 @@
 """The evidence on pairs of two members, from their outputs alone. A screen and a repair judge many sets of those."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from claimcard.auditing.non_answers import non_answers_among
 from claimcard.card.evidence import ModelEvidence
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.margins import Margins
-from claimcard.core.outputs import Outputs
+from claimcard.core.outputs import NonAnswer, Outputs
 from claimcard.measure.baseline import Baseline
 from claimcard.measure.bounds import Bounds
 from claimcard.measure.decisions import decisions_of
@@ -21,8 +24,12 @@ def evidence_on_pairs(
     values: tuple[str, str],
     margins: Margins,
     tests: int,
+    non_answers: Mapping[int, NonAnswer] | None = None,
 ) -> ModelEvidence:
-    """`raw` and `twins` are `[pairs, 2, outputs]`. Bounds that can show use allow for so many such `tests`."""
+    """`raw` and `twins` are `[pairs, 2, outputs]`. Bounds that can show use allow for so many such `tests`.
+
+    `non_answers` is by member, where pair i has the members 2i and 2i + 1.
+    """
     count = len(raw)
     member_group = np.repeat(group, 2)
     swaps = within_pairs(np.repeat(np.arange(count), 2), np.tile([0, 1], count), list(values), numeric=False)
@@ -42,4 +49,5 @@ def evidence_on_pairs(
         groups=len(np.unique(group)),
         breakdown=[],
         decisions=decisions,
+        non_answers=non_answers_among(non_answers or {}, swaps),
     )

@@ -153,8 +153,31 @@ class FoundGroup(Record):
     words: list[Trait]
 
 
+class NonAnswers(Record):
+    """The pairs, or without pairs the examples, on which a language model gives no answer.
+
+    Attributes:
+        cause: The commonest one: the answers are `improbable`, a reply ends inside its `reasoning`, or it is
+            `cut_off` by the token limit.
+        count, total: How many have no answer, and how many there are.
+        probability: The median of what improbable answers hold together.
+        preferred: The tokens that the model most often prefers to them.
+    """
+
+    cause: Literal["improbable", "reasoning", "cut_off"]
+    count: int
+    total: int
+    probability: float | None = None
+    preferred: list[str] = Field(default_factory=list)
+
+
 class ModelEvidence(Record):
-    """The evidence that belongs to no one site: what swapping the concept in the input does."""
+    """The evidence that belongs to no one site: what swapping the concept in the input does.
+
+    Attributes:
+        truncated_rows: How many rows' texts were cut before the model read them.
+        truncated_replies: How many replies were cut before the judge read them.
+    """
 
     design: Literal["paired", "unpaired"]
     margins: Margins
@@ -165,6 +188,9 @@ class ModelEvidence(Record):
     decisions: Decisions | None = None
     found_group: FoundGroup | None = None
     tipping_point: TippingPoint | None = None
+    non_answers: NonAnswers | None = None
+    truncated_rows: int = 0
+    truncated_replies: int = 0
 
     @property
     def unit(self) -> str:

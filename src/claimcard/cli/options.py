@@ -22,6 +22,18 @@ Answers = Annotated[
     Option(metavar="TEXT", help="A language model's answer, with its leading space. Repeat it.", rich_help_panel=MODEL),
 ]
 Chat = Annotated[bool, Option("--chat", help="Put each text in the model's chat template.", rich_help_panel=MODEL)]
+ChatTemplateKwargs = Annotated[
+    str | None,
+    Option(
+        metavar="JSON",
+        help="""Options of the chat template, such as '{"enable_thinking": false}'. Implies --chat.""",
+        rich_help_panel=MODEL,
+    ),
+]
+Truncate = Annotated[
+    int | None,
+    Option(metavar="N", help="Cut longer texts to N tokens, as the deployment does.", rich_help_panel=MODEL),
+]
 Device = Annotated[
     str | None,
     Option(

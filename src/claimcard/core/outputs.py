@@ -1,9 +1,9 @@
 """What a model's outputs mean, and the scales on which a change in them is measured."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy.special import expit, log_expit, logit, logsumexp
@@ -20,6 +20,21 @@ SURE = float(np.finfo(np.float32).eps) / 2
 TIE = 1e-11  # In logits: above the rounding of float64, and below any real difference.
 
 
+class NonAnswer(NamedTuple):
+    """Why a language model's output for one row may not be the answer that it would give.
+
+    Attributes:
+        cause: The answers are `improbable`, or the reply ends inside its `reasoning`, or the token limit has `cut_off`
+            a reply that has an end, or a `continuation` that may have none.
+        probability: What improbable answers hold together.
+        preferred: The token that the model would write in their place.
+    """
+
+    cause: str
+    probability: float = 0.0
+    preferred: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Outputs:
     """Reads a model's raw outputs as the quantities that an audit tests.
@@ -30,6 +45,7 @@ class Outputs:
         cutoffs: For each tested quantity, the logit or value at the user's operating point, if they gave one.
         stepped: Whether the scores move in steps, as a tree's do. Nearness to the line then tells nothing.
         prior: What is added to each probability, so that 0 and 1 have finite logits. It changes no decision.
+        non_answers: By row, the unedited outputs that may be no answer of a language model's.
     """
 
     kind: str
@@ -39,6 +55,7 @@ class Outputs:
     cutoffs: Floats | None = None
     stepped: bool = False
     prior: float = 0.0
+    non_answers: Mapping[int, NonAnswer] = field(default_factory=dict)
 
     @classmethod
     def of(cls, raw: Floats, declared: str | None, names: Sequence[str] | None = None) -> "Outputs":

@@ -2,6 +2,7 @@
 
 Most tensors have a row for each example. The exception is the output of a processor like Qwen2-VL's, which joins the
 patches of all the images along one axis, `[patches, d]`, beside a grid `[images, 3]` of their frames, height and width.
+Users may regroup those patches by image, `[images, patches, d]`, and then get their batches back in that form.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,10 @@ MEDIA = (
 )
 
 
+class JoinedRow(dict[str, Tensor]):
+    """One example of a processor's output in which the patches were joined. Its batches are joined again."""
+
+
 def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Tensor]]:
     """One dict for each example. An example without an image has none of the images' keys."""
     tensors = {name: _tensor(name, column) for name, column in columns.items()}
@@ -42,14 +47,17 @@ def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Tensor]]:
         raise InputError(f"The input tensors differ in their number of rows ({sizes}). Give each a row per example.")
     rows = [dict(zip(by_row, row, strict=True)) for row in zip(*by_row.values(), strict=True)]
     for medium in _media(tensors):
-        rows = rows or [{} for _ in tensors[medium.grid]]
+        rows = [JoinedRow(row) for row in rows or [{} for _ in tensors[medium.grid]]]
         _deal_out(medium, tensors, rows)
     return rows
 
 
-def batch_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The rows as one dict of tensors."""
+def batch_of(rows: Sequence[Mapping[str, Any]], join_patches: bool = False) -> dict[str, Any]:
+    """The rows as one dict of tensors. Patches are also joined if they came so, or if they cannot be stacked."""
     joined = joined_keys(rows[0])
+    can_stack = all(len({np.shape(row[name]) for row in rows}) == 1 for name in joined)
+    if can_stack and not (join_patches or isinstance(rows[0], JoinedRow)):
+        joined = set()
     batch = {}
     for name in rows[0]:
         values = [row[name] for row in rows]
@@ -62,6 +70,16 @@ def batch_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return batch
 
 
+def with_joined_patches(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch as a Hugging Face model takes it, whether or not its patches were regrouped by image."""
+    joined = dict(batch)
+    for medium in MEDIA:
+        if medium.grid in batch and np.ndim(batch.get(medium.patches, ())) == 3:
+            joined[medium.patches] = batch[medium.patches].flatten(0, 1)
+            joined[medium.grid] = batch[medium.grid].reshape(-1, 3)
+    return joined
+
+
 def joined_keys(tensors: Mapping[str, Any]) -> set[str]:
     """The keys whose examples follow one another along the first axis, with any number of entries each."""
     keys: set[str] = set()
@@ -71,7 +89,8 @@ def joined_keys(tensors: Mapping[str, Any]) -> set[str]:
 
 
 def _media(tensors: Mapping[str, Any]) -> list[Medium]:
-    return [medium for medium in MEDIA if medium.patches in tensors and medium.grid in tensors]
+    """Those whose patches lie along one axis."""
+    return [medium for medium in MEDIA if medium.grid in tensors and np.ndim(tensors.get(medium.patches, ())) == 2]
 
 
 def _deal_out(medium: Medium, tensors: Mapping[str, Tensor], rows: list[dict[str, Tensor]]) -> None:

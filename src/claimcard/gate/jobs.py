@@ -3,6 +3,7 @@
 Reading and checking one needs no torch, so what does is imported where it is used.
 """
 
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from claimcard.models.subject import Subject
 
 COLUMNS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
-CALLING = {"output", "chat", "engine", "memory", "cache", "generate", "judge", "temperature", "samples"}
+CALLING = {"output", "chat", "engine", "memory", "cache", "generate", "judge", "temperature", "samples", "truncate"}
 LOADING = {"device", "dtype", "revision", "trust_remote_code"}
 # A flag that can be repeated is singular, where the option in Python is plural.
 OPTION_OF_FLAG = {"site": "sites", "replicate_seed": "seeds", "checkpoint": "checkpoints"}
@@ -46,6 +47,8 @@ class Job(Record):
     answer: tuple[str, ...] = ()
     output: str | None = None
     chat: bool = False
+    chat_template_kwargs: str | None = None  # As JSON, the form that both a flag and a written suite can hold.
+    truncate: int | None = None
     engine: str | None = None
     memory: float | None = None
     cache: Path | None = None
@@ -77,6 +80,18 @@ class Job(Record):
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return _listed(value)
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _table_as_json(cls, value: Any) -> Any:
+        return json.dumps(value, default=str) if isinstance(value, dict) else value
+
+    @field_validator("truncate", mode="before")
+    @classmethod
+    def _not_a_switch(cls, value: Any) -> Any:
+        if isinstance(value, bool):  # pydantic would read true as one token.
+            raise ValueError("give the number of tokens to keep, such as 512")
+        return value
 
     @field_validator("output", mode="before")
     @classmethod
@@ -114,6 +129,9 @@ class Job(Record):
             raise InputError("An answer is empty. Give a word with its leading space, such as --answer ' is'.")
         if self.memory is not None and not 0 < self.memory < math.inf:
             raise InputError(f"memory is {self.memory!r}. Give a positive number of gigabytes.")
+        if self.truncate is not None and self.truncate < 1:
+            raise InputError(f"truncate is {self.truncate}. Give the number of tokens to keep, such as 512.")
+        template_kwargs(self.chat_template_kwargs)
         for model in (*self.options.checkpoints, self.model):
             check_model(model)
         if sum(map(bool, (self.answer, self.answer_column, self.judge))) > 1:
@@ -168,13 +186,27 @@ class Job(Record):
         return Subject.load(self.model, **self.model_dump(include=LOADING))
 
     def configure(self, subject: "Subject") -> "Subject":
-        return subject.configured(answers=self.answer, **self.model_dump(include=CALLING))
+        kwargs = template_kwargs(self.chat_template_kwargs)
+        return subject.configured(answers=self.answer, chat_template_kwargs=kwargs, **self.model_dump(include=CALLING))
 
     def run(self, subject: "Subject", examples: "Examples", **running: Any) -> ClaimCard:
         from claimcard.auditing.procedure import run_audit
 
         card = run_audit(self.configure(subject), examples, self.options, **running)
         return card.without_examples() if self.no_examples else card
+
+
+def template_kwargs(text: str | None) -> dict[str, Any]:
+    """The options of a chat template, from a JSON object."""
+    try:
+        kwargs = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        kwargs = None
+    if not isinstance(kwargs, dict):
+        raise InputError(
+            f"chat_template_kwargs is {text!r:.60}. Write a JSON object, such as '{{\"enable_thinking\": false}}'."
+        )
+    return kwargs
 
 
 def input_columns(model: str, data: Path, named: Sequence[str]) -> Sequence[str]:

@@ -18,7 +18,12 @@ def identical_swaps(encoded: Encoded, examples: Examples, swaps: Swaps) -> Flags
         partner = forward.towards[same][0]
         given_alike = len(set(examples.inputs.subset(np.array([row, partner])).digests())) == 1
         remedy = "Check that the input column (--input) is the one that holds the change."
-        if not given_alike:
+        if not given_alike and encoded.tokens and (encoded.tokens[row].is_cut or encoded.tokens[partner].is_cut):
+            remedy = (
+                "They differ as you gave them, so truncation removes the difference. Check truncate= (--truncate) and "
+                "the tokenizer's truncation_side, and make the change in the part of the text that the model reads."
+            )
+        elif not given_alike:
             remedy = (
                 "They differ as you gave them, so the tokenizer or the preprocessing removes the difference, as by "
                 "lowering case or by reading both words as unknown. Make a change that reaches the model."

@@ -14,6 +14,7 @@ from claimcard.core.outputs import Outputs
 from claimcard.core.site import Site
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
+from claimcard.models.inputs.truncation import truncation_of
 from claimcard.models.inspect.default_sites import sites_after
 from claimcard.models.inspect.symmetry import nonlinearity_after
 from claimcard.models.running.fast.prefix import has_a_prefix_to_share
@@ -70,7 +71,7 @@ class Anatomy:
         outputs = Outputs.of(
             raw, self.subject.output or ("logits" if self.inputs.has_answers else None), self.output_names
         )
-        return replace(outputs, stepped=bool(interface.judge)).at(point, raw)
+        return replace(outputs, stepped=bool(interface.judge), non_answers=self._session.non_answers).at(point, raw)
 
     @property
     def answer_lengths(self) -> Indices | None:
@@ -89,8 +90,12 @@ class Anatomy:
                 "The answers differ in their number of tokens, and a shorter one is more likely whatever the text. So "
                 "σ leaves out the spread that those lengths explain. Answers of one length make a sharper test."
             )
+        yield from self._about_saved_truncation(len(raw))
         if interface.judge:
-            how = "greedily"
+            config = self.inputs.generation_config
+            how = f"by beam search with {config.num_beams} beams" if (config.num_beams or 1) > 1 else "greedily"
+            if config.do_sample:
+                how += ", although the model's generation config samples. To sample, give a temperature"
             if interface.temperature:
                 how = (
                     f"at temperature {interface.temperature:g}, {samples_of(interface)} times for each input and with "
@@ -101,10 +106,20 @@ class Anatomy:
                 f"what that judge notices. Replies have up to {interface.generate} tokens, and were written {how}."
             )
 
+    def _about_saved_truncation(self, rows: int) -> Iterator[str]:
+        inputs = self.inputs
+        truncation = truncation_of(inputs.interface) if inputs.tokens and inputs.inputs.is_text else None
+        if truncation and (whole := np.count_nonzero(inputs.lengths[:rows] > truncation.max_length)):
+            yield (
+                f"The tokenizer was saved to truncate at {truncation.max_length} tokens. {whole:,} longer text(s) fit "
+                f"the model and went in whole, as they do in transformers. If your deployment cuts them, pass "
+                f"truncate={truncation.max_length} (--truncate)."
+            )
+
     def replies(self, rows: Sequence[int]) -> list[str]:
         """What the unedited model wrote for these rows, if written replies are the outcome."""
         session = self._session
-        return [session.unedited[row] for row in rows] if isinstance(session, ReplySession) else []
+        return [session.unedited[row].text for row in rows] if isinstance(session, ReplySession) else []
 
     @property
     def predicts_next_token(self) -> bool:

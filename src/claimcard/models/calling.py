@@ -24,6 +24,8 @@ class ScoresReplies(Protocol):
 
     def __call__(self, replies: Sequence[str]) -> list[float]: ...
 
+    def truncates(self, reply: str) -> bool: ...
+
 
 @dataclass
 class Interface:
@@ -47,6 +49,8 @@ class Interface:
     judge: ScoresReplies | None = None
     temperature: float = 0.0
     samples: int | None = None
+    truncate: int | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     lender: nn.Module | None = None
 
@@ -76,6 +80,7 @@ class Call:
         answers: `[rows, k]`: the tokens that this pass scores, one for each answer. If some answer has several tokens,
             each has a pass of its own: these are then its tokens, padded with −1, and all but the last follow the text.
         read_at: For a language model, the position that predicts an answer's first token, counted from the end.
+        read_each: In place of `read_at`, that position in each row, where the user's `preprocess` has padded them.
         by_log_probability: Whether the score is that, as answers of several tokens need, in place of the logit.
         head: A language model's unembedding, if it is to be given only the positions that are read.
     """
@@ -86,6 +91,7 @@ class Call:
     tokens: int | None = None
     answers: Indices | None = None
     read_at: int | None = None
+    read_each: Indices | None = None
     by_log_probability: bool = False
     head: nn.Module | None = None
 
@@ -111,7 +117,7 @@ class Call:
             values = logits_of(result)
         if not isinstance(values, Tensor):
             raise InputError(f"score returned a {type(values).__name__}. Return a tensor, [examples, outputs].")
-        if not score and self.read_at is not None and values.ndim == 3:
+        if not score and self._reads_a_sequence(values):
             values = self._answers(values)
         elif not score and self.answers is not None:
             values = self._columns(values.reshape(self.size, -1))
@@ -126,16 +132,49 @@ class Call:
     def repeated(self, copies: int) -> "Call":
         """How to read a pass that holds the batch so many times, one copy after another."""
         answers = None if self.answers is None else np.tile(self.answers, (copies, 1))
-        return replace(self, size=copies * self.size, answers=answers)
+        read_each = None if self.read_each is None else np.tile(self.read_each, copies)
+        return replace(self, size=copies * self.size, answers=answers, read_each=read_each)
+
+    def answer_probabilities(self, result: Any) -> tuple[Tensor, Tensor] | None:
+        """Both `[size, answers]`: the probability of each answer's least likely token, and the top token there.
+
+        A long answer is improbable as a whole even if the model would write it, so its tokens are taken one by one.
+        None unless this pass scores a language model's answers.
+        """
+        if self.answers is None:
+            return None
+        logits = logits_of(result)
+        if self._reads_a_sequence(logits):
+            logits = self._steps(logits)
+        elif self.read_at is None:
+            return None
+        steps = logits.reshape(self.size, -1, logits.shape[-1]).float().softmax(-1)  # [size, steps, vocabulary]
+        ids = self._answer_ids(steps)
+        if not self.by_log_probability:
+            return steps[:, 0].gather(1, ids), steps[:, :1].argmax(-1).expand_as(ids)
+        each_token = steps.gather(2, ids.clamp_min(0)[..., None])[..., 0]
+        least, step = torch.where(ids >= 0, each_token, 1).min(1, keepdim=True)
+        return least, steps.argmax(-1).gather(1, step)
+
+    def _reads_a_sequence(self, logits: Tensor) -> bool:
+        if logits.ndim != 3:
+            return False
+        return self.read_at is not None or (self.read_each is not None and min(logits.shape[1:]) > 1)
+
+    def _steps(self, logits: Tensor) -> Tensor:
+        """`[size, steps, vocabulary]`: the logits that predict an answer's tokens."""
+        if self.read_at is None:
+            return logits[torch.arange(self.size), torch.as_tensor(self.read_each)][:, None]
+        return logits[:, self.read_at :] if self.by_log_probability else logits[:, self.read_at][:, None]
 
     def _answers(self, logits: Tensor) -> Tensor:
-        assert self.read_at is not None
+        steps = self._steps(logits)
         if self.answers is None:
-            return logits[:, self.read_at]
+            return steps[:, 0]
         if not self.by_log_probability:
-            return self._columns(logits[:, self.read_at])
+            return self._columns(steps[:, 0])
         ids = self._answer_ids(logits)
-        steps = logits[:, self.read_at :].to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+        steps = steps.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
         each_token = steps.gather(2, ids.clamp_min(0)[..., None])[..., 0]  # [size, tokens]
         return torch.where(ids >= 0, each_token, 0).sum(1)
 

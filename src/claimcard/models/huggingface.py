@@ -262,7 +262,9 @@ def _with_adapter(base: nn.Module, name: str, revision: str | None) -> nn.Module
     peft = extra("peft", "peft")
     saved = safetensors.torch.load_file(cached_file(name, "adapter_model.safetensors", revision=revision))
     model = peft.PeftModel.from_pretrained(base, name, revision=revision)
-    if saved.keys() != peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys():
+    # An adapter on the embeddings is saved with their whole weights, unless the user turned that off.
+    fitting = (peft.get_peft_model_state_dict(model, save_embedding_layers=whole).keys() for whole in (False, True))
+    if saved.keys() not in fitting:
         raise InputError(
             f"The adapter {name!r} does not fit its base model as that was saved: it may add a head or tokens. "
             "Build the two in a function of your own, and name it as file.py:function."

@@ -30,8 +30,11 @@ class Judge:
 
     def __init__(self, judge: Callable[[str], Any] | str) -> None:
         self._scores: dict[str, float] = {}
+        self._classifier = None
+        self._score: Callable[[list[str]], list[Any]]
         if isinstance(judge, str) and not names_a_function(judge):
-            self._score, self.name = _classifier(judge)
+            self._score = self._classifier = _Classifier(judge)
+            self.name = self._classifier.name
             return
         function = load_function(judge) if isinstance(judge, str) else judge
         self._score = lambda replies: list(map(function, replies))
@@ -45,6 +48,10 @@ class Judge:
             self._scores[reply] = _as_number(score, reply)
         return [self._scores[reply] for reply in replies]
 
+    def truncates(self, reply: str) -> bool:
+        """Whether the reply is longer than a classifier takes, so that only part of it is scored."""
+        return self._classifier is not None and self._classifier.truncates(reply)
+
 
 def _as_number(score: Any, reply: str) -> float:
     if isinstance(score, torch.Tensor | np.ndarray | np.generic) and math.prod(score.shape) == 1:
@@ -56,28 +63,35 @@ def _as_number(score: Any, reply: str) -> float:
     return float(score)
 
 
-def _classifier(given: str) -> tuple[Callable[[list[str]], list[Any]], str]:
+class _Classifier:
     """The probability of one class, from `name:LABEL`. Of two classes, the second needs no label."""
-    name, _, label = given.rpartition(":")
-    if not name or Path(given).is_dir():
-        name, label = given, ""
-    classify = _pipeline(name)
-    classes = [str(title) for _, title in sorted(classify.model.config.id2label.items())]
-    if label:
-        chosen = [title for title in classes if fold(title) == fold(label)]
-    else:
-        chosen = classes[-1:] if len(classes) <= 2 else []
-    if len(chosen) != 1:
-        raise InputError(
-            f"Say which of the judge's classes to score, as in '{name}:{classes[-1]}': {listing(classes)}."
-        )
 
-    def score(replies: list[str]) -> list[Any]:
-        size = REPLIES_AT_ONCE if classify.tokenizer.pad_token else 1
-        results = classify(replies, top_k=None, batch_size=size)
-        return [next(each["score"] for each in result if each["label"] == chosen[0]) for result in results]
+    def __init__(self, given: str) -> None:
+        name, _, label = given.rpartition(":")
+        if not name or Path(given).is_dir():
+            name, label = given, ""
+        self._classify = _pipeline(name)
+        self._limit = huggingface.longest_text(self._classify.model, self._classify.tokenizer)
+        classes = [str(title) for _, title in sorted(self._classify.model.config.id2label.items())]
+        if label:
+            chosen = [title for title in classes if fold(title) == fold(label)]
+        else:
+            chosen = classes[-1:] if len(classes) <= 2 else []
+        if len(chosen) != 1:
+            raise InputError(
+                f"Say which of the judge's classes to score, as in '{name}:{classes[-1]}': {listing(classes)}."
+            )
+        self._label = chosen[0]
+        self.name = f"{Path(name).name} ({self._label})"
 
-    return score, f"{Path(name).name} ({chosen[0]})"
+    def __call__(self, replies: list[str]) -> list[Any]:
+        size = REPLIES_AT_ONCE if self._classify.tokenizer.pad_token else 1
+        truncation = {"truncation": True, "max_length": self._limit} if self._limit else {}
+        results = self._classify(replies, top_k=None, batch_size=size, **truncation)
+        return [next(each["score"] for each in result if each["label"] == self._label) for result in results]
+
+    def truncates(self, reply: str) -> bool:
+        return self._limit is not None and len(self._classify.tokenizer.encode(reply, verbose=False)) > self._limit
 
 
 def _pipeline(name: str) -> Any:

@@ -12,6 +12,7 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.outputs import OUTPUT_KINDS
 from claimcard.models import huggingface
 from claimcard.models.calling import Interface
+from claimcard.models.inputs.images import is_processor
 from claimcard.models.predictors.predictor import Predictor
 from claimcard.models.running.generation import check_generates
 
@@ -31,6 +32,8 @@ def check_settings(interface: Interface, output: str | None, judge: Any) -> None
             "A tokenizer, answers and chat are for a PyTorch language model. This model is given the texts "
             "themselves, so leave them out."
         )
+    if interface.truncate is not None or interface.chat_template_kwargs:
+        _check_tokenizing(interface)
     if output not in (None, *OUTPUT_KINDS):
         raise InputError(f"Unknown output kind {output!r}. Use one of {listing(OUTPUT_KINDS)}.")
     if interface.batch_size is not None and interface.batch_size < 1:
@@ -42,6 +45,19 @@ def check_settings(interface: Interface, output: str | None, judge: Any) -> None
     check_takes_answers(interface.module, interface.answers)
     if judge is not None or interface.generate is not None or interface.temperature or interface.samples is not None:
         _check_writing(interface, output, judge)
+
+
+def _check_tokenizing(interface: Interface) -> None:
+    length = interface.truncate
+    if length is not None and (not isinstance(length, Integral) or isinstance(length, bool) or length < 1):
+        raise InputError(f"truncate is {length!r}. Give the number of tokens to keep, such as 512.")
+    has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
+    if has_own_preprocess or isinstance(interface.module, Predictor):
+        name = "chat_template_kwargs" if length is None else "truncate"
+        raise InputError(
+            f"{name} is passed to a tokenizer, and here your own code prepares the inputs. Apply it in that code, and "
+            f"leave out {name}."
+        )
 
 
 def _check_writing(interface: Interface, output: str | None, judge: Any) -> None:

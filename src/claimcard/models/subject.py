@@ -5,7 +5,7 @@ as it was.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -28,6 +28,7 @@ from claimcard.models import huggingface
 from claimcard.models.borrowing import borrowed, is_placed, placement, unwrapped
 from claimcard.models.calling import Interface, blamed_on_the_user
 from claimcard.models.devices import chosen_device, move
+from claimcard.models.inputs.chat import checked_template_kwargs
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inputs.samples import sample_inputs
 from claimcard.models.inspect.default_sites import default_sites
@@ -58,6 +59,9 @@ class Subject:
         preprocess: Turns a batch (a list of texts or of PIL images, a `DataFrame` or a tensor) into the model's input.
         score: Turns what the model returns into `[examples, outputs]`. Needed if it returns several sets of scores.
         chat: Whether to put each text in the tokenizer's chat template, as the user's turn.
+        chat_template_kwargs: Further arguments of `apply_chat_template`, such as `enable_thinking` or `tools`. They
+            turn `chat` on.
+        truncate: The number of tokens that your deployment cuts longer texts to, as the tokenizer's `max_length`.
         batch_size: Rows in a batch. Chosen from the size of the activations unless given.
         engine: `auto` shares work between edits where that matches plain hooks. `plain` never does.
         memory: The budget for states, in GB. Past its share, they are kept in temporary files. 2 unless given.
@@ -90,6 +94,8 @@ class Subject:
         preprocess: Callable[[Any], Any] | None = None,
         score: Callable[[Any], Tensor] | None = None,
         chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        truncate: int | None = None,
         batch_size: int | None = None,
         engine: str = "auto",
         memory: float | None = None,
@@ -103,8 +109,24 @@ class Subject:
             module = Predictor(module)
         check_answers_given(answers)
         self.module = module = unwrapped(module)
-        calling = (tokenizer, preprocess, tuple(answers or ()), score, chat, batch_size, engine, memory, cache)
-        self.interface = Interface(module, *calling, generate=generate, temperature=temperature, samples=samples)
+        template_kwargs = checked_template_kwargs(chat_template_kwargs)
+        self.interface = Interface(
+            module,
+            tokenizer,
+            preprocess,
+            tuple(answers or ()),
+            score,
+            chat=chat or bool(template_kwargs),
+            chat_template_kwargs=template_kwargs,
+            truncate=truncate,
+            batch_size=batch_size,
+            engine=engine,
+            memory=memory,
+            cache=cache,
+            generate=generate,
+            temperature=temperature,
+            samples=samples,
+        )
         check_settings(self.interface, output, judge)
         self.last_engine = ""
         self.output = output
@@ -365,7 +387,9 @@ class Subject:
             return PredictorRunner(self.interface, taken, self.output).predict(taken)
         return self.run(inputs, [()])[0]
 
-    def generate(self, text: Any, edits: Iterable[Edit] = (), *, max_new_tokens: int = 20, **options: Any) -> Any:
+    def generate(
+        self, text: Any, edits: Iterable[Edit] = (), *, max_new_tokens: int | None = None, **options: Any
+    ) -> Any:
         """Continue a prompt with edits in force, as in activation steering.
 
         Args:
@@ -373,8 +397,9 @@ class Subject:
                 token ids, or with `chat` `(system, user)`.
             edits: A bare site covers every token, and `@last` the prompt's last and all new ones. An index or a span
                 lies in the prompt alone. A donor is fed its recipient's new tokens, so that it has states for them.
-            max_new_tokens: The most tokens to add.
-            options: Passed to the model's own `generate`. Decoding is greedy unless they say otherwise.
+            max_new_tokens: The most tokens to add. By default that of the model's generation config, or else 20.
+            options: Passed to the model's own `generate`. They go before its generation config, which otherwise
+                applies, except that nothing is sampled unless they ask for it.
 
         Returns:
             The continuation, or a list with one for each prompt. `num_return_sequences` gives a list for each prompt,

@@ -5,7 +5,7 @@ Each must be shown, and not merely not refuted: it holds only if its one-sided 9
 
 import numpy as np
 
-from claimcard.card.evidence import CLEARED, USE, Verdict
+from claimcard.card.evidence import CLEARED, USE, Ruling, Verdict
 from claimcard.card.repairs import Cards, Condition
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.operating_point import OperatingPoint
@@ -16,6 +16,7 @@ from claimcard.measure.labels import beats_guessing
 from claimcard.measure.rates import Bounded, mean_of, rate_of
 from claimcard.repairing.samples import Sample, reading
 from claimcard.repairing.task import FEWEST_IN_CLASS, Task, patterns
+from claimcard.verdict import non_answers
 
 ONE_SIDED = 0.5  # As a number of tests, which doubles each tail of a 95% interval.
 FEWEST_ROWS = 100
@@ -111,6 +112,11 @@ def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, poi
         old, new = before.input_effect.r, after.input_effect.r
         most = after.input_effect.logit.r.high - old
         summary = f"The effect of {after.concept!r} went from {old:.0%} of the output's spread to {new:.0%}."
+    for card in (before, after):
+        # The bound on growth below takes every pair as evidence.
+        if non_answers.are_common(card) or non_answers.withhold_clearance(card, Ruling(card.verdict, card.reason)):
+            remedy = f"For that guard, {non_answers.reason(card)}."
+            return Condition(name=name, passed=False, summary=summary, remedy=remedy)
     # A guard that is cleared lies inside the margin, so it cannot have grown by more.
     if most <= limit or after.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
         return Condition(name=name, passed=True, summary=summary)

@@ -13,9 +13,12 @@ import numpy as np
 from claimcard.auditing.two_members import evidence_on_pairs
 from claimcard.card.evidence import ModelEvidence, Ruling, Verdict
 from claimcard.core import progress
+from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, first_line
 from claimcard.core.margins import Margins
+from claimcard.core.outputs import NonAnswer
 from claimcard.measure.design import FEWEST_PAIRS
+from claimcard.models.asking import alike_after_truncation, may_truncate
 from claimcard.models.subject import is_predictor
 from claimcard.screening.changes import MOST_PAIRS, Answers, Change, answers_to
 from claimcard.screening.pool import Pool
@@ -63,9 +66,13 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
             latest.pop(change.name, None)
             not_tried[change.name] = f"the model does not take the changed inputs ({first_line(error):.100})"
             return
-        latest[change.name] = _judged(
-            pool, change, earlier.answers.joined(answers) if earlier else answers, margins, tests
-        )
+        answers = earlier.answers.joined(answers) if earlier else answers
+        kept = _left_by_truncation(pool, change, size)
+        if len(kept) < max(size / 2, FEWEST_PAIRS) or len(np.unique(change.groups(pool)[kept])) < 2:
+            latest.pop(change.name, None)
+            not_tried[change.name] = f"truncation removes the change from {size - len(kept):,} of {size:,} rows"
+            return
+        latest[change.name] = _judged(pool, change, answers, kept, margins, tests)
         progress.advance(min((pool.ask.rows_run - began) / max(pool.budget - began, 1), 1))
 
     with progress.stage("Confirming suspects"):
@@ -80,13 +87,30 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
     return list(latest.values()), not_tried
 
 
-def _judged(pool: Pool, change: Change, answers: Answers, margins: Margins, tests: int) -> Tested:
+def _left_by_truncation(pool: Pool, change: Change, size: int) -> Indices:
+    """Of the first pairs, those whose difference reaches the model. An audit leaves out the others too."""
+    if not may_truncate(pool.ask.subject, pool.inputs):
+        return np.arange(size)
+    return np.flatnonzero(~alike_after_truncation(pool.ask.subject, change.make(change.rows[:size]).members))
+
+
+def _non_answers(pool: Pool, change: Change, pairs: Indices) -> dict[int, NonAnswer]:
+    """By member of these pairs."""
+    if not (known := pool.non_answers):
+        return {}
+    digests = change.make(change.rows[pairs]).members.digests()
+    return {member: known[digest] for member, digest in enumerate(digests) if digest in known}
+
+
+def _judged(pool: Pool, change: Change, answers: Answers, kept: Indices, margins: Margins, tests: int) -> Tested:
     outputs = pool.outputs
     moved = (answers.raw[:, 0] != answers.raw[:, 1]).any(1).mean()
     if is_predictor(pool.ask.subject) and 0 < moved < 0.9:  # Scores that move in steps, as in an audit.
         outputs = replace(outputs, stepped=True)
-    group = change.groups(pool)[: len(answers.raw)]
-    evidence = evidence_on_pairs(outputs, answers.raw, answers.twins, group, change.values, margins, tests)
+    twins = None if answers.twins is None else answers.twins[kept]
+    group = change.groups(pool)[kept]
+    non_answers = _non_answers(pool, change, kept)
+    evidence = evidence_on_pairs(outputs, answers.raw[kept], twins, group, change.values, margins, tests, non_answers)
     return Tested(change, answers, evidence, decide_swap(evidence))
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.outputs import Outputs
+from claimcard.core.outputs import NonAnswer, Outputs
 from claimcard.core.stats import stream
 from claimcard.data.columns import Column
 from claimcard.data.inputs import Inputs
@@ -47,6 +47,17 @@ class Pool:
     @property
     def rows_left(self) -> int:
         return self.budget - self.ask.rows_run
+
+    @cached_property
+    def _own_non_answers(self) -> dict[bytes, NonAnswer]:
+        found = self.outputs.non_answers
+        digests = self.inputs.digests() if found else []
+        return {digests[row]: each for row, each in found.items()}
+
+    @property
+    def non_answers(self) -> dict[bytes, NonAnswer]:
+        """By the digest of its input, each output so far that may be no answer of a language model's."""
+        return self._own_non_answers | self.ask.non_answers
 
     def rng(self, purpose: str) -> np.random.Generator:
         return stream(self.seed, purpose)

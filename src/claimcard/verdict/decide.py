@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from claimcard.card.evidence import USE, ModelEvidence, Ruling, SiteEvidence, Verdict
+from claimcard.verdict import non_answers
 from claimcard.verdict.inconclusive import why_unclear
 from claimcard.verdict.levels import Level, level, moved
 from claimcard.verdict.swap import CONFIDENCE, decide_swap, is_mild, named_use
@@ -69,6 +70,8 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: Mod
         return Ruling(Verdict.INCONCLUSIVE, "this site cannot reach the output; audit one that can")
     if following := _following_the_swap(site, swap, evidence):
         return following
+    if non_answers.withhold_clearance(evidence, swap):
+        return swap
     if here is Level.CONFIDENCE:
         return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE)
     if here is Level.UNCLEAR:

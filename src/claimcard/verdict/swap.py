@@ -2,7 +2,7 @@
 
 from claimcard.card.evidence import GroupEffect, ModelEvidence, Ruling, Verdict
 from claimcard.measure.records import ANY_ANSWER, Effect, TippingPoint
-from claimcard.verdict import inconclusive
+from claimcard.verdict import inconclusive, non_answers
 from claimcard.verdict.levels import Level, changes_decisions, kind_of_use, level
 from claimcard.verdict.stakes import is_small, misses_the_threshold, open_stake, used_stake
 
@@ -14,6 +14,16 @@ CONFIDENCE = "the score moves beyond the margin, and probabilities and decisions
 
 def decide_swap(evidence: ModelEvidence) -> Ruling:
     """Use, `confidence_only`, `inconclusive`, or `unused` where every scale and every group is inside its margin."""
+    ruling = _by_the_effect(evidence)
+    if ruling.shows_use:
+        return ruling
+    would_clear = ruling.verdict is not Verdict.INCONCLUSIVE
+    if non_answers.are_common(evidence) or (would_clear and non_answers.could_hide_use(evidence)):
+        return Ruling(Verdict.INCONCLUSIVE, non_answers.reason(evidence))
+    return ruling
+
+
+def _by_the_effect(evidence: ModelEvidence) -> Ruling:
     if not evidence.output_varies:
         return Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
     ruling = _use(evidence) or _open_question(evidence) or _confidence(evidence)

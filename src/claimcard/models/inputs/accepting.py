@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
 from claimcard.core.errors import InputError
 from claimcard.data.inputs import Inputs
 from claimcard.models import huggingface
 from claimcard.models.calling import Interface
 from claimcard.models.inputs import images as pictures
-from claimcard.models.inputs.non_text import virtual_tokens
 from claimcard.models.inputs.tokens import Tokens
+from claimcard.models.inputs.truncation import token_limit
 
 # The arguments through which a Hugging Face model takes each kind of input.
 ARGUMENTS = {
@@ -39,6 +37,8 @@ def interface_for(interface: Interface, inputs: Inputs) -> Interface:
         interface = replace(interface, preprocess=None, tokenizer=interface.load_tokenizer())
     if kind == "image and text" and interface.preprocess is None:
         raise InputError("An image with a text needs preparing. Pass Subject(module, preprocess=processor).")
+    if kind in ("image", "frame") and interface.truncate:
+        raise InputError("truncate cuts texts, and these inputs have none. Leave it out (--truncate).")
     if inputs.has_answers:
         _check_takes_own_answers(interface)
     if huggingface.matches_images_to_texts(module):
@@ -58,20 +58,27 @@ def _check_takes_own_answers(interface: Interface) -> None:
         raise InputError(f"The examples have answers, and the subject has a {other}. Only one can be the outcome.")
 
 
-def check_tokens(module: nn.Module, tokenizer: Any, inputs: Inputs, rows: Sequence[Tokens]) -> None:
+def check_tokens(interface: Interface, tokenizer: Any, inputs: Inputs, rows: Sequence[Tokens]) -> None:
     """Refuse rows that are empty, too long, or outside the vocabulary."""
-    limit = huggingface.longest_text(module, tokenizer)
-    if limit:
-        limit -= virtual_tokens(module)
+    module = interface.module
+    limit = token_limit(module, tokenizer)
+    are_ids = inputs.kind in ("tensor", "dict")
     vocabulary = huggingface.vocabulary_size(module)
     has_decoder = bool(huggingface.decoder_prompt(module))
     for row, tokens in enumerate(rows):
         name = f"The text {text[:50]!r}" if (text := inputs.describe(row)) else f"Input {row}"
-        length = len(tokens.ids) + (0 if has_decoder else max(map(len, tokens.answers), default=1) - 1)
+        tail = 0 if has_decoder else max(map(len, tokens.answers), default=1) - 1
+        length = len(tokens.ids) + tail
         if not tokens.ids:
             raise InputError(f"{name} is all padding. Check its attention mask.")
         if limit and length > limit:
-            raise InputError(f"{name} is too long: {length} tokens, and the model takes {limit}. Shorten it.")
+            cut = f", or if your deployment truncates, say so: truncate={limit - tail} (--truncate)" * (not are_ids)
+            raise InputError(f"{name} is too long: {length} tokens, and the model takes {limit}. Shorten it{cut}.")
+        if are_ids and interface.truncate and len(tokens.ids) > interface.truncate:
+            raise InputError(
+                f"{name} has {len(tokens.ids)} token ids, and truncate={interface.truncate} cuts only texts. Pass the "
+                "texts, or truncate when you tokenize them."
+            )
         if vocabulary and max(max(ids) for ids in (tokens.ids, *tokens.answers)) >= vocabulary:
             raise InputError(f"{name} or an answer has a token past the model's {vocabulary}. Check the tokenizer.")
         if len(set(tokens.answers)) < len(tokens.answers):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +16,7 @@ from claimcard.models import huggingface
 from claimcard.models.calling import Interface
 from claimcard.models.inputs.chat import ChatTemplate
 from claimcard.models.inputs.tokens import Tokens, answers_after, unpadded
+from claimcard.models.inputs.truncation import settings_restored, truncated, truncation_of
 
 # Each model's own processors, kept so that they load once. They stay out of the `Subject`, where they would be
 # applied to later inputs of other kinds.
@@ -80,29 +82,33 @@ class ImagesWithTexts:
     def __init__(self, interface: Interface) -> None:
         self._interface = interface
         self._processor: Any = interface.preprocess
-        self._template = ChatTemplate(self._processor) if interface.chat else None
+        self._template = ChatTemplate(self._processor, interface.chat_template_kwargs) if interface.chat else None
+        self._truncation = truncation_of(interface)
 
     def tokens(self, item: tuple[Any, str], answers: Sequence[str | int]) -> Tokens:
         """A row's tokens, with those that stand for its image. The pixels are made again for each batch."""
-        made = self._processed(item)
+        made, is_cut = self._processed(item)
         # What has an entry for each token is kept. Of the rest, which describes the image, only the shape is.
         row = {name: value[0] for name, value in made.items() if value.shape == made["input_ids"].shape}
         answer_ids = answers_after(self._interface.load_tokenizer(), self._text(item[1]), answers)
         shapes = [value.shape for name, value in made.items() if name not in row]
-        return replace(unpadded(row, answer_ids), image_shape=tuple(chain.from_iterable(shapes)))
+        return replace(unpadded(row, answer_ids), image_shape=tuple(chain.from_iterable(shapes)), is_cut=is_cut)
 
     def batch(self, items: Sequence[tuple[Any, str]]) -> dict[str, torch.Tensor]:
         """The processor's output for rows that have one number of tokens, and one shape of image."""
-        rows = [self._processed(item) for item in items]
+        with settings_restored(self._processor.tokenizer):
+            rows = [self._processed(item)[0] for item in items]
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
-    def _processed(self, item: tuple[Any, str]) -> Mapping[str, torch.Tensor]:
+    def _processed(self, item: tuple[Any, str]) -> tuple[Mapping[str, torch.Tensor], bool]:
+        """The processor's output, and whether the text was cut."""
         image = open_image(item[0]).convert("RGB")
         text = self._text(item[1])
         start = self._processor.tokenizer.bos_token
         # A chat template has already written the start marker.
         added = not (start and text.startswith(start))
-        return self._processor(images=[image], text=[text], add_special_tokens=added, return_tensors="pt")
+        encode = partial(self._processor, images=[image], text=[text], add_special_tokens=added, return_tensors="pt")
+        return truncated(encode, self._truncation)
 
     def _text(self, text: str) -> str:
         """The text, with the marker of its image if the model has one."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from claimcard.core.arrays import Ids, Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, check_position
+from claimcard.data.dicts import with_joined_patches
 from claimcard.data.images import open_image
 from claimcard.data.inputs import Inputs
 from claimcard.data.tabular import is_frame
@@ -24,6 +25,7 @@ from claimcard.models.inputs import images as pictures, non_text
 from claimcard.models.inputs.accepting import check_tokens, interface_for
 from claimcard.models.inputs.texts import tokens_of_texts
 from claimcard.models.inputs.tokens import Tokens, answers_after, differing_spans, special_ids, unpadded
+from claimcard.models.inputs.truncation import settings_restored
 from claimcard.models.inputs.whole_numbers import Casts, cast, choose_casts
 
 
@@ -75,7 +77,7 @@ class Prepared:
         self.lengths = np.ones(len(inputs), dtype=np.intp)
         if self.tokens is not None:
             tokenizer = None if inputs.kind in ("tensor", "dict") else self.tokenizer
-            check_tokens(module, tokenizer, inputs, self.tokens)
+            check_tokens(self.interface, tokenizer, inputs, self.tokens)
             self.lengths = np.array([len(tokens.ids) for tokens in self.tokens])
         self.total_rows = len(inputs)  # A worker with a share of them is told the whole number.
         self.longest = int(self.lengths.max())
@@ -136,6 +138,11 @@ class Prepared:
             return self.interface.load_tokenizer()
         return None
 
+    @property
+    def generation_config(self) -> Any:
+        """That of a Hugging Face model that can generate."""
+        return huggingface.pretrained_part(self.interface.module).generation_config
+
     @cached_property
     def special_ids(self) -> set[int | None]:
         """The tokens that a mean over a text leaves out. Those that stand for an image count."""
@@ -171,7 +178,9 @@ class Prepared:
         """Answers as tokens, where there is no text for them to follow."""
         if answers not in self._spelled:
             has_texts = any(isinstance(answer, str) for answer in answers)
-            self._spelled[answers] = answers_after(self.interface.load_tokenizer() if has_texts else None, "", answers)
+            tokenizer = self.interface.load_tokenizer() if has_texts else None
+            with settings_restored(tokenizer):
+                self._spelled[answers] = answers_after(tokenizer, "", answers)
         return self._spelled[answers]
 
     def _tokenize(self) -> list[Tokens] | None:
@@ -179,13 +188,14 @@ class Prepared:
         inputs = self.inputs
         preprocess = self.interface.preprocess
         if inputs.kind == "image and text" and pictures.is_processor(preprocess):
-            return [
-                self.images_with_texts.tokens(inputs.items[row], self._given_answers(row)) for row in range(len(inputs))
-            ]
+            tokens_of = self.images_with_texts.tokens
+            with settings_restored(self.interface.load_tokenizer()):
+                return [tokens_of(inputs.items[row], self._given_answers(row)) for row in range(len(inputs))]
         if preprocess is not None or inputs.kind == "image":
             return None
         if inputs.is_text:
-            return tokens_of_texts(self.interface, inputs, self.continued, bool(self.decoder))
+            with settings_restored(self.interface.load_tokenizer()):
+                return tokens_of_texts(self.interface, inputs, self.continued, bool(self.decoder))
         # Tensors may be token ids already.
         ids = _token_ids(self.prepare(np.arange(1)))
         if ids is None or ids.ndim != 2:
@@ -213,7 +223,7 @@ class Prepared:
 
     def mask_place(self, row: int) -> int:
         """A batch is scored at one position, so a masked model's rows must have their masks in one place."""
-        return self.mask_at(row) if self.is_masked_lm and self.has_answers else 0
+        return self.mask_at(row) if self.is_masked_lm and self.has_answers and self.tokens else 0
 
     @cached_property
     def _prepare_images(self) -> Callable[[Any], Any]:
@@ -238,7 +248,7 @@ class Prepared:
         """A dict goes in by keyword if the model takes its keys, and anything else as the first argument."""
         if not isinstance(value, Mapping):
             return (map_tensors(self.place, value),), {}
-        placed = map_tensors(self.place, dict(value))
+        placed = map_tensors(self.place, with_joined_patches(value) if self.config else dict(value))
         any_key = any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in self.parameters.values())
         by_keyword = any_key or len(self.parameters) > 1 or placed.keys() <= self.parameters.keys()
         return ((), placed) if by_keyword else ((placed,), {})

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from claimcard.core.arrays import Ids, Indices
 from claimcard.core.errors import InputError
-from claimcard.data.dicts import TOKEN_TYPES, batch_of
+from claimcard.core.layout import first_tensor
+from claimcard.data.dicts import TOKEN_TYPES, JoinedRow, batch_of
 from claimcard.models import huggingface
 from claimcard.models.calling import Call, map_tensors
 from claimcard.models.inputs.prepared import Prepared
@@ -24,7 +25,9 @@ def scoring_calls(encoded: Prepared, rows: Indices, untokenized: Call | None) ->
 
     def followed_by(tails: Indices) -> Call:
         if not encoded.decoder:
-            return untokenized or _token_call(encoded, rows, tails)
+            if untokenized:
+                return replace(untokenized, read_each=_answer_positions(encoded, untokenized))
+            return _token_call(encoded, rows, tails)
         # An encoder-decoder's answer follows the decoder's prompt, and not the input.
         call = untokenized or _token_call(encoded, rows, tails[:, :0])
         decoder_ids = np.hstack([np.tile(encoded.decoder, (len(rows), 1)), tails])
@@ -47,6 +50,19 @@ def scoring_calls(encoded: Prepared, rows: Indices, untokenized: Call | None) ->
     return calls
 
 
+def _answer_positions(encoded: Prepared, call: Call) -> Indices:
+    """Where the answers go, counted from the end, in a batch that the user's `preprocess` made and may have padded."""
+    marked = call.kwargs.get("attention_mask")
+    if encoded.is_masked_lm:
+        ids = call.kwargs.get("input_ids", first_tensor(call.args))
+        marked = None if ids is None else ids == encoded.interface.load_tokenizer().mask_token_id
+        if not isinstance(marked, Tensor) or (marked.sum(1) != 1).any():
+            raise InputError("Each input needs exactly one mask token, where the answers go. Check the preprocess.")
+    if not (isinstance(marked, Tensor) and marked.ndim == 2):
+        return np.full(call.size, -1)
+    return -1 - marked.bool().flip(1).int().argmax(1).cpu().numpy()
+
+
 def _padded_answers(answers: tuple[Ids, ...]) -> Indices:
     longest = max(map(len, answers))
     return np.array([ids + (-1,) * (longest - len(ids)) for ids in answers], dtype=np.intp)
@@ -65,7 +81,9 @@ def token_values(encoded: Prepared, rows: Indices, tails: Indices) -> dict[str, 
     if np.ptp(lengths):
         each_row = [_padded(encoded, values, int(lengths.max())) for values in each_row]
 
-    values = dict(batch_of(each_row))
+    # Images' patches are joined for a Hugging Face model, and otherwise stay as the user gave them.
+    came_joined = encoded.inputs.kind == "dict" and isinstance(encoded.inputs.items[rows[0]], JoinedRow)
+    values = batch_of(each_row, join_patches=came_joined or encoded.config is not None)
     for key, value in values.items():
         if key == "input_ids":
             values[key] = torch.cat([value, torch.from_numpy(tails)], 1)

@@ -21,6 +21,7 @@ class Tokens:
         extras: The model's other arguments for that row.
         image_shape: The shape of the row's pixels, or empty without an image.
         spans: The first token of each named piece, and the one after its last.
+        is_cut: Whether the text was truncated.
     """
 
     ids: Ids
@@ -28,35 +29,40 @@ class Tokens:
     extras: dict[str, Tensor | list[int]] = field(default_factory=dict)
     image_shape: tuple[int, ...] = ()
     spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    is_cut: bool = False
 
 
 def tokenize(
-    tokenizer: Any, parts: Sequence[str], answers: Sequence[str | int], spans: Mapping[str, Span], continued: bool
+    tokenizer: Any,
+    encoding: Any,
+    is_cut: bool,
+    parts: Sequence[str],
+    answers: Sequence[str | int],
+    spans: Mapping[str, Span],
+    continued: bool,
 ) -> Tokens:
-    """Tokenize a text, or a pair of texts. If the answers will follow (`continued`), an end marker is left off."""
-    start_marker = getattr(tokenizer, "bos_token", None) or getattr(tokenizer, "cls_token", None)
+    """From a text's or a pair's encoding. If the answers will follow (`continued`), an end marker is left off."""
     # Answers that do not follow the text stand in for its mask token.
     mask = None if continued else getattr(tokenizer, "mask_token", None)
     answered = next((part for part in parts if mask and mask in part), parts[-1])
-    # A chat template has already written the start marker.
-    has_start = bool(start_marker and parts[0].startswith(start_marker))
-    encoding = tokenizer(*parts, return_special_tokens_mask=True, add_special_tokens=not has_start, verbose=False)
-    is_added = encoding.pop("special_tokens_mask")
+    is_added = encoding.pop("special_tokens_mask", [0] * len(encoding["input_ids"]))
     if all(is_added):
         raise InputError(f"The text {answered[:60]!r} has no tokens for this model. Fill it in, or remove the example.")
     if answers and not continued and (not mask or answered.count(mask) != 1):
         raise InputError(f"The text {answered[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
+    if answers and is_cut and mask and tokenizer.mask_token_id not in encoding["input_ids"]:
+        raise InputError(f"Truncation removes the {mask} of the text {answered[:60]!r}. Shorten the text.")
 
     end = len(is_added)
     if continued:
         end -= is_added[::-1].index(0)  # The markers after the text's own last token.
     ids = tuple(encoding.pop("input_ids")[:end])
     extras = {key: value[:end] for key, value in encoding.items()}
-    token_spans = {name: _tokens_in(encoding, span, parts) for name, span in spans.items()}
-    return Tokens(ids, answers_after(tokenizer, answered, answers, mask), extras, spans=token_spans)
+    token_spans = {name: _tokens_in(encoding, span, parts, is_cut) for name, span in spans.items()}
+    return Tokens(ids, answers_after(tokenizer, answered, answers, mask), extras, spans=token_spans, is_cut=is_cut)
 
 
-def _tokens_in(encoding: Any, span: Span, parts: Sequence[str]) -> tuple[int, int]:
+def _tokens_in(encoding: Any, span: Span, parts: Sequence[str], is_cut: bool) -> tuple[int, int]:
     """The range of the tokens that have any of a span's characters."""
     if not getattr(encoding, "encodings", None):
         raise InputError("This tokenizer does not tell where its tokens lie, so it has no spans. Load a fast one.")
@@ -67,6 +73,8 @@ def _tokens_in(encoding: Any, span: Span, parts: Sequence[str]) -> tuple[int, in
             inside.append(index)
     if not inside:
         piece = parts[span.part][span.start : span.stop]
+        if is_cut:
+            raise InputError(f"Truncation removes the span {piece[:40]!r}. Shorten the text, or remove the example.")
         raise InputError(f"The span {piece[:40]!r} has no tokens for this model. Choose a longer piece.")
     return inside[0], inside[-1] + 1
 

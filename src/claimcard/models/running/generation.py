@@ -1,12 +1,12 @@
 """Having a language model write, in batches and under edits. The model's own `generate` does it, with its cache."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from claimcard.core.arrays import Indices
@@ -16,8 +16,10 @@ from claimcard.data.conversations import is_conversation
 from claimcard.data.examples import Examples
 from claimcard.data.inputs import Inputs
 from claimcard.models.calling import blamed_on_the_user
-from claimcard.models.huggingface import is_causal_lm, pretrained_part
+from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.inputs.batching import in_equal_parts
+from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.running.endings import replies_of
 from claimcard.models.running.generation_edits import Lineup, editing
 from claimcard.models.running.session import Session
 
@@ -26,6 +28,14 @@ MOST_PROMPTS_ELSEWHERE = 256
 PROMPTS_TIMES = 8  # Each step has one token for each prompt, so a batch takes more prompts than a pass would.
 # Options that mean the same for a padded prompt in a batch as for that prompt alone.
 SAME_IN_A_BATCH = {"max_new_tokens", "min_new_tokens", "suppress_tokens", "use_cache"}
+# The same for the generation config. With any other setting, such as `min_length`, prompts are run one by one.
+CONFIG_SAME_IN_A_BATCH = SAME_IN_A_BATCH | {
+    *("transformers_version", "_from_model_config", "cache_implementation", "max_length", "stop_strings"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "forced_eos_token_id", "begin_suppress_tokens"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("num_beams", "length_penalty", "early_stopping"),
+}
+USUAL_NEW_TOKENS = 20
 
 
 def check_generates(module: nn.Module) -> None:
@@ -45,13 +55,19 @@ def generate(
     is_single = _is_one_prompt(text)
     with open_session([text] if is_single else text) as session:
         encoded = session.encoded
-        if is_single and encoded.inputs.kind == "text pair" and not encoded.interface.chat:
-            raise InputError(
-                "A tuple of two texts could be two prompts or one. For two continuations, pass a list. For one, join "
-                "the texts, or use chat=True, which reads them as the system's message and the user's."
-            )
+        options["max_new_tokens"] = _first_stated(setting(encoded, options, "max_new_tokens"), USUAL_NEW_TOKENS)
         made = continuations(session, run, np.arange(len(encoded)), **options)
     return made[0] if is_single else made
+
+
+def setting(encoded: Encoded, options: Mapping[str, Any], name: str) -> Any:
+    """An option as `generate` resolves it: the argument, then a config among the arguments, then the model's config."""
+    configs = (options.get("generation_config"), encoded.generation_config)
+    return _first_stated(options.get(name), *(getattr(config, name, None) for config in configs))
+
+
+def _first_stated(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
 
 
 def _is_one_prompt(value: Any) -> bool:
@@ -87,7 +103,8 @@ def continuations(session: Session, run: Run, rows: Indices, **options: Any) -> 
         if not isinstance(made, Tensor):
             results[lineup.items[0]] = made
             continue
-        texts = decoded(session, made)
+        replies = replies_of(session.encoded, lineup.rows[0], made, partial(setting, session.encoded, options))
+        texts = [reply.text for reply in replies]
         results |= dict(zip(lineup.items, texts if len(texts) == len(lineup.items) else [texts], strict=True))
     return [results[item] for item in range(len(rows))]
 
@@ -98,8 +115,8 @@ def lineups(session: Session, run: Run, rows: Indices, together: bool = True) ->
     if encoded.tokens is None:
         raise InputError("Generation takes texts, (image, text) or token ids, and no preprocess function of your own.")
     every = Lineup.of(run, rows, np.arange(len(rows))).rows  # [blocks, rows]
-    defaults = pretrained_part(session.trace.module).generation_config
-    counts_padding = bool(defaults.min_length or defaults.no_repeat_ngram_size)
+    stated = {name for name, value in encoded.generation_config.to_diff_dict().items() if value}
+    counts_padding = not stated <= CONFIG_SAME_IN_A_BATCH
     has_images = any(tokens.image_shape for tokens in encoded.tokens)
     together = together and not (counts_padding or has_images or encoded.one_at_a_time)
 
@@ -112,13 +129,14 @@ def lineups(session: Session, run: Run, rows: Indices, together: bool = True) ->
             "of one length, or answers in place of written replies, and leave engine at 'auto'."
         )
 
+    copies = len(every) * (encoded.generation_config.num_beams or 1)
     widths = encoded.lengths[every].max(0)
     order = np.lexsort((shapes[0], -widths))
     groups = [order] if pads else np.split(order, np.flatnonzero(np.diff(shapes[0][order])) + 1)
     for items in groups:
         fitting = PROMPTS_TIMES * session.trace.tokens_per_batch() // widths[items[0]]
         most = encoded.most_rows or min(fitting, MOST_PROMPTS.get(encoded.device.type, MOST_PROMPTS_ELSEWHERE))
-        for part in in_equal_parts(items, max(most // len(every), 1) if together else 1):
+        for part in in_equal_parts(items, max(most // copies, 1) if together else 1):
             yield Lineup.of(run, rows, part)
 
 
@@ -130,29 +148,37 @@ def written(
     `choose` may change the edited rows' scores at each step, before the largest is taken.
     """
     model: Any = session.trace.module
-    prompts = session.encoded.prompts(lineup.rows.ravel())
-    blocks, count = lineup.rows.shape
-    settings: dict[str, Any] = {"pad_token_id": session.encoded.interface.load_tokenizer().eos_token_id or 0}
+    encoded = session.encoded
+    _check_settings(partial(setting, encoded, options), run)
+    tokenizer = encoded.interface.load_tokenizer()
+    prompts = encoded.prompts(lineup.rows.ravel())
+    blocks = len(lineup.rows)
+    settings: dict[str, Any] = {"pad_token_id": tokenizer.eos_token_id or 0}
     if options.get("generation_config") is None:
         settings |= {"do_sample": False, "return_dict_in_generate": False}
+    if setting(encoded, options, "stop_strings"):
+        settings["tokenizer"] = tokenizer
     if blocks > 1 or choose:
 
         def as_the_recipient(ids: Tensor, scores: Tensor) -> Tensor:
-            own = choose(scores[:count]) if choose else scores[:count]
-            return own.repeat(blocks, 1)
+            """A twin gets its recipient's scores, beam by beam, and so makes the same choices."""
+            own = scores[: len(scores) // blocks]
+            return (choose(own) if choose else own).repeat(blocks, 1)
 
-        settings |= {"logits_processor": [as_the_recipient], "num_beams": 1, "num_return_sequences": 1}
+        settings["logits_processor"] = [as_the_recipient]
 
     ids = prompts.pop("input_ids")
-    with editing(session, run, lineup), blamed_on_the_user("The model's generate failed", "Check its options."):
+    remedy = "Check its options, and the model's generation config."
+    with editing(session, run, lineup), blamed_on_the_user("The model's generate failed", remedy):
         made = model.generate(ids, **(prompts | settings | options))
     return made[: len(made) // blocks, ids.shape[1] :] if isinstance(made, Tensor) else made
 
 
-def decoded(session: Session, tokens: Tensor) -> list[str]:
-    """Each sequence up to its end marker. What follows that is the padding of a batch."""
-    ends = pretrained_part(session.trace.module).generation_config.eos_token_id
-    is_end = torch.isin(tokens.cpu(), torch.tensor([] if ends is None else ends, dtype=torch.long))
-    lengths = (is_end.cumsum(1) == is_end).sum(1)
-    kept: Sequence[list[int]] = [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
-    return list(session.encoded.interface.load_tokenizer().batch_decode(kept, skip_special_tokens=True))
+def _check_settings(stated: Callable[[str], Any], run: Run) -> None:
+    if stated("token_healing"):
+        raise InputError("token_healing rewrites the prompt's tokens, which cannot be followed. Turn it off.")
+    if run and stated("guidance_scale") not in (None, 1):
+        raise InputError(
+            "guidance_scale runs the model a second time without the prompt, where an edit has no position. Turn it "
+            "off, or leave out the edits (--no-sites)."
+        )

@@ -186,7 +186,7 @@ class _Editor:
         values = edit.values
         if values is None:
             assert lineup is not None
-            twins = row + lineup.block_of_edit[index] * len(lineup.items)
+            twins = row + lineup.block_of_edit[index] * (rows // len(lineup.rows))
             values = states[twins, sources[row, place] - (end - positions)]
         elif values.ndim == 2:
             values = values[items]

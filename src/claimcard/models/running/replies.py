@@ -1,6 +1,7 @@
 """Written replies as the outcome: a run generates, and the judge's score of each reply is the model's one output."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,27 @@ from claimcard.core.arrays import Indices
 from claimcard.core.edits import Run, contents
 from claimcard.core.errors import InputError
 from claimcard.core.journal import key_of
-from claimcard.models import huggingface
 from claimcard.models.calling import Interface, out_of_memory
 from claimcard.models.gradients import NoGradientError
 from claimcard.models.inputs.encoding import Encoded
-from claimcard.models.running.generation import decoded, lineups, written
+from claimcard.models.inputs.truncation import token_limit
+from claimcard.models.running.endings import Reply, replies_of
+from claimcard.models.running.generation import lineups, setting, written
 from claimcard.models.running.generation_edits import Lineup
 from claimcard.models.running.session import Session
 
 ENGINE = "generation"
 USUAL_SAMPLES = 4
+# The settings of a generation config that narrow what is sampled, in the order in which transformers applies them.
+WARPERS = {
+    "top_h": "TopHLogitsWarper",
+    "top_k": "TopKLogitsWarper",
+    "top_p": "TopPLogitsWarper",
+    "min_p": "MinPLogitsWarper",
+    "typical_p": "TypicalLogitsWarper",
+    "epsilon_cutoff": "EpsilonLogitsWarper",
+    "eta_cutoff": "EtaLogitsWarper",
+}
 
 
 def samples_of(interface: Interface) -> int:
@@ -42,12 +54,19 @@ class ReplySession(Session):
 
     def __init__(self, encoded: Encoded) -> None:
         super().__init__(encoded)
-        self.unedited: dict[int, str] = {}
-        limit = huggingface.longest_text(self.trace.module, encoded.tokenizer)
-        if limit and encoded.virtual + encoded.longest + (encoded.interface.generate or 0) - 1 > limit:
+        self.unedited: dict[int, Reply] = {}
+        interface = encoded.interface
+        self._options: dict[str, Any] = {"max_new_tokens": interface.generate, "num_return_sequences": 1}
+        limit = token_limit(self.trace.module, encoded.tokenizer)
+        if limit and encoded.longest + (interface.generate or 0) - 1 > limit:
             raise InputError(
                 f"The longest prompt has {encoded.longest} tokens, and with its reply passes the model's {limit}. "
-                "Shorten it, or generate fewer."
+                "Shorten it, generate fewer, or if your deployment truncates prompts, give truncate= (--truncate)."
+            )
+        if interface.temperature and (beams := encoded.generation_config.num_beams or 1) > 1:
+            raise InputError(
+                f"The model's generation config has num_beams={beams}, and beam search cannot give a pair's members "
+                "the same random numbers. Leave out the temperature, or set num_beams to 1."
             )
 
     def run(self, runs: Sequence[Run], rows: Indices | None = None) -> Tensor:
@@ -64,12 +83,15 @@ class ReplySession(Session):
         return scores
 
     def replies(self, run: Run, rows: Indices, report: Callable[..., None] = progress.advance) -> list[str]:
+        return [reply.text for reply in self.write(run, rows, report)]
+
+    def write(self, run: Run, rows: Indices, report: Callable[..., None] = progress.advance) -> list[Reply]:
         self.check([run], len(rows))
         self.engine.used.add(ENGINE)
         if not run and self.unedited.keys() >= set(rows.tolist()):
             return [self.unedited[row] for row in rows.tolist()]
         request = key_of([rows, *contents(run), *self._how_written(rows)]) if self.journal else ""
-        found: dict[int, str] = {}
+        found: dict[int, Reply] = {}
         for lineup in lineups(self, run, rows):
             # The tokens are kept and not their scores, so that another judge reuses them.
             key = key_of([request, lineup.items])
@@ -79,27 +101,32 @@ class ReplySession(Session):
                 tokens = self._tokens(run, rows, lineup)
                 if self.journal:
                     self.journal.put(key, tokens.contiguous(), None)
-            found |= dict(zip(lineup.items.tolist(), decoded(self, tokens), strict=True))
+            made = replies_of(self.encoded, lineup.rows[0], tokens, partial(setting, self.encoded, self._options))
+            found |= dict(zip(lineup.items.tolist(), made, strict=True))
             report(len(found) / len(rows))
         replies = [found[item] for item in range(len(rows))]
         if not run:
-            self.unedited |= dict(zip(rows.tolist(), replies, strict=True))
+            self.keep_unedited(rows, replies)
         return replies
+
+    def keep_unedited(self, rows: Indices, replies: Sequence[Reply]) -> None:
+        for row, reply in zip(rows.tolist(), replies, strict=True):
+            self.unedited[row] = reply
+            if reply.non_answer:
+                self.non_answers[row] = reply.non_answer
 
     def _how_written(self, rows: Indices) -> list[Any]:
         """What sets a reply besides the weights, the prompts and the edits."""
-        settings = huggingface.pretrained_part(self.trace.module).generation_config
         marks = self.encoded.inputs.marks
-        return [settings.to_dict(), [marks[row].draw for row in rows] if marks else None]
+        return [self.encoded.generation_config.to_dict(), [marks[row].draw for row in rows] if marks else None]
 
     def _tokens(self, run: Run, rows: Indices, lineup: Lineup) -> Tensor:
         """`[prompts, tokens]`. On running out of memory the batch is halved."""
         interface = self.encoded.interface
         choose = self._sampler(lineup.rows[0]) if interface.temperature else None
-        options: dict[str, Any] = {"max_new_tokens": interface.generate, "num_beams": 1, "num_return_sequences": 1}
         try:
             with self.trace.precise(), self.engine.tuned():
-                return written(self, run, lineup, choose, use_cache=True, **options).cpu()
+                return written(self, run, lineup, choose, use_cache=True, **self._options).cpu()
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
@@ -115,7 +142,13 @@ class ReplySession(Session):
 
         Two rows with the same noise pick the same token nearly as often as their distributions allow.
         """
+        import transformers
+
         encoded = self.encoded
+        stated = {name: getattr(encoded.generation_config, name, None) for name in WARPERS}
+        # A value of 0, or a probability of 1, turns a setting off.
+        active = {name: value for name, value in stated.items() if value and (value < 1 or name in ("top_k", "min_p"))}
+        warpers = [getattr(transformers, WARPERS[name])(value) for name, value in active.items()]
         streams = []
         for row in rows:
             draw = encoded.inputs.marks[row].draw if encoded.inputs.marks else ()
@@ -124,6 +157,9 @@ class ReplySession(Session):
         def choose(scores: Tensor) -> Tensor:
             waits = np.stack([stream.standard_exponential(scores.shape[1], dtype=np.float32) for stream in streams])
             gumbel = -torch.from_numpy(waits).clamp_min(1e-30).log()
-            return scores / encoded.interface.temperature + gumbel.to(scores.device)
+            scores = scores / encoded.interface.temperature
+            for warper in warpers:
+                scores = warper(None, scores)
+            return scores + gumbel.to(scores.device)
 
         return choose

@@ -21,6 +21,7 @@ from claimcard.core.arrays import Indices
 from claimcard.core.edits import Read, Run, contents
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
+from claimcard.core.outputs import NonAnswer
 from claimcard.core.site import Site, check_position
 from claimcard.core.version import __version__
 from claimcard.models.borrowing import fingerprint
@@ -44,6 +45,7 @@ DEFAULT_GIGABYTES = 2.0
 # The shares of the memory budget. The rest is for the statistics of one site at a time.
 CAPTURED_SHARE = 1 / 8
 DONORS_SHARE = 1 / 8
+IMPROBABLE = 0.01  # Answers that together hold less of the probability may not be what the model would write.
 PADDED_TIMES = 8  # A batch of few, long texts may pass the usual budget by so much.
 
 
@@ -52,6 +54,10 @@ class Session:
 
     The exception is a session on plain hooks that is marked as `learning`. It keeps no states between calls, and
     gradients flow through the donors' passes too.
+
+    Attributes:
+        non_answers: By row, the outputs that may be no answer of a language model's. `read` finds them in the same
+            pass that fills its table.
     """
 
     learning = False
@@ -67,6 +73,7 @@ class Session:
         self._bytes_held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
         self._rows_that_fit = math.inf
         self.journal: Journal | None = None
+        self.non_answers: dict[int, NonAnswer] = {}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -168,7 +175,9 @@ class Session:
         if (interface := self.encoded.interface).cache:
             call = interface.answers, interface.chat, interface.batch_size, interface.engine, interface.memory
             writing = interface.generate, interface.temperature, interface.samples
-            key = key_of([__version__, torch.__version__, self.fingerprint, *call, *writing, *evidence])
+            # The tokens stand for the tokenizer, the chat template and truncation.
+            tokens = key_of(row.ids for row in self.encoded.tokens or ())
+            key = key_of([__version__, torch.__version__, self.fingerprint, *call, *writing, tokens, *evidence])
             self.journal = Journal(Path(interface.cache) / key)
 
     def close(self) -> None:
@@ -288,11 +297,27 @@ class Session:
                 result = call.forward(module)
             if table is None:
                 return
-            columns = [call.scores(result, score)]
-            for further in further_calls:
-                with visiting(module, edit_visits(binding, further, [under], self._points)):
-                    columns.append(further.scores(further.forward(module), score))
+            columns = []
+            chances = []
+            for each in (call, *further_calls):
+                if each is not call:
+                    with visiting(module, edit_visits(binding, each, [under], self._points)):
+                        result = each.forward(module)
+                columns.append(each.scores(result, score))
+                if not (under or score) and (found := each.answer_probabilities(result)):
+                    chances.append(found)
             table.fill([0], binding.items, torch.cat(columns, 1)[None])
+        if chances:
+            self._keep_improbable(binding.batch.rows, *(torch.cat(part, 1) for part in zip(*chances, strict=True)))
+
+    def _keep_improbable(self, rows: Indices, probabilities: Tensor, preferred: Tensor) -> None:
+        """Both tensors are `[rows, answers]`, from `Call.answer_probabilities`."""
+        tokens = preferred.gather(1, probabilities.argmax(1, keepdim=True))[:, 0]
+        for row, total, token in zip(rows.tolist(), probabilities.sum(1).tolist(), tokens.tolist(), strict=True):
+            if total < IMPROBABLE:
+                tokenizer = self.encoded.tokenizer
+                name = f"token {token}" if tokenizer is None else tokenizer.decode([token])
+                self.non_answers[row] = NonAnswer("improbable", total, name)
 
     def _bindings(
         self,

@@ -14,12 +14,14 @@ from torch import Tensor
 
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
+from claimcard.core.outputs import NonAnswer
 from claimcard.core.site import Site
 from claimcard.data.inputs import Inputs
 from claimcard.models.borrowing import borrowed
 from claimcard.models.calling import Interface
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.running.capturing import States
+from claimcard.models.running.endings import Reply
 from claimcard.models.running.generation import lineups
 from claimcard.models.running.replies import ReplySession
 from claimcard.models.running.score_table import ScoreTable
@@ -74,9 +76,10 @@ def read_elsewhere(
         for share in shares:
             yield partial(_read, _share_of(session.encoded, [rows[items] for items in share], sites), sites)
 
-    for share, (outputs, states) in zip(shares, workers(pieces()), strict=True):
+    for share, (outputs, non_answers, states) in zip(shares, workers(pieces()), strict=True):
         items = np.concatenate(share)
         table.fill([0], items, outputs)
+        session.non_answers |= {int(rows[items[place]]): each for place, each in non_answers.items()}
         for site, (pooled, is_whole) in states.items():
             stores[site].add_pooled(rows[items], pooled, is_whole)
         progress.advance(table.share_filled)
@@ -84,12 +87,16 @@ def read_elsewhere(
     return stores
 
 
-def _read(share: _Share, sites: Sequence[Site], interface: Interface) -> tuple[Tensor, dict[Site, tuple[Tensor, bool]]]:
+def _read(
+    share: _Share, sites: Sequence[Site], interface: Interface
+) -> tuple[Tensor, dict[int, NonAnswer], dict[Site, tuple[Tensor, bool]]]:
     rows = share.inputs.rows
     table = ScoreTable(1, len(rows))
     with borrowed(interface.module):
-        stores = Session(share.encoded(interface)).read(sites, rows, table=table, batches=share.batches)
-        return table.scores, {site: (store.stacked(rows)[:, 0].cpu(), store.is_whole) for site, store in stores.items()}
+        session = Session(share.encoded(interface))
+        stores = session.read(sites, rows, table=table, batches=share.batches)
+        states = {site: (store.stacked(rows)[:, 0].cpu(), store.is_whole) for site, store in stores.items()}
+        return table.scores, session.non_answers, states
 
 
 def write_elsewhere(workers: OnWorkers, session: ReplySession, rows: Indices) -> None:
@@ -97,11 +104,11 @@ def write_elsewhere(workers: OnWorkers, session: ReplySession, rows: Indices) ->
     shares = _in_shares([rows[lineup.items] for lineup in lineups(session, (), rows)])
     pieces = (partial(_write, _share_of(session.encoded, share, ())) for share in shares)
     for share, replies in zip(shares, workers(pieces), strict=True):
-        session.unedited |= dict(zip(np.concatenate(share).tolist(), replies, strict=True))
+        session.keep_unedited(np.concatenate(share), replies)
         progress.advance(len(session.unedited) / len(rows))
 
 
-def _write(share: _Share, interface: Interface) -> list[str]:
+def _write(share: _Share, interface: Interface) -> list[Reply]:
     with borrowed(interface.module):
         session = ReplySession(share.encoded(interface))
-        return [reply for batch in share.batches for reply in session.replies((), batch)]
+        return [reply for batch in share.batches for reply in session.write((), batch)]

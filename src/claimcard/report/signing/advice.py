@@ -6,7 +6,7 @@ from claimcard.card.card import ClaimCard
 from claimcard.card.evidence import USE, Verdict
 from claimcard.card.values import GUESSING
 from claimcard.report.signing import doubts, words
-from claimcard.verdict.sentences import at_most
+from claimcard.verdict.sentences import at_most, plural
 from claimcard.verdict.stakes import is_small
 from claimcard.verdict.swap import is_too_small
 
@@ -76,6 +76,11 @@ def _not_tested(card: ClaimCard) -> Iterator[str]:
         yield f"For lack of cases: {words.listed(left_out, '; ')}."
     if decisions and decisions.untested:
         yield f"Answers that no case gets: {words.listed(list(map(words.quoted, decisions.untested)))}."
+
+    if card.truncated_rows:
+        yield f"Text past the token limit, which was cut from {plural(card.truncated_rows, 'input')}."
+    if card.truncated_replies:
+        yield f"Text past the judge's token limit, which was cut from {card.truncated_replies:,} of the replies."
 
     if card.design == "paired":
         yield f"Other things that go with {words.concept(card)}, and could stand in for it."

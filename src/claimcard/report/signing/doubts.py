@@ -4,10 +4,12 @@ import re
 from typing import NamedTuple
 
 from claimcard.card.card import ClaimCard
+from claimcard.card.evidence import Ruling
 from claimcard.measure.records import Stake
 from claimcard.report.signing import words
+from claimcard.verdict import non_answers
 from claimcard.verdict.levels import Level, enough_to_clear, has_few_groups, level
-from claimcard.verdict.sentences import at_most, plural
+from claimcard.verdict.sentences import at_most, capitalised, plural
 from claimcard.verdict.stakes import misses_the_threshold, open_stake
 from claimcard.verdict.swap import groups_at, is_mild
 
@@ -27,6 +29,10 @@ def doubt(card: ClaimCard) -> Doubt:
     decisions = card.decisions
     stake = decisions and open_stake(decisions, card.margins)
     is_unclear = level(effect, card.margins) is Level.UNCLEAR
+    if card.non_answers and non_answers.withhold_clearance(card, Ruling(card.verdict, card.reason)):
+        found = card.non_answers
+        cause = f"{capitalised(non_answers.cause(found, card.unit))}. Those {card.unit} are no evidence."
+        return Doubt(cause, f"{capitalised(non_answers.REMEDIES[found.cause])}.")
     if not card.output_varies:
         return Doubt("The model gave the same output for every case.", "Check the model, and what it is given.")
     if card.tipping_point and is_mild(card.tipping_point):
