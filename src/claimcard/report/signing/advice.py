@@ -6,6 +6,7 @@ from claimcard.card.card import ClaimCard
 from claimcard.card.evidence import USE, Verdict
 from claimcard.card.values import GUESSING
 from claimcard.report.signing import doubts, words
+from claimcard.verdict import non_answers
 from claimcard.verdict.sentences import at_most, plural
 from claimcard.verdict.stakes import is_small
 from claimcard.verdict.swap import is_too_small
@@ -77,6 +78,8 @@ def _not_tested(card: ClaimCard) -> Iterator[str]:
     if decisions and decisions.untested:
         yield f"Answers that no case gets: {words.listed(list(map(words.quoted, decisions.untested)))}."
 
+    if (found := card.non_answers) and card.verdict is not Verdict.INCONCLUSIVE:
+        yield f"What the model itself would answer: {non_answers.cause(found, card.unit)}."
     if card.truncated_rows:
         yield f"Text past the token limit, which was cut from {plural(card.truncated_rows, 'input')}."
     if card.truncated_replies:
