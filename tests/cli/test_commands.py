@@ -74,12 +74,13 @@ def test_audit_of_image_files(command):
 )
 def test_bad_input_exits_2_and_keeps_the_earlier_result(command, folder, change, message):
     Path("out").mkdir()
-    Path("out/card.json").write_text("earlier")
+    earlier = (Path(__file__).parent.parent / "formats" / "card-2.json").read_bytes()
+    Path("out/card.json").write_bytes(earlier)
     status, _, error = command(
         "audit", folder, write_table(tiny.taste_rows(10)), *COLUMNS, *ANSWERS, "--out", "out", *change
     )
     assert (status, message in error, "Traceback" in error) == (2, True, False)
-    assert [path.read_text() for path in Path("out").iterdir()] == ["earlier"]
+    assert [path.read_bytes() for path in Path("out").iterdir()] == [earlier]
 
 
 def test_an_unknown_model_exits_2(command):

@@ -124,7 +124,7 @@ def test_a_closed_pipe_keeps_the_gates_status(run, monkeypatch, function, status
     assert cc.load("out").verdict == verdict
 
 
-def test_a_failed_audit_marks_the_earlier_pages_and_keeps_the_card(run):
+def test_a_failed_audit_leaves_the_earlier_result_as_it_was(run):
     audit(run, "clean")
     run("report", "out")
     before = files()
@@ -132,29 +132,24 @@ def test_a_failed_audit_marks_the_earlier_pages_and_keeps_the_card(run):
     assert files() == before
     for _ in range(2):
         assert audit(run, "failing")[0] == 2
-    for name in ("report.html", "report.md"):
-        assert Path("out", name).read_text(encoding="utf-8").count("Out of date: this is from an earlier run") == 1
-    assert Path("out/card.json").read_bytes() == before["out/card.json"]
+    assert files() == before
     assert audit(run, "clean")[0] == 0
     assert files() == before
 
 
-def test_a_failed_suite_leaves_no_passing_page_and_loses_no_card(run):
+def test_a_failed_suite_leaves_the_earlier_result_as_it_was(run):
     assert suite(run, a="clean", b="clean")[0] == 0
-    cards = files("card.json")
+    before = files("[!.]*.*l") | files("card.*")
     for function in ("leaving", "failing"):
         assert suite(run, a="shortcut", b=function)[0] in (2, 3)
-        assert "passed" not in Path("out/index.html").read_text()
-        assert "2 of 2" in Path("out/index-earlier.html").read_text(encoding="utf-8")
-        assert "Out of date" in Path("out/1-a/report.html").read_text(encoding="utf-8")
-        assert files("card.json") == cards
+        assert files("[!.]*.*l") | files("card.*") == before
 
     # A suite that finishes removes the audits that it no longer has, and nothing of the user's.
     Path("out/2-b/notes.txt").write_text("mine")
     cc.load("out/1-a").save("out/2024-by-hand")
     assert suite(run, c="clean")[0] == 0
     kept = [f"{folder}/{name}" for folder in ("1-c", "2024-by-hand") for name in cc.load("out/1-c").files()]
-    assert set(files()) == {f"out/{name}" for name in (*kept, "2-b/notes.txt", "index.html")}
+    assert set(files("[!.]*")) == {f"out/{name}" for name in (*kept, "2-b/notes.txt", "index.html")}
 
 
 def test_a_new_card_replaces_the_earlier_markdown_but_not_the_users_own(run):
@@ -173,10 +168,10 @@ def test_a_new_card_replaces_the_earlier_markdown_but_not_the_users_own(run):
 def test_a_calibration_removes_an_earlier_ones_figures(run, monkeypatch):
     monkeypatch.setattr("claimcard.synthetic.calibration.suite.calibrate", lambda *arguments: {})
     Path("out").mkdir()
-    for name in ("calibration.json", "power.png"):
-        Path("out", name).write_text("earlier")
+    Path("out/calibration.json").write_text('{"format": 2, "runs": 1, "seed": 0, "rows": {"power": []}}')
+    Path("out/power.png").write_text("earlier")
     assert run("calibrate", "--out=out")[0] == 0
-    assert sorted(files()) == ["out/calibration.json", "out/calibration.md"]
+    assert sorted(files("[!.]*")) == ["out/calibration.json", "out/calibration.md"]
 
 
 @pytest.mark.parametrize(

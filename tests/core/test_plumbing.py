@@ -1,35 +1,11 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 from scipy import special, stats
 
 import claimcard as cc
 from claimcard.core import progress
-from claimcard.core.files import check_writable, write_files
 from claimcard.core.outputs import Outputs
 from claimcard.core.stats import Confidence, Jackknife, jackknife_variance, shuffle_within
-
-
-@pytest.mark.parametrize("step", ["write_bytes", "replace"])
-def test_a_failed_save_leaves_the_old_files(tmp_path, monkeypatch, step):
-    write_files(tmp_path, {"a": b"old", "b": b"old"})
-    real = getattr(Path, step)
-
-    def failing(path, argument):
-        if path.name == "new-b":
-            raise OSError(28, "No space left on device")
-        return real(path, argument)
-
-    monkeypatch.setattr(Path, step, failing)
-    with pytest.raises(cc.InputError, match="No space left"):
-        write_files(tmp_path, {"a": b"new", "b": b"new"})
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old", "b": b"old"}
-
-
-def test_checking_a_folder_leaves_nothing(tmp_path):
-    check_writable(tmp_path / "a" / "b")
-    assert not list(tmp_path.iterdir())
 
 
 def test_long_work_shows_progress_and_quick_work_none(capsys, monkeypatch):

@@ -1,6 +1,7 @@
 """Files as each format version wrote them. They are never regenerated: every later release must open them whole."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,20 @@ def test_a_card_with_the_files_beside_it():
     assert holds(card.model_dump(mode="json"), json.loads((HERE / "beside-2/card.json").read_bytes()))
     assert (card.date.year, len(card.to_frame("pairs")), card.values.errors.accuracy.value) == (2026, 40, 0.5)
     assert card.subspace.step.tolist() == pytest.approx([2, 0, 0])
+
+
+def test_manifest_format_1(tmp_path):
+    """It lists a scan's two files, which nothing else would mark as claimcard's."""
+    shutil.copytree(HERE / "manifest-1", tmp_path, dirs_exist_ok=True)
+    scan = cc.load_result(HERE / "results-1" / "scan.json")
+    scan.save(tmp_path)
+    assert cc.load_result(tmp_path) == scan
+
+
+def test_a_card_replaces_one_that_was_saved_without_a_manifest(tmp_path):
+    shutil.copytree(HERE / "beside-2", tmp_path, dirs_exist_ok=True)
+    cc.load(HERE / "card-1.json").save(tmp_path)
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"card.json", "report.html"}
 
 
 def test_geometry_format_1():

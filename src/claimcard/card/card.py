@@ -15,14 +15,16 @@ from claimcard.card.dating import date_file, stored_date
 from claimcard.card.evidence import Affected, ModelEvidence, SiteEvidence, Verdict
 from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
 from claimcard.card.frames import csv_files, to_frame
+from claimcard.card.redaction import card_without_examples
 from claimcard.card.rows import Rows, rows_file, stored_rows
 from claimcard.card.values import Proxy, ProxySearch, Values
 from claimcard.core.errors import InputError, listing
-from claimcard.core.files import is_file, is_folder, write_files
+from claimcard.core.files import content_of, is_folder
+from claimcard.core.folders import Kind, OutputFolder, output_folder
 from claimcard.core.record import Record, Value, read_record
 from claimcard.core.result import Result
+from claimcard.core.result_files import CARD, DATE, MARKDOWN, PAGE, ROWS, SUBSPACE, TABLES, card_files
 from claimcard.core.site import Site
-from claimcard.core.stale import CARD, DATE, MARKDOWN, PAGE, ROWS, SUBSPACE, TABLES, has_markdown, remove_leftovers
 from claimcard.measure.records import Contrast
 
 if TYPE_CHECKING:
@@ -236,18 +238,23 @@ class ClaimCard(ModelEvidence, Result):
             csv: Whether to write the tables too, as `card.values.csv` and so on. An earlier card's are always replaced.
 
         Raises:
-            InputError: If the folder cannot be written to.
+            InputError: If the folder cannot be written to, another run is writing to it, or a file of yours is in
+                the way.
 
         Examples:
             >>> cc.audit(model, examples).save("audit")
         """
+        with output_folder(Path(folder), AUDIT) as output:
+            self._stage(output, csv)
+            output.publish()
+
+    def _stage(self, folder: OutputFolder, csv: bool = False) -> None:
         files = self.files()
-        if has_markdown(Path(folder)):
+        if MARKDOWN in folder.replaceable:
             files[MARKDOWN] = self.to_markdown().encode()
-        if csv or any(is_file(Path(folder) / name) for name in TABLES.values()):
+        if csv or has_tables(folder):
             files |= csv_files(self)
-        write_files(Path(folder), files)
-        remove_leftovers(Path(folder), files)
+        folder.write(files)
 
     def files(self) -> dict[str, bytes]:
         """What `save` writes.
@@ -274,14 +281,36 @@ class ClaimCard(ModelEvidence, Result):
         """The card for readers who may not see the data.
 
         Returns:
-            The same card with no example's text, image, file name or id.
+            The same card with no example's text, image, file name, id or cell value. Concept values, labels and the
+            values of `by` columns stay.
 
         Examples:
             >>> cc.audit(model, examples).without_examples().most_affected
             []
         """
-        found = self.found_group and self.found_group.model_copy(update={"words": []})
-        return self.model_copy(update={"most_affected": [], "found_group": found, "per_row": None})
+        return card_without_examples(self)
+
+
+def has_tables(folder: OutputFolder) -> bool:
+    """Whether the earlier card has CSV files. A card that replaces it then gets them too."""
+    return not folder.replaceable.isdisjoint(TABLES.values())
+
+
+def check_tables(folder: OutputFolder, csv: bool) -> None:
+    """Refuse now if the card's CSV files could not be saved."""
+    folder.check(TABLES.values() if csv or has_tables(folder) else ())
+
+
+def _recognised(folder: Path) -> Iterator[str]:
+    """A table counts only if it is exactly what the card beside it gives."""
+    yield from card_files(folder)
+    tables = {name: content for name in TABLES.values() if (content := content_of(folder / name))}
+    with suppress(InputError):
+        expected = csv_files(load(folder)) if tables else {}
+        yield from (name for name, content in tables.items() if expected.get(name) == content)
+
+
+AUDIT = Kind("audit", (CARD, PAGE, SUBSPACE, DATE, ROWS), _recognised)
 
 
 def digest_of(content: bytes) -> str:

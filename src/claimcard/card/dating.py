@@ -6,7 +6,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from claimcard.core.stale import DATE
+from claimcard.core.result_files import DATE
 
 FORMAT = 1
 

@@ -1,16 +1,47 @@
 """What a repair did, and whether it is certified, as plain data."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
-from claimcard.card.card import ClaimCard
+from claimcard.card.card import AUDIT, ClaimCard
 from claimcard.card.screens import ShownPair
+from claimcard.card.suite_files import kept_pairs, written_suite
+from claimcard.core.errors import OutputError
+from claimcard.core.files import content_of
+from claimcard.core.folders import Kind, OutputFolder
 from claimcard.core.record import Record
 from claimcard.core.result import Result
+from claimcard.core.result_files import has_keys, is_not_newer, report_files
+
+MODEL, CERTIFICATE, LOADER = "model", "certificate.json", "repaired.py"
+SUITE_COMMENT = "The test pairs of a repair. Run this suite on every later version of the model."
+LOADER_DOCSTRING = '"""The original model, with the repaired weights."""'
+_SAVED_BY_TRANSFORMERS = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(generation_|tokenizer_|(video_)?(pre)?processor_)?config\.json"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.(json|model)|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
+    r"|(special_tokens_map|added_tokens|certificate)\.json"
+)
+
+
+def _recognised(folder: Path) -> Iterator[str]:
+    """Without a manifest, a model's file counts only if it has a usual name and is no newer than its certificate."""
+    yield from report_files(folder, "repair")
+    yield from written_suite(folder, SUITE_COMMENT, "repair.json")
+    loader = folder / LOADER
+    if content_of(loader).startswith(LOADER_DOCSTRING.encode()) and is_not_newer(loader, folder / "repair.json"):
+        yield LOADER
+    certificate = folder / MODEL / CERTIFICATE
+    for path in (folder / MODEL).iterdir() if has_keys(certificate, "certified", "weights") else ():
+        if _SAVED_BY_TRANSFORMERS.fullmatch(path.name) and is_not_newer(path, certificate):
+            yield f"{MODEL}/{path.name}"
+
+
+REPAIR = Kind("repair", ("repair.json", "repair.html", f"{MODEL}/"), _recognised, kept_pairs, part=AUDIT)
 
 
 class Condition(Record):
@@ -80,7 +111,7 @@ class Repair(Result):
     parts: tuple[int, ...]
     notes: list[str]
     model: Any = Field(default=None, exclude=True, repr=False)
-    exporter: Callable[[Path, "Repair"], None] | None = Field(default=None, exclude=True, repr=False)
+    exporter: Callable[[OutputFolder, "Repair"], None] | None = Field(default=None, exclude=True, repr=False)
 
     @property
     def before(self) -> ClaimCard:
@@ -94,14 +125,15 @@ class Repair(Result):
         return self.model_dump() == other.model_dump() if isinstance(other, Repair) else NotImplemented
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write the model, the report, both cards, and a suite that keeps the repair as a regression test.
+        """Write the model, the report, both cards and a suite for regression tests: all of them, or none.
 
         Args:
             folder: Where they go. Its `model` loads without claimcard, and has a `certificate.json` that says whether
                 it is certified.
 
         Raises:
-            InputError: If the folder cannot be written to, or its `model` is anything but an earlier repair.
+            InputError: If the folder cannot be written to, another run is writing to it, a file of yours is in the
+                way, or its `model` is the one that was repaired.
 
         Examples:
             >>> cc.repair(model, examples, steps=20).save("repaired")
@@ -109,8 +141,22 @@ class Repair(Result):
             >>> load_file("repaired/model/model.safetensors").keys() == model.state_dict().keys()
             True
         """
-        if self.exporter:
-            self.exporter(Path(folder), self)
-        self.before.save(Path(folder) / "before")
-        self.after.save(Path(folder) / "after")
         super().save(folder)
+
+    def _folder_kind(self) -> Kind:
+        return REPAIR
+
+    def _stage(self, folder: OutputFolder) -> None:
+        super()._stage(folder)
+        if self.exporter:
+            folder.extends = False
+            self.exporter(folder, self)
+        elif folder.extends:
+            return  # The folder holds this very repair, and its cards have more beside them than were read back.
+        elif f"{MODEL}/{CERTIFICATE}" in folder.recorded:
+            raise OutputError(
+                f"{str(folder.path / MODEL)!r} is another repair's model, and a repair that was read from a file has "
+                "no weights to put in its place. Save to another folder."
+            )
+        self.before._stage(folder.part("before"))
+        self.after._stage(folder.part("after"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from claimcard.card.dating import card_digest
 from claimcard.core.record import Record, Value
-from claimcard.core.stale import ROWS
+from claimcard.core.result_files import ROWS
 
 FORMAT = 1
 

@@ -1,19 +1,34 @@
 """What a screen found, as plain data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from claimcard.card.evidence import Verdict
+from claimcard.card.redaction import screen_without_examples
+from claimcard.card.suite_files import kept_pairs, written_suite
 from claimcard.core.errors import InputError
+from claimcard.core.folders import Kind
 from claimcard.core.margins import Margins
 from claimcard.core.record import Record
 from claimcard.core.result import Result
+from claimcard.core.result_files import report_files
 
 if TYPE_CHECKING:
     from claimcard.data.examples import Examples
+
+SUITE_COMMENT = "One audit for each finding of a screen. Remove those that the model is meant to rely on."
+
+
+def _recognised(folder: Path) -> Iterator[str]:
+    yield from report_files(folder, "screen")
+    yield from written_suite(folder, SUITE_COMMENT, "screen.json")
+
+
+SCREEN = Kind("screen", ("screen.json", "screen.html"), _recognised, kept_pairs)
 
 
 class Region(NamedTuple):
@@ -116,3 +131,18 @@ class Screen(Result):
     @property
     def findings(self) -> list[Suspect]:
         return [suspect for suspect in self.suspects if suspect.verdict is Verdict.USED]
+
+    def without_examples(self) -> "Screen":
+        """The screen for readers who may not see the data.
+
+        Returns:
+            The same screen with no example, pair or cell value, and with numbers in place of the mined phrases.
+
+        Examples:
+            >>> cc.screen(model, inputs).without_examples().findings[0].examples
+            []
+        """
+        return screen_without_examples(self)
+
+    def _folder_kind(self) -> Kind:
+        return SCREEN

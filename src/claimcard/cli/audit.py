@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
 from claimcard.cli.options import MODEL
-from claimcard.cli.running import job_of, resumable
+from claimcard.cli.running import hiding, job_of, open_out, resumable
 from claimcard.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -121,11 +121,14 @@ def audit(
     ] = None,
 ) -> None:
     """Is a concept only decodable, or does the model use it? MODEL may also be a suite.toml of audits."""
-    from claimcard.cli.ci_files import CiFiles
+    from claimcard.cli.ci_files import CiFiles, identity_of
+    from claimcard.core.privacy import without_mined_phrases
 
     is_suite = model.lower().endswith(".toml")
     title = " & ".join(concept or ["the concept"])
-    ci_files = CiFiles(Path(model).name if is_suite else f"{title} in {model}", junit, markdown)
+    source = identity_of(Path(model) if is_suite else data or Path())
+    source = without_mined_phrases(source) if no_examples else source
+    ci_files = CiFiles(Path(model).name if is_suite else f"{title} in {model}", source, junit, markdown)
     with ci_files.watching():
         if is_suite:
             outcomes = _suite(context, Path(model), out, ci_files)
@@ -151,32 +154,34 @@ def _suite(context: Context, path: Path, out: Path, ci_files: "CiFiles") -> list
     overrides = {name: changed[name] for name in changed.keys() & OF_EVERY_AUDIT}
     if "cache" in overrides:
         overrides["cache"] = Path(overrides["cache"])
-    return run_suite(path, out, overrides, given.get("ray"), ci_files)
+    return run_suite(context, path, out, overrides, given.get("ray"), ci_files)
 
 
 def _one(context: Context, name: str, out: Path, fail_if: list[str], allow_inconclusive: bool) -> "Outcome":
-    from claimcard.core import stale
-    from claimcard.core.files import check_writable
+    from claimcard.card.card import AUDIT, check_tables
+    from claimcard.core.result_files import PAGE
     from claimcard.core.workers import check_address, workers
     from claimcard.gate.expectations import gate_failure, passing, verdicts_named
     from claimcard.gate.outcomes import judged
 
     forbidden = verdicts_named(fail_if)
-    check_writable(out, stale.OF_A_CARD)
     ray = context.params["ray"]
     check_address(ray)
-    with resumable(out) as work:
-        job = job_of(context, cache=context.params["cache"] or work)
-        job.check()
+    job = job_of(context)
+    job.check()
+    folder = open_out(context, out, AUDIT)
+    check_tables(folder, job.csv)
+    with resumable(folder, job.no_examples) as work, hiding(job.no_examples, context.params):
+        job = job.model_copy(update={"cache": job.cache or work})
         examples = job.prepare()
-        stale.mark_out_of_date(out)
 
         from claimcard.cli.tasks import on_workers
 
         with workers(ray, use_gpus=job.device != "cpu") as pool:
             elsewhere = on_workers(pool, job) if ray else None
             card = job.run(job.load(), examples, workers=elsewhere, always_announces=True)
-        card.save(out, csv=job.csv)
+        card._stage(folder, job.csv)
+        folder.publish()
 
     from claimcard.report import terminal
 
@@ -187,4 +192,4 @@ def _one(context: Context, name: str, out: Path, fail_if: list[str], allow_incon
     if failure:
         failure = f"Gate failed: {failure}."
         console.print(terminal.plain(failure, "bold"))
-    return judged(name, card, passing(forbidden, allow_inconclusive), failure, str(out / stale.PAGE))
+    return judged(name, card, passing(forbidden, allow_inconclusive), failure, str(out / PAGE))

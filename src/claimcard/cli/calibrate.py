@@ -3,15 +3,18 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from claimcard.cli import options
+from claimcard.cli.running import open_out
 from claimcard.core.choices import CALIBRATION_PARTS
 
 PARTS = ", ".join(CALIBRATION_PARTS)
+FIGURES = ("power", "sweeps")
 
 
 def calibrate(
+    context: Context,
     runs: Annotated[int, Option(min=1, metavar="N", help="Runs of each planted kind. The docs' tables use 64.")] = 12,
     part: Annotated[list[str] | None, Option(metavar="NAME", help=f"Only this: {PARTS}. Repeat it.")] = None,
     jobs: Annotated[int, Option(min=1, metavar="N", help="Processes to run in.")] = 1,
@@ -24,15 +27,15 @@ def calibrate(
     """Measure how often the audit is wrong, on models whose truth is known."""
     import json
 
-    from claimcard.core import stale
     from claimcard.core.choices import check_name
-    from claimcard.core.files import check_writable, is_file, write_files
+    from claimcard.core.folders import Kind
     from claimcard.core.workers import check_address
 
     for name in part or ():
         check_name("part", name, CALIBRATION_PARTS)
     check_address(ray)
-    check_writable(out, ["calibration.json", "calibration.md"])
+    figures = [f"{name}.png" for name in FIGURES if name in (part or CALIBRATION_PARTS)]
+    folder = open_out(context, out, Kind("calibration", ("calibration.json", "calibration.md", *figures), _recognised))
 
     from claimcard.report import markdown, terminal
     from claimcard.report.style import encoded
@@ -44,17 +47,22 @@ def calibrate(
         "calibration.json": json.dumps({"format": suite.FORMAT, "runs": runs, "seed": seed, "rows": results}).encode(),
         "calibration.md": "\n".join(f"{title}.\n\n{markdown.table(table)}" for title, table in tables).encode(),
     }
-    undrawn = []
     for name, draw in (("power", curves.power_figure), ("sweeps", curves.sweeps_figure)):
         if name in results:
             files[f"{name}.png"] = encoded(draw(results[name]), "png")
-        else:
-            undrawn.append(f"{name}.png")
-    replaces_another = is_file(out / "calibration.json")
-    write_files(out, files)
-    if replaces_another:
-        stale.remove(out, undrawn)
+    folder.write(files)
+    folder.publish()
     console = terminal.console()
     for title, table in tables:
         console.print(terminal.plain(title, "bold"), terminal.grid(table), "")
     console.print(terminal.plain(f"Saved {', '.join(files)} in {out}."), soft_wrap=True)
+
+
+def _recognised(folder: Path) -> list[str]:
+    from claimcard.core.files import content_of
+    from claimcard.core.result_files import json_object
+
+    stored = json_object(content_of(folder / "calibration.json"))
+    if not stored.keys() >= {"format", "runs", "seed", "rows"}:
+        return []
+    return ["calibration.json", "calibration.md", *(f"{name}.png" for name in FIGURES if name in stored["rows"])]

@@ -3,27 +3,40 @@
 A run that is killed can write nothing, so they say "no result" from its first moment until it has one.
 """
 
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from claimcard.core.blame import crash_report, with_place
-from claimcard.core.errors import InputError
-from claimcard.core.files import is_file, write_files
+from claimcard.core.errors import InputError, OutputError
+from claimcard.core.files import is_file, locked, replace_file, write_errors
+from claimcard.core.folders import SECONDS_FOR_A_SHARED_FOLDER
 from claimcard.gate.outcomes import Outcome
 
 UNFINISHED = "The run began and has not finished. It is still running, or it was killed."
+_OUR_JUNIT = re.compile(rb'<\?xml[^>]*>\s*<testsuites [^>]*name="claimcard"')
+# A link definition, which Markdown does not show. It holds the digest of the text above it.
+_DIGEST_LINE = b"\n[claimcard-1]: #%s\n"
 
 
 class CiFiles:
-    """A JUnit file and a Markdown summary, either of which may not have been asked for."""
+    """A JUnit file and a Markdown summary, either of which may not have been asked for.
 
-    def __init__(self, name: str, junit: Path | None, markdown: Path | None) -> None:
+    Args:
+        name: The suite's or the audit's name.
+        source: The suite's file or the audit's data, as `identity_of` gives it.
+    """
+
+    def __init__(self, name: str, source: str, junit: Path | None, markdown: Path | None) -> None:
         self.name = name
+        self._source = source
         self._junit = junit
         self._markdown = markdown
         self._expected = {name: ""}
+        self._appended = b""
 
     def expect(self, audits: dict[str, str]) -> None:
         """Name the run's audits once they are known, each with the verdicts that pass."""
@@ -49,15 +62,40 @@ class CiFiles:
             if self._junit:
                 from claimcard.report.junit import junit_xml
 
-                _replace(self._junit, junit_xml(self.name, outcomes), ".xml", b"<?xml")
+                _replace(self._junit, junit_xml(self.name, self._source, outcomes), _is_our_junit)
         finally:
             if self._markdown:
-                from claimcard.report.run_summary import OPENING, summary_markdown
+                from claimcard.report.run_summary import summary_markdown
 
-                _replace(self._markdown, summary_markdown(outcomes).encode(), ".md", OPENING.encode())
+                summary = summary_markdown(outcomes).encode()
+                if _is_a_step_summary(self._markdown):
+                    self._append(self._markdown, summary)
+                else:
+                    _replace(self._markdown, _with_digest(summary), _is_our_summary)
+
+    def _append(self, path: Path, summary: bytes) -> None:
+        """Add this run's section after whatever is there, in place of the section that it added before."""
+        target = Path(os.path.realpath(path))
+        lock = target.with_name(f".claimcard-{target.name}.lock")
+        with write_errors(target.parent), locked(lock, SECONDS_FOR_A_SHARED_FOLDER):
+            text = _existing(path)
+            if self._appended and self._appended in text:
+                before, _, after = text.rpartition(self._appended)
+            else:
+                before, after = text and text.removesuffix(b"\n") + b"\n\n", b""
+            section = summary + b"\n"  # A table ends only at a blank line.
+            replace_file(target, before + section + after)
+            self._appended = section
 
     def _write_errors(self, reason: str) -> None:
         self.write([Outcome(name, "error", expected, reason=reason) for name, expected in self._expected.items()])
+
+
+def identity_of(path: Path) -> str:
+    """A file's path from the root of its Git repository, which is the same in every checkout. Elsewhere, the whole."""
+    whole = Path(os.path.abspath(path))  # noqa: PTH100
+    root = next((folder for folder in whole.parents if os.path.lexists(folder / ".git")), None)
+    return (whole.relative_to(root) if root else whole).as_posix()
 
 
 def _cause(error: BaseException) -> str:
@@ -66,18 +104,52 @@ def _cause(error: BaseException) -> str:
     return with_place(error) if isinstance(error, InputError) else crash_report(error)
 
 
-def _replace(path: Path, content: bytes, suffix: str, opening: bytes) -> None:
+def _is_a_step_summary(path: Path) -> bool:
+    """GitHub's own name for the file tells it too, where the variable was not passed on to a container."""
+    named = os.environ.get("GITHUB_STEP_SUMMARY")
+    is_named = bool(named) and os.path.realpath(path) == os.path.realpath(named or "")
+    return is_named or (path.name.startswith("step_summary_") and not path.suffix)
+
+
+def _with_digest(summary: bytes) -> bytes:
+    return summary + _DIGEST_LINE % hashlib.sha256(summary).hexdigest()[:16].encode()
+
+
+def _is_our_summary(content: bytes) -> bool:
+    """Earlier releases wrote no digest."""
+    from claimcard.report.run_summary import OPENING
+
+    content = content.replace(b"\r\n", b"\n")
+    summary, has_digest, _ = content.partition(_DIGEST_LINE.partition(b"%")[0])
+    return content.startswith(OPENING.encode()) and (not has_digest or content == _with_digest(summary))
+
+
+def _is_our_junit(content: bytes) -> bool:
+    return bool(_OUR_JUNIT.match(content))
+
+
+def _replace(path: Path, content: bytes, is_ours: Callable[[bytes], bool]) -> None:
     """A flag whose file was left out takes the next argument, which may be the user's data. That is never replaced."""
     target = Path(os.path.realpath(path))
-    if os.path.lexists(target):
-        if not is_file(target):
-            raise InputError(f"Cannot write {str(path)!r}: it is not a plain file. Name a {suffix} file.")
-        if path.suffix.lower() != suffix and _start(target, len(opening)) not in (b"", opening):
-            raise InputError(f"{str(path)!r} holds something else, and was left as it is. Name a {suffix} file.")
-    write_files(target.parent, {target.name: content})
+    with write_errors(target.parent):
+        earlier = _existing(path)
+    if earlier and not is_ours(earlier):
+        raise OutputError(
+            f"{str(path)!r} holds something else, or was edited, and was left as it is. Move or delete it, or name "
+            "another file."
+        )
+    try:
+        replace_file(target, content)
+    except OutputError:
+        # An earlier pass must not stand for this run. Removing it needs no space.
+        with suppress(OSError):
+            target.unlink()
+        raise
 
 
-def _start(file: Path, length: int) -> bytes | None:
-    with suppress(OSError), file.open("rb") as opened:
-        return opened.read(length)
-    return None
+def _existing(path: Path) -> bytes:
+    if not os.path.lexists(os.path.realpath(path)):
+        return b""
+    if not is_file(path):
+        raise OutputError(f"Cannot write {str(path)!r}: it is not a plain file. Name a file.")
+    return path.read_bytes()

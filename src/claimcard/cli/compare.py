@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import check_out, check_source, finish, source_of
+from claimcard.cli.running import check_source, finish, open_out, source_of
 from claimcard.core.choices import MEASURES
 from claimcard.core.errors import InputError, at_least
 
@@ -45,7 +45,7 @@ def compare(
     from claimcard.gate.arguments import check_dtype
 
     measure = measure.lower().replace("-", "_")
-    check_out(out, "comparison")
+    folder = open_out(context, out, "comparison")
     check_source(model_a, site)
     check_source(model_b, second_site)
     check_dtype(dtype)
@@ -71,4 +71,4 @@ def compare(
         rows=rows,
         seed=seed,
     )
-    finish(found.model_copy(update={"notes": [*(table.notes if table else ()), *found.notes]}), out)
+    finish(found.model_copy(update={"notes": [*(table.notes if table else ()), *found.notes]}), folder)

@@ -3,22 +3,32 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from claimcard.cli import options
+from claimcard.cli.running import open_out
 
 AGREEMENT = {"shortcut": 0.98, "twin": 0.5}
 
 
 def demo(
+    context: Context,
     seed: options.Seed = 0,
     out: Annotated[Path, Option(metavar="DIR", help="Where the reports go.")] = Path("claimcard-demo"),
 ) -> None:
     """Find a small CNN's shortcut, prove it, remove it and gate the result, beside a twin that only encodes it."""
     import claimcard as cc
-    from claimcard.core.files import check_writable
+    from claimcard.card.card import AUDIT
+    from claimcard.card.repairs import REPAIR
+    from claimcard.card.screens import SCREEN
+    from claimcard.core.result import Result
 
-    check_writable(out)
+    kinds = {"screen": SCREEN, **dict.fromkeys(AGREEMENT, AUDIT), "repair": REPAIR}
+    folders = {name: open_out(context, out / name, kind) for name, kind in kinds.items()}
+
+    def save(result: Result, name: str) -> None:
+        result._stage(folders[name])
+        folders[name].publish()
 
     from claimcard.gate.expectations import gate_failure, verdicts_named
     from claimcard.report import tables, terminal
@@ -37,7 +47,7 @@ def demo(
         subject.name = f"{name} CNN"
 
     found = cc.screen(subjects["shortcut"], ordinary_images(AGREEMENT["shortcut"], seed), seed=seed, budget=16)
-    found.save(out / "screen")
+    save(found, "screen")
     names = "; ".join(finding.name for finding in found.findings[:3]) or "nothing that was tried"
     say("1. Screen the first, with no hint", f"It relies most on: {names}.", out / "screen" / "screen.html")
 
@@ -47,11 +57,11 @@ def demo(
     say("2. Audit both", "A probe reads the cast in each of them.")
     console.print(terminal.grid(table))
     for name, card in cards.items():
-        card.save(out / name)
+        save(card, name)
         say(name, card.summary, out / name / "report.html")
 
     fixed = cc.repair(subjects["shortcut"], cast_pairs(seed), seed=seed)
-    fixed.save(out / "repair")
+    save(fixed, "repair")
     say("3. Repair the first", fixed.reason, out / "repair" / "repair.html")
 
     failures = [gate_failure(card, verdicts_named(["used"]), False) for card in (fixed.before, fixed.after)]

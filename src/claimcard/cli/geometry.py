@@ -1,17 +1,19 @@
 """`claimcard geometry`."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import check_out
+from claimcard.cli.running import open_out
 from claimcard.core.errors import InputError
 
 
 def geometry(
+    context: Context,
     model: options.Model,
     pairs: Annotated[list[Path], Argument(help="Files with a pair of words on each line, or folders of them.")],
     contexts: Annotated[Path | None, Option(metavar="FILE", help="JSON Lines of contexts in two languages.")] = None,
@@ -38,11 +40,11 @@ def geometry(
 ) -> None:
     """Test concept directions and categories in a language model's readout."""
     import claimcard as cc
-    from claimcard.core.files import write_files
+    from claimcard.core.folders import Kind
     from claimcard.gate.arguments import check_dtype, check_model
     from claimcard.readout import word_lists
 
-    check_out(out, "geometry")
+    folder = open_out(context, out, Kind("geometry", ("geometry.json", "geometry.html"), _recognised))
     check_model(model)
     check_dtype(dtype)
     if ridge is not None and not 0 <= ridge < math.inf:
@@ -68,10 +70,20 @@ def geometry(
     )
     listed, drawn = list(readout_tables.tables(report)), readout_figures.figures(report)
     html = page.render("page.html", body="geometry.html", title=report.model, report=report, listed=listed, drawn=drawn)
-    write_files(out, {"geometry.json": report.model_dump_json().encode(), "geometry.html": html.encode()})
+    folder.write({"geometry.json": report.model_dump_json().encode(), "geometry.html": html.encode()})
+    folder.publish()
     console = terminal.console()
     for title, table in listed:
         console.print(terminal.plain(title, "bold"), terminal.grid(table), "")
     saved = f"Saved {out / 'geometry.html'}, and {out / 'geometry.json'} with the reason for each dropped pair."
     for line in (*report.notes, "A high geometric score is a hypothesis. Only an audit shows use.", saved):
         console.print(terminal.plain(line), soft_wrap=True)
+
+
+def _recognised(folder: Path) -> Iterator[str]:
+    from claimcard.core.result_files import has_keys, is_our_page
+
+    if has_keys(folder / "geometry.json", "model", "fit", "concepts"):
+        yield "geometry.json"
+    if is_our_page(folder / "geometry.html"):
+        yield "geometry.html"

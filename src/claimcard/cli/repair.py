@@ -7,7 +7,7 @@ from typer import Argument, Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
-from claimcard.cli.running import check_out, job_of
+from claimcard.cli.running import job_of, open_out
 
 ALSO = "What else counts"
 
@@ -57,9 +57,14 @@ def repair(
     out: Annotated[Path, Option(metavar="DIR", help="Where the model and its report go.")] = Path("claimcard-repair"),
 ) -> None:
     """Remove a concept from a copy of a model, and certify the result. Exits 1 if it is not certified."""
+    from claimcard.card.repairs import LOADER, REPAIR
+    from claimcard.core.choices import names_a_function
     from claimcard.core.text import printable
 
-    check_out(out, "repair")
+    folder = open_out(context, out, REPAIR)
+    folder.check([LOADER] if names_a_function(model) else [])
+    for name in ("before", "after"):
+        folder.part(name)
     job = job_of(context, data=data[0])
     job.check()
     sets = [job.model_copy(update={"data": path}) for path in data]
@@ -69,15 +74,18 @@ def repair(
 
     from claimcard.data.given import given_file
     from claimcard.gate.jobs import input_columns
-    from claimcard.repairing.export import check_destination
+    from claimcard.repairing.export import check_loaded, check_source
     from claimcard.repairing.procedure import Request, run_repair
 
     pairs = [each.examples() for each in sets]
     ordinary = keep and given_file(keep, input_columns(model, keep, input or []), None, None, encoding)
-    check_destination(out, model)
+    check_source(folder, model)
+    subject = job.configure(job.load())
+    check_loaded(folder, subject)
     request = Request(job.options, tolerance, method, steps, source=model)
-    fixed = run_repair(job.configure(job.load()), pairs, ordinary, [each.examples() for each in guards], request)
-    fixed.save(out)
+    fixed = run_repair(subject, pairs, ordinary, [each.examples() for each in guards], request)
+    fixed._stage(folder)
+    folder.publish()
     print(fixed, "", printable(f"Saved {out / 'model'} and {out / 'repair.html'}."), sep="\n")
     if not fixed.certified:
         raise GateFailed

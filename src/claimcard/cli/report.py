@@ -1,5 +1,6 @@
 """`claimcard report`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,25 +16,32 @@ def report(
     csv: options.Csv = False,
 ) -> None:
     """Rebuild report.html from a saved card, without the model, and write report.md."""
-    from claimcard.card.card import load
+    from claimcard.card.card import AUDIT, has_tables, load
     from claimcard.card.frames import csv_files
     from claimcard.core.errors import InputError
-    from claimcard.core.files import check_writable, write_files
-    from claimcard.core.stale import DATE, ROWS, remove_leftovers
+    from claimcard.core.files import is_file, is_folder
+    from claimcard.core.folders import output_folder
+    from claimcard.core.result_files import CARD, MARKDOWN, PAGE
     from claimcard.core.text import printable
 
-    loaded, home = load(card), card if card.is_dir() else card.parent
-    folder = out or home
-    if no_examples and folder.resolve() == home.resolve():
+    file = card / CARD if is_folder(card) else card
+    loaded = load(card)
+    place = out or file.parent
+    in_place = place.resolve() == file.parent.resolve()
+    if no_examples and in_place:
         raise InputError("The card in this folder holds the examples. Name another folder for one without: --out DIR.")
-    check_writable(folder)
-    loaded = loaded.without_examples() if no_examples else loaded
-    files = loaded.files() | {"report.md": loaded.to_markdown().encode()} | (csv_files(loaded) if csv else {})
-    if folder.resolve() == home.resolve():
-        del files["card.json"]
-        for name in (DATE, ROWS):  # They name the card.json that is there, which an older release may have written.
-            files.pop(name, None)
-    write_files(folder, files)
-    if folder.resolve() != home.resolve():
-        remove_leftovers(folder, files)
-    print(printable(f"Saved {', '.join(files)} in {folder}."))
+    if in_place and is_file(place / CARD) and not file.samefile(place / CARD):
+        raise InputError(f"The pages in this folder belong to its {CARD}. Name another folder for these: --out DIR.")
+    kind = replace(AUDIT, files=(PAGE, MARKDOWN) if in_place else (*AUDIT.files, MARKDOWN))
+    with output_folder(place, kind, [file], extends=in_place) as folder:
+        loaded = load(card) if in_place else loaded  # Another run may have replaced it before the lock was taken.
+        loaded = loaded.without_examples() if no_examples else loaded
+        files = loaded.files()
+        if in_place:  # The card's own files stay as they are, since an older release may have written them.
+            files = {PAGE: files[PAGE]}
+        files[MARKDOWN] = loaded.to_markdown().encode()
+        if csv or (not in_place and has_tables(folder)):
+            files |= csv_files(loaded)
+        folder.write(files)
+        folder.publish()
+    print(printable(f"Saved {', '.join(files)} in {place}."))

@@ -2,8 +2,8 @@
 
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,13 @@ from typer import Context
 from claimcard.core.text import printable
 
 if TYPE_CHECKING:
+    from claimcard.core.folders import Kind, OutputFolder
     from claimcard.core.result import Result
     from claimcard.gate.jobs import Job
+
+# The options that name a file or a folder to read. A model or a function is named as `file.py:function`.
+READ = {"model", "model_a", "model_b", "checkpoint", "judge", "function", "candidate", "steering", "vector"}
+READ |= {"data", "keep", "guard", "pairs", "contexts", "categories"}
 
 
 def job_of(context: Context, **changes: Any) -> "Job":
@@ -24,28 +29,65 @@ def job_of(context: Context, **changes: Any) -> "Job":
     return Job.of({name: value for name, value in given.items() if name in Job.flags()}, "the command")
 
 
+def _texts(values: Iterable[Any]) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _texts(value)
+        elif isinstance(value, str | Path):
+            yield str(value)
+
+
+def inputs_of(arguments: Mapping[str, Any]) -> list[Path]:
+    """The paths that a command's arguments may name for reading."""
+    named = _texts(value for key, value in arguments.items() if key in READ)
+    return [Path(path) for text in named for path in (text, text.rpartition(":")[0]) if path]
+
+
+def open_out(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":
+    """Lock the folder until the command ends, and refuse now if a result of this kind could not be saved there."""
+    from claimcard.core.folders import output_folder
+    from claimcard.core.result_files import report_kind
+
+    kind = report_kind(kind) if isinstance(kind, str) else kind
+    return context.with_resource(output_folder(out, kind, inputs_of(context.params)))
+
+
 @contextmanager
-def resumable(out: Path) -> Iterator[Path]:
+def resumable(folder: "OutputFolder", no_examples: bool = False) -> Iterator[Path]:
     """A folder for finished work. It goes when the block ends well, and otherwise stays for the next run."""
-    work = out / ".claimcard-work"
+    work = folder.path / ".claimcard-work"
+    own = work / "no-examples" if no_examples else work
+    for other in work.glob("*") if no_examples else ():
+        if other != own:  # A run with examples left it, and it may hold the tokens of replies.
+            shutil.rmtree(other, ignore_errors=True)
     try:
-        yield work
+        yield own
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to resume.", file=sys.stderr)
         raise
     shutil.rmtree(work, ignore_errors=True)
 
 
-def check_out(out: Path, kind: str) -> None:
-    """Fail now if a result of this kind could not be saved."""
-    from claimcard.core.files import check_writable
+def hiding(no_examples: bool, *arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """Around all work that has the data. Messages may still name verdicts, and the arguments that the user gave."""
+    from claimcard.card.evidence import Verdict
+    from claimcard.core.privacy import examples_hidden
 
-    check_writable(out, [f"{kind}.json", f"{kind}.html"])
+    given = [text for each in arguments for text in _texts(each.values())]
+    paths = [path for each in arguments for path in inputs_of(each)]
+    public = [*given, *map(str, paths), *(path.name for path in paths), *(verdict.value for verdict in Verdict)]
+    return examples_hidden(public if no_examples else None)
 
 
-def finish(result: "Result", out: Path) -> None:
-    result.save(out)
-    print(result, "", printable(f"Saved {out / result.kind}.json and {out / result.kind}.html."), sep="\n")
+def finish(result: "Result", folder: "OutputFolder") -> None:
+    result._stage(folder)
+    folder.publish()
+    show_saved(result, folder)
+
+
+def show_saved(result: "Result", folder: "OutputFolder") -> None:
+    stem = folder.path / result.kind
+    print(result, "", printable(f"Saved {stem}.json and {stem}.html."), sep="\n")
 
 
 def check_source(name: str, sites: list[str] | None) -> None:

@@ -7,7 +7,7 @@ from uuid import uuid4
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import check_out, finish, job_of, resumable
+from claimcard.cli.running import finish, job_of, open_out, resumable
 from claimcard.core.choices import SCANS
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
@@ -59,7 +59,7 @@ def scan(
     """Patch each position, attention head or MLP of each layer, and draw the map."""
     from claimcard.core.workers import check_address, workers
 
-    check_out(out, "scan")
+    folder = open_out(context, out, "scan")
     check_address(ray)
     if over.lower() not in SCANS:
         raise InputError(f"Cannot scan over {over!r}. Use {' or '.join(map(repr, SCANS))}.")
@@ -68,7 +68,7 @@ def scan(
     asked = {"over": over.lower(), "sites": site or None, "pairs": pairs, "shortlist": shortlist, "seed": seed}
     place = Site.parse(f"@{position}").position if position else None
     asked |= {"position": place, "to": to or None, "through_mlps": through_mlps, "estimate": estimate}
-    with resumable(out) as work:
+    with resumable(folder) as work:
         job = job_of(context, cache=work)
         job.check()
         job.columns()
@@ -79,5 +79,5 @@ def scan(
         command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:
             shares = [slice(first, None, pool.count) for first in range(pool.count)]
-            finish(joined(list(pool.map(tasks.scan, [(command, job, asked, share) for share in shares]))), out)
+            finish(joined(list(pool.map(tasks.scan, [(command, job, asked, share) for share in shares]))), folder)
     tasks.release()

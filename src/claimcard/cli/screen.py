@@ -9,15 +9,14 @@ from uuid import uuid4
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import check_out, finish, job_of, resumable
+from claimcard.cli.running import hiding, job_of, open_out, resumable, show_saved
 
 if TYPE_CHECKING:
     from claimcard.card.screens import Screen
+    from claimcard.core.folders import OutputFolder
     from claimcard.gate.jobs import Job
 
 SUSPECTS = "Suspects"
-SUITE = "suite.toml"
-COMMENT = "One audit for each finding of a screen. Remove those that the model is meant to rely on."
 MOST_IMAGE_PAIRS = 600
 
 
@@ -63,16 +62,18 @@ def screen(
     ),
 ) -> None:
     """Find what a model relies on, with no suspect named."""
+    from claimcard.card.screens import SCREEN
     from claimcard.core.workers import check_address, workers
     from claimcard.gate.arguments import check_function
 
-    check_out(out, "screen")
     check_address(ray)
     for name in function or ():
         check_function(name)
-    with resumable(out) as work:
-        job = job_of(context, concept="", cache=work)
-        job.check()
+    job = job_of(context, concept="")
+    job.check()
+    folder = open_out(context, out, SCREEN)
+    with resumable(folder, no_examples) as work, hiding(no_examples, context.params):
+        job = job.model_copy(update={"cache": work})
 
         from claimcard.cli import tasks
         from claimcard.data.changes import WordSwap
@@ -93,38 +94,34 @@ def screen(
                 return pool.map(tasks.predict, ((command, job, batch) for batch in batches))
 
             found = run_screen(subject, given, job.options, changes, skip or (), budget, elsewhere if ray else None)
-        finish(_ready_for_the_next_step(found, job, out), out)
+        found = found.without_examples() if no_examples else _with_a_suite(found, job, folder)
+        folder.write(found.files())
+        folder.publish()
+    show_saved(found, folder)
 
 
-def _ready_for_the_next_step(found: "Screen", job: "Job", out: Path) -> "Screen":
-    """Write each finding's pairs and a suite of them, in place of an earlier screen's."""
-    from claimcard.core import stale
-    from claimcard.core.files import write_files
+def _with_a_suite(found: "Screen", job: "Job", folder: "OutputFolder") -> "Screen":
+    """Stage each finding's pairs and a suite of them. Gives the screen, with the commands that use those files."""
+    from claimcard.card.screens import SUITE_COMMENT
     from claimcard.data.order import part_of
-    from claimcard.gate.writing import can_be_written, model_seen_from, rule_keys, suite_text, write_pairs
+    from claimcard.gate.suite_export import stage_suite
+    from claimcard.gate.writing import can_be_written, model_seen_from, rule_keys
 
-    stale.remove_written_suite(out / SUITE, COMMENT)
-    if job.no_examples:
-        bare = [suspect.model_copy(update={"examples": []}) for suspect in found.suspects]
-        return found.model_copy(
-            update={"suspects": bare, "next_step": "Screen without --no-examples to get the pairs."}
-        )
-    audits = []
+    tables = {}
     for rank, finding in enumerate(found.findings, start=1):
         pairs = finding.pairs
         if pairs.inputs.kind == "image":
             pairs = part_of(pairs, pairs.inputs.rows[: 2 * MOST_IMAGE_PAIRS])
         if can_be_written(pairs):
             slug = re.sub(r"[^a-z0-9]+", "-", finding.name.lower()).strip("-")[:60]
-            name = f"pairs/{rank}-{slug}.jsonl"
-            audits.append({"name": finding.name, "data": name} | write_pairs(out / name, pairs))
-    if not audits:
+            tables[f"{rank}-{slug}"] = finding.name, pairs
+    if not tables:
         return found
+    out = folder.path
     calling = job.model_dump(include={"answer", "output", "chat", "dtype", "revision", "trust_remote_code"})
     calling = {key: value for key, value in calling.items() if value}
-    shared = {"model": model_seen_from(out, job.model)} | calling | rule_keys(job.options)
-    suite = stale.free_name(out, SUITE)
-    write_files(out, {suite: suite_text(COMMENT, shared, audits)})
+    shared = {"model": model_seen_from(out.resolve(), job.model)} | calling | rule_keys(job.options)
+    suite, audits = stage_suite(folder, SUITE_COMMENT, shared, tables)
 
     point = {"threshold": job.options.threshold, "top": job.options.top}
     first = {key: value for key, value in audits[0].items() if key not in ("name", "data")}

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import check_out, finish, job_of
+from claimcard.cli.running import finish, job_of, open_out
 from claimcard.core.errors import InputError, at_least
 
 
@@ -45,7 +45,7 @@ def steer(
     """Add the concept's direction during generation, and sweep the dose. This shows control, and not natural use."""
     from claimcard.core.files import read_array
 
-    check_out(out, "steering")
+    folder = open_out(context, out, "steering")
     if vector and not site:
         raise InputError("Say where the vector goes, with --site.")
     if site and heads is not None:
@@ -74,4 +74,4 @@ def steer(
         unrelated=unrelated or UNRELATED,
         seed=seed,
     )
-    finish(sweep, out)
+    finish(sweep, folder)

@@ -2,46 +2,59 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from claimcard.card.card import ClaimCard
+from typer import Context
+
+from claimcard.card.card import AUDIT, ClaimCard, check_tables
 from claimcard.cli.ci_files import CiFiles
-from claimcard.cli.running import resumable
-from claimcard.core import stale
+from claimcard.cli.running import hiding, inputs_of, open_out, resumable
 from claimcard.core.errors import InputError
-from claimcard.core.files import check_writable, write_files
+from claimcard.core.folders import Kind, OutputFolder
+from claimcard.core.result_files import INDEX, PAGE, suite_files
 from claimcard.core.workers import check_address, workers
 from claimcard.gate.expectations import unexpected
 from claimcard.gate.jobs import Job
 from claimcard.gate.outcomes import Outcome, judged
 from claimcard.gate.suites import read_suite
 
+SUITE = Kind("suite", (INDEX,), suite_files, part=AUDIT)
 
-def run_suite(path: Path, out: Path, overrides: dict[str, Any], ray: str | None, ci_files: CiFiles) -> list[Outcome]:
+
+def run_suite(
+    context: Context, path: Path, out: Path, overrides: dict[str, Any], ray: str | None, ci_files: CiFiles
+) -> list[Outcome]:
     """Whether each audit gave its expected verdict. All the files are read before any model is loaded."""
     check_address(ray)
-    jobs = [job.model_copy(update=overrides) for job in read_suite(path)]
+    jobs = read_suite(path, overrides)
     ci_files.expect({job.name: " or ".join(job.expect) for job in jobs})
-    folders = [_folder_name(number, job) for number, job in enumerate(jobs, start=1)]
-    check_writable(out, [stale.INDEX])
-    for job, folder in zip(jobs, folders, strict=True):
-        check_writable(out / folder, stale.OF_A_CARD)
-        try:
-            job.check()
-            job.columns()
-        except InputError as error:
-            raise InputError(f"In the audit {job.name!r} of {path.name}: {error}") from error
-    # This imports torch, so it waits until every audit's arguments have passed.
-    for job in jobs:
-        job.prepare()
+    names = [_folder_name(number, job) for number, job in enumerate(jobs, start=1)]
+    keys = [dict(job) | {"candidate": job.options.candidate, "checkpoint": job.options.checkpoints} for job in jobs]
+    folder = open_out(context, out, SUITE)
+    folder.protect(path for each in keys for path in inputs_of(each))
+    for job, name in zip(jobs, names, strict=True):
+        check_tables(folder.part(name), job.csv)
+    _check_each(jobs, path, Job.check)
 
-    stale.mark_out_of_date(out)
-    with resumable(out) as work:
-        cards = _cards(jobs, work, ray)
-        # Nothing is replaced until every audit has finished, so the folder never holds parts of two runs.
-        return _save(jobs, cards, folders, out)
+    no_examples = any(job.no_examples for job in jobs)
+    with resumable(folder, no_examples) as work, hiding(no_examples, context.params, *keys):
+        _check_each(jobs, path, Job.columns)
+        # This imports torch, so it waits until every audit's arguments have passed.
+        _check_each(jobs, path, Job.prepare)
+        outcomes, title = _save(jobs, _cards(jobs, work, ray), names, folder)
+    _show(outcomes, f"{title}. Saved {out / INDEX}.")
+    return outcomes
+
+
+def _check_each(jobs: list[Job], suite: Path, check: Callable[[Job], object]) -> None:
+    for job in jobs:
+        try:
+            check(job)
+        except InputError as error:
+            raise InputError(f"In the audit {job.name!r} of {suite.name}: {error}") from error
 
 
 def _folder_name(number: int, job: Job) -> str:
@@ -67,30 +80,32 @@ def _cards(jobs: list[Job], work: Path, ray: str | None) -> list[ClaimCard]:
     return [cards[index] for index in range(len(jobs))]
 
 
-def _save(jobs: list[Job], cards: list[ClaimCard], folders: list[str], out: Path) -> list[Outcome]:
-    from claimcard.report import page, terminal
+def _save(jobs: list[Job], cards: list[ClaimCard], names: list[str], folder: OutputFolder) -> tuple[list[Outcome], str]:
+    """Publish all the cards and their index together. Gives the outcomes, and the index's title."""
+    from claimcard.report import page
+    from claimcard.report.run_summary import RESULTS
+
+    outcomes = []
+    for job, card, name in zip(jobs, cards, names, strict=True):
+        failure = unexpected(card, job.expect)
+        outcomes.append(judged(job.name, card, " or ".join(job.expect), failure, str(folder.path / name / PAGE)))
+        card._stage(folder.part(name), job.csv)
+    results = [RESULTS[outcome.status] for outcome in outcomes]
+    rows = list(zip(jobs, cards, names, results, strict=True))
+    title = f"{results.count('passed')} of {len(rows)} audits gave their expected verdict"
+    folder.write({INDEX: page.render("page.html", body="index.html", title=title, rows=rows).encode()})
+    folder.publish()
+    return outcomes, title
+
+
+def _show(outcomes: list[Outcome], closing: str) -> None:
+    from claimcard.report import terminal
     from claimcard.report.run_summary import RESULTS
     from claimcard.report.tables import Table
 
-    outcomes = []
-    for job, card, folder in zip(jobs, cards, folders, strict=True):
-        failure = unexpected(card, job.expect)
-        outcomes.append(judged(job.name, card, " or ".join(job.expect), failure, str(out / folder / stale.PAGE)))
-    results = [RESULTS[outcome.status] for outcome in outcomes]
-    rows = list(zip(jobs, cards, folders, results, strict=True))
-    title = f"{results.count('passed')} of {len(rows)} audits gave their expected verdict"
-    index = page.render("page.html", body="index.html", title=title, rows=rows)
-
-    for job, card, folder in zip(jobs, cards, folders, strict=True):
-        card.save(out / folder, csv=job.csv)
-    for earlier in stale.suite_folders(out):
-        if earlier.name not in folders:
-            stale.remove_audit(earlier)
-    write_files(out, {stale.INDEX: index.encode()})
-    stale.remove(out, [stale.EARLIER_INDEX])
-
-    table = [[job.name, " or ".join(job.expect), card.verdict.value, outcome] for job, card, _, outcome in rows]
+    table = [
+        [each.name, each.expected, each.card.verdict.value, RESULTS[each.status]] for each in outcomes if each.card
+    ]
     console = terminal.console()
     console.print(terminal.grid(Table(["Audit", "Expected", "Verdict", "Result"], table), left=4), "")
-    console.print(terminal.plain(f"{title}. Saved {out / stale.INDEX}."), soft_wrap=True)
-    return outcomes
+    console.print(terminal.plain(closing), soft_wrap=True)

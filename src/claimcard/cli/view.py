@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import check_out, check_source, finish, job_of, source_of
+from claimcard.cli.running import check_source, finish, job_of, open_out, source_of
 from claimcard.core.choices import PROJECTIONS
 from claimcard.core.errors import InputError
 
@@ -41,7 +41,7 @@ def view(
     from claimcard.data.readers import is_image_folder
     from claimcard.gate.arguments import check_dtype
 
-    check_out(out, "view")
+    folder = open_out(context, out, "view")
     check_source(model, site)
     check_dtype(dtype)
     for name in method or ():
@@ -53,4 +53,4 @@ def view(
     examples = job_of(context, input=input).examples()
 
     source = source_of(context, model)
-    finish(cc.view(source, examples, sites=site or None, methods=method or ("pca", "tsne"), seed=seed), out)
+    finish(cc.view(source, examples, sites=site or None, methods=method or ("pca", "tsne"), seed=seed), folder)

@@ -2,6 +2,7 @@
 
 import sysconfig
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from claimcard.core.errors import InputError, ModelError
@@ -16,19 +17,20 @@ class CrashError(Exception):
     """A crash in another process. The message is the whole report."""
 
 
-def with_place(error: InputError) -> str:
-    """The message, and the line of the user's code that caused it, if one did."""
+def with_place(error: InputError, message: str | None = None) -> str:
+    """The error's message or another in its place, and the line of the user's code that caused it, if one did."""
     place = None
-    cause = error.__cause__
+    cause: BaseException | None = error
     while cause is not None and place is None:
         # A model's code may also be an installed package.
         place = place_of(cause, installed_too=isinstance(error, ModelError))
         cause = cause.__cause__
-    return str(error) if place is None or place in str(error) else f"{error} It happened at {place}."
+    message = str(error) if message is None else message
+    return message if place is None or place in message else f"{message} It happened at {place}."
 
 
-def crash_report(error: BaseException) -> str:
-    """The traceback of an error that nothing expected, and whose it is."""
+def crash_report(error: BaseException, redact: Callable[[str], str] | None = None) -> str:
+    """The traceback of an error that nothing expected, and whose it is. `redact` changes each message in it."""
     if isinstance(error, CrashError):
         return str(error)
     place = place_of(error)
@@ -39,7 +41,17 @@ def crash_report(error: BaseException) -> str:
         closing = f"This is an error in your code, at {place}, and not a verdict."
     else:
         closing = "This is an internal error, not a verdict. Please report it with the lines above."
-    return printable_lines("".join(traceback.format_exception(error)) + closing)
+    lines = _outline(error, redact) if redact else traceback.format_exception(error)
+    return printable_lines("".join(lines) + closing)
+
+
+def _outline(error: BaseException, redact: Callable[[str], str]) -> list[str]:
+    """A traceback without source lines or chained errors, either of which may hold data."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = ["Traceback (most recent call last):\n"]
+    lines += [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n' for frame in frames]
+    lines.append(f"{type(error).__name__}: {redact(str(error))}\n")
+    return [*lines, *(f"{redact(str(note))}\n" for note in getattr(error, "__notes__", ()))]
 
 
 def place_of(error: BaseException, installed_too: bool = False) -> str | None:

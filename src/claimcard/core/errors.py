@@ -16,6 +16,10 @@ class ModelError(InputError, RuntimeError):
     """The model itself failed on the inputs that it was given."""
 
 
+class OutputError(InputError):
+    """A result cannot be written where it should go. The message names files, and never quotes the data."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Quote the first few items, and count the rest."""
     shown = [repr(item) for item in items]

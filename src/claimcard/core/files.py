@@ -1,30 +1,32 @@
-"""Reading arrays, and writing results so that an earlier one is never left half overwritten."""
+"""Reading, locking and replacing single files. `core/folders.py` writes whole results."""
 
 import codecs
 import errno
 import io
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import webencodings
+from filelock import FileLock, Timeout
 
-from claimcard.core.errors import InputError, first_line
+from claimcard.core.errors import InputError, OutputError, first_line
+
+LOCK = ".claimcard-lock"
 
 
 @contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
+def write_errors(folder: Path) -> Iterator[None]:
+    """Report a failure of the file system with its cause and remedy."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".claimcard-", dir=folder) as name:
-            yield Path(name)
+        yield
     except OSError as error:
-        raise InputError(f"Cannot write to the folder {str(folder)!r}: {_cause_and_remedy(error, folder)}") from error
+        raise OutputError(f"Cannot write to the folder {str(folder)!r}: {_cause_and_remedy(error, folder)}") from error
 
 
 def _cause_and_remedy(error: OSError, folder: Path) -> str:
@@ -56,25 +58,6 @@ def check_readable(path: Path) -> None:
         raise InputError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path.") from error
 
 
-def check_writable(folder: Path, names: Iterable[str] = ()) -> None:
-    """Fail now, before long work, if files of these names could not be saved in `folder`. Leaves no folder behind."""
-    whole = Path(os.path.realpath(folder))
-    missing = [path for path in (whole, *whole.parents) if not os.path.lexists(path)]
-    try:
-        with _staging(folder):
-            _check_names(folder, names)
-    finally:
-        for path in missing:
-            with suppress(OSError):
-                path.rmdir()
-
-
-def _check_names(folder: Path, names: Iterable[str]) -> None:
-    for name in names:
-        if is_folder(folder / name):
-            raise InputError(f"Cannot write {str(folder / name)!r}: it is a folder. Move it, or choose another name.")
-
-
 def read_array(path: Path) -> np.ndarray[Any, Any]:
     """A `.npy` file's array. Pickled objects are refused."""
     try:
@@ -84,26 +67,70 @@ def read_array(path: Path) -> np.ndarray[Any, Any]:
         raise InputError(f"Cannot read {str(path)!r} ({first_line(error)}). Save numbers with numpy.save.") from error
 
 
-def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Put all of the named files in `folder`, or none of them."""
-    with _staging(folder) as staging:
-        _check_names(folder, contents)
-        for name, content in contents.items():
-            (staging / f"new-{name}").write_bytes(content)
-            if (folder / name).exists():
-                shutil.copy2(folder / name, staging / f"old-{name}")
-        replaced = []
+def content_of(path: Path, most: int = -1) -> bytes:
+    """A file's bytes, or the first `most` of them. Empty unless it is a file that can be read."""
+    if is_file(path):
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(most)
+    return b""
+
+
+@contextmanager
+def locked(lock_file: Path, wait: float = 0) -> Iterator[None]:
+    """Hold a lock that the system releases if the process dies. Leaves no file, and no empty folder that it made."""
+    folder = lock_file.parent
+    whole = Path(os.path.realpath(folder))
+    missing = [path for path in (whole, *whole.parents) if not os.path.lexists(path)]
+    lock = FileLock(whole / lock_file.name)
+    try:
+        whole.mkdir(parents=True, exist_ok=True)
         try:
-            for name in contents:
-                (staging / f"new-{name}").replace(folder / name)
-                replaced.append(name)
-        except BaseException:
-            for name in replaced:
-                if (staging / f"old-{name}").exists():
-                    (staging / f"old-{name}").replace(folder / name)
-                else:
-                    (folder / name).unlink()
-            raise
+            lock.acquire(timeout=wait)
+        except Timeout:
+            raise OutputError(
+                f"Another run is writing to {str(folder)!r}. Wait for it to finish, or save to another folder."
+            ) from None
+        try:
+            yield
+        finally:
+            # Removed while it is held. A run that had it open sees that its file is gone, and locks a new one.
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+            lock.release()
+    finally:
+        for path in missing:
+            with suppress(OSError):
+                path.rmdir()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write one file whole or not at all. The caller has made sure that any file of this name may be replaced."""
+    draft = path.with_name(f".claimcard-{uuid4().hex}.tmp")
+    with write_errors(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+            if is_file(path):
+                shutil.copymode(path, draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Only for `data/writing.py`, until it writes to a staging folder of `core/folders.py`."""
+    for name, content in contents.items():
+        replace_file(folder / name, content)
+
+
+def check_writable(folder: Path, names: Iterable[str] = ()) -> None:
+    """Only for `cli/pairs.py`, until it calls `check_output_file` of `core/folders.py`."""
+    with write_errors(folder), locked(folder / f".claimcard-{uuid4().hex}.tmp"):
+        for name in names:
+            if is_folder(folder / name):
+                raise OutputError(f"Cannot write {str(folder / name)!r}: it is a folder. Choose another name.")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

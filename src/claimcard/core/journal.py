@@ -11,7 +11,7 @@ from uuid import uuid4
 import numpy as np
 from torch import Tensor
 
-from claimcard.core import progress
+from claimcard.core import privacy, progress
 from claimcard.core.errors import InputError
 from claimcard.core.tensor_files import load_tensors, save_tensors
 
@@ -56,6 +56,10 @@ class Journal:
 
     def put(self, key: str, tensor: Tensor, remark: Any) -> None:
         """Writes become rarer as a run goes on, so that a long one makes few files."""
+        if privacy.public_values() is not None:
+            if not tensor.is_floating_point():
+                return  # The tokens of a reply can repeat its prompt.
+            remark = privacy.with_texts(remark, lambda text: privacy.without_quotations(f"({text})")[1:-1])
         self._new[key] = (tensor, remark)
         now = time.monotonic()
         interval = np.clip((now - self._began) / 100, SOONEST_SECONDS, LATEST_SECONDS)

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from claimcard.core import privacy
 from claimcard.core.text import printable
 
 BAR_AFTER_SECONDS = 1.0
@@ -27,7 +28,19 @@ def advance(fraction: float) -> None:
 
 
 def say(message: str) -> None:
-    Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """With --no-examples, the message stops before the first sentence that has hidden values, unless it starts so."""
+    shown = privacy.redacted(message)
+    if shown != message and (whole_sentences := shown.partition(privacy.HIDDEN)[0].rpartition(". ")[0]):
+        shown = f"{whole_sentences}."
+    _print(shown)
+
+
+def _console() -> Console:
+    return Console(file=privacy.own_errors(), stderr=True)
+
+
+def _print(message: str) -> None:
+    _console().print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def duration(seconds: float) -> str:
@@ -55,7 +68,7 @@ def forecast(what: str, multiple: float) -> Iterator[None]:
         elif not said and (waited >= PACE_AFTER_SECONDS or fraction >= 1):
             said = True
             if (seconds := waited / (fraction - done_at_first) * multiple) >= LONG_SECONDS:
-                say(f"{what} should take roughly {duration(seconds)}.")
+                _print(f"{what} should take roughly {duration(seconds)}.")
         if outer:
             outer(fraction)
 
@@ -69,7 +82,7 @@ def forecast(what: str, multiple: float) -> Iterator[None]:
 @contextmanager
 def stage(description: str, silent: bool = False) -> Iterator[None]:
     """A step of work: a bar in a terminal or a notebook, and an occasional line in a log. Inner steps are silent."""
-    console = Console(stderr=True)
+    console = _console()
     bar: Progress | None = None
     began = time.monotonic()
     since = time.monotonic()  # Moves on with each line in a log.
@@ -81,14 +94,17 @@ def stage(description: str, silent: bool = False) -> Iterator[None]:
         if not (console.is_terminal or console.is_jupyter):
             if waited >= LINE_EVERY_SECONDS and 0 < fraction < 1:
                 left = (time.monotonic() - began) * (1 / fraction - 1)
-                say(f"{description}: {fraction:.0%}, about {duration(left)} left")
+                _print(f"{description}: {fraction:.0%}, about {duration(left)} left")
                 since += waited
         elif bar is not None:
             bar.update(bar.task_ids[0], completed=fraction)
         elif waited >= BAR_AFTER_SECONDS:
+            shows_all = privacy.public_values() is None  # The bar would pass on what the model prints.
             title = TextColumn("{task.description}", markup=False)
             columns = (title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-            bar = Progress(*columns, console=console, transient=True)
+            bar = Progress(
+                *columns, console=console, transient=True, redirect_stdout=shows_all, redirect_stderr=shows_all
+            )
             bar.update(bar.add_task(description, total=1.0), completed=fraction)
             bar.start()
 

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pydantic import Field
 
-from claimcard.core.files import write_files
+from claimcard.core.files import content_of
+from claimcard.core.folders import Kind, OutputFolder, output_folder
 from claimcard.core.record import Record
+from claimcard.core.result_files import report_kind
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -69,7 +71,8 @@ class Result(Record):
             folder: Where they go. It is made if need be.
 
         Raises:
-            InputError: If the folder cannot be written to.
+            InputError: If the folder cannot be written to, another run is writing to it, or a file of yours is in
+                the way.
 
         Examples:
             >>> found = cc.linear_probe(inputs, scanner)
@@ -77,7 +80,18 @@ class Result(Record):
             >>> cc.load_result("out") == found
             True
         """
-        write_files(Path(folder), self.files())
+        with output_folder(Path(folder), self._folder_kind()) as output:
+            self._stage(output)
+            output.publish()
+
+    def _folder_kind(self) -> Kind:
+        return report_kind(self.kind)
+
+    def _stage(self, folder: OutputFolder) -> None:
+        files = self.files()
+        # A result that was read back and is saved again keeps the files beside it, such as a screen's pairs.
+        folder.extends = content_of(folder.path / f"{self.kind}.json") == files[f"{self.kind}.json"]
+        folder.write(files)
 
     def figures(self) -> dict[str, "Figure"]:
         """The page's figures.

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from claimcard.core.errors import InputError
-from claimcard.core.files import write_files
 from claimcard.core.site import Site
-from claimcard.core.tensor_files import load_tensors, tensor_file
+from claimcard.core.tensor_files import load_tensors, save_tensor_file, tensor_file
 from claimcard.core.tensors import finite_tensor
 
 FORMAT = 2  # Format 1 had no step.
@@ -234,12 +233,12 @@ class Subspace:
             path: The file to write.
 
         Raises:
-            InputError: If it cannot be written.
+            InputError: If it cannot be written, or is another kind of file that exists already.
 
         Examples:
             >>> cc.Subspace.units(16, [3, 7]).save("neurons.safetensors")
         """
-        write_files(Path(path).parent, {Path(path).name: subspace_to_bytes(self)})
+        save_tensor_file(Path(path), "subspace", subspace_to_bytes(self))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Subspace":

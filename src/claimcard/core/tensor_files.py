@@ -1,6 +1,7 @@
 """Versioned safetensors files."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +11,21 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from claimcard.core.errors import InputError, first_line
-from claimcard.core.files import write_files
+from claimcard.core.errors import InputError, OutputError, first_line
+from claimcard.core.files import is_file, replace_file
+from claimcard.core.result_files import tensor_file_kind
 
 
 def save_tensors(path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], **metadata: Any) -> None:
-    write_files(path.parent, {path.name: tensor_file(kind, version, tensors, **metadata)})
+    save_tensor_file(path, kind, tensor_file(kind, version, tensors, **metadata))
+
+
+def save_tensor_file(path: Path, kind: str, content: bytes) -> None:
+    """The file's own header says whether claimcard wrote it, so it needs no manifest."""
+    is_empty = is_file(path) and not path.stat().st_size
+    if os.path.lexists(path) and not (is_empty or tensor_file_kind(path) == kind):
+        raise OutputError(f"{str(path)!r} exists, and holds no {kind}. Move or delete it, or choose another name.")
+    replace_file(path, content)
 
 
 def tensor_file(kind: str, version: int, tensors: Mapping[str, Tensor], **metadata: Any) -> bytes:

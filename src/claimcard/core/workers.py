@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from claimcard.core import privacy
 from claimcard.core.blame import CrashError, crash_report, with_place
 from claimcard.core.errors import InputError, extra, first_line
 
@@ -39,7 +40,7 @@ class Workers:
         # By default, a worker with a GPU ends after each task, and the next would load the model again.
         remote = self.ray.remote(num_gpus=self.gpus, max_calls=0)(_task)
         # Only a few tasks are under way at once, so that their arguments and results do not pile up.
-        submitted = (remote.remote(Path.cwd(), function, arguments) for arguments in tasks)
+        submitted = (remote.remote(Path.cwd(), privacy.public_values(), function, arguments) for arguments in tasks)
         under_way = deque(islice(submitted, TASKS_FOR_EACH_WORKER * self.count))
         while under_way:
             pending = under_way.popleft()
@@ -56,18 +57,25 @@ class Workers:
             yield result
 
 
-def _task(folder: Path, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result | Exception:
+def _task(
+    folder: Path, public: Iterable[str] | None, function: Callable[..., Result], arguments: tuple[Any, ...]
+) -> Result | Exception:
     """An error comes back as a value, since Ray would bury its message, and take `sys.exit()` for a worker's death."""
     if not folder.is_dir():
         return InputError(f"A worker cannot see {str(folder)!r}. Run from a folder that all the nodes share.")
     os.chdir(folder)
     try:
-        return function(*arguments)
+        with privacy.examples_hidden(public):
+            return function(*arguments)
+    except privacy.RedactedError as error:
+        return error
     except InputError as error:
         return InputError(with_place(error))
     except (Exception, SystemExit) as error:
-        if hasattr(error, "ray_terminate_msg"):
-            raise  # Ray itself is stopping this worker, and will run the task again.
+        # Ray itself is stopping this worker, and will run the task again.
+        for stop in (error, error.__context__):
+            if stop is not None and hasattr(stop, "ray_terminate_msg"):
+                raise stop from None
         return CrashError(crash_report(error))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import read_text
+from claimcard.core.privacy import without_mined_phrases
 from claimcard.data.frames import JOINER
 from claimcard.gate.expectations import verdicts_named
 from claimcard.gate.jobs import Job
@@ -15,8 +16,11 @@ FORMAT = 1
 OPERATING_POINT = {"threshold", "top"}
 
 
-def read_suite(path: Path) -> list[Job]:
-    """Keys at the top are defaults for every `[[audit]]`. A list of models makes one job for each."""
+def read_suite(path: Path, overrides: dict[str, Any] | None = None) -> list[Job]:
+    """Keys at the top are defaults for every `[[audit]]`. A list of models makes one job for each.
+
+    `overrides` replaces fields of every job.
+    """
     try:
         suite = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -31,10 +35,17 @@ def read_suite(path: Path) -> list[Job]:
     jobs = []
     for number, audit in enumerate(audits, start=1):
         jobs += _jobs_of(_with_defaults(audit, suite), f"audit {number} of {path.name}", path.parent)
+    jobs = [_with_public_name(job.model_copy(update=overrides), number) for number, job in enumerate(jobs, start=1)]
     repeated = sorted(name for name, count in Counter(job.name for job in jobs).items() if count > 1)
     if repeated:
         raise InputError(f"Several audits in {path.name} are called {listing(repeated)}. Give each a name of its own.")
     return jobs
+
+
+def _with_public_name(job: Job, number: int) -> Job:
+    """A screen names an audit after a phrase from the data, which a run without examples must not show."""
+    bare = without_mined_phrases(job.name)
+    return job.model_copy(update={"name": f"{bare} ({number})"}) if job.no_examples and bare != job.name else job
 
 
 def _with_defaults(audit: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

@@ -1,31 +1,33 @@
 """Writing a repaired model as plain weights, with a suite that audits it."""
 
+import ast
 import json
-import shutil
-import tempfile
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 
-from claimcard.card.repairs import Repair
-from claimcard.core import choices, stale
-from claimcard.core.errors import InputError, first_line
-from claimcard.core.files import check_writable, is_folder, write_files
+from claimcard.card.repairs import CERTIFICATE, LOADER, LOADER_DOCSTRING, MODEL, SUITE_COMMENT, Repair
+from claimcard.core import choices
+from claimcard.core.errors import OutputError, first_line
+from claimcard.core.files import content_of, is_folder
+from claimcard.core.folders import OutputFolder
+from claimcard.core.result_files import CARD, json_object
 from claimcard.data.examples import Examples
-from claimcard.gate.writing import can_be_written, model_seen_from, rule_keys, suite_text, write_pairs
+from claimcard.gate.suite_export import stage_suite
+from claimcard.gate.writing import can_be_written, model_seen_from, rule_keys
 from claimcard.models import huggingface
+from claimcard.models.borrowing import fingerprint
 from claimcard.models.inputs.images import own_processor
-from claimcard.models.subject import Subject
+from claimcard.models.subject import Subject, is_predictor
 from claimcard.options import AuditOptions
 
-MODEL, CERTIFICATE, SUITE, LOADER = "model", "certificate.json", "suite.toml", "repaired.py"
 FORMAT = 1
-COMMENT = "The test pairs of a repair. Run this suite on every later version of the model."
 LOADER_TEXT = """\
-\"\"\"The original model, with the repaired weights.\"\"\"
+{docstring}
 
 from pathlib import Path
 
@@ -40,14 +42,42 @@ def build():
     subject.module.load_state_dict(load_file(here / "model/model.safetensors"))
     return subject
 """
+_LOADED_SOURCE = re.compile(r"""cc\.Subject\.load\(here / ('[^'\n]*'|"[^"\n]*")\)""")
 
 
-def check_destination(folder: Path, source: str | None) -> None:
-    target = folder / MODEL
-    if source and is_folder(source) and Path(source).resolve() in (target.resolve(), folder.resolve()):
-        raise InputError(f"{source!r} holds the model that is being repaired. Save to another folder.")
-    if target.exists() and not (target / CERTIFICATE).is_file() and (target.is_file() or any(target.iterdir())):
-        raise InputError(f"{str(target)!r} exists, and is no earlier repair. Move it, or save to another folder.")
+def check_source(folder: OutputFolder, source: str | None) -> None:
+    """Refuse a folder in which the repair would replace a file that its own model is loaded from."""
+    if source and is_folder(source) and Path(source).resolve() == folder.path.resolve():
+        raise OutputError(f"{source!r} holds the model that is being repaired. Save to another folder.")
+    folder.protect(_files_of(source) if source else ())
+
+
+def _files_of(source: str) -> Iterator[Path]:
+    """A model's folder or file. An earlier repair's loader also needs its weights, and its own source in turn."""
+    seen = set()
+    while choices.names_a_function(source) and (file := Path(source.rpartition(":")[0]).resolve()) not in seen:
+        seen.add(file)
+        yield file
+        if not (loaded := _LOADED_SOURCE.search(content_of(file).decode(errors="replace"))):
+            return
+        yield file.parent / MODEL
+        source = str(file.parent / ast.literal_eval(loaded[1]))
+    yield Path(source)
+
+
+def check_loaded(folder: OutputFolder, subject: Subject, weights: str | None = None) -> None:
+    """The same for a model that the user's own code read from the folder. `weights` is the original's fingerprint."""
+    if is_predictor(subject):
+        return
+    check_source(folder, huggingface.source_of(subject.module))
+    weights = weights or fingerprint(subject.module)
+    if json_object(content_of(folder.path / MODEL / CERTIFICATE)).get("weights") != weights:
+        return
+    # A repair that found nothing to change saved the original weights, and may be run again.
+    if json_object(content_of(folder.path / "before" / CARD)).get("boundary", {}).get("weights") != weights:
+        raise OutputError(
+            f"{str(folder.path / MODEL)!r} holds the model that is being repaired. Save to another folder."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,22 +104,22 @@ class Export:
     def _needs_a_loader(self) -> bool:
         return choices.names_a_function(self.source or "") and not self.is_pretrained
 
-    def __call__(self, folder: Path, repair: Repair) -> None:
-        check_destination(folder, self.source or huggingface.source_of(self.subject.module))
-        check_writable(folder)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            # The weights and their certificate arrive together, so that neither is ever found with an earlier other.
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".") as staging:
-                self._write_model(Path(staging) / MODEL, repair)
-                if (folder / MODEL).exists():
-                    shutil.move(folder / MODEL, Path(staging) / "earlier")
-                shutil.move(Path(staging) / MODEL, folder / MODEL)
-        except OSError as error:
-            raise InputError(f"Cannot write the model to {str(folder)!r} ({first_line(error)}). Make room.") from error
-        stale.remove_written_suite(folder / SUITE, COMMENT)
+    def __call__(self, folder: OutputFolder, repair: Repair) -> None:
+        check_source(folder, self.source)
+        check_loaded(folder, self.subject, repair.before.boundary.weights)
+        with folder.staging() as staged:
+            try:
+                self._write_model(staged / MODEL, repair)
+            except Exception as error:
+                # safetensors and tokenizers report a full disk with exceptions of their own.
+                if "os error" not in str(error):
+                    raise
+                raise OutputError(
+                    f"Cannot write the model to {str(folder.path)!r} ({first_line(error)}). No earlier result was "
+                    "changed. Free some space, or choose another folder."
+                ) from error
         if self.has_a_suite:
-            self._write_suite(folder)
+            self._stage_suite(folder)
 
     def _write_model(self, target: Path, repair: Repair) -> None:
         target.mkdir()
@@ -118,19 +148,13 @@ class Export:
             found.append(own_processor(interface, "image"))
         return [each for each in found if hasattr(each, "save_pretrained")]
 
-    def _write_suite(self, folder: Path) -> None:
-        audits = []
-        for number, pairs in enumerate(self.tests, start=1):
-            name = f"pairs/{number}.jsonl"
-            audits.append({"name": f"{number} {pairs.concept.name}", "data": name} | write_pairs(folder / name, pairs))
-        files = {}
+    def _stage_suite(self, folder: OutputFolder) -> None:
         model = MODEL
         if self._needs_a_loader:
-            files[LOADER] = LOADER_TEXT.format(source=model_seen_from(folder, str(self.source))).encode()
+            source = model_seen_from(folder.path.resolve(), str(self.source))
+            folder.write({LOADER: LOADER_TEXT.format(docstring=LOADER_DOCSTRING, source=source).encode()})
             model = f"{LOADER}:build"
         interface = self.subject.interface
         calling = {"answer": interface.answers, "output": self.subject.output, "chat": interface.chat}
-        files[stale.free_name(folder, SUITE)] = suite_text(
-            COMMENT, {"model": model} | calling | rule_keys(self.options), audits
-        )
-        write_files(folder, files)
+        tables = {str(number): (f"{number} {pairs.concept.name}", pairs) for number, pairs in enumerate(self.tests, 1)}
+        stage_suite(folder, SUITE_COMMENT, {"model": model} | calling | rule_keys(self.options), tables)

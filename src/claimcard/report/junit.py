@@ -10,14 +10,17 @@ from claimcard.gate.outcomes import Outcome
 ELEMENTS = {"failed": "failure", "error": "error", "no gate": "skipped"}
 
 
-def junit_xml(suite_name: str, outcomes: Sequence[Outcome]) -> bytes:
-    """One test case for each audit. XML cannot hold most control characters even escaped, so they are spelled out."""
+def junit_xml(suite_name: str, source: str, outcomes: Sequence[Outcome]) -> bytes:
+    """One test case for each audit. CI servers tell cases apart by name and class name, so `source` goes in the second.
+
+    XML cannot hold most control characters even escaped, so they are spelled out.
+    """
     statuses = Counter(outcome.status for outcome in outcomes)
     counts = {"tests": str(len(outcomes)), "failures": str(statuses["failed"]), "errors": str(statuses["error"])}
     root = Element("testsuites", counts, name="claimcard")
     suite = SubElement(root, "testsuite", counts, name=printable(suite_name), skipped=str(statuses["no gate"]))
     for outcome in outcomes:
-        case = SubElement(suite, "testcase", name=printable(outcome.name), classname="claimcard")
+        case = SubElement(suite, "testcase", name=printable(outcome.name), classname=f"claimcard.{printable(source)}")
         details = printable_lines(_details(outcome))
         if outcome.status == "passed":
             SubElement(case, "system-out").text = details

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +13,8 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from torch import Tensor
 
 from claimcard.core.errors import InputError, first_line, listing
-from claimcard.core.files import read_text, write_files
+from claimcard.core.files import content_of, read_text
+from claimcard.core.folders import Kind, output_folder
 from claimcard.core.subspace import Subspace
 from claimcard.core.tensors import finite_tensor
 from claimcard.models.tracing.hook_names import HOOK_ORIGIN
@@ -39,6 +41,15 @@ class Config(BaseModel):
     apply_b_dec_to_input: bool = True
     rescale_acts_by_decoder_norm: bool = False
     normalize_activations: Literal["none", "expected_average_only_in", "constant_norm_rescale", "layer_norm"] = "none"
+
+
+def _recognised(folder: Path) -> list[str]:
+    """Without a manifest, our configuration is told by its compact form. sae-lens writes spaces between the items."""
+    content = content_of(folder / CONFIG)
+    with suppress(ValidationError):
+        if Config.model_validate_json(content).model_dump_json(exclude_unset=True).encode() == content:
+            return [CONFIG, WEIGHTS]
+    return []
 
 
 class SparseAutoencoder:
@@ -124,14 +135,16 @@ class SparseAutoencoder:
             folder: It is made if need be.
 
         Raises:
-            InputError: If the folder cannot be written to.
+            InputError: If the folder cannot be written to, or holds an autoencoder that claimcard did not save.
 
         Examples:
             >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).save("sae")
         """
         tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
         config = self._config.model_dump_json(exclude_unset=True).encode()
-        write_files(Path(folder), {CONFIG: config, WEIGHTS: safetensors.torch.save(tensors)})
+        with output_folder(Path(folder), Kind("autoencoder", (CONFIG, WEIGHTS), _recognised)) as output:
+            output.write({CONFIG: config, WEIGHTS: safetensors.torch.save(tensors)})
+            output.publish()
 
     def encode(self, states: Any) -> Tensor:
         """How active each feature is.
