@@ -173,6 +173,15 @@ def test_a_folder_without_a_manifest_is_recognised(run, name):
     assert visible().keys() == visible("with").keys()
 
 
+@pytest.mark.parametrize(("name", "file"), [("audit", "report.html"), ("repair", "model/model.safetensors")])
+def test_without_a_manifest_a_later_edit_is_told_by_its_time(run, name, file):
+    run(*RUNS[name][0])
+    Path("out/.claimcard-manifest.json").unlink()
+    later = Path("out", file).stat().st_mtime + 60
+    os.utime(f"out/{file}", (later, later))
+    assert refused(run, *RUNS[name][1], naming=file)
+
+
 def test_two_gates_share_a_step_summary(run, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "job.md")
     Path("job.md").write_text("Built in 3 minutes.")

@@ -21,6 +21,7 @@ CARD, PAGE, MARKDOWN = "card.json", "report.html", "report.md"
 SUBSPACE, DATE, ROWS = "card.subspace.safetensors", "card.date.json", "card.rows.json.gz"
 TABLES = {name: f"card.{name}.csv" for name in ("values", "pairs", "groups", "sites", "tests", "proxies")}
 INDEX = "index.html"
+SECONDS_OF_ONE_SAVE = 2
 
 _PAGE_START = b'<!doctype html>\n<html lang="en">\n<head>'
 _PAGE_END = re.compile(rb"</main>\s*</body>\s*</html>\s*\Z")
@@ -51,6 +52,12 @@ def is_not_newer(path: Path, than: Path) -> bool:
     return is_file(path) and is_file(than) and path.stat().st_mtime_ns <= than.stat().st_mtime_ns
 
 
+def _was_saved_with(path: Path, *others: Path) -> bool:
+    """False for a file that is clearly newer than all the others that exist, and so was edited after they were saved."""
+    times = [other.stat().st_mtime for other in others if is_file(other)]
+    return not times or path.stat().st_mtime <= max(times) + SECONDS_OF_ONE_SAVE
+
+
 def tensor_file_kind(path: Path) -> str | None:
     """What a safetensors file of claimcard's holds, such as `subspace`. None for any other file."""
     if is_file(path):
@@ -63,9 +70,11 @@ def card_files(folder: Path) -> Iterator[str]:
     """A card's files, except its tables."""
     if has_keys(folder / CARD, "verdict", "boundary"):
         yield CARD
-    if is_our_page(folder / PAGE):
+    page, markdown = folder / PAGE, folder / MARKDOWN
+    is_marked = b"<title>Out of date: " in content_of(page, 999)  # An earlier release did that as a run began.
+    if is_our_page(page) and (is_marked or _was_saved_with(page, folder / CARD, markdown)):
         yield PAGE
-    if _MARKDOWN_START.match(content_of(folder / MARKDOWN, 999)):
+    if _MARKDOWN_START.match(content_of(markdown, 999)) and _was_saved_with(markdown, page):
         yield MARKDOWN
     if tensor_file_kind(folder / SUBSPACE) == "subspace":
         yield SUBSPACE
@@ -92,7 +101,7 @@ def report_files(folder: Path, kind: str) -> Iterator[str]:
     stored = json_object(content_of(folder / f"{kind}.json"))
     if "format" in stored and stored.get("kind") == kind:
         yield f"{kind}.json"
-    if is_our_page(folder / f"{kind}.html"):
+    if is_our_page(page := folder / f"{kind}.html") and _was_saved_with(page, folder / f"{kind}.json"):
         yield f"{kind}.html"
 
 
