@@ -37,6 +37,7 @@ def picky():
 def talkative():
     def model(batch):
         print(batch), warnings.warn(str(batch)), logging.error(batch), os.write(2, str(batch).encode())
+        sys.stdout.buffer.write(str(batch).encode())
         ctypes.CDLL(None).puts(str(batch[:4]).encode())
         return score(batch)
     return model
@@ -105,12 +106,11 @@ def test_a_crash_keeps_its_frames(command, texts, monkeypatch):
     assert (status, leaks(*printed), "in crash\nExceptionGroup: [hidden]" in printed[1]) == (3, [], True)
 
 
-@pytest.mark.parametrize("ray", [[], pytest.param(["--ray=local:1"], marks=pytest.mark.verify)])
-def test_what_the_model_prints_is_discarded(texts, ray):
-    arguments = [sys.executable, "-m", "claimcard", "audit", "models.py:talkative", *AUDIT, *FLAGS, *ray]
+def test_what_the_model_prints_is_discarded(texts):
+    arguments = [sys.executable, "-m", "claimcard", "audit", "models.py:talkative", *AUDIT, *FLAGS]
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert (done.returncode, leaks(done.stdout, done.stderr)) == (0, [])
-    assert "Saved out" in done.stdout and ("discarded" in done.stderr or ray)
+    assert "Saved out" in done.stdout and "discarded" in done.stderr
 
 
 def test_a_screen_and_its_suite_name_no_mined_phrase(command, texts):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from ipaddress import ip_address
@@ -139,6 +140,17 @@ def test_a_model_that_exits_on_a_worker_is_reported_as_the_users(confined):
     Path("models.py").write_text("import sys\ndef build():\n    sys.exit(0)")
     said = confined("audit", "suite.toml", "--ray=local:1", statuses=(2, 3))
     assert ("models.py, line 3, in build" in said, "more memory" in said) == (True, False)
+
+
+@pytest.mark.verify
+def test_no_examples_holds_on_a_worker(confined):
+    Path("models.py").write_text(
+        "import sys\ndef model(batch):\n    print(batch, file=sys.stderr)\n    raise KeyError(batch)\nbuild = lambda: model"
+    )
+    Path("suite.toml").write_text("no-examples = true" + re.sub(r"(answer|device) = .*", "", SUITE))
+    said = confined("audit", "suite.toml", "--ray=local:1", "--junit=junit.xml", statuses=(2,))
+    assert ("KeyError" in said, "models.py, line 4, in model" in said) == (True, True)
+    assert "at the cafe" not in said + Path("junit.xml").read_text()
 
 
 def test_a_bad_number_of_workers_is_refused(command):

@@ -189,21 +189,33 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-class _Sink(io.TextIOBase):
-    """It stays open, since a logger that was set up inside the block keeps it."""
+class _Descriptor(io.RawIOBase):
+    """Unbuffered output that never fails. Closing it leaves the descriptor open."""
 
-    encoding = "utf-8"
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, number: int, discards: bool) -> None:
+        self._number = number
+        self._discards = discards
         self.was_used = False
 
-    def write(self, text: str) -> int:
-        self.was_used |= bool(text.strip())
-        return len(text)
+    def write(self, content: Any) -> int:
+        self.was_used |= bool(bytes(content).strip())
+        if not self._discards:
+            with suppress(OSError):
+                os.write(self._number, content)
+        return len(content)
+
+    def writable(self) -> bool:
+        return True
 
     def fileno(self) -> int:
-        return self._descriptor
+        return self._number
+
+    def isatty(self) -> bool:
+        return not self._discards and os.isatty(self._number)
+
+    def as_text(self) -> TextIO:
+        buffer: Any = self
+        return io.TextIOWrapper(buffer, "utf-8", "backslashreplace", write_through=True)
 
 
 @contextmanager
@@ -211,7 +223,7 @@ def _output_discarded() -> Iterator[None]:
     """Python's streams and the descriptors under them, which native code and child processes write to."""
     streams = [stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if stream]
     own = sys.stderr
-    sinks: list[Any] = [_Sink(1), _Sink(2)]
+    sinks = [_Descriptor(number, discards=True) for number in (1, 2)]
     _flush(streams)
     with ExitStack() as stack:
         nowhere = os.open(os.devnull, os.O_WRONLY)
@@ -223,28 +235,16 @@ def _output_discarded() -> Iterator[None]:
                 stack.callback(os.dup2, saved, descriptor)
                 os.dup2(nowhere, descriptor)
                 if descriptor == 2 and own and own.fileno() == 2:
-                    own = _Progress(saved)
+                    own = _Descriptor(saved, discards=False).as_text()
         stack.callback(_flush, streams)
         stack.callback(_own_errors.reset, _own_errors.set(own))
-        stack.enter_context(redirect_stdout(sinks[0]))
-        stack.enter_context(redirect_stderr(sinks[1]))
+        stack.enter_context(redirect_stdout(sinks[0].as_text()))
+        stack.enter_context(redirect_stderr(sinks[1].as_text()))
         try:
             yield
         finally:
             if own and any(sink.was_used for sink in sinks):
                 print(f"The model or a library printed messages, which were discarded. {HINT}", file=own)
-
-
-class _Progress(_Sink):
-    """Unbuffered. A closed pipe loses the progress, and does not stop the work."""
-
-    def write(self, text: str) -> int:
-        with suppress(OSError):
-            os.write(self._descriptor, text.encode(errors="backslashreplace"))
-        return len(text)
-
-    def isatty(self) -> bool:
-        return os.isatty(self._descriptor)
 
 
 def _flush(streams: list[Any]) -> None:

@@ -53,7 +53,7 @@ def is_not_newer(path: Path, than: Path) -> bool:
 
 
 def _was_saved_with(path: Path, *others: Path) -> bool:
-    """False for a file that is clearly newer than all the others that exist, and so was edited after they were saved."""
+    """False for a file that is clearly newer than the others, and so was edited after they were saved."""
     times = [other.stat().st_mtime for other in others if is_file(other)]
     return not times or path.stat().st_mtime <= max(times) + SECONDS_OF_ONE_SAVE
 
