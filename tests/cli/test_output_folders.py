@@ -128,10 +128,11 @@ def test_a_kept_suite_keeps_its_pairs(run, kept):
 
 def test_a_second_run_is_refused_while_the_first_holds_the_folder(run):
     Path("meanwhile.py").write_text(
-        "import subprocess, sys, pathlib, models\ndef build():\n"
+        "import subprocess, sys, pathlib, runpy\ndef build():\n"
         f"    arguments = [sys.executable, '-m', 'claimcard', 'screen', 'models.py:new', *{SCREEN}, '--out=link']\n"
         "    done = subprocess.run(arguments, capture_output=True, text=True)\n"
-        "    pathlib.Path('second').write_text(f'{done.returncode} {done.stderr}')\n    return models.old()"
+        "    pathlib.Path('second').write_text(f'{done.returncode} {done.stderr}')\n"
+        "    return runpy.run_path('models.py')['old']()"
     )
     Path("link").symlink_to("out")
     assert run("audit", "meanwhile.py:build", *AUDIT)[0] == 0

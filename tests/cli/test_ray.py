@@ -145,7 +145,8 @@ def test_a_model_that_exits_on_a_worker_is_reported_as_the_users(confined):
 @pytest.mark.verify
 def test_no_examples_holds_on_a_worker(confined):
     Path("models.py").write_text(
-        "import sys\ndef model(batch):\n    print(batch, file=sys.stderr)\n    raise KeyError(batch)\nbuild = lambda: model"
+        "import sys\ndef model(batch):\n    print(batch, file=sys.stderr)\n    raise KeyError(batch)\n"
+        "build = lambda: model"
     )
     Path("suite.toml").write_text("no-examples = true" + re.sub(r"(answer|device) = .*", "", SUITE))
     said = confined("audit", "suite.toml", "--ray=local:1", "--junit=junit.xml", statuses=(2,))

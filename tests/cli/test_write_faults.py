@@ -114,8 +114,10 @@ def forked(arguments, prepare):
 
 
 @pytest.mark.verify
-def test_a_real_kill_before_each_file_operation(command, rerun):
+def test_a_real_kill_before_each_file_operation(command, rerun, monkeypatch):
     later, finished, old, new, reset = rerun
+    remember(monkeypatch)
+    command(*later)
     for point in count(1):
         reset()
         operations = count(1)
@@ -131,7 +133,6 @@ def test_a_real_kill_before_each_file_operation(command, rerun):
         assert (command(*later)[0], visible()) == (finished, new)
         assert not [path for path in Path("out").rglob(".*") if path.name != ".claimcard-manifest.json"]
     assert (status, point > 30) == (finished, True)
-    print(f"{point - 1} kill points")
 
 
 @pytest.mark.verify

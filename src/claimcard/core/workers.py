@@ -40,7 +40,7 @@ class Workers:
         # By default, a worker with a GPU ends after each task, and the next would load the model again.
         remote = self.ray.remote(num_gpus=self.gpus, max_calls=0)(_task)
         # Only a few tasks are under way at once, so that their arguments and results do not pile up.
-        submitted = (remote.remote(Path.cwd(), privacy.public_values(), function, arguments) for arguments in tasks)
+        submitted = (remote.remote(Path.cwd(), function, arguments, privacy.public_values()) for arguments in tasks)
         under_way = deque(islice(submitted, TASKS_FOR_EACH_WORKER * self.count))
         while under_way:
             pending = under_way.popleft()
@@ -58,7 +58,7 @@ class Workers:
 
 
 def _task(
-    folder: Path, public: Iterable[str] | None, function: Callable[..., Result], arguments: tuple[Any, ...]
+    folder: Path, function: Callable[..., Result], arguments: tuple[Any, ...], public: Iterable[str] | None = None
 ) -> Result | Exception:
     """An error comes back as a value, since Ray would bury its message, and take `sys.exit()` for a worker's death."""
     if not folder.is_dir():
