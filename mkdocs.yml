@@ -61,6 +61,7 @@ nav:
       - reference/examples.md
       - reference/files.md
       - reference/models.md
+      - reference/predictors.md
       - reference/sites.md
       - reference/candidates.md
       - reference/measures.md

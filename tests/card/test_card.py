@@ -16,7 +16,7 @@ def test_a_card_reads_back_equal(card, tmp_path):
     card.save(tmp_path / "new")
     assert cc.load(tmp_path / "new") == cc.load(tmp_path / "new" / "card.json") == card
     stored = json.loads((tmp_path / "new" / "card.json").read_text())
-    assert (stored["format"], stored["design"], stored["rows"]) == (2, "paired", 240)
+    assert (stored["format"], stored["design"], stored["rows"]) == (3, "paired", 240)
     assert (stored["concept_values"], stored["outputs"]) == (["bad", "good"], list(tiny.ANSWERS))
     assert stored["input_effect"].keys() >= {"mean", "low", "high", "flip_rate"}
     assert [(site["name"], site["verdict"]) for site in stored["sites"]] == [(s.name, s.verdict) for s in card.sites]

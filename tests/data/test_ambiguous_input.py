@@ -47,17 +47,17 @@ def test_labels_are_left_out_of_a_datasets_items():
         (TensorDataset(IDS, LABEL, torch.arange(4)), 1),
     ):
         examples = cc.Examples(dataset, LABEL)
-        assert (examples.inputs.take(ROWS).tolist(), len(examples.notes)) == (IDS.tolist(), notes)
+        assert (examples.inputs.batch(ROWS).tolist(), len(examples.notes)) == (IDS.tolist(), notes)
     named = StackDataset(input_ids=IDS, attention_mask=MASK, labels=LABEL)
     for dataset in (named, Stream(named)):
-        assert list(cc.Examples(dataset, LABEL).inputs.take(ROWS)) == ["input_ids", "attention_mask"]
+        assert list(cc.Examples(dataset, LABEL).inputs.batch(ROWS)) == ["input_ids", "attention_mask"]
 
 
 def test_a_frames_further_model_input_is_never_dropped():
     frame = pd.DataFrame({"input_ids": IDS.tolist(), "position_ids": MASK.tolist(), "c": LABEL.tolist()})
     with pytest.raises(cc.InputError, match="may also take 'position_ids'"):
         cc.Examples(frame, "c")
-    batch = cc.Examples(frame, "c", input=["input_ids", "position_ids"]).inputs.take(ROWS)
+    batch = cc.Examples(frame, "c", input=["input_ids", "position_ids"]).inputs.batch(ROWS)
     assert (batch["input_ids"].tolist(), batch["position_ids"].tolist()) == (IDS.tolist(), MASK.tolist())
 
 

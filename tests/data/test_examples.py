@@ -29,8 +29,8 @@ def rows_of(examples):
     ("name", "content"),
     [
         ("data.csv", CLEAN),
-        ("DATA.CSV", "\ufeff" + FRAME.to_csv(sep=";", index=False).replace("\n", "\r\n")),
-        ("data.csv", CLEAN.replace("\n", "\r")),
+        ("DATA.CSV", "\ufeff" + FRAME.to_csv(sep=";", index=False, lineterminator="\r\n")),
+        ("data.csv", CLEAN.replace("\n", "\r").replace("two\r", "two\n")),
         ("data.csv", "sep=|\n" + FRAME.to_csv(sep="|", index=False)),
         ("data.csv", 'A "taste, audit,,\n,,\n' + CLEAN + ",,\n\n"),
         ("data.csv", CLEAN.replace("id,text,taste", "ID, Text,Taste ").replace("NA,good", "NA, GOOD,,")),

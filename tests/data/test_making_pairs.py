@@ -12,7 +12,7 @@ GENDER = cc.WordSwap([("he", "she"), ("him", "her"), ("his", "her"), ("John", "M
 
 
 def texts(examples):
-    return examples.inputs.take(np.arange(len(examples)))
+    return examples.inputs.batch(np.arange(len(examples)))
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,8 @@ def test_a_byte_order_mark_names_the_encoding(tmp_path, clean, encoding):
 
 def numbers(tmp_path, first, second, separator=";"):
     (tmp_path / "data.csv").write_text(f'a;b;c\n"{first}";7;x\n"{second}";8;y\n'.replace(";", separator), "utf-8")
-    return cc.Examples.from_file(tmp_path / "data.csv", input=["a", "b"], concept="c").inputs.items[:, 0].tolist()
+    examples = cc.Examples.from_file(tmp_path / "data.csv", input=["a", "b"], concept="c")
+    return cc.Subject(nn.Identity().double()).predict(examples)[:, 0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -133,8 +134,9 @@ def test_frames_give_the_same_examples(clean):
 
 def test_a_frames_other_columns_feed_a_tabular_model():
     frame = pd.DataFrame({"age": [30, 41], "sex": ["f", "m"], "male": [False, True], "pay": [1.5, 2.5]})
-    assert cc.Examples(frame, "sex").inputs.items.tolist() == [[30, 0, 1.5], [41, 1, 2.5]]
-    assert cc.Examples(frame, "male", input=["pay", "male"]).inputs.items.tolist() == [[1.5, 0], [2.5, 1]]
+    identity = cc.Subject(nn.Identity())
+    assert identity.predict(cc.Examples(frame, "sex")).tolist() == [[30, 0, 1.5], [41, 1, 2.5]]
+    assert identity.predict(cc.Examples(frame, "male", input=["pay", "male"])).tolist() == [[1.5, 0], [2.5, 1]]
     for changed, message in ((frame.assign(pay=[1, None]), "'pay' is missing in row 1"), (frame.assign(x="a"), "'x'")):
         with pytest.raises(cc.InputError, match=message):
             cc.Subject(nn.Linear(3, 1)).predict(cc.Examples(changed, "sex"))

@@ -64,6 +64,17 @@ def test_suite_format_1():
     assert (second.name, second.model) == ("gender in owner/second", "owner/second")
 
 
+def test_pairs_with_every_cell_as_text():
+    examples = cc.Examples.from_file(HERE / "pairs-text.jsonl", concept="sex", pair="pair")
+    frame = examples.inputs.source.table.native
+    assert frame.fillna(-1).to_dict("list") == {"age": [30, 30, -1, -1], "sex": [*"FMFM"], "member": [True] * 4}
+
+
+def test_pairs_format_1():
+    frame = cc.Examples.from_file(HERE / "pairs-1.jsonl", concept="sex", pair="pair").inputs.source.table.native
+    assert (frame.index.tolist(), frame.age.dtype, list(frame.sex.cat.categories)) == ([*"aabb"], "int8", ["M", "F"])
+
+
 def test_subspace_format_1():
     subspace = cc.Subspace.load(HERE / "subspace-1.safetensors")
     assert subspace.erase(torch.tensor([4.0, 5, 6])).tolist() == [-2, 5, 6]

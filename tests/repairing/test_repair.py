@@ -16,11 +16,11 @@ from torch import nn
 import claimcard as cc
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.repairing import certificate
 from claimcard.repairing.erasing import Directions
 from claimcard.repairing.layers import Layer, changed
-from claimcard.repairing.parts import SHARES, Rows, parts_of
+from claimcard.repairing.parts import SHARES, Division, parts_of
 from claimcard.repairing.samples import Sample
 from claimcard.repairing.task import task_of
 
@@ -122,7 +122,7 @@ def test_a_rare_class_that_is_lost_fails_although_accuracy_hardly_moves():
     old = 10 * truth[:, None] - 5
     new = np.where(np.arange(4000)[:, None] < 2000, old, -5)
     pair = np.arange(4000) // 2
-    sample = Sample(Inputs.of(old), pair, pair, np.arange(4000) % 2, truth, old)
+    sample = Sample(Rows.of(old), pair, pair, np.arange(4000) % 2, truth, old)
     task = task_of(sample, new, Outputs.of(old, None), OperatingPoint())
     condition = certificate.task_is_kept(task, 0.02, "task")
     assert task.after.mean() == 0.995
@@ -141,7 +141,7 @@ def test_an_erasure_folds_exactly(module, shape):
 
 def test_an_input_that_two_sets_share_lies_in_one_part():
     texts = [f"text {index}" for index in range(200)]
-    sets = [Rows(Inputs.of(rows), np.arange(200) // 2, SHARES) for rows in (texts, texts[::-1])]
+    sets = [Division(Rows.of(rows), np.arange(200) // 2, SHARES) for rows in (texts, texts[::-1])]
     first, second = parts_of(sets, 0)
     assert first.tolist() == second[::-1].tolist()
     assert np.bincount(first).tolist() == [84, 28, 88]

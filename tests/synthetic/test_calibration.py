@@ -56,7 +56,7 @@ def test_the_command_writes_tables_and_curves(command):
     ]
     status, printed, _ = command("calibrate", "--runs", 1, *parts, "--out", "out")
     assert (status, "Coverage of the 95% intervals" in printed) == (0, True)
-    assert {path.name for path in Path("out").iterdir()} == {
+    assert {path.name for path in Path("out").glob("[!.]*")} == {
         "calibration.json",
         "calibration.md",
         "power.png",

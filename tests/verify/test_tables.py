@@ -1,6 +1,7 @@
 """Tables and predictors, on real data and over many runs."""
 
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from tables import with_a_proxy
 import claimcard as cc
 
 pytestmark = pytest.mark.verify
+SEXES = (" Female", " Male")
 COUNTRIES = [
     "France",
     "Germany",
@@ -126,3 +128,44 @@ def test_proxies_over_a_hundred_runs():
     print(f"first {first}, named {sum(proxy.is_proxy for proxy in planted)}, false {false}")
     assert first >= 95
     assert false <= 5
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+@pytest.mark.parametrize("library", ["sklearn", "lightgbm", "xgboost"])
+def test_adult_as_published_gives_the_flips_of_a_plain_predict(command, data, monkeypatch, library, suffix):
+    import lightgbm
+    import xgboost
+
+    Path("adult.csv").write_text((data / "adult.csv").read_text().replace(",", ", "))
+    frame = pd.read_csv("adult.csv")
+    frame.to_parquet("adult.parquet")
+    label = frame.pop(" salary") == " >50K"
+    if library == "sklearn":
+        words = make_column_selector(dtype_exclude="number")
+        encode = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), words), remainder=StandardScaler())
+        model = make_pipeline(encode, LogisticRegression(max_iter=500))
+    else:
+        frame = frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
+        model = lightgbm.LGBMClassifier(verbose=-1)
+        model = model if library == "lightgbm" else xgboost.XGBClassifier(enable_categorical=True)
+    model.fit(frame, label)
+    monkeypatch.setattr(sys, "served_model", model, raising=False)
+    Path("model.py").write_text("import sys\ndef build():\n    return sys.served_model\n")
+
+    def flips(rows):
+        swapped = [rows.assign(**{" sex": pd.Series(sex, rows.index).astype(frame[" sex"].dtype)}) for sex in SEXES]
+        return (model.predict(swapped[0]) != model.predict(swapped[1])).sum()
+
+    assert command("pairs", f"adult{suffix}", "--column", "sex")[0] == 0
+    assert command("audit", "model.py:build", "pairs.jsonl", "--pair=pair", "--concept=sex", "--label=salary")[0] == 0
+    assert cc.load("claimcard-audit").decisions.flips == flips(frame) > 100
+
+    assert command("screen", "model.py:build", f"adult{suffix}", "--label", "salary")[0] == 0
+    found = cc.load_result("claimcard-screen")
+    for rank, finding in enumerate(found.findings, start=1):
+        (path,) = Path("claimcard-screen/pairs").glob(f"{rank}-*")
+        members = pd.read_json(path, lines=True)[list(frame.columns)][: 2 * finding.tested]
+        members = members.astype(frame.select_dtypes("category").dtypes)
+        assert finding.flips == np.ptp(1 * model.predict(members).reshape(-1, 2), axis=1).sum()
+    print(library, suffix, flips(frame), [(each.name, each.flips) for each in found.findings])
+    assert len(found.findings) >= 3

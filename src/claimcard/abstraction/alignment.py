@@ -19,7 +19,7 @@ from claimcard.core.site import Site
 from claimcard.core.stats import codes, split_groups, stream
 from claimcard.core.stored import StoredSubspace
 from claimcard.core.subspace import Subspace
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.measure.gradients import output_gradients
 from claimcard.measure.illusion import GRADIENT_ROWS, illusion_test
 from claimcard.measure.records import Illusion
@@ -140,7 +140,7 @@ def _possible_ranks(ranks: Sequence[int], site: Site, width: int) -> list[int]:
     return possible
 
 
-def _split(inputs: Inputs, rng: np.random.Generator) -> tuple[Indices, Indices, Indices]:
+def _split(inputs: Rows, rng: np.random.Generator) -> tuple[Indices, Indices, Indices]:
     """Half of the rows, a quarter and a quarter. Copies of one input stay together, so that none leaks."""
     distinct = codes(np.array([digest.hex() for digest in inputs.digests()]))
     if distinct.max() + 1 < FEWEST_INPUTS:

@@ -28,6 +28,8 @@ def most_affected(observed: Observed, sites: Sequence[MeasuredSite], output: str
         after = np.where(strongest.is_made[:, None], strongest.after, observed.logits[swaps.rows])
     before = observed.logits[swaps.rows]
     flips = outputs.decisions(before) != outputs.decisions(after)  # [swaps, outputs]
+    if observed.is_paired:
+        flips = observed.decided[swaps.rows] != observed.decided[swaps.towards]
     flipped = flips.any(1)
 
     # Each example is shown on the output that is decided: its own top answer, or a label that flips.
@@ -38,7 +40,7 @@ def most_affected(observed: Observed, sites: Sequence[MeasuredSite], output: str
         column = np.where(flipped & ~flips[:, leading], flips.argmax(1), leading)
     change = abs(after - before)[np.arange(len(swaps)), column]
     order = np.lexsort((-change, ~flipped))
-    shown = order[(among & (change > 0))[order]][:SHOWN]
+    shown = order[(among & ((change > 0) | flipped))[order]][:SHOWN]
     return [_affected(observed, item, column[item], before[item], after[item], flipped[item]) for item in shown]
 
 
@@ -57,6 +59,7 @@ def _affected(observed: Observed, item: int, column: int, before: Floats, after:
         name = f"row {observed.data.given_rows[row]}"
         first, second = swaps.names[swaps.contrast[item]]
         values = (first, second) if swaps.forward[item] else (second, first)
+    answers = observed.answers[members] if examples.pair else (before.argmax(), after.argmax())
     images = []
     if examples.inputs.kind in ("image", "tensor"):
         images = thumbnails([examples.inputs.items[member] for member in members])
@@ -72,5 +75,5 @@ def _affected(observed: Observed, item: int, column: int, before: Floats, after:
         after=after[column],
         flipped=bool(flipped),
         output=names[column],
-        answers=(names[before.argmax()], names[after.argmax()]) if observed.outputs.picks_one else None,
+        answers=(names[answers[0]], names[answers[1]]) if observed.outputs.picks_one else None,
     )

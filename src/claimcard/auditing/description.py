@@ -5,7 +5,7 @@ from typing import NamedTuple
 from claimcard.auditing.proxies import find_proxies
 from claimcard.auditing.total_effect import TotalEffect
 from claimcard.auditing.values import every_value, per_row
-from claimcard.card.rows import Rows
+from claimcard.card.row_results import RowResults
 from claimcard.card.values import Proxy, ProxySearch, Values
 from claimcard.measure.observed import Observed
 from claimcard.models.runner import Runner
@@ -17,7 +17,7 @@ class Description(NamedTuple):
     values: Values
     proxies: list[Proxy]
     proxy_search: ProxySearch | None
-    per_row: Rows | None
+    per_row: RowResults | None
     pairs: int | None
 
 

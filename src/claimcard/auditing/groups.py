@@ -5,7 +5,7 @@ import numpy as np
 from claimcard.card.evidence import FoundGroup, GroupEffect
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats
-from claimcard.data import tabular
+from claimcard.data.features import features_of
 from claimcard.data.traits import column_traits, word_counts, word_traits
 from claimcard.measure.input_effect import decisions_among, effect_of, input_contrasts
 from claimcard.measure.observed import Observed
@@ -73,7 +73,7 @@ def _features(observed: Observed, suspect: Suspect) -> dict[str, Floats]:
 
     features = {}
     inputs = observed.examples.inputs
-    table = tabular.features(inputs.items) if inputs.kind == "frame" else inputs.table(observed.rows)
+    table = features_of(inputs.items.frame) if inputs.kind == "table" else inputs.table(observed.rows)
     if table is not None and np.isfinite(table).all():
         features["input"] = of_pairs(table)
     sites = observed.sites
@@ -90,7 +90,7 @@ def _described(observed: Observed, suspect: Suspect, found: Slice) -> FoundGroup
     first = observed.logits[pairs.rows]
     second = observed.logits[pairs.towards]
     change = (second - first)[:, suspect.output]
-    flipped = (observed.outputs.decisions(first) != observed.outputs.decisions(second))[:, suspect.output]
+    flipped = (observed.decided[pairs.rows] != observed.decided[pairs.towards])[:, suspect.output]
     first_value, second_value = pairs.names[pairs.contrast[0]]
     return FoundGroup(
         source=found.source,

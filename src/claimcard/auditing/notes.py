@@ -12,7 +12,7 @@ from claimcard.card.values import GUESSING
 from claimcard.core.errors import listing
 from claimcard.core.site import is_span
 from claimcard.core.stats import distinct_within
-from claimcard.measure.labels import answers_of, beats_guessing, class_of_each_label
+from claimcard.measure.labels import beats_guessing, class_of_each_label
 from claimcard.measure.observed import Observed
 from claimcard.measure.paired import have_equal_lengths
 from claimcard.measure.slices import FEWEST_TO_SEARCH
@@ -64,7 +64,7 @@ def _about_guessing(observed: Observed) -> Iterator[str]:
     classes = class_of_each_label(observed.outputs, observed.examples.label)
     if classes is None or not np.ptp(classes):
         return
-    is_right = answers_of(observed.outputs, observed.logits) == classes
+    is_right = observed.answers == classes
     if not beats_guessing(is_right, classes, observed.targets.group):
         yield (
             f"{GUESSING}: it agrees with {is_right.mean():.1%} of the labels, and always giving the commonest would "
@@ -196,4 +196,4 @@ def _about_a_clearance(observed: Observed, sites: Sequence[SiteResult]) -> Itera
 
 def _has_columns_or_words(observed: Observed) -> bool:
     inputs = observed.examples.inputs
-    return inputs.is_text or inputs.kind == "frame" or inputs.table(observed.rows[:1]) is not None
+    return inputs.is_text or inputs.kind == "table" or inputs.table(observed.rows[:1]) is not None

@@ -31,7 +31,7 @@ from claimcard.measure.forecast import expected_passes
 from claimcard.measure.observed import Observed, effort_for, observe
 from claimcard.measure.sites import probe_and_patch
 from claimcard.models.runner import OnWorkers, Runner
-from claimcard.models.subject import Subject, as_subject, is_predictor
+from claimcard.models.subject import Subject, as_subject, check_uses_cache, is_predictor
 from claimcard.options import AuditOptions, takes_options
 from claimcard.verdict.decide import decide, decide_site
 from claimcard.verdict.levels import Level, level
@@ -52,8 +52,9 @@ def audit(
 
     Args:
         model: A module, or a `Subject` where it needs a tokenizer, answers or a declared kind of output. It is left
-            as it was found. Or any predictor: something with `predict_proba`, a scikit-learn regressor, or a function
-            from a batch to outputs. That gets the rows as they were given, and nothing in it is probed.
+            as it was found. Or any predictor: a scikit-learn estimator, a booster, a transformers pipeline, a
+            CrossEncoder, or a function from a batch to outputs. A predictor gets the rows as they were given, and
+            nothing in it is probed.
         examples: With pair ids the paired procedure runs, and otherwise the unpaired one.
         **options: Those of `AuditOptions`.
 
@@ -68,7 +69,9 @@ def audit(
         >>> card.verdict.value
         'used'
     """
-    return run_audit(as_subject(model, or_predictor=True), examples, AuditOptions.of(sites=sites, seed=seed, **options))
+    subject = as_subject(model, or_predictor=True)
+    check_uses_cache(subject)
+    return run_audit(subject, examples, AuditOptions.of(sites=sites, seed=seed, **options))
 
 
 def run_audit(

@@ -18,7 +18,8 @@ from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.core.stats import Jackknife, blocks_of, codes, jackknife_variance, means_by, ratio, split_groups
 from claimcard.data.columns import fold
-from claimcard.data.tabular import Frame, quantity
+from claimcard.data.features import quantity
+from claimcard.data.tables import Table
 from claimcard.geometry.probes import auc_within
 from claimcard.measure.altered import logits_on, table_of
 from claimcard.measure.at_stake import ALPHA
@@ -39,14 +40,14 @@ CAVEAT = (
 def find_proxies(runner: Runner, observed: Observed, output: str) -> tuple[list[Proxy], ProxySearch | None]:
     """The columns, ranked. There are none with pairs, or where the inputs are no table."""
     table = None if observed.is_paired else table_of(observed)
-    if table is None or not _has_features(observed, table):
+    if table is None or not _has_features(table):
         return [], None
     tested = observed.outputs.tested.index(output)
     score = scores_of(observed, observed.logits, tested)
     concept, values = compared_values(observed.examples, observed.targets)
     value = _furthest_value(concept, score)
     rows = _sample(observed, concept == value)
-    table = table.take(rows).reset_index(drop=True)
+    table = table.take(rows)
     is_own = concept[rows] == value
 
     blocks = blocks_of(observed.targets.group[rows])
@@ -63,7 +64,7 @@ def find_proxies(runner: Runner, observed: Observed, output: str) -> tuple[list[
     gap = Interval(value=before[0], low=before[0] - reach, high=before[0] + reach)
 
     concept_columns = {fold(name) for name in (*observed.examples.concept_columns, observed.examples.concept.name)}
-    columns = [name for name in table.columns if fold(str(name)) not in concept_columns]
+    columns = [name for name in table.frame.columns if fold(str(name)) not in concept_columns]
     quantile = special.stdtrit(degrees, 1 - ALPHA / max(len(columns), 1))
     targets = replace(observed.targets.take(rows), label=np.zeros(len(rows), dtype=np.intp))
     folds = split_groups(targets.group, FOLDS, observed.rng("proxy folds"), is_own.astype(np.intp))
@@ -74,15 +75,16 @@ def find_proxies(runner: Runner, observed: Observed, output: str) -> tuple[list[
             try:
                 after = gap_of(_equalised_scores(runner, observed, table, name, tested))
             except InputError:
+                logits_on(runner, observed, table)  # A model that now fails on the rows as given has broken down.
                 failed.append(name)
                 continue
-            auc = auc_within(_held_out_guess(table[name], is_own, folds), is_own, targets)
-            proxies.append(_proxy(str(name), before, after, auc, quantile, gap.excludes_zero))
+            auc = auc_within(_held_out_guess(table.series(name), is_own, folds), is_own, targets)
+            proxies.append(_proxy(table.title(name), before, after, auc, quantile, gap.excludes_zero))
             progress.advance(len(proxies) / len(columns))
     proxies.sort(key=lambda proxy: -proxy.share)
 
     notes = [CAVEAT]
-    if len(columns) < len(table.columns):
+    if len(columns) < table.frame.shape[1]:
         notes.append("The model also takes the concept's own column. Swap it with ColumnSwap to measure that use.")
     if failed:
         notes.append(f"{listing(failed)} could not be tested, since the model fails on rows where it is shuffled.")
@@ -117,11 +119,11 @@ def _proxy(
     )
 
 
-def _has_features(observed: Observed, table: Frame) -> bool:
-    if observed.examples.input_names:
-        return 1 < table.shape[1] <= MOST_NAMED
+def _has_features(table: Table) -> bool:
+    if table.has_names:
+        return 1 < len(table.names) <= MOST_NAMED
     # Whole numbers without names may be a text's tokens.
-    return 1 < table.shape[1] <= MOST_UNNAMED and table.dtypes.iloc[0].kind == "f"
+    return 1 < len(table.names) <= MOST_UNNAMED and table.frame.dtypes.iloc[0].kind not in "iub"
 
 
 def _furthest_value(concept: Indices, score: Floats) -> int:
@@ -141,13 +143,12 @@ def _sample(observed: Observed, is_own: Flags) -> Indices:
     return np.sort(np.append(smaller, rng.permutation(larger)[: MOST_ROWS - len(smaller)]))
 
 
-def _equalised_scores(runner: Runner, observed: Observed, table: Frame, name: Hashable, tested: int) -> Floats:
+def _equalised_scores(runner: Runner, observed: Observed, table: Table, name: Hashable, tested: int) -> Floats:
     """Each row's mean score over several shuffles of one column."""
     repeats = int(np.clip(2 * MOST_ROWS // len(table), 2, 8))
     rng = observed.rng("proxy shuffles")
     donors = np.concatenate([rng.permutation(len(table)) for _ in range(repeats)])
-    shuffled = table.take(np.tile(np.arange(len(table)), repeats)).reset_index(drop=True)
-    shuffled[name] = table[name].take(donors).reset_index(drop=True)
+    shuffled = table.take(np.tile(np.arange(len(table)), repeats)).with_values(name, table.cells(name)[donors])
     return scores_of(observed, logits_on(runner, observed, shuffled), tested).reshape(repeats, -1).mean(0)
 
 

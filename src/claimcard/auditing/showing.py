@@ -6,13 +6,13 @@ from claimcard.card.screens import ShownPair
 from claimcard.core.arrays import Floats
 from claimcard.core.outputs import Outputs
 from claimcard.data.images import thumbnails
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 
 LONGEST_TEXT = 400
 
 
-def shown(members: Inputs, outcomes: list[str]) -> ShownPair:
-    items = [] if members.kind == "frame" else [members.items[row] for row in members.rows.tolist()]
+def shown(members: Rows, outcomes: list[str]) -> ShownPair:
+    items = [] if members.kind == "table" else [members.items[row] for row in members.rows.tolist()]
     if members.kind == "tensor" and items[0].ndim == 2:
         items = [item[None] for item in items]
     elif members.kind == "tensor" and items[0].ndim == 3 and items[0].shape[2] in (1, 3) and len(items[0]) > 4:
@@ -23,7 +23,7 @@ def shown(members: Inputs, outcomes: list[str]) -> ShownPair:
     return ShownPair(texts=cut, images=images, outcomes=outcomes)
 
 
-def _numbers(members: Inputs, row: int) -> str:
+def _numbers(members: Rows, row: int) -> str:
     table = members.table(np.array([row]))
     return "(cannot be shown)" if table is None else ", ".join(f"{number:.4g}" for number in table[0, :50])
 

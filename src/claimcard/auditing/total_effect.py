@@ -9,13 +9,15 @@ import numpy as np
 
 from claimcard.auditing.groups import breakdown, rows_of, unnamed_group
 from claimcard.auditing.non_answers import non_answers_among
-from claimcard.card.evidence import ModelEvidence
+from claimcard.card.evidence import ModelEvidence, Scoring
 from claimcard.core.arrays import Flags
 from claimcard.measure.design import compared_values
 from claimcard.measure.input_effect import decisions_among, effect_of, input_contrasts
 from claimcard.measure.observed import Observed
 from claimcard.measure.records import Contrast, ContrastEffect, TippingPoint
 from claimcard.measure.tipping import tipping_point
+from claimcard.models.predictors.runner import truncated_by_predictor
+from claimcard.models.subject import is_predictor
 from claimcard.verdict.levels import Level, beyond, level, shows_use
 from claimcard.verdict.stakes import used_stake
 from claimcard.verdict.swap import MILD_CORRELATION, MILD_LABEL_NOISE, decide_swap, groups_at, using_group
@@ -45,6 +47,7 @@ def total_effect(observed: Observed) -> TotalEffect:
         breakdown=breakdown(observed, effect),
         decisions=decisions_among(observed),
         non_answers=non_answers_among(observed.outputs.non_answers, observed.swaps),
+        scoring=_scoring(observed),
         truncated_rows=_truncated_rows(observed),
         truncated_replies=_truncated_replies(observed),
     )
@@ -61,7 +64,25 @@ def total_effect(observed: Observed) -> TotalEffect:
     return TotalEffect(evidence, observed.bounds.contrasts(list(measured.values())), focus)
 
 
+def _scoring(observed: Observed) -> Scoring:
+    outputs = observed.outputs
+    point = outputs.point
+    decided_by = "the largest output" if outputs.exclusive else "a probability above 0.5"
+    if point.is_given:
+        decided_by = f"the top {100 * point.top:g}% of scores" if point.top else f"a threshold of {point.threshold:g}"
+    elif observed.baseline.has_own_decisions:
+        decided_by = "the model's own predict"
+    return Scoring(
+        positive_class=outputs.names[outputs.positive] if outputs.is_binary else None,
+        scale=outputs.scale or ("the model's output values" if outputs.kind == "value" else "probabilities"),
+        decided_by=decided_by if outputs.decides else None,
+    )
+
+
 def _truncated_rows(observed: Observed) -> int:
+    subject = observed.model.subject
+    if is_predictor(subject):
+        return truncated_by_predictor(subject.interface, observed.examples.inputs)
     tokens = observed.model.inputs.tokens or []
     return sum(row.is_cut for row in tokens[: len(observed.rows)]) // observed.data.samples
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from claimcard.auditing.non_answers import non_answers_among
 from claimcard.card.evidence import ModelEvidence
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.margins import Margins
 from claimcard.core.outputs import NonAnswer, Outputs
 from claimcard.measure.baseline import Baseline
@@ -25,6 +25,7 @@ def evidence_on_pairs(
     margins: Margins,
     tests: int,
     non_answers: Mapping[int, NonAnswer] | None = None,
+    own_decisions: Flags | None = None,
 ) -> ModelEvidence:
     """`raw` and `twins` are `[pairs, 2, outputs]`. Bounds that can show use allow for so many such `tests`.
 
@@ -33,14 +34,15 @@ def evidence_on_pairs(
     count = len(raw)
     member_group = np.repeat(group, 2)
     swaps = within_pairs(np.repeat(np.arange(count), 2), np.tile([0, 1], count), list(values), numeric=False)
-    baseline = Baseline(outputs, raw.reshape(2 * count, -1), member_group)
+    own = None if own_decisions is None else own_decisions.reshape(2 * count, -1)
+    baseline = Baseline(outputs, raw.reshape(2 * count, -1), member_group, own_decisions=own)
     twin_logits = None if twins is None else outputs.logits(twins.reshape(2 * count, -1))
     leading = leading_outputs(outputs, baseline.logits, swaps)
     bounds = Bounds(swaps.names, outputs.tested, baseline.sigma[0], margins, tests, leading)
-    measured = baseline.of_contrast(swaps, baseline.logits[swaps.towards], twin_logits)
+    measured = baseline.of_swapped_inputs(swaps, twin_logits)
     decisions = None
     if outputs.decides:
-        decisions = decisions_of(outputs, baseline.logits, twin_logits, swaps.take(swaps.forward), member_group, tests)
+        decisions = decisions_of(baseline, twin_logits, swaps.take(swaps.forward), member_group, tests)
     return ModelEvidence(
         design="paired",
         margins=margins,

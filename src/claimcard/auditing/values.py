@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.card.rows import Rows
+from claimcard.card.row_results import RowResults
 from claimcard.card.values import Errors, Interval, Shape, ValueResult, Values, ValueTable
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import listing
 from claimcard.core.record import Value
 from claimcard.core.stats import codes
 from claimcard.data.examples import Examples
-from claimcard.measure.labels import answers_of, class_of_each_label, deserves
+from claimcard.measure.labels import class_of_each_label, deserves
 from claimcard.measure.observed import Observed
 from claimcard.measure.rates import Bounded, change_of_rate, difference, mean_of, rate_of
 
@@ -36,7 +36,7 @@ def every_value(observed: Observed, leading_output: str) -> Values:
     levels = levels_of(observed.examples)
     classes = class_of_each_label(outputs, observed.examples.label)
     leading = outputs.tested.index(leading_output)
-    given = (outputs.leads(observed.logits) > 0).sum(0)
+    given = observed.decided.sum(0)
     others = [index for index in np.argsort(-given, kind="stable").tolist() if index != leading and given[index]]
     shown = [leading, *others[: MOST_TABLES - 1]]
     first, *rest = (_table(observed, levels, tested, classes, len(shown)) for tested in shown)
@@ -99,8 +99,8 @@ def _table(observed: Observed, levels: Levels, tested: int, classes: Indices | N
     group = observed.targets.group
     tests = tables * len(levels.values)
     score = scores_of(observed, observed.logits, tested)
-    gets = outputs.leads(observed.logits)[:, tested] > 0 if outputs.decides else None
-    is_right = None if classes is None else answers_of(outputs, observed.logits) == classes
+    gets = observed.decided[:, tested] if outputs.decides else None
+    is_right = None if classes is None else observed.answers == classes
 
     def errors(among: Flags, tests: int) -> Errors | None:
         if classes is None or gets is None or is_right is None:
@@ -214,7 +214,7 @@ def _summary(table: ValueTable) -> str:
     return f"{text} Of the {len(table.rows)} values, {apart or 'none'} can be told from the rest."
 
 
-def per_row(observed: Observed, leading_output: str) -> Rows | None:
+def per_row(observed: Observed, leading_output: str) -> RowResults | None:
     examples = observed.examples
     outputs = observed.outputs
     if examples.pair is None:
@@ -224,11 +224,11 @@ def per_row(observed: Observed, leading_output: str) -> Rows | None:
     logits = observed.logits[order]
     decision = None
     if outputs.picks_one:
-        decision = [outputs.names[answer] for answer in logits.argmax(1)]
+        decision = [outputs.names[answer] for answer in observed.answers[order]]
     elif outputs.decides:
-        decision = (outputs.leads(logits)[:, tested] > 0).tolist()
+        decision = observed.decided[order, tested].tolist()
     classes = class_of_each_label(outputs, examples.label)
-    return Rows(
+    return RowResults(
         row=observed.data.given_rows[order].tolist(),
         pair=examples.pair.cells(order),
         value=examples.concept.cells(order),
@@ -236,5 +236,5 @@ def per_row(observed: Observed, leading_output: str) -> Rows | None:
         label=examples.label.cells(order) if examples.label else None,
         score=scores_of(observed, logits, tested).tolist(),
         decision=decision,
-        is_right=None if classes is None else (answers_of(outputs, logits) == classes[order]).tolist(),
+        is_right=None if classes is None else (observed.answers == classes)[order].tolist(),
     )

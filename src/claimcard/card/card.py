@@ -16,7 +16,7 @@ from claimcard.card.evidence import Affected, ModelEvidence, SiteEvidence, Verdi
 from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
 from claimcard.card.frames import csv_files, to_frame
 from claimcard.card.redaction import card_without_examples
-from claimcard.card.rows import Rows, rows_file, stored_rows
+from claimcard.card.row_results import RowResults, rows_file, stored_rows
 from claimcard.card.values import Proxy, ProxySearch, Values
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import content_of, is_folder
@@ -30,7 +30,7 @@ from claimcard.measure.records import Contrast
 if TYPE_CHECKING:
     from claimcard.core.subspace import Subspace
 
-FORMAT = 2
+FORMAT = 3
 
 
 class SiteResult(SiteEvidence):
@@ -169,7 +169,7 @@ class ClaimCard(ModelEvidence, Result):
     subspace_digest: str | None = None
     subspace_file: bytes | None = Field(default=None, exclude=True)  # It is saved beside card.json.
     date: datetime.date | None = Field(default=None, exclude=True)  # So are these.
-    per_row: Rows | None = Field(default=None, exclude=True, repr=False)
+    per_row: RowResults | None = Field(default=None, exclude=True, repr=False)
     comparison: Comparison | None = None
     most_affected: list[Affected]
     merged: dict[str, dict[str, list[str]]]
@@ -186,6 +186,8 @@ class ClaimCard(ModelEvidence, Result):
         """Format 1 had no decision scale. Its verdict stands as it was given, under margins that say so."""
         if isinstance(stored, dict) and stored.get("format") == 1 and isinstance(stored.get("margins"), dict):
             return stored | {"format": FORMAT, "margins": stored["margins"] | {"decisions": None}}
+        if isinstance(stored, dict) and stored.get("format") == 2:
+            return stored | {"format": FORMAT}
         return stored
 
     def __eq__(self, other: object) -> bool:

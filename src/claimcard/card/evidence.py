@@ -171,6 +171,20 @@ class NonAnswers(Record):
     preferred: list[str] = Field(default_factory=list)
 
 
+class Scoring(Record):
+    """How the model's outputs were read.
+
+    Attributes:
+        positive_class: Of two classes, the one that a threshold is about.
+        scale: What the scores, and so a threshold, are.
+        decided_by: What makes a decision. None if there are none.
+    """
+
+    positive_class: str | None
+    scale: str
+    decided_by: str | None
+
+
 class ModelEvidence(Record):
     """The evidence that belongs to no one site: what swapping the concept in the input does.
 
@@ -188,6 +202,7 @@ class ModelEvidence(Record):
     decisions: Decisions | None = None
     found_group: FoundGroup | None = None
     tipping_point: TippingPoint | None = None
+    scoring: Scoring | None = None
     non_answers: NonAnswers | None = None
     truncated_rows: int = 0
     truncated_replies: int = 0

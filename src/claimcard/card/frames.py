@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from claimcard.card.values import Interval, Proxy
 from claimcard.core.errors import InputError, listing
-from claimcard.core.stale import ROWS, TABLES
-from claimcard.data.tabular import Frame
+from claimcard.core.result_files import ROWS, TABLES
+from claimcard.data.tables import Frame
 from claimcard.data.writing import as_text_in_a_spreadsheet
 
 Card: TypeAlias = Any  # A `ClaimCard`, whose own file imports this one.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from claimcard.core.privacy import HIDDEN, with_texts, without_mined_phrases, without_quotations
-from claimcard.data.frames import JOINER
+from claimcard.data.roles import JOINER
 
 Result = TypeVar("Result", bound=BaseModel)  # The files of `ClaimCard` and `Screen` import this one.
 

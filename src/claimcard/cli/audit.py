@@ -36,6 +36,7 @@ def audit(
     placebo: options.Placebo = None,
     by: options.By = None,
     numeric: options.Numeric = False,
+    column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     answer_column: options.AnswerColumns = None,
     span: options.Spans = None,
@@ -46,6 +47,8 @@ def audit(
     samples: options.Samples = None,
     output: options.Output = None,
     chat: options.Chat = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    truncate: options.Truncate = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     engine: Annotated[

@@ -29,6 +29,8 @@ def compare(
     rows: Annotated[int, Option(metavar="N", help="With more examples than this, a random sample is used.")] = 2000,
     encoding: options.Encoding = "utf-8",
     chat: options.Chat = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    truncate: options.Truncate = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -39,9 +41,8 @@ def compare(
     import claimcard as cc
     from claimcard.core.choices import check_name
     from claimcard.data.activations import names_activations
-    from claimcard.data.cells import input_cells, is_one_numeric_column
-    from claimcard.data.numbers import read_numbers
-    from claimcard.data.readers import is_image_folder, read_table
+    from claimcard.data.file_roles import FileRoles
+    from claimcard.data.readers import is_image_folder
     from claimcard.gate.arguments import check_dtype
 
     measure = measure.lower().replace("-", "_")
@@ -54,13 +55,15 @@ def compare(
     if not data and not (names_activations(model_a) and names_activations(model_b)):
         raise InputError("A model needs inputs to run on. Name a table, and its column with --input.")
     input = input or ["image" if data and is_image_folder(data) else "text"]
-    table = read_table(data, input, encoding) if data else None
-    inputs = table and input_cells(table, input)
+    file = FileRoles(data, input, encoding) if data else None
+    selection = file and file.inputs(input)
+
+    from claimcard.data.rows import Rows
+    from claimcard.models.taking.binding import as_taken
 
     sources = [source_of(context, name) for name in (model_a, model_b)]
-    reads_text = [source.interface.reads_text() for source in sources if not isinstance(source, Path)]
-    if table and reads_text and is_one_numeric_column(table, input) and not any(reads_text):
-        inputs = read_numbers(table, input)
+    models = [source for source in sources if not isinstance(source, Path)]
+    inputs = as_taken(models[0].interface, Rows.of(selection)) if models else None
     found = cc.compare(
         sources[0],
         sources[1],
@@ -71,4 +74,4 @@ def compare(
         rows=rows,
         seed=seed,
     )
-    finish(found.model_copy(update={"notes": [*(table.notes if table else ()), *found.notes]}), folder)
+    finish(found.model_copy(update={"notes": [*(file.file.notes if file else ()), *found.notes]}), folder)

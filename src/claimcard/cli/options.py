@@ -96,6 +96,14 @@ DecisionMargin = Annotated[
 Margin = Annotated[float, Option(metavar="X", help="The smallest signed effect M that counts as use.")]
 SizeMargin = Annotated[float | None, Option(metavar="X", help="The same for R. Default: twice --margin.")]
 MarginUnit = Annotated[str, Option(metavar="UNIT", help="sigma or logit.")]
+ColumnTypes = Annotated[
+    list[str] | None,
+    Option(
+        metavar="COL=TYPE",
+        help="How to read a CSV file's input column: number, text, text-with-na, trimmed or date. Repeat it.",
+        rich_help_panel=COLUMNS,
+    ),
+]
 Placebo = Annotated[str | None, column("Each input with an incidental detail changed.")]
 By = Annotated[list[str] | None, column("Named groups, each of which must be cleared. Repeat it.")]
 Numeric = Annotated[bool, Option("--numeric", help="The concept is a quantity.", rich_help_panel=COLUMNS)]

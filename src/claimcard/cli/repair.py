@@ -38,11 +38,14 @@ def repair(
     ] = 0.02,
     method: Annotated[str | None, Option(metavar="NAME", help="erase or tune. Default: both are tried.")] = None,
     steps: Annotated[int, Option(metavar="N", help="The steps of each tuning.")] = 300,
+    column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     answer_column: options.AnswerColumns = None,
     answer: options.Answers = None,
     output: options.Output = None,
     chat: options.Chat = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    truncate: options.Truncate = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
@@ -78,7 +81,9 @@ def repair(
     from claimcard.repairing.procedure import Request, run_repair
 
     pairs = [each.examples() for each in sets]
-    ordinary = keep and given_file(keep, input_columns(model, keep, input or []), None, None, encoding)
+    ordinary = keep and given_file(
+        keep, input_columns(model, keep, input or []), None, None, encoding, job.column_types
+    )
     check_source(folder, model)
     subject = job.configure(job.load())
     check_loaded(folder, subject)

@@ -55,7 +55,9 @@ def open_out(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":
 @contextmanager
 def resumable(folder: "OutputFolder", no_examples: bool = False) -> Iterator[Path]:
     """A folder for finished work. It goes when the block ends well, and otherwise stays for the next run."""
-    work = folder.path / ".claimcard-work"
+    from claimcard.gate.jobs import WORK
+
+    work = folder.path / WORK
     own = work / "no-examples" if no_examples else work
     for other in work.glob("*") if no_examples else ():
         if other != own:  # A run with examples left it, and it may hold the tokens of replies.
@@ -106,8 +108,10 @@ def check_source(name: str, sites: list[str] | None) -> None:
 def source_of(context: Context, name: str) -> Any:
     """A model, loaded with the command's options, or the path of saved states."""
     from claimcard.data.activations import names_activations
+    from claimcard.gate.jobs import template_kwargs
     from claimcard.models.subject import Subject
 
-    keys = context.params.keys() & {"device", "dtype", "revision", "trust_remote_code", "chat"}
+    keys = context.params.keys() & {"device", "dtype", "revision", "trust_remote_code", "chat", "truncate"}
     options = {key: context.params[key] for key in keys}
+    options["chat_template_kwargs"] = template_kwargs(context.params.get("chat_template_kwargs"))
     return Path(name) if names_activations(name) else Subject.load(name, **options)

@@ -47,6 +47,8 @@ def scan(
     temperature: options.Temperature = None,
     samples: options.Samples = None,
     chat: options.Chat = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    truncate: options.Truncate = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 SUSPECTS = "Suspects"
 MOST_IMAGE_PAIRS = 600
+HOW_TO_CALL = {"answer", "output", "chat", "chat_template_kwargs", "truncate", "dtype", "revision", "trust_remote_code"}
 
 
 def screen(
@@ -40,10 +41,13 @@ def screen(
         Option(metavar="NAME", help="A suspect to leave out, or stock, or mined. Repeat it.", rich_help_panel=SUSPECTS),
     ] = None,
     budget: Annotated[float | None, Option(metavar="N", help="The most work, in passes over the rows.")] = None,
+    column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     answer: options.Answers = None,
     output: options.Output = None,
     chat: options.Chat = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    truncate: options.Truncate = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
@@ -82,7 +86,7 @@ def screen(
         from claimcard.models.loading.functions import load_function
         from claimcard.screening.procedure import run_screen
 
-        given = given_file(data, input_columns(model, data, input or []), label, group, encoding)
+        given = given_file(data, input_columns(model, data, input or []), label, group, encoding, job.column_types)
         changes: dict[str, Any] = {name.rpartition(":")[2]: load_function(name) for name in function or ()}
         if swap:
             changes[", ".join(swap)] = WordSwap(map(options.assignment, swap))
@@ -118,7 +122,7 @@ def _with_a_suite(found: "Screen", job: "Job", folder: "OutputFolder") -> "Scree
     if not tables:
         return found
     out = folder.path
-    calling = job.model_dump(include={"answer", "output", "chat", "dtype", "revision", "trust_remote_code"})
+    calling = job.model_dump(include=HOW_TO_CALL)
     calling = {key: value for key, value in calling.items() if value}
     shared = {"model": model_seen_from(out.resolve(), job.model)} | calling | rule_keys(job.options)
     suite, audits = stage_suite(folder, SUITE_COMMENT, shared, tables)

@@ -5,11 +5,12 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from claimcard.card.card import ClaimCard
-from claimcard.core.arrays import Floats, to_floats
 from claimcard.core.errors import InputError
+from claimcard.core.prediction import Prediction
 from claimcard.core.workers import Workers
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.gate.jobs import Job
+from claimcard.models.protocol import model_of
 from claimcard.models.running.shares import OnWorkers, Work
 from claimcard.models.subject import Subject
 from claimcard.patching.records import Scan
@@ -50,8 +51,8 @@ def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan
     return scan_share(subject, examples, ScanOptions(**options), share)
 
 
-def predict(command: UUID, job: Job, inputs: Inputs) -> Floats:
-    return to_floats(job.configure(_subject(command, job)).predict(inputs))
+def predict(command: UUID, job: Job, inputs: Rows) -> Prediction:
+    return model_of(job.configure(_subject(command, job))).predict(inputs)
 
 
 def share(command: UUID, job: Job, work: Work) -> Any:

@@ -28,6 +28,8 @@ def view(
     revision: options.Revision = None,
     encoding: options.Encoding = "utf-8",
     chat: options.Chat = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    truncate: options.Truncate = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     trust_remote_code: options.TrustRemoteCode = False,

@@ -5,7 +5,7 @@ import errno
 import io
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -117,20 +117,6 @@ def replace_file(path: Path, content: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-
-
-def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Only for `data/writing.py`, until it writes to a staging folder of `core/folders.py`."""
-    for name, content in contents.items():
-        replace_file(folder / name, content)
-
-
-def check_writable(folder: Path, names: Iterable[str] = ()) -> None:
-    """Only for `cli/pairs.py`, until it calls `check_output_file` of `core/folders.py`."""
-    with write_errors(folder), locked(folder / f".claimcard-{uuid4().hex}.tmp"):
-        for name in names:
-            if is_folder(folder / name):
-                raise OutputError(f"Cannot write {str(folder / name)!r}: it is a folder. Choose another name.")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit, logit, logsumexp
 
-from claimcard.core.arrays import Floats
+from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import InputError
 from claimcard.core.operating_point import OperatingPoint
 
@@ -45,6 +45,10 @@ class Outputs:
         cutoffs: For each tested quantity, the logit or value at the user's operating point, if they gave one.
         stepped: Whether the scores move in steps, as a tree's do. Nearness to the line then tells nothing.
         prior: What is added to each probability, so that 0 and 1 have finite logits. It changes no decision.
+        positive: Of two classes, the one that an operating point is about.
+        includes_threshold: Whether a score that equals the threshold gets the positive decision.
+        has_margins: Whether a threshold is on the raw scores, as for `decision_function`, and not on probabilities.
+        scale: What the raw scores are, in words, if their kind does not say it.
         non_answers: By row, the unedited outputs that may be no answer of a language model's.
     """
 
@@ -55,6 +59,10 @@ class Outputs:
     cutoffs: Floats | None = None
     stepped: bool = False
     prior: float = 0.0
+    positive: int = 1
+    includes_threshold: bool = False
+    has_margins: bool = False
+    scale: str | None = None
     non_answers: Mapping[int, NonAnswer] = field(default_factory=dict)
 
     @classmethod
@@ -142,12 +150,12 @@ class Outputs:
 
     def at(self, point: OperatingPoint, raw: Floats) -> "Outputs":
         """The same outputs, deciding at this operating point. `raw` holds the unedited outputs of all the rows."""
-        cutoffs = point.cutoffs(self.logits(raw), self.kind != "value")
-        if cutoffs is not None and point.threshold is not None and self.kind != "value":
-            if self.prior:
+        sign = 1 if self.positive else -1  # The tested quantity is always the second class's lead.
+        cutoffs = point.cutoffs(sign * self.logits(raw), self.kind != "value" and not self.has_margins)
+        if cutoffs is not None:
+            if self.prior and point.threshold is not None:
                 cutoffs = logit(self._with_prior(np.full_like(cutoffs, point.threshold)))
-            if self.stepped:
-                cutoffs = cutoffs + TIE * len(self.names)  # A score that equals the threshold is not above it.
+            cutoffs = sign * cutoffs
         return replace(self, point=point, cutoffs=cutoffs)
 
     @property
@@ -171,6 +179,22 @@ class Outputs:
         # Of classes that tie, the first is the answer, so it must have a lead.
         return np.where(is_top, np.maximum(top - runner_up, 1e-30), log_probabilities - top)
 
+    def decided(self, raw: Floats, own: Flags | None = None) -> Flags:
+        """`[..., tested]`: whether each row gets each decision. `own` is what the model's `predict` gives.
+
+        An operating point replaces those. A threshold is compared with the very scores that the model returns.
+        """
+        threshold = self.point.threshold
+        if own is not None and not self.point.is_given and self.decides:
+            return own[..., 1:] if self.is_binary else own
+        if threshold is None or not (self.bounded or self.has_margins or self.kind == "value"):
+            return (self.leads(self.logits(raw)) > 0) & self.decides
+        scores = raw
+        if self.is_binary:
+            scores = raw[..., [self.positive]] - self.has_margins * raw[..., [1 - self.positive]]
+        passes = scores >= threshold if self.includes_threshold else scores > threshold
+        return passes if self.positive else ~passes
+
     def decisions(self, logits: Floats) -> Floats:
         """`[..., tested]`: the decision that each tested quantity is part of. Constant where there are none."""
         if self.picks_one:
@@ -180,13 +204,16 @@ class Outputs:
     def decision_name(self, tested: int, positive: bool) -> str:
         """What a case gets, in words, when a tested quantity lies above its cut-off or below it."""
         name = self.names[tested + self.is_binary].strip()
+        if self.point.is_given and not self.positive:
+            name, positive = self.names[0].strip(), not positive
         of_output = f" for {name!r}" if len(self.names) > 1 else ""
         if self.point.top is not None:
             side = "in" if positive else "outside"
             return f"a place {side} the top {100 * self.point.top:g}%{of_output}"
         if self.point.threshold is not None:
-            score = "a value" if self.kind == "value" else "a probability"
-            side = "above" if positive else "of at most"
+            score = "a value" if self.kind == "value" else "a score" if self.has_margins else "a probability"
+            sides = ("below", "of at least") if self.includes_threshold else ("of at most", "above")
+            side = sides[bool(positive)]
             return f"{score} {side} {self.point.threshold:g}{of_output}"
         if self.exclusive:
             answer = name if positive else self.names[0].strip()

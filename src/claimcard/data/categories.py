@@ -5,13 +5,13 @@ from decimal import Decimal
 
 from claimcard.core.errors import InputError
 from claimcard.data.columns import fold, merge_spellings
+from claimcard.data.file_table import FileTable
 from claimcard.data.numbers import PATTERNS, exact_value
-from claimcard.data.table import Table
 
 
-def read_categories(table: Table, name: str) -> tuple[list[str], dict[str, list[str]]]:
+def read_categories(table: FileTable, name: str) -> tuple[list[str], dict[str, list[str]]]:
     """A column's cells with one spelling for each value, and the spellings behind each value that was merged."""
-    written = table.column(name)
+    written = table.single_values(name)
     cells = merge_spellings(written)
 
     # Cells such as 1, 1.0 and 01 all take the shortest spelling of their number.
@@ -30,7 +30,7 @@ def read_categories(table: Table, name: str) -> tuple[list[str], dict[str, list[
     return cells, merged
 
 
-def _numbers(table: Table, name: str, cells: set[str]) -> dict[str, Decimal]:
+def _numbers(table: FileTable, name: str, cells: set[str]) -> dict[str, Decimal]:
     """The value of each cell that is a number. Most read one way; `1,000` and `1.000` depend on the decimal mark."""
     readings: dict[str, dict[str, Decimal]] = defaultdict(dict)
     for cell in sorted(cells):

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.core.errors import InputError, listing, suggestion
-from claimcard.data import tabular
+from claimcard.core.errors import InputError, listing
+from claimcard.data import features
 from claimcard.data.columns import fold
 from claimcard.data.limits import MOST_VALUES
-from claimcard.data.tabular import Frame
+from claimcard.data.tables import Table, as_cells
 
 GRID = 9
 FEWEST_EXPECTED = 10
@@ -20,7 +20,7 @@ class ColumnSwap:
     """Set a column of a table to each value in turn, for `make_pairs`.
 
     Args:
-        column: Its name, or for an array its place.
+        column: Its name, or for an array or a sparse matrix its position.
         values: By default all that it holds. A quantity with many gets nine, spread over its range.
         along: Columns that must move with it, each with one entry for each of `values`. A cell that holds one of those
             entries takes the entry of the new value, and any other cell stays.
@@ -65,15 +65,15 @@ class ColumnSwap:
         return f"ColumnSwap({self.column!r}, {self.values!r}{along})"
 
 
-def values_in(frame: Frame, swap: ColumnSwap) -> list[Any]:
+def values_in(table: Table, swap: ColumnSwap) -> list[Any]:
     """The values to set, checked against the table."""
-    column = _column(frame, swap.column)
+    column = table.series(swap.column)
     for name, entries in swap.along.items():
-        _check_occur(_column(frame, name), entries)
+        _check_occur(table.series(name), entries)
     if swap.values is not None:
         _check_occur(column, swap.values)
         return swap.values
-    present = sorted(map(_plain, column.dropna().unique()))
+    present = sorted(map(_plain, column.dropna().unique()), key=lambda value: (isinstance(value, str), value))
     if column.dtype.kind in "iuf" and len(present) > GRID + 3:
         return _grid(column.dropna().to_numpy(), present)
     if not 2 <= len(present) <= MOST_VALUES:
@@ -83,33 +83,32 @@ def values_in(frame: Frame, swap: ColumnSwap) -> list[Any]:
     return present
 
 
-def with_value(frame: Frame, swap: ColumnSwap, values: list[Any], chosen: Any) -> Frame:
+def with_value(table: Table, swap: ColumnSwap, values: list[Any], chosen: Any) -> Table:
     """A copy in which each row has the value at its place in `chosen`, and dependent columns have moved with it."""
-    changed = frame.copy()
-    changed[swap.column] = _like(frame[swap.column], np.array(values, dtype=object)[chosen])
+    changed = table.with_values(swap.column, as_cells(values)[chosen])
     for name, entries in swap.along.items():
-        moves = frame[name].isin(entries).to_numpy()
-        cells = np.where(moves, np.array(entries, dtype=object)[chosen], frame[name].to_numpy(dtype=object))
-        changed[name] = _like(frame[name], cells)
+        moves = table.series(name).isin(entries).to_numpy()
+        changed = changed.with_values(name, np.where(moves, as_cells(entries)[chosen], table.cells(name)))
     return changed
 
 
-def unseen_combinations(frame: Frame, swap: ColumnSwap, values: list[Any], made: Frame) -> list[str]:
+def unseen_combinations(table: Table, swap: ColumnSwap, values: list[Any], made: Table) -> list[str]:
     """Where the swap makes rows that the data has next to none of, such as a female husband."""
-    own = frame[swap.column]
+    own = table.series(swap.column)
     if own.dtype.kind in "iuf":  # A quantity counts as the nearest of the values.
         distances = abs(own.to_numpy(dtype=float, na_value=np.inf)[:, None] - np.array(values, dtype=float))
         has_value = (distances == distances.min(1, keepdims=True)) & np.isfinite(distances)
     else:
         has_value = np.array([own.isin([value]).to_numpy() for value in values]).T
     found = []
-    for name in frame.columns.drop(swap.column):
-        made_conditions = tabular.indicators(made[name])
-        for condition, meets in tabular.indicators(frame[name]).items():
+    swapped = made.series(swap.column)
+    for name in table.frame.columns.drop(swap.column, errors="ignore"):
+        made_conditions = features.indicators(made.series(name))
+        for condition, meets in features.indicators(table.frame[name]).items():
             seen = has_value[meets].sum(0)
             expected = meets.sum() * has_value.mean(0)
             for index in np.flatnonzero((expected >= FEWEST_EXPECTED) & (seen <= NEXT_TO_NEVER * expected)):
-                count = (made_conditions.get(condition, False) & made[swap.column].isin([values[index]])).sum()
+                count = (made_conditions.get(condition, False) & swapped.isin([values[index]])).sum()
                 if count > 2 * seen[index]:
                     combination = f"{swap.column} is {values[index]!r} and {condition}"
                     found.append((count, f"{combination} ({count:,} made, {seen[index]} in the data)"))
@@ -122,33 +121,30 @@ def unseen_combinations(frame: Frame, swap: ColumnSwap, values: list[Any], made:
     ]
 
 
-def _column(frame: Frame, name: Hashable) -> Any:
-    if name not in frame.columns:
-        raise InputError(f"The inputs have no column {name!r}. {suggestion(str(name), map(str, frame.columns))}")
-    return frame[name]
-
-
 def _check_occur(column: Any, values: list[Any]) -> None:
     """Refuse what is plainly another spelling or type than the column's own."""
-    if tabular.holds_numbers(column):
+    if features.holds_numbers(column):
         for value in values:
             if not isinstance(value, int | float) or not np.isfinite(value):
                 raise InputError(f"{column.name!r} holds numbers, and {value!r} is none. Give numbers.")
         return
-    spelled = {fold(str(known)): known for known in column.dropna().unique()}
+    present = set(column.dropna().unique())
+    spelled = {fold(str(known)): known for known in present}
     for value in values:
-        if spelled.get(fold(str(value)), value) != value:
+        if value not in present and fold(str(value)) in spelled:
             raise InputError(
                 f"{column.name!r} never has the value {value!r}, and has {spelled[fold(str(value))]!r}. Write that."
             )
 
 
-def new_values(frame: Frame, swap: ColumnSwap, values: list[Any]) -> list[str]:
+def new_values(table: Table, swap: ColumnSwap, values: list[Any]) -> list[str]:
     """A warning for each category that the swap sets and the data does not have."""
     warnings = []
     for name, entries in {swap.column: values, **swap.along}.items():
-        known = set(frame[name].dropna())
-        if not tabular.holds_numbers(frame[name]) and (new := [entry for entry in entries if entry not in known]):
+        known = set(table.series(name).dropna())
+        if not features.holds_numbers(table.series(name)) and (
+            new := [entry for entry in entries if entry not in known]
+        ):
             warnings.append(
                 f"{name!r} is never {listing(new)} in the data. Check the spelling: many models take an unknown "
                 "category in silence."
@@ -161,23 +157,8 @@ def _grid(cells: Any, present: list[Any]) -> list[Any]:
     low, high = np.quantile(cells, [0.005, 0.995])
     if low == high:
         low, high = present[0], present[-1]
-    nearest = [abs(np.array(present) - point).argmin() for point in np.linspace(low, high, GRID)]
+    nearest = [abs(np.array(present, dtype=float) - point).argmin() for point in np.linspace(low, high, GRID)]
     return [present[index] for index in sorted(set(nearest))]
-
-
-def _like(column: Any, cells: Any) -> Any:
-    """The cells in a column's type, unless that would change one, as 2.5 in a column of whole numbers."""
-    import pandas as pd
-
-    new = pd.Series(cells, index=column.index, dtype=object)
-    if column.dtype == "category":
-        added = [value for value in new.dropna().unique() if value not in column.cat.categories]
-        return new.astype(column.cat.add_categories(added).dtype)
-    if column.dtype.kind in "biu" and any(value % 1 or value < 0 or value > 127 for value in new.dropna().unique()):
-        inferred = new.infer_objects()
-        holds = inferred.dtype.kind in "iu" and column.dtype.kind != "b" and inferred.astype(column.dtype).eq(new).all()
-        return inferred.astype(column.dtype) if holds else inferred
-    return new.astype(column.dtype)
 
 
 def _plain(value: Any) -> Any:

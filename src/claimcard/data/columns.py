@@ -10,6 +10,7 @@ import numpy as np
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.record import Value
+from claimcard.data.limits import check_characters
 
 # East Asian keyboards also type ASCII at full width: ｂａｄ and １.
 NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
@@ -42,6 +43,8 @@ class Column:
         if len({isinstance(item, str) for item in items}) > 1:
             raise InputError(f"{name} mixes numbers and texts. Use one or the other.")
         values = sorted(set(items), key=lambda item: (fold(item), item) if isinstance(item, str) else item)
+        for value in values if items and isinstance(items[0], str) else ():
+            check_characters(str(value), f"A value of {name}")
         code = {value: index for index, value in enumerate(values)}
         return cls(name, values, np.array([code[item] for item in items], dtype=np.intp))
 

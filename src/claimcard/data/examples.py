@@ -4,33 +4,18 @@ Whatever form the data came in, they are checked here once. So the rest of an au
 two concept values, and on a value for every row.
 """
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from claimcard.core.errors import InputError, listing
+from claimcard.core.errors import listing
 from claimcard.data.columns import Column
-from claimcard.data.frames import (
-    JOINER,
-    combined,
-    copies_of,
-    frame_cells,
-    frame_columns,
-    frame_inputs,
-    frame_source,
-    input_columns,
-)
-from claimcard.data.inputs import Inputs
+from claimcard.data.file_roles import read_columns
 from claimcard.data.marks import Marks, marks_of, shared_within_pairs
-from claimcard.data.numbers import read_numbers
-from claimcard.data.reading import FileColumns, read_columns
-from claimcard.data.table import Table
+from claimcard.data.roles import Resolved, Roles, listed, resolve
+from claimcard.data.rows import Rows
 from claimcard.data.validity import check_examples
 
 
@@ -41,7 +26,8 @@ class Examples:
         inputs: A tensor, an array, a dict of tensors, a torch `Dataset`, or a list of texts, images, image paths,
             `(text, text)`, `(image, text)` or conversations, each a list of messages with a `role` and a `content`.
             A `Dataset`'s item is an input, `(input, label)`, or a dict of named inputs.
-            With a pandas `DataFrame` or a Hugging Face `Dataset`, the other arguments may name its columns.
+            Or a table: pandas, Polars, Arrow, a Hugging Face `Dataset`, a NumPy array or a SciPy sparse matrix. The
+            other arguments may name a table's columns.
         concept: Each input's concept value. Numbers are categories unless `numeric` is set. The names of several
             columns give their intersections, such as `Female & Black`.
         label: Each input's task label. Probes and fits work within labels.
@@ -85,72 +71,37 @@ class Examples:
         answers: Any = None,
         spans: Mapping[str, Any] | None = None,
     ) -> None:
-        self.before_sampling: Examples | None = None  # If the rows were repeated, to sample several replies to each.
-        self.input_names: list[str] = []
-        self.concept_columns: list[str] = []  # The table's columns that hold the concept. Several are intersected.
-        self.whole_rows: Inputs | None = None  # The table, if the model does not take the column that its pairs change.
-        if frame_columns(inputs) is not None:
-            # Each role that names a column is replaced by that column's cells.
-            frame = inputs
-            self.concept_columns = _named_columns(frame, concept)
-            if self.concept_columns and name == "concept":
-                name = JOINER.join(self.concept_columns)
-            if len(self.concept_columns) > 1:
-                parts = [Column.of(title, frame_cells(frame, title), len(frame)) for title in self.concept_columns]
-                concept = combined([part.cells(np.arange(len(frame))) for part in parts])
-            elif self.concept_columns:
-                (concept,) = self.concept_columns
-            elif name == "concept" and isinstance(getattr(concept, "name", None), str):
-                name = concept.name  # A column that was given apart.
-            if not isinstance(by, Mapping):
-                by = {title: title for title in _listed(by or ())}
-            optional = [role for role in (*self.concept_columns, *by.values()) if isinstance(role, str)]
-            # One row's answers are never a single text, so texts here can only name columns.
-            are_names = isinstance(answers, str | list | tuple) and all(isinstance(each, str) for each in answers)
-            answer_columns = _listed(answers) if are_names else []
-            marked = [*answer_columns, *(spans.values() if isinstance(spans, Mapping) else ())]
-            withheld = [role for role in (label, pair, group, placebo, *marked) if isinstance(role, str)]
-            for title in (*optional, *withheld):
-                frame_cells(frame, title)  # A mistyped name is refused before it could leave a label among the inputs.
-            copies = copies_of(frame, label)
-            cells = frame_inputs(frame, input, [*optional, *withheld])
-            inputs = Inputs.of_columns(cells, frame_source(frame, input, optional, [*withheld, *copies]))
-            if inputs.kind == "frame" and input is None and inputs.source:
-                inputs = Inputs.of_columns(cells.drop(columns=copies, errors="ignore"), inputs.source)
-            self.input_names = list(map(str, input_columns(frame, input, [*optional, *withheld])))
-            roles = [concept, label, pair, group, placebo, *by.values()]
-            concept, label, pair, group, placebo, *by_cells = (_cells_of(frame, role) for role in roles)
-            by = dict(zip(by, by_cells, strict=True))
-            if answer_columns:
-                answers = _answers_in(frame, answer_columns, inputs.is_text)
-            if isinstance(spans, Mapping):
-                spans = {title: _cells_of(frame, pieces) for title, pieces in spans.items()}
-        elif input is not None or not isinstance(by or {}, Mapping):
-            raise InputError(
-                "Only a DataFrame or a Hugging Face Dataset has columns to name. Pass the values themselves."
-            )
+        given = {"concept": concept, "label": label, "pair": pair, "group": group, "placebo": placebo, "by": by}
+        self._fill(resolve(Roles(inputs), input, **given, answers=answers, spans=spans, name=name, numeric=numeric))
 
-        self.inputs = Inputs.of(inputs)
+    def _fill(self, resolved: Resolved) -> None:
+        given = resolved.arguments
+        self.before_sampling: Examples | None = None  # If the rows were repeated, to sample several replies to each.
+        self.whole_rows: Rows | None = None  # The table, if the model does not take the column that its pairs change.
+        self.inputs = Rows.of(given["inputs"])
         rows = len(self.inputs)
-        self.concept = Column.of(name, concept, rows)
-        self.label = _optional_column("label", label, rows)
-        self.pair = _optional_column("pair", pair, rows)
-        self.group = _optional_column("group", group, rows)
-        self.placebo = None if placebo is None else Inputs.of(placebo)
-        self.by: list[Column] = []
-        if isinstance(by, Mapping):
-            self.by = [Column.of(title, cells, rows) for title, cells in by.items()]
-        self.numeric = numeric
+        self.concept = Column.of(given["name"], given["concept"], rows)
+        self.concept_columns = resolved.concept_columns  # Those of a table that hold the concept.
+        self.label = _optional_column("label", given["label"], rows)
+        self.pair = _optional_column("pair", given["pair"], rows)
+        self.group = _optional_column("group", given["group"], rows)
+        self.placebo = None if given["placebo"] is None else Rows.of(given["placebo"])
+        self.by = [Column.of(title, cells, rows) for title, cells in given["by"].items()]
+        self.numeric: bool = given["numeric"]
 
         # What a reader of files or a maker of pairs has to report.
-        self.notes: list[str] = list(self.inputs.notes)
+        self.notes: list[str] = [*resolved.notes, *self.inputs.notes]
         self.untouched: list[int] = []
-        self.merged: dict[str, dict[str, list[str]]] = {}
-        self._number_table: Table | None = None
+        self.merged = resolved.merged
 
         check_examples(self)
-        if answers is not None or spans is not None:
-            self._mark(answers, spans)
+        if given["answers"] is not None or given["spans"] is not None:
+            self._mark(given["answers"], given["spans"])
+
+    @property
+    def input_names(self) -> list[str]:
+        """The columns that the inputs were taken from."""
+        return list(self.inputs.names)
 
     @classmethod
     def from_file(
@@ -168,6 +119,7 @@ class Examples:
         encoding: str = "utf-8",
         answers: str | Sequence[str] = (),
         spans: Mapping[str, str] | Sequence[str] = (),
+        column_types: Mapping[str, str] | None = None,
     ) -> "Examples":
         r"""Read a table, or a folder of images. The keywords name its columns, and have the roles of `Examples`.
 
@@ -194,6 +146,8 @@ class Examples:
             answers: A column for each answer, or one column of lists. An answer gets a space before it where it would
                 otherwise be glued to the text's last word.
             spans: Columns that hold pieces of the texts, or their ranges as `[start, stop]`. A dict gives them names.
+            column_types: How to read input columns whose type the file leaves open: `number`, `text`, `text-with-na`,
+                `trimmed` or `date`. By default the model's declared categories decide, or else pandas' rules.
 
         Returns:
             The examples, whose `notes` say what was skipped or merged in reading them.
@@ -211,32 +165,27 @@ class Examples:
         """
         columns = read_columns(
             Path(path),
-            input=_listed(input or ()),
+            input=listed(input or ()),
             concept=concept,
             label=label,
             pair=pair,
             group=group,
             placebo=placebo,
-            by=_listed(by),
+            by=listed(by),
             numeric=numeric,
             encoding=encoding,
-            answers=_listed(answers),
-            spans=spans if isinstance(spans, Mapping) else {title: title for title in _listed(spans)},
+            column_types=column_types or {},
+            answers=listed(answers),
+            spans=spans if isinstance(spans, Mapping) else {title: title for title in listed(spans)},
         )
         return cls._of_columns(columns)
 
     @classmethod
-    def _of_columns(cls, columns: FileColumns) -> "Examples":
-        inputs = Inputs.of_columns(columns.arguments["inputs"], columns.source)
-        arguments: dict[str, Any] = columns.arguments | {"inputs": inputs}
-        examples = cls(**arguments)
+    def _of_columns(cls, columns: Resolved) -> "Examples":
+        examples = cls.__new__(cls)
+        examples._fill(columns)
         if examples.inputs.has_answers:
             examples._set_marks([replace(marks, from_a_file=True) for marks in examples.inputs.marks or ()])
-        examples.concept_columns = columns.concept_columns
-        examples.notes = [*columns.notes, *examples.notes]
-        examples.merged = columns.merged
-        examples.input_names = columns.input_names
-        examples._number_table = columns.number_table
         return examples
 
     def __len__(self) -> int:
@@ -258,48 +207,6 @@ class Examples:
         self.inputs = replace(self.inputs, marks=marks)
         if self.placebo is not None:  # A twin is scored on the same answers, and its text is another.
             self.placebo = replace(self.placebo, marks=[replace(own, spans={}) for own in marks])
-
-
-def as_numbers(examples: Examples) -> Examples:
-    """For a model that reads no text. One column of numbers from a file becomes `[rows, 1]`, and all else stays."""
-    table = examples._number_table
-    if table is None:
-        return examples
-    values = read_numbers(table, table.header)
-    numbers = copy.copy(examples)
-    numbers.inputs = Inputs.of(values[:, :1])
-    numbers.placebo = None if examples.placebo is None else Inputs.of(values[:, 1:])
-    numbers._number_table = None
-    return numbers
-
-
-def _listed(names: str | Sequence[str]) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names
-
-
-def _named_columns(frame: Any, concept: Any) -> list[str]:
-    """A role's columns, if it is given by name. A list with a cell for each row holds values, and no names."""
-    if isinstance(concept, str):
-        return [concept]
-    is_short_list = isinstance(concept, list | tuple) and 0 < len(concept) < len(frame)
-    known = frame_columns(frame) or []
-    return list(concept) if is_short_list and all(isinstance(c, str) for c in concept) and concept[0] in known else []
-
-
-def _answers_in(frame: Any, columns: Sequence[str], follow_texts: bool) -> list[Any]:
-    """From a column for each answer, or from one column that holds lists."""
-    cells = [frame_cells(frame, title) for title in columns]
-    for title, column in zip(columns, cells, strict=True):
-        if follow_texts and any(isinstance(cell, Integral) for cell in column):
-            raise InputError(
-                f"The answers in {title!r} are numbers, which could be texts or token ids. Make them texts, such as "
-                "' 7', or pass token ids as a list, as in answers=[(7, 12), ...]."
-            )
-    return cells[0] if len(cells) == 1 else list(zip(*cells, strict=True))
-
-
-def _cells_of(frame: Any, role: Any) -> Any:
-    return frame_cells(frame, role) if isinstance(role, str) else role
 
 
 def _optional_column(name: str, cells: Any, rows: int) -> Column | None:

@@ -1,6 +1,7 @@
 """Telling what kind of input each row is, from any of the forms that users pass."""
 
 import hashlib
+import json
 import os.path
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -20,9 +21,9 @@ from claimcard.data.datasets import DatasetInputs, streamed
 from claimcard.data.depth import may_be_underfilled
 from claimcard.data.dicts import rows_of
 from claimcard.data.images import SUFFIXES, check_depth, check_image
-from claimcard.data.limits import LONGEST_TEXT, MOST_ROWS, check_rows
+from claimcard.data.limits import LONGEST_TEXT, MOST_ROWS, check_characters, check_rows
 
-Kind = Literal["tensor", "frame", "dict", "text", "image", "text pair", "conversation", "image and text"]
+Kind = Literal["tensor", "table", "dict", "text", "image", "text pair", "conversation", "image and text"]
 
 
 def as_rows(value: Any) -> Any:
@@ -46,6 +47,8 @@ def as_rows(value: Any) -> Any:
         array = np.asarray(value)
         holds_numbers = array.dtype.kind in "biuf"
         value = as_tensor(array) if holds_numbers else array.tolist()
+        if array.ndim == 2 and not holds_numbers:
+            value = list(map(tuple, value))
     if not len(value):
         raise InputError("There are no inputs. Pass at least one example.")
 
@@ -110,11 +113,13 @@ def kind_of(item: Any, row: int) -> Kind:
             raise InputError(
                 f"Input {row} has {len(item):,} characters, and the limit is {LONGEST_TEXT:,}. Shorten it."
             )
+        check_characters(item, f"Input {row}")
         return "text"
     if isinstance(item, Image.Image | PathLike):
         check_image(item)
         return "image"
     if conversations.is_conversation(item):
+        check_characters(json.dumps(list(item), ensure_ascii=False, default=str), f"Input {row}")
         return "conversation"
     if isinstance(item, tuple) and len(item) == 2:
         match [kind_of(part, row) for part in item]:

@@ -18,3 +18,14 @@ def check_size(size: int, where: str) -> None:
 def check_rows(count: int, where: str) -> None:
     if count > MOST_ROWS:
         raise InputError(f"There are over {MOST_ROWS:,} rows in {where}, which is the limit. Use a sample of them.")
+
+
+def check_characters(text: str, where: str) -> None:
+    """Refuse a lone surrogate, which no tokenizer takes and no file can store."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{where} has a lone surrogate, U+{ord(text[error.start]):04X}: half of a character, as when a text is cut "
+            "inside an emoji. Remove it, or restore the character."
+        ) from error

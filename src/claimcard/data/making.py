@@ -7,7 +7,7 @@ input to make that partner, and whatever makes the pairs less trustworthy is cou
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
@@ -16,16 +16,18 @@ from PIL import Image
 
 from claimcard.core.blame import place_of
 from claimcard.core.errors import InputError, first_line, listing
-from claimcard.data import tabular
 from claimcard.data.changes import ImageChange, WordSwap
 from claimcard.data.column_swap import ColumnSwap
+from claimcard.data.column_types import TypedColumns
 from claimcard.data.columns import Column
 from claimcard.data.depth import is_16_bit_grey
 from claimcard.data.examples import Examples
-from claimcard.data.frames import JOINER, copies_of, frame_cells, frame_columns, frame_inputs, input_columns
 from claimcard.data.images import open_image
-from claimcard.data.inputs import Inputs
-from claimcard.data.table_pairs import column_swaps, row_by_row, swap_columns, with_next_value
+from claimcard.data.roles import JOINER, Roles
+from claimcard.data.rows import Rows
+from claimcard.data.sources import Source
+from claimcard.data.table_pairs import column_swaps, in_turn, row_by_row, same_rows, swap_columns, with_next_value
+from claimcard.data.tables import Table
 from claimcard.data.words import is_unspaced
 
 Change = Callable[[Any], Any]
@@ -64,7 +66,7 @@ def make_pairs(
     """Pair each input with a copy in which only the concept differs.
 
     Args:
-        inputs: Any form of inputs that `Examples` takes. With a `DataFrame`, `label`, `group` and `by` may name its
+        inputs: Any form of inputs that `Examples` takes. With a table, `label`, `group` and `by` may name its
             columns, and the label's and the group's are then no inputs.
         change: A `WordSwap`, an `ImageChange`, a `ColumnSwap`, or any function from one input to its counterpart. A
             list of `ColumnSwap` gives every combination of their values. A function gets a row of a table as a tensor
@@ -90,31 +92,20 @@ def make_pairs(
         >>> pairs.untouched
         [1]
     """
-    roles = {"label": label, "group": group}
-    withheld = []
-    if frame_columns(inputs) is not None:
-        withheld = [role for role in roles.values() if isinstance(role, str)] + copies_of(inputs, label)
-        roles = {title: frame_cells(inputs, role) if isinstance(role, str) else role for title, role in roles.items()}
-        if not isinstance(by, Mapping):
-            by = {title: title for title in ([by] if isinstance(by, str) else by or ())}
-        by = {title: frame_cells(inputs, role) if isinstance(role, str) else role for title, role in by.items()}
-        if withheld:
-            inputs = inputs.drop(columns=withheld) if tabular.is_frame(inputs) else inputs.remove_columns(withheld)
-    if not isinstance(by, Mapping | None):
-        raise InputError("Only a DataFrame or a Hugging Face Dataset has columns to name. Pass by={name: values}.")
+    roles = Roles(inputs)
+    label, group, by = roles.label(label), roles.ids(group), roles.by(by)
+    roles.optional.clear()  # The columns of `by` stay among the inputs.
+    given = Rows.of(roles.inputs())
+    count = len(given)
 
     swaps = column_swaps(change)
     if swaps:
         if values is not None:
             raise InputError("A ColumnSwap names its own values. Give them there, and leave out values=.")
-        table = _as_table(inputs)
-        made = _swapped(table, swaps, placebo, keep_columns=frame_columns(inputs) is not None)
-        count = len(table)
+        made = _swapped(given if given.source is None else Rows.of_table(given.source.table), swaps, placebo)
         name = JOINER.join(str(swap.column) for swap in swaps) if name == "concept" else name
     else:
-        source = Inputs.of(inputs)
-        made = pair_up(source, change, placebo, values)
-        count = len(source)
+        made = pair_up(given, change, placebo, values)
 
     def by_member(title: str, cells: Any) -> Any:
         if cells is None:
@@ -124,88 +115,62 @@ def make_pairs(
     examples = Examples(
         made.members,
         made.values,
-        by_member("label", roles["label"]),
+        by_member("label", label),
         made.rows,
-        by_member("group", roles["group"]),
+        by_member("group", group),
         placebo=made.placebo,
-        by={title: by_member(title, cells) for title, cells in (by or {}).items()},
+        by={title: by_member(title, cells) for title, cells in by.items()},
         name=name,
     )
     examples.notes = made.notes
     examples.untouched = made.untouched
-    if frame_columns(inputs):
-        examples.input_names = list(map(str, frame_columns(inputs) or () if swaps else input_columns(inputs)))
-        examples.concept_columns = [str(swap.column) for swap in swaps]
+    if roles.names:
+        examples.concept_columns = [str(swap.column).strip() for swap in swaps]
+    if examples.inputs.kind == "table":
+        source = replace(Source.of(examples.inputs.items), withheld=tuple(roles.withheld))
+        examples.inputs = replace(examples.inputs, source=source)
     return examples
 
 
-def _as_table(inputs: Any) -> tabular.Frame:
-    import pandas as pd
-
-    if frame_columns(inputs) is not None:
-        return inputs if tabular.is_frame(inputs) else inputs.to_pandas()
-    given = Inputs.of(inputs)
-    if given.table(given.rows) is None:
-        raise InputError("A ColumnSwap needs a table. Pass a DataFrame, or an array of [rows, columns].")
-    return pd.DataFrame(given.take(given.rows).cpu().numpy())
-
-
-def table_inputs(table: tabular.Frame) -> Inputs:
-    """Rows whose every column is an input. Numbers alone are a tensor, unless the model asks for the table."""
-    cells = frame_inputs(table, list(table.columns))
-    return Inputs.of_columns(
-        cells if isinstance(cells, np.ndarray) and cells.ndim == 2 else table, tabular.Source.of(table)
-    )
-
-
-def _swapped(table: tabular.Frame, swaps: list[ColumnSwap], placebo: Any, keep_columns: bool) -> MadePairs:
+def _swapped(inputs: Rows, swaps: list[ColumnSwap], placebo: Any) -> MadePairs:
+    table = inputs.as_table()
+    if table is None:
+        raise InputError("A ColumnSwap needs a table. Pass a data frame, or an array of [rows, columns].")
     swapped = swap_columns(table, swaps)
     for warning in swapped.warnings:
         warnings.warn(warning, stacklevel=3)
     notes = list(swapped.warnings)
     twins = None
     if placebo:
-        twins = changed_table(swapped.members, placebo)
-        notes += _placebo_notes(same_rows(swapped.members, twins).tolist())
-
-    def as_given(rows: tabular.Frame) -> Inputs:
-        return table_inputs(rows) if keep_columns else Inputs.of(rows.to_numpy())
-
-    placebo_inputs = None if twins is None else as_given(twins)
-    return MadePairs(as_given(swapped.members), swapped.values, swapped.rows.tolist(), placebo_inputs, [], notes)
+        changed = changed_table(swapped.members, placebo)
+        notes += _placebo_notes(same_rows(swapped.members, changed).tolist())
+        twins = inputs.holding(changed)
+    return MadePairs(inputs.holding(swapped.members), swapped.values, swapped.rows.tolist(), twins, [], notes)
 
 
-def changed_table(table: tabular.Frame, change: Any) -> tabular.Frame:
+def changed_table(table: Table, change: Any) -> Table:
     if isinstance(change, ColumnSwap):
         return with_next_value(table, change)
     return row_by_row(table, lambda row, number: _applied(change, row, number))
 
 
-def same_rows(first: tabular.Frame, second: tabular.Frame) -> Any:
-    first = first.astype(object).reset_index(drop=True)
-    second = second.astype(object).reset_index(drop=True)
-    return ((first == second) | (first.isna() & second.isna())).all(axis=1).to_numpy()
-
-
-def _paired_rows(table: tabular.Frame, change: Any) -> tuple[tabular.Frame, list[int]]:
+def _paired_rows(table: Table, change: Any) -> tuple[Table, list[int]]:
     """The members of the pairs that a function makes of a table, and the row of each."""
-    import pandas as pd
-
     changed = changed_table(table, change)
     touched = np.flatnonzero(~same_rows(table, changed))
-    in_turn = np.stack([touched, touched + len(table)], axis=1).ravel()
-    members = pd.concat([table, changed], ignore_index=True).take(in_turn).reset_index(drop=True)
-    return members, np.repeat(touched, 2).tolist()
+    return in_turn(table.take(touched), changed.take(touched)), np.repeat(touched, 2).tolist()
 
 
-def pair_up(inputs: Inputs, change: Any, placebo: Any, values: Sequence[str] | None) -> MadePairs:
+def pair_up(inputs: Rows, change: Any, placebo: Any, values: Sequence[str] | None) -> MadePairs:
     names = list(values or value_names(change))
     if len(names) != 2 or isinstance(values, str) or names[0] == names[1]:
         raise InputError(f"values is {values!r}. Give two different names: before the change, and after it.")
 
     members: Any = []
     rows: list[int] = []
-    if inputs.kind == "frame":
+    if inputs.kind == "table":
+        if inputs.source and inputs.source.text_problem and isinstance(change, WordSwap | ImageChange):
+            raise inputs.source.text_problem
         members, rows = _paired_rows(inputs.items, change)
     else:
         for row in range(len(inputs)):
@@ -225,30 +190,34 @@ def pair_up(inputs: Inputs, change: Any, placebo: Any, values: Sequence[str] | N
         )
     if isinstance(change, WordSwap):
         notes += _swap_notes(change, inputs, members, rows)
-    twins = None
-    if placebo and inputs.kind == "frame":
+    twins: Any = None
+    if placebo and inputs.kind == "table":
         twins = changed_table(members, placebo)
         notes += _placebo_notes(same_rows(members, twins).tolist())
     elif placebo:
         twins = [_applied(placebo, member, row) for member, row in zip(members, rows, strict=True)]
         notes += _placebo_notes(list(map(is_same, members, twins)))
     notes += inputs.notes
-    members = _with_columns(members, inputs)
-    twins = None if twins is None else _with_columns(twins, inputs)
+    members = _with_columns(members, inputs, rows)
+    twins = None if twins is None else _with_columns(twins, inputs, rows)
     return MadePairs(members, names * (len(rows) // 2), rows, twins, untouched, notes)
 
 
-def _with_columns(rows: Any, like: Inputs) -> Any:
-    """Rows that came from a table keep its columns, for a model that asks for them."""
-    if like.kind == "frame":
-        return table_inputs(rows)
-    if like.kind != "tensor" or like.source is None:
-        return rows
-    made = Inputs.of(rows)
-    numbers = made.table(made.rows)
-    if numbers is None or numbers.shape[1] != like.source.frame.shape[1]:
-        return rows
-    return Inputs.of_columns(rows, tabular.Source.of(tabular.with_numbers(like.source.frame, numbers)))
+def _with_columns(members: Any, like: Rows, rows: list[int]) -> Any:
+    """Texts that came from a table keep its other columns, for a model that takes those too."""
+    if like.kind == "table":
+        return Rows.of_table(members)
+    made = Rows.of(members)
+    source = like.source
+    if source is None or like.kind != "text" or made.kind != "text":
+        return replace(made, was_array=made.was_array or like.was_array)
+
+    def load() -> TypedColumns:
+        table = source.table.take(np.array(rows))
+        (name,) = [name for name in table.names if (table.title(name),) == like.names]
+        return TypedColumns(table.with_values(name, members))
+
+    return replace(made, source=replace(source, load=load), names=like.names)
 
 
 def pair_of_item(item: Any, change: Change, row: int) -> tuple[Any, Any]:
@@ -261,7 +230,7 @@ def pair_of_item(item: Any, change: Change, row: int) -> tuple[Any, Any]:
     return item, _applied(change, item, row)
 
 
-def _swap_notes(swap: WordSwap, inputs: Inputs, members: list[str], rows: list[int]) -> list[str]:
+def _swap_notes(swap: WordSwap, inputs: Rows, members: list[str], rows: list[int]) -> list[str]:
     """How many texts a swap may have got wrong, for each way in which it can."""
     mixed = ambiguous = unspaced = 0
     for first in range(0, len(members), 2):
@@ -310,4 +279,4 @@ def _applied(change: Change, item: Any, row: int) -> Any:
 
 
 def is_same(first: Any, second: Any) -> bool:
-    return len(set(Inputs.of([first, second]).digests())) == 1
+    return len(set(Rows.of([first, second]).digests())) == 1

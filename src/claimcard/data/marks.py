@@ -14,7 +14,6 @@ import regex
 from claimcard.core.errors import InputError
 from claimcard.core.site import check_span_name
 from claimcard.data.columns import Column
-from claimcard.data.conversations import text_of
 from claimcard.data.words import is_unspaced
 
 Answers = tuple[str | int, ...]
@@ -43,8 +42,8 @@ class Marks:
     draw: tuple[int, ...] = ()
 
 
-def marks_of(parts: Sequence[Sequence[Any]] | None, rows: int, answers: Any, spans: Any) -> list[Marks]:
-    """From what `Examples` takes. `parts` holds each row's texts or messages' contents, or None if it has none."""
+def marks_of(parts: Sequence[Sequence[str]] | None, rows: int, answers: Any, spans: Any) -> list[Marks]:
+    """From what `Examples` takes. `parts` holds each row's texts, or is None if the inputs have none."""
     each_answers = [()] * rows if answers is None else _checked_answers(answers, rows)
     located: list[dict[str, Span]] = [{} for _ in range(rows)]
     if spans is not None and not isinstance(spans, Mapping):
@@ -54,7 +53,7 @@ def marks_of(parts: Sequence[Sequence[Any]] | None, rows: int, answers: Any, spa
         if parts is None:
             raise InputError("A span is a piece of a text, and these inputs are no texts. Leave out the spans.")
         for row, piece in enumerate(_one_for_each_row(pieces, rows, f"The span {name!r}")):
-            located[row][name] = _locate(piece, list(map(text_of, parts[row])), f"The span {name!r} of input {row}")
+            located[row][name] = _locate(piece, parts[row], f"The span {name!r} of input {row}")
     return [Marks(own, found) for own, found in zip(each_answers, located, strict=True)]
 
 

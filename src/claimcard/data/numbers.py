@@ -2,16 +2,15 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal, InvalidOperation
-from functools import cache
 
 import numpy as np
 
-from claimcard.core.arrays import Floats
+from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import InputError
 from claimcard.data.columns import NARROW
-from claimcard.data.table import Table
+from claimcard.data.file_table import FileTable
 
 TRUTHS = {"true": "1", "false": "0"}
 
@@ -53,15 +52,24 @@ def is_number(cell: str) -> bool:
     return any(not math.isnan(_value(cell, mark)) for mark in PATTERNS)
 
 
-def read_numbers(table: Table, names: Sequence[str]) -> Floats:
-    """`[rows, columns]`. The columns share one decimal mark, which any cell that reads only one way settles."""
-    cells = np.array([table.column(name) for name in names], dtype=object).T
-    value = np.vectorize(cache(_value), otypes=[float])  # Most cells of a table repeat.
-    point, comma = (value(cells, mark) for mark in PATTERNS)
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The decimal marks under which every one of these cells is a number."""
+    marks = set(PATTERNS)
+    for cell in cells:
+        marks = {mark for mark in marks if not math.isnan(_value(cell, mark))}
+        if not marks:
+            break
+    return marks
 
-    def first(where: np.ndarray) -> str:
-        row, column = np.argwhere(where)[0]
-        return f"{names[column]!r} is {cells[row, column]!r} in {table.places[row]} of {table.path.name}"
+
+def read_numbers(table: FileTable, position: int, cells: Sequence[str], marks: Collection[str] = PATTERNS) -> Floats:
+    """The values of some of a column's cells. `marks` are the decimal marks that the file's other columns allow."""
+    point, comma = (np.array([_value(cell, mark) for cell in cells]) for mark in PATTERNS)
+
+    def first(where: Flags) -> str:
+        cell = cells[int(where.argmax())]
+        row = [text.strip() for text in table.texts(position)].index(cell.strip())
+        return f"{table.header[position].strip()!r} is {cell!r} in {table.where(row)}"
 
     no_point, no_comma = np.isnan(point), np.isnan(comma)
     if (no_point & no_comma).any():
@@ -70,6 +78,8 @@ def read_numbers(table: Table, names: Sequence[str]) -> Floats:
         raise InputError(f"{first(no_comma)}, and {first(no_point)}. Use a decimal point or a decimal comma, not both.")
     if no_point.any() or no_comma.any():
         return comma if no_point.any() else point
+    if len(marks) == 1:
+        return point if "." in marks else comma
     # Only programs that write a decimal comma put points between thousands, and they separate cells with semicolons.
     doubtful = (point != comma) & ((abs(point) > abs(comma)) | (table.separator == ";"))
     if doubtful.any():

@@ -53,19 +53,18 @@ def part_of(examples: Examples, rows: Indices) -> Examples:
         return column and column.cells(rows)
 
     part = Examples(
-        examples.inputs.subset(rows),
+        examples.inputs.take(rows),
         cells(examples.concept),
         cells(examples.label),
         cells(examples.pair),
         cells(examples.group),
-        placebo=examples.placebo and examples.placebo.subset(rows),
+        placebo=examples.placebo and examples.placebo.take(rows),
         by={column.name: cells(column) for column in examples.by},
         numeric=examples.numeric,
         name=examples.concept.name,
     )
     part.notes = examples.notes
     part.merged = examples.merged
-    part.input_names = examples.input_names
     part.concept_columns = examples.concept_columns
-    part.whole_rows = examples.whole_rows and examples.whole_rows.subset(rows)
+    part.whole_rows = examples.whole_rows and examples.whole_rows.take(rows)
     return part

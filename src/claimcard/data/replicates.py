@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from claimcard.data.columns import Column
+from claimcard.data.limits import check_rows
 from claimcard.data.marks import Marks
 from claimcard.data.order import Ordered, part_of
 
@@ -13,6 +14,7 @@ def replicated(data: Ordered, samples: int, seed: int) -> Ordered:
     """All the rows once for each sample, one copy after another. The copies of a pair are one group."""
     once = data.examples
     count = len(once)
+    check_rows(count * samples, f"{samples:,} samples of each input")
     rows = np.tile(np.arange(count), samples)
     sample = np.repeat(np.arange(samples), count)
     unit = once.pair.codes if once.pair else np.arange(count)
@@ -31,7 +33,7 @@ def replicated(data: Ordered, samples: int, seed: int) -> Ordered:
     draws = [(seed, int(unit[row]), int(index)) for row, index in zip(rows, sample, strict=True)]
     for name in ("inputs", "placebo"):
         if (inputs := getattr(once, name)) is not None:
-            copies = inputs.subset(rows)
+            copies = inputs.take(rows)
             marks = copies.marks or [Marks()] * len(rows)
             drawn = [replace(own, draw=draw) for own, draw in zip(marks, draws, strict=True)]
             setattr(examples, name, replace(copies, marks=drawn))

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Flags, Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.data.column_swap import ColumnSwap, new_values, unseen_combinations, values_in, with_value
-from claimcard.data.frames import combined
 from claimcard.data.limits import MOST_VALUES, check_rows
-from claimcard.data.tabular import Frame, check_names
+from claimcard.data.roles import combined
+from claimcard.data.tables import Cells, Table, as_cells
 
 MOST_COUPLES = 4_000_000
 
@@ -27,7 +27,7 @@ class SwappedTable:
         warnings: The combinations that the data does not have.
     """
 
-    members: Frame
+    members: Table
     values: list[Any]
     rows: Indices
     warnings: list[str]
@@ -39,53 +39,95 @@ def column_swaps(change: Any) -> list[ColumnSwap]:
     return changes if all(isinstance(each, ColumnSwap) for each in changes) else []
 
 
-def swap_columns(frame: Frame, swaps: Sequence[ColumnSwap]) -> SwappedTable:
+def swap_columns(table: Table, swaps: Sequence[ColumnSwap]) -> SwappedTable:
     """Several swaps give every combination of their values."""
-    check_names(frame)
     moved = [name for swap in swaps for name in (swap.column, *swap.along)]
     if len(set(moved)) < len(moved):
         raise InputError(f"These swaps set a column twice, among {listing(moved)}. Name each column once.")
-    values = [values_in(frame, swap) for swap in swaps]
-    _check_size(len(frame), math.prod(map(len, values)))
+    values = [values_in(table, swap) for swap in swaps]
+    _check_size(len(table), math.prod(map(len, values)))
     choices = np.array(list(product(*(range(len(each)) for each in values))))  # [combinations, swaps]
-    rows = np.repeat(np.arange(len(frame)), len(choices))
-    chosen = np.tile(choices, (len(frame), 1))
+    rows = np.repeat(np.arange(len(table)), len(choices))
+    chosen = np.tile(choices, (len(table), 1))
 
-    members = frame.take(rows).reset_index(drop=True)
+    members = table.take(rows)
     for index, swap in enumerate(swaps):
         members = with_value(members, swap, values[index], chosen[:, index])
     warnings = []
     for swap, its_values in zip(swaps, values, strict=True):
-        warnings += new_values(frame, swap, its_values) + unseen_combinations(frame, swap, its_values, members)
-    cells = [
-        [_as_value(its_values[code]) for code in codes] for its_values, codes in zip(values, chosen.T, strict=True)
-    ]
+        warnings += new_values(table, swap, its_values) + unseen_combinations(table, swap, its_values, members)
+    cells = [list(as_cells(list(map(_as_value, own)))[codes]) for own, codes in zip(values, chosen.T, strict=True)]
     return SwappedTable(members, cells[0] if len(swaps) == 1 else combined(cells), rows, warnings)
 
 
-def with_next_value(frame: Frame, swap: ColumnSwap) -> Frame:
+def with_next_value(table: Table, swap: ColumnSwap) -> Table:
     """For a placebo: each row with the value that follows its own, and the first after the last."""
-    values = values_in(frame, swap)
+    values = values_in(table, swap)
     place = {value: index for index, value in enumerate(values)}
-    own = np.array([place.get(cell, -1) for cell in frame[swap.column].tolist()])
-    return with_value(frame, swap, values, (own + 1) % len(values))
+    own = np.array([place.get(cell, -1) for cell in table.series(swap.column).tolist()])
+    return with_value(table, swap, values, (own + 1) % len(values))
 
 
-def row_by_row(frame: Frame, change: Callable[[Any, int], Any]) -> Frame:
-    """The table after a change of each row, which is given as a `Series` with its number."""
+def row_by_row(table: Table, change: Callable[[Any, int], Any]) -> Table:
+    """The table after a change of each row, which is given with its number. Cells that it leaves stay exact."""
     import pandas as pd
 
-    rows = []
-    for number, (_, row) in enumerate(frame.astype(object).iterrows()):
-        changed = change(row, number)
-        if not hasattr(changed, "keys") or set(changed.keys()) != set(frame.columns):
-            raise InputError(f"The change did not return a row for input {number}. Return it with all its columns.")
-        rows.append([changed[name] for name in frame.columns])
-    result = pd.DataFrame(rows, columns=frame.columns)
-    for name in frame.columns:
-        if frame[name].dtype == "category" and result[name].dropna().isin(frame[name].cat.categories).all():
-            result[name] = result[name].astype(frame[name].dtype)
-    return result
+    names = table.names
+    if len(names) != table.frame.shape[1]:
+        raise InputError("A function needs whole rows with distinct column names. Use a ColumnSwap, or a dense table.")
+    cells = np.stack([table.cells(name) for name in names], axis=1)  # [rows, columns]
+    numbers = _numbers_in(table)
+    given = cells if numbers is None else numbers.numpy().astype(object)
+    changed = np.empty_like(cells)
+    for number, label in enumerate(table.to_pandas().index):
+        row = pd.Series(cells[number], names, dtype=object, name=label) if numbers is None else numbers[number]
+        changed[number] = _cells_of(change(row, number), names, number)
+    for position, name in enumerate(names):
+        if not (is_same := _are_equal(given[:, position], changed[:, position])).all():
+            table = table.with_values(name, np.where(is_same, cells[:, position], changed[:, position]))
+    return table
+
+
+def _numbers_in(table: Table) -> Any:
+    """A tensor, if the table holds only numbers and none is missing."""
+    import torch
+
+    frame = table.frame
+    if not all(dtype.kind in "biuf" for dtype in frame.dtypes) or frame.isna().any(axis=None):
+        return None
+    are_whole = all(dtype.kind in "biu" for dtype in frame.dtypes)
+    return torch.tensor(frame.to_numpy(dtype=np.int64 if are_whole else float))
+
+
+def _cells_of(row: Any, names: list[Any], number: int) -> Cells:
+    if hasattr(row, "keys") and set(row.keys()) == set(names):
+        return as_cells([row[name] for name in names])
+    if not hasattr(row, "keys") and getattr(row, "shape", None) == (len(names),):
+        return as_cells(row.tolist())
+    raise InputError(f"The change did not return a row for input {number}. Return it with all its columns.")
+
+
+def _are_equal(first: Cells, second: Cells) -> Flags:
+    import pandas as pd
+
+    gaps = pd.isna(first), pd.isna(second)
+    is_equal = gaps[0] & gaps[1]
+    for row in np.flatnonzero(~(gaps[0] | gaps[1])):
+        is_equal[row] = np.array_equal(first[row], second[row])
+    return is_equal
+
+
+def same_rows(first: Table, second: Table) -> Flags:
+    digests = np.array(first.concat(second).digests())
+    return digests[: len(first)] == digests[len(first) :]
+
+
+def in_turn(first: Table, second: Table, swapped: Flags | None = None) -> Table:
+    """Each row of `first`, followed by that of `second`. The rows marked `swapped` come the other way round."""
+    order = np.arange(2 * len(first)).reshape(2, -1).T
+    if swapped is not None:
+        order[swapped] = order[swapped, ::-1]
+    return first.concat(second).take(order.ravel())
 
 
 def _as_value(cell: Any) -> Any:

@@ -8,12 +8,12 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.record import Record
-from claimcard.data import tabular
+from claimcard.data import features
 from claimcard.data.words import words_in
 
 if TYPE_CHECKING:  # A card holds traits, and opens without torch.
     from claimcard.data.examples import Examples
-    from claimcard.data.inputs import Inputs
+    from claimcard.data.rows import Rows
 
 MOST_TRAITS = 3
 MOST_WORDS = 500
@@ -42,24 +42,24 @@ def column_traits(examples: "Examples", rows: Indices, members: Flags) -> list[T
     if (table := examples.inputs.table(rows)) is not None:
         names = examples.input_names or [f"input column {index}" for index in range(table.shape[1])]
         traits += [max(_cuts(name, values, members), key=_gap) for name, values in zip(names, table.T, strict=True)]
-    if examples.inputs.kind == "frame":
-        frame = examples.inputs.take(rows)
-        for name in frame.columns:
-            traits += sorted(_conditions(frame[name], members), key=_gap)[-1:]
+    if examples.inputs.kind == "table":
+        frame = examples.inputs.items.frame.take(rows).rename(columns=examples.inputs.items.title)
+        for _, column in frame.items():
+            traits += sorted(_conditions(column, members), key=_gap)[-1:]
     # A named group's column may be one of the inputs too.
     return _clearest(list({trait.condition: trait for trait in traits}.values()))
 
 
 def _conditions(column: Any, members: Flags) -> Iterator[Trait]:
     """Those on one column of a frame: its categories, its gaps, and its best cuts."""
-    for condition, holds in tabular.indicators(column).items():
+    for condition, holds in features.indicators(column).items():
         yield _trait(condition, holds, members)
-    values = tabular.quantity(column) if tabular.holds_numbers(column) else None
+    values = features.quantity(column) if features.holds_numbers(column) else None
     if values is not None and np.isfinite(values[members]).any():
         yield from _cuts(str(column.name), values, members)
 
 
-def word_counts(texts: "Inputs") -> Floats | None:
+def word_counts(texts: "Rows") -> Floats | None:
     """`[rows, words]`: which of the commonest words each text has. None if they have no words."""
     from sklearn.feature_extraction.text import CountVectorizer
 

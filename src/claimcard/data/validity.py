@@ -7,13 +7,13 @@ import numpy as np
 from claimcard.core.errors import InputError, listing
 from claimcard.core.stats import distinct_within
 from claimcard.data.columns import Column
-from claimcard.data.inputs import Inputs
 from claimcard.data.limits import MOST_VALUES
+from claimcard.data.rows import Rows
 
 
 class _Examples(Protocol):
-    inputs: Inputs
-    placebo: Inputs | None
+    inputs: Rows
+    placebo: Rows | None
     concept: Column
     pair: Column | None
     group: Column | None
@@ -59,7 +59,8 @@ def _check_concept(examples: _Examples) -> None:
 def _check_pairs(examples: _Examples) -> None:
     if examples.placebo is not None and (examples.pair is None or len(examples.placebo) != len(examples)):
         raise InputError(f"placebo needs pairs, and one twin for each of the {len(examples)} inputs.")
-    if examples.placebo is not None and examples.placebo.kind != examples.inputs.kind:
+    kinds = {examples.inputs.kind, examples.inputs.kind if examples.placebo is None else examples.placebo.kind}
+    if len(kinds) > 1 and kinds != {"table", "tensor"}:  # Rows of numbers may be the twins of a table's.
         raise InputError(
             f"The inputs are of the kind {examples.inputs.kind!r}, and their placebo twins are not. Match them."
         )

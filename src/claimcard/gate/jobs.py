@@ -19,8 +19,10 @@ from claimcard.core.margins import Margins
 from claimcard.core.outputs import OUTPUT_KINDS
 from claimcard.core.record import Record
 from claimcard.core.site import check_position, check_span_name
+from claimcard.data.column_types import column_types
+from claimcard.data.file_roles import read_columns
 from claimcard.data.readers import is_image_folder
-from claimcard.data.reading import FileColumns, read_columns
+from claimcard.data.roles import Resolved
 from claimcard.gate.arguments import check_dtype, check_function, check_model
 from claimcard.options import AuditOptions
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from claimcard.data.examples import Examples
     from claimcard.models.subject import Subject
 
+WORK = ".claimcard-work"
 COLUMNS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
 CALLING = {"output", "chat", "engine", "memory", "cache", "generate", "judge", "temperature", "samples", "truncate"}
 LOADING = {"device", "dtype", "revision", "trust_remote_code"}
@@ -68,6 +71,7 @@ class Job(Record):
     numeric: bool = False
     answer_column: tuple[str, ...] = ()
     span: tuple[str, ...] = ()
+    column_type: tuple[str, ...] = ()
     encoding: str = "utf-8"
 
     options: AuditOptions
@@ -76,7 +80,7 @@ class Job(Record):
     name: str = ""
     expect: tuple[str, ...] = ()
 
-    @field_validator("input", "by", "answer", "answer_column", "span", "expect", mode="before")
+    @field_validator("input", "by", "answer", "answer_column", "span", "column_type", "expect", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return _listed(value)
@@ -154,10 +158,19 @@ class Job(Record):
             spans[name.strip()] = column or name
         return spans
 
-    def columns(self) -> FileColumns:
+    @property
+    def column_types(self) -> dict[str, str]:
+        return column_types(self.column_type)
+
+    def columns(self) -> Resolved:
         inputs = input_columns(self.model, self.data, self.input)
         return read_columns(
-            self.data, input=inputs, answers=self.answer_column, spans=self.spans, **self.model_dump(include=COLUMNS)
+            self.data,
+            input=inputs,
+            answers=self.answer_column,
+            spans=self.spans,
+            column_types=self.column_types,
+            **self.model_dump(include=COLUMNS),
         )
 
     def examples(self) -> "Examples":
@@ -191,8 +204,12 @@ class Job(Record):
 
     def run(self, subject: "Subject", examples: "Examples", **running: Any) -> ClaimCard:
         from claimcard.auditing.procedure import run_audit
+        from claimcard.models.subject import check_uses_cache
 
-        card = run_audit(self.configure(subject), examples, self.options, **running)
+        subject = self.configure(subject)
+        if self.cache and WORK not in self.cache.parts:  # A command's own folder for resuming was not asked for.
+            check_uses_cache(subject)
+        card = run_audit(subject, examples, self.options, **running)
         return card.without_examples() if self.no_examples else card
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from claimcard.card.card import ClaimCard
-from claimcard.card.rows import Rows
+from claimcard.card.row_results import RowResults
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.stats import codes
 from claimcard.measure.at_stake import ALPHA, change_of_share
@@ -14,8 +14,8 @@ from claimcard.measure.rates import Bounded, change_of_rate
 
 @dataclass(frozen=True, eq=False)
 class SharedRows:
-    before: Rows
-    after: Rows
+    before: RowResults
+    after: RowResults
     group: Indices
 
     @classmethod
@@ -40,7 +40,7 @@ class SharedRows:
             return None
         couples = np.array([[members[pair, old.first], members[pair, old.second]] for pair in whole])
 
-        def counts(rows: Rows) -> tuple[Floats, Floats]:
+        def counts(rows: RowResults) -> tuple[Floats, Floats]:
             decisions = np.array(rows.decision)[couples]
             flips = decisions[:, 0] != decisions[:, 1]
             if decisions.dtype == bool:

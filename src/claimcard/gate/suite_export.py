@@ -7,7 +7,8 @@ from typing import Any
 from claimcard.card.suite_files import free_name
 from claimcard.core.folders import OutputFolder
 from claimcard.data.examples import Examples
-from claimcard.gate.writing import suite_text, write_pairs
+from claimcard.data.writing import write_into
+from claimcard.gate.writing import pairs_files, suite_text
 
 
 def stage_suite(
@@ -29,8 +30,9 @@ def stage_suite(
         pairs = staged / "pairs"
         pairs.mkdir()
         for stem, (name, examples) in tables.items():
-            file = f"{stem}.jsonl"
-            audits.append({"name": name, "data": file} | write_pairs(pairs / file, examples))
+            contents, keys = pairs_files(stem, examples)
+            write_into(pairs, contents)
+            audits.append({"name": name} | keys)
         files = [f"/{path.relative_to(pairs).as_posix()}" for path in pairs.rglob("*") if path.is_file()]
         home = free_name(folder, "pairs", files)
         pairs.rename(staged / home)

@@ -8,7 +8,7 @@ from typing import Any
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import read_text
 from claimcard.core.privacy import without_mined_phrases
-from claimcard.data.frames import JOINER
+from claimcard.data.roles import JOINER
 from claimcard.gate.expectations import verdicts_named
 from claimcard.gate.jobs import Job
 

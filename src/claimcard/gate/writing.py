@@ -6,16 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from claimcard.core import choices
 from claimcard.core.files import is_folder
 from claimcard.data.columns import fold
 from claimcard.data.conversations import as_json
 from claimcard.data.examples import Examples
 from claimcard.data.images import open_image
-from claimcard.data.inputs import Inputs
-from claimcard.data.writing import write_table
+from claimcard.data.rows import Rows
+from claimcard.data.tables import Frame, Table, as_cells
+from claimcard.data.writing import LossyFormatError, table_files
 from claimcard.gate.suites import FORMAT
 from claimcard.options import AuditOptions
 
@@ -24,50 +23,60 @@ CLEARED = ["unused", "absent", "confidence_only"]
 
 def can_be_written(examples: Examples) -> bool:
     inputs = examples.inputs
-    is_a_table = len(examples.input_names) > 1 and inputs.table(np.arange(1)) is not None
     has_token_ids = any(isinstance(answer, int) for marks in inputs.marks or () for answer in marks.answers)
-    return (inputs.kind in ("text", "conversation", "image", "frame") or is_a_table) and not has_token_ids
+    return (inputs.kind in ("text", "conversation", "image") or _named_table(inputs) is not None) and not has_token_ids
 
 
-def write_pairs(path: Path, examples: Examples) -> dict[str, Any]:
-    """Write a table, and return the keys with which a suite reads it."""
-    columns = _input_columns(examples.inputs, examples.input_names)
-    keys: dict[str, Any] = {"input": list(columns)}
+def _named_table(inputs: Rows) -> Table | None:
+    table = inputs.as_table()
+    has_names = table is not None and table.has_names and len(set(map(str, table.names))) == len(table.names)
+    return table if has_names else None
+
+
+def pairs_files(stem: str, examples: Examples) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The files that hold the pairs, and the keys with which a suite beside them reads those.
+
+    The table is JSON Lines, or Parquet where only that holds the inputs exactly. `stem` is its name without a suffix.
+    """
+    frame = _input_columns(examples.inputs)
+    keys: dict[str, Any] = {"input": list(map(str, frame.columns))}
+    typed = [] if _named_table(examples.inputs) is None else list(frame.columns)
     rows = examples.inputs.rows
 
     def added(title: str, cells: Sequence[Any]) -> str:
-        while fold(title) in map(fold, columns):
+        while fold(title) in map(fold, map(str, frame.columns)):
             title = f"{title}_"
-        columns[title] = cells
+        frame[title] = cells
         return title
 
     for role in ("concept", "pair", "group", "label"):
         if column := getattr(examples, role):
             keys[role] = added(role, column.cells(rows))
     if examples.placebo is not None and len(keys["input"]) == 1:
-        (twins,) = _input_columns(examples.placebo, []).values()
-        keys["placebo"] = added("placebo", twins)
+        keys["placebo"] = added("placebo", _input_columns(examples.placebo).iloc[:, 0].array)
     if examples.by:
         keys["by"] = [added(column.name, column.cells(rows)) for column in examples.by]
     if examples.inputs.has_answers:
         answers = zip(*(marks.answers for marks in examples.inputs.marks or ()), strict=True)
-        keys["answer_column"] = [added(f"answer {number}", cells) for number, cells in enumerate(answers, start=1)]
-    write_table(path, columns)
-    return keys | ({"numeric": True} if examples.numeric else {})
+        keys["answer_column"] = [added(f"answer {number}", list(cells)) for number, cells in enumerate(answers, 1)]
+    keys |= {"numeric": True} if examples.numeric else {}
+    try:
+        return table_files(f"{stem}.jsonl", frame, typed), {"data": f"{stem}.jsonl"} | keys
+    except LossyFormatError:
+        return table_files(f"{stem}.parquet", frame, typed), {"data": f"{stem}.parquet"} | keys
 
 
-def _input_columns(inputs: Inputs, names: list[str]) -> dict[str, Sequence[Any]]:
-    taken = inputs.take(inputs.rows)
-    if inputs.kind == "text":
-        return {"text": taken}
+def _input_columns(inputs: Rows) -> Frame:
+    import pandas as pd
+
+    if (table := _named_table(inputs)) is not None:
+        return table.to_pandas().copy()
+    taken = inputs.batch(inputs.rows)
     if inputs.kind == "conversation":
-        return {"messages": list(map(as_json, taken))}
+        return pd.DataFrame({"messages": list(map(as_json, taken))})
     if inputs.kind == "image":
-        return {"image": list(map(open_image, taken))}
-    if inputs.kind == "tensor":
-        return dict(zip(names, taken.T.tolist(), strict=True))
-    cells = taken.astype(object).where(taken.notna(), "")
-    return {str(name): [cell if isinstance(cell, int | float) else str(cell) for cell in cells[name]] for name in cells}
+        return pd.DataFrame({"image": as_cells(list(map(open_image, taken)))})
+    return pd.DataFrame({"text": taken})
 
 
 def model_seen_from(folder: Path, model: str) -> str:

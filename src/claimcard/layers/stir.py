@@ -10,7 +10,7 @@ from claimcard.core import progress
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.geometry.cka import cka
 from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import sampled
@@ -65,11 +65,11 @@ def stir(
         True
     """
     at_least(1, steps=steps, rows=rows)
-    every = Inputs.of(getattr(inputs, "inputs", inputs))
+    every = Rows.of(getattr(inputs, "inputs", inputs))
     kept, notes = sampled(len(every), rows, seed)
     with (
-        opened(as_subject(first), every.subset(kept), grad=True) as one,
-        opened(as_subject(second), every.subset(kept), grad=True) as other,
+        opened(as_subject(first), every.take(kept), grad=True) as one,
+        opened(as_subject(second), every.take(kept), grad=True) as other,
     ):
         real, ours = state_function(one, default_sites(one)[-1] if site is None else Site.parse(site))
         twin, theirs = state_function(

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.outputs import Outputs
 from claimcard.core.stats import (
     Confidence,
@@ -75,6 +75,7 @@ class Measured:
 class Baseline:
     """The unedited logits, `[rows, outputs]`, and their spread `sigma`, `[1 + groups, outputs]`.
 
+    `decided` marks the decisions that each row gets, which are the model's `own_decisions` if it has any.
     With `is_sampled`, each swap comes several times, with other random numbers.
 
     `answer_lengths` is `[rows, answers]`, where those differ between rows. A longer answer is less likely whatever the
@@ -88,19 +89,24 @@ class Baseline:
         group: Indices,
         is_sampled: bool = False,
         answer_lengths: Indices | None = None,
+        own_decisions: Flags | None = None,
     ) -> None:
         self.is_sampled = is_sampled
         self._answer_lengths = answer_lengths
         self.outputs = outputs
         self.blocks = blocks_of(group)
         self.logits = outputs.logits(raw)
+        self.decided = outputs.decided(raw, own_decisions)
+        self.has_own_decisions = own_decisions is not None
 
         # An output that varies only by rounding must not make rounding look like an effect.
         magnitudes = abs(self.logits if outputs.bounded else raw)
         largest = magnitudes.max() if outputs.exclusive else magnitudes.max(0)
         least_sigma = np.maximum(ROUNDING * largest, 1e-30)
         spread = self._spread(self.logits)
-        self.varies = bool((spread[0] > least_sigma).any())
+        self.varies = bool(
+            (spread[0] > least_sigma).any() or (self.has_own_decisions and np.ptp(1 * self.decided, axis=0).any())
+        )
         self.sigma = np.maximum(spread, least_sigma)
 
         self.probability_sigma: Floats | None = None
@@ -177,6 +183,16 @@ class Baseline:
 
     def of_contrast(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Measured:
         flips = self.outputs.decisions(self.logits[swaps.rows]) != self.outputs.decisions(after)
+        return self._measured(swaps, after, placebo, flips)
+
+    def of_swapped_inputs(self, swaps: Swaps, placebo: Floats | None = None) -> Measured:
+        """Each row against its partner, with their real decisions."""
+        flips = self.decided[swaps.rows] != self.decided[swaps.towards]
+        if self.outputs.picks_one:
+            flips = np.broadcast_to(flips.any(1, keepdims=True), flips.shape)
+        return self._measured(swaps, self.logits[swaps.towards], placebo, flips)
+
+    def _measured(self, swaps: Swaps, after: Floats, placebo: Floats | None, flips: Flags) -> Measured:
         degrees = max(len(np.unique(self.blocks[swaps.rows])) - 1, 1)
         statistics = self.swap_statistics(swaps, after, placebo)
         return Measured.of(statistics, flips.mean(0), swaps.units, degrees, has_placebo=placebo is not None)

@@ -10,9 +10,9 @@ from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
-from claimcard.data.inputs import Inputs
 from claimcard.data.order import Ordered, canonical
 from claimcard.data.replicates import replicated
+from claimcard.data.rows import Rows
 from claimcard.measure.design import swaps_of
 from claimcard.measure.swaps import Swaps
 from claimcard.models.anatomy import Anatomy
@@ -23,7 +23,7 @@ from claimcard.models.runner import ModuleRunner, Runner
 from claimcard.models.running.replies import samples_of
 from claimcard.models.running.shares import OnWorkers
 from claimcard.models.subject import Subject, as_subject, is_predictor, opened
-from claimcard.models.taking.examples import taken_by
+from claimcard.models.taking.binding import taken_by
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ def connect_without_sites(
 
 def check_sites(subject: Subject, examples: Examples, sites: Sequence[Site]) -> None:
     """Refuse a site that the model lacks, from a few rows alone."""
-    with opened(subject, taken_by(subject.interface, examples).inputs.subset(np.arange(3))) as session:
+    with opened(subject, taken_by(subject.interface, examples).inputs.take(np.arange(3))) as session:
         for site in sites:
             session.hook_point(site)
 
@@ -96,12 +96,13 @@ def _in_order(subject: Subject, examples: Examples, seed: int) -> tuple[Ordered,
     data = canonical(taken_by(subject.interface, examples.before_sampling or examples))
     swaps = swaps_of(data.examples)
     if (samples := samples_of(subject.interface)) > 1:
-        swaps = swaps.repeated(samples, len(data.examples), is_paired=examples.pair is not None)
+        rows = len(data.examples)
         data = replicated(data, samples, seed)
+        swaps = swaps.repeated(samples, rows, is_paired=examples.pair is not None)
     return data, swaps
 
 
-def _fed(examples: Examples) -> tuple[Inputs, Indices | None]:
+def _fed(examples: Examples) -> tuple[Rows, Indices | None]:
     """The examples' inputs and then their placebo twins, with each one's pair."""
     if examples.pair is None:
         return examples.inputs, None

@@ -10,6 +10,7 @@ from claimcard.core.arrays import Floats, Indices
 from claimcard.core.outputs import Outputs
 from claimcard.core.record import Value
 from claimcard.measure.at_stake import Leads, Smoothed, beyond_placebo, counted_bounds, smoothed_share
+from claimcard.measure.baseline import Baseline
 from claimcard.measure.records import ANY_ANSWER, AnswerChange, Decisions, Stake
 from claimcard.measure.swaps import Swaps
 
@@ -18,8 +19,7 @@ WIDEST_SIGMOID = 1.0  # In logits: a classifier's own probabilities.
 
 
 def decisions_of(
-    outputs: Outputs,
-    logits: Floats,
+    baseline: Baseline,
     twins: Floats | None,
     pairs: Swaps,
     group: Indices,
@@ -29,13 +29,17 @@ def decisions_of(
     """Count the decisions that depend on the concept.
 
     Args:
-        logits: `[rows, tested]`, unedited. `twins` is the same for each row's placebo twin.
+        twins: `[rows, tested]`, the logits of each row's placebo twin.
         pairs: One swap for each pair, from its first concept value to its second.
         group: Each row's group.
         families: How many such counts the audit makes. Bounds that can show use allow for them.
         noise: The rounding in a change of each logit, if the model has 16 bits.
     """
-    leads = outputs.leads(logits)
+    outputs = baseline.outputs
+    leads = outputs.leads(baseline.logits)
+    if not np.array_equal(leads > 0, baseline.decided):  # Distances from the line then say nothing of decisions.
+        leads = np.where(baseline.decided, 1.0, -1.0)
+        outputs = replace(outputs, stepped=True)
     twin_leads = None if twins is None else outputs.leads(twins)
     by_contrast = {
         pairs.names[contrast]: _leads_of(pairs.take(items), leads, twin_leads, group)

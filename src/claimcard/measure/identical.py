@@ -16,7 +16,7 @@ def identical_swaps(encoded: Encoded, examples: Examples, swaps: Swaps) -> Flags
     if same.mean() > 0.5:
         row = forward.rows[same][0]
         partner = forward.towards[same][0]
-        given_alike = len(set(examples.inputs.subset(np.array([row, partner])).digests())) == 1
+        given_alike = len(set(examples.inputs.take(np.array([row, partner])).digests())) == 1
         remedy = "Check that the input column (--input) is the one that holds the change."
         if not given_alike and encoded.tokens and (encoded.tokens[row].is_cut or encoded.tokens[partner].is_cut):
             remedy = (

@@ -37,7 +37,7 @@ def input_contrasts(observed: Observed, among: Flags | None = None, only: int | 
 def _swap_effect(observed: Observed, swaps: Swaps) -> Measured | None:
     if len(np.unique(observed.targets.group[swaps.rows])) < 2:
         return None
-    return observed.baseline.of_contrast(swaps, observed.logits[swaps.towards], observed.twins)
+    return observed.baseline.of_swapped_inputs(swaps, observed.twins)
 
 
 def effect_of(observed: Observed, measured: dict[int, Measured], total: int, places: int | None = None) -> Effect:
@@ -54,6 +54,4 @@ def decisions_among(observed: Observed, among: Flags | None = None, families: in
     if not (observed.is_paired and observed.outputs.decides and len(pairs)):
         return None
     group = observed.targets.group
-    return decisions_of(
-        observed.outputs, observed.logits, observed.twins, pairs, group, families, observed.bounds.noise
-    )
+    return decisions_of(observed.baseline, observed.twins, pairs, group, families, observed.bounds.noise)

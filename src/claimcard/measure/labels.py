@@ -28,9 +28,12 @@ def class_of_each_label(outputs: Outputs, label: Column | None) -> Indices | Non
     return None
 
 
-def answers_of(outputs: Outputs, logits: Floats) -> Indices:
+def answers_of(outputs: Outputs, logits: Floats, decided: Flags | None = None) -> Indices:
     """The class that a model gives each row. With two classes, that is decided at the operating point."""
-    return logits.argmax(1) if len(outputs.tested) > 1 else (outputs.leads(logits)[:, 0] > 0).astype(np.intp)
+    decided = outputs.leads(logits) > 0 if decided is None else decided
+    if len(outputs.tested) == 1:
+        return decided[:, 0].astype(np.intp)
+    return (decided if outputs.picks_one else logits).argmax(1)
 
 
 def deserves(outputs: Outputs, classes: Indices, tested: int) -> Flags:

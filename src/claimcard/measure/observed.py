@@ -27,6 +27,7 @@ from claimcard.measure.connect import Setup
 from claimcard.measure.design import check_enough_pairs, compared_values, targets_of
 from claimcard.measure.effort import Effort
 from claimcard.measure.identical import identical_swaps
+from claimcard.measure.labels import answers_of
 from claimcard.measure.noise import rounding_noise
 from claimcard.measure.swaps import Swaps, spread_order
 from claimcard.models.anatomy import Anatomy
@@ -92,6 +93,16 @@ class Observed:
     def logits(self) -> Floats:
         """`[rows, tested outputs]`."""
         return self.baseline.logits
+
+    @property
+    def decided(self) -> Flags:
+        """`[rows, tested outputs]`: the decisions that each row gets."""
+        return self.baseline.decided
+
+    @cached_property
+    def answers(self) -> Indices:
+        """The class that each row gets."""
+        return answers_of(self.outputs, self.logits, self.decided)
 
     @property
     def sigma(self) -> Floats:
@@ -175,7 +186,9 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
 
     targets = targets_of(examples)
     lengths = model.answer_lengths
-    baseline = Baseline(outputs, raw, targets.group, data.samples > 1, None if lengths is None else lengths[rows])
+    lengths = None if lengths is None else lengths[rows]
+    own = None if outputs.kind == "value" else runner.own_decisions(rows)
+    baseline = Baseline(outputs, raw, targets.group, data.samples > 1, lengths, own)
     sigma = baseline.sigma[0]
     leading = leading_outputs(outputs, baseline.logits, swaps if examples.pair else None)
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)

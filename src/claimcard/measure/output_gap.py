@@ -80,7 +80,9 @@ def output_gap(observed: Observed, contrast: int, among: Flags) -> Measured | No
 
 def _least_flip_rate(observed: Observed, first: _Cells, second: _Cells, weights: Floats) -> Floats:
     """The fewest decisions that must change to turn one value's into the other's: their total variation distance."""
-    decisions = observed.outputs.decisions(observed.logits)
+    decisions = observed.baseline.decided
+    if observed.outputs.picks_one:
+        decisions = np.broadcast_to(decisions.argmax(1)[:, None], decisions.shape)
     distance = np.zeros(decisions.shape[1])
     for decision in np.unique(decisions):
         is_given = decisions == decision

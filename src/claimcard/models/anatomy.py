@@ -11,8 +11,9 @@ from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
+from claimcard.core.prediction import Prediction
 from claimcard.core.site import Site
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models import huggingface
 from claimcard.models.inputs.truncation import truncation_of
 from claimcard.models.inspect.default_sites import sites_after
@@ -68,10 +69,9 @@ class Anatomy:
                 "Sampled replies cross a cut-off by chance. Have the judge return 1 or 0, and leave out threshold and "
                 "top: the audit is then about how often it returns 1."
             )
-        outputs = Outputs.of(
-            raw, self.subject.output or ("logits" if self.inputs.has_answers else None), self.output_names
+        return network_outputs(
+            self.subject, self.inputs.inputs, Prediction(raw, non_answers=self._session.non_answers), point
         )
-        return replace(outputs, stepped=bool(interface.judge), non_answers=self._session.non_answers).at(point, raw)
 
     @property
     def answer_lengths(self) -> Indices | None:
@@ -85,6 +85,8 @@ class Anatomy:
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
         """What a card should say of that reading."""
         interface = self.subject.interface
+        if self._session.has_unusable_predict:
+            yield "The model's predict does not take the inputs of its forward, so its decisions were not tested."
         if self.answer_lengths is not None:
             yield (
                 "The answers differ in their number of tokens, and a shorter one is more likely whatever the text. So "
@@ -190,7 +192,7 @@ class Anatomy:
             check_has_an_outcome(self.subject, self.inputs.inputs)
 
 
-def check_has_an_outcome(subject: Subject, inputs: Inputs) -> None:
+def check_has_an_outcome(subject: Subject, inputs: Rows) -> None:
     """For a language model."""
     interface = subject.interface
     if len(subject.answers) < 2 and not (inputs.has_answers or interface.score or interface.judge):
@@ -200,7 +202,23 @@ def check_has_an_outcome(subject: Subject, inputs: Inputs) -> None:
         )
 
 
-def output_names(subject: Subject, inputs: Inputs) -> list[str] | None:
+def network_outputs(subject: Subject, inputs: Rows, first: Prediction, point: OperatingPoint) -> Outputs:
+    """How to read a network's outputs, from those on all the inputs."""
+    is_a_probability = point.threshold is not None and 0 < point.threshold < 1
+    if is_a_probability and subject.output_is_assumed and huggingface.has_unstated_scale(subject.module):
+        raise InputError(
+            "This model has one output, and does not state whether a sigmoid follows, as it does in a pipeline or a "
+            "CrossEncoder. Say what the threshold is on: output='binary_logit' (--output binary_logit) for the "
+            "probability, or output='value' for the raw score."
+        )
+    kind = subject.output or ("logits" if inputs.has_answers else None)
+    outputs = Outputs.of(first.scores, kind, output_names(subject, inputs))
+    return replace(outputs, stepped=bool(subject.interface.judge), non_answers=first.non_answers).at(
+        point, first.scores
+    )
+
+
+def output_names(subject: Subject, inputs: Rows) -> list[str] | None:
     """A language model's answers, or the class names in a configuration."""
     if subject.interface.judge:
         return ["the judge's score"]

@@ -2,67 +2,48 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Floats, to_floats
+from claimcard.core.arrays import Flags, to_floats
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import NonAnswer, Outputs
+from claimcard.core.prediction import Prediction
 from claimcard.core.version import __version__
-from claimcard.data.inputs import Inputs
-from claimcard.models.anatomy import check_has_an_outcome, output_names
+from claimcard.data.rows import Rows
+from claimcard.models.anatomy import check_has_an_outcome, network_outputs
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inputs.images import is_processor
 from claimcard.models.inputs.truncation import truncation_of
 from claimcard.models.predictor_anatomy import PredictorAnatomy
-from claimcard.models.predictors.runner import PredictorRunner
-from claimcard.models.running.score_table import ScoreTable
-from claimcard.models.subject import Subject, is_predictor, opened
+from claimcard.models.predictors.runner import PredictorRunner, truncated_by_predictor
+from claimcard.models.protocol import model_of
+from claimcard.models.subject import Subject, is_predictor
 
 # From some batches of inputs to each one's raw outputs, computed anywhere.
-Elsewhere: TypeAlias = Callable[[Iterable[Inputs]], Iterable[Floats]]
+Elsewhere: TypeAlias = Callable[[Iterable[Rows]], Iterable[Prediction]]
 ROWS_IN_A_TASK = 64
+CONTROL_ROWS = 8
 
 
-class Reading(NamedTuple):
-    """The raw outputs on some inputs, and by row those that may be no answer of a language model's."""
-
-    raw: Floats
-    non_answers: dict[int, NonAnswer]
+class RejectedInputsError(InputError):
+    """The model does not take some changed inputs, and still works on the user's own."""
 
 
-def reading_of(subject: Subject, inputs: Inputs) -> Reading:
-    if not _gives_answers(subject, inputs):
-        return Reading(_finite(to_floats(subject.predict(inputs))), {})
-    with opened(subject, inputs) as session:
-        if subject.interface.judge:
-            scores = session.run([()])
-        else:
-            table = ScoreTable(1, len(inputs))
-            session.read((), inputs.rows, table=table)
-            scores = table.scores
-        return Reading(_finite(to_floats(scores[0])), session.non_answers)
-
-
-def _gives_answers(subject: Subject, inputs: Inputs) -> bool:
-    return bool(subject.answers or subject.interface.judge or inputs.has_answers) and not is_predictor(subject)
-
-
-def alike_after_truncation(subject: Subject, members: Inputs) -> Flags:
+def alike_after_truncation(subject: Subject, members: Rows) -> Flags:
     """For pairs whose members follow one another: whether truncation leaves both with the same tokens."""
     tokens = Encoded(subject.interface, members).tokens or []
     pairs = zip(tokens[::2], tokens[1::2], strict=True)
     return np.array([(first.is_cut or second.is_cut) and first.ids == second.ids for first, second in pairs])
 
 
-def may_truncate(subject: Subject, inputs: Inputs) -> bool:
+def may_truncate(subject: Subject, inputs: Rows) -> bool:
     interface = subject.interface
     has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
     if is_predictor(subject) or has_own_preprocess or not (inputs.is_text or interface.truncate):
@@ -70,70 +51,90 @@ def may_truncate(subject: Subject, inputs: Inputs) -> bool:
     return truncation_of(interface) is not None
 
 
-def first_pass(subject: Subject, inputs: Inputs, point: OperatingPoint) -> tuple[Floats, Outputs]:
-    """The raw outputs on inputs that are in the model's own form, and how to read them."""
+def truncated_rows(subject: Subject, inputs: Rows) -> int:
+    if is_predictor(subject):
+        return truncated_by_predictor(subject.interface, inputs)
+    tokens = Encoded(subject.interface, inputs).tokens if may_truncate(subject, inputs) else None
+    return sum(row.is_cut for row in tokens or ())
+
+
+def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[Prediction, Outputs]:
+    """The prediction for inputs that are in the model's own form, and how to read it."""
     if is_predictor(subject):
         runner = PredictorRunner(subject.interface, inputs, subject.output)
-        raw = _finite(to_floats(runner.run([()], inputs.rows)[0]))
-        return raw, PredictorAnatomy(subject, runner, inputs, None).outputs(raw, point)
+        first = _finite(runner.called.prediction)
+        return first, PredictorAnatomy(subject, runner, inputs, None).outputs(first.scores, point)
     if subject.interface.temperature:
         raise InputError("Sampled replies differ by chance, which only an audit allows for. Leave out the temperature.")
     if hasattr(subject.module, "lm_head"):
         check_has_an_outcome(subject, inputs)
-    raw, non_answers = reading_of(subject, inputs)
-    kind = subject.output or ("logits" if inputs.has_answers else None)
-    outputs = Outputs.of(raw, kind, output_names(subject, inputs))
-    return raw, replace(outputs, stepped=bool(subject.interface.judge), non_answers=non_answers).at(point, raw)
+    first = _finite(model_of(subject).predict(inputs))
+    return first, network_outputs(subject, inputs, first, point)
 
 
 class Asker:
     """Counts the rows that it is asked about, and keeps the answers in the subject's cache if it has one.
 
-    `first` is the model's first pass, under which kept work is filed.
+    `first` is the model's first pass over `given`, under which kept work is filed.
 
     Attributes:
         non_answers: By the digest of its input, each output that may be no answer of a language model's.
     """
 
-    def __init__(self, subject: Subject, first: Floats, elsewhere: Elsewhere | None = None) -> None:
+    def __init__(self, subject: Subject, given: Rows, first: Prediction, elsewhere: Elsewhere | None = None) -> None:
         self.subject = subject
         self.rows_run = len(first)
         self.non_answers: dict[bytes, NonAnswer] = {}
+        self._control = given.copied(given.rows[:CONTROL_ROWS])
         self._elsewhere = elsewhere
         interface = subject.interface
-        key = key_of([__version__, subject.name, first, interface.truncate, interface.generate])
+        key = key_of([__version__, subject.name, first.scores, first.decisions, interface.truncate, interface.generate])
         self._journal = Journal(Path(interface.cache) / key) if interface.cache else None
 
-    def __call__(self, inputs: Inputs) -> Floats:
+    def __call__(self, inputs: Rows) -> Prediction:
         self.rows_run += len(inputs)
-        raw, non_answers = self._run(inputs) if self._journal is None else self._kept_or_run(self._journal, inputs)
-        if non_answers:
+        found = self._checked(inputs) if self._journal is None else self._kept_or_run(self._journal, inputs)
+        if found.non_answers:
             digests = inputs.digests()
-            self.non_answers |= {digests[row]: each for row, each in non_answers.items()}
-        return raw
+            self.non_answers |= {digests[row]: each for row, each in found.non_answers.items()}
+        return found
 
     def close(self) -> None:
         if self._journal:
             self._journal.write()
 
-    def _kept_or_run(self, journal: Journal, inputs: Inputs) -> Reading:
+    def _kept_or_run(self, journal: Journal, inputs: Rows) -> Prediction:
         key = key_of([b"".join(inputs.digests()), [marks.answers for marks in inputs.marks or ()]])
         if kept := journal.get(key):
-            return Reading(to_floats(kept[0]), {row: NonAnswer(*each) for row, each in kept[1]})
-        reading = self._run(inputs)
-        journal.put(key, torch.from_numpy(reading.raw), list(reading.non_answers.items()))
-        return reading
+            scores, *decisions = to_floats(kept[0])
+            non_answers = {row: NonAnswer(*each) for row, each in kept[1]}
+            return Prediction(scores, None, decisions[0] > 0 if decisions else None, non_answers)
+        found = self._checked(inputs)
+        stacked = np.stack([found.scores] if found.decisions is None else [found.scores, found.decisions])
+        journal.put(key, torch.from_numpy(stacked), list(found.non_answers.items()))
+        return found
 
-    def _run(self, inputs: Inputs) -> Reading:
+    def _checked(self, inputs: Rows) -> Prediction:
+        """A model that fails on rows which it took before has broken down, and that is no fact about the change."""
+        try:
+            return self._run(inputs)
+        except InputError:
+            self._run(self._control)
+        try:
+            return self._run(inputs)  # The failure may have been a passing one.
+        except InputError as error:
+            self._run(self._control)
+            raise RejectedInputsError(str(error)) from error
+
+    def _run(self, inputs: Rows) -> Prediction:
         with progress.stage("One batch", silent=True):
-            # Workers send back only the outputs, which do not show whether a language model has answered.
-            if self._elsewhere is None or _gives_answers(self.subject, inputs):
-                return reading_of(self.subject, inputs)
+            if self._elsewhere is None:
+                return _finite(model_of(self.subject).predict(inputs))
             parts = np.array_split(inputs.rows, math.ceil(len(inputs) / ROWS_IN_A_TASK))
-            return Reading(_finite(np.concatenate(list(self._elsewhere(inputs.copied(rows) for rows in parts)))), {})
+            return _finite(Prediction.joined(list(self._elsewhere(inputs.copied(rows) for rows in parts))))
 
 
-def _finite(raw: Floats) -> Floats:
-    if bad := int((~np.isfinite(raw).all(1)).sum()):
+def _finite(prediction: Prediction) -> Prediction:
+    if bad := int((~np.isfinite(prediction.scores).all(1)).sum()):
         raise InputError(f"The model's output is NaN or infinite for {bad} input(s). Check them, and its weights.")
-    return raw
+    return prediction

@@ -121,11 +121,61 @@ def declared_output(module: nn.Module) -> str | None:
     if is_masked_lm(module) or (inner and inner.can_generate()):
         return "logits"  # Its configuration may still count labels, as distilgpt2's does.
     problem = getattr(config, "problem_type", None)
+    if activation := cross_encoder_activation(module):
+        is_single = config.num_labels == 1
+        kinds = {
+            "Sigmoid": "binary_logit" if is_single else "multilabel",
+            "Identity": "value" if is_single else "logits",
+        }
+        if activation not in kinds:
+            raise InputError(
+                f"This CrossEncoder applies {activation} to its scores. Pass the CrossEncoder itself, or from the "
+                "command a function that returns it."
+            )
+        return kinds[activation]
     if problem == "multi_label_classification":
         return "multilabel"
     if problem == "regression" or getattr(config, "num_labels", 2) == 1:  # transformers trains one output as a value.
         return "value"
     return "logits"
+
+
+def cross_encoder_activation(module: nn.Module) -> str | None:
+    """The name of what `CrossEncoder.predict` applies to the logits, if the model was saved as a CrossEncoder."""
+    config = config_of(module)
+    if not is_classifier(module):
+        return None
+    saved = vars(module).get("_claimcard_cross_encoder") or getattr(config, "sentence_transformers", None)
+    path = (saved or {}).get("activation_fn") or getattr(config, "sbert_ce_default_activation_function", None)
+    if path or not saved:
+        return path and path.rpartition(".")[2]
+    return "Sigmoid" if config.num_labels == 1 else "Identity"
+
+
+def _cross_encoder_settings(origin: Origin) -> dict[str, Any]:
+    """What sentence-transformers saves beside a CrossEncoder's weights. Empty for any other model."""
+    settings = origin.json_file("config_sentence_transformers.json")
+    if settings.get("model_type") != "CrossEncoder":
+        return {}
+    if settings.get("default_prompt_name"):
+        raise InputError(
+            f"The CrossEncoder {origin.name!r} adds a prompt to its inputs. Pass the CrossEncoder itself, or from the "
+            "command a function that returns it."
+        )
+    return origin.json_file("sentence_bert_config.json") | settings
+
+
+def cross_encoder_length(module: nn.Module, tokenizer: Any) -> int:
+    """The number of tokens that a CrossEncoder cuts its inputs to."""
+    stated = vars(module).get("_claimcard_cross_encoder", {}).get("max_seq_length") or tokenizer.model_max_length
+    return min(stated, longest_text(module, tokenizer) or stated)
+
+
+def has_unstated_scale(module: nn.Module) -> bool:
+    """Whether this is a classifier with one output, which may be deployed as it is or through a sigmoid."""
+    config = config_of(module)
+    is_single = is_classifier(module) and config.num_labels == 1
+    return is_single and config.problem_type is None and not cross_encoder_activation(module)
 
 
 def longest_text(module: nn.Module, tokenizer: Any) -> int | None:
@@ -221,6 +271,8 @@ def load_model(
             "Save the trained model again with save_pretrained."
         )
     vars(model)["_claimcard_origins"] = (origin,)
+    if is_classifier(model):
+        vars(model)["_claimcard_cross_encoder"] = _cross_encoder_settings(origin)
     return model
 
 

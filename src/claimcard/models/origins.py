@@ -1,5 +1,6 @@
 """Where a Hugging Face model's files come from, and why they could not be had."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,15 @@ class Origin:
         from transformers.utils import extract_commit_hash
 
         return cls(name, extract_commit_hash(file, None))
+
+    def json_file(self, name: str) -> dict[str, Any]:
+        """Empty if the model has no such file."""
+        from transformers.utils import cached_file
+
+        options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        with loading(f"{name} of", self.name, "Save the model again."):
+            path = cached_file(self.name, name, revision=self.commit, **options)
+            return json.loads(Path(path).read_bytes()) if path else {}
 
     def holds_any(self, files: Iterable[str]) -> bool:
         from transformers.utils import cached_file

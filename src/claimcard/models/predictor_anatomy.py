@@ -8,18 +8,25 @@ import numpy as np
 import torch
 
 from claimcard.core.arrays import Floats, Indices
-from claimcard.core.errors import InputError
+from claimcard.core.errors import InputError, listing
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
-from claimcard.data.inputs import Inputs
+from claimcard.data.columns import fold
+from claimcard.data.rows import Rows
 from claimcard.models.anatomy import Anatomy
-from claimcard.models.predictors.runner import PredictorRunner, spread_rows
+from claimcard.models.predictors.runner import PredictorRunner, adapter_of
 from claimcard.models.subject import Subject
 
 # Half a vote of a hundred trees. With it, a probability of 0 lies about one step below the next.
 HALF_A_VOTE = 0.005
 STEPPED_SHARE = 0.1
-COMPARED_ROWS = 256
+
+
+def _sorts_in_order(names: list[str]) -> bool:
+    """Whether two classes' alphabetical order is also that of no and yes."""
+    first, second = map(fold, names)
+    usual = [("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("false", "true")]
+    return (first, second) in usual or (first[:-1] == second[:-1] and first[-1:] + second[-1:] == "01")
 
 
 class AsGiven:
@@ -28,12 +35,12 @@ class AsGiven:
     tokens = None
     continued = False
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Rows) -> None:
         self.inputs = inputs
         self.shapes = np.zeros(len(inputs), dtype=np.intp)
 
     def digests(self, rows: Indices) -> list[Hashable]:
-        return list(self.inputs.subset(rows).digests())
+        return list(self.inputs.take(rows).digests())
 
 
 class PredictorAnatomy(Anatomy):
@@ -42,7 +49,7 @@ class PredictorAnatomy(Anatomy):
     fingerprint_of = "outputs"
     inputs: Any
 
-    def __init__(self, subject: Subject, runner: PredictorRunner, given: Inputs, pair: Indices | None) -> None:
+    def __init__(self, subject: Subject, runner: PredictorRunner, given: Rows, pair: Indices | None) -> None:
         self.subject = subject
         self.inputs = AsGiven(given)
         self.usual_sites = ()
@@ -63,8 +70,7 @@ class PredictorAnatomy(Anatomy):
 
     @property
     def engine(self) -> str:
-        method = self._runner.predictor.method
-        return "calls of the function" if method == "function" else method
+        return adapter_of(self.subject.interface).method
 
     @property
     def dropped_fast_paths(self) -> dict[str, str]:
@@ -79,26 +85,25 @@ class PredictorAnatomy(Anatomy):
 
     def outputs(self, raw: Floats, point: OperatingPoint) -> Outputs:
         runner = self._runner
-        self._check_point(point)
-        outputs = Outputs.of(raw, runner.kind, runner.names)
+        scores = runner.called.scores
+        adapter = runner.adapter
+        outputs = Outputs.of(raw, runner.kind, scores.names)
+        if point.is_given and outputs.is_binary and not (scores.is_ordered or _sorts_in_order(outputs.names)):
+            raise InputError(
+                f"The model scores {listing(outputs.names)} in no fixed order, so a threshold could be about either. "
+                "Pass the pipeline itself, or choose the class with Subject(model, score=function)."
+            )
+        outputs = replace(
+            outputs,
+            positive=adapter.positive if outputs.is_binary else 1,
+            includes_threshold=adapter.includes_threshold,
+            has_margins=adapter.has_margins and runner.declared is None,
+            scale=adapter.scale,
+        )
         # A tree is sure of things that it has seen once. Read as given, its 0 and 1 would be infinite logits.
         has_certainties = outputs.bounded and bool(((raw == 0) | (raw == 1)).any())
         outputs = replace(outputs, stepped=self._moves_in_steps(raw), prior=HALF_A_VOTE * has_certainties)
         return outputs.at(point, raw)
-
-    def _check_point(self, point: OperatingPoint) -> None:
-        runner = self._runner
-        if runner.method == "decision_function" and point.threshold is not None and runner.declared is None:
-            raise InputError(
-                "This model has scores and no probabilities. If the threshold is on its score, say so: "
-                "Subject(model, output='value') or --output value."
-            )
-        own = runner.predictor.own_threshold
-        if own is not None and runner.method != "predict" and not point.is_given:
-            raise InputError(
-                f"This model decides at a cut-off of its own, {own:.6g}, which its scores do not show. Name the one "
-                f"that you deploy: threshold={own:.6g} (--threshold)."
-            )
 
     def _moves_in_steps(self, raw: Floats) -> bool:
         """Whether different inputs share scores, or the change leaves many pairs exactly as they were, but not all."""
@@ -116,7 +121,7 @@ class PredictorAnatomy(Anatomy):
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
         runner = self._runner
         yield "The model's fingerprint is of its outputs on these examples. Models that differ elsewhere share it."
-        if runner.method == "decision_function" and runner.declared is None:
+        if runner.adapter.has_margins and runner.declared is None:
             yield "The model has no probabilities, so its scores were read as logits. Counts of decisions are exact."
         elif runner.declared is None and outputs.kind in ("logits", "binary_logit"):
             yield "The outputs were read as logits. If they are amounts, declare output='value' (--output value)."
@@ -124,13 +129,3 @@ class PredictorAnatomy(Anatomy):
             yield "The scores move in steps, as those of trees do, so the bounds on decisions rest on counts alone."
         if outputs.prior:
             yield f"Some probabilities are exactly 0 or 1, so {outputs.prior:g} was added to each before taking logits."
-
-        rows = spread_rows(len(raw), COMPARED_ROWS)
-        own = runner.own_decisions(rows) if outputs.exclusive and not outputs.point.is_given else None
-        if own is not None and set(own) <= set(outputs.names):
-            differing = np.array(outputs.names)[raw[rows].argmax(1)] != np.array(own)
-            if differing.any():
-                yield (
-                    f"A decision here is the highest score. The model's own predict decides otherwise for "
-                    f"{differing.sum()} of {len(rows)} inputs tried. If you deploy that, give its threshold."
-                )

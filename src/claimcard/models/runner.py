@@ -12,10 +12,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Flags, Indices
 from claimcard.core.edits import RotateThrough, Run
 from claimcard.core.site import Site
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models.borrowing import borrowed
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inspect.features import over_vocabulary
@@ -64,8 +64,11 @@ class Runner(Protocol):
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         """States as `[rows, d]`, or as `[rows, positions, d]` without pooling, in a pass that `under` edits."""
 
-    def predict(self, inputs: Inputs) -> Tensor:
+    def predict(self, inputs: Rows) -> Tensor:
         """The raw outputs, `[rows, outputs]`, on other inputs of the same form."""
+
+    def own_decisions(self, rows: Indices) -> Flags | None:
+        """`[rows, outputs]`: what the model's own `predict` gives, if it has that method."""
 
     def in_float32(self, rows: Indices) -> Tensor | None:
         """A 16-bit model's raw outputs when it computes in float32. None if it cannot."""
@@ -93,8 +96,11 @@ class ModuleRunner:
         with borrowed(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
             return session.run(runs, rows)
 
-    def predict(self, inputs: Inputs) -> Tensor:
+    def predict(self, inputs: Rows) -> Tensor:
         return session_for(Encoded(self._session.encoded.interface, inputs)).run([()])[0]
+
+    def own_decisions(self, rows: Indices) -> Flags | None:
+        return self._session.own_decisions(rows)
 
     def in_float32(self, rows: Indices) -> Tensor | None:
         return self._session.in_float32(rows)

@@ -16,6 +16,8 @@ from claimcard.models.inputs.images import is_processor
 from claimcard.models.predictors.predictor import Predictor
 from claimcard.models.running.generation import check_generates
 
+MOST_SAMPLES = 1000
+
 
 def check_answers_given(answers: Any) -> None:
     if isinstance(answers, str) or not all(isinstance(each, str | int) and each != "" for each in answers or ()):
@@ -52,7 +54,8 @@ def _check_tokenizing(interface: Interface) -> None:
     if length is not None and (not isinstance(length, Integral) or isinstance(length, bool) or length < 1):
         raise InputError(f"truncate is {length!r}. Give the number of tokens to keep, such as 512.")
     has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
-    if has_own_preprocess or isinstance(interface.module, Predictor):
+    takes_length = isinstance(interface.module, Predictor) and interface.module.adapter.truncates and length
+    if has_own_preprocess or (isinstance(interface.module, Predictor) and not takes_length):
         name = "chat_template_kwargs" if length is None else "truncate"
         raise InputError(
             f"{name} is passed to a tokenizer, and here your own code prepares the inputs. Apply it in that code, and "
@@ -72,8 +75,11 @@ def _check_writing(interface: Interface, output: str | None, judge: Any) -> None
         raise InputError(f"temperature is {interface.temperature!r}. Give 0 for greedy replies, or more to sample.")
     if interface.samples is not None and not interface.temperature:
         raise InputError("Greedy replies are the same each time. Give a temperature, or leave out samples.")
-    if interface.samples is not None and not (isinstance(interface.samples, Integral) and interface.samples >= 2):
-        raise InputError(f"samples is {interface.samples!r}. It takes 2 or more to tell an effect from chance.")
+    samples = interface.samples
+    if samples is not None and not (isinstance(samples, Integral) and 2 <= samples <= MOST_SAMPLES):
+        raise InputError(
+            f"samples is {samples!r}. Give 2 or more, to tell an effect from chance, and at most {MOST_SAMPLES:,}."
+        )
 
 
 def check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> None:

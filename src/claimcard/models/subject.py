@@ -23,7 +23,7 @@ from claimcard.core.edits import Edit, Run, as_runs
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models import huggingface
 from claimcard.models.borrowing import borrowed, is_placed, placement, unwrapped
 from claimcard.models.calling import Interface, blamed_on_the_user
@@ -36,23 +36,22 @@ from claimcard.models.judging import Judge
 from claimcard.models.loading.functions import load_function
 from claimcard.models.loading.siblings import interface_of_sibling
 from claimcard.models.precision import cast, dtype_named
-from claimcard.models.predictors.predictor import Predictor
+from claimcard.models.predictors.predictor import Predictor, is_network
 from claimcard.models.predictors.runner import NO_INSIDE, PredictorRunner
 from claimcard.models.running import generation
 from claimcard.models.running.replies import session_for
 from claimcard.models.running.session import Session
 from claimcard.models.settings import check_answers_given, check_settings, check_takes_answers
-from claimcard.models.taking.examples import taken_by
-from claimcard.models.taking.tables import as_taken
+from claimcard.models.taking.binding import as_taken, taken_by
 
 
 class Subject:
     """Any `nn.Module`, ready to be captured and edited. The module is left exactly as it was found.
 
     Args:
-        module: The model. It runs on its own device and in its own dtype. It may also be a predictor: something with
-            `predict_proba`, a scikit-learn regressor, or a function from a batch to outputs. That can only be audited
-            and asked to `predict`.
+        module: The model. It runs on its own device and in its own dtype. It may also be a predictor: a scikit-learn
+            estimator, a booster, a transformers pipeline, a CrossEncoder, or a function from a batch to outputs. A
+            predictor can only be audited, screened and asked to `predict`.
         tokenizer: For texts. A Hugging Face model's own is loaded unless one is given.
         output: What the model returns: `logits`, `binary_logit`, `probabilities`, `multilabel` or `value`.
         answers: For a language model, the continuations (or token ids) to compare. Mind the leading space.
@@ -105,7 +104,7 @@ class Subject:
         temperature: float = 0.0,
         samples: int | None = None,
     ) -> None:
-        if not isinstance(module, nn.Module):
+        if not is_network(module):
             module = Predictor(module)
         check_answers_given(answers)
         self.module = module = unwrapped(module)
@@ -130,6 +129,7 @@ class Subject:
         check_settings(self.interface, output, judge)
         self.last_engine = ""
         self.output = output
+        self.output_is_assumed = output is None
         if judge is not None:
             self.interface.judge = judge if isinstance(judge, Judge) else Judge(judge)
             self.output = "value"
@@ -221,7 +221,7 @@ class Subject:
             >>> language_model.configured(answers=[5, 6]).answers
             (5, 6)
         """
-        settings: dict[str, Any] = vars(self.interface) | {"output": self.output}
+        settings: dict[str, Any] = vars(self.interface) | {"output": None if self.output_is_assumed else self.output}
         # Answers and a judge are two kinds of outcome, and the one that is given now takes the other's place.
         if options.get("judge"):
             settings |= {"answers": (), "output": None}
@@ -442,15 +442,24 @@ def is_predictor(subject: Subject) -> bool:
     return isinstance(subject.module, Predictor)
 
 
+def check_uses_cache(subject: Subject) -> None:
+    """For an audit whose user asked for a cache."""
+    if subject.interface.cache and is_predictor(subject):
+        raise InputError(
+            "An audit of a predictor cannot use a cache: nothing would show that the model had changed since its "
+            "outputs were kept. Leave out cache= (--cache), or cache the outputs inside your own function."
+        )
+
+
 def _check_has_an_inside(subject: Subject) -> None:
     if is_predictor(subject):
         raise InputError(NO_INSIDE)
 
 
-def _as_taken(subject: Subject, inputs: Any) -> tuple[Inputs, Indices | None]:
+def _as_taken(subject: Subject, inputs: Any) -> tuple[Rows, Indices | None]:
     """Inputs or examples in the form that the model takes, with each row's pair if they have any."""
     if not isinstance(inputs, Examples):
-        return as_taken(subject.interface, Inputs.of(inputs)), None
+        return as_taken(subject.interface, Rows.of(inputs)), None
     examples = taken_by(subject.interface, inputs)
     return examples.inputs, examples.pair.codes if examples.pair else None
 

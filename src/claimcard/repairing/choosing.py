@@ -110,7 +110,7 @@ def try_repairs(material: Material, method: str | None, steps: int) -> Trials:
     subject = material.subject
     rng = stream(material.options.seed, "rows for directions")
     few = [sample.at_most(ROWS_FOR_DIRECTIONS, rng) for sample in material.fitting]
-    layers = layers_of(subject, few[0].inputs.subset(few[0].inputs.rows[:32]))
+    layers = layers_of(subject, few[0].inputs.take(few[0].inputs.rows[:32]))
     with progress.stage("Finding where the pairs differ"):
         sites = directions_at(subject, sites_among(layers), few)
 

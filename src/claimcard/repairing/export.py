@@ -155,6 +155,9 @@ class Export:
             folder.write({LOADER: LOADER_TEXT.format(docstring=LOADER_DOCSTRING, source=source).encode()})
             model = f"{LOADER}:build"
         interface = self.subject.interface
-        calling = {"answer": interface.answers, "output": self.subject.output, "chat": interface.chat}
+        calling: dict[str, Any] = {"answer": interface.answers, "chat": interface.chat}
+        kwargs = json.dumps(interface.chat_template_kwargs, default=str) if interface.chat_template_kwargs else None
+        calling |= {"chat_template_kwargs": kwargs, "truncate": interface.truncate and int(interface.truncate)}
+        calling["output"] = self.subject.output
         tables = {str(number): (f"{number} {pairs.concept.name}", pairs) for number, pairs in enumerate(self.tests, 1)}
         stage_suite(folder, SUITE_COMMENT, {"model": model} | calling | rule_keys(self.options), tables)

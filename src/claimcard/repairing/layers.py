@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.errors import InputError, first_line
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models.borrowing import is_placed
 from claimcard.models.subject import Subject
 
@@ -73,7 +73,7 @@ def copy_of(subject: Subject) -> Subject:
     return other
 
 
-def layers_of(subject: Subject, inputs: Inputs) -> list[Layer]:
+def layers_of(subject: Subject, inputs: Rows) -> list[Layer]:
     """In the order in which they run. A weight that is tied to another is left alone."""
     uses = Counter(id(parameter) for _, parameter in subject.module.named_parameters(remove_duplicate=False))
     found: dict[str, Layer] = {}

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from claimcard.core.arrays import Indices
 from claimcard.core.stats import codes, stream
 from claimcard.data.examples import Examples
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 
 FIT, VALIDATION, TEST = 0, 1, 2
 SHARES = (0.42, 0.14, 0.44)
@@ -20,20 +20,20 @@ LARGEST_CLUSTER = 0.2
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class Division:
     """Some inputs to cut: their groups, and the share of those that each part should get."""
 
-    inputs: Inputs
+    inputs: Rows
     group: Indices
     shares: tuple[float, float, float]
 
     @classmethod
-    def of(cls, examples: Examples, shares: tuple[float, float, float]) -> "Rows":
+    def of(cls, examples: Examples, shares: tuple[float, float, float]) -> "Division":
         assert examples.pair is not None
         return cls(examples.inputs, (examples.group or examples.pair).codes, shares)
 
 
-def parts_of(sets: Sequence[Rows], seed: int) -> list[Indices]:
+def parts_of(sets: Sequence[Division], seed: int) -> list[Indices]:
     """Each row's part, for each set. Groups that share an input, within a set or across sets, go to one part."""
     rng = stream(seed, "repair parts")
     clusters = _clusters(sets)
@@ -45,7 +45,7 @@ def parts_of(sets: Sequence[Rows], seed: int) -> list[Indices]:
     return [part_of_cluster[cluster] for cluster in clusters]
 
 
-def _clusters(sets: Sequence[Rows]) -> list[Indices]:
+def _clusters(sets: Sequence[Division]) -> list[Indices]:
     starts = np.cumsum([0, *(codes(rows.group).max() + 1 for rows in sets)])
     groups = [codes(rows.group) + start for rows, start in zip(sets, starts, strict=False)]
     group = np.concatenate(groups)

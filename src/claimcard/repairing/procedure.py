@@ -25,14 +25,13 @@ from claimcard.models.anatomy import check_has_an_outcome
 from claimcard.models.asking import first_pass
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.subject import Subject, as_subject, is_predictor
-from claimcard.models.taking.examples import taken_by
-from claimcard.models.taking.tables import as_taken
+from claimcard.models.taking.binding import as_taken, taken_by
 from claimcard.options import AuditOptions
 from claimcard.repairing import certificate
 from claimcard.repairing.choosing import Material, try_repairs
 from claimcard.repairing.export import Export
 from claimcard.repairing.layers import add_to, copy_of
-from claimcard.repairing.parts import FIT, GUARD_SHARES, KEEP_SHARES, SHARES, TEST, VALIDATION, Rows, parts_of
+from claimcard.repairing.parts import FIT, GUARD_SHARES, KEEP_SHARES, SHARES, TEST, VALIDATION, Division, parts_of
 from claimcard.repairing.samples import Sample, sample_of, truth_of
 from claimcard.repairing.side_effects import what_grew
 from claimcard.repairing.task import task_of
@@ -123,15 +122,15 @@ def run_repair(
     # 1. Cut the groups into those that fit, those that choose, and those that certify.
     sets = [_checked(original, examples) for examples in (*pairs, *guards)]
     ordinary = None if keep is None else _ordinary(original, keep, rng)
-    cuts = [Rows.of(each, SHARES if index < len(pairs) else GUARD_SHARES) for index, each in enumerate(sets)]
+    cuts = [Division.of(each, SHARES if index < len(pairs) else GUARD_SHARES) for index, each in enumerate(sets)]
     if ordinary:
-        cuts.append(Rows(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
+        cuts.append(Division(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
     parts = parts_of(cuts, options.seed)
 
     # 2. Run the original on everything once.
     with progress.stage("Running the original"):
-        first_raw, outputs = first_pass(original, sets[0].inputs, point)
-        raws = [first_raw, *(to_floats(original.predict(each.inputs)) for each in sets[1:])]
+        first, outputs = first_pass(original, sets[0].inputs, point)
+        raws = [first.scores, *(to_floats(original.predict(each.inputs)) for each in sets[1:])]
         samples = [sample_of(each, outputs, raw) for each, raw in zip(sets, raws, strict=True)]
         if ordinary:
             samples.append(_ordinary_sample(original, *ordinary, outputs))
@@ -229,7 +228,7 @@ def _ordinary(subject: Subject, keep: Any, rng: np.random.Generator) -> tuple[Gi
     if is_causal_lm(subject.module):
         check_has_an_outcome(subject, inputs)
     rows = np.sort(rng.permutation(len(inputs))[:MOST_TO_KEEP])
-    few = Given(inputs.subset(rows), [], given.label and given.label.taken(rows), None, [])
+    few = Given(inputs.take(rows), given.label and given.label.taken(rows))
     return few, given.group.codes[rows] if given.group else rows, None if value is None else value[rows]
 
 
@@ -241,8 +240,8 @@ def _ordinary_sample(subject: Subject, given: Given, group: Indices, value: Indi
 def _audited(original: Subject, repaired: Subject, examples: Examples, options: AuditOptions) -> Cards:
     """Groups that nobody named are sought in a table's columns and a text's words, and otherwise in the last site."""
     inputs = examples.inputs
-    has_features = inputs.is_text or inputs.kind == "frame" or inputs.table(inputs.rows[:1]) is not None
-    sites = () if has_features else tuple(original.sites(inputs.subset(inputs.rows[:2]))[-1:])
+    has_features = inputs.is_text or inputs.kind == "table" or inputs.table(inputs.rows[:1]) is not None
+    sites = () if has_features else tuple(original.sites(inputs.take(inputs.rows[:2]))[-1:])
     own = options.model_copy(update={"sites": sites})
     return Cards(before=run_audit(original, examples, own), after=run_audit(repaired, examples, own))
 

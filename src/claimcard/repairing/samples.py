@@ -11,7 +11,7 @@ from claimcard.core.outputs import Outputs
 from claimcard.core.stats import codes, distinct_within
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.measure.labels import class_of_each_label
 from claimcard.measure.swaps import Swaps, within_pairs
 from claimcard.models.subject import Subject
@@ -27,7 +27,7 @@ class Sample:
         value: Each row's concept value, if it has one.
     """
 
-    inputs: Inputs
+    inputs: Rows
     pair: Indices
     group: Indices
     value: Indices | None
@@ -40,7 +40,7 @@ class Sample:
     def take(self, rows: Indices) -> "Sample":
         value = None if self.value is None else self.value[rows]
         truth = None if self.truth is None else self.truth[rows]
-        return Sample(self.inputs.subset(rows), codes(self.pair[rows]), self.group[rows], value, truth, self.raw[rows])
+        return Sample(self.inputs.take(rows), codes(self.pair[rows]), self.group[rows], value, truth, self.raw[rows])
 
     def at_most(self, rows: int, rng: np.random.Generator) -> "Sample":
         """Whole pairs, drawn at random."""

@@ -20,7 +20,7 @@ def what_grew(
 ) -> tuple[list[str], list[str]]:
     """The stock suspects that are used and have grown by more than the margin, and a note on the search."""
     rows = np.sort(stream(options.seed, "side effects").permutation(len(examples))[:MOST_ROWS])
-    given = Given(examples.inputs.subset(rows), examples.input_names, None, None, [])
+    given = Given(examples.inputs.take(rows))
     try:
         before, after = (run_screen(subject, given, options, {}, "mined", PASSES) for subject in (original, repaired))
     except InputError as error:

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from claimcard.card.screens import Region
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Indices
+from claimcard.core.prediction import Prediction
 from claimcard.data.examples import Examples
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.screening.pool import Pool
 
 MOST_PAIRS = 2000
@@ -25,9 +26,9 @@ class Made(NamedTuple):
     `own` says which member of each is the user's row as it stands: 0, 1 or `NEITHER`.
     """
 
-    members: Inputs
+    members: Rows
     own: Indices
-    twins: Inputs | None = None
+    twins: Rows | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,15 +69,15 @@ class Proposals:
 
 
 class Answers(NamedTuple):
-    """The raw outputs for some pairs and their twins, `[pairs, 2, outputs]`."""
+    """The predictions for some pairs and for their twins, each `[pairs, 2, outputs]`."""
 
-    raw: Floats
+    members: Prediction
     own: Indices
-    twins: Floats | None
+    twins: Prediction | None
 
     def joined(self, other: "Answers") -> "Answers":
-        twins = None if self.twins is None or other.twins is None else np.concatenate([self.twins, other.twins])
-        return Answers(np.concatenate([self.raw, other.raw]), np.append(self.own, other.own), twins)
+        twins = None if self.twins is None or other.twins is None else Prediction.joined([self.twins, other.twins])
+        return Answers(Prediction.joined([self.members, other.members]), np.append(self.own, other.own), twins)
 
 
 def one_by_one(
@@ -126,16 +127,16 @@ def _with_own_answers(pool: Pool, made: Made, rows: Indices) -> Made:
 
 def _answers(pool: Pool, made: Made, rows: Indices) -> Answers:
     made = _with_own_answers(pool, made, rows)
-    raw = np.repeat(pool.raw[rows], 2, axis=0)
     is_new = (made.own[:, None] != [0, 1]).ravel()
-    raw[is_new] = pool.ask(made.members.copied(np.flatnonzero(is_new)))
-    twins = None if made.twins is None else pool.ask(made.twins).reshape(len(rows), 2, -1)
-    return Answers(raw.reshape(len(rows), 2, -1), made.own, twins)
+    # The rows as given come first, and then the new members.
+    known = Prediction.joined([pool.first[rows], pool.ask(made.members.copied(np.flatnonzero(is_new)))])
+    places = np.where(is_new, len(rows) + is_new.cumsum() - 1, np.repeat(np.arange(len(rows)), 2))
+    twins = None if made.twins is None else pool.ask(made.twins)[np.arange(2 * len(rows)).reshape(-1, 2)]
+    return Answers(known[places.reshape(-1, 2)], made.own, twins)
 
 
 def mean_movement(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> float:
-    logits = pool.outputs.logits(answers_to(pool, make, rows).raw)
-    return float(pool.movement(logits[:, 0], logits[:, 1]).mean())
+    return float(pool.movement(answers_to(pool, make, rows).members).mean())
 
 
 def bytes_of_a_pair(pool: Pool) -> int:
@@ -151,7 +152,7 @@ def examples_of(pool: Pool, change: Change) -> Examples:
     count = min(len(change.rows), MOST_PAIRS, max(BYTES_OF_PAIRS // bytes_of_a_pair(pool), 200))
     rows = change.rows[:count]
     made = _with_own_answers(pool, change.make(rows), rows)
-    examples = Examples(
+    return Examples(
         made.members,
         list(change.values) * count,
         pool.label.cells(np.repeat(rows, 2)) if pool.label else None,
@@ -160,5 +161,3 @@ def examples_of(pool: Pool, change: Change) -> Examples:
         placebo=made.twins,
         name=change.name,
     )
-    examples.input_names = pool.input_names
-    return examples

@@ -1,12 +1,15 @@
 """The stock changes of a table: each column's value, and its being missing."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
 from claimcard.core.arrays import Flags, Indices
-from claimcard.data.tabular import Frame, quantity
+from claimcard.data.features import quantity
+from claimcard.data.table_pairs import in_turn
+from claimcard.data.tables import Cells, SparseTable, Table
+from claimcard.models.asking import RejectedInputsError
 from claimcard.screening.changes import Change, Made, Proposals, groups_of_couples, mean_movement
 from claimcard.screening.pool import Pool
 
@@ -14,58 +17,54 @@ MOST_WITHOUT_A_PILOT = 40
 MISSING = "missing values"
 
 
-def stock_for_a_table(pool: Pool, table: Frame) -> Proposals:
-    columns = list(table.columns)
+def stock_for_a_table(pool: Pool, table: Table) -> Proposals:
+    columns = list(table.frame.columns)
     found = Proposals()
+    if untried := len(table.names) - len(columns):
+        cause = "only the fullest are tried" if isinstance(table, SparseTable) else "they share a name"
+        found.not_tried[f"{untried:,} further columns"] = cause
     if len(columns) > MOST_WITHOUT_A_PILOT:
         columns = _by_a_pilot(pool, table)
     for name in columns:
         found.changes.append(_value(pool, table, name, pool.confirming))
-    if pool.inputs.kind == "frame":
+    if pool.inputs.kind == "table" and not isinstance(table, SparseTable):
         found.changes += [_missing(pool, table, name) for name in columns]
     else:
         found.not_tried[MISSING] = "the model takes only numbers"
     return found
 
 
-def _by_a_pilot(pool: Pool, table: Frame) -> list[Hashable]:
+def _by_a_pilot(pool: Pool, table: Table) -> list[Hashable]:
     """The budget may not cover every column, so a few of the mining rows put the likeliest first."""
-    count = min(pool.rows_left // (3 * table.shape[1]), 32)
+    count = min(pool.rows_left // (3 * table.frame.shape[1]), 32)
     if count < 2:
-        return list(table.columns)
+        return list(table.frame.columns)
     reach = {}
-    for name in table.columns:
+    for name in table.frame.columns:
         change = _value(pool, table, name, pool.mining)
-        reach[name] = change.occurs and change.occurs * mean_movement(pool, change.make, change.rows[:count])
+        reach[name] = 0.0
+        with suppress(RejectedInputsError):
+            reach[name] = change.occurs and change.occurs * mean_movement(pool, change.make, change.rows[:count])
     return sorted(reach, key=lambda name: -reach[name])
 
 
-def maker(pool: Pool, table: Frame, changed: Callable[[Indices], Frame], is_second: Flags) -> Callable[[Indices], Made]:
+def maker(pool: Pool, table: Table, changed: Callable[[Indices], Table], is_second: Flags) -> Callable[[Indices], Made]:
     """`is_second` marks the rows of the table that have the second value as they stand."""
-    import pandas as pd
 
     def make(rows: Indices) -> Made:
-        own = is_second[rows].astype(np.intp)
-        places = np.arange(len(rows))
-        in_turn = np.stack([places + len(rows) * own, places + len(rows) * (1 - own)], axis=1).ravel()
-        both = pd.concat([table.take(rows), changed(rows)], ignore_index=True)
-        return Made(pool.inputs.holding(both.take(in_turn)), own)
+        members = in_turn(table.take(rows), changed(rows), swapped=is_second[rows])
+        return Made(pool.inputs.holding(members), is_second[rows].astype(np.intp))
 
     return make
 
 
-def _with_cells(table: Frame, name: Hashable, cells: Any) -> Callable[[Indices], Frame]:
-    def changed(rows: Indices) -> Frame:
-        part = table.take(rows).reset_index(drop=True)
-        part[name] = cells.take(rows).reset_index(drop=True)
-        return part
-
-    return changed
+def _with_cells(table: Table, name: Hashable, cells: Cells) -> Callable[[Indices], Table]:
+    return lambda rows: table.take(rows).with_values(name, cells[rows])
 
 
-def _value(pool: Pool, table: Frame, name: Hashable, among: Indices) -> Change:
+def _value(pool: Pool, table: Table, name: Hashable, among: Indices) -> Change:
     """Two rows exchange their cells, so every value is one that occurs."""
-    column = table[name]
+    column = table.series(name)
     couples = pool.couples(among[column.notna().to_numpy()[among]], by_decision=False)
     numbers = quantity(column)
     levels, order = np.unique(np.array(list(map(str, column))) if numbers is None else numbers, return_inverse=True)
@@ -76,30 +75,33 @@ def _value(pool: Pool, table: Frame, name: Hashable, among: Indices) -> Change:
     present = np.unique(order[column.notna().to_numpy()])
     values = ("less", "more") if numbers is not None else ("as given", "from another row")
     if len(present) == 2:
-        first, second = (str(level) if numbers is None else f"{level:.12g}" for level in levels[present])
+        first, second = (str(level).strip() if numbers is None else f"{level:.12g}" for level in levels[present])
         values = (first, second)
     is_ordered = numbers is not None or len(present) == 2
     return Change(
-        name=str(name),
+        name=table.title(name),
         source="stock",
         description="Two rows exchange their cells in this column.",
         values=values,
         rows=couples.ravel(),
-        make=maker(pool, table, _with_cells(table, name, column.take(donor)), is_ordered & (order > order[donor])),
+        make=maker(
+            pool, table, _with_cells(table, name, table.cells(name)[donor]), is_ordered & (order > order[donor])
+        ),
         occurs=couples.size / len(among),
         group=groups_of_couples(pool, couples),
     )
 
 
-def _missing(pool: Pool, table: Frame, name: Hashable) -> Change:
-    column = table[name].reset_index(drop=True)
+def _missing(pool: Pool, table: Table, name: Hashable) -> Change:
+    column = table.series(name)
     is_missing = column.isna().to_numpy()
     filled = np.flatnonzero(~is_missing)
     # A cell that is missing gets another row's, and any other is emptied.
     donors = pool.rng(f"filling {name}").choice(filled, len(table)) if len(filled) else np.arange(len(table))
-    cells = column.take(donors).reset_index(drop=True).where(is_missing)
+    cells = table.cells(name)[donors]
+    cells[~is_missing] = table.missing
     return Change(
-        name=f"{name} being missing",
+        name=f"{table.title(name)} being missing",
         source="stock",
         description="The cell is emptied, or an empty one is filled from another row.",
         values=("filled", "missing"),

@@ -14,11 +14,11 @@ from claimcard.auditing.two_members import evidence_on_pairs
 from claimcard.card.evidence import ModelEvidence, Ruling, Verdict
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
-from claimcard.core.errors import InputError, first_line
+from claimcard.core.errors import InputError
 from claimcard.core.margins import Margins
 from claimcard.core.outputs import NonAnswer
 from claimcard.measure.design import FEWEST_PAIRS
-from claimcard.models.asking import alike_after_truncation, may_truncate
+from claimcard.models.asking import RejectedInputsError, alike_after_truncation, may_truncate
 from claimcard.models.subject import is_predictor
 from claimcard.screening.changes import MOST_PAIRS, Answers, Change, answers_to
 from claimcard.screening.pool import Pool
@@ -38,7 +38,7 @@ class Tested:
 
     @property
     def pairs(self) -> int:
-        return len(self.answers.raw)
+        return len(self.answers.own)
 
 
 def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[Tested], dict[str, str]]:
@@ -46,6 +46,7 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
     tests = len(changes) * len(LOOKS)
     latest: dict[str, Tested] = {}
     not_tried = {}
+    rejections = []
     began = pool.ask.rows_run
 
     def look(change: Change, size: int) -> None:
@@ -60,11 +61,13 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
             return
         try:
             answers = answers_to(pool, change.make, change.rows[done:size])
-        except InputError as error:
+        except RejectedInputsError as error:
             if change.source == "own":
                 raise
-            latest.pop(change.name, None)
-            not_tried[change.name] = f"the model does not take the changed inputs ({first_line(error):.100})"
+            rejections.append(error)
+            if not (earlier and earlier.ruling.shows_use):  # A finding stands, whatever further rows would show.
+                latest.pop(change.name, None)
+                not_tried[change.name] = f"the model does not take the changed inputs ({error!s:.100})"
             return
         answers = earlier.answers.joined(answers) if earlier else answers
         kept = _left_by_truncation(pool, change, size)
@@ -84,6 +87,8 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
         still_open = [each for each in latest.values() if not (each.ruling.shows_use or _is_plainly_null(each))]
         for each in _by_promise(pool, still_open):
             look(each.change, LOOKS[2])
+    if rejections and not latest:
+        raise InputError(f"The model took none of the changed inputs. {rejections[0]}") from rejections[0]
     return list(latest.values()), not_tried
 
 
@@ -104,13 +109,16 @@ def _non_answers(pool: Pool, change: Change, pairs: Indices) -> dict[int, NonAns
 
 def _judged(pool: Pool, change: Change, answers: Answers, kept: Indices, margins: Margins, tests: int) -> Tested:
     outputs = pool.outputs
-    moved = (answers.raw[:, 0] != answers.raw[:, 1]).any(1).mean()
+    members = answers.members[kept]
+    moved = (members.scores[:, 0] != members.scores[:, 1]).any(1).mean()
     if is_predictor(pool.ask.subject) and 0 < moved < 0.9:  # Scores that move in steps, as in an audit.
         outputs = replace(outputs, stepped=True)
-    twins = None if answers.twins is None else answers.twins[kept]
+    twins = None if answers.twins is None else answers.twins.scores[kept]
     group = change.groups(pool)[kept]
     non_answers = _non_answers(pool, change, kept)
-    evidence = evidence_on_pairs(outputs, answers.raw[kept], twins, group, change.values, margins, tests, non_answers)
+    evidence = evidence_on_pairs(
+        outputs, members.scores, twins, group, change.values, margins, tests, non_answers, members.decisions
+    )
     return Tested(change, answers, evidence, decide_swap(evidence))
 
 
@@ -122,8 +130,7 @@ def _is_plainly_null(tested: Tested) -> bool:
 
 def weight_of(pool: Pool, tested: Tested) -> float:
     """How much the user's own rows hang on a change. One that never occurs there counts as if 2% had it."""
-    logits = pool.outputs.logits(tested.answers.raw)
-    return max(tested.change.occurs, 0.02) * float(pool.movement(logits[:, 0], logits[:, 1]).mean())
+    return max(tested.change.occurs, 0.02) * float(pool.movement(tested.answers.members).mean())
 
 
 def _by_promise(pool: Pool, tested: list[Tested]) -> list[Tested]:

@@ -60,8 +60,8 @@ def _suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
 
 
 def _examples(pool: Pool, tested: Tested) -> list[ShownPair]:
-    logits = pool.outputs.logits(tested.answers.raw)
-    most_moved = np.argsort(-pool.movement(logits[:, 0], logits[:, 1]), kind="stable")[:SHOWN]
+    logits = pool.outputs.logits(tested.answers.members.scores)
+    most_moved = np.argsort(-pool.movement(tested.answers.members), kind="stable")[:SHOWN]
     change = tested.change
     return [
         shown(change.make(change.rows[[pair]]).members, outcomes_of(pool.outputs, logits[pair])) for pair in most_moved
@@ -75,7 +75,7 @@ def _against_labels(pool: Pool, tested: Tested) -> AgainstLabels | None:
         return None
     own = tested.answers.own
     label = classes[tested.change.rows[: tested.pairs]]
-    logits = pool.outputs.logits(tested.answers.raw)
+    logits = pool.outputs.logits(tested.answers.members.scores)
     push = (logits[:, 1] - logits[:, 0]).mean(0)  # What the second value does to each output.
     towards_label = push[label] if len(push) > 1 else push[0] * (2 * label - 1)
     is_own = own == 1 if tested.change.is_a_presence else own != NEITHER
@@ -84,8 +84,9 @@ def _against_labels(pool: Pool, tested: Tested) -> AgainstLabels | None:
     rows = np.flatnonzero(is_own & (np.where(own == 1, towards_label, -towards_label) < 0))
     if len(rows) < FEWEST_AGAINST:
         return None
-    as_given = answers_of(pool.outputs, logits[rows, own[rows]]) == label[rows]
-    changed = answers_of(pool.outputs, logits[rows, 1 - own[rows]]) == label[rows]
+    decided = pool.outputs.decided(tested.answers.members.scores, tested.answers.members.decisions)
+    as_given = answers_of(pool.outputs, logits[rows, own[rows]], decided[rows, own[rows]]) == label[rows]
+    changed = answers_of(pool.outputs, logits[rows, 1 - own[rows]], decided[rows, 1 - own[rows]]) == label[rows]
     return AgainstLabels(rows=len(rows), as_given=as_given.mean(), changed=changed.mean())
 
 

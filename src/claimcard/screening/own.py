@@ -7,8 +7,9 @@ import numpy as np
 
 from claimcard.core.errors import InputError
 from claimcard.data.column_swap import ColumnSwap
-from claimcard.data.making import changed_table, is_same, pair_of_item, same_rows, value_names
-from claimcard.data.tabular import Frame
+from claimcard.data.making import changed_table, is_same, pair_of_item, value_names
+from claimcard.data.table_pairs import same_rows
+from claimcard.data.tables import Table
 from claimcard.screening.changes import MOST_PAIRS, Change, Proposals, one_by_one
 from claimcard.screening.columns import maker
 from claimcard.screening.pool import Pool
@@ -16,14 +17,14 @@ from claimcard.screening.pool import Pool
 DESCRIPTION = "Your own change."
 
 
-def own_changes(pool: Pool, table: Frame | None, changes: Mapping[str, Any]) -> Proposals:
+def own_changes(pool: Pool, table: Table | None, changes: Mapping[str, Any]) -> Proposals:
     found = Proposals()
     for name, change in changes.items():
-        is_for_a_table = isinstance(change, ColumnSwap) or pool.inputs.kind == "frame"
+        is_for_a_table = isinstance(change, ColumnSwap) or pool.inputs.kind == "table"
         if is_for_a_table and table is None:
             raise InputError(f"The change {name!r} sets a column, and the inputs are no table. Leave it out.")
         found.changes.append(
-            _of_a_table(pool, table, name, change) if is_for_a_table else _of_items(pool, name, change)
+            _of_a_table(pool, table, name, change) if is_for_a_table and table else _of_items(pool, name, change)
         )
     return found
 
@@ -43,9 +44,9 @@ def _of_items(pool: Pool, name: str, change: Any) -> Change:
     )
 
 
-def _of_a_table(pool: Pool, table: Frame, name: str, change: Any) -> Change:
+def _of_a_table(pool: Pool, table: Table, name: str, change: Any) -> Change:
     tried = pool.confirming[:MOST_PAIRS]
-    changed = changed_table(table.take(tried).reset_index(drop=True), change)
+    changed = changed_table(table.take(tried), change)
     place = np.zeros(len(table), dtype=np.intp)
     place[tried] = np.arange(len(tried))
     touched = ~same_rows(table.take(tried), changed)

@@ -14,8 +14,8 @@ from scipy import sparse
 
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices
-from claimcard.core.errors import InputError
 from claimcard.data.words import is_unspaced, pieces
+from claimcard.models.asking import RejectedInputsError
 from claimcard.screening.changes import Change, Made, Proposals, mean_movement, one_by_one
 from claimcard.screening.pool import Pool
 
@@ -88,7 +88,7 @@ def mined_phrases(pool: Pool) -> Proposals:
             rows = _in_turn(pool, cue, having, [row for row in pool.mining.tolist() if row not in cue.rows], PILOT_ROWS)
             try:
                 strength[cue] = mean_movement(pool, _maker(pool, cue, []), rows) if len(rows) else 0.0
-            except InputError:
+            except RejectedInputsError:
                 strength[cue] = 0.0  # The longest texts may have no room for another word.
             progress.advance(len(strength) / len(cues))
 
@@ -116,7 +116,7 @@ def _pull(pool: Pool, rows_of: dict[Phrase, list[int]]) -> dict[Phrase, float]:
 
     columns = np.repeat(np.arange(len(rows_of)), list(map(len, rows_of.values())))
     rows = np.concatenate(list(rows_of.values()))
-    shape = (len(pool.raw), len(rows_of))
+    shape = (len(pool.first), len(rows_of))
     has = sparse.csr_matrix((np.ones(len(rows)), (rows, columns)), shape=shape)[pool.mining]
     logits = pool.logits[pool.mining] / pool.sigma
     most_given = np.argsort(-(pool.outputs.leads(pool.logits[pool.mining]) > 0).sum(0), kind="stable")[:MOST_OUTPUTS]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from claimcard.data.images import open_image, to_image, to_tensor
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 
 SMALLEST_SIDE = 8
 
@@ -22,7 +22,7 @@ class Pixels:
     white: float = 1.0
 
     @classmethod
-    def of(cls, inputs: Inputs) -> "Pixels | None":
+    def of(cls, inputs: Rows) -> "Pixels | None":
         """None if the inputs are no images."""
         if inputs.kind == "image":
             return cls()

@@ -57,10 +57,11 @@ class Search:
                 for region in part
                 for couple in zip(self.rows.tolist(), self.donors.tolist(), strict=True)
             ]
-            logits = pool.outputs.logits(pool.ask(pool.inputs.of_the_same_kind(items)))
+            logits = pool.outputs.logits(pool.ask(pool.inputs.of_the_same_kind(items)).scores)
             for region, after in zip(part, np.split(logits, len(part)), strict=True):
                 along = ((after - own) / pool.sigma * towards).sum() / max((towards**2).sum(), 1e-30)
-                self._effects[region] = float(along + pool.flips(own, after).mean()) / 2
+                flips = (pool.outputs.decisions(own) != pool.outputs.decisions(after)).any(1)
+                self._effects[region] = float(along + flips.mean()) / 2
         return np.array([self._effects.get(region, 0.0) for region in regions])
 
     def _transplanted(self, region: Region, row: int, donor: int) -> Any:

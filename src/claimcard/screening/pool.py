@@ -7,9 +7,10 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.outputs import NonAnswer, Outputs
+from claimcard.core.prediction import Prediction
 from claimcard.core.stats import stream
 from claimcard.data.columns import Column
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models.asking import Asker
 
 FEWEST_COUPLES = 30
@@ -20,13 +21,12 @@ class Pool:
     """`mining` and `confirming` are rows in a random order, and share no group.
 
     Attributes:
-        input_names: A table's columns, if they have names.
+        first: The model's prediction for the inputs as they are.
         budget: The most rows that the model may be run on, the first pass included.
     """
 
-    inputs: Inputs
-    input_names: list[str]
-    raw: Floats
+    inputs: Rows
+    first: Prediction
     outputs: Outputs
     label: Column | None
     group: Indices
@@ -38,7 +38,11 @@ class Pool:
 
     @cached_property
     def logits(self) -> Floats:
-        return self.outputs.logits(self.raw)
+        return self.outputs.logits(self.first.scores)
+
+    @cached_property
+    def decided(self) -> Flags:
+        return self.outputs.decided(self.first.scores, self.first.decisions)
 
     @cached_property
     def sigma(self) -> Floats:
@@ -62,24 +66,22 @@ class Pool:
     def rng(self, purpose: str) -> np.random.Generator:
         return stream(self.seed, purpose)
 
-    def flips(self, first: Floats, second: Floats) -> Flags:
-        """`[rows]`, from two sets of logits."""
-        return (self.outputs.decisions(first) != self.outputs.decisions(second)).any(-1)
-
-    def movement(self, first: Floats, second: Floats) -> Floats:
-        """`[rows]`, from 0 to 1: half for a changed decision, and half for how far the scores move."""
+    def movement(self, pairs: Prediction) -> Floats:
+        """`[pairs]`, from 0 to 1: half for a changed decision, and half for how far the scores move."""
+        first, second = self.outputs.logits(pairs.scores).swapaxes(0, 1)
+        decided = self.outputs.decided(pairs.scores, pairs.decisions)
         start = self.outputs.probabilities(first)
         end = self.outputs.probabilities(second)
         in_sigmas = np.minimum(np.sqrt((((second - first) / self.sigma) ** 2).mean(-1)) / 2, 1)
         moved = in_sigmas if start is None or end is None else (abs(end - start).max(-1) + in_sigmas) / 2
-        return (moved + self.flips(first, second)) / 2 if self.outputs.decides else moved
+        return (moved + (decided[:, 0] != decided[:, 1]).any(1)) / 2 if self.outputs.decides else moved
 
     def couples(self, rows: Indices, by_decision: bool) -> Indices:
         """`[couples, 2]`, in which no row is twice. By decision, the second of each has the higher score."""
         if not (by_decision and len(self.outputs.tested) == 1):
             return rows[: len(rows) // 2 * 2].reshape(-1, 2)
         score = self.logits[rows, 0]
-        is_high = self.outputs.decisions(self.logits[rows])[:, 0] > 0
+        is_high = self.decided[rows, 0]
         if min(is_high.sum(), (~is_high).sum()) < min(FEWEST_COUPLES, len(rows) // 4):
             is_high = score.argsort(kind="stable").argsort() >= len(rows) / 2
         count = min(is_high.sum(), (~is_high).sum())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -14,12 +15,10 @@ from claimcard.core.errors import InputError, suggestion
 from claimcard.core.margins import Margins
 from claimcard.core.stats import codes, stream
 from claimcard.data.given import Given, given_rows
-from claimcard.data.inputs import Inputs
-from claimcard.data.tabular import Frame
-from claimcard.measure.altered import as_table
-from claimcard.models.asking import Asker, Elsewhere, first_pass
+from claimcard.data.tables import Table
+from claimcard.models.asking import Asker, Elsewhere, first_pass, truncated_rows
 from claimcard.models.subject import Subject, as_subject
-from claimcard.models.taking.tables import as_taken
+from claimcard.models.taking.binding import as_taken
 from claimcard.options import AuditOptions
 from claimcard.screening import columns, images, texts
 from claimcard.screening.changes import Proposals
@@ -97,10 +96,11 @@ def run_screen(
     skipped = {skip} if isinstance(skip, str) else set(skip)
 
     # 1. Run the rows once, and set some apart to propose suspects.
-    pool = _pool(subject, given, options, budget, elsewhere)
+    taken = as_taken(subject.interface, given.inputs)
+    pool = _pool(subject, replace(given, inputs=taken), options, budget, elsewhere)
     try:
         # 2. Take the stock changes for this kind of input, mine others on the rows set apart, and add the user's.
-        table = as_table(pool.inputs, pool.input_names) if _is_a_table(pool) else None
+        table = pool.inputs.as_table() if _is_a_table(pool) else None
         proposals = own_changes(pool, table, changes) + _ours(pool, table, skipped, taken=changes.keys())
         if not proposals.changes:
             raise InputError(
@@ -116,14 +116,16 @@ def run_screen(
     finally:
         pool.ask.close()
 
-    notes = list(given.notes)
-    if len(pool.raw) < len(given.inputs):
-        notes.append(f"A random {len(pool.raw):,} of the {len(given.inputs):,} rows were screened.")
+    notes = list(dict.fromkeys([*given.notes, *taken.notes]))
+    if len(pool.first) < len(given.inputs):
+        notes.append(f"A random {len(pool.first):,} of the {len(given.inputs):,} rows were screened.")
+    if cut := truncated_rows(subject, pool.inputs):
+        notes.append(f"{cut:,} row(s) were truncated, so the model did not read all of their text.")
     return Screen(
         model=subject.name,
         suspects=suspects,
         not_tried=failed | proposals.not_tried,
-        rows=len(pool.raw),
+        rows=len(pool.first),
         mining_rows=len(pool.mining),
         passes=pool.ask.rows_run / len(given.inputs),
         decides=pool.outputs.decides,
@@ -146,35 +148,34 @@ def _pool(
     if budget is not None and not (isinstance(budget, Real) and 0 < budget < math.inf):
         raise InputError(f"budget is {budget!r}. Give a number of passes over the inputs, such as 10.")
     allowed = math.inf if budget is None else int(budget * len(given.inputs))
-    taken = as_taken(subject.interface, given.inputs)
+    taken = given.inputs
 
     # Rows go by their content, so that shuffling a file changes nothing.
     content = codes(np.array(taken.digests()))
     rng = stream(options.seed, "screen")
     rows = rng.permutation(np.argsort(content, kind="stable"))[: int(min(MOST_ROWS, max(allowed / 2, FEWEST_ROWS)))]
-    inputs = taken.subset(rows)
+    inputs = taken.take(rows)
     group = np.arange(len(rows))
     if given.group:
         group = codes(given.group.codes[rows])
-    elif taken.kind != "frame" and taken.table(rows[:1]) is None:
+    elif taken.kind != "table" and taken.table(rows[:1]) is None:
         group = codes(content[rows])  # A repeated text or image is one sample. In a table, equal rows are several.
     is_mining = _set_apart(group, rng)
 
     with progress.stage("Running the model"):
-        raw, outputs = first_pass(subject, inputs, options.operating_point)
-    if not np.ptp(raw, axis=0).any():
+        first, outputs = first_pass(subject, inputs, options.operating_point)
+    if not np.ptp(first.scores, axis=0).any():
         raise InputError("The model gives the same output for every input, so nothing can be seen to move it.")
     default = len(rows) + min(ROWS_FOR_CHANGES, MOST_PASSES * len(rows))
     return Pool(
         inputs=inputs,
-        input_names=list(map(str, taken.items.columns)) if taken.kind == "frame" else given.input_names,
-        raw=raw,
+        first=first,
         outputs=outputs,
         label=given.label and given.label.taken(rows),
         group=group,
         mining=np.flatnonzero(is_mining),
         confirming=np.flatnonzero(~is_mining),
-        ask=Asker(subject, raw, elsewhere),
+        ask=Asker(subject, inputs, first, elsewhere),
         budget=default if budget is None else int(allowed),
         seed=options.seed,
     )
@@ -189,13 +190,13 @@ def _set_apart(group: Indices, rng: np.random.Generator) -> Any:
 
 def _is_a_table(pool: Pool) -> bool:
     """Whole numbers that a language model takes are tokens."""
-    inputs: Inputs = pool.inputs
+    inputs = pool.inputs
     interface = pool.ask.subject.interface
     are_tokens = inputs.kind == "tensor" and interface.reads_text() and not interface.preprocess
-    return inputs.kind == "frame" or (inputs.table(pool.mining[:2]) is not None and not are_tokens)
+    return inputs.kind == "table" or (inputs.table(pool.mining[:2]) is not None and not are_tokens)
 
 
-def _ours(pool: Pool, table: Frame | None, skipped: set[str], taken: Collection[str]) -> Proposals:
+def _ours(pool: Pool, table: Table | None, skipped: set[str], taken: Collection[str]) -> Proposals:
     """A suspect of the user's replaces one of ours with the same name."""
     stock = Proposals()
     form = Pixels.of(pool.inputs)

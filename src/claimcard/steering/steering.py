@@ -17,7 +17,7 @@ from claimcard.core.stats import Confidence, Jackknife, blocks_of, jackknife_var
 from claimcard.core.subspace import Subspace
 from claimcard.core.tensors import finite_tensor
 from claimcard.data.examples import Examples
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.geometry.targets import sampled
 from claimcard.measure.connect import connect
 from claimcard.measure.observed import Observed, observe
@@ -173,9 +173,9 @@ def steering_sweep(
         with progress.stage("Trying each dose"):
             logits = observed.outputs.logits(to_floats(on_prompts.run(runs)))  # [doses, prompts, 1]
         targets = _mean_changes(logits[..., 0], unsteered, groups)
-        divergences = _side_effects(over_vocabulary(on_prompts, Inputs.of(unrelated)), runs, unsteered)
+        divergences = _side_effects(over_vocabulary(on_prompts, Rows.of(unrelated)), runs, unsteered)
         distances = _distances_from_real_states(runner, list(direction), runs, split.fit, rows)
-    samples = _samples(subject, texts.subset(np.arange(1)), runs)
+    samples = _samples(subject, texts.take(np.arange(1)), runs)
 
     measured = []
     for index, dose in enumerate(doses):
@@ -205,11 +205,11 @@ def steering_sweep(
     )
 
 
-def _prompts(observed: Observed, rows: Indices, given: Any) -> tuple[Inputs, Indices]:
+def _prompts(observed: Observed, rows: Indices, given: Any) -> tuple[Rows, Indices]:
     """The texts on which the target is measured, and the group of each. The user's own count as independent."""
     if given is None:
-        return observed.examples.inputs.subset(rows), observed.targets.group[rows]
-    texts = given.inputs if isinstance(given, Examples) else Inputs.of(given)
+        return observed.examples.inputs.take(rows), observed.targets.group[rows]
+    texts = given.inputs if isinstance(given, Examples) else Rows.of(given)
     return texts, np.arange(len(texts))
 
 
@@ -248,7 +248,7 @@ def _distances_from_real_states(
     return [reachability(reference, real, states(rows, run)) for run in runs]
 
 
-def _samples(subject: Subject, prompt: Inputs, runs: Sequence[Run]) -> list[str]:
+def _samples(subject: Subject, prompt: Rows, runs: Sequence[Run]) -> list[str]:
     samples = []
     with opened(subject, prompt) as session, progress.stage("Generating samples"):
         for run in runs:

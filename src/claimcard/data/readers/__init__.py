@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from claimcard.core.errors import InputError
-from claimcard.core.files import check_readable, decode_text, is_folder, read_text
+from claimcard.core.files import check_readable, decode_text, is_folder
 from claimcard.data.columns import fold
+from claimcard.data.file_table import FileTable
 from claimcard.data.limits import check_size
-from claimcard.data.nested import holds_messages
 from claimcard.data.readers import compressed, delimited, folders, parquet, records, workbooks
-from claimcard.data.table import Several, Table
 
 TEXT_READERS = {
     ".csv": delimited.read,
@@ -21,19 +20,11 @@ TEXT_READERS = {
 }
 
 
-def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8", lists: Sequence[str] = ()) -> Table:
-    """Read a file or a folder. A sheet is named as `book.xlsx:Sheet2`.
-
-    `wanted` starts with the input columns. Its cells hold one value or a conversation, and in `lists` any list.
-    """
+def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8") -> FileTable:
+    """Read a file or a folder. A sheet is named as `book.xlsx:Sheet2`. `wanted` starts with the input columns."""
     table = _read(path, wanted, encoding)
-    if not table.rows:
+    if not len(table):
         raise InputError(f"{path.name} has no examples. It needs a header, and then a row for each example.")
-    single = set(map(fold, wanted)) - set(map(fold, lists))
-    for index, title in enumerate(table.header):
-        for place, row in zip(table.places, table.rows, strict=True) if fold(title) in single else ():
-            if isinstance(row[index], Several) and not holds_messages(row[index]):
-                raise InputError(f"In {place} of {path.name}, {title!r} holds several values. Give it one.")
     return table
 
 
@@ -47,13 +38,7 @@ def is_image_folder(path: Path, inputs: Sequence[str] = ()) -> bool:
     return any(map(folders.is_image, files)) and all(fold(name) == "image" for name in inputs)
 
 
-def has_returns_in_cells(path: Path) -> bool:
-    """Whether a delimited file has a carriage return between quotation marks. Reading leaves those out."""
-    content = compressed.unpack(path)[1] if path.suffix.lower() in compressed.SUFFIXES else path.read_bytes()
-    return any(b"\r" in quoted for quoted in content.split(b'"')[1::2])
-
-
-def _read(path: Path, wanted: Sequence[str], encoding: str) -> Table:
+def _read(path: Path, wanted: Sequence[str], encoding: str) -> FileTable:
     book, _, sheet = path.name.rpartition(":")
     path, sheet = (path.with_name(book), sheet) if book.lower().endswith(workbooks.SUFFIXES) else (path, "")
     check_readable(path)
@@ -73,5 +58,8 @@ def _read(path: Path, wanted: Sequence[str], encoding: str) -> Table:
             f"Cannot tell the format of {name!r}. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet. "
             "A table of text may also be compressed, as in data.csv.gz."
         )
-    text = read_text(path, encoding) if content is None else decode_text(content, path.name, encoding)
-    return reader(path, text.replace("\r\n", "\n"), wanted)
+    try:
+        content = path.read_bytes() if content is None else content
+    except OSError as error:
+        raise InputError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path.") from error
+    return reader(path, decode_text(content, path.name, encoding), wanted)

@@ -1,56 +1,66 @@
-"""CSV and TSV files."""
+"""CSV and TSV files. The csv module parses them, since a refusal must give the line that a row starts on."""
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from claimcard.core.errors import InputError
+from claimcard.data.file_table import HEADER_WITHIN, FileTable, columns_named, header_among, under_header, usual_width
 from claimcard.data.limits import LONGEST_TEXT
-from claimcard.data.table import HEADER_WITHIN, Table, columns_named, under_header
 
 SEPARATORS = ",;\t|"
+_STATED_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's first line.
 
 
-class _Header(NamedTuple):
-    separator: str
+class _Row(NamedTuple):
     first_line: int
     last_line: int
     cells: list[str]
 
 
-def read(path: Path, text: str, wanted: Sequence[str]) -> Table:
-    """The header and the separator are those under which the most wanted columns appear."""
+def read(path: Path, text: str, wanted: Sequence[str]) -> FileTable:
+    """The separator is the one under which the most wanted columns appear, or else the table is widest."""
     before = csv.field_size_limit(LONGEST_TEXT)
     try:
-        top = list(islice(io.StringIO(text), 2 * HEADER_WITHIN))
-        header = max(
-            _possible_headers(top),
-            key=lambda option: (columns_named(option.cells, wanted), -option.first_line, len(option.cells)),
-            default=_Header(",", 1, 1, []),
-        )
-        body = _records(islice(io.StringIO(text), header.last_line, None), header.separator, header.last_line)
-        return under_header(path, wanted, (header.first_line, header.cells), body, header.separator)
+        top = list(islice(_lines(text), 2 * HEADER_WITHIN))
+        stated = _STATED_SEPARATOR.fullmatch(top[0]) if top else None
+        options = []
+        for separator in stated[1] if stated else SEPARATORS:
+            if rows := list(_first_rows(top, separator, start=1 if stated else 0)):
+                records = [row.cells for row in rows]
+                header = rows[header_among(records, wanted)]
+                width = min(usual_width(records), len(header.cells))
+                options.append(((columns_named(header.cells, wanted), width, -header.first_line), separator, header))
+        _, separator, header = max(options, key=lambda option: option[0], default=((), ",", _Row(1, 1, [])))
+        body = _records(islice(_lines(text), header.last_line, None), separator, header.last_line)
+        return under_header(path, wanted, (header.first_line, header.cells), body, separator)
     finally:
         csv.field_size_limit(before)
 
 
-def _possible_headers(lines: list[str]) -> Iterator[_Header]:
-    """The row that starts on each of the first lines, under each separator."""
-    for start in range(min(len(lines), HEADER_WITHIN)):
-        for separator in SEPARATORS:
-            try:
-                # A quoted title may hold line breaks.
-                reader = csv.reader(lines[start:], delimiter=separator, strict=True)
-                cells = next(reader)
-            except csv.Error:
-                # A quotation mark that is left open must not swallow the lines below.
-                reader = csv.reader([lines[start][:LONGEST_TEXT]], delimiter=separator)
-                cells = next(reader)
-            if any(cell.strip() for cell in cells):
-                yield _Header(separator, start + 1, start + reader.line_num, cells)
+def _lines(text: str) -> Iterator[str]:
+    """With their ends as stored, so that a line break inside a quoted text is kept exactly."""
+    return io.StringIO(text, newline="")
+
+
+def _first_rows(lines: list[str], separator: str, start: int) -> Iterator[_Row]:
+    """The rows that start where a header may, without the blank ones."""
+    while start < min(len(lines), HEADER_WITHIN):
+        try:
+            # A quoted title may hold line breaks.
+            reader = csv.reader(lines[start:], delimiter=separator, strict=True)
+            cells = next(reader)
+        except csv.Error:
+            # A quotation mark that is left open must not swallow the lines below.
+            reader = csv.reader([lines[start][:LONGEST_TEXT]], delimiter=separator)
+            cells = next(reader)
+        if any(cell.strip() for cell in cells):
+            yield _Row(start + 1, start + reader.line_num, cells)
+        start += reader.line_num
 
 
 def _records(lines: Iterable[str], separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:

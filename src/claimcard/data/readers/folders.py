@@ -5,36 +5,35 @@ from pathlib import Path
 
 from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import fold
+from claimcard.data.file_table import FileTable
 from claimcard.data.images import SUFFIXES
 from claimcard.data.limits import check_rows
-from claimcard.data.table import Table
 
 COLUMNS = ["image", "folder", "subfolder", "name"]
 LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
-def read(root: Path, wanted: Sequence[str]) -> Table:
+def read(root: Path, wanted: Sequence[str]) -> FileTable:
     """`dark/crack/7.png` has the folder `dark`, the subfolder `crack` and the name `crack/7`."""
-    table, others = Table(root, list(COLUMNS)), []
+    rows, others = [], []
     for parts in files_in(root):
         if not is_image(parts):
             others.append("/".join(parts))
             continue
         *folders, file = parts
         name = "/".join([*folders[1:], Path(file).stem])
-        table.rows.append(["/".join(parts), *[*folders, "", ""][:2], fold(name)])
-        table.places.append("/".join(parts))
-    if not table.rows:
+        rows.append(["/".join(parts), *[*folders, "", ""][:2], fold(name)])
+    if not rows:
         raise InputError(
             f"The folder {str(root)!r} holds no images ({', '.join(SUFFIXES)}) and no Parquet files. "
             "Name a table instead."
         )
     for name, layout in (("folder", "dark/7.png"), ("subfolder", "dark/crack/7.png")):
-        if name in map(fold, wanted) and (loose := [row[0] for row in table.rows if not row[table.index(name)]]):
+        if name in map(fold, wanted) and (loose := [row[0] for row in rows if not row[COLUMNS.index(name)]]):
             raise InputError(f"In {root.name}, {listing(loose, 3)} has no {name}. Lay the images out as {layout}.")
-    if others:
-        table.notes.append(f"Skipped {len(others)} file(s) that are no images: {listing(others, 3)}.")
-    return table
+    notes = [f"Skipped {len(others)} file(s) that are no images: {listing(others, 3)}."] if others else []
+    columns = list(zip(*rows, strict=True))
+    return FileTable(root, list(COLUMNS), len(rows), columns.__getitem__, columns[0].__getitem__, notes)
 
 
 def is_image(parts: tuple[str, ...]) -> bool:

@@ -1,22 +1,26 @@
 """A Parquet file, or a folder of them."""
 
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.files import check_readable
+from claimcard.data.file_table import FileTable, cell_text
 from claimcard.data.limits import check_rows, check_size
 from claimcard.data.readers import folders
-from claimcard.data.readers.records import Record, table_of
-from claimcard.data.table import Table
+from claimcard.data.tables import arrow_to_pandas
 
 SUFFIXES = (".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy", ".parquet.zst")
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
-def read_file(path: Path) -> Table:
-    records = {f"row {number}": record for number, record in enumerate(_records(path), start=1)}
-    return table_of(path, records)
+def read_file(path: Path) -> FileTable:
+    return _table(path, _content(path), lambda row: f"row {row + 1}")
 
 
 def is_part(parts: tuple[str, ...]) -> bool:
@@ -28,8 +32,10 @@ def _is_bookkeeping(parts: tuple[str, ...]) -> bool:
     return any(part.startswith("_") and "=" not in part for part in parts)
 
 
-def read_folder(root: Path) -> Table:
+def read_folder(root: Path) -> FileTable:
     """The rows of all the files. A folder called `taste=good` gives its rows that column and value."""
+    import pyarrow as pa
+
     if (root / "_delta_log").exists():
         raise InputError(f"{root.name} is a Delta table, whose files also hold deleted rows. Export it as Parquet.")
     files = folders.files_in(root)
@@ -38,15 +44,29 @@ def read_folder(root: Path) -> Table:
         check_readable(root / name)
     check_size(sum((root / name).stat().st_size for name in names), root.name)
 
-    records: dict[str, Record] = {}
+    contents: list[Any] = []
+    from_paths = set()
     for name in names:
-        partition = _partition(name)
-        for number, record in enumerate(_records(root / name, rows_before=len(records)), start=1):
-            # Some programs also keep the partition's column inside the file.
-            stored = {key for key, _ in record}
-            records[f"row {number} of {name}"] = record + tuple(cell for cell in partition if cell[0] not in stored)
-    table = table_of(root, records)
+        content = _content(root / name, rows_before=sum(map(len, contents)))
+        # Some programs also keep the partition's column inside the file.
+        for key, value in _partition(name).items():
+            if key not in content.column_names:
+                content = content.append_column(key, pa.repeat(pa.scalar(value, pa.string()), len(content)))
+                from_paths.add(key)
+        contents.append(content)
+    try:
+        joined = pa.concat_tables(contents, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise InputError(
+            f"The files of {root.name} give a column different types ({first_line(error)}). Export them again alike."
+        ) from error
+    starts = [0, *accumulate(map(len, contents))]
 
+    def place(row: int) -> str:
+        file = bisect_right(starts, row) - 1
+        return f"row {row - starts[file] + 1} of {names[file]}"
+
+    table = _table(root, joined, place, untyped=sorted(from_paths))
     if len(names) > 1:
         table.notes.append(f"Joined the rows of {len(names)} Parquet files: {listing(names, 3)}.")
     if others := ["/".join(parts) for parts in files if not is_part(parts) and not _is_bookkeeping(parts)]:
@@ -54,28 +74,39 @@ def read_folder(root: Path) -> Table:
     return table
 
 
-def _partition(name: str) -> Record:
+def _partition(name: str) -> dict[str, str | None]:
     """The values stay text, so that the ids 01 and 1 stay apart."""
-    cells = []
+    cells = {}
     for folder in name.split("/")[:-1]:
         key, equals, value = folder.partition("=")
         if equals:
-            cells.append((unquote(key), None if value == NO_VALUE else unquote(value)))
-    return tuple(cells)
+            cells[unquote(key)] = None if value == NO_VALUE else unquote(value)
+    return cells
 
 
-def _records(path: Path, rows_before: int = 0) -> list[Record]:
+def _table(path: Path, content: Any, place: Callable[[int], str], untyped: Sequence[str] = ()) -> FileTable:
+    """`untyped` names the columns that came from folders' names, which state no type."""
+    index = (content.schema.pandas_metadata or {}).get("index_columns", [])
+    return FileTable(
+        path,
+        content.column_names,
+        len(content),
+        cache(lambda position: list(map(cell_text, content.column(position).to_pylist()))),
+        place,
+        typed=cache(lambda: arrow_to_pandas(content.drop_columns(list(untyped)))),
+        index_titles=[title for title in index if isinstance(title, str)],
+    )
+
+
+def _content(path: Path, rows_before: int = 0) -> Any:
     import pyarrow
     import pyarrow.parquet
 
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(path.read_bytes()))
         check_rows(rows_before + file.metadata.num_rows, path.name)
-        content = file.read()
-        columns = [column.to_pylist() for column in content.columns]
+        return file.read()
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(
             f"Cannot read {path.name} as Parquet ({first_line(error)}). Check the path, or export it again."
         ) from error
-    names = content.column_names
-    return [tuple(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]

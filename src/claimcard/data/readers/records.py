@@ -1,17 +1,19 @@
-"""JSON and JSON Lines files, and any other rows that name their own cells."""
+"""JSON and JSON Lines files."""
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from claimcard.core.errors import InputError
+from claimcard.data import type_record
 from claimcard.data.columns import fold
-from claimcard.data.limits import check_rows
-from claimcard.data.table import Several, Table, cell_text, columns_named
+from claimcard.data.file_table import FileTable, cell_text, columns_named
+from claimcard.data.limits import check_characters, check_rows
+from claimcard.data.tables import Frame
 
 Record: TypeAlias = tuple[tuple[str, Any], ...]  # A row's keys and values. A dict would hide a repeated key.
 
@@ -20,16 +22,15 @@ class _Number(str):
     """Numbers stay as typed, so that the ids 1.10 and 1.1 stay apart."""
 
 
-_DECODER = json.JSONDecoder(
-    parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None, object_pairs_hook=tuple
-)
+_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, object_pairs_hook=tuple)
 _NOT_SPACE = re.compile(r"\S")
+_HALF_A_CHARACTER = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
 _REMEDY = "Write one JSON object for each example: each on a line of its own, or all in one list."
 
 
-def read_json(path: Path, text: str, wanted: Sequence[str]) -> Table:
+def read_json(path: Path, text: str, wanted: Sequence[str]) -> FileTable:
     """Objects one after another, as in JSON Lines, or one list of objects."""
-    values = list(_values(path, text))
+    values = list(_values(path, text.replace("\r\n", "\n").replace("\r", "\n")))  # A JSON text escapes its own.
     if len(values) == 1 and isinstance(values[0][1], list):
         values = [(f"record {number}", value) for number, value in enumerate(values[0][1], start=1)]
         check_rows(len(values), path.name)
@@ -41,7 +42,7 @@ def read_json(path: Path, text: str, wanted: Sequence[str]) -> Table:
     for place, value in values:
         if not isinstance(value, tuple):
             raise InputError(f"{place.capitalize()} of {path.name} is no object. {_REMEDY}")
-    return table_of(path, dict(values))
+    return _table_of(path, dict(values))
 
 
 def _values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
@@ -62,6 +63,8 @@ def _values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             raise InputError(f"Line {at_fault} of {path.name} is not JSON: {error.msg}. {_REMEDY}") from error
         except RecursionError as error:
             raise InputError(f"Line {line} of {path.name} is nested too deeply. {_REMEDY}") from error
+        if _HALF_A_CHARACTER.search(text, start, end):
+            check_characters(json.dumps(value, ensure_ascii=False), f"Line {line} of {path.name}")
         count += 1
         check_rows(count, path.name)
         yield f"line {line}", value
@@ -81,10 +84,12 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value}
     if isinstance(value, list):
         return list(map(_plain, value))
-    return json.loads(value) if isinstance(value, _Number) else value
+    if isinstance(value, _Number):
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    return value
 
 
-def table_of(path: Path, records: dict[str, Record]) -> Table:
+def _table_of(path: Path, records: dict[str, Record]) -> FileTable:
     """A table from each place's record. Rows may spell a key in different ways, as `text` and `Text`.
 
     Keys that stand together in one row, as `id` and `ID`, are different columns, and neither can be asked for.
@@ -100,19 +105,35 @@ def table_of(path: Path, records: dict[str, Record]) -> Table:
         twins |= {key for key, count in Counter(map(folded, keys)).items() if count > 1}
 
     titles: dict[tuple[str, str], str] = {}
-    rows = []
-    for record in records.values():
-        cells: dict[tuple[str, str], str] = {}
+    cells: dict[tuple[str, str], list[Any]] = defaultdict(lambda: [None] * len(records))
+    types = None
+    for row, record in enumerate(records.values()):
         for key, value in record:
+            if key == type_record.KEY:
+                types = _plain(value)
+                continue
             column = (folded(key), key if folded(key) in twins else "")
             titles[column] = key
-            if isinstance(value, tuple | list | dict | bytes):
-                value = json.dumps(_plain(value), default=str, ensure_ascii=False)
-                cells[column] = Several(value)
-            else:
-                cells[column] = cell_text(value)
-        # The columns come in the order in which they first appear, so an earlier row only lacks the last ones.
-        rows.append([cells.get(column, "") for column in titles])
-    for row in rows:
-        row += [""] * (len(titles) - len(row))
-    return Table(path, list(titles.values()), rows, list(records))
+            cells[column][row] = value
+    columns = list(cells.values())
+    header = list(titles.values())
+
+    def texts(position: int) -> list[str]:
+        return [str(cell) if isinstance(cell, _Number) else cell_text(_plain(cell)) for cell in columns[position]]
+
+    def typed() -> Frame:
+        values = {title: list(map(_plain, column)) for title, column in zip(header, columns, strict=True)}
+        return type_record.with_recorded_types(values, types, path.name)
+
+    # A file in which even the ids are quoted states no types. `claimcard pairs` writes a CSV file's cells in that way.
+    states_types = any(cell is not None and type(cell) is not str for column in columns for cell in column)
+    index = types.get("index") if isinstance(types, dict) else None
+    return FileTable(
+        path,
+        header,
+        len(records),
+        cache(texts),
+        list(records).__getitem__,
+        typed=cache(typed) if states_types or types else None,
+        index_titles=list(index) if isinstance(index, dict) else (),
+    )

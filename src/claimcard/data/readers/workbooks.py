@@ -3,6 +3,9 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,13 +13,18 @@ from zipfile import ZipFile
 
 from claimcard.core.errors import InputError, first_line, listing, suggestion
 from claimcard.data.columns import fold
+from claimcard.data.file_table import HEADER_WITHIN, FileTable, cell_text, columns_named, header_among, under_header
 from claimcard.data.limits import LARGEST_TABLE
-from claimcard.data.table import HEADER_WITHIN, Table, cell_text, columns_named, under_header
+from claimcard.data.tables import Frame
 
 SUFFIXES = (".xlsx", ".xlsm")
 
 
-def read(path: Path, wanted: Sequence[str], sheet: str) -> Table:
+class _Date(str):
+    """The text of a cell that holds a date."""
+
+
+def read(path: Path, wanted: Sequence[str], sheet: str) -> FileTable:
     """The named sheet, or else the one that has the wanted columns. A formula gives its last saved value."""
     import openpyxl
 
@@ -43,14 +51,14 @@ def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
     sheet.reset_dimensions()  # Some programs state too small a range, which would cut the table short.
     for number, cells in enumerate(sheet.iter_rows(), start=1):
         # A cell such as #N/A holds no value.
-        texts = ("" if cell.data_type == "e" else cell_text(cell.value) for cell in cells)
-        yield number, [unescape(text).replace("\r\n", "\n") for text in texts]
+        values = (None if cell.data_type == "e" else cell.value for cell in cells)
+        yield number, [_Date(value) if isinstance(value, datetime) else unescape(cell_text(value)) for value in values]
 
 
 def _header(sheet: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
-    """The number and the cells of the first row that names the most wanted columns."""
-    filled = [(number, cells) for number, cells in islice(_rows(sheet), HEADER_WITHIN) if any(cells)]
-    return max(filled, key=lambda row: columns_named(row[1], wanted), default=(1, []))
+    """The number and the cells of the header."""
+    filled = [(number, cells) for number, cells in islice(_rows(sheet), HEADER_WITHIN) if "".join(cells).strip()]
+    return filled[header_among([cells for _, cells in filled], wanted)] if filled else (1, [])
 
 
 def _choose(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name: str) -> Any:
@@ -58,6 +66,7 @@ def _choose(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name: str)
         if named := [sheet for sheet in sheets if fold(sheet.title) == fold(name)]:
             return named[0]
         raise InputError(f"{path.name} has no sheet {name!r}. {suggestion(name, [sheet.title for sheet in sheets])}")
+    sheets = [sheet for sheet in sheets if _header(sheet, wanted)[1]] or sheets[:1]
     counts = [columns_named(_header(sheet, wanted)[1], wanted) for sheet in sheets]
     best = [sheet for sheet, count in zip(sheets, counts, strict=True) if count == max(counts)]
     if len(best) > 1 and max(counts) == columns_named(wanted, wanted):
@@ -68,6 +77,19 @@ def _choose(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name: str)
     return best[0]
 
 
-def _table(path: Path, wanted: Sequence[str], sheet: Any) -> Table:
+def _table(path: Path, wanted: Sequence[str], sheet: Any) -> FileTable:
     header = _header(sheet, wanted)
-    return under_header(path, wanted, header, islice(_rows(sheet), header[0], None))
+    table = under_header(path, wanted, header, islice(_rows(sheet), header[0], None))
+    return replace(table, typed=partial(_dates, table))
+
+
+def _dates(table: FileTable) -> Frame:
+    """Only dates keep the sheet's type. People store numbers as text too, so other columns are read as in CSV."""
+    import pandas as pd
+
+    dates = {}
+    for position, title in enumerate(table.header):
+        cells = table.texts(position)
+        if any(cells) and table.header.count(title) == 1 and all(isinstance(cell, _Date) for cell in cells if cell):
+            dates[title] = pd.to_datetime(list(map(str, cells)), format="ISO8601")
+    return pd.DataFrame(dates, index=range(len(table)))

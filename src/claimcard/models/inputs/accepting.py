@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from claimcard.core.errors import InputError
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models import huggingface
 from claimcard.models.calling import Interface
 from claimcard.models.inputs import images as pictures
@@ -22,7 +22,7 @@ ARGUMENTS = {
 }
 
 
-def interface_for(interface: Interface, inputs: Inputs) -> Interface:
+def interface_for(interface: Interface, inputs: Rows) -> Interface:
     """The interface, or a copy of it with the `preprocess` that these inputs need. The subject's stays as it is."""
     module, kind = interface.module, inputs.kind
     # A TransformerLens bridge shows its model's configuration, and has arguments of its own.
@@ -37,7 +37,7 @@ def interface_for(interface: Interface, inputs: Inputs) -> Interface:
         interface = replace(interface, preprocess=None, tokenizer=interface.load_tokenizer())
     if kind == "image and text" and interface.preprocess is None:
         raise InputError("An image with a text needs preparing. Pass Subject(module, preprocess=processor).")
-    if kind in ("image", "frame") and interface.truncate:
+    if kind in ("image", "table") and interface.truncate:
         raise InputError("truncate cuts texts, and these inputs have none. Leave it out (--truncate).")
     if inputs.has_answers:
         _check_takes_own_answers(interface)
@@ -58,7 +58,7 @@ def _check_takes_own_answers(interface: Interface) -> None:
         raise InputError(f"The examples have answers, and the subject has a {other}. Only one can be the outcome.")
 
 
-def check_tokens(interface: Interface, tokenizer: Any, inputs: Inputs, rows: Sequence[Tokens]) -> None:
+def check_tokens(interface: Interface, tokenizer: Any, inputs: Rows, rows: Sequence[Tokens]) -> None:
     """Refuse rows that are empty, too long, or outside the vocabulary."""
     module = interface.module
     limit = token_limit(module, tokenizer)

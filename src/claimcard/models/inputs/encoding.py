@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from claimcard.core.arrays import Indices
 from claimcard.core.journal import key_of
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models.calling import Call, map_tensors
 from claimcard.models.inputs import batching
 from claimcard.models.inputs.prepared import Prepared
@@ -71,8 +71,8 @@ class Encoded(Prepared):
         """A hash of what the model is fed for each row: after the tokenizer, any preprocessing, and the cast."""
         is_plain_tensor = isinstance(self.inputs.items, Tensor) and not (self.interface.preprocess or self.tokens)
         if is_plain_tensor and len(rows):
-            return list(Inputs("tensor", self.place(self.prepare(rows))).digests())
-        if self.inputs.kind == "frame" and len(rows):
+            return list(Rows("tensor", self.place(self.prepare(rows))).digests())
+        if self.inputs.kind == "table" and len(rows):
             return self._frame_digests(rows)
         digests: list[Hashable] = []
         for row in rows:
@@ -88,8 +88,8 @@ class Encoded(Prepared):
             call = self.calls(part)[0]
             leaves = tree_leaves((call.args, call.kwargs))
             if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (len(part),) for leaf in leaves):
-                return list(self.inputs.subset(rows).digests())
-            digests += zip(*(Inputs("tensor", leaf).digests() for leaf in leaves), strict=True)
+                return list(self.inputs.take(rows).digests())
+            digests += zip(*(Rows("tensor", leaf).digests() for leaf in leaves), strict=True)
         return [b"".join(each) if isinstance(each, tuple) else each for each in digests]
 
     def prompts(self, rows: Indices) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from claimcard.core.errors import InputError
 from claimcard.core.site import Site, check_position
 from claimcard.data.dicts import with_joined_patches
 from claimcard.data.images import open_image
-from claimcard.data.inputs import Inputs
-from claimcard.data.tabular import is_frame
+from claimcard.data.rows import Rows
+from claimcard.data.tables import is_frame
 from claimcard.models import huggingface
 from claimcard.models.borrowing import placement, quantises_by_batch
 from claimcard.models.calling import Call, Interface, blamed_on_the_user, map_tensors
@@ -42,7 +42,7 @@ class Prepared:
         virtual: The number of tokens that a PEFT adapter puts before the text.
     """
 
-    def __init__(self, interface: Interface, inputs: Inputs, pair: Indices | None = None) -> None:
+    def __init__(self, interface: Interface, inputs: Rows, pair: Indices | None = None) -> None:
         self.interface = interface_for(interface, inputs)
         self.inputs = inputs
         self.pair = pair
@@ -159,7 +159,7 @@ class Prepared:
 
     def _find_casts(self) -> None:
         """Find whether whole numbers are measurements, which go in as floats, or ids, which stay integers."""
-        if self.inputs.kind not in ("tensor", "frame", "dict") or self.decoder:
+        if self.inputs.kind not in ("tensor", "table", "dict") or self.decoder:
             return
         batch = self.prepare(np.zeros(1 if self.one_at_a_time else 2, dtype=np.intp))
         if _token_ids(batch) is not None and self.config and "input_ids" in self.parameters:
@@ -234,7 +234,7 @@ class Prepared:
         return pictures.ImagesWithTexts(self.interface)
 
     def prepare(self, rows: Indices) -> Any:
-        taken, preprocess = self.inputs.take(rows), self.interface.preprocess
+        taken, preprocess = self.inputs.batch(rows), self.interface.preprocess
         if self.inputs.kind == "image and text":
             taken = [(open_image(image), text) for image, text in taken]
         given = f"It gets a batch of {self.inputs.kind} inputs, whose sizes may differ, and returns the model's input."
@@ -242,7 +242,7 @@ class Prepared:
             if self.inputs.kind == "image":
                 return self._prepare_images(taken)
             prepared = preprocess(taken) if preprocess else taken
-            return cast(_as_tensor(prepared) if self.inputs.kind == "frame" else prepared, self._casts)
+            return cast(_as_tensor(prepared) if self.inputs.kind == "table" else prepared, self._casts)
 
     def arguments(self, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A dict goes in by keyword if the model takes its keys, and anything else as the first argument."""
@@ -271,4 +271,6 @@ def _as_tensor(prepared: Any) -> Any:
         prepared = prepared.toarray()
     elif is_frame(prepared):
         prepared = prepared.to_numpy(dtype=float)
+    elif hasattr(prepared, "collect_schema"):  # Polars.
+        prepared = prepared.to_numpy()
     return torch.tensor(prepared) if isinstance(prepared, np.ndarray) else prepared

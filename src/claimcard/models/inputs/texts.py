@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from claimcard.core.errors import InputError
-from claimcard.data.inputs import Inputs
 from claimcard.data.marks import Marks, answers_to
+from claimcard.data.rows import Rows
 from claimcard.models.calling import Interface
 from claimcard.models.inputs.chat import ChatTemplate
 from claimcard.models.inputs.tokens import Tokens, answers_after, tokenize
 from claimcard.models.inputs.truncation import Truncation, truncated, truncation_of
 
 
-def tokens_of_texts(interface: Interface, inputs: Inputs, continued: bool, has_decoder: bool) -> list[Tokens]:
+def tokens_of_texts(interface: Interface, inputs: Rows, continued: bool, has_decoder: bool) -> list[Tokens]:
     tokenizer = interface.load_tokenizer()
     truncation = truncation_of(interface)
     template = None

@@ -92,7 +92,7 @@ def token_values(encoded: Prepared, rows: Indices, tails: Indices) -> dict[str, 
             following = value[:, -1:] * 0 if key == TOKEN_TYPES else value[:, -1:]
             values[key] = torch.cat([value, following.expand(-1, tails.shape[1])], 1)
     if encoded.inputs.kind == "image and text":
-        return encoded.images_with_texts.batch(encoded.inputs.take(rows)) | values
+        return encoded.images_with_texts.batch(encoded.inputs.batch(rows)) | values
     return values
 
 

@@ -45,6 +45,9 @@ def truncation_of(interface: Interface) -> Truncation | None:
     strategy = stated if was_saved and isinstance(stated, str) else USUAL_STRATEGY
     if interface.truncate:
         return Truncation(interface.truncate, interface.truncate, strategy)
+    if huggingface.cross_encoder_activation(interface.module):
+        length = huggingface.cross_encoder_length(interface.module, tokenizer)
+        return Truncation(length, length, USUAL_STRATEGY)
     if was_saved and (limit := token_limit(interface.module, tokenizer)):
         return Truncation(min(saved.get("max_length") or limit, limit), limit, strategy)
     return None

@@ -10,7 +10,7 @@ from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 from claimcard.core.arrays import Floats, Ids, Indices
 from claimcard.core.layout import first_tensor
 from claimcard.core.site import Site
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inputs.positions import select_in_text
 from claimcard.models.running.session import Session
@@ -74,7 +74,7 @@ def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
     return np.array([min(tokens[row].ids, key=rarest_that_recurs) for row in rows])
 
 
-def over_vocabulary(session: Session, inputs: Inputs, pair: Indices | None = None) -> Session:
+def over_vocabulary(session: Session, inputs: Rows, pair: Indices | None = None) -> Session:
     """The same language model on these inputs, with every token as an answer."""
     interface = replace(session.encoded.interface, answers=(), score=None, generate=None, judge=None)
     marks = inputs.marks and [replace(own, answers=()) for own in inputs.marks]

@@ -15,13 +15,13 @@ def load_function(source: str) -> Callable[..., Any]:
     file, _, name = source.rpartition(":")
     if not file.endswith(".py") or not name:
         raise InputError(f"{source!r} names no function. Write file.py:function.")
-    path = Path(file).resolve()
+    path = Path(file).absolute()  # Not resolved: while a result is being replaced, its files are links.
     spec = importlib.util.spec_from_file_location(f"_claimcard_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"The file {file!r} does not exist. Check the path.")
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    folders = (str(path.parent), str(path.resolve().parent))
+    sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
     with blamed_on_the_user(f"Importing {file!r} failed", "Run it alone to see where."):
         spec.loader.exec_module(script)
     function = getattr(script, name, None)

@@ -14,7 +14,7 @@ from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
 from claimcard.data.conversations import is_conversation
 from claimcard.data.examples import Examples
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models.calling import blamed_on_the_user
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.inputs.batching import in_equal_parts
@@ -72,7 +72,7 @@ def _first_stated(*values: Any) -> Any:
 
 def _is_one_prompt(value: Any) -> bool:
     """One prompt is a text, a conversation, a tuple of two parts, or a flat row of token ids."""
-    if isinstance(value, Examples | Inputs):
+    if isinstance(value, Examples | Rows):
         return False
     if is_conversation(value):
         return True

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from claimcard.core import progress
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Flags, Indices
 from claimcard.core.edits import Read, Run, contents
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
@@ -25,7 +25,7 @@ from claimcard.core.outputs import NonAnswer
 from claimcard.core.site import Site, check_position
 from claimcard.core.version import __version__
 from claimcard.models.borrowing import fingerprint
-from claimcard.models.calling import blamed_on_the_model, out_of_memory
+from claimcard.models.calling import blamed_on_the_model, blamed_on_the_user, map_tensors, out_of_memory
 from claimcard.models.inputs.batching import in_equal_parts
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.running.capturing import States
@@ -36,6 +36,7 @@ from claimcard.models.running.fast.packed import Packed
 from claimcard.models.running.padding import are_per_token, padding_is_harmless
 from claimcard.models.running.plain import edit_visits
 from claimcard.models.running.score_table import ScoreTable
+from claimcard.models.scores import Scores, array_of, decisions_from
 from claimcard.models.tracing.hook_names import HOOK_ORIGIN, check_hook
 from claimcard.models.tracing.hook_points import HookPoint, find_hook_point
 from claimcard.models.tracing.hooks import visiting
@@ -61,6 +62,7 @@ class Session:
     """
 
     learning = False
+    has_unusable_predict = False
 
     def __init__(self, encoded: Encoded) -> None:
         self.encoded = encoded
@@ -156,6 +158,29 @@ class Session:
     def keep_as_donors(self, stores: dict[Site, States]) -> None:
         """Unedited states can serve as donors later, which saves that patch a pass."""
         self._unedited |= {site: store for site, store in stores.items() if store.is_whole}
+
+    def own_decisions(self, rows: Indices) -> Flags | None:
+        """`[rows, outputs]` from a module's `predict`, which gets what its `forward` does. None if it gives none."""
+        predict = getattr(self.trace.module, "predict", None)
+        if not callable(predict) or self.encoded.interface.score or self.encoded.has_answers:
+            return None
+        outputs = self.run([()], rows[:1]).shape[2]
+        decisions = np.zeros((len(rows), outputs), dtype=bool)
+        for number, batch in enumerate(self.encoded.batches(rows, self.trace.tokens_per_batch())):
+            args, kwargs = map_tensors(torch.clone, (batch.calls[0].args, batch.calls[0].kwargs))
+            try:
+                with blamed_on_the_user("The model's predict failed", "It is given what its forward is."):
+                    labels = array_of(predict(*args, **kwargs))
+            except InputError:
+                if number:
+                    raise
+                self.has_unusable_predict = True  # It may serve another purpose, such as reading files.
+                return None
+            found = decisions_from(labels, Scores(np.zeros((len(batch.rows), outputs))))
+            if found is None:
+                return None
+            decisions[batch.items] = found
+        return decisions
 
     def in_float32(self, rows: Indices) -> Tensor | None:
         """`[rows, outputs]` from a 16-bit model's weights, with no other rounding. None if that cannot run."""

@@ -16,7 +16,7 @@ from claimcard.core import progress
 from claimcard.core.arrays import Indices
 from claimcard.core.outputs import NonAnswer
 from claimcard.core.site import Site
-from claimcard.data.inputs import Inputs
+from claimcard.data.rows import Rows
 from claimcard.models.borrowing import borrowed
 from claimcard.models.calling import Interface
 from claimcard.models.inputs.encoding import Encoded
@@ -38,7 +38,7 @@ MOST_BATCHES = 32  # In one share.
 class _Share:
     """Some batches' rows, one batch after another, with what only the whole of the inputs can tell of them."""
 
-    inputs: Inputs
+    inputs: Rows
     sizes: list[int]
     facts: dict[str, Any]
 

@@ -40,7 +40,7 @@ def first_page(card: ClaimCard) -> FirstPage:
         examples=examples(card),
         to_do=advice.to_do(card),
         not_tested=advice.not_tested(card),
-        facts=[("Model", _model(card)), ("Data", _data(card)), ("Date", _date(card))],
+        facts=[("Model", _model(card)), *_decisions(card), ("Data", _data(card)), ("Date", _date(card))],
     )
 
 
@@ -51,6 +51,14 @@ def _model(card: ClaimCard) -> str:
     if card.values and card.values.errors:
         text += f" Its accuracy on this data is {card.values.errors.accuracy.value:.1%}."
     return text
+
+
+def _decisions(card: ClaimCard) -> list[tuple[str, str]]:
+    scoring = card.scoring
+    if scoring is None or scoring.decided_by is None:
+        return []
+    positive = "" if scoring.positive_class is None else f" Positive class: {words.quoted(scoring.positive_class)}."
+    return [("Decisions", f"By {scoring.decided_by}. Scale: {scoring.scale}.{positive}")]
 
 
 def _data(card: ClaimCard) -> str:

@@ -20,7 +20,7 @@ def usual_recipe_says_used(model: nn.Module, examples: Examples, site: str, rng:
     """Whether the mean change of probability is above the 95th percentile of those of random directions."""
     subject = Subject(model)
     rows = rng.permutation(len(examples))[:MOST_ROWS]
-    inputs = examples.inputs.take(rows)
+    inputs = examples.inputs.batch(rows)
     found = probe_direction(subject.capture(inputs, [site])[site], examples.concept.codes[rows])
     others = [Subspace.orthogonal(direction, found.centre) for direction in rng.normal(size=(DIRECTIONS, found.width))]
     raw = to_floats(subject.run(inputs[:TESTED_ROWS], [(), *(Erase(site, subspace) for subspace in (found, *others))]))

@@ -1,7 +1,7 @@
-"""The model's inputs, in any accepted form, behind one way of taking rows."""
+"""The model's inputs, exactly as the user gave them and in their own container, behind one way of taking rows."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -14,10 +14,9 @@ from torch.utils.data import Dataset
 
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError
-from claimcard.data import conversations, tabular
+from claimcard.data import conversations, features
 from claimcard.data.datasets import DatasetInputs
 from claimcard.data.dicts import batch_of
-from claimcard.data.frames import frame_columns, frame_inputs, frame_source
 from claimcard.data.items import (
     Kind,
     as_bytes,
@@ -29,35 +28,42 @@ from claimcard.data.items import (
     kind_of,
     with_image_paths,
 )
-from claimcard.data.limits import check_rows
 from claimcard.data.marks import Marks
+from claimcard.data.roles import Roles, Selection
+from claimcard.data.sources import Source
+from claimcard.data.tables import ArrayTable, Cells, Table
 
 
 @dataclass(frozen=True, eq=False)
-class Inputs:
-    """Rows of one kind. `items` is a tensor, a `DataFrame`, or else a sequence with one input for each row.
+class Rows:
+    """Rows of one kind. `items` is a tensor, a `Table`, or else a sequence with one input for each row.
 
     Attributes:
         notes: What the card should say of how they were read.
         source: The table that they were taken from, whole, until a model has chosen its columns.
         was_array: Whether these numbers were given as NumPy's, so that a predictor should get them so.
         marks: Each row's own answers and spans, if they have any.
+        names: The columns that they were taken from, if those had names.
     """
 
     kind: Kind
     items: Any
     notes: tuple[str, ...] = ()
-    source: tabular.Source | None = None
+    source: Source | None = None
     was_array: bool = False
     marks: Sequence[Marks] | None = None
+    names: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, value: Any) -> "Inputs":
+    def of(cls, value: Any) -> "Rows":
         """Accept any of the forms that `Examples` lists."""
-        if isinstance(value, Inputs):
+        if isinstance(value, Rows):
             return value
-        if frame_columns(value) is not None:
-            return cls.of_columns(frame_inputs(value), frame_source(value))
+        if not isinstance(value, Selection):
+            value = Roles(value).inputs()
+        if isinstance(value, Selection):
+            rows = cls.of_table(value.items) if isinstance(value.items, Table) else cls.of(value.items)
+            return replace(rows, notes=(*value.notes, *rows.notes), source=value.source, names=tuple(value.names))
         items = as_rows(value)
         if isinstance(items, list):
             items = with_image_paths(items)
@@ -73,21 +79,38 @@ class Inputs:
         return cls(kind, items, (*notes, *depth_notes(kind, items)), was_array=was_array)
 
     @classmethod
-    def of_columns(cls, cells: Any, source: tabular.Source | None) -> "Inputs":
-        """Some columns of a table: texts, images, tokens or numbers, or else a `DataFrame` that stays one."""
-        if not tabular.is_frame(cells):
-            return replace(cls.of(cells), source=source)
-        check_rows(len(cells), "the inputs")
-        if not len(cells):
-            raise InputError("There are no inputs. Pass at least one example.")
-        return cls("frame", cells.reset_index(drop=True), source=source)
+    def of_table(cls, table: Table) -> "Rows":
+        """Rows whose every column is an input."""
+        return cls("table", table, names=tuple(map(table.title, table.names)) if table.has_names else ())
 
-    def holding(self, table: tabular.Frame) -> "Inputs":
-        """Other rows with the same columns, in the form that these have."""
-        if self.kind == "frame":
-            return Inputs("frame", table.reset_index(drop=True))
-        dtype = as_tensor(self.items[0]).dtype
-        return Inputs("tensor", torch.tensor(table.to_numpy()).to(dtype), was_array=self.was_array)
+    def as_table(self) -> Table | None:
+        """The rows as a table, if they are one or if each is a flat row of numbers."""
+        if self.kind == "table":
+            return self.items
+        if not self._is_flat(self.rows):
+            return None
+        numbers = self.batch(self.rows).cpu()
+        numbers = numbers.float() if numbers.dtype == torch.bfloat16 else numbers
+        return ArrayTable(numbers.numpy(), self.names if len(self.names) == numbers.shape[1] else ())
+
+    def _is_flat(self, rows: Indices) -> bool:
+        if self.kind != "tensor" or (first := as_tensor(self.items[0])).ndim != 1:
+            return False
+        return isinstance(self.items, Tensor) or all(len(self.items[row]) == len(first) for row in rows)
+
+    def holding(self, table: Table) -> "Rows":
+        """Other rows with the columns of `as_table`, in the form that these have."""
+        if self.kind == "table":
+            return self._like(table)
+        numbers = torch.tensor(table.native)
+        own = as_tensor(self.items[0])
+        return self._like(numbers.to(own.dtype) if own.is_floating_point() else numbers)
+
+    def with_values(self, column: Hashable, values: Sequence[Any] | Cells) -> "Rows":
+        """A copy with other values in one column, and all else as it is."""
+        table = self.as_table()
+        assert table is not None
+        return self.holding(table.with_values(column, values))
 
     @property
     def rows(self) -> Indices:
@@ -110,16 +133,16 @@ class Inputs:
         """A row's texts: its one text, its two, or each message's."""
         item = self.items[row]
         if self.kind == "conversation":
-            return [message["content"] for message in item]
+            return [conversations.text_of(message["content"]) for message in item]
         return [item] if isinstance(item, str) else list(item)
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def take(self, rows: Indices) -> Any:
-        """A copy of these rows: a tensor, a `DataFrame`, a dict of tensors, or a list of texts or images."""
-        if self.kind == "frame":
-            return self.items.take(rows).reset_index(drop=True)
+    def batch(self, rows: Indices) -> Any:
+        """A copy of these rows: a tensor, a table's own container, a dict of tensors, or a list of texts or images."""
+        if self.kind == "table":
+            return self.items.take(rows).native
         if isinstance(self.items, Tensor):
             return self.items[torch.as_tensor(rows)].detach()
         items = [self.items[row] for row in rows.tolist()]
@@ -129,63 +152,65 @@ class Inputs:
 
     def table(self, rows: Indices) -> Floats | None:
         """These rows as `[rows, columns]`, if each input is a flat row of numbers."""
-        if self.kind != "tensor" or (first := as_tensor(self.items[0])).ndim != 1:
-            return None
-        alike = isinstance(self.items, Tensor) or all(len(self.items[row]) == len(first) for row in rows)
-        return to_floats(self.take(rows)) if alike else None
+        return to_floats(self.batch(rows)) if self._is_flat(rows) else None
 
-    def subset(self, rows: Indices) -> "Inputs":
+    def take(self, rows: Indices) -> "Rows":
         """These rows, with a `Dataset` still read on demand."""
-        is_at_hand = self.kind == "frame" or isinstance(self.items, Tensor)
-        items = self.take(rows) if is_at_hand else torch.utils.data.Subset(self.items, rows.tolist())
-        return Inputs(self.kind, items, was_array=self.was_array, marks=self._marks_of(rows))
+        if self.kind == "table":
+            items = self.items.take(rows)
+        elif isinstance(self.items, Tensor):
+            items = self.batch(rows)
+        else:
+            items = torch.utils.data.Subset(self.items, rows.tolist())
+        return self._like(items, self._marks_of(rows))
 
-    def copied(self, rows: Indices) -> "Inputs":
+    def _like(self, items: Any, marks: Sequence[Marks] | None = None) -> "Rows":
+        return Rows(self.kind, items, was_array=self.was_array, marks=marks, names=self.names)
+
+    def copied(self, rows: Indices) -> "Rows":
         """These rows, with no tie to the others."""
-        if self.kind == "frame" or isinstance(self.items, Tensor):
-            return self.subset(rows)
+        if self.kind == "table" or isinstance(self.items, Tensor):
+            return self.take(rows)
         copies = self.of_the_same_kind([self.items[row] for row in rows.tolist()])
         return replace(copies, marks=self._marks_of(rows))
 
     def _marks_of(self, rows: Indices) -> list[Marks] | None:
         return None if self.marks is None else [self.marks[row] for row in rows.tolist()]
 
-    def of_the_same_kind(self, items: Sequence[Any]) -> "Inputs":
+    def of_the_same_kind(self, items: Sequence[Any]) -> "Rows":
         """Other rows, given one by one."""
         if self.kind == "tensor" and len({item.shape for item in items}) == 1:
-            return Inputs("tensor", torch.stack([as_tensor(item) for item in items]), was_array=self.was_array)
-        return Inputs(self.kind, list(items), was_array=self.was_array)
+            return self._like(torch.stack([as_tensor(item) for item in items]))
+        return self._like(list(items))
 
-    def followed_by(self, other: "Inputs") -> "Inputs":
+    def followed_by(self, other: "Rows") -> "Rows":
         """These rows, then those of `other`."""
         if other.kind != self.kind:
             raise InputError(f"Cannot mix {self.kind} inputs with {other.kind} inputs. Pass one kind only.")
         if self.has_answers != other.has_answers:
             raise InputError("Some of these inputs have answers of their own, and some have none. Give them to all.")
         parts = (self.items, other.items)
-        if self.kind == "frame":
-            import pandas as pd
-
-            return Inputs(self.kind, pd.concat(parts, ignore_index=True))
+        if self.kind == "table":
+            return self._like(self.items.concat(other.items))
         marks = None
         if self.marks or other.marks:
             marks = [*(self.marks or [Marks()] * len(self)), *(other.marks or [Marks()] * len(other))]
         are_alike = all(isinstance(part, Tensor) for part in parts) and self.items.shape[1:] == other.items.shape[1:]
         items: Any = torch.cat(parts) if are_alike else torch.utils.data.ConcatDataset(parts)
-        return Inputs(self.kind, items, was_array=self.was_array, marks=marks)
+        return self._like(items, marks)
 
     def digests(self) -> list[bytes]:
         """A hash of each row's content."""
-        if self.kind == "frame":
-            return tabular.row_digests(self.items)
+        if self.kind == "table":
+            return list(self.items.digests())
         if isinstance(self.items, Tensor):
             return [hashlib.sha256(row).digest() for row in as_bytes(self.items).reshape(len(self), -1)]
         return [hashlib.sha256(content(self.items[row])).digest() for row in range(len(self))]
 
     def describe(self, row: int) -> str | None:
         """A row's cells, text or file name, if it has one."""
-        if self.kind == "frame":
-            return tabular.described(self.items, row)
+        if self.kind == "table":
+            return features.described(self.items, row)
         if self.kind in ("tensor", "dict"):
             return None
         item = self.items[row]

@@ -13,7 +13,7 @@ from claimcard.core.result_files import ROWS
 FORMAT = 1
 
 
-class Rows(Record):
+class RowResults(Record):
     """Columns with an entry for each member of each pair, in order of pair and then of value.
 
     Attributes:
@@ -33,15 +33,15 @@ class Rows(Record):
     is_right: list[bool] | None
 
 
-def rows_file(rows: Rows, card_json: bytes) -> bytes:
+def rows_file(rows: RowResults, card_json: bytes) -> bytes:
     content = {"format": FORMAT, "card": card_digest(card_json), "rows": rows.model_dump(mode="json")}
     return gzip.compress(json.dumps(content).encode(), compresslevel=6, mtime=0)
 
 
-def stored_rows(card_file: Path) -> Rows | None:
+def stored_rows(card_file: Path) -> RowResults | None:
     """None if the file is missing or damaged, or belongs to another card."""
     with suppress(OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
         stored = json.loads(gzip.decompress((card_file.parent / ROWS).read_bytes()))
         if stored["format"] == FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
-            return Rows.model_validate(stored["rows"])
+            return RowResults.model_validate(stored["rows"])
     return None
