@@ -13,6 +13,7 @@ from torch import nn
 
 import claimcard as cc
 from claimcard.data import limits
+from claimcard.data.file_roles import FileRoles
 from claimcard.data.order import canonical
 
 HEADER = ["pair", "text", "taste"]
@@ -189,3 +190,31 @@ def test_input_past_a_limit_is_refused(tmp_path):
     ):
         with pytest.raises(cc.InputError, match=message):
             make()
+
+
+def cells_of(path):
+    """As a screen reads a file, with no column named."""
+    return FileRoles(path, []).inputs().items.native
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'age,income\n30,"1,200"\n41,"2,500,000"\n',
+        "age;income\n30;1.200\n41;2.500.000\n",
+        "```csv\nage,income\n30,1200\n41,2500000\n```\n",
+    ],
+)
+def test_whole_numbers_are_read_as_from_a_plain_file(tmp_path, text):
+    (path := tmp_path / "data.csv").write_text(text)
+    pd.testing.assert_frame_equal(cells_of(path), pd.DataFrame({"age": [30, 41], "income": [1200, 2500000]}))
+
+
+def test_a_sheet_of_notes_is_not_taken_for_the_table(tmp_path):
+    path = workbook(tmp_path / "data.xlsx", notes=[["Read me"], ["From the census"]], a=[["age", "hours"], [30, 40]])
+    assert cells_of(path).to_dict("list") == {"age": [30], "hours": [40]}
+
+
+def test_full_width_digits_name_the_same_pair(tmp_path):
+    (path := tmp_path / "data.csv").write_text("pair,text,taste\n1,nice,good\n１,awful,bad\n", encoding="utf-8")
+    assert cc.Examples.from_file(path, **COLUMNS).pair.values == ["1"]

@@ -126,7 +126,13 @@ class StoredColumn:
         if self._is_plain and self.file.separator != ";" and "." in self.marks:
             cells[filled.index] = filled.astype(float)
         else:
-            cells[filled.index] = read_numbers(self.file, self.position, filled.tolist(), self.marks)
+            numbers = read_numbers(self.file, self.position, filled.tolist(), self.marks)
+            cells[filled.index] = numbers
+            # Whole numbers stay whole, whatever separates their thousands.
+            digits = pd.to_numeric(filled.str.replace(r"[^-0-9]", "", regex=True), errors="coerce")
+            if digits.dtype.kind == "i" and digits.any() and (digits == numbers).all():
+                cells[filled.index] = digits.tolist()
+                return pandas_column(cells, np.dtype(np.int64))
         return pd.Series(cells, dtype=float)
 
     def _dates(self) -> Any:

@@ -10,7 +10,7 @@ from claimcard.core.errors import InputError
 from claimcard.core.files import is_file
 from claimcard.data.categories import read_categories
 from claimcard.data.column_types import StoredColumn, TypedColumns, check_readings, column_names, typed_columns
-from claimcard.data.columns import fold
+from claimcard.data.columns import NARROW, fold
 from claimcard.data.file_table import USUAL_INPUTS, FileTable
 from claimcard.data.images import SUFFIXES
 from claimcard.data.nested import holds_messages, read_answers, read_conversations, read_spans
@@ -54,7 +54,7 @@ class FileRoles(Roles):
         return cells
 
     def _ids(self, name: str) -> list[Any]:
-        return [cell.strip() for cell in self.file.single_values(name)]
+        return [cell.strip().translate(NARROW) for cell in self.file.single_values(name)]
 
     def _numbers(self, name: str) -> list[Any]:
         return list(read_numbers(self.file, self.file.position(name), self.file.single_values(name)).tolist())

@@ -13,6 +13,7 @@ from claimcard.data.file_table import HEADER_WITHIN, FileTable, columns_named, h
 from claimcard.data.limits import LONGEST_TEXT
 
 SEPARATORS = ",;\t|"
+_FENCE = "```"
 _STATED_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's first line.
 
 
@@ -24,6 +25,8 @@ class _Row(NamedTuple):
 
 def read(path: Path, text: str, wanted: Sequence[str]) -> FileTable:
     """The separator is the one under which the most wanted columns appear, or else the table is widest."""
+    if text.startswith(_FENCE):  # Copied from a Markdown page. The opening line is skipped like a title.
+        text = text.rstrip().removesuffix(_FENCE)
     before = csv.field_size_limit(LONGEST_TEXT)
     try:
         top = list(islice(_lines(text), 2 * HEADER_WITHIN))

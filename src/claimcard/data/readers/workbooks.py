@@ -13,7 +13,15 @@ from zipfile import ZipFile
 
 from claimcard.core.errors import InputError, first_line, listing, suggestion
 from claimcard.data.columns import fold
-from claimcard.data.file_table import HEADER_WITHIN, FileTable, cell_text, columns_named, header_among, under_header
+from claimcard.data.file_table import (
+    HEADER_WITHIN,
+    USUAL_INPUTS,
+    FileTable,
+    cell_text,
+    columns_named,
+    header_among,
+    under_header,
+)
 from claimcard.data.limits import LARGEST_TABLE
 from claimcard.data.tables import Frame
 
@@ -61,15 +69,21 @@ def _header(sheet: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
     return filled[header_among([cells for _, cells in filled], wanted)] if filled else (1, [])
 
 
+def _rank(header: list[str], wanted: Sequence[str]) -> tuple[int, bool]:
+    """How many wanted columns a header names, and whether it heads a table rather than one column of notes."""
+    named = columns_named(header, wanted)
+    return named, bool(named or columns_named(header, USUAL_INPUTS)) or sum(map(bool, header)) > 1
+
+
 def _choose(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name: str) -> Any:
     if name:
         if named := [sheet for sheet in sheets if fold(sheet.title) == fold(name)]:
             return named[0]
         raise InputError(f"{path.name} has no sheet {name!r}. {suggestion(name, [sheet.title for sheet in sheets])}")
     sheets = [sheet for sheet in sheets if _header(sheet, wanted)[1]] or sheets[:1]
-    counts = [columns_named(_header(sheet, wanted)[1], wanted) for sheet in sheets]
-    best = [sheet for sheet, count in zip(sheets, counts, strict=True) if count == max(counts)]
-    if len(best) > 1 and max(counts) == columns_named(wanted, wanted):
+    ranks = [_rank(_header(sheet, wanted)[1], wanted) for sheet in sheets]
+    best = [sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == max(ranks)]
+    if len(best) > 1 and max(ranks)[0] == columns_named(wanted, wanted):
         raise InputError(
             f"The sheets {listing(sheet.title for sheet in best)} of {path.name} all have these columns. "
             f"Name one, as in {f'{path.name}:{best[0].title}'!r}."
