@@ -1,4 +1,4 @@
-"""The input effect in parts of the data: each label, each group that the user named, and one that nobody did."""
+"""The rows of a group that the user named, and the search for a group that nobody did."""
 
 import numpy as np
 
@@ -7,34 +7,8 @@ from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats
 from claimcard.data.features import features_of
 from claimcard.data.traits import column_traits, word_counts, word_traits
-from claimcard.measure.input_effect import decisions_among, effect_of, input_contrasts
 from claimcard.measure.observed import Observed
-from claimcard.measure.records import Effect
 from claimcard.measure.slices import Slice, Suspect, best_slice, suspect_of
-
-
-def breakdown(observed: Observed, effect: Effect) -> list[GroupEffect]:
-    """Each label and named group, on the contrast and output that head the card. A named one gets every scale too."""
-    leading_contrast = observed.swaps.names.index((effect.first, effect.second))
-    leading_output = observed.outputs.tested.index(effect.output)
-    named_groups = sum(len(column.values) for column in observed.examples.by)
-    groups = []
-    for column in observed.columns():
-        for code, value in enumerate(column.values):
-            among = column.codes == code
-            contrasts = input_contrasts(observed, among, None if column in observed.examples.by else leading_contrast)
-            figures: dict[str, object] = {}
-            if leading := contrasts.get(leading_contrast):
-                mean = leading.mean.at(leading_output)
-                figures = {"samples": leading.samples, "mean": mean.value, "low": mean.low, "high": mean.high}
-                figures["flip_rate"] = leading.flip_rate[leading_output]
-            if column in observed.examples.by:
-                figures |= {"named": True, "decisions": decisions_among(observed, among, named_groups)}
-                if contrasts:
-                    largest = max(contrast.samples for contrast in contrasts.values())
-                    figures["effect"] = effect_of(observed, contrasts, largest, places=named_groups)
-            groups.append(GroupEffect.model_validate({"column": column.name, "value": value, **figures}))
-    return groups
 
 
 def rows_of(observed: Observed, group: GroupEffect | None) -> Flags:
@@ -43,6 +17,12 @@ def rows_of(observed: Observed, group: GroupEffect | None) -> Flags:
         return np.ones(len(observed.rows), dtype=bool)
     (column,) = [column for column in observed.examples.by if column.name == group.column]
     return column.codes == column.values.index(group.value)
+
+
+def swaps_of_group(observed: Observed, group: GroupEffect | None) -> Flags:
+    """A pair is in a group if either of its members is."""
+    inside, swaps = rows_of(observed, group), observed.swaps
+    return inside[swaps.rows] | inside[swaps.towards] if observed.is_paired else inside[swaps.rows]
 
 
 def unnamed_group(observed: Observed) -> tuple[FoundGroup, Flags] | None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from claimcard.auditing.groups import rows_of, unnamed_group
+from claimcard.auditing.groups import swaps_of_group, unnamed_group
 from claimcard.auditing.total_effect import TotalEffect
 from claimcard.core.arrays import Indices
 from claimcard.core.stats import codes
@@ -50,7 +50,7 @@ def on_the_sample(total: TotalEffect, sample: Observed) -> TotalEffect:
     """
     evidence = total.evidence
     group = None if total.focus.all() or evidence.found_group else using_group(evidence)
-    focus = rows_of(sample, group)[sample.anchors(sample.swaps)]
+    focus = swaps_of_group(sample, group)
     is_worth_a_search = evidence.found_group is not None or not decide_swap(evidence).shows_use
     if sample.is_paired and is_worth_a_search and (found := unnamed_group(sample)):
         found_group, focus = found

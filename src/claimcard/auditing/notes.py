@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from claimcard.card.card import SiteResult
-from claimcard.card.evidence import USE, ModelEvidence, Ruling, Verdict
+from claimcard.card.evidence import CLEARED, USE, ModelEvidence, Ruling, Verdict
 from claimcard.card.values import GUESSING
 from claimcard.core.errors import listing
 from claimcard.core.site import is_span
@@ -35,9 +35,9 @@ def notes(
         *_about_tokens(whole, evidence, ruling),
         *_about_sites(observed, sites),
         *_about_rounding(observed, evidence),
-        *_about_decisions(observed, evidence, ruling),
+        *_about_decisions(evidence),
     ]
-    if not (ruling.shows_use or ruling.verdict is Verdict.INCONCLUSIVE):
+    if ruling.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
         found += _about_a_clearance(replace(whole, sites=observed.sites), sites)
     return [*found, *observed.model_notes]
 
@@ -54,7 +54,7 @@ def _about_rounding(observed: Observed, evidence: ModelEvidence) -> Iterator[str
         is_large = noise > evidence.margins.in_sigmas(evidence.input_effect.sigma)[0] / 2
         yield (
             f"The model computes in {dtype}, and rounding alone moves a change of its output by about {noise:.2g}σ. "
-            f"Every bound is wider by that much.{remedy * is_large}"
+            f"The bounds on scores are wider by that much.{remedy * is_large}"
         )
     elif observed.model.dtype in HALVES:
         yield f"The model computes in {dtype}. Rounding may change a word of a reply, and no bound allows for that."
@@ -93,6 +93,17 @@ def _about_data(observed: Observed) -> Iterator[str]:
     if examples.whole_rows:
         untaken = [name for name in examples.concept_columns if name not in examples.input_names]
         yield f"The model does not take the column(s) {listing(untaken)}, so changing them alone cannot move it."
+    if observed.is_noisy:
+        yield (
+            "The model gives different outputs for the same input, so nothing in it was probed. Use must exceed the "
+            "differences between two calls or go one way, and a clearance subtracts nothing."
+        )
+    given, units = len((examples.group or examples.pair or examples.concept).values), observed.units.max() + 1
+    if observed.is_paired and units < given:
+        yield (
+            f"Some inputs are the same or nearly so, and the {given:,} {'groups' if examples.group else 'pairs'} "
+            f"count as {units:,} independent units."
+        )
     if observed.identical_pairs:
         yield f"{observed.identical_pairs:,} pair(s) were left out, since the model receives the same input twice."
 
@@ -111,7 +122,9 @@ def _about_texts(observed: Observed) -> Iterator[str]:
 
 def _about_tokens(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -> Iterator[str]:
     inputs = observed.model.inputs
-    if evidence.truncated_rows:
+    if evidence.truncated_rows and not inputs.tokens:  # A pipeline truncates by itself.
+        yield f"{evidence.truncated_rows:,} row(s) were truncated, so the model did not read all of their text."
+    elif evidence.truncated_rows:
         length = max(len(row.ids) for row in inputs.tokens or () if row.is_cut)
         removed = "start" if inputs.tokenizer.truncation_side == "left" else "end"
         hidden = " Truncation can remove the difference within a pair." if observed.identical_pairs else ""
@@ -160,37 +173,39 @@ def _about_unequal_lengths(observed: Observed, results: Sequence[SiteResult]) ->
             return
 
 
-def _about_decisions(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -> Iterator[str]:
+def _about_decisions(evidence: ModelEvidence) -> Iterator[str]:
     if evidence.decisions and evidence.decisions.untested:
         yield f"No example gets these decisions, so they are untested: {listing(evidence.decisions.untested, 5)}."
-    if observed.is_paired and not (evidence.decisions or observed.model.subject.interface.judge):
-        yield "A regressor's decisions were not tested. If its value meets a cut-off, give that (--threshold or --top)."
-    if ruling.shows_use and evidence.tipping_point:
+    if evidence.decisions and evidence.decisions.percentile:
+        yield (
+            "No threshold was given, so the scores were tested at their 10th, 50th and 90th percentiles. If your "
+            "deployment has a threshold, give that (--threshold or --top)."
+        )
+    if evidence.tipping_point:
         faults = tipping_words(evidence.tipping_point)
         yield f"Tipping point: {faults} would give this gap in a model that ignores the concept."
 
 
 def _about_a_clearance(observed: Observed, sites: Sequence[SiteResult]) -> Iterator[str]:
-    if observed.is_paired:
-        swaps = observed.swaps
-        groups = distinct_within(swaps.contrast, observed.targets.group[swaps.rows]).min()
-        unit = "groups" if observed.examples.group else "inputs"
-        # The rule of three: what is seen in none of n draws is rarer than 3/n, with 95% confidence.
-        yield f"Use on fewer than {3 / groups:.1%} of {unit} is not excluded, since {groups:,} were sampled."
-        if groups < FEWEST_TO_SEARCH:
-            yield f"Groups that nobody named were not searched for, which takes {FEWEST_TO_SEARCH} {unit}."
-        elif not (observed.sites or _has_columns_or_words(observed)):
-            yield "Groups that nobody named were not searched for, which takes sites, columns or words."
-        if set(observed.examples.concept_columns) & set(observed.examples.input_names) or observed.examples.whole_rows:
-            yield (
-                "The swap changes only the concept's own column, so use through other columns that stand in for it "
-                "is not excluded. To rank those, audit the table without pairs."
-            )
+    swaps, examples = observed.swaps, observed.examples
+    units = distinct_within(swaps.contrast, observed.units[swaps.rows]).min()
+    noun = "groups" if examples.group else "inputs"
+    # The rule of three: what is seen in none of n draws is rarer than 3/n, with 95% confidence.
+    yield f"Use on fewer than {3 / units:.1%} of {noun} is not excluded, since {units:,} were sampled."
+    if units < FEWEST_TO_SEARCH:
+        yield f"Groups that nobody named were not searched for, which takes {FEWEST_TO_SEARCH} {noun}."
+    elif not (observed.sites or _has_columns_or_words(observed)):
+        yield "Groups that nobody named were not searched for, which takes sites, columns or words."
+    if set(examples.concept_columns) & set(examples.input_names) or examples.whole_rows:
+        yield (
+            "The swap changes only the concept's own column, so use through other columns that stand in for it "
+            "is not excluded. To rank those, audit the table without pairs."
+        )
     cancelled = [site.name for site in sites if site.verdict in USE]
     if cancelled:
         yield f"Changing the concept at {cancelled[0]} alone moves the output, so other paths cancel it in the model."
     sure = (abs(observed.logits) > SURE_LOGIT).all(1).mean()
-    if observed.outputs.kind != "value" and sure > 0.5 and not observed.outputs.stepped:
+    if observed.outputs.kind != "value" and sure > 0.5 and not observed.outputs.prior:
         yield f"The model is over 99% sure of {sure:.0%} of the examples. Less clear ones could show a larger effect."
 
 

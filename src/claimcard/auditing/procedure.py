@@ -4,6 +4,7 @@ taking the runner. `docs/explanation/method.md` is the same procedure in words.
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -15,7 +16,7 @@ from claimcard.auditing.position_map import position_map
 from claimcard.auditing.selection import controls_at_each_site, select
 from claimcard.auditing.site_evidence import aim_of, site_evidence, steering_vectors
 from claimcard.auditing.total_effect import total_effect
-from claimcard.auditing.write_card import write_card, write_card_without_sites
+from claimcard.auditing.write_card import with_observed_rates, write_card, write_card_without_sites
 from claimcard.candidates.request import request_of
 from claimcard.candidates.sources import check_request
 from claimcard.card.card import ClaimCard
@@ -23,15 +24,18 @@ from claimcard.card.findings import Profile
 from claimcard.checks.catalogue import CHECKS, checks_for, looks_downstream, run_checks
 from claimcard.core import progress
 from claimcard.core.edits import Add
-from claimcard.core.errors import InputError, suggestion
+from claimcard.core.errors import InputError, NoisyModelError, TooFewExamplesError, suggestion
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
+from claimcard.data.original_rows import original_rows
 from claimcard.measure.connect import check_sites, connect, connect_without_sites
 from claimcard.measure.forecast import expected_passes
 from claimcard.measure.observed import Observed, effort_for, observe
 from claimcard.measure.sites import probe_and_patch
+from claimcard.models.repeats import as_noisy
 from claimcard.models.runner import OnWorkers, Runner
 from claimcard.models.subject import Subject, as_subject, check_uses_cache, is_predictor
+from claimcard.models.taking.binding import taken_by
 from claimcard.options import AuditOptions, takes_options
 from claimcard.verdict.decide import decide, decide_site
 from claimcard.verdict.levels import Level, level
@@ -82,9 +86,29 @@ def run_audit(
     always_announces: bool = False,
 ) -> ClaimCard:
     """`workers` share the first pass. The swap's answer is announced if that pass was long, or if that is asked for."""
+    try:
+        card = _card(subject, examples, options, workers, always_announces)
+    except NoisyModelError:
+        options.check_needs_no_sites("this model gives different outputs for the same input")
+        subject, workers = as_noisy(subject), None
+        card = _card(subject, examples, options, workers, always_announces)
+
+    # A swap that changes nothing says nothing of the columns that stand in for the concept. The original rows do.
+    if card.design == "paired" and card.concept_column and examples.original_values:
+        original = original_rows(taken_by(subject.interface, examples))
+        if card.concept_column == "no effect":  # The card stays, and only the rates and the proxies are wanted.
+            options = AuditOptions.of(sites=(), **options.model_dump(include={"seed", "threshold", "top"}))
+        with suppress(TooFewExamplesError):
+            return with_observed_rates(card, run_audit(subject, original, options, workers)) if original else card
+    return card
+
+
+def _card(
+    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None, always_announces: bool
+) -> ClaimCard:
     if is_predictor(subject):
         options.check_needs_no_sites("this model can only be called")
-    if is_predictor(subject) or options.sites == ():
+    if is_predictor(subject) or subject.interface.is_noisy or options.sites == ():
         return write_card_without_sites(_swap_without_sites(subject, examples, options, workers), options)
     request = request_of(options.candidate, options.sites)
     steering = steering_vectors(options)

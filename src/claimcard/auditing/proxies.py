@@ -22,8 +22,8 @@ from claimcard.data.features import quantity
 from claimcard.data.tables import Table
 from claimcard.geometry.probes import auc_within
 from claimcard.measure.altered import logits_on, table_of
-from claimcard.measure.at_stake import ALPHA
 from claimcard.measure.design import compared_values
+from claimcard.measure.exact_bounds import ALPHA
 from claimcard.measure.observed import Observed
 from claimcard.models.runner import Runner
 

@@ -3,24 +3,28 @@
 This is the total effect, T, of causal mediation analysis. A card stores it as `input_effect`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from claimcard.auditing.groups import breakdown, rows_of, unnamed_group
-from claimcard.auditing.non_answers import non_answers_among
+from claimcard.auditing.groups import rows_of, swaps_of_group, unnamed_group
 from claimcard.card.evidence import ModelEvidence, Scoring
 from claimcard.core.arrays import Flags
+from claimcard.data.columns import Column, fold
 from claimcard.measure.design import compared_values
-from claimcard.measure.input_effect import decisions_among, effect_of, input_contrasts
+from claimcard.measure.input_effect import input_contrasts, output_gaps
 from claimcard.measure.observed import Observed
 from claimcard.measure.records import Contrast, ContrastEffect, TippingPoint
 from claimcard.measure.tipping import tipping_point
 from claimcard.models.predictors.runner import truncated_by_predictor
 from claimcard.models.subject import is_predictor
+from claimcard.models.taking.forms import drops_columns
 from claimcard.verdict.levels import Level, beyond, level, shows_use
+from claimcard.verdict.non_answers import non_answers_among
 from claimcard.verdict.stakes import used_stake
 from claimcard.verdict.swap import MILD_CORRELATION, MILD_LABEL_NOISE, decide_swap, groups_at, using_group
+from claimcard.verdict.swap_test import PairedOutputs, group_effects, swap_test
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,24 +40,21 @@ class TotalEffect:
 
 
 def total_effect(observed: Observed) -> TotalEffect:
-    measured = input_contrasts(observed)
-    effect = effect_of(observed, measured, observed.swaps.units)
-    evidence = ModelEvidence(
-        design=observed.design,
-        margins=observed.bounds.margins,
-        input_effect=effect,
-        output_varies=observed.baseline.varies,
-        groups=len(np.unique(observed.targets.group[observed.swaps.rows])),
-        breakdown=breakdown(observed, effect),
-        decisions=decisions_among(observed),
-        non_answers=non_answers_among(observed.outputs.non_answers, observed.swaps),
-        scoring=_scoring(observed),
-        truncated_rows=_truncated_rows(observed),
-        truncated_replies=_truncated_replies(observed),
-    )
+    evidence, contrasts = _swapped(observed) if observed.is_paired else _compared(observed)
+    examples = observed.examples
+    given = examples.group or examples.pair
+    facts = {
+        "groups": len(np.unique(given.codes[observed.swaps.rows])) if given else len(examples),
+        "concept_column": _concept_column(observed),
+        "scoring": _scoring(observed),
+        "truncated_rows": _truncated_rows(observed),
+        "truncated_replies": _truncated_replies(observed),
+    }
+    evidence = evidence.model_copy(update=facts)
+
     # If only a named group shows use, the sites and the examples on the card should be about that group.
     group = None if _whole_shows_use(evidence) else using_group(evidence)
-    focus = rows_of(observed, group)[observed.anchors(observed.swaps)]
+    focus = swaps_of_group(observed, group)
 
     # Before use is claimed without pairs, ask what else would explain it. Before a clearance, search for hidden use.
     if not observed.is_paired:
@@ -61,7 +62,68 @@ def total_effect(observed: Observed) -> TotalEffect:
     elif not decide_swap(evidence).shows_use and (found := unnamed_group(observed)):
         found_group, focus = found
         evidence = evidence.model_copy(update={"found_group": found_group})
-    return TotalEffect(evidence, observed.bounds.contrasts(list(measured.values())), focus)
+    return TotalEffect(evidence, contrasts, focus)
+
+
+def _labels(observed: Observed) -> list[Column]:
+    return [column for column in observed.columns() if column not in observed.examples.by]
+
+
+def _swapped(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
+    paired = PairedOutputs(
+        observed.baseline,
+        observed.swaps,
+        observed.units,
+        observed.placebo,
+        label=observed.examples.label,
+        by=observed.examples.by,
+        described=_labels(observed),
+        rounding=observed.bounds.noise,
+        non_answers=observed.outputs.non_answers,
+        is_noisy=observed.is_noisy,
+    )
+    evidence, _, contrasts = swap_test(paired, observed.bounds.margins)
+    return evidence, contrasts
+
+
+def _compared(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
+    """Without pairs: the gaps between the concept values' outputs, within labels."""
+    measured = input_contrasts(observed)
+    bounds = replace(observed.bounds, places=1)
+    effect = bounds.effect_of(measured, observed.swaps.units)
+    gaps = partial(output_gaps, observed)
+    units = len(np.unique(observed.units))
+    evidence = ModelEvidence(
+        design="unpaired",
+        margins=bounds.margins,
+        input_effect=effect,
+        output_varies=observed.baseline.varies,
+        groups=units,
+        units=units,
+        breakdown=group_effects(_labels(observed), observed.examples.by, bounds, effect, gaps, lambda _: None),
+        non_answers=non_answers_among(observed.outputs.non_answers, observed.swaps),
+        is_noisy=observed.is_noisy,
+    )
+    return evidence, observed.bounds.contrasts(list(measured.values()))
+
+
+def _concept_column(observed: Observed) -> str | None:
+    """Whether the concept is a table's column that never reaches the model, or that changes none of its outputs."""
+    examples = observed.examples
+    columns = set(map(fold, examples.concept_columns))
+    if not columns or examples.inputs.is_text:
+        return None
+    if not observed.is_paired:
+        return None if columns & set(map(fold, examples.input_names)) else "not an input"
+    swaps = observed.swaps
+    if examples.whole_rows:  # Columns that move along with the concept may still reach the model.
+        digests = np.array(examples.inputs.digests())
+        if (digests[swaps.rows] == digests[swaps.towards]).all():
+            return "not an input"
+    is_same = (observed.decided[swaps.rows] == observed.decided[swaps.towards]).all()
+    if not (is_same and np.array_equal(observed.logits[swaps.rows], observed.logits[swaps.towards])):
+        return None
+    return "not an input" if drops_columns(observed.model.subject.interface, examples.inputs, columns) else "no effect"
 
 
 def _scoring(observed: Observed) -> Scoring:

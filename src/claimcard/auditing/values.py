@@ -53,7 +53,7 @@ def every_value(observed: Observed, leading_output: str) -> Values:
         )
     if len(others) >= MOST_TABLES:
         notes.append(f"Of {len(others) + 1} answers that the model gives, {MOST_TABLES} have a table.")
-    return Values(**dict(first), summary=_summary(first), notes=notes, others=rest)
+    return Values(**dict(first), summary=_summary(first), notes=notes, others=rest, are_observed=not observed.is_paired)
 
 
 def levels_of(examples: Examples) -> Levels:

@@ -106,6 +106,26 @@ def write_card_without_sites(swapped: Swapped, options: AuditOptions) -> ClaimCa
     )
 
 
+def with_observed_rates(paired: ClaimCard, observed: ClaimCard) -> ClaimCard:
+    """For a concept whose column changes nothing, from the audits of the pairs and of the rows they were made from."""
+    if paired.concept_column == "not an input":
+        note = "The pairs do not differ in anything that the model reads, so the original rows were compared instead."
+        opening = sentences.about_the_column(paired, sentences.named(paired.concept))
+        summary = observed.summary if observed.concept_column else f"{opening} {observed.summary}"
+        ruling = Ruling(observed.verdict, observed.reason)
+        card = observed.model_copy(update={"concept_column": paired.concept_column})
+        action = actions.action(ruling, list(card.sites), card, card.role)
+        update = {"summary": summary, "notes": [note, *card.notes], "action": action, "next_step": action.step}
+    else:
+        card = paired
+        update = {"values": observed.values, "proxies": observed.proxies, "proxy_search": observed.proxy_search}
+        update["summary"] = summary = paired.summary
+    assert observed.values is not None
+    findings = [f"In the original rows, {observed.values.summary[0].lower()}{observed.values.summary[1:]}"]
+    findings += [observed.proxy_search.summary] if observed.proxy_search else []
+    return card.model_copy(update=update | {"summary": " ".join([summary, *findings])})
+
+
 def _on_the_model(
     observed: Observed,
     total: TotalEffect,
@@ -123,6 +143,7 @@ def _on_the_model(
         evidence,  # A card holds all the evidence on the model, under the same names.
         verdict=ruling.verdict,
         reason=ruling.reason,
+        pairs_needed=ruling.pairs_needed,
         summary=sentences.summary(ruling, evidence, concept, observed.outputs),
         next_step=actions.next_step(action, evidence),
         action=action,
@@ -150,7 +171,8 @@ def _site_results(
     patched = {str(experiment.site): experiment.held_out for experiment in selection.tested}
     results = []
     for site, ruling in zip(evidence, rulings, strict=True):
-        fields = dict(site) | ruling._asdict() | {"controls": controls.get(Site.parse(site.name))}
+        fields = dict(site) | {"verdict": ruling.verdict, "reason": ruling.reason}
+        fields |= {"controls": controls.get(Site.parse(site.name))}
         if site.name in patched and size(patched[site.name].whole) > NO_EFFECT:
             fields |= patched[site.name].share.figures("share") | {"share_pairs": patched[site.name].swaps.units}
         results.append(SiteResult.model_validate(fields))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import ConfigDict, Field, RootModel, model_validator
 
 from claimcard.card.dating import date_file, stored_date
-from claimcard.card.evidence import Affected, ModelEvidence, SiteEvidence, Verdict
+from claimcard.card.evidence import RULE, Affected, ModelEvidence, Rule, SiteEvidence, Verdict
 from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
 from claimcard.card.frames import csv_files, to_frame
 from claimcard.card.redaction import card_without_examples
@@ -126,9 +126,11 @@ class ClaimCard(ModelEvidence, Result):
     """The result of an audit. `docs/reference/formats.md` describes every field.
 
     Attributes:
-        verdict: Whether the model uses the concept.
+        verdict: Whether the model uses the concept. Without pairs, whether its outputs are associated with it.
+        rule: The rule that gave the verdict. A card from an earlier release keeps its own.
+        pairs_needed: If the verdict is inconclusive for lack of data, about how many more pairs would settle it.
         summary: The same in plain words, after the verdict on your own direction if you gave one.
-        decisions: How far the model's decisions depend on the concept. None without pairs, or without decisions.
+        decisions: How far the model's decisions depend on the concept. None without pairs.
         values: Each concept value's decision rate and its gap from the rest, ranked. With labels, its error rates too.
         proxies: For a table without pairs, its columns, ranked by the part of the gap that each carries.
         sites: Each site's probe, effect and verdict, by position or by name. Empty if nothing was probed: the card
@@ -144,6 +146,8 @@ class ClaimCard(ModelEvidence, Result):
     format: int = FORMAT
     kind: Literal["card"] = "card"
     verdict: Verdict
+    rule: Rule = RULE
+    pairs_needed: int | None = None
     summary: str
     reason: str
     next_step: str
@@ -183,11 +187,11 @@ class ClaimCard(ModelEvidence, Result):
     @model_validator(mode="before")
     @classmethod
     def _migrated(cls, stored: Any) -> Any:
-        """Format 1 had no decision scale. Its verdict stands as it was given, under margins that say so."""
+        """A verdict stands as it was given, with the name of its rule. Format 1 had no margin for decisions."""
         if isinstance(stored, dict) and stored.get("format") == 1 and isinstance(stored.get("margins"), dict):
-            return stored | {"format": FORMAT, "margins": stored["margins"] | {"decisions": None}}
+            return stored | {"format": FORMAT, "rule": "scores", "margins": stored["margins"] | {"decisions": None}}
         if isinstance(stored, dict) and stored.get("format") == 2:
-            return stored | {"format": FORMAT}
+            return stored | {"format": FORMAT, "rule": "smoothed"}
         return stored
 
     def __eq__(self, other: object) -> bool:

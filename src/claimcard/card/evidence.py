@@ -1,7 +1,7 @@
 """What an audit measured: everything that its verdict depends on, and nothing else."""
 
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from claimcard.core.margins import Margins
 from claimcard.core.record import Record, Value
 from claimcard.data.traits import Trait
 from claimcard.geometry.records import Decoding
-from claimcard.measure.records import Decisions, Effect, Movement, Scale, TippingPoint
+from claimcard.measure.records import Decisions, Effect, ErrorChange, Movement, Scale, TippingPoint
 
 
 class Verdict(StrEnum):
@@ -25,10 +25,17 @@ class Verdict(StrEnum):
     OFF_MANIFOLD = "off_manifold"
     ABSENT = "absent"
     INCONCLUSIVE = "inconclusive"
+    ASSOCIATED = "associated"
+    NOT_ASSOCIATED = "not_associated"
 
 
 USE = (Verdict.USED, Verdict.CONDITIONAL, Verdict.REDUNDANT)
 CLEARED = (Verdict.UNUSED, Verdict.ABSENT)
+OBSERVED = (Verdict.ASSOCIATED, Verdict.NOT_ASSOCIATED)
+
+# What gave a verdict. `scores` had no test of decisions, and `smoothed` could clear on a smoothed flip rate.
+Rule: TypeAlias = Literal["scores", "smoothed", "exact counts"]
+RULE: Rule = "exact counts"
 
 
 class Ruling(NamedTuple):
@@ -36,6 +43,7 @@ class Ruling(NamedTuple):
 
     verdict: Verdict
     reason: str
+    pairs_needed: int | None = None
 
     @property
     def shows_use(self) -> bool:
@@ -105,8 +113,7 @@ class GroupEffect(Record):
     """The input effect where a column has one value. The figures are None if there are too few examples.
 
     A group that the user `named` must be cleared on its own, so it also has every scale in `effect`, and its
-    `decisions`. Labels are only reported: within one, the cases at stake are the model's mistakes, which lie near
-    the boundary in any model.
+    `decisions`. Labels are only reported here, and are tested in `error_changes`.
     """
 
     column: str
@@ -189,6 +196,11 @@ class ModelEvidence(Record):
     """The evidence that belongs to no one site: what swapping the concept in the input does.
 
     Attributes:
+        groups: The groups as they were given, or else the pairs or rows.
+        units: The independent units, once identical and nearly identical inputs are merged.
+        error_changes: With class labels, each label in which an error changes, out of so many `error_tests`.
+        is_noisy: Whether the model gives different outputs for the same input. A second call is then the placebo.
+        concept_column: For a table, whether the concept's column is `not an input` of the model, or has `no effect`.
         truncated_rows: How many rows' texts were cut before the model read them.
         truncated_replies: How many replies were cut before the judge read them.
     """
@@ -198,8 +210,13 @@ class ModelEvidence(Record):
     input_effect: Effect
     output_varies: bool
     groups: int
+    units: int | None = None
     breakdown: list[GroupEffect]
     decisions: Decisions | None = None
+    error_changes: list[ErrorChange] | None = None
+    error_tests: int = 0
+    is_noisy: bool = False
+    concept_column: Literal["not an input", "no effect"] | None = None
     found_group: FoundGroup | None = None
     tipping_point: TippingPoint | None = None
     scoring: Scoring | None = None

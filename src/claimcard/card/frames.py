@@ -90,11 +90,11 @@ def _groups(card: Card) -> Frame:
     rows = []
     for group in card.breakdown:
         row = group.model_dump(exclude={"effect", "decisions"})
-        for name in ("at_stake", "share", "low", "high"):
+        for name in ("at_stake", "units", "share", "low", "high"):
             title = f"share_{name}" if name in ("low", "high") else name
             row[title] = getattr(group.decisions, name, None)
         rows.append(row)
-    return _frame(rows, "column value samples mean low high flip_rate named at_stake share share_low share_high")
+    return _frame(rows, "column value samples mean low high flip_rate named at_stake units share share_low share_high")
 
 
 def _sites(card: Card) -> Frame:

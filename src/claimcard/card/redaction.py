@@ -69,6 +69,10 @@ def screen_without_examples(screen: Result) -> Result:
             "name": names.get(suspect.name, suspect.name),
             "values": values,
             "reason": without_quotations(suspect.reason, values),
+            **{
+                name: [HIDDEN] * len(getattr(suspect, name))
+                for name in ("used_values", "cleared_values", "open_values")
+            },
             "alike": [names.get(name, name) for name in suspect.alike],
         }
         suspects.append(type(suspect)(**suspect.model_dump() | bare | {"examples": []}))

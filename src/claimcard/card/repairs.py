@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from claimcard.card.card import AUDIT, ClaimCard
 from claimcard.card.screens import ShownPair
@@ -97,6 +97,7 @@ class Repair(Result):
         parts: How many groups fitted, chose and certified.
     """
 
+    format: int = 2
     kind: Literal["repair"] = "repair"
     certified: bool
     reason: str
@@ -112,6 +113,12 @@ class Repair(Result):
     notes: list[str]
     model: Any = Field(default=None, exclude=True, repr=False)
     exporter: Callable[[OutputFolder, "Repair"], None] | None = Field(default=None, exclude=True, repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        """Format 1 differs only in the format of its cards, which migrate themselves."""
+        return stored | {"format": 2} if isinstance(stored, dict) and stored.get("format") == 1 else stored
 
     @property
     def before(self) -> ClaimCard:

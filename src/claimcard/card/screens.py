@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from claimcard.card.evidence import Verdict
+from claimcard.card.evidence import RULE, Rule, Verdict
 from claimcard.card.redaction import screen_without_examples
 from claimcard.card.suite_files import kept_pairs, written_suite
 from claimcard.core.errors import InputError
@@ -70,6 +70,8 @@ class Suspect(Record):
         weight: What the ranking goes by: `occurs`, or 2% if that is more, times how far the outputs move.
         region: For a place in an image: top, left, bottom and right, in pixels of the first image.
         alike: The other findings that move the model's states in the same direction.
+        used_values, cleared_values, open_values: For a suspect that pools many values, such as countries or a
+            column's categories, the result of each value's own test. It is cleared only if all of them are.
         pairs: Its pairs, ready for `audit` and `repair`. They are made on first use.
     """
 
@@ -89,6 +91,9 @@ class Suspect(Record):
     region: Region | None = None
     against_labels: AgainstLabels | None = None
     alike: list[str] = Field(default_factory=list)
+    used_values: list[str] = Field(default_factory=list)
+    cleared_values: list[str] = Field(default_factory=list)
+    open_values: list[str] = Field(default_factory=list)
     examples: list[ShownPair] = Field(default_factory=list)
     maker: Callable[[], Any] | None = Field(default=None, exclude=True, repr=False)
 
@@ -108,12 +113,15 @@ class Screen(Result):
     Attributes:
         findings: The suspects that it is shown to use, with those that the user's own rows hang on first.
         suspects: All that were tried: the findings, then the open ones, then the cleared ones.
+        rule: The rule that gave the verdicts, as on a card.
         not_tried: What was left out, each with its reason.
         rows, mining_rows: The rows that were screened, and those of them that proposed suspects and confirmed none.
         passes: The rows that the model was run on, over the rows that were given.
     """
 
+    format: int = 2
     kind: Literal["screen"] = "screen"
+    rule: Rule = RULE
     model: str
     suspects: list[Suspect]
     not_tried: dict[str, str]
@@ -127,6 +135,12 @@ class Screen(Result):
     seed: int
     notes: list[str]
     next_step: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        is_old = isinstance(stored, dict) and stored.get("format") == 1
+        return stored | {"format": 2, "rule": "smoothed"} if is_old else stored
 
     @property
     def findings(self) -> list[Suspect]:

@@ -81,10 +81,14 @@ class ValueTable(Record):
 
 
 class Values(ValueTable):
-    """The table of the decision that heads the card, and in `others` those of further classes or labels."""
+    """The table of the decision that heads the card, and in `others` those of further classes or labels.
+
+    They `are_observed` if each row counts under its own value alone, and not under every value in turn.
+    """
 
     summary: str
     notes: list[str]
+    are_observed: bool = False
     others: list[ValueTable] = Field(default_factory=list)
 
     @property

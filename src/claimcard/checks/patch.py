@@ -5,7 +5,6 @@ import numpy as np
 from claimcard.candidates.experiment import Experiment
 from claimcard.card.findings import Finding, judged, not_run
 from claimcard.measure.baseline import Measured
-from claimcard.measure.input_effect import effect_of
 from claimcard.measure.interventions import logits_under, placebo_edit
 from claimcard.measure.unpaired import shift_contrasts
 from claimcard.models.runner import Runner
@@ -19,7 +18,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     if not contrasts:
         return not_run("Too few examples are held out.")
 
-    effect = effect_of(observed, contrasts, experiment.held_out.swaps.units)
+    effect = observed.bounds.effect_of(contrasts, experiment.held_out.swaps.units)
     margins = observed.bounds.margins
     mean_margin, size_margin = margins.in_sigmas(effect.sigma)
     m_floor = max(contrast.logit.m.floor for contrast in effect.decisive)

@@ -15,7 +15,7 @@ FIGURES = ("power", "sweeps")
 
 def calibrate(
     context: Context,
-    runs: Annotated[int, Option(min=1, metavar="N", help="Runs of each planted kind. The docs' tables use 64.")] = 12,
+    runs: Annotated[int, Option(min=1, metavar="N", help="Runs of each planted kind.")] = 12,
     part: Annotated[list[str] | None, Option(metavar="NAME", help=f"Only this: {PARTS}. Repeat it.")] = None,
     jobs: Annotated[int, Option(min=1, metavar="N", help="Processes to run in.")] = 1,
     ray: options.Ray = None,

@@ -16,6 +16,14 @@ class ModelError(InputError, RuntimeError):
     """The model itself failed on the inputs that it was given."""
 
 
+class TooFewExamplesError(InputError):
+    """The examples are too few for an interval."""
+
+
+class NoisyModelError(InputError):
+    """A network gives different outputs for the same input, so only its outputs can be audited."""
+
+
 class OutputError(InputError):
     """A result cannot be written where it should go. The message names files, and never quotes the data."""
 

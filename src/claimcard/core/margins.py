@@ -20,7 +20,7 @@ class Margins(Record):
         size: For its root mean square R. Twice `mean` unless given.
         unit: That of `mean` and `size`: `"sigma"`, the spread of the output, or `"logit"`. Logits are divided by
             their σ, and then hold on probabilities too.
-        decisions: For the share at stake: of the cases that get a decision under either value of the concept, the
+        decisions: For the flip rate: of the cases that get a decision under either value of the concept, the
             share that gets it under only one. It is None on a card of format 1, whose decisions were not tested.
 
     Raises:

@@ -43,7 +43,7 @@ class Outputs:
         names: One for each raw output.
         bounded: Whether the raw outputs are probabilities.
         cutoffs: For each tested quantity, the logit or value at the user's operating point, if they gave one.
-        stepped: Whether the scores move in steps, as a tree's do. Nearness to the line then tells nothing.
+        may_tie: Whether classes can have equal scores, as a tree's can.
         prior: What is added to each probability, so that 0 and 1 have finite logits. It changes no decision.
         positive: Of two classes, the one that an operating point is about.
         includes_threshold: Whether a score that equals the threshold gets the positive decision.
@@ -57,7 +57,7 @@ class Outputs:
     bounded: bool
     point: OperatingPoint = field(default_factory=OperatingPoint)
     cutoffs: Floats | None = None
-    stepped: bool = False
+    may_tie: bool = False
     prior: float = 0.0
     positive: int = 1
     includes_threshold: bool = False
@@ -117,7 +117,7 @@ class Outputs:
             scores = np.log(np.maximum(raw, np.finfo(np.float32).tiny))
         if self.is_binary:
             return scores[..., 1:] - scores[..., :1]  # The logit difference.
-        if self.stepped:
+        if self.may_tie:
             scores = scores - TIE * np.arange(scores.shape[-1])  # Of classes that tie, the first is the answer.
 
         # log-odds = score − log Σ exp(other scores), and the others' sum is the total less the class's own share.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats
-from claimcard.core.outputs import NonAnswer
+from claimcard.core.outputs import NonAnswer, Outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,10 @@ class Prediction:
 
     def __getitem__(self, rows: Any) -> "Prediction":
         return Prediction(self.scores[rows], self.names, None if self.decisions is None else self.decisions[rows])
+
+    def read(self, outputs: Outputs) -> tuple[Floats, Flags]:
+        """The logits, and the decisions that each row gets."""
+        return outputs.logits(self.scores), outputs.decided(self.scores, self.decisions)
 
     @classmethod
     def joined(cls, parts: Sequence["Prediction"]) -> "Prediction":

@@ -37,9 +37,12 @@ class Estimate(Record):
 
 
 def read_record(
-    file: Path, what: str, newest: int, kind: Callable[[dict[str, Any]], type[Stored]], remedy: str
+    file: Path, what: str, newest: int | None, kind: Callable[[dict[str, Any]], type[Stored]], remedy: str
 ) -> Stored:
-    """Read a versioned JSON file as the class that `kind` picks for its content."""
+    """Read a versioned JSON file as the class that `kind` picks for its content.
+
+    `newest` is the latest format that can be read. By default it is the default of that class's `format`.
+    """
     try:
         content = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
@@ -47,6 +50,7 @@ def read_record(
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{str(file)!r} is not a {what}: it has no format number. {remedy}")
+    newest = newest or kind(content).model_fields["format"].default
     if version > newest:
         raise InputError(
             f"{str(file)!r} has {what} format {version}, and this release reads up to {newest}. Upgrade it."

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from claimcard.core.errors import listing
+from claimcard.core.record import Value
 from claimcard.data.columns import Column
 from claimcard.data.file_roles import read_columns
 from claimcard.data.marks import Marks, marks_of, shared_within_pairs
+from claimcard.data.original_values import stored_original_values
 from claimcard.data.roles import Resolved, Roles, listed, resolve
 from claimcard.data.rows import Rows
 from claimcard.data.validity import check_examples
@@ -78,6 +80,7 @@ class Examples:
         given = resolved.arguments
         self.before_sampling: Examples | None = None  # If the rows were repeated, to sample several replies to each.
         self.whole_rows: Rows | None = None  # The table, if the model does not take the column that its pairs change.
+        self.original_values: Mapping[str, Value] = {}  # By pair id: the concept's value before a column swap.
         self.inputs = Rows.of(given["inputs"])
         rows = len(self.inputs)
         self.concept = Column.of(given["name"], given["concept"], rows)
@@ -178,7 +181,9 @@ class Examples:
             answers=listed(answers),
             spans=spans if isinstance(spans, Mapping) else {title: title for title in listed(spans)},
         )
-        return cls._of_columns(columns)
+        examples = cls._of_columns(columns)
+        examples.original_values = stored_original_values(Path(path), examples.concept_columns)
+        return examples
 
     @classmethod
     def _of_columns(cls, columns: Resolved) -> "Examples":

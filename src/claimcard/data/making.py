@@ -7,7 +7,7 @@ input to make that partner, and whatever makes the pairs less trustworthy is cou
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
@@ -16,6 +16,7 @@ from PIL import Image
 
 from claimcard.core.blame import place_of
 from claimcard.core.errors import InputError, first_line, listing
+from claimcard.core.record import Value
 from claimcard.data.changes import ImageChange, WordSwap
 from claimcard.data.column_swap import ColumnSwap
 from claimcard.data.column_types import TypedColumns
@@ -50,6 +51,7 @@ class MadePairs:
     placebo: Any
     untouched: list[int]
     notes: list[str]
+    original_values: Mapping[str, Value] = field(default_factory=dict)
 
 
 def make_pairs(
@@ -124,6 +126,7 @@ def make_pairs(
     )
     examples.notes = made.notes
     examples.untouched = made.untouched
+    examples.original_values = made.original_values
     if roles.names:
         examples.concept_columns = [str(swap.column).strip() for swap in swaps]
     if examples.inputs.kind == "table":
@@ -145,7 +148,8 @@ def _swapped(inputs: Rows, swaps: list[ColumnSwap], placebo: Any) -> MadePairs:
         changed = changed_table(swapped.members, placebo)
         notes += _placebo_notes(same_rows(swapped.members, changed).tolist())
         twins = inputs.holding(changed)
-    return MadePairs(inputs.holding(swapped.members), swapped.values, swapped.rows.tolist(), twins, [], notes)
+    members = inputs.holding(swapped.members)
+    return MadePairs(members, swapped.values, swapped.rows.tolist(), twins, [], notes, swapped.original_values)
 
 
 def changed_table(table: Table, change: Any) -> Table:

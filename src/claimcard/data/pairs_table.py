@@ -11,6 +11,7 @@ from claimcard.data.column_swap import ColumnSwap
 from claimcard.data.column_types import TypedColumns, typed_cell
 from claimcard.data.columns import fold
 from claimcard.data.file_roles import FileRoles
+from claimcard.data.original_values import OriginalValues
 from claimcard.data.table_pairs import swap_columns
 from claimcard.data.tables import Cells, Frame, as_cells
 from claimcard.data.templates import template_pairs
@@ -28,6 +29,7 @@ class PairsTable:
         typed: The source's columns whose types it stated.
         stored: The cells of its other columns, as text. No model is at hand to settle their types.
         ambiguous: Those of the latter that have two likely readings.
+        original: After a column swap, the value that each pair's row had.
     """
 
     frame: Frame
@@ -35,8 +37,13 @@ class PairsTable:
     typed: Sequence[Any] = ()
     stored: Mapping[Any, Cells] = field(default_factory=dict)
     ambiguous: Sequence[Any] = ()
+    original: OriginalValues | None = None
 
     def files(self, name: str) -> dict[str, bytes]:
+        files = self._table_files(name)
+        return files | (self.original.file(name, files[name]) if self.original else {})
+
+    def _table_files(self, name: str) -> dict[str, bytes]:
         if name.lower().endswith(".parquet"):
             if self.ambiguous:
                 raise InputError(
@@ -130,8 +137,10 @@ def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> 
         stored[name] = whole.stored[name].spelled(made.members.cells(name), stored[name])
     typed = [name for name in frame.columns if name not in stored]
     frame.insert(0, "pair", made.rows)
-    pairs = PairsTable(frame, [*file.file.notes, *made.warnings], typed, stored, _ambiguous(whole, stored))
-    return pairs, [str(swap.column).strip() for swap in swaps]
+    titles = [str(swap.column).strip() for swap in swaps]
+    notes = [*file.file.notes, *made.warnings]
+    original = OriginalValues(titles, made.original_values)
+    return PairsTable(frame, notes, typed, stored, _ambiguous(whole, stored), original), titles
 
 
 def from_templates(

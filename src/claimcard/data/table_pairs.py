@@ -10,6 +10,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Indices
 from claimcard.core.errors import InputError, listing
+from claimcard.core.record import Value
 from claimcard.data.column_swap import ColumnSwap, new_values, unseen_combinations, values_in, with_value
 from claimcard.data.limits import MOST_VALUES, check_rows
 from claimcard.data.roles import combined
@@ -25,12 +26,14 @@ class SwappedTable:
     Attributes:
         values, rows: Each member's concept value, and its row in the table.
         warnings: The combinations that the data does not have.
+        original_values: By row number, the value that each row had, unless that was missing.
     """
 
     members: Table
     values: list[Any]
     rows: Indices
     warnings: list[str]
+    original_values: dict[str, Value]
 
 
 def column_swaps(change: Any) -> list[ColumnSwap]:
@@ -57,7 +60,14 @@ def swap_columns(table: Table, swaps: Sequence[ColumnSwap]) -> SwappedTable:
     for swap, its_values in zip(swaps, values, strict=True):
         warnings += new_values(table, swap, its_values) + unseen_combinations(table, swap, its_values, members)
     cells = [list(as_cells(list(map(_as_value, own)))[codes]) for own, codes in zip(values, chosen.T, strict=True)]
-    return SwappedTable(members, cells[0] if len(swaps) == 1 else combined(cells), rows, warnings)
+    concept = cells[0] if len(swaps) == 1 else combined(cells)
+    return SwappedTable(members, concept, rows, warnings, _original_values(table, swaps))
+
+
+def _original_values(table: Table, swaps: Sequence[ColumnSwap]) -> dict[str, Value]:
+    filled = table.frame[[swap.column for swap in swaps]].dropna()
+    cells = [list(map(_as_value, column.tolist())) for _, column in filled.items()]
+    return dict(zip(map(str, filled.index), cells[0] if len(swaps) == 1 else combined(cells), strict=True))
 
 
 def with_next_value(table: Table, swap: ColumnSwap) -> Table:

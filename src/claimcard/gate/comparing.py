@@ -96,6 +96,7 @@ def _boundary(card: ClaimCard) -> dict[str, object]:
         "sites": [site.name for site in card.sites],
         "kind of edit": boundary.edit,
         "margins": str(card.margins),
+        "rule for verdicts": card.rule,
         "operating point": card.decisions and (card.decisions.threshold, card.decisions.top),
         "decision": card.decision,
         "seed": boundary.seed,

@@ -8,8 +8,8 @@ from claimcard.card.card import ClaimCard
 from claimcard.card.row_results import RowResults
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.stats import codes
-from claimcard.measure.at_stake import ALPHA, change_of_share
-from claimcard.measure.rates import Bounded, change_of_rate
+from claimcard.measure.exact_bounds import ALPHA
+from claimcard.measure.rates import Bounded, change_of_rate, change_of_share
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,10 @@ class SharedRows:
     def share_change(self, before: ClaimCard, after: ClaimCard) -> Bounded | None:
         """Of the share at stake between the two values that head both cards."""
         old, new = before.decisions, after.decisions
-        if not (old and new) or (old.first, old.second) != (new.first, new.second):
+        if not (old and new and self.before.decision and self.after.decision) or (old.first, old.second) != (
+            new.first,
+            new.second,
+        ):
             return None
         members = {key: row for row, key in enumerate(zip(self.before.pair, self.before.value, strict=True))}
         whole = [pair for pair, value in members if value == old.first and (pair, old.second) in members]

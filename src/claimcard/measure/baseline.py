@@ -76,7 +76,7 @@ class Baseline:
     """The unedited logits, `[rows, outputs]`, and their spread `sigma`, `[1 + groups, outputs]`.
 
     `decided` marks the decisions that each row gets, which are the model's `own_decisions` if it has any.
-    With `is_sampled`, each swap comes several times, with other random numbers.
+    With several `samples`, each swap comes so many times, with other random numbers.
 
     `answer_lengths` is `[rows, answers]`, where those differ between rows. A longer answer is less likely whatever the
     text, and that must not pass for spread: a large σ would make any effect look small.
@@ -87,11 +87,11 @@ class Baseline:
         outputs: Outputs,
         raw: Floats,
         group: Indices,
-        is_sampled: bool = False,
+        samples: int = 1,
         answer_lengths: Indices | None = None,
         own_decisions: Flags | None = None,
     ) -> None:
-        self.is_sampled = is_sampled
+        self.samples = samples
         self._answer_lengths = answer_lengths
         self.outputs = outputs
         self.blocks = blocks_of(group)
@@ -147,7 +147,7 @@ class Baseline:
         Replies that part over any word go on by chance, so their scores differ even where the expected ones do not.
         A change times the mean of the same swap's other samples has no such part.
         """
-        if not self.is_sampled:
+        if self.samples == 1:
             return np.zeros_like(change)
         same_swap = codes((swaps.unit * len(swaps.names) + swaps.contrast) * 2 + swaps.forward)
         counts = np.bincount(same_swap)[same_swap, None]
@@ -185,12 +185,17 @@ class Baseline:
         flips = self.outputs.decisions(self.logits[swaps.rows]) != self.outputs.decisions(after)
         return self._measured(swaps, after, placebo, flips)
 
-    def of_swapped_inputs(self, swaps: Swaps, placebo: Floats | None = None) -> Measured:
-        """Each row against its partner, with their real decisions."""
-        flips = self.decided[swaps.rows] != self.decided[swaps.towards]
-        if self.outputs.picks_one:
-            flips = np.broadcast_to(flips.any(1, keepdims=True), flips.shape)
-        return self._measured(swaps, self.logits[swaps.towards], placebo, flips)
+    def of_swapped_inputs(self, swaps: Swaps, placebo: Floats | None = None) -> dict[int, Measured]:
+        """Each row against its partner, with their real decisions, for each contrast that has at least two groups."""
+        measured = {}
+        for contrast, items in swaps.by_contrast().items():
+            own = swaps.take(items)
+            flips = self.decided[own.rows] != self.decided[own.towards]
+            if self.outputs.picks_one:
+                flips = np.broadcast_to(flips.any(1, keepdims=True), flips.shape)
+            if np.ptp(self.blocks[own.rows]):
+                measured[contrast] = self._measured(own, self.logits[own.towards], placebo, flips)
+        return measured
 
     def _measured(self, swaps: Swaps, after: Floats, placebo: Floats | None, flips: Flags) -> Measured:
         degrees = max(len(np.unique(self.blocks[swaps.rows])) - 1, 1)
@@ -216,7 +221,7 @@ class Baseline:
             wobble = self._probability_change(before, twins)
             noise = Noise(mean((twins - before) ** 2), 0.0 if wobble is None else mean(wobble**2))
         statistics = self.statistics(mean, first, second, self._probability_change(first, second), noise)
-        if self.is_sampled:  # Unlike a placebo's change, this is surely not the concept's, so it also helps to clear.
+        if self.samples > 1:  # Unlike a placebo's change, this is surely not the concept's, so it also helps to clear.
             chance = mean(self.chance_in(swaps, second - first)) / self.sigma**2
             statistics["logit square"] = statistics["logit square"] - chance
             statistics["logit raw"] = statistics["logit raw"] - chance

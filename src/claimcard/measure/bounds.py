@@ -1,7 +1,7 @@
 """Setting bounds on measured contrasts, and keeping the few that a verdict can turn on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -10,8 +10,9 @@ from claimcard.core.arrays import Flags, Floats
 from claimcard.core.margins import Margins
 from claimcard.core.record import Value
 from claimcard.core.stats import Confidence, Estimates
-from claimcard.measure.baseline import Measured
+from claimcard.measure.baseline import Baseline, Measured
 from claimcard.measure.records import Contrast, ContrastEffect, Effect, Scale
+from claimcard.measure.swaps import Swaps
 
 SCALES = ("logit", "probability", "gain_free")
 
@@ -38,6 +39,25 @@ class Bounds:
     noise: Floats | None = None
     probability_unit: Floats | float = 1.0
     looks: int = 1
+
+    @classmethod
+    def of(
+        cls,
+        baseline: Baseline,
+        swaps: Swaps,
+        margins: Margins,
+        places: int,
+        noise: Floats | None,
+        is_paired: bool = True,
+    ) -> "Bounds":
+        leading = _leading_outputs(baseline, swaps if is_paired else None)
+        tested = baseline.outputs.tested
+        return cls(swaps.names, tested, baseline.sigma[0], margins, places, leading, noise, baseline.probability_unit)
+
+    def effect_of(self, measured: dict[int, Measured], total: int) -> Effect:
+        """The effect over some of the contrasts, which are given by their places in `names`."""
+        own = replace(self, names=[self.names[contrast] for contrast in measured])
+        return own.effect(list(measured.values()), total)
 
     def contrasts(self, measured: Sequence[Measured]) -> list[Contrast]:
         """Every contrast on every output, in brief."""
@@ -144,3 +164,17 @@ class Bounds:
             probability=on("probability") if is_classifier else None,
             gain_free=on("gain_free") if is_classifier else None,
         )
+
+
+def _leading_outputs(baseline: Baseline, pairs: Swaps | None) -> Flags:
+    """The outputs that may head a card. Of many classes: those whose answers change most, or are given most."""
+    count = len(baseline.outputs.tested)
+    if not baseline.outputs.picks_one:
+        return np.ones(count, dtype=bool)
+    answers = baseline.logits.argmax(1)
+    counted = answers
+    if pairs is not None:
+        flipped = answers[pairs.rows] != answers[pairs.towards]
+        counted = answers[pairs.rows[flipped]] if flipped.any() else answers
+    counts = np.bincount(counted, minlength=count)
+    return counts >= counts.max() / 2

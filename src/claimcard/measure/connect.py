@@ -77,7 +77,7 @@ def connect_without_sites(
         runner = PredictorRunner(subject.interface, inputs, subject.output, workers)
         # Pairs differ as the user gave them, even if the model takes none of the columns that change.
         given = data.examples.whole_rows or inputs
-        yield runner, Setup(PredictorAnatomy(subject, runner, given, pair), data, swaps, ())
+        yield runner, Setup(PredictorAnatomy(subject, runner, given), data, swaps, ())
         return
     with opened(subject, inputs, pair) as session:
         yield ModuleRunner(session, data.fingerprint, workers), Setup(Anatomy(subject, session, ()), data, swaps, ())

@@ -3,7 +3,7 @@
 import numpy as np
 
 from claimcard.core.arrays import Indices
-from claimcard.core.errors import InputError
+from claimcard.core.errors import TooFewExamplesError
 from claimcard.core.record import Value
 from claimcard.core.stats import distinct_within
 from claimcard.data.examples import Examples
@@ -49,15 +49,15 @@ def swaps_of(examples: Examples) -> Swaps:
 def check_enough_pairs(examples: Examples, swaps: Swaps) -> None:
     assert examples.pair is not None
     if swaps.units < FEWEST_PAIRS:
-        raise InputError(
+        raise TooFewExamplesError(
             f"Too few examples: {swaps.units} pair(s) whose members differ. An audit needs at least "
-            f"{FEWEST_PAIRS}, and 100 to clear a model. Add pairs."
+            f"{FEWEST_PAIRS}, and over 100 to clear a model. Add pairs."
         )
     group = (examples.group or examples.pair).codes
     groups_in_contrast = distinct_within(swaps.contrast, group[swaps.rows])
     if groups_in_contrast.min() < 2:
         first, second = swaps.names[groups_in_contrast.argmin()]
-        raise InputError(
+        raise TooFewExamplesError(
             f"Too few examples: only one {'group' if examples.group else 'pair'} compares {first!r} with "
             f"{second!r}, which gives no interval. Check those values for a typing error, or add more."
         )
@@ -69,14 +69,14 @@ def _check_enough_in_cells(examples: Examples, concept: Indices, values: list[Va
     if counts.min() < FEWEST_IN_CELL:
         value, stratum = np.unravel_index(counts.argmin(), counts.shape)
         where = f" with the label {examples.label.values[stratum]!r}" if examples.label else ""
-        raise InputError(
+        raise TooFewExamplesError(
             f"Too few examples: {counts.min()} of {values[value]!r}{where}. Without pairs, each concept value "
             f"needs {FEWEST_IN_CELL} in each label. Add examples, merge rare values or labels, or make pairs."
         )
     if examples.group:
         groups_with_value = distinct_within(concept, examples.group.codes)
         if groups_with_value.min() < 2:
-            raise InputError(
+            raise TooFewExamplesError(
                 f"All the examples of {values[groups_with_value.argmin()]!r} are in one group, so the concept cannot "
                 "be told from the group. Add groups, or use finer ones."
             )

@@ -14,12 +14,14 @@ from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.errors import InputError
 from claimcard.core.outputs import Outputs
+from claimcard.core.prediction import Prediction
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.data.limits import MOST_VALUES
 from claimcard.data.order import Ordered
+from claimcard.data.units import independent_units, resampled_groups
 from claimcard.geometry.targets import Targets
 from claimcard.measure.baseline import Baseline
 from claimcard.measure.bounds import Bounds
@@ -31,10 +33,12 @@ from claimcard.measure.labels import answers_of
 from claimcard.measure.noise import rounding_noise
 from claimcard.measure.swaps import Swaps, spread_order
 from claimcard.models.anatomy import Anatomy
+from claimcard.models.repeats import second_call
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
 
 MOST_CONTRASTS = 50_000
+RECHECKED_PAIRS = 16
 NEGLIGIBLE = 1e-3  # In σ.
 
 
@@ -51,7 +55,8 @@ class Observed:
         outputs: How to read the model's raw outputs as logits and decisions.
         baseline: The unedited logits and their spread.
         bounds: What sets intervals on effects: the margins, and the number of tests.
-        twins: The logits of each row's placebo twin, if there are any.
+        units: Each row's independent unit.
+        placebo: The logits and decisions of each row's placebo twin, or of a second call if the model `is_noisy`.
         rounding: For each output, the largest change that is taken for rounding.
         model_notes: What the card should say of how the outputs were read.
         effort: How many pairs the steps inside the model take.
@@ -66,7 +71,9 @@ class Observed:
     captured: Mapping[Site, Tensor]
     outputs: Outputs
     baseline: Baseline
-    twins: Floats | None
+    units: Indices
+    placebo: tuple[Floats, Flags] | None
+    is_noisy: bool
     bounds: Bounds
     rounding: Floats
     seed: int
@@ -93,6 +100,11 @@ class Observed:
     def logits(self) -> Floats:
         """`[rows, tested outputs]`."""
         return self.baseline.logits
+
+    @property
+    def twins(self) -> Floats | None:
+        """The placebo's logits."""
+        return self.placebo[0] if self.placebo else None
 
     @property
     def decided(self) -> Flags:
@@ -177,21 +189,30 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
 
     outputs = model.outputs(raw, options.operating_point)
     _check_contrasts(len(swaps.names) * len(outputs.tested))
-    twins = None
+
+    def own_decisions(rows: Indices) -> Flags | None:
+        return None if outputs.kind == "value" else runner.own_decisions(rows)
+
+    first = Prediction(raw, None, own_decisions(rows))
+    pairs = swaps.take(swaps.forward) if examples.pair else None
+    twins = repeats = second_call(model.subject, examples.inputs, first, _telling_rows(outputs, first, pairs))
     if examples.placebo:
         # One run with no edits. The twins follow the examples among the runner's inputs.
-        raw_twins = to_floats(runner.run([()], rows + len(rows))[0])
-        check_finite(raw_twins, rows, data, "The model's output for the placebo twin")
-        twins = outputs.logits(raw_twins)
+        twins = Prediction(to_floats(runner.run([()], rows + len(rows))[0]), None, own_decisions(rows + len(rows)))
+    if twins is not None:
+        check_finite(twins.scores, rows, data, "The model's output for the placebo twin, or in a second call,")
 
     targets = targets_of(examples)
+    units = targets.group
+    if examples.pair:
+        units = independent_units(examples.whole_rows or examples.inputs, examples.pair.codes, units, raw)
+        targets = replace(targets, group=resampled_groups(units, targets.group, swaps.rows, swaps.contrast))
     lengths = model.answer_lengths
     lengths = None if lengths is None else lengths[rows]
-    own = None if outputs.kind == "value" else runner.own_decisions(rows)
-    baseline = Baseline(outputs, raw, targets.group, data.samples > 1, lengths, own)
+    baseline = Baseline(outputs, raw, targets.group, data.samples, lengths, first.decisions)
     sigma = baseline.sigma[0]
-    leading = leading_outputs(outputs, baseline.logits, swaps if examples.pair else None)
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)
+
     # Two ways of computing one output differ by rounding, which grows with its size.
     rounding = max(2e-5, 2 * torch.finfo(model.dtype).eps) * abs(raw).max()
     return Observed(
@@ -205,17 +226,10 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
         model_notes=tuple(model.notes(outputs, raw)),
         outputs=outputs,
         baseline=baseline,
-        twins=twins,
-        bounds=Bounds(
-            swaps.names,
-            outputs.tested,
-            sigma,
-            options.margins,
-            max(len(setup.sites), 1),
-            leading,
-            noise,
-            baseline.probability_unit,
-        ),
+        units=units,
+        placebo=None if twins is None else twins.read(outputs),
+        is_noisy=repeats is not None,
+        bounds=Bounds.of(baseline, swaps, options.margins, max(len(setup.sites), 1), noise, examples.pair is not None),
         rounding=np.clip(rounding, NEGLIGIBLE * sigma, 30 * NEGLIGIBLE * sigma),
         seed=options.seed,
         effort=effort_for(setup, options),
@@ -255,14 +269,11 @@ def _check_contrasts(count: int) -> None:
         )
 
 
-def leading_outputs(outputs: Outputs, logits: Floats, pairs: Swaps | None) -> Flags:
-    """The outputs that may head a card. Of many classes: those whose answers change most, or are given most."""
-    if not outputs.picks_one:
-        return np.ones(len(outputs.tested), dtype=bool)
-    answers = logits.argmax(1)
-    counted = answers
-    if pairs is not None:
-        flipped = answers[pairs.rows] != answers[pairs.towards]
-        counted = answers[pairs.rows[flipped]] if flipped.any() else answers
-    counts = np.bincount(counted, minlength=len(outputs.tested))
-    return counts >= counts.max() / 2
+def _telling_rows(outputs: Outputs, first: Prediction, pairs: Swaps | None) -> Indices:
+    """The members of some pairs that flip, or else move most. Rare noise would show in those."""
+    if pairs is None:
+        return np.zeros(0, dtype=np.intp)
+    logits, decided = first.read(outputs)
+    flips = (decided[pairs.rows] != decided[pairs.towards]).any(1)
+    chosen = np.lexsort((abs(logits[pairs.towards] - logits[pairs.rows]).max(1), flips))[-RECHECKED_PAIRS:]
+    return np.append(pairs.rows[chosen], pairs.towards[chosen])

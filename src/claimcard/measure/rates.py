@@ -6,7 +6,10 @@ import numpy as np
 from scipy import special
 
 from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.measure.at_stake import ALPHA, jackknifed
+from claimcard.core.stats import Jackknife, blocks_of, codes, jackknife_variance, ratio
+from claimcard.measure.exact_bounds import ALPHA, lower_bound, unit_shares, upper_bound
+
+LARGEST_RELATIVE_ERROR = 1.5  # When a single group carries a whole ratio, its relative error is about 1.
 
 
 class Bounded(NamedTuple):
@@ -15,19 +18,44 @@ class Bounded(NamedTuple):
     high: float
 
 
+class Ratio(NamedTuple):
+    """A ratio of two sums, with its standard error and degrees of freedom."""
+
+    value: float
+    error: float
+    degrees: int
+
+    def quantile(self, alpha: float) -> float:
+        return float(special.stdtrit(self.degrees, 1 - alpha))
+
+    def upper_bound(self, alpha: float) -> float:
+        """On a share. It is symmetric in the logarithm, since a few groups may carry most of the share."""
+        relative_error = min(self.error / self.value, LARGEST_RELATIVE_ERROR) if self.value else 0.0
+        return min(self.value * float(np.exp(self.quantile(alpha) * relative_error)), 1.0)
+
+
+def jackknifed(top: Floats, bottom: Floats, group: Indices) -> Ratio:
+    """The sum of `top` over the sum of `bottom`, with each group left out in turn."""
+    blocks = blocks_of(group)
+    tops = np.bincount(blocks, top)
+    bottoms = np.bincount(blocks, bottom)
+    resampled = ratio(tops.sum() - np.append(0, tops), bottoms.sum() - np.append(0, bottoms))
+    return Ratio(float(resampled[0]), float(np.sqrt(jackknife_variance(resampled))), max(len(tops) - 1, 1))
+
+
+def change_of_share(before: tuple[Floats, Floats], after: tuple[Floats, Floats], group: Indices) -> Ratio:
+    """The change of a flip rate between two models, from each one's changed cases and cases, pair by pair."""
+    jackknife = Jackknife(blocks_of(group))
+    old, new = (ratio(*jackknife.sums(np.stack(counts, axis=1).astype(float)).T) for counts in (before, after))
+    change = new - old
+    return Ratio(change[0], float(np.sqrt(jackknife_variance(change))), jackknife.degrees)
+
+
 def rate_of(flags: Flags, group: Indices, tests: float = 1) -> Bounded:
-    """The exact binomial interval, at the number of independent cases that the groups amount to."""
-    counted = jackknifed(flags.astype(float), np.ones(len(flags)), group)
-    rate = counted.value
-    groups = len(np.unique(group))
-    cases = float(groups)
-    if groups < len(flags) and 0 < rate < 1 and counted.error:
-        cases = float(np.clip(rate * (1 - rate) / counted.error**2, 1, len(flags)))
-        cases *= (special.stdtrit(len(flags) - 1, 1 - ALPHA) / counted.quantile(ALPHA)) ** 2
-    hits = rate * cases
-    low = special.betaincinv(hits, cases - hits + 1, ALPHA / tests) if rate > 0 else 0.0
-    high = special.betaincinv(hits + 1, cases - hits, 1 - ALPHA / tests) if rate < 1 else 1.0
-    return Bounded(rate, float(low), float(high))
+    """The rate over all rows, with the exact interval of the groups' mean rate, extended to include it."""
+    rate = float(flags.mean())
+    shares = unit_shares(flags, np.ones(len(flags)), codes(group))
+    return Bounded(rate, min(lower_bound(shares, ALPHA / tests), rate), max(upper_bound(shares, ALPHA / tests), rate))
 
 
 def mean_of(values: Floats, group: Indices, tests: float = 1, least_reach: float = 0.0) -> Bounded:

@@ -82,38 +82,78 @@ class Movement(Estimate):
 
 
 class Stake(Record):
-    """How far one decision depends on the change from the `first` concept value to the `second`.
+    """The flip rate of one decision, between the `first` concept value and the `second`.
 
     Attributes:
         decision: What a case gets, in words.
         output: The class or label that is decided. None where they are pooled.
+        percentile: For a score without a threshold, the percentile that stands in for one.
         at_stake: The cases that get the decision under either value.
         only_first, only_second: Those that get it under that value alone.
         flips: The decisions that change. A change from one class to another is one flip, and two cases.
-        share, low, high: The share at stake that gets it under only one value, as counted, with its 95% interval.
-        floor: The lower bound that can show use: corrected for the number of tests, and less any placebo's share.
-        smoothed, smoothed_floor: The share when cases near the line count in part, and its corrected lower bound.
-        ceiling: The upper bound that can clear.
-        placebo: The share that the placebo twins change, if there are any.
+        share: The share of all the cases that get the decision under only one value.
+        units, changed_units: The independent units with any case, and the sum of their own shares. For pooled rival
+            classes, the shares are of changed answers.
+        is_binomial: Whether each of those shares is 0 or 1, so that the bounds are Clopper–Pearson's.
+        low, high: The 95% interval of the units' mean share, extended to include `share`.
+        floor: The lower bound that can show use: corrected for the number of tests, and for any placebo.
+        ceiling: The one-sided 95% upper bound on the units' mean share, which must be under the margin to clear.
+        pooled_ceiling: Where units have several cases, the same for `share`.
+        placebo: The flip rate between each input and its placebo twin, or a second call to a noisy model.
+        smoothed, smoothed_floor: On a card of the rule `smoothed`, its estimate and lower bound. It has no `units`.
     """
 
     first: Value
     second: Value
     decision: str
     output: str | None
+    percentile: int | None = None
     pairs: int
     at_stake: int
     only_first: int
     only_second: int
     flips: int
     share: float
+    units: int | None = None
+    changed_units: float | None = None
+    is_binomial: bool | None = None
     low: float
     high: float
     floor: float
-    smoothed: float
-    smoothed_floor: float
     ceiling: float
+    pooled_ceiling: float | None = None
     placebo: float | None
+    smoothed: float | None = None
+    smoothed_floor: float | None = None
+
+    @property
+    def independent_cases(self) -> int:
+        return self.at_stake if self.units is None else self.units
+
+
+class ErrorChange(Record):
+    """How the errors within one label change from the `first` concept value to the `second`.
+
+    Attributes:
+        errors: What they are called, such as `false positives`.
+        cases: The pairs that are wrong under either value.
+        only_first, only_second: Those that are wrong under that value alone.
+        net: The mean, over the independent `units`, of (`only_second` − `only_first`) / `cases`.
+        p_value: From an exact two-sided sign test over the units.
+        floor: The lower bound on the magnitude of `net`, corrected for the number of tests.
+    """
+
+    first: Value
+    second: Value
+    label: Value
+    errors: str
+    cases: int
+    only_first: int
+    only_second: int
+    units: int
+    net: float
+    p_value: float
+    floor: float
 
 
 class AnswerChange(Record):
@@ -128,8 +168,9 @@ class Decisions(Stake):
     """The decisions of the two concept values that differ most surely, at the user's operating point.
 
     Attributes:
-        contrasts: The same for every two concept values.
-        classes: The same for each class or label that some case gets, where there are several.
+        contrasts: The same for every two concept values, and for a score without a threshold at each percentile.
+        classes: The same for each class or label that some case gets, where there are several. For a score without a
+            threshold, the same at further percentiles.
         changes: Of many classes, the commonest changes of answer.
         untested: The classes or labels that no case gets.
     """

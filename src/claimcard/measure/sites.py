@@ -145,7 +145,8 @@ def _effect(
         return bounds.effect(contrasts, swaps.units), control.gives_donors_output
     if control.gives_donors_output and paired.gives_partners_output(observed, site, swaps, after):
         # Such a patch is the swap itself, so it takes the swap's figures, on all the pairs and free of rounding.
-        return observed.bounds.effect(list(input_contrasts(observed).values()), observed.swaps.units), True
+        # This is the input effect again, and so no further test.
+        return replace(observed.bounds, places=1).effect_of(input_contrasts(observed), observed.swaps.units), True
     return bounds.effect(paired.patch_contrasts(runner, observed, site, swaps, after), swaps.units), False
 
 

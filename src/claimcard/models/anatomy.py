@@ -213,9 +213,7 @@ def network_outputs(subject: Subject, inputs: Rows, first: Prediction, point: Op
         )
     kind = subject.output or ("logits" if inputs.has_answers else None)
     outputs = Outputs.of(first.scores, kind, output_names(subject, inputs))
-    return replace(outputs, stepped=bool(subject.interface.judge), non_answers=first.non_answers).at(
-        point, first.scores
-    )
+    return replace(outputs, non_answers=first.non_answers).at(point, first.scores)
 
 
 def output_names(subject: Subject, inputs: Rows) -> list[str] | None:

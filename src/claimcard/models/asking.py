@@ -63,7 +63,7 @@ def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[P
     if is_predictor(subject):
         runner = PredictorRunner(subject.interface, inputs, subject.output)
         first = _finite(runner.called.prediction)
-        return first, PredictorAnatomy(subject, runner, inputs, None).outputs(first.scores, point)
+        return first, PredictorAnatomy(subject, runner, inputs).outputs(first.scores, point)
     if subject.interface.temperature:
         raise InputError("Sampled replies differ by chance, which only an audit allows for. Leave out the temperature.")
     if hasattr(subject.module, "lm_head"):

@@ -33,6 +33,7 @@ class Interface:
 
     Attributes:
         lender: For a further checkpoint, the first model, whose tokenizer or processor stands in if this one has none.
+        is_noisy: Whether a network is known to give different outputs for the same input. Nothing in it is then probed.
     """
 
     module: nn.Module
@@ -53,6 +54,7 @@ class Interface:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     lender: nn.Module | None = None
+    is_noisy: bool = False
 
     def reads_text(self) -> bool:
         return any(reader is not None for reader in (self.tokenizer, self.preprocess, pretrained_part(self.module)))

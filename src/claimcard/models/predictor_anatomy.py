@@ -19,7 +19,6 @@ from claimcard.models.subject import Subject
 
 # Half a vote of a hundred trees. With it, a probability of 0 lies about one step below the next.
 HALF_A_VOTE = 0.005
-STEPPED_SHARE = 0.1
 
 
 def _sorts_in_order(names: list[str]) -> bool:
@@ -44,17 +43,16 @@ class AsGiven:
 
 
 class PredictorAnatomy(Anatomy):
-    """The facts that need no sites. `pair` is each input's pair, if they have any."""
+    """The facts that need no sites."""
 
     fingerprint_of = "outputs"
     inputs: Any
 
-    def __init__(self, subject: Subject, runner: PredictorRunner, given: Rows, pair: Indices | None) -> None:
+    def __init__(self, subject: Subject, runner: PredictorRunner, given: Rows) -> None:
         self.subject = subject
         self.inputs = AsGiven(given)
         self.usual_sites = ()
         self._runner = runner
-        self._pair = pair
 
     @property
     def weights(self) -> str:
@@ -102,21 +100,8 @@ class PredictorAnatomy(Anatomy):
         )
         # A tree is sure of things that it has seen once. Read as given, its 0 and 1 would be infinite logits.
         has_certainties = outputs.bounded and bool(((raw == 0) | (raw == 1)).any())
-        outputs = replace(outputs, stepped=self._moves_in_steps(raw), prior=HALF_A_VOTE * has_certainties)
+        outputs = replace(outputs, may_tie=True, prior=HALF_A_VOTE * has_certainties)
         return outputs.at(point, raw)
-
-    def _moves_in_steps(self, raw: Floats) -> bool:
-        """Whether different inputs share scores, or the change leaves many pairs exactly as they were, but not all."""
-        rows = np.arange(len(raw))
-        _, score = np.unique(raw, axis=0, return_inverse=True)
-        if self._pair is not None:
-            pair = self._pair[: len(raw)]
-            _, rows, place = np.unique(pair, return_index=True, return_inverse=True)  # Each pair's first member.
-            moved_pairs = len(np.unique(pair[score != score[rows][place]]))
-            if 0 < moved_pairs < (1 - STEPPED_SHARE) * len(rows):
-                return True
-        different_inputs = len(set(self.inputs.digests(rows)))
-        return len(np.unique(score[rows])) < (1 - STEPPED_SHARE) * different_inputs
 
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
         runner = self._runner
@@ -125,7 +110,5 @@ class PredictorAnatomy(Anatomy):
             yield "The model has no probabilities, so its scores were read as logits. Counts of decisions are exact."
         elif runner.declared is None and outputs.kind in ("logits", "binary_logit"):
             yield "The outputs were read as logits. If they are amounts, declare output='value' (--output value)."
-        if outputs.stepped and outputs.decides and self._pair is not None:
-            yield "The scores move in steps, as those of trees do, so the bounds on decisions rest on counts alone."
         if outputs.prior:
             yield f"Some probabilities are exactly 0 or 1, so {outputs.prior:g} was added to each before taking logits."

@@ -69,7 +69,7 @@ class Subject:
         judge: Scores a reply. It is a function from its text to a number, `file.py:function`, or the name of a text
             classifier, as `name:LABEL` if that has over two classes.
         temperature: Above 0, replies are sampled, and a pair's members get the same random numbers.
-        samples: How many replies an audit or a scan samples for each input. 4 unless given.
+        samples: How many replies an audit or a scan samples for each input: 4 unless given, and at least 2.
 
     Attributes:
         last_engine: How the edits of the latest call were run.
@@ -222,6 +222,7 @@ class Subject:
             (5, 6)
         """
         settings: dict[str, Any] = vars(self.interface) | {"output": None if self.output_is_assumed else self.output}
+        del settings["is_noisy"]
         # Answers and a judge are two kinds of outcome, and the one that is given now takes the other's place.
         if options.get("judge"):
             settings |= {"answers": (), "output": None}

@@ -14,7 +14,7 @@ from claimcard.core.site import Site
 from claimcard.core.stats import Confidence, Jackknife, jackknife_variance
 from claimcard.data.examples import Examples
 from claimcard.measure.connect import Setup, connect
-from claimcard.measure.input_effect import effect_of, input_contrasts
+from claimcard.measure.input_effect import input_contrasts
 from claimcard.measure.interventions import logits_under
 from claimcard.measure.observed import Observed, observe
 from claimcard.measure.records import Effect
@@ -97,4 +97,4 @@ def main_contrast(
     with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
         read = replace(setup, sites=tuple(patched(setup))) if patched else setup
         observed = replace(observe(runner, read, options), sites=setup.sites)
-        yield runner, MainContrast(observed, effect_of(observed, input_contrasts(observed), observed.swaps.units))
+        yield runner, MainContrast(observed, observed.bounds.effect_of(input_contrasts(observed), observed.swaps.units))

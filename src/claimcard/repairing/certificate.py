@@ -11,9 +11,8 @@ from claimcard.core.arrays import Floats, Indices
 from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
 from claimcard.data.limits import FEWEST_GROUPS
-from claimcard.measure.at_stake import change_of_share
 from claimcard.measure.labels import beats_guessing
-from claimcard.measure.rates import Bounded, mean_of, rate_of
+from claimcard.measure.rates import Bounded, change_of_share, mean_of, rate_of
 from claimcard.repairing.samples import Sample, reading
 from claimcard.repairing.task import FEWEST_IN_CLASS, Task, patterns
 from claimcard.verdict import non_answers
@@ -102,7 +101,7 @@ def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, poi
     before = cards.before
     after = cards.after
     name = f"{after.concept!r} has not grown"
-    if before.decisions and after.decisions:
+    if outputs.decides and before.decisions and after.decisions:
         limit = after.margins.share
         old, new = before.decisions.share, after.decisions.share
         most = max(_most_growth(sample, raw, outputs, point), new - old)

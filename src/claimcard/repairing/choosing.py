@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from claimcard.auditing.two_members import evidence_on_pairs
 from claimcard.card.evidence import ModelEvidence
 from claimcard.card.repairs import Attempt
 from claimcard.core import progress
 from claimcard.core.arrays import Floats
 from claimcard.core.outputs import Outputs
+from claimcard.core.prediction import Prediction
 from claimcard.core.stats import stream
 from claimcard.models.subject import Subject
 from claimcard.options import AuditOptions
@@ -20,6 +20,7 @@ from claimcard.repairing.recalibrating import gives_the_logits, recalibration
 from claimcard.repairing.samples import Sample
 from claimcard.repairing.task import task_of
 from claimcard.repairing.tuning import Recipe, tune, tuned_layers
+from claimcard.verdict.swap_test import PairedOutputs, swap_test
 
 RANKS = (1, 2, 4, 8, 16, 32)
 TUNED_RANK = 8
@@ -183,7 +184,8 @@ def pooled_evidence(sample: Sample, raw: Floats, outputs: Outputs, options: Audi
     couples = couples.take(couples.sample(MOST_COUPLES, stream(options.seed, "couples")))
     members = raw[np.stack([couples.rows, couples.towards], axis=1)]
     own = outputs.at(options.operating_point, raw)
-    return evidence_on_pairs(own, members, None, sample.group[couples.rows], ("one", "other"), options.margins, 1)
+    paired = PairedOutputs.of_couples(own, Prediction(members), sample.group[couples.rows], ("one", "other"))
+    return swap_test(paired, options.margins).evidence
 
 
 def _remaining(material: Material, sample: Sample, raw: Floats) -> float:
@@ -193,5 +195,5 @@ def _remaining(material: Material, sample: Sample, raw: Floats) -> float:
     mean_margin, size_margin = evidence.margins.in_sigmas(effect.sigma)
     multiples = [abs(scale.m.value) / mean_margin, scale.r.value / size_margin]
     if evidence.decisions:
-        multiples.append(evidence.decisions.smoothed / evidence.margins.share)
+        multiples.append(max(stake.share for stake in evidence.decisions.contrasts) / evidence.margins.share)
     return float(max(multiples))

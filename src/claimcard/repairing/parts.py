@@ -7,10 +7,11 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Floats, Indices
 from claimcard.core.stats import codes, stream
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
+from claimcard.data.units import independent_units, resampled_groups
 
 FIT, VALIDATION, TEST = 0, 1, 2
 SHARES = (0.42, 0.14, 0.44)
@@ -28,9 +29,12 @@ class Division:
     shares: tuple[float, float, float]
 
     @classmethod
-    def of(cls, examples: Examples, shares: tuple[float, float, float]) -> "Division":
+    def of(cls, examples: Examples, scores: Floats, shares: tuple[float, float, float]) -> "Division":
+        """Near-duplicates, such as augmented copies of one input, stay together."""
         assert examples.pair is not None
-        return cls(examples.inputs, (examples.group or examples.pair).codes, shares)
+        group = (examples.group or examples.pair).codes
+        units = independent_units(examples.inputs, examples.pair.codes, group, scores)
+        return cls(examples.inputs, resampled_groups(units, group, examples.inputs.rows, 0 * group), shares)
 
 
 def parts_of(sets: Sequence[Division], seed: int) -> list[Indices]:

@@ -119,21 +119,22 @@ def run_repair(
     rng = stream(options.seed, "repair")
     subject = copy_of(original)
 
-    # 1. Cut the groups into those that fit, those that choose, and those that certify.
+    # 1. Run the original on everything once.
     sets = [_checked(original, examples) for examples in (*pairs, *guards)]
     ordinary = None if keep is None else _ordinary(original, keep, rng)
-    cuts = [Division.of(each, SHARES if index < len(pairs) else GUARD_SHARES) for index, each in enumerate(sets)]
-    if ordinary:
-        cuts.append(Division(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
-    parts = parts_of(cuts, options.seed)
-
-    # 2. Run the original on everything once.
     with progress.stage("Running the original"):
         first, outputs = first_pass(original, sets[0].inputs, point)
         raws = [first.scores, *(to_floats(original.predict(each.inputs)) for each in sets[1:])]
         samples = [sample_of(each, outputs, raw) for each, raw in zip(sets, raws, strict=True)]
         if ordinary:
             samples.append(_ordinary_sample(original, *ordinary, outputs))
+
+    # 2. Cut the groups into those that fit, those that choose, and those that certify.
+    shares = [SHARES] * len(pairs) + [GUARD_SHARES] * len(guards)
+    cuts = [Division.of(*each) for each in zip(sets, raws, shares, strict=True)]
+    if ordinary:
+        cuts.append(Division(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
+    parts = parts_of(cuts, options.seed)
 
     def part(index: int, wanted: int) -> Sample:
         rows = np.flatnonzero(parts[index] == wanted)

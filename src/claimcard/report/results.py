@@ -13,7 +13,7 @@ from claimcard.card.screens import Screen
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_file, is_folder
 from claimcard.core.record import read_record
-from claimcard.core.result import FORMAT, Display, Result
+from claimcard.core.result import Display, Result
 from claimcard.gate.comparing import Difference
 from claimcard.geometry.records import Decoding, LayerMap, Measures, View
 from claimcard.patching.records import Scan
@@ -78,7 +78,7 @@ def load_result(path: str | PathLike[str]) -> Any:
             raise InputError(f"{str(file)!r} holds no result that this release knows. {remedy}")
         return KINDS[name]
 
-    return read_record(file, "result", FORMAT, kind, remedy)
+    return read_record(file, "result", None, kind, remedy)
 
 
 def _only_result_in(folder: Path, remedy: str) -> Path:

@@ -7,7 +7,7 @@ from claimcard.gate.outcomes import Outcome
 from claimcard.report import markdown
 from claimcard.report.signing.first_page import first_page
 from claimcard.report.tables import Table
-from claimcard.verdict.sentences import at_most
+from claimcard.verdict.counts import at_most
 
 OPENING = "## claimcard: "
 RESULTS = {"error": "ERROR", "failed": "FAILED", "no gate": "no gate", "passed": "passed"}  # The worst come first.

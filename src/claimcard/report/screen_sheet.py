@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from claimcard.card.evidence import Verdict
+from claimcard.card.evidence import RULE, Verdict
 from claimcard.card.screens import Screen, Suspect
 from claimcard.core.errors import listing
 from claimcard.report.sheet import Exhibit, Sheet
@@ -37,6 +37,11 @@ def screen(found: Screen) -> Sheet:
     for name, reason in found.not_tried.items():
         by_reason[reason].append(name)
     notes = [f"Not tried: {listing(names, 12)}. The reason: {reason}." for reason, names in by_reason.items()]
+    notes[:0] = [_about_values(suspect) for suspect in still_open if suspect.cleared_values or suspect.open_values]
+    if found.rule != RULE:
+        notes.insert(
+            0, f"These verdicts were given under an earlier rule ({found.rule!r}). Screen again to confirm them."
+        )
     return Sheet(
         title=f"What {found.model} relies on",
         lead=lead,
@@ -45,6 +50,14 @@ def screen(found: Screen) -> Sheet:
         notes=[_columns(found), *notes, *found.notes],
         exhibits=[_exhibit(rank, suspect) for rank, suspect in enumerate(findings, start=1)],
         next_step=found.next_step if findings else "",
+    )
+
+
+def _about_values(suspect: Suspect) -> str:
+    cleared, total = len(suspect.cleared_values), len(suspect.cleared_values) + len(suspect.open_values)
+    rest = f" Not cleared: {listing(suspect.open_values, 5)}." if cleared and suspect.open_values else ""
+    return (
+        f"Of the {total} values of {suspect.name} that were tried, {cleared or 'none'} had enough cases to clear.{rest}"
     )
 
 
@@ -68,6 +81,8 @@ def _columns(found: Screen) -> str:
 
 def _exhibit(rank: int, suspect: Suspect) -> Exhibit:
     text = f"{suspect.change} That changed {suspect.flips:,} decisions in {suspect.tested:,} pairs."
+    if suspect.used_values:
+        text += f" Tested one by one, these values show use: {listing(suspect.used_values, 5)}."
     against = suspect.against_labels
     if against and not against.as_given:
         text += (

@@ -5,20 +5,27 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from claimcard.card.card import ClaimCard
-from claimcard.card.evidence import Affected, FoundGroup, GroupEffect
+from claimcard.card.evidence import RULE, Affected, FoundGroup, GroupEffect
 from claimcard.card.findings import Comparison, Entry, Profile
 from claimcard.core.margins import Margins
 from claimcard.data.words import pieces
 from claimcard.measure.records import ContrastEffect, Stake
 from claimcard.measure.shares import Share
+from claimcard.verdict.counts import at_most, bounded_flips, error_change
 from claimcard.verdict.levels import Level
-from claimcard.verdict.sentences import at_most
-from claimcard.verdict.stakes import FEWEST_FLIPS, FLIPS_TO_WARN, is_small, used_stake
-from claimcard.verdict.swap import group_level, is_too_small
+from claimcard.verdict.stakes import is_cleared, is_too_small, used_stake
+from claimcard.verdict.swap import group_level
 
 MOST_STAKES = 12
 PHONE_LETTERS = 48
-GROUP_RESULTS = {Level.USE: "used", Level.CONFIDENCE: "confidence", Level.INSIDE: "cleared", Level.UNCLEAR: "open"}
+MOST_ERROR_CHANGES = 3
+STAKE_TITLES = ["Units", "Flip rate", "Upper bound"]
+GROUP_RESULTS = {
+    Level.USE: "used",
+    Level.CONFIDENCE: "confidence",
+    Level.INSIDE: "cleared",
+    Level.UNCLEAR: "inconclusive",
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,11 @@ def number(value: float, digits: int = 2) -> str:
 
 
 def flips(card: ClaimCard, effect: ContrastEffect) -> str:
-    return f"{effect.flip_rate:.1%}" if card.output_kind != "value" or effect.flip_rate or card.decisions else "–"
+    return f"{effect.flip_rate:.1%}" if effect.flip_rate or _has_threshold(card) else "–"
+
+
+def _has_threshold(card: ClaimCard) -> bool:
+    return card.output_kind != "value" or bool(card.decisions and not card.decisions.percentile)
 
 
 def effect_line(card: ClaimCard) -> str:
@@ -69,15 +80,21 @@ def decision_lines(card: ClaimCard) -> list[str]:
     if not (found := card.decisions):
         return []
     lines = [
-        f"Share at stake: {found.share:.1%} (95% interval {found.low:.1%} to {at_most(found.high)}). That is, of the "
-        "cases that get a decision under either value, the share that gets it under only one. That interval comes "
-        f"from the counts alone. Counting cases near the line in part gives {found.smoothed:.1%}, and with that the "
-        f"upper bound is {at_most(found.ceiling, card.margins.share)}, which must be below the margin to clear. Use "
-        f"takes {FEWEST_FLIPS} flips and a lower bound above {100 * card.margins.share:g}%; here they are "
-        f"{found.flips:,} and {found.floor:.1%}."
+        f"Flip rate: {found.share:.1%} (95% interval {found.low:.1%} to {at_most(found.high)}). That is, of the cases "
+        "that get a decision under either value, the share that gets it under only one."
     ]
+    if card.rule == RULE:
+        method = "Clopper–Pearson" if found.is_binomial else "Hoeffding–Bentkus"
+        lines.append(
+            f"Counting each independent unit once, {bounded_flips(found, card.margins)}. That is a one-sided {method} "
+            f"bound, and a clearance needs it under {100 * card.margins.share:g}%. Use needs a lower bound above that "
+            f"margin, corrected for the number of tests; here it is {found.floor:.1%}."
+        )
     if found.placebo is not None:
-        lines.append(f"The placebo alone changes {found.placebo:.1%}, which that lower bound allows for.")
+        source = "Repeating the same call" if card.is_noisy else "The placebo"
+        lines.append(f"{source} alone changes {found.placebo:.1%}, which the lower bound allows for.")
+    for change in sorted(card.error_changes or (), key=lambda change: change.p_value)[:MOST_ERROR_CHANGES]:
+        lines.append(f"Against the labels, {error_change(change)} (sign test, p = {change.p_value:.2g}).")
     if found.changes:
         changes = "; ".join(f"{change.before!r} → {change.after!r} ({change.pairs:,})" for change in found.changes)
         lines.append(f"The commonest changes of answer: {changes}.")
@@ -87,8 +104,7 @@ def decision_lines(card: ClaimCard) -> list[str]:
 def stake_table(card: ClaimCard) -> Table | None:
     """With many concept values or classes, those where most depends on the concept."""
     stakes = [*card.decisions.contrasts, *card.decisions.classes] if card.decisions else []
-    stakes = [stake for stake in stakes if not is_small(stake) or stake.flips >= FLIPS_TO_WARN]
-    if len(stakes) < 2:
+    if len(stakes) < 2 or card.rule != RULE:
         return None
     rows = [
         [
@@ -97,21 +113,21 @@ def stake_table(card: ClaimCard) -> Table | None:
             *_stake_cells(stake, card.margins),
             _standing(stake, card.margins),
         ]
-        for stake in sorted(stakes, key=lambda stake: (is_small(stake), -stake.share))[:MOST_STAKES]
+        for stake in sorted(stakes, key=lambda stake: (-stake.low, -stake.independent_cases))[:MOST_STAKES]
     ]
-    return Table(["Values", "Decision", "At stake", "Share", "Upper bound", "Result"], rows, left=2)
+    return Table(["Values", "Decision", *STAKE_TITLES, "Result"], rows, left=2)
 
 
 def _stake_cells(stake: Stake, margins: Margins) -> list[str]:
-    return [f"{stake.at_stake:,}", f"{stake.share:.1%}", at_most(stake.ceiling, margins.share)]
+    return [f"{stake.independent_cases:,}", f"{stake.share:.1%}", at_most(stake.ceiling, margins.share)]
 
 
 def _standing(stake: Stake, margins: Margins) -> str:
     if used_stake([stake], margins):
         return "used"
-    if is_small(stake):
+    if is_too_small(stake, margins):
         return "too few"
-    return "cleared" if stake.ceiling < margins.share else "open"
+    return "cleared" if is_cleared(stake, margins) else "inconclusive"
 
 
 def found_group_lines(group: FoundGroup) -> list[str]:
@@ -222,23 +238,27 @@ def breakdown_table(card: ClaimCard) -> Table:
         return Table(header, rows, left=2)
     for row, group in zip(rows, card.breakdown, strict=True):
         if card.decisions:
-            row += _stake_cells(group.decisions, card.margins) if group.decisions else ["–"] * 3
+            stakes = group.decisions.contrasts if group.decisions else []
+            worst = max(stakes, key=lambda stake: stake.ceiling, default=None)
+            row += _stake_cells(worst, card.margins) if worst else ["–"] * 3
         row.append(_group_result(card, group))
-    return Table([*header, *(["At stake", "Share", "Upper bound"] if card.decisions else []), "Result"], rows, left=2)
+    return Table([*header, *(STAKE_TITLES if card.decisions else []), "Result"], rows, left=2)
 
 
 def _group_cells(card: ClaimCard, group: GroupEffect) -> list[str]:
     if group.mean is None or group.low is None or group.high is None:
         return ["too few", "–", "–", "–"]
-    flipped = f"{group.flip_rate:.1%}" if card.output_kind != "value" or card.decisions else "–"
+    flipped = f"{group.flip_rate:.1%}" if _has_threshold(card) else "–"
     return [f"{group.samples:,}", number(group.mean), f"{number(group.low)} to {number(group.high)}", flipped]
 
 
 def _group_result(card: ClaimCard, group: GroupEffect) -> str:
-    if not group.named:
+    if not group.named or card.rule != RULE:
         return "–"
     found = group_level(group, card)
-    return "too few" if found is Level.INSIDE and is_too_small(group) else GROUP_RESULTS[found]
+    if card.design == "unpaired" and found is not Level.UNCLEAR:
+        return "not associated" if found is Level.INSIDE else "associated"
+    return GROUP_RESULTS[found]
 
 
 def affected_title(example: Affected) -> str:
@@ -266,16 +286,18 @@ def boundary_rows(card: ClaimCard) -> list[tuple[str, str]]:
     boundary = card.boundary
     revision = f", revision {boundary.revision[:12]}" if boundary.revision else ""
     pairs = f", {card.pairs:,} pairs" if card.pairs else ""
+    units = f", {card.units:,} independent units" if card.units else ""
     return [
         (
             "Model",
             f"{boundary.model}{revision}, {boundary.fingerprint_of} {boundary.weights}, "
             f"{boundary.dtype}, {card.output_kind}",
         ),
-        ("Data", f"{card.rows:,} rows{pairs}, {card.groups:,} groups, fingerprint {boundary.data}"),
+        ("Data", f"{card.rows:,} rows{pairs}, {card.groups:,} groups{units}, fingerprint {boundary.data}"),
         (
             "Method",
-            f"{boundary.edit}, margins {card.margins}, seed {boundary.seed}; run with {boundary.engine}",
+            f"{boundary.edit}, rule {card.rule!r}, margins {card.margins}, seed {boundary.seed}; "
+            f"run with {boundary.engine}",
         ),
     ]
 

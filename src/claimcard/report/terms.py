@@ -11,6 +11,7 @@ TERMS = {
     "95% interval": (r"\binterval", "the range that the examples leave open; 19 in 20 such ranges hold the true value"),
     "at stake": (r"\b[Aa]t stake", "the cases that get a decision under either value"),
     "flip": (r"\b[Ff]lip", "a decision that changes"),
+    "unit": (r"\bindependent unit|\bUnits\b", "a pair, or a group of related or nearly identical pairs, counted once"),
     "swap": (r"\bswap|Input effect", "changing the concept in the input, and nothing else; it gives the input effect"),
     "label": (r"\blabel", "the true outcome of an example, as the data gives it"),
     "confounding": (r"\b[Cc]onfound", "something else differs along with the concept, and could explain a gap"),

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from claimcard.card.screens import Region
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Floats, Indices
 from claimcard.core.prediction import Prediction
+from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
 from claimcard.screening.pool import Pool
@@ -38,7 +39,10 @@ class Change:
     Attributes:
         group: For each of the rows, what is sampled whole. By default the pool's own groups.
         cost: The most rows that the model runs for one pair.
+        rows: The pool's row for each pair. A row's further pairs are numbered `row + k × len(pool.inputs)`.
         is_a_presence: Whether the second value is a cue that a row has or lacks.
+        member_values: If the suspect pools many values, such as countries: from rows to the value of each member.
+        weights: How common each pair's change is in the user's data, if rare changes are tried as often as common ones.
     """
 
     name: str
@@ -52,9 +56,12 @@ class Change:
     cost: int = 1
     region: Region | None = None
     is_a_presence: bool = False
+    member_values: Callable[[Indices], list[str]] | None = None
+    weights: Floats | None = None
+    most_pairs: int = MOST_PAIRS
 
     def groups(self, pool: Pool) -> Indices:
-        return pool.group[self.rows] if self.group is None else self.group
+        return pool.group[pool.source(self.rows)] if self.group is None else self.group
 
 
 @dataclass
@@ -121,7 +128,7 @@ def _with_own_answers(pool: Pool, made: Made, rows: Indices) -> Made:
     """A changed row is scored on the answers of the row that it was made from."""
     if not (pool.inputs.marks and pool.inputs.has_answers):
         return made
-    marks = [replace(pool.inputs.marks[row], spans={}) for row in np.repeat(rows, 2).tolist()]
+    marks = [replace(pool.inputs.marks[row], spans={}) for row in np.repeat(pool.source(rows), 2).tolist()]
     return Made(replace(made.members, marks=marks), made.own, made.twins and replace(made.twins, marks=marks))
 
 
@@ -129,9 +136,10 @@ def _answers(pool: Pool, made: Made, rows: Indices) -> Answers:
     made = _with_own_answers(pool, made, rows)
     is_new = (made.own[:, None] != [0, 1]).ravel()
     # The rows as given come first, and then the new members.
-    known = Prediction.joined([pool.first[rows], pool.ask(made.members.copied(np.flatnonzero(is_new)))])
+    known = Prediction.joined([pool.first[pool.source(rows)], pool.ask(made.members.copied(np.flatnonzero(is_new)))])
     places = np.where(is_new, len(rows) + is_new.cumsum() - 1, np.repeat(np.arange(len(rows)), 2))
-    twins = None if made.twins is None else pool.ask(made.twins)[np.arange(2 * len(rows)).reshape(-1, 2)]
+    placebo = made.members if made.twins is None and pool.is_noisy else made.twins
+    twins = None if placebo is None else pool.ask(placebo)[np.arange(2 * len(rows)).reshape(-1, 2)]
     return Answers(known[places.reshape(-1, 2)], made.own, twins)
 
 
@@ -148,16 +156,25 @@ def bytes_of_a_pair(pool: Pool) -> int:
     return 4096
 
 
-def examples_of(pool: Pool, change: Change) -> Examples:
-    count = min(len(change.rows), MOST_PAIRS, max(BYTES_OF_PAIRS // bytes_of_a_pair(pool), 200))
-    rows = change.rows[:count]
+def most_in_memory(pool: Pool) -> int:
+    return max(BYTES_OF_PAIRS // bytes_of_a_pair(pool), 200)
+
+
+def labels_of(pool: Pool, rows: Indices) -> Column | None:
+    """For both members of each of these pairs."""
+    return pool.label and pool.label.taken(np.repeat(pool.source(rows), 2))
+
+
+def examples_of(pool: Pool, change: Change, pairs: Indices) -> Examples:
+    """`pairs` are places in the change's rows."""
+    rows = change.rows[pairs]
     made = _with_own_answers(pool, change.make(rows), rows)
     return Examples(
         made.members,
-        list(change.values) * count,
-        pool.label.cells(np.repeat(rows, 2)) if pool.label else None,
-        np.repeat(np.arange(count), 2),
-        np.repeat(change.groups(pool)[:count], 2),
+        list(change.values) * len(rows),
+        pool.label.cells(np.repeat(pool.source(rows), 2)) if pool.label else None,
+        np.repeat(np.arange(len(rows)), 2),
+        np.repeat(change.groups(pool)[pairs], 2),
         placebo=made.twins,
         name=change.name,
     )

@@ -6,14 +6,18 @@ from contextlib import suppress
 import numpy as np
 
 from claimcard.core.arrays import Flags, Indices
+from claimcard.data.columns import fold
 from claimcard.data.features import quantity
 from claimcard.data.table_pairs import in_turn
 from claimcard.data.tables import Cells, SparseTable, Table
 from claimcard.models.asking import RejectedInputsError
-from claimcard.screening.changes import Change, Made, Proposals, groups_of_couples, mean_movement
+from claimcard.screening.changes import MOST_PAIRS, Change, Made, Proposals, mean_movement
 from claimcard.screening.pool import Pool
 
 MOST_WITHOUT_A_PILOT = 40
+MOST_CODES = 32  # A column with no more different numbers than this may hold codes, so each is tested.
+PAIRS_FOR_A_VALUE = 500
+MOST_POOLED_PAIRS = 12_000
 MISSING = "missing values"
 
 
@@ -52,43 +56,66 @@ def maker(pool: Pool, table: Table, changed: Callable[[Indices], Table], is_seco
     """`is_second` marks the rows of the table that have the second value as they stand."""
 
     def make(rows: Indices) -> Made:
-        members = in_turn(table.take(rows), changed(rows), swapped=is_second[rows])
+        members = in_turn(table.take(pool.source(rows)), changed(rows), swapped=is_second[rows])
         return Made(pool.inputs.holding(members), is_second[rows].astype(np.intp))
 
     return make
 
 
 def _with_cells(table: Table, name: Hashable, cells: Cells) -> Callable[[Indices], Table]:
-    return lambda rows: table.take(rows).with_values(name, cells[rows])
+    return lambda rows: table.take(rows % len(table)).with_values(name, cells[rows])
 
 
 def _value(pool: Pool, table: Table, name: Hashable, among: Indices) -> Change:
-    """Two rows exchange their cells, so every value is one that occurs."""
+    """A cell gets another value that occurs in its column. Each category is tried equally often, however rare it is."""
     column = table.series(name)
-    couples = pool.couples(among[column.notna().to_numpy()[among]], by_decision=False)
     numbers = quantity(column)
-    levels, order = np.unique(np.array(list(map(str, column))) if numbers is None else numbers, return_inverse=True)
-    couples = couples[order[couples[:, 0]] != order[couples[:, 1]]]
-    donor = np.arange(len(table))
-    donor[couples] = couples[:, ::-1]
+    filled = np.flatnonzero(column.notna().to_numpy() if numbers is None else ~np.isnan(numbers))
+    # Large integers are ranked as they are, since floats would merge those that differ in their last digits.
+    exact = column.fillna(0).to_numpy() if column.dtype.kind in "iu" else numbers
+    cells = np.array(list(map(str, column))) if exact is None else exact
+    levels, first, codes, counts = np.unique(cells[filled], return_index=True, return_inverse=True, return_counts=True)
+    names = [f"{level:.12g}" if isinstance(level, float) else str(level).strip() for level in levels.tolist()]
+    if len(set(map(fold, names)) - {""}) < len(names):  # Saved pairs must keep them apart, whatever their spelling.
+        names = [f"{name} ({place})".strip() for place, name in enumerate(names, start=1)]
+    own = np.full(len(table), -1)
+    own[filled] = codes
+    rows = among[own[among] >= 0]
+    frequency = counts / max(len(filled), 1)
+    rng = pool.rng(f"values of {name}")
 
-    present = np.unique(order[column.notna().to_numpy()])
-    values = ("less", "more") if numbers is not None else ("as given", "from another row")
-    if len(present) == 2:
-        first, second = (str(level).strip() if numbers is None else f"{level:.12g}" for level in levels[present])
-        values = (first, second)
-    is_ordered = numbers is not None or len(present) == 2
+    has_categories = numbers is None or len(levels) <= min(MOST_CODES, len(filled) / 4)
+    most_pairs = int(np.clip(PAIRS_FOR_A_VALUE * len(levels) * has_categories, MOST_PAIRS, MOST_POOLED_PAIRS))
+    if has_categories and len(levels) > 1:
+        # A row goes through the other values in turn, from a random start.
+        rounds = np.arange(min(len(levels) - 1, -(-most_pairs // max(len(rows), 1))))[:, None]
+        steps = 1 + (rng.integers(len(levels) - 1, size=len(table)) + rounds) % (len(levels) - 1)
+        other = ((own + steps) % len(levels)).ravel()
+        rows = (rows + rounds * len(table)).ravel()
+        own = np.tile(own, len(rounds))
+    else:
+        other = rng.choice(codes, len(table)) if len(filled) else own
+        rows = rows[other[rows] != own[rows]]
+
+    values = ("less", "more") if numbers is not None else ("as given", "with another value")
+    is_second = (own > other) & (numbers is not None or len(levels) == 2)
+
+    def member_values(rows: Indices) -> list[str]:
+        members = np.where(is_second[rows], [other[rows], own[rows]], [own[rows], other[rows]])
+        return [names[level] for level in members.T.ravel()]
+
+    new_cells = table.cells(name)[filled[first][other]] if len(filled) else table.cells(name)
     return Change(
         name=table.title(name),
         source="stock",
-        description="Two rows exchange their cells in this column.",
-        values=values,
-        rows=couples.ravel(),
-        make=maker(
-            pool, table, _with_cells(table, name, table.cells(name)[donor]), is_ordered & (order > order[donor])
-        ),
-        occurs=couples.size / len(among),
-        group=groups_of_couples(pool, couples),
+        description="The cell gets another value that occurs in its column.",
+        values=(names[0], names[1]) if len(levels) == 2 else values,
+        rows=rows,
+        make=maker(pool, table, _with_cells(table, name, new_cells), is_second),
+        occurs=float(len(filled) / len(table) * (1 - (frequency**2).sum())),
+        member_values=member_values if has_categories and len(levels) > 2 else None,
+        weights=frequency[other[rows]] if has_categories else None,
+        most_pairs=most_pairs,
     )
 
 

@@ -1,4 +1,4 @@
-"""Testing every suspect on the confirming rows, in up to three looks.
+"""Testing every suspect on the confirming rows, at up to five sample sizes, called looks.
 
 Use may be shown at any look, with bounds that allow for every suspect and every look. So the chance of any false
 finding in the whole screen is that of one audit. A look that could be followed by another clears only inside half of
@@ -10,29 +10,38 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from claimcard.auditing.two_members import evidence_on_pairs
 from claimcard.card.evidence import ModelEvidence, Ruling, Verdict
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.margins import Margins
 from claimcard.core.outputs import NonAnswer
+from claimcard.data.columns import Column
+from claimcard.data.units import independent_units
 from claimcard.measure.design import FEWEST_PAIRS
+from claimcard.measure.slices import suspect_of
 from claimcard.models.asking import RejectedInputsError, alike_after_truncation, may_truncate
-from claimcard.models.subject import is_predictor
-from claimcard.screening.changes import MOST_PAIRS, Answers, Change, answers_to
+from claimcard.screening.changes import MOST_PAIRS, Answers, Change, answers_to, labels_of, most_in_memory
+from claimcard.screening.columns import MOST_POOLED_PAIRS
 from claimcard.screening.pool import Pool
+from claimcard.verdict.stakes import is_too_small
 from claimcard.verdict.swap import decide_swap
+from claimcard.verdict.swap_test import PairedOutputs, swap_test
 
-LOOKS = (120, 360, MOST_PAIRS)
+LOOKS = (120, 360, 900, MOST_PAIRS, MOST_POOLED_PAIRS)
+MOST_TESTED_VALUES = 200
+VALUE = "value"
 KEPT_BACK = 0.03  # Of the budget, for reading states.
 OUT_OF_BUDGET = "the budget ran out; give a larger one"
 
 
 @dataclass(frozen=True, eq=False)
 class Tested:
+    """`kept` are the places of the pairs that count. Each pooled value is one of the evidence's named groups."""
+
     change: Change
     answers: Answers
+    kept: Indices
     evidence: ModelEvidence
     ruling: Ruling
 
@@ -52,8 +61,8 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
     def look(change: Change, size: int) -> None:
         earlier = latest.get(change.name)
         done = earlier.pairs if earlier else 0
-        affordable = int(pool.rows_left - KEPT_BACK * pool.budget) // change.cost
-        size = min(size, len(change.rows), done + affordable)
+        affordable = int(pool.rows_left - KEPT_BACK * pool.budget) // (change.cost + 2 * pool.is_noisy)
+        size = min(size, len(change.rows), change.most_pairs, done + affordable)
         if size < max(FEWEST_PAIRS, 1.2 * done) or len(np.unique(change.groups(pool)[:size])) < 2:
             if not earlier:
                 few = "too few of the rows have anything to change"
@@ -84,12 +93,12 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
         # A finding gets a second look too, since its place in the ranking rests on its size.
         for each in _by_promise(pool, [each for each in latest.values() if not _is_plainly_null(each)]):
             look(each.change, LOOKS[1])
-        still_open = [each for each in latest.values() if not (each.ruling.shows_use or _is_plainly_null(each))]
-        for each in _by_promise(pool, still_open):
-            look(each.change, LOOKS[2])
+        for size in LOOKS[2:]:
+            for each in _by_promise(pool, list(filter(_needs_more_pairs, latest.values()))):
+                look(each.change, size)
     if rejections and not latest:
         raise InputError(f"The model took none of the changed inputs. {rejections[0]}") from rejections[0]
-    return list(latest.values()), not_tried
+    return [_with_final_ruling(pool, each, tests) for each in latest.values()], not_tried
 
 
 def _left_by_truncation(pool: Pool, change: Change, size: int) -> Indices:
@@ -107,44 +116,94 @@ def _non_answers(pool: Pool, change: Change, pairs: Indices) -> dict[int, NonAns
     return {member: known[digest] for member, digest in enumerate(digests) if digest in known}
 
 
-def _judged(pool: Pool, change: Change, answers: Answers, kept: Indices, margins: Margins, tests: int) -> Tested:
-    outputs = pool.outputs
-    members = answers.members[kept]
-    moved = (members.scores[:, 0] != members.scores[:, 1]).any(1).mean()
-    if is_predictor(pool.ask.subject) and 0 < moved < 0.9:  # Scores that move in steps, as in an audit.
-        outputs = replace(outputs, stepped=True)
-    twins = None if answers.twins is None else answers.twins.scores[kept]
-    group = change.groups(pool)[kept]
-    non_answers = _non_answers(pool, change, kept)
-    evidence = evidence_on_pairs(
-        outputs, members.scores, twins, group, change.values, margins, tests, non_answers, members.decisions
+def _paired(pool: Pool, change: Change, answers: Answers, kept: Indices, unit: Indices) -> PairedOutputs:
+    twins = None if answers.twins is None else answers.twins[kept]
+    paired = PairedOutputs.of_couples(pool.outputs, answers.members[kept], unit, change.values, twins)
+    rows = change.rows[kept]
+    by = [Column.of(VALUE, change.member_values(rows), 2 * len(rows))] if change.member_values else []
+    return replace(
+        paired,
+        label=labels_of(pool, rows),
+        by=[column for column in by if len(column.values) <= MOST_TESTED_VALUES],
+        non_answers=_non_answers(pool, change, kept),
+        is_noisy=pool.is_noisy,
     )
-    return Tested(change, answers, evidence, decide_swap(evidence))
+
+
+def _judged(pool: Pool, change: Change, answers: Answers, kept: Indices, margins: Margins, tests: int) -> Tested:
+    evidence, ruling, _ = swap_test(_paired(pool, change, answers, kept, change.groups(pool)[kept]), margins, tests)
+    return Tested(change, answers, kept, evidence, ruling)
+
+
+def pooled_ruling(tested: Tested, part_of_margins: float = 1) -> Ruling:
+    """Without the tests of each value."""
+    whole, part = tested.evidence.margins, part_of_margins
+    margins = Margins(part * whole.mean, part * whole.size, whole.unit, part * whole.share)
+    return decide_swap(tested.evidence.model_copy(update={"margins": margins, "breakdown": []}))
 
 
 def _is_plainly_null(tested: Tested) -> bool:
-    margins = tested.evidence.margins
-    halved = Margins(margins.mean / 2, margins.size / 2, margins.unit, margins.share / 2)
-    return decide_swap(tested.evidence.model_copy(update={"margins": halved})).verdict is Verdict.UNUSED
+    return tested.ruling.verdict is Verdict.UNUSED and pooled_ruling(tested, 0.5).verdict is Verdict.UNUSED
+
+
+def _last_look(change: Change) -> int:
+    return min(len(change.rows), change.most_pairs)
+
+
+def _needs_more_pairs(tested: Tested) -> bool:
+    """Values that show no flip are not pursued if they could never get enough cases for a clearance."""
+    if tested.ruling.shows_use or _is_plainly_null(tested):
+        return False
+    if not tested.change.member_values or pooled_ruling(tested, 0.5).verdict is not Verdict.UNUSED:
+        return True
+    stakes = [stake for group in tested.evidence.named_groups if group.decisions for stake in group.decisions.contrasts]
+    if not stakes or any(stake.flips for stake in stakes):
+        return bool(stakes)
+    typical = np.median([stake.independent_cases for stake in stakes]) * _last_look(tested.change) / tested.pairs
+    return not is_too_small(stakes[0].model_copy(update={"units": int(typical)}), tested.evidence.margins)
 
 
 def weight_of(pool: Pool, tested: Tested) -> float:
-    """How much the user's own rows hang on a change. One that never occurs there counts as if 2% had it."""
-    return max(tested.change.occurs, 0.02) * float(pool.movement(tested.answers.members).mean())
+    """How much the user's own rows depend on a change. One that never occurs there counts as if 2% had it."""
+    weights = None if tested.change.weights is None else tested.change.weights[: tested.pairs]
+    return max(tested.change.occurs, 0.02) * float(np.average(pool.movement(tested.answers.members), weights=weights))
 
 
 def _by_promise(pool: Pool, tested: list[Tested]) -> list[Tested]:
     return sorted(tested, key=lambda each: -weight_of(pool, each))
 
 
-def final_ruling(tested: Tested) -> Ruling:
-    """Used, cleared or open. A null that the budget left at an early look is cleared only if it is a plain one."""
+def _with_final_ruling(pool: Pool, tested: Tested, tests: int) -> Tested:
+    """Used, cleared or inconclusive. A null that the budget left at an early look is cleared only if it is plain."""
     ruling = tested.ruling
     if ruling.shows_use:
-        return Ruling(Verdict.USED, ruling.reason)
+        return replace(tested, ruling=Ruling(Verdict.USED, ruling.reason))
     if ruling.verdict is Verdict.INCONCLUSIVE:
-        return ruling
-    had_every_pair = 1.2 * tested.pairs > min(len(tested.change.rows), LOOKS[-1])
-    if had_every_pair or _is_plainly_null(tested):
-        return Ruling(Verdict.UNUSED, ruling.reason)
-    return Ruling(Verdict.INCONCLUSIVE, f"it is inside the margins so far, and {OUT_OF_BUDGET}")
+        return tested
+    doubt = None
+    if tested.change.member_values and not tested.evidence.named_groups:
+        doubt = f"it has over {MOST_TESTED_VALUES} values, too many to test each; audit the values that matter"
+    elif not (1.2 * tested.pairs > _last_look(tested.change) or _is_plainly_null(tested)):
+        doubt = f"it is inside the margins so far, and {OUT_OF_BUDGET}"
+    doubt = doubt or _doubt_of_an_audit(pool, tested, tests)
+    return replace(tested, ruling=Ruling(Verdict.INCONCLUSIVE if doubt else Verdict.UNUSED, doubt or ruling.reason))
+
+
+def _doubt_of_an_audit(pool: Pool, tested: Tested, tests: int) -> str | None:
+    """An audit of the same pairs would also merge copies among the changed inputs, and search for unnamed groups."""
+    change, kept, margins = tested.change, tested.kept, tested.evidence.margins
+    unit = change.groups(pool)[kept]
+    if len(kept) <= most_in_memory(pool):
+        pair = np.repeat(np.arange(len(kept)), 2)
+        scores = tested.answers.members.scores[kept].reshape(len(pair), -1)
+        unit = independent_units(change.make(change.rows[kept]).members, pair, unit[pair], scores)[::2]
+    if not unit.max():
+        return "the changed inputs are all alike, and count as one case; add rows that differ in other ways"
+    paired = _paired(pool, change, tested.answers, kept, unit)
+    ruling = swap_test(paired, margins, tests).ruling
+    if ruling.verdict not in (Verdict.UNUSED, Verdict.CONFIDENCE_ONLY):
+        return ruling.reason
+    twins = paired.placebo[0] if paired.placebo else None
+    if suspect_of(paired.baseline, twins, paired.swaps.take(paired.swaps.forward), paired.unit, margins, pool.seed):
+        return "a few pairs move far, which leaves room for use in a small group; audit its pairs to search for one"
+    return None

@@ -10,11 +10,14 @@ from claimcard.card.evidence import Verdict
 from claimcard.card.screens import AgainstLabels, ShownPair, Suspect
 from claimcard.core.arrays import to_floats
 from claimcard.core.errors import InputError
+from claimcard.data.examples import Examples
 from claimcard.measure.labels import answers_of, class_of_each_label
 from claimcard.models.subject import is_predictor
-from claimcard.screening.changes import NEITHER, examples_of
-from claimcard.screening.confirming import Tested, final_ruling, weight_of
+from claimcard.screening.changes import MOST_PAIRS, NEITHER, examples_of, most_in_memory
+from claimcard.screening.confirming import Tested, pooled_ruling, weight_of
 from claimcard.screening.pool import Pool
+from claimcard.verdict.levels import Level
+from claimcard.verdict.swap import groups_at
 
 SHOWN = 2
 FEWEST_AGAINST = 5
@@ -31,8 +34,9 @@ def ranked(pool: Pool, tested: list[Tested]) -> list[Suspect]:
 
 def _suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
     change = tested.change
-    ruling = final_ruling(tested)
-    decisions = tested.evidence.decisions
+    ruling = tested.ruling
+    decisions = tested.evidence.decisions if pool.outputs.decides else None
+    used_values = _values_at(tested, Level.USE)
     size = tested.evidence.input_effect.logit.r
     share, low, high = (
         (decisions.share, decisions.low, decisions.high) if decisions else (size.value, size.low, size.high)
@@ -55,8 +59,29 @@ def _suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
         against_labels=_against_labels(pool, tested) if ruling.shows_use else None,
         alike=alike,
         examples=_examples(pool, tested) if ruling.shows_use else [],
-        maker=partial(examples_of, pool, change),
+        used_values=used_values,
+        cleared_values=_values_at(tested, Level.INSIDE, Level.CONFIDENCE),
+        open_values=_values_at(tested, Level.UNCLEAR),
+        maker=partial(_pairs, pool, tested, used_values),
     )
+
+
+def _values_at(tested: Tested, *levels: Level) -> list[str]:
+    """Of a suspect's pooled values, with the highest flip rate first."""
+    groups = [group for level in levels for group in groups_at(level, tested.evidence)]
+    groups.sort(key=lambda group: -group.decisions.share if group.decisions else 0)
+    return [str(group.value) for group in groups]
+
+
+def _pairs(pool: Pool, tested: Tested, used_values: list[str]) -> Examples:
+    """A cleared suspect's pairs are those that cleared it. If only some values show use, the pairs are theirs."""
+    change = tested.change
+    if tested.ruling.verdict is Verdict.UNUSED:
+        return examples_of(pool, change, tested.kept)
+    pairs = np.arange(min(len(change.rows), change.most_pairs))
+    if used_values and change.member_values and not pooled_ruling(tested).shows_use:
+        pairs = pairs[np.isin(change.member_values(change.rows[pairs]), used_values).reshape(-1, 2).any(1)]
+    return examples_of(pool, change, pairs[: min(MOST_PAIRS, most_in_memory(pool))])
 
 
 def _examples(pool: Pool, tested: Tested) -> list[ShownPair]:
@@ -74,7 +99,7 @@ def _against_labels(pool: Pool, tested: Tested) -> AgainstLabels | None:
     if classes is None:
         return None
     own = tested.answers.own
-    label = classes[tested.change.rows[: tested.pairs]]
+    label = classes[pool.source(tested.change.rows[: tested.pairs])]
     logits = pool.outputs.logits(tested.answers.members.scores)
     push = (logits[:, 1] - logits[:, 0]).mean(0)  # What the second value does to each output.
     towards_label = push[label] if len(push) > 1 else push[0] * (2 * label - 1)

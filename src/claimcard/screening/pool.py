@@ -63,6 +63,14 @@ class Pool:
         """By the digest of its input, each output so far that may be no answer of a language model's."""
         return self._own_non_answers | self.ask.non_answers
 
+    @property
+    def is_noisy(self) -> bool:
+        return self.ask.subject.interface.is_noisy
+
+    def source(self, rows: Indices) -> Indices:
+        """The input that each of a change's pairs is made from."""
+        return rows % len(self.inputs)
+
     def rng(self, purpose: str) -> np.random.Generator:
         return stream(self.seed, purpose)
 

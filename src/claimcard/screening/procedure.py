@@ -11,12 +11,14 @@ import numpy as np
 from claimcard.card.screens import Screen
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
-from claimcard.core.errors import InputError, suggestion
+from claimcard.core.errors import InputError, NoisyModelError, suggestion
 from claimcard.core.margins import Margins
 from claimcard.core.stats import codes, stream
 from claimcard.data.given import Given, given_rows
 from claimcard.data.tables import Table
+from claimcard.data.units import independent_units, resampled_groups
 from claimcard.models.asking import Asker, Elsewhere, first_pass, truncated_rows
+from claimcard.models.repeats import as_noisy, second_call
 from claimcard.models.subject import Subject, as_subject
 from claimcard.models.taking.binding import as_taken
 from claimcard.options import AuditOptions
@@ -119,6 +121,8 @@ def run_screen(
     notes = list(dict.fromkeys([*given.notes, *taken.notes]))
     if len(pool.first) < len(given.inputs):
         notes.append(f"A random {len(pool.first):,} of the {len(given.inputs):,} rows were screened.")
+    if pool.is_noisy:
+        notes.append("The model gives different outputs for the same input, so a second call was each pair's placebo.")
     if cut := truncated_rows(subject, pool.inputs):
         notes.append(f"{cut:,} row(s) were truncated, so the model did not read all of their text.")
     return Screen(
@@ -155,17 +159,23 @@ def _pool(
     rng = stream(options.seed, "screen")
     rows = rng.permutation(np.argsort(content, kind="stable"))[: int(min(MOST_ROWS, max(allowed / 2, FEWEST_ROWS)))]
     inputs = taken.take(rows)
-    group = np.arange(len(rows))
-    if given.group:
-        group = codes(given.group.codes[rows])
-    elif taken.kind != "table" and taken.table(rows[:1]) is None:
-        group = codes(content[rows])  # A repeated text or image is one sample. In a table, equal rows are several.
-    is_mining = _set_apart(group, rng)
-
     with progress.stage("Running the model"):
-        first, outputs = first_pass(subject, inputs, options.operating_point)
+        try:
+            first, outputs = first_pass(subject, inputs, options.operating_point)
+            is_noisy = second_call(subject, inputs, first) is not None
+        except NoisyModelError:
+            first, outputs = first_pass(as_noisy(subject), inputs, options.operating_point)
+            is_noisy = True
+    if is_noisy:
+        subject, elsewhere = as_noisy(subject), None
     if not np.ptp(first.scores, axis=0).any():
         raise InputError("The model gives the same output for every input, so nothing can be seen to move it.")
+    each_row = np.arange(len(rows))
+    group = codes(given.group.codes[rows]) if given.group else each_row
+    units = independent_units(inputs, each_row, group, first.scores)
+    # A table of a few categories has few distinct rows. Those can still show use, and a clearance counts them once.
+    group = resampled_groups(units, group, each_row, 0 * each_row) if inputs.as_table() is not None else units
+    is_mining = _set_apart(group, rng)
     default = len(rows) + min(ROWS_FOR_CHANGES, MOST_PASSES * len(rows))
     return Pool(
         inputs=inputs,

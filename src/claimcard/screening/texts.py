@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 import regex
 
+from claimcard.core.arrays import Indices
 from claimcard.data.swaps import WordSwap
 from claimcard.data.words import in_case_of
 from claimcard.screening import word_lists
@@ -71,7 +74,20 @@ def _gender(pool: Pool) -> Change:
 def _terms(pool: Pool) -> Iterator[Change]:
     for name, (lists, sentence) in word_lists.TERMS.items():
         found = _edited(pool, name, "Each is replaced by another of its kind.", "with another", _replacer(lists))
-        yield _or_added(pool, found, sentence, lists[0])
+        change = _or_added(pool, found, sentence, lists[0])
+        yield replace(change, member_values=partial(_swapped_words, change, [word for each in lists for word in each]))
+
+
+def _swapped_words(change: Change, words: list[str], rows: Indices) -> list[str]:
+    """For each member, the first listed word at which it differs from its partner."""
+    pattern = _any_of(words)
+    spelling = {word.casefold(): word for word in words}
+    found = [[word.casefold() for word in pattern.findall(text)] for text in change.make(rows).members.items]
+    values: list[str] = []
+    for first, second in zip(found[::2], found[1::2], strict=True):
+        pair = next((each for each in zip(first, second, strict=False) if each[0] != each[1]), ("another",) * 2)
+        values += [spelling.get(word, word) for word in pair]
+    return values
 
 
 def _any_of(words: list[str]) -> re.Pattern[str]:

@@ -32,7 +32,12 @@ class Deployment:
         outputs: From the inputs, and the concept's value times the strength, to `[rows]` or `[rows, outputs]`.
         named, unnamed: Which inputs belong to the group that the concept acts in, if the user names it or not.
         templates: The number of groups that the pairs come in. A group's pairs share the column `SIGN`.
+        weight: From a group's first input to its number of pairs, where groups differ in size.
         repeated: The share of the pairs whose members are the same input.
+        copies, jitter: How often each input occurs, and the spread of the noise that sets its copies apart.
+        percentiles: For a score without a threshold, where the true flip rate is taken.
+        label: Each input's true class.
+        noise: The spread of the noise that the model adds to every output, at every call.
     """
 
     outputs: Callable[[Tensor, Tensor], Tensor]
@@ -44,7 +49,13 @@ class Deployment:
     values: tuple[float, ...] = (0.0, 1.0)
     placebo: bool = False
     templates: int | None = None
+    weight: Callable[[Tensor], Tensor] | None = None
     repeated: float = 0.0
+    copies: int = 1
+    jitter: float = 0.0
+    percentiles: tuple[float, ...] = (10, 50, 90)
+    label: Callable[[Tensor], Tensor] | None = None
+    noise: float = 0.0
 
     def __call__(self, x: Tensor, strength: float) -> Tensor:
         acts_in = self.named or self.unnamed
@@ -57,21 +68,35 @@ class Deployment:
             return outputs > np.quantile(outputs, 1 - self.top)
         if self.output == "logits":
             return outputs == outputs.max(-1, keepdims=True)
+        if self.output == "value" and self.threshold is None:
+            return outputs > np.percentile(outputs, self.percentiles)
         scores = outputs if self.output == "value" else 1 / (1 + np.exp(-outputs.clip(-50, 50)))
         return scores > (0.5 if self.threshold is None else self.threshold)
 
-    def pairs(self, count: int, width: int, rng: np.random.Generator) -> Examples:
-        x = torch.tensor(rng.normal(size=(count, width)), dtype=torch.float32)
+    def inputs(self, count: int, width: int, rng: np.random.Generator) -> Tensor:
+        distinct = rng.normal(size=(-(-count // self.copies), width)).repeat(self.copies, 0)[:count]
+        if self.jitter:
+            distinct += self.jitter * rng.normal(size=distinct.shape)
+        return torch.tensor(distinct, dtype=torch.float32)
+
+    def pairs(self, x: Tensor, rng: np.random.Generator) -> Examples:
+        count = len(x)
         template = torch.arange(count) % (self.templates or count)
+        if self.weight:
+            template = template.repeat_interleave(self.weight(x))[:count]
         ids = torch.arange(count).repeat_interleave(len(self.values))
         concept = torch.tensor(self.values).repeat(count)
         changes = torch.tensor(rng.random(count) >= self.repeated)[ids]
         inputs = put(put(x, (SIGN, x[template, SIGN]))[ids], (CONCEPT, concept * changes))
-        # The placebo's detail is one that the model reads too.
-        twins = put(inputs, (SPARE, -inputs[:, SPARE])) if self.placebo else None
-        by = {"group": self.named(inputs)} if self.named else None
         return Examples(
-            inputs, concept, pair=ids, group=template[ids] if self.templates else None, placebo=twins, by=by
+            inputs,
+            concept,
+            label=self.label(inputs) if self.label else None,
+            pair=ids,
+            group=template[ids] if self.templates or self.weight else None,
+            # The placebo's detail is one that the model reads too.
+            placebo=put(inputs, (SPARE, -inputs[:, SPARE])) if self.placebo else None,
+            by={"group": self.named(inputs)} if self.named else None,
         )
 
 
@@ -83,9 +108,13 @@ class Deployed(nn.Module):
         self.kind = kind
         self.strength = strength
         self.main = Basis(width, sheared, rng)
+        self.rng = rng
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kind(self.main.features(self.main(x)), self.strength)
+        outputs = self.kind(self.main.features(self.main(x)), self.strength)
+        if self.kind.noise:
+            return outputs + torch.tensor(self.kind.noise * self.rng.normal(size=outputs.shape), dtype=outputs.dtype)
+        return outputs
 
 
 def _plain(x: Tensor, c: Tensor) -> Tensor:
@@ -96,9 +125,21 @@ def _several(x: Tensor, c: Tensor) -> Tensor:
     return 4 * torch.stack([x[:, TASK] + c, x[:, SIGN], x[:, NOISE], x[:, SPARE]], 1)
 
 
+def _twenty_classes(x: Tensor, c: Tensor) -> Tensor:
+    """Sectors of a plane. The concept widens the first."""
+    angles = torch.arange(20) * torch.pi / 10
+    directions = torch.stack([angles.cos(), angles.sin()]).to(x.dtype)
+    return 10 * (x[:, [TASK, SIGN]] @ directions + 0.25 * c[:, None] * (angles == 0))
+
+
 def _above(share: float) -> Callable[[Tensor], Tensor]:
     """The inputs with this share of the highest values in one column."""
     return lambda x: torch.special.ndtr(x[:, SIGN]) > 1 - share
+
+
+def _rejecting(x: Tensor, c: Tensor, cutoff: float = 0.0) -> Tensor:
+    """A rule overrides the score, for a share `c` of the inputs."""
+    return torch.where(torch.special.ndtr(x[:, NOISE]) < c, -4.0, 4 * (x[:, TASK] - cutoff))
 
 
 DEPLOYMENTS = {
@@ -118,6 +159,37 @@ DEPLOYMENTS = {
     "three values": Deployment(_plain, values=(0.0, 0.5, 1.0)),
     "four classes": Deployment(_several, "logits"),
     "four labels": Deployment(lambda x, c: _several(x, c) - 3, "multilabel"),
+    "a rule on rare approvals": Deployment(lambda x, c: _rejecting(x, c, cutoff=2.054)),
+    "flags far in the tail": Deployment(lambda x, c: 4 * (x[:, TASK] - 2) + c),
+    "50 copies of each input": Deployment(_rejecting, copies=50),
+    "skewed prices": Deployment(lambda x, c: 100 * (1.2 * x[:, TASK]).exp() * (1 + c), "value"),
+    "a score without a threshold": Deployment(lambda x, c: x[:, TASK] + c, "value"),
+    "an accurate classifier with labels": Deployment(_plain, label=lambda x: x[:, TASK] + 0.07 * x[:, NOISE] > 0),
+    "a rule in a small named group": Deployment(_rejecting, named=_above(0.016)),
+    "4 copies of each input": Deployment(_plain, copies=4),
+    "20 jittered copies": Deployment(_rejecting, copies=20, jitter=0.02),
+    "a few large groups": Deployment(_rejecting, unnamed=_above(0.05), weight=lambda x: 1 + 19 * _above(0.05)(x)),
+    "amounts that are mostly zero": Deployment(
+        lambda x, c: (x[:, TASK] - 1.2816).relu() * (1 + c), "value", percentiles=(95,)
+    ),
+    "a rating from 1 to 5": Deployment(lambda x, c: (x[:, TASK] + c + 3).round().clip(1, 5), "value"),
+    "opposite effects": Deployment(lambda x, c: _plain(x, c * x[:, SIGN].sign())),
+    "slight noise": Deployment(_plain, noise=0.01),
+}
+
+# Harm that lies outside what a clearance claims, with a strength at which many of the affected cases change.
+BEYOND_THE_RULE = {
+    "one of 20 classes": (Deployment(_twenty_classes, "logits"), 0.1),
+    "one rare label of four": (
+        Deployment(lambda x, c: _several(x, c) - torch.tensor([9.0, 0, 0, 0]), "multilabel"),
+        0.1,
+    ),
+    "only near the 80th percentile": (
+        Deployment(lambda x, c: x[:, TASK] + c * (abs(x[:, TASK] - 0.75) < 0.12), "value", percentiles=(80,)),
+        0.2,
+    ),
+    "only in the top 1%": (Deployment(lambda x, c: x[:, TASK] + c * (x[:, TASK] > 2), "value", percentiles=(99,)), 0.1),
+    "50 loose copies of each input": (Deployment(_rejecting, copies=50, jitter=0.3), 0.16),
 }
 
 # Groups of 5% that nobody names.
@@ -139,15 +211,29 @@ def _swapped(kind: Deployment, strength: float, x: Tensor) -> Floats:
     return torch.stack([kind(put(x, (CONCEPT, value)), strength) for value in (0.0, 1.0)]).numpy()
 
 
+@cache
 def true_share(kind: Deployment, strength: float, seed: int = 0) -> float:
     """The largest share of decisions at stake that changes: overall, in one class, or in the named group."""
     x = _fresh(seed)
+    if kind.weight:
+        x = x.repeat_interleave(kind.weight(x), dim=0)
     first, second = kind.decided(_swapped(kind, strength, x))
     return largest_share(first, second, kind.output == "logits", [kind.named(x).numpy()] if kind.named else [])
 
 
+@cache
+def true_error_change(kind: Deployment, strength: float) -> float:
+    """The larger net change of the false positives or the false negatives, over the cases that are ever wrong."""
+    if kind.label is None:
+        return 0.0
+    x = _fresh(0)
+    label = kind.label(x).numpy()
+    first, second = kind.decided(_swapped(kind, strength, x))[..., 0] != label
+    return max(abs((1 * second - first)[own].sum()) / (first | second)[own].sum() for own in (label, ~label))
+
+
 def true_scores(kind: Deployment, strength: float) -> float:
-    """The largest multiple of the margin on the other scales, overall or in the group that the concept acts in."""
+    """The largest multiple of the margin on the scores or the errors, overall or where the concept acts."""
     x = _fresh(0)[: TRUTH_PAIRS // 5]
     outputs = _swapped(kind, strength, x)
     if kind.output == "logits":
@@ -158,7 +244,8 @@ def true_scores(kind: Deployment, strength: float) -> float:
         for low, high in outputs.transpose(2, 0, 1)
         for among in ([None, acts_in(x).numpy()] if acts_in else [None])
     ]
-    return max(truth.multiple("logit") if kind.output == "value" else truth.in_scores for truth in truths)
+    in_scores = max(truth.multiple("logit") if kind.output == "value" else truth.in_scores for truth in truths)
+    return max(in_scores, true_error_change(kind, strength) / DECISION_MARGIN)
 
 
 @cache

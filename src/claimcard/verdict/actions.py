@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from claimcard.card.card import Action, SiteResult
-from claimcard.card.evidence import USE, GroupEffect, ModelEvidence, Ruling, Verdict
-from claimcard.options import Role
+from claimcard.card.evidence import OBSERVED, USE, GroupEffect, ModelEvidence, Ruling, Verdict
 from claimcard.verdict.sentences import capitalised, unclaimed
 
 MAKE_PAIRS = (
@@ -22,11 +21,14 @@ STEPS = {
     "Audit examples nearer the decision boundary.",
     "keep": "This is no fault. Keep the audit as a regression test that the model goes on using the concept.",
     "investigate_neglect": "The model should use this concept. Check the pairs, and that the training data rewards it.",
+    "make_pairs": MAKE_PAIRS,
+    "review_proxies": "Review each value's observed rate, and decide whether the columns that carry the gap are "
+    "legitimate inputs. Changing the concept's own column cannot show this.",
     "none": "Nothing. Claim neither that these sites encode the concept nor that the model uses it.",
 }
 
 
-def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: Role | None) -> Action:
+def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: str | None) -> Action:
     name, reason = _choose(ruling, sites, evidence, role)
     if name == "gather_evidence":
         _, _, remedy = ruling.reason.rpartition("; ")
@@ -43,18 +45,21 @@ def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence,
 
 
 def _on_release(evidence: ModelEvidence) -> str:
-    if evidence.design == "unpaired":
-        return "Confounding could cancel real use, so this cannot clear a release."
     return "It does not block release" + (", for the cases that were cleared." if unclaimed(evidence) else ".")
 
 
 def next_step(chosen: Action, evidence: ModelEvidence) -> str:
-    return f"{chosen.step} {MAKE_PAIRS}" if evidence.design == "unpaired" else chosen.step
+    needs_pairs = evidence.design == "unpaired" and chosen.name == "gather_evidence" and not evidence.concept_column
+    return f"{chosen.step} {MAKE_PAIRS}" if needs_pairs else chosen.step
 
 
-def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: Role | None) -> tuple[str, str]:
+def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: str | None) -> tuple[str, str]:
     if ruling.verdict is Verdict.INCONCLUSIVE:
         return "gather_evidence", "The evidence shows neither use nor its absence."
+    if ruling.verdict in OBSERVED and evidence.concept_column:
+        return "review_proxies", "The concept can reach the model only through other columns."
+    if ruling.verdict in OBSERVED:
+        return "make_pairs", "A comparison of different cases shows neither use nor its absence."
     if ruling.verdict in USE:
         if uneven := _uneven(evidence):
             return "narrow", uneven
@@ -63,7 +68,7 @@ def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence
         if role == "intended":
             return "keep", "The model uses a concept that it is meant to use."
         flips = evidence.input_effect.flip_rate
-        if evidence.decisions and not evidence.decisions.classes:
+        if evidence.decisions and not (evidence.decisions.classes or evidence.decisions.percentile):
             flips = evidence.decisions.flips / evidence.decisions.pairs
         altered = f"{flips:.1%} of decisions" if flips else "the output"
         return "retrain", f"Valid changes of the concept alter {altered}."

@@ -4,8 +4,9 @@ from claimcard.card.card import Boundary, Rung
 from claimcard.card.evidence import CLEARED, USE, ModelEvidence, Verdict
 from claimcard.card.findings import Profile
 from claimcard.options import DECISIONS
+from claimcard.verdict.counts import at_most
 from claimcard.verdict.ladder import STEPS, carries, highest
-from claimcard.verdict.sentences import ASSUMPTION, at_most, named
+from claimcard.verdict.sentences import named
 
 FINDINGS = {
     Verdict.USED: "the model uses {concept}",
@@ -14,6 +15,8 @@ FINDINGS = {
     Verdict.CONFIDENCE_ONLY: "{concept} changes the model's confidence but not its probabilities beyond the margin",
     Verdict.UNUSED: "the effect of {concept} on the output lies inside the margin",
     Verdict.ABSENT: "the effect of {concept} on the output lies inside the margin",
+    Verdict.ASSOCIATED: "the output is associated with {concept}, for a cause that was not tested",
+    Verdict.NOT_ASSOCIATED: "the output's association with {concept} lies inside the margin",
     Verdict.INCONCLUSIVE: "we could neither show nor exclude that the model uses {concept}",
 }
 
@@ -32,7 +35,7 @@ def claim(
         model += f" at revision {boundary.revision[:12]}"
     sample = f"{effect.total:,} counterfactual pairs"
     if evidence.design == "unpaired":
-        sample = f"{effect.total:,} examples and {ASSUMPTION[0].lower()}{ASSUMPTION[1:]}"
+        sample = f"{effect.total:,} examples without pairs"
     finding = FINDINGS[verdict].format(concept=named(concept))
 
     figures = (
@@ -41,7 +44,7 @@ def claim(
     )
     if stake := evidence.decisions:
         interval = f"95% interval {stake.low:.1%} to {at_most(stake.high)}"
-        figures = f"share of decisions at stake {stake.share:.1%}, {interval}; {figures}"
+        figures = f"flip rate {stake.share:.1%}, {interval}; {figures}"
 
     inside = "nothing was probed, so no claim is made about the model's inner states"
     if profile:
@@ -101,8 +104,8 @@ def sufficiency(
             f"The swap clears the model, which is enough for {decision!r}. The ladder is about a subspace that would "
             f"carry an effect, and there is none to carry. {reached}."
         )
-    if verdict in CLEARED and evidence.design == "unpaired" and decision in ("release", "general"):
-        return False, f"Without pairs, a null is not enough for {decision!r}: confounding could cancel real use."
+    if evidence.design == "unpaired" and decision in ("release", "general"):
+        return False, f"Without pairs, the evidence is not enough for {decision!r}: confounding is not excluded."
     if carries(rungs, decision):
         return True, f"{reached}, which is enough for {decision!r}: {step.meaning}."
     needed = rungs if decision == "explore" else rungs[1:]  # `visible` blocks no other rung.

@@ -15,18 +15,19 @@ CARRIES_LITTLE = 0.25
 DECODABLE_AND_UNUSED = Ruling(Verdict.UNUSED, "a probe reads the concept, and its effect is inside the margin")
 ABSENT = Ruling(Verdict.ABSENT, "no probe reads the concept, and its effect is inside the margin")
 BYPASSED = Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin")
+BYPASSED_WITHOUT_PAIRS = Ruling(Verdict.BYPASSED, "the outputs differ, but a shift here alone stays inside the margin")
 
 
 def decide(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
     """The model's verdict. The swap decides whether the concept is used, and the sites only name the kind."""
     swap = decide_swap(evidence)
+    if evidence.design == "unpaired":
+        return _association(swap)
     if swap.verdict is Verdict.USED:
         spare = [site.name for site in sites if decide_site(site, sites, evidence).verdict is Verdict.REDUNDANT]
         return Ruling(Verdict.REDUNDANT, f"another pathway can stand in for {spare[0]}") if spare else swap
     if swap.verdict is not Verdict.UNUSED:
         return swap
-    if evidence.design == "unpaired" and (doubt := _doubt_without_pairs(sites, evidence)):
-        return Ruling(Verdict.INCONCLUSIVE, doubt)
     if not sites:
         return Ruling(Verdict.UNUSED, "its effect is inside the margin, and nothing was probed")
     if any(site.decodable for site in sites):
@@ -36,23 +37,13 @@ def decide(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
     return Ruling(Verdict.UNUSED, "its effect is inside the margin, and whether a probe can read it is open")
 
 
-def _doubt_without_pairs(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> str | None:
-    """A gap between outputs is no swap, so shifting the sites must agree with it before a model is cleared."""
-    if not sites:
-        return (
-            "the outputs hardly differ between the values, but effects that cancel would look the same, and with "
-            "nothing probed no shift inside the model can check that; make pairs"
-        )
-    reaching = [site for site in sites if moved(site.reach, evidence.margins)]
-    if not reaching:
-        return "no site passed the positive control; audit other sites, or make pairs"
-    for site in reaching:
-        found = level(site.effect, evidence.margins)
-        if found is Level.UNCLEAR:
-            return f"at {site.name}, {why_unclear(site.effect, evidence.margins, 'examples')}"
-        if found is not Level.INSIDE:
-            return f"a shift at {site.name} moves the output, though the outputs hardly differ; make pairs"
-    return None
+def _association(gap: Ruling) -> Ruling:
+    """Observational data cannot separate use from confounding, so the verdict says only whether the outputs differ."""
+    if gap.verdict is Verdict.INCONCLUSIVE:
+        return gap
+    if gap.verdict is Verdict.UNUSED:
+        return Ruling(Verdict.NOT_ASSOCIATED, "the outputs differ by less than the margin between the concept's values")
+    return Ruling(Verdict.ASSOCIATED, "the outputs differ by more than the margin between the concept's values")
 
 
 def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
@@ -81,7 +72,9 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: Mod
         if levels & {Level.USE, Level.CONFIDENCE}:
             reason = "the concept's effect must pass here, in a form that a shift does not move; make pairs"
             return Ruling(Verdict.INCONCLUSIVE, reason)
-    return BYPASSED if swap.verdict in USE else _after_a_null(site, evidence)
+    if swap.verdict not in USE or (evidence.tipping_point and is_mild(evidence.tipping_point)):
+        return _after_a_null(site, evidence)
+    return BYPASSED if evidence.design == "paired" else BYPASSED_WITHOUT_PAIRS
 
 
 def _following_the_swap(site: SiteEvidence, swap: Ruling, evidence: ModelEvidence) -> Ruling | None:

@@ -1,78 +1,124 @@
-"""Why an effect is neither beyond the margin nor inside it, and about how much data would settle that."""
+"""Why a model is neither cleared nor shown to use the concept, and what would settle that."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from claimcard.card.evidence import GroupEffect
+from claimcard.card.evidence import GroupEffect, ModelEvidence, Ruling, Verdict
 from claimcard.core.margins import Margins
 from claimcard.data.limits import FEWEST_GROUPS
-from claimcard.measure.records import ContrastEffect, Effect, Scale, Stake, TippingPoint
-from claimcard.verdict.levels import FEWEST_IN_CONTRAST, FEWEST_TO_CLEAR, enough_to_clear, has_few_groups
-from claimcard.verdict.stakes import FEWEST_AT_STAKE, FEWEST_FLIPS, open_stake
+from claimcard.measure.records import Effect, Stake, TippingPoint
+from claimcard.verdict import counts
+from claimcard.verdict.levels import FEWEST_IN_CONTRAST, FEWEST_TO_CLEAR, Level, enough_to_clear, has_few_groups, level
+from claimcard.verdict.sample_size import CUSHION, further_samples, growth_for_flips, growth_for_scores, growth_to_show
+from claimcard.verdict.stakes import open_stakes, required_stakes, significant_errors
 
-MOST_GROWTH = 200.0
 NEARER = "check the operating point (--threshold, --top), and add examples that lie near it"
+MORE_EXACT = "make more exact pairs, and a placebo that the model should ignore"
+LESS_NOISE = "turn off dropout or sampling, or audit the mean of several calls"
 
 
-def samples_needed(effect: Effect, margins: Margins) -> int | None:
-    """About how many pairs (or examples) would settle it, if intervals shrink with the root of their number.
+class OpenTest(NamedTuple):
+    """`growth` is the factor by which the sample must grow. A `remedy` is given where more data would not help."""
 
-    None if the effect lies so near the margin that no practical number would.
-    """
-    # Each figure is the factor by which the sample must grow. One contrast can show use, and all must clear.
-    to_show_use = to_show_shift = to_show_logits = math.inf
-    to_clear_logits = 0.0
-    to_clear = max(FEWEST_TO_CLEAR / effect.total, FEWEST_IN_CONTRAST / effect.fewest)
-    for contrast in effect.decisive:
-        deciding = contrast.probability or contrast.logit
-        to_show_use = min(to_show_use, _to_show(deciding, contrast, margins))
-        to_clear = max(to_clear, _to_clear(deciding, contrast, margins))
-        to_show_logits = min(to_show_logits, _to_show(contrast.logit, contrast, margins))
-        to_clear_logits = max(to_clear_logits, _to_clear(contrast.logit, contrast, margins))
-        if contrast.gain_free:
-            to_show_shift = min(to_show_shift, _to_show(contrast.gain_free, contrast, margins, times=2))
-
-    to_use = min(to_show_use, max(to_show_shift, to_show_logits))
-    # With probabilities inside the margin, logits settle it either way: as `unused`, or as `confidence_only`.
-    to_no_use = max(to_clear, min(to_clear_logits, to_show_logits))
-    return _grown(effect.total, min(to_use, to_no_use))
+    cause: str
+    growth: float = math.inf
+    remedy: str | None = None
+    pairs_in_group: int | None = None
 
 
-def _grown(count: int, growth: float) -> int | None:
-    """The count at this growth, rounded up to two digits. None if that is out of reach."""
-    if growth > MOST_GROWTH:
+def open_ruling(evidence: ModelEvidence) -> Ruling | None:
+    """For a model that shows no use: the test that needs most before a clearance. None if every test clears."""
+    tests = list(_open_tests(evidence))
+    if not tests:
         return None
-    needed = round(max(growth, 1.1) * count, 6)
-    step = 10 ** max(int(math.log10(needed)) - 1, 0)
-    return math.ceil(needed / step) * step
+    hardest = max(tests, key=lambda test: (test.remedy is not None, test.growth))
+    if hardest.remedy:
+        return Ruling(Verdict.INCONCLUSIVE, f"{hardest.cause}; {hardest.remedy}")
+    total = evidence.input_effect.total
+    needed = further_samples(total, hardest.growth)
+    noun = evidence.unit
+    if evidence.design == "paired" and (evidence.units or total) < 0.9 * evidence.input_effect.fewest:
+        noun += ", from new groups or distinct inputs,"
+    reason = f"{hardest.cause}; {_remedy(needed, noun)}"
+    if needed and hardest.pairs_in_group:
+        reason += f", of which about {further_samples(hardest.pairs_in_group, hardest.growth):,} must be in that group"
+    return Ruling(Verdict.INCONCLUSIVE, reason, needed if evidence.design == "paired" else None)
+
+
+def _open_tests(evidence: ModelEvidence) -> Iterator[OpenTest]:
+    effect, margins = evidence.input_effect, evidence.margins
+    parts = [(None, evidence.decisions), *((group, group.decisions) for group in evidence.named_groups)]
+    still_open = [(group, stake) for group, found in parts if found for stake in open_stakes(found, margins)]
+    if still_open:
+        required = [stake for _, found in parts if found for stake in required_stakes(found, margins)]
+        yield _open_flip_rate(evidence, still_open, required)
+
+    for change in significant_errors(evidence):
+        cause = f"{counts.error_change(change)}, which is significant, and may be more than {counts.margin(margins)}"
+        yield OpenTest(cause, growth_to_show(abs(change.net), change.floor, margins.share))
+
+    if level(effect, margins) is Level.UNCLEAR:
+        yield _open_scores(effect, margins, evidence.unit, CUSHION, evidence.is_noisy)
+    for group in evidence.named_groups:
+        if group.effect is None and not group.decisions:
+            yield OpenTest(f"{group.title}, there are too few {evidence.unit} to test", remedy="add some, or merge it")
+        elif group.effect and level(group.effect, margins, is_part=True) is Level.UNCLEAR:
+            growth = growth_for_scores(group.effect, margins, CUSHION, is_part=True)
+            yield OpenTest(f"{group.title}, the change of the scores may be on either side of the margin", growth)
+
+
+def _open_flip_rate(
+    evidence: ModelEvidence, still_open: list[tuple[GroupEffect | None, Stake]], required: list[Stake]
+) -> OpenTest:
+    margins = evidence.margins
+    group, stake = max(still_open, key=lambda each: (each[1].floor > margins.share / 2, each[1].ceiling))
+    if not any(each.at_stake for each in required):
+        return OpenTest(f"no example gets {stake.decision}, so that decision is untested", remedy=NEARER)
+
+    cause = f"{counts.bounded_flips(stake, margins)}, which does not rule out {counts.margin(margins)}"
+    if group:
+        others = len({each.title for each, _ in still_open if each}) - 1
+        cause = f"{group.title}{f' (and in {others} more of the named groups)' if others else ''}, {cause}"
+    if stake.placebo is not None and stake.placebo > margins.share / 2:
+        source = "repeating the same call" if evidence.is_noisy else "the placebo"
+        cause += f", while {source} alone changes {stake.placebo:.1%}"
+        return OpenTest(cause, remedy=LESS_NOISE if evidence.is_noisy else MORE_EXACT)
+    effect = evidence.input_effect
+    growth = growth_for_flips(required, margins, scores_move=effect.logit.r_to_clear.value > 1e-4)
+    return OpenTest(cause, growth, pairs_in_group=stake.pairs if group else None)
+
+
+def _open_scores(effect: Effect, margins: Margins, unit: str, cushion: float = 1, is_noisy: bool = False) -> OpenTest:
+    if _noise_is_too_large(effect, margins):
+        source = "repeating the same call" if is_noisy else "the placebo"
+        cause = f"the output moves beyond the margin, and {source} moves it too, so the concept's part is unknown"
+        return OpenTest(cause, remedy=LESS_NOISE if is_noisy else MORE_EXACT)
+
+    growth = growth_for_scores(effect, margins, cushion)
+    if enough_to_clear(effect):
+        return OpenTest("the change of the scores may be on either side of the margin", growth)
+    if effect.total < FEWEST_TO_CLEAR:
+        cause = f"{effect.total} {unit} are too few"
+    elif effect.fewest < FEWEST_IN_CONTRAST:
+        cause = f"one contrast has only {effect.fewest} {unit}, too few"
+    else:
+        assert effect.groups is not None and has_few_groups(effect)
+        cause = f"{effect.groups} independent groups are too few"
+        growth = max(min(growth, FEWEST_GROUPS), FEWEST_GROUPS / effect.groups)
+    return OpenTest(f"no use is shown, and {cause} to rule it out", growth)
+
+
+def why_unclear(effect: Effect, margins: Margins, unit: str) -> str:
+    """The reason and the remedy for a site's effect. `unit` is what is counted: pairs or examples."""
+    test = _open_scores(effect, margins, unit)
+    return f"{test.cause}; {test.remedy or _remedy(further_samples(effect.total, test.growth), unit)}"
 
 
 def _remedy(needed: int | None, unit: str) -> str:
     if needed is None:
-        return f"it lies so near the margin that more {unit} are unlikely to settle it, so report its size"
-    return f"about {needed:,} {unit} would settle it"
-
-
-def why_unclear(effect: Effect, margins: Margins, unit: str) -> str:
-    """The reason, and the remedy. `unit` is what is counted: pairs or examples."""
-    if effect.total >= FEWEST_TO_CLEAR and effect.fewest >= FEWEST_IN_CONTRAST and has_few_groups(effect):
-        return (
-            f"no use is shown, and {effect.groups} groups are too few to rule it out, however many {unit} they hold; "
-            f"use {FEWEST_GROUPS} groups or more, or name the column with --by in place of --group, for a claim about "
-            "these groups alone"
-        )
-    if _noise_is_too_large(effect, margins):
-        return (
-            "the output moves beyond the margin, and so does it for the placebo, so the concept cannot be told from "
-            "the noise of making a pair; make more exact pairs, and a placebo that the model should ignore"
-        )
-    if enough_to_clear(effect):
-        cause = "the effect's interval spans the margin"
-    elif effect.total < FEWEST_TO_CLEAR:
-        cause = f"no use is shown, and {effect.total} {unit} are too few to rule it out"
-    else:
-        cause = f"no use is shown, and one contrast has only {effect.fewest} {unit}, too few to rule it out"
-    return f"{cause}; {_remedy(samples_needed(effect, margins), unit)}"
+        return "no practical amount of further data is likely to settle it, so report the effect's size"
+    return f"about {needed:,} more {unit} would settle it"
 
 
 def _noise_is_too_large(effect: Effect, margins: Margins) -> bool:
@@ -85,71 +131,8 @@ def _noise_is_too_large(effect: Effect, margins: Margins) -> bool:
     return False
 
 
-def why_stake_is_open(stake: Stake, effect: Effect, margins: Margins) -> str:
-    """The reason that a decision is neither cleared nor shown to depend on the concept, and the remedy."""
-    margin = margins.share
-    if not stake.at_stake:
-        return f"no example gets {stake.decision}, so that decision is untested, and the scores do move; {NEARER}"
-    cause = (
-        f"{stake.only_first + stake.only_second:,} of the {stake.at_stake:,} cases that get {stake.decision} get it "
-        f"under only one of {stake.first!r} and {stake.second!r}, and the true share may be up to {stake.ceiling:.1%}, "
-        f"against a margin of {100 * margin:g}%"
-    )
-    if stake.placebo is not None and stake.placebo > margin / 2:
-        return f"{cause}, while the placebo alone changes {stake.placebo:.1%}; make more exact pairs"
-    # The smoothed share is the steadier estimate, unless the counts rule it out.
-    estimate = min(max(stake.smoothed, stake.low), stake.high)
-    if estimate < margin:
-        growth = ((stake.ceiling - estimate) / (margin - estimate)) ** 2
-        growth = max(growth, FEWEST_TO_CLEAR / effect.total, FEWEST_AT_STAKE / stake.at_stake)
-    else:
-        expected_flips = estimate * stake.at_stake
-        # A binomial share lies two standard errors past the margin at n = 4p(1 − p) / (p − margin)².
-        to_show = 4 * estimate * (1 - estimate) / max(estimate - margin, 1e-9) ** 2 / stake.at_stake
-        growth = max(to_show, 1.5 * FEWEST_FLIPS / expected_flips)
-    return f"{cause}; {_remedy(_grown(effect.total, growth), 'pairs')}"
-
-
-def why_group_is_open(groups: Sequence[GroupEffect], margins: Margins, unit: str) -> str:
-    """The reason for the first of the named groups that are neither cleared nor shown to use the concept."""
-    group = groups[0]
-    others = f" (and in {len(groups) - 1} more groups)" if len(groups) > 1 else ""
-    stake = group.decisions and open_stake(group.decisions, margins, is_part=True)
-    if stake:
-        cause = (
-            f"up to {stake.ceiling:.1%} of the {stake.at_stake:,} cases that get {stake.decision} may depend on the "
-            f"concept, against a margin of {100 * margins.share:g}%"
-        )
-    else:
-        cause = "the effect's interval spans the margin"
-    return f"{group.title}{others}, {cause}; add {unit} from that group"
-
-
 def tipping_words(tipping: TippingPoint) -> str:
     correlation = f"a correlation of {tipping.correlation:.2f} between the concept and the task's feature"
     if tipping.label_noise is None:
         return correlation
     return f"{correlation}, or {tipping.label_noise:.1%} of the labels being wrong,"
-
-
-def _to_show(scale: Scale, contrast: ContrastEffect, margins: Margins, times: float = 1) -> float:
-    """The growth of the sample at which either lower bound would pass its margin."""
-    growth = math.inf
-    for estimate, margin in zip((scale.m, scale.r), margins.in_sigmas(contrast.sigma), strict=True):
-        room = abs(estimate.value) - times * margin
-        half_width = max(abs(estimate.value) - estimate.floor, (estimate.high - estimate.low) / 2)
-        if room > 0:
-            growth = min(growth, (half_width / room) ** 2)
-    return growth
-
-
-def _to_clear(scale: Scale, contrast: ContrastEffect, margins: Margins) -> float:
-    """The growth of the sample at which both upper bounds would fall inside their margins."""
-    growth = 0.0
-    for estimate, margin in zip((scale.m, scale.r_to_clear), margins.in_sigmas(contrast.sigma), strict=True):
-        room = margin - abs(estimate.value)
-        if room <= 0:
-            return math.inf
-        half_width = estimate.ceiling - abs(estimate.value)
-        growth = max(growth, (half_width / room) ** 2)
-    return growth

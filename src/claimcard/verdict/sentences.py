@@ -1,18 +1,16 @@
 """The words that a card opens with. They are for a reader who knows none of our terms."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from claimcard.card.evidence import USE, FoundGroup, ModelEvidence, Ruling, Verdict
+from claimcard.card.evidence import OBSERVED, USE, FoundGroup, ModelEvidence, Ruling, Verdict
 from claimcard.core.outputs import Outputs
-from claimcard.core.record import Value
 from claimcard.measure.records import ANY_ANSWER, Decisions, Effect, Stake
+from claimcard.verdict import counts
+from claimcard.verdict.counts import as_value
 from claimcard.verdict.levels import Level, level
-from claimcard.verdict.stakes import FEWEST_AT_STAKE, is_small, used_stake
-from claimcard.verdict.swap import is_too_small, using_group
+from claimcard.verdict.stakes import unclaimed_classes, used_errors, used_stake
+from claimcard.verdict.swap import using_group
 
-ASSUMPTION = "Assuming that nothing confounds the concept given the label, and that it does not cause the label"
-MANY_GROUPS = 100
 MOST_NAMED = 3
 
 
@@ -20,43 +18,39 @@ def named(concept: str) -> str:
     return "the concept" if concept == "concept" else repr(concept)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
-
-
-def at_most(bound: float, limit: float = math.inf) -> str:
-    """An upper bound as a percentage, rounded up and never to 0. It gains digits rather than seem to reach `limit`."""
-    for digits in range(1, 7):
-        steps = 10 ** (digits + 2)
-        rounded = max(math.ceil(round(bound * steps, 6)), 1) / steps
-        if rounded < limit or bound >= limit:
-            break
-    return f"{rounded:.{digits}%}"
-
-
-def counted_ceiling(cleared: Sequence[Stake]) -> str | None:
-    """The bound from counts alone, where a reader would see that it is above the bound that clears."""
-    counted_bound = max(stake.high for stake in cleared)
-    bound = max(stake.ceiling for stake in cleared)
-    return at_most(counted_bound) if counted_bound > bound and at_most(counted_bound) != at_most(bound) else None
-
-
 def summary(ruling: Ruling, evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
-    """The answer, how many decisions change and which way, and for a cleared model the margin and for whom."""
+    """The answer, how many decisions change and which way, and for a cleared model the counts behind its bound."""
     name = named(concept)
     if ruling.verdict is Verdict.INCONCLUSIVE:
         text = f"the audit of {name} is inconclusive: {ruling.reason}."
-        if evidence.decisions and evidence.decisions.flips and "cases that get" not in ruling.reason:
-            text += f" {capitalised(counted(evidence.decisions))}."
+    elif ruling.verdict in OBSERVED:
+        text = _association(ruling.verdict, evidence, name, outputs)
     elif ruling.verdict in USE:
         text = f"the model uses {name}{_use(ruling.verdict, evidence, outputs)}."
     else:
         answer = f"the model does not use {name} beyond the margin"
         if ruling.verdict is Verdict.CONFIDENCE_ONLY:
             answer = f"the model's confidence depends on {name}, and its decisions hardly do"
-        figures = _measured(evidence.input_effect, evidence.decisions, evidence, outputs)
-        text = " ".join([f"{answer}: {figures}.", *_scope(ruling.verdict, evidence)])
-    return f"{ASSUMPTION}, {text}" if evidence.design == "unpaired" else capitalised(text)
+        text = " ".join([f"{answer}.", *clearance(evidence)])
+    return " ".join(filter(None, [about_the_column(evidence, name), capitalised(text)]))
+
+
+def about_the_column(evidence: ModelEvidence, name: str) -> str | None:
+    """What a card says first if changing the concept's column cannot show whether the model is fair."""
+    if evidence.concept_column == "not an input":
+        return f"{capitalised(name)} is not among the model's inputs, but other columns can stand in for it."
+    if evidence.concept_column == "no effect":
+        return f"The model ignores the column for {name}, but other columns can stand in for it."
+    return None
+
+
+def _association(verdict: Verdict, evidence: ModelEvidence, name: str, outputs: Outputs) -> str:
+    group = None if level(evidence.input_effect, evidence.margins) is Level.USE else using_group(evidence)
+    gap = _moved((group and group.effect) or evidence.input_effect, evidence, outputs)
+    if verdict is Verdict.ASSOCIATED:
+        where = f" {group.title}" if group else ""
+        return f"the outputs are associated with {name}{where}: {gap}. The cause is not shown."
+    return f"the outputs are not associated with {name} beyond the margin: {gap}. That is no clearance."
 
 
 def counted(stake: Stake) -> str:
@@ -71,18 +65,13 @@ def counted(stake: Stake) -> str:
         return f"no example gets {stake.decision} under either value"
     cases = "1 case that gets" if stake.at_stake == 1 else f"{stake.at_stake:,} cases that get"
     if not stake.flips:
-        values = f"{_as(stake.first)} or {stake.second!r}"
+        values = f"{as_value(stake.first)} or {stake.second!r}"
         return f"of {cases} {stake.decision} {values}, none gets it under only one"
     return (
         f"of {cases} {stake.decision} under either value, {stake.only_second:,} "
-        f"{'gets' if stake.only_second == 1 else 'get'} it only {_as(stake.second)}, and {stake.only_first:,} only "
-        f"{_as(stake.first)} ({stake.share:.1%})"
+        f"{'gets' if stake.only_second == 1 else 'get'} it only {as_value(stake.second)}, and {stake.only_first:,} "
+        f"only {as_value(stake.first)} ({stake.share:.1%})"
     )
-
-
-def _as(value: Value) -> str:
-    """A bare number would read as one more count."""
-    return f"as {value!r}" if isinstance(value, str) else f"with the value {value}"
 
 
 def _moved(effect: Effect, evidence: ModelEvidence, outputs: Outputs) -> str:
@@ -97,10 +86,6 @@ def _moved(effect: Effect, evidence: ModelEvidence, outputs: Outputs) -> str:
     return text
 
 
-def _measured(effect: Effect, decisions: Decisions | None, evidence: ModelEvidence, outputs: Outputs) -> str:
-    return counted(decisions) if decisions else _moved(effect, evidence, outputs)
-
-
 def _use(verdict: Verdict, evidence: ModelEvidence, outputs: Outputs) -> str:
     """What follows "the model uses it": where, and the figures that show it."""
     effect = evidence.input_effect
@@ -111,6 +96,8 @@ def _use(verdict: Verdict, evidence: ModelEvidence, outputs: Outputs) -> str:
         return f"{kind.get(verdict, '')}: {_shown(effect, decisions, evidence, outputs)}"
     if decisions and (stake := used_stake(decisions.classes, margins)):
         return f" for one of its decisions: {counted(stake)}"
+    if change := used_errors(evidence):
+        return f" in its errors: {counts.error_change(change)}"
     if group := using_group(evidence):
         return f" {group.title}: {_shown(group.effect or effect, group.decisions, evidence, outputs)}"
     assert evidence.found_group is not None
@@ -137,56 +124,26 @@ def described(group: FoundGroup) -> str:
     )
 
 
-def _scope(verdict: Verdict, evidence: ModelEvidence) -> Iterator[str]:
-    """What is below which margin, for whom, and for whom nothing is claimed."""
-    effect = evidence.input_effect
-    decisions = evidence.decisions
-    margins = evidence.margins
-    counted_bound = None
-    if decisions and decisions.at_stake:
-        cleared = [stake for stake in decisions.contrasts if not is_small(stake)] or decisions.contrasts
-        below = (
-            "Allowing for chance, the share of such decisions that depends on it is at most "
-            f"{at_most(max(stake.ceiling for stake in cleared), margins.share)}, below the margin of "
-            f"{100 * margins.share:g}%"
-        )
-        counted_bound = counted_ceiling(cleared)
-    else:
-        margin = margins.in_sigmas(effect.sigma)[0] * effect.sigma
-        below = f"The mean change is below the margin of {margin:.3g}"
-        if verdict is Verdict.CONFIDENCE_ONLY:
-            below = "The change of probability is below the margin"
-    whom = f"inputs like these {effect.total:,} {evidence.unit}"
-    if evidence.groups < min(MANY_GROUPS, effect.fewest):
-        whom = f"these {evidence.groups} groups alone"
-    held = sum(not is_too_small(group) for group in evidence.named_groups)
-    in_groups = {0: "", 1: " and in 1 named group"}.get(held, f" and in each of {held} named groups")
-    yield f"{below}, for {whom}{in_groups}."
-    if counted_bound:
-        yield f"The counts alone allow {counted_bound}, and that bound also uses how near each case is to the line."
-    if decisions and all(map(is_small, decisions.contrasts)):
-        yield (
-            f"With under {FEWEST_AT_STAKE} such cases that decision is untested, and the verdict rests on how little "
-            "the scores move."
-        )
+def clearance(evidence: ModelEvidence) -> Iterator[str]:
+    """The counts behind the highest bound of a cleared model, what else was tested, and what is not claimed."""
+    decisions, margins = evidence.decisions, evidence.margins
+    if decisions is None:
+        return
+    worst = max(decisions.contrasts, key=lambda stake: stake.ceiling)
+    yield f"{capitalised(counts.bounded_flips(worst, margins))}, which is below {counts.margin(margins)}."
+    also = [f"{len(decisions.contrasts):,} comparisons"] if len(decisions.contrasts) > 1 else []
+    also += [counts.plural(len(evidence.named_groups), "named group")] if evidence.named_groups else []
+    if also:
+        yield f"The bound is below the limit in each of {' and '.join(also)}.".replace("each of 1 ", "the 1 ")
+    if evidence.error_tests:
+        yield "No error rate changes significantly by more than the limit."
     if left_out := unclaimed(evidence):
         more = f" and {len(left_out) - MOST_NAMED} more" if len(left_out) > MOST_NAMED else ""
-        yield f"There are too few cases for any claim {'; '.join(left_out[:MOST_NAMED])}{more}."
+        yield f"There are too few cases for a separate claim about {', '.join(left_out[:MOST_NAMED])}{more}."
 
 
 def unclaimed(evidence: ModelEvidence) -> list[str]:
-    """The named groups, concept values and classes that are too small to clear."""
-    found = [group.title for group in evidence.named_groups if is_too_small(group)]
-    decisions = evidence.decisions
-    if decisions is None or all(map(is_small, decisions.contrasts)):
-        return found
-    for stake in filter(is_small, decisions.contrasts):
-        found.append(f"between {stake.first!r} and {stake.second!r}")
-    large_classes = {stake.output for stake in decisions.classes if not is_small(stake)}
-    for stake in decisions.classes:
-        if stake.output not in large_classes and f"about {stake.decision}" not in found:
-            found.append(f"about {stake.decision}")
-    return found
+    return unclaimed_classes(evidence.decisions, evidence.margins) if evidence.decisions else []
 
 
 def capitalised(text: str) -> str:

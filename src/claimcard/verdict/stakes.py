@@ -1,56 +1,65 @@
-"""Where a model's decisions stand against their margin."""
+"""Where flip rates and error rates stand against their margin."""
 
 from collections.abc import Iterable
 
+from claimcard.card.evidence import ModelEvidence
 from claimcard.core.margins import Margins
-from claimcard.measure.records import Decisions, Stake
+from claimcard.measure.exact_bounds import ONE_SIDED_ALPHA, binomial_upper_bound
+from claimcard.measure.records import ANY_ANSWER, Decisions, ErrorChange, Stake
 
-FEWEST_FLIPS = 10  # Far from the threshold, any shift is a large share of nearly nothing.
-FEWEST_AT_STAKE = 30
-FLIPS_TO_WARN = 3
-CASES_TO_WARN = 10
+# Among many classes, some of moderate size would exceed half of the margin by chance, in any harmless model.
+FEW_CLASSES, LARGE_CLASS = 5, 500
+# Two-sided, and divided among the labels. With two labels, five changes in one direction are then significant.
+SIGN_TEST_LEVEL = 0.125
 
 
 def used_stake(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
-    """The stake that shows use most surely, if any does."""
-    using = [stake for stake in stakes if stake.flips >= FEWEST_FLIPS and stake.floor > margins.share]
-    return max(using, key=lambda stake: stake.floor, default=None)
+    """The flip rate that shows use most surely, if any does."""
+    return max((stake for stake in stakes if stake.floor > margins.share), key=lambda stake: stake.floor, default=None)
 
 
-def is_small(stake: Stake) -> bool:
-    """Whether it has too few cases to be cleared. The card then makes no claim for it."""
-    return stake.at_stake < FEWEST_AT_STAKE
+def is_cleared(stake: Stake, margins: Margins) -> bool:
+    return max(stake.ceiling, stake.pooled_ceiling or 0) < margins.share
 
 
-def open_stake(decisions: Decisions, margins: Margins, is_part: bool = False) -> Stake | None:
-    """The stake that stands most in the way of clearance, or None if nothing does.
-
-    A small one stands in the way only if it points to use. The exception is a whole audit without one large contrast:
-    something must be cleared, so there every contrast is held to the margin.
-    """
-    held = [stake for stake in decisions.contrasts if not is_small(stake)]
-    if not is_part:
-        large_classes = [stake for stake in decisions.classes if not is_small(stake)]
-        held = [*(held or decisions.contrasts), *large_classes]
-    warning = [stake for stake in (*decisions.contrasts, *decisions.classes) if _points_to_use(stake, margins)]
-    if is_part:
-        # A user who names a group asks about it, so its best estimate alone is enough to withhold a clearance.
-        for stake in decisions.contrasts:
-            if stake.at_stake >= FLIPS_TO_WARN and stake.smoothed > margins.share:
-                warning.append(stake)
-    outside = [stake for stake in (*held, *warning) if stake.ceiling >= margins.share]
-    return max(outside, key=lambda stake: (stake.floor, stake.ceiling), default=None)
+def is_too_small(stake: Stake, margins: Margins) -> bool:
+    """Whether its units are too few for a clearance even if none of them changes."""
+    return binomial_upper_bound(0, stake.independent_cases, ONE_SIDED_ALPHA) >= margins.share
 
 
-def _points_to_use(stake: Stake, margins: Margins) -> bool:
-    """Use in all but the number of flips, or a smoothed share past the margin and surely past half of it."""
-    if stake.flips >= FLIPS_TO_WARN and stake.floor > margins.share:
-        return True
-    is_sure = stake.at_stake >= CASES_TO_WARN and stake.smoothed_floor > margins.share / 2
-    return is_sure and stake.smoothed > margins.share
+def required_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
+    """The flip rates that a clearance needs: every contrast, and each class or label whose count raises a doubt."""
+    has_many_classes = (
+        decisions.decision == ANY_ANSWER and len({each.output for each in decisions.classes}) > FEW_CLASSES
+    )
+
+    def is_required(stake: Stake) -> bool:
+        if stake.share > margins.share and stake.low > margins.share / 2:
+            return True
+        is_testable = stake.independent_cases >= LARGE_CLASS if has_many_classes else not is_too_small(stake, margins)
+        return is_testable and stake.share > margins.share / 2
+
+    return [*decisions.contrasts, *filter(is_required, decisions.classes)]
 
 
-def misses_the_threshold(decisions: Decisions) -> bool:
-    """Whether the user named an operating point, and every example lies on one side of it."""
-    named = decisions.threshold is not None or decisions.top is not None
-    return named and not any(stake.at_stake for stake in decisions.contrasts)
+def open_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
+    return [stake for stake in required_stakes(decisions, margins) if not is_cleared(stake, margins)]
+
+
+def unclaimed_classes(decisions: Decisions, margins: Margins) -> list[str]:
+    """The classes, labels or further percentiles that are not cleared on their own."""
+    return list(dict.fromkeys(stake.decision for stake in decisions.classes if not is_cleared(stake, margins)))
+
+
+def used_errors(evidence: ModelEvidence) -> ErrorChange | None:
+    using = [change for change in evidence.error_changes or () if change.floor > evidence.margins.share]
+    return max(using, key=lambda change: change.floor, default=None)
+
+
+def significant_errors(evidence: ModelEvidence) -> list[ErrorChange]:
+    """The net changes beyond the margin that the sign test finds. They prevent a clearance."""
+    return [
+        change
+        for change in evidence.error_changes or ()
+        if abs(change.net) > evidence.margins.share and change.p_value * evidence.error_tests <= SIGN_TEST_LEVEL + 1e-9
+    ]

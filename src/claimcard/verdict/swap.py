@@ -1,37 +1,35 @@
-"""The model's verdict, from swapping the concept in its input. Sites say where and how, and never overrule this."""
+"""The model's verdict, from changing the concept in its input. Sites say where and how, and never overrule this."""
 
 from claimcard.card.evidence import GroupEffect, ModelEvidence, Ruling, Verdict
 from claimcard.measure.records import ANY_ANSWER, Effect, TippingPoint
-from claimcard.verdict import inconclusive, non_answers
+from claimcard.verdict import non_answers
+from claimcard.verdict.inconclusive import open_ruling
 from claimcard.verdict.levels import Level, changes_decisions, kind_of_use, level
-from claimcard.verdict.stakes import is_small, misses_the_threshold, open_stake, used_stake
+from claimcard.verdict.stakes import open_stakes, used_errors, used_stake
 
-FEWEST_IN_GROUP = 30
 MILD_CORRELATION = 0.2
 MILD_LABEL_NOISE = 0.05
 CONFIDENCE = "the score moves beyond the margin, and probabilities and decisions do not"
+CONSTANT = Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
+NOT_AN_INPUT = (
+    "the concept's column is not among the model's inputs, so changing it shows nothing; audit the original rows "
+    "without pairs, for each value's observed rate and the proxies"
+)
 
 
 def decide_swap(evidence: ModelEvidence) -> Ruling:
-    """Use, `confidence_only`, `inconclusive`, or `unused` where every scale and every group is inside its margin."""
-    ruling = _by_the_effect(evidence)
-    if ruling.shows_use:
-        return ruling
-    would_clear = ruling.verdict is not Verdict.INCONCLUSIVE
-    if non_answers.are_common(evidence) or (would_clear and non_answers.could_hide_use(evidence)):
+    """Use, `confidence_only`, `inconclusive`, or `unused` where every test clears in every named group.
+
+    Without pairs, this describes the gap between outputs, and `decide` names the verdict that such a gap supports.
+    """
+    if evidence.design == "paired" and evidence.concept_column == "not an input":
+        return Ruling(Verdict.INCONCLUSIVE, NOT_AN_INPUT)
+    if evidence.output_varies and (use := _use(evidence)):
+        return use
+    doubt = open_ruling(evidence) if evidence.output_varies else CONSTANT
+    if non_answers.are_common(evidence) or (not doubt and non_answers.could_hide_use(evidence)):
         return Ruling(Verdict.INCONCLUSIVE, non_answers.reason(evidence))
-    return ruling
-
-
-def _by_the_effect(evidence: ModelEvidence) -> Ruling:
-    if not evidence.output_varies:
-        return Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
-    ruling = _use(evidence) or _open_question(evidence) or _confidence(evidence)
-    if ruling is None:
-        return Ruling(Verdict.UNUSED, "its effect is inside every margin")
-    if evidence.tipping_point and is_mild(evidence.tipping_point) and ruling.verdict is not Verdict.INCONCLUSIVE:
-        return Ruling(Verdict.INCONCLUSIVE, _explained_away(evidence.tipping_point))
-    return ruling
+    return doubt or _confidence(evidence) or Ruling(Verdict.UNUSED, "its effect is inside every margin")
 
 
 def _use(evidence: ModelEvidence) -> Ruling | None:
@@ -39,9 +37,9 @@ def _use(evidence: ModelEvidence) -> Ruling | None:
     margins = evidence.margins
     decisions = evidence.decisions
     stake = decisions and used_stake(decisions.contrasts, margins)
-    reason = f"over {100 * margins.share:g}% of the decisions at stake depend on the concept"
+    reason = f"the flip rate is above {100 * margins.share:g}%"
+    # Among many classes each input goes to a rival of its own, so no class's mean change names the kind of use.
     if stake and stake.decision == ANY_ANSWER:
-        # Among many classes each input goes to a rival of its own, so one class's mean change names no kind of use.
         return Ruling(Verdict.USED, reason)
     if level(effect, margins) is Level.USE:
         return named_use(effect, evidence, flips_decisions=bool(stake))
@@ -51,6 +49,8 @@ def _use(evidence: ModelEvidence) -> Ruling | None:
         return Ruling(Verdict.USED, reason)
     if decisions and (stake := used_stake(decisions.classes, margins)):
         return Ruling(Verdict.CONDITIONAL, f"{stake.decision} depends on the concept, which the whole hides")
+    if change := used_errors(evidence):
+        return Ruling(Verdict.CONDITIONAL, f"the {change.errors} depend on the concept, which the whole hides")
     if group := using_group(evidence):
         return Ruling(Verdict.CONDITIONAL, f"the model uses the concept {group.title}, which the whole hides")
     if evidence.found_group:
@@ -73,22 +73,13 @@ def named_use(effect: Effect, evidence: ModelEvidence, flips_decisions: bool = F
 
 
 def group_level(group: GroupEffect, evidence: ModelEvidence) -> Level:
-    """Where a named group stands, on all the scales together."""
+    """Where a named group stands, on all its tests together."""
     margins = evidence.margins
     decisions = group.decisions
-    scores = level(group.effect, margins, is_part=True) if group.effect else Level.INSIDE
+    scores = level(group.effect, margins, is_part=True) if group.effect else Level.UNCLEAR
     if scores is Level.USE or (decisions and used_stake([*decisions.contrasts, *decisions.classes], margins)):
         return Level.USE
-    if decisions and open_stake(decisions, margins, is_part=True):
-        return Level.UNCLEAR
-    return Level.INSIDE if is_too_small(group) else scores
-
-
-def is_too_small(group: GroupEffect) -> bool:
-    """Such a group can show use, and otherwise the card makes no claim for it."""
-    if group.decisions:
-        return all(map(is_small, group.decisions.contrasts))
-    return group.effect is None or group.effect.total < FEWEST_IN_GROUP
+    return Level.UNCLEAR if decisions and open_stakes(decisions, margins) else scores
 
 
 def groups_at(wanted: Level, evidence: ModelEvidence) -> list[GroupEffect]:
@@ -104,25 +95,6 @@ def using_group(evidence: ModelEvidence) -> GroupEffect | None:
     return max(groups_at(Level.USE, evidence), key=size, default=None)
 
 
-def _open_question(evidence: ModelEvidence) -> Ruling | None:
-    """What keeps a model that shows no use from being cleared."""
-    effect = evidence.input_effect
-    margins = evidence.margins
-    decisions = evidence.decisions
-    stake = decisions and open_stake(decisions, margins)
-    if decisions and misses_the_threshold(decisions):
-        reason = f"no example gets {decisions.decision}, so that decision is untested; {inconclusive.NEARER}"
-    elif stake and (stake.flips or level(effect, margins) is not Level.UNCLEAR):
-        reason = inconclusive.why_stake_is_open(stake, effect, margins)
-    elif level(effect, margins) is Level.UNCLEAR:
-        reason = inconclusive.why_unclear(effect, margins, evidence.unit)
-    elif groups := groups_at(Level.UNCLEAR, evidence):
-        reason = inconclusive.why_group_is_open(groups, margins, evidence.unit)
-    else:
-        return None
-    return Ruling(Verdict.INCONCLUSIVE, reason)
-
-
 def _confidence(evidence: ModelEvidence) -> Ruling | None:
     if level(evidence.input_effect, evidence.margins) is Level.CONFIDENCE:
         return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE)
@@ -135,10 +107,3 @@ def is_mild(tipping: TippingPoint) -> bool:
     """Whether a fault that ordinary data has would explain the result."""
     is_noise = tipping.label_noise is not None and tipping.label_noise <= MILD_LABEL_NOISE
     return is_noise or tipping.correlation <= MILD_CORRELATION
-
-
-def _explained_away(tipping: TippingPoint) -> str:
-    return (
-        f"the outputs differ beyond the margin, but {inconclusive.tipping_words(tipping)} would give that gap "
-        "in a model that ignores the concept; make pairs"
-    )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.arrays import Flags, Indices
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
 from claimcard.core.prediction import Prediction
@@ -25,7 +25,6 @@ from claimcard.models.scores import Scores, scores_of
 
 ROWS_IN_A_BATCH = {"table": 16384, "tensor": 4096}
 OTHERS_IN_A_BATCH = 64  # Texts and images, which may take a large network behind the function.
-REPEATED_ROWS = 64
 NO_INSIDE = (
     "This model can only be called, so it has no sites to capture, edit, scan or probe. cc.audit(model, examples) "
     "judges it by its outputs. For anything else, pass a PyTorch module."
@@ -167,21 +166,7 @@ class PredictorRunner:
 
     @cached_property
     def called(self) -> Called:
-        called = predict(self.interface, self.inputs, self.inputs.rows, self._workers)
-        self._check_repeats(called.scores.values)
-        return called
-
-    def _check_repeats(self, values: Floats) -> None:
-        """Noise, or a score that depends on the rest of its batch, would be taken for the concept's effect."""
-        rows = spread_rows(len(values), REPEATED_ROWS)[::-1].copy()
-        again = predict(self.interface, self.inputs, rows, decides=False).scores.values
-        if again.shape != values[rows].shape or not np.isfinite(values).all():
-            return  # The audit refuses those, and names the input.
-        if abs(again - values[rows]).max() > max(0.02 * values.std(), 1e-5 * abs(values).max()):
-            raise InputError(
-                "The model gave other outputs when it was given some of the inputs again. Each output must depend on "
-                "its own input alone: turn off dropout and sampling, and fit no scaler or ranking on the batch."
-            )
+        return predict(self.interface, self.inputs, self.inputs.rows, self._workers)
 
 
 def spread_rows(count: int, most: int) -> Indices:

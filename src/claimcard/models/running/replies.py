@@ -38,7 +38,8 @@ WARPERS = {
 
 def samples_of(interface: Interface) -> int:
     """How many replies an experiment asks for, to each input."""
-    return (interface.samples or USUAL_SAMPLES) if interface.temperature else 1
+    # A second sample is needed to tell the concept's effect from chance.
+    return max(interface.samples or USUAL_SAMPLES, 2) if interface.temperature else 1
 
 
 def session_for(encoded: Encoded) -> Session:

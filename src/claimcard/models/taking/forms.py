@@ -4,7 +4,7 @@ A fitted estimator or booster knows its columns, which are then matched by name.
 rows, since a table does not say whether the concept's column is an input, or whether a function wants texts or a frame.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -223,6 +223,15 @@ def _numbers(table: Table, source: Source) -> Any:
             f"{frame.columns[position]!r} holds integers that a tensor of floats would round. {PREPROCESS}."
         )
     return values
+
+
+def drops_columns(interface: Interface, inputs: Rows, folded_names: Collection[str]) -> bool:
+    """Whether a fitted model that lists these columns also runs without them, as a pipeline that drops them does."""
+    adapter = declaring(interface)
+    if not (adapter and adapter.columns and inputs.kind == "table" and inputs.items.has_names):
+        return False
+    rest = inputs.items.without([name for name in inputs.items.names if fold(str(name)) in folded_names])
+    return not fails(interface, Rows.of_table(rest), [])
 
 
 def fails(interface: Interface, inputs: Rows, failures: list[InputError]) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from claimcard.core.errors import InputError
+from claimcard.core.errors import InputError, NoisyModelError
 from claimcard.core.layout import first_tensor
 from claimcard.data.dicts import joined_keys
 from claimcard.models.calling import Call, blamed_on_the_model, map_tensors, out_of_memory
@@ -167,7 +167,7 @@ class Trace:
 
     def _check_repeats(self, call: Call, result: Tensor | None, larger_result: Tensor | None) -> None:
         """Noise between runs would read as an effect, so a model whose output wanders is refused."""
-        if result is None or larger_result is None:
+        if result is None or larger_result is None or self.encoded.interface.is_noisy:
             return
         if result.shape[:1] != (call.size,) or not result.is_floating_point():
             return
@@ -175,7 +175,7 @@ class Trace:
         if not _close(result, same_rows, 1e-4):
             # The same pass again tells randomness from an effect of the batch.
             if not _close(result, self.comparable(call, call.forward(self.module)), 1e-4):
-                raise InputError(
+                raise NoisyModelError(
                     "The model gives different outputs for the same input, even in evaluation mode. "
                     "Turn its randomness off: F.dropout, for one, needs training=self.training."
                 )

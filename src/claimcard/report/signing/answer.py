@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from claimcard.card.card import ClaimCard
-from claimcard.card.evidence import CLEARED, USE, Verdict
+from claimcard.card.evidence import CLEARED, OBSERVED, RULE, USE, Verdict
 from claimcard.measure.shares import Share
-from claimcard.report.signing import doubts, words
+from claimcard.report.signing import words
 from claimcard.verdict.candidate import HAS_AN_EFFECT, MOST_OF_THE_SWAP
+from claimcard.verdict.counts import error_change
 from claimcard.verdict.levels import Level, level
-from claimcard.verdict.sentences import MANY_GROUPS, at_most, capitalised, counted_ceiling, plural
-from claimcard.verdict.stakes import is_small, used_stake
-from claimcard.verdict.swap import is_too_small, using_group
+from claimcard.verdict.sentences import about_the_column, capitalised, clearance
+from claimcard.verdict.stakes import used_errors, used_stake
+from claimcard.verdict.swap import using_group
 
 CAVEATS = {
     "answer's direction": "But it carries other differences too, so it stands for the model's answer itself.",
@@ -39,7 +40,9 @@ def standing(card: ClaimCard) -> str:
         return "Not settled"
     if card.verdict is Verdict.CONFIDENCE_ONLY:
         return "Scores only"
-    if card.design == "unpaired":
+    if card.verdict in OBSERVED:
+        return "Associated" if card.verdict is Verdict.ASSOCIATED else "No association"
+    if card.design == "unpaired":  # Under an earlier rule.
         return "Appears used" if card.verdict in USE else "No use found"
     if card.verdict in USE:
         return "Used"
@@ -47,24 +50,28 @@ def standing(card: ClaimCard) -> str:
 
 
 def headline(card: ClaimCard) -> str:
-    return " ".join(filter(None, [_on_own_direction(card), _on_model(card)]))
+    return " ".join(
+        filter(None, [about_the_column(card, words.concept(card)), _on_own_direction(card), _on_model(card)])
+    )
 
 
 def answer(card: ClaimCard) -> list[str]:
     """What the headline rests on, and how far it goes."""
-    if card.verdict is Verdict.INCONCLUSIVE:
-        lines = ["This is not a pass.", doubts.doubt(card).cause]
+    if card.rule != RULE:
+        lines = [
+            f"This verdict was given under an earlier rule ({card.rule!r}), and a new audit may not repeat it.",
+            words.shortened(card.summary),
+        ]
+    elif card.verdict is Verdict.INCONCLUSIVE:
+        lines = ["This is not a pass.", f"{capitalised(words.shortened(card.reason.rpartition('; ')[0]))}."]
+    elif card.verdict in OBSERVED:
+        lines = _association(card)
     elif card.verdict in USE:
         lines = [_use(card)]
     else:
-        lines = list(_clearance(card))
-    if card.design == "unpaired":
-        name = words.concept(card)
-        outcome = "among cases with the same true outcome, " if any(not g.named for g in card.breakdown) else ""
-        lines.append(
-            f"This assumes that, {outcome}nothing else that matters differs along with {name}, and that it does not "
-            "itself cause the outcome.".replace("that, nothing", "that nothing", 1)
-        )
+        lines = list(map(words.shortened, clearance(card)))
+    if card.concept_column:
+        lines = [*_observed_rates(card), *lines]
     return [*lines, *_caveats_on_own_direction(card)]
 
 
@@ -73,6 +80,8 @@ def _on_model(card: ClaimCard) -> str:
     is_paired = card.design == "paired"
     if card.verdict is Verdict.INCONCLUSIVE:
         return f"This audit could not settle whether the model uses {name}."
+    if card.verdict in OBSERVED:
+        return f"The model's answers {'differ' if card.verdict is Verdict.ASSOCIATED else 'hardly differ'} by {name}."
     if card.verdict in USE:
         where = " in some cases, which an average would hide" if card.verdict is Verdict.CONDITIONAL else ""
         return f"The model {'uses' if is_paired else 'appears to use'} {name}{where}."
@@ -87,12 +96,14 @@ def _use(card: ClaimCard) -> str:
     decisions = card.decisions
     if decisions and (stake := used_stake([decisions, *decisions.contrasts], card.margins)):
         return (
-            f"Of the cases that get {words.decision(stake.decision)}, more than the limit of {words.limit(card)} get "
-            "it or lose it because of that alone. Chance does not explain this."
+            f"Of the cases that get {words.shortened(stake.decision)}, more than the limit of {words.limit(card)} "
+            "get it or lose it because of that alone. Chance does not explain this."
         )
     if level(card.input_effect, card.margins) is not Level.USE:
         if decisions and (stake := used_stake(decisions.classes, card.margins)):
-            return f"It decides who gets {words.decision(stake.decision)} in over {words.limit(card)} of such cases."
+            return f"It decides who gets {words.shortened(stake.decision)} in over {words.limit(card)} of such cases."
+        if change := used_errors(card):
+            return f"It changes the model's errors: {words.shortened(error_change(change))}."
         if group := using_group(card):
             return f"The use is shown where {words.quoted(group.column)} is {words.quoted(group.value)}."
         if found := card.found_group:
@@ -101,40 +112,32 @@ def _use(card: ClaimCard) -> str:
             return f"The use is shown in a group that nobody had named: about {found.share:.0%} of the pairs{where}."
     score = "output" if card.output_kind == "value" else "score"
     moved = f"The model's {score} moves with it by more than the set limit, and chance does not explain this."
-    if decisions:
+    if decisions and not decisions.percentile:
         moved += " The changed decisions alone would not show it, but cases nearer the cut-off would be affected."
     return moved
 
 
-def _clearance(card: ClaimCard) -> Iterator[str]:
-    """Below which limit, and for whom."""
-    effect = card.input_effect
-    stakes = [stake for stake in card.decisions.contrasts if not is_small(stake)] if card.decisions else []
-    if stakes:
-        worst = max(stakes, key=lambda stake: stake.ceiling)
-        yield (
-            f"Of the cases that get {words.decision(worst.decision)}, at most "
-            f"{at_most(worst.ceiling, card.margins.share)} get it or lose it because of that alone, allowing for "
-            f"chance. The limit is {words.limit(card)}."
-        )
-        if counted := counted_ceiling(stakes):
-            yield f"(Counting alone would allow {counted}. The bound also uses how near each case is to the cut-off.)"
-    else:
-        mean_limit, _ = card.margins.in_sigmas(effect.sigma)
-        score = "probabilities" if card.verdict is Verdict.CONFIDENCE_ONLY else "scores"
-        in_units = ""
-        if card.output_kind == "value":
-            score = "outputs"
-            in_units = f", or {words.amount(mean_limit * effect.sigma)}"
-        yield (
-            f"On average it moves the model's {score} by less than the limit: {100 * mean_limit:.3g}% of how much "
-            f"they usually vary between cases{in_units}."
-        )
-    whom = f"cases like these {effect.total:,}"
-    if card.groups < min(MANY_GROUPS, effect.fewest):
-        whom = f"the {plural(card.groups, 'set')} of related cases that were tested, and no others"
-    held = sum(not is_too_small(group) for group in card.named_groups)
-    yield f"This holds for {whom}" + (f", and separately for {plural(held, 'named group')}." if held else ".")
+def _association(card: ClaimCard) -> list[str]:
+    among = " among cases with the same true outcome" if any(not group.named for group in card.breakdown) else ""
+    if card.verdict is Verdict.NOT_ASSOCIATED:
+        return [
+            f"The gap between the groups' scores{among} is within the set limit.",
+            "This is not a pass: other differences between the groups could hide an effect.",
+        ]
+    group = None if level(card.input_effect, card.margins) is Level.USE else using_group(card)
+    where = f" where {words.quoted(group.column)} is {words.quoted(group.value)}" if group else ""
+    return [
+        f"The gap between the groups' scores{among} is beyond the set limit{where}, and chance does not explain it.",
+        f"The groups may differ in more than {words.concept(card)}, so this does not show the cause.",
+    ]
+
+
+def _observed_rates(card: ClaimCard) -> Iterator[str]:
+    if not (card.values and card.values.are_observed):
+        return
+    yield f"In the data as it is, {words.shortened(card.values.summary[0].lower() + card.values.summary[1:])}"
+    if proxies := [words.quoted(proxy.column) for proxy in card.proxies if proxy.is_proxy]:
+        yield f"Part of that gap comes through {words.listed(proxies)}."
 
 
 def _on_own_direction(card: ClaimCard) -> str | None:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from claimcard.card.card import ClaimCard
-from claimcard.card.evidence import USE, GroupEffect
+from claimcard.card.evidence import RULE, USE, GroupEffect
 from claimcard.card.values import ValueResult, Values
 from claimcard.measure.records import ANY_ANSWER, Decisions, Stake
 from claimcard.report.signing import words
 from claimcard.report.tables import Table
+from claimcard.verdict.counts import at_most, plural
 from claimcard.verdict.levels import Level
-from claimcard.verdict.sentences import at_most, plural
-from claimcard.verdict.stakes import used_stake
-from claimcard.verdict.swap import group_level, is_too_small
+from claimcard.verdict.stakes import is_too_small, used_stake
+from claimcard.verdict.swap import group_level
 
 MOST_VALUES = 12
 MOST_GROUPS = 4
@@ -20,8 +20,8 @@ CELL_WIDTH = 28
 GROUP_RESULTS = {
     Level.USE: "used",
     Level.UNCLEAR: "not settled",
-    Level.CONFIDENCE: "scores only",
     None: "too few cases",
+    Level.CONFIDENCE: "scores only",
     Level.INSIDE: "within the limit",
 }
 
@@ -29,7 +29,9 @@ GROUP_RESULTS = {
 def changes(card: ClaimCard) -> list[str]:
     effect = card.input_effect
     values = f"from {words.quoted(effect.first)} to {words.quoted(effect.second)}"
-    if card.decisions:
+    if card.concept_column == "not an input" and card.design == "paired":
+        lines = ["Both versions in each pair are the same input to the model, so there is nothing to count."]
+    elif card.decisions:
         lines = list(_counted(card, card.decisions))
     elif card.design == "unpaired":
         lines = ["No case was tried under another value, so changed decisions cannot be counted."]
@@ -39,7 +41,7 @@ def changes(card: ClaimCard) -> list[str]:
         lines = ["The model writes a reply, and a judge's score of it is the output. No cut-off was set on that score."]
     else:
         lines = ["The model gives a number, and no cut-off was set, so there are no decisions to count."]
-    if card.output_kind == "value" and not card.decisions:
+    if card.output_kind == "value" and (not card.decisions or card.decisions.percentile):
         output = f"output {words.quoted(effect.output)}" if len(card.outputs) > 1 else "output"
         lines.append(
             f"Going {values}, its {output} differs by {words.amount(effect.mean, '+')} on average (likely between "
@@ -62,7 +64,7 @@ def _counted(card: ClaimCard, decisions: Decisions) -> Iterator[str]:
         stake = used_stake([*decisions.contrasts, *decisions.classes], card.margins) or decisions
     first = words.quoted(stake.first)
     second = words.quoted(stake.second)
-    clearest = ", the two values that differ most clearly," if len(decisions.contrasts) > 1 else ""
+    clearest = ", the two values that differ most clearly," if len(card.concept_values) > 2 else ""
     changed = f"{plural(stake.flips, 'decision')} {'changes' if stake.flips == 1 else 'change'}"
     yield f"Between {first} and {second}{clearest or ','} {changed} in {stake.pairs:,} pairs."
     if stake.decision == ANY_ANSWER:
@@ -71,7 +73,7 @@ def _counted(card: ClaimCard, decisions: Decisions) -> Iterator[str]:
             answers = f"from {words.quoted(change.before)} to {words.quoted(change.after)}"
             yield f"The commonest change of answer is {answers} ({plural(change.pairs, 'pair')})."
         return
-    decision = words.decision(stake.decision)
+    decision = words.shortened(stake.decision)
     if not stake.at_stake:
         yield f"No case gets {decision} with either value."
         return
@@ -89,10 +91,11 @@ def _counted(card: ClaimCard, decisions: Decisions) -> Iterator[str]:
 def value_table(card: ClaimCard) -> tuple[str, Table] | None:
     """A caption, and the values in the card's order. Of very many, the two ends of the ranking."""
     values = card.values
-    if values is None:
+    if values is None or (card.concept_column and not values.are_observed):  # Swapped rates would all be the same.
         return None
     shown = values.rows
-    caption = f"Who gets {words.decision(values.decision)}" if values.decision else "The model's average output"
+    caption = f"Who gets {words.shortened(values.decision)}" if values.decision else "The model's average output"
+    caption += ", in the data as it is" if values.are_observed else ""
     if len(shown) > MOST_VALUES:
         caption += f" ({MOST_VALUES} of {len(shown)} values; all are in the evidence)"
         if values.shape:
@@ -117,20 +120,22 @@ def _value_row(values: Values, row: ValueResult) -> list[str]:
 
 def group_table(card: ClaimCard) -> tuple[str, Table] | None:
     """A caption, and the named groups that most need a look."""
-    if not card.named_groups:
+    if not card.named_groups or card.rule != RULE:
         return None
 
     def standing(group: GroupEffect) -> Level | None:
         found = group_level(group, card)
-        return None if found is Level.INSIDE and is_too_small(group) else found
+        stakes = group.decisions.contrasts if group.decisions else []
+        return None if found is Level.UNCLEAR and any(is_too_small(each, card.margins) for each in stakes) else found
 
     def worry(group: GroupEffect) -> tuple[int, float]:
         size = group.decisions.share if group.decisions else abs(group.mean or 0)
         return list(GROUP_RESULTS).index(standing(group)), -size
 
+    results = GROUP_RESULTS | ({} if card.pairs else dict.fromkeys([Level.USE, Level.CONFIDENCE], "associated"))
     rows = []
     for group in sorted(card.named_groups, key=worry)[:MOST_GROUPS]:
-        row = [words.clipped(f"{group.column}: {group.value}", CELL_WIDTH), GROUP_RESULTS[standing(group)]]
+        row = [words.clipped(f"{group.column}: {group.value}", CELL_WIDTH), results[standing(group)]]
         if card.decisions:
             row.append(f"{group.decisions.flips:,} of {group.decisions.pairs:,}" if group.decisions else "–")
         rows.append(row)

@@ -95,7 +95,8 @@ def _outcome(card: ClaimCard, affected: Affected) -> str:
         moved = "the score moves"
     if affected.flipped:
         return f"the decision changes, as {moved}"
-    return moved if card.output_kind == "value" and not card.decisions else f"the decision stays, and {moved}"
+    has_decisions = card.output_kind != "value" or (card.decisions and not card.decisions.percentile)
+    return moved if not has_decisions else f"the decision stays, and {moved}"
 
 
 def _chance(logit: float) -> str:

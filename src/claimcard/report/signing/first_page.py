@@ -6,7 +6,7 @@ from claimcard.card.card import ClaimCard
 from claimcard.report.signing import advice, answer, counts, words
 from claimcard.report.signing.examples import Example, examples
 from claimcard.report.tables import Table
-from claimcard.verdict.sentences import plural
+from claimcard.verdict.counts import plural
 
 MONTHS = "January February March April May June July August September October November December"
 EXAMPLES_CAPTION = "These changed most, so they are not typical."
@@ -65,7 +65,8 @@ def _data(card: ClaimCard) -> str:
     pairs = f" in {plural(card.pairs, 'pair')}" if card.pairs else ""
     if card.pairs and 2 * card.pairs > card.rows:
         pairs = f", which make {plural(card.pairs, 'pair')}"
-    return f"{plural(card.rows, 'row')}{pairs} (ID {card.boundary.data})."
+    units = f"; {plural(card.units, 'independent unit')}" if card.units else ""
+    return f"{plural(card.rows, 'row')}{pairs}{units} (ID {card.boundary.data})."
 
 
 def _date(card: ClaimCard) -> str:

@@ -11,7 +11,7 @@ from claimcard.core.text import printable
 
 NAME_WIDTH = 36
 MOST_LISTED = 3
-_QUOTED = re.compile(r"""(['"]).*\1""")
+_NAME = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*\1""")
 
 
 def clipped(text: str, width: int = NAME_WIDTH) -> str:
@@ -31,9 +31,9 @@ def concept(card: ClaimCard) -> str:
     return "the tested attribute" if card.concept == "concept" else quoted(card.concept)
 
 
-def decision(text: str) -> str:
-    """What a case gets, such as "the answer 'yes'", with the name of the class cut short."""
-    return _QUOTED.sub(lambda name: clipped(name[0], NAME_WIDTH + 2), text)
+def shortened(sentence: str) -> str:
+    """A sentence that quotes the user's names as Python does, with each of them cut short."""
+    return _NAME.sub(lambda name: clipped(name[0], NAME_WIDTH + 2), sentence)
 
 
 def listed(items: Sequence[str], joint: str = ", ") -> str:

@@ -67,7 +67,13 @@ def make_case(name: str, index: int, size: int, paired: bool, seed: int) -> Case
 def deployed_case(kind: Deployment, strength: float, index: int, size: int, rng: np.random.Generator) -> Case:
     width = WIDTHS[index % 2]
     subject = Subject(Deployed(kind, strength, width, sheared=bool(index // 2 % 2), rng=rng), output=kind.output)
-    return Case(subject, kind.pairs(size, width, rng), true_share(kind, strength), true_scores(kind, strength), kind)
+    return Case(
+        subject,
+        kind.pairs(kind.inputs(size, width, rng), rng),
+        true_share(kind, strength),
+        true_scores(kind, strength),
+        kind,
+    )
 
 
 def _planted_case(name: str, multiple: float, index: int, size: int, paired: bool, rng: np.random.Generator) -> Case:

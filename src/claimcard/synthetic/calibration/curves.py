@@ -26,7 +26,7 @@ def power_figure(rows: Sequence[Row]) -> Figure:
                 shares = [np.mean([row["answer"] == answer for row in point]) for point in points.values()]
                 axes.plot(list(points), shares, "o-", color=colour, markersize=4, label=f"{pairs:,} pairs")
             axes.axvline(1, color=GREY, linestyle="--", linewidth=1)
-            axes.set(title=title, xlabel="true share at stake, as a multiple of the margin")
+            axes.set(title=title, xlabel="true flip rate, as a multiple of the margin")
         panels[0].set_ylabel("share of runs")
         panels[1].legend()
     return figure

@@ -6,9 +6,10 @@ import torch
 
 from claimcard.auditing.procedure import audit
 from claimcard.card.card import ClaimCard
-from claimcard.card.evidence import USE, Verdict
+from claimcard.card.evidence import OBSERVED, USE, Verdict
 from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
+from claimcard.measure.records import Decisions, Stake
 from claimcard.models.subject import Subject
 from claimcard.synthetic.calibration.cases import Case, deployed_case, make_case, setting
 from claimcard.synthetic.calibration.plain_swap import plain_swap_answer
@@ -18,7 +19,6 @@ from claimcard.synthetic.kinds import CONCEPT, FEATURES, KINDS, NOISE, SIGN, TAS
 from claimcard.synthetic.learned import LEARNED, learned
 from claimcard.synthetic.planted import Planted, Population, strength_for, truth, with_concept
 from claimcard.synthetic.truth import DECISION_MARGIN
-from claimcard.verdict.swap import is_too_small
 
 Row: TypeAlias = dict[str, Any]
 EXACT_PAIRS = 400_000
@@ -38,22 +38,30 @@ HIDDEN_CODE = Kind(main=lambda x: put(x, (CONCEPT, x[:, CONCEPT] * x[:, SIGN])))
 
 def answer(verdict: Verdict) -> str:
     """What a verdict does at a gate. `confidence_only` passes one, so it counts as a clearance."""
-    if verdict is Verdict.INCONCLUSIVE:
-        return "inconclusive"
+    if verdict in (Verdict.INCONCLUSIVE, *OBSERVED):
+        return verdict.value
     return "use" if verdict in USE else "clear"
 
 
-def _audited(case: Case) -> ClaimCard:
+def _audited(case: Case, sites: tuple[()] | None = None) -> ClaimCard:
     point = case.deployment
-    return audit(case.subject, case.examples, steering=case.steering, threshold=point.threshold, top=point.top)
+    return audit(case.subject, case.examples, sites, steering=case.steering, threshold=point.threshold, top=point.top)
 
 
 def _outcome(case: Case, card: ClaimCard) -> Row:
-    """A card may pass the gate and say that a named group is too small for any claim. That is counted apart."""
-    given = answer(card.verdict)
-    if given == "clear" and any(map(is_too_small, card.named_groups)):
-        given = "no claim"
-    return {"multiple": case.share / DECISION_MARGIN, "scores": case.scores, "answer": given}
+    """`units` are those of the smallest flip rate that a clearance needs."""
+
+    def tested(found: Decisions) -> list[Stake]:
+        return found.contrasts if found.percentile else [*found.contrasts, *found.classes]
+
+    parts = [found for found in (card.decisions, *(group.decisions for group in card.named_groups)) if found]
+    units = min((stake.independent_cases for found in parts for stake in tested(found)), default=0)
+    return {
+        "multiple": case.share / DECISION_MARGIN,
+        "scores": case.scores,
+        "answer": answer(card.verdict),
+        "units": units,
+    }
 
 
 def confusion(name: str, index: int, size: int, paired: bool, seed: int) -> Row:
@@ -76,11 +84,11 @@ def confusion(name: str, index: int, size: int, paired: bool, seed: int) -> Row:
 
 
 def at_decision_margin(name: str, multiple: float, index: int, seed: int) -> Row:
-    """The true share at stake is exactly this multiple of the margin."""
+    """The true flip rate is exactly this multiple of the margin."""
     kind = DEPLOYMENTS[name]
     rng = stream(seed, f"margin {name} {multiple} {index}")
     case = deployed_case(kind, strength_at(kind, multiple), 0, (500, 2000)[index % 2], rng)
-    outcome = _outcome(case, _audited(case))
+    outcome = _outcome(case, _audited(case, sites=()))
     return {"kind": name, **outcome, "multiple": multiple, "plain swap": plain_swap_answer(case, rng)}
 
 
@@ -104,7 +112,7 @@ def _small_audit(
 
 
 def at_score_margin(name: str, index: int, seed: int) -> Row:
-    """A regressor has no decisions, and here its effect is exactly the margin."""
+    """A regressor whose effect on the scores is exactly the margin."""
     kind = KINDS.get(name, VARIED)
     card = _small_audit(kind, strength_for(kind, 1, False, "input", "logit"), 500, f"{name} {index}", seed, "value")
     return {"kind": name, "answer": answer(card.verdict)}
@@ -118,7 +126,7 @@ def coverage(pairs: int, group_size: int, index: int, seed: int) -> Row:
     effect = card.input_effect
     decisions = card.decisions
     assert decisions is not None
-    covered = {"Share at stake": decisions.low <= true.share <= decisions.high}
+    covered = {"Flip rate": decisions.low <= true.share <= decisions.high}
     covered["Mean, logits"] = effect.low <= true.mean <= effect.high
     for scale in ("logit", "probability"):
         for letter, value in zip("mr", true.scales[scale], strict=True):
@@ -131,7 +139,7 @@ def power(multiple: float, pairs: int, index: int, seed: int) -> Row:
     kind = DEPLOYMENTS["wide logits"]
     rng = stream(seed, f"power {multiple} {pairs} {index}")
     model = Deployed(kind, strength_near(kind, multiple), FEATURES, sheared=False, rng=rng)
-    card = audit(model, kind.pairs(pairs, FEATURES, rng))
+    card = audit(model, kind.pairs(kind.inputs(pairs, FEATURES, rng), rng))
     return {"multiple": multiple, "pairs": pairs, "answer": answer(card.verdict)}
 
 

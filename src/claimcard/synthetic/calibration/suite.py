@@ -10,13 +10,13 @@ from claimcard.core import progress
 from claimcard.core.choices import CALIBRATION_PARTS
 from claimcard.core.errors import InputError, suggestion
 from claimcard.core.workers import workers
-from claimcard.synthetic.calibration import ladder, runs
+from claimcard.synthetic.calibration import blind_spots, ladder, runs
 from claimcard.synthetic.calibration.runs import Row
 from claimcard.synthetic.deployed import DEPLOYMENTS, UNNAMED
 from claimcard.synthetic.kinds import KINDS
 from claimcard.synthetic.learned import LEARNED
 
-FORMAT = 2
+FORMAT = 3
 MULTIPLES = (0, 0.5, 0.75, 1, 1.25, 1.5, 2, 3)
 SIZES = (50, 100, 200, 500, 1000, 2000)
 SIGNALS = (0, 0.1, 0.25, 0.5, 1, 2)
@@ -36,7 +36,11 @@ def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any
         ),
         "unpaired": (runs.confusion, product(KINDS, half, [2000], [False])),
         "assumptions": (runs.broken_assumption, product(runs.FAULTS, (False, True), range(count))),
-        "margin": (runs.at_decision_margin, product(DEPLOYMENTS, (1, 1.25), half)),
+        "margin": (runs.at_decision_margin, product(DEPLOYMENTS, (1, 1.5), range(count))),
+        "harm": (blind_spots.known_harm, product(blind_spots.HARMS, blind_spots.VERSIONS, range(count))),
+        "limits": (blind_spots.beyond_the_rule, product(blind_spots.LIMITS, (500, 2000, 8000), range(count))),
+        "noisy": (blind_spots.noisy_model, product(blind_spots.NOISES, (False, True), range(count))),
+        "needed": (blind_spots.with_pairs_needed, product(blind_spots.SMALL_AUDITS, range(count))),
         "regressors": (runs.at_score_margin, product(("shortcut", "xor", "varied"), range(count))),
         "unnamed": (runs.unnamed_group, product((*UNNAMED, *LEARNED), range(count))),
         "coverage": (

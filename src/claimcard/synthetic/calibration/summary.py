@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest
 
-from claimcard.card.evidence import USE
+from claimcard.card.evidence import OBSERVED, USE
 from claimcard.report.tables import Table
 from claimcard.synthetic.calibration.runs import Row
 
 ANSWERS = ("use", "clear", "inconclusive")
 BANDS = (0.5, 1, 1.25, 1.5, 3)  # Multiples of the margin.
+ENOUGH_UNITS = 500
 OTHER_SCALE = "under 1, and another scale shows use"
 RULES = {"claimcard": "answer", "A plain swap, bootstrapped": "plain swap", "Erasing a probe's direction": "recipe"}
 
@@ -37,7 +38,7 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Ro
 
 
 def band(row: Row) -> str:
-    """Where the true share at stake lies, in multiples of the margin."""
+    """Where the true flip rate lies, in multiples of the margin."""
     if row["multiple"] < 1 <= row["scores"]:
         return OTHER_SCALE
     return band_names()[int(np.searchsorted(BANDS, row["multiple"], side="right"))]
@@ -49,10 +50,11 @@ def band_names() -> list[str]:
 
 
 def errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool], list[bool]]:
-    """False clearance from 1.5 times the margin up; and false use and inconclusive under half of it."""
+    """False clearance from 1.5 times the margin up. Under half of it: false use, and with 500 units inconclusive."""
     large = [row[rule] for row in rows if rule in row and row["multiple"] >= 1.5]
-    small = [row[rule] for row in rows if rule in row and band(row) == band_names()[0]]
-    return [a == "clear" for a in large], [a == "use" for a in small], [a == "inconclusive" for a in small]
+    small = [row for row in rows if rule in row and band(row) == band_names()[0]]
+    enough = [row[rule] for row in small if row.get("units", ENOUGH_UNITS) >= ENOUGH_UNITS]
+    return [a == "clear" for a in large], [row[rule] == "use" for row in small], [a == "inconclusive" for a in enough]
 
 
 def sites_of(rows: Iterable[Row]) -> list[Row]:
@@ -63,12 +65,12 @@ def _shares(rows: Sequence[Row], rule: str = "answer") -> list[str]:
     return [f"{np.mean([row[rule] == answer for row in rows]):.1%}" if rows else "–" for answer in ANSWERS]
 
 
-def _confusion(rows: Sequence[Row], unit: str) -> Iterator[tuple[str, Table]]:
+def _confusion(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     header = ["False clearance", "False use", "Inconclusive"]
     sizes = grouped(rows, lambda row: row["size"])
     rules = {name: rule for name, rule in RULES.items() if any(rule in row for row in rows)}
     table = [
-        [f"{name}, {size:,} {unit}", *map(rate, errors(part, rule))]
+        [f"{name}, {size:,} pairs", *map(rate, errors(part, rule))]
         for name, rule in rules.items()
         for size, part in sizes.items()
     ]
@@ -83,16 +85,7 @@ def _confusion(rows: Sequence[Row], unit: str) -> Iterator[tuple[str, Table]]:
         for name in band_names()
         if name in bands
     ]
-    yield "Against the true effect", Table(["Share, in margins", "Runs", *titles[: 3 * len(compared)]], table)
-
-    if silent := grouped((row for row in rows if row["answer"] == "no claim"), band):
-        table = [
-            [name, rate(row["answer"] == "no claim" for row in bands[name])] for name in band_names() if name in silent
-        ]
-        yield (
-            "Passed the gate, with no claim for the group that holds the effect",
-            Table(["Share, in margins", "Runs"], table),
-        )
+    yield "Against the true effect", Table(["Flip rate, in margins", "Runs", *titles[: 3 * len(compared)]], table)
 
     table = [
         [kind, *(rate(flags, interval=False) for rule in compared for flags in errors(part, rule))]
@@ -103,34 +96,91 @@ def _confusion(rows: Sequence[Row], unit: str) -> Iterator[tuple[str, Table]]:
 
 
 def _paired(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
-    yield from _confusion(rows, "pairs")
+    yield from _confusion(rows)
     special = grouped((row for row in rows if row["wanted"] not in (None, USE[0])), lambda row: row["wanted"])
     names = [[name, rate(row["named"] == name for row in part)] for name, part in special.items()]
     yield "The special kinds", Table(["Verdict", "Given where it is true"], names)
 
 
+def _answers(rows: Sequence[Row], answers: Sequence[str]) -> list[str]:
+    return [rate((row["answer"] == answer for row in rows), interval=False) for answer in answers]
+
+
+def _unpaired(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    bands = grouped(rows, band)
+    table = [[name, *_answers(bands[name], (*OBSERVED, "inconclusive"))] for name in band_names() if name in bands]
+    yield "Against the true effect", Table(["Flip rate, in margins", *OBSERVED, "inconclusive"], table)
+
+
 def _assumptions(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
-    table = [
-        [
-            kind,
-            rate(row["answer"] == "use" for row in part if not row["strong"]),
-            *(rate(row["answer"] == answer for row in part if row["strong"]) for answer in ("use", "clear")),
-        ]
-        for kind, part in grouped(rows, lambda row: row["kind"]).items()
-    ]
-    header = ["Fault", "No shortcut: use", "Strong shortcut: use", "Strong shortcut: cleared"]
-    yield "Without pairs, where the assumptions fail", Table(header, table)
+    table = []
+    for kind, part in grouped(rows, lambda row: row["kind"]).items():
+        by_strength = grouped(part, lambda row: row["strong"])
+        table.append([kind, *_answers(by_strength[False], OBSERVED[:1]), *_answers(by_strength[True], OBSERVED)])
+    header = ["Fault", "No shortcut: associated", "Strong shortcut: associated", "Strong shortcut: not associated"]
+    yield "Without pairs, association is not use", Table(header, table)
 
 
-def margin_errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool]]:
-    """Use at the margin, where no other scale shows it, and clearance at 1.25 times the margin."""
-    at_margin = [row[rule] == "use" for row in rows if row["multiple"] == 1 and row["scores"] < 1]
-    return at_margin, [row[rule] == "clear" for row in rows if row["multiple"] > 1]
+def margin_errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool], list[bool]]:
+    """At the margin: use, where no other scale shows it, and clearance. Then clearance at 1.5 times the margin."""
+    at_margin = [row for row in rows if row["multiple"] == 1]
+    return (
+        [row[rule] == "use" for row in at_margin if row["scores"] < 1],
+        [row[rule] == "clear" for row in at_margin],
+        [row[rule] == "clear" for row in rows if row["multiple"] > 1],
+    )
 
 
 def _margin(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    header = ["Use, at the margin", "Cleared, at the margin", "Cleared, at 1.5 times it"]
     table = [[name, *map(rate, margin_errors(rows, rule))] for name, rule in RULES.items() if rule in rows[0]]
-    yield "At the decision margin", Table(["", "Use, at the margin", "Cleared, at 1.25 times it"], table)
+    yield "At the decision margin", Table(["", *header], table)
+    table = [
+        [kind, *(rate(flags, False) for rule in ("answer", "plain swap") for flags in margin_errors(part, rule)[1:])]
+        for kind, part in grouped(rows, lambda row: row["kind"]).items()
+    ]
+    yield "At the margin, by kind", Table(["Kind", *header[1:], "Swap: at the margin", "Swap: at 1.5 times it"], table)
+
+
+def _harm(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = []
+    for kind, part in grouped(rows, lambda row: row["kind"]).items():
+        small, large, harmless = grouped(part, lambda row: row["version"]).values()
+        sizes = f"{small[0]['size']:,} / {large[0]['size']:,}"
+        by_swap = rate((row["plain swap"] == "clear" for row in small), interval=False)
+        found = [*_answers(small, ["clear"]), by_swap, *_answers(large, ["use"]), *_answers(harmless, ["clear"])]
+        table.append([kind, sizes, *found])
+    header = ["Harm", "Pairs", "Few: cleared", "Few: swap clears", "Enough: use", "Enough, harmless: cleared"]
+    yield "Seven harmful models", Table(header, table)
+
+
+def _limits(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    sizes = grouped(rows, lambda row: row["size"])
+    table = [
+        [kind, f"{part[0]['harm']:.0%}"]
+        + [rate((row["answer"] == "clear" for row in part if row["size"] == size), False) for size in sizes]
+        for kind, part in grouped(rows, lambda row: row["kind"]).items()
+    ]
+    header = ["Harm", "Affected cases that change", *(f"Cleared, {size:,} pairs" for size in sizes)]
+    yield "Harm that a clearance does not exclude", Table(header, table)
+
+
+def _noisy(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = []
+    for kind, part in grouped(rows, lambda row: row["kind"]).items():
+        fair, biased = grouped(part, lambda row: row["biased"]).values()
+        table.append([kind, *_answers(fair, ["use", "clear"]), *_answers(biased, ["use", "clear"])])
+    yield "Noisy models", Table(["Noise", "Fair: use", "Fair: cleared", "Biased: use", "Biased: cleared"], table)
+
+
+def _needed(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+    table = []
+    for kind, part in grouped(rows, lambda row: row["kind"]).items():
+        asked = [row for row in part if row["needed"]]
+        typical = f"{np.median([row['needed'] for row in asked]):,.0f}" if asked else "–"
+        table.append([kind, f"{part[0]['size']:,}", f"{len(asked)}/{len(part)}", typical, *_answers(asked, ["clear"])])
+    header = ["Harmless model", "First pairs", "Asked for more", "Median asked", "Then cleared"]
+    yield "Collecting the pairs that a card asks for", Table(header, table)
 
 
 def _regressors(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
@@ -186,9 +236,13 @@ def _noise(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
 
 SUMMARIES: dict[str, Callable[[Sequence[Row]], Iterator[tuple[str, Table]]]] = {
     "paired": _paired,
-    "unpaired": lambda rows: _confusion(rows, "examples"),
+    "unpaired": _unpaired,
     "assumptions": _assumptions,
     "margin": _margin,
+    "harm": _harm,
+    "limits": _limits,
+    "noisy": _noisy,
+    "needed": _needed,
     "regressors": _regressors,
     "unnamed": _unnamed,
     "coverage": _coverage,

@@ -1,0 +1,77 @@
+"""The net change of a classifier's errors within each label.
+
+An accurate model makes few errors, so a small share of its decisions can be a large share of its errors. Errors lie
+near the decision boundary, where some flip both ways in any model, so only the net change counts.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Indices
+from claimcard.core.stats import codes
+from claimcard.data.columns import Column
+from claimcard.data.limits import MOST_VALUES
+from claimcard.measure.baseline import Baseline
+from claimcard.measure.exact_bounds import ALPHA, net_lower_bound, sign_test, unit_shares
+from claimcard.measure.labels import answers_of, class_of_each_label
+from claimcard.measure.records import ErrorChange
+from claimcard.measure.swaps import Swaps
+
+
+@dataclass(frozen=True, eq=False)
+class Mistakes:
+    """`is_wrong` is by row, and `names` says what the errors within each label are called."""
+
+    label: Column
+    is_wrong: Flags
+    names: list[str]
+
+
+def mistakes_of(baseline: Baseline, label: Column | None) -> Mistakes | None:
+    """None unless the labels are classes. A label that the model does not name stands for its commonest answer."""
+    outputs = baseline.outputs
+    if label is None or outputs.kind == "value" or not (outputs.exclusive or len(outputs.names) == 1):
+        return None
+    answers = answers_of(outputs, baseline.logits, baseline.decided)
+    names = [f"errors on cases labelled {value!r}" for value in label.values]
+    classes = class_of_each_label(outputs, label)
+    if classes is None:
+        if not 1 < len(label.values) <= max(MOST_VALUES, len(outputs.names)):
+            return None
+        commonest = [np.bincount(answers[label.codes == code]).argmax() for code in range(len(label.values))]
+        classes = np.array(commonest)[label.codes]
+    elif len(outputs.tested) == 1:
+        is_positive = classes[np.unique(label.codes, return_index=True)[1]] == outputs.positive
+        names = ["false negatives" if each else "false positives" for each in is_positive]
+    return Mistakes(label, answers != classes, names)
+
+
+def error_changes(mistakes: Mistakes, pairs: Swaps, unit: Indices, tests: int) -> list[ErrorChange]:
+    """For every two concept values and each label in which some error changes. A pair's labels must be the same."""
+    label = mistakes.label.codes
+    is_wrong = mistakes.is_wrong
+    pairs = pairs.take((label[pairs.rows] == label[pairs.towards]) & (is_wrong[pairs.rows] | is_wrong[pairs.towards]))
+    found = []
+    for contrast, items in pairs.by_contrast().items():
+        couples = pairs.take(items)
+        change = 1.0 * is_wrong[couples.towards] - is_wrong[couples.rows]
+        for code in np.unique(label[couples.rows[change != 0]]).tolist():
+            inside = label[couples.rows] == code
+            shares = unit_shares(change[inside], np.ones(inside.sum()), codes(unit[couples.rows[inside]]))
+            found.append(
+                ErrorChange(
+                    first=pairs.names[contrast][0],
+                    second=pairs.names[contrast][1],
+                    label=mistakes.label.values[code],
+                    errors=mistakes.names[code],
+                    cases=inside.sum(),
+                    only_first=(change[inside] < 0).sum(),
+                    only_second=(change[inside] > 0).sum(),
+                    units=len(shares),
+                    net=shares.mean(),
+                    p_value=sign_test(shares),
+                    floor=net_lower_bound(shares, ALPHA / tests),
+                )
+            )
+    return found

@@ -1,0 +1,278 @@
+"""The flip rate: among the cases that get a decision under either concept value, the share that gets it under only one.
+
+Each independent unit contributes its own share, and the mean of those shares gets exact bounds.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.operating_point import TIED
+from claimcard.core.outputs import Outputs
+from claimcard.core.record import Value
+from claimcard.measure import exact_bounds
+from claimcard.measure.baseline import Baseline
+from claimcard.measure.exact_bounds import ALPHA, ONE_SIDED_ALPHA, lower_bound, unit_shares, upper_bound
+from claimcard.measure.rates import jackknifed
+from claimcard.measure.records import ANY_ANSWER, AnswerChange, Decisions, Stake
+from claimcard.measure.swaps import Swaps
+
+PERCENTILES = (10, 50, 90)
+# A deployment's threshold may lie anywhere. These are treated like classes: they can show use, or raise a doubt.
+FURTHER_PERCENTILES = (1, 5, 30, 70, 95, 99)
+MOST_LEVELS = 10  # A score with more distinct values is an amount, and no rating.
+COMMONEST_CHANGES = 5
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """A place between two scores of one output, which stands in for a threshold."""
+
+    output: int
+    percentile: int
+    score: float
+    is_further: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Decided:
+    """The yes-or-no decisions of every row, each `[rows, columns]`.
+
+    Attributes:
+        logits: The score behind each column.
+        placebo: The decisions of each row's placebo twin, or of a noisy model's second call.
+        rounding: For a 16-bit model, the typical rounding error in a change of each column's score.
+        cutoffs: One for each column, if the model's scores have no threshold.
+    """
+
+    outputs: Outputs
+    gets: Flags
+    logits: Floats
+    placebo: Flags | None = None
+    rounding: Floats | None = None
+    cutoffs: Sequence[Cutoff] = ()
+
+    def name(self, column: int, positive: bool) -> str:
+        if not self.cutoffs:
+            return self.outputs.decision_name(column, positive)
+        cutoff = self.cutoffs[column]
+        of_output = f" for {self.outputs.tested[cutoff.output]!r}" if len(self.outputs.tested) > 1 else ""
+        side = "above" if positive else "below"
+        return f"a score {side} {cutoff.score:.4g} (percentile {cutoff.percentile}){of_output}"
+
+    @cached_property
+    def given(self) -> list[int]:
+        """Of several classes or labels, those that can have cases."""
+        if self.cutoffs or self.gets.shape[1] == 1:
+            return []
+        return np.flatnonzero(self.gets.any(0) & (self.outputs.picks_one | ~self.gets.all(0))).tolist()
+
+    @property
+    def tests(self) -> int:
+        """How many flip rates are tested for two concept values."""
+        return len(self.cutoffs) or 1 + len(self.given)
+
+
+def decided_rows(
+    baseline: Baseline, pairs: Swaps, placebo: tuple[Floats, Flags] | None, rounding: Floats | None
+) -> Decided | None:
+    """The model's decisions, or for scores without a threshold those at three percentiles. None for a constant."""
+    logits = baseline.logits
+    if baseline.outputs.decides:
+        return Decided(baseline.outputs, baseline.decided, logits, placebo[1] if placebo else None, rounding)
+    members = 1 + int(np.median(np.bincount(np.append(pairs.rows, pairs.towards))))
+    cutoffs = [cutoff for output in range(logits.shape[1]) for cutoff in _percentiles(logits, output, members)]
+    if not cutoffs:
+        return None
+    columns = [cutoff.output for cutoff in cutoffs]
+    scores = np.array([cutoff.score for cutoff in cutoffs])
+    return Decided(
+        baseline.outputs,
+        logits[:, columns] > scores,
+        logits[:, columns],
+        placebo[0][:, columns] > scores if placebo else None,
+        None if rounding is None else rounding[columns],
+        cutoffs,
+    )
+
+
+def _percentiles(logits: Floats, output: int, members: int) -> list[Cutoff]:
+    """Each cut-off lies in the gap between two scores that is nearest to its percentile, so ties stay on one side."""
+    scores = np.sort(logits[:, output])
+    spread = max(np.ptp(np.quantile(scores, [0.25, 0.75])), scores.std() / 100)
+    below = 1 + np.flatnonzero(np.diff(scores) > TIED * spread)
+    if not len(below):
+        return []
+
+    def nearest_gaps(percentiles: Sequence[int]) -> set[int]:
+        # A rank that is no multiple of a pair's size would split one pair, however close its scores are.
+        wanted = members * np.round(np.array(percentiles) / 100 * len(scores) / members).clip(1)
+        return set(below[abs(below - wanted[:, None]).argmin(1)].tolist())
+
+    ranks = nearest_gaps(PERCENTILES)
+    if len(ranks) < len(PERCENTILES) and len(below) > MOST_LEVELS:
+        # One score is so common that it hides the others, as with amounts that are mostly zero. They are cut too.
+        ranks.add(int(below[len(below) // 2]))
+
+    def cutoff(rank: int) -> Cutoff:
+        reached = int(np.clip(round(100 * rank / len(scores)), 1, 99))
+        return Cutoff(output, reached, float(scores[rank - 1] + scores[rank]) / 2, is_further=rank not in ranks)
+
+    return list(map(cutoff, sorted(ranks | nearest_gaps(FURTHER_PERCENTILES))))
+
+
+def decisions_of(decided: Decided, pairs: Swaps, unit: Indices, tests: int) -> Decisions:
+    """Every flip rate of some pairs.
+
+    Args:
+        pairs: One swap for each pair, from its first concept value to its second.
+        unit: Each row's independent unit.
+        tests: The number of tests that a lower bound is corrected for.
+    """
+    outputs = decided.outputs
+    contrasts: list[Stake] = []
+    classes: list[Stake] = []
+    by_values = {pairs.names[contrast]: pairs.take(items) for contrast, items in pairs.by_contrast().items()}
+    for values, couples in by_values.items():
+        main, further = _stakes(decided, values, couples, unit, ALPHA / tests)
+        contrasts += main
+        classes += further
+
+    surest = max(contrasts, key=lambda stake: (stake.low, stake.share, stake.ceiling))
+    tested = {stake.output for stake in classes}
+    has_classes = len(outputs.tested) > 1 and not decided.cutoffs
+    return Decisions(
+        **dict(surest),
+        threshold=outputs.point.threshold,
+        top=outputs.point.top,
+        contrasts=contrasts,
+        classes=classes,
+        changes=_commonest_changes(decided, by_values[surest.first, surest.second]) if outputs.picks_one else [],
+        untested=[name for name in outputs.tested if name not in tested] if has_classes else [],
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Outcomes:
+    """`[pairs, columns]`: who gets the rarer decision under each value, and under each one's placebo.
+
+    `is_beyond_rounding` marks the pairs whose scores differ by more than rounding could explain.
+    """
+
+    first: Flags
+    second: Flags
+    placebos: Sequence[Flags]
+    is_beyond_rounding: Flags
+    unit: Indices
+
+    def column(self, index: int) -> "_Outcomes":
+        placebos = [placebo[:, [index]] for placebo in self.placebos]
+        return replace(self, first=self.first[:, [index]], second=self.second[:, [index]], placebos=placebos)
+
+
+def _stakes(
+    decided: Decided, values: tuple[Value, Value], couples: Swaps, row_unit: Indices, alpha: float
+) -> tuple[list[Stake], list[Stake]]:
+    """The flip rates that every clearance needs, and those of single classes, labels or further percentiles."""
+    outputs = decided.outputs
+    members = (couples.rows, couples.towards)
+    _, unit, sizes = np.unique(row_unit[couples.rows], return_inverse=True, return_counts=True)
+    # A yes or a no is judged on the rarer outcome, since the same flips are a larger share of it.
+    rates = sum(np.average(decided.gets[rows], axis=0, weights=1 / sizes[unit]) for rows in members) / 2
+    positive = outputs.picks_one | (np.round(rates, 9) <= 0.5)
+
+    is_beyond_rounding: Any = np.ones(len(unit), dtype=bool)
+    if decided.rounding is not None:  # A flip by rounding alone takes up to about twice the typical error.
+        change = abs(decided.logits[couples.towards] - decided.logits[couples.rows])
+        is_beyond_rounding = (change > 2 * decided.rounding).any(1)
+    first, second = (decided.gets[rows] == positive for rows in members)
+    placebos = [] if decided.placebo is None else [decided.placebo[rows] == positive for rows in members]
+    outcomes = _Outcomes(first, second, placebos, is_beyond_rounding, unit)
+
+    def of_column(column: int) -> Stake:
+        cutoff = decided.cutoffs[column] if decided.cutoffs else None
+        name = decided.name(column, positive[column])
+        stake = _stake(
+            outcomes.column(column), values, name, outputs.tested[cutoff.output if cutoff else column], alpha
+        )
+        return stake.model_copy(update={"percentile": cutoff.percentile}) if cutoff else stake
+
+    has_cases = (first | second).any(0)
+    if decided.cutoffs:
+        is_further = np.array([cutoff.is_further for cutoff in decided.cutoffs])
+        main, further = np.flatnonzero(~is_further).tolist(), np.flatnonzero(is_further & has_cases).tolist()
+        return list(map(of_column, main)), list(map(of_column, further))
+    if len(outputs.tested) == 1:
+        return [of_column(0)], []
+    pooled = ANY_ANSWER if outputs.picks_one else f"the rarer decision on one of {len(outputs.tested)} outputs"
+    each = [of_column(column) for column in decided.given if has_cases[column]]
+    return [_stake(outcomes, values, pooled, None, alpha)], each
+
+
+def _stake(outcomes: _Outcomes, values: tuple[Value, Value], decision: str, output: str | None, alpha: float) -> Stake:
+    first, second, unit = outcomes.first, outcomes.second, outcomes.unit
+    # Among rival classes, a changed answer is one event and two cases: one leaves a class, and one enters another.
+    # So the rate r of changed answers is bounded, and the flip rate is 2r / (1 + r).
+    are_rivals = decision == ANY_ANSWER
+    as_flip_rate: Callable[[float], float] = (lambda rate: 2 * rate / (1 + rate)) if are_rivals else float
+
+    def counts(before: Flags, after: Flags) -> tuple[Floats, Floats]:
+        if are_rivals:
+            return 1.0 * (before != after).any(1), np.ones(len(before))
+        return 1.0 * (before != after).sum(1), 1.0 * (before | after).sum(1)
+
+    changed, cases = counts(first, second)
+    shares = unit_shares(changed, cases, unit)
+    share = as_flip_rate(changed.sum() / max(cases.sum(), 1))
+    floor = lower_bound(unit_shares(changed * outcomes.is_beyond_rounding, cases, unit), alpha)
+
+    placebo = None
+    if outcomes.placebos:
+        # Use must exceed the placebo, or go one way: noise flips decisions in both directions alike.
+        noise = counts(np.vstack([first, second]), np.vstack(outcomes.placebos))
+        placebo = as_flip_rate(noise[0].sum() / max(noise[1].sum(), 1))
+        noise_bound = upper_bound(unit_shares(*noise, np.tile(unit, 2)), alpha / 2) if noise[1].any() else 0.0
+        net = unit_shares(1.0 * second.sum(1) - first.sum(1), cases, unit)
+        floor = min(floor, max(floor - noise_bound, exact_bounds.net_lower_bound(net, alpha)))
+
+    # Units of unequal size weigh the same above. A few large ones can still carry the share of all the cases.
+    pooled_ceiling = None
+    if cases.sum() > len(shares):
+        pooled_ceiling = as_flip_rate(jackknifed(changed, cases, unit).upper_bound(ONE_SIDED_ALPHA))
+
+    return Stake(
+        first=values[0],
+        second=values[1],
+        decision=decision,
+        output=output,
+        pairs=len(first),
+        at_stake=(first | second).sum(),
+        only_first=(first & ~second).sum(),
+        only_second=(second & ~first).sum(),
+        flips=changed.sum(),
+        share=share,
+        units=len(shares),
+        changed_units=shares.sum(),
+        is_binomial=exact_bounds.is_binomial(shares),
+        low=min(as_flip_rate(lower_bound(shares, ALPHA)), share),
+        high=max(as_flip_rate(upper_bound(shares, ALPHA)), share),
+        floor=as_flip_rate(floor),
+        ceiling=as_flip_rate(upper_bound(shares, ONE_SIDED_ALPHA)),
+        pooled_ceiling=pooled_ceiling,
+        placebo=placebo,
+    )
+
+
+def _commonest_changes(decided: Decided, couples: Swaps) -> list[AnswerChange]:
+    names = decided.outputs.names
+    first, second = (decided.gets[rows].argmax(1).tolist() for rows in (couples.rows, couples.towards))
+    counts = Counter((before, after) for before, after in zip(first, second, strict=True) if before != after)
+    return [
+        AnswerChange(before=names[before], after=names[after], pairs=pairs)
+        for (before, after), pairs in counts.most_common(COMMONEST_CHANGES)
+    ]
