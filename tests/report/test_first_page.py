@@ -22,7 +22,7 @@ from claimcard.report.card_display import CardDisplay
 from claimcard.report.signing import examples, words
 from claimcard.report.signing.first_page import first_page
 from claimcard.report.tables import marked
-from claimcard.verdict.sentences import at_most
+from claimcard.verdict.counts import at_most
 
 FORMATS = Path(__file__).parent.parent / "formats"
 JARGON = re.compile(

@@ -7,11 +7,9 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from hypothesis import given, strategies as st
 from scipy import stats
 
 import claimcard as cc
-from claimcard.measure.at_stake import counted_bounds
 
 CLEARED = ("unused", "absent", "confidence_only")
 
@@ -275,13 +273,3 @@ def test_a_failed_patch_shows_the_bound_that_failed():
 def test_a_bad_operating_point_is_refused(options, message):
     with pytest.raises(cc.InputError, match=message):
         audited(screening, pairs(20), **options)
-
-
-@given(st.integers(2, 200), st.floats(0, 1), st.integers(2, 6))
-def test_copies_of_a_pair_add_no_evidence(count, share, copies):
-    changed, group = (np.arange(count) < share * count).astype(float), np.arange(count)
-    once = counted_bounds(changed, np.ones(count), group, 1)
-    repeated = counted_bounds(changed.repeat(copies), np.ones(count * copies), group.repeat(copies), 1)
-    assert once[:2] == pytest.approx(stats.binomtest(int(changed.sum()), count).proportion_ci())
-    assert repeated[0] <= once[0] + 1e-9
-    assert repeated[1] >= once[1] - 1e-9

@@ -23,6 +23,13 @@ class TooFewExamplesError(InputError):
 class NoisyModelError(InputError):
     """A network gives different outputs for the same input, so only its outputs can be audited."""
 
+    def __init__(self, *message: str) -> None:
+        """A worker's error is rebuilt from its message, which is always this one."""
+        super().__init__(
+            "The model gives different outputs for the same input, even in evaluation mode. "
+            "Turn its randomness off: F.dropout, for one, needs training=self.training."
+        )
+
 
 class OutputError(InputError):
     """A result cannot be written where it should go. The message names files, and never quotes the data."""

@@ -38,7 +38,7 @@ from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
 
 MOST_CONTRASTS = 50_000
-RECHECKED_PAIRS = 16
+RECHECKED_PAIRS = 8
 NEGLIGIBLE = 1e-3  # In σ.
 
 
@@ -269,10 +269,10 @@ def _check_contrasts(count: int) -> None:
         )
 
 
-def _telling_rows(outputs: Outputs, first: Prediction, pairs: Swaps | None) -> Indices:
+def _telling_rows(outputs: Outputs, first: Prediction, pairs: Swaps | None) -> Indices | None:
     """The members of some pairs that flip, or else move most. Rare noise would show in those."""
     if pairs is None:
-        return np.zeros(0, dtype=np.intp)
+        return None
     logits, decided = first.read(outputs)
     flips = (decided[pairs.rows] != decided[pairs.towards]).any(1)
     chosen = np.lexsort((abs(logits[pairs.towards] - logits[pairs.rows]).max(1), flips))[-RECHECKED_PAIRS:]

@@ -175,10 +175,7 @@ class Trace:
         if not _close(result, same_rows, 1e-4):
             # The same pass again tells randomness from an effect of the batch.
             if not _close(result, self.comparable(call, call.forward(self.module)), 1e-4):
-                raise NoisyModelError(
-                    "The model gives different outputs for the same input, even in evaluation mode. "
-                    "Turn its randomness off: F.dropout, for one, needs training=self.training."
-                )
+                raise NoisyModelError
             if not _close(result, same_rows, 0.1):
                 raise InputError(
                     "The model's output for one input depends on the others in its batch. "
