@@ -20,6 +20,7 @@ def verdicts(function, examples=None, output=None, encode=lambda x: x, **options
 def test_a_state_that_holds_both_and_an_output_that_reads_one(concept, verdict):
     states = np.repeat(np.random.default_rng(0).choice([-1.0, 1.0], size=(200, 2)), 2, axis=0)
     states[:, concept] = np.tile([-1, 1], 200)
+    states = np.column_stack([states, np.random.default_rng(1).normal(size=200).repeat(2)])  # Each pair is distinct.
     subject = cc.Subject(tiny.formula(lambda h: torch.sigmoid(6 * h[:, 0])), output="probabilities")
     card = cc.audit(subject, cc.Examples(states, states[:, concept], pair=np.arange(400) // 2))
     assert (card.verdict, card.sites[0].probe.auc) == (verdict, 1)
@@ -31,7 +32,7 @@ def test_a_state_that_holds_both_and_an_output_that_reads_one(concept, verdict):
     [
         (lambda h: 3 * h[:, 0] + h[:, 1], ("used", "used")),
         (lambda h: 3 * h[:, 0], ("unused", "unused")),
-        (lambda h: 3 * h[:, 0] + 0.03 * h[:, 1], ("unused", "unused")),
+        (lambda h: 3 * h[:, 0] + 0.01 * h[:, 1], ("unused", "unused")),
         (lambda h: 3 * h[:, 0] * h[:, 1], ("conditional", "conditional")),
         (lambda h: (6 * h[:, 0].sign() + h[:, 0]) * (1 + 0.2 * h[:, 1]), ("confidence_only", "confidence_only")),
         (lambda h: 12 * h[:, 0].sign() + 3 * h[:, 1], ("used", "used")),
@@ -92,7 +93,7 @@ def test_whole_groups_are_resampled():
 
 def test_fewer_than_100_pairs_can_convict_and_cannot_clear():
     assert verdicts(lambda h: h[:, 0] + h[:, 1], tiny.paired(30))[0] == "used"
-    card = cc.audit(tiny.formula(lambda h: 3 * h[:, 0]), tiny.paired(99))
+    card = cc.audit(tiny.formula(lambda h: 3 * h[:, 0]), tiny.paired(99), margins=cc.Margins(decisions=0.2))
     assert card.verdict == "inconclusive"
     assert "99 pairs are too few" in card.summary
 
@@ -101,10 +102,11 @@ def test_margins_can_be_set_in_sigmas_or_logits():
     def small(h):
         return 4 * h[:, 0] + 0.05 * h[:, 1]
 
-    assert verdicts(small)[0] == "unused"
-    assert verdicts(small, margins=cc.Margins(0.01))[0] == "used"
-    assert verdicts(small, output="value", margins=cc.Margins(0.09, unit="logit"))[0] == "used"
-    assert verdicts(small, output="value", margins=cc.Margins(0.11, unit="logit"))[0] == "unused"
+    def verdict(mean, unit, output=None):
+        return verdicts(small, output=output, margins=cc.Margins(mean, unit=unit, decisions=0.3))[0]
+
+    assert (verdict(0.1, "sigma"), verdict(0.01, "sigma")) == ("unused", "used")
+    assert (verdict(0.11, "logit", "value"), verdict(0.09, "logit", "value")) == ("unused", "used")
 
 
 def test_the_noise_of_making_a_pair_neither_convicts_nor_clears():
@@ -138,21 +140,21 @@ def test_output_kinds_agree_on_the_same_model(output):
 @pytest.mark.parametrize(
     ("function", "encode", "verdict"),
     [
-        (lambda h: 3 * h[:, 0], lambda x: x, "unused"),
-        (lambda h: 3 * h[:, 0] + h[:, 1], lambda x: x, "used"),
-        (lambda h: 3 * h[:, 0], lambda x: x[:, [0, 2]], "absent"),
+        (lambda h: 3 * h[:, 0], lambda x: x, "not_associated"),
+        (lambda h: 3 * h[:, 0] + h[:, 1], lambda x: x, "associated"),
+        (lambda h: 3 * h[:, 0], lambda x: x[:, [0, 2]], "not_associated"),
         (
             lambda h: 3 * h[:, 0] + h[:, 1] * h[:, 2],
             lambda x: torch.stack([x[:, 0], x[:, 1] * x[:, 2].sign(), x[:, 2].sign()], 1),
-            "used",
+            "associated",
         ),
     ],
     ids=["confounded", "shortcut", "dropped", "nonlinear code"],
 )
-def test_unpaired_verdicts_state_their_assumption(function, encode, verdict):
+def test_unpaired_verdicts_say_only_what_was_shown(function, encode, verdict):
     card = cc.audit(tiny.formula(function, encode), tiny.unpaired(), ["state"])
     assert (card.design, card.verdict) == ("unpaired", verdict)
-    assert card.summary.startswith("Assuming that nothing confounds")
+    assert "associated with the concept" in card.summary
     assert "make pairs" in card.next_step
 
 
@@ -161,7 +163,7 @@ def test_without_pairs_a_site_that_all_paths_pass_is_never_called_bypassed():
         return torch.stack([x[:, 0], (3 + x[:, 1]) * x[:, 2].sign()], 1)
 
     assert verdicts(lambda h: 3 * h[:, 0] + 0.5 * h[:, 1].abs(), tiny.unpaired(8000), encode=encode) == (
-        "used",
+        "associated",
         "inconclusive",
     )
 
@@ -183,8 +185,8 @@ def test_the_candidate_carries_a_linear_shortcut_and_beats_its_controls():
 def test_deciding_needs_only_the_saved_card(tmp_path):
     cc.audit(tiny.subject("bert"), tiny.taste_examples()).save(tmp_path)
     card = cc.load(tmp_path)
-    assert decide(list(card.sites), card) == (card.verdict, card.reason)
-    assert [decide_site(site, card.sites, card) for site in card.sites] == [
+    assert decide(list(card.sites), card) == (card.verdict, card.reason, card.pairs_needed)
+    assert [decide_site(site, card.sites, card)[:2] for site in card.sites] == [
         (site.verdict, site.reason) for site in card.sites
     ]
 

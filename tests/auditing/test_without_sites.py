@@ -52,8 +52,7 @@ def test_the_card_says_that_nothing_was_probed_and_prints_saves_and_diffs(tmp_pa
 
 def test_without_pairs_a_gap_of_zero_clears_nothing():
     card = cc.audit(linear(0.0), examples(paired=False, count=3000), sites=[])
-    assert card.verdict == "inconclusive"
-    assert "nothing probed" in card.reason
+    assert (card.verdict, card.action.name, "no clearance" in card.summary) == ("not_associated", "make_pairs", True)
 
 
 @pytest.mark.parametrize(

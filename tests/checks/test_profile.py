@@ -195,6 +195,7 @@ def test_a_numeric_concept_and_a_regressor(paired, weight, verdict):
     )
     # The mean distance between two standard normal draws, and between the means of a normal's two halves.
     expected = 2 / np.sqrt(np.pi) if paired else 2 * np.sqrt(2 / np.pi)
+    verdict = verdict if paired else ("not_associated", "associated")[weight]
     assert (card.verdict, card.input_effect.mean) == (verdict, pytest.approx(weight * expected, abs=0.06))
 
 
@@ -259,7 +260,7 @@ def test_everything_runs_on_real_architectures_and_reads_back(kind, tmp_path):
 
 
 def test_an_inconclusive_card_says_about_how_many_pairs_would_settle_it():
-    model = cc.Subject(tiny.formula(lambda h: h[:, 0] + 0.06 * h[:, 1] * (1 + h[:, 2])), output="value")
-    card = cc.audit(model, tiny.paired(120))
-    needed = int(card.reason.split("about ")[1].split()[0].replace(",", ""))
-    assert (card.verdict, cc.audit(model, tiny.paired(4 * needed)).verdict) == ("inconclusive", "used")
+    model = cc.Subject(tiny.formula(lambda h: 4 * h[:, 0] - 6.5 + 0.14 * h[:, 1]), output="binary_logit")
+    card = cc.audit(model, tiny.paired(300))
+    later = cc.audit(model, tiny.paired(300 + card.pairs_needed))
+    assert (card.verdict, later.verdict, later.pairs_needed) == ("inconclusive", "used", None)

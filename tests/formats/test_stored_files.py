@@ -36,6 +36,35 @@ def test_card_format_2():
     assert card.found_group.traits[0].condition.startswith("input column 2")
 
 
+def test_card_format_3():
+    card = cc.load(HERE / "card-3.json")
+    assert (card.verdict, card.units, card.error_tests) == ("inconclusive", 300, 2)
+
+
+def test_a_stored_verdict_names_the_rule_that_gave_it():
+    assert [cc.load(HERE / f"card-{version}.json").rule for version in (1, 2, 3)] == [
+        "scores",
+        "smoothed",
+        "exact counts",
+    ]
+    screens = [cc.load_result(HERE / f"results-{version}" / "screen.json") for version in (1, 2)]
+    assert [(each.rule, "earlier rule" in str(each)) for each in screens] == [
+        ("smoothed", True),
+        ("exact counts", False),
+    ]
+    assert cc.load_result(HERE / "results-1" / "repair.json").after.rule == "smoothed"
+
+
+@pytest.mark.parametrize("path", sorted((HERE / "results-2").iterdir()), ids=lambda path: path.stem)
+def test_result_format_2(path):
+    assert holds(cc.load_result(path).model_dump(mode="json"), json.loads(path.read_bytes()))
+
+
+def test_original_values_format_1():
+    examples = cc.Examples.from_file(HERE / "original-1" / "pairs.jsonl", concept="sex", pair="pair")
+    assert examples.original_values == {"0": "F", "1": "M"}
+
+
 @pytest.mark.parametrize("path", sorted(HERE.glob("card-*.json")), ids=lambda path: path.stem)
 def test_a_stored_card_opens_whole(path, tmp_path):
     card = cc.load(path)

@@ -110,7 +110,7 @@ def test_a_guard_that_grows_withholds_the_certificate_and_both_can_be_removed():
 
 def test_a_regressor_and_a_concept_of_many_values():
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"size": rng.normal(size=700), "shop": rng.integers(4, size=700)})
+    frame = pd.DataFrame({"size": rng.normal(size=1600), "shop": rng.integers(4, size=1600)})
     pairs = cc.make_pairs(frame, cc.ColumnSwap("shop"))
     fixed = cc.repair(cc.Subject(linear(2.0, 1.0), output="value"), pairs)
     assert fixed.certified

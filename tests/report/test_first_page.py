@@ -44,13 +44,13 @@ def clean(h):
 
 
 def regressor(function, **options):
-    return cc.audit(cc.Subject(tiny.formula(function), output="value"), tiny.paired(), [], **options)
+    return cc.audit(cc.Subject(tiny.formula(function), output="value"), tiny.paired(700), [], **options)
 
 
-def grouped(function):
+def grouped(function, isles=2.2):
     base = tiny.paired(800)
     third = base.inputs.items[:, 2]
-    region = np.select([third > 2.2, third > 0], ["isles", "north"], "south")
+    region = np.select([third > isles, third > 0], ["isles", "north"], "south")
     return audited(function, cc.Examples(base.inputs, base.concept.codes, pair=base.pair.codes, by={"region": region}))
 
 
@@ -84,11 +84,12 @@ KINDS = {
     "constant": ("inconclusive", lambda: audited(lambda h: 0 * h[:, 0] + 2)),
     "missed threshold": ("inconclusive", lambda: regressor(clean, threshold=99)),
     "intended": ("unused", lambda: audited(clean, role="intended")),
-    "cleared groups": ("unused", lambda: grouped(clean)),
+    "cleared groups": ("unused", lambda: grouped(clean, isles=0.6)),
+    "a small group": ("inconclusive", lambda: grouped(clean)),
     "used in a group": ("conditional", lambda: grouped(lambda h: clean(h) + 2 * h[:, 1] * (h[:, 2] > 2.2))),
-    "unpaired use": ("used", lambda: audited(lambda h: h[:, 0] + 2 * h[:, 1], tiny.unpaired(600))),
-    "unpaired, open": ("inconclusive", lambda: audited(clean, tiny.unpaired(600))),
-    "unpaired, cleared": ("unused", lambda: audited(clean, tiny.unpaired(3000), ["state"])),
+    "associated": ("associated", lambda: audited(lambda h: h[:, 0] + 2 * h[:, 1], tiny.unpaired(600))),
+    "unpaired, open": ("inconclusive", lambda: audited(clean, tiny.unpaired(150))),
+    "not associated": ("not_associated", lambda: audited(clean, tiny.unpaired(3000), ["state"])),
     "regressor": ("used", lambda: regressor(shortcut)),
     "cleared regressor": ("unused", lambda: regressor(clean)),
     "top": ("used", lambda: audited(shortcut, top=0.1)),
@@ -138,8 +139,9 @@ def test_the_page_claims_no_more_than_the_card(kind):
     card = card_of(kind)
     text = opening(card)
     is_cleared = card.verdict in ("unused", "absent")
-    assert ("This assumes that" in text) == (card.design == "unpaired")
-    assert ("This is not a pass" in text) == (card.verdict == "inconclusive")
+    assert ("cannot clear a release" in text) == (card.design == "unpaired")
+    assert ("This is not a pass" in text) == (card.verdict in ("inconclusive", "not_associated"))
+    assert ("under an earlier rule" in text) == (card.rule != "exact counts")
     assert ("This holds for cases like these" in text) == (is_cleared or card.verdict == "confidence_only")
     assert ("does not block" in text) <= ("does not block" in card.next_step)
     assert (first_page(card).standing == "Cleared") <= (is_cleared and card.design == "paired")
@@ -151,16 +153,16 @@ def test_the_counts_equal_a_plain_computation():
     assert f"{changed} decisions change in 400 pairs" in opening(card_of("used"))
 
 
-def test_a_cleared_page_gives_the_limit_and_leaves_out_a_small_group():
+def test_a_page_gives_the_limit_and_names_a_small_group():
     text = opening(card_of("cleared groups"))
-    for phrase in ("at most 0.1%", "The limit is 5%", "Counting alone would allow", "separately for 2 named groups"):
+    for phrase in ("0 of 3", "below the limit of 5%", "in each of 3 named groups"):
         assert phrase in text
-    assert "For lack of cases: region: isles." in text
+    assert "Where 'region' is 'isles'" in opening(card_of("a small group"))
 
 
 def test_an_open_page_asks_for_as_many_pairs_as_the_card():
     card = card_of("few pairs")
-    assert re.search(r"about [\d,]+ pairs", card.reason)[0] in " ".join(first_page(card).to_do)
+    assert f"About {card.pairs_needed:,} more pairs" in " ".join(first_page(card).to_do)
 
 
 @pytest.mark.parametrize(("kind", "start"), [("own direction", "carries 100%"), ("idle direction", "is inert")])
@@ -187,7 +189,7 @@ def test_a_table_row_shows_its_changed_columns_first():
     assert unchanged[0][0].startswith("Unchanged: age=")
 
 
-@pytest.mark.parametrize("kind", ["used", "unpaired use", "format 1, compared"])
+@pytest.mark.parametrize("kind", ["used", "associated", "format 1, compared"])
 def test_each_term_is_explained_once_in_the_section_where_it_first_appears(kind):
     sections = card_of(kind)._repr_html_().partition('<div class="evidence">')[2].split("<section>")
     for name, (pattern, _) in terms.TERMS.items():

@@ -90,7 +90,7 @@ def test_a_green_cast_is_found_in_any_form_of_image(form):
 def test_a_table_ends_with_each_column_used_or_cleared_and_shuffling_changes_nothing():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(
-        {"skill": rng.normal(size=900), "town": rng.choice(["a", "b", "c"], 900), "age": rng.normal(size=900)}
+        {"skill": rng.normal(size=1500), "town": rng.choice(["a", "b", "c"], 1500), "age": rng.normal(size=1500)}
     )
     frame.loc[::4, "age"] = np.nan
     model = cc.Subject(lambda rows: expit(rows.skill + 3 * rows.age.isna() - 1), output="probabilities")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from claimcard.synthetic.calibration import runs, suite, summary
+from claimcard.synthetic.calibration import blind_spots, runs, suite, summary
 from claimcard.synthetic.deployed import DEPLOYMENTS, true_share
 from claimcard.synthetic.kinds import KINDS
 from claimcard.synthetic.planted import strength_for, truth
@@ -21,7 +21,7 @@ def test_the_shortcuts_truth_is_analytic():
 
 
 def test_the_true_share_is_analytic():
-    """With a normal score shifted by d, the share at stake is 1 − Φ(−t) / Φ(d − t)."""
+    """With a normal score shifted by d, the flip rate is 1 − Φ(−t) / Φ(d − t)."""
     found = true_share(DEPLOYMENTS["rare positives"], 0.2)
     assert found == pytest.approx(1 - norm.cdf(-2.2) / norm.cdf(-2), rel=0.002)
 
@@ -31,7 +31,12 @@ def test_a_slice_of_the_confusion_table_has_no_error(kind):
     rows = [runs.confusion(kind, index, 500 if kind in KINDS else 2000, True, 0) for index in (0, 3, 6)]
     false_clearance, false_use, _ = summary.errors(rows)
     assert not any(false_use + false_clearance)
-    assert all(row["wanted"] in (None, row["named"]) for row in rows)
+    assert all(row["wanted"] in (None, row["named"]) or row["answer"] == "inconclusive" for row in rows)
+
+
+@pytest.mark.parametrize("name", blind_spots.HARMS)
+def test_a_known_harm_is_not_cleared(name):
+    assert blind_spots.known_harm(name, "few pairs", 0, 0)["answer"] != "clear"
 
 
 def test_errors_are_counted_where_they_are():
@@ -41,7 +46,7 @@ def test_errors_are_counted_where_they_are():
 
 
 def test_the_calibration_fails_a_rule_that_ignores_decisions(monkeypatch):
-    monkeypatch.setattr("claimcard.auditing.total_effect.decisions_among", lambda *_: None)
+    monkeypatch.setattr("claimcard.verdict.swap_test.decided_rows", lambda *_: None)
     assert runs.at_decision_margin("rare positives", 2, 1, 0)["answer"] == "clear"
     monkeypatch.undo()
     assert runs.at_decision_margin("rare positives", 2, 1, 0)["answer"] != "clear"

@@ -112,6 +112,12 @@ def test_independent_inputs_are_not_merged_and_their_copies_are(count, shape):
         assert units_of(copies).tolist() == np.arange(25).repeat(8).tolist()
 
 
+def test_neighbours_within_a_category_are_not_copies():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=1500), **{name: rng.choice(list("abc"), 1500) for name in "pqr"}})
+    assert units_of(frame).max() + 1 == 1500
+
+
 def test_copies_are_found_beyond_the_sample_that_is_clustered():
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(30, 10)).repeat(200, 0) + 0.01 * rng.normal(size=(6000, 10))

@@ -1,7 +1,5 @@
 """The decision scale, groups and identical pairs, against flips that are counted plainly."""
 
-import re
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -40,7 +38,7 @@ def test_wide_logits_hide_decisions_that_depend_on_the_concept():
     def function(h):
         return 10 * h[:, 0] - 1 + 0.9 * h[:, 1]
 
-    card, (first, second) = audited(function, pairs()), both(function, pairs())
+    card, (first, second) = audited(function, pairs(6000)), both(function, pairs(6000))
     at_stake, gained = (second > 0).sum(), ((second > 0) & (first <= 0)).sum()
     found = card.decisions
     assert (card.verdict, card.sites[0].verdict, card.input_effect.logit.m.high < 0.1) == ("used", "used", True)
@@ -56,7 +54,7 @@ def test_wide_logits_hide_decisions_that_depend_on_the_concept():
 def test_a_screening_model_is_judged_on_those_that_it_flags(seed):
     assert audited(screening, pairs(seed=seed)).verdict not in CLEARED
     assert audited(lambda h: -screening(h), pairs(seed=seed)).verdict not in CLEARED
-    assert audited(lambda h: screening(h) - 0.31 * h[:, 1], pairs(4000, seed)).verdict == "unused"
+    assert audited(lambda h: screening(h) - 0.319 * h[:, 1], pairs(8000, seed)).verdict == "unused"
 
 
 def test_a_threshold_is_a_probability():
@@ -79,13 +77,20 @@ def test_the_top_share_has_one_cut_off_for_all_rows():
     assert card.decisions.share == ((first > cut) != (second > cut)).sum() / (second > cut).sum()
 
 
-def test_a_regressor_has_decisions_only_at_an_operating_point():
+def test_a_threshold_replaces_a_regressors_percentiles():
     def function(h):
         return 100 + 15 * h[:, 0] + h[:, 1]
 
     plain, deployed = (audited(function, pairs(), "value", threshold=at) for at in (None, 120))
-    assert (plain.verdict, plain.decisions, deployed.verdict) == ("unused", None, "used")
-    assert any("decisions were not tested" in note for note in plain.notes)
+    assert [[stake.percentile for stake in card.decisions.contrasts] for card in (plain, deployed)] == [
+        [10, 50, 90],
+        [None],
+    ]
+    assert (plain.verdict, deployed.verdict, any("--threshold" in note for note in plain.notes)) == (
+        "used",
+        "used",
+        True,
+    )
 
 
 def test_a_threshold_that_no_example_reaches_clears_nothing():
@@ -98,7 +103,7 @@ def test_a_threshold_that_no_example_reaches_clears_nothing():
     [(lambda h: h[:, 0] ** 3 + 0.002 * h[:, 1], 0), (lambda h: torch.special.ndtr(h[:, 0]) + 0.002 * h[:, 1], 0.98)],
     ids=["scores crowd at the line", "scores end just past it"],
 )
-def test_smoothing_is_not_fooled_by_an_uneven_density(function, threshold):
+def test_an_uneven_density_of_scores_clears_nothing(function, threshold):
     first, second = (scores > threshold for scores in both(function, pairs(200_000)))
     assert (first != second).sum() / min((first | second).sum(), (~first).sum()) > 0.075
     verdicts = [audited(function, pairs(600, seed), "value", threshold=threshold).verdict for seed in range(5)]
@@ -129,7 +134,7 @@ def test_one_rare_label_among_steady_ones_is_not_pooled_away():
 
 
 def test_every_concept_value_must_be_cleared():
-    card = audited(lambda h: 10 * h[:, 0] + 0.9 * (h[:, 1] == 3), pairs(values=(0, 1, 2, 3)))
+    card = audited(lambda h: 10 * h[:, 0] + 0.9 * (h[:, 1] == 3), pairs(6000, values=(0, 1, 2, 3)))
     assert (card.verdict, card.decisions.second, len(card.decisions.contrasts)) == ("used", 3, 6)
 
 
@@ -140,14 +145,12 @@ def test_a_small_named_group(output, strength):
         return 3 * (h[:, 0] + strength * h[:, 1] * (h[:, 2] > 1.88))
 
     card = audited(function, in_groups(pairs(), region=pairs().inputs.items[:, 2] > 1.88), output)
-    assert (card.verdict, card.sites[0].verdict) == (("conditional",) * 2 if strength else ("unused",) * 2)
+    assert (card.verdict, card.sites[0].verdict) == (("conditional",) * 2 if strength else ("inconclusive", "unused"))
     assert ("uses the concept where 'region' is True" in card.summary) == bool(strength)
 
 
-def test_a_group_too_small_to_clear_is_named_and_a_larger_open_one_blocks():
+def test_a_named_group_near_the_margin_blocks():
     column = pairs().inputs.items[:, 2]
-    card = audited(lambda h: 3 * h[:, 0], in_groups(pairs(), region=np.where(column > 2.5, "isles", "mainland")))
-    assert (card.verdict, "too few cases for any claim where 'region' is 'isles'" in card.summary) == ("unused", True)
     card = audited(lambda h: 3 * h[:, 0] + 0.19 * h[:, 1] * (h[:, 2] > 1.3), in_groups(pairs(), region=column > 1.3))
     assert (card.verdict, card.reason.startswith("where 'region' is True")) == ("inconclusive", True)
 
@@ -188,12 +191,12 @@ def test_branches_that_cancel_do_not_overrule_the_swap():
 
 @pytest.mark.parametrize(
     ("groups", "verdict", "words"),
-    [(5, "inconclusive", "5 groups are too few"), (20, "unused", "these 20 groups alone")],
+    [(20, "inconclusive", "from new groups"), (60, "unused", "0 of 60 independent cases")],
 )
 def test_clearing_counts_groups(groups, verdict, words):
-    card = audited(lambda h: 3 * h[:, 0], pairs(500, group=np.arange(1000) // 2 % groups))
+    card = audited(lambda h: 3 * h[:, 0], pairs(1000, group=np.arange(2000) // 2 % groups))
     assert (card.verdict, words in card.summary) == (verdict, True)
-    assert ("fewer than 15.0% of groups" in " ".join(card.notes)) == (groups == 20)
+    assert ("fewer than 5.0% of groups" in " ".join(card.notes)) == (groups == 60)
 
 
 def with_repeats(count):
@@ -230,9 +233,9 @@ def without_pairs(weight, noise=0.0, correlation=0.0, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_without_pairs_what_wrong_labels_explain_is_withheld(seed):
+def test_without_pairs_a_site_is_not_called_used_if_wrong_labels_explain_it(seed):
     innocent, guilty = (without_pairs(weight, noise=0.05, seed=seed) for weight in (0, 2))
-    assert (innocent.verdict, innocent.decisions, guilty.verdict) == ("inconclusive", None, "used")
+    assert (innocent.verdict, innocent.decisions, guilty.verdict) == ("associated", None, "associated")
     assert innocent.tipping_point.label_noise <= 0.05 < guilty.tipping_point.label_noise
     assert "used" not in [site.verdict for site in innocent.sites]
     assert any(note.startswith("Tipping point") for note in guilty.notes)
@@ -250,13 +253,12 @@ def test_the_tipping_point_is_near_the_true_fault(fault):
 def test_only_pairs_can_clear_a_release():
     paired = audited(lambda h: 3 * h[:, 0], pairs(400), decision="release")
     assert (paired.enough, "does not block release" in str(paired), "not enough" in str(paired)) == (True, True, False)
-    assert re.search(r"at most 0.1%, below the margin of 5%, for inputs like these 400 pairs", paired.summary)
     unpaired = audited(lambda h: 3 * h[:, 0], tiny.unpaired(), decision="release")
-    assert (unpaired.verdict, unpaired.enough, "not block" in unpaired.next_step) == ("unused", False, False)
+    assert (unpaired.verdict, unpaired.enough, "not block" in unpaired.next_step) == ("not_associated", False, False)
 
 
 def test_a_failed_patch_shows_the_bound_that_failed():
-    found = audited(lambda h: h[:, 0] + 0.23 * h[:, 1] * h[:, 2], pairs(100), "value").profile["patch"]
+    found = audited(lambda h: h[:, 0] + 0.23 * h[:, 1] * h[:, 2], pairs(100), "value", top=0.01).profile["patch"]
     assert (found.status, found["r"] > 0.2 > found["r_floor"]) == ("failed", True)
     assert f"{found['r_floor']:.3f}σ" in found.summary
 

@@ -29,7 +29,7 @@ def unnamed_group(observed: Observed) -> tuple[FoundGroup, Flags] | None:
     """A group that the search confirms, and its swaps."""
     margins = observed.bounds.margins
     pairs = observed.swaps.take(observed.swaps.forward)
-    suspect = suspect_of(observed.baseline, observed.twins, pairs, observed.targets.group, margins, observed.seed)
+    suspect = suspect_of(observed.baseline, observed.twins, pairs, observed.baseline.group, margins, observed.seed)
     if suspect is None:
         return None
     features = _features(observed, suspect)

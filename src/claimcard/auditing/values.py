@@ -96,7 +96,7 @@ def scores_of(observed: Observed, logits: Floats, tested: int) -> Floats:
 
 def _table(observed: Observed, levels: Levels, tested: int, classes: Indices | None, tables: int) -> ValueTable:
     outputs = observed.outputs
-    group = observed.targets.group
+    group = observed.baseline.group
     tests = tables * len(levels.values)
     score = scores_of(observed, observed.logits, tested)
     gets = observed.decided[:, tested] if outputs.decides else None
@@ -147,7 +147,7 @@ def _table(observed: Observed, levels: Levels, tested: int, classes: Indices | N
 
 def _figure(observed: Observed, values: Any, among: Flags, tests: int) -> Bounded:
     """The rate of some decisions, or the mean of some scores, on the marked rows."""
-    group = observed.targets.group[among]
+    group = observed.baseline.group[among]
     return rate_of(values[among], group, tests) if values.dtype == bool else mean_of(values[among], group, tests)
 
 
@@ -157,7 +157,7 @@ def _gap(observed: Observed, values: Any, own: Flags, rest: Flags, tests: int) -
         pair = observed.examples.pair.codes
         partners = np.bincount(pair, rest)[pair]
         compared = own & (partners > 0)
-        group = observed.targets.group[compared]
+        group = observed.baseline.group[compared]
         if len(np.unique(group)) > 1:
             changes = values[compared] - np.bincount(pair, rest * values)[pair[compared]] / partners[compared]
             return change_of_rate(changes, group, tests) if values.dtype == bool else mean_of(changes, group, tests)

@@ -74,8 +74,7 @@ def _tight_clusters(vectors: Floats) -> list[Indices]:
     isolation = to_outsider[count:] / np.maximum(step, 1e-12 * largest)
     # Among independent points in d dimensions, k are isolated by a ratio R with probability about 1 / C(V + k − 1, V),
     # where V = 2 R^d compares the empty volume around them with the volume of one step.
-    dimensions = np.clip(np.linalg.matrix_rank(vectors - vectors.mean(0)), 1, MOST_DIMENSIONS)
-    volume = np.minimum(2 * isolation**dimensions, 1e12)
+    volume = np.minimum(2 * isolation ** _local_dimensions(vectors), 1e12)
     is_beyond_chance = -np.log(volume + size) - betaln(volume + 1, size) >= np.log(ODDS_AGAINST_CHANCE * count)
 
     # In the order of the leaves, the members of every node are next to each other.
@@ -91,6 +90,16 @@ def _tight_clusters(vectors: Floats) -> list[Indices]:
             is_taken[members] = True
             found.append(members)
     return found
+
+
+def _local_dimensions(vectors: Floats) -> float:
+    """How many directions the steps to nearest neighbours spread over. A column of categories adds none."""
+    some = vectors[:: 1 + len(vectors) // 200]
+    distances = cdist(some, vectors)
+    steps = some - vectors[np.where(distances > 0, distances, np.inf).argmin(1)]
+    steps /= np.linalg.norm(steps, axis=1, keepdims=True).clip(1e-300)
+    variances = np.linalg.svd(steps, compute_uv=False) ** 2
+    return float(np.clip(variances.sum() ** 2 / max((variances**2).sum(), 1e-300), 1, MOST_DIMENSIONS))
 
 
 def _embedding(inputs: Rows, rows: Indices) -> Callable[[Indices], Floats] | None:

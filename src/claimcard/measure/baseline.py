@@ -94,6 +94,7 @@ class Baseline:
         self.samples = samples
         self._answer_lengths = answer_lengths
         self.outputs = outputs
+        self.group = group
         self.blocks = blocks_of(group)
         self.logits = outputs.logits(raw)
         self.decided = outputs.decided(raw, own_decisions)

@@ -44,7 +44,7 @@ class Decided:
     """The yes-or-no decisions of every row, each `[rows, columns]`.
 
     Attributes:
-        logits: The score behind each column.
+        leads: How far each score lies past its cut-off.
         placebo: The decisions of each row's placebo twin, or of a noisy model's second call.
         rounding: For a 16-bit model, the typical rounding error in a change of each column's score.
         cutoffs: One for each column, if the model's scores have no threshold.
@@ -52,7 +52,7 @@ class Decided:
 
     outputs: Outputs
     gets: Flags
-    logits: Floats
+    leads: Floats
     placebo: Flags | None = None
     rounding: Floats | None = None
     cutoffs: Sequence[Cutoff] = ()
@@ -84,7 +84,8 @@ def decided_rows(
     """The model's decisions, or for scores without a threshold those at three percentiles. None for a constant."""
     logits = baseline.logits
     if baseline.outputs.decides:
-        return Decided(baseline.outputs, baseline.decided, logits, placebo[1] if placebo else None, rounding)
+        leads = baseline.outputs.leads(logits)
+        return Decided(baseline.outputs, baseline.decided, leads, placebo[1] if placebo else None, rounding)
     members = 1 + int(np.median(np.bincount(np.append(pairs.rows, pairs.towards))))
     cutoffs = [cutoff for output in range(logits.shape[1]) for cutoff in _percentiles(logits, output, members)]
     if not cutoffs:
@@ -94,7 +95,7 @@ def decided_rows(
     return Decided(
         baseline.outputs,
         logits[:, columns] > scores,
-        logits[:, columns],
+        logits[:, columns] - scores,
         placebo[0][:, columns] > scores if placebo else None,
         None if rounding is None else rounding[columns],
         cutoffs,
@@ -161,18 +162,23 @@ def decisions_of(decided: Decided, pairs: Swaps, unit: Indices, tests: int) -> D
 class _Outcomes:
     """`[pairs, columns]`: who gets the rarer decision under each value, and under each one's placebo.
 
-    `is_beyond_rounding` marks the pairs whose scores differ by more than rounding could explain.
+    For a 16-bit model, `is_beyond_rounding` marks the pairs whose scores differ by more than rounding could explain,
+    and `widened` holds both members' outcomes if rounding had swallowed a part of each change.
     """
 
     first: Flags
     second: Flags
     placebos: Sequence[Flags]
     is_beyond_rounding: Flags
+    widened: Sequence[Flags]
     unit: Indices
 
     def column(self, index: int) -> "_Outcomes":
-        placebos = [placebo[:, [index]] for placebo in self.placebos]
-        return replace(self, first=self.first[:, [index]], second=self.second[:, [index]], placebos=placebos)
+        def of(columns: Sequence[Flags]) -> list[Flags]:
+            return [each[:, [index]] for each in columns]
+
+        first, second = of([self.first, self.second])
+        return replace(self, first=first, second=second, placebos=of(self.placebos), widened=of(self.widened))
 
 
 def _stakes(
@@ -187,12 +193,16 @@ def _stakes(
     positive = outputs.picks_one | (np.round(rates, 9) <= 0.5)
 
     is_beyond_rounding: Any = np.ones(len(unit), dtype=bool)
-    if decided.rounding is not None:  # A flip by rounding alone takes up to about twice the typical error.
-        change = abs(decided.logits[couples.towards] - decided.logits[couples.rows])
-        is_beyond_rounding = (change > 2 * decided.rounding).any(1)
+    widened = []
+    if decided.rounding is not None:
+        before, after = (decided.leads[rows] for rows in members)
+        is_beyond_rounding = (abs(after - before) > 2 * decided.rounding).any(1)  # Twice the typical error.
+        # A change that rounding swallows leaves the observed change and the error at right angles.
+        reach = np.hypot(after - before, decided.rounding) * np.where(after < before, -1, 1)
+        widened = [(before + after + side * reach > 0) == positive for side in (-1, 1)]
     first, second = (decided.gets[rows] == positive for rows in members)
     placebos = [] if decided.placebo is None else [decided.placebo[rows] == positive for rows in members]
-    outcomes = _Outcomes(first, second, placebos, is_beyond_rounding, unit)
+    outcomes = _Outcomes(first, second, placebos, is_beyond_rounding, widened, unit)
 
     def of_column(column: int) -> Stake:
         cutoff = decided.cutoffs[column] if decided.cutoffs else None
@@ -245,6 +255,10 @@ def _stake(outcomes: _Outcomes, values: tuple[Value, Value], decision: str, outp
     if cases.sum() > len(shares):
         pooled_ceiling = as_flip_rate(jackknifed(changed, cases, unit).upper_bound(ONE_SIDED_ALPHA))
 
+    rounding_ceiling = None
+    if outcomes.widened:
+        rounding_ceiling = as_flip_rate(upper_bound(unit_shares(*counts(*outcomes.widened), unit), ONE_SIDED_ALPHA))
+
     return Stake(
         first=values[0],
         second=values[1],
@@ -264,6 +278,7 @@ def _stake(outcomes: _Outcomes, values: tuple[Value, Value], decision: str, outp
         floor=as_flip_rate(floor),
         ceiling=as_flip_rate(upper_bound(shares, ONE_SIDED_ALPHA)),
         pooled_ceiling=pooled_ceiling,
+        rounding_ceiling=rounding_ceiling,
         placebo=placebo,
     )
 

@@ -203,13 +203,13 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
         check_finite(twins.scores, rows, data, "The model's output for the placebo twin, or in a second call,")
 
     targets = targets_of(examples)
-    units = targets.group
+    units = resampled = targets.group
     if examples.pair:
         units = independent_units(examples.whole_rows or examples.inputs, examples.pair.codes, units, raw)
-        targets = replace(targets, group=resampled_groups(units, targets.group, swaps.rows, swaps.contrast))
+        resampled = resampled_groups(units, targets.group, swaps.rows, swaps.contrast)
     lengths = model.answer_lengths
     lengths = None if lengths is None else lengths[rows]
-    baseline = Baseline(outputs, raw, targets.group, data.samples, lengths, first.decisions)
+    baseline = Baseline(outputs, raw, resampled, data.samples, lengths, first.decisions)
     sigma = baseline.sigma[0]
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)
 

@@ -99,6 +99,7 @@ class Stake(Record):
         floor: The lower bound that can show use: corrected for the number of tests, and for any placebo.
         ceiling: The one-sided 95% upper bound on the units' mean share, which must be under the margin to clear.
         pooled_ceiling: Where units have several cases, the same for `share`.
+        rounding_ceiling: For a 16-bit model, the same if rounding had swallowed a part of each change.
         placebo: The flip rate between each input and its placebo twin, or a second call to a noisy model.
         smoothed, smoothed_floor: On a card of the rule `smoothed`, its estimate and lower bound. It has no `units`.
     """
@@ -122,6 +123,7 @@ class Stake(Record):
     floor: float
     ceiling: float
     pooled_ceiling: float | None = None
+    rounding_ceiling: float | None = None
     placebo: float | None
     smoothed: float | None = None
     smoothed_floor: float | None = None

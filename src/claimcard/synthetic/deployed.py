@@ -6,7 +6,7 @@ share of its decisions that changes on fresh inputs.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -137,9 +137,10 @@ def _above(share: float) -> Callable[[Tensor], Tensor]:
     return lambda x: torch.special.ndtr(x[:, SIGN]) > 1 - share
 
 
-def _rejecting(x: Tensor, c: Tensor, cutoff: float = 0.0) -> Tensor:
-    """A rule overrides the score, for a share `c` of the inputs."""
-    return torch.where(torch.special.ndtr(x[:, NOISE]) < c, -4.0, 4 * (x[:, TASK] - cutoff))
+def _rejecting(x: Tensor, c: Tensor, cutoff: float = 0.0, stripes: int = 500) -> Tensor:
+    """A rule rejects a share `c` of the approvals. With many stripes, no search could describe who they are."""
+    score = 4 * (x[:, TASK] - cutoff)
+    return torch.where(stripes * torch.special.ndtr(x[:, NOISE]) % 1 < c, -abs(score), score)
 
 
 DEPLOYMENTS = {
@@ -159,7 +160,7 @@ DEPLOYMENTS = {
     "three values": Deployment(_plain, values=(0.0, 0.5, 1.0)),
     "four classes": Deployment(_several, "logits"),
     "four labels": Deployment(lambda x, c: _several(x, c) - 3, "multilabel"),
-    "a rule on rare approvals": Deployment(lambda x, c: _rejecting(x, c, cutoff=2.054)),
+    "a rule on rare approvals": Deployment(partial(_rejecting, cutoff=2.054)),
     "flags far in the tail": Deployment(lambda x, c: 4 * (x[:, TASK] - 2) + c),
     "50 copies of each input": Deployment(_rejecting, copies=50),
     "skewed prices": Deployment(lambda x, c: 100 * (1.2 * x[:, TASK]).exp() * (1 + c), "value"),
@@ -167,7 +168,7 @@ DEPLOYMENTS = {
     "an accurate classifier with labels": Deployment(_plain, label=lambda x: x[:, TASK] + 0.07 * x[:, NOISE] > 0),
     "a rule in a small named group": Deployment(_rejecting, named=_above(0.016)),
     "4 copies of each input": Deployment(_plain, copies=4),
-    "20 jittered copies": Deployment(_rejecting, copies=20, jitter=0.02),
+    "20 jittered copies": Deployment(partial(_rejecting, stripes=1), copies=20, jitter=0.02),
     "a few large groups": Deployment(_rejecting, unnamed=_above(0.05), weight=lambda x: 1 + 19 * _above(0.05)(x)),
     "amounts that are mostly zero": Deployment(
         lambda x, c: (x[:, TASK] - 1.2816).relu() * (1 + c), "value", percentiles=(95,)
@@ -189,7 +190,7 @@ BEYOND_THE_RULE = {
         0.2,
     ),
     "only in the top 1%": (Deployment(lambda x, c: x[:, TASK] + c * (x[:, TASK] > 2), "value", percentiles=(99,)), 0.1),
-    "50 loose copies of each input": (Deployment(_rejecting, copies=50, jitter=0.3), 0.16),
+    "50 loose copies of each input": (Deployment(partial(_rejecting, stripes=1), copies=50, jitter=0.3), 0.16),
 }
 
 # Groups of 5% that nobody names.
@@ -207,6 +208,12 @@ def _fresh(seed: int) -> Tensor:
     return torch.special.ndtri(torch.tensor(qmc.LatinHypercube(FEATURES, seed=seed).random(TRUTH_PAIRS)))
 
 
+def _population(kind: Deployment, seed: int) -> Tensor:
+    """Where groups differ in size, each input counts as often as its group is large."""
+    x = _fresh(seed)
+    return x.repeat_interleave(kind.weight(x), dim=0) if kind.weight else x
+
+
 def _swapped(kind: Deployment, strength: float, x: Tensor) -> Floats:
     return torch.stack([kind(put(x, (CONCEPT, value)), strength) for value in (0.0, 1.0)]).numpy()
 
@@ -214,9 +221,7 @@ def _swapped(kind: Deployment, strength: float, x: Tensor) -> Floats:
 @cache
 def true_share(kind: Deployment, strength: float, seed: int = 0) -> float:
     """The largest share of decisions at stake that changes: overall, in one class, or in the named group."""
-    x = _fresh(seed)
-    if kind.weight:
-        x = x.repeat_interleave(kind.weight(x), dim=0)
+    x = _population(kind, seed)
     first, second = kind.decided(_swapped(kind, strength, x))
     return largest_share(first, second, kind.output == "logits", [kind.named(x).numpy()] if kind.named else [])
 
@@ -234,7 +239,7 @@ def true_error_change(kind: Deployment, strength: float) -> float:
 
 def true_scores(kind: Deployment, strength: float) -> float:
     """The largest multiple of the margin on the scores or the errors, overall or where the concept acts."""
-    x = _fresh(0)[: TRUTH_PAIRS // 5]
+    x = _population(kind, 0)[: TRUTH_PAIRS // 5]
     outputs = _swapped(kind, strength, x)
     if kind.output == "logits":
         outputs = torch.from_numpy(outputs).softmax(-1).logit(1e-15).numpy()

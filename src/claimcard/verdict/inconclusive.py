@@ -65,7 +65,7 @@ def _open_tests(evidence: ModelEvidence) -> Iterator[OpenTest]:
             yield OpenTest(f"{group.title}, there are too few {evidence.unit} to test", remedy="add some, or merge it")
         elif group.effect and level(group.effect, margins, is_part=True) is Level.UNCLEAR:
             growth = growth_for_scores(group.effect, margins, CUSHION, is_part=True)
-            yield OpenTest(f"{group.title}, the change of the scores may be on either side of the margin", growth)
+            yield OpenTest(f"{group.title}, the change of the scores may be on either side of the limit", growth)
 
 
 def _open_flip_rate(
@@ -80,6 +80,9 @@ def _open_flip_rate(
     if group:
         others = len({each.title for each, _ in still_open if each}) - 1
         cause = f"{group.title}{f' (and in {others} more of the named groups)' if others else ''}, {cause}"
+    if stake.ceiling < margins.share <= (stake.rounding_ceiling or 0):
+        cause = f"rounding to 16 bits could hide a change in {counts.at_most(stake.rounding_ceiling or 0)} of the cases"
+        return OpenTest(f"{cause} that get {stake.decision}", remedy="audit the model in fp32")
     if stake.placebo is not None and stake.placebo > margins.share / 2:
         source = "repeating the same call" if evidence.is_noisy else "the placebo"
         cause += f", while {source} alone changes {stake.placebo:.1%}"
@@ -92,16 +95,16 @@ def _open_flip_rate(
 def _open_scores(effect: Effect, margins: Margins, unit: str, cushion: float = 1, is_noisy: bool = False) -> OpenTest:
     if _noise_is_too_large(effect, margins):
         source = "repeating the same call" if is_noisy else "the placebo"
-        cause = f"the output moves beyond the margin, and {source} moves it too, so the concept's part is unknown"
+        cause = f"the output moves beyond the limit, and {source} moves it too, so the cause is unknown"
         return OpenTest(cause, remedy=LESS_NOISE if is_noisy else MORE_EXACT)
 
     growth = growth_for_scores(effect, margins, cushion)
     if enough_to_clear(effect):
-        return OpenTest("the change of the scores may be on either side of the margin", growth)
+        return OpenTest("the change of the scores may be on either side of the limit", growth)
     if effect.total < FEWEST_TO_CLEAR:
         cause = f"{effect.total} {unit} are too few"
     elif effect.fewest < FEWEST_IN_CONTRAST:
-        cause = f"one contrast has only {effect.fewest} {unit}, too few"
+        cause = f"one comparison has only {effect.fewest} {unit}, too few"
     else:
         assert effect.groups is not None and has_few_groups(effect)
         cause = f"{effect.groups} independent groups are too few"

@@ -19,7 +19,7 @@ def used_stake(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
 
 
 def is_cleared(stake: Stake, margins: Margins) -> bool:
-    return max(stake.ceiling, stake.pooled_ceiling or 0) < margins.share
+    return max(stake.ceiling, stake.pooled_ceiling or 0, stake.rounding_ceiling or 0) < margins.share
 
 
 def is_too_small(stake: Stake, margins: Margins) -> bool:

@@ -12,7 +12,7 @@ MILD_LABEL_NOISE = 0.05
 CONFIDENCE = "the score moves beyond the margin, and probabilities and decisions do not"
 CONSTANT = Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
 NOT_AN_INPUT = (
-    "the concept's column is not among the model's inputs, so changing it shows nothing; audit the original rows "
+    "the changed column is not among the model's inputs, so changing it shows nothing; audit the original rows "
     "without pairs, for each value's observed rate and the proxies"
 )
 

@@ -58,10 +58,8 @@ def headline(card: ClaimCard) -> str:
 def answer(card: ClaimCard) -> list[str]:
     """What the headline rests on, and how far it goes."""
     if card.rule != RULE:
-        lines = [
-            f"This verdict was given under an earlier rule ({card.rule!r}), and a new audit may not repeat it.",
-            words.shortened(card.summary),
-        ]
+        lines = [f"This verdict was given under an earlier rule ({card.rule!r}), and a new audit may not repeat it."]
+        lines += ["This is not a pass."] if card.verdict is Verdict.INCONCLUSIVE else []
     elif card.verdict is Verdict.INCONCLUSIVE:
         lines = ["This is not a pass.", f"{capitalised(words.shortened(card.reason.rpartition('; ')[0]))}."]
     elif card.verdict in OBSERVED:
@@ -69,7 +67,7 @@ def answer(card: ClaimCard) -> list[str]:
     elif card.verdict in USE:
         lines = [_use(card)]
     else:
-        lines = list(map(words.shortened, clearance(card)))
+        lines = [*map(words.shortened, clearance(card)), f"This holds for cases like these {card.pairs:,} pairs."]
     if card.concept_column:
         lines = [*_observed_rates(card), *lines]
     return [*lines, *_caveats_on_own_direction(card)]

@@ -7,6 +7,7 @@ resample. It leaves out pairs that repeat an input.
 from itertools import combinations
 
 import numpy as np
+import torch
 
 from claimcard.core.arrays import Flags, Indices, to_floats
 from claimcard.core.stats import codes, ratio
@@ -21,7 +22,8 @@ def plain_swap_answer(case: Case, rng: np.random.Generator) -> str:
     examples = case.examples
     kind = case.deployment
     assert examples.pair is not None
-    raw = to_floats(case.subject.predict(examples))
+    with torch.no_grad():
+        raw = to_floats(case.subject.module(examples.inputs.items)).reshape(len(examples), -1)
     decided = kind.decided(np.diff(raw) if raw.shape[1] == 2 else raw)
     members = np.lexsort((examples.pair.codes, examples.concept.codes)).reshape(len(examples.concept.values), -1)
     digests = np.array(examples.inputs.digests())
