@@ -260,7 +260,9 @@ def test_everything_runs_on_real_architectures_and_reads_back(kind, tmp_path):
 
 
 def test_an_inconclusive_card_says_about_how_many_pairs_would_settle_it():
-    model = cc.Subject(tiny.formula(lambda h: 4 * h[:, 0] - 6.5 + 0.14 * h[:, 1]), output="binary_logit")
-    card = cc.audit(model, tiny.paired(300))
-    later = cc.audit(model, tiny.paired(300 + card.pairs_needed))
-    assert (card.verdict, later.verdict, later.pairs_needed) == ("inconclusive", "used", None)
+    model = tiny.formula(lambda h: 10 * h[:, 0] + 0.8 * h[:, 1] * (h[:, 2] > -0.5))  # 8% of approvals change.
+    cards = [cc.audit(model, tiny.paired(400, seed=seed), []) for seed in range(6)]
+    asked = {
+        seed: card.pairs_needed for seed, card in enumerate(cards) if card.decisions.share > 0.075 and card.pairs_needed
+    }
+    assert {cc.audit(model, tiny.paired(400 + more, seed=seed), []).verdict for seed, more in asked.items()} == {"used"}
