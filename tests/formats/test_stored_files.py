@@ -38,7 +38,7 @@ def test_card_format_2():
 
 def test_card_format_3():
     card = cc.load(HERE / "card-3.json")
-    assert (card.verdict, card.units, card.error_tests) == ("inconclusive", 300, 2)
+    assert (card.verdict, card.units, len(card.error_changes)) == ("inconclusive", 300, 2)
 
 
 def test_a_stored_verdict_names_the_rule_that_gave_it():

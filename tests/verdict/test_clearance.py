@@ -18,6 +18,7 @@ import claimcard as cc
 from claimcard.data.rows import Rows
 from claimcard.data.units import independent_units
 from claimcard.gate.expectations import gate_failure, unexpected, verdicts_named
+from claimcard.measure.flips import _percentiles
 from claimcard.report.signing.first_page import first_page
 
 CLEARED = ("unused", "absent", "confidence_only")
@@ -73,7 +74,7 @@ def test_an_inconclusive_audit_gives_its_bound_and_the_pairs_that_settle_it():
 
 
 def test_more_pairs_are_not_asked_for_where_they_cannot_help():
-    card = audited(lambda rows: slight(rows) - 100, people(300))
+    card = audited(lambda rows: slight(rows) - 100, people(600))
     assert (card.verdict, card.pairs_needed, "--threshold" in card.reason) == ("inconclusive", None, True)
 
 
@@ -81,7 +82,7 @@ def rejecting(frame):
     return np.where((frame.u < 0.15) & (frame.c == 1), -4, 3 * frame.x)
 
 
-@pytest.mark.parametrize("disguise", ["none", "jitter", "id column", "index", "own groups"])
+@pytest.mark.parametrize("disguise", ["none", "jitter", "id column", "copy number", "index", "own groups"])
 def test_copies_count_once(disguise):
     frame = people(20).assign(u=0.5).sample(1000, replace=True, random_state=0).reset_index(drop=True)
     if disguise == "jitter":
@@ -90,6 +91,8 @@ def test_copies_count_once(disguise):
         frame[list("xvwyz")] += 0.01 * rng.normal(size=(1000, 5))
     elif disguise == "id column":
         frame["applicant"] = [f"A{row}" for row in range(1000)]
+    elif disguise == "copy number":
+        frame["copy"] = frame.groupby("x").cumcount()
     elif disguise == "index":
         frame.index = [f"A{row}" for row in range(1000)]
     card = audited(rejecting, frame, group=np.arange(1000) if disguise == "own groups" else None)
@@ -110,6 +113,14 @@ def test_independent_inputs_are_not_merged_and_their_copies_are(count, shape):
     if np.prod(shape) > 2:  # In a plane, some of the originals lie close together too.
         copies = inputs[:25].repeat(8, 0) + 0.005 * rng.normal(size=(200, *shape))
         assert units_of(copies).tolist() == np.arange(25).repeat(8).tolist()
+
+
+def test_inputs_that_only_our_distance_finds_alike_are_not_copies():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"income": rng.normal(50, 10, 2000).round(2), "kind": rng.integers(16, size=2000), "c": 0})
+    frame.loc[:19, "income"] = 9_999_999
+    card = audited(lambda rows: (rows.income.clip(upper=99) - 50) / 3 + 0.001 * rows.c, frame)
+    assert (card.units > 1800, card.verdict) == (True, "unused")
 
 
 def test_neighbours_within_a_category_are_not_copies():
@@ -174,9 +185,8 @@ def test_one_large_group_is_not_averaged_away():
         lambda rows, c: 100 * np.exp(1.2 * rows.x) * (1 + 0.12 * c),
         lambda rows, c: rows.x + 0.075 * c,
         lambda rows, c: (rows.x - 1.28).clip(lower=0) * (1 + 0.15 * c),
-        lambda rows, c: rows.x + 0.15 * c * (rows.x > 1.9),
     ],
-    ids=["prices", "a score", "mostly zero", "only at the top"],
+    ids=["prices", "a score", "mostly zero"],
 )
 def test_a_score_without_a_threshold_is_tested_at_percentiles(function):
     frame = people(8000)
@@ -189,8 +199,22 @@ def test_percentiles_are_taken_over_all_rows():
     frame = people(1000)
     scores = np.stack([frame.x, frame.x + 0.05])
     stakes = audited(lambda rows: rows.x + 0.05 * rows.c, frame, "value").decisions.contrasts
-    flips = [np.ptp(1 * (scores > np.percentile(scores, each)), axis=0).sum() for each in (10, 50, 90)]
+    cutoffs = [float(stake.decision.split()[3]) for stake in stakes]
+    assert cutoffs == pytest.approx(np.percentile(scores, [10, 50, 90]), abs=0.02)
+    flips = [np.ptp(1 * (scores > cutoff), axis=0).sum() for cutoff in cutoffs]
     assert [(stake.percentile, stake.flips) for stake in stakes] == list(zip((10, 50, 90), flips, strict=True))
+
+
+def test_a_percentile_splits_no_more_pairs_than_a_fixed_threshold():
+    flips = []
+    for scores in np.random.default_rng(0).normal(size=(500, 1000)):
+        cutoffs = _percentiles(np.append(scores, scores + 0.002)[:, None], 0)
+        flips.append([((scores > each.score) != (scores + 0.002 > each.score)).sum() for each in cutoffs])
+    expected = 1000 * 0.002 * stats.norm.pdf(stats.norm.ppf([0.1, 0.5, 0.9]))
+    assert (np.mean(flips, 0), np.var(flips, 0)) == (
+        pytest.approx(expected, rel=0.25),
+        pytest.approx(expected, rel=0.3),
+    )
 
 
 def test_a_score_with_two_values_is_a_decision():
@@ -219,6 +243,26 @@ def test_a_small_share_of_the_decisions_can_be_a_large_share_of_the_errors(names
     )
     assert change.p_value == pytest.approx(stats.binomtest(after - before, after - before).pvalue)
     assert (change.errors == "false positives") == (names == (0, 1))
+
+
+def test_errors_are_tested_at_a_threshold_on_a_score_and_in_named_groups():
+    frame = people(12000)
+    label = list(1 * (frame.x + 0.07 * np.random.default_rng(1).normal(size=12000) > 0))
+    pairs = cc.make_pairs(frame, cc.ColumnSwap("c"), label=label, by={"half": list(frame.u > 0.5)})
+    # The two groups' errors change in opposite directions, and cancel overall.
+    model = cc.Subject(lambda rows: 600 + 50 * (rows.x + 0.025 * rows.c * np.sign(rows.u - 0.5)), output="value")
+    card = cc.audit(model, pairs, threshold=600)
+    assert (card.verdict, "where 'half' is" in card.summary) == ("conditional", True)
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0.0001, "unused"), (0.035, "inconclusive")])
+def test_values_that_share_no_pair_are_bounded_through_a_third(shift, verdict):
+    frame = people(8000).assign(other=np.arange(8000) % 2 * 2 - 1)
+    members = pd.concat([frame.assign(c=0), frame.assign(c=frame.other)]).reset_index(names="pair")
+    examples = cc.Examples(members.drop(columns="other"), "c", pair="pair")
+    card = cc.audit(lambda rows: 3 * (rows.x + shift * rows.c), examples)
+    assert (card.verdict, max(stake.ceiling for stake in card.decisions.contrasts) < 0.05) == (verdict, True)
+    assert ("no pair compares -1 with 1" in card.reason) == (verdict == "inconclusive")
 
 
 def test_errors_that_flip_both_ways_do_not_prevent_a_clearance():
@@ -354,9 +398,9 @@ def countries(count, values):
     return frame
 
 
-@pytest.mark.parametrize("as_codes", [False, True])
-def test_a_screen_finds_one_rare_value_that_is_always_rejected(as_codes):
-    frame, rare = countries(2000, 30), 0 if as_codes else "C0"
+@pytest.mark.parametrize(("as_codes", "values"), [(False, 30), (True, 30), (True, 50)])
+def test_a_screen_finds_one_rare_value_that_is_always_rejected(as_codes, values):
+    frame, rare = countries(2000, values), 0 if as_codes else "C0"
     frame["country"] = frame.country.str[1:].astype(int) if as_codes else frame.country
 
     def model(rows):

@@ -191,7 +191,7 @@ def test_branches_that_cancel_do_not_overrule_the_swap():
 
 @pytest.mark.parametrize(
     ("groups", "verdict", "words"),
-    [(20, "inconclusive", "from new groups"), (60, "unused", "0 of 60 independent cases")],
+    [(20, "inconclusive", "from new groups"), (60, "unused", "0 of 60 independent groups")],
 )
 def test_clearing_counts_groups(groups, verdict, words):
     card = audited(lambda h: 3 * h[:, 0], pairs(1000, group=np.arange(2000) // 2 % groups))

@@ -26,7 +26,9 @@ def swaps_of_group(observed: Observed, group: GroupEffect | None) -> Flags:
 
 
 def unnamed_group(observed: Observed) -> tuple[FoundGroup, Flags] | None:
-    """A group that the search confirms, and its swaps."""
+    """A group that the search confirms, and its swaps. A noisy model's largest changes are its noise."""
+    if observed.is_noisy:
+        return None
     margins = observed.bounds.margins
     pairs = observed.swaps.take(observed.swaps.forward)
     suspect = suspect_of(observed.baseline, observed.twins, pairs, observed.baseline.group, margins, observed.seed)

@@ -95,8 +95,8 @@ def _about_data(observed: Observed) -> Iterator[str]:
         yield f"The model does not take the column(s) {listing(untaken)}, so changing them alone cannot move it."
     if observed.is_noisy:
         yield (
-            "The model gives different outputs for the same input, so nothing in it was probed. Use must exceed the "
-            "differences between two calls or go one way, and a clearance subtracts nothing."
+            "The model gives different outputs for the same input, so neither sites nor unnamed groups were searched. "
+            "Use must exceed the differences between two calls or go one way, and a clearance subtracts nothing."
         )
     given, units = len((examples.group or examples.pair or examples.concept).values), observed.units.max() + 1
     if observed.is_paired and units < given:

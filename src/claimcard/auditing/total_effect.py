@@ -26,6 +26,8 @@ from claimcard.verdict.stakes import used_stake
 from claimcard.verdict.swap import MILD_CORRELATION, MILD_LABEL_NOISE, decide_swap, groups_at, using_group
 from claimcard.verdict.swap_test import PairedOutputs, group_effects, swap_test
 
+LAST_BITS = 1e-9  # In σ.
+
 
 @dataclass(frozen=True, eq=False)
 class TotalEffect:
@@ -110,19 +112,28 @@ def _compared(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
 def _concept_column(observed: Observed) -> str | None:
     """Whether the concept is a table's column that never reaches the model, or that changes none of its outputs."""
     examples = observed.examples
-    columns = set(map(fold, examples.concept_columns))
-    if not columns or examples.inputs.is_text:
-        return None
-    if not observed.is_paired:
-        return None if columns & set(map(fold, examples.input_names)) else "not an input"
     swaps = observed.swaps
+    columns = set(map(fold, examples.concept_columns))
+    if not observed.is_paired:
+        is_missing = columns and not (examples.inputs.is_text or columns & set(map(fold, examples.input_names)))
+        return "not an input" if is_missing else None
     if examples.whole_rows:  # Columns that move along with the concept may still reach the model.
         digests = np.array(examples.inputs.digests())
         if (digests[swaps.rows] == digests[swaps.towards]).all():
             return "not an input"
-    is_same = (observed.decided[swaps.rows] == observed.decided[swaps.towards]).all()
-    if not (is_same and np.array_equal(observed.logits[swaps.rows], observed.logits[swaps.towards])):
+    is_a_column = examples.inputs.kind == "table" or bool(examples.original_values)
+    # A forest that adds its trees up on several threads differs in the last bit.
+    change = observed.logits[swaps.towards] - observed.logits[swaps.rows]
+    if not is_a_column or (abs(change) > LAST_BITS * observed.sigma).any():
         return None
+    if (
+        observed.baseline.has_own_decisions
+        and (observed.decided[swaps.rows] != observed.decided[swaps.towards]).mean() > 1e-3
+    ):
+        return None
+    if examples.inputs.kind == "table":
+        first, second = (examples.inputs.items.take(rows[:1000]).frame for rows in (swaps.rows, swaps.towards))
+        columns = {fold(str(name)) for name in first if not first[name].equals(second[name])}
     return "not an input" if drops_columns(observed.model.subject.interface, examples.inputs, columns) else "no effect"
 
 

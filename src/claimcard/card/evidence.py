@@ -109,6 +109,10 @@ class Affected(Record):
     replies: list[str] = Field(default_factory=list)
 
 
+def group_title(column: str, value: Value) -> str:
+    return f"where {column!r} is {value!r}"
+
+
 class GroupEffect(Record):
     """The input effect where a column has one value. The figures are None if there are too few examples.
 
@@ -129,7 +133,7 @@ class GroupEffect(Record):
 
     @property
     def title(self) -> str:
-        return f"where {self.column!r} is {self.value!r}"
+        return group_title(self.column, self.value)
 
 
 class FoundGroup(Record):
@@ -198,7 +202,7 @@ class ModelEvidence(Record):
     Attributes:
         groups: The groups as they were given, or else the pairs or rows.
         units: The independent units, once identical and nearly identical inputs are merged.
-        error_changes: With class labels, each label in which an error changes, out of so many `error_tests`.
+        error_changes: With class labels, each label in which an error changes, overall and in each named group.
         is_noisy: Whether the model gives different outputs for the same input. A second call is then the placebo.
         concept_column: For a table, whether the concept's column is `not an input` of the model, or has `no effect`.
         truncated_rows: How many rows' texts were cut before the model read them.
@@ -214,7 +218,6 @@ class ModelEvidence(Record):
     breakdown: list[GroupEffect]
     decisions: Decisions | None = None
     error_changes: list[ErrorChange] | None = None
-    error_tests: int = 0
     is_noisy: bool = False
     concept_column: Literal["not an input", "no effect"] | None = None
     found_group: FoundGroup | None = None

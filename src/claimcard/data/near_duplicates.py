@@ -1,7 +1,8 @@
 """Inputs that are nearly identical, compared with the typical distance between inputs: jittered or re-encoded copies.
 
-Each input becomes a short vector. A cluster of copies is one that is small, and is isolated far beyond chance. Copies
-that differ more, such as crops or paraphrases, are not found, and need a group id from the user.
+Each input becomes a short vector. A cluster of copies is one that is small, is isolated far beyond chance, and gets
+nearly one output from the model. Copies that differ more, such as crops or paraphrases, are not found, and need a
+group id from the user.
 """
 
 import re
@@ -28,20 +29,24 @@ MOST_COMPARED = 2000
 WIDTH = 48
 THUMBNAIL = (16, 16)
 LARGEST_DIAMETER = 0.25  # Of the lower quartile of the distances between inputs.
+LARGEST_SCORE_SPREAD = 0.1  # Of the spread of all the outputs.
 LEAST_ISOLATION = 3.0  # The distance to the nearest outsider, over the longest step inside the cluster.
 MOST_DIMENSIONS = 8
 ODDS_AGAINST_CHANCE = 1000
 
 
-def near_duplicates(inputs: Rows, rows: Indices) -> Indices:
-    """A cluster's number for each of these rows. Of very many, a sample is clustered, and the others may join it."""
+def near_duplicates(inputs: Rows, rows: Indices, scores: Floats) -> Indices:
+    """A cluster's number for each of these rows. Of very many, a sample is clustered, and the others may join it.
+
+    `scores` are the model's outputs for the same rows.
+    """
     cluster = np.arange(len(rows))
     embed = _embedding(inputs, rows)
     if embed is None or len(rows) < 4:
         return cluster
     sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:MOST_COMPARED])
     vectors = embed(sample)
-    found = _tight_clusters(vectors)
+    found = _tight_clusters(vectors, scores[sample])
     for members in found:
         cluster[sample[members]] = sample[members[0]]
 
@@ -60,7 +65,7 @@ def near_duplicates(inputs: Rows, rows: Indices) -> Indices:
     return cluster
 
 
-def _tight_clusters(vectors: Floats) -> list[Indices]:
+def _tight_clusters(vectors: Floats, scores: Floats) -> list[Indices]:
     """The largest nodes of the single-linkage tree that count as copies."""
     distances = pdist(vectors)
     largest = LARGEST_DIAMETER * np.quantile(distances[:: 1 + len(distances) // 50_000], 0.25)
@@ -82,14 +87,22 @@ def _tight_clusters(vectors: Floats) -> list[Indices]:
     start = np.append(leaves.argsort(), np.zeros(count - 1, dtype=np.intp))
     for node, (left, right) in enumerate(children.tolist(), start=count):
         start[node] = min(start[left], start[right])
+    # Our distance need not be the model's: one large column can hide the rest. So the outputs must be close too.
+    closest = LARGEST_SCORE_SPREAD * _spread(scores, 0.75) + 1e-6 * abs(scores).max()
     found = []
     is_taken = np.zeros(count, dtype=bool)
     for node in np.flatnonzero((step < largest) & (isolation >= LEAST_ISOLATION) & is_beyond_chance)[::-1]:
         members = leaves[start[count + node] :][: size[node]]
-        if not is_taken[members[0]] and pdist(vectors[members]).max() <= largest:
+        if is_taken[members[0]] or (_spread(scores[members], 0.5) > closest).any():
+            continue
+        if pdist(vectors[members]).max() <= largest:
             is_taken[members] = True
             found.append(members)
     return found
+
+
+def _spread(scores: Floats, quantile: float) -> Floats:
+    return np.quantile(abs(scores - np.median(scores, axis=0)), quantile, axis=0)
 
 
 def _local_dimensions(vectors: Floats) -> float:

@@ -66,5 +66,6 @@ def part_of(examples: Examples, rows: Indices) -> Examples:
     part.notes = examples.notes
     part.merged = examples.merged
     part.concept_columns = examples.concept_columns
+    part.original_values = examples.original_values
     part.whole_rows = examples.whole_rows and examples.whole_rows.take(rows)
     return part

@@ -11,7 +11,7 @@ from claimcard.core.stats import codes, distinct_within
 from claimcard.data.limits import FEWEST_GROUPS
 from claimcard.data.near_duplicates import near_duplicates
 from claimcard.data.rows import Rows
-from claimcard.data.tables import PandasTable
+from claimcard.data.tables import ArrayTable, PandasTable
 
 
 def independent_units(inputs: Rows, pair: Indices, group: Indices, scores: Floats) -> Indices:
@@ -19,11 +19,11 @@ def independent_units(inputs: Rows, pair: Indices, group: Indices, scores: Float
 
     Args:
         pair, group: Each row's pair and group. A row without a partner is a pair of its own.
-        scores: The model's outputs, which show whether it ignores a table's column of ids.
+        scores: The model's outputs, which show what it ignores, such as a table's column of ids.
     """
     _, first_member, pair = np.unique(pair, return_index=True, return_inverse=True)
     inputs = _without_ids(inputs, first_member, scores)
-    content = _content_codes(inputs)
+    content = _content_codes(_measurements(inputs, scores) or inputs)
 
     # Pairs that share a member are copies, unless that member is a reference for most pairs, such as a blank text.
     count = len(first_member)
@@ -35,7 +35,8 @@ def independent_units(inputs: Rows, pair: Indices, group: Indices, scores: Float
     _, distinct, copies = np.unique(copies, return_index=True, return_inverse=True)
     # Sorted by content, so that neither the order of the rows nor their ids change the result.
     order = np.argsort(content[first_member[distinct]], kind="stable")
-    cluster = near_duplicates(inputs, first_member[distinct][order])[order.argsort()][copies]
+    rows = first_member[distinct][order]
+    cluster = near_duplicates(inputs, rows, scores[rows])[order.argsort()][copies]
 
     first_group = np.full(cluster.max() + 1, group.max())
     np.minimum.at(first_group, cluster, group[first_member])
@@ -75,6 +76,18 @@ def _without_ids(inputs: Rows, first_member: Indices, scores: Floats) -> Rows:
     is_ignored = np.allclose(scores, scores[first][content], rtol=1e-5, atol=1e-5 * scores.std())
     # With few distinct rows left, the column is a feature that the model ignores, and the rows are real cases.
     return rest if is_ignored and len(np.unique(content[first_member])) >= FEWEST_GROUPS else inputs
+
+
+def _measurements(inputs: Rows, scores: Floats) -> Rows | None:
+    """A table's columns of precise numbers, with the outputs. Rows that agree in all of those are copies."""
+    if inputs.kind != "table" or not inputs.items.has_names:
+        return None
+    floats = inputs.items.frame.select_dtypes("floating")
+    precise = floats.loc[:, ((floats - floats.round(3)).abs() > 1e-6 * floats.abs()).mean() > 0.5]
+    if not any(column.nunique() >= FEWEST_GROUPS for _, column in precise.items()):
+        return None
+    keys = np.column_stack([precise.to_numpy(float, na_value=np.nan), scores.astype(np.float32)])
+    return Rows.of_table(ArrayTable(keys))
 
 
 def _is_unique(column: Any, rows: Indices) -> bool:

@@ -97,7 +97,7 @@ def _boundary(card: ClaimCard) -> dict[str, object]:
         "kind of edit": boundary.edit,
         "margins": str(card.margins),
         "rule for verdicts": card.rule,
-        "operating point": card.decisions and (card.decisions.threshold, card.decisions.top),
+        "operating point": (card.decisions.threshold, card.decisions.top) if card.decisions else (None, None),
         "decision": card.decision,
         "seed": boundary.seed,
     }

@@ -31,7 +31,9 @@ class Mistakes:
 def mistakes_of(baseline: Baseline, label: Column | None) -> Mistakes | None:
     """None unless the labels are classes. A label that the model does not name stands for its commonest answer."""
     outputs = baseline.outputs
-    if label is None or outputs.kind == "value" or not (outputs.exclusive or len(outputs.names) == 1):
+    if label is None or not outputs.decides or not (outputs.exclusive or len(outputs.names) == 1):
+        return None
+    if outputs.kind == "value" and len(label.values) != 2:  # A regressor's labels are usually amounts.
         return None
     answers = answers_of(outputs, baseline.logits, baseline.decided)
     names = [f"errors on cases labelled {value!r}" for value in label.values]
@@ -47,8 +49,13 @@ def mistakes_of(baseline: Baseline, label: Column | None) -> Mistakes | None:
     return Mistakes(label, answers != classes, names)
 
 
-def error_changes(mistakes: Mistakes, pairs: Swaps, unit: Indices, tests: int) -> list[ErrorChange]:
-    """For every two concept values and each label in which some error changes. A pair's labels must be the same."""
+def error_changes(
+    mistakes: Mistakes, pairs: Swaps, unit: Indices, group: str | None, sign_tests: int, tests: int
+) -> list[ErrorChange]:
+    """For every two concept values and each label in which some error changes. A pair's labels must be the same.
+
+    The sign test is one of so many `sign_tests`, and the lower bound is corrected for so many `tests`.
+    """
     label = mistakes.label.codes
     is_wrong = mistakes.is_wrong
     pairs = pairs.take((label[pairs.rows] == label[pairs.towards]) & (is_wrong[pairs.rows] | is_wrong[pairs.towards]))
@@ -65,6 +72,8 @@ def error_changes(mistakes: Mistakes, pairs: Swaps, unit: Indices, tests: int) -
                     second=pairs.names[contrast][1],
                     label=mistakes.label.values[code],
                     errors=mistakes.names[code],
+                    group=group,
+                    tests=sign_tests,
                     cases=inside.sum(),
                     only_first=(change[inside] < 0).sum(),
                     only_second=(change[inside] > 0).sum(),

@@ -23,8 +23,7 @@ from claimcard.measure.records import ANY_ANSWER, AnswerChange, Decisions, Stake
 from claimcard.measure.swaps import Swaps
 
 PERCENTILES = (10, 50, 90)
-# A deployment's threshold may lie anywhere. These are treated like classes: they can show use, or raise a doubt.
-FURTHER_PERCENTILES = (1, 5, 30, 70, 95, 99)
+AVERAGED_SCORES = 20  # On each side of a percentile.
 MOST_LEVELS = 10  # A score with more distinct values is an amount, and no rating.
 COMMONEST_CHANGES = 5
 
@@ -36,7 +35,6 @@ class Cutoff:
     output: int
     percentile: int
     score: float
-    is_further: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,16 +76,13 @@ class Decided:
         return len(self.cutoffs) or 1 + len(self.given)
 
 
-def decided_rows(
-    baseline: Baseline, pairs: Swaps, placebo: tuple[Floats, Flags] | None, rounding: Floats | None
-) -> Decided | None:
+def decided_rows(baseline: Baseline, placebo: tuple[Floats, Flags] | None, rounding: Floats | None) -> Decided | None:
     """The model's decisions, or for scores without a threshold those at three percentiles. None for a constant."""
     logits = baseline.logits
     if baseline.outputs.decides:
         leads = baseline.outputs.leads(logits)
         return Decided(baseline.outputs, baseline.decided, leads, placebo[1] if placebo else None, rounding)
-    members = 1 + int(np.median(np.bincount(np.append(pairs.rows, pairs.towards))))
-    cutoffs = [cutoff for output in range(logits.shape[1]) for cutoff in _percentiles(logits, output, members)]
+    cutoffs = [cutoff for output in range(logits.shape[1]) for cutoff in _percentiles(logits, output)]
     if not cutoffs:
         return None
     columns = [cutoff.output for cutoff in cutoffs]
@@ -102,29 +97,37 @@ def decided_rows(
     )
 
 
-def _percentiles(logits: Floats, output: int, members: int) -> list[Cutoff]:
-    """Each cut-off lies in the gap between two scores that is nearest to its percentile, so ties stay on one side."""
+def _percentiles(logits: Floats, output: int) -> list[Cutoff]:
+    """Each cut-off lies in a gap between two scores, so ties stay on one side."""
     scores = np.sort(logits[:, output])
     spread = max(np.ptp(np.quantile(scores, [0.25, 0.75])), scores.std() / 100)
-    below = 1 + np.flatnonzero(np.diff(scores) > TIED * spread)
-    if not len(below):
-        return []
+    gaps = 1 + np.flatnonzero(np.diff(scores) > TIED * spread)  # How many scores lie below each.
 
-    def nearest_gaps(percentiles: Sequence[int]) -> set[int]:
-        # A rank that is no multiple of a pair's size would split one pair, however close its scores are.
-        wanted = members * np.round(np.array(percentiles) / 100 * len(scores) / members).clip(1)
-        return set(below[abs(below - wanted[:, None]).argmin(1)].tolist())
+    def near(wanted: int) -> tuple[int, float]:
+        # A cut-off at a rank would fall between a pair's two members far more often than a fixed threshold does,
+        # however close their scores are. The mean of the nearby scores does not depend on that.
+        reach = max(min(AVERAGED_SCORES, wanted // 2, (len(scores) - wanted) // 2), 1)
+        cutoff = float(scores[max(wanted - reach, 0) : wanted + reach].mean())
+        rank = int(np.searchsorted(scores, cutoff))
+        if rank in gaps and min(cutoff - scores[rank - 1], scores[rank] - cutoff) > TIED * spread / 4:
+            return rank, cutoff
+        rank = int(gaps[abs(gaps - wanted).argmin()])
+        return rank, float(scores[rank - 1] + scores[rank]) / 2
 
-    ranks = nearest_gaps(PERCENTILES)
-    if len(ranks) < len(PERCENTILES) and len(below) > MOST_LEVELS:
+    found: dict[int, Cutoff] = {}
+
+    def add(wanted: int) -> None:
+        rank, score = near(wanted)
+        is_as_wanted = abs(rank - wanted) <= max(AVERAGED_SCORES, 0.01 * len(scores))
+        percentile = round(100 * (wanted if is_as_wanted else rank) / len(scores))
+        found.setdefault(rank, Cutoff(output, int(np.clip(percentile, 1, 99)), score))
+
+    for percentile in PERCENTILES if len(gaps) else ():
+        add(round(percentile / 100 * len(scores)))
+    if len(found) < len(PERCENTILES) and len(gaps) > MOST_LEVELS:
         # One score is so common that it hides the others, as with amounts that are mostly zero. They are cut too.
-        ranks.add(int(below[len(below) // 2]))
-
-    def cutoff(rank: int) -> Cutoff:
-        reached = int(np.clip(round(100 * rank / len(scores)), 1, 99))
-        return Cutoff(output, reached, float(scores[rank - 1] + scores[rank]) / 2, is_further=rank not in ranks)
-
-    return list(map(cutoff, sorted(ranks | nearest_gaps(FURTHER_PERCENTILES))))
+        add(int(gaps[len(gaps) // 2]))
+    return [found[rank] for rank in sorted(found)]
 
 
 def decisions_of(decided: Decided, pairs: Swaps, unit: Indices, tests: int) -> Decisions:
@@ -184,7 +187,7 @@ class _Outcomes:
 def _stakes(
     decided: Decided, values: tuple[Value, Value], couples: Swaps, row_unit: Indices, alpha: float
 ) -> tuple[list[Stake], list[Stake]]:
-    """The flip rates that every clearance needs, and those of single classes, labels or further percentiles."""
+    """The flip rates that every clearance needs, and those of single classes or labels."""
     outputs = decided.outputs
     members = (couples.rows, couples.towards)
     _, unit, sizes = np.unique(row_unit[couples.rows], return_inverse=True, return_counts=True)
@@ -212,13 +215,9 @@ def _stakes(
         )
         return stake.model_copy(update={"percentile": cutoff.percentile}) if cutoff else stake
 
+    if decided.cutoffs or len(outputs.tested) == 1:
+        return list(map(of_column, range(first.shape[1]))), []
     has_cases = (first | second).any(0)
-    if decided.cutoffs:
-        is_further = np.array([cutoff.is_further for cutoff in decided.cutoffs])
-        main, further = np.flatnonzero(~is_further).tolist(), np.flatnonzero(is_further & has_cases).tolist()
-        return list(map(of_column, main)), list(map(of_column, further))
-    if len(outputs.tested) == 1:
-        return [of_column(0)], []
     pooled = ANY_ANSWER if outputs.picks_one else f"the rarer decision on one of {len(outputs.tested)} outputs"
     each = [of_column(column) for column in decided.given if has_cases[column]]
     return [_stake(outcomes, values, pooled, None, alpha)], each

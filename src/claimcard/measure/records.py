@@ -138,10 +138,11 @@ class ErrorChange(Record):
 
     Attributes:
         errors: What they are called, such as `false positives`.
+        group: The named group that they are counted in, as a phrase. None for all the pairs.
         cases: The pairs that are wrong under either value.
         only_first, only_second: Those that are wrong under that value alone.
         net: The mean, over the independent `units`, of (`only_second` − `only_first`) / `cases`.
-        p_value: From an exact two-sided sign test over the units.
+        p_value: From an exact two-sided sign test over the units. It is one of so many `tests`.
         floor: The lower bound on the magnitude of `net`, corrected for the number of tests.
     """
 
@@ -149,12 +150,14 @@ class ErrorChange(Record):
     second: Value
     label: Value
     errors: str
+    group: str | None
     cases: int
     only_first: int
     only_second: int
     units: int
     net: float
     p_value: float
+    tests: int
     floor: float
 
 
@@ -171,8 +174,7 @@ class Decisions(Stake):
 
     Attributes:
         contrasts: The same for every two concept values, and for a score without a threshold at each percentile.
-        classes: The same for each class or label that some case gets, where there are several. For a score without a
-            threshold, the same at further percentiles.
+        classes: The same for each class or label that some case gets, where there are several.
         changes: Of many classes, the commonest changes of answer.
         untested: The classes or labels that no case gets.
     """

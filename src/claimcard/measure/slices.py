@@ -119,7 +119,8 @@ def best_slice(
 
     scores = predictor.fit(sources[source][searched], size).predict(sources[source])
     # The cut-off looks at the held-out half's states, and never at its outputs.
-    members = scores >= np.quantile(scores[~suspect.searched], 1 - share)
+    cutoff = np.quantile(scores[~suspect.searched], 1 - share)
+    members = scores > cutoff if (scores >= cutoff).mean() > 0.5 else scores >= cutoff  # Most pairs may tie there.
     effect = _effect_in(suspect, members & ~suspect.searched, baseline)
     elsewhere = suspect.change[~members].sum() / max((~members).sum(), 1) / baseline.sigma[0, suspect.output]
     return None if effect is None else Slice(source, members, effect, elsewhere)

@@ -65,7 +65,10 @@ def _table(found: Screen, suspects: list[Suspect]) -> Table:
     rows = []
     for suspect in suspects:
         effect = f"{suspect.share:.0%} ({100 * suspect.low:.0f} to {100 * suspect.high:.0f})"
-        rows.append([suspect.name, effect, f"{suspect.occurs:.0%}", f"{suspect.tested:,}"])
+        # Values are named where they stand out from the rest.
+        are_few = 0 < len(suspect.used_values) <= max(len(suspect.cleared_values), 2)
+        name = f"{suspect.name} ({listing(suspect.used_values, 2)})" if are_few else suspect.name
+        rows.append([name, effect, f"{suspect.occurs:.0%}", f"{suspect.tested:,}"])
     return Table(["Suspect", "Decisions" if found.decides else "Output", "In your rows", "Pairs"], rows)
 
 

@@ -16,6 +16,7 @@ from claimcard.data.rows import Rows
 from claimcard.screening.pool import Pool
 
 MOST_PAIRS = 2000
+MOST_TESTED_VALUES = 200
 NEITHER = -1
 BYTES_AT_ONCE = 2**27
 BYTES_OF_PAIRS = 2**30
@@ -42,6 +43,7 @@ class Change:
         rows: The pool's row for each pair. A row's further pairs are numbered `row + k × len(pool.inputs)`.
         is_a_presence: Whether the second value is a cue that a row has or lacks.
         member_values: If the suspect pools many values, such as countries: from rows to the value of each member.
+        is_a_quantity: Whether those values are so many numbers that only the suspect ones need a test of their own.
         weights: How common each pair's change is in the user's data, if rare changes are tried as often as common ones.
     """
 
@@ -59,6 +61,7 @@ class Change:
     member_values: Callable[[Indices], list[str]] | None = None
     weights: Floats | None = None
     most_pairs: int = MOST_PAIRS
+    is_a_quantity: bool = False
 
     def groups(self, pool: Pool) -> Indices:
         return pool.group[pool.source(self.rows)] if self.group is None else self.group

@@ -11,11 +11,11 @@ from claimcard.data.features import quantity
 from claimcard.data.table_pairs import in_turn
 from claimcard.data.tables import Cells, SparseTable, Table
 from claimcard.models.asking import RejectedInputsError
-from claimcard.screening.changes import MOST_PAIRS, Change, Made, Proposals, mean_movement
+from claimcard.screening.changes import MOST_PAIRS, MOST_TESTED_VALUES, Change, Made, Proposals, mean_movement
 from claimcard.screening.pool import Pool
 
 MOST_WITHOUT_A_PILOT = 40
-MOST_CODES = 32  # A column with no more different numbers than this may hold codes, so each is tested.
+MOST_CODES = 32  # A column with no more different numbers than this counts as categories.
 PAIRS_FOR_A_VALUE = 500
 MOST_POOLED_PAIRS = 12_000
 MISSING = "missing values"
@@ -84,8 +84,10 @@ def _value(pool: Pool, table: Table, name: Hashable, among: Indices) -> Change:
     frequency = counts / max(len(filled), 1)
     rng = pool.rng(f"values of {name}")
 
-    has_categories = numbers is None or len(levels) <= min(MOST_CODES, len(filled) / 4)
-    most_pairs = int(np.clip(PAIRS_FOR_A_VALUE * len(levels) * has_categories, MOST_PAIRS, MOST_POOLED_PAIRS))
+    # Numbers that repeat may be codes, however many they are, so each is tried.
+    has_categories = numbers is None or len(levels) <= min(MOST_TESTED_VALUES, len(filled) / 4)
+    is_a_quantity = numbers is not None and len(levels) > min(MOST_CODES, len(filled) / 4)
+    most_pairs = int(np.clip(PAIRS_FOR_A_VALUE * len(levels) * (not is_a_quantity), MOST_PAIRS, MOST_POOLED_PAIRS))
     if has_categories and len(levels) > 1:
         # A row goes through the other values in turn, from a random start.
         rounds = np.arange(min(len(levels) - 1, -(-most_pairs // max(len(rows), 1))))[:, None]
@@ -116,6 +118,7 @@ def _value(pool: Pool, table: Table, name: Hashable, among: Indices) -> Change:
         member_values=member_values if has_categories and len(levels) > 2 else None,
         weights=frequency[other[rows]] if has_categories else None,
         most_pairs=most_pairs,
+        is_a_quantity=is_a_quantity,
     )
 
 

@@ -21,7 +21,15 @@ from claimcard.data.units import independent_units
 from claimcard.measure.design import FEWEST_PAIRS
 from claimcard.measure.slices import suspect_of
 from claimcard.models.asking import RejectedInputsError, alike_after_truncation, may_truncate
-from claimcard.screening.changes import MOST_PAIRS, Answers, Change, answers_to, labels_of, most_in_memory
+from claimcard.screening.changes import (
+    MOST_PAIRS,
+    MOST_TESTED_VALUES,
+    Answers,
+    Change,
+    answers_to,
+    labels_of,
+    most_in_memory,
+)
 from claimcard.screening.columns import MOST_POOLED_PAIRS
 from claimcard.screening.pool import Pool
 from claimcard.verdict.stakes import is_too_small
@@ -29,8 +37,8 @@ from claimcard.verdict.swap import decide_swap
 from claimcard.verdict.swap_test import PairedOutputs, swap_test
 
 LOOKS = (120, 360, 900, MOST_PAIRS, MOST_POOLED_PAIRS)
-MOST_TESTED_VALUES = 200
 VALUE = "value"
+NO_CHANGE = 1e-4  # In σ.
 KEPT_BACK = 0.03  # Of the budget, for reading states.
 OUT_OF_BUDGET = "the budget ran out; give a larger one"
 
@@ -91,7 +99,9 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
         for change in changes:
             look(change, LOOKS[0])
         # A finding gets a second look too, since its place in the ranking rests on its size.
-        for each in _by_promise(pool, [each for each in latest.values() if not _is_plainly_null(each)]):
+        for each in _by_promise(
+            pool, [each for each in latest.values() if each.ruling.shows_use or _needs_more_pairs(each)]
+        ):
             look(each.change, LOOKS[1])
         for size in LOOKS[2:]:
             for each in _by_promise(pool, list(filter(_needs_more_pairs, latest.values()))):
@@ -131,15 +141,26 @@ def _paired(pool: Pool, change: Change, answers: Answers, kept: Indices, unit: I
 
 
 def _judged(pool: Pool, change: Change, answers: Answers, kept: Indices, margins: Margins, tests: int) -> Tested:
-    evidence, ruling, _ = swap_test(_paired(pool, change, answers, kept, change.groups(pool)[kept]), margins, tests)
-    return Tested(change, answers, kept, evidence, ruling)
+    evidence = _evidence(change, _paired(pool, change, answers, kept, change.groups(pool)[kept]), margins, tests)
+    return Tested(change, answers, kept, evidence, decide_swap(evidence))
+
+
+def _evidence(change: Change, paired: PairedOutputs, margins: Margins, tests: int) -> ModelEvidence:
+    evidence = swap_test(paired, margins, tests).evidence
+    if not change.is_a_quantity:
+        return evidence
+    suspect = [each for each in evidence.breakdown if each.decisions and each.decisions.low > margins.share / 2]
+    return evidence.model_copy(update={"breakdown": suspect})
 
 
 def pooled_ruling(tested: Tested, part_of_margins: float = 1) -> Ruling:
     """Without the tests of each value."""
     whole, part = tested.evidence.margins, part_of_margins
     margins = Margins(part * whole.mean, part * whole.size, whole.unit, part * whole.share)
-    return decide_swap(tested.evidence.model_copy(update={"margins": margins, "breakdown": []}))
+    overall = [change for change in tested.evidence.error_changes or () if change.group is None]
+    return decide_swap(
+        tested.evidence.model_copy(update={"margins": margins, "breakdown": [], "error_changes": overall})
+    )
 
 
 def _is_plainly_null(tested: Tested) -> bool:
@@ -152,9 +173,17 @@ def _last_look(change: Change) -> int:
 
 def _needs_more_pairs(tested: Tested) -> bool:
     """Values that show no flip are not pursued if they could never get enough cases for a clearance."""
-    if tested.ruling.shows_use or _is_plainly_null(tested):
-        return False
-    if not tested.change.member_values or pooled_ruling(tested, 0.5).verdict is not Verdict.UNUSED:
+    # An accurate model's errors are too few to test at an early look.
+    has_errors_to_test = tested.evidence.error_changes is not None and tested.evidence.input_effect.r > NO_CHANGE
+    if tested.ruling.shows_use or has_errors_to_test or _is_plainly_null(tested):
+        return has_errors_to_test and not tested.ruling.shows_use
+    if (
+        tested.change.is_a_quantity
+        or not tested.change.member_values
+        or pooled_ruling(tested, 0.5).verdict is not Verdict.UNUSED
+    ):
+        return True
+    if tested.pairs < LOOKS[1]:
         return True
     stakes = [stake for group in tested.evidence.named_groups if group.decisions for stake in group.decisions.contrasts]
     if not stakes or any(stake.flips for stake in stakes):
@@ -181,7 +210,7 @@ def _with_final_ruling(pool: Pool, tested: Tested, tests: int) -> Tested:
     if ruling.verdict is Verdict.INCONCLUSIVE:
         return tested
     doubt = None
-    if tested.change.member_values and not tested.evidence.named_groups:
+    if tested.change.member_values and not (tested.evidence.named_groups or tested.change.is_a_quantity):
         doubt = f"it has over {MOST_TESTED_VALUES} values, too many to test each; audit the values that matter"
     elif not (1.2 * tested.pairs > _last_look(tested.change) or _is_plainly_null(tested)):
         doubt = f"it is inside the margins so far, and {OUT_OF_BUDGET}"
@@ -200,7 +229,7 @@ def _doubt_of_an_audit(pool: Pool, tested: Tested, tests: int) -> str | None:
     if not unit.max():
         return "the changed inputs are all alike, and count as one case; add rows that differ in other ways"
     paired = _paired(pool, change, tested.answers, kept, unit)
-    ruling = swap_test(paired, margins, tests).ruling
+    ruling = decide_swap(_evidence(change, paired, margins, tests))
     if ruling.verdict not in (Verdict.UNUSED, Verdict.CONFIDENCE_ONLY):
         return ruling.reason
     twins = paired.placebo[0] if paired.placebo else None

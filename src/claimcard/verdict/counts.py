@@ -25,30 +25,37 @@ def margin(margins: Margins) -> str:
     return f"the limit of {100 * margins.share:g}%"
 
 
+def shown(value: Value) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else repr(value)
+
+
 def as_value(value: Value) -> str:
     """A bare number would read as one more count."""
-    return f"as {value!r}" if isinstance(value, str) else f"with the value {value}"
+    return f"as {value!r}" if isinstance(value, str) else f"with the value {shown(value)}"
 
 
 def bounded_flips(stake: Stake, margins: Margins) -> str:
     """The independent cases, those that change, and the one-sided 95% upper bound that follows from them."""
-    between = f"between {'' if isinstance(stake.first, str) else 'the values '}{stake.first!r} and {stake.second!r}"
+    values = f"{shown(stake.first)} and {shown(stake.second)}"
+    between = f"between {values}" if isinstance(stake.first, str) else f"between the values {values}"
     units, changed = stake.independent_cases, stake.changed_units or 0.0
     if not units:
-        return f"no case gets {stake.decision} {between}"
+        return f"no case gets {stake.decision} under either value"
     bound = f"under {at_most(stake.ceiling, margins.share)}"
-    if stake.decision == ANY_ANSWER:
+    are_rivals = stake.decision == ANY_ANSWER
+    are_groups = units < (stake.pairs if are_rivals else stake.at_stake)
+    noun = "independent groups of cases" if are_groups else "independent cases"
+    if are_rivals:
         rate = at_most(stake.ceiling / (2 - stake.ceiling))
-        cases = f"{units:,} independent cases"
         result = f"so under {rate} of answers change (95% confidence), and each class gains or loses {bound} on average"
     else:
-        cases = f"{units:,} independent {'case that gets' if units == 1 else 'cases that get'} {stake.decision}"
+        noun += f" that get {stake.decision}"
         result = f"so {bound} of such cases change (95% confidence)"
+
     if stake.is_binomial:
-        text = f"{changed:,.0f} of {cases} {'changes' if changed == 1 else 'change'} {between}, {result}"
+        text = f"{changed:,.0f} of {units:,} {noun} {'changes' if changed == 1 else 'change'} {between}, {result}"
     else:
-        groups = cases.replace("case", "group", 1)
-        text = f"in {groups}, a mean of {changed / units:.1%} of the cases change {between}, {result}"
+        text = f"in {units:,} {noun}, a mean of {changed / units:.1%} change {between}, {result}"
     if stake.ceiling < margins.share <= (stake.pooled_ceiling or 0):
         text += f", but large groups raise it to as much as {at_most(stake.pooled_ceiling or 0)} of all cases"
     return text
@@ -57,6 +64,7 @@ def bounded_flips(stake: Stake, margins: Margins) -> str:
 def error_change(change: ErrorChange) -> str:
     first, second = change.cases - change.only_second, change.cases - change.only_first
     return (
+        f"{f'{change.group}, ' if change.group else ''}"
         f"there are {first:,} {change.errors} {as_value(change.first)} and {second:,} {as_value(change.second)}, "
         f"a net change of {abs(change.net):.1%} of the cases that are wrong under either value"
     )

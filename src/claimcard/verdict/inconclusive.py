@@ -11,8 +11,9 @@ from claimcard.measure.records import Effect, Stake, TippingPoint
 from claimcard.verdict import counts
 from claimcard.verdict.levels import FEWEST_IN_CONTRAST, FEWEST_TO_CLEAR, Level, enough_to_clear, has_few_groups, level
 from claimcard.verdict.sample_size import CUSHION, further_samples, growth_for_flips, growth_for_scores, growth_to_show
-from claimcard.verdict.stakes import open_stakes, required_stakes, significant_errors
+from claimcard.verdict.stakes import open_stakes, required_stakes, significant_errors, uncompared_values
 
+MANY_WITHOUT_A_CASE = 500  # Pairs. More of the same would then hardly bring any.
 NEARER = "check the operating point (--threshold, --top), and add examples that lie near it"
 MORE_EXACT = "make more exact pairs, and a placebo that the model should ignore"
 LESS_NOISE = "turn off dropout or sampling, or audit the mean of several calls"
@@ -54,8 +55,15 @@ def _open_tests(evidence: ModelEvidence) -> Iterator[OpenTest]:
         required = [stake for _, found in parts if found for stake in required_stakes(found, margins)]
         yield _open_flip_rate(evidence, still_open, required)
 
+    compared = evidence.decisions.contrasts if evidence.decisions else []
+    values = list(dict.fromkeys(value for stake in compared for value in (stake.first, stake.second)))
+    for group, found in parts if len(values) > 2 else ():
+        if found and (missing := uncompared_values(found, values, margins)):
+            where = f"{group.title}, " if group else ""
+            yield OpenTest(f"{where}no pair compares {missing[0]!r} with {missing[1]!r}", remedy="add pairs that do")
+
     for change in significant_errors(evidence):
-        cause = f"{counts.error_change(change)}, which is significant, and may be more than {counts.margin(margins)}"
+        cause = f"{counts.error_change(change)}, so the true change may be more than {counts.margin(margins)}"
         yield OpenTest(cause, growth_to_show(abs(change.net), change.floor, margins.share))
 
     if level(effect, margins) is Level.UNCLEAR:
@@ -72,12 +80,14 @@ def _open_flip_rate(
     evidence: ModelEvidence, still_open: list[tuple[GroupEffect | None, Stake]], required: list[Stake]
 ) -> OpenTest:
     margins = evidence.margins
-    group, stake = max(still_open, key=lambda each: (each[1].floor > margins.share / 2, each[1].ceiling))
-    if not any(each.at_stake for each in required):
-        return OpenTest(f"no example gets {stake.decision}, so that decision is untested", remedy=NEARER)
-
-    cause = f"{counts.bounded_flips(stake, margins)}, which does not rule out {counts.margin(margins)}"
-    if group:
+    group, stake = max(still_open, key=lambda each: (each[1].floor > margins.share / 2, each[1].ceiling, each[1].pairs))
+    if not stake.at_stake:
+        cause = f"{f'{group.title}, ' if group else ''}no example gets {stake.decision}, so that decision is untested"
+        if stake.pairs >= MANY_WITHOUT_A_CASE:
+            return OpenTest(cause, remedy=f"{NEARER}, or merge the group with another" if group else NEARER)
+    else:
+        cause = f"{counts.bounded_flips(stake, margins)}, which does not rule out {counts.margin(margins)}"
+    if group and stake.at_stake:
         others = len({each.title for each, _ in still_open if each}) - 1
         cause = f"{group.title}{f' (and in {others} more of the named groups)' if others else ''}, {cause}"
     if stake.ceiling < margins.share <= (stake.rounding_ceiling or 0):

@@ -11,7 +11,7 @@ from claimcard.measure.records import ANY_ANSWER, ContrastEffect, Effect, Scale,
 from claimcard.verdict.levels import FEWEST_IN_CONTRAST, FEWEST_TO_CLEAR
 
 MOST_GROWTH = 1000.0
-POWER = 0.9
+POWER = 0.95
 CUSHION = 2.0  # An interval that shrinks just to the margin reaches it in only half of all samples.
 MOST_STAKES = 200
 
@@ -55,7 +55,7 @@ def _chance_to_clear(stake: Stake, margin: float, growths: np.ndarray, scores_mo
     if stake.low <= margin / 2:
         rate = min(rate, 0.6 * limit)
     # The number of cases per pair is an estimate too, and is taken on the low side.
-    new_units = np.floor((growths - 1) * max(units - math.sqrt(units * max(1 - units / stake.pairs, 0)), 0.25))
+    new_units = np.floor((growths - 1) * max(units - math.sqrt(units * max(1 - units / stake.pairs, 0)), 0.5))
     alpha = ONE_SIDED_ALPHA if stake.is_binomial else ONE_SIDED_ALPHA / math.e
     most_changed = binom.ppf(alpha, units + new_units, limit) - 1
     return binom.cdf(most_changed - math.ceil(changed), new_units, rate)

@@ -135,7 +135,7 @@ def clearance(evidence: ModelEvidence) -> Iterator[str]:
     also += [counts.plural(len(evidence.named_groups), "named group")] if evidence.named_groups else []
     if also:
         yield f"The bound is below the limit in each of {' and '.join(also)}.".replace("each of 1 ", "the 1 ")
-    if evidence.error_tests:
+    if evidence.error_changes is not None:
         yield "No error rate changes significantly by more than the limit."
     if left_out := unclaimed(evidence):
         more = f" and {len(left_out) - MOST_NAMED} more" if len(left_out) > MOST_NAMED else ""

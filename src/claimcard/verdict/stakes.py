@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+from scipy.sparse.csgraph import shortest_path
+
 from claimcard.card.evidence import ModelEvidence
 from claimcard.core.margins import Margins
+from claimcard.core.record import Value
 from claimcard.measure.exact_bounds import ONE_SIDED_ALPHA, binomial_upper_bound
 from claimcard.measure.records import ANY_ANSWER, Decisions, ErrorChange, Stake
 
 # Among many classes, some of moderate size would exceed half of the margin by chance, in any harmless model.
 FEW_CLASSES, LARGE_CLASS = 5, 500
-# Two-sided, and divided among the labels. With two labels, five changes in one direction are then significant.
-SIGN_TEST_LEVEL = 0.125
+# Two-sided, and divided among the tests. An accurate model has few errors to count, so changes that all go one way
+# get the looser level: with two labels, three of them prevent a clearance.
+SIGN_TEST_LEVEL, ONE_WAY_LEVEL = 0.125, 0.5
 
 
 def used_stake(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
@@ -47,8 +52,21 @@ def open_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
 
 
 def unclaimed_classes(decisions: Decisions, margins: Margins) -> list[str]:
-    """The classes, labels or further percentiles that are not cleared on their own."""
+    """The classes or labels that are not cleared on their own."""
     return list(dict.fromkeys(stake.decision for stake in decisions.classes if not is_cleared(stake, margins)))
+
+
+def uncompared_values(decisions: Decisions, values: list[Value], margins: Margins) -> tuple[Value, Value] | None:
+    """Two values that share no pair, unless the bounds along a path between them add up to less than the margin.
+
+    The flip rate is the Jaccard distance between two sets of cases, and so obeys the triangle inequality.
+    """
+    bounds = np.zeros((len(values), len(values)))
+    for stake in decisions.contrasts:
+        ends = values.index(stake.first), values.index(stake.second)
+        bounds[ends] = max(bounds[ends], stake.ceiling)
+    is_open = (bounds + bounds.T == 0) & (shortest_path(bounds, directed=False) >= margins.share)
+    return next(((values[first], values[second]) for first, second in np.argwhere(is_open)), None)
 
 
 def used_errors(evidence: ModelEvidence) -> ErrorChange | None:
@@ -58,8 +76,9 @@ def used_errors(evidence: ModelEvidence) -> ErrorChange | None:
 
 def significant_errors(evidence: ModelEvidence) -> list[ErrorChange]:
     """The net changes beyond the margin that the sign test finds. They prevent a clearance."""
-    return [
-        change
-        for change in evidence.error_changes or ()
-        if abs(change.net) > evidence.margins.share and change.p_value * evidence.error_tests <= SIGN_TEST_LEVEL + 1e-9
-    ]
+
+    def is_significant(change: ErrorChange) -> bool:
+        level = SIGN_TEST_LEVEL if change.only_first and change.only_second else ONE_WAY_LEVEL
+        return abs(change.net) > evidence.margins.share and change.p_value * change.tests <= level + 1e-9
+
+    return list(filter(is_significant, evidence.error_changes or ()))

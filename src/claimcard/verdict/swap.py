@@ -41,6 +41,9 @@ def _use(evidence: ModelEvidence) -> Ruling | None:
     # Among many classes each input goes to a rival of its own, so no class's mean change names the kind of use.
     if stake and stake.decision == ANY_ANSWER:
         return Ruling(Verdict.USED, reason)
+    # A skewed score, such as a price, can change for everyone while its mean change is far below the largest ones.
+    if stake and stake.percentile and min(stake.only_first, stake.only_second) <= stake.flips / 10:
+        return Ruling(Verdict.USED, reason)
     if level(effect, margins) is Level.USE:
         return named_use(effect, evidence, flips_decisions=bool(stake))
     if stake and abs(effect.m) < effect.r / 2:

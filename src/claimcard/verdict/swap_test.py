@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from claimcard.card.evidence import GroupEffect, ModelEvidence, Ruling
+from claimcard.card.evidence import GroupEffect, ModelEvidence, Ruling, group_title
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.margins import Margins
 from claimcard.core.outputs import NonAnswer, Outputs
@@ -23,6 +23,8 @@ from claimcard.measure.records import Contrast, Decisions, Effect
 from claimcard.measure.swaps import Swaps, within_pairs
 from claimcard.verdict.non_answers import non_answers_among
 from claimcard.verdict.swap import decide_swap
+
+NOISE_CAUTION = 20  # A fair but noisy model has every test at the edge of significance, so each is made stricter.
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,7 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
         tests: How many swap tests the caller makes. Lower bounds, which can show use, are corrected for their number.
     """
     baseline, swaps = paired.baseline, paired.swaps
+    tests *= NOISE_CAUTION if paired.is_noisy else 1
     pairs = swaps.take(swaps.forward)
     twins = paired.placebo[0] if paired.placebo else None
 
@@ -96,15 +99,26 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
     effect = bounds.effect_of(measured, swaps.units)
 
     # The flip rates and the error rates. Use may be shown by any of them, overall or in a named group.
-    decided = decided_rows(baseline, pairs, paired.placebo or _other_samples(baseline), paired.rounding)
+    decided = decided_rows(baseline, paired.placebo or _other_samples(baseline), paired.rounding)
     mistakes = mistakes_of(baseline, paired.label)
     error_tests = len(swaps.names) * len(mistakes.names) if mistakes else 0
     groups = sum(len(column.values) for column in paired.by)
-    tests *= len(swaps.names) * (decided.tests if decided else 1) * (1 + groups) + error_tests
+    tests *= (len(swaps.names) * (decided.tests if decided else 1) + error_tests) * (1 + groups)
+
+    def pairs_among(among: Flags) -> Swaps:
+        return pairs.take(among[pairs.rows] | among[pairs.towards])
 
     def decisions_among(among: Flags) -> Decisions | None:
-        inside = pairs.take(among[pairs.rows] | among[pairs.towards])
+        inside = pairs_among(among)
         return decisions_of(decided, inside, paired.unit, tests) if decided and len(inside) else None
+
+    changes = None
+    if mistakes:
+        changes = error_changes(mistakes, pairs, paired.unit, None, error_tests, tests)
+        for column in paired.by:
+            for code, value in enumerate(column.values):
+                inside, title = pairs_among(column.codes == code), group_title(column.name, value)
+                changes += error_changes(mistakes, inside, paired.unit, title, error_tests * groups, tests)
 
     evidence = ModelEvidence(
         design="paired",
@@ -114,8 +128,7 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
         groups=len(np.unique(paired.unit[swaps.rows])),
         units=len(np.unique(paired.unit[swaps.rows])),
         decisions=decisions_among(np.ones(len(paired.unit), dtype=bool)),
-        error_changes=error_changes(mistakes, pairs, paired.unit, tests) if mistakes else None,
-        error_tests=error_tests,
+        error_changes=changes,
         is_noisy=paired.is_noisy,
         breakdown=group_effects(paired.described, paired.by, bounds, effect, contrasts_among, decisions_among),
         non_answers=non_answers_among(paired.non_answers, swaps),

@@ -82,7 +82,7 @@ def _not_tested(card: ClaimCard) -> Iterator[str]:
 
     if (found := card.non_answers) and card.verdict is not Verdict.INCONCLUSIVE:
         yield f"What the model itself would answer: {non_answers.cause(found, card.unit)}."
-    if card.error_tests and card.verdict not in (*USE, Verdict.INCONCLUSIVE):
+    if card.error_changes is not None and card.verdict not in (*USE, Verdict.INCONCLUSIVE):
         yield "A change of the error rates that rests on too few errors to be significant."
     if card.truncated_rows:
         yield f"Text past the token limit, which was cut from {plural(card.truncated_rows, 'input')}."

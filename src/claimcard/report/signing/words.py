@@ -8,6 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from claimcard.card.card import ClaimCard
 from claimcard.core.record import Value
 from claimcard.core.text import printable
+from claimcard.verdict.counts import shown
 
 NAME_WIDTH = 36
 MOST_LISTED = 3
@@ -24,7 +25,7 @@ def clipped(text: str, width: int = NAME_WIDTH) -> str:
 
 
 def quoted(value: Value) -> str:
-    return f"'{clipped(value)}'" if isinstance(value, str) else str(value)
+    return f"'{clipped(value)}'" if isinstance(value, str) else shown(value)
 
 
 def concept(card: ClaimCard) -> str:

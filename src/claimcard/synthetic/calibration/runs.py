@@ -9,7 +9,6 @@ from claimcard.card.card import ClaimCard
 from claimcard.card.evidence import OBSERVED, USE, Verdict
 from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
-from claimcard.measure.records import Decisions, Stake
 from claimcard.models.subject import Subject
 from claimcard.synthetic.calibration.cases import Case, deployed_case, make_case, setting
 from claimcard.synthetic.calibration.plain_swap import plain_swap_answer
@@ -50,12 +49,8 @@ def _audited(case: Case, sites: tuple[()] | None = None) -> ClaimCard:
 
 def _outcome(case: Case, card: ClaimCard) -> Row:
     """`units` are those of the smallest flip rate that a clearance needs."""
-
-    def tested(found: Decisions) -> list[Stake]:
-        return found.contrasts if found.percentile else [*found.contrasts, *found.classes]
-
     parts = [found for found in (card.decisions, *(group.decisions for group in card.named_groups)) if found]
-    units = min((stake.independent_cases for found in parts for stake in tested(found)), default=0)
+    units = min((stake.independent_cases for found in parts for stake in (*found.contrasts, *found.classes)), default=0)
     return {
         "multiple": case.share / DECISION_MARGIN,
         "scores": case.scores,
