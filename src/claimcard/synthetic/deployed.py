@@ -18,7 +18,7 @@ from claimcard.core.arrays import Flags, Floats
 from claimcard.data.examples import Examples
 from claimcard.synthetic.kinds import CONCEPT, FEATURES, NOISE, SIGN, SPARE, TASK, put
 from claimcard.synthetic.planted import Basis
-from claimcard.synthetic.truth import DECISION_MARGIN, largest_share, true_effect
+from claimcard.synthetic.truth import DECISION_MARGIN, error_change, largest_share, true_effect
 
 TRUTH_PAIRS = 200_000
 STRENGTHS = np.concatenate([[0], np.geomspace(1e-6, 30, 44)])
@@ -228,17 +228,15 @@ def true_share(kind: Deployment, strength: float, seed: int = 0) -> float:
 
 @cache
 def true_error_change(kind: Deployment, strength: float) -> float:
-    """The larger net change of the false positives or the false negatives, over the cases that are ever wrong."""
     if kind.label is None:
         return 0.0
     x = _fresh(0)
-    label = kind.label(x).numpy()
-    first, second = kind.decided(_swapped(kind, strength, x))[..., 0] != label
-    return max(abs((1 * second - first)[own].sum()) / (first | second)[own].sum() for own in (label, ~label))
+    first, second = kind.decided(_swapped(kind, strength, x))[..., 0]
+    return error_change(first, second, kind.label(x).numpy())
 
 
 def true_scores(kind: Deployment, strength: float) -> float:
-    """The largest multiple of the margin on the scores or the errors, overall or where the concept acts."""
+    """The largest multiple of the margin on the scores, overall or where the concept acts."""
     x = _population(kind, 0)[: TRUTH_PAIRS // 5]
     outputs = _swapped(kind, strength, x)
     if kind.output == "logits":
@@ -249,8 +247,7 @@ def true_scores(kind: Deployment, strength: float) -> float:
         for low, high in outputs.transpose(2, 0, 1)
         for among in ([None, acts_in(x).numpy()] if acts_in else [None])
     ]
-    in_scores = max(truth.multiple("logit") if kind.output == "value" else truth.in_scores for truth in truths)
-    return max(in_scores, true_error_change(kind, strength) / DECISION_MARGIN)
+    return max(truth.multiple("logit") if kind.output == "value" else truth.in_scores for truth in truths)
 
 
 @cache

@@ -104,6 +104,7 @@ def learned(name: str, agreement: float, seed: int) -> Learned:
     """A model trained on data whose concept agrees with the label this often."""
     train, draw = LEARNED[name]
     model = train(agreement, seed)
+    *members, label = draw(TRUTH_PAIRS, np.random.default_rng(0))
     with torch.no_grad():
-        low, high = (model(x).diff()[:, 0].double().numpy() for x in draw(TRUTH_PAIRS, np.random.default_rng(0))[:2])
-    return Learned(model, draw, true_effect(low, high, high, low))
+        low, high = (model(x).diff()[:, 0].double().numpy() for x in members)
+    return Learned(model, draw, true_effect(low, high, high, low, label=label.numpy() > 0))

@@ -9,6 +9,7 @@ from scipy.optimize import brentq
 from scipy.stats import ortho_group
 from torch import Tensor, nn
 
+from claimcard.core.arrays import Flags
 from claimcard.data.examples import Examples
 from claimcard.synthetic.kinds import CONCEPT, FEATURES, NOISE, SIGN, SPARE, TASK, Kind, put
 from claimcard.synthetic.truth import Truth, true_effect
@@ -109,12 +110,18 @@ def _parts(kind: Kind, confounded: bool, pairs: int) -> dict[tuple[int, int], tu
     return {(m, s): (kind.task(mains[m]), kind.effect(mains[m], sides[s])) for m in (0, 1) for s in (0, 1)}
 
 
+@cache
+def _labels(confounded: bool, pairs: int) -> Flags:
+    return Population(FEATURES, confounded).draw(pairs, np.random.default_rng(0))[1].numpy() > 0
+
+
 @lru_cache(maxsize=256)
 def truth(kind: Kind, strength: float, confounded: bool, place: str = "input", pairs: int = TRUTH_PAIRS) -> Truth:
     """The effect of changing the concept at `input`, `main`, `side` or `later`, straight from the kind's formulas."""
     logit = {key: (task + strength * effect).numpy() for key, (task, effect) in _parts(kind, confounded, pairs).items()}
+    label = _labels(confounded, pairs)
     raised = {"main": (1, 0), "side": (0, 1)}.get(place, (1, 1)) if kind.side else (1, 1)
-    return true_effect(logit[0, 0], logit[1, 1], logit[raised], logit[1 - raised[0], 1 - raised[1]])
+    return true_effect(logit[0, 0], logit[1, 1], logit[raised], logit[1 - raised[0], 1 - raised[1]], label=label)
 
 
 @cache

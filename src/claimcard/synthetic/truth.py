@@ -14,11 +14,12 @@ DECISION_MARGIN = 0.05
 
 @dataclass(frozen=True)
 class Truth:
-    """The mean change of logit, (M, R) on each scale, and the share of decisions at stake that changes."""
+    """The mean change of logit, (M, R) on each scale, the flip rate, and the net change of errors."""
 
     mean: float
     scales: dict[str, tuple[float, float]]
     share: float
+    errors: float = 0.0
 
     def multiple(self, scale: str) -> float:
         """The effect, as a multiple of the default margin on that scale."""
@@ -32,7 +33,9 @@ class Truth:
         return max(self.multiple("probability"), min(self.multiple("logit"), self.multiple("gain_free")))
 
 
-def true_effect(low: Floats, high: Floats, raised: Floats, lowered: Floats, among: Flags | None = None) -> Truth:
+def true_effect(
+    low: Floats, high: Floats, raised: Floats, lowered: Floats, among: Flags | None = None, label: Flags | None = None
+) -> Truth:
     """From the logits at each concept value, and those of low runs patched up and of high runs patched down.
 
     `among` marks a group of the pairs. Its effect is still in the σ of them all.
@@ -49,7 +52,14 @@ def true_effect(low: Floats, high: Floats, raised: Floats, lowered: Floats, amon
         "gain_free": (end - start - gain * middle) / unedited.std(),
     }
     scales = {scale: (float(change.mean()), float(np.sqrt((change**2).mean()))) for scale, change in changes.items()}
-    return Truth(float((end - start).mean()), scales, largest_share(start[:, None] > 0, end[:, None] > 0))
+    errors = 0.0 if label is None else error_change(start > 0, end > 0, np.tile(label, 2)[inside])
+    return Truth(float((end - start).mean()), scales, largest_share(start[:, None] > 0, end[:, None] > 0), errors)
+
+
+def error_change(first: Flags, second: Flags, label: Flags) -> float:
+    """The larger net change of the false positives or the false negatives, over the cases that are ever wrong."""
+    first, second = first != label, second != label
+    return max(abs((1 * second - first)[own].sum()) / max((first | second)[own].sum(), 1) for own in (label, ~label))
 
 
 def stakes(first: Flags, second: Flags, rivals: bool = False) -> tuple[Flags, Flags]:

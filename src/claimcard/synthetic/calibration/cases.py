@@ -9,11 +9,18 @@ from claimcard.card.evidence import Verdict
 from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
 from claimcard.models.subject import Subject
-from claimcard.synthetic.deployed import DEPLOYMENTS, Deployed, Deployment, strength_near, true_scores, true_share
+from claimcard.synthetic.deployed import (
+    DEPLOYMENTS,
+    Deployed,
+    Deployment,
+    strength_near,
+    true_scores,
+    true_share,
+)
 from claimcard.synthetic.kinds import KINDS, NOISE
 from claimcard.synthetic.learned import LEARNED, learned
 from claimcard.synthetic.planted import Planted, Population, strength_for, truth, with_concept
-from claimcard.synthetic.truth import Truth
+from claimcard.synthetic.truth import DECISION_MARGIN, Truth
 
 WIDTHS = (6, 64, 256)
 AGREEMENTS = (0.5, 0.52, 0.55, 0.6, 0.75, 0.98)
@@ -29,8 +36,9 @@ class Case:
     """A model with its examples.
 
     Attributes:
-        share: The true share of decisions at stake: the largest overall, in a class or in a named group.
+        share: The true flip rate: the largest overall, in a class or in a named group.
         scores: The true effect on the other scales that can show use, as a multiple of their margin.
+        errors: With labels, the true net change of the false positives or false negatives.
         sites: The truth at each site, where it is known. `input` stands for those that all paths pass.
         name: The special verdict that is due to the card, or to the site `main`.
     """
@@ -42,6 +50,7 @@ class Case:
     deployment: Deployment = BINARY
     sites: dict[str, Truth] = field(default_factory=dict)
     name: Verdict | None = None
+    errors: float = 0.0
     steering: dict[str, Tensor] | None = None
 
 
@@ -56,7 +65,8 @@ def make_case(name: str, index: int, size: int, paired: bool, seed: int) -> Case
     if name in LEARNED:
         found = learned(name, AGREEMENTS[index % len(AGREEMENTS)], index // len(AGREEMENTS) % TRAINED_SEEDS)
         swap = found.truth
-        return Case(Subject(found.model), found.pairs(size, rng), swap.share, swap.in_scores, sites={"input": swap})
+        pairs = found.pairs(size, rng)
+        return Case(Subject(found.model), pairs, swap.share, swap.in_scores, sites={"input": swap}, errors=swap.errors)
     multiple = float(np.exp(rng.uniform(np.log(SMALLEST_MULTIPLE), np.log(LARGEST_MULTIPLE))))
     multiple *= rng.random() >= NO_EFFECT_SHARE
     if name in DEPLOYMENTS:
@@ -88,7 +98,7 @@ def _planted_case(name: str, multiple: float, index: int, size: int, paired: boo
     due = None
     if truths[place].multiple(scale) >= 2:
         due = kind.strong
-    elif max(map(swap.multiple, ("decisions", "logit", "probability"))) <= 0.5:
+    elif max(map(swap.multiple, ("decisions", "logit", "probability"))) <= 0.5 and swap.errors <= DECISION_MARGIN / 2:
         due = kind.quiet
     return Case(
         Subject(model),
@@ -97,6 +107,7 @@ def _planted_case(name: str, multiple: float, index: int, size: int, paired: boo
         swap.in_scores,
         sites=truths,
         name=due,
+        errors=swap.errors,
         steering={"main": model.main.matrix[NOISE]} if kind.quiet is Verdict.CONTROLLABLE else None,
     )
 

@@ -54,6 +54,7 @@ def _outcome(case: Case, card: ClaimCard) -> Row:
     return {
         "multiple": case.share / DECISION_MARGIN,
         "scores": case.scores,
+        "errors": case.errors / DECISION_MARGIN,
         "answer": answer(card.verdict),
         "units": units,
     }
@@ -74,7 +75,7 @@ def confusion(name: str, index: int, size: int, paired: bool, seed: int) -> Row:
         for site in card.sites:
             true = case.sites.get(site.name, case.sites["input"])
             found = {"multiple": true.multiple("decisions"), "scores": true.in_scores, "answer": answer(site.verdict)}
-            row["sites"].append(found)
+            row["sites"].append(found | {"errors": true.errors / DECISION_MARGIN})
     return row
 
 

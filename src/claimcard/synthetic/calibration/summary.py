@@ -15,7 +15,7 @@ from claimcard.synthetic.calibration.runs import Row
 ANSWERS = ("use", "clear", "inconclusive")
 BANDS = (0.5, 1, 1.25, 1.5, 3)  # Multiples of the margin.
 ENOUGH_UNITS = 500
-OTHER_SCALE = "under 1, and another scale shows use"
+OTHER_SCALE = "under 1, but scores or errors are beyond the margin"
 RULES = {"claimcard": "answer", "A plain swap, bootstrapped": "plain swap", "Erasing a probe's direction": "recipe"}
 
 
@@ -38,10 +38,12 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Ro
 
 
 def band(row: Row) -> str:
-    """Where the true flip rate lies, in multiples of the margin."""
-    if row["multiple"] < 1 <= row["scores"]:
+    """Where the true flip rate lies, in multiples of the margin. Below the margin, a larger change of errors counts."""
+    errors = row.get("errors", 0)
+    if row["multiple"] < 1 <= max(row["scores"], errors):
         return OTHER_SCALE
-    return band_names()[int(np.searchsorted(BANDS, row["multiple"], side="right"))]
+    multiple = max(row["multiple"], errors) if row["multiple"] < 1 else row["multiple"]
+    return band_names()[int(np.searchsorted(BANDS, multiple, side="right"))]
 
 
 def band_names() -> list[str]:
@@ -125,7 +127,7 @@ def margin_errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool]
     """At the margin: use, where no other scale shows it, and clearance. Then clearance at 1.5 times the margin."""
     at_margin = [row for row in rows if row["multiple"] == 1]
     return (
-        [row[rule] == "use" for row in at_margin if row["scores"] < 1],
+        [row[rule] == "use" for row in at_margin if max(row["scores"], row["errors"]) < 1],
         [row[rule] == "clear" for row in at_margin],
         [row[rule] == "clear" for row in rows if row["multiple"] > 1],
     )
