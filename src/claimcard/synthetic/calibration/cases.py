@@ -83,6 +83,7 @@ def deployed_case(kind: Deployment, strength: float, index: int, size: int, rng:
         true_share(kind, strength),
         true_scores(kind, strength),
         kind,
+        errors=true_error_change(kind, strength),
     )
 
 
