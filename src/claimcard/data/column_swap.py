@@ -1,6 +1,6 @@
 """Setting a table's column to each of its values in turn. This file loads without torch."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,8 @@ class ColumnSwap:
         self.column = column
         self.values = None if values is None else [_plain(value) for value in values]
         self.along = {name: list(entries) for name, entries in (along or {}).items()}
+        for name, entries in {column: self.values or (), **self.along}.items():
+            _check_single(name, entries)
         if self.values is not None and not 2 <= len(set(self.values)) == len(self.values) <= MOST_VALUES:
             raise InputError(
                 f"The values of {column!r} are {listing(self.values)}. Give 2 to {MOST_VALUES}, each once."
@@ -67,9 +69,17 @@ class ColumnSwap:
 
 def values_in(table: Table, swap: ColumnSwap) -> list[Any]:
     """The values to set, checked against the table."""
+    for name in (swap.column, *swap.along):
+        if not features.holds_numbers(table.series(name)):
+            _check_single(name, table.series(name).astype(object))
     column = table.series(swap.column)
     for name, entries in swap.along.items():
         _check_occur(table.series(name), entries)
+        if not table.series(name).isin(as_stored(table, name, entries)).any():
+            raise InputError(
+                f"{name!r} is never {listing(entries)} in the data, so no cell of it would move with {swap.column!r}. "
+                "Give entries that it holds, or leave it out of along= (--along)."
+            )
     if swap.values is not None:
         _check_occur(column, swap.values)
         return swap.values
@@ -83,11 +93,16 @@ def values_in(table: Table, swap: ColumnSwap) -> list[Any]:
     return present
 
 
+def as_stored(table: Table, name: Hashable, values: Sequence[Any]) -> list[Any]:
+    """The values as the column would hold them: 0.1 is another number in a float32 column."""
+    return table.take(np.zeros(len(values), dtype=np.intp)).with_values(name, values).series(name).tolist()
+
+
 def with_value(table: Table, swap: ColumnSwap, values: list[Any], chosen: Any) -> Table:
     """A copy in which each row has the value at its place in `chosen`, and dependent columns have moved with it."""
     changed = table.with_values(swap.column, as_cells(values)[chosen])
     for name, entries in swap.along.items():
-        moves = table.series(name).isin(entries).to_numpy()
+        moves = table.series(name).isin(as_stored(table, name, entries)).to_numpy()
         changed = changed.with_values(name, np.where(moves, as_cells(entries)[chosen], table.cells(name)))
     return changed
 
@@ -96,7 +111,7 @@ def unseen_combinations(table: Table, swap: ColumnSwap, values: list[Any], made:
     """Where the swap makes rows that the data has next to none of, such as a female husband."""
     own = table.series(swap.column)
     if own.dtype.kind in "iuf":  # A quantity counts as the nearest of the values.
-        distances = abs(own.to_numpy(dtype=float, na_value=np.inf)[:, None] - np.array(values, dtype=float))
+        distances = abs(own.to_numpy(dtype=float, na_value=np.nan)[:, None] - np.array(values, dtype=float))
         has_value = (distances == distances.min(1, keepdims=True)) & np.isfinite(distances)
     else:
         has_value = np.array([own.isin([value]).to_numpy() for value in values]).T
@@ -119,6 +134,15 @@ def unseen_combinations(table: Table, swap: ColumnSwap, values: list[Any], made:
         f"The swap makes {len(found)} combination(s) that the data all but never has: {commonest}. The model's answers "
         "there may mean little. Move dependent columns too, with along= (--along)."
     ]
+
+
+def _check_single(name: Hashable, cells: Iterable[Any]) -> None:
+    for cell in cells:
+        if not isinstance(cell, Hashable):
+            raise InputError(
+                f"A ColumnSwap sets single values, and {name!r} has a list or a dict. Pass a function "
+                "that changes the row instead."
+            )
 
 
 def _check_occur(column: Any, values: list[Any]) -> None:

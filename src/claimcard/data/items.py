@@ -22,6 +22,7 @@ from claimcard.data.depth import may_be_underfilled
 from claimcard.data.dicts import rows_of
 from claimcard.data.images import SUFFIXES, check_depth, check_image
 from claimcard.data.limits import LONGEST_TEXT, MOST_ROWS, check_characters, check_rows
+from claimcard.data.tables import check_unmasked
 
 Kind = Literal["tensor", "table", "dict", "text", "image", "text pair", "conversation", "image and text"]
 
@@ -140,6 +141,7 @@ def kind_of(item: Any, row: int) -> Kind:
 def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    check_unmasked(value)
     try:
         return torch.from_numpy(np.array(value))
     except (TypeError, ValueError) as error:

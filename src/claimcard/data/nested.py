@@ -28,7 +28,13 @@ def read_conversations(table: FileTable, name: str) -> list[conversations.Conver
 
 
 def _with_plain_keys(message: Any) -> Any:
-    return {fold(key): value for key, value in message.items()} if isinstance(message, dict) else message
+    """`Role` stands for a missing `role`, and `Content` for a missing `content`. Any other key stays as stored."""
+    if not isinstance(message, dict):
+        return message
+    missing = {"role", "content"} - {key for key, value in message.items() if value is not None}
+    return {
+        fold(key) if fold(key) in missing else key: value for key, value in message.items() if value is not None
+    }
 
 
 def read_answers(table: FileTable, names: Sequence[str]) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from claimcard.core.arrays import Flags, Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.core.record import Value
-from claimcard.data.column_swap import ColumnSwap, new_values, unseen_combinations, values_in, with_value
+from claimcard.data.column_swap import ColumnSwap, as_stored, new_values, unseen_combinations, values_in, with_value
 from claimcard.data.limits import MOST_VALUES, check_rows
 from claimcard.data.roles import combined
 from claimcard.data.tables import Cells, Table, as_cells
@@ -73,7 +73,7 @@ def _original_values(table: Table, swaps: Sequence[ColumnSwap]) -> dict[str, Val
 def with_next_value(table: Table, swap: ColumnSwap) -> Table:
     """For a placebo: each row with the value that follows its own, and the first after the last."""
     values = values_in(table, swap)
-    place = {value: index for index, value in enumerate(values)}
+    place = {value: index for index, value in enumerate(as_stored(table, swap.column, values))}
     own = np.array([place.get(cell, -1) for cell in table.series(swap.column).tolist()])
     return with_value(table, swap, values, (own + 1) % len(values))
 

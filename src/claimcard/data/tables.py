@@ -5,18 +5,19 @@ given `native`. Statistics and reports read `frame`, a pandas view that never re
 """
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from claimcard.core.arrays import Indices
-from claimcard.core.errors import InputError, listing, suggestion
+from claimcard.core.errors import InputError, first_line, listing, suggestion
 from claimcard.data.limits import check_rows
 
 Frame: TypeAlias = Any  # A pandas DataFrame. pandas is imported where it is used, since audits of texts do without.
@@ -38,7 +39,7 @@ class Table(ABC):
     def __len__(self) -> int:
         return int(self.native.shape[0])
 
-    @property
+    @cached_property
     @abstractmethod
     def names(self) -> list[Any]: ...
 
@@ -76,8 +77,15 @@ class Table(ABC):
         self.position(name)
         return self.frame[name]
 
+    @cached_property
+    def _positions(self) -> Mapping[Hashable, list[int]]:
+        positions = defaultdict(list)
+        for position, name in enumerate(self.names):
+            positions[name].append(position)
+        return positions
+
     def position(self, name: Hashable) -> int:
-        found = [position for position, title in enumerate(self.names) if title == name]
+        found = self._positions.get(name) if isinstance(name, Hashable) else None
         if not found:
             raise InputError(f"The data have no column {name!r}. {suggestion(str(name), map(str, self.names))}")
         if len(found) > 1:
@@ -115,9 +123,10 @@ class Table(ABC):
 
 def _hashable(column: Any) -> Any:
     """A cell may hold a list or an array, which pandas cannot hash."""
-    if column.dtype != object:
+    is_nested = getattr(getattr(column.dtype, "pyarrow_dtype", None), "num_fields", 0) > 0
+    if column.dtype != object and not is_nested:
         return column
-    return column.map(lambda cell: repr(cell.tolist() if hasattr(cell, "tolist") else cell))
+    return column.astype(object).map(lambda cell: repr(cell.tolist() if hasattr(cell, "tolist") else cell))
 
 
 def as_cells(values: Sequence[Any] | Cells) -> Cells:
@@ -125,41 +134,62 @@ def as_cells(values: Sequence[Any] | Cells) -> Cells:
     return np.fromiter(values, dtype=object, count=len(values))
 
 
+class IndexTraits(NamedTuple):
+    """What a pandas index was like before rows were copied to make pairs.
+
+    Attributes:
+        is_unique: Whether no label was repeated.
+        numbers_rows: Whether it had no name, and its labels were 0, 1, 2 and so on, as pandas makes them up.
+        restarts: Whether every set of rows is numbered from 0 again, as a frame of its own would be.
+    """
+
+    is_unique: bool
+    numbers_rows: bool
+    restarts: bool = False
+
+    @classmethod
+    def of(cls, index: Any) -> "IndexTraits":
+        are_numbers = index.name is None and index.dtype.kind in "iu" and len(index) > 0
+        return cls(index.is_unique, bool(are_numbers and index.min() == 0 and index.max() == index.nunique() - 1))
+
+
+RESTARTING = IndexTraits(is_unique=True, numbers_rows=True, restarts=True)
+
+
 class PandasTable(Table):
-    """`unique_index` says whether the user's index had no repeated label, before rows were copied to make pairs."""
+    def __init__(self, native: Frame, index: IndexTraits | None = None) -> None:
+        self.index = index or IndexTraits.of(native.index)
+        super().__init__(native.set_axis(range(len(native))) if self.index.restarts else native)
 
-    def __init__(self, native: Frame, unique_index: bool | None = None) -> None:
-        super().__init__(native)
-        self.unique_index = native.index.is_unique if unique_index is None else unique_index
-
-    @property
+    @cached_property
     def names(self) -> list[Any]:
-        return list(self.native.columns)
+        return self.native.columns.tolist()
 
     def take(self, rows: Indices) -> Self:
-        return type(self)(self.native.take(rows), self.unique_index)
+        return type(self)(self.native.take(rows), self.index)
 
     def select(self, positions: Sequence[int], names: Sequence[Any] | None = None) -> Self:
         chosen = self.native.iloc[:, list(positions)]
-        return type(self)(chosen if names is None else chosen.set_axis(list(names), axis=1), self.unique_index)
+        return type(self)(chosen if names is None else chosen.set_axis(list(names), axis=1), self.index)
 
     def cells(self, name: Hashable) -> Cells:
         return self.native.iloc[:, self.position(name)].astype(object).to_numpy(copy=True)
 
     def with_values(self, name: Hashable, values: Sequence[Any] | Cells) -> Self:
         position = self.position(name)
-        return self.with_array(position, pandas_column(as_cells(values), self.native.dtypes.iloc[position]))
+        return self.with_array(position, pandas_column(as_cells(values), self.native.iloc[:, position].dtype))
 
     def with_array(self, position: int, column: Any) -> Self:
         """A copy with this `Series`, in its own type, at a position."""
-        changed = self.native.copy()
+        changed = self.native.copy(deep=False)
         changed.isetitem(position, column.set_axis(changed.index))
-        return type(self)(changed, self.unique_index)
+        return type(self)(changed, self.index)
 
     def concat(self, other: Self) -> Self:
         import pandas as pd
 
-        joined = type(self)(pd.concat([self.native, other.native]), self.unique_index and other.unique_index)
+        index = self.index._replace(is_unique=self.index.is_unique and other.index.is_unique)
+        joined = type(self)(pd.concat([self.native, other.native]), index)
         # pandas would turn two different sets of categories into objects, and long integers beside a gap into floats.
         for position, (own, others) in enumerate(zip(self.native.dtypes, other.native.dtypes, strict=True)):
             if own != others:
@@ -175,7 +205,7 @@ class PandasTable(Table):
         import pandas as pd
 
         labels = self.native.index[rows]
-        if not self.unique_index or labels.is_unique:
+        if not self.index.is_unique or labels.is_unique:
             return super().batches(rows)
         codes = pd.Series(labels.factorize()[0])
         occurrence = codes.groupby(codes).cumcount().to_numpy()
@@ -201,8 +231,12 @@ def pandas_column(cells: Cells, dtype: Any) -> Any:
         if is_kept and typed.isna().equals(is_missing):
             return typed
     if dtype.kind in "iu" and is_missing.any():
-        is_long = (abs(new[~is_missing]) > LARGEST_EXACT_FLOAT).any()
-        return new.astype("Int64" if dtype.kind == "i" else "UInt64") if is_long else new.astype(float)
+        if not (abs(new[~is_missing]) > LARGEST_EXACT_FLOAT).any():
+            return new.astype(float)
+        for nullable in ("Int64", "UInt64")[dtype.kind == "u" :]:
+            with suppress(TypeError, OverflowError):
+                return new.astype(nullable)
+        return new
     return new.infer_objects()
 
 
@@ -218,12 +252,15 @@ class ArrowTable(Table):
     def _of(self, arrow: Any) -> Self:
         return type(self)(arrow)
 
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         return list(self.arrow.column_names)
 
     def take(self, rows: Indices) -> Self:
-        return self._of(self.arrow.take(rows))
+        import pyarrow as pa
+
+        columns = [_arrow_take(column, rows) for column in self.arrow.columns]
+        return self._of(pa.Table.from_arrays(columns, schema=self.arrow.schema))
 
     def select(self, positions: Sequence[int], names: Sequence[Any] | None = None) -> Self:
         chosen = self.arrow.select(list(positions))
@@ -244,6 +281,15 @@ class ArrowTable(Table):
 
     def to_pandas(self) -> Frame:
         return arrow_to_pandas(self.arrow.replace_schema_metadata())
+
+
+def _arrow_take(column: Any, rows: Indices) -> Any:
+    import pyarrow as pa
+
+    try:
+        return column.take(rows)
+    except pa.ArrowNotImplementedError:  # As for `string_view`.
+        return pa.array([column[row].as_py() for row in rows.tolist()], column.type)
 
 
 def _arrow_column(values: list[Any], like: Any) -> Any:
@@ -269,7 +315,12 @@ def arrow_to_pandas(table: Any) -> Frame:
     import pandas as pd
     import pyarrow as pa
 
-    frame = table.to_pandas()
+    try:
+        frame = table.to_pandas()
+    except pa.ArrowNotImplementedError as error:
+        raise InputError(f"pandas cannot hold a column ({first_line(error)}). Cast it to a plainer type.") from error
+    except pa.ArrowInvalid:  # A time of day with nanoseconds, which Python's does not have.
+        frame = table.to_pandas(types_mapper=lambda kind: pd.ArrowDtype(kind) if kind == pa.time64("ns") else None)
     for position, name in enumerate(frame.columns):
         found = table.schema.get_field_index(str(name))
         if found >= 0 and frame.dtypes.iloc[position].kind == "f" and pa.types.is_integer(table.field(found).type):
@@ -285,7 +336,7 @@ class DatasetTable(ArrowTable):
     def arrow(self) -> Any:
         return self.native.with_format("arrow")[:]
 
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         return list(self.native.column_names)
 
@@ -321,7 +372,7 @@ class NarwhalsTable(Table):
 
         return narwhals.from_native(self.native, eager_only=True)
 
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         return list(self._wrapped.columns)
 
@@ -362,12 +413,20 @@ class NarwhalsTable(Table):
         return joined
 
     def to_pandas(self) -> Frame:
-        return arrow_to_pandas(self._wrapped.to_arrow())
+        import narwhals
+
+        # Arrow has no integers of 128 bits.
+        wide = [name for name, dtype in self._wrapped.schema.items() if dtype in (narwhals.Int128, narwhals.UInt128)]
+        frame = arrow_to_pandas(self._wrapped.with_columns(narwhals.col(name).is_null() for name in wide).to_arrow())
+        for name in wide:
+            frame[name] = pandas_column(self.cells(name), np.dtype(np.int64))
+        return frame
 
 
 def _holds_integers(dtype: str, values: list[Any]) -> bool:
-    limits = np.iinfo(dtype)
-    return all(value is None or (isinstance(value, int) and limits.min <= value <= limits.max) for value in values)
+    count = 2 ** int(re.sub(r"\D", "", dtype))
+    least = 0 if dtype.startswith("u") else -count // 2
+    return all(value is None or (isinstance(value, int) and 0 <= value - least < count) for value in values)
 
 
 class ArrayTable(Table):
@@ -378,7 +437,7 @@ class ArrayTable(Table):
         self._names = list(names)
         self.has_names = bool(names)
 
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         return self._names or list(range(self.native.shape[1]))
 
@@ -425,7 +484,7 @@ class SparseTable(Table):
     def _of(self, matrix: Any) -> Self:
         return type(self)(type(self.native)(matrix))
 
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         return list(range(self.native.shape[1]))
 
@@ -494,6 +553,9 @@ def _in_its_container(value: Any) -> Table | None:
     if isinstance(names, Mapping):
         raise InputError(f"This data set has the splits {listing(names)}. Pass one of them.")
     if is_frame(value):
+        for name, dtype in value.dtypes.items():
+            if "_view" in str(getattr(dtype, "pyarrow_dtype", "")):
+                raise InputError(f"pandas cannot take rows of {name!r}, of type {dtype}. Cast it to a plainer type.")
         return PandasTable(value.copy())  # The user may go on to change their own.
     if sparse.issparse(value):
         return SparseTable(value.copy())
@@ -514,7 +576,16 @@ def _in_its_container(value: Any) -> Table | None:
     return None
 
 
+def check_unmasked(value: Any) -> None:
+    if isinstance(value, np.ma.MaskedArray) and np.count_nonzero(value.mask):
+        raise InputError(
+            "The inputs are a masked array, whose mask would not reach the model. Pass array.filled(np.nan). If the "
+            "model reads the mask, pass lambda rows: model(np.ma.masked_invalid(rows)) as the model."
+        )
+
+
 def _of_array(array: Any) -> Table | None:
+    check_unmasked(array)
     if array.dtype.names:
         import pandas as pd
 
