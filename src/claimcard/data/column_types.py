@@ -34,6 +34,7 @@ MISSING = {"", "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "NaN", "nan", "-Na
 MISSING |= {"<NA>", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
 MISSING_NUMBER = MISSING | {"?", "-", "na"}
 WHOLE = re.compile(r"[-+]?[0-9]{1,20}")
+_DATE = re.compile(r"\d{4}-\d\d")
 _CODE = r"^(?:\+|-?0\d)"  # A number loses these first characters.
 
 
@@ -80,10 +81,13 @@ class StoredColumn:
     def readings(self) -> list[str]:
         """The readings that give different cells, the usual one first."""
         cells = self._distinct[1]
-        if self.holds_numbers:
-            return ["number", "text"]
-        found = ["text-with-na", "text"] if cells.isin(MISSING - {""}).any() else ["text"]
-        return [*found, "trimmed"] if (cells != cells.str.strip()).any() else found
+        usual = ["number"] if self.holds_numbers else ["text-with-na"] * bool(cells.isin(MISSING - {""}).any())
+        found = [*usual, "text", "trimmed"] if (cells != cells.str.strip()).any() else [*usual, "text"]
+        if not self.holds_numbers and len(self._filled) and _DATE.match(self._filled.iloc[0]):
+            with suppress(InputError):
+                self._dates()
+                found.append("date")
+        return found
 
     @cached_property
     def is_ambiguous(self) -> bool:

@@ -32,9 +32,7 @@ def _with_plain_keys(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
     missing = {"role", "content"} - {key for key, value in message.items() if value is not None}
-    return {
-        fold(key) if fold(key) in missing else key: value for key, value in message.items() if value is not None
-    }
+    return {fold(key) if fold(key) in missing else key: value for key, value in message.items() if value is not None}
 
 
 def read_answers(table: FileTable, names: Sequence[str]) -> list[Any]:

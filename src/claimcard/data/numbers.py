@@ -9,7 +9,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import InputError
-from claimcard.data.columns import NARROW
+from claimcard.data.columns import NARROW, fold
 from claimcard.data.file_table import FileTable
 
 TRUTHS = {"true": "1", "false": "0"}
@@ -46,6 +46,12 @@ def exact_value(cell: str, mark: str) -> Decimal | None:
         return None if digits is None else Decimal(digits)
     except InvalidOperation:  # A code such as 1e99999999999999999999.
         return None
+
+
+def value_key(value: object) -> Decimal | str:
+    """The same for values that differ only in type, letter case or spaces."""
+    number = exact_value(str(value), ".")
+    return fold(str(value)) if number is None else number
 
 
 def is_number(cell: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from claimcard.core.errors import InputError, listing
 from claimcard.data.column_swap import ColumnSwap
-from claimcard.data.column_types import TypedColumns, typed_cell
+from claimcard.data.column_types import MISSING, WHOLE, TypedColumns, typed_cell
 from claimcard.data.columns import fold
 from claimcard.data.file_roles import FileRoles
 from claimcard.data.original_values import OriginalValues
@@ -50,13 +50,20 @@ class PairsTable:
                     f"Parquet needs a type for {listing(self.ambiguous)}, which the source leaves open. Name it, as in "
                     f"--column-type {self.ambiguous[0].strip()}=text or =number, or write a .jsonl file."
                 )
-            return table_files(name, self.frame)
+            # Whole numbers beside a gap stay whole, so that they can still be read as the texts that they were.
+            floats = [title for title in self.stored if self.frame[title].dtype.kind == "f"]
+            whole = [title for title in floats if all(_is_whole_or_missing(cell) for cell in set(self.stored[title]))]
+            return table_files(name, self.frame.astype(dict.fromkeys(whole, "Int64")), untyped=list(self.stored))
         frame = self.frame.copy()
         for title, cells in self.stored.items():
             frame[title] = cells
         if not self.typed:  # With every cell a text, a JSON file leaves the types open.
             frame = frame.astype({title: str for title, dtype in frame.dtypes.items() if dtype.kind in "iu"})
         return table_files(name, frame, self.typed, list(self.stored))
+
+
+def _is_whole_or_missing(cell: str) -> bool:
+    return bool(WHOLE.fullmatch(cell.strip())) or cell.strip() in MISSING
 
 
 def _members(whole: TypedColumns, frame: Frame) -> Frame:
@@ -113,13 +120,26 @@ def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> 
     if "pair" in map(fold, file.names):
         raise InputError(f"{file.file.path.name} has a column called pair, which the new file needs. Rename it.")
     whole = file.whole()
+    notes = list(file.file.notes)
+
+    def name_in(text: str) -> str:
+        return file.names[file.file.position(text.partition("=")[0])]
+
+    # NA may be one of the model's categories. It is written as stored, so the audit can still read it as missing.
+    table = whole.table
+    for name in map(name_in, (*swapped, *along)):
+        if name in whole.stored and whole.stored[name].readings[0] == "text-with-na":
+            table = table.with_values(name, as_cells(whole.stored[name].read("text").tolist()))
+            notes.append(
+                f"In {name.strip()!r}, cells such as NA count as values. If they mark missing "
+                f"ones, add --column-type {name.strip()}=text-with-na."
+            )
 
     def parsed(text: str) -> tuple[str, Any]:
-        title, _, values = text.partition("=")
-        name = file.names[file.file.position(title)]
+        name, values = name_in(text), text.partition("=")[2]
         if name in whole.problems:
             raise whole.problems[name]
-        column = whole.table.series(name)
+        column = table.series(name)
         texts = [part.strip() for part in values.split(",")] if values else []
         if not values and column.dtype.kind == "O":
             # An audit reads the spellings of one word as one value, so the commonest stands for them.
@@ -129,7 +149,7 @@ def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> 
 
     moving: dict[Any, Any] = {name: entries or () for name, entries in map(parsed, along)}
     swaps = [ColumnSwap(*parsed(text), along=moving) for text in swapped]
-    made = swap_columns(whole.table, swaps)
+    made = swap_columns(table, swaps)
 
     frame = _members(whole, made.members.native)
     stored = {name: column.take(made.rows) for name, column in whole.stored.items()}
@@ -138,7 +158,7 @@ def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> 
     typed = [name for name in frame.columns if name not in stored]
     frame.insert(0, "pair", made.rows)
     titles = [str(swap.column).strip() for swap in swaps]
-    notes = [*file.file.notes, *made.warnings]
+    notes += made.warnings
     original = OriginalValues(titles, made.original_values)
     return PairsTable(frame, notes, typed, stored, _ambiguous(whole, stored), original), titles
 

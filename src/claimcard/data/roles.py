@@ -70,6 +70,8 @@ class Roles:
         titles = self._concept_titles(role)
         if not titles:
             own_name = getattr(role, "name", None)
+            if isinstance(own_name, str) and self.names.count(own_name) == 1 and self._holds(own_name, role):
+                self.concept_columns = [own_name.strip()]
             return role, own_name if name == "concept" and self.names and isinstance(own_name, str) else name
         if len(titles) > 1 and numeric:
             raise InputError("A numeric concept is one column. Name one, or leave out numeric (--numeric).")
@@ -143,6 +145,10 @@ class Roles:
 
     def _offered(self) -> list[Any]:
         return [name for name in self.names if name not in self.withheld]
+
+    def _holds(self, name: str, values: Any) -> bool:
+        """Whether a column has these very values, as it has those of `frame.sex`."""
+        return list(map(str, self._cells(name))) == list(map(str, values))
 
     def _withhold(self, name: str) -> str:
         self.withheld.append(self._find(name))

@@ -1,8 +1,11 @@
 """The record with which a JSON Lines file keeps what JSON cannot state: exact column types, categories and an index.
 
 It is the value of the key `_types` in the file's first row, so other programs still read one object for each row.
+A Parquet file has the same key in its metadata, only to list the columns whose type its source left open.
 """
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from claimcard.core.errors import InputError, first_line
@@ -61,8 +64,7 @@ def with_recorded_types(columns: dict[str, list[Any]], record: Any, file_name: s
     frame = pd.DataFrame({name: inferred_column(values) for name, values in columns.items()})
     if record is None:
         return frame
-    if isinstance(record, dict) and isinstance(record.get("format"), int) and record["format"] > FORMAT:
-        raise InputError(f"{file_name} has pairs format {record['format']}, and this release reads {FORMAT}. Upgrade.")
+    _check_format(record, file_name)
     try:
         for name, kind in record["columns"].items():
             if name in columns:
@@ -72,7 +74,29 @@ def with_recorded_types(columns: dict[str, list[Any]], record: Any, file_name: s
         if index := record["index"]:
             frame = frame.set_index(list(index)).rename_axis(list(index.values()))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"The {KEY!r} in {file_name} does not describe its columns ({first_line(error)}). Make the pairs again."
-        ) from error
+        raise _damaged(file_name, error) from error
     return frame
+
+
+def untyped_in(metadata: Mapping[bytes, bytes] | None, file_name: str) -> list[str]:
+    """The columns of a Parquet file whose types are only the usual reading of a CSV file's cells."""
+    if KEY.encode() not in (metadata := metadata or {}):
+        return []
+    try:
+        record = json.loads(metadata[KEY.encode()])
+        untyped = list(record["untyped"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged(file_name, error) from error
+    _check_format(record, file_name)
+    return untyped
+
+
+def _check_format(record: Any, file_name: str) -> None:
+    if isinstance(record, dict) and isinstance(record.get("format"), int) and record["format"] > FORMAT:
+        raise InputError(f"{file_name} has pairs format {record['format']}, and this release reads {FORMAT}. Upgrade.")
+
+
+def _damaged(file_name: str, error: Exception) -> InputError:
+    return InputError(
+        f"The {KEY!r} in {file_name} does not describe its columns ({first_line(error)}). Make the pairs again."
+    )

@@ -41,7 +41,7 @@ def table_files(
 ) -> dict[str, bytes]:
     """The content of the table's file and of its images, by their paths from the table's folder.
 
-    `typed` names the columns that must read back in the same type, and `untyped` those that hold a CSV file's cells,
+    `typed` names the columns that must read back in the same type, and `untyped` those that came from a CSV file,
     whose type stays open. The index is stored unless it only numbers the rows.
     """
     files: dict[str, bytes] = {}
@@ -51,7 +51,7 @@ def table_files(
             frame[title] = [_saved_image(image, f"{Path(name).stem}-images", files) for image in column]
     suffix = Path(name).suffix.lower()
     if suffix == ".parquet":
-        return files | {name: _parquet(frame)}
+        return files | {name: _parquet(frame, untyped)}
     text = _delimited(frame, SEPARATORS[suffix]) if suffix in SEPARATORS else _json_lines(frame, typed, untyped)
     if typed:
         _check_reads_back(name, text, frame, typed)
@@ -79,11 +79,17 @@ def _has_own_index(frame: Frame) -> bool:
     return not (frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame))))
 
 
-def _parquet(frame: Frame) -> bytes:
+def _parquet(frame: Frame, untyped: Collection[Any]) -> bytes:
     import pyarrow
+    import pyarrow.parquet
 
     try:
-        return bytes(frame.to_parquet())
+        table = pyarrow.Table.from_pandas(frame)
+        if untyped:
+            record = json.dumps({"format": type_record.FORMAT, "untyped": list(untyped)})
+            table = table.replace_schema_metadata(table.schema.metadata | {type_record.KEY: record})
+        pyarrow.parquet.write_table(table, content := io.BytesIO())
+        return content.getvalue()
     except (pyarrow.ArrowException, ValueError) as error:
         raise LossyFormatError(f"Parquet cannot hold these columns ({first_line(error)}). Write .jsonl.") from error
 
@@ -116,21 +122,15 @@ def _json_lines(frame: Frame, typed: Collection[Any], untyped: Collection[Any]) 
 
 
 def _check_reads_back(name: str, text: str, frame: Frame, typed: Collection[Any]) -> None:
-    """A delimited file states no types, so there only the values are compared, in any reading of each column."""
+    """A delimited file states no types, so there only the values are compared, in their usual reading."""
     suffix = Path(name).suffix.lower()
     file = TEXT_READERS[suffix](Path(name), text, [])
     names = column_names(file)
-    read = typed_columns(file, range(len(names)), {})
-    changed = []
-    for title in typed:
-        options = [read.table.native[str(title)]]
-        if stored := read.stored.get(str(title)):
-            options += [stored.read(reading) for reading in stored.readings[1:]]
-        if not any(_is_kept(frame[title], option, suffix not in SEPARATORS) for option in options):
-            changed.append(title)
+    read = typed_columns(file, range(len(names)), {}).table.native
+    changed = [title for title in typed if not _is_kept(frame[title], read[str(title)], suffix not in SEPARATORS)]
     # Unnamed row numbers are what most CSV files leave out.
     has_labels = any(frame.index.names) or frame.index.dtype.kind not in "iu"
-    if (has_labels or suffix not in SEPARATORS) and not read.table.native.index.equals(frame.index):
+    if (has_labels or suffix not in SEPARATORS) and not read.index.equals(frame.index):
         changed.append("the index")
     if changed:
         raise LossyFormatError(
@@ -142,5 +142,5 @@ def _is_kept(written: Any, read: Any, with_its_type: bool) -> bool:
     written, read = written.reset_index(drop=True), read.reset_index(drop=True)
     if with_its_type:
         return bool(written.dtype == read.dtype and written.equals(read))
-    is_dated = written.dtype.kind in "mM"
+    is_dated = written.dtype.kind in "mM" or any(hasattr(cell, "isoformat") for cell in written.dropna())
     return not is_dated and type_record.json_values(written) == type_record.json_values(read)

@@ -14,6 +14,7 @@ from claimcard.data.file_table import FileTable, cell_text
 from claimcard.data.limits import check_rows, check_size
 from claimcard.data.readers import folders
 from claimcard.data.tables import arrow_to_pandas
+from claimcard.data.type_record import untyped_in
 
 SUFFIXES = (".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy", ".parquet.zst")
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
@@ -86,6 +87,8 @@ def _partition(name: str) -> dict[str, str | None]:
 
 def _table(path: Path, content: Any, place: Callable[[int], str], untyped: Sequence[str] = ()) -> FileTable:
     """`untyped` names the columns that came from folders' names, which state no type."""
+    recorded = untyped_in(content.schema.metadata, path.name)
+    untyped = [name for name in content.column_names if name in untyped or name in recorded]
     index = (content.schema.pandas_metadata or {}).get("index_columns", [])
     return FileTable(
         path,
