@@ -43,11 +43,12 @@ class Outputs:
         names: One for each raw output.
         bounded: Whether the raw outputs are probabilities.
         cutoffs: For each tested quantity, the logit or value at the user's operating point, if they gave one.
+        top_cutoffs: For `top` on probabilities, the same on the scale of `_ranked`, where nothing is clipped.
         may_tie: Whether classes can have equal scores, as a tree's can.
         prior: What is added to each probability, so that 0 and 1 have finite logits. It changes no decision.
         positive: Of two classes, the one that an operating point is about.
         includes_threshold: Whether a score that equals the threshold gets the positive decision.
-        has_margins: Whether a threshold is on the raw scores, as for `decision_function`, and not on probabilities.
+        has_margins: Whether an operating point is on the raw scores, as for `decision_function`, with no softmax.
         scale: What the raw scores are, in words, if their kind does not say it.
         non_answers: By row, the unedited outputs that may be no answer of a language model's.
     """
@@ -57,6 +58,7 @@ class Outputs:
     bounded: bool
     point: OperatingPoint = field(default_factory=OperatingPoint)
     cutoffs: Floats | None = None
+    top_cutoffs: Floats | None = None
     may_tie: bool = False
     prior: float = 0.0
     positive: int = 1
@@ -104,10 +106,26 @@ class Outputs:
     @property
     def tested(self) -> list[str]:
         """A name for each tested quantity. Two rival classes make only one."""
+        if self.is_binary and self._cuts_margins and self.positive:
+            return self.names[1:]
         return [f"{self.names[1].strip()} − {self.names[0].strip()}"] if self.is_binary else self.names
 
+    @property
+    def _cuts_margins(self) -> bool:
+        return self.has_margins and self.point.is_given
+
+    def _compared(self, raw: Floats) -> Floats:
+        """`[..., tested]`: the raw scores that an operating point is about."""
+        return raw[..., [self.positive]] if self.is_binary else raw
+
+    def _ranked(self, raw: Floats) -> Floats:
+        """Probabilities as logits that keep their order up to the last digit, however close to 1 they are."""
+        return logit(np.clip(self._compared(raw), np.finfo(np.float32).tiny, np.nextafter(1.0, 0)))
+
     def logits(self, raw: Floats) -> Floats:
-        """`[..., tested]`: each class's log-odds against the rest, or a regressor's values."""
+        """`[..., tested]`: each class's log-odds against the rest, or the values or margins that decide."""
+        if self._cuts_margins:
+            return self._compared(raw) * (1 if self.positive else -1)
         if self.prior:
             raw = self._with_prior(raw)
         if not self.exclusive:
@@ -151,12 +169,14 @@ class Outputs:
     def at(self, point: OperatingPoint, raw: Floats) -> "Outputs":
         """The same outputs, deciding at this operating point. `raw` holds the unedited outputs of all the rows."""
         sign = 1 if self.positive else -1  # The tested quantity is always the second class's lead.
-        cutoffs = point.cutoffs(sign * self.logits(raw), self.kind != "value" and not self.has_margins)
+        logits = replace(self, point=point).logits(raw)
+        cutoffs = point.cutoffs(sign * logits, self.kind != "value" and not self.has_margins)
         if cutoffs is not None:
             if self.prior and point.threshold is not None:
                 cutoffs = logit(self._with_prior(np.full_like(cutoffs, point.threshold)))
             cutoffs = sign * cutoffs
-        return replace(self, point=point, cutoffs=cutoffs)
+        top_cutoffs = point.cutoffs(self._ranked(raw), True) if self.bounded and point.top is not None else None
+        return replace(self, point=point, cutoffs=cutoffs, top_cutoffs=top_cutoffs)
 
     @property
     def decides(self) -> bool:
@@ -182,17 +202,17 @@ class Outputs:
     def decided(self, raw: Floats, own: Flags | None = None) -> Flags:
         """`[..., tested]`: whether each row gets each decision. `own` is what the model's `predict` gives.
 
-        An operating point replaces those. A threshold is compared with the very scores that the model returns.
+        An operating point replaces those, and is compared with the very scores that the model returns.
         """
         threshold = self.point.threshold
         if own is not None and not self.point.is_given and self.decides:
             return own[..., 1:] if self.is_binary else own
-        if threshold is None or not (self.bounded or self.has_margins or self.kind == "value"):
+        if self.top_cutoffs is not None:
+            passes = self._ranked(raw) > self.top_cutoffs
+        elif threshold is not None and (self.bounded or self.has_margins or self.kind == "value"):
+            passes = self._compared(raw) >= threshold if self.includes_threshold else self._compared(raw) > threshold
+        else:
             return (self.leads(self.logits(raw)) > 0) & self.decides
-        scores = raw
-        if self.is_binary:
-            scores = raw[..., [self.positive]] - self.has_margins * raw[..., [1 - self.positive]]
-        passes = scores >= threshold if self.includes_threshold else scores > threshold
         return passes if self.positive else ~passes
 
     def decisions(self, logits: Floats) -> Floats:

@@ -69,6 +69,7 @@ class Anatomy:
                 "Sampled replies cross a cut-off by chance. Have the judge return 1 or 0, and leave out threshold and "
                 "top: the audit is then about how often it returns 1."
             )
+        self._session.needs_own_decisions = not point.is_given
         return network_outputs(
             self.subject, self.inputs.inputs, Prediction(raw, non_answers=self._session.non_answers), point
         )

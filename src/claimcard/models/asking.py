@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -63,12 +64,13 @@ def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[P
     if is_predictor(subject):
         runner = PredictorRunner(subject.interface, inputs, subject.output)
         first = _finite(runner.called.prediction)
-        return first, PredictorAnatomy(subject, runner, inputs).outputs(first.scores, point)
+        outputs = PredictorAnatomy(subject, runner, inputs).outputs(first.scores, point)
+        return replace(first, decisions=None) if point.is_given or not outputs.decides else first, outputs
     if subject.interface.temperature:
         raise InputError("Sampled replies differ by chance, which only an audit allows for. Leave out the temperature.")
     if hasattr(subject.module, "lm_head"):
         check_has_an_outcome(subject, inputs)
-    first = _finite(model_of(subject).predict(inputs))
+    first = _finite(model_of(subject, "skipped" if point.is_given else "required").predict(inputs))
     return first, network_outputs(subject, inputs, first, point)
 
 
@@ -87,6 +89,7 @@ class Asker:
         self.non_answers: dict[bytes, NonAnswer] = {}
         self._control = given.copied(given.rows[:CONTROL_ROWS])
         self._elsewhere = elsewhere
+        self._decides = first.decisions is not None
         interface = subject.interface
         key = key_of([__version__, subject.name, first.scores, first.decisions, interface.truncate, interface.generate])
         self._journal = Journal(Path(interface.cache) / key) if interface.cache else None
@@ -128,10 +131,14 @@ class Asker:
 
     def _run(self, inputs: Rows) -> Prediction:
         with progress.stage("One batch", silent=True):
-            if self._elsewhere is None:
-                return _finite(model_of(self.subject).predict(inputs))
-            parts = np.array_split(inputs.rows, math.ceil(len(inputs) / ROWS_IN_A_TASK))
-            return _finite(Prediction.joined(list(self._elsewhere(inputs.copied(rows) for rows in parts))))
+            if self._elsewhere is not None:
+                batches = np.array_split(inputs.rows, math.ceil(len(inputs) / ROWS_IN_A_TASK))
+                parts = list(self._elsewhere(inputs.copied(rows) for rows in batches))
+                if not self._decides:
+                    return _finite(replace(Prediction.joined(parts), decisions=None))
+                if all(part.decisions is not None for part in parts):  # Otherwise a call here tells the cause.
+                    return _finite(Prediction.joined(parts))
+            return _finite(model_of(self.subject, "required" if self._decides else "skipped").predict(inputs))
 
 
 def _finite(prediction: Prediction) -> Prediction:

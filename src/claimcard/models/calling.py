@@ -34,6 +34,7 @@ class Interface:
     Attributes:
         lender: For a further checkpoint, the first model, whose tokenizer or processor stands in if this one has none.
         is_noisy: Whether a network is known to give different outputs for the same input. Nothing in it is then probed.
+        label_classes: The class of each label that the model's `predict` has given so far.
     """
 
     module: nn.Module
@@ -55,6 +56,7 @@ class Interface:
     trust_remote_code: bool = False
     lender: nn.Module | None = None
     is_noisy: bool = False
+    label_classes: dict[Any, int] = field(default_factory=dict, compare=False)
 
     def reads_text(self) -> bool:
         return any(reader is not None for reader in (self.tokenizer, self.preprocess, pretrained_part(self.module)))

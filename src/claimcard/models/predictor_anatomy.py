@@ -86,17 +86,22 @@ class PredictorAnatomy(Anatomy):
         scores = runner.called.scores
         adapter = runner.adapter
         outputs = Outputs.of(raw, runner.kind, scores.names)
+        if runner.called.problem and not point.is_given and outputs.kind != "value":
+            raise runner.called.problem
         if point.is_given and outputs.is_binary and not (scores.is_ordered or _sorts_in_order(outputs.names)):
             raise InputError(
                 f"The model scores {listing(outputs.names)} in no fixed order, so a threshold could be about either. "
                 "Pass the pipeline itself, or choose the class with Subject(model, score=function)."
             )
+        # Declaring `binary_logit` says that a sigmoid follows.
+        is_unbounded = not outputs.bounded and outputs.kind != "value"
+        has_margins = adapter.scores_are_final and is_unbounded and runner.declared != "binary_logit"
         outputs = replace(
             outputs,
             positive=adapter.positive if outputs.is_binary else 1,
             includes_threshold=adapter.includes_threshold,
-            has_margins=adapter.has_margins and runner.declared is None,
-            scale=adapter.scale,
+            has_margins=has_margins,
+            scale=adapter.scale or ("the scores that the model returns" if has_margins else None),
         )
         # A tree is sure of things that it has seen once. Read as given, its 0 and 1 would be infinite logits.
         has_certainties = outputs.bounded and bool(((raw == 0) | (raw == 1)).any())
@@ -106,8 +111,8 @@ class PredictorAnatomy(Anatomy):
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
         runner = self._runner
         yield "The model's fingerprint is of its outputs on these examples. Models that differ elsewhere share it."
-        if runner.adapter.has_margins and runner.declared is None:
-            yield "The model has no probabilities, so its scores were read as logits. Counts of decisions are exact."
+        if outputs.has_margins and runner.declared is None:
+            yield "The model's scores are no probabilities that sum to 1, and were read as logits. Counts are exact."
         elif runner.declared is None and outputs.kind in ("logits", "binary_logit"):
             yield "The outputs were read as logits. If they are amounts, declare output='value' (--output value)."
         if outputs.prior:

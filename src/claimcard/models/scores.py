@@ -1,11 +1,12 @@
 """What a predictor returned, as `[rows, outputs]`, and what those numbers mean. What is ambiguous is refused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from claimcard.core.arrays import Flags, Floats, to_floats
@@ -15,6 +16,10 @@ from claimcard.data.tables import is_frame
 LARGEST_LOGIT = 100
 MOST_LABELS = 20
 SCORES = "Return the scores behind them, as predict_proba does, or one decision as True or False"
+OWN_DECISION = (
+    "Give the threshold that you deploy, or pass a function that returns the deployed decision, as in "
+    "lambda rows: model.predict(rows) == 'approve'"
+)
 
 
 class Scores(NamedTuple):
@@ -137,23 +142,62 @@ def _undeclared(found: str, likely: str) -> InputError:
     )
 
 
-def decisions_from(labels: Any, scores: Scores, classes: Sequence[Any] = ()) -> Flags | None:
-    """`[rows, outputs]`, from what a model's `predict` returned. None if that is scores again."""
-    rows, count = scores.values.shape
-    if labels.shape[:1] != (rows,) or labels.size not in (rows, rows * count):
-        raise InputError(f"For {rows} inputs the model's predict returned {list(labels.shape)}. Return one each.")
-    if not classes and labels.dtype.kind == "f" and not np.isin(labels, range(max(count, 2))).all():
+def labels_of(result: Any, rows: int) -> np.ndarray[Any, Any]:
+    """`[rows, labels]`, from what a model's `predict` returned. Of several arrays, the first that may be labels."""
+    parts = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else ()
+    arrays = [array for array in map(array_of, parts) if array.shape[:1] == (rows,)]
+    arrays.sort(key=lambda array: (array.dtype.kind == "f", _has_fractions(array)))
+    labels = arrays[0] if arrays else array_of(result)
+    if labels.shape[:1] != (rows,) or not (labels.dtype != object or isinstance(labels.flat[0], Hashable)):
+        raise InputError(f"For {rows} inputs the model's predict does not return one label each. {OWN_DECISION}.")
+    return labels.reshape(rows, -1)
+
+
+def _has_fractions(labels: np.ndarray[Any, Any]) -> bool:
+    return labels.dtype.kind == "f" and bool((labels != labels.round()).any())
+
+
+def decisions_from(
+    labels: np.ndarray[Any, Any],
+    count: int,
+    scores: Callable[[], Floats],
+    known: dict[Any, int],
+    classes: Sequence[Any] = (),
+) -> Flags | None:
+    """`[rows, count]`, from `labels_of`. None if those are scores again.
+
+    Args:
+        count: The number of outputs. One output has the classes no and yes.
+        scores: Gives the outputs for the same rows, which tell the class of a label such as "deny" or -1.
+        known: The class of each label that the model has given so far. New labels are added, so all calls agree.
+        classes: The model's own, if it lists them.
+    """
+    width = max(count, 2)
+    may_be_scores = labels.dtype.kind == "f" and not (classes and np.isin(labels, classes).all())
+    if may_be_scores and (_has_fractions(labels) or (not classes and len(np.unique(labels)) > width)):
         return None  # As with Keras.
-    if labels.shape == (rows, count) and count > 1:  # A yes or a no for each label.
+    if labels.shape[1] == count > 1 and labels.dtype.kind in "biuf":  # A yes or a no for each label.
         return labels > 0
-    labels = labels.reshape(rows)
-    named = labels.dtype.kind in "USO" and scores.names
-    classes = classes or (scores.names if named else None) or list(range(max(count, 2)))
-    chosen = labels.astype(object)[:, None] == np.array(classes, dtype=object)
-    if not chosen.any(1).all() or len(classes) != max(count, 2):
+    cells = labels[:, 0].tolist()
+    given = list(dict.fromkeys([*known, *cells]))
+    listed = list(classes or range(width))
+    is_listed = [label in listed for label in given]
+    # A word beside the model's own classes is a further outcome, such as "review".
+    has_more = len(given) > width or (labels.dtype.kind in "USO" and any(is_listed) and not all(is_listed))
+    if has_more or len(listed) != width or labels.shape[1] > 1:
         raise InputError(
-            f"The model's predict gives {listing(dict.fromkeys(labels.tolist()), 4)}, and its {count} score(s) are "
-            f"for {listing(classes, 4)}. List a class for each score in classes_, or pass a function that returns "
-            "the decision that you deploy, as in lambda rows: model.predict(rows) == 'approve'."
+            f"The model's predict gives {listing(dict.fromkeys(labels.ravel().tolist()), 4)}, and its {count} "
+            f"score(s) are for {listing(listed, 4)}. {OWN_DECISION}."
         )
-    return chosen[:, -count:]
+    if all(is_listed):
+        known |= {label: listed.index(label) for label in given}
+    elif new := given[len(known) :]:
+        values = scores()
+        if count == 1:
+            values = np.hstack([0 * values + 0.5 * ((values >= 0) & (values <= 1)).all(), values])
+        # Each new label takes the free class that its rows score highest.
+        free = [each for each in range(width) if each not in known.values()]
+        means = [values[labels[:, 0] == label][:, free].mean(0) for label in new]
+        _, chosen = linear_sum_assignment(np.nan_to_num(means), maximize=True)
+        known |= {label: free[place] for label, place in zip(new, chosen, strict=True)}
+    return (np.array([known[cell] for cell in cells])[:, None] == np.arange(width))[:, -count:]

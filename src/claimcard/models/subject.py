@@ -222,7 +222,7 @@ class Subject:
             (5, 6)
         """
         settings: dict[str, Any] = vars(self.interface) | {"output": None if self.output_is_assumed else self.output}
-        del settings["is_noisy"]
+        del settings["is_noisy"], settings["label_classes"]
         # Answers and a judge are two kinds of outcome, and the one that is given now takes the other's place.
         if options.get("judge"):
             settings |= {"answers": (), "output": None}

@@ -1,6 +1,6 @@
 """What an adapter tells of a model that can only be called. The base class is the adapter for a plain function."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,8 @@ class Adapter:
         truncates: Whether it has a tokenizer that `truncate` can be passed to.
         positive: Of two classes, the one that a threshold is about.
         includes_threshold: Whether a score that equals the threshold gets the positive decision.
-        has_margins: Whether the scores, and so a threshold, are margins and not probabilities.
+        scores_are_final: Whether no softmax or sigmoid follows the scores, so that a threshold is on them as they are.
+        declares_types: Whether every column is either one of its `categories` or a number.
     """
 
     method = "calls of the function"
@@ -28,7 +29,8 @@ class Adapter:
     truncates = False
     positive = 1
     includes_threshold = False
-    has_margins = False
+    scores_are_final = False
+    declares_types = False
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -42,6 +44,11 @@ class Adapter:
     def columns(self) -> list[str] | None:
         """The columns that the model was fitted on, in order, if it knows their names."""
         return None
+
+    @property
+    def dropped_columns(self) -> Collection[str]:
+        """Those of its `columns` that it drops unread, and runs without."""
+        return ()
 
     def categories(self, table: Table) -> dict[str, Sequence[Any]]:
         """The values that the model knows in each categorical column of a table that has its `columns`."""
@@ -74,8 +81,12 @@ class Adapter:
         """Whether the model makes decisions of its own, besides its scores."""
         return False
 
-    def decisions(self, batch: Any, scores: Scores) -> Flags | None:
-        """`[rows, outputs]`: those decisions."""
+    def labels(self, batch: Any, scores: Scores) -> Any:
+        """`[rows, labels]`: those decisions, as the model gives them."""
+        return None
+
+    def decisions(self, labels: Any, scores: Scores, known: dict[Any, int]) -> Flags | None:
+        """`[rows, outputs]`, from the labels of all the batches. `known` is as for `decisions_from`."""
         return None
 
     def kind(self, scores: Scores, decisions: Flags | None) -> str:

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from claimcard.core.arrays import Flags
 from claimcard.core.errors import InputError
-from claimcard.data.tables import PandasTable, Table
+from claimcard.data.numbers import value_key
+from claimcard.data.tables import RESTARTING, PandasTable, Table
 from claimcard.models.predictors.adapter import Adapter
 from claimcard.models.scores import Scores, inferred_kind
 
@@ -17,6 +20,8 @@ class _BoosterAdapter(Adapter):
 
     method = "predict"
     takes_numpy = True
+    scores_are_final = True
+    declares_types = True
 
     def prepared(self, table: Table) -> Table:
         """As a pandas frame, in which each of the booster's categorical columns has the `category` type."""
@@ -24,68 +29,104 @@ class _BoosterAdapter(Adapter):
 
         if not table.has_names:
             return table
-        prepared = table if isinstance(table, PandasTable) else PandasTable(table.to_pandas())
+        prepared = table if isinstance(table, PandasTable) else PandasTable(table.to_pandas(), RESTARTING)
+        for position in np.flatnonzero(prepared.native.dtypes == np.dtype(object)).tolist():
+            column = prepared.native.iloc[:, position]
+            if pd.api.types.infer_dtype(column) == "boolean":  # Beside a gap, pandas holds them as objects.
+                prepared = prepared.with_array(position, column.astype("boolean"))
         for name, known in self.categories(prepared).items():
             column = prepared.native[name]
             if column.dtype != "category":
                 # A value that the booster has not seen is still passed to it.
                 categories = list(dict.fromkeys([*known, *column.dropna().tolist()]))
-                typed = column.astype(
-                    pd.CategoricalDtype(categories, ordered=self._is_ordered(prepared.position(name)))
-                )
-                prepared = prepared.with_array(prepared.position(name), typed)
+                prepared = prepared.with_array(prepared.position(name), column.astype(pd.CategoricalDtype(categories)))
         return prepared
 
-    def _is_ordered(self, position: int) -> bool:
-        return False
+
+def placeholder_names(count: int) -> list[str]:
+    """What LightGBM calls the columns of an array."""
+    return [f"Column_{position}" for position in range(count)]
 
 
 class LightGbmAdapter(_BoosterAdapter):
     @cached_property
     def columns(self) -> list[str] | None:
         names = self.model.feature_name()
-        return None if names == [f"Column_{position}" for position in range(len(names))] else names
+        return None if names == placeholder_names(len(names)) else names
 
     def spelling(self, title: str) -> str:
         return title.replace(" ", "_")
 
     @cached_property
-    def _unordered(self) -> list[int]:
-        """The positions of the features that it splits by category. An ordered category is split as a number."""
-        given = self.model.params.get("categorical_column") or self.model.params.get("categorical_feature") or []
-        return [position for position in given if isinstance(position, int)]
-
-    def _is_ordered(self, position: int) -> bool:
-        return position not in self._unordered
+    def _description(self) -> dict[str, Any]:
+        return self.model.dump_model(num_iteration=1)
 
     def categories(self, table: Table) -> dict[str, Sequence[Any]]:
-        """LightGBM stores a list for each `category` column in turn, and not the columns' names."""
-        lists = list(self.model.pandas_categorical or [])
-        found = {}
-        for position, name in enumerate(table.names):
-            if not lists:
-                break
-            column = table.series(name)
-            values = set(column.dropna().unique())
-            is_numeric = column.dtype.kind in "biuf"
-            has_numbers = not any(isinstance(value, str) for value in lists[0])
-            # A column of numbers is an ordered category only if a list is left over that holds all its values.
-            later = sum(other > position for other in self._unordered)
-            is_ordered = has_numbers and len(lists) > later and bool(values) and values <= set(lists[0])
-            if not is_numeric or position in self._unordered or is_ordered:
-                found[name] = lists.pop(0)
-        return found
+        """LightGBM stores a list for each `category` column in turn, and not the columns' names.
+
+        A file's categories may be numbers. So the lists are matched to the columns, in order, in the way that leaves
+        the fewest values outside of what the booster saw in training.
+        """
+        lists = self.model.pandas_categorical
+        if not (lists and table.has_names):
+            return {}
+        # By the number of lists used so far: the least misfit, and up to two matchings with it that recode differently.
+        best: dict[int, tuple[int, dict[tuple[Any, ...], tuple[Any, ...]]]] = {0: (0, {(): ()})}
+        for name, feature in zip(table.names, self.model.feature_name(), strict=False):
+            earlier, best = best, {}
+            options = _misfits(table.series(name), self._description["feature_infos"].get(feature), lists)
+            for used, (misfit, matchings) in earlier.items():
+                for choice in options.keys() & {None, used}:
+                    added, recodes = options[choice]
+                    match = () if choice is None else ((name, choice),)
+                    total, found = best.get(used + len(match), (misfit + added, {}))
+                    if misfit + added <= total:
+                        found = dict(found) if misfit + added == total else {}
+                        found |= {key + match * recodes: each + match for key, each in list(matchings.items())[:2]}
+                        best[used + len(match)] = misfit + added, found
+        if len(lists) not in best:
+            return {}  # Too many columns hold text, which LightGBM itself refuses.
+        first, *others = ([name for name, _ in each] for each in best[len(lists)][1].values())
+        if others:
+            raise InputError(
+                f"LightGBM does not store which columns had the type `category`, and both {first} and {others[0]} fit. "
+                "Pass a pandas data frame in which those columns have that type."
+            )
+        return dict(zip(first, lists, strict=True))
 
     def call(self, batch: Any) -> Any:
         return self.model.predict(batch)
 
     def kind(self, scores: Scores, decisions: Flags | None) -> str:
-        objective, *_ = self.model.dump_model(num_iteration=1).get("objective", "custom").split()
+        objective, *_ = self._description.get("objective", "custom").split()
         if objective == "custom":
             return inferred_kind(scores)
         if objective == "multiclassova":  # Its probabilities do not sum to 1, and the largest is still the answer.
             return "logits"
         return "probabilities" if objective in ("binary", "cross_entropy", "multiclass") else "value"
+
+
+def _misfits(column: Any, seen: Any, lists: list[list[Any]]) -> dict[int | None, tuple[int, bool]]:
+    """For each list that a column may have, or None: how many of its values are new, and whether the list recodes any.
+
+    `seen` has the range of the numbers or codes in training, unless the booster had no use for the column.
+    """
+    low, high = (seen["min_value"], seen["max_value"]) if seen else (-np.inf, np.inf)
+    is_numeric = column.dtype.kind in "biuf"
+    may_be_codes = not seen or (low >= -1 and low % 1 == 0 == high % 1 and high < max(map(len, lists)))
+    if is_numeric and not may_be_codes:
+        return {None: (0, False)}
+    values = column.dropna().unique().tolist()
+    keys = list(map(value_key, values))
+    options: dict[int | None, tuple[int, bool]] = {}
+    if is_numeric:
+        options[None] = sum(not low <= value <= high for value in values), False
+    for index, known in enumerate(lists):
+        if not (is_numeric and seen and high >= len(known)):
+            code_of = {value_key(value): code for code, value in enumerate(known)}
+            codes = [code_of.get(key, np.nan) for key in keys]
+            options[index] = sum(not low <= code <= high for code in codes), codes != values
+    return options
 
 
 class XgboostAdapter(_BoosterAdapter):
@@ -123,7 +164,8 @@ class XgboostAdapter(_BoosterAdapter):
         import xgboost
 
         # `multi:softmax` predicts only the class, which is that of the largest margin.
-        matrix = xgboost.DMatrix(batch, enable_categorical=True)
+        named = {"feature_names": self.model.feature_names, "feature_types": self.model.feature_types}
+        matrix = xgboost.DMatrix(batch, enable_categorical=True, **({} if hasattr(batch, "columns") else named))
         return self.model.predict(matrix, output_margin=self._objective == "multi:softmax")
 
     def kind(self, scores: Scores, decisions: Flags | None) -> str:
@@ -131,10 +173,6 @@ class XgboostAdapter(_BoosterAdapter):
             return "probabilities" if scores.values.shape[1] == 1 else "multilabel"
         kinds = {"multi:softprob": "probabilities", "multi:softmax": "logits", "binary:logitraw": "logits"}
         return kinds.get(self._objective, "value")
-
-    @property
-    def has_margins(self) -> bool:  # type: ignore[override]
-        return self._objective == "binary:logitraw"
 
 
 def booster_adapter(model: Any) -> Adapter | None:

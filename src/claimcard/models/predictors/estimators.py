@@ -1,16 +1,17 @@
 """The adapter for scikit-learn estimators and pipelines, and for anything else with their methods."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from claimcard.core.arrays import Flags
-from claimcard.data.tables import DatasetTable, PandasTable, Table
+from claimcard.core.errors import InputError, listing
+from claimcard.data.tables import RESTARTING, DatasetTable, PandasTable, Table
 from claimcard.models.predictors.adapter import Adapter
-from claimcard.models.predictors.boosters import booster_adapter
-from claimcard.models.scores import Scores, array_of, decisions_from, inferred_kind, scores_of
+from claimcard.models.predictors.boosters import booster_adapter, placeholder_names
+from claimcard.models.scores import Scores, decisions_from, inferred_kind, labels_of, scores_of
 
 # In the order in which they are preferred.
 METHODS = ("predict_proba", "decision_function", "predict")
@@ -34,7 +35,7 @@ class EstimatorAdapter(Adapter):
             offered.remove("decision_function")  # It has a score for every two classes, and none for each.
         self.method = method or offered[0]
         self.takes_numpy = hasattr(model, "get_params")
-        self.has_margins = self.method == "decision_function"
+        self.scores_are_final = self.method != "predict"
 
     @property
     def name(self) -> str:
@@ -44,25 +45,52 @@ class EstimatorAdapter(Adapter):
     @cached_property
     def _booster(self) -> Adapter | None:
         """The booster that gets the table as it is, if there is one."""
-        return next(filter(None, map(booster_adapter, _first_steps(self.model))), None)
+        booster = next(filter(None, map(booster_adapter, _first_steps(self.model))), None)
+        if booster is None or self._fitted_names is None:
+            return booster
+        # An imputer or a feature selector before it may have added columns, dropped some, or taken their names.
+        names = list(map(booster.spelling, self._fitted_names))
+        return booster if names == (booster.columns or placeholder_names(len(names))) else None
+
+    @property
+    def declares_types(self) -> bool:  # type: ignore[override]
+        return self._booster is not None
+
+    @property
+    def _fitted_names(self) -> list[str] | None:
+        names = getattr(self.model, "feature_names_in_", None)
+        return None if names is None else list(names)
 
     @cached_property
     def columns(self) -> list[str] | None:
-        if self._booster:
-            return self._booster.columns
-        names = getattr(self.model, "feature_names_in_", None)
-        return None if names is None else list(names)
+        return self._booster.columns if self._booster else self._fitted_names
+
+    @cached_property
+    def dropped_columns(self) -> Collection[str]:
+        names = self.columns or []
+        for step in _first_steps(self.model):
+            if inputs := getattr(step, "_transformer_to_input_indices", None):
+                read = {at for title, each, _ in step.transformers_ if each != "drop" for at in inputs.get(title, ())}
+                return {name for position, name in enumerate(names) if position not in read}
+        return ()
 
     def spelling(self, title: str) -> str:
         return self._booster.spelling(title) if self._booster else title
 
     def categories(self, table: Table) -> dict[str, Sequence[Any]]:
-        return self._booster.categories(table) if self._booster else _encoded_categories(self.model, table.names)
+        return self._booster.categories(table) if self._booster else self._encoder_categories(table)
+
+    def _encoder_categories(self, table: Table) -> dict[str, Sequence[Any]]:
+        """Encoders know their columns by position, among all that the model was fitted with."""
+        names = self.columns if self.columns and table.has_names else table.names
+        found = _encoded_categories(self.model, names)
+        return {name: known for name, known in found.items() if name in table.names}
 
     def prepared(self, table: Table) -> Table:
         if self._booster:
             return self._booster.prepared(table)
-        return PandasTable(table.to_pandas()) if isinstance(table, DatasetTable) and self.takes_numpy else table
+        needs_pandas = isinstance(table, DatasetTable) and self.takes_numpy
+        return PandasTable(table.to_pandas(), RESTARTING) if needs_pandas else table
 
     @cached_property
     def _type(self) -> str | None:
@@ -93,8 +121,9 @@ class EstimatorAdapter(Adapter):
             values = np.hstack([part[:, 1:] if part.shape[1] == 2 else part for part in result])
             return Scores(values.astype(float), self._target_names(values.shape[1]))
         scores = scores_of(result, rows)
-        if self.has_margins and len(classes) == 2 and scores.values.shape[1] == 1:
-            scores = scores._replace(values=np.hstack([0 * scores.values, scores.values]))  # The second's lead.
+        if self.method == "decision_function" and len(classes) == 2 and scores.values.shape[1] == 1:
+            # The second class leads by the margin, and the class that a threshold is about has the score.
+            scores = scores._replace(values=scores.values * ([0, 1] if self.positive else [-1, 0]))
         if self._has_several_targets:
             return scores._replace(names=self._target_names(scores.values.shape[1]))
         return scores._replace(names=scores.names or list(map(str, classes)) or None)
@@ -113,7 +142,13 @@ class EstimatorAdapter(Adapter):
         """For a classifier that has no scores."""
         count = len(self._targets()) if self._has_several_targets else len(self._classes)
         names = self._target_names(count) if self._has_several_targets else list(map(str, self._classes))
-        decisions = self._decisions_from(array_of(result), Scores(np.zeros((rows, count)), names))
+        labels = labels_of(result, rows)
+        if unlisted := [] if self._has_several_targets else [each for each in labels.flat if each not in self._classes]:
+            raise InputError(
+                f"The model's predict gives {str(unlisted[0])!r}, and its classes_ are {listing(self._classes, 4)}. "
+                "List every class there, or pass a function that returns one decision as True or False."
+            )
+        decisions = self._decisions_from(labels, Scores(np.zeros((rows, count)), names), {})
         assert decisions is not None
         return Scores(decisions.astype(float), names)
 
@@ -121,27 +156,36 @@ class EstimatorAdapter(Adapter):
     def decides(self) -> bool:
         return callable(getattr(self.model, "predict", None)) and (self.method != "predict" or bool(self._classes))
 
-    def decisions(self, batch: Any, scores: Scores) -> Flags | None:
+    def labels(self, batch: Any, scores: Scores) -> Any:
         if self.method == "predict":
             return scores.values > 0
-        return self._decisions_from(array_of(self.model.predict(batch)), scores)
+        return labels_of(self.model.predict(batch), len(scores.values))
 
-    def _decisions_from(self, labels: Any, scores: Scores) -> Flags | None:
+    def decisions(self, labels: Any, scores: Scores, known: dict[Any, int]) -> Flags | None:
+        return labels if self.method == "predict" else self._decisions_from(labels, scores, known)
+
+    def _decisions_from(self, labels: Any, scores: Scores, known: dict[Any, int]) -> Flags | None:
         if self._has_several_targets:
             return np.stack([labels[:, target] == each for target, each in self._targets()], axis=1)
-        return decisions_from(labels, scores, self._classes)
+        count = scores.values.shape[1]
+        names = scores.names if labels.dtype.kind in "USO" and count > 1 else None
+        return decisions_from(labels, count, lambda: scores.values, known, self._classes or names or ())
 
     def kind(self, scores: Scores, decisions: Flags | None) -> str:
         values = scores.values
-        if self.method == "predict" and not self._classes:
-            return "value" if self._type == "regressor" else inferred_kind(scores)
         final = _final_step(self.model)
+        if self.method == "predict" and not self._classes:
+            is_ranker = any(kind.__name__.endswith("Ranker") for kind in type(final).__mro__)
+            return "value" if self._type == "regressor" or is_ranker else inferred_kind(scores)
         is_multilabel = self._has_several_targets or bool(getattr(final, "multilabel_", False))
         if is_multilabel or (values.shape[1] > 1 and decisions is not None and (decisions.sum(1) != 1).any()):
             return "multilabel"
-        if self.has_margins:
+        if self.method == "decision_function" or ((values < 0) | (values > 1)).any():
             return "logits"
-        return "probabilities" if values.shape[1] == 1 or np.allclose(values.sum(1), 1, atol=1e-3) else "multilabel"
+        if values.shape[1] == 1 or np.allclose(values.sum(1), 1, atol=1e-3):
+            return "probabilities"
+        # Each class is scored against the rest. The classes are still rivals if the model answers with one.
+        return "multilabel" if decisions is None else "logits"
 
     @property
     def scale(self) -> str | None:
@@ -173,7 +217,8 @@ def _first_steps(model: Any) -> Iterator[Any]:
         yield from _first_steps(step)
         if step not in (None, "passthrough") and not type(step).__name__.endswith("Imputer"):
             return
-    if not hasattr(model, "estimators_features_"):  # Bagging gives each of its estimators other columns.
+    # Bagging and feature selectors give their estimators other columns.
+    if not (hasattr(model, "estimators_features_") or hasattr(model, "get_support")):
         for inner in filter(lambda each: each is not None, map(getattr(model, "__dict__", {}).get, WRAPPED)):
             yield from _first_steps(inner[0] if isinstance(inner, list) else inner)
     if type(model).__name__ in ("FrozenEstimator", "_CalibratedClassifier"):

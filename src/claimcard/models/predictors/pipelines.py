@@ -18,6 +18,7 @@ class PipelineAdapter(Adapter):
     """A classification pipeline, with its own truncation and activation. Its classes keep the model's order."""
 
     method = "calls of the pipeline"
+    scores_are_final = True
     takes_tables = False
 
     def __init__(self, model: Any, options: Mapping[str, Any] | None = None) -> None:
@@ -65,10 +66,6 @@ class PipelineAdapter(Adapter):
             return "none"
         return "sigmoid" if config.problem_type == "multi_label_classification" or config.num_labels == 1 else "softmax"
 
-    @property
-    def has_margins(self) -> bool:  # type: ignore[override]
-        return self._activation == "none"
-
     def kind(self, scores: Scores, decisions: Flags | None) -> str:
         is_single = scores.values.shape[1] == 1
         problem = self.model.model.config.problem_type
@@ -76,7 +73,11 @@ class PipelineAdapter(Adapter):
             if is_single or problem == "regression":
                 return "value"
             return "multilabel" if problem == "multi_label_classification" else "logits"
-        return "probabilities" if is_single or self._activation == "softmax" else "multilabel"
+        if is_single or self._activation == "softmax":
+            return "probabilities"
+        # After a sigmoid, the classes are still rivals if only the highest is returned.
+        returns_one = self.model._postprocess_params.get("top_k", 1 if self.truncates else 5) == 1
+        return "logits" if returns_one and problem != "multi_label_classification" else "multilabel"
 
     @property
     def scale(self) -> str:
@@ -87,6 +88,7 @@ class CrossEncoderAdapter(Adapter):
     """Scores are those of `CrossEncoder.predict`, after its activation."""
 
     method = "predict"
+    scores_are_final = True
     takes_tables = False
 
     def truncated_rows(self, texts: Sequence[Any]) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Indices
+from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
 from claimcard.core.prediction import Prediction
@@ -32,14 +32,26 @@ NO_INSIDE = (
 
 
 class Called(NamedTuple):
-    """A predictor's scores on some rows, and its own decisions if it makes any."""
+    """A predictor's scores on some rows, and its own decisions if it makes any.
+
+    Attributes:
+        problem: Why its decisions could not be read. That does not matter where an operating point replaces them.
+    """
 
     scores: Scores
     decisions: Flags | None
+    problem: InputError | None = None
 
     @property
     def prediction(self) -> Prediction:
         return Prediction(self.scores.values, self.scores.names, self.decisions)
+
+
+class _Part(NamedTuple):
+    """One batch's scores, and what the model's `predict` gave or raised if it was called."""
+
+    scores: Scores
+    labels: Any = None
 
 
 def adapter_of(interface: Interface) -> Adapter:
@@ -62,27 +74,37 @@ def predict(
     sets = inputs.items.batches(rows) if inputs.kind == "table" else [np.arange(len(rows))]
     batches = [places[start : start + size] for places in sets for start in range(0, len(places), size)]
     pieces = (partial(_call, inputs.copied(rows[places]), decides) for places in batches)
-    parts: list[Called] = []
+    parts: list[_Part] = []
     for part in workers(pieces) if workers else (piece(interface) for piece in pieces):
         parts.append(part)
         progress.advance(len(parts) / len(batches))
-    if len({(part.scores.values.shape[1], part.decisions is None) for part in parts}) > 1 or any(
+    if len({part.scores.values.shape[1] for part in parts}) > 1 or any(
         set(part.scores.names or ()) != set(parts[0].scores.names or ()) for part in parts
     ):
         raise InputError("The model returns other outputs for some batches than for others. Return the same for each.")
     first = parts[0].scores
-    whole = Prediction.joined([_in_order(part, first.names) for part in parts])[np.concatenate(batches).argsort()]
-    is_ordered = all(part.scores.is_ordered and part.scores.names == first.names for part in parts)
-    return Called(first._replace(values=whole.scores, is_ordered=is_ordered), whole.decisions)
+    order = np.concatenate(batches).argsort()
+    scores = first._replace(
+        values=np.concatenate([_in_order(part.scores, first.names) for part in parts])[order],
+        is_ordered=all(part.scores.is_ordered and part.scores.names == first.names for part in parts),
+    )
+    problem = next((part.labels for part in parts if isinstance(part.labels, InputError)), None)
+    if problem or parts[0].labels is None:
+        return Called(scores, None, problem)
+    labels = np.concatenate([part.labels for part in parts])[order]
+    try:
+        return Called(scores, adapter_of(interface).decisions(labels, scores, interface.label_classes))
+    except InputError as error:
+        return Called(scores, None, error)
 
 
-def _in_order(part: Called, names: list[str] | None) -> Prediction:
-    if not (names and part.scores.names) or part.scores.names == names:
-        return part.prediction
-    return part.prediction[:, [part.scores.names.index(name) for name in names]]
+def _in_order(scores: Scores, names: list[str] | None) -> Floats:
+    if not (names and scores.names) or scores.names == names:
+        return scores.values
+    return scores.values[:, [scores.names.index(name) for name in names]]
 
 
-def _call(rows: Rows, decides: bool, interface: Interface) -> Called:
+def _call(rows: Rows, decides: bool, interface: Interface) -> _Part:
     adapter = adapter_of(interface)
     with torch.no_grad():
         batch, given = _batch(interface, rows)
@@ -90,13 +112,16 @@ def _call(rows: Rows, decides: bool, interface: Interface) -> Called:
             result = adapter.call(batch)
         if interface.score:  # What it returns is a function's output, whichever method came before it.
             with blamed_on_the_user("score failed", "It is given what the model returns."):
-                return Called(scores_of(interface.score(result), len(rows)), None)
+                return _Part(scores_of(interface.score(result), len(rows)))
         scores = adapter.scores(result, len(rows))
         if not (decides and adapter.decides):
-            return Called(scores, None)
+            return _Part(scores)
         batch, _ = _batch(interface, rows)  # The model may have changed the first copy.
-        with blamed_on_the_user("The model's predict failed", given):
-            return Called(scores, adapter.decisions(batch, scores))
+        try:
+            with blamed_on_the_user("The model's predict failed", given):
+                return _Part(scores, adapter.labels(batch, scores))
+        except InputError as error:
+            return _Part(scores, error)
 
 
 def _batch(interface: Interface, rows: Rows) -> tuple[Any, str]:
@@ -155,12 +180,12 @@ class PredictorRunner:
 
     @property
     def kind(self) -> str:
-        return self.declared or self.adapter.kind(*self.called)
+        return self.declared or self.adapter.kind(self.called.scores, self.called.decisions)
 
     @property
     def fingerprint(self) -> str:
         """Of the outputs on these inputs. The model itself could be hashed only by pickling it."""
-        scores, decisions = self.called
+        scores, decisions, _ = self.called
         content = scores.values.astype(np.float32).tobytes() + (b"" if decisions is None else decisions.tobytes())
         return hashlib.sha256(content).hexdigest()[:16]
 

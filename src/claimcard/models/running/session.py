@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Indices
+from claimcard.core.arrays import Flags, Indices, to_floats
 from claimcard.core.edits import Read, Run, contents
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
@@ -36,7 +36,7 @@ from claimcard.models.running.fast.packed import Packed
 from claimcard.models.running.padding import are_per_token, padding_is_harmless
 from claimcard.models.running.plain import edit_visits
 from claimcard.models.running.score_table import ScoreTable
-from claimcard.models.scores import Scores, array_of, decisions_from
+from claimcard.models.scores import decisions_from, labels_of
 from claimcard.models.tracing.hook_names import HOOK_ORIGIN, check_hook
 from claimcard.models.tracing.hook_points import HookPoint, find_hook_point
 from claimcard.models.tracing.hooks import visiting
@@ -63,6 +63,7 @@ class Session:
 
     learning = False
     has_unusable_predict = False
+    needs_own_decisions = True  # An operating point replaces them.
 
     def __init__(self, encoded: Encoded) -> None:
         self.encoded = encoded
@@ -162,25 +163,26 @@ class Session:
     def own_decisions(self, rows: Indices) -> Flags | None:
         """`[rows, outputs]` from a module's `predict`, which gets what its `forward` does. None if it gives none."""
         predict = getattr(self.trace.module, "predict", None)
-        if not callable(predict) or self.encoded.interface.score or self.encoded.has_answers:
+        interface = self.encoded.interface
+        if not (callable(predict) and self.needs_own_decisions) or interface.score or self.encoded.has_answers:
             return None
-        outputs = self.run([()], rows[:1]).shape[2]
-        decisions = np.zeros((len(rows), outputs), dtype=bool)
-        for number, batch in enumerate(self.encoded.batches(rows, self.trace.tokens_per_batch())):
+        parts: list[Any] = []
+        places = []
+        for batch in self.encoded.batches(rows, self.trace.tokens_per_batch()):
             args, kwargs = map_tensors(torch.clone, (batch.calls[0].args, batch.calls[0].kwargs))
             try:
                 with blamed_on_the_user("The model's predict failed", "It is given what its forward is."):
-                    labels = array_of(predict(*args, **kwargs))
+                    result = predict(*args, **kwargs)
             except InputError:
-                if number:
+                if parts:
                     raise
                 self.has_unusable_predict = True  # It may serve another purpose, such as reading files.
                 return None
-            found = decisions_from(labels, Scores(np.zeros((len(batch.rows), outputs))))
-            if found is None:
-                return None
-            decisions[batch.items] = found
-        return decisions
+            parts.append(labels_of(result, len(batch.rows)))
+            places.append(batch.items)
+        labels = np.concatenate(parts)[np.concatenate(places).argsort()]
+        count = self.run([()], rows[:1]).shape[2]
+        return decisions_from(labels, count, lambda: to_floats(self.run([()], rows)[0]), interface.label_classes)
 
     def in_float32(self, rows: Indices) -> Tensor | None:
         """`[rows, outputs]` from a 16-bit model's weights, with no other rounding. None if that cannot run."""
