@@ -3,7 +3,10 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, listing
@@ -20,10 +23,12 @@ from claimcard.models.taking.forms import (
     declaring,
     fails,
     numbers_form,
+    partial_forms,
     undeclared_forms,
     working_form,
 )
 from claimcard.models.taking.readings import check_readings_agree, with_declared_readings
+from claimcard.models.taking.trials import with_settled_index
 
 
 class Binding(NamedTuple):
@@ -63,16 +68,20 @@ def _binding(
 ) -> Binding | None:
     """None if the model takes the inputs as they are."""
     is_table = inputs.kind == "table"
+    adapter = declaring(interface)
     if inputs.source is None and not is_table:
+        if adapter and pair is not None and (numbers := inputs.as_table()) is not None:  # Only to check its categories.
+            with_declared_readings(Source.of(numbers), Form(), adapter, partial(_is_concept, numbers, (), pair))
         return None
     source = inputs.source or Source.of(inputs.items)
-    adapter = declaring(interface)
     is_predictor = isinstance(interface.module, Predictor)
     if not (is_predictor or interface.preprocess):
         if source.text_problem and interface.reads_text():
             raise source.text_problem
         as_numbers = is_table or (source.is_one_numeric_column and not interface.reads_text())
-        return Binding(source, numbers_form(interface, source)) if as_numbers else None
+        if not as_numbers:
+            return None
+        return Binding(source, numbers_form(interface, source, _named(source.table, concept_columns)))
     if adapter and not adapter.takes_tables:
         if is_table:
             raise source.text_problem or InputError("This model takes texts or images. Name their column (--input).")
@@ -85,9 +94,10 @@ def _binding(
     may_be_table = inputs.kind in ("tensor", "text", "text pair")
     if not prefers_table and not (may_be_table and fails(interface, inputs, failures)):
         return None
-    concept = [name for name in source.table.names if fold(str(name)) in map(fold, concept_columns)]
+    concept = _named(source.table, concept_columns)
+    is_concept = partial(_is_concept, source.table, concept, pair)
     if adapter and is_declared:
-        declared, notes = with_declared_readings(source, declared_form(source, adapter), adapter, concept)
+        declared, notes = with_declared_readings(source, declared_form(source, adapter), adapter, is_concept)
         forms = [declared]
         left_out = {*source.table.names} - {*declared.names(source), *source.optional, *source.on_request}
         if left_out:
@@ -99,12 +109,34 @@ def _binding(
         return Binding(source, forms[0]) if adapter else None
 
     form = working_form(interface, source, forms, failures)
+    if form is None and not is_declared:
+        form = working_form(interface, source, partial_forms(source, concept), [])
     if form is None:
         if not is_table and prefers_table and not is_declared and not fails(interface, inputs, []):
             return None
         raise source.text_problem or next(iter(source.columns.problems.values()), None) or _clearest(failures, inputs)
-    check_readings_agree(interface, source, form, forms[0].readings, concept, pair)
+    settled = forms[0].readings
+    if adapter and not is_declared:  # Its encoders know their columns by position, which is only now settled.
+        declared, notes = with_declared_readings(source, form, adapter, is_concept)
+        settled = declared.readings
+        form = replace(form, readings={**form.readings, **settled})
+    form = with_settled_index(interface, source, form, is_paired=pair is not None)
+    check_readings_agree(interface, source, form, settled, concept)
     return Binding(source, form, notes)
+
+
+def _named(table: Table, titles: Sequence[str]) -> list[Any]:
+    folded = set(map(fold, titles))
+    return [name for name in table.names if fold(str(name)) in folded]
+
+
+def _is_concept(table: Table, concept: Sequence[Any], pair: Indices | None, name: Any) -> bool:
+    """Where no column is named as the concept's, any that differs within pairs carries it."""
+    if concept or pair is None:
+        return name in concept
+    _, first, own = np.unique(pair, return_index=True, return_inverse=True)
+    codes, _ = table.series(name).factorize()
+    return bool((codes != codes[first][own]).any())
 
 
 def _clearest(failures: list[InputError], inputs: Rows) -> InputError:

@@ -4,30 +4,29 @@ A column that is read in the wrong way is often ignored in silence, which would 
 that the model declares decide. Where it declares none, a choice that changes its outputs is the user's to make.
 """
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError, listing
-from claimcard.data.column_types import READINGS
-from claimcard.data.columns import fold
-from claimcard.data.numbers import exact_value
+from claimcard.data.column_types import READINGS, StoredColumn
+from claimcard.data.numbers import value_key
 from claimcard.data.rows import Rows
 from claimcard.data.sources import Source
+from claimcard.data.tables import PandasTable
 from claimcard.models.calling import Interface
 from claimcard.models.predictors.adapter import Adapter
-from claimcard.models.predictors.runner import spread_rows
-from claimcard.models.taking.forms import Form, agree, declaring, outputs_on
+from claimcard.models.taking.forms import Form, declaring, other_spellings
+from claimcard.models.taking.trials import FEWEST_COMPARED, Trial, compared_rows
 
-COMPARED_ROWS = 256
+MOST_TRIED_SINGLY = 32  # More columns are tried in so many groups first.
 
 
 def with_declared_readings(
-    source: Source, form: Form, adapter: Adapter, concept: Collection[Any]
+    source: Source, form: Form, adapter: Adapter, is_concept: Callable[[Any], bool]
 ) -> tuple[Form, list[str]]:
     """The reading of each categorical column under which the model knows most of its cells, and notes for the card."""
     table = form.table(source)
@@ -41,24 +40,25 @@ def with_declared_readings(
             usable = stored.readings[name in source.columns.problems :]
             options = {reading: stored.read(reading) for reading in usable}
             readings[name], column = max(options.items(), key=lambda option: option[1].isin(known).sum())
-        notes += _check_known(str(title).strip(), column, known, is_concept=name in concept)
+        notes += _check_known(table.title(title), column, known, partial(is_concept, name))
     return replace(form, readings=readings), notes
 
 
-def _check_known(title: str, column: Any, known: Sequence[Any], is_concept: bool) -> list[str]:
+def _check_known(title: str, column: Any, known: Sequence[Any], is_concept: Callable[[], bool]) -> list[str]:
     counts = column.value_counts()
     unknown = counts[(counts > 0) & ~counts.index.isin(known)]
     if unknown.empty:
         return []
-    by_key = {_key(value): value for value in known}
-    misspelled = unknown[[_key(value) in by_key for value in unknown.index]]
-    if len(misspelled) and (is_concept or 2 * misspelled.sum() > counts.sum()):
+    by_key = {value_key(value): value for value in known}
+    misspelled = unknown[[value_key(value) in by_key for value in unknown.index]]
+    if len(misspelled) and (is_concept() or 2 * misspelled.sum() > counts.sum()):
         value = misspelled.index.tolist()[0]
+        fitted = by_key[value_key(value)]
         raise InputError(
-            f"{title!r} holds {value!r}, and the model was fitted on {by_key[_key(value)]!r}. To the model that is an "
+            f"{title!r} holds {value!r}, and the model was fitted on {fitted!r}. To the model that is an "
             "unknown category, so the audit would show no effect. Write the values as in the training data."
         )
-    if is_concept and unknown.sum() == counts.sum():
+    if unknown.sum() == counts.sum() and is_concept():
         raise InputError(
             f"{title!r} holds {listing(unknown.index.tolist(), 3)}, and the model knows only {listing(known, 5)}, so "
             "it cannot tell them apart. Write the values as in the training data."
@@ -66,14 +66,8 @@ def _check_known(title: str, column: Any, known: Sequence[Any], is_concept: bool
     return [f"In {title!r}, the model was not fitted on {listing(unknown.index.tolist(), 3)} ({unknown.sum():,} rows)."]
 
 
-def _key(value: Any) -> Any:
-    """The same for values that differ only in type, letter case or spaces."""
-    number = exact_value(str(value), ".")
-    return fold(str(value)) if number is None else number
-
-
 def check_readings_agree(
-    interface: Interface, source: Source, form: Form, settled: Collection[Any], concept: Collection[Any], pair: Any
+    interface: Interface, source: Source, form: Form, settled: Collection[Any], concept: Collection[Any]
 ) -> None:
     """Refuse a column whose other reading may be the deployed one. The model has declared the `settled` ones."""
     taken = set(form.names(source)) - set(settled)
@@ -82,59 +76,105 @@ def check_readings_agree(
         raise source.columns.problems[name]
     adapter = declaring(interface)
 
-    def rows_under(readings: dict[Any, str]) -> Rows:
-        return replace(form, readings={**form.readings, **readings}).rows(source, adapter)
-
     for name, column in stored.items():
         if column.is_ambiguous:
-            rows = np.union1d(spread_rows(len(source.table), COMPARED_ROWS), column.telling_rows(COMPARED_ROWS))
-            outputs = [_outputs(interface, rows_under({name: each}), rows) for each in column.readings[:2]]
-            if outputs[0] is not None and outputs[1] is not None and not agree(outputs[0], outputs[1]):
-                raise _choice(name, column.readings[:2], column.telling_cell(), "gives other outputs under each")
+            rows = np.union1d(compared_rows(len(source.table)), column.telling_rows(FEWEST_COMPARED))
+            first, second = (
+                Trial.of(interface, _reading(form, [name], each).rows(source, adapter, rows))
+                for each in column.readings[:2]
+            )
+            if first.differs(second):
+                raise _choice({name: column}, column.readings[:2], "gives other outputs under each")
 
     # The usual reading of any other column is in doubt only if the model ignores the column under it alone.
+    if not source.is_from_a_file or form.container != "own" or (adapter and adapter.declares_types):
+        return
+    sample = _Sample(interface, source, form)
+    texts = {name: column for name, column in stored.items() if not column.holds_numbers}
+    padded = [name for name in texts if "trimmed" in texts[name].readings and name not in form.readings]
+    for spelled in other_spellings(source, form):
+        for other in [spelled, _reading(spelled, padded, "trimmed")][: 1 + bool(padded)]:
+            for name in sample.read_only_in(other, form.names(source)):
+                assert other.retitle
+                raise InputError(
+                    f"The model ignores the column {name!r}, and responds to it under the title "
+                    f"{other.retitle(name)!r}. Write the titles as your deployment has them, or pass a data frame."
+                )
     usual = {name: column for name, column in stored.items() if not (column.is_ambiguous or name in form.readings)}
-    for other in ("trimmed", "text"):
-        suspects = [name for name, column in usual.items() if other in column.readings[1:]]
-        suspects = [name for name in suspects if name in concept or (other == "trimmed" and not concept)]
-        if not suspects:
-            continue
-        positions = [form.names(source).index(name) for name in suspects]
-        if _responds(interface, rows_under({}), positions, pair) is False and _responds(
-            interface, rows_under(dict.fromkeys(suspects, other)), positions, pair
-        ):
-            column = usual[suspects[0]]
-            raise _choice(suspects[0], [column.readings[0], other], column.telling_cell(), "ignores it under the first")
+    numbers = {name: column for name, column in usual.items() if column.holds_numbers}
+    # A deployment trims all of its texts or none, but may hold any one column of digits as text.
+    found = [("trimmed", list(sample.read_only_in(_reading(form, padded, "trimmed"), padded)))]
+    for reading, columns in (("text", numbers), ("trimmed", numbers), ("date", usual)):
+        names = [name for name in columns if reading in columns[name].readings]
+        found.append((reading, sample.misread(names, reading, concept)))
+    for reading, names in found:
+        if names:
+            columns = {name: stored[name] for name in names}
+            raise _choice(columns, [stored[names[0]].readings[0], reading], "ignores it under the first")
 
 
-def _outputs(interface: Interface, inputs: Rows, rows: Indices) -> Floats | None:
-    """None if the model does not take such rows, which rules that reading out."""
-    with suppress(InputError):
-        return outputs_on(interface, inputs, rows)
-    return None
+def _reading(form: Form, names: Collection[Any], reading: str) -> Form:
+    return replace(form, readings={**form.readings, **dict.fromkeys(names, reading)})
 
 
-def _responds(interface: Interface, inputs: Rows, positions: Sequence[int], pair: Indices | None) -> bool | None:
-    """Whether the outputs move with these columns: within pairs, or when rows exchange their cells."""
-    if pair is not None:
-        rows = np.flatnonzero(np.isin(pair, spread_rows(pair.max() + 1, COMPARED_ROWS)))
-        outputs = _outputs(interface, inputs, rows)
-        _, first, own = np.unique(pair[rows], return_index=True, return_inverse=True)
-        return None if outputs is None else not agree(outputs, outputs[first[own]])
-    given = changed = inputs.take(spread_rows(len(inputs), COMPARED_ROWS))
-    table = given.as_table()
-    assert table is not None
-    for name in (table.names[position] for position in positions):
-        changed = changed.with_values(name, np.roll(table.cells(name), 1))
-    before, after = (_outputs(interface, each, each.rows) for each in (given, changed))
-    return None if before is None or after is None else not agree(before, after)
+class _Sample:
+    """Some of a file's rows, on which other forms are compared with the chosen one."""
+
+    def __init__(self, interface: Interface, source: Source, form: Form) -> None:
+        self._interface = interface
+        self._source = source
+        self._form = form
+        self._rows = compared_rows(len(source.table))
+        self._chosen = self._trial(form)
+
+    def _trial(self, form: Form, shuffled: Any = None) -> Trial:
+        """With the filled cells of one column `shuffled`, in the same way each time."""
+        table = form.table(self._source, self._rows)
+        if shuffled is not None:
+            assert isinstance(table, PandasTable)
+            position = form.names(self._source).index(shuffled)
+            column = table.native.iloc[:, position]
+            order = np.arange(len(column))
+            order[column.notna()] = np.random.default_rng(0).permutation(order[column.notna()])
+            table = table.with_array(position, column.take(order))
+        return Trial.of(self._interface, Rows.of_table(table))
+
+    def read_only_in(self, other: Form, names: Sequence[Any], trial: Trial | None = None) -> Iterator[Any]:
+        """Of these columns, those that the model responds to in the other form, and ignores in the chosen one."""
+        trial = trial or self._trial(other)
+        for name in names if names and trial.differs(self._chosen) else ():
+            if self._trial(other, name).differs(trial) and not self._trial(self._form, name).differs(self._chosen):
+                yield name
+
+    def misread(self, names: Sequence[Any], reading: str, concept: Collection[Any]) -> list[Any]:
+        """The same for another reading of each column by itself, and then of those together that changed nothing."""
+        unnoticed: list[Any] = []
+        size = -(-len(names) // MOST_TRIED_SINGLY) or 1
+        groups = [list(names[start : start + size]) for start in range(0, len(names), size)]
+        while groups:
+            group = groups.pop(0)
+            other = _reading(self._form, group, reading)
+            trial = self._trial(other)
+            if trial.outputs is not None and not trial.differs(self._chosen):
+                unnoticed += group
+            elif len(group) > 1:
+                groups += [[name] for name in group]
+            elif list(self.read_only_in(other, group, trial)):
+                return group
+        # A rule on two columns of digits needs both as text, while the concept's may still be a number.
+        for joint in dict.fromkeys([tuple(unnoticed), tuple(name for name in unnoticed if name not in concept)]):
+            if len(joint) > 1 and (found := list(self.read_only_in(_reading(self._form, joint, reading), joint))):
+                return found
+        return []
 
 
-def _choice(name: Any, readings: Sequence[str], cell: str, finding: str) -> InputError:
-    title = str(name).strip()
+def _choice(columns: Mapping[Any, StoredColumn], readings: Sequence[str], finding: str) -> InputError:
+    title, *others = (str(name).strip() for name in columns)
+    cell = next(iter(columns.values())).telling_cell()
     flags = " or ".join(f"--column-type {title}={reading}" for reading in readings)
+    likewise = f" The same goes for {listing(others, 20)}." if others else ""
     return InputError(
         f"The column {title!r} holds cells such as {cell!r}, which can be read as {READINGS[readings[0]]} or as "
         f"{READINGS[readings[1]]}, and the model {finding}. Say how your deployment reads it: {flags} (column_types= "
-        "in Python). A Parquet file or a data frame states its types."
+        f"in Python).{likewise} A Parquet file or a data frame states its types."
     )
