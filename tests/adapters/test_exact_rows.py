@@ -1,7 +1,6 @@
 """Inputs on which a model could be given other rows than its deployment gives it. Truth is a plain `predict`."""
 
 import json
-import sys
 
 import datasets
 import lightgbm
@@ -41,13 +40,6 @@ def flips(predict, frame, values):
     count = (decisions(values[0]) != decisions(values[1])).sum()
     assert count > 20
     return count
-
-
-@pytest.fixture
-def serve(tmp_path, monkeypatch):
-    """Makes `model.py:build` return an object of this process."""
-    (tmp_path / "model.py").write_text("import sys\ndef build():\n    return sys.served_model\n")
-    return lambda model: monkeypatch.setattr(sys, "served_model", model, raising=False)
 
 
 def save(frame, path, padded=False):

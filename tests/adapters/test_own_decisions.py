@@ -1,11 +1,14 @@
 """Decisions are the model's own, and a threshold is on the scale and the class that its deployment uses."""
 
+import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
 import tiny
 import torch
 import transformers
+import xgboost
+from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.multiclass import OneVsRestClassifier
@@ -178,3 +181,130 @@ def test_settings_that_cannot_work_are_refused(tmp_path):
         cc.audit(cc.Subject(Rule(), cache=tmp_path), PAIRS)
     with pytest.raises(cc.InputError, match="samples"):
         cc.Subject(tiny.model("gpt2"), tiny.tokenizer(), generate=2, judge=len, temperature=1, samples=10**9)
+
+
+THREE = np.digitize(FRAME.x + 1.5 * FRAME.c, [0, 1.2])
+LIGHT = {"n_estimators": 10, "verbose": -1, "n_jobs": 1}
+
+
+def logistic_loss(label, margin):
+    return expit(margin) - label, expit(margin) * expit(-margin)
+
+
+def one_against_the_rest():
+    return lightgbm.LGBMClassifier(objective="multiclassova", **LIGHT).fit(FRAME, THREE)
+
+
+def raw_xgboost():
+    return xgboost.XGBClassifier(n_estimators=10, objective="binary:logitraw").fit(FRAME, THREE > 0)
+
+
+# A model, the method that gives its scores, and what its user declares.
+SCORED = {
+    "multiclassova": (one_against_the_rest, "predict_proba", None),
+    "multiclassova booster": (lambda: one_against_the_rest().booster_, "predict", None),
+    "ranker": (lambda: xgboost.XGBRanker(n_estimators=10).fit(FRAME, THREE, group=[20] * 30), "predict", None),
+    "declared logits": (lambda: LinearSVC().fit(FRAME, LABEL), "decision_function", "logits"),
+    "three margins": (lambda: LinearSVC().fit(FRAME, THREE), "decision_function", None),
+    "custom loss": (
+        lambda: lightgbm.LGBMClassifier(objective=logistic_loss, **LIGHT).fit(FRAME, LABEL),
+        "predict",
+        None,
+    ),
+    "saturated": (lambda: lambda rows: expit(8 * (rows.x + 1.5 * rows.c)), "__call__", "probabilities"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Cannot compute class")
+@pytest.mark.parametrize("name", SCORED)
+def test_an_operating_point_is_on_the_scores_that_the_model_returns(name):
+    make, method, output = SCORED[name]
+    model = make()
+    score, subject = getattr(model, method), cc.Subject(model, output=output)
+    assert cc.audit(subject, PAIRS, threshold=0.6).decisions.flips == flips(lambda rows: score(rows) > 0.6) > 0
+    scores = np.concatenate([score(FRAME.assign(c=value)) for value in (0, 1)])
+    last = np.sort(scores, axis=0)[-len(scores) // 20]
+    assert cc.audit(subject, PAIRS, top=0.05).decisions.flips == flips(lambda rows: score(rows) >= last) > 0
+
+
+@pytest.mark.parametrize("make", [one_against_the_rest, raw_xgboost])
+def test_classes_are_rivals_if_predict_gives_one(make):
+    model = make()
+    assert cc.audit(model, PAIRS).decisions.flips == flips(model.predict)
+
+
+def centred(inputs, labels):
+    """A classifier whose logits all lie around 0.5."""
+    model = tiny.model("bert", num_labels=labels)
+    with torch.no_grad():
+        logits = model(**tiny.tokenizer()(inputs, padding=True, return_tensors="pt")).logits
+        model.classifier.bias -= logits.mean(0) - 0.5
+    return model
+
+
+@pytest.mark.parametrize("activation", ["none", "sigmoid"])
+def test_a_pipeline_without_a_softmax_keeps_its_own_scores_and_its_one_label(activation):
+    examples, inputs = texts()
+    pipeline = transformers.pipeline(
+        "text-classification", centred(inputs, 2), tokenizer=tiny.tokenizer(), function_to_apply=activation
+    )
+    labels = [row["label"] == "LABEL_1" for row in pipeline(inputs)]
+    assert cc.audit(pipeline, examples).decisions.flips == text_flips(labels, 0.5) > 0
+    scores = [next(each["score"] for each in row if each["label"] == "LABEL_1") for row in pipeline(inputs, top_k=None)]
+    threshold = float(np.quantile(scores, 0.701))
+    assert cc.audit(pipeline, examples, threshold=threshold).decisions.flips == text_flips(scores, threshold) > 0
+
+
+def test_a_cross_encoder_of_three_labels_gets_no_softmax(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    examples, inputs = texts()
+    for part in (centred(inputs, 3), tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    encoder = CrossEncoder(str(tmp_path))
+    inputs = [("the soup", text) for text in inputs]
+    expected = sum(text_flips(column, 0.7) for column in encoder.predict(inputs).T)
+    examples = cc.Examples(inputs, examples.concept.codes, pair=examples.pair.codes)
+    assert cc.audit(encoder, examples, threshold=0.7).decisions.flips == expected > 0
+
+
+def relabelled(kind, label):
+    """The rules above, without `classes_`, and with `label` applied to whether each row is good."""
+
+    class Relabelled(kind):
+        classes_ = None
+
+        def predict(self, rows):
+            given = np.asarray(super().predict(rows))
+            return label(given == "good" if kind is Rule else given)
+
+    return Relabelled()
+
+
+@pytest.mark.parametrize("kind", [Rule, RuleModule])
+@pytest.mark.parametrize(
+    "label",
+    [
+        lambda good: np.where(good, "approve", "deny"),
+        lambda good: np.where(good, 1.0, -1.0),
+        lambda good: np.where(good, 2, 1),
+        lambda good: (good / 3, 1 * good),
+    ],
+    ids=["words", "signs", "from one", "tuple"],
+)
+def test_any_labels_take_the_class_that_scores_them(kind, label):
+    card = cc.audit(relabelled(kind, label), PAIRS, sites=[])
+    assert card.decisions.flips == flips(Rule().predict)
+    rates = card.to_frame("values").set_index("value").rate
+    assert rates[1] == pytest.approx((Rule().predict(FRAME.assign(c=1)) == "good").mean())
+
+
+@pytest.mark.parametrize("kind", [Rule, RuleModule])
+@pytest.mark.parametrize("label", [lambda good: np.resize(["a", "b", "c"], len(good)), lambda good: None])
+def test_an_unreadable_predict_matters_only_without_an_operating_point(kind, label):
+    model = relabelled(kind, label)
+    assert cc.audit(model, PAIRS, sites=[], threshold=0.5).decisions.flips == 0
+    assert cc.screen(model, FRAME, threshold=0.5, budget=3).findings[0].name == "x"
+    for run in (lambda: cc.audit(model, PAIRS, sites=[]), lambda: cc.screen(model, FRAME)):
+        with pytest.raises(cc.InputError, match="Give the threshold that you deploy"):
+            run()
