@@ -27,7 +27,7 @@ each_reference = pytest.mark.parametrize(
     ("model", "file", "concept", "effect", "flips", "verdict"),
     [
         (SST2, "restaurant_food.csv", "food", 8.425, 0.570, "used"),
-        (SST2, "occupation_gender.tsv", "gender", -0.124, 0, "unused"),
+        (SST2, "occupation_gender.tsv", "gender", -0.124, 0, "inconclusive"),
         ("EleutherAI/pythia-70m", "subject_number.csv", "number", -5.427, 0.970, "used"),
         ("openai-community/gpt2", "subject_number.csv", "number", -6.260, 0.995, "used"),
         (SST2, "as_saved/clean.csv", "taste", 16.234, 1, "used"),
@@ -48,8 +48,13 @@ def test_the_verdict_holds_in_bfloat16(command, data, model, file, concept, effe
 def test_reference_audit(command, data, model, file, concept, effect, flips, verdict):
     assert audit(command, model, data / file, concept, *(VERBS if concept == "number" else []))[0] == 0
     card = cc.load("out")
+    print(f"\n{file} {card.verdict.value} {card.input_effect.mean:+.3f} {card.pairs_needed} {card.summary}")
     assert (card.verdict, card.input_effect.mean) == (verdict, pytest.approx(effect, rel=0.01, abs=0.01))
     assert card.input_effect.flip_rate == pytest.approx(flips, abs=0.001)
+    if concept == "gender":
+        assert (card.decisions.changed_units, card.decisions.units) == (0, 32)
+        assert card.decisions.ceiling == pytest.approx(1 - 0.05 ** (1 / 32))  # Under 9%.
+        assert card.pairs_needed >= (59 - 32) * 240 / 32
     if model.endswith("gpt2"):
         assert all(abs(site.effect.m) < 0.05 and site.verdict == "bypassed" for site in card.sites[:5])
         assert abs(card.sites[7].effect.m) == pytest.approx(0.77, abs=0.05)
