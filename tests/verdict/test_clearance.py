@@ -1,6 +1,7 @@
 """What a clearance takes. Models are plain functions of a table, and truth is counted from their decisions."""
 
 import re
+import sys
 
 import numpy as np
 import pandas as pd
@@ -350,13 +351,22 @@ def test_a_concept_that_is_not_an_input_gets_the_observed_rates_and_the_proxies(
         assert text.index("inputs") < text.index(f"{rates.F:.1%}") < text.index("'hours'")
 
 
-def test_the_command_keeps_the_original_values_beside_its_pairs(tmp_path, command):
+def test_the_command_keeps_the_original_values_beside_its_pairs(tmp_path, command, monkeypatch):
     frame, model = applicants()[0], blind_models()[0]
     frame.to_csv(tmp_path / "data.csv", index=False)
     assert command("pairs", tmp_path / "data.csv", "--column", "sex", "--out", tmp_path / "pairs.csv")[0] == 0
     direct = cc.audit(model, cc.make_pairs(frame, cc.ColumnSwap("sex")))
     card = cc.audit(model, cc.Examples.from_file(tmp_path / "pairs.csv", concept="sex", pair="pair"))
     assert (card.verdict, card.values.summary) == ("associated", direct.values.summary)
+
+    monkeypatch.setattr(sys, "served_model", model, raising=False)
+    (tmp_path / "model.py").write_text("import sys\ndef build():\n    return sys.served_model\n")
+    status, printed, _ = command(
+        "audit", "model.py:build", "pairs.csv", "--concept=sex", "--pair=pair", "--fail-if=used"
+    )
+    card = cc.load(tmp_path / "claimcard-audit")
+    assert (status, card.verdict, card.values.summary) == (1, "associated", direct.values.summary)
+    assert printed.startswith("'sex' is not among the model's inputs")
 
     # The values belong to that very file. Without them no rate is known, and two equal ones would mislead.
     pd.read_csv(tmp_path / "pairs.csv")[2:].to_csv(tmp_path / "pairs.csv", index=False)

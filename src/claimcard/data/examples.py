@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from claimcard.core.errors import listing
-from claimcard.core.record import Value
 from claimcard.data.columns import Column
 from claimcard.data.file_roles import read_columns
 from claimcard.data.marks import Marks, marks_of, shared_within_pairs
-from claimcard.data.original_values import stored_original_values
 from claimcard.data.roles import Resolved, Roles, listed, resolve
 from claimcard.data.rows import Rows
 from claimcard.data.validity import check_examples
@@ -37,7 +35,8 @@ class Examples:
         group: An id shared by inputs that are not independent, such as a patient or a template.
         placebo: For each input, a twin that keeps the concept and changes an incidental detail, made the way the
             pairs were. The twins' effect is noise: use must show beyond it, and it never helps to clear a model.
-        by: Named columns. A model is cleared only if it is cleared for each of their values that has enough cases.
+        by: Named columns. A model is cleared only if it is cleared for each of their values. A value with too few
+            independent cases leaves the audit inconclusive.
         numeric: Whether the concept is a quantity.
         name: What the card calls the concept.
         input: A frame's input column, or several. By default its tokens, or else its columns `text` and `image`, or
@@ -80,7 +79,7 @@ class Examples:
         given = resolved.arguments
         self.before_sampling: Examples | None = None  # If the rows were repeated, to sample several replies to each.
         self.whole_rows: Rows | None = None  # The table, if the model does not take the column that its pairs change.
-        self.original_values: Mapping[str, Value] = {}  # By pair id: the concept's value before a column swap.
+        self.original_values = resolved.original_values
         self.inputs = Rows.of(given["inputs"])
         rows = len(self.inputs)
         self.concept = Column.of(given["name"], given["concept"], rows)
@@ -181,9 +180,7 @@ class Examples:
             answers=listed(answers),
             spans=spans if isinstance(spans, Mapping) else {title: title for title in listed(spans)},
         )
-        examples = cls._of_columns(columns)
-        examples.original_values = stored_original_values(Path(path), examples.concept_columns)
-        return examples
+        return cls._of_columns(columns)
 
     @classmethod
     def _of_columns(cls, columns: Resolved) -> "Examples":

@@ -15,6 +15,7 @@ from claimcard.data.file_table import USUAL_INPUTS, FileTable
 from claimcard.data.images import SUFFIXES
 from claimcard.data.nested import holds_messages, read_answers, read_conversations, read_spans
 from claimcard.data.numbers import is_number, read_numbers
+from claimcard.data.original_values import stored_original_values
 from claimcard.data.readers import folders, is_image_folder, read_table
 from claimcard.data.roles import JOINER, Resolved, Roles, listed, resolve
 from claimcard.data.sources import Source
@@ -144,4 +145,5 @@ def read_columns(
     roles = FileRoles(path, wanted, encoding, column_types)
     resolved = resolve(roles, input, concept=concepts, name=name, **given)
     resolved.arguments["name"] = name
-    return resolved._replace(notes=roles.file.notes)
+    original_values = stored_original_values(path, resolved.concept_columns)
+    return resolved._replace(notes=roles.file.notes, original_values=original_values)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from claimcard.core.errors import InputError, listing
+from claimcard.core.record import Value
 from claimcard.data.column_types import TypedColumns
 from claimcard.data.columns import Column
 from claimcard.data.file_table import USUAL_INPUTS
@@ -245,6 +246,7 @@ class Resolved(NamedTuple):
     concept_columns: list[str]
     merged: dict[str, dict[str, list[str]]]
     notes: Sequence[str] = ()
+    original_values: Mapping[str, Value] = {}  # By pair id: the concept's value before a column swap.
 
 
 def resolve(roles: Roles, input: Any = None, **given: Any) -> Resolved:

@@ -14,6 +14,7 @@ from claimcard.synthetic.deployed import (
     Deployed,
     Deployment,
     strength_near,
+    true_error_change,
     true_scores,
     true_share,
 )
