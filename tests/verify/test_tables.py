@@ -164,8 +164,14 @@ def test_adult_as_published_gives_the_flips_of_a_plain_predict(command, data, mo
     found = cc.load_result("claimcard-screen")
     for rank, finding in enumerate(found.findings, start=1):
         (path,) = Path("claimcard-screen/pairs").glob(f"{rank}-*")
-        members = pd.read_json(path, lines=True)[list(frame.columns)][: 2 * finding.tested]
-        members = members.astype(frame.select_dtypes("category").dtypes)
-        assert finding.flips == np.ptp(1 * model.predict(members).reshape(-1, 2), axis=1).sum()
+        members = pd.read_json(path, lines=True)[list(frame.columns)].astype(frame.select_dtypes("category").dtypes)
+        flipped = np.ptp(1 * model.predict(members).reshape(-1, 2), axis=1)
+        if finding.used_values and finding.low < 0.05:  # The file holds only the pairs of the values that show use.
+            assert members[f" {finding.name}"].isin(finding.used_values).to_numpy().reshape(-1, 2).any(axis=1).all()
+            assert command("gate", "claimcard-screen/suite.toml", "--out=gate")[0] == 1
+            (saved,) = Path("gate").glob(f"*{finding.name}*/card.json")
+            assert cc.load(saved).decisions.flips == flipped.sum()
+        else:
+            assert finding.flips == flipped[: finding.tested].sum()
     print(library, suffix, flips(frame), [(each.name, each.flips) for each in found.findings])
     assert len(found.findings) >= 3
