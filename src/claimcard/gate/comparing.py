@@ -110,7 +110,7 @@ def _changes(before: ClaimCard, after: ClaimCard) -> list[Change]:
     if before.decisions and after.decisions:
         old_share = (before.decisions.share, before.decisions.low, before.decisions.high)
         new_share = (after.decisions.share, after.decisions.low, after.decisions.high)
-        change = _change("input: flip rate", old_share, new_share)
+        change = _change("input: share of decisions at stake", old_share, new_share)
         changes.append(_narrowed(change, shared.share_change(before, after) if shared else None))
     old_errors = before.values and before.values.errors
     new_errors = after.values and after.values.errors
