@@ -18,7 +18,7 @@ import claimcard as cc
 from claimcard.abstraction.learning import learn_bases
 from claimcard.models.borrowing import borrowed
 from claimcard.models.inspect.features import over_vocabulary
-from claimcard.models.subject import opened
+from claimcard.models.sessions import opened
 
 METHODS = ("vanilla", "mean", "probe", "pca", "das", "random")
 ARBITRARY = (" dog", " give")

@@ -1,6 +1,7 @@
 """Tell whether a PyTorch model uses a concept or merely encodes it, and write down what may be claimed.
 
-The names here are the public interface. Each is imported on first use, so that the command starts without torch.
+The names here are the public interface. Each is imported on first use, so that only the names that need
+PyTorch import it. Without PyTorch, calling one of those raises an `InputError` with the install command.
 """
 
 import ast
@@ -8,6 +9,7 @@ import pkgutil
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from claimcard.core.errors import MissingExtraError, Unavailable, torch_required
 from claimcard.core.version import __version__ as __version__
 
 # The one list of public names. Type checkers and editors read it as imports, and `_public_modules` reads it as text.
@@ -109,7 +111,11 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'claimcard' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+    try:
+        with torch_required():
+            return getattr(import_module(_MODULES[name]), name)
+    except MissingExtraError as error:
+        return Unavailable(name, error)
 
 
 def __dir__() -> list[str]:

@@ -80,12 +80,17 @@ class AuditOptions(BaseModel):
         from_the_lightest = (None, *DECISIONS)
         return from_the_lightest.index(self.decision) >= from_the_lightest.index(decision)
 
+    @property
+    def names_a_candidate(self) -> bool:
+        """Whether the user asked for another candidate than the default one."""
+        candidates = self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]
+        return not all(isinstance(name, str) and name == "mean_shift" for name in candidates)
+
     def check_needs_no_sites(self, cause: str) -> None:
         """Refuse the options that act inside a model. `cause` says why this audit has no sites."""
-        candidates = self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]
         is_given = {
             "sites (--site)": bool(self.sites),
-            "candidate": not all(isinstance(name, str) and name == "mean_shift" for name in candidates),
+            "candidate": self.names_a_candidate,
             "steering": self.steering is not None,
             "controls": self.controls is not None,
             "seeds (--replicate-seed)": bool(self.seeds),

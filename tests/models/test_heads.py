@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.models.subject import opened
+from claimcard.models.sessions import opened
 from claimcard.models.tracing.heads import attention_sites
 
 QUICK = [

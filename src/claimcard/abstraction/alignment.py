@@ -24,7 +24,8 @@ from claimcard.measure.gradients import output_gradients
 from claimcard.measure.illusion import GRADIENT_ROWS, illusion_test
 from claimcard.measure.records import Illusion
 from claimcard.models.runner import ModuleRunner, Runner
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.sessions import opened
+from claimcard.models.subject import Subject, as_subject
 
 FEWEST_INPUTS = 20
 INTERCHANGES = 1000

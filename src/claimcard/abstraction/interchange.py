@@ -17,7 +17,8 @@ from claimcard.core.site import Site
 from claimcard.core.stats import stream
 from claimcard.core.subspace import Subspace
 from claimcard.models.runner import ModuleRunner
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.sessions import opened
+from claimcard.models.subject import Subject, as_subject
 
 
 def places_of(alignment: Mapping[str, Any], causal: CausalModel) -> Places:

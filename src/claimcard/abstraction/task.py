@@ -18,6 +18,7 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.outputs import Outputs
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
+from claimcard.core.tensors import loss_scores
 from claimcard.models.anatomy import output_names
 from claimcard.models.runner import Runner
 from claimcard.models.running.session import Session
@@ -79,7 +80,7 @@ class Task:
 
     def logits(self, raw: Tensor) -> Tensor:
         """`[..., classes]`. A single logit is the second class's, against 0 for the first."""
-        scores = self.outputs.scores(raw)
+        scores = loss_scores(self.outputs, raw)
         return nn.functional.pad(scores, (_class_count(self.outputs) - scores.shape[-1], 0))
 
     def loss(self, raw: Tensor, answers: Indices | Tensor) -> Tensor:

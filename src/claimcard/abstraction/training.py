@@ -13,7 +13,8 @@ from claimcard.abstraction.task import observe_task
 from claimcard.core import progress
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.stats import stream
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.sessions import opened
+from claimcard.models.subject import Subject, as_subject
 
 Model = TypeVar("Model", bound=nn.Module | Subject)
 

@@ -1,7 +1,5 @@
 """The examples that a card shows: first those whose decision flips, and then those that move most."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from claimcard.card.evidence import Affected
@@ -9,23 +7,21 @@ from claimcard.core.arrays import Flags, Floats
 from claimcard.data.images import thumbnails
 from claimcard.measure.input_effect import swapped_logits
 from claimcard.measure.observed import Observed
-from claimcard.measure.sites import MeasuredSite
 
 SHOWN = 5
 
 
-def most_affected(observed: Observed, sites: Sequence[MeasuredSite], output: str, among: Flags) -> list[Affected]:
-    """Of the marked swaps: pairs under the swap itself, or without pairs rows under the strongest site's shift."""
+def most_affected(observed: Observed, output: str, among: Flags, shifted: Floats | None = None) -> list[Affected]:
+    """Of the marked swaps: pairs under the swap itself, or without pairs rows whose logits were `shifted`."""
     swaps = observed.swaps
     outputs = observed.outputs
     if observed.is_paired:
         after = swapped_logits(observed)
         among = among & swaps.forward
-    elif not sites:
+    elif shifted is None:
         return []  # No example was changed in any way.
     else:
-        strongest = max(sites, key=lambda site: site.effect.r)
-        after = np.where(strongest.is_made[:, None], strongest.after, observed.logits[swaps.rows])
+        after = shifted
     before = observed.logits[swaps.rows]
     flips = outputs.decisions(before) != outputs.decisions(after)  # [swaps, outputs]
     if observed.is_paired:

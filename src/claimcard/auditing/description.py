@@ -8,7 +8,7 @@ from claimcard.auditing.values import every_value, per_row
 from claimcard.card.row_results import RowResults
 from claimcard.card.values import Proxy, ProxySearch, Values
 from claimcard.measure.observed import Observed
-from claimcard.models.runner import Runner
+from claimcard.models.observation import OutputRunner
 
 
 class Description(NamedTuple):
@@ -29,7 +29,7 @@ class Swapped(NamedTuple):
     description: Description
 
 
-def describe(runner: Runner, observed: Observed, total: TotalEffect) -> Description:
+def describe(runner: OutputRunner, observed: Observed, total: TotalEffect) -> Description:
     output = total.evidence.input_effect.output
     proxies, search = find_proxies(runner, observed, output)
     pairs = observed.swaps.units if observed.is_paired else None

@@ -1,5 +1,6 @@
 """Of very many examples, the swap in the input takes all, and the sites a sample. No states are kept for the rest."""
 
+from claimcard.measure.observed import Observed
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from claimcard.core.arrays import Indices
 from claimcard.core.stats import codes
 from claimcard.data.examples import Examples
 from claimcard.data.order import part_of
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 from claimcard.verdict.swap import decide_swap, using_group
 
 MOST_WITH_STATES = 2**16
@@ -43,7 +44,7 @@ def _first_of_each(kind: Indices, rank: Indices) -> Indices:
     return order[place_in_kind < LEAST_OF_A_KIND]
 
 
-def on_the_sample(total: TotalEffect, sample: Observed) -> TotalEffect:
+def on_the_sample(total: TotalEffect, sample: ObservedStates) -> TotalEffect:
     """The evidence from all the examples, with its focus among the sample's swaps.
 
     A group that nobody named may show in the states alone, so unless the swap shows use, those are searched too.

@@ -14,15 +14,15 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from claimcard.auditing.total_effect import TotalEffect
 from claimcard.core.record import Value
 from claimcard.core.stats import distinct_within
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 from claimcard.verdict.levels import FEWEST_TO_CLEAR
 
 MOST_IN_FULL = 3
 
 
 def to_largest_contrasts(
-    observed: Observed, total: TotalEffect, links_every_value: bool
-) -> tuple[Observed, TotalEffect]:
+    observed: ObservedStates, total: TotalEffect, links_every_value: bool
+) -> tuple[ObservedStates, TotalEffect]:
     """The same, with only the swaps of those contrasts."""
     names = observed.swaps.names
     values = list(dict.fromkeys(value for name in names for value in name))
@@ -65,7 +65,7 @@ def _linking(values: list[Value], size: dict[tuple[Value, Value], float]) -> set
     return {frozenset((values[first], values[second])) for first, second in ends}
 
 
-def _largest(observed: Observed, size: dict[tuple[Value, Value], float]) -> set[frozenset[Value]]:
+def _largest(observed: ObservedStates, size: dict[tuple[Value, Value], float]) -> set[frozenset[Value]]:
     """A few, and more until they have enough pairs to clear a site."""
     swaps = observed.swaps
     pairs = dict(zip(swaps.names, distinct_within(swaps.contrast, swaps.unit), strict=True))

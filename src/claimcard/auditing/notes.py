@@ -1,7 +1,7 @@
 """The caveats that a reader needs beside the verdict: about the data, the sites, and what was not excluded."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,30 +10,34 @@ from claimcard.card.card import SiteResult
 from claimcard.card.evidence import CLEARED, USE, ModelEvidence, Ruling, Verdict
 from claimcard.card.values import GUESSING
 from claimcard.core.errors import listing
-from claimcard.core.site import is_span
 from claimcard.core.stats import distinct_within
 from claimcard.measure.labels import beats_guessing, class_of_each_label
 from claimcard.measure.observed import Observed
-from claimcard.measure.paired import have_equal_lengths
 from claimcard.measure.slices import FEWEST_TO_SEARCH
-from claimcard.models.rounding import HALVES
+from claimcard.models.observation import HALF_PRECISION
 from claimcard.verdict import non_answers
 from claimcard.verdict.inconclusive import tipping_words
 from claimcard.verdict.sentences import capitalised
 
 INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
 SURE_LOGIT = np.log(99)
+NOTHING_PROBED = "Nothing was probed, so this card does not say whether or where the model encodes the concept."
 
 
 def notes(
-    observed: Observed, evidence: ModelEvidence, ruling: Ruling, sites: Sequence[SiteResult], whole: Observed
+    observed: Observed,
+    evidence: ModelEvidence,
+    ruling: Ruling,
+    sites: Sequence[SiteResult],
+    whole: Observed,
+    on_sites: Iterable[str],
 ) -> list[str]:
     """`observed` has the rows that the sites were tested on, and `whole` all of them."""
     found = [
         *_about_guessing(whole),
         *_about_data(replace(whole, sites=observed.sites)),
         *_about_tokens(whole, evidence, ruling),
-        *_about_sites(observed, sites),
+        *on_sites,
         *_about_rounding(observed, evidence),
         *_about_decisions(evidence),
     ]
@@ -48,7 +52,7 @@ def noise_in_sigmas(observed: Observed, output: str) -> float | None:
 
 
 def _about_rounding(observed: Observed, evidence: ModelEvidence) -> Iterator[str]:
-    dtype = str(observed.model.dtype).removeprefix("torch.")
+    dtype = observed.model.dtype
     if (noise := noise_in_sigmas(observed, evidence.input_effect.output)) is not None:
         remedy = " That is too near the margin to clear a model, so audit it in fp32."
         is_large = noise > evidence.margins.in_sigmas(evidence.input_effect.sigma)[0] / 2
@@ -56,7 +60,7 @@ def _about_rounding(observed: Observed, evidence: ModelEvidence) -> Iterator[str
             f"The model computes in {dtype}, and rounding alone moves a change of its output by about {noise:.2g}σ. "
             f"The bounds on scores are wider by that much.{remedy * is_large}"
         )
-    elif observed.model.dtype in HALVES:
+    elif dtype in HALF_PRECISION:
         yield f"The model computes in {dtype}. Rounding may change a word of a reply, and no bound allows for that."
 
 
@@ -138,39 +142,6 @@ def _about_tokens(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -
         yield f"{capitalised(non_answers.cause(found, evidence.unit))}. Those {evidence.unit} cannot clear a model."
     elif not found and any(each.cause == "continuation" for each in observed.outputs.non_answers.values()):
         yield "The model hardly ever ends a reply within the token limit, so this card is about its first tokens alone."
-
-
-def _about_sites(observed: Observed, results: Sequence[SiteResult]) -> Iterator[str]:
-    model = observed.model
-    if not observed.sites:
-        yield "Nothing was probed, so this card does not say whether or where the model encodes the concept."
-    unsettled = [
-        site for site in results if site.verdict is Verdict.INCONCLUSIVE and site.effect.total < observed.swaps.units
-    ]
-    if (
-        unsettled
-        and observed.effort.most_pairs
-        and any(site.effect.total >= observed.effort.most_pairs for site in unsettled)
-    ):
-        yield "Some sites were left open before every pair was tried. To try all, pass --decision release."
-    for way, reason in model.dropped_fast_paths.items():
-        yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
-    if observed.is_paired and model.inputs.tokens:
-        yield from _about_unequal_lengths(observed, results)
-    if any(site.position is None and model.at(site).layout.is_map for site in observed.sites):
-        yield "Feature maps are averaged over positions for probes, and a candidate shifts all positions alike."
-
-
-def _about_unequal_lengths(observed: Observed, results: Sequence[SiteResult]) -> Iterator[str]:
-    unequal = np.count_nonzero(~have_equal_lengths(observed, observed.swaps)) // 2
-    if not unequal:
-        return
-    if any(is_span(site) for site in observed.sites):
-        yield f"In {unequal} pair(s) the texts have unequal lengths, so unequal spans were matched from their ends."
-    for site, result in zip(observed.sites, results, strict=True):
-        if site.position in (None, "all") and observed.model.at(site).is_sequence and not result.all_paths:
-            yield f"In {unequal} pair(s) the texts have unequal lengths, so whole sites were matched from both ends."
-            return
 
 
 def _about_decisions(evidence: ModelEvidence) -> Iterator[str]:

@@ -5,7 +5,7 @@ import numpy as np
 from claimcard.card.card import PositionMap
 from claimcard.core import progress
 from claimcard.measure.interventions import changes_under
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.swaps import Swaps
 from claimcard.models.runner import Runner
 from claimcard.patching.cells import MapCell, position_cells
@@ -13,7 +13,7 @@ from claimcard.patching.cells import MapCell, position_cells
 IMAGE_PAIRS = 8
 
 
-def position_map(runner: Runner, observed: Observed, output: str) -> PositionMap | None:
+def position_map(runner: Runner, observed: ObservedStates, output: str) -> PositionMap | None:
     """None without pairs, or where no site has positions."""
     if not observed.is_paired:
         return None
@@ -36,7 +36,7 @@ def position_map(runner: Runner, observed: Observed, output: str) -> PositionMap
     return PositionMap(sites=sites, regions=[name for _, name in regions], effects=effects, pairs=swaps.units)
 
 
-def _comes_before_the_difference(observed: Observed, swaps: Swaps, cell: MapCell) -> bool:
+def _comes_before_the_difference(observed: ObservedStates, swaps: Swaps, cell: MapCell) -> bool:
     """In a causal model, a pair's members have the same states there, so a patch changes nothing."""
     is_causal = observed.model.predicts_next_token and observed.examples.inputs.is_text
     if not is_causal or cell.dose.ndim < 2:

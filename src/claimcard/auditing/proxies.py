@@ -25,7 +25,7 @@ from claimcard.measure.altered import logits_on, table_of
 from claimcard.measure.design import compared_values
 from claimcard.measure.exact_bounds import ALPHA
 from claimcard.measure.observed import Observed
-from claimcard.models.runner import Runner
+from claimcard.models.observation import OutputRunner
 
 MOST_ROWS = 4000
 MOST_NAMED, MOST_UNNAMED = 500, 32  # Many columns without names are an embedding, and no table.
@@ -37,7 +37,7 @@ CAVEAT = (
 )
 
 
-def find_proxies(runner: Runner, observed: Observed, output: str) -> tuple[list[Proxy], ProxySearch | None]:
+def find_proxies(runner: OutputRunner, observed: Observed, output: str) -> tuple[list[Proxy], ProxySearch | None]:
     """The columns, ranked. There are none with pairs, or where the inputs are no table."""
     table = None if observed.is_paired else table_of(observed)
     if table is None or not _has_features(table):
@@ -143,7 +143,7 @@ def _sample(observed: Observed, is_own: Flags) -> Indices:
     return np.sort(np.append(smaller, rng.permutation(larger)[: MOST_ROWS - len(smaller)]))
 
 
-def _equalised_scores(runner: Runner, observed: Observed, table: Table, name: Hashable, tested: int) -> Floats:
+def _equalised_scores(runner: OutputRunner, observed: Observed, table: Table, name: Hashable, tested: int) -> Floats:
     """Each row's mean score over several shuffles of one column."""
     repeats = int(np.clip(2 * MOST_ROWS // len(table), 2, 8))
     rng = observed.rng("proxy shuffles")

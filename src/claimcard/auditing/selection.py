@@ -17,10 +17,10 @@ from claimcard.card.findings import Comparison, Finding, Profile
 from claimcard.checks.catalogue import run_check
 from claimcard.core import progress
 from claimcard.core.site import Site
-from claimcard.measure.observed import Observed
 from claimcard.measure.shares import NO_EFFECT
 from claimcard.measure.sites import MeasuredSite
 from claimcard.measure.split import Split, split_again, split_in_half
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.transfer import transfer
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
@@ -42,7 +42,7 @@ class Selection:
 
 def select(
     runner: Runner,
-    observed: Observed,
+    observed: ObservedStates,
     sites: Sequence[MeasuredSite],
     show_use: Sequence[bool],
     request: Request,
@@ -123,7 +123,7 @@ def _best_carrier(runner: Runner, experiments: Sequence[Experiment], wants_mecha
     return best_first[0]
 
 
-def _decodability(observed: Observed, measured: MeasuredSite, request: Request, choosing: Split) -> float:
+def _decodability(observed: ObservedStates, measured: MeasuredSite, request: Request, choosing: Split) -> float:
     states = observed.states(measured.site)
     if measured.site in request.given:
         states = request.given[measured.site].coordinates(states).double().numpy()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from claimcard.card.screens import ShownPair
-from claimcard.core.arrays import Floats
+from claimcard.core.arrays import Floats, to_numpy
 from claimcard.core.outputs import Outputs
 from claimcard.data.images import thumbnails
 from claimcard.data.rows import Rows
@@ -16,7 +16,7 @@ def shown(members: Rows, outcomes: list[str]) -> ShownPair:
     if members.kind == "tensor" and items[0].ndim == 2:
         items = [item[None] for item in items]
     elif members.kind == "tensor" and items[0].ndim == 3 and items[0].shape[2] in (1, 3) and len(items[0]) > 4:
-        items = [item.movedim(2, 0) for item in items]
+        items = [np.moveaxis(to_numpy(item), 2, 0) for item in items]
     images = thumbnails(items) if members.kind in ("image", "tensor") else []
     texts = [] if images else [members.describe(row) or _numbers(members, row) for row in members.rows.tolist()]
     cut = [text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…" for text in texts]

@@ -16,12 +16,12 @@ from claimcard.core.tensors import finite_tensor
 from claimcard.geometry.nonlinear import quadratic_probe
 from claimcard.measure.input_effect import swapped_logits
 from claimcard.measure.interventions import changes_under, concept_edit, placebo_edit
-from claimcard.measure.observed import Observed
 from claimcard.measure.paired import state_changes
 from claimcard.measure.positive_control import control_rows
 from claimcard.measure.records import Movement
 from claimcard.measure.shares import Share, bounded_share
 from claimcard.measure.sites import Aim, MeasuredSite
+from claimcard.measure.states import ObservedStates
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
 from claimcard.verdict.levels import Level, level
@@ -49,7 +49,7 @@ def aim_of(margins: Margins, total: TotalEffect | None = None) -> Aim:
 
 def site_evidence(
     runner: Runner,
-    observed: Observed,
+    observed: ObservedStates,
     sites: Sequence[MeasuredSite],
     total: TotalEffect,
     steering: Mapping[Site, Tensor],
@@ -87,7 +87,7 @@ def site_evidence(
     return evidence
 
 
-def _swap_share(observed: Observed, measured: MeasuredSite, focus: Flags) -> Share:
+def _swap_share(observed: ObservedStates, measured: MeasuredSite, focus: Flags) -> Share:
     """The part of the swap's effect that a patch here reproduces, on the swaps that the verdict rests on."""
     focus = focus & measured.is_made
     if not focus.any():
@@ -98,13 +98,13 @@ def _swap_share(observed: Observed, measured: MeasuredSite, focus: Flags) -> Sha
     return bounded_share(patched, swapped, observed.targets.group[observed.swaps.rows[focus]])
 
 
-def _steered(runner: Runner, observed: Observed, site: Site, vector: Tensor) -> Movement:
+def _steered(runner: Runner, observed: ObservedStates, site: Site, vector: Tensor) -> Movement:
     rows = control_rows(observed)
     (change,) = changes_under(runner, observed, [Add(site, vector)], rows)
     return observed.baseline.movement(rows, change, len(observed.sites))
 
 
-def _overdoses(runner: Runner, observed: Observed, sites: Sequence[Site]) -> dict[Site, Movement]:
+def _overdoses(runner: Runner, observed: ObservedStates, sites: Sequence[Site]) -> dict[Site, Movement]:
     """The effect of three times the natural change, divided by three. It is large only off the data's manifold."""
     if not sites:
         return {}

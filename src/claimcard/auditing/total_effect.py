@@ -18,7 +18,6 @@ from claimcard.measure.observed import Observed
 from claimcard.measure.records import Contrast, ContrastEffect, TippingPoint
 from claimcard.measure.tipping import tipping_point
 from claimcard.models.predictors.runner import truncated_by_predictor
-from claimcard.models.subject import is_predictor
 from claimcard.models.taking.forms import drops_columns
 from claimcard.verdict.levels import Level, beyond, level, shows_use
 from claimcard.verdict.non_answers import non_answers_among
@@ -154,7 +153,7 @@ def _scoring(observed: Observed) -> Scoring:
 
 def _truncated_rows(observed: Observed) -> int:
     subject = observed.model.subject
-    if is_predictor(subject):
+    if subject.is_predictor:
         return truncated_by_predictor(subject.interface, observed.examples.inputs)
     tokens = observed.model.inputs.tokens or []
     return sum(row.is_cut for row in tokens[: len(observed.rows)]) // observed.data.samples

@@ -13,7 +13,8 @@ from claimcard.candidates.fitting import Candidate, Fitting, against_refits
 from claimcard.candidates.request import Request
 from claimcard.core.errors import InputError
 from claimcard.core.subspace import Subspace
-from claimcard.measure.connect import Setup
+from claimcard.core.tensors import loss_scores
+from claimcard.measure.states import SiteSetup
 from claimcard.models.runner import Runner
 
 RANKS = (1, 2, 4)
@@ -21,7 +22,7 @@ STEPS = 100
 BATCH = 16
 
 
-def check_pairs(setup: Setup, request: Request) -> None:
+def check_pairs(setup: SiteSetup, request: Request) -> None:
     if setup.data.examples.pair is None:
         raise InputError("Alignment search needs pairs. Pass pair ids (--pair), or choose another candidate.")
 
@@ -31,7 +32,7 @@ def learned_subspaces(runner: Runner, fitting: Fitting) -> list[Candidate]:
     swaps = fitting.swaps()
     rng = fitting.observed.rng("search")
     ranks = [rank for rank in RANKS if rank < fitting.width and fitting.request.rank in (None, rank)]
-    before, after = outputs.scores(runner.run([(), (fitting.patch(swaps, None),)], swaps.rows))
+    before, after = loss_scores(outputs, runner.run([(), (fitting.patch(swaps, None),)], swaps.rows))
     scale = (after - before).square().mean()
     if not (ranks and scale):
         return []
@@ -43,7 +44,7 @@ def learned_subspaces(runner: Runner, fitting: Fitting) -> list[Candidate]:
         return Minibatch(batch.rows, lambda subspace: (fitting.patch(batch, subspace),), after[items], opposite[items])
 
     def squared_error(raw: Tensor, aims: Tensor) -> Tensor:
-        errors = outputs.scores(raw) - aims  # [searches, swaps, outputs]
+        errors = loss_scores(outputs, raw) - aims  # [searches, swaps, outputs]
         return errors.square().mean((1, 2)).sum() / scale
 
     centre = fitting.states.mean(0)

@@ -14,9 +14,9 @@ from claimcard.candidates.sources import fit_candidate
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
-from claimcard.measure.observed import Observed, with_states
 from claimcard.measure.shares import NO_EFFECT, Share, bounded_share, share, size
 from claimcard.measure.sites import MeasuredSite
+from claimcard.measure.states import ObservedStates, with_states
 from claimcard.measure.swaps import Swaps
 from claimcard.measure.transfer import Transfer, transfer
 from claimcard.measure.unpaired import resampled_shifts
@@ -93,7 +93,7 @@ class Experiment:
     held_out: Patched
 
     @property
-    def observed(self) -> Observed:
+    def observed(self) -> ObservedStates:
         return self.fitting.observed
 
     @property

@@ -6,7 +6,7 @@ from claimcard.candidates.fitting import Candidate, Fitting
 from claimcard.candidates.request import Request
 from claimcard.candidates.units import sets_of_units
 from claimcard.core.arrays import to_floats
-from claimcard.measure.connect import Setup
+from claimcard.measure.states import SiteSetup
 from claimcard.models.runner import Runner
 from claimcard.sae.autoencoder import provenance_of
 from claimcard.sae.training import train_autoencoder
@@ -16,7 +16,7 @@ ACTIVE = 4
 STEPS = 1000
 
 
-def check_autoencoder(setup: Setup, request: Request) -> None:
+def check_autoencoder(setup: SiteSetup, request: Request) -> None:
     if request.autoencoder:
         for site in setup.sites:
             provenance_of(request.autoencoder).check(setup.model, site)

@@ -15,8 +15,8 @@ from claimcard.core.subspace import Subspace
 from claimcard.geometry.fits import Fitter
 from claimcard.geometry.targets import Targets
 from claimcard.measure.interventions import changes_under, concept_edit, state_steps
-from claimcard.measure.observed import Observed
 from claimcard.measure.split import Split
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.swaps import Swaps
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
@@ -28,7 +28,7 @@ MOST_FITTING_PAIRS = 512
 class Fitting:
     """A site, and the rows that a candidate may be fitted on there."""
 
-    observed: Observed
+    observed: ObservedStates
     site: Site
     split: Split
     request: Request
@@ -105,7 +105,7 @@ def against_refits(fitting: Fitting, subspace: Subspace, fit: str) -> Candidate:
     return Candidate(subspace, controls, "refits on shuffled labels")
 
 
-def changes_in_sigmas(runner: Runner, observed: Observed, runs: Sequence[Edit | Run], swaps: Swaps) -> Floats:
+def changes_in_sigmas(runner: Runner, observed: ObservedStates, runs: Sequence[Edit | Run], swaps: Swaps) -> Floats:
     """`[runs, swaps, outputs]`: how far each run moves the outputs of these swaps' rows."""
     return changes_under(runner, observed, runs, swaps.rows) / observed.sigma
 

@@ -12,7 +12,7 @@ from claimcard.candidates.fitting import Candidate, Fitting, against_refits
 from claimcard.candidates.request import Request
 from claimcard.core.edits import Erase
 from claimcard.core.subspace import Subspace
-from claimcard.measure.connect import Setup
+from claimcard.measure.states import SiteSetup
 from claimcard.models.runner import Runner
 
 
@@ -21,7 +21,7 @@ class Source:
     """`find` gives candidates from the smallest up, from the fitting rows alone. `check` refuses before long work."""
 
     find: Callable[[Runner, Fitting], list[Candidate]]
-    check: Callable[[Setup, Request], None] | None = None
+    check: Callable[[SiteSetup, Request], None] | None = None
 
 
 def closed_form(fit: str, runner: Runner, fitting: Fitting) -> list[Candidate]:
@@ -57,7 +57,7 @@ def fit_candidate(runner: Runner, fitting: Fitting) -> Candidate:
     return min(found, key=lambda candidate: abs(candidate.subspace.rank - (fitting.request.rank or 0)))
 
 
-def check_request(setup: Setup, request: Request) -> None:
+def check_request(setup: SiteSetup, request: Request) -> None:
     """Refuse subspaces and sources that do not fit the model or the examples."""
     erasures = [Erase(site, subspace) for site, subspace in request.given.items()]
     for rival in request.rivals:

@@ -14,8 +14,8 @@ from claimcard.candidates.request import Request
 from claimcard.core.arrays import Floats
 from claimcard.core.errors import InputError, listing
 from claimcard.core.subspace import Subspace
-from claimcard.measure.connect import Setup
 from claimcard.measure.shares import miss
+from claimcard.measure.states import SiteSetup
 from claimcard.models.runner import Runner
 
 SIZES = (1, 2, 4, 8, 16)
@@ -56,7 +56,7 @@ def heads(runner: Runner, fitting: Fitting) -> list[Candidate]:
     return sets_of_units(runner, fitting, span, moved, source="heads")
 
 
-def check_heads(setup: Setup, request: Request) -> None:
+def check_heads(setup: SiteSetup, request: Request) -> None:
     places = [setup.model.heads_side_by_side(attention)[0] for attention in setup.model.attention_sites()]
     for site in setup.sites:
         if replace(site, position=None) not in places:

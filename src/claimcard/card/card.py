@@ -18,6 +18,7 @@ from claimcard.card.frames import csv_files, to_frame
 from claimcard.card.redaction import card_without_examples
 from claimcard.card.row_results import RowResults, rows_file, stored_rows
 from claimcard.card.values import Proxy, ProxySearch, Values
+from claimcard.core import torch_modules
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import content_of, is_folder
 from claimcard.core.folders import Kind, OutputFolder, output_folder
@@ -28,7 +29,7 @@ from claimcard.core.site import Site
 from claimcard.measure.records import Contrast
 
 if TYPE_CHECKING:
-    from claimcard.core.subspace import Subspace
+    from claimcard.core.torch_modules import Subspace
 
 FORMAT = 3
 
@@ -203,10 +204,8 @@ class ClaimCard(ModelEvidence, Result):
     @property
     def subspace(self) -> "Subspace":
         """The subspace that was tested, at `profile.site`, ready for `Erase`, `Patch`, `Add` and `steer`."""
-        from claimcard.core.subspace import subspace_from_bytes  # It needs torch, and reading a card does not.
-
         if self.subspace_file is not None:
-            return subspace_from_bytes(self.subspace_file)
+            return torch_modules.subspace.subspace_from_bytes(self.subspace_file)
         if self.subspace_digest is not None:
             raise InputError(
                 f"This card was loaded without its own {SUBSPACE}. Put that file beside card.json, and load it again."

@@ -9,7 +9,7 @@ from claimcard.core.result import NestedResult
 from claimcard.core.stored import StoredSubspace
 
 if TYPE_CHECKING:
-    from claimcard.core.subspace import Subspace
+    from claimcard.core.torch_modules import Subspace
 
 Figure: TypeAlias = bool | int | float | str | list[float] | list[str] | None
 CandidateVerdict: TypeAlias = Literal["carries", "partial", "inert", "inconclusive"]

@@ -13,11 +13,10 @@ from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import listing
 from claimcard.core.stats import membership, ratio
 from claimcard.geometry.fits import FITS
-from claimcard.measure.connect import connect
-from claimcard.measure.observed import Observed, observe
 from claimcard.measure.shares import size
 from claimcard.measure.sites import Aim, probe_and_patch
 from claimcard.measure.split import Split, split_in_half
+from claimcard.measure.states import ObservedStates, connect, observe_states
 from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
 
@@ -55,7 +54,7 @@ def across_groups(runner: Runner, experiment: Experiment) -> Finding:
     return _compare(experiment, replicas, "groups", remark)
 
 
-def _leaving_out(observed: Observed, in_group: Flags) -> Split | None:
+def _leaving_out(observed: ObservedStates, in_group: Flags) -> Split | None:
     """Test on a group's swaps, and fit on rows that none of them touches. None if either side is too small."""
     swaps = observed.swaps
     tested = in_group[observed.anchors(swaps)]
@@ -83,7 +82,7 @@ def across_checkpoints(runner: Runner, experiment: Experiment) -> Finding:
             setup,
         ):
             check_request(setup, request)
-            observed = observe(their_runner, setup, experiment.options)
+            observed = observe_states(their_runner, setup, experiment.options)
             # Outputs count too, since two models can differ in their code alone.
             same_weights = [logits for weights, logits in known if weights == observed.model.weights]
             if not any(observed.is_rounding(logits - observed.logits) for logits in same_weights):
@@ -113,7 +112,7 @@ def _request_elsewhere(experiment: Experiment) -> Request:
     return replace(request, given={experiment.site: experiment.subspace.transfer()})
 
 
-def _in_another_model(runner: Runner, observed: Observed, request: Request, options: AuditOptions) -> Patched:
+def _in_another_model(runner: Runner, observed: ObservedStates, request: Request, options: AuditOptions) -> Patched:
     one_look = Aim(is_decided=lambda _: True, shows_use=lambda _: True)  # The site gets no verdict of its own here.
     sites = probe_and_patch(runner, observed, one_look)
     fitting = Fitting(observed, sites[0].site, split_in_half(observed, options.seed), request, options)

@@ -39,8 +39,7 @@ def compare(
 ) -> None:
     """Draw how alike each layer of one model is to each layer of another."""
     import claimcard as cc
-    from claimcard.core.choices import check_name
-    from claimcard.data.activations import names_activations
+    from claimcard.core.choices import check_name, names_activations
     from claimcard.data.file_roles import FileRoles
     from claimcard.data.readers import is_image_folder
     from claimcard.gate.arguments import check_dtype

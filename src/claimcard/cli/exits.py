@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import typer
 
 from claimcard.core.blame import crash_report, with_place
-from claimcard.core.errors import InputError
+from claimcard.core.errors import InputError, torch_required
 from claimcard.core.text import printable
 
 DONE, GATE_FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
@@ -41,7 +41,8 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 def _finished(command: Callable[..., None], arguments: dict[str, Any]) -> int:
     status = DONE
     try:
-        command(**arguments)
+        with torch_required():
+            command(**arguments)
     except GateFailed:
         status = GATE_FAILED
     print(end="", flush=True)  # Output that cannot be written must show up now, while it can still be reported.

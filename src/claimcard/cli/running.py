@@ -94,8 +94,8 @@ def show_saved(result: "Result", folder: "OutputFolder") -> None:
 
 def check_source(name: str, sites: list[str] | None) -> None:
     """A model, or saved states. The layers of those may have any names."""
+    from claimcard.core.choices import names_activations
     from claimcard.core.files import check_readable
-    from claimcard.data.activations import names_activations
     from claimcard.gate.arguments import check_model, check_sites
 
     if names_activations(name):
@@ -107,7 +107,7 @@ def check_source(name: str, sites: list[str] | None) -> None:
 
 def source_of(context: Context, name: str) -> Any:
     """A model, loaded with the command's options, or the path of saved states."""
-    from claimcard.data.activations import names_activations
+    from claimcard.core.choices import names_activations
     from claimcard.gate.jobs import template_kwargs
     from claimcard.models.subject import Subject
 

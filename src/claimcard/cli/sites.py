@@ -26,7 +26,7 @@ def sites(
     from claimcard.core.errors import ModelError
     from claimcard.models.inputs.samples import sample_inputs
     from claimcard.models.inspect.default_sites import default_sites, every_site
-    from claimcard.models.subject import opened
+    from claimcard.models.sessions import opened
     from claimcard.report import tables, terminal
 
     subject = cc.Subject.load(model, revision=revision, trust_remote_code=trust_remote_code)

@@ -42,7 +42,7 @@ def run_suite(
     no_examples = any(job.no_examples for job in jobs)
     with resumable(folder, no_examples) as work, hiding(no_examples, context.params, *keys):
         _check_each(jobs, path, Job.columns)
-        # This imports torch, so it waits until every audit's arguments have passed.
+        # This imports the audit, so it waits until every audit's arguments have passed.
         _check_each(jobs, path, Job.prepare)
         outcomes, title = _save(jobs, _cards(jobs, work, ray), names, folder)
     _show(outcomes, f"{title}. Saved {out / INDEX}.")

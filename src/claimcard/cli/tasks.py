@@ -10,11 +10,10 @@ from claimcard.core.prediction import Prediction
 from claimcard.core.workers import Workers
 from claimcard.data.rows import Rows
 from claimcard.gate.jobs import Job
+from claimcard.models.interface import OnWorkers, Work
 from claimcard.models.protocol import model_of
-from claimcard.models.running.shares import OnWorkers, Work
 from claimcard.models.subject import Subject
 from claimcard.patching.records import Scan
-from claimcard.patching.scan import ScanOptions, scan_share
 
 _loaded: dict[tuple[Any, ...], Subject] = {}
 
@@ -46,6 +45,8 @@ def audit(command: UUID, job: Job) -> ClaimCard:
 
 
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:
+    from claimcard.patching.scan import ScanOptions, scan_share  # The other tasks run without PyTorch.
+
     examples = job.examples()
     subject = job.configure(_subject(command, job))
     return scan_share(subject, examples, ScanOptions(**options), share)

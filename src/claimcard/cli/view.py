@@ -38,8 +38,7 @@ def view(
 ) -> None:
     """Draw a concept layer by layer: its decodability, the states' dimension, and projections beside their controls."""
     import claimcard as cc
-    from claimcard.core.choices import check_name
-    from claimcard.data.activations import names_activations
+    from claimcard.core.choices import check_name, names_activations
     from claimcard.data.readers import is_image_folder
     from claimcard.gate.arguments import check_dtype
 

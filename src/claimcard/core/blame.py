@@ -2,10 +2,11 @@
 
 import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from claimcard.core.errors import InputError, ModelError
+from claimcard.core.errors import InputError, MissingExtraError, ModelError, first_line, torch_required
 from claimcard.core.text import printable_lines
 
 _OURS = Path(__file__).resolve().parent.parent
@@ -20,7 +21,7 @@ class CrashError(Exception):
 def with_place(error: InputError, message: str | None = None) -> str:
     """The error's message or another in its place, and the line of the user's code that caused it, if one did."""
     place = None
-    cause: BaseException | None = error
+    cause: BaseException | None = None if isinstance(error, MissingExtraError) else error
     while cause is not None and place is None:
         # A model's code may also be an installed package.
         place = place_of(cause, installed_too=isinstance(error, ModelError))
@@ -81,3 +82,33 @@ def _package_of(file: Path) -> str | None:
         if folder.name in _PACKAGE_FOLDERS:
             return file.relative_to(folder).parts[0]
     return None
+
+
+def out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "not enough memory", "can't allocate memory")
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or any(part in str(error).lower() for part in words)
+    )
+
+
+@contextmanager
+def blamed_on_the_user(failure: str, remedy: str) -> Iterator[None]:
+    """Around the user's own code: whatever stops it, `sys.exit()` included, becomes a `ModelError`.
+
+    Ctrl-C and a lack of memory pass through, and so do our own errors and the signals with which we end a pass.
+    """
+    try:
+        with torch_required():
+            yield
+    except SystemExit as error:
+        raise ModelError(
+            f"{failure} (it called sys.exit({error.code!r})). Take that call out. If it comes from a script's own "
+            "work, such as reading its arguments, put that under `if __name__ == '__main__':`."
+        ) from error
+    except BaseException as error:
+        is_ours = type(error).__module__.startswith("claimcard.")
+        if is_ours or isinstance(error, InputError | KeyboardInterrupt) or out_of_memory(error):
+            raise
+        raise ModelError(f"{failure} ({first_line(error)}). {remedy}") from error

@@ -42,6 +42,10 @@ def names_a_function(source: str) -> bool:
     return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
 
 
+def names_activations(source: str) -> bool:
+    return source.lower().endswith((".npy", ".npz", ".safetensors"))
+
+
 def check_name(what: str, name: str | None, known: Collection[str], others: str = "") -> None:
     if name is not None and name not in known:
         raise InputError(f"Unknown {what} {name!r}. Use one of {listing(known, most=len(known))}{others}.")

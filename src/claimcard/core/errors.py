@@ -1,11 +1,14 @@
 """Errors that the user can mend, and helpers for wording them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
+
+TORCH_EXTRA = ("torch", "transformers", "accelerate", "huggingface_hub", "tokenizers", "psutil")
 
 
 class InputError(ValueError):
@@ -33,6 +36,36 @@ class NoisyModelError(InputError):
 
 class OutputError(InputError):
     """A result cannot be written where it should go. The message names files, and never quotes the data."""
+
+
+class MissingExtraError(InputError):
+    """An optional dependency is not installed."""
+
+    @classmethod
+    def of(cls, name: str, cause: ImportError) -> "MissingExtraError":
+        return cls(f'This needs the {name} extra ({first_line(cause)}). Run: pip install "claimcard[{name}]"')
+
+
+class Unavailable:
+    """Stands for a public function or class whose extra is missing, so that `import *` and `help` still work.
+
+    Calling it, or a method of it, raises the error.
+    """
+
+    def __init__(self, name: str, error: MissingExtraError) -> None:
+        self.__name__ = name
+        self.__doc__ = str(error)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingExtraError(self.__doc__)
+
+    def __getattr__(self, name: str) -> "Unavailable":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __repr__(self) -> str:
+        return f"<claimcard.{self.__name__}: {self.__doc__}>"
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
@@ -66,9 +99,18 @@ def extra(module: str, name: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"This needs the {name} extra ({first_line(error)}). Run: pip install 'claimcard[{name}]'"
-        ) from error
+        raise MissingExtraError.of(name, error) from error
+
+
+@contextmanager
+def torch_required() -> Iterator[None]:
+    """Turn a failed import of a package in the `torch` extra into an error that says how to install the extra."""
+    try:
+        yield
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] not in TORCH_EXTRA:
+            raise
+        raise MissingExtraError.of("torch", error) from error
 
 
 def refusal(error: Any, where: str, known: Iterable[str]) -> InputError:

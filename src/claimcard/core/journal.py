@@ -9,9 +9,10 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
-from torch import Tensor
+from numpy.typing import NDArray
 
 from claimcard.core import privacy, progress
+from claimcard.core.arrays import is_array, is_floating, to_numpy
 from claimcard.core.errors import InputError
 from claimcard.core.tensor_files import load_tensors, save_tensors
 
@@ -24,8 +25,8 @@ def key_of(parts: Iterable[Any]) -> str:
     """A hash of the content of arrays and tensors, and of how anything else prints."""
     digest = hashlib.sha256()
     for part in parts:
-        if isinstance(part, Tensor | np.ndarray):
-            array = part.detach().cpu().numpy() if isinstance(part, Tensor) else part
+        if is_array(part):
+            array = to_numpy(part)
             digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
         else:
             digest.update(ascii(part).encode() + b"\0")
@@ -33,7 +34,7 @@ def key_of(parts: Iterable[Any]) -> str:
 
 
 class Journal:
-    """Tensors by key, each with a remark that JSON can hold.
+    """Arrays by key, each with a remark that JSON can hold.
 
     Files are only ever added, each in one step, so a kill at any moment loses no more than the latest seconds. The
     work of a file that cannot be read is done again.
@@ -41,26 +42,26 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._found: dict[str, tuple[Tensor, Any]] = {}
-        self._new: dict[str, tuple[Tensor, Any]] = {}
+        self._found: dict[str, tuple[NDArray[Any], Any]] = {}
+        self._new: dict[str, tuple[NDArray[Any], Any]] = {}
         self._began = self._written = time.monotonic()
         self._writable = True
         for path in sorted(folder.glob("*.safetensors")):
-            with suppress(InputError), load_tensors(path, "journal", FORMAT) as (tensors, metadata):
+            with suppress(InputError), load_tensors(path, "journal", FORMAT, "numpy") as (tensors, metadata):
                 self._found |= {key: (tensor, metadata["remarks"][key]) for key, tensor in tensors.items()}
         if self._found:
             progress.say(f"Resuming from the work in {folder.parent}.")
 
-    def get(self, key: str) -> tuple[Tensor, Any] | None:
+    def get(self, key: str) -> tuple[NDArray[Any], Any] | None:
         return self._found.get(key)
 
-    def put(self, key: str, tensor: Tensor, remark: Any) -> None:
+    def put(self, key: str, array: NDArray[Any], remark: Any) -> None:
         """Writes become rarer as a run goes on, so that a long one makes few files."""
         if privacy.public_values() is not None:
-            if not tensor.is_floating_point():
+            if not is_floating(array):
                 return  # The tokens of a reply can repeat its prompt.
             remark = privacy.with_texts(remark, lambda text: privacy.without_quotations(f"({text})")[1:-1])
-        self._new[key] = (tensor, remark)
+        self._new[key] = (array, remark)
         now = time.monotonic()
         interval = np.clip((now - self._began) / 100, SOONEST_SECONDS, LATEST_SECONDS)
         if now - self._written >= interval:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, log_expit, logit, logsumexp
@@ -11,9 +11,6 @@ from scipy.special import expit, log_expit, logit, logsumexp
 from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import InputError
 from claimcard.core.operating_point import OperatingPoint
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value")
 SURE = float(np.finfo(np.float32).eps) / 2
@@ -150,12 +147,6 @@ class Outputs:
     def _with_prior(self, probabilities: Floats) -> Floats:
         classes = len(self.names) if self.exclusive else 2
         return (probabilities + self.prior) / (1 + classes * self.prior)
-
-    def scores(self, raw: "Tensor") -> "Tensor":
-        """Raw outputs on the scale of logits, for a loss. Rival classes are centred, since only their gaps count."""
-        if self.bounded:
-            raw = raw.clamp_min(SURE).log() if self.exclusive else raw.logit(SURE)
-        return raw - raw.mean(-1, keepdim=True) if self.exclusive else raw
 
     def raw_weights(self, tested: int) -> Floats:
         """Weights on the raw outputs whose sum rises with a tested quantity."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats
+from claimcard.core.errors import InputError
 from claimcard.core.outputs import NonAnswer, Outputs
 
 
@@ -31,6 +32,12 @@ class Prediction:
 
     def __getitem__(self, rows: Any) -> "Prediction":
         return Prediction(self.scores[rows], self.names, None if self.decisions is None else self.decisions[rows])
+
+    def checked(self) -> "Prediction":
+        """The same prediction, unless a score is NaN or infinite."""
+        if bad := int((~np.isfinite(self.scores).all(1)).sum()):
+            raise InputError(f"The model's output is NaN or infinite for {bad} input(s). Check them, and its weights.")
+        return self
 
     def read(self, outputs: Outputs) -> tuple[Floats, Flags]:
         """The logits, and the decisions that each row gets."""

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from claimcard.core import torch_modules
 from claimcard.core.record import Record
 
 if TYPE_CHECKING:
-    from claimcard.core.subspace import Subspace
+    from claimcard.core.torch_modules import Subspace
 
 
 class StoredSubspace(Record):
@@ -26,6 +27,6 @@ class StoredSubspace(Record):
         )
 
     def restored(self) -> "Subspace":
-        from claimcard.core.subspace import Subspace
-
-        return Subspace(self.read, self.write or self.read, self.centre).marked(self.method, self.model, self.site)
+        return torch_modules.subspace.Subspace(self.read, self.write or self.read, self.centre).marked(
+            self.method, self.model, self.site
+        )

@@ -1,22 +1,24 @@
-"""Versioned safetensors files."""
+"""Versioned safetensors files, of either PyTorch tensors or NumPy arrays."""
 
 import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import safetensors
-import safetensors.torch
-from torch import Tensor
+import safetensors.numpy
 
+from claimcard.core import torch_modules
+from claimcard.core.arrays import is_tensor
 from claimcard.core.errors import InputError, OutputError, first_line
 from claimcard.core.files import is_file, replace_file
 from claimcard.core.result_files import tensor_file_kind
 
 
-def save_tensors(path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], **metadata: Any) -> None:
+def save_tensors(path: Path, kind: str, version: int, tensors: Mapping[str, Any], **metadata: Any) -> None:
     save_tensor_file(path, kind, tensor_file(kind, version, tensors, **metadata))
 
 
@@ -28,12 +30,14 @@ def save_tensor_file(path: Path, kind: str, content: bytes) -> None:
     replace_file(path, content)
 
 
-def tensor_file(kind: str, version: int, tensors: Mapping[str, Tensor], **metadata: Any) -> bytes:
+def tensor_file(kind: str, version: int, tensors: Mapping[str, Any], **metadata: Any) -> bytes:
     """Each item of metadata is stored as JSON. Equal tensors and metadata give equal bytes."""
     header = {"claimcard": kind, "format": str(version)} | {name: json.dumps(value) for name, value in metadata.items()}
-    content = safetensors.torch.save(
-        {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, header
-    )
+    if any(map(is_tensor, tensors.values())):  # NumPy has no bfloat16.
+        on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        content = torch_modules.safetensors.save(on_host, header)
+    else:
+        content = safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}, header)
     # The file opens with the length of a JSON header, whose metadata safetensors writes in an order that varies.
     length = int.from_bytes(content[:8], "little")
     in_order = json.dumps(json.loads(content[8 : 8 + length]), sort_keys=True, separators=(",", ":"))
@@ -41,11 +45,13 @@ def tensor_file(kind: str, version: int, tensors: Mapping[str, Tensor], **metada
 
 
 @contextmanager
-def load_tensors(path: Path, kind: str, version: int) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
+def load_tensors(
+    path: Path, kind: str, version: int, framework: Literal["pt", "numpy"] = "pt"
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """The tensors and the metadata. Whatever the block finds missing or malformed is reported as a damaged file."""
     remedy = f"Pass a file that a {kind}'s save wrote."
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
+        with safetensors.safe_open(path, framework=framework) as file:
             header = dict(file.metadata() or {})
             if header.pop("claimcard", None) != kind:
                 raise InputError(f"{str(path)!r} holds no {kind}. {remedy}")
@@ -54,7 +60,9 @@ def load_tensors(path: Path, kind: str, version: int) -> Iterator[tuple[dict[str
                     f"{str(path)!r} has {kind} format {stored}, and this release reads up to {version}. Upgrade it."
                 )
             names = file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names}
+            tensors = {name: file.get_tensor(name) for name in names}
+            # The copies outlive the file, which is mapped into memory.
+            tensors = {name: each.clone() if is_tensor(each) else each.copy() for name, each in tensors.items()}
         yield tensors, {name: json.loads(value) for name, value in header.items()}
     except InputError:
         raise

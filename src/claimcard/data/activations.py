@@ -7,21 +7,14 @@ from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+import safetensors.torch
 
 from claimcard.core.errors import InputError, first_line
 from claimcard.core.files import read_array
 
-SUFFIXES = (".npy", ".npz", ".safetensors")
-
-
-def names_activations(source: str) -> bool:
-    return source.lower().endswith(SUFFIXES)
-
 
 def read_activations(path: Path) -> dict[str, Any]:
     """An array for each layer. A safetensors file keeps no order, so its names are sorted, with 2 before 10."""
-    import safetensors.torch
-
     if path.suffix.lower() == ".npy":
         return {path.stem: read_array(path)}
     try:

@@ -1,33 +1,31 @@
-"""Ways to change a concept in an input, and nothing else. This file loads without torch."""
+"""Ways to change a concept in an input, and nothing else."""
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
+from claimcard.core.arrays import converted_like, is_array, is_floating, to_numpy
 from claimcard.core.errors import InputError, listing
-from claimcard.data.images import open_image, to_image, to_tensor
+from claimcard.data.images import PixelArray, open_image, to_image, to_pixels
 from claimcard.data.swaps import WordSwap as WordSwap
 
-if TYPE_CHECKING:
-    from torch import Tensor
 
-
-def _cast(pixels: "Tensor", amount: float) -> "Tensor":
+def _cast(pixels: PixelArray, amount: float) -> PixelArray:
     if len(pixels) != 3:
         raise InputError("A colour cast needs three channels. Convert the images to RGB first.")
-    return pixels + amount * pixels.new_tensor([1, 0, -1])[:, None, None]
+    return pixels + amount * np.array([1, 0, -1], pixels.dtype)[:, None, None]
 
 
-def _blur(pixels: "Tensor", amount: float) -> "Tensor":
-    return pixels.new_tensor(gaussian_filter(pixels.cpu().double().numpy(), (0, amount, amount)))
+def _blur(pixels: PixelArray, amount: float) -> PixelArray:
+    return gaussian_filter(pixels.astype(float), (0, amount, amount)).astype(pixels.dtype)
 
 
-def _mark(pixels: "Tensor", amount: float) -> "Tensor":
+def _mark(pixels: PixelArray, amount: float) -> PixelArray:
     side = max(round(amount * min(pixels.shape[1:])), 1)
-    marked = pixels.clone()
+    marked = pixels.copy()
     marked[:, :side, :side] = 1
     return marked
 
@@ -63,20 +61,18 @@ class ImageChange:
             raise InputError(f"The amount of {kind} is {amount}. Give a positive number.")
 
     def __call__(self, image: Any) -> Any:
-        import torch
-
         if isinstance(image, Image.Image):
-            return to_image(self(to_tensor(open_image(image))))
-        if not (isinstance(image, torch.Tensor | np.ndarray) and _are_pixels(pixels := torch.as_tensor(image))):
+            return to_image(self(to_pixels(open_image(image))))
+        if not (is_array(image) and _are_pixels(pixels := to_numpy(image))):
             raise InputError(
                 "An image change takes images, or [channels, height, width] tensors with values from 0 to 1. "
                 "Make the pairs before normalising, and normalise with Subject(module, preprocess=function)."
             )
         change, _ = IMAGE_CHANGES[self.kind]
-        return change(pixels, self.amount).clamp(0, 1)
+        return converted_like(change(pixels, float(self.amount)).clip(0, 1), image)
 
 
-def _are_pixels(tensor: "Tensor") -> bool:
-    if tensor.ndim != 3 or len(tensor) > 4 or not tensor.is_floating_point():
+def _are_pixels(pixels: PixelArray) -> bool:
+    if pixels.ndim != 3 or len(pixels) > 4 or not is_floating(pixels):
         return False
-    return not (tensor.min() < 0 or tensor.max() > 1)
+    return not (pixels.min() < 0 or pixels.max() > 1)

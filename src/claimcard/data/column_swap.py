@@ -1,4 +1,4 @@
-"""Setting a table's column to each of its values in turn. This file loads without torch."""
+"""Setting a table's column to each of its values in turn."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any

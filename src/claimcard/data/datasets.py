@@ -1,12 +1,13 @@
-"""The items of a torch `Dataset`, which may carry a label beside the input."""
+"""Items that are read on demand, as those of a torch `Dataset` are. An item may carry a label beside the input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from claimcard.core.arrays import is_array, is_torch
 from claimcard.core.errors import InputError
 from claimcard.data.words import is_unspaced
 
@@ -32,6 +33,43 @@ class DatasetInputs:
         if not rest or (len(rest) == 1 and _is_one_number(rest[0])):
             return []
         return [f"Each item of the dataset has {len(item)} parts. The model got the first; the rest count as labels."]
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some rows of other items, which are still read on demand."""
+
+    items: Any
+    rows: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.items[self.rows[row]]
+
+
+@dataclass(frozen=True)
+class Concatenation:
+    """The rows of `first` and then those of `second`, still read on demand."""
+
+    first: Any
+    second: Any
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def __getitem__(self, row: int) -> Any:
+        row = range(len(self))[row]
+        return self.first[row] if row < len(self.first) else self.second[row - len(self.first)]
+
+
+def is_dataset(value: Any) -> bool:
+    return is_torch(value, "torch.utils.data.Dataset")
+
+
+def is_stream(value: Any) -> bool:
+    return is_torch(value, "torch.utils.data.IterableDataset")
 
 
 def streamed(items: list[Any]) -> Any:
@@ -64,17 +102,17 @@ def input_of(item: Any, row: int) -> Any:
 
 
 def _shape(part: Any) -> tuple[int, ...]:
-    if isinstance(part, Tensor | np.ndarray):
+    if is_array(part):
         return tuple(part.shape)
     return (len(part),) if isinstance(part, list) else ()
 
 
 def _is_one_number(part: Any) -> bool:
-    return part is None or isinstance(part, Number | np.bool_) or (_is_array(part) and np.prod(_shape(part)) == 1)
+    return part is None or isinstance(part, Number | np.bool_) or (_is_sequence(part) and np.prod(_shape(part)) == 1)
 
 
-def _is_array(part: Any) -> bool:
-    return isinstance(part, Tensor | np.ndarray | list)
+def _is_sequence(part: Any) -> bool:
+    return is_array(part) or isinstance(part, list)
 
 
 def _is_one_word(part: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A dict of tensors as one dict for each example, and such rows as a batch again.
+"""A dict of tensors or arrays as one dict for each example, and such rows as a batch again.
 
 Most tensors have a row for each example. The exception is the output of a processor like Qwen2-VL's, which joins the
 patches of all the images along one axis, `[patches, d]`, beside a grid `[images, 3]` of their frames, height and width.
@@ -6,14 +6,13 @@ Users may regroup those patches by image, `[images, patches, d]`, and then get t
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import default_collate
 
-from claimcard.core.arrays import Indices
+from claimcard.core import torch_modules
+from claimcard.core.arrays import Indices, concatenated, is_tensor, numeric_array, to_numpy
 from claimcard.core.errors import InputError, listing
 
 
@@ -33,13 +32,13 @@ MEDIA = (
 )
 
 
-class JoinedRow(dict[str, Tensor]):
+class JoinedRow(dict[str, Any]):
     """One example of a processor's output in which the patches were joined. Its batches are joined again."""
 
 
-def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Tensor]]:
+def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     """One dict for each example. An example without an image has none of the images' keys."""
-    tensors = {name: _tensor(name, column) for name, column in columns.items()}
+    tensors = {name: _numbers(name, column) for name, column in columns.items()}
     joined = joined_keys(tensors)
     by_row = {name: tensor for name, tensor in tensors.items() if name not in joined}
     if len({tensor.shape[:1] for tensor in by_row.values()}) > 1:
@@ -52,8 +51,8 @@ def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Tensor]]:
     return rows
 
 
-def batch_of(rows: Sequence[Mapping[str, Any]], join_patches: bool = False) -> dict[str, Any]:
-    """The rows as one dict of tensors. Patches are also joined if they came so, or if they cannot be stacked."""
+def batch_of(rows: Sequence[Mapping[str, Any]], join_patches: bool = False, as_arrays: bool = False) -> dict[str, Any]:
+    """The rows as one dict of tensors or arrays. Patches are joined if they came so, or if they cannot be stacked."""
     joined = joined_keys(rows[0])
     can_stack = all(len({np.shape(row[name]) for row in rows}) == 1 for name in joined)
     if can_stack and not (join_patches or isinstance(rows[0], JoinedRow)):
@@ -62,12 +61,20 @@ def batch_of(rows: Sequence[Mapping[str, Any]], join_patches: bool = False) -> d
     for name in rows[0]:
         values = [row[name] for row in rows]
         if name not in joined:
-            batch[name] = default_collate(values)
+            batch[name] = _stacked(values) if as_arrays else torch_modules.torch.utils.data.default_collate(values)
         elif name.endswith("grid_thw"):  # A data set's row may give its one grid as [3].
-            batch[name] = torch.cat([torch.as_tensor(grid).reshape(-1, 3) for grid in values])
+            batch[name] = concatenated([_numbers(name, grid).reshape(-1, 3) for grid in values])
         else:
-            batch[name] = torch.cat([torch.as_tensor(value) for value in values])
+            batch[name] = concatenated(values)
     return batch
+
+
+def _stacked(values: list[Any]) -> Any:
+    """NumPy's counterpart of `default_collate`: numbers are stacked, and texts stay a list."""
+    if isinstance(values[0], Mapping):
+        return batch_of(values, as_arrays=True)
+    numbers = numeric_array(values)
+    return values if numbers is None else numbers
 
 
 def with_joined_patches(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,9 +100,9 @@ def _media(tensors: Mapping[str, Any]) -> list[Medium]:
     return [medium for medium in MEDIA if medium.grid in tensors and np.ndim(tensors.get(medium.patches, ())) == 2]
 
 
-def _deal_out(medium: Medium, tensors: Mapping[str, Tensor], rows: list[dict[str, Tensor]]) -> None:
+def _deal_out(medium: Medium, tensors: Mapping[str, Any], rows: list[dict[str, Any]]) -> None:
     """Give each row its own images."""
-    grid = tensors[medium.grid]  # [images, 3]
+    grid = to_numpy(tensors[medium.grid])  # [images, 3]
     patches = tensors[medium.patches]  # [patches, d]
     if grid.shape[1:] != (3,) or grid.prod(1).sum() != len(patches):
         raise InputError(
@@ -103,19 +110,19 @@ def _deal_out(medium: Medium, tensors: Mapping[str, Tensor], rows: list[dict[str
             "Pass the processor's output whole. For fewer examples, call the processor on those."
         )
     owners = _owners(medium, tensors, len(rows))  # [images]
-    patches_of_image = patches.split(grid.prod(1).tolist())
+    patches_of_image = [patches[start:end] for start, end in pairwise([0, *grid.prod(1).cumsum().tolist()])]
     for index, row in enumerate(rows):
         images = np.flatnonzero(owners == index).tolist()
         if images:
-            row[medium.patches] = torch.cat([patches_of_image[image] for image in images])
+            row[medium.patches] = concatenated([patches_of_image[image] for image in images])
             row |= {name: tensors[name][images] for name in (medium.grid, *medium.others) if name in tensors}
 
 
-def _owners(medium: Medium, tensors: Mapping[str, Tensor], rows: int) -> Indices:
+def _owners(medium: Medium, tensors: Mapping[str, Any], rows: int) -> Indices:
     """The row of each image. A token stands for a fixed number of patches, so the rows' image tokens tell."""
-    patches = tensors[medium.grid].prod(1).cpu().numpy()  # [images]
+    patches = to_numpy(tensors[medium.grid]).prod(1)  # [images]
     if TOKEN_TYPES in tensors:
-        tokens = (tensors[TOKEN_TYPES] == medium.token_type).sum(1).cpu().numpy()  # [rows]
+        tokens = (to_numpy(tensors[TOKEN_TYPES]) == medium.token_type).sum(1)  # [rows]
         row_ends = tokens.cumsum() * (patches.sum() // max(tokens.sum(), 1))
         image_ends = patches.cumsum()
         if row_ends[-1] == image_ends[-1] and np.isin(row_ends, [0, *image_ends]).all():
@@ -128,17 +135,18 @@ def _owners(medium: Medium, tensors: Mapping[str, Tensor], rows: int) -> Indices
     )
 
 
-def _tensor(name: str, column: Any) -> Tensor:
-    if isinstance(column, Tensor):
+def _numbers(name: str, column: Any) -> Any:
+    """A tensor as it is, and an array or a list as a new array."""
+    if is_tensor(column):
         return column
     if not isinstance(column, np.ndarray | list):
         raise InputError(
             f"The input {name!r} is a {type(column).__name__}. Pass only tensors with a row for each example: "
             "a cache, for one, would be changed by every run."
         )
-    try:
-        return torch.from_numpy(np.array(column))
-    except (TypeError, ValueError) as error:
+    numbers = numeric_array(column)
+    if numbers is None:
         raise InputError(
-            f"Cannot make a tensor of the input {name!r}. Inputs must be numbers, in rows of equal length."
-        ) from error
+            f"Cannot make an array of the input {name!r}. Inputs must be numbers, in rows of equal length."
+        )
+    return numbers

@@ -1,4 +1,4 @@
-"""The roles of a file's columns. This file loads without torch, so that a wrong column is refused at once."""
+"""The roles of a file's columns."""
 
 import re
 from collections.abc import Mapping, Sequence

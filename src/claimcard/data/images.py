@@ -1,4 +1,4 @@
-"""Opening images as a person would see them. This file loads without torch."""
+"""Opening images as a person would see them."""
 
 import base64
 import io
@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from claimcard.core.arrays import to_numpy
 from claimcard.core.errors import InputError, first_line
 from claimcard.data.depth import FULL, is_16_bit_grey, may_be_underfilled, white_of
 from claimcard.data.limits import MOST_PIXELS
 
-if TYPE_CHECKING:
-    from torch import Tensor
+PixelArray: TypeAlias = NDArray[np.floating[Any]]  # [channels, height, width], from 0 to 1.
 
 THUMBNAIL = 128
 DIM = 2**14  # Values of 14 bits or fewer lie below this.
@@ -102,28 +103,24 @@ def open_image(source: Image.Image | PathLike[str]) -> Image.Image:
     return image.convert(mode)
 
 
-def to_tensor(image: Image.Image) -> "Tensor":
-    """`[channels, height, width]`, from 0 to 1."""
-    import torch
-
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).float() / 255
+def to_pixels(image: Image.Image) -> PixelArray:
+    return np.atleast_3d(np.array(image)).transpose(2, 0, 1).astype(np.float32) / 255
 
 
-def to_image(pixels: "Tensor") -> Image.Image:
-    return Image.fromarray(pixels.mul(255).round().byte().permute(1, 2, 0).squeeze(2).numpy())
+def to_image(pixels: PixelArray) -> Image.Image:
+    values = (pixels * 255).round().astype(np.uint8)
+    return Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
 
 
 def thumbnails(items: Sequence[Any]) -> list[str]:
-    """Small PNGs in base64, or none if the items are not pictures. Tensors share one scale, so that they compare."""
-    import torch
-
+    """Small PNGs in base64, or none if the items are not pictures. Arrays share one scale, so that they compare."""
     if isinstance(items[0], Image.Image | PathLike):
         images = [open_image(item) for item in items]
     elif items[0].ndim == 3 and len(items[0]) in (1, 3):
-        tensors = [torch.as_tensor(item).cpu().float() for item in items]
-        low = min(0, *(float(tensor.min()) for tensor in tensors))
-        high = max(1, *(float(tensor.max()) for tensor in tensors))
-        images = [to_image((tensor - low) / (high - low)) for tensor in tensors]
+        arrays = [to_numpy(item).astype(np.float32) for item in items]
+        low = min(0, *(float(array.min()) for array in arrays))
+        high = max(1, *(float(array.max()) for array in arrays))
+        images = [to_image((array - low) / (high - low)) for array in arrays]
     else:
         return []
     encoded = []

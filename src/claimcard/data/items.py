@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
 
+from claimcard.core import torch_modules
+from claimcard.core.arrays import is_array, is_tensor, numeric_array
 from claimcard.core.errors import InputError
 from claimcard.data import conversations
-from claimcard.data.datasets import DatasetInputs, streamed
+from claimcard.data.datasets import DatasetInputs, is_dataset, is_stream, streamed
 from claimcard.data.depth import may_be_underfilled
 from claimcard.data.dicts import rows_of
 from claimcard.data.images import SUFFIXES, check_depth, check_image
@@ -28,9 +27,9 @@ Kind = Literal["tensor", "table", "dict", "text", "image", "text pair", "convers
 
 
 def as_rows(value: Any) -> Any:
-    """A tensor, a list or a `DatasetInputs`, with at least one row."""
+    """An array, a tensor, a list or a `DatasetInputs`, with at least one row."""
     if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
-        if not isinstance(value, IterableDataset):
+        if not is_stream(value):
             raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")
         # A stream may be endless, so it is read only until it is over the limit.
         value = streamed(list(islice(value, MOST_ROWS + 1)))
@@ -38,16 +37,16 @@ def as_rows(value: Any) -> Any:
 
     if isinstance(value, Mapping):
         value = rows_of(value)
-    elif isinstance(value, IterableDataset):
+    elif is_stream(value):
         value = streamed(list(value))
-    elif isinstance(value, Dataset):
+    elif is_dataset(value):
         value = DatasetInputs(value)
     elif isinstance(value, Sequence):
         value = list(value)
-    elif not isinstance(value, Tensor | DatasetInputs):
+    elif not (is_tensor(value) or isinstance(value, DatasetInputs)):
         array = np.asarray(value)
         holds_numbers = array.dtype.kind in "biuf"
-        value = as_tensor(array) if holds_numbers else array.tolist()
+        value = as_numbers(array) if holds_numbers else array.tolist()
         if array.ndim == 2 and not holds_numbers:
             value = list(map(tuple, value))
     if not len(value):
@@ -57,7 +56,7 @@ def as_rows(value: Any) -> Any:
         raise InputError("inputs is a single conversation. Pass a list with one conversation for each example.")
     is_list_of_numbers = isinstance(value, list) and isinstance(value[0], list | tuple | float | int)
     if is_list_of_numbers and not (_has_text(value[0]) or conversations.is_conversation(value[0])):
-        return as_tensor(value)
+        return as_numbers(value)
     return value
 
 
@@ -128,7 +127,7 @@ def kind_of(item: Any, row: int) -> Kind:
                 return "text pair"
             case ["image", "text"]:
                 return "image and text"
-    if isinstance(item, Tensor | np.ndarray):
+    if is_array(item):
         return "tensor"
     if isinstance(item, Mapping):
         return "dict"
@@ -138,20 +137,24 @@ def kind_of(item: Any, row: int) -> Kind:
     )
 
 
-def as_tensor(value: Any) -> Tensor:
-    if isinstance(value, Tensor):
+def as_numbers(value: Any) -> Any:
+    """A tensor as it is, and anything else as a new NumPy array."""
+    if is_tensor(value):
         return value
     check_unmasked(value)
-    try:
-        return torch.from_numpy(np.array(value))
-    except (TypeError, ValueError) as error:
+    numbers = numeric_array(value)
+    if numbers is None:
         raise InputError(
-            f"Cannot make a tensor of this {type(value).__name__}. Inputs must be numbers, in rows of equal length."
-        ) from error
+            f"Cannot make an array of this {type(value).__name__}. Inputs must be numbers, in rows of equal length."
+        )
+    return numbers
 
 
-def as_bytes(tensor: Tensor) -> np.ndarray[Any, Any]:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+def as_bytes(value: Any) -> np.ndarray[Any, Any]:
+    """The same bytes for an array as for a tensor with its dtype and values."""
+    if is_tensor(value):
+        return value.detach().cpu().contiguous().reshape(-1).view(torch_modules.torch.uint8).numpy()
+    return as_numbers(value).ravel().view(np.uint8)
 
 
 def content(item: Any) -> bytes:
@@ -170,4 +173,4 @@ def content(item: Any) -> bytes:
         return b"".join(hashlib.sha256(content(part)).digest() for part in item)
     if isinstance(item, Mapping):
         return b"".join(content(item[key]) for key in sorted(item))
-    return as_bytes(as_tensor(item)).tobytes()
+    return as_bytes(item).tobytes()

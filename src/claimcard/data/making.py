@@ -71,8 +71,8 @@ def make_pairs(
         inputs: Any form of inputs that `Examples` takes. With a table, `label`, `group` and `by` may name its
             columns, and the label's and the group's are then no inputs.
         change: A `WordSwap`, an `ImageChange`, a `ColumnSwap`, or any function from one input to its counterpart. A
-            list of `ColumnSwap` gives every combination of their values. A function gets a row of a table as a tensor
-            if the table holds only numbers, and otherwise as a `Series`.
+            list of `ColumnSwap` gives every combination of their values. A function gets a row of a tensor as a tensor,
+            a row of an array or of a table of numbers as a NumPy array, and a row of any other table as a `Series`.
         placebo: The same, for an incidental detail. Its effect is measured as noise.
         values: What to call the two concept values: before the change, and after it.
         label: Each input's task label, which both members of its pair get.
@@ -214,6 +214,7 @@ def _with_columns(members: Any, like: Rows, rows: list[int]) -> Any:
     made = Rows.of(members)
     source = like.source
     if source is None or like.kind != "text" or made.kind != "text":
+        # A change may return tensors for arrays. The model still gets the type that the user gave.
         return replace(made, was_array=made.was_array or like.was_array)
 
     def load() -> TypedColumns:

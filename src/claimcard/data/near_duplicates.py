@@ -5,6 +5,7 @@ nearly one output from the model. Copies that differ more, such as crops or para
 group id from the user.
 """
 
+import math
 import re
 import zlib
 from collections.abc import Callable
@@ -21,7 +22,6 @@ from scipy.special import betaln
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.data.features import quantity
 from claimcard.data.images import open_image
-from claimcard.data.items import as_tensor
 from claimcard.data.rows import Rows
 from claimcard.data.tables import Frame, SparseTable
 
@@ -122,7 +122,7 @@ def _embedding(inputs: Rows, rows: Indices) -> Callable[[Indices], Floats] | Non
         place, sign = _sketch(matrix.shape[1])
         folding = sparse.csr_array((sign, (np.arange(len(place)), place)), shape=(len(place), WIDTH))
         return lambda places: np.nan_to_num((matrix[places] @ folding).toarray())
-    is_narrow = inputs.kind == "tensor" and as_tensor(inputs.items[0]).numel() <= WIDTH
+    is_narrow = inputs.kind == "tensor" and math.prod(inputs.items[0].shape) <= WIDTH
     if (inputs.kind == "table" or is_narrow) and (table := inputs.take(rows).as_table()) is not None:
         return _columns(table.frame).__getitem__
     if not (inputs.is_text or inputs.kind in ("image", "tensor")):
@@ -133,7 +133,7 @@ def _embedding(inputs: Rows, rows: Indices) -> Callable[[Indices], Floats] | Non
             return _words(" ".join(inputs.parts(row)))
         if inputs.kind == "image":
             return _folded(open_image(inputs.items[row]).convert("RGB").resize(THUMBNAIL))
-        return _folded(to_floats(as_tensor(inputs.items[row])))
+        return _folded(to_floats(inputs.items[row]))
 
     return lambda places: np.array([vector(row) for row in rows[places].tolist()])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +11,13 @@ from claimcard.data.column_swap import ColumnSwap
 from claimcard.data.column_types import MISSING, WHOLE, TypedColumns, typed_cell
 from claimcard.data.columns import fold
 from claimcard.data.file_roles import FileRoles
+from claimcard.data.making import pair_up
 from claimcard.data.original_values import OriginalValues
+from claimcard.data.rows import Rows
 from claimcard.data.table_pairs import swap_columns
 from claimcard.data.tables import Cells, Frame, as_cells
 from claimcard.data.templates import template_pairs
 from claimcard.data.writing import table_files
-
-if TYPE_CHECKING:
-    from claimcard.data.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,6 @@ def from_a_column(
     file: FileRoles, input: str, items: Any, concept: str, change: Any, placebo: Any, values: list[str] | None
 ) -> PairsTable:
     """Pairs that differ in the column `input`, whose texts or images are `items`."""
-    from claimcard.data.making import pair_up
-    from claimcard.data.rows import Rows
 
     made = pair_up(Rows.of(items), change, placebo, values)
     columns = {"pair": made.rows, input: _texts_or_images(made.members), concept: made.values}
@@ -107,7 +104,7 @@ def from_a_column(
     return PairsTable(frame, [*file.file.notes, *made.notes], typed, stored, _ambiguous(whole, titles))
 
 
-def _texts_or_images(members: "Rows") -> Cells:
+def _texts_or_images(members: Rows) -> Cells:
     if members.kind not in ("text", "image"):
         raise InputError(f"A table holds texts and images, and the change made a {members.kind}. Return one of those.")
     return as_cells(members.items)

@@ -1,27 +1,35 @@
 """The model's inputs, exactly as the user gave them and in their own container, behind one way of taking rows."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset
 
-from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core import torch_modules
+from claimcard.core.arrays import (
+    Floats,
+    Indices,
+    concatenated,
+    converted_like,
+    is_array,
+    is_floating,
+    is_tensor,
+    to_floats,
+    to_numpy,
+)
 from claimcard.core.errors import InputError
 from claimcard.data import conversations, features
-from claimcard.data.datasets import DatasetInputs
+from claimcard.data.datasets import Concatenation, DatasetInputs, Subset, is_dataset
 from claimcard.data.dicts import batch_of
 from claimcard.data.items import (
     Kind,
     as_bytes,
+    as_numbers,
     as_rows,
-    as_tensor,
     common_kind,
     content,
     depth_notes,
@@ -36,12 +44,12 @@ from claimcard.data.tables import ArrayTable, Cells, Table
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Rows of one kind. `items` is a tensor, a `Table`, or else a sequence with one input for each row.
+    """Rows of one kind. `items` is an array, a tensor, a `Table`, or else a sequence with one input for each row.
 
     Attributes:
         notes: What the card should say of how they were read.
         source: The table that they were taken from, whole, until a model has chosen its columns.
-        was_array: Whether these numbers were given as NumPy's, so that a predictor should get them so.
+        was_array: Whether these numbers came without PyTorch, so that a batch of them is a NumPy array, not a tensor.
         marks: Each row's own answers and spans, if they have any.
         names: The columns that they were taken from, if those had names.
     """
@@ -74,8 +82,7 @@ class Rows:
             # A tensor's rows are alike, and a `Dataset` is read on demand, so the first row speaks for all.
             kind = kind_of(items[0], 0)
         notes = items.notes() if isinstance(items, DatasetInputs) else []
-        given_first = value[0] if isinstance(value, list | tuple) else value
-        was_array = kind == "tensor" and not isinstance(given_first, Tensor | Dataset)
+        was_array = kind in ("tensor", "dict") and not (is_dataset(value) or _holds_tensors(items[0]))
         return cls(kind, items, (*notes, *depth_notes(kind, items)), was_array=was_array)
 
     @classmethod
@@ -89,22 +96,20 @@ class Rows:
             return self.items
         if not self._is_flat(self.rows):
             return None
-        numbers = self.batch(self.rows).cpu()
-        numbers = numbers.float() if numbers.dtype == torch.bfloat16 else numbers
-        return ArrayTable(numbers.numpy(), self.names if len(self.names) == numbers.shape[1] else ())
+        numbers = to_numpy(self.batch(self.rows))
+        return ArrayTable(numbers, self.names if len(self.names) == numbers.shape[1] else ())
 
     def _is_flat(self, rows: Indices) -> bool:
-        if self.kind != "tensor" or (first := as_tensor(self.items[0])).ndim != 1:
+        if self.kind != "tensor" or (first := self.items[0]).ndim != 1:
             return False
-        return isinstance(self.items, Tensor) or all(len(self.items[row]) == len(first) for row in rows)
+        return is_array(self.items) or all(len(self.items[row]) == len(first) for row in rows)
 
     def holding(self, table: Table) -> "Rows":
         """Other rows with the columns of `as_table`, in the form that these have."""
         if self.kind == "table":
             return self._like(table)
-        numbers = torch.tensor(table.native)
-        own = as_tensor(self.items[0])
-        return self._like(numbers.to(own.dtype) if own.is_floating_point() else numbers)
+        own = self._stacked([self.items[0]])
+        return self._like(converted_like(table.native, own) if is_floating(own) else self._in_own_type(table.native))
 
     def with_values(self, column: Hashable, values: Sequence[Any] | Cells) -> "Rows":
         """A copy with other values in one column, and all else as it is."""
@@ -140,15 +145,26 @@ class Rows:
         return len(self.items)
 
     def batch(self, rows: Indices) -> Any:
-        """A copy of these rows: a tensor, a table's own container, a dict of tensors, or a list of texts or images."""
+        """A copy of these rows: an array or tensor, a dict of those, a table's own container, or a list."""
         if self.kind == "table":
             return self.items.take(rows).native
-        if isinstance(self.items, Tensor):
-            return self.items[torch.as_tensor(rows)].detach()
+        if is_tensor(self.items):
+            return self.items[torch_modules.torch.as_tensor(rows)].detach()
+        if is_array(self.items):
+            return self.items[rows]
         items = [self.items[row] for row in rows.tolist()]
         if self.kind == "tensor":
-            return torch.stack([as_tensor(item) for item in items]).detach()
-        return batch_of(items) if self.kind == "dict" else items
+            return self._stacked(items)
+        return batch_of(items, as_arrays=self.was_array) if self.kind == "dict" else items
+
+    def _in_own_type(self, value: Any) -> Any:
+        """Numbers as an array or as a tensor, whichever these rows were given as."""
+        numbers = as_numbers(value)
+        return to_numpy(numbers) if self.was_array else torch_modules.torch.as_tensor(numbers).detach()
+
+    def _stacked(self, items: Sequence[Any]) -> Any:
+        parts = list(map(self._in_own_type, items))
+        return np.stack(parts) if self.was_array else torch_modules.torch.stack(parts)
 
     def table(self, rows: Indices) -> Floats | None:
         """These rows as `[rows, columns]`, if each input is a flat row of numbers."""
@@ -158,10 +174,10 @@ class Rows:
         """These rows, with a `Dataset` still read on demand."""
         if self.kind == "table":
             items = self.items.take(rows)
-        elif isinstance(self.items, Tensor):
+        elif is_array(self.items):
             items = self.batch(rows)
         else:
-            items = torch.utils.data.Subset(self.items, rows.tolist())
+            items = Subset(self.items, rows.tolist())
         return self._like(items, self._marks_of(rows))
 
     def _like(self, items: Any, marks: Sequence[Marks] | None = None) -> "Rows":
@@ -169,7 +185,7 @@ class Rows:
 
     def copied(self, rows: Indices) -> "Rows":
         """These rows, with no tie to the others."""
-        if self.kind == "table" or isinstance(self.items, Tensor):
+        if self.kind == "table" or is_array(self.items):
             return self.take(rows)
         copies = self.of_the_same_kind([self.items[row] for row in rows.tolist()])
         return replace(copies, marks=self._marks_of(rows))
@@ -180,7 +196,7 @@ class Rows:
     def of_the_same_kind(self, items: Sequence[Any]) -> "Rows":
         """Other rows, given one by one."""
         if self.kind == "tensor" and len({item.shape for item in items}) == 1:
-            return self._like(torch.stack([as_tensor(item) for item in items]))
+            return self._like(self._stacked(items))
         return self._like(list(items))
 
     def followed_by(self, other: "Rows") -> "Rows":
@@ -195,15 +211,15 @@ class Rows:
         marks = None
         if self.marks or other.marks:
             marks = [*(self.marks or [Marks()] * len(self)), *(other.marks or [Marks()] * len(other))]
-        are_alike = all(isinstance(part, Tensor) for part in parts) and self.items.shape[1:] == other.items.shape[1:]
-        items: Any = torch.cat(parts) if are_alike else torch.utils.data.ConcatDataset(parts)
+        are_alike = all(map(is_array, parts)) and self.items.shape[1:] == other.items.shape[1:]
+        items = concatenated([self.items, self._in_own_type(other.items)]) if are_alike else Concatenation(*parts)
         return self._like(items, marks)
 
     def digests(self) -> list[bytes]:
         """A hash of each row's content."""
         if self.kind == "table":
             return list(self.items.digests())
-        if isinstance(self.items, Tensor):
+        if is_array(self.items):
             return [hashlib.sha256(row).digest() for row in as_bytes(self.items).reshape(len(self), -1)]
         return [hashlib.sha256(content(self.items[row])).digest() for row in range(len(self))]
 
@@ -224,3 +240,7 @@ class Rows:
             elif isinstance(part, PathLike):
                 names.append(Path(part).name)
         return " | ".join(names) or None
+
+
+def _holds_tensors(item: Any) -> bool:
+    return any(map(_holds_tensors, item.values())) if isinstance(item, Mapping) else is_tensor(item)

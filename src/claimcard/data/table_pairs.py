@@ -87,7 +87,7 @@ def row_by_row(table: Table, change: Callable[[Any, int], Any]) -> Table:
         raise InputError("A function needs whole rows with distinct column names. Use a ColumnSwap, or a dense table.")
     cells = np.stack([table.cells(name) for name in names], axis=1)  # [rows, columns]
     numbers = _numbers_in(table)
-    given = cells if numbers is None else numbers.numpy().astype(object)
+    given = cells if numbers is None else numbers.astype(object)
     changed = np.empty_like(cells)
     for number, label in enumerate(table.to_pandas().index):
         row = pd.Series(cells[number], names, dtype=object, name=label) if numbers is None else numbers[number]
@@ -99,14 +99,12 @@ def row_by_row(table: Table, change: Callable[[Any, int], Any]) -> Table:
 
 
 def _numbers_in(table: Table) -> Any:
-    """A tensor, if the table holds only numbers and none is missing."""
-    import torch
-
+    """An array, if the table holds only numbers and none is missing."""
     frame = table.frame
     if not all(dtype.kind in "biuf" for dtype in frame.dtypes) or frame.isna().any(axis=None):
         return None
     are_whole = all(dtype.kind in "biu" for dtype in frame.dtypes)
-    return torch.tensor(frame.to_numpy(dtype=np.int64 if are_whole else float))
+    return frame.to_numpy(dtype=np.int64 if are_whole else float, copy=True)
 
 
 def _cells_of(row: Any, names: list[Any], number: int) -> Cells:

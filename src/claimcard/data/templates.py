@@ -3,15 +3,13 @@
 import math
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import regex
 
 from claimcard.core.errors import InputError, listing
+from claimcard.data.examples import Examples
 from claimcard.data.limits import FEWEST_GROUPS
-
-if TYPE_CHECKING:
-    from claimcard.data.examples import Examples
 
 SLOT = regex.compile(r"\{(\w+)\}")
 MOST_PAIRS = 1_000_000
@@ -25,7 +23,7 @@ def template_pairs(
     count: int = 500,
     placebo: str | None = None,
     seed: int = 0,
-) -> "Examples":
+) -> Examples:
     """Make pairs by filling templates, with only the concept's slot differing.
 
     Args:
@@ -55,8 +53,6 @@ def template_pairs(
     given = slots.get(concept, ())
     words_of_value = dict(given) if isinstance(given, Mapping) else {word: [word] for word in given}
     _check(templates, slots, words_of_value, concept, placebo, count)
-    # Only now, so that a mistake in the templates is refused without waiting for torch.
-    from claimcard.data.examples import Examples
 
     # One choice for the concept's slot holds a word for each value, such as ("cat", "cats").
     words[concept] = list(zip(*words_of_value.values(), strict=True))

@@ -11,7 +11,7 @@ from claimcard.core.record import Record
 from claimcard.data import features
 from claimcard.data.words import words_in
 
-if TYPE_CHECKING:  # A card holds traits, and opens without torch.
+if TYPE_CHECKING:  # A card holds traits, and opens without the readers of data.
     from claimcard.data.examples import Examples
     from claimcard.data.rows import Rows
 
@@ -59,7 +59,7 @@ def _conditions(column: Any, members: Flags) -> Iterator[Trait]:
         yield from _cuts(str(column.name), values, members)
 
 
-def word_counts(texts: "Rows") -> Floats | None:
+def word_counts(texts: Rows) -> Floats | None:
     """`[rows, words]`: which of the commonest words each text has. None if they have no words."""
     from sklearn.feature_extraction.text import CountVectorizer
 

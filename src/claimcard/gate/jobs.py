@@ -1,6 +1,6 @@
 """An audit as the command line or a suite file describes it, with names and paths in place of objects.
 
-Reading and checking one needs no torch, so what does is imported where it is used.
+Reading and checking one is quick, so the audit and its libraries are imported only when it runs.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import StringConstraints, TypeAdapter, ValidationError, field_validator
 
 from claimcard.card.card import ClaimCard
-from claimcard.core import choices
+from claimcard.core import choices, torch_modules
 from claimcard.core.errors import InputError, refusal, suggestion
 from claimcard.core.files import check_readable, is_file, is_folder, read_array
 from claimcard.core.margins import Margins
@@ -20,6 +20,7 @@ from claimcard.core.outputs import OUTPUT_KINDS
 from claimcard.core.record import Record
 from claimcard.core.site import check_position, check_span_name
 from claimcard.data.column_types import column_types
+from claimcard.data.examples import Examples
 from claimcard.data.file_roles import read_columns
 from claimcard.data.readers import is_image_folder
 from claimcard.data.roles import Resolved
@@ -27,7 +28,6 @@ from claimcard.gate.arguments import check_dtype, check_function, check_model
 from claimcard.options import AuditOptions
 
 if TYPE_CHECKING:
-    from claimcard.data.examples import Examples
     from claimcard.models.subject import Subject
 
 WORK = ".claimcard-work"
@@ -173,19 +173,14 @@ class Job(Record):
             **self.model_dump(include=COLUMNS),
         )
 
-    def examples(self) -> "Examples":
-        columns = self.columns()
-        # Only now, so that a missing file or column is refused without waiting for torch.
-        from claimcard.data.examples import Examples
+    def examples(self) -> Examples:
+        return Examples._of_columns(self.columns())
 
-        return Examples._of_columns(columns)
-
-    def prepare(self) -> "Examples":
+    def prepare(self) -> Examples:
         """Read the examples, and open the candidates' files, so that all but the model has been checked."""
         examples = self.examples()
-        from claimcard.candidates.request import request_of
-
-        request_of(self.options.candidate, self.options.sites)
+        if self.options.names_a_candidate:
+            torch_modules.request.request_of(self.options.candidate, self.options.sites)
         return examples
 
     @property
@@ -202,7 +197,7 @@ class Job(Record):
         kwargs = template_kwargs(self.chat_template_kwargs)
         return subject.configured(answers=self.answer, chat_template_kwargs=kwargs, **self.model_dump(include=CALLING))
 
-    def run(self, subject: "Subject", examples: "Examples", **running: Any) -> ClaimCard:
+    def run(self, subject: "Subject", examples: Examples, **running: Any) -> ClaimCard:
         from claimcard.auditing.procedure import run_audit
         from claimcard.models.subject import check_uses_cache
 

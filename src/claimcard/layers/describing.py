@@ -19,7 +19,8 @@ from claimcard.geometry.targets import as_matrix
 from claimcard.geometry.views import method_names, view_of
 from claimcard.measure.design import targets_of
 from claimcard.models.inspect.default_sites import default_sites
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.sessions import opened
+from claimcard.models.subject import Subject, as_subject
 
 Sites = Iterable[Site | str] | None
 

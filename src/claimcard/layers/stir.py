@@ -16,7 +16,8 @@ from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import sampled
 from claimcard.models.inspect.default_sites import default_sites
 from claimcard.models.inspect.inverting import state_function
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.sessions import opened
+from claimcard.models.subject import Subject, as_subject
 
 RATE = 0.2
 LARGEST_RESIDUAL = 0.1

@@ -8,7 +8,8 @@ from claimcard.data.examples import Examples
 from claimcard.geometry.fits import Fitter
 from claimcard.geometry.targets import as_matrix
 from claimcard.measure.design import targets_of
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.sessions import opened
+from claimcard.models.subject import Subject, as_subject
 
 
 def fit_subspace(

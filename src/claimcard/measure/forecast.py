@@ -1,14 +1,14 @@
 """About how much work an audit is, as a multiple of one pass over its examples."""
 
 from claimcard.core.site import is_span
-from claimcard.measure.connect import Setup
 from claimcard.measure.effort import Effort
+from claimcard.measure.states import SiteSetup
 
 REGIONS = 5  # About, in a map of positions.
 SECOND_LOOKS = 0.5  # About, as a multiple of the first.
 
 
-def expected_passes(setup: Setup, effort: Effort, sweeps: int) -> float:
+def expected_passes(setup: SiteSetup, effort: Effort, sweeps: int) -> float:
     """`sweeps` counts the runs that the checks of a candidate make, each on a small sample at one site."""
     rows = len(setup.data.examples)
     units = setup.swaps.units

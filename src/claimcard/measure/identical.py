@@ -6,10 +6,10 @@ from claimcard.core.arrays import Flags, Indices
 from claimcard.core.errors import InputError
 from claimcard.data.examples import Examples
 from claimcard.measure.swaps import Swaps
-from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.observation import ReceivedInputs
 
 
-def identical_swaps(encoded: Encoded, examples: Examples, swaps: Swaps) -> Flags:
+def identical_swaps(encoded: ReceivedInputs, examples: Examples, swaps: Swaps) -> Flags:
     """Mark the swaps between such members. Refuses examples in which they are most of the pairs."""
     forward = swaps.take(np.flatnonzero(swaps.forward))
     same = _received_alike(encoded, forward.rows, forward.towards)
@@ -36,7 +36,7 @@ def identical_swaps(encoded: Encoded, examples: Examples, swaps: Swaps) -> Flags
     return np.isin(swaps.unit, forward.unit[same])
 
 
-def _received_alike(encoded: Encoded, rows: Indices, partners: Indices) -> Flags:
+def _received_alike(encoded: ReceivedInputs, rows: Indices, partners: Indices) -> Flags:
     same = encoded.shapes[rows] == encoded.shapes[partners]
     if tokens := encoded.tokens:
         same &= [tokens[row].ids == tokens[partner].ids for row, partner in zip(rows, partners, strict=True)]

@@ -14,13 +14,14 @@ from claimcard.core.site import Site, is_span
 from claimcard.core.stats import means_by
 from claimcard.core.subspace import Subspace
 from claimcard.geometry.fits import mean_weights
-from claimcard.measure.observed import Observed, check_finite
+from claimcard.measure.observed import check_finite
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.swaps import Swaps
 from claimcard.models.runner import Runner
 
 
 def concept_edit(
-    observed: Observed,
+    observed: ObservedStates,
     site: Site,
     swaps: Swaps,
     subspace: Subspace | None = None,
@@ -36,13 +37,13 @@ def concept_edit(
     return mean_shift_edit(observed, site, swaps, means if dose is None else dose * means)
 
 
-def mean_shift_edit(observed: Observed, site: Site, swaps: Swaps, means: Floats) -> Edit:
+def mean_shift_edit(observed: ObservedStates, site: Site, swaps: Swaps, means: Floats) -> Edit:
     """Without pairs: move each row from its own value's mean to the other's. `means` is `[values, d]`."""
     return Add(site, means[swaps.towards] - means[observed.concept[swaps.rows]])
 
 
 def placebo_edit(
-    observed: Observed, site: Site, rows: Indices, dose: float | None = None, subspace: Subspace | None = None
+    observed: ObservedStates, site: Site, rows: Indices, dose: float | None = None, subspace: Subspace | None = None
 ) -> Edit | None:
     """The patch from each row's placebo twin. None without twins, and at a span, which a twin does not have."""
     if observed.twins is None or is_span(site):
@@ -50,17 +51,17 @@ def placebo_edit(
     return Patch(site, subspace=subspace, donors=rows + len(observed.rows), dose=dose)
 
 
-def value_weights(observed: Observed, rows: Indices) -> Floats:
+def value_weights(observed: ObservedStates, rows: Indices) -> Floats:
     """Without pairs: `[values, rows]`, which turns these rows' states into each value's within-label mean."""
     one_hot = np.eye(observed.concept.max() + 1)[observed.concept[rows]]
     return mean_weights(one_hot, observed.targets.label[rows])
 
 
-def value_means(observed: Observed, states: Floats, rows: Indices) -> Floats:
+def value_means(observed: ObservedStates, states: Floats, rows: Indices) -> Floats:
     return value_weights(observed, rows) @ states[rows]
 
 
-def state_steps(observed: Observed, site: Site, swaps: Swaps, rows: Indices | None = None) -> Floats:
+def state_steps(observed: ObservedStates, site: Site, swaps: Swaps, rows: Indices | None = None) -> Floats:
     """`[swaps, d]`: how each swap changes the site's state. A shift is estimated from `rows`."""
     states = observed.states(site)
     if observed.is_paired:
@@ -69,7 +70,7 @@ def state_steps(observed: Observed, site: Site, swaps: Swaps, rows: Indices | No
     return means[swaps.towards] - means[observed.concept[swaps.rows]]
 
 
-def mean_steps(observed: Observed, site: Site, rows: Indices, basis: Floats | None = None) -> Floats:
+def mean_steps(observed: ObservedStates, site: Site, rows: Indices, basis: Floats | None = None) -> Floats:
     """`[contrasts, d]`: the mean change of state from first value to second, on these rows and in this basis."""
     if observed.is_paired:
         swaps = observed.swaps.take(observed.swaps.forward & np.isin(observed.swaps.rows, rows))
@@ -86,7 +87,7 @@ def part_within(subspace: Subspace, steps: Floats) -> Floats:
     return steps @ to_floats(subspace.read) @ to_floats(subspace.write).T
 
 
-def logits_under(runner: Runner, observed: Observed, runs: Sequence[Edit | Run], rows: Indices) -> Floats:
+def logits_under(runner: Runner, observed: ObservedStates, runs: Sequence[Edit | Run], rows: Indices) -> Floats:
     """`[runs, rows, tested outputs]`."""
     joint_edits = [run if isinstance(run, tuple) else (run,) for run in runs]
     raw = to_floats(runner.run(joint_edits, rows))
@@ -95,6 +96,6 @@ def logits_under(runner: Runner, observed: Observed, runs: Sequence[Edit | Run],
     return observed.outputs.logits(raw)
 
 
-def changes_under(runner: Runner, observed: Observed, runs: Sequence[Edit | Run], rows: Indices) -> Floats:
+def changes_under(runner: Runner, observed: ObservedStates, runs: Sequence[Edit | Run], rows: Indices) -> Floats:
     """`[runs, rows, tested outputs]`: how far each run moves the logits."""
     return logits_under(runner, observed, runs, rows) - observed.logits[rows]

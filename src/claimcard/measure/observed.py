@@ -1,14 +1,11 @@
 """The first pass: every example, unedited. All that follows is measured against it."""
 
-from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
@@ -27,14 +24,12 @@ from claimcard.measure.baseline import Baseline
 from claimcard.measure.bounds import Bounds
 from claimcard.measure.connect import Setup
 from claimcard.measure.design import check_enough_pairs, compared_values, targets_of
-from claimcard.measure.effort import Effort
 from claimcard.measure.identical import identical_swaps
 from claimcard.measure.labels import answers_of
 from claimcard.measure.noise import rounding_noise
 from claimcard.measure.swaps import Swaps, spread_order
-from claimcard.models.anatomy import Anatomy
+from claimcard.models.observation import ModelFacts, OutputRunner
 from claimcard.models.repeats import second_call
-from claimcard.models.runner import Runner
 from claimcard.options import AuditOptions
 
 MOST_CONTRASTS = 50_000
@@ -47,11 +42,11 @@ class Observed:
     """The examples, and what the unedited model does with them.
 
     Attributes:
-        model: What is known of the model. Only a `Runner` runs it.
+        model: What is known of the model. Only a runner runs it.
         data: The examples, in an order that does not depend on the user's, so that neither does any result.
         swaps: Those to try, less the `identical_pairs` whose members the model receives as one input.
         targets: The concept, labels and groups, as probes and fits take them.
-        captured: The states at each of the `sites`.
+        captured: A network's states at each of the `sites`. An audit of the outputs alone has none.
         outputs: How to read the model's raw outputs as logits and decisions.
         baseline: The unedited logits and their spread.
         bounds: What sets intervals on effects: the margins, and the number of tests.
@@ -59,16 +54,15 @@ class Observed:
         placebo: The logits and decisions of each row's placebo twin, or of a second call if the model `is_noisy`.
         rounding: For each output, the largest change that is taken for rounding.
         model_notes: What the card should say of how the outputs were read.
-        effort: How many pairs the steps inside the model take.
     """
 
-    model: Anatomy
+    model: ModelFacts
     data: Ordered
     sites: tuple[Site, ...]
     swaps: Swaps
     identical_pairs: int
     targets: Targets
-    captured: Mapping[Site, Tensor]
+    captured: Mapping[Site, Any]
     outputs: Outputs
     baseline: Baseline
     units: Indices
@@ -77,7 +71,6 @@ class Observed:
     bounds: Bounds
     rounding: Floats
     seed: int
-    effort: Effort
     model_notes: tuple[str, ...] = ()
 
     @property
@@ -166,25 +159,43 @@ class Observed:
         return bool((abs(change) <= self.rounding).all())
 
 
-def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes: float = 0) -> Observed:
-    """Run the examples once. With `expected_passes`, that pass also forecasts the time of a long audit."""
+def observe(runner: OutputRunner, setup: Setup, options: AuditOptions) -> Observed:
+    """Run the examples once, for their outputs alone."""
+    swaps = usable_swaps(setup)
+    writes_replies = setup.model.subject.interface.judge is not None
+    with (
+        progress.stage("Writing replies" if writes_replies else "Running the model"),
+        progress.forecast("This audit", 1),
+    ):
+        raw = runner.outputs(np.arange(len(setup.data.examples)))
+    return observed_from(runner, setup, options, swaps, raw)
+
+
+def usable_swaps(setup: Setup) -> Swaps:
+    """The swaps whose members reach the model as different inputs. Refuses examples that cannot be audited."""
+    examples = setup.data.examples
+    setup.model.check_answers()
+    if not examples.pair:
+        return setup.swaps
+    swaps = setup.swaps.without(identical_swaps(setup.model.inputs, examples, setup.swaps))
+    check_enough_pairs(examples, swaps)  # Again, since some may just have been left out.
+    return swaps
+
+
+def observed_from(
+    runner: OutputRunner,
+    setup: Setup,
+    options: AuditOptions,
+    swaps: Swaps,
+    raw: Floats,
+    captured: Mapping[Site, Any] | None = None,
+) -> Observed:
+    """Interpret the raw outputs of the first pass. `captured` has any states that the same pass read."""
     model = setup.model
     data = setup.data
     examples = data.examples
-    swaps = setup.swaps
-    model.check_answers()
-    if examples.pair:
-        swaps = swaps.without(identical_swaps(model.inputs, examples, swaps))
-        check_enough_pairs(examples, swaps)  # Again, since some may just have been left out.
-
     rows = np.arange(len(examples))
-    writes_replies = model.subject.interface.judge is not None
-    with progress.stage("Reading states"), progress.forecast("This audit", 0 if writes_replies else expected_passes):
-        captured = runner.capture(setup.sites, rows)
-    with progress.stage("Writing replies"), progress.forecast("This audit", expected_passes):
-        raw = to_floats(captured.outputs)
-    for site in setup.sites:
-        check_finite(captured[site].cpu().numpy(), rows, data, f"The state at {str(site)!r}")
+    sites = tuple(captured or ())
     check_finite(raw, rows, data, "The model's output")
 
     outputs = model.outputs(raw, options.operating_point)
@@ -197,8 +208,8 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
     pairs = swaps.take(swaps.forward) if examples.pair else None
     twins = repeats = second_call(model.subject, examples.inputs, first, _telling_rows(outputs, first, pairs))
     if examples.placebo:
-        # One run with no edits. The twins follow the examples among the runner's inputs.
-        twins = Prediction(to_floats(runner.run([()], rows + len(rows))[0]), None, own_decisions(rows + len(rows)))
+        # The twins follow the examples among the runner's inputs.
+        twins = Prediction(runner.outputs(rows + len(rows)), None, own_decisions(rows + len(rows)))
     if twins is not None:
         check_finite(twins.scores, rows, data, "The model's output for the placebo twin, or in a second call,")
 
@@ -214,40 +225,25 @@ def observe(runner: Runner, setup: Setup, options: AuditOptions, expected_passes
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)
 
     # Two ways of computing one output differ by rounding, which grows with its size.
-    rounding = max(2e-5, 2 * torch.finfo(model.dtype).eps) * abs(raw).max()
+    rounding = max(2e-5, 2 * model.epsilon) * abs(raw).max()
     return Observed(
         model=model,
         data=data,
-        sites=setup.sites,
+        sites=sites,
         swaps=swaps,
         identical_pairs=setup.swaps.units - swaps.units,
         targets=targets,
-        captured=captured,
+        captured=captured or {},
         model_notes=tuple(model.notes(outputs, raw)),
         outputs=outputs,
         baseline=baseline,
         units=units,
         placebo=None if twins is None else twins.read(outputs),
         is_noisy=repeats is not None,
-        bounds=Bounds.of(baseline, swaps, options.margins, max(len(setup.sites), 1), noise, examples.pair is not None),
+        bounds=Bounds.of(baseline, swaps, options.margins, max(len(sites), 1), noise, examples.pair is not None),
         rounding=np.clip(rounding, NEGLIGIBLE * sigma, 30 * NEGLIGIBLE * sigma),
         seed=options.seed,
-        effort=effort_for(setup, options),
     )
-
-
-def effort_for(setup: Setup, options: AuditOptions) -> Effort:
-    pairs = setup.swaps.units if setup.data.examples.pair else None
-    return Effort.of(options, pairs, writes_replies=bool(setup.model.subject.interface.judge))
-
-
-def with_states(runner: Runner, observed: Observed, sites: Sequence[Site]) -> Observed:
-    """The same, with the states of further sites, read in one pass."""
-    missing = [site for site in sites if site not in set(observed.captured)]
-    if not missing:
-        return observed
-    more = runner.capture(missing, observed.rows)
-    return replace(observed, captured=ChainMap(observed.captured, more))  # type: ignore[arg-type]
 
 
 def check_finite(values: Floats, rows: Indices, data: Ordered, what: str) -> None:

@@ -9,7 +9,7 @@ from claimcard.core.site import Site, is_span
 from claimcard.measure.baseline import Measured
 from claimcard.measure.design import FEWEST_PAIRS
 from claimcard.measure.interventions import logits_under, placebo_edit
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.swaps import Swaps
 from claimcard.models.runner import Runner
 
@@ -17,7 +17,9 @@ PAIRS_AT_ONCE = 32
 ROUNDING = 1e-5
 
 
-def patch_contrasts(runner: Runner, observed: Observed, site: Site, swaps: Swaps, after: Floats) -> list[Measured]:
+def patch_contrasts(
+    runner: Runner, observed: ObservedStates, site: Site, swaps: Swaps, after: Floats
+) -> list[Measured]:
     """Each contrast of a patch, beside the same patch from the placebo twins."""
     rows = np.unique(swaps.rows)
     placebo = None
@@ -36,7 +38,7 @@ def patch_contrasts(runner: Runner, observed: Observed, site: Site, swaps: Swaps
     return mended
 
 
-def _with_asymmetry_of(observed: Observed, measured: Measured, swaps: Swaps, after: Floats) -> Measured:
+def _with_asymmetry_of(observed: ObservedStates, measured: Measured, swaps: Swaps, after: Floats) -> Measured:
     value = variance = np.zeros_like(measured.values["asymmetry"])
     if len(np.unique(observed.targets.group[swaps.rows])) >= FEWEST_PAIRS:
         part = observed.baseline.of_contrast(swaps, after)
@@ -46,7 +48,7 @@ def _with_asymmetry_of(observed: Observed, measured: Measured, swaps: Swaps, aft
     return replace(measured, values=values, variances=measured.variances | {"asymmetry": variance})
 
 
-def lines_up(observed: Observed, site: Site, swaps: Swaps) -> Flags:
+def lines_up(observed: ObservedStates, site: Site, swaps: Swaps) -> Flags:
     """The swaps whose two members match at the site, token for token. A patch cannot insert or delete one."""
     if observed.model.at(site).positions == 1 or site.position in ("first", "last", "mask"):
         return np.ones(len(swaps), dtype=bool)
@@ -56,12 +58,12 @@ def lines_up(observed: Observed, site: Site, swaps: Swaps) -> Flags:
     return have_equal_lengths(observed, swaps)
 
 
-def have_equal_lengths(observed: Observed, swaps: Swaps) -> Flags:
+def have_equal_lengths(observed: ObservedStates, swaps: Swaps) -> Flags:
     lengths = observed.model.inputs.lengths
     return lengths[swaps.rows] == lengths[swaps.towards]
 
 
-def gives_partners_output(observed: Observed, site: Site, swaps: Swaps, after: Floats) -> bool:
+def gives_partners_output(observed: ObservedStates, site: Site, swaps: Swaps, after: Floats) -> bool:
     """Whether each patch equals swapping the input. At a whole site, texts of different lengths do not count."""
     errors = after - observed.logits[swaps.towards]
     if site.position in (None, "all"):
@@ -69,7 +71,7 @@ def gives_partners_output(observed: Observed, site: Site, swaps: Swaps, after: F
     return observed.is_rounding(errors)
 
 
-def state_changes(runner: Runner, observed: Observed, site: Site) -> bool:
+def state_changes(runner: Runner, observed: ObservedStates, site: Site) -> bool:
     """Whether any pair's members differ at the site, at any position, by more than rounding."""
     pairs = observed.swaps.take(observed.swaps.forward)
     states = observed.states(site)

@@ -14,8 +14,8 @@ from claimcard.core.site import Site, needs_equal_sizes
 from claimcard.core.stats import shuffle_within
 from claimcard.geometry.fits import mean_weights
 from claimcard.measure.interventions import changes_under
-from claimcard.measure.observed import Observed
 from claimcard.measure.records import Movement
+from claimcard.measure.states import ObservedStates
 from claimcard.models.runner import Runner
 
 
@@ -26,12 +26,12 @@ class Control(NamedTuple):
     gives_donors_output: bool
 
 
-def control_rows(observed: Observed, count: int | None = None) -> Indices:
+def control_rows(observed: ObservedStates, count: int | None = None) -> Indices:
     count = count or observed.effort.control_rows[-1]
     return np.sort(observed.rng("control rows").permutation(observed.rows)[:count])
 
 
-def positive_controls(runner: Runner, observed: Observed, sites: list[Site], look: int) -> dict[Site, Control]:
+def positive_controls(runner: Runner, observed: ObservedStates, sites: list[Site], look: int) -> dict[Site, Control]:
     looks = observed.effort.control_rows
     rows = control_rows(observed, looks[look])
     changes = donor_changes = random_donor_changes(runner, observed, sites, rows)
@@ -44,19 +44,19 @@ def positive_controls(runner: Runner, observed: Observed, sites: list[Site], loo
     return controls
 
 
-def needs_more_rows(observed: Observed, movement: Movement) -> bool:
+def needs_more_rows(observed: ObservedStates, movement: Movement) -> bool:
     """Whether more rows are there to be run, and are likely to show that the margin is passed."""
     margin = observed.bounds.margins.in_sigmas(movement.sigma)[1]
     return bool(movement.floor <= margin < movement.value) and movement.rows != len(control_rows(observed))
 
 
-def random_donors(observed: Observed, site: Site, rows: Indices) -> Indices:
+def random_donors(observed: ObservedStates, site: Site, rows: Indices) -> Indices:
     """Another of the rows for each. A whole site takes its donor among inputs of the same size."""
     sizes = observed.model.inputs.shapes[rows] if needs_equal_sizes(site) else np.zeros_like(rows)
     return rows[shuffle_within(sizes, observed.rng("donors"))]
 
 
-def random_donor_changes(runner: Runner, observed: Observed, sites: list[Site], rows: Indices) -> Floats:
+def random_donor_changes(runner: Runner, observed: ObservedStates, sites: list[Site], rows: Indices) -> Floats:
     """`[sites, rows, outputs]`: the change when a stranger's state is put at each site."""
     edits = [Patch(site, donors=random_donors(observed, site, rows)) for site in sites]
     with progress.stage("Running the positive control"):
@@ -64,7 +64,7 @@ def random_donor_changes(runner: Runner, observed: Observed, sites: list[Site], 
     return np.array([0 * change if observed.is_rounding(change) else change for change in changes])
 
 
-def label_shift_changes(runner: Runner, observed: Observed, sites: list[Site], rows: Indices) -> Floats:
+def label_shift_changes(runner: Runner, observed: ObservedStates, sites: list[Site], rows: Indices) -> Floats:
     """Without pairs: the change when each state is shifted to another label, as the concept is to another value."""
     label = observed.targets.label
     labels = label.max() + 1
@@ -78,7 +78,7 @@ def label_shift_changes(runner: Runner, observed: Observed, sites: list[Site], r
         return changes_under(runner, observed, edits, rows)
 
 
-def gives_donors_output(observed: Observed, site: Site, rows: Indices, change: Floats) -> bool:
+def gives_donors_output(observed: ObservedStates, site: Site, rows: Indices, change: Floats) -> bool:
     """Whether the strangers' states moved the output, and all the way to the strangers' own."""
     rows_that_moved = (abs(change) > 10 * observed.rounding).any(1).sum()
     donors_logits = observed.logits[random_donors(observed, site, rows)]

@@ -5,13 +5,13 @@ import numpy as np
 from claimcard.core.arrays import Indices
 from claimcard.core.site import Site, needs_equal_sizes
 from claimcard.core.stats import codes
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.swaps import Swaps
 
 QUANTILES = 16  # A number has the same value, for this purpose, within one of so many equal parts.
 
 
-def same_concept_swaps(observed: Observed, site: Site, rows: Indices, most: int) -> Swaps:
+def same_concept_swaps(observed: ObservedStates, site: Site, rows: Indices, most: int) -> Swaps:
     """Up to so many of these rows, each with another of them as its donor."""
     stratum = observed.examples.concept.codes[rows]
     if observed.examples.numeric:

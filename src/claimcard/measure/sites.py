@@ -19,9 +19,9 @@ from claimcard.geometry.targets import Targets
 from claimcard.measure import paired, unpaired
 from claimcard.measure.input_effect import input_contrasts, swapped_logits
 from claimcard.measure.interventions import concept_edit, logits_under
-from claimcard.measure.observed import Observed
 from claimcard.measure.positive_control import Control, needs_more_rows, positive_controls
 from claimcard.measure.records import Effect, Movement
+from claimcard.measure.states import ObservedStates
 from claimcard.models.runner import Runner
 
 PROBED_ROWS = (512, 4096, 16384)
@@ -65,7 +65,7 @@ class Aim(NamedTuple):
     focus: Flags | None = None
 
 
-def probe_and_patch(runner: Runner, observed: Observed, aim: Aim) -> list[MeasuredSite]:
+def probe_and_patch(runner: Runner, observed: ObservedStates, aim: Aim) -> list[MeasuredSite]:
     sites = observed.sites
     swaps = observed.swaps
     controls = positive_controls(runner, observed, list(sites), look=0)
@@ -108,7 +108,7 @@ def probe_and_patch(runner: Runner, observed: Observed, aim: Aim) -> list[Measur
     return measured_sites
 
 
-def _first_look(observed: Observed, focus: Flags | None) -> int:
+def _first_look(observed: ObservedStates, focus: Flags | None) -> int:
     """The fewest pairs that could clear a site.
 
     An effect that a few pairs carry may miss a sample altogether, and every site would then look quiet. The swap in
@@ -124,7 +124,7 @@ def _first_look(observed: Observed, focus: Flags | None) -> int:
     return size
 
 
-def _make_swaps(runner: Runner, observed: Observed, after: dict[Site, Floats], items: Indices) -> None:
+def _make_swaps(runner: Runner, observed: ObservedStates, after: dict[Site, Floats], items: Indices) -> None:
     if not len(items):
         return
     swaps = observed.swaps.take(items)
@@ -135,7 +135,7 @@ def _make_swaps(runner: Runner, observed: Observed, after: dict[Site, Floats], i
 
 
 def _effect(
-    runner: Runner, observed: Observed, site: Site, sample: Indices, after: Floats, control: Control, looks: int
+    runner: Runner, observed: ObservedStates, site: Site, sample: Indices, after: Floats, control: Control, looks: int
 ) -> tuple[Effect, bool]:
     """A site's effect on a sample of the swaps, and whether all paths pass there."""
     swaps = observed.swaps.take(sample)
@@ -150,7 +150,7 @@ def _effect(
     return bounds.effect(paired.patch_contrasts(runner, observed, site, swaps, after), swaps.units), False
 
 
-def _probe(observed: Observed, site: Site) -> Decoding:
+def _probe(observed: ObservedStates, site: Site) -> Decoding:
     """On a sample of whole pairs. A probe whose interval is wide there, or that reads nothing, gets a larger one."""
     pair = observed.examples.pair
     unit = pair.codes if pair else observed.rows
@@ -166,7 +166,7 @@ def _probe(observed: Observed, site: Site) -> Decoding:
 
 
 def probe_on(
-    observed: Observed, states: Floats, rows: Indices, kind: Callable[[Floats, Targets, int], Decoding] = probe
+    observed: ObservedStates, states: Floats, rows: Indices, kind: Callable[[Floats, Targets, int], Decoding] = probe
 ) -> Decoding | None:
     """A probe on some of the rows. None if they hold too few groups or concept values."""
     try:

@@ -6,7 +6,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Indices
 from claimcard.core.stats import split_groups, stream
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,13 +18,13 @@ class Split:
     test: Indices
 
 
-def split_in_half(observed: Observed, seed: int, tested: int | None = None) -> Split:
+def split_in_half(observed: ObservedStates, seed: int, tested: int | None = None) -> Split:
     """So many pairs of the held-out half are `tested`, by default the most that a candidate gets."""
     half = split_groups(observed.targets.group, 2, stream(seed, "candidate split"), observed.targets.cells)
     return holding_out(observed, half == 1, tested or observed.effort.tested[1])
 
 
-def split_again(observed: Observed, split: Split, tested: int | None = None) -> Split:
+def split_again(observed: ObservedStates, split: Split, tested: int | None = None) -> Split:
     """Of the fitting half, two thirds of the groups to fit on, and a third to choose among the fits.
 
     A fitting half of one group both fits and chooses.
@@ -36,7 +36,7 @@ def split_again(observed: Observed, split: Split, tested: int | None = None) -> 
     return Split(split.fit[~chooses], choosing, test)
 
 
-def holding_out(observed: Observed, held_out: Flags, tested: int) -> Split:
+def holding_out(observed: ObservedStates, held_out: Flags, tested: int) -> Split:
     """The marked rows are held out, and all the others fit."""
     test = observed.sample(tested, held_out[observed.swaps.rows])
     return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out), test)

@@ -8,7 +8,7 @@ from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError
 from claimcard.core.stats import within
 from claimcard.geometry.probes import PENALTIES, best_auc, ridge
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 
 LEAST_AUC = 0.6
 
@@ -27,7 +27,9 @@ class Transfer(NamedTuple):
         return self.auc > LEAST_AUC and self.low > max(0.5, self.shuffled_auc)
 
 
-def transfer(observed: Observed, features: Floats, train: Indices, test: Indices, penalty: float) -> Transfer | None:
+def transfer(
+    observed: ObservedStates, features: Floats, train: Indices, test: Indices, penalty: float
+) -> Transfer | None:
     """With one feature, training only sets the sign. None if the test rows have one concept value in each label."""
     targets = observed.targets
     shuffled = targets.shuffled(observed.rng("shuffled probe"))

@@ -12,7 +12,7 @@ from claimcard.core.stats import codes
 from claimcard.core.subspace import Subspace
 from claimcard.measure.baseline import Measured, Statistics
 from claimcard.measure.interventions import logits_under, mean_shift_edit, part_within, value_means
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.swaps import Swaps
 from claimcard.models.runner import Runner
 
@@ -22,7 +22,7 @@ FEWEST_ROWS, MOST_ROWS = 16, 128  # In each direction of each contrast, for each
 
 def shift_contrasts(
     runner: Runner,
-    observed: Observed,
+    observed: ObservedStates,
     site: Site,
     swaps: Swaps,
     after: Floats,
@@ -43,7 +43,7 @@ def shift_contrasts(
 
 
 def resampled_shifts(
-    observed: Observed, site: Site, swaps: Swaps, rows: Indices, subspace: Subspace | None, count: int
+    observed: ObservedStates, site: Site, swaps: Swaps, rows: Indices, subspace: Subspace | None, count: int
 ) -> list[Edit]:
     """The shift that these rows give, and then that of each resample of them. The resamples are always the same."""
     states = observed.states(site)
@@ -56,7 +56,7 @@ def resampled_shifts(
     return edits
 
 
-def _few_of_each_direction(observed: Observed, swaps: Swaps) -> Swaps:
+def _few_of_each_direction(observed: ObservedStates, swaps: Swaps) -> Swaps:
     rng = observed.rng("shift rows")
     count = int(np.clip(swaps.units // 16, FEWEST_ROWS, MOST_ROWS))
     directions = codes(2 * swaps.contrast + swaps.forward)
@@ -64,7 +64,7 @@ def _few_of_each_direction(observed: Observed, swaps: Swaps) -> Swaps:
     return swaps.take(np.concatenate(drawn))
 
 
-def _bootstrap(observed: Observed, rows: Indices, count: int) -> Iterator[Indices]:
+def _bootstrap(observed: ObservedStates, rows: Indices, count: int) -> Iterator[Indices]:
     """Draws of whole groups, or where there are none, of rows within each cell of concept and label."""
     rng = observed.rng("shift bootstrap")
     has_groups = observed.examples.group is not None

@@ -19,7 +19,7 @@ from claimcard.models.inputs.truncation import truncation_of
 from claimcard.models.inspect.default_sites import sites_after
 from claimcard.models.inspect.symmetry import nonlinearity_after
 from claimcard.models.running.fast.prefix import has_a_prefix_to_share
-from claimcard.models.running.replies import ReplySession, samples_of
+from claimcard.models.running.replies import ReplySession
 from claimcard.models.running.session import Session
 from claimcard.models.subject import Subject
 from claimcard.models.tracing.heads import attention_sites
@@ -28,7 +28,7 @@ from claimcard.models.tracing.sublayers import Sublayer, sublayers
 
 
 class Anatomy:
-    """Facts from the trace that was taken when the model was opened. Nothing here runs the model.
+    """A network's `ModelFacts` and its sites, from the trace that was taken when it was opened. Nothing here runs it.
 
     Attributes:
         inputs: The inputs as the model takes them, with their tokens and shapes.
@@ -54,8 +54,12 @@ class Anatomy:
         return huggingface.revision_of(self.subject.module)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.inputs.dtype or torch.float32
+    def dtype(self) -> str:
+        return str(self.inputs.dtype or torch.float32).removeprefix("torch.")
+
+    @property
+    def epsilon(self) -> float:
+        return torch.finfo(self.inputs.dtype or torch.float32).eps
 
     @property
     def output_names(self) -> list[str] | None:
@@ -101,7 +105,7 @@ class Anatomy:
                 how += ", although the model's generation config samples. To sample, give a temperature"
             if interface.temperature:
                 how = (
-                    f"at temperature {interface.temperature:g}, {samples_of(interface)} times for each input and with "
+                    f"at temperature {interface.temperature:g}, {interface.replies_per_input} times for each input and with "
                     "the same random numbers within a pair. Effects are those on the expected score"
                 )
             yield (

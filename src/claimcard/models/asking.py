@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-import torch
 
-from claimcard.core import progress
-from claimcard.core.arrays import Flags, to_floats
+from claimcard.core import progress, torch_modules
+from claimcard.core.arrays import Flags
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
 from claimcard.core.operating_point import OperatingPoint
@@ -18,14 +17,11 @@ from claimcard.core.outputs import NonAnswer, Outputs
 from claimcard.core.prediction import Prediction
 from claimcard.core.version import __version__
 from claimcard.data.rows import Rows
-from claimcard.models.anatomy import check_has_an_outcome, network_outputs
-from claimcard.models.inputs.encoding import Encoded
-from claimcard.models.inputs.images import is_processor
-from claimcard.models.inputs.truncation import truncation_of
+from claimcard.models.interface import is_processor
 from claimcard.models.predictor_anatomy import PredictorAnatomy
 from claimcard.models.predictors.runner import PredictorRunner, truncated_by_predictor
 from claimcard.models.protocol import model_of
-from claimcard.models.subject import Subject, is_predictor
+from claimcard.models.subject import Subject
 
 # From some batches of inputs to each one's raw outputs, computed anywhere.
 Elsewhere: TypeAlias = Callable[[Iterable[Rows]], Iterable[Prediction]]
@@ -37,41 +33,36 @@ class RejectedInputsError(InputError):
     """The model does not take some changed inputs, and still works on the user's own."""
 
 
+def may_truncate(subject: Subject, inputs: Rows) -> bool:
+    interface = subject.interface
+    has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
+    if subject.is_predictor or has_own_preprocess or not (inputs.is_text or interface.truncate):
+        return False
+    return torch_modules.network.truncates(subject)
+
+
+def truncated_rows(subject: Subject, inputs: Rows) -> int:
+    if subject.is_predictor:
+        return truncated_by_predictor(subject.interface, inputs)
+    tokens = torch_modules.network.tokens_of(subject, inputs) if may_truncate(subject, inputs) else []
+    return sum(row.is_cut for row in tokens)
+
+
 def alike_after_truncation(subject: Subject, members: Rows) -> Flags:
     """For pairs whose members follow one another: whether truncation leaves both with the same tokens."""
-    tokens = Encoded(subject.interface, members).tokens or []
+    tokens = torch_modules.network.tokens_of(subject, members)
     pairs = zip(tokens[::2], tokens[1::2], strict=True)
     return np.array([(first.is_cut or second.is_cut) and first.ids == second.ids for first, second in pairs])
 
 
-def may_truncate(subject: Subject, inputs: Rows) -> bool:
-    interface = subject.interface
-    has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
-    if is_predictor(subject) or has_own_preprocess or not (inputs.is_text or interface.truncate):
-        return False
-    return truncation_of(interface) is not None
-
-
-def truncated_rows(subject: Subject, inputs: Rows) -> int:
-    if is_predictor(subject):
-        return truncated_by_predictor(subject.interface, inputs)
-    tokens = Encoded(subject.interface, inputs).tokens if may_truncate(subject, inputs) else None
-    return sum(row.is_cut for row in tokens or ())
-
-
 def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[Prediction, Outputs]:
     """The prediction for inputs that are in the model's own form, and how to read it."""
-    if is_predictor(subject):
+    if subject.is_predictor:
         runner = PredictorRunner(subject.interface, inputs, subject.output)
-        first = _finite(runner.called.prediction)
+        first = runner.called.prediction.checked()
         outputs = PredictorAnatomy(subject, runner, inputs).outputs(first.scores, point)
         return replace(first, decisions=None) if point.is_given or not outputs.decides else first, outputs
-    if subject.interface.temperature:
-        raise InputError("Sampled replies differ by chance, which only an audit allows for. Leave out the temperature.")
-    if hasattr(subject.module, "lm_head"):
-        check_has_an_outcome(subject, inputs)
-    first = _finite(model_of(subject, "skipped" if point.is_given else "required").predict(inputs))
-    return first, network_outputs(subject, inputs, first, point)
+    return torch_modules.network.first_pass(subject, inputs, point)
 
 
 class Asker:
@@ -109,12 +100,12 @@ class Asker:
     def _kept_or_run(self, journal: Journal, inputs: Rows) -> Prediction:
         key = key_of([b"".join(inputs.digests()), [marks.answers for marks in inputs.marks or ()]])
         if kept := journal.get(key):
-            scores, *decisions = to_floats(kept[0])
+            scores, *decisions = kept[0]
             non_answers = {row: NonAnswer(*each) for row, each in kept[1]}
             return Prediction(scores, None, decisions[0] > 0 if decisions else None, non_answers)
         found = self._checked(inputs)
         stacked = np.stack([found.scores] if found.decisions is None else [found.scores, found.decisions])
-        journal.put(key, torch.from_numpy(stacked), list(found.non_answers.items()))
+        journal.put(key, stacked, list(found.non_answers.items()))
         return found
 
     def _checked(self, inputs: Rows) -> Prediction:
@@ -135,13 +126,7 @@ class Asker:
                 batches = np.array_split(inputs.rows, math.ceil(len(inputs) / ROWS_IN_A_TASK))
                 parts = list(self._elsewhere(inputs.copied(rows) for rows in batches))
                 if not self._decides:
-                    return _finite(replace(Prediction.joined(parts), decisions=None))
+                    return replace(Prediction.joined(parts), decisions=None).checked()
                 if all(part.decisions is not None for part in parts):  # Otherwise a call here tells the cause.
-                    return _finite(Prediction.joined(parts))
-            return _finite(model_of(self.subject, "required" if self._decides else "skipped").predict(inputs))
-
-
-def _finite(prediction: Prediction) -> Prediction:
-    if bad := int((~np.isfinite(prediction.scores).all(1)).sum()):
-        raise InputError(f"The model's output is NaN or infinite for {bad} input(s). Check them, and its weights.")
-    return prediction
+                    return Prediction.joined(parts).checked()
+            return model_of(self.subject, "required" if self._decides else "skipped").predict(inputs).checked()

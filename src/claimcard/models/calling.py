@@ -1,10 +1,9 @@
 """How a model is called on some rows, and how its scores are read from what it returns."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
-from os import PathLike
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,67 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from claimcard.core.arrays import Indices
-from claimcard.core.errors import InputError, ModelError, first_line
-from claimcard.models.huggingface import has_companion, load_companion, pretrained_part
+from claimcard.core.blame import blamed_on_the_user
+from claimcard.core.errors import InputError
 from claimcard.models.results import logits_of, marked
-
-
-class ScoresReplies(Protocol):
-    """A judge, with what a card calls it."""
-
-    name: str
-
-    def __call__(self, replies: Sequence[str]) -> list[float]: ...
-
-    def truncates(self, reply: str) -> bool: ...
-
-
-@dataclass
-class Interface:
-    """A model, and what it takes to call it. `Subject` documents the fields that the user sets.
-
-    Attributes:
-        lender: For a further checkpoint, the first model, whose tokenizer or processor stands in if this one has none.
-        is_noisy: Whether a network is known to give different outputs for the same input. Nothing in it is then probed.
-        label_classes: The class of each label that the model's `predict` has given so far.
-    """
-
-    module: nn.Module
-    tokenizer: Any = None
-    preprocess: Callable[[Any], Any] | None = None
-    answers: tuple[str | int, ...] = ()
-    score: Callable[[Any], Tensor] | None = None
-    chat: bool = False
-    batch_size: int | None = None
-    engine: str = "auto"
-    memory: float | None = None
-    cache: str | PathLike[str] | None = None
-    generate: int | None = None
-    judge: ScoresReplies | None = None
-    temperature: float = 0.0
-    samples: int | None = None
-    truncate: int | None = None
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    trust_remote_code: bool = False
-    lender: nn.Module | None = None
-    is_noisy: bool = False
-    label_classes: dict[Any, int] = field(default_factory=dict, compare=False)
-
-    def reads_text(self) -> bool:
-        return any(reader is not None for reader in (self.tokenizer, self.preprocess, pretrained_part(self.module)))
-
-    def load_tokenizer(self) -> Any:
-        if self.tokenizer is None:
-            self.tokenizer = getattr(self.preprocess, "tokenizer", None)
-        if self.tokenizer is None:
-            self.tokenizer = self.load_companion("tokenizer")
-        return self.tokenizer
-
-    def load_companion(self, what: str) -> Any:
-        """The `tokenizer`, `image processor` or `processor` that was saved with the model."""
-        if self.lender is not None and not has_companion(self.module, what):
-            return load_companion(self.lender, what, self.trust_remote_code)
-        return load_companion(self.module, what, self.trust_remote_code)
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,31 +139,6 @@ def check_answers(tokens: Indices, outputs: int) -> None:
             f"An answer is token {tokens.max()}, and the model has only {outputs} outputs. Answers are for language "
             "models, with an output for each token. For a classifier, leave out the answers (--answer)."
         )
-
-
-def out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "not enough memory", "can't allocate memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(part in str(error).lower() for part in words)
-
-
-@contextmanager
-def blamed_on_the_user(failure: str, remedy: str) -> Iterator[None]:
-    """Around the user's own code: whatever stops it, `sys.exit()` included, becomes a `ModelError`.
-
-    Ctrl-C and a lack of memory pass through, and so do our own errors and the signals with which we end a pass.
-    """
-    try:
-        yield
-    except SystemExit as error:
-        raise ModelError(
-            f"{failure} (it called sys.exit({error.code!r})). Take that call out. If it comes from a script's own "
-            "work, such as reading its arguments, put that under `if __name__ == '__main__':`."
-        ) from error
-    except BaseException as error:
-        is_ours = type(error).__module__.startswith("claimcard.")
-        if is_ours or isinstance(error, InputError | KeyboardInterrupt) or out_of_memory(error):
-            raise
-        raise ModelError(f"{failure} ({first_line(error)}). {remedy}") from error
 
 
 def blamed_on_the_model() -> AbstractContextManager[None]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from claimcard.core.blame import out_of_memory
 from claimcard.core.errors import InputError, first_line
-from claimcard.models.calling import out_of_memory
 
 ROWS_AT_ONCE = 8
 

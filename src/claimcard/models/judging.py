@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from claimcard.core.blame import blamed_on_the_user
 from claimcard.core.choices import names_a_function
 from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import fold
 from claimcard.models import huggingface
-from claimcard.models.calling import blamed_on_the_user
 from claimcard.models.loading.functions import load_function
 
 REPLIES_AT_ONCE = 16

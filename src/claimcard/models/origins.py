@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from claimcard.core.errors import InputError, ModelError, first_line, listing
+from claimcard.core.errors import InputError, ModelError, first_line, listing, torch_required
 
 CONFIGURATIONS = ("config.json", "adapter_config.json")
 
@@ -71,7 +71,8 @@ def check_local(name: str) -> None:
 @contextmanager
 def loading(what: str, name: str, remedy: str, revision: str | None = None) -> Iterator[Any]:
     """Gives the transformers module, and turns whatever its loaders raise into a message with the cause."""
-    import transformers
+    with torch_required():
+        import transformers
 
     bars = transformers.logging.is_progress_bar_enabled()
     if not sys.stderr.isatty():

@@ -2,10 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import torch
 
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError, listing
@@ -13,7 +11,6 @@ from claimcard.core.operating_point import OperatingPoint
 from claimcard.core.outputs import Outputs
 from claimcard.data.columns import fold
 from claimcard.data.rows import Rows
-from claimcard.models.anatomy import Anatomy
 from claimcard.models.predictors.runner import PredictorRunner, adapter_of
 from claimcard.models.subject import Subject
 
@@ -32,6 +29,7 @@ class AsGiven:
     """A predictor's inputs, which have no tokens and no shapes that we know of."""
 
     tokens = None
+    tokenizer = None
     continued = False
 
     def __init__(self, inputs: Rows) -> None:
@@ -42,16 +40,18 @@ class AsGiven:
         return list(self.inputs.take(rows).digests())
 
 
-class PredictorAnatomy(Anatomy):
-    """The facts that need no sites."""
+class PredictorAnatomy:
+    """The `ModelFacts` of a predictor."""
 
     fingerprint_of = "outputs"
-    inputs: Any
+    revision = None
+    dtype = "float64"
+    epsilon = float(np.finfo(np.float64).eps)
+    answer_lengths = None
 
     def __init__(self, subject: Subject, runner: PredictorRunner, given: Rows) -> None:
         self.subject = subject
         self.inputs = AsGiven(given)
-        self.usual_sites = ()
         self._runner = runner
 
     @property
@@ -59,24 +59,11 @@ class PredictorAnatomy(Anatomy):
         return self._runner.fingerprint
 
     @property
-    def revision(self) -> None:
-        return None
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.float64
-
-    @property
     def engine(self) -> str:
         return adapter_of(self.subject.interface).method
 
-    @property
-    def dropped_fast_paths(self) -> dict[str, str]:
-        return {}
-
-    @property
-    def answer_lengths(self) -> None:
-        return None
+    def check_answers(self) -> None:
+        """A predictor's outputs are its outcome."""
 
     def replies(self, rows: Sequence[int]) -> list[str]:
         return []

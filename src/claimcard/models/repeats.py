@@ -12,7 +12,7 @@ from claimcard.core.prediction import Prediction
 from claimcard.data.rows import Rows
 from claimcard.models.predictors.runner import spread_rows
 from claimcard.models.protocol import model_of
-from claimcard.models.subject import Subject, is_predictor
+from claimcard.models.subject import Subject
 
 SAMPLED_ROWS, FEW_ROWS = 64, 16
 ROUNDING = 1e-5  # Of the largest output.
@@ -37,7 +37,7 @@ def second_call(subject: Subject, inputs: Rows, first: Prediction, telling: Indi
         InputError: If a predictor's output depends on the other inputs in its batch.
     """
     predict = model_of(subject).predict
-    is_network = not is_predictor(subject)
+    is_network = not subject.is_predictor
     rounding = ROUNDING * abs(first.scores).max()
     depends_on_batch = False
     with progress.stage("Checking that outputs repeat", silent=True):

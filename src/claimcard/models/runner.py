@@ -1,7 +1,7 @@
 """The two things that an audit asks of a model: to run under edits, and to show its states.
 
-Everything above this package reaches a model through `Runner` alone. So the procedure does not know whether edits take
-a fast path, or where the model lives.
+Everything above this package reaches a network through `Runner` alone. So the procedure does not know whether edits
+take a fast path, or where the model lives.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from claimcard.core.arrays import Flags, Indices
+from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.edits import RotateThrough, Run
 from claimcard.core.site import Site
 from claimcard.data.rows import Rows
@@ -20,12 +20,13 @@ from claimcard.models.borrowing import borrowed
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inspect.features import over_vocabulary
 from claimcard.models.inspect.symmetry import run_rotated
+from claimcard.models.interface import OnWorkers
+from claimcard.models.observation import OutputRunner
 from claimcard.models.running.replies import ReplySession, session_for
 from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.running.session import Session
-from claimcard.models.running.shares import OnWorkers, read_elsewhere, write_elsewhere
+from claimcard.models.running.shares import read_elsewhere, write_elsewhere
 
-__all__ = ["Captured", "ModuleRunner", "OnWorkers", "Runner"]
 ROWS_IN_A_CACHE_KEY = 256
 
 
@@ -51,8 +52,8 @@ class Captured(Mapping[Site, Tensor]):
         return len(self.readers)
 
 
-class Runner(Protocol):
-    """A model with its inputs. `rows` index those inputs, and may repeat."""
+class Runner(OutputRunner, Protocol):
+    """A network with its inputs, which can also be run under edits."""
 
     def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
         """The raw outputs under each run's edits, `[runs, rows, outputs]`.
@@ -63,15 +64,6 @@ class Runner(Protocol):
 
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         """States as `[rows, d]`, or as `[rows, positions, d]` without pooling, in a pass that `under` edits."""
-
-    def predict(self, inputs: Rows) -> Tensor:
-        """The raw outputs, `[rows, outputs]`, on other inputs of the same form."""
-
-    def own_decisions(self, rows: Indices) -> Flags | None:
-        """`[rows, outputs]`: what the model's own `predict` gives, if it has that method."""
-
-    def in_float32(self, rows: Indices) -> Tensor | None:
-        """A 16-bit model's raw outputs when it computes in float32. None if it cannot."""
 
 
 class ModuleRunner:
@@ -96,14 +88,19 @@ class ModuleRunner:
         with borrowed(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
             return session.run(runs, rows)
 
-    def predict(self, inputs: Rows) -> Tensor:
-        return session_for(Encoded(self._session.encoded.interface, inputs)).run([()])[0]
+    def outputs(self, rows: Indices) -> Floats:
+        # The first pass goes through `capture`, which shares it among the workers and opens the cache.
+        return to_floats(self.run([()], rows)[0] if self._has_run else self.capture((), rows).outputs)
+
+    def predict(self, inputs: Rows) -> Floats:
+        return to_floats(session_for(Encoded(self._session.encoded.interface, inputs)).run([()])[0])
 
     def own_decisions(self, rows: Indices) -> Flags | None:
         return self._session.own_decisions(rows)
 
-    def in_float32(self, rows: Indices) -> Tensor | None:
-        return self._session.in_float32(rows)
+    def in_float32(self, rows: Indices) -> Floats | None:
+        exact = self._session.in_float32(rows)
+        return None if exact is None else to_floats(exact)
 
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         session = self._session

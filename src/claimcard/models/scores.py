@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
 
-from claimcard.core.arrays import Flags, Floats, to_floats
+from claimcard.core.arrays import Flags, Floats, is_tensor, to_floats, to_numpy
 from claimcard.core.errors import InputError, listing
 from claimcard.data.tables import is_frame
 
@@ -73,8 +72,8 @@ def scores_of(result: Any, rows: int) -> Scores:
 
 
 def array_of(value: Any) -> np.ndarray[Any, Any]:
-    if isinstance(value, Tensor):
-        return to_floats(value) if value.is_floating_point() else value.cpu().numpy()
+    if is_tensor(value):
+        return to_floats(value) if value.is_floating_point() else to_numpy(value)
     if sparse.issparse(value):
         return value.toarray()
     try:

@@ -1,20 +1,13 @@
 """Refusing settings of a `Subject` that are not valid, or that do not fit its model."""
 
 import math
-from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
-
-from torch import nn
 
 from claimcard.core.choices import ENGINES
 from claimcard.core.errors import InputError, listing
 from claimcard.core.outputs import OUTPUT_KINDS
-from claimcard.models import huggingface
-from claimcard.models.calling import Interface
-from claimcard.models.inputs.images import is_processor
-from claimcard.models.predictors.predictor import Predictor
-from claimcard.models.running.generation import check_generates
+from claimcard.models.interface import Interface, is_processor
 
 MOST_SAMPLES = 1000
 
@@ -29,7 +22,7 @@ def check_answers_given(answers: Any) -> None:
 
 def check_settings(interface: Interface, output: str | None, judge: Any) -> None:
     is_for_language = interface.tokenizer is not None or interface.answers or interface.chat
-    if isinstance(interface.module, Predictor) and is_for_language:
+    if interface.is_predictor and is_for_language:
         raise InputError(
             "A tokenizer, answers and chat are for a PyTorch language model. This model is given the texts "
             "themselves, so leave them out."
@@ -44,7 +37,6 @@ def check_settings(interface: Interface, output: str | None, judge: Any) -> None
         raise InputError(f"Unknown engine {interface.engine!r}. Use 'auto' or 'plain'.")
     if interface.memory is not None and not (isinstance(interface.memory, Real) and 0 < interface.memory < math.inf):
         raise InputError(f"memory is {interface.memory!r}. Give a positive number of gigabytes.")
-    check_takes_answers(interface.module, interface.answers)
     if judge is not None or interface.generate is not None or interface.temperature or interface.samples is not None:
         _check_writing(interface, output, judge)
 
@@ -54,8 +46,8 @@ def _check_tokenizing(interface: Interface) -> None:
     if length is not None and (not isinstance(length, Integral) or isinstance(length, bool) or length < 1):
         raise InputError(f"truncate is {length!r}. Give the number of tokens to keep, such as 512.")
     has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
-    takes_length = isinstance(interface.module, Predictor) and interface.module.adapter.truncates and length
-    if has_own_preprocess or (isinstance(interface.module, Predictor) and not takes_length):
+    takes_length = interface.is_predictor and interface.module.adapter.truncates and length
+    if has_own_preprocess or (interface.is_predictor and not takes_length):
         name = "chat_template_kwargs" if length is None else "truncate"
         raise InputError(
             f"{name} is passed to a tokenizer, and here your own code prepares the inputs. Apply it in that code, and "
@@ -68,7 +60,8 @@ def _check_writing(interface: Interface, output: str | None, judge: Any) -> None
         raise InputError("Written replies need a judge (--judge): a function of the reply, or a classifier's name.")
     if not isinstance(interface.generate, Integral) or isinstance(interface.generate, bool) or interface.generate < 1:
         raise InputError("Say how many tokens a reply may have, as in generate=32 (--generate 32).")
-    check_generates(interface.module)
+    if interface.is_predictor:
+        raise InputError("Only a Hugging Face causal language model can generate. Leave out generate and judge.")
     if interface.answers or interface.score or output not in (None, "value"):
         raise InputError("The judge's score is the outcome, and is a value. Leave out answers, score and output.")
     if not (isinstance(interface.temperature, Real) and 0 <= interface.temperature < math.inf):
@@ -80,17 +73,3 @@ def _check_writing(interface: Interface, output: str | None, judge: Any) -> None
         raise InputError(
             f"samples is {samples!r}. Give 2 or more, to tell an effect from chance, and at most {MOST_SAMPLES:,}."
         )
-
-
-def check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> None:
-    """A classifier has no next token. Only one that reads no text can take numbers, which pick some of its classes."""
-    if not answers or not huggingface.is_classifier(module):
-        return
-    config = huggingface.config_of(module)
-    picks_classes = all(isinstance(answer, int) and 0 <= answer < config.num_labels for answer in answers)
-    if picks_classes and "input_ids" not in huggingface.parameters_of(module):
-        return
-    raise InputError(
-        f"This model is a classifier, whose outputs are its classes ({listing(config.id2label.values())}). Answers "
-        "are the words that a language model might write next. Leave out the answers (--answer)."
-    )

@@ -1,57 +1,40 @@
-"""A model and how to call it: the public door to capturing states, running edits and generating.
+"""`Subject`: a model and how to call it. It holds settings, and passes each job to the module that does it.
 
-A `Subject` only holds settings. Each call borrows the model, opens a `Session` on the inputs, and gives the model back
-as it was.
+| Job | Module |
+|---|---|
+| Validating the settings | `settings.py` |
+| Calling a predictor | `predictors/runner.py` |
+| Loading and setting up a network | `loading/networks.py` |
+| Activations, edits and generation | `sessions.py` |
 """
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from claimcard.core.arrays import Indices
+from claimcard.core import torch_modules
 from claimcard.core.choices import names_a_function
-from claimcard.core.edits import Edit, Run, as_runs
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
-from claimcard.data.examples import Examples
-from claimcard.data.rows import Rows
-from claimcard.models import huggingface
-from claimcard.models.borrowing import borrowed, is_placed, placement, unwrapped
-from claimcard.models.calling import Interface, blamed_on_the_user
-from claimcard.models.devices import chosen_device, move
-from claimcard.models.inputs.chat import checked_template_kwargs
-from claimcard.models.inputs.encoding import Encoded
-from claimcard.models.inputs.samples import sample_inputs
-from claimcard.models.inspect.default_sites import default_sites
-from claimcard.models.judging import Judge
-from claimcard.models.loading.functions import load_function
-from claimcard.models.loading.siblings import interface_of_sibling
-from claimcard.models.precision import cast, dtype_named
+from claimcard.models.interface import Interface
+from claimcard.models.loading.functions import model_from_function
 from claimcard.models.predictors.predictor import Predictor, is_network
-from claimcard.models.predictors.runner import NO_INSIDE, PredictorRunner
-from claimcard.models.running import generation
-from claimcard.models.running.replies import session_for
-from claimcard.models.running.session import Session
-from claimcard.models.settings import check_answers_given, check_settings, check_takes_answers
-from claimcard.models.taking.binding import as_taken, taken_by
+from claimcard.models.predictors.runner import PredictorRunner
+from claimcard.models.settings import check_answers_given, check_settings
+from claimcard.models.taking.binding import inputs_and_pairs
+
+if TYPE_CHECKING:
+    from claimcard.core.torch_modules import Edit, Tensor
 
 
 class Subject:
-    """Any `nn.Module`, ready to be captured and edited. The module is left exactly as it was found.
+    """A model and how to call it. The model is left exactly as it was found.
 
     Args:
-        module: The model. It runs on its own device and in its own dtype. It may also be a predictor: a scikit-learn
+        module: An `nn.Module`, which runs on its own device and in its own dtype. Or a predictor: a scikit-learn
             estimator, a booster, a transformers pipeline, a CrossEncoder, or a function from a batch to outputs. A
-            predictor can only be audited, screened and asked to `predict`.
+            predictor can only be audited, screened and asked to `predict`, and none of that needs PyTorch.
         tokenizer: For texts. A Hugging Face model's own is loaded unless one is given.
         output: What the model returns: `logits`, `binary_logit`, `probabilities`, `multilabel` or `value`.
         answers: For a language model, the continuations (or token ids) to compare. Mind the leading space.
@@ -91,7 +74,7 @@ class Subject:
         output: str | None = None,
         answers: Sequence[str | int] | None = None,
         preprocess: Callable[[Any], Any] | None = None,
-        score: Callable[[Any], Tensor] | None = None,
+        score: Callable[[Any], Any] | None = None,
         chat: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         truncate: int | None = None,
@@ -104,19 +87,17 @@ class Subject:
         temperature: float = 0.0,
         samples: int | None = None,
     ) -> None:
-        if not is_network(module):
+        if not (is_network(module) or isinstance(module, Predictor)):
             module = Predictor(module)
         check_answers_given(answers)
-        self.module = module = unwrapped(module)
-        template_kwargs = checked_template_kwargs(chat_template_kwargs)
         self.interface = Interface(
             module,
             tokenizer,
             preprocess,
             tuple(answers or ()),
             score,
-            chat=chat or bool(template_kwargs),
-            chat_template_kwargs=template_kwargs,
+            chat=chat or bool(chat_template_kwargs),
+            chat_template_kwargs={} if chat_template_kwargs is None else chat_template_kwargs,
             truncate=truncate,
             batch_size=batch_size,
             engine=engine,
@@ -128,26 +109,22 @@ class Subject:
         )
         check_settings(self.interface, output, judge)
         self.last_engine = ""
-        self.output = output
         self.output_is_assumed = output is None
-        if judge is not None:
-            self.interface.judge = judge if isinstance(judge, Judge) else Judge(judge)
-            self.output = "value"
-        elif output is None and answers:
-            self.output = "logits"
-        elif output is None and not score:  # A configuration says nothing of what `score` returns.
-            self.output = huggingface.declared_output(module)
-        self.name = huggingface.source_of(module) or type(module).__name__
-        if isinstance(module, Predictor):
-            self.name = module.name
+        if self.is_predictor:
+            self.name: str = module.name
+            self.output = output
+        else:
+            self.interface = torch_modules.loading.set_up(self.interface, judge)
+            self.name = torch_modules.loading.name_of(self.module)
+            self.output = output or torch_modules.loading.assumed_output(self.interface)
 
     @classmethod
     def load(
         cls,
         source: str | PathLike[str],
         *,
-        device: str | torch.device | None = None,
-        dtype: str | torch.dtype | None = None,
+        device: Any = None,
+        dtype: Any = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
         **options: Any,
@@ -177,17 +154,17 @@ class Subject:
             <Subject: tiny>
         """
         source = fspath(source)
-        precision = dtype_named(dtype)
-        if names_a_function(source):
-            subject = cls._from_function(source, options)
-            if isinstance(subject.module, Predictor) and (dtype or device not in (None, "cpu")):
-                raise InputError(f"{source} gives no PyTorch module, so it has no device or dtype. Leave them out.")
-            if precision is not None:
-                cast(subject.module, precision)
-            move(subject.module, device)
+        if not names_a_function(source):
+            subject = cls(
+                torch_modules.loading.pretrained(source, device, dtype, revision, trust_remote_code), **options
+            )
         else:
-            module = huggingface.load_model(source, precision, revision, trust_remote_code, chosen_device(device))
-            subject = cls(module, **options)
+            model, *rest = model_from_function(source)
+            subject = model.configured(**options) if isinstance(model, Subject) else cls(model, *rest, **options)
+            if not subject.is_predictor:
+                torch_modules.loading.place(subject.module, device, dtype)
+            elif dtype or device not in (None, "cpu"):
+                raise InputError(f"{source} gives no PyTorch module, so it has no device or dtype. Leave them out.")
 
         # The name goes on the card, which should not show where a user keeps their files.
         subject.name = Path(source).name if Path(source).is_absolute() else source
@@ -195,15 +172,6 @@ class Subject:
         if any(isinstance(answer, str) for answer in subject.answers):
             subject.interface.load_tokenizer()  # A missing tokenizer is refused now, and not in the middle of an audit.
         return subject
-
-    @classmethod
-    def _from_function(cls, source: str, options: dict[str, Any]) -> "Subject":
-        function = load_function(source)
-        with blamed_on_the_user(f"Calling {source} failed", "It must take no arguments. Call it alone to see where."):
-            made = function()
-        if isinstance(made, Subject):
-            return made.configured(**options)
-        return cls(*made, **options) if isinstance(made, tuple) else cls(made, **options)
 
     def configured(self, **options: Any) -> "Subject":
         """The same model, called in another way.
@@ -240,7 +208,7 @@ class Subject:
         other.interface.lender = lender
         return other
 
-    def sibling(self, model: "nn.Module | Subject | str | PathLike[str]") -> "Subject":
+    def sibling(self, model: Any) -> "Subject":
         """Another checkpoint, called in the same way as this one, but with its own tokenizer or image processor.
 
         Args:
@@ -259,26 +227,17 @@ class Subject:
         """
         if isinstance(model, Subject):
             return model
-        other = Subject(model) if isinstance(model, nn.Module) else self._load_alike(fspath(model))
-        check_takes_answers(other.module, self.answers)
-        sibling = copy.copy(self)
-        sibling.module = other.module
-        sibling.name = other.name
-        sibling.interface = interface_of_sibling(self.interface, other.interface, other.name)
-        return sibling
+        _check_is_a_network(self)
+        return torch_modules.loading.sibling(self, model)
 
-    def _load_alike(self, source: str) -> "Subject":
-        """Load another model on this one's devices, and in its dtype."""
-        device, dtype = placement(self.module)
-        is_spread = bool(getattr(self.module, "hf_device_map", None)) or is_placed(self.module)
-        trusted = self.interface.trust_remote_code
-        if not names_a_function(source):
-            return Subject.load(source, device="auto" if is_spread else device, dtype=dtype, trust_remote_code=trusted)
-        other = Subject.load(source, device="auto" if is_placed(self.module) else device, trust_remote_code=trusted)
-        # A function may have given its layers several dtypes on purpose, which a needless cast would undo.
-        if dtype is not None and placement(other.module)[1] != dtype:
-            cast(other.module, dtype)
-        return other
+    @property
+    def module(self) -> Any:
+        return self.interface.module
+
+    @property
+    def is_predictor(self) -> bool:
+        """Whether the model can only be called, and so has no sites."""
+        return self.interface.is_predictor
 
     @property
     def tokenizer(self) -> Any:
@@ -308,12 +267,11 @@ class Subject:
             >>> [str(site) for site in cc.Subject(model).sites(inputs)]
             ['1']
         """
-        _check_has_an_inside(self)
-        with opened(self, sample_inputs(self.interface) if inputs is None else inputs) as session:
-            return default_sites(session)
+        _check_is_a_network(self)
+        return torch_modules.sessions.sites(self, inputs)
 
     def capture(
-        self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True, edits: Iterable[Edit] = ()
+        self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True, edits: "Iterable[Edit]" = ()
     ) -> dict[Any, Any]:
         """Read the activations at some sites.
 
@@ -334,15 +292,10 @@ class Subject:
             >>> cc.Subject(model).capture(inputs, ["1"])["1"].shape
             torch.Size([400, 16])
         """
-        if isinstance(sites, Site | str):
-            sites = [sites]
-        parsed = {given: Site.parse(given) for given in sites}
-        (run,) = as_runs([edits])
-        with opened(self, inputs, _pairs_in([run])) as session:
-            states = session.capture(list(set(parsed.values())), pool=pool, under=run, ragged=True)
-        return {given: states[site] for given, site in parsed.items()}
+        _check_is_a_network(self)
+        return torch_modules.sessions.capture(self, inputs, sites, pool, edits)
 
-    def run(self, inputs: Any, edits: Iterable[Edit | Iterable[Edit]], *, grad: bool = False) -> Tensor:
+    def run(self, inputs: Any, edits: "Iterable[Edit | Iterable[Edit]]", *, grad: bool = False) -> "Tensor":
         """Run the model once for each item of `edits`, as in activation patching or ablation.
 
         Args:
@@ -363,18 +316,17 @@ class Subject:
             >>> pushed.shape
             torch.Size([400, 2])
         """
-        runs = as_runs(edits)
-        with opened(self, inputs, _pairs_in(runs), grad) as session:
-            return session.run(runs)
+        _check_is_a_network(self)
+        return torch_modules.sessions.run(self, inputs, edits, grad)
 
-    def predict(self, inputs: Any) -> Tensor:
+    def predict(self, inputs: Any) -> Any:
         """Run the model without edits.
 
         Args:
             inputs: `Examples`, or any form of inputs that it takes.
 
         Returns:
-            The outputs, `[n, outputs]`, as `run` gives them.
+            The outputs, `[n, outputs]`: a network's as the tensor that `run` gives, and a predictor's as a NumPy array.
 
         Raises:
             InputError: If the model fails on the inputs, or its scores cannot be found in what it returns.
@@ -383,13 +335,13 @@ class Subject:
             >>> language_model.predict(sentences).shape  # A logit for each answer.
             torch.Size([80, 2])
         """
-        if isinstance(self.module, Predictor):
-            taken, _ = _as_taken(self, inputs)
+        if self.is_predictor:
+            taken, _ = inputs_and_pairs(self.interface, inputs)
             return PredictorRunner(self.interface, taken, self.output).predict(taken)
         return self.run(inputs, [()])[0]
 
     def generate(
-        self, text: Any, edits: Iterable[Edit] = (), *, max_new_tokens: int | None = None, **options: Any
+        self, text: Any, edits: "Iterable[Edit]" = (), *, max_new_tokens: int | None = None, **options: Any
     ) -> Any:
         """Continue a prompt with edits in force, as in activation steering.
 
@@ -414,70 +366,29 @@ class Subject:
             >>> language_model.generate("the food was", [push], max_new_tokens=3)
             '...'
         """
-        _check_has_an_inside(self)
-        (run,) = as_runs([edits])
-        open_session = partial(opened, self, pair=_pairs_in([run]))
-        return generation.generate(self.module, open_session, text, run, max_new_tokens=max_new_tokens, **options)
-
-
-def _pairs_in(runs: Sequence[Run]) -> Indices | None:
-    """Each row's pair, if all the patches at `@diff` exchange the same two rows."""
-    lists = [edit.donors for edit in chain(*runs) if edit.site.position == "diff" and edit.donors is not None]
-    if not lists or any(not np.array_equal(donors, lists[0]) for donors in lists):
-        return None
-    donors = lists[0]
-    rows = np.arange(len(donors))
-    are_mutual = donors.max() < len(donors) and (donors[donors] == rows).all() and (donors != rows).all()
-    return np.minimum(rows, donors) if are_mutual else None
+        _check_is_a_network(self)
+        return torch_modules.sessions.generate(self, text, edits, max_new_tokens, options)
 
 
 def as_subject(model: Any, or_predictor: bool = False) -> Subject:
     subject = model if isinstance(model, Subject) else Subject(model)
     if not or_predictor:
-        _check_has_an_inside(subject)
+        _check_is_a_network(subject)
     return subject
-
-
-def is_predictor(subject: Subject) -> bool:
-    """Whether the model can only be called."""
-    return isinstance(subject.module, Predictor)
 
 
 def check_uses_cache(subject: Subject) -> None:
     """For an audit whose user asked for a cache."""
-    if subject.interface.cache and is_predictor(subject):
+    if subject.interface.cache and subject.is_predictor:
         raise InputError(
             "An audit of a predictor cannot use a cache: nothing would show that the model had changed since its "
             "outputs were kept. Leave out cache= (--cache), or cache the outputs inside your own function."
         )
 
 
-def _check_has_an_inside(subject: Subject) -> None:
-    if is_predictor(subject):
-        raise InputError(NO_INSIDE)
-
-
-def _as_taken(subject: Subject, inputs: Any) -> tuple[Rows, Indices | None]:
-    """Inputs or examples in the form that the model takes, with each row's pair if they have any."""
-    if not isinstance(inputs, Examples):
-        return as_taken(subject.interface, Rows.of(inputs)), None
-    examples = taken_by(subject.interface, inputs)
-    return examples.inputs, examples.pair.codes if examples.pair else None
-
-
-@contextmanager
-def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: bool = False) -> Iterator[Session]:
-    """Borrow the model, and make the inputs ready for it once."""
-    _check_has_an_inside(subject)
-    taken, own_pair = _as_taken(subject, inputs)
-    if pair is not None and len(pair) != len(taken):
-        pair = None  # They came from a patch with the wrong number of donors, which the session refuses.
-    with borrowed(subject.module, grad):
-        session = session_for(Encoded(subject.interface, taken, pair if own_pair is None else own_pair))
-        try:
-            yield session
-        except KeyboardInterrupt:  # Finished work is kept, so that the audit can resume.
-            session.close()
-            raise
-        session.close()
-        subject.last_engine = session.engine.description
+def _check_is_a_network(subject: Subject) -> None:
+    if subject.is_predictor:
+        raise InputError(
+            "This model can only be called, so it has no sites to capture, edit, scan or probe. "
+            "cc.audit(model, examples) judges it by its outputs. For anything else, pass a PyTorch module."
+        )

@@ -10,8 +10,8 @@ from claimcard.core.arrays import Floats
 from claimcard.core.edits import Patch
 from claimcard.core.site import Site
 from claimcard.core.subspace import Subspace
-from claimcard.measure.observed import Observed
 from claimcard.measure.regions import PAST_THE_END, region_names, regions_at
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.swaps import Swaps
 
 MOST_TOKENS = 32
@@ -38,7 +38,7 @@ class MapCell:
         return Patch(self.site, None, self.subspace, donors=swaps.towards, dose=self.dose if dose is None else dose)
 
 
-def position_cells(observed: Observed, swaps: Swaps, by_token: bool = True) -> list[MapCell]:
+def position_cells(observed: ObservedStates, swaps: Swaps, by_token: bool = True) -> list[MapCell]:
     """A cell for each named span of each layer, or else for each region.
 
     With `by_token`, short texts of one length get one for each token.
@@ -67,11 +67,11 @@ def position_cells(observed: Observed, swaps: Swaps, by_token: bool = True) -> l
     return cells
 
 
-def _layers(observed: Observed) -> list[Site]:
+def _layers(observed: ObservedStates) -> list[Site]:
     return list(dict.fromkeys(replace(site, position="all") for site in observed.sites))
 
 
-def _span_cells(observed: Observed, swaps: Swaps) -> list[MapCell]:
+def _span_cells(observed: ObservedStates, swaps: Swaps) -> list[MapCell]:
     """The spans in their usual order, the last token, and then all the other tokens together."""
     encoded = observed.model.inputs
     spans = {name: encoded.span(Site("", position=name), swaps.rows) for name in observed.examples.inputs.span_names}
@@ -93,7 +93,7 @@ def _span_cells(observed: Observed, swaps: Swaps) -> list[MapCell]:
     return cells
 
 
-def _token_names(observed: Observed, swaps: Swaps) -> list[str]:
+def _token_names(observed: ObservedStates, swaps: Swaps) -> list[str]:
     """Each position's index, with its token if all the texts share it."""
     tokens = observed.model.inputs.tokens
     tokenizer = observed.model.inputs.interface.tokenizer
@@ -105,7 +105,7 @@ def _token_names(observed: Observed, swaps: Swaps) -> list[str]:
     return names
 
 
-def head_cells(observed: Observed, swaps: Swaps, attentions: Sequence[Site]) -> list[MapCell]:
+def head_cells(observed: ObservedStates, swaps: Swaps, attentions: Sequence[Site]) -> list[MapCell]:
     """A cell for each head of each attention module."""
     cells = []
     for attention in attentions:

@@ -13,11 +13,10 @@ from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
 from claimcard.core.stats import Confidence, Jackknife, jackknife_variance
 from claimcard.data.examples import Examples
-from claimcard.measure.connect import Setup, connect
 from claimcard.measure.input_effect import input_contrasts
 from claimcard.measure.interventions import logits_under
-from claimcard.measure.observed import Observed, observe
 from claimcard.measure.records import Effect
+from claimcard.measure.states import ObservedStates, SiteSetup, connect, observe_states
 from claimcard.measure.swaps import Swaps
 from claimcard.models.runner import Runner
 from claimcard.models.subject import Subject
@@ -27,7 +26,7 @@ from claimcard.patching.records import Cell
 
 @dataclass(frozen=True, eq=False)
 class MainContrast:
-    observed: Observed
+    observed: ObservedStates
     effect: Effect
 
     @property
@@ -88,7 +87,7 @@ def main_contrast(
     examples: Examples,
     sites: Any,
     seed: int,
-    patched: Callable[[Setup], Sequence[Site]] | None = None,
+    patched: Callable[[SiteSetup], Sequence[Site]] | None = None,
 ) -> Iterator[tuple[Runner, MainContrast]]:
     """`patched` names the sites whose states the patches will take, so that the first pass reads those instead."""
     if isinstance(examples, Examples) and not examples.pair:
@@ -96,5 +95,5 @@ def main_contrast(
     options = AuditOptions.of(sites=sites, seed=seed)
     with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
         read = replace(setup, sites=tuple(patched(setup))) if patched else setup
-        observed = replace(observe(runner, read, options), sites=setup.sites)
+        observed = replace(observe_states(runner, read, options), sites=setup.sites)
         yield runner, MainContrast(observed, observed.bounds.effect_of(input_contrasts(observed), observed.swaps.units))

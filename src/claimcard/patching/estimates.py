@@ -7,6 +7,7 @@ from torch import Tensor
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.edits import Run
+from claimcard.core.tensors import loss_scores
 from claimcard.measure.swaps import Swaps
 from claimcard.models.gradients import ROWS_AT_ONCE, differentiating
 from claimcard.models.runner import Runner
@@ -43,7 +44,7 @@ def estimated_changes(
 def _tested(contrast: MainContrast, raw: Tensor) -> Tensor:
     """`Outputs.logits` for one output, with gradients."""
     outputs = contrast.observed.outputs
-    scores = outputs.scores(raw)
+    scores = loss_scores(outputs, raw)
     own = contrast.output + outputs.is_binary
     if not outputs.exclusive:
         return scores[:, own]

@@ -15,7 +15,7 @@ from claimcard.core.edits import Patch, Read, Rescue, Run
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.measure.interventions import logits_under
-from claimcard.measure.observed import Observed
+from claimcard.measure.states import ObservedStates
 from claimcard.measure.swaps import Swaps
 from claimcard.models.anatomy import Anatomy
 from claimcard.models.runner import Runner
@@ -61,7 +61,7 @@ class Paths:
         due = [site for site in self.held if after < self._time(site) < before]
         return tuple(Rescue(replace(site, position=position)) for site in due)
 
-    def logits(self, runner: Runner, observed: Observed, cells: Sequence[MapCell], swaps: Swaps) -> Floats:
+    def logits(self, runner: Runner, observed: ObservedStates, cells: Sequence[MapCell], swaps: Swaps) -> Floats:
         """`[cells, swaps, outputs]`."""
         if not self.receivers:
             return logits_under(runner, observed, [self._sending(cell, swaps) for cell in cells], swaps.rows)
@@ -77,7 +77,7 @@ class Paths:
         # Edits at one place act in their order here, so a receiver is read before it is held.
         return cell.patch(swaps), *reads, *self.holding(cell.site.position, self._time(cell.site))
 
-    def _relayed(self, runner: Runner, observed: Observed, cells: Sequence[MapCell], swaps: Swaps) -> Floats:
+    def _relayed(self, runner: Runner, observed: ObservedStates, cells: Sequence[MapCell], swaps: Swaps) -> Floats:
         reads = []
         for cell in cells:
             reached = [site for site in self.receivers if self._time(site) > self._time(cell.site)]

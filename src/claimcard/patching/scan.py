@@ -12,7 +12,7 @@ from claimcard.core.choices import SCANS
 from claimcard.core.errors import InputError, at_least, listing
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
-from claimcard.measure.connect import Setup
+from claimcard.measure.states import SiteSetup
 from claimcard.measure.swaps import Swaps
 from claimcard.models.anatomy import Anatomy
 from claimcard.models.runner import Runner
@@ -178,7 +178,7 @@ def _layers(model: Anatomy, sites: Sequence[Site], options: ScanOptions) -> list
     return layers
 
 
-def _patched_sites(options: ScanOptions, setup: Setup) -> Sequence[Site]:
+def _patched_sites(options: ScanOptions, setup: SiteSetup) -> Sequence[Site]:
     if options.over == "positions":
         return setup.sites
     layers = _layers(setup.model, setup.sites, options)

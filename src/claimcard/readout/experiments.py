@@ -12,7 +12,8 @@ from claimcard.core import progress
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.sessions import opened
+from claimcard.models.subject import Subject, as_subject
 from claimcard.readout.directions import ConceptDirection
 from claimcard.readout.geometry import RepresentationGeometry
 from claimcard.readout.metric import unit

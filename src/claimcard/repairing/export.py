@@ -22,7 +22,7 @@ from claimcard.gate.writing import can_be_written, model_seen_from, rule_keys
 from claimcard.models import huggingface
 from claimcard.models.borrowing import fingerprint
 from claimcard.models.inputs.images import own_processor
-from claimcard.models.subject import Subject, is_predictor
+from claimcard.models.subject import Subject
 from claimcard.options import AuditOptions
 
 FORMAT = 1
@@ -67,7 +67,7 @@ def _files_of(source: str) -> Iterator[Path]:
 
 def check_loaded(folder: OutputFolder, subject: Subject, weights: str | None = None) -> None:
     """The same for a model that the user's own code read from the folder. `weights` is the original's fingerprint."""
-    if is_predictor(subject):
+    if subject.is_predictor:
         return
     check_source(folder, huggingface.source_of(subject.module))
     weights = weights or fingerprint(subject.module)

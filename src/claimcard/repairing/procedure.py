@@ -24,7 +24,7 @@ from claimcard.data.order import canonical, part_of
 from claimcard.models.anatomy import check_has_an_outcome
 from claimcard.models.asking import first_pass
 from claimcard.models.huggingface import is_causal_lm
-from claimcard.models.subject import Subject, as_subject, is_predictor
+from claimcard.models.subject import Subject, as_subject
 from claimcard.models.taking.binding import as_taken, taken_by
 from claimcard.options import AuditOptions
 from claimcard.repairing import certificate
@@ -108,7 +108,7 @@ def repair(
 def run_repair(
     original: Subject, pairs: Sequence[Examples], keep: Any, guards: Sequence[Examples], request: Request
 ) -> Repair:
-    if is_predictor(original):
+    if original.is_predictor:
         raise InputError("A repair changes a PyTorch module's weights, and this model can only be called. Retrain it.")
     if original.interface.judge:
         raise InputError("A written reply has no gradient to repair by. Name answers in place of the judge.")

@@ -20,6 +20,7 @@ from claimcard.core import progress
 from claimcard.core.arrays import Indices
 from claimcard.core.outputs import Outputs
 from claimcard.core.stats import means_by, stream
+from claimcard.core.tensors import loss_scores
 from claimcard.models.borrowing import borrowed
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.subject import Subject
@@ -85,7 +86,7 @@ class Teacher:
     def __init__(self, subject: Subject, sample: Sample, outputs: Outputs) -> None:
         self.sample = sample
         self.encoded = Encoded(subject.interface, sample.inputs)
-        scores = outputs.scores(torch.from_numpy(sample.raw)).numpy()
+        scores = loss_scores(outputs, torch.from_numpy(sample.raw)).numpy()
         self.target = torch.from_numpy(means_by(sample.pair, scores, sample.pair.max() + 1)[sample.pair]).float()
         order = np.argsort(sample.pair, kind="stable")
         self.members = np.split(order, np.cumsum(np.bincount(sample.pair))[:-1])
@@ -186,7 +187,7 @@ def _distance(scores: Tensor, target: Tensor, spread: Tensor, smooth: float) -> 
 
 
 def _on_pairs(teacher: Teacher, rows: Indices, outputs: Outputs, spread: Tensor) -> Tensor:
-    scores = outputs.scores(outputs_with_gradients(teacher.encoded, rows))
+    scores = loss_scores(outputs, outputs_with_gradients(teacher.encoded, rows))
     pair = teacher.sample.pair[rows]
     same_pair = torch.from_numpy(pair[:, None] == pair).to(scores)
     pair_means = same_pair @ scores / same_pair.sum(1, keepdim=True)
@@ -198,7 +199,7 @@ def _on_pairs(teacher: Teacher, rows: Indices, outputs: Outputs, spread: Tensor)
 
 
 def _on_ordinary(teacher: Teacher, rows: Indices, outputs: Outputs, spread: Tensor) -> Tensor:
-    scores = outputs.scores(outputs_with_gradients(teacher.encoded, rows))
+    scores = loss_scores(outputs, outputs_with_gradients(teacher.encoded, rows))
     if teacher.sample.truth is not None:
         return _on_labels(teacher, rows, scores, outputs, spread)
     return _distance(scores, teacher.target[rows], spread, smooth=0.2)

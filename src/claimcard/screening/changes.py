@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 
 from claimcard.card.screens import Region
 from claimcard.core.arrays import Floats, Indices
@@ -153,7 +152,7 @@ def mean_movement(pool: Pool, make: Callable[[Indices], Made], rows: Indices) ->
 def bytes_of_a_pair(pool: Pool) -> int:
     """About, with its twins. An image file is taken for one of 512 pixels square."""
     if pool.inputs.kind == "tensor":
-        return 4 * torch.as_tensor(pool.inputs.items[0]).nbytes
+        return 4 * int(pool.inputs.items[0].nbytes)
     if pool.inputs.kind == "image":
         return 12 * int(np.prod(getattr(pool.inputs.items[0], "size", (512, 512))))
     return 4096

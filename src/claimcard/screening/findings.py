@@ -12,7 +12,6 @@ from claimcard.core.arrays import to_floats
 from claimcard.core.errors import InputError
 from claimcard.data.examples import Examples
 from claimcard.measure.labels import answers_of, class_of_each_label
-from claimcard.models.subject import is_predictor
 from claimcard.screening.changes import MOST_PAIRS, NEITHER, examples_of, most_in_memory
 from claimcard.screening.confirming import Tested, pooled_ruling, weight_of
 from claimcard.screening.pool import Pool
@@ -119,7 +118,7 @@ def _alike(pool: Pool, findings: list[Tested]) -> dict[str, list[str]]:
     """For each mined cue, the others that move the states of the middle site in nearly the same direction."""
     subject = pool.ask.subject
     cost = 2 * PAIRS_FOR_STATES * len(findings)
-    if is_predictor(subject) or len(findings) < 2 or cost > pool.rows_left:
+    if subject.is_predictor or len(findings) < 2 or cost > pool.rows_left:
         return {}
     pool.ask.rows_run += cost
     directions = []

@@ -6,12 +6,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 
 from claimcard.data.changes import IMAGE_CHANGES
-from claimcard.data.images import to_image, to_tensor
+from claimcard.data.images import PixelArray, to_image, to_pixels
 from claimcard.screening.changes import Change, Proposals, one_by_one
 from claimcard.screening.pixels import Pixels
 from claimcard.screening.pool import Pool
@@ -24,79 +22,87 @@ class Stock(NamedTuple):
     """`trace` is a number that the change moves, by which we tell whether the user's own images have the like."""
 
     description: str
-    edit: Callable[[Tensor, np.random.Generator], Tensor]
-    trace: Callable[[Tensor], Tensor] | None = None
+    edit: Callable[[PixelArray, np.random.Generator], PixelArray]
+    trace: Callable[[PixelArray], Any] | None = None
 
 
-def _side(pixels: Tensor, share: float) -> int:
+def _side(pixels: PixelArray, share: float) -> int:
     return max(round(share * min(pixels.shape[1:])), 1)
 
 
-def _roughness(pixels: Tensor) -> Tensor:
-    return pixels.diff(dim=2).abs().median()
+def _roughness(pixels: PixelArray) -> float:
+    return float(np.quantile(abs(np.diff(pixels, axis=2)), 0.5, method="lower"))
 
 
-def _sharpness(pixels: Tensor) -> Tensor:
-    return pixels.diff(n=2, dim=2).std() / (pixels.std() + 1e-6)
+def _spread(pixels: PixelArray) -> float:
+    return float(pixels.std(ddof=1))
 
 
-def _blur(pixels: Tensor, _: Any) -> Tensor:
+def _sharpness(pixels: PixelArray) -> float:
+    return _spread(np.diff(pixels, n=2, axis=2)) / (_spread(pixels) + 1e-6)
+
+
+def _blended(pixels: PixelArray, target: float, weight: Any) -> PixelArray:
+    return pixels + weight * (target - pixels)
+
+
+def _blur(pixels: PixelArray, _: Any) -> PixelArray:
     return IMAGE_CHANGES["blur"][0](pixels, max(min(pixels.shape[1:]) / 150, 0.7))
 
 
-def _noise(pixels: Tensor, rng: np.random.Generator) -> Tensor:
-    return pixels + torch.from_numpy(rng.normal(0, 0.05, pixels.shape)).float()
+def _noise(pixels: PixelArray, rng: np.random.Generator) -> PixelArray:
+    return pixels + rng.normal(0, 0.05, pixels.shape).astype(np.float32)
 
 
-def _jpeg(pixels: Tensor, _: Any) -> Tensor:
-    to_image(pixels.clamp(0, 1)).save(content := io.BytesIO(), "JPEG", quality=30)
-    return to_tensor(Image.open(content))
+def _jpeg(pixels: PixelArray, _: Any) -> PixelArray:
+    to_image(pixels.clip(0, 1)).save(content := io.BytesIO(), "JPEG", quality=30)
+    return to_pixels(Image.open(content))
 
 
-def _contrasting(part: Tensor) -> float:
+def _contrasting(part: PixelArray) -> float:
     """White, unless the place is already light."""
     return float(part.mean() < 0.7)
 
 
-def _border(pixels: Tensor, _: Any) -> Tensor:
+def _border(pixels: PixelArray, _: Any) -> PixelArray:
     width = _side(pixels, 0.04)
-    framed = torch.full_like(pixels, _contrasting(pixels[:, :width]))
+    framed = np.full_like(pixels, _contrasting(pixels[:, :width]))
     framed[:, width:-width, width:-width] = pixels[:, width:-width, width:-width]
     return framed
 
 
 def _corner(flipped: tuple[int, ...], where: str) -> Stock:
-    def corner_of(pixels: Tensor) -> Tensor:
+    def corner_of(pixels: PixelArray) -> PixelArray:
         side = _side(pixels, 0.12)
         return pixels[:, :side, :side]
 
-    def edit(pixels: Tensor, _: Any) -> Tensor:
-        turned = pixels.flip(flipped)
-        corner_of(turned).fill_(_contrasting(corner_of(turned)))
-        return turned.flip(flipped)
+    def edit(pixels: PixelArray, _: Any) -> PixelArray:
+        turned = np.flip(pixels.copy(), flipped)
+        corner_of(turned).fill(_contrasting(corner_of(turned)))
+        return np.flip(turned, flipped)
 
     return Stock(
-        f"A small square is drawn at the {where}.", edit, lambda pixels: corner_of(pixels.flip(flipped)).mean()
+        f"A small square is drawn at the {where}.", edit, lambda pixels: corner_of(np.flip(pixels, flipped)).mean()
     )
 
 
 @lru_cache(maxsize=16)
-def _lettering(height: int, width: int) -> Tensor:
+def _lettering(height: int, width: int) -> PixelArray:
     """`[1, height, width]`: three lines of text across the image, as stock photographs carry."""
     mask = Image.new("L", (width, height))
     font = ImageFont.load_default(max(width / 6.5, 7))
     for line in (0.2, 0.5, 0.8):
         ImageDraw.Draw(mask).text((width / 2, line * height), "© SAMPLE", 255, font, "mm", stroke_width=width // 200)
-    return to_tensor(mask)
+    return to_pixels(mask)
 
 
-def _watermark(pixels: Tensor, _: Any) -> Tensor:
-    return torch.lerp(pixels, torch.tensor(_contrasting(pixels)), 0.6 * _lettering(*pixels.shape[1:]))
+def _watermark(pixels: PixelArray, _: Any) -> PixelArray:
+    return _blended(pixels, _contrasting(pixels), 0.6 * _lettering(*pixels.shape[1:]))
 
 
 STOCK = {
-    "brightness": Stock("The image is made 30% darker.", lambda pixels, _: 0.7 * pixels, torch.mean),
-    "contrast": Stock("Its contrast is cut by 30%.", lambda pixels, _: pixels.lerp(pixels.mean(), 0.3), torch.std),
+    "brightness": Stock("The image is made 30% darker.", lambda pixels, _: 0.7 * pixels, np.mean),
+    "contrast": Stock("Its contrast is cut by 30%.", lambda pixels, _: _blended(pixels, pixels.mean(), 0.3), _spread),
     "colour cast": Stock(
         "It is made redder and less blue.",
         lambda pixels, _: IMAGE_CHANGES["cast"][0](pixels, 0.1),
@@ -132,12 +138,12 @@ def _change(pool: Pool, form: Pixels, name: str, stock: Stock, occurs: float) ->
     )
 
 
-def _occurs(pool: Pool, stock: Stock, sample: list[Tensor]) -> float:
+def _occurs(pool: Pool, stock: Stock, sample: list[PixelArray]) -> float:
     """The share of the user's images that go as far in the change's direction as a quarter of the changed ones."""
     if stock.trace is None:
         return 0.0
     rng = pool.rng("traces")
     own = np.array([float(stock.trace(pixels)) for pixels in sample])
-    changed = np.array([float(stock.trace(stock.edit(pixels, rng).clamp(0, 1))) for pixels in sample])
+    changed = np.array([float(stock.trace(stock.edit(pixels, rng).clip(0, 1))) for pixels in sample])
     sign = np.sign((changed - own).mean())
     return float(min((sign * own >= np.quantile(sign * changed, 0.25) - 1e-6).mean(), 0.5))

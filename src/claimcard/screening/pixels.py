@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from claimcard.data.images import open_image, to_image, to_tensor
+from claimcard.core.arrays import converted_like, is_floating, to_numpy
+from claimcard.data.images import PixelArray, open_image, to_image, to_pixels
 from claimcard.data.rows import Rows
 
 SMALLEST_SIDE = 8
@@ -14,10 +14,9 @@ SMALLEST_SIDE = 8
 
 @dataclass(frozen=True)
 class Pixels:
-    """How one set of inputs holds its pixels. `dtype` is None for image files and PIL images."""
+    """How one set of inputs holds its pixels. `layout` is `image` for image files and PIL images."""
 
-    dtype: torch.dtype | None = None
-    layout: str = "channels first"
+    layout: str = "image"
     black: float = 0.0
     white: float = 1.0
 
@@ -28,7 +27,7 @@ class Pixels:
             return cls()
         if inputs.kind != "tensor":
             return None
-        sample = [torch.as_tensor(inputs.items[row]) for row in range(min(len(inputs), 256))]
+        sample = [to_numpy(inputs.items[row]) for row in range(min(len(inputs), 256))]
         shape = sample[0].shape
         if len(shape) == 2 and min(shape) >= SMALLEST_SIDE:
             layout = "grey"
@@ -40,29 +39,25 @@ class Pixels:
             return None
         # Normalised images have a range of their own.
         black = min(0.0, *(float(item.min()) for item in sample))
-        white = max(255.0 if sample[0].dtype == torch.uint8 else 1.0, *(float(item.max()) for item in sample))
-        return cls(sample[0].dtype, layout, black, white)
+        white = max(255.0 if sample[0].dtype == np.uint8 else 1.0, *(float(item.max()) for item in sample))
+        return cls(layout, black, white)
 
-    def read(self, item: Any) -> Tensor:
-        if self.dtype is None:
-            return to_tensor(open_image(item))
-        values = (torch.as_tensor(item).cpu().float() - self.black) / (self.white - self.black)
-        return (
-            values[None]
-            if self.layout == "grey"
-            else values.movedim(2, 0)
-            if self.layout == "channels last"
-            else values
-        )
+    def read(self, item: Any) -> PixelArray:
+        if self.layout == "image":
+            return to_pixels(open_image(item))
+        values = (to_numpy(item).astype(np.float32) - self.black) / (self.white - self.black)
+        if self.layout == "channels last":
+            return np.moveaxis(values, 2, 0)
+        return values[None] if self.layout == "grey" else values
 
-    def write(self, pixels: Tensor, like: Any) -> Any:
-        if self.dtype is None:
-            return to_image(pixels.clamp(0, 1))
+    def write(self, pixels: PixelArray, like: Any) -> Any:
+        if self.layout == "image":
+            return to_image(pixels.clip(0, 1))
         # Only what was changed is cut to the range, since a rare image may lie outside that of the sample.
         own = self.read(like)
-        values = pixels.clamp(own.clamp(max=0), own.clamp(min=1)) * (self.white - self.black) + self.black
-        values = (
-            values[0] if self.layout == "grey" else values.movedim(0, 2) if self.layout == "channels last" else values
-        )
-        values = values if self.dtype.is_floating_point else values.round()
-        return values.to(torch.as_tensor(like).device, self.dtype)
+        values = pixels.clip(np.minimum(own, 0), np.maximum(own, 1)) * (self.white - self.black) + self.black
+        if self.layout == "channels last":
+            values = np.moveaxis(values, 0, 2)
+        elif self.layout == "grey":
+            values = values[0]
+        return converted_like(values if is_floating(like) else values.round(), like)

@@ -8,13 +8,12 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import interpolate
+from PIL import Image
 
 from claimcard.card.screens import Region
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices
+from claimcard.data.images import PixelArray
 from claimcard.screening.changes import BYTES_AT_ONCE, Change, Proposals, bytes_of_a_pair, groups_of_couples, one_by_one
 from claimcard.screening.pixels import Pixels
 from claimcard.screening.pool import Pool
@@ -37,7 +36,7 @@ class Search:
         self.rows = couples.ravel()
         self.donors = couples[:, ::-1].ravel()
         self.images = {row: form.read(pool.inputs.items[row]) for row in self.rows.tolist()}
-        self.size: tuple[int, int] = tuple(form.read(pool.inputs.items[0]).shape[1:])  # type: ignore[assignment]
+        self.size: tuple[int, int] = form.read(pool.inputs.items[0]).shape[1:]
         self.stop_at = pool.ask.rows_run + 0.45 * pool.rows_left
         self._effects: dict[Region, float] = {}
 
@@ -70,31 +69,32 @@ class Search:
         )
 
 
-def transplant(pixels: Tensor, donor: Tensor, region: Region, size: tuple[int, int]) -> Tensor:
+def transplant(pixels: PixelArray, donor: PixelArray, region: Region, size: tuple[int, int]) -> PixelArray:
     """`region` is in an image of this `size`, and is scaled to any other."""
     height, width = pixels.shape[1:]
     rows = slice(region.top * height // size[0], -(-region.bottom * height // size[0]))
     columns = slice(region.left * width // size[1], -(-region.right * width // size[1]))
-    result = pixels.clone()
+    result = pixels.copy()
     result[:, rows, columns] = _in_shape_of(donor, pixels)[:, rows, columns]
     return result
 
 
-def _in_shape_of(donor: Tensor, pixels: Tensor) -> Tensor:
+def _in_shape_of(donor: PixelArray, pixels: PixelArray) -> PixelArray:
     if donor.shape[1:] != pixels.shape[1:]:
-        donor = interpolate(donor[None], pixels.shape[1:], mode="bilinear", antialias=True)[0]
-    return donor if len(donor) == len(pixels) else donor.mean(0, keepdim=True).expand_as(pixels)
+        size = pixels.shape[2], pixels.shape[1]
+        donor = np.array([Image.fromarray(channel).resize(size, Image.Resampling.BILINEAR) for channel in donor])
+    return donor if len(donor) == len(pixels) else np.broadcast_to(donor.mean(0), pixels.shape)
 
 
-def recoloured(pixels: Tensor, donor: Tensor) -> Tensor:
+def recoloured(pixels: PixelArray, donor: PixelArray) -> PixelArray:
     """The image with the donor's cast and tint: each channel's line of best fit on the grey image is exchanged."""
 
-    def fitted(source: Tensor, grey: Tensor) -> Tensor:
+    def fitted(source: PixelArray, grey: PixelArray) -> PixelArray:
         own_grey = source.mean(0)
         centred = own_grey - own_grey.mean()
         colour = source - own_grey
-        slope = (colour * centred).mean((1, 2), keepdim=True) / (centred.square().mean() + 1e-8)
-        return colour.mean((1, 2), keepdim=True) + slope * (grey - own_grey.mean())
+        slope = (colour * centred).mean((1, 2), keepdims=True) / (np.square(centred).mean() + 1e-8)
+        return colour.mean((1, 2), keepdims=True) + slope * (grey - own_grey.mean())
 
     grey = pixels.mean(0)
     return pixels - fitted(pixels, grey) + fitted(donor, grey)
@@ -190,7 +190,7 @@ def _place(pool: Pool, form: Pixels, region: Region, size: tuple[int, int], mine
     others = [Region(top, left, top + height, left + width) for top, left in corners.tolist()]
     others = [other for other in others if not any(_overlap(other, each) for each in mined)]
 
-    def elsewhere(pixels: Tensor, donor: Tensor, row: int) -> Tensor:
+    def elsewhere(pixels: PixelArray, donor: PixelArray, row: int) -> PixelArray:
         return transplant(pixels, donor, others[row % len(others)], size)
 
     return _exchange(
@@ -209,8 +209,8 @@ def _exchange(
     form: Pixels,
     name: str,
     description: str,
-    edit: Callable[[Tensor, Tensor], Tensor],
-    placebo: Callable[[Tensor, Tensor, int], Tensor] | None = None,
+    edit: Callable[[PixelArray, PixelArray], PixelArray],
+    placebo: Callable[[PixelArray, PixelArray, int], PixelArray] | None = None,
     region: Region | None = None,
 ) -> Change:
     couples = pool.couples(pool.confirming, by_decision=True)
@@ -219,7 +219,7 @@ def _exchange(
     higher = set(couples[:, 1].tolist()) if is_ordered else set()
 
     @lru_cache(maxsize=2)
-    def donor_of(row: int) -> Tensor:
+    def donor_of(row: int) -> PixelArray:
         return form.read(pool.inputs.items[partner[row]])
 
     def pair_of(item: Any, row: int) -> tuple[Any, Any]:
@@ -233,7 +233,7 @@ def _exchange(
 
     def differs(row: int) -> bool:
         first, second = map(form.read, pair_of(pool.inputs.items[row], row))
-        return not torch.allclose(first, second, atol=1e-3)
+        return not np.allclose(first, second, atol=1e-3)
 
     # Couples that are alike there make no pair.
     touched = np.array([differs(row) for row in couples[:, 0].tolist()], dtype=bool)

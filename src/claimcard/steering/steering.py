@@ -19,10 +19,9 @@ from claimcard.core.tensors import finite_tensor
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
 from claimcard.geometry.targets import sampled
-from claimcard.measure.connect import connect
-from claimcard.measure.observed import Observed, observe
 from claimcard.measure.reachability import Reachability, reachability
 from claimcard.measure.split import split_in_half
+from claimcard.measure.states import ObservedStates, connect, observe_states
 from claimcard.models.anatomy import check_has_an_outcome
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.inputs.encoding import Encoded
@@ -32,7 +31,8 @@ from claimcard.models.running.generation import continuations
 from claimcard.models.running.generation_edits import editing
 from claimcard.models.running.replies import ReplySession, session_for
 from claimcard.models.running.session import Session
-from claimcard.models.subject import Subject, as_subject, opened
+from claimcard.models.sessions import opened
+from claimcard.models.subject import Subject, as_subject
 from claimcard.options import AuditOptions
 from claimcard.steering.records import Dose, SteeringSweep
 from claimcard.steering.vectors import additions, belonging_checks, checked_vectors, mean_step_vector, top_head_vectors
@@ -152,7 +152,7 @@ def steering_sweep(
     options = AuditOptions.of(sites=[site] if site else direction, seed=seed)
 
     with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
-        observed = observe(runner, setup, options)
+        observed = observe_states(runner, setup, options)
         if len(observed.swaps.names) != 1 or not examples.inputs.is_text:
             raise InputError("Steering takes texts with two concept values. Keep the examples of two.")
         split = split_in_half(observed, seed)
@@ -205,7 +205,7 @@ def steering_sweep(
     )
 
 
-def _prompts(observed: Observed, rows: Indices, given: Any) -> tuple[Rows, Indices]:
+def _prompts(observed: ObservedStates, rows: Indices, given: Any) -> tuple[Rows, Indices]:
     """The texts on which the target is measured, and the group of each. The user's own count as independent."""
     if given is None:
         return observed.examples.inputs.take(rows), observed.targets.group[rows]

@@ -16,7 +16,7 @@ from claimcard.core.subspace import Subspace
 from claimcard.core.tensors import finite_tensor
 from claimcard.geometry.probes import probe
 from claimcard.measure.interventions import mean_steps
-from claimcard.measure.observed import Observed, with_states
+from claimcard.measure.states import ObservedStates, with_states
 from claimcard.models.runner import Runner
 
 Vectors = dict[Site, Tensor]
@@ -57,7 +57,7 @@ def additions(vectors: Vectors, dose: float) -> Run:
     return tuple(Add(site, vector, dose) for site, vector in vectors.items())
 
 
-def mean_step_vector(observed: Observed, rows: Indices) -> Vectors:
+def mean_step_vector(observed: ObservedStates, rows: Indices) -> Vectors:
     """The mean step from the first concept value to the second, at the site two thirds of the way up."""
     site = observed.sites[2 * (len(observed.sites) - 1) // 3]
     return checked_vectors({site: mean_steps(observed, site, rows)[0]})
@@ -70,7 +70,7 @@ class _Head(NamedTuple):
     vector: Floats
 
 
-def top_head_vectors(runner: Runner, observed: Observed, rows: Indices, count: int) -> Vectors:
+def top_head_vectors(runner: Runner, observed: ObservedStates, rows: Indices, count: int) -> Vectors:
     """One standard deviation along the mean step, for each of the heads with the best cross-validated AUC."""
     at_least(1, heads=count)
     heads: list[_Head] = []
@@ -87,7 +87,7 @@ def top_head_vectors(runner: Runner, observed: Observed, rows: Indices, count: i
     return checked_vectors({head.site: head.vector for head in heads[:count]})
 
 
-def _moved_heads(observed: Observed, layer: Site, site: Site, head_width: int, rows: Indices) -> Iterator[_Head]:
+def _moved_heads(observed: ObservedStates, layer: Site, site: Site, head_width: int, rows: Indices) -> Iterator[_Head]:
     """Those of a layer's heads that the concept moves. `site` holds their outputs side by side."""
     layer_states = observed.states(site, rows)  # [rows, heads × head_width]
     layer_step = mean_steps(observed, site, rows)[0]

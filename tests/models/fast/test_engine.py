@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import claimcard as cc
 from claimcard.models.inspect.default_sites import every_site
 from claimcard.models.running.fast import kernels
-from claimcard.models.subject import opened
+from claimcard.models.sessions import opened
 
 KINDS = ["gpt2", "neox", "llama", "gemma2", "bert", "vit", "resnet"]
 CLOSE = {"atol": 1e-3, "rtol": 0}

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import claimcard as cc
 from claimcard.models.running.fast import kernels, sparing
-from claimcard.models.subject import opened
+from claimcard.models.sessions import opened
 
 CLOSE = {"atol": 5e-4, "rtol": 1e-4}
 

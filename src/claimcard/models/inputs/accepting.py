@@ -1,5 +1,6 @@
 """Refusing inputs that a model cannot take, and choosing what prepares the others."""
 
+from claimcard.models.interface import is_processor
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 from claimcard.core.errors import InputError
 from claimcard.data.rows import Rows
 from claimcard.models import huggingface
-from claimcard.models.calling import Interface
 from claimcard.models.inputs import images as pictures
 from claimcard.models.inputs.tokens import Tokens
 from claimcard.models.inputs.truncation import token_limit
+from claimcard.models.interface import Interface
 
 # The arguments through which a Hugging Face model takes each kind of input.
 ARGUMENTS = {
@@ -32,7 +33,7 @@ def interface_for(interface: Interface, inputs: Rows) -> Interface:
             raise InputError(f"This model takes no {kind} inputs. Check the model, and the input columns.")
         if not inputs.is_text:
             interface = replace(interface, preprocess=pictures.own_processor(interface, kind))
-    elif pictures.is_processor(interface.preprocess) and (inputs.is_text or kind == "dict"):
+    elif is_processor(interface.preprocess) and (inputs.is_text or kind == "dict"):
         # Texts alone need only the processor's tokenizer, and a dict is the processor's own output.
         interface = replace(interface, preprocess=None, tokenizer=interface.load_tokenizer())
     if kind == "image and text" and interface.preprocess is None:

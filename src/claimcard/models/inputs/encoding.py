@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Indices, is_array
 from claimcard.core.journal import key_of
 from claimcard.data.rows import Rows
 from claimcard.models.calling import Call, map_tensors
@@ -69,7 +69,7 @@ class Encoded(Prepared):
 
     def digests(self, rows: Indices) -> list[Hashable]:
         """A hash of what the model is fed for each row: after the tokenizer, any preprocessing, and the cast."""
-        is_plain_tensor = isinstance(self.inputs.items, Tensor) and not (self.interface.preprocess or self.tokens)
+        is_plain_tensor = is_array(self.inputs.items) and not (self.interface.preprocess or self.tokens)
         if is_plain_tensor and len(rows):
             return list(Rows("tensor", self.place(self.prepare(rows))).digests())
         if self.inputs.kind == "table" and len(rows):

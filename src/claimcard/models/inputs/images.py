@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from claimcard.core.errors import InputError
-from claimcard.data.images import open_image, to_tensor
+from claimcard.data.images import open_image, to_pixels
 from claimcard.models import huggingface
-from claimcard.models.calling import Interface
 from claimcard.models.inputs.chat import ChatTemplate
 from claimcard.models.inputs.tokens import Tokens, answers_after, unpadded
-from claimcard.models.inputs.truncation import settings_restored, truncated, truncation_of
+from claimcard.models.inputs.truncation import truncated, truncation_of
+from claimcard.models.interface import Interface
+from claimcard.models.predictors.pipelines import settings_restored
 
 # Each model's own processors, kept so that they load once. They stay out of the `Subject`, where they would be
 # applied to later inputs of other kinds.
@@ -31,11 +32,6 @@ def own_processor(interface: Interface, kind: str) -> Any:
     if key not in loaded:
         loaded[key] = interface.load_companion(what)
     return loaded[key]
-
-
-def is_processor(preprocess: Any) -> bool:
-    """Whether this is a Hugging Face processor of both images and texts."""
-    return hasattr(preprocess, "image_processor") and hasattr(preprocess, "tokenizer")
 
 
 def image_preparer(interface: Interface) -> Callable[[Sequence[Any]], Any]:
@@ -53,7 +49,7 @@ def image_preparer(interface: Interface) -> Callable[[Sequence[Any]], Any]:
             converted = [image.convert(mode or "RGB") for image in images]
             return {**preprocess(converted, return_tensors="pt"), **prompts}
         if preprocess is None:
-            return torch.stack([to_tensor(image.convert(mode or image.mode)) for image in images])
+            return torch.stack([torch.from_numpy(to_pixels(image.convert(mode or image.mode))) for image in images])
         # A user's own function may expect colour and make grey itself, so colour is never taken away.
         if mode == "RGB":
             images = [image.convert("RGB") for image in images]

@@ -1,5 +1,6 @@
 """Inputs as one model takes them: each row's tokens, answers and shape. Rows are kept unpadded."""
 
+from claimcard.models.interface import is_processor
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -11,22 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from claimcard.core.arrays import Ids, Indices
+from claimcard.core.arrays import Ids, Indices, is_array
+from claimcard.core.blame import blamed_on_the_user
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, check_position
+from claimcard.core.tensors import as_tensors
 from claimcard.data.dicts import with_joined_patches
 from claimcard.data.images import open_image
 from claimcard.data.rows import Rows
 from claimcard.data.tables import is_frame
 from claimcard.models import huggingface
 from claimcard.models.borrowing import placement, quantises_by_batch
-from claimcard.models.calling import Call, Interface, blamed_on_the_user, map_tensors
+from claimcard.models.calling import Call, map_tensors
 from claimcard.models.inputs import images as pictures, non_text
 from claimcard.models.inputs.accepting import check_tokens, interface_for
 from claimcard.models.inputs.texts import tokens_of_texts
 from claimcard.models.inputs.tokens import Tokens, answers_after, differing_spans, special_ids, unpadded
-from claimcard.models.inputs.truncation import settings_restored
 from claimcard.models.inputs.whole_numbers import Casts, cast, choose_casts
+from claimcard.models.interface import Interface
+from claimcard.models.predictors.pipelines import settings_restored
 
 
 class Prepared:
@@ -187,7 +191,7 @@ class Prepared:
         """Each row's tokens, or None if the inputs have none that we can know."""
         inputs = self.inputs
         preprocess = self.interface.preprocess
-        if inputs.kind == "image and text" and pictures.is_processor(preprocess):
+        if inputs.kind == "image and text" and is_processor(preprocess):
             tokens_of = self.images_with_texts.tokens
             with settings_restored(self.interface.load_tokenizer()):
                 return [tokens_of(inputs.items[row], self._given_answers(row)) for row in range(len(inputs))]
@@ -201,12 +205,15 @@ class Prepared:
         if ids is None or ids.ndim != 2:
             return None
         rows = range(len(inputs))
-        return [unpadded(cast(inputs.items[row], self._casts), self._alone(self._given_answers(row))) for row in rows]
+        return [
+            unpadded(cast(as_tensors(inputs.items[row]), self._casts), self._alone(self._given_answers(row)))
+            for row in rows
+        ]
 
     def _number_shapes(self) -> Indices:
         """`[rows]`: a number for each row, the same for rows that can share a batch."""
         # One tensor's rows are alike, and a user's `preprocess` makes its own batches.
-        if self.tokens is None and (isinstance(self.inputs.items, Tensor) or self.interface.preprocess is not None):
+        if self.tokens is None and (is_array(self.inputs.items) or self.interface.preprocess is not None):
             return np.zeros(len(self), dtype=np.intp)
         numbers: dict[Hashable, int] = {}
         shapes = np.empty(len(self), dtype=np.intp)
@@ -235,7 +242,9 @@ class Prepared:
 
     def prepare(self, rows: Indices) -> Any:
         taken, preprocess = self.inputs.batch(rows), self.interface.preprocess
-        if self.inputs.kind == "image and text":
+        if self.inputs.kind in ("tensor", "dict"):
+            taken = as_tensors(taken)
+        elif self.inputs.kind == "image and text":
             taken = [(open_image(image), text) for image, text in taken]
         given = f"It gets a batch of {self.inputs.kind} inputs, whose sizes may differ, and returns the model's input."
         with blamed_on_the_user("preprocess failed", given):

@@ -9,7 +9,7 @@ from torch import nn
 
 from claimcard.core.errors import InputError
 from claimcard.models import huggingface
-from claimcard.models.calling import Interface
+from claimcard.models.interface import Interface
 
 TEXT = "The quick brown fox jumps over the lazy dog"
 

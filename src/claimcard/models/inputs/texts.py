@@ -8,10 +8,10 @@ from typing import Any
 from claimcard.core.errors import InputError
 from claimcard.data.marks import Marks, answers_to
 from claimcard.data.rows import Rows
-from claimcard.models.calling import Interface
 from claimcard.models.inputs.chat import ChatTemplate
 from claimcard.models.inputs.tokens import Tokens, answers_after, tokenize
 from claimcard.models.inputs.truncation import Truncation, truncated, truncation_of
+from claimcard.models.interface import Interface
 
 
 def tokens_of_texts(interface: Interface, inputs: Rows, continued: bool, has_decoder: bool) -> list[Tokens]:

@@ -1,7 +1,6 @@
 """Truncating texts as the deployment does. The tokenizer does the cutting, on its own side and by its own strategy."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,8 @@ from torch import nn
 
 from claimcard.core.errors import InputError, first_line
 from claimcard.models import huggingface
-from claimcard.models.calling import Interface
 from claimcard.models.inputs.non_text import virtual_tokens
+from claimcard.models.interface import Interface
 
 USUAL_STRATEGY = "longest_first"
 
@@ -71,18 +70,3 @@ def truncated(encode: Callable[..., Any], truncation: Truncation | None, is_pair
 
 def _length(encoding: Any) -> int:
     return int(np.shape(encoding["input_ids"])[-1])
-
-
-@contextmanager
-def settings_restored(tokenizer: Any) -> Iterator[None]:
-    """A call of a fast tokenizer overwrites its backend's truncation and padding, which `save_pretrained` writes."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None:
-        yield
-        return
-    truncation, padding = backend.truncation, backend.padding
-    try:
-        yield
-    finally:
-        backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
-        backend.enable_padding(**padding) if padding else backend.no_padding()

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from claimcard.core.blame import out_of_memory
 from claimcard.core.layout import first_tensor
-from claimcard.models.calling import out_of_memory
 
 # The type that each tensor of a dict is cast to. A lone tensor has the key None.
 Casts: TypeAlias = dict[str | None, torch.dtype]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from claimcard.core.blame import blamed_on_the_user
 from claimcard.models.borrowing import borrowed, placement
-from claimcard.models.calling import blamed_on_the_user
 from claimcard.models.results import logits_of, marked
 
 TOKENS = 8

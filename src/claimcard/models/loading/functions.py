@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from claimcard.core.blame import blamed_on_the_user
 from claimcard.core.errors import InputError, suggestion
-from claimcard.models.calling import blamed_on_the_user
 
 
 def load_function(source: str) -> Callable[..., Any]:
@@ -29,3 +29,11 @@ def load_function(source: str) -> Callable[..., Any]:
         known = [key for key, value in vars(script).items() if getattr(value, "__module__", None) == spec.name]
         raise InputError(f"{file!r} has no function {name!r}. {suggestion(name, known)}")
     return function
+
+
+def model_from_function(source: str) -> tuple[Any, ...]:
+    """What the function returns: the model, and then its tokenizer if the function gives one."""
+    function = load_function(source)
+    with blamed_on_the_user(f"Calling {source} failed", "It must take no arguments. Call it alone to see where."):
+        made = function()
+    return made if isinstance(made, tuple) and made else (made,)

@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from claimcard.core.errors import InputError
-from claimcard.models.calling import Interface
 from claimcard.models.huggingface import has_companion, origins_of, vocabulary_size
-from claimcard.models.inputs.images import is_processor
+from claimcard.models.interface import Interface, is_processor
 
 
 def interface_of_sibling(first: Interface, other: Interface, name: str) -> Interface:

@@ -1,13 +1,13 @@
 """The adapters for transformers pipelines and sentence-transformers CrossEncoders, which prepare their own inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from claimcard.core.arrays import Flags
 from claimcard.data.images import open_image
-from claimcard.models.inputs.truncation import settings_restored
 from claimcard.models.predictors.adapter import Adapter
 from claimcard.models.scores import Scores, inferred_kind, scores_of
 
@@ -134,3 +134,18 @@ def pipeline_adapter(model: Any) -> Adapter | None:
     if any(("transformers", name) in kinds for name in CLASSIFIERS):
         return PipelineAdapter(model)
     return Adapter(model) if ("transformers", "Pipeline") in kinds else None
+
+
+@contextmanager
+def settings_restored(tokenizer: Any) -> Iterator[None]:
+    """A call of a fast tokenizer overwrites its backend's truncation and padding, which `save_pretrained` writes."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        yield
+        return
+    truncation, padding = backend.truncation, backend.padding
+    try:
+        yield
+    finally:
+        backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
+        backend.enable_padding(**padding) if padding else backend.no_padding()

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from torch import nn
-
+from claimcard.core.arrays import is_torch
 from claimcard.core.errors import InputError
 from claimcard.models.predictors.adapter import Adapter
 from claimcard.models.predictors.boosters import booster_adapter
@@ -11,18 +10,17 @@ from claimcard.models.predictors.estimators import METHODS, EstimatorAdapter
 from claimcard.models.predictors.pipelines import pipeline_adapter
 
 
-class Predictor(nn.Module):
-    """Stands where a `Subject` keeps its module. It has no layers and no weights, and is never traced."""
+class Predictor:
+    """A model that can only be called. A `Subject` holds it in place of a PyTorch module."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
         self.adapter = adapter_for(model)
         self.name = self.adapter.name
 
 
 def is_network(model: Any) -> bool:
     """A CrossEncoder is a module too, but is deployed through its `predict`."""
-    return isinstance(model, nn.Module) and pipeline_adapter(model) is None
+    return is_torch(model, "torch.nn.Module") and pipeline_adapter(model) is None
 
 
 def adapter_for(model: Any) -> Adapter:

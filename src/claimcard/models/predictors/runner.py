@@ -1,34 +1,24 @@
 """Running a predictor on its inputs, and what is known of it afterwards."""
 
 import hashlib
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.edits import Run
+from claimcard.core.arrays import Flags, Floats, Indices, is_tensor, to_numpy, without_gradients
+from claimcard.core.blame import blamed_on_the_user
 from claimcard.core.errors import InputError
 from claimcard.core.prediction import Prediction
-from claimcard.core.site import Site
 from claimcard.data.rows import Rows
-from claimcard.models.calling import Interface, blamed_on_the_user
+from claimcard.models.interface import Interface, OnWorkers
 from claimcard.models.predictors.adapter import Adapter
 from claimcard.models.predictors.predictor import Predictor
-from claimcard.models.runner import Captured
-from claimcard.models.running.shares import OnWorkers
 from claimcard.models.scores import Scores, scores_of
 
 ROWS_IN_A_BATCH = {"table": 16384, "tensor": 4096}
 OTHERS_IN_A_BATCH = 64  # Texts and images, which may take a large network behind the function.
-NO_INSIDE = (
-    "This model can only be called, so it has no sites to capture, edit, scan or probe. cc.audit(model, examples) "
-    "judges it by its outputs. For anything else, pass a PyTorch module."
-)
 
 
 class Called(NamedTuple):
@@ -106,7 +96,7 @@ def _in_order(scores: Scores, names: list[str] | None) -> Floats:
 
 def _call(rows: Rows, decides: bool, interface: Interface) -> _Part:
     adapter = adapter_of(interface)
-    with torch.no_grad():
+    with without_gradients():  # A function may call a network.
         batch, given = _batch(interface, rows)
         with blamed_on_the_user("The model failed on these inputs", given):
             result = adapter.call(batch)
@@ -127,8 +117,8 @@ def _call(rows: Rows, decides: bool, interface: Interface) -> _Part:
 def _batch(interface: Interface, rows: Rows) -> tuple[Any, str]:
     """What the model is given, and a sentence that describes it for an error."""
     batch = rows.batch(rows.rows)
-    if isinstance(batch, Tensor) and (rows.was_array or adapter_of(interface).takes_numpy):
-        batch = batch.cpu().numpy()
+    if is_tensor(batch) and adapter_of(interface).takes_numpy:
+        batch = to_numpy(batch)
     given = f"It is given a whole batch at once, as a {type(batch).__name__}."
     if rows.kind == "table" and rows.names:
         given = f"It is given a {type(batch).__name__} of the columns {rows.items.names!r:.300}. "
@@ -140,7 +130,7 @@ def _batch(interface: Interface, rows: Rows) -> tuple[Any, str]:
 
 
 class PredictorRunner:
-    """A `Runner` without sites. It calls the predictor once on all its inputs, and answers from that.
+    """An `OutputRunner` that calls the predictor once on all its inputs, and keeps the result.
 
     Attributes:
         declared: The kind of output that the user declared, if they did.
@@ -158,18 +148,11 @@ class PredictorRunner:
         self.declared = declared
         self._workers = workers
 
-    def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
-        if vocabulary or any(runs):
-            raise InputError(NO_INSIDE)
-        return torch.from_numpy(self.called.scores.values[rows]).expand(len(runs), -1, -1)
+    def outputs(self, rows: Indices) -> Floats:
+        return self.called.scores.values[rows]
 
-    def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
-        if sites:
-            raise InputError(NO_INSIDE)
-        return Captured(lambda: self.run([under], rows)[0], {})
-
-    def predict(self, inputs: Rows) -> Tensor:
-        return torch.from_numpy(predict(self.interface, inputs, inputs.rows, decides=False).scores.values)
+    def predict(self, inputs: Rows) -> Floats:
+        return predict(self.interface, inputs, inputs.rows, decides=False).scores.values
 
     def own_decisions(self, rows: Indices) -> Flags | None:
         decisions = self.called.decisions

@@ -10,12 +10,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from claimcard.core.arrays import Indices
+from claimcard.core.blame import blamed_on_the_user
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError
 from claimcard.data.conversations import is_conversation
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
-from claimcard.models.calling import blamed_on_the_user
 from claimcard.models.huggingface import is_causal_lm
 from claimcard.models.inputs.batching import in_equal_parts
 from claimcard.models.inputs.encoding import Encoded

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from claimcard.core import progress
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Indices, to_numpy
+from claimcard.core.blame import out_of_memory
 from claimcard.core.edits import Run, contents
 from claimcard.core.errors import InputError
 from claimcard.core.journal import key_of
-from claimcard.models.calling import Interface, out_of_memory
 from claimcard.models.gradients import NoGradientError
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.inputs.truncation import token_limit
@@ -23,7 +23,6 @@ from claimcard.models.running.generation_edits import Lineup
 from claimcard.models.running.session import Session
 
 ENGINE = "generation"
-USUAL_SAMPLES = 4
 # The settings of a generation config that narrow what is sampled, in the order in which transformers applies them.
 WARPERS = {
     "top_h": "TopHLogitsWarper",
@@ -34,12 +33,6 @@ WARPERS = {
     "epsilon_cutoff": "EpsilonLogitsWarper",
     "eta_cutoff": "EtaLogitsWarper",
 }
-
-
-def samples_of(interface: Interface) -> int:
-    """How many replies an experiment asks for, to each input."""
-    # A second sample is needed to tell the concept's effect from chance.
-    return max(interface.samples or USUAL_SAMPLES, 2) if interface.temperature else 1
 
 
 def session_for(encoded: Encoded) -> Session:
@@ -97,11 +90,11 @@ class ReplySession(Session):
             # The tokens are kept and not their scores, so that another judge reuses them.
             key = key_of([request, lineup.items])
             if self.journal and (kept := self.journal.get(key)):
-                tokens = kept[0]
+                tokens = torch.from_numpy(kept[0])
             else:
                 tokens = self._tokens(run, rows, lineup)
                 if self.journal:
-                    self.journal.put(key, tokens.contiguous(), None)
+                    self.journal.put(key, to_numpy(tokens), None)
             made = replies_of(self.encoded, lineup.rows[0], tokens, partial(setting, self.encoded, self._options))
             found |= dict(zip(lineup.items.tolist(), made, strict=True))
             report(len(found) / len(rows))

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Indices, to_floats
+from claimcard.core.arrays import Flags, Indices, to_floats, to_numpy
+from claimcard.core.blame import blamed_on_the_user, out_of_memory
 from claimcard.core.edits import Read, Run, contents
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
@@ -25,7 +26,7 @@ from claimcard.core.outputs import NonAnswer
 from claimcard.core.site import Site, check_position
 from claimcard.core.version import __version__
 from claimcard.models.borrowing import fingerprint
-from claimcard.models.calling import blamed_on_the_model, blamed_on_the_user, map_tensors, out_of_memory
+from claimcard.models.calling import blamed_on_the_model, map_tensors
 from claimcard.models.inputs.batching import in_equal_parts
 from claimcard.models.inputs.encoding import Encoded
 from claimcard.models.running.capturing import States
@@ -242,7 +243,7 @@ class Session:
             if not kept:
                 return False
             scores, history = kept
-            table.fill(range(len(runs)), items, scores)
+            table.fill(range(len(runs)), items, torch.from_numpy(scores))
             progress.advance(table.share_filled)
             self.engine.adopt(history)
             return True
@@ -250,7 +251,8 @@ class Session:
         for binding in self._bindings(runs, rows, is_done=recall):
             self._within_memory(compute, binding)
             if journal:
-                journal.put(key_of([request, binding.items]), table.scores[:, binding.items], self.engine.history)
+                finished = to_numpy(table.scores[:, binding.items])
+                journal.put(key_of([request, binding.items]), finished, self.engine.history)
         return table.scores
 
     def check(self, runs: Sequence[Run], rows: int) -> None:

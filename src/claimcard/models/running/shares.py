@@ -4,10 +4,10 @@ The batches are cut here, as they would be for a local pass, and sent out a few 
 worker holds only the model, each row meets the same arithmetic wherever it runs, and a lost share can be sent again.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -18,8 +18,8 @@ from claimcard.core.outputs import NonAnswer
 from claimcard.core.site import Site
 from claimcard.data.rows import Rows
 from claimcard.models.borrowing import borrowed
-from claimcard.models.calling import Interface
 from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.interface import Interface, OnWorkers, Work
 from claimcard.models.running.capturing import States
 from claimcard.models.running.endings import Reply
 from claimcard.models.running.generation import lineups
@@ -27,9 +27,6 @@ from claimcard.models.running.replies import ReplySession
 from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.running.session import Session
 
-# A piece of work is a function of a worker's own model. The results come back in the order of the pieces.
-Work: TypeAlias = Callable[[Interface], Any]
-OnWorkers: TypeAlias = Callable[[Iterable[Work]], Iterable[Any]]
 FEWEST_SHARES = 8
 MOST_BATCHES = 32  # In one share.
 

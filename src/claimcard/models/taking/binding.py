@@ -15,8 +15,7 @@ from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
 from claimcard.data.sources import Source
 from claimcard.data.tables import Table
-from claimcard.models.calling import Interface
-from claimcard.models.predictors.predictor import Predictor
+from claimcard.models.interface import Interface
 from claimcard.models.taking.forms import (
     Form,
     declared_form,
@@ -47,6 +46,14 @@ def as_taken(interface: Interface, inputs: Rows) -> Rows:
     return replace(binding.form.rows(binding.source, declaring(interface)), notes=tuple(binding.notes))
 
 
+def inputs_and_pairs(interface: Interface, inputs: Any) -> tuple[Rows, Indices | None]:
+    """Inputs or `Examples` in the form that this model takes, with each row's pair if they have any."""
+    if not isinstance(inputs, Examples):
+        return as_taken(interface, Rows.of(inputs)), None
+    examples = taken_by(interface, inputs)
+    return examples.inputs, examples.pair.codes if examples.pair else None
+
+
 def taken_by(interface: Interface, examples: Examples) -> Examples:
     pair = examples.pair.codes if examples.pair else None
     binding = _binding(interface, examples.inputs, examples.concept_columns, pair)
@@ -74,7 +81,7 @@ def _binding(
             with_declared_readings(Source.of(numbers), Form(), adapter, partial(_is_concept, numbers, (), pair))
         return None
     source = inputs.source or Source.of(inputs.items)
-    is_predictor = isinstance(interface.module, Predictor)
+    is_predictor = interface.is_predictor
     if not (is_predictor or interface.preprocess):
         if source.text_problem and interface.reads_text():
             raise source.text_problem

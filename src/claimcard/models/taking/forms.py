@@ -11,18 +11,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core import torch_modules
+from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import fold
 from claimcard.data.rows import Rows
 from claimcard.data.sources import Source
 from claimcard.data.tables import LARGEST_EXACT_FLOAT, RESTARTING, PandasTable, SparseTable, Table
-from claimcard.models.borrowing import borrowed
-from claimcard.models.calling import Interface
-from claimcard.models.inputs.encoding import Encoded
+from claimcard.models.interface import Interface
 from claimcard.models.predictors.adapter import Adapter
 from claimcard.models.predictors.estimators import EstimatorAdapter
-from claimcard.models.predictors.predictor import Predictor
 from claimcard.models.predictors.runner import predict, spread_rows
 
 TRIED_ROWS = 32
@@ -81,7 +79,7 @@ def declaring(interface: Interface) -> Adapter | None:
     if interface.preprocess:
         owner = getattr(interface.preprocess, "__self__", None)
         return EstimatorAdapter(owner, "transform") if hasattr(owner, "feature_names_in_") else None
-    return interface.module.adapter if isinstance(interface.module, Predictor) else None
+    return interface.module.adapter if interface.is_predictor else None
 
 
 def declared_form(source: Source, adapter: Adapter) -> Form:
@@ -204,7 +202,7 @@ def _variants(interface: Interface, source: Source, form: Form) -> Iterator[Form
                 yield replace(spelled, readings=readings | dict(form.readings), renumbers=renumbers)
     if source.table.has_names and not isinstance(source.table, PandasTable):
         yield replace(form, container="pandas")
-    if not isinstance(interface.module, Predictor):
+    if not interface.is_predictor:
         yield replace(form, container="numbers")
 
 
@@ -297,15 +295,9 @@ def outputs_on(interface: Interface, inputs: Rows, rows: Indices | None = None) 
     """The model's scores on some rows, by default a few."""
     size = interface.batch_size or MOST_IN_A_BATCH
     rows = spread_rows(len(inputs), min(size, TRIED_ROWS)) if rows is None else rows
-    if isinstance(interface.module, Predictor):
+    if interface.is_predictor:
         return predict(interface, inputs, rows, decides=False).scores.values
-    with borrowed(interface.module):
-        encoded = Encoded(interface, inputs.take(rows))
-        places = np.arange(len(rows))
-        calls = [encoded.calls(places[start : start + size])[0] for start in range(0, len(rows), size)]
-        return np.concatenate(
-            [to_floats(call.scores(call.forward(interface.module), interface.score)) for call in calls]
-        )
+    return torch_modules.network.trial_outputs(interface, inputs.take(rows), size)
 
 
 def agree(first: Floats, second: Floats) -> bool:

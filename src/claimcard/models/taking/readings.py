@@ -17,7 +17,7 @@ from claimcard.data.numbers import value_key
 from claimcard.data.rows import Rows
 from claimcard.data.sources import Source
 from claimcard.data.tables import PandasTable
-from claimcard.models.calling import Interface
+from claimcard.models.interface import Interface
 from claimcard.models.predictors.adapter import Adapter
 from claimcard.models.taking.forms import Form, declaring, other_spellings
 from claimcard.models.taking.trials import FEWEST_COMPARED, Trial, compared_rows

@@ -11,7 +11,7 @@ from claimcard.core.errors import InputError
 from claimcard.data.rows import Rows
 from claimcard.data.sources import Source
 from claimcard.data.tables import PandasTable
-from claimcard.models.calling import Interface
+from claimcard.models.interface import Interface
 from claimcard.models.taking.forms import Form, agree, declaring, has_row_numbers, outputs_on
 
 FEWEST_COMPARED, MOST_COMPARED = 256, 2048

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from claimcard.core.blame import out_of_memory
 from claimcard.core.errors import InputError, NoisyModelError
 from claimcard.core.layout import first_tensor
 from claimcard.data.dicts import joined_keys
-from claimcard.models.calling import Call, blamed_on_the_model, map_tensors, out_of_memory
+from claimcard.models.calling import Call, blamed_on_the_model, map_tensors
 from claimcard.models.devices import free_bytes
 from claimcard.models.huggingface import vocabulary_size
 from claimcard.models.inputs.encoding import Encoded

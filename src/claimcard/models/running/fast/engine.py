@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.arrays import Indices
+from claimcard.core.blame import out_of_memory
 from claimcard.core.edits import Run
 from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.core.site import Site
-from claimcard.models.calling import out_of_memory
 from claimcard.models.overrides import overriding
 from claimcard.models.running.editing import Binding, by_form
 from claimcard.models.running.fast.agreement import Agreement, loud
