@@ -15,7 +15,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) -c constraints.txt -e .
+	$(PIP) -c constraints.txt -e ".[torch]"
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
@@ -59,7 +59,7 @@ verify: $(VENV)/.dev .venv-lens/.installed
 # The peers need an older transformers, so they get an environment of their own.
 .venv-peers/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet --no-compile $$(grep ^torch== constraints.txt) -e . \
+	.venv-peers/bin/python -m pip install --quiet --no-compile $$(grep ^torch== constraints.txt) -e ".[torch]" \
 		transformer-lens==4.5.0 nnsight==0.8.1 pyvene==0.1.8 \
 		ckatorch==1.0.3 repsim==0.1.5 cvxopt==1.3.3 scikit-dimension==0.5.0
 	touch $@
@@ -74,3 +74,4 @@ bench: install .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/geometry.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/pairs.py
+	$(BIN)/python benchmarks/startup.py

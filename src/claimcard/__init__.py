@@ -1,4 +1,4 @@
-"""Tell whether a PyTorch model uses a concept or merely encodes it, and write down what may be claimed.
+"""Tell whether a model uses a concept or merely encodes it, and write down what may be claimed.
 
 The names here are the public interface. Each is imported on first use, so that only the names that need
 PyTorch import it. Without PyTorch, calling one of those raises an `InputError` with the install command.

@@ -1,6 +1,5 @@
 """Of very many examples, the swap in the input takes all, and the sites a sample. No states are kept for the rest."""
 
-from claimcard.measure.observed import Observed
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from claimcard.core.arrays import Indices
 from claimcard.core.stats import codes
 from claimcard.data.examples import Examples
 from claimcard.data.order import part_of
+from claimcard.measure.observed import Observed
 from claimcard.measure.states import ObservedStates
 from claimcard.verdict.swap import decide_swap, using_group
 

@@ -59,7 +59,7 @@ def _claimcard(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Tell whether a PyTorch model uses a concept or merely encodes it."""
+    """Tell whether a model uses a concept or merely encodes it."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,6 +1,5 @@
 """Refusing inputs that a model cannot take, and choosing what prepares the others."""
 
-from claimcard.models.interface import is_processor
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from claimcard.models import huggingface
 from claimcard.models.inputs import images as pictures
 from claimcard.models.inputs.tokens import Tokens
 from claimcard.models.inputs.truncation import token_limit
-from claimcard.models.interface import Interface
+from claimcard.models.interface import Interface, is_processor
 
 # The arguments through which a Hugging Face model takes each kind of input.
 ARGUMENTS = {

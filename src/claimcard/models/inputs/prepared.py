@@ -1,6 +1,5 @@
 """Inputs as one model takes them: each row's tokens, answers and shape. Rows are kept unpadded."""
 
-from claimcard.models.interface import is_processor
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -29,7 +28,7 @@ from claimcard.models.inputs.accepting import check_tokens, interface_for
 from claimcard.models.inputs.texts import tokens_of_texts
 from claimcard.models.inputs.tokens import Tokens, answers_after, differing_spans, special_ids, unpadded
 from claimcard.models.inputs.whole_numbers import Casts, cast, choose_casts
-from claimcard.models.interface import Interface
+from claimcard.models.interface import Interface, is_processor
 from claimcard.models.predictors.pipelines import settings_restored
 
 
