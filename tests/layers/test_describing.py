@@ -48,7 +48,7 @@ def test_a_constant_layer_gets_a_note_and_no_figure():
 
 def test_a_missing_extra_names_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "umap", None)
-    with pytest.raises(cc.InputError, match=r"pip install 'claimcard\[umap\]'"):
+    with pytest.raises(cc.InputError, match=r'pip install "claimcard\[umap\]"'):
         cc.view(layers(), CONCEPT, methods=["umap"])
 
 

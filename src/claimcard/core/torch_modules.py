@@ -5,6 +5,7 @@ that raises an `InputError` with the install command.
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -20,23 +21,28 @@ if TYPE_CHECKING:
     from claimcard.core import subspace
     from claimcard.core.edits import Edit
     from claimcard.core.subspace import Subspace
-    from claimcard.models import network, sessions
-    from claimcard.models.loading import networks as loading
+    from claimcard.models import network, network_setup, sessions
 
     # The classes are for annotations only.
     __all__ = ["Edit", "Subspace", "Tensor"]
-    __all__ += ["loading", "network", "request", "safetensors", "sessions", "site_audit", "subspace", "torch"]
+    __all__ += ["network", "network_setup", "request", "safetensors", "sessions", "site_audit", "subspace", "torch"]
 
 MODULES = {
     "torch": "torch",  # For inputs that the user gave as tensors.
     "safetensors": "safetensors.torch",
-    "loading": "claimcard.models.loading.networks",  # Loading and setting up a network.
+    "network_setup": "claimcard.models.network_setup",  # Loading and setting up a network.
     "network": "claimcard.models.network",  # A network's outputs, without edits.
     "sessions": "claimcard.models.sessions",  # Activations, edits and generation.
     "site_audit": "claimcard.auditing.site_audit",  # The steps of an audit inside a network.
     "request": "claimcard.candidates.request",  # The files of candidate subspaces.
     "subspace": "claimcard.core.subspace",  # The subspace that a result stores.
 }
+
+
+def is_installed() -> bool:
+    """Whether PyTorch can be imported. This does not import it."""
+    return find_spec("torch") is not None
+
 
 if not TYPE_CHECKING:  # A type checker would accept any name if it saw this function.
 

@@ -7,6 +7,7 @@ input to make that partner, and whatever makes the pairs less trustworthy is cou
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from claimcard.core import torch_modules
 from claimcard.core.blame import place_of
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.record import Value
@@ -73,6 +75,7 @@ def make_pairs(
         change: A `WordSwap`, an `ImageChange`, a `ColumnSwap`, or any function from one input to its counterpart. A
             list of `ColumnSwap` gives every combination of their values. A function gets a row of a tensor as a tensor,
             a row of an array or of a table of numbers as a NumPy array, and a row of any other table as a `Series`.
+            If a function fails on a NumPy array and PyTorch is installed, it is called again with a tensor.
         placebo: The same, for an incidental detail. Its effect is measured as noise.
         values: What to call the two concept values: before the change, and after it.
         label: Each input's task label, which both members of its pair get.
@@ -269,7 +272,7 @@ def value_names(change: Change) -> tuple[str, str]:
 
 def _applied(change: Change, item: Any, row: int) -> Any:
     try:
-        changed = change(copy.deepcopy(item))  # The user's function may work in place.
+        changed = _called_on_a_copy(change, item)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -281,6 +284,17 @@ def _applied(change: Change, item: Any, row: int) -> Any:
     if changed is None:
         raise InputError(f"The change returned nothing for input {row}. Return the changed input, or the same one.")
     return changed
+
+
+def _called_on_a_copy(change: Change, item: Any) -> Any:
+    """The user's function may work in place, and may be written for tensors although the inputs are arrays."""
+    try:
+        return change(copy.deepcopy(item))
+    except (AttributeError, TypeError):
+        if isinstance(item, np.ndarray) and torch_modules.is_installed():
+            with suppress(Exception):  # The error to report is the one for the type that the user gave.
+                return change(torch_modules.torch.tensor(item))
+        raise
 
 
 def is_same(first: Any, second: Any) -> bool:

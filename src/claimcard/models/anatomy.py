@@ -105,8 +105,8 @@ class Anatomy:
                 how += ", although the model's generation config samples. To sample, give a temperature"
             if interface.temperature:
                 how = (
-                    f"at temperature {interface.temperature:g}, {interface.replies_per_input} times for each input and with "
-                    "the same random numbers within a pair. Effects are those on the expected score"
+                    f"at temperature {interface.temperature:g}, {interface.replies_per_input} times for each input "
+                    "and with the same random numbers within a pair. Effects are those on the expected score"
                 )
             yield (
                 f"The output is the score that the judge {interface.judge.name!r} gives a reply, so this card is about "

@@ -4,7 +4,7 @@
 |---|---|
 | Validating the settings | `settings.py` |
 | Calling a predictor | `predictors/runner.py` |
-| Loading and setting up a network | `loading/networks.py` |
+| Loading and setting up a network | `network_setup.py` |
 | Activations, edits and generation | `sessions.py` |
 """
 
@@ -114,9 +114,9 @@ class Subject:
             self.name: str = module.name
             self.output = output
         else:
-            self.interface = torch_modules.loading.set_up(self.interface, judge)
-            self.name = torch_modules.loading.name_of(self.module)
-            self.output = output or torch_modules.loading.assumed_output(self.interface)
+            self.interface = torch_modules.network_setup.set_up(self.interface, judge)
+            self.name = torch_modules.network_setup.name_of(self.module)
+            self.output = output or torch_modules.network_setup.assumed_output(self.interface)
 
     @classmethod
     def load(
@@ -156,13 +156,13 @@ class Subject:
         source = fspath(source)
         if not names_a_function(source):
             subject = cls(
-                torch_modules.loading.pretrained(source, device, dtype, revision, trust_remote_code), **options
+                torch_modules.network_setup.pretrained(source, device, dtype, revision, trust_remote_code), **options
             )
         else:
             model, *rest = model_from_function(source)
             subject = model.configured(**options) if isinstance(model, Subject) else cls(model, *rest, **options)
             if not subject.is_predictor:
-                torch_modules.loading.place(subject.module, device, dtype)
+                torch_modules.network_setup.place(subject.module, device, dtype)
             elif dtype or device not in (None, "cpu"):
                 raise InputError(f"{source} gives no PyTorch module, so it has no device or dtype. Leave them out.")
 
@@ -228,7 +228,7 @@ class Subject:
         if isinstance(model, Subject):
             return model
         _check_is_a_network(self)
-        return torch_modules.loading.sibling(self, model)
+        return torch_modules.network_setup.sibling(self, model)
 
     @property
     def module(self) -> Any:
@@ -326,7 +326,7 @@ class Subject:
             inputs: `Examples`, or any form of inputs that it takes.
 
         Returns:
-            The outputs, `[n, outputs]`: a network's as the tensor that `run` gives, and a predictor's as a NumPy array.
+            The outputs, `[n, outputs]`, as `run` gives them: a tensor, or a NumPy array if PyTorch is not installed.
 
         Raises:
             InputError: If the model fails on the inputs, or its scores cannot be found in what it returns.
@@ -337,7 +337,8 @@ class Subject:
         """
         if self.is_predictor:
             taken, _ = inputs_and_pairs(self.interface, inputs)
-            return PredictorRunner(self.interface, taken, self.output).predict(taken)
+            scores = PredictorRunner(self.interface, taken, self.output).predict(taken)
+            return torch_modules.torch.from_numpy(scores) if torch_modules.is_installed() else scores
         return self.run(inputs, [()])[0]
 
     def generate(

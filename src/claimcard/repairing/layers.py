@@ -68,7 +68,6 @@ def copy_of(subject: Subject) -> Subject:
             f"The model cannot be copied ({first_line(error)}). Load it afresh, and repair that."
         ) from error
     other = copy.copy(subject)
-    other.module = twin
     other.interface = replace(subject.interface, module=twin, cache=None)
     return other
 
