@@ -41,7 +41,10 @@ MODULES = {
 
 def is_installed() -> bool:
     """Whether PyTorch can be imported. This does not import it."""
-    return find_spec("torch") is not None
+    try:
+        return find_spec("torch") is not None
+    except ImportError:  # An import hook may refuse the name.
+        return False
 
 
 if not TYPE_CHECKING:  # A type checker would accept any name if it saw this function.

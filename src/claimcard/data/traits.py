@@ -59,7 +59,7 @@ def _conditions(column: Any, members: Flags) -> Iterator[Trait]:
         yield from _cuts(str(column.name), values, members)
 
 
-def word_counts(texts: Rows) -> Floats | None:
+def word_counts(texts: "Rows") -> Floats | None:
     """`[rows, words]`: which of the commonest words each text has. None if they have no words."""
     from sklearn.feature_extraction.text import CountVectorizer
 
