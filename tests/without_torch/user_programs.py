@@ -76,7 +76,6 @@ def text_model():
 
 
 def image_model():
-    """The logit rises by 20 times any change of brightness."""
     return with_logit(lambda images: 20 * images.mean((1, 2, 3)) - 10)
 
 
@@ -134,6 +133,18 @@ def library():
     return results | {"difference": str(difference), "coefficient": linear.coef_[0, 2]}
 
 
+def stored():
+    """Open and display the cards and results of earlier releases, including those of networks."""
+    import claimcard as cc
+
+    formats = Path(__file__).parents[1] / "formats"
+    cards = {path.name: cc.load(path) for path in [*formats.glob("card-*.json"), formats / "beside-2"]}
+    results = [cc.load_result(path) for path in formats.glob("results-*/*.json")]
+    assert all(map(str, [*cards.values(), *results]))
+    cards["beside-2"].save("copy")
+    return {name: card.verdict.value for name, card in cards.items()} | {"results": len(results)}
+
+
 def run_command(line):
     from claimcard.cli.main import main
 
@@ -146,7 +157,9 @@ def run_command(line):
 
 def write_files():
     people().to_csv("people.csv", index=False)
-    Path("texts.csv").write_text("\n".join(["text", *sentences()]))
+    rows = (f"{text},{text.split()[3]},{number // 2}" for number, text in enumerate(sentences()))
+    Path("texts.csv").write_text("\n".join(["text,who,pair", *rows]))
+    Path("sentences.csv").write_text("\n".join(["text", *sentences()[::2]]))
     Path("suite.toml").write_text(SUITE)
     Path(HERE).write_text(Path(__file__).read_text())
 
@@ -156,7 +169,7 @@ def command():
     table = "pairs.csv --concept=sex --pair=pair --label=paid"
     lines = {
         "table pairs": "pairs people.csv --column=sex --out=pairs.csv",
-        "text pairs": "pairs texts.csv --swap=he=she --out=texts.parquet",
+        "text pairs": "pairs sentences.csv --swap=he=she --out=texts.parquet",
         "failed gate": f"audit {HERE}:biased {table} --fail-if=used --out=biased --junit=junit.xml --markdown=ci.md",
         "passed gate": f"audit {HERE}:fair {table} --fail-if=used --out=fair --csv",
         "unpaired": f"audit {HERE}:biased people.csv --concept=sex --label=paid --out=unpaired",
@@ -198,7 +211,7 @@ def refusals():
     data = "people.csv --concept=sex --input=age --input=hours"
     lines = [f"{name} {model} {data}" for name in ("audit", "scan", "view") for model in ("folder", "network.py:build")]
     lines += [f"{start} texts.csv --input=text" for start in ("screen folder", "compare folder folder")]
-    lines += ["repair folder texts.csv --input=text"]
+    lines += ["repair folder texts.csv --input=text --concept=who --pair=pair"]
     lines += ["sites folder", "geometry folder words.txt", "demo", "lab", "calibrate"]
     return {
         "calls": {name: messages.get(name) for name in calls},
