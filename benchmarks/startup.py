@@ -29,17 +29,8 @@ def build():
 """
 BARE = ["-c", "import matplotlib.pyplot, model; model.build()"]
 PAIRS = ["-m", "claimcard", "pairs", "people.csv", "--column=sex", "--out=pairs.csv"]
-AUDIT = [
-    "-m",
-    "claimcard",
-    "audit",
-    "model.py:build",
-    "pairs.csv",
-    "--concept=sex",
-    "--pair=pair",
-    "--label=paid",
-    "--fail-if=used",
-]
+ROLES = ["--concept=sex", "--pair=pair", "--label=paid"]
+AUDIT = ["-m", "claimcard", "audit", "model.py:build", "pairs.csv", *ROLES, "--fail-if=used"]
 GATE_FAILED = 1
 
 
@@ -81,9 +72,7 @@ def main() -> None:
     bare, audit = np.median(rounds[1:], axis=0)  # The first round fills the caches of bytecode and fonts.
     for clock, bare_seconds, audit_seconds in zip(("wall", "CPU"), bare, audit, strict=True):
         ratio = audit_seconds / bare_seconds
-        print(
-            f"{clock:>4} time: bare script {bare_seconds:.2f} s, gated audit {audit_seconds:.2f} s, ratio {ratio:.2f}"
-        )
+        print(f"{clock:>4}: bare script {bare_seconds:.2f} s, gated audit {audit_seconds:.2f} s, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":
