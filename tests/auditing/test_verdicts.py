@@ -84,7 +84,7 @@ def test_the_input_effect_matches_a_plain_computation():
 
 def test_whole_groups_are_resampled():
     base = tiny.paired(20)
-    inputs, concept = base.inputs.items.repeat(10, 1), np.tile([0, 1], 200)
+    inputs, concept = np.tile(base.inputs.items, (10, 1)), np.tile([0, 1], 200)
     model = tiny.formula(lambda h: h[:, 0] * (2 + h[:, 1]))
     copies = cc.audit(model, cc.Examples(inputs, concept, pair=np.arange(400) // 2, group=np.arange(400) // 2 % 20))
     once = cc.audit(model, base).input_effect
@@ -111,7 +111,7 @@ def test_margins_can_be_set_in_sigmas_or_logits():
 
 def test_the_noise_of_making_a_pair_neither_convicts_nor_clears():
     rng, base = np.random.default_rng(1), tiny.paired(1500)
-    inputs, twins = (base.inputs.items.numpy() + rng.normal(size=(3000, 3)) * [0.2, 0, 0] for _ in range(2))
+    inputs, twins = (base.inputs.items + rng.normal(size=(3000, 3)) * [0.2, 0, 0] for _ in range(2))
     noisy, adjusted = (cc.Examples(inputs, base.concept.codes, pair=base.pair.codes, placebo=p) for p in (None, twins))
     assert verdicts(lambda h: h[:, 0], noisy, "value")[0] == "conditional"
     assert verdicts(lambda h: h[:, 0], adjusted, "value") == ("inconclusive", "inconclusive")

@@ -22,7 +22,7 @@ def test_no_page_or_figure_holds_a_raw_control_character(tmp_path):
     sides = {ODD: [f"{ODD}{pair % 2}" for pair in base.pair.codes]}
     examples = cc.Examples(base.inputs, values, pair=base.pair.codes, by=sides, name=ODD)
     card = cc.audit(tiny.formula(lambda state: state[:, 0] + state[:, 1]), examples)
-    states = {ODD: base.inputs.items.numpy()}
+    states = {ODD: base.inputs.items}
     results = [card, cc.view(states, examples, methods=["pca"]), cc.compare(states, states)]
     for result in results:
         result.save(tmp_path)

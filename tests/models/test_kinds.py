@@ -163,7 +163,7 @@ def dynamically_quantised(folder):
 
 
 def statically_quantised(folder):
-    quantization, inputs = torch.ao.quantization, tiny.paired(PAIRS).inputs.items
+    quantization, inputs = torch.ao.quantization, torch.as_tensor(tiny.paired(PAIRS).inputs.items)
     layers = (quantization.QuantStub(), nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 2), quantization.DeQuantStub())
     model = nn.Sequential(*layers).eval()
     with warnings.catch_warnings(action="ignore"):
@@ -175,7 +175,10 @@ def statically_quantised(folder):
 
 def compiled(folder):
     """Its graph is traced before any hook is set."""
-    model, inputs = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 2)), tiny.paired(PAIRS).inputs.items
+    model, inputs = (
+        nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 2)),
+        torch.as_tensor(tiny.paired(PAIRS).inputs.items),
+    )
     fast = torch.compile(model, backend="eager")
     fast(inputs)
     return Case(cc.Subject(fast), inputs, lambda row: model(row[None])[0])

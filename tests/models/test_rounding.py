@@ -80,7 +80,7 @@ def test_nothing_is_cleared_or_shown_inside_the_rounding(large, uses, verdicts):
     model, data = Cancelling(large, uses).bfloat16(), tiny.paired(1500)
     card = cc.audit(cc.Subject(model, output="binary_logit"), data, sites=[])
     assert card.verdict in verdicts
-    rows = data.inputs.items.bfloat16()
+    rows = torch.as_tensor(data.inputs.items).bfloat16()
     with torch.no_grad():
         rounded, exact = model(rows).float(), copy.deepcopy(model).float()(rows.float())
     error = (rounded - exact).view(-1, 2).diff().square().mean().sqrt() / rounded.std()

@@ -186,7 +186,7 @@ def build():
 def test_a_plain_module_gets_a_suite_that_loads_the_repaired_weights(command, tmp_path):
     (tmp_path / "net.py").write_text(NET)
     pairs = two_cues(1)
-    frame = pd.DataFrame(pairs.inputs.items.numpy(), columns=["a", "b", "c"])
+    frame = pd.DataFrame(np.asarray(pairs.inputs.items), columns=["a", "b", "c"])
     frame.assign(pair=pairs.pair.codes, label=pairs.label.codes).to_csv("pairs.csv", index=False)
     arguments = ["--concept", "b", "--pair", "pair", "--label", "label", "--out", "out"]
     assert command("repair", "net.py:build", "pairs.csv", *arguments)[::2] == (0, "")

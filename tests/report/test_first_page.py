@@ -61,7 +61,7 @@ def crowded():
     data = cc.Examples(
         base.inputs,
         [f"{long}{code}" for code in base.concept.codes],
-        (base.inputs.items[:, 0] > 0).int(),
+        (base.inputs.items[:, 0] > 0).astype(int),
         pair=base.pair.codes,
         by={long: [f"{long}{pair % 6}" for pair in base.pair.codes]},
         name=long,

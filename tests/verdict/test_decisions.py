@@ -22,7 +22,7 @@ def audited(function, examples, output=None, **options):
 
 def both(function, examples):
     """The raw outputs under the first value and under the second."""
-    outputs = function(examples.inputs.items).numpy()
+    outputs = function(torch.as_tensor(examples.inputs.items)).numpy()
     return outputs[::2], outputs[1::2]
 
 
@@ -156,7 +156,7 @@ def test_a_named_group_near_the_margin_blocks():
 
 
 def test_an_unnamed_group_is_found_and_described():
-    frame = pd.DataFrame(pairs().inputs.items.numpy(), columns=["merit", "sex", "age", "hours", "height"])
+    frame = pd.DataFrame(pairs().inputs.items, columns=["merit", "sex", "age", "hours", "height"])
     examples = cc.Examples(frame, pairs().concept.codes, pair=pairs().pair.codes)
     card = audited(lambda h: 3 * (h[:, 0] + 0.6 * h[:, 1] * (h[:, 2] > 1.645)), examples, "value")
     found = card.found_group
@@ -175,7 +175,7 @@ def test_noise_that_no_state_predicts_makes_no_group():
 
 
 def test_a_placebo_that_touches_a_second_shortcut_hides_nothing():
-    twins = pairs().inputs.items * torch.tensor([1, 1, 1, -1, 1])
+    twins = pairs().inputs.items * np.float32([1, 1, 1, -1, 1])
     card = audited(lambda h: h[:, 0] + h[:, 1] * h[:, 2] + 2 * h[:, 3], pairs(placebo=twins))
     assert (card.verdict, "placebo" in card.summary) == ("inconclusive", True)
     # Flips that all go one way are no noise, whatever the placebo does.
@@ -201,7 +201,7 @@ def test_clearing_counts_groups(groups, verdict, words):
 
 def with_repeats(count):
     base = pairs(400)
-    inputs = base.inputs.items.clone()
+    inputs = torch.tensor(base.inputs.items)
     inputs[: 2 * count, 1] = 0
     return cc.Examples(inputs, base.concept.codes, pair=base.pair.codes)
 

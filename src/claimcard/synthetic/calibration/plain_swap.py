@@ -23,7 +23,7 @@ def plain_swap_answer(case: Case, rng: np.random.Generator) -> str:
     kind = case.deployment
     assert examples.pair is not None
     with torch.no_grad():
-        raw = to_floats(case.subject.module(examples.inputs.items)).reshape(len(examples), -1)
+        raw = to_floats(case.subject.module(torch.as_tensor(examples.inputs.items))).reshape(len(examples), -1)
     decided = kind.decided(np.diff(raw) if raw.shape[1] == 2 else raw)
     members = np.lexsort((examples.pair.codes, examples.concept.codes)).reshape(len(examples.concept.values), -1)
     digests = np.array(examples.inputs.digests())
