@@ -175,10 +175,8 @@ def statically_quantised(folder):
 
 def compiled(folder):
     """Its graph is traced before any hook is set."""
-    model, inputs = (
-        nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 2)),
-        torch.as_tensor(tiny.paired(PAIRS).inputs.items),
-    )
+    model = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 2))
+    inputs = torch.as_tensor(tiny.paired(PAIRS).inputs.items)
     fast = torch.compile(model, backend="eager")
     fast(inputs)
     return Case(cc.Subject(fast), inputs, lambda row: model(row[None])[0])

@@ -192,10 +192,12 @@ def _variants(interface: Interface, source: Source, form: Form) -> Iterator[Form
         return
     names = set(form.names(source))
     stored = {name: column for name, column in source.columns.stored.items() if name in names}
-    second = {name: column.readings[1] for name, column in stored.items() if column.is_ambiguous}
+    second: dict[str, str] = {name: column.readings[1] for name, column in stored.items() if column.is_ambiguous}
     texts = {name: column.readings for name, column in stored.items() if not column.holds_numbers}
-    others = [{name: reading for name in texts if reading in texts[name]} for reading in ("trimmed", "date")]
-    options: list[dict[Any, Any]] = [{}, *(each for each in (second, *others) if each)]
+    others: list[dict[str, str]] = [
+        {name: reading for name in texts if reading in texts[name]} for reading in ("trimmed", "date")
+    ]
+    options = [{}, *(each for each in (second, *others) if each)]
     for renumbers in (False, True) if has_row_numbers(source.table) else (False,):
         for readings in options:
             for spelled in (form, *other_spellings(source, form)):
