@@ -15,7 +15,7 @@ from faults import RUNS, FullDisk, before_each_change, visible, write_project
 
 from claimcard.card.card import ClaimCard
 from claimcard.cli.main import main
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 from claimcard.report.card_display import CardDisplay
 
 WORK = {

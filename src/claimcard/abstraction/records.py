@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Literal
 
 from claimcard.core.record import Record
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 from claimcard.core.stored import StoredSubspace
 from claimcard.measure.records import Illusion
 

@@ -22,7 +22,7 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.files import content_of, is_folder
 from claimcard.core.folders import Kind, OutputFolder, output_folder
 from claimcard.core.record import Record, Value, read_record
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 from claimcard.core.result_files import CARD, DATE, MARKDOWN, PAGE, ROWS, SUBSPACE, TABLES, card_files
 from claimcard.core.site import Site
 from claimcard.measure.records import Contrast

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from pydantic import Field
 
 from claimcard.core.record import Record
-from claimcard.core.result import NestedResult
+from claimcard.report.result import NestedResult
 from claimcard.core.stored import StoredSubspace
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from claimcard.core.errors import OutputError
 from claimcard.core.files import content_of
 from claimcard.core.folders import Kind, OutputFolder
 from claimcard.core.record import Record
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 from claimcard.core.result_files import has_keys, is_not_newer, report_files
 
 MODEL, CERTIFICATE, LOADER = "model", "certificate.json", "repaired.py"

@@ -14,7 +14,7 @@ from claimcard.core.errors import InputError
 from claimcard.core.folders import Kind
 from claimcard.core.margins import Margins
 from claimcard.core.record import Record
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 from claimcard.core.result_files import report_files
 
 if TYPE_CHECKING:

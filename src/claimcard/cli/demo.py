@@ -21,7 +21,7 @@ def demo(
     from claimcard.card.card import AUDIT
     from claimcard.card.repairs import REPAIR
     from claimcard.card.screens import SCREEN
-    from claimcard.core.result import Result
+    from claimcard.report.result import Result
 
     kinds = {"screen": SCREEN, **dict.fromkeys(AGREEMENT, AUDIT), "repair": REPAIR}
     folders = {name: open_out(context, out / name, kind) for name, kind in kinds.items()}

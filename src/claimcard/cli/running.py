@@ -13,7 +13,7 @@ from claimcard.core.text import printable
 
 if TYPE_CHECKING:
     from claimcard.core.folders import Kind, OutputFolder
-    from claimcard.core.result import Result
+    from claimcard.report.result import Result
     from claimcard.gate.jobs import Job
 
 # The options that name a file or a folder to read. A model or a function is named as `file.py:function`.

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from claimcard.card.card import ClaimCard
 from claimcard.core.record import Record
-from claimcard.core.result import NestedResult
+from claimcard.report.result import NestedResult
 from claimcard.gate.shared_rows import SharedRows
 from claimcard.measure.rates import Bounded
 from claimcard.measure.records import Effect

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from claimcard.core.record import Record
-from claimcard.core.result import NestedResult, Result
+from claimcard.report.result import NestedResult, Result
 
 
 class Decoding(NestedResult):

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from claimcard.core.record import Record, Value
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 
 
 class Cell(Record):

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from claimcard.core.record import Record
-from claimcard.core.result import NestedResult
+from claimcard.report.result import NestedResult
 
 
 class LeaveOneOut(NestedResult):

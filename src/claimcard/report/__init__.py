@@ -1,1 +1,1 @@
-"""Ways to show a card. Nothing here runs a model."""
+"""`Document`, its renderers and the shared figure style. Nothing here knows any particular result."""

@@ -1,66 +1,67 @@
-"""Markdown in which users' text stays text."""
+"""A document as Markdown, in which users' text stays text."""
 
 import re
 from collections.abc import Iterator
 
-from claimcard.card.card import ClaimCard
 from claimcard.core.text import printable
-from claimcard.report import evidence
-from claimcard.report.signing.examples import Pieces
-from claimcard.report.signing.first_page import FirstPage, first_page
-from claimcard.report.tables import Table
+from claimcard.report.document import Blocks, Bullets, Columns, Document, Example, Facts, Paragraph, Section, Table
+from claimcard.report.formatting import with_short_names
 
 _ACTIVE = re.compile(r"[\\`*\[\]<>|$~&@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _BLOCK_START = re.compile(r"^(\d*)([-+=.)])")
 
 
-def escape(text: str) -> str:
+def markdown(document: Document) -> str:
+    parts = [f"## {_escaped(document.title)}"]
+    if page := document.first_page:
+        parts += [f"**{_escaped(with_short_names(page.headline))}**", *_blocks(page.blocks()), "---"]
+    return "\n\n".join([*parts, *_blocks(document.body())]) + "\n"
+
+
+def _escaped(text: str) -> str:
     """One line, with everything that could start markup, a link or a mention made plain."""
     return _ACTIVE.sub(r"\\\g<0>", printable(text))
 
 
-def table(content: Table) -> str:
-    rows = [[escape(cell) for cell in row] for row in (content.header, *content.rows)]
-    rows.insert(1, ["---"] * len(content.header))
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def _line(text: str) -> str:
+    """The same at the start of a line, where text could also open a list or a block."""
+    return _BLOCK_START.sub(r"\1\\\2", _escaped(text).lstrip())
 
 
-def paragraph(text: str) -> str:
-    """As `escape`, for a line of its own, whose start could also open a list or a block."""
-    return _BLOCK_START.sub(r"\1\\\2", escape(text).lstrip()) + "\n"
+def _blocks(blocks: Blocks) -> Iterator[str]:
+    for block in blocks:
+        match block:
+            case Paragraph(text, "caption"):
+                yield f"**{_escaped(text)}**"
+            case Paragraph(text, "quote"):
+                yield f"> {_line(text)}"
+            case Paragraph(text, "verbatim"):
+                yield from map(_line, text.splitlines())
+            case str(text) | Paragraph(text):
+                yield _line(text)
+            case Bullets(items):
+                yield "\n".join(f"- {_line(item)}" for item in items)
+            case Facts(facts, "terms"):
+                yield "*Terms. " + " ".join(_escaped(f"{name}: {meaning}.") for name, meaning in facts) + "*"
+            case Facts(facts):
+                yield "\n".join(f"- **{_escaped(name)}:** {_escaped(value)}" for name, value in facts)
+            case Table(header, rows):
+                yield from ([f"**{_escaped(block.caption)}**"] if block.caption else [])
+                cells = [list(map(_escaped, row)) for row in (header, ["---"] * len(header), *rows)]
+                yield "\n".join(f"| {' | '.join(row)} |" for row in cells)
+            case Example():
+                yield from _example(block)
+            case Section(title, inner):
+                yield from (f"### {_escaped(title)}", *_blocks(inner))
+            case Columns(left, right):
+                yield from _blocks([*left, *right])
 
 
-def card_text(card: ClaimCard) -> str:
-    blocks = [
-        f"## Audit of {escape(card.concept)}: {escape(card.verdict.value)}\n",
-        *_opening(first_page(card)),
-        "---\n",
-    ]
-    for section in evidence.sections(card):
-        blocks.append(f"### {section.title}\n")
-        blocks += [paragraph(part) if isinstance(part, str) else table(part) for part in section.parts]
-        if section.terms:
-            blocks.append(f"*{section.terms}*\n")
-    return "\n".join(blocks)
-
-
-def _opening(page: FirstPage) -> Iterator[str]:
-    yield f"**{escape(page.headline)}** {escape(' '.join(page.answer))}\n"
-    yield f"**What was asked.** {escape(' '.join(page.question))}\n"
-    yield f"**How many decisions change, and for whom.** {escape(' '.join(page.changes))}\n"
-    for caption, content in page.tables:
-        yield paragraph(f"{caption}:")
-        yield table(content)
-    if page.examples:
-        yield f"**Examples.** {page.examples_caption}\n"
-    for example in page.examples:
-        yield f"- {escape(example.title)}\n" + "".join(f"  - “{_marked(pieces)}”\n" for pieces in example.texts)
-    yield f"**What to do.** {escape(' '.join(page.to_do))}\n"
-    yield "**What was not tested.**\n"
-    yield "".join(f"- {escape(line)}\n" for line in page.not_tested)
-    yield " ".join(f"**{name}.** {escape(value)}" for name, value in page.facts) + "\n"
-
-
-def _marked(pieces: Pieces) -> str:
+def _example(example: Example) -> Iterator[str]:
     """Brackets mark the change. Asterisks would not, next to a space or to punctuation."""
-    return escape("".join(f"[{text}]" if differs else text for text, differs in pieces))
+    lines = []
+    for version in example.versions:
+        text = "".join(f"[{piece}]" if differs else piece for piece, differs in version.text)
+        reply = version.reply and f"Reply: “{version.reply.strip()}”"
+        lines.append(" ".join(filter(None, [text and f"“{text}”", version.caption and f"({version.caption})", reply])))
+    return _blocks([example.title or None, Bullets(list(filter(None, lines))) if any(lines) else None])

@@ -2,11 +2,13 @@
 
 import os
 import textwrap
-
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from claimcard.report.style import data_uri, house_style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 WIDTH = 3.8  # In inches: 365 pixels.
 FITS = 4.6  # A figure up to this wide is legible as it is.
@@ -14,7 +16,7 @@ LABEL_LETTERS = 18
 TITLE_LETTERS = 26
 
 
-def narrow_uri(figure: Figure) -> str | None:
+def narrow_uri(figure: "Figure") -> str | None:
     """The narrow form, or None if it needs none. This changes the figure, so draw the wide form first."""
     if figure.get_figwidth() <= FITS:
         return None
@@ -23,7 +25,7 @@ def narrow_uri(figure: Figure) -> str | None:
     return data_uri(figure)
 
 
-def narrow(figure: Figure) -> None:
+def narrow(figure: "Figure") -> None:
     panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
     is_heat_map = len(panels) < len(figure.axes)
     height = figure.get_figheight()
@@ -48,7 +50,7 @@ def narrow(figure: Figure) -> None:
     figure.set_size_inches(WIDTH, height + 0.2)
 
 
-def _stack(figure: Figure, panels: list[Axes]) -> float:
+def _stack(figure: "Figure", panels: list["Axes"]) -> float:
     """Put panels that stood side by side one above another. Gives the height that they need."""
     layout = panels[0].get_gridspec()
     rows = layout.nrows if layout else 1
@@ -59,7 +61,7 @@ def _stack(figure: Figure, panels: list[Axes]) -> float:
     return max(figure.get_figheight() / rows - 0.4, 1.5) * len(panels)
 
 
-def _shorten_rows(axes: Axes) -> None:
+def _shorten_rows(axes: "Axes") -> None:
     """Long names, such as those of sites, lose the start that they share."""
     names = [label.get_text() for label in axes.get_yticklabels()]
     if max(map(len, names), default=0) <= LABEL_LETTERS:
@@ -74,7 +76,7 @@ def _shorten_rows(axes: Axes) -> None:
     axes.set_yticks(axes.get_yticks(), shortened)
 
 
-def _slim_heat_map(axes: Axes) -> None:
+def _slim_heat_map(axes: "Axes") -> None:
     names = [label.get_text().replace("\n", " ") for label in axes.get_xticklabels()]
     axes.set_xticks(axes.get_xticks(), names, rotation=90, ha="center", rotation_mode="default")
     if len(names) > 6:

@@ -1,22 +1,31 @@
-"""What every figure shares: colours that colour-blind readers can tell apart, and text that stays text."""
+"""What every figure shares: colours that colour-blind readers can tell apart, and text that stays text.
+
+matplotlib is slow to import, so it is imported only when a figure is drawn.
+"""
 
 import base64
 import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from claimcard.core.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's palette.
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9"
 GREY, PALE = "#6b7280", "#e5e7eb"
+COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, "black")
+MARKERS = "ox^+s"
+ARROW = {"arrowstyle": "->", "color": GREY, "alpha": 0.45, "linewidth": 0.6}
+MOST_IN_LEGEND = 12
 
 STYLE: Any = {
     "axes.spines.right": False,
@@ -35,17 +44,21 @@ STYLE: Any = {
 
 
 def house_style() -> AbstractContextManager[None]:
+    import matplotlib
+
     return matplotlib.rc_context(STYLE)
 
 
 @contextmanager
-def drawing(width: float, height: float) -> Iterator[Figure]:
+def drawing(width: float, height: float) -> Iterator["Figure"]:
     """A figure in the house style. It is not registered with pyplot, and changes none of the user's settings."""
+    from matplotlib.figure import Figure
+
     with house_style():
         yield Figure(figsize=(width, height), layout="constrained")
 
 
-def encoded(figure: Figure, kind: str) -> bytes:
+def encoded(figure: "Figure", kind: str) -> bytes:
     """The figure as an `svg` or `png` file."""
     buffer = io.BytesIO()
     with house_style(), warnings.catch_warnings():
@@ -55,13 +68,13 @@ def encoded(figure: Figure, kind: str) -> bytes:
     return buffer.getvalue()
 
 
-def data_uri(figure: Figure) -> str:
+def data_uri(figure: "Figure") -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(encoded(figure, "svg")).decode()
 
 
 def heat_map(
-    figure: Figure, values: Any, rows: Sequence[str], columns: Sequence[str], label: str, **colours: Any
-) -> Axes:
+    figure: "Figure", values: Any, rows: Sequence[str], columns: Sequence[str], label: str, **colours: Any
+) -> "Axes":
     """Cells with their values written in, where there is room. NaN leaves a cell blank."""
     axes = figure.subplots()
     mesh = axes.pcolormesh(values, edgecolors="white", **colours)
@@ -84,3 +97,37 @@ def heat_map(
     axes.set_ylim(len(rows), 0)
     figure.colorbar(mesh, label=label)
     return axes
+
+
+def intervals(axes: "Axes", triples: Sequence[tuple[float, float, float]], colour: str, label: str) -> None:
+    """A row for each (value, low, high)."""
+    value, low, high = np.array(triples).T
+    axes.hlines(range(len(value)), low, high, color=colour, linewidth=1.5)
+    axes.plot(value, range(len(value)), "o", color=colour, label=label, markersize=5, clip_on=False)
+
+
+def scatter(axes: "Axes", points: Any, values: Sequence[str]) -> None:
+    """Shape and colour both follow the value. The points are drawn as pixels, which keeps a page small."""
+    places = np.reshape(points, (-1, 2))
+    named = np.array(values)
+    for value, colour, marker in zip(sorted(set(values)), cycle(COLOURS), cycle(MARKERS), strict=False):
+        style: Any = {"color": colour, "marker": marker, "s": 9, "alpha": 0.7, "linewidths": 0.8 * (marker in "x+")}
+        # A label that starts with an underscore would be left out of the legend, hence the space.
+        axes.scatter(*places[named == value].T, label=f" {printable(value)[:30]}", rasterized=True, **style)
+    axes.set(xticks=[], yticks=[])
+
+
+def scatter_legend(axes: "Axes") -> None:
+    handles, names = axes.get_legend_handles_labels()
+    if len(names) <= MOST_IN_LEGEND and axes.figure:
+        axes.figure.legend(handles, names, loc="outside lower center", ncols=6, markerscale=1.8, handletextpad=0)
+
+
+def scatter_pairs(axes: "Axes", points: Any, values: Sequence[str], paired: bool) -> None:
+    """Points that alternate between an example and its partner get an arrow for each pair."""
+    places = np.reshape(points, (-1, 2))
+    scatter(axes, places, values)
+    if paired:
+        for start, end in places.reshape(-1, 2, 2):
+            axes.annotate("", end, start, arrowprops=ARROW)
+    axes.set(xlabel="along the candidate", ylabel="the largest other direction")

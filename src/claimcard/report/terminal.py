@@ -1,102 +1,186 @@
-"""The card in a terminal. Every string goes in as `Text`, so users' text is never read as markup."""
+"""A document as text for a terminal or a log. Every string goes in as `Text`, so none is read as markup."""
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
+import rich.table
 from rich import box
-from rich.console import Console, Group, JustifyMethod, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.rule import Rule
-from rich.table import Table
 from rich.text import Text
 
-from claimcard.card.card import ClaimCard
 from claimcard.core.text import printable
-from claimcard.report import evidence, tables
-from claimcard.report.signing.examples import Pieces
-from claimcard.report.signing.first_page import FirstPage, first_page
+from claimcard.report.document import (
+    Blocks,
+    Bullets,
+    Columns,
+    Document,
+    Example,
+    Facts,
+    FirstPage,
+    Paragraph,
+    Section,
+    Table,
+)
+from claimcard.report.formatting import NAME_WIDTH, plural, with_short_names
 
 LOG_WIDTH = 120
+SCREEN_WIDTH, SCREEN_HEIGHT = 80, 30
+# The layouts of a summary, from the roomiest: the width of a name, and the rows of each table.
+LAYOUTS = ((NAME_WIDTH, 12), (NAME_WIDTH, 8), (NAME_WIDTH, 6), (NAME_WIDTH, 4), (20, 4), (20, 2), (12, 2), (12, 0))
 
 
-def console(stderr: bool = False) -> Console:
-    """A console that is wide enough for a card when it writes to a file or a pipe."""
-    terminal = Console(stderr=stderr, highlight=False)
-    return terminal if terminal.is_terminal else Console(stderr=stderr, highlight=False, width=LOG_WIDTH)
+def console() -> Console:
+    """A console that is wide enough for a table when it writes to a file or a pipe."""
+    terminal = Console(highlight=False)
+    return terminal if terminal.is_terminal else Console(highlight=False, width=LOG_WIDTH)
 
 
 def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def grid(table: tables.Table, left: int = 1) -> Table:
-    """A table whose first columns are aligned left. A narrow terminal folds its cells, and cuts none."""
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    # A name that is folded cannot be copied into a command, so the other columns give way first.
-    whole_names = max((len(row[0]) for row in table.rows), default=0) < 0.5 * console().width
+def grid(table: Table, width: int | None = None) -> rich.table.Table:
+    """A narrow terminal folds the cells, and cuts none."""
+    result = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    # A folded name cannot be copied into a command, so the other columns give way first.
+    whole_names = max((len(row[0]) for row in table.rows), default=0) < 0.5 * (width or console().width)
     for index, title in enumerate(table.header):
-        justify: JustifyMethod = "left" if index < left else "right"
-        result.add_column(plain(title), justify=justify, overflow="fold", no_wrap=whole_names and not index)
+        no_wrap = whole_names and not index
+        result.add_column(plain(title), justify="left" if index < table.left else "right", overflow="fold", no_wrap=no_wrap)
     for row in table.rows:
         result.add_row(*map(plain, row))
     return result
 
 
-def show(card: ClaimCard) -> None:
+def text(document: Document, details: bool = False) -> str:
+    """A document that has a first page gives a summary of one screen, unless `details` are asked for."""
+    return _rendered(_parts(document, details, LOG_WIDTH), LOG_WIDTH)
+
+
+def show(document: Document, details: bool = False) -> None:
+    """Print `text`. A real terminal gets bold headings, and its own width."""
     terminal = console()
     if terminal.is_terminal:
-        terminal.print(Group(*_parts(card)))
+        terminal.print(Group(*_parts(document, details, terminal.width)), crop=False)
     else:
-        print(as_text(card))
+        print(text(document, details))
 
 
-def as_text(card: ClaimCard) -> str:
-    return rendered(_parts(card))
-
-
-def rendered(parts: Iterable[RenderableType]) -> str:
+def _rendered(parts: Iterable[RenderableType], width: int) -> str:
     buffer = io.StringIO()
-    Console(file=buffer, width=LOG_WIDTH, color_system=None, force_jupyter=False).print(Group(*parts))
+    options = {"color_system": None, "force_jupyter": False, "force_terminal": False, "legacy_windows": False}
+    Console(file=buffer, width=width, **options).print(Group(*parts), crop=False)  # type: ignore[arg-type]
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def _section(title: str, lines: Sequence[RenderableType]) -> Iterator[RenderableType]:
-    if lines:
-        yield Padding(plain(title, "bold"), (1, 0, 0, 0), expand=False)
-        yield from (Padding(line, (0, 0, 0, 2), expand=False) for line in lines)
+def _parts(document: Document, details: bool, width: int) -> list[RenderableType]:
+    page = document.first_page
+    if page and not details:
+        return list(_summary(page))
+    if page is None:
+        return [plain(document.title, "bold"), *_blocks(document.body(), width)]
+    opening = [plain(with_short_names(page.headline), "bold"), *_blocks(page.blocks(), width)]
+    return [*opening, "", Rule(style="dim"), *_blocks(document.body(), width)]
 
 
-def _marked(pieces: Pieces) -> Text:
+def _blocks(blocks: Blocks, width: int) -> Iterator[RenderableType]:
+    previous = None
+    for block in blocks:
+        if isinstance(previous, Table | Section | Columns) and not isinstance(block, Table | Section | Columns):
+            yield ""
+        match block:
+            case str():
+                yield plain(block)
+            case Paragraph(commands, "verbatim"):
+                yield from _unwrapped(commands)
+            case Paragraph(words, style):
+                yield plain(words, "bold" if style == "caption" else "")
+            case Bullets(items):
+                yield from (plain(f"- {item}") for item in items)
+            case Facts(facts, "terms"):
+                yield plain("Terms. " + " ".join(f"{name}: {meaning}." for name, meaning in facts), "dim")
+            case Facts(facts, "steps"):
+                yield plain(" → ".join(f"{name} ({status})" for name, status in facts))
+            case Facts(facts):
+                yield from (plain(f"{name}: {value}") for name, value in facts)
+            case Table():
+                yield from ([""] if previous else [])
+                yield from ([plain(block.caption, "bold")] if block.caption else [])
+                yield grid(block, width)
+            case Example():
+                yield from _example(block)
+            case Section(title, inner):
+                yield from ("", plain(title, "bold"))
+                yield Padding(Group(*_blocks(inner, width)), (0, 0, 0, 2), expand=False)
+            case Columns(left, right):
+                yield from ([""] if previous and not isinstance([*left, *right][0], Section) else [])
+                yield from _blocks([*left, *right], width)
+        previous = block
+
+
+def _unwrapped(commands: str) -> list[Text]:
+    return [Text(printable(line), no_wrap=True, overflow="ignore") for line in commands.splitlines()]
+
+
+def _example(example: Example) -> Iterator[Text]:
     """Brackets mark the change, since a log has no colours."""
-    return Text.assemble("  ", *(plain(f"[{text}]", "bold") if differs else plain(text) for text, differs in pieces))
+    if example.title:
+        yield plain(example.title)
+    for version in example.versions:
+        pieces = [plain(f"[{piece}]", "bold") if differs else plain(piece) for piece, differs in version.text]
+        after = [version.caption and f"({version.caption})", version.reply and f"Reply: “{version.reply.strip()}”"]
+        if shown := [part for part in (Text.assemble(*pieces), *map(plain, filter(None, after))) if part]:
+            yield Text.assemble("  ", Text(" ").join(shown))
 
 
-def _opening(page: FirstPage) -> Iterator[RenderableType]:
-    yield plain(page.headline, "bold")
-    yield plain(" ".join(page.answer))
-    yield from _section("What was asked", [plain(" ".join(page.question))])
-    changes: list[RenderableType] = [plain(" ".join(page.changes))]
-    for caption, table in page.tables:
-        changes += ["", plain(f"{caption}:"), grid(table, table.left)]
-    yield from _section("How many decisions change, and for whom", changes)
-    examples = []
-    for example in page.examples:
-        examples += [plain(example.title), *map(_marked, example.texts)]
-    yield from _section(f"Examples. {page.examples_caption}", examples)
-    yield from _section("What to do", [plain(" ".join(page.to_do))])
-    yield from _section("What was not tested", [plain(f"- {line}") for line in page.not_tested])
-    yield ""
-    yield from (plain(f"{name}: {value}") for name, value in page.facts)
+def _summary(page: FirstPage) -> list[Text]:
+    """At most one screen. Tables and names shrink first, then blank lines go, and only then is any text cut."""
+    for name_width, rows in LAYOUTS:
+        paragraphs = _summary_paragraphs(page, name_width, rows)
+        lines = [line for paragraph in paragraphs for line in (Text(), *paragraph)][1:]
+        if len(lines) <= SCREEN_HEIGHT:
+            return lines
+    while sum(map(len, paragraphs)) > SCREEN_HEIGHT:
+        longest = max(paragraphs, key=len)
+        longest.pop()
+        longest[-1].truncate(SCREEN_WIDTH - 1)
+        longest[-1].append("…")
+    return [line for paragraph in paragraphs for line in paragraph]
 
 
-def _parts(card: ClaimCard) -> Iterator[RenderableType]:
-    yield from _opening(first_page(card))
-    yield ""
-    yield Rule(style="dim")
-    for section in evidence.sections(card):
-        lines: list[RenderableType] = []
-        for part in section.parts:
-            lines.append(plain(part) if isinstance(part, str) else grid(part, part.left))
-        if section.terms:
-            lines.append(plain(section.terms, "dim"))
-        yield from _section(section.title, lines)
+def _summary_paragraphs(page: FirstPage, name_width: int, rows: int) -> list[list[Text]]:
+    measuring = Console(file=io.StringIO(), width=SCREEN_WIDTH)
+
+    def wrapped(heading: str, sentences: Sequence[str], style: str = "") -> list[Text]:
+        words = " ".join(with_short_names(sentence, name_width) for sentence in sentences)
+        whole = Text.assemble((heading, "bold"), plain(words, style))
+        return list(whole.wrap(measuring, SCREEN_WIDTH, overflow="fold")) if words else []
+
+    findings = wrapped(f"{page.findings_title}: ", page.findings)
+    for table in page.tables if rows else ():
+        drawn = _rendered([grid(_shortened(table, rows), SCREEN_WIDTH)], SCREEN_WIDTH - 2).split("\n")
+        del drawn[next(index for index, line in enumerate(drawn) if set(line) == {"─"})]
+        findings += [*wrapped("", [f"{table.caption}:"] if table.caption else []), *(Text(f"  {line}") for line in drawn)]
+    verdict = [f"{page.verdict}."] if page.verdict else []
+    with_notes = f" and {plural(page.notes, 'note')}" if page.notes else ""
+    paragraphs = [
+        wrapped("", [page.headline], "bold"),
+        wrapped("Verdict: " if verdict else "", [*verdict, *page.answer]) + wrapped("", page.definitions, "dim"),
+        wrapped("Warning: ", page.warnings),
+        findings,
+        wrapped("What to do: ", page.to_do) + _unwrapped(page.commands),
+        wrapped("Data: ", [page.facts["Data"]])
+        + wrapped("", [f"For the evidence{with_notes}, print .details() or pass --details."], "dim"),
+    ]
+    return list(filter(None, paragraphs))
+
+
+def _shortened(table: Table, most: int) -> Table:
+    if len(table.rows) <= most + 1:
+        return table
+    last = most // 2 if table.both_ends else 0
+    gap = [f"({len(table.rows) - most} more)", *[""] * (len(table.header) - 1)]
+    return replace(table, rows=[*table.rows[: most - last], gap, *table.rows[len(table.rows) - last :]])

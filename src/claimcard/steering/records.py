@@ -3,7 +3,7 @@
 from typing import Literal
 
 from claimcard.core.record import Record
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 
 
 class Dose(Record):

@@ -1,10 +1,10 @@
-"""The one kind of result: plain data that can be printed, drawn, saved and read back. A card is one too."""
+"""The base class of every result: plain data that can be printed, drawn, saved and read back."""
 
 import json
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -12,29 +12,15 @@ from claimcard.core.files import content_of
 from claimcard.core.folders import Kind, OutputFolder, output_folder
 from claimcard.core.record import Record
 from claimcard.core.result_files import report_kind
+from claimcard.report import terminal
+from claimcard.report.document import Document
+from claimcard.report.markdown import markdown
+from claimcard.report.page import fragment, page
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT = 1
-
-
-class Panel(NamedTuple):
-    """A figure, with a caption that says what it shows and what it cannot."""
-
-    name: str
-    figure: "Figure"
-    caption: str
-
-
-class Display(Protocol):
-    """A result, laid out for each place where it is shown. The package `report` makes these."""
-
-    def text(self) -> str: ...
-    def markdown(self) -> str: ...
-    def fragment(self) -> str: ...
-    def page(self) -> str: ...
-    def panels(self) -> Iterable[Panel]: ...
 
 
 class Result(Record):
@@ -43,11 +29,9 @@ class Result(Record):
     format: int = FORMAT
     kind: str
 
-    def _display(self) -> Display:
-        # The one import that goes upward: a value shows itself, and only `report` knows how.
-        from claimcard.report.results import display_of
-
-        return display_of(self)
+    def _document(self) -> Document:
+        """The result's one description, which every format renders."""
+        raise NotImplementedError
 
     def files(self) -> dict[str, bytes]:
         """What `save` writes.
@@ -61,8 +45,7 @@ class Result(Record):
             ['decoding.html', 'decoding.json']
         """
         content = json.dumps({"format": self.format, "kind": self.kind} | self.model_dump(mode="json"), allow_nan=False)
-        page = self._display().page()
-        return {f"{self.kind}.json": content.encode(), f"{self.kind}.html": page.encode(errors="replace")}
+        return {f"{self.kind}.json": content.encode(), f"{self.kind}.html": page(self._document())}
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `<kind>.json` and `<kind>.html`: both, or neither. `load_result` reads it back.
@@ -94,7 +77,7 @@ class Result(Record):
         folder.write(files)
 
     def figures(self) -> dict[str, "Figure"]:
-        """The page's figures.
+        """Draw all of the result's figures.
 
         Returns:
             Each as a matplotlib figure, by its name.
@@ -103,7 +86,7 @@ class Result(Record):
             >>> list(cc.compare(model, model, inputs).figures())
             ['map']
         """
-        return {panel.name: panel.figure for panel in self._display().panels()}
+        return {chart.name: chart.draw() for chart in self._document().charts()}
 
     def to_markdown(self) -> str:
         """The result for a model card or a pull request.
@@ -115,16 +98,28 @@ class Result(Record):
             >>> print(cc.linear_probe(inputs, scanner).to_markdown())
             ## Can a probe read the concept?...
         """
-        return self._display().markdown()
+        return markdown(self._document())
+
+    def details(self) -> str:
+        """The whole report as text. Printing a card, a screen or a repair gives only a summary.
+
+        Returns:
+            The first page and all the evidence.
+
+        Examples:
+            >>> "The evidence" in cc.audit(model, examples).details()
+            True
+        """
+        return terminal.text(self._document(), details=True)
 
     def __str__(self) -> str:
-        return self._display().text()
+        return terminal.text(self._document())
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return self._display().fragment()
+        return fragment(self._document())
 
 
 class NestedResult(Result):

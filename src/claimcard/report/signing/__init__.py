@@ -1,1 +1,0 @@
-"""The first page, for the person who signs. It is written from a card's evidence, and uses none of our terms."""
