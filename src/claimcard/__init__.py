@@ -80,7 +80,7 @@ if TYPE_CHECKING:
         Orthogonality as Orthogonality,
     )
     from claimcard.repairing.procedure import repair as repair
-    from claimcard.report.results import load_result as load_result
+    from claimcard.results import load_result as load_result
     from claimcard.sae.autoencoder import SparseAutoencoder as SparseAutoencoder
     from claimcard.sae.ranking import rank_features as rank_features
     from claimcard.sae.records import FeatureRanking as FeatureRanking

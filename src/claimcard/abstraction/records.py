@@ -39,6 +39,8 @@ class InterchangeAccuracy(Result):
         agreements: Each variable alone, and then all of them together.
     """
 
+    _described_by = "claimcard.abstraction.description:interchange"
+
     kind: Literal["interchange"] = "interchange"
     model: str
     alignment: dict[str, str]
@@ -69,6 +71,8 @@ class AlignmentSearch(Result):
         illusion: Whether the patch works through directions that real inputs move and the model reads.
         stored: The subspace as plain numbers.
     """
+
+    _described_by = "claimcard.abstraction.description:alignment"
 
     kind: Literal["alignment"] = "alignment"
     model: str

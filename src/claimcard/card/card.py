@@ -143,6 +143,8 @@ class ClaimCard(ModelEvidence, Result):
         date: The day of the audit, in UTC, or None if it is unknown. Cards that differ only in this are equal.
     """
 
+    _described_by = "claimcard.auditing.card_description:describe"
+
     format: int = FORMAT
     kind: Literal["card"] = "card"
     verdict: Verdict

@@ -60,6 +60,8 @@ class Profile(NestedResult):
         patterns: What it means where the tests disagree, by name.
     """
 
+    _described_by = "claimcard.auditing.card_description:profile"
+
     kind: Literal["profile"] = Field(default="profile", exclude=True)
     site: str
     method: str

@@ -97,6 +97,8 @@ class Repair(Result):
         parts: How many groups fitted, chose and certified.
     """
 
+    _described_by = "claimcard.repairing.description:repair"
+
     format: int = 2
     kind: Literal["repair"] = "repair"
     certified: bool

@@ -119,6 +119,8 @@ class Screen(Result):
         passes: The rows that the model was run on, over the rows that were given.
     """
 
+    _described_by = "claimcard.screening.description:screen"
+
     format: int = 2
     kind: Literal["screen"] = "screen"
     rule: Rule = RULE

@@ -44,6 +44,8 @@ class Difference(NestedResult):
         warnings: Each way in which the audits themselves differ, such as their data.
     """
 
+    _described_by = "claimcard.gate.description:difference"
+
     kind: Literal["difference"] = Field(default="difference", exclude=True)
     findings: dict[str, tuple[str, str]]
     changes: list[Change]

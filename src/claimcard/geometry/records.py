@@ -23,6 +23,8 @@ class Decoding(NestedResult):
         folds: The number of folds of the cross-validation.
     """
 
+    _described_by = "claimcard.geometry.description:decoding"
+
     kind: Literal["decoding"] = Field(default="decoding", exclude=True)
     auc: float
     low: float
@@ -64,6 +66,8 @@ class Measures(Result):
         measures: Each has a `name`, a `value`, its `chance` level and the `question` that it answers.
         notes: What was sampled or left out.
     """
+
+    _described_by = "claimcard.geometry.description:measures"
 
     kind: Literal["measures"] = "measures"
     title: str
@@ -130,6 +134,8 @@ class View(Result):
         notes: What was sampled, and why a figure is missing.
     """
 
+    _described_by = "claimcard.geometry.description:view"
+
     kind: Literal["view"] = "view"
     source: str
     concept: str
@@ -154,6 +160,8 @@ class LayerMap(Result):
         chance: The same with one side's examples shuffled. None without permutations.
         notes: What was sampled or left out.
     """
+
+    _described_by = "claimcard.geometry.description:layer_map"
 
     kind: Literal["comparison"] = "comparison"
     sources: tuple[str, str]

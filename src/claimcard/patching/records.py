@@ -69,6 +69,8 @@ class Scan(Contrasted):
         agreement: If the cells are gradient estimates, how they compare with real patches. Otherwise None.
     """
 
+    _described_by = "claimcard.patching.description:scan"
+
     kind: Literal["scan"] = "scan"
     over: str
     sites: list[str]

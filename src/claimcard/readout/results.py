@@ -17,6 +17,8 @@ class LeaveOneOut(NestedResult):
         above_random: The share of real pairs past the 95th of those: 5% by chance.
     """
 
+    _described_by = "claimcard.readout.description:leave_one_out"
+
     kind: Literal["leave_one_out"] = Field(default="leave_one_out", exclude=True)
     projections: list[float]
     random_percentiles: list[float]
@@ -31,6 +33,8 @@ class Orthogonality(NestedResult):
         cosines: A matrix of absolute cosines for each metric: `causal`, `Euclidean` and `random`.
     """
 
+    _described_by = "claimcard.readout.description:orthogonality"
+
     kind: Literal["orthogonality"] = Field(default="orthogonality", exclude=True)
     names: list[str]
     cosines: dict[str, list[list[float]]]
@@ -43,6 +47,8 @@ class Measurement(NestedResult):
         low, high: The score of each context of the two sets.
         auc: How well the scores tell `high` from `low`.
     """
+
+    _described_by = "claimcard.readout.description:measurement"
 
     kind: Literal["measurement"] = Field(default="measurement", exclude=True)
     low: list[float]
@@ -59,6 +65,8 @@ class Intervention(NestedResult):
         top_tokens: For each dose, each state's likeliest token.
     """
 
+    _described_by = "claimcard.readout.description:intervention"
+
     kind: Literal["intervention"] = Field(default="intervention", exclude=True)
     doses: list[float]
     changes: dict[str, list[float]]
@@ -74,6 +82,8 @@ class ContextAgreement(NestedResult):
         euclidean_cosine: The same in the Euclidean metric.
         shuffled_95th: The 95th percentile of the absolute cosine when contexts are dealt to the sets at random.
     """
+
+    _described_by = "claimcard.readout.description:context_agreement"
 
     kind: Literal["context_agreement"] = Field(default="context_agreement", exclude=True)
     fitted: list[float]
@@ -109,6 +119,8 @@ class Hierarchy(NestedResult):
         statements: Cosines that a hierarchy makes zero, beside the same with the vocabulary's rows shuffled.
         too_small: The categories that were left out, with their numbers of tokens.
     """
+
+    _described_by = "claimcard.readout.description:hierarchy"
 
     kind: Literal["hierarchy"] = Field(default="hierarchy", exclude=True)
     categories: list[CategoryScore]

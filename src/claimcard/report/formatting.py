@@ -19,6 +19,10 @@ def number(value: float, digits: int = 2) -> str:
     return f"{value:+z.{digits}f}"
 
 
+def span(low: float, high: float, digits: int = 2) -> str:
+    return f"{number(low, digits)} to {number(high, digits)}"
+
+
 def amount(value: float, sign: str = "") -> str:
     """Three significant digits, or a large number in full."""
     return f"{value:{sign}z,.0f}" if abs(value) >= 1000 else f"{value:{sign}z.3g}"

@@ -1,10 +1,11 @@
 """The base class of every result: plain data that can be printed, drawn, saved and read back."""
 
 import json
+import pkgutil
 from collections.abc import Generator
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
@@ -29,9 +30,12 @@ class Result(Record):
     format: int = FORMAT
     kind: str
 
+    # The function that describes the result, as `module:function`. It is imported when the result is first shown.
+    _described_by: ClassVar[str]
+
     def _document(self) -> Document:
         """The result's one description, which every format renders."""
-        raise NotImplementedError
+        return pkgutil.resolve_name(self._described_by)(self)
 
     def files(self) -> dict[str, bytes]:
         """What `save` writes.

@@ -106,6 +106,12 @@ def intervals(axes: "Axes", triples: Sequence[tuple[float, float, float]], colou
     axes.plot(value, range(len(value)), "o", color=colour, label=label, markersize=5, clip_on=False)
 
 
+def name_rows(axes: "Axes", names: Sequence[str]) -> None:
+    """Label the rows from the top down."""
+    axes.set_yticks(range(len(names)), [printable(name) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
 def scatter(axes: "Axes", points: Any, values: Sequence[str]) -> None:
     """Shape and colour both follow the value. The points are drawn as pixels, which keeps a page small."""
     places = np.reshape(points, (-1, 2))

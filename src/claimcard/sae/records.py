@@ -29,6 +29,8 @@ class FeatureRanking(Contrasted):
         features: From the largest effect down.
     """
 
+    _described_by = "claimcard.sae.description:features"
+
     kind: Literal["features"] = "features"
     site: str
     site_effect: Cell

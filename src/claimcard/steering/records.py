@@ -39,6 +39,8 @@ class SteeringSweep(Result):
         vectors: Dose 1 at each site, as `steer` takes it.
     """
 
+    _described_by = "claimcard.steering.description:sweep"
+
     kind: Literal["steering"] = "steering"
     model: str
     target: str

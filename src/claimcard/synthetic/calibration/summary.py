@@ -9,7 +9,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from claimcard.card.evidence import OBSERVED, USE
-from claimcard.report.tables import Table
+from claimcard.report.document import Table
 from claimcard.synthetic.calibration.runs import Row
 
 ANSWERS = ("use", "clear", "inconclusive")

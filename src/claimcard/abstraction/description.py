@@ -1,0 +1,83 @@
+"""The reports of interchange interventions and alignment searches."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import cycle
+from typing import TYPE_CHECKING
+import math
+import textwrap
+
+import numpy as np
+
+from claimcard.core.errors import listing
+from claimcard.core.text import printable
+from claimcard.report.document import Block, Blocks, Bullets, Case, Chart, Document, Example, Facts, FirstPage, Paragraph, Pieces, Section, Table, Version, notes
+from claimcard.report.formatting import CELL_WIDTH, MISSING, amount, capitalised, clipped, listed, number, optional, plural, span
+from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing, heat_map, intervals, name_rows, scatter, scatter_legend, scatter_pairs
+from claimcard.abstraction.records import Agreement, AlignmentSearch, InterchangeAccuracy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+
+AGREEMENT = ["Accuracy", "95% interval", "With no edit", "Where the answer changes"]
+
+
+def interchange(found: InterchangeAccuracy) -> Document:
+    rows = [[" and ".join(agreement.variables), *_cells(agreement)] for agreement in found.agreements]
+    blocks: Blocks = [
+        f"The lowest interchange accuracy is {found.accuracy:.1%}. Unedited, the model agrees with the causal model on "
+        f"{found.task_accuracy:.1%} of inputs.",
+        Paragraph("A high score supports this alignment on these inputs. Others may score as well.", "callout"),
+        Table(["Interchanged", *AGREEMENT], rows, caption="Variables"),
+        *notes(f"{name} is aligned with {place}." for name, place in found.alignment.items()),
+    ]
+    return Document(f"Interchange accuracy of {found.model}", blocks)
+
+
+def alignment(found: AlignmentSearch) -> Document:
+    rows = [[str(rank.rank), *_cells(rank.found), f"{rank.arbitrary.accuracy:.1%}"] for rank in found.ranks]
+    rows.append(["whole site", *_cells(found.whole_site), MISSING])
+    illusion = found.illusion
+    read = "" if illusion.read is None else f", the part that the model reads {illusion.read:z.0%}"
+    limit = "A search can build a pathway that the model does not use. Audit the subspace before claiming a mechanism."
+    caption = "Held-out accuracy with 95% intervals. The grey line is a control: the same search on arbitrary answers."
+    blocks: Blocks = [
+        f"Rank {found.rank} reaches {found.accuracy:.1%} on held-out inputs, and the same search on arbitrary answers "
+        f"{found.arbitrary_accuracy:.1%}. The illusion test {'passes' if illusion.passed else 'fails'}: the part that "
+        f"real inputs move keeps {illusion.moved:z.0%} of the effect{read}, and the edit is {illusion.stretch:.1f} "
+        "times as long as a real change.",
+        Paragraph(limit, "callout"),
+        Chart("ranks", partial(_ranks_figure, found), caption),
+        Table(["Rank", *AGREEMENT, "Arbitrary answers"], rows, caption="Ranks"),
+    ]
+    return Document(f"Alignment search for {found.variable!r} at {found.site}", blocks)
+
+
+def _cells(found: Agreement) -> list[str]:
+    interval = f"{found.low:.1%} to {found.high:.1%}"
+    return [f"{found.accuracy:.1%}", interval, f"{found.unedited:.1%}", optional(found.when_changed, ".1%")]
+
+
+def _ranks_figure(found: AlignmentSearch) -> "Figure":
+    with drawing(7, 3.6) as figure:
+        axes = figure.subplots()
+        places = range(len(found.ranks))
+        for agreements, label, colour, marker in (
+            ([rank.found for rank in found.ranks], "the variable", VERMILION, "o"),
+            ([rank.arbitrary for rank in found.ranks], "arbitrary answers", GREY, "x"),
+        ):
+            value, low, high = np.transpose([(each.accuracy, each.low, each.high) for each in agreements])
+            axes.plot(places, value, color=colour, marker=marker, label=label)
+            axes.vlines(places, low, high, color=colour)
+        axes.axhline(found.whole_site.accuracy, color=BLUE, linestyle="--", label="the whole site")
+        axes.axhline(found.whole_site.unedited, color="black", linestyle=":", label="no edit")
+        axes.set_xticks(places, [str(rank.rank) for rank in found.ranks])
+        axes.set(
+            title="How many dimensions does it take?", xlabel="rank", ylabel="interchange accuracy", ylim=(0, 1.03)
+        )
+        figure.legend(loc="outside lower center", ncols=4)
+    return figure
