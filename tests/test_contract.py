@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from claimcard.report.results import SHEETS
 from torch import nn
 
 import claimcard as cc
 from claimcard.options import DECISIONS
-from claimcard.report.results import SHEETS
 from claimcard.report.style import encoded
 
 

@@ -1,23 +1,21 @@
 """Reading a saved result of any kind but a card."""
 
-from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from claimcard.abstraction.records import AlignmentSearch, InterchangeAccuracy
-from claimcard.card.card import ClaimCard
 from claimcard.card.findings import Profile
 from claimcard.card.repairs import Repair
 from claimcard.card.screens import Screen
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_file, is_folder
 from claimcard.core.record import read_record
-from claimcard.report.result import Result
 from claimcard.gate.comparing import Difference
 from claimcard.geometry.records import Decoding, LayerMap, Measures, View
 from claimcard.patching.records import Scan
 from claimcard.readout import results as readout
+from claimcard.report.result import Result
 from claimcard.sae.records import FeatureRanking
 from claimcard.steering.records import SteeringSweep
 

@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from claimcard.report.card_display import CardDisplay
 from markdown_it import MarkdownIt
 
 import claimcard as cc
-from claimcard.report.card_display import CardDisplay
 
 MODELS = """import shutil, sys, torch
 class Net(torch.nn.Module):

@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from claimcard.report.card_display import CardDisplay
 from safetensors.torch import load_file
 
 import claimcard as cc
 from claimcard.core import journal, privacy
 from claimcard.core.errors import ModelError
-from claimcard.report.card_display import CardDisplay
 
 SECRET = "zanzibar"
 MODELS = """import ctypes, logging, os, sys, warnings

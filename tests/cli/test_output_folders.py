@@ -6,10 +6,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from claimcard.report.card_display import CardDisplay
 from faults import AUDIT, REPAIR, RUNS, SCREEN, visible, write_project
 
 import claimcard as cc
-from claimcard.report.card_display import CardDisplay
 
 
 @pytest.fixture

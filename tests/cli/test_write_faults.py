@@ -11,12 +11,12 @@ from pkgutil import resolve_name
 
 import pytest
 import torch
+from claimcard.report.card_display import CardDisplay
 from faults import RUNS, FullDisk, before_each_change, visible, write_project
 
 from claimcard.card.card import ClaimCard
 from claimcard.cli.main import main
 from claimcard.report.result import Result
-from claimcard.report.card_display import CardDisplay
 
 WORK = {
     "claimcard.gate.jobs.Job.run": lambda job, *_, **__: (job.model, job.name),

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from claimcard.report.results import SHEETS
 
 import claimcard as cc
 from claimcard.core.journal import Journal
 from claimcard.gate.suites import read_suite
-from claimcard.report.results import SHEETS
 
 HERE = Path(__file__).parent
 

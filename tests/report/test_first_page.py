@@ -13,15 +13,15 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from claimcard.report.card_display import CardDisplay
+from claimcard.report.signing import examples, words
+from claimcard.report.signing.first_page import first_page
+from claimcard.report.tables import marked
 from hypothesis import given, strategies as st
 from rich.cells import cell_len
 
 import claimcard as cc
 from claimcard.report import terms
-from claimcard.report.card_display import CardDisplay
-from claimcard.report.signing import examples, words
-from claimcard.report.signing.first_page import first_page
-from claimcard.report.tables import marked
 from claimcard.verdict.counts import at_most
 
 FORMATS = Path(__file__).parent.parent / "formats"

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from claimcard.report.signing.first_page import first_page
+from claimcard.report.tables import marked
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
@@ -15,8 +17,6 @@ from torch import nn
 
 import claimcard as cc
 from claimcard.report import tables, terminal
-from claimcard.report.signing.first_page import first_page
-from claimcard.report.tables import marked
 
 VALUES = ["<b>bad</b>", "=1+1 [red]$x^$"]
 TAIL = " <script>alert(1)</script> [/bold] \x1b[2J " + "long" * 40

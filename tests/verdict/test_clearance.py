@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from claimcard.report.signing.first_page import first_page
 from hypothesis import given, settings, strategies as st
 from PIL import Image
 from scipy import stats
@@ -20,7 +21,6 @@ from claimcard.data.rows import Rows
 from claimcard.data.units import independent_units
 from claimcard.gate.expectations import gate_failure, unexpected, verdicts_named
 from claimcard.measure.flips import _percentiles
-from claimcard.report.signing.first_page import first_page
 
 CLEARED = ("unused", "absent", "confidence_only")
 USE = ("used", "conditional", "redundant")

@@ -1,26 +1,17 @@
 """The reports of interchange interventions and alignment searches."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import cycle
 from typing import TYPE_CHECKING
-import math
-import textwrap
 
 import numpy as np
 
-from claimcard.core.errors import listing
-from claimcard.core.text import printable
-from claimcard.report.document import Block, Blocks, Bullets, Case, Chart, Document, Example, Facts, FirstPage, Paragraph, Pieces, Section, Table, Version, notes
-from claimcard.report.formatting import CELL_WIDTH, MISSING, amount, capitalised, clipped, listed, number, optional, plural, span
-from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing, heat_map, intervals, name_rows, scatter, scatter_legend, scatter_pairs
 from claimcard.abstraction.records import Agreement, AlignmentSearch, InterchangeAccuracy
+from claimcard.report.document import Blocks, Chart, Document, Paragraph, Table, notes
+from claimcard.report.formatting import MISSING, optional
+from claimcard.report.style import BLUE, GREY, VERMILION, drawing
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
 
 
 AGREEMENT = ["Accuracy", "95% interval", "With no edit", "Where the answer changes"]

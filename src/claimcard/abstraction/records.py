@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Literal
 
 from claimcard.core.record import Record
-from claimcard.report.result import Result
 from claimcard.core.stored import StoredSubspace
 from claimcard.measure.records import Illusion
+from claimcard.report.result import Result
 
 if TYPE_CHECKING:
     from claimcard.core.subspace import Subspace

@@ -17,9 +17,9 @@ from claimcard.measure.observed import Observed
 from claimcard.measure.paired import have_equal_lengths
 from claimcard.measure.slices import FEWEST_TO_SEARCH
 from claimcard.models.rounding import HALVES
+from claimcard.report.formatting import capitalised
 from claimcard.verdict import non_answers
 from claimcard.verdict.inconclusive import tipping_words
-from claimcard.verdict.sentences import capitalised
 
 INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
 SURE_LOGIT = np.log(99)
@@ -152,7 +152,7 @@ def _about_sites(observed: Observed, results: Sequence[SiteResult]) -> Iterator[
         and observed.effort.most_pairs
         and any(site.effect.total >= observed.effort.most_pairs for site in unsettled)
     ):
-        yield "Some sites were left open before every pair was tried. To try all, pass --decision release."
+        yield "Some sites were left inconclusive before every pair was tried. To try all, pass --decision release."
     for way, reason in model.dropped_fast_paths.items():
         yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
     if observed.is_paired and model.inputs.tokens:
@@ -193,9 +193,9 @@ def _about_a_clearance(observed: Observed, sites: Sequence[SiteResult]) -> Itera
     # The rule of three: what is seen in none of n draws is rarer than 3/n, with 95% confidence.
     yield f"Use on fewer than {3 / units:.1%} of {noun} is not excluded, since {units:,} were sampled."
     if units < FEWEST_TO_SEARCH:
-        yield f"Groups that nobody named were not searched for, which takes {FEWEST_TO_SEARCH} {noun}."
+        yield f"The search for unnamed groups was skipped, since it needs {FEWEST_TO_SEARCH} {noun}."
     elif not (observed.sites or _has_columns_or_words(observed)):
-        yield "Groups that nobody named were not searched for, which takes sites, columns or words."
+        yield "The search for unnamed groups was skipped, since it needs sites, columns or words."
     if set(examples.concept_columns) & set(examples.input_names) or examples.whole_rows:
         yield (
             "The swap changes only the concept's own column, so use through other columns that stand in for it "

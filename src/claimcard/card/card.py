@@ -22,10 +22,11 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.files import content_of, is_folder
 from claimcard.core.folders import Kind, OutputFolder, output_folder
 from claimcard.core.record import Record, Value, read_record
-from claimcard.report.result import Result
 from claimcard.core.result_files import CARD, DATE, MARKDOWN, PAGE, ROWS, SUBSPACE, TABLES, card_files
 from claimcard.core.site import Site
 from claimcard.measure.records import Contrast
+from claimcard.report.page import page
+from claimcard.report.result import Result
 
 if TYPE_CHECKING:
     from claimcard.core.subspace import Subspace
@@ -238,12 +239,13 @@ class ClaimCard(ModelEvidence, Result):
         """
         return to_frame(self, table)
 
-    def save(self, folder: str | PathLike[str], *, csv: bool = False) -> None:
+    def save(self, folder: str | PathLike[str], *, csv: bool = False, figures: bool = False) -> None:
         """Write `card.json`, the files that go beside it, and `report.html`: all, or none.
 
         Args:
             folder: Where they go. If an earlier card's `report.md` is there, it is replaced with them.
             csv: Whether to write the tables too, as `card.values.csv` and so on. An earlier card's are always replaced.
+            figures: Whether the report gets the matplotlib figures too, which take seconds to draw.
 
         Raises:
             InputError: If the folder cannot be written to, another run is writing to it, or a file of yours is in
@@ -253,19 +255,22 @@ class ClaimCard(ModelEvidence, Result):
             >>> cc.audit(model, examples).save("audit")
         """
         with output_folder(Path(folder), AUDIT) as output:
-            self._stage(output, csv)
+            self._stage(output, csv, figures)
             output.publish()
 
-    def _stage(self, folder: OutputFolder, csv: bool = False) -> None:
-        files = self.files()
+    def _stage(self, folder: OutputFolder, csv: bool = False, figures: bool = False) -> None:
+        files = self.files(figures=figures)
         if MARKDOWN in folder.replaceable:
             files[MARKDOWN] = self.to_markdown().encode()
         if csv or has_tables(folder):
             files |= csv_files(self)
         folder.write(files)
 
-    def files(self) -> dict[str, bytes]:
+    def files(self, *, figures: bool = False) -> dict[str, bytes]:
         """What `save` writes.
+
+        Args:
+            figures: Whether the report gets the matplotlib figures too.
 
         Returns:
             Each file's content, by its name.
@@ -276,7 +281,7 @@ class ClaimCard(ModelEvidence, Result):
         """
         first = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
         text = json.dumps(first | self.model_dump(mode="json"), indent=1, allow_nan=False)
-        files = {CARD: text.encode(), PAGE: self._display().page().encode(errors="replace")}
+        files = {CARD: text.encode(), PAGE: page(self._document(), figures)}
         if self.subspace_file is not None:
             files[SUBSPACE] = self.subspace_file
         if self.date is not None:

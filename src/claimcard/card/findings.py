@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from pydantic import Field
 
 from claimcard.core.record import Record
-from claimcard.report.result import NestedResult
 from claimcard.core.stored import StoredSubspace
+from claimcard.report.result import NestedResult
 
 if TYPE_CHECKING:
     from claimcard.core.subspace import Subspace

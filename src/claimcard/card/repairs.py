@@ -15,8 +15,8 @@ from claimcard.core.errors import OutputError
 from claimcard.core.files import content_of
 from claimcard.core.folders import Kind, OutputFolder
 from claimcard.core.record import Record
-from claimcard.report.result import Result
 from claimcard.core.result_files import has_keys, is_not_newer, report_files
+from claimcard.report.result import Result
 
 MODEL, CERTIFICATE, LOADER = "model", "certificate.json", "repaired.py"
 SUITE_COMMENT = "The test pairs of a repair. Run this suite on every later version of the model."

@@ -14,8 +14,8 @@ from claimcard.core.errors import InputError
 from claimcard.core.folders import Kind
 from claimcard.core.margins import Margins
 from claimcard.core.record import Record
-from claimcard.report.result import Result
 from claimcard.core.result_files import report_files
+from claimcard.report.result import Result
 
 if TYPE_CHECKING:
     from claimcard.data.examples import Examples

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 GATE, TESTS = "Gate", "Candidate"
 # The only options that may go with a suite.
-OF_A_RUN = {"model", "out", "ray", "junit", "markdown"}
-OF_EVERY_AUDIT = {"no_examples", "csv", "memory", "cache"}
+OF_A_RUN = {"model", "out", "ray", "junit", "markdown", "details"}
+OF_EVERY_AUDIT = {"no_examples", "csv", "figures", "memory", "cache"}
 
 
 def audit(
@@ -109,6 +109,8 @@ def audit(
     out: Annotated[Path, Option(metavar="DIR", help="Where card.json and report.html go.")] = Path("claimcard-audit"),
     no_examples: options.NoExamples = False,
     csv: options.Csv = False,
+    figures: options.Figures = False,
+    details: options.Details = False,
     fail_if: Annotated[
         list[str] | None, Option(metavar="VERDICT", help="Exit 1 on this verdict. Repeat it.", rich_help_panel=GATE)
     ] = None,
@@ -183,13 +185,13 @@ def _one(context: Context, name: str, out: Path, fail_if: list[str], allow_incon
         with workers(ray, use_gpus=job.device != "cpu") as pool:
             elsewhere = on_workers(pool, job) if ray else None
             card = job.run(job.load(), examples, workers=elsewhere, always_announces=True)
-        card._stage(folder, job.csv)
+        card._stage(folder, job.csv, job.figures)
         folder.publish()
 
     from claimcard.report import terminal
 
     console = terminal.console()
-    terminal.show(card)
+    terminal.show(card._document(), context.params["details"])
     console.print("", terminal.plain(f"Saved {out / 'card.json'} and {out / 'report.html'}."), sep="\n", soft_wrap=True)
     failure = gate_failure(card, forbidden, allow_inconclusive)
     if failure:

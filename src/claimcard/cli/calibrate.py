@@ -37,24 +37,24 @@ def calibrate(
     figures = [f"{name}.png" for name in FIGURES if name in (part or CALIBRATION_PARTS)]
     folder = open_out(context, out, Kind("calibration", ("calibration.json", "calibration.md", *figures), _recognised))
 
-    from claimcard.report import markdown, terminal
+    from claimcard.report import terminal
+    from claimcard.report.markdown import markdown
     from claimcard.report.style import encoded
     from claimcard.synthetic.calibration import curves, suite, summary
 
     results = suite.calibrate(runs, part or suite.PARTS, seed, jobs, ray)
-    tables = list(summary.tables(results))
+    document = summary.describe(results)
     files = {
         "calibration.json": json.dumps({"format": suite.FORMAT, "runs": runs, "seed": seed, "rows": results}).encode(),
-        "calibration.md": "\n".join(f"{title}.\n\n{markdown.table(table)}" for title, table in tables).encode(),
+        "calibration.md": markdown(document).encode(),
     }
     for name, draw in (("power", curves.power_figure), ("sweeps", curves.sweeps_figure)):
         if name in results:
             files[f"{name}.png"] = encoded(draw(results[name]), "png")
     folder.write(files)
     folder.publish()
+    terminal.show(document)
     console = terminal.console()
-    for title, table in tables:
-        console.print(terminal.plain(title, "bold"), terminal.grid(table), "")
     console.print(terminal.plain(f"Saved {', '.join(files)} in {out}."), soft_wrap=True)
 
 

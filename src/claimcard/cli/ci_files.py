@@ -57,17 +57,20 @@ class CiFiles:
             raise
 
     def write(self, outcomes: Sequence[Outcome]) -> None:
+        if not (self._junit or self._markdown):
+            return
+        from claimcard.gate.description import run_summary
+        from claimcard.report.junit import junit_xml
+        from claimcard.report.markdown import markdown
+
+        document = run_summary(outcomes)
         # One file that cannot be written must not leave an earlier pass in the other.
         try:
             if self._junit:
-                from claimcard.report.junit import junit_xml
-
-                _replace(self._junit, junit_xml(self.name, self._source, outcomes), _is_our_junit)
+                _replace(self._junit, junit_xml(document, self.name, self._source), _is_our_junit)
         finally:
             if self._markdown:
-                from claimcard.report.run_summary import summary_markdown
-
-                summary = summary_markdown(outcomes).encode()
+                summary = markdown(document).encode()
                 if _is_a_step_summary(self._markdown):
                     self._append(self._markdown, summary)
                 else:
@@ -117,11 +120,11 @@ def _with_digest(summary: bytes) -> bytes:
 
 def _is_our_summary(content: bytes) -> bool:
     """Earlier releases wrote no digest."""
-    from claimcard.report.run_summary import OPENING
+    from claimcard.gate.description import TITLE_START
 
     content = content.replace(b"\r\n", b"\n")
     summary, has_digest, _ = content.partition(_DIGEST_LINE.partition(b"%")[0])
-    return content.startswith(OPENING.encode()) and (not has_digest or content == _with_digest(summary))
+    return content.startswith(f"## {TITLE_START}".encode()) and (not has_digest or content == _with_digest(summary))
 
 
 def _is_our_junit(content: bytes) -> bool:

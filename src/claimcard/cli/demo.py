@@ -1,12 +1,16 @@
 """`claimcard demo`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.running import open_out
+
+if TYPE_CHECKING:
+    from claimcard.card.card import ClaimCard
+    from claimcard.report.document import Table
 
 AGREEMENT = {"shortcut": 0.98, "twin": 0.5}
 
@@ -31,7 +35,7 @@ def demo(
         folders[name].publish()
 
     from claimcard.gate.expectations import gate_failure, verdicts_named
-    from claimcard.report import tables, terminal
+    from claimcard.report import terminal
     from claimcard.synthetic.digits import cast_pairs, ordinary_images, train_cnn
 
     console = terminal.console()
@@ -52,10 +56,8 @@ def demo(
     say("1. Screen the first, with no hint", f"It relies most on: {names}.", out / "screen" / "screen.html")
 
     cards = {name: cc.audit(subject, cast_pairs(seed), seed=seed) for name, subject in subjects.items()}
-    table = tables.side_by_side(cards)
-    table.rows.insert(0, ["Cast agrees with the label in training", *(f"{share:.0%}" for share in AGREEMENT.values())])
     say("2. Audit both", "A probe reads the cast in each of them.")
-    console.print(terminal.grid(table))
+    console.print(terminal.grid(_side_by_side(cards)))
     for name, card in cards.items():
         save(card, name)
         say(name, card.summary, out / name / "report.html")
@@ -67,3 +69,19 @@ def demo(
     failures = [gate_failure(card, verdicts_named(["used"]), False) for card in (fixed.before, fixed.after)]
     before, after = ("fails" if failure else "passes" for failure in failures)
     say("4. Gate", f"With --fail-if used, the original {before} and the repaired model {after}.")
+
+
+def _side_by_side(cards: dict[str, "ClaimCard"]) -> "Table":
+    from claimcard.report.document import Table
+
+    effects = [card.input_effect for card in cards.values()]
+    rows = {
+        "Cast agrees with the label in training": [f"{AGREEMENT[name]:.0%}" for name in cards],
+        "Best probe AUC": [f"{max(site.probe.auc for site in card.sites):.2f}" for card in cards.values()],
+        "Effect of changing it, logits": [f"{effect.mean:+z.2f}" for effect in effects],
+        "M, in σ": [f"{effect.m:+z.2f}" for effect in effects],
+        "R, in σ": [f"{effect.r:.2f}" for effect in effects],
+        "Decisions flipped": [f"{effect.flip_rate:.1%}" for effect in effects],
+        "Verdict": [card.verdict.value for card in cards.values()],
+    }
+    return Table(["", *cards], [[title, *cells] for title, cells in rows.items()])

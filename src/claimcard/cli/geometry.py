@@ -61,23 +61,21 @@ def geometry(
     contrasts = [options.assignment(text) for text in contrast or ()]
 
     from claimcard.readout import battery
-    from claimcard.report import page, readout_figures, readout_tables, terminal
+    from claimcard.readout.description import experiments
+    from claimcard.report import terminal
+    from claimcard.report.page import page
 
     subject = cc.Subject.load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
     fitted = cc.RepresentationGeometry.from_model(subject.module, subject.tokenizer, ridge=ridge, verify=verify)
     report = battery.run_experiments(
         subject, fitted, words, texts, tree, prompt or battery.PROMPTS, contrasts or battery.CONTRASTS, prefix, seed
     )
-    listed, drawn = list(readout_tables.tables(report)), readout_figures.figures(report)
-    html = page.render("page.html", body="geometry.html", title=report.model, report=report, listed=listed, drawn=drawn)
-    folder.write({"geometry.json": report.model_dump_json().encode(), "geometry.html": html.encode()})
+    document = experiments(report)
+    folder.write({"geometry.json": report.model_dump_json().encode(), "geometry.html": page(document)})
     folder.publish()
-    console = terminal.console()
-    for title, table in listed:
-        console.print(terminal.plain(title, "bold"), terminal.grid(table), "")
+    terminal.show(document)
     saved = f"Saved {out / 'geometry.html'}, and {out / 'geometry.json'} with the reason for each dropped pair."
-    for line in (*report.notes, "A high geometric score is a hypothesis. Only an audit shows use.", saved):
-        console.print(terminal.plain(line), soft_wrap=True)
+    terminal.console().print("", terminal.plain(saved), sep="\n", soft_wrap=True)
 
 
 def _recognised(folder: Path) -> Iterator[str]:

@@ -17,7 +17,8 @@ ROWS = {
 
 def lab(seed: options.Seed = 0) -> None:
     """A six-input world in two regimes: the nuisance is decodable in both, and the head uses it in one."""
-    from claimcard.report import tables, terminal
+    from claimcard.report import terminal
+    from claimcard.report.document import Table
     from claimcard.synthetic.lab import REGIMES, run_lab
 
     console = terminal.console()
@@ -29,7 +30,7 @@ def lab(seed: options.Seed = 0) -> None:
             [title, *(format(getattr(layer, name), spec) for layer in result.layers.values())]
             for name, (title, spec) in ROWS.items()
         ]
-        console.print(terminal.grid(tables.Table(["", *result.layers], rows)))
+        console.print(terminal.grid(Table(["", *result.layers], rows)))
         console.print(
             f"\nRotating layer 2, and the head back, changes no logit by more than {result.rotation_error:.1e}.\n"
         )

@@ -16,6 +16,8 @@ Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or file.py:
 Card = Annotated[Path, Argument(help="A saved audit's folder, or its card.json.", show_default=False)]
 NoExamples = Annotated[bool, Option("--no-examples", help="Leave example texts and images out of the card and report.")]
 Csv = Annotated[bool, Option("--csv", help="Also write the card's tables as CSV files.")]
+Figures = Annotated[bool, Option("--figures", help="Add the figures to report.html. They take seconds to draw.")]
+Details = Annotated[bool, Option("--details", help="Print all the evidence, and not only the summary.")]
 Encoding = Annotated[str, Option(metavar="NAME", help="The file's text encoding.", rich_help_panel=COLUMNS)]
 Answers = Annotated[
     list[str] | None,

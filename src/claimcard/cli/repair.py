@@ -57,6 +57,7 @@ def repair(
     size_margin: options.SizeMargin = None,
     margin_unit: options.MarginUnit = "sigma",
     seed: options.Seed = 0,
+    details: options.Details = False,
     out: Annotated[Path, Option(metavar="DIR", help="Where the model and its report go.")] = Path("claimcard-repair"),
 ) -> None:
     """Remove a concept from a copy of a model, and certify the result. Exits 1 if it is not certified."""
@@ -91,6 +92,7 @@ def repair(
     fixed = run_repair(subject, pairs, ordinary, [each.examples() for each in guards], request)
     fixed._stage(folder)
     folder.publish()
-    print(fixed, "", printable(f"Saved {out / 'model'} and {out / 'repair.html'}."), sep="\n")
+    shown = fixed.details() if details else fixed
+    print(shown, "", printable(f"Saved {out / 'model'} and {out / 'repair.html'}."), sep="\n")
     if not fixed.certified:
         raise GateFailed

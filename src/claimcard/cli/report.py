@@ -14,6 +14,8 @@ def report(
     out: Annotated[Path | None, Option(metavar="DIR", help="Where the files go. Default: beside the card.")] = None,
     no_examples: options.NoExamples = False,
     csv: options.Csv = False,
+    figures: options.Figures = False,
+    details: options.Details = False,
 ) -> None:
     """Rebuild report.html from a saved card, without the model, and write report.md."""
     from claimcard.card.card import AUDIT, has_tables, load
@@ -36,7 +38,7 @@ def report(
     with output_folder(place, kind, [file], extends=in_place) as folder:
         loaded = load(card) if in_place else loaded  # Another run may have replaced it before the lock was taken.
         loaded = loaded.without_examples() if no_examples else loaded
-        files = loaded.files()
+        files = loaded.files(figures=figures)
         if in_place:  # The card's own files stay as they are, since an older release may have written them.
             files = {PAGE: files[PAGE]}
         files[MARKDOWN] = loaded.to_markdown().encode()
@@ -44,4 +46,6 @@ def report(
             files |= csv_files(loaded)
         folder.write(files)
         folder.publish()
+    if details:
+        print(loaded.details(), end="\n\n")
     print(printable(f"Saved {', '.join(files)} in {place}."))

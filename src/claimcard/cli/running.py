@@ -13,8 +13,8 @@ from claimcard.core.text import printable
 
 if TYPE_CHECKING:
     from claimcard.core.folders import Kind, OutputFolder
-    from claimcard.report.result import Result
     from claimcard.gate.jobs import Job
+    from claimcard.report.result import Result
 
 # The options that name a file or a folder to read. A model or a function is named as `file.py:function`.
 READ = {"model", "model_a", "model_b", "checkpoint", "judge", "function", "candidate", "steering", "vector"}
@@ -87,9 +87,9 @@ def finish(result: "Result", folder: "OutputFolder") -> None:
     show_saved(result, folder)
 
 
-def show_saved(result: "Result", folder: "OutputFolder") -> None:
+def show_saved(result: "Result", folder: "OutputFolder", details: bool = False) -> None:
     stem = folder.path / result.kind
-    print(result, "", printable(f"Saved {stem}.json and {stem}.html."), sep="\n")
+    print(result.details() if details else result, "", printable(f"Saved {stem}.json and {stem}.html."), sep="\n")
 
 
 def check_source(name: str, sites: list[str] | None) -> None:

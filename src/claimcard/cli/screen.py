@@ -60,6 +60,7 @@ def screen(
     margin_unit: options.MarginUnit = "sigma",
     ray: options.Ray = None,
     seed: options.Seed = 0,
+    details: options.Details = False,
     no_examples: options.NoExamples = False,
     out: Annotated[Path, Option(metavar="DIR", help="Where the page, the pairs and the suite go.")] = Path(
         "claimcard-screen"
@@ -101,7 +102,7 @@ def screen(
         found = found.without_examples() if no_examples else _with_a_suite(found, job, folder)
         folder.write(found.files())
         folder.publish()
-    show_saved(found, folder)
+    show_saved(found, folder, details)
 
 
 def _with_a_suite(found: "Screen", job: "Job", folder: "OutputFolder") -> "Screen":

@@ -27,7 +27,8 @@ def sites(
     from claimcard.models.inputs.samples import sample_inputs
     from claimcard.models.inspect.default_sites import default_sites, every_site
     from claimcard.models.subject import opened
-    from claimcard.report import tables, terminal
+    from claimcard.report import terminal
+    from claimcard.report.document import Table
 
     subject = cc.Subject.load(model, revision=revision, trust_remote_code=trust_remote_code)
     try:
@@ -40,4 +41,4 @@ def sites(
     rows = []
     for point in points:
         rows.append([str(point.site), type(point.module_call.module).__name__, point.shape, str(point.width)])
-    terminal.console().print(terminal.grid(tables.Table(["Site", "Module", "Shape", "Features"], rows), left=3))
+    terminal.console().print(terminal.grid(Table(["Site", "Module", "Shape", "Features"], rows, left=3)))

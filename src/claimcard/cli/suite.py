@@ -16,10 +16,13 @@ from claimcard.core.errors import InputError
 from claimcard.core.folders import Kind, OutputFolder
 from claimcard.core.result_files import INDEX, PAGE, suite_files
 from claimcard.core.workers import check_address, workers
+from claimcard.gate.description import outcome_table, suite_index
 from claimcard.gate.expectations import unexpected
 from claimcard.gate.jobs import Job
 from claimcard.gate.outcomes import Outcome, judged
 from claimcard.gate.suites import read_suite
+from claimcard.report import terminal
+from claimcard.report.page import page
 
 SUITE = Kind("suite", (INDEX,), suite_files, part=AUDIT)
 
@@ -45,7 +48,7 @@ def run_suite(
         # This imports torch, so it waits until every audit's arguments have passed.
         _check_each(jobs, path, Job.prepare)
         outcomes, title = _save(jobs, _cards(jobs, work, ray), names, folder)
-    _show(outcomes, f"{title}. Saved {out / INDEX}.")
+    _show(outcomes, f"{title}. Saved {out / INDEX}.", context.params["details"])
     return outcomes
 
 
@@ -82,30 +85,22 @@ def _cards(jobs: list[Job], work: Path, ray: str | None) -> list[ClaimCard]:
 
 def _save(jobs: list[Job], cards: list[ClaimCard], names: list[str], folder: OutputFolder) -> tuple[list[Outcome], str]:
     """Publish all the cards and their index together. Gives the outcomes, and the index's title."""
-    from claimcard.report import page
-    from claimcard.report.run_summary import RESULTS
-
     outcomes = []
     for job, card, name in zip(jobs, cards, names, strict=True):
         failure = unexpected(card, job.expect)
         outcomes.append(judged(job.name, card, " or ".join(job.expect), failure, str(folder.path / name / PAGE)))
-        card._stage(folder.part(name), job.csv)
-    results = [RESULTS[outcome.status] for outcome in outcomes]
-    rows = list(zip(jobs, cards, names, results, strict=True))
-    title = f"{results.count('passed')} of {len(rows)} audits gave their expected verdict"
-    folder.write({INDEX: page.render("page.html", body="index.html", title=title, rows=rows).encode()})
+        card._stage(folder.part(name), job.csv, job.figures)
+    index = suite_index(outcomes, names)
+    folder.write({INDEX: page(index)})
     folder.publish()
-    return outcomes, title
+    return outcomes, index.title
 
 
-def _show(outcomes: list[Outcome], closing: str) -> None:
-    from claimcard.report import terminal
-    from claimcard.report.run_summary import RESULTS
-    from claimcard.report.tables import Table
-
-    table = [
-        [each.name, each.expected, each.card.verdict.value, RESULTS[each.status]] for each in outcomes if each.card
-    ]
+def _show(outcomes: list[Outcome], closing: str, details: bool) -> None:
     console = terminal.console()
-    console.print(terminal.grid(Table(["Audit", "Expected", "Verdict", "Result"], table), left=4), "")
+    for outcome in outcomes:
+        if details and outcome.card:
+            console.print(terminal.plain(outcome.name, "bold"))
+            print(outcome.card.details(), end="\n\n")
+    console.print(terminal.grid(outcome_table(outcomes)), "")
     console.print(terminal.plain(closing), soft_wrap=True)

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from claimcard.card.card import ClaimCard
 from claimcard.core.record import Record
-from claimcard.report.result import NestedResult
 from claimcard.gate.shared_rows import SharedRows
 from claimcard.measure.rates import Bounded
 from claimcard.measure.records import Effect
+from claimcard.report.result import NestedResult
 
 Interval = tuple[float, float, float]  # A value, and its lower and upper bounds.
 

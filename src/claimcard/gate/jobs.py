@@ -77,6 +77,7 @@ class Job(Record):
     options: AuditOptions
     no_examples: bool = False
     csv: bool = False
+    figures: bool = False
     name: str = ""
     expect: tuple[str, ...] = ()
 

@@ -1,26 +1,32 @@
 """The reports of probes, descriptive measures, views and layer maps."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import cycle
-from typing import TYPE_CHECKING
 import math
-import textwrap
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from claimcard.core.errors import listing
 from claimcard.core.text import printable
-from claimcard.report.document import Block, Blocks, Bullets, Case, Chart, Document, Example, Facts, FirstPage, Paragraph, Pieces, Section, Table, Version, notes
-from claimcard.report.formatting import CELL_WIDTH, MISSING, amount, capitalised, clipped, listed, number, optional, plural, span
-from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing, heat_map, intervals, name_rows, scatter, scatter_legend, scatter_pairs
 from claimcard.geometry.records import Arrows, Decoding, Layer, LayerMap, Measures, View
+from claimcard.report.document import Blocks, Chart, Document, Paragraph, Table, notes
+from claimcard.report.formatting import optional
+from claimcard.report.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    VERMILION,
+    drawing,
+    heat_map,
+    name_rows,
+    scatter,
+    scatter_legend,
+    scatter_pairs,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
 
 
 DESCRIPTIVE = Paragraph("This is descriptive. It suggests where to intervene, and only an audit shows use.", "callout")
@@ -78,7 +84,9 @@ def _layer_row(layer: Layer) -> list[str]:
 
 
 def _view_charts(found: View) -> Iterator[Chart]:
-    caption = "AUC says whether a layer encodes the concept, and capacity how compact its classes are. Neither shows use."
+    caption = (
+        "AUC says whether a layer encodes the concept, and capacity how compact its classes are. Neither shows use."
+    )
     yield Chart("profile", partial(_profile_figure, found), caption)
     for method in dict.fromkeys(made.method for layer in found.layers for made in layer.projections):
         caption = (
@@ -111,7 +119,9 @@ def layer_map(found: LayerMap) -> Document:
     chance = f" With the examples shuffled, no cell is above {np.max(found.chance):z.2f}." if found.chance else ""
     blocks: Blocks = [
         f"By {found.measure}, on {found.examples:,} examples.{chance}",
-        Paragraph("Similar states need not be used alike. This suggests which layers to audit side by side.", "callout"),
+        Paragraph(
+            "Similar states need not be used alike. This suggests which layers to audit side by side.", "callout"
+        ),
         *charts,
         Table(["Layer", "Nearest in the second", found.measure, "Chance"], rows, 2, "Best matches"),
         *notes(found.notes),

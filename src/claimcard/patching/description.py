@@ -1,26 +1,20 @@
 """The report of an activation patching scan."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import partial
-from itertools import cycle
 from typing import TYPE_CHECKING
-import math
-import textwrap
 
 import numpy as np
 
 from claimcard.core.errors import listing
 from claimcard.core.text import printable
-from claimcard.report.document import Block, Blocks, Bullets, Case, Chart, Document, Example, Facts, FirstPage, Paragraph, Pieces, Section, Table, Version, notes
-from claimcard.report.formatting import CELL_WIDTH, MISSING, amount, capitalised, clipped, listed, number, optional, plural, span
-from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing, heat_map, intervals, name_rows, scatter, scatter_legend, scatter_pairs
 from claimcard.patching.records import Cell, Contrasted, Scan
+from claimcard.report.document import Blocks, Chart, Document, Paragraph, Table, notes
+from claimcard.report.formatting import number, optional, span
+from claimcard.report.style import drawing, heat_map
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
 
 
 MOST_LISTED = 12
@@ -54,7 +48,9 @@ def scan(found: Scan) -> Document:
     caption = f"Each cell is the {kind} effect of {what}. Red is a rise, and blue a fall."
     remarks = ["Share is the part of the gap between the two inputs that the patch recovers."]
     if found.shortlist:
-        remarks.append(f"A gradient estimate chose {len(cells)} cells to measure. A blank cell may still have an effect.")
+        remarks.append(
+            f"A gradient estimate chose {len(cells)} cells to measure. A blank cell may still have an effect."
+        )
     blocks: Blocks = [
         " ".join(_findings(found)),
         Paragraph(LIMIT, "callout"),

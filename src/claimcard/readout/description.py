@@ -1,26 +1,30 @@
 """The reports of the readout experiments, alone and together."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING
-import math
-import textwrap
 
 import numpy as np
 
-from claimcard.core.errors import listing
 from claimcard.core.text import printable
-from claimcard.report.document import Block, Blocks, Bullets, Case, Chart, Document, Example, Facts, FirstPage, Paragraph, Pieces, Section, Table, Version, notes
-from claimcard.report.formatting import CELL_WIDTH, MISSING, amount, capitalised, clipped, listed, number, optional, plural, span
-from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing, heat_map, intervals, name_rows, scatter, scatter_legend, scatter_pairs
-from claimcard.readout.results import ConceptResult, ContextAgreement, GeometryReport, Hierarchy, Intervention, LeaveOneOut, Measurement, Orthogonality
+from claimcard.readout.results import (
+    ConceptResult,
+    ContextAgreement,
+    GeometryReport,
+    Hierarchy,
+    Intervention,
+    LeaveOneOut,
+    Measurement,
+    Orthogonality,
+)
+from claimcard.report.document import Block, Blocks, Chart, Document, Paragraph, Table, notes
+from claimcard.report.formatting import MISSING, number, optional, plural
+from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing, name_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
 
 
 HYPOTHESIS = Paragraph("A high geometric score is a hypothesis. Only an audit shows use.", "callout")
@@ -89,7 +93,9 @@ def intervention(found: Intervention) -> Document:
         rows.append([f"{dose:g}", " ".join(map(repr, found.top_tokens[index])), *changes])
     blocks: Blocks = [
         "For each dose: the likeliest token after each context, and the change of each contrast's log-odds.",
-        Paragraph("This shows control. Only an audit shows whether the model uses this direction by itself.", "callout"),
+        Paragraph(
+            "This shows control. Only an audit shows whether the model uses this direction by itself.", "callout"
+        ),
         Table(["Dose", "Likeliest tokens", *found.changes], rows, 2),
     ]
     return Document("What does adding the direction move?", blocks)
@@ -100,7 +106,9 @@ def context_agreement(found: ContextAgreement) -> Document:
         f"Their cosine is {number(found.cosine)}. With the contexts shuffled, 95% of cosines lie within "
         f"{found.shuffled_95th:.2f} of zero."
     )
-    table = Table(["Metric", "Cosine"], [["causal", number(found.cosine)], ["Euclidean", number(found.euclidean_cosine)]])
+    table = Table(
+        ["Metric", "Cosine"], [["causal", number(found.cosine)], ["Euclidean", number(found.euclidean_cosine)]]
+    )
     return Document("Do contexts and words give the same direction?", [lead, HYPOTHESIS, table])
 
 

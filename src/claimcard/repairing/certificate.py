@@ -29,9 +29,9 @@ def concept_is_cleared(cards: Cards) -> Condition:
     summary = f"The verdict on {after.concept!r} went from {cards.before.verdict.value} to {after.verdict.value}"
     if cards.before.decisions and after.decisions:
         old = cards.before.decisions.share
-        summary += f", and the share of decisions that depend on it from {old:.1%} to {after.decisions.share:.1%}"
+        summary += f", and the flip rate from {old:.1%} to {after.decisions.share:.1%}"
     if after.verdict is Verdict.CONFIDENCE_ONLY:
-        return Condition(name=name, passed=True, summary=f"{summary}. It still moves confidence, and no decisions.")
+        return Condition(name=name, passed=True, summary=f"{summary}. Confidence still depends on it.")
     if after.verdict in CLEARED:
         return Condition(name=name, passed=True, summary=f"{summary}.")
     remedy = STRONGER if after.verdict in USE else f"On the test groups, {after.reason}."
@@ -105,7 +105,7 @@ def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, poi
         limit = after.margins.share
         old, new = before.decisions.share, after.decisions.share
         most = max(_most_growth(sample, raw, outputs, point), new - old)
-        summary = f"The share of decisions that depend on {after.concept!r} went from {old:.1%} to {new:.1%}."
+        summary = f"The flip rate of {after.concept!r} went from {old:.1%} to {new:.1%}."
     else:
         limit = after.margins.in_sigmas(after.input_effect.sigma)[1]
         old, new = before.input_effect.r, after.input_effect.r

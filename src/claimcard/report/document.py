@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 EXAMPLES_CAPTION = "Examples (the largest changes, so not typical)"
-HOW_TO_DRAW = "This section has figures that were not drawn. To add them, run claimcard report FOLDER --figures, or call card.save(folder, figures=True)."
+HOW_TO_DRAW = "To add figures, run claimcard report FOLDER --figures, or call card.save(folder, figures=True)."
 
+Tone: TypeAlias = Literal["bad", "good", "neutral"]
+CaseStatus: TypeAlias = Literal["passed", "failure", "error", "skipped"]
 Pieces: TypeAlias = Sequence[tuple[str, bool]]  # A text in pieces, each with whether it is highlighted.
 
 
@@ -42,13 +44,17 @@ class Facts:
 
 @dataclass(frozen=True)
 class Table:
-    """The first `left` columns hold words, and the others numbers. A shortened table keeps its top, or `both_ends`."""
+    """The first `left` columns hold words, and the others numbers.
+
+    A shortened table keeps its top, or `both_ends`. A page draws `bars`, each from 0 to 1, under the rows' names.
+    """
 
     header: list[str]
     rows: list[list[str]]
     left: int = 1
     caption: str = ""
     both_ends: bool = False
+    bars: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ class Case(NamedTuple):
     """One test case for a CI server."""
 
     name: str
-    status: Literal["passed", "failure", "error", "skipped"]
+    status: CaseStatus
     message: str
     details: str
 
@@ -121,7 +127,7 @@ class FirstPage:
     """
 
     label: str
-    tone: Literal["bad", "good", "neutral"]
+    tone: Tone
     headline: str
     answer: Sequence[str]
     definitions: Sequence[str]
@@ -147,18 +153,19 @@ class FirstPage:
         examples: list[Block] = [replace(each, title=with_short_names(each.title)) for each in self.examples]
         if examples:
             examples.insert(0, Paragraph(EXAMPLES_CAPTION, "caption"))
+        tables = [replace(table, caption=with_short_names(table.caption)) for table in self.tables]
         blocks: Blocks = [
             joined(self.answer),
             Paragraph(joined(self.definitions), "note"),
             Paragraph(f"Warning: {joined(self.warnings)}", "callout") if self.warnings else None,
             Section("What was tested", [joined(self.question)]),
-            Section(self.findings_title, [joined(self.findings), Columns(self.tables, examples)]),
+            Section(self.findings_title, [joined(self.findings), Columns(tables, examples)]),
             Columns(
                 [Section("What to do", [Paragraph(joined(self.to_do), "callout")])],
                 [Section("What was not tested", [Bullets(list(map(with_short_names, self.not_tested)))])],
             ),
             Paragraph(self.commands, "verbatim"),
-            Facts(list(self.facts.items())),
+            Facts([(name, with_short_names(value)) for name, value in self.facts.items()]),
         ]
         return _pruned(blocks, lambda chart: False)
 
@@ -184,8 +191,8 @@ class Document:
     def body(self, charts: Literal["none", "default", "all"] = "none") -> list[Block]:
         """The blocks to render. Each section begins with the glossary's terms that first appear in it."""
         blocks = list(self.blocks)
-        if charts == "default":
-            blocks = list(map(_with_drawing_hint, blocks))
+        if charts == "default" and any(chart.on_request for chart in self.charts()):
+            blocks.append(Paragraph(HOW_TO_DRAW, "note"))
         shown = _pruned(blocks, lambda chart: charts == "all" or (charts == "default" and not chart.on_request))
         unexplained = dict(self.glossary)
         return [_with_terms(block, unexplained) if isinstance(block, Section) else block for block in shown]
@@ -218,12 +225,6 @@ def _pruned(blocks: Blocks, is_drawn: Callable[[Chart], bool]) -> list[Block]:
         if not isinstance(block, Chart) or is_drawn(block):
             kept.append(block)
     return kept
-
-
-def _with_drawing_hint(block: Block | None) -> Block | None:
-    if isinstance(block, Section) and any(isinstance(each, Chart) and each.on_request for each in block.blocks):
-        return replace(block, blocks=[*block.blocks, Paragraph(HOW_TO_DRAW, "note")])
-    return block
 
 
 def _with_terms(section: Section, unexplained: dict[str, tuple[str, str]]) -> Section:

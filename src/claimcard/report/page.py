@@ -6,7 +6,18 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich.cells import cell_len
 
 from claimcard.core.text import printable_lines
-from claimcard.report.document import Blocks, Bullets, Columns, Document, Example, Facts, FirstPage, Paragraph, Section, Table
+from claimcard.report.document import (
+    Blocks,
+    Bullets,
+    Columns,
+    Document,
+    Example,
+    Facts,
+    FirstPage,
+    Paragraph,
+    Section,
+    Table,
+)
 from claimcard.report.formatting import with_short_names
 from claimcard.report.narrow import narrow_uri
 from claimcard.report.style import data_uri

@@ -27,9 +27,10 @@ from claimcard.report.document import (
 from claimcard.report.formatting import NAME_WIDTH, plural, with_short_names
 
 LOG_WIDTH = 120
-SCREEN_WIDTH, SCREEN_HEIGHT = 80, 30
+SCREEN_WIDTH, SCREEN_HEIGHT = 100, 30
 # The layouts of a summary, from the roomiest: the width of a name, and the rows of each table.
 LAYOUTS = ((NAME_WIDTH, 12), (NAME_WIDTH, 8), (NAME_WIDTH, 6), (NAME_WIDTH, 4), (20, 4), (20, 2), (12, 2), (12, 0))
+FEWEST_ROWS = 4  # Blank lines go before a table gets shorter than this.
 
 
 def console() -> Console:
@@ -49,7 +50,9 @@ def grid(table: Table, width: int | None = None) -> rich.table.Table:
     whole_names = max((len(row[0]) for row in table.rows), default=0) < 0.5 * (width or console().width)
     for index, title in enumerate(table.header):
         no_wrap = whole_names and not index
-        result.add_column(plain(title), justify="left" if index < table.left else "right", overflow="fold", no_wrap=no_wrap)
+        result.add_column(
+            plain(title), justify="left" if index < table.left else "right", overflow="fold", no_wrap=no_wrap
+        )
     for row in table.rows:
         result.add_row(*map(plain, row))
     return result
@@ -79,7 +82,7 @@ def _rendered(parts: Iterable[RenderableType], width: int) -> str:
 def _parts(document: Document, details: bool, width: int) -> list[RenderableType]:
     page = document.first_page
     if page and not details:
-        return list(_summary(page))
+        return list(_summary(page, min(width, SCREEN_WIDTH)))
     if page is None:
         return [plain(document.title, "bold"), *_blocks(document.body(), width)]
     opening = [plain(with_short_names(page.headline), "bold"), *_blocks(page.blocks(), width)]
@@ -103,7 +106,7 @@ def _blocks(blocks: Blocks, width: int) -> Iterator[RenderableType]:
             case Facts(facts, "terms"):
                 yield plain("Terms. " + " ".join(f"{name}: {meaning}." for name, meaning in facts), "dim")
             case Facts(facts, "steps"):
-                yield plain(" → ".join(f"{name} ({status})" for name, status in facts))
+                yield plain("Ladder: " + " → ".join(f"{name} ({status})" for name, status in facts))
             case Facts(facts):
                 yield from (plain(f"{name}: {value}") for name, value in facts)
             case Table():
@@ -136,43 +139,49 @@ def _example(example: Example) -> Iterator[Text]:
             yield Text.assemble("  ", Text(" ").join(shown))
 
 
-def _summary(page: FirstPage) -> list[Text]:
-    """At most one screen. Tables and names shrink first, then blank lines go, and only then is any text cut."""
+def _summary(page: FirstPage, width: int) -> list[Text]:
+    """At most one screen. Tables and names shrink first, then blank lines go, and only then is any text cut.
+
+    A narrower terminal gets more lines, so that it loses nothing.
+    """
+    height = SCREEN_HEIGHT * SCREEN_WIDTH // width
     for name_width, rows in LAYOUTS:
-        paragraphs = _summary_paragraphs(page, name_width, rows)
-        lines = [line for paragraph in paragraphs for line in (Text(), *paragraph)][1:]
-        if len(lines) <= SCREEN_HEIGHT:
-            return lines
-    while sum(map(len, paragraphs)) > SCREEN_HEIGHT:
+        paragraphs = _summary_paragraphs(page, width, name_width, rows)
+        spaced = [line for paragraph in paragraphs for line in (Text(), *paragraph)][1:]
+        if len(spaced) <= height:
+            return spaced
+        if rows <= FEWEST_ROWS and sum(map(len, paragraphs)) <= height:
+            break
+    while sum(map(len, paragraphs)) > height:
         longest = max(paragraphs, key=len)
         longest.pop()
-        longest[-1].truncate(SCREEN_WIDTH - 1)
+        longest[-1].truncate(width - 1)
         longest[-1].append("…")
     return [line for paragraph in paragraphs for line in paragraph]
 
 
-def _summary_paragraphs(page: FirstPage, name_width: int, rows: int) -> list[list[Text]]:
-    measuring = Console(file=io.StringIO(), width=SCREEN_WIDTH)
+def _summary_paragraphs(page: FirstPage, width: int, name_width: int, rows: int) -> list[list[Text]]:
+    measuring = Console(file=io.StringIO(), width=width)
 
     def wrapped(heading: str, sentences: Sequence[str], style: str = "") -> list[Text]:
         words = " ".join(with_short_names(sentence, name_width) for sentence in sentences)
-        whole = Text.assemble((heading, "bold"), plain(words, style))
-        return list(whole.wrap(measuring, SCREEN_WIDTH, overflow="fold")) if words else []
+        whole = Text.assemble((heading and f"{heading}: ", "bold"), plain(words, style))
+        return list(whole.wrap(measuring, width, overflow="fold")) if words else []
 
-    findings = wrapped(f"{page.findings_title}: ", page.findings)
+    findings = wrapped(page.findings_title, page.findings)
     for table in page.tables if rows else ():
-        drawn = _rendered([grid(_shortened(table, rows), SCREEN_WIDTH)], SCREEN_WIDTH - 2).split("\n")
-        del drawn[next(index for index, line in enumerate(drawn) if set(line) == {"─"})]
-        findings += [*wrapped("", [f"{table.caption}:"] if table.caption else []), *(Text(f"  {line}") for line in drawn)]
+        drawn = _rendered([grid(_shortened(table, rows), width)], width - 2).split("\n")
+        findings += wrapped("", [f"{table.caption}:"] if table.caption else [])
+        findings += [Text(f"  {line}") for line in drawn if set(line) != {"─"}]
     verdict = [f"{page.verdict}."] if page.verdict else []
     with_notes = f" and {plural(page.notes, 'note')}" if page.notes else ""
     paragraphs = [
         wrapped("", [page.headline], "bold"),
-        wrapped("Verdict: " if verdict else "", [*verdict, *page.answer]) + wrapped("", page.definitions, "dim"),
-        wrapped("Warning: ", page.warnings),
+        wrapped("Verdict" if verdict else "", [*verdict, *page.answer]) + wrapped("", page.definitions, "dim"),
+        wrapped("Warning", page.warnings),
         findings,
-        wrapped("What to do: ", page.to_do) + _unwrapped(page.commands),
-        wrapped("Data: ", [page.facts["Data"]])
+        wrapped("What to do", page.to_do) + _unwrapped(page.commands),
+        [line for name, value in page.facts.items() if name != "Date" for line in wrapped(name, [value])]
         + wrapped("", [f"For the evidence{with_notes}, print .details() or pass --details."], "dim"),
     ]
     return list(filter(None, paragraphs))

@@ -1,27 +1,16 @@
 """The report of a ranking of a sparse autoencoder's features."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import cycle
 from typing import TYPE_CHECKING
-import math
-import textwrap
 
-import numpy as np
-
-from claimcard.core.errors import listing
-from claimcard.core.text import printable
-from claimcard.report.document import Block, Blocks, Bullets, Case, Chart, Document, Example, Facts, FirstPage, Paragraph, Pieces, Section, Table, Version, notes
-from claimcard.report.formatting import CELL_WIDTH, MISSING, amount, capitalised, clipped, listed, number, optional, plural, span
-from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing, heat_map, intervals, name_rows, scatter, scatter_legend, scatter_pairs
 from claimcard.patching.description import EFFECT_TITLES, effect_cells, input_effect
+from claimcard.report.document import Blocks, Chart, Document, Paragraph, Table
+from claimcard.report.formatting import number
+from claimcard.report.style import BLUE, PALE, VERMILION, drawing, intervals
 from claimcard.sae.records import FeatureRanking
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
 
 
 LIMIT = "A feature's AUC shows what it responds to. Only its effect shows what the model does with it."

@@ -1,26 +1,18 @@
 """The report of a steering sweep."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import cycle
 from typing import TYPE_CHECKING
-import math
-import textwrap
 
 import numpy as np
 
 from claimcard.core.errors import listing
-from claimcard.core.text import printable
-from claimcard.report.document import Block, Blocks, Bullets, Case, Chart, Document, Example, Facts, FirstPage, Paragraph, Pieces, Section, Table, Version, notes
-from claimcard.report.formatting import CELL_WIDTH, MISSING, amount, capitalised, clipped, listed, number, optional, plural, span
-from claimcard.report.style import BLUE, GREEN, GREY, PALE, PURPLE, VERMILION, drawing, heat_map, intervals, name_rows, scatter, scatter_legend, scatter_pairs
+from claimcard.report.document import Blocks, Chart, Document, Paragraph, Table
+from claimcard.report.formatting import number, span
+from claimcard.report.style import BLUE, GREY, PALE, VERMILION, drawing
 from claimcard.steering.records import SteeringSweep
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
 
 
 LIMIT = "This shows control. Only an audit shows whether the model uses this direction by itself."

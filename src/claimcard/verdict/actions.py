@@ -5,26 +5,33 @@ from itertools import groupby
 
 from claimcard.card.card import Action, SiteResult
 from claimcard.card.evidence import OBSERVED, USE, GroupEffect, ModelEvidence, Ruling, Verdict
-from claimcard.verdict.sentences import capitalised, unclaimed
+from claimcard.report.formatting import capitalised
+from claimcard.verdict.sentences import unclaimed
 
 MAKE_PAIRS = (
-    "Without pairs, use cannot be told from confounding. To drop that assumption, make pairs: copy each input, "
-    "change only the concept, and give both rows one pair id (claimcard pairs)."
+    "This audit alone cannot clear a release. To test for use, make pairs (claimcard pairs): copies of each case in "
+    "which only this attribute is changed."
 )
-RETRAIN = "repair it (claimcard repair) or retrain on balanced data, and keep this audit as a regression test."
+RETRAIN = (
+    "repair the model (claimcard repair), or retrain it on data where this attribute is uncorrelated with the label. "
+    "Keep this audit as a regression test."
+)
+NO_RELEASE_BLOCK = "This result does not block release"
 STEPS = {
-    "record": "Record it as retained information.",
-    "improve_data": "This sensitivity is unresolved. Improve the counterfactual data to cover larger changes.",
-    "retrain": f"If the concept is a nuisance, {RETRAIN}",
-    "narrow": "Narrow the claim to where it was shown, and investigate a conditional shortcut (--by names columns).",
-    "check_calibration": "If scores feed a threshold or a ranking, check their calibration for each concept value. "
-    "Audit examples nearer the decision boundary.",
-    "keep": "This is no fault. Keep the audit as a regression test that the model goes on using the concept.",
-    "investigate_neglect": "The model should use this concept. Check the pairs, and that the training data rewards it.",
+    "record": "Record that the model was cleared, and repeat this audit when the model or its data changes.",
+    "improve_data": "Changes much larger than those tested could move the output. Add pairs with larger changes.",
+    "retrain": f"Decide whether the model may use this attribute. If not, hold the release and {RETRAIN}",
+    "narrow": "The effect is not the same for all cases. Find out who is affected (--by names the columns to group "
+    "by), and why, before relying on the model.",
+    "check_calibration": "If the scores feed another threshold or a ranking, check their calibration for each value. "
+    "Audit cases nearer the decision boundary.",
+    "keep": "This is as intended. Repeat this audit on later versions, to check that they still use this attribute.",
+    "investigate_neglect": "The model is meant to use this attribute, and no use was found. Check the pairs, and "
+    "check that the attribute predicts the label in the training data.",
     "make_pairs": MAKE_PAIRS,
-    "review_proxies": "Review each value's observed rate, and decide whether the columns that carry the gap are "
-    "legitimate inputs. Changing the concept's own column cannot show this.",
-    "none": "Nothing. Claim neither that these sites encode the concept nor that the model uses it.",
+    "review_proxies": "Do not treat this as a pass. Review each value's observed rate, and decide whether the proxy "
+    "columns are legitimate inputs. Changing the attribute's own column cannot show this.",
+    "none": "No fix is needed. Repeat this audit when the model or its data changes.",
 }
 
 
@@ -32,11 +39,9 @@ def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence,
     name, reason = _choose(ruling, sites, evidence, role)
     if name == "gather_evidence":
         _, _, remedy = ruling.reason.rpartition("; ")
-        step = f"Claim neither use nor its absence. {capitalised(remedy)}."
+        step = f"Do not treat this as a pass or as a failure. {capitalised(remedy)}."
     elif name == "retrain" and role:
-        step = RETRAIN.capitalize()
-    elif name == "record" and not sites:
-        step = f"Record that the model was cleared, and keep this audit as a regression test. {_on_release(evidence)}"
+        step = f"The model should not use this attribute. Hold the release and {RETRAIN}"
     elif name == "record":
         step = f"{STEPS[name]} {_on_release(evidence)}"
     else:
@@ -45,7 +50,7 @@ def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence,
 
 
 def _on_release(evidence: ModelEvidence) -> str:
-    return "It does not block release" + (", for the cases that were cleared." if unclaimed(evidence) else ".")
+    return NO_RELEASE_BLOCK + (", for the cases that were cleared." if unclaimed(evidence) else ".")
 
 
 def next_step(chosen: Action, evidence: ModelEvidence) -> str:
@@ -71,16 +76,19 @@ def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence
         if evidence.decisions and not (evidence.decisions.classes or evidence.decisions.percentile):
             flips = evidence.decisions.flips / evidence.decisions.pairs
         altered = f"{flips:.1%} of decisions" if flips else "the output"
-        return "retrain", f"Valid changes of the concept alter {altered}."
+        return "retrain", f"Changing the concept alters {altered}."
     if role == "intended":
-        return "investigate_neglect", "Valid changes of the concept leave the decisions as they are."
+        return "investigate_neglect", "Changing the concept leaves the decisions as they are."
     if ruling.verdict is Verdict.CONFIDENCE_ONLY:
-        return "check_calibration", "The concept moves the model's confidence, and hardly its decisions."
+        return (
+            "check_calibration",
+            "The concept changes the model's confidence, but its decisions stay within the margin.",
+        )
     if far := [site.name for site in sites if site.verdict is Verdict.OFF_MANIFOLD]:
         return "improve_data", f"Only edits far larger than the real changes move the output, first at {far[0]}."
     if ruling.verdict is Verdict.ABSENT:
         return "none", "The concept is neither decodable nor used."
-    return "record", "Valid changes of the concept stay inside every margin."
+    return "record", "The effect of changing the concept is within every margin."
 
 
 def _uneven(evidence: ModelEvidence) -> str | None:
@@ -101,9 +109,9 @@ def _uneven(evidence: ModelEvidence) -> str | None:
         groups = list(members)
         most = max(groups, key=lambda group: bounds(group)[0])
         least = min(groups, key=lambda group: bounds(group)[1])
-        floor = bounds(most)[0]
-        ceiling = bounds(least)[1]
-        if floor > mean_margin * effect.sigma and ceiling < floor / 2:
+        lower = bounds(most)[0]
+        upper = bounds(least)[1]
+        if lower > mean_margin * effect.sigma and upper < lower / 2:
             return (
                 f"The effect varies by {column!r}: {most.mean:+.3g} for {most.value!r}, and {least.mean:+.3g} "
                 f"for {least.value!r}."

@@ -10,6 +10,11 @@ CARRIES_MOST = 0.5
 INERT_WITHIN = 0.25
 MOST_OF_THE_SWAP = 0.8
 HAS_AN_EFFECT = (*USE, Verdict.CONFIDENCE_ONLY)
+CAVEATS = {
+    "answer's direction": "But it carries other differences too, so it cannot be told from the answer's own direction.",
+    "whole state": "But it spans so much of the layer that it would carry any effect.",
+    "illusory": "But the intervention acts through a pathway that real inputs do not use.",
+}
 
 
 def decide_candidate(candidate: CandidateResult, site: SiteResult, profile: Profile) -> CandidateVerdict:
@@ -29,38 +34,34 @@ def decide_candidate(candidate: CandidateResult, site: SiteResult, profile: Prof
 def headline(
     verdict: CandidateVerdict, candidate: CandidateResult, site: SiteResult, profile: Profile, concept: str
 ) -> str:
-    """What a card opens with when the candidate is the user's own."""
-    yours = "Your direction" if profile.rank == 1 else "Your subspace"
-    effect = f"the effect of {named(concept)} at {site.name}"
-    share = Share(candidate.share, candidate.low, candidate.high)
-    if site.verdict not in HAS_AN_EFFECT:
-        text = f"{yours} is inert: changing {named(concept)} along it at {site.name} hardly moves the output"
-        if verdict != "inert":
-            text = f"The test of {yours.lower()} is inconclusive: {site.name} shows no effect for it to carry"
-    elif verdict == "carries":
-        text = f"{yours} carries {share} of {effect}"
-    elif verdict == "inconclusive":
-        text = f"The test of {yours.lower()} is inconclusive: it accounts for {share} of {effect}"
-    else:
-        standing = "is inert" if verdict == "inert" else "has a partial role"
-        text = f"{yours} {standing}: it accounts for {share} of {effect}"
+    """What a card's summary opens with when the candidate is the user's own."""
+    text = finding(verdict, candidate, site, profile, named(concept), site.name)
     if candidate.auc is not None:
-        text += f", and it tells the concept's values apart with an AUC of {candidate.auc:.2f}"
+        text += f", and it separates the concept's values with an AUC of {candidate.auc:.2f}"
+    return " ".join([f"{text}.", *caveats(verdict, site, profile)])
 
-    sentences = [f"{text}."]
+
+def finding(
+    verdict: CandidateVerdict, candidate: CandidateResult, site: SiteResult, profile: Profile, name: str, place: str
+) -> str:
+    """A clause about the user's own candidate. `name` is the concept's, and `place` the site's."""
+    yours = "Your direction" if profile.rank == 1 else "Your set of directions"
+    share = f"{Share(candidate.share, candidate.low, candidate.high)} of the effect of {name} at {place}"
+    if site.verdict not in HAS_AN_EFFECT:
+        if verdict == "inert":
+            return f"{yours} is inert: changing {name} along it at {place} hardly moves the output"
+        return f"The test of {yours.lower()} is inconclusive: {place} shows no effect for it to carry"
     if verdict == "carries":
-        sentences += _caveats(site, profile)
-    return " ".join(sentences)
+        return f"{yours} carries {share}"
+    if verdict == "inconclusive":
+        return f"The test of {yours.lower()} is inconclusive: it accounts for {share}"
+    return f"{yours} {'is inert' if verdict == 'inert' else 'has a partial role'}: it accounts for {share}"
 
 
-def _caveats(site: SiteResult, profile: Profile) -> list[str]:
-    caveats = []
-    if "answer's direction" in profile.patterns:
-        caveats.append("But it carries other differences too, so it cannot be told from the answer's own direction.")
-    if "whole state" in profile.patterns:
-        caveats.append("But it spans so much of the site that it would carry any effect.")
-    if "illusory" in profile.patterns:
-        caveats.append("But the patch gets there by a pathway that real inputs do not use.")
+def caveats(verdict: CandidateVerdict | None, site: SiteResult, profile: Profile) -> list[str]:
+    if verdict != "carries":
+        return []
+    found = [caveat for pattern, caveat in CAVEATS.items() if pattern in profile.patterns]
     if site.swap_share is not None and site.swap_share < MOST_OF_THE_SWAP:
-        caveats.append(f"That site accounts for {site.swap_share:z.0%} of the concept's effect on the model.")
-    return caveats
+        found.append(f"That layer accounts for only {site.swap_share:z.0%} of the total effect on the output.")
+    return found

@@ -46,7 +46,7 @@ def claim(
         interval = f"95% interval {stake.low:.1%} to {at_most(stake.high)}"
         figures = f"flip rate {stake.share:.1%}, {interval}; {figures}"
 
-    inside = "nothing was probed, so no claim is made about the model's inner states"
+    inside = "nothing was probed, so no claim is made about the model's activations"
     if profile:
         inside = f"at {profile.site}, {_about_candidate(profile, highest(rungs))}"
     limits = f"{boundary.edit}; margins {evidence.margins}; data {boundary.data}; seed {boundary.seed}"
@@ -97,11 +97,11 @@ def sufficiency(
     top = highest(rungs)
     reached = f"The evidence reaches {top!r}" if top else "The evidence reaches no rung"
     if decision is None:
-        return None, f"{reached}. Name the decision at stake (--decision) to run the tests that it needs."
+        return None, f"{reached}. Name the audit's purpose (--decision) to run the tests that it needs."
     step = STEPS[DECISIONS.index(decision)]
     if verdict in CLEARED and evidence.design == "paired" and decision in ("sensitivity", "release"):
         return True, (
-            f"The swap clears the model, which is enough for {decision!r}. The ladder is about a subspace that would "
+            f"The counterfactual pairs clear the model, which is enough for {decision!r}. The ladder is about a subspace that would "
             f"carry an effect, and there is none to carry. {reached}."
         )
     if evidence.design == "unpaired" and decision in ("release", "general"):
@@ -135,7 +135,10 @@ def sufficiency_without_sites(
     if evidence.design == "unpaired":
         return False, f"{short}: without pairs, a gap between outputs may come from confounding."
     if verdict in CLEARED:
-        return True, f"The swap clears the model, which is enough for {decision!r}. Nothing was probed."
+        return True, f"The counterfactual pairs clear the model, which is enough for {decision!r}. Nothing was probed."
     if decision == "sensitivity":
-        return True, "The swap measures the effect, which is enough for 'sensitivity'. Nothing was probed."
-    return False, f"{short}: the swap does not clear the model, and no place to edit it was looked for."
+        return (
+            True,
+            "The counterfactual pairs measure the effect, which is enough for 'sensitivity'. Nothing was probed.",
+        )
+    return False, f"{short}: the pairs do not clear the model, and no site to edit was searched for."

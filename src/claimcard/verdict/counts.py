@@ -6,9 +6,7 @@ from claimcard.core.margins import Margins
 from claimcard.core.record import Value
 from claimcard.measure.records import ANY_ANSWER, ErrorChange, Stake
 
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+FLIP_RATE = "Flip rate: among cases that get a decision under either value, the share that gets it under only one."
 
 
 def at_most(bound: float, limit: float = math.inf) -> str:
@@ -22,7 +20,7 @@ def at_most(bound: float, limit: float = math.inf) -> str:
 
 
 def margin(margins: Margins) -> str:
-    return f"the limit of {100 * margins.share:g}%"
+    return f"the margin of {100 * margins.share:g}%"
 
 
 def shown(value: Value) -> str:
@@ -42,15 +40,16 @@ def bounded_flips(stake: Stake, margins: Margins) -> str:
     if not units:
         return f"no case gets {stake.decision} under either value"
     bound = f"under {at_most(stake.ceiling, margins.share)}"
+    method = "one-sided 95% upper bound"
     are_rivals = stake.decision == ANY_ANSWER
     are_groups = units < (stake.pairs if are_rivals else stake.at_stake)
     noun = "independent groups of cases" if are_groups else "independent cases"
     if are_rivals:
         rate = at_most(stake.ceiling / (2 - stake.ceiling))
-        result = f"so under {rate} of answers change (95% confidence), and each class gains or loses {bound} on average"
+        result = f"so under {rate} of answers change ({method}), and each class gains or loses {bound} on average"
     else:
         noun += f" that get {stake.decision}"
-        result = f"so {bound} of such cases change (95% confidence)"
+        result = f"so the flip rate is {bound} ({method})"
 
     if stake.is_binomial:
         text = f"{changed:,.0f} of {units:,} {noun} {'changes' if changed == 1 else 'change'} {between}, {result}"

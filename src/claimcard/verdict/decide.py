@@ -34,7 +34,7 @@ def decide(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
         return DECODABLE_AND_UNUSED
     if all(site.probe.high < CHANCE_CEILING for site in sites):
         return ABSENT
-    return Ruling(Verdict.UNUSED, "its effect is inside the margin, and whether a probe can read it is open")
+    return Ruling(Verdict.UNUSED, "its effect is inside the margin, and the probes are inconclusive")
 
 
 def _association(gap: Ruling) -> Ruling:
@@ -53,7 +53,8 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: Mod
     here = level(site.effect, margins)
     if here in (Level.USE, Level.CONFIDENCE) and evidence.tipping_point and is_mild(evidence.tipping_point):
         return Ruling(
-            Verdict.INCONCLUSIVE, "the shift moves the output, but a mild fault in the data would; make pairs"
+            Verdict.INCONCLUSIVE,
+            "the shift moves the output, but mild label noise or confounding could explain that; make pairs",
         )
     if here is Level.USE:
         return named_use(site.effect, evidence)
@@ -84,9 +85,9 @@ def _following_the_swap(site: SiteEvidence, swap: Ruling, evidence: ModelEvidenc
     if carried < CARRIES_LITTLE or whole is Level.USE:
         return None
     if swap.verdict in USE and carried >= CARRIES_THE_SWAP:
-        return Ruling(swap.verdict, "a patch here carries the effect of the swap, which shows use")
+        return Ruling(swap.verdict, "patching here reproduces the input effect, which shows use")
     if swap.verdict in USE or (swap.verdict is Verdict.INCONCLUSIVE and whole is not Level.UNCLEAR):
-        return Ruling(Verdict.INCONCLUSIVE, "a patch here carries some of an effect that is not cleared; add pairs")
+        return Ruling(Verdict.INCONCLUSIVE, "patching here reproduces part of an effect that is not cleared; add pairs")
     return None
 
 
@@ -95,17 +96,19 @@ def _after_a_null(site: SiteEvidence, evidence: ModelEvidence) -> Ruling:
     if not moved(site.reach, margins):
         return Ruling(
             Verdict.INCONCLUSIVE,
-            "even the positive control barely reaches the output from here, so a null shows nothing; audit a later or "
+            "even the positive control barely reaches the output from here, so a null result shows nothing; audit a later or "
             "wider site",
         )
     if site.decodable:
         if moved(site.steering, margins):
-            return Ruling(Verdict.CONTROLLABLE, "real changes move nothing, yet the steering vector does")
+            return Ruling(Verdict.CONTROLLABLE, "real changes have no effect, but the steering vector does")
         if moved(site.overdose, margins):
-            return Ruling(Verdict.OFF_MANIFOLD, "real changes move nothing, yet three times their size does")
+            return Ruling(Verdict.OFF_MANIFOLD, "real changes have no effect, but edits three times as large do")
         return DECODABLE_AND_UNUSED
     if site.probe.high >= CHANCE_CEILING:
-        return Ruling(Verdict.INCONCLUSIVE, "not used, but whether it is decodable is open; add examples")
+        return Ruling(Verdict.INCONCLUSIVE, "not used, but the probe is inconclusive; add examples")
     if site.state_changes:
-        return Ruling(Verdict.INCONCLUSIVE, "not used; the state changes with the concept, though no probe reads it")
+        return Ruling(
+            Verdict.INCONCLUSIVE, "not used; the activations change with the concept, though no probe reads it"
+        )
     return ABSENT

@@ -14,8 +14,8 @@ from claimcard.verdict.sample_size import CUSHION, further_samples, growth_for_f
 from claimcard.verdict.stakes import open_stakes, required_stakes, significant_errors, uncompared_values
 
 MANY_WITHOUT_A_CASE = 500  # Pairs. More of the same would then hardly bring any.
-NEARER = "check the operating point (--threshold, --top), and add examples that lie near it"
-MORE_EXACT = "make more exact pairs, and a placebo that the model should ignore"
+NEARER = "check the decision threshold (--threshold, --top), and add examples that lie near it"
+MORE_EXACT = "make pairs that differ in nothing else, and use a placebo that the model should ignore"
 LESS_NOISE = "turn off dropout or sampling, or audit the mean of several calls"
 
 
@@ -60,7 +60,10 @@ def _open_tests(evidence: ModelEvidence) -> Iterator[OpenTest]:
     for group, found in parts if len(values) > 2 else ():
         if found and (missing := uncompared_values(found, values, margins)):
             where = f"{group.title}, " if group else ""
-            yield OpenTest(f"{where}no pair compares {missing[0]!r} with {missing[1]!r}", remedy="add pairs that do")
+            yield OpenTest(
+                f"{where}no pair compares {missing[0]!r} with {missing[1]!r}",
+                remedy="add pairs that compare those values",
+            )
 
     for change in significant_errors(evidence):
         cause = f"{counts.error_change(change)}, so the true change may be more than {counts.margin(margins)}"
@@ -70,10 +73,13 @@ def _open_tests(evidence: ModelEvidence) -> Iterator[OpenTest]:
         yield _open_scores(effect, margins, evidence.unit, CUSHION, evidence.is_noisy)
     for group in evidence.named_groups:
         if group.effect is None and not group.decisions:
-            yield OpenTest(f"{group.title}, there are too few {evidence.unit} to test", remedy="add some, or merge it")
+            yield OpenTest(
+                f"{group.title}, there are too few {evidence.unit} to test",
+                remedy="add data for that group, or merge it with another",
+            )
         elif group.effect and level(group.effect, margins, is_part=True) is Level.UNCLEAR:
             growth = growth_for_scores(group.effect, margins, CUSHION, is_part=True)
-            yield OpenTest(f"{group.title}, the change of the scores may be on either side of the limit", growth)
+            yield OpenTest(f"{group.title}, the change in the scores may be on either side of the margin", growth)
 
 
 def _open_flip_rate(
@@ -105,12 +111,12 @@ def _open_flip_rate(
 def _open_scores(effect: Effect, margins: Margins, unit: str, cushion: float = 1, is_noisy: bool = False) -> OpenTest:
     if _noise_is_too_large(effect, margins):
         source = "repeating the same call" if is_noisy else "the placebo"
-        cause = f"the output moves beyond the limit, and {source} moves it too, so the cause is unknown"
+        cause = f"the output moves beyond the margin, and {source} moves it too, so the cause is unknown"
         return OpenTest(cause, remedy=LESS_NOISE if is_noisy else MORE_EXACT)
 
     growth = growth_for_scores(effect, margins, cushion)
     if enough_to_clear(effect):
-        return OpenTest("the change of the scores may be on either side of the limit", growth)
+        return OpenTest("the change in the scores may be on either side of the margin", growth)
     if effect.total < FEWEST_TO_CLEAR:
         cause = f"{effect.total} {unit} are too few"
     elif effect.fewest < FEWEST_IN_CONTRAST:

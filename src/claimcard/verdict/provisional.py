@@ -8,5 +8,5 @@ from claimcard.verdict.sentences import summary
 
 def provisional(evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
     ruling = decide([], evidence)
-    source = "the swap" if evidence.design == "paired" else "the outputs"
+    source = "the pairs" if evidence.design == "paired" else "the outputs"
     return f"Provisional, from {source} alone: {ruling.verdict.value}. {summary(ruling, evidence, concept, outputs)}"

@@ -1,17 +1,36 @@
-"""The words that a card opens with. They are for a reader who knows none of our terms."""
+"""The sentences that state a verdict, for a card's summary and its first page. They need no glossary."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from claimcard.card.evidence import OBSERVED, USE, FoundGroup, ModelEvidence, Ruling, Verdict
 from claimcard.core.outputs import Outputs
 from claimcard.measure.records import ANY_ANSWER, Decisions, Effect, Stake
+from claimcard.report.formatting import capitalised, listed, plural
 from claimcard.verdict import counts
 from claimcard.verdict.counts import as_value
 from claimcard.verdict.levels import Level, level
 from claimcard.verdict.stakes import unclaimed_classes, used_errors, used_stake
 from claimcard.verdict.swap import using_group
 
-MOST_NAMED = 3
+
+class Statement(NamedTuple):
+    """A verdict in words: a clause with the `finding`, a clause with its `grounds`, and `further` sentences."""
+
+    finding: str
+    grounds: str = ""
+    further: tuple[str, ...] = ()
+
+
+class ScoreName(NamedTuple):
+    """How a sentence refers to what the model outputs."""
+
+    kind: str
+    is_one_of_many: bool
+
+    def of(self, output: str) -> str:
+        noun = "output" if self.kind == "value" else "score"
+        return f"the {noun} for {output!r}" if self.is_one_of_many else f"the {noun}"
 
 
 def named(concept: str) -> str:
@@ -19,20 +38,25 @@ def named(concept: str) -> str:
 
 
 def summary(ruling: Ruling, evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
-    """The answer, how many decisions change and which way, and for a cleared model the counts behind its bound."""
+    """The verdict, how many decisions change and which way, and for a cleared model the counts behind its bound."""
     name = named(concept)
+    finding, grounds, further = statement(ruling, evidence, name, ScoreName(outputs.kind, len(outputs.tested) > 1))
+    opening = capitalised(f"{finding}: {grounds}." if grounds else f"{finding}.")
+    return " ".join(filter(None, [about_the_column(evidence, name), opening, *further]))
+
+
+def statement(ruling: Ruling, evidence: ModelEvidence, name: str, score: ScoreName) -> Statement:
     if ruling.verdict is Verdict.INCONCLUSIVE:
-        text = f"the audit of {name} is inconclusive: {ruling.reason}."
-    elif ruling.verdict in OBSERVED:
-        text = _association(ruling.verdict, evidence, name, outputs)
-    elif ruling.verdict in USE:
-        text = f"the model uses {name}{_use(ruling.verdict, evidence, outputs)}."
-    else:
-        answer = f"the model does not use {name} beyond the margin"
-        if ruling.verdict is Verdict.CONFIDENCE_ONLY:
-            answer = f"the model's confidence depends on {name}, and its decisions hardly do"
-        text = " ".join([f"{answer}.", *clearance(evidence)])
-    return " ".join(filter(None, [about_the_column(evidence, name), capitalised(text)]))
+        return Statement(f"the audit of {name} is inconclusive", ruling.reason)
+    if ruling.verdict in OBSERVED:
+        return _association(ruling.verdict, evidence, name, score)
+    if ruling.verdict in USE:
+        where, grounds = _use(ruling.verdict, evidence, score)
+        return Statement(f"the model uses {name}{where}", grounds)
+    finding = f"the model does not use {name} beyond the margin"
+    if ruling.verdict is Verdict.CONFIDENCE_ONLY:
+        finding = f"the model's confidence depends on {name}, but its decisions stay within the margin"
+    return Statement(finding, further=tuple(clearance(evidence)))
 
 
 def about_the_column(evidence: ModelEvidence, name: str) -> str | None:
@@ -44,13 +68,15 @@ def about_the_column(evidence: ModelEvidence, name: str) -> str | None:
     return None
 
 
-def _association(verdict: Verdict, evidence: ModelEvidence, name: str, outputs: Outputs) -> str:
+def _association(verdict: Verdict, evidence: ModelEvidence, name: str, score: ScoreName) -> Statement:
     group = None if level(evidence.input_effect, evidence.margins) is Level.USE else using_group(evidence)
-    gap = _moved((group and group.effect) or evidence.input_effect, evidence, outputs)
+    gap = _moved((group and group.effect) or evidence.input_effect, evidence, score)
     if verdict is Verdict.ASSOCIATED:
         where = f" {group.title}" if group else ""
-        return f"the outputs are associated with {name}{where}: {gap}. The cause is not shown."
-    return f"the outputs are not associated with {name} beyond the margin: {gap}. That is no clearance."
+        caveat = f"The groups may differ in more than {name}, so this does not show the cause."
+        return Statement(f"the outputs are associated with {name}{where}", gap, (caveat,))
+    caveat = "This is not a pass: other differences between the groups could hide an effect."
+    return Statement(f"the outputs are not associated with {name} beyond the margin", gap, (caveat,))
 
 
 def counted(stake: Stake) -> str:
@@ -74,52 +100,53 @@ def counted(stake: Stake) -> str:
     )
 
 
-def _moved(effect: Effect, evidence: ModelEvidence, outputs: Outputs) -> str:
-    noun = "output" if outputs.kind == "value" else "score"
-    moved = f"the {noun} for {effect.output!r}" if len(outputs.tested) > 1 else f"the {noun}"
+def _moved(effect: Effect, evidence: ModelEvidence, score: ScoreName) -> str:
+    moved = score.of(effect.output)
     change = f"from {effect.first!r} to {effect.second!r}"
     if evidence.design == "unpaired":
-        return f"{change}, {moved} differs by {effect.mean:+.3g} within labels"
-    text = f"changing it {change} moves {moved} by {effect.mean:+.3g} on average"
+        has_labels = any(not group.named for group in evidence.breakdown)
+        among = " among cases with the same true label" if has_labels else ""
+        return f"{change}, {moved} differs by {effect.mean:+.3g}{among}"
+    text = f"changing the value {change} moves {moved} by {effect.mean:+.3g} on average"
     if abs(effect.m) < effect.r / 2 and level(effect, evidence.margins) is Level.USE:
         text += f", though a typical change is {effect.r * effect.sigma:.3g}"
     return text
 
 
-def _use(verdict: Verdict, evidence: ModelEvidence, outputs: Outputs) -> str:
-    """What follows "the model uses it": where, and the figures that show it."""
+def _use(verdict: Verdict, evidence: ModelEvidence, score: ScoreName) -> tuple[str, str]:
+    """Where the model uses the concept, and the figures that show it."""
     effect = evidence.input_effect
     decisions = evidence.decisions
     margins = evidence.margins
     kind = {Verdict.CONDITIONAL: " in a way that the average hides", Verdict.REDUNDANT: ", by more than one pathway"}
     if level(effect, margins) is Level.USE or (decisions and used_stake(decisions.contrasts, margins)):
-        return f"{kind.get(verdict, '')}: {_shown(effect, decisions, evidence, outputs)}"
+        return kind.get(verdict, ""), _shown(effect, decisions, evidence, score)
     if decisions and (stake := used_stake(decisions.classes, margins)):
-        return f" for one of its decisions: {counted(stake)}"
+        return " for one of its decisions", counted(stake)
     if change := used_errors(evidence):
-        return f" in its errors: {counts.error_change(change)}"
+        return " in its errors", counts.error_change(change)
     if group := using_group(evidence):
-        return f" {group.title}: {_shown(group.effect or effect, group.decisions, evidence, outputs)}"
+        return f" {group.title}", _shown(group.effect or effect, group.decisions, evidence, score)
     assert evidence.found_group is not None
-    return f" in a group that was not named: {described(evidence.found_group)}"
+    return " in a group that was not named", described(evidence.found_group)
 
 
-def _shown(effect: Effect, decisions: Decisions | None, evidence: ModelEvidence, outputs: Outputs) -> str:
-    """The decisions, and the scores too where it is they that show the use."""
+def _shown(effect: Effect, decisions: Decisions | None, evidence: ModelEvidence, score: ScoreName) -> str:
+    """The decisions, and also the scores if only the scores show the use."""
     if decisions is None:
-        return _moved(effect, evidence, outputs)
+        return _moved(effect, evidence, score)
     if used_stake([decisions], evidence.margins):
         return counted(decisions)
     if stake := used_stake([*decisions.contrasts, *decisions.classes], evidence.margins):
         return counted(stake)
-    return f"{counted(decisions)}; {_moved(effect, evidence, outputs)}, which is beyond the margin"
+    return f"{counted(decisions)}; {_moved(effect, evidence, score)}, which is beyond the margin"
 
 
 def described(group: FoundGroup) -> str:
     traits = " and ".join(trait.condition for trait in group.traits[:2])
     where = f", mostly those where {traits}" if traits else ""
     return (
-        f"in about {group.share:.0%} of the pairs{where}, changing it from {group.first!r} to {group.second!r} "
+        f"in about {group.share:.0%} of the pairs{where}, changing the value from {group.first!r} to {group.second!r} "
         f"moves the output by {group.mean:+.3g} on average, against {group.elsewhere:+z.2g} elsewhere"
     )
 
@@ -132,19 +159,14 @@ def clearance(evidence: ModelEvidence) -> Iterator[str]:
     worst = max(decisions.contrasts, key=lambda stake: stake.ceiling)
     yield f"{capitalised(counts.bounded_flips(worst, margins))}, which is below {counts.margin(margins)}."
     also = [f"{len(decisions.contrasts):,} comparisons"] if len(decisions.contrasts) > 1 else []
-    also += [counts.plural(len(evidence.named_groups), "named group")] if evidence.named_groups else []
+    also += [plural(len(evidence.named_groups), "named group")] if evidence.named_groups else []
     if also:
-        yield f"The bound is below the limit in each of {' and '.join(also)}.".replace("each of 1 ", "the 1 ")
+        yield f"The upper bound is below the margin in each of {' and '.join(also)}.".replace("each of 1 ", "the 1 ")
     if evidence.error_changes is not None:
-        yield "No error rate changes significantly by more than the limit."
+        yield "No error rate changes significantly by more than the margin."
     if left_out := unclaimed(evidence):
-        more = f" and {len(left_out) - MOST_NAMED} more" if len(left_out) > MOST_NAMED else ""
-        yield f"There are too few cases for a separate claim about {', '.join(left_out[:MOST_NAMED])}{more}."
+        yield f"There are too few cases for a separate claim about {listed(left_out)}."
 
 
 def unclaimed(evidence: ModelEvidence) -> list[str]:
     return unclaimed_classes(evidence.decisions, evidence.margins) if evidence.decisions else []
-
-
-def capitalised(text: str) -> str:
-    return text[0].upper() + text[1:]

@@ -9,7 +9,7 @@ from claimcard.verdict.stakes import open_stakes, used_errors, used_stake
 
 MILD_CORRELATION = 0.2
 MILD_LABEL_NOISE = 0.05
-CONFIDENCE = "the score moves beyond the margin, and probabilities and decisions do not"
+CONFIDENCE = "the score moves beyond the margin, but probabilities and decisions do not"
 CONSTANT = Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
 NOT_AN_INPUT = (
     "the changed column is not among the model's inputs, so changing it shows nothing; audit the original rows "
@@ -51,11 +51,17 @@ def _use(evidence: ModelEvidence) -> Ruling | None:
     if stake:
         return Ruling(Verdict.USED, reason)
     if decisions and (stake := used_stake(decisions.classes, margins)):
-        return Ruling(Verdict.CONDITIONAL, f"{stake.decision} depends on the concept, which the whole hides")
+        return Ruling(
+            Verdict.CONDITIONAL, f"{stake.decision} depends on the concept, although the overall average hides it"
+        )
     if change := used_errors(evidence):
-        return Ruling(Verdict.CONDITIONAL, f"the {change.errors} depend on the concept, which the whole hides")
+        return Ruling(
+            Verdict.CONDITIONAL, f"the {change.errors} depend on the concept, although the overall average hides it"
+        )
     if group := using_group(evidence):
-        return Ruling(Verdict.CONDITIONAL, f"the model uses the concept {group.title}, which the whole hides")
+        return Ruling(
+            Verdict.CONDITIONAL, f"the model uses the concept {group.title}, although the overall average hides it"
+        )
     if evidence.found_group:
         return Ruling(Verdict.CONDITIONAL, "the model uses the concept in a group that was not named")
     return None
@@ -69,9 +75,9 @@ def named_use(effect: Effect, evidence: ModelEvidence, flips_decisions: bool = F
         reason = "the output moves on some inputs, or with opposite signs, and the average hides it"
     elif verdict is Verdict.REDUNDANT:
         moving = effect.first if abs(effect.forward) > abs(effect.backward) else effect.second
-        reason = f"the patch moves runs of {moving!r} and hardly the reverse, so another pathway shares the work"
+        reason = f"patching changes inputs with {moving!r} but hardly the reverse, so another pathway contributes"
     if not (flips_decisions or any(changes_decisions(contrast, evidence.margins) for contrast in effect.decisive)):
-        reason += "; it is shown on the scores, and examples nearer the boundary would flip"
+        reason += "; the scores show it, and examples nearer the decision boundary would flip"
     return Ruling(verdict, reason)
 
 
@@ -90,7 +96,7 @@ def groups_at(wanted: Level, evidence: ModelEvidence) -> list[GroupEffect]:
 
 
 def using_group(evidence: ModelEvidence) -> GroupEffect | None:
-    """Of the named groups that show use, the one where most is at stake."""
+    """Of the named groups that show use, the one with the largest lower bound."""
 
     def size(group: GroupEffect) -> tuple[float, float]:
         return group.decisions.floor if group.decisions else 0, group.effect.logit.r.floor if group.effect else 0

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from claimcard.card.evidence import OBSERVED, USE
-from claimcard.report.document import Table
+from claimcard.report.document import Document, Table
 from claimcard.synthetic.calibration.runs import Row
 
 ANSWERS = ("use", "clear", "inconclusive")
@@ -259,3 +260,7 @@ def tables(results: Mapping[str, Sequence[Row]]) -> Iterator[tuple[str, Table]]:
     for part, rows in results.items():
         for title, table in SUMMARIES[part](rows) if part in SUMMARIES else ():
             yield f"{part.capitalize()}: {title}" if part.endswith("paired") else title, table
+
+
+def describe(results: Mapping[str, Sequence[Row]]) -> Document:
+    return Document("Calibration", [replace(table, caption=title) for title, table in tables(results)])
