@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from claimcard.report.results import SHEETS
 from torch import nn
 
 import claimcard as cc
 from claimcard.options import DECISIONS
 from claimcard.report.style import encoded
+from claimcard.results import KINDS
 
 
 def network(outputs=2, seed=0):
@@ -144,7 +144,7 @@ def test_a_card_with_its_figures_drawn(name, tmp_path):
 
 
 def test_every_kind_of_result_is_listed():
-    assert set(RESULTS) == {result.model_fields["kind"].default for result in SHEETS}
+    assert set(RESULTS) == set(KINDS)
 
 
 @pytest.mark.parametrize("kind", RESULTS)

@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from claimcard.report.card_display import CardDisplay
 from markdown_it import MarkdownIt
 
 import claimcard as cc
@@ -36,7 +35,6 @@ FILES = ["--junit=ci/junit.xml", "--markdown=ci/summary.md"]
 
 @pytest.fixture
 def run(command, monkeypatch):
-    monkeypatch.setattr(CardDisplay, "panels", lambda self: [])
     Path("models.py").write_text(MODELS)
     lines = ["pair,x,c"]
     for pair, value in enumerate(np.random.default_rng(0).normal(size=150)):
@@ -127,5 +125,5 @@ def test_another_file_is_never_replaced_and_a_step_summary_is(run):
 
 
 def test_the_files_are_written_without_waiting_for_torch():
-    code = "import sys, claimcard.report.junit, claimcard.report.run_summary; sys.exit('torch' in sys.modules)"
+    code = "import sys, claimcard.report.junit, claimcard.gate.description; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from claimcard.report.card_display import CardDisplay
 from safetensors.torch import load_file
 
 import claimcard as cc
@@ -54,7 +53,6 @@ CI_FILES = ["--junit=out/junit.xml", "--markdown=out/summary.md"]
 
 @pytest.fixture
 def texts(command, monkeypatch):
-    monkeypatch.setattr(CardDisplay, "panels", lambda self: [])
     Path("models.py").write_text(MODELS)
     rng, rows = np.random.default_rng(0), []
     for pair in range(150):

@@ -6,7 +6,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from claimcard.report.card_display import CardDisplay
 from faults import AUDIT, REPAIR, RUNS, SCREEN, visible, write_project
 
 import claimcard as cc
@@ -14,7 +13,6 @@ import claimcard as cc
 
 @pytest.fixture
 def run(command, monkeypatch):
-    monkeypatch.setattr(CardDisplay, "panels", lambda self: [])
     write_project()
     return lambda *arguments, out="out": command(*arguments, f"--out={out}")
 

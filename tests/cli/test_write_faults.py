@@ -11,7 +11,6 @@ from pkgutil import resolve_name
 
 import pytest
 import torch
-from claimcard.report.card_display import CardDisplay
 from faults import RUNS, FullDisk, before_each_change, visible, write_project
 
 from claimcard.card.card import ClaimCard
@@ -28,7 +27,6 @@ WORK = {
 @pytest.fixture(params=RUNS)
 def rerun(request, command, monkeypatch):
     """The later run's arguments and status, both results, and a function that puts the earlier one back."""
-    monkeypatch.setattr(CardDisplay, "panels", lambda self: [])
     write_project()
     earlier, later = ([*arguments, "--out=out"] for arguments in RUNS[request.param])
     assert command(*earlier)[0] in (0, 1)

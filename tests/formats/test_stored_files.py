@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from claimcard.report.results import SHEETS
 
 import claimcard as cc
 from claimcard.core.journal import Journal
 from claimcard.gate.suites import read_suite
+from claimcard.results import KINDS
 
 HERE = Path(__file__).parent
 
@@ -73,7 +73,7 @@ def test_a_stored_card_opens_whole(path, tmp_path):
     assert cc.load(tmp_path) == card
 
 
-@pytest.mark.parametrize("kind", [result.model_fields["kind"].default for result in SHEETS])
+@pytest.mark.parametrize("kind", KINDS)
 def test_result_format_1(kind, tmp_path):
     result = cc.load_result(path := HERE / "results-1" / f"{kind}.json")
     assert holds(result.model_dump(mode="json") | {"kind": result.kind}, json.loads(path.read_bytes()))

@@ -6,6 +6,7 @@ import html
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,21 +14,23 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from claimcard.report.card_display import CardDisplay
-from claimcard.report.signing import examples, words
-from claimcard.report.signing.first_page import first_page
-from claimcard.report.tables import marked
 from hypothesis import given, strategies as st
 from rich.cells import cell_len
+from scipy.stats import binomtest
 
 import claimcard as cc
-from claimcard.report import terms
+from claimcard.auditing import example_excerpts as examples
+from claimcard.auditing.card_description import TERMS
+from claimcard.auditing.example_excerpts import marked
+from claimcard.auditing.first_page import first_page
+from claimcard.card.values import GUESSING
+from claimcard.report import formatting
 from claimcard.verdict.counts import at_most
 
 FORMATS = Path(__file__).parent.parent / "formats"
 JARGON = re.compile(
-    r"logit|probe|AUC|σ|subspace|rung|ladder|margin|decodable|\bsites?\b|patch|placebo|contrast|confound|candidate"
-    r"|at stake|held.out|counterfactual|interval|\bflip|\bswap|\bconcept|manifold|nuisance|\bNone\b|\bnan\b",
+    r"logit|probe|AUC|σ|subspace|rung|ladder|decodable|\bsites?\b|patch|placebo|contrast|confound|candidate"
+    r"|at stake|held.out|counterfactual|\bswap|\bconcept|manifold|nuisance|\bNone\b|\bnan\b",
 )
 
 
@@ -109,29 +112,26 @@ def card_of(kind):
 
 
 def opening(card):
-    return " ".join(str(card).partition("\nThe evidence\n")[0].split())
+    return " ".join(card.details().partition("\nThe evidence\n")[0].split())
 
 
 def visible(markup):
     return " ".join(html.unescape(re.sub(r"<style>.*?</style>|<[^>]*>", " ", markup, flags=re.DOTALL)).split())
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr(CardDisplay, "panels", lambda self: [])
-
-
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_card_opens_alike_and_without_our_terms(kind, no_figures):
+def test_every_kind_of_card_opens_alike_and_without_our_terms(kind):
     card = card_of(kind)
     page = first_page(card)
     assert card.verdict == KINDS[kind][0]
     markdown = card.to_markdown().partition("\n")[2].partition("\n---\n")[0].replace("\\", "")
     for text in (opening(card), visible(card._repr_html_().partition('<div class="evidence">')[0]), markdown):
         assert JARGON.findall(text) == []
-        for sentence in (page.headline, *page.answer, *page.question, *page.changes, *page.to_do, *page.not_tested):
-            assert sentence in text
-    assert opening(card).startswith(page.headline)
+        for sentence in (page.headline, *page.answer, *page.question, *page.findings, *page.to_do, *page.not_tested):
+            assert formatting.with_short_names(sentence) in text
+        assert ("flip rate" in text) <= ("Flip rate: among cases" in text)
+        assert "Margin: the smallest effect" in text
+    assert opening(card).startswith(formatting.with_short_names(page.headline))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -144,7 +144,55 @@ def test_the_page_claims_no_more_than_the_card(kind):
     assert ("under an earlier rule" in text) == (card.rule != "exact counts")
     assert ("This holds for cases like these" in text) == (is_cleared or card.verdict == "confidence_only")
     assert ("does not block" in text) <= ("does not block" in card.next_step)
-    assert (first_page(card).standing == "Cleared") <= (is_cleared and card.design == "paired")
+    assert (first_page(card).label == "Cleared") <= (is_cleared and card.design == "paired")
+
+
+def printed(card):
+    lines = str(card).splitlines()
+    assert len(lines) <= 30
+    assert max(map(cell_len, lines)) <= 100
+    return " ".join(str(card).split())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_printed_card_is_one_screen_with_its_verdict_and_next_step(kind):
+    card = card_of(kind)
+    text = printed(card)
+    assert f"Verdict: {card.verdict.value}." in text
+    assert f"What to do: {' '.join(first_page(card).to_do)}" in text
+    assert f"{card.rows:,} rows" in text
+    assert card.units is None or f"; {card.units:,} independent unit" in text
+
+
+@pytest.mark.parametrize("kind", ["cleared groups", "a small group", "crowded"])
+def test_warnings_do_not_push_the_counts_off_the_screen(kind):
+    card = card_of(kind)
+    notes = [f"{GUESSING}.", *["A long note. " * 20] * 30]
+    burdened = card.model_copy(update={"truncated_rows": 7, "truncated_replies": 9, "notes": notes})
+    text = printed(burdened)
+    assert all(figure in text for figure in re.findall(r"\d+ of \d+|[\d.]+%", first_page(card).answer[0]))
+    for part in ("Truncated rows: 7.", "Truncated replies: 9.", GUESSING, "Scale: ", "31 notes"):
+        assert part in text
+    assert "does not block" not in text
+
+
+@pytest.mark.parametrize("kind", ["cleared", "cleared groups", "cleared regressor", "a small group", "few pairs"])
+def test_the_printed_counts_reproduce_the_bound(kind):
+    found = re.search(r"(\d+) of ([\d,]+) independent cases .*? under ([\d.]+)%", printed(card_of(kind)))
+    exact = binomtest(int(found[1]), int(found[2].replace(",", "")), alternative="less").proportion_ci().high
+    assert exact <= float(found[3]) / 100 < exact + 0.001
+
+
+def test_a_card_is_shown_and_saved_without_matplotlib_or_torch(tmp_path):
+    code = (
+        "import sys, claimcard as cc\n"
+        "card = cc.load(sys.argv[1])\n"
+        "str(card), card.details(), card.to_markdown(), card._repr_html_(), str(cc.diff(card, card))\n"
+        "card.save(sys.argv[2])\n"
+        "print(*{'torch', 'matplotlib'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, FORMATS / "card-3.json", tmp_path]).strip() == b""
+    assert "<figure>" not in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_counts_equal_a_plain_computation():
@@ -155,7 +203,7 @@ def test_the_counts_equal_a_plain_computation():
 
 def test_a_page_gives_the_limit_and_names_a_small_group():
     text = opening(card_of("cleared groups"))
-    for phrase in ("0 of 3", "below the limit of 5%", "in each of 3 named groups"):
+    for phrase in ("0 of 3", "below the margin of 5%", "in each of 3 named groups"):
         assert phrase in text
     assert "Where 'region' is 'isles'" in opening(card_of("a small group"))
 
@@ -173,7 +221,7 @@ def test_the_first_sentence_is_about_the_users_direction(kind, start):
 
 def test_all_twelve_values_are_ranked_and_the_accuracy_is_given():
     card = card_of("crowded")
-    (_, values), (_, groups) = first_page(card).tables
+    values, groups = first_page(card).tables
     rising = [row[0].split()[-1] for row in values.rows]
     assert rising in ([str(code) for code in range(12)], [str(code) for code in range(12)][::-1])
     assert (len(groups.rows), "Its accuracy on this data is" in opening(card)) == (4, True)
@@ -184,7 +232,7 @@ def test_a_table_row_shows_its_changed_columns_first():
     frame = pd.DataFrame({"age": range(40), **filler, "sex": "Female"})
     pairs = cc.make_pairs(frame, cc.ColumnSwap("sex", ["Female", "Male"]))
     card = cc.audit(lambda rows: (rows["age"] - 20.5 + 9 * (rows["sex"] == "Male")).to_numpy() / 5, pairs)
-    changed, unchanged = first_page(card).examples[0].texts
+    changed, unchanged = (version.text for version in first_page(card).examples[0].versions)
     assert changed == [("sex: ", False), ("Female → Male", True)]
     assert unchanged[0][0].startswith("Unchanged: age=")
 
@@ -192,7 +240,7 @@ def test_a_table_row_shows_its_changed_columns_first():
 @pytest.mark.parametrize("kind", ["used", "associated", "format 1, compared"])
 def test_each_term_is_explained_once_in_the_section_where_it_first_appears(kind):
     sections = card_of(kind)._repr_html_().partition('<div class="evidence">')[2].split("<section>")
-    for name, (pattern, _) in terms.TERMS.items():
+    for name, (pattern, _) in TERMS.items():
         using = [index for index, part in enumerate(sections) if re.search(pattern, visible(part))]
         explaining = [index for index, part in enumerate(sections) if f"<dfn>{name}</dfn>" in part]
         assert explaining == using[:1], name
@@ -211,10 +259,10 @@ def test_an_excerpt_is_short_and_keeps_the_change(before, after, filler):
     shown = examples.excerpt(pieces)
     assert ("he", True) in shown
     assert cell_len("".join(text for text, _ in shown)) <= examples.TEXT_WIDTH + 1
-    assert cell_len(words.clipped(filler * before)) <= words.NAME_WIDTH
+    assert cell_len(formatting.clipped(filler * before)) <= formatting.NAME_WIDTH
 
 
-def test_the_date_is_the_audits_and_stays_out_of_the_card(command, monkeypatch, no_figures):
+def test_the_date_is_the_audits_and_stays_out_of_the_card(command, monkeypatch):
     cards = []
     for day in (3, 4):
         monkeypatch.setattr("claimcard.auditing.write_card.today", lambda day=day: datetime.date(2020, 2, day))
@@ -228,7 +276,7 @@ def test_the_date_is_the_audits_and_stays_out_of_the_card(command, monkeypatch, 
     assert cc.load("shared").date == datetime.date(2020, 2, 3)
 
 
-def test_a_date_that_is_missing_damaged_or_anothers_is_unknown(command, no_figures):
+def test_a_date_that_is_missing_damaged_or_anothers_is_unknown(command):
     card_of("cleared").save("out")
     card_of("format 1").save("out")  # It has no date.
     assert not Path("out/card.date.json").exists()
@@ -243,7 +291,7 @@ def test_a_date_that_is_missing_damaged_or_anothers_is_unknown(command, no_figur
 @pytest.mark.skipif(not (shutil.which("chromium") and shutil.which("pdftotext")), reason="needs Chromium and Poppler")
 @pytest.mark.draws
 def test_a_crowded_page_prints_on_one_sheet_and_fits_a_phone(tmp_path):
-    card_of("crowded").save(tmp_path)
+    card_of("crowded").save(tmp_path, figures=True)
     with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 390, "height": 800})

@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from claimcard.report.signing.first_page import first_page
-from claimcard.report.tables import marked
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
 from torch import nn
 
 import claimcard as cc
-from claimcard.report import tables, terminal
+from claimcard.auditing.example_excerpts import marked
+from claimcard.auditing.first_page import first_page
+from claimcard.report import terminal
+from claimcard.report.document import Document, Table
 
 VALUES = ["<b>bad</b>", "=1+1 [red]$x^$"]
 TAIL = " <script>alert(1)</script> [/bold] \x1b[2J " + "long" * 40
@@ -40,12 +41,12 @@ def card():
 @pytest.fixture(scope="module")
 def saved(card, tmp_path_factory):
     """A fixture of the module is made before the one that blanks figures, so this page has its own."""
-    card.save(folder := tmp_path_factory.mktemp("card"))
+    card.save(folder := tmp_path_factory.mktemp("card"), figures=True)
     return folder
 
 
 def test_text_stays_text_in_the_terminal(card):
-    text = " ".join(str(card).split())
+    text = " ".join(card.details().split())
     assert (text.startswith(first_page(card).headline), card.summary in text) == (True, True)
     assert all(literal in text for literal in (*VALUES, "<script>alert(1)</script> [/bold] \\x1b[2J"))
     assert "\x1b" not in text
@@ -117,7 +118,7 @@ def test_the_report_is_rebuilt_from_the_card_alone(command, saved):
     Path("only").mkdir()
     for name in ("card.json", "card.date.json"):
         shutil.copy(saved / name, "only")
-    assert command("report", "only")[0] == 0
+    assert command("report", "only", "--figures")[0] == 0
     assert Path("only/report.html").read_text() == (saved / "report.html").read_text()
     assert Path("only/report.md").read_text() == cc.load(saved).to_markdown()
 
@@ -162,5 +163,5 @@ def test_in_a_causal_model_nothing_travels_before_the_difference():
 
 def test_a_long_site_name_stays_whole_in_the_terminal():
     name = "distilbert.transformer.layer.0@first"
-    table = tables.Table(["Site", "First", "Second"], [[name, "some words " * 5, "more words " * 5]])
-    assert name in terminal.rendered([terminal.grid(table)])
+    table = Table(["Site", "First", "Second"], [[name, "some words " * 5, "more words " * 5]])
+    assert name in terminal.text(Document("Sites", [table]))

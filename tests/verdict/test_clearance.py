@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from claimcard.report.signing.first_page import first_page
 from hypothesis import given, settings, strategies as st
 from PIL import Image
 from scipy import stats
@@ -17,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import claimcard as cc
+from claimcard.auditing.first_page import first_page
 from claimcard.data.rows import Rows
 from claimcard.data.units import independent_units
 from claimcard.gate.expectations import gate_failure, unexpected, verdicts_named
@@ -278,7 +278,7 @@ def test_a_small_named_group_leaves_the_audit_inconclusive_and_is_named():
     region = np.where(np.arange(2000) < 16, "isles", "mainland")
     card = audited(slight, people(2000), by={"region": region})
     assert (card.verdict, card.reason.startswith("where 'region' is 'isles'")) == ("inconclusive", True)
-    assert first_page(card).tables[1][1].rows[0][:2] == ["region: isles", "too few cases"]
+    assert first_page(card).tables[1].rows[0][:2] == ["region: isles", "too few cases"]
     assert audited(slight, people(2000), by={"region": np.arange(2000) % 3}).verdict == "unused"
 
 

@@ -65,7 +65,7 @@ def describe(card: ClaimCard) -> Document:
     charts = card_charts(card)
     action = f"Action: {card.action.name}. {card.action.reason} {card.next_step}"
     overview: Blocks = [card.summary, f"Verdict: {card.verdict.value} ({card.reason}).", action, Bullets(card.notes)]
-    sections = {
+    sections: dict[str, Blocks] = {
         "The evidence": overview,
         "Which decisions change?": [*_decision_lines(card), _stake_table(card)],
         "How is each value treated?": [charts.pop("values", None), *_values(card)],
@@ -204,8 +204,9 @@ def _found_group(group: FoundGroup) -> list[str]:
     source = "input columns" if group.source == "input" else f"states at {group.source}"
     lines = [
         f"It was found from the {source} on half of the pairs, and confirmed on {group.pairs:,} pairs of the other "
-        f"half, of which {group.flips:,} flip. After removing a uniform rescaling of confidence, M is {number(group.effect.m.value)}σ (at least "
-        f"{group.effect.m.floor:.2f}σ in size) and R {group.effect.r.value:.2f}σ."
+        f"half, of which {group.flips:,} flip. After removing a uniform rescaling of confidence, M is "
+        f"{number(group.effect.m.value)}σ (at least {group.effect.m.floor:.2f}σ in size) and "
+        f"R {group.effect.r.value:.2f}σ."
     ]
     traits = [*group.traits, *group.words]
     return lines + ([f"Its distinguishing features: {'; '.join(map(str, traits))}."] if traits else [])
@@ -222,7 +223,8 @@ def _effect_line(card: ClaimCard) -> str:
     )
     if scale := effect.probability:
         least = "" if card.design == "paired" else "at least "
-        line += f"; on probabilities M {number(scale.m.value)}σ, R {scale.r.value:.2f}σ; {least}{_flip_cell(card, effect.flip_rate)} flips"
+        line += f"; on probabilities M {number(scale.m.value)}σ, R {scale.r.value:.2f}σ"
+        line += f"; {least}{_flip_cell(card, effect.flip_rate)} flips"
     return line + "."
 
 

@@ -84,9 +84,7 @@ def _layer_row(layer: Layer) -> list[str]:
 
 
 def _view_charts(found: View) -> Iterator[Chart]:
-    caption = (
-        "AUC says whether a layer encodes the concept, and capacity how compact its classes are. Neither shows use."
-    )
+    caption = "AUC measures decodability, and capacity how compact a layer's classes are. Neither shows use."
     yield Chart("profile", partial(_profile_figure, found), caption)
     for method in dict.fromkeys(made.method for layer in found.layers for made in layer.projections):
         caption = (
@@ -119,9 +117,7 @@ def layer_map(found: LayerMap) -> Document:
     chance = f" With the examples shuffled, no cell is above {np.max(found.chance):z.2f}." if found.chance else ""
     blocks: Blocks = [
         f"By {found.measure}, on {found.examples:,} examples.{chance}",
-        Paragraph(
-            "Similar states need not be used alike. This suggests which layers to audit side by side.", "callout"
-        ),
+        Paragraph("Similar states need not be used alike. This suggests which layers to audit together.", "callout"),
         *charts,
         Table(["Layer", "Nearest in the second", found.measure, "Chance"], rows, 2, "Best matches"),
         *notes(found.notes),

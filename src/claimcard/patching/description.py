@@ -48,9 +48,7 @@ def scan(found: Scan) -> Document:
     caption = f"Each cell is the {kind} effect of {what}. Red is a rise, and blue a fall."
     remarks = ["Share is the part of the gap between the two inputs that the patch recovers."]
     if found.shortlist:
-        remarks.append(
-            f"A gradient estimate chose {len(cells)} cells to measure. A blank cell may still have an effect."
-        )
+        remarks.append(f"A gradient estimate chose {len(cells)} cells to measure. A blank cell may still matter.")
     blocks: Blocks = [
         " ".join(_findings(found)),
         Paragraph(LIMIT, "callout"),

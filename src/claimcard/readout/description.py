@@ -93,9 +93,7 @@ def intervention(found: Intervention) -> Document:
         rows.append([f"{dose:g}", " ".join(map(repr, found.top_tokens[index])), *changes])
     blocks: Blocks = [
         "For each dose: the likeliest token after each context, and the change of each contrast's log-odds.",
-        Paragraph(
-            "This shows control. Only an audit shows whether the model uses this direction by itself.", "callout"
-        ),
+        Paragraph("This shows control. Only an audit shows whether the model uses this direction.", "callout"),
         Table(["Dose", "Likeliest tokens", *found.changes], rows, 2),
     ]
     return Document("What does adding the direction move?", blocks)

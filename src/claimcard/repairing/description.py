@@ -63,21 +63,17 @@ def _first_page(found: Repair, status: str) -> FirstPage:
             counts += [f"After the repair, {card.concept!r} is cleared.", *clearance(card)]
     warnings = [f"The model now relies more on {'; '.join(found.grew)}."] if found.grew else []
     if after.rule != RULE:
-        warnings.append(
-            f"This certificate was given under an earlier rule ({after.rule!r}). Audit again to confirm it."
-        )
+        warnings.append(f"This certificate used an earlier rule ({after.rule!r}). Audit again to confirm it.")
+    outcome = f"fails {len(failed)} of its {len(found.conditions)} conditions" if failed else "meets every condition"
     keep = "Use the repaired model, and repeat this audit on every later version."
     return FirstPage(
         label=capitalised(status),
         tone="good" if found.certified else "bad",
-        headline=f"{capitalised(status)}: the repair of {concepts} "
-        + (f"fails {len(failed)} of its {len(found.conditions)} conditions." if failed else "meets every condition."),
+        headline=f"{capitalised(status)}: the repair of {concepts} {outcome}.",
         answer=[each.summary for each in failed or found.conditions],
         definitions=definitions(after.margins, has_flips=after.decisions is not None),
         warnings=warnings,
-        question=[
-            f"Has the model stopped using {concepts}, without losing accuracy or relying more on something else?"
-        ],
+        question=[f"Has the model stopped using {concepts}, without losing accuracy or gaining another shortcut?"],
         findings_title="Before and after",
         findings=counts,
         tables=[Table(["Attribute", "Before", "After"], compared, 3)],
@@ -89,7 +85,7 @@ def _first_page(found: Repair, status: str) -> FirstPage:
             "Whether the model has other shortcuts.",
         ],
         facts={
-            "Model": f"{clipped(found.before.boundary.model, 70)}, with the repaired weights (ID {after.boundary.weights}).",
+            "Model": f"{clipped(found.before.boundary.model, 70)}, repaired (ID {after.boundary.weights}).",
             "Data": f"{fitted:,} groups fitted the repair, {chose:,} chose it, and {certified:,} others tested it "
             f"({sample_size(after)}).",
         },

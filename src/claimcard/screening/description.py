@@ -78,6 +78,7 @@ def _first_page(found: Screen, by_verdict: Mapping[Verdict, list[Suspect]], rema
         for each in findings[:2]
         for pair in each.examples[:1]
     ]
+    skipped = [f"{plural(len(found.not_tried), 'feature')} listed in the evidence."] if found.not_tried else []
     earlier = f"These verdicts were given under an earlier rule ({found.rule!r}). Screen again to confirm them."
     return FirstPage(
         label="Reliance found" if findings else "No reliance found",
@@ -98,11 +99,7 @@ def _first_page(found: Screen, by_verdict: Mapping[Verdict, list[Suspect]], rema
         to_do=[first_step if findings else "Audit any attribute that matters for a release on its own pairs."],
         commands=commands if findings else "",
         not_tested=[
-            *(
-                [f"{plural(len(found.not_tried), 'feature')} that the evidence lists as not tried."]
-                if found.not_tried
-                else []
-            ),
+            *skipped,
             "Features that the screen did not propose, which may still matter.",
             "Cases unlike these, and what is fair or lawful.",
         ],

@@ -82,7 +82,7 @@ def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence
     if ruling.verdict is Verdict.CONFIDENCE_ONLY:
         return (
             "check_calibration",
-            "The concept changes the model's confidence, but its decisions stay within the margin.",
+            "The concept changes the model's confidence, but hardly its decisions.",
         )
     if far := [site.name for site in sites if site.verdict is Verdict.OFF_MANIFOLD]:
         return "improve_data", f"Only edits far larger than the real changes move the output, first at {far[0]}."

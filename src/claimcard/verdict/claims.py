@@ -101,8 +101,8 @@ def sufficiency(
     step = STEPS[DECISIONS.index(decision)]
     if verdict in CLEARED and evidence.design == "paired" and decision in ("sensitivity", "release"):
         return True, (
-            f"The counterfactual pairs clear the model, which is enough for {decision!r}. The ladder is about a subspace that would "
-            f"carry an effect, and there is none to carry. {reached}."
+            f"The pairs clear the model, which is enough for {decision!r}. The ladder is about a subspace that "
+            f"would carry an effect, and there is none to carry. {reached}."
         )
     if evidence.design == "unpaired" and decision in ("release", "general"):
         return False, f"Without pairs, the evidence is not enough for {decision!r}: confounding is not excluded."
@@ -135,10 +135,10 @@ def sufficiency_without_sites(
     if evidence.design == "unpaired":
         return False, f"{short}: without pairs, a gap between outputs may come from confounding."
     if verdict in CLEARED:
-        return True, f"The counterfactual pairs clear the model, which is enough for {decision!r}. Nothing was probed."
+        return True, f"The pairs clear the model, which is enough for {decision!r}. Nothing was probed."
     if decision == "sensitivity":
         return (
             True,
-            "The counterfactual pairs measure the effect, which is enough for 'sensitivity'. Nothing was probed.",
+            "The pairs measure the effect, which is enough for 'sensitivity'. Nothing was probed.",
         )
     return False, f"{short}: the pairs do not clear the model, and no site to edit was searched for."

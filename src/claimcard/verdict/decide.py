@@ -54,7 +54,7 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: Mod
     if here in (Level.USE, Level.CONFIDENCE) and evidence.tipping_point and is_mild(evidence.tipping_point):
         return Ruling(
             Verdict.INCONCLUSIVE,
-            "the shift moves the output, but mild label noise or confounding could explain that; make pairs",
+            "mild label noise or confounding could explain the effect here; make pairs",
         )
     if here is Level.USE:
         return named_use(site.effect, evidence)
@@ -96,8 +96,8 @@ def _after_a_null(site: SiteEvidence, evidence: ModelEvidence) -> Ruling:
     if not moved(site.reach, margins):
         return Ruling(
             Verdict.INCONCLUSIVE,
-            "even the positive control barely reaches the output from here, so a null result shows nothing; audit a later or "
-            "wider site",
+            "even the positive control barely reaches the output from here, so a null result shows nothing; audit a "
+            "later or wider site",
         )
     if site.decodable:
         if moved(site.steering, margins):
@@ -108,7 +108,5 @@ def _after_a_null(site: SiteEvidence, evidence: ModelEvidence) -> Ruling:
     if site.probe.high >= CHANCE_CEILING:
         return Ruling(Verdict.INCONCLUSIVE, "not used, but the probe is inconclusive; add examples")
     if site.state_changes:
-        return Ruling(
-            Verdict.INCONCLUSIVE, "not used; the activations change with the concept, though no probe reads it"
-        )
+        return Ruling(Verdict.INCONCLUSIVE, "not used; the concept changes the state, though no probe reads it")
     return ABSENT

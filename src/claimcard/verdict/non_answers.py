@@ -17,8 +17,8 @@ NAMED_TOKENS = 3
 FEWEST_TO_NAME = 5  # Rows. A token that fewer rows prefer may be a word of one example.
 
 REMEDIES = {
-    "improbable": "name the answers exactly as the model writes them (including capitals and the leading space, which a "
-    "chat model's first word lacks), or judge its written replies",
+    "improbable": "name the answers exactly as the model writes them (including capitals and the leading space, which "
+    "a chat model's first word lacks), or judge its written replies",
     "reasoning": "allow more tokens (--generate), or turn the reasoning off if the deployment does "
     "(--chat-template-kwargs)",
     "cut_off": "allow more tokens (--generate), or if the deployment has this same limit, set max_new_tokens in the "

@@ -12,15 +12,15 @@ MEANINGS = {
     "whole state": "The candidate spans so much of its site that it would carry any effect, so it locates nothing.",
     "redundant": "The candidate carries the effect, yet removing it does not end it, or a second subspace carries it "
     "too. Another pathway can stand in, so editing this one will not stop the use.",
-    "merely controllable": "Steering along the candidate moves the output, and real changes of the concept within it do "
-    "not. That describes the direction, and says nothing of what the model does by itself.",
+    "merely controllable": "Steering along the candidate moves the output, and real changes of the concept within it "
+    "do not. That describes the direction, and says nothing of what the model does by itself.",
     "conditional": "The candidate's effect differs between inputs or groups. Claim it only where it was found.",
     "entangled": "The edit also moves other things, or leaves the states that real inputs reach. Its effect cannot be "
     "attributed to the concept alone.",
     "illusory": "The effect needs a part of the direction that real inputs do not move, or that nothing reads. The "
     "patch creates a pathway that the model does not use.",
-    "wrong unit": "The site carries the concept's effect and this candidate does not. The representation may be nonlinear, "
-    "spread more widely, or rebuilt later.",
+    "wrong unit": "The site carries the concept's effect and this candidate does not. The representation may be "
+    "nonlinear, spread more widely, or rebuilt later.",
 }
 
 

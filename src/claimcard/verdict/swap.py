@@ -51,17 +51,11 @@ def _use(evidence: ModelEvidence) -> Ruling | None:
     if stake:
         return Ruling(Verdict.USED, reason)
     if decisions and (stake := used_stake(decisions.classes, margins)):
-        return Ruling(
-            Verdict.CONDITIONAL, f"{stake.decision} depends on the concept, although the overall average hides it"
-        )
+        return Ruling(Verdict.CONDITIONAL, f"{stake.decision} depends on the concept, which the average hides")
     if change := used_errors(evidence):
-        return Ruling(
-            Verdict.CONDITIONAL, f"the {change.errors} depend on the concept, although the overall average hides it"
-        )
+        return Ruling(Verdict.CONDITIONAL, f"the {change.errors} depend on the concept, which the average hides")
     if group := using_group(evidence):
-        return Ruling(
-            Verdict.CONDITIONAL, f"the model uses the concept {group.title}, although the overall average hides it"
-        )
+        return Ruling(Verdict.CONDITIONAL, f"the model uses the concept {group.title}, which the average hides")
     if evidence.found_group:
         return Ruling(Verdict.CONDITIONAL, "the model uses the concept in a group that was not named")
     return None
