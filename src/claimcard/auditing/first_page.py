@@ -11,9 +11,9 @@ from claimcard.measure.records import Decisions, Stake
 from claimcard.report.document import FirstPage, Table, Tone
 from claimcard.report.formatting import CELL_WIDTH, MISSING, amount, capitalised, clipped, listed, plural
 from claimcard.verdict import candidate, non_answers, sentences
-from claimcard.verdict.actions import NO_RELEASE_BLOCK
+from claimcard.verdict.actions import MAKE_PAIRS, NO_RELEASE_BLOCK
 from claimcard.verdict.counts import FLIP_RATE, at_most, shown
-from claimcard.verdict.levels import Level
+from claimcard.verdict.levels import Level, level
 from claimcard.verdict.stakes import is_too_small, used_stake
 from claimcard.verdict.swap import group_level
 
@@ -56,11 +56,14 @@ def first_page(card: ClaimCard) -> FirstPage:
 
 
 def definitions(margins: Margins, has_flips: bool) -> list[str]:
-    margin = "Margin: the smallest effect that counts"
-    if has_flips:
-        return [FLIP_RATE, f"{margin}, here a flip rate of {100 * margins.share:g}%."]
-    unit = "standard deviations of the output" if margins.unit == "sigma" else "in the output's own units"
-    return [f"{margin}, here a mean difference of {margins.mean:g} {unit}."]
+    unit = " standard deviations" if margins.unit == "sigma" else ""
+    scores = f"a mean score change of {margins.mean:g}{unit}"
+    if not has_flips:
+        return [f"Margin: the smallest effect that counts ({scores})."]
+    return [
+        FLIP_RATE,
+        f"Margin: the smallest effect that counts (a flip rate of {100 * margins.share:g}%, or {scores}).",
+    ]
 
 
 def _label(card: ClaimCard) -> tuple[str, Tone]:
@@ -173,6 +176,9 @@ def _changed_decisions(card: ClaimCard, decisions: Decisions) -> Iterator[str]:
         yield f"{capitalised(sentences.counted(stake))}."
     if card.verdict in USE and stake.at_stake:
         yield f"The flip rate is {stake.share:.1%} (95% interval {stake.low:.1%} to {at_most(stake.high)})."
+    only_scores = level(card.input_effect, card.margins) is Level.USE and not used_stake([stake], card.margins)
+    if only_scores and not decisions.percentile:
+        yield "The changed decisions alone do not show use, but cases nearer the threshold would be affected."
 
 
 def _value_table(card: ClaimCard) -> Table | None:
@@ -235,7 +241,7 @@ def _group_table(card: ClaimCard) -> Table | None:
 def _to_do(card: ClaimCard) -> list[str]:
     step = card.next_step
     if card.rule != RULE:
-        return ["Audit again before a release. The advice at the time is under “The evidence”."]
+        return ["Audit again before a release.", *([MAKE_PAIRS] if card.design == "unpaired" else [])]
     if card.enough is False or _is_guessing(card):
         step = step.partition(f" {NO_RELEASE_BLOCK}")[0]
     if card.enough is False and card.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
@@ -282,9 +288,10 @@ def _facts(card: ClaimCard) -> Iterator[tuple[str, str]]:
     errors = card.values and card.values.errors
     accuracy = f" Its accuracy on this data is {errors.accuracy.value:.1%}." if errors else ""
     yield "Model", f"{clipped(boundary.model, 70)}{revision} (ID {boundary.weights}).{accuracy}"
-    if scoring and scoring.decided_by is not None:
+    if scoring:
+        rule = "No threshold was given" if scoring.decided_by is None else f"By {scoring.decided_by}"
         positive = "" if scoring.positive_class is None else f" Positive class: {scoring.positive_class!r}."
-        yield "Decisions", f"By {scoring.decided_by}. Scale: {scoring.scale}.{positive}"
+        yield "Decisions", f"{rule}. Scale: {scoring.scale}.{positive}"
     yield "Data", f"{sample_size(card)} (ID {boundary.data})."
     if card.date is None:
         yield "Date", "Unknown: no date was kept with this audit."
