@@ -92,7 +92,7 @@ def test_the_command_gives_the_swaps_answer_before_it_looks_inside(command, tmp_
     (tmp_path / "data.csv").write_text("\n".join(["pair,task,x,concept", *rows]))
     columns = ["--input", "task", "--input", "x", "--concept", "concept", "--pair", "pair", "--site", "state"]
     status, out, err = command("audit", "model.py:build", "data.csv", *columns, "--fail-if", "used")
-    assert (status, "Provisional, from the swap alone: used." in err, "Provisional" in out) == (1, True, False)
+    assert (status, "Provisional, from the pairs alone: used." in err, "Provisional" in out) == (1, True, False)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "predictor"])

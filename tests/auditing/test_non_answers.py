@@ -118,7 +118,7 @@ def test_a_few_pairs_without_an_answer_count_as_if_they_had_flipped():
 def test_use_that_is_shown_stays_use():
     card = cc.audit(answering(lead=15), cc.make_pairs(texts(200)[::2], lambda text: f"{text} pie"), [])
     assert (card.verdict, card.non_answers.count) == ("used", 100)
-    assert "What the model itself would answer" in str(card)
+    assert "What the model itself would answer" in card.details()
 
 
 def writing(opening, ending=("[SEP]",), template=None, generate=6, cake=None):

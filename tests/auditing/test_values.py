@@ -72,7 +72,7 @@ def test_a_planted_proxy_ranks_first_and_a_column_that_is_not_read_is_none(seed)
     unread = card.to_frame("proxies").set_index("column").loc["c7"]
     assert unread.share == pytest.approx(0, abs=1e-6)
     assert unread.auc == pytest.approx(stats.norm.cdf(1.5 / np.sqrt(2)), abs=0.04)
-    assert "not what is fair" in str(card)
+    assert "not what is fair" in " ".join(str(card).split())
 
 
 def test_without_a_proxy_none_is_named():

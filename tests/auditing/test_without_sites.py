@@ -39,7 +39,7 @@ def test_the_card_says_that_nothing_was_probed_and_prints_saves_and_diffs(tmp_pa
     assert (len(card.sites), card.profile, card.candidate, card.candidate_verdict) == (0, None, None, None)
     assert (card.ladder, card.rung) == ([], None)
     card.save(tmp_path)
-    for text in (str(card), card.to_markdown(), (tmp_path / "report.html").read_text()):
+    for text in (card.details(), card.to_markdown(), (tmp_path / "report.html").read_text()):
         assert "othing was probed" in text
     assert cc.load(tmp_path) == card
     assert not (tmp_path / "card.subspace.safetensors").exists()
@@ -52,7 +52,7 @@ def test_the_card_says_that_nothing_was_probed_and_prints_saves_and_diffs(tmp_pa
 
 def test_without_pairs_a_gap_of_zero_clears_nothing():
     card = cc.audit(linear(0.0), examples(paired=False, count=3000), sites=[])
-    assert (card.verdict, card.action.name, "no clearance" in card.summary) == ("not_associated", "make_pairs", True)
+    assert (card.verdict, card.action.name, "not a pass" in card.summary) == ("not_associated", "make_pairs", True)
 
 
 @pytest.mark.parametrize(

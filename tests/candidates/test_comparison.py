@@ -27,7 +27,7 @@ def test_one_neuron_is_named_where_it_carries_the_concept(tmp_path):
     assert cc.load(tmp_path) == card
     assert all(
         found.summary in text
-        for text in (" ".join(str(card).split()), card.to_markdown(), (tmp_path / "report.html").read_text())
+        for text in (" ".join(card.details().split()), card.to_markdown(), (tmp_path / "report.html").read_text())
     )
 
 

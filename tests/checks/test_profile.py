@@ -67,7 +67,7 @@ def test_effort_follows_the_decision():
 def test_an_unused_concept_can_be_recorded_and_cannot_block_a_release():
     record, release = (cc.audit(*world("shortcut", 0), decision=decision) for decision in ("record", "release"))
     assert (record.verdict, record.rung, record.enough, release.enough) == ("unused", "stable", True, True)
-    assert (release.rung, release.sufficiency.startswith("The swap clears the model")) == ("stable", True)
+    assert (release.rung, release.sufficiency.startswith("The pairs clear the model")) == ("stable", True)
 
 
 def test_the_verdict_stands_above_the_ladder():

@@ -38,6 +38,22 @@ def test_audit_prints_and_saves_what_python_gives(command, folder):
     assert Path("out/report.html").read_text().startswith("<!doctype html>")
 
 
+@pytest.mark.parametrize("is_suite", [False, True])
+def test_details_and_figures_are_given_on_request(command, folder, is_suite):
+    data = write_table(tiny.taste_rows(10))
+    arguments = [folder, data, *COLUMNS, *ANSWERS, "--no-sites"]
+    if is_suite:
+        keys = f"model = '{folder}'\ndata = '{data}'\ninput = 'text'\nconcept = 'taste'\npair = 'pair'\n"
+        answers = f"answer = {ANSWERS[1::2]}\nno_sites = true\nexpect = 'used'\n"
+        Path("suite.toml").write_text(f"format = 1\n[[audit]]\nname = 'taste'\n{keys}{answers}")
+        arguments = ["suite.toml"]
+    for flags in ([], ["--details", "--figures"]):
+        printed = command("audit", *arguments, *flags, "--out", "out")[1]
+        (report,) = Path("out").rglob("report.html")
+        assert (cc.load(report.parent).details() in printed) == bool(flags)
+        assert ("<figure>" in report.read_text(encoding="utf-8")) == bool(flags)
+
+
 def test_audit_of_image_files(command):
     tiny.model("vit").save_pretrained("vit")
     Path("vit/preprocessor_config.json").write_text(

@@ -23,8 +23,8 @@ def test_no_page_or_figure_holds_a_raw_control_character(tmp_path):
     examples = cc.Examples(base.inputs, values, pair=base.pair.codes, by=sides, name=ODD)
     card = cc.audit(tiny.formula(lambda state: state[:, 0] + state[:, 1]), examples)
     states = {ODD: base.inputs.items.numpy()}
-    results = [card, cc.view(states, examples, methods=["pca"]), cc.compare(states, states)]
-    for result in results:
+    card.save(tmp_path, figures=True)
+    for result in (cc.view(states, examples, methods=["pca"]), cc.compare(states, states)):
         result.save(tmp_path)
     pages = [path.read_text(encoding="utf-8") for path in tmp_path.glob("*.html")]
     for page in (*pages, card._repr_html_()):

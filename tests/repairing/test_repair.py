@@ -74,7 +74,7 @@ def test_a_model_that_knows_only_the_concept_is_not_certified(labelled, cause):
     *_, fixed = repaired("only signal", labelled=labelled)
     assert not fixed.certified and cause in fixed.reason
     assert any("better than guessing" in note for note in fixed.after.notes) == labelled
-    assert ("better than guessing" in str(fixed.after)) == labelled
+    assert ("better than guessing" in " ".join(str(fixed.after).split())) == labelled
 
 
 def test_too_few_pairs_are_never_a_certificate():

@@ -252,7 +252,8 @@ def test_the_tipping_point_is_near_the_true_fault(fault):
 
 def test_only_pairs_can_clear_a_release():
     paired = audited(lambda h: 3 * h[:, 0], pairs(400), decision="release")
-    assert (paired.enough, "does not block release" in str(paired), "not enough" in str(paired)) == (True, True, False)
+    text = " ".join(paired.details().split())
+    assert (paired.enough, "does not block release" in text, "not enough" in text) == (True, True, False)
     unpaired = audited(lambda h: 3 * h[:, 0], tiny.unpaired(), decision="release")
     assert (unpaired.verdict, unpaired.enough, "not block" in unpaired.next_step) == ("not_associated", False, False)
 

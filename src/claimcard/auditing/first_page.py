@@ -60,10 +60,8 @@ def definitions(margins: Margins, has_flips: bool) -> list[str]:
     scores = f"a mean score change of {margins.mean:g}{unit}"
     if not has_flips:
         return [f"Margin: the smallest effect that counts ({scores})."]
-    return [
-        FLIP_RATE,
-        f"Margin: the smallest effect that counts (a flip rate of {100 * margins.share:g}%, or {scores}).",
-    ]
+    flips = f"a flip rate of {100 * margins.share:g}%"
+    return [FLIP_RATE, f"Margin: the smallest effect that counts ({flips}, or {scores})."]
 
 
 def _label(card: ClaimCard) -> tuple[str, Tone]:
