@@ -27,7 +27,8 @@ def holds(loaded, stored):
 def test_card_format_1():
     card = cc.load(HERE / "card-1.json")
     assert (card.verdict, card.rung, card.input_effect.mean) == ("used", "mechanism", pytest.approx(2, abs=1e-4))
-    assert (card.decisions, card.margins.decisions, "decisions were not tested" in str(card)) == (None, None, True)
+    printed = " ".join(str(card).split())
+    assert (card.decisions, card.margins.decisions, "decisions were not tested" in printed) == (None, None, True)
 
 
 def test_card_format_2():

@@ -70,6 +70,7 @@ def test_every_figure_is_available_and_keeps_text_as_text(card):
     figures = card.figures()
     assert list(figures) == [
         "values",
+        "groups",
         "sites",
         "map",
         "projection",
@@ -78,7 +79,6 @@ def test_every_figure_is_available_and_keeps_text_as_text(card):
         "specificity",
         "rescue",
         "reachability",
-        "groups",
     ]
     for figure in figures.values():
         assert isinstance(figure, Figure)

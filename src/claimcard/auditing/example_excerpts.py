@@ -1,5 +1,6 @@
 """A card's most affected examples, with the change marked: in full, and shortened for the first page."""
 
+import os
 import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
@@ -63,10 +64,13 @@ def marked(texts: Sequence[str]) -> list[Pieces]:
     if len(texts) != 2:
         return [[(text, False)] for text in texts]
     first, second = map(words_and_spaces, texts)
-    steps = SequenceMatcher(None, first, second).get_opcodes()
+    # In a long, repetitive text the matcher ignores common words, so the shared ending is set aside first.
+    shared = len(os.path.commonprefix([first[::-1], second[::-1]]))  # noqa: RUF071
+    ending = [("".join(first[len(first) - shared :]), False)] if shared else []
+    steps = SequenceMatcher(None, first[: len(first) - shared], second[: len(second) - shared]).get_opcodes()
     return [
-        [("".join(first[a:b]), kind != "equal") for kind, a, b, _, _ in steps if a < b],
-        [("".join(second[a:b]), kind != "equal") for kind, _, _, a, b in steps if a < b],
+        [("".join(first[a:b]), kind != "equal") for kind, a, b, _, _ in steps if a < b] + ending,
+        [("".join(second[a:b]), kind != "equal") for kind, _, _, a, b in steps if a < b] + ending,
     ]
 
 

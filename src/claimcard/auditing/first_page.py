@@ -40,7 +40,7 @@ def first_page(card: ClaimCard) -> FirstPage:
         tone=tone,
         verdict=card.verdict.value,
         headline=" ".join(filter(None, [sentences.about_the_column(card, name), own_finding, finding])),
-        answer=[*answer, *_observed_rates(card), *own_caveats],
+        answer=[*answer, *_observed_rates(card, name), *own_caveats],
         definitions=definitions(card.margins, has_flips=card.decisions is not None),
         warnings=list(_warnings(card)),
         question=list(_question(card, name)),
@@ -94,9 +94,10 @@ def _finding(card: ClaimCard, name: str) -> tuple[str, list[str]]:
     return f"{capitalised(finding)}.", [*answer, *further]
 
 
-def _observed_rates(card: ClaimCard) -> Iterator[str]:
+def _observed_rates(card: ClaimCard, name: str) -> Iterator[str]:
     if card.concept_column and card.values and card.values.are_observed:
         yield f"In the original rows, {card.values.summary[0].lower()}{card.values.summary[1:]}"
+        yield from _proxies(card, name)
 
 
 def _own_direction(card: ClaimCard, name: str) -> tuple[str | None, list[str]]:
@@ -118,6 +119,8 @@ def _is_guessing(card: ClaimCard) -> bool:
 def _warnings(card: ClaimCard) -> Iterator[str]:
     if card.rule != RULE:
         yield f"This verdict was given under an earlier rule ({card.rule!r}), and a new audit may not repeat it."
+    if card.margins.decisions is None:
+        yield "Its decisions were not tested."
     if card.truncated_rows:
         yield f"Truncated rows: {card.truncated_rows:,}. Their text past the token limit was not tested."
     if card.truncated_replies:
@@ -158,6 +161,10 @@ def _findings(card: ClaimCard, name: str) -> Iterator[str]:
         yield f"Going {values}, the {output} differs by {amount(effect.mean, '+')} on average ({interval})."
     if card.values and card.values.turn is not None:
         yield f"The model's score {card.values.shape}, turning at about {card.values.turn:.4g}."
+    yield from _proxies(card, name)
+
+
+def _proxies(card: ClaimCard, name: str) -> Iterator[str]:
     if proxies := [repr(proxy.column) for proxy in card.proxies if proxy.is_proxy]:
         are = "is a proxy" if len(proxies) == 1 else "are proxies"
         yield f"In this model, {listed(proxies)} {are} for {name}. That describes the model, and not what is fair."
@@ -250,9 +257,7 @@ def _to_do(card: ClaimCard) -> list[str]:
 def _not_tested(card: ClaimCard, name: str) -> Iterator[str]:
     decisions = card.decisions
     is_cleared = card.verdict not in (*USE, Verdict.INCONCLUSIVE)
-    if card.margins.decisions is None:
-        yield "Decisions: this audit is from an earlier release, which set no margin for them."
-    elif card.design == "paired" and decisions is None:
+    if card.design == "paired" and decisions is None and card.margins.decisions is not None:
         yield "Decisions, since no threshold was given."
     elif decisions and decisions.percentile:
         yield "Any threshold but the 10th, 50th and 90th percentiles of the scores."

@@ -165,7 +165,7 @@ def _summary_paragraphs(page: FirstPage, width: int, name_width: int, rows: int)
 
     def wrapped(heading: str, sentences: Sequence[str], style: str = "") -> list[Text]:
         words = " ".join(with_short_names(sentence, name_width) for sentence in sentences)
-        whole = Text.assemble((heading and f"{heading}: ", "bold"), plain(words, style))
+        whole = Text.assemble(plain(heading and f"{heading}: ", "bold"), plain(words, style))
         return list(whole.wrap(measuring, width, overflow="fold")) if words else []
 
     findings = wrapped(page.findings_title, page.findings)
