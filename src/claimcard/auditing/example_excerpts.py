@@ -100,12 +100,11 @@ def _outcome(card: ClaimCard, affected: Affected) -> str:
     if len(card.outputs) == 2 and output and output not in card.outputs:
         # Two rival classes are tested as one difference, whose probability is that of the second.
         output = card.outputs[1].strip()
-    of_output = f" {output!r}" if output else ""
+    of_output = f" of {output!r}" if output and len(card.outputs) > 1 else ""
     if card.output_kind == "value":
         what = "judge's score" if affected.replies else "output"
         moved = f"the {what} goes from {amount(affected.before)} to {amount(affected.after)}"
     elif affected.output or len(card.outputs) <= 2:
-        of_output = f" of{of_output}" if of_output else ""
         moved = (
             f"the probability{of_output} goes from {_probability(affected.before)} to {_probability(affected.after)}"
         )

@@ -92,9 +92,7 @@ Threshold = Annotated[
 Top = Annotated[
     float | None, Option(metavar="SHARE", help="A decision is a place in this share of the highest scores.")
 ]
-DecisionMargin = Annotated[
-    float, Option(metavar="SHARE", help="The smallest share of the decisions at stake that counts as use.")
-]
+DecisionMargin = Annotated[float, Option(metavar="SHARE", help="The smallest flip rate that counts as use.")]
 Margin = Annotated[float, Option(metavar="X", help="The smallest signed effect M that counts as use.")]
 SizeMargin = Annotated[float | None, Option(metavar="X", help="The same for R. Default: twice --margin.")]
 MarginUnit = Annotated[str, Option(metavar="UNIT", help="sigma or logit.")]

@@ -28,7 +28,7 @@ class Margins(Record):
 
     Examples:
         >>> print(cc.Margins(decisions=0.02))
-        2% of decisions at stake, M 0.1σ and R 0.2σ
+        flip rate 2%, M 0.1σ and R 0.2σ
     """
 
     mean: float = 0.1
@@ -53,7 +53,7 @@ class Margins(Record):
 
     def __str__(self) -> str:
         unit = "σ" if self.unit == "sigma" else " logits"
-        decisions = "" if self.decisions is None else f"{100 * self.decisions:g}% of decisions at stake, "
+        decisions = "" if self.decisions is None else f"flip rate {100 * self.decisions:g}%, "
         return f"{decisions}M {self.mean:g}{unit} and R {self.size:g}{unit}"
 
     @property

@@ -64,17 +64,17 @@ def _first_page(found: Screen, by_verdict: Mapping[Verdict, list[Suspect]], rema
     findings, inconclusive, cleared = by_verdict.values()
     headline = "The model was not shown to rely on any feature that was tested."
     if findings:
-        headline = (
-            f"The model relies on {len(findings)} of the features tested, and most on {clipped(findings[0].name, 70)}."
-        )
-    effect = FLIP_RATE if found.decides else "Output change: how far the output moves, in its standard deviations."
+        headline = f"The model relies on {len(findings)} of the features tested, most of all on {clipped(findings[0].name, 70)}."
+    effect = "Output change: how far the output moves, in its standard deviations."
+    if found.decides:
+        effect = f"{FLIP_RATE} A large change in the scores also counts as use."
     first_step, _, commands = found.next_step.partition("\n")
     shown = findings or inconclusive
     caption = "Relies on" if findings else "Inconclusive"
     caption += f" (the first {MOST_ON_FIRST_PAGE} of {len(shown)})" if len(shown) > MOST_ON_FIRST_PAGE else ""
     table = _table(found, shown[:MOST_ON_FIRST_PAGE], caption, NAME_WIDTH)
     examples = [
-        Example(clipped(each.name, 70), shown_pair(pair, each.values, is_short=True))
+        Example(f"Feature: {clipped(each.name, 70)}", shown_pair(pair, each.values, is_short=True))
         for each in findings[:2]
         for pair in each.examples[:1]
     ]
@@ -93,7 +93,7 @@ def _first_page(found: Screen, by_verdict: Mapping[Verdict, list[Suspect]], rema
         warnings=[earlier] if found.rule != RULE else [],
         question=["Which features does the model rely on? Each was changed in your rows, with everything else fixed."],
         findings_title="Findings",
-        findings=["A feature also counts as used if it moves the scores far."] if findings and found.decides else [],
+        findings=[],
         tables=[table] if shown else [],
         examples=examples,
         to_do=[first_step if findings else "Audit any attribute that matters for a release on its own pairs."],

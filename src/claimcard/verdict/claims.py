@@ -93,7 +93,7 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
 def sufficiency(
     rungs: list[Rung], decision: str | None, verdict: Verdict, evidence: ModelEvidence
 ) -> tuple[bool | None, str]:
-    """Whether the evidence carries the decision at stake, and a sentence that says why."""
+    """Whether the evidence is enough for the user's decision, and a sentence that says why."""
     top = highest(rungs)
     reached = f"The evidence reaches {top!r}" if top else "The evidence reaches no rung"
     if decision is None:

@@ -49,7 +49,7 @@ def bounded_flips(stake: Stake, margins: Margins) -> str:
         result = f"so under {rate} of answers change ({method}), and each class gains or loses {bound} on average"
     else:
         noun += f" that get {stake.decision}"
-        result = f"so the flip rate is {bound} ({method})"
+        result = f"so the flip rate{' per group' if are_groups else ''} is {bound} ({method})"
 
     if stake.is_binomial:
         text = f"{changed:,.0f} of {units:,} {noun} {'changes' if changed == 1 else 'change'} {between}, {result}"

@@ -1,4 +1,4 @@
-"""The claim ladder: how far the evidence goes, and whether that is enough for the decision at stake."""
+"""The claim ladder: how far the evidence goes, and whether that is enough for the user's decision."""
 
 from typing import Literal, NamedTuple
 
