@@ -55,7 +55,7 @@ def test_a_concept_that_is_dropped_is_absent_and_a_nonlinear_code_is_not():
 def test_redundant_bypassed_and_unreachable_sites():
     either = cc.audit(tiny.Branches(lambda a, b: a[:, 0] + 2 * torch.maximum(a[:, 1], b[:, 1])), tiny.paired())
     assert [either.verdict, *(site.verdict for site in either.sites)] == ["redundant"] * 3
-    assert "moves runs of -1" in either.sites["left"].reason
+    assert "changes inputs with -1" in either.sites["left"].reason
     one = cc.audit(tiny.Branches(lambda a, b: 2 * a[:, 0] + b[:, 1]), tiny.paired())
     assert [one.verdict, *(site.verdict for site in one.sites)] == ["used", "bypassed", "used"]
     archive = cc.audit(tiny.Branches(lambda a, b: 2 * a[:, 0]), tiny.paired())

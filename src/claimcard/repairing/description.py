@@ -69,7 +69,7 @@ def _first_page(found: Repair, status: str) -> FirstPage:
     return FirstPage(
         label=capitalised(status),
         tone="good" if found.certified else "bad",
-        headline=f"The repair of {concepts} is {status}: it {outcome}.",
+        headline=f"{capitalised(status)}: the repair of {concepts} {outcome}.",
         answer=[each.summary for each in failed or found.conditions],
         definitions=definitions(after.margins, has_flips=after.decisions is not None),
         warnings=warnings,

@@ -64,7 +64,8 @@ def _first_page(found: Screen, by_verdict: Mapping[Verdict, list[Suspect]], rema
     findings, inconclusive, cleared = by_verdict.values()
     headline = "The model was not shown to rely on any feature that was tested."
     if findings:
-        headline = f"The model relies on {len(findings)} of the features tested, most of all on {clipped(findings[0].name, 70)}."
+        first = clipped(findings[0].name, 70)
+        headline = f"The model relies on {len(findings)} of the features tested, most of all on {first}."
     effect = "Output change: how far the output moves, in its standard deviations."
     if found.decides:
         effect = f"{FLIP_RATE} A large change in the scores also counts as use."
