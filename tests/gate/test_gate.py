@@ -123,7 +123,8 @@ def test_a_suite_loads_each_model_once_and_writes_an_index(suite):
 
 def test_a_suite_fails_on_an_inconclusive_result(suite):
     status, printed, _ = suite(SUITE, 30)
-    assert (status, "inconclusive FAILED" in " ".join(printed.split())) == (1, True)
+    failed = [line for line in printed.splitlines() if line.startswith("FAILED")]
+    assert (status, any(" inconclusive " in line for line in failed)) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ def _first_page(found: Repair, status: str) -> FirstPage:
     if after.rule != RULE:
         warnings.append(f"This certificate used an earlier rule ({after.rule!r}). Audit again to confirm it.")
     outcome = f"fails {len(failed)} of its {len(found.conditions)} conditions" if failed else "meets every condition"
-    keep = "Use the repaired model, and repeat this audit on every later version."
+    keep = "Repeat this audit on every later version of the model."
+    keep = f"Review the warning before you release the repaired model. {keep}" if warnings else keep
     return FirstPage(
         label=capitalised(status),
         tone="good" if found.certified else "bad",
