@@ -26,7 +26,7 @@ def test_a_clear_site_stops_early_and_a_release_takes_more():
     assert [(site.verdict, site.effect.total) for site in quick.sites] == [("bypassed", 128), ("used", 128)]
     assert [site.effect.total for site in release.sites] == [512, 512]
     assert (quick.input_effect.total, quick.to_frame("sites").pairs.tolist()) == (4000, [128, 128])
-    assert "128 / " in str(quick)
+    assert "128 / " in quick.details()
 
 
 def test_a_site_near_the_margin_gets_a_second_look():
