@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 import claimcard as cc
 from claimcard.core import journal, privacy
 from claimcard.core.errors import ModelError
-from claimcard.report.card_display import CardDisplay
 
 SECRET = "zanzibar"
 MODELS = """import ctypes, logging, os, sys, warnings
@@ -54,7 +53,6 @@ CI_FILES = ["--junit=out/junit.xml", "--markdown=out/summary.md"]
 
 @pytest.fixture
 def texts(command, monkeypatch):
-    monkeypatch.setattr(CardDisplay, "panels", lambda self: [])
     Path("models.py").write_text(MODELS)
     rng, rows = np.random.default_rng(0), []
     for pair in range(150):

@@ -9,12 +9,10 @@ import pytest
 from faults import AUDIT, REPAIR, RUNS, SCREEN, visible, write_project
 
 import claimcard as cc
-from claimcard.report.card_display import CardDisplay
 
 
 @pytest.fixture
 def run(command, monkeypatch):
-    monkeypatch.setattr(CardDisplay, "panels", lambda self: [])
     write_project()
     return lambda *arguments, out="out": command(*arguments, f"--out={out}")
 

@@ -15,8 +15,7 @@ from faults import RUNS, FullDisk, before_each_change, visible, write_project
 
 from claimcard.card.card import ClaimCard
 from claimcard.cli.main import main
-from claimcard.core.result import Result
-from claimcard.report.card_display import CardDisplay
+from claimcard.report.result import Result
 
 WORK = {
     "claimcard.gate.jobs.Job.run": lambda job, *_, **__: (job.model, job.name),
@@ -28,7 +27,6 @@ WORK = {
 @pytest.fixture(params=RUNS)
 def rerun(request, command, monkeypatch):
     """The later run's arguments and status, both results, and a function that puts the earlier one back."""
-    monkeypatch.setattr(CardDisplay, "panels", lambda self: [])
     write_project()
     earlier, later = ([*arguments, "--out=out"] for arguments in RUNS[request.param])
     assert command(*earlier)[0] in (0, 1)

@@ -10,7 +10,7 @@ import torch
 import claimcard as cc
 from claimcard.core.journal import Journal
 from claimcard.gate.suites import read_suite
-from claimcard.report.results import SHEETS
+from claimcard.results import KINDS
 
 HERE = Path(__file__).parent
 
@@ -27,7 +27,8 @@ def holds(loaded, stored):
 def test_card_format_1():
     card = cc.load(HERE / "card-1.json")
     assert (card.verdict, card.rung, card.input_effect.mean) == ("used", "mechanism", pytest.approx(2, abs=1e-4))
-    assert (card.decisions, card.margins.decisions, "decisions were not tested" in str(card)) == (None, None, True)
+    printed = " ".join(str(card).split())
+    assert (card.decisions, card.margins.decisions, "decisions were not tested" in printed) == (None, None, True)
 
 
 def test_card_format_2():
@@ -73,7 +74,7 @@ def test_a_stored_card_opens_whole(path, tmp_path):
     assert cc.load(tmp_path) == card
 
 
-@pytest.mark.parametrize("kind", [result.model_fields["kind"].default for result in SHEETS])
+@pytest.mark.parametrize("kind", KINDS)
 def test_result_format_1(kind, tmp_path):
     result = cc.load_result(path := HERE / "results-1" / f"{kind}.json")
     assert holds(result.model_dump(mode="json") | {"kind": result.kind}, json.loads(path.read_bytes()))

@@ -127,7 +127,7 @@ def _notes_on_sites(observed: ObservedStates, results: Sequence[SiteResult]) -> 
         and observed.effort.most_pairs
         and any(site.effect.total >= observed.effort.most_pairs for site in unsettled)
     ):
-        yield "Some sites were left open before every pair was tried. To try all, pass --decision release."
+        yield "Some sites were left inconclusive before every pair was tried. To try all, pass --decision release."
     for way, reason in model.dropped_fast_paths.items():
         yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
     if observed.is_paired and model.inputs.tokens:

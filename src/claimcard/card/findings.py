@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from pydantic import Field
 
 from claimcard.core.record import Record
-from claimcard.core.result import NestedResult
 from claimcard.core.stored import StoredSubspace
+from claimcard.report.result import NestedResult
 
 if TYPE_CHECKING:
     from claimcard.core.torch_modules import Subspace
@@ -59,6 +59,8 @@ class Profile(NestedResult):
         findings: One for each test.
         patterns: What it means where the tests disagree, by name.
     """
+
+    _described_by = "claimcard.auditing.card_description:profile"
 
     kind: Literal["profile"] = Field(default="profile", exclude=True)
     site: str

@@ -14,8 +14,8 @@ from claimcard.core.errors import InputError
 from claimcard.core.folders import Kind
 from claimcard.core.margins import Margins
 from claimcard.core.record import Record
-from claimcard.core.result import Result
 from claimcard.core.result_files import report_files
+from claimcard.report.result import Result
 
 if TYPE_CHECKING:
     from claimcard.data.examples import Examples
@@ -118,6 +118,8 @@ class Screen(Result):
         rows, mining_rows: The rows that were screened, and those of them that proposed suspects and confirmed none.
         passes: The rows that the model was run on, over the rows that were given.
     """
+
+    _described_by = "claimcard.screening.description:screen"
 
     format: int = 2
     kind: Literal["screen"] = "screen"

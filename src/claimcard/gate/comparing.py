@@ -8,10 +8,10 @@ from pydantic import Field
 
 from claimcard.card.card import ClaimCard
 from claimcard.core.record import Record
-from claimcard.core.result import NestedResult
 from claimcard.gate.shared_rows import SharedRows
 from claimcard.measure.rates import Bounded
 from claimcard.measure.records import Effect
+from claimcard.report.result import NestedResult
 
 Interval = tuple[float, float, float]  # A value, and its lower and upper bounds.
 
@@ -43,6 +43,8 @@ class Difference(NestedResult):
         changes: Each figure that both cards hold, with the interval of its change.
         warnings: Each way in which the audits themselves differ, such as their data.
     """
+
+    _described_by = "claimcard.gate.description:difference"
 
     kind: Literal["difference"] = Field(default="difference", exclude=True)
     findings: dict[str, tuple[str, str]]

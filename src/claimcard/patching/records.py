@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from claimcard.core.record import Record, Value
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 
 
 class Cell(Record):
@@ -68,6 +68,8 @@ class Scan(Contrasted):
             pass through MLPs.
         agreement: If the cells are gradient estimates, how they compare with real patches. Otherwise None.
     """
+
+    _described_by = "claimcard.patching.description:scan"
 
     kind: Literal["scan"] = "scan"
     over: str

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from claimcard.core.record import Record
-from claimcard.core.result import Result
+from claimcard.report.result import Result
 
 
 class Dose(Record):
@@ -38,6 +38,8 @@ class SteeringSweep(Result):
         doses: Each dose's effect, side effects, reachability and sample.
         vectors: Dose 1 at each site, as `steer` takes it.
     """
+
+    _described_by = "claimcard.steering.description:sweep"
 
     kind: Literal["steering"] = "steering"
     model: str

@@ -1,55 +1,46 @@
-"""Every kind of result that is no card: its class, and how it is shown."""
+"""Reading a saved result of any kind but a card."""
 
-from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from claimcard.abstraction.records import AlignmentSearch, InterchangeAccuracy
-from claimcard.card.card import ClaimCard
 from claimcard.card.findings import Profile
 from claimcard.card.repairs import Repair
 from claimcard.card.screens import Screen
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_file, is_folder
 from claimcard.core.record import read_record
-from claimcard.core.result import Display, Result
 from claimcard.gate.comparing import Difference
 from claimcard.geometry.records import Decoding, LayerMap, Measures, View
 from claimcard.patching.records import Scan
 from claimcard.readout import results as readout
-from claimcard.report import audit_sheets, discovery_sheets, readout_sheets, repair_sheet, screen_sheet, view_sheets
-from claimcard.report.card_display import CardDisplay
-from claimcard.report.sheet import Sheet
+from claimcard.report.result import Result
 from claimcard.sae.records import FeatureRanking
 from claimcard.steering.records import SteeringSweep
 
-SHEETS: dict[type[Result], Callable[[Any], Sheet]] = {
-    InterchangeAccuracy: discovery_sheets.interchange,
-    AlignmentSearch: discovery_sheets.alignment,
-    Scan: discovery_sheets.scan,
-    FeatureRanking: discovery_sheets.features,
-    SteeringSweep: discovery_sheets.steering,
-    Measures: view_sheets.measures,
-    View: view_sheets.view,
-    LayerMap: view_sheets.layer_map,
-    Decoding: view_sheets.decoding,
-    Screen: screen_sheet.screen,
-    Repair: repair_sheet.repair,
-    Profile: audit_sheets.profile,
-    Difference: audit_sheets.difference,
-    readout.LeaveOneOut: readout_sheets.leave_one_out,
-    readout.Orthogonality: readout_sheets.orthogonality,
-    readout.Measurement: readout_sheets.measurement,
-    readout.Intervention: readout_sheets.intervention,
-    readout.ContextAgreement: readout_sheets.context_agreement,
-    readout.Hierarchy: readout_sheets.hierarchy,
-}
-KINDS: dict[str, type[Result]] = {result.model_fields["kind"].default: result for result in SHEETS}
-
-
-def display_of(result: Result) -> Display:
-    return CardDisplay(result) if isinstance(result, ClaimCard) else SHEETS[type(result)](result)
+RESULTS: tuple[type[Result], ...] = (
+    InterchangeAccuracy,
+    AlignmentSearch,
+    Scan,
+    FeatureRanking,
+    SteeringSweep,
+    Measures,
+    View,
+    LayerMap,
+    Decoding,
+    Screen,
+    Repair,
+    Profile,
+    Difference,
+    readout.LeaveOneOut,
+    readout.Orthogonality,
+    readout.Measurement,
+    readout.Intervention,
+    readout.ContextAgreement,
+    readout.Hierarchy,
+)
+KINDS: dict[str, type[Result]] = {result.model_fields["kind"].default: result for result in RESULTS}
 
 
 def load_result(path: str | PathLike[str]) -> Any:
