@@ -31,6 +31,7 @@ nav:
       - researchers.md
   - Tutorials:
       - tutorials/first-audit.md
+      - tutorials/text-classifier.md
       - tutorials/hidden-shortcut.md
       - tutorials/plant-investigation.md
       - tutorials/indirect-objects.md
@@ -47,6 +48,7 @@ nav:
       - how-to/find-the-unit.md
   - Reference:
       - reference/card.md
+      - reference/command.md
       - reference/files.md
       - reference/sites.md
       - reference/readout-geometry.md

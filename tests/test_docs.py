@@ -27,7 +27,8 @@ def readers_own():
     scanner = torch.arange(400) % 2
     inputs = torch.column_stack([torch.randn(200, 3).repeat_interleave(2, 0), scanner])
     model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
-    return {"model": model, "inputs": inputs, "scanner": scanner, "pair_id": torch.arange(400) // 2}
+    patient = torch.arange(400) // 2
+    return {"model": model, "inputs": inputs, "scanner": scanner, "patient": patient, "pair_id": patient}
 
 
 @pytest.mark.parametrize(

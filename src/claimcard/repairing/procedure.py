@@ -1,4 +1,4 @@
-"""The repair, from top to bottom. `docs/explanation/repair.md` is the same procedure in words."""
+"""The repair, from top to bottom. `docs/how-to/repair.md` is the same procedure in words."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The screen, from top to bottom. `docs/explanation/screening.md` is the same procedure in words."""
+"""The screen, from top to bottom. `docs/how-to/screen.md` is the same procedure in words."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
