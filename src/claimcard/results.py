@@ -12,7 +12,8 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.files import is_file, is_folder
 from claimcard.core.record import read_record
 from claimcard.gate.comparing import Difference
-from claimcard.geometry.records import Decoding, LayerMap, Measures, View
+from claimcard.geometry.decoding import Decoding
+from claimcard.geometry.records import LayerMap, Measures, View
 from claimcard.patching.records import Scan
 from claimcard.readout import results as readout
 from claimcard.report.result import Result

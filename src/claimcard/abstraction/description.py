@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 AGREEMENT = ["Accuracy", "95% interval", "With no edit", "Where the answer changes"]
 
 
-def interchange(found: InterchangeAccuracy) -> Document:
+def _interchange_document(found: InterchangeAccuracy) -> Document:
     rows = [[" and ".join(agreement.variables), *_cells(agreement)] for agreement in found.agreements]
     blocks: Blocks = [
         f"The lowest interchange accuracy is {found.accuracy:.1%}. Unedited, the model agrees with the causal model on "
@@ -29,7 +29,7 @@ def interchange(found: InterchangeAccuracy) -> Document:
     return Document(f"Interchange accuracy of {found.model}", blocks)
 
 
-def alignment(found: AlignmentSearch) -> Document:
+def _alignment_document(found: AlignmentSearch) -> Document:
     rows = [[str(rank.rank), *_cells(rank.found), f"{rank.arbitrary.accuracy:.1%}"] for rank in found.ranks]
     rows.append(["whole site", *_cells(found.whole_site), MISSING])
     illusion = found.illusion

@@ -1,15 +1,16 @@
 """What interchange interventions and an alignment search found, as plain data."""
 
 from typing import TYPE_CHECKING, Literal
-
 from claimcard.core.record import Record
 from claimcard.core.stored import StoredSubspace
 from claimcard.measure.records import Illusion
 from claimcard.report.result import Result
+from claimcard.report.document import Document
+from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from claimcard.core.subspace import Subspace
-
 
 class Agreement(Record):
     """How often the model gives the causal model's answer, with a 95% interval.
@@ -39,14 +40,15 @@ class InterchangeAccuracy(Result):
         agreements: Each variable alone, and then all of them together.
     """
 
-    _described_by = "claimcard.abstraction.description:interchange"
-
     kind: Literal["interchange"] = "interchange"
     model: str
     alignment: dict[str, str]
     task_accuracy: float
     accuracy: float
     agreements: list[Agreement]
+
+    def _document(self) -> Document:
+        return _interchange_document(self)
 
 
 class RankFound(Record):
@@ -72,8 +74,6 @@ class AlignmentSearch(Result):
         stored: The subspace as plain numbers.
     """
 
-    _described_by = "claimcard.abstraction.description:alignment"
-
     kind: Literal["alignment"] = "alignment"
     model: str
     variable: str
@@ -90,3 +90,6 @@ class AlignmentSearch(Result):
     def subspace(self) -> "Subspace":
         """The subspace that was chosen, for an audit or an edit."""
         return self.stored.restored()
+
+    def _document(self) -> Document:
+        return _alignment_document(self)

@@ -3,12 +3,17 @@
 from typing import NamedTuple
 
 from claimcard.auditing.proxies import find_proxies
-from claimcard.auditing.total_effect import TotalEffect
+from claimcard.auditing.total_effect import TotalEffect, total_effect
 from claimcard.auditing.values import every_value, per_row
 from claimcard.card.row_results import RowResults
 from claimcard.card.values import Proxy, ProxySearch, Values
-from claimcard.measure.observed import Observed
+from claimcard.data.examples import Examples
+from claimcard.measure.connect import connect_without_sites
+from claimcard.measure.observed import Observed, observe
+from claimcard.models.interface import OnWorkers
 from claimcard.models.observation import OutputRunner
+from claimcard.models.subject import Subject
+from claimcard.options import AuditOptions
 
 
 class Description(NamedTuple):
@@ -34,3 +39,17 @@ def describe(runner: OutputRunner, observed: Observed, total: TotalEffect) -> De
     proxies, search = find_proxies(runner, observed, output)
     pairs = observed.swaps.units if observed.is_paired else None
     return Description(every_value(observed, output), proxies, search, per_row(observed, output), pairs)
+
+
+def swap(runner: OutputRunner, observed: Observed) -> Swapped:
+    """Step 2. Swap the concept in the input. Does that move the decisions or the output, overall or in any group?"""
+    total = total_effect(observed)
+    return Swapped(observed, total, describe(runner, observed, total))
+
+
+def swap_without_sites(
+    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None
+) -> Swapped:
+    """Step 1, which runs every example once, and step 2. They need only the model's outputs."""
+    with connect_without_sites(subject, examples, options.seed, workers) as (runner, setup):
+        return swap(runner, observe(runner, setup, options))

@@ -7,20 +7,16 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from claimcard.auditing.description import Swapped, describe
-from claimcard.auditing.total_effect import total_effect
+from claimcard.auditing.description import swap_without_sites
 from claimcard.auditing.write_card import with_observed_rates, write_card_without_sites
 from claimcard.card.card import ClaimCard
 from claimcard.card.findings import Profile
-from claimcard.core import torch_modules
+from claimcard.core.errors import torch_required
 from claimcard.core.errors import NoisyModelError, TooFewExamplesError
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.data.original_rows import original_rows
-from claimcard.measure.connect import connect_without_sites
-from claimcard.measure.observed import Observed, observe
 from claimcard.models.interface import OnWorkers
-from claimcard.models.observation import OutputRunner
 from claimcard.models.repeats import as_noisy
 from claimcard.models.subject import Subject, as_subject, check_uses_cache
 from claimcard.models.taking.binding import taken_by
@@ -93,21 +89,13 @@ def _card(
         options.check_needs_no_sites("this model can only be called")
     if subject.is_predictor or subject.interface.is_noisy or options.sites == ():
         return write_card_without_sites(swap_without_sites(subject, examples, options, workers), options)
-    return torch_modules.site_audit.audit_with_sites(subject, examples, options, workers, always_announces)
+    with torch_required():
+        from claimcard.auditing.site_audit import audit_with_sites
+    return audit_with_sites(subject, examples, options, workers, always_announces)
 
 
-def swap(runner: OutputRunner, observed: Observed) -> Swapped:
-    """Step 2. Swap the concept in the input. Does that move the decisions or the output, overall or in any group?"""
-    total = total_effect(observed)
-    return Swapped(observed, total, describe(runner, observed, total))
 
 
-def swap_without_sites(
-    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None
-) -> Swapped:
-    """Step 1, which runs every example once, and step 2. They need only the model's outputs."""
-    with connect_without_sites(subject, examples, options.seed, workers) as (runner, setup):
-        return swap(runner, observe(runner, setup, options))
 
 
 def profile(
@@ -157,4 +145,6 @@ def profile(
         checkpoints=checkpoints,
         decision="release",
     )
-    return torch_modules.site_audit.profile_candidate(model, examples, candidate, tests, options)
+    with torch_required():
+        from claimcard.auditing.site_audit import profile_candidate
+    return profile_candidate(model, examples, candidate, tests, options)

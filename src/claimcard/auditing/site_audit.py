@@ -8,7 +8,7 @@ from claimcard.auditing.description import Swapped
 from claimcard.auditing.large import is_large, on_the_sample, sample_for_sites
 from claimcard.auditing.narrowing import to_largest_contrasts
 from claimcard.auditing.position_map import position_map
-from claimcard.auditing.procedure import swap, swap_without_sites
+from claimcard.auditing.description import swap, swap_without_sites
 from claimcard.auditing.selection import controls_at_each_site, select
 from claimcard.auditing.site_card import write_card
 from claimcard.auditing.site_evidence import aim_of, site_evidence, steering_vectors

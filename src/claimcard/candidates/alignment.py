@@ -18,7 +18,7 @@ from claimcard.measure.states import SiteSetup
 from claimcard.models.runner import Runner
 
 RANKS = (1, 2, 4)
-STEPS = 100
+ALIGNMENT_STEPS = 100
 BATCH = 16
 
 
@@ -49,7 +49,7 @@ def learned_subspaces(runner: Runner, fitting: Fitting) -> list[Candidate]:
 
     centre = fitting.states.mean(0)
     candidates = []
-    for real, arbitrary in search_beside_controls(runner, fitting.width, ranks, next_batch, squared_error, STEPS, rng):
+    for real, arbitrary in search_beside_controls(runner, fitting.width, ranks, next_batch, squared_error, ALIGNMENT_STEPS, rng):
         subspace = Subspace(real.read, real.write, centre).marked("das")
         candidates.append(replace(against_refits(fitting, subspace, "mean_shift"), arbitrary=arbitrary))
     return candidates

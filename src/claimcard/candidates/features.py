@@ -13,7 +13,7 @@ from claimcard.sae.training import train_autoencoder
 
 MOST_FEATURES = 256
 ACTIVE = 4
-STEPS = 1000
+AUTOENCODER_STEPS = 1000
 
 
 def check_autoencoder(setup: SiteSetup, request: Request) -> None:
@@ -23,14 +23,14 @@ def check_autoencoder(setup: SiteSetup, request: Request) -> None:
             request.autoencoder.encode(np.zeros(setup.model.at(site).width))
 
 
-def features(runner: Runner, fitting: Fitting) -> list[Candidate]:
+def autoencoder_features(runner: Runner, fitting: Fitting) -> list[Candidate]:
     states = fitting.states
     if not states.std(0).any():
         return []
     autoencoder = fitting.request.autoencoder
     if autoencoder is None:
         count = int(np.clip(min(4 * fitting.width, len(states) // 4), 2 * ACTIVE, MOST_FEATURES))
-        autoencoder = train_autoencoder(states, count, ACTIVE, steps=STEPS, seed=fitting.observed.seed)
+        autoencoder = train_autoencoder(states, count, ACTIVE, steps=AUTOENCODER_STEPS, seed=fitting.observed.seed)
     before = fitting.observed.states(fitting.site, fitting.swaps().rows)
     activation_steps = autoencoder.encode(before + fitting.steps()) - autoencoder.encode(before)
     # A feature moves the state by its change of activation times the length of its direction.

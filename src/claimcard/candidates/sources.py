@@ -35,7 +35,7 @@ SOURCES = {
     "pca": Source(units.principal_components),
     "neurons": Source(units.neurons),
     "heads": Source(units.heads, units.check_heads),
-    "features": Source(features.features, features.check_autoencoder),
+    "features": Source(features.autoencoder_features, features.check_autoencoder),
     "das": Source(alignment.learned_subspaces, alignment.check_pairs),
 }
 

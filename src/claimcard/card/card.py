@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ConfigDict, Field, RootModel, model_validator
 
+from typing import Any
 from claimcard.card.dating import date_file, stored_date
 from claimcard.card.evidence import RULE, Affected, ModelEvidence, Rule, SiteEvidence, Verdict
 from claimcard.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
@@ -18,7 +19,7 @@ from claimcard.card.frames import csv_files, to_frame
 from claimcard.card.redaction import card_without_examples
 from claimcard.card.row_results import RowResults, rows_file, stored_rows
 from claimcard.card.values import Proxy, ProxySearch, Values
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import content_of, is_folder
 from claimcard.core.folders import Kind, OutputFolder, output_folder
@@ -29,8 +30,6 @@ from claimcard.measure.records import Contrast
 from claimcard.report.page import page
 from claimcard.report.result import Result
 
-if TYPE_CHECKING:
-    from claimcard.core.torch_modules import Subspace
 
 FORMAT = 3
 
@@ -205,10 +204,10 @@ class ClaimCard(ModelEvidence, Result):
         return vars(self) | aside == vars(other) | aside
 
     @property
-    def subspace(self) -> "Subspace":
+    def subspace(self) -> Any:
         """The subspace that was tested, at `profile.site`, ready for `Erase`, `Patch`, `Add` and `steer`."""
         if self.subspace_file is not None:
-            return torch_modules.subspace.subspace_from_bytes(self.subspace_file)
+            return optional.network_backend().subspace_from_bytes(self.subspace_file)
         if self.subspace_digest is not None:
             raise InputError(
                 f"This card was loaded without its own {SUBSPACE}. Put that file beside card.json, and load it again."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from claimcard.core.result_files import DATE
 
-FORMAT = 1
+DATE_FORMAT = 1
 
 
 def today() -> datetime.date:
@@ -16,14 +16,14 @@ def today() -> datetime.date:
 
 
 def date_file(date: datetime.date, card_json: bytes) -> bytes:
-    return json.dumps({"format": FORMAT, "date": date.isoformat(), "card": card_digest(card_json)}).encode()
+    return json.dumps({"format": DATE_FORMAT, "date": date.isoformat(), "card": card_digest(card_json)}).encode()
 
 
 def stored_date(card_file: Path) -> datetime.date | None:
     """None if the file is missing or damaged, or belongs to another card. A wrong date is worse than none."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((card_file.parent / DATE).read_bytes())
-        if stored["format"] == FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
+        if stored["format"] == DATE_FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
             return datetime.date.fromisoformat(stored["date"])
     return None
 

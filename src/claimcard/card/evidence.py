@@ -8,7 +8,7 @@ from pydantic import Field
 from claimcard.core.margins import Margins
 from claimcard.core.record import Record, Value
 from claimcard.data.traits import Trait
-from claimcard.geometry.records import Decoding
+from claimcard.geometry.decoding import Decoding
 from claimcard.measure.records import Decisions, Effect, ErrorChange, Movement, Scale, TippingPoint
 
 

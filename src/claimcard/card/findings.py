@@ -4,12 +4,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pydantic import Field
 
+from typing import Any
 from claimcard.core.record import Record
 from claimcard.core.stored import StoredSubspace
 from claimcard.report.result import NestedResult
 
-if TYPE_CHECKING:
-    from claimcard.core.torch_modules import Subspace
 
 Figure: TypeAlias = bool | int | float | str | list[float] | list[str] | None
 CandidateVerdict: TypeAlias = Literal["carries", "partial", "inert", "inconclusive"]
@@ -124,7 +123,7 @@ class Comparison(Record):
     stored: StoredSubspace
 
     @property
-    def subspace(self) -> "Subspace":
+    def subspace(self) -> Any:
         """The candidate that was chosen, and that the profile tests."""
         return self.stored.restored()
 

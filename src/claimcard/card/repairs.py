@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
-
 from pydantic import Field, model_validator
-
 from claimcard.card.card import AUDIT, ClaimCard
 from claimcard.card.screens import ShownPair
-from claimcard.card.suite_files import kept_pairs, written_suite
+from claimcard.card.suite_files import kept_pairs
+from claimcard.core.result_files import written_suite
 from claimcard.core.errors import OutputError
 from claimcard.core.files import content_of
 from claimcard.core.folders import Kind, OutputFolder
 from claimcard.core.record import Record
 from claimcard.core.result_files import has_keys, is_not_newer, report_files
 from claimcard.report.result import Result
+from claimcard.report.document import Document
 
 MODEL, CERTIFICATE, LOADER = "model", "certificate.json", "repaired.py"
 SUITE_COMMENT = "The test pairs of a repair. Run this suite on every later version of the model."
@@ -97,8 +97,6 @@ class Repair(Result):
         parts: How many groups fitted, chose and certified.
     """
 
-    _described_by = "claimcard.repairing.description:repair"
-
     format: int = 2
     kind: Literal["repair"] = "repair"
     certified: bool
@@ -169,3 +167,6 @@ class Repair(Result):
             )
         self.before._stage(folder.part("before"))
         self.after._stage(folder.part("after"))
+
+    def _document(self) -> Document:
+        return _repair_document(self)

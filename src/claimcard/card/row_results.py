@@ -10,7 +10,7 @@ from claimcard.card.dating import card_digest
 from claimcard.core.record import Record, Value
 from claimcard.core.result_files import ROWS
 
-FORMAT = 1
+ROWS_FORMAT = 1
 
 
 class RowResults(Record):
@@ -34,7 +34,7 @@ class RowResults(Record):
 
 
 def rows_file(rows: RowResults, card_json: bytes) -> bytes:
-    content = {"format": FORMAT, "card": card_digest(card_json), "rows": rows.model_dump(mode="json")}
+    content = {"format": ROWS_FORMAT, "card": card_digest(card_json), "rows": rows.model_dump(mode="json")}
     return gzip.compress(json.dumps(content).encode(), compresslevel=6, mtime=0)
 
 
@@ -42,6 +42,6 @@ def stored_rows(card_file: Path) -> RowResults | None:
     """None if the file is missing or damaged, or belongs to another card."""
     with suppress(OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
         stored = json.loads(gzip.decompress((card_file.parent / ROWS).read_bytes()))
-        if stored["format"] == FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
+        if stored["format"] == ROWS_FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
             return RowResults.model_validate(stored["rows"])
     return None

@@ -4,18 +4,19 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-
 from pydantic import Field, model_validator
-
 from claimcard.card.evidence import RULE, Rule, Verdict
 from claimcard.card.redaction import screen_without_examples
-from claimcard.card.suite_files import kept_pairs, written_suite
+from claimcard.card.suite_files import kept_pairs
+from claimcard.core.result_files import written_suite
 from claimcard.core.errors import InputError
 from claimcard.core.folders import Kind
 from claimcard.core.margins import Margins
 from claimcard.core.record import Record
 from claimcard.core.result_files import report_files
 from claimcard.report.result import Result
+from claimcard.report.document import Document
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from claimcard.data.examples import Examples
@@ -119,8 +120,6 @@ class Screen(Result):
         passes: The rows that the model was run on, over the rows that were given.
     """
 
-    _described_by = "claimcard.screening.description:screen"
-
     format: int = 2
     kind: Literal["screen"] = "screen"
     rule: Rule = RULE
@@ -162,3 +161,6 @@ class Screen(Result):
 
     def _folder_kind(self) -> Kind:
         return SCREEN
+
+    def _document(self) -> Document:
+        return _screen_document(self)

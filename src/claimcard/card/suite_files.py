@@ -8,10 +8,8 @@ from pathlib import Path
 
 from claimcard.core.files import content_of
 from claimcard.core.folders import OutputFolder
-from claimcard.core.result_files import is_not_newer
 
 _PAIRS_FOLDER = re.compile(r"pairs(-\d+)?(?=/)")
-_DATA_LINE = re.compile(rb'^data = "(pairs(?:-\d+)?/[a-z0-9-]+\.[a-z]+)"\r?$', re.MULTILINE)
 
 
 def free_name(folder: OutputFolder, stem: str, endings: Iterable[str]) -> str:
@@ -49,16 +47,3 @@ def _users_suites(folder: OutputFolder) -> Iterator[tuple[bytes, bytes]]:
                 yield os.fsencode(f"{home.name}/"), content_of(path)
             elif path.name not in folder.replaceable:
                 yield b"", content_of(path)
-
-
-def written_suite(folder: Path, comment: str, report: str) -> Iterator[str]:
-    """In a folder without a manifest: the unchanged suite that was saved just before this report, and its pairs."""
-    for suite in sorted(folder.glob("suite*.toml")):
-        text = content_of(suite)
-        is_named_by_us = re.fullmatch(r"suite(-\d+)?", suite.stem)
-        if is_named_by_us and text.startswith(f"# {comment}".encode()) and is_not_newer(suite, folder / report):
-            yield suite.name
-            tables = [folder / name.decode() for name in _DATA_LINE.findall(text)]
-            files = [*tables, *(image for table in tables for image in table.parent.glob(f"{table.stem}-images/*.png"))]
-            if all(is_not_newer(path, folder / report) for path in files):
-                yield from (path.relative_to(folder).as_posix() for path in files)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 
 Floats: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.intp]
@@ -28,7 +28,7 @@ def is_tensor(value: Any) -> bool:
 
 def without_gradients() -> AbstractContextManager[Any]:
     """`torch.no_grad()`, if PyTorch has been imported."""
-    return torch_modules.torch.no_grad() if sys.modules.get("torch") else nullcontext()
+    return optional.torch().no_grad() if sys.modules.get("torch") else nullcontext()
 
 
 def is_array(value: Any) -> bool:
@@ -40,7 +40,7 @@ def to_numpy(value: Any) -> NDArray[Any]:
     """A tensor or array as an array on the host, in its own dtype. NumPy has no bfloat16, so that becomes float32."""
     if not is_tensor(value):
         return np.asarray(value)
-    return (value.float() if value.dtype == torch_modules.torch.bfloat16 else value).numpy(force=True)
+    return (value.float() if value.dtype == optional.torch().bfloat16 else value).numpy(force=True)
 
 
 def to_floats(value: Any) -> Floats:
@@ -70,5 +70,5 @@ def concatenated(parts: Sequence[Any]) -> Any:
     """Join along the first axis. The result is a tensor if any part is one."""
     if not any(map(is_tensor, parts)):
         return np.concatenate(parts)
-    torch = torch_modules.torch
+    torch = optional.torch()
     return torch.cat([torch.as_tensor(part) for part in parts])

@@ -108,3 +108,19 @@ def report_files(folder: Path, kind: str) -> Iterator[str]:
 def report_kind(kind: str) -> Kind:
     """A result that is one JSON file and one page."""
     return Kind(kind, (f"{kind}.json", f"{kind}.html"), lambda folder: report_files(folder, kind))
+
+
+_DATA_LINE = re.compile(rb'^data = "(pairs(?:-\d+)?/[a-z0-9-]+\.[a-z]+)"\r?$', re.MULTILINE)
+
+
+def written_suite(folder: Path, comment: str, report: str) -> Iterator[str]:
+    """In a folder without a manifest: the unchanged suite that was saved just before this report, and its pairs."""
+    for suite in sorted(folder.glob("suite*.toml")):
+        text = content_of(suite)
+        is_named_by_us = re.fullmatch(r"suite(-\d+)?", suite.stem)
+        if is_named_by_us and text.startswith(f"# {comment}".encode()) and is_not_newer(suite, folder / report):
+            yield suite.name
+            tables = [folder / name.decode() for name in _DATA_LINE.findall(text)]
+            files = [*tables, *(image for table in tables for image in table.parent.glob(f"{table.stem}-images/*.png"))]
+            if all(is_not_newer(path, folder / report) for path in files):
+                yield from (path.relative_to(folder).as_posix() for path in files)

@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from claimcard.core import torch_modules
+from typing import Any
+from claimcard.core import optional
 from claimcard.core.record import Record
 
-if TYPE_CHECKING:
-    from claimcard.core.torch_modules import Subspace
 
 
 class StoredSubspace(Record):
@@ -20,13 +19,13 @@ class StoredSubspace(Record):
     site: str
 
     @classmethod
-    def of(cls, subspace: "Subspace", method: str, model: str, site: object) -> "StoredSubspace":
+    def of(cls, subspace: Any, method: str, model: str, site: object) -> "StoredSubspace":
         read, write, centre = subspace.read.tolist(), subspace.write.tolist(), subspace.centre.tolist()
         return cls(
             read=read, write=None if write == read else write, centre=centre, method=method, model=model, site=str(site)
         )
 
-    def restored(self) -> "Subspace":
-        return torch_modules.subspace.Subspace(self.read, self.write or self.read, self.centre).marked(
+    def restored(self) -> Any:
+        return optional.network_backend().Subspace(self.read, self.write or self.read, self.centre).marked(
             self.method, self.model, self.site
         )

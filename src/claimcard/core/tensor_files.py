@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.arrays import is_tensor
 from claimcard.core.errors import InputError, OutputError, first_line
 from claimcard.core.files import is_file, replace_file
@@ -35,7 +35,7 @@ def tensor_file(kind: str, version: int, tensors: Mapping[str, Any], **metadata:
     header = {"claimcard": kind, "format": str(version)} | {name: json.dumps(value) for name, value in metadata.items()}
     if any(map(is_tensor, tensors.values())):  # NumPy has no bfloat16.
         on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        content = torch_modules.safetensors.save(on_host, header)
+        content = optional.torch("safetensors.torch").save(on_host, header)
     else:
         content = safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}, header)
     # The file opens with the length of a JSON header, whose metadata safetensors writes in an order that varies.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.arrays import Indices, concatenated, is_tensor, numeric_array, to_numpy
 from claimcard.core.errors import InputError, listing
 
@@ -61,7 +61,7 @@ def batch_of(rows: Sequence[Mapping[str, Any]], join_patches: bool = False, as_a
     for name in rows[0]:
         values = [row[name] for row in rows]
         if name not in joined:
-            batch[name] = _stacked(values) if as_arrays else torch_modules.torch.utils.data.default_collate(values)
+            batch[name] = _stacked(values) if as_arrays else optional.torch().utils.data.default_collate(values)
         elif name.endswith("grid_thw"):  # A data set's row may give its one grid as [3].
             batch[name] = concatenated([_numbers(name, grid).reshape(-1, 3) for grid in values])
         else:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.arrays import is_array, is_tensor, numeric_array
 from claimcard.core.errors import InputError
 from claimcard.data import conversations
@@ -153,7 +153,7 @@ def as_numbers(value: Any) -> Any:
 def as_bytes(value: Any) -> np.ndarray[Any, Any]:
     """The same bytes for an array as for a tensor with its dtype and values."""
     if is_tensor(value):
-        return value.detach().cpu().contiguous().reshape(-1).view(torch_modules.torch.uint8).numpy()
+        return value.detach().cpu().contiguous().reshape(-1).view(optional.torch().uint8).numpy()
     return as_numbers(value).ravel().view(np.uint8)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.blame import place_of
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.record import Value
@@ -291,9 +291,9 @@ def _called_on_a_copy(change: Change, item: Any) -> Any:
     try:
         return change(copy.deepcopy(item))
     except (AttributeError, TypeError):
-        if isinstance(item, np.ndarray) and torch_modules.is_installed():
+        if isinstance(item, np.ndarray) and optional.has_torch():
             with suppress(Exception):  # The error to report is the one for the type that the user gave.
-                return change(torch_modules.torch.tensor(item))
+                return change(optional.torch().tensor(item))
         raise
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.arrays import (
     Floats,
     Indices,
@@ -149,7 +149,7 @@ class Rows:
         if self.kind == "table":
             return self.items.take(rows).native
         if is_tensor(self.items):
-            return self.items[torch_modules.torch.as_tensor(rows)].detach()
+            return self.items[optional.torch().as_tensor(rows)].detach()
         if is_array(self.items):
             return self.items[rows]
         items = [self.items[row] for row in rows.tolist()]
@@ -160,11 +160,11 @@ class Rows:
     def _in_own_type(self, value: Any) -> Any:
         """Numbers as an array or as a tensor, whichever these rows were given as."""
         numbers = as_numbers(value)
-        return to_numpy(numbers) if self.was_array else torch_modules.torch.as_tensor(numbers).detach()
+        return to_numpy(numbers) if self.was_array else optional.torch().as_tensor(numbers).detach()
 
     def _stacked(self, items: Sequence[Any]) -> Any:
         parts = list(map(self._in_own_type, items))
-        return np.stack(parts) if self.was_array else torch_modules.torch.stack(parts)
+        return np.stack(parts) if self.was_array else optional.torch().stack(parts)
 
     def table(self, rows: Indices) -> Floats | None:
         """These rows as `[rows, columns]`, if each input is a flat row of numbers."""

@@ -3,15 +3,16 @@
 import math
 from itertools import product
 from typing import Literal
-
 from pydantic import Field
-
 from claimcard.card.card import ClaimCard
 from claimcard.core.record import Record
 from claimcard.gate.shared_rows import SharedRows
 from claimcard.measure.rates import Bounded
 from claimcard.measure.records import Effect
+from claimcard.report.document import Document, Table, notes
+from claimcard.report.formatting import number, span
 from claimcard.report.result import NestedResult
+from claimcard.report.document import Document
 
 Interval = tuple[float, float, float]  # A value, and its lower and upper bounds.
 
@@ -44,12 +45,13 @@ class Difference(NestedResult):
         warnings: Each way in which the audits themselves differ, such as their data.
     """
 
-    _described_by = "claimcard.gate.description:difference"
-
     kind: Literal["difference"] = Field(default="difference", exclude=True)
     findings: dict[str, tuple[str, str]]
     changes: list[Change]
     warnings: list[str]
+
+    def _document(self) -> Document:
+        return _difference_document(self)
 
 
 def diff(before: ClaimCard, after: ClaimCard) -> Difference:
@@ -159,3 +161,24 @@ def _change(figure: str, before: Interval, after: Interval) -> Change:
     low = new - old - math.hypot(new - new_low, old_high - old)
     high = new - old + math.hypot(new_high - new, old - old_low)
     return Change(figure=figure, before=old, after=new, low=low, high=high)
+
+
+def _difference_document(found: Difference) -> Document:
+    lead = "No verdict, action or rung changed."
+    if found.findings:
+        changed = " ".join(f"{name}: {old} → {new}." for name, (old, new) in found.findings.items())
+        lead = f"These findings changed. {changed}"
+    if found.warnings:
+        lead += " Warning: the audits differ in other ways too, listed below, so a change may come from any of those."
+    rows = []
+    for change in found.changes:
+        # The stored name stays, since programs look changes up by it.
+        name = change.figure.replace("share of decisions at stake", "flip rate") + " (paired)" * change.is_paired
+        values = map(number, (change.before, change.after, change.after - change.before))
+        rows.append([name, *values, span(change.low, change.high), "yes" if change.is_clear else "no"])
+    table = Table(["Measure", "Before", "After", "Change", "95% interval", "Significant?"], rows)
+    limit = (
+        "A paired interval compares each example with itself. Any other treats the audits as independent, and so is "
+        "too wide where they share examples."
+    )
+    return Document("What changed between two cards", [lead, table, *notes([*found.warnings, limit])])

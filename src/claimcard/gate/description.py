@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from claimcard.auditing.first_page import first_page
 from claimcard.core.result_files import PAGE
-from claimcard.gate.comparing import Difference
 from claimcard.gate.outcomes import Outcome
-from claimcard.report.document import Block, Case, CaseStatus, Document, Paragraph, Section, Table, notes
-from claimcard.report.formatting import MISSING, number, span, with_short_names
+from claimcard.report.document import Block, Case, CaseStatus, Document, Paragraph, Section, Table
+from claimcard.report.formatting import MISSING, with_short_names
 from claimcard.verdict.counts import at_most
 
 TITLE_START = "claimcard: "
@@ -85,24 +84,3 @@ def _case(outcome: Outcome) -> Case:
 def _last_line(reason: str) -> str:
     """That of a crash names the error."""
     return reason.rpartition("\n")[2]
-
-
-def difference(found: Difference) -> Document:
-    lead = "No verdict, action or rung changed."
-    if found.findings:
-        changed = " ".join(f"{name}: {old} → {new}." for name, (old, new) in found.findings.items())
-        lead = f"These findings changed. {changed}"
-    if found.warnings:
-        lead += " Warning: the audits differ in other ways too, listed below, so a change may come from any of those."
-    rows = []
-    for change in found.changes:
-        # The stored name stays, since programs look changes up by it.
-        name = change.figure.replace("share of decisions at stake", "flip rate") + " (paired)" * change.is_paired
-        values = map(number, (change.before, change.after, change.after - change.before))
-        rows.append([name, *values, span(change.low, change.high), "yes" if change.is_clear else "no"])
-    table = Table(["Measure", "Before", "After", "Change", "95% interval", "Significant?"], rows)
-    limit = (
-        "A paired interval compares each example with itself. Any other treats the audits as independent, and so is "
-        "too wide where they share examples."
-    )
-    return Document("What changed between two cards", [lead, table, *notes([*found.warnings, limit])])

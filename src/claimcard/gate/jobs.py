@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import StringConstraints, TypeAdapter, ValidationError, field_validator
 
 from claimcard.card.card import ClaimCard
-from claimcard.core import choices, torch_modules
+from claimcard.core import choices
+from claimcard.core.errors import torch_required
 from claimcard.core.errors import InputError, refusal, suggestion
 from claimcard.core.files import check_readable, is_file, is_folder, read_array
 from claimcard.core.margins import Margins
@@ -181,7 +182,9 @@ class Job(Record):
         """Read the examples, and open the candidates' files, so that all but the model has been checked."""
         examples = self.examples()
         if self.options.names_a_candidate:
-            torch_modules.request.request_of(self.options.candidate, self.options.sites)
+            with torch_required():
+                from claimcard.candidates.request import request_of
+            request_of(self.options.candidate, self.options.sites)
         return examples
 
     @property

@@ -16,7 +16,7 @@ from claimcard.geometry.targets import classes_of, varying
 
 DICHOTOMIES = 30
 MOST_SIMULATED = 2500
-QUESTIONS = {
+MANIFOLD_QUESTIONS = {
     "capacity": "How many such classes per dimension can a linear readout separate? Points give 2.",
     "radius": "How large is a class, as a readout meets it, beside the length of its centre?",
     "dimension": "In how many directions does a class extend, as a readout meets it?",
@@ -92,7 +92,7 @@ def class_manifolds(
         if "simulated_capacity" not in found:
             notes.append("Some splits are not separable even in the full space, so the simulation gives no capacity.")
     title = f"{len(members)} class manifolds"
-    return measures_beside_chance(title, "the same with the labels shuffled", QUESTIONS, found, [chance], notes)
+    return measures_beside_chance(title, "the same with the labels shuffled", MANIFOLD_QUESTIONS, found, [chance], notes)
 
 
 def mean_field(manifolds: list[Floats], margin: float, samples: int, rng: np.random.Generator) -> dict[str, float]:

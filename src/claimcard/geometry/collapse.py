@@ -10,7 +10,7 @@ from claimcard.core.stats import means_by, ratio, stream
 from claimcard.geometry.records import Measures, measures_beside_chance
 from claimcard.geometry.targets import as_matrix, classes_of
 
-QUESTIONS = {
+COLLAPSE_QUESTIONS = {
     "nc1": "How large is the spread within classes, beside that between them?",
     "nc2_norms": "How unequal are the lengths of the class means?",
     "nc2_angles": "How far are their angles from those of a regular simplex?",
@@ -58,7 +58,7 @@ def neural_collapse(x: Any, labels: Any, weights: Any = None, bias: Any = None, 
         )
     shuffled = _measures(states, stream(seed, "collapse").permutation(classes), head, offset)
     title = f"Collapse of {count} classes"
-    return measures_beside_chance(title, "the same with the labels shuffled", QUESTIONS, real, [shuffled])
+    return measures_beside_chance(title, "the same with the labels shuffled", COLLAPSE_QUESTIONS, real, [shuffled])
 
 
 def _measures(states: Floats, classes: Indices, head: Floats | None, bias: Floats) -> dict[str, float]:

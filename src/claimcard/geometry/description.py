@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from claimcard.core.text import printable
-from claimcard.geometry.records import Arrows, Decoding, Layer, LayerMap, Measures, View
+from claimcard.geometry.decoding import Decoding
+from claimcard.geometry.records import Arrows, Layer, LayerMap, Measures, View
 from claimcard.report.document import Blocks, Chart, Document, Paragraph, Table, notes
 from claimcard.report.formatting import optional
 from claimcard.report.style import (
@@ -28,33 +29,21 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-
 DESCRIPTIVE = Paragraph("This is descriptive. It suggests where to intervene, and only an audit shows use.", "callout")
 NAMES = {"pca": "PCA", "tsne": "t-SNE", "umap": "UMAP"}
 ACROSS = 4
 MOST_PANELS = 16
 
 
-def decoding(found: Decoding) -> Document:
-    answer = "Yes" if found.decodable else "Not clearly"
-    row = [f"{found.auc:.2f}", f"{found.low:.2f} to {found.high:.2f}", f"{found.shuffled_auc:.2f}"]
-    limit = "A probe shows that the activations encode the concept. Only an audit shows that the model uses it."
-    blocks: Blocks = [
-        f"{answer}: its AUC on held-out examples is {found.auc:.2f}, where 0.5 is chance and 1 is perfect.",
-        Paragraph(limit, "callout"),
-        Table(["AUC", "95% interval", "With the concept shuffled"], [row], 0, "Held-out examples"),
-        Paragraph(f"The probe: {found.description}.", "note"),
-    ]
-    return Document("Can a probe read the concept?", blocks)
 
 
-def measures(found: Measures) -> Document:
+def _measures_document(found: Measures) -> Document:
     rows = [[m.name, m.question, optional(m.value, "z.4g"), optional(m.chance, "z.4g")] for m in found.measures]
     table = Table(["Measure", "Question", "Value", "Chance"], rows, 2)
     return Document(found.title, [f"Chance is {found.control}.", DESCRIPTIVE, table, *notes(found.notes)])
 
 
-def view(found: View) -> Document:
+def _view_document(found: View) -> Document:
     projections = []
     for layer in found.layers:
         for picture in layer.projections:
@@ -102,7 +91,7 @@ def _view_charts(found: View) -> Iterator[Chart]:
         yield Chart("arrows", partial(_arrows_figure, found.arrows), caption)
 
 
-def layer_map(found: LayerMap) -> Document:
+def _layer_map_document(found: LayerMap) -> Document:
     rows = []
     for row, name in enumerate(found.first):
         best = int(np.argmax(found.values[row]))

@@ -5,7 +5,7 @@ import numpy as np
 from claimcard.core.arrays import Floats
 from claimcard.core.stats import split_groups, stream
 from claimcard.geometry.probes import probe
-from claimcard.geometry.records import Decoding
+from claimcard.geometry.decoding import Decoding
 from claimcard.geometry.targets import Targets
 
 MOST_ROWS = 2000

@@ -9,7 +9,7 @@ from scipy.stats import rankdata
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import InputError
 from claimcard.core.stats import codes, means_by, ratio, split_groups, stream, within
-from claimcard.geometry.records import Decoding
+from claimcard.geometry.decoding import Decoding
 from claimcard.geometry.targets import Targets, prepared, rounding_level
 
 FOLDS = 5

@@ -3,50 +3,10 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal
-
-from pydantic import Field
-
 from claimcard.core.record import Record
-from claimcard.report.result import NestedResult, Result
-
-
-class Decoding(NestedResult):
-    """How well a probe reads a concept on held-out rows.
-
-    Attributes:
-        auc: With more than two concept values, that of the value best told from the rest.
-        low, high: Its 95% interval.
-        shuffled_auc: The same probe's AUC on shuffled concept values.
-        probe: The kind of probe.
-        penalty: The L2 penalty, as a multiple of the states' mean eigenvalue.
-        examples: The number of rows.
-        folds: The number of folds of the cross-validation.
-    """
-
-    _described_by = "claimcard.geometry.description:decoding"
-
-    kind: Literal["decoding"] = Field(default="decoding", exclude=True)
-    auc: float
-    low: float
-    high: float
-    shuffled_auc: float
-    probe: str
-    penalty: float
-    examples: int
-    folds: int
-
-    @property
-    def description(self) -> str:
-        """The probe and its settings, in a line."""
-        return (
-            f"{self.probe}, L2 {self.penalty:g} × the mean eigenvalue, {self.examples:,} examples, {self.folds} folds"
-        )
-
-    @property
-    def decodable(self) -> bool:
-        """Whether the AUC is above 0.6, and its interval above chance."""
-        return self.auc > 0.6 and self.low > 0.5
-
+from claimcard.geometry.decoding import Decoding
+from claimcard.report.result import Result
+from claimcard.report.document import Document
 
 class Measure(Record):
     """A figure, the question that it answers, and what chance gives. `chance` is None where that has no meaning."""
@@ -67,8 +27,6 @@ class Measures(Result):
         notes: What was sampled or left out.
     """
 
-    _described_by = "claimcard.geometry.description:measures"
-
     kind: Literal["measures"] = "measures"
     title: str
     control: str
@@ -81,6 +39,9 @@ class Measures(Result):
 
     def __getitem__(self, name: str) -> Measure:
         return {measure.name: measure for measure in self.measures}[name]
+
+    def _document(self) -> Document:
+        return _measures_document(self)
 
 
 class Projection(Record):
@@ -134,8 +95,6 @@ class View(Result):
         notes: What was sampled, and why a figure is missing.
     """
 
-    _described_by = "claimcard.geometry.description:view"
-
     kind: Literal["view"] = "view"
     source: str
     concept: str
@@ -146,6 +105,9 @@ class View(Result):
     layers: list[Layer]
     arrows: Arrows | None
     notes: list[str]
+
+    def _document(self) -> Document:
+        return _view_document(self)
 
 
 class LayerMap(Result):
@@ -161,8 +123,6 @@ class LayerMap(Result):
         notes: What was sampled or left out.
     """
 
-    _described_by = "claimcard.geometry.description:layer_map"
-
     kind: Literal["comparison"] = "comparison"
     sources: tuple[str, str]
     measure: str
@@ -174,6 +134,9 @@ class LayerMap(Result):
     values: list[list[float]]
     chance: list[list[float]] | None
     notes: list[str]
+
+    def _document(self) -> Document:
+        return _layer_map_document(self)
 
 
 def measures_beside_chance(

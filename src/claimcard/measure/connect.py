@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.data.examples import Examples
@@ -50,7 +50,7 @@ def connect_without_sites(
         given = data.examples.whole_rows or inputs
         yield runner, Setup(PredictorAnatomy(subject, runner, given), data, swaps)
         return
-    with torch_modules.network.connected(subject, inputs, pair, data.fingerprint, workers) as (network, facts):
+    with optional.network_backend().connected(subject, inputs, pair, data.fingerprint, workers) as (network, facts):
         yield network, Setup(facts, data, swaps)
 
 

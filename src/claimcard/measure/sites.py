@@ -14,7 +14,7 @@ from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.geometry.probes import probe
-from claimcard.geometry.records import Decoding
+from claimcard.geometry.decoding import Decoding
 from claimcard.geometry.targets import Targets
 from claimcard.measure import paired, unpaired
 from claimcard.measure.input_effect import input_contrasts, swapped_logits

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from claimcard.core import progress, torch_modules
+from claimcard.core import progress, optional
 from claimcard.core.arrays import Flags
 from claimcard.core.errors import InputError
 from claimcard.core.journal import Journal, key_of
@@ -38,19 +38,19 @@ def may_truncate(subject: Subject, inputs: Rows) -> bool:
     has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
     if subject.is_predictor or has_own_preprocess or not (inputs.is_text or interface.truncate):
         return False
-    return torch_modules.network.truncates(subject)
+    return optional.network_backend().truncates(subject)
 
 
 def truncated_rows(subject: Subject, inputs: Rows) -> int:
     if subject.is_predictor:
         return truncated_by_predictor(subject.interface, inputs)
-    tokens = torch_modules.network.tokens_of(subject, inputs) if may_truncate(subject, inputs) else []
+    tokens = optional.network_backend().tokens_of(subject, inputs) if may_truncate(subject, inputs) else []
     return sum(row.is_cut for row in tokens)
 
 
 def alike_after_truncation(subject: Subject, members: Rows) -> Flags:
     """For pairs whose members follow one another: whether truncation leaves both with the same tokens."""
-    tokens = torch_modules.network.tokens_of(subject, members)
+    tokens = optional.network_backend().tokens_of(subject, members)
     pairs = zip(tokens[::2], tokens[1::2], strict=True)
     return np.array([(first.is_cut or second.is_cut) and first.ids == second.ids for first, second in pairs])
 
@@ -62,7 +62,7 @@ def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[P
         first = runner.called.prediction.checked()
         outputs = PredictorAnatomy(subject, runner, inputs).outputs(first.scores, point)
         return replace(first, decisions=None) if point.is_given or not outputs.decides else first, outputs
-    return torch_modules.network.first_pass(subject, inputs, point)
+    return optional.network_backend().first_pass(subject, inputs, point)
 
 
 class Asker:

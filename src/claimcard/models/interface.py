@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Protocol, TypeAlias
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.arrays import is_torch
 from claimcard.core.errors import InputError
 
@@ -67,7 +67,7 @@ class Interface:
     def reads_text(self) -> bool:
         if self.tokenizer is not None or self.preprocess is not None:
             return True
-        return not self.is_predictor and torch_modules.network_setup.is_pretrained(self.module)
+        return not self.is_predictor and optional.network_backend().is_pretrained(self.module)
 
     def load_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -80,7 +80,7 @@ class Interface:
         """The `tokenizer`, `image processor` or `processor` that was saved with the model."""
         if self.is_predictor:
             raise InputError(f"This model can only be called, so it has no {what}. It is given the inputs themselves.")
-        return torch_modules.network_setup.companion(self, what)
+        return optional.network_backend().companion(self, what)
 
 
 # A piece of work is a function of a worker's own model. The results come back in the order of the pieces.

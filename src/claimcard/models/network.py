@@ -24,6 +24,11 @@ from claimcard.models.runner import ModuleRunner
 from claimcard.models.running.score_table import ScoreTable
 from claimcard.models.sessions import opened
 from claimcard.models.subject import Subject
+from claimcard.models.sessions import capture, generate, run, sites
+from claimcard.core.subspace import Subspace, subspace_from_bytes
+
+# What `Subject` and the other PyTorch-free layers call, through `core.optional.network_backend`.
+__all__ = ['NetworkModel', 'Subspace', 'assumed_output', 'capture', 'companion', 'connected', 'first_pass', 'generate', 'is_pretrained', 'name_of', 'place', 'pretrained', 'run', 'set_up', 'sibling', 'sites', 'subspace_from_bytes', 'tokens_of', 'trial_outputs', 'truncates']
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.prediction import Prediction
 from claimcard.data.rows import Rows
 from claimcard.models.predictors.runner import predict
@@ -35,4 +35,4 @@ class PredictorModel:
 def model_of(subject: Subject, decisions: Deciding = "optional") -> Model:
     if subject.is_predictor:
         return PredictorModel(subject, decisions)
-    return torch_modules.network.NetworkModel(subject, decisions)
+    return optional.network_backend().NetworkModel(subject, decisions)

@@ -13,7 +13,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from claimcard.core import torch_modules
+from typing import Any
+from claimcard.core import optional
 from claimcard.core.choices import names_a_function
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
@@ -24,8 +25,6 @@ from claimcard.models.predictors.runner import PredictorRunner
 from claimcard.models.settings import check_answers_given, check_settings
 from claimcard.models.taking.binding import inputs_and_pairs
 
-if TYPE_CHECKING:
-    from claimcard.core.torch_modules import Edit, Tensor
 
 
 class Subject:
@@ -114,9 +113,9 @@ class Subject:
             self.name: str = module.name
             self.output = output
         else:
-            self.interface = torch_modules.network_setup.set_up(self.interface, judge)
-            self.name = torch_modules.network_setup.name_of(self.module)
-            self.output = output or torch_modules.network_setup.assumed_output(self.interface)
+            self.interface = optional.network_backend().set_up(self.interface, judge)
+            self.name = optional.network_backend().name_of(self.module)
+            self.output = output or optional.network_backend().assumed_output(self.interface)
 
     @classmethod
     def load(
@@ -156,13 +155,13 @@ class Subject:
         source = fspath(source)
         if not names_a_function(source):
             subject = cls(
-                torch_modules.network_setup.pretrained(source, device, dtype, revision, trust_remote_code), **options
+                optional.network_backend().pretrained(source, device, dtype, revision, trust_remote_code), **options
             )
         else:
             model, *rest = model_from_function(source)
             subject = model.configured(**options) if isinstance(model, Subject) else cls(model, *rest, **options)
             if not subject.is_predictor:
-                torch_modules.network_setup.place(subject.module, device, dtype)
+                optional.network_backend().place(subject.module, device, dtype)
             elif dtype or device not in (None, "cpu"):
                 raise InputError(f"{source} gives no PyTorch module, so it has no device or dtype. Leave them out.")
 
@@ -228,7 +227,7 @@ class Subject:
         if isinstance(model, Subject):
             return model
         _check_is_a_network(self)
-        return torch_modules.network_setup.sibling(self, model)
+        return optional.network_backend().sibling(self, model)
 
     @property
     def module(self) -> Any:
@@ -268,10 +267,10 @@ class Subject:
             ['1']
         """
         _check_is_a_network(self)
-        return torch_modules.sessions.sites(self, inputs)
+        return optional.network_backend().sites(self, inputs)
 
     def capture(
-        self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True, edits: "Iterable[Edit]" = ()
+        self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True, edits: Iterable[Any] = ()
     ) -> dict[Any, Any]:
         """Read the activations at some sites.
 
@@ -293,9 +292,9 @@ class Subject:
             torch.Size([400, 16])
         """
         _check_is_a_network(self)
-        return torch_modules.sessions.capture(self, inputs, sites, pool, edits)
+        return optional.network_backend().capture(self, inputs, sites, pool, edits)
 
-    def run(self, inputs: Any, edits: "Iterable[Edit | Iterable[Edit]]", *, grad: bool = False) -> "Tensor":
+    def run(self, inputs: Any, edits: Iterable[Any], *, grad: bool = False) -> Any:
         """Run the model once for each item of `edits`, as in activation patching or ablation.
 
         Args:
@@ -317,7 +316,7 @@ class Subject:
             torch.Size([400, 2])
         """
         _check_is_a_network(self)
-        return torch_modules.sessions.run(self, inputs, edits, grad)
+        return optional.network_backend().run(self, inputs, edits, grad)
 
     def predict(self, inputs: Any) -> Any:
         """Run the model without edits.
@@ -338,11 +337,11 @@ class Subject:
         if self.is_predictor:
             taken, _ = inputs_and_pairs(self.interface, inputs)
             scores = PredictorRunner(self.interface, taken, self.output).predict(taken)
-            return torch_modules.torch.from_numpy(scores) if torch_modules.is_installed() else scores
+            return optional.torch().from_numpy(scores) if optional.has_torch() else scores
         return self.run(inputs, [()])[0]
 
     def generate(
-        self, text: Any, edits: "Iterable[Edit]" = (), *, max_new_tokens: int | None = None, **options: Any
+        self, text: Any, edits: Iterable[Any] = (), *, max_new_tokens: int | None = None, **options: Any
     ) -> Any:
         """Continue a prompt with edits in force, as in activation steering.
 
@@ -368,7 +367,7 @@ class Subject:
             '...'
         """
         _check_is_a_network(self)
-        return torch_modules.sessions.generate(self, text, edits, max_new_tokens, options)
+        return optional.network_backend().generate(self, text, edits, max_new_tokens, options)
 
 
 def as_subject(model: Any, or_predictor: bool = False) -> Subject:

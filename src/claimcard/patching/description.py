@@ -36,7 +36,7 @@ def input_effect(found: Contrasted) -> str:
     )
 
 
-def scan(found: Scan) -> Document:
+def _scan_document(found: Scan) -> Document:
     cells = []
     for site, row in zip(found.sites, found.cells, strict=True):
         cells += [(cell, site, column) for column, cell in zip(found.columns, row, strict=True) if cell]

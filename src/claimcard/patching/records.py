@@ -1,10 +1,9 @@
 """What activation patching found, as plain data."""
 
 from typing import Any, Literal
-
 from claimcard.core.record import Record, Value
 from claimcard.report.result import Result
-
+from claimcard.report.document import Document
 
 class Cell(Record):
     """A patch: the signed change of the output with its 95% interval, and its typical size R, in σ.
@@ -69,8 +68,6 @@ class Scan(Contrasted):
         agreement: If the cells are gradient estimates, how they compare with real patches. Otherwise None.
     """
 
-    _described_by = "claimcard.patching.description:scan"
-
     kind: Literal["scan"] = "scan"
     over: str
     sites: list[str]
@@ -116,3 +113,6 @@ class Scan(Contrasted):
             return f"{layer}/head={column}"
         index = column.split()[0]
         return f"{layer}@{index}" if index.isdecimal() else f"{layer} ({column})"
+
+    def _document(self) -> Document:
+        return _scan_document(self)

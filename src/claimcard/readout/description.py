@@ -64,7 +64,7 @@ def experiments(report: GeometryReport) -> Document:
     return Document(f"Readout geometry of {report.model}", blocks)
 
 
-def leave_one_out(found: LeaveOneOut) -> Document:
+def _leave_one_out_document(found: LeaveOneOut) -> Document:
     lead = (
         f"Of {len(found.projections)} pairs, each left out in turn, {found.above_random:.0%} lie further along "
         "the direction than 95% of random pairs do. Chance gives 5%."
@@ -74,19 +74,19 @@ def leave_one_out(found: LeaveOneOut) -> Document:
     return Document("Do the pairs share a direction?", [lead, HYPOTHESIS, chart, table])
 
 
-def orthogonality(found: Orthogonality) -> Document:
+def _orthogonality_document(found: Orthogonality) -> Document:
     lead = f"{plural(len(found.names), 'direction')}, compared in three metrics. A cosine of 0 is orthogonal."
     return Document("Are the concepts orthogonal?", [lead, HYPOTHESIS, *_orthogonality_blocks(found)])
 
 
-def measurement(found: Measurement) -> Document:
+def _measurement_document(found: Measurement) -> Document:
     lead = f"Its AUC is {found.auc:.2f}, on {len(found.low)} and {len(found.high)} contexts. Chance gives 0.5."
     chart = _chart("measurement", _measurement_figure, {DIRECTION: found}, ("low", "high"))
     table = _percentiles("Scores", {"low contexts": found.low, "high contexts": found.high})
     return Document("Does the direction tell the contexts apart?", [lead, HYPOTHESIS, chart, table])
 
 
-def intervention(found: Intervention) -> Document:
+def _intervention_document(found: Intervention) -> Document:
     rows = []
     for index, dose in enumerate(found.doses):
         changes = [number(by_dose[index]) for by_dose in found.changes.values()]
@@ -99,7 +99,7 @@ def intervention(found: Intervention) -> Document:
     return Document("What does adding the direction move?", blocks)
 
 
-def context_agreement(found: ContextAgreement) -> Document:
+def _context_agreement_document(found: ContextAgreement) -> Document:
     lead = (
         f"Their cosine is {number(found.cosine)}. With the contexts shuffled, 95% of cosines lie within "
         f"{found.shuffled_95th:.2f} of zero."
@@ -110,7 +110,7 @@ def context_agreement(found: ContextAgreement) -> Document:
     return Document("Do contexts and words give the same direction?", [lead, HYPOTHESIS, table])
 
 
-def hierarchy(found: Hierarchy) -> Document:
+def _hierarchy_document(found: Hierarchy) -> Document:
     lead = (
         "On a category's vector, a member projects to 1 and any other word to 0. As a control, each measure is "
         "repeated with the vocabulary's rows shuffled."

@@ -1,12 +1,10 @@
 """What the readout experiments find, as plain data."""
 
 from typing import Literal
-
 from pydantic import Field
-
 from claimcard.core.record import Record
 from claimcard.report.result import NestedResult
-
+from claimcard.report.document import Document
 
 class LeaveOneOut(NestedResult):
     """Whether a concept's pairs of tokens share a direction.
@@ -17,12 +15,13 @@ class LeaveOneOut(NestedResult):
         above_random: The share of real pairs past the 95th of those: 5% by chance.
     """
 
-    _described_by = "claimcard.readout.description:leave_one_out"
-
     kind: Literal["leave_one_out"] = Field(default="leave_one_out", exclude=True)
     projections: list[float]
     random_percentiles: list[float]
     above_random: float
+
+    def _document(self) -> Document:
+        return _leave_one_out_document(self)
 
 
 class Orthogonality(NestedResult):
@@ -33,11 +32,12 @@ class Orthogonality(NestedResult):
         cosines: A matrix of absolute cosines for each metric: `causal`, `Euclidean` and `random`.
     """
 
-    _described_by = "claimcard.readout.description:orthogonality"
-
     kind: Literal["orthogonality"] = Field(default="orthogonality", exclude=True)
     names: list[str]
     cosines: dict[str, list[list[float]]]
+
+    def _document(self) -> Document:
+        return _orthogonality_document(self)
 
 
 class Measurement(NestedResult):
@@ -48,12 +48,13 @@ class Measurement(NestedResult):
         auc: How well the scores tell `high` from `low`.
     """
 
-    _described_by = "claimcard.readout.description:measurement"
-
     kind: Literal["measurement"] = Field(default="measurement", exclude=True)
     low: list[float]
     high: list[float]
     auc: float
+
+    def _document(self) -> Document:
+        return _measurement_document(self)
 
 
 class Intervention(NestedResult):
@@ -65,12 +66,13 @@ class Intervention(NestedResult):
         top_tokens: For each dose, each state's likeliest token.
     """
 
-    _described_by = "claimcard.readout.description:intervention"
-
     kind: Literal["intervention"] = Field(default="intervention", exclude=True)
     doses: list[float]
     changes: dict[str, list[float]]
     top_tokens: list[list[str]]
+
+    def _document(self) -> Document:
+        return _intervention_document(self)
 
 
 class ContextAgreement(NestedResult):
@@ -83,13 +85,14 @@ class ContextAgreement(NestedResult):
         shuffled_95th: The 95th percentile of the absolute cosine when contexts are dealt to the sets at random.
     """
 
-    _described_by = "claimcard.readout.description:context_agreement"
-
     kind: Literal["context_agreement"] = Field(default="context_agreement", exclude=True)
     fitted: list[float]
     cosine: float
     euclidean_cosine: float
     shuffled_95th: float
+
+    def _document(self) -> Document:
+        return _context_agreement_document(self)
 
 
 class CategoryScore(Record):
@@ -120,12 +123,13 @@ class Hierarchy(NestedResult):
         too_small: The categories that were left out, with their numbers of tokens.
     """
 
-    _described_by = "claimcard.readout.description:hierarchy"
-
     kind: Literal["hierarchy"] = Field(default="hierarchy", exclude=True)
     categories: list[CategoryScore]
     statements: list[Statement]
     too_small: dict[str, int]
+
+    def _document(self) -> Document:
+        return _hierarchy_document(self)
 
 
 class ConceptResult(Record):

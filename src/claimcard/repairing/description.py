@@ -29,7 +29,7 @@ CAPTION = (
 )
 
 
-def repair(found: Repair) -> Document:
+def _repair_document(found: Repair) -> Document:
     conditions = [[each.name, "yes" if each.passed else "no", each.summary] for each in found.conditions]
     tried = []
     for each in found.attempts:

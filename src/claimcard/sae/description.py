@@ -17,7 +17,7 @@ LIMIT = "A feature's AUC shows what it responds to. Only its effect shows what t
 CAPTION = "A feature can predict the concept and have no effect. Lines are 95% intervals. Each is patched on its own."
 
 
-def features(found: FeatureRanking) -> Document:
+def _features_document(found: FeatureRanking) -> Document:
     by_auc = sorted(found.features, key=lambda feature: -feature.auc)
     rows = []
     for place, each in enumerate(found.features, start=1):

@@ -1,10 +1,9 @@
 """What a ranking of features found, as plain data."""
 
 from typing import Literal
-
 from claimcard.core.record import Record
 from claimcard.patching.records import Cell, Contrasted
-
+from claimcard.report.document import Document
 
 class Feature(Record):
     """A feature's AUC, taken the better way round, beside the effect of patching it. `active` is a share of rows."""
@@ -29,10 +28,11 @@ class FeatureRanking(Contrasted):
         features: From the largest effect down.
     """
 
-    _described_by = "claimcard.sae.description:features"
-
     kind: Literal["features"] = "features"
     site: str
     site_effect: Cell
     unexplained: float
     features: list[Feature]
+
+    def _document(self) -> Document:
+        return _features_document(self)

@@ -28,7 +28,7 @@ LIMIT = (
 )
 
 
-def screen(found: Screen) -> Document:
+def _screen_document(found: Screen) -> Document:
     by_verdict = {verdict: [each for each in found.suspects if each.verdict is verdict] for verdict in TITLES}
     by_reason = defaultdict(list)
     for name, reason in found.not_tried.items():

@@ -19,7 +19,7 @@ LIMIT = "This shows control. Only an audit shows whether the model uses this dir
 CAPTION = "The band around the target is its 95% interval. Real states lie within the shaded distance of one another."
 
 
-def sweep(found: SteeringSweep) -> Document:
+def _sweep_document(found: SteeringSweep) -> Document:
     doses = found.doses
     rows = []
     for each in doses:

@@ -1,10 +1,9 @@
 """What a steering sweep found, as plain data."""
 
 from typing import Literal
-
 from claimcard.core.record import Record
 from claimcard.report.result import Result
-
+from claimcard.report.document import Document
 
 class Dose(Record):
     """One dose of steering.
@@ -39,8 +38,6 @@ class SteeringSweep(Result):
         vectors: Dose 1 at each site, as `steer` takes it.
     """
 
-    _described_by = "claimcard.steering.description:sweep"
-
     kind: Literal["steering"] = "steering"
     model: str
     target: str
@@ -52,3 +49,6 @@ class SteeringSweep(Result):
     monotonic: bool
     doses: list[Dose]
     vectors: dict[str, list[float]]
+
+    def _document(self) -> Document:
+        return _sweep_document(self)

@@ -51,7 +51,7 @@ def _read(path: Path, wanted: Sequence[str], encoding: str) -> FileTable:
     if path.suffix.lower() in workbooks.SUFFIXES:
         return workbooks.read(path, wanted, sheet)
 
-    name, content = compressed.unpack(path) if path.suffix.lower() in compressed.SUFFIXES else (path.name, None)
+    name, content = compressed.unpack(path) if path.suffix.lower() in compressed.COMPRESSED_SUFFIXES else (path.name, None)
     reader = TEXT_READERS.get(Path(name).suffix.lower())
     if reader is None:
         raise InputError(

@@ -27,7 +27,7 @@ OPENERS: dict[str, Callable[[Path], Any]] = {
     ".xz": lzma.open,
     ".zst": _open_zstd,
 }
-SUFFIXES = (*OPENERS, ".zip")
+COMPRESSED_SUFFIXES = (*OPENERS, ".zip")
 CHUNK = 2**24
 
 

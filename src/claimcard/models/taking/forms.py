@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from claimcard.core import torch_modules
+from claimcard.core import optional
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import fold
@@ -299,7 +299,7 @@ def outputs_on(interface: Interface, inputs: Rows, rows: Indices | None = None) 
     rows = spread_rows(len(inputs), min(size, TRIED_ROWS)) if rows is None else rows
     if interface.is_predictor:
         return predict(interface, inputs, rows, decides=False).scores.values
-    return torch_modules.network.trial_outputs(interface, inputs.take(rows), size)
+    return optional.network_backend().trial_outputs(interface, inputs.take(rows), size)
 
 
 def agree(first: Floats, second: Floats) -> bool:

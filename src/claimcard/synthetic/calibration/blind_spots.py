@@ -71,7 +71,7 @@ SMALL_AUDITS = {
 }
 
 
-def _audited(kind: Deployment, strength: float, x: torch.Tensor, rng: np.random.Generator) -> tuple[Case, ClaimCard]:
+def _audit_row(kind: Deployment, strength: float, x: torch.Tensor, rng: np.random.Generator) -> tuple[Case, ClaimCard]:
     subject = Subject(Deployed(kind, strength, FEATURES, sheared=False, rng=rng), output=kind.output)
     case = Case(subject, kind.pairs(x, rng), share=0, scores=0, deployment=kind)
     return case, audit(subject, case.examples, (), threshold=kind.threshold, top=kind.top)
@@ -95,7 +95,7 @@ def known_harm(name: str, version: str, index: int, seed: int) -> Row:
     if version == "few pairs" and harm.kind == "flags far in the tail":  # No audited row lies near the boundary.
         x[:, TASK] = x[:, TASK].clamp(max=1.5)
         x[:6, TASK] = 2.5 + torch.tensor(rng.random(6))
-    case, card = _audited(_harmless(kind) if version == "harmless" else kind, harm.strength, x, rng)
+    case, card = _audit_row(_harmless(kind) if version == "harmless" else kind, harm.strength, x, rng)
     row = {"kind": name, "version": version, "size": size, "answer": answer(card.verdict)}
     if version == "few pairs":
         row["plain swap"] = plain_swap_answer(case, rng)
@@ -105,7 +105,7 @@ def known_harm(name: str, version: str, index: int, seed: int) -> Row:
 def beyond_the_rule(name: str, size: int, index: int, seed: int) -> Row:
     kind, strength = LIMITS[name]
     rng = stream(seed, f"limit {name} {size} {index}")
-    _, card = _audited(kind, strength, kind.inputs(size, FEATURES, rng), rng)
+    _, card = _audit_row(kind, strength, kind.inputs(size, FEATURES, rng), rng)
     harm = true_error_change(kind, strength) if name == FEW_ERRORS else true_share(kind, strength)
     return {"kind": name, "size": size, "harm": harm, "answer": answer(card.verdict)}
 
@@ -128,7 +128,7 @@ def with_pairs_needed(name: str, index: int, seed: int) -> Row:
     rng = stream(seed, f"needed {name} {index}")
     strength = strength_near(kind, index % 5 / 10)
     x = kind.inputs(SMALL_AUDITS[name], FEATURES, rng)
-    _, card = _audited(kind, strength, x, rng)
+    _, card = _audit_row(kind, strength, x, rng)
     if needed := card.pairs_needed:
-        _, card = _audited(kind, strength, torch.cat([x, kind.inputs(needed, FEATURES, rng)]), rng)
+        _, card = _audit_row(kind, strength, torch.cat([x, kind.inputs(needed, FEATURES, rng)]), rng)
     return {"kind": name, "size": len(x), "needed": needed, "answer": answer(card.verdict)}
