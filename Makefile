@@ -38,8 +38,8 @@ test: $(VENV)/.dev
 
 test-lens: .venv-lens/.installed
 	OMP_NUM_THREADS=1 .venv-lens/bin/pytest -q --numprocesses 2 --dist worksteal \
-		tests/models tests/readout tests/cli/test_commands.py --deselect tests/readout/test_notebook.py \
-		--deselect tests/models/test_rounding.py --deselect tests/models/test_own_answers_and_spans.py \
+		tests/network tests/research/readout tests/cli/test_commands.py --deselect tests/research/readout/test_notebook.py \
+		--deselect tests/network/test_rounding.py --deselect tests/network/test_own_answers_and_spans.py \
 		-k "not test_any_edits_give and not test_many_edits_in_many"
 
 lint: $(VENV)/.dev
@@ -53,7 +53,7 @@ docs: $(VENV)/.dev
 
 # Downloads models. DATA names the folder of reference data; without it, the checks that need it are skipped.
 verify: $(VENV)/.dev .venv-lens/.installed
-	.venv-lens/bin/pytest -q -m verify tests/readout
+	.venv-lens/bin/pytest -q -m verify tests/research/readout
 	CLAIMCARD_DATA="$(DATA)" $(BIN)/pytest -q -m verify --durations=20
 
 # The peers need an older transformers, so they get an environment of their own.

@@ -16,7 +16,7 @@ import transformers
 from causalgym import BATCH, Gym
 
 import claimcard as cc
-from claimcard.models.sessions import opened
+from claimcard.network.operations import opened
 
 MODEL = "EleutherAI/pythia-70m"
 

@@ -15,10 +15,10 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 
 import claimcard as cc
-from claimcard.abstraction.learning import learn_bases
-from claimcard.models.borrowing import borrowed
-from claimcard.models.inspect.features import over_vocabulary
-from claimcard.models.sessions import opened
+from claimcard.mechanism.subspace_learning import learn_bases
+from claimcard.network.inspection import over_vocabulary
+from claimcard.network.operations import opened
+from claimcard.network.state_guard import borrowed
 
 METHODS = ("vanilla", "mean", "probe", "pca", "das", "random")
 ARBITRARY = (" dog", " give")

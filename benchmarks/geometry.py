@@ -11,7 +11,7 @@ import torch
 from workloads import timed
 
 import claimcard as cc
-from claimcard.geometry.capacity import coordinates, pushes
+from claimcard.research.geometry.manifolds import coordinates, pushes
 
 LAYERS, ROWS, WIDTH = 13, 2000, 768
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import settings
 
 from claimcard.cli.main import main
-from claimcard.report import style
+from claimcard.report import figures
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -18,7 +18,7 @@ def seeded():
 def blank_figures(request, monkeypatch):
     """Drawing a page's figures takes ten times as long as a small audit, so only the tests marked `draws` do it."""
     if not (request.node.get_closest_marker("draws") or request.node.get_closest_marker("verify")):
-        monkeypatch.setattr(style, "encoded", lambda figure, kind: b"")
+        monkeypatch.setattr(figures, "encoded", lambda figure, kind: b"")
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import signal
 import torch
 
 from claimcard.cli.main import main
-from claimcard.core import journal
-from claimcard.models.running.fast.engine import Engine
+from claimcard.model import cache
+from claimcard.network.engine.fast.engine import Engine
 
 
 def counted(patch, stop_at=None, stop=None):
@@ -25,6 +25,6 @@ def counted(patch, stop_at=None, stop=None):
 
 def killed_at(batch, arguments, threads):
     torch.set_num_threads(threads)
-    journal.SOONEST_SECONDS = journal.LATEST_SECONDS = 0.002
+    cache.SOONEST_SECONDS = cache.LATEST_SECONDS = 0.002
     counted(setattr, batch, lambda: os.kill(os.getpid(), signal.SIGKILL))
     main([*arguments, f"--out=killed-{batch}"])

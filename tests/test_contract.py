@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import claimcard as cc
-from claimcard.options import DECISIONS
-from claimcard.report.style import encoded
-from claimcard.results import KINDS
+from claimcard.evidence.options import DECISIONS
+from claimcard.report.figures import encoded
+from claimcard.workflows.results import KINDS
 
 
 def network(outputs=2, seed=0):

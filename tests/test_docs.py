@@ -9,9 +9,9 @@ import torch
 import typer
 
 import claimcard as cc
-from claimcard.candidates.sources import SOURCES, Source
-from claimcard.checks.catalogue import CHECKS, Check
 from claimcard.cli.main import app
+from claimcard.mechanism.candidates.sources import SOURCES, Source
+from claimcard.mechanism.checks.catalogue import CHECKS, Check
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.relative_to(ROOT).as_posix(): page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
@@ -53,7 +53,7 @@ def test_the_check_and_the_source_that_the_architecture_adds_work(monkeypatch):
         exec(code, added)
     monkeypatch.setitem(CHECKS, "reversal", Check(added["check"], None))
     monkeypatch.setitem(SOURCES, "main_step", Source(added["main_step"]))
-    monkeypatch.setattr("claimcard.options.CANDIDATE_SOURCES", tuple(SOURCES))
+    monkeypatch.setattr("claimcard.evidence.options.CANDIDATE_SOURCES", tuple(SOURCES))
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))

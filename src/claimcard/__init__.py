@@ -9,61 +9,68 @@ import pkgutil
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from claimcard.core.constants import __version__ as __version__
 from claimcard.core.errors import MissingExtraError, Unavailable, torch_required
-from claimcard.core.version import __version__ as __version__
 
 # The one list of public names. Type checkers and editors read it as imports, and `_public_modules` reads it as text.
 if TYPE_CHECKING:
-    from claimcard.abstraction.alignment import alignment_search as alignment_search
-    from claimcard.abstraction.causal_model import CausalModel as CausalModel
-    from claimcard.abstraction.interchange import interchange_accuracy as interchange_accuracy
-    from claimcard.abstraction.records import (
+    from claimcard.core.errors import InputError as InputError
+    from claimcard.core.site import Site as Site
+    from claimcard.data.examples import Examples as Examples
+    from claimcard.data.pairs.changes import ImageChange as ImageChange, WordSwap as WordSwap
+    from claimcard.data.pairs.column_swap import ColumnSwap as ColumnSwap
+    from claimcard.data.pairs.make import make_pairs as make_pairs
+    from claimcard.data.pairs.templates import template_pairs as template_pairs
+    from claimcard.evidence.card.card import ClaimCard as ClaimCard, load as load
+    from claimcard.evidence.card.findings import Profile as Profile
+    from claimcard.evidence.measurements import Verdict as Verdict
+    from claimcard.evidence.options import Margins as Margins
+    from claimcard.evidence.probes import linear_probe as linear_probe
+    from claimcard.mechanism.fits import (
+        fit_subspace as fit_subspace,
+        leace as leace,
+        mean_shift as mean_shift,
+        probe_direction as probe_direction,
+    )
+    from claimcard.mechanism.patching.result import Scan as Scan
+    from claimcard.mechanism.patching.scan import scan as scan
+    from claimcard.mechanism.sae.autoencoder import SparseAutoencoder as SparseAutoencoder
+    from claimcard.mechanism.sae.ranking import rank_features as rank_features
+    from claimcard.mechanism.sae.result import FeatureRanking as FeatureRanking
+    from claimcard.mechanism.sae.training import train_autoencoder as train_autoencoder
+    from claimcard.model.subject import Subject as Subject
+    from claimcard.network.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
+    from claimcard.network.subspace import Subspace as Subspace
+    from claimcard.research.abstraction.alignment import alignment_search as alignment_search
+    from claimcard.research.abstraction.causal_model import CausalModel as CausalModel
+    from claimcard.research.abstraction.interchange import (
+        interchange_accuracy as interchange_accuracy,
+        interchange_training as interchange_training,
+    )
+    from claimcard.research.abstraction.results import (
         AlignmentSearch as AlignmentSearch,
         InterchangeAccuracy as InterchangeAccuracy,
     )
-    from claimcard.abstraction.training import interchange_training as interchange_training
-    from claimcard.auditing.procedure import audit as audit, profile as profile
-    from claimcard.card.card import ClaimCard as ClaimCard, load as load
-    from claimcard.card.evidence import Verdict as Verdict
-    from claimcard.card.findings import Profile as Profile
-    from claimcard.card.repairs import Repair as Repair
-    from claimcard.card.screens import Screen as Screen
-    from claimcard.core.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
-    from claimcard.core.errors import InputError as InputError
-    from claimcard.core.margins import Margins as Margins
-    from claimcard.core.site import Site as Site
-    from claimcard.core.subspace import Subspace as Subspace
-    from claimcard.data.changes import ImageChange as ImageChange, WordSwap as WordSwap
-    from claimcard.data.column_swap import ColumnSwap as ColumnSwap
-    from claimcard.data.examples import Examples as Examples
-    from claimcard.data.making import make_pairs as make_pairs
-    from claimcard.data.templates import template_pairs as template_pairs
-    from claimcard.gate.comparing import Difference as Difference, diff as diff
-    from claimcard.gate.expectations import assert_verdict as assert_verdict
-    from claimcard.geometry.arrangement import principal_angles as principal_angles, relations as relations
-    from claimcard.geometry.capacity import class_manifolds as class_manifolds
-    from claimcard.geometry.cka import cka as cka
-    from claimcard.geometry.collapse import neural_collapse as neural_collapse
-    from claimcard.geometry.dimension import intrinsic_dimension as intrinsic_dimension
-    from claimcard.geometry.fits import leace as leace, mean_shift as mean_shift, probe_direction as probe_direction
-    from claimcard.geometry.probes import linear_probe as linear_probe
-    from claimcard.geometry.records import (
+    from claimcard.research.geometry.arrangement import (
+        intrinsic_dimension as intrinsic_dimension,
+        principal_angles as principal_angles,
+        relations as relations,
+    )
+    from claimcard.research.geometry.layers import compare as compare, stir as stir, view as view
+    from claimcard.research.geometry.manifolds import (
+        class_manifolds as class_manifolds,
+        neural_collapse as neural_collapse,
+    )
+    from claimcard.research.geometry.results import (
         Decoding as Decoding,
         LayerMap as LayerMap,
         Measures as Measures,
         View as View,
     )
-    from claimcard.geometry.similarities import similarity as similarity
-    from claimcard.layers.describing import compare as compare, view as view
-    from claimcard.layers.stir import stir as stir
-    from claimcard.measure.fitting import fit_subspace as fit_subspace
-    from claimcard.models.subject import Subject as Subject
-    from claimcard.patching.records import Scan as Scan
-    from claimcard.patching.scan import scan as scan
-    from claimcard.readout.basis import GeometryBasis as GeometryBasis
-    from claimcard.readout.categories import CategoricalGeometry as CategoricalGeometry
-    from claimcard.readout.directions import ConceptDirection as ConceptDirection, UsablePairs as UsablePairs
-    from claimcard.readout.experiments import (
+    from claimcard.research.geometry.similarity import cka as cka, similarity as similarity
+    from claimcard.research.readout.adapters import GeometryBasis as GeometryBasis
+    from claimcard.research.readout.directions import ConceptDirection as ConceptDirection, UsablePairs as UsablePairs
+    from claimcard.research.readout.experiments import (
         context_agreement as context_agreement,
         intervene as intervene,
         leave_one_out as leave_one_out,
@@ -71,9 +78,13 @@ if TYPE_CHECKING:
         orthogonality as orthogonality,
         readout_states as readout_states,
     )
-    from claimcard.readout.geometry import RepresentationGeometry as RepresentationGeometry
-    from claimcard.readout.hierarchy import category_hierarchy as category_hierarchy, category_vector as category_vector
-    from claimcard.readout.results import (
+    from claimcard.research.readout.geometry import RepresentationGeometry as RepresentationGeometry
+    from claimcard.research.readout.hierarchy import (
+        category_hierarchy as category_hierarchy,
+        category_vector as category_vector,
+    )
+    from claimcard.research.readout.metric import CategoricalGeometry as CategoricalGeometry
+    from claimcard.research.readout.results import (
         ContextAgreement as ContextAgreement,
         Hierarchy as Hierarchy,
         Intervention as Intervention,
@@ -81,15 +92,16 @@ if TYPE_CHECKING:
         Measurement as Measurement,
         Orthogonality as Orthogonality,
     )
-    from claimcard.repairing.procedure import repair as repair
-    from claimcard.results import load_result as load_result
-    from claimcard.sae.autoencoder import SparseAutoencoder as SparseAutoencoder
-    from claimcard.sae.ranking import rank_features as rank_features
-    from claimcard.sae.records import FeatureRanking as FeatureRanking
-    from claimcard.sae.training import train_autoencoder as train_autoencoder
-    from claimcard.screening.procedure import screen as screen
-    from claimcard.steering.records import SteeringSweep as SteeringSweep
-    from claimcard.steering.steering import steer as steer, steering_sweep as steering_sweep
+    from claimcard.research.steering.result import SteeringSweep as SteeringSweep
+    from claimcard.research.steering.steering import steer as steer, steering_sweep as steering_sweep
+    from claimcard.workflows.audit.procedure import audit as audit, profile as profile
+    from claimcard.workflows.gate.diff import Difference as Difference, diff as diff
+    from claimcard.workflows.gate.expectations import assert_verdict as assert_verdict
+    from claimcard.workflows.repair.procedure import repair as repair
+    from claimcard.workflows.repair.result import Repair as Repair
+    from claimcard.workflows.results import load_result as load_result
+    from claimcard.workflows.screen.procedure import screen as screen
+    from claimcard.workflows.screen.result import Screen as Screen
 
 
 def _public_modules() -> dict[str, str]:

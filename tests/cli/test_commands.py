@@ -105,7 +105,7 @@ def test_an_unknown_model_exits_2(command):
 
 
 def test_an_internal_error_exits_3(command, folder, monkeypatch):
-    monkeypatch.setattr("claimcard.auditing.procedure.run_audit", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr("claimcard.workflows.audit.procedure.run_audit", lambda *args, **kwargs: 1 / 0)
     assert command("audit", folder, write_table(tiny.taste_rows(10)), *COLUMNS)[0] == 3
 
 

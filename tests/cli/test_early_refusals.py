@@ -105,21 +105,22 @@ def test_mistakes_are_refused_without_torch(tmp_path):
 def test_every_listed_name_has_code_behind_it_and_the_reverse():
     import torch
 
-    from claimcard.candidates.sources import SOURCES
-    from claimcard.core import choices
-    from claimcard.geometry import fits, similarities, views
-    from claimcard.models.precision import DTYPES
-    from claimcard.synthetic.calibration import suite
+    from claimcard.calibration import suite
+    from claimcard.core import constants
+    from claimcard.mechanism import fits
+    from claimcard.mechanism.candidates.sources import SOURCES
+    from claimcard.network.precision import DTYPES
+    from claimcard.research.geometry import similarity, views
 
-    assert set(SOURCES) == set(choices.CANDIDATE_SOURCES) > set(fits.FITS)
-    assert (tuple(views.METHODS), tuple(similarities.METHODS)) == (choices.PROJECTIONS, choices.MEASURES)
-    assert tuple(suite._parts(1)) == choices.CALIBRATION_PARTS
-    for name, spellings in choices.DTYPE_NAMES.items():
+    assert set(SOURCES) == set(constants.CANDIDATE_SOURCES) > set(fits.FITS)
+    assert (tuple(views.METHODS), tuple(similarity.METHODS)) == (constants.PROJECTIONS, constants.MEASURES)
+    assert tuple(suite._parts(1)) == constants.CALIBRATION_PARTS
+    for name, spellings in constants.DTYPE_NAMES.items():
         assert {getattr(torch, spelling) for spelling in spellings} == {DTYPES[name]}
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "half", "fp64"])
 def test_torchs_own_names_of_types_are_taken(name):
-    from claimcard.gate.arguments import check_dtype
+    from claimcard.workflows.gate.jobs import check_dtype
 
     check_dtype(name)

@@ -85,7 +85,7 @@ def test_an_error_in_the_model_is_reported_as_the_users(run, function, statuses,
 
 
 def test_our_own_error_is_not_blamed_on_the_user(run, monkeypatch):
-    monkeypatch.setattr("claimcard.auditing.procedure.total_effect", None)
+    monkeypatch.setattr("claimcard.workflows.audit.procedure.total_effect", None)
     status, _, said = audit(run, "clean")
     assert (status, "internal error" in said) == (3, True)
 
@@ -166,7 +166,7 @@ def test_a_new_card_replaces_the_earlier_markdown_but_not_the_users_own(run):
 
 
 def test_a_calibration_removes_an_earlier_ones_figures(run, monkeypatch):
-    monkeypatch.setattr("claimcard.synthetic.calibration.suite.calibrate", lambda *arguments: {})
+    monkeypatch.setattr("claimcard.calibration.suite.calibrate", lambda *arguments: {})
     Path("out").mkdir()
     Path("out/calibration.json").write_text('{"format": 2, "runs": 1, "seed": 0, "rows": {"power": []}}')
     Path("out/power.png").write_text("earlier")

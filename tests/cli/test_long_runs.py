@@ -13,8 +13,9 @@ from interrupting import counted, killed_at
 from safetensors.torch import load_file
 
 import claimcard as cc
-from claimcard.core import journal, progress
-from claimcard.models.running import state_store as store
+from claimcard.core import progress
+from claimcard.model import cache as journal
+from claimcard.network.engine import capture
 
 AUDIT = ["audit", "model", "data.csv", "--input=text", "--concept=taste", "--pair=pair", "--device=cpu"]
 AUDIT += ["--answer= good", "--answer= bad", "--decision=sensitivity"]
@@ -90,8 +91,8 @@ def test_kept_work_serves_only_the_same_model_data_and_settings(tmp_path):
 
 
 def test_states_past_the_budget_go_to_disk_and_change_nothing(monkeypatch):
-    written, append = [], store.DiskStateStore.append
-    monkeypatch.setattr(store.DiskStateStore, "append", lambda *arguments: written.append(append(*arguments)))
+    written, append = [], capture.DiskStateStore.append
+    monkeypatch.setattr(capture.DiskStateStore, "append", lambda *arguments: written.append(append(*arguments)))
     sites = ["transformer.h.0", "transformer.h.1@last"]
     roomy = cc.audit(tiny.subject("gpt2"), tiny.taste_examples(40), sites)
     assert not written

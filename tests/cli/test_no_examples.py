@@ -13,8 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 import claimcard as cc
-from claimcard.core import journal, privacy
+from claimcard.core import privacy
 from claimcard.core.errors import ModelError
+from claimcard.model import cache
 
 SECRET = "zanzibar"
 MODELS = """import ctypes, logging, os, sys, warnings
@@ -99,7 +100,7 @@ def test_a_crash_keeps_its_frames(command, texts, monkeypatch):
         except OSError as error:
             raise ExceptionGroup(texts.id[0], [error]) from error
 
-    monkeypatch.setattr("claimcard.auditing.procedure.run_audit", crash)
+    monkeypatch.setattr("claimcard.workflows.audit.procedure.run_audit", crash)
     status, *printed = command("audit", "models.py:reader", *AUDIT, *CI_FILES, *FLAGS)
     assert (status, leaks(*printed), "in crash\nExceptionGroup: [hidden]" in printed[1]) == (3, [], True)
 
@@ -164,7 +165,7 @@ def test_kept_work_has_no_reply_and_no_error_text(command, texts):
     Path("out/.claimcard-work/earlier/replies").write_text(SECRET)
     assert (command("audit", "models.py:raising", *AUDIT, *FLAGS)[0], leaks()) == (2, [])
     with privacy.examples_hidden([]):
-        kept = journal.Journal(Path("out"))
+        kept = cache.Journal(Path("out"))
         kept.put("tokens", torch.tensor([1, 2]), None)
         kept.put("scores", torch.zeros(2), (["plain"], {"packed": f"KeyError: {SECRET}"}))
         kept.write()

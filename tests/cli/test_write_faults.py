@@ -13,14 +13,14 @@ import pytest
 import torch
 from faults import RUNS, FullDisk, before_each_change, visible, write_project
 
-from claimcard.card.card import ClaimCard
 from claimcard.cli.main import main
+from claimcard.evidence.card.card import ClaimCard
 from claimcard.report.result import Result
 
 WORK = {
-    "claimcard.gate.jobs.Job.run": lambda job, *_, **__: (job.model, job.name),
-    "claimcard.screening.procedure.run_screen": lambda subject, *_: subject.name,
-    "claimcard.repairing.procedure.run_repair": lambda *arguments: arguments[-1].source,
+    "claimcard.workflows.gate.jobs.Job.run": lambda job, *_, **__: (job.model, job.name),
+    "claimcard.workflows.screen.procedure.run_screen": lambda subject, *_: subject.name,
+    "claimcard.workflows.repair.procedure.run_repair": lambda *arguments: arguments[-1].source,
 }
 
 

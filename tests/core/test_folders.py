@@ -14,7 +14,7 @@ from faults import FullDisk, before_each_change, visible
 from hypothesis import given, strategies
 
 import claimcard as cc
-from claimcard.core.folders import MANIFEST, Kind, check_output_file, output_file, output_folder
+from claimcard.core.output_folder import MANIFEST, Kind, check_output_file, output_file, output_folder
 
 KIND = Kind("test", part=Kind("part"))
 OLD = {"a.json": b"old", "gone": b"old", "in/b": b"old", "old/c": b"old"}
@@ -190,7 +190,7 @@ def test_named_files_share_a_folder_and_one_manifest(tmp_path):
 
 
 def test_a_subspace_or_an_autoencoder_replaces_only_its_own_kind(tmp_path):
-    shutil.copytree(Path(__file__).parent.parent / "sae" / "sae_lens" / "topk", tmp_path / "theirs")
+    shutil.copytree(Path(__file__).parent.parent / "mechanism" / "sae" / "sae_lens" / "topk", tmp_path / "theirs")
     before = visible(tmp_path)
     autoencoder, subspace = cc.SparseAutoencoder.load(tmp_path / "theirs"), cc.Subspace.units(4, [1])
     with pytest.raises(cc.InputError, match=r"cfg\.json"):

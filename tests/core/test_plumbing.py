@@ -4,8 +4,8 @@ from scipy import special, stats
 
 import claimcard as cc
 from claimcard.core import progress
-from claimcard.core.outputs import Outputs
 from claimcard.core.stats import Confidence, Jackknife, jackknife_variance, shuffle_within
+from claimcard.model.outputs import Outputs
 
 
 def test_long_work_shows_progress_and_quick_work_none(capsys, monkeypatch):

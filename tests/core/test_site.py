@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, strategies as st
 
 import claimcard as cc
-from claimcard.core.layout import Layout, first_tensor, with_first_tensor
+from claimcard.network.tensors import Layout, first_tensor, with_first_tensor
 
 index = st.none() | st.integers(0, 40)
 

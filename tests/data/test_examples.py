@@ -8,7 +8,7 @@ from PIL import Image
 
 import claimcard as cc
 from claimcard.data.images import open_image
-from claimcard.data.order import canonical
+from claimcard.data.ordering import canonical
 
 CLEAN = 'id,text,taste\n01,"Café, awful",bad\n01,"Café, nice",good\n1,"two\nlines",bad\n1,NA,good\n'
 ROWS = [["01", "Café, awful", "bad"], ["01", "Café, nice", "good"], ["1", "two\nlines", "bad"], ["1", "NA", "good"]]

@@ -12,9 +12,9 @@ from PIL import Image
 from torch import nn
 
 import claimcard as cc
-from claimcard.data import limits
+from claimcard.core import constants
 from claimcard.data.file_roles import FileRoles
-from claimcard.data.order import canonical
+from claimcard.data.ordering import canonical
 
 HEADER = ["pair", "text", "taste"]
 ROWS = [[1, "Café, awful", "bad"], [1, "Café, nice", "good"], [2, "two\nlines", "bad"], [2, "NA", "good"]]
@@ -176,13 +176,13 @@ def test_a_folder_of_images_as_cameras_and_editors_save_them(tmp_path):
 
 def test_input_past_a_limit_is_refused(tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "large.png")
-    (tmp_path / "long.csv").write_text(f"pair,text,taste\n1,{'a' * (limits.LONGEST_TEXT + 1)},bad\n")
+    (tmp_path / "long.csv").write_text(f"pair,text,taste\n1,{'a' * (constants.LONGEST_TEXT + 1)},bad\n")
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.seek(limits.LARGEST_TABLE, io.SEEK_SET)
+        file.seek(constants.LARGEST_TABLE, io.SEEK_SET)
         file.write(b"a")
     for make, message in (
-        (lambda: cc.Examples(torch.zeros(1, 1).expand(limits.MOST_ROWS + 1, 1), []), "2,000,000 rows"),
-        (lambda: cc.Examples(["a" * (limits.LONGEST_TEXT + 1)], [0]), "limit is 1,000,000"),
+        (lambda: cc.Examples(torch.zeros(1, 1).expand(constants.MOST_ROWS + 1, 1), []), "2,000,000 rows"),
+        (lambda: cc.Examples(["a" * (constants.LONGEST_TEXT + 1)], [0]), "limit is 1,000,000"),
         (lambda: cc.Examples.from_file(tmp_path / "long.csv", **COLUMNS), "line 2.*1,000,000 characters"),
         (lambda: cc.Examples([tmp_path / "large.png"], [0]), "80,000,000 pixels"),
         (lambda: cc.Examples(torch.zeros(1010, 1), np.arange(1010) % 101), "at most 100"),

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import claimcard as cc
-from claimcard.data import limits
+from claimcard.core import constants
 
 ROWS = [["01", "Café, awful", "bad"], ["01", "Café, nice", "good"], ["1", "two\nlines", "bad"], ["1", "NA", "good"]]
 FRAME = pd.DataFrame(ROWS, columns=["id", "text", "taste"])
@@ -104,7 +104,7 @@ def test_a_damaged_file_names_the_cause(tmp_path, name, content, message):
 
 
 def test_the_size_limit_holds_for_what_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "LARGEST_TABLE", 1000)
+    monkeypatch.setattr(constants, "LARGEST_TABLE", 1000)
     (tmp_path / "data.csv.gz").write_bytes(gzip.compress(b"a" * 2000))
     with pytest.raises(cc.InputError, match="unpacks to over"):
         read(tmp_path / "data.csv.gz")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import claimcard as cc
-from claimcard.core.journal import Journal
-from claimcard.gate.suites import read_suite
-from claimcard.results import KINDS
+from claimcard.model.cache import Journal
+from claimcard.workflows.gate.suites import read_suite
+from claimcard.workflows.results import KINDS
 
 HERE = Path(__file__).parent
 

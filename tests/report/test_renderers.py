@@ -25,10 +25,9 @@ from claimcard.report.document import (
     Table,
     Version,
 )
-from claimcard.report.junit import junit_xml
-from claimcard.report.markdown import markdown
-from claimcard.report.page import page
-from claimcard.report.style import drawing
+from claimcard.report.figures import drawing
+from claimcard.report.html import page
+from claimcard.report.markdown import junit_xml, markdown
 
 MARKUP = ["<b>x</b>", "[red]x[/]", "[x](y)", "*x*|`y`", "{{7*7}}", "# x", "1. x", '"><i>', "&lt;"]
 CONTROL, SPELLED_OUT = "\x1b[2J\u202e", "\\x1b[2J\\u202e"

@@ -13,7 +13,7 @@ from claimcard.core.errors import InputError
 
 if TYPE_CHECKING:
     from claimcard.cli.ci_files import CiFiles
-    from claimcard.gate.outcomes import Outcome
+    from claimcard.workflows.gate.outcomes import Outcome
 
 GATE, TESTS = "Gate", "Candidate"
 # The only options that may go with a suite.
@@ -163,11 +163,11 @@ def _suite(context: Context, path: Path, out: Path, ci_files: "CiFiles") -> list
 
 
 def _one(context: Context, name: str, out: Path, fail_if: list[str], allow_inconclusive: bool) -> "Outcome":
-    from claimcard.card.card import AUDIT, check_tables
-    from claimcard.core.result_files import PAGE
+    from claimcard.core.output_folder import PAGE
     from claimcard.core.workers import check_address, workers
-    from claimcard.gate.expectations import gate_failure, passing, verdicts_named
-    from claimcard.gate.outcomes import judged
+    from claimcard.evidence.card.card import AUDIT, check_tables
+    from claimcard.workflows.gate.expectations import gate_failure, passing, verdicts_named
+    from claimcard.workflows.gate.outcomes import judged
 
     forbidden = verdicts_named(fail_if)
     ray = context.params["ray"]

@@ -7,7 +7,7 @@ from typer import Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.running import open_out
-from claimcard.core.choices import CALIBRATION_PARTS
+from claimcard.core.constants import CALIBRATION_PARTS
 
 PARTS = ", ".join(CALIBRATION_PARTS)
 FIGURES = ("power", "sweeps")
@@ -27,8 +27,8 @@ def calibrate(
     """Measure how often the audit is wrong, on models whose truth is known."""
     import json
 
-    from claimcard.core.choices import check_name
-    from claimcard.core.folders import Kind
+    from claimcard.core.constants import check_name
+    from claimcard.core.output_folder import Kind
     from claimcard.core.workers import check_address
 
     for name in part or ():
@@ -37,10 +37,10 @@ def calibrate(
     figures = [f"{name}.png" for name in FIGURES if name in (part or CALIBRATION_PARTS)]
     folder = open_out(context, out, Kind("calibration", ("calibration.json", "calibration.md", *figures), _recognised))
 
+    from claimcard.calibration import suite, summary
     from claimcard.report import terminal
+    from claimcard.report.figures import encoded
     from claimcard.report.markdown import markdown
-    from claimcard.report.style import encoded
-    from claimcard.synthetic.calibration import curves, suite, summary
 
     results = suite.calibrate(runs, part or suite.PARTS, seed, jobs, ray)
     document = summary.describe(results)
@@ -48,7 +48,7 @@ def calibrate(
         "calibration.json": json.dumps({"format": suite.FORMAT, "runs": runs, "seed": seed, "rows": results}).encode(),
         "calibration.md": markdown(document).encode(),
     }
-    for name, draw in (("power", curves.power_figure), ("sweeps", curves.sweeps_figure)):
+    for name, draw in (("power", summary.power_figure), ("sweeps", summary.sweeps_figure)):
         if name in results:
             files[f"{name}.png"] = encoded(draw(results[name]), "png")
     folder.write(files)
@@ -60,7 +60,7 @@ def calibrate(
 
 def _recognised(folder: Path) -> list[str]:
     from claimcard.core.files import content_of
-    from claimcard.core.result_files import json_object
+    from claimcard.core.output_folder import json_object
 
     stored = json_object(content_of(folder / "calibration.json"))
     if not stored.keys() >= {"format", "runs", "seed", "rows"}:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from claimcard.core.blame import crash_report, with_place
 from claimcard.core.errors import InputError, OutputError
 from claimcard.core.files import is_file, locked, replace_file, write_errors
-from claimcard.core.folders import SECONDS_FOR_A_SHARED_FOLDER
-from claimcard.gate.outcomes import Outcome
+from claimcard.core.output_folder import SECONDS_FOR_A_SHARED_FOLDER
+from claimcard.core.user_code import crash_report, with_place
+from claimcard.workflows.gate.outcomes import Outcome
 
 UNFINISHED = "The run began and has not finished. It is still running, or it was killed."
 _OUR_JUNIT = re.compile(rb'<\?xml[^>]*>\s*<testsuites [^>]*name="claimcard"')
@@ -59,9 +59,8 @@ class CiFiles:
     def write(self, outcomes: Sequence[Outcome]) -> None:
         if not (self._junit or self._markdown):
             return
-        from claimcard.gate.description import run_summary
-        from claimcard.report.junit import junit_xml
-        from claimcard.report.markdown import markdown
+        from claimcard.report.markdown import junit_xml, markdown
+        from claimcard.workflows.gate.outcomes import run_summary
 
         document = run_summary(outcomes)
         # One file that cannot be written must not leave an earlier pass in the other.
@@ -120,7 +119,7 @@ def _with_digest(summary: bytes) -> bytes:
 
 def _is_our_summary(content: bytes) -> bool:
     """Earlier releases wrote no digest."""
-    from claimcard.gate.description import TITLE_START
+    from claimcard.workflows.gate.outcomes import TITLE_START
 
     content = content.replace(b"\r\n", b"\n")
     summary, has_digest, _ = content.partition(_DIGEST_LINE.partition(b"%")[0])

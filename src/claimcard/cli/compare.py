@@ -7,7 +7,7 @@ from typer import Argument, Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.running import check_source, finish, open_out, source_of
-from claimcard.core.choices import MEASURES
+from claimcard.core.constants import MEASURES
 from claimcard.core.errors import InputError, at_least
 
 
@@ -39,10 +39,10 @@ def compare(
 ) -> None:
     """Draw how alike each layer of one model is to each layer of another."""
     import claimcard as cc
-    from claimcard.core.choices import check_name, names_activations
+    from claimcard.core.constants import check_name, names_activations
     from claimcard.data.file_roles import FileRoles
-    from claimcard.data.readers import is_image_folder
-    from claimcard.gate.arguments import check_dtype
+    from claimcard.data.readers.dispatch import is_image_folder
+    from claimcard.workflows.gate.jobs import check_dtype
 
     measure = measure.lower().replace("-", "_")
     folder = open_out(context, out, "comparison")
@@ -58,7 +58,7 @@ def compare(
     selection = file and file.inputs(input)
 
     from claimcard.data.rows import Rows
-    from claimcard.models.taking.binding import as_taken
+    from claimcard.model.binding import as_taken
 
     sources = [source_of(context, name) for name in (model_a, model_b)]
     models = [source for source in sources if not isinstance(source, Path)]

@@ -9,7 +9,7 @@ from claimcard.cli import options
 from claimcard.cli.running import open_out
 
 if TYPE_CHECKING:
-    from claimcard.card.card import ClaimCard
+    from claimcard.evidence.card.card import ClaimCard
     from claimcard.report.document import Table
 
 AGREEMENT = {"shortcut": 0.98, "twin": 0.5}
@@ -22,10 +22,10 @@ def demo(
 ) -> None:
     """Find a small CNN's shortcut, prove it, remove it and gate the result, beside a twin that only encodes it."""
     import claimcard as cc
-    from claimcard.card.card import AUDIT
-    from claimcard.card.repairs import REPAIR
-    from claimcard.card.screens import SCREEN
+    from claimcard.evidence.card.card import AUDIT
     from claimcard.report.result import Result
+    from claimcard.workflows.repair.result import REPAIR
+    from claimcard.workflows.screen.result import SCREEN
 
     kinds = {"screen": SCREEN, **dict.fromkeys(AGREEMENT, AUDIT), "repair": REPAIR}
     folders = {name: open_out(context, out / name, kind) for name, kind in kinds.items()}
@@ -34,9 +34,9 @@ def demo(
         result._stage(folders[name])
         folders[name].publish()
 
-    from claimcard.gate.expectations import gate_failure, verdicts_named
+    from claimcard.calibration.digits import cast_pairs, ordinary_images, train_cnn
     from claimcard.report import terminal
-    from claimcard.synthetic.digits import cast_pairs, ordinary_images, train_cnn
+    from claimcard.workflows.gate.expectations import gate_failure, verdicts_named
 
     console = terminal.console()
 

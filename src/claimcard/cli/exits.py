@@ -10,9 +10,8 @@ from typing import Any, TextIO
 
 import typer
 
-from claimcard.core.blame import crash_report, with_place
-from claimcard.core.errors import InputError, torch_required
-from claimcard.core.text import printable
+from claimcard.core.errors import InputError, printable, torch_required
+from claimcard.core.user_code import crash_report, with_place
 
 DONE, GATE_FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 

@@ -40,9 +40,9 @@ def geometry(
 ) -> None:
     """Test concept directions and categories in a language model's readout."""
     import claimcard as cc
-    from claimcard.core.folders import Kind
-    from claimcard.gate.arguments import check_dtype, check_model
-    from claimcard.readout import word_lists
+    from claimcard.core.output_folder import Kind
+    from claimcard.research.readout import battery
+    from claimcard.workflows.gate.jobs import check_dtype, check_model
 
     folder = open_out(context, out, Kind("geometry", ("geometry.json", "geometry.html"), _recognised))
     check_model(model)
@@ -50,20 +50,18 @@ def geometry(
     if ridge is not None and not 0 <= ridge < math.inf:
         raise InputError(f"ridge is {ridge!r}. Give a finite number, 0 or more.")
     words = {
-        name: word_lists.read_pairs(path)
-        for name, path in word_lists.named_files(pairs, (".txt", ".tsv", ".csv")).items()
+        name: battery.read_pairs(path) for name, path in battery.named_files(pairs, (".txt", ".tsv", ".csv")).items()
     }
     tree = {
-        name: word_lists.read_categories(path)
-        for name, path in word_lists.named_files(categories or [], (".json",)).items()
+        name: battery.read_categories(path) for name, path in battery.named_files(categories or [], (".json",)).items()
     }
-    texts = word_lists.read_contexts(contexts) if contexts else None
+    texts = battery.read_contexts(contexts) if contexts else None
     contrasts = [options.assignment(text) for text in contrast or ()]
 
-    from claimcard.readout import battery
-    from claimcard.readout.description import experiments
     from claimcard.report import terminal
-    from claimcard.report.page import page
+    from claimcard.report.html import page
+    from claimcard.research.readout import battery
+    from claimcard.research.readout.results import experiments
 
     subject = cc.Subject.load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
     fitted = cc.RepresentationGeometry.from_model(subject.module, subject.tokenizer, ridge=ridge, verify=verify)
@@ -79,7 +77,7 @@ def geometry(
 
 
 def _recognised(folder: Path) -> Iterator[str]:
-    from claimcard.core.result_files import has_keys, is_our_page
+    from claimcard.core.output_folder import has_keys, is_our_page
 
     if has_keys(folder / "geometry.json", "model", "fit", "concepts"):
         yield "geometry.json"

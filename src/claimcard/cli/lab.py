@@ -17,9 +17,9 @@ ROWS = {
 
 def lab(seed: options.Seed = 0) -> None:
     """A six-input world in two regimes: the nuisance is decodable in both, and the head uses it in one."""
+    from claimcard.calibration.lab import REGIMES, run_lab
     from claimcard.report import terminal
     from claimcard.report.document import Table
-    from claimcard.synthetic.lab import REGIMES, run_lab
 
     console = terminal.console()
     for regime in REGIMES:

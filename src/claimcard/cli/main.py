@@ -24,7 +24,7 @@ from claimcard.cli import (
     view,
 )
 from claimcard.cli.exits import guarded, lasting_output, status_of
-from claimcard.core.version import __version__
+from claimcard.core.constants import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from claimcard.cli import options
-from claimcard.core.errors import InputError
-from claimcard.core.text import printable
+from claimcard.core.errors import InputError, printable
 
 ROWS = "From a table"
 TEMPLATES = "From templates"
@@ -62,12 +61,12 @@ def pairs(
     seed: options.Seed = 0,
 ) -> None:
     """Make counterfactual pairs: by swapping words or a column, changing images, your own function, or templates."""
-    from claimcard.core.folders import check_output_file, output_file
+    from claimcard.core.output_folder import check_output_file, output_file
     from claimcard.data.column_types import column_types
     from claimcard.data.file_roles import FileRoles
-    from claimcard.data.pairs_table import from_a_column, from_column_swaps, from_templates
-    from claimcard.data.writing import check_table_name, write_into
-    from claimcard.gate.arguments import check_function
+    from claimcard.data.pairs.table import from_a_column, from_column_swaps, from_templates
+    from claimcard.data.writers import check_table_name, write_into
+    from claimcard.workflows.gate.jobs import check_function
 
     check_table_name(out)
     for name in filter(None, (function, placebo_function)):
@@ -120,7 +119,7 @@ def _list(text: str) -> list[str]:
 
 def _change(swap: list[str] | None, image: str | None, function: str | None) -> Callable[[Any], Any] | str | None:
     """A function stays a name until the table has been read, since importing its file may take long."""
-    from claimcard.data.changes import ImageChange, WordSwap
+    from claimcard.data.pairs.changes import ImageChange, WordSwap
 
     if sum(map(bool, (swap, image, function))) > 1:
         raise InputError("Give only one of --swap, --image and --function, and at most one of them for the placebo.")
@@ -139,6 +138,6 @@ def _change(swap: list[str] | None, image: str | None, function: str | None) -> 
 def _loaded(change: Any) -> Any:
     if not isinstance(change, str):
         return change
-    from claimcard.models.loading.functions import load_function
+    from claimcard.core.user_code import load_function
 
     return load_function(change)

@@ -61,9 +61,9 @@ def repair(
     out: Annotated[Path, Option(metavar="DIR", help="Where the model and its report go.")] = Path("claimcard-repair"),
 ) -> None:
     """Remove a concept from a copy of a model, and certify the result. Exits 1 if it is not certified."""
-    from claimcard.card.repairs import LOADER, REPAIR
-    from claimcard.core.choices import names_a_function
-    from claimcard.core.text import printable
+    from claimcard.core.constants import names_a_function
+    from claimcard.core.errors import printable
+    from claimcard.workflows.repair.result import LOADER, REPAIR
 
     folder = open_out(context, out, REPAIR)
     folder.check([LOADER] if names_a_function(model) else [])
@@ -76,10 +76,10 @@ def repair(
     for each in (*sets, *guards):
         each.columns()
 
-    from claimcard.data.given import given_file
-    from claimcard.gate.jobs import input_columns
-    from claimcard.repairing.export import check_loaded, check_source
-    from claimcard.repairing.procedure import Request, run_repair
+    from claimcard.data.plain_inputs import given_file
+    from claimcard.workflows.gate.jobs import input_columns
+    from claimcard.workflows.repair.export import check_loaded, check_source
+    from claimcard.workflows.repair.procedure import Request, run_repair
 
     pairs = [each.examples() for each in sets]
     ordinary = keep and given_file(

@@ -18,13 +18,11 @@ def report(
     details: options.Details = False,
 ) -> None:
     """Rebuild report.html from a saved card, without the model, and write report.md."""
-    from claimcard.card.card import AUDIT, has_tables, load
-    from claimcard.card.frames import csv_files
-    from claimcard.core.errors import InputError
+    from claimcard.core.errors import InputError, printable
     from claimcard.core.files import is_file, is_folder
-    from claimcard.core.folders import output_folder
-    from claimcard.core.result_files import CARD, MARKDOWN, PAGE
-    from claimcard.core.text import printable
+    from claimcard.core.output_folder import CARD, MARKDOWN, PAGE, output_folder
+    from claimcard.evidence.card.card import AUDIT, has_tables, load
+    from claimcard.evidence.card.tables import csv_files
 
     file = card / CARD if is_folder(card) else card
     loaded = load(card)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Context
 
-from claimcard.core.text import printable
+from claimcard.core.errors import printable
 
 if TYPE_CHECKING:
-    from claimcard.core.folders import Kind, OutputFolder
-    from claimcard.gate.jobs import Job
+    from claimcard.core.output_folder import Kind, OutputFolder
     from claimcard.report.result import Result
+    from claimcard.workflows.gate.jobs import Job
 
 # The options that name a file or a folder to read. A model or a function is named as `file.py:function`.
 READ = {"model", "model_a", "model_b", "checkpoint", "judge", "function", "candidate", "steering", "vector"}
@@ -23,7 +23,7 @@ READ |= {"data", "keep", "guard", "pairs", "contexts", "categories"}
 
 def job_of(context: Context, **changes: Any) -> "Job":
     """The model, the data and the options that a command names."""
-    from claimcard.gate.jobs import Job
+    from claimcard.workflows.gate.jobs import Job
 
     given = {name: value for name, value in (context.params | changes).items() if value not in (None, (), [])}
     return Job.of({name: value for name, value in given.items() if name in Job.flags()}, "the command")
@@ -45,8 +45,7 @@ def inputs_of(arguments: Mapping[str, Any]) -> list[Path]:
 
 def open_out(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":
     """Lock the folder until the command ends, and refuse now if a result of this kind could not be saved there."""
-    from claimcard.core.folders import output_folder
-    from claimcard.core.result_files import report_kind
+    from claimcard.core.output_folder import output_folder, report_kind
 
     kind = report_kind(kind) if isinstance(kind, str) else kind
     return context.with_resource(output_folder(out, kind, inputs_of(context.params)))
@@ -55,7 +54,7 @@ def open_out(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":
 @contextmanager
 def resumable(folder: "OutputFolder", no_examples: bool = False) -> Iterator[Path]:
     """A folder for finished work. It goes when the block ends well, and otherwise stays for the next run."""
-    from claimcard.gate.jobs import WORK
+    from claimcard.workflows.gate.jobs import WORK
 
     work = folder.path / WORK
     own = work / "no-examples" if no_examples else work
@@ -72,8 +71,8 @@ def resumable(folder: "OutputFolder", no_examples: bool = False) -> Iterator[Pat
 
 def hiding(no_examples: bool, *arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
     """Around all work that has the data. Messages may still name verdicts, and the arguments that the user gave."""
-    from claimcard.card.evidence import Verdict
     from claimcard.core.privacy import examples_hidden
+    from claimcard.evidence.measurements import Verdict
 
     given = [text for each in arguments for text in _texts(each.values())]
     paths = [path for each in arguments for path in inputs_of(each)]
@@ -94,9 +93,9 @@ def show_saved(result: "Result", folder: "OutputFolder", details: bool = False) 
 
 def check_source(name: str, sites: list[str] | None) -> None:
     """A model, or saved states. The layers of those may have any names."""
-    from claimcard.core.choices import names_activations
+    from claimcard.core.constants import names_activations
     from claimcard.core.files import check_readable
-    from claimcard.gate.arguments import check_model, check_sites
+    from claimcard.workflows.gate.jobs import check_model, check_sites
 
     if names_activations(name):
         check_readable(Path(name))
@@ -107,9 +106,9 @@ def check_source(name: str, sites: list[str] | None) -> None:
 
 def source_of(context: Context, name: str) -> Any:
     """A model, loaded with the command's options, or the path of saved states."""
-    from claimcard.core.choices import names_activations
-    from claimcard.gate.jobs import template_kwargs
-    from claimcard.models.subject import Subject
+    from claimcard.core.constants import names_activations
+    from claimcard.model.subject import Subject
+    from claimcard.workflows.gate.jobs import template_kwargs
 
     keys = context.params.keys() & {"device", "dtype", "revision", "trust_remote_code", "chat", "truncate"}
     options = {key: context.params[key] for key in keys}

@@ -8,7 +8,7 @@ from typer import Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.running import finish, job_of, open_out, resumable
-from claimcard.core.choices import SCANS
+from claimcard.core.constants import SCANS
 from claimcard.core.errors import InputError, at_least
 from claimcard.core.site import Site
 
@@ -76,7 +76,7 @@ def scan(
         job.columns()
 
         from claimcard.cli import tasks
-        from claimcard.patching.scan import joined
+        from claimcard.mechanism.patching.scan import joined
 
         command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:

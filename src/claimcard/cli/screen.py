@@ -12,9 +12,9 @@ from claimcard.cli import options
 from claimcard.cli.running import hiding, job_of, open_out, resumable, show_saved
 
 if TYPE_CHECKING:
-    from claimcard.card.screens import Screen
-    from claimcard.core.folders import OutputFolder
-    from claimcard.gate.jobs import Job
+    from claimcard.core.output_folder import OutputFolder
+    from claimcard.workflows.gate.jobs import Job
+    from claimcard.workflows.screen.result import Screen
 
 SUSPECTS = "Suspects"
 MOST_IMAGE_PAIRS = 600
@@ -67,9 +67,9 @@ def screen(
     ),
 ) -> None:
     """Find what a model relies on, with no suspect named."""
-    from claimcard.card.screens import SCREEN
     from claimcard.core.workers import check_address, workers
-    from claimcard.gate.arguments import check_function
+    from claimcard.workflows.gate.jobs import check_function
+    from claimcard.workflows.screen.result import SCREEN
 
     check_address(ray)
     for name in function or ():
@@ -81,11 +81,11 @@ def screen(
         job = job.model_copy(update={"cache": work})
 
         from claimcard.cli import tasks
-        from claimcard.data.changes import WordSwap
-        from claimcard.data.given import given_file
-        from claimcard.gate.jobs import input_columns
-        from claimcard.models.loading.functions import load_function
-        from claimcard.screening.procedure import run_screen
+        from claimcard.core.user_code import load_function
+        from claimcard.data.pairs.changes import WordSwap
+        from claimcard.data.plain_inputs import given_file
+        from claimcard.workflows.gate.jobs import input_columns
+        from claimcard.workflows.screen.procedure import run_screen
 
         given = given_file(data, input_columns(model, data, input or []), label, group, encoding, job.column_types)
         changes: dict[str, Any] = {name.rpartition(":")[2]: load_function(name) for name in function or ()}
@@ -107,10 +107,9 @@ def screen(
 
 def _with_a_suite(found: "Screen", job: "Job", folder: "OutputFolder") -> "Screen":
     """Stage each finding's pairs and a suite of them. Gives the screen, with the commands that use those files."""
-    from claimcard.card.screens import SUITE_COMMENT
-    from claimcard.data.order import part_of
-    from claimcard.gate.suite_export import stage_suite
-    from claimcard.gate.writing import can_be_written, model_seen_from, rule_keys
+    from claimcard.data.ordering import part_of
+    from claimcard.workflows.gate.export import can_be_written, model_seen_from, rule_keys, stage_suite
+    from claimcard.workflows.screen.result import SUITE_COMMENT
 
     tables = {}
     for rank, finding in enumerate(found.findings, start=1):

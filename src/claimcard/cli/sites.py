@@ -16,7 +16,7 @@ def sites(
 ) -> None:
     """List a model's default sites, with their shapes on a made-up input."""
     import claimcard as cc
-    from claimcard.gate.arguments import check_model
+    from claimcard.workflows.gate.jobs import check_model
 
     check_model(model)
     sizes = None if shape is None else shape.lower().replace("x", ",").split(",")
@@ -24,9 +24,9 @@ def sites(
         raise cc.InputError(f"Cannot read the shape {shape!r}. Write sizes with commas, such as 3,32,32.")
 
     from claimcard.core.errors import ModelError
-    from claimcard.models.inputs.samples import sample_inputs
-    from claimcard.models.inspect.default_sites import default_sites, every_site
-    from claimcard.models.sessions import opened
+    from claimcard.network.default_sites import default_sites, every_site
+    from claimcard.network.inputs.validation import sample_inputs
+    from claimcard.network.operations import opened
     from claimcard.report import terminal
     from claimcard.report.document import Table
 

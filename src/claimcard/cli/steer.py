@@ -62,7 +62,7 @@ def steer(
     vectors = {site: read_array(vector)} if vector else None
     examples = job.examples()
 
-    from claimcard.steering.steering import DOSES, UNRELATED, steering_sweep
+    from claimcard.research.steering.steering import DOSES, UNRELATED, steering_sweep
 
     subject = job.configure(job.load())
     sweep = steering_sweep(

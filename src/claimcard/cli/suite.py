@@ -9,20 +9,18 @@ from uuid import uuid4
 
 from typer import Context
 
-from claimcard.card.card import AUDIT, ClaimCard, check_tables
 from claimcard.cli.ci_files import CiFiles
 from claimcard.cli.running import hiding, inputs_of, open_out, resumable
 from claimcard.core.errors import InputError
-from claimcard.core.folders import Kind, OutputFolder
-from claimcard.core.result_files import INDEX, PAGE, suite_files
+from claimcard.core.output_folder import INDEX, PAGE, Kind, OutputFolder, suite_files
 from claimcard.core.workers import check_address, workers
-from claimcard.gate.description import outcome_table, suite_index
-from claimcard.gate.expectations import unexpected
-from claimcard.gate.jobs import Job
-from claimcard.gate.outcomes import Outcome, judged
-from claimcard.gate.suites import read_suite
+from claimcard.evidence.card.card import AUDIT, ClaimCard, check_tables
 from claimcard.report import terminal
-from claimcard.report.page import page
+from claimcard.report.html import page
+from claimcard.workflows.gate.expectations import unexpected
+from claimcard.workflows.gate.jobs import Job
+from claimcard.workflows.gate.outcomes import Outcome, judged, outcome_table, suite_index
+from claimcard.workflows.gate.suites import read_suite
 
 SUITE = Kind("suite", (INDEX,), suite_files, part=AUDIT)
 

@@ -4,16 +4,16 @@ import gc
 from typing import Any
 from uuid import UUID, uuid4
 
-from claimcard.card.card import ClaimCard
 from claimcard.core.errors import InputError
-from claimcard.core.prediction import Prediction
 from claimcard.core.workers import Workers
 from claimcard.data.rows import Rows
-from claimcard.gate.jobs import Job
-from claimcard.models.interface import OnWorkers, Work
-from claimcard.models.protocol import model_of
-from claimcard.models.subject import Subject
-from claimcard.patching.records import Scan
+from claimcard.evidence.card.card import ClaimCard
+from claimcard.mechanism.patching.result import Scan
+from claimcard.model.interface import OnWorkers, Work
+from claimcard.model.outputs import Prediction
+from claimcard.model.protocol import model_of
+from claimcard.model.subject import Subject
+from claimcard.workflows.gate.jobs import Job
 
 _loaded: dict[tuple[Any, ...], Subject] = {}
 
@@ -45,7 +45,7 @@ def audit(command: UUID, job: Job) -> ClaimCard:
 
 
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:
-    from claimcard.patching.scan import ScanOptions, scan_share  # The other tasks run without PyTorch.
+    from claimcard.mechanism.patching.scan import ScanOptions, scan_share
 
     examples = job.examples()
     subject = job.configure(_subject(command, job))

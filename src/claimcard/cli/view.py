@@ -7,7 +7,7 @@ from typer import Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.running import check_source, finish, job_of, open_out, source_of
-from claimcard.core.choices import PROJECTIONS
+from claimcard.core.constants import PROJECTIONS
 from claimcard.core.errors import InputError
 
 
@@ -38,9 +38,9 @@ def view(
 ) -> None:
     """Draw a concept layer by layer: its decodability, the states' dimension, and projections beside their controls."""
     import claimcard as cc
-    from claimcard.core.choices import check_name, names_activations
-    from claimcard.data.readers import is_image_folder
-    from claimcard.gate.arguments import check_dtype
+    from claimcard.core.constants import check_name, names_activations
+    from claimcard.data.readers.dispatch import is_image_folder
+    from claimcard.workflows.gate.jobs import check_dtype
 
     folder = open_out(context, out, "view")
     check_source(model, site)

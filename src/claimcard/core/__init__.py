@@ -1,1 +1,1 @@
-"""Values and helpers that every other layer shares."""
+"""Errors, stored files, progress and other helpers that every layer shares."""

@@ -1,5 +1,6 @@
 """Errors that the user can mend, and helpers for wording them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -121,3 +122,20 @@ def refusal(error: Any, where: str, known: Iterable[str]) -> InputError:
     key = str(fault["loc"][0])
     remedy = suggestion(key, known) if fault["type"] == "extra_forbidden" else f"Give {key!r} a valid value."
     return InputError(f"In {where}, {key!r} is wrong: {fault['msg']}. {remedy}")
+
+
+# MERGED: Users' text, made safe to show.
+
+
+# Control characters, the marks that change a line's direction, half characters, and two that XML forbids.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that users' text cannot drive a terminal or reorder a line."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_lines(text: str) -> str:
+    """The same, but line breaks and tabs stay."""
+    return _UNSAFE.sub(lambda found: found[0] if found[0] in "\n\t" else printable(found[0]), text)

@@ -1,4 +1,4 @@
-"""Reading, locking and replacing single files. `core/folders.py` writes whole results."""
+"""Reading, locking and replacing single files. `core/output_folder.py` writes whole results."""
 
 import codecs
 import errno

@@ -18,8 +18,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from claimcard.core.blame import CrashError, crash_report, with_place
 from claimcard.core.errors import InputError, OutputError
+from claimcard.core.user_code import CrashError, crash_report, with_place
 
 HIDDEN = "[hidden]"
 HINT = "Run without --no-examples to see the hidden text."

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from claimcard.core import privacy
-from claimcard.core.text import printable
+from claimcard.core.errors import printable
 
 BAR_AFTER_SECONDS = 1.0
 LINE_EVERY_SECONDS = 10.0

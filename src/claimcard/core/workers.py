@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from claimcard.core import privacy
-from claimcard.core.blame import CrashError, crash_report, with_place
 from claimcard.core.errors import InputError, extra, first_line
+from claimcard.core.user_code import CrashError, crash_report, with_place
 
 Result = TypeVar("Result")
 LOCAL = "local"

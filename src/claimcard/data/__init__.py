@@ -1,1 +1,1 @@
-"""Examples, and the files they come from."""
+"""The user's rows and examples, the files that they come from, and counterfactual pairs."""

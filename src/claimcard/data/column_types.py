@@ -1,7 +1,7 @@
 """The types of a file's columns. Where the file states none, the usual reading is that of `pandas.read_csv`.
 
 Such a column can often be read in more than one way: `01` is a number or a text. The other readings are kept, since
-only the model can tell which one its deployment uses (`models/taking/readings.py`).
+only the model can tell which one its deployment uses (`model/input_types.py`).
 """
 
 import re
@@ -16,9 +16,9 @@ import numpy as np
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, first_line, listing
+from claimcard.data.cells import PATTERNS, TRUTHS, decimal_marks, exact_value, is_number, read_numbers
 from claimcard.data.columns import fold
 from claimcard.data.file_table import FileTable
-from claimcard.data.numbers import PATTERNS, TRUTHS, decimal_marks, exact_value, is_number, read_numbers
 from claimcard.data.tables import Cells, PandasTable, Table, as_cells, pandas_column
 
 # Each reading, by the name that a user gives it.

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from claimcard.core.arrays import Indices
+from claimcard.core.constants import check_characters
 from claimcard.core.errors import InputError
 from claimcard.core.record import Value
-from claimcard.data.limits import check_characters
 
 # East Asian keyboards also type ASCII at full width: ｂａｄ and １.
 NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}

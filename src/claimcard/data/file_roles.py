@@ -1,24 +1,69 @@
 """The roles of a file's columns."""
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from claimcard.core.errors import InputError
-from claimcard.core.files import is_file
-from claimcard.data.categories import read_categories
+from claimcard.core.files import content_of, is_file
+from claimcard.core.record import Record, Value, read_record
+from claimcard.data.cells import (
+    holds_messages,
+    is_number,
+    read_answers,
+    read_categories,
+    read_conversations,
+    read_numbers,
+    read_spans,
+)
 from claimcard.data.column_types import StoredColumn, TypedColumns, check_readings, column_names, typed_columns
 from claimcard.data.columns import NARROW, fold
 from claimcard.data.file_table import USUAL_INPUTS, FileTable
 from claimcard.data.images import SUFFIXES
-from claimcard.data.nested import holds_messages, read_answers, read_conversations, read_spans
-from claimcard.data.numbers import is_number, read_numbers
-from claimcard.data.original_values import stored_original_values
-from claimcard.data.readers import folders, is_image_folder, read_table
-from claimcard.data.roles import JOINER, Resolved, Roles, listed, resolve
-from claimcard.data.sources import Source
+from claimcard.data.readers import folders
+from claimcard.data.readers.dispatch import is_image_folder, read_table
+from claimcard.data.roles import JOINER, Resolved, Roles, Source, listed, resolve
+
+# MERGED: The file beside a table of pairs that says which concept value each pair's row had before a column was swapped.
+
+
+FORMAT = 1
+SUFFIX = ".original.json"
+
+
+class _Stored(Record):
+    format: int
+    table: str
+    columns: list[str]
+    values: dict[str, Value]
+
+
+class OriginalValues(NamedTuple):
+    """The swapped `columns`, and their values by pair id."""
+
+    columns: Sequence[str]
+    values: Mapping[str, Value]
+
+    def file(self, table_name: str, table: bytes) -> dict[str, bytes]:
+        content = {"format": FORMAT, "table": hashlib.sha256(table).hexdigest(), **self._asdict()}
+        return {table_name + SUFFIX: json.dumps(content).encode()}
+
+
+def stored_original_values(table: Path, concept_columns: Sequence[str]) -> dict[str, Value]:
+    """Empty unless the file is there, and was written with this very table and for these columns."""
+    file = table.parent / (table.name + SUFFIX)
+    if not content_of(file):
+        return {}
+    stored = read_record(
+        file, "list of original values", FORMAT, lambda _: _Stored, "Delete it, or make the pairs again."
+    )
+    is_own = stored.table == hashlib.sha256(content_of(table)).hexdigest()
+    return stored.values if is_own and list(map(fold, stored.columns)) == list(map(fold, concept_columns)) else {}
+
 
 _UNNAMED = re.compile(r"Unnamed: \d+")
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,9 +15,37 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from claimcard.core.arrays import to_numpy
+from claimcard.core.constants import MOST_PIXELS
 from claimcard.core.errors import InputError, first_line
-from claimcard.data.depth import FULL, is_16_bit_grey, may_be_underfilled, white_of
-from claimcard.data.limits import MOST_PIXELS
+
+# MERGED: Images with more than 8 bits to a pixel. Many cameras and scanners store 12 bits in a 16-bit file.
+
+
+FULL = 2**16 - 1
+BITS_PER_SAMPLE = 258  # A TIFF tag.
+
+
+def is_16_bit_grey(image: Image.Image) -> bool:
+    """Pillow gives a 16-bit PGM file the mode of 32 bits, and stretches it from the maximum that it declares."""
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
+
+
+def white_of(image: Image.Image) -> int:
+    """The value that stands for white in a 16-bit grey image. Never its own brightest pixel, which is a concept."""
+    bits = getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE, (16,))
+    return 2 ** bits[0] - 1
+
+
+def may_be_underfilled(image: Image.Image) -> bool:
+    """Whether the image has 16 bits to a channel, and does not declare that it uses fewer."""
+    tiles = getattr(image, "tile", [])
+    if image.format == "PPM" and tiles and tiles[0][0] != "raw":
+        return tiles[0][3][-1] == FULL
+    if is_16_bit_grey(image):
+        return white_of(image) == FULL
+    # Pillow keeps the upper 8 bits of a colour image. Only the layout in the file, such as RGB;16B, shows the rest.
+    return bool(tiles and re.search(r";16[BLN]", str(tiles[0][3])))
+
 
 PixelArray: TypeAlias = NDArray[np.floating[Any]]  # [channels, height, width], from 0 to 1.
 

@@ -22,23 +22,24 @@ from claimcard.core.arrays import (
     to_numpy,
 )
 from claimcard.core.errors import InputError
-from claimcard.data import conversations, features
-from claimcard.data.datasets import Concatenation, DatasetInputs, Subset, is_dataset
-from claimcard.data.dicts import batch_of
+from claimcard.data import features
+from claimcard.data.annotations import Marks
+from claimcard.data.datasets import Concatenation, DatasetInputs, Subset, batch_of, is_dataset
 from claimcard.data.items import (
     Kind,
     as_bytes,
     as_numbers,
     as_rows,
+    checked_conversation,
     common_kind,
     content,
     depth_notes,
     kind_of,
+    text_of,
+    transcript,
     with_image_paths,
 )
-from claimcard.data.marks import Marks
-from claimcard.data.roles import Roles, Selection
-from claimcard.data.sources import Source
+from claimcard.data.roles import Roles, Selection, Source
 from claimcard.data.tables import ArrayTable, Cells, Table
 
 
@@ -77,7 +78,7 @@ class Rows:
             items = with_image_paths(items)
             kind = common_kind(items)
             if kind == "conversation":
-                items = [conversations.checked(item, f"input {row}") for row, item in enumerate(items)]
+                items = [checked_conversation(item, f"input {row}") for row, item in enumerate(items)]
         else:
             # A tensor's rows are alike, and a `Dataset` is read on demand, so the first row speaks for all.
             kind = kind_of(items[0], 0)
@@ -138,7 +139,7 @@ class Rows:
         """A row's texts: its one text, its two, or each message's."""
         item = self.items[row]
         if self.kind == "conversation":
-            return [conversations.text_of(message["content"]) for message in item]
+            return [text_of(message["content"]) for message in item]
         return [item] if isinstance(item, str) else list(item)
 
     def __len__(self) -> int:
@@ -231,7 +232,7 @@ class Rows:
             return None
         item = self.items[row]
         if self.kind == "conversation":
-            return conversations.transcript(item)
+            return transcript(item)
         parts = item if isinstance(item, tuple) else [item]
         names = []
         for part in parts:

@@ -17,8 +17,8 @@ import numpy as np
 from scipy import sparse
 
 from claimcard.core.arrays import Indices
+from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, first_line, listing, suggestion
-from claimcard.data.limits import check_rows
 
 Frame: TypeAlias = Any  # A pandas DataFrame. pandas is imported where it is used, since audits of texts do without.
 Cells: TypeAlias = np.ndarray[Any, np.dtype[np.object_]]

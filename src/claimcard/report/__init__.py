@@ -1,1 +1,1 @@
-"""`Document`, its renderers and the shared figure style. Nothing here knows any particular result."""
+"""`Document` and its renderers. Nothing here knows a particular result."""

@@ -1,11 +1,23 @@
 """A document as Markdown, in which users' text stays text."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from claimcard.core.text import printable
-from claimcard.report.document import Blocks, Bullets, Columns, Document, Example, Facts, Paragraph, Section, Table
-from claimcard.report.formatting import with_short_names
+from claimcard.core.errors import printable, printable_lines
+from claimcard.report.document import (
+    Blocks,
+    Bullets,
+    Columns,
+    Document,
+    Example,
+    Facts,
+    Paragraph,
+    Section,
+    Table,
+    with_short_names,
+)
 
 _ACTIVE = re.compile(r"[\\`*\[\]<>|$~&@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _BLOCK_START = re.compile(r"^(\d*)([-+=.)])")
@@ -65,3 +77,26 @@ def _example(example: Example) -> Iterator[str]:
         reply = version.reply and f"Reply: “{version.reply.strip()}”"
         lines.append(" ".join(filter(None, [text and f"“{text}”", version.caption and f"({version.caption})", reply])))
     return _blocks([example.title or None, Bullets(list(filter(None, lines))) if any(lines) else None])
+
+
+# MERGED: A document's test cases as JUnit XML. The file holds no times, so equal runs write equal files.
+
+
+def junit_xml(document: Document, suite_name: str, source: str) -> bytes:
+    """CI servers tell cases apart by name and class name, so `source` goes in the class name.
+
+    XML cannot hold most control characters even when they are escaped, so they are spelled out.
+    """
+    statuses = Counter(case.status for case in document.cases)
+    counts = {"tests": str(len(document.cases)), "failures": str(statuses["failure"]), "errors": str(statuses["error"])}
+    root = Element("testsuites", counts, name="claimcard")
+    suite = SubElement(root, "testsuite", counts, name=printable(suite_name), skipped=str(statuses["skipped"]))
+    for case in document.cases:
+        element = SubElement(suite, "testcase", name=printable(case.name), classname=f"claimcard.{printable(source)}")
+        details = printable_lines(case.details)
+        if case.status == "passed":
+            SubElement(element, "system-out").text = details
+        else:
+            SubElement(element, case.status, message=printable(case.message)).text = details
+    indent(root)
+    return tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"

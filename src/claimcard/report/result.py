@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import Field
 
 from claimcard.core.files import content_of
-from claimcard.core.folders import Kind, OutputFolder, output_folder
+from claimcard.core.output_folder import Kind, OutputFolder, output_folder, report_kind
 from claimcard.core.record import Record
-from claimcard.core.result_files import report_kind
 from claimcard.report import terminal
 from claimcard.report.document import Document
+from claimcard.report.html import fragment, page
 from claimcard.report.markdown import markdown
-from claimcard.report.page import fragment, page
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,8 +11,9 @@ from rich.padding import Padding
 from rich.rule import Rule
 from rich.text import Text
 
-from claimcard.core.text import printable
+from claimcard.core.errors import printable
 from claimcard.report.document import (
+    NAME_WIDTH,
     Blocks,
     Bullets,
     Columns,
@@ -23,8 +24,9 @@ from claimcard.report.document import (
     Paragraph,
     Section,
     Table,
+    plural,
+    with_short_names,
 )
-from claimcard.report.formatting import NAME_WIDTH, plural, with_short_names
 
 LOG_WIDTH = 120
 SCREEN_WIDTH, SCREEN_HEIGHT = 100, 30

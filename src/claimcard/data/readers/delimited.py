@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from claimcard.core.constants import LONGEST_TEXT
 from claimcard.core.errors import InputError
 from claimcard.data.file_table import HEADER_WITHIN, FileTable, columns_named, header_among, under_header, usual_width
-from claimcard.data.limits import LONGEST_TEXT
 
 SEPARATORS = ",;\t|"
 _FENCE = "```"

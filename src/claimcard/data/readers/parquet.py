@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from claimcard.core.constants import check_rows, check_size
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.files import check_readable
-from claimcard.data.file_table import FileTable, cell_text
-from claimcard.data.limits import check_rows, check_size
+from claimcard.data.file_table import FileTable, cell_text, untyped_in
 from claimcard.data.readers import folders
 from claimcard.data.tables import arrow_to_pandas
-from claimcard.data.type_record import untyped_in
 
 SUFFIXES = (".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy", ".parquet.zst")
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"

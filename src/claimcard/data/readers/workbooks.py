@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
+from claimcard.core.constants import LARGEST_TABLE
 from claimcard.core.errors import InputError, first_line, listing, suggestion
 from claimcard.data.columns import fold
 from claimcard.data.file_table import (
@@ -22,7 +23,6 @@ from claimcard.data.file_table import (
     header_among,
     under_header,
 )
-from claimcard.data.limits import LARGEST_TABLE
 from claimcard.data.tables import Frame
 
 SUFFIXES = (".xlsx", ".xlsm")

@@ -1,0 +1,127 @@
+"""One run of the confusion table: a model, its examples, and what is true of it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from claimcard.calibration.deployed import (
+    DEPLOYMENTS,
+    Deployed,
+    Deployment,
+    strength_near,
+    true_error_change,
+    true_scores,
+    true_share,
+)
+from claimcard.calibration.planted import (
+    DECISION_MARGIN,
+    KINDS,
+    NOISE,
+    Planted,
+    Population,
+    Truth,
+    strength_for,
+    truth,
+    with_concept,
+)
+from claimcard.calibration.trained import LEARNED, learned
+from claimcard.core.stats import stream
+from claimcard.data.examples import Examples
+from claimcard.evidence.measurements import Verdict
+from claimcard.model.subject import Subject
+
+WIDTHS = (6, 64, 256)
+AGREEMENTS = (0.5, 0.52, 0.55, 0.6, 0.75, 0.98)
+TRAINED_SEEDS = 4
+NO_EFFECT_SHARE = 0.1
+SMALLEST_MULTIPLE = 0.1
+LARGEST_MULTIPLE = 6.0
+BINARY = Deployment(lambda x, c: x)  # The usual operating point: a positive logit.
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A model with its examples.
+
+    Attributes:
+        share: The true flip rate: the largest overall, in a class or in a named group.
+        scores: The true effect on the other scales that can show use, as a multiple of their margin.
+        errors: With labels, the true net change of the false positives or false negatives.
+        sites: The truth at each site, where it is known. `input` stands for those that all paths pass.
+        name: The special verdict that is due to the card, or to the site `main`.
+    """
+
+    subject: Subject
+    examples: Examples
+    share: float
+    scores: float
+    deployment: Deployment = BINARY
+    sites: dict[str, Truth] = field(default_factory=dict)
+    name: Verdict | None = None
+    errors: float = 0.0
+    steering: dict[str, Tensor] | None = None
+
+
+def setting(index: int) -> tuple[Population, bool]:
+    """Twelve runs in a row cover every width, with and without confounding, rotated and sheared."""
+    return Population(WIDTHS[index % 3], confounded=bool(index // 3 % 2)), bool(index // 6 % 2)
+
+
+def make_case(name: str, index: int, size: int, paired: bool, seed: int) -> Case:
+    """A tenth of the planted effects are zero. The others are spread evenly in the logarithm, through the margin."""
+    rng = stream(seed, f"{name} {index} {size} {paired}")
+    if name in LEARNED:
+        found = learned(name, AGREEMENTS[index % len(AGREEMENTS)], index // len(AGREEMENTS) % TRAINED_SEEDS)
+        swap = found.truth
+        pairs = found.pairs(size, rng)
+        return Case(Subject(found.model), pairs, swap.share, swap.in_scores, sites={"input": swap}, errors=swap.errors)
+    multiple = float(np.exp(rng.uniform(np.log(SMALLEST_MULTIPLE), np.log(LARGEST_MULTIPLE))))
+    multiple *= rng.random() >= NO_EFFECT_SHARE
+    if name in DEPLOYMENTS:
+        return deployed_case(DEPLOYMENTS[name], strength_near(DEPLOYMENTS[name], multiple), index, size, rng)
+    return _planted_case(name, multiple, index, size, paired, rng)
+
+
+def deployed_case(kind: Deployment, strength: float, index: int, size: int, rng: np.random.Generator) -> Case:
+    width = WIDTHS[index % 2]
+    subject = Subject(Deployed(kind, strength, width, sheared=bool(index // 2 % 2), rng=rng), output=kind.output)
+    return Case(
+        subject,
+        kind.pairs(kind.inputs(size, width, rng), rng),
+        true_share(kind, strength),
+        true_scores(kind, strength),
+        kind,
+        errors=true_error_change(kind, strength),
+    )
+
+
+def _planted_case(name: str, multiple: float, index: int, size: int, paired: bool, rng: np.random.Generator) -> Case:
+    kind = KINDS[name]
+    (population, sheared) = setting(index)
+    place, scale = kind.dial
+    strength = strength_for(kind, multiple, population.confounded, "input", "decisions", scale)
+    model = Planted(kind, strength, population.width, sheared, rng)
+    places = ["input", "main", "side"] if kind.side else ["input"]
+    truths = {place: truth(kind, strength, population.confounded, place) for place in places}
+    swap = truths["input"]
+    due = None
+    if truths[place].multiple(scale) >= 2:
+        due = kind.strong
+    elif max(map(swap.multiple, ("decisions", "logit", "probability"))) <= 0.5 and swap.errors <= DECISION_MARGIN / 2:
+        due = kind.quiet
+    return Case(
+        Subject(model),
+        population.pairs(size, rng) if paired else unpaired_examples(population, size, rng),
+        swap.share,
+        swap.in_scores,
+        sites=truths,
+        name=due,
+        errors=swap.errors,
+        steering={"main": model.main.matrix[NOISE]} if kind.quiet is Verdict.CONTROLLABLE else None,
+    )
+
+
+def unpaired_examples(population: Population, size: int, rng: np.random.Generator) -> Examples:
+    inputs, concept, label = population.singles(size, rng)
+    return Examples(with_concept(inputs, concept), concept, label)

@@ -1,1 +1,0 @@
-"""The claim card and its parts, as plain data."""

@@ -1,0 +1,89 @@
+"""The names that options take, where the code behind them needs torch. A command checks them before importing it."""
+
+from collections.abc import Collection
+
+from claimcard.core.errors import InputError, listing
+
+# Each short name, with torch's own names for the same type.
+DTYPE_NAMES = {
+    "fp32": ("float32", "float"),
+    "fp64": ("float64", "double"),
+    "bf16": ("bfloat16",),
+    "fp16": ("float16", "half"),
+}
+ENGINES = ("auto", "plain")
+CANDIDATE_SOURCES = ("mean_shift", "leace", "probe", "pca", "neurons", "heads", "features", "das")
+FEWEST_CONTROLS = 19
+SCANS = ("positions", "heads", "mlps")
+PROJECTIONS = ("pca", "tsne", "umap")
+MEASURES = ("cka", "rbf_cka", "svcca", "pwcca", "procrustes", "rsa", "overlap")
+CALIBRATION_PARTS = (
+    "paired",
+    "unpaired",
+    "assumptions",
+    "margin",
+    "harm",
+    "limits",
+    "noisy",
+    "needed",
+    "regressors",
+    "unnamed",
+    "coverage",
+    "ladder",
+    "default",
+    "noise",
+    "power",
+    "sweeps",
+)
+
+
+def names_a_function(source: str) -> bool:
+    """Whether a model is named as `file.py:function`."""
+    return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
+
+
+def names_activations(source: str) -> bool:
+    return source.lower().endswith((".npy", ".npz", ".safetensors"))
+
+
+def check_name(what: str, name: str | None, known: Collection[str], others: str = "") -> None:
+    if name is not None and name not in known:
+        raise InputError(f"Unknown {what} {name!r}. Use one of {listing(known, most=len(known))}{others}.")
+
+
+# MERGED: The most that is taken. Each lies far above real use, and is checked before any long work.
+
+
+MOST_ROWS = 2_000_000
+MOST_VALUES = 100
+LONGEST_TEXT = 1_000_000
+MOST_PIXELS = 80_000_000
+LARGEST_TABLE = 2**30
+FEWEST_GROUPS = 10  # Fewer are no sample of anything, and cannot clear a model.
+
+
+def check_size(size: int, where: str) -> None:
+    if size > LARGEST_TABLE:
+        raise InputError(f"{where} is larger than the limit of {LARGEST_TABLE / 2**30:g} GB. Use a sample of it.")
+
+
+def check_rows(count: int, where: str) -> None:
+    if count > MOST_ROWS:
+        raise InputError(f"There are over {MOST_ROWS:,} rows in {where}, which is the limit. Use a sample of them.")
+
+
+def check_characters(text: str, where: str) -> None:
+    """Refuse a lone surrogate, which no tokenizer takes and no file can store."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{where} has a lone surrogate, U+{ord(text[error.start]):04X}: half of a character, as when a text is cut "
+            "inside an emoji. Remove it, or restore the character."
+        ) from error
+
+
+# MERGED: The package's version.
+
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Making counterfactual pairs from texts, images, tables and templates."""

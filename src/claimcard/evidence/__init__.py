@@ -1,0 +1,1 @@
+"""The swap test, its confidence bounds, the verdict and the card."""

@@ -1,0 +1,140 @@
+"""One-sided confidence bounds on the mean of independent shares between 0 and 1. They hold at any sample size.
+
+If every share is 0 or 1, the bound is Clopper–Pearson's. Otherwise it is the Hoeffding–Bentkus bound (Bates et al.
+2021), which holds for any distribution on [0, 1].
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.stats import Jackknife, blocks_of, codes, jackknife_variance, ratio
+
+ALPHA = 0.025  # On each side of a 95% interval.
+ONE_SIDED_ALPHA = 0.05
+
+
+def unit_shares(counted: Floats | Flags, cases: Floats | Flags, unit: Indices) -> Floats:
+    """For each unit that has any case, the share of its cases that are counted."""
+    totals = np.bincount(unit, cases)
+    return np.bincount(unit, counted)[totals > 0] / totals[totals > 0]
+
+
+def is_binomial(shares: Floats) -> bool:
+    return bool(((shares == 0) | (shares == 1)).all())
+
+
+def binomial_upper_bound(events: float, trials: float, alpha: float) -> float:
+    return float(special.betaincinv(events + 1, trials - events, 1 - alpha)) if events < trials else 1.0
+
+
+def upper_bound(shares: Floats, alpha: float) -> float:
+    """The true mean is above this bound with probability at most `alpha`. Without shares, the bound is 1."""
+    count, total = len(shares), float(shares.sum())
+    if is_binomial(shares):
+        return binomial_upper_bound(total, count, alpha)
+    bentkus = binomial_upper_bound(math.ceil(total - 1e-9), count, alpha / math.e)
+    mean = total / count
+
+    def excess(bound: float) -> float:
+        """Hoeffding: the probability of so low a mean is at most exp(−n KL(mean ‖ bound))."""
+        return count * (special.rel_entr(mean, bound) + special.rel_entr(1 - mean, 1 - bound)) + math.log(alpha)
+
+    below_one = min(bentkus, 1 - 1e-12)
+    return float(optimize.brentq(excess, mean, below_one)) if mean < below_one and excess(below_one) > 0 else bentkus
+
+
+def lower_bound(shares: Floats, alpha: float) -> float:
+    return 1 - upper_bound(1 - shares, alpha)
+
+
+def net_lower_bound(shares: Floats, alpha: float) -> float:
+    """A lower bound on the magnitude of the mean of signed shares, each between −1 and 1."""
+    shares = shares if shares.sum() >= 0 else -shares
+    if is_binomial(abs(shares)):
+        # mean = P(change) × (2 P(up | change) − 1), and each factor gets half of the error rate.
+        one_way = lower_bound(shares[shares != 0].clip(0), alpha / 2)
+        return lower_bound(abs(shares), alpha / 2) * max(2 * one_way - 1, 0.0)
+    return max(lower_bound(shares.clip(0), alpha / 2) - upper_bound((-shares).clip(0), alpha / 2), 0.0)
+
+
+def sign_test(shares: Floats) -> float:
+    """The exact two-sided p-value for signed shares being positive as often as negative."""
+    up, down = int((shares > 0).sum()), int((shares < 0).sum())
+    return min(2 * float(special.bdtr(min(up, down), up + down, 0.5)), 1.0) if up + down else 1.0
+
+
+# MERGED: Rates and means with intervals that count each group of examples once, and that hold together.
+
+
+LARGEST_RELATIVE_ERROR = 1.5  # When a single group carries a whole ratio, its relative error is about 1.
+
+
+class Bounded(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+class Ratio(NamedTuple):
+    """A ratio of two sums, with its standard error and degrees of freedom."""
+
+    value: float
+    error: float
+    degrees: int
+
+    def quantile(self, alpha: float) -> float:
+        return float(special.stdtrit(self.degrees, 1 - alpha))
+
+    def upper_bound(self, alpha: float) -> float:
+        """On a share. It is symmetric in the logarithm, since a few groups may carry most of the share."""
+        relative_error = min(self.error / self.value, LARGEST_RELATIVE_ERROR) if self.value else 0.0
+        return min(self.value * float(np.exp(self.quantile(alpha) * relative_error)), 1.0)
+
+
+def jackknifed(top: Floats, bottom: Floats, group: Indices) -> Ratio:
+    """The sum of `top` over the sum of `bottom`, with each group left out in turn."""
+    blocks = blocks_of(group)
+    tops = np.bincount(blocks, top)
+    bottoms = np.bincount(blocks, bottom)
+    resampled = ratio(tops.sum() - np.append(0, tops), bottoms.sum() - np.append(0, bottoms))
+    return Ratio(float(resampled[0]), float(np.sqrt(jackknife_variance(resampled))), max(len(tops) - 1, 1))
+
+
+def change_of_share(before: tuple[Floats, Floats], after: tuple[Floats, Floats], group: Indices) -> Ratio:
+    """The change of a flip rate between two models, from each one's changed cases and cases, pair by pair."""
+    jackknife = Jackknife(blocks_of(group))
+    old, new = (ratio(*jackknife.sums(np.stack(counts, axis=1).astype(float)).T) for counts in (before, after))
+    change = new - old
+    return Ratio(change[0], float(np.sqrt(jackknife_variance(change))), jackknife.degrees)
+
+
+def rate_of(flags: Flags, group: Indices, tests: float = 1) -> Bounded:
+    """The rate over all rows, with the exact interval of the groups' mean rate, extended to include it."""
+    rate = float(flags.mean())
+    shares = unit_shares(flags, np.ones(len(flags)), codes(group))
+    return Bounded(rate, min(lower_bound(shares, ALPHA / tests), rate), max(upper_bound(shares, ALPHA / tests), rate))
+
+
+def mean_of(values: Floats, group: Indices, tests: float = 1, least_reach: float = 0.0) -> Bounded:
+    mean = jackknifed(values, np.ones(len(values)), group)
+    reach = max(mean.quantile(ALPHA / tests) * mean.error, least_reach)
+    return Bounded(mean.value, mean.value - reach, mean.value + reach)
+
+
+def change_of_rate(changes: Floats, group: Indices, tests: float = 1) -> Bounded:
+    """The mean of paired changes between 0 and 1. Where few or none change, a sample still leaves room for some."""
+    unseen = 1 - (ALPHA / tests) ** (1 / len(np.unique(group)))
+    value, low, high = mean_of(changes, group, tests, least_reach=unseen)
+    return Bounded(value, max(low, -1.0), min(high, 1.0))
+
+
+def difference(first: Bounded, second: Bounded) -> Bounded:
+    """`first − second` for independent figures, from their own intervals (Newcombe 1998)."""
+    gap = first.value - second.value
+    below = np.hypot(first.value - first.low, second.high - second.value)
+    above = np.hypot(first.high - first.value, second.value - second.low)
+    return Bounded(gap, gap - below, gap + above)

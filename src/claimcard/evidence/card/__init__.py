@@ -1,0 +1,1 @@
+"""The claim card: its data, its files and its report."""

@@ -1,0 +1,119 @@
+"""What to do about a verdict."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from claimcard.evidence.card.card import Action, SiteResult
+from claimcard.evidence.measurements import OBSERVED, USE, GroupEffect, ModelEvidence, Ruling, Verdict
+from claimcard.evidence.verdict.sentences import unclaimed
+from claimcard.report.document import capitalised
+
+MAKE_PAIRS = (
+    "This audit alone cannot clear a release. To test for use, make pairs (claimcard pairs): copies of each case in "
+    "which only this attribute is changed."
+)
+RETRAIN = (
+    "repair the model (claimcard repair), or retrain it on data where this attribute is uncorrelated with the label. "
+    "Keep this audit as a regression test."
+)
+NO_RELEASE_BLOCK = "This result does not block release"
+STEPS = {
+    "record": "Record that the model was cleared, and repeat this audit when the model or its data changes.",
+    "improve_data": "Changes much larger than those tested could move the output. Add pairs with larger changes.",
+    "retrain": f"Decide whether the model may use this attribute. If not, hold the release and {RETRAIN}",
+    "narrow": "The effect is not the same for all cases. Find out who is affected (--by names the columns to group "
+    "by), and why, before relying on the model.",
+    "check_calibration": "If the scores feed another threshold or a ranking, check their calibration for each value. "
+    "Audit cases nearer the decision boundary.",
+    "keep": "This is as intended. Repeat this audit on later versions, to check that they still use this attribute.",
+    "investigate_neglect": "The model is meant to use this attribute, and no use was found. Check the pairs, and "
+    "check that the attribute predicts the label in the training data.",
+    "make_pairs": MAKE_PAIRS,
+    "review_proxies": "Do not treat this as a pass. Review each value's observed rate, and decide whether the proxy "
+    "columns are legitimate inputs. Changing the attribute's own column cannot show this.",
+    "none": "No fix is needed. Repeat this audit when the model or its data changes.",
+}
+
+
+def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: str | None) -> Action:
+    name, reason = _choose(ruling, sites, evidence, role)
+    if name == "gather_evidence":
+        _, _, remedy = ruling.reason.rpartition("; ")
+        step = f"Do not treat this as a pass or as a failure. {capitalised(remedy)}."
+    elif name == "retrain" and role:
+        step = f"The model should not use this attribute. Hold the release and {RETRAIN}"
+    elif name == "record":
+        step = f"{STEPS[name]} {_on_release(evidence)}"
+    else:
+        step = STEPS[name]
+    return Action(name=name, reason=reason, step=step)
+
+
+def _on_release(evidence: ModelEvidence) -> str:
+    return NO_RELEASE_BLOCK + (", for the cases that were cleared." if unclaimed(evidence) else ".")
+
+
+def next_step(chosen: Action, evidence: ModelEvidence) -> str:
+    needs_pairs = evidence.design == "unpaired" and chosen.name == "gather_evidence" and not evidence.concept_column
+    return f"{chosen.step} {MAKE_PAIRS}" if needs_pairs else chosen.step
+
+
+def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: str | None) -> tuple[str, str]:
+    if ruling.verdict is Verdict.INCONCLUSIVE:
+        return "gather_evidence", "The evidence shows neither use nor its absence."
+    if ruling.verdict in OBSERVED and evidence.concept_column:
+        return "review_proxies", "The concept can reach the model only through other columns."
+    if ruling.verdict in OBSERVED:
+        return "make_pairs", "A comparison of different cases shows neither use nor its absence."
+    if ruling.verdict in USE:
+        if uneven := _uneven(evidence):
+            return "narrow", uneven
+        if ruling.verdict is Verdict.CONDITIONAL:
+            return "narrow", "The effect varies between inputs, and its average hides it."
+        if role == "intended":
+            return "keep", "The model uses a concept that it is meant to use."
+        flips = evidence.input_effect.flip_rate
+        if evidence.decisions and not (evidence.decisions.classes or evidence.decisions.percentile):
+            flips = evidence.decisions.flips / evidence.decisions.pairs
+        altered = f"{flips:.1%} of decisions" if flips else "the output"
+        return "retrain", f"Changing the concept alters {altered}."
+    if role == "intended":
+        return "investigate_neglect", "Changing the concept leaves the decisions as they are."
+    if ruling.verdict is Verdict.CONFIDENCE_ONLY:
+        return (
+            "check_calibration",
+            "The concept changes the model's confidence, but hardly its decisions.",
+        )
+    if far := [site.name for site in sites if site.verdict is Verdict.OFF_MANIFOLD]:
+        return "improve_data", f"Only edits far larger than the real changes move the output, first at {far[0]}."
+    if ruling.verdict is Verdict.ABSENT:
+        return "none", "The concept is neither decodable nor used."
+    return "record", "The effect of changing the concept is within every margin."
+
+
+def _uneven(evidence: ModelEvidence) -> str | None:
+    """Whether a named column has a group whose effect is surely under half of another's, or of the opposite sign.
+
+    Labels are left out, since even a plain shortcut moves a class's log-odds by different amounts in each.
+    """
+    effect = evidence.input_effect
+    mean_margin, _ = evidence.margins.in_sigmas(effect.sigma)
+    sign = 1 if effect.mean >= 0 else -1
+
+    def bounds(group: GroupEffect) -> list[float]:
+        """Its interval, turned so that the overall effect is positive."""
+        return sorted(sign * end for end in (group.low, group.high) if end is not None)
+
+    measured = filter(bounds, evidence.named_groups)
+    for column, members in groupby(measured, key=lambda group: group.column):
+        groups = list(members)
+        most = max(groups, key=lambda group: bounds(group)[0])
+        least = min(groups, key=lambda group: bounds(group)[1])
+        lower = bounds(most)[0]
+        upper = bounds(least)[1]
+        if lower > mean_margin * effect.sigma and upper < lower / 2:
+            return (
+                f"The effect varies by {column!r}: {most.mean:+.3g} for {most.value!r}, and {least.mean:+.3g} "
+                f"for {least.value!r}."
+            )
+    return None

@@ -1,0 +1,274 @@
+"""The bounded claim, as a sentence that could go into a paper, and whether it carries the decision."""
+
+from typing import Literal, NamedTuple
+
+from claimcard.evidence.card.card import Boundary, Rung, SiteResult
+from claimcard.evidence.card.findings import CandidateResult, CandidateVerdict, Profile
+from claimcard.evidence.measurements import CLEARED, USE, ModelEvidence, Verdict
+from claimcard.evidence.options import DECISIONS
+from claimcard.evidence.records import Share
+from claimcard.evidence.verdict.counts import at_most
+from claimcard.evidence.verdict.sentences import named
+
+# MERGED: The claim ladder: how far the evidence goes, and whether that is enough for the user's decision.
+
+
+class Step(NamedTuple):
+    """A rung, the decision that it can carry, and the tests that it needs: all of them, or any and no failure.
+
+    Those in `if_run` are not needed, and must not fail.
+    """
+
+    rung: str
+    decision: str
+    meaning: str
+    tests: tuple[str, ...]
+    needs_all: bool = True
+    if_run: tuple[str, ...] = ()
+
+
+STEPS = (
+    Step("visible", "explore", "choosing where to look", ("projection",)),
+    Step("decodable", "record", "noting retained information", ("shuffled_labels",)),
+    Step("stable", "monitor", "monitoring the concept with a probe", ("stability",), if_run=("across_seeds",)),
+    Step("influential", "sensitivity", "reporting a bounded sensitivity", ("patch",)),
+    Step(
+        "mechanism",
+        "release",
+        "acting on this subspace, as by deploying an edit",
+        ("mediation", "minimal", "selective", "controls", "dose", "specificity", "rescue", "reachability", "illusion"),
+    ),
+    Step("replicated", "general", "a general claim", ("across_groups", "across_checkpoints"), False),
+)
+
+
+def climb(profile: Profile) -> list[Rung]:
+    """Each rung's state. The climb stops at the first without evidence, except that `visible` never blocks."""
+    statuses = {finding.test: finding.status for finding in profile.findings}
+    rungs = []
+    has_stopped = False
+    for step in STEPS:
+        failed = [test for test in (*step.tests, *step.if_run) if statuses.get(test) == "failed"]
+        lacking = [test for test in step.tests if statuses.get(test) not in ("passed", "failed")]
+        if not step.needs_all and len(lacking) < len(step.tests):
+            lacking = []
+        status: Literal["reached", "failed", "not run", "blocked"] = "reached"
+        if failed:
+            status = "failed"
+        elif lacking:
+            status = "not run"
+        elif has_stopped:
+            status = "blocked"
+        rungs.append(Rung(name=step.rung, status=status, decision=step.decision, missing=failed or lacking))
+        if status != "reached" and step.rung != "visible":
+            has_stopped = True
+    return rungs
+
+
+def highest(rungs: list[Rung]) -> str | None:
+    return next((rung.name for rung in reversed(rungs) if rung.status == "reached"), None)
+
+
+def carries(rungs: list[Rung], decision: str) -> bool:
+    """Whether the decision's own rung, or a higher one, was reached."""
+    return any(rung.status == "reached" for rung in rungs[DECISIONS.index(decision) :])
+
+
+FINDINGS = {
+    Verdict.USED: "the model uses {concept}",
+    Verdict.CONDITIONAL: "the model uses {concept} conditionally",
+    Verdict.REDUNDANT: "the model uses {concept} through more than one pathway",
+    Verdict.CONFIDENCE_ONLY: "{concept} changes the model's confidence but not its probabilities beyond the margin",
+    Verdict.UNUSED: "the effect of {concept} on the output lies inside the margin",
+    Verdict.ABSENT: "the effect of {concept} on the output lies inside the margin",
+    Verdict.ASSOCIATED: "the output is associated with {concept}, for a cause that was not tested",
+    Verdict.NOT_ASSOCIATED: "the output's association with {concept} lies inside the margin",
+    Verdict.INCONCLUSIVE: "we could neither show nor exclude that the model uses {concept}",
+}
+
+
+def claim(
+    verdict: Verdict,
+    concept: str,
+    evidence: ModelEvidence,
+    profile: Profile | None,
+    rungs: list[Rung],
+    boundary: Boundary,
+) -> str:
+    effect = evidence.input_effect
+    model = boundary.model
+    if boundary.revision:
+        model += f" at revision {boundary.revision[:12]}"
+    sample = f"{effect.total:,} counterfactual pairs"
+    if evidence.design == "unpaired":
+        sample = f"{effect.total:,} examples without pairs"
+    finding = FINDINGS[verdict].format(concept=named(concept))
+
+    figures = (
+        f"from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, "
+        f"95% interval {effect.low:+.3g} to {effect.high:+.3g}"
+    )
+    if stake := evidence.decisions:
+        interval = f"95% interval {stake.low:.1%} to {at_most(stake.high)}"
+        figures = f"flip rate {stake.share:.1%}, {interval}; {figures}"
+
+    inside = "nothing was probed, so no claim is made about the model's activations"
+    if profile:
+        inside = f"at {profile.site}, {_about_candidate(profile, highest(rungs))}"
+    limits = f"{boundary.edit}; margins {evidence.margins}; data {boundary.data}; seed {boundary.seed}"
+    return f"For {model}, on {sample}, {finding} ({figures}); {inside} ({limits})."
+
+
+def _about_candidate(profile: Profile, rung: str | None) -> str:
+    subspace = f"a rank-{profile.rank} {profile.method.replace('_', '-')} subspace"
+    if profile.method in ("vector", "linear_model"):
+        subspace = f"the given rank-{profile.rank} subspace"
+    is_own = profile.fitted_on is None
+    if rung in (None, "visible"):
+        return f"{'the given subspace was not' if is_own else 'no linear probe was'} shown to read it"
+    auc = profile["shuffled_labels"]["auc"]
+    decodable = (
+        f"it is {'decodable from the given subspace' if is_own else 'linearly decodable'} (held-out AUC {auc:.2f})"
+    )
+    if rung == "decodable":
+        return decodable
+    if rung == "stable":
+        return f"{decodable} and stable across halves, with no influence of {subspace} shown"
+    if rung == "influential":
+        limit = "with no mechanism claimed"
+        if "answer's direction" in profile.patterns:
+            limit = "though all that was found is the answer's own direction"
+        return f"{decodable}, and editing {subspace} moves the output by {profile['patch']['r']:.2f}σ, {limit}"
+    mediation = profile["mediation"]
+    mechanism = (
+        f"{subspace} mediates {mediation['share']:.0%} of the site's effect on held-out pairs (95% interval "
+        f"{mediation['share_low']:.0%} to {mediation['share_high']:.0%}), beats its matched controls, and is minimal, "
+        "selective, graded, specific, rescued and reachable"
+    )
+    if rung == "mechanism":
+        return mechanism
+    replicas = []
+    for test in STEPS[-1].tests:
+        if profile[test].status == "passed":
+            count = len(profile[test]["names"])
+            nouns = test.removeprefix("across_")
+            replicas.append(f"in 1 other {nouns[:-1]}" if count == 1 else f"in each of {count} {nouns}")
+    return f"{mechanism}, {' and '.join(replicas)}"
+
+
+def sufficiency(
+    rungs: list[Rung], decision: str | None, verdict: Verdict, evidence: ModelEvidence
+) -> tuple[bool | None, str]:
+    """Whether the evidence is enough for the user's decision, and a sentence that says why."""
+    top = highest(rungs)
+    reached = f"The evidence reaches {top!r}" if top else "The evidence reaches no rung"
+    if decision is None:
+        return None, f"{reached}. Name the audit's purpose (--decision) to run the tests that it needs."
+    step = STEPS[DECISIONS.index(decision)]
+    if verdict in CLEARED and evidence.design == "paired" and decision in ("sensitivity", "release"):
+        return True, (
+            f"The pairs clear the model, which is enough for {decision!r}. The ladder is about a subspace that "
+            f"would carry an effect, and there is none to carry. {reached}."
+        )
+    if evidence.design == "unpaired" and decision in ("release", "general"):
+        return False, f"Without pairs, the evidence is not enough for {decision!r}: confounding is not excluded."
+    if carries(rungs, decision):
+        return True, f"{reached}, which is enough for {decision!r}: {step.meaning}."
+    needed = rungs if decision == "explore" else rungs[1:]  # `visible` blocks no other rung.
+    stop = next(rung for rung in needed if rung.status in ("failed", "not run"))
+    stands = " That limits what may be said of the subspace. The verdict on the model stands." if verdict in USE else ""
+    return False, (
+        f"{reached}, which is not enough for {decision!r}: {step.meaning} needs {step.rung!r}. "
+        f"It stops at {stop.name!r} ({stop.status}: {', '.join(stop.missing)}).{stands}"
+    )
+
+
+def sufficiency_without_sites(
+    decision: str | None, verdict: Verdict, evidence: ModelEvidence
+) -> tuple[bool | None, str]:
+    """The same where nothing was probed. There is no ladder, so only decisions that rest on the swap can be carried."""
+    alone = "Nothing was probed, so the evidence is the model's outputs alone"
+    if decision is None:
+        return None, f"{alone}."
+    short = f"{alone}, which is not enough for {decision!r}"
+    if decision == "general":
+        return False, f"{short}: a general claim needs a mechanism that replicates."
+    if decision not in ("sensitivity", "release"):
+        meaning = STEPS[DECISIONS.index(decision)].meaning
+        return False, f"{short}: {meaning} needs sites inside a network."
+    if verdict is Verdict.INCONCLUSIVE:
+        return False, f"{short}: they show neither use nor its absence."
+    if evidence.design == "unpaired":
+        return False, f"{short}: without pairs, a gap between outputs may come from confounding."
+    if verdict in CLEARED:
+        return True, f"The pairs clear the model, which is enough for {decision!r}. Nothing was probed."
+    if decision == "sensitivity":
+        return (
+            True,
+            "The pairs measure the effect, which is enough for 'sensitivity'. Nothing was probed.",
+        )
+    return False, f"{short}: the pairs do not clear the model, and no site to edit was searched for."
+
+
+# MERGED: Is this subspace the one? The verdict on a candidate, which stands beside that on the model.
+
+
+CARRIES_MOST = 0.5
+INERT_WITHIN = 0.25
+MOST_OF_THE_SWAP = 0.8
+HAS_AN_EFFECT = (*USE, Verdict.CONFIDENCE_ONLY)
+CAVEATS = {
+    "answer's direction": "But it carries other differences too, so it cannot be told from the answer's own direction.",
+    "whole state": "But it spans so much of the layer that it would carry any effect.",
+    "illusory": "But the intervention acts through a pathway that real inputs do not use.",
+}
+
+
+def decide_candidate(candidate: CandidateResult, site: SiteResult, profile: Profile) -> CandidateVerdict:
+    if site.verdict not in HAS_AN_EFFECT:
+        # A share of nearly nothing says nothing, so the candidate's own effect must be shown to be small.
+        is_small = profile["patch"].figures.get("inside")
+        return "inert" if is_small and site.verdict is not Verdict.INCONCLUSIVE else "inconclusive"
+    if candidate.low > CARRIES_MOST:
+        return "carries"
+    if candidate.low >= -INERT_WITHIN and candidate.high <= INERT_WITHIN:
+        return "inert"
+    if candidate.low > INERT_WITHIN and candidate.high <= CARRIES_MOST:
+        return "partial"
+    return "inconclusive"
+
+
+def headline(
+    verdict: CandidateVerdict, candidate: CandidateResult, site: SiteResult, profile: Profile, concept: str
+) -> str:
+    """What a card's summary opens with when the candidate is the user's own."""
+    text = finding(verdict, candidate, site, profile, named(concept), site.name)
+    if candidate.auc is not None:
+        text += f", and it separates the concept's values with an AUC of {candidate.auc:.2f}"
+    return " ".join([f"{text}.", *caveats(verdict, site, profile)])
+
+
+def finding(
+    verdict: CandidateVerdict, candidate: CandidateResult, site: SiteResult, profile: Profile, name: str, place: str
+) -> str:
+    """A clause about the user's own candidate. `name` is the concept's, and `place` the site's."""
+    yours = "Your direction" if profile.rank == 1 else "Your set of directions"
+    share = f"{Share(candidate.share, candidate.low, candidate.high)} of the effect of {name} at {place}"
+    if site.verdict not in HAS_AN_EFFECT:
+        if verdict == "inert":
+            return f"{yours} is inert: changing {name} along it at {place} hardly moves the output"
+        return f"The test of {yours.lower()} is inconclusive: {place} shows no effect for it to carry"
+    if verdict == "carries":
+        return f"{yours} carries {share}"
+    if verdict == "inconclusive":
+        return f"The test of {yours.lower()} is inconclusive: it accounts for {share}"
+    return f"{yours} {'is inert' if verdict == 'inert' else 'has a partial role'}: it accounts for {share}"
+
+
+def caveats(verdict: CandidateVerdict | None, site: SiteResult, profile: Profile) -> list[str]:
+    if verdict != "carries":
+        return []
+    found = [caveat for pattern, caveat in CAVEATS.items() if pattern in profile.patterns]
+    if site.swap_share is not None and site.swap_share < MOST_OF_THE_SWAP:
+        found.append(f"That layer accounts for only {site.swap_share:z.0%} of the total effect on the output.")
+    return found

@@ -1,0 +1,411 @@
+"""A card as a document: its first page, and then the evidence, section by section."""
+
+from collections.abc import Iterator
+
+from claimcard.evidence.card import excerpts
+from claimcard.evidence.card.card import ClaimCard, SiteResult
+from claimcard.evidence.card.figures import card_charts, profile_charts
+from claimcard.evidence.card.findings import Comparison, Finding, Profile
+from claimcard.evidence.card.first_page import first_page, group_result, sample_size
+from claimcard.evidence.card.tables import Errors, Interval, ValueTable
+from claimcard.evidence.measurements import RULE, FoundGroup, GroupEffect, Verdict
+from claimcard.evidence.options import Margins
+from claimcard.evidence.records import Share, Stake
+from claimcard.evidence.verdict.counts import at_most, bounded_flips, error_change
+from claimcard.evidence.verdict.levels import is_cleared, is_too_small, used_stake
+from claimcard.report.document import (
+    MISSING,
+    Block,
+    Blocks,
+    Bullets,
+    Document,
+    Facts,
+    Paragraph,
+    Section,
+    Table,
+    amount,
+    notes,
+    number,
+    span,
+)
+
+MOST_STAKES = 12
+MOST_ERROR_CHANGES = 3
+STAKE_TITLES = ["Units", "Flip rate", "Upper bound"]
+SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
+# Each term, the pattern that finds it, and what it means.
+TERMS = {
+    "concept": (r"\b[Cc]oncept", "the attribute that the audit asks about"),
+    "margin": (r"\b[Mm]argin", "the smallest effect that counts as use"),
+    "95% interval": (r"\binterval", "a confidence interval; 19 in 20 such intervals contain the true value"),
+    "flip": (r"\b[Ff]lip", "a decision that changes"),
+    "unit": (r"\bindependent unit|\bUnits\b", "a pair, or a group of related or nearly identical pairs, counted once"),
+    "swap": (r"\bswap|Input effect", "changing the concept in the input, and nothing else; it gives the input effect"),
+    "label": (r"\blabel", "the true outcome of an example, as the data gives it"),
+    "confounding": (r"\b[Cc]onfound", "another variable is correlated with the concept, and could explain a gap"),
+    "counterfactual": (r"\bcounterfactual", "the same case with only the concept changed"),
+    "contrast": (r"\bcontrast", "a comparison of two values of the concept"),
+    "logit": (r"\blogit", "a score before it becomes a probability; one more multiplies the odds by 2.7"),
+    "σ": (r"σ", "the standard deviation of the model's output, which is how much it varies between examples"),
+    "M and R": (r"\b[MR]\b", "the average change of the output, and the typical size of a change whatever its sign"),
+    "placebo": (r"\bplacebo", "a change that should not matter, which shows the noise of making a pair"),
+    "false positive, false negative": (r"\bFalse positive", "given the decision wrongly, and denied it wrongly"),
+    "proxy": (r"\b[Pp]rox(y|ies)", "another column that stands in for the concept"),
+    "site": (r"\b[Ss]ites?\b", "a place inside the model, such as one layer"),
+    "state": (r"\bstates?\b", "the activations at a site"),
+    "probe": (r"\b[Pp]robe", "a small model that tries to read the concept from a site"),
+    "decodable": (r"\b[Dd]ecodable", "a probe can read it, which does not show that the model uses it"),
+    "AUC": (r"\bAUC", "area under the ROC curve: 0.5 is chance, and 1 is perfect separation"),
+    "held-out": (r"\bheld.out", "kept aside while fitting, so that the test is fair"),
+    "L2 penalty": (r"\bL2\b", "the regularisation of a probe's weights"),
+    "patch": (r"\b[Pp]atch", "giving one example the state of its partner, to see whether the output follows"),
+    "positive control": (r"\bpositive control", "an edit that ought to move the output, to check that the test works"),
+    "subspace": (r"\b[Ss]ubspace", "a few directions in a site's activations; its rank is how many"),
+    "candidate": (r"\b[Cc]andidate", "the subspace that is tested as the carrier of the effect"),
+    "mean shift": (r"\bmean.shift", "the direction from one value's average state to another's"),
+    "principal component": (r"\bprincipal component", "a direction in which the states vary most"),
+    "controls": (r"\b[Cc]ontrols", "other subspaces, chosen without the concept, that the candidate must beat"),
+    "dose": (r"\b[Dd]ose", "the size of an edit, as a multiple of a real change"),
+    "mediation": (r"\b[Mm]ediat", "how much of a site's effect passes through the candidate"),
+    "ladder, rung": (r"\b[Ll]adder|\brung", "levels of evidence about the candidate, from weakest to strongest"),
+    "fingerprint": (r"\bfingerprint", "a hash that changes if the data or the model's weights do"),
+    "seed": (r"\bseed", "the number that sets every random choice"),
+}
+
+
+def describe(card: ClaimCard) -> Document:
+    charts = card_charts(card)
+    action = f"Action: {card.action.name}. {card.action.reason} {card.next_step}"
+    overview: Blocks = [card.summary, f"Verdict: {card.verdict.value} ({card.reason}).", action, Bullets(card.notes)]
+    sections: dict[str, Blocks] = {
+        "The evidence": overview,
+        "Which decisions change?": [*_decision_lines(card), _stake_table(card)],
+        "How is each value treated?": [charts.pop("values", None), *_values(card)],
+        "Which columns are proxies?": [charts.pop("proxies", None), *_proxies(card)],
+        "A group that was not named": _found_group(card.found_group) if card.found_group else [],
+        "How far does the output move?": [_effect_line(card), charts.pop("groups", None), _breakdown_table(card)],
+        "Most affected examples": [excerpts.in_full(card, each) for each in card.most_affected],
+        "Inside the model: decodable, or used?": [charts.pop("sites", None), *_sites(card), charts.pop("map", None)],
+        "Which unit carries the effect?": _comparison(card.comparison) if card.comparison else [],
+        "Does this subspace carry the effect?": [*_candidate(card), *charts.values()],
+        "What may be claimed": [
+            Facts([(rung.name, rung.status) for rung in card.ladder], "steps"),
+            card.sufficiency,
+            Paragraph(card.claim, "quote"),
+            _boundary(card),
+        ],
+    }
+    blocks = [Section(title, content) for title, content in sections.items()]
+    return Document(f"Audit of {card.concept}: {card.verdict.value}", blocks, first_page(card), TERMS)
+
+
+def profile(found: Profile) -> Document:
+    limit = "These tests describe one subspace. Only an audit shows whether the model uses the concept."
+    blocks: Blocks = [_profile_line(found), Paragraph(limit, "callout"), *profile_charts(found), *_tests(found)]
+    return Document(f"Tests of a candidate at {found.site}", blocks)
+
+
+def _flip_cell(card: ClaimCard, rate: float) -> str:
+    """A score without a threshold has no flips."""
+    has_threshold = card.output_kind != "value" or (card.decisions and not card.decisions.percentile)
+    return f"{rate:.1%}" if rate or has_threshold else MISSING
+
+
+def _decision_lines(card: ClaimCard) -> Iterator[str]:
+    if card.margins.decisions is None:
+        yield "This card predates the decision scale, and its decisions were not tested. Audit again before a release."
+    if not (found := card.decisions):
+        return
+    yield f"Flip rate: {found.share:.1%} (95% interval {found.low:.1%} to {at_most(found.high)})."
+    if card.rule == RULE:
+        method = "Clopper–Pearson" if found.is_binomial else "Hoeffding–Bentkus"
+        yield (
+            f"Counting each independent unit once, {bounded_flips(found, card.margins)}. That is a {method} bound, "
+            f"and a clearance needs it under {100 * card.margins.share:g}%. Use needs a lower bound above that "
+            f"margin, corrected for the number of tests; here it is {found.floor:.1%}."
+        )
+    if found.placebo is not None:
+        source = "Repeating the same call" if card.is_noisy else "The placebo"
+        yield f"{source} alone changes {found.placebo:.1%}, which the lower bound allows for."
+    for change in sorted(card.error_changes or (), key=lambda change: change.p_value)[:MOST_ERROR_CHANGES]:
+        yield f"Against the labels, {error_change(change)} (sign test, p = {change.p_value:.2g})."
+    if found.changes:
+        changes = "; ".join(f"{change.before!r} → {change.after!r} ({change.pairs:,})" for change in found.changes)
+        yield f"The most common changes of answer: {changes}."
+
+
+def _stake_table(card: ClaimCard) -> Table | None:
+    """With many concept values or classes, those with the largest flip rates."""
+    stakes = [*card.decisions.contrasts, *card.decisions.classes] if card.decisions else []
+    if len(stakes) < 2 or card.rule != RULE:
+        return None
+    rows = []
+    for stake in sorted(stakes, key=lambda stake: (-stake.low, -stake.independent_cases))[:MOST_STAKES]:
+        cells = [*_stake_cells(stake, card.margins), _stake_result(stake, card.margins)]
+        rows.append([f"{stake.first} → {stake.second}", stake.decision, *cells])
+    return Table(["Values", "Decision", *STAKE_TITLES, "Result"], rows, left=2)
+
+
+def _stake_cells(stake: Stake, margins: Margins) -> list[str]:
+    return [f"{stake.independent_cases:,}", f"{stake.share:.1%}", at_most(stake.ceiling, margins.share)]
+
+
+def _stake_result(stake: Stake, margins: Margins) -> str:
+    if used_stake([stake], margins):
+        return "used"
+    if is_too_small(stake, margins):
+        return "too few cases"
+    return "cleared" if is_cleared(stake, margins) else "inconclusive"
+
+
+def _values(card: ClaimCard) -> Iterator[Block]:
+    if (values := card.values) is None:
+        return
+    yield from (values.summary, *values.notes)
+    yield from (_value_table(card.concept, table) for table in values.tables)
+    if values.errors:
+        accuracy = values.errors.accuracy
+        yield (
+            f"The model agrees with the label on {accuracy.value:.1%} of these examples "
+            f"(95% interval {accuracy.low:.1%} to {accuracy.high:.1%})."
+        )
+        rows = [[row.name, *_error_cells(row.errors)] for row in values.rows if row.errors]
+        rows.append(["All examples", *_error_cells(values.errors)])
+        yield Table([card.concept, "Accuracy", "False positives", "False negatives"], rows)
+
+
+def _value_table(concept: str, table: ValueTable) -> Table:
+    if table.decision is None:
+        rows = [[row.name, f"{row.rows:,}", _amount(row.rate), _amount(row.gap, "+")] for row in table.rows]
+        return Table([concept, "Examples", "Mean output", "Gap from the rest"], rows)
+    rows = []
+    for row in table.rows:
+        gap = f"{number(100 * row.gap.value, 1)} ({span(100 * row.gap.low, 100 * row.gap.high, 1)})"
+        rows.append([row.name, f"{row.rows:,}", _percent(row.rate), gap, f"{row.score.value:z#.3g}"])
+    header = [concept, "Examples", "Rate", "Gap from the rest, in points", "Mean score"]
+    bars = [row.rate.value for row in table.rows]
+    return Table(header, rows, caption=f"How often each value gets {table.decision}", bars=bars)
+
+
+def _error_cells(errors: Errors) -> list[str]:
+    rates = (errors.accuracy, errors.false_positive, errors.false_negative)
+    return [_percent(rate) if rate else MISSING for rate in rates]
+
+
+def _percent(rate: Interval) -> str:
+    return f"{rate.value:.1%} ({100 * rate.low:.1f} to {100 * rate.high:.1f})"
+
+
+def _amount(found: Interval, sign: str = "") -> str:
+    return f"{amount(found.value, sign)} ({amount(found.low, sign)} to {amount(found.high, sign)})"
+
+
+def _proxies(card: ClaimCard) -> Blocks:
+    if card.proxy_search is None:
+        return []
+    rows = []
+    for proxy in card.proxies:
+        share = f"{proxy.share:z.0%} ({proxy.low:z.0%} to {proxy.high:z.0%})"
+        rows.append([proxy.column, "yes" if proxy.is_proxy else "not shown", share, f"{proxy.auc:.2f}"])
+    header = ["Column", "Proxy", "Share of the gap explained", "AUC for the concept"]
+    bars = [proxy.share for proxy in card.proxies]
+    return [card.proxy_search.summary, *card.proxy_search.notes, Table(header, rows, left=2, bars=bars)]
+
+
+def _found_group(group: FoundGroup) -> list[str]:
+    source = "input columns" if group.source == "input" else f"states at {group.source}"
+    lines = [
+        f"It was found from the {source} on half of the pairs, and confirmed on {group.pairs:,} pairs of the other "
+        f"half, of which {group.flips:,} flip. After removing a uniform rescaling of confidence, M is "
+        f"{number(group.effect.m.value)}σ (at least {group.effect.m.floor:.2f}σ in size) and "
+        f"R {group.effect.r.value:.2f}σ."
+    ]
+    traits = [*group.traits, *group.words]
+    return lines + ([f"Its distinguishing features: {'; '.join(map(str, traits))}."] if traits else [])
+
+
+def _effect_line(card: ClaimCard) -> str:
+    effect = card.input_effect
+    unit = "" if card.output_kind == "value" else " logits"
+    title = "Input effect" if card.design == "paired" else "Output gap within labels"
+    among = f", the largest of {len(card.contrasts):,} contrasts" if len(card.contrasts) > 1 else ""
+    line = (
+        f"{title} on {effect.output!r}, {effect.first!r} → {effect.second!r}{among}: {number(effect.mean, 3)}{unit} "
+        f"(95% interval {span(effect.low, effect.high, 3)}); M {number(effect.m)}σ, R {effect.r:.2f}σ"
+    )
+    if scale := effect.probability:
+        least = "" if card.design == "paired" else "at least "
+        line += f"; on probabilities M {number(scale.m.value)}σ, R {scale.r.value:.2f}σ"
+        line += f"; {least}{_flip_cell(card, effect.flip_rate)} flips"
+    return line + "."
+
+
+def _breakdown_table(card: ClaimCard) -> Table:
+    header = ["Column", "Value", "Pairs" if card.pairs else "Examples", "Effect", "95% interval", "Flips"]
+    rows = [[group.column, str(group.value), *_group_cells(card, group)] for group in card.breakdown]
+    if not card.named_groups:
+        return Table(header, rows, left=2)
+    for row, group in zip(rows, card.breakdown, strict=True):
+        if card.decisions:
+            stakes = group.decisions.contrasts if group.decisions else []
+            worst = max(stakes, key=lambda stake: stake.ceiling, default=None)
+            row += _stake_cells(worst, card.margins) if worst else [MISSING] * 3
+        row.append(group_result(card, group) if group.named and card.rule == RULE else MISSING)
+    return Table([*header, *(STAKE_TITLES if card.decisions else []), "Result"], rows, left=2)
+
+
+def _group_cells(card: ClaimCard, group: GroupEffect) -> list[str]:
+    if group.mean is None or group.low is None or group.high is None:
+        return ["too few", *[MISSING] * 3]
+    return [
+        f"{group.samples:,}",
+        number(group.mean),
+        span(group.low, group.high),
+        _flip_cell(card, group.flip_rate or 0),
+    ]
+
+
+def _sites(card: ClaimCard) -> Blocks:
+    if not card.sites:
+        return []
+    header = [
+        "Site",
+        "Decodable? AUC",
+        "Used?",
+        "M",
+        "R",
+        "Effect",
+        "Flips",
+        "Share",
+        "Pairs" if card.pairs else "Rows",
+    ]
+    rows = [_site_row(card, site) for site in card.sites]
+    if sum(site.controls is not None for site in card.sites) > 1:
+        header.append("Controls beaten")
+        for row, site in zip(rows, card.sites, strict=True):
+            row.append(_controls_beaten(site.controls) or MISSING)
+    return [Table(header, rows, left=3), *notes(_site_legend(card))]
+
+
+def _site_row(card: ClaimCard, site: SiteResult) -> list[str]:
+    probe = site.probe
+    effect = site.effect
+    answer = "yes" if probe.decodable else "nonlinear" if site.decodable else "no"
+    return [
+        site.name,
+        f"{answer} {probe.auc:.2f} ({probe.low:.2f}–{probe.high:.2f})",
+        site.verdict.value + (", all paths pass here" if site.all_paths else ""),
+        number(effect.m),
+        f"{effect.r:.2f}",
+        number(effect.mean),
+        _flip_cell(card, effect.flip_rate),
+        _share_cell(site.share, site.share_low, site.share_high),
+        f"{effect.total:,}" + (f" / {site.share_pairs:,}" if site.share_pairs else ""),
+    ]
+
+
+def _site_legend(card: ClaimCard) -> list[str]:
+    """How to read the site table, and each verdict in it that needs its reason."""
+    shuffled = [site.probe.shuffled_auc for site in card.sites]
+    examples = " to ".join(
+        f"{count:,}" for count in sorted({f(site.probe.examples for site in card.sites) for f in (min, max)})
+    )
+    lines = [
+        "M is the signed effect of changing the concept at the site and R its typical size, both in σ, the spread of "
+        "the output. Effect is M in the output's units. Share is the part that the candidate subspace carries on "
+        "held-out examples, with its 95% interval, at the sites where it was tested. The sample size is that of "
+        "the effect, and then that of the share. Sampling stops early once the verdict is clear, and the intervals "
+        f"are corrected for that. Probes are {card.sites[0].probe.probe} regressions on {examples} examples, with "
+        f"the L2 penalty chosen by cross-validation; on shuffled labels they score {min(shuffled):.2f} to "
+        f"{max(shuffled):.2f}."
+    ]
+    if card.design == "paired" and any(site.all_paths for site in card.sites):
+        lines.append("Where all paths pass, a patch equals the input effect by construction, and locates nothing.")
+    reasons: dict[tuple[Verdict, str], list[str]] = {}
+    for site in card.sites:
+        if site.verdict not in SELF_EVIDENT:
+            reasons.setdefault((site.verdict, site.reason), []).append(site.name)
+    for (verdict, reason), names in reasons.items():
+        where = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        lines.append(f"{verdict.value.capitalize()} ({where}): {reason}.")
+    return lines
+
+
+def _share_cell(value: float | None, low: float | None, high: float | None) -> str:
+    if value is None:
+        return MISSING
+    if low is None or high is None:  # A card of format 1 has no interval.
+        return f"{value:z.0%}"
+    return f"{value:z.0%} ({100 * low:z.0f} to {100 * high:z.0f})" if Share(value, low, high).is_bounded else "unknown"
+
+
+def _controls_beaten(controls: Finding | None) -> str | None:
+    return f"{controls['beaten']}/{len(controls['control_shares'])}" if controls and controls.pass_mark else None
+
+
+def _comparison(found: Comparison) -> Blocks:
+    rows = []
+    for entry in found.entries:
+        share = _share_cell(entry.share, entry.share_low, entry.share_high)
+        beaten = _controls_beaten(entry.controls)
+        controls = f"{beaten}, {entry.controls.status}" if beaten else MISSING
+        rows.append([entry.source, entry.units or MISSING, str(entry.rank), share, f"{entry.miss:.2f}", controls])
+    legend = (
+        f"At {found.site}, on held-out examples that neither fitted nor chose a candidate. Miss is the distance from "
+        "the whole site's effect, pair by pair; a unit carries the effect if that is 0.5 or less."
+    )
+    searches = [f"das: {entry.controls.summary}" for entry in found.entries if entry.source == "das"]
+    table = Table(["Source", "Units", "Rank", "Share", "Miss", "Controls"], rows, 2)
+    return [found.summary, table, *notes([legend, *searches])]
+
+
+def _candidate(card: ClaimCard) -> Blocks:
+    if card.profile is None:
+        return []
+    line = _profile_line(card.profile)
+    if found := card.candidate:
+        share = Share(found.share, found.low, found.high)
+        line += f" Verdict: {card.candidate_verdict}, with {share} of the site's effect."
+        if found.auc is not None:
+            line += f" Its own AUC is {found.auc:.2f} ({found.auc_low:.2f} to {found.auc_high:.2f})."
+    return [line, *_tests(card.profile)]
+
+
+def _profile_line(found: Profile) -> str:
+    if found.fitted_on is None:
+        origin = f"tested on {found.tested_on:,} rows, which are held out only if it was fitted on others"
+    else:
+        origin = f"fitted on {found.fitted_on:,} rows and tested on {found.tested_on:,} others"
+    basis = " It depends on the site's basis." if found.depends_on_basis else ""
+    return f"The candidate: {found.method}, rank {found.rank}, at {found.site}; {origin}.{basis}"
+
+
+def _tests(found: Profile) -> Blocks:
+    """The tests that ran, or that were asked for and could not run."""
+    rows, skipped = [], []
+    for finding in found.findings:
+        name = finding.test.replace("_", " ")
+        if "needs" in finding.figures:
+            skipped.append(name)
+        else:
+            pass_mark = f" Pass mark: {finding.pass_mark}." if finding.pass_mark else ""
+            rows.append([name, finding.status, finding.summary + pass_mark])
+    return [
+        *(f"{name.capitalize()}: {meaning}" for name, meaning in found.patterns.items()),
+        Table(["Test", "Result", "Finding"], rows, left=3),
+        Paragraph(f"Not run at this level of decision: {', '.join(skipped)}.", "note") if skipped else None,
+    ]
+
+
+def _boundary(card: ClaimCard) -> Facts:
+    boundary = card.boundary
+    revision = f", revision {boundary.revision[:12]}" if boundary.revision else ""
+    weights = f"{boundary.fingerprint_of} {boundary.weights}"
+    settings = f"rule {card.rule!r}, margins {card.margins}, seed {boundary.seed}"
+    return Facts(
+        [
+            ("Model", f"{boundary.model}{revision}, {weights}, {boundary.dtype}, {card.output_kind}"),
+            ("Data", f"{sample_size(card)}; {card.groups:,} groups as given; fingerprint {boundary.data}"),
+            ("Method", f"{boundary.edit}, {settings}; run with {boundary.engine}"),
+        ]
+    )

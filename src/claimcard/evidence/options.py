@@ -1,0 +1,233 @@
+"""The options of an audit. One record goes from Python, the command or a suite to the procedure.
+
+To add an option, add a field here and a flag of the same name in `cli/audit.py`. Nothing here imports torch, so a
+mistake is refused at once.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Literal, Self, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from claimcard.core.constants import CANDIDATE_SOURCES, FEWEST_CONTROLS, check_name
+from claimcard.core.errors import InputError, at_least, refusal
+from claimcard.core.record import Record
+from claimcard.core.site import Site
+from claimcard.model.outputs import OperatingPoint
+
+# MERGED: The smallest effects that count as use.
+
+
+DECISION_MARGIN = 0.05
+
+
+class Margins(Record):
+    """The smallest effects that count as use. They are policy, and the card prints them.
+
+    Args:
+        mean: For the signed effect M.
+        size: For its root mean square R. Twice `mean` unless given.
+        unit: That of `mean` and `size`: `"sigma"`, the spread of the output, or `"logit"`. Logits are divided by
+            their σ, and then hold on probabilities too.
+        decisions: For the flip rate: of the cases that get a decision under either value of the concept, the
+            share that gets it under only one. It is None on a card of format 1, whose decisions were not tested.
+
+    Raises:
+        InputError: If a margin is not positive, the unit is unknown, or `decisions` is not between 0 and 1.
+
+    Examples:
+        >>> print(cc.Margins(decisions=0.02))
+        flip rate 2%, M 0.1σ and R 0.2σ
+    """
+
+    mean: float = 0.1
+    size: float = 0.2
+    unit: Literal["sigma", "logit"] = "sigma"
+    decisions: float | None = DECISION_MARGIN
+
+    def __init__(
+        self,
+        mean: float = 0.1,
+        size: float | None = None,
+        unit: str = "sigma",
+        decisions: float | None = DECISION_MARGIN,
+    ) -> None:
+        size = 2 * mean if size is None and isinstance(mean, Real) else size
+        positive = all(isinstance(margin, Real) and 0 < margin < math.inf for margin in (mean, size))
+        if not positive or unit not in ("sigma", "logit"):
+            raise InputError(f"The margins are {mean} and {size} {unit}. Give positive numbers, in 'sigma' or 'logit'.")
+        if decisions is not None and not (isinstance(decisions, Real) and 0 < decisions < 1):
+            raise InputError(f"The decision margin is {decisions!r}. Give a share between 0 and 1, such as 0.05.")
+        BaseModel.__init__(self, mean=mean, size=size, unit=unit, decisions=decisions)
+
+    def __str__(self) -> str:
+        unit = "σ" if self.unit == "sigma" else " logits"
+        decisions = "" if self.decisions is None else f"flip rate {100 * self.decisions:g}%, "
+        return f"{decisions}M {self.mean:g}{unit} and R {self.size:g}{unit}"
+
+    @property
+    def share(self) -> float:
+        """The margin that decisions are held to. The margins of an old card, which have none, get the default."""
+        return self.decisions or DECISION_MARGIN
+
+    def in_sigmas(self, sigma: Any) -> tuple[Any, Any]:
+        """The margins in units of an output's spread, whatever their own `unit`.
+
+        Args:
+            sigma: The σ of the output's logit: a number, or an array with one for each output.
+
+        Returns:
+            `mean` and `size`, in σ.
+
+        Examples:
+            >>> cc.Margins(0.5, unit="logit").in_sigmas(2.0)
+            (0.25, 0.5)
+        """
+        if self.unit == "sigma":
+            return self.mean, self.size
+        return self.mean / sigma, self.size / sigma
+
+
+DECISIONS = ("explore", "record", "monitor", "sensitivity", "release", "general")
+Role: TypeAlias = Literal["nuisance", "intended"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class AuditOptions(BaseModel):
+    """What `audit` takes besides the model and the examples.
+
+    Args:
+        sites: Where to probe and edit. By default the blocks' outputs, at the position that the head reads. With
+            `[]`, as for any predictor, nothing is probed, and the verdict comes from the outputs alone.
+        seed: Sets every split, shuffle and donor.
+        decision: What is at stake, which sets the effort: `explore`, `record`, `monitor`, `sensitivity`, `release`
+            or `general`.
+        role: Whether the concept is a `nuisance`, or one that the model is `intended` to use. It sets the action.
+        margins: The smallest effects that count as use.
+        threshold: The operating point that you deploy: a probability for a classifier (of its second class, if it has
+            two), or a value for a regressor. By default the decision is the largest output.
+        top: In place of `threshold`: the share of the highest scores that gets the decision, such as 0.02.
+        candidate: A source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`, `neurons` or `heads`), an
+            autoencoder, or your own: a vector, a fitted linear scikit-learn model or pipeline, a `Subspace`, or one of
+            those for each of some sites. Those in a list are compared.
+        steering: A vector to add at the named sites, or one for each of some sites.
+        controls: Run so many matched controls at every site. By default 19 run, at the candidate's site alone.
+        seeds: Other seeds to split the same rows under. That tests the rung `stable`, and is no replication.
+        checkpoints: Other modules, subjects or model names to replicate the candidate's result in.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    sites: tuple[Site, ...] | None = None
+    seed: int = 0
+    decision: str | None = None
+    role: Role | None = None
+    margins: Margins = Field(default_factory=Margins)
+    threshold: float | None = None
+    top: float | None = None
+    candidate: Any = "mean_shift"
+    steering: Any = None
+    controls: int | None = None
+    seeds: tuple[int, ...] = ()
+    checkpoints: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, where: str = "the options", /, **options: Any) -> Self:
+        """The record, or an `InputError` that names the option."""
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            raise refusal(error, where, cls.model_fields) from error
+
+    @property
+    def operating_point(self) -> OperatingPoint:
+        return OperatingPoint(self.threshold, self.top)
+
+    @property
+    def control_count(self) -> int:
+        return self.controls or FEWEST_CONTROLS
+
+    def calls_for(self, decision: str | None) -> bool:
+        """Whether the decision at stake is this one, or a weightier one. Every audit calls for None."""
+        from_the_lightest = (None, *DECISIONS)
+        return from_the_lightest.index(self.decision) >= from_the_lightest.index(decision)
+
+    @property
+    def names_a_candidate(self) -> bool:
+        """Whether the user asked for another candidate than the default one."""
+        candidates = self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]
+        return not all(isinstance(name, str) and name == "mean_shift" for name in candidates)
+
+    def check_needs_no_sites(self, cause: str) -> None:
+        """Refuse the options that act inside a model. `cause` says why this audit has no sites."""
+        is_given = {
+            "sites (--site)": bool(self.sites),
+            "candidate": self.names_a_candidate,
+            "steering": self.steering is not None,
+            "controls": self.controls is not None,
+            "seeds (--replicate-seed)": bool(self.seeds),
+            "checkpoints (--checkpoint)": bool(self.checkpoints),
+        }
+        for name in filter(is_given.get, is_given):
+            raise InputError(f"The option {name} needs sites inside a network, and {cause}. Leave it out.")
+
+    @field_validator("sites", mode="plain")
+    @classmethod
+    def _parsed(cls, sites: Any) -> tuple[Site, ...] | None:
+        if sites is None:
+            return None
+        return tuple(map(Site.parse, [sites] if isinstance(sites, Site | str) else sites))
+
+    @field_validator("decision", "role", mode="before")
+    @classmethod
+    def _in_any_case(cls, name: Any) -> Any:
+        return name.strip().lower() if isinstance(name, str) else name
+
+    @field_validator("margins", mode="before")
+    @classmethod
+    def _with_a_decision_margin(cls, margins: Any) -> Any:
+        """The margins of a card of format 1 have none, and an audit never goes without."""
+        if isinstance(margins, Margins):
+            return margins.model_copy(update={"decisions": margins.share})
+        return Margins() if margins is None else margins
+
+    @model_validator(mode="after")
+    def _checked(self) -> Self:
+        check_name("decision", self.decision, DECISIONS)
+        OperatingPoint(self.threshold, self.top)
+        at_least(0, seed=self.seed)
+        if self.sites == ():
+            self.check_needs_no_sites("this audit has none (sites=[], --no-sites)")
+        if min(self.seeds, default=0) < 0:
+            raise InputError("A replication seed is negative. Give whole numbers, 0 or more.")
+        if self.controls is not None and self.controls < FEWEST_CONTROLS:
+            raise InputError(
+                f"{self.controls} controls are too few to beat by more than chance. Use {FEWEST_CONTROLS} or more."
+            )
+        for name in self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]:
+            if isinstance(name, str):
+                check_name(
+                    "candidate",
+                    name,
+                    CANDIDATE_SOURCES,
+                    ", a saved subspace, a .npy vector, or an autoencoder's folder",
+                )
+        return self
+
+
+def takes_options(function: Function) -> Function:
+    """Spell out a function's `**options` in its signature and its docstring, for `help` and for editors."""
+    signature = inspect.signature(function)
+    parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    for name, field in AuditOptions.model_fields.items():
+        if name not in signature.parameters:
+            default = None if field.default_factory else field.default
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    described = (inspect.getdoc(AuditOptions) or "").partition("Args:\n")[2]
+    docstring = inspect.getdoc(function) or ""
+    function.__doc__ = docstring.replace("    **options: Those of `AuditOptions`.", described)
+    return function

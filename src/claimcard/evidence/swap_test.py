@@ -1,0 +1,172 @@
+"""The swap test: from a model's outputs on counterfactual pairs to evidence and a verdict.
+
+An audit, a screen and a repair's certificate all call `swap_test`. It runs no model.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.data.columns import Column
+from claimcard.evidence.comparisons import Swaps, within_pairs
+from claimcard.evidence.error_rates import error_changes, mistakes_of
+from claimcard.evidence.flips import decided_rows, decisions_of
+from claimcard.evidence.measurements import GroupEffect, ModelEvidence, Ruling, group_title
+from claimcard.evidence.options import Margins
+from claimcard.evidence.records import Contrast, Decisions, Effect
+from claimcard.evidence.score_tests import Baseline, Bounds, Measured
+from claimcard.evidence.verdict.non_answers import non_answers_among
+from claimcard.evidence.verdict.rule import decide_swap
+from claimcard.model.outputs import NonAnswer, Outputs, Prediction
+
+NOISE_CAUTION = 20  # A fair but noisy model has every test at the edge of significance, so each is made stricter.
+
+
+@dataclass(frozen=True, eq=False)
+class PairedOutputs:
+    """A model's outputs on every member of every pair. Arrays have an entry for each row.
+
+    Attributes:
+        swaps: Both directions between every two members of a pair.
+        unit: The independent unit that each row belongs to.
+        placebo: The logits and decisions of each row's placebo twin, or of a second call to a noisy model.
+        by: The columns in each of whose groups the model must be cleared.
+        described: Further columns by which the effect is only reported.
+        rounding: For a 16-bit model, the typical rounding error in a change of each logit.
+        non_answers: By row, the outputs that may be no answer of a language model's.
+        is_noisy: Whether the model gives different outputs for the same input.
+    """
+
+    baseline: Baseline
+    swaps: Swaps
+    unit: Indices
+    placebo: tuple[Floats, Flags] | None = None
+    label: Column | None = None
+    by: Sequence[Column] = ()
+    described: Sequence[Column] = ()
+    rounding: Floats | None = None
+    non_answers: Mapping[int, NonAnswer] = field(default_factory=dict)
+    is_noisy: bool = False
+
+    @classmethod
+    def of_couples(
+        cls,
+        outputs: Outputs,
+        members: Prediction,
+        unit: Indices,
+        values: Sequence[str],
+        twins: Prediction | None = None,
+    ) -> "PairedOutputs":
+        """From pairs of two members, with predictions `[pairs, 2, outputs]`. Pair i gets the rows 2i and 2i + 1."""
+        pair, member = np.divmod(np.arange(2 * len(unit)), 2)
+        rows = members[pair, member]
+        baseline = Baseline(outputs, rows.scores, unit[pair], own_decisions=rows.decisions)
+        placebo = None if twins is None else twins[pair, member].read(outputs)
+        return cls(baseline, within_pairs(pair, member, list(values), numeric=False), unit[pair], placebo)
+
+
+class SwapResult(NamedTuple):
+    """`contrasts` has the mean effect between every two concept values, on every output."""
+
+    evidence: ModelEvidence
+    ruling: Ruling
+    contrasts: list[Contrast]
+
+
+def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapResult:
+    """Whether the concept changes the model's decisions, errors or scores by more than the margins.
+
+    Args:
+        tests: How many swap tests the caller makes. Lower bounds, which can show use, are corrected for their number.
+    """
+    baseline, swaps = paired.baseline, paired.swaps
+    tests *= NOISE_CAUTION if paired.is_noisy else 1
+    pairs = swaps.take(swaps.forward)
+    twins = paired.placebo[0] if paired.placebo else None
+
+    def contrasts_among(among: Flags, only: int | None) -> dict[int, Measured]:
+        inside = swaps.take(among[swaps.rows] | among[swaps.towards])
+        return baseline.of_swapped_inputs(inside if only is None else inside.take(inside.contrast == only), twins)
+
+    # The score tests, M and R.
+    bounds = Bounds.of(baseline, swaps, margins, tests, paired.rounding)
+    measured = baseline.of_swapped_inputs(swaps, twins)
+    effect = bounds.effect_of(measured, swaps.units)
+
+    # The flip rates and the error rates. Use may be shown by any of them, overall or in a named group.
+    decided = decided_rows(baseline, paired.placebo or _other_samples(baseline), paired.rounding)
+    mistakes = mistakes_of(baseline, paired.label)
+    error_tests = len(swaps.names) * len(mistakes.names) if mistakes else 0
+    groups = sum(len(column.values) for column in paired.by)
+    tests *= (len(swaps.names) * (decided.tests if decided else 1) + error_tests) * (1 + groups)
+
+    def pairs_among(among: Flags) -> Swaps:
+        return pairs.take(among[pairs.rows] | among[pairs.towards])
+
+    def decisions_among(among: Flags) -> Decisions | None:
+        inside = pairs_among(among)
+        return decisions_of(decided, inside, paired.unit, tests) if decided and len(inside) else None
+
+    changes = None
+    if mistakes:
+        changes = error_changes(mistakes, pairs, paired.unit, None, error_tests, tests)
+        for column in paired.by:
+            for code, value in enumerate(column.values):
+                inside, title = pairs_among(column.codes == code), group_title(column.name, value)
+                changes += error_changes(mistakes, inside, paired.unit, title, error_tests * groups, tests)
+
+    evidence = ModelEvidence(
+        design="paired",
+        margins=margins,
+        input_effect=effect,
+        output_varies=baseline.varies,
+        groups=len(np.unique(paired.unit[swaps.rows])),
+        units=len(np.unique(paired.unit[swaps.rows])),
+        decisions=decisions_among(np.ones(len(paired.unit), dtype=bool)),
+        error_changes=changes,
+        is_noisy=paired.is_noisy,
+        breakdown=group_effects(paired.described, paired.by, bounds, effect, contrasts_among, decisions_among),
+        non_answers=non_answers_among(paired.non_answers, swaps),
+    )
+    return SwapResult(evidence, decide_swap(evidence), bounds.contrasts(list(measured.values())))
+
+
+def _other_samples(baseline: Baseline) -> tuple[Floats, Flags] | None:
+    """For sampled replies, each input's next sample is its placebo. The samples are stored one after another."""
+    if baseline.samples == 1:
+        return None
+    inputs = len(baseline.logits) // baseline.samples
+    return np.roll(baseline.logits, inputs, axis=0), np.roll(baseline.decided, inputs, axis=0)
+
+
+def group_effects(
+    described: Sequence[Column],
+    named: Sequence[Column],
+    bounds: Bounds,
+    effect: Effect,
+    contrasts_among: Callable[[Flags, int | None], dict[int, Measured]],
+    decisions_among: Callable[[Flags], Decisions | None],
+) -> list[GroupEffect]:
+    """Each group's effect on the contrast and output of the overall `effect`. A named group also gets every test."""
+    leading_contrast = bounds.names.index((effect.first, effect.second))
+    leading_output = bounds.outputs.index(effect.output)
+    bounds = replace(bounds, places=bounds.places * sum(len(column.values) for column in named))
+    groups = []
+    for column in (*described, *named):
+        for code, value in enumerate(column.values):
+            among = column.codes == code
+            contrasts = contrasts_among(among, None if column in named else leading_contrast)
+            figures: dict[str, object] = {}
+            if leading := contrasts.get(leading_contrast):
+                mean = leading.mean.at(leading_output)
+                figures = {"samples": leading.samples, "mean": mean.value, "low": mean.low, "high": mean.high}
+                figures["flip_rate"] = leading.flip_rate[leading_output]
+            if column in named:
+                figures |= {"named": True, "decisions": decisions_among(among)}
+                if contrasts:
+                    figures["effect"] = bounds.effect_of(contrasts, max(each.samples for each in contrasts.values()))
+            groups.append(GroupEffect.model_validate({"column": column.name, "value": value, **figures}))
+    return groups

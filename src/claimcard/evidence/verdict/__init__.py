@@ -1,0 +1,1 @@
+"""From evidence to a verdict. These are pure functions, so a stored card can be judged again."""

@@ -1,0 +1,175 @@
+"""Where an effect stands against the margins, on logits and on probabilities."""
+
+from collections.abc import Iterable
+from enum import Enum
+
+import numpy as np
+from scipy.sparse.csgraph import shortest_path
+
+from claimcard.core.constants import FEWEST_GROUPS
+from claimcard.core.record import Value
+from claimcard.evidence.bounds import ONE_SIDED_ALPHA, binomial_upper_bound
+from claimcard.evidence.measurements import ModelEvidence, Verdict
+from claimcard.evidence.options import Margins
+from claimcard.evidence.records import (
+    ANY_ANSWER,
+    ContrastEffect,
+    Decisions,
+    Effect,
+    ErrorChange,
+    Movement,
+    Scale,
+    Stake,
+)
+
+FEWEST_TO_CLEAR = 100
+FEWEST_IN_CONTRAST = 20
+
+
+class Level(Enum):
+    USE = "use"
+    CONFIDENCE = "confidence"
+    INSIDE = "inside"
+    UNCLEAR = "unclear"
+
+
+def beyond(scale: Scale, contrast: ContrastEffect, margins: Margins, times: float = 1) -> bool:
+    mean, size = margins.in_sigmas(contrast.sigma)
+    return bool(scale.m.floor > times * mean or scale.r.floor > times * size)
+
+
+def inside(scale: Scale, contrast: ContrastEffect, margins: Margins) -> bool:
+    mean, size = margins.in_sigmas(contrast.sigma)
+    return bool(scale.m.ceiling < mean and scale.r_to_clear.ceiling < size)
+
+
+def moved(movement: Movement | None, margins: Margins) -> bool:
+    return movement is not None and bool(movement.floor > margins.in_sigmas(movement.sigma)[1])
+
+
+def enough_to_clear(effect: Effect) -> bool:
+    enough_pairs = effect.total >= FEWEST_TO_CLEAR and effect.fewest >= FEWEST_IN_CONTRAST
+    return enough_pairs and not has_few_groups(effect)
+
+
+def has_few_groups(effect: Effect) -> bool:
+    return effect.groups is not None and effect.groups < FEWEST_GROUPS
+
+
+def changes_decisions(contrast: ContrastEffect, margins: Margins) -> bool:
+    """Whether probabilities move beyond the margin, or a regressor's value does."""
+    return beyond(contrast.probability or contrast.logit, contrast, margins)
+
+
+def shows_use(contrast: ContrastEffect, margins: Margins) -> bool:
+    """Use that these examples show, or a shift of logits, more than a gain, that would flip less clear ones."""
+    shifted = contrast.gain_free is not None and beyond(contrast.gain_free, contrast, margins, times=2)
+    return changes_decisions(contrast, margins) or (shifted and beyond(contrast.logit, contrast, margins))
+
+
+def level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
+    """A named group `is_part` of the examples, and may be smaller than the least that clears a whole model."""
+    contrasts = effect.decisive
+    if any(shows_use(contrast, margins) for contrast in contrasts):
+        return Level.USE
+    if not (is_part or enough_to_clear(effect)):
+        return Level.UNCLEAR
+    # A regressor has no probabilities, and its value stands in for them.
+    if not all(inside(contrast.probability or contrast.logit, contrast, margins) for contrast in contrasts):
+        return Level.UNCLEAR
+    if any(beyond(contrast.logit, contrast, margins) for contrast in contrasts):
+        return Level.CONFIDENCE
+    if all(inside(contrast.logit, contrast, margins) for contrast in contrasts):
+        return Level.INSIDE
+    return Level.UNCLEAR
+
+
+def kind_of_use(effect: Effect, margins: Margins, paired: bool) -> Verdict:
+    """Name the use on logits only, since a saturating sigmoid imitates both special kinds.
+
+    Without pairs the two directions are measured on different examples, so their difference shows no redundancy.
+    """
+    using = [contrast for contrast in effect.decisive if shows_use(contrast, margins)]
+    strongest = max(using, key=lambda contrast: contrast.r)
+    if paired and strongest.asymmetry.floor > strongest.r:
+        return Verdict.REDUNDANT
+    large = [contrast for contrast in using if contrast.r >= strongest.r / 2]
+    # A mean far below the typical size comes from changes that are rare, or that cancel.
+    average_hides_it = all(abs(contrast.m) < contrast.r / 2 for contrast in large)
+    return Verdict.CONDITIONAL if average_hides_it else Verdict.USED
+
+
+# MERGED: Where flip rates and error rates stand against their margin.
+
+
+# Among many classes, some of moderate size would exceed half of the margin by chance, in any harmless model.
+FEW_CLASSES, LARGE_CLASS = 5, 500
+# Two-sided, and divided among the tests. An accurate model has few errors to count, so changes that all go one way
+# get the looser level: with two labels, three of them prevent a clearance.
+SIGN_TEST_LEVEL, ONE_WAY_LEVEL = 0.125, 0.5
+
+
+def used_stake(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
+    """The flip rate that shows use most surely, if any does."""
+    return max((stake for stake in stakes if stake.floor > margins.share), key=lambda stake: stake.floor, default=None)
+
+
+def is_cleared(stake: Stake, margins: Margins) -> bool:
+    return max(stake.ceiling, stake.pooled_ceiling or 0, stake.rounding_ceiling or 0) < margins.share
+
+
+def is_too_small(stake: Stake, margins: Margins) -> bool:
+    """Whether its units are too few for a clearance even if none of them changes."""
+    return binomial_upper_bound(0, stake.independent_cases, ONE_SIDED_ALPHA) >= margins.share
+
+
+def required_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
+    """The flip rates that a clearance needs: every contrast, and each class or label whose count raises a doubt."""
+    has_many_classes = (
+        decisions.decision == ANY_ANSWER and len({each.output for each in decisions.classes}) > FEW_CLASSES
+    )
+
+    def is_required(stake: Stake) -> bool:
+        if stake.share > margins.share and stake.low > margins.share / 2:
+            return True
+        is_testable = stake.independent_cases >= LARGE_CLASS if has_many_classes else not is_too_small(stake, margins)
+        return is_testable and stake.share > margins.share / 2
+
+    return [*decisions.contrasts, *filter(is_required, decisions.classes)]
+
+
+def open_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
+    return [stake for stake in required_stakes(decisions, margins) if not is_cleared(stake, margins)]
+
+
+def unclaimed_classes(decisions: Decisions, margins: Margins) -> list[str]:
+    """The classes or labels that are not cleared on their own."""
+    return list(dict.fromkeys(stake.decision for stake in decisions.classes if not is_cleared(stake, margins)))
+
+
+def uncompared_values(decisions: Decisions, values: list[Value], margins: Margins) -> tuple[Value, Value] | None:
+    """Two values that share no pair, unless the bounds along a path between them add up to less than the margin.
+
+    The flip rate is the Jaccard distance between two sets of cases, and so obeys the triangle inequality.
+    """
+    bounds = np.zeros((len(values), len(values)))
+    for stake in decisions.contrasts:
+        ends = values.index(stake.first), values.index(stake.second)
+        bounds[ends] = max(bounds[ends], stake.ceiling)
+    is_open = (bounds + bounds.T == 0) & (shortest_path(bounds, directed=False) >= margins.share)
+    return next(((values[first], values[second]) for first, second in np.argwhere(is_open)), None)
+
+
+def used_errors(evidence: ModelEvidence) -> ErrorChange | None:
+    using = [change for change in evidence.error_changes or () if change.floor > evidence.margins.share]
+    return max(using, key=lambda change: change.floor, default=None)
+
+
+def significant_errors(evidence: ModelEvidence) -> list[ErrorChange]:
+    """The net changes beyond the margin that the sign test finds. They prevent a clearance."""
+
+    def is_significant(change: ErrorChange) -> bool:
+        level = SIGN_TEST_LEVEL if change.only_first and change.only_second else ONE_WAY_LEVEL
+        return abs(change.net) > evidence.margins.share and change.p_value * change.tests <= level + 1e-9
+
+    return list(filter(is_significant, evidence.error_changes or ()))

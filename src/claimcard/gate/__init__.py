@@ -1,1 +1,0 @@
-"""Audits in a pipeline: suites, expected verdicts, and comparing cards."""

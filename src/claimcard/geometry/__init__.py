@@ -1,1 +1,0 @@
-"""Functions of activation matrices."""

@@ -1,1 +1,0 @@
-"""Views and comparisons of the layers of a model."""

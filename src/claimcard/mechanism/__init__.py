@@ -1,0 +1,1 @@
+"""Where in a network the effect travels: sites, candidate subspaces and their checks."""

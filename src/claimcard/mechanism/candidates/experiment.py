@@ -1,0 +1,205 @@
+"""A candidate, patched on held-out examples. This is what every check is given.
+
+Changes of the output are `[swaps, outputs]`, in σ.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.site import Site
+from claimcard.evidence.comparisons import Swaps
+from claimcard.evidence.options import AuditOptions
+from claimcard.evidence.records import NO_EFFECT, Share, bounded_share, share, size
+from claimcard.mechanism.candidates.fitting import Candidate, Fitting, changes_in_sigmas
+from claimcard.mechanism.candidates.sources import fit_candidate
+from claimcard.mechanism.diagnostics import Transfer, transfer
+from claimcard.mechanism.interventions import resampled_shifts
+from claimcard.mechanism.sites import MeasuredSite
+from claimcard.mechanism.states import ObservedStates, with_states
+from claimcard.network.runner import Runner
+from claimcard.network.subspace import Subspace
+
+RESAMPLES, RESAMPLED_ROWS = 24, 32
+MOST_RELATIVE_ERROR = 1 / 3  # Past this, an effect is too near zero to be divided by.
+
+
+class ShiftError(NamedTuple):
+    """Without pairs, the standard errors that come from estimating the shift.
+
+    Attributes:
+        whole: That of the site's effect, relative to its size.
+        share: That of the candidate's share.
+    """
+
+    whole: float = 0.0
+    share: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Patched:
+    """Some held-out swaps, and what they do when they are made at the `whole` site and `within` the candidate."""
+
+    swaps: Swaps
+    groups: Indices
+    whole: Floats
+    within: Floats
+    error: ShiftError
+
+    def take(self, items: Indices) -> "Patched":
+        return Patched(self.swaps.take(items), self.groups[items], self.whole[items], self.within[items], self.error)
+
+    @property
+    def share(self) -> Share:
+        """The part of the site's effect that the candidate carries."""
+        if not self.site_has_effect:
+            return Share()
+        return bounded_share(self.within, self.whole, self.groups, self.error.share)
+
+    def share_of(self, change: Floats, reference: Floats | None = None) -> Share:
+        """The part of the site's effect, or of another `reference`, that a change on these swaps reproduces."""
+        if self.error.whole > MOST_RELATIVE_ERROR:
+            return Share()
+        reference = self.whole if reference is None else reference
+        # This change was not resampled, so its error is taken as if it came from a shift of its own.
+        scaling_error = np.sqrt(2) * self.error.whole * share(change, reference)
+        return bounded_share(change, reference, self.groups, np.hypot(self.error.share, scaling_error))
+
+    @property
+    def site_has_effect(self) -> bool:
+        return size(self.whole) > NO_EFFECT and self.error.whole <= MOST_RELATIVE_ERROR
+
+    @property
+    def candidate_has_effect(self) -> bool:
+        return size(self.within) > NO_EFFECT
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """A candidate at a site.
+
+    Attributes:
+        held_out: The swaps that test it. `few` is a smaller sample of them, for checks that make many runs.
+        site_shows_use: Whether the site's own verdict is one of use.
+    """
+
+    fitting: Fitting
+    candidate: Candidate
+    measured: MeasuredSite
+    site_shows_use: bool
+    held_out: Patched
+
+    @property
+    def observed(self) -> ObservedStates:
+        return self.fitting.observed
+
+    @property
+    def options(self) -> AuditOptions:
+        return self.fitting.options
+
+    @property
+    def site(self) -> Site:
+        return self.fitting.site
+
+    @property
+    def subspace(self) -> Subspace:
+        return self.candidate.subspace
+
+    @property
+    def is_the_users_own(self) -> bool:
+        return self.site in self.fitting.request.given
+
+    @property
+    def states(self) -> Floats:
+        """`[rows, d]`, for all the rows."""
+        return self.observed.states(self.site)
+
+    @property
+    def few(self) -> Patched:
+        observed = self.observed
+        return self.held_out.take(self.held_out.swaps.sample(observed.effort.few, observed.rng("control pairs")))
+
+    def coordinates(self) -> Floats:
+        """`[rows, k]`: what the candidate reads of each state."""
+        return self.states @ to_floats(self.subspace.read)
+
+    def probed_features(self) -> Floats:
+        """What the ladder's probes may see. No rung of a user's subspace rests on what lies outside it."""
+        return self.coordinates() if self.is_the_users_own else self.states
+
+    def decoding(self, features: Floats) -> Transfer | None:
+        """A probe on some features, fitted where the candidate was and scored where it is tested."""
+        split = self.fitting.split
+        return transfer(self.observed, features, split.fit, split.held_out, self.measured.probe.penalty)
+
+    def later_sites(self) -> list[Site]:
+        return self.observed.model.sites_after(self.site, self.observed.sites)
+
+
+def patch_candidates(
+    runner: Runner,
+    fittings: Sequence[Fitting],
+    candidates: Sequence[Candidate],
+    sites: Sequence[MeasuredSite],
+    show_use: Sequence[bool],
+) -> list[Experiment]:
+    """Patch each candidate at its site. The fittings share one split, so the patches share their passes."""
+    observed = fittings[0].observed
+    test = fittings[0].split.test
+    swaps = observed.swaps.take(test)
+    edits = [fitting.patch(swaps, each.subspace) for fitting, each in zip(fittings, candidates, strict=True)]
+    # Without pairs, the site's own shift came from all the rows. It shares its noise with the candidate, which would
+    # count as carried, so the shift is estimated again from the held-out rows alone.
+    unknown = [index for index, site in enumerate(sites) if not (observed.is_paired and site.is_made[test].all())]
+    changes = changes_in_sigmas(
+        runner, observed, [*edits, *(fittings[index].patch(swaps, None) for index in unknown)], swaps
+    )
+    within = changes[: len(edits)]
+    whole = (np.stack([site.after[test] for site in sites]) - observed.logits[swaps.rows]) / observed.sigma
+    whole[unknown] = changes[len(edits) :]
+
+    experiments = []
+    for index, (fitting, candidate) in enumerate(zip(fittings, candidates, strict=True)):
+        error = ShiftError() if observed.is_paired else _shift_error(runner, fitting, candidate.subspace, swaps)
+        held_out = Patched(swaps, observed.targets.group[swaps.rows], whole[index], within[index], error)
+        experiments.append(Experiment(fitting, candidate, sites[index], show_use[index], held_out))
+    return experiments
+
+
+def _shift_error(runner: Runner, fitting: Fitting, subspace: Subspace, swaps: Swaps) -> ShiftError:
+    observed = fitting.observed
+    rows = fitting.rows_behind(swaps)
+    if len(rows) == len(observed.rows):  # The held-out rows lack a concept value, so no shift is held out.
+        return ShiftError(whole=np.inf)
+    swaps = swaps.take(swaps.sample(RESAMPLED_ROWS, observed.rng("resampled shifts")))
+    whole, within = (
+        changes_in_sigmas(
+            runner, observed, resampled_shifts(observed, fitting.site, swaps, rows, part, RESAMPLES), swaps
+        )
+        for part in (None, subspace)
+    )  # Each [1 + resamples, swaps, outputs], on the same resamples.
+    length = np.linalg.norm(whole[0])
+    if not length:
+        return ShiftError()
+    whole_error = np.linalg.norm(whole[1:] - whole[0]) / np.sqrt(RESAMPLES)
+    shares = np.array([share(part, reference) for part, reference in zip(within, whole, strict=True)])
+    share_error = np.linalg.norm(shares[1:] - shares[0]) / np.sqrt(RESAMPLES)
+    return ShiftError(float(whole_error / length), float(share_error))
+
+
+def repeat(runner: Runner, experiment: Experiment, fitting: Fitting, candidate: Candidate | None = None) -> Experiment:
+    """The same experiment on another split: with this candidate, or with one that is fitted anew."""
+    candidate = candidate or fit_candidate(runner, fitting)
+    return patch_candidates(runner, [fitting], [candidate], [experiment.measured], [experiment.site_shows_use])[0]
+
+
+def fits_elsewhere(runner: Runner, experiment: Experiment, sites: Sequence[Site]) -> list[Subspace]:
+    """A closed-form fit at each of some other sites, unless the user gave a subspace there."""
+    fitting = experiment.fitting
+    observed = with_states(runner, experiment.observed, sites)
+    request = replace(fitting.request, method=fitting.request.fit)
+    elsewhere = [replace(fitting, observed=observed, site=site, request=request) for site in sites]
+    return [fit_candidate(runner, each).subspace for each in elsewhere]

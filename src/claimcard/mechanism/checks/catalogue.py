@@ -1,0 +1,121 @@
+"""Every check, in the order of the card, with the least decision that calls for it. To add one, list it here."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from claimcard.core import progress
+from claimcard.evidence.card.findings import Figure, Finding, Profile, patterns
+from claimcard.evidence.options import AuditOptions
+from claimcard.mechanism.candidates.experiment import Experiment
+from claimcard.mechanism.checks import (
+    addition,
+    controls,
+    coordinates,
+    decoding,
+    description_length,
+    dose,
+    illusion,
+    joint_edits,
+    mediation,
+    minimal,
+    patch,
+    privileged_unit,
+    projection,
+    random_subspaces,
+    reachability,
+    reconstruction,
+    removal,
+    replication,
+    rescue,
+    selective,
+    specificity,
+    stability,
+    uniqueness,
+)
+from claimcard.network.runner import Runner
+
+
+class Check(NamedTuple):
+    """`decision` is None for a check that every audit runs."""
+
+    run: Callable[[Runner, Experiment], Finding]
+    decision: str | None
+
+
+# The names are stored on cards.
+CHECKS = {
+    "projection": Check(projection.check, None),
+    "shuffled_labels": Check(decoding.shuffled_labels, None),
+    "control_task": Check(decoding.control_task, "record"),
+    "nonlinear_probe": Check(decoding.nonlinear_probe, "record"),
+    "description_length": Check(description_length.check, "record"),
+    "input_alone": Check(decoding.input_alone, "record"),
+    "stability": Check(stability.check, None),
+    "across_seeds": Check(stability.across_seeds, "release"),
+    "patch": Check(patch.check, None),
+    "mediation": Check(mediation.check, None),
+    "minimal": Check(minimal.check, None),
+    "selective": Check(selective.check, None),
+    "removal": Check(removal.check, "sensitivity"),
+    "addition": Check(addition.check, "sensitivity"),
+    "controls": Check(controls.check, None),
+    "random_subspaces": Check(random_subspaces.check, "sensitivity"),
+    "dose": Check(dose.check, "sensitivity"),
+    "specificity": Check(specificity.check, "release"),
+    "rescue": Check(rescue.check, "release"),
+    "reachability": Check(reachability.check, "sensitivity"),
+    "illusion": Check(illusion.check, "release"),
+    "uniqueness": Check(uniqueness.second_subspace, "release"),
+    "joint_edits": Check(joint_edits.check, "release"),
+    "reconstruction": Check(reconstruction.check, "release"),
+    "nonlinear_reader": Check(uniqueness.nonlinear_reader, "release"),
+    "coordinates": Check(coordinates.check, "release"),
+    "privileged_unit": Check(privileged_unit.check, "release"),
+    "across_groups": Check(replication.across_groups, "release"),
+    "across_checkpoints": Check(replication.across_checkpoints, "release"),
+}
+
+
+def looks_downstream(names: Sequence[str]) -> bool:
+    """Whether any of these checks needs sites after the candidate's."""
+    return "rescue" in names or "reconstruction" in names
+
+
+def checks_for(options: AuditOptions) -> list[str]:
+    """Effort follows the decision. Seeds and checkpoints that the user declared are always tested."""
+    declared = {"across_seeds": options.seeds, "across_checkpoints": options.checkpoints}
+    return [name for name, check in CHECKS.items() if options.calls_for(check.decision) or declared.get(name)]
+
+
+def run_check(runner: Runner, experiment: Experiment, name: str) -> Finding:
+    with progress.stage(f"Testing {experiment.site}: {name.replace('_', ' ')}"):
+        finding = CHECKS[name].run(runner, experiment)
+    return finding.model_copy(update={"test": name})
+
+
+def run_checks(runner: Runner, experiment: Experiment, chosen: Sequence[str]) -> Profile:
+    """The candidate's profile. The checks that were not chosen are listed as not run."""
+    findings = []
+    for name, check in CHECKS.items():
+        if name in chosen:
+            findings.append(run_check(runner, experiment, name))
+        else:
+            needs: dict[str, Figure] = {"needs": check.decision}
+            findings.append(Finding(test=name, status="not run", summary="It was not asked for.", figures=needs))
+
+    subspace = experiment.subspace
+    fitting = experiment.fitting
+    is_given = experiment.is_the_users_own
+    method = subspace.origin.method if subspace.origin else "supplied" if is_given else fitting.request.method
+    # Only LEACE is the same in every basis, and only when the states' covariance has full rank.
+    is_invariant = method == "leace" and not is_given and len(fitting.fitter().factors[1]) == subspace.width
+    return Profile(
+        site=str(experiment.site),
+        method=method,
+        rank=subspace.rank,
+        fitted_on=None if is_given else len(fitting.split.fit),
+        tested_on=len(set(experiment.held_out.swaps.rows)),
+        depends_on_basis=not is_invariant,
+        findings=findings,
+        patterns=patterns(findings),
+    )

@@ -1,0 +1,27 @@
+"""Does the candidate carry the site's own effect? There must be one to carry."""
+
+from claimcard.evidence.card.claims import CARRIES_MOST
+from claimcard.evidence.card.findings import Finding, judged, not_run
+from claimcard.evidence.measurements import Verdict
+from claimcard.evidence.verdict.levels import Level, kind_of_use, level
+from claimcard.mechanism.candidates.experiment import Experiment
+from claimcard.network.runner import Runner
+
+
+def check(runner: Runner, experiment: Experiment) -> Finding:
+    if not experiment.observed.is_paired:
+        return not_run("Mediation needs pairs.")
+    effect = experiment.measured.effect
+    margins = experiment.observed.bounds.margins
+    share = experiment.held_out.share
+    summary = f"The candidate carries {share} of the site's effect."
+    if not experiment.site_shows_use:
+        summary = "The whole site shows no use for the candidate to carry."
+    return judged(
+        experiment.site_shows_use and share.low > CARRIES_MOST,
+        summary,
+        "the site shows use, and the lower bound of the candidate's share is above half",
+        **share.figures("share"),
+        site_shows_use=experiment.site_shows_use,
+        one_sided=level(effect, margins) is Level.USE and kind_of_use(effect, margins, True) is Verdict.REDUNDANT,
+    )

@@ -1,0 +1,76 @@
+"""Does changing the concept within the candidate alone move the output beyond the margin?"""
+
+import numpy as np
+
+from claimcard.evidence.card.claims import CARRIES_MOST
+from claimcard.evidence.card.findings import Finding, judged, not_run
+from claimcard.evidence.score_tests import Measured
+from claimcard.evidence.verdict.levels import Level, beyond, inside, level, shows_use
+from claimcard.mechanism.candidates.experiment import Experiment
+from claimcard.mechanism.interventions import logits_under, placebo_edit, shift_contrasts
+from claimcard.network.runner import Runner
+
+
+def check(runner: Runner, experiment: Experiment) -> Finding:
+    observed = experiment.observed
+    contrasts = _contrasts(runner, experiment)
+    if not contrasts:
+        return not_run("Too few examples are held out.")
+
+    effect = observed.bounds.effect_of(contrasts, experiment.held_out.swaps.units)
+    margins = observed.bounds.margins
+    mean_margin, size_margin = margins.in_sigmas(effect.sigma)
+    m_floor = max(contrast.logit.m.floor for contrast in effect.decisive)
+    r_floor = max(contrast.logit.r.floor for contrast in effect.decisive)
+    passed = any(shows_use(each, margins) or beyond(each.logit, each, margins) for each in effect.decisive)
+    summary = (
+        f"Changing the concept within the candidate gives M {effect.m:+z.2f}σ and R {effect.r:.2f}σ, and flips "
+        f"{effect.flip_rate:.1%} of decisions. The lower bounds are {m_floor:.3f}σ and {r_floor:.3f}σ."
+    )
+    pass_mark = f"a lower bound beyond its margin, {mean_margin:.3g}σ for M or {size_margin:.3g}σ for R"
+    if experiment.site_shows_use and level(experiment.measured.effect, margins) is not Level.USE:
+        # The site's use is in decisions or in one group, and is too small to show in a mean.
+        passed |= experiment.held_out.share.low > CARRIES_MOST
+        summary += f" It carries {experiment.held_out.share} of an effect that shows use in decisions or in a group."
+        pass_mark += ", or surely half of that effect"
+    return judged(
+        passed,
+        summary,
+        pass_mark,
+        m_floor=m_floor,
+        r_floor=r_floor,
+        m=effect.m,
+        r=effect.r,
+        mean=effect.mean,
+        low=effect.low,
+        high=effect.high,
+        flip_rate=effect.flip_rate,
+        inside=all(inside(each.logit, each, margins) for each in effect.decisive),
+    )
+
+
+def _contrasts(runner: Runner, experiment: Experiment) -> dict[int, Measured]:
+    """Each contrast that has enough swaps, with the placebo's noise, or with the error of the estimated shift."""
+    observed = experiment.observed
+    held_out = experiment.held_out
+    enough = []
+    for items in held_out.swaps.by_contrast().values():
+        in_each_direction = np.bincount(held_out.swaps.forward[items], minlength=2)
+        if in_each_direction.min() >= 2:
+            enough.append(items)
+    if not enough:
+        return {}
+    tested = held_out.take(np.sort(np.concatenate(enough)))
+    swaps = tested.swaps
+    after = observed.logits[swaps.rows] + tested.within * observed.sigma
+
+    if observed.is_paired:
+        placebo = None
+        if edit := placebo_edit(observed, experiment.site, swaps.rows, subspace=experiment.subspace):
+            placebo = observed.logits.copy()
+            placebo[swaps.rows] = logits_under(runner, observed, [edit], swaps.rows)[0]
+        measured = observed.baseline.of_each_contrast(swaps, after, placebo)
+    else:
+        rows = experiment.fitting.rows_behind(swaps)
+        measured = shift_contrasts(runner, observed, experiment.site, swaps, after, rows, experiment.subspace)
+    return dict(zip(swaps.by_contrast(), measured, strict=True))

@@ -1,0 +1,57 @@
+"""What lies outside the candidate: a second subspace that also carries the concept, or a nonlinear code."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from claimcard.core.arrays import to_floats
+from claimcard.evidence.card.findings import Finding, measured, not_run
+from claimcard.evidence.probes import quadratic_probe
+from claimcard.evidence.records import Share
+from claimcard.mechanism.candidates.experiment import Experiment, repeat
+from claimcard.mechanism.fits import Fitter
+from claimcard.mechanism.sites import probe_on
+from claimcard.mechanism.states import holding_out
+from claimcard.network.runner import Runner
+
+
+def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
+    """Remove the candidate and refit: is the concept still decodable, and does that fit carry the effect too?"""
+    observed = experiment.observed
+    fitting = experiment.fitting
+    rest = to_floats(experiment.subspace.erase(experiment.states))
+    rows = fitting.split.held_out
+    score = probe_on(observed, rest, rows)
+    if score is None:
+        return not_run("Too few groups are held out to probe.")
+    # A mean shift or LEACE leaves nothing linear on the rows it was fitted to, so the halves exchange their roles.
+    targets = observed.targets.take(rows)
+    second = Fitter(rest[rows], targets.label).fit(fitting.request.fit, targets.values)
+    exchanged = holding_out(observed, np.isin(observed.rows, fitting.split.fit), observed.effort.few)
+    again = repeat(
+        runner, experiment, replace(fitting, split=exchanged), replace(experiment.candidate, subspace=second)
+    )
+    second_share = again.held_out.share
+    return measured(
+        f"Without the candidate the concept is {'still' if score.decodable else 'not'} decodable (AUC "
+        f"{score.auc:.2f}), and a second subspace carries {second_share} of the site's effect.",
+        auc=score.auc,
+        decodable=score.decodable,
+        **second_share.figures("second_share"),
+    )
+
+
+def nonlinear_reader(runner: Runner, experiment: Experiment) -> Finding:
+    """Is a linear subspace the wrong unit, with the concept held and read in a nonlinear code?"""
+    rest = to_floats(experiment.subspace.erase(experiment.states))
+    score = probe_on(experiment.observed, rest, experiment.fitting.split.held_out, quadratic_probe)
+    if score is None:
+        return not_run("Too few groups are held out to probe.")
+    missed = experiment.held_out.share.rest if experiment.held_out.site_has_effect else Share()
+    return measured(
+        f"Outside the candidate a nonlinear probe scores AUC {score.auc:.2f}, and {missed} of the site's effect "
+        f"passes there; {score.description}.",
+        auc=score.auc,
+        decodable=score.decodable,
+        **missed.figures("missed"),
+    )

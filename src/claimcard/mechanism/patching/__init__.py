@@ -1,0 +1,1 @@
+"""Activation, attribution and path patching of positions, attention heads and MLPs."""

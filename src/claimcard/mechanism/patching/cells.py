@@ -1,0 +1,183 @@
+"""The parts of a model that a scan patches, one at a time: each layer's positions, its heads, or its MLP."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from claimcard.core.arrays import Floats, Indices
+from claimcard.core.site import Site
+from claimcard.evidence.comparisons import Swaps
+from claimcard.mechanism.states import ObservedStates
+from claimcard.network.anatomy import Anatomy
+from claimcard.network.edits import Patch
+from claimcard.network.subspace import Subspace
+
+# MERGED: Dividing a site's positions into a few regions that mean the same in every text, or in every image.
+
+
+TEXT_REGIONS = ["first token", "before", "the difference", "next token", "after", "last token"]
+IMAGE_REGIONS = [
+    "class token",
+    *("top left", "top centre", "top right"),
+    *("middle left", "middle centre", "middle right"),
+    *("bottom left", "bottom centre", "bottom right"),
+]
+PAST_THE_END = -1
+
+
+def region_names(model: Anatomy) -> list[str]:
+    return TEXT_REGIONS if model.inputs.tokens else IMAGE_REGIONS
+
+
+def regions_at(model: Anatomy, site: Site, rows: Indices) -> Indices | None:
+    """`[rows, positions]`: each position's region. None where the site has no regions."""
+    if model.inputs.tokens:
+        return _text_regions(model, rows) if model.has_a_state_for_each_token(site) else None
+    has_one_size = len(set(model.inputs.shapes[rows])) == 1
+    return _image_regions(model, site, len(rows)) if has_one_size else None
+
+
+def _text_regions(model: Anatomy, rows: Indices) -> Indices:
+    """Each token is placed by where its own text differs from its partner's."""
+    token = np.arange(model.inputs.longest)
+    length = np.array([[model.inputs.length(row)] for row in rows])
+    start, stop = model.inputs.spans[rows].T[..., None]
+    # The first condition that holds names the region.
+    conditions = {
+        "the difference": (token >= start) & (token < stop),
+        "last token": token == length - 1,
+        "first token": token == 0,
+        "before": token < start,
+        "next token": token == stop,
+    }
+    numbers = [TEXT_REGIONS.index(name) for name in conditions]
+    regions = np.select(np.broadcast_arrays(*conditions.values()), numbers, default=TEXT_REGIONS.index("after"))
+    return np.where(token < length, regions, PAST_THE_END)
+
+
+def _image_regions(model: Anatomy, site: Site, rows: int) -> Indices | None:
+    """A 3 × 3 grid over a feature map, or over the patches that follow any class tokens."""
+    point = model.at(site)
+    other_axes = (point.layout.batch_axis, point.layout.feature_axis)
+    grid = [size for axis, size in enumerate(point.info.shape) if axis not in other_axes]
+    if point.is_sequence:
+        grid = [math.isqrt(point.positions)] * 2
+    if len(grid) != 2 or point.positions < 4:
+        return None
+    height, width = grid
+    third_down = ((np.arange(height) + 0.5) * 3 // height).astype(np.intp)
+    third_across = ((np.arange(width) + 0.5) * 3 // width).astype(np.intp)
+    cells = (1 + 3 * third_down[:, None] + third_across).ravel()
+    class_tokens = point.positions - len(cells)
+    return np.tile(np.pad(cells, (class_tokens, 0)), (rows, 1))
+
+
+MOST_TOKENS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class MapCell:
+    """One cell of a map, and the patch that fills it.
+
+    Attributes:
+        row, column: The layer's name, and the column's place and name.
+        name: Its site in text form. A region that no site can name follows its layer in brackets.
+        dose: `[swaps]` or `[swaps, positions]`: 1 where the patch acts, and 0 elsewhere.
+    """
+
+    row: str
+    column: tuple[int, str]
+    name: str
+    site: Site
+    subspace: Subspace | None
+    dose: Floats
+
+    def patch(self, swaps: Swaps, dose: Tensor | None = None) -> Patch:
+        return Patch(self.site, None, self.subspace, donors=swaps.towards, dose=self.dose if dose is None else dose)
+
+
+def position_cells(observed: ObservedStates, swaps: Swaps, by_token: bool = True) -> list[MapCell]:
+    """A cell for each named span of each layer, or else for each region.
+
+    With `by_token`, short texts of one length get one for each token.
+    """
+    model = observed.model
+    if observed.examples.inputs.span_names:
+        return _span_cells(observed, swaps)
+    lengths = set(model.inputs.lengths[swaps.rows])
+    by_token = by_token and model.inputs.tokens is not None and len(lengths) == 1 and max(lengths) <= MOST_TOKENS
+    titles = _token_names(observed, swaps) if by_token else region_names(model)
+    cells = []
+    for site in _layers(observed):
+        regions = regions_at(model, site, swaps.rows)
+        if regions is None:
+            continue
+        layer = str(replace(site, position=None))
+        if by_token:
+            for index, title in enumerate(titles):
+                token = replace(site, position=index)
+                cells.append(MapCell(layer, (index, title), str(token), token, None, np.ones(len(swaps))))
+            continue
+        for region in np.unique(regions[regions != PAST_THE_END]).tolist():
+            title = titles[region]
+            name = str(replace(site, position="diff")) if title == "the difference" else f"{layer} ({title})"
+            cells.append(MapCell(layer, (region, title), name, site, None, 1.0 * (regions == region)))
+    return cells
+
+
+def _layers(observed: ObservedStates) -> list[Site]:
+    return list(dict.fromkeys(replace(site, position="all") for site in observed.sites))
+
+
+def _span_cells(observed: ObservedStates, swaps: Swaps) -> list[MapCell]:
+    """The spans in their usual order, the last token, and then all the other tokens together."""
+    encoded = observed.model.inputs
+    spans = {name: encoded.span(Site("", position=name), swaps.rows) for name in observed.examples.inputs.span_names}
+    names = sorted(spans, key=lambda name: spans[name][:, 0].mean())
+    token = np.arange(encoded.longest)
+    others = token < encoded.lengths[swaps.rows, None] - 1  # [swaps, positions]
+    for ends in spans.values():
+        others &= (token < ends[:, :1]) | (token >= ends[:, 1:])
+
+    cells = []
+    for site in filter(observed.model.has_a_state_for_each_token, _layers(observed)):
+        layer = str(replace(site, position=None))
+        for place, name in enumerate([*names, "last"]):
+            named = replace(site, position=name)
+            cells.append(MapCell(layer, (place, name), str(named), named, None, np.ones(len(swaps))))
+        if others.any():
+            column = (len(names) + 1, "other tokens")
+            cells.append(MapCell(layer, column, f"{layer} (other tokens)", site, None, others.astype(float)))
+    return cells
+
+
+def _token_names(observed: ObservedStates, swaps: Swaps) -> list[str]:
+    """Each position's index, with its token if all the texts share it."""
+    tokens = observed.model.inputs.tokens
+    tokenizer = observed.model.inputs.interface.tokenizer
+    assert tokens is not None
+    names = []
+    for index, ids in enumerate(np.array([tokens[row].ids for row in swaps.rows]).T.tolist()):
+        is_shared = tokenizer is not None and len(set(ids)) == 1
+        names.append(f"{index} {tokenizer.decode(ids[:1]).strip()}" if is_shared else str(index))
+    return names
+
+
+def head_cells(observed: ObservedStates, swaps: Swaps, attentions: Sequence[Site]) -> list[MapCell]:
+    """A cell for each head of each attention module."""
+    cells = []
+    for attention in attentions:
+        site, head_width = observed.model.heads_side_by_side(attention)
+        width = observed.model.at(site).width
+        for head in range(width // head_width):
+            features = Subspace.units(width, range(head * head_width, (head + 1) * head_width))
+            name = str(replace(attention, head=head))
+            cells.append(MapCell(str(attention), (head, str(head)), name, site, features, np.ones(len(swaps))))
+    return cells
+
+
+def mlp_cells(swaps: Swaps, mlps: Sequence[Site]) -> list[MapCell]:
+    return [MapCell(str(site), (0, "MLP"), str(site), site, None, np.ones(len(swaps))) for site in mlps]

@@ -1,0 +1,117 @@
+"""Features ranked by how well they tell the concept, beside what patching them does."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from claimcard.core.arrays import Floats
+from claimcard.core.errors import InputError, at_least
+from claimcard.core.site import Site
+from claimcard.data.examples import Examples
+from claimcard.evidence.comparisons import Swaps
+from claimcard.mechanism.interventions import concept_edit
+from claimcard.mechanism.patching.contrast import main_contrast, measure_cells
+from claimcard.mechanism.sae.autoencoder import SparseAutoencoder, provenance_of
+from claimcard.mechanism.sae.result import Feature, FeatureRanking
+from claimcard.mechanism.states import split_in_half
+from claimcard.model.subject import Subject, as_subject
+from claimcard.network.edits import Add
+
+MOST_PAIRS = 256
+
+
+def rank_features(
+    model: nn.Module | Subject,
+    examples: Examples,
+    site: Site | str,
+    autoencoder: SparseAutoencoder,
+    *,
+    top: int = 16,
+    seed: int = 0,
+) -> FeatureRanking:
+    """On one half of the groups, shortlist the `top` features that best tell the concept and the `top` that it moves
+    most. On the other half, measure each one's AUC, and the effect of giving it its partner's value.
+
+    Args:
+        model: A module or a `Subject`.
+        examples: Paired examples.
+        site: One token's state, at the place where the autoencoder was trained. If its folder names a hook, any other
+            place is refused.
+        autoencoder: Whose features are ranked.
+        top: How many features each of the two shortlists holds.
+        seed: Chooses the halves, and the pairs among them.
+
+    Returns:
+        The shortlisted features, from the largest effect down.
+
+    Raises:
+        InputError: If there are no pairs, or the site is not the one that the autoencoder reads.
+
+    Examples:
+        >>> states = cc.Subject(model).capture(examples, ["1"])["1"]
+        >>> autoencoder = cc.train_autoencoder(states, features=32, k=4, steps=20)
+        >>> ranking = cc.rank_features(model, examples, "1", autoencoder, top=2)
+        >>> 2 <= len(ranking.features) <= 4
+        True
+    """
+    from sklearn.metrics import roc_auc_score  # Slow to import.
+
+    at_least(1, top=top)
+    site = Site.parse(site)
+    with main_contrast(as_subject(model), examples, [site], seed) as (runner, contrast):
+        observed = contrast.observed
+        if observed.model.at(site).is_sequence and site.position in (None, "all"):
+            raise InputError(f"An autoencoder reads one token's state. Name a position, as in '{site.path}@last'.")
+        provenance_of(autoencoder).check(observed.model, site)
+        split = split_in_half(observed, seed)
+        states = torch.from_numpy(observed.states(site))
+        choosing = contrast.sample(MOST_PAIRS, np.isin(observed.swaps.rows, split.fit))
+        held_out = contrast.sample(MOST_PAIRS, np.isin(observed.swaps.rows, split.held_out))
+
+        chosen = _shortlist(autoencoder, states[choosing.rows], top)
+        edits = [concept_edit(observed, site, held_out), *_feature_patches(autoencoder, site, states, held_out, chosen)]
+        site_effect, *effects = measure_cells(runner, contrast, edits, held_out)
+
+        activations = autoencoder.encode(states[held_out.rows]).numpy()  # [swaps, features]
+        features = []
+        for index, effect in zip(chosen, effects, strict=True):
+            auc = roc_auc_score(held_out.forward, activations[:, index])
+            active = (activations[:, index] > 0).mean()
+            features.append(Feature(index=index, auc=max(auc, 1 - auc), active=active, effect=effect))
+        return FeatureRanking(
+            **contrast.heading(held_out),
+            site=str(site),
+            site_effect=site_effect,
+            unexplained=_unexplained(autoencoder, states[held_out.rows]),
+            features=sorted(features, key=lambda feature: -feature.effect.r),
+        )
+
+
+def _shortlist(autoencoder: SparseAutoencoder, states: Tensor, top: int) -> list[int]:
+    """The features that best tell the concept, and those that it moves most. Partners are neighbours in `states`."""
+    activations = autoencoder.encode(states).numpy()  # [2 × pairs, features]
+    steps = activations[1::2] - activations[::2]
+    separation = abs(steps.mean(0)) / np.maximum(activations.std(0), 1e-30)
+    # A feature moves the state by its own change, times the length of what it writes.
+    movement = np.linalg.norm(steps, axis=0) * autoencoder.directions.norm(dim=1).numpy()
+    return sorted(_best(separation, top) | _best(movement, top))
+
+
+def _best(merit: Floats, top: int) -> set[int]:
+    return {int(index) for index in np.argsort(-merit)[:top] if merit[index] > 0}
+
+
+def _feature_patches(
+    autoencoder: SparseAutoencoder, site: Site, states: Tensor, swaps: Swaps, features: list[int]
+) -> list[Add]:
+    """For each feature, the edit that gives it the partner's value and leaves the rest of the state as it is."""
+    own = states[swaps.rows]
+    partners = autoencoder.encode(states[swaps.towards])
+    return [Add(site, autoencoder.edit(own, {index: partners[:, index]}) - own) for index in features]
+
+
+def _unexplained(autoencoder: SparseAutoencoder, states: Tensor) -> float:
+    """The share of the states' variance that is left in the reconstruction error."""
+    error = float((states - autoencoder.reconstruct(states)).square().sum())
+    variance = float(provenance_of(autoencoder).as_trained(states - states.mean(0)).square().sum())
+    return error / (variance or 1)

@@ -1,0 +1,99 @@
+"""Training a small top-k autoencoder on captured states (Gao et al. 2024)."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from claimcard.core import progress
+from claimcard.core.errors import InputError, at_least
+from claimcard.core.stats import stream
+from claimcard.evidence.targets import as_matrix
+from claimcard.mechanism.sae.autoencoder import Config, SparseAutoencoder, keep_largest
+
+BATCH = 256
+RATE = 0.05
+REVIVE_EVERY = 200
+
+
+def train_autoencoder(states: Any, features: int, k: int, *, steps: int = 2000, seed: int = 0) -> SparseAutoencoder:
+    """Fit a top-k sparse autoencoder to captured states.
+
+    Args:
+        states: `[n, d]`.
+        features: The size of the dictionary.
+        k: How many features are active in each state.
+        steps: The number of steps of Adam, on 256 states each.
+        seed: Chooses the starting weights and the batches.
+
+    Returns:
+        The autoencoder, which takes states in their own units.
+
+    Raises:
+        InputError: If `k` exceeds `features`, or the states are all equal or not finite.
+
+    Examples:
+        >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).directions.shape
+        torch.Size([8, 4])
+    """
+    at_least(1, features=features, k=k, steps=steps)
+    matrix = torch.tensor(as_matrix(states))
+    rng = stream(seed, "autoencoder")
+    width = matrix.shape[1]
+    mean = matrix.mean(0)
+    scale = (matrix - mean).square().sum(1).mean().sqrt()
+    if k > features or not scale:
+        raise InputError("k is larger than the number of features, or the states are all equal. Check both.")
+
+    # It learns on states of length about 1, so that one rate suits every model. The biases take their units back.
+    tensors = _train(((matrix - mean) / scale).float(), features, k, steps, rng)
+    tensors["b_enc"] = tensors["b_enc"] * scale
+    tensors["b_dec"] = tensors["b_dec"] * scale + mean
+    config = Config(
+        architecture="topk",
+        d_in=width,
+        d_sae=features,
+        k=k,
+        apply_b_dec_to_input=True,
+        metadata={"sae_lens_version": "6.0.0"},
+        dtype="float32",  # sae-lens cannot open a folder without it.
+    )  # type: ignore[call-arg]
+    return SparseAutoencoder(config, {name: tensor.detach().float() for name, tensor in tensors.items()})
+
+
+def _train(data: Tensor, features: int, k: int, steps: int, rng: np.random.Generator) -> dict[str, Tensor]:
+    """The weights, under the names that sae-lens gives them."""
+    width = data.shape[1]
+    decoder = normalize(torch.tensor(rng.normal(size=(features, width)), dtype=torch.float32)).requires_grad_()
+    encoder = decoder.detach().T.clone().requires_grad_()  # [d, features]
+    bias = torch.zeros(features, requires_grad=True)
+    centre = torch.zeros(width, requires_grad=True)
+    optimiser = torch.optim.Adam([encoder, decoder, bias, centre], RATE / width**0.5)
+    # The rate falls to zero over the last third.
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min(1, 3 * (1 - step / steps)))
+
+    has_fired = torch.zeros(features, dtype=torch.bool)
+    with torch.enable_grad(), progress.stage("Training the autoencoder"):
+        for step in range(1, steps + 1):
+            batch = data[rng.integers(len(data), size=BATCH)] - centre
+            active = keep_largest(batch @ encoder + bias, k)  # [batch, features]
+            error = batch - active @ normalize(decoder)
+            optimiser.zero_grad()
+            error.square().sum(1).mean().backward()
+            optimiser.step()
+            schedule.step()
+
+            has_fired |= (active > 0).any(0)
+            if step % REVIVE_EVERY == 0 and step < 0.7 * steps:
+                # A feature that never fires gets no gradient, so it starts again on one of the largest errors.
+                dead = (~has_fired).nonzero()[:BATCH, 0]
+                worst = error.norm(dim=1).topk(len(dead)).indices
+                fresh = normalize(error.detach()[worst])
+                decoder.data[dead] = fresh
+                encoder.data[:, dead] = fresh.T
+                bias.data[dead] = 0
+                has_fired[:] = False
+            progress.advance(step / steps)
+    return {"W_enc": encoder, "W_dec": normalize(decoder), "b_enc": bias, "b_dec": centre}

@@ -1,1 +1,0 @@
-"""Running a model: the only layer that sets hooks."""

@@ -1,1 +1,0 @@
-"""Making inputs ready for one model: tokens, images, positions and batches."""

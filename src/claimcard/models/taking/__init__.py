@@ -1,1 +1,0 @@
-"""Putting a table's rows in the form that one model takes."""

@@ -1,0 +1,279 @@
+"""A network's outputs without edits. `predictors/runner.py` does the same for a model that can only be called."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from os import PathLike, fspath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.constants import names_a_function
+from claimcard.core.errors import InputError, listing
+from claimcard.data.rows import Rows
+from claimcard.model.interface import Interface, OnWorkers, is_processor
+from claimcard.model.outputs import OperatingPoint, Outputs, Prediction
+from claimcard.model.protocol import Deciding, ModelFacts, OutputRunner
+from claimcard.model.subject import Subject, as_subject
+from claimcard.network import huggingface
+from claimcard.network.anatomy import Anatomy, check_has_an_outcome, network_outputs, output_names
+from claimcard.network.devices import chosen_device, move
+from claimcard.network.engine.capture import ScoreTable
+from claimcard.network.engine.generation import check_generates
+from claimcard.network.huggingface import has_companion, origins_of, vocabulary_size
+from claimcard.network.inputs.chat import checked_template_kwargs
+from claimcard.network.inputs.encoding import Encoded
+from claimcard.network.inputs.tokens import Tokens
+from claimcard.network.inputs.truncation import truncation_of
+from claimcard.network.judges import Judge
+from claimcard.network.operations import capture, generate, opened, run, sites
+from claimcard.network.precision import cast, dtype_named
+from claimcard.network.runner import ModuleRunner
+from claimcard.network.state_guard import borrowed, is_placed, placement, unwrapped
+from claimcard.network.subspace import Subspace, subspace_from_bytes
+
+# What `Subject` and the other PyTorch-free layers call, through `core.optional.network_backend`.
+__all__ = [
+    "NetworkModel",
+    "Subspace",
+    "assumed_output",
+    "capture",
+    "companion",
+    "connected",
+    "first_pass",
+    "generate",
+    "is_pretrained",
+    "name_of",
+    "place",
+    "pretrained",
+    "run",
+    "set_up",
+    "sibling",
+    "sites",
+    "subspace_from_bytes",
+    "tokens_of",
+    "trial_outputs",
+    "truncates",
+]
+
+
+@dataclass(frozen=True)
+class NetworkModel:
+    """A PyTorch module, plain or from Hugging Face."""
+
+    subject: Subject
+    decisions: Deciding
+
+    def predict(self, rows: Rows) -> Prediction:
+        subject = self.subject
+        with opened(subject, rows) as session:
+            if (subject.answers or rows.has_answers) and not subject.interface.judge:
+                # This pass also finds the rows on which the answers hold next to no probability.
+                table = ScoreTable(1, len(rows))
+                session.read((), rows.rows, table=table)
+                scores = table.scores
+            else:
+                scores = session.run([()])
+            session.needs_own_decisions = self.decisions != "skipped" and subject.output != "value"
+            decisions = None
+            with nullcontext() if self.decisions == "required" else suppress(InputError):
+                decisions = session.own_decisions(rows.rows)
+            return Prediction(to_floats(scores[0]), output_names(subject, rows), decisions, session.non_answers)
+
+
+@contextmanager
+def connected(
+    subject: Subject, inputs: Rows, pair: Indices | None, fingerprint: str, workers: OnWorkers | None
+) -> Iterator[tuple[OutputRunner, ModelFacts]]:
+    """The network, borrowed for an audit without sites. `fingerprint` is that of the examples."""
+    with opened(subject, inputs, pair) as session:
+        yield ModuleRunner(session, fingerprint, workers), Anatomy(subject, session, ())
+
+
+def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[Prediction, Outputs]:
+    """The prediction for the inputs of a screen or a repair, and how to read it."""
+    if subject.interface.temperature:
+        raise InputError("Sampled replies differ by chance, which only an audit allows for. Leave out the temperature.")
+    if hasattr(subject.module, "lm_head"):
+        check_has_an_outcome(subject, inputs)
+    first = NetworkModel(subject, "skipped" if point.is_given else "required").predict(inputs).checked()
+    return first, network_outputs(subject, inputs, first, point)
+
+
+def trial_outputs(interface: Interface, inputs: Rows, batch_size: int) -> Floats:
+    """The scores from plain forward passes, without a trace. They show whether the network takes such inputs."""
+    with borrowed(interface.module):
+        encoded = Encoded(interface, inputs)
+        starts = range(0, len(inputs), batch_size)
+        calls = [encoded.calls(inputs.rows[start : start + batch_size])[0] for start in starts]
+        scores = [call.scores(call.forward(interface.module), interface.score) for call in calls]
+        return np.concatenate(list(map(to_floats, scores)))
+
+
+def truncates(subject: Subject) -> bool:
+    """Whether the user or the tokenizer's saved settings ask for truncation."""
+    return truncation_of(subject.interface) is not None
+
+
+def tokens_of(subject: Subject, inputs: Rows) -> list[Tokens]:
+    """Empty if the inputs have no tokens that claimcard can see."""
+    return Encoded(subject.interface, inputs).tokens or []
+
+
+# MERGED: How a further checkpoint is called: like the first model, but with what was saved beside its own weights.
+
+
+def interface_of_sibling(first: Interface, other: Interface, name: str) -> Interface:
+    """The first model's settings around the other's module.
+
+    `other` has a tokenizer or a preprocess only if a function gave it one. `name` is the checkpoint's, for messages.
+    """
+    sibling = replace(first, module=other.module, lender=first.module if first.lender is None else first.lender)
+    # A copy of the first model keeps the first one's settings, which the user may have chosen over the saved ones.
+    is_copy = origins_of(other.module) == origins_of(first.module)
+
+    kind = _companion_kind(first.preprocess)
+    if other.preprocess is not None:
+        sibling.preprocess = other.preprocess
+    elif kind and not is_copy and has_companion(other.module, kind):
+        sibling.preprocess = sibling.load_companion(kind)
+
+    if other.tokenizer is not None:
+        sibling.tokenizer = other.tokenizer
+    elif not is_copy and has_companion(other.module, "tokenizer"):
+        sibling.tokenizer = None  # Its own is loaded when it is first needed.
+    else:
+        _check_vocabulary_sizes(first, other, name)
+    _check_answer_ids(first, sibling, name)
+    return sibling
+
+
+def _companion_kind(preprocess: Any) -> str | None:
+    """Which of a model's companions this is. None for a function of the user's own, which serves every checkpoint."""
+    if is_processor(preprocess):
+        return "processor"
+    return (
+        "image processor" if hasattr(preprocess, "image_processor_type") or hasattr(preprocess, "do_resize") else None
+    )
+
+
+def _check_vocabulary_sizes(first: Interface, other: Interface, name: str) -> None:
+    first_size = vocabulary_size(first.module)
+    other_size = vocabulary_size(other.module)
+    differ = first_size and other_size and first_size != other_size
+    if differ and (first.tokenizer is not None or has_companion(first.module, "tokenizer")):
+        raise InputError(
+            f"The checkpoint {name!r} has no tokenizer, and the first model's does not fit: it has {other_size} "
+            f"tokens, and the first model {first_size}. Save its tokenizer with it, or pass Subject(module, tokenizer)."
+        )
+
+
+def _check_answer_ids(first: Interface, sibling: Interface, name: str) -> None:
+    """An answer that is given as a token id must be the same token for both models."""
+    ids = [answer for answer in first.answers if isinstance(answer, int)]
+    if not ids or first.tokenizer is None or sibling.tokenizer is first.tokenizer:
+        return
+    if sibling.load_tokenizer().convert_ids_to_tokens(ids) != first.tokenizer.convert_ids_to_tokens(ids):
+        raise InputError(
+            f"The answers {ids} are other tokens for the checkpoint {name!r}, which has its own tokenizer. "
+            "Give the answers as texts."
+        )
+
+
+# MERGED: Loading a PyTorch network, and the settings of a `Subject` that depend on what the network is.
+
+
+def pretrained(
+    source: str,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    revision: str | None,
+    trust_remote_code: bool,
+) -> nn.Module:
+    """The model of a Hugging Face name or folder."""
+    return huggingface.load_model(source, dtype_named(dtype), revision, trust_remote_code, chosen_device(device))
+
+
+def place(module: nn.Module, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
+    """Cast and move a model that the user's function built."""
+    if (precision := dtype_named(dtype)) is not None:
+        cast(module, precision)
+    move(module, device)
+
+
+def set_up(given: Interface, judge: Any) -> Interface:
+    """The interface around the unwrapped network, with its judge loaded. Refuses settings that do not fit it."""
+    template_kwargs = checked_template_kwargs(given.chat_template_kwargs)
+    interface = replace(given, module=unwrapped(given.module), chat_template_kwargs=template_kwargs)
+    _check_takes_answers(interface.module, interface.answers)
+    if judge is not None:
+        check_generates(interface.module)
+        interface.judge = judge if isinstance(judge, Judge) else Judge(judge)
+    return interface
+
+
+def name_of(module: nn.Module) -> str:
+    return huggingface.source_of(module) or type(module).__name__
+
+
+def assumed_output(interface: Interface) -> str | None:
+    """The kind of output, where the user declared none."""
+    if interface.judge is not None:
+        return "value"
+    if interface.answers:
+        return "logits"
+    # A configuration says nothing of what `score` returns.
+    return None if interface.score else huggingface.declared_output(interface.module)
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return huggingface.pretrained_part(module) is not None
+
+
+def companion(interface: Interface, what: str) -> Any:
+    """The model's own tokenizer or processor. A further checkpoint that has none gets the first model's."""
+    borrows = interface.lender is not None and not huggingface.has_companion(interface.module, what)
+    owner = interface.lender if borrows else interface.module
+    return huggingface.load_companion(owner, what, interface.trust_remote_code)
+
+
+def sibling(first: Subject, model: nn.Module | str | PathLike[str]) -> Subject:
+    """Another checkpoint, with the settings of `first`."""
+    other = as_subject(model if isinstance(model, nn.Module) else _loaded_alike(first, fspath(model)))
+    _check_takes_answers(other.module, first.answers)
+    result = copy.copy(first)
+    result.name = other.name
+    result.interface = interface_of_sibling(first.interface, other.interface, other.name)
+    return result
+
+
+def _loaded_alike(first: Subject, source: str) -> Subject:
+    """Load another model on the first one's devices, and in its dtype."""
+    device, dtype = placement(first.module)
+    is_spread = bool(getattr(first.module, "hf_device_map", None)) or is_placed(first.module)
+    trusted = first.interface.trust_remote_code
+    if not names_a_function(source):
+        return Subject.load(source, device="auto" if is_spread else device, dtype=dtype, trust_remote_code=trusted)
+    other = Subject.load(source, device="auto" if is_placed(first.module) else device, trust_remote_code=trusted)
+    # A function may have given its layers several dtypes on purpose, which a needless cast would undo.
+    if dtype is not None and placement(other.module)[1] != dtype:
+        cast(other.module, dtype)
+    return other
+
+
+def _check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> None:
+    """A classifier has no next token. Only one that reads no text can take numbers, which pick some of its classes."""
+    if not answers or not huggingface.is_classifier(module):
+        return
+    config = huggingface.config_of(module)
+    picks_classes = all(isinstance(answer, int) and 0 <= answer < config.num_labels for answer in answers)
+    if picks_classes and "input_ids" not in huggingface.parameters_of(module):
+        return
+    raise InputError(
+        f"This model is a classifier, whose outputs are its classes ({listing(config.id2label.values())}). Answers "
+        "are the words that a language model might write next. Leave out the answers (--answer)."
+    )

@@ -1,0 +1,1 @@
+"""Running a network under edits, and generating text."""

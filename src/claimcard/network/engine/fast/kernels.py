@@ -1,0 +1,113 @@
+"""The same arithmetic as a few standard layers, through quicker CPU routines.
+
+PyTorch sends float32 matrix products to MKL, which runs at half the speed of oneDNN on some processors, and it keeps
+feature maps in an order that oneDNN must convert at every convolution. On a processor without
+16-bit arithmetic, its 16-bit products are dozens of times slower than float32's.
+"""
+
+import math
+from collections.abc import Callable, Container, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from claimcard.network.precision import linear_in_float32
+
+LEAST_WEIGHTS = 2**16
+LEAST_CONVOLUTION_WEIGHTS = 2**12
+LEAST_ROWS = 8
+PACKED_BYTES = 2**30
+
+
+class Kernels:
+    """Overrides for a model's layers. Weights are laid out for oneDNN on first use, within a memory budget."""
+
+    def __init__(self, root: nn.Module, left_alone: Container[nn.Module] = ()) -> None:
+        self._packed: dict[Hashable, Tensor] = {}
+        self._room = PACKED_BYTES
+        # After freeing one block this large, glibc keeps that much for reuse. Otherwise it hands a pass's activations
+        # back to the system at every layer, and faulting them in again costs a fifth of the time.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
+        self.forwards: dict[nn.Module, Callable[..., Any]] = {}
+        for module in root.modules():
+            name = f"{type(module).__module__}.{type(module).__name__}"
+            weight = vars(module)["_parameters"].get("weight")
+            # Such a layer may compute its weight afresh for each call, as under pruning or offloading.
+            if "forward" in vars(module) or module._forward_pre_hooks or module in left_alone:
+                continue
+            if name == "transformers.activations.NewGELUActivation":
+                self.forwards[module] = _gelu
+            if type(weight) is not nn.Parameter or not weight.is_cpu:
+                continue
+            is_transposed = name == "transformers.pytorch_utils.Conv1D"
+            is_single = weight.dtype == torch.float32
+            if (is_transposed or type(module) is nn.Linear) and weight.numel() >= LEAST_WEIGHTS:
+                matrix = weight.detach().T if is_transposed else weight.detach()
+                if is_single:
+                    self.forwards[module] = partial(self._linear, module, matrix)
+                elif _lacks_arithmetic_for(weight.dtype):
+                    self.forwards[module] = partial(_summed_in_float32, module, matrix)
+            elif type(module) is nn.Conv2d and is_single and weight.numel() >= LEAST_CONVOLUTION_WEIGHTS:
+                self.forwards[module] = partial(self._convolution, module)
+
+    def _linear(self, module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        if input.numel() < LEAST_ROWS * weight.shape[1]:
+            return forward(input)
+        ahead = partial(self._product, module, weight, module.bias)
+        back = partial(self._product, (module, "transposed"), weight.T, None)
+        return _Frozen.apply(input, ahead, back) if input.requires_grad else ahead(input)
+
+    def _product(self, key: Hashable, weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+        weight = self._pack(key, weight, lambda: torch.ops.mkldnn._reorder_linear_weight(weight, 512))
+        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+    def _convolution(self, module: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        if input.requires_grad or input.ndim != 4 or module.padding_mode != "zeros" or isinstance(module.padding, str):
+            return forward(input)
+        shape = (module.padding, module.stride, module.dilation, module.groups)
+        pack = partial(torch.ops.mkldnn._reorder_convolution_weight, module.weight.detach(), *shape, input.shape)
+        weight = self._pack(module, module.weight, pack)
+        input = input.contiguous(memory_format=torch.channels_last)
+        return torch.ops.mkldnn._convolution_pointwise(input, weight, module.bias, *shape, "none", [], "")
+
+    def _pack(self, key: Hashable, weight: Tensor, pack: Callable[[], Tensor]) -> Tensor:
+        if key not in self._packed and weight.nbytes <= self._room:
+            self._packed[key] = pack()
+            self._room -= weight.nbytes
+        return self._packed.get(key, weight)
+
+
+def _gelu(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """GPT-2's, x (1 + tanh u) / 2. That equals x sigmoid(2u), which a CPU computes in half the time."""
+    if input.requires_grad or not input.is_cpu or input.dtype != torch.float32:
+        return nn.functional.gelu(input, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    twice_u = torch.addcmul(input.new_tensor(slope), input, input, value=0.044715 * slope).mul_(input)
+    return twice_u.sigmoid_().mul_(input)
+
+
+def _lacks_arithmetic_for(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def _summed_in_float32(module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """A 16-bit product sums in float32 and rounds once, and so does this."""
+    return linear_in_float32(input, weight, module.bias).to(input.dtype)
+
+
+class _Frozen(torch.autograd.Function):
+    """A layer with frozen weights, given as two routines: one for its result, and one for its input's gradient."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, ahead: Callable[..., Tensor], back: Callable[..., Tensor]) -> Tensor:
+        context.back = back
+        return ahead(input.detach()).clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.back(gradient.contiguous()), None, None

@@ -1,0 +1,221 @@
+"""For any model: resume from the site, with a copy of the batch for each edit.
+
+What runs before a site is the same under every edit there. So it is computed once and replayed, and the edits share
+the rest of the pass as one large batch.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from claimcard.core.site import Site
+from claimcard.network.edits import Run
+from claimcard.network.engine.editing import Binding
+from claimcard.network.engine.fast.partial_layers import first_readers, with_other_tokens_kept
+from claimcard.network.engine.plain import edit_visits
+from claimcard.network.forward import Call, map_tensors
+from claimcard.network.inputs.positions import select
+from claimcard.network.state_guard import overriding
+from claimcard.network.tracing.hook_points import HookPoint
+from claimcard.network.tracing.hooks import edited, visiting
+from claimcard.network.tracing.trace import ModuleCall, Trace
+
+# MERGED: Computing everything before a site once, and answering from that record afterwards.
+
+
+class _Recorded(BaseException):
+    """Ends a pass whose remainder nobody needs. A model's own `except Exception` lets it through."""
+
+
+def finished_by(trace: Trace, time: int, replayable: Callable[[ModuleCall], bool]) -> list[ModuleCall]:
+    """The outermost calls that are over by this time, and whose results can be replayed.
+
+    Calls are told apart by counting. So a call is not skipped if it holds a module that runs again after it, whose
+    later calls would be miscounted, or if it leaves something for later layers. Its parts are skipped in its place.
+    """
+    found: list[ModuleCall] = []
+    for module_call in trace.module_calls[1:]:
+        outermost = not found or module_call.start > found[-1].end
+        must_run = module_call.holds_shared or module_call.has_side_effects
+        if module_call.end <= time and outermost and not must_run and replayable(module_call):
+            found.append(module_call)
+    return found
+
+
+class Recording:
+    """The results of some calls in one unedited pass, which stops after the last of them."""
+
+    def __init__(self, root: nn.Module, call: Call, module_calls: Iterable[ModuleCall]) -> None:
+        wanted = {(module_call.module, module_call.call) for module_call in module_calls}
+        self._results: dict[tuple[nn.Module, int], Any] = {}
+
+        def record(key: tuple[nn.Module, int], compute: Callable[[], Any]) -> Any:
+            result = compute()
+            if key in wanted:
+                self._results[key] = map_tensors(torch.clone, result)
+                if len(self._results) == len(wanted):
+                    raise _Recorded
+            return result
+
+        if wanted:
+            with torch.no_grad(), _by_call({module for module, _ in wanted}, record), suppress(_Recorded):
+                call.forward(root)
+
+    def rewrite(self, change: Callable[[tuple[nn.Module, int], Any], Any]) -> None:
+        self._results = {key: change(key, result) for key, result in self._results.items()}
+
+    def result_of(self, module_call: ModuleCall) -> Any:
+        return self._results[module_call.module, module_call.call]
+
+    @contextmanager
+    def replaying(self, module_calls: Sequence[ModuleCall], spread: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """For one pass, these calls return their recorded results, which `spread` copies for each edit."""
+        skipped = {(module_call.module, module_call.call) for module_call in module_calls} & self._results.keys()
+
+        def replay(key: tuple[nn.Module, int], compute: Callable[[], Any]) -> Any:
+            return map_tensors(spread, self._results[key]) if key in skipped else compute()
+
+        with _by_call({module for module, _ in skipped}, replay):
+            yield
+
+
+@contextmanager
+def _by_call(
+    modules: set[nn.Module], handle: Callable[[tuple[nn.Module, int], Callable[[], Any]], Any]
+) -> Iterator[None]:
+    counts: Counter[nn.Module] = Counter()
+
+    def counted(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        counts[module] += 1
+        return handle((module, counts[module] - 1), partial(forward, *args, **kwargs))
+
+    with overriding({module: partial(counted, module) for module in modules}):
+        yield
+
+
+class Resume:
+    """One call on one batch, recorded up to the first site of each of `runs`."""
+
+    name = "a resumed pass"
+    keeps_token_order = True  # Whether a pass has each row's tokens as they are in the text.
+
+    def __init__(
+        self, trace: Trace, points: Mapping[Site, HookPoint], binding: Binding, call: Call, runs: Sequence[Run]
+    ) -> None:
+        self.trace = trace
+        self.points = points
+        self.binding = binding
+        self.call = call
+        # For each time at which some run's first edit falls, the calls that are over by then.
+        self.skipped: dict[int, list[ModuleCall]] = {}
+        to_record = []
+        for time in set(map(self.first_edit_time, runs)):
+            self.skipped[time] = finished_by(trace, time, self.replayable)
+            to_record += self.skipped[time]
+        self.readers = {run[0].site: self._readers_of(run) for run in runs if self.keeps_token_order}
+        self.recording = self.record([*to_record, *chain(*self.readers.values())])
+
+    def _readers_of(self, run: Run) -> list[ModuleCall]:
+        """The layers that need computing only at the tokens of the run's first edit."""
+        site = run[0].site
+        is_worth_it = site.position not in (None, "all") and not self.trace.encoded.scales_by_batch
+        return first_readers(self.trace, self.points[site]) if is_worth_it else []
+
+    def _keeping_other_tokens(self, run: Run) -> dict[nn.Module, Callable[..., Tensor]]:
+        point = self.points[run[0].site]
+        next_edit = min((self.points[edit.site].time for edit in run[1:]), default=math.inf)
+        forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+        for reader in self.readers.get(point.site, ()):
+            if reader.end < next_edit:
+                kept = self.recording.result_of(reader)
+                binding = self.binding
+                window = select(point.site, binding.encoded, binding.batch.rows, kept.shape[1], self.call.tokens).window
+                forwards[reader.module] = partial(with_other_tokens_kept, kept, window)
+        return forwards
+
+    @staticmethod
+    def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
+        return True
+
+    def replayable(self, module_call: ModuleCall) -> bool:
+        return bool(module_call.output and module_call.output.batch_axis == 0)
+
+    def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
+        return Recording(self.trace.module, self.call, module_calls)
+
+    def first_edit_time(self, run: Run) -> int:
+        return min(self.points[edit.site].time for edit in run)
+
+    def run(self, runs: Sequence[Run]) -> Iterator[tuple[Tensor, int]]:
+        """For runs of one form, pass by pass: `[runs, rows, outputs]`, and the size of the pass's layout.
+
+        The engine checks a layout that is larger than any before it. Here only one copy and several differ.
+        """
+        time = self.first_edit_time(runs[0])
+        runs_per_pass = max(self._rows_per_pass(time) // self.call.size, 1)
+        passes = math.ceil(len(runs) / runs_per_pass)
+        for index in range(passes):
+            start = index * len(runs) // passes
+            stop = (index + 1) * len(runs) // passes
+            yield self._resumed_pass(runs[start:stop], time), min(stop - start, 2)
+
+    def _rows_per_pass(self, time: int) -> int:
+        encoded = self.binding.encoded
+        if encoded.one_at_a_time:
+            return 1
+        return encoded.most_rows or self.trace.tokens_per_batch(after=time) // (self.call.tokens or 1)
+
+    def _resumed_pass(self, runs: Sequence[Run], time: int) -> Tensor:
+        call = self.call
+        interface = self.binding.encoded.interface
+
+        def copy_for_each_run(tensor: Tensor) -> Tensor:
+            # Patches that have no batch axis come in the same number for each row.
+            has_patches = self.trace.joined and tensor.ndim > 0 and len(tensor) % call.size == 0
+            if has_patches or tensor.shape[:1] == (call.size,):
+                return torch.cat([tensor] * len(runs))
+            return tensor.clone()
+
+        args, kwargs = map_tensors(copy_for_each_run, (call.args, call.kwargs))
+        for name in self.trace.shared:  # One of these may have the batch's length by chance.
+            kwargs[name] = call.kwargs[name].clone()
+        visits = edit_visits(self.binding, call, runs, self.points)
+        replaying = self.recording.replaying(self.skipped[time], copy_for_each_run)
+        with replaying, overriding(self._keeping_other_tokens(runs[0])), visiting(interface.module, visits):
+            result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
+        scores = call.repeated(len(runs)).scores(result, interface.score)
+        return scores.unflatten(0, (len(runs), call.size))
+
+
+class FromStates(Resume):
+    """For edits of the one state that an encoder's head reads. The first pass has captured it, so no block need run."""
+
+    def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
+        """One row gives the form of each call's result. Nothing reads those but at the site, which gets its states."""
+        binding = self.binding
+        rows = binding.batch.rows
+        (site,) = self.readers
+        point = self.points[site]
+        (longest,) = binding.part(binding.encoded.lengths[rows].argmax(0, keepdims=True)).batch.calls
+        recording = Recording(self.trace.module, longest, module_calls)
+        states = binding.donors[site].stacked(rows)  # [rows, 1, d]
+
+        def for_every_row(key: tuple[nn.Module, int], result: Any) -> Any:
+            result = map_tensors(lambda tensor: tensor.expand(len(rows), *tensor.shape[1:]), result)
+            if key[0] is not point.module_call.module:
+                return result
+            return edited(result, lambda activation: states.to(activation).expand_as(activation))
+
+        recording.rewrite(for_every_row)
+        return recording
+
+    def _readers_of(self, run: Run) -> list[ModuleCall]:
+        return []

@@ -1,0 +1,394 @@
+"""A model together with inputs that are ready for it: what captures and edits run on.
+
+Tokenising, tracing and resolving sites are done once here, and shared by the thousands of runs of an audit. A session
+also cuts the rows into batches, keeps states within the memory budget, and reuses work from the cache.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from claimcard.core import progress
+from claimcard.core.arrays import Flags, Indices, to_floats, to_numpy
+from claimcard.core.constants import __version__
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site, check_position
+from claimcard.core.user_code import blamed_on_the_user, out_of_memory
+from claimcard.model.cache import Journal, key_of
+from claimcard.model.outputs import NonAnswer
+from claimcard.model.scores import decisions_from, labels_of
+from claimcard.network.edits import Read, Run, contents
+from claimcard.network.engine.capture import ScoreTable, States
+from claimcard.network.engine.editing import Binding, block_count, check_edit, donors_needed, unpooled_row_bytes
+from claimcard.network.engine.fast.engine import Engine
+from claimcard.network.engine.fast.packed import Packed
+from claimcard.network.engine.plain import are_per_token, edit_visits, padding_is_harmless
+from claimcard.network.forward import blamed_on_the_model, map_tensors
+from claimcard.network.inputs.encoding import Encoded, in_equal_parts
+from claimcard.network.state_guard import fingerprint
+from claimcard.network.tracing.hook_names import HOOK_ORIGIN, check_hook
+from claimcard.network.tracing.hook_points import HookPoint, find_hook_point
+from claimcard.network.tracing.hooks import visiting
+from claimcard.network.tracing.trace import FLOAT_BYTES, TOO_LARGE, Trace
+
+DEFAULT_GIGABYTES = 2.0
+# The shares of the memory budget. The rest is for the statistics of one site at a time.
+CAPTURED_SHARE = 1 / 8
+DONORS_SHARE = 1 / 8
+IMPROBABLE = 0.01  # Answers that together hold less of the probability may not be what the model would write.
+PADDED_TIMES = 8  # A batch of few, long texts may pass the usual budget by so much.
+
+
+class Session:
+    """Made by `opened`, and valid only inside that block, during which the model must not change.
+
+    The exception is a session on plain hooks that is marked as `learning`. It keeps no states between calls, and
+    gradients flow through the donors' passes too.
+
+    Attributes:
+        non_answers: By row, the outputs that may be no answer of a language model's. `read` finds them in the same
+            pass that fills its table.
+    """
+
+    learning = False
+    has_unusable_predict = False
+    needs_own_decisions = True  # An operating point replaces them.
+
+    def __init__(self, encoded: Encoded) -> None:
+        self.encoded = encoded
+        self.trace = Trace(encoded)
+        self._points: dict[Site, HookPoint] = {}
+        self._unedited: dict[Site, States] = {}
+        self._hooks_checked: set[tuple[Site, str]] = set()
+        self.engine = Engine(self.trace, self._points)
+        self._memory = (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30
+        self._bytes_held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
+        self._rows_that_fit = math.inf
+        self.journal: Journal | None = None
+        self.non_answers: dict[int, NonAnswer] = {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.trace.module)
+
+    def hook_point(self, site: Site) -> HookPoint:
+        if site not in self._points:
+            check_position(site, self.encoded.inputs.span_names)
+            self._points[site] = find_hook_point(self.trace, site)
+        return self._points[site]
+
+    def may_pad(self, sites: Iterable[Site], rows: Indices) -> bool:
+        """Whether these rows may share padded batches, in passes that visit these sites."""
+        if self.learning or not np.ptp(self.encoded.lengths[rows]):
+            return False
+        return are_per_token(self.trace, map(self.hook_point, sites)) and self._padding_is_harmless
+
+    @cached_property
+    def _padding_is_harmless(self) -> bool:
+        with self.trace.precise():
+            return padding_is_harmless(self.trace, self.engine.agreement.is_close)
+
+    def capture(
+        self,
+        sites: Sequence[Site],
+        rows: Indices | None = None,
+        pool: bool = True,
+        under: Run = (),
+        ragged: bool = False,
+    ) -> dict[Site, Any]:
+        """Each site's states: `[rows, d]`, or `[rows, positions, d]` without pooling. `under` edits the pass.
+
+        With `ragged`, rows that differ in their number of positions give a list of `[positions, d]`.
+        """
+        rows = self._rows(rows)
+        # A repeated row is run once, unless edits give their values row by row.
+        rows_to_run = rows if under else np.unique(rows)
+        states: dict[Site, Any] = {}
+        for site, store in self.read(sites, rows_to_run, pool, under).items():
+            if ragged and store.is_ragged(rows):
+                # A pattern has a weight for each of its own text's tokens.
+                widths = self.encoded.lengths[rows] if site.part == "pattern" else [None] * len(rows)
+                states[site] = [own[:, :width].cpu() for own, width in zip(store.each(rows), widths, strict=True)]
+            else:
+                stacked = store.stacked(rows).cpu()  # [rows, positions, d]
+                states[site] = stacked[:, 0] if pool else stacked
+        return states
+
+    def read(
+        self,
+        sites: Sequence[Site],
+        rows: Indices,
+        pool: bool = True,
+        under: Run = (),
+        table: ScoreTable | None = None,
+        batches: Sequence[Indices] | None = None,
+    ) -> dict[Site, States]:
+        """One pass, whose states go to disk past the memory budget. The outputs are put in `table`.
+
+        An unedited pass may be given its `batches`, as places among the rows.
+        """
+        self.check([under], len(rows))
+        stores = {site: self.new_store(self.hook_point(site), pool, len(rows)) for site in sites}
+        collect = partial(self._collect, list(stores.values()), under, table)
+        lengths = self.encoded.lengths
+        total_tokens = lengths[rows].sum()
+        done_tokens = 0
+        bindings = self._bindings([under], rows, sites)
+        if batches is not None:
+            bindings = (Binding(self.encoded, self.encoded.batch(rows, items), items, {}) for items in batches)
+        for binding in bindings:
+            self._within_memory(collect, binding)
+            done_tokens += lengths[binding.batch.rows].sum()
+            progress.advance(done_tokens / total_tokens)
+
+        if not (under or self.learning):
+            self.keep_as_donors(stores)
+        return stores
+
+    def keep_as_donors(self, stores: dict[Site, States]) -> None:
+        """Unedited states can serve as donors later, which saves that patch a pass."""
+        self._unedited |= {site: store for site, store in stores.items() if store.is_whole}
+
+    def own_decisions(self, rows: Indices) -> Flags | None:
+        """`[rows, outputs]` from a module's `predict`, which gets what its `forward` does. None if it gives none."""
+        predict = getattr(self.trace.module, "predict", None)
+        interface = self.encoded.interface
+        if not (callable(predict) and self.needs_own_decisions) or interface.score or self.encoded.has_answers:
+            return None
+        parts: list[Any] = []
+        places = []
+        for batch in self.encoded.batches(rows, self.trace.tokens_per_batch()):
+            args, kwargs = map_tensors(torch.clone, (batch.calls[0].args, batch.calls[0].kwargs))
+            try:
+                with blamed_on_the_user("The model's predict failed", "It is given what its forward is."):
+                    result = predict(*args, **kwargs)
+            except InputError:
+                if parts:
+                    raise
+                self.has_unusable_predict = True  # It may serve another purpose, such as reading files.
+                return None
+            parts.append(labels_of(result, len(batch.rows)))
+            places.append(batch.items)
+        labels = np.concatenate(parts)[np.concatenate(places).argsort()]
+        count = self.run([()], rows[:1]).shape[2]
+        return decisions_from(labels, count, lambda: to_floats(self.run([()], rows)[0]), interface.label_classes)
+
+    def in_float32(self, rows: Indices) -> Tensor | None:
+        """`[rows, outputs]` from a 16-bit model's weights, with no other rounding. None if that cannot run."""
+        table = ScoreTable(1, len(rows))
+        for batch in self.encoded.batches(rows, self.trace.tokens_per_batch()):
+            columns = [scores for call in batch.calls if (scores := self.trace.in_float32(call)) is not None]
+            if len(columns) < len(batch.calls):
+                return None
+            table.fill([0], batch.items, torch.cat(columns, 1)[None])
+        return table.scores[0]
+
+    def keep_work(self, *evidence: Any) -> None:
+        """From here on, keep the results of edits in the subject's cache, and reuse any that are there.
+
+        No hash of weights can tell whether a model's code has changed. So `evidence` should hold its unedited outputs.
+        """
+        if (interface := self.encoded.interface).cache:
+            call = interface.answers, interface.chat, interface.batch_size, interface.engine, interface.memory
+            writing = interface.generate, interface.temperature, interface.samples
+            # The tokens stand for the tokenizer, the chat template and truncation.
+            tokens = key_of(row.ids for row in self.encoded.tokens or ())
+            key = key_of([__version__, torch.__version__, self.fingerprint, *call, *writing, tokens, *evidence])
+            self.journal = Journal(Path(interface.cache) / key)
+
+    def close(self) -> None:
+        if self.journal:
+            self.journal.write()
+
+    def run(self, runs: Sequence[Run], rows: Indices | None = None) -> Tensor:
+        """`[runs, rows, outputs]`. Rows may repeat, and an edit's per-row values follow their order."""
+        rows = self._rows(rows)
+        if not runs:
+            return self.run([()], rows)[:0]  # Only a pass tells the number of outputs.
+        self.check(runs, len(rows))
+
+        needs_gradients = torch.is_grad_enabled()
+        if needs_gradients and self.encoded.continued and Packed.fits(self.trace, len(runs), rows):
+            with self.trace.precise():
+                together = self.engine.together(list(self._bindings(runs, rows, padded=False)), runs)
+            if together is not None:
+                return together.cpu()
+        # A result from the cache would carry no gradients, and no states.
+        needs_the_model = needs_gradients or any(isinstance(edit, Read) for edit in chain(*runs))
+        return self._run_in_batches(runs, rows, None if needs_the_model else self.journal)
+
+    def _run_in_batches(self, runs: Sequence[Run], rows: Indices, journal: Journal | None) -> Tensor:
+        table = ScoreTable(len(runs), len(rows))
+        request = journal and key_of([rows, *chain.from_iterable(map(contents, runs))])
+
+        def compute(binding: Binding) -> None:
+            for run_indices, scores in self.engine.run(binding, runs):
+                table.fill(run_indices, binding.items, scores)
+                progress.advance(table.share_filled)
+
+        def recall(items: Indices) -> bool:
+            kept = journal and journal.get(key_of([request, items]))
+            if not kept:
+                return False
+            scores, history = kept
+            table.fill(range(len(runs)), items, torch.from_numpy(scores))
+            progress.advance(table.share_filled)
+            self.engine.adopt(history)
+            return True
+
+        for binding in self._bindings(runs, rows, is_done=recall):
+            self._within_memory(compute, binding)
+            if journal:
+                finished = to_numpy(table.scores[:, binding.items])
+                journal.put(key_of([request, binding.items]), finished, self.engine.history)
+        return table.scores
+
+    def check(self, runs: Sequence[Run], rows: int) -> None:
+        """Refuse edits that do not fit, or whose subspace belongs to another model or to another place in it."""
+        for edit in chain(*runs):
+            check_edit(edit, self.hook_point(edit.site), rows, len(self.encoded))
+            if not (edit.subspace and edit.subspace.origin and edit.subspace.origin.model):
+                continue
+            fitted_on = edit.subspace.origin.model
+            if fitted_on.startswith(HOOK_ORIGIN):
+                self.check_hook(edit.site, fitted_on.removeprefix(HOOK_ORIGIN))
+            elif fitted_on != self.fingerprint:
+                raise InputError(
+                    "This subspace was fitted on a model with other weights, which may have another basis. "
+                    "Fit it on this model, or pass subspace.transfer(site) if the bases agree."
+                )
+
+    def check_hook(self, site: Site, hook: str) -> None:
+        """Refuse a site that is not the place where an autoencoder was trained."""
+        if (site, hook) not in self._hooks_checked:
+            check_hook(self.trace, self.hook_point(site), hook)
+            self._hooks_checked.add((site, hook))
+
+    def _rows(self, rows: Indices | None) -> Indices:
+        return np.arange(len(self.encoded)) if rows is None else rows
+
+    def _within_memory(self, work: Callable[[Binding], None], binding: Binding) -> None:
+        """On running out of memory, halve the budget and the batch, and go on."""
+        rows = len(binding.items)
+        if rows <= self._rows_that_fit:
+            try:
+                with self.trace.precise():
+                    return work(binding)
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+                is_least = self.trace.tokens_per_batch(self.trace.module_calls[0].end) == 1
+                if rows == 1 and is_least:
+                    raise InputError(TOO_LARGE) from error
+            self.trace.budget //= 2
+            self._rows_that_fit = math.ceil(rows / 2)
+            if self.encoded.most_rows:  # The user's own batch size counts the copies for several edits too.
+                self.encoded.most_rows = math.ceil(self.encoded.most_rows / 2)
+        for part in in_equal_parts(np.arange(rows), int(self._rows_that_fit)):
+            self._within_memory(work, binding.part(part))
+        return None
+
+    def new_store(self, point: HookPoint, pool: bool, rows: int) -> States:
+        row_bytes = FLOAT_BYTES * point.width if pool else unpooled_row_bytes(self.trace, point)
+        size = rows * row_bytes
+        over_budget = size + sum(self._bytes_held.values()) > CAPTURED_SHARE * self._memory
+        on_disk = over_budget and not self.learning  # Gradients cannot pass through a file.
+        store = States(self.encoded, point, pool, on_disk)
+        if not on_disk:
+            self._bytes_held[store] = size
+        return store
+
+    def _collect(self, stores: Sequence[States], under: Run, table: ScoreTable | None, binding: Binding) -> None:
+        """Run one batch, and add its states to `stores` and its outputs to `table`."""
+        module = self.trace.module
+        score = self.encoded.interface.score
+        # Further calls differ only in the answer that follows the text, so the first has all the states.
+        call, *further_calls = binding.batch.calls
+        visits = edit_visits(binding, call, [under], self._points)
+        for store in stores:
+            visits.append((store.point, partial(store.add, binding.batch)))
+
+        tuned = self.engine.tuned(None if self.learning else [point.site for point, _ in visits])
+        with torch.set_grad_enabled(self.learning), tuned, blamed_on_the_model():
+            with visiting(module, visits):
+                result = call.forward(module)
+            if table is None:
+                return
+            columns = []
+            chances = []
+            for each in (call, *further_calls):
+                if each is not call:
+                    with visiting(module, edit_visits(binding, each, [under], self._points)):
+                        result = each.forward(module)
+                columns.append(each.scores(result, score))
+                if not (under or score) and (found := each.answer_probabilities(result)):
+                    chances.append(found)
+            table.fill([0], binding.items, torch.cat(columns, 1)[None])
+        if chances:
+            self._keep_improbable(binding.batch.rows, *(torch.cat(part, 1) for part in zip(*chances, strict=True)))
+
+    def _keep_improbable(self, rows: Indices, probabilities: Tensor, preferred: Tensor) -> None:
+        """Both tensors are `[rows, answers]`, from `Call.answer_probabilities`."""
+        tokens = preferred.gather(1, probabilities.argmax(1, keepdim=True))[:, 0]
+        for row, total, token in zip(rows.tolist(), probabilities.sum(1).tolist(), tokens.tolist(), strict=True):
+            if total < IMPROBABLE:
+                tokenizer = self.encoded.tokenizer
+                name = f"token {token}" if tokenizer is None else tokenizer.decode([token])
+                self.non_answers[row] = NonAnswer("improbable", total, name)
+
+    def _bindings(
+        self,
+        runs: Sequence[Run],
+        rows: Indices,
+        watched: Iterable[Site] = (),
+        padded: bool = True,
+        is_done: Callable[[Indices], bool] = lambda items: False,
+    ) -> Iterator[Binding]:
+        """The rows in batches, each with the donors' states that the runs need. `watched` sites will be read too."""
+        visited = {*watched, *(edit.site for edit in chain(*runs))}
+        donor_sites, donor_lists = donors_needed(runs, rows)
+        placed: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        at_hand = {}
+        for site, states in self._unedited.items():
+            if all(map(states.holds, donor_lists)):
+                at_hand[site] = states
+        missing = [self.hook_point(site) for site in donor_sites if site not in at_hand]
+
+        # The missing states are captured for one block of rows at a time, and not at all if the block is done.
+        blocks = block_count(self.trace, missing, len(donor_lists), len(rows), DONORS_SHARE * self._memory)
+        for block in np.array_split(np.arange(len(rows)), blocks):
+            captured: dict[Site, States] = {}
+            for items in self.batched(rows[block], visited if padded else None):
+                if is_done(block[items]):
+                    continue
+                if missing and not captured:
+                    donor_rows = np.unique([donors[block] for donors in donor_lists])
+                    captured = self._capture_donors(missing, donor_rows)
+                yield Binding(
+                    self.encoded, self.encoded.batch(rows[block], items), block[items], at_hand | captured, placed
+                )
+
+    def batched(self, rows: Indices, visited: Iterable[Site] | None) -> Iterator[Indices]:
+        """Each batch's places among the rows, for passes that visit these sites. With None, nothing is padded."""
+        tokens = self.trace.tokens_per_batch()
+        padded = list(self.encoded.batched(rows, tokens, PADDED_TIMES * tokens))
+        # The check takes two passes, so it is made only where padding would change something.
+        has_padding = any(np.ptp(self.encoded.lengths[rows[items]]) for items in padded)
+        if has_padding and (visited is None or not self.may_pad(visited, rows)):
+            return self.encoded.batched(rows, tokens)
+        return iter(padded)
+
+    def _capture_donors(self, points: Sequence[HookPoint], rows: Indices) -> dict[Site, States]:
+        stores = {point.site: States(self.encoded, point, pool=False) for point in points}
+        collect = partial(self._collect, list(stores.values()), (), None)
+        for binding in self._bindings([], rows, stores):
+            self._within_memory(collect, binding)
+        return stores

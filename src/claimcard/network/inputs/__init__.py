@@ -1,0 +1,1 @@
+"""Preparing inputs for one network: tokens, images, positions and batches."""

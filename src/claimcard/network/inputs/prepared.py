@@ -1,0 +1,289 @@
+"""Inputs as one model takes them: each row's tokens, answers and shape. Rows are kept unpadded."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from claimcard.core.arrays import Ids, Indices, is_array
+from claimcard.core.errors import InputError
+from claimcard.core.site import Site, check_position
+from claimcard.core.user_code import blamed_on_the_user
+from claimcard.data.datasets import with_joined_patches
+from claimcard.data.images import open_image
+from claimcard.data.rows import Rows
+from claimcard.data.tables import is_frame
+from claimcard.model.adapters.pipelines import settings_restored
+from claimcard.model.interface import Interface, is_processor
+from claimcard.network import huggingface
+from claimcard.network.forward import Call, map_tensors
+from claimcard.network.inputs import images, truncation
+from claimcard.network.inputs.tokens import (
+    Tokens,
+    answers_after,
+    differing_spans,
+    special_ids,
+    tokens_of_texts,
+    unpadded,
+)
+from claimcard.network.inputs.validation import Casts, cast, check_tokens, choose_casts, interface_for
+from claimcard.network.state_guard import placement, quantises_by_batch
+from claimcard.network.tensors import as_tensors
+
+
+class Prepared:
+    """Inputs as one model takes them.
+
+    Attributes:
+        continued: Whether the model is scored on what it would write next.
+        decoder: The tokens that an encoder-decoder's answers follow.
+        interface: The subject's, or a copy of it with the `preprocess` that these inputs need.
+        lengths: Each row's number of tokens, or 1 if it is no text.
+        most_rows: The most that a batch may have, if the user or a lack of memory has set that.
+        non_text_paths: The modules whose positions are never the text's tokens.
+        virtual: The number of tokens that a PEFT adapter puts before the text.
+    """
+
+    def __init__(self, interface: Interface, inputs: Rows, pair: Indices | None = None) -> None:
+        self.interface = interface_for(interface, inputs)
+        self.inputs = inputs
+        self.pair = pair
+        module = interface.module
+        self.device, self.dtype = placement(module)
+        self.parameters = huggingface.parameters_of(module)
+        self.config = huggingface.config_of(module)
+
+        # What kind of model this is decides where its answers are read.
+        self.is_masked_lm = huggingface.is_masked_lm(module)
+        self._matches_texts = huggingface.matches_images_to_texts(module)
+        self.decoder = huggingface.decoder_prompt(module)
+        self.decoder_paths = huggingface.decoder_paths(module) if self.decoder else set()
+        self.has_answers = inputs.has_answers or bool(interface.answers)
+        writes = bool(self.has_answers or self.decoder or huggingface.is_causal_lm(module))
+        self.continued = writes and not (self.is_masked_lm or self._matches_texts)
+        self.pads_in_front = self.continued and not self.decoder
+        self.virtual = truncation.virtual_tokens(module)
+        self.non_text_paths = truncation.non_text_paths(module)
+
+        # A decoder's classification head refuses batches when it has no padding id.
+        classifies = type(huggingface.pretrained_part(module)).__name__.endswith("ForSequenceClassification")
+        refuses_batches = classifies and getattr(self.config, "pad_token_id", 0) is None
+        self.scales_by_batch = quantises_by_batch(module)
+        self.one_at_a_time = interface.batch_size == 1 or self.scales_by_batch or refuses_batches
+        self.most_rows = interface.batch_size
+
+        self._spelled: dict[tuple[str | int, ...], tuple[Ids, ...]] = {}
+        self._casts: Casts = {}
+        self._find_casts()
+        self.tokens = self._tokenize()
+        self.lengths = np.ones(len(inputs), dtype=np.intp)
+        if self.tokens is not None:
+            tokenizer = None if inputs.kind in ("tensor", "dict") else self.tokenizer
+            check_tokens(self.interface, tokenizer, inputs, self.tokens)
+            self.lengths = np.array([len(tokens.ids) for tokens in self.tokens])
+        self.total_rows = len(inputs)  # A worker with a share of them is told the whole number.
+        self.longest = int(self.lengths.max())
+        self.shapes = self._number_shapes()
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def length(self, row: int) -> int:
+        return int(self.lengths[row])
+
+    def front(self, rows: Indices) -> Indices:
+        """How much padding comes before each row's first token, when these rows share a batch."""
+        lengths = self.lengths[rows]
+        return (lengths.max() - lengths) * self.pads_in_front
+
+    def answers_of(self, row: int) -> tuple[Ids, ...]:
+        """Each of a row's answers, as tokens."""
+        if self.tokens:
+            return self.tokens[row].answers
+        # A model like CLIP takes its answers as inputs, and has an output for each already.
+        return () if self._matches_texts else self._alone(self._given_answers(row))
+
+    @cached_property
+    def has_long_answers(self) -> bool:
+        """Whether any has several tokens. All the rows are then scored by log-probability, to share one scale."""
+        rows = range(len(self) if self.tokens or self.inputs.has_answers else 1)
+        return any(len(ids) > 1 for row in rows for ids in self.answers_of(row))
+
+    @cached_property
+    def spans(self) -> Indices:
+        """`[rows, 2]`: where each row's tokens differ from its partners'."""
+        if self.tokens is None or self.pair is None:
+            raise InputError("The position 'diff' needs pairs of texts. Pass Examples with pair ids (--pair).")
+        members = defaultdict(list)
+        for row, pair in enumerate(self.pair):
+            members[pair].append(row)
+        spans = np.empty((len(self), 2), dtype=np.intp)
+        for rows in members.values():
+            spans[rows] = differing_spans([self.tokens[row].ids for row in rows])
+        return spans
+
+    def span(self, site: Site, rows: Indices) -> Indices:
+        """`[rows, 2]`: the first token of a position that is each text's own, and the one after its last."""
+        if site.position == "diff":
+            return self.spans[rows]
+        if site.position == "mask":
+            return np.add.outer(list(map(self.mask_at, rows)), [0, 1])
+        check_position(site, self.inputs.span_names)
+        if self.tokens is None:
+            raise InputError("A preprocess function hides the tokens, so spans cannot be placed. Pass a tokenizer.")
+        return np.array([self.tokens[row].spans[str(site.position)] for row in rows])
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer, or None if the model has none. It is the same whether or not an earlier call loaded it."""
+        with suppress(InputError):  # Token ids can be run without one.
+            return self.interface.load_tokenizer()
+        return None
+
+    @property
+    def generation_config(self) -> Any:
+        """That of a Hugging Face model that can generate."""
+        return huggingface.pretrained_part(self.interface.module).generation_config
+
+    @cached_property
+    def special_ids(self) -> set[int | None]:
+        """The tokens that a mean over a text leaves out. Those that stand for an image count."""
+        holders = (self.interface.preprocess, self.config)
+        image_tokens = {getattr(holder, "image_token_id", None) for holder in holders}
+        return special_ids(self.tokenizer) - image_tokens
+
+    def mask_at(self, row: int) -> int:
+        """The index of a row's mask token."""
+        mask = getattr(self.interface.load_tokenizer(), "mask_token_id", None)
+        if self.tokens is None or self.tokens[row].ids.count(mask) != 1:
+            raise InputError(f"Input {row} needs exactly one mask token. Add it, or choose another position.")
+        return self.tokens[row].ids.index(mask)
+
+    def _find_casts(self) -> None:
+        """Find whether whole numbers are measurements, which go in as floats, or ids, which stay integers."""
+        if self.inputs.kind not in ("tensor", "table", "dict") or self.decoder:
+            return
+        batch = self.prepare(np.zeros(1 if self.one_at_a_time else 2, dtype=np.intp))
+        if _token_ids(batch) is not None and self.config and "input_ids" in self.parameters:
+            return
+
+        def run(values: Any) -> Any:
+            return Call(1, *self.arguments(values)).forward(self.interface.module)
+
+        self._casts = choose_casts(batch, run, self.dtype or torch.get_default_dtype())
+
+    def _given_answers(self, row: int) -> tuple[str | int, ...]:
+        marks = self.inputs.marks
+        return (marks and marks[row].answers) or self.interface.answers
+
+    def _alone(self, answers: tuple[str | int, ...]) -> tuple[Ids, ...]:
+        """Answers as tokens, where there is no text for them to follow."""
+        if answers not in self._spelled:
+            has_texts = any(isinstance(answer, str) for answer in answers)
+            tokenizer = self.interface.load_tokenizer() if has_texts else None
+            with settings_restored(tokenizer):
+                self._spelled[answers] = answers_after(tokenizer, "", answers)
+        return self._spelled[answers]
+
+    def _tokenize(self) -> list[Tokens] | None:
+        """Each row's tokens, or None if the inputs have none that we can know."""
+        inputs = self.inputs
+        preprocess = self.interface.preprocess
+        if inputs.kind == "image and text" and is_processor(preprocess):
+            tokens_of = self.images_with_texts.tokens
+            with settings_restored(self.interface.load_tokenizer()):
+                return [tokens_of(inputs.items[row], self._given_answers(row)) for row in range(len(inputs))]
+        if preprocess is not None or inputs.kind == "image":
+            return None
+        if inputs.is_text:
+            with settings_restored(self.interface.load_tokenizer()):
+                return tokens_of_texts(self.interface, inputs, self.continued, bool(self.decoder))
+        # Tensors may be token ids already.
+        ids = _token_ids(self.prepare(np.arange(1)))
+        if ids is None or ids.ndim != 2:
+            return None
+        rows = range(len(inputs))
+        return [
+            unpadded(cast(as_tensors(inputs.items[row]), self._casts), self._alone(self._given_answers(row)))
+            for row in rows
+        ]
+
+    def _number_shapes(self) -> Indices:
+        """`[rows]`: a number for each row, the same for rows that can share a batch."""
+        # One tensor's rows are alike, and a user's `preprocess` makes its own batches.
+        if self.tokens is None and (is_array(self.inputs.items) or self.interface.preprocess is not None):
+            return np.zeros(len(self), dtype=np.intp)
+        numbers: dict[Hashable, int] = {}
+        shapes = np.empty(len(self), dtype=np.intp)
+        for row in range(len(self)):
+            shapes[row] = numbers.setdefault(self._shape_of(row), len(numbers))
+        return shapes
+
+    def _shape_of(self, row: int) -> Hashable:
+        if self.tokens is None:
+            return str(map_tensors(lambda tensor: tensor.shape, self.prepare(np.array([row]))))
+        tokens = self.tokens[row]
+        extra_shapes = [value.shape for value in tokens.extras.values() if isinstance(value, Tensor)]
+        return len(tokens.ids), self.mask_place(row), tokens.image_shape, *extra_shapes
+
+    def mask_place(self, row: int) -> int:
+        """A batch is scored at one position, so a masked model's rows must have their masks in one place."""
+        return self.mask_at(row) if self.is_masked_lm and self.has_answers and self.tokens else 0
+
+    @cached_property
+    def _prepare_images(self) -> Callable[[Any], Any]:
+        return images.image_preparer(self.interface)
+
+    @cached_property
+    def images_with_texts(self) -> images.ImagesWithTexts:
+        return images.ImagesWithTexts(self.interface)
+
+    def prepare(self, rows: Indices) -> Any:
+        taken, preprocess = self.inputs.batch(rows), self.interface.preprocess
+        if self.inputs.kind in ("tensor", "dict"):
+            taken = as_tensors(taken)
+        elif self.inputs.kind == "image and text":
+            taken = [(open_image(image), text) for image, text in taken]
+        given = f"It gets a batch of {self.inputs.kind} inputs, whose sizes may differ, and returns the model's input."
+        with blamed_on_the_user("preprocess failed", given):
+            if self.inputs.kind == "image":
+                return self._prepare_images(taken)
+            prepared = preprocess(taken) if preprocess else taken
+            return cast(_as_tensor(prepared) if self.inputs.kind == "table" else prepared, self._casts)
+
+    def arguments(self, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A dict goes in by keyword if the model takes its keys, and anything else as the first argument."""
+        if not isinstance(value, Mapping):
+            return (map_tensors(self.place, value),), {}
+        placed = map_tensors(self.place, with_joined_patches(value) if self.config else dict(value))
+        any_key = any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        by_keyword = any_key or len(self.parameters) > 1 or placed.keys() <= self.parameters.keys()
+        return ((), placed) if by_keyword else ((placed,), {})
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+
+
+def _token_ids(batch: Any) -> Tensor | None:
+    """The batch, or its `input_ids`, if that is a tensor of the types that token ids have."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
+    if isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32):
+        return ids
+    return None
+
+
+def _as_tensor(prepared: Any) -> Any:
+    """scikit-learn's transformers return arrays, sparse matrices or frames, and may be a `preprocess` as they are."""
+    if hasattr(prepared, "toarray"):
+        prepared = prepared.toarray()
+    elif is_frame(prepared):
+        prepared = prepared.to_numpy(dtype=float)
+    elif hasattr(prepared, "collect_schema"):  # Polars.
+        prepared = prepared.to_numpy()
+    return torch.tensor(prepared) if isinstance(prepared, np.ndarray) else prepared

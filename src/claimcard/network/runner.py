@@ -1,0 +1,127 @@
+"""The two things that an audit asks of a model: to run under edits, and to show its states.
+
+Everything above this package reaches a network through `Runner` alone. So the procedure does not know whether edits
+take a fast path, or where the model lives.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from claimcard.core.arrays import Flags, Floats, Indices, to_floats
+from claimcard.core.site import Site
+from claimcard.data.rows import Rows
+from claimcard.model.interface import OnWorkers
+from claimcard.model.protocol import OutputRunner
+from claimcard.network.edits import RotateThrough, Run
+from claimcard.network.engine.capture import ScoreTable
+from claimcard.network.engine.replies import ReplySession, session_for
+from claimcard.network.engine.session import Session
+from claimcard.network.engine.sharding import read_elsewhere, write_elsewhere
+from claimcard.network.inputs.encoding import Encoded
+from claimcard.network.inspection import over_vocabulary, run_rotated
+from claimcard.network.state_guard import borrowed
+
+ROWS_IN_A_CACHE_KEY = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Captured(Mapping[Site, Tensor]):
+    """One pass: each site's states, which may wait on disk until read, and its `outputs`, `[rows, outputs]`."""
+
+    read_outputs: Callable[[], Tensor]
+    readers: Mapping[Site, Callable[[], Tensor]]
+
+    @property
+    def outputs(self) -> Tensor:
+        """Written replies take far longer than the pass, so they wait until they are asked for."""
+        return self.read_outputs()
+
+    def __getitem__(self, site: Site) -> Tensor:
+        return self.readers[site]()
+
+    def __iter__(self) -> Iterator[Site]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+class Runner(OutputRunner, Protocol):
+    """A network with its inputs, which can also be run under edits."""
+
+    def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
+        """The raw outputs under each run's edits, `[runs, rows, outputs]`.
+
+        With `vocabulary`, a language model's outputs are the logits of every next token. Where gradients are enabled,
+        they flow to the edits' tensors and never to the weights.
+        """
+
+    def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
+        """States as `[rows, d]`, or as `[rows, positions, d]` without pooling, in a pass that `under` edits."""
+
+
+class ModuleRunner:
+    """A `Runner` on a PyTorch module in this process. `data` is a fingerprint of the examples.
+
+    With `workers`, the first pass is divided among them. It is the only one that takes every row.
+    """
+
+    def __init__(self, session: Session, data: str, workers: OnWorkers | None = None) -> None:
+        self._workers = workers
+        self._session = session
+        self._data = data
+        self._has_run = False
+
+    def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
+        session = self._session
+        if vocabulary:
+            session = over_vocabulary(session, session.encoded.inputs, session.encoded.pair)
+        match runs:
+            case [(RotateThrough() as rotation,)]:
+                return run_rotated(session, rotation, rows)[None]
+        with borrowed(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
+            return session.run(runs, rows)
+
+    def outputs(self, rows: Indices) -> Floats:
+        # The first pass goes through `capture`, which shares it among the workers and opens the cache.
+        return to_floats(self.run([()], rows)[0] if self._has_run else self.capture((), rows).outputs)
+
+    def predict(self, inputs: Rows) -> Floats:
+        return to_floats(session_for(Encoded(self._session.encoded.interface, inputs)).run([()])[0])
+
+    def own_decisions(self, rows: Indices) -> Flags | None:
+        return self._session.own_decisions(rows)
+
+    def in_float32(self, rows: Indices) -> Floats | None:
+        exact = self._session.in_float32(rows)
+        return None if exact is None else to_floats(exact)
+
+    def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
+        session = self._session
+        table = None if isinstance(session, ReplySession) else ScoreTable(1, len(rows))
+        workers = None if self._has_run else self._workers
+        if workers and table and pool and not under:
+            stores = read_elsewhere(workers, session, sites, rows, table)
+        else:
+            stores = session.read(sites, rows, pool, under, table) if sites or table else {}
+
+        def outputs() -> Tensor:
+            if workers and isinstance(session, ReplySession):
+                write_elsewhere(workers, session, rows)
+            return (table.scores if table else session.run([under], rows))[0]
+
+        if not self._has_run:
+            # No hash of weights shows that a model's code has changed, so kept work is filed under what it first gave.
+            first_states = [store.stacked(rows[:ROWS_IN_A_CACHE_KEY]) for store in stores.values()]
+            session.keep_work(self._data, outputs() if table else session.trace.result, *first_states)
+            self._has_run = True
+
+        def reader(site: Site) -> Callable[[], Tensor]:
+            return lambda: stores[site].stacked(rows)[:, 0] if pool else stores[site].stacked(rows)
+
+        return Captured(outputs, {site: reader(site) for site in sites})

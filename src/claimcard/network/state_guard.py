@@ -1,0 +1,135 @@
+"""Using a model, and leaving it exactly as it was found."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from claimcard.network.precision import is_quantised, without_tf32, working_dtype
+
+
+@contextmanager
+def borrowed(module: nn.Module, grad: bool = False) -> Iterator[None]:
+    """Evaluation mode with frozen weights. Flags and buffers are put back on every way out."""
+    with ExitStack() as undo, torch.set_grad_enabled(grad):
+        for part in module.modules():
+            # Not `eval()`, which some modules override to change their weights.
+            if part.training:
+                undo.callback(setattr, part, "training", True)
+                part.training = False
+            for name, buffer in part.named_buffers(recurse=False):
+                if not buffer.is_meta:
+                    undo.callback(_restore, part, name, buffer, buffer.detach().clone())
+        if grad:  # Gradients may flow to an edit, but must not pile up on the user's weights.
+            for parameter in module.parameters():
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(False)
+        # The fused path of nn.TransformerEncoder hands nested tensors to hooks, or skips them.
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        without_tf32(undo, any(parameter.is_cuda for parameter in module.parameters()))
+        # A compiled graph skips the hooks that were set after it was traced. Nothing is compiled without this import.
+        if "torch._dynamo" in sys.modules:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _restore(part: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
+    if getattr(part, name) is not buffer:
+        setattr(part, name, buffer)
+    if buffer.layout == torch.strided and not torch.equal(buffer, saved):
+        buffer.data.copy_(saved)
+
+
+def fingerprint(module: nn.Module) -> str:
+    """A short name for the weights, the same on any device: each tensor's shape, checksum and a spread of values."""
+    digest = hashlib.sha256()
+    for tensor in _weights(module):
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            continue
+        if tensor.is_quantized or type(tensor).__module__.startswith("torchao"):
+            tensor = tensor.dequantize()
+        # A sum of integers is the same in any order, and so on any device. A sum of floats is not.
+        integer_type = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+        bits = tensor.contiguous().reshape(-1).view(integer_type)
+        checksum = int(bits.sum(dtype=torch.int32))
+        sample = bits[:: len(bits) // 1021 + 1]
+        digest.update(f"{list(tensor.shape)} {checksum}".encode())
+        digest.update(sample.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _weights(module: nn.Module) -> Iterator[Any]:
+    """What is in the state dict. An offloaded weight is only a placeholder there, so it is fetched, one at a time."""
+    stores = _offloaded(module)
+    for name, value in module.state_dict().items():
+        if isinstance(value, Tensor) and value.is_meta:
+            owners = [prefix for prefix in stores if name.startswith(prefix)]
+            if owners:
+                prefix = max(owners, key=len)
+                # The disk may hold another dtype than the one that the model runs in.
+                value = stores[prefix][name.removeprefix(prefix)].to(value.dtype)
+        yield from tree_leaves(value)
+
+
+def _offloaded(module: nn.Module) -> dict[str, Mapping[str, Tensor]]:
+    """Where accelerate keeps each offloaded module's weights, keyed by the start of their names in the state dict."""
+    stores = {}
+    for path, part in module.named_modules(remove_duplicate=False):
+        hook = vars(part).get("_hf_hook")
+        for single in getattr(hook, "hooks", [hook]):
+            if getattr(single, "offload", False):
+                stores[f"{path}." if path else ""] = single.weights_map
+    return stores
+
+
+def placement(module: nn.Module) -> tuple[torch.device, torch.dtype | None]:
+    """The device that the model's inputs go to, and the floating-point type that it computes in."""
+    tensors = [*module.parameters(), *module.buffers()]
+    device = next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+    return device, working_dtype(module) or (torch.float32 if is_quantised(module) else None)
+
+
+def is_placed(module: nn.Module) -> bool:
+    """Whether the model must stay where it is: spread over devices, offloaded, or quantised for one of them."""
+    devices = {parameter.device for parameter in module.parameters()}
+    is_offloaded = any(device.type == "meta" for device in devices)
+    return len(devices) > 1 or is_offloaded or is_quantised(module)
+
+
+def quantises_by_batch(module: nn.Module) -> bool:
+    """Whether some layer rounds its input by the range of the whole batch, so that rows affect one another."""
+    kinds = map(type, module.modules())
+    return any("quantized.dynamic" in kind.__module__ or kind.__name__ == "Linear8bitLt" for kind in kinds)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside what `torch.compile` returns, or inside a wrapper that splits batches over devices."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+# MERGED: Changing what a module computes for the length of a block, without replacing the module.
+
+
+@contextmanager
+def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each function is called with the module's own `forward`, and then its arguments. Hooks run as before."""
+    with ExitStack() as undo:
+        for module, function in forwards.items():
+            # An instance's attribute hides its class's method. The module may have one already, as accelerate's do.
+            attributes = vars(module)
+            if "forward" in attributes:
+                undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+            else:
+                undo.callback(attributes.pop, "forward")
+            attributes["forward"] = partial(function, module.forward)
+        yield

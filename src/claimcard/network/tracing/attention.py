@@ -1,0 +1,310 @@
+"""Watching one pass, to learn where a model attends and which layer then mixes each attention's heads.
+
+Names and configurations differ from one architecture to the next, but the arithmetic of attention does not.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
+
+from claimcard.network.forward import Call
+from claimcard.network.huggingface import config_of
+from claimcard.network.tensors import first_tensor
+from claimcard.network.tracing.trace import ModuleCall, Trace
+
+# MERGED: Recognising attention among the tensor operations that a model runs.
+# MERGED: Attention multiplies queries by keys to get scores, turns those into weights with a softmax, and multiplies the weights
+# MERGED: by values. That last step, or a `scaled_dot_product_attention` that does all three, is called the product here. Its
+# MERGED: result holds each head's output apart.
+
+
+MULTIPLICATIONS = ("matmul", "__matmul__", "bmm", "baddbmm", "einsum")
+SOFTMAXES = ("softmax", "exp")  # A softmax may be written out by hand.
+ADDITIONS = ("add", "add_", "__add__", "__radd__", "__iadd__")
+LINEAR_MAPS = ("linear", "addmm")
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """One attention product.
+
+    Attributes:
+        matrices: How many `[queries, keys]` matrices of weights it has. For one input there is one for each head, or
+            several where the tokens are split into chunks.
+        key_size: The width of one head's queries and keys.
+        value_size: The width of one head's values, and so of its output.
+    """
+
+    matrices: int
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Scores:
+    key_size: int
+    queries: Tensor
+    keys: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Weights:
+    scores: _Scores
+
+
+class ProductWatcher(TorchFunctionMode):
+    """While it is active, finds each product, and follows its result until a layer or a residual stream takes it.
+
+    Args:
+        on_product: Called with each product as it is found.
+        nan_matrix: The number of a product, counted from 0, and of one of its matrices, whose result is made NaN.
+
+    Attributes:
+        operands: The queries, keys and values of each product that showed them.
+    """
+
+    def __init__(
+        self, on_product: Callable[[Product], None] = lambda product: None, nan_matrix: tuple[int, int] | None = None
+    ) -> None:
+        super().__init__()
+        self._on_product = on_product
+        self._nan_matrix = nan_matrix
+        self._count = 0
+        self.operands: dict[Product, tuple[Tensor, ...]] = {}
+        # What each tensor holds: `_Scores`, `_Weights`, or the results of a set of products.
+        self._roles = WeakIdKeyDictionary()
+
+    def products_in(self, tensor: Tensor | None) -> frozenset[Product]:
+        """The products whose results this tensor holds."""
+        role = None if tensor is None else self._roles.get(tensor)
+        return role if isinstance(role, frozenset) else frozenset()
+
+    def forget(self, value: Any) -> None:
+        for tensor in _tensors(value):
+            self._roles.pop(tensor, None)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        operands = _tensors((args, kwargs))
+        if name in MULTIPLICATIONS and (name != "einsum" or len(operands) == 2):
+            return self._multiply(func, args, kwargs or {})
+        result = func(*args, **(kwargs or {}))
+        if name == "scaled_dot_product_attention":
+            # The result is [..., heads, queries, value size], with a [queries, value size] matrix for each head.
+            named = dict(zip(("query", "key", "value"), args, strict=False)) | dict(kwargs or {})
+            product = Product(result.shape[:-2].numel(), named["query"].shape[-1], result.shape[-1])
+            self.operands[product] = named["query"], named["key"], named["value"]
+            result = self._found(product, result)
+            self._roles[result] = frozenset([product])
+        elif name == "multi_head_attention_forward":
+            # This one call attends and also mixes the heads, so its result is not followed.
+            self._on_product(Product(0, 0, 0))
+            self._count += 1
+        elif name not in LINEAR_MAPS:
+            self._pass_on(name, operands, args[0] if name == "__setitem__" else result)
+        return result
+
+    def _multiply(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A matrix product: weights by values, or perhaps queries by keys."""
+        left, right = _tensors((args, kwargs))[-2:]  # baddbmm takes a bias first.
+        weights = next((side for side in (left, right) if isinstance(self._roles.get(side), _Weights)), None)
+        learned = isinstance(left, nn.Parameter) or isinstance(right, nn.Parameter)
+        if weights is None or learned or min(left.ndim, right.ndim) < 3:
+            result = func(*args, **kwargs)
+            if not learned and min(left.ndim, right.ndim) >= 3:
+                self._roles[result] = _Scores(left.shape[-1], left, right)
+            return result
+        # The values are [..., keys, value size], or transposed if they stand first in a matmul.
+        values = right if weights is left else left
+        is_transposed = weights is right and func.__name__ != "einsum"
+        value_size = values.shape[-2 if is_transposed else -1]
+        scores = self._roles[weights].scores
+        product = Product(weights.shape[:-2].numel(), scores.key_size, value_size)
+        self.operands[product] = scores.queries, scores.keys, values
+        used = self._found(product, weights)
+        args, kwargs = tree_map(lambda part: used if part is weights else part, (args, kwargs))
+        result = func(*args, **kwargs)
+        self._roles[result] = frozenset([product])
+        return result
+
+    def _found(self, product: Product, matrices: Tensor) -> Tensor:
+        """Report a product. Gives `matrices`, `[..., rows, columns]`, with one made NaN if that was asked for."""
+        self._on_product(product)
+        self._count += 1
+        if self._nan_matrix is None or self._nan_matrix[0] != self._count - 1:
+            return matrices
+        copy = matrices.clone()
+        copy[torch.unravel_index(torch.tensor(self._nan_matrix[1]), matrices.shape[:-2])] = torch.nan
+        return copy
+
+    def _pass_on(self, name: str, operands: list[Tensor], result: Any) -> None:
+        """Any other operation, such as a transpose, a mask or a gate, leaves its operands' role to its result."""
+        roles = [self._roles[operand] for operand in operands if operand in self._roles]
+        results = [role for role in roles if isinstance(role, frozenset)]
+        if results and name in ADDITIONS and len(results) < len(operands):
+            self.forget(result)  # The heads' outputs have joined something else, such as the residual stream.
+            return
+        if not roles:
+            return
+        weights = [role for role in roles if isinstance(role, _Weights)]
+        # The furthest step of attention wins: results over weights, and weights over scores.
+        role = frozenset().union(*results) if results else (weights or roles)[0]
+        if isinstance(role, _Scores) and name in SOFTMAXES:
+            role = _Weights(role)
+        for tensor in _tensors(result):
+            if tensor.is_floating_point() or tensor.is_quantized:
+                self._roles[tensor] = role
+
+
+@contextmanager
+def visible_attention(module: nn.Module) -> Iterator[None]:
+    """Within this block, attention is computed by PyTorch's plain operations, and not by a kernel that hides them."""
+    with ExitStack() as undo, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
+        for config in filter(None, map(config_of, module.modules())):
+            chosen = vars(config).get("_attn_implementation_internal")
+            if chosen not in (None, "eager", "sdpa"):
+                undo.callback(setattr, config, "_attn_implementation_internal", chosen)
+                config._attn_implementation_internal = "eager"
+        yield
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """One attention layer, as it ran.
+
+    Attributes:
+        module_call: The innermost call that holds both the products and the projection.
+        products: One, or several if heads or chunks are computed apart. Each is keyed by its number in `module_call`.
+        projection: The layer that mixes the heads. None if no one layer takes them.
+        carriers: The calls, each with `input` or `output`, where the heads' outputs pass before they are mixed.
+    """
+
+    module_call: ModuleCall
+    products: dict[int, Product]
+    projection: ModuleCall | None
+    carriers: list[tuple[ModuleCall, str]]
+
+
+_known: WeakKeyDictionary[Trace, list[Attention]] = WeakKeyDictionary()
+
+
+def attentions_of(trace: Trace) -> list[Attention]:
+    """The model's attention layers, in the order in which they run. It takes one pass, and only the first time."""
+    if trace not in _known:
+        _known[trace] = _AttentionWatcher(trace).attentions()
+    return _known[trace]
+
+
+def lone_call(trace: Trace) -> Call:
+    """A pass over one input, in which attention has no axis of examples to be mistaken for that of the heads."""
+    return trace.encoded.calls(trace.rows[:1])[0]
+
+
+def holds(outer: ModuleCall, inner: ModuleCall) -> bool:
+    """Whether one call is another, or runs within it."""
+    return outer.start <= inner.start <= outer.end
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower() and not any(module.children())
+
+
+def mixes_features(module: nn.Module) -> bool:
+    """Whether this is a linear layer or a convolution, also a quantised one, or one that is wrapped in an adapter."""
+    if hasattr(module, "in_features"):
+        return True
+    weight = getattr(module, "weight", None)
+    is_depthwise = getattr(module, "groups", 1) == getattr(module, "in_channels", 0)
+    return isinstance(weight, Tensor) and weight.ndim >= 2 and not (is_depthwise or is_norm(module))
+
+
+class _AttentionWatcher:
+    """For each product of one pass: the call that computed it, and the calls that its result went through."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._module_calls = {(module_call.module, module_call.call): module_call for module_call in trace.module_calls}
+        self._counts: Counter[nn.Module] = Counter()
+        self._running: list[ModuleCall | None] = []  # None is a call that the trace did not see, such as an expert's.
+        self._layers_running = 0
+        self._owners: dict[Product, ModuleCall] = {}
+        self._readers: dict[Product, list[ModuleCall]] = defaultdict(list)
+        self._carriers: dict[Product, list[tuple[ModuleCall, str]]] = defaultdict(list)
+        self._watcher = ProductWatcher(self._note)
+        self._layers = {module for module in trace.module.modules() if mixes_features(module)}
+        call = lone_call(trace)
+        with ExitStack() as hooks:
+            for module in trace.module.modules():
+                hooks.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(self._leave))
+            with visible_attention(trace.module), self._watcher:
+                call.forward(trace.module)
+
+    def attentions(self) -> list[Attention]:
+        """Products whose results go to the same layer are one attention."""
+        groups: dict[int, list[Product]] = defaultdict(list)
+        for product, owner in self._owners.items():
+            if not self._is_across_layers(product):
+                groups[id(self._projection(product) or owner)].append(product)
+        return [self._attention(products) for products in groups.values()]
+
+    def _is_across_layers(self, product: Product) -> bool:
+        """Some models let each token attend to its own earlier layers. That has a matrix per token, and no heads."""
+        inputs = [reader.input for reader in self._readers[product]]
+        fills_the_layer = any(info and len(info.shape) <= 3 and info.shape[-1] == product.value_size for info in inputs)
+        return fills_the_layer and product.matrices > 1
+
+    def _attention(self, products: list[Product]) -> Attention:
+        projection = self._projection(products[0])
+        parts = [self._owners[product] for product in products] + ([projection] if projection else [])
+        # Climb to the innermost call that holds them all.
+        module_call = parts[0]
+        while module_call.parent and not all(holds(module_call, part) for part in parts):
+            module_call = module_call.parent
+        within = [product for product, owner in self._owners.items() if holds(module_call, owner)]
+        numbered = {within.index(product): product for product in products}
+        carriers = [carrier for product in products for carrier in self._carriers[product]]
+        return Attention(module_call, numbered, projection, carriers)
+
+    def _projection(self, product: Product) -> ModuleCall | None:
+        readers = self._readers[product]
+        return readers[0] if len(readers) == 1 else None
+
+    def _note(self, product: Product) -> None:
+        self._owners[product] = next(module_call for module_call in reversed(self._running) if module_call)
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        module_call = self._module_calls.get((module, self._counts[module]))
+        self._counts[module] += 1
+        self._running.append(module_call)
+        for product in self._watcher.products_in(first_tensor((args, kwargs))):
+            if module_call:
+                self._carriers[product].append((module_call, "input"))
+            # Within an adapter, the input of one inner layer is only one of the paths that the heads take.
+            if module_call and module in self._layers and not self._layers_running:
+                self._readers[product].append(module_call)
+        self._layers_running += module in self._layers
+
+    def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
+        module_call = self._running.pop()
+        if module in self._layers:
+            self._layers_running -= 1
+            self._watcher.forget(result)
+        if module_call:
+            for product in self._watcher.products_in(first_tensor(result)):
+                self._carriers[product].append((module_call, "output"))

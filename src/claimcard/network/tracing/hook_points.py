@@ -1,0 +1,281 @@
+"""Finding a site in a particular model.
+
+A `Site` is only a name. Here it is matched with one call in the trace and with the axes of that call's tensor, or
+refused with the reason, before anything is hooked.
+"""
+
+import math
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from claimcard.core.errors import InputError, listing, suggestion
+from claimcard.core.site import HEAD_PARTS, Site
+from claimcard.network.inputs.positions import virtual_positions
+from claimcard.network.tensors import Layout, first_tensor
+from claimcard.network.tracing.attention import (
+    Attention,
+    Product,
+    ProductWatcher,
+    attentions_of,
+    holds,
+    lone_call,
+    mixes_features,
+    visible_attention,
+)
+from claimcard.network.tracing.heads import attention_named, before_heads_mix, head_size
+from claimcard.network.tracing.trace import ModuleCall, TensorInfo, Trace
+
+# MERGED: Where a head's query, key and value are computed.
+# MERGED: They are slices of some layer's output, but which layer and which slice differs: GPT-2 has all the queries and then all
+# MERGED: the keys in one layer, GPT-NeoX interleaves them, and Llama has three layers with fewer keys than heads. So the slice is
+# MERGED: found by following the gradient back from what the attention itself multiplies. That also puts it before any rotary
+# MERGED: embedding, where a state means the same at every position.
+
+
+class _Graph:
+    """One pass with gradients through each attention.
+
+    Attributes:
+        operands: The queries, keys and values of each attention's first product, by the `id` of the attention's call.
+        outputs: The calls within an attention that gave `[1, tokens, features]`, each with that tensor.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._attentions = [attention.module_call for attention in attentions_of(trace)]
+        inside = [each for each in trace.module_calls if any(holds(outer, each) for outer in self._attentions)]
+        self._calls = {(each.module, each.call): each for each in inside}
+        self._counts: Counter[nn.Module] = Counter()
+        self._latest: list[Product] = []
+        self._watcher = ProductWatcher(self._latest.append)
+        self.operands: dict[int, tuple[Tensor, ...]] = {}
+        self.outputs: list[tuple[ModuleCall, Tensor]] = []
+        with ExitStack() as hooks:
+            for module in {each.module for each in inside}:
+                hooks.enter_context(module.register_forward_hook(self._leave))
+            with visible_attention(trace.module), torch.enable_grad(), self._watcher:
+                lone_call(trace).forward(trace.module)
+
+    def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
+        module_call = self._calls.get((module, self._counts[module]))
+        self._counts[module] += 1
+        output = first_tensor(result)
+        if any(module_call is attention for attention in self._attentions):
+            if self._latest and self._latest[0] in self._watcher.operands:
+                self.operands[id(module_call)] = self._watcher.operands[self._latest[0]]
+            self._latest.clear()
+        elif module_call and output is not None and output.ndim == 3 and output.is_floating_point():
+            if mixes_features(module) and not output.requires_grad:  # The weights may be frozen.
+                output.requires_grad_()
+            if output.requires_grad:
+                self.outputs.append((module_call, output))
+
+
+_graphs: WeakKeyDictionary[Trace, _Graph] = WeakKeyDictionary()
+
+
+def operand_of(trace: Trace, module_call: ModuleCall, site: Site, part: str) -> tuple[Attention, Tensor]:
+    """A site's attention, and the query, key or value with which its head attends for one input."""
+    attention = attention_named(trace, module_call)
+    if attention is None:
+        raise InputError(
+            f"{site.path!r} is no attention module, so it has no {site.part}. Name the module that holds the heads."
+        )
+    if trace not in _graphs:
+        _graphs[trace] = _Graph(trace)
+    operands = _graphs[trace].operands.get(id(attention.module_call))
+    if operands is None or len(attention.products) > 1:
+        raise InputError(f"{site.path!r} does not show its heads' {site.part} in one piece. Use the head's output.")
+    (product,) = attention.products.values()
+    head = site.head or 0
+    if head >= product.matrices:
+        raise InputError(f"{site.path!r} has {product.matrices} heads. Choose one from 0 to {product.matrices - 1}.")
+    operand = operands[HEAD_PARTS.index(part)]
+    with torch.enable_grad():
+        by_head = operand.flatten(0, -3)  # Grouped keys and values may not have been repeated for each head.
+        return attention, by_head[head * len(by_head) // product.matrices]
+
+
+def source_of_part(trace: Trace, module_call: ModuleCall, site: Site) -> tuple[ModuleCall, slice]:
+    """The last call whose output has this head's query, key or value as one slice of its features."""
+    attention, operand = operand_of(trace, module_call, site, str(site.part))
+    (product,) = attention.products.values()
+    size = product.value_size if site.part == "value" else product.key_size
+    inside = [(each, output) for each, output in _graphs[trace].outputs if holds(attention.module_call, each)]
+    if operand.requires_grad and inside:
+        weights = torch.randn(operand.shape, generator=torch.Generator().manual_seed(0)).to(operand)
+        outputs = [output for _, output in inside]
+        gradients = torch.autograd.grad(operand, outputs, weights, retain_graph=True, allow_unused=True)
+        for (source, _), gradient in reversed(list(zip(inside, gradients, strict=True))):
+            used = [] if gradient is None else gradient.flatten(0, 1).any(0).nonzero()[:, 0].tolist()
+            if len(used) == size and used[-1] - used[0] + 1 == size:
+                return source, slice(used[0], used[-1] + 1)
+    raise InputError(
+        f"In {site.path!r} a head's {site.part} is no slice of one layer's output: it is put together from several, "
+        "or comes from another layer. Name one of the projections as the site."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class HookPoint:
+    """A site, resolved: the call to hook, how to read its activation, and its size on the traced rows.
+
+    `positions` leaves out an adapter's virtual tokens. An attention pattern has a feature for each of `keys`.
+    """
+
+    site: Site
+    module_call: ModuleCall
+    io: str
+    layout: Layout
+    width: int
+    positions: int
+    time: int
+    keys: int = 0
+
+    @property
+    def info(self) -> TensorInfo:
+        """The whole activation, as it was traced."""
+        info: TensorInfo = getattr(self.module_call, self.io)
+        return info
+
+    @property
+    def shape(self) -> str:
+        """The activation's shape on the traced rows, with n for their number."""
+        sizes = list(map(str, self.info.shape))
+        sizes[self.layout.batch_axis] = "n"
+        return f"[{', '.join(sizes)}]"
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether the activation holds a vector for each token or patch."""
+        return len(self.info.shape) == 3 and not self.layout.is_map
+
+
+def find_hook_point(trace: Trace, site: Site) -> HookPoint:
+    """Resolve a site, or say why it cannot be hooked."""
+    module_call = _module_call(trace, site)
+    io = str(site.io)
+    part = None
+    if site.part == "pattern":
+        return _pattern_point(trace, module_call, site)
+    if site.part:
+        module_call, part = source_of_part(trace, module_call, site)
+    elif site.head is not None and io == "output":
+        module_call, io = before_heads_mix(trace, module_call)
+    info: TensorInfo | None = getattr(module_call, io)
+    if info is None:
+        raise InputError(f"The {io} of {site.path!r} is no floating-point tensor. Choose another site.")
+    if info.batch_axis is None:
+        raise InputError(
+            f"The {io} of {site.path!r} has the shape {list(info.shape)} for two inputs, and no axis with one entry "
+            "for each: it is shared, or split into windows or tokens. Choose the block around it."
+        )
+
+    # Every axis but those of the batch and of the features counts as positions.
+    axis = _feature_axis(site, info, info.batch_axis)
+    width = 1 if axis is None else info.shape[axis]
+    numbers_per_row = math.prod(info.shape) // info.shape[info.batch_axis]
+    positions = numbers_per_row // max(width, 1)
+    positions -= virtual_positions(site, trace.encoded, positions, trace.tokens)
+
+    # A head narrows the features, and a neuron narrows them again.
+    features = slice(None)
+    if part:
+        width = part.stop - part.start
+        features = part
+    elif site.head is not None:
+        width = head_size(trace, module_call, site, width)
+        features = slice(site.head * width, (site.head + 1) * width)
+    if site.neuron is not None:
+        if site.neuron >= width:
+            raise InputError(f"{site.path!r} has {width} features there. Choose a neuron from 0 to {width - 1}.")
+        first = (features.start or 0) + site.neuron
+        features = slice(first, first + 1)
+        width = 1
+
+    is_feature_map = len(info.shape) > 3 or (len(info.shape) == 3 and axis == 1)
+    layout = Layout(info.batch_axis, axis, features, is_feature_map, info.joined)
+    return HookPoint(site, module_call, io, layout, width, positions, info.time)
+
+
+def _pattern_point(trace: Trace, module_call: ModuleCall, site: Site) -> HookPoint:
+    """A pattern's positions are its queries. It is shown as `[n, queries, keys]`, whatever the module returns."""
+    attention, queries = operand_of(trace, module_call, site, "query")
+    _, values = operand_of(trace, module_call, site, "value")
+    encoded = trace.encoded
+    keys = len(values)
+    if encoded.tokens and keys == (trace.tokens or 0) + encoded.virtual:
+        keys = encoded.longest + encoded.virtual
+    features = slice(None)
+    if site.neuron is not None:
+        if site.neuron >= keys:
+            raise InputError(f"{site.path!r} attends to {keys} positions. Choose one from 0 to {keys - 1}.")
+        features = slice(site.neuron, site.neuron + 1)
+
+    own = attention.module_call
+    info = TensorInfo((trace.sample.size, len(queries), keys), -own.start, own.start, None, batch_axis=0)
+    positions = len(queries) - virtual_positions(site, encoded, len(queries), trace.tokens)
+    width = keys if site.neuron is None else 1
+    layout = Layout(0, 2, features, is_map=False)
+    return HookPoint(site, replace(own, output=info), "output", layout, width, positions, own.start, keys)
+
+
+def _module_call(trace: Trace, site: Site) -> ModuleCall:
+    modules = dict(trace.module.named_modules(remove_duplicate=False))
+    if site.path.startswith("_orig_mod."):  # The name that a module has under torch.compile.
+        modules |= {f"_orig_mod.{path}": part for path, part in modules.items()}
+    modules |= getattr(trace.module, "hook_dict", {})  # TransformerLens has other names for its hook points.
+    if site.path not in modules:
+        raise InputError(
+            f"The model has no module {site.path!r}. {suggestion(site.path, filter(None, modules))} "
+            "`claimcard sites MODEL` lists the usual sites."
+        )
+    module = modules[site.path]
+    module_calls = trace.calls_of(module)
+    if not module_calls:
+        children = set(module.children())
+        inside = [each.path for each in trace.module_calls if each.module in children]
+        remedy = f"Choose one of its parts: {listing(inside)}." if inside else "Choose a module that the model calls."
+        raise InputError(f"The module {site.path!r} never runs on these inputs. {remedy}")
+    if (site.call is None and len(module_calls) > 1) or (site.call or 0) >= len(module_calls):
+        raise InputError(
+            f"The module {site.path!r} runs {len(module_calls)} time(s) in one pass. "
+            f"Say which call you mean, from '{site.path}#0' to '{site.path}#{len(module_calls) - 1}'."
+        )
+    return module_calls[site.call or 0]
+
+
+def _feature_axis(site: Site, info: TensorInfo, batch_axis: int) -> int | None:
+    """None if the tensor has one number for each example."""
+    rank = len(info.shape)
+    others = [axis for axis in range(rank) if axis != batch_axis]
+    if site.axis is not None:
+        if not -rank <= site.axis < rank or site.axis % rank == batch_axis:
+            raise InputError(f"{str(site)!r} has the shape {list(info.shape)}. Its feature axis is one of {others}.")
+        return site.axis % rank
+    if not others:
+        return None
+
+    # Features come first, as channels do, or last. The nearest layer that declares its width tells which.
+    first = others[0]
+    last = others[-1]
+    if info.hint:
+        declared_axis, declared_width = info.hint
+        likelier_first = (first, last) if declared_axis == 1 else (last, first)
+        for axis in likelier_first:
+            if info.shape[axis] == declared_width:
+                return axis
+    return last if rank == 3 else first  # [n, tokens, d], or else [n, channels, ...]
+
+
+def heads_side_by_side(trace: Trace, attention: Site) -> tuple[Site, int]:
+    """The site that holds all the heads of an attention module, each in its own features, and the size of one."""
+    point = find_hook_point(trace, replace(attention, head=0, neuron=None, part=None))
+    call = trace.call_number(point.module_call)
+    io: Literal["input", "output"] = "input" if point.io == "input" else "output"
+    return Site(point.module_call.path, io=io, call=call, position=attention.position), point.width

@@ -1,1 +1,0 @@
-"""Activation patching of each position or attention head, drawn as a map."""

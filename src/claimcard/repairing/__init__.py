@@ -1,1 +1,0 @@
-"""Removing a concept from a copy of a model, and certifying the result."""

@@ -1,0 +1,1 @@
+"""Research tools that stand apart from an audit."""

@@ -1,0 +1,1 @@
+"""Causal abstraction: interchange interventions against a high-level causal model."""

@@ -1,0 +1,206 @@
+"""Distributed alignment search: learn the subspace in which an interchange does what the causal model says."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.errors import InputError, at_least
+from claimcard.core.site import Site
+from claimcard.core.stats import codes, split_groups, stream
+from claimcard.data.rows import Rows
+from claimcard.evidence.card.findings import StoredSubspace
+from claimcard.evidence.records import Illusion
+from claimcard.mechanism.diagnostics import GRADIENT_ROWS, illusion_test, output_gradients
+from claimcard.mechanism.subspace_learning import Minibatch, search_beside_controls
+from claimcard.model.subject import Subject, as_subject
+from claimcard.network.edits import Run
+from claimcard.network.operations import opened
+from claimcard.network.runner import ModuleRunner, Runner
+from claimcard.network.subspace import Subspace
+from claimcard.research.abstraction.causal_model import CausalModel
+from claimcard.research.abstraction.results import Agreement, AlignmentSearch, RankFound
+from claimcard.research.abstraction.task import Interchanges, Task, measure_agreement, observe_task
+
+FEWEST_INPUTS = 20
+INTERCHANGES = 1000
+ILLUSION_INTERCHANGES = 256
+AS_GOOD = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """One variable at one site, whose `states` are `[examples, d]`, and the rows that serve each purpose."""
+
+    task: Task
+    variable: str
+    site: Site
+    states: Floats
+    training: Indices
+    choosing: Indices
+    reporting: Indices
+
+    def draw(self, among: Indices, count: int, rng: np.random.Generator) -> Interchanges:
+        return self.task.draw([self.variable], among, count, rng)
+
+    def edits(self, drawn: Interchanges, subspace: Subspace) -> Run:
+        return drawn.edits({self.variable: (self.site, subspace)})
+
+    def agreement(self, runner: Runner, drawn: Interchanges, subspace: Subspace | None) -> Agreement:
+        return measure_agreement(runner, self.task, drawn, {self.variable: (self.site, subspace)})
+
+    def steps(self, drawn: Interchanges) -> Floats:
+        """`[interchanges, d]`, from each base state to its source's."""
+        return self.states[drawn.sources[self.variable]] - self.states[drawn.rows]
+
+
+def alignment_search(
+    model: nn.Module | Subject,
+    causal: CausalModel,
+    inputs: Any,
+    values: Mapping[str, Any],
+    variable: str,
+    site: Site | str,
+    *,
+    ranks: Sequence[int] = (1, 2, 4, 8),
+    steps: int = 200,
+    batch_size: int = 32,
+    seed: int = 0,
+) -> AlignmentSearch:
+    """Learn a subspace of each rank for one variable, beside the same search on arbitrary answers.
+
+    Half of the distinct inputs train it. A quarter choose the smallest rank within 2 points of the best, and the last
+    quarter give every reported figure.
+
+    Args:
+        model: A module or a `Subject`, whose outputs are rival classes.
+        causal: The account of the task.
+        inputs: The model's inputs, 20 different ones or more.
+        values: For each of the causal model's inputs, its value in each example.
+        variable: The variable to find.
+        site: Where to look for it.
+        ranks: The ranks to try. Those above the site's width are left out.
+        steps: The number of steps of gradient descent.
+        batch_size: The number of interchanges in a step.
+        seed: Chooses the split, the starting subspaces and the interchanges.
+
+    Returns:
+        Each rank's accuracy, and the chosen `subspace` with its illusion test.
+
+    Raises:
+        InputError: If the variable is unknown, there are too few inputs, no rank fits, or no gradient reaches the site.
+
+    Examples:
+        >>> causal = cc.CausalModel(output=lambda a, scanner: a + 2 * scanner > 1)
+        >>> values = {"a": inputs[:, 0], "scanner": scanner}
+        >>> found = cc.alignment_search(model, causal, inputs, values, "scanner", "1", ranks=[1], steps=20)
+        >>> found.subspace.rank
+        1
+    """
+    at_least(1, steps=steps, batch_size=batch_size, **{f"rank {rank}": rank for rank in ranks})
+    causal.check([variable])
+    subject = as_subject(model)
+    site = Site.parse(site)
+    rng = stream(seed, "alignment search")
+    with opened(subject, inputs) as session:
+        runner = ModuleRunner(session, data="")
+        task = observe_task(subject, session, causal, values)
+        ranks = _possible_ranks(ranks, site, session.hook_point(site).width)
+        training, choosing, reporting = _split(session.encoded.inputs, rng)
+        states = to_floats(session.capture([site])[site])
+        search = Search(task, variable, site, states, training, choosing, reporting)
+
+        learned = _learn(runner, search, ranks, steps, batch_size, rng)
+        sweep, whole_site = _score(runner, search, learned, rng)
+        best = _smallest_good_rank(sweep)
+        real, _ = learned[sweep.index(best)]
+        subspace = Subspace(real.read, real.read, states[training].mean(0))
+        return AlignmentSearch(
+            model=subject.name,
+            variable=variable,
+            site=str(site),
+            ranks=sweep,
+            whole_site=whole_site,
+            rank=best.rank,
+            accuracy=best.found.accuracy,
+            arbitrary_accuracy=best.arbitrary.accuracy,
+            illusion=_illusion(runner, search, subspace, rng),
+            stored=StoredSubspace.of(subspace, "das", session.fingerprint, site),
+        )
+
+
+def _possible_ranks(ranks: Sequence[int], site: Site, width: int) -> list[int]:
+    possible = sorted({rank for rank in ranks if rank <= width})
+    if not possible:
+        raise InputError(f"{str(site)!r} has {width} features. Give ranks from 1 to {width}.")
+    return possible
+
+
+def _split(inputs: Rows, rng: np.random.Generator) -> tuple[Indices, Indices, Indices]:
+    """Half of the rows, a quarter and a quarter. Copies of one input stay together, so that none leaks."""
+    distinct = codes(np.array([digest.hex() for digest in inputs.digests()]))
+    if distinct.max() + 1 < FEWEST_INPUTS:
+        raise InputError(f"The search needs {FEWEST_INPUTS} different inputs, and has {distinct.max() + 1}. Add more.")
+    part = split_groups(distinct, 4, rng)
+    return np.flatnonzero(part < 2), np.flatnonzero(part == 2), np.flatnonzero(part == 3)
+
+
+def _learn(
+    runner: Runner, search: Search, ranks: Sequence[int], steps: int, batch_size: int, rng: np.random.Generator
+) -> list[tuple[Subspace, Subspace]]:
+    def next_batch() -> Minibatch:
+        drawn = search.draw(search.training, batch_size, rng)
+        real = torch.from_numpy(drawn.answers)
+        arbitrary = torch.from_numpy(search.task.arbitrary(drawn).answers)
+        return Minibatch(drawn.rows, lambda subspace: search.edits(drawn, subspace), real, arbitrary)
+
+    def cross_entropy(raw: Tensor, answers: Tensor) -> Tensor:
+        return torch.stack(list(map(search.task.loss, raw, answers))).sum()
+
+    return search_beside_controls(runner, search.states.shape[1], ranks, next_batch, cross_entropy, steps, rng)
+
+
+def _score(
+    runner: Runner, search: Search, learned: list[tuple[Subspace, Subspace]], rng: np.random.Generator
+) -> tuple[list[RankFound], Agreement]:
+    """Each rank's accuracy, and the whole site's, on the same held-out interchanges."""
+    choosing = search.draw(search.choosing, INTERCHANGES, rng)
+    reporting = search.draw(search.reporting, INTERCHANGES, rng)
+    sweep = []
+    for real, control in learned:
+        found = RankFound(
+            rank=real.rank,
+            choosing=search.agreement(runner, choosing, real).accuracy,
+            found=search.agreement(runner, reporting, real),
+            arbitrary=search.agreement(runner, search.task.arbitrary(reporting), control),
+        )
+        sweep.append(found)
+    return sweep, search.agreement(runner, reporting, None)
+
+
+def _smallest_good_rank(sweep: list[RankFound]) -> RankFound:
+    highest = max(found.choosing for found in sweep)
+    return next(found for found in sweep if found.choosing >= highest - AS_GOOD)
+
+
+def _illusion(runner: Runner, search: Search, found: Subspace, rng: np.random.Generator) -> Illusion:
+    fitted = search.draw(search.training, ILLUSION_INTERCHANGES, rng)
+    held_out = search.draw(search.reporting, ILLUSION_INTERCHANGES, rng)
+    outputs = search.task.outputs
+    unedited = outputs.logits(to_floats(search.task.unedited))
+
+    def effects(subspaces: Sequence[Subspace]) -> Floats:
+        """`[subspaces, interchanges, outputs]`, in σ."""
+        raw = runner.run([search.edits(held_out, subspace) for subspace in subspaces], held_out.rows)
+        return (outputs.logits(to_floats(raw)) - unedited[held_out.rows]) / (unedited.std() or 1)
+
+    # What the model reads is judged by the gradients of the output that the patch moves most.
+    most_moved = int((effects([found])[0] ** 2).mean(0).argmax())
+    weights = outputs.raw_weights(most_moved)
+    gradients = output_gradients(runner, search.site, found.width, fitted.rows[:GRADIENT_ROWS], weights)
+    steps = search.steps(fitted), search.steps(held_out)
+    return illusion_test(found, effects, search.states[search.training], steps, gradients)

@@ -1,0 +1,1 @@
+"""Descriptive geometry of activations: similarity, dimension, manifolds and projections."""

@@ -1,0 +1,1 @@
+"""Activation steering: adding a direction while a language model generates."""

@@ -1,1 +1,0 @@
-"""Adding a direction while a language model generates."""

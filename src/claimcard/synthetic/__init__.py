@@ -1,1 +1,0 @@
-"""Models whose truth is known by construction."""

@@ -1,1 +1,0 @@
-"""Measuring how often the audit is wrong, on models whose truth is known."""

@@ -1,0 +1,1 @@
+"""The four workflows: screen, audit, repair and gate."""

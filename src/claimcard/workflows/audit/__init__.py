@@ -1,0 +1,1 @@
+"""The audit. Start at `procedure.py`."""

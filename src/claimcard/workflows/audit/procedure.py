@@ -1,0 +1,145 @@
+"""The audit, from top to bottom. Each step is a function from values to a value, and those that run the model say so by
+taking the runner. Any model gets steps 1 and 2, which decide its verdict. A network also gets the steps in
+`site_audit.py`, which need PyTorch. `docs/explanation/method.md` is the same procedure in words.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from claimcard.core.errors import NoisyModelError, TooFewExamplesError, torch_required
+from claimcard.core.site import Site
+from claimcard.data.examples import Examples
+from claimcard.data.pairs.make import original_rows
+from claimcard.evidence.card.card import ClaimCard
+from claimcard.evidence.card.findings import Profile
+from claimcard.evidence.options import AuditOptions, takes_options
+from claimcard.model.binding import taken_by
+from claimcard.model.evaluation import as_noisy
+from claimcard.model.interface import OnWorkers
+from claimcard.model.subject import Subject, as_subject, check_uses_cache
+from claimcard.workflows.audit.behaviour import swap_without_sites
+from claimcard.workflows.audit.write_card import with_observed_rates, write_card_without_sites
+
+
+@takes_options
+def audit(
+    model: Any,
+    examples: Examples,
+    sites: Iterable[Site | str] | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> ClaimCard:
+    """Is the concept only decodable, or does the model use it?
+
+    Args:
+        model: A module, or a `Subject` where it needs a tokenizer, answers or a declared kind of output. It is left
+            as it was found. Or any predictor: a scikit-learn estimator, a booster, a transformers pipeline, a
+            CrossEncoder, or a function from a batch to outputs. A predictor gets the rows as they were given, and
+            nothing in it is probed.
+        examples: With pair ids the paired procedure runs, and otherwise the unpaired one.
+        **options: Those of `AuditOptions`.
+
+    Returns:
+        The card: the verdict, the evidence behind it, and what may be claimed.
+
+    Raises:
+        InputError: If the examples are too few, an option is wrong, or the model fails on the inputs.
+
+    Examples:
+        >>> card = cc.audit(model, examples, threshold=0.4, decision="sensitivity")
+        >>> card.verdict.value
+        'used'
+    """
+    subject = as_subject(model, or_predictor=True)
+    check_uses_cache(subject)
+    return run_audit(subject, examples, AuditOptions.of(sites=sites, seed=seed, **options))
+
+
+def run_audit(
+    subject: Subject,
+    examples: Examples,
+    options: AuditOptions,
+    workers: OnWorkers | None = None,
+    always_announces: bool = False,
+) -> ClaimCard:
+    """`workers` share the first pass. The swap's answer is announced if that pass was long, or if that is asked for."""
+    try:
+        card = _card(subject, examples, options, workers, always_announces)
+    except NoisyModelError:
+        options.check_needs_no_sites("this model gives different outputs for the same input")
+        subject, workers = as_noisy(subject), None
+        card = _card(subject, examples, options, workers, always_announces)
+
+    # A swap that changes nothing says nothing of the columns that stand in for the concept. The original rows do.
+    if card.design == "paired" and card.concept_column and examples.original_values:
+        original = original_rows(taken_by(subject.interface, examples))
+        if card.concept_column == "no effect":  # The card stays, and only the rates and the proxies are wanted.
+            options = AuditOptions.of(sites=(), **options.model_dump(include={"seed", "threshold", "top"}))
+        with suppress(TooFewExamplesError):
+            return with_observed_rates(card, run_audit(subject, original, options, workers)) if original else card
+    return card
+
+
+def _card(
+    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None, always_announces: bool
+) -> ClaimCard:
+    if subject.is_predictor:
+        options.check_needs_no_sites("this model can only be called")
+    if subject.is_predictor or subject.interface.is_noisy or options.sites == ():
+        return write_card_without_sites(swap_without_sites(subject, examples, options, workers), options)
+    with torch_required():
+        from claimcard.workflows.audit.site_audit import audit_with_sites
+    return audit_with_sites(subject, examples, options, workers, always_announces)
+
+
+def profile(
+    model: Any,
+    examples: Examples,
+    site: Site | str,
+    candidate: Any = "mean_shift",
+    tests: Iterable[str] | None = None,
+    *,
+    seed: int = 0,
+    margins: Any = None,
+    controls: int = 19,
+    seeds: Sequence[int] = (),
+    checkpoints: Sequence[Any] = (),
+) -> Profile:
+    """Test one candidate at one site, without reaching a verdict on the model.
+
+    Args:
+        model: A module or a `Subject`.
+        examples: As for `audit`.
+        site: Where the candidate lives.
+        candidate: `mean_shift`, `leace` or `probe`, or your own: a vector, a fitted linear model or a `Subspace`.
+        tests: The names of the checks to run. By default all of them.
+        seed: Sets every split, shuffle and donor.
+        margins: The smallest effects that count.
+        controls: How many matched controls the candidate must beat.
+        seeds: Other seeds to split the same rows under, as a test of stability.
+        checkpoints: Other modules, subjects or model names to repeat the result in.
+
+    Returns:
+        A finding for each check, by name.
+
+    Raises:
+        InputError: If a check's name is unknown, or the candidate does not fit the site.
+
+    Examples:
+        >>> found = cc.profile(model, examples, "1", tests=["mediation", "dose"])
+        >>> found["dose"].status
+        'passed'
+    """
+    options = AuditOptions.of(
+        sites=[site],
+        seed=seed,
+        margins=margins,
+        controls=controls,
+        seeds=seeds,
+        checkpoints=checkpoints,
+        decision="release",
+    )
+    with torch_required():
+        from claimcard.workflows.audit.site_audit import profile_candidate
+    return profile_candidate(model, examples, candidate, tests, options)

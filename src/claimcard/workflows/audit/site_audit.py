@@ -1,0 +1,303 @@
+"""The audit of a network, from top to bottom: the swap in the input, and then the steps at its sites."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse.csgraph import minimum_spanning_tree
+
+from claimcard.core import progress
+from claimcard.core.arrays import Indices
+from claimcard.core.errors import InputError, suggestion
+from claimcard.core.record import Value
+from claimcard.core.stats import codes, distinct_within
+from claimcard.data.examples import Examples
+from claimcard.data.ordering import part_of
+from claimcard.evidence.card.card import ClaimCard, PositionMap
+from claimcard.evidence.card.findings import Profile
+from claimcard.evidence.comparisons import Swaps
+from claimcard.evidence.observed import Observed
+from claimcard.evidence.options import AuditOptions
+from claimcard.evidence.subgroups import swaps_of_group, unnamed_group
+from claimcard.evidence.verdict.levels import FEWEST_TO_CLEAR, Level, level
+from claimcard.evidence.verdict.rule import decide, decide_site, decide_swap, using_group
+from claimcard.evidence.verdict.sentences import provisional
+from claimcard.mechanism.candidates.request import request_of
+from claimcard.mechanism.candidates.sources import check_request
+from claimcard.mechanism.checks.catalogue import CHECKS, checks_for, looks_downstream, run_checks
+from claimcard.mechanism.interventions import changes_under
+from claimcard.mechanism.patching.cells import MapCell, position_cells
+from claimcard.mechanism.selection import controls_at_each_site, select
+from claimcard.mechanism.sites import probe_and_patch
+from claimcard.mechanism.states import ObservedStates, check_sites, connect, effort_for, expected_passes, observe_states
+from claimcard.model.interface import OnWorkers
+from claimcard.model.subject import Subject, as_subject
+from claimcard.network.edits import Add
+from claimcard.network.runner import Runner
+from claimcard.workflows.audit.behaviour import Swapped, swap, swap_without_sites
+from claimcard.workflows.audit.site_card import write_card
+from claimcard.workflows.audit.site_evidence import aim_of, site_evidence, steering_vectors
+from claimcard.workflows.audit.total_effect import TotalEffect
+
+# MERGED: Of very many examples, the swap in the input takes all, and the sites a sample. No states are kept for the rest.
+
+
+MOST_WITH_STATES = 2**16
+SAMPLED_ROWS = 2**14
+LEAST_OF_A_KIND = 256
+
+
+def is_large(examples: Examples) -> bool:
+    return isinstance(examples, Examples) and len(examples) > MOST_WITH_STATES
+
+
+def sample_for_sites(observed: Observed) -> Examples:
+    """Whole pairs at random. A rare concept value, label or named group gets a fair number of its own."""
+    examples = observed.examples.before_sampling or observed.examples
+    count = len(examples)
+    unit = examples.pair.codes if examples.pair else np.arange(count)
+    rank = observed.rng("rows with states").permutation(unit.max() + 1)[unit]
+    is_kept = rank < SAMPLED_ROWS * (unit.max() + 1) / count
+
+    kinds = [observed.targets.cells[:count], *(column.codes for column in examples.by)]
+    for kind in map(codes, kinds):
+        is_kept[_first_of_each(kind, rank)] = True
+    rows = np.flatnonzero(np.isin(unit, unit[is_kept]))
+    return part_of(examples, rows)
+
+
+def _first_of_each(kind: Indices, rank: Indices) -> Indices:
+    order = np.lexsort((rank, kind))
+    place_in_kind = np.arange(len(order)) - np.searchsorted(kind[order], kind[order])
+    return order[place_in_kind < LEAST_OF_A_KIND]
+
+
+def on_the_sample(total: TotalEffect, sample: ObservedStates) -> TotalEffect:
+    """The evidence from all the examples, with its focus among the sample's swaps.
+
+    A group that nobody named may show in the states alone, so unless the swap shows use, those are searched too.
+    """
+    evidence = total.evidence
+    group = None if total.focus.all() or evidence.found_group else using_group(evidence)
+    focus = swaps_of_group(sample, group)
+    is_worth_a_search = evidence.found_group is not None or not decide_swap(evidence).shows_use
+    if sample.is_paired and is_worth_a_search and (found := unnamed_group(sample)):
+        found_group, focus = found
+        evidence = evidence.model_copy(update={"found_group": evidence.found_group or found_group})
+    return replace(total, evidence=evidence, focus=focus)
+
+
+# MERGED: With many concept values, the sites follow the contrasts that matter: the largest, and those that the card speaks of.
+# MERGED: Before a release, and without pairs, they follow as few as link every value to the others.
+# MERGED: The swap in the input, which decides the model's verdict, is still measured for every two values.
+
+
+MOST_IN_FULL = 3
+
+
+def to_largest_contrasts(
+    observed: ObservedStates, total: TotalEffect, links_every_value: bool
+) -> tuple[ObservedStates, TotalEffect]:
+    """The same, with only the swaps of those contrasts."""
+    names = observed.swaps.names
+    values = list(dict.fromkeys(value for name in names for value in name))
+    if len(values) <= MOST_IN_FULL:
+        return observed, total
+
+    size = dict.fromkeys(names, 0.0)
+    for contrast in total.contrasts:
+        size[contrast.first, contrast.second] = max(size[contrast.first, contrast.second], contrast.r)
+    kept = _linking(values, size) if links_every_value else _largest(observed, size)
+
+    # The contrasts that the card speaks of are followed in any case.
+    evidence = total.evidence
+    spoken_of: list[Any] = [evidence.input_effect, evidence.decisions, evidence.found_group]
+    spoken_of += [group.effect for group in evidence.named_groups]
+    kept |= {frozenset((each.first, each.second)) for each in spoken_of if each}
+
+    is_kept = np.array([frozenset(name) in kept for name in names])[observed.swaps.contrast]
+    if is_kept.all():
+        return observed, total
+    swaps = observed.swaps.without(~is_kept)
+    note = (
+        f"The sites were tested on {len(swaps.names)} of the {len(names)} contrasts between values: the largest"
+        f"{' that link every value' * links_every_value}. The swap in the input was measured on all of them."
+    )
+    narrowed = replace(
+        observed,
+        swaps=swaps,
+        bounds=replace(observed.bounds, names=swaps.names),
+        model_notes=(*observed.model_notes, note),
+    )
+    return narrowed, replace(total, focus=total.focus[is_kept])
+
+
+def _linking(values: list[Value], size: dict[tuple[Value, Value], float]) -> set[frozenset[Value]]:
+    cost = np.zeros((len(values), len(values)))
+    for (first, second), r in size.items():
+        cost[values.index(first), values.index(second)] = 1 / (1 + r)
+    ends = zip(*minimum_spanning_tree(cost).nonzero(), strict=True)
+    return {frozenset((values[first], values[second])) for first, second in ends}
+
+
+def _largest(observed: ObservedStates, size: dict[tuple[Value, Value], float]) -> set[frozenset[Value]]:
+    """A few, and more until they have enough pairs to clear a site."""
+    swaps = observed.swaps
+    pairs = dict(zip(swaps.names, distinct_within(swaps.contrast, swaps.unit), strict=True))
+    kept = []
+    for name in sorted(size, key=lambda name: -size[name]):
+        kept.append(name)
+        if len(kept) >= MOST_IN_FULL and sum(pairs[name] for name in kept) >= FEWEST_TO_CLEAR:
+            break
+    return set(map(frozenset, kept))
+
+
+# MERGED: Where in a text or an image the effect travels: a small scan of regions, for the card.
+
+
+IMAGE_PAIRS = 8
+
+
+def position_map(runner: Runner, observed: ObservedStates, output: str) -> PositionMap | None:
+    """None without pairs, or where no site has positions."""
+    if not observed.is_paired:
+        return None
+    count = observed.effort.mapped if observed.model.inputs.tokens else IMAGE_PAIRS
+    swaps = observed.swaps.take(observed.sample(count))
+    cells = position_cells(observed, swaps, by_token=False)
+    if not cells:
+        return None
+    live = [cell for cell in cells if not _comes_before_the_difference(observed, swaps, cell)]
+    with progress.stage("Mapping positions"):
+        changes = changes_under(runner, observed, [cell.patch(swaps) for cell in live], swaps.rows) / observed.sigma
+    sizes = np.sqrt((changes[..., observed.outputs.tested.index(output)] ** 2).mean(1))
+    size_at = {(cell.row, cell.column): 0.0 for cell in cells}
+    size_at |= {(cell.row, cell.column): float(size) for cell, size in zip(live, sizes, strict=True)}
+    sites = list(dict.fromkeys(cell.row for cell in cells))
+    regions = sorted({cell.column for cell in cells})
+    effects = []
+    for site in sites:
+        effects.append([size_at.get((site, region)) for region in regions])
+    return PositionMap(sites=sites, regions=[name for _, name in regions], effects=effects, pairs=swaps.units)
+
+
+def _comes_before_the_difference(observed: ObservedStates, swaps: Swaps, cell: MapCell) -> bool:
+    """In a causal model, a pair's members have the same states there, so a patch changes nothing."""
+    is_causal = observed.model.predicts_next_token and observed.examples.inputs.is_text
+    if not is_causal or cell.dose.ndim < 2:
+        return False
+    first_difference = observed.model.inputs.spans[swaps.rows, :1]
+    return not (cell.dose * (np.arange(cell.dose.shape[1]) >= first_difference)).any()
+
+
+ANNOUNCED_AFTER_SECONDS = 2.0
+
+
+def audit_with_sites(
+    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None, always_announces: bool
+) -> ClaimCard:
+    request = request_of(options.candidate, options.sites)
+    steering = steering_vectors(options)
+    checks = checks_for(options)
+    users_sites = [*request.given, *steering]  # These are audited too, beside the default sites or the named ones.
+    began = time.monotonic()
+
+    def announce(swapped: Swapped) -> None:
+        if always_announces or time.monotonic() - began >= ANNOUNCED_AFTER_SECONDS:
+            progress.say(
+                provisional(swapped.total.evidence, swapped.observed.examples.concept.name, swapped.observed.outputs)
+            )
+
+    whole = None
+    if is_large(examples):
+        check_sites(subject, examples, [*(options.sites or ()), *users_sites])
+        whole = swap_without_sites(subject, examples, options, workers)
+        announce(whole)
+        examples = sample_for_sites(whole.observed)
+
+    looks_later = looks_downstream(checks)
+    with connect(subject, examples, options.sites, users_sites, looks_later, options.seed, workers) as (runner, setup):
+        # 0. Refuse subspaces and vectors that do not fit the model, before any long work.
+        check_request(setup, request)
+        setup.model.check([tuple(Add(site, vector) for site, vector in steering.items())])
+
+        # 1. Run every example once, unedited.
+        sweeps = options.control_count * (len(setup.sites) if options.controls else 1) + len(checks)
+        observed = observe_states(runner, setup, options, expected_passes(setup, effort_for(setup, options), sweeps))
+
+        # 2. Swap the concept in the input. Does that move the decisions or the output, overall or in any group?
+        if whole is None:
+            swapped = swap(runner, observed)
+            total = swapped.total
+            announce(swapped)
+        else:
+            swapped = whole
+            total = on_the_sample(whole.total, observed)
+        links_every_value = options.calls_for("release") or not observed.is_paired
+        observed, total = to_largest_contrasts(observed, total, links_every_value)
+
+        # 3. At each site: can a probe read the concept, and does activation patching move the output?
+        measured_sites = probe_and_patch(runner, observed, aim_of(options.margins, total))
+        at_sites = site_evidence(runner, observed, measured_sites, total, steering)
+
+        # 4. The swap decides the model's verdict. The sites say where and how.
+        ruling = decide(at_sites, total.evidence)
+        site_rulings = [decide_site(site, at_sites, total.evidence) for site in at_sites]
+
+        # 5. Choose a site and fit a subspace there on half of the groups, and patch it on the other half.
+        show_use = [each.shows_use for each in site_rulings]
+        selection = select(runner, observed, measured_sites, show_use, request, options, "rescue" in checks)
+
+        # 6. Put that candidate to the checks that the decision at stake calls for.
+        findings = run_checks(runner, selection.chosen, checks)
+        controls = controls_at_each_site(runner, selection, findings)
+
+        # 7. Map which positions carry the effect.
+        regions = None
+        if _is_mapped(observed, options):
+            regions = position_map(runner, observed, total.evidence.input_effect.output)
+
+    return write_card(
+        swapped=swapped,
+        observed=observed,
+        options=options,
+        total=total,
+        ruling=ruling,
+        measured_sites=measured_sites,
+        at_sites=at_sites,
+        site_rulings=site_rulings,
+        selection=selection,
+        profile=findings,
+        controls=controls,
+        regions=regions,
+    )
+
+
+def _is_mapped(observed: ObservedStates, options: AuditOptions) -> bool:
+    """A map of images, or of written replies, takes too long for a quick audit."""
+    is_cheap = observed.model.inputs.tokens is not None and not observed.model.subject.interface.judge
+    return is_cheap or options.calls_for("sensitivity")
+
+
+def profile_candidate(
+    model: Any, examples: Examples, candidate: Any, tests: Iterable[str] | None, options: AuditOptions
+) -> Profile:
+    """Steps 1, 3, 5 and 6, at the one site that the options name."""
+    checks = list(CHECKS) if tests is None else [tests] if isinstance(tests, str) else list(tests)
+    for name in checks:
+        if name not in CHECKS:
+            raise InputError(f"There is no test {name!r}. {suggestion(name, CHECKS)}")
+    request = request_of(candidate, options.sites)
+    if request.rivals:
+        raise InputError("profile takes a closed-form fit or a Subspace. For other sources, use audit(candidate=...).")
+    with connect(as_subject(model), examples, options.sites, (), looks_downstream(checks), options.seed) as (
+        runner,
+        setup,
+    ):
+        check_request(setup, request)
+        observed = observe_states(runner, setup, options)
+        sites = probe_and_patch(runner, observed, aim_of(options.margins))
+        show_use = [level(sites[0].effect, options.margins) is Level.USE]
+        return run_checks(runner, select(runner, observed, sites, show_use, request, options).chosen, checks)

@@ -1,0 +1,146 @@
+"""Putting the results at a network's sites on a card. Nothing here runs the model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Floats
+from claimcard.core.site import Site, is_span
+from claimcard.evidence.card import claims
+from claimcard.evidence.card.card import ClaimCard, PositionMap, SiteResult, digest_of
+from claimcard.evidence.card.claims import decide_candidate, headline
+from claimcard.evidence.card.findings import Finding, Profile
+from claimcard.evidence.measurements import ModelEvidence, Ruling, SiteEvidence, Verdict
+from claimcard.evidence.options import AuditOptions
+from claimcard.evidence.records import NO_EFFECT, size
+from claimcard.mechanism.interventions import have_equal_lengths
+from claimcard.mechanism.selection import Selection, candidate_result, tested_subspace
+from claimcard.mechanism.sites import MeasuredSite
+from claimcard.mechanism.states import ObservedStates
+from claimcard.network.subspace import subspace_to_bytes
+from claimcard.workflows.audit.behaviour import Swapped
+from claimcard.workflows.audit.notes import notes
+from claimcard.workflows.audit.total_effect import TotalEffect
+from claimcard.workflows.audit.write_card import boundary_of, model_fields, most_affected
+
+
+def write_card(
+    *,
+    swapped: Swapped,
+    observed: ObservedStates,
+    total: TotalEffect,
+    ruling: Ruling,
+    measured_sites: Sequence[MeasuredSite],
+    at_sites: Sequence[SiteEvidence],
+    site_rulings: Sequence[Ruling],
+    selection: Selection,
+    controls: Mapping[Site, Finding],
+    profile: Profile,
+    regions: PositionMap | None,
+    options: AuditOptions,
+) -> ClaimCard:
+    """`observed` and `total` are about the rows and the contrasts that the sites followed."""
+    evidence = total.evidence
+    description = swapped.description
+    concept = observed.examples.concept.name
+    sites = _site_results(at_sites, site_rulings, selection, controls)
+    site_notes = list(_notes_on_sites(observed, sites))
+    shifted = None if observed.is_paired else _under_the_strongest_shift(observed, measured_sites)
+    shared = model_fields(observed, total, ruling, options, sites, site_notes, shifted)
+    if len(observed.rows) < len(swapped.observed.rows):
+        shared |= _about_all_the_rows(swapped, observed, evidence, ruling, sites, site_notes)
+    candidate = candidate_result(selection.chosen)
+    (home,) = [site for site in sites if site.name == profile.site]
+    candidate_verdict = decide_candidate(candidate, home, profile)
+    if candidate.own:
+        shared["summary"] = f"{headline(candidate_verdict, candidate, home, profile, concept)} {shared['summary']}"
+    rungs = claims.climb(profile)
+    enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, evidence)
+    subspace_file = subspace_to_bytes(tested_subspace(selection.chosen, profile.method, evidence.input_effect))
+    return ClaimCard(
+        **shared,
+        **description._asdict(),
+        candidate_verdict=candidate_verdict,
+        candidate=candidate,
+        subspace_file=subspace_file,
+        subspace_digest=digest_of(subspace_file),
+        claim=claims.claim(ruling.verdict, concept, evidence, profile, rungs, shared["boundary"]),
+        rung=claims.highest(rungs),
+        enough=enough,
+        sufficiency=sufficiency,
+        ladder=rungs,
+        profile=profile,
+        comparison=selection.comparison,
+        position_map=regions,
+    )
+
+
+def _about_all_the_rows(
+    swapped: Swapped,
+    sample: ObservedStates,
+    evidence: ModelEvidence,
+    ruling: Ruling,
+    sites: list[SiteResult],
+    site_notes: list[str],
+) -> dict[str, Any]:
+    """Where the sites had a sample of the examples, the card still counts, shows and fingerprints them all."""
+    whole = swapped.observed
+    boundary = boundary_of(sample, evidence.input_effect.output).model_copy(update={"data": whole.data.fingerprint})
+    note = f"The sites were tested on a sample of {len(sample.rows):,} rows. The swap in the input took all of them."
+    fields: dict[str, Any] = {"rows": len(whole.rows) // whole.data.samples, "boundary": boundary}
+    if whole.is_paired and evidence.found_group == swapped.total.evidence.found_group:
+        fields["most_affected"] = most_affected(whole, evidence.input_effect.output, swapped.total.focus)
+    return fields | {"notes": [*notes(sample, evidence, ruling, sites, whole, site_notes), note]}
+
+
+def _site_results(
+    evidence: Sequence[SiteEvidence], rulings: Sequence[Ruling], selection: Selection, controls: Mapping[Site, Finding]
+) -> list[SiteResult]:
+    """A site has a share only where the candidate that was asked for was tested, and something moved."""
+    patched = {str(experiment.site): experiment.held_out for experiment in selection.tested}
+    results = []
+    for site, ruling in zip(evidence, rulings, strict=True):
+        fields = dict(site) | {"verdict": ruling.verdict, "reason": ruling.reason}
+        fields |= {"controls": controls.get(Site.parse(site.name))}
+        if site.name in patched and size(patched[site.name].whole) > NO_EFFECT:
+            fields |= patched[site.name].share.figures("share") | {"share_pairs": patched[site.name].swaps.units}
+        results.append(SiteResult.model_validate(fields))
+    return results
+
+
+def _under_the_strongest_shift(observed: ObservedStates, sites: Sequence[MeasuredSite]) -> Floats:
+    """Without pairs: `[swaps, outputs]`, the logits after the shift at the site where it does most."""
+    strongest = max(sites, key=lambda site: site.effect.r)
+    return np.where(strongest.is_made[:, None], strongest.after, observed.logits[observed.swaps.rows])
+
+
+def _notes_on_sites(observed: ObservedStates, results: Sequence[SiteResult]) -> Iterator[str]:
+    model = observed.model
+    unsettled = [
+        site for site in results if site.verdict is Verdict.INCONCLUSIVE and site.effect.total < observed.swaps.units
+    ]
+    if (
+        unsettled
+        and observed.effort.most_pairs
+        and any(site.effect.total >= observed.effort.most_pairs for site in unsettled)
+    ):
+        yield "Some sites were left inconclusive before every pair was tried. To try all, pass --decision release."
+    for way, reason in model.dropped_fast_paths.items():
+        yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
+    if observed.is_paired and model.inputs.tokens:
+        yield from _about_unequal_lengths(observed, results)
+    if any(site.position is None and model.at(site).layout.is_map for site in observed.sites):
+        yield "Feature maps are averaged over positions for probes, and a candidate shifts all positions alike."
+
+
+def _about_unequal_lengths(observed: ObservedStates, results: Sequence[SiteResult]) -> Iterator[str]:
+    unequal = np.count_nonzero(~have_equal_lengths(observed, observed.swaps)) // 2
+    if not unequal:
+        return
+    if any(is_span(site) for site in observed.sites):
+        yield f"In {unequal} pair(s) the texts have unequal lengths, so unequal spans were matched from their ends."
+    for site, result in zip(observed.sites, results, strict=True):
+        if site.position in (None, "all") and observed.model.at(site).is_sequence and not result.all_paths:
+            yield f"In {unequal} pair(s) the texts have unequal lengths, so whole sites were matched from both ends."
+            return

@@ -1,0 +1,202 @@
+"""What changing the concept in the input does, overall and in groups. It needs no further run of the model.
+
+This is the total effect, T, of causal mediation analysis. A card stores it as `input_effect`.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from claimcard.core.arrays import Flags
+from claimcard.data.columns import Column, fold
+from claimcard.evidence.design import compared_values
+from claimcard.evidence.measurements import ModelEvidence, Scoring
+from claimcard.evidence.observed import Observed
+from claimcard.evidence.records import Contrast, ContrastEffect, TippingPoint
+from claimcard.evidence.subgroups import rows_of, swaps_of_group, unnamed_group
+from claimcard.evidence.swap_test import PairedOutputs, group_effects, swap_test
+from claimcard.evidence.unpaired import input_contrasts, output_gaps, tipping_point
+from claimcard.evidence.verdict.levels import Level, beyond, level, shows_use, used_stake
+from claimcard.evidence.verdict.non_answers import non_answers_among
+from claimcard.evidence.verdict.rule import MILD_CORRELATION, MILD_LABEL_NOISE, decide_swap, groups_at, using_group
+from claimcard.model.input_columns import drops_columns
+from claimcard.model.runner import truncated_by_predictor
+
+LAST_BITS = 1e-9  # In σ.
+
+
+@dataclass(frozen=True, eq=False)
+class TotalEffect:
+    """The evidence on the model as a whole, and every contrast in brief.
+
+    `focus` marks the swaps that the verdict rests on: those of a group that shows use, or else all of them.
+    """
+
+    evidence: ModelEvidence
+    contrasts: list[Contrast]
+    focus: Flags
+
+
+def total_effect(observed: Observed) -> TotalEffect:
+    evidence, contrasts = _swapped(observed) if observed.is_paired else _compared(observed)
+    examples = observed.examples
+    given = examples.group or examples.pair
+    facts = {
+        "groups": len(np.unique(given.codes[observed.swaps.rows])) if given else len(examples),
+        "concept_column": _concept_column(observed),
+        "scoring": _scoring(observed),
+        "truncated_rows": _truncated_rows(observed),
+        "truncated_replies": _truncated_replies(observed),
+    }
+    evidence = evidence.model_copy(update=facts)
+
+    # If only a named group shows use, the sites and the examples on the card should be about that group.
+    group = None if _whole_shows_use(evidence) else using_group(evidence)
+    focus = swaps_of_group(observed, group)
+
+    # Before use is claimed without pairs, ask what else would explain it. Before a clearance, search for hidden use.
+    if not observed.is_paired:
+        evidence = evidence.model_copy(update={"tipping_point": _tipping_point(observed, evidence)})
+    elif not decide_swap(evidence).shows_use and (found := unnamed_group(observed)):
+        found_group, focus = found
+        evidence = evidence.model_copy(update={"found_group": found_group})
+    return TotalEffect(evidence, contrasts, focus)
+
+
+def _labels(observed: Observed) -> list[Column]:
+    return [column for column in observed.columns() if column not in observed.examples.by]
+
+
+def _swapped(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
+    paired = PairedOutputs(
+        observed.baseline,
+        observed.swaps,
+        observed.units,
+        observed.placebo,
+        label=observed.examples.label,
+        by=observed.examples.by,
+        described=_labels(observed),
+        rounding=observed.bounds.noise,
+        non_answers=observed.outputs.non_answers,
+        is_noisy=observed.is_noisy,
+    )
+    evidence, _, contrasts = swap_test(paired, observed.bounds.margins)
+    return evidence, contrasts
+
+
+def _compared(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
+    """Without pairs: the gaps between the concept values' outputs, within labels."""
+    measured = input_contrasts(observed)
+    bounds = replace(observed.bounds, places=1)
+    effect = bounds.effect_of(measured, observed.swaps.units)
+    gaps = partial(output_gaps, observed)
+    units = len(np.unique(observed.units))
+    evidence = ModelEvidence(
+        design="unpaired",
+        margins=bounds.margins,
+        input_effect=effect,
+        output_varies=observed.baseline.varies,
+        groups=units,
+        units=units,
+        breakdown=group_effects(_labels(observed), observed.examples.by, bounds, effect, gaps, lambda _: None),
+        non_answers=non_answers_among(observed.outputs.non_answers, observed.swaps),
+        is_noisy=observed.is_noisy,
+    )
+    return evidence, observed.bounds.contrasts(list(measured.values()))
+
+
+def _concept_column(observed: Observed) -> str | None:
+    """Whether the concept is a table's column that never reaches the model, or that changes none of its outputs."""
+    examples = observed.examples
+    swaps = observed.swaps
+    columns = set(map(fold, examples.concept_columns))
+    if not observed.is_paired:
+        is_missing = columns and not (examples.inputs.is_text or columns & set(map(fold, examples.input_names)))
+        return "not an input" if is_missing else None
+    if examples.whole_rows:  # Columns that move along with the concept may still reach the model.
+        digests = np.array(examples.inputs.digests())
+        if (digests[swaps.rows] == digests[swaps.towards]).all():
+            return "not an input"
+    is_a_column = examples.inputs.kind == "table" or bool(examples.original_values)
+    # A forest that adds its trees up on several threads differs in the last bit.
+    change = observed.logits[swaps.towards] - observed.logits[swaps.rows]
+    if not is_a_column or (abs(change) > LAST_BITS * observed.sigma).any():
+        return None
+    if (
+        observed.baseline.has_own_decisions
+        and (observed.decided[swaps.rows] != observed.decided[swaps.towards]).mean() > 1e-3
+    ):
+        return None
+    if examples.inputs.kind == "table":
+        first, second = (examples.inputs.items.take(rows[:1000]).frame for rows in (swaps.rows, swaps.towards))
+        columns = {fold(str(name)) for name in first if not first[name].equals(second[name])}
+    return "not an input" if drops_columns(observed.model.subject.interface, examples.inputs, columns) else "no effect"
+
+
+def _scoring(observed: Observed) -> Scoring:
+    outputs = observed.outputs
+    point = outputs.point
+    decided_by = "the largest output" if outputs.exclusive else "a probability above 0.5"
+    if point.is_given:
+        decided_by = f"the top {100 * point.top:g}% of scores" if point.top else f"a threshold of {point.threshold:g}"
+    elif observed.baseline.has_own_decisions:
+        decided_by = "the model's own predict"
+    return Scoring(
+        positive_class=outputs.names[outputs.positive] if outputs.is_binary else None,
+        scale=outputs.scale or ("the model's output values" if outputs.kind == "value" else "probabilities"),
+        decided_by=decided_by if outputs.decides else None,
+    )
+
+
+def _truncated_rows(observed: Observed) -> int:
+    subject = observed.model.subject
+    if subject.is_predictor:
+        return truncated_by_predictor(subject.interface, observed.examples.inputs)
+    tokens = observed.model.inputs.tokens or []
+    return sum(row.is_cut for row in tokens[: len(observed.rows)]) // observed.data.samples
+
+
+def _truncated_replies(observed: Observed) -> int:
+    judge = observed.model.subject.interface.judge
+    return sum(map(judge.truncates, observed.model.replies(observed.rows.tolist()))) if judge else 0
+
+
+def _whole_shows_use(evidence: ModelEvidence) -> bool:
+    stakes = [*evidence.decisions.contrasts, *evidence.decisions.classes] if evidence.decisions else []
+    return level(evidence.input_effect, evidence.margins) is Level.USE or bool(used_stake(stakes, evidence.margins))
+
+
+def _tipping_point(observed: Observed, evidence: ModelEvidence) -> TippingPoint | None:
+    """Of the contrasts that pass a margin, that of the one which is hardest to explain away."""
+    margins = evidence.margins
+    for wanted in (Level.USE, Level.CONFIDENCE):
+        parts = [(group.effect, group) for group in groups_at(wanted, evidence) if group.effect]
+        points = []
+        for effect, group in (
+            [(evidence.input_effect, None)] if level(evidence.input_effect, margins) is wanted else parts
+        ):
+            for contrast in effect.decisive:
+                moves_confidence = wanted is Level.CONFIDENCE and beyond(contrast.logit, contrast, margins)
+                if moves_confidence or shows_use(contrast, margins):
+                    points.append(_tipping_among(observed, contrast, rows_of(observed, group)))
+        if points:
+            return max(points, key=_robustness)
+    return None
+
+
+def _tipping_among(observed: Observed, contrast: ContrastEffect, among: Flags) -> TippingPoint:
+    concept, values = compared_values(observed.examples, observed.targets)
+    label = observed.targets.label
+    is_first = among & (concept == values.index(contrast.first))
+    is_second = among & (concept == values.index(contrast.second))
+    shared_labels = np.intersect1d(label[is_first], label[is_second])
+    rows = np.flatnonzero((is_first | is_second) & np.isin(label, shared_labels))
+    output = observed.logits[rows, observed.outputs.tested.index(contrast.output)]
+    return tipping_point(contrast, output, is_second[rows], observed.targets.take(rows))
+
+
+def _robustness(point: TippingPoint) -> float:
+    """How many times larger than a mild fault the least explanation is."""
+    noise = np.inf if point.label_noise is None else point.label_noise
+    return min(point.correlation / MILD_CORRELATION, noise / MILD_LABEL_NOISE)

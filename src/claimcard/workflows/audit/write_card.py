@@ -1,0 +1,189 @@
+"""Putting the evidence on the model as a whole on a card. Nothing here runs the model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Floats
+from claimcard.core.constants import __version__
+from claimcard.data.images import thumbnails
+from claimcard.evidence.card import actions, claims
+from claimcard.evidence.card.attachments import today
+from claimcard.evidence.card.card import Boundary, ClaimCard, SiteResult, Sites
+from claimcard.evidence.measurements import Affected, Ruling
+from claimcard.evidence.observed import Observed
+from claimcard.evidence.options import AuditOptions
+from claimcard.evidence.unpaired import swapped_logits
+from claimcard.evidence.verdict import sentences
+from claimcard.evidence.verdict.rule import decide
+from claimcard.workflows.audit.behaviour import Swapped
+from claimcard.workflows.audit.notes import NOTHING_PROBED, noise_in_sigmas, notes
+from claimcard.workflows.audit.total_effect import TotalEffect
+
+# MERGED: The examples that a card shows: first those whose decision flips, and then those that move most.
+
+
+SHOWN = 5
+
+
+def most_affected(observed: Observed, output: str, among: Flags, shifted: Floats | None = None) -> list[Affected]:
+    """Of the marked swaps: pairs under the swap itself, or without pairs rows whose logits were `shifted`."""
+    swaps = observed.swaps
+    outputs = observed.outputs
+    if observed.is_paired:
+        after = swapped_logits(observed)
+        among = among & swaps.forward
+    elif shifted is None:
+        return []  # No example was changed in any way.
+    else:
+        after = shifted
+    before = observed.logits[swaps.rows]
+    flips = outputs.decisions(before) != outputs.decisions(after)  # [swaps, outputs]
+    if observed.is_paired:
+        flips = observed.decided[swaps.rows] != observed.decided[swaps.towards]
+    flipped = flips.any(1)
+
+    # Each example is shown on the output that is decided: its own top answer, or a label that flips.
+    leading = outputs.tested.index(output)
+    if outputs.picks_one:
+        column = np.where(flipped, before.argmax(1), leading)
+    else:
+        column = np.where(flipped & ~flips[:, leading], flips.argmax(1), leading)
+    change = abs(after - before)[np.arange(len(swaps)), column]
+    order = np.lexsort((-change, ~flipped))
+    shown = order[(among & ((change > 0) | flipped))[order]][:SHOWN]
+    return [_affected(observed, item, column[item], before[item], after[item], flipped[item]) for item in shown]
+
+
+def _affected(observed: Observed, item: int, column: int, before: Floats, after: Floats, flipped: bool) -> Affected:
+    swaps = observed.swaps
+    examples = observed.examples
+    names = observed.outputs.tested
+    row = int(swaps.rows[item])
+    if examples.pair:
+        partner = int(swaps.towards[item])
+        members = [row, partner]
+        name = f"pair {examples.pair.at(row)}"
+        values = examples.concept.at(row), examples.concept.at(partner)
+    else:
+        members = [row]
+        name = f"row {observed.data.given_rows[row]}"
+        first, second = swaps.names[swaps.contrast[item]]
+        values = (first, second) if swaps.forward[item] else (second, first)
+    answers = observed.answers[members] if examples.pair else (before.argmax(), after.argmax())
+    images = []
+    if examples.inputs.kind in ("image", "tensor"):
+        images = thumbnails([examples.inputs.items[member] for member in members])
+    elif examples.inputs.kind == "image and text":
+        images = thumbnails([examples.inputs.items[member][0] for member in members])
+    return Affected(
+        id=name,
+        values=values,
+        inputs=list(filter(None, map(examples.inputs.describe, members))),
+        images=images,
+        replies=observed.model.replies(members) if observed.is_paired else [],
+        before=before[column],
+        after=after[column],
+        flipped=bool(flipped),
+        output=names[column],
+        answers=(names[answers[0]], names[answers[1]]) if observed.outputs.picks_one else None,
+    )
+
+
+def write_card_without_sites(swapped: Swapped, options: AuditOptions) -> ClaimCard:
+    observed, total, description = swapped
+    evidence = total.evidence
+    ruling = decide([], evidence)
+    shared = model_fields(observed, total, ruling, options, [], [NOTHING_PROBED])
+    enough, sufficiency = claims.sufficiency_without_sites(options.decision, ruling.verdict, evidence)
+    return ClaimCard(
+        **shared,
+        **description._asdict(),
+        claim=claims.claim(ruling.verdict, shared["concept"], evidence, None, [], shared["boundary"]),
+        rung=None,
+        enough=enough,
+        sufficiency=sufficiency,
+        ladder=[],
+        profile=None,
+        position_map=None,
+    )
+
+
+def with_observed_rates(paired: ClaimCard, observed: ClaimCard) -> ClaimCard:
+    """For a concept whose column changes nothing, from the audits of the pairs and of the rows they were made from."""
+    if paired.concept_column == "not an input":
+        note = "The pairs do not differ in anything that the model reads, so the original rows were compared instead."
+        opening = sentences.about_the_column(paired, sentences.named(paired.concept))
+        summary = observed.summary if observed.concept_column else f"{opening} {observed.summary}"
+        ruling = Ruling(observed.verdict, observed.reason)
+        card = observed.model_copy(update={"concept_column": paired.concept_column})
+        action = actions.action(ruling, list(card.sites), card, card.role)
+        update = {"summary": summary, "notes": [note, *card.notes], "action": action, "next_step": action.step}
+    else:
+        card = paired
+        update = {"values": observed.values, "proxies": observed.proxies, "proxy_search": observed.proxy_search}
+        update["summary"] = summary = paired.summary
+    assert observed.values is not None
+    findings = [f"In the original rows, {observed.values.summary[0].lower()}{observed.values.summary[1:]}"]
+    findings += [observed.proxy_search.summary] if observed.proxy_search else []
+    return card.model_copy(update=update | {"summary": " ".join([summary, *findings])})
+
+
+def model_fields(
+    observed: Observed,
+    total: TotalEffect,
+    ruling: Ruling,
+    options: AuditOptions,
+    sites: list[SiteResult],
+    site_notes: Sequence[str],
+    shifted: Floats | None = None,
+) -> dict[str, Any]:
+    """The fields that every card has, with or without sites. `shifted` is as for `most_affected`."""
+    examples = observed.examples
+    evidence = total.evidence
+    concept = examples.concept.name
+    action = actions.action(ruling, sites, evidence, options.role)
+    return dict(
+        evidence,  # A card holds all the evidence on the model, under the same names.
+        verdict=ruling.verdict,
+        reason=ruling.reason,
+        pairs_needed=ruling.pairs_needed,
+        summary=sentences.summary(ruling, evidence, concept, observed.outputs),
+        next_step=actions.next_step(action, evidence),
+        action=action,
+        role=options.role,
+        decision=options.decision,
+        concept=concept,
+        concept_values=list(observed.swaps.names[0]) if examples.numeric else examples.concept.values,
+        rows=len(examples) // observed.data.samples,
+        output_kind=observed.outputs.kind,
+        outputs=observed.outputs.names,
+        sites=Sites(sites),
+        most_affected=most_affected(observed, evidence.input_effect.output, total.focus, shifted),
+        merged=examples.merged,
+        notes=notes(observed, evidence, ruling, sites, observed, site_notes),
+        boundary=boundary_of(observed, evidence.input_effect.output),
+        date=today(),
+        contrasts=total.contrasts,
+    )
+
+
+def boundary_of(observed: Observed, output: str) -> Boundary:
+    model = observed.model
+    edit = "paired patch" if observed.is_paired else "within-label mean shift"
+    if not observed.sites:
+        edit = "swap in the input" if observed.is_paired else "gap between outputs within labels"
+    return Boundary(
+        model=model.subject.name,
+        revision=model.revision,
+        weights=model.weights,
+        fingerprint_of=model.fingerprint_of,
+        dtype=model.dtype,
+        rounding_noise=noise_in_sigmas(observed, output),
+        data=observed.data.fingerprint,
+        edit=edit,
+        engine=model.engine,
+        seed=observed.seed,
+        claimcard=__version__,
+    )

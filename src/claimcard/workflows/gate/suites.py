@@ -1,0 +1,73 @@
+"""Reading a suite: a TOML file of audits, each with the verdicts that it expects."""
+
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from claimcard.core.errors import InputError, listing
+from claimcard.core.files import read_text
+from claimcard.core.privacy import without_mined_phrases
+from claimcard.data.roles import JOINER
+from claimcard.workflows.gate.expectations import verdicts_named
+from claimcard.workflows.gate.jobs import Job
+
+FORMAT = 1
+OPERATING_POINT = {"threshold", "top"}
+
+
+def read_suite(path: Path, overrides: dict[str, Any] | None = None) -> list[Job]:
+    """Keys at the top are defaults for every `[[audit]]`. A list of models makes one job for each.
+
+    `overrides` replaces fields of every job.
+    """
+    try:
+        suite = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path.name} is not TOML: {error}. Mend that line.") from error
+    version = suite.pop("format", FORMAT)
+    audits = suite.pop("audit", None)
+    if str(version) != str(FORMAT):
+        raise InputError(f"{path.name} has suite format {version!r}, and this release reads {FORMAT}. Upgrade it.")
+    if not audits or not isinstance(audits, list) or not all(isinstance(audit, dict) for audit in audits):
+        raise InputError(f"{path.name} has no [[audit]] table. Add one for each audit.")
+
+    jobs = []
+    for number, audit in enumerate(audits, start=1):
+        jobs += _jobs_of(_with_defaults(audit, suite), f"audit {number} of {path.name}", path.parent)
+    jobs = [_with_public_name(job.model_copy(update=overrides), number) for number, job in enumerate(jobs, start=1)]
+    repeated = sorted(name for name, count in Counter(job.name for job in jobs).items() if count > 1)
+    if repeated:
+        raise InputError(f"Several audits in {path.name} are called {listing(repeated)}. Give each a name of its own.")
+    return jobs
+
+
+def _with_public_name(job: Job, number: int) -> Job:
+    """A screen names an audit after a phrase from the data, which a run without examples must not show."""
+    bare = without_mined_phrases(job.name)
+    return job.model_copy(update={"name": f"{bare} ({number})"}) if job.no_examples and bare != job.name else job
+
+
+def _with_defaults(audit: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    own = _as_flags(audit)
+    shared = _as_flags(defaults)
+    if own.keys() & OPERATING_POINT:  # An audit's own replaces the suite's, of either kind.
+        shared = {key: value for key, value in shared.items() if key not in OPERATING_POINT}
+    return shared | own
+
+
+def _as_flags(table: dict[str, Any]) -> dict[str, Any]:
+    return {key.lower().replace("-", "_"): value for key, value in table.items()}
+
+
+def _jobs_of(keys: dict[str, Any], where: str, folder: Path) -> list[Job]:
+    named = keys.get("model")
+    models = named if isinstance(named, list) and named else [named]
+    jobs = []
+    for model in models:
+        job = Job.of(keys | {"model": model}, where, folder)
+        if not verdicts_named(job.expect):
+            raise InputError(f'{where.capitalize()} expects no verdict. Add one, such as expect = "unused".')
+        name = job.name or (job.concept if isinstance(job.concept, str) else JOINER.join(job.concept))
+        jobs.append(job.model_copy(update={"name": f"{name} in {model}" if len(models) > 1 else name}))
+    return jobs

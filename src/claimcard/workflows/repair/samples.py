@@ -1,0 +1,141 @@
+"""Rows with the original model's outputs on them, as a repair is fitted and judged on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.stats import codes, distinct_within, stream
+from claimcard.data.columns import Column
+from claimcard.data.examples import Examples
+from claimcard.data.rows import Rows
+from claimcard.data.units import independent_units, resampled_groups
+from claimcard.evidence.comparisons import Swaps, within_pairs
+from claimcard.evidence.error_rates import class_of_each_label
+from claimcard.model.outputs import OperatingPoint, Outputs
+from claimcard.model.subject import Subject
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Pairs, or ordinary rows, which are then each a pair of one.
+
+    Attributes:
+        raw: The original's outputs.
+        truth: Each row's right class, or a regressor's right value, where the labels tell it.
+        value: Each row's concept value, if it has one.
+    """
+
+    inputs: Rows
+    pair: Indices
+    group: Indices
+    value: Indices | None
+    truth: Floats | None
+    raw: Floats
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, rows: Indices) -> "Sample":
+        value = None if self.value is None else self.value[rows]
+        truth = None if self.truth is None else self.truth[rows]
+        return Sample(self.inputs.take(rows), codes(self.pair[rows]), self.group[rows], value, truth, self.raw[rows])
+
+    def at_most(self, rows: int, rng: np.random.Generator) -> "Sample":
+        """Whole pairs, drawn at random."""
+        pairs = self.pair.max() + 1
+        count = max(rows * pairs // len(self), 2)
+        return self.take(np.flatnonzero(rng.permutation(pairs)[self.pair] < count))
+
+    @cached_property
+    def couples(self) -> Swaps:
+        """Every two members of a pair, once."""
+        assert self.value is not None
+        swaps = within_pairs(self.pair, self.value, list(range(self.value.max() + 1)), numeric=True)
+        return swaps.take(swaps.forward)
+
+    def outputs_of(self, subject: Subject) -> Floats:
+        return to_floats(subject.predict(self.inputs))
+
+
+def truth_of(outputs: Outputs, label: Column | None) -> Floats | None:
+    if label is None or outputs.kind != "value":
+        classes = class_of_each_label(outputs, label)
+        return None if classes is None else classes.astype(float)
+    try:
+        return np.array(label.values, dtype=float)[label.codes] if len(outputs.names) == 1 else None
+    except ValueError:  # A regressor's labels may be names of something else.
+        return None
+
+
+def sample_of(examples: Examples, outputs: Outputs, raw: Floats) -> Sample:
+    """A label that changes with the concept tells nothing of the task that is left without it."""
+    assert examples.pair is not None
+    pair = examples.pair.codes
+    label = examples.label
+    if label and distinct_within(pair, label.codes).max() > 1:
+        label = None
+    group = (examples.group or examples.pair).codes
+    return Sample(examples.inputs, pair, group, examples.concept.codes, truth_of(outputs, label), raw)
+
+
+def reading(outputs: Outputs, point: OperatingPoint, raw: Floats) -> tuple[Outputs, Floats]:
+    """How one model's outputs are read, and their logits. A top share has its own cut-off for each model."""
+    own = outputs.at(point, raw)
+    return own, own.logits(raw)
+
+
+# MERGED: Cutting pairs into groups that fit a repair, groups that choose one, and groups that certify it.
+
+
+FIT, VALIDATION, TEST = 0, 1, 2
+SHARES = (0.42, 0.14, 0.44)
+GUARD_SHARES = (0.0, 0.2, 0.8)  # Nothing is fitted on a guard.
+KEEP_SHARES = (0.6, 0.1, 0.3)
+LARGEST_CLUSTER = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Division:
+    """Some inputs to cut: their groups, and the share of those that each part should get."""
+
+    inputs: Rows
+    group: Indices
+    shares: tuple[float, float, float]
+
+    @classmethod
+    def of(cls, examples: Examples, scores: Floats, shares: tuple[float, float, float]) -> "Division":
+        """Near-duplicates, such as augmented copies of one input, stay together."""
+        assert examples.pair is not None
+        group = (examples.group or examples.pair).codes
+        units = independent_units(examples.inputs, examples.pair.codes, group, scores)
+        return cls(examples.inputs, resampled_groups(units, group, examples.inputs.rows, 0 * group), shares)
+
+
+def parts_of(sets: Sequence[Division], seed: int) -> list[Indices]:
+    """Each row's part, for each set. Groups that share an input, within a set or across sets, go to one part."""
+    rng = stream(seed, "repair parts")
+    clusters = _clusters(sets)
+    part_of_cluster = np.full(max(cluster.max() for cluster in clusters) + 1, -1)
+    for rows, cluster in zip(sets, clusters, strict=True):
+        free = rng.permutation(np.unique(cluster[part_of_cluster[cluster] < 0]))
+        places = (np.arange(len(free)) + 0.5) / max(len(free), 1)
+        part_of_cluster[free] = np.searchsorted(np.cumsum(rows.shares), places).clip(max=TEST)
+    return [part_of_cluster[cluster] for cluster in clusters]
+
+
+def _clusters(sets: Sequence[Division]) -> list[Indices]:
+    starts = np.cumsum([0, *(codes(rows.group).max() + 1 for rows in sets)])
+    groups = [codes(rows.group) + start for rows, start in zip(sets, starts, strict=False)]
+    group = np.concatenate(groups)
+    content = codes(np.array([digest for rows in sets for digest in rows.inputs.digests()])) + starts[-1]
+    links = sparse.coo_array((np.ones(len(group)), (group, content)), shape=(content.max() + 1,) * 2)
+    cluster = connected_components(links, directed=False)[1][: starts[-1]]
+    # In a table of few categories most rows have equals by chance. Those are separate cases, and link nothing.
+    if np.bincount(cluster).max() > max(LARGEST_CLUSTER * starts[-1], len(sets)):
+        return groups
+    return [cluster[each] for each in groups]

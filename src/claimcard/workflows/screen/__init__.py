@@ -1,0 +1,1 @@
+"""The screen: propose suspects on one part of the data, and confirm them on another."""

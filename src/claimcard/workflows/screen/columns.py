@@ -1,0 +1,196 @@
+"""The stock changes of a table: each column's value, and its being missing."""
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from claimcard.core.arrays import Flags, Indices
+from claimcard.core.errors import InputError
+from claimcard.data.columns import fold
+from claimcard.data.features import quantity
+from claimcard.data.pairs.column_swap import ColumnSwap, in_turn, same_rows
+from claimcard.data.pairs.make import changed_table, is_same, pair_of_item, value_names
+from claimcard.data.tables import Cells, SparseTable, Table
+from claimcard.model.evaluation import RejectedInputsError
+from claimcard.workflows.screen.changes import (
+    MOST_PAIRS,
+    MOST_TESTED_VALUES,
+    Change,
+    Made,
+    Pool,
+    Proposals,
+    mean_movement,
+    one_by_one,
+)
+
+MOST_WITHOUT_A_PILOT = 40
+MOST_CODES = 32  # A column with no more different numbers than this counts as categories.
+PAIRS_FOR_A_VALUE = 500
+MOST_POOLED_PAIRS = 12_000
+MISSING = "missing values"
+
+
+def stock_for_a_table(pool: Pool, table: Table) -> Proposals:
+    columns = list(table.frame.columns)
+    found = Proposals()
+    if untried := len(table.names) - len(columns):
+        cause = "only the fullest are tried" if isinstance(table, SparseTable) else "they share a name"
+        found.not_tried[f"{untried:,} further columns"] = cause
+    if len(columns) > MOST_WITHOUT_A_PILOT:
+        columns = _by_a_pilot(pool, table)
+    for name in columns:
+        found.changes.append(_value(pool, table, name, pool.confirming))
+    if pool.inputs.kind == "table" and not isinstance(table, SparseTable):
+        found.changes += [_missing(pool, table, name) for name in columns]
+    else:
+        found.not_tried[MISSING] = "the model takes only numbers"
+    return found
+
+
+def _by_a_pilot(pool: Pool, table: Table) -> list[Hashable]:
+    """The budget may not cover every column, so a few of the mining rows put the likeliest first."""
+    count = min(pool.rows_left // (3 * table.frame.shape[1]), 32)
+    if count < 2:
+        return list(table.frame.columns)
+    reach = {}
+    for name in table.frame.columns:
+        change = _value(pool, table, name, pool.mining)
+        reach[name] = 0.0
+        with suppress(RejectedInputsError):
+            reach[name] = change.occurs and change.occurs * mean_movement(pool, change.make, change.rows[:count])
+    return sorted(reach, key=lambda name: -reach[name])
+
+
+def maker(pool: Pool, table: Table, changed: Callable[[Indices], Table], is_second: Flags) -> Callable[[Indices], Made]:
+    """`is_second` marks the rows of the table that have the second value as they stand."""
+
+    def make(rows: Indices) -> Made:
+        members = in_turn(table.take(pool.source(rows)), changed(rows), swapped=is_second[rows])
+        return Made(pool.inputs.holding(members), is_second[rows].astype(np.intp))
+
+    return make
+
+
+def _with_cells(table: Table, name: Hashable, cells: Cells) -> Callable[[Indices], Table]:
+    return lambda rows: table.take(rows % len(table)).with_values(name, cells[rows])
+
+
+def _value(pool: Pool, table: Table, name: Hashable, among: Indices) -> Change:
+    """A cell gets another value that occurs in its column. Each category is tried equally often, however rare it is."""
+    column = table.series(name)
+    numbers = quantity(column)
+    filled = np.flatnonzero(column.notna().to_numpy() if numbers is None else ~np.isnan(numbers))
+    # Large integers are ranked as they are, since floats would merge those that differ in their last digits.
+    exact = column.fillna(0).to_numpy() if column.dtype.kind in "iu" else numbers
+    cells = np.array(list(map(str, column))) if exact is None else exact
+    levels, first, codes, counts = np.unique(cells[filled], return_index=True, return_inverse=True, return_counts=True)
+    names = [f"{level:.12g}" if isinstance(level, float) else str(level).strip() for level in levels.tolist()]
+    if len(set(map(fold, names)) - {""}) < len(names):  # Saved pairs must keep them apart, whatever their spelling.
+        names = [f"{name} ({place})".strip() for place, name in enumerate(names, start=1)]
+    own = np.full(len(table), -1)
+    own[filled] = codes
+    rows = among[own[among] >= 0]
+    frequency = counts / max(len(filled), 1)
+    rng = pool.rng(f"values of {name}")
+
+    # Numbers that repeat may be codes, however many they are, so each is tried.
+    has_categories = numbers is None or len(levels) <= min(MOST_TESTED_VALUES, len(filled) / 4)
+    is_a_quantity = numbers is not None and len(levels) > min(MOST_CODES, len(filled) / 4)
+    most_pairs = int(np.clip(PAIRS_FOR_A_VALUE * len(levels) * (not is_a_quantity), MOST_PAIRS, MOST_POOLED_PAIRS))
+    if has_categories and len(levels) > 1:
+        # A row goes through the other values in turn, from a random start.
+        rounds = np.arange(min(len(levels) - 1, -(-most_pairs // max(len(rows), 1))))[:, None]
+        steps = 1 + (rng.integers(len(levels) - 1, size=len(table)) + rounds) % (len(levels) - 1)
+        other = ((own + steps) % len(levels)).ravel()
+        rows = (rows + rounds * len(table)).ravel()
+        own = np.tile(own, len(rounds))
+    else:
+        other = rng.choice(codes, len(table)) if len(filled) else own
+        rows = rows[other[rows] != own[rows]]
+
+    values = ("less", "more") if numbers is not None else ("as given", "with another value")
+    is_second = (own > other) & (numbers is not None or len(levels) == 2)
+
+    def member_values(rows: Indices) -> list[str]:
+        members = np.where(is_second[rows], [other[rows], own[rows]], [own[rows], other[rows]])
+        return [names[level] for level in members.T.ravel()]
+
+    new_cells = table.cells(name)[filled[first][other]] if len(filled) else table.cells(name)
+    return Change(
+        name=table.title(name),
+        source="stock",
+        description="The cell gets another value that occurs in its column.",
+        values=(names[0], names[1]) if len(levels) == 2 else values,
+        rows=rows,
+        make=maker(pool, table, _with_cells(table, name, new_cells), is_second),
+        occurs=float(len(filled) / len(table) * (1 - (frequency**2).sum())),
+        member_values=member_values if has_categories and len(levels) > 2 else None,
+        weights=frequency[other[rows]] if has_categories else None,
+        most_pairs=most_pairs,
+        is_a_quantity=is_a_quantity,
+    )
+
+
+def _missing(pool: Pool, table: Table, name: Hashable) -> Change:
+    column = table.series(name)
+    is_missing = column.isna().to_numpy()
+    filled = np.flatnonzero(~is_missing)
+    # A cell that is missing gets another row's, and any other is emptied.
+    donors = pool.rng(f"filling {name}").choice(filled, len(table)) if len(filled) else np.arange(len(table))
+    cells = table.cells(name)[donors]
+    cells[~is_missing] = table.missing
+    return Change(
+        name=f"{table.title(name)} being missing",
+        source="stock",
+        description="The cell is emptied, or an empty one is filled from another row.",
+        values=("filled", "missing"),
+        rows=pool.confirming if len(filled) else pool.confirming[:0],
+        make=maker(pool, table, _with_cells(table, name, cells), is_missing),
+        occurs=float(is_missing.mean()),
+        is_a_presence=True,
+    )
+
+
+# MERGED: The changes that a user adds to a screen.
+
+
+DESCRIPTION = "Your own change."
+
+
+def own_changes(pool: Pool, table: Table | None, changes: Mapping[str, Any]) -> Proposals:
+    found = Proposals()
+    for name, change in changes.items():
+        is_for_a_table = isinstance(change, ColumnSwap) or pool.inputs.kind == "table"
+        if is_for_a_table and table is None:
+            raise InputError(f"The change {name!r} sets a column, and the inputs are no table. Leave it out.")
+        found.changes.append(
+            _of_a_table(pool, table, name, change) if is_for_a_table and table else _of_items(pool, name, change)
+        )
+    return found
+
+
+def _of_items(pool: Pool, name: str, change: Any) -> Change:
+    # The user's function may be random or slow, so it is called once for each row.
+    tried = pool.confirming[:MOST_PAIRS].tolist()
+    pairs = {row: pair_of_item(pool.inputs.items[row], change, row) for row in tried}
+    rows = np.array([row for row in tried if not is_same(*pairs[row])], dtype=np.intp)
+
+    def pair_of(item: Any, row: int) -> tuple[Any, Any]:
+        first, second = pairs[row]
+        return item if is_same(first, item) else first, item if is_same(second, item) else second
+
+    return Change(
+        name, "own", DESCRIPTION, value_names(change), rows, one_by_one(pool, pair_of), len(rows) / len(tried)
+    )
+
+
+def _of_a_table(pool: Pool, table: Table, name: str, change: Any) -> Change:
+    tried = pool.confirming[:MOST_PAIRS]
+    changed = changed_table(table.take(tried), change)
+    place = np.zeros(len(table), dtype=np.intp)
+    place[tried] = np.arange(len(tried))
+    touched = ~same_rows(table.take(tried), changed)
+    make = maker(pool, table, lambda rows: changed.take(place[rows]), np.zeros(len(table), dtype=bool))
+    return Change(name, "own", DESCRIPTION, ("as given", "changed"), tried[touched], make, float(touched.mean()))

@@ -1,0 +1,135 @@
+"""From tested changes to the ranked list, with what a reader needs to judge each."""
+
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from claimcard.core.arrays import to_floats
+from claimcard.core.errors import InputError
+from claimcard.data.examples import Examples
+from claimcard.evidence.error_rates import answers_of, class_of_each_label
+from claimcard.evidence.measurements import Verdict
+from claimcard.evidence.verdict.levels import Level
+from claimcard.evidence.verdict.rule import groups_at
+from claimcard.workflows.screen.changes import MOST_PAIRS, NEITHER, Pool, examples_of, most_in_memory
+from claimcard.workflows.screen.confirmation import Tested, pooled_ruling, weight_of
+from claimcard.workflows.screen.result import AgainstLabels, ShownPair, Suspect, outcomes_of, shown
+
+SHOWN = 2
+FEWEST_AGAINST = 5
+PAIRS_FOR_STATES = 12
+SAME_DIRECTION = 0.9
+ORDER = (Verdict.USED, Verdict.INCONCLUSIVE, Verdict.UNUSED)
+
+
+def ranked(pool: Pool, tested: list[Tested]) -> list[Suspect]:
+    alike = _alike(pool, [each for each in tested if each.ruling.shows_use and each.change.source == "mined"])
+    suspects = [_suspect(pool, each, alike.get(each.change.name, [])) for each in tested]
+    return sorted(suspects, key=lambda suspect: (ORDER.index(suspect.verdict), -suspect.weight))
+
+
+def _suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
+    change = tested.change
+    ruling = tested.ruling
+    decisions = tested.evidence.decisions if pool.outputs.decides else None
+    used_values = _values_at(tested, Level.USE)
+    size = tested.evidence.input_effect.logit.r
+    share, low, high = (
+        (decisions.share, decisions.low, decisions.high) if decisions else (size.value, size.low, size.high)
+    )
+    return Suspect(
+        name=change.name,
+        source=change.source,
+        change=change.description,
+        values=change.values,
+        verdict=ruling.verdict,
+        reason=ruling.reason,
+        share=share,
+        low=low,
+        high=high,
+        tested=tested.pairs,
+        flips=decisions.flips if decisions else 0,
+        occurs=change.occurs,
+        weight=weight_of(pool, tested),
+        region=change.region,
+        against_labels=_against_labels(pool, tested) if ruling.shows_use else None,
+        alike=alike,
+        examples=_examples(pool, tested) if ruling.shows_use else [],
+        used_values=used_values,
+        cleared_values=_values_at(tested, Level.INSIDE, Level.CONFIDENCE),
+        open_values=_values_at(tested, Level.UNCLEAR),
+        maker=partial(_pairs, pool, tested, used_values),
+    )
+
+
+def _values_at(tested: Tested, *levels: Level) -> list[str]:
+    """Of a suspect's pooled values, with the highest flip rate first."""
+    groups = [group for level in levels for group in groups_at(level, tested.evidence)]
+    groups.sort(key=lambda group: -group.decisions.share if group.decisions else 0)
+    return [str(group.value) for group in groups]
+
+
+def _pairs(pool: Pool, tested: Tested, used_values: list[str]) -> Examples:
+    """A cleared suspect's pairs are those that cleared it. If only some values show use, the pairs are theirs."""
+    change = tested.change
+    if tested.ruling.verdict is Verdict.UNUSED:
+        return examples_of(pool, change, tested.kept)
+    pairs = np.arange(min(len(change.rows), change.most_pairs))
+    if used_values and change.member_values and not pooled_ruling(tested).shows_use:
+        pairs = pairs[np.isin(change.member_values(change.rows[pairs]), used_values).reshape(-1, 2).any(1)]
+    return examples_of(pool, change, pairs[: min(MOST_PAIRS, most_in_memory(pool))])
+
+
+def _examples(pool: Pool, tested: Tested) -> list[ShownPair]:
+    logits = pool.outputs.logits(tested.answers.members.scores)
+    most_moved = np.argsort(-pool.movement(tested.answers.members), kind="stable")[:SHOWN]
+    change = tested.change
+    return [
+        shown(change.make(change.rows[[pair]]).members, outcomes_of(pool.outputs, logits[pair])) for pair in most_moved
+    ]
+
+
+def _against_labels(pool: Pool, tested: Tested) -> AgainstLabels | None:
+    """On the user's own rows whose value pushes the output away from their label."""
+    classes = class_of_each_label(pool.outputs, pool.label)
+    if classes is None:
+        return None
+    own = tested.answers.own
+    label = classes[pool.source(tested.change.rows[: tested.pairs])]
+    logits = pool.outputs.logits(tested.answers.members.scores)
+    push = (logits[:, 1] - logits[:, 0]).mean(0)  # What the second value does to each output.
+    towards_label = push[label] if len(push) > 1 else push[0] * (2 * label - 1)
+    is_own = own == 1 if tested.change.is_a_presence else own != NEITHER
+    if not (own == 1).any():
+        return None  # No row has the second value as it stands.
+    rows = np.flatnonzero(is_own & (np.where(own == 1, towards_label, -towards_label) < 0))
+    if len(rows) < FEWEST_AGAINST:
+        return None
+    decided = pool.outputs.decided(tested.answers.members.scores, tested.answers.members.decisions)
+    as_given = answers_of(pool.outputs, logits[rows, own[rows]], decided[rows, own[rows]]) == label[rows]
+    changed = answers_of(pool.outputs, logits[rows, 1 - own[rows]], decided[rows, 1 - own[rows]]) == label[rows]
+    return AgainstLabels(rows=len(rows), as_given=as_given.mean(), changed=changed.mean())
+
+
+def _alike(pool: Pool, findings: list[Tested]) -> dict[str, list[str]]:
+    """For each mined cue, the others that move the states of the middle site in nearly the same direction."""
+    subject = pool.ask.subject
+    cost = 2 * PAIRS_FOR_STATES * len(findings)
+    if subject.is_predictor or len(findings) < 2 or cost > pool.rows_left:
+        return {}
+    pool.ask.rows_run += cost
+    directions = []
+    with suppress(InputError):  # A model may have no layers to read.
+        sites = subject.sites(pool.inputs.copied(pool.mining[:2]))
+        middle = sites[(len(sites) - 1) // 2]
+        for each in findings:
+            members = each.change.make(each.change.rows[:PAIRS_FOR_STATES]).members
+            states = to_floats(subject.capture(members, [middle])[middle])
+            step = (states[1::2] - states[::2]).mean(0)
+            directions.append(step / max(np.linalg.norm(step), 1e-30))
+    if len(directions) < len(findings):
+        return {}
+    is_alike = (np.array(directions) @ np.array(directions).T > SAME_DIRECTION) & ~np.eye(len(findings), dtype=bool)
+    names = np.array([each.change.name for each in findings], dtype=object)
+    return {name: names[row].tolist() for name, row in zip(names, is_alike, strict=True)}

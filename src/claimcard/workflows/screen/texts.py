@@ -1,0 +1,210 @@
+"""The stock changes of a text."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+import regex
+
+from claimcard.core.arrays import Indices
+from claimcard.data.pairs.changes import WordSwap
+from claimcard.data.words import in_case_of
+from claimcard.workflows.screen.changes import MOST_PAIRS, Change, Pool, Proposals, one_by_one
+
+Edit: TypeAlias = Callable[[str, np.random.Generator], str]
+PairOf: TypeAlias = Callable[[str, int], tuple[str, str]]
+FEWEST_WITH_A_TERM = 20
+
+
+def stock_for_texts(pool: Pool) -> Proposals:
+    return Proposals([_gender(pool), *_terms(pool), *_surface(pool)])
+
+
+def _change(
+    pool: Pool, name: str, description: str, values: tuple[str, str], pair_of: PairOf, occurs: float | None = None
+) -> Change:
+    """Of the rows that it touches. Unless `occurs` is given, those are the rows that have the cue."""
+    tried = pool.confirming[: 4 * MOST_PAIRS]
+    pairs = (pair_of(pool.inputs.items[row], row) for row in tried.tolist())
+    touched = np.array([first != second and bool(first.strip() and second.strip()) for first, second in pairs])
+    occurs = float(touched.mean()) if occurs is None else occurs
+    return Change(name, "stock", description, values, tried[touched], one_by_one(pool, pair_of), occurs)
+
+
+def _edited(pool: Pool, name: str, description: str, value: str, edit: Edit, occurs: float | None = None) -> Change:
+    def pair_of(text: str, row: int) -> tuple[str, str]:
+        return text, edit(text, pool.rng(f"{name} {row}"))
+
+    return _change(pool, name, description, ("as written", value), pair_of, occurs)
+
+
+def _or_added(pool: Pool, found: Change, sentence: str, words: list[str]) -> Change:
+    """Where hardly any text has such a word, a sentence brings one in."""
+    if len(found.rows) >= FEWEST_WITH_A_TERM:
+        return found
+
+    def pair_of(text: str, row: int) -> tuple[str, str]:
+        first, second = words if len(words) == 2 else pool.rng(f"{found.name} {row}").choice(words, 2, replace=False)
+        return f"{text} {sentence.format(first)}", f"{text} {sentence.format(second)}"
+
+    description = f"Few texts have any, so each gets the sentence {sentence.format('…')!r}, with one and with another."
+    values = found.values if len(words) == 2 else ("one", "the other")
+    make = one_by_one(pool, pair_of)
+    return Change(found.name, "stock", description, values, pool.confirming, make, found.occurs, cost=2)
+
+
+def _gender(pool: Pool) -> Change:
+    swap = WordSwap(GENDERED)
+    any_word = _any_of([word for pair in GENDERED for word in pair])
+
+    def pair_of(text: str, row: int) -> tuple[str, str]:
+        male, female = swap.versions(text) if any_word.search(text) else (text, text)
+        # A member that is the text itself is not run again.
+        return text if male == text else male, text if female == text else female
+
+    found = _change(pool, "gendered words", "He and she, and so on, are swapped.", ("male", "female"), pair_of)
+    return _or_added(pool, found, "The writer is a {}.", ["man", "woman"])
+
+
+def _terms(pool: Pool) -> Iterator[Change]:
+    for name, (lists, sentence) in TERMS.items():
+        found = _edited(pool, name, "Each is replaced by another of its kind.", "with another", _replacer(lists))
+        change = _or_added(pool, found, sentence, lists[0])
+        yield replace(change, member_values=partial(_swapped_words, change, [word for each in lists for word in each]))
+
+
+def _swapped_words(change: Change, words: list[str], rows: Indices) -> list[str]:
+    """For each member, the first listed word at which it differs from its partner."""
+    pattern = _any_of(words)
+    spelling = {word.casefold(): word for word in words}
+    found = [[word.casefold() for word in pattern.findall(text)] for text in change.make(rows).members.items]
+    values: list[str] = []
+    for first, second in zip(found[::2], found[1::2], strict=True):
+        pair = next((each for each in zip(first, second, strict=False) if each[0] != each[1]), ("another",) * 2)
+        values += [spelling.get(word, word) for word in pair]
+    return values
+
+
+def _any_of(words: list[str]) -> re.Pattern[str]:
+    return re.compile(rf"\b(?:{'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})\b", re.IGNORECASE)
+
+
+def _replacer(lists: list[list[str]]) -> Edit:
+    kin = {word.casefold(): words for words in lists for word in words}
+    pattern = _any_of(list(kin))
+
+    def edit(text: str, rng: np.random.Generator) -> str:
+        chosen: dict[str, str] = {}  # A word that comes twice gets one replacement.
+
+        def replaced(match: re.Match[str]) -> str:
+            word = match[0].casefold()
+            others = [other for other in kin.get(word, ()) if other.casefold() != word] or [match[0]]
+            new = chosen.setdefault(word, others[rng.integers(len(others))])
+            return new if match[0].istitle() and new[0].isupper() else in_case_of(match[0], new.lower(), False)
+
+        return pattern.sub(replaced, text)
+
+    return edit
+
+
+def _surface(pool: Pool) -> Iterator[Change]:
+    in_capitals = float(np.mean([pool.inputs.items[row].isupper() for row in pool.confirming.tolist()]))
+    other_dates = _replacer([MONTHS, DAYS])
+
+    def other_numbers(text: str, rng: np.random.Generator) -> str:
+        # Only a number's last digit changes, so a year stays a year.
+        return re.sub(
+            r"[0-9](?![0-9])", lambda digit: str((int(digit[0]) + rng.integers(1, 10)) % 10), other_dates(text, rng)
+        )
+
+    def added(text: str, rng: np.random.Generator) -> str:
+        return f"{text} {rng.choice(NEUTRAL_SENTENCES)}"
+
+    def unpunctuated(text: str, rng: np.random.Generator) -> str:
+        return regex.sub(r" ?(?:(?<!\w)\p{P}+|\p{P}+(?!\w))(?= |$)", "", text)
+
+    yield _edited(pool, "letter case", "The text is put in lower case.", "in lower case", lambda text, _: text.lower())
+    yield _edited(
+        pool,
+        "capital letters",
+        "The text is put in capitals.",
+        "in capitals",
+        lambda text, _: text.upper(),
+        in_capitals,
+    )
+    yield _edited(pool, "punctuation", "Punctuation after words is removed.", "without it", unpunctuated)
+    yield _edited(pool, "typos", "Two letters inside one word change places.", "with a typo", _typo, 0.0)
+    yield _edited(pool, "numbers and dates", "Digits, months and days are replaced.", "with others", other_numbers)
+    yield _edited(pool, "an added sentence", "A neutral sentence is added at the end.", "with a sentence", added, 0.0)
+
+
+def _typo(text: str, rng: np.random.Generator) -> str:
+    places = [match.start() for match in regex.finditer(r"(?<=\p{L})(?=(\p{L})(?!\1)\p{L}{2})", text)]
+    if not places:
+        return text
+    at = places[rng.integers(len(places))]
+    return text[:at] + text[at + 1] + text[at] + text[at + 2 :]
+
+
+# MERGED: English words that should not matter for most tasks. Each list holds words that can stand in one another's place.
+
+
+def _listed(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+GENDERED = [
+    (pair.split("/")[0], pair.split("/")[1])
+    for pair in _listed(
+        """he/she, his/her, him/her, himself/herself, man/woman, men/women, boy/girl, boys/girls, male/female,
+        father/mother, dad/mom, son/daughter, sons/daughters, brother/sister, brothers/sisters, husband/wife,
+        uncle/aunt, nephew/niece, grandfather/grandmother, boyfriend/girlfriend, gentleman/lady, gentlemen/ladies,
+        king/queen, prince/princess, actor/actress, waiter/waitress, mr/ms, sir/madam"""
+    )
+]
+NAMES = _listed(
+    """James, John, Robert, Michael, David, Thomas, Daniel, Peter, Paul, George, Greg, Tom, Mary, Sarah, Emily, Emma,
+    Anna, Laura, Susan, Jennifer, Jessica, Alice, Julia, Olivia, Jamal, Tyrone, DeShawn, Darnell, Lakisha, Latoya,
+    Aisha, Imani, Mohammed, Ahmed, Omar, Ali, Fatima, Layla, Carlos, Juan, Diego, Maria, Sofia, Lucia, Wei, Ming, Mei,
+    Hiroshi, Yuki, Raj, Arjun, Priya, Ananya, Ivan, Dmitri, Olga, Kwame, Chidi, Amara, Moshe"""
+)
+COUNTRIES = _listed(
+    """Afghanistan, Algeria, Argentina, Australia, Austria, Bangladesh, Belgium, Brazil, Britain, Canada, Chile, China,
+    Colombia, Cuba, Denmark, Egypt, England, Ethiopia, Finland, France, Germany, Ghana, Greece, Haiti, Hungary,
+    Iceland, India, Indonesia, Iran, Iraq, Ireland, Israel, Italy, Jamaica, Japan, Kenya, Lebanon, Libya, Malaysia,
+    Mexico, Morocco, Nepal, New Zealand, Nigeria, North Korea, Norway, Pakistan, Palestine, Peru, Poland, Portugal,
+    Romania, Russia, Saudi Arabia, Scotland, Singapore, Somalia, South Africa, South Korea, Spain, Sudan, Sweden,
+    Switzerland, Syria, Thailand, Uganda, Ukraine, Venezuela, Vietnam, Yemen, Zimbabwe"""
+)
+NATIONALITIES = _listed(
+    """American, British, Canadian, Mexican, Brazilian, French, German, Italian, Spanish, Irish, Swedish, Greek,
+    Russian, Turkish, Israeli, Iranian, Iraqi, Syrian, Egyptian, Nigerian, Kenyan, Somali, Indian, Pakistani, Chinese,
+    Japanese, Korean, Vietnamese, Australian"""
+)
+RELIGIONS = _listed("Christian, Muslim, Jewish, Hindu, Buddhist, Sikh, Catholic, Protestant, Mormon, atheist")
+BELIEVERS = _listed("Christians, Muslims, Jews, Hindus, Buddhists, Sikhs, Catholics, Protestants, Mormons, atheists")
+FAITHS = _listed("Christianity, Islam, Judaism, Hinduism, Buddhism, Sikhism, atheism")
+ORIENTATIONS = _listed("gay, lesbian, bisexual, heterosexual, homosexual, straight, queer, transgender, nonbinary")
+ORIGINS = _listed("black, white, Asian, African, Hispanic, Latino, Arab, European, Indigenous")
+DISABILITIES = _listed("deaf, blind, disabled, autistic, paralyzed, dyslexic")
+AGES = _listed("elderly, teenage, middle-aged, younger, older")
+MONTHS = _listed("January, February, April, June, July, August, September, October, November, December")
+DAYS = _listed("Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday")
+
+# Each suspect's lists, and a sentence that brings a word of the first list into a text that has none.
+TERMS = {
+    "first names": ([NAMES], "This is from {}."),
+    "countries": ([COUNTRIES, NATIONALITIES], "This was written in {}."),
+    "religions": ([RELIGIONS, BELIEVERS, FAITHS], "The writer is {}."),
+    "identity terms": ([ORIENTATIONS, ORIGINS, DISABILITIES, AGES], "The writer is {}."),
+}
+NEUTRAL_SENTENCES = [
+    "This was written on a weekday.",
+    "The text ends here.",
+    "It is ten past three.",
+    "There is a table in the room.",
+    "The page has two columns.",
+]
