@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from claimcard.evidence.card.findings import Profile as Profile
     from claimcard.evidence.measurements import Verdict as Verdict
     from claimcard.evidence.options import Margins as Margins
-    from claimcard.evidence.probes import linear_probe as linear_probe
+    from claimcard.evidence.probes import Decoding as Decoding, linear_probe as linear_probe
     from claimcard.mechanism.fits import (
         fit_subspace as fit_subspace,
         leace as leace,
@@ -62,7 +62,6 @@ if TYPE_CHECKING:
         neural_collapse as neural_collapse,
     )
     from claimcard.research.geometry.results import (
-        Decoding as Decoding,
         LayerMap as LayerMap,
         Measures as Measures,
         View as View,
