@@ -46,11 +46,12 @@ def test_the_code_runs(name, kinds, tmp_path, monkeypatch):
     assert names["cc"] is cc
 
 
-def test_the_check_and_the_source_that_the_architecture_adds_work(monkeypatch):
+def test_the_result_check_and_source_that_the_architecture_adds_work(monkeypatch):
     """In a linear model the opposite edit mirrors the effect, and every pair's step lies along one direction."""
     added = {}
     for code in blocks(ARCHITECTURE, "python"):
         exec(code, added)
+    assert "| layer | 25% |" in added["Sparsity"](zeros={"layer": 0.25}).to_markdown()
     monkeypatch.setitem(CHECKS, "reversal", Check(added["check"], None))
     monkeypatch.setitem(SOURCES, "main_step", Source(added["main_step"]))
     monkeypatch.setattr("claimcard.evidence.options.CANDIDATE_SOURCES", tuple(SOURCES))
