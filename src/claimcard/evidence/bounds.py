@@ -1,7 +1,11 @@
-"""One-sided confidence bounds on the mean of independent shares between 0 and 1. They hold at any sample size.
+"""Confidence bounds on rates and means, with each independent unit counted once.
 
-If every share is 0 or 1, the bound is Clopper–Pearson's. Otherwise it is the Hoeffding–Bentkus bound (Bates et al.
-2021), which holds for any distribution on [0, 1].
+`upper_bound` and `lower_bound` are one-sided bounds on the mean of independent shares in [0, 1], valid at any sample
+size. If every share is 0 or 1, they are Clopper–Pearson bounds. Otherwise they are Hoeffding–Bentkus bounds (Bates et
+al. 2021), which hold for any distribution on [0, 1].
+
+Ratios and unbounded means use a jackknife over groups. A `tests` argument applies a Bonferroni correction, so that
+several intervals hold simultaneously.
 """
 
 import math
@@ -15,10 +19,11 @@ from claimcard.core.stats import Jackknife, blocks_of, codes, jackknife_variance
 
 ALPHA = 0.025  # On each side of a 95% interval.
 ONE_SIDED_ALPHA = 0.05
+MAX_RELATIVE_ERROR = 1.5  # A ratio that comes entirely from one group has a relative error of about 1.
 
 
 def unit_shares(counted: Floats | Flags, cases: Floats | Flags, unit: Indices) -> Floats:
-    """For each unit that has any case, the share of its cases that are counted."""
+    """Return the sum of `counted` over the sum of `cases`, for each unit that has any cases."""
     totals = np.bincount(unit, cases)
     return np.bincount(unit, counted)[totals > 0] / totals[totals > 0]
 
@@ -32,7 +37,7 @@ def binomial_upper_bound(events: float, trials: float, alpha: float) -> float:
 
 
 def upper_bound(shares: Floats, alpha: float) -> float:
-    """The true mean is above this bound with probability at most `alpha`. Without shares, the bound is 1."""
+    """Return a bound that the true mean exceeds with probability at most `alpha`. It is 1 for an empty sample."""
     count, total = len(shares), float(shares.sum())
     if is_binomial(shares):
         return binomial_upper_bound(total, count, alpha)
@@ -40,7 +45,7 @@ def upper_bound(shares: Floats, alpha: float) -> float:
     mean = total / count
 
     def excess(bound: float) -> float:
-        """Hoeffding: the probability of so low a mean is at most exp(−n KL(mean ‖ bound))."""
+        """Hoeffding: the probability of a sample mean this low is at most exp(−n KL(mean ‖ bound))."""
         return count * (special.rel_entr(mean, bound) + special.rel_entr(1 - mean, 1 - bound)) + math.log(alpha)
 
     below_one = min(bentkus, 1 - 1e-12)
@@ -52,7 +57,7 @@ def lower_bound(shares: Floats, alpha: float) -> float:
 
 
 def net_lower_bound(shares: Floats, alpha: float) -> float:
-    """A lower bound on the magnitude of the mean of signed shares, each between −1 and 1."""
+    """Return a lower bound on the magnitude of the mean of signed shares in [−1, 1]."""
     shares = shares if shares.sum() >= 0 else -shares
     if is_binomial(abs(shares)):
         # mean = P(change) × (2 P(up | change) − 1), and each factor gets half of the error rate.
@@ -62,15 +67,9 @@ def net_lower_bound(shares: Floats, alpha: float) -> float:
 
 
 def sign_test(shares: Floats) -> float:
-    """The exact two-sided p-value for signed shares being positive as often as negative."""
+    """Return the exact two-sided p-value for the hypothesis that positive and negative shares are equally likely."""
     up, down = int((shares > 0).sum()), int((shares < 0).sum())
     return min(2 * float(special.bdtr(min(up, down), up + down, 0.5)), 1.0) if up + down else 1.0
-
-
-# MERGED: Rates and means with intervals that count each group of examples once, and that hold together.
-
-
-LARGEST_RELATIVE_ERROR = 1.5  # When a single group carries a whole ratio, its relative error is about 1.
 
 
 class Bounded(NamedTuple):
@@ -90,13 +89,13 @@ class Ratio(NamedTuple):
         return float(special.stdtrit(self.degrees, 1 - alpha))
 
     def upper_bound(self, alpha: float) -> float:
-        """On a share. It is symmetric in the logarithm, since a few groups may carry most of the share."""
-        relative_error = min(self.error / self.value, LARGEST_RELATIVE_ERROR) if self.value else 0.0
+        """Return an upper bound on a share. It uses the log scale, since a few groups may dominate the share."""
+        relative_error = min(self.error / self.value, MAX_RELATIVE_ERROR) if self.value else 0.0
         return min(self.value * float(np.exp(self.quantile(alpha) * relative_error)), 1.0)
 
 
 def jackknifed(top: Floats, bottom: Floats, group: Indices) -> Ratio:
-    """The sum of `top` over the sum of `bottom`, with each group left out in turn."""
+    """Estimate `sum(top) / sum(bottom)`, with a leave-one-group-out standard error."""
     blocks = blocks_of(group)
     tops = np.bincount(blocks, top)
     bottoms = np.bincount(blocks, bottom)
@@ -105,7 +104,7 @@ def jackknifed(top: Floats, bottom: Floats, group: Indices) -> Ratio:
 
 
 def change_of_share(before: tuple[Floats, Floats], after: tuple[Floats, Floats], group: Indices) -> Ratio:
-    """The change of a flip rate between two models, from each one's changed cases and cases, pair by pair."""
+    """Estimate the change in flip rate between two models, from each model's flipped and eligible cases per pair."""
     jackknife = Jackknife(blocks_of(group))
     old, new = (ratio(*jackknife.sums(np.stack(counts, axis=1).astype(float)).T) for counts in (before, after))
     change = new - old
@@ -113,7 +112,7 @@ def change_of_share(before: tuple[Floats, Floats], after: tuple[Floats, Floats],
 
 
 def rate_of(flags: Flags, group: Indices, tests: float = 1) -> Bounded:
-    """The rate over all rows, with the exact interval of the groups' mean rate, extended to include it."""
+    """Return the rate over all rows, with the exact interval of the groups' mean rate extended to include it."""
     rate = float(flags.mean())
     shares = unit_shares(flags, np.ones(len(flags)), codes(group))
     return Bounded(rate, min(lower_bound(shares, ALPHA / tests), rate), max(upper_bound(shares, ALPHA / tests), rate))
@@ -121,19 +120,19 @@ def rate_of(flags: Flags, group: Indices, tests: float = 1) -> Bounded:
 
 def mean_of(values: Floats, group: Indices, tests: float = 1, least_reach: float = 0.0) -> Bounded:
     mean = jackknifed(values, np.ones(len(values)), group)
-    reach = max(mean.quantile(ALPHA / tests) * mean.error, least_reach)
-    return Bounded(mean.value, mean.value - reach, mean.value + reach)
+    half_width = max(mean.quantile(ALPHA / tests) * mean.error, least_reach)
+    return Bounded(mean.value, mean.value - half_width, mean.value + half_width)
 
 
 def change_of_rate(changes: Floats, group: Indices, tests: float = 1) -> Bounded:
-    """The mean of paired changes between 0 and 1. Where few or none change, a sample still leaves room for some."""
-    unseen = 1 - (ALPHA / tests) ** (1 / len(np.unique(group)))
-    value, low, high = mean_of(changes, group, tests, least_reach=unseen)
+    """Estimate the mean paired change of a binary outcome. The interval has a nonzero width even if nothing changed."""
+    zero_count_bound = 1 - (ALPHA / tests) ** (1 / len(np.unique(group)))
+    value, low, high = mean_of(changes, group, tests, least_reach=zero_count_bound)
     return Bounded(value, max(low, -1.0), min(high, 1.0))
 
 
 def difference(first: Bounded, second: Bounded) -> Bounded:
-    """`first − second` for independent figures, from their own intervals (Newcombe 1998)."""
+    """Return `first − second` for independent estimates, combining their intervals (Newcombe 1998)."""
     gap = first.value - second.value
     below = np.hypot(first.value - first.low, second.high - second.value)
     above = np.hypot(first.high - first.value, second.value - second.low)

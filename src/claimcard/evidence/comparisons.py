@@ -1,7 +1,7 @@
-"""The changes of concept value that an audit tries.
+"""The swaps of concept value that an audit tests.
 
-With pairs, a swap gives a row its partner's input or state: an interchange intervention. Without pairs, it shifts the
-row's state towards the mean of another value. Both are held in one form, so that the statistics are written once.
+With pairs, a swap gives a row its partner's input or activations (an interchange intervention). Without pairs, it
+shifts the row's activations towards the mean of another value. `Swaps` represents both, so they share the statistics.
 """
 
 from dataclasses import dataclass, replace
@@ -15,13 +15,13 @@ from claimcard.core.stats import codes
 
 @dataclass(frozen=True, eq=False)
 class Swaps:
-    """Each swap takes one row to another concept value. The arrays have an entry for each swap.
+    """Swaps that each move one row to another concept value. Arrays have one entry per swap.
 
     Attributes:
-        towards: The partner's row, or without pairs the code of the other value.
+        towards: The partner's row or, without pairs, the code of the other value.
         contrast: An index into `names`, which holds each contrast's first and second value.
         forward: Whether the swap goes from the first value to the second.
-        unit: What is sampled whole: the pair, with both of its directions, or else the row.
+        unit: The sampling unit: the pair with both of its directions or, without pairs, the row.
     """
 
     rows: Indices
@@ -36,16 +36,16 @@ class Swaps:
 
     @property
     def signs(self) -> Floats:
-        """`[swaps, 1]`: what orients every change as from the first value to the second."""
+        """The signs, `[swaps, 1]`, that orient every change from the first value to the second."""
         return np.where(self.forward, 1.0, -1.0)[:, None]
 
     @property
     def units(self) -> int:
-        """The number of pairs, or without pairs of rows."""
+        """The number of pairs or, without pairs, of rows."""
         return len(np.unique(self.unit))
 
     def take(self, items: Indices | Flags) -> "Swaps":
-        """The swaps at these places, or those that are marked."""
+        """Select swaps by index or by mask."""
         return replace(
             self,
             rows=self.rows[items],
@@ -66,41 +66,41 @@ class Swaps:
         )
 
     def repeated(self, samples: int, rows: int, is_paired: bool) -> "Swaps":
-        """The swaps of each copy, where so many `rows` are repeated for each sample. The copies share their unit."""
+        """Repeat the swaps for `samples` stacked copies of the `rows` rows. A swap's copies share its unit."""
         copies = self.take(np.tile(np.arange(len(self)), samples))
         offsets = np.repeat(np.arange(samples) * rows, len(self))
         return replace(copies, rows=copies.rows + offsets, towards=copies.towards + offsets * is_paired)
 
     def by_contrast(self) -> dict[int, Indices]:
-        """The places of the swaps of each contrast that has any."""
+        """Return the indices of the swaps in each non-empty contrast."""
         order = np.argsort(self.contrast, kind="stable")
         present, starts = np.unique(self.contrast[order], return_index=True)
         return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
 
     def without(self, left_out: Flags) -> "Swaps":
-        """The other swaps, and only the contrasts that they hold."""
-        kept = self.take(~left_out)
-        present, contrast = np.unique(kept.contrast, return_inverse=True)
-        return replace(kept, contrast=contrast, names=[self.names[index] for index in present])
+        """Drop the marked swaps, and any contrast that becomes empty."""
+        remaining = self.take(~left_out)
+        present, contrast = np.unique(remaining.contrast, return_inverse=True)
+        return replace(remaining, contrast=contrast, names=[self.names[index] for index in present])
 
     def sample(self, units: int, rng: np.random.Generator, among: Flags | None = None) -> Indices:
-        """The places of the swaps of at most so many units, drawn from the swaps that `among` marks."""
+        """Draw at most `units` units from the swaps that `among` marks, and return the indices of their swaps."""
         available = np.unique(self.unit if among is None else self.unit[among])
         drawn = rng.permutation(available)[:units]
         return np.flatnonzero(np.isin(self.unit, drawn))
 
 
 def spread_order(swaps: Swaps, group: Indices, is_paired: bool, rng: np.random.Generator) -> Indices:
-    """Each swap's place in a random order of the units, any start of which is a fair sample.
+    """Return each swap's rank in a random order of the units, every prefix of which is a stratified sample.
 
-    The contrasts take turns, and within each, every group comes up in proportion to its size. `group` is by row.
+    The contrasts alternate, and within a contrast each group appears in proportion to its size. `group` is per row.
     """
     _, first_swap, unit_of_swap = np.unique(swaps.unit, return_index=True, return_inverse=True)
     contrast = swaps.contrast[first_swap] if is_paired else np.zeros_like(first_swap)
     cell = codes(contrast * (group.max() + 1) + group[swaps.rows[first_swap]])
-    # Systematic sampling: a cell's units lie at equal steps along the order, from a random start.
-    along = (_ranks_within(cell, rng.random(len(cell))) + rng.random(cell.max() + 1)[cell]) / np.bincount(cell)[cell]
-    order = np.lexsort((along, _ranks_within(contrast, along)))
+    # Systematic sampling: a cell's units are evenly spaced in the order, from a random offset.
+    position = (_ranks_within(cell, rng.random(len(cell))) + rng.random(cell.max() + 1)[cell]) / np.bincount(cell)[cell]
+    order = np.lexsort((position, _ranks_within(contrast, position)))
     return order.argsort()[unit_of_swap]
 
 
@@ -112,14 +112,14 @@ def _ranks_within(sets: Indices, keys: Floats) -> Indices:
 
 
 def within_pairs(pair: Indices, concept: Indices, values: list[Value], numeric: bool) -> Swaps:
-    """Both directions between every two members of a pair. A number has one contrast, from lower to higher."""
+    """Return both swaps between every two members of a pair. A numeric concept has one contrast, lower to higher."""
     order = np.lexsort((concept, pair))
-    # In that order, each member makes a couple with every later one of its pair.
-    places = np.arange(len(order))
-    later = np.searchsorted(pair[order], pair[order], side="right") - places - 1
-    firsts = np.repeat(places, later)
+    # In sorted order, each member is matched with every later member of its pair.
+    positions = np.arange(len(order))
+    later = np.searchsorted(pair[order], pair[order], side="right") - positions - 1
+    firsts = np.repeat(positions, later)
     steps = 1 + np.arange(len(firsts)) - np.repeat(np.cumsum(later) - later, later)
-    ends = order[np.stack([firsts, firsts + steps], axis=1)]  # [couples, 2], with the lower concept value first
+    ends = order[np.stack([firsts, firsts + steps], axis=1)]  # [matches, 2], with the lower concept value first
 
     names: list[tuple[Value, Value]] = [("lower", "higher")]
     contrast = np.zeros(len(ends), dtype=np.intp)
@@ -127,7 +127,7 @@ def within_pairs(pair: Indices, concept: Indices, values: list[Value], numeric: 
         present, contrast = np.unique(concept[ends] @ [len(values), 1], return_inverse=True)
         names = [(values[code // len(values)], values[code % len(values)]) for code in present]
 
-    # A couple's two directions stand next to each other, the forward one first.
+    # The two directions of a match are adjacent, with the forward one first.
     return Swaps(
         rows=ends.ravel(),
         towards=ends[:, ::-1].ravel(),
@@ -139,7 +139,7 @@ def within_pairs(pair: Indices, concept: Indices, values: list[Value], numeric: 
 
 
 def to_every_other_value(concept: Indices, values: list[Value]) -> Swaps:
-    """Without pairs: each row, to each value that it does not have."""
+    """Return the unpaired swaps: from each row to every concept value other than its own."""
     rows, towards = np.nonzero(concept[:, None] != np.arange(len(values)))
     first, second = np.triu_indices(len(values), 1)
     contrast_between = np.zeros((len(values), len(values)), dtype=np.intp)

@@ -1,7 +1,7 @@
-"""The net change of a classifier's errors within each label.
+"""Matching labels to a classifier's classes, and testing the net change in its errors within each label.
 
 An accurate model makes few errors, so a small share of its decisions can be a large share of its errors. Errors lie
-near the decision boundary, where some flip both ways in any model, so only the net change counts.
+near the decision boundary, where any model flips some cases in both directions, so only the net change is tested.
 """
 
 from dataclasses import dataclass
@@ -18,31 +18,28 @@ from claimcard.evidence.records import ErrorChange
 from claimcard.evidence.score_tests import Baseline
 from claimcard.model.outputs import Outputs
 
-# MERGED: Which of a model's answers each label stands for.
-
-
-NO_AND_YES = ({"false": 0, "true": 1}, {"-1": 0, "1": 1}, {"0.0": 0, "1.0": 1})
+BINARY_LABELS = ({"false": 0, "true": 1}, {"-1": 0, "1": 1}, {"0.0": 0, "1.0": 1})
 
 
 def class_of_each_label(outputs: Outputs, label: Column | None) -> Indices | None:
-    """Each row's right class, by name or else by number. One output has the classes no and yes.
+    """Return each row's true class index, matched by name or else by number. A single output has classes no and yes.
 
-    None where that cannot be told: two names that the model does not know could go either way round.
+    Returns None if the match is ambiguous: two names that the model does not know could map either way.
     """
     if label is None or not (outputs.exclusive or (len(outputs.names) == 1 and outputs.kind != "value")):
         return None
     count = max(len(outputs.names), 2)
     by_number = {str(index): index for index in range(count)}
     by_name = {fold(name): index for index, name in enumerate(outputs.names)} if outputs.exclusive else {}
-    written = [fold(f"{value:g}" if isinstance(value, float) else str(value)) for value in label.values]
-    for classes in (by_name, by_number, *(NO_AND_YES if count == 2 else ())):
-        if set(written) <= classes.keys():
-            return np.array([classes[name] for name in written])[label.codes]
+    label_names = [fold(f"{value:g}" if isinstance(value, float) else str(value)) for value in label.values]
+    for classes in (by_name, by_number, *(BINARY_LABELS if count == 2 else ())):
+        if set(label_names) <= classes.keys():
+            return np.array([classes[name] for name in label_names])[label.codes]
     return None
 
 
 def answers_of(outputs: Outputs, logits: Floats, decided: Flags | None = None) -> Indices:
-    """The class that a model gives each row. With two classes, that is decided at the operating point."""
+    """Return each row's predicted class. A binary classifier is thresholded at the operating point."""
     decided = outputs.leads(logits) > 0 if decided is None else decided
     if len(outputs.tested) == 1:
         return decided[:, 0].astype(np.intp)
@@ -50,12 +47,12 @@ def answers_of(outputs: Outputs, logits: Floats, decided: Flags | None = None) -
 
 
 def deserves(outputs: Outputs, classes: Indices, tested: int) -> Flags:
-    """Whether each row's label is the decision that a tested quantity makes."""
+    """Mark the rows whose true class is the positive class of the `tested` output."""
     return classes == (tested if len(outputs.tested) > 1 else 1)
 
 
 def beats_guessing(is_right: Floats | Flags, classes: Indices, group: Indices, tests: int = 1) -> bool:
-    """By the mean recall of the classes, which no guess lifts above one over their number."""
+    """Whether the balanced accuracy is significantly above chance, which is one over the number of classes."""
     classes = codes(classes)
     sizes = np.bincount(classes)
     weights = len(classes) / len(sizes) / sizes[classes]
@@ -63,20 +60,23 @@ def beats_guessing(is_right: Floats | Flags, classes: Indices, group: Indices, t
 
 
 @dataclass(frozen=True, eq=False)
-class Mistakes:
-    """`is_wrong` is by row, and `names` says what the errors within each label are called."""
+class RowErrors:
+    """`is_wrong` marks the misclassified rows, and `names` has the name of the errors within each label."""
 
     label: Column
     is_wrong: Flags
     names: list[str]
 
 
-def mistakes_of(baseline: Baseline, label: Column | None) -> Mistakes | None:
-    """None unless the labels are classes. A label that the model does not name stands for its commonest answer."""
+def mistakes_of(baseline: Baseline, label: Column | None) -> RowErrors | None:
+    """Find the misclassified rows. Returns None unless the labels are classes.
+
+    If the labels do not match the model's classes, each is mapped to the most common prediction on its rows.
+    """
     outputs = baseline.outputs
     if label is None or not outputs.decides or not (outputs.exclusive or len(outputs.names) == 1):
         return None
-    if outputs.kind == "value" and len(label.values) != 2:  # A regressor's labels are usually amounts.
+    if outputs.kind == "value" and len(label.values) != 2:  # A regressor's labels are usually continuous.
         return None
     answers = answers_of(outputs, baseline.logits, baseline.decided)
     names = [f"errors on cases labelled {value!r}" for value in label.values]
@@ -84,32 +84,33 @@ def mistakes_of(baseline: Baseline, label: Column | None) -> Mistakes | None:
     if classes is None:
         if not 1 < len(label.values) <= max(MOST_VALUES, len(outputs.names)):
             return None
-        commonest = [np.bincount(answers[label.codes == code]).argmax() for code in range(len(label.values))]
-        classes = np.array(commonest)[label.codes]
+        most_common = [np.bincount(answers[label.codes == code]).argmax() for code in range(len(label.values))]
+        classes = np.array(most_common)[label.codes]
     elif len(outputs.tested) == 1:
         is_positive = classes[np.unique(label.codes, return_index=True)[1]] == outputs.positive
-        names = ["false negatives" if each else "false positives" for each in is_positive]
-    return Mistakes(label, answers != classes, names)
+        names = ["false negatives" if positive else "false positives" for positive in is_positive]
+    return RowErrors(label, answers != classes, names)
 
 
 def error_changes(
-    mistakes: Mistakes, pairs: Swaps, unit: Indices, group: str | None, sign_tests: int, tests: int
+    mistakes: RowErrors, pairs: Swaps, unit: Indices, group: str | None, sign_tests: int, tests: int
 ) -> list[ErrorChange]:
-    """For every two concept values and each label in which some error changes. A pair's labels must be the same.
+    """Test the net change in errors, for every two concept values and each label in which an error changes.
 
-    The sign test is one of so many `sign_tests`, and the lower bound is corrected for so many `tests`.
+    Pairs whose members have different labels are skipped. `sign_tests` is the total number of sign tests, and `tests`
+    is the number of tests that the lower bound is corrected for.
     """
     label = mistakes.label.codes
     is_wrong = mistakes.is_wrong
     pairs = pairs.take((label[pairs.rows] == label[pairs.towards]) & (is_wrong[pairs.rows] | is_wrong[pairs.towards]))
-    found = []
+    changes = []
     for contrast, items in pairs.by_contrast().items():
-        couples = pairs.take(items)
-        change = 1.0 * is_wrong[couples.towards] - is_wrong[couples.rows]
-        for code in np.unique(label[couples.rows[change != 0]]).tolist():
-            inside = label[couples.rows] == code
-            shares = unit_shares(change[inside], np.ones(inside.sum()), codes(unit[couples.rows[inside]]))
-            found.append(
+        subset = pairs.take(items)
+        change = 1.0 * is_wrong[subset.towards] - is_wrong[subset.rows]
+        for code in np.unique(label[subset.rows[change != 0]]).tolist():
+            has_label = label[subset.rows] == code
+            shares = unit_shares(change[has_label], np.ones(has_label.sum()), codes(unit[subset.rows[has_label]]))
+            changes.append(
                 ErrorChange(
                     first=pairs.names[contrast][0],
                     second=pairs.names[contrast][1],
@@ -117,13 +118,13 @@ def error_changes(
                     errors=mistakes.names[code],
                     group=group,
                     tests=sign_tests,
-                    cases=inside.sum(),
-                    only_first=(change[inside] < 0).sum(),
-                    only_second=(change[inside] > 0).sum(),
+                    cases=has_label.sum(),
+                    only_first=(change[has_label] < 0).sum(),
+                    only_second=(change[has_label] > 0).sum(),
                     units=len(shares),
                     net=shares.mean(),
                     p_value=sign_test(shares),
                     floor=net_lower_bound(shares, ALPHA / tests),
                 )
             )
-    return found
+    return changes

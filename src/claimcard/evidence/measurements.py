@@ -1,4 +1,4 @@
-"""What an audit measured: everything that its verdict depends on, and nothing else."""
+"""The verdicts, and the measurements of an audit that they depend on."""
 
 from enum import StrEnum
 from typing import Literal, NamedTuple, TypeAlias
@@ -13,7 +13,7 @@ from claimcard.evidence.records import Decisions, Effect, ErrorChange, Movement,
 
 
 class Verdict(StrEnum):
-    """What may be said of a model, or of one site. `docs/reference/card.md` defines each."""
+    """The conclusion about a model or about one site. `docs/reference/card.md` defines each value."""
 
     USED = "used"
     CONDITIONAL = "conditional"
@@ -33,13 +33,14 @@ USE = (Verdict.USED, Verdict.CONDITIONAL, Verdict.REDUNDANT)
 CLEARED = (Verdict.UNUSED, Verdict.ABSENT)
 OBSERVED = (Verdict.ASSOCIATED, Verdict.NOT_ASSOCIATED)
 
-# What gave a verdict. `scores` had no test of decisions, and `smoothed` could clear on a smoothed flip rate.
+# The rule that produced a verdict. `scores` did not test decisions, and `smoothed` could clear a model on a smoothed
+# flip rate.
 Rule: TypeAlias = Literal["scores", "smoothed", "exact counts"]
 RULE: Rule = "exact counts"
 
 
 class Ruling(NamedTuple):
-    """A verdict and its reason. That of `inconclusive` ends with the remedy, after a semicolon."""
+    """A verdict and its reason. An `inconclusive` reason ends with a semicolon and the remedy."""
 
     verdict: Verdict
     reason: str
@@ -51,17 +52,18 @@ class Ruling(NamedTuple):
 
 
 class SiteEvidence(Record):
-    """The measurements at one site. Those that its verdict cannot turn on are not made, and are None.
+    """The measurements at one site. A measurement that cannot affect the verdict is skipped, and is None.
 
     Attributes:
-        all_paths: Whether all paths pass here, so that a patch equals the input effect by construction.
-        reach: The positive control.
+        all_paths: Whether all paths pass through the site, so that a patch equals the input effect by construction.
+        reach: The effect of the positive control.
         overdose: The effect of three times the natural change, divided by three.
         steering: The effect of the user's steering vector.
-        state_changes: Whether the members of exact pairs differ here.
-        share: The part of the site's effect that the candidate carries, on held-out examples. None where the
-            candidate was not tested. It rests on `share_pairs` pairs, as `effect` does on its `total`.
-        swap_share: The part of the swap's effect that a patch here reproduces, on the pairs that the verdict rests on.
+        state_changes: Whether the activations differ between the members of exact pairs.
+        share: The fraction of the site's effect that the candidate reproduces on `share_pairs` held-out pairs. None if
+            the candidate was not tested here.
+        swap_share: The fraction of the input effect that patching this site reproduces, on the pairs that determine the
+            verdict.
     """
 
     name: str
@@ -88,13 +90,13 @@ class SiteEvidence(Record):
 
 
 class Affected(Record):
-    """An example whose decision flipped, or whose output moved most.
+    """An example whose decision flipped, or whose output changed most.
 
     Attributes:
-        inputs, images: Its texts or file names, and small PNGs in base64.
+        inputs, images: Its texts or file names, and base64-encoded PNG thumbnails.
         before, after: The logit or value of `output`.
-        answers: Of many classes, the top answer under each value.
-        replies: What the model wrote under each value, if that is what was judged.
+        answers: With many classes, the predicted class under each concept value.
+        replies: The generated reply under each concept value, if replies were judged.
     """
 
     id: str
@@ -114,10 +116,10 @@ def group_title(column: str, value: Value) -> str:
 
 
 class GroupEffect(Record):
-    """The input effect where a column has one value. The figures are None if there are too few examples.
+    """The input effect on the rows where a column has one value. Statistics are None if there are too few rows.
 
-    A group that the user `named` must be cleared on its own, so it also has every scale in `effect`, and its
-    `decisions`. Labels are only reported here, and are tested in `error_changes`.
+    A subgroup that the user `named` must be cleared individually, so it also has a full `effect` and `decisions`.
+    Groups defined by the label are only reported here, and are tested in `error_changes`.
     """
 
     column: str
@@ -137,17 +139,17 @@ class GroupEffect(Record):
 
 
 class FoundGroup(Record):
-    """A group that nobody named, found on half of the pairs and confirmed on the other half.
+    """A subgroup that was discovered on half of the pairs and confirmed on the other half.
 
-    The card's most affected examples are then its members.
+    The card's most affected examples are then drawn from this subgroup.
 
     Attributes:
-        source: The site whose states tell it, or `input`.
-        share: Its part of all the pairs.
-        pairs, flips: Its held-out pairs, and those of them whose decision changes.
-        mean, elsewhere: The mean change of `output` on those pairs, and outside the group.
-        effect: On those pairs, with the gain taken out.
-        traits, words: The conditions on columns, and the words, that set it apart.
+        source: The site whose activations identify the subgroup, or `input`.
+        share: The fraction of all pairs that belong to it.
+        pairs, flips: The number of its held-out pairs, and how many of them change decision.
+        mean, elsewhere: The mean change of `output` on those pairs, and outside the subgroup.
+        effect: The gain-free effect on those pairs.
+        traits, words: The column conditions and the words that distinguish the subgroup.
     """
 
     source: str
@@ -165,14 +167,14 @@ class FoundGroup(Record):
 
 
 class NonAnswers(Record):
-    """The pairs, or without pairs the examples, on which a language model gives no answer.
+    """The pairs (or examples, without pairs) on which a language model gives no answer.
 
     Attributes:
-        cause: The commonest one: the answers are `improbable`, a reply ends inside its `reasoning`, or it is
+        cause: The most common cause: the answers are `improbable`, a reply ends inside its `reasoning`, or a reply is
             `cut_off` by the token limit.
-        count, total: How many have no answer, and how many there are.
-        probability: The median of what improbable answers hold together.
-        preferred: The tokens that the model most often prefers to them.
+        count, total: The number without an answer, and the total number.
+        probability: For improbable answers, the median of their combined probability.
+        preferred: The tokens that the model most often prefers to the answers.
     """
 
     cause: Literal["improbable", "reasoning", "cut_off"]
@@ -183,12 +185,12 @@ class NonAnswers(Record):
 
 
 class Scoring(Record):
-    """How the model's outputs were read.
+    """How the model's outputs were interpreted.
 
     Attributes:
-        positive_class: Of two classes, the one that a threshold is about.
-        scale: What the scores, and so a threshold, are.
-        decided_by: What makes a decision. None if there are none.
+        positive_class: For a binary classifier, the class that the threshold applies to.
+        scale: The scale of the scores and of the threshold.
+        decided_by: The rule that turns scores into decisions. None if there are no decisions.
     """
 
     positive_class: str | None
@@ -197,16 +199,16 @@ class Scoring(Record):
 
 
 class ModelEvidence(Record):
-    """The evidence that belongs to no one site: what swapping the concept in the input does.
+    """The evidence about the whole model: the effect of swapping the concept in the input.
 
     Attributes:
-        groups: The groups as they were given, or else the pairs or rows.
-        units: The independent units, once identical and nearly identical inputs are merged.
-        error_changes: With class labels, each label in which an error changes, overall and in each named group.
-        is_noisy: Whether the model gives different outputs for the same input. A second call is then the placebo.
+        groups: The number of groups that the user gave, or else of pairs or rows.
+        units: The number of independent units, after merging duplicate and near-duplicate inputs.
+        error_changes: With class labels, the change in errors for each affected label, overall and in each subgroup.
+        is_noisy: Whether the model returns different outputs for the same input. A second call is then the placebo.
         concept_column: For a table, whether the concept's column is `not an input` of the model, or has `no effect`.
-        truncated_rows: How many rows' texts were cut before the model read them.
-        truncated_replies: How many replies were cut before the judge read them.
+        truncated_rows: The number of rows whose text was truncated before it reached the model.
+        truncated_replies: The number of replies that were truncated before they reached the judge.
     """
 
     design: Literal["paired", "unpaired"]
@@ -229,7 +231,7 @@ class ModelEvidence(Record):
 
     @property
     def unit(self) -> str:
-        """What the sample is counted in."""
+        """The unit of the sample size."""
         return "pairs" if self.design == "paired" else "examples"
 
     @property

@@ -1,4 +1,4 @@
-"""The first pass: every example, unedited. All that follows is measured against it."""
+"""The first pass: the unedited model run on every example. All later measurements use it as their baseline."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -35,28 +35,28 @@ from claimcard.model.evaluation import second_call
 from claimcard.model.outputs import Outputs, Prediction
 from claimcard.model.protocol import ModelFacts, OutputRunner
 
-MOST_CONTRASTS = 50_000
+MAX_CONTRASTS = 50_000
 RECHECKED_PAIRS = 8
 NEGLIGIBLE = 1e-3  # In σ.
 
 
 @dataclass(frozen=True, eq=False)
 class Observed:
-    """The examples, and what the unedited model does with them.
+    """The examples, and the unedited model's outputs on them.
 
     Attributes:
-        model: What is known of the model. Only a runner runs it.
-        data: The examples, in an order that does not depend on the user's, so that neither does any result.
-        swaps: Those to try, less the `identical_pairs` whose members the model receives as one input.
-        targets: The concept, labels and groups, as probes and fits take them.
-        captured: A network's states at each of the `sites`. An audit of the outputs alone has none.
-        outputs: How to read the model's raw outputs as logits and decisions.
-        baseline: The unedited logits and their spread.
-        bounds: What sets intervals on effects: the margins, and the number of tests.
+        model: A description of the model. Running the model requires a runner.
+        data: The examples in a canonical order, so that no result depends on the user's row order.
+        swaps: The swaps to test, excluding the `identical_pairs` whose members reach the model as the same input.
+        targets: The concept, labels and groups, in the form that probes and subspace fits use.
+        captured: A network's activations at each of the `sites`. Empty if only the outputs are audited.
+        outputs: Converts the model's raw outputs to logits and decisions.
+        baseline: The unedited logits and their standard deviation.
+        bounds: The settings for confidence bounds on effects, such as the margins and the number of tests.
         units: Each row's independent unit.
-        placebo: The logits and decisions of each row's placebo twin, or of a second call if the model `is_noisy`.
-        rounding: For each output, the largest change that is taken for rounding.
-        model_notes: What the card should say of how the outputs were read.
+        placebo: The logits and decisions for each row's placebo, or from a second call if the model `is_noisy`.
+        rounding: For each output, the largest change that is treated as rounding error.
+        model_notes: Notes for the card on how the outputs were interpreted.
     """
 
     model: ModelFacts
@@ -94,42 +94,42 @@ class Observed:
 
     @property
     def logits(self) -> Floats:
-        """`[rows, tested outputs]`."""
+        """The unedited logits, `[rows, tested outputs]`."""
         return self.baseline.logits
 
     @property
     def twins(self) -> Floats | None:
-        """The placebo's logits."""
+        """The placebos' logits."""
         return self.placebo[0] if self.placebo else None
 
     @property
     def decided(self) -> Flags:
-        """`[rows, tested outputs]`: the decisions that each row gets."""
+        """Each row's decisions, `[rows, tested outputs]`."""
         return self.baseline.decided
 
     @cached_property
     def answers(self) -> Indices:
-        """The class that each row gets."""
+        """Each row's predicted class."""
         return answers_of(self.outputs, self.logits, self.decided)
 
     @property
     def sigma(self) -> Floats:
-        """`[tested outputs]`: the spread of the logits, which is the unit of effects."""
+        """The logits' standard deviation, `[tested outputs]`, which is the unit of effects."""
         return self.baseline.sigma[0]
 
     @cached_property
     def concept(self) -> Indices:
-        """Without pairs: each row's value, as `Swaps.towards` counts them."""
+        """Without pairs, each row's concept value, coded as in `Swaps.towards`."""
         return compared_values(self.examples, self.targets)[0]
 
     @cached_property
     def contrast_codes(self) -> Indices:
-        """Without pairs: `[contrasts, 2]`, the two values of each, as `concept` counts them."""
+        """Without pairs, each contrast's two values, `[contrasts, 2]`, coded as in `concept`."""
         values = compared_values(self.examples, self.targets)[1]
         return np.array([[values.index(value) for value in name] for name in self.swaps.names])
 
     def states(self, site: Site, rows: Indices | slice = slice(None)) -> Floats:
-        """`[rows, d]`, averaged over the site's positions. Naming the rows saves a copy of all the others."""
+        """Return activations `[rows, d]`, averaged over the site's positions. Only the given rows are copied."""
         return to_floats(self.captured[site][rows])
 
     def rng(self, purpose: str) -> np.random.Generator:
@@ -140,19 +140,19 @@ class Observed:
         return spread_order(self.swaps, self.targets.group, self.is_paired, self.rng("order of pairs"))
 
     def sample(self, units: int, among: Flags | None = None) -> Indices:
-        """The places of the swaps of at most so many units, among those that are marked.
+        """Return the indices of the swaps of at most `units` units, among the marked swaps.
 
-        All samples follow one order, so a larger one holds a smaller, and later steps meet pairs that are measured.
+        All samples follow one order, so they are nested, and later steps can reuse pairs that are already measured.
         """
         available = np.unique(self._order if among is None else self._order[among])
         return np.flatnonzero(np.isin(self._order, available[:units]))
 
     def anchors(self, swaps: Swaps) -> Indices:
-        """The row whose label and columns each swap is counted under. For a pair, that is its first member."""
+        """Return the row that supplies each swap's label and column values. For a pair, this is its first member."""
         return np.where(swaps.forward, swaps.rows, swaps.towards) if self.is_paired else swaps.rows
 
     def columns(self) -> list[Column]:
-        """The label, unless it has very many values or follows the concept, and the columns that the user named."""
+        """Return the `by` columns, preceded by the label unless it has too many values or varies within pairs."""
         label = self.examples.label
         if label and self.targets.label.max() and len(label.values) <= MOST_VALUES:
             return [label, *self.examples.by]
@@ -163,7 +163,7 @@ class Observed:
 
 
 def observe(runner: OutputRunner, setup: Setup, options: AuditOptions) -> Observed:
-    """Run the examples once, for their outputs alone."""
+    """Run the model once on the examples, without capturing activations."""
     swaps = usable_swaps(setup)
     writes_replies = setup.model.subject.interface.judge is not None
     with (
@@ -175,13 +175,13 @@ def observe(runner: OutputRunner, setup: Setup, options: AuditOptions) -> Observ
 
 
 def usable_swaps(setup: Setup) -> Swaps:
-    """The swaps whose members reach the model as different inputs. Refuses examples that cannot be audited."""
+    """Return the swaps whose members reach the model as different inputs, or raise an error if too few remain."""
     examples = setup.data.examples
     setup.model.check_answers()
     if not examples.pair:
         return setup.swaps
     swaps = setup.swaps.without(identical_swaps(setup.model.inputs, examples, setup.swaps))
-    check_enough_pairs(examples, swaps)  # Again, since some may just have been left out.
+    check_enough_pairs(examples, swaps)  # Checked again, since identical pairs may have been dropped.
     return swaps
 
 
@@ -193,7 +193,7 @@ def observed_from(
     raw: Floats,
     captured: Mapping[Site, Any] | None = None,
 ) -> Observed:
-    """Interpret the raw outputs of the first pass. `captured` has any states that the same pass read."""
+    """Interpret the raw outputs of the first pass. `captured` holds any activations from that pass."""
     model = setup.model
     data = setup.data
     examples = data.examples
@@ -209,12 +209,12 @@ def observed_from(
 
     first = Prediction(raw, None, own_decisions(rows))
     pairs = swaps.take(swaps.forward) if examples.pair else None
-    twins = repeats = second_call(model.subject, examples.inputs, first, _telling_rows(outputs, first, pairs))
+    placebo = repeats = second_call(model.subject, examples.inputs, first, _rows_to_recheck(outputs, first, pairs))
     if examples.placebo:
-        # The twins follow the examples among the runner's inputs.
-        twins = Prediction(runner.outputs(rows + len(rows)), None, own_decisions(rows + len(rows)))
-    if twins is not None:
-        check_finite(twins.scores, rows, data, "The model's output for the placebo twin, or in a second call,")
+        # The placebos follow the examples in the runner's inputs.
+        placebo = Prediction(runner.outputs(rows + len(rows)), None, own_decisions(rows + len(rows)))
+    if placebo is not None:
+        check_finite(placebo.scores, rows, data, "The model's output for the placebo, or in a second call,")
 
     targets = targets_of(examples)
     units = resampled = targets.group
@@ -227,7 +227,7 @@ def observed_from(
     sigma = baseline.sigma[0]
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)
 
-    # Two ways of computing one output differ by rounding, which grows with its size.
+    # Two computations of the same output differ by a rounding error that grows with its magnitude.
     rounding = max(2e-5, 2 * model.epsilon) * abs(raw).max()
     return Observed(
         model=model,
@@ -241,7 +241,7 @@ def observed_from(
         outputs=outputs,
         baseline=baseline,
         units=units,
-        placebo=None if twins is None else twins.read(outputs),
+        placebo=None if placebo is None else placebo.read(outputs),
         is_noisy=repeats is not None,
         bounds=Bounds.of(baseline, swaps, options.margins, max(len(sites), 1), noise, examples.pair is not None),
         rounding=np.clip(rounding, NEGLIGIBLE * sigma, 30 * NEGLIGIBLE * sigma),
@@ -250,7 +250,7 @@ def observed_from(
 
 
 def check_finite(values: Floats, rows: Indices, data: Ordered, what: str) -> None:
-    """Refuse NaN, and name the first input that gives it as the user counts them."""
+    """Raise an error for NaN or infinite values, naming the first such input by its index in the user's data."""
     bad_rows = np.unique(rows[~np.isfinite(values).all(1)] % len(data.examples))
     if len(bad_rows):
         raise InputError(
@@ -261,15 +261,15 @@ def check_finite(values: Floats, rows: Indices, data: Ordered, what: str) -> Non
 
 
 def _check_contrasts(count: int) -> None:
-    if count > MOST_CONTRASTS:
+    if count > MAX_CONTRASTS:
         raise InputError(
-            f"These concept values and outputs make {count:,} contrasts, and the limit is {MOST_CONTRASTS:,}. "
+            f"These concept values and outputs make {count:,} contrasts, and the limit is {MAX_CONTRASTS:,}. "
             "Merge concept values, or choose outputs with Subject(module, score=function)."
         )
 
 
-def _telling_rows(outputs: Outputs, first: Prediction, pairs: Swaps | None) -> Indices | None:
-    """The members of some pairs that flip, or else move most. Rare noise would show in those."""
+def _rows_to_recheck(outputs: Outputs, first: Prediction, pairs: Swaps | None) -> Indices | None:
+    """Return the members of a few pairs that flip or change most, where rare noise is most likely to show."""
     if pairs is None:
         return None
     logits, decided = first.read(outputs)
@@ -278,16 +278,16 @@ def _telling_rows(outputs: Outputs, first: Prediction, pairs: Swaps | None) -> I
     return np.append(pairs.rows[chosen], pairs.towards[chosen])
 
 
-# MERGED: Running the model on an altered copy of the examples' table.
-
-
 def table_of(observed: Observed) -> Table | None:
-    """The columns that the model takes, in the order of `observed.rows`. None if the inputs are no table."""
+    """Return the model's input columns, in the order of `observed.rows`. None if the inputs are not a table."""
     return None if observed.model.inputs.tokens else observed.examples.inputs.as_table()
 
 
 def logits_on(runner: OutputRunner, observed: Observed, table: Table) -> Floats:
-    """`[rows, tested outputs]` for any rows with the columns of `table_of`, given to the model in its own form."""
+    """Run the model on an altered copy of `table_of(observed)`, and return logits `[rows, tested outputs]`.
+
+    The table may have any rows. It is converted to the model's own input type.
+    """
     inputs = observed.examples.inputs.holding(table)
     raw = runner.predict(inputs)
     check_finite(raw, inputs.rows, observed.data, "The model's output for an altered row")

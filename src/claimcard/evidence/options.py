@@ -1,7 +1,7 @@
-"""The options of an audit. One record goes from Python, the command or a suite to the procedure.
+"""The margins and other options of an audit, shared by the Python API, the command line and suites.
 
-To add an option, add a field here and a flag of the same name in `cli/audit.py`. Nothing here imports torch, so a
-mistake is refused at once.
+To add an option, add a field here and a flag of the same name in `cli/audit.py`. This module does not import torch, so
+invalid options are rejected immediately.
 """
 
 import inspect
@@ -18,22 +18,22 @@ from claimcard.core.record import Record
 from claimcard.core.site import Site
 from claimcard.model.outputs import OperatingPoint
 
-# MERGED: The smallest effects that count as use.
-
-
 DECISION_MARGIN = 0.05
+DECISIONS = ("explore", "record", "monitor", "sensitivity", "release", "general")
+Role: TypeAlias = Literal["nuisance", "intended"]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Margins(Record):
-    """The smallest effects that count as use. They are policy, and the card prints them.
+    """The smallest effects that count as use. They are a policy choice, and are printed on the card.
 
     Args:
-        mean: For the signed effect M.
-        size: For its root mean square R. Twice `mean` unless given.
-        unit: That of `mean` and `size`: `"sigma"`, the spread of the output, or `"logit"`. Logits are divided by
-            their σ, and then hold on probabilities too.
-        decisions: For the flip rate: of the cases that get a decision under either value of the concept, the
-            share that gets it under only one. It is None on a card of format 1, whose decisions were not tested.
+        mean: The margin for M, the signed mean change of the output.
+        size: The margin for R, the root mean square change. Defaults to twice `mean`.
+        unit: The unit of `mean` and `size`: `"sigma"`, the output's standard deviation, or `"logit"`. Margins in
+            logits are divided by the logit's σ, and then also apply to probabilities.
+        decisions: The margin for the flip rate: among cases that get a decision under either concept value, the
+            share that gets it under only one. None on a card of format 1, whose decisions were not tested.
 
     Raises:
         InputError: If a margin is not positive, the unit is unknown, or `decisions` is not between 0 and 1.
@@ -70,14 +70,14 @@ class Margins(Record):
 
     @property
     def share(self) -> float:
-        """The margin that decisions are held to. The margins of an old card, which have none, get the default."""
+        """The margin for the flip rate, or the default for a card of format 1, which has none."""
         return self.decisions or DECISION_MARGIN
 
     def in_sigmas(self, sigma: Any) -> tuple[Any, Any]:
-        """The margins in units of an output's spread, whatever their own `unit`.
+        """Convert the margins from their own `unit` to units of an output's standard deviation.
 
         Args:
-            sigma: The σ of the output's logit: a number, or an array with one for each output.
+            sigma: The standard deviation of the output's logit: a number, or an array with one entry per output.
 
         Returns:
             `mean` and `size`, in σ.
@@ -91,32 +91,28 @@ class Margins(Record):
         return self.mean / sigma, self.size / sigma
 
 
-DECISIONS = ("explore", "record", "monitor", "sensitivity", "release", "general")
-Role: TypeAlias = Literal["nuisance", "intended"]
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
 class AuditOptions(BaseModel):
-    """What `audit` takes besides the model and the examples.
+    """The options of `audit`, other than the model and the examples.
 
     Args:
-        sites: Where to probe and edit. By default the blocks' outputs, at the position that the head reads. With
-            `[]`, as for any predictor, nothing is probed, and the verdict comes from the outputs alone.
-        seed: Sets every split, shuffle and donor.
-        decision: What is at stake, which sets the effort: `explore`, `record`, `monitor`, `sensitivity`, `release`
-            or `general`.
-        role: Whether the concept is a `nuisance`, or one that the model is `intended` to use. It sets the action.
+        sites: Where to probe and edit. Defaults to the blocks' outputs, at the position that the head reads. With `[]`,
+            and for any predictor, nothing is probed and the verdict comes from the outputs alone.
+        seed: The seed for every split, shuffle and choice of donor.
+        decision: The purpose of the audit, which determines the tests and sample sizes: `explore`, `record`, `monitor`,
+            `sensitivity`, `release` or `general`.
+        role: Whether the concept is a `nuisance`, or one that the model is `intended` to use. This determines the
+            recommended action.
         margins: The smallest effects that count as use.
-        threshold: The operating point that you deploy: a probability for a classifier (of its second class, if it has
-            two), or a value for a regressor. By default the decision is the largest output.
-        top: In place of `threshold`: the share of the highest scores that gets the decision, such as 0.02.
-        candidate: A source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`, `neurons` or `heads`), an
-            autoencoder, or your own: a vector, a fitted linear scikit-learn model or pipeline, a `Subspace`, or one of
-            those for each of some sites. Those in a list are compared.
-        steering: A vector to add at the named sites, or one for each of some sites.
-        controls: Run so many matched controls at every site. By default 19 run, at the candidate's site alone.
-        seeds: Other seeds to split the same rows under. That tests the rung `stable`, and is no replication.
-        checkpoints: Other modules, subjects or model names to replicate the candidate's result in.
+        threshold: The deployed decision threshold: a probability for a classifier (of the second class, if it is
+            binary), or a value for a regressor. By default the decision is the largest output.
+        top: An alternative to `threshold`: the fraction of top scores that gets the decision, such as 0.02.
+        candidate: The subspace to test. Either a source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`,
+            `neurons` or `heads`), an autoencoder, or your own vector, fitted linear scikit-learn model or pipeline, or
+            `Subspace`, optionally one per site. The candidates in a list are compared.
+        steering: A steering vector to add at the named sites, or one vector per site.
+        controls: The number of matched controls to run at every site. By default, 19 run at the candidate's site only.
+        seeds: Further seeds for splitting the same rows. They test the `stable` rung, and are not a replication.
+        checkpoints: Other modules, subjects or model names in which to replicate the candidate's result.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
@@ -136,7 +132,7 @@ class AuditOptions(BaseModel):
 
     @classmethod
     def of(cls, where: str = "the options", /, **options: Any) -> Self:
-        """The record, or an `InputError` that names the option."""
+        """Validate the options, raising an `InputError` that names any invalid option."""
         try:
             return cls(**options)
         except ValidationError as error:
@@ -151,18 +147,18 @@ class AuditOptions(BaseModel):
         return self.controls or FEWEST_CONTROLS
 
     def calls_for(self, decision: str | None) -> bool:
-        """Whether the decision at stake is this one, or a weightier one. Every audit calls for None."""
-        from_the_lightest = (None, *DECISIONS)
-        return from_the_lightest.index(self.decision) >= from_the_lightest.index(decision)
+        """Whether the audit's `decision` is at least as demanding as this one. Always true for None."""
+        order = (None, *DECISIONS)
+        return order.index(self.decision) >= order.index(decision)
 
     @property
     def names_a_candidate(self) -> bool:
-        """Whether the user asked for another candidate than the default one."""
+        """Whether the user asked for a candidate other than the default."""
         candidates = self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]
         return not all(isinstance(name, str) and name == "mean_shift" for name in candidates)
 
     def check_needs_no_sites(self, cause: str) -> None:
-        """Refuse the options that act inside a model. `cause` says why this audit has no sites."""
+        """Raise an error if any option needs sites inside the model. `cause` says why this audit has no sites."""
         is_given = {
             "sites (--site)": bool(self.sites),
             "candidate": self.names_a_candidate,
@@ -176,36 +172,36 @@ class AuditOptions(BaseModel):
 
     @field_validator("sites", mode="plain")
     @classmethod
-    def _parsed(cls, sites: Any) -> tuple[Site, ...] | None:
+    def _parse_sites(cls, sites: Any) -> tuple[Site, ...] | None:
         if sites is None:
             return None
         return tuple(map(Site.parse, [sites] if isinstance(sites, Site | str) else sites))
 
     @field_validator("decision", "role", mode="before")
     @classmethod
-    def _in_any_case(cls, name: Any) -> Any:
+    def _normalise_case(cls, name: Any) -> Any:
         return name.strip().lower() if isinstance(name, str) else name
 
     @field_validator("margins", mode="before")
     @classmethod
-    def _with_a_decision_margin(cls, margins: Any) -> Any:
-        """The margins of a card of format 1 have none, and an audit never goes without."""
+    def _fill_decision_margin(cls, margins: Any) -> Any:
+        """Add the default flip rate margin to margins from a card of format 1, since every audit needs one."""
         if isinstance(margins, Margins):
             return margins.model_copy(update={"decisions": margins.share})
         return Margins() if margins is None else margins
 
     @model_validator(mode="after")
-    def _checked(self) -> Self:
+    def _check_values(self) -> Self:
         check_name("decision", self.decision, DECISIONS)
         OperatingPoint(self.threshold, self.top)
         at_least(0, seed=self.seed)
         if self.sites == ():
             self.check_needs_no_sites("this audit has none (sites=[], --no-sites)")
         if min(self.seeds, default=0) < 0:
-            raise InputError("A replication seed is negative. Give whole numbers, 0 or more.")
+            raise InputError("A replication seed is negative. Give non-negative integers.")
         if self.controls is not None and self.controls < FEWEST_CONTROLS:
             raise InputError(
-                f"{self.controls} controls are too few to beat by more than chance. Use {FEWEST_CONTROLS} or more."
+                f"{self.controls} controls are too few for a significant result. Use {FEWEST_CONTROLS} or more."
             )
         for name in self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]:
             if isinstance(name, str):
@@ -219,7 +215,7 @@ class AuditOptions(BaseModel):
 
 
 def takes_options(function: Function) -> Function:
-    """Spell out a function's `**options` in its signature and its docstring, for `help` and for editors."""
+    """Expand a function's `**options` in its signature and docstring, for `help` and for editors."""
     signature = inspect.signature(function)
     parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     for name, field in AuditOptions.model_fields.items():
@@ -227,7 +223,7 @@ def takes_options(function: Function) -> Function:
             default = None if field.default_factory else field.default
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
     function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    described = (inspect.getdoc(AuditOptions) or "").partition("Args:\n")[2]
+    option_docs = (inspect.getdoc(AuditOptions) or "").partition("Args:\n")[2]
     docstring = inspect.getdoc(function) or ""
-    function.__doc__ = docstring.replace("    **options: Those of `AuditOptions`.", described)
+    function.__doc__ = docstring.replace("    **options: Those of `AuditOptions`.", option_docs)
     return function

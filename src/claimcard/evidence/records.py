@@ -1,4 +1,7 @@
-"""Effects as they stand on a card. σ is the standard deviation of the unedited output."""
+"""The effect measurements stored on a card, and functions that compare one output change with another.
+
+σ is the standard deviation of the unedited output. A change is an array `[swaps, outputs]`, in units of σ.
+"""
 
 from dataclasses import dataclass
 
@@ -8,13 +11,16 @@ from claimcard.core.arrays import Floats, Indices
 from claimcard.core.record import Estimate, Record, Value
 from claimcard.core.stats import Confidence, Jackknife, blocks_of, jackknife_variance, ratio
 
-ANY_ANSWER = "an answer"  # The decision of a stake that is pooled over many classes.
+ANY_ANSWER = "an answer"  # The `decision` of a flip rate that is pooled over mutually exclusive classes.
+NO_EFFECT = 1e-3
+CARRIES = 0.5  # The largest relative error at which a change counts as reproducing the whole effect.
+UNBOUNDED = 10.0  # Stored numbers must be finite, so a bound of ±1000% means unbounded.
 
 
 class Scale(Record):
-    """An effect on one scale, in σ: its signed mean `m`, and its root mean square `r`.
+    """An effect on one scale, in σ: its signed mean `m` and its root mean square `r`.
 
-    With placebo twins, their noise is subtracted from `r`, and `raw_r` is the same figure before that.
+    With placebos, their noise is subtracted from `r`, and `raw_r` is the value before that subtraction.
     """
 
     m: Estimate
@@ -23,12 +29,12 @@ class Scale(Record):
 
     @property
     def r_to_clear(self) -> Estimate:
-        """A placebo that touches a second shortcut would hide real use, so clearing subtracts nothing."""
+        """R without the placebo subtraction, since a placebo that triggers another shortcut would hide real use."""
         return self.raw_r or self.r
 
 
 class Contrast(Record):
-    """One output's change from one concept value to another. `mean` is in logits, and `m` and `r` in their σ."""
+    """The change in one output between two concept values. `mean` is in logits, and `m` and `r` are in σ."""
 
     first: Value
     second: Value
@@ -40,13 +46,13 @@ class Contrast(Record):
 
 
 class ContrastEffect(Contrast):
-    """A contrast with all that a verdict needs.
+    """A contrast with all the statistics that a verdict needs.
 
     Attributes:
         low, high: The 95% interval of `mean`.
-        forward, backward: The signed effect, in σ, of editing runs of the first value and of the second.
-        asymmetry: Their difference.
-        gain_free: On logits, once a rescaling of confidence is taken out.
+        forward, backward: The signed effect, in σ, of editing inputs with the first value and with the second.
+        asymmetry: `forward` minus `backward`.
+        gain_free: The effect on logits after removing a uniform rescaling of confidence.
     """
 
     low: float
@@ -62,12 +68,14 @@ class ContrastEffect(Contrast):
 
 
 class Effect(ContrastEffect):
-    """The contrast with the largest R, and in `others` each contrast that sets one of the bounds on the verdict.
+    """The contrast with the largest R, plus in `others` every contrast that sets a bound used by the verdict.
 
-    Of many classes, the first is chosen among those that the model gives as answers.
+    With many classes, the main contrast is chosen among the classes that the model predicts.
 
-    `total` counts the pairs (or, without pairs, the examples), and `fewest` those behind the thinnest contrast.
-    `groups` counts the independent groups behind that contrast, up to 1,000.
+    Attributes:
+        total: The number of pairs, or of examples if there are no pairs.
+        fewest: The sample size of the smallest contrast.
+        groups: The number of independent groups in the smallest contrast, capped at 1,000.
     """
 
     others: list[ContrastEffect]
@@ -81,33 +89,33 @@ class Effect(ContrastEffect):
 
 
 class Movement(Estimate):
-    """The root mean square change of the output that moved most, in σ, on so many `rows`."""
+    """The root mean square change, in σ, of the output that changed most, measured on `rows` rows."""
 
     sigma: float
     rows: int | None = None
 
 
 class Stake(Record):
-    """The flip rate of one decision, between the `first` concept value and the `second`.
+    """The flip rate of one decision, between the `first` and `second` concept values.
 
     Attributes:
-        decision: What a case gets, in words.
-        output: The class or label that is decided. None where they are pooled.
-        percentile: For a score without a threshold, the percentile that stands in for one.
-        at_stake: The cases that get the decision under either value.
-        only_first, only_second: Those that get it under that value alone.
-        flips: The decisions that change. A change from one class to another is one flip, and two cases.
-        share: The share of all the cases that get the decision under only one value.
-        units, changed_units: The independent units with any case, and the sum of their own shares. For pooled rival
-            classes, the shares are of changed answers.
-        is_binomial: Whether each of those shares is 0 or 1, so that the bounds are Clopper–Pearson's.
-        low, high: The 95% interval of the units' mean share, extended to include `share`.
-        floor: The lower bound that can show use: corrected for the number of tests, and for any placebo.
-        ceiling: The one-sided 95% upper bound on the units' mean share, which must be under the margin to clear.
-        pooled_ceiling: Where units have several cases, the same for `share`.
-        rounding_ceiling: For a 16-bit model, the same if rounding had swallowed a part of each change.
-        placebo: The flip rate between each input and its placebo twin, or a second call to a noisy model.
-        smoothed, smoothed_floor: On a card of the rule `smoothed`, its estimate and lower bound. It has no `units`.
+        decision: A description of the decision.
+        output: The class or label that is decided. None if several are pooled.
+        percentile: For a score without a threshold, the percentile that is used as one.
+        at_stake: The number of eligible cases, which get the decision under either value.
+        only_first, only_second: The number of cases that get the decision under only that value.
+        flips: The number of changed decisions. A change from one class to another is one flip but two cases.
+        share: The flip rate: the share of eligible cases that get the decision under only one value.
+        units, changed_units: The number of independent units with an eligible case, and the sum of their flip rates.
+            For pooled exclusive classes, the sum is over rates of changed predictions.
+        is_binomial: Whether every unit's rate is 0 or 1, so that the bounds are Clopper–Pearson bounds.
+        low, high: The 95% interval of the units' mean rate, extended to include `share`.
+        floor: The lower bound that can show use, corrected for the number of tests and for any placebo.
+        ceiling: The one-sided 95% upper bound on the units' mean rate. A clearance needs it below the margin.
+        pooled_ceiling: The upper bound on `share`, if units have several cases.
+        rounding_ceiling: For a 16-bit model, the upper bound if rounding had masked part of each change.
+        placebo: The flip rate between each input and its placebo, or a second call to a noisy model.
+        smoothed, smoothed_floor: The estimate and lower bound under the `smoothed` rule, whose cards have no `units`.
     """
 
     first: Value
@@ -140,15 +148,15 @@ class Stake(Record):
 
 
 class ErrorChange(Record):
-    """How the errors within one label change from the `first` concept value to the `second`.
+    """The change in the errors within one label, from the `first` concept value to the `second`.
 
     Attributes:
-        errors: What they are called, such as `false positives`.
-        group: The named group that they are counted in, as a phrase. None for all the pairs.
-        cases: The pairs that are wrong under either value.
-        only_first, only_second: Those that are wrong under that value alone.
+        errors: The name of these errors, such as `false positives`.
+        group: A phrase describing the subgroup that they are counted in. None for all the pairs.
+        cases: The number of pairs that are misclassified under either value.
+        only_first, only_second: The number that are misclassified under only that value.
         net: The mean, over the independent `units`, of (`only_second` − `only_first`) / `cases`.
-        p_value: From an exact two-sided sign test over the units. It is one of so many `tests`.
+        p_value: From an exact two-sided sign test over the units. `tests` is the number of such tests.
         floor: The lower bound on the magnitude of `net`, corrected for the number of tests.
     """
 
@@ -168,7 +176,7 @@ class ErrorChange(Record):
 
 
 class AnswerChange(Record):
-    """How many pairs go from one top answer to another."""
+    """The number of pairs whose predicted class changes from `before` to `after`."""
 
     before: str
     after: str
@@ -176,12 +184,12 @@ class AnswerChange(Record):
 
 
 class Decisions(Stake):
-    """The decisions of the two concept values that differ most surely, at the user's operating point.
+    """The flip rate with the highest lower bound among all contrasts, at the user's operating point.
 
     Attributes:
-        contrasts: The same for every two concept values, and for a score without a threshold at each percentile.
-        classes: The same for each class or label that some case gets, where there are several.
-        changes: Of many classes, the commonest changes of answer.
+        contrasts: The flip rate for every two concept values, at each percentile if there is no threshold.
+        classes: With several classes or labels, the flip rate of each one that some case gets.
+        changes: With many classes, the most common changes of prediction.
         untested: The classes or labels that no case gets.
     """
 
@@ -194,11 +202,11 @@ class Decisions(Stake):
 
 
 class TippingPoint(Record):
-    """Without pairs: the least fault in the data that would give this result in a model that ignores the concept.
+    """The least confounding or label noise that would explain an unpaired result if the model ignored the concept.
 
     Attributes:
-        correlation: Between the concept and the task's feature.
-        label_noise: The share of wrong labels. None without labels, or where no amount would do.
+        correlation: The correlation between the concept and the task-relevant feature.
+        label_noise: The fraction of wrong labels. None without labels, or if no noise rate explains the result.
     """
 
     correlation: float
@@ -206,11 +214,12 @@ class TippingPoint(Record):
 
 
 class Illusion(Record):
-    """The illusion test.
+    """The result of the interpretability illusion test.
 
     Attributes:
-        moved, read: The share of the effect that is kept by the part that real inputs move, and that the model reads.
-        stretch: The edit's length over that of a real change, in the states' own spread.
+        moved: The share of the effect retained by the component along which real inputs vary.
+        read: The share of the effect retained by the component that the model reads.
+        stretch: The Mahalanobis length of the edit, relative to that of a real change.
     """
 
     moved: float
@@ -219,32 +228,24 @@ class Illusion(Record):
     passed: bool
 
 
-# MERGED: Setting one change of the outputs beside another. Changes are `[swaps, outputs]`, in σ.
-
-
-NO_EFFECT = 1e-3
-CARRIES = 0.5  # The largest miss of a change that still counts as carrying the whole.
-WIDEST = 10.0  # A bound of ±1000% stands for none, since a stored number must be finite.
-
-
 @dataclass(frozen=True)
 class Share:
-    """A share with its 95% interval. By default, that of an effect which cannot be told from zero."""
+    """A share of an effect, with its 95% interval. The default is for an effect indistinguishable from zero."""
 
     value: float = 0.0
-    low: float = -WIDEST
-    high: float = WIDEST
+    low: float = -UNBOUNDED
+    high: float = UNBOUNDED
 
     @property
     def is_bounded(self) -> bool:
-        return self.low > -WIDEST and self.high < WIDEST
+        return self.low > -UNBOUNDED and self.high < UNBOUNDED
 
     @property
     def rest(self) -> "Share":
         return Share(1 - self.value, 1 - self.high, 1 - self.low) if self.is_bounded else Share(1 - self.value)
 
     def figures(self, name: str) -> dict[str, float]:
-        """As a finding stores it."""
+        """Return the value and its bounds as entries for `Finding.figures`."""
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
     def __str__(self) -> str:
@@ -252,17 +253,17 @@ class Share:
 
 
 def size(change: Floats) -> float:
-    """The root mean square of the output that moved most."""
+    """Return the largest root mean square change of any output."""
     return float(np.sqrt((change**2).mean(0).max()))
 
 
 def share(part: Floats, whole: Floats) -> float:
-    """How much of `whole` a change reproduces: the slope of one on the other. 0 if there is nothing to share."""
+    """Return the share of `whole` that `part` reproduces, as a regression slope. 0 if `whole` is negligible."""
     return float((part * whole).sum() / (whole**2).sum()) if size(whole) > NO_EFFECT else 0.0
 
 
 def bounded_share(part: Floats, whole: Floats, groups: Indices, edit_error: float = 0.0) -> Share:
-    """`share`, with an interval from leaving out each group. `edit_error` is a further, independent standard error."""
+    """Estimate the share with a jackknife interval. `edit_error` is an additional, independent standard error."""
     if size(whole) <= NO_EFFECT:
         return Share()
     if len(np.unique(groups)) < 2:
@@ -272,10 +273,10 @@ def bounded_share(part: Floats, whole: Floats, groups: Indices, edit_error: floa
     squares = jackknife.sums((whole**2).sum(1, keepdims=True))
     slopes = ratio(products, squares)
     error = np.sqrt(jackknife_variance(slopes) + edit_error**2)
-    found = Confidence(jackknife.degrees).signed(slopes[0], error).at(0)
-    return Share(found.value, max(found.low, -WIDEST), min(found.high, WIDEST))
+    estimate = Confidence(jackknife.degrees).signed(slopes[0], error).at(0)
+    return Share(estimate.value, max(estimate.low, -UNBOUNDED), min(estimate.high, UNBOUNDED))
 
 
 def miss(part: Floats, whole: Floats) -> float:
-    """How far a change lies from `whole`, swap by swap: 0 if they are equal, and 1 if it does nothing."""
+    """Return the distance from `part` to `whole`, relative to `whole`: 0 if they are equal, and 1 if `part` is zero."""
     return float(np.linalg.norm(part - whole) / np.linalg.norm(whole)) if size(whole) > NO_EFFECT else 1.0

@@ -1,7 +1,9 @@
-"""From outputs before and after a change of the concept, to M and R with their variances.
+"""The score tests: M and R with their confidence bounds, from outputs before and after a change of the concept.
 
-M is the mean change and R its root mean square, both in units of σ, the spread of the unedited output. Every statistic
-is computed on all the groups and then with each left out, so that the jackknife also carries σ's own error.
+M is the mean change and R its root mean square, both in units of σ, the standard deviation of the unedited output.
+`Baseline` computes every statistic on all the groups and then with each group left out, so that the jackknife includes
+the sampling error of σ. `Bounds` turns those statistics into intervals, and keeps the contrasts that can affect the
+verdict.
 """
 
 import copy
@@ -30,17 +32,18 @@ from claimcard.evidence.options import Margins
 from claimcard.evidence.records import Contrast, ContrastEffect, Effect, Movement, Scale
 from claimcard.model.outputs import Outputs
 
-LEAST_PROBABILITY_SIGMA = 0.1
-ROUNDING = 1e-5
+MIN_PROBABILITY_SIGMA = 0.1
+RELATIVE_ROUNDING = 1e-5
+SCALES = ("logit", "probability", "gain_free")
 
 # Named statistics, each [1 + groups, outputs]: on all the data, and then with each group left out.
 Statistics: TypeAlias = dict[str, Floats]
-# From a value for each change, [changes, outputs], to its mean in each resample, [1 + groups, outputs].
+# Maps per-change values, [changes, outputs], to their mean in each resample, [1 + groups, outputs].
 Mean: TypeAlias = Callable[[Floats], Floats]
 
 
 class Noise(NamedTuple):
-    """The mean square change that is not the concept's: a placebo's, or the sampling error of a gap."""
+    """The mean square change that is not due to the concept: a placebo's change, or the sampling error of a gap."""
 
     logit: Floats | float = 0.0
     probability: Floats | float = 0.0
@@ -48,9 +51,9 @@ class Noise(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Measured:
-    """One contrast of concept values, for every output, before bounds are set.
+    """The statistics of one contrast of concept values, for every output, without confidence bounds.
 
-    `edit_errors` are the standard errors that an estimated edit adds. For a mean square, they are its root's.
+    `edit_errors` are the additional standard errors from estimating an edit. For a mean square, they apply to its root.
     """
 
     values: Statistics
@@ -71,18 +74,18 @@ class Measured:
 
     @property
     def mean(self) -> Estimates:
-        """The mean change in the output's own units, with its plain 95% interval."""
+        """The mean change in the output's own units, with an uncorrected 95% interval."""
         return Confidence(self.degrees).signed(self.values["mean"], np.sqrt(self.variances["mean"]))
 
 
 class Baseline:
-    """The unedited logits, `[rows, outputs]`, and their spread `sigma`, `[1 + groups, outputs]`.
+    """The unedited logits, `[rows, outputs]`, and their standard deviation `sigma`, `[1 + groups, outputs]`.
 
-    `decided` marks the decisions that each row gets, which are the model's `own_decisions` if it has any.
-    With several `samples`, each swap comes so many times, with other random numbers.
+    `decided` marks the decisions that each row gets, which are the model's `own_decisions` if it has any. `samples` is
+    the number of times that each swap is repeated with different random numbers.
 
-    `answer_lengths` is `[rows, answers]`, where those differ between rows. A longer answer is less likely whatever the
-    text, and that must not pass for spread: a large σ would make any effect look small.
+    `answer_lengths` is `[rows, answers]`, if the lengths differ between rows. A longer answer is less likely for any
+    input, so length is regressed out of σ. An inflated σ would make every effect look small.
     """
 
     def __init__(
@@ -103,24 +106,24 @@ class Baseline:
         self.decided = outputs.decided(raw, own_decisions)
         self.has_own_decisions = own_decisions is not None
 
-        # An output that varies only by rounding must not make rounding look like an effect.
+        # σ has a minimum, so that an output that varies only by rounding does not show an effect.
         magnitudes = abs(self.logits if outputs.bounded else raw)
         largest = magnitudes.max() if outputs.exclusive else magnitudes.max(0)
-        least_sigma = np.maximum(ROUNDING * largest, 1e-30)
+        min_sigma = np.maximum(RELATIVE_ROUNDING * largest, 1e-30)
         spread = self._spread(self.logits)
         self.varies = bool(
-            (spread[0] > least_sigma).any() or (self.has_own_decisions and np.ptp(1 * self.decided, axis=0).any())
+            (spread[0] > min_sigma).any() or (self.has_own_decisions and np.ptp(1 * self.decided, axis=0).any())
         )
-        self.sigma = np.maximum(spread, least_sigma)
+        self.sigma = np.maximum(spread, min_sigma)
 
         self.probability_sigma: Floats | None = None
         probabilities = outputs.probabilities(self.logits)
         if probabilities is not None:
-            self.probability_sigma = np.maximum(self._spread(probabilities), LEAST_PROBABILITY_SIGMA)
+            self.probability_sigma = np.maximum(self._spread(probabilities), MIN_PROBABILITY_SIGMA)
 
     @cached_property
     def pooled(self) -> "Baseline":
-        """The same with all the rows in one group: quick, where only a statistic's value is wanted."""
+        """A copy with all rows in one group, which is faster when a statistic's variance is not needed."""
         pooled = copy.copy(self)
         pooled.blocks = np.zeros_like(self.blocks)
         pooled.sigma = self.sigma[:1]
@@ -129,7 +132,7 @@ class Baseline:
 
     @property
     def probability_unit(self) -> Floats | float:
-        """The small change of every logit that would move the probabilities by their σ."""
+        """The change of every logit that would change the probabilities by their σ, to first order."""
         probabilities = self.outputs.probabilities(self.logits)
         if probabilities is None or self.probability_sigma is None:
             return 1.0
@@ -146,10 +149,10 @@ class Baseline:
         return np.sqrt(np.maximum(ratio(sum_of_squares, jackknife.counts - 1), 0))
 
     def chance_in(self, swaps: Swaps, change: Floats) -> Floats:
-        """The part of each squared change that is the luck of sampling.
+        """Estimate the part of each squared change that is sampling noise.
 
-        Replies that part over any word go on by chance, so their scores differ even where the expected ones do not.
-        A change times the mean of the same swap's other samples has no such part.
+        Once two sampled replies differ in any word they continue independently, so their scores differ even if the
+        expected scores are equal. A change times the mean of the same swap's other samples is free of that noise.
         """
         if self.samples == 1:
             return np.zeros_like(change)
@@ -159,7 +162,7 @@ class Baseline:
         return np.where(counts > 1, change**2 - change * ratio(others, counts - 1), 0.0)
 
     def statistics(self, mean: Mean, first: Floats, second: Floats, moved: Floats | None, noise: Noise) -> Statistics:
-        """M and R² on each scale, from the logits at each concept value. `moved` is the change of probability."""
+        """Compute M and R² on each scale from the logits at each concept value. `moved` is the probability change."""
         change = second - first
         signed = mean(change)
         square = mean(change**2)
@@ -177,37 +180,37 @@ class Baseline:
         varies = level_variance > 1e-8 * (level_square + square)
         gain = ratio(product - signed * level, np.where(varies, level_variance, 0))
         # The mean and the mean square of (change − gain × middle), expanded so that each resample has its own gain.
-        signed_left = signed - gain * level
-        square_left = np.maximum(square - 2 * gain * product + gain**2 * level_square, 0)
-        return statistics | _in_sigmas("gain_free", signed_left, square_left, noise.logit, self.sigma)
+        residual_mean = signed - gain * level
+        residual_square = np.maximum(square - 2 * gain * product + gain**2 * level_square, 0)
+        return statistics | _in_sigmas("gain_free", residual_mean, residual_square, noise.logit, self.sigma)
 
     def of_each_contrast(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> list[Measured]:
-        """Measure each contrast, given the logits after each swap, and after each row's placebo change."""
+        """Measure each contrast from the logits after each swap, and the logits of each row's placebo."""
         return [self.of_contrast(swaps.take(items), after[items], placebo) for items in swaps.by_contrast().values()]
 
     def of_contrast(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Measured:
         flips = self.outputs.decisions(self.logits[swaps.rows]) != self.outputs.decisions(after)
-        return self._measured(swaps, after, placebo, flips)
+        return self._measure(swaps, after, placebo, flips)
 
     def of_swapped_inputs(self, swaps: Swaps, placebo: Floats | None = None) -> dict[int, Measured]:
-        """Each row against its partner, with their real decisions, for each contrast that has at least two groups."""
+        """Compare each row's logits and decisions with its partner's, for each contrast with at least two groups."""
         measured = {}
         for contrast, items in swaps.by_contrast().items():
-            own = swaps.take(items)
-            flips = self.decided[own.rows] != self.decided[own.towards]
+            subset = swaps.take(items)
+            flips = self.decided[subset.rows] != self.decided[subset.towards]
             if self.outputs.picks_one:
                 flips = np.broadcast_to(flips.any(1, keepdims=True), flips.shape)
-            if np.ptp(self.blocks[own.rows]):
-                measured[contrast] = self._measured(own, self.logits[own.towards], placebo, flips)
+            if np.ptp(self.blocks[subset.rows]):
+                measured[contrast] = self._measure(subset, self.logits[subset.towards], placebo, flips)
         return measured
 
-    def _measured(self, swaps: Swaps, after: Floats, placebo: Floats | None, flips: Flags) -> Measured:
+    def _measure(self, swaps: Swaps, after: Floats, placebo: Floats | None, flips: Flags) -> Measured:
         degrees = max(len(np.unique(self.blocks[swaps.rows])) - 1, 1)
         statistics = self.swap_statistics(swaps, after, placebo)
         return Measured.of(statistics, flips.mean(0), swaps.units, degrees, has_placebo=placebo is not None)
 
     def swap_statistics(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Statistics:
-        """The statistics of one contrast's swaps. Both directions weigh the same, whatever their numbers."""
+        """Compute the statistics of one contrast's swaps. Both directions have equal weight, whatever their counts."""
         forward_jackknife = Jackknife(self.blocks, swaps.rows[swaps.forward])
         backward_jackknife = Jackknife(self.blocks, swaps.rows[~swaps.forward])
 
@@ -221,16 +224,19 @@ class Baseline:
         second = np.where(swaps.forward[:, None], after, before)
         noise = Noise()
         if placebo is not None:
-            twins = placebo[swaps.rows]
-            wobble = self._probability_change(before, twins)
-            noise = Noise(mean((twins - before) ** 2), 0.0 if wobble is None else mean(wobble**2))
+            placebo_logits = placebo[swaps.rows]
+            placebo_change = self._probability_change(before, placebo_logits)
+            noise = Noise(
+                mean((placebo_logits - before) ** 2), 0.0 if placebo_change is None else mean(placebo_change**2)
+            )
         statistics = self.statistics(mean, first, second, self._probability_change(first, second), noise)
-        if self.samples > 1:  # Unlike a placebo's change, this is surely not the concept's, so it also helps to clear.
-            chance = mean(self.chance_in(swaps, second - first)) / self.sigma**2
-            statistics["logit square"] = statistics["logit square"] - chance
-            statistics["logit raw"] = statistics["logit raw"] - chance
+        if self.samples > 1:
+            # Unlike a placebo's change, sampling noise cannot be a real effect, so a clearance subtracts it too.
+            sampling_noise = mean(self.chance_in(swaps, second - first)) / self.sigma**2
+            statistics["logit square"] = statistics["logit square"] - sampling_noise
+            statistics["logit raw"] = statistics["logit raw"] - sampling_noise
 
-        # If patching one way moves the output and the reverse does not, a second pathway shares the work.
+        # If patching changes the output in one direction only, a second pathway contributes.
         change = second - first
         forward = forward_jackknife.means(change[swaps.forward]) / self.sigma
         backward = backward_jackknife.means(change[~swaps.forward]) / self.sigma
@@ -242,21 +248,21 @@ class Baseline:
         return None if start is None or end is None else end - start
 
     def movement(self, rows: Indices, change: Floats, tests: int, noise: Floats | float = 0.0) -> Movement:
-        """The root mean square of a change of logits, for the output where it is surest to be large.
+        """Measure the root mean square of a logit change, for the output with the highest lower bound.
 
-        `noise` is the part of each square that is not the edit's.
+        `noise` is the part of each squared change that is not due to the edit.
         """
         jackknife = Jackknife(self.blocks, rows)
         square = jackknife.means(change**2 - noise) / self.sigma**2
         gross = jackknife.means(change**2 + noise) / self.sigma**2
         confidence = Confidence(jackknife.degrees, tests * change.shape[1])
         sizes = confidence.root(square[0], np.sqrt(jackknife_variance(square)), gross[0])
-        surest = int(np.lexsort((sizes.value, sizes.floor))[-1])
-        return Movement(**dict(sizes.at(surest)), sigma=self.sigma[0, surest], rows=len(rows))
+        clearest = int(np.lexsort((sizes.value, sizes.floor))[-1])
+        return Movement(**dict(sizes.at(clearest)), sigma=self.sigma[0, clearest], rows=len(rows))
 
 
 def _in_sigmas(scale: str, signed: Floats, square: Floats, noise: Floats | float, sigma: Floats) -> Statistics:
-    """`square` is less the noise, and `raw` is not. `gross` adds it, since the noise's own error widens the bounds."""
+    """Scale by σ. `square` subtracts the noise and `raw` does not. `gross` adds it, as its error widens the bounds."""
     return {
         f"{scale} m": signed / sigma,
         f"{scale} square": (square - noise) / sigma**2,
@@ -265,23 +271,17 @@ def _in_sigmas(scale: str, signed: Floats, square: Floats, noise: Floats | float
     }
 
 
-# MERGED: Setting bounds on measured contrasts, and keeping the few that a verdict can turn on.
-
-
-SCALES = ("logit", "probability", "gain_free")
-
-
 @dataclass(frozen=True, eq=False)
 class Bounds:
-    """What bounds depend on besides the data.
+    """The settings that turn measured contrasts into confidence bounds.
 
     Attributes:
         names, outputs: The two values of each contrast, and the tested outputs.
-        places: The number of sites, or of groups, that are tested.
-        leading: The outputs that an effect may be headed by.
-        noise: For a 16-bit model, the rounding in a change of each output's logit.
-        probability_unit: The change of logit that moves the probabilities by their σ, in root mean square.
-        looks: At how many sizes of its sample an effect may be looked at.
+        places: The number of sites or subgroups that are tested.
+        leading: The outputs that are eligible as an effect's main contrast.
+        noise: For a 16-bit model, the rounding error in a change of each output's logit.
+        probability_unit: The logit change that changes the probabilities by their σ, in root mean square.
+        looks: The maximum number of interim analyses, including the final one.
     """
 
     names: list[tuple[Value, Value]]
@@ -309,43 +309,45 @@ class Bounds:
         return cls(swaps.names, tested, baseline.sigma[0], margins, places, leading, noise, baseline.probability_unit)
 
     def effect_of(self, measured: dict[int, Measured], total: int) -> Effect:
-        """The effect over some of the contrasts, which are given by their places in `names`."""
-        own = replace(self, names=[self.names[contrast] for contrast in measured])
-        return own.effect(list(measured.values()), total)
+        """Return the effect over a subset of the contrasts, keyed by their indices in `names`."""
+        subset = replace(self, names=[self.names[contrast] for contrast in measured])
+        return subset.effect(list(measured.values()), total)
 
     def contrasts(self, measured: Sequence[Measured]) -> list[Contrast]:
-        """Every contrast on every output, in brief."""
+        """Return the point estimates of every contrast on every output."""
         cells = product(range(len(measured)), range(len(self.outputs)))
-        return [self._brief(measured[contrast], contrast, output) for contrast, output in cells]
+        return [self._contrast(measured[contrast], contrast, output) for contrast, output in cells]
 
     def effect(self, measured: Sequence[Measured], total: int) -> Effect:
-        """The largest contrast, and each other one that sets the highest lower or upper bound on some scale."""
-        estimates = [self._estimates(each) for each in measured]
+        """Return the largest contrast, with any others that have the highest lower or upper bound on some scale."""
+        estimates = [self._estimates(result) for result in measured]
 
         def largest(statistic: str, bound: str, weights: Floats | float) -> tuple[int, int]:
-            table = np.array([getattr(each[statistic], bound) * weights for each in estimates])  # [contrasts, outputs]
+            table = np.array(
+                [getattr(result[statistic], bound) * weights for result in estimates]
+            )  # [contrasts, outputs]
             return divmod(int(table.argmax()), table.shape[1])
 
-        head = largest("logit r", "value", np.where(self.leading, 1.0, 1e-9))
+        main = largest("logit r", "value", np.where(self.leading, 1.0, 1e-9))
         in_margin_units = self.sigma if self.margins.unit == "logit" else 1.0
         decisive = set()
         for statistic in estimates[0].keys() - {"mean", "asymmetry"}:
             decisive.add(largest(statistic, "floor", in_margin_units))
             decisive.add(largest(statistic, "ceiling", in_margin_units))
 
-        def in_full(contrast: int, output: int) -> ContrastEffect:
-            return self._in_full(measured[contrast], estimates[contrast], contrast, output)
+        def contrast_effect(contrast: int, output: int) -> ContrastEffect:
+            return self._contrast_effect(measured[contrast], estimates[contrast], contrast, output)
 
         return Effect(
-            **dict(in_full(*head)),
-            others=[in_full(*cell) for cell in sorted(decisive - {head})],
+            **dict(contrast_effect(*main)),
+            others=[contrast_effect(*cell) for cell in sorted(decisive - {main})],
             total=total,
-            fewest=min(each.samples for each in measured),
-            groups=min(each.degrees for each in measured) + 1,
+            fewest=min(result.samples for result in measured),
+            groups=min(result.degrees for result in measured) + 1,
         )
 
     def _estimates(self, measured: Measured) -> dict[str, Estimates]:
-        # Bonferroni: a bound that could show use allows for every place, contrast and output.
+        # Bonferroni: a bound that could show use is corrected for every site or subgroup, contrast and output.
         confidence = Confidence(measured.degrees, self.places * len(self.names) * len(self.outputs), self.looks)
         values = measured.values
 
@@ -369,19 +371,19 @@ class Bounds:
             )
             if measured.has_placebo:
                 estimates[raw] = confidence.root(values[raw], error(raw), values[raw])
-        return estimates if self.noise is None else self._beyond_rounding(estimates, self.noise)
+        return estimates if self.noise is None else self._widen_for_rounding(estimates, self.noise)
 
-    def _beyond_rounding(self, estimates: dict[str, Estimates], noise: Floats) -> dict[str, Estimates]:
-        """Rounding can move M or R by at most its own root mean square, so nothing is cleared or shown inside it."""
+    def _widen_for_rounding(self, estimates: dict[str, Estimates], noise: Floats) -> dict[str, Estimates]:
+        """Widen the intervals by the root mean square rounding error, which is the most that it can change M or R."""
         widened = {}
-        for name, found in estimates.items():
+        for name, estimate in estimates.items():
             unit = 1.0 if name == "mean" else self.sigma
             if name.startswith("probability"):
                 unit = self.probability_unit
-            widened[name] = found.widened(noise / unit, is_signed=not name.endswith((" r", " raw")))
+            widened[name] = estimate.widened(noise / unit, is_signed=not name.endswith((" r", " raw")))
         return widened
 
-    def _brief(self, measured: Measured, contrast: int, output: int) -> Contrast:
+    def _contrast(self, measured: Measured, contrast: int, output: int) -> Contrast:
         first, second = self.names[contrast]
         return Contrast(
             first=first,
@@ -393,10 +395,10 @@ class Bounds:
             r=np.sqrt(max(measured.values["logit square"][output], 0)),
         )
 
-    def _in_full(
+    def _contrast_effect(
         self, measured: Measured, estimates: dict[str, Estimates], contrast: int, output: int
     ) -> ContrastEffect:
-        def on(scale: str) -> Scale:
+        def on_scale(scale: str) -> Scale:
             raw = estimates.get(f"{scale} raw")
             return Scale(
                 m=estimates[f"{scale} m"].at(output),
@@ -406,7 +408,7 @@ class Bounds:
 
         is_classifier = "probability m" in estimates
         return ContrastEffect(
-            **dict(self._brief(measured, contrast, output)),
+            **dict(self._contrast(measured, contrast, output)),
             low=estimates["mean"].low[output],
             high=estimates["mean"].high[output],
             flip_rate=measured.flip_rate[output],
@@ -414,14 +416,14 @@ class Bounds:
             forward=measured.values["forward"][output],
             backward=measured.values["backward"][output],
             asymmetry=estimates["asymmetry"].at(output),
-            logit=on("logit"),
-            probability=on("probability") if is_classifier else None,
-            gain_free=on("gain_free") if is_classifier else None,
+            logit=on_scale("logit"),
+            probability=on_scale("probability") if is_classifier else None,
+            gain_free=on_scale("gain_free") if is_classifier else None,
         )
 
 
 def _leading_outputs(baseline: Baseline, pairs: Swaps | None) -> Flags:
-    """The outputs that may head a card. Of many classes: those whose answers change most, or are given most."""
+    """Mark the outputs that may be a card's main one. With many classes, those most often flipped, or predicted."""
     count = len(baseline.outputs.tested)
     if not baseline.outputs.picks_one:
         return np.ones(count, dtype=bool)

@@ -1,6 +1,6 @@
 """The swap test: from a model's outputs on counterfactual pairs to evidence and a verdict.
 
-An audit, a screen and a repair's certificate all call `swap_test`. It runs no model.
+An audit, a screen and a repair's certificate all call `swap_test`. It does not run the model.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,22 +22,22 @@ from claimcard.evidence.verdict.non_answers import non_answers_among
 from claimcard.evidence.verdict.rule import decide_swap
 from claimcard.model.outputs import NonAnswer, Outputs, Prediction
 
-NOISE_CAUTION = 20  # A fair but noisy model has every test at the edge of significance, so each is made stricter.
+NOISY_MODEL_CORRECTION = 20  # Divides the significance level, since every test of a fair but noisy model is borderline.
 
 
 @dataclass(frozen=True, eq=False)
 class PairedOutputs:
-    """A model's outputs on every member of every pair. Arrays have an entry for each row.
+    """A model's outputs on every member of every pair. Arrays have one entry per row.
 
     Attributes:
         swaps: Both directions between every two members of a pair.
         unit: The independent unit that each row belongs to.
-        placebo: The logits and decisions of each row's placebo twin, or of a second call to a noisy model.
-        by: The columns in each of whose groups the model must be cleared.
-        described: Further columns by which the effect is only reported.
+        placebo: The logits and decisions for each row's placebo, or from a second call to a noisy model.
+        by: The columns that define subgroups. The model must be cleared in every subgroup.
+        described: Further columns by which the effect is reported but not tested.
         rounding: For a 16-bit model, the typical rounding error in a change of each logit.
-        non_answers: By row, the outputs that may be no answer of a language model's.
-        is_noisy: Whether the model gives different outputs for the same input.
+        non_answers: The rows on which a language model may have given no answer.
+        is_noisy: Whether the model returns different outputs for the same input.
     """
 
     baseline: Baseline
@@ -60,7 +60,7 @@ class PairedOutputs:
         values: Sequence[str],
         twins: Prediction | None = None,
     ) -> "PairedOutputs":
-        """From pairs of two members, with predictions `[pairs, 2, outputs]`. Pair i gets the rows 2i and 2i + 1."""
+        """Build from predictions `[pairs, 2, outputs]` on two-member pairs. Pair i becomes rows 2i and 2i + 1."""
         pair, member = np.divmod(np.arange(2 * len(unit)), 2)
         rows = members[pair, member]
         baseline = Baseline(outputs, rows.scores, unit[pair], own_decisions=rows.decisions)
@@ -69,7 +69,7 @@ class PairedOutputs:
 
 
 class SwapResult(NamedTuple):
-    """`contrasts` has the mean effect between every two concept values, on every output."""
+    """The result of a swap test. `contrasts` has the mean effect for every two concept values and every output."""
 
     evidence: ModelEvidence
     ruling: Ruling
@@ -77,27 +77,30 @@ class SwapResult(NamedTuple):
 
 
 def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapResult:
-    """Whether the concept changes the model's decisions, errors or scores by more than the margins.
+    """Test whether the concept changes the model's decisions, errors or scores by more than the margins.
 
     Args:
-        tests: How many swap tests the caller makes. Lower bounds, which can show use, are corrected for their number.
+        tests: The number of swap tests that the caller runs. The lower bounds, which can show use, are corrected for
+            it.
     """
     baseline, swaps = paired.baseline, paired.swaps
-    tests *= NOISE_CAUTION if paired.is_noisy else 1
+    tests *= NOISY_MODEL_CORRECTION if paired.is_noisy else 1
     pairs = swaps.take(swaps.forward)
-    twins = paired.placebo[0] if paired.placebo else None
+    placebo_logits = paired.placebo[0] if paired.placebo else None
 
     def contrasts_among(among: Flags, only: int | None) -> dict[int, Measured]:
-        inside = swaps.take(among[swaps.rows] | among[swaps.towards])
-        return baseline.of_swapped_inputs(inside if only is None else inside.take(inside.contrast == only), twins)
+        subset = swaps.take(among[swaps.rows] | among[swaps.towards])
+        return baseline.of_swapped_inputs(
+            subset if only is None else subset.take(subset.contrast == only), placebo_logits
+        )
 
     # The score tests, M and R.
     bounds = Bounds.of(baseline, swaps, margins, tests, paired.rounding)
-    measured = baseline.of_swapped_inputs(swaps, twins)
+    measured = baseline.of_swapped_inputs(swaps, placebo_logits)
     effect = bounds.effect_of(measured, swaps.units)
 
-    # The flip rates and the error rates. Use may be shown by any of them, overall or in a named group.
-    decided = decided_rows(baseline, paired.placebo or _other_samples(baseline), paired.rounding)
+    # The flip rates and the error rates. Any of them can show use, overall or in a subgroup.
+    decided = decided_rows(baseline, paired.placebo or _next_sample_placebo(baseline), paired.rounding)
     mistakes = mistakes_of(baseline, paired.label)
     error_tests = len(swaps.names) * len(mistakes.names) if mistakes else 0
     groups = sum(len(column.values) for column in paired.by)
@@ -107,24 +110,25 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
         return pairs.take(among[pairs.rows] | among[pairs.towards])
 
     def decisions_among(among: Flags) -> Decisions | None:
-        inside = pairs_among(among)
-        return decisions_of(decided, inside, paired.unit, tests) if decided and len(inside) else None
+        subset = pairs_among(among)
+        return decisions_of(decided, subset, paired.unit, tests) if decided and len(subset) else None
 
     changes = None
     if mistakes:
         changes = error_changes(mistakes, pairs, paired.unit, None, error_tests, tests)
         for column in paired.by:
             for code, value in enumerate(column.values):
-                inside, title = pairs_among(column.codes == code), group_title(column.name, value)
-                changes += error_changes(mistakes, inside, paired.unit, title, error_tests * groups, tests)
+                subset, title = pairs_among(column.codes == code), group_title(column.name, value)
+                changes += error_changes(mistakes, subset, paired.unit, title, error_tests * groups, tests)
 
+    units = len(np.unique(paired.unit[swaps.rows]))
     evidence = ModelEvidence(
         design="paired",
         margins=margins,
         input_effect=effect,
         output_varies=baseline.varies,
-        groups=len(np.unique(paired.unit[swaps.rows])),
-        units=len(np.unique(paired.unit[swaps.rows])),
+        groups=units,
+        units=units,
         decisions=decisions_among(np.ones(len(paired.unit), dtype=bool)),
         error_changes=changes,
         is_noisy=paired.is_noisy,
@@ -134,8 +138,8 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
     return SwapResult(evidence, decide_swap(evidence), bounds.contrasts(list(measured.values())))
 
 
-def _other_samples(baseline: Baseline) -> tuple[Floats, Flags] | None:
-    """For sampled replies, each input's next sample is its placebo. The samples are stored one after another."""
+def _next_sample_placebo(baseline: Baseline) -> tuple[Floats, Flags] | None:
+    """For sampled replies, use each input's next sample as its placebo. Rows are stored in one block per sample."""
     if baseline.samples == 1:
         return None
     inputs = len(baseline.logits) // baseline.samples
@@ -150,7 +154,7 @@ def group_effects(
     contrasts_among: Callable[[Flags, int | None], dict[int, Measured]],
     decisions_among: Callable[[Flags], Decisions | None],
 ) -> list[GroupEffect]:
-    """Each group's effect on the contrast and output of the overall `effect`. A named group also gets every test."""
+    """Measure each group on the contrast and output of the overall `effect`. `named` columns also get every test."""
     leading_contrast = bounds.names.index((effect.first, effect.second))
     leading_output = bounds.outputs.index(effect.output)
     bounds = replace(bounds, places=bounds.places * sum(len(column.values) for column in named))
@@ -159,14 +163,14 @@ def group_effects(
         for code, value in enumerate(column.values):
             among = column.codes == code
             contrasts = contrasts_among(among, None if column in named else leading_contrast)
-            figures: dict[str, object] = {}
+            fields: dict[str, object] = {}
             if leading := contrasts.get(leading_contrast):
                 mean = leading.mean.at(leading_output)
-                figures = {"samples": leading.samples, "mean": mean.value, "low": mean.low, "high": mean.high}
-                figures["flip_rate"] = leading.flip_rate[leading_output]
+                fields = {"samples": leading.samples, "mean": mean.value, "low": mean.low, "high": mean.high}
+                fields["flip_rate"] = leading.flip_rate[leading_output]
             if column in named:
-                figures |= {"named": True, "decisions": decisions_among(among)}
+                fields |= {"named": True, "decisions": decisions_among(among)}
                 if contrasts:
-                    figures["effect"] = bounds.effect_of(contrasts, max(each.samples for each in contrasts.values()))
-            groups.append(GroupEffect.model_validate({"column": column.name, "value": value, **figures}))
+                    fields["effect"] = bounds.effect_of(contrasts, max(result.samples for result in contrasts.values()))
+            groups.append(GroupEffect.model_validate({"column": column.name, "value": value, **fields}))
     return groups

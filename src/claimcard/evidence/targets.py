@@ -1,4 +1,4 @@
-"""A concept as something to predict from states."""
+"""The concept as a prediction target, and input validation for functions that accept activations."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,11 +13,11 @@ from claimcard.data.columns import Column
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """What probes and fits work on.
+    """The concept, labels and groups, in the form that probes and subspace fits use.
 
     Attributes:
-        values: `[n, k]`: the concept one-hot (one column if it has two values), or the number itself.
-        classes: `[n, k]`: for each column, the rows that an AUC counts as positive. For a number, its upper half.
+        values: `[n, k]`: the one-hot concept (one column if it is binary), or the numeric concept itself.
+        classes: `[n, k]`: the positive rows for each column's AUC. For a numeric concept, its upper half.
     """
 
     values: Floats
@@ -33,7 +33,7 @@ class Targets:
             raise InputError(f"{concept.name!r} has only one value. Add examples with another.")
         if numeric:
             if isinstance(concept.values[0], str):
-                raise InputError(f"{concept.name!r} is declared numeric, but holds texts. Pass numbers.")
+                raise InputError(f"{concept.name!r} is declared numeric, but contains strings. Pass numbers.")
             values = np.array(concept.values, dtype=float)[concept.codes, None]
             middle = np.median(values)
             classes = values > middle
@@ -47,27 +47,27 @@ class Targets:
 
     @property
     def categories(self) -> Indices:
-        """Each row's concept value, as a number. For a quantity, its half."""
+        """Each row's concept code. For a numeric concept, 0 in the lower half and 1 in the upper."""
         if self.classes.shape[1] == 1:
             return self.classes[:, 0].astype(np.intp)
         return self.classes.argmax(1)
 
     @property
     def cells(self) -> Indices:
-        """Each row's combination of label and concept value, which is what splits are stratified by."""
+        """Each row's combination of label and concept value, used to stratify splits."""
         return self.label * (self.categories.max() + 1) + self.categories
 
     def take(self, rows: Indices) -> "Targets":
         return Targets(self.values[rows], self.classes[rows], codes(self.label[rows]), self.group[rows])
 
     def shuffled(self, rng: np.random.Generator) -> "Targets":
-        """The concept dealt out again within each label, so that only its tie to the states is broken."""
+        """Permute the concept within each label, which breaks only its association with the activations."""
         order = shuffle_within(self.label, rng)
         return replace(self, values=self.values[order], classes=self.classes[order])
 
 
 def as_matrix(states: Any, name: str = "states") -> Floats:
-    """States as a finite `[n, d]` array."""
+    """Convert activations to a finite `[n, d]` array."""
     try:
         matrix = to_floats(states)
     except (TypeError, ValueError) as error:
@@ -75,7 +75,7 @@ def as_matrix(states: Any, name: str = "states") -> Floats:
     if matrix.ndim != 2 or not matrix.size:
         raise InputError(f"{name} is {list(matrix.shape)}. It must be [n, d], with a row for each example.")
     if len(bad := np.flatnonzero(~np.isfinite(matrix).all(1))):
-        raise InputError(f"{name} holds NaN or infinite values, first in row {bad[0]}. Find their source, and mend it.")
+        raise InputError(f"{name} holds NaN or infinite values, first in row {bad[0]}. Find and fix their source.")
     return matrix
 
 
@@ -90,14 +90,14 @@ def prepared(states: Any, concept: Any, label: Any, group: Any, numeric: bool) -
 
 
 def rounding_level(states: Floats) -> float:
-    """The size of singular value that rounding alone could give these states."""
-    kind = np.float32 if (states.astype(np.float32) == states).all() else np.float64
+    """Return the largest singular value that rounding error alone could produce in these activations."""
+    dtype = np.float32 if (states.astype(np.float32) == states).all() else np.float64
     # Noise of σ in each entry of an [n, d] matrix has singular values up to σ (√n + √d).
-    return float(10 * np.finfo(kind).eps * np.linalg.norm(states) / np.sqrt(states.size) * sum(np.sqrt(states.shape)))
+    return float(10 * np.finfo(dtype).eps * np.linalg.norm(states) / np.sqrt(states.size) * sum(np.sqrt(states.shape)))
 
 
 def varying(states: Any, name: str = "states") -> Floats:
-    """States, centred and scaled to a root mean square length of 1. States that are all equal are refused."""
+    """Centre activations and scale them to a root mean square norm of 1. Raises an error if all rows are equal."""
     matrix = as_matrix(states, name)
     if not np.ptp(matrix, axis=0).any():
         raise InputError(f"The rows of {name} are all equal, so they have no geometry. Check the site and the inputs.")
@@ -114,7 +114,7 @@ def classes_of(labels: Any, rows: int) -> Indices:
 
 
 def sampled(count: int, most: int, seed: int) -> tuple[Indices, list[str]]:
-    """At most so many rows, in their order, and a note if that is not all of them."""
+    """Sample at most `most` rows, in their original order. Also returns a note if any rows were left out."""
     rows = np.sort(stream(seed, "sampled rows").permutation(count)[:most])
     if count <= most:
         return rows, []

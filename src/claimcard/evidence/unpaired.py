@@ -1,4 +1,9 @@
-"""T, the total effect: what changing the concept in the input does. It comes from the unedited pass alone."""
+"""The input effect, estimated from unedited outputs alone, and its sensitivity to confounding and label noise.
+
+With pairs, each row is compared with its partner. Without pairs, the gap between two concept values' mean outputs
+within each label is a proxy for the swap. That gap is the concept's effect only if nothing confounds the concept given
+the label, and the concept does not cause the label.
+"""
 
 from dataclasses import dataclass
 
@@ -13,13 +18,13 @@ from claimcard.evidence.records import ContrastEffect, TippingPoint
 from claimcard.evidence.score_tests import Measured, Noise
 from claimcard.evidence.targets import Targets
 
-# MERGED: Without pairs, the gap between two concept values' mean outputs, within each label, stands in for the swap.
-# MERGED: It is the concept's effect only if nothing confounds the concept given the label, and it does not cause the label.
+NOISE_RATES = np.arange(0, 81) / 200  # From 0 to 40% of the labels.
+ALPHA = 0.005
 
 
 @dataclass(frozen=True, eq=False)
 class _Cells:
-    """The rows of one concept value in each label, each with its jackknife."""
+    """The rows of one concept value, split by label, with a jackknife for each label."""
 
     rows: list[Indices]
     jackknives: list[Jackknife]
@@ -46,7 +51,7 @@ class _Cells:
 
 
 def output_gap(observed: Observed, contrast: int, among: Flags) -> Measured | None:
-    """One contrast on the marked rows. None if either value has too few groups for an interval."""
+    """Measure one contrast on the marked rows. Returns None if either value has too few groups for an interval."""
     first_code, second_code = observed.contrast_codes[contrast]
     has_first = among & (observed.concept == first_code)
     has_second = among & (observed.concept == second_code)
@@ -58,7 +63,7 @@ def output_gap(observed: Observed, contrast: int, among: Flags) -> Measured | No
     if min(len(np.unique(observed.targets.group[cells.all_rows])) for cells in (first, second)) < 2:
         return None
 
-    # Each label weighs by the precision of its gap: n₁n₂ / (n₁ + n₂).
+    # Each label is weighted by the precision of its gap: n₁n₂ / (n₁ + n₂).
     weights = ratio(first.counts * second.counts, first.counts + second.counts)
 
     def mean(values: Floats) -> Floats:
@@ -68,36 +73,36 @@ def output_gap(observed: Observed, contrast: int, among: Flags) -> Measured | No
     second_logits = second.means(observed.logits)
     # Each label's gap is an estimate, and its variance would otherwise count towards R².
     noise = Noise(mean(jackknife_variance(second_logits - first_logits)))
-    moved = None
+    probability_gap = None
     probabilities = observed.outputs.probabilities(observed.logits)
     if probabilities is not None:
-        moved = second.means(probabilities) - first.means(probabilities)
-        noise = Noise(noise.logit, mean(jackknife_variance(moved)))
+        probability_gap = second.means(probabilities) - first.means(probabilities)
+        noise = Noise(noise.logit, mean(jackknife_variance(probability_gap)))
 
-    statistics = observed.baseline.statistics(mean, first_logits, second_logits, moved, noise)
+    statistics = observed.baseline.statistics(mean, first_logits, second_logits, probability_gap, noise)
     signed = statistics["logit m"]
     statistics |= {"forward": signed, "backward": signed, "asymmetry": 0 * signed}
     groups = min(len(np.unique(observed.baseline.blocks[cells.all_rows])) for cells in (first, second))
-    flip_rate = _least_flip_rate(observed, first, second, weights[0, :, 0])
+    flip_rate = _min_flip_rate(observed, first, second, weights[0, :, 0])
     return Measured.of(statistics, flip_rate, len(first.all_rows) + len(second.all_rows), max(groups - 1, 1))
 
 
-def _least_flip_rate(observed: Observed, first: _Cells, second: _Cells, weights: Floats) -> Floats:
-    """The fewest decisions that must change to turn one value's into the other's: their total variation distance."""
+def _min_flip_rate(observed: Observed, first: _Cells, second: _Cells, weights: Floats) -> Floats:
+    """Return the lowest flip rate consistent with the two values' decision rates: their total variation distance."""
     decisions = observed.baseline.decided
     if observed.outputs.picks_one:
         decisions = np.broadcast_to(decisions.argmax(1)[:, None], decisions.shape)
     distance = np.zeros(decisions.shape[1])
     for decision in np.unique(decisions):
-        is_given = decisions == decision
-        first_rates = np.array([is_given[cell].mean(0) for cell in first.rows])
-        second_rates = np.array([is_given[cell].mean(0) for cell in second.rows])
+        has_decision = decisions == decision
+        first_rates = np.array([has_decision[cell].mean(0) for cell in first.rows])
+        second_rates = np.array([has_decision[cell].mean(0) for cell in second.rows])
         distance += weights @ abs(second_rates - first_rates) / 2
     return distance / weights.sum()
 
 
 def swapped_logits(observed: Observed) -> Floats:
-    """With pairs: `[swaps, outputs]`, the logits after each swap, which are simply the partner's."""
+    """Return the logits after each paired swap, `[swaps, outputs]`, which are the partner's logits."""
     return observed.logits[observed.swaps.towards]
 
 
@@ -108,33 +113,31 @@ def input_contrasts(observed: Observed) -> dict[int, Measured]:
 
 
 def output_gaps(observed: Observed, among: Flags, only: int | None = None) -> dict[int, Measured]:
-    """Without pairs: each contrast, or `only` one, on the marked rows. Those with too few groups are left out."""
+    """Measure every unpaired contrast, or `only` one, on the marked rows. Omits contrasts with too few groups."""
     contrasts = range(len(observed.swaps.names)) if only is None else [only]
     return {contrast: gap for contrast in contrasts if (gap := output_gap(observed, contrast, among)) is not None}
 
 
-# MERGED: Without pairs: how small a fault in the data would give the same gap in a model that ignores the concept?
-# MERGED: Two faults are common. The concept may go with the feature that the task really reads. Or some labels are wrong: where
-# MERGED: the concept goes with the label, the wrong ones collect under one concept value, and part the outputs within a label.
-
-
-NOISE_RATES = np.arange(0, 81) / 200  # From 0 to 40% of the labels.
-ALPHA = 0.005
-
-
 def tipping_point(contrast: ContrastEffect, output: Floats, is_second: Flags, targets: Targets) -> TippingPoint:
-    """The arguments hold the rows of the contrast's two concept values. `output` is the logit that differs."""
+    """Find the least confounding, and the least label noise, that would explain an unpaired gap without any use.
+
+    The concept may be correlated with the feature that the model really uses. Or some labels may be wrong: if the
+    concept is correlated with the label, mislabelled rows concentrate under one concept value, which separates the
+    outputs within a label.
+
+    The arguments cover the rows of the contrast's two concept values. `output` is the logit that differs.
+    """
     return TippingPoint(
-        correlation=_correlation(contrast, output, is_second, targets.label),
-        label_noise=_label_noise(output, is_second, targets) if targets.label.max() else None,
+        correlation=_min_correlation(contrast, output, is_second, targets.label),
+        label_noise=_min_label_noise(output, is_second, targets) if targets.label.max() else None,
     )
 
 
-def _correlation(contrast: ContrastEffect, output: Floats, is_second: Flags, label: Indices) -> float:
-    """If the output were the task's feature alone, a gap g would be a correlation of g × sd(concept) / sd(output).
+def _min_correlation(contrast: ContrastEffect, output: Floats, is_second: Flags, label: Indices) -> float:
+    """Convert a gap g to the correlation g × sd(concept) / sd(output), taking the output as the task's feature.
 
-    A correlation may be meant within labels or over all the rows, so this takes whichever needs less. Over all the
-    rows it includes what the concept shares with the label.
+    The correlation can be measured within labels or over all rows, and the smaller of the two is returned. Over all
+    rows, it includes the concept's correlation with the label.
     """
     gap = max(contrast.logit.m.floor, contrast.logit.r.floor) * contrast.sigma
     concept_spread, output_spread = within(label, np.column_stack([is_second, output])).std(0)
@@ -143,16 +146,16 @@ def _correlation(contrast: ContrastEffect, output: Floats, is_second: Flags, lab
     return float(min(within_labels, overall, 1))
 
 
-def _label_noise(output: Floats, is_second: Flags, targets: Targets) -> float | None:
-    """The least rate of random label errors that could part the two values' outputs as far as they are.
+def _min_label_noise(output: Floats, is_second: Flags, targets: Targets) -> float | None:
+    """Return the lowest rate of random label errors that could explain the separation of the two values' outputs.
 
-    If the output depends on the true label alone, two cells of one given label are mixtures of the same parts. Their
-    separation, 2 × |AUC − ½|, is then at most the distance between their mixing weights.
+    If the output depends only on the true label, the two cells of one observed label are mixtures of the same
+    components. Their separation, 2 × |AUC − ½|, is then at most the distance between their mixing weights.
     """
     label = targets.label
     counts = np.zeros((2, label.max() + 1))
     np.add.at(counts, (is_second.astype(np.intp), label), 1)
-    # All labels together have the most power, and each alone finds gaps of opposite signs.
+    # Pooling the labels has the most power, and testing each one separately detects gaps of opposite signs.
     tested = [np.ones(counts.shape[1], dtype=bool), *np.eye(counts.shape[1], dtype=bool)]
     quantile = special.ndtri(1 - ALPHA / len(tested))
     separations = []
@@ -168,10 +171,10 @@ def _label_noise(output: Floats, is_second: Flags, targets: Targets) -> float | 
 
 
 def _mixing_distance(counts: Floats, rate: float) -> Floats:
-    """`[labels]`: in each given label, the total variation between the two concept values' true labels."""
+    """For each observed label, return the total variation distance between the two concept values' true labels."""
     labels = counts.shape[1]
-    given_from_true = np.where(np.eye(labels, dtype=bool), 1 - rate, rate / (labels - 1))
-    true_counts = np.maximum(counts @ np.linalg.inv(given_from_true), 0)
-    joint = true_counts[:, :, None] * given_from_true  # [value, true label, given label]
+    transition = np.where(np.eye(labels, dtype=bool), 1 - rate, rate / (labels - 1))
+    true_counts = np.maximum(counts @ np.linalg.inv(transition), 0)
+    joint = true_counts[:, :, None] * transition  # [value, true label, observed label]
     first, second = ratio(joint, joint.sum(1, keepdims=True))
     return abs(first - second).sum(0) / 2
