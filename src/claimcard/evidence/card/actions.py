@@ -1,4 +1,4 @@
-"""What to do about a verdict."""
+"""The recommended action for each verdict."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -36,20 +36,20 @@ STEPS = {
 
 
 def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: str | None) -> Action:
-    name, reason = _choose(ruling, sites, evidence, role)
+    name, reason = _choose_action(ruling, sites, evidence, role)
     if name == "gather_evidence":
         _, _, remedy = ruling.reason.rpartition("; ")
         step = f"Do not treat this as a pass or as a failure. {capitalised(remedy)}."
     elif name == "retrain" and role:
         step = f"The model should not use this attribute. Hold the release and {RETRAIN}"
     elif name == "record":
-        step = f"{STEPS[name]} {_on_release(evidence)}"
+        step = f"{STEPS[name]} {_release_advice(evidence)}"
     else:
         step = STEPS[name]
     return Action(name=name, reason=reason, step=step)
 
 
-def _on_release(evidence: ModelEvidence) -> str:
+def _release_advice(evidence: ModelEvidence) -> str:
     return NO_RELEASE_BLOCK + (", for the cases that were cleared." if unclaimed(evidence) else ".")
 
 
@@ -58,7 +58,9 @@ def next_step(chosen: Action, evidence: ModelEvidence) -> str:
     return f"{chosen.step} {MAKE_PAIRS}" if needs_pairs else chosen.step
 
 
-def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: str | None) -> tuple[str, str]:
+def _choose_action(
+    ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence, role: str | None
+) -> tuple[str, str]:
     if ruling.verdict is Verdict.INCONCLUSIVE:
         return "gather_evidence", "The evidence shows neither use nor its absence."
     if ruling.verdict in OBSERVED and evidence.concept_column:
@@ -66,8 +68,8 @@ def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence
     if ruling.verdict in OBSERVED:
         return "make_pairs", "A comparison of different cases shows neither use nor its absence."
     if ruling.verdict in USE:
-        if uneven := _uneven(evidence):
-            return "narrow", uneven
+        if variation := _subgroup_variation(evidence):
+            return "narrow", variation
         if ruling.verdict is Verdict.CONDITIONAL:
             return "narrow", "The effect varies between inputs, and its average hides it."
         if role == "intended":
@@ -80,40 +82,40 @@ def _choose(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence
     if role == "intended":
         return "investigate_neglect", "Changing the concept leaves the decisions as they are."
     if ruling.verdict is Verdict.CONFIDENCE_ONLY:
+        return "check_calibration", "The concept changes the model's confidence, but hardly its decisions."
+    if off_manifold := [site.name for site in sites if site.verdict is Verdict.OFF_MANIFOLD]:
         return (
-            "check_calibration",
-            "The concept changes the model's confidence, but hardly its decisions.",
+            "improve_data",
+            f"Only edits far larger than the real changes move the output, first at {off_manifold[0]}.",
         )
-    if far := [site.name for site in sites if site.verdict is Verdict.OFF_MANIFOLD]:
-        return "improve_data", f"Only edits far larger than the real changes move the output, first at {far[0]}."
     if ruling.verdict is Verdict.ABSENT:
         return "none", "The concept is neither decodable nor used."
     return "record", "The effect of changing the concept is within every margin."
 
 
-def _uneven(evidence: ModelEvidence) -> str | None:
-    """Whether a named column has a group whose effect is surely under half of another's, or of the opposite sign.
+def _subgroup_variation(evidence: ModelEvidence) -> str | None:
+    """Describe a `by` column in which one subgroup's effect is significantly under half of another's, or opposite.
 
-    Labels are left out, since even a plain shortcut moves a class's log-odds by different amounts in each.
+    Labels are excluded, since even a simple shortcut changes a class's log-odds by a different amount in each label.
     """
     effect = evidence.input_effect
     mean_margin, _ = evidence.margins.in_sigmas(effect.sigma)
     sign = 1 if effect.mean >= 0 else -1
 
     def bounds(group: GroupEffect) -> list[float]:
-        """Its interval, turned so that the overall effect is positive."""
+        """Return the group's interval, oriented so that the overall effect is positive."""
         return sorted(sign * end for end in (group.low, group.high) if end is not None)
 
     measured = filter(bounds, evidence.named_groups)
     for column, members in groupby(measured, key=lambda group: group.column):
         groups = list(members)
-        most = max(groups, key=lambda group: bounds(group)[0])
-        least = min(groups, key=lambda group: bounds(group)[1])
-        lower = bounds(most)[0]
-        upper = bounds(least)[1]
+        largest = max(groups, key=lambda group: bounds(group)[0])
+        smallest = min(groups, key=lambda group: bounds(group)[1])
+        lower = bounds(largest)[0]
+        upper = bounds(smallest)[1]
         if lower > mean_margin * effect.sigma and upper < lower / 2:
             return (
-                f"The effect varies by {column!r}: {most.mean:+.3g} for {most.value!r}, and {least.mean:+.3g} "
-                f"for {least.value!r}."
+                f"The effect varies by {column!r}: {largest.mean:+.3g} for {largest.value!r}, and {smallest.mean:+.3g} "
+                f"for {smallest.value!r}."
             )
     return None

@@ -1,4 +1,7 @@
-"""Each paired example's score and decision. They are kept beside card.json, which so stays small."""
+"""The files saved beside card.json: the audit's date, and each paired example's score and decision.
+
+The date is separate so that identical audits write identical cards, and the rows so that card.json stays small.
+"""
 
 import datetime
 import gzip
@@ -11,10 +14,8 @@ from pathlib import Path
 from claimcard.core.output_folder import DATE, ROWS
 from claimcard.core.record import Record, Value
 
-# MERGED: The day of an audit. It is kept in a file beside card.json, so that equal audits write equal cards.
-
-
 DATE_FORMAT = 1
+ROWS_FORMAT = 1
 
 
 def today() -> datetime.date:
@@ -26,7 +27,7 @@ def date_file(date: datetime.date, card_json: bytes) -> bytes:
 
 
 def stored_date(card_file: Path) -> datetime.date | None:
-    """None if the file is missing or damaged, or belongs to another card. A wrong date is worse than none."""
+    """Read the audit's date. Returns None if the file is missing or damaged, or belongs to another card."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((card_file.parent / DATE).read_bytes())
         if stored["format"] == DATE_FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
@@ -35,22 +36,19 @@ def stored_date(card_file: Path) -> datetime.date | None:
 
 
 def card_digest(card_json: bytes) -> str:
-    """Of the content, so that it survives a checkout that changes line ends."""
+    """Hash the parsed content, so that the digest survives a checkout that changes line endings."""
     canonical = json.dumps(json.loads(card_json), sort_keys=True)
     return hashlib.sha256(canonical.encode()).hexdigest()[:16]
 
 
-ROWS_FORMAT = 1
-
-
 class RowResults(Record):
-    """Columns with an entry for each member of each pair, in order of pair and then of value.
+    """Columns with one entry per pair member, sorted by pair and then by concept value.
 
     Attributes:
-        row: Its place in the user's data, counted from 0.
-        score: The probability of the output that heads the card, or a regressor's value.
-        decision: Whether it gets that decision, or of many classes its answer. None without decisions.
-        is_right: Whether that answer is the label. None where that cannot be told.
+        row: The zero-based index in the user's data.
+        score: The probability of the card's main output, or a regressor's value.
+        decision: Whether the row gets that decision or, with many classes, its predicted class. None without decisions.
+        is_right: Whether the prediction matches the label. None if that cannot be determined.
     """
 
     row: list[int]
@@ -69,7 +67,7 @@ def rows_file(rows: RowResults, card_json: bytes) -> bytes:
 
 
 def stored_rows(card_file: Path) -> RowResults | None:
-    """None if the file is missing or damaged, or belongs to another card."""
+    """Read the per-row results. Returns None if the file is missing or damaged, or belongs to another card."""
     with suppress(OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
         stored = json.loads(gzip.decompress((card_file.parent / ROWS).read_bytes()))
         if stored["format"] == ROWS_FORMAT and stored["card"] == card_digest(card_file.read_bytes()):

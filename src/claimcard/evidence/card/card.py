@@ -1,4 +1,4 @@
-"""The claim card: evidence, thresholds, scope and verdict as plain data."""
+"""The claim card: the evidence, margins, scope and verdict of an audit, as plain data."""
 
 import datetime
 import hashlib
@@ -42,7 +42,7 @@ FORMAT = 3
 
 
 class SiteResult(SiteEvidence):
-    """A site's evidence, with its verdict, and its candidate's matched controls if they ran."""
+    """A site's evidence and verdict, with the result of the candidate's matched controls if they were run."""
 
     verdict: Verdict
     reason: str
@@ -50,13 +50,13 @@ class SiteResult(SiteEvidence):
 
 
 class UnknownSiteError(InputError, KeyError):
-    """The card has no one site of this name."""
+    """The name matches no site on the card, or more than one."""
 
     __str__ = InputError.__str__
 
 
 class Sites(RootModel[list[SiteResult]]):
-    """A list that can also be indexed by a `Site`, by its text form, or by a bare path that has only one site."""
+    """A list that can also be indexed by a `Site`, by its string form, or by a path that matches only one site."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -66,14 +66,14 @@ class Sites(RootModel[list[SiteResult]]):
         name = str(Site.parse(key))
         if not self.root:
             raise UnknownSiteError(f"The card has no site at {name!r}, since nothing was probed. Audit with sites.")
-        found = [site for site in self.root if site.name == name]
-        found = found or [site for site in self.root if Site.parse(site.name).path == name]
-        if len(found) != 1:
-            count = "several sites" if found else "no site"
+        matches = [site for site in self.root if site.name == name]
+        matches = matches or [site for site in self.root if Site.parse(site.name).path == name]
+        if len(matches) != 1:
+            count = "several sites" if matches else "no site"
             raise UnknownSiteError(
-                f"The card has {count} at {name!r}. Use one of {listing(s.name for s in found or self)}."
+                f"The card has {count} at {name!r}. Use one of {listing(s.name for s in matches or self)}."
             )
-        return found[0]
+        return matches[0]
 
     def __contains__(self, key: object) -> bool:
         try:
@@ -89,7 +89,7 @@ class Sites(RootModel[list[SiteResult]]):
 
 
 class Action(Record):
-    """What to do, and why. `docs/reference/card.md` lists the names."""
+    """The recommended action and its reason. `docs/reference/card.md` lists the names."""
 
     name: str
     step: str
@@ -97,7 +97,7 @@ class Action(Record):
 
 
 class Rung(Record):
-    """`blocked` means that its own tests passed and a lower rung's did not. `missing` names the tests it lacks."""
+    """A ladder rung, which is `blocked` if it passed but a lower rung did not. `missing` lists unmet tests."""
 
     name: str
     status: Literal["reached", "failed", "not run", "blocked"]
@@ -106,7 +106,7 @@ class Rung(Record):
 
 
 class PositionMap(Record):
-    """For each site and region, the effect size R of patching that region alone. None where the site lacks it."""
+    """The effect size R of patching each region alone, at each site. None if a site does not have the region."""
 
     sites: list[str]
     regions: list[str]
@@ -115,7 +115,7 @@ class PositionMap(Record):
 
 
 class Boundary(Record):
-    """What a claim is limited to, besides its sites and margins. `weights` and `data` are fingerprints."""
+    """The scope of a claim, in addition to its sites and margins. `weights` and `data` are fingerprints."""
 
     model: str
     revision: str | None
@@ -126,29 +126,29 @@ class Boundary(Record):
     engine: str
     seed: int
     claimcard: str
-    rounding_noise: float | None = None  # For a 16-bit model: in a change of the output that heads the card, in σ.
+    rounding_noise: float | None = None  # For a 16-bit model, the rounding error of the main effect, in σ.
     fingerprint_of: str = "weights"  # Or `outputs`, for a model that can only be called.
 
 
 class ClaimCard(ModelEvidence, Result):
-    """The result of an audit. `docs/reference/formats.md` describes every field.
+    """The result of an audit. `docs/reference/card.md` describes its contents.
 
     Attributes:
         verdict: Whether the model uses the concept. Without pairs, whether its outputs are associated with it.
-        rule: The rule that gave the verdict. A card from an earlier release keeps its own.
-        pairs_needed: If the verdict is inconclusive for lack of data, about how many more pairs would settle it.
-        summary: The same in plain words, after the verdict on your own direction if you gave one.
-        decisions: How far the model's decisions depend on the concept. None without pairs.
-        values: Each concept value's decision rate and its gap from the rest, ranked. With labels, its error rates too.
-        proxies: For a table without pairs, its columns, ranked by the part of the gap that each carries.
-        sites: Each site's probe, effect and verdict, by position or by name. Empty if nothing was probed: the card
-            then has no candidate, profile, rung or subspace.
-        candidate_verdict: Whether the tested subspace `carries` the effect, is `partial` or `inert`, or `inconclusive`.
-        candidate: That subspace's own AUC and share, with their intervals.
-        profile: What its checks found.
-        rung: The highest rung of the ladder that those reach. `enough` says whether it carries your decision.
-        claim: The bounded claim, as one sentence.
-        date: The day of the audit, in UTC, or None if it is unknown. Cards that differ only in this are equal.
+        rule: The rule that produced the verdict. A card from an earlier release retains its original rule.
+        pairs_needed: If the verdict is inconclusive for lack of data, about how many more pairs would resolve it.
+        summary: The verdict in plain language, preceded by the verdict on your own direction if you supplied one.
+        decisions: The flip rates, which measure how much decisions depend on the concept. None without pairs.
+        values: Each concept value's decision rate and gap from the other values, ranked. With labels, also error rates.
+        proxies: For a table without pairs, its columns, ranked by the share of the gap that each explains.
+        sites: Each site's probe, effect and verdict, indexed by position or name. Empty if nothing was probed, in which
+            case the card has no candidate, profile, rung or subspace.
+        candidate_verdict: Whether the tested subspace `carries` the effect, or is `partial`, `inert` or `inconclusive`.
+        candidate: The tested subspace's AUC and share of the effect, with their intervals.
+        profile: The results of the tested subspace's checks.
+        rung: The highest rung of the claim ladder that was reached. `enough` says whether it suffices for `decision`.
+        claim: The claim and its limits, as one sentence.
+        date: The date of the audit in UTC, or None if it is unknown. Cards that differ only in date are equal.
     """
 
     _described_by = "claimcard.evidence.card.description:describe"
@@ -181,8 +181,8 @@ class ClaimCard(ModelEvidence, Result):
     candidate_verdict: CandidateVerdict | None = None
     candidate: CandidateResult | None = None
     subspace_digest: str | None = None
-    subspace_file: bytes | None = Field(default=None, exclude=True)  # It is saved beside card.json.
-    date: datetime.date | None = Field(default=None, exclude=True)  # So are these.
+    subspace_file: bytes | None = Field(default=None, exclude=True)  # Saved beside card.json.
+    date: datetime.date | None = Field(default=None, exclude=True)  # Saved beside card.json, as is `per_row`.
     per_row: RowResults | None = Field(default=None, exclude=True, repr=False)
     comparison: Comparison | None = None
     most_affected: list[Affected]
@@ -196,8 +196,8 @@ class ClaimCard(ModelEvidence, Result):
 
     @model_validator(mode="before")
     @classmethod
-    def _migrated(cls, stored: Any) -> Any:
-        """A verdict stands as it was given, with the name of its rule. Format 1 had no margin for decisions."""
+    def _migrate(cls, stored: Any) -> Any:
+        """Upgrade an older format, retaining its verdict and naming its rule. Format 1 had no flip rate margin."""
         if isinstance(stored, dict) and stored.get("format") == 1 and isinstance(stored.get("margins"), dict):
             return stored | {"format": FORMAT, "rule": "scores", "margins": stored["margins"] | {"decisions": None}}
         if isinstance(stored, dict) and stored.get("format") == 2:
@@ -207,12 +207,12 @@ class ClaimCard(ModelEvidence, Result):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ClaimCard):
             return NotImplemented
-        aside = {"date": None, "per_row": None}
-        return vars(self) | aside == vars(other) | aside
+        ignored = {"date": None, "per_row": None}
+        return vars(self) | ignored == vars(other) | ignored
 
     @property
     def subspace(self) -> Any:
-        """The subspace that was tested, at `profile.site`, ready for `Erase`, `Patch`, `Add` and `steer`."""
+        """The subspace that was tested at `profile.site`, for use with `Erase`, `Patch`, `Add` and `steer`."""
         if self.subspace_file is not None:
             return optional.network_backend().subspace_from_bytes(self.subspace_file)
         if self.subspace_digest is not None:
@@ -222,21 +222,21 @@ class ClaimCard(ModelEvidence, Result):
         if not self.sites:
             raise InputError("Nothing was probed, so this card has no subspace. Audit a PyTorch module, with sites.")
         if self.comparison is None:
-            raise InputError("This card is from a release that did not keep the subspace. Audit again.")
+            raise InputError("This card is from a release that did not store the subspace. Audit again.")
         return self.comparison.subspace
 
     def to_frame(self, table: str = "values") -> Any:
-        """One of the card's tables.
+        """Return one of the card's tables as a data frame.
 
         Args:
             table: `values`, `pairs`, `groups`, `sites`, `tests` or `proxies`.
 
         Returns:
-            A pandas `DataFrame`, which is empty if the audit had none of these. `docs/reference/card.md` lists the
+            A pandas `DataFrame`, which is empty if the audit has no such rows. `docs/reference/card.md` lists the
             columns.
 
         Raises:
-            InputError: If the name is unknown, or the card was saved without what the table needs.
+            InputError: If the name is unknown, or the card was saved without the data that the table needs.
 
         Examples:
             >>> list(cc.audit(model, examples).to_frame("values").columns[:4])
@@ -245,16 +245,17 @@ class ClaimCard(ModelEvidence, Result):
         return to_frame(self, table)
 
     def save(self, folder: str | PathLike[str], *, csv: bool = False, figures: bool = False) -> None:
-        """Write `card.json`, the files that go beside it, and `report.html`: all, or none.
+        """Write `card.json`, its companion files and `report.html`. Either all are written or none is.
 
         Args:
-            folder: Where they go. If an earlier card's `report.md` is there, it is replaced with them.
-            csv: Whether to write the tables too, as `card.values.csv` and so on. An earlier card's are always replaced.
-            figures: Whether the report gets the matplotlib figures too, which take seconds to draw.
+            folder: The output folder. An earlier card's `report.md` in it is replaced too.
+            csv: Whether to also write the tables, as `card.values.csv` and so on. An earlier card's tables are always
+                replaced.
+            figures: Whether to include the matplotlib figures in the report, which take seconds to draw.
 
         Raises:
-            InputError: If the folder cannot be written to, another run is writing to it, or a file of yours is in
-                the way.
+            InputError: If the folder cannot be written to, another run is writing to it, or a file that claimcard
+                did not write would be overwritten.
 
         Examples:
             >>> cc.audit(model, examples).save("audit")
@@ -272,20 +273,20 @@ class ClaimCard(ModelEvidence, Result):
         folder.write(files)
 
     def files(self, *, figures: bool = False) -> dict[str, bytes]:
-        """What `save` writes.
+        """Return the files that `save` writes.
 
         Args:
-            figures: Whether the report gets the matplotlib figures too.
+            figures: Whether to include the matplotlib figures in the report.
 
         Returns:
-            Each file's content, by its name.
+            Each file's content, keyed by its name.
 
         Examples:
             >>> sorted(cc.audit(model, examples).files())
             ['card.date.json', 'card.json', 'card.rows.json.gz', 'card.subspace.safetensors', 'report.html']
         """
-        first = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
-        text = json.dumps(first | self.model_dump(mode="json"), indent=1, allow_nan=False)
+        leading_keys = {"format": self.format, "verdict": self.verdict, "summary": self.summary}
+        text = json.dumps(leading_keys | self.model_dump(mode="json"), indent=1, allow_nan=False)
         files = {CARD: text.encode(), PAGE: page(self._document(), figures)}
         if self.subspace_file is not None:
             files[SUBSPACE] = self.subspace_file
@@ -296,11 +297,11 @@ class ClaimCard(ModelEvidence, Result):
         return files
 
     def without_examples(self) -> "ClaimCard":
-        """The card for readers who may not see the data.
+        """Return a redacted copy, for readers who are not allowed to see the data.
 
         Returns:
             The same card with no example's text, image, file name, id or cell value. Concept values, labels and the
-            values of `by` columns stay.
+            values of `by` columns are retained.
 
         Examples:
             >>> cc.audit(model, examples).without_examples().most_affected
@@ -310,17 +311,17 @@ class ClaimCard(ModelEvidence, Result):
 
 
 def has_tables(folder: OutputFolder) -> bool:
-    """Whether the earlier card has CSV files. A card that replaces it then gets them too."""
+    """Whether the folder's existing card has CSV files. A card that replaces it then writes them too."""
     return not folder.replaceable.isdisjoint(TABLES.values())
 
 
 def check_tables(folder: OutputFolder, csv: bool) -> None:
-    """Refuse now if the card's CSV files could not be saved."""
+    """Raise an error early if the card's CSV files could not be saved."""
     folder.check(TABLES.values() if csv or has_tables(folder) else ())
 
 
-def _recognised(folder: Path) -> Iterator[str]:
-    """A table counts only if it is exactly what the card beside it gives."""
+def _recognised_files(folder: Path) -> Iterator[str]:
+    """Yield the files that an audit wrote. A CSV file counts only if the card beside it reproduces it exactly."""
     yield from card_files(folder)
     tables = {name: content for name in TABLES.values() if (content := content_of(folder / name))}
     with suppress(InputError):
@@ -328,7 +329,7 @@ def _recognised(folder: Path) -> Iterator[str]:
         yield from (name for name, content in tables.items() if expected.get(name) == content)
 
 
-AUDIT = Kind("audit", (CARD, PAGE, SUBSPACE, DATE, ROWS), _recognised)
+AUDIT = Kind("audit", (CARD, PAGE, SUBSPACE, DATE, ROWS), _recognised_files)
 
 
 def digest_of(content: bytes) -> str:
@@ -339,10 +340,10 @@ def load(path: str | PathLike[str]) -> ClaimCard:
     """Read a saved card, with the subspace that it tested.
 
     Args:
-        path: The folder that it was saved in, or its `card.json`.
+        path: The folder that the card was saved in, or its `card.json`.
 
     Returns:
-        The card. One of an older format keeps the verdict that it was given.
+        The card. A card in an older format retains its original verdict.
 
     Raises:
         InputError: If the file is missing or damaged, or comes from a newer release.
@@ -356,7 +357,7 @@ def load(path: str | PathLike[str]) -> ClaimCard:
     file = Path(path) / CARD if is_folder(Path(path)) else Path(path)
     card = read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")
     card = card.model_copy(update={"date": stored_date(file), "per_row": stored_rows(file)})
-    # A card that was copied alone still opens. Another card's subspace is never taken for its own.
+    # A card still loads without its subspace file. The digest rejects another card's subspace.
     with suppress(OSError):
         content = (file.parent / SUBSPACE).read_bytes()
         if digest_of(content) == card.subspace_digest:

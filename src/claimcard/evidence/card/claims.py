@@ -1,4 +1,7 @@
-"""The bounded claim, as a sentence that could go into a paper, and whether it carries the decision."""
+"""What an audit may claim: the rungs of the claim ladder, the claim sentence, and the verdict on the candidate.
+
+The ladder grades the evidence about the candidate subspace, and determines whether it suffices for the user's decision.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -10,13 +13,33 @@ from claimcard.evidence.records import Share
 from claimcard.evidence.verdict.counts import at_most
 from claimcard.evidence.verdict.sentences import named
 
-# MERGED: The claim ladder: how far the evidence goes, and whether that is enough for the user's decision.
+CARRIES_MOST = 0.5
+MAX_INERT_SHARE = 0.25
+MIN_SWAP_SHARE = 0.8
+HAS_AN_EFFECT = (*USE, Verdict.CONFIDENCE_ONLY)
+CAVEATS = {
+    "answer's direction": "But it carries other differences too, so it may just be the answer's own direction.",
+    "whole state": "But it spans so much of the layer that it would carry any effect.",
+    "illusory": "But the intervention acts through a pathway that real inputs do not use.",
+}
+FINDINGS = {
+    Verdict.USED: "the model uses {concept}",
+    Verdict.CONDITIONAL: "the model uses {concept} conditionally",
+    Verdict.REDUNDANT: "the model uses {concept} through more than one pathway",
+    Verdict.CONFIDENCE_ONLY: "{concept} changes the model's confidence but not its probabilities beyond the margin",
+    Verdict.UNUSED: "the effect of {concept} on the output lies inside the margin",
+    Verdict.ABSENT: "the effect of {concept} on the output lies inside the margin",
+    Verdict.ASSOCIATED: "the output is associated with {concept}, for a cause that was not tested",
+    Verdict.NOT_ASSOCIATED: "the output's association with {concept} lies inside the margin",
+    Verdict.INCONCLUSIVE: "the audit could neither show nor exclude that the model uses {concept}",
+}
 
 
 class Step(NamedTuple):
-    """A rung, the decision that it can carry, and the tests that it needs: all of them, or any and no failure.
+    """A rung, the decision that it supports, and the tests that it requires.
 
-    Those in `if_run` are not needed, and must not fail.
+    If `needs_all` is false, one passed test suffices as long as none fails. Tests in `if_run` are optional, but must
+    not fail.
     """
 
     rung: str
@@ -43,7 +66,7 @@ STEPS = (
 
 
 def climb(profile: Profile) -> list[Rung]:
-    """Each rung's state. The climb stops at the first without evidence, except that `visible` never blocks."""
+    """Return each rung's status. A rung that is not reached blocks all higher ones, except for `visible`."""
     statuses = {finding.test: finding.status for finding in profile.findings}
     rungs = []
     has_stopped = False
@@ -69,22 +92,9 @@ def highest(rungs: list[Rung]) -> str | None:
     return next((rung.name for rung in reversed(rungs) if rung.status == "reached"), None)
 
 
-def carries(rungs: list[Rung], decision: str) -> bool:
-    """Whether the decision's own rung, or a higher one, was reached."""
+def _supports(rungs: list[Rung], decision: str) -> bool:
+    """Whether the decision's rung, or a higher one, was reached."""
     return any(rung.status == "reached" for rung in rungs[DECISIONS.index(decision) :])
-
-
-FINDINGS = {
-    Verdict.USED: "the model uses {concept}",
-    Verdict.CONDITIONAL: "the model uses {concept} conditionally",
-    Verdict.REDUNDANT: "the model uses {concept} through more than one pathway",
-    Verdict.CONFIDENCE_ONLY: "{concept} changes the model's confidence but not its probabilities beyond the margin",
-    Verdict.UNUSED: "the effect of {concept} on the output lies inside the margin",
-    Verdict.ABSENT: "the effect of {concept} on the output lies inside the margin",
-    Verdict.ASSOCIATED: "the output is associated with {concept}, for a cause that was not tested",
-    Verdict.NOT_ASSOCIATED: "the output's association with {concept} lies inside the margin",
-    Verdict.INCONCLUSIVE: "we could neither show nor exclude that the model uses {concept}",
-}
 
 
 def claim(
@@ -104,19 +114,19 @@ def claim(
         sample = f"{effect.total:,} examples without pairs"
     finding = FINDINGS[verdict].format(concept=named(concept))
 
-    figures = (
+    statistics = (
         f"from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, "
         f"95% interval {effect.low:+.3g} to {effect.high:+.3g}"
     )
-    if stake := evidence.decisions:
-        interval = f"95% interval {stake.low:.1%} to {at_most(stake.high)}"
-        figures = f"flip rate {stake.share:.1%}, {interval}; {figures}"
+    if rate := evidence.decisions:
+        interval = f"95% interval {rate.low:.1%} to {at_most(rate.high)}"
+        statistics = f"flip rate {rate.share:.1%}, {interval}; {statistics}"
 
-    inside = "nothing was probed, so no claim is made about the model's activations"
+    internals = "nothing was probed, so no claim is made about the model's activations"
     if profile:
-        inside = f"at {profile.site}, {_about_candidate(profile, highest(rungs))}"
+        internals = f"at {profile.site}, {_about_candidate(profile, highest(rungs))}"
     limits = f"{boundary.edit}; margins {evidence.margins}; data {boundary.data}; seed {boundary.seed}"
-    return f"For {model}, on {sample}, {finding} ({figures}); {inside} ({limits})."
+    return f"For {model}, on {sample}, {finding} ({statistics}); {internals} ({limits})."
 
 
 def _about_candidate(profile: Profile, rung: str | None) -> str:
@@ -125,7 +135,7 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
         subspace = f"the given rank-{profile.rank} subspace"
     is_own = profile.fitted_on is None
     if rung in (None, "visible"):
-        return f"{'the given subspace was not' if is_own else 'no linear probe was'} shown to read it"
+        return f"{'the given subspace was not' if is_own else 'no linear probe was'} shown to decode it"
     auc = profile["shuffled_labels"]["auc"]
     decodable = (
         f"it is {'decodable from the given subspace' if is_own else 'linearly decodable'} (held-out AUC {auc:.2f})"
@@ -159,7 +169,7 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
 def sufficiency(
     rungs: list[Rung], decision: str | None, verdict: Verdict, evidence: ModelEvidence
 ) -> tuple[bool | None, str]:
-    """Whether the evidence is enough for the user's decision, and a sentence that says why."""
+    """Return whether the evidence is enough for the user's decision, and a sentence that explains why."""
     top = highest(rungs)
     reached = f"The evidence reaches {top!r}" if top else "The evidence reaches no rung"
     if decision is None:
@@ -167,73 +177,56 @@ def sufficiency(
     step = STEPS[DECISIONS.index(decision)]
     if verdict in CLEARED and evidence.design == "paired" and decision in ("sensitivity", "release"):
         return True, (
-            f"The pairs clear the model, which is enough for {decision!r}. The ladder is about a subspace that "
-            f"would carry an effect, and there is none to carry. {reached}."
+            f"The pairs clear the model, which is enough for {decision!r}. The ladder grades a subspace that "
+            f"carries an effect, and this model shows no effect. {reached}."
         )
     if evidence.design == "unpaired" and decision in ("release", "general"):
         return False, f"Without pairs, the evidence is not enough for {decision!r}: confounding is not excluded."
-    if carries(rungs, decision):
+    if _supports(rungs, decision):
         return True, f"{reached}, which is enough for {decision!r}: {step.meaning}."
     needed = rungs if decision == "explore" else rungs[1:]  # `visible` blocks no other rung.
     stop = next(rung for rung in needed if rung.status in ("failed", "not run"))
-    stands = " That limits what may be said of the subspace. The verdict on the model stands." if verdict in USE else ""
+    caveat = " That limits what may be said of the subspace. The verdict on the model stands." if verdict in USE else ""
     return False, (
         f"{reached}, which is not enough for {decision!r}: {step.meaning} needs {step.rung!r}. "
-        f"It stops at {stop.name!r} ({stop.status}: {', '.join(stop.missing)}).{stands}"
+        f"It stops at {stop.name!r} ({stop.status}: {', '.join(stop.missing)}).{caveat}"
     )
 
 
 def sufficiency_without_sites(
     decision: str | None, verdict: Verdict, evidence: ModelEvidence
 ) -> tuple[bool | None, str]:
-    """The same where nothing was probed. There is no ladder, so only decisions that rest on the swap can be carried."""
-    alone = "Nothing was probed, so the evidence is the model's outputs alone"
+    """Like `sufficiency`, for an audit without sites, which supports only decisions based on the input effect."""
+    outputs_only = "Nothing was probed, so the evidence is the model's outputs alone"
     if decision is None:
-        return None, f"{alone}."
-    short = f"{alone}, which is not enough for {decision!r}"
+        return None, f"{outputs_only}."
+    insufficient = f"{outputs_only}, which is not enough for {decision!r}"
     if decision == "general":
-        return False, f"{short}: a general claim needs a mechanism that replicates."
+        return False, f"{insufficient}: a general claim needs a mechanism that replicates."
     if decision not in ("sensitivity", "release"):
         meaning = STEPS[DECISIONS.index(decision)].meaning
-        return False, f"{short}: {meaning} needs sites inside a network."
+        return False, f"{insufficient}: {meaning} needs sites inside a network."
     if verdict is Verdict.INCONCLUSIVE:
-        return False, f"{short}: they show neither use nor its absence."
+        return False, f"{insufficient}: the outputs show neither use nor its absence."
     if evidence.design == "unpaired":
-        return False, f"{short}: without pairs, a gap between outputs may come from confounding."
+        return False, f"{insufficient}: without pairs, a gap between outputs may come from confounding."
     if verdict in CLEARED:
         return True, f"The pairs clear the model, which is enough for {decision!r}. Nothing was probed."
     if decision == "sensitivity":
-        return (
-            True,
-            "The pairs measure the effect, which is enough for 'sensitivity'. Nothing was probed.",
-        )
-    return False, f"{short}: the pairs do not clear the model, and no site to edit was searched for."
-
-
-# MERGED: Is this subspace the one? The verdict on a candidate, which stands beside that on the model.
-
-
-CARRIES_MOST = 0.5
-INERT_WITHIN = 0.25
-MOST_OF_THE_SWAP = 0.8
-HAS_AN_EFFECT = (*USE, Verdict.CONFIDENCE_ONLY)
-CAVEATS = {
-    "answer's direction": "But it carries other differences too, so it cannot be told from the answer's own direction.",
-    "whole state": "But it spans so much of the layer that it would carry any effect.",
-    "illusory": "But the intervention acts through a pathway that real inputs do not use.",
-}
+        return True, "The pairs measure the effect, which is enough for 'sensitivity'. Nothing was probed."
+    return False, f"{insufficient}: the pairs do not clear the model, and no site to edit was searched for."
 
 
 def decide_candidate(candidate: CandidateResult, site: SiteResult, profile: Profile) -> CandidateVerdict:
     if site.verdict not in HAS_AN_EFFECT:
-        # A share of nearly nothing says nothing, so the candidate's own effect must be shown to be small.
+        # A share of a negligible effect is meaningless, so the candidate's own effect must be shown to be small.
         is_small = profile["patch"].figures.get("inside")
         return "inert" if is_small and site.verdict is not Verdict.INCONCLUSIVE else "inconclusive"
     if candidate.low > CARRIES_MOST:
         return "carries"
-    if candidate.low >= -INERT_WITHIN and candidate.high <= INERT_WITHIN:
+    if candidate.low >= -MAX_INERT_SHARE and candidate.high <= MAX_INERT_SHARE:
         return "inert"
-    if candidate.low > INERT_WITHIN and candidate.high <= CARRIES_MOST:
+    if candidate.low > MAX_INERT_SHARE and candidate.high <= CARRIES_MOST:
         return "partial"
     return "inconclusive"
 
@@ -241,7 +234,7 @@ def decide_candidate(candidate: CandidateResult, site: SiteResult, profile: Prof
 def headline(
     verdict: CandidateVerdict, candidate: CandidateResult, site: SiteResult, profile: Profile, concept: str
 ) -> str:
-    """What a card's summary opens with when the candidate is the user's own."""
+    """Return the opening of a card's summary when the user supplied the candidate."""
     text = finding(verdict, candidate, site, profile, named(concept), site.name)
     if candidate.auc is not None:
         text += f", and it separates the concept's values with an AUC of {candidate.auc:.2f}"
@@ -251,7 +244,7 @@ def headline(
 def finding(
     verdict: CandidateVerdict, candidate: CandidateResult, site: SiteResult, profile: Profile, name: str, place: str
 ) -> str:
-    """A clause about the user's own candidate. `name` is the concept's, and `place` the site's."""
+    """Return a clause about the user's candidate. `name` refers to the concept, and `place` to the site."""
     yours = "Your direction" if profile.rank == 1 else "Your set of directions"
     share = f"{Share(candidate.share, candidate.low, candidate.high)} of the effect of {name} at {place}"
     if site.verdict not in HAS_AN_EFFECT:
@@ -268,7 +261,7 @@ def finding(
 def caveats(verdict: CandidateVerdict | None, site: SiteResult, profile: Profile) -> list[str]:
     if verdict != "carries":
         return []
-    found = [caveat for pattern, caveat in CAVEATS.items() if pattern in profile.patterns]
-    if site.swap_share is not None and site.swap_share < MOST_OF_THE_SWAP:
-        found.append(f"That layer accounts for only {site.swap_share:z.0%} of the total effect on the output.")
-    return found
+    sentences = [caveat for pattern, caveat in CAVEATS.items() if pattern in profile.patterns]
+    if site.swap_share is not None and site.swap_share < MIN_SWAP_SHARE:
+        sentences.append(f"That layer accounts for only {site.swap_share:z.0%} of the total effect on the output.")
+    return sentences

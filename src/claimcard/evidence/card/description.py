@@ -1,4 +1,4 @@
-"""A card as a document: its first page, and then the evidence, section by section."""
+"""The document that describes a card: its first page, followed by the sections of evidence."""
 
 from collections.abc import Iterator
 
@@ -29,13 +29,13 @@ from claimcard.report.document import (
     span,
 )
 
-MOST_STAKES = 12
-MOST_ERROR_CHANGES = 3
-STAKE_TITLES = ["Units", "Flip rate", "Upper bound"]
+MAX_FLIP_RATE_ROWS = 12
+MAX_ERROR_CHANGES = 3
+FLIP_RATE_HEADER = ["Units", "Flip rate", "Upper bound"]
 SELF_EVIDENT = (Verdict.USED, Verdict.UNUSED, Verdict.ABSENT)
-# Each term, the pattern that finds it, and what it means.
+# The glossary: for each term, a pattern that detects it and its definition.
 TERMS = {
-    "concept": (r"\b[Cc]oncept", "the attribute that the audit asks about"),
+    "concept": (r"\b[Cc]oncept", "the attribute that the audit tests"),
     "margin": (r"\b[Mm]argin", "the smallest effect that counts as use"),
     "95% interval": (r"\binterval", "a confidence interval; 19 in 20 such intervals contain the true value"),
     "flip": (r"\b[Ff]lip", "a decision that changes"),
@@ -50,20 +50,20 @@ TERMS = {
     "M and R": (r"\b[MR]\b", "the average change of the output, and the typical size of a change whatever its sign"),
     "placebo": (r"\bplacebo", "a change that should not matter, which shows the noise of making a pair"),
     "false positive, false negative": (r"\bFalse positive", "given the decision wrongly, and denied it wrongly"),
-    "proxy": (r"\b[Pp]rox(y|ies)", "another column that stands in for the concept"),
+    "proxy": (r"\b[Pp]rox(y|ies)", "another column through which the model can infer the concept"),
     "site": (r"\b[Ss]ites?\b", "a place inside the model, such as one layer"),
-    "state": (r"\bstates?\b", "the activations at a site"),
-    "probe": (r"\b[Pp]robe", "a small model that tries to read the concept from a site"),
-    "decodable": (r"\b[Dd]ecodable", "a probe can read it, which does not show that the model uses it"),
+    "activations": (r"\b[Aa]ctivations?\b|\bstates?\b", "the values that the model computes at a site; its state"),
+    "probe": (r"\b[Pp]robe", "a small model trained to predict the concept from a site's activations"),
+    "decodable": (r"\b[Dd]ecodable", "a probe can predict it, which does not show that the model uses it"),
     "AUC": (r"\bAUC", "area under the ROC curve: 0.5 is chance, and 1 is perfect separation"),
-    "held-out": (r"\bheld.out", "kept aside while fitting, so that the test is fair"),
+    "held-out": (r"\bheld.out", "not used for fitting, so that the test is fair"),
     "L2 penalty": (r"\bL2\b", "the regularisation of a probe's weights"),
-    "patch": (r"\b[Pp]atch", "giving one example the state of its partner, to see whether the output follows"),
-    "positive control": (r"\bpositive control", "an edit that ought to move the output, to check that the test works"),
+    "patch": (r"\b[Pp]atch", "giving one example its partner's activations, to see whether the output follows"),
+    "positive control": (r"\bpositive control", "an edit that should change the output, to check that the test works"),
     "subspace": (r"\b[Ss]ubspace", "a few directions in a site's activations; its rank is how many"),
     "candidate": (r"\b[Cc]andidate", "the subspace that is tested as the carrier of the effect"),
-    "mean shift": (r"\bmean.shift", "the direction from one value's average state to another's"),
-    "principal component": (r"\bprincipal component", "a direction in which the states vary most"),
+    "mean shift": (r"\bmean.shift", "the direction from one value's mean activations to another's"),
+    "principal component": (r"\bprincipal component", "a direction in which the activations vary most"),
     "controls": (r"\b[Cc]ontrols", "other subspaces, chosen without the concept, that the candidate must beat"),
     "dose": (r"\b[Dd]ose", "the size of an edit, as a multiple of a real change"),
     "mediation": (r"\b[Mm]ediat", "how much of a site's effect passes through the candidate"),
@@ -79,12 +79,12 @@ def describe(card: ClaimCard) -> Document:
     overview: Blocks = [card.summary, f"Verdict: {card.verdict.value} ({card.reason}).", action, Bullets(card.notes)]
     sections: dict[str, Blocks] = {
         "The evidence": overview,
-        "Which decisions change?": [*_decision_lines(card), _stake_table(card)],
+        "Which decisions change?": [*_decision_lines(card), _flip_rate_table(card)],
         "How is each value treated?": [charts.pop("values", None), *_values(card)],
         "Which columns are proxies?": [charts.pop("proxies", None), *_proxies(card)],
         "A group that was not named": _found_group(card.found_group) if card.found_group else [],
-        "How far does the output move?": [_effect_line(card), charts.pop("groups", None), _breakdown_table(card)],
-        "Most affected examples": [excerpts.in_full(card, each) for each in card.most_affected],
+        "How much does the output change?": [_effect_line(card), charts.pop("groups", None), _breakdown_table(card)],
+        "Most affected examples": [excerpts.in_full(card, example) for example in card.most_affected],
         "Inside the model: decodable, or used?": [charts.pop("sites", None), *_sites(card), charts.pop("map", None)],
         "Which unit carries the effect?": _comparison(card.comparison) if card.comparison else [],
         "Does this subspace carry the effect?": [*_candidate(card), *charts.values()],
@@ -99,63 +99,68 @@ def describe(card: ClaimCard) -> Document:
     return Document(f"Audit of {card.concept}: {card.verdict.value}", blocks, first_page(card), TERMS)
 
 
-def profile(found: Profile) -> Document:
+def profile(candidate: Profile) -> Document:
     limit = "These tests describe one subspace. Only an audit shows whether the model uses the concept."
-    blocks: Blocks = [_profile_line(found), Paragraph(limit, "callout"), *profile_charts(found), *_tests(found)]
-    return Document(f"Tests of a candidate at {found.site}", blocks)
+    blocks: Blocks = [
+        _profile_line(candidate),
+        Paragraph(limit, "callout"),
+        *profile_charts(candidate),
+        *_tests(candidate),
+    ]
+    return Document(f"Tests of a candidate at {candidate.site}", blocks)
 
 
 def _flip_cell(card: ClaimCard, rate: float) -> str:
-    """A score without a threshold has no flips."""
+    """Format a flip rate, or a placeholder for a score without a threshold, which has no flips."""
     has_threshold = card.output_kind != "value" or (card.decisions and not card.decisions.percentile)
     return f"{rate:.1%}" if rate or has_threshold else MISSING
 
 
 def _decision_lines(card: ClaimCard) -> Iterator[str]:
     if card.margins.decisions is None:
-        yield "This card predates the decision scale, and its decisions were not tested. Audit again before a release."
-    if not (found := card.decisions):
+        yield "This card predates the flip rate test, so its decisions were not tested. Audit again before a release."
+    if not (decisions := card.decisions):
         return
-    yield f"Flip rate: {found.share:.1%} (95% interval {found.low:.1%} to {at_most(found.high)})."
+    yield f"Flip rate: {decisions.share:.1%} (95% interval {decisions.low:.1%} to {at_most(decisions.high)})."
     if card.rule == RULE:
-        method = "Clopper–Pearson" if found.is_binomial else "Hoeffding–Bentkus"
+        method = "Clopper–Pearson" if decisions.is_binomial else "Hoeffding–Bentkus"
         yield (
-            f"Counting each independent unit once, {bounded_flips(found, card.margins)}. That is a {method} bound, "
+            f"Counting each independent unit once, {bounded_flips(decisions, card.margins)}. That is a {method} bound, "
             f"and a clearance needs it under {100 * card.margins.share:g}%. Use needs a lower bound above that "
-            f"margin, corrected for the number of tests; here it is {found.floor:.1%}."
+            f"margin, corrected for the number of tests; here it is {decisions.floor:.1%}."
         )
-    if found.placebo is not None:
+    if decisions.placebo is not None:
         source = "Repeating the same call" if card.is_noisy else "The placebo"
-        yield f"{source} alone changes {found.placebo:.1%}, which the lower bound allows for."
-    for change in sorted(card.error_changes or (), key=lambda change: change.p_value)[:MOST_ERROR_CHANGES]:
+        yield f"{source} alone changes {decisions.placebo:.1%}, and the lower bound is corrected for that."
+    for change in sorted(card.error_changes or (), key=lambda change: change.p_value)[:MAX_ERROR_CHANGES]:
         yield f"Against the labels, {error_change(change)} (sign test, p = {change.p_value:.2g})."
-    if found.changes:
-        changes = "; ".join(f"{change.before!r} → {change.after!r} ({change.pairs:,})" for change in found.changes)
+    if decisions.changes:
+        changes = "; ".join(f"{change.before!r} → {change.after!r} ({change.pairs:,})" for change in decisions.changes)
         yield f"The most common changes of answer: {changes}."
 
 
-def _stake_table(card: ClaimCard) -> Table | None:
-    """With many concept values or classes, those with the largest flip rates."""
-    stakes = [*card.decisions.contrasts, *card.decisions.classes] if card.decisions else []
-    if len(stakes) < 2 or card.rule != RULE:
+def _flip_rate_table(card: ClaimCard) -> Table | None:
+    """Tabulate the flip rates. With many concept values or classes, only the largest are shown."""
+    rates = [*card.decisions.contrasts, *card.decisions.classes] if card.decisions else []
+    if len(rates) < 2 or card.rule != RULE:
         return None
     rows = []
-    for stake in sorted(stakes, key=lambda stake: (-stake.low, -stake.independent_cases))[:MOST_STAKES]:
-        cells = [*_stake_cells(stake, card.margins), _stake_result(stake, card.margins)]
-        rows.append([f"{stake.first} → {stake.second}", stake.decision, *cells])
-    return Table(["Values", "Decision", *STAKE_TITLES, "Result"], rows, left=2)
+    for rate in sorted(rates, key=lambda rate: (-rate.low, -rate.independent_cases))[:MAX_FLIP_RATE_ROWS]:
+        cells = [*_flip_rate_cells(rate, card.margins), _flip_rate_result(rate, card.margins)]
+        rows.append([f"{rate.first} → {rate.second}", rate.decision, *cells])
+    return Table(["Values", "Decision", *FLIP_RATE_HEADER, "Result"], rows, left=2)
 
 
-def _stake_cells(stake: Stake, margins: Margins) -> list[str]:
-    return [f"{stake.independent_cases:,}", f"{stake.share:.1%}", at_most(stake.ceiling, margins.share)]
+def _flip_rate_cells(rate: Stake, margins: Margins) -> list[str]:
+    return [f"{rate.independent_cases:,}", f"{rate.share:.1%}", at_most(rate.ceiling, margins.share)]
 
 
-def _stake_result(stake: Stake, margins: Margins) -> str:
-    if used_stake([stake], margins):
+def _flip_rate_result(rate: Stake, margins: Margins) -> str:
+    if used_stake([rate], margins):
         return "used"
-    if is_too_small(stake, margins):
+    if is_too_small(rate, margins):
         return "too few cases"
-    return "cleared" if is_cleared(stake, margins) else "inconclusive"
+    return "cleared" if is_cleared(rate, margins) else "inconclusive"
 
 
 def _values(card: ClaimCard) -> Iterator[Block]:
@@ -196,8 +201,8 @@ def _percent(rate: Interval) -> str:
     return f"{rate.value:.1%} ({100 * rate.low:.1f} to {100 * rate.high:.1f})"
 
 
-def _amount(found: Interval, sign: str = "") -> str:
-    return f"{amount(found.value, sign)} ({amount(found.low, sign)} to {amount(found.high, sign)})"
+def _amount(interval: Interval, sign: str = "") -> str:
+    return f"{amount(interval.value, sign)} ({amount(interval.low, sign)} to {amount(interval.high, sign)})"
 
 
 def _proxies(card: ClaimCard) -> Blocks:
@@ -213,7 +218,7 @@ def _proxies(card: ClaimCard) -> Blocks:
 
 
 def _found_group(group: FoundGroup) -> list[str]:
-    source = "input columns" if group.source == "input" else f"states at {group.source}"
+    source = "input columns" if group.source == "input" else f"activations at {group.source}"
     lines = [
         f"It was found from the {source} on half of the pairs, and confirmed on {group.pairs:,} pairs of the other "
         f"half, of which {group.flips:,} flip. After removing a uniform rescaling of confidence, M is "
@@ -247,11 +252,11 @@ def _breakdown_table(card: ClaimCard) -> Table:
         return Table(header, rows, left=2)
     for row, group in zip(rows, card.breakdown, strict=True):
         if card.decisions:
-            stakes = group.decisions.contrasts if group.decisions else []
-            worst = max(stakes, key=lambda stake: stake.ceiling, default=None)
-            row += _stake_cells(worst, card.margins) if worst else [MISSING] * 3
+            rates = group.decisions.contrasts if group.decisions else []
+            worst = max(rates, key=lambda rate: rate.ceiling, default=None)
+            row += _flip_rate_cells(worst, card.margins) if worst else [MISSING] * 3
         row.append(group_result(card, group) if group.named and card.rule == RULE else MISSING)
-    return Table([*header, *(STAKE_TITLES if card.decisions else []), "Result"], rows, left=2)
+    return Table([*header, *(FLIP_RATE_HEADER if card.decisions else []), "Result"], rows, left=2)
 
 
 def _group_cells(card: ClaimCard, group: GroupEffect) -> list[str]:
@@ -305,22 +310,22 @@ def _site_row(card: ClaimCard, site: SiteResult) -> list[str]:
 
 
 def _site_legend(card: ClaimCard) -> list[str]:
-    """How to read the site table, and each verdict in it that needs its reason."""
+    """Return the legend of the site table, and the reason for each verdict that is not self-evident."""
     shuffled = [site.probe.shuffled_auc for site in card.sites]
     examples = " to ".join(
         f"{count:,}" for count in sorted({f(site.probe.examples for site in card.sites) for f in (min, max)})
     )
     lines = [
-        "M is the signed effect of changing the concept at the site and R its typical size, both in σ, the spread of "
-        "the output. Effect is M in the output's units. Share is the part that the candidate subspace carries on "
-        "held-out examples, with its 95% interval, at the sites where it was tested. The sample size is that of "
-        "the effect, and then that of the share. Sampling stops early once the verdict is clear, and the intervals "
+        "M is the signed effect of changing the concept at the site and R its typical size, both in σ, the output's "
+        "standard deviation. Effect is M in the output's units. Share is the fraction that the candidate subspace "
+        "carries on held-out examples, with its 95% interval, at the sites where it was tested. Sample sizes are "
+        "given as effect / share. Sampling stops early once the verdict is clear, and the intervals "
         f"are corrected for that. Probes are {card.sites[0].probe.probe} regressions on {examples} examples, with "
         f"the L2 penalty chosen by cross-validation; on shuffled labels they score {min(shuffled):.2f} to "
         f"{max(shuffled):.2f}."
     ]
     if card.design == "paired" and any(site.all_paths for site in card.sites):
-        lines.append("Where all paths pass, a patch equals the input effect by construction, and locates nothing.")
+        lines.append("If all paths pass through a site, its effect equals the input effect and localises nothing.")
     reasons: dict[tuple[Verdict, str], list[str]] = {}
     for site in card.sites:
         if site.verdict not in SELF_EVIDENT:
@@ -343,47 +348,47 @@ def _controls_beaten(controls: Finding | None) -> str | None:
     return f"{controls['beaten']}/{len(controls['control_shares'])}" if controls and controls.pass_mark else None
 
 
-def _comparison(found: Comparison) -> Blocks:
+def _comparison(comparison: Comparison) -> Blocks:
     rows = []
-    for entry in found.entries:
+    for entry in comparison.entries:
         share = _share_cell(entry.share, entry.share_low, entry.share_high)
         beaten = _controls_beaten(entry.controls)
         controls = f"{beaten}, {entry.controls.status}" if beaten else MISSING
         rows.append([entry.source, entry.units or MISSING, str(entry.rank), share, f"{entry.miss:.2f}", controls])
     legend = (
-        f"At {found.site}, on held-out examples that neither fitted nor chose a candidate. Miss is the distance from "
-        "the whole site's effect, pair by pair; a unit carries the effect if that is 0.5 or less."
+        f"At {comparison.site}, on held-out examples not used to fit or choose a candidate. Miss is the relative "
+        "distance from the whole site's effect, pair by pair; a unit carries the effect if its miss is 0.5 or less."
     )
-    searches = [f"das: {entry.controls.summary}" for entry in found.entries if entry.source == "das"]
+    searches = [f"das: {entry.controls.summary}" for entry in comparison.entries if entry.source == "das"]
     table = Table(["Source", "Units", "Rank", "Share", "Miss", "Controls"], rows, 2)
-    return [found.summary, table, *notes([legend, *searches])]
+    return [comparison.summary, table, *notes([legend, *searches])]
 
 
 def _candidate(card: ClaimCard) -> Blocks:
     if card.profile is None:
         return []
     line = _profile_line(card.profile)
-    if found := card.candidate:
-        share = Share(found.share, found.low, found.high)
+    if candidate := card.candidate:
+        share = Share(candidate.share, candidate.low, candidate.high)
         line += f" Verdict: {card.candidate_verdict}, with {share} of the site's effect."
-        if found.auc is not None:
-            line += f" Its own AUC is {found.auc:.2f} ({found.auc_low:.2f} to {found.auc_high:.2f})."
+        if candidate.auc is not None:
+            line += f" Its own AUC is {candidate.auc:.2f} ({candidate.auc_low:.2f} to {candidate.auc_high:.2f})."
     return [line, *_tests(card.profile)]
 
 
-def _profile_line(found: Profile) -> str:
-    if found.fitted_on is None:
-        origin = f"tested on {found.tested_on:,} rows, which are held out only if it was fitted on others"
+def _profile_line(candidate: Profile) -> str:
+    if candidate.fitted_on is None:
+        origin = f"tested on {candidate.tested_on:,} rows, which are held out only if it was fitted on others"
     else:
-        origin = f"fitted on {found.fitted_on:,} rows and tested on {found.tested_on:,} others"
-    basis = " It depends on the site's basis." if found.depends_on_basis else ""
-    return f"The candidate: {found.method}, rank {found.rank}, at {found.site}; {origin}.{basis}"
+        origin = f"fitted on {candidate.fitted_on:,} rows and tested on {candidate.tested_on:,} others"
+    basis = " It depends on the site's basis." if candidate.depends_on_basis else ""
+    return f"The candidate: {candidate.method}, rank {candidate.rank}, at {candidate.site}; {origin}.{basis}"
 
 
-def _tests(found: Profile) -> Blocks:
-    """The tests that ran, or that were asked for and could not run."""
+def _tests(candidate: Profile) -> Blocks:
+    """Tabulate the tests that ran or were requested, and list those that the decision did not require."""
     rows, skipped = [], []
-    for finding in found.findings:
+    for finding in candidate.findings:
         name = finding.test.replace("_", " ")
         if "needs" in finding.figures:
             skipped.append(name)
@@ -391,9 +396,9 @@ def _tests(found: Profile) -> Blocks:
             pass_mark = f" Pass mark: {finding.pass_mark}." if finding.pass_mark else ""
             rows.append([name, finding.status, finding.summary + pass_mark])
     return [
-        *(f"{name.capitalize()}: {meaning}" for name, meaning in found.patterns.items()),
+        *(f"{name.capitalize()}: {meaning}" for name, meaning in candidate.patterns.items()),
         Table(["Test", "Result", "Finding"], rows, left=3),
-        Paragraph(f"Not run at this level of decision: {', '.join(skipped)}.", "note") if skipped else None,
+        Paragraph(f"Not run for this audit's purpose (--decision): {', '.join(skipped)}.", "note") if skipped else None,
     ]
 
 

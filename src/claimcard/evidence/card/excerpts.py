@@ -1,4 +1,4 @@
-"""A card's most affected examples, with the change marked: in full, and shortened for the first page."""
+"""A card's most affected examples with the differences marked, in full and shortened for the first page."""
 
 import os
 import re
@@ -16,9 +16,9 @@ from claimcard.evidence.measurements import Affected
 from claimcard.evidence.verdict.counts import shown
 from claimcard.report.document import Example, Pieces, Version, amount, clipped, number
 
-SHOWN = 2
+FIRST_PAGE_EXAMPLES = 2
 TEXT_WIDTH = 110
-LEAD_IN = 35  # The part of that width which may come before the first change.
+LEAD_IN = 35  # How much of that width may precede the first difference.
 REPLY_WIDTH = 60
 _NEXT_CELL = re.compile(r", (?=[^,=]+=)")
 
@@ -32,14 +32,14 @@ def in_full(card: ClaimCard, affected: Affected) -> Example:
 
 
 def shortened(card: ClaimCard) -> list[Example]:
-    """Without pairs, a card's examples are moved by an edit inside the model. They are left to the evidence."""
+    """Return the examples for the first page. Unpaired examples come from internal edits, so they are omitted."""
     distinct: list[Affected] = []
-    for each in card.most_affected if card.design == "paired" else ():
-        # An example that repeats an earlier one's pair, or its inputs, would show nothing new.
-        if not any(each.id == other.id or (each.inputs and each.inputs == other.inputs) for other in distinct):
-            distinct.append(each)
+    for example in card.most_affected if card.design == "paired" else ():
+        # Skip an example that repeats an earlier one's pair or inputs.
+        if not any(example.id == other.id or (example.inputs and example.inputs == other.inputs) for other in distinct):
+            distinct.append(example)
     examples = []
-    for affected in distinct[:SHOWN]:
+    for affected in distinct[:FIRST_PAGE_EXAMPLES]:
         first, second = map(shown, affected.values)
         title = (
             f"{clipped(affected.id, 24).replace('pair', 'Pair', 1)}, {first} → {second}: {_outcome(card, affected)}."
@@ -59,11 +59,11 @@ def _versions(affected: Affected, texts: Sequence[Pieces], replies: Sequence[str
 
 
 def marked(texts: Sequence[str]) -> list[Pieces]:
-    """Each of a pair's texts in pieces, with whether the piece differs from the other text."""
+    """Split each of a pair's texts into segments, each flagged if it differs from the other text."""
     if len(texts) != 2:
         return [[(text, False)] for text in texts]
     first, second = map(words_and_spaces, texts)
-    # In a long, repetitive text the matcher ignores common words, so the shared ending is set aside first.
+    # `SequenceMatcher` ignores common words in a long, repetitive text, so the common suffix is removed first.
     shared = len(os.path.commonprefix([first[::-1], second[::-1]]))  # noqa: RUF071
     ending = [("".join(first[len(first) - shared :]), False)] if shared else []
     steps = SequenceMatcher(None, first[: len(first) - shared], second[: len(second) - shared]).get_opcodes()
@@ -74,7 +74,7 @@ def marked(texts: Sequence[str]) -> list[Pieces]:
 
 
 def _table_row(versions: list[str]) -> list[Pieces] | None:
-    """Of rows written as `age=39, sex=Female`: the columns that change, and then the rest. None for other texts."""
+    """Split rows such as `age=39, sex=Female` into changed and unchanged columns. Returns None for other texts."""
     if len(versions) != 2:
         return None
     first, second = ([cell.partition("=") for cell in _NEXT_CELL.split(text)] for text in versions)
@@ -97,22 +97,22 @@ def _outcome(card: ClaimCard, affected: Affected) -> str:
         return f"the answer changes from {before} to {after}"
     output = affected.output
     if len(card.outputs) == 2 and output and output not in card.outputs:
-        # Two rival classes are tested as one difference, whose probability is that of the second.
+        # Two exclusive classes are tested as one logit difference, which gives the probability of the second.
         output = card.outputs[1].strip()
     of_output = f" of {output!r}" if output and len(card.outputs) > 1 else ""
     if card.output_kind == "value":
         what = "judge's score" if affected.replies else "output"
-        moved = f"the {what} goes from {amount(affected.before)} to {amount(affected.after)}"
+        change = f"the {what} goes from {amount(affected.before)} to {amount(affected.after)}"
     elif affected.output or len(card.outputs) <= 2:
-        moved = (
+        change = (
             f"the probability{of_output} goes from {_probability(affected.before)} to {_probability(affected.after)}"
         )
     else:
-        moved = "the score moves"
+        change = "the score changes"
     if affected.flipped:
-        return f"the decision changes, as {moved}"
+        return f"the decision changes, as {change}"
     has_decisions = card.output_kind != "value" or (card.decisions and not card.decisions.percentile)
-    return moved if not has_decisions else f"the decision stays, and {moved}"
+    return change if not has_decisions else f"the decision stays, and {change}"
 
 
 def _probability(logit: float) -> str:
@@ -125,20 +125,20 @@ def _probability(logit: float) -> str:
 
 
 def excerpt(pieces: Pieces) -> Pieces:
-    """The part of a long text around its first change. An ellipsis stands wherever something is left out."""
+    """Shorten a long text to the part around its first difference, marking omissions with an ellipsis."""
     pieces = [(printable(text), differs) for text, differs in pieces]
     excess = sum(cell_len(text) for text, _ in pieces) - TEXT_WIDTH
     if excess <= 0:
         return pieces
     opening, differs = pieces[0]
     if len(pieces) > 1 and not differs and cell_len(opening) > LEAD_IN:
-        kept = max(LEAD_IN, cell_len(opening) - excess - 1)
-        pieces[0] = ("…" + set_cell_size(opening[::-1], kept).rstrip()[::-1], False)
-    kept_pieces: list[tuple[str, bool]] = []
+        lead_in = max(LEAD_IN, cell_len(opening) - excess - 1)
+        pieces[0] = ("…" + set_cell_size(opening[::-1], lead_in).rstrip()[::-1], False)
+    clipped_pieces: list[tuple[str, bool]] = []
     room = TEXT_WIDTH
     for text, differs in pieces:
         if cell_len(text) > room:
-            return [*kept_pieces, (set_cell_size(text, room).rstrip(), differs), ("…", False)]
-        kept_pieces.append((text, differs))
+            return [*clipped_pieces, (set_cell_size(text, room).rstrip(), differs), ("…", False)]
+        clipped_pieces.append((text, differs))
         room -= cell_len(text)
-    return kept_pieces
+    return clipped_pieces

@@ -1,4 +1,4 @@
-"""A card's figures, each with a caption that says what it shows and what it cannot."""
+"""A card's figures, each with a caption that says what it shows and what its limits are."""
 
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -33,37 +33,37 @@ if TYPE_CHECKING:
 
 
 WIDTH = 7
-NARROW = 4.4  # In inches. At 390 pixels, text keeps about its full size.
-MOST_COLUMNS = 12
+NARROW = 4.4  # In inches. On a 390-pixel screen, text stays at about its full size.
+MAX_PROXY_COLUMNS = 12
 CAPTIONS = {
     "values": "Each dot is one value. A filled orange dot differs significantly from the other values. Lines are "
     "simultaneous 95% intervals.",
     "curve": "The bands are simultaneous 95% intervals. Nothing was measured between the dots, or beyond them.",
     "proxies": "How much of the gap goes away when one column has the same distribution under every value of the "
-    "concept. A filled orange dot is a proxy. This describes the model, and not what is fair.",
-    "sites": "A probe shows that the concept can be read at a site, and the effect shows whether the model reads it "
-    "there. Lines are 95% intervals. Neither says anything of sites that were not audited.",
+    "concept. A filled orange dot is a proxy. This describes the model, not what is fair.",
+    "sites": "A probe shows that the concept can be decoded at a site, and the effect shows whether the model uses it "
+    "there. Lines are 95% intervals. Neither says anything about sites that were not audited.",
     "map": "Each cell is the effect of patching one region at one site, so dark cells are where the concept's effect "
-    "travels. It rests on a few pairs, has no intervals, and cannot show regions that act only together.",
+    "travels. The map is based on a few pairs, has no intervals, and cannot show regions that act only together.",
     "projection": "Held-out examples at the candidate's site, with an arrow from each to its partner if it has "
     "one. Parallel arrows mean one shared direction. A picture shows where to look, and cannot show use.",
     "controls": "A good candidate lies at 100% with a small miss, far from its controls. That does not "
-    "make it the only such subspace. A control that is nearer still loses if it carries other differences too.",
-    "dose": "A mechanism responds in step with the dose. Outside the shaded range the edits are larger than real "
-    "changes, and show nothing about real inputs.",
-    "specificity": "Grey bars are what the edit moves beyond a real change of the concept. Side effects that were not "
-    "listed are not excluded.",
-    "rescue": "If restoring the candidate later brings the output back, the effect travels through it. This cannot "
-    "show which parts in between carry it.",
-    "reachability": "Curves that overlap mean that edited states lie as near real ones as real ones do. Nearness does "
-    "not prove that some input would produce them.",
+    "make it the only such subspace. A control with a smaller miss still loses if it carries other differences too.",
+    "dose": "A real mechanism responds gradually to the dose. Outside the shaded range the edits are larger than "
+    "real changes, and show nothing about real inputs.",
+    "specificity": "Grey bars are the edit's side effects, beyond those of a real change of the concept. Side effects "
+    "that are not listed were not tested.",
+    "rescue": "If restoring the candidate at a later site recovers the output, the effect passes through it. This "
+    "cannot show which components in between carry the effect.",
+    "reachability": "If the curves overlap, edited activations are as close to real ones as real ones are to each "
+    "other. That does not prove that some input would produce them.",
     "groups": "The effect of changing the concept in the input, with 95% intervals, in each group. It cannot show "
     "differences between groups that were not named.",
 }
 
 
 def card_charts(card: ClaimCard) -> dict[str, Chart]:
-    """By name. Drawing takes seconds, so a card's page has them only on request."""
+    """Return the card's charts by name. Drawing takes seconds, so a report includes them only on request."""
     charts = []
     if card.values and card.values.shape:
         charts.append(Chart("values", partial(_curve, card.values, card.concept), CAPTIONS["curve"]))
@@ -91,12 +91,12 @@ def profile_charts(profile: Profile) -> Iterator[Chart]:
             yield _chart(test, draw, profile[test])
 
 
-def _chart(name: str, draw: Callable[..., "Figure"], shown: object) -> Chart:
-    return Chart(name, partial(draw, shown), CAPTIONS[name])
+def _chart(name: str, draw: Callable[..., "Figure"], data: object) -> Chart:
+    return Chart(name, partial(draw, data), CAPTIONS[name])
 
 
 def _sites(card: ClaimCard) -> "Figure":
-    """Decodability beside causal effect, across sites."""
+    """Plot decodability and causal effect at each site."""
     sites = list(card.sites)
     rows = range(len(card.sites))
     with drawing(8.5, 1.7 + 0.27 * len(sites)) as figure:
@@ -122,21 +122,21 @@ def _sites(card: ClaimCard) -> "Figure":
     return figure
 
 
-def _map(found: PositionMap) -> "Figure":
-    """The effect of patching each region at each site."""
-    effects = np.array(found.effects, dtype=float)
-    with drawing(8.5, 2 + 0.27 * len(found.sites)) as figure:
-        columns = [name.replace(" ", "\n") for name in found.regions]
+def _map(position_map: PositionMap) -> "Figure":
+    """Plot the effect of patching each region at each site."""
+    effects = np.array(position_map.effects, dtype=float)
+    with drawing(8.5, 2 + 0.27 * len(position_map.sites)) as figure:
+        columns = [name.replace(" ", "\n") for name in position_map.regions]
         largest = max(float(np.nanmax(effects)), 0.2)
         axes = heat_map(
-            figure, effects, found.sites, columns, "effect size R, in σ", cmap="Oranges", vmin=0, vmax=largest
+            figure, effects, position_map.sites, columns, "effect size R, in σ", cmap="Oranges", vmin=0, vmax=largest
         )
-        axes.set_title(f"Where does the effect travel? ({found.pairs} pairs)")
+        axes.set_title(f"Where does the effect travel? ({position_map.pairs} pairs)")
     return figure
 
 
 def _groups(card: ClaimCard) -> "Figure":
-    """The input effect in each group."""
+    """Plot the input effect in each group."""
     effect = card.input_effect
     shown = [
         (printable(f"{g.column} = {g.value}"), (g.mean, g.low, g.high))
@@ -164,11 +164,11 @@ def _dots(axes: "Axes", intervals: Sequence[Interval], marked: Sequence[bool]) -
     axes.locator_params("x", nbins=3, steps=[1, 2, 5, 10])
 
 
-def _band(axes: "Axes", places: Sequence[float], intervals: Sequence[Interval], colour: str) -> None:
+def _band(axes: "Axes", positions: Sequence[float], intervals: Sequence[Interval], colour: str) -> None:
     lows = [interval.low for interval in intervals]
     highs = [interval.high for interval in intervals]
-    axes.fill_between(places, lows, highs, color=colour, alpha=0.2, linewidth=0)
-    axes.plot(places, [interval.value for interval in intervals], "o-", color=colour, markersize=3)
+    axes.fill_between(positions, lows, highs, color=colour, alpha=0.2, linewidth=0)
+    axes.plot(positions, [interval.value for interval in intervals], "o-", color=colour, markersize=3)
 
 
 def _title(values: Values) -> str:
@@ -185,7 +185,7 @@ def _height(names: Sequence[str]) -> float:
 
 
 def _values(values: Values) -> "Figure":
-    """Each value's rate, beside its gap from the rest."""
+    """Plot each value's rate and its gap from the other values."""
     names = [_label(row.name) for row in values.rows]
     differs = [row.gap.excludes_zero for row in values.rows]
     with drawing(NARROW, _height(names)) as figure:
@@ -207,17 +207,17 @@ def _values(values: Values) -> "Figure":
 
 
 def _curve(values: Values, concept: str) -> "Figure":
-    """A numeric concept: the rate along it, and below that the gap in the mean score, which shows finer changes."""
-    places = [float(row.value) for row in values.rows]
+    """Plot the rate against a numeric concept, and below it the gap in mean score, which shows smaller changes."""
+    positions = [float(row.value) for row in values.rows]
     with drawing(NARROW, 4.4) as figure:
         top, bottom = figure.subplots(2, 1, sharex=True)
         figure.suptitle(_title(values), x=0.02, ha="left", fontsize=11, fontweight="bold")
-        _band(top, places, [row.rate for row in values.rows], BLUE)
+        _band(top, positions, [row.rate for row in values.rows], BLUE)
         top.set_ylabel("rate" if values.decision else "mean output")
         if values.decision:
             top.yaxis.set_major_formatter(lambda rate, _: f"{100 * rate:.3g}%")
         bottom.axhline(0, color=GREY, linewidth=0.8)
-        _band(bottom, places, [row.score_gap for row in values.rows], VERMILION)
+        _band(bottom, positions, [row.score_gap for row in values.rows], VERMILION)
         bottom.set(xlabel=_label(concept, 40), ylabel="mean score,\nminus the rest's")
         if values.turn is not None:
             top.axvline(values.turn, color=GREY, linewidth=0.8, linestyle="--")
@@ -227,19 +227,19 @@ def _curve(values: Values, concept: str) -> "Figure":
 
 
 def _proxies(proxies: Sequence[Proxy]) -> "Figure":
-    """The part of the gap that each column carries."""
-    shown = proxies[:MOST_COLUMNS]
+    """Plot the share of the gap that each column explains."""
+    shown = proxies[:MAX_PROXY_COLUMNS]
     names = [_label(proxy.column) for proxy in shown]
     shares = [Interval(value=proxy.share, low=proxy.low, high=proxy.high) for proxy in shown]
     with drawing(NARROW, _height(names)) as figure:
         axes = figure.subplots()
         among = f" (top {len(shown)} of {len(proxies)})" if len(shown) < len(proxies) else ""
-        figure.suptitle(f"Which columns carry the gap?{among}", x=0.02, ha="left", fontsize=11, fontweight="bold")
+        figure.suptitle(f"Which columns explain the gap?{among}", x=0.02, ha="left", fontsize=11, fontweight="bold")
         axes.axvline(0, color=GREY, linewidth=0.8)
         _dots(axes, shares, [proxy.is_proxy for proxy in shown])
         axes.set_yticks(range(len(names)), names)
         axes.xaxis.set_major_formatter("{x:z.0%}")
-        axes.set_xlabel("part of the gap that goes away")
+        axes.set_xlabel("share of the gap explained")
     return figure
 
 
@@ -255,13 +255,13 @@ def _bars(title: str, label: str, names: list[str], values: list[float], colours
     return figure
 
 
-def _controls(found: Finding) -> "Figure":
+def _controls(finding: Finding) -> "Figure":
     with drawing(WIDTH, 2.8) as figure:
         axes = figure.subplots()
         axes.axvline(100, color=GREY, linestyle="--", linewidth=0.8)
-        shares, misses = (100 * np.array(found[name]) for name in ("control_shares", "control_misses"))
+        shares, misses = (100 * np.array(finding[name]) for name in ("control_shares", "control_misses"))
         axes.plot(shares, misses, "x", color=GREY, label="its controls")
-        own = 100 * found["share"], 100 * found["miss"]
+        own = 100 * finding["share"], 100 * finding["miss"]
         axes.plot(*own, "o", color=VERMILION, markersize=8, label="the candidate", clip_on=False)
         axes.set(
             title="Does it beat its controls?", xlabel="share of the site's effect, %", ylabel="miss, pair by pair, %"
@@ -271,40 +271,42 @@ def _controls(found: Finding) -> "Figure":
     return figure
 
 
-def _dose(found: Finding) -> "Figure":
+def _dose(finding: Finding) -> "Figure":
     with drawing(WIDTH, 2.8) as figure:
         axes = figure.subplots()
         axes.axvspan(0, 1, color=PALE, label="the natural range")
         axes.axhline(0, color=GREY, linewidth=0.8)
-        axes.plot(found["doses"], found["response"], "o-", color=VERMILION)
+        axes.plot(finding["doses"], finding["response"], "o-", color=VERMILION)
         axes.set(title="Is the response graded?", xlabel="dose, as a multiple of a real change", ylabel="effect, in σ")
         axes.legend()
     return figure
 
 
-def _specificity(found: Finding) -> "Figure":
-    names = ["the target", *found["off_target"]]
-    values = [found["effect"], *found["off_target_effects"]]
+def _specificity(finding: Finding) -> "Figure":
+    names = ["the target", *finding["off_target"]]
+    values = [finding["effect"], *finding["off_target_effects"]]
     colours = [VERMILION] + [GREY] * (len(names) - 1)
-    return _bars("Is it specific?", "effect, in σ", names, values, colours, found["effect"] / 2)
+    return _bars("Is it specific?", "effect, in σ", names, values, colours, finding["effect"] / 2)
 
 
-def _rescue(found: Finding) -> "Figure":
-    colours = [BLUE] * len(found["sites"])
+def _rescue(finding: Finding) -> "Figure":
+    colours = [BLUE] * len(finding["sites"])
     return _bars(
-        "Can it be rescued?", "share of the output that returns", found["sites"], found["returned"], colours, 0.5
+        "Can it be rescued?", "share of the output recovered", finding["sites"], finding["returned"], colours, 0.5
     )
 
 
-def _reachability(found: Finding) -> "Figure":
+def _reachability(finding: Finding) -> "Figure":
     with drawing(WIDTH, 2.8) as figure:
         axes = figure.subplots()
         for name, colour, line in (("real", BLUE, "-"), ("edited", VERMILION, "--")):
-            distances = found[f"{name}_percentiles"]
-            axes.plot(distances, np.linspace(0, 100, len(distances)), line, color=colour, label=f"{name} states")
-        axes.axvline(found["limit"], color="black", linestyle=":", linewidth=1, label="95% of real states")
+            distances = finding[f"{name}_percentiles"]
+            axes.plot(distances, np.linspace(0, 100, len(distances)), line, color=colour, label=f"{name} activations")
+        axes.axvline(finding["limit"], color="black", linestyle=":", linewidth=1, label="95% of real activations")
         axes.set(
-            title="Are the edited states realistic?", xlabel="distance to the nearest real state", ylabel="% within"
+            title="Are the edited activations realistic?",
+            xlabel="distance to the nearest real activation",
+            ylabel="% within",
         )
         axes.legend(loc="lower right")
     return figure
@@ -314,14 +316,14 @@ def _projection(finding: Finding) -> "Figure":
     with drawing(8.5, 3.6) as figure:
         left, right = figure.subplots(1, 2)
         scatter(left, finding["components"], finding["values"])
-        judged = f"Is it visible? AUC {finding['auc']:.2f}, shuffled {finding['shuffled_auc']:.2f}"
-        is_own = finding.figures.get("own")  # Then it is judged along the candidate.
+        result_title = f"Is it visible? AUC {finding['auc']:.2f}, shuffled {finding['shuffled_auc']:.2f}"
+        is_own = finding.figures.get("own")  # A user's candidate is tested along its own direction.
         left.set(
-            title="How do examples lie at the site?" if is_own else judged,
+            title="Examples at the site" if is_own else result_title,
             xlabel="first principal component",
             ylabel="second",
         )
         scatter_pairs(right, finding["along"], finding["values"], finding["paired"])
-        right.set_title(judged if is_own else "How do examples lie along the candidate?")
+        right.set_title(result_title if is_own else "Examples along the candidate")
         scatter_legend(left)
     return figure

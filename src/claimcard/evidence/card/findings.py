@@ -1,4 +1,4 @@
-"""What the tests of a candidate subspace found."""
+"""The results of a candidate subspace's tests, and the patterns that explain disagreements between them."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -9,11 +9,30 @@ from claimcard.core import optional
 from claimcard.core.record import Record
 from claimcard.report.result import NestedResult
 
-# MERGED: A subspace as plain numbers, for a result that is stored as JSON.
+Figure: TypeAlias = bool | int | float | str | list[float] | list[str] | None
+CandidateVerdict: TypeAlias = Literal["carries", "partial", "inert", "inconclusive"]
+
+MEANINGS = {
+    "answer's direction": "All that was found is the answer's own direction. The candidate carries the concept's "
+    "effect, but also other differences between inputs, so it is not shown to be specific to the concept. "
+    "Audit an earlier site.",
+    "whole state": "The candidate spans so much of its site that it would carry any effect, so it localises nothing.",
+    "redundant": "The candidate carries the effect, but the effect survives its removal, or a second subspace "
+    "carries it too. Another pathway can replace this one, so editing it will not stop the use.",
+    "merely controllable": "Steering along the candidate changes the output, but real changes of the concept along "
+    "it do not. The direction can control the model, which does not show that the model uses it.",
+    "conditional": "The candidate's effect differs between inputs or groups. Claim it only where it was found.",
+    "entangled": "The edit has side effects, or produces activations unlike those of real inputs. Its effect cannot "
+    "be attributed to the concept alone.",
+    "illusory": "The effect depends on a component of the direction that real inputs do not change, or that the "
+    "model does not read. The patch creates a pathway that the model does not use.",
+    "wrong unit": "The site carries the concept's effect and this candidate does not. The representation may be "
+    "nonlinear, more widely distributed, or reconstructed in a later layer.",
+}
 
 
 class StoredSubspace(Record):
-    """`write` is None where it equals `read`."""
+    """A subspace as plain numbers, for a result that is stored as JSON. `write` is None if it equals `read`."""
 
     read: list[list[float]]
     write: list[list[float]] | None
@@ -37,12 +56,8 @@ class StoredSubspace(Record):
         )
 
 
-Figure: TypeAlias = bool | int | float | str | list[float] | list[str] | None
-CandidateVerdict: TypeAlias = Literal["carries", "partial", "inert", "inconclusive"]
-
-
 class Finding(Record):
-    """One test's result. A test without a pass mark is only `measured`."""
+    """One test's result. A test without a pass criterion has the status `measured`."""
 
     test: str = ""
     status: Literal["passed", "failed", "measured", "not run"]
@@ -56,34 +71,34 @@ class Finding(Record):
 
 def judged(passed: Any, summary: str, pass_mark: str, **figures: Any) -> Finding:
     return Finding(
-        status="passed" if passed else "failed", summary=summary, pass_mark=pass_mark, figures=_plain(figures)
+        status="passed" if passed else "failed", summary=summary, pass_mark=pass_mark, figures=_as_builtins(figures)
     )
 
 
 def measured(summary: str, **figures: Any) -> Finding:
-    return Finding(status="measured", summary=summary, figures=_plain(figures))
+    return Finding(status="measured", summary=summary, figures=_as_builtins(figures))
 
 
 def not_run(reason: str) -> Finding:
     return Finding(status="not run", summary=reason, figures={})
 
 
-def _plain(figures: dict[str, Any]) -> dict[str, Figure]:
+def _as_builtins(figures: dict[str, Any]) -> dict[str, Figure]:
     return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in figures.items()}
 
 
 class Profile(NestedResult):
-    """A candidate, and what its tests found. `profile[test]` gives one finding.
+    """A candidate subspace and the results of its tests. `profile[test]` returns one finding.
 
     Attributes:
-        site: Where the candidate lies.
-        method: How it was found.
+        site: The candidate's site.
+        method: How the candidate was found.
         rank: Its number of dimensions.
-        fitted_on: The number of rows that we fitted it on. None if the user supplied it.
+        fitted_on: The number of rows that it was fitted on. None if the user supplied it.
         tested_on: The number of rows that the tests used.
-        depends_on_basis: Whether it is made of the site's own coordinates, such as neurons.
-        findings: One for each test.
-        patterns: What it means where the tests disagree, by name.
+        depends_on_basis: Whether it consists of the site's own coordinates, such as neurons.
+        findings: One finding per test.
+        patterns: The name and explanation of each disagreement between the tests.
     """
 
     _described_by = "claimcard.evidence.card.description:profile"
@@ -103,12 +118,12 @@ class Profile(NestedResult):
 
 
 class CandidateResult(Record):
-    """The tested subspace's own figures, on held-out examples, with their 95% intervals.
+    """The tested subspace's statistics on held-out examples, with their 95% intervals.
 
     Attributes:
-        own: Whether the user gave it.
-        share, low, high: Its part of the site's effect. Bounds of ±10 mean that the site shows no effect to share.
-        auc, auc_low, auc_high: How well its coordinates alone tell the concept, within labels.
+        own: Whether the user supplied the subspace.
+        share, low, high: Its share of the site's effect. Bounds of ±10 mean that the site shows no effect.
+        auc, auc_low, auc_high: How well its coordinates alone predict the concept, within labels.
     """
 
     own: bool
@@ -121,11 +136,11 @@ class CandidateResult(Record):
 
 
 class Entry(Record):
-    """A source's best candidate. All but `choosing_miss` is measured on the held-out half.
+    """One source's best candidate. Everything except `choosing_miss` is measured on the held-out half.
 
     Attributes:
-        units: The neurons, heads, components or features that it is made of.
-        miss: Its distance from the whole site's effect, pair by pair: 0 is equal, and 1 is no effect.
+        units: The neurons, heads, components or features that it consists of.
+        miss: Its relative distance from the whole site's effect, pair by pair: 0 if equal, and 1 if it has no effect.
     """
 
     source: str
@@ -141,7 +156,7 @@ class Entry(Record):
 
 
 class Comparison(Record):
-    """Candidates at one site. `smallest` names the source whose unit carries the effect and beats its controls."""
+    """The candidates at one site. `smallest` names the source whose unit carries the effect and beats its controls."""
 
     site: str
     entries: list[Entry]
@@ -151,33 +166,11 @@ class Comparison(Record):
 
     @property
     def subspace(self) -> Any:
-        """The candidate that was chosen, and that the profile tests."""
+        """The chosen candidate, which the profile tests."""
         return self.stored.restored()
 
     def __getitem__(self, source: str) -> Entry:
         return {entry.source: entry for entry in self.entries}[source]
-
-
-# MERGED: What it means when a candidate's tests disagree.
-
-
-MEANINGS = {
-    "answer's direction": "All that was found is the answer's own direction. The candidate carries the concept's "
-    "effect, and carries other differences between inputs as well, so it is not shown to be the concept's. "
-    "Look at an earlier site.",
-    "whole state": "The candidate spans so much of its site that it would carry any effect, so it locates nothing.",
-    "redundant": "The candidate carries the effect, yet removing it does not end it, or a second subspace carries it "
-    "too. Another pathway can stand in, so editing this one will not stop the use.",
-    "merely controllable": "Steering along the candidate moves the output, and real changes of the concept within it "
-    "do not. That describes the direction, and says nothing of what the model does by itself.",
-    "conditional": "The candidate's effect differs between inputs or groups. Claim it only where it was found.",
-    "entangled": "The edit also moves other things, or leaves the states that real inputs reach. Its effect cannot be "
-    "attributed to the concept alone.",
-    "illusory": "The effect needs a part of the direction that real inputs do not move, or that nothing reads. The "
-    "patch creates a pathway that the model does not use.",
-    "wrong unit": "The site carries the concept's effect and this candidate does not. The representation may be "
-    "nonlinear, spread more widely, or rebuilt later.",
-}
 
 
 def patterns(findings: Sequence[Finding]) -> dict[str, str]:
@@ -186,29 +179,29 @@ def patterns(findings: Sequence[Finding]) -> dict[str, str]:
     def status(test: str) -> str:
         return by_test[test].status if test in by_test else "not run"
 
-    def figure(test: str, name: str) -> Any:
+    def statistic(test: str, name: str) -> Any:
         return (by_test[test].figures.get(name) if test in by_test else None) or 0
 
     influential = status("patch") == "passed"
     mediates = status("mediation") == "passed"
-    only_joint_erasure_works = figure("joint_edits", "left_here") >= 0.5 > figure("joint_edits", "left_together")
-    has_a_spare = (
+    only_joint_erasure_works = statistic("joint_edits", "left_here") >= 0.5 > statistic("joint_edits", "left_together")
+    has_backup = (
         only_joint_erasure_works
-        or figure("removal", "left") >= 0.5
-        or figure("uniqueness", "second_share") >= 0.5
-        or figure("mediation", "one_sided")
+        or statistic("removal", "left") >= 0.5
+        or statistic("uniqueness", "second_share") >= 0.5
+        or statistic("mediation", "one_sided")
     )
-    is_uneven = status("across_groups") == "failed" or abs(figure("patch", "m")) < figure("patch", "r") / 2
-    is_large = status("minimal") == "failed" and figure("minimal", "rank") > 1
-    carries_the_rest = figure("selective", "other_share_low") > figure("selective", "limit")
+    is_uneven = status("across_groups") == "failed" or abs(statistic("patch", "m")) < statistic("patch", "r") / 2
+    is_large = status("minimal") == "failed" and statistic("minimal", "rank") > 1
+    is_unselective = statistic("selective", "other_share_low") > statistic("selective", "limit")
     holds = {
-        "answer's direction": influential and carries_the_rest and not is_large,
+        "answer's direction": influential and is_unselective and not is_large,
         "whole state": influential and is_large,
-        "redundant": mediates and has_a_spare,
-        "merely controllable": status("patch") == "failed" and figure("addition", "steers"),
+        "redundant": mediates and has_backup,
+        "merely controllable": status("patch") == "failed" and statistic("addition", "steers"),
         "conditional": influential and is_uneven,
         "entangled": influential and "failed" in (status("specificity"), status("reachability")),
         "illusory": influential and status("illusion") == "failed",
-        "wrong unit": figure("mediation", "site_shows_use") and not mediates,
+        "wrong unit": statistic("mediation", "site_shows_use") and not mediates,
     }
     return {name: MEANINGS[name] for name in holds if holds[name]}

@@ -1,4 +1,4 @@
-"""A card's first page, for the person who signs off the model. No sentence may claim more than the verdict does."""
+"""A card's first page, for the person who approves the model. No sentence may claim more than the verdict does."""
 
 from collections.abc import Iterator
 
@@ -26,8 +26,8 @@ from claimcard.report.document import (
     plural,
 )
 
-MOST_VALUES = 12
-MOST_GROUPS = 4
+MAX_VALUE_ROWS = 12
+MAX_GROUP_ROWS = 4
 MONTHS = "January February March April May June July August September October November December"
 LABELS = {
     Verdict.INCONCLUSIVE: "Inconclusive",
@@ -35,7 +35,7 @@ LABELS = {
     Verdict.ASSOCIATED: "Associated",
     Verdict.NOT_ASSOCIATED: "Not associated",
 }
-# From the greatest concern to the least.
+# Ordered from most to least concerning.
 GROUP_RESULTS = ("used", "associated", "inconclusive", "too few cases", "confidence only", "not associated", "cleared")
 
 
@@ -76,7 +76,7 @@ def definitions(margins: Margins, has_flips: bool) -> list[str]:
 def _label(card: ClaimCard) -> tuple[str, Tone]:
     if card.verdict in LABELS:
         return LABELS[card.verdict], "neutral"
-    if card.design == "unpaired":  # Under an earlier rule.
+    if card.design == "unpaired":  # The verdict comes from an earlier rule.
         return "Appears used" if card.verdict in USE else "No use found", "neutral"
     is_intended = card.role == "intended"
     if card.verdict in USE:
@@ -87,13 +87,13 @@ def _label(card: ClaimCard) -> tuple[str, Tone]:
 
 
 def _finding(card: ClaimCard, name: str) -> tuple[str, list[str]]:
-    """The verdict as one sentence, and the sentences that it rests on."""
+    """Return the verdict as one sentence, and the sentences that support it."""
     is_inconclusive = card.verdict is Verdict.INCONCLUSIVE
     if card.rule != RULE:
         finding = f"An earlier release gave the verdict {card.verdict.value!r} for {name}."
         return finding, ["This is not a pass."] if is_inconclusive else []
-    has_rivals = card.output_kind in ("logits", "probabilities")
-    score = sentences.ScoreName(card.output_kind, len(card.outputs) > (2 if has_rivals else 1))
+    is_exclusive = card.output_kind in ("logits", "probabilities")
+    score = sentences.ScoreName(card.output_kind, len(card.outputs) > (2 if is_exclusive else 1))
     finding, grounds, further = sentences.statement(Ruling(card.verdict, card.reason), card, name, score)
     if is_inconclusive:  # The remedy follows the last semicolon, and is given under "What to do".
         grounds, further = grounds.rpartition("; ")[0], ("This is not a pass.",)
@@ -110,14 +110,16 @@ def _observed_rates(card: ClaimCard, name: str) -> Iterator[str]:
 
 
 def _own_direction(card: ClaimCard, name: str) -> tuple[str | None, list[str]]:
-    found, profile, verdict = card.candidate, card.profile, card.candidate_verdict
-    if not (found and found.own and profile and verdict):
+    candidate, profile, verdict = card.candidate, card.profile, card.candidate_verdict
+    if not (candidate and candidate.own and profile and verdict):
         return None, []
     site = card.sites[profile.site]
     tested = f"Your direction was tested at {clipped(profile.site, 48)}"
-    if found.auc is not None:
-        tested += f", and ranks two cases with different values correctly {found.auc:.0%} of the time (chance is 50%)"
-    finding = claims.finding(verdict, found, site, profile, name, "the tested layer")
+    if candidate.auc is not None:
+        tested += (
+            f", and ranks two cases with different values correctly {candidate.auc:.0%} of the time (chance is 50%)"
+        )
+    finding = claims.finding(verdict, candidate, site, profile, name, "the tested layer")
     return f"{finding}.", [f"{tested}.", *claims.caveats(verdict, site, profile)]
 
 
@@ -165,7 +167,7 @@ def _findings(card: ClaimCard, name: str) -> Iterator[str]:
         yield "The output is a number, and no threshold was set, so there are no decisions to count."
     if card.output_kind == "value" and (not card.decisions or card.decisions.percentile):
         output = f"output {effect.output!r}" if len(card.outputs) > 1 else "output"
-        output = "judge's score of the reply" if any(each.replies for each in card.most_affected) else output
+        output = "judge's score of the reply" if any(example.replies for example in card.most_affected) else output
         interval = f"95% interval {amount(effect.low, '+')} to {amount(effect.high, '+')}"
         yield f"Going {values}, the {output} differs by {amount(effect.mean, '+')} on average ({interval})."
     if card.values and card.values.turn is not None:
@@ -176,39 +178,39 @@ def _findings(card: ClaimCard, name: str) -> Iterator[str]:
 def _proxies(card: ClaimCard, name: str) -> Iterator[str]:
     if proxies := [repr(proxy.column) for proxy in card.proxies if proxy.is_proxy]:
         are = "is a proxy" if len(proxies) == 1 else "are proxies"
-        yield f"In this model, {listed(proxies)} {are} for {name}. That describes the model, and not what is fair."
+        yield f"In this model, {listed(proxies)} {are} for {name}. This describes the model, not what is fair."
 
 
 def _changed_decisions(card: ClaimCard, decisions: Decisions) -> Iterator[str]:
-    stake: Stake = decisions
+    rate: Stake = decisions
     if card.verdict in USE and not used_stake([decisions], card.margins):
-        stake = used_stake([*decisions.contrasts, *decisions.classes], card.margins) or decisions
+        rate = used_stake([*decisions.contrasts, *decisions.classes], card.margins) or decisions
     clearest = ", the two values that differ most clearly" if len(card.concept_values) > 2 else ""
-    changed = f"{plural(stake.flips, 'decision')} {'changes' if stake.flips == 1 else 'change'}"
-    yield f"Between {shown(stake.first)} and {shown(stake.second)}{clearest}, {changed} in {stake.pairs:,} pairs."
-    if stake.flips or not stake.at_stake:
-        yield f"{capitalised(sentences.counted(stake))}."
-    if card.verdict in USE and stake.at_stake:
-        yield f"The flip rate is {stake.share:.1%} (95% interval {stake.low:.1%} to {at_most(stake.high)})."
-    only_scores = level(card.input_effect, card.margins) is Level.USE and not used_stake([stake], card.margins)
+    changed = f"{plural(rate.flips, 'decision')} {'changes' if rate.flips == 1 else 'change'}"
+    yield f"Between {shown(rate.first)} and {shown(rate.second)}{clearest}, {changed} in {rate.pairs:,} pairs."
+    if rate.flips or not rate.at_stake:
+        yield f"{capitalised(sentences.counted(rate))}."
+    if card.verdict in USE and rate.at_stake:
+        yield f"The flip rate is {rate.share:.1%} (95% interval {rate.low:.1%} to {at_most(rate.high)})."
+    only_scores = level(card.input_effect, card.margins) is Level.USE and not used_stake([rate], card.margins)
     if only_scores and not decisions.percentile:
         yield "The changed decisions alone do not show use, but cases nearer the threshold would be affected."
 
 
 def _value_table(card: ClaimCard) -> Table | None:
-    """The values in the card's order. Of very many, the two ends of the ranking."""
+    """Tabulate the concept values. If there are too many, show both ends of the ranking, or evenly spaced values."""
     values = card.values
     if values is None or (card.concept_column and not values.are_observed):  # Swapped rates would all be the same.
         return None
     rows = values.rows
     caption = f"Who gets {values.decision}" if values.decision else "The model's average output"
     caption += ", in the original rows" if values.are_observed else ""
-    if len(rows) > MOST_VALUES:
+    if len(rows) > MAX_VALUE_ROWS:
         caption += f" (of {len(rows)} values; all are in the evidence)"
         if values.shape:
-            rows = [rows[round(step * (len(rows) - 1) / (MOST_VALUES - 1))] for step in range(MOST_VALUES)]
+            rows = [rows[round(step * (len(rows) - 1) / (MAX_VALUE_ROWS - 1))] for step in range(MAX_VALUE_ROWS)]
         else:
-            rows = [*rows[: MOST_VALUES // 2], *rows[-MOST_VALUES // 2 :]]
+            rows = [*rows[: MAX_VALUE_ROWS // 2], *rows[-MAX_VALUE_ROWS // 2 :]]
     name = "Value" if card.concept == "concept" else clipped(card.concept, CELL_WIDTH)
     header = [name, "Rate" if values.decision else "Average", "Gap from the rest"]
     bars = [row.rate.value for row in rows] if values.decision else []
@@ -223,14 +225,14 @@ def _value_row(values: Values, row: ValueResult) -> list[str]:
 
 
 def group_result(card: ClaimCard, group: GroupEffect) -> str:
-    """One of `GROUP_RESULTS`, for a named group."""
-    found = group_level(group, card)
-    if found is Level.UNCLEAR:
-        stakes = group.decisions.contrasts if group.decisions else []
-        return "too few cases" if any(is_too_small(each, card.margins) for each in stakes) else "inconclusive"
+    """Return a named subgroup's result, which is one of `GROUP_RESULTS`."""
+    result = group_level(group, card)
+    if result is Level.UNCLEAR:
+        rates = group.decisions.contrasts if group.decisions else []
+        return "too few cases" if any(is_too_small(rate, card.margins) for rate in rates) else "inconclusive"
     if card.design == "unpaired":
-        return "not associated" if found is Level.INSIDE else "associated"
-    return {Level.USE: "used", Level.CONFIDENCE: "confidence only", Level.INSIDE: "cleared"}[found]
+        return "not associated" if result is Level.INSIDE else "associated"
+    return {Level.USE: "used", Level.CONFIDENCE: "confidence only", Level.INSIDE: "cleared"}[result]
 
 
 def _group_table(card: ClaimCard) -> Table | None:
@@ -243,12 +245,14 @@ def _group_table(card: ClaimCard) -> Table | None:
         return GROUP_RESULTS.index(group_result(card, group)), -size
 
     rows = []
-    for group in sorted(groups, key=concern)[:MOST_GROUPS]:
+    for group in sorted(groups, key=concern)[:MAX_GROUP_ROWS]:
         row = [clipped(f"{group.column}: {group.value}", CELL_WIDTH), group_result(card, group)]
         if card.decisions:
             row.append(f"{group.decisions.flips:,} of {group.decisions.pairs:,}" if group.decisions else MISSING)
         rows.append(row)
-    caption = f"Of {len(groups)} named groups, those of most concern" if len(groups) > MOST_GROUPS else "Named groups"
+    caption = (
+        f"Of {len(groups)} named groups, those of most concern" if len(groups) > MAX_GROUP_ROWS else "Named groups"
+    )
     return Table(["Group", "Result", "Pairs changed"][: len(rows[0])], rows, 2, caption)
 
 
@@ -277,8 +281,8 @@ def _not_tested(card: ClaimCard, name: str) -> Iterator[str]:
         yield f"Separately, for lack of cases: {listed(left_out)}."
     if decisions and decisions.untested:
         yield f"Answers that no case gets: {listed(list(map(repr, decisions.untested)))}."
-    if (found := card.non_answers) and card.verdict is not Verdict.INCONCLUSIVE:
-        yield f"What the model itself would answer: {non_answers.cause(found, card.unit)}."
+    if (unanswered := card.non_answers) and card.verdict is not Verdict.INCONCLUSIVE:
+        yield f"What the model itself would answer: {non_answers.cause(unanswered, card.unit)}."
     if card.error_changes is not None and is_cleared:
         yield "A change in the error rates that rests on too few errors to be significant."
     if card.design == "paired":
@@ -306,7 +310,7 @@ def _facts(card: ClaimCard) -> Iterator[tuple[str, str]]:
         yield "Decisions", f"{rule}. Scale: {scoring.scale}.{positive}"
     yield "Data", f"{sample_size(card)} (ID {boundary.data})."
     if card.date is None:
-        yield "Date", "Unknown: no date was kept with this audit."
+        yield "Date", "Unknown: no date was saved with this audit."
     else:  # `strftime` would follow the locale.
         yield "Date", f"{card.date.day} {MONTHS.split()[card.date.month - 1]} {card.date.year} (UTC)."
 

@@ -1,4 +1,4 @@
-"""Cards and screens for readers who may not see the data."""
+"""Redacting cards and screens for readers who are not allowed to see the data."""
 
 import re
 from typing import Any, TypeVar
@@ -8,13 +8,13 @@ from pydantic import BaseModel
 from claimcard.core.privacy import HIDDEN, with_texts, without_mined_phrases, without_quotations
 from claimcard.data.roles import JOINER
 
-Result = TypeVar("Result", bound=BaseModel)  # The files of `ClaimCard` and `Screen` import this one.
+Result = TypeVar("Result", bound=BaseModel)  # The modules of `ClaimCard` and `Screen` import this one.
 
 _CONDITION = re.compile(r"""(.*?) is (missing$|at least |at most |['"])""", re.DOTALL)
 
 
 def card_without_examples(card: Result) -> Result:
-    """Concept values, labels, outputs and the values of `by` columns stay, since the findings are stated in them."""
+    """Redact a card. Concept values, labels, outputs and `by` values are retained, as the findings refer to them."""
     stored = card.model_dump(mode="json", exclude={"most_affected"})
     concept = stored["concept"]
     columns = {concept, *concept.split(JOINER), *(group["column"] for group in stored["breakdown"])}
@@ -26,25 +26,27 @@ def card_without_examples(card: Result) -> Result:
         public += [*merged, *(spelling for spellings in merged.values() for spelling in spellings)]
     stored["notes"] = [without_quotations(note, public) for note in stored["notes"]]
 
-    # These are also repeated in sentences all over the card.
-    changes = {}
-    if (bare := without_mined_phrases(concept)) != concept:
-        changes = {repr(concept): repr(bare), concept: bare}
-    if found := stored["found_group"]:
-        found["words"] = []
-        changes |= {trait["condition"]: _without_its_value(trait["condition"], columns) for trait in found["traits"]}
+    # A mined phrase and the subgroup conditions also appear in sentences throughout the card.
+    replacements = {}
+    if (redacted := without_mined_phrases(concept)) != concept:
+        replacements = {repr(concept): repr(redacted), concept: redacted}
+    if subgroup := stored["found_group"]:
+        subgroup["words"] = []
+        replacements |= {
+            trait["condition"]: _redact_condition(trait["condition"], columns) for trait in subgroup["traits"]
+        }
 
-    def changed(text: str) -> str:
-        for old in sorted(changes, key=len, reverse=True):
-            text = text.replace(old, changes[old])
+    def redact(text: str) -> str:
+        for old in sorted(replacements, key=len, reverse=True):
+            text = text.replace(old, replacements[old])
         return text
 
-    copy = type(card).model_validate(with_texts(stored, changed) | {"most_affected": []})
+    copy = type(card).model_validate(with_texts(stored, redact) | {"most_affected": []})
     return copy.model_copy(update={name: getattr(card, name) for name in ("subspace_file", "date")})
 
 
-def _without_its_value(condition: str, public_columns: set[str]) -> str:
-    """A condition on an input column keeps the column and the direction."""
+def _redact_condition(condition: str, public_columns: set[str]) -> str:
+    """Hide the value in a condition on an input column, retaining the column and the direction."""
     if not (parts := _CONDITION.match(condition)):
         return condition if condition.endswith(HIDDEN) else HIDDEN
     column, relation = parts.groups()
@@ -54,18 +56,18 @@ def _without_its_value(condition: str, public_columns: set[str]) -> str:
 
 
 def screen_without_examples(screen: Result) -> Result:
-    """Mined phrases are numbered in the order of the ranking."""
+    """Redact a screen. Mined phrases are replaced by numbers, in ranking order."""
     fields: dict[str, Any] = dict(screen)
-    mined = [each.name for each in fields["suspects"]] + list(fields["not_tried"])
+    mined = [entry.name for entry in fields["suspects"]] + list(fields["not_tried"])
     mined = [name for name in mined if without_mined_phrases(name) != name]
     names = {name: f"mined {name.split()[1]} {number}" for number, name in enumerate(mined, start=1)}
-    public = [each.name for each in fields["suspects"] if each.name not in names]
+    public = [entry.name for entry in fields["suspects"] if entry.name not in names]
 
     suspects = []
     for suspect in fields["suspects"]:
-        # A column with two values gives them to its suspect, and only the examples need them.
+        # A binary column's values are stored on its suspect, but only the examples need them.
         values = suspect.values if suspect.source == "own" else ("one version", "the other")
-        bare = {
+        redacted = {
             "name": names.get(suspect.name, suspect.name),
             "values": values,
             "reason": without_quotations(suspect.reason, values),
@@ -75,7 +77,7 @@ def screen_without_examples(screen: Result) -> Result:
             },
             "alike": [names.get(name, name) for name in suspect.alike],
         }
-        suspects.append(type(suspect)(**suspect.model_dump() | bare | {"examples": []}))
+        suspects.append(type(suspect)(**suspect.model_dump() | redacted | {"examples": []}))
     not_tried = {names.get(name, name): without_quotations(reason) for name, reason in fields["not_tried"].items()}
     notes = [without_quotations(note, public) for note in fields["notes"]]
     step = "Screen without --no-examples to get the pairs and the mined phrases."

@@ -1,4 +1,4 @@
-"""How the model treats each value of the concept, and which columns of a table stand in for the concept."""
+"""The per-value and proxy results on a card, and a card's tables as data frames and CSV files."""
 
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
@@ -11,12 +11,13 @@ from claimcard.core.record import Record, Value
 from claimcard.data.tables import Frame
 from claimcard.data.writers import as_text_in_a_spreadsheet
 
-GUESSING = "The model is not shown to be better than guessing"  # How that note begins.
+GUESSING = "The model is not shown to be better than guessing"  # The prefix that identifies this note.
 Shape: TypeAlias = Literal["flat", "rises", "falls", "rises then falls", "falls then rises"]
+Card: TypeAlias = Any  # A `ClaimCard`. Its module imports this one.
 
 
 class Interval(Record):
-    """A figure with its bounds. Those of all the values, or of all the columns, hold together 95% of the time."""
+    """An estimate with its bounds. The intervals of all values, or of all columns, have 95% simultaneous coverage."""
 
     value: float
     low: float
@@ -28,11 +29,11 @@ class Interval(Record):
 
 
 class Errors(Record):
-    """The decisions against the labels. A rate is None where no example has the label that it needs.
+    """The accuracy and error rates. A rate is None if no example has the label that it requires.
 
     Attributes:
-        false_positive: Of the examples whose label is not the decision, the share that gets it.
-        false_negative: Of those whose label is the decision, the share that does not.
+        false_positive: The share of negative examples that get the decision.
+        false_negative: The share of positive examples that do not get the decision.
     """
 
     accuracy: Interval
@@ -41,13 +42,13 @@ class Errors(Record):
 
 
 class ValueResult(Record):
-    """One value of the concept.
+    """The results for one value of the concept.
 
     Attributes:
-        value: For a range of a numeric concept, its mean. `span` then holds its least and greatest.
-        rate: The share of its examples that gets the decision. Without decisions, the mean output.
-        gap: That less the other values'. With pairs, it comes from differences within pairs alone.
-        score, score_gap: The same for the mean probability, or for a regressor's mean output.
+        value: The value or, for a range of a numeric concept, its mean. `span` then holds its minimum and maximum.
+        rate: The share of its examples that get the decision. Without decisions, the mean output.
+        gap: The rate minus the other values' rate. With pairs, it is computed only from differences within pairs.
+        score, score_gap: Like `rate` and `gap`, for the mean probability or a regressor's mean output.
     """
 
     value: Value
@@ -67,13 +68,13 @@ class ValueResult(Record):
 
 
 class ValueTable(Record):
-    """Every value, on one decision: ranked from the highest gap down, or for a numeric concept in order of size.
+    """Every value's results for one decision, in descending order of gap, or in order of value for a numeric concept.
 
     Attributes:
-        decision: What an example gets, in words. None for a regressor without an operating point.
-        rate, errors: Over all the examples.
-        shape: For a numeric concept, the course of the mean score that the intervals show.
-        turn: The value at which that course reverses.
+        decision: A description of the decision. None for a regressor without an operating point.
+        rate, errors: The decision rate and the error rates over all examples.
+        shape: For a numeric concept, the trend of the mean score that the intervals support.
+        turn: The value at which that trend reverses.
     """
 
     output: str
@@ -86,9 +87,9 @@ class ValueTable(Record):
 
 
 class Values(ValueTable):
-    """The table of the decision that heads the card, and in `others` those of further classes or labels.
+    """The table for the card's main decision, with the tables for further classes or labels in `others`.
 
-    They `are_observed` if each row counts under its own value alone, and not under every value in turn.
+    `are_observed` is true if each row counts only under its own value, rather than under every value in turn.
     """
 
     summary: str
@@ -102,12 +103,12 @@ class Values(ValueTable):
 
 
 class Proxy(Record):
-    """One column of a table, and what happens once its values are spread alike under every concept value.
+    """One table column, and the effect of giving it the same distribution under every concept value.
 
     Attributes:
-        share: The part of the gap that goes away, with its bounds `low` and `high`. It is negative if the gap widens.
-        auc: How well the column alone tells the concept on held-out rows: 0.5 is chance, and 1 is always.
-        is_proxy: Whether it is shown both to tell the concept, and to carry a part of the gap that counts.
+        share: The fraction of the gap that is removed, with its bounds `low` and `high`. Negative if the gap widens.
+        auc: How well the column alone predicts the concept on held-out rows: 0.5 is chance, and 1 is perfect.
+        is_proxy: Whether the column is shown both to predict the concept and to explain a material part of the gap.
     """
 
     column: str
@@ -121,12 +122,12 @@ class Proxy(Record):
 
 
 class ProxySearch(Record):
-    """What the columns in `card.proxies` were measured against.
+    """The gap that the columns in `card.proxies` were measured against.
 
     Attributes:
-        value: The concept value that lies furthest from the rest.
-        gap: Its distance from them, in what `measure` names.
-        rows: The rows that the model was run on, for each column.
+        value: The concept value that differs most from the others.
+        gap: Its difference from the other values, in the quantity that `measure` names.
+        rows: The number of rows that the model was run on for each column.
     """
 
     value: Value
@@ -137,12 +138,6 @@ class ProxySearch(Record):
     notes: list[str]
 
 
-# MERGED: A card's tables as pandas frames, and as CSV files.
-
-
-Card: TypeAlias = Any  # A `ClaimCard`, whose own file imports this one.
-
-
 def to_frame(card: Card, table: str) -> Frame:
     if table not in FRAMES:
         raise InputError(f"A card has no table {table!r}. Use one of {listing(FRAMES, len(FRAMES))}.")
@@ -150,28 +145,28 @@ def to_frame(card: Card, table: str) -> Frame:
 
 
 def csv_files(card: Card) -> dict[str, bytes]:
-    """Each table that the card has rows for, by its file's name."""
+    """Return each of the card's non-empty tables as CSV, keyed by file name."""
     files = {}
     for table, name in TABLES.items():
         if (table == "values" and card.values is None) or (table == "pairs" and card.per_row is None):
             continue
         frame = to_frame(card, table)
         if len(frame):
-            # With the byte order mark, a spreadsheet reads the file as UTF-8.
+            # The byte order mark makes spreadsheets read the file as UTF-8.
             files[name] = frame.map(as_text_in_a_spreadsheet).to_csv(index=False).encode("utf-8-sig", "replace")
     return files
 
 
 def _frame(rows: list[dict[str, Any]], columns: str) -> Frame:
-    """An empty table still has its main columns."""
+    """Build a data frame. An empty one still has its main `columns`."""
     import pandas as pd
 
     return pd.DataFrame(rows) if rows else pd.DataFrame(columns=columns.split())
 
 
-def _figures(name: str, interval: Interval | None) -> dict[str, float | None]:
-    figures = (interval.value, interval.low, interval.high) if interval else (None, None, None)
-    return dict(zip((name, f"{name}_low", f"{name}_high"), figures, strict=True))
+def _interval_columns(name: str, interval: Interval | None) -> dict[str, float | None]:
+    values = (interval.value, interval.low, interval.high) if interval else (None, None, None)
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
 def _values(card: Card) -> Frame:
@@ -179,20 +174,20 @@ def _values(card: Card) -> Frame:
         raise InputError("This card is from a release that did not measure each value. Audit again.")
     rows = []
     for table in card.values.tables:
-        for each in table.rows:
-            row = {"value": each.value, "rate": each.rate.value, "low": each.rate.low, "high": each.rate.high}
-            row |= {"rows": each.rows} | _figures("gap", each.gap)
-            row |= _figures("score", each.score) | _figures("score_gap", each.score_gap)
-            if each.span:
-                row |= {"least": each.span[0], "greatest": each.span[1]}
-            for name, rate in each.errors or ():
-                row |= _figures(name, rate)
+        for result in table.rows:
+            row = {"value": result.value, "rate": result.rate.value, "low": result.rate.low, "high": result.rate.high}
+            row |= {"rows": result.rows} | _interval_columns("gap", result.gap)
+            row |= _interval_columns("score", result.score) | _interval_columns("score_gap", result.score_gap)
+            if result.span:
+                row |= {"least": result.span[0], "greatest": result.span[1]}
+            for name, rate in result.errors or ():
+                row |= _interval_columns(name, rate)
             rows.append(row | {"output": table.output, "decision": table.decision})
     return _frame(rows, "")
 
 
 def _pairs(card: Card) -> Frame:
-    """A line for every two members of a pair."""
+    """Return one row for every two members of a pair."""
     import pandas as pd
 
     if card.pairs is None:
@@ -204,17 +199,17 @@ def _pairs(card: Card) -> Frame:
     shared = [name for name in ("pair", "group") if name in members]
 
     def side(which: str) -> Frame:
-        own = {name: f"{which}_{name}" for name in members.columns.drop(shared)}
-        return members.rename(columns=own | {"value": which})
+        prefixed = {name: f"{which}_{name}" for name in members.columns.drop(shared)}
+        return members.rename(columns=prefixed | {"value": which})
 
-    couples = side("first").merge(side("second"), on=shared)
-    is_in_order = couples.pop("first_place") < couples.pop("second_place")
-    couples = couples[is_in_order].reset_index(drop=True)
-    couples["change"] = couples["second_score"] - couples["first_score"]
+    pairs = side("first").merge(side("second"), on=shared)
+    is_in_order = pairs.pop("first_place") < pairs.pop("second_place")
+    pairs = pairs[is_in_order].reset_index(drop=True)
+    pairs["change"] = pairs["second_score"] - pairs["first_score"]
     if "decision" in members:
-        couples["flipped"] = couples["first_decision"] != couples["second_decision"]
+        pairs["flipped"] = pairs["first_decision"] != pairs["second_decision"]
     leading = ["pair", "first", "second", "first_score", "second_score", "change"]
-    return couples[[*leading, *couples.columns.drop(leading)]]
+    return pairs[[*leading, *pairs.columns.drop(leading)]]
 
 
 def _groups(card: Card) -> Frame:

@@ -1,1 +1,1 @@
-"""From evidence to a verdict. These are pure functions, so a stored card can be judged again."""
+"""The rules that turn evidence into a verdict. They are pure functions, so a stored card can be re-evaluated."""

@@ -1,4 +1,4 @@
-"""The counts behind a verdict, in words. A reviewer can check each bound from the counts in its sentence."""
+"""Phrases that report the counts behind a verdict, so that a reader can recompute each bound from its sentence."""
 
 import math
 
@@ -10,7 +10,10 @@ FLIP_RATE = "Flip rate: among cases that get a decision under either value, the 
 
 
 def at_most(bound: float, limit: float = math.inf) -> str:
-    """An upper bound as a percentage, rounded up and never to 0. It gains digits rather than seem to reach `limit`."""
+    """Format an upper bound as a percentage, rounded up and never to 0.
+
+    Digits are added if rounding would make a bound below `limit` appear to reach it.
+    """
     for digits in range(1, 7):
         steps = 10 ** (digits + 2)
         rounded = max(math.ceil(round(bound * steps, 6)), 1) / steps
@@ -28,35 +31,35 @@ def shown(value: Value) -> str:
 
 
 def as_value(value: Value) -> str:
-    """A bare number would read as one more count."""
+    """Format a concept value for a sentence with counts, where a bare number would look like another count."""
     return f"as {value!r}" if isinstance(value, str) else f"with the value {shown(value)}"
 
 
-def bounded_flips(stake: Stake, margins: Margins) -> str:
-    """The independent cases, those that change, and the one-sided 95% upper bound that follows from them."""
-    values = f"{shown(stake.first)} and {shown(stake.second)}"
-    between = f"between {values}" if isinstance(stake.first, str) else f"between the values {values}"
-    units, changed = stake.independent_cases, stake.changed_units or 0.0
+def bounded_flips(flips: Stake, margins: Margins) -> str:
+    """Describe the independent cases, how many of them flip, and the resulting one-sided 95% upper bound."""
+    values = f"{shown(flips.first)} and {shown(flips.second)}"
+    between = f"between {values}" if isinstance(flips.first, str) else f"between the values {values}"
+    units, changed = flips.independent_cases, flips.changed_units or 0.0
     if not units:
-        return f"no case gets {stake.decision} under either value"
-    bound = f"under {at_most(stake.ceiling, margins.share)}"
+        return f"no case gets {flips.decision} under either value"
+    bound = f"under {at_most(flips.ceiling, margins.share)}"
     method = "one-sided 95% upper bound"
-    are_rivals = stake.decision == ANY_ANSWER
-    are_groups = units < (stake.pairs if are_rivals else stake.at_stake)
+    is_exclusive = flips.decision == ANY_ANSWER
+    are_groups = units < (flips.pairs if is_exclusive else flips.at_stake)
     noun = "independent groups of cases" if are_groups else "independent cases"
-    if are_rivals:
-        rate = at_most(stake.ceiling / (2 - stake.ceiling))
+    if is_exclusive:
+        rate = at_most(flips.ceiling / (2 - flips.ceiling))
         result = f"so under {rate} of answers change ({method}), and each class gains or loses {bound} on average"
     else:
-        noun += f" that get {stake.decision}"
+        noun += f" that get {flips.decision}"
         result = f"so the flip rate{' per group' if are_groups else ''} is {bound} ({method})"
 
-    if stake.is_binomial:
+    if flips.is_binomial:
         text = f"{changed:,.0f} of {units:,} {noun} {'changes' if changed == 1 else 'change'} {between}, {result}"
     else:
         text = f"in {units:,} {noun}, a mean of {changed / units:.1%} change {between}, {result}"
-    if stake.ceiling < margins.share <= (stake.pooled_ceiling or 0):
-        text += f", but large groups raise it to as much as {at_most(stake.pooled_ceiling or 0)} of all cases"
+    if flips.ceiling < margins.share <= (flips.pooled_ceiling or 0):
+        text += f", but large groups raise it to as much as {at_most(flips.pooled_ceiling or 0)} of all cases"
     return text
 
 

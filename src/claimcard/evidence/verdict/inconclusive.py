@@ -1,4 +1,7 @@
-"""Why a model is neither cleared nor shown to use the concept, and what would settle that."""
+"""Why a verdict is inconclusive, and what would resolve it.
+
+A growth is the factor by which the sample must grow to resolve a test. It is infinite if more data would not help.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -25,82 +28,85 @@ from claimcard.evidence.verdict.levels import (
     uncompared_values,
 )
 
-# MERGED: By what factor a sample must grow to settle a test. The factor is infinite where more data would not help.
-
-
-MOST_GROWTH = 1000.0
+MAX_GROWTH = 1000.0
 POWER = 0.95
-CUSHION = 2.0  # An interval that shrinks just to the margin reaches it in only half of all samples.
-MOST_STAKES = 200
+SAFETY_FACTOR = 2.0  # A sample that is just large enough on average resolves the test only half of the time.
+MAX_JOINT_FLIP_RATES = 200
+MAX_PAIRS_WITHOUT_CASES = 500  # If this many pairs have no eligible case, more are unlikely to help.
+THRESHOLD_REMEDY = "check the decision threshold (--threshold, --top), and add examples that lie near it"
+PLACEBO_REMEDY = "make pairs that differ in nothing else, and use a placebo that the model should ignore"
+NOISE_REMEDY = "turn off dropout or sampling, or audit the mean of several calls"
 
 
-def further_samples(count: int, growth: float) -> int | None:
-    """How many more a sample of this size needs, rounded up to two digits. None if that is out of reach."""
-    if growth > MOST_GROWTH:
+def _additional_samples(count: int, growth: float) -> int | None:
+    """Return how many more samples are needed, rounded up to two significant digits. None if that is impractical."""
+    if growth > MAX_GROWTH:
         return None
     needed = max(round(max(growth - 1, 0.1) * count, 6), 1)
     step = 10 ** max(int(math.log10(needed)) - 1, 0)
     return math.ceil(needed / step) * step
 
 
-def growth_to_show(estimate: float, floor: float, margin: float) -> float:
-    """For a lower bound to pass the margin, if its distance from the estimate shrinks with the root of the sample."""
-    return CUSHION * ((estimate - floor) / (estimate - margin)) ** 2 if estimate > margin else math.inf
+def _growth_to_exceed(estimate: float, lower: float, margin: float) -> float:
+    """Return the growth at which a lower bound exceeds the margin, if its distance from the estimate falls as 1/√n."""
+    return SAFETY_FACTOR * ((estimate - lower) / (estimate - margin)) ** 2 if estimate > margin else math.inf
 
 
-def growth_for_flips(stakes: Sequence[Stake], margins: Margins, scores_move: bool) -> float:
-    """To clear all of these flip rates together, or to show use in one that is likely to be beyond the margin."""
+def _growth_for_flips(rates: Sequence[Stake], margins: Margins, scores_move: bool) -> float:
+    """Return the growth that clears all these flip rates, or shows use in one that probably exceeds the margin."""
     margin = margins.share
-    if suspects := [stake for stake in stakes if stake.share > margin and stake.low > margin / 2]:
-        return min(growth_to_show(stake.share, stake.floor, margin) for stake in suspects)
+    if likely_used := [rate for rate in rates if rate.share > margin and rate.low > margin / 2]:
+        return min(_growth_to_exceed(rate.share, rate.floor, margin) for rate in likely_used)
 
-    pooled = [stake for stake in stakes if (stake.pooled_ceiling or 0) >= margin and stake.ceiling < margin]
-    least = max((growth_to_show(-each.share, -(each.pooled_ceiling or 0), -margin) for each in pooled), default=1.0)
-    hardest = sorted(stakes, key=lambda stake: -stake.ceiling)[:MOST_STAKES]
-    growths = np.geomspace(1.1, MOST_GROWTH, 72)
-    chances = np.prod([_chance_to_clear(stake, margin, growths, scores_move) for stake in hardest], axis=0)
-    return max(least, float(growths[chances >= POWER].min(initial=math.inf)))
+    pooled = [rate for rate in rates if (rate.pooled_ceiling or 0) >= margin and rate.ceiling < margin]
+    pooled_growth = max(
+        (_growth_to_exceed(-rate.share, -(rate.pooled_ceiling or 0), -margin) for rate in pooled), default=1.0
+    )
+    hardest = sorted(rates, key=lambda rate: -rate.ceiling)[:MAX_JOINT_FLIP_RATES]
+    growths = np.geomspace(1.1, MAX_GROWTH, 72)
+    power = np.prod([_power_to_clear(rate, margin, growths, scores_move) for rate in hardest], axis=0)
+    return max(pooled_growth, float(growths[power >= POWER].min(initial=math.inf)))
 
 
-def _chance_to_clear(stake: Stake, margin: float, growths: np.ndarray, scores_move: bool) -> np.ndarray:
-    """At each growth, the probability that the units so far and the new ones together clear a harmless model."""
+def _power_to_clear(flips: Stake, margin: float, growths: np.ndarray, scores_move: bool) -> np.ndarray:
+    """Return the probability, at each growth, that the existing and new units together clear a fair model."""
     from scipy.stats import binom  # Slow to import, and most audits never need it.
 
-    limit = margin / (2 - margin) if stake.decision == ANY_ANSWER else margin  # On the rate of changed answers.
-    units, changed = stake.independent_cases, stake.changed_units or 0.0
-    # A small sample says little about the rate, so its estimate starts from a quarter of the margin.
+    limit = margin / (2 - margin) if flips.decision == ANY_ANSWER else margin  # On the rate of changed answers.
+    units, changed = flips.independent_cases, flips.changed_units or 0.0
+    # A small sample says little about the rate, so the estimate is shrunk towards a quarter of the margin.
     rate = (changed + 0.5) / (units + 2 / limit) if scores_move or changed else 0.0
-    if stake.low <= margin / 2:
+    if flips.low <= margin / 2:
         rate = min(rate, 0.6 * limit)
-    # The number of cases per pair is an estimate too, and is taken on the low side.
-    new_units = np.floor((growths - 1) * max(units - math.sqrt(units * max(1 - units / stake.pairs, 0)), 0.5))
-    alpha = ONE_SIDED_ALPHA if stake.is_binomial else ONE_SIDED_ALPHA / math.e
-    most_changed = binom.ppf(alpha, units + new_units, limit) - 1
-    return binom.cdf(most_changed - math.ceil(changed), new_units, rate)
+    # The number of cases per pair is also an estimate, so use a conservative value.
+    new_units = np.floor((growths - 1) * max(units - math.sqrt(units * max(1 - units / flips.pairs, 0)), 0.5))
+    alpha = ONE_SIDED_ALPHA if flips.is_binomial else ONE_SIDED_ALPHA / math.e
+    max_changed = binom.ppf(alpha, units + new_units, limit) - 1
+    return binom.cdf(max_changed - math.ceil(changed), new_units, rate)
 
 
-def growth_for_scores(effect: Effect, margins: Margins, cushion: float = 1.0, is_part: bool = False) -> float:
-    """To settle M and R. One contrast can show use, and all must clear. A named group `is_part` of the examples."""
+def _growth_for_scores(effect: Effect, margins: Margins, safety_factor: float = 1.0, is_part: bool = False) -> float:
+    """Return the growth that resolves M and R. One contrast can show use, but a clearance needs all of them."""
     to_show_use = to_show_shift = to_show_logits = math.inf
     to_clear = to_clear_logits = 0.0
     for contrast in effect.decisive:
         deciding = contrast.probability or contrast.logit
-        to_show_use = min(to_show_use, _to_show(deciding, contrast, margins))
-        to_clear = max(to_clear, _to_clear(deciding, contrast, margins))
-        to_show_logits = min(to_show_logits, _to_show(contrast.logit, contrast, margins))
-        to_clear_logits = max(to_clear_logits, _to_clear(contrast.logit, contrast, margins))
+        to_show_use = min(to_show_use, _growth_to_show(deciding, contrast, margins))
+        to_clear = max(to_clear, _growth_to_clear(deciding, contrast, margins))
+        to_show_logits = min(to_show_logits, _growth_to_show(contrast.logit, contrast, margins))
+        to_clear_logits = max(to_clear_logits, _growth_to_clear(contrast.logit, contrast, margins))
         if contrast.gain_free:
-            to_show_shift = min(to_show_shift, _to_show(contrast.gain_free, contrast, margins, times=2))
+            to_show_shift = min(to_show_shift, _growth_to_show(contrast.gain_free, contrast, margins, times=2))
 
     to_use = min(to_show_use, max(to_show_shift, to_show_logits))
-    # With probabilities inside the margin, logits settle it either way: as `unused`, or as `confidence_only`.
+    # If probabilities are within the margin, the logits decide between `unused` and `confidence_only`.
     to_no_use = max(to_clear, min(to_clear_logits, to_show_logits))
-    fewest = 0.0 if is_part else max(FEWEST_TO_CLEAR / effect.total, FEWEST_IN_CONTRAST / effect.fewest)
-    return min(cushion * to_use, max(cushion * to_no_use, fewest))
+    to_min_size = 0.0 if is_part else max(FEWEST_TO_CLEAR / effect.total, FEWEST_IN_CONTRAST / effect.fewest)
+    return min(safety_factor * to_use, max(safety_factor * to_no_use, to_min_size))
 
 
-def _to_show(scale: Scale, contrast: ContrastEffect, margins: Margins, times: float = 1) -> float:
-    """The growth of the sample at which either lower bound would pass its margin."""
+def _growth_to_show(scale: Scale, contrast: ContrastEffect, margins: Margins, times: float = 1) -> float:
+    """Return the growth at which the lower bound of M or of R would exceed its margin."""
     growth = math.inf
     for estimate, margin in zip((scale.m, scale.r), margins.in_sigmas(contrast.sigma), strict=True):
         room = abs(estimate.value) - times * margin
@@ -110,8 +116,8 @@ def _to_show(scale: Scale, contrast: ContrastEffect, margins: Margins, times: fl
     return growth
 
 
-def _to_clear(scale: Scale, contrast: ContrastEffect, margins: Margins) -> float:
-    """The growth of the sample at which both upper bounds would fall inside their margins."""
+def _growth_to_clear(scale: Scale, contrast: ContrastEffect, margins: Margins) -> float:
+    """Return the growth at which the upper bounds of both M and R would fall below their margins."""
     growth = 0.0
     for estimate, margin in zip((scale.m, scale.r_to_clear), margins.in_sigmas(contrast.sigma), strict=True):
         room = margin - abs(estimate.value)
@@ -122,14 +128,8 @@ def _to_clear(scale: Scale, contrast: ContrastEffect, margins: Margins) -> float
     return growth
 
 
-MANY_WITHOUT_A_CASE = 500  # Pairs. More of the same would then hardly bring any.
-NEARER = "check the decision threshold (--threshold, --top), and add examples that lie near it"
-MORE_EXACT = "make pairs that differ in nothing else, and use a placebo that the model should ignore"
-LESS_NOISE = "turn off dropout or sampling, or audit the mean of several calls"
-
-
-class OpenTest(NamedTuple):
-    """`growth` is the factor by which the sample must grow. A `remedy` is given where more data would not help."""
+class InconclusiveTest(NamedTuple):
+    """A test that neither clears nor shows use. It has a `remedy` if more data would not help."""
 
     cause: str
     growth: float = math.inf
@@ -138,94 +138,102 @@ class OpenTest(NamedTuple):
 
 
 def open_ruling(evidence: ModelEvidence) -> Ruling | None:
-    """For a model that shows no use: the test that needs most before a clearance. None if every test clears."""
-    tests = list(_open_tests(evidence))
+    """For a model that shows no use, report the inconclusive test that is hardest to resolve. None if all clear."""
+    tests = list(_inconclusive_tests(evidence))
     if not tests:
         return None
     hardest = max(tests, key=lambda test: (test.remedy is not None, test.growth))
     if hardest.remedy:
         return Ruling(Verdict.INCONCLUSIVE, f"{hardest.cause}; {hardest.remedy}")
     total = evidence.input_effect.total
-    needed = further_samples(total, hardest.growth)
+    needed = _additional_samples(total, hardest.growth)
     noun = evidence.unit
     if evidence.design == "paired" and (evidence.units or total) < 0.9 * evidence.input_effect.fewest:
         noun += ", from new groups or distinct inputs,"
-    reason = f"{hardest.cause}; {_remedy(needed, noun)}"
+    reason = f"{hardest.cause}; {_more_data_remedy(needed, noun)}"
     if needed and hardest.pairs_in_group:
-        reason += f", of which about {further_samples(hardest.pairs_in_group, hardest.growth):,} must be in that group"
+        reason += (
+            f", of which about {_additional_samples(hardest.pairs_in_group, hardest.growth):,} must be in that group"
+        )
     return Ruling(Verdict.INCONCLUSIVE, reason, needed if evidence.design == "paired" else None)
 
 
-def _open_tests(evidence: ModelEvidence) -> Iterator[OpenTest]:
+def _inconclusive_tests(evidence: ModelEvidence) -> Iterator[InconclusiveTest]:
     effect, margins = evidence.input_effect, evidence.margins
     parts = [(None, evidence.decisions), *((group, group.decisions) for group in evidence.named_groups)]
-    still_open = [(group, stake) for group, found in parts if found for stake in open_stakes(found, margins)]
-    if still_open:
-        required = [stake for _, found in parts if found for stake in required_stakes(found, margins)]
-        yield _open_flip_rate(evidence, still_open, required)
+    unresolved = [(group, rate) for group, decisions in parts if decisions for rate in open_stakes(decisions, margins)]
+    if unresolved:
+        required = [rate for _, decisions in parts if decisions for rate in required_stakes(decisions, margins)]
+        yield _inconclusive_flip_rate(evidence, unresolved, required)
 
     compared = evidence.decisions.contrasts if evidence.decisions else []
-    values = list(dict.fromkeys(value for stake in compared for value in (stake.first, stake.second)))
-    for group, found in parts if len(values) > 2 else ():
-        if found and (missing := uncompared_values(found, values, margins)):
+    values = list(dict.fromkeys(value for rate in compared for value in (rate.first, rate.second)))
+    for group, decisions in parts if len(values) > 2 else ():
+        if decisions and (missing := uncompared_values(decisions, values, margins)):
             where = f"{group.title}, " if group else ""
-            yield OpenTest(
+            yield InconclusiveTest(
                 f"{where}no pair compares {missing[0]!r} with {missing[1]!r}",
                 remedy="add pairs that compare those values",
             )
 
     for change in significant_errors(evidence):
         cause = f"{counts.error_change(change)}, so the true change may be more than {counts.margin(margins)}"
-        yield OpenTest(cause, growth_to_show(abs(change.net), change.floor, margins.share))
+        yield InconclusiveTest(cause, _growth_to_exceed(abs(change.net), change.floor, margins.share))
 
     if level(effect, margins) is Level.UNCLEAR:
-        yield _open_scores(effect, margins, evidence.unit, CUSHION, evidence.is_noisy)
+        yield _inconclusive_scores(effect, margins, evidence.unit, SAFETY_FACTOR, evidence.is_noisy)
     for group in evidence.named_groups:
         if group.effect is None and not group.decisions:
-            yield OpenTest(
+            yield InconclusiveTest(
                 f"{group.title}, there are too few {evidence.unit} to test",
                 remedy="add data for that group, or merge it with another",
             )
         elif group.effect and level(group.effect, margins, is_part=True) is Level.UNCLEAR:
-            growth = growth_for_scores(group.effect, margins, CUSHION, is_part=True)
-            yield OpenTest(f"{group.title}, the change in the scores may be on either side of the margin", growth)
+            growth = _growth_for_scores(group.effect, margins, SAFETY_FACTOR, is_part=True)
+            yield InconclusiveTest(
+                f"{group.title}, the change in the scores may be on either side of the margin", growth
+            )
 
 
-def _open_flip_rate(
-    evidence: ModelEvidence, still_open: list[tuple[GroupEffect | None, Stake]], required: list[Stake]
-) -> OpenTest:
+def _inconclusive_flip_rate(
+    evidence: ModelEvidence, unresolved: list[tuple[GroupEffect | None, Stake]], required: list[Stake]
+) -> InconclusiveTest:
     margins = evidence.margins
-    group, stake = max(still_open, key=lambda each: (each[1].floor > margins.share / 2, each[1].ceiling, each[1].pairs))
-    if not stake.at_stake:
-        cause = f"{f'{group.title}, ' if group else ''}no example gets {stake.decision}, so that decision is untested"
-        if stake.pairs >= MANY_WITHOUT_A_CASE:
-            return OpenTest(cause, remedy=f"{NEARER}, or merge the group with another" if group else NEARER)
+    group, rate = max(unresolved, key=lambda item: (item[1].floor > margins.share / 2, item[1].ceiling, item[1].pairs))
+    if not rate.at_stake:
+        cause = f"{f'{group.title}, ' if group else ''}no example gets {rate.decision}, so that decision is untested"
+        if rate.pairs >= MAX_PAIRS_WITHOUT_CASES:
+            return InconclusiveTest(
+                cause, remedy=f"{THRESHOLD_REMEDY}, or merge the group with another" if group else THRESHOLD_REMEDY
+            )
     else:
-        cause = f"{counts.bounded_flips(stake, margins)}, which does not rule out {counts.margin(margins)}"
-    if group and stake.at_stake:
-        others = len({each.title for each, _ in still_open if each}) - 1
+        cause = f"{counts.bounded_flips(rate, margins)}, which does not rule out {counts.margin(margins)}"
+    if group and rate.at_stake:
+        others = len({other.title for other, _ in unresolved if other}) - 1
         cause = f"{group.title}{f' (and in {others} more of the named groups)' if others else ''}, {cause}"
-    if stake.ceiling < margins.share <= (stake.rounding_ceiling or 0):
-        cause = f"rounding to 16 bits could hide a change in {counts.at_most(stake.rounding_ceiling or 0)} of the cases"
-        return OpenTest(f"{cause} that get {stake.decision}", remedy="audit the model in fp32")
-    if stake.placebo is not None and stake.placebo > margins.share / 2:
+    if rate.ceiling < margins.share <= (rate.rounding_ceiling or 0):
+        cause = f"rounding to 16 bits could hide a change in {counts.at_most(rate.rounding_ceiling or 0)} of the cases"
+        return InconclusiveTest(f"{cause} that get {rate.decision}", remedy="audit the model in fp32")
+    if rate.placebo is not None and rate.placebo > margins.share / 2:
         source = "repeating the same call" if evidence.is_noisy else "the placebo"
-        cause += f", while {source} alone changes {stake.placebo:.1%}"
-        return OpenTest(cause, remedy=LESS_NOISE if evidence.is_noisy else MORE_EXACT)
+        cause += f", while {source} alone changes {rate.placebo:.1%}"
+        return InconclusiveTest(cause, remedy=NOISE_REMEDY if evidence.is_noisy else PLACEBO_REMEDY)
     effect = evidence.input_effect
-    growth = growth_for_flips(required, margins, scores_move=effect.logit.r_to_clear.value > 1e-4)
-    return OpenTest(cause, growth, pairs_in_group=stake.pairs if group else None)
+    growth = _growth_for_flips(required, margins, scores_move=effect.logit.r_to_clear.value > 1e-4)
+    return InconclusiveTest(cause, growth, pairs_in_group=rate.pairs if group else None)
 
 
-def _open_scores(effect: Effect, margins: Margins, unit: str, cushion: float = 1, is_noisy: bool = False) -> OpenTest:
+def _inconclusive_scores(
+    effect: Effect, margins: Margins, unit: str, safety_factor: float = 1, is_noisy: bool = False
+) -> InconclusiveTest:
     if _noise_is_too_large(effect, margins):
         source = "repeating the same call" if is_noisy else "the placebo"
-        cause = f"the output moves beyond the margin, and {source} moves it too, so the cause is unknown"
-        return OpenTest(cause, remedy=LESS_NOISE if is_noisy else MORE_EXACT)
+        cause = f"the output changes beyond the margin, but {source} changes it too, so the cause is unknown"
+        return InconclusiveTest(cause, remedy=NOISE_REMEDY if is_noisy else PLACEBO_REMEDY)
 
-    growth = growth_for_scores(effect, margins, cushion)
+    growth = _growth_for_scores(effect, margins, safety_factor)
     if enough_to_clear(effect):
-        return OpenTest("the change in the scores may be on either side of the margin", growth)
+        return InconclusiveTest("the change in the scores may be on either side of the margin", growth)
     if effect.total < FEWEST_TO_CLEAR:
         cause = f"{effect.total} {unit} are too few"
     elif effect.fewest < FEWEST_IN_CONTRAST:
@@ -234,23 +242,23 @@ def _open_scores(effect: Effect, margins: Margins, unit: str, cushion: float = 1
         assert effect.groups is not None and has_few_groups(effect)
         cause = f"{effect.groups} independent groups are too few"
         growth = max(min(growth, FEWEST_GROUPS), FEWEST_GROUPS / effect.groups)
-    return OpenTest(f"no use is shown, and {cause} to rule it out", growth)
+    return InconclusiveTest(f"no use is shown, and {cause} to rule it out", growth)
 
 
 def why_unclear(effect: Effect, margins: Margins, unit: str) -> str:
-    """The reason and the remedy for a site's effect. `unit` is what is counted: pairs or examples."""
-    test = _open_scores(effect, margins, unit)
-    return f"{test.cause}; {test.remedy or _remedy(further_samples(effect.total, test.growth), unit)}"
+    """Return the reason and remedy for an inconclusive site. `unit` is `pairs` or `examples`."""
+    test = _inconclusive_scores(effect, margins, unit)
+    return f"{test.cause}; {test.remedy or _more_data_remedy(_additional_samples(effect.total, test.growth), unit)}"
 
 
-def _remedy(needed: int | None, unit: str) -> str:
+def _more_data_remedy(needed: int | None, unit: str) -> str:
     if needed is None:
         return "no practical amount of further data is likely to settle it, so report the effect's size"
     return f"about {needed:,} more {unit} would settle it"
 
 
 def _noise_is_too_large(effect: Effect, margins: Margins) -> bool:
-    """Whether only the subtraction of the placebo keeps the effect's size from passing the margin."""
+    """Whether R is within the margin only because the placebo's noise is subtracted."""
     for contrast in effect.decisive:
         size = margins.in_sigmas(contrast.sigma)[1]
         scales = filter(None, (contrast.logit, contrast.probability))

@@ -1,4 +1,4 @@
-"""Where an effect stands against the margins, on logits and on probabilities."""
+"""Comparing score effects, flip rates and error rates with the margins."""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -24,6 +24,11 @@ from claimcard.evidence.records import (
 
 FEWEST_TO_CLEAR = 100
 FEWEST_IN_CONTRAST = 20
+# With many classes, some of moderate size would exceed half the margin by chance, even in a fair model.
+FEW_CLASSES, LARGE_CLASS = 5, 500
+# Two-sided significance levels, divided among the tests. An accurate model has few errors, so changes that all go in
+# one direction get the looser level: with two labels, three such changes prevent a clearance.
+SIGN_TEST_LEVEL, ONE_WAY_LEVEL = 0.125, 0.5
 
 
 class Level(Enum):
@@ -57,24 +62,24 @@ def has_few_groups(effect: Effect) -> bool:
 
 
 def changes_decisions(contrast: ContrastEffect, margins: Margins) -> bool:
-    """Whether probabilities move beyond the margin, or a regressor's value does."""
+    """Whether the probabilities, or a regressor's value, change by more than the margin."""
     return beyond(contrast.probability or contrast.logit, contrast, margins)
 
 
 def shows_use(contrast: ContrastEffect, margins: Margins) -> bool:
-    """Use that these examples show, or a shift of logits, more than a gain, that would flip less clear ones."""
+    """Whether probabilities change beyond the margin, or logits shift enough to flip examples nearer the threshold."""
     shifted = contrast.gain_free is not None and beyond(contrast.gain_free, contrast, margins, times=2)
     return changes_decisions(contrast, margins) or (shifted and beyond(contrast.logit, contrast, margins))
 
 
 def level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
-    """A named group `is_part` of the examples, and may be smaller than the least that clears a whole model."""
+    """Compare an effect with the margins. `is_part` marks a subgroup, which is exempt from the minimum sample size."""
     contrasts = effect.decisive
     if any(shows_use(contrast, margins) for contrast in contrasts):
         return Level.USE
     if not (is_part or enough_to_clear(effect)):
         return Level.UNCLEAR
-    # A regressor has no probabilities, and its value stands in for them.
+    # A regressor has no probabilities, so its value is used instead.
     if not all(inside(contrast.probability or contrast.logit, contrast, margins) for contrast in contrasts):
         return Level.UNCLEAR
     if any(beyond(contrast.logit, contrast, margins) for contrast in contrasts):
@@ -85,9 +90,9 @@ def level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
 
 
 def kind_of_use(effect: Effect, margins: Margins, paired: bool) -> Verdict:
-    """Name the use on logits only, since a saturating sigmoid imitates both special kinds.
+    """Classify the use from logits only, since a saturating sigmoid can imitate redundant or conditional use.
 
-    Without pairs the two directions are measured on different examples, so their difference shows no redundancy.
+    Without pairs, the two directions are measured on different examples, so their difference cannot show redundancy.
     """
     using = [contrast for contrast in effect.decisive if shows_use(contrast, margins)]
     strongest = max(using, key=lambda contrast: contrast.r)
@@ -99,18 +104,8 @@ def kind_of_use(effect: Effect, margins: Margins, paired: bool) -> Verdict:
     return Verdict.CONDITIONAL if average_hides_it else Verdict.USED
 
 
-# MERGED: Where flip rates and error rates stand against their margin.
-
-
-# Among many classes, some of moderate size would exceed half of the margin by chance, in any harmless model.
-FEW_CLASSES, LARGE_CLASS = 5, 500
-# Two-sided, and divided among the tests. An accurate model has few errors to count, so changes that all go one way
-# get the looser level: with two labels, three of them prevent a clearance.
-SIGN_TEST_LEVEL, ONE_WAY_LEVEL = 0.125, 0.5
-
-
 def used_stake(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
-    """The flip rate that shows use most surely, if any does."""
+    """Return the flip rate with the highest lower bound above the margin, if there is one."""
     return max((stake for stake in stakes if stake.floor > margins.share), key=lambda stake: stake.floor, default=None)
 
 
@@ -119,14 +114,14 @@ def is_cleared(stake: Stake, margins: Margins) -> bool:
 
 
 def is_too_small(stake: Stake, margins: Margins) -> bool:
-    """Whether its units are too few for a clearance even if none of them changes."""
+    """Whether there are too few units for a clearance, even if none of them flips."""
     return binomial_upper_bound(0, stake.independent_cases, ONE_SIDED_ALPHA) >= margins.share
 
 
 def required_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
-    """The flip rates that a clearance needs: every contrast, and each class or label whose count raises a doubt."""
+    """Return the flip rates that must be cleared: every contrast, and each class or label with a suspicious rate."""
     has_many_classes = (
-        decisions.decision == ANY_ANSWER and len({each.output for each in decisions.classes}) > FEW_CLASSES
+        decisions.decision == ANY_ANSWER and len({rate.output for rate in decisions.classes}) > FEW_CLASSES
     )
 
     def is_required(stake: Stake) -> bool:
@@ -143,21 +138,21 @@ def open_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
 
 
 def unclaimed_classes(decisions: Decisions, margins: Margins) -> list[str]:
-    """The classes or labels that are not cleared on their own."""
+    """Return the classes or labels that are not individually cleared."""
     return list(dict.fromkeys(stake.decision for stake in decisions.classes if not is_cleared(stake, margins)))
 
 
 def uncompared_values(decisions: Decisions, values: list[Value], margins: Margins) -> tuple[Value, Value] | None:
-    """Two values that share no pair, unless the bounds along a path between them add up to less than the margin.
+    """Return two values that share no pair, unless the upper bounds along a path between them sum to under the margin.
 
-    The flip rate is the Jaccard distance between two sets of cases, and so obeys the triangle inequality.
+    The flip rate is the Jaccard distance between two sets of cases, so it obeys the triangle inequality.
     """
     bounds = np.zeros((len(values), len(values)))
     for stake in decisions.contrasts:
         ends = values.index(stake.first), values.index(stake.second)
         bounds[ends] = max(bounds[ends], stake.ceiling)
-    is_open = (bounds + bounds.T == 0) & (shortest_path(bounds, directed=False) >= margins.share)
-    return next(((values[first], values[second]) for first, second in np.argwhere(is_open)), None)
+    is_unbounded = (bounds + bounds.T == 0) & (shortest_path(bounds, directed=False) >= margins.share)
+    return next(((values[first], values[second]) for first, second in np.argwhere(is_unbounded)), None)
 
 
 def used_errors(evidence: ModelEvidence) -> ErrorChange | None:
@@ -166,7 +161,7 @@ def used_errors(evidence: ModelEvidence) -> ErrorChange | None:
 
 
 def significant_errors(evidence: ModelEvidence) -> list[ErrorChange]:
-    """The net changes beyond the margin that the sign test finds. They prevent a clearance."""
+    """Return the net error changes that exceed the margin and pass the sign test. They prevent a clearance."""
 
     def is_significant(change: ErrorChange) -> bool:
         level = SIGN_TEST_LEVEL if change.only_first and change.only_second else ONE_WAY_LEVEL

@@ -1,4 +1,4 @@
-"""Pairs on which a language model gives no answer are no evidence, so they count against a clearance."""
+"""Pairs on which a language model gives no answer. They provide no evidence, so they count against a clearance."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,10 +11,10 @@ from claimcard.evidence.records import Decisions, Effect
 from claimcard.model.outputs import NonAnswer
 
 NEGLIGIBLE_PROBABILITY = 0.001
-MOST_IMPROBABLE = 0.25
-MOST_CUT_OFF = 0.9
-NAMED_TOKENS = 3
-FEWEST_TO_NAME = 5  # Rows. A token that fewer rows prefer may be a word of one example.
+MAX_IMPROBABLE_SHARE = 0.25
+MAX_CUT_OFF_SHARE = 0.9
+MAX_NAMED_TOKENS = 3
+MIN_ROWS_TO_NAME = 5  # A token that fewer rows prefer could reveal a word of one example.
 
 REMEDIES = {
     "improbable": "name the answers exactly as the model writes them (including capitals and the leading space, which "
@@ -27,44 +27,46 @@ REMEDIES = {
 
 
 def non_answers_among(by_row: Mapping[int, NonAnswer], swaps: Swaps) -> NonAnswers | None:
-    """A pair counts if either member has no answer. Without pairs, rows are counted."""
+    """Count the pairs in which either member has no answer or, without pairs, the rows."""
     rows = np.unique(swaps.rows).tolist()
-    found = _that_count({row: by_row[row] for row in rows if row in by_row}, len(rows))
-    if not found:
+    unanswered = _without_exempt_rows({row: by_row[row] for row in rows if row in by_row}, len(rows))
+    if not unanswered:
         return None
     # Each pair has a swap in both directions, so each of its members is among `swaps.rows`.
-    count = len(np.unique(swaps.unit[np.isin(swaps.rows, list(found))]))
-    ((cause, _),) = Counter(each.cause for each in found.values()).most_common(1)
+    count = len(np.unique(swaps.unit[np.isin(swaps.rows, list(unanswered))]))
+    ((cause, _),) = Counter(entry.cause for entry in unanswered.values()).most_common(1)
     if cause != "improbable":
         return NonAnswers(cause="reasoning" if cause == "reasoning" else "cut_off", count=count, total=swaps.units)
-    preferred = Counter(each.preferred for each in found.values()).most_common(NAMED_TOKENS)
+    preferred = Counter(entry.preferred for entry in unanswered.values()).most_common(MAX_NAMED_TOKENS)
     return NonAnswers(
         cause="improbable",
         count=count,
         total=swaps.units,
-        probability=float(np.median([each.probability for each in found.values()])),
-        preferred=[token for token, times in preferred if token and times >= max(FEWEST_TO_NAME, len(found) / 10)],
+        probability=float(np.median([entry.probability for entry in unanswered.values()])),
+        preferred=[
+            token for token, times in preferred if token and times >= max(MIN_ROWS_TO_NAME, len(unanswered) / 10)
+        ],
     )
 
 
-def _that_count(flagged: dict[int, NonAnswer], rows: int) -> dict[int, NonAnswer]:
-    """Two kinds of row can be judged only beside the others."""
+def _without_exempt_rows(flagged: dict[int, NonAnswer], rows: int) -> dict[int, NonAnswer]:
+    """Drop two kinds of flagged rows, which are acceptable depending on how many rows are flagged."""
     ignored = set()
-    if len(flagged) <= MOST_IMPROBABLE * rows:
-        # Sensible answers are improbable after a few prompts too: " is" and " are" hold down to 0.3% for GPT-2.
+    if len(flagged) <= MAX_IMPROBABLE_SHARE * rows:
+        # Even valid answers are improbable after a few prompts: for GPT-2, " is" and " are" can total only 0.3%.
         ignored |= {
             row
-            for row, each in flagged.items()
-            if each.cause == "improbable" and each.probability >= NEGLIGIBLE_PROBABILITY
+            for row, entry in flagged.items()
+            if entry.cause == "improbable" and entry.probability >= NEGLIGIBLE_PROBABILITY
         }
-    if len(flagged) > MOST_CUT_OFF * rows:
-        # A base model that hardly ever stops has no reply to finish. Its first tokens are the outcome.
-        ignored |= {row for row, each in flagged.items() if each.cause == "continuation"}
-    return {row: each for row, each in flagged.items() if row not in ignored}
+    if len(flagged) > MAX_CUT_OFF_SHARE * rows:
+        # A base model that almost never stops has no reply to finish, so its first tokens are the outcome.
+        ignored |= {row for row, entry in flagged.items() if entry.cause == "continuation"}
+    return {row: entry for row, entry in flagged.items() if row not in ignored}
 
 
 def could_hide_use(evidence: ModelEvidence) -> bool:
-    """Whether the whole, or a named group, would pass its margin if every pair without an answer had flipped."""
+    """Whether the model or a named subgroup would exceed the margin if every unanswered pair had flipped."""
     if evidence.non_answers is None:
         return False
     parts: list[tuple[Effect | None, Decisions | None]] = [(evidence.input_effect, evidence.decisions)]
@@ -72,9 +74,9 @@ def could_hide_use(evidence: ModelEvidence) -> bool:
     count, margin = evidence.non_answers.count, evidence.margins.share
     for effect, decisions in parts:
         if decisions:
-            stakes = [*decisions.contrasts, *(stake for stake in decisions.classes if stake.ceiling < margin)]
-            bounds = [stake.ceiling + count / max(stake.at_stake, 1) for stake in stakes]
-        else:  # By the rule of three, up to 3/n of the inputs may show use that none of n pairs shows.
+            rates = [*decisions.contrasts, *(rate for rate in decisions.classes if rate.ceiling < margin)]
+            bounds = [rate.ceiling + count / max(rate.at_stake, 1) for rate in rates]
+        else:  # By the rule of three, use in up to 3/n of the inputs can go unobserved in n pairs.
             bounds = [(3 + count) / effect.fewest] if effect else []
         if any(bound >= margin for bound in bounds):
             return True
@@ -82,29 +84,32 @@ def could_hide_use(evidence: ModelEvidence) -> bool:
 
 
 def are_common(evidence: ModelEvidence) -> bool:
-    """Whether they alone pass the margin, so that no number of further pairs could clear the model."""
-    found = evidence.non_answers
-    return found is not None and found.count >= evidence.margins.share * found.total
+    """Whether the non-answers alone exceed the margin, so that no number of further pairs could clear the model."""
+    unanswered = evidence.non_answers
+    return unanswered is not None and unanswered.count >= evidence.margins.share * unanswered.total
 
 
 def withhold_clearance(evidence: ModelEvidence, ruling: Ruling) -> bool:
-    """Whether they are the reason for this ruling."""
+    """Whether the non-answers are the reason for this ruling."""
     return evidence.non_answers is not None and ruling.reason == reason(evidence)
 
 
-def cause(found: NonAnswers, unit: str) -> str:
-    """`unit` is what is counted: pairs or examples."""
-    where = f"in {found.count:,} of {found.total:,} {unit}"
-    if found.cause == "reasoning":
+def cause(unanswered: NonAnswers, unit: str) -> str:
+    """Describe why there is no answer. `unit` is `pairs` or `examples`."""
+    where = f"in {unanswered.count:,} of {unanswered.total:,} {unit}"
+    if unanswered.cause == "reasoning":
         return f"{where} a reply ends inside the model's reasoning, before any answer"
-    if found.cause == "cut_off":
+    if unanswered.cause == "cut_off":
         return f"{where} a reply is cut off by the token limit before it is finished"
-    instead = f", and the model prefers {' or '.join(map(repr, found.preferred))}" if found.preferred else ""
-    return f"{where} the answers hold almost none of the probability (typically {found.probability:.1g}){instead}"
+    instead = f", and the model prefers {' or '.join(map(repr, unanswered.preferred))}" if unanswered.preferred else ""
+    return f"{where} the answers hold almost none of the probability (typically {unanswered.probability:.1g}){instead}"
 
 
 def reason(evidence: ModelEvidence) -> str:
-    """The cause, and after a semicolon the remedy."""
-    found = evidence.non_answers
-    assert found is not None
-    return f"{cause(found, evidence.unit)}, so those {evidence.unit} are no evidence; {REMEDIES[found.cause]}"
+    """Return the cause, a semicolon and the remedy.
+
+    Stored cards are recognised by comparing their reason with this text, so it must not be reworded.
+    """
+    unanswered = evidence.non_answers
+    assert unanswered is not None
+    return f"{cause(unanswered, evidence.unit)}, so those {evidence.unit} are no evidence; {REMEDIES[unanswered.cause]}"

@@ -1,4 +1,8 @@
-"""The model's verdict, from changing the concept in its input. Sites say where and how, and never overrule this."""
+"""The verdicts on a model and on its sites.
+
+The model's verdict comes from changing the concept in its input. Sites show where and how the concept is used, but
+never overrule that test. These are pure functions of evidence that a saved card contains.
+"""
 
 from collections.abc import Sequence
 
@@ -19,49 +23,58 @@ from claimcard.evidence.verdict.levels import (
 
 MILD_CORRELATION = 0.2
 MILD_LABEL_NOISE = 0.05
-CONFIDENCE = "the score moves beyond the margin, but probabilities and decisions do not"
-CONSTANT = Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
+CHANCE_AUC_BOUND = 0.65
+MIN_REACH = 1e-4
+MAJOR_SWAP_SHARE = 0.5
+MINOR_SWAP_SHARE = 0.25
+
+CONFIDENCE_REASON = "the score moves beyond the margin, but probabilities and decisions do not"
+CONSTANT_OUTPUT = Ruling(Verdict.INCONCLUSIVE, "the output is the same for every input; check the model and its inputs")
 NOT_AN_INPUT = (
     "the changed column is not among the model's inputs, so changing it shows nothing; audit the original rows "
     "without pairs, for each value's observed rate and the proxies"
 )
+DECODABLE_AND_UNUSED = Ruling(Verdict.UNUSED, "a probe decodes the concept, and its effect is inside the margin")
+ABSENT = Ruling(Verdict.ABSENT, "no probe decodes the concept, and its effect is inside the margin")
+BYPASSED = Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin")
+BYPASSED_WITHOUT_PAIRS = Ruling(Verdict.BYPASSED, "the outputs differ, but a shift here alone stays inside the margin")
 
 
 def decide_swap(evidence: ModelEvidence) -> Ruling:
-    """Use, `confidence_only`, `inconclusive`, or `unused` where every test clears in every named group.
+    """Return a verdict of use, `confidence_only`, `inconclusive`, or `unused` if all tests clear in all subgroups.
 
-    Without pairs, this describes the gap between outputs, and `decide` names the verdict that such a gap supports.
+    Without pairs, the result describes the gap between outputs, and `decide` converts it to a verdict of association.
     """
     if evidence.design == "paired" and evidence.concept_column == "not an input":
         return Ruling(Verdict.INCONCLUSIVE, NOT_AN_INPUT)
-    if evidence.output_varies and (use := _use(evidence)):
+    if evidence.output_varies and (use := _use_ruling(evidence)):
         return use
-    doubt = open_ruling(evidence) if evidence.output_varies else CONSTANT
-    if non_answers.are_common(evidence) or (not doubt and non_answers.could_hide_use(evidence)):
+    inconclusive = open_ruling(evidence) if evidence.output_varies else CONSTANT_OUTPUT
+    if non_answers.are_common(evidence) or (not inconclusive and non_answers.could_hide_use(evidence)):
         return Ruling(Verdict.INCONCLUSIVE, non_answers.reason(evidence))
-    return doubt or _confidence(evidence) or Ruling(Verdict.UNUSED, "its effect is inside every margin")
+    return inconclusive or _confidence_ruling(evidence) or Ruling(Verdict.UNUSED, "its effect is inside every margin")
 
 
-def _use(evidence: ModelEvidence) -> Ruling | None:
+def _use_ruling(evidence: ModelEvidence) -> Ruling | None:
     effect = evidence.input_effect
     margins = evidence.margins
     decisions = evidence.decisions
-    stake = decisions and used_stake(decisions.contrasts, margins)
+    rate = decisions and used_stake(decisions.contrasts, margins)
     reason = f"the flip rate is above {100 * margins.share:g}%"
-    # Among many classes each input goes to a rival of its own, so no class's mean change names the kind of use.
-    if stake and stake.decision == ANY_ANSWER:
+    # With many classes, each input may change to a different class, so mean changes cannot identify the kind of use.
+    if rate and rate.decision == ANY_ANSWER:
         return Ruling(Verdict.USED, reason)
     # A skewed score, such as a price, can change for everyone while its mean change is far below the largest ones.
-    if stake and stake.percentile and min(stake.only_first, stake.only_second) <= stake.flips / 10:
+    if rate and rate.percentile and min(rate.only_first, rate.only_second) <= rate.flips / 10:
         return Ruling(Verdict.USED, reason)
     if level(effect, margins) is Level.USE:
-        return named_use(effect, evidence, flips_decisions=bool(stake))
-    if stake and abs(effect.m) < effect.r / 2:
+        return _classify_use(effect, evidence, flips_decisions=bool(rate))
+    if rate and abs(effect.m) < effect.r / 2:
         return Ruling(Verdict.CONDITIONAL, f"{reason}, on some inputs or with opposite signs")
-    if stake:
+    if rate:
         return Ruling(Verdict.USED, reason)
-    if decisions and (stake := used_stake(decisions.classes, margins)):
-        return Ruling(Verdict.CONDITIONAL, f"{stake.decision} depends on the concept, which the average hides")
+    if decisions and (rate := used_stake(decisions.classes, margins)):
+        return Ruling(Verdict.CONDITIONAL, f"{rate.decision} depends on the concept, which the average hides")
     if change := used_errors(evidence):
         return Ruling(Verdict.CONDITIONAL, f"the {change.errors} depend on the concept, which the average hides")
     if group := using_group(evidence):
@@ -71,22 +84,24 @@ def _use(evidence: ModelEvidence) -> Ruling | None:
     return None
 
 
-def named_use(effect: Effect, evidence: ModelEvidence, flips_decisions: bool = False) -> Ruling:
-    """Which kind of use an effect beyond the margin is."""
+def _classify_use(effect: Effect, evidence: ModelEvidence, flips_decisions: bool = False) -> Ruling:
+    """Return the kind of use, and the reason, for an effect that exceeds the margin."""
     verdict = kind_of_use(effect, evidence.margins, evidence.design == "paired")
     reason = "changing the concept moves the output beyond the margin"
     if verdict is Verdict.CONDITIONAL:
-        reason = "the output moves on some inputs, or with opposite signs, and the average hides it"
+        reason = "the output changes on some inputs, or with opposite signs, and the average hides it"
     elif verdict is Verdict.REDUNDANT:
-        moving = effect.first if abs(effect.forward) > abs(effect.backward) else effect.second
-        reason = f"patching changes inputs with {moving!r} but hardly the reverse, so another pathway contributes"
+        affected_value = effect.first if abs(effect.forward) > abs(effect.backward) else effect.second
+        reason = (
+            f"patching changes inputs with {affected_value!r} but hardly the reverse, so another pathway contributes"
+        )
     if not (flips_decisions or any(changes_decisions(contrast, evidence.margins) for contrast in effect.decisive)):
-        reason += "; the scores show it, and examples nearer the decision boundary would flip"
+        reason += "; the scores show the effect, and examples nearer the decision boundary would flip"
     return Ruling(verdict, reason)
 
 
 def group_level(group: GroupEffect, evidence: ModelEvidence) -> Level:
-    """Where a named group stands, on all its tests together."""
+    """Return a named subgroup's level, combining its score and flip rate tests."""
     margins = evidence.margins
     decisions = group.decisions
     scores = level(group.effect, margins, is_part=True) if group.effect else Level.UNCLEAR
@@ -100,61 +115,48 @@ def groups_at(wanted: Level, evidence: ModelEvidence) -> list[GroupEffect]:
 
 
 def using_group(evidence: ModelEvidence) -> GroupEffect | None:
-    """Of the named groups that show use, the one with the largest lower bound."""
+    """Return the named subgroup that shows use with the highest lower bound, if any shows use."""
 
-    def size(group: GroupEffect) -> tuple[float, float]:
+    def lower_bounds(group: GroupEffect) -> tuple[float, float]:
         return group.decisions.floor if group.decisions else 0, group.effect.logit.r.floor if group.effect else 0
 
-    return max(groups_at(Level.USE, evidence), key=size, default=None)
+    return max(groups_at(Level.USE, evidence), key=lower_bounds, default=None)
 
 
-def _confidence(evidence: ModelEvidence) -> Ruling | None:
+def _confidence_ruling(evidence: ModelEvidence) -> Ruling | None:
     if level(evidence.input_effect, evidence.margins) is Level.CONFIDENCE:
-        return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE)
+        return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE_REASON)
     if groups := groups_at(Level.CONFIDENCE, evidence):
-        return Ruling(Verdict.CONFIDENCE_ONLY, f"{groups[0].title}, {CONFIDENCE}")
+        return Ruling(Verdict.CONFIDENCE_ONLY, f"{groups[0].title}, {CONFIDENCE_REASON}")
     return None
 
 
-def is_mild(tipping: TippingPoint) -> bool:
-    """Whether a fault that ordinary data has would explain the result."""
+def _is_easily_explained(tipping: TippingPoint) -> bool:
+    """Whether confounding or label noise at a level common in real data would explain the result."""
     is_noise = tipping.label_noise is not None and tipping.label_noise <= MILD_LABEL_NOISE
     return is_noise or tipping.correlation <= MILD_CORRELATION
 
 
-# MERGED: From evidence to verdicts. These are pure functions: a saved card holds all that they read.
-
-
-CHANCE_CEILING = 0.65
-NO_REACH = 1e-4
-CARRIES_THE_SWAP = 0.5
-CARRIES_LITTLE = 0.25
-DECODABLE_AND_UNUSED = Ruling(Verdict.UNUSED, "a probe reads the concept, and its effect is inside the margin")
-ABSENT = Ruling(Verdict.ABSENT, "no probe reads the concept, and its effect is inside the margin")
-BYPASSED = Ruling(Verdict.BYPASSED, "the model uses the concept, but changing it here alone stays inside the margin")
-BYPASSED_WITHOUT_PAIRS = Ruling(Verdict.BYPASSED, "the outputs differ, but a shift here alone stays inside the margin")
-
-
 def decide(sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
-    """The model's verdict. The swap decides whether the concept is used, and the sites only name the kind."""
+    """Return the model's verdict. The swap test decides whether the concept is used, and the sites only refine how."""
     swap = decide_swap(evidence)
     if evidence.design == "unpaired":
-        return _association(swap)
+        return _association_ruling(swap)
     if swap.verdict is Verdict.USED:
-        spare = [site.name for site in sites if decide_site(site, sites, evidence).verdict is Verdict.REDUNDANT]
-        return Ruling(Verdict.REDUNDANT, f"another pathway can stand in for {spare[0]}") if spare else swap
+        redundant = [site.name for site in sites if decide_site(site, sites, evidence).verdict is Verdict.REDUNDANT]
+        return Ruling(Verdict.REDUNDANT, f"another pathway can replace {redundant[0]}") if redundant else swap
     if swap.verdict is not Verdict.UNUSED:
         return swap
     if not sites:
         return Ruling(Verdict.UNUSED, "its effect is inside the margin, and nothing was probed")
     if any(site.decodable for site in sites):
         return DECODABLE_AND_UNUSED
-    if all(site.probe.high < CHANCE_CEILING for site in sites):
+    if all(site.probe.high < CHANCE_AUC_BOUND for site in sites):
         return ABSENT
     return Ruling(Verdict.UNUSED, "its effect is inside the margin, and the probes are inconclusive")
 
 
-def _association(gap: Ruling) -> Ruling:
+def _association_ruling(gap: Ruling) -> Ruling:
     """Observational data cannot separate use from confounding, so the verdict says only whether the outputs differ."""
     if gap.verdict is Verdict.INCONCLUSIVE:
         return gap
@@ -164,51 +166,55 @@ def _association(gap: Ruling) -> Ruling:
 
 
 def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: ModelEvidence) -> Ruling:
-    """The verdict of one of the sites."""
+    """Return the verdict on one site."""
     margins = evidence.margins
     swap = decide_swap(evidence)
-    here = level(site.effect, margins)
-    if here in (Level.USE, Level.CONFIDENCE) and evidence.tipping_point and is_mild(evidence.tipping_point):
-        return Ruling(
-            Verdict.INCONCLUSIVE,
-            "mild label noise or confounding could explain the effect here; make pairs",
-        )
-    if here is Level.USE:
-        return named_use(site.effect, evidence)
-    if site.reach.value < NO_REACH and here is not Level.CONFIDENCE:
+    site_level = level(site.effect, margins)
+    if (
+        site_level in (Level.USE, Level.CONFIDENCE)
+        and evidence.tipping_point
+        and _is_easily_explained(evidence.tipping_point)
+    ):
+        return Ruling(Verdict.INCONCLUSIVE, "mild label noise or confounding could explain the effect here; make pairs")
+    if site_level is Level.USE:
+        return _classify_use(site.effect, evidence)
+    if site.reach.value < MIN_REACH and site_level is not Level.CONFIDENCE:
         return Ruling(Verdict.INCONCLUSIVE, "this site cannot reach the output; audit one that can")
-    if following := _following_the_swap(site, swap, evidence):
-        return following
+    if from_share := _ruling_from_swap_share(site, swap, evidence):
+        return from_share
     if non_answers.withhold_clearance(evidence, swap):
         return swap
-    if here is Level.CONFIDENCE:
-        return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE)
-    if here is Level.UNCLEAR:
+    if site_level is Level.CONFIDENCE:
+        return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE_REASON)
+    if site_level is Level.UNCLEAR:
         return Ruling(Verdict.INCONCLUSIVE, why_unclear(site.effect, margins, evidence.unit))
     if evidence.design == "unpaired" and site.all_paths:
         levels = {level(effect, margins) for effect in (evidence.input_effect, *(other.effect for other in sites))}
         if levels & {Level.USE, Level.CONFIDENCE}:
-            reason = "the concept's effect must pass here, in a form that a shift does not move; make pairs"
+            reason = "the concept's effect must pass here, in a form that a mean shift cannot change; make pairs"
             return Ruling(Verdict.INCONCLUSIVE, reason)
-    if swap.verdict not in USE or (evidence.tipping_point and is_mild(evidence.tipping_point)):
-        return _after_a_null(site, evidence)
+    if swap.verdict not in USE or (evidence.tipping_point and _is_easily_explained(evidence.tipping_point)):
+        return _null_effect_ruling(site, evidence)
     return BYPASSED if evidence.design == "paired" else BYPASSED_WITHOUT_PAIRS
 
 
-def _following_the_swap(site: SiteEvidence, swap: Ruling, evidence: ModelEvidence) -> Ruling | None:
-    """Use in decisions or in one group is too small to show in a site's mean effect. So ask who carries the swap."""
-    carried = abs(site.swap_share or 0)
-    whole = level(evidence.input_effect, evidence.margins)
-    if carried < CARRIES_LITTLE or whole is Level.USE:
+def _ruling_from_swap_share(site: SiteEvidence, swap: Ruling, evidence: ModelEvidence) -> Ruling | None:
+    """Judge a site by the share of the input effect that patching it reproduces.
+
+    Use that shows only in decisions or in one subgroup is too small to appear in the site's mean effect.
+    """
+    swap_share = abs(site.swap_share or 0)
+    input_level = level(evidence.input_effect, evidence.margins)
+    if swap_share < MINOR_SWAP_SHARE or input_level is Level.USE:
         return None
-    if swap.verdict in USE and carried >= CARRIES_THE_SWAP:
+    if swap.verdict in USE and swap_share >= MAJOR_SWAP_SHARE:
         return Ruling(swap.verdict, "patching here reproduces the input effect, which shows use")
-    if swap.verdict in USE or (swap.verdict is Verdict.INCONCLUSIVE and whole is not Level.UNCLEAR):
+    if swap.verdict in USE or (swap.verdict is Verdict.INCONCLUSIVE and input_level is not Level.UNCLEAR):
         return Ruling(Verdict.INCONCLUSIVE, "patching here reproduces part of an effect that is not cleared; add pairs")
     return None
 
 
-def _after_a_null(site: SiteEvidence, evidence: ModelEvidence) -> Ruling:
+def _null_effect_ruling(site: SiteEvidence, evidence: ModelEvidence) -> Ruling:
     margins = evidence.margins
     if not moved(site.reach, margins):
         return Ruling(
@@ -222,8 +228,8 @@ def _after_a_null(site: SiteEvidence, evidence: ModelEvidence) -> Ruling:
         if moved(site.overdose, margins):
             return Ruling(Verdict.OFF_MANIFOLD, "real changes have no effect, but edits three times as large do")
         return DECODABLE_AND_UNUSED
-    if site.probe.high >= CHANCE_CEILING:
+    if site.probe.high >= CHANCE_AUC_BOUND:
         return Ruling(Verdict.INCONCLUSIVE, "not used, but the probe is inconclusive; add examples")
     if site.state_changes:
-        return Ruling(Verdict.INCONCLUSIVE, "not used; the concept changes the state, though no probe reads it")
+        return Ruling(Verdict.INCONCLUSIVE, "not used; the concept changes activations, but no probe decodes it")
     return ABSENT

@@ -1,4 +1,4 @@
-"""The sentences that state a verdict, for a card's summary and its first page. They need no glossary."""
+"""The sentences that state a verdict, for a card's summary and first page. They avoid technical terms."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from claimcard.report.document import capitalised, listed, plural
 
 
 class Statement(NamedTuple):
-    """A verdict in words: a clause with the `finding`, a clause with its `grounds`, and `further` sentences."""
+    """A verdict in words: a `finding` clause, a clause with its `grounds`, and `further` sentences."""
 
     finding: str
     grounds: str = ""
@@ -22,7 +22,7 @@ class Statement(NamedTuple):
 
 
 class ScoreName(NamedTuple):
-    """How a sentence refers to what the model outputs."""
+    """The phrase that refers to the model's output."""
 
     kind: str
     is_one_of_many: bool
@@ -37,7 +37,7 @@ def named(concept: str) -> str:
 
 
 def summary(ruling: Ruling, evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
-    """The verdict, how many decisions change and which way, and for a cleared model the counts behind its bound."""
+    """Summarise the verdict, how many decisions change in each direction, and the counts behind a clearance."""
     name = named(concept)
     finding, grounds, further = statement(ruling, evidence, name, ScoreName(outputs.kind, len(outputs.tested) > 1))
     opening = capitalised(f"{finding}: {grounds}." if grounds else f"{finding}.")
@@ -48,9 +48,9 @@ def statement(ruling: Ruling, evidence: ModelEvidence, name: str, score: ScoreNa
     if ruling.verdict is Verdict.INCONCLUSIVE:
         return Statement(f"the audit of {name} is inconclusive", ruling.reason)
     if ruling.verdict in OBSERVED:
-        return _association(ruling.verdict, evidence, name, score)
+        return _association_statement(ruling.verdict, evidence, name, score)
     if ruling.verdict in USE:
-        where, grounds = _use(ruling.verdict, evidence, score)
+        where, grounds = _describe_use(ruling.verdict, evidence, score)
         return Statement(f"the model uses {name}{where}", grounds)
     finding = f"the model does not use {name} beyond the margin"
     if ruling.verdict is Verdict.CONFIDENCE_ONLY:
@@ -59,17 +59,17 @@ def statement(ruling: Ruling, evidence: ModelEvidence, name: str, score: ScoreNa
 
 
 def about_the_column(evidence: ModelEvidence, name: str) -> str | None:
-    """What a card says first if changing the concept's column cannot show whether the model is fair."""
+    """Return a card's opening caveat if changing the concept's column cannot show whether the model is fair."""
     if evidence.concept_column == "not an input":
-        return f"{capitalised(name)} is not among the model's inputs, but other columns can stand in for it."
+        return f"{capitalised(name)} is not among the model's inputs, but other columns can be proxies for it."
     if evidence.concept_column == "no effect":
-        return f"The model ignores the column for {name}, but other columns can stand in for it."
+        return f"The model ignores the column for {name}, but other columns can be proxies for it."
     return None
 
 
-def _association(verdict: Verdict, evidence: ModelEvidence, name: str, score: ScoreName) -> Statement:
+def _association_statement(verdict: Verdict, evidence: ModelEvidence, name: str, score: ScoreName) -> Statement:
     group = None if level(evidence.input_effect, evidence.margins) is Level.USE else using_group(evidence)
-    gap = _moved((group and group.effect) or evidence.input_effect, evidence, score)
+    gap = _describe_score_change((group and group.effect) or evidence.input_effect, evidence, score)
     if verdict is Verdict.ASSOCIATED:
         where = f" {group.title}" if group else ""
         caveat = f"The groups may differ in more than {name}, so this does not show the cause."
@@ -78,70 +78,70 @@ def _association(verdict: Verdict, evidence: ModelEvidence, name: str, score: Sc
     return Statement(f"the outputs are not associated with {name} beyond the margin", gap, (caveat,))
 
 
-def counted(stake: Stake) -> str:
-    """How many decisions change, and which way."""
-    if stake.decision == ANY_ANSWER:
-        text = f"{stake.flips:,} of {stake.pairs:,} top answers change between {stake.first!r} and {stake.second!r}"
-        if isinstance(stake, Decisions) and stake.changes and stake.changes[0].pairs > 1:
-            change = stake.changes[0]
+def counted(rate: Stake) -> str:
+    """Describe how many decisions change, and in which direction."""
+    if rate.decision == ANY_ANSWER:
+        text = f"{rate.flips:,} of {rate.pairs:,} top answers change between {rate.first!r} and {rate.second!r}"
+        if isinstance(rate, Decisions) and rate.changes and rate.changes[0].pairs > 1:
+            change = rate.changes[0]
             text += f", most often from {change.before!r} to {change.after!r} ({change.pairs:,})"
         return text
-    if not stake.at_stake:
-        return f"no example gets {stake.decision} under either value"
-    cases = "1 case that gets" if stake.at_stake == 1 else f"{stake.at_stake:,} cases that get"
-    if not stake.flips:
-        values = f"{as_value(stake.first)} or {stake.second!r}"
-        return f"of {cases} {stake.decision} {values}, none gets it under only one"
+    if not rate.at_stake:
+        return f"no example gets {rate.decision} under either value"
+    cases = "1 case that gets" if rate.at_stake == 1 else f"{rate.at_stake:,} cases that get"
+    if not rate.flips:
+        values = f"{as_value(rate.first)} or {rate.second!r}"
+        return f"of {cases} {rate.decision} {values}, none gets it under only one"
     return (
-        f"of {cases} {stake.decision} under either value, {stake.only_second:,} "
-        f"{'gets' if stake.only_second == 1 else 'get'} it only {as_value(stake.second)}, and {stake.only_first:,} "
-        f"only {as_value(stake.first)} ({stake.share:.1%})"
+        f"of {cases} {rate.decision} under either value, {rate.only_second:,} "
+        f"{'gets' if rate.only_second == 1 else 'get'} it only {as_value(rate.second)}, and {rate.only_first:,} "
+        f"only {as_value(rate.first)} ({rate.share:.1%})"
     )
 
 
-def _moved(effect: Effect, evidence: ModelEvidence, score: ScoreName) -> str:
-    moved = score.of(effect.output)
+def _describe_score_change(effect: Effect, evidence: ModelEvidence, score: ScoreName) -> str:
+    subject = score.of(effect.output)
     change = f"from {effect.first!r} to {effect.second!r}"
     if evidence.design == "unpaired":
         has_labels = any(not group.named for group in evidence.breakdown)
         among = " among cases with the same true label" if has_labels else ""
-        return f"{change}, {moved} differs by {effect.mean:+.3g}{among}"
-    text = f"changing the value {change} moves {moved} by {effect.mean:+.3g} on average"
+        return f"{change}, {subject} differs by {effect.mean:+.3g}{among}"
+    text = f"changing the value {change} moves {subject} by {effect.mean:+.3g} on average"
     if abs(effect.m) < effect.r / 2 and level(effect, evidence.margins) is Level.USE:
         text += f", though a typical change is {effect.r * effect.sigma:.3g}"
     return text
 
 
-def _use(verdict: Verdict, evidence: ModelEvidence, score: ScoreName) -> tuple[str, str]:
-    """Where the model uses the concept, and the figures that show it."""
+def _describe_use(verdict: Verdict, evidence: ModelEvidence, score: ScoreName) -> tuple[str, str]:
+    """Return a phrase for where the model uses the concept, and the statistics that show it."""
     effect = evidence.input_effect
     decisions = evidence.decisions
     margins = evidence.margins
     kind = {Verdict.CONDITIONAL: " in a way that the average hides", Verdict.REDUNDANT: ", by more than one pathway"}
     if level(effect, margins) is Level.USE or (decisions and used_stake(decisions.contrasts, margins)):
-        return kind.get(verdict, ""), _shown(effect, decisions, evidence, score)
-    if decisions and (stake := used_stake(decisions.classes, margins)):
-        return " for one of its decisions", counted(stake)
+        return kind.get(verdict, ""), _use_grounds(effect, decisions, evidence, score)
+    if decisions and (rate := used_stake(decisions.classes, margins)):
+        return " for one of its decisions", counted(rate)
     if change := used_errors(evidence):
         return " in its errors", counts.error_change(change)
     if group := using_group(evidence):
-        return f" {group.title}", _shown(group.effect or effect, group.decisions, evidence, score)
+        return f" {group.title}", _use_grounds(group.effect or effect, group.decisions, evidence, score)
     assert evidence.found_group is not None
-    return " in a group that was not named", described(evidence.found_group)
+    return " in a group that was not named", _describe_found_group(evidence.found_group)
 
 
-def _shown(effect: Effect, decisions: Decisions | None, evidence: ModelEvidence, score: ScoreName) -> str:
-    """The decisions, and also the scores if only the scores show the use."""
+def _use_grounds(effect: Effect, decisions: Decisions | None, evidence: ModelEvidence, score: ScoreName) -> str:
+    """Describe the changed decisions, and also the scores if only the scores show the use."""
     if decisions is None:
-        return _moved(effect, evidence, score)
+        return _describe_score_change(effect, evidence, score)
     if used_stake([decisions], evidence.margins):
         return counted(decisions)
-    if stake := used_stake([*decisions.contrasts, *decisions.classes], evidence.margins):
-        return counted(stake)
-    return f"{counted(decisions)}; {_moved(effect, evidence, score)}, which is beyond the margin"
+    if rate := used_stake([*decisions.contrasts, *decisions.classes], evidence.margins):
+        return counted(rate)
+    return f"{counted(decisions)}; {_describe_score_change(effect, evidence, score)}, which is beyond the margin"
 
 
-def described(group: FoundGroup) -> str:
+def _describe_found_group(group: FoundGroup) -> str:
     traits = " and ".join(trait.condition for trait in group.traits[:2])
     where = f", mostly those where {traits}" if traits else ""
     return (
@@ -151,11 +151,11 @@ def described(group: FoundGroup) -> str:
 
 
 def clearance(evidence: ModelEvidence) -> Iterator[str]:
-    """The counts behind the highest bound of a cleared model, what else was tested, and what is not claimed."""
+    """Yield the counts behind a cleared model's highest upper bound, what else was tested, and what is not claimed."""
     decisions, margins = evidence.decisions, evidence.margins
     if decisions is None:
         return
-    worst = max(decisions.contrasts, key=lambda stake: stake.ceiling)
+    worst = max(decisions.contrasts, key=lambda rate: rate.ceiling)
     yield f"{capitalised(counts.bounded_flips(worst, margins))}, which is below {counts.margin(margins)}."
     also = [f"{len(decisions.contrasts):,} comparisons"] if len(decisions.contrasts) > 1 else []
     also += [plural(len(evidence.named_groups), "named group")] if evidence.named_groups else []
@@ -171,10 +171,8 @@ def unclaimed(evidence: ModelEvidence) -> list[str]:
     return unclaimed_classes(evidence.decisions, evidence.margins) if evidence.decisions else []
 
 
-# MERGED: What can be said after one pass, while the sites are still to come. No gate reads it.
-
-
 def provisional(evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
+    """Summarise the verdict after the first pass, before the sites are audited. Gates do not use it."""
     ruling = decide([], evidence)
     source = "the pairs" if evidence.design == "paired" else "the outputs"
     return f"Provisional, from {source} alone: {ruling.verdict.value}. {summary(ruling, evidence, concept, outputs)}"
