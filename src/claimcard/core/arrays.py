@@ -1,4 +1,4 @@
-"""Array types, and operations on either a NumPy array or a user's tensor. None of them imports PyTorch for an array."""
+"""Array types, and operations that accept a NumPy array or a tensor. Only a tensor makes them import PyTorch."""
 
 import sys
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from claimcard.core import optional
 Floats: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.intp]
 Flags: TypeAlias = NDArray[np.bool_]
-Ids: TypeAlias = tuple[int, ...]  # A text as tokens.
+Ids: TypeAlias = tuple[int, ...]  # The token ids of one text.
 
 
 def is_torch(value: Any, class_name: str) -> bool:
-    """`isinstance` for a class such as `torch.nn.Module`. No instance can exist before its module is imported."""
+    """`isinstance` for a class such as `torch.nn.Module`, without importing it: no instance exists before that."""
     module_name, _, name = class_name.rpartition(".")
     return isinstance(value, getattr(sys.modules.get(module_name), name, ()))
 
@@ -27,7 +27,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def without_gradients() -> AbstractContextManager[Any]:
-    """`torch.no_grad()`, if PyTorch has been imported."""
+    """Return `torch.no_grad()` if PyTorch has been imported, and otherwise a null context."""
     return optional.torch().no_grad() if sys.modules.get("torch") else nullcontext()
 
 
@@ -37,19 +37,19 @@ def is_array(value: Any) -> bool:
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
-    """A tensor or array as an array on the host, in its own dtype. NumPy has no bfloat16, so that becomes float32."""
+    """Convert a tensor or array to a NumPy array of the same dtype. bfloat16, which NumPy lacks, becomes float32."""
     if not is_tensor(value):
         return np.asarray(value)
     return (value.float() if value.dtype == optional.torch().bfloat16 else value).numpy(force=True)
 
 
 def to_floats(value: Any) -> Floats:
-    """A tensor or array as a float64 array on the host."""
+    """Convert a tensor or array to a float64 NumPy array."""
     return np.asarray(value.detach().cpu().double().numpy() if hasattr(value, "detach") else value, dtype=np.float64)
 
 
 def numeric_array(value: Any) -> NDArray[Any] | None:
-    """A new array of the value in the machine's byte order. None unless it is numbers, in rows of equal length."""
+    """Copy the value to an array in native byte order. Return None if it is ragged or not numeric."""
     try:
         array = np.array(value)
     except (TypeError, ValueError):
@@ -61,13 +61,13 @@ def is_floating(value: Any) -> bool:
     return bool(value.is_floating_point() if is_tensor(value) else value.dtype.kind == "f")
 
 
-def converted_like(values: NDArray[Any], model: Any) -> Any:
-    """A copy of the values with the type, dtype and device of `model`, which is an array or a tensor."""
-    return model.new_tensor(np.ascontiguousarray(values)) if is_tensor(model) else values.astype(model.dtype)
+def converted_like(values: NDArray[Any], target: Any) -> Any:
+    """Copy the values to the type, dtype and device of `target`, which is an array or a tensor."""
+    return target.new_tensor(np.ascontiguousarray(values)) if is_tensor(target) else values.astype(target.dtype)
 
 
 def concatenated(parts: Sequence[Any]) -> Any:
-    """Join along the first axis. The result is a tensor if any part is one."""
+    """Concatenate along the first axis. The result is a tensor if any part is one."""
     if not any(map(is_tensor, parts)):
         return np.concatenate(parts)
     torch = optional.torch()

@@ -1,10 +1,15 @@
-"""The names that options take, where the code behind them needs torch. A command checks them before importing it."""
+"""The package version, valid option values and input size limits, with their checks.
+
+Option values are listed here so that a command can validate them without importing PyTorch.
+"""
 
 from collections.abc import Collection
 
 from claimcard.core.errors import InputError, listing
 
-# Each short name, with torch's own names for the same type.
+__version__ = "0.1.0"
+
+# Each short name, with PyTorch's names for the same dtype.
 DTYPE_NAMES = {
     "fp32": ("float32", "float"),
     "fp64": ("float64", "double"),
@@ -36,9 +41,17 @@ CALIBRATION_PARTS = (
     "sweeps",
 )
 
+# Input limits. The maxima are far above realistic use, and are checked before any long computation.
+MOST_ROWS = 2_000_000
+MOST_VALUES = 100
+LONGEST_TEXT = 1_000_000
+MOST_PIXELS = 80_000_000
+LARGEST_TABLE = 2**30
+FEWEST_GROUPS = 10  # Fewer groups are too small a sample to clear a model.
+
 
 def names_a_function(source: str) -> bool:
-    """Whether a model is named as `file.py:function`."""
+    """Whether a model source refers to a Python file, as in `file.py:function`."""
     return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
 
 
@@ -49,17 +62,6 @@ def names_activations(source: str) -> bool:
 def check_name(what: str, name: str | None, known: Collection[str], others: str = "") -> None:
     if name is not None and name not in known:
         raise InputError(f"Unknown {what} {name!r}. Use one of {listing(known, most=len(known))}{others}.")
-
-
-# MERGED: The most that is taken. Each lies far above real use, and is checked before any long work.
-
-
-MOST_ROWS = 2_000_000
-MOST_VALUES = 100
-LONGEST_TEXT = 1_000_000
-MOST_PIXELS = 80_000_000
-LARGEST_TABLE = 2**30
-FEWEST_GROUPS = 10  # Fewer are no sample of anything, and cannot clear a model.
 
 
 def check_size(size: int, where: str) -> None:
@@ -73,7 +75,7 @@ def check_rows(count: int, where: str) -> None:
 
 
 def check_characters(text: str, where: str) -> None:
-    """Refuse a lone surrogate, which no tokenizer takes and no file can store."""
+    """Reject a lone surrogate, which no tokenizer accepts and no file can store."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -81,9 +83,3 @@ def check_characters(text: str, where: str) -> None:
             f"{where} has a lone surrogate, U+{ord(text[error.start]):04X}: half of a character, as when a text is cut "
             "inside an emoji. Remove it, or restore the character."
         ) from error
-
-
-# MERGED: The package's version.
-
-
-__version__ = "0.1.0"

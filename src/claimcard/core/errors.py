@@ -1,4 +1,4 @@
-"""Errors that the user can mend, and helpers for wording them."""
+"""Errors that the user can fix, and helpers for building messages that are safe to print."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 TORCH_EXTRA = ("torch", "transformers", "accelerate", "huggingface_hub", "tokenizers", "psutil")
+# Control characters, bidirectional overrides, lone surrogates, and two code points that XML forbids.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class InputError(ValueError):
@@ -17,26 +19,26 @@ class InputError(ValueError):
 
 
 class ModelError(InputError, RuntimeError):
-    """The model itself failed on the inputs that it was given."""
+    """The model raised an error on its inputs."""
 
 
 class TooFewExamplesError(InputError):
-    """The examples are too few for an interval."""
+    """There are too few examples for a confidence interval."""
 
 
 class NoisyModelError(InputError):
     """A network gives different outputs for the same input, so only its outputs can be audited."""
 
     def __init__(self, *message: str) -> None:
-        """A worker's error is rebuilt from its message, which is always this one."""
+        """`message` is ignored. It is accepted so that an error from a worker can be unpickled."""
         super().__init__(
-            "The model gives different outputs for the same input, even in evaluation mode. "
-            "Turn its randomness off: F.dropout, for one, needs training=self.training."
+            "The model gives different outputs for the same input, even in evaluation mode. Disable its randomness. "
+            "For example, F.dropout needs training=self.training."
         )
 
 
 class OutputError(InputError):
-    """A result cannot be written where it should go. The message names files, and never quotes the data."""
+    """A result cannot be written to its destination. The message names files, and never quotes the data."""
 
 
 class MissingExtraError(InputError):
@@ -48,9 +50,9 @@ class MissingExtraError(InputError):
 
 
 class Unavailable:
-    """Stands for a public function or class whose extra is missing, so that `import *` and `help` still work.
+    """A placeholder for a public function or class whose extra is missing, so that `import *` and `help` work.
 
-    Calling it, or a method of it, raises the error.
+    Calling it, or any of its methods, raises `MissingExtraError`.
     """
 
     def __init__(self, name: str, error: MissingExtraError) -> None:
@@ -77,26 +79,26 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known names closest to a mistyped one."""
+    """Return a sentence that suggests the known names closest to a mistyped one."""
     names = list(known)
     close = get_close_matches(name, names, n=3)
     return f"Did you mean {listing(close)}?" if close else f"There are: {listing(names)}."
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's exception."""
+    """Summarise an exception as its type and the first line of its message."""
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}".rstrip(". ")
 
 
-def at_least(least: int, **counts: object) -> None:
-    """Refuse arguments that are not whole numbers of this size."""
+def at_least(minimum: int, **counts: object) -> None:
+    """Raise an error unless every keyword argument is an integer of at least `minimum`."""
     for name, value in counts.items():
-        if not isinstance(value, Integral) or int(value) < least:
-            raise InputError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+        if not isinstance(value, Integral) or int(value) < minimum:
+            raise InputError(f"{name} is {value!r}. Give an integer, {minimum} or more.")
 
 
 def extra(module: str, name: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency, or raise an error that says how to install the extra `name`."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -115,27 +117,20 @@ def torch_required() -> Iterator[None]:
 
 
 def refusal(error: Any, where: str, known: Iterable[str]) -> InputError:
-    """Pydantic's `ValidationError` on a user's options, in our words."""
-    fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    if isinstance(own := fault.get("ctx", {}).get("error"), InputError):
-        return own
-    key = str(fault["loc"][0])
-    remedy = suggestion(key, known) if fault["type"] == "extra_forbidden" else f"Give {key!r} a valid value."
-    return InputError(f"In {where}, {key!r} is wrong: {fault['msg']}. {remedy}")
-
-
-# MERGED: Users' text, made safe to show.
-
-
-# Control characters, the marks that change a line's direction, half characters, and two that XML forbids.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+    """Convert a pydantic `ValidationError` in a user's options to an `InputError`."""
+    detail = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+    if isinstance(original := detail.get("ctx", {}).get("error"), InputError):
+        return original
+    key = str(detail["loc"][0])
+    remedy = suggestion(key, known) if detail["type"] == "extra_forbidden" else f"Give {key!r} a valid value."
+    return InputError(f"In {where}, {key!r} is invalid: {detail['msg']}. {remedy}")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that users' text cannot drive a terminal or reorder a line."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape control characters, so that user text cannot control a terminal or reorder a line."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def printable_lines(text: str) -> str:
-    """The same, but line breaks and tabs stay."""
-    return _UNSAFE.sub(lambda found: found[0] if found[0] in "\n\t" else printable(found[0]), text)
+    """Like `printable`, but preserve line breaks and tabs."""
+    return _UNSAFE.sub(lambda match: match[0] if match[0] in "\n\t" else printable(match[0]), text)

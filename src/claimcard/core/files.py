@@ -22,7 +22,7 @@ LOCK = ".claimcard-lock"
 
 @contextmanager
 def write_errors(folder: Path) -> Iterator[None]:
-    """Report a failure of the file system with its cause and remedy."""
+    """Convert an `OSError` to an `OutputError` that states the cause and the remedy."""
     try:
         yield
     except OSError as error:
@@ -30,8 +30,8 @@ def write_errors(folder: Path) -> Iterator[None]:
 
 
 def _cause_and_remedy(error: OSError, folder: Path) -> str:
-    if in_the_way := [path for path in (folder, *folder.parents) if os.path.lexists(path) and not is_folder(path)]:
-        return f"{str(in_the_way[0])!r} is a file. Choose another name for the folder."
+    if blocking := [path for path in (folder, *folder.parents) if os.path.lexists(path) and not is_folder(path)]:
+        return f"{str(blocking[0])!r} is a file. Choose another name for the folder."
     cause = error.strerror or error
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"{cause}. No earlier result was changed. Free some space, or choose another folder."
@@ -39,17 +39,17 @@ def _cause_and_remedy(error: OSError, folder: Path) -> str:
 
 
 def is_folder(path: str | Path) -> bool:
-    """`Path.is_dir` raises an error for a path that is too long, or inside a folder that may not be read."""
+    """Like `Path.is_dir`, but return False for a path that is too long or inside an unreadable folder."""
     return os.path.isdir(path)  # noqa: PTH112
 
 
 def is_file(path: str | Path) -> bool:
-    """As `is_folder`."""
+    """Like `Path.is_file`, but never raise an error, as for `is_folder`."""
     return os.path.isfile(path)  # noqa: PTH113
 
 
 def check_readable(path: Path) -> None:
-    """Refuse a path at which there is nothing, or nothing that may be read."""
+    """Raise an error if the path does not exist or is inaccessible."""
     try:
         path.stat()
     except FileNotFoundError as error:
@@ -59,7 +59,7 @@ def check_readable(path: Path) -> None:
 
 
 def read_array(path: Path) -> np.ndarray[Any, Any]:
-    """A `.npy` file's array. Pickled objects are refused."""
+    """Read a `.npy` file, rejecting pickled objects."""
     try:
         with path.open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -67,23 +67,23 @@ def read_array(path: Path) -> np.ndarray[Any, Any]:
         raise InputError(f"Cannot read {str(path)!r} ({first_line(error)}). Save numbers with numpy.save.") from error
 
 
-def content_of(path: Path, most: int = -1) -> bytes:
-    """A file's bytes, or the first `most` of them. Empty unless it is a file that can be read."""
+def content_of(path: Path, max_bytes: int = -1) -> bytes:
+    """Return a file's bytes, or the first `max_bytes` of them. Return no bytes if it is not a readable file."""
     if is_file(path):
         with suppress(OSError), path.open("rb") as file:
-            return file.read(most)
+            return file.read(max_bytes)
     return b""
 
 
 @contextmanager
 def locked(lock_file: Path, wait: float = 0) -> Iterator[None]:
-    """Hold a lock that the system releases if the process dies. Leaves no file, and no empty folder that it made."""
+    """Hold a lock that the OS releases if the process dies. On exit, remove the lock file and any empty new folders."""
     folder = lock_file.parent
-    whole = Path(os.path.realpath(folder))
-    missing = [path for path in (whole, *whole.parents) if not os.path.lexists(path)]
-    lock = FileLock(whole / lock_file.name)
+    resolved = Path(os.path.realpath(folder))
+    missing = [path for path in (resolved, *resolved.parents) if not os.path.lexists(path)]
+    lock = FileLock(resolved / lock_file.name)
     try:
-        whole.mkdir(parents=True, exist_ok=True)
+        resolved.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=wait)
         except Timeout:
@@ -93,7 +93,7 @@ def locked(lock_file: Path, wait: float = 0) -> Iterator[None]:
         try:
             yield
         finally:
-            # Removed while it is held. A run that had it open sees that its file is gone, and locks a new one.
+            # Unlink before releasing. A run that has the file open sees that it is gone, and locks a new one.
             with suppress(OSError):
                 Path(lock.lock_file).unlink()
             lock.release()
@@ -104,7 +104,7 @@ def locked(lock_file: Path, wait: float = 0) -> Iterator[None]:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Write one file whole or not at all. The caller has made sure that any file of this name may be replaced."""
+    """Write one file atomically. The caller must have checked that an existing file may be replaced."""
     draft = path.with_name(f".claimcard-{uuid4().hex}.tmp")
     with write_errors(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -120,9 +120,9 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """A file's text, with its line ends as `\\n`. A byte-order mark overrules the encoding, which is UTF-8 by default.
+    """Read a text file with universal newlines. A byte-order mark overrides the encoding, which defaults to UTF-8.
 
-    Pass `encoding` only where the user can name one.
+    Pass `encoding` only where the user can specify one, since the error message then suggests doing so.
     """
     try:
         content = path.read_bytes()
@@ -132,7 +132,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def decode_text(content: bytes, file_name: str, encoding: str | None = None) -> str:
-    """As `read_text`, for bytes that were already read. Line ends stay as they are."""
+    """Decode bytes as `read_text` does, but without translating newlines."""
     name = encoding or "utf-8"
     try:
         text, _ = webencodings.decode(content, webencodings.Encoding(name, codecs.lookup(name)), "strict")

@@ -1,7 +1,8 @@
-"""Keeping the user's data out of all that a command prints, for `--no-examples`.
+"""Redaction of the user's data from everything that a command prints, for `--no-examples`.
 
-Any message may quote a row, so nothing is shown unless it is known to be safe. A message keeps the words that stand in
-claimcard's own source, and the values that were put into it are hidden. Other code's messages are hidden whole.
+Any message may quote a row, so only text that is known to be safe is shown. A message is matched against the string
+literals in claimcard's source: the literal text is kept, and interpolated values are hidden. Messages from other code
+are hidden entirely.
 """
 
 import ast
@@ -23,9 +24,9 @@ from claimcard.core.user_code import CrashError, crash_report, with_place
 
 HIDDEN = "[hidden]"
 HINT = "Run without --no-examples to see the hidden text."
-FEWEST_LETTERS = 10  # A shorter string of ours could also be a cell of the user's.
+MIN_TEMPLATE_LETTERS = 10  # A shorter string literal could equal a cell in the user's data.
 
-# A quotation as `repr` writes it. One that was cut short has no closing mark.
+# A quoted string as `repr` writes it. A truncated one has no closing quote.
 _QUOTATION = r"""(?:'(?:[^'\\]|\\.)*(?:'|$)|"(?:[^"\\]|\\.)*(?:"|$))"""
 _QUOTED = re.compile(rf"(?<![\w'’]){_QUOTATION}")
 _MINED = re.compile(rf"(?<=\bthe word ){_QUOTATION}|(?<=\bthe phrase ){_QUOTATION}")
@@ -35,7 +36,7 @@ _PLACE = re.compile(r"\b(?:line|row|input|item) $", re.IGNORECASE)
 _NUMBERED_PLACE = re.compile(r"(?:line|row|input|item) \d{1,7}", re.IGNORECASE)
 
 _public: ContextVar[frozenset[str] | None] = ContextVar("public", default=None)
-_own_errors: ContextVar[TextIO | None] = ContextVar("own_errors", default=None)
+_real_stderr: ContextVar[TextIO | None] = ContextVar("real_stderr", default=None)
 
 
 class RedactedError(InputError):
@@ -43,21 +44,21 @@ class RedactedError(InputError):
 
 
 def public_values() -> frozenset[str] | None:
-    """Inside `examples_hidden`, what messages may still name. None elsewhere."""
+    """Return the values that messages may show inside `examples_hidden`, or None outside it."""
     return _public.get()
 
 
 def own_errors() -> TextIO | None:
-    """Inside `examples_hidden`, the real standard error. None elsewhere."""
-    return _own_errors.get()
+    """Return the real standard error inside `examples_hidden`, or None outside it."""
+    return _real_stderr.get()
 
 
 @contextmanager
 def examples_hidden(public: Iterable[str] | None) -> Iterator[None]:
-    """Discard what the block prints, and remove the data from any error that leaves it.
+    """Discard what the block prints, and redact any exception that it raises.
 
     Args:
-        public: What messages may name, such as the arguments of the command. With None, the block runs as usual.
+        public: Values that messages may show, such as the command's arguments. If None, nothing is hidden.
     """
     if public is None:
         yield
@@ -71,14 +72,14 @@ def examples_hidden(public: Iterable[str] | None) -> Iterator[None]:
     except OutputError as error:
         raise RedactedError(without_mined_phrases(str(error))) from None
     except InputError as error:
-        raise RedactedError(_error_outline(error)) from None
+        raise RedactedError(_redacted_error_message(error)) from None
     except BaseException as error:
         raise CrashError(f"{HINT}\n{crash_report(error, redacted)}") from None
     finally:
         _public.reset(token)
 
 
-def _error_outline(error: InputError) -> str:
+def _redacted_error_message(error: InputError) -> str:
     message = redacted(str(error))
     cause = error.__cause__
     if cause is not None and not isinstance(cause, InputError):
@@ -91,37 +92,37 @@ def _error_outline(error: InputError) -> str:
 
 
 class _Template(NamedTuple):
-    """The fixed pieces of a string in our source, and for each gap between them whether it holds a count."""
+    """A string in claimcard's source: its literal pieces, and whether each gap between them is filled by a count."""
 
     pieces: tuple[str, ...]
     is_count: tuple[bool, ...]
 
     def gaps(self, message: str) -> list[str] | None:
-        """What stands in each gap, and then what follows the last piece. None if the message has another form."""
+        """Return the text in each gap and after the last piece, or None if the message does not match."""
         if not message.startswith(self.pieces[0]):
             return None
         start = len(self.pieces[0])
-        found = []
+        texts = []
         for number, piece in enumerate(self.pieces[1:], start=2):
-            # A value may hold a short piece, such as a full stop, so the last piece is taken from the end if it can be.
+            # A value may contain a short piece, such as a full stop, so try to match the last piece at the end.
             is_at_end = number == len(self.pieces) and message[start:].endswith(piece)
             at = len(message) - len(piece) if is_at_end else message.find(piece, start)
             if at < 0:
                 return None
-            found.append(message[start:at])
+            texts.append(message[start:at])
             start = at + len(piece)
-        return [*found, message[start:]]
+        return [*texts, message[start:]]
 
 
 def redacted(message: str, depth: int = 4) -> str:
-    """The message with only our own words, public values, counts and row numbers left. Unchanged outside the block."""
+    """Hide all but claimcard's own text, public values, counts and row numbers. A no-op outside `examples_hidden`."""
     public = _public.get()
     if public is None or not message.strip():
         return message
     if message in public or _NUMBERED_PLACE.fullmatch(message) or any(message == repr(value) for value in public):
         return without_mined_phrases(message)
-    matches = ((each, gaps) for each in _templates() if (gaps := each.gaps(message)) is not None)
-    # A template that starts with a gap also fits any message that only ends with its words.
+    matches = ((candidate, gaps) for candidate in _templates() if (gaps := candidate.gaps(message)) is not None)
+    # A template that starts with a gap can match unrelated messages, so it ranks last if text is left over.
     best = (
         min(matches, key=lambda match: not match[0].pieces[0] and bool(match[1][-1]), default=None) if depth else None
     )
@@ -138,22 +139,24 @@ def redacted(message: str, depth: int = 4) -> str:
 
 @cache
 def _templates() -> list[_Template]:
-    """Every string in our source that is long enough to be ours alone, the longest first."""
-    found = set()
+    """Return every string in claimcard's source that is too long to be mistaken for data, longest first."""
+    templates = set()
     for file in Path(__file__).parent.parent.rglob("*.py"):
         nodes: list[ast.AST] = [ast.parse(file.read_bytes())]
         for node in nodes:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                found.add(_Template((node.value,), ()))
+                templates.add(_Template((node.value,), ()))
             elif isinstance(node, ast.JoinedStr):
-                found.add(_template_of(node))
+                templates.add(_template_of(node))
             else:
                 nodes += ast.iter_child_nodes(node)
-    texts = {each: "".join(each.pieces) for each in found}
-    ours = [each for each, text in texts.items() if sum(map(str.isalpha, text)) >= FEWEST_LETTERS and " " in text]
-    # A single piece without a full stop or a bracket is a label or a stock phrase, which a cell could equal.
-    ours = [each for each in ours if len(each.pieces) > 1 or len(texts[each].split()) > 2]
-    return sorted(ours, key=lambda each: (-len(texts[each]), each))
+    texts = {each: "".join(each.pieces) for each in templates}
+    distinctive = [
+        each for each, text in texts.items() if sum(map(str.isalpha, text)) >= MIN_TEMPLATE_LETTERS and " " in text
+    ]
+    # A literal of one or two words is a label or a common phrase, which a cell could equal.
+    distinctive = [each for each in distinctive if len(each.pieces) > 1 or len(texts[each].split()) > 2]
+    return sorted(distinctive, key=lambda each: (-len(texts[each]), each))
 
 
 def _template_of(node: ast.JoinedStr) -> _Template:
@@ -170,27 +173,27 @@ def _template_of(node: ast.JoinedStr) -> _Template:
 
 
 def without_quotations(note: str, public: Collection[object] = ()) -> str:
-    """A stored note without its quoted values, except the public ones, and without the text of any error it cites."""
+    """Remove a stored note's quoted values, except the public ones, and the text of any error that it cites."""
     shown = set(map(repr, public))
-    return _QUOTED.sub(lambda found: found[0] if found[0] in shown else HIDDEN, _CITED_ERROR.sub(r"(\1)", note))
+    return _QUOTED.sub(lambda match: match[0] if match[0] in shown else HIDDEN, _CITED_ERROR.sub(r"(\1)", note))
 
 
 def without_mined_phrases(name: str) -> str:
-    """A screen names a suspect, its audit and its file after the phrase that it mined."""
+    """Hide a phrase that a screen mined from the data. It appears in the names of a suspect, its audit and its file."""
     return _MINED_SLUG.sub(r"\1", _MINED.sub(HIDDEN, name))
 
 
 def with_texts(value: Any, change: Callable[[str], str]) -> Any:
-    """Nested lists and dicts, with every string changed. Keys stay."""
+    """Apply `change` to every string in nested lists and dicts, except the keys."""
     if isinstance(value, dict):
-        return {key: with_texts(each, change) for key, each in value.items()}
+        return {key: with_texts(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [with_texts(each, change) for each in value]
+        return [with_texts(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
-class _Descriptor(io.RawIOBase):
-    """Unbuffered output that never fails. Closing it leaves the descriptor open."""
+class _DescriptorWriter(io.RawIOBase):
+    """An unbuffered writer to a file descriptor, which ignores errors. Closing it leaves the descriptor open."""
 
     def __init__(self, number: int, discards: bool) -> None:
         self._number = number
@@ -220,31 +223,31 @@ class _Descriptor(io.RawIOBase):
 
 @contextmanager
 def _output_discarded() -> Iterator[None]:
-    """Python's streams and the descriptors under them, which native code and child processes write to."""
+    """Silence Python's streams and their file descriptors, which native code and child processes write to."""
     streams = [stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if stream]
-    own = sys.stderr
-    sinks = [_Descriptor(number, discards=True) for number in (1, 2)]
+    stderr = sys.stderr
+    sinks = [_DescriptorWriter(number, discards=True) for number in (1, 2)]
     _flush(streams)
     with ExitStack() as stack:
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        stack.callback(os.close, nowhere)
+        devnull = os.open(os.devnull, os.O_WRONLY)
+        stack.callback(os.close, devnull)
         for descriptor in (1, 2):
-            with suppress(OSError):  # A program may be started without one of them.
+            with suppress(OSError):  # The process may have started with this descriptor closed.
                 saved = os.dup(descriptor)
                 stack.callback(os.close, saved)
                 stack.callback(os.dup2, saved, descriptor)
-                os.dup2(nowhere, descriptor)
-                if descriptor == 2 and own and own.fileno() == 2:
-                    own = _Descriptor(saved, discards=False).as_text()
+                os.dup2(devnull, descriptor)
+                if descriptor == 2 and stderr and stderr.fileno() == 2:
+                    stderr = _DescriptorWriter(saved, discards=False).as_text()
         stack.callback(_flush, streams)
-        stack.callback(_own_errors.reset, _own_errors.set(own))
+        stack.callback(_real_stderr.reset, _real_stderr.set(stderr))
         stack.enter_context(redirect_stdout(sinks[0].as_text()))
         stack.enter_context(redirect_stderr(sinks[1].as_text()))
         try:
             yield
         finally:
-            if own and any(sink.was_used for sink in sinks):
-                print(f"The model or a library printed messages, which were discarded. {HINT}", file=own)
+            if stderr and any(sink.was_used for sink in sinks):
+                print(f"The model or a library printed messages, which were discarded. {HINT}", file=stderr)
 
 
 def _flush(streams: list[Any]) -> None:
@@ -252,4 +255,4 @@ def _flush(streams: list[Any]) -> None:
         with suppress(OSError, ValueError):
             stream.flush()
     if os.name == "posix":
-        ctypes.CDLL(None).fflush(None)  # C's own buffers, which would otherwise be written when the process exits.
+        ctypes.CDLL(None).fflush(None)  # Flush C's stdio buffers, which would otherwise be written at exit.

@@ -1,4 +1,4 @@
-"""Progress of long work, on standard error. Quick work shows nothing."""
+"""Progress reporting on standard error. Nothing is shown for work that finishes quickly."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -13,22 +13,22 @@ from claimcard.core.errors import printable
 
 BAR_AFTER_SECONDS = 1.0
 LINE_EVERY_SECONDS = 10.0
-PACE_AFTER_SECONDS = 2.0
-LONG_SECONDS = 10.0
+FORECAST_AFTER_SECONDS = 2.0
+MIN_FORECAST_SECONDS = 10.0
 UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 _listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)
-_inside: ContextVar[bool] = ContextVar("inside", default=False)
+_in_stage: ContextVar[bool] = ContextVar("in_stage", default=False)
 
 
 def advance(fraction: float) -> None:
-    """Tell the enclosing `stage`, if there is one, how far its work has come."""
+    """Report the completed fraction to the enclosing `stage`, if there is one."""
     if listener := _listener.get():
         listener(fraction)
 
 
 def say(message: str) -> None:
-    """With --no-examples, the message stops before the first sentence that has hidden values, unless it starts so."""
+    """Print a message. With --no-examples, cut it before the first sentence with hidden values, if text remains."""
     shown = privacy.redacted(message)
     if shown != message and (whole_sentences := shown.partition(privacy.HIDDEN)[0].rpartition(". ")[0]):
         shown = f"{whole_sentences}."
@@ -44,7 +44,7 @@ def _print(message: str) -> None:
 
 
 def duration(seconds: float) -> str:
-    """A rough time, in words."""
+    """Format an approximate duration, such as `10 minutes`."""
     unit, size = next((unit, size) for unit, size in UNITS if seconds >= 1.5 * size or size == 1)
     two_digits = float(f"{seconds / size:.2g}")
     return f"{max(two_digits, 2):.0f} {unit}"  # At least 2, so that the plural is right.
@@ -52,22 +52,25 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def forecast(what: str, multiple: float) -> Iterator[None]:
-    """Once this block's pace shows, say how long `what` will take, at this multiple of the block, if that is long."""
+    """Measure this block's speed, and print an estimated time for `what` if it is long.
+
+    `what` is assumed to take `multiple` times as long as the block.
+    """
     outer = _listener.get()
     began = time.monotonic()
-    done_at_first = 0.0
-    said = False
+    warmup_fraction = 0.0
+    is_estimated = False
 
     def listen(fraction: float) -> None:
-        nonlocal said, began, done_at_first
-        waited = time.monotonic() - began
-        if not done_at_first and fraction < 1 / 2:
-            # The first batch also reads the weights in and tries the kernels, so the pace is taken after it.
-            began += waited
-            done_at_first = fraction
-        elif not said and (waited >= PACE_AFTER_SECONDS or fraction >= 1):
-            said = True
-            if (seconds := waited / (fraction - done_at_first) * multiple) >= LONG_SECONDS:
+        nonlocal is_estimated, began, warmup_fraction
+        elapsed = time.monotonic() - began
+        if not warmup_fraction and fraction < 1 / 2:
+            # The first batch also loads weights and selects kernels, so timing starts after it.
+            began += elapsed
+            warmup_fraction = fraction
+        elif not is_estimated and (elapsed >= FORECAST_AFTER_SECONDS or fraction >= 1):
+            is_estimated = True
+            if (seconds := elapsed / (fraction - warmup_fraction) * multiple) >= MIN_FORECAST_SECONDS:
                 _print(f"{what} should take roughly {duration(seconds)}.")
         if outer:
             outer(fraction)
@@ -81,39 +84,39 @@ def forecast(what: str, multiple: float) -> Iterator[None]:
 
 @contextmanager
 def stage(description: str, silent: bool = False) -> Iterator[None]:
-    """A step of work: a bar in a terminal or a notebook, and an occasional line in a log. Inner steps are silent."""
+    """Show progress as a bar in a terminal or notebook, or as occasional lines in a log. Nested stages are silent."""
     console = _console()
     bar: Progress | None = None
     began = time.monotonic()
-    since = time.monotonic()  # Moves on with each line in a log.
-    show = not (silent or _inside.get())
+    since = time.monotonic()  # Reset whenever a log line is printed.
+    show = not (silent or _in_stage.get())
 
     def listen(fraction: float) -> None:
         nonlocal bar, since
-        waited = time.monotonic() - since
+        elapsed = time.monotonic() - since
         if not (console.is_terminal or console.is_jupyter):
-            if waited >= LINE_EVERY_SECONDS and 0 < fraction < 1:
-                left = (time.monotonic() - began) * (1 / fraction - 1)
-                _print(f"{description}: {fraction:.0%}, about {duration(left)} left")
-                since += waited
+            if elapsed >= LINE_EVERY_SECONDS and 0 < fraction < 1:
+                remaining = (time.monotonic() - began) * (1 / fraction - 1)
+                _print(f"{description}: {fraction:.0%}, about {duration(remaining)} left")
+                since += elapsed
         elif bar is not None:
             bar.update(bar.task_ids[0], completed=fraction)
-        elif waited >= BAR_AFTER_SECONDS:
-            shows_all = privacy.public_values() is None  # The bar would pass on what the model prints.
+        elif elapsed >= BAR_AFTER_SECONDS:
+            redirects = privacy.public_values() is None  # Redirecting would reveal the model's hidden output.
             title = TextColumn("{task.description}", markup=False)
             columns = (title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
             bar = Progress(
-                *columns, console=console, transient=True, redirect_stdout=shows_all, redirect_stderr=shows_all
+                *columns, console=console, transient=True, redirect_stdout=redirects, redirect_stderr=redirects
             )
             bar.update(bar.add_task(description, total=1.0), completed=fraction)
             bar.start()
 
     token = _listener.set(listen if show else None)
-    depth = _inside.set(True)
+    stage_token = _in_stage.set(True)
     try:
         yield
     finally:
         _listener.reset(token)
-        _inside.reset(depth)
+        _in_stage.reset(stage_token)
         if bar is not None:
             bar.stop()

@@ -1,4 +1,4 @@
-"""Plain, frozen data that can be stored on a card."""
+"""Immutable records that can be stored on a card, and reading them from versioned JSON files."""
 
 import json
 from collections.abc import Callable
@@ -14,15 +14,15 @@ Value: TypeAlias = bool | int | float | str
 
 
 class Record(BaseModel):
-    """The base of everything in `card.json`. Numbers are finite, so the file is strict JSON and reads back equal."""
+    """The base class of everything in `card.json`. Numbers must be finite, so it round-trips through strict JSON."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Estimate(Record):
-    """A value with its 95% interval.
+    """A value with its 95% confidence interval.
 
-    `floor` is the lower bound on the value's magnitude once the number of tests is allowed for.
+    `floor` is the lower bound on the value's magnitude, corrected for multiple testing.
     """
 
     value: float
@@ -39,9 +39,9 @@ class Estimate(Record):
 def read_record(
     file: Path, what: str, newest: int | None, kind: Callable[[dict[str, Any]], type[Stored]], remedy: str
 ) -> Stored:
-    """Read a versioned JSON file as the class that `kind` picks for its content.
+    """Read a versioned JSON file as the class that `kind` returns for its content.
 
-    `newest` is the latest format that can be read. By default it is the default of that class's `format`.
+    `newest` is the latest supported format. If None, it is the default of that class's `format` field.
     """
     try:
         content = json.loads(file.read_bytes())
@@ -58,6 +58,6 @@ def read_record(
     try:
         return kind(content).model_validate(content)
     except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))
-        raise InputError(f"{str(file)!r} is damaged at {where}: {fault['msg']}. {remedy}") from error
+        detail = error.errors()[0]
+        where = ".".join(map(str, detail["loc"]))
+        raise InputError(f"{str(file)!r} is damaged at {where}: {detail['msg']}. {remedy}") from error

@@ -1,6 +1,7 @@
-"""Where in a model a state is read or edited.
+"""`Site`: a place in a model where activations are read or edited.
 
-A site is a name and holds no module, so it can be stored on a card, typed in a command and used on another checkpoint.
+A site holds a module's name and not the module, so it can be stored on a card, typed in a command and used on another
+checkpoint.
 """
 
 import re
@@ -27,20 +28,19 @@ class Site:
 
     Args:
         path: The module's dotted name, as in `named_modules()`. The model itself is `""`.
-        io: Whether the state is the module's first tensor argument or its first tensor result.
-        call: Which call, from 0, of a module that runs more than once.
+        io: Whether the activation is the module's first tensor argument or its first tensor result.
+        call: For a module that runs more than once, the index of the call, from 0.
         axis: The feature axis. It is inferred from the neighbouring layers unless given.
-        position: `"first"`, `"last"`, an index, `"all"`, `"diff"` (the tokens where a pair's members differ),
-            `"mask"` (a masked language model's mask token), or the name of one of the examples' `spans`. Without one
-            the site is whole: the same as `"all"`, except that a feature map is edited with one shift for all of its
-            positions.
-        head: One attention head's features.
-        part: In place of that head's output: its `"query"`, `"key"`, `"value"` or attention `"pattern"`. Where heads
-            share keys and values in groups, it is the group's, and an edit reaches the whole group.
-        neuron: One feature or channel, counted within the head if there is one.
+        position: `"first"`, `"last"`, an index, `"all"`, `"diff"` (the tokens where a pair's members differ), `"mask"`
+            (a masked language model's mask token), or the name of one of the examples' `spans`. The default is the same
+            as `"all"`, except that a feature map is edited with one shift for all of its positions.
+        head: Selects the features of one attention head.
+        part: Selects that head's `"query"`, `"key"`, `"value"` or attention `"pattern"` instead of its output. With
+            grouped-query attention, keys and values are shared, so an edit to them affects the whole group.
+        neuron: Selects one feature or channel, indexed within the head if `head` is given.
 
     Raises:
-        InputError: If the path holds a mark of the text form, or another argument is not valid.
+        InputError: If the path contains a separator of the text form, or another argument is invalid.
 
     Examples:
         >>> print(cc.Site("transformer.h.4.attn", position="last", head=2))
@@ -80,13 +80,13 @@ class Site:
 
     @classmethod
     def parse(cls, text: "str | Site") -> "Site":
-        """Read a site from its text form, which `str(site)` gives.
+        """Parse a site from its text form, as returned by `str(site)`.
 
         Args:
             text: `path[:input][#call][@position][/head=N[/part]][/neuron=N][/axis=N]`. A `Site` is returned as it is.
 
         Returns:
-            The site. Whether a model has it is checked only when it is used.
+            The site. It is checked against a model only when it is used.
 
         Raises:
             InputError: If the text is not of that form.
@@ -112,23 +112,23 @@ class Site:
 
     def __str__(self) -> str:
         text = self.path
-        if self.io == "input" or not self.path:  # The model's own output would otherwise be an empty text.
+        if self.io == "input" or not self.path:  # The model's output would otherwise be an empty string.
             text += f":{self.io}"
-        marks = ("#", "@", "/head=", "/", "/neuron=", "/axis=")
+        separators = ("#", "@", "/head=", "/", "/neuron=", "/axis=")
         values = (self.call, self.position, self.head, self.part, self.neuron, self.axis)
-        for mark, value in zip(marks, values, strict=True):
+        for separator, value in zip(separators, values, strict=True):
             if value is not None:
-                text += f"{mark}{value}"
+                text += f"{separator}{value}"
         return text
 
 
 def is_span(site: Site) -> bool:
-    """Whether the position is a stretch of each text's own: where it differs from its partner, or a named piece."""
+    """Whether the position is a token range that varies by text: `diff`, or a named span."""
     return site.position == "diff" or (isinstance(site.position, str) and site.position not in NAMED_POSITIONS)
 
 
 def needs_equal_sizes(site: Site) -> bool:
-    """Whether a state here is as large as its input, so that a stranger's fits only if the two are of one size."""
+    """Whether the activation's size depends on the input's, so that patching needs a donor of the same size."""
     return site.position in (None, "all") or site.part == "pattern"
 
 
@@ -141,10 +141,10 @@ def check_span_name(name: object) -> None:
 
 
 def check_position(site: Site, span_names: Collection[str]) -> None:
-    """Refuse a position that is neither one of ours nor among the examples' spans."""
+    """Raise an error if the position is neither built in nor one of the examples' spans."""
     if is_span(site) and site.position != "diff" and site.position not in span_names:
         known = [*span_names, *NAMED_POSITIONS]
         raise InputError(
-            f"Unknown position {site.position!r}. Use an index, or one of {listing(known, len(known))}. To name a "
-            "piece of each text, pass Examples(..., spans=...) or --span."
+            f"Unknown position {site.position!r}. Use an index, or one of {listing(known, len(known))}. To name a span "
+            "of each text, pass Examples(..., spans=...) or --span."
         )

@@ -1,7 +1,7 @@
-"""Intervals from resampling whole groups, for many statistics at once.
+"""Group-wise array operations, and jackknife confidence intervals for many statistics at once.
 
-The resampling is the jackknife: leave out each group in turn. Every statistic here is a smooth function of means, so
-all the resamples come from one subtraction. With Student's t it also keeps its coverage when groups are few.
+The jackknife leaves out each group in turn. Every statistic here is a smooth function of means, so all the resamples
+come from one subtraction. Student's t keeps the coverage correct when there are few groups.
 """
 
 from dataclasses import dataclass
@@ -12,54 +12,54 @@ from scipy import sparse, special
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.record import Estimate
 
-MOST_BLOCKS = 1000
+MAX_BLOCKS = 1000
 
 
 def stream(seed: int, purpose: str) -> np.random.Generator:
-    """The random numbers for one purpose, so that adding a draw elsewhere changes none of them."""
+    """Return a separate random generator for each purpose, so that adding a draw elsewhere does not affect it."""
     return np.random.default_rng([seed, *purpose.encode()])
 
 
 def codes(values: Indices) -> Indices:
-    """Renumber values as 0, 1, 2, ... in their order."""
+    """Encode values as 0, 1, 2, ... in sorted order."""
     return np.unique(values, return_inverse=True)[1]
 
 
 def distinct_within(sets: Indices, values: Indices) -> Indices:
-    """How many different values each set holds."""
+    """Count the distinct values in each set."""
     base = values.max() + 1
     combinations = np.unique(sets * base + values)  # One number for each (set, value) that occurs.
     return np.bincount(combinations // base)
 
 
 def membership(index: Indices, size: int) -> sparse.csr_array:
-    """`[size, rows]`: multiplying by it adds up the rows that share an index."""
+    """Return a `[size, rows]` indicator matrix. Multiplying by it sums the rows that share an index."""
     return sparse.csr_array((np.ones(len(index)), (index, np.arange(len(index)))), shape=(size, len(index)))
 
 
 def means_by(index: Indices, values: Floats, size: int) -> Floats:
-    """The mean of the rows of `values` at each index, or of all rows where an index has none."""
+    """Return the mean row of `values` for each index. An index with no rows gets the overall mean."""
     counts = np.bincount(index, minlength=size)[:, None]
     return np.where(counts > 0, ratio(membership(index, size) @ values, counts), values.mean(0))
 
 
 def within(strata: Indices, values: Floats) -> Floats:
-    """Each row less the mean of its stratum."""
+    """Subtract from each row the mean of its stratum."""
     means = means_by(strata, values, strata.max() + 1)[strata]
-    return np.subtract(values, means, out=means)  # In place, since these may be all of a site's states.
+    return np.subtract(values, means, out=means)  # In place, since these may be all of a site's activations.
 
 
-def ratio(top: Floats, bottom: Floats | Indices) -> Floats:
-    """`top / bottom`, and 0 where `bottom` is not positive."""
-    return np.where(bottom > 0, top, 0.0) / np.where(bottom > 0, bottom, 1.0)
+def ratio(numerator: Floats, denominator: Floats | Indices) -> Floats:
+    """Return `numerator / denominator`, or 0 where the denominator is not positive."""
+    return np.where(denominator > 0, numerator, 0.0) / np.where(denominator > 0, denominator, 1.0)
 
 
 def split_groups(groups: Indices, parts: int, rng: np.random.Generator, strata: Indices | None = None) -> Indices:
-    """Each row's part, with whole groups dealt at random so that every part gets its share of each stratum.
+    """Return each row's part in a random stratified split that keeps groups together.
 
-    A group belongs to the stratum that most of its rows have. With fewer groups than parts, the last parts are empty.
+    A group belongs to the stratum of most of its rows. With fewer groups than parts, the last parts are empty.
     """
-    from sklearn.model_selection import StratifiedKFold  # Slow to import, and the command starts without it.
+    from sklearn.model_selection import StratifiedKFold  # Imported late, so that the command starts quickly.
 
     group = codes(groups)
     count = int(group.max()) + 1
@@ -84,17 +84,17 @@ def _stratum_of_each_group(group: Indices, strata: Indices, parts: int) -> Indic
 
 
 def shuffle_within(strata: Indices, rng: np.random.Generator) -> Indices:
-    """A permutation that moves each row only within its stratum."""
+    """Return a permutation that shuffles rows only within their stratum."""
     order = np.empty(len(strata), dtype=np.intp)
     order[np.argsort(strata, kind="stable")] = np.lexsort((rng.random(len(strata)), strata))
     return order
 
 
 class Jackknife:
-    """Means over some rows: first with every group, then with each group left out.
+    """Sums and means over a set of rows: first with all groups, then with each group left out.
 
     Args:
-        blocks: Every row's group, from `blocks_of`. Statistics of different rows then line up, resample by resample.
+        blocks: Every row's block, from `blocks_of`. Statistics of different row sets then share the same resamples.
         rows: The rows to average over. They may repeat.
     """
 
@@ -104,23 +104,23 @@ class Jackknife:
         self.degrees = max(len(np.unique(blocks[rows])) - 1, 1)
 
     def sums(self, values: Floats) -> Floats:
-        """`[1 + groups, k]` from `[rows, k]`."""
-        each = self._member @ values
-        total = each.sum(0, keepdims=True)
-        return np.concatenate([total, total - each])
+        """Reduce `[rows, k]` values to `[1 + groups, k]` sums."""
+        group_sums = self._member @ values
+        total = group_sums.sum(0, keepdims=True)
+        return np.concatenate([total, total - group_sums])
 
     def means(self, values: Floats) -> Floats:
-        """Where leaving a group out leaves no row, the mean is 0, which widens the interval."""
+        """Return `[1 + groups, k]` means. A resample with no rows has a mean of 0, which widens the interval."""
         return ratio(self.sums(values), self.counts)
 
 
 def blocks_of(groups: Indices) -> Indices:
-    """What the jackknife leaves out: each group, or blocks of groups where there are very many."""
-    return codes(groups) % MOST_BLOCKS
+    """Return each row's jackknife block: its group, or a set of groups if there are more than `MAX_BLOCKS`."""
+    return codes(groups) % MAX_BLOCKS
 
 
 def jackknife_variance(resampled: Floats) -> Floats:
-    """The variance of a statistic, from its values as `Jackknife` orders them."""
+    """Estimate a statistic's variance from its resampled values, in the order that `Jackknife` returns them."""
     return (len(resampled) - 2) * resampled[1:].var(0)
 
 
@@ -138,7 +138,7 @@ class Estimates:
         return np.maximum(abs(self.low), abs(self.high))
 
     def widened(self, by: Floats, is_signed: bool) -> "Estimates":
-        """With an error that no sample would average away."""
+        """Widen the bounds by a systematic error, which does not shrink with the sample size."""
         low = self.low - by if is_signed else np.maximum(self.low - by, 0)
         return Estimates(self.value, low, self.high + by, np.maximum(self.floor - by, 0))
 
@@ -148,9 +148,10 @@ class Estimates:
 
 @dataclass(frozen=True)
 class Confidence:
-    """Turns standard errors into bounds. Lower bounds that could show use are corrected for the number of tests.
+    """Converts standard errors to 95% confidence bounds.
 
-    Where a sample may stop at any of several `looks`, every bound allows for that too, and so holds at all of them.
+    The lower bound that can establish use (`floor`) has a Bonferroni correction for `tests`. `looks` is the number of
+    interim analyses at which sampling may stop. Every bound is corrected for those, and so holds at all of them.
     """
 
     degrees: int
@@ -162,27 +163,30 @@ class Confidence:
         return special.stdtrit(self.degrees, 1 - alpha), special.stdtrit(self.degrees, 1 - alpha / self.tests)
 
     def signed(self, value: Floats, error: Floats) -> Estimates:
-        """Bounds on a mean."""
-        plain, strict = self._quantiles()
+        """Return the bounds on a mean."""
+        t, t_corrected = self._quantiles()
         return Estimates(
-            value, value - plain * error, value + plain * error, np.maximum(abs(value) - strict * error, 0)
+            value,
+            value - t * error,
+            value + t * error,
+            np.maximum(abs(value) - t_corrected * error, 0),
         )
 
     def root(self, square: Floats, error: Floats, gross: Floats, root_error: Floats | float = 0.0) -> Estimates:
-        """Bounds on the root of a mean square, which is `gross` before any noise is subtracted.
+        """Return the bounds on the root of the mean square `square`. `gross` is that before noise is subtracted.
 
-        A few rows can carry most of a mean square, and a sample that misses them understates both it and its error.
-        So the bounds lean upward: the lower is symmetric in the root, and the upper in the logarithm.
-        `root_error` is a further, independent error of the root itself.
+        A few rows can dominate a mean square, and a sample that misses them understates both it and its error. The
+        interval is therefore skewed upward: the lower bound is computed on the root scale, and the upper bound on the
+        log scale. `root_error` is an additional, independent standard error of the root itself.
         """
-        plain, strict = self._quantiles()
+        t, t_corrected = self._quantiles()
         relative = ratio(error, gross)
 
         def lower(quantile: float) -> Floats:
             return square - gross * (1 - np.maximum(1 - quantile * relative / 2, 0) ** 2)
 
-        upper = np.maximum(square, 0) + gross * np.expm1(np.minimum(plain * relative, 20))
-        value, low, high, floor = (np.sqrt(np.maximum(x, 0)) for x in (square, lower(plain), upper, lower(strict)))
-        low = np.maximum(value - np.hypot(value - low, plain * root_error), 0)
-        floor = np.maximum(value - np.hypot(value - floor, strict * root_error), 0)
-        return Estimates(value, low, value + np.hypot(high - value, plain * root_error), floor)
+        upper = np.maximum(square, 0) + gross * np.expm1(np.minimum(t * relative, 20))
+        value, low, high, floor = (np.sqrt(np.maximum(x, 0)) for x in (square, lower(t), upper, lower(t_corrected)))
+        low = np.maximum(value - np.hypot(value - low, t * root_error), 0)
+        floor = np.maximum(value - np.hypot(value - floor, t_corrected * root_error), 0)
+        return Estimates(value, low, value + np.hypot(high - value, t * root_error), floor)

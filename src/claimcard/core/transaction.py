@@ -1,17 +1,17 @@
-"""Replacing several files of a folder in one step, while every other file there stays where it is.
+"""Replacing several files in a folder atomically, without touching the other files there.
 
-One rename is atomic and several are not, so the files are switched through one symbolic link:
+Only a single rename is atomic, so the files are switched through one symbolic link:
 
-1. The old files get second names (hard links) in `old`, and the link `current` points to `old`.
-2. Each name becomes a link to `current/NAME`. It reads as before, and a name that is new leads nowhere yet.
-3. One rename points `current` to `new`. Every name now reads the new result.
-4. Each link is replaced by the file that it leads to.
+1. The old files are hard-linked into `old`, and the symlink `current` points to `old`.
+2. Each name becomes a symlink to `current/NAME`. Its content is unchanged, and the link for a new name dangles.
+3. One rename points `current` to `new`. Every name then resolves to the new result.
+4. Each symlink is replaced by its target.
 
-A reader finds one whole result after a kill at any point. Exchanging two directories would not do: the folder may be
-the working directory or a mount point, and may hold the user's files.
+If the process is killed at any point, a reader sees one complete result. Swapping two directories would not work: the
+folder may be the working directory or a mount point, and may contain the user's files.
 
-Where the file system has no links, all old files are moved out before any new one is moved in. A kill can then leave a
-part of one result, but never parts of two, and `settle` completes that result.
+On a file system without links, all old files are moved out before any new one is moved in. A kill can then leave a
+partial result, but never a mixture of two, and `settle` completes that result.
 """
 
 import errno
@@ -26,17 +26,17 @@ from claimcard.core.errors import OutputError
 from claimcard.core.files import is_file
 
 STAGING = ".claimcard-staging"
-NO_LINKS = {errno.EPERM, errno.EACCES, errno.EINVAL, errno.EMLINK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+NO_LINK_ERRNOS = {errno.EPERM, errno.EACCES, errno.EINVAL, errno.EMLINK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 def is_inner_name(name: str) -> bool:
-    """Whether a name that was read from a file stays inside its folder, on any system."""
+    """Whether an untrusted relative path stays inside its folder, on every operating system."""
     path = PureWindowsPath(name)
     return bool(path.parts) and not path.anchor and ".." not in path.parts
 
 
 class Transaction:
-    """The caller holds the folder's lock, and writes the new files under `new`."""
+    """An atomic update of a folder. The caller holds the folder's lock, and writes the new files under `new`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -49,14 +49,14 @@ class Transaction:
 
     @property
     def names(self) -> list[str]:
-        """The files of a commit that has begun and is not settled."""
+        """The file names in an unfinished commit."""
         if not is_file(self._plan):
             return []
         return list(filter(is_inner_name, json.loads(self._plan.read_bytes())["names"]))
 
     def commit(self, names: Iterable[str]) -> None:
-        """Give each name its file from `new`, or remove it if there is none. After an error, call `settle`."""
-        # Without links, this order brings in the files that state a verdict last, and takes them out first.
+        """Replace each named file with its version in `new`, or else remove it. After an error, call `settle`."""
+        # Without links, this order removes the files that state a verdict first, and adds them last.
         ordered = sorted(names, key=lambda name: (-name.count("/"), name.endswith((".html", ".json")), name))
         draft = self._root / "draft.json"
         draft.write_text(json.dumps({"format": 1, "names": ordered}))
@@ -69,9 +69,9 @@ class Transaction:
         existing = [name for name in ordered if is_file(self.folder / name)]
         if self._link_old_files(existing):
             for name in ordered:
-                self._point(self.folder / name, self._link_text(name))
-            self._point(self._current, self.new.name)
-            with suppress(OSError):  # The folder already reads as the new result.
+                self._set_symlink(self.folder / name, self._link_text(name))
+            self._set_symlink(self._current, self.new.name)
+            with suppress(OSError):  # Readers already see the new result.
                 self.settle()
         else:
             for name in reversed(existing):
@@ -85,7 +85,7 @@ class Transaction:
                 ) from error
 
     def settle(self) -> None:
-        """Finish a commit that passed its switch, undo any other, and remove the staging folder."""
+        """Complete a commit that has switched to the new files, roll back any other, and remove the staging folder."""
         is_switched = self._moved_out.exists() or _link_target(self._current) == self.new.name
         side = self.new if is_switched else self._old
         names = self.names
@@ -104,7 +104,7 @@ class Transaction:
             shutil.rmtree(self._root)
 
     def _link_old_files(self, names: list[str]) -> bool:
-        """False if the file system has no links. On Windows, a link to a folder cannot be replaced in one step."""
+        """Return False if links are unsupported. Windows cannot replace a link to a folder atomically."""
         if os.name != "posix":
             return False
         try:
@@ -113,7 +113,7 @@ class Transaction:
                 (self._old / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._old / name).hardlink_to(self.folder / name)
         except OSError as error:
-            if error.errno not in NO_LINKS:
+            if error.errno not in NO_LINK_ERRNOS:
                 raise
             if self._old.exists():
                 shutil.rmtree(self._old)
@@ -121,10 +121,10 @@ class Transaction:
         return True
 
     def _link_text(self, name: str) -> str:
-        """Relative, so that the folder can be moved or copied."""
+        """Return the symlink target for a name. It is relative, so that the folder can be moved or copied."""
         return f"{'../' * name.count('/')}{STAGING}/{self._current.name}/{name}"
 
-    def _point(self, path: Path, target: str) -> None:
+    def _set_symlink(self, path: Path, target: str) -> None:
         link = self._root / "link"
         link.symlink_to(target)
         _move(link, path)

@@ -1,4 +1,4 @@
-"""Telling an error in the user's code from one in ours, and saying where it is."""
+"""Loading a user's `file.py:function`, and attributing errors to the user's code or to claimcard."""
 
 import importlib.util
 import sys
@@ -19,7 +19,7 @@ from claimcard.core.errors import (
     torch_required,
 )
 
-_OURS = Path(__file__).resolve().parent.parent
+_CLAIMCARD_ROOT = Path(__file__).resolve().parent.parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
@@ -29,7 +29,7 @@ class CrashError(Exception):
 
 
 def with_place(error: InputError, message: str | None = None) -> str:
-    """The error's message or another in its place, and the line of the user's code that caused it, if one did."""
+    """Return the error's message (or `message`), followed by the line of user code that caused it, if any."""
     place = None
     cause: BaseException | None = None if isinstance(error, MissingExtraError) else error
     while cause is not None and place is None:
@@ -41,7 +41,7 @@ def with_place(error: InputError, message: str | None = None) -> str:
 
 
 def crash_report(error: BaseException, redact: Callable[[str], str] | None = None) -> str:
-    """The traceback of an error that nothing expected, and whose it is. `redact` changes each message in it."""
+    """Format an unexpected error's traceback, and say whose code raised it. `redact` is applied to each message."""
     if isinstance(error, CrashError):
         return str(error)
     place = place_of(error)
@@ -52,12 +52,12 @@ def crash_report(error: BaseException, redact: Callable[[str], str] | None = Non
         closing = f"This is an error in your code, at {place}, and not a verdict."
     else:
         closing = "This is an internal error, not a verdict. Please report it with the lines above."
-    lines = _outline(error, redact) if redact else traceback.format_exception(error)
+    lines = _redacted_traceback(error, redact) if redact else traceback.format_exception(error)
     return printable_lines("".join(lines) + closing)
 
 
-def _outline(error: BaseException, redact: Callable[[str], str]) -> list[str]:
-    """A traceback without source lines or chained errors, either of which may hold data."""
+def _redacted_traceback(error: BaseException, redact: Callable[[str], str]) -> list[str]:
+    """Format a traceback without source lines or chained errors, either of which may contain data."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = ["Traceback (most recent call last):\n"]
     lines += [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n' for frame in frames]
@@ -66,18 +66,21 @@ def _outline(error: BaseException, redact: Callable[[str], str]) -> list[str]:
 
 
 def place_of(error: BaseException, installed_too: bool = False) -> str | None:
-    """The last line of the user's code that ran before the error. None if our own code ran after it."""
+    """Return the location of the innermost frame in user code, or None if a claimcard frame lies below it.
+
+    With `installed_too`, fall back to a frame in an installed package other than PyTorch.
+    """
     in_users_file = None
     in_package = None
     for frame in traceback.extract_tb(error.__traceback__):
         file = Path(frame.filename).resolve()
         place = f"{frame.filename}, line {frame.lineno}, in {frame.name}"
-        if file.is_relative_to(_OURS):
+        if file.is_relative_to(_CLAIMCARD_ROOT):
             in_users_file = in_package = None
         elif not file.is_file():
             continue  # Compiled or generated code.
         elif package := _package_of(file):
-            if package != "torch":  # A line inside a standard layer would tell the user nothing.
+            if package != "torch":  # A line inside a standard PyTorch layer would not help the user.
                 in_package = place
         elif not file.is_relative_to(_STANDARD_LIBRARY):
             in_users_file = place
@@ -87,7 +90,7 @@ def place_of(error: BaseException, installed_too: bool = False) -> str | None:
 
 
 def _package_of(file: Path) -> str | None:
-    """The installed package that a file belongs to."""
+    """Return the installed package that a file belongs to, if any."""
     for folder in file.parents:
         if folder.name in _PACKAGE_FOLDERS:
             return file.relative_to(folder).parts[0]
@@ -105,41 +108,38 @@ def out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def blamed_on_the_user(failure: str, remedy: str) -> Iterator[None]:
-    """Around the user's own code: whatever stops it, `sys.exit()` included, becomes a `ModelError`.
+    """Convert any exception from the user's code, including `sys.exit()`, to a `ModelError`.
 
-    Ctrl-C and a lack of memory pass through, and so do our own errors and the signals with which we end a pass.
+    Ctrl-C, out-of-memory errors and claimcard's own exceptions, such as those that end a forward pass early, propagate.
     """
     try:
         with torch_required():
             yield
     except SystemExit as error:
         raise ModelError(
-            f"{failure} (it called sys.exit({error.code!r})). Take that call out. If it comes from a script's own "
-            "work, such as reading its arguments, put that under `if __name__ == '__main__':`."
+            f"{failure} (it called sys.exit({error.code!r})). Remove that call. If it is part of a script's top-level "
+            "code, such as argument parsing, put that code under `if __name__ == '__main__':`."
         ) from error
     except BaseException as error:
-        is_ours = type(error).__module__.startswith("claimcard.")
-        if is_ours or isinstance(error, InputError | KeyboardInterrupt) or out_of_memory(error):
+        is_internal = type(error).__module__.startswith("claimcard.")
+        if is_internal or isinstance(error, InputError | KeyboardInterrupt) or out_of_memory(error):
             raise
         raise ModelError(f"{failure} ({first_line(error)}). {remedy}") from error
 
 
-# MERGED: Running a function that the user names as `file.py:function`.
-
-
 def load_function(source: str) -> Callable[..., Any]:
-    """Import the file, with its folder on the path as if it were run as a script, and return the function."""
+    """Import the file and return the function. The file's folder is added to `sys.path`, as it is for a script."""
     file, _, name = source.rpartition(":")
     if not file.endswith(".py") or not name:
         raise InputError(f"{source!r} names no function. Write file.py:function.")
-    path = Path(file).absolute()  # Not resolved: while a result is being replaced, its files are links.
+    path = Path(file).absolute()  # Not resolved, since a result's files are symlinks while it is being replaced.
     spec = importlib.util.spec_from_file_location(f"_claimcard_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"The file {file!r} does not exist. Check the path.")
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     folders = (str(path.parent), str(path.resolve().parent))
     sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    with blamed_on_the_user(f"Importing {file!r} failed", "Run it alone to see where."):
+    with blamed_on_the_user(f"Importing {file!r} failed", "Run the file directly to debug it."):
         spec.loader.exec_module(script)
     function = getattr(script, name, None)
     if not callable(function):
@@ -149,8 +149,8 @@ def load_function(source: str) -> Callable[..., Any]:
 
 
 def model_from_function(source: str) -> tuple[Any, ...]:
-    """What the function returns: the model, and then its tokenizer if the function gives one."""
+    """Call the function, and return its result as a tuple: the model, then its tokenizer if there is one."""
     function = load_function(source)
-    with blamed_on_the_user(f"Calling {source} failed", "It must take no arguments. Call it alone to see where."):
-        made = function()
-    return made if isinstance(made, tuple) and made else (made,)
+    with blamed_on_the_user(f"Calling {source} failed", "It must take no arguments. Call it directly to debug it."):
+        result = function()
+    return result if isinstance(result, tuple) and result else (result,)

@@ -1,4 +1,4 @@
-"""Running independent tasks here, or on a Ray cluster. Ray schedules them, and runs again those whose worker died."""
+"""Running independent tasks in this process or on a Ray cluster. Ray retries a task whose worker died."""
 
 import os
 import secrets
@@ -17,13 +17,13 @@ from claimcard.core.user_code import CrashError, crash_report, with_place
 
 Result = TypeVar("Result")
 LOCAL = "local"
-TASKS_FOR_EACH_WORKER = 4
-HOME_VARIABLES = ("HOME", "USERPROFILE")  # Windows finds the home folder through the second alone.
+TASKS_PER_WORKER = 4
+HOME_VARIABLES = ("HOME", "USERPROFILE")  # Windows uses only USERPROFILE.
 
 
 @dataclass(frozen=True)
 class Workers:
-    """Without `ray`, this process alone."""
+    """A pool of Ray workers. If `ray` is None, tasks run in this process."""
 
     ray: Any = None
     gpus: int = 0
@@ -33,24 +33,24 @@ class Workers:
         return int(self.ray.cluster_resources().get("GPU" if self.gpus else "CPU", 1)) if self.ray else 1
 
     def map(self, function: Callable[..., Result], tasks: Iterable[tuple[Any, ...]]) -> Iterator[Result]:
-        """The results, in the order of the tasks. Paths mean on a worker what they mean here."""
+        """Yield the results in task order. Workers use this process's working directory."""
         if not self.ray:
             yield from (function(*arguments) for arguments in tasks)
             return
-        # By default, a worker with a GPU ends after each task, and the next would load the model again.
+        # By default, Ray restarts a GPU worker after each task, which would reload the model.
         remote = self.ray.remote(num_gpus=self.gpus, max_calls=0)(_task)
-        # Only a few tasks are under way at once, so that their arguments and results do not pile up.
+        # Limit the tasks in flight, so that their arguments and results do not accumulate in memory.
         submitted = (remote.remote(Path.cwd(), function, arguments, privacy.public_values()) for arguments in tasks)
-        under_way = deque(islice(submitted, TASKS_FOR_EACH_WORKER * self.count))
-        while under_way:
-            pending = under_way.popleft()
-            under_way.extend(islice(submitted, 1))
+        in_flight = deque(islice(submitted, TASKS_PER_WORKER * self.count))
+        while in_flight:
+            pending = in_flight.popleft()
+            in_flight.extend(islice(submitted, 1))
             try:
                 result = self.ray.get(pending)
             except (self.ray.exceptions.WorkerCrashedError, self.ray.exceptions.OutOfMemoryError) as error:
                 raise CrashError(
-                    f"A task's worker died each time that it ran ({first_line(error)}), so there is no verdict. "
-                    "Give each worker more memory, or run without --ray to see the cause."
+                    f"A task's worker died on every attempt ({first_line(error)}), so there is no verdict. Give each "
+                    "worker more memory, or run without --ray to see the cause."
                 ) from error
             if isinstance(result, InputError | CrashError):
                 raise result
@@ -60,7 +60,7 @@ class Workers:
 def _task(
     folder: Path, function: Callable[..., Result], arguments: tuple[Any, ...], public: Iterable[str] | None = None
 ) -> Result | Exception:
-    """An error comes back as a value, since Ray would bury its message, and take `sys.exit()` for a worker's death."""
+    """Run a task, and return any error. Ray would obscure a raised error, and treat `sys.exit()` as a worker crash."""
     if not folder.is_dir():
         return InputError(f"A worker cannot see {str(folder)!r}. Run from a folder that all the nodes share.")
     os.chdir(folder)
@@ -72,7 +72,7 @@ def _task(
     except InputError as error:
         return InputError(with_place(error))
     except (Exception, SystemExit) as error:
-        # Ray itself is stopping this worker, and will run the task again.
+        # Ray is terminating this worker, and will retry the task.
         for stop in (error, error.__context__):
             if stop is not None and hasattr(stop, "ray_terminate_msg"):
                 raise stop from None
@@ -81,11 +81,11 @@ def _task(
 
 def check_address(address: str | None) -> None:
     if address is not None:
-        _local_workers(address)
+        _local_worker_count(address)
 
 
-def _local_workers(address: str) -> int | None:
-    """The N of `local:N`. None for any other address."""
+def _local_worker_count(address: str) -> int | None:
+    """Return the N of `local:N`, or None for any other address."""
     name, _, count = address.strip().lower().partition(":")
     if name != LOCAL or not count:
         return None
@@ -96,16 +96,17 @@ def _local_workers(address: str) -> int | None:
 
 @contextmanager
 def workers(address: str | None, use_gpus: bool = True) -> Iterator[Workers]:
-    """`address` is that of a Ray cluster, or `local` or `local:N` for one that lasts as long as this block."""
+    """Connect to the Ray cluster at `address`. `local` or `local:N` starts one for the duration of the block."""
     if address is None:
         yield Workers()
         return
     name = address.strip().lower().partition(":")[0]
-    count = _local_workers(address)
+    count = _local_worker_count(address)
     with ExitStack() as stack:
         stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
         if name == LOCAL:
-            # Loopback only, on any system. Ray's own token would go in a home folder that the workers do not have.
+            # Listen on loopback only, on every OS. Pass a token explicitly, since Ray would store its own in a home
+            # folder that the workers do not use.
             stack.enter_context(_environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_TOKEN=secrets.token_hex()))
         ray = extra("ray", "ray")
         stack.callback(ray.shutdown)
@@ -122,11 +123,14 @@ def workers(address: str | None, use_gpus: bool = True) -> Iterator[Workers]:
 
 
 def _start(ray: Any, count: int | None, home: str) -> None:
-    """Even with usage reporting off, Ray asks cloud metadata addresses where it is, unless its home folder says."""
+    """Start a local Ray cluster with `home` as its temporary home folder.
+
+    Even with usage reporting off, Ray queries cloud metadata addresses unless a config file there names the provider.
+    """
     (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    real = {"env_vars": dict.fromkeys(HOME_VARIABLES, str(Path.home()))}
+    worker_environment = {"env_vars": dict.fromkeys(HOME_VARIABLES, str(Path.home()))}
     with _environment(**dict.fromkeys(HOME_VARIABLES, home)):
-        ray.init(LOCAL, num_cpus=count, include_dashboard=False, logging_level="ERROR", runtime_env=real)
+        ray.init(LOCAL, num_cpus=count, include_dashboard=False, logging_level="ERROR", runtime_env=worker_environment)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Inputs and examples in the form that one model takes. No value is changed on the way."""
+"""Converting inputs and examples to the form that a particular model accepts, without changing any value."""
 
 import copy
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from claimcard.model.interface import Interface
 
 
 class Binding(NamedTuple):
-    """The form in which a model takes a source, and what the card should say of that."""
+    """The form in which a model accepts a source, with notes for the card."""
 
     source: Source
     form: Form
@@ -38,15 +38,15 @@ class Binding(NamedTuple):
 
 
 def as_taken(interface: Interface, inputs: Rows) -> Rows:
-    """The inputs in the form that this model takes. Those that came from no table stay as they are."""
-    binding = _binding(interface, inputs)
+    """Return the inputs in the form that this model accepts. Inputs that did not come from a table are unchanged."""
+    binding = _find_binding(interface, inputs)
     if binding is None:
         return inputs
     return replace(binding.form.rows(binding.source, declaring(interface)), notes=tuple(binding.notes))
 
 
 def inputs_and_pairs(interface: Interface, inputs: Any) -> tuple[Rows, Indices | None]:
-    """Inputs or `Examples` in the form that this model takes, with each row's pair if they have any."""
+    """Return inputs or `Examples` in the form that this model accepts, and each row's pair code if there are pairs."""
     if not isinstance(inputs, Examples):
         return as_taken(interface, Rows.of(inputs)), None
     examples = taken_by(interface, inputs)
@@ -54,25 +54,26 @@ def inputs_and_pairs(interface: Interface, inputs: Any) -> tuple[Rows, Indices |
 
 
 def taken_by(interface: Interface, examples: Examples) -> Examples:
+    """Return the examples with their inputs and placebos in the form that this model accepts."""
     pair = examples.pair.codes if examples.pair else None
-    binding = _binding(interface, examples.inputs, examples.concept_columns, pair)
+    binding = _find_binding(interface, examples.inputs, examples.concept_columns, pair)
     if binding is None:
         return examples
     source, form, notes = binding
-    taken = copy.copy(examples)
-    taken.inputs = form.rows(source, declaring(interface))
-    taken.placebo = examples.placebo and _twins(interface, binding, taken.inputs, examples.placebo)
-    taken.notes = list(dict.fromkeys([*examples.notes, *notes]))
-    takes = {fold(str(name)) for name in form.names(source)}
-    if examples.pair and source.table.has_names and not set(map(fold, examples.concept_columns)) <= takes:
-        taken.whole_rows = examples.whole_rows or Rows.of_table(source.table)
-    return taken
+    bound = copy.copy(examples)
+    bound.inputs = form.rows(source, declaring(interface))
+    bound.placebo = examples.placebo and _bind_placebos(interface, binding, bound.inputs, examples.placebo)
+    bound.notes = list(dict.fromkeys([*examples.notes, *notes]))
+    input_names = {fold(str(name)) for name in form.names(source)}
+    if examples.pair and source.table.has_names and not set(map(fold, examples.concept_columns)) <= input_names:
+        bound.whole_rows = examples.whole_rows or Rows.of_table(source.table)
+    return bound
 
 
-def _binding(
+def _find_binding(
     interface: Interface, inputs: Rows, concept_columns: Sequence[str] = (), pair: Indices | None = None
 ) -> Binding | None:
-    """None if the model takes the inputs as they are."""
+    """Find the form in which the model accepts the inputs. Return None if they need no conversion."""
     is_table = inputs.kind == "table"
     adapter = declaring(interface)
     if inputs.source is None and not is_table:
@@ -87,10 +88,10 @@ def _binding(
         as_numbers = is_table or (source.is_one_numeric_column and not interface.reads_text())
         if not as_numbers:
             return None
-        return Binding(source, numbers_form(interface, source, _named(source.table, concept_columns)))
+        return Binding(source, numbers_form(interface, source, _matching_columns(source.table, concept_columns)))
     if adapter and not adapter.takes_tables:
         if is_table:
-            raise source.text_problem or InputError("This model takes texts or images. Name their column (--input).")
+            raise source.text_problem or InputError("This model accepts texts or images. Name their column (--input).")
         return None
 
     failures: list[InputError] = []
@@ -100,7 +101,7 @@ def _binding(
     may_be_table = inputs.kind in ("tensor", "text", "text pair")
     if not prefers_table and not (may_be_table and fails(interface, inputs, failures)):
         return None
-    concept = _named(source.table, concept_columns)
+    concept = _matching_columns(source.table, concept_columns)
     is_concept = partial(_is_concept, source.table, concept, pair)
     if adapter and is_declared:
         declared, notes = with_declared_readings(source, declared_form(source, adapter), adapter, is_concept)
@@ -109,9 +110,9 @@ def _binding(
         if left_out:
             notes.append(f"The model was not fitted with {listing(sorted(map(str, left_out)))}, and is not given them.")
     else:
-        # The members of a pair may differ in nothing but the concept's column.
+        # The members of a pair may differ only in the concept's column.
         forms = undeclared_forms(source, with_roles_first=pair is not None)
-    if inputs.source is None:  # These rows have been through here before, or were made from some that have.
+    if inputs.source is None:  # These rows are already converted, or were derived from converted rows.
         return Binding(source, forms[0]) if adapter else None
 
     form = working_form(interface, source, forms, failures)
@@ -120,9 +121,13 @@ def _binding(
     if form is None:
         if not is_table and prefers_table and not is_declared and not fails(interface, inputs, []):
             return None
-        raise source.text_problem or next(iter(source.columns.problems.values()), None) or _clearest(failures, inputs)
+        raise (
+            source.text_problem
+            or next(iter(source.columns.problems.values()), None)
+            or _most_informative_error(failures, inputs)
+        )
     settled = forms[0].readings
-    if adapter and not is_declared:  # Its encoders know their columns by position, which is only now settled.
+    if adapter and not is_declared:  # Encoders identify columns by position, which is known only at this point.
         declared, notes = with_declared_readings(source, form, adapter, is_concept)
         settled = declared.readings
         form = replace(form, readings={**form.readings, **settled})
@@ -131,45 +136,47 @@ def _binding(
     return Binding(source, form, notes)
 
 
-def _named(table: Table, titles: Sequence[str]) -> list[Any]:
-    folded = set(map(fold, titles))
+def _matching_columns(table: Table, names: Sequence[str]) -> list[Any]:
+    folded = set(map(fold, names))
     return [name for name in table.names if fold(str(name)) in folded]
 
 
 def _is_concept(table: Table, concept: Sequence[Any], pair: Indices | None, name: Any) -> bool:
-    """Where no column is named as the concept's, any that differs within pairs carries it."""
+    """Whether a column holds the concept. If none is named for it, any column that differs within pairs does."""
     if concept or pair is None:
         return name in concept
-    _, first, own = np.unique(pair, return_index=True, return_inverse=True)
+    _, first, pair_index = np.unique(pair, return_index=True, return_inverse=True)
     codes, _ = table.series(name).factorize()
-    return bool((codes != codes[first][own]).any())
+    return bool((codes != codes[first][pair_index]).any())
 
 
-def _clearest(failures: list[InputError], inputs: Rows) -> InputError:
-    """The failure on texts, or else that on the table with the most columns."""
+def _most_informative_error(failures: list[InputError], inputs: Rows) -> InputError:
+    """Return the error on texts, or else the error on the table with the most columns."""
     return failures[0] if inputs.is_text else max(failures, key=lambda error: len(str(error)))
 
 
-def _twins(interface: Interface, binding: Binding, inputs: Rows, twins: Rows) -> Rows:
-    """The placebo twins, with the same columns and in the same form as the inputs."""
+def _bind_placebos(interface: Interface, binding: Binding, inputs: Rows, placebos: Rows) -> Rows:
+    """Return the placebos with the same columns and in the same form as the inputs."""
     source, form, _ = binding
     names = form.names(source)
-    own: Table | None = twins.source.table if twins.source else twins.as_table()
-    if own is None:
-        raise InputError("The model takes a table, so the placebo twins must be one too. Pass them as a data frame.")
+    supplied: Table | None = placebos.source.table if placebos.source else placebos.as_table()
+    if supplied is None:
+        raise InputError("The model accepts a table, so the placebos must also be a table. Pass them as a data frame.")
     if not source.table.has_names:
-        return form.rows(Source.of(own), declaring(interface))
-    if own.has_names and not set(names) <= set(own.names) and len(own.names) != 1:
-        missing = [name for name in names if name not in own.names]
-        raise InputError(f"The placebo twins lack the column(s) {listing(missing)}. Give them the inputs' columns.")
-    if own.has_names and set(names) <= set(own.names):
-        positions = list(map(own.position, names))
-        return replace(form, columns=positions, readings={}).rows(Source.of(own), declaring(interface))
-    # Numbers without names, or a file's one column of twins, stand for the inputs' columns in their order.
+        return form.rows(Source.of(supplied), declaring(interface))
+    if supplied.has_names and not set(names) <= set(supplied.names) and len(supplied.names) != 1:
+        missing = [name for name in names if name not in supplied.names]
+        raise InputError(f"The placebos lack the column(s) {listing(missing)}. Give them the inputs' columns.")
+    if supplied.has_names and set(names) <= set(supplied.names):
+        positions = list(map(supplied.position, names))
+        return replace(form, columns=positions, readings={}).rows(Source.of(supplied), declaring(interface))
+    # Unnamed columns, or a file's single placebo column, are matched to the inputs' columns by position.
     table = inputs.as_table()
     assert table is not None
-    if len(own.names) != len(table.names):
-        raise InputError(f"The placebo twins have {len(own.names)} column(s), and the model takes {len(table.names)}.")
-    for name, own_name in zip(table.names, own.names, strict=True):
-        table = table.with_values(name, own.cells(own_name))
+    if len(supplied.names) != len(table.names):
+        raise InputError(
+            f"The placebos have {len(supplied.names)} column(s), but the model expects {len(table.names)}."
+        )
+    for name, supplied_name in zip(table.names, supplied.names, strict=True):
+        table = table.with_values(name, supplied.cells(supplied_name))
     return inputs.holding(table)

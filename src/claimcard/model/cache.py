@@ -1,4 +1,4 @@
-"""Finished pieces of work, kept on disk so that an interrupted run need not repeat them."""
+"""An on-disk cache of completed work, so that an interrupted run can resume."""
 
 import hashlib
 import time
@@ -22,7 +22,7 @@ LATEST_SECONDS = 30.0
 
 
 def key_of(parts: Iterable[Any]) -> str:
-    """A hash of the content of arrays and tensors, and of how anything else prints."""
+    """Hash the content of arrays and tensors, and the `repr` of anything else."""
     digest = hashlib.sha256()
     for part in parts:
         if is_array(part):
@@ -34,32 +34,32 @@ def key_of(parts: Iterable[Any]) -> str:
 
 
 class Journal:
-    """Arrays by key, each with a remark that JSON can hold.
+    """An append-only store of arrays by key, each with JSON-serialisable metadata (its `remark`).
 
-    Files are only ever added, each in one step, so a kill at any moment loses no more than the latest seconds. The
-    work of a file that cannot be read is done again.
+    Files are only added, and atomically, so a killed process loses at most the last few seconds of work. Unreadable
+    files are skipped, and their work is recomputed.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._found: dict[str, tuple[NDArray[Any], Any]] = {}
+        self._loaded: dict[str, tuple[NDArray[Any], Any]] = {}
         self._new: dict[str, tuple[NDArray[Any], Any]] = {}
         self._began = self._written = time.monotonic()
         self._writable = True
         for path in sorted(folder.glob("*.safetensors")):
             with suppress(InputError), load_tensors(path, "journal", FORMAT, "numpy") as (tensors, metadata):
-                self._found |= {key: (tensor, metadata["remarks"][key]) for key, tensor in tensors.items()}
-        if self._found:
-            progress.say(f"Resuming from the work in {folder.parent}.")
+                self._loaded |= {key: (tensor, metadata["remarks"][key]) for key, tensor in tensors.items()}
+        if self._loaded:
+            progress.say(f"Resuming from the cache in {folder.parent}.")
 
     def get(self, key: str) -> tuple[NDArray[Any], Any] | None:
-        return self._found.get(key)
+        return self._loaded.get(key)
 
     def put(self, key: str, array: NDArray[Any], remark: Any) -> None:
-        """Writes become rarer as a run goes on, so that a long one makes few files."""
+        """Add an entry. The interval between writes grows with the run time, so that a long run creates few files."""
         if privacy.public_values() is not None:
             if not is_floating(array):
-                return  # The tokens of a reply can repeat its prompt.
+                return  # Token ids are not cached, since a reply can repeat its prompt.
             remark = privacy.with_texts(remark, lambda text: privacy.without_quotations(f"({text})")[1:-1])
         self._new[key] = (array, remark)
         now = time.monotonic()
@@ -68,7 +68,7 @@ class Journal:
             self.write()
 
     def write(self) -> None:
-        """A full disk does not stop the work, which only can no longer be resumed."""
+        """Write the new entries. After a failure, such as a full disk, the run continues without caching."""
         new = self._new
         self._new = {}
         self._written = time.monotonic()
@@ -80,4 +80,4 @@ class Journal:
             save_tensors(self.folder / f"{uuid4().hex}.safetensors", "journal", FORMAT, tensors, remarks=remarks)
         except InputError as error:
             self._writable = False
-            progress.say(f"Going on without keeping further work. {error}")
+            progress.say(f"Continuing without caching further work. {error}")

@@ -1,4 +1,8 @@
-"""Asking a model, or any predictor, for its outputs on one set of inputs after another."""
+"""Evaluating a model on successive sets of inputs, and detecting a noisy model.
+
+A noisy model returns different outputs for the same input, for example because of dropout, sampling or a remote
+service.
+"""
 
 import copy
 import math
@@ -21,14 +25,19 @@ from claimcard.model.protocol import PredictorAnatomy, model_of
 from claimcard.model.runner import PredictorRunner, spread_rows, truncated_by_predictor
 from claimcard.model.subject import Subject
 
-# From some batches of inputs to each one's raw outputs, computed anywhere.
+# Maps batches of inputs to their raw predictions, which may be computed in other processes.
 Elsewhere: TypeAlias = Callable[[Iterable[Rows]], Iterable[Prediction]]
-ROWS_IN_A_TASK = 64
+ROWS_PER_TASK = 64
 CONTROL_ROWS = 8
+# The number of rows that are evaluated again to detect noise.
+PREDICTOR_SAMPLE_ROWS, NETWORK_SAMPLE_ROWS = 64, 16
+ROUNDING_TOLERANCE = 1e-5  # Relative to the largest output.
+# How much rebatching may change an output, in standard deviations: through padding, or a network's 16-bit rounding.
+PREDICTOR_BATCH_TOLERANCE, NETWORK_BATCH_TOLERANCE = 0.02, 0.5
 
 
 class RejectedInputsError(InputError):
-    """The model does not take some changed inputs, and still works on the user's own."""
+    """The model fails on some modified inputs, but still works on the original ones."""
 
 
 def may_truncate(subject: Subject, inputs: Rows) -> bool:
@@ -47,14 +56,14 @@ def truncated_rows(subject: Subject, inputs: Rows) -> int:
 
 
 def alike_after_truncation(subject: Subject, members: Rows) -> Flags:
-    """For pairs whose members follow one another: whether truncation leaves both with the same tokens."""
+    """Return whether truncation leaves each pair with identical tokens. Members of a pair are consecutive rows."""
     tokens = optional.network_backend().tokens_of(subject, members)
     pairs = zip(tokens[::2], tokens[1::2], strict=True)
     return np.array([(first.is_cut or second.is_cut) and first.ids == second.ids for first, second in pairs])
 
 
 def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[Prediction, Outputs]:
-    """The prediction for inputs that are in the model's own form, and how to read it."""
+    """Return the prediction for inputs that are already in the model's form, and the `Outputs` that interprets it."""
     if subject.is_predictor:
         runner = PredictorRunner(subject.interface, inputs, subject.output)
         first = runner.called.prediction.checked()
@@ -64,20 +73,22 @@ def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[P
 
 
 class Asker:
-    """Counts the rows that it is asked about, and keeps the answers in the subject's cache if it has one.
+    """Evaluates a model, counts the rows evaluated, and caches the predictions if the subject has a cache.
 
-    `first` is the model's first pass over `given`, under which kept work is filed.
+    `first` is the model's prediction for the original `inputs`, and is part of the cache key.
 
     Attributes:
-        non_answers: By the digest of its input, each output that may be no answer of a language model's.
+        non_answers: The language model outputs that may not be real answers, keyed by the input's digest.
     """
 
-    def __init__(self, subject: Subject, given: Rows, first: Prediction, elsewhere: Elsewhere | None = None) -> None:
+    def __init__(
+        self, subject: Subject, inputs: Rows, first: Prediction, remote_predict: Elsewhere | None = None
+    ) -> None:
         self.subject = subject
         self.rows_run = len(first)
         self.non_answers: dict[bytes, NonAnswer] = {}
-        self._control = given.copied(given.rows[:CONTROL_ROWS])
-        self._elsewhere = elsewhere
+        self._control = inputs.copied(inputs.rows[:CONTROL_ROWS])
+        self._remote_predict = remote_predict
         self._decides = first.decisions is not None
         interface = subject.interface
         key = key_of([__version__, subject.name, first.scores, first.decisions, interface.truncate, interface.generate])
@@ -85,71 +96,67 @@ class Asker:
 
     def __call__(self, inputs: Rows) -> Prediction:
         self.rows_run += len(inputs)
-        found = self._checked(inputs) if self._journal is None else self._kept_or_run(self._journal, inputs)
-        if found.non_answers:
+        prediction = self._run_with_retry(inputs) if self._journal is None else self._run_cached(self._journal, inputs)
+        if prediction.non_answers:
             digests = inputs.digests()
-            self.non_answers |= {digests[row]: each for row, each in found.non_answers.items()}
-        return found
+            self.non_answers |= {digests[row]: non_answer for row, non_answer in prediction.non_answers.items()}
+        return prediction
 
     def close(self) -> None:
         if self._journal:
             self._journal.write()
 
-    def _kept_or_run(self, journal: Journal, inputs: Rows) -> Prediction:
+    def _run_cached(self, journal: Journal, inputs: Rows) -> Prediction:
         key = key_of([b"".join(inputs.digests()), [marks.answers for marks in inputs.marks or ()]])
-        if kept := journal.get(key):
-            scores, *decisions = kept[0]
-            non_answers = {row: NonAnswer(*each) for row, each in kept[1]}
+        if cached := journal.get(key):
+            scores, *decisions = cached[0]
+            non_answers = {row: NonAnswer(*fields) for row, fields in cached[1]}
             return Prediction(scores, None, decisions[0] > 0 if decisions else None, non_answers)
-        found = self._checked(inputs)
-        stacked = np.stack([found.scores] if found.decisions is None else [found.scores, found.decisions])
-        journal.put(key, stacked, list(found.non_answers.items()))
-        return found
+        prediction = self._run_with_retry(inputs)
+        stacked = np.stack(
+            [prediction.scores] if prediction.decisions is None else [prediction.scores, prediction.decisions]
+        )
+        journal.put(key, stacked, list(prediction.non_answers.items()))
+        return prediction
 
-    def _checked(self, inputs: Rows) -> Prediction:
-        """A model that fails on rows which it took before has broken down, and that is no fact about the change."""
+    def _run_with_retry(self, inputs: Rows) -> Prediction:
+        """Run the model, retrying once. If it also fails on the control rows, the modified inputs are not the cause."""
         try:
             return self._run(inputs)
         except InputError:
             self._run(self._control)
         try:
-            return self._run(inputs)  # The failure may have been a passing one.
+            return self._run(inputs)  # The failure may have been transient.
         except InputError as error:
             self._run(self._control)
             raise RejectedInputsError(str(error)) from error
 
     def _run(self, inputs: Rows) -> Prediction:
         with progress.stage("One batch", silent=True):
-            if self._elsewhere is not None:
-                batches = np.array_split(inputs.rows, math.ceil(len(inputs) / ROWS_IN_A_TASK))
-                parts = list(self._elsewhere(inputs.copied(rows) for rows in batches))
+            if self._remote_predict is not None:
+                batches = np.array_split(inputs.rows, math.ceil(len(inputs) / ROWS_PER_TASK))
+                parts = list(self._remote_predict(inputs.copied(rows) for rows in batches))
                 if not self._decides:
                     return replace(Prediction.joined(parts), decisions=None).checked()
-                if all(part.decisions is not None for part in parts):  # Otherwise a call here tells the cause.
+                if all(part.decisions is not None for part in parts):  # Otherwise the local call reports the cause.
                     return Prediction.joined(parts).checked()
             return model_of(self.subject, "required" if self._decides else "skipped").predict(inputs).checked()
 
 
-# MERGED: Noisy models, which give different outputs for the same input: with dropout left on, by sampling, or as a service.
-
-
-SAMPLED_ROWS, FEW_ROWS = 64, 16
-ROUNDING = 1e-5  # Of the largest output.
-# Of the outputs' spread: what another batch may change, through padding or through a network's 16-bit rounding.
-BATCH_EFFECT, HALF_PRECISION = 0.02, 0.5
-
-
 def as_noisy(subject: Subject) -> Subject:
-    """The same network, to be judged by its outputs alone. Nothing is cached, since no output would be given again."""
+    """Return the network marked as noisy, so that only its outputs are audited. Caching is disabled for it."""
     noisy = copy.copy(subject)
     noisy.interface = replace(subject.interface, is_noisy=True, cache=None)
     return noisy
 
 
-def second_call(subject: Subject, inputs: Rows, first: Prediction, telling: Indices | None = None) -> Prediction | None:
-    """A second prediction for all the inputs if the model is noisy, and otherwise None.
+def second_call(
+    subject: Subject, inputs: Rows, first: Prediction, sensitive_rows: Indices | None = None
+) -> Prediction | None:
+    """Return a second prediction for all the inputs if the model is noisy, and otherwise None.
 
-    The model is tried on a sample of the rows, and on the `telling` ones, in which rare noise is likeliest to show.
+    Noise is detected by re-evaluating a sample of the rows, and the `sensitive_rows`, where rare noise is most likely
+    to show.
 
     Raises:
         NoisyModelError: If a network turns out to be noisy. Call again with `as_noisy`.
@@ -157,31 +164,34 @@ def second_call(subject: Subject, inputs: Rows, first: Prediction, telling: Indi
     """
     predict = model_of(subject).predict
     is_network = not subject.is_predictor
-    rounding = ROUNDING * abs(first.scores).max()
+    rounding = ROUNDING_TOLERANCE * abs(first.scores).max()
     depends_on_batch = False
     with progress.stage("Checking that outputs repeat", silent=True):
         if not subject.interface.is_noisy:
-            if subject.interface.judge:  # Replies are greedy, or are sampled with random numbers of our own.
+            if subject.interface.judge:  # Replies are greedy, or sampled with claimcard's seeded random numbers.
                 return None
-            rows = spread_rows(len(first), FEW_ROWS if is_network else SAMPLED_ROWS)
-            if telling is not None:
-                rows = np.unique(telling) if is_network else np.union1d(rows, telling)
+            rows = spread_rows(len(first), NETWORK_SAMPLE_ROWS if is_network else PREDICTOR_SAMPLE_ROWS)
+            if sensitive_rows is not None:
+                rows = np.unique(sensitive_rows) if is_network else np.union1d(rows, sensitive_rows)
             rows = rows[::-1].copy()
-            again = predict(inputs.copied(rows))
-            if not _differ(again, first[rows], rounding):
+            repeated = predict(inputs.copied(rows))
+            if not _differ(repeated, first[rows], rounding):
                 return None
-            tolerance = max((HALF_PRECISION if is_network else BATCH_EFFECT) * first.scores.std(), rounding)
-            depends_on_batch = _differ(replace(again, decisions=None), first[rows], tolerance)
-            if not (depends_on_batch or _differ(predict(inputs.copied(rows)), again, rounding)):
+            tolerance = max(
+                (NETWORK_BATCH_TOLERANCE if is_network else PREDICTOR_BATCH_TOLERANCE) * first.scores.std(), rounding
+            )
+            depends_on_batch = _differ(replace(repeated, decisions=None), first[rows], tolerance)
+            if not (depends_on_batch or _differ(predict(inputs.copied(rows)), repeated, rounding)):
                 return None
             if is_network:
                 raise NoisyModelError
         second = predict(inputs)
-    # The same batches gave the same outputs again, so it was the smaller batch that changed them.
+    # The original batches reproduce their outputs, so the difference came from rebatching.
     if depends_on_batch and not _differ(second, first, rounding):
         raise InputError(
-            "The model gave other outputs when it was given some of the inputs again, in another batch. Each output "
-            "must depend on its own input alone: fit no scaler or ranking on the batch, and seed no noise per call."
+            "The model returned different outputs when some of the inputs were evaluated again in another batch. Each "
+            "output must depend only on its own input: do not fit a scaler or a ranking on the batch, or reseed noise "
+            "per call."
         )
     return second
 

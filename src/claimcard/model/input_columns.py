@@ -1,7 +1,7 @@
-"""Which of a table's columns a model takes, and in which form.
+"""Determining which of a table's columns a model accepts, and in which form.
 
-A fitted estimator or booster knows its columns, which are then matched by name. Any other model is tried on a few
-rows, since a table does not say whether the concept's column is an input, or whether a function wants texts or a frame.
+A fitted estimator or booster declares its columns, which are matched by name. Any other model is tried on a few rows,
+since a table does not show whether the concept's column is an input, or whether a function expects texts or a frame.
 """
 
 from collections import defaultdict
@@ -23,23 +23,25 @@ from claimcard.model.adapters.estimators import EstimatorAdapter
 from claimcard.model.interface import Interface
 from claimcard.model.runner import predict, spread_rows
 
-TRIED_ROWS = 32
-MOST_IN_A_BATCH = 1024
-CALLS_TO_SHOW_NOISE = 3
-PREPROCESS = "Pass Subject(module, preprocess=function), which is given the table and returns the network's input"
+TRIAL_ROWS = 32
+MAX_BATCH_SIZE = 1024
+NOISE_CHECK_CALLS = 3
+PREPROCESS_REMEDY = (
+    "Pass Subject(module, preprocess=function), which is given the table and returns the network's input"
+)
 
 
 @dataclass(frozen=True)
 class Form:
-    """How a model is given a table.
+    """How a table is passed to a model.
 
     Attributes:
-        columns: The positions of the columns that it takes. None for all.
-        titles: What those are called for the model. None if they keep their names.
-        retitle: For a model that does not know its columns, how to spell a file's titles otherwise.
-        readings: For some of a file's columns, another reading than the usual one.
-        container: `own` keeps the user's. `numbers` is a tensor.
-        renumbers: Whether each batch's index counts from 0, in place of the rows' own numbers.
+        columns: The positions of the columns that the model receives. None for all.
+        titles: The model's names for those columns. None if they keep their names.
+        retitle: For a model that declares no columns, a function that converts a file's column names.
+        readings: For some of a file's columns, a reading (column type) that overrides the default.
+        container: `own` keeps the user's container, `pandas` converts to a data frame, and `numbers` to a tensor.
+        renumbers: Whether each batch's index restarts from 0, instead of keeping the original row numbers.
     """
 
     columns: Sequence[int] | None = None
@@ -50,12 +52,12 @@ class Form:
     renumbers: bool = False
 
     def names(self, source: Source) -> list[Any]:
-        """The columns that the model takes, as the source calls them."""
+        """Return the source's names for the columns that the model receives."""
         names = source.table.names
         return names if self.columns is None else [names[position] for position in self.columns]
 
     def table(self, source: Source, rows: Indices | None = None) -> Table:
-        """All the rows, or some."""
+        """Return the source's table in this form, optionally restricted to `rows`."""
         table = source.table if rows is None else source.table.take(rows)
         for name, reading in self.readings.items():
             assert isinstance(table, PandasTable)
@@ -70,12 +72,12 @@ class Form:
     def rows(self, source: Source, adapter: Adapter | None, rows: Indices | None = None) -> Rows:
         table = self.table(source, rows)
         if self.container == "numbers":
-            return replace(Rows.of(_numbers(table, source)), names=Rows.of_table(table).names)
+            return replace(Rows.of(_numeric_matrix(table, source)), names=Rows.of_table(table).names)
         return Rows.of_table(adapter.prepared(table) if adapter else table)
 
 
 def declaring(interface: Interface) -> Adapter | None:
-    """What gets the table first, if that may declare its columns: the predictor, or a fitted `preprocess`."""
+    """Return the adapter of the table's first consumer, if it can declare columns: the predictor or `preprocess`."""
     if interface.preprocess:
         owner = getattr(interface.preprocess, "__self__", None)
         return EstimatorAdapter(owner, "transform") if hasattr(owner, "feature_names_in_") else None
@@ -83,7 +85,7 @@ def declaring(interface: Interface) -> Adapter | None:
 
 
 def declared_form(source: Source, adapter: Adapter) -> Form:
-    """The model's own columns, in its order. A title may differ from the model's in letter case and spaces."""
+    """Select the model's declared columns, in its order. Names may differ in letter case and spaces."""
     table = source.table
     spelled = [adapter.spelling(str(name)) for name in table.names]
     by_title, by_folded_title = defaultdict(list), defaultdict(list)
@@ -96,44 +98,44 @@ def declared_form(source: Source, adapter: Adapter) -> Form:
     for name in adapter.columns or ():
         exact = by_title[name]
         loose = {*by_folded_title[fold(name)], *by_folded_title[fold(name.lstrip("_"))]}
-        found = list(exact or loose)
+        matches = list(exact or loose)
         if source.is_from_a_file and len(exact) == 1 and f"{name}.1" not in (adapter.columns or ()):
-            found += _differing_copies(source, table.names[exact[0]])
-        if len(found) > 1:
+            matches += _conflicting_duplicates(source, table.names[exact[0]])
+        if len(matches) > 1:
             raise InputError(
-                f"The model takes {name!r}, and the data have {len(found)} such columns. Rename all but one."
+                f"The model expects {name!r}, and the data have {len(matches)} such columns. Rename all but one."
             )
-        positions += found
-        titles += [table.names[position] if spelled[position] == name else name for position in found]
-        missing += [] if found or name in adapter.dropped_columns else [name]
+        positions += matches
+        titles += [table.names[position] if spelled[position] == name else name for position in matches]
+        missing += [] if matches or name in adapter.dropped_columns else [name]
     if withheld := [name for name in missing if fold(name) in {fold(str(title)) for title in source.withheld}]:
         raise InputError(
-            f"The model was fitted with the column(s) {listing(withheld)}, and a label or an id is never given to a "
-            "model unasked. Fit it without, or name all of its columns with input= (--input)."
+            f"The model was fitted with the column(s) {listing(withheld)}, but by default a label or an id is never "
+            "given to a model. Refit it without them, or name all of its columns with input= (--input)."
         )
     if missing:
         raise InputError(
             f"The model was fitted with the column(s) {listing(missing)}, and the inputs have only "
-            f"{listing(table.names, 20)}. Add them to the table, and to input= (--input) if you named that."
+            f"{listing(table.names, 20)}. Add them to the table, and to input= (--input) if you set it."
         )
     return Form(positions, titles)
 
 
-def _differing_copies(source: Source, name: str) -> list[int]:
-    """The positions of a file's further columns with the same title and other cells."""
+def _conflicting_duplicates(source: Source, name: str) -> list[int]:
+    """Return the positions of a file's other columns that have the same header but different cells."""
     stored = source.columns.stored
     if name not in stored:
         return []
-    own = stored[name]
-    title, cells = own.file.header[own.position], own.file.texts(own.position)
+    original = stored[name]
+    title, cells = original.file.header[original.position], original.file.texts(original.position)
     copies = [other for other, column in stored.items() if column.file.header[column.position] == title]
-    return [source.table.position(other) for other in copies if own.file.texts(stored[other].position) != cells]
+    return [source.table.position(other) for other in copies if original.file.texts(stored[other].position) != cells]
 
 
 def working_form(
     interface: Interface, source: Source, forms: Sequence[Form], failures: list[InputError]
 ) -> Form | None:
-    """The first variant of these forms on which the model runs. They differ in which role columns they have."""
+    """Return the first variant of these forms that the model runs on. The forms differ in their role columns."""
     adapter = declaring(interface)
     working: list[tuple[Form, Floats]] = []
 
@@ -141,34 +143,34 @@ def working_form(
         return outputs_on(interface, form.rows(source, adapter))
 
     for form in forms:
-        own_failures: list[InputError] = []
-        # Once one form has run, the other needs only the same variant.
+        form_failures: list[InputError] = []
+        # Once one form has run, the other is tried only in the same variant.
         for variant in (
             [replace(working[0][0], columns=form.columns)] if working else _variants(interface, source, form)
         ):
-            if variant.container == "numbers" and interface.preprocess and _checks_names(own_failures):
+            if variant.container == "numbers" and interface.preprocess and _rejects_column_names(form_failures):
                 continue
             try:
                 working.append((variant, outputs(variant)))
                 break
             except InputError as error:
-                own_failures.append(error)
-        failures += own_failures[:1]
+                form_failures.append(error)
+        failures += form_failures[:1]
     if len(working) < 2 or agree(working[0][1], working[1][1]):
         return working[0][0] if working else None
-    # A noisy model's outputs differ anyway, so it is safest with every column.
-    if any(not agree(first, outputs(form)) for form, first in working * CALLS_TO_SHOW_NOISE):
+    # A noisy model's outputs always differ, so the safest choice is to pass every column.
+    if any(not agree(first, outputs(form)) for form, first in working * NOISE_CHECK_CALLS):
         return max((form for form, _ in working), key=lambda form: len(form.names(source)))
     first, second = ([source.table.title(name) for name in form.names(source)] for form, _ in working)
     raise InputError(
-        f"The model runs with the column(s) {listing(sorted(set(first) ^ set(second)))} and without, and gives other "
-        f"outputs. Name the columns that it takes, in their order, with input= (--input): {first!r:.200} or "
+        f"The model runs with the column(s) {listing(sorted(set(first) ^ set(second)))} and without, and gives "
+        f"different outputs. Name the columns that it expects, in order, with input= (--input): {first!r:.200} or "
         f"{second!r:.200}."
     )
 
 
-def _checks_names(failures: Sequence[InputError]) -> bool:
-    """Whether the code took the frame and refused its columns. As a tensor they would pass by position."""
+def _rejects_column_names(failures: Sequence[InputError]) -> bool:
+    """Whether the code accepted a frame but rejected its column names. A tensor would bypass that check."""
     return any(isinstance(error.__cause__, ValueError) and "feature" in str(error) for error in failures)
 
 
@@ -177,16 +179,20 @@ def _as_number(title: str) -> Any:
 
 
 def other_spellings(source: Source, form: Form) -> list[Form]:
-    """A file's titles without their spaces, or as the integers that they may have been."""
+    """Return variants of the form in which a file's column names are stripped of spaces, or parsed as integers."""
     if not source.is_from_a_file or form.titles is not None:
         return []
     names = form.names(source)
-    ways: list[Callable[[str], Any]] = [str.strip, _as_number]
-    return [replace(form, retitle=way) for way in ways if way is not form.retitle and list(map(way, names)) != names]
+    converters: list[Callable[[str], Any]] = [str.strip, _as_number]
+    return [
+        replace(form, retitle=convert)
+        for convert in converters
+        if convert is not form.retitle and list(map(convert, names)) != names
+    ]
 
 
 def _variants(interface: Interface, source: Source, form: Form) -> Iterator[Form]:
-    """The form as it is, and then in each other way that a deployment may hold the same table."""
+    """Yield the form, followed by each other way in which a deployment might represent the same table."""
     if form.container == "numbers":
         yield form
         return
@@ -197,7 +203,7 @@ def _variants(interface: Interface, source: Source, form: Form) -> Iterator[Form
     others: list[dict[str, str]] = [
         {name: reading for name in texts if reading in texts[name]} for reading in ("trimmed", "date")
     ]
-    options = [{}, *(each for each in (second, *others) if each)]
+    options = [{}, *(option for option in (second, *others) if option)]
     for renumbers in (False, True) if has_row_numbers(source.table) else (False,):
         for readings in options:
             for spelled in (form, *other_spellings(source, form)):
@@ -213,7 +219,7 @@ def has_row_numbers(table: Table) -> bool:
 
 
 def undeclared_forms(source: Source, with_roles_first: bool) -> list[Form]:
-    """With the columns that have a role, and without them."""
+    """Return the forms with and without the role columns, such as the concept's."""
     names = source.table.names
     if not source.table.has_names:
         return [Form()]
@@ -224,17 +230,17 @@ def undeclared_forms(source: Source, with_roles_first: bool) -> list[Form]:
 
 
 def partial_forms(source: Source, concept: Collection[Any]) -> list[Form]:
-    """With the concept's columns and not those of `by`, and the other way round. Empty unless there are both."""
+    """Return a form without the `by` columns and one without the concept's. Empty unless both kinds exist."""
     by = set(source.optional) - set(concept)
     if not (by and set(source.optional) - by):
         return []
     names = source.table.names
     offered = [position for position, name in enumerate(names) if name not in source.on_request]
-    return [Form([position for position in offered if names[position] not in left]) for left in (by, concept)]
+    return [Form([position for position in offered if names[position] not in excluded]) for excluded in (by, concept)]
 
 
 def numbers_form(interface: Interface, source: Source, concept: Collection[Any]) -> Form:
-    """For a network without `preprocess`. If it runs on no form, the one without the role columns shows why."""
+    """Choose the form for a network without `preprocess`. If none runs, return the one without the role columns."""
     usual, partial = (
         [replace(form, container="numbers") for form in forms]
         for forms in (undeclared_forms(source, with_roles_first=False), partial_forms(source, concept))
@@ -244,8 +250,8 @@ def numbers_form(interface: Interface, source: Source, concept: Collection[Any])
     return working_form(interface, source, usual, []) or working_form(interface, source, partial, []) or usual[0]
 
 
-def _numbers(table: Table, source: Source) -> Any:
-    """`[rows, columns]`. Whole numbers stay whole if all are, since they may be ids for an embedding."""
+def _numeric_matrix(table: Table, source: Source) -> Any:
+    """Return a `[rows, columns]` array. An all-integer table stays integer, since it may hold ids for an embedding."""
     if isinstance(table, SparseTable):
         return table.native.toarray()
     for name in set(table.names) & source.columns.problems.keys():
@@ -256,21 +262,21 @@ def _numbers(table: Table, source: Source) -> Any:
         if np.asarray(present).dtype.kind not in "biuf" and not present.map(lambda cell: isinstance(cell, bool)).all():
             stored = source.columns.stored.get(name)
             raise InputError(
-                f"A network takes numbers, and {name!r} holds {stored.first_word() if stored else 'something else'}. "
-                f"{PREPROCESS}, or name the columns of numbers with input= (--input)."
+                f"A network needs numbers, but {name!r} holds {stored.first_word() if stored else 'something else'}. "
+                f"{PREPROCESS_REMEDY}, or name the numeric columns with input= (--input)."
             )
     values = frame.to_numpy(dtype=float, na_value=np.nan)
     for row, position in np.argwhere(~np.isfinite(values)):
         raise InputError(
-            f"{frame.columns[position]!r} is missing in row {row} (counted from 0), and a network takes numbers. "
-            f"{PREPROCESS}, or fill it in."
+            f"{frame.columns[position]!r} is missing in row {row} (counted from 0), and a network needs numbers. "
+            f"{PREPROCESS_REMEDY}, or fill it in."
         )
-    are_whole = np.array([np.asarray(column).dtype.kind in "biu" for _, column in frame.items()])
-    if are_whole.all():
+    is_integer = np.array([np.asarray(column).dtype.kind in "biu" for _, column in frame.items()])
+    if is_integer.all():
         return frame.to_numpy(dtype=np.int64)
-    for position in np.flatnonzero(are_whole & (abs(values) > LARGEST_EXACT_FLOAT).any(0)):
+    for position in np.flatnonzero(is_integer & (abs(values) > LARGEST_EXACT_FLOAT).any(0)):
         raise InputError(
-            f"{frame.columns[position]!r} holds integers that a tensor of floats would round. {PREPROCESS}."
+            f"{frame.columns[position]!r} holds integers that a tensor of floats would round. {PREPROCESS_REMEDY}."
         )
     return values
 
@@ -294,9 +300,9 @@ def fails(interface: Interface, inputs: Rows, failures: list[InputError]) -> boo
 
 
 def outputs_on(interface: Interface, inputs: Rows, rows: Indices | None = None) -> Floats:
-    """The model's scores on some rows, by default a few."""
-    size = interface.batch_size or MOST_IN_A_BATCH
-    rows = spread_rows(len(inputs), min(size, TRIED_ROWS)) if rows is None else rows
+    """Return the model's scores on `rows`, which default to a small sample."""
+    size = interface.batch_size or MAX_BATCH_SIZE
+    rows = spread_rows(len(inputs), min(size, TRIAL_ROWS)) if rows is None else rows
     if interface.is_predictor:
         return predict(interface, inputs, rows, decides=False).scores.values
     return optional.network_backend().trial_outputs(interface, inputs.take(rows), size)

@@ -1,4 +1,4 @@
-"""A model together with the settings for calling it."""
+"""A model with the settings for calling it, and the validation of those settings."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,11 +13,12 @@ from claimcard.core.constants import ENGINES
 from claimcard.core.errors import InputError, listing
 from claimcard.model.outputs import OUTPUT_KINDS
 
-USUAL_SAMPLES = 4
+DEFAULT_SAMPLES = 4
+MAX_SAMPLES = 1000
 
 
-class ScoresReplies(Protocol):
-    """A judge, with what a card calls it."""
+class ReplyJudge(Protocol):
+    """Scores generated replies. `name` identifies the judge on a card."""
 
     name: str
 
@@ -28,13 +29,14 @@ class ScoresReplies(Protocol):
 
 @dataclass
 class Interface:
-    """A model, and what it takes to call it. `Subject` documents the fields that the user sets.
+    """A model and the settings for calling it. `Subject` documents the fields that the user sets.
 
     Attributes:
         module: A PyTorch module, or a `Predictor`.
-        lender: For a further checkpoint, the first model, whose tokenizer or processor stands in if this one has none.
-        is_noisy: Whether a network is known to give different outputs for the same input. Nothing in it is then probed.
-        label_classes: The class of each label that the model's `predict` has given so far.
+        lender: For a sibling checkpoint, the original model, whose tokenizer or processor is the fallback.
+        is_noisy: Whether a network is known to return different outputs for the same input. If so, its activations are
+            not analysed.
+        label_classes: The class index of each label that the model's `predict` has returned so far.
     """
 
     module: Any
@@ -48,7 +50,7 @@ class Interface:
     memory: float | None = None
     cache: str | PathLike[str] | None = None
     generate: int | None = None
-    judge: ScoresReplies | None = None
+    judge: ReplyJudge | None = None
     temperature: float = 0.0
     samples: int | None = None
     truncate: int | None = None
@@ -65,8 +67,8 @@ class Interface:
 
     @property
     def replies_per_input(self) -> int:
-        # A second sample is needed to tell the concept's effect from chance.
-        return max(self.samples or USUAL_SAMPLES, 2) if self.temperature else 1
+        # At least two samples are needed to separate the concept's effect from sampling noise.
+        return max(self.samples or DEFAULT_SAMPLES, 2) if self.temperature else 1
 
     def reads_text(self) -> bool:
         if self.tokenizer is not None or self.preprocess is not None:
@@ -81,33 +83,27 @@ class Interface:
         return self.tokenizer
 
     def load_companion(self, what: str) -> Any:
-        """The `tokenizer`, `image processor` or `processor` that was saved with the model."""
+        """Load the `tokenizer`, `image processor` or `processor` that was saved with the model."""
         if self.is_predictor:
-            raise InputError(f"This model can only be called, so it has no {what}. It is given the inputs themselves.")
+            raise InputError(f"This model can only be called, so it has no {what}. It receives the raw inputs.")
         return optional.network_backend().companion(self, what)
 
 
-# A piece of work is a function of a worker's own model. The results come back in the order of the pieces.
+# A task is a function of a worker's own copy of the model. Results are returned in task order.
 Work: TypeAlias = Callable[[Interface], Any]
 OnWorkers: TypeAlias = Callable[[Iterable[Work]], Iterable[Any]]
 
 
 def is_processor(preprocess: Any) -> bool:
-    """Whether this is a Hugging Face processor of both images and texts."""
+    """Whether this is a Hugging Face processor for both images and texts."""
     return hasattr(preprocess, "image_processor") and hasattr(preprocess, "tokenizer")
 
 
-# MERGED: Refusing settings of a `Subject` that are not valid, or that do not fit its model.
-
-
-MOST_SAMPLES = 1000
-
-
 def check_answers_given(answers: Any) -> None:
-    if isinstance(answers, str) or not all(isinstance(each, str | int) and each != "" for each in answers or ()):
+    if isinstance(answers, str) or not all(isinstance(answer, str | int) and answer != "" for answer in answers or ()):
         raise InputError(
-            f"answers is {answers!r:.80}. Pass several texts or token ids, such as (' is', ' are'). Answers for each "
-            "example go to Examples."
+            f"answers is {answers!r:.80}. Pass several texts or token ids, such as (' is', ' are'). Pass per-example "
+            "answers to Examples."
         )
 
 
@@ -115,11 +111,11 @@ def check_settings(interface: Interface, output: str | None, judge: Any) -> None
     is_for_language = interface.tokenizer is not None or interface.answers or interface.chat
     if interface.is_predictor and is_for_language:
         raise InputError(
-            "A tokenizer, answers and chat are for a PyTorch language model. This model is given the texts "
-            "themselves, so leave them out."
+            "tokenizer, answers and chat apply only to a PyTorch language model. This model receives raw texts, so "
+            "leave them out."
         )
     if interface.truncate is not None or interface.chat_template_kwargs:
-        _check_tokenizing(interface)
+        _check_tokenizer_settings(interface)
     if output not in (None, *OUTPUT_KINDS):
         raise InputError(f"Unknown output kind {output!r}. Use one of {listing(OUTPUT_KINDS)}.")
     if interface.batch_size is not None and interface.batch_size < 1:
@@ -129,16 +125,16 @@ def check_settings(interface: Interface, output: str | None, judge: Any) -> None
     if interface.memory is not None and not (isinstance(interface.memory, Real) and 0 < interface.memory < math.inf):
         raise InputError(f"memory is {interface.memory!r}. Give a positive number of gigabytes.")
     if judge is not None or interface.generate is not None or interface.temperature or interface.samples is not None:
-        _check_writing(interface, output, judge)
+        _check_generation(interface, output, judge)
 
 
-def _check_tokenizing(interface: Interface) -> None:
+def _check_tokenizer_settings(interface: Interface) -> None:
     length = interface.truncate
     if length is not None and (not isinstance(length, Integral) or isinstance(length, bool) or length < 1):
         raise InputError(f"truncate is {length!r}. Give the number of tokens to keep, such as 512.")
     has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
-    takes_length = interface.is_predictor and interface.module.adapter.truncates and length
-    if has_own_preprocess or (interface.is_predictor and not takes_length):
+    can_truncate = interface.is_predictor and interface.module.adapter.truncates and length
+    if has_own_preprocess or (interface.is_predictor and not can_truncate):
         name = "chat_template_kwargs" if length is None else "truncate"
         raise InputError(
             f"{name} is passed to a tokenizer, and here your own code prepares the inputs. Apply it in that code, and "
@@ -146,21 +142,21 @@ def _check_tokenizing(interface: Interface) -> None:
         )
 
 
-def _check_writing(interface: Interface, output: str | None, judge: Any) -> None:
+def _check_generation(interface: Interface, output: str | None, judge: Any) -> None:
     if not (callable(judge) or (isinstance(judge, str) and judge)):
-        raise InputError("Written replies need a judge (--judge): a function of the reply, or a classifier's name.")
+        raise InputError("Generated replies need a judge (--judge): a function of the reply, or a classifier's name.")
     if not isinstance(interface.generate, Integral) or isinstance(interface.generate, bool) or interface.generate < 1:
-        raise InputError("Say how many tokens a reply may have, as in generate=32 (--generate 32).")
+        raise InputError("Set the maximum number of tokens in a reply, as in generate=32 (--generate 32).")
     if interface.is_predictor:
         raise InputError("Only a Hugging Face causal language model can generate. Leave out generate and judge.")
     if interface.answers or interface.score or output not in (None, "value"):
-        raise InputError("The judge's score is the outcome, and is a value. Leave out answers, score and output.")
+        raise InputError("With a judge, the outcome is the judge's numeric score. Leave out answers, score and output.")
     if not (isinstance(interface.temperature, Real) and 0 <= interface.temperature < math.inf):
         raise InputError(f"temperature is {interface.temperature!r}. Give 0 for greedy replies, or more to sample.")
     if interface.samples is not None and not interface.temperature:
         raise InputError("Greedy replies are the same each time. Give a temperature, or leave out samples.")
     samples = interface.samples
-    if samples is not None and not (isinstance(samples, Integral) and 2 <= samples <= MOST_SAMPLES):
+    if samples is not None and not (isinstance(samples, Integral) and 2 <= samples <= MAX_SAMPLES):
         raise InputError(
-            f"samples is {samples!r}. Give 2 or more, to tell an effect from chance, and at most {MOST_SAMPLES:,}."
+            f"samples is {samples!r}. Give 2 or more, to estimate sampling noise, and at most {MAX_SAMPLES:,}."
         )

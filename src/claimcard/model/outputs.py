@@ -1,4 +1,4 @@
-"""What a model's outputs mean, and the scales on which a change in them is measured."""
+"""A model's predictions, and their conversion to logits, probabilities and decisions at an operating point."""
 
 import math
 from collections import Counter
@@ -13,22 +13,22 @@ from scipy.special import expit, log_expit, logit, logsumexp
 from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import InputError
 
-# MERGED: Where a deployed model draws the line between one decision and another.
-
-
-TIED = 1e-5  # Scores that are closer than this share of their size differ only by rounding.
+TIED = 1e-5  # Scores within this relative distance differ only by rounding.
+OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value")
+SURE = float(np.finfo(np.float32).eps) / 2  # Probabilities are clipped this far from 0 and 1.
+TIE_BREAK = 1e-11  # In logits: above the rounding of float64, and below any real difference.
 
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """A decision is a score above `threshold`, or a place in the `top` share, or else the model's largest output."""
+    """The decision rule: a score above `threshold`, a rank in the `top` fraction, or by default the largest output."""
 
     threshold: float | None = None
     top: float | None = None
 
     def __post_init__(self) -> None:
         if self.threshold is not None and self.top is not None:
-            raise InputError("threshold and top each say what a decision is. Give the one that you deploy.")
+            raise InputError("threshold and top are alternative decision rules. Give the one that you deploy.")
         if self.threshold is not None and not (isinstance(self.threshold, Real) and math.isfinite(self.threshold)):
             raise InputError(f"threshold is {self.threshold!r}. Give a probability, or for a regressor a value.")
         if self.top is not None and not (isinstance(self.top, Real) and 0 < self.top < 1):
@@ -39,40 +39,36 @@ class OperatingPoint:
         return self.threshold is not None or self.top is not None
 
     def cutoffs(self, scores: Floats, are_logits: bool) -> Floats | None:
-        """`[outputs]`: the score that each output must pass, given the unedited scores `[rows, outputs]`."""
+        """Return the score that each output must exceed, `[outputs]`, given the unedited scores `[rows, outputs]`."""
         if self.top is not None:
-            return np.array([_below_top(column, self.top) for column in scores.T])
+            return np.array([_top_cutoff(column, self.top) for column in scores.T])
         if self.threshold is None:
             return None
         if are_logits and not 0 < self.threshold < 1:
             raise InputError(
-                f"threshold is {self.threshold:g}, and a classifier's is a probability between 0 and 1. "
-                "If the model returns a score of its own, declare output='value' (--output value)."
+                f"threshold is {self.threshold:g}, but for a classifier it must be a probability between 0 and 1. If "
+                "the model returns a score on another scale, declare output='value' (--output value)."
             )
         return np.full(scores.shape[1], logit(self.threshold) if are_logits else float(self.threshold))
 
 
-def _below_top(scores: Floats, share: float) -> float:
-    """Half way between the last score of the top share and the next. Ties with the last all count as top."""
-    falling = np.sort(scores)[::-1]
-    last = falling[max(round(share * len(scores)), 1) - 1]
-    lower = falling[falling < last - TIED * max(abs(last), scores.std())]
-    return float((last + lower[0]) / 2 if len(lower) else falling[-1] - 1)
-
-
-OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value")
-SURE = float(np.finfo(np.float32).eps) / 2
-TIE = 1e-11  # In logits: above the rounding of float64, and below any real difference.
+def _top_cutoff(scores: Floats, share: float) -> float:
+    """Return the midpoint between the lowest score in the top share and the next. Ties count as in the top share."""
+    descending = np.sort(scores)[::-1]
+    last = descending[max(round(share * len(scores)), 1) - 1]
+    lower = descending[descending < last - TIED * max(abs(last), scores.std())]
+    return float((last + lower[0]) / 2 if len(lower) else descending[-1] - 1)
 
 
 class NonAnswer(NamedTuple):
     """Why a language model's output for one row may not be the answer that it would give.
 
     Attributes:
-        cause: The answers are `improbable`, or the reply ends inside its `reasoning`, or the token limit has `cut_off`
-            a reply that has an end, or a `continuation` that may have none.
-        probability: What improbable answers hold together.
-        preferred: The token that the model would write in their place.
+        cause: `improbable` if the answers have little probability, or `reasoning` if the reply ends inside its
+            reasoning. If the token limit was reached, `cut_off` for a reply that would have ended, and `continuation`
+            for one that may never end.
+        probability: The total probability of the improbable answers.
+        preferred: The token that the model would generate instead.
     """
 
     cause: str
@@ -82,20 +78,20 @@ class NonAnswer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
-    """Reads a model's raw outputs as the quantities that an audit tests.
+    """Converts a model's raw outputs to the quantities that an audit tests.
 
     Attributes:
-        names: One for each raw output.
+        names: A name for each raw output.
         bounded: Whether the raw outputs are probabilities.
-        cutoffs: For each tested quantity, the logit or value at the user's operating point, if they gave one.
-        top_cutoffs: For `top` on probabilities, the same on the scale of `_ranked`, where nothing is clipped.
+        cutoffs: For each tested quantity, the logit or value at the user's operating point, if there is one.
+        top_cutoffs: For `top` on probabilities, the cut-offs on the unclipped scale of `_ranking_logits`.
         may_tie: Whether classes can have equal scores, as a tree's can.
-        prior: What is added to each probability, so that 0 and 1 have finite logits. It changes no decision.
-        positive: Of two classes, the one that an operating point is about.
+        prior: Additive smoothing for probabilities, so that 0 and 1 have finite logits. It changes no decision.
+        positive: With two classes, the index of the class that an operating point applies to.
         includes_threshold: Whether a score that equals the threshold gets the positive decision.
-        has_margins: Whether an operating point is on the raw scores, as for `decision_function`, with no softmax.
-        scale: What the raw scores are, in words, if their kind does not say it.
-        non_answers: By row, the unedited outputs that may be no answer of a language model's.
+        has_margins: Whether an operating point applies to the raw scores with no softmax, as for `decision_function`.
+        scale: A description of the raw scores, if `kind` is not enough.
+        non_answers: The unedited language model outputs that may not be real answers, keyed by row.
     """
 
     kind: str
@@ -120,7 +116,7 @@ class Outputs:
         sums_to_one = count == 1 or np.allclose(raw.sum(1), 1, atol=0.02)
         if declared is None and bounded:
             raise InputError(
-                "All of the model's outputs lie between 0 and 1, so they may be probabilities. Say what they are: "
+                "All of the model's outputs lie between 0 and 1, so they may be probabilities. Declare their kind: "
                 "Subject(module, output='probabilities') or --output probabilities (or logits, multilabel, value)."
             )
         kind = declared or "logits"
@@ -128,20 +124,20 @@ class Outputs:
             kind = "binary_logit"
         if kind == "binary_logit" and count > 1:
             raise InputError(
-                f"The model has {count} outputs, and binary_logit means one. Declare logits or multilabel."
+                f"The model has {count} outputs, but binary_logit requires one. Declare logits or multilabel."
             )
         if kind == "probabilities" and not (bounded and sums_to_one):
             cause, remedy = ("do not sum to 1", "multilabel") if bounded else ("lie outside 0 to 1", "logits")
             raise InputError(f"The outputs are declared as probabilities, but {cause}. Declare them as {remedy}.")
-        titles = list(names) if names and len(names) == count else [str(index) for index in range(count)]
-        if len(set(titles)) < count:
-            repeats = Counter(titles)
-            titles = [f"{title} ({index})" if repeats[title] > 1 else title for index, title in enumerate(titles)]
-        return cls(kind, titles, bounded and kind in ("probabilities", "multilabel"))
+        labels = list(names) if names and len(names) == count else [str(index) for index in range(count)]
+        if len(set(labels)) < count:
+            repeats = Counter(labels)
+            labels = [f"{label} ({index})" if repeats[label] > 1 else label for index, label in enumerate(labels)]
+        return cls(kind, labels, bounded and kind in ("probabilities", "multilabel"))
 
     @property
     def exclusive(self) -> bool:
-        """Whether the outputs are rival classes."""
+        """Whether the outputs are mutually exclusive classes."""
         return self.kind in ("logits", "probabilities") and len(self.names) > 1
 
     @property
@@ -150,27 +146,27 @@ class Outputs:
 
     @property
     def tested(self) -> list[str]:
-        """A name for each tested quantity. Two rival classes make only one."""
-        if self.is_binary and self._cuts_margins and self.positive:
+        """A name for each tested quantity. Two mutually exclusive classes form a single quantity."""
+        if self.is_binary and self._thresholds_raw_scores and self.positive:
             return self.names[1:]
         return [f"{self.names[1].strip()} − {self.names[0].strip()}"] if self.is_binary else self.names
 
     @property
-    def _cuts_margins(self) -> bool:
+    def _thresholds_raw_scores(self) -> bool:
         return self.has_margins and self.point.is_given
 
-    def _compared(self, raw: Floats) -> Floats:
-        """`[..., tested]`: the raw scores that an operating point is about."""
+    def _thresholded_scores(self, raw: Floats) -> Floats:
+        """Return the raw scores that an operating point applies to, `[..., tested]`."""
         return raw[..., [self.positive]] if self.is_binary else raw
 
-    def _ranked(self, raw: Floats) -> Floats:
-        """Probabilities as logits that keep their order up to the last digit, however close to 1 they are."""
-        return logit(np.clip(self._compared(raw), np.finfo(np.float32).tiny, np.nextafter(1.0, 0)))
+    def _ranking_logits(self, raw: Floats) -> Floats:
+        """Convert probabilities to logits that preserve their exact order, however close to 1 they are."""
+        return logit(np.clip(self._thresholded_scores(raw), np.finfo(np.float32).tiny, np.nextafter(1.0, 0)))
 
     def logits(self, raw: Floats) -> Floats:
-        """`[..., tested]`: each class's log-odds against the rest, or the values or margins that decide."""
-        if self._cuts_margins:
-            return self._compared(raw) * (1 if self.positive else -1)
+        """Return `[..., tested]`: each class's one-vs-rest log-odds, or the values or margins that are thresholded."""
+        if self._thresholds_raw_scores:
+            return self._thresholded_scores(raw) * (1 if self.positive else -1)
         if self.prior:
             raw = self._with_prior(raw)
         if not self.exclusive:
@@ -181,10 +177,10 @@ class Outputs:
         if self.is_binary:
             return scores[..., 1:] - scores[..., :1]  # The logit difference.
         if self.may_tie:
-            scores = scores - TIE * np.arange(scores.shape[-1])  # Of classes that tie, the first is the answer.
+            scores = scores - TIE_BREAK * np.arange(scores.shape[-1])  # Ties go to the first class.
 
-        # log-odds = score − log Σ exp(other scores), and the others' sum is the total less the class's own share.
-        # The top class is done apart, since the rest may be too small to survive a subtraction from the total.
+        # log-odds = score − log Σ exp(other scores), where that sum is the total minus the class's own term.
+        # The top class is handled separately, since subtracting it from the total can lose all precision.
         is_top = np.arange(scores.shape[-1]) == scores.argmax(-1, keepdims=True)
         all_but_top = logsumexp(np.where(is_top, -np.inf, scores), axis=-1, keepdims=True)
         total = np.logaddexp(all_but_top, scores.max(-1, keepdims=True))
@@ -197,24 +193,24 @@ class Outputs:
         return (probabilities + self.prior) / (1 + classes * self.prior)
 
     def raw_weights(self, tested: int) -> Floats:
-        """Weights on the raw outputs whose sum rises with a tested quantity."""
+        """Return weights on the raw outputs whose weighted sum increases with a tested quantity."""
         weights = np.eye(1, len(self.names), tested + self.is_binary)[0]
         return weights - weights.mean() if self.exclusive else weights
 
     def probabilities(self, logits: Floats) -> Floats | None:
-        """The second scale. A regressor has none."""
+        """Convert logits to probabilities. Return None for a regressor."""
         return None if self.kind == "value" else expit(logits)
 
     def at(self, point: OperatingPoint, raw: Floats) -> "Outputs":
-        """The same outputs, deciding at this operating point. `raw` holds the unedited outputs of all the rows."""
-        sign = 1 if self.positive else -1  # The tested quantity is always the second class's lead.
+        """Return a copy that decides at this operating point. `raw` is the unedited outputs of all the rows."""
+        sign = 1 if self.positive else -1  # The tested quantity is always the second class minus the first.
         logits = replace(self, point=point).logits(raw)
         cutoffs = point.cutoffs(sign * logits, self.kind != "value" and not self.has_margins)
         if cutoffs is not None:
             if self.prior and point.threshold is not None:
                 cutoffs = logit(self._with_prior(np.full_like(cutoffs, point.threshold)))
             cutoffs = sign * cutoffs
-        top_cutoffs = point.cutoffs(self._ranked(raw), True) if self.bounded and point.top is not None else None
+        top_cutoffs = point.cutoffs(self._ranking_logits(raw), True) if self.bounded and point.top is not None else None
         return replace(self, point=point, cutoffs=cutoffs, top_cutoffs=top_cutoffs)
 
     @property
@@ -224,44 +220,49 @@ class Outputs:
 
     @property
     def picks_one(self) -> bool:
-        """Whether the decision is the largest of many classes. Otherwise each tested quantity is a yes or a no."""
+        """Whether the decision is an argmax over many classes. Otherwise each tested quantity is a binary decision."""
         return self.exclusive and len(self.names) > 2 and not self.point.is_given
 
     def leads(self, logits: Floats) -> Floats:
-        """`[..., tested]`: how far each quantity lies past its cut-off, or each class ahead of its best rival."""
+        """Return `[..., tested]`: how far each quantity exceeds its cut-off, or each class the best other class."""
         if not self.picks_one:
             return logits if self.cutoffs is None else logits - self.cutoffs
         log_probabilities = log_expit(logits)
         is_top = np.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
         top = log_probabilities.max(-1, keepdims=True)
         runner_up = np.where(is_top, -np.inf, log_probabilities).max(-1, keepdims=True)
-        # Of classes that tie, the first is the answer, so it must have a lead.
+        # Ties go to the first class, so its lead must be positive.
         return np.where(is_top, np.maximum(top - runner_up, 1e-30), log_probabilities - top)
 
     def decided(self, raw: Floats, own: Flags | None = None) -> Flags:
-        """`[..., tested]`: whether each row gets each decision. `own` is what the model's `predict` gives.
+        """Return whether each row gets each decision, `[..., tested]`.
 
-        An operating point replaces those, and is compared with the very scores that the model returns.
+        `own` is the result of the model's `predict`. An operating point overrides it, and is compared with the exact
+        scores that the model returns.
         """
         threshold = self.point.threshold
         if own is not None and not self.point.is_given and self.decides:
             return own[..., 1:] if self.is_binary else own
         if self.top_cutoffs is not None:
-            passes = self._ranked(raw) > self.top_cutoffs
+            passes = self._ranking_logits(raw) > self.top_cutoffs
         elif threshold is not None and (self.bounded or self.has_margins or self.kind == "value"):
-            passes = self._compared(raw) >= threshold if self.includes_threshold else self._compared(raw) > threshold
+            passes = (
+                self._thresholded_scores(raw) >= threshold
+                if self.includes_threshold
+                else self._thresholded_scores(raw) > threshold
+            )
         else:
             return (self.leads(self.logits(raw)) > 0) & self.decides
         return passes if self.positive else ~passes
 
     def decisions(self, logits: Floats) -> Floats:
-        """`[..., tested]`: the decision that each tested quantity is part of. Constant where there are none."""
+        """Return the decision that each tested quantity belongs to, `[..., tested]`. Constant if there are none."""
         if self.picks_one:
             return np.broadcast_to(logits.argmax(-1, keepdims=True), logits.shape).astype(float)
         return ((self.leads(logits) > 0) & self.decides).astype(float)
 
     def decision_name(self, tested: int, positive: bool) -> str:
-        """What a case gets, in words, when a tested quantity lies above its cut-off or below it."""
+        """Describe the decision that a case gets when a tested quantity is above (`positive`) or below its cut-off."""
         name = self.names[tested + self.is_binary].strip()
         if self.point.is_given and not self.positive:
             name, positive = self.names[0].strip(), not positive
@@ -281,18 +282,15 @@ class Outputs:
         return f"a {sign} decision{of_output}"
 
 
-# MERGED: What any model gives for some rows.
-
-
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """Scores, their names, and the model's own decisions.
+    """A model's scores for some rows, their names, and its own decisions.
 
     Attributes:
-        scores: `[..., outputs]`, exactly as the model gives them.
-        names: One for each output, if the model has any.
-        decisions: `[..., outputs]`: the class or the labels that the model's own `predict` gives, if it has one.
-        non_answers: By row, the outputs that may be no answer of a language model's. Taking rows leaves them out.
+        scores: `[..., outputs]`, exactly as the model returns them.
+        names: A name for each output, if the model provides them.
+        decisions: `[..., outputs]`: the class or the labels from the model's own `predict`, if it has one.
+        non_answers: The language model outputs that may not be real answers, keyed by row. Indexing drops them.
     """
 
     scores: Floats
@@ -307,24 +305,26 @@ class Prediction:
         return Prediction(self.scores[rows], self.names, None if self.decisions is None else self.decisions[rows])
 
     def checked(self) -> "Prediction":
-        """The same prediction, unless a score is NaN or infinite."""
+        """Return the prediction, or raise an error if a score is NaN or infinite."""
         if bad := int((~np.isfinite(self.scores).all(1)).sum()):
-            raise InputError(f"The model's output is NaN or infinite for {bad} input(s). Check them, and its weights.")
+            raise InputError(
+                f"The model's output is NaN or infinite for {bad} input(s). Check the inputs and the weights."
+            )
         return self
 
     def read(self, outputs: Outputs) -> tuple[Floats, Flags]:
-        """The logits, and the decisions that each row gets."""
+        """Return the logits, and the decisions that each row gets."""
         return outputs.logits(self.scores), outputs.decided(self.scores, self.decisions)
 
     @classmethod
     def joined(cls, parts: Sequence["Prediction"]) -> "Prediction":
-        """The rows of one part after another."""
+        """Concatenate predictions along their rows."""
         decisions = [part.decisions for part in parts if part.decisions is not None]
         scores = np.concatenate([part.scores for part in parts])
         starts = np.cumsum([0, *map(len, parts)]).tolist()
         non_answers = {
-            start + row: each
+            start + row: non_answer
             for start, part in zip(starts, parts, strict=False)
-            for row, each in part.non_answers.items()
+            for row, non_answer in part.non_answers.items()
         }
         return cls(scores, parts[0].names, np.concatenate(decisions) if decisions else None, non_answers)

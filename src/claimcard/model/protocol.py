@@ -1,4 +1,8 @@
-"""The one thing that every model can do: give scores, their names and its own decisions for some rows."""
+"""The protocols that every model implements, and their implementations for predictors.
+
+`Model` returns scores, their names and the model's own decisions. `OutputRunner` and `ModelFacts` add what an audit of
+the outputs needs. All of them use NumPy arrays.
+"""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +19,16 @@ from claimcard.model.outputs import OperatingPoint, Outputs, Prediction
 from claimcard.model.runner import PredictorRunner, adapter_of, predict
 from claimcard.model.subject import Subject
 
-# What to do about the model's own decisions. Where they are `optional`, those that cannot be read are left out.
+# Whether to collect the model's own decisions. With `optional`, they are omitted if they cannot be interpreted.
 Deciding: TypeAlias = Literal["required", "optional", "skipped"]
+HALF_PRECISION = ("float16", "bfloat16")
+# Half of one vote in a 100-tree forest, which puts a probability of 0 about one step below the next possible value.
+PROBABILITY_SMOOTHING = 0.005
 
 
 class Model(Protocol):
     def predict(self, rows: Rows) -> Prediction:
-        """`rows` are in the form that the model takes, as `as_taken` gives them."""
+        """Evaluate the model. `rows` must already be in the form that it accepts (see `binding.py`)."""
 
 
 @dataclass(frozen=True)
@@ -44,26 +51,20 @@ def model_of(subject: Subject, decisions: Deciding = "optional") -> Model:
     return optional.network_backend().NetworkModel(subject, decisions)
 
 
-# MERGED: What an audit needs of any model in order to judge it by its outputs. Everything here is NumPy.
-
-
-HALF_PRECISION = ("float16", "bfloat16")
-
-
 class OutputRunner(Protocol):
     """A model with its inputs, run without edits. `rows` index those inputs, and may repeat."""
 
     def outputs(self, rows: Indices) -> Floats:
-        """The raw outputs, `[rows, outputs]`."""
+        """Return the raw outputs, `[rows, outputs]`."""
 
     def predict(self, inputs: Rows) -> Floats:
-        """The raw outputs on other inputs of the same form."""
+        """Return the raw outputs for other inputs of the same form."""
 
     def own_decisions(self, rows: Indices) -> Flags | None:
-        """`[rows, outputs]`: what the model's own `predict` gives, if it has that method."""
+        """Return the decisions of the model's own `predict`, `[rows, outputs]`, if it has that method."""
 
     def in_float32(self, rows: Indices) -> Floats | None:
-        """A 16-bit model's raw outputs when it computes in float32. None if it cannot."""
+        """Return a 16-bit model's raw outputs when it runs in float32, or None if it cannot."""
 
 
 class ReceivedInputs(Protocol):
@@ -71,8 +72,8 @@ class ReceivedInputs(Protocol):
 
     Attributes:
         tokens: Each row's token `ids`, and whether it `is_cut`. None unless claimcard tokenizes the inputs.
-        shapes: A number for each row, the same for rows of the same shape.
-        continued: Whether the model is scored on what it would write next.
+        shapes: An integer code for each row. Rows of the same shape have the same code.
+        continued: Whether the model is scored on its continuation of the input.
     """
 
     @property
@@ -88,11 +89,11 @@ class ReceivedInputs(Protocol):
     def continued(self) -> bool: ...
 
     def digests(self, rows: Indices) -> list[Hashable]:
-        """A hash of what the model receives for each row."""
+        """Return a hash of what the model receives for each row."""
 
 
 class ModelFacts(Protocol):
-    """What is known of a model and its inputs without running it again."""
+    """Information about a model and its inputs that needs no further run of the model."""
 
     subject: Subject
     fingerprint_of: str
@@ -102,7 +103,7 @@ class ModelFacts(Protocol):
 
     @property
     def weights(self) -> str:
-        """A fingerprint of the weights, or of the outputs, as `fingerprint_of` says."""
+        """A fingerprint of the weights or of the outputs, according to `fingerprint_of`."""
 
     @property
     def revision(self) -> str | None: ...
@@ -121,37 +122,30 @@ class ModelFacts(Protocol):
 
     @property
     def answer_lengths(self) -> Indices | None:
-        """`[rows, answers]`, in tokens. None unless they differ between rows."""
+        """Each answer's length in tokens, `[rows, answers]`. None unless the lengths differ between rows."""
 
     def check_answers(self) -> None:
-        """Refuse a language model that has no outcome to score."""
+        """Raise an error for a language model that has no outcome to score."""
 
     def outputs(self, raw: Floats, point: OperatingPoint) -> Outputs:
-        """How to read the unedited outputs, `[rows, outputs]`, as logits and decisions."""
+        """Return the `Outputs` that converts the unedited outputs, `[rows, outputs]`, to logits and decisions."""
 
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
-        """What a card should say of that reading."""
+        """Yield notes for the card on how the outputs were interpreted."""
 
     def replies(self, rows: Sequence[int]) -> list[str]:
-        """What the unedited model wrote for these rows, if written replies are the outcome."""
+        """Return the unedited model's replies for these rows, if generated replies are the outcome."""
 
 
-# MERGED: What is known of a predictor: what its outputs mean, and what a reader should be told of that.
-
-
-# Half a vote of a hundred trees. With it, a probability of 0 lies about one step below the next.
-HALF_A_VOTE = 0.005
-
-
-def _sorts_in_order(names: list[str]) -> bool:
-    """Whether two classes' alphabetical order is also that of no and yes."""
+def _sorts_negative_first(names: list[str]) -> bool:
+    """Whether the two class names are a known (negative, positive) pair, such as `no` and `yes`."""
     first, second = map(fold, names)
     usual = [("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("false", "true")]
     return (first, second) in usual or (first[:-1] == second[:-1] and first[-1:] + second[-1:] == "01")
 
 
-class AsGiven:
-    """A predictor's inputs, which have no tokens and no shapes that we know of."""
+class PredictorInputs:
+    """The `ReceivedInputs` of a predictor, whose tokens and shapes are unknown."""
 
     tokens = None
     tokenizer = None
@@ -174,9 +168,9 @@ class PredictorAnatomy:
     epsilon = float(np.finfo(np.float64).eps)
     answer_lengths = None
 
-    def __init__(self, subject: Subject, runner: PredictorRunner, given: Rows) -> None:
+    def __init__(self, subject: Subject, runner: PredictorRunner, inputs: Rows) -> None:
         self.subject = subject
-        self.inputs = AsGiven(given)
+        self.inputs = PredictorInputs(inputs)
         self._runner = runner
 
     @property
@@ -188,7 +182,7 @@ class PredictorAnatomy:
         return adapter_of(self.subject.interface).method
 
     def check_answers(self) -> None:
-        """A predictor's outputs are its outcome."""
+        """Do nothing, since a predictor's outputs are its outcome."""
 
     def replies(self, rows: Sequence[int]) -> list[str]:
         return []
@@ -200,12 +194,12 @@ class PredictorAnatomy:
         outputs = Outputs.of(raw, runner.kind, scores.names)
         if runner.called.problem and not point.is_given and outputs.kind != "value":
             raise runner.called.problem
-        if point.is_given and outputs.is_binary and not (scores.is_ordered or _sorts_in_order(outputs.names)):
+        if point.is_given and outputs.is_binary and not (scores.is_ordered or _sorts_negative_first(outputs.names)):
             raise InputError(
-                f"The model scores {listing(outputs.names)} in no fixed order, so a threshold could be about either. "
-                "Pass the pipeline itself, or choose the class with Subject(model, score=function)."
+                f"The model scores {listing(outputs.names)} in no fixed order, so a threshold could apply to either "
+                "class. Pass the pipeline itself, or choose the class with Subject(model, score=function)."
             )
-        # Declaring `binary_logit` says that a sigmoid follows.
+        # Declaring `binary_logit` implies that a sigmoid follows.
         is_unbounded = not outputs.bounded and outputs.kind != "value"
         has_margins = adapter.scores_are_final and is_unbounded and runner.declared != "binary_logit"
         outputs = replace(
@@ -215,17 +209,23 @@ class PredictorAnatomy:
             has_margins=has_margins,
             scale=adapter.scale or ("the scores that the model returns" if has_margins else None),
         )
-        # A tree is sure of things that it has seen once. Read as given, its 0 and 1 would be infinite logits.
+        # A tree can predict exactly 0 or 1 from a single training row. Unsmoothed, those logits are infinite.
         has_certainties = outputs.bounded and bool(((raw == 0) | (raw == 1)).any())
-        outputs = replace(outputs, may_tie=True, prior=HALF_A_VOTE * has_certainties)
+        outputs = replace(outputs, may_tie=True, prior=PROBABILITY_SMOOTHING * has_certainties)
         return outputs.at(point, raw)
 
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
         runner = self._runner
-        yield "The model's fingerprint is of its outputs on these examples. Models that differ elsewhere share it."
+        yield (
+            "The model's fingerprint is a hash of its outputs on these examples. Models that differ only on other "
+            "inputs share it."
+        )
         if outputs.has_margins and runner.declared is None:
-            yield "The model's scores are no probabilities that sum to 1, and were read as logits. Counts are exact."
+            yield (
+                "The model's scores are not probabilities that sum to 1, so they were read as logits. Decision counts "
+                "are exact."
+            )
         elif runner.declared is None and outputs.kind in ("logits", "binary_logit"):
-            yield "The outputs were read as logits. If they are amounts, declare output='value' (--output value)."
+            yield "The outputs were read as logits. For a regressor, declare output='value' (--output value)."
         if outputs.prior:
             yield f"Some probabilities are exactly 0 or 1, so {outputs.prior:g} was added to each before taking logits."

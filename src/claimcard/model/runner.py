@@ -1,4 +1,4 @@
-"""Running a predictor on its inputs, and what is known of it afterwards."""
+"""Choosing the adapter for a predictor, and calling the predictor in batches."""
 
 import hashlib
 from functools import cached_property, partial
@@ -19,7 +19,8 @@ from claimcard.model.interface import Interface, OnWorkers
 from claimcard.model.outputs import Prediction
 from claimcard.model.scores import Scores, scores_of
 
-# MERGED: Choosing the adapter for a model that can only be called.
+BATCH_SIZES = {"table": 16384, "tensor": 4096}
+DEFAULT_BATCH_SIZE = 64  # For texts and images, where the function may wrap a large network.
 
 
 class Predictor:
@@ -31,7 +32,7 @@ class Predictor:
 
 
 def is_network(model: Any) -> bool:
-    """A CrossEncoder is a module too, but is deployed through its `predict`."""
+    """Whether to run the model as a network. A CrossEncoder is a module, but is deployed through its `predict`."""
     return is_torch(model, "torch.nn.Module") and pipeline_adapter(model) is None
 
 
@@ -40,8 +41,8 @@ def adapter_for(model: Any) -> Adapter:
         raise InputError(f"The model is the class {model.__name__}. Pass a fitted instance of it.")
     method = getattr(model, "__name__", None)
     if method in METHODS and hasattr(model, "__self__"):  # Such as `classifier.predict_proba`.
-        return _of_object(model.__self__, method) or Adapter(model)
-    if adapter := _of_object(model, None):
+        return _library_adapter(model.__self__, method) or Adapter(model)
+    if adapter := _library_adapter(model, None):
         return adapter
     if not callable(model):
         raise InputError(
@@ -51,7 +52,7 @@ def adapter_for(model: Any) -> Adapter:
     return Adapter(model)
 
 
-def _of_object(model: Any, method: str | None) -> Adapter | None:
+def _library_adapter(model: Any, method: str | None) -> Adapter | None:
     if adapter := pipeline_adapter(model):
         return adapter
     if not hasattr(model, "get_params") and (adapter := booster_adapter(model)):
@@ -60,15 +61,11 @@ def _of_object(model: Any, method: str | None) -> Adapter | None:
     return EstimatorAdapter(model, method) if has_methods else None
 
 
-ROWS_IN_A_BATCH = {"table": 16384, "tensor": 4096}
-OTHERS_IN_A_BATCH = 64  # Texts and images, which may take a large network behind the function.
-
-
-class Called(NamedTuple):
+class PredictorResult(NamedTuple):
     """A predictor's scores on some rows, and its own decisions if it makes any.
 
     Attributes:
-        problem: Why its decisions could not be read. That does not matter where an operating point replaces them.
+        problem: Why the decisions could not be interpreted. It is irrelevant if an operating point overrides them.
     """
 
     scores: Scores
@@ -80,8 +77,8 @@ class Called(NamedTuple):
         return Prediction(self.scores.values, self.scores.names, self.decisions)
 
 
-class _Part(NamedTuple):
-    """One batch's scores, and what the model's `predict` gave or raised if it was called."""
+class _BatchResult(NamedTuple):
+    """One batch's scores, and what the model's `predict` returned or raised, if it was called."""
 
     scores: Scores
     labels: Any = None
@@ -99,92 +96,92 @@ def truncated_by_predictor(interface: Interface, inputs: Rows) -> int:
 
 def predict(
     interface: Interface, inputs: Rows, rows: Indices, workers: OnWorkers | None = None, decides: bool = True
-) -> Called:
-    """The outputs for these rows, in batches. Without `decides`, the model's `predict` is not called as well."""
+) -> PredictorResult:
+    """Evaluate the predictor on these rows, in batches. With `decides`, also collect its own decisions."""
     is_large = inputs.kind == "tensor" and inputs.items[0].ndim > 1
-    usual_size = OTHERS_IN_A_BATCH if is_large else ROWS_IN_A_BATCH.get(inputs.kind, OTHERS_IN_A_BATCH)
-    size = interface.batch_size or usual_size
-    sets = inputs.items.batches(rows) if inputs.kind == "table" else [np.arange(len(rows))]
-    batches = [places[start : start + size] for places in sets for start in range(0, len(places), size)]
-    pieces = (partial(_call, inputs.copied(rows[places]), decides) for places in batches)
-    parts: list[_Part] = []
-    for part in workers(pieces) if workers else (piece(interface) for piece in pieces):
+    default_size = DEFAULT_BATCH_SIZE if is_large else BATCH_SIZES.get(inputs.kind, DEFAULT_BATCH_SIZE)
+    size = interface.batch_size or default_size
+    groups = inputs.items.batches(rows) if inputs.kind == "table" else [np.arange(len(rows))]
+    batches = [positions[start : start + size] for positions in groups for start in range(0, len(positions), size)]
+    tasks = (partial(_predict_batch, inputs.copied(rows[positions]), decides) for positions in batches)
+    parts: list[_BatchResult] = []
+    for part in workers(tasks) if workers else (task(interface) for task in tasks):
         parts.append(part)
         progress.advance(len(parts) / len(batches))
     if len({part.scores.values.shape[1] for part in parts}) > 1 or any(
         set(part.scores.names or ()) != set(parts[0].scores.names or ()) for part in parts
     ):
-        raise InputError("The model returns other outputs for some batches than for others. Return the same for each.")
+        raise InputError("The model's set of outputs differs between batches. Return the same outputs for every batch.")
     first = parts[0].scores
     order = np.concatenate(batches).argsort()
     scores = first._replace(
-        values=np.concatenate([_in_order(part.scores, first.names) for part in parts])[order],
+        values=np.concatenate([_reorder_columns(part.scores, first.names) for part in parts])[order],
         is_ordered=all(part.scores.is_ordered and part.scores.names == first.names for part in parts),
     )
     problem = next((part.labels for part in parts if isinstance(part.labels, InputError)), None)
     if problem or parts[0].labels is None:
-        return Called(scores, None, problem)
+        return PredictorResult(scores, None, problem)
     labels = np.concatenate([part.labels for part in parts])[order]
     try:
-        return Called(scores, adapter_of(interface).decisions(labels, scores, interface.label_classes))
+        return PredictorResult(scores, adapter_of(interface).decisions(labels, scores, interface.label_classes))
     except InputError as error:
-        return Called(scores, None, error)
+        return PredictorResult(scores, None, error)
 
 
-def _in_order(scores: Scores, names: list[str] | None) -> Floats:
+def _reorder_columns(scores: Scores, names: list[str] | None) -> Floats:
     if not (names and scores.names) or scores.names == names:
         return scores.values
     return scores.values[:, [scores.names.index(name) for name in names]]
 
 
-def _call(rows: Rows, decides: bool, interface: Interface) -> _Part:
+def _predict_batch(rows: Rows, decides: bool, interface: Interface) -> _BatchResult:
     adapter = adapter_of(interface)
     with without_gradients():  # A function may call a network.
-        batch, given = _batch(interface, rows)
-        with blamed_on_the_user("The model failed on these inputs", given):
+        batch, description = _prepare_batch(interface, rows)
+        with blamed_on_the_user("The model failed on these inputs", description):
             result = adapter.call(batch)
-        if interface.score:  # What it returns is a function's output, whichever method came before it.
+        if interface.score:  # The result of `score` is treated as a plain function's output, whatever the adapter.
             with blamed_on_the_user("score failed", "It is given what the model returns."):
-                return _Part(scores_of(interface.score(result), len(rows)))
+                return _BatchResult(scores_of(interface.score(result), len(rows)))
         scores = adapter.scores(result, len(rows))
         if not (decides and adapter.decides):
-            return _Part(scores)
-        batch, _ = _batch(interface, rows)  # The model may have changed the first copy.
+            return _BatchResult(scores)
+        batch, _ = _prepare_batch(interface, rows)  # The model may have modified the first copy in place.
         try:
-            with blamed_on_the_user("The model's predict failed", given):
-                return _Part(scores, adapter.labels(batch, scores))
+            with blamed_on_the_user("The model's predict failed", description):
+                return _BatchResult(scores, adapter.labels(batch, scores))
         except InputError as error:
-            return _Part(scores, error)
+            return _BatchResult(scores, error)
 
 
-def _batch(interface: Interface, rows: Rows) -> tuple[Any, str]:
-    """What the model is given, and a sentence that describes it for an error."""
+def _prepare_batch(interface: Interface, rows: Rows) -> tuple[Any, str]:
+    """Return the model's input, and a sentence that describes it for error messages."""
     batch = rows.batch(rows.rows)
     if is_tensor(batch) and adapter_of(interface).takes_numpy:
         batch = to_numpy(batch)
-    given = f"It is given a whole batch at once, as a {type(batch).__name__}."
+    description = f"It is given a whole batch at once, as a {type(batch).__name__}."
     if rows.kind == "table" and rows.names:
-        given = f"It is given a {type(batch).__name__} of the columns {rows.items.names!r:.300}. "
-        given += "Choose others with input= (--input)."
+        description = f"It is given a {type(batch).__name__} of the columns {rows.items.names!r:.300}. "
+        description += "Choose others with input= (--input)."
     if interface.preprocess:
-        with blamed_on_the_user("preprocess failed", given):
+        with blamed_on_the_user("preprocess failed", description):
             batch = interface.preprocess(batch)
-    return batch, given
+    return batch, description
 
 
 class PredictorRunner:
-    """An `OutputRunner` that calls the predictor once on all its inputs, and keeps the result.
+    """An `OutputRunner` that evaluates the predictor once on all its inputs, and caches the result.
 
     Attributes:
-        declared: The kind of output that the user declared, if they did.
+        declared: The kind of output that the user declared, if any.
     """
 
     def __init__(
         self, interface: Interface, inputs: Rows, declared: str | None, workers: OnWorkers | None = None
     ) -> None:
         if inputs.has_answers:
-            raise InputError("Answers for each example are for a PyTorch language model. Leave them out.")
-        # With `score`, what the library declares of its own outputs no longer holds.
+            raise InputError("Per-example answers apply only to a PyTorch language model. Leave them out.")
+        # With `score`, the library's description of its outputs does not apply.
         self.adapter = Adapter(interface.score) if interface.score else adapter_of(interface)
         self.interface = interface
         self.inputs = inputs
@@ -202,7 +199,7 @@ class PredictorRunner:
         return None if decisions is None else decisions[rows]
 
     def in_float32(self, rows: Indices) -> None:
-        """A predictor's precision is its own affair."""
+        """Return None, since claimcard cannot control a predictor's precision."""
 
     @property
     def kind(self) -> str:
@@ -210,16 +207,16 @@ class PredictorRunner:
 
     @property
     def fingerprint(self) -> str:
-        """Of the outputs on these inputs. The model itself could be hashed only by pickling it."""
+        """A hash of the outputs on these inputs. The model itself could be hashed only by pickling it."""
         scores, decisions, _ = self.called
         content = scores.values.astype(np.float32).tobytes() + (b"" if decisions is None else decisions.tobytes())
         return hashlib.sha256(content).hexdigest()[:16]
 
     @cached_property
-    def called(self) -> Called:
+    def called(self) -> PredictorResult:
         return predict(self.interface, self.inputs, self.inputs.rows, self._workers)
 
 
-def spread_rows(count: int, most: int) -> Indices:
-    """Some rows from all over the inputs, the same each time."""
-    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+def spread_rows(count: int, max_rows: int) -> Indices:
+    """Return a fixed random sample of up to `max_rows` row indices, in sorted order."""
+    return np.sort(np.random.default_rng(0).permutation(count)[:max_rows])

@@ -1,11 +1,7 @@
-"""`Subject`: a model and how to call it. It holds settings, and passes each job to the module that does it.
+"""`Subject`: a model and the settings for calling it. It delegates each job to another module.
 
-| Job | Module |
-|---|---|
-| Validating the settings | `settings.py` |
-| Calling a predictor | `predictors/runner.py` |
-| Loading and setting up a network | `network_setup.py` |
-| Activations, edits and generation | `sessions.py` |
+`interface.py` validates the settings, and `runner.py` calls predictors. `network/backend.py` loads networks, and
+handles activations, edits and generation.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,36 +20,37 @@ from claimcard.model.runner import Predictor, PredictorRunner, is_network
 
 
 class Subject:
-    """A model and how to call it. The model is left exactly as it was found.
+    """A model and the settings for calling it. The model is never left modified.
 
     Args:
         module: An `nn.Module`, which runs on its own device and in its own dtype. Or a predictor: a scikit-learn
             estimator, a booster, a transformers pipeline, a CrossEncoder, or a function from a batch to outputs. A
-            predictor can only be audited, screened and asked to `predict`, and none of that needs PyTorch.
-        tokenizer: For texts. A Hugging Face model's own is loaded unless one is given.
+            predictor supports only audits, screens and `predict`, none of which needs PyTorch.
+        tokenizer: The tokenizer for text inputs. By default, a Hugging Face model's own is loaded.
         output: What the model returns: `logits`, `binary_logit`, `probabilities`, `multilabel` or `value`.
-        answers: For a language model, the continuations (or token ids) to compare. Mind the leading space.
+        answers: For a language model, the continuations (or token ids) to compare. Include any leading space.
         preprocess: Turns a batch (a list of texts or of PIL images, a `DataFrame` or a tensor) into the model's input.
         score: Turns what the model returns into `[examples, outputs]`. Needed if it returns several sets of scores.
-        chat: Whether to put each text in the tokenizer's chat template, as the user's turn.
-        chat_template_kwargs: Further arguments of `apply_chat_template`, such as `enable_thinking` or `tools`. They
-            turn `chat` on.
-        truncate: The number of tokens that your deployment cuts longer texts to, as the tokenizer's `max_length`.
-        batch_size: Rows in a batch. Chosen from the size of the activations unless given.
-        engine: `auto` shares work between edits where that matches plain hooks. `plain` never does.
-        memory: The budget for states, in GB. Past its share, they are kept in temporary files. 2 unless given.
-        cache: A folder that keeps an audit's finished work, from which an interrupted one resumes.
-        generate: To make written replies the outcome: the most tokens that a reply may have.
-        judge: Scores a reply. It is a function from its text to a number, `file.py:function`, or the name of a text
-            classifier, as `name:LABEL` if that has over two classes.
-        temperature: Above 0, replies are sampled, and a pair's members get the same random numbers.
-        samples: How many replies an audit or a scan samples for each input: 4 unless given, and at least 2.
+        chat: Whether to wrap each text in the tokenizer's chat template, as the user's turn.
+        chat_template_kwargs: Extra arguments for `apply_chat_template`, such as `enable_thinking` or `tools`. They
+            imply `chat=True`.
+        truncate: The number of tokens that your deployment truncates texts to (the tokenizer's `max_length`).
+        batch_size: The number of rows in a batch. By default it is chosen from the size of the activations.
+        engine: `auto` shares computation between edits where the result matches plain hooks. `plain` never does.
+        memory: The memory budget for activations, in GB (default 2). Those that exceed their share of it are stored in
+            temporary files.
+        cache: A folder that stores an audit's completed work, so that an interrupted audit can resume.
+        generate: The maximum number of tokens in a reply. Setting it makes generated replies the outcome.
+        judge: Scores a reply. It is a function from the text to a number, `file.py:function`, or the name of a text
+            classifier, written as `name:LABEL` if it has more than two classes.
+        temperature: If above 0, replies are sampled, with the same random numbers for both members of a pair.
+        samples: The number of replies that an audit or a scan samples per input (default 4, minimum 2).
 
     Attributes:
-        last_engine: How the edits of the latest call were run.
+        last_engine: How the edits in the most recent call were run.
 
     Raises:
-        InputError: If `module` is no model, a setting is not valid, or a text classifier is given answers.
+        InputError: If `module` is not a model, a setting is invalid, or a text classifier is given answers.
 
     Examples:
         >>> subject = cc.Subject(model, output="logits", batch_size=64)
@@ -124,18 +121,18 @@ class Subject:
         trust_remote_code: bool = False,
         **options: Any,
     ) -> "Subject":
-        """Load a Hugging Face name, a folder, or `file.py:function`. Weights are read from safetensors only.
+        """Load a model from a Hugging Face name, a folder or `file.py:function`. Weights must be safetensors.
 
         Args:
             source: The name, folder or function. A function takes no arguments, and returns a module, a
                 `(module, tokenizer)`, a predictor or a `Subject`.
-            device: CUDA where there is one, unless given. `auto` spreads the model over devices, through accelerate.
-            dtype: `fp32`, `fp64`, `bf16` or `fp16`. Unless it is given, a name or folder loads as float32, or as it
-                was saved if that would not fit. A function's model stays as it is.
-                What transformers keeps in float32 stays so.
+            device: Defaults to CUDA if it is available. `auto` spreads the model over devices, using accelerate.
+            dtype: `fp32`, `fp64`, `bf16` or `fp16`. By default, a name or folder loads as float32, or in its saved
+                dtype if float32 would not fit, and a function's model is not converted. Modules that transformers keeps
+                in float32 stay in float32.
             revision: A branch, tag or commit of a Hugging Face name, for the model and its tokenizer or processor.
             trust_remote_code: Whether to run code that comes with the model.
-            options: Those of `Subject`.
+            options: Arguments of `Subject`.
 
         Returns:
             The model as a `Subject`, named after its source.
@@ -159,26 +156,28 @@ class Subject:
             if not subject.is_predictor:
                 optional.network_backend().place(subject.module, device, dtype)
             elif dtype or device not in (None, "cpu"):
-                raise InputError(f"{source} gives no PyTorch module, so it has no device or dtype. Leave them out.")
+                raise InputError(
+                    f"{source} does not return a PyTorch module, so device and dtype do not apply. Leave them out."
+                )
 
-        # The name goes on the card, which should not show where a user keeps their files.
+        # The name appears on the card, which should not reveal the user's absolute paths.
         subject.name = Path(source).name if Path(source).is_absolute() else source
         subject.interface.trust_remote_code = trust_remote_code
         if any(isinstance(answer, str) for answer in subject.answers):
-            subject.interface.load_tokenizer()  # A missing tokenizer is refused now, and not in the middle of an audit.
+            subject.interface.load_tokenizer()  # Fail on a missing tokenizer before an audit starts.
         return subject
 
     def configured(self, **options: Any) -> "Subject":
-        """The same model, called in another way.
+        """Return the same model with different settings.
 
         Args:
-            options: Arguments of `Subject`. One that is None, False or empty keeps its present value.
+            options: Arguments of `Subject`. One that is None, False or empty keeps its current value.
 
         Returns:
             A new `Subject` that shares the module. This one is unchanged.
 
         Raises:
-            InputError: If a setting is not valid.
+            InputError: If a setting is invalid.
 
         Examples:
             >>> language_model.configured(answers=[5, 6]).answers
@@ -186,13 +185,13 @@ class Subject:
         """
         settings: dict[str, Any] = vars(self.interface) | {"output": None if self.output_is_assumed else self.output}
         del settings["is_noisy"], settings["label_classes"]
-        # Answers and a judge are two kinds of outcome, and the one that is given now takes the other's place.
+        # Answers and a judge are alternative outcomes, so setting one clears the other.
         if options.get("judge"):
             settings |= {"answers": (), "output": None}
         elif options.get("answers") and self.interface.judge:
             settings |= {"generate": None, "judge": None, "temperature": 0.0, "samples": None, "output": None}
         for key, value in options.items():
-            # A zero is passed on, so that `batch_size=0` is refused and not ignored.
+            # Zero is passed on, so that `batch_size=0` raises an error instead of being ignored.
             if value or (value == 0 and value is not False):
                 settings[key] = value
         trusted = settings.pop("trust_remote_code")
@@ -204,17 +203,17 @@ class Subject:
         return other
 
     def sibling(self, model: Any) -> "Subject":
-        """Another checkpoint, called in the same way as this one, but with its own tokenizer or image processor.
+        """Wrap another checkpoint with this subject's settings, but its own tokenizer or image processor.
 
         Args:
-            model: A module, or what `load` takes. If it was saved without a tokenizer or processor, it gets this
-                one's. A `Subject` is returned as it is.
+            model: A module, or any source that `load` accepts. If it was saved without a tokenizer or processor, it
+                uses this subject's. A `Subject` is returned unchanged.
 
         Returns:
-            A `Subject` for that model. One that is loaded here gets this one's device and dtype.
+            A `Subject` for that model. A model that is loaded here gets this subject's device and dtype.
 
         Raises:
-            InputError: If the model cannot be loaded, or this one's answers or tokenizer do not fit it.
+            InputError: If the model cannot be loaded, or is incompatible with this subject's answers or tokenizer.
 
         Examples:
             >>> cc.Subject(model, output="value").sibling(torch.nn.Linear(4, 2)).output
@@ -222,7 +221,7 @@ class Subject:
         """
         if isinstance(model, Subject):
             return model
-        _check_is_a_network(self)
+        _check_is_network(self)
         return optional.network_backend().sibling(self, model)
 
     @property
@@ -247,13 +246,13 @@ class Subject:
         return f"<Subject: {self.name}>"
 
     def sites(self, inputs: Any = None) -> list[Site]:
-        """The sites that an audit uses by default: each block's output, at the position that the model's head reads.
+        """List the sites that an audit uses by default: each block's output, at the position that the head reads.
 
         Args:
-            inputs: The model is run on a few of these. Without them, an input is made up where that is possible.
+            inputs: The model is run on a few of these. If omitted, a dummy input is built where possible.
 
         Returns:
-            The sites, in the order in which they run.
+            The sites, in execution order.
 
         Raises:
             InputError: If the model has no layers to audit, or inputs are needed and not given.
@@ -262,23 +261,23 @@ class Subject:
             >>> [str(site) for site in cc.Subject(model).sites(inputs)]
             ['1']
         """
-        _check_is_a_network(self)
+        _check_is_network(self)
         return optional.network_backend().sites(self, inputs)
 
     def capture(
         self, inputs: Any, sites: Iterable[Site | str], *, pool: bool = True, edits: Iterable[Any] = ()
     ) -> dict[Any, Any]:
-        """Read the activations at some sites.
+        """Capture the activations at the given sites.
 
         Args:
-            inputs: `Examples`, or any form of inputs that it takes.
+            inputs: `Examples`, or inputs in any form that `Examples` accepts.
             sites: Sites, or their text forms.
-            pool: Whether to average over a site's positions, leaving out special tokens.
-            edits: Edits that act together during the pass.
+            pool: Whether to average over a site's positions, excluding special tokens.
+            edits: Edits that are applied together during the forward pass.
 
         Returns:
-            Each site's states on the CPU, keyed as the sites were given: `[n, d]`, or `[n, positions, d]` unpooled.
-            Unpooled texts that differ in their number of positions give a list, with `[positions, d]` for each.
+            Each site's activations on the CPU, keyed as the sites were given: `[n, d]`, or `[n, positions, d]` without
+            pooling. If unpooled texts differ in length, the value is a list of `[positions, d]` tensors.
 
         Raises:
             InputError: If a site is not in the model, or names a span that the inputs lack.
@@ -287,17 +286,17 @@ class Subject:
             >>> cc.Subject(model).capture(inputs, ["1"])["1"].shape
             torch.Size([400, 16])
         """
-        _check_is_a_network(self)
+        _check_is_network(self)
         return optional.network_backend().capture(self, inputs, sites, pool, edits)
 
     def run(self, inputs: Any, edits: Iterable[Any], *, grad: bool = False) -> Any:
         """Run the model once for each item of `edits`, as in activation patching or ablation.
 
         Args:
-            inputs: `Examples`, or any form of inputs that it takes.
-            edits: Each item is an edit, or a tuple of edits that act together. `()` is the unedited run. `@diff` takes
-                its pairs from `Examples`, or else from a patch whose donors are each other's.
-            grad: Whether to keep gradients to the edits' tensors.
+            inputs: `Examples`, or inputs in any form that `Examples` accepts.
+            edits: Each item is an edit, or a tuple of edits to apply together. `()` is the unedited run. `@diff` takes
+                its pairs from `Examples`, or else from a patch in which rows are each other's donors.
+            grad: Whether to track gradients with respect to the edits' tensors.
 
         Returns:
             The outputs, `[len(edits), n, outputs]`. With answers they are the answers' logits, or their
@@ -311,17 +310,17 @@ class Subject:
             >>> pushed.shape
             torch.Size([400, 2])
         """
-        _check_is_a_network(self)
+        _check_is_network(self)
         return optional.network_backend().run(self, inputs, edits, grad)
 
     def predict(self, inputs: Any) -> Any:
         """Run the model without edits.
 
         Args:
-            inputs: `Examples`, or any form of inputs that it takes.
+            inputs: `Examples`, or inputs in any form that `Examples` accepts.
 
         Returns:
-            The outputs, `[n, outputs]`, as `run` gives them: a tensor, or a NumPy array if PyTorch is not installed.
+            The outputs, `[n, outputs]`, as for `run`: a tensor, or a NumPy array if PyTorch is not installed.
 
         Raises:
             InputError: If the model fails on the inputs, or its scores cannot be found in what it returns.
@@ -331,60 +330,62 @@ class Subject:
             torch.Size([80, 2])
         """
         if self.is_predictor:
-            taken, _ = inputs_and_pairs(self.interface, inputs)
-            scores = PredictorRunner(self.interface, taken, self.output).predict(taken)
+            rows, _ = inputs_and_pairs(self.interface, inputs)
+            scores = PredictorRunner(self.interface, rows, self.output).predict(rows)
             return optional.torch().from_numpy(scores) if optional.has_torch() else scores
         return self.run(inputs, [()])[0]
 
     def generate(
         self, text: Any, edits: Iterable[Any] = (), *, max_new_tokens: int | None = None, **options: Any
     ) -> Any:
-        """Continue a prompt with edits in force, as in activation steering.
+        """Continue a prompt with edits applied, as in activation steering.
 
         Args:
             text: A prompt, or a list of them, or `Examples`. A prompt is a text, a list of messages, `(image, text)`,
                 token ids, or with `chat` `(system, user)`.
-            edits: A bare site covers every token, and `@last` the prompt's last and all new ones. An index or a span
-                lies in the prompt alone. A donor is fed its recipient's new tokens, so that it has states for them.
-            max_new_tokens: The most tokens to add. By default that of the model's generation config, or else 20.
-            options: Passed to the model's own `generate`. They go before its generation config, which otherwise
-                applies, except that nothing is sampled unless they ask for it.
+            edits: A site without a position covers every token, and `@last` covers the prompt's last token and all new
+                ones. An index or a span refers only to the prompt. A donor is fed its recipient's new tokens, so that
+                it has activations for them.
+            max_new_tokens: The maximum number of tokens to add. Defaults to the model's generation config, or else 20.
+            options: Passed to the model's own `generate`. They override its generation config, which otherwise applies,
+                except that sampling is off unless they enable it.
 
         Returns:
-            The continuation, or a list with one for each prompt. `num_return_sequences` gives a list for each prompt,
-            and `return_dict_in_generate` the model's own result.
+            The continuation, or a list with one per prompt. With `num_return_sequences`, each prompt has a list. With
+            `return_dict_in_generate`, the model's own result is returned.
 
         Raises:
-            InputError: If this is no Hugging Face causal language model, or an edit cannot act during generation.
+            InputError: If the model is not a Hugging Face causal language model, or an edit cannot be applied during
+                generation.
 
         Examples:
             >>> push = cc.Add("transformer.h.0@last", torch.ones(language_model.module.config.n_embd), dose=2)
             >>> language_model.generate("the food was", [push], max_new_tokens=3)
             '...'
         """
-        _check_is_a_network(self)
+        _check_is_network(self)
         return optional.network_backend().generate(self, text, edits, max_new_tokens, options)
 
 
 def as_subject(model: Any, or_predictor: bool = False) -> Subject:
     subject = model if isinstance(model, Subject) else Subject(model)
     if not or_predictor:
-        _check_is_a_network(subject)
+        _check_is_network(subject)
     return subject
 
 
 def check_uses_cache(subject: Subject) -> None:
-    """For an audit whose user asked for a cache."""
+    """Raise an error if the user requested a cache for an audit that cannot use one."""
     if subject.interface.cache and subject.is_predictor:
         raise InputError(
-            "An audit of a predictor cannot use a cache: nothing would show that the model had changed since its "
-            "outputs were kept. Leave out cache= (--cache), or cache the outputs inside your own function."
+            "An audit of a predictor cannot use a cache, because a change to the model could not be detected. Leave "
+            "out cache= (--cache), or cache the outputs inside your own function."
         )
 
 
-def _check_is_a_network(subject: Subject) -> None:
+def _check_is_network(subject: Subject) -> None:
     if subject.is_predictor:
         raise InputError(
-            "This model can only be called, so it has no sites to capture, edit, scan or probe. "
-            "cc.audit(model, examples) judges it by its outputs. For anything else, pass a PyTorch module."
+            "This model can only be called, so it has no sites to capture, edit, scan or probe. cc.audit(model, "
+            "examples) tests its outputs. For anything else, pass a PyTorch module."
         )

@@ -1,1 +1,1 @@
-"""`Document` and its renderers. Nothing here knows a particular result."""
+"""`Document` and its renderers. Nothing here depends on a particular kind of result."""

@@ -1,6 +1,6 @@
-"""What a result says about itself, in no particular format.
+"""A format-independent description of a result, and helpers that format numbers and names for it.
 
-Every string is plain text, and may hold users' data. Each renderer escapes it.
+Every string is plain text, and may contain user data. Each renderer escapes it.
 """
 
 import re
@@ -15,18 +15,23 @@ from claimcard.core.errors import printable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# MERGED: Numbers and names as reports show them.
-
 
 MISSING = "–"
 NAME_WIDTH = 36
 CELL_WIDTH = 28
-MOST_LISTED = 3
+MAX_LISTED = 3
 _QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*\1""")
+
+EXAMPLES_CAPTION = "Examples (the largest changes, so not typical)"
+FIGURES_HINT = "To add figures, run claimcard report FOLDER --figures, or call card.save(folder, figures=True)."
+
+Tone: TypeAlias = Literal["bad", "good", "neutral"]
+CaseStatus: TypeAlias = Literal["passed", "failure", "error", "skipped"]
+Pieces: TypeAlias = Sequence[tuple[str, bool]]  # The segments of a text, as (segment, is highlighted).
 
 
 def number(value: float, digits: int = 2) -> str:
-    """A signed number that does not show rounding as a minus sign."""
+    """Format a number with its sign. A value that rounds to zero never gets a minus sign."""
     return f"{value:+z.{digits}f}"
 
 
@@ -35,7 +40,7 @@ def span(low: float, high: float, digits: int = 2) -> str:
 
 
 def amount(value: float, sign: str = "") -> str:
-    """Three significant digits, or a large number in full."""
+    """Format a number to three significant digits, or in full from 1,000."""
     return f"{value:{sign}z,.0f}" if abs(value) >= 1000 else f"{value:{sign}z.3g}"
 
 
@@ -52,14 +57,14 @@ def capitalised(text: str) -> str:
 
 
 def listed(items: Sequence[str]) -> str:
-    """`a, b and c`, or the first few items and a count of the others."""
-    if len(items) > MOST_LISTED:
-        return f"{', '.join(items[:MOST_LISTED])} and {len(items) - MOST_LISTED:,} more"
+    """Join items as `a, b and c`. A longer list is cut to its first few items and a count of the rest."""
+    if len(items) > MAX_LISTED:
+        return f"{', '.join(items[:MAX_LISTED])} and {len(items) - MAX_LISTED:,} more"
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def clipped(text: str, width: int = NAME_WIDTH) -> str:
-    """The text in at most `width` columns. The middle is removed, since long names often differ only at one end."""
+    """Shorten text to `width` columns. The middle is removed, since long names often differ only at one end."""
     text = printable(text)
     if cell_len(text) <= width:
         return text
@@ -68,21 +73,13 @@ def clipped(text: str, width: int = NAME_WIDTH) -> str:
 
 
 def with_short_names(sentence: str, width: int = NAME_WIDTH) -> str:
-    """The sentence, with each name that `repr` quoted clipped to `width`."""
+    """Clip each `repr`-quoted name in the sentence to `width`."""
     return _QUOTED.sub(lambda name: clipped(name[0], width + 2), sentence)
-
-
-EXAMPLES_CAPTION = "Examples (the largest changes, so not typical)"
-HOW_TO_DRAW = "To add figures, run claimcard report FOLDER --figures, or call card.save(folder, figures=True)."
-
-Tone: TypeAlias = Literal["bad", "good", "neutral"]
-CaseStatus: TypeAlias = Literal["passed", "failure", "error", "skipped"]
-Pieces: TypeAlias = Sequence[tuple[str, bool]]  # A text in pieces, each with whether it is highlighted.
 
 
 @dataclass(frozen=True)
 class Paragraph:
-    """A paragraph with a style. An ordinary paragraph is a `str`. `verbatim` text is never wrapped: it has commands."""
+    """A styled paragraph. An unstyled one is a `str`. The `verbatim` style is for commands, and is never wrapped."""
 
     text: str
     style: Literal["note", "callout", "caption", "quote", "verbatim"]
@@ -103,9 +100,10 @@ class Facts:
 
 @dataclass(frozen=True)
 class Table:
-    """The first `left` columns hold words, and the others numbers.
+    """A table whose first `left` columns are text, and whose other columns are numbers.
 
-    A shortened table keeps its top, or `both_ends`. A page draws `bars`, each from 0 to 1, under the rows' names.
+    A shortened table keeps its first rows, or with `both_ends` its first and last. In HTML, `bars` (each from 0 to 1)
+    are drawn under the row names.
     """
 
     header: list[str]
@@ -118,7 +116,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Chart:
-    """A figure that is drawn only when it is shown. A page leaves out one that is `on_request` by default."""
+    """A figure that is drawn lazily. An `on_request` chart is omitted from HTML by default."""
 
     name: str
     draw: Callable[[], "Figure"]
@@ -143,7 +141,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Section:
-    """`link` is the relative address of another page."""
+    """A titled group of blocks. `link` is the relative URL of another page."""
 
     title: str
     blocks: "Blocks"
@@ -152,7 +150,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Columns:
-    """Side by side on a wide page, and elsewhere one after the other."""
+    """Two groups of blocks, side by side on a wide page and stacked elsewhere."""
 
     left: "Blocks"
     right: "Blocks"
@@ -173,16 +171,16 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class FirstPage:
-    """One sheet for the person who signs off a model. Its lists of strings are sentences.
+    """A one-page summary for the person who approves a model. Each list of strings is a list of sentences.
 
     Attributes:
         label, tone: The outcome in a word or two, and its colour.
-        verdict: The outcome's name in programs and gates, if it has one.
-        answer: What the headline rests on, with the most important sentence first.
+        verdict: The outcome's machine-readable name, as gates use it, if it has one.
+        answer: The evidence for the headline, with the most important sentence first.
         definitions: The terms that the page uses.
-        warnings: What changes how the answer must be read.
-        commands: Lines to copy, which follow `to_do`.
-        notes: How many further notes the evidence has.
+        warnings: Caveats that affect how the answer should be interpreted.
+        commands: Commands to copy, shown after `to_do`.
+        notes: The number of additional notes in the full report.
     """
 
     label: str
@@ -204,12 +202,12 @@ class FirstPage:
     notes: int = 0
 
     def blocks(self) -> list[Block]:
-        """Everything under the headline. Long names are clipped, so that the page fits one sheet."""
+        """Return the blocks below the headline. Long names are clipped, so that they fit on one printed page."""
 
         def joined(sentences: Sequence[str]) -> str:
             return " ".join(map(with_short_names, sentences))
 
-        examples: list[Block] = [replace(each, title=with_short_names(each.title)) for each in self.examples]
+        examples: list[Block] = [replace(example, title=with_short_names(example.title)) for example in self.examples]
         if examples:
             examples.insert(0, Paragraph(EXAMPLES_CAPTION, "caption"))
         tables = [replace(table, caption=with_short_names(table.caption)) for table in self.tables]
@@ -226,7 +224,7 @@ class FirstPage:
             Paragraph(self.commands, "verbatim"),
             Facts([(name, with_short_names(value)) for name, value in self.facts.items()]),
         ]
-        return _pruned(blocks, lambda chart: False)
+        return _prune(blocks, lambda chart: False)
 
 
 @dataclass(frozen=True)
@@ -234,7 +232,7 @@ class Document:
     """A result's description. If it has a first page, `blocks` are the evidence that follows it.
 
     Attributes:
-        glossary: For each term, the pattern that finds it and its meaning.
+        glossary: For each term, a regular expression that matches it and its definition.
         cases: The outcomes that JUnit reports.
     """
 
@@ -248,11 +246,11 @@ class Document:
         return [block for block in _walk(self.blocks) if isinstance(block, Chart)]
 
     def body(self, charts: Literal["none", "default", "all"] = "none") -> list[Block]:
-        """The blocks to render. Each section begins with the glossary's terms that first appear in it."""
+        """Return the blocks to render. Each section begins by defining the glossary terms that first appear in it."""
         blocks = list(self.blocks)
         if charts == "default" and any(chart.on_request for chart in self.charts()):
-            blocks.append(Paragraph(HOW_TO_DRAW, "note"))
-        shown = _pruned(blocks, lambda chart: charts == "all" or (charts == "default" and not chart.on_request))
+            blocks.append(Paragraph(FIGURES_HINT, "note"))
+        shown = _prune(blocks, lambda chart: charts == "all" or (charts == "default" and not chart.on_request))
         unexplained = dict(self.glossary)
         return [_with_terms(block, unexplained) if isinstance(block, Section) else block for block in shown]
 
@@ -270,14 +268,14 @@ def _walk(blocks: Blocks) -> Iterator[Block]:
             yield from _walk([*block.left, *block.right])
 
 
-def _pruned(blocks: Blocks, is_drawn: Callable[[Chart], bool]) -> list[Block]:
-    """Without anything that is empty, and without the charts that are not drawn."""
+def _prune(blocks: Blocks, is_drawn: Callable[[Chart], bool]) -> list[Block]:
+    """Remove empty blocks, and charts that are not drawn."""
     kept = []
     for block in filter(None, blocks):
         if isinstance(block, Section):
-            block = replace(block, blocks=_pruned(block.blocks, is_drawn))
+            block = replace(block, blocks=_prune(block.blocks, is_drawn))
         elif isinstance(block, Columns):
-            block = Columns(_pruned(block.left, is_drawn), _pruned(block.right, is_drawn))
+            block = Columns(_prune(block.left, is_drawn), _prune(block.right, is_drawn))
         match block:
             case Section(blocks=[]) | Columns([], []) | Paragraph("") | Bullets([]) | Facts([]) | Table(rows=[]):
                 continue
@@ -287,14 +285,14 @@ def _pruned(blocks: Blocks, is_drawn: Callable[[Chart], bool]) -> list[Block]:
 
 
 def _with_terms(section: Section, unexplained: dict[str, tuple[str, str]]) -> Section:
-    """Explain the terms that the section uses, and those that their meanings use. They leave `unexplained`."""
+    """Prepend definitions of the section's terms, and of terms in those definitions. Remove them from `unexplained`."""
     text = " ".join(word for block in _walk([section]) for word in _words(block))
-    found: dict[str, str] = {}
+    terms: dict[str, str] = {}
     while names := [name for name, (pattern, _) in unexplained.items() if re.search(pattern, text)]:
         meanings = {name: unexplained.pop(name)[1] for name in names}
-        found |= meanings
+        terms |= meanings
         text = " ".join([*meanings, *meanings.values()])
-    return replace(section, blocks=[Facts(list(found.items()), "terms"), *section.blocks]) if found else section
+    return replace(section, blocks=[Facts(list(terms.items()), "terms"), *section.blocks]) if terms else section
 
 
 def _words(block: Block) -> Sequence[str]:

@@ -1,6 +1,7 @@
-"""What every figure shares: colours that colour-blind readers can tell apart, and text that stays text.
+"""Shared plotting code: the style, a colour-blind-safe palette, common plots, and a narrow layout for phones.
 
-matplotlib is slow to import, so it is imported only when a figure is drawn.
+Labels are never parsed as maths, and remain text in an SVG. matplotlib is slow to import, so it is imported only when a
+figure is drawn.
 """
 
 import base64
@@ -27,7 +28,12 @@ GREY, PALE = "#6b7280", "#e5e7eb"
 COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, "black")
 MARKERS = "ox^+s"
 ARROW = {"arrowstyle": "->", "color": GREY, "alpha": 0.45, "linewidth": 0.6}
-MOST_IN_LEGEND = 12
+MAX_LEGEND_ENTRIES = 12
+
+NARROW_WIDTH = 3.8  # In inches: 365 pixels.
+MAX_LEGIBLE_WIDTH = 4.6  # A figure up to this wide is legible on a phone without a new layout.
+MAX_LABEL_CHARS = 18
+TITLE_WRAP_CHARS = 26
 
 STYLE: Any = {
     "axes.spines.right": False,
@@ -45,7 +51,7 @@ STYLE: Any = {
 }
 
 
-def house_style() -> AbstractContextManager[None]:
+def _style_context() -> AbstractContextManager[None]:
     import matplotlib
 
     return matplotlib.rc_context(STYLE)
@@ -53,17 +59,17 @@ def house_style() -> AbstractContextManager[None]:
 
 @contextmanager
 def drawing(width: float, height: float) -> Iterator["Figure"]:
-    """A figure in the house style. It is not registered with pyplot, and changes none of the user's settings."""
+    """Yield a figure in claimcard's style. It is not registered with pyplot, and global settings are unchanged."""
     from matplotlib.figure import Figure
 
-    with house_style():
+    with _style_context():
         yield Figure(figsize=(width, height), layout="constrained")
 
 
 def encoded(figure: "Figure", kind: str) -> bytes:
-    """The figure as an `svg` or `png` file."""
+    """Return the figure as the bytes of an `svg` or `png` file."""
     buffer = io.BytesIO()
-    with house_style(), warnings.catch_warnings():
+    with _style_context(), warnings.catch_warnings():
         # In an SVG the browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(buffer, format=kind, dpi=130, metadata={"Date": None} if kind == "svg" else None)
@@ -77,7 +83,7 @@ def data_uri(figure: "Figure") -> str:
 def heat_map(
     figure: "Figure", values: Any, rows: Sequence[str], columns: Sequence[str], label: str, **colours: Any
 ) -> "Axes":
-    """Cells with their values written in, where there is room. NaN leaves a cell blank."""
+    """Draw a heat map, with the values written in the cells if there is room. NaN leaves a cell blank."""
     axes = figure.subplots()
     mesh = axes.pcolormesh(values, edgecolors="white", **colours)
     for (row, column), value in np.ndenumerate(values) if len(columns) <= 16 else ():
@@ -102,7 +108,7 @@ def heat_map(
 
 
 def intervals(axes: "Axes", triples: Sequence[tuple[float, float, float]], colour: str, label: str) -> None:
-    """A row for each (value, low, high)."""
+    """Draw a horizontal interval for each (value, low, high)."""
     value, low, high = np.array(triples).T
     axes.hlines(range(len(value)), low, high, color=colour, linewidth=1.5)
     axes.plot(value, range(len(value)), "o", color=colour, label=label, markersize=5, clip_on=False)
@@ -115,65 +121,59 @@ def name_rows(axes: "Axes", names: Sequence[str]) -> None:
 
 
 def scatter(axes: "Axes", points: Any, values: Sequence[str]) -> None:
-    """Shape and colour both follow the value. The points are drawn as pixels, which keeps a page small."""
-    places = np.reshape(points, (-1, 2))
-    named = np.array(values)
+    """Draw points with a marker and a colour for each value. They are rasterised, to keep the page small."""
+    coordinates = np.reshape(points, (-1, 2))
+    labels = np.array(values)
     for value, colour, marker in zip(sorted(set(values)), cycle(COLOURS), cycle(MARKERS), strict=False):
         style: Any = {"color": colour, "marker": marker, "s": 9, "alpha": 0.7, "linewidths": 0.8 * (marker in "x+")}
         # A label that starts with an underscore would be left out of the legend, hence the space.
-        axes.scatter(*places[named == value].T, label=f" {printable(value)[:30]}", rasterized=True, **style)
+        axes.scatter(*coordinates[labels == value].T, label=f" {printable(value)[:30]}", rasterized=True, **style)
     axes.set(xticks=[], yticks=[])
 
 
 def scatter_legend(axes: "Axes") -> None:
     handles, names = axes.get_legend_handles_labels()
-    if len(names) <= MOST_IN_LEGEND and axes.figure:
+    if len(names) <= MAX_LEGEND_ENTRIES and axes.figure:
         axes.figure.legend(handles, names, loc="outside lower center", ncols=6, markerscale=1.8, handletextpad=0)
 
 
 def scatter_pairs(axes: "Axes", points: Any, values: Sequence[str], paired: bool) -> None:
-    """Points that alternate between an example and its partner get an arrow for each pair."""
-    places = np.reshape(points, (-1, 2))
-    scatter(axes, places, values)
+    """Draw a scatter plot. If `paired`, consecutive points form pairs, and each pair is joined by an arrow."""
+    coordinates = np.reshape(points, (-1, 2))
+    scatter(axes, coordinates, values)
     if paired:
-        for start, end in places.reshape(-1, 2, 2):
+        for start, end in coordinates.reshape(-1, 2, 2):
             axes.annotate("", end, start, arrowprops=ARROW)
     axes.set(xlabel="along the candidate", ylabel="the largest other direction")
 
 
-# MERGED: A figure laid out again for a phone. Its text keeps its size, where shrinking the whole would not.
-
-
-WIDTH = 3.8  # In inches: 365 pixels.
-FITS = 4.6  # A figure up to this wide is legible as it is.
-LABEL_LETTERS = 18
-TITLE_LETTERS = 26
-
-
 def narrow_uri(figure: "Figure") -> str | None:
-    """The narrow form, or None if it needs none. This changes the figure, so draw the wide form first."""
-    if figure.get_figwidth() <= FITS:
+    """Lay the figure out for a phone and return its data URI, or None if it is narrow enough already.
+
+    Unlike scaling, this preserves the text size. It modifies the figure, so render the wide version first.
+    """
+    if figure.get_figwidth() <= MAX_LEGIBLE_WIDTH:
         return None
-    with house_style():
-        narrow(figure)
+    with _style_context():
+        _make_narrow(figure)
     return data_uri(figure)
 
 
-def narrow(figure: "Figure") -> None:
+def _make_narrow(figure: "Figure") -> None:
     panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
     is_heat_map = len(panels) < len(figure.axes)
     height = figure.get_figheight()
     if len(panels) > 1 and not is_heat_map:
-        height = _stack(figure, panels)
+        height = _stack_panels(figure, panels)
     for axes in panels:
-        _shorten_rows(axes)
-        axes.set_title(textwrap.fill(axes.get_title("left"), TITLE_LETTERS), loc="left")
-        axes.set_xlabel(textwrap.fill(axes.get_xlabel(), TITLE_LETTERS + 4))
+        _shorten_row_labels(axes)
+        axes.set_title(textwrap.fill(axes.get_title("left"), TITLE_WRAP_CHARS), loc="left")
+        axes.set_xlabel(textwrap.fill(axes.get_xlabel(), TITLE_WRAP_CHARS + 4))
         if is_heat_map:
-            _slim_heat_map(axes)
+            _narrow_heat_map(axes)
     for bar in figure.axes:
         if bar not in panels and any(axes.texts for axes in panels):
-            bar.set_visible(False)  # The cells carry their numbers.
+            bar.set_visible(False)  # The cells already show their values.
     for legend in list(figure.legends):
         names = [text.get_text() for text in legend.get_texts()]
         legend.remove()
@@ -181,11 +181,11 @@ def narrow(figure: "Figure") -> None:
             list(filter(None, legend.legend_handles)), names, loc="outside lower center", ncols=2, columnspacing=1
         )
         height += 0.1 * len(names)
-    figure.set_size_inches(WIDTH, height + 0.2)
+    figure.set_size_inches(NARROW_WIDTH, height + 0.2)
 
 
-def _stack(figure: "Figure", panels: list["Axes"]) -> float:
-    """Put panels that stood side by side one above another. Gives the height that they need."""
+def _stack_panels(figure: "Figure", panels: list["Axes"]) -> float:
+    """Stack side-by-side panels vertically, and return the height that they need."""
     layout = panels[0].get_gridspec()
     rows = layout.nrows if layout else 1
     column = figure.add_gridspec(len(panels), 1)
@@ -195,22 +195,22 @@ def _stack(figure: "Figure", panels: list["Axes"]) -> float:
     return max(figure.get_figheight() / rows - 0.4, 1.5) * len(panels)
 
 
-def _shorten_rows(axes: "Axes") -> None:
-    """Long names, such as those of sites, lose the start that they share."""
+def _shorten_row_labels(axes: "Axes") -> None:
+    """Shorten long row labels, such as site names, by removing their common prefix."""
     names = [label.get_text() for label in axes.get_yticklabels()]
-    if max(map(len, names), default=0) <= LABEL_LETTERS:
+    if max(map(len, names), default=0) <= MAX_LABEL_CHARS:
         return
     shared = os.path.commonprefix(names)  # noqa: RUF071
-    spare = max(map(len, names)) - LABEL_LETTERS + 1
+    spare = max(map(len, names)) - MAX_LABEL_CHARS + 1
     start = min(shared.find(".", spare - 1) + 1 or len(shared), shared.rfind(".") + 1)
     shortened = []
     for name in names:
         name = "…" + name[start:] if start else name
-        shortened.append(name if len(name) <= LABEL_LETTERS else f"{name[:6]}…{name[7 - LABEL_LETTERS :]}")
+        shortened.append(name if len(name) <= MAX_LABEL_CHARS else f"{name[:6]}…{name[7 - MAX_LABEL_CHARS :]}")
     axes.set_yticks(axes.get_yticks(), shortened)
 
 
-def _slim_heat_map(axes: "Axes") -> None:
+def _narrow_heat_map(axes: "Axes") -> None:
     names = [label.get_text().replace("\n", " ") for label in axes.get_xticklabels()]
     axes.set_xticks(axes.get_xticks(), names, rotation=90, ha="center", rotation_mode="default")
     if len(names) > 6:

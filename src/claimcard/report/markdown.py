@@ -1,4 +1,4 @@
-"""A document as Markdown, in which users' text stays text."""
+"""Rendering a document as Markdown, and its test cases as JUnit XML. User text is always escaped."""
 
 import re
 from collections import Counter
@@ -19,58 +19,58 @@ from claimcard.report.document import (
     with_short_names,
 )
 
-_ACTIVE = re.compile(r"[\\`*\[\]<>|$~&@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_MARKUP = re.compile(r"[\\`*\[\]<>|$~&@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _BLOCK_START = re.compile(r"^(\d*)([-+=.)])")
 
 
 def markdown(document: Document) -> str:
-    parts = [f"## {_escaped(document.title)}"]
+    parts = [f"## {_escape(document.title)}"]
     if page := document.first_page:
-        parts += [f"**{_escaped(with_short_names(page.headline))}**", *_blocks(page.blocks()), "---"]
+        parts += [f"**{_escape(with_short_names(page.headline))}**", *_blocks(page.blocks()), "---"]
     return "\n\n".join([*parts, *_blocks(document.body())]) + "\n"
 
 
-def _escaped(text: str) -> str:
-    """One line, with everything that could start markup, a link or a mention made plain."""
-    return _ACTIVE.sub(r"\\\g<0>", printable(text))
+def _escape(text: str) -> str:
+    """Return the text as one line, escaping everything that could start markup, a link or a mention."""
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
-def _line(text: str) -> str:
-    """The same at the start of a line, where text could also open a list or a block."""
-    return _BLOCK_START.sub(r"\1\\\2", _escaped(text).lstrip())
+def _escape_line(text: str) -> str:
+    """Like `_escape`, for text at the start of a line, where it could also open a list or a block."""
+    return _BLOCK_START.sub(r"\1\\\2", _escape(text).lstrip())
 
 
 def _blocks(blocks: Blocks) -> Iterator[str]:
     for block in blocks:
         match block:
             case Paragraph(text, "caption"):
-                yield f"**{_escaped(text)}**"
+                yield f"**{_escape(text)}**"
             case Paragraph(text, "quote"):
-                yield f"> {_line(text)}"
+                yield f"> {_escape_line(text)}"
             case Paragraph(text, "verbatim"):
-                yield from map(_line, text.splitlines())
+                yield from map(_escape_line, text.splitlines())
             case str(text) | Paragraph(text):
-                yield _line(text)
+                yield _escape_line(text)
             case Bullets(items):
-                yield "\n".join(f"- {_line(item)}" for item in items)
+                yield "\n".join(f"- {_escape_line(item)}" for item in items)
             case Facts(facts, "terms"):
-                yield "*Terms. " + " ".join(_escaped(f"{name}: {meaning}.") for name, meaning in facts) + "*"
+                yield "*Terms. " + " ".join(_escape(f"{name}: {meaning}.") for name, meaning in facts) + "*"
             case Facts(facts):
-                yield "\n".join(f"- **{_escaped(name)}:** {_escaped(value)}" for name, value in facts)
+                yield "\n".join(f"- **{_escape(name)}:** {_escape(value)}" for name, value in facts)
             case Table(header, rows):
-                yield from ([f"**{_escaped(block.caption)}**"] if block.caption else [])
-                cells = [list(map(_escaped, row)) for row in (header, ["---"] * len(header), *rows)]
+                yield from ([f"**{_escape(block.caption)}**"] if block.caption else [])
+                cells = [list(map(_escape, row)) for row in (header, ["---"] * len(header), *rows)]
                 yield "\n".join(f"| {' | '.join(row)} |" for row in cells)
             case Example():
                 yield from _example(block)
             case Section(title, inner):
-                yield from (f"### {_escaped(title)}", *_blocks(inner))
+                yield from (f"### {_escape(title)}", *_blocks(inner))
             case Columns(left, right):
                 yield from _blocks([*left, *right])
 
 
 def _example(example: Example) -> Iterator[str]:
-    """Brackets mark the change. Asterisks would not, next to a space or to punctuation."""
+    """Render an example. Brackets mark the change, since asterisks do not work next to spaces or punctuation."""
     lines = []
     for version in example.versions:
         text = "".join(f"[{piece}]" if differs else piece for piece, differs in version.text)
@@ -79,13 +79,11 @@ def _example(example: Example) -> Iterator[str]:
     return _blocks([example.title or None, Bullets(list(filter(None, lines))) if any(lines) else None])
 
 
-# MERGED: A document's test cases as JUnit XML. The file holds no times, so equal runs write equal files.
-
-
 def junit_xml(document: Document, suite_name: str, source: str) -> bytes:
-    """CI servers tell cases apart by name and class name, so `source` goes in the class name.
+    """Render the document's test cases as JUnit XML. It has no timestamps, so identical runs write identical files.
 
-    XML cannot hold most control characters even when they are escaped, so they are spelled out.
+    CI servers identify a case by name and class name, so `source` goes in the class name. XML forbids most control
+    characters even as entities, so they are written as backslash escapes.
     """
     statuses = Counter(case.status for case in document.cases)
     counts = {"tests": str(len(document.cases)), "failures": str(statuses["failure"]), "errors": str(statuses["error"])}

@@ -24,23 +24,23 @@ FORMAT = 1
 
 
 class Result(Record):
-    """`kind` names the result, and its files."""
+    """The base class of results. `kind` identifies the type of result, and is the stem of its file names."""
 
     format: int = FORMAT
     kind: str
 
-    # The function that describes the result, as `module:function`. It is imported when the result is first shown.
+    # The function that builds the `Document`, as `module:function`. It is imported when the result is first shown.
     _described_by: ClassVar[str]
 
     def _document(self) -> Document:
-        """The result's one description, which every format renders."""
+        """Build the description that every output format renders."""
         return pkgutil.resolve_name(self._described_by)(self)
 
     def files(self) -> dict[str, bytes]:
-        """What `save` writes.
+        """Return the files that `save` writes.
 
         Returns:
-            Each file's content, by its name.
+            A mapping from file name to content.
 
         Examples:
             >>> found = cc.linear_probe(inputs, scanner)
@@ -51,14 +51,14 @@ class Result(Record):
         return {f"{self.kind}.json": content.encode(), f"{self.kind}.html": page(self._document())}
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write `<kind>.json` and `<kind>.html`: both, or neither. `load_result` reads it back.
+        """Write `<kind>.json` and `<kind>.html` atomically. `load_result` reads them back.
 
         Args:
-            folder: Where they go. It is made if need be.
+            folder: The output folder. It is created if necessary.
 
         Raises:
-            InputError: If the folder cannot be written to, another run is writing to it, or a file of yours is in
-                the way.
+            InputError: If the folder is not writable, another run is writing to it, or one of your files would be
+                overwritten.
 
         Examples:
             >>> found = cc.linear_probe(inputs, scanner)
@@ -75,7 +75,7 @@ class Result(Record):
 
     def _stage(self, folder: OutputFolder) -> None:
         files = self.files()
-        # A result that was read back and is saved again keeps the files beside it, such as a screen's pairs.
+        # Saving a loaded result again retains its companion files, such as a screen's pairs.
         folder.extends = content_of(folder.path / f"{self.kind}.json") == files[f"{self.kind}.json"]
         folder.write(files)
 
@@ -83,7 +83,7 @@ class Result(Record):
         """Draw all of the result's figures.
 
         Returns:
-            Each as a matplotlib figure, by its name.
+            A mapping from name to matplotlib figure.
 
         Examples:
             >>> list(cc.compare(model, model, inputs).figures())
@@ -92,19 +92,19 @@ class Result(Record):
         return {chart.name: chart.draw() for chart in self._document().charts()}
 
     def to_markdown(self) -> str:
-        """The result for a model card or a pull request.
+        """Render the result as Markdown, for a model card or a pull request.
 
         Returns:
-            Markdown, in which the users' own text stays text.
+            Markdown, with any text from the data escaped.
 
         Examples:
             >>> print(cc.linear_probe(inputs, scanner).to_markdown())
-            ## Can a probe read the concept?...
+            ## ...concept...
         """
         return markdown(self._document())
 
     def details(self) -> str:
-        """The whole report as text. Printing a card, a screen or a repair gives only a summary.
+        """Return the full report as text. Printing a card, a screen or a repair shows only a summary.
 
         Returns:
             The first page and all the evidence.
@@ -126,10 +126,10 @@ class Result(Record):
 
 
 class NestedResult(Result):
-    """A result that other records hold too, as a card holds a probe's.
+    """A result that can also be a field of another record, as a probe's result is of a card.
 
-    It has `format` and `kind` only in a file of its own, so it adds no key to what holds it. Each subclass declares
-    its `kind` with `exclude=True`.
+    `format` and `kind` are written only when it is saved on its own, so they add no keys to the enclosing record. Each
+    subclass declares its `kind` with `exclude=True`.
     """
 
     format: int = Field(default=FORMAT, exclude=True)

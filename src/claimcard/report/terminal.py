@@ -1,4 +1,4 @@
-"""A document as text for a terminal or a log. Every string goes in as `Text`, so none is read as markup."""
+"""Rendering a document for a terminal or a log. Every string is wrapped in `Text`, so none is parsed as markup."""
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,13 +30,13 @@ from claimcard.report.document import (
 
 LOG_WIDTH = 120
 SCREEN_WIDTH, SCREEN_HEIGHT = 100, 30
-# The layouts of a summary, from the roomiest: the width of a name, and the rows of each table.
+# Summary layouts as (name width, rows per table), from the most spacious to the most compact.
 LAYOUTS = ((NAME_WIDTH, 12), (NAME_WIDTH, 8), (NAME_WIDTH, 6), (NAME_WIDTH, 4), (20, 4), (20, 2), (12, 2), (12, 0))
-FEWEST_ROWS = 4  # Blank lines go before a table gets shorter than this.
+MIN_TABLE_ROWS = 4  # Blank lines are dropped before a table is made shorter than this.
 
 
 def console() -> Console:
-    """A console that is wide enough for a table when it writes to a file or a pipe."""
+    """Return a console. If it writes to a file or a pipe, it is wide enough for a table."""
     terminal = Console(highlight=False)
     return terminal if terminal.is_terminal else Console(highlight=False, width=LOG_WIDTH)
 
@@ -46,9 +46,9 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def grid(table: Table, width: int | None = None) -> rich.table.Table:
-    """A narrow terminal folds the cells, and cuts none."""
+    """Convert a `Table` to a rich table. In a narrow terminal, cells are wrapped and never truncated."""
     result = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    # A folded name cannot be copied into a command, so the other columns give way first.
+    # A wrapped name cannot be copied into a command, so the other columns are wrapped first.
     whole_names = max((len(row[0]) for row in table.rows), default=0) < 0.5 * (width or console().width)
     for index, title in enumerate(table.header):
         no_wrap = whole_names and not index
@@ -61,27 +61,27 @@ def grid(table: Table, width: int | None = None) -> rich.table.Table:
 
 
 def text(document: Document, details: bool = False) -> str:
-    """A document that has a first page gives a summary of one screen, unless `details` are asked for."""
-    return _rendered(_parts(document, details, LOG_WIDTH), LOG_WIDTH)
+    """Render a document as text. One with a first page is summarised in one screen, unless `details` is set."""
+    return _render(_renderables(document, details, LOG_WIDTH), LOG_WIDTH)
 
 
 def show(document: Document, details: bool = False) -> None:
-    """Print `text`. A real terminal gets bold headings, and its own width."""
+    """Print what `text` returns. In a terminal, use bold headings and the terminal's width."""
     terminal = console()
     if terminal.is_terminal:
-        terminal.print(Group(*_parts(document, details, terminal.width)), crop=False)
+        terminal.print(Group(*_renderables(document, details, terminal.width)), crop=False)
     else:
         print(text(document, details))
 
 
-def _rendered(parts: Iterable[RenderableType], width: int) -> str:
+def _render(parts: Iterable[RenderableType], width: int) -> str:
     buffer = io.StringIO()
     options = {"color_system": None, "force_jupyter": False, "force_terminal": False, "legacy_windows": False}
     Console(file=buffer, width=width, **options).print(Group(*parts), crop=False)  # type: ignore[arg-type]
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def _parts(document: Document, details: bool, width: int) -> list[RenderableType]:
+def _renderables(document: Document, details: bool, width: int) -> list[RenderableType]:
     page = document.first_page
     if page and not details:
         return list(_summary(page, min(width, SCREEN_WIDTH)))
@@ -131,7 +131,7 @@ def _unwrapped(commands: str) -> list[Text]:
 
 
 def _example(example: Example) -> Iterator[Text]:
-    """Brackets mark the change, since a log has no colours."""
+    """Render an example. Brackets mark the change, since a log has no colours."""
     if example.title:
         yield plain(example.title)
     for version in example.versions:
@@ -142,9 +142,9 @@ def _example(example: Example) -> Iterator[Text]:
 
 
 def _summary(page: FirstPage, width: int) -> list[Text]:
-    """At most one screen. Tables and names shrink first, then blank lines go, and only then is any text cut.
+    """Fit the first page to one screen: shorten tables and names, then drop blank lines, then truncate text.
 
-    A narrower terminal gets more lines, so that it loses nothing.
+    A narrower terminal is allowed more lines, so that it shows the same content.
     """
     height = SCREEN_HEIGHT * SCREEN_WIDTH // width
     for name_width, rows in LAYOUTS:
@@ -152,7 +152,7 @@ def _summary(page: FirstPage, width: int) -> list[Text]:
         spaced = [line for paragraph in paragraphs for line in (Text(), *paragraph)][1:]
         if len(spaced) <= height:
             return spaced
-        if rows <= FEWEST_ROWS and sum(map(len, paragraphs)) <= height:
+        if rows <= MIN_TABLE_ROWS and sum(map(len, paragraphs)) <= height:
             break
     while sum(map(len, paragraphs)) > height:
         longest = max(paragraphs, key=len)
@@ -172,7 +172,7 @@ def _summary_paragraphs(page: FirstPage, width: int, name_width: int, rows: int)
 
     findings = wrapped(page.findings_title, page.findings)
     for table in page.tables if rows else ():
-        drawn = _rendered([grid(_shortened(table, rows), width)], width - 2).split("\n")
+        drawn = _render([grid(_shorten_table(table, rows), width)], width - 2).split("\n")
         findings += wrapped("", [f"{table.caption}:"] if table.caption else [])
         findings += [Text(f"  {line}") for line in drawn if set(line) != {"─"}]
     verdict = [f"{page.verdict}."] if page.verdict else []
@@ -189,9 +189,9 @@ def _summary_paragraphs(page: FirstPage, width: int, name_width: int, rows: int)
     return list(filter(None, paragraphs))
 
 
-def _shortened(table: Table, most: int) -> Table:
-    if len(table.rows) <= most + 1:
+def _shorten_table(table: Table, max_rows: int) -> Table:
+    if len(table.rows) <= max_rows + 1:
         return table
-    last = most // 2 if table.both_ends else 0
-    gap = [f"({len(table.rows) - most} more)", *[""] * (len(table.header) - 1)]
-    return replace(table, rows=[*table.rows[: most - last], gap, *table.rows[len(table.rows) - last :]])
+    last = max_rows // 2 if table.both_ends else 0
+    gap = [f"({len(table.rows) - max_rows} more)", *[""] * (len(table.header) - 1)]
+    return replace(table, rows=[*table.rows[: max_rows - last], gap, *table.rows[len(table.rows) - last :]])

@@ -1,4 +1,4 @@
-"""What an adapter tells of a model that can only be called. The base class is the adapter for a plain function."""
+"""The base class of predictor adapters, which is also the adapter for a plain function."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -10,17 +10,18 @@ from claimcard.model.scores import Scores, inferred_kind, scores_of
 
 
 class Adapter:
-    """A function from a batch to outputs. A subclass overrides what its library declares.
+    """Adapts a function from a batch to outputs. A subclass overrides whatever its library declares.
 
     Attributes:
-        method: What gives the scores, for the card.
-        takes_tables: Whether a table may be tried where the inputs also have a column of texts.
-        takes_numpy: Whether a tensor is passed as a NumPy array.
-        truncates: Whether it has a tokenizer that `truncate` can be passed to.
-        positive: Of two classes, the one that a threshold is about.
+        method: The source of the scores, as shown on the card.
+        takes_tables: Whether to try a table when the inputs also have a text column.
+        takes_numpy: Whether tensors are converted to NumPy arrays before the call.
+        truncates: Whether the model has a tokenizer that `truncate` can be passed to.
+        positive: With two classes, the index of the class that a threshold applies to.
         includes_threshold: Whether a score that equals the threshold gets the positive decision.
-        scores_are_final: Whether no softmax or sigmoid follows the scores, so that a threshold is on them as they are.
-        declares_types: Whether every column is either one of its `categories` or a number.
+        scores_are_final: Whether no softmax or sigmoid follows the scores, so that a threshold applies to them
+            directly.
+        declares_types: Whether every column is either in `categories` or numeric.
     """
 
     method = "calls of the function"
@@ -42,38 +43,38 @@ class Adapter:
 
     @cached_property
     def columns(self) -> list[str] | None:
-        """The columns that the model was fitted on, in order, if it knows their names."""
+        """The names of the columns that the model was fitted on, in order, if it stores them."""
         return None
 
     @property
     def dropped_columns(self) -> Collection[str]:
-        """Those of its `columns` that it drops unread, and runs without."""
+        """The `columns` that the model drops without reading, and can run without."""
         return ()
 
     def categories(self, table: Table) -> dict[str, Sequence[Any]]:
-        """The values that the model knows in each categorical column of a table that has its `columns`."""
+        """Return the model's known values for each categorical column of a table that has its `columns`."""
         return {}
 
     def spelling(self, title: str) -> str:
-        """A column's title as the model's library stores it."""
+        """Return a column name as the model's library stores it."""
         return title
 
     def prepared(self, table: Table) -> Table:
-        """The table in a form that the library takes, with the same values."""
+        """Return the table in a form that the library accepts, with the same values."""
         return table
 
     def call(self, batch: Any) -> Any:
         return self.model(batch)
 
     def truncating(self, length: int | None) -> "Adapter":
-        """The same model, with its texts cut to so many tokens."""
+        """Return an adapter for the same model that truncates texts to `length` tokens."""
         return self
 
     def truncated_rows(self, texts: Sequence[Any]) -> int:
         return 0
 
     def scores(self, result: Any, rows: int) -> Scores:
-        """What `call` returned, as `[rows, outputs]`."""
+        """Convert the result of `call` to `[rows, outputs]`."""
         return scores_of(result, rows)
 
     @property
@@ -82,18 +83,18 @@ class Adapter:
         return False
 
     def labels(self, batch: Any, scores: Scores) -> Any:
-        """`[rows, labels]`: those decisions, as the model gives them."""
+        """Return the model's own decisions as it reports them, `[rows, labels]`."""
         return None
 
     def decisions(self, labels: Any, scores: Scores, known: dict[Any, int]) -> Flags | None:
-        """`[rows, outputs]`, from the labels of all the batches. `known` is as for `decisions_from`."""
+        """Convert the labels of all the batches to `[rows, outputs]`. `known` is as for `decisions_from`."""
         return None
 
     def kind(self, scores: Scores, decisions: Flags | None) -> str:
-        """The kind of output, from the outputs on all the examples."""
+        """Return the kind of output, given the outputs on all the examples."""
         return inferred_kind(scores)
 
     @property
     def scale(self) -> str | None:
-        """What the scores are, in words, if their kind does not say it."""
+        """A description of the scores, if their kind is not enough."""
         return None

@@ -24,7 +24,7 @@ class _BoosterAdapter(Adapter):
     declares_types = True
 
     def prepared(self, table: Table) -> Table:
-        """As a pandas frame, in which each of the booster's categorical columns has the `category` type."""
+        """Convert to a pandas frame in which each of the booster's categorical columns has the `category` dtype."""
         import pandas as pd
 
         if not table.has_names:
@@ -32,7 +32,7 @@ class _BoosterAdapter(Adapter):
         prepared = table if isinstance(table, PandasTable) else PandasTable(table.to_pandas(), RESTARTING)
         for position in np.flatnonzero(prepared.native.dtypes == np.dtype(object)).tolist():
             column = prepared.native.iloc[:, position]
-            if pd.api.types.infer_dtype(column) == "boolean":  # Beside a gap, pandas holds them as objects.
+            if pd.api.types.infer_dtype(column) == "boolean":  # pandas stores booleans with missing values as objects.
                 prepared = prepared.with_array(position, column.astype("boolean"))
         for name, known in self.categories(prepared).items():
             column = prepared.native[name]
@@ -44,7 +44,7 @@ class _BoosterAdapter(Adapter):
 
 
 def placeholder_names(count: int) -> list[str]:
-    """What LightGBM calls the columns of an array."""
+    """Return the column names that LightGBM assigns to an unnamed array."""
     return [f"Column_{position}" for position in range(count)]
 
 
@@ -62,31 +62,31 @@ class LightGbmAdapter(_BoosterAdapter):
         return self.model.dump_model(num_iteration=1)
 
     def categories(self, table: Table) -> dict[str, Sequence[Any]]:
-        """LightGBM stores a list for each `category` column in turn, and not the columns' names.
+        """Match LightGBM's category lists, which it stores in order but without column names, to the columns.
 
-        A file's categories may be numbers. So the lists are matched to the columns, in order, in the way that leaves
-        the fewest values outside of what the booster saw in training.
+        A file's categories may be numbers, so dtypes do not identify those columns. Dynamic programming finds the
+        order-preserving matching that leaves the fewest values outside what the booster saw in training.
         """
         lists = self.model.pandas_categorical
         if not (lists and table.has_names):
             return {}
-        # By the number of lists used so far: the least misfit, and up to two matchings with it that recode differently.
+        # Keyed by the number of lists used: the lowest cost, and up to two such matchings that recode differently.
         best: dict[int, tuple[int, dict[tuple[Any, ...], tuple[Any, ...]]]] = {0: (0, {(): ()})}
         for name, feature in zip(table.names, self.model.feature_name(), strict=False):
             earlier, best = best, {}
-            options = _misfits(table.series(name), self._description["feature_infos"].get(feature), lists)
-            for used, (misfit, matchings) in earlier.items():
+            options = _mismatch_counts(table.series(name), self._description["feature_infos"].get(feature), lists)
+            for used, (cost, matchings) in earlier.items():
                 for choice in options.keys() & {None, used}:
                     added, recodes = options[choice]
                     match = () if choice is None else ((name, choice),)
-                    total, found = best.get(used + len(match), (misfit + added, {}))
-                    if misfit + added <= total:
-                        found = dict(found) if misfit + added == total else {}
-                        found |= {key + match * recodes: each + match for key, each in list(matchings.items())[:2]}
-                        best[used + len(match)] = misfit + added, found
+                    total, tied = best.get(used + len(match), (cost + added, {}))
+                    if cost + added <= total:
+                        tied = dict(tied) if cost + added == total else {}
+                        tied |= {key + match * recodes: pairs + match for key, pairs in list(matchings.items())[:2]}
+                        best[used + len(match)] = cost + added, tied
         if len(lists) not in best:
-            return {}  # Too many columns hold text, which LightGBM itself refuses.
-        first, *others = ([name for name, _ in each] for each in best[len(lists)][1].values())
+            return {}  # Too many columns hold text, which LightGBM itself rejects.
+        first, *others = ([name for name, _ in pairs] for pairs in best[len(lists)][1].values())
         if others:
             raise InputError(
                 f"LightGBM does not store which columns had the type `category`, and both {first} and {others[0]} fit. "
@@ -101,15 +101,15 @@ class LightGbmAdapter(_BoosterAdapter):
         objective, *_ = self._description.get("objective", "custom").split()
         if objective == "custom":
             return inferred_kind(scores)
-        if objective == "multiclassova":  # Its probabilities do not sum to 1, and the largest is still the answer.
+        if objective == "multiclassova":  # The probabilities do not sum to 1, but the argmax is the class.
             return "logits"
         return "probabilities" if objective in ("binary", "cross_entropy", "multiclass") else "value"
 
 
-def _misfits(column: Any, seen: Any, lists: list[list[Any]]) -> dict[int | None, tuple[int, bool]]:
-    """For each list that a column may have, or None: how many of its values are new, and whether the list recodes any.
+def _mismatch_counts(column: Any, seen: Any, lists: list[list[Any]]) -> dict[int | None, tuple[int, bool]]:
+    """For each possible category list, or None for numeric, return (unseen values, whether the list recodes any).
 
-    `seen` has the range of the numbers or codes in training, unless the booster had no use for the column.
+    `seen` has the range of the column's numbers or codes in training. It is empty if the booster never used the column.
     """
     low, high = (seen["min_value"], seen["max_value"]) if seen else (-np.inf, np.inf)
     is_numeric = column.dtype.kind in "biuf"
@@ -143,22 +143,22 @@ class XgboostAdapter(_BoosterAdapter):
         categorical = [position for position, kind in enumerate(kinds) if kind == "c"]
         if not categorical or not table.has_names:
             return {}
-        # Categories are stored from XGBoost 3.1 on. Before that, only their codes were.
+        # XGBoost stores categories from version 3.1. Earlier versions store only their codes.
         stored = self.model.get_categories(export_to_arrow=True) if hasattr(self.model, "get_categories") else None
         lists: list[Any] = (
             [known for _, known in stored.to_arrow()] if stored and not stored.empty() else [None] * len(kinds)
         )
-        found = {}
+        by_column = {}
         for position in categorical:
             name = table.names[position]
             if lists[position] is not None:
-                found[name] = lists[position].to_pylist()
+                by_column[name] = lists[position].to_pylist()
             elif table.series(name).dtype.kind not in "biuf" and table.series(name).dtype != "category":
                 raise InputError(
                     f"The model reads {name!r} by category codes, and does not store which value has which code. "
                     "Pass a data frame or a Parquet file in which that column has the categories used in training."
                 )
-        return found
+        return by_column
 
     def call(self, batch: Any) -> Any:
         import xgboost
@@ -176,7 +176,7 @@ class XgboostAdapter(_BoosterAdapter):
 
 
 def booster_adapter(model: Any) -> Adapter | None:
-    """For a booster, or for the one inside LightGBM's or XGBoost's scikit-learn estimator. Otherwise None."""
+    """Return the adapter for a booster, or for the one inside a LightGBM or XGBoost estimator. Otherwise None."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     if "lightgbm" in libraries:
         booster = getattr(model, "booster_", model)

@@ -34,7 +34,7 @@ class PipelineAdapter(Adapter):
         if not (self.truncates and options.get("truncation")):
             return 0
         tokenizer = self.model.tokenizer
-        return _longer_than(options.get("max_length") or tokenizer.model_max_length, tokenizer, texts)
+        return _count_longer_than(options.get("max_length") or tokenizer.model_max_length, tokenizer, texts)
 
     @property
     def name(self) -> str:
@@ -57,11 +57,13 @@ class PipelineAdapter(Adapter):
 
     @property
     def _activation(self) -> str:
-        """The pipeline's own rule."""
+        """The activation that the pipeline applies to the logits, chosen by the same rule as in transformers."""
         config = self.model.model.config
-        given = self.model._postprocess_params.get("function_to_apply") or getattr(config, "function_to_apply", None)
-        if given:
-            return str(getattr(given, "value", given)).lower()
+        configured = self.model._postprocess_params.get("function_to_apply") or getattr(
+            config, "function_to_apply", None
+        )
+        if configured:
+            return str(getattr(configured, "value", configured)).lower()
         if config.problem_type == "regression":
             return "none"
         return "sigmoid" if config.problem_type == "multi_label_classification" or config.num_labels == 1 else "softmax"
@@ -75,7 +77,7 @@ class PipelineAdapter(Adapter):
             return "multilabel" if problem == "multi_label_classification" else "logits"
         if is_single or self._activation == "softmax":
             return "probabilities"
-        # After a sigmoid, the classes are still rivals if only the highest is returned.
+        # After a sigmoid, the classes are still mutually exclusive if only the highest is returned.
         returns_one = self.model._postprocess_params.get("top_k", 1 if self.truncates else 5) == 1
         return "logits" if returns_one and problem != "multi_label_classification" else "multilabel"
 
@@ -92,14 +94,14 @@ class CrossEncoderAdapter(Adapter):
     takes_tables = False
 
     def truncated_rows(self, texts: Sequence[Any]) -> int:
-        return _longer_than(self.model.tokenizer.model_max_length, self.model.tokenizer, texts)
+        return _count_longer_than(self.model.tokenizer.model_max_length, self.model.tokenizer, texts)
 
     def call(self, batch: Any) -> Any:
         was_training = [part for part in self.model.modules() if part.training]
         try:
             return self.model.predict(batch, show_progress_bar=False)
         finally:
-            for part in was_training:  # `predict` calls `eval`, and the model is to be left as it was found.
+            for part in was_training:  # `predict` calls `eval`, so restore training mode.
                 part.training = True
 
     def scores(self, result: Any, rows: int) -> Scores:
@@ -121,10 +123,10 @@ class CrossEncoderAdapter(Adapter):
         return f"CrossEncoder.predict, with its {self._activation} activation"
 
 
-def _longer_than(length: int, tokenizer: Any, texts: Sequence[Any]) -> int:
+def _count_longer_than(length: int, tokenizer: Any, texts: Sequence[Any]) -> int:
     with settings_restored(tokenizer):
         encoded = (tokenizer(*(item if isinstance(item, tuple) else [item]), verbose=False) for item in texts)
-        return sum(len(each["input_ids"]) > length for each in encoded)
+        return sum(len(encoding["input_ids"]) > length for encoding in encoded)
 
 
 def pipeline_adapter(model: Any) -> Adapter | None:
@@ -138,7 +140,7 @@ def pipeline_adapter(model: Any) -> Adapter | None:
 
 @contextmanager
 def settings_restored(tokenizer: Any) -> Iterator[None]:
-    """A call of a fast tokenizer overwrites its backend's truncation and padding, which `save_pretrained` writes."""
+    """Restore a fast tokenizer's truncation and padding, which a call overwrites and `save_pretrained` would save."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         yield
