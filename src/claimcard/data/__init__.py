@@ -1,1 +1,1 @@
-"""The user's rows and examples, the files that they come from, and counterfactual pairs."""
+"""Model inputs and examples, file readers, and counterfactual pair construction."""

@@ -1,4 +1,8 @@
-"""Numbers as people write them, with a decimal point or a decimal comma."""
+"""Parse the text cells of a file as numbers, categories, conversations, answers or spans.
+
+Numbers may use a decimal point or a decimal comma. A concept value, label or group may be spelled in several ways.
+Lists (conversations, answers and character ranges) may be written as JSON in any file format.
+"""
 
 import json
 import math
@@ -17,105 +21,109 @@ from claimcard.data.columns import NARROW, fold, merge_spellings
 from claimcard.data.file_table import FileTable
 
 TRUTHS = {"true": "1", "false": "0"}
+_MESSAGES = re.compile(r"""\s*\[\s*\{.*["'](role|content)["']\s*:""", re.DOTALL | re.IGNORECASE)
+_RANGE = re.compile(r"\s*[\[(]\s*\d+(\s*,\s*\d+){1,2}\s*[\])]\s*")
 
 
-def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{thousands} \xa0\u202f'’][0-9]{{3}})+)"
-    return re.compile(rf"[-+]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:e[-+]?[0-9]+)?")
+def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    integer = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{thousands} \xa0\u202f'’][0-9]{{3}})+)"
+    return re.compile(rf"[-+]?(?:{integer}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:e[-+]?[0-9]+)?")
 
 
-PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
-def _digits(cell: str, mark: str) -> str | None:
-    """The cell as Python writes a number, if it reads with this decimal mark."""
+def _normalise_number(cell: str, mark: str) -> str | None:
+    """Rewrite a cell in Python's number syntax, or return None if it is not a number with this decimal mark."""
     text = cell.strip().lower().replace("−", "-")
-    if not text.isascii():  # Digits of any script, such as １２ or ١٢.
+    if not text.isascii():  # Accept digits of any script, such as １２ or ١٢.
         text = re.sub(r"\d", lambda digit: str(int(digit[0])), text.translate(NARROW))
     if not PATTERNS[mark].fullmatch(text := TRUTHS.get(text, text)):
         return None
     return re.sub(rf"[^-+0-9e{mark}]", "", text).replace(",", ".")
 
 
-def _value(cell: str, mark: str) -> float:
-    """The cell read with this decimal mark, or NaN."""
-    value = float(_digits(cell, mark) or "nan")
+def _parse_float(cell: str, mark: str) -> float:
+    """Parse a cell with this decimal mark. Return NaN if it is not a finite number."""
+    value = float(_normalise_number(cell, mark) or "nan")
     return value if math.isfinite(value) else math.nan
 
 
 def exact_value(cell: str, mark: str) -> Decimal | None:
-    """The same without rounding, which would make two long codes equal."""
-    digits = _digits(cell, mark)
+    """Parse a cell as a `Decimal`, or return None. Rounding to a float could make two long ids equal."""
+    digits = _normalise_number(cell, mark)
     try:
         return None if digits is None else Decimal(digits)
-    except InvalidOperation:  # A code such as 1e99999999999999999999.
+    except InvalidOperation:  # An id such as 1e99999999999999999999.
         return None
 
 
 def value_key(value: object) -> Decimal | str:
-    """The same for values that differ only in type, letter case or spaces."""
+    """Return a key that is equal for values that differ only in type, letter case or spaces."""
     number = exact_value(str(value), ".")
     return fold(str(value)) if number is None else number
 
 
 def is_number(cell: str) -> bool:
-    return any(not math.isnan(_value(cell, mark)) for mark in PATTERNS)
+    return any(not math.isnan(_parse_float(cell, mark)) for mark in PATTERNS)
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """The decimal marks under which every one of these cells is a number."""
+    """Return the decimal marks with which every cell parses as a number."""
     marks = set(PATTERNS)
     for cell in cells:
-        marks = {mark for mark in marks if not math.isnan(_value(cell, mark))}
+        marks = {mark for mark in marks if not math.isnan(_parse_float(cell, mark))}
         if not marks:
             break
     return marks
 
 
 def read_numbers(table: FileTable, position: int, cells: Sequence[str], marks: Collection[str] = PATTERNS) -> Floats:
-    """The values of some of a column's cells. `marks` are the decimal marks that the file's other columns allow."""
-    point, comma = (np.array([_value(cell, mark) for cell in cells]) for mark in PATTERNS)
+    """Parse some of a column's cells as floats. `marks` are the decimal marks that the other columns allow."""
+    point, comma = (np.array([_parse_float(cell, mark) for cell in cells]) for mark in PATTERNS)
 
-    def first(where: Flags) -> str:
-        cell = cells[int(where.argmax())]
+    def describe_first(mask: Flags) -> str:
+        cell = cells[int(mask.argmax())]
         row = [text.strip() for text in table.texts(position)].index(cell.strip())
         return f"{table.header[position].strip()!r} is {cell!r} in {table.where(row)}"
 
     no_point, no_comma = np.isnan(point), np.isnan(comma)
     if (no_point & no_comma).any():
-        raise InputError(f"{first(no_point & no_comma)}. Write a plain number, with no unit. Give categories numbers.")
+        raise InputError(
+            f"{describe_first(no_point & no_comma)}. Use plain numbers without units, and encode categories as numbers."
+        )
     if no_point.any() and no_comma.any():
-        raise InputError(f"{first(no_comma)}, and {first(no_point)}. Use a decimal point or a decimal comma, not both.")
+        raise InputError(
+            f"{describe_first(no_comma)}, and {describe_first(no_point)}. Use a decimal point or a decimal comma, not "
+            "both."
+        )
     if no_point.any() or no_comma.any():
         return comma if no_point.any() else point
     if len(marks) == 1:
         return point if "." in marks else comma
-    # Only programs that write a decimal comma put points between thousands, and they separate cells with semicolons.
-    doubtful = (point != comma) & ((abs(point) > abs(comma)) | (table.separator == ";"))
-    if doubtful.any():
+    # A point separates thousands only in decimal-comma locales, whose files are delimited by semicolons.
+    ambiguous = (point != comma) & ((abs(point) > abs(comma)) | (table.separator == ";"))
+    if ambiguous.any():
         raise InputError(
-            f"{first(doubtful)}, which could have decimals or thousands, and no other cell tells which. "
-            "Save the numbers without a thousands separator, or with another number of decimals."
+            f"{describe_first(ambiguous)}, where the separator could mark decimals or thousands, and no other cell "
+            "shows which. Save the numbers without a thousands separator, or with a different number of decimals."
         )
     return point
 
 
-# MERGED: A file's concept values, labels and groups, in which one value may be spelled in several ways.
-
-
 def read_categories(table: FileTable, name: str) -> tuple[list[str], dict[str, list[str]]]:
-    """A column's cells with one spelling for each value, and the spellings behind each value that was merged."""
+    """Return a column's cells with one spelling per value, and the original spellings of each merged value."""
     written = table.single_values(name)
     cells = merge_spellings(written)
 
-    # Cells such as 1, 1.0 and 01 all take the shortest spelling of their number.
+    # Equal numbers, such as 1, 1.0 and 01, all get their shortest spelling.
     same_number = defaultdict(list)
-    for cell, value in _numbers(table, name, set(cells)).items():
+    for cell, value in _numeric_values(table, name, set(cells)).items():
         same_number[value].append(cell)
-    plainest: dict[str, str] = {}
+    shortest: dict[str, str] = {}
     for group in same_number.values():
-        plainest |= dict.fromkeys(group, min(group, key=lambda cell: (len(cell), cell)))
-    cells = [plainest.get(cell, cell) for cell in cells]
+        shortest |= dict.fromkeys(group, min(group, key=lambda cell: (len(cell), cell)))
+    cells = [shortest.get(cell, cell) for cell in cells]
 
     spellings = defaultdict(set)
     for cell, spelling in zip(cells, written, strict=True):
@@ -124,19 +132,19 @@ def read_categories(table: FileTable, name: str) -> tuple[list[str], dict[str, l
     return cells, merged
 
 
-def _numbers(table: FileTable, name: str, cells: set[str]) -> dict[str, Decimal]:
-    """The value of each cell that is a number. Most read one way; `1,000` and `1.000` depend on the decimal mark."""
-    readings: dict[str, dict[str, Decimal]] = defaultdict(dict)
+def _numeric_values(table: FileTable, name: str, cells: set[str]) -> dict[str, Decimal]:
+    """Map each numeric cell to its value. Only cells such as `1,000` and `1.000` depend on the decimal mark."""
+    candidates: dict[str, dict[str, Decimal]] = defaultdict(dict)
     for cell in sorted(cells):
         for mark in PATTERNS:
             if (value := exact_value(cell, mark)) is not None:
-                readings[cell][mark] = value
-    # The decimal marks under which every number in the column can be read.
-    marks = [mark for mark in PATTERNS if all(mark in by_mark for by_mark in readings.values())]
+                candidates[cell][mark] = value
+    # The decimal marks with which every number in the column parses.
+    marks = [mark for mark in PATTERNS if all(mark in by_mark for by_mark in candidates.values())]
 
     numbers = {}
-    doubtful = []
-    for cell, by_mark in readings.items():
+    ambiguous = []
+    for cell, by_mark in candidates.items():
         if len(set(by_mark.values())) == 1:
             numbers[cell] = next(iter(by_mark.values()))
         elif len(marks) == 1:
@@ -144,23 +152,16 @@ def _numbers(table: FileTable, name: str, cells: set[str]) -> dict[str, Decimal]
         elif "." in cell and table.separator != ";":  # Semicolons suggest a locale with decimal commas.
             numbers[cell] = by_mark["."]
         else:
-            doubtful.append(cell)
+            ambiguous.append(cell)
 
-    # A doubtful cell can stay a category of its own, unless one of its readings equals another cell.
-    for cell in doubtful:
-        if equal := [other for other, value in numbers.items() if value in readings[cell].values()]:
+    # An ambiguous cell can remain a separate category, unless one of its possible values equals another cell's.
+    for cell in ambiguous:
+        if equal := [other for other, value in numbers.items() if value in candidates[cell].values()]:
             raise InputError(
-                f"{name!r} holds {cell!r} and {equal[0]!r} in {table.path.name}. Whether they are one number depends "
-                "on the decimal mark, and no other cell tells it. Write each value in one way."
+                f"{name!r} holds {cell!r} and {equal[0]!r} in {table.path.name}. Whether they are equal depends on the "
+                "decimal mark, which no other cell determines. Write each value consistently."
             )
     return numbers
-
-
-# MERGED: Cells that hold lists: conversations, answers and ranges of characters. Any table may spell them as JSON.
-
-
-_MESSAGES = re.compile(r"""\s*\[\s*\{.*["'](role|content)["']\s*:""", re.DOTALL | re.IGNORECASE)
-_RANGE = re.compile(r"\s*[\[(]\s*\d+(\s*,\s*\d+){1,2}\s*[\])]\s*")
 
 
 def holds_messages(cell: str) -> bool:
@@ -168,16 +169,16 @@ def holds_messages(cell: str) -> bool:
 
 
 def read_conversations(table: FileTable, name: str) -> list[items.Conversation]:
-    found = []
+    conversations = []
     for row, cell in enumerate(table.column(name)):
-        messages = _as_list(table, name, row, cell, '[{"role": "user", "content": "Hello"}]')
-        messages = [_with_plain_keys(message) for message in messages]
-        found.append(items.checked_conversation(messages, table.where(row)))
-    return found
+        messages = _parse_json_list(table, name, row, cell, '[{"role": "user", "content": "Hello"}]')
+        messages = [_normalise_keys(message) for message in messages]
+        conversations.append(items.checked_conversation(messages, table.where(row)))
+    return conversations
 
 
-def _with_plain_keys(message: Any) -> Any:
-    """`Role` stands for a missing `role`, and `Content` for a missing `content`. Any other key stays as stored."""
+def _normalise_keys(message: Any) -> Any:
+    """Drop null values, and accept `Role` and `Content` if `role` or `content` is missing. Keep other keys as is."""
     if not isinstance(message, dict):
         return message
     missing = {"role", "content"} - {key for key, value in message.items() if value is not None}
@@ -185,39 +186,39 @@ def _with_plain_keys(message: Any) -> Any:
 
 
 def read_answers(table: FileTable, names: Sequence[str]) -> list[Any]:
-    """From a column for each answer, or from one column of lists."""
+    """Read each row's answers from one column per answer, or from a single column of lists."""
     if len(names) > 1:
         return list(zip(*map(table.column, names), strict=True))
     (name,) = names
     example = '[" John", " Mary"], or name a column for each answer'
-    found = []
+    rows = []
     for row, cell in enumerate(table.column(name)):
-        answers = _as_list(table, name, row, cell, example)
+        answers = _parse_json_list(table, name, row, cell, example)
         if not all(type(answer) in (str, int, float) for answer in answers):
-            raise InputError(f"In {table.where(row)}, {name!r} holds {cell!r:.60}. Write each as a text.")
-        found.append(list(map(str, answers)))
-    return found
+            raise InputError(f"In {table.where(row)}, {name!r} holds {cell!r:.60}. Write each answer as a string.")
+        rows.append(list(map(str, answers)))
+    return rows
 
 
 def read_spans(table: FileTable, name: str) -> list[Any]:
-    """Each cell is a piece of the text, or its range of characters."""
+    """Read a column of spans. Each cell is a substring of the text, or a character range."""
     cells = table.column(name)
     has_ranges = any(map(_RANGE.fullmatch, cells))
-    if has_ranges and table.separator and any("\r" in "".join(table.texts(at)) for at in range(len(table.header))):
+    if has_ranges and table.separator and any("\r" in "".join(table.texts(i)) for i in range(len(table.header))):
         raise InputError(
             f"Texts in {table.path.name} have line breaks of two characters, which a span's range may count as one or "
-            "as two. Give each span as a piece of its text, or save the table as JSON Lines."
+            "as two. Give each span as a substring of its text, or save the table as JSON Lines."
         )
     return [list(map(int, re.findall(r"\d+", cell))) if _RANGE.fullmatch(cell) else cell for cell in cells]
 
 
-def _as_list(table: FileTable, name: str, row: int, cell: str, example: str) -> list[Any]:
+def _parse_json_list(table: FileTable, name: str, row: int, cell: str, example: str) -> list[Any]:
     try:
         value = json.loads(cell)
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, list):
         raise InputError(
-            f"In {table.where(row)}, {name!r} is no JSON list. Write it with double quotation marks, as {example}."
+            f"In {table.where(row)}, {name!r} is not a JSON list. Write it with double quotation marks, as {example}."
         )
     return value

@@ -1,7 +1,7 @@
-"""The types of a file's columns. Where the file states none, the usual reading is that of `pandas.read_csv`.
+"""Infer the types of a file's columns. Where the file stores none, the default follows `pandas.read_csv`.
 
-Such a column can often be read in more than one way: `01` is a number or a text. The other readings are kept, since
-only the model can tell which one its deployment uses (`model/input_types.py`).
+An untyped column can often be parsed in several ways, called readings: `01` is a number or a string. The alternatives
+remain available, because only calling the model shows which one its deployment uses (`model/input_types.py`).
 """
 
 import re
@@ -21,7 +21,7 @@ from claimcard.data.columns import fold
 from claimcard.data.file_table import FileTable
 from claimcard.data.tables import Cells, PandasTable, Table, as_cells, pandas_column
 
-# Each reading, by the name that a user gives it.
+# The values of `--column-type`, with their descriptions.
 READINGS = {
     "number": "numbers",
     "text": "text exactly as stored",
@@ -29,183 +29,184 @@ READINGS = {
     "trimmed": "text without surrounding spaces",
     "date": "dates",
 }
-# What pandas takes for a missing value.
+# The strings that pandas parses as missing values.
 MISSING = {"", "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "NaN", "nan", "-NaN", "-nan", "NULL", "null", "None"}
 MISSING |= {"<NA>", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
 MISSING_NUMBER = MISSING | {"?", "-", "na"}
 WHOLE = re.compile(r"[-+]?[0-9]{1,20}")
 _DATE = re.compile(r"\d{4}-\d\d")
-_CODE = r"^(?:\+|-?0\d)"  # A number loses these first characters.
+_ID_PREFIX = r"^(?:\+|-?0\d)"  # Prefixes that are lost when a cell is parsed as a number.
 
 
 @dataclass(frozen=True, eq=False)
 class StoredColumn:
-    """A column whose type the file does not state. `marks` are the decimal marks that the file's columns allow."""
+    """A file column with no stored type. `marks` are the decimal marks consistent with all of the file's columns."""
 
     file: FileTable
     position: int
     marks: Collection[str] = tuple(PATTERNS)
 
     @cached_property
-    def _distinct(self) -> tuple[Any, Any]:
-        """Each row's code, and the different cells."""
+    def _factorised(self) -> tuple[Any, Any]:
+        """The factorised column: each row's code, and the distinct cells."""
         import pandas as pd
 
         codes, cells = pd.factorize(as_cells(self.file.texts(self.position)))
         return codes, pd.Series(cells, dtype=object)
 
     @cached_property
-    def _filled(self) -> Any:
-        """The different cells, trimmed, that are not a missing number."""
-        trimmed = self._distinct[1].str.strip()
+    def _non_missing(self) -> Any:
+        """The distinct cells, stripped of spaces, without the markers of a missing number."""
+        trimmed = self._factorised[1].str.strip()
         return trimmed[~trimmed.isin(MISSING_NUMBER)]
 
     @cached_property
-    def _is_plain(self) -> bool:
-        """Whether pandas reads every filled cell as a number."""
+    def _pandas_parses(self) -> bool:
+        """Whether pandas parses every non-missing cell as a number."""
         import pandas as pd
 
-        return bool(pd.to_numeric(self._filled, errors="coerce").notna().all())
+        return bool(pd.to_numeric(self._non_missing, errors="coerce").notna().all())
 
     @cached_property
     def holds_numbers(self) -> bool:
-        if self._filled.empty:
-            return bool(self._distinct[1].str.strip().isin(MISSING).all())
-        return self._is_plain or all(map(is_number, self._filled))
+        if self._non_missing.empty:
+            return bool(self._factorised[1].str.strip().isin(MISSING).all())
+        return self._pandas_parses or all(map(is_number, self._non_missing))
 
     @property
-    def own_marks(self) -> set[str]:
-        return decimal_marks(self._filled) or set(PATTERNS)
+    def _allowed_marks(self) -> set[str]:
+        return decimal_marks(self._non_missing) or set(PATTERNS)
 
     @cached_property
     def readings(self) -> list[str]:
-        """The readings that give different cells, the usual one first."""
-        cells = self._distinct[1]
-        usual = ["number"] if self.holds_numbers else ["text-with-na"] * bool(cells.isin(MISSING - {""}).any())
-        found = [*usual, "text", "trimmed"] if (cells != cells.str.strip()).any() else [*usual, "text"]
-        if not self.holds_numbers and len(self._filled) and _DATE.match(self._filled.iloc[0]):
+        """The readings that produce different values, starting with the default."""
+        cells = self._factorised[1]
+        default = ["number"] if self.holds_numbers else ["text-with-na"] * bool(cells.isin(MISSING - {""}).any())
+        readings = [*default, "text", "trimmed"] if (cells != cells.str.strip()).any() else [*default, "text"]
+        if not self.holds_numbers and len(self._non_missing) and _DATE.match(self._non_missing.iloc[0]):
             with suppress(InputError):
-                self._dates()
-                found.append("date")
-        return found
+                self._parse_dates()
+                readings.append("date")
+        return readings
 
     @cached_property
     def is_ambiguous(self) -> bool:
-        """Whether the usual reading changes what is stored, so that the second one is as likely to be deployed."""
+        """Whether the default reading alters the stored text, so that a deployment may just as well use the next."""
         if not self.holds_numbers:
             return self.readings[0] == "text-with-na"
-        filled = self._filled
+        filled = self._non_missing
         if filled.str.lower().isin(TRUTHS).all():
             return False
-        has_other_gaps = self._distinct[1].str.strip().isin(MISSING_NUMBER - MISSING).any()
-        if has_other_gaps or not self._is_plain or filled.str.contains(_CODE).any():
+        has_unusual_missing = self._factorised[1].str.strip().isin(MISSING_NUMBER - MISSING).any()
+        if has_unusual_missing or not self._pandas_parses or filled.str.contains(_ID_PREFIX).any():
             return True
         return bool(filled.nunique() > filled.astype(float).nunique() and not filled.str.fullmatch(WHOLE).all())
 
     def read(self, reading: str) -> Any:
-        """The column as a `Series`."""
+        """Parse the column into a `Series` with this reading."""
         import pandas as pd
 
-        codes, cells = self._distinct
+        codes, cells = self._factorised
         if reading == "number":
-            values = self._numbers()
+            values = self._parse_numbers()
         elif reading == "date":
-            values = self._dates()
+            values = self._parse_dates()
         else:
             cells = cells.str.strip() if reading == "trimmed" else cells
             values = pd.Series(cells.mask(cells.isin([""] if reading == "text" else MISSING)).tolist())
         return values.take(codes).reset_index(drop=True)
 
-    def _numbers(self) -> Any:
+    def _parse_numbers(self) -> Any:
         import pandas as pd
 
-        filled = self._filled
-        cells = np.full(len(self._distinct[1]), np.nan, dtype=object)
+        filled = self._non_missing
+        cells = np.full(len(self._factorised[1]), np.nan, dtype=object)
         if len(filled) and filled.str.lower().isin(TRUTHS).all():
             cells[filled.index] = (filled.str.lower() == "true").tolist()
             return pd.Series(cells).infer_objects()
         if len(filled) and filled.str.fullmatch(WHOLE).all():
             cells[filled.index] = list(map(int, filled))
             return pandas_column(cells, np.dtype(np.int64))
-        if self._is_plain and self.file.separator != ";" and "." in self.marks:
+        if self._pandas_parses and self.file.separator != ";" and "." in self.marks:
             cells[filled.index] = filled.astype(float)
         else:
             numbers = read_numbers(self.file, self.position, filled.tolist(), self.marks)
             cells[filled.index] = numbers
-            # Whole numbers stay whole, whatever separates their thousands.
+            # Keep integers as integers, whatever their thousands separator.
             digits = pd.to_numeric(filled.str.replace(r"[^-0-9]", "", regex=True), errors="coerce")
             if digits.dtype.kind == "i" and digits.any() and (digits == numbers).all():
                 cells[filled.index] = digits.tolist()
                 return pandas_column(cells, np.dtype(np.int64))
         return pd.Series(cells, dtype=float)
 
-    def _dates(self) -> Any:
+    def _parse_dates(self) -> Any:
         import pandas as pd
 
-        cells = self._distinct[1].str.strip()
+        cells = self._factorised[1].str.strip()
         try:
             return pd.to_datetime(cells.mask(cells.isin(MISSING)), format="ISO8601")
         except ValueError as error:
             raise InputError(
                 f"Cannot read {self.file.header[self.position]!r} as dates ({first_line(error)}). A day and a month "
-                "can be confused, so write each date as 2024-01-31."
+                "could be confused, so write each date as 2024-01-31."
             ) from error
 
     def take(self, rows: Any) -> Cells:
-        """These rows' cells as stored. A decimal comma becomes a point, since another file would not tell it."""
-        codes, cells = self._distinct
-        if self.holds_numbers and self.file.separator == ";" and not self._filled.str.fullmatch(WHOLE).all():
+        """Return these rows' cells as stored. Decimal commas become points, which are unambiguous in any file."""
+        codes, cells = self._factorised
+        if self.holds_numbers and self.file.separator == ";" and not self._non_missing.str.fullmatch(WHOLE).all():
             with suppress(InputError):
-                numbers = self._numbers()
+                numbers = self._parse_numbers()
                 cells = cells.mask(numbers.notna() & cells.str.contains("[.,]"), numbers.map(repr))
         return cells.to_numpy(dtype=object)[codes[rows]]
 
     def spelled(self, values: Cells, before: Cells) -> Cells:
-        """Values of the usual reading, as the file spells them. A missing value keeps its spelling from `before`."""
+        """Convert values of the default reading back to the file's spelling. Missing values are taken from `before`."""
         import pandas as pd
 
-        usual = self.read(self.readings[0])
-        spelling = dict(zip(usual.astype(object), self.take(np.arange(len(usual))), strict=True))
+        default = self.read(self.readings[0])
+        spelling = dict(zip(default.astype(object), self.take(np.arange(len(default))), strict=True))
         texts = as_cells([spelling.get(value) or str(value) for value in values])
         return np.where(pd.isna(values), before, texts)
 
-    def telling_rows(self, most: int) -> Indices:
-        """The first row of some different cells, beginning with those that the readings treat least alike."""
-        codes, cells = self._distinct
+    def telling_rows(self, limit: int) -> Indices:
+        """Return the first rows of up to `limit` distinct cells, starting with those on which readings disagree."""
+        codes, cells = self._factorised
         trimmed = cells.str.strip()
-        telling = trimmed.isin(MISSING_NUMBER - {""}) | trimmed.str.contains(_CODE) | (trimmed != cells)
-        return np.unique(codes, return_index=True)[1][np.argsort(~telling.to_numpy(bool), kind="stable")[:most]]
+        is_informative = trimmed.isin(MISSING_NUMBER - {""}) | trimmed.str.contains(_ID_PREFIX) | (trimmed != cells)
+        return np.unique(codes, return_index=True)[1][np.argsort(~is_informative.to_numpy(bool), kind="stable")[:limit]]
 
     def telling_cell(self) -> str:
         return self.file.texts(self.position)[self.telling_rows(1)[0]]
 
     def first_word(self) -> str:
-        """The first cell that is no number, and where it is."""
+        """Describe the first non-numeric cell and its location."""
         cells = self.file.texts(self.position)
         row = next((row for row, cell in enumerate(cells) if cell.strip() and not is_number(cell)), 0)
         return f"{cells[row]!r} in {self.file.where(row)}"
 
     def notes(self) -> list[str]:
-        """What a reader may not expect of a column that is read as text."""
+        """Return notes on anything surprising in a column that is read as text."""
         title = self.file.header[self.position].strip()
-        cells = self._distinct[1]
+        cells = self._factorised[1]
         if self.holds_numbers:
             return []
-        if len(cells) <= 10_000 and (words := [cell for cell in self._filled if not is_number(cell)]):
-            if 2 * len(words) <= len(self._filled):
+        if len(cells) <= 10_000 and (words := [cell for cell in self._non_missing if not is_number(cell)]):
+            if 2 * len(words) <= len(self._non_missing):
                 return [f"{title!r} holds numbers and also {listing(words, 3)}, so the whole column is read as text."]
             counts = Counter(map(fold, cells))
-            if alike := [cell for cell in cells if counts[fold(cell)] > 1 and cell.strip()]:
-                return [f"In {title!r}, {listing(alike, 4)} differ only in case or spaces, and are passed as stored."]
+            if similar := [cell for cell in cells if counts[fold(cell)] > 1 and cell.strip()]:
+                return [f"In {title!r}, {listing(similar, 4)} differ only in case or spaces, and are passed as stored."]
         return []
 
 
 class TypedColumns(NamedTuple):
-    """A file's columns in their usual reading.
+    """A file's columns, parsed with their default readings.
 
     Attributes:
-        stored: The columns that can still be read in another way.
-        problems: Why a column of numbers could not be read. It stays text, and matters only if the model takes it.
+        stored: The untyped columns, which can still be parsed with another reading.
+        problems: The error for each numeric column that could not be parsed. The column remains text, and the error
+            matters only if the model uses the column.
     """
 
     table: Table
@@ -213,9 +214,9 @@ class TypedColumns(NamedTuple):
     problems: Mapping[Any, InputError] = {}
 
 
-def column_types(given: Iterable[str]) -> dict[str, str]:
-    """From the command's `COL=TYPE`."""
-    parts = [text.rpartition("=") for text in given]
+def column_types(arguments: Iterable[str]) -> dict[str, str]:
+    """Parse the command line's `COL=TYPE` arguments."""
+    parts = [text.rpartition("=") for text in arguments]
     for name, _, reading in parts:
         if not name.strip():
             raise InputError(f"Cannot read the column type {reading!r}. Write COL=TYPE, as in zip=text.")
@@ -229,7 +230,7 @@ def check_readings(types: Mapping[str, str]) -> None:
 
 
 def column_names(file: FileTable) -> list[str]:
-    """As pandas gives them: a column without a title is `Unnamed: 0`, and a second `age` is `age.1`."""
+    """Return column names as pandas does: a blank header becomes `Unnamed: 0`, and a second `age` becomes `age.1`."""
     names: dict[str, None] = {}
     for position, title in enumerate(file.header):
         name = base = title if title.strip() else f"Unnamed: {position}"
@@ -242,27 +243,27 @@ def column_names(file: FileTable) -> list[str]:
 
 
 def typed_columns(file: FileTable, positions: Sequence[int], types: Mapping[str, str]) -> TypedColumns:
-    """The columns at these positions. `types` names the reading of some of them."""
+    """Parse the columns at these positions. `types` overrides the reading of the columns that it names."""
     import pandas as pd
 
-    given = file.typed() if file.typed else pd.DataFrame(index=range(len(file)))
-    given = given.rename(columns=str)
+    typed_frame = file.typed() if file.typed else pd.DataFrame(index=range(len(file)))
+    typed_frame = typed_frame.rename(columns=str)
     chosen = {file.position(name): reading for name, reading in types.items()}
     names = column_names(file)
 
-    def as_stated(position: int) -> Any:
+    def from_file(position: int) -> Any:
         title = file.header[position]
         if title in file.index_titles:
-            return pd.Series(given.index.get_level_values(file.index_titles.index(title)))
-        found = np.flatnonzero(given.columns == title)
-        return given.iloc[:, found[file.header[:position].count(title)]] if len(found) else None
+            return pd.Series(typed_frame.index.get_level_values(file.index_titles.index(title)))
+        matches = np.flatnonzero(typed_frame.columns == title)
+        return typed_frame.iloc[:, matches[file.header[:position].count(title)]] if len(matches) else None
 
-    columns: dict[int, Any] = {position: None if position in chosen else as_stated(position) for position in positions}
+    columns: dict[int, Any] = {position: None if position in chosen else from_file(position) for position in positions}
     untyped = [StoredColumn(file, position) for position, column in columns.items() if column is None]
-    # The columns share one decimal mark, which any cell that reads only one way settles.
+    # All columns share one decimal mark, which any unambiguous cell determines.
     marks = set(PATTERNS)
-    if file.separator == ";" or not all(column._is_plain for column in untyped if column.holds_numbers):
-        marks = marks.intersection(*(column.own_marks for column in untyped if column.holds_numbers)) or marks
+    if file.separator == ";" or not all(column._pandas_parses for column in untyped if column.holds_numbers):
+        marks = marks.intersection(*(column._allowed_marks for column in untyped if column.holds_numbers)) or marks
     stored = {}
     problems = {}
     for column in untyped:
@@ -278,11 +279,11 @@ def typed_columns(file: FileTable, positions: Sequence[int], types: Mapping[str,
             problems[names[position]] = error
             columns[position] = column.read("text")
     frame = pd.DataFrame({names[position]: column.reset_index(drop=True) for position, column in columns.items()})
-    return TypedColumns(PandasTable(frame.set_axis(given.index)), stored, problems)
+    return TypedColumns(PandasTable(frame.set_axis(typed_frame.index)), stored, problems)
 
 
 def typed_cell(column: Any, text: str) -> Any:
-    """A value as the user typed it, in a column's own type and spelling. It stays text if the column has no such."""
+    """Convert a value from the command line to a column's type and spelling. Return the text if that is impossible."""
     if column.dtype.kind == "b":
         return {"true": True, "false": False}.get(text.lower(), text)
     if column.dtype.kind in "iuf":

@@ -1,4 +1,4 @@
-"""Per-row values, such as a concept or a label, as sorted categories."""
+"""Per-row values, such as a concept or a label, encoded as sorted categories."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -12,18 +12,18 @@ from claimcard.core.constants import check_characters
 from claimcard.core.errors import InputError
 from claimcard.core.record import Value
 
-# East Asian keyboards also type ASCII at full width: ｂａｄ and １.
+# Maps full-width ASCII, such as ｂａｄ and １ from East Asian keyboards, to ordinary ASCII.
 NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 
 def fold(text: str) -> str:
-    """The form in which names and values are matched and sorted."""
+    """Normalise case, width, white space and Unicode form, for matching and sorting names and values."""
     return unicodedata.normalize("NFC", " ".join(text.translate(NARROW).split()).casefold())
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """`values[codes[row]]` is a row's value. Numbers sort by size, and texts by their folded form."""
+    """A categorical column: a row's value is `values[codes[row]]`. Strings are sorted by their `fold` form."""
 
     name: str
     values: list[Value]
@@ -33,13 +33,13 @@ class Column:
     def of(cls, name: str, cells: Any, rows: int) -> "Column":
         if isinstance(cells, str) or not hasattr(cells, "__len__"):
             raise InputError(f"{name} is {cells!r:.40}. Pass one value for each of the {rows} inputs.")
-        items = cells.tolist() if hasattr(cells, "tolist") else [_plain(cell) for cell in cells]
+        items = cells.tolist() if hasattr(cells, "tolist") else [_to_python(cell) for cell in cells]
         if len(items) != rows:
             raise InputError(f"{name} has {len(items)} values for {rows} inputs. Pass one for each input.")
         for row, item in enumerate(items):
             if not isinstance(item, Value) or item != item or item in (np.inf, -np.inf, ""):
                 cause = "missing" if item is None or isinstance(item, Value) else f"{item!r:.40}"
-                raise InputError(f"{name} is {cause} in row {row}. Give every row one number or text.")
+                raise InputError(f"{name} is {cause} in row {row}. Give every row a single number or string.")
         if len({isinstance(item, str) for item in items}) > 1:
             raise InputError(f"{name} mixes numbers and texts. Use one or the other.")
         values = sorted(set(items), key=lambda item: (fold(item), item) if isinstance(item, str) else item)
@@ -59,21 +59,21 @@ class Column:
 
 
 def merge_spellings(cells: Sequence[str]) -> list[str]:
-    """The cells, with one spelling for those that differ only in case, width and spaces."""
+    """Return the cells with one spelling for all those that differ only in case, width or spaces."""
     spellings: dict[str, set[str]] = {}
     for cell in set(cells):
         trimmed = unicodedata.normalize("NFC", cell.strip())
         spellings.setdefault(fold(cell), set()).add(trimmed)
     chosen = {}
-    for folded, found in spellings.items():
-        if len(found) == 1:
-            chosen[folded] = found.pop()
+    for folded, variants in spellings.items():
+        if len(variants) == 1:
+            chosen[folded] = variants.pop()
         else:
-            # Lower case, from a spelling that does not depend on the order of the rows.
-            plain = max(found).translate(NARROW).lower()
+            # Use lower case. Taking the maximum makes the spelling independent of row order.
+            plain = max(variants).translate(NARROW).lower()
             chosen[folded] = " ".join(plain.split())
     return [chosen[fold(cell)] for cell in cells]
 
 
-def _plain(cell: Any) -> Any:
+def _to_python(cell: Any) -> Any:
     return cell.tolist() if hasattr(cell, "tolist") else cell

@@ -1,14 +1,14 @@
-"""Inputs, with what is known about each: its concept value, label, pair and group.
+"""`Examples`: model inputs with their concept values, labels, pairs and groups.
 
-Whatever form the data came in, they are checked here once. So the rest of an audit can rely on whole pairs, on at least
-two concept values, and on a value for every row.
+Data in every form is validated here, once. The rest of an audit can therefore assume complete pairs, at least two
+concept values and no missing values.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -21,37 +21,17 @@ from claimcard.data.file_roles import read_columns
 from claimcard.data.roles import Resolved, Roles, listed, resolve
 from claimcard.data.rows import Rows
 
-# MERGED: What examples must satisfy before any model sees them.
 
-
-class _Examples(Protocol):
-    inputs: Rows
-    placebo: Rows | None
-    concept: Column
-    pair: Column | None
-    group: Column | None
-    by: list[Column]
-    numeric: bool
-
-    def __len__(self) -> int: ...
-
-
-def check_examples(examples: _Examples) -> None:
-    _check_breakdowns(examples)
-    _check_concept(examples)
-    _check_pairs(examples)
-
-
-def _check_breakdowns(examples: _Examples) -> None:
+def _check_subgroups(examples: "Examples") -> None:
     for column in examples.by:
         if len(column.values) > MOST_VALUES:
             raise InputError(
-                f"{column.name!r} has {len(column.values)} values, and an effect is broken down by at most "
-                f"{MOST_VALUES}. Put them in bins."
+                f"{column.name!r} has {len(column.values)} values, and the limit for subgroups is {MOST_VALUES}. Put "
+                "the values in bins."
             )
 
 
-def _check_concept(examples: _Examples) -> None:
+def _check_concept(examples: "Examples") -> None:
     name = examples.concept.name
     values = examples.concept.values
     if len(values) < 2:
@@ -69,13 +49,14 @@ def _check_concept(examples: _Examples) -> None:
         )
 
 
-def _check_pairs(examples: _Examples) -> None:
+def _check_pairs(examples: "Examples") -> None:
     if examples.placebo is not None and (examples.pair is None or len(examples.placebo) != len(examples)):
-        raise InputError(f"placebo needs pairs, and one twin for each of the {len(examples)} inputs.")
+        raise InputError(f"placebo needs pairs, and one placebo input for each of the {len(examples)} inputs.")
     kinds = {examples.inputs.kind, examples.inputs.kind if examples.placebo is None else examples.placebo.kind}
-    if len(kinds) > 1 and kinds != {"table", "tensor"}:  # Rows of numbers may be the twins of a table's.
+    if len(kinds) > 1 and kinds != {"table", "tensor"}:  # The placebos of a table may be numeric vectors.
         raise InputError(
-            f"The inputs are of the kind {examples.inputs.kind!r}, and their placebo twins are not. Match them."
+            f"The inputs are of the kind {examples.inputs.kind!r}, but their placebos are not. Use the same kind for "
+            "both."
         )
     if examples.pair is None:
         return
@@ -83,14 +64,14 @@ def _check_pairs(examples: _Examples) -> None:
     sizes = np.bincount(ids)
     if (sizes == 1).any():
         raise InputError(
-            f"Pair {listing(examples.pair.values[code] for code in np.flatnonzero(sizes == 1))} has only one row. "
-            f"Add its partner, with another value of {examples.concept.name!r}, or remove the half pair."
+            f"Pair {listing(examples.pair.values[code] for code in np.flatnonzero(sizes == 1))} has only one row. Add "
+            f"its partner, with another value of {examples.concept.name!r}, or remove the incomplete pair."
         )
     if len(repeated := np.flatnonzero(distinct_within(ids, examples.concept.codes) < sizes)):
         raise InputError(
             f"Pair {listing(examples.pair.values[code] for code in repeated)} has the same value of "
-            f"{examples.concept.name!r} in more than one row. A pair's members must differ in the concept: "
-            "correct the value, or give each pair an id of its own."
+            f"{examples.concept.name!r} in more than one row. A pair's members must differ in the concept: correct the "
+            "value, or give each pair its own id."
         )
     if examples.group and len(split := np.flatnonzero(distinct_within(ids, examples.group.codes) > 1)):
         raise InputError(
@@ -100,36 +81,36 @@ def _check_pairs(examples: _Examples) -> None:
 
 
 class Examples:
-    """The data of an audit.
+    """The data for an audit.
 
     Args:
         inputs: A tensor, an array, a dict of tensors, a torch `Dataset`, or a list of texts, images, image paths,
-            `(text, text)`, `(image, text)` or conversations, each a list of messages with a `role` and a `content`.
-            A `Dataset`'s item is an input, `(input, label)`, or a dict of named inputs.
-            Or a table: pandas, Polars, Arrow, a Hugging Face `Dataset`, a NumPy array or a SciPy sparse matrix. The
-            other arguments may name a table's columns.
-        concept: Each input's concept value. Numbers are categories unless `numeric` is set. The names of several
-            columns give their intersections, such as `Female & Black`.
-        label: Each input's task label. Probes and fits work within labels.
+            `(text, text)`, `(image, text)` or conversations (lists of messages with a `role` and a `content`). Each
+            item of a `Dataset` is an input, `(input, label)`, or a dict of named inputs. Tables are also accepted:
+            pandas, Polars, Arrow, a Hugging Face `Dataset`, a NumPy array or a SciPy sparse matrix. The other arguments
+            may then be column names.
+        concept: The concept value of each input. Numbers are treated as categories unless `numeric` is set. Several
+            column names are combined into intersections, such as `Female & Black`.
+        label: The task label of each input. Probes and fits are conditioned on the label.
         pair: An id shared by inputs that differ only in the concept. A pair may have more than two members.
         group: An id shared by inputs that are not independent, such as a patient or a template.
-        placebo: For each input, a twin that keeps the concept and changes an incidental detail, made the way the
-            pairs were. The twins' effect is noise: use must show beyond it, and it never helps to clear a model.
-        by: Named columns. A model is cleared only if it is cleared for each of their values. A value with too few
-            independent cases leaves the audit inconclusive.
-        numeric: Whether the concept is a quantity.
-        name: What the card calls the concept.
-        input: A frame's input column, or several. By default its tokens, or else its columns `text` and `image`, or
-            else all that have no other role. A predictor, or a network's `preprocess`, also gets the concept's column
-            and those of `by` if it takes them, and never the label's or an id's.
-        answers: For a language model, each input's own answers, such as `(" John", " Mary")`. They take the place of
-            the subject's. A pair's members are scored on the same answers, in the order that its first member gives.
-        spans: For each name, a piece of each text, which `@name` then stands for in a site. A piece that occurs twice
-            needs its range of characters: `(start, stop)`, or in a conversation `(message, start, stop)`.
+        placebo: For each input, a copy with the same concept value and an incidental change, made in the same way as
+            the pairs. The placebo effect counts as noise: use must exceed it, and it never helps to clear a model.
+        by: Named subgroup columns. A model is cleared only if it is cleared in every subgroup. A subgroup with too few
+            independent cases makes the audit inconclusive.
+        numeric: Whether the concept is a numeric quantity.
+        name: The name of the concept on the card.
+        input: The input column or columns of a table. The default is its token columns, or else `text` and `image`, or
+            else all columns without another role. A predictor, or a network's `preprocess`, also receives the concept
+            and `by` columns if it accepts them, but never the label or id columns.
+        answers: For a language model, the answers for each input, such as `(" John", " Mary")`. They override the
+            subject's answers. A pair's members are scored on the same answers, in the order of its first member.
+        spans: Maps a name to a substring of each text. A site can then refer to it as `@name`. A substring that occurs
+            twice needs a character range: `(start, stop)`, or `(message, start, stop)` in a conversation.
 
     Raises:
-        InputError: If a column has the wrong length or a missing value, the concept has only one value, or a pair is
-            incomplete, repeats a concept value or spans groups, or a span is missing or occurs twice.
+        InputError: If a column has the wrong length or a missing value; the concept has only one value; a pair is
+            incomplete, repeats a concept value or spans groups; or a span is missing or occurs twice.
 
     Examples:
         >>> cc.Examples(["he left", "she left", "he won", "she won"], ["m", "f", "m", "f"], pair=[0, 0, 1, 1])
@@ -152,37 +133,39 @@ class Examples:
         answers: Any = None,
         spans: Mapping[str, Any] | None = None,
     ) -> None:
-        given = {"concept": concept, "label": label, "pair": pair, "group": group, "placebo": placebo, "by": by}
-        self._fill(resolve(Roles(inputs), input, **given, answers=answers, spans=spans, name=name, numeric=numeric))
+        roles = {"concept": concept, "label": label, "pair": pair, "group": group, "placebo": placebo, "by": by}
+        self._set_up(resolve(Roles(inputs), input, **roles, answers=answers, spans=spans, name=name, numeric=numeric))
 
-    def _fill(self, resolved: Resolved) -> None:
-        given = resolved.arguments
-        self.before_sampling: Examples | None = None  # If the rows were repeated, to sample several replies to each.
-        self.whole_rows: Rows | None = None  # The table, if the model does not take the column that its pairs change.
+    def _set_up(self, resolved: Resolved) -> None:
+        arguments = resolved.arguments
+        self.before_sampling: Examples | None = None  # The originals, if rows were repeated to sample replies.
+        self.whole_rows: Rows | None = None  # The full table, if the model does not take the swapped column.
         self.original_values = resolved.original_values
-        self.inputs = Rows.of(given["inputs"])
+        self.inputs = Rows.of(arguments["inputs"])
         rows = len(self.inputs)
-        self.concept = Column.of(given["name"], given["concept"], rows)
-        self.concept_columns = resolved.concept_columns  # Those of a table that hold the concept.
-        self.label = _optional_column("label", given["label"], rows)
-        self.pair = _optional_column("pair", given["pair"], rows)
-        self.group = _optional_column("group", given["group"], rows)
-        self.placebo = None if given["placebo"] is None else Rows.of(given["placebo"])
-        self.by = [Column.of(title, cells, rows) for title, cells in given["by"].items()]
-        self.numeric: bool = given["numeric"]
+        self.concept = Column.of(arguments["name"], arguments["concept"], rows)
+        self.concept_columns = resolved.concept_columns  # The table columns that hold the concept.
+        self.label = _optional_column("label", arguments["label"], rows)
+        self.pair = _optional_column("pair", arguments["pair"], rows)
+        self.group = _optional_column("group", arguments["group"], rows)
+        self.placebo = None if arguments["placebo"] is None else Rows.of(arguments["placebo"])
+        self.by = [Column.of(title, cells, rows) for title, cells in arguments["by"].items()]
+        self.numeric: bool = arguments["numeric"]
 
-        # What a reader of files or a maker of pairs has to report.
+        # Reported by the file reader or by pair construction.
         self.notes: list[str] = [*resolved.notes, *self.inputs.notes]
         self.untouched: list[int] = []
         self.merged = resolved.merged
 
-        check_examples(self)
-        if given["answers"] is not None or given["spans"] is not None:
-            self._mark(given["answers"], given["spans"])
+        _check_subgroups(self)
+        _check_concept(self)
+        _check_pairs(self)
+        if arguments["answers"] is not None or arguments["spans"] is not None:
+            self._annotate(arguments["answers"], arguments["spans"])
 
     @property
     def input_names(self) -> list[str]:
-        """The columns that the inputs were taken from."""
+        """The names of the columns that the inputs came from."""
         return list(self.inputs.names)
 
     @classmethod
@@ -203,40 +186,40 @@ class Examples:
         spans: Mapping[str, str] | Sequence[str] = (),
         column_types: Mapping[str, str] | None = None,
     ) -> "Examples":
-        r"""Read a table, or a folder of images. The keywords name its columns, and have the roles of `Examples`.
+        r"""Read a table or a folder of images. The keyword arguments name columns, with the roles in `Examples`.
 
-        Headers, concept values and labels are matched without regard to case or surrounding spaces, and equal numbers
-        such as `1` and `1.0` are one value. Ids are only trimmed.
+        Column names, concept values and labels are matched ignoring case and surrounding spaces, and equal numbers such
+        as `1` and `1.0` are merged. Ids are only stripped of surrounding spaces.
 
         In a folder, `dark/crack/7.png` has the columns `image`, `folder` (dark), `subfolder` (crack) and `name`
-        (crack/7). A concept of any other name is the `folder`.
+        (crack/7). A concept with any other name is read from `folder`.
 
         Args:
-            path: A CSV, TSV, Excel, JSON, JSON Lines or Parquet file, or a folder of Parquet files or of images. A
-                table of text may be compressed, as in `data.csv.gz`.
-            input: One column of texts, of lists of messages, or of paths of images relative to the file. Two may hold a
-                pair of texts, or an image and a text. Any others are a table, with numbers, categories and missing
-                cells. By default `text` and `image`, or else every column that has no other role.
-            concept: The column of the concept's values, or several for their intersections.
-            label: The column of the task's labels.
+            path: A CSV, TSV, Excel, JSON, JSON Lines or Parquet file, or a folder of Parquet files or images. Text
+                formats may be compressed, as in `data.csv.gz`.
+            input: One column of texts, lists of messages, or image paths relative to the file. Two columns may hold two
+                texts, or an image and a text. Any other columns form a table, which may contain numbers, categories and
+                missing values. The default is `text` and `image`, or else every column without another role.
+            concept: The concept column, or several columns to combine into intersections.
+            label: The column of task labels.
             pair: The column of ids shared by inputs that differ only in the concept.
             group: The column of ids shared by inputs that are not independent.
-            placebo: The column of the placebo twins.
-            by: Columns for each of whose values the model must be cleared.
-            numeric: Whether the concept is a quantity.
+            placebo: The column of placebo inputs.
+            by: Subgroup columns. The model must be cleared for each of their values.
+            numeric: Whether the concept is a numeric quantity.
             encoding: The file's text encoding.
-            answers: A column for each answer, or one column of lists. An answer gets a space before it where it would
-                otherwise be glued to the text's last word.
-            spans: Columns that hold pieces of the texts, or their ranges as `[start, stop]`. A dict gives them names.
-            column_types: How to read input columns whose type the file leaves open: `number`, `text`, `text-with-na`,
-                `trimmed` or `date`. By default the model's declared categories decide, or else pandas' rules.
+            answers: One column per answer, or a single column of lists. A leading space is added to an answer that
+                would otherwise be joined to the last word of the text.
+            spans: Columns of substrings of the texts, or of ranges written as `[start, stop]`. Use a dict to name them.
+            column_types: How to parse input columns with no stored type: `number`, `text`, `text-with-na`, `trimmed` or
+                `date`. By default the model's declared categories decide, or else pandas' rules.
 
         Returns:
-            The examples, whose `notes` say what was skipped or merged in reading them.
+            The examples. Their `notes` report anything that was skipped or merged while reading.
 
         Raises:
-            InputError: If the file cannot be read, a column is missing or has an empty cell, or `Examples` refuses
-                the rows.
+            InputError: If the file cannot be read, a column is missing or has an empty cell, or `Examples` rejects the
+                rows.
 
         Examples:
             >>> from pathlib import Path
@@ -265,7 +248,7 @@ class Examples:
     @classmethod
     def _of_columns(cls, columns: Resolved) -> "Examples":
         examples = cls.__new__(cls)
-        examples._fill(columns)
+        examples._set_up(columns)
         if examples.inputs.has_answers:
             examples._set_marks([replace(marks, from_a_file=True) for marks in examples.inputs.marks or ()])
         return examples
@@ -277,7 +260,7 @@ class Examples:
         pairs = f", {len(self.pair.values)} pairs" if self.pair else ""
         return f"<Examples: {len(self)} {self.inputs.kind} inputs{pairs}; {listing(self.concept.values)}>"
 
-    def _mark(self, answers: Any, spans: Any) -> None:
+    def _annotate(self, answers: Any, spans: Any) -> None:
         parts = [self.inputs.parts(row) for row in range(len(self))] if self.inputs.is_text else None
         marks = marks_of(parts, len(self), answers, spans)
         if self.pair:
@@ -287,8 +270,8 @@ class Examples:
 
     def _set_marks(self, marks: list[Marks]) -> None:
         self.inputs = replace(self.inputs, marks=marks)
-        if self.placebo is not None:  # A twin is scored on the same answers, and its text is another.
-            self.placebo = replace(self.placebo, marks=[replace(own, spans={}) for own in marks])
+        if self.placebo is not None:  # A placebo has the same answers, but spans do not apply to its text.
+            self.placebo = replace(self.placebo, marks=[replace(row_marks, spans={}) for row_marks in marks])
 
 
 def _optional_column(name: str, cells: Any, rows: int) -> Column | None:

@@ -1,4 +1,4 @@
-"""A table's columns as numbers and conditions, for statistics and for reports. None of this reaches a model."""
+"""Numeric and indicator features of a table's columns, for statistics and reports. Models never receive them."""
 
 from typing import Any
 
@@ -7,31 +7,31 @@ import numpy as np
 from claimcard.core.arrays import Floats
 from claimcard.data.tables import Frame, Table
 
-MOST_CATEGORIES = 50
-LONGEST_CELL = 200
+MAX_CATEGORIES = 50
+MAX_CELL_LENGTH = 200
 
 
 def holds_numbers(column: Any) -> bool:
-    """Whether a column's type is numeric or Boolean. Categories are not, even if they are numbered."""
+    """Whether a column's dtype is numeric or Boolean. A categorical dtype is not, even with numeric categories."""
     return column.dtype.kind in "biuf"
 
 
 def described(table: Table, row: int) -> str:
-    """One row, as `age=39, sex=Female`."""
+    """Format one row as `age=39, sex=Female`."""
     frame = table.take(np.array([row])).frame if table.has_names else table.frame.iloc[[row]]
     cells = []
     for name in frame.columns:
         column = frame[name]
         cell = column.iloc[0]
         text = f"{cell:.6g}" if isinstance(cell, float | np.floating) else str(cell)
-        if len(text) > LONGEST_CELL:
-            text = f"{text[:LONGEST_CELL]}…"
+        if len(text) > MAX_CELL_LENGTH:
+            text = f"{text[:MAX_CELL_LENGTH]}…"
         cells.append(f"{table.title(name)}={'(missing)' if column.isna().iloc[0] else text}")
     return ", ".join(cells)
 
 
 def quantity(column: Any) -> Floats | None:
-    """A column of numbers, dates or durations as floats, with NaN where it is missing. None for any other."""
+    """Convert a numeric, date or duration column to floats, with NaN for missing values. Otherwise return None."""
     if column.dtype.kind in "mM":
         since_first = column - column.min()
         return since_first.dt.total_seconds().to_numpy(dtype=float, na_value=np.nan)
@@ -42,20 +42,20 @@ def quantity(column: Any) -> Floats | None:
 
 
 def indicators(column: Any) -> dict[str, Any]:
-    """For each of a column's commonest values, the condition in words and the rows that meet it."""
-    found = {}
+    """Map conditions such as `sex is 'F'` to row masks, for missing values and a column's most common categories."""
+    masks = {}
     if column.isna().any():
-        found[f"{column.name} is missing"] = column.isna().to_numpy()
+        masks[f"{column.name} is missing"] = column.isna().to_numpy()
     if quantity(column) is None:
         texts = column.map(str).astype(object).where(column.notna())
         counts = texts.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-        for value in counts[counts > 2].index[:MOST_CATEGORIES]:  # A pair alone repeats any value twice.
-            found[f"{column.name} is {value!r:.80}"] = (texts == value).to_numpy()
-    return found
+        for value in counts[counts > 2].index[:MAX_CATEGORIES]:  # A single pair already repeats a value twice.
+            masks[f"{column.name} is {value!r:.80}"] = (texts == value).to_numpy()
+    return masks
 
 
 def features_of(frame: Frame) -> Floats | None:
-    """`[rows, features]`, for a search: each quantity with its median in the gaps, and each category one-hot."""
+    """Return a `[rows, features]` matrix of median-imputed numeric columns and one-hot encoded categories."""
     columns = []
     for name in frame.columns:
         values = quantity(frame[name])

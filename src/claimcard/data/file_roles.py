@@ -1,4 +1,7 @@
-"""The roles of a file's columns."""
+"""Resolve the roles of a file's columns, and read and write the `.original.json` file beside a table of pairs.
+
+That sidecar file records the concept value that each pair's source row had before a column swap.
+"""
 
 import hashlib
 import json
@@ -28,14 +31,12 @@ from claimcard.data.readers import folders
 from claimcard.data.readers.dispatch import is_image_folder, read_table
 from claimcard.data.roles import JOINER, Resolved, Roles, Source, listed, resolve
 
-# MERGED: The file beside a table of pairs that says which concept value each pair's row had before a column was swapped.
-
-
 FORMAT = 1
 SUFFIX = ".original.json"
+_UNNAMED = re.compile(r"Unnamed: \d+")
 
 
-class _Stored(Record):
+class _OriginalValuesFile(Record):
     format: int
     table: str
     columns: list[str]
@@ -43,7 +44,7 @@ class _Stored(Record):
 
 
 class OriginalValues(NamedTuple):
-    """The swapped `columns`, and their values by pair id."""
+    """The names of the swapped columns, and their original values by pair id."""
 
     columns: Sequence[str]
     values: Mapping[str, Value]
@@ -53,28 +54,25 @@ class OriginalValues(NamedTuple):
         return {table_name + SUFFIX: json.dumps(content).encode()}
 
 
-def stored_original_values(table: Path, concept_columns: Sequence[str]) -> dict[str, Value]:
-    """Empty unless the file is there, and was written with this very table and for these columns."""
+def _read_original_values(table: Path, concept_columns: Sequence[str]) -> dict[str, Value]:
+    """Read a table's original values. Return an empty dict unless the sidecar file matches this table and columns."""
     file = table.parent / (table.name + SUFFIX)
     if not content_of(file):
         return {}
     stored = read_record(
-        file, "list of original values", FORMAT, lambda _: _Stored, "Delete it, or make the pairs again."
+        file, "list of original values", FORMAT, lambda _: _OriginalValuesFile, "Delete it, or make the pairs again."
     )
-    is_own = stored.table == hashlib.sha256(content_of(table)).hexdigest()
-    return stored.values if is_own and list(map(fold, stored.columns)) == list(map(fold, concept_columns)) else {}
-
-
-_UNNAMED = re.compile(r"Unnamed: \d+")
+    same_table = stored.table == hashlib.sha256(content_of(table)).hexdigest()
+    return stored.values if same_table and list(map(fold, stored.columns)) == list(map(fold, concept_columns)) else {}
 
 
 class FileRoles(Roles):
-    """The same for a file, whose titles and values may be spelled in several ways."""
+    """`Roles` for a file, in which column names and values may be spelled in several ways."""
 
     def __init__(
         self, path: Path, wanted: Sequence[str | None], encoding: str = "utf-8", types: Mapping[str, str] | None = None
     ) -> None:
-        """`wanted` are the columns that will be asked for, the inputs first. `types` are readings of some columns."""
+        """Read the file. `wanted` lists the required columns, inputs first. `types` sets some columns' readings."""
         super().__init__(None)
         self._types = dict(types or {})
         check_readings(self._types)
@@ -82,7 +80,7 @@ class FileRoles(Roles):
         self.names = column_names(self.file)
 
     def whole(self) -> TypedColumns:
-        """Every column, in its usual reading."""
+        """Parse every column except those of a stored index."""
         titles = self.file.index_titles
         positions = [position for position, name in enumerate(self.names) if name not in titles]
         return typed_columns(self.file, positions, self._types)
@@ -114,11 +112,11 @@ class FileRoles(Roles):
     def _is_usual(self, name: Any) -> bool:
         return fold(name) in USUAL_INPUTS
 
-    def _tokens(self, free: list[Any]) -> list[Any]:
+    def _tokens(self, unassigned: list[Any]) -> list[Any]:
         return []
 
     def _on_request(self) -> tuple[Any, ...]:
-        """Columns without a title, and those of a stored index."""
+        """Return the unnamed columns and those of a stored index."""
         return tuple(name for name in self.names if _UNNAMED.fullmatch(name) or name in self.file.index_titles)
 
     def _source(self, chosen: list[Any], named: bool) -> Source:
@@ -129,9 +127,9 @@ class FileRoles(Roles):
         return Source(load, tuple(self.optional), tuple(self.withheld), self._on_request(), is_from_a_file=True)
 
     def _is_numeric(self, name: str) -> bool:
-        """By half of its cells, so that a stray word does not turn a column of numbers into one of texts."""
-        filled = [cell for cell in self.file.texts(self.names.index(name)) if cell.strip()]
-        return 2 * sum(map(is_number, filled)) > len(filled)
+        """Whether most non-empty cells are numbers, so that a stray word does not make a numeric column text."""
+        non_empty = [cell for cell in self.file.texts(self.names.index(name)) if cell.strip()]
+        return 2 * sum(map(is_number, non_empty)) > len(non_empty)
 
     def _is_one_numeric_column(self, chosen: list[Any]) -> bool:
         return len(chosen) == 1 and self._is_numeric(chosen[0])
@@ -148,7 +146,7 @@ class FileRoles(Roles):
         return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
     def _texts_or_images(self, name: str) -> list[Any]:
-        """Paths of images, if most of the cells are the names of image files."""
+        """Return image paths if most cells are image file names, and otherwise the texts."""
         cells = self.file.single_values(name)
         if 2 * sum(cell.strip().lower().endswith(SUFFIXES) for cell in cells) <= len(cells):
             return cells
@@ -165,9 +163,11 @@ class FileRoles(Roles):
     def _notes(self, source: Source) -> list[str]:
         stored: Mapping[Any, StoredColumn] = source.columns.stored
         notes = [note for column in stored.values() for note in column.notes()]
-        gaps = source.table.frame.isna().sum()
-        if missing := [f"{count:,} in {str(name).strip()!r}" for name, count in gaps.items() if count]:
-            notes.append(f"Empty cells, and those such as NA, go to the model as missing: {', '.join(missing)}.")
+        missing_counts = source.table.frame.isna().sum()
+        if missing := [f"{count:,} in {str(name).strip()!r}" for name, count in missing_counts.items() if count]:
+            notes.append(
+                f"Empty cells and markers such as NA are passed to the model as missing: {', '.join(missing)}."
+            )
         return notes
 
 
@@ -178,17 +178,17 @@ def read_columns(
     concept: str | Sequence[str],
     encoding: str,
     column_types: Mapping[str, str],
-    **given: Any,
+    **arguments: Any,
 ) -> Resolved:
-    """`Examples.from_file` documents the arguments."""
+    """Read a file and resolve its columns' roles. See `Examples.from_file` for the arguments."""
     concepts = list(listed(concept))
     name = JOINER.join(title.strip() for title in concepts)
     if fold(concepts[0]) not in folders.COLUMNS and is_image_folder(path, input):
         concepts[0] = "folder"
-    single = [given[role] for role in ("label", "pair", "group", "placebo")]
-    wanted = [*input, *concepts, *single, *given["by"], *given["answers"], *given["spans"].values()]
+    single_columns = [arguments[role] for role in ("label", "pair", "group", "placebo")]
+    wanted = [*input, *concepts, *single_columns, *arguments["by"], *arguments["answers"], *arguments["spans"].values()]
     roles = FileRoles(path, wanted, encoding, column_types)
-    resolved = resolve(roles, input, concept=concepts, name=name, **given)
+    resolved = resolve(roles, input, concept=concepts, name=name, **arguments)
     resolved.arguments["name"] = name
-    original_values = stored_original_values(path, resolved.concept_columns)
+    original_values = _read_original_values(path, resolved.concept_columns)
     return resolved._replace(notes=roles.file.notes, original_values=original_values)

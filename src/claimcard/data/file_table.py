@@ -1,7 +1,11 @@
-"""A file's columns, whatever kind of file they came from.
+"""`FileTable`, the format-independent result of reading a file, with header detection and stored column types.
 
-Every column can be read as text, which is how role columns are parsed. A format that stores types also gives its
-columns in those types, which is how model inputs are read.
+Every column is available as text, from which role columns are parsed. Formats that store types also provide typed
+columns, which are used for model inputs.
+
+JSON cannot express exact column types, categories or an index, so claimcard writes them to a type record. The record is
+stored under the key `_types` in the first row of a JSON Lines file, so other programs still see one object per row. A
+Parquet file has the same key in its metadata, where it only lists the columns that were untyped in the source.
 """
 
 import json
@@ -21,23 +25,25 @@ from claimcard.data.tables import Frame, as_cells, pandas_column
 
 HEADER_WITHIN = 50
 USUAL_INPUTS = ("text", "image")
+KEY = "_types"  # The key of the type record.
+FORMAT = 1  # The version of the type record.
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
 
 
-class Several(str):
-    """A cell that holds a list or an object, written as JSON."""
+class _JsonCell(str):
+    """A list or object cell, serialised as JSON."""
 
 
 @dataclass(frozen=True)
 class FileTable:
-    """A header, and the cells under it.
+    """The header and cells of a file.
 
     Attributes:
-        texts: The cells of the column at a position, as text.
-        place: Where a row came from, such as `line 12`.
-        separator: That of a delimited file.
-        typed: Gives the columns whose types the file stores, under their titles, with any index that it stores.
-        index_titles: The titles of the columns that hold that index.
+        texts: Returns the cells of the column at a position, as text.
+        place: Returns a row's location in the file, such as `line 12`.
+        separator: The delimiter, if the file is delimited.
+        typed: Returns a `DataFrame` of the columns whose types the file stores, with any stored index.
+        index_titles: The names of the columns that hold the stored index.
     """
 
     path: Path
@@ -54,20 +60,20 @@ class FileTable:
         return self.rows
 
     def position(self, name: str) -> int:
-        """Where a column is, matched without regard to case or surrounding spaces."""
-        found = [position for position, title in enumerate(self.header) if fold(title) == fold(name)]
-        if not found:
+        """Return the position of a column, ignoring case and surrounding spaces in its name."""
+        matches = [position for position, title in enumerate(self.header) if fold(title) == fold(name)]
+        if not matches:
             titles = [title.strip() for title in self.header if title.strip()]
             raise InputError(f"{self.path.name} has no column {name!r}. {suggestion(name, titles)}")
-        if len(found) > 1:
+        if len(matches) > 1:
             raise InputError(
-                f"{self.path.name} has {len(found)} columns called {name!r} in some letter case: "
-                f"{listing(self.header[position] for position in found)}. Rename all but one."
+                f"{self.path.name} has {len(matches)} columns called {name!r} apart from letter case: "
+                f"{listing(self.header[position] for position in matches)}. Rename all but one."
             )
-        return found[0]
+        return matches[0]
 
     def column(self, name: str) -> list[str]:
-        """A column's cells, none of which may be empty."""
+        """Return a column's cells as text. Raise an error if any is empty."""
         cells = self.texts(self.position(name))
         empty = [row for row, cell in enumerate(cells) if not cell.strip()]
         if empty:
@@ -78,54 +84,54 @@ class FileTable:
         return list(cells)
 
     def single_values(self, name: str) -> list[str]:
-        """The same, where no cell may hold a list either."""
+        """Like `column`, but also reject cells that hold a list or an object."""
         cells = self.column(name)
         for row, cell in enumerate(cells):
-            if isinstance(cell, Several):
-                raise InputError(f"In {self.where(row)}, {name!r} holds several values. Give it one.")
+            if isinstance(cell, _JsonCell):
+                raise InputError(f"In {self.where(row)}, {name!r} holds several values. Use one value per cell.")
         return cells
 
     def where(self, row: int) -> str:
         return f"{self.place(row)} of {self.path.name}"
 
 
-def columns_named(cells: Iterable[str], wanted: Sequence[str]) -> int:
-    """How many of the wanted columns a row names."""
-    return len(set(map(fold, wanted)) & set(map(fold, cells)))
+def columns_named(cells: Iterable[str], names: Sequence[str]) -> int:
+    """Count the wanted column names that appear among a row's cells."""
+    return len(set(map(fold, names)) & set(map(fold, cells)))
 
 
 def usual_width(records: Sequence[Sequence[str]]) -> int:
-    """How far the cells of most rows reach."""
+    """Return the most common row width, ignoring trailing empty cells."""
     widths = Counter(map(_width, records))
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
 def header_among(records: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
-    """Which of a file's first rows is the header. None of them is blank.
+    """Return the index of the header among a file's first non-blank rows.
 
-    It is the first that names the most wanted columns. If none names any, it is the first that spans the table.
+    The header is the first row with the most wanted column names. If no row has any, it is the first full-width row.
     """
-    named = [columns_named(cells, wanted or USUAL_INPUTS) for cells in records]
-    if wanted and max(named):
-        return named.index(max(named))
+    hits = [columns_named(cells, wanted or USUAL_INPUTS) for cells in records]
+    if wanted and max(hits):
+        return hits.index(max(hits))
     width = usual_width(records)
-    spanning = [row for row, cells in enumerate(records) if _width(cells) >= width]
-    # A title with a comma in it can be as wide as a narrow table. The row below it then has words above numbers.
-    while len(spanning) > 3 and not named[spanning[0]] and _heads_numbers(*(records[row] for row in spanning[1:])):
-        spanning.pop(0)
-    return spanning[0]
+    wide = [row for row, cells in enumerate(records) if _width(cells) >= width]
+    # A caption with a comma can be as wide as a narrow table. The real header then shows as words above numbers.
+    while len(wide) > 3 and not hits[wide[0]] and _is_above_numbers(*(records[row] for row in wide[1:])):
+        wide.pop(0)
+    return wide[0]
 
 
 def _width(cells: Sequence[str]) -> int:
     return max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _heads_numbers(first: Sequence[str], *rest: Sequence[str]) -> bool:
-    if not all(cell.strip() and not _NUMBER.fullmatch(cell) for cell in first[: _width(first)]):
+def _is_above_numbers(header: Sequence[str], *rest: Sequence[str]) -> bool:
+    if not all(cell.strip() and not _NUMBER.fullmatch(cell) for cell in header[: _width(header)]):
         return False
     return any(
         title.strip().isidentifier() and title.strip().lower() not in ("na", "nan", "null", "none")
-        for title, *column in zip(first, *rest, strict=False)
+        for title, *column in zip(header, *rest, strict=False)
         if all(map(_NUMBER.fullmatch, column))
     )
 
@@ -137,9 +143,9 @@ def under_header(
     body: Iterable[tuple[int, list[str]]],
     separator: str | None = None,
 ) -> FileTable:
-    """A table from the numbered lines of a delimited file, or the numbered rows of a sheet."""
+    """Build a table from the numbered lines of a delimited file, or the numbered rows of a sheet."""
     header_number, titles = header
-    titles = titles[: _width(titles)]  # Spreadsheets export empty columns at the right.
+    titles = titles[: _width(titles)]  # Spreadsheets export trailing empty columns.
     unit = "line" if separator else "row"
     columns: list[list[str]] = [[] for _ in titles]
     numbers: list[int] = []
@@ -151,7 +157,7 @@ def under_header(
         )
 
     for name in wanted if titles else ():
-        table().position(name)  # A missing column is refused before the body is read.
+        table().position(name)  # Report a missing column before reading the body.
     width = len(titles)
     folded_titles = list(map(fold, titles))
     empty_rows = 0
@@ -161,10 +167,10 @@ def under_header(
             continue
         if separator and not _is_blank(cells[width:]):
             raise InputError(
-                f"Line {number} of {path.name} has {len(cells)} cells, and the header has {width}. "
-                f"Put quotation marks around any text that holds {separator!r}."
+                f"Line {number} of {path.name} has {len(cells)} cells, and the header has {width}. Put quotation marks "
+                f"around any text that contains {separator!r}."
             )
-        # Files that were joined end to end have a header each.
+        # Concatenated files each bring their own header.
         if len(cells) >= width and all(map(operator.eq, map(fold, cells), folded_titles)):
             raise InputError(f"{unit.capitalize()} {number} of {path.name} repeats the header. Remove that {unit}.")
         for column, cell in zip(columns, (*cells, *repeat("", width - len(cells))), strict=False):
@@ -181,38 +187,29 @@ def _is_blank(cells: Sequence[str]) -> bool:
 
 
 def cell_text(cell: Any) -> str:
-    """A typed cell as a CSV file would hold it."""
+    """Format a typed cell as it would appear in a CSV file."""
     if isinstance(cell, bool):
         return str(cell).lower()
     if isinstance(cell, list | tuple | dict | bytes):
-        return Several(json.dumps(cell, default=str, ensure_ascii=False))
+        return _JsonCell(json.dumps(cell, default=str, ensure_ascii=False))
     return "" if cell is None or cell != cell else str(cell)
 
 
-# MERGED: The record with which a JSON Lines file keeps what JSON cannot state: exact column types, categories and an index.
-# MERGED: It is the value of the key `_types` in the file's first row, so other programs still read one object for each row.
-# MERGED: A Parquet file has the same key in its metadata, only to list the columns whose type its source left open.
-
-
-KEY = "_types"
-FORMAT = 1
-
-
-def inferred_column(values: list[Any]) -> Any:
-    """JSON values as a `Series`, in the type that they have by themselves."""
+def _infer_column(values: list[Any]) -> Any:
+    """Convert JSON values to a `Series`, inferring the dtype from the values."""
     import numpy as np
     import pandas as pd
 
-    kinds = set(map(type, values)) - {type(None)}
-    if kinds == {int}:
+    types = set(map(type, values)) - {type(None)}
+    if types == {int}:
         return pandas_column(as_cells(values), np.dtype(np.int64))
-    if kinds <= {int, float}:
+    if types <= {int, float}:
         return pd.Series(values, dtype=float)
-    return pd.Series(values) if kinds in ({str}, {bool}) else pd.Series(as_cells(values))
+    return pd.Series(values) if types in ({str}, {bool}) else pd.Series(as_cells(values))
 
 
 def json_values(column: Any) -> list[Any]:
-    """A `Series` or an `Index` as values that JSON holds. Dates and durations become text."""
+    """Convert a `Series` or an `Index` to JSON-compatible values. Dates and durations become text."""
     cells = column.astype(object).where(column.notna(), None)
     return [_json_value(cell) for cell in cells]
 
@@ -224,9 +221,9 @@ def _json_value(cell: Any) -> Any:
 
 
 def type_record(frame: Frame, index: dict[str, Any], untyped: list[str]) -> dict[str, Any] | None:
-    """None if JSON's own types say everything.
+    """Build the type record of a frame, or return None if the JSON values imply every type.
 
-    `index` gives the level's name for each column of the index. `untyped` are columns of text whose type is open.
+    `index` maps each index column to its level name. `untyped` lists the text columns whose type is unspecified.
     """
     import pandas as pd
 
@@ -234,17 +231,17 @@ def type_record(frame: Frame, index: dict[str, Any], untyped: list[str]) -> dict
     for name, column in frame.items():
         if isinstance(column.dtype, pd.CategoricalDtype):
             columns[name] = {"categories": json_values(column.cat.categories), "ordered": column.cat.ordered}
-        elif column.dtype != inferred_column(json_values(column)).dtype:
+        elif column.dtype != _infer_column(json_values(column)).dtype:
             columns[name] = str(column.dtype)
     record = {"columns": columns, "index": index, "untyped": untyped}
     return {"format": FORMAT, **record} if any(record.values()) else None
 
 
 def with_recorded_types(columns: dict[str, list[Any]], record: Any, file_name: str) -> Frame:
-    """A file's JSON values as a `DataFrame`, in the types that its record states, if it has one."""
+    """Build a `DataFrame` from a file's JSON values, applying its type record if it has one."""
     import pandas as pd
 
-    frame = pd.DataFrame({name: inferred_column(values) for name, values in columns.items()})
+    frame = pd.DataFrame({name: _infer_column(values) for name, values in columns.items()})
     if record is None:
         return frame
     _check_format(record, file_name)
@@ -257,29 +254,31 @@ def with_recorded_types(columns: dict[str, list[Any]], record: Any, file_name: s
         if index := record["index"]:
             frame = frame.set_index(list(index)).rename_axis(list(index.values()))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(file_name, error) from error
+        raise _invalid_record_error(file_name, error) from error
     return frame
 
 
 def untyped_in(metadata: Mapping[bytes, bytes] | None, file_name: str) -> list[str]:
-    """The columns of a Parquet file whose types are only the usual reading of a CSV file's cells."""
+    """Return the columns of a Parquet file whose types were only inferred from the cells of a CSV file."""
     if KEY.encode() not in (metadata := metadata or {}):
         return []
     try:
         record = json.loads(metadata[KEY.encode()])
         untyped = list(record["untyped"])
     except (KeyError, TypeError, ValueError) as error:
-        raise _damaged(file_name, error) from error
+        raise _invalid_record_error(file_name, error) from error
     _check_format(record, file_name)
     return untyped
 
 
 def _check_format(record: Any, file_name: str) -> None:
     if isinstance(record, dict) and isinstance(record.get("format"), int) and record["format"] > FORMAT:
-        raise InputError(f"{file_name} has pairs format {record['format']}, and this release reads {FORMAT}. Upgrade.")
+        raise InputError(
+            f"{file_name} has pairs format {record['format']}, and this release reads {FORMAT}. Upgrade claimcard."
+        )
 
 
-def _damaged(file_name: str, error: Exception) -> InputError:
+def _invalid_record_error(file_name: str, error: Exception) -> InputError:
     return InputError(
         f"The {KEY!r} in {file_name} does not describe its columns ({first_line(error)}). Make the pairs again."
     )

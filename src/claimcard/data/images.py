@@ -1,4 +1,7 @@
-"""Opening images as a person would see them."""
+"""Open images as a viewer would display them, convert them to and from arrays, and make thumbnails.
+
+16-bit images need care, because many cameras and scanners store 12-bit values in a 16-bit file.
+"""
 
 import base64
 import io
@@ -18,45 +21,40 @@ from claimcard.core.arrays import to_numpy
 from claimcard.core.constants import MOST_PIXELS
 from claimcard.core.errors import InputError, first_line
 
-# MERGED: Images with more than 8 bits to a pixel. Many cameras and scanners store 12 bits in a 16-bit file.
+PixelArray: TypeAlias = NDArray[np.floating[Any]]  # [channels, height, width], from 0 to 1.
 
-
-FULL = 2**16 - 1
-BITS_PER_SAMPLE = 258  # A TIFF tag.
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".ppm", ".pgm")
+THUMBNAIL_SIZE = 128
+MAX_16_BIT = 2**16 - 1
+DARK_LIMIT = 2**14  # Values of 14 bits or fewer are below this.
+BITS_PER_SAMPLE_TAG = 258  # A TIFF tag.
 
 
 def is_16_bit_grey(image: Image.Image) -> bool:
-    """Pillow gives a 16-bit PGM file the mode of 32 bits, and stretches it from the maximum that it declares."""
+    """Whether an image is 16-bit greyscale. Pillow opens 16-bit PGM in 32-bit mode, scaled by its declared maximum."""
     return image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
 
 
-def white_of(image: Image.Image) -> int:
-    """The value that stands for white in a 16-bit grey image. Never its own brightest pixel, which is a concept."""
-    bits = getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE, (16,))
+def _white_level(image: Image.Image) -> int:
+    """Return the white level of a 16-bit greyscale image. Scaling by its brightest pixel would erase a concept."""
+    bits = getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE_TAG, (16,))
     return 2 ** bits[0] - 1
 
 
 def may_be_underfilled(image: Image.Image) -> bool:
-    """Whether the image has 16 bits to a channel, and does not declare that it uses fewer."""
+    """Whether the image has 16 bits per channel and does not declare that it uses fewer."""
     tiles = getattr(image, "tile", [])
     if image.format == "PPM" and tiles and tiles[0][0] != "raw":
-        return tiles[0][3][-1] == FULL
+        return tiles[0][3][-1] == MAX_16_BIT
     if is_16_bit_grey(image):
-        return white_of(image) == FULL
-    # Pillow keeps the upper 8 bits of a colour image. Only the layout in the file, such as RGB;16B, shows the rest.
+        return _white_level(image) == MAX_16_BIT
+    # Pillow keeps only the upper 8 bits of a colour image. The true depth shows in the raw mode, such as RGB;16B.
     return bool(tiles and re.search(r";16[BLN]", str(tiles[0][3])))
 
 
-PixelArray: TypeAlias = NDArray[np.floating[Any]]  # [channels, height, width], from 0 to 1.
-
-THUMBNAIL = 128
-DIM = 2**14  # Values of 14 bits or fewer lie below this.
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".ppm", ".pgm")
-
-
 @contextmanager
-def _opened(source: Image.Image | PathLike[str]) -> Iterator[Image.Image]:
-    """An image whose pixels are not yet decoded, and are within the limit."""
+def _open_lazily(source: Image.Image | PathLike[str]) -> Iterator[Image.Image]:
+    """Open an image without decoding its pixels, and check its size and number of frames."""
     name = "An image" if isinstance(source, Image.Image) else f"The image {str(source)!r}"
     too_large = f"{name} has over {MOST_PIXELS:,} pixels, which is the limit. Scale it down, or cut it into tiles."
     try:
@@ -66,11 +64,9 @@ def _opened(source: Image.Image | PathLike[str]) -> Iterator[Image.Image]:
         ):
             if image.width * image.height > MOST_PIXELS:
                 raise InputError(too_large)
-            # A camera's MPO file holds previews after the picture.
+            # The extra frames of a camera's MPO file are only previews.
             if image is not source and image.format != "MPO" and getattr(image, "is_animated", False):
-                raise InputError(
-                    f"{name} has several frames or pages. Save the one that you mean in a file of its own."
-                )
+                raise InputError(f"{name} has several frames or pages. Save the one that you need as a separate file.")
             yield image
     except Image.DecompressionBombError as error:
         raise InputError(too_large) from error
@@ -81,34 +77,34 @@ def _opened(source: Image.Image | PathLike[str]) -> Iterator[Image.Image]:
 
 
 def check_image(source: Image.Image | PathLike[str]) -> None:
-    """Refuse what `open_image` would, as far as a file's header tells."""
-    with _opened(source):
+    """Raise any error of `open_image` that can be detected from the file's header."""
+    with _open_lazily(source):
         pass
 
 
 def check_depth(sources: Iterable[Image.Image | PathLike[str]]) -> list[str]:
-    """Refuse 16-bit images that would all be nearly black. Gives a note for the card if only some would."""
-    peaks = [peak for peak in map(_peak, sources) if peak]
-    dim = [peak for peak in peaks if peak < DIM]
-    if not dim:
+    """Raise an error if all 16-bit images would be nearly black. Return a note for the card if only some would."""
+    peaks = [peak for peak in map(_peak_value, sources) if peak]
+    dark = [peak for peak in peaks if peak < DARK_LIMIT]
+    if not dark:
         return []
-    if len(dim) < len(peaks):
+    if len(dark) < len(peaks):
         return [
-            f"{len(dim)} of {len(peaks)} 16-bit images stay below {DIM:,} of {FULL:,}, and were read as dark. "
-            "If they hold 12-bit or 14-bit values, scale them to the range of the others."
+            f"{len(dark)} of {len(peaks)} 16-bit images stay below {DARK_LIMIT:,} of {MAX_16_BIT:,}, and were read as "
+            "dark. If they hold 12-bit or 14-bit values, scale them to the range of the others."
         ]
-    bits = max(dim).bit_length()
+    bits = max(dark).bit_length()
     bits += bits % 2  # Sensors have 10, 12 or 14 bits.
     raise InputError(
-        f"The 16-bit images would be nearly black: their brightest pixel is {max(dim):,} of {FULL:,}. They may hold "
-        f"{bits}-bit values, and their files do not say. Multiply all of them by one factor ({2 ** (16 - bits)} for "
-        f"{bits} bits) and save them again, or scale them yourself and pass a tensor."
+        f"The 16-bit images would be nearly black: their brightest pixel is {max(dark):,} of {MAX_16_BIT:,}. They may "
+        f"hold {bits}-bit values, which their files do not declare. Multiply all of them by one factor "
+        f"({2 ** (16 - bits)} for {bits} bits) and save them again, or scale them yourself and pass a tensor."
     )
 
 
-def _peak(source: Image.Image | PathLike[str]) -> int | None:
-    """The brightest value of an image that may not fill its 16 bits. Any other image is not decoded."""
-    with _opened(source) as image:
+def _peak_value(source: Image.Image | PathLike[str]) -> int | None:
+    """Return the maximum value of an image that may use fewer than its 16 bits. Other images are not decoded."""
+    with _open_lazily(source) as image:
         if not may_be_underfilled(image):
             return None
         if is_16_bit_grey(image):
@@ -118,11 +114,11 @@ def _peak(source: Image.Image | PathLike[str]) -> int | None:
 
 
 def open_image(source: Image.Image | PathLike[str]) -> Image.Image:
-    """The image, upright, as 8-bit grey or colour, with any transparency laid over white."""
-    with _opened(source) as file:
+    """Open an image upright, as 8-bit greyscale or RGB, with any transparency composited on white."""
+    with _open_lazily(source) as file:
         image = ImageOps.exif_transpose(file)
         if is_16_bit_grey(file):
-            grey = np.asarray(image).astype(np.int32) * 255 // white_of(file)
+            grey = np.asarray(image).astype(np.int32) * 255 // _white_level(file)
             return Image.fromarray(grey.clip(0, 255).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise InputError("An image has 32-bit pixels, whose range is unknown. Scale it yourself and pass a tensor.")
@@ -142,7 +138,7 @@ def to_image(pixels: PixelArray) -> Image.Image:
 
 
 def thumbnails(items: Sequence[Any]) -> list[str]:
-    """Small PNGs in base64, or none if the items are not pictures. Arrays share one scale, so that they compare."""
+    """Return small base64 PNGs, or none if the items are not images. Arrays share one scale, so they are comparable."""
     if isinstance(items[0], Image.Image | PathLike):
         images = [open_image(item) for item in items]
     elif items[0].ndim == 3 and len(items[0]) in (1, 3):
@@ -154,7 +150,7 @@ def thumbnails(items: Sequence[Any]) -> list[str]:
         return []
     encoded = []
     for image in images:
-        image.thumbnail((THUMBNAIL, THUMBNAIL))
+        image.thumbnail((THUMBNAIL_SIZE, THUMBNAIL_SIZE))
         image.save(content := io.BytesIO(), "PNG")
         encoded.append(base64.b64encode(content.getvalue()).decode())
     return encoded

@@ -1,4 +1,7 @@
-"""Telling what kind of input each row is, from any of the forms that users pass."""
+"""Normalise the forms of input that users pass, and identify, validate and hash each row.
+
+A conversation is a list of messages, each with a role and a content, in the format that chat templates accept.
+"""
 
 import hashlib
 import json
@@ -21,14 +24,17 @@ from claimcard.data.images import SUFFIXES, check_depth, check_image, may_be_und
 from claimcard.data.tables import check_unmasked
 
 Kind = Literal["tensor", "table", "dict", "text", "image", "text pair", "conversation", "image and text"]
+Conversation: TypeAlias = list[dict[str, Any]]
+
+_MESSAGE_HINT = "Write each message as {'role': 'user', 'content': 'Hello'}."
 
 
 def as_rows(value: Any) -> Any:
-    """An array, a tensor, a list or a `DatasetInputs`, with at least one row."""
+    """Convert inputs to an array, a tensor, a list or a `DatasetInputs`, with at least one row."""
     if isinstance(value, str | PathLike | Image.Image) or not hasattr(value, "__len__"):
         if not is_stream(value):
-            raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one for each example.")
-        # A stream may be endless, so it is read only until it is over the limit.
+            raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one input for each example.")
+        # A stream may be infinite, so stop reading once it exceeds the row limit.
         value = streamed(list(islice(value, MOST_ROWS + 1)))
     check_rows(len(value), "the inputs")
 
@@ -58,12 +64,12 @@ def as_rows(value: Any) -> Any:
 
 
 def with_image_paths(items: list[Any]) -> Sequence[Any]:
-    """The rows, with names of image files as paths. In a row of an image and a text, the image comes first."""
+    """Convert image file names to paths, and put the image first in rows of an image and a text."""
     if not all(_has_text(item) and len(item) == 2 for item in items):
-        return _named_images(items)
+        return _to_image_paths(items)
     firsts, seconds = zip(*items, strict=True)
     rows = []
-    for first, second in zip(_named_images(firsts), _named_images(seconds), strict=True):
+    for first, second in zip(_to_image_paths(firsts), _to_image_paths(seconds), strict=True):
         if isinstance(second, Image.Image | PathLike):
             rows.append((second, first))
         else:
@@ -80,10 +86,10 @@ def common_kind(items: Sequence[Any]) -> Kind:
 
 
 def depth_notes(kind: Kind, items: Any) -> list[str]:
-    """What the card should say of 16-bit images that do not fill their range."""
+    """Return notes for the card on 16-bit images that use only part of their range."""
     if kind not in ("image", "image and text"):
         return []
-    # A `Dataset` makes its images on demand, so the first says whether the rest are worth making now.
+    # A `Dataset` loads images lazily, so use the first to decide whether to load the rest.
     if not isinstance(items, list) and isinstance(items[0], Image.Image) and not may_be_underfilled(items[0]):
         return []
     rows = (items[row] for row in range(len(items)))
@@ -96,10 +102,10 @@ def _has_text(item: Any) -> bool:
     return isinstance(item, list | tuple) and any(isinstance(part, str) for part in item)
 
 
-def _named_images(items: Sequence[Any]) -> Sequence[Any]:
-    """Texts that all name image files are those files."""
-    named = all(isinstance(item, str) and item.lower().endswith(SUFFIXES) for item in items)
-    return list(map(Path, items)) if named and os.path.isfile(items[0]) else items  # noqa: PTH113 (a text may be too long for Path)
+def _to_image_paths(items: Sequence[Any]) -> Sequence[Any]:
+    """Convert texts to paths if all are image file names and the first file exists."""
+    are_image_names = all(isinstance(item, str) and item.lower().endswith(SUFFIXES) for item in items)
+    return list(map(Path, items)) if are_image_names and os.path.isfile(items[0]) else items  # noqa: PTH113 (a text may be too long for Path)
 
 
 def kind_of(item: Any, row: int) -> Kind:
@@ -135,7 +141,7 @@ def kind_of(item: Any, row: int) -> Kind:
 
 
 def as_numbers(value: Any) -> Any:
-    """A tensor as it is, and anything else as a new NumPy array."""
+    """Return a tensor unchanged, and convert anything else to a new NumPy array."""
     if is_tensor(value):
         return value
     check_unmasked(value)
@@ -148,7 +154,7 @@ def as_numbers(value: Any) -> Any:
 
 
 def as_bytes(value: Any) -> np.ndarray[Any, Any]:
-    """The same bytes for an array as for a tensor with its dtype and values."""
+    """Return the raw bytes, which are equal for an array and a tensor with the same dtype and values."""
     if is_tensor(value):
         return value.detach().cpu().contiguous().reshape(-1).view(optional.torch().uint8).numpy()
     return as_numbers(value).ravel().view(np.uint8)
@@ -173,13 +179,6 @@ def content(item: Any) -> bytes:
     return as_bytes(item).tobytes()
 
 
-# MERGED: Conversations: lists of messages, each with a role and a content, as chat templates take them.
-
-
-Conversation: TypeAlias = list[dict[str, Any]]
-FORM = "Write each as {'role': 'user', 'content': 'Hello'}."
-
-
 def is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and bool({"role", "content"} & value.keys())
 
@@ -190,31 +189,31 @@ def is_conversation(value: Any) -> bool:
 
 
 def checked_conversation(messages: Any, where: str) -> Conversation:
-    """A copy, with every role and content as it was given. `where` names the conversation in an error."""
+    """Validate and copy a conversation, leaving roles and contents unchanged. `where` identifies it in errors."""
     conversation = []
     for number, message in enumerate(messages):
         name = f"Message {number} (counted from 0) of {where}"
         if not (isinstance(message, Mapping) and isinstance(message.get("role"), str) and message["role"].strip()):
-            raise InputError(f"{name} has no role. {FORM}")
-        # Parquet gives every message the keys of all the others, with nothing in them. transformers drops those too.
-        given = {key: _without_arrays(value) for key, value in message.items() if value is not None}
-        given.setdefault("content", None)
-        if not (_is_text(given["content"]) or (given["content"] is None and "tool_calls" in given)):
-            raise InputError(f"{name} has a content that is not text. {FORM} For an image, pass (image, text).")
-        conversation.append(given)
+            raise InputError(f"{name} has no role. {_MESSAGE_HINT}")
+        # Parquet pads every message with null values for the keys of the others. transformers drops these too.
+        fields = {key: _arrays_to_lists(value) for key, value in message.items() if value is not None}
+        fields.setdefault("content", None)
+        if not (_is_text(fields["content"]) or (fields["content"] is None and "tool_calls" in fields)):
+            raise InputError(f"{name} has content that is not text. {_MESSAGE_HINT} For an image, pass (image, text).")
+        conversation.append(fields)
     characters = sum(len(text_of(message["content"]).strip()) for message in conversation)
     if not 0 < characters <= LONGEST_TEXT:
-        raise InputError(f"The messages of {where} have {characters:,} characters. Give from 1 to {LONGEST_TEXT:,}.")
+        raise InputError(f"The messages of {where} have {characters:,} characters. Use between 1 and {LONGEST_TEXT:,}.")
     return conversation
 
 
-def _without_arrays(value: Any) -> Any:
-    """pandas reads Parquet's lists as arrays, which a template cannot test or print."""
+def _arrays_to_lists(value: Any) -> Any:
+    """Convert nested arrays to lists. pandas reads Parquet lists as arrays, which templates cannot test or print."""
     if isinstance(value, Mapping):
-        return {key: _without_arrays(part) for key, part in value.items()}
+        return {key: _arrays_to_lists(part) for key, part in value.items()}
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    return list(map(_without_arrays, value)) if isinstance(value, list | tuple) else value
+    return list(map(_arrays_to_lists, value)) if isinstance(value, list | tuple) else value
 
 
 def _is_text(content: Any) -> bool:
@@ -224,17 +223,17 @@ def _is_text(content: Any) -> bool:
 
 
 def texts_of(content: Any) -> list[str]:
-    """A message's content is a text, a list of parts such as `{"type": "text", "text": ...}`, or None."""
+    """Return the texts in a message's content: a string, a list of `{"type": "text", "text": ...}` parts, or None."""
     return [content] if isinstance(content, str) else [part["text"] for part in content or ()]
 
 
 def text_of(content: Any) -> str:
-    """The characters that a span counts, and that a report shows."""
+    """Return a message's content as one string, which spans index and reports display."""
     return "".join(texts_of(content))
 
 
 def as_json(conversation: Conversation) -> str:
-    """Keys inside a message keep their order, since a template prints a tool call's arguments in it."""
+    """Serialise a conversation. Nested keys keep their order, in which templates print a tool call's arguments."""
     return json.dumps([dict(sorted(message.items())) for message in conversation], default=str)
 
 

@@ -1,4 +1,4 @@
-"""An order of examples that does not depend on the user's."""
+"""Sort examples into a canonical order, select subsets, and repeat examples for models that sample their replies."""
 
 import hashlib
 import json
@@ -15,9 +15,9 @@ from claimcard.data.examples import Examples
 
 
 class Ordered(NamedTuple):
-    """Examples, the row that each had in the user's data, and a fingerprint of them all.
+    """Examples in canonical order, with each one's row number in the user's data and a fingerprint of the data.
 
-    With several `samples`, the examples are repeated so many times.
+    The examples are repeated `samples` times.
     """
 
     examples: Examples
@@ -27,19 +27,16 @@ class Ordered(NamedTuple):
 
 
 def canonical(examples: Examples) -> Ordered:
-    """The examples in an order that does not depend on the given one, so that shuffling a file changes no card."""
+    """Sort examples independently of their original order, so that shuffling a file does not change the card."""
     digests = examples.inputs.digests()
     columns = list(filter(None, (examples.pair, examples.group, examples.concept, examples.label, *examples.by)))
     content = np.frombuffer(b"".join(digests), dtype=np.uint64)[::4]  # The first 8 of each digest's 32 bytes.
-    # lexsort sorts by its last key first. Pairs are kept together, and other rows go by their content.
+    # lexsort sorts by its last key first. Pairs stay together, and unpaired rows are sorted by content.
     keys = [column.codes for column in reversed(columns)]
     order = np.lexsort([content, *keys] if examples.pair else [*keys, content])
 
-    def cells(column: Column | None) -> Any:
-        return column and column.cells(order)
-
     ordered = part_of(examples, order)
-    fingerprint = hashlib.sha256(json.dumps(list(map(cells, columns))).encode())
+    fingerprint = hashlib.sha256(json.dumps([column.cells(order) for column in columns]).encode())
     for row in order:
         fingerprint.update(digests[row])
     for marks in ordered.inputs.marks or ():
@@ -50,7 +47,7 @@ def canonical(examples: Examples) -> Ordered:
 
 
 def part_of(examples: Examples, rows: Indices) -> Examples:
-    """These rows, in this order. They must hold whole pairs."""
+    """Select these rows, in this order. They must consist of complete pairs."""
 
     def cells(column: Column | None) -> Any:
         return column and column.cells(rows)
@@ -74,34 +71,31 @@ def part_of(examples: Examples, rows: Indices) -> Examples:
     return part
 
 
-# MERGED: Repeating examples, so that a model which samples its replies writes several for each.
-
-
 def replicated(data: Ordered, samples: int, seed: int) -> Ordered:
-    """All the rows once for each sample, one copy after another. The copies of a pair are one group."""
-    once = data.examples
-    count = len(once)
+    """Repeat all rows `samples` times, to sample several replies to each. The copies of a pair form one group."""
+    original = data.examples
+    count = len(original)
     check_rows(count * samples, f"{samples:,} samples of each input")
     rows = np.tile(np.arange(count), samples)
     sample = np.repeat(np.arange(samples), count)
-    unit = once.pair.codes if once.pair else np.arange(count)
+    unit = original.pair.codes if original.pair else np.arange(count)
 
-    examples = part_of(once, np.arange(count))
-    examples.before_sampling = once
-    examples.concept = once.concept.taken(rows)
-    examples.label = once.label and once.label.taken(rows)
-    examples.by = [column.taken(rows) for column in once.by]
-    examples.group = (once.group or once.pair or Column.of("group", unit, count)).taken(rows)
-    if once.pair:
-        ids = [f"{pair}, sample {index + 1}" for pair, index in zip(once.pair.cells(rows), sample, strict=True)]
+    examples = part_of(original, np.arange(count))
+    examples.before_sampling = original
+    examples.concept = original.concept.taken(rows)
+    examples.label = original.label and original.label.taken(rows)
+    examples.by = [column.taken(rows) for column in original.by]
+    examples.group = (original.group or original.pair or Column.of("group", unit, count)).taken(rows)
+    if original.pair:
+        ids = [f"{pair}, sample {index + 1}" for pair, index in zip(original.pair.cells(rows), sample, strict=True)]
         examples.pair = Column.of("pair", ids, len(rows))
 
     # Common random numbers: replies then differ within a pair only where the model's probabilities do.
     draws = [(seed, int(unit[row]), int(index)) for row, index in zip(rows, sample, strict=True)]
     for name in ("inputs", "placebo"):
-        if (inputs := getattr(once, name)) is not None:
+        if (inputs := getattr(original, name)) is not None:
             copies = inputs.take(rows)
             marks = copies.marks or [Marks()] * len(rows)
-            drawn = [replace(own, draw=draw) for own, draw in zip(marks, draws, strict=True)]
-            setattr(examples, name, replace(copies, marks=drawn))
+            seeded = [replace(row_marks, draw=draw) for row_marks, draw in zip(marks, draws, strict=True)]
+            setattr(examples, name, replace(copies, marks=seeded))
     return Ordered(examples, data.given_rows[rows], data.fingerprint, samples)

@@ -1,4 +1,4 @@
-"""Inputs with no concept: those that a screen searches, and those on which a repair keeps a model's behaviour."""
+"""Inputs without a concept: the data that a screen searches, or on which a repair preserves a model's behaviour."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,13 +21,13 @@ class Given:
 
 
 def given_rows(inputs: Any, label: Any = None, group: Any = None) -> Given:
-    """From `Examples`, or any form of inputs that they take. With a table, `label` and `group` may name columns."""
+    """Accept `Examples`, or any inputs that `Examples` accepts. With a table, `label` and `group` may name columns."""
     if isinstance(inputs, Given):
         return inputs
     if isinstance(inputs, Examples):
-        own = _resolved(Roles(inputs.inputs), (), label, group, inputs.notes)
-        return replace(own, label=own.label or inputs.label, group=own.group or inputs.group or inputs.pair)
-    return _resolved(Roles(inputs), (), label, group, ())
+        plain = _resolve_inputs(Roles(inputs.inputs), (), label, group, inputs.notes)
+        return replace(plain, label=plain.label or inputs.label, group=plain.group or inputs.group or inputs.pair)
+    return _resolve_inputs(Roles(inputs), (), label, group, ())
 
 
 def given_file(
@@ -39,10 +39,10 @@ def given_file(
     column_types: Mapping[str, str] | None = None,
 ) -> Given:
     roles = FileRoles(path, [*input, label, group], encoding, column_types)
-    return _resolved(roles, input, label, group, roles.file.notes)
+    return _resolve_inputs(roles, input, label, group, roles.file.notes)
 
 
-def _resolved(roles: Roles, input: Sequence[str], label: Any, group: Any, notes: Sequence[str]) -> Given:
+def _resolve_inputs(roles: Roles, input: Sequence[str], label: Any, group: Any, notes: Sequence[str]) -> Given:
     cells = {"label": roles.label(label), "group": roles.ids(group)}
     inputs = Rows.of(roles.inputs(input))
     columns = [None if values is None else Column.of(role, values, len(inputs)) for role, values in cells.items()]

@@ -1,4 +1,4 @@
-"""The model's inputs, exactly as the user gave them and in their own container, behind one way of taking rows."""
+"""`Rows`: model inputs of any kind, unchanged and in the user's own container, behind one interface."""
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
@@ -45,14 +45,14 @@ from claimcard.data.tables import ArrayTable, Cells, Table
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Rows of one kind. `items` is an array, a tensor, a `Table`, or else a sequence with one input for each row.
+    """Inputs of one kind. `items` is an array, a tensor, a `Table`, or a sequence with one input per row.
 
     Attributes:
-        notes: What the card should say of how they were read.
-        source: The table that they were taken from, whole, until a model has chosen its columns.
-        was_array: Whether these numbers came without PyTorch, so that a batch of them is a NumPy array, not a tensor.
-        marks: Each row's own answers and spans, if they have any.
-        names: The columns that they were taken from, if those had names.
+        notes: Notes for the card on how the inputs were read.
+        source: The full table that the inputs came from, retained until the model's columns are selected.
+        was_array: Whether numeric inputs were passed without PyTorch, so that batches are NumPy arrays, not tensors.
+        marks: Each row's answers and spans, if any.
+        names: The names of the columns that the inputs came from, if any.
     """
 
     kind: Kind
@@ -65,7 +65,7 @@ class Rows:
 
     @classmethod
     def of(cls, value: Any) -> "Rows":
-        """Accept any of the forms that `Examples` lists."""
+        """Build rows from any form of inputs that `Examples` accepts."""
         if isinstance(value, Rows):
             return value
         if not isinstance(value, Selection):
@@ -80,7 +80,7 @@ class Rows:
             if kind == "conversation":
                 items = [checked_conversation(item, f"input {row}") for row, item in enumerate(items)]
         else:
-            # A tensor's rows are alike, and a `Dataset` is read on demand, so the first row speaks for all.
+            # A tensor's rows are uniform and a `Dataset` is loaded lazily, so check only the first row.
             kind = kind_of(items[0], 0)
         notes = items.notes() if isinstance(items, DatasetInputs) else []
         was_array = kind in ("tensor", "dict") and not (is_dataset(value) or _holds_tensors(items[0]))
@@ -88,11 +88,11 @@ class Rows:
 
     @classmethod
     def of_table(cls, table: Table) -> "Rows":
-        """Rows whose every column is an input."""
+        """Build rows in which every column of the table is an input."""
         return cls("table", table, names=tuple(map(table.title, table.names)) if table.has_names else ())
 
     def as_table(self) -> Table | None:
-        """The rows as a table, if they are one or if each is a flat row of numbers."""
+        """Return the rows as a table, or None unless they are a table or numeric vectors of equal length."""
         if self.kind == "table":
             return self.items
         if not self._is_flat(self.rows):
@@ -106,14 +106,15 @@ class Rows:
         return is_array(self.items) or all(len(self.items[row]) == len(first) for row in rows)
 
     def holding(self, table: Table) -> "Rows":
-        """Other rows with the columns of `as_table`, in the form that these have."""
+        """Convert a table with the columns of `as_table` back to rows of this kind and container."""
         if self.kind == "table":
-            return self._like(table)
-        own = self._stacked([self.items[0]])
-        return self._like(converted_like(table.native, own) if is_floating(own) else self._in_own_type(table.native))
+            return self._with_items(table)
+        template = self._stack([self.items[0]])
+        items = converted_like(table.native, template) if is_floating(template) else self._to_input_type(table.native)
+        return self._with_items(items)
 
     def with_values(self, column: Hashable, values: Sequence[Any] | Cells) -> "Rows":
-        """A copy with other values in one column, and all else as it is."""
+        """Return a copy with one column's values replaced."""
         table = self.as_table()
         assert table is not None
         return self.holding(table.with_values(column, values))
@@ -124,7 +125,7 @@ class Rows:
 
     @property
     def is_text(self) -> bool:
-        """Whether a row is nothing but text."""
+        """Whether the rows contain only text."""
         return self.kind in ("text", "text pair", "conversation")
 
     @property
@@ -136,7 +137,7 @@ class Rows:
         return list(self.marks[0].spans) if self.marks else []
 
     def parts(self, row: int) -> list[str]:
-        """A row's texts: its one text, its two, or each message's."""
+        """Return a row's texts: a single text, both texts of a text pair, or one for each message."""
         item = self.items[row]
         if self.kind == "conversation":
             return [text_of(message["content"]) for message in item]
@@ -146,7 +147,7 @@ class Rows:
         return len(self.items)
 
     def batch(self, rows: Indices) -> Any:
-        """A copy of these rows: an array or tensor, a dict of those, a table's own container, or a list."""
+        """Return a copy of these rows as an array, a tensor, a dict of either, a table's own container, or a list."""
         if self.kind == "table":
             return self.items.take(rows).native
         if is_tensor(self.items):
@@ -155,69 +156,69 @@ class Rows:
             return self.items[rows]
         items = [self.items[row] for row in rows.tolist()]
         if self.kind == "tensor":
-            return self._stacked(items)
+            return self._stack(items)
         return batch_of(items, as_arrays=self.was_array) if self.kind == "dict" else items
 
-    def _in_own_type(self, value: Any) -> Any:
-        """Numbers as an array or as a tensor, whichever these rows were given as."""
+    def _to_input_type(self, value: Any) -> Any:
+        """Convert numbers to an array or a tensor, to match the type of the original inputs."""
         numbers = as_numbers(value)
         return to_numpy(numbers) if self.was_array else optional.torch().as_tensor(numbers).detach()
 
-    def _stacked(self, items: Sequence[Any]) -> Any:
-        parts = list(map(self._in_own_type, items))
+    def _stack(self, items: Sequence[Any]) -> Any:
+        parts = list(map(self._to_input_type, items))
         return np.stack(parts) if self.was_array else optional.torch().stack(parts)
 
     def table(self, rows: Indices) -> Floats | None:
-        """These rows as `[rows, columns]`, if each input is a flat row of numbers."""
+        """Return these rows as a `[rows, columns]` array, or None unless they are numeric vectors of equal length."""
         return to_floats(self.batch(rows)) if self._is_flat(rows) else None
 
     def take(self, rows: Indices) -> "Rows":
-        """These rows, with a `Dataset` still read on demand."""
+        """Select rows. A `Dataset` is still loaded lazily."""
         if self.kind == "table":
             items = self.items.take(rows)
         elif is_array(self.items):
             items = self.batch(rows)
         else:
             items = Subset(self.items, rows.tolist())
-        return self._like(items, self._marks_of(rows))
+        return self._with_items(items, self._take_marks(rows))
 
-    def _like(self, items: Any, marks: Sequence[Marks] | None = None) -> "Rows":
+    def _with_items(self, items: Any, marks: Sequence[Marks] | None = None) -> "Rows":
         return Rows(self.kind, items, was_array=self.was_array, marks=marks, names=self.names)
 
     def copied(self, rows: Indices) -> "Rows":
-        """These rows, with no tie to the others."""
+        """Select rows and load them, so that the result holds no reference to the remaining rows."""
         if self.kind == "table" or is_array(self.items):
             return self.take(rows)
         copies = self.of_the_same_kind([self.items[row] for row in rows.tolist()])
-        return replace(copies, marks=self._marks_of(rows))
+        return replace(copies, marks=self._take_marks(rows))
 
-    def _marks_of(self, rows: Indices) -> list[Marks] | None:
+    def _take_marks(self, rows: Indices) -> list[Marks] | None:
         return None if self.marks is None else [self.marks[row] for row in rows.tolist()]
 
     def of_the_same_kind(self, items: Sequence[Any]) -> "Rows":
-        """Other rows, given one by one."""
+        """Build rows of the same kind from a sequence of individual inputs."""
         if self.kind == "tensor" and len({item.shape for item in items}) == 1:
-            return self._like(self._stacked(items))
-        return self._like(list(items))
+            return self._with_items(self._stack(items))
+        return self._with_items(list(items))
 
     def followed_by(self, other: "Rows") -> "Rows":
-        """These rows, then those of `other`."""
+        """Concatenate these rows with `other`."""
         if other.kind != self.kind:
             raise InputError(f"Cannot mix {self.kind} inputs with {other.kind} inputs. Pass one kind only.")
         if self.has_answers != other.has_answers:
-            raise InputError("Some of these inputs have answers of their own, and some have none. Give them to all.")
+            raise InputError("Only some of these inputs have their own answers. Give answers for all of them.")
         parts = (self.items, other.items)
         if self.kind == "table":
-            return self._like(self.items.concat(other.items))
+            return self._with_items(self.items.concat(other.items))
         marks = None
         if self.marks or other.marks:
             marks = [*(self.marks or [Marks()] * len(self)), *(other.marks or [Marks()] * len(other))]
-        are_alike = all(map(is_array, parts)) and self.items.shape[1:] == other.items.shape[1:]
-        items = concatenated([self.items, self._in_own_type(other.items)]) if are_alike else Concatenation(*parts)
-        return self._like(items, marks)
+        same_shape = all(map(is_array, parts)) and self.items.shape[1:] == other.items.shape[1:]
+        items = concatenated([self.items, self._to_input_type(other.items)]) if same_shape else Concatenation(*parts)
+        return self._with_items(items, marks)
 
     def digests(self) -> list[bytes]:
-        """A hash of each row's content."""
+        """Return a hash of each row's content."""
         if self.kind == "table":
             return list(self.items.digests())
         if is_array(self.items):
@@ -225,7 +226,7 @@ class Rows:
         return [hashlib.sha256(content(self.items[row])).digest() for row in range(len(self))]
 
     def describe(self, row: int) -> str | None:
-        """A row's cells, text or file name, if it has one."""
+        """Return a row's cells, text or file name for display, or None if it has none."""
         if self.kind == "table":
             return features.described(self.items, row)
         if self.kind in ("tensor", "dict"):

@@ -1,13 +1,13 @@
-"""Tables of model inputs, each kept in the user's own container.
+"""Tables of model inputs, each stored in the user's own container type.
 
-Every operation returns a table of the same container, with the same column types, categories and index. A model is
-given `native`. Statistics and reports read `frame`, a pandas view that never reaches a model.
+Every operation preserves the container type, column types, categories and index. Models receive `native`. Statistics
+and reports use `frame`, a pandas view that is never passed to a model.
 """
 
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -20,15 +20,15 @@ from claimcard.core.arrays import Indices
 from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, first_line, listing, suggestion
 
-Frame: TypeAlias = Any  # A pandas DataFrame. pandas is imported where it is used, since audits of texts do without.
+Frame: TypeAlias = Any  # A pandas DataFrame. pandas is imported lazily, because text audits do not need it.
 Cells: TypeAlias = np.ndarray[Any, np.dtype[np.object_]]
 
 LARGEST_EXACT_FLOAT = 2**53
-MOST_SPARSE_COLUMNS = 100
+MAX_SPARSE_COLUMNS = 100
 
 
 class Table(ABC):
-    """Named columns in the user's container, `native`. An array's columns are named by their positions."""
+    """A table in the user's container, `native`. The columns of an array are named by position."""
 
     has_names = True
     missing: Any = np.nan  # The value of an empty cell.
@@ -45,35 +45,35 @@ class Table(ABC):
 
     @abstractmethod
     def take(self, rows: Indices) -> Self:
-        """A copy of these rows, which may repeat."""
+        """Return a copy of these rows, which may repeat."""
 
     @abstractmethod
     def select(self, positions: Sequence[int], names: Sequence[Any] | None = None) -> Self:
-        """The columns at these positions, under new names if any are given."""
+        """Return the columns at these positions, renamed if `names` is given."""
 
     @abstractmethod
     def cells(self, name: Hashable) -> Cells:
-        """A column's exact values, as Python objects."""
+        """Return a column's exact values as Python objects."""
 
     @abstractmethod
     def with_values(self, name: Hashable, values: Sequence[Any] | Cells) -> Self:
-        """A copy with other values in one column. The column's type widens only if it cannot hold a value."""
+        """Return a copy with one column's values replaced. Its type is widened only if it cannot hold a value."""
 
     @abstractmethod
     def concat(self, other: Self) -> Self:
-        """These rows, followed by those of a table with the same columns."""
+        """Return these rows followed by those of a table with the same columns."""
 
     @abstractmethod
     def to_pandas(self) -> Frame: ...
 
     @cached_property
     def frame(self) -> Frame:
-        """The view for statistics. Columns that share a name cannot be told apart, and are left out."""
+        """A pandas view for statistics. Columns with duplicate names are ambiguous, so they are omitted."""
         frame = self.to_pandas()
         return frame.loc[:, ~frame.columns.duplicated(keep=False)].reset_index(drop=True).infer_objects()
 
     def series(self, name: Hashable) -> Any:
-        """One column of the view."""
+        """Return one column of `frame`."""
         self.position(name)
         return self.frame[name]
 
@@ -85,12 +85,12 @@ class Table(ABC):
         return positions
 
     def position(self, name: Hashable) -> int:
-        found = self._positions.get(name) if isinstance(name, Hashable) else None
-        if not found:
+        matches = self._positions.get(name) if isinstance(name, Hashable) else None
+        if not matches:
             raise InputError(f"The data have no column {name!r}. {suggestion(str(name), map(str, self.names))}")
-        if len(found) > 1:
-            raise InputError(f"The data have {len(found)} columns called {name!r}. Rename all but one.")
-        return found[0]
+        if len(matches) > 1:
+            raise InputError(f"The data have {len(matches)} columns called {name!r}. Rename all but one.")
+        return matches[0]
 
     def only(self, names: Sequence[Any]) -> Self:
         return self.select([self.position(name) for name in names])
@@ -100,29 +100,29 @@ class Table(ABC):
         return self if len(kept) == len(self.names) else self.select(kept)
 
     def title(self, name: Hashable) -> str:
-        """What reports call a column."""
+        """Return a column's display name for reports."""
         return str(name).strip() if self.has_names else f"input column {name}"
 
     def batches(self, rows: Indices) -> list[Indices]:
-        """Positions among `rows`, divided into sets that may be given to a model together."""
+        """Split the positions in `rows` into batches that can each be passed to a model in one call."""
         return [np.arange(len(rows))]
 
     def digests(self) -> list[bytes]:
-        """A hash of each row's content."""
+        """Return a hash of each row's content."""
         import pandas as pd
 
         frame = self.to_pandas()
         columns = [frame.iloc[:, position].reset_index(drop=True) for position in range(frame.shape[1])]
-        # Row numbers are not content. A named index is, and a concept may be one of its levels.
-        if any(frame.index.names) or frame.index.dtype.kind not in "iu":
+        # Row numbers are not content, but index labels are: the concept may be an index level.
+        if is_labelled_index(frame.index):
             columns += [pd.Series(frame.index.get_level_values(level)) for level in range(frame.index.nlevels)]
         hashable = pd.DataFrame(dict(enumerate(map(_hashable, columns))))
         hashes = pd.util.hash_pandas_object(hashable, index=False).to_numpy()
-        return [hashlib.sha256(each.tobytes()).digest() for each in hashes]
+        return [hashlib.sha256(row_hash.tobytes()).digest() for row_hash in hashes]
 
 
 def _hashable(column: Any) -> Any:
-    """A cell may hold a list or an array, which pandas cannot hash."""
+    """Convert object and nested cells to strings, because pandas cannot hash lists or arrays."""
     is_nested = getattr(getattr(column.dtype, "pyarrow_dtype", None), "num_fields", 0) > 0
     if column.dtype != object and not is_nested:
         return column
@@ -130,17 +130,29 @@ def _hashable(column: Any) -> Any:
 
 
 def as_cells(values: Sequence[Any] | Cells) -> Cells:
-    """One object for each value, even where the values are lists."""
+    """Return a one-dimensional object array, even if the values are lists."""
     return np.fromiter(values, dtype=object, count=len(values))
 
 
+def is_default_index(index: Any) -> bool:
+    """Whether a pandas index is unnamed and counts 0, 1, 2 and so on, in order."""
+    import pandas as pd
+
+    return index.name is None and bool(index.equals(pd.RangeIndex(len(index))))
+
+
+def is_labelled_index(index: Any) -> bool:
+    """Whether a pandas index has a name or non-integer labels, and so is more than row numbers."""
+    return any(index.names) or index.dtype.kind not in "iu"
+
+
 class IndexTraits(NamedTuple):
-    """What a pandas index was like before rows were copied to make pairs.
+    """Properties of a pandas index before its rows were duplicated to make pairs.
 
     Attributes:
         is_unique: Whether no label was repeated.
-        numbers_rows: Whether it had no name, and its labels were 0, 1, 2 and so on, as pandas makes them up.
-        restarts: Whether every set of rows is numbered from 0 again, as a frame of its own would be.
+        numbers_rows: Whether it was unnamed with the labels 0, 1, 2 and so on, like pandas' default index.
+        restarts: Whether every subset of rows is renumbered from 0, like a new frame.
     """
 
     is_unique: bool
@@ -180,7 +192,7 @@ class PandasTable(Table):
         return self.with_array(position, pandas_column(as_cells(values), self.native.iloc[:, position].dtype))
 
     def with_array(self, position: int, column: Any) -> Self:
-        """A copy with this `Series`, in its own type, at a position."""
+        """Return a copy with the column at `position` replaced by this `Series`, keeping the dtype of the `Series`."""
         changed = self.native.copy(deep=False)
         changed.isetitem(position, column.set_axis(changed.index))
         return type(self)(changed, self.index)
@@ -190,18 +202,21 @@ class PandasTable(Table):
 
         index = self.index._replace(is_unique=self.index.is_unique and other.index.is_unique)
         joined = type(self)(pd.concat([self.native, other.native]), index)
-        # pandas would turn two different sets of categories into objects, and long integers beside a gap into floats.
-        for position, (own, others) in enumerate(zip(self.native.dtypes, other.native.dtypes, strict=True)):
-            if own != others:
+        # pandas would cast mismatched categoricals to object, and large integers with missing values to float.
+        for position, (left, right) in enumerate(zip(self.native.dtypes, other.native.dtypes, strict=True)):
+            if left != right:
                 cells = np.concatenate([part.native.iloc[:, position].astype(object) for part in (self, other)])
-                joined = joined.with_array(position, pandas_column(cells, own))
+                joined = joined.with_array(position, pandas_column(cells, left))
         return joined
 
     def to_pandas(self) -> Frame:
         return self.native
 
     def batches(self, rows: Indices) -> list[Indices]:
-        """A pair's members share their row's index label. Code that aligns on a unique index must get them apart."""
+        """Put rows that share an index label, as a pair's members do, in separate batches.
+
+        Model code may align on the index, which requires unique labels.
+        """
         import pandas as pd
 
         labels = self.native.index[rows]
@@ -209,11 +224,11 @@ class PandasTable(Table):
             return super().batches(rows)
         codes = pd.Series(labels.factorize()[0])
         occurrence = codes.groupby(codes).cumcount().to_numpy()
-        return [np.flatnonzero(occurrence == each) for each in range(occurrence.max() + 1)]
+        return [np.flatnonzero(occurrence == repeat) for repeat in range(occurrence.max() + 1)]
 
 
 def pandas_column(cells: Cells, dtype: Any) -> Any:
-    """The cells in this type, or in the nearest type that changes none of them."""
+    """Return the cells as a `Series` of this dtype, or of the nearest dtype that preserves their values."""
     import pandas as pd
 
     new = pd.Series(cells, dtype=object)
@@ -226,9 +241,9 @@ def pandas_column(cells: Cells, dtype: Any) -> Any:
         return new
     with suppress(TypeError, ValueError, OverflowError):
         typed = new.astype(dtype)
-        # A float32 column rounds any value, as it does the user's own.
-        is_kept = dtype.kind not in "biuO" or (typed.astype(object)[~is_missing] == new[~is_missing]).all()
-        if is_kept and typed.isna().equals(is_missing):
+        # Rounding is accepted in a float column, since the user's own float32 values are rounded too.
+        is_exact = dtype.kind not in "biuO" or (typed.astype(object)[~is_missing] == new[~is_missing]).all()
+        if is_exact and typed.isna().equals(is_missing):
             return typed
     if dtype.kind in "iu" and is_missing.any():
         if not (abs(new[~is_missing]) > LARGEST_EXACT_FLOAT).any():
@@ -241,7 +256,7 @@ def pandas_column(cells: Cells, dtype: Any) -> Any:
 
 
 class ArrowTable(Table):
-    """A `pyarrow.Table`. A record batch is held as one too."""
+    """A `pyarrow.Table`. Record batches are converted to tables."""
 
     missing = None
 
@@ -249,7 +264,7 @@ class ArrowTable(Table):
     def arrow(self) -> Any:
         return self.native
 
-    def _of(self, arrow: Any) -> Self:
+    def _wrap(self, arrow: Any) -> Self:
         return type(self)(arrow)
 
     @cached_property
@@ -260,11 +275,11 @@ class ArrowTable(Table):
         import pyarrow as pa
 
         columns = [_arrow_take(column, rows) for column in self.arrow.columns]
-        return self._of(pa.Table.from_arrays(columns, schema=self.arrow.schema))
+        return self._wrap(pa.Table.from_arrays(columns, schema=self.arrow.schema))
 
     def select(self, positions: Sequence[int], names: Sequence[Any] | None = None) -> Self:
         chosen = self.arrow.select(list(positions))
-        return self._of(chosen if names is None else chosen.rename_columns(list(names)))
+        return self._wrap(chosen if names is None else chosen.rename_columns(list(names)))
 
     def cells(self, name: Hashable) -> Cells:
         return as_cells(self.arrow.column(self.position(name)).to_pylist())
@@ -272,12 +287,12 @@ class ArrowTable(Table):
     def with_values(self, name: Hashable, values: Sequence[Any] | Cells) -> Self:
         position = self.position(name)
         column = _arrow_column(list(values), self.arrow.column(position))
-        return self._of(self.arrow.set_column(position, self.arrow.field(position).with_type(column.type), column))
+        return self._wrap(self.arrow.set_column(position, self.arrow.field(position).with_type(column.type), column))
 
     def concat(self, other: Self) -> Self:
         import pyarrow as pa
 
-        return self._of(pa.concat_tables([self.arrow, other.arrow], promote_options="permissive"))
+        return self._wrap(pa.concat_tables([self.arrow, other.arrow], promote_options="permissive"))
 
     def to_pandas(self) -> Frame:
         return arrow_to_pandas(self.arrow.replace_schema_metadata())
@@ -288,49 +303,49 @@ def _arrow_take(column: Any, rows: Indices) -> Any:
 
     try:
         return column.take(rows)
-    except pa.ArrowNotImplementedError:  # As for `string_view`.
+    except pa.ArrowNotImplementedError:  # For example, for `string_view`.
         return pa.array([column[row].as_py() for row in rows.tolist()], column.type)
 
 
-def _arrow_column(values: list[Any], like: Any) -> Any:
+def _arrow_column(values: list[Any], template: Any) -> Any:
     import pyarrow as pa
 
-    if pa.types.is_dictionary(like.type):
-        # The categories keep their order, which is what their codes mean.
-        known = like.combine_chunks().dictionary.to_pylist()
-        codes = {value: code for code, value in enumerate(dict.fromkeys([*known, *values])) if value is not None}
-        codes = dict(zip(codes, range(len(codes)), strict=True))
-        indices = pa.array([codes.get(value) for value in values], like.type.index_type)
-        categories = pa.array(list(codes), like.type.value_type)
-        return pa.DictionaryArray.from_arrays(indices, categories, ordered=like.type.ordered)
+    if pa.types.is_dictionary(template.type):
+        # Preserve the order of the categories, which defines their codes.
+        known = template.combine_chunks().dictionary.to_pylist()
+        distinct = [value for value in dict.fromkeys([*known, *values]) if value is not None]
+        codes = {value: code for code, value in enumerate(distinct)}
+        indices = pa.array([codes.get(value) for value in values], template.type.index_type)
+        categories = pa.array(distinct, template.type.value_type)
+        return pa.DictionaryArray.from_arrays(indices, categories, ordered=template.type.ordered)
     with suppress(pa.ArrowException, OverflowError):
-        column = pa.array(values, like.type)
-        if not pa.types.is_integer(like.type) or column.to_pylist() == values:
+        column = pa.array(values, template.type)
+        if not pa.types.is_integer(template.type) or column.to_pylist() == values:
             return column
     return pa.array(values)
 
 
 def arrow_to_pandas(table: Any) -> Frame:
-    """As pandas reads it, except that integers too long for a float stay exact beside a missing value."""
+    """Convert an Arrow table to pandas, keeping large integers exact in columns with missing values."""
     import pandas as pd
     import pyarrow as pa
 
     try:
         frame = table.to_pandas()
     except pa.ArrowNotImplementedError as error:
-        raise InputError(f"pandas cannot hold a column ({first_line(error)}). Cast it to a plainer type.") from error
-    except pa.ArrowInvalid:  # A time of day with nanoseconds, which Python's does not have.
+        raise InputError(f"pandas cannot hold a column ({first_line(error)}). Cast it to a simpler type.") from error
+    except pa.ArrowInvalid:  # Python's `time` cannot represent nanoseconds.
         frame = table.to_pandas(types_mapper=lambda kind: pd.ArrowDtype(kind) if kind == pa.time64("ns") else None)
     for position, name in enumerate(frame.columns):
-        found = table.schema.get_field_index(str(name))
-        if found >= 0 and frame.dtypes.iloc[position].kind == "f" and pa.types.is_integer(table.field(found).type):
-            exact = pandas_column(as_cells(table.column(found).to_pylist()), np.dtype(np.int64))
+        field = table.schema.get_field_index(str(name))
+        if field >= 0 and frame.dtypes.iloc[position].kind == "f" and pa.types.is_integer(table.field(field).type):
+            exact = pandas_column(as_cells(table.column(field).to_pylist()), np.dtype(np.int64))
             frame.isetitem(position, pd.Series(exact.array, index=frame.index))
     return frame
 
 
 class DatasetTable(ArrowTable):
-    """A Hugging Face `Dataset`, with its features and its output format."""
+    """A Hugging Face `Dataset`, preserving its features and output format."""
 
     @cached_property
     def arrow(self) -> Any:
@@ -340,7 +355,7 @@ class DatasetTable(ArrowTable):
     def names(self) -> list[Any]:
         return list(self.native.column_names)
 
-    def _of(self, arrow: Any) -> Self:
+    def _wrap(self, arrow: Any) -> Self:
         from datasets import Dataset, DatasetInfo, Features
         from datasets.fingerprint import generate_random_fingerprint
 
@@ -349,14 +364,14 @@ class DatasetTable(ArrowTable):
         for field in self.arrow.schema:
             if field.name in features and arrow.field(field.name).type == field.type:
                 features[field.name] = self.native.features[field.name]
-        made = Dataset(arrow, DatasetInfo(features=features), fingerprint=generate_random_fingerprint())
-        given = self.native.format
-        columns = [name for name in made.column_names if name in given["columns"] or name not in self.names]
-        made.set_format(given["type"], columns, given["output_all_columns"], **given["format_kwargs"])
-        return type(self)(made)
+        dataset = Dataset(arrow, DatasetInfo(features=features), fingerprint=generate_random_fingerprint())
+        settings = self.native.format
+        columns = [name for name in dataset.column_names if name in settings["columns"] or name not in self.names]
+        dataset.set_format(settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"])
+        return type(self)(dataset)
 
     def cells(self, name: Hashable) -> Cells:
-        """Decoded, so that a column of images gives images."""
+        """Return decoded values, so that an image column yields images."""
         self.position(name)
         return as_cells(self.native.with_format(None)[name][:])
 
@@ -394,20 +409,20 @@ class NarwhalsTable(Table):
         values = list(values)
         if isinstance(dtype, narwhals.Enum):
             dtype = narwhals.Enum([value for value in dict.fromkeys([*dtype.categories, *values]) if value is not None])
-        elif dtype.is_integer() and not _holds_integers(str(dtype).lower(), values):
-            are_whole = all(value is None or isinstance(value, int) for value in values)
-            dtype = narwhals.Int64() if are_whole else narwhals.Float64()
+        elif dtype.is_integer() and not _fits_integer_dtype(str(dtype).lower(), values):
+            are_integers = all(value is None or isinstance(value, int) for value in values)
+            dtype = narwhals.Int64() if are_integers else narwhals.Float64()
         column = narwhals.new_series(str(name), values, dtype, backend=wrapped.implementation)
         return type(self)(wrapped.with_columns(column).to_native())
 
     def concat(self, other: Self) -> Self:
         import narwhals
 
-        own, others = self._wrapped, other._wrapped
-        differing = [name for name in own.columns if own.schema[name] != others.schema[name]]
-        # Such columns are joined by their values. Until then, this table's first cell stands in for the other's.
-        others = others.with_columns(*(own[name][np.zeros(len(other), dtype=np.intp)] for name in differing))
-        joined = type(self)(narwhals.concat([own, others]).to_native())
+        left, right = self._wrapped, other._wrapped
+        differing = [name for name in left.columns if left.schema[name] != right.schema[name]]
+        # Columns with different dtypes are rebuilt from their values below. Until then, use a placeholder.
+        right = right.with_columns(*(left[name][np.zeros(len(other), dtype=np.intp)] for name in differing))
+        joined = type(self)(narwhals.concat([left, right]).to_native())
         for name in differing:
             joined = joined.with_values(name, np.append(self.cells(name), other.cells(name)))
         return joined
@@ -415,7 +430,7 @@ class NarwhalsTable(Table):
     def to_pandas(self) -> Frame:
         import narwhals
 
-        # Arrow has no integers of 128 bits.
+        # Arrow has no 128-bit integers.
         wide = [name for name, dtype in self._wrapped.schema.items() if dtype in (narwhals.Int128, narwhals.UInt128)]
         frame = arrow_to_pandas(self._wrapped.with_columns(narwhals.col(name).is_null() for name in wide).to_arrow())
         for name in wide:
@@ -423,14 +438,14 @@ class NarwhalsTable(Table):
         return frame
 
 
-def _holds_integers(dtype: str, values: list[Any]) -> bool:
+def _fits_integer_dtype(dtype: str, values: list[Any]) -> bool:
     count = 2 ** int(re.sub(r"\D", "", dtype))
-    least = 0 if dtype.startswith("u") else -count // 2
-    return all(value is None or (isinstance(value, int) and 0 <= value - least < count) for value in values)
+    minimum = 0 if dtype.startswith("u") else -count // 2
+    return all(value is None or (isinstance(value, int) and 0 <= value - minimum < count) for value in values)
 
 
 class ArrayTable(Table):
-    """A NumPy array, `[rows, columns]`. `names` are those of the table that a network's numbers came from."""
+    """A `[rows, columns]` NumPy array. `names` are the column names of the table that it was converted from, if any."""
 
     def __init__(self, native: Any, names: Sequence[Any] = ()) -> None:
         super().__init__(native)
@@ -467,13 +482,13 @@ class ArrayTable(Table):
 
 
 def _numpy_column(cells: Cells, dtype: np.dtype[Any]) -> Any:
-    if dtype.kind in "US":  # These types have a fixed width, which would cut a longer value.
+    if dtype.kind in "US":  # Fixed-width string dtypes would truncate a longer value.
         return cells.astype(dtype.kind) if all(isinstance(cell, str | bytes) for cell in cells) else cells
     return np.asarray(pandas_column(cells, dtype))
 
 
 class SparseTable(Table):
-    """A SciPy sparse matrix or array. A zero is left unstored, which matters: XGBoost reads that as missing."""
+    """A SciPy sparse matrix or array. New zeros are not stored, which matters: XGBoost treats them as missing."""
 
     has_names = False
 
@@ -481,7 +496,7 @@ class SparseTable(Table):
     def _by_row(self) -> Any:
         return self.native.tocsr()
 
-    def _of(self, matrix: Any) -> Self:
+    def _wrap(self, matrix: Any) -> Self:
         return type(self)(type(self.native)(matrix))
 
     @cached_property
@@ -489,10 +504,10 @@ class SparseTable(Table):
         return list(range(self.native.shape[1]))
 
     def take(self, rows: Indices) -> Self:
-        return self._of(self._by_row[rows])
+        return self._wrap(self._by_row[rows])
 
     def select(self, positions: Sequence[int], names: Sequence[Any] | None = None) -> Self:
-        return self._of(self._by_row[:, list(positions)])
+        return self._wrap(self._by_row[:, list(positions)])
 
     def cells(self, name: Hashable) -> Cells:
         return self.series(name).to_numpy(dtype=object)
@@ -511,18 +526,18 @@ class SparseTable(Table):
         filled = np.flatnonzero(~is_same & (column != 0))
         rows = np.append(old.row[kept], filled).astype(old.row.dtype)
         columns = np.append(old.col[kept], np.full(len(filled), position)).astype(old.col.dtype)
-        return self._of(sparse.coo_array((np.append(old.data[kept], column[filled]), (rows, columns)), old.shape))
+        return self._wrap(sparse.coo_array((np.append(old.data[kept], column[filled]), (rows, columns)), old.shape))
 
     def concat(self, other: Self) -> Self:
-        return self._of(sparse.vstack([self._by_row, other._by_row], format="csr"))
+        return self._wrap(sparse.vstack([self._by_row, other._by_row], format="csr"))
 
     def to_pandas(self) -> Frame:
-        """Only the fullest columns, since the whole may not fit in memory."""
+        """Convert only the densest columns, because the whole matrix may not fit in memory."""
         import pandas as pd
 
         counts = np.bincount(self._by_row.indices, minlength=self.native.shape[1])
-        fullest = np.sort(np.argsort(-counts, kind="stable")[:MOST_SPARSE_COLUMNS])
-        return pd.DataFrame(self._by_row[:, fullest].toarray(), columns=fullest.tolist())
+        densest = np.sort(np.argsort(-counts, kind="stable")[:MAX_SPARSE_COLUMNS])
+        return pd.DataFrame(self._by_row[:, densest].toarray(), columns=densest.tolist())
 
     def digests(self) -> list[bytes]:
         matrix = self._by_row.sorted_indices()
@@ -536,10 +551,10 @@ def is_frame(value: Any) -> bool:
 
 
 def table_of(value: Any) -> Table | None:
-    """The table that a container holds, or None. Arrays of numbers, and of pairs of texts, are not tables here."""
+    """Wrap a container as a `Table`, or return None. Numeric arrays and arrays of text pairs are not tables."""
     if isinstance(value, Table):
         return value
-    table = _in_its_container(value)
+    table = _wrap_container(value)
     if table is not None:
         check_rows(len(table), "the inputs")
         if not len(table):
@@ -547,7 +562,7 @@ def table_of(value: Any) -> Table | None:
     return table
 
 
-def _in_its_container(value: Any) -> Table | None:
+def _wrap_container(value: Any) -> Table | None:
     library = type(value).__module__.partition(".")[0]
     names = getattr(value, "column_names", None)
     if isinstance(names, Mapping):
@@ -555,8 +570,8 @@ def _in_its_container(value: Any) -> Table | None:
     if is_frame(value):
         for name, dtype in value.dtypes.items():
             if "_view" in str(getattr(dtype, "pyarrow_dtype", "")):
-                raise InputError(f"pandas cannot take rows of {name!r}, of type {dtype}. Cast it to a plainer type.")
-        return PandasTable(value.copy())  # The user may go on to change their own.
+                raise InputError(f"pandas cannot select rows of {name!r}, of type {dtype}. Cast it to a simpler type.")
+        return PandasTable(value.copy())  # The user may modify the original later.
     if sparse.issparse(value):
         return SparseTable(value.copy())
     if library == "pyarrow" and names is not None:
@@ -566,7 +581,7 @@ def _in_its_container(value: Any) -> Table | None:
     if names is not None and hasattr(value, "with_format") and hasattr(value, "__len__"):
         return DatasetTable(value)
     if isinstance(value, np.ndarray):
-        return _of_array(value)
+        return _wrap_array(value)
     if hasattr(value, "collect_schema"):
         import narwhals
 
@@ -584,7 +599,7 @@ def check_unmasked(value: Any) -> None:
         )
 
 
-def _of_array(array: Any) -> Table | None:
+def _wrap_array(array: Any) -> Table | None:
     check_unmasked(array)
     if array.dtype.names:
         import pandas as pd
@@ -592,5 +607,5 @@ def _of_array(array: Any) -> Table | None:
         return PandasTable(pd.DataFrame(array))
     if array.ndim != 2 or array.dtype.kind in "biuf":
         return None
-    kinds = Counter(isinstance(cell, str) for cell in array[:1].ravel().tolist())
-    return None if array.shape[1] == kinds[True] == 2 else ArrayTable(array.copy())
+    string_count = sum(isinstance(cell, str) for cell in array[:1].ravel().tolist())
+    return None if array.shape[1] == string_count == 2 else ArrayTable(array.copy())

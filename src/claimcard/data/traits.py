@@ -1,4 +1,4 @@
-"""What sets some examples apart from the others, in terms that the user knows: columns and words."""
+"""Describe how a subgroup differs from the other examples, in terms of the user's columns and words."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,17 +11,17 @@ from claimcard.core.record import Record
 from claimcard.data import features
 from claimcard.data.words import words_in
 
-if TYPE_CHECKING:  # A card holds traits, and opens without the readers of data.
+if TYPE_CHECKING:  # Cards contain traits, and must load without importing the data readers.
     from claimcard.data.examples import Examples
     from claimcard.data.rows import Rows
 
-MOST_TRAITS = 3
-MOST_WORDS = 500
-LEAST_GAP = 0.3
+MAX_TRAITS = 3
+MAX_WORDS = 500
+MIN_GAP = 0.3
 
 
 class Trait(Record):
-    """A condition, and the share of examples that meet it inside a group and outside it."""
+    """A condition, and the fraction of examples that meet it inside and outside a group."""
 
     condition: str
     inside: float
@@ -32,90 +32,92 @@ class Trait(Record):
 
 
 def column_traits(examples: "Examples", rows: Indices, members: Flags) -> list[Trait]:
-    """The conditions on one column that best tell the `members` among these rows, one for each column."""
+    """Return the conditions that best distinguish `members` from the other rows, at most one per column."""
     traits = []
     for column in filter(None, [examples.label, *examples.by]):
         codes = column.codes[rows]
-        commonest = np.argsort(-np.bincount(codes[members]), kind="stable")[:MOST_TRAITS]
-        options = [_trait(f"{column.name} is {column.values[code]!r}", codes == code, members) for code in commonest]
+        most_common = np.argsort(-np.bincount(codes[members]), kind="stable")[:MAX_TRAITS]
+        options = [_trait(f"{column.name} is {column.values[code]!r}", codes == code, members) for code in most_common]
         traits.append(max(options, key=_gap))
     if (table := examples.inputs.table(rows)) is not None:
         names = examples.input_names or [f"input column {index}" for index in range(table.shape[1])]
-        traits += [max(_cuts(name, values, members), key=_gap) for name, values in zip(names, table.T, strict=True)]
+        traits += [
+            max(_thresholds(name, values, members), key=_gap) for name, values in zip(names, table.T, strict=True)
+        ]
     if examples.inputs.kind == "table":
         frame = examples.inputs.items.frame.take(rows).rename(columns=examples.inputs.items.title)
         for _, column in frame.items():
             traits += sorted(_conditions(column, members), key=_gap)[-1:]
-    # A named group's column may be one of the inputs too.
-    return _clearest(list({trait.condition: trait for trait in traits}.values()))
+    # Remove duplicates, since a `by` column may also be an input.
+    return _top_traits(list({trait.condition: trait for trait in traits}.values()))
 
 
 def _conditions(column: Any, members: Flags) -> Iterator[Trait]:
-    """Those on one column of a frame: its categories, its gaps, and its best cuts."""
-    for condition, holds in features.indicators(column).items():
-        yield _trait(condition, holds, members)
+    """Yield the candidate conditions on one column: its categories, missing values and best thresholds."""
+    for condition, mask in features.indicators(column).items():
+        yield _trait(condition, mask, members)
     values = features.quantity(column) if features.holds_numbers(column) else None
     if values is not None and np.isfinite(values[members]).any():
-        yield from _cuts(str(column.name), values, members)
+        yield from _thresholds(str(column.name), values, members)
 
 
 def word_counts(texts: "Rows") -> Floats | None:
-    """`[rows, words]`: which of the commonest words each text has. None if they have no words."""
+    """Return a binary `[rows, words]` matrix over the most common words, or None if the texts have no words."""
     from sklearn.feature_extraction.text import CountVectorizer
 
     words = [words_in((texts.describe(row) or "").casefold()) for row in range(len(texts))]
     if not any(words):
         return None
-    counter = CountVectorizer(analyzer=list, binary=True, max_features=MOST_WORDS, dtype=np.float32)
+    counter = CountVectorizer(analyzer=list, binary=True, max_features=MAX_WORDS, dtype=np.float32)
     return counter.fit_transform(words).toarray()
 
 
 def word_traits(examples: "Examples", rows: Indices, members: Flags) -> list[Trait]:
-    """The words that best tell the `members` among these rows."""
+    """Return the words that best distinguish `members` from the other rows."""
     if not examples.inputs.is_text:
         return []
     words_by_row = []
-    members_with: Counter[str] = Counter()
+    member_counts: Counter[str] = Counter()
     for row, is_member in zip(rows, members, strict=True):
         text = examples.inputs.describe(row) or ""
         words = set(words_in(text.casefold()))
         words_by_row.append(words)
         if is_member:
-            members_with.update(words)
+            member_counts.update(words)
 
     traits = []
-    fewest = LEAST_GAP * members.sum()  # A rarer word could not reach the gap, even if no other row had it.
-    for word in sorted(members_with):
-        if members_with[word] >= fewest:
+    min_count = MIN_GAP * members.sum()  # A rarer word cannot reach the gap, even if no other row has it.
+    for word in sorted(member_counts):
+        if member_counts[word] >= min_count:
             has_word = np.array([word in words for words in words_by_row])
             traits.append(_trait(f"has the word {word!r}", has_word, members))
-    return _clearest(traits)
+    return _top_traits(traits)
 
 
-def _cuts(name: str, values: Floats, members: Flags) -> Iterator[Trait]:
-    """For each side, the cut that parts the group from the rest best: the Kolmogorov–Smirnov point."""
-    cuts = np.unique(values[members & ~np.isnan(values)])
+def _thresholds(name: str, values: Floats, members: Flags) -> Iterator[Trait]:
+    """Yield the lower and upper thresholds that best separate the group: the Kolmogorov–Smirnov points."""
+    thresholds = np.unique(values[members & ~np.isnan(values)])
     inside = np.sort(values[members])
     outside = np.sort(values[~members])
 
     def share_below(ordered: Floats, side: Literal["left", "right"]) -> Floats:
-        """For each cut. `right` also counts the values that equal it."""
-        return ordered.searchsorted(cuts, side) / max(len(ordered), 1)
+        """Return the fraction of values below each threshold. `right` also counts values equal to it."""
+        return ordered.searchsorted(thresholds, side) / max(len(ordered), 1)
 
-    floor = cuts[np.argmax(share_below(outside, "left") - share_below(inside, "left"))]
-    yield _trait(f"{name} is at least {floor:.4g}", values >= floor, members)
-    ceiling = cuts[np.argmax(share_below(inside, "right") - share_below(outside, "right"))]
-    yield _trait(f"{name} is at most {ceiling:.4g}", values <= ceiling, members)
+    lower = thresholds[np.argmax(share_below(outside, "left") - share_below(inside, "left"))]
+    yield _trait(f"{name} is at least {lower:.4g}", values >= lower, members)
+    upper = thresholds[np.argmax(share_below(inside, "right") - share_below(outside, "right"))]
+    yield _trait(f"{name} is at most {upper:.4g}", values <= upper, members)
 
 
-def _trait(condition: str, holds: Flags, members: Flags) -> Trait:
-    outside = holds[~members].sum() / max((~members).sum(), 1)
-    return Trait(condition=condition, inside=holds[members].mean(), outside=outside)
+def _trait(condition: str, mask: Flags, members: Flags) -> Trait:
+    outside = mask[~members].sum() / max((~members).sum(), 1)
+    return Trait(condition=condition, inside=mask[members].mean(), outside=outside)
 
 
 def _gap(trait: Trait) -> float:
     return trait.inside - trait.outside
 
 
-def _clearest(traits: Sequence[Trait]) -> list[Trait]:
-    return sorted((trait for trait in traits if _gap(trait) >= LEAST_GAP), key=_gap, reverse=True)[:MOST_TRAITS]
+def _top_traits(traits: Sequence[Trait]) -> list[Trait]:
+    return sorted((trait for trait in traits if _gap(trait) >= MIN_GAP), key=_gap, reverse=True)[:MAX_TRAITS]

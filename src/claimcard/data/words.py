@@ -1,4 +1,4 @@
-"""Words and letter case in any script, by Unicode's rules."""
+"""Word segmentation and letter case for any script, following Unicode's rules."""
 
 import unicodedata
 from functools import lru_cache
@@ -10,7 +10,7 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Bopomofo}\p{Yi}\p{Line_Break=Complex_Contex
 _KATAKANA = r"\p{Word_Break=Katakana}"
 # A soft hyphen and a word joiner are invisible, and do not end a word.
 _LETTER = rf"[[\w\xad\u2060]--{_UNSPACED}--{_KATAKANA}]"
-# \X is one character as a reader sees it: a letter together with its accents or vowel signs.
+# \X matches a grapheme cluster: a letter together with its accents or vowel signs.
 _PIECE = regex.compile(rf"(?:(?={_LETTER})\X)+|(?:(?={_KATAKANA})\X)+|\X", regex.VERSION1)
 _UNSPACED_CHARACTER = regex.compile(_UNSPACED)
 _TURKISH_LETTER = regex.compile("[ıİğĞ]")
@@ -19,31 +19,31 @@ _LOOK_ALIKES = str.maketrans({"’": "'", "\xa0": " ", "\u202f": " ", "\xad": ""
 
 
 def pieces(text: str) -> list[str]:
-    """The text, cut wherever a word may begin or end. Joined again, the pieces are the text.
+    """Split a text at every possible word boundary. Joining the pieces restores the text.
 
-    `he's` is `he`, `'` and `s`. In a script without spaces a word may begin at any character, so each is a piece.
+    `he's` becomes `he`, `'` and `s`. In a script without spaces, every character is a separate piece.
     """
     return _PIECE.findall(text)
 
 
 def words_in(text: str) -> list[str]:
-    """The pieces that are no spaces or punctuation."""
+    """Return the words of a text, without spaces and punctuation."""
     return [piece for piece in pieces(tidy(text)) if piece[0].isalnum()]
 
 
 def is_unspaced(text: str) -> bool:
-    """Whether some of the text is in a script without spaces."""
+    """Whether any of the text is in a script that has no spaces between words."""
     return bool(_UNSPACED_CHARACTER.search(text))
 
 
 def tidy(text: str) -> str:
-    """One form for texts that look the same, such as é stored as one character or as two."""
+    """Normalise texts that look the same, such as é stored as one code point or as two."""
     return unicodedata.normalize("NFC", text.translate(_LOOK_ALIKES))
 
 
 @lru_cache(maxsize=2**16)
 def bare(piece: str) -> str:
-    """Without case and accents. Pieces that are the same word agree in this, and so do some that are not."""
+    """Strip case and accents, to make a lookup key. Matching words share a key, and so do some different words."""
     folded = unicodedata.normalize("NFD", tidy(piece).casefold())
     return regex.sub(r"\p{Mn}", "", folded).replace("ı", "i")
 
@@ -53,12 +53,12 @@ def has_turkish_letter(text: str) -> bool:
 
 
 def is_turkish(text: str) -> bool:
-    """Whether the text has a letter that marks Turkish or Azeri. Names such as İzmir occur in any language."""
+    """Whether the text has a letter specific to Turkish or Azeri, ignoring names such as İzmir."""
     return has_turkish_letter(text) and any(has_turkish_letter(word) and not word.istitle() for word in pieces(text))
 
 
 def lower(text: str, turkish: bool) -> str:
-    """In Turkish, I goes with ı, and İ with i."""
+    """Convert to lower case. Turkish pairs I with ı, and İ with i."""
     return text.replace("I", "ı").replace("İ", "i").lower() if turkish else text.lower()
 
 
@@ -73,37 +73,37 @@ def capitalised(text: str, turkish: bool) -> str:
 
 
 def without_greek_accents(text: str) -> str:
-    """Greek drops its accents in capitals: άντρας is ΑΝΤΡΑΣ."""
+    """Remove Greek accents, which are dropped in capitals: άντρας becomes ΑΝΤΡΑΣ."""
     return unicodedata.normalize("NFC", _GREEK_ACCENT.sub("", unicodedata.normalize("NFD", text)))
 
 
-def same_word(found: str, listed: str, turkish: bool) -> bool:
-    """Whether the two differ at most in letter case. STRASSE is Straße in capitals, but Masse is not Maße."""
-    found = tidy(found)
+def same_word(word: str, listed: str, turkish: bool) -> bool:
+    """Whether two words differ at most in letter case. STRASSE matches Straße, but Masse does not match Maße."""
+    word = tidy(word)
     listed = tidy(listed)
-    if not turkish and has_turkish_letter(found + listed) and same_word(found, listed, turkish=True):
+    if not turkish and has_turkish_letter(word + listed) and same_word(word, listed, turkish=True):
         return True
-    if lower(found, turkish).replace("ς", "σ") == lower(listed, turkish).replace("ς", "σ"):
+    if lower(word, turkish).replace("ς", "σ") == lower(listed, turkish).replace("ς", "σ"):
         return True
-    return _is_in_capitals(found, listed, turkish) or _is_in_capitals(listed, found, turkish)
+    return _is_upper_case_of(word, listed, turkish) or _is_upper_case_of(listed, word, turkish)
 
 
-def _is_in_capitals(capitals: str, word: str, turkish: bool) -> bool:
+def _is_upper_case_of(capitals: str, word: str, turkish: bool) -> bool:
     expected = upper(word, turkish)
-    # A lone Η is the article, and not ή ("or") without its accent.
+    # A single Η is the article, not ή ("or") without its accent.
     return capitals == expected or (len(capitals) > 1 and capitals == without_greek_accents(expected))
 
 
-def in_case_of(found: str, word: str, turkish: bool) -> str:
-    """`word`, in the letter case that `found` has."""
-    found = tidy(found)
+def in_case_of(template: str, word: str, turkish: bool) -> str:
+    """Return `word` in the letter case of `template`."""
+    template = tidy(template)
     word = unicodedata.normalize("NFC", word)
-    turkish = turkish or has_turkish_letter(found + word)
-    cased = [letter for letter in found if letter.islower() or letter.istitle()]
-    if found.isupper() and len(cased) > 1:
-        keeps_accents = found != without_greek_accents(found)
+    turkish = turkish or has_turkish_letter(template + word)
+    cased = [letter for letter in template if letter.islower() or letter.istitle()]
+    if template.isupper() and len(cased) > 1:
+        keeps_accents = template != without_greek_accents(template)
         return upper(word, turkish) if keeps_accents else without_greek_accents(upper(word, turkish))
-    if found.istitle() and " " in found:
+    if template.istitle() and " " in template:
         return " ".join(capitalised(part, turkish) for part in word.split(" "))
     if not cased:
         return word

@@ -1,1 +1,1 @@
-"""Making counterfactual pairs from texts, images, tables and templates."""
+"""Build counterfactual pairs from texts, images, tables and templates."""

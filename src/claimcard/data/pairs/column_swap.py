@@ -1,4 +1,7 @@
-"""Setting a table's column to each of its values in turn."""
+"""Build counterfactual pairs from a table's rows, preserving its columns and their types.
+
+A `ColumnSwap` sets a column to each of its values in turn. A user's function is applied row by row.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -18,21 +21,23 @@ from claimcard.data.roles import combined
 from claimcard.data.tables import Cells, Table, as_cells
 
 GRID = 9
-FEWEST_EXPECTED = 10
-NEXT_TO_NEVER = 0.01  # Of the rows that would have a combination, if its two columns were independent.
+MAX_COMPARISONS = 4_000_000
+MIN_EXPECTED_COUNT = 10
+RARE_FRACTION = 0.01  # As a fraction of a combination's expected count, if its two columns were independent.
 
 
 class ColumnSwap:
     """Set a column of a table to each value in turn, for `make_pairs`.
 
     Args:
-        column: Its name, or for an array or a sparse matrix its position.
-        values: By default all that it holds. A quantity with many gets nine, spread over its range.
-        along: Columns that must move with it, each with one entry for each of `values`. A cell that holds one of those
-            entries takes the entry of the new value, and any other cell stays.
+        column: The column's name, or its position in an array or a sparse matrix.
+        values: The values to set. The default is every value in the column, or for a numeric column with many values,
+            nine that span its range.
+        along: Dependent columns that must change with it, each with one entry for each of `values`. A cell that holds
+            one of these entries is set to the entry for the new value. Other cells are unchanged.
 
     Raises:
-        InputError: If there are fewer than two values, one repeats, or `along` does not have an entry for each.
+        InputError: If there are fewer than two values, a value repeats, or `along` lacks an entry for a value.
 
     Examples:
         >>> import pandas as pd
@@ -51,12 +56,12 @@ class ColumnSwap:
         along: Mapping[Hashable, Sequence[Any]] | None = None,
     ) -> None:
         if isinstance(values, str):
-            raise InputError(f"values is the one text {values!r}. Give a list, such as ['Female', 'Male'].")
+            raise InputError(f"values is the single string {values!r}. Give a list, such as ['Female', 'Male'].")
         self.column = column
-        self.values = None if values is None else [_plain(value) for value in values]
+        self.values = None if values is None else [_to_python(value) for value in values]
         self.along = {name: list(entries) for name, entries in (along or {}).items()}
         for name, entries in {column: self.values or (), **self.along}.items():
-            _check_single(name, entries)
+            _check_scalars(name, entries)
         if self.values is not None and not 2 <= len(set(self.values)) == len(self.values) <= MOST_VALUES:
             raise InputError(
                 f"The values of {column!r} are {listing(self.values)}. Give 2 to {MOST_VALUES}, each once."
@@ -64,8 +69,8 @@ class ColumnSwap:
         for name, entries in self.along.items():
             if self.values is None or len(entries) != len(self.values) or name == column:
                 raise InputError(
-                    f"Cannot tell which entry of {name!r} goes with which value of {column!r}. Name the values, and "
-                    "give another column one entry for each, in their order."
+                    f"Cannot determine which entry of {name!r} goes with which value of {column!r}. Name the values, "
+                    "and give another column one entry for each, in their order."
                 )
 
     def __repr__(self) -> str:
@@ -73,76 +78,76 @@ class ColumnSwap:
         return f"ColumnSwap({self.column!r}, {self.values!r}{along})"
 
 
-def values_in(table: Table, swap: ColumnSwap) -> list[Any]:
-    """The values to set, checked against the table."""
+def _values_to_set(table: Table, swap: ColumnSwap) -> list[Any]:
+    """Return the values to set, after validating the swap against the table."""
     for name in (swap.column, *swap.along):
         if not features.holds_numbers(table.series(name)):
-            _check_single(name, table.series(name).astype(object))
+            _check_scalars(name, table.series(name).astype(object))
     column = table.series(swap.column)
     for name, entries in swap.along.items():
-        _check_occur(table.series(name), entries)
-        if not table.series(name).isin(as_stored(table, name, entries)).any():
+        _check_type_and_spelling(table.series(name), entries)
+        if not table.series(name).isin(_cast_to_column(table, name, entries)).any():
             raise InputError(
-                f"{name!r} is never {listing(entries)} in the data, so no cell of it would move with {swap.column!r}. "
-                "Give entries that it holds, or leave it out of along= (--along)."
+                f"{name!r} is never {listing(entries)} in the data, so none of its cells would change with "
+                f"{swap.column!r}. Give entries that occur in it, or remove it from along= (--along)."
             )
     if swap.values is not None:
-        _check_occur(column, swap.values)
+        _check_type_and_spelling(column, swap.values)
         return swap.values
-    present = sorted(map(_plain, column.dropna().unique()), key=lambda value: (isinstance(value, str), value))
+    present = sorted(map(_to_python, column.dropna().unique()), key=lambda value: (isinstance(value, str), value))
     if column.dtype.kind in "iuf" and len(present) > GRID + 3:
         return _grid(column.dropna().to_numpy(), present)
     if not 2 <= len(present) <= MOST_VALUES:
         raise InputError(
-            f"{swap.column!r} has {len(present)} value(s), and a swap takes 2 to {MOST_VALUES}. Name those to set."
+            f"{swap.column!r} has {len(present)} value(s), and a swap needs 2 to {MOST_VALUES}. List the values to set."
         )
     return present
 
 
-def as_stored(table: Table, name: Hashable, values: Sequence[Any]) -> list[Any]:
-    """The values as the column would hold them: 0.1 is another number in a float32 column."""
+def _cast_to_column(table: Table, name: Hashable, values: Sequence[Any]) -> list[Any]:
+    """Cast values to a column's dtype. For example, 0.1 is a slightly different number in a float32 column."""
     return table.take(np.zeros(len(values), dtype=np.intp)).with_values(name, values).series(name).tolist()
 
 
-def with_value(table: Table, swap: ColumnSwap, values: list[Any], chosen: Any) -> Table:
-    """A copy in which each row has the value at its place in `chosen`, and dependent columns have moved with it."""
+def _set_values(table: Table, swap: ColumnSwap, values: list[Any], chosen: Any) -> Table:
+    """Return a copy in which row `i` has `values[chosen[i]]`, with the dependent columns updated to match."""
     changed = table.with_values(swap.column, as_cells(values)[chosen])
     for name, entries in swap.along.items():
-        moves = table.series(name).isin(as_stored(table, name, entries)).to_numpy()
-        changed = changed.with_values(name, np.where(moves, as_cells(entries)[chosen], table.cells(name)))
+        should_change = table.series(name).isin(_cast_to_column(table, name, entries)).to_numpy()
+        changed = changed.with_values(name, np.where(should_change, as_cells(entries)[chosen], table.cells(name)))
     return changed
 
 
-def unseen_combinations(table: Table, swap: ColumnSwap, values: list[Any], made: Table) -> list[str]:
-    """Where the swap makes rows that the data has next to none of, such as a female husband."""
-    own = table.series(swap.column)
-    if own.dtype.kind in "iuf":  # A quantity counts as the nearest of the values.
-        distances = abs(own.to_numpy(dtype=float, na_value=np.nan)[:, None] - np.array(values, dtype=float))
+def _unseen_combination_warnings(table: Table, swap: ColumnSwap, values: list[Any], members: Table) -> list[str]:
+    """Return a warning if the swap creates combinations that are almost absent from the data: a female husband."""
+    column = table.series(swap.column)
+    if column.dtype.kind in "iuf":  # Assign each number to the nearest swapped value.
+        distances = abs(column.to_numpy(dtype=float, na_value=np.nan)[:, None] - np.array(values, dtype=float))
         has_value = (distances == distances.min(1, keepdims=True)) & np.isfinite(distances)
     else:
-        has_value = np.array([own.isin([value]).to_numpy() for value in values]).T
-    found = []
-    swapped = made.series(swap.column)
+        has_value = np.array([column.isin([value]).to_numpy() for value in values]).T
+    unseen = []
+    swapped = members.series(swap.column)
     for name in table.frame.columns.drop(swap.column, errors="ignore"):
-        made_conditions = features.indicators(made.series(name))
+        member_conditions = features.indicators(members.series(name))
         for condition, meets in features.indicators(table.frame[name]).items():
             seen = has_value[meets].sum(0)
             expected = meets.sum() * has_value.mean(0)
-            for index in np.flatnonzero((expected >= FEWEST_EXPECTED) & (seen <= NEXT_TO_NEVER * expected)):
-                count = (made_conditions.get(condition, False) & swapped.isin([values[index]])).sum()
+            for index in np.flatnonzero((expected >= MIN_EXPECTED_COUNT) & (seen <= RARE_FRACTION * expected)):
+                count = (member_conditions.get(condition, False) & swapped.isin([values[index]])).sum()
                 if count > 2 * seen[index]:
                     combination = f"{swap.column} is {values[index]!r} and {condition}"
-                    found.append((count, f"{combination} ({count:,} made, {seen[index]} in the data)"))
-    if not found:
+                    unseen.append((count, f"{combination} ({count:,} made, {seen[index]} in the data)"))
+    if not unseen:
         return []
-    commonest = "; ".join(text for _, text in sorted(found, reverse=True)[:3])
+    most_common = "; ".join(text for _, text in sorted(unseen, reverse=True)[:3])
     return [
-        f"The swap makes {len(found)} combination(s) that the data all but never has: {commonest}. The model's answers "
-        "there may mean little. Move dependent columns too, with along= (--along)."
+        f"The swap makes {len(unseen)} combination(s) that almost never occur in the data: {most_common}. The model's "
+        "outputs on them may be unreliable. Change dependent columns too, with along= (--along)."
     ]
 
 
-def _check_single(name: Hashable, cells: Iterable[Any]) -> None:
+def _check_scalars(name: Hashable, cells: Iterable[Any]) -> None:
     for cell in cells:
         if not isinstance(cell, Hashable):
             raise InputError(
@@ -151,39 +156,39 @@ def _check_single(name: Hashable, cells: Iterable[Any]) -> None:
             )
 
 
-def _check_occur(column: Any, values: list[Any]) -> None:
-    """Refuse what is plainly another spelling or type than the column's own."""
+def _check_type_and_spelling(column: Any, values: list[Any]) -> None:
+    """Reject values whose type or spelling clearly differs from the column's."""
     if features.holds_numbers(column):
         for value in values:
             if not isinstance(value, int | float) or not np.isfinite(value):
-                raise InputError(f"{column.name!r} holds numbers, and {value!r} is none. Give numbers.")
+                raise InputError(f"{column.name!r} holds numbers, but {value!r} is not a finite number. Give numbers.")
         return
     present = set(column.dropna().unique())
     spelled = {fold(str(known)): known for known in present}
     for value in values:
         if value not in present and fold(str(value)) in spelled:
             raise InputError(
-                f"{column.name!r} never has the value {value!r}, and has {spelled[fold(str(value))]!r}. Write that."
+                f"{column.name!r} never has the value {value!r}, but has {spelled[fold(str(value))]!r}. Use that value "
+                "instead."
             )
 
 
-def new_values(table: Table, swap: ColumnSwap, values: list[Any]) -> list[str]:
-    """A warning for each category that the swap sets and the data does not have."""
+def _new_value_warnings(table: Table, swap: ColumnSwap, values: list[Any]) -> list[str]:
+    """Return a warning for each column that the swap sets to a category that is absent from the data."""
     warnings = []
     for name, entries in {swap.column: values, **swap.along}.items():
-        known = set(table.series(name).dropna())
-        if not features.holds_numbers(table.series(name)) and (
-            new := [entry for entry in entries if entry not in known]
-        ):
+        column = table.series(name)
+        known = set(column.dropna())
+        if not features.holds_numbers(column) and (new := [entry for entry in entries if entry not in known]):
             warnings.append(
-                f"{name!r} is never {listing(new)} in the data. Check the spelling: many models take an unknown "
-                "category in silence."
+                f"{name!r} is never {listing(new)} in the data. Check the spelling: many models silently accept an "
+                "unknown category."
             )
     return warnings
 
 
 def _grid(cells: Any, present: list[Any]) -> list[Any]:
-    """Values that occur, evenly spaced, so that the thin ends of the range are tried too."""
+    """Return observed values that are evenly spaced over the range, so that its sparse tails are tested too."""
     low, high = np.quantile(cells, [0.005, 0.995])
     if low == high:
         low, high = present[0], present[-1]
@@ -191,24 +196,18 @@ def _grid(cells: Any, present: list[Any]) -> list[Any]:
     return [present[index] for index in sorted(set(nearest))]
 
 
-def _plain(value: Any) -> Any:
+def _to_python(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
-
-
-# MERGED: Counterfactual pairs from the rows of a table, which keep its columns and their types.
-
-
-MOST_COUPLES = 4_000_000
 
 
 @dataclass(frozen=True, eq=False)
 class SwappedTable:
-    """Every row under every value, with the members of a pair next to each other.
+    """Every row with every value. The members of each pair are adjacent.
 
     Attributes:
-        values, rows: Each member's concept value, and its row in the table.
-        warnings: The combinations that the data does not have.
-        original_values: By row number, the value that each row had, unless that was missing.
+        values, rows: Each member's concept value, and its row in the source table.
+        warnings: Warnings about values and combinations that are absent from the data.
+        original_values: Each row's original value, by row number, unless it was missing.
     """
 
     members: Table
@@ -219,77 +218,78 @@ class SwappedTable:
 
 
 def column_swaps(change: Any) -> list[ColumnSwap]:
-    """The swaps that a change is made of. Empty for any other kind of change."""
+    """Return a change as a list of column swaps, or an empty list for any other kind of change."""
     changes = list(change) if isinstance(change, list | tuple) else [change]
-    return changes if all(isinstance(each, ColumnSwap) for each in changes) else []
+    return changes if all(isinstance(item, ColumnSwap) for item in changes) else []
 
 
 def swap_columns(table: Table, swaps: Sequence[ColumnSwap]) -> SwappedTable:
-    """Several swaps give every combination of their values."""
-    moved = [name for swap in swaps for name in (swap.column, *swap.along)]
-    if len(set(moved)) < len(moved):
-        raise InputError(f"These swaps set a column twice, among {listing(moved)}. Name each column once.")
-    values = [values_in(table, swap) for swap in swaps]
+    """Apply swaps to every row. Several swaps produce every combination of their values."""
+    changed_columns = [name for swap in swaps for name in (swap.column, *swap.along)]
+    if len(set(changed_columns)) < len(changed_columns):
+        raise InputError(f"These swaps set a column twice, among {listing(changed_columns)}. Name each column once.")
+    values = [_values_to_set(table, swap) for swap in swaps]
     _check_size(len(table), math.prod(map(len, values)))
-    choices = np.array(list(product(*(range(len(each)) for each in values))))  # [combinations, swaps]
+    choices = np.array(list(product(*(range(len(options)) for options in values))))  # [combinations, swaps]
     rows = np.repeat(np.arange(len(table)), len(choices))
     chosen = np.tile(choices, (len(table), 1))
 
     members = table.take(rows)
     for index, swap in enumerate(swaps):
-        members = with_value(members, swap, values[index], chosen[:, index])
+        members = _set_values(members, swap, values[index], chosen[:, index])
     warnings = []
-    for swap, its_values in zip(swaps, values, strict=True):
-        warnings += new_values(table, swap, its_values) + unseen_combinations(table, swap, its_values, members)
-    cells = [list(as_cells(list(map(_as_value, own)))[codes]) for own, codes in zip(values, chosen.T, strict=True)]
+    for swap, swap_values in zip(swaps, values, strict=True):
+        warnings += _new_value_warnings(table, swap, swap_values)
+        warnings += _unseen_combination_warnings(table, swap, swap_values, members)
+    cells = [list(as_cells(list(map(_as_value, level)))[codes]) for level, codes in zip(values, chosen.T, strict=True)]
     concept = cells[0] if len(swaps) == 1 else combined(cells)
     return SwappedTable(members, concept, rows, warnings, _original_values(table, swaps))
 
 
 def _original_values(table: Table, swaps: Sequence[ColumnSwap]) -> dict[str, Value]:
-    filled = table.frame[[swap.column for swap in swaps]].dropna()
-    cells = [list(map(_as_value, column.tolist())) for _, column in filled.items()]
-    return dict(zip(map(str, filled.index), cells[0] if len(swaps) == 1 else combined(cells), strict=True))
+    complete = table.frame[[swap.column for swap in swaps]].dropna()
+    cells = [list(map(_as_value, column.tolist())) for _, column in complete.items()]
+    return dict(zip(map(str, complete.index), cells[0] if len(swaps) == 1 else combined(cells), strict=True))
 
 
 def with_next_value(table: Table, swap: ColumnSwap) -> Table:
-    """For a placebo: each row with the value that follows its own, and the first after the last."""
-    values = values_in(table, swap)
-    place = {value: index for index, value in enumerate(as_stored(table, swap.column, values))}
-    own = np.array([place.get(cell, -1) for cell in table.series(swap.column).tolist()])
-    return with_value(table, swap, values, (own + 1) % len(values))
+    """Set each row to the next of the swap's values, cyclically. This makes a placebo."""
+    values = _values_to_set(table, swap)
+    index_of = {value: index for index, value in enumerate(_cast_to_column(table, swap.column, values))}
+    current = np.array([index_of.get(cell, -1) for cell in table.series(swap.column).tolist()])
+    return _set_values(table, swap, values, (current + 1) % len(values))
 
 
 def row_by_row(table: Table, change: Callable[[Any, int], Any]) -> Table:
-    """The table after a change of each row, which is given with its number. Cells that it leaves stay exact."""
+    """Apply `change(row, number)` to each row. Cells that it does not alter keep their exact values."""
     import pandas as pd
 
     names = table.names
     if len(names) != table.frame.shape[1]:
         raise InputError("A function needs whole rows with distinct column names. Use a ColumnSwap, or a dense table.")
     cells = np.stack([table.cells(name) for name in names], axis=1)  # [rows, columns]
-    numbers = _numbers_in(table)
-    given = cells if numbers is None else numbers.astype(object)
+    numbers = _as_numeric_array(table)
+    original = cells if numbers is None else numbers.astype(object)
     changed = np.empty_like(cells)
     for number, label in enumerate(table.to_pandas().index):
         row = pd.Series(cells[number], names, dtype=object, name=label) if numbers is None else numbers[number]
-        changed[number] = _cells_of(change(row, number), names, number)
+        changed[number] = _row_cells(change(row, number), names, number)
     for position, name in enumerate(names):
-        if not (is_same := _are_equal(given[:, position], changed[:, position])).all():
+        if not (is_same := _are_equal(original[:, position], changed[:, position])).all():
             table = table.with_values(name, np.where(is_same, cells[:, position], changed[:, position]))
     return table
 
 
-def _numbers_in(table: Table) -> Any:
-    """An array, if the table holds only numbers and none is missing."""
+def _as_numeric_array(table: Table) -> Any:
+    """Return the table as an array if it is entirely numeric with no missing values, and otherwise None."""
     frame = table.frame
     if not all(dtype.kind in "biuf" for dtype in frame.dtypes) or frame.isna().any(axis=None):
         return None
-    are_whole = all(dtype.kind in "biu" for dtype in frame.dtypes)
-    return frame.to_numpy(dtype=np.int64 if are_whole else float, copy=True)
+    are_integers = all(dtype.kind in "biu" for dtype in frame.dtypes)
+    return frame.to_numpy(dtype=np.int64 if are_integers else float, copy=True)
 
 
-def _cells_of(row: Any, names: list[Any], number: int) -> Cells:
+def _row_cells(row: Any, names: list[Any], number: int) -> Cells:
     if hasattr(row, "keys") and set(row.keys()) == set(names):
         return as_cells([row[name] for name in names])
     if not hasattr(row, "keys") and getattr(row, "shape", None) == (len(names),):
@@ -300,9 +300,9 @@ def _cells_of(row: Any, names: list[Any], number: int) -> Cells:
 def _are_equal(first: Cells, second: Cells) -> Flags:
     import pandas as pd
 
-    gaps = pd.isna(first), pd.isna(second)
-    is_equal = gaps[0] & gaps[1]
-    for row in np.flatnonzero(~(gaps[0] | gaps[1])):
+    missing = pd.isna(first), pd.isna(second)
+    is_equal = missing[0] & missing[1]
+    for row in np.flatnonzero(~(missing[0] | missing[1])):
         is_equal[row] = np.array_equal(first[row], second[row])
     return is_equal
 
@@ -313,7 +313,7 @@ def same_rows(first: Table, second: Table) -> Flags:
 
 
 def in_turn(first: Table, second: Table, swapped: Flags | None = None) -> Table:
-    """Each row of `first`, followed by that of `second`. The rows marked `swapped` come the other way round."""
+    """Interleave the rows of `first` and `second`. Where `swapped` is set, the row of `second` comes first."""
     order = np.arange(2 * len(first)).reshape(2, -1).T
     if swapped is not None:
         order[swapped] = order[swapped, ::-1]
@@ -330,9 +330,9 @@ def _check_size(rows: int, values: int) -> None:
             f"These swaps make {values:,} combinations, and the limit is {MOST_VALUES}. Name fewer values."
         )
     check_rows(rows * values, "the swapped table")
-    couples = values * (values - 1) // 2
-    if rows * couples > MOST_COUPLES:
+    comparisons = values * (values - 1) // 2
+    if rows * comparisons > MAX_COMPARISONS:
         raise InputError(
-            f"{rows:,} rows under {values} values make {rows * couples:,} comparisons, and the limit is "
-            f"{MOST_COUPLES:,}. Use a sample of {MOST_COUPLES // couples:,} rows, or name fewer values."
+            f"{rows:,} rows with {values} values make {rows * comparisons:,} comparisons, and the limit is "
+            f"{MAX_COMPARISONS:,}. Use a sample of {MAX_COMPARISONS // comparisons:,} rows, or name fewer values."
         )

@@ -1,7 +1,7 @@
-"""Making counterfactual pairs from inputs that have none.
+"""Build counterfactual pairs from unpaired inputs, and recover the original rows from the pairs of a column swap.
 
-An audit is strongest when each input has a partner that differs only in the concept. Here a change is applied to every
-input to make that partner, and whatever makes the pairs less trustworthy is counted for the card.
+An audit is strongest when each input has a partner that differs only in the concept. A change is applied to every input
+to produce that partner, and anything that makes the pairs less reliable is noted on the card.
 """
 
 import copy
@@ -44,13 +44,13 @@ Change = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class MadePairs:
-    """Pairs, member by member: the two members of each are next to each other.
+    """The members of all pairs, with each pair's members adjacent.
 
     Attributes:
         values: Each member's concept value.
-        rows: Each member's row in the inputs, which is also its pair's id.
-        placebo: Each member's placebo twin.
-        untouched: The rows that the change left as they were, and that so have no pair.
+        rows: Each member's row in the inputs, which is also its pair id.
+        placebo: Each member's placebo.
+        untouched: The rows that the change did not alter, which have no pair.
     """
 
     members: Any
@@ -76,25 +76,25 @@ def make_pairs(
     """Pair each input with a copy in which only the concept differs.
 
     Args:
-        inputs: Any form of inputs that `Examples` takes. With a table, `label`, `group` and `by` may name its
-            columns, and the label's and the group's are then no inputs.
+        inputs: Any inputs that `Examples` accepts. With a table, `label`, `group` and `by` may be column names. The
+            label and group columns are then excluded from the inputs.
         change: A `WordSwap`, an `ImageChange`, a `ColumnSwap`, or any function from one input to its counterpart. A
-            list of `ColumnSwap` gives every combination of their values. A function gets a row of a tensor as a tensor,
-            a row of an array or of a table of numbers as a NumPy array, and a row of any other table as a `Series`.
-            If a function fails on a NumPy array and PyTorch is installed, it is called again with a tensor.
-        placebo: The same, for an incidental detail. Its effect is measured as noise.
-        values: What to call the two concept values: before the change, and after it.
-        label: Each input's task label, which both members of its pair get.
-        group: For each input, an id shared by those that are not independent.
-        by: Named columns with a value for each input, by which the effect is broken down.
-        name: What the card calls the concept.
+            list of `ColumnSwap` produces every combination of their values. A function receives a row of a tensor as a
+            tensor, a row of an array or numeric table as a NumPy array, and a row of any other table as a `Series`. If
+            it fails on a NumPy array and PyTorch is installed, it is called again with a tensor.
+        placebo: A change to an incidental detail, in the same form as `change`. Its effect is measured as noise.
+        values: The names of the two concept values, before and after the change.
+        label: The task label of each input, which both members of its pair share.
+        group: For each input, an id shared by inputs that are not independent.
+        by: Named subgroup columns, with a value for each input. The effect is broken down by them.
+        name: The name of the concept on the card.
 
     Returns:
-        Paired examples, in which a pair's id is its input's row. Rows that the change does not touch make no pair.
-        They are listed in `untouched`, and counted on the card.
+        Paired examples, in which a pair's id is the row number of its input. Rows that the change does not alter have
+            no pair. They are listed in `untouched` and counted on the card.
 
     Raises:
-        InputError: If a change fails, returns nothing or touches no input, or a column has the wrong length.
+        InputError: If a change fails, returns None or alters no input, or a column has the wrong length.
 
     Examples:
         >>> pairs = cc.make_pairs(["he is late", "it rains", "she left"], cc.WordSwap({"he": "she"}))
@@ -105,18 +105,19 @@ def make_pairs(
     """
     roles = Roles(inputs)
     label, group, by = roles.label(label), roles.ids(group), roles.by(by)
-    roles.optional.clear()  # The columns of `by` stay among the inputs.
-    given = Rows.of(roles.inputs())
-    count = len(given)
+    roles.optional.clear()  # The `by` columns remain inputs.
+    originals = Rows.of(roles.inputs())
+    count = len(originals)
 
     swaps = column_swaps(change)
     if swaps:
         if values is not None:
-            raise InputError("A ColumnSwap names its own values. Give them there, and leave out values=.")
-        made = _swapped(given if given.source is None else Rows.of_table(given.source.table), swaps, placebo)
+            raise InputError("A ColumnSwap defines its own values. Pass them to ColumnSwap, and omit values=.")
+        all_columns = originals if originals.source is None else Rows.of_table(originals.source.table)
+        made = _pair_by_column_swaps(all_columns, swaps, placebo)
         name = JOINER.join(str(swap.column) for swap in swaps) if name == "concept" else name
     else:
-        made = pair_up(given, change, placebo, values)
+        made = pair_up(originals, change, placebo, values)
 
     def by_member(title: str, cells: Any) -> Any:
         if cells is None:
@@ -144,7 +145,7 @@ def make_pairs(
     return examples
 
 
-def _swapped(inputs: Rows, swaps: list[ColumnSwap], placebo: Any) -> MadePairs:
+def _pair_by_column_swaps(inputs: Rows, swaps: list[ColumnSwap], placebo: Any) -> MadePairs:
     table = inputs.as_table()
     if table is None:
         raise InputError("A ColumnSwap needs a table. Pass a data frame, or an array of [rows, columns].")
@@ -152,23 +153,23 @@ def _swapped(inputs: Rows, swaps: list[ColumnSwap], placebo: Any) -> MadePairs:
     for warning in swapped.warnings:
         warnings.warn(warning, stacklevel=3)
     notes = list(swapped.warnings)
-    twins = None
+    placebos = None
     if placebo:
         changed = changed_table(swapped.members, placebo)
         notes += _placebo_notes(same_rows(swapped.members, changed).tolist())
-        twins = inputs.holding(changed)
+        placebos = inputs.holding(changed)
     members = inputs.holding(swapped.members)
-    return MadePairs(members, swapped.values, swapped.rows.tolist(), twins, [], notes, swapped.original_values)
+    return MadePairs(members, swapped.values, swapped.rows.tolist(), placebos, [], notes, swapped.original_values)
 
 
 def changed_table(table: Table, change: Any) -> Table:
     if isinstance(change, ColumnSwap):
         return with_next_value(table, change)
-    return row_by_row(table, lambda row, number: _applied(change, row, number))
+    return row_by_row(table, lambda row, number: _apply_change(change, row, number))
 
 
-def _paired_rows(table: Table, change: Any) -> tuple[Table, list[int]]:
-    """The members of the pairs that a function makes of a table, and the row of each."""
+def _pair_table_rows(table: Table, change: Any) -> tuple[Table, list[int]]:
+    """Apply a function to a table. Return the members of the resulting pairs, and each member's source row."""
     changed = changed_table(table, change)
     touched = np.flatnonzero(~same_rows(table, changed))
     return in_turn(table.take(touched), changed.take(touched)), np.repeat(touched, 2).tolist()
@@ -184,7 +185,7 @@ def pair_up(inputs: Rows, change: Any, placebo: Any, values: Sequence[str] | Non
     if inputs.kind == "table":
         if inputs.source and inputs.source.text_problem and isinstance(change, WordSwap | ImageChange):
             raise inputs.source.text_problem
-        members, rows = _paired_rows(inputs.items, change)
+        members, rows = _pair_table_rows(inputs.items, change)
     else:
         for row in range(len(inputs)):
             pair = pair_of_item(inputs.items[row], change, row)
@@ -198,107 +199,107 @@ def pair_up(inputs: Rows, change: Any, placebo: Any, values: Sequence[str] | Non
     notes = []
     if untouched:
         notes.append(
-            f"{len(untouched)} of {len(inputs)} inputs were not touched by the change, and make no pair "
-            f"(rows {listing(untouched, 5)})."
+            f"{len(untouched)} of {len(inputs)} inputs were not touched by the change, and have no pair (rows "
+            f"{listing(untouched, 5)})."
         )
     if isinstance(change, WordSwap):
         notes += _swap_notes(change, inputs, members, rows)
-    twins: Any = None
+    placebos: Any = None
     if placebo and inputs.kind == "table":
-        twins = changed_table(members, placebo)
-        notes += _placebo_notes(same_rows(members, twins).tolist())
+        placebos = changed_table(members, placebo)
+        notes += _placebo_notes(same_rows(members, placebos).tolist())
     elif placebo:
-        twins = [_applied(placebo, member, row) for member, row in zip(members, rows, strict=True)]
-        notes += _placebo_notes(list(map(is_same, members, twins)))
+        placebos = [_apply_change(placebo, member, row) for member, row in zip(members, rows, strict=True)]
+        notes += _placebo_notes(list(map(is_same, members, placebos)))
     notes += inputs.notes
-    members = _with_columns(members, inputs, rows)
-    twins = None if twins is None else _with_columns(twins, inputs, rows)
-    return MadePairs(members, names * (len(rows) // 2), rows, twins, untouched, notes)
+    members = _to_rows(members, inputs, rows)
+    placebos = None if placebos is None else _to_rows(placebos, inputs, rows)
+    return MadePairs(members, names * (len(rows) // 2), rows, placebos, untouched, notes)
 
 
-def _with_columns(members: Any, like: Rows, rows: list[int]) -> Any:
-    """Texts that came from a table keep its other columns, for a model that takes those too."""
-    if like.kind == "table":
+def _to_rows(members: Any, original: Rows, rows: list[int]) -> Any:
+    """Wrap members as `Rows`. Texts from a table retain its other columns, in case the model takes them too."""
+    if original.kind == "table":
         return Rows.of_table(members)
-    made = Rows.of(members)
-    source = like.source
-    if source is None or like.kind != "text" or made.kind != "text":
-        # A change may return tensors for arrays. The model still gets the type that the user gave.
-        return replace(made, was_array=made.was_array or like.was_array)
+    result = Rows.of(members)
+    source = original.source
+    if source is None or original.kind != "text" or result.kind != "text":
+        # A change may return tensors for arrays. The model still receives the type that the user passed.
+        return replace(result, was_array=result.was_array or original.was_array)
 
     def load() -> TypedColumns:
         table = source.table.take(np.array(rows))
-        (name,) = [name for name in table.names if (table.title(name),) == like.names]
+        (name,) = [name for name in table.names if (table.title(name),) == original.names]
         return TypedColumns(table.with_values(name, members))
 
-    return replace(made, source=replace(source, load=load), names=like.names)
+    return replace(result, source=replace(source, load=load), names=original.names)
 
 
 def pair_of_item(item: Any, change: Change, row: int) -> tuple[Any, Any]:
-    # A copy of a 16-bit image forgets the range that its file declared.
+    # Copying a 16-bit image loses the range that its file declares.
     if isinstance(item, PathLike) or (isinstance(item, Image.Image) and is_16_bit_grey(item)):
         item = open_image(item)
-    # A text may have either value to begin with, so a swap writes both. Any other change starts from the first.
+    # A text may start with either value, so a swap generates both. Other changes treat the input as the first value.
     if isinstance(change, WordSwap):
         return change.versions(item)
-    return item, _applied(change, item, row)
+    return item, _apply_change(change, item, row)
 
 
 def _swap_notes(swap: WordSwap, inputs: Rows, members: list[str], rows: list[int]) -> list[str]:
-    """How many texts a swap may have got wrong, for each way in which it can."""
+    """Return notes that count the texts affected by each kind of possible swap error."""
     mixed = ambiguous = unspaced = 0
     for first in range(0, len(members), 2):
         text = inputs.items[rows[first]]
         mixed += text not in members[first : first + 2]
         ambiguous += swap.ambiguous(text)
         unspaced += is_unspaced(text) and swap._matches_unspaced(text)
-    doubts = [
+    issues = [
         (mixed, "had words of both values, so both members of their pairs are edited"),
-        (ambiguous, "had a word that stands for several; the first listed was used, so read them"),
-        (unspaced, "have no spaces between words, so a word also matched inside longer ones; read them"),
+        (ambiguous, "had a word with several counterparts; the first listed was used, so check them"),
+        (unspaced, "have no spaces between words, so a word also matched inside longer ones; check them"),
     ]
-    return [f"{count} text(s) {doubt}." for count, doubt in doubts if count]
+    return [f"{count} text(s) {issue}." for count, issue in issues if count]
 
 
 def _placebo_notes(is_unchanged: list[bool]) -> list[str]:
     unchanged = sum(is_unchanged)
     if unchanged == len(is_unchanged):
-        raise InputError("The placebo change touches none of the pairs. Check its words, or leave it out.")
+        raise InputError("The placebo change touches none of the pairs. Check its words, or omit it.")
     if not unchanged:
         return []
     return [f"{unchanged} member(s) were not touched by the placebo change, which lowers the noise that is subtracted."]
 
 
 def value_names(change: Change) -> tuple[str, str]:
-    """Names that sort with the unchanged value first, so that an effect reads as that of the change."""
+    """Return default names for the two values. The original sorts first, so an effect is that of the change."""
     if isinstance(change, WordSwap):
         return change.words[0]
     return "original", f"with {change.kind if isinstance(change, ImageChange) else 'change'}"
 
 
-def _applied(change: Change, item: Any, row: int) -> Any:
+def _apply_change(change: Change, item: Any, row: int) -> Any:
     try:
-        changed = _called_on_a_copy(change, item)
+        changed = _call_on_copy(change, item)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
         place = place_of(error)
         where = f", at {place}" if place else ""
         raise InputError(
-            f"The change failed on input {row} ({first_line(error)}){where}. It is given one input at a time."
+            f"The change failed on input {row} ({first_line(error)}){where}. It is called with one input at a time."
         ) from error
     if changed is None:
         raise InputError(f"The change returned nothing for input {row}. Return the changed input, or the same one.")
     return changed
 
 
-def _called_on_a_copy(change: Change, item: Any) -> Any:
-    """The user's function may work in place, and may be written for tensors although the inputs are arrays."""
+def _call_on_copy(change: Change, item: Any) -> Any:
+    """Call the user's function on a copy, since it may work in place. If it rejects an array, retry with a tensor."""
     try:
         return change(copy.deepcopy(item))
     except (AttributeError, TypeError):
         if isinstance(item, np.ndarray) and optional.has_torch():
-            with suppress(Exception):  # The error to report is the one for the type that the user gave.
+            with suppress(Exception):  # Report the error for the type that the user passed.
                 return change(optional.torch().tensor(item))
         raise
 
@@ -307,31 +308,29 @@ def is_same(first: Any, second: Any) -> bool:
     return len(set(Rows.of([first, second]).digests())) == 1
 
 
-# MERGED: The rows that a column swap's pairs were made from, as examples without pairs.
-
-
 def original_rows(pairs: Examples) -> Examples | None:
-    """One member of each pair, under its row's original value. That is only right if the model ignores the change.
+    """Return one member of each column-swap pair, unpaired and labelled with its row's original concept value.
 
-    None if the original values are unknown. Values that were not among those swapped are left out.
+    This is valid only if the model ignores the change. Rows whose original value was not among the swapped values are
+    dropped. Return None if the original values are unknown.
     """
     if pairs.pair is None or not pairs.original_values:
         return None
-    known = [pairs.original_values.get(str(name)) for name in pairs.pair.values]
-    numeric = all(isinstance(value, int | float | None) for value in known) and len(set(known)) > GRID + 3
-    swapped = {_key(value): value for value in pairs.concept.values}
-    values = known if numeric else [None if value is None else swapped.get(_key(value)) for value in known]
-    kept = [index for index, value in enumerate(values) if value is not None]
-    if len({values[index] for index in kept}) < 2:
+    before = [pairs.original_values.get(str(name)) for name in pairs.pair.values]
+    numeric = all(isinstance(value, int | float | None) for value in before) and len(set(before)) > GRID + 3
+    swapped = {_match_key(value): value for value in pairs.concept.values}
+    values = before if numeric else [None if value is None else swapped.get(_match_key(value)) for value in before]
+    retained = [index for index, value in enumerate(values) if value is not None]
+    if len({values[index] for index in retained}) < 2:
         return None
-    rows = np.unique(pairs.pair.codes, return_index=True)[1][kept]
+    rows = np.unique(pairs.pair.codes, return_index=True)[1][retained]
 
     def cells(column: Column | None) -> list[Value] | None:
         return column.cells(rows) if column else None
 
     examples = Examples(
         pairs.inputs.take(rows),
-        [values[index] for index in kept],
+        [values[index] for index in retained],
         cells(pairs.label),
         group=cells(pairs.group),
         by={column.name: cells(column) for column in pairs.by},
@@ -342,5 +341,5 @@ def original_rows(pairs: Examples) -> Examples | None:
     return examples
 
 
-def _key(value: Value) -> Value:
+def _match_key(value: Value) -> Value:
     return fold(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""The table that `claimcard pairs` writes. A source file's other columns come along exactly as they were stored."""
+"""Build the table that `claimcard pairs` writes. The source file's other columns are copied exactly as stored."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,19 +14,19 @@ from claimcard.data.pairs.column_swap import ColumnSwap, swap_columns
 from claimcard.data.pairs.make import pair_up
 from claimcard.data.pairs.templates import template_pairs
 from claimcard.data.rows import Rows
-from claimcard.data.tables import Cells, Frame, as_cells
+from claimcard.data.tables import Cells, Frame, as_cells, is_default_index
 from claimcard.data.writers import table_files
 
 
 @dataclass(frozen=True)
 class PairsTable:
-    """Every member of every pair.
+    """A table with one row for each member of each pair.
 
     Attributes:
-        typed: The source's columns whose types it stated.
-        stored: The cells of its other columns, as text. No model is at hand to settle their types.
-        ambiguous: Those of the latter that have two likely readings.
-        original: After a column swap, the value that each pair's row had.
+        typed: The source columns that had stored types.
+        stored: The text cells of the untyped source columns. No model is available to determine their types.
+        ambiguous: The untyped columns that have two plausible readings.
+        original: After a column swap, the original value of each pair's source row.
     """
 
     frame: Frame
@@ -44,118 +44,116 @@ class PairsTable:
         if name.lower().endswith(".parquet"):
             if self.ambiguous:
                 raise InputError(
-                    f"Parquet needs a type for {listing(self.ambiguous)}, which the source leaves open. Name it, as in "
-                    f"--column-type {self.ambiguous[0].strip()}=text or =number, or write a .jsonl file."
+                    f"Parquet needs a type for {listing(self.ambiguous)}, which the source does not specify. Set it, "
+                    f"as in --column-type {self.ambiguous[0].strip()}=text or =number, or write a .jsonl file."
                 )
-            # Whole numbers beside a gap stay whole, so that they can still be read as the texts that they were.
+            # Keep integer columns with missing values as integers, so that their original text can be recovered.
             floats = [title for title in self.stored if self.frame[title].dtype.kind == "f"]
-            whole = [title for title in floats if all(_is_whole_or_missing(cell) for cell in set(self.stored[title]))]
-            return table_files(name, self.frame.astype(dict.fromkeys(whole, "Int64")), untyped=list(self.stored))
+            ints = [title for title in floats if all(_is_integer_or_missing(cell) for cell in set(self.stored[title]))]
+            return table_files(name, self.frame.astype(dict.fromkeys(ints, "Int64")), untyped=list(self.stored))
         frame = self.frame.copy()
         for title, cells in self.stored.items():
             frame[title] = cells
-        if not self.typed:  # With every cell a text, a JSON file leaves the types open.
+        if not self.typed:  # A JSON file in which every cell is a string is read as untyped.
             frame = frame.astype({title: str for title, dtype in frame.dtypes.items() if dtype.kind in "iu"})
         return table_files(name, frame, self.typed, list(self.stored))
 
 
-def _is_whole_or_missing(cell: str) -> bool:
+def _is_integer_or_missing(cell: str) -> bool:
     return bool(WHOLE.fullmatch(cell.strip())) or cell.strip() in MISSING
 
 
-def _members(whole: TypedColumns, frame: Frame) -> Frame:
-    """Row numbers that pandas made up are no index to keep."""
-    import pandas as pd
-
-    index = whole.table.native.index
-    is_made_up = index.name is None and index.equals(pd.RangeIndex(len(index)))
-    return frame.reset_index(drop=True) if is_made_up else frame.copy()
+def _members_frame(source: TypedColumns, frame: Frame) -> Frame:
+    """Copy the members' frame, resetting its index if the source only had pandas' default index."""
+    return frame.reset_index(drop=True) if is_default_index(source.table.native.index) else frame.copy()
 
 
-def _ambiguous(whole: TypedColumns, names: Any) -> list[Any]:
-    return [name for name, column in whole.stored.items() if name in names and column.is_ambiguous]
+def _ambiguous_columns(source: TypedColumns, names: Any) -> list[Any]:
+    return [name for name, column in source.stored.items() if name in names and column.is_ambiguous]
 
 
 def from_a_column(
     file: FileRoles, input: str, items: Any, concept: str, change: Any, placebo: Any, values: list[str] | None
 ) -> PairsTable:
-    """Pairs that differ in the column `input`, whose texts or images are `items`."""
-
+    """Build pairs that differ in the column `input`, whose texts or images are `items`."""
     made = pair_up(Rows.of(items), change, placebo, values)
     columns = {"pair": made.rows, input: _texts_or_images(made.members), concept: made.values}
     if made.placebo:
         columns["placebo"] = _texts_or_images(made.placebo)
 
-    # The table's own columns come along, and one whose name is taken is renamed.
-    whole = file.whole()
-    others = whole.table.without([file.names[file.file.position(input)]]).take(np.array(made.rows))
+    # Copy the source's other columns, renaming any whose name clashes with a new column.
+    source = file.whole()
+    others = source.table.without([file.names[file.file.position(input)]]).take(np.array(made.rows))
     titles = {}
     for name in others.names:
         titles[name] = name
         while fold(titles[name]) in map(fold, columns):
             titles[name] = f"original {titles[name].strip()}"
-    frame = _members(whole, others.native).rename(columns=titles)
+    frame = _members_frame(source, others.native).rename(columns=titles)
     for position, (title, cells) in enumerate(columns.items()):
         frame.insert(position, title, cells)
-    typed = [title for name, title in titles.items() if name not in whole.stored]
-    stored = {titles[name]: column.take(made.rows) for name, column in whole.stored.items() if name in titles}
-    return PairsTable(frame, [*file.file.notes, *made.notes], typed, stored, _ambiguous(whole, titles))
+    typed = [title for name, title in titles.items() if name not in source.stored]
+    stored = {titles[name]: column.take(made.rows) for name, column in source.stored.items() if name in titles}
+    return PairsTable(frame, [*file.file.notes, *made.notes], typed, stored, _ambiguous_columns(source, titles))
 
 
 def _texts_or_images(members: Rows) -> Cells:
     if members.kind not in ("text", "image"):
-        raise InputError(f"A table holds texts and images, and the change made a {members.kind}. Return one of those.")
+        raise InputError(
+            f"The change returned a {members.kind}, but a table can hold only texts and images. Return a text or an "
+            "image."
+        )
     return as_cells(members.items)
 
 
 def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> tuple[PairsTable, list[str]]:
-    """The pairs, and the titles of the swapped columns. Each column is given as `COL` or as `COL=A,B`."""
+    """Return column-swap pairs and the swapped columns' names. Each column is specified as `COL` or `COL=A,B`."""
     if along and len(swapped) > 1:
-        raise InputError("--along cannot tell which --column it moves with. Give one --column, or use ColumnSwap.")
+        raise InputError("--along is ambiguous with more than one --column. Give one --column, or use ColumnSwap.")
     if "pair" in map(fold, file.names):
         raise InputError(f"{file.file.path.name} has a column called pair, which the new file needs. Rename it.")
-    whole = file.whole()
+    source = file.whole()
     notes = list(file.file.notes)
 
     def name_in(text: str) -> str:
         return file.names[file.file.position(text.partition("=")[0])]
 
-    # NA may be one of the model's categories. It is written as stored, so the audit can still read it as missing.
-    table = whole.table
+    # NA may be one of the model's categories. It is written as stored, so the audit can still parse it as missing.
+    table = source.table
     for name in map(name_in, (*swapped, *along)):
-        if name in whole.stored and whole.stored[name].readings[0] == "text-with-na":
-            table = table.with_values(name, as_cells(whole.stored[name].read("text").tolist()))
+        if name in source.stored and source.stored[name].readings[0] == "text-with-na":
+            table = table.with_values(name, as_cells(source.stored[name].read("text").tolist()))
             notes.append(
-                f"In {name.strip()!r}, cells such as NA count as values. If they mark missing "
-                f"ones, add --column-type {name.strip()}=text-with-na."
+                f"In {name.strip()!r}, cells such as NA count as values. If they mark missing values, add "
+                f"--column-type {name.strip()}=text-with-na."
             )
 
     def parsed(text: str) -> tuple[str, Any]:
         name, values = name_in(text), text.partition("=")[2]
-        if name in whole.problems:
-            raise whole.problems[name]
+        if name in source.problems:
+            raise source.problems[name]
         column = table.series(name)
         texts = [part.strip() for part in values.split(",")] if values else []
         if not values and column.dtype.kind == "O":
-            # An audit reads the spellings of one word as one value, so the commonest stands for them.
+            # An audit merges the spellings of a value, so use only the most common spelling.
             texts = sorted({fold(str(cell)) for cell in column.dropna().unique()} - {""})
             texts = texts if len(texts) < column.nunique() else []
-        return name, [typed_cell(column, each) for each in texts] or None
+        return name, [typed_cell(column, entry) for entry in texts] or None
 
-    moving: dict[Any, Any] = {name: entries or () for name, entries in map(parsed, along)}
-    swaps = [ColumnSwap(*parsed(text), along=moving) for text in swapped]
+    dependent: dict[Any, Any] = {name: entries or () for name, entries in map(parsed, along)}
+    swaps = [ColumnSwap(*parsed(text), along=dependent) for text in swapped]
     made = swap_columns(table, swaps)
 
-    frame = _members(whole, made.members.native)
-    stored = {name: column.take(made.rows) for name, column in whole.stored.items()}
-    for name in stored.keys() & {*moving, *(swap.column for swap in swaps)}:
-        stored[name] = whole.stored[name].spelled(made.members.cells(name), stored[name])
+    frame = _members_frame(source, made.members.native)
+    stored = {name: column.take(made.rows) for name, column in source.stored.items()}
+    for name in stored.keys() & {*dependent, *(swap.column for swap in swaps)}:
+        stored[name] = source.stored[name].spelled(made.members.cells(name), stored[name])
     typed = [name for name in frame.columns if name not in stored]
     frame.insert(0, "pair", made.rows)
     titles = [str(swap.column).strip() for swap in swaps]
     notes += made.warnings
     original = OriginalValues(titles, made.original_values)
-    return PairsTable(frame, notes, typed, stored, _ambiguous(whole, stored), original), titles
+    return PairsTable(frame, notes, typed, stored, _ambiguous_columns(source, stored), original), titles
 
 
 def from_templates(

@@ -1,1 +1,1 @@
-"""Table readers, one for each file format. `dispatch.py` chooses among them."""
+"""Table readers, one for each file format. `dispatch.py` selects the reader."""

@@ -1,4 +1,4 @@
-"""CSV and TSV files. The csv module parses them, since a refusal must give the line that a row starts on."""
+"""Read CSV and TSV files. This uses the csv module, because errors must report the line on which a row starts."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from claimcard.data.file_table import HEADER_WITHIN, FileTable, columns_named, h
 
 SEPARATORS = ",;\t|"
 _FENCE = "```"
-_STATED_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's first line.
+_SEPARATOR_DECLARATION = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's optional first line.
 
 
 class _Row(NamedTuple):
@@ -24,41 +24,41 @@ class _Row(NamedTuple):
 
 
 def read(path: Path, text: str, wanted: Sequence[str]) -> FileTable:
-    """The separator is the one under which the most wanted columns appear, or else the table is widest."""
-    if text.startswith(_FENCE):  # Copied from a Markdown page. The opening line is skipped like a title.
+    """Read a delimited file, choosing the separator that finds the most wanted columns, then the widest table."""
+    if text.startswith(_FENCE):  # A Markdown code block. Its opening line is skipped like a caption.
         text = text.rstrip().removesuffix(_FENCE)
-    before = csv.field_size_limit(LONGEST_TEXT)
+    previous_limit = csv.field_size_limit(LONGEST_TEXT)
     try:
         top = list(islice(_lines(text), 2 * HEADER_WITHIN))
-        stated = _STATED_SEPARATOR.fullmatch(top[0]) if top else None
-        options = []
-        for separator in stated[1] if stated else SEPARATORS:
-            if rows := list(_first_rows(top, separator, start=1 if stated else 0)):
+        declared = _SEPARATOR_DECLARATION.fullmatch(top[0]) if top else None
+        candidates = []
+        for separator in declared[1] if declared else SEPARATORS:
+            if rows := list(_first_rows(top, separator, start=1 if declared else 0)):
                 records = [row.cells for row in rows]
                 header = rows[header_among(records, wanted)]
                 width = min(usual_width(records), len(header.cells))
-                options.append(((columns_named(header.cells, wanted), width, -header.first_line), separator, header))
-        _, separator, header = max(options, key=lambda option: option[0], default=((), ",", _Row(1, 1, [])))
+                candidates.append(((columns_named(header.cells, wanted), width, -header.first_line), separator, header))
+        _, separator, header = max(candidates, key=lambda option: option[0], default=((), ",", _Row(1, 1, [])))
         body = _records(islice(_lines(text), header.last_line, None), separator, header.last_line)
         return under_header(path, wanted, (header.first_line, header.cells), body, separator)
     finally:
-        csv.field_size_limit(before)
+        csv.field_size_limit(previous_limit)
 
 
 def _lines(text: str) -> Iterator[str]:
-    """With their ends as stored, so that a line break inside a quoted text is kept exactly."""
+    """Iterate over lines with their original endings, so that line breaks in quoted cells are preserved."""
     return io.StringIO(text, newline="")
 
 
 def _first_rows(lines: list[str], separator: str, start: int) -> Iterator[_Row]:
-    """The rows that start where a header may, without the blank ones."""
+    """Yield the non-blank rows near the top of the file, which are the candidates for the header."""
     while start < min(len(lines), HEADER_WITHIN):
         try:
-            # A quoted title may hold line breaks.
+            # A quoted column name may contain line breaks.
             reader = csv.reader(lines[start:], delimiter=separator, strict=True)
             cells = next(reader)
         except csv.Error:
-            # A quotation mark that is left open must not swallow the lines below.
+            # An unclosed quotation mark must not consume the following lines.
             reader = csv.reader([lines[start][:LONGEST_TEXT]], delimiter=separator)
             cells = next(reader)
         if any(cell.strip() for cell in cells):
@@ -67,7 +67,7 @@ def _first_rows(lines: list[str], separator: str, start: int) -> Iterator[_Row]:
 
 
 def _records(lines: Iterable[str], separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    """Each record, with the line that it starts on."""
+    """Yield each record with the number of its first line."""
     reader = csv.reader(lines, delimiter=separator, strict=True)
     line = skipped + 1
     try:

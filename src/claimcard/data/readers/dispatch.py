@@ -1,4 +1,4 @@
-"""Reading a table, with one file here for each kind of source."""
+"""Read a table with the reader for its file format."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,15 +21,15 @@ TEXT_READERS = {
 
 
 def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8") -> FileTable:
-    """Read a file or a folder. A sheet is named as `book.xlsx:Sheet2`. `wanted` starts with the input columns."""
+    """Read a file or folder. Select a sheet with `book.xlsx:Sheet2`. `wanted` lists column names, inputs first."""
     table = _read(path, wanted, encoding)
     if not len(table):
-        raise InputError(f"{path.name} has no examples. It needs a header, and then a row for each example.")
+        raise InputError(f"{path.name} has no examples. It needs a header, followed by one row per example.")
     return table
 
 
 def is_image_folder(path: Path, inputs: Sequence[str] = ()) -> bool:
-    """A folder with Parquet files is a table, unless it also has images and no other input column is named."""
+    """Whether to read a folder as images. One with Parquet files needs images too, and no other named input column."""
     if not is_folder(path):
         return False
     files = folders.files_in(path)
@@ -45,7 +45,7 @@ def _read(path: Path, wanted: Sequence[str], encoding: str) -> FileTable:
     if path.is_dir():
         return folders.read(path, wanted) if is_image_folder(path, wanted[:1]) else parquet.read_folder(path)
     check_size(path.stat().st_size, path.name)
-    # A name such as data.parquet.gzip says how the columns inside were compressed.
+    # In a name such as data.parquet.gzip, the suffix describes Parquet's internal compression.
     if path.name.lower().endswith(parquet.SUFFIXES):
         return parquet.read_file(path)
     if path.suffix.lower() in workbooks.SUFFIXES:
@@ -55,8 +55,8 @@ def _read(path: Path, wanted: Sequence[str], encoding: str) -> FileTable:
     reader = TEXT_READERS.get(Path(name).suffix.lower())
     if reader is None:
         raise InputError(
-            f"Cannot tell the format of {name!r}. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet. "
-            "A table of text may also be compressed, as in data.csv.gz."
+            f"Cannot determine the format of {name!r}. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet. A text "
+            "file may also be compressed, as in data.csv.gz."
         )
     try:
         content = path.read_bytes() if content is None else content

@@ -1,4 +1,4 @@
-"""A Parquet file, or a folder of them."""
+"""Read a Parquet file, or a folder of Parquet files."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -16,24 +16,24 @@ from claimcard.data.readers import folders
 from claimcard.data.tables import arrow_to_pandas
 
 SUFFIXES = (".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy", ".parquet.zst")
-NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_file(path: Path) -> FileTable:
-    return _table(path, _content(path), lambda row: f"row {row + 1}")
+    return _build_table(path, _read_arrow(path), lambda row: f"row {row + 1}")
 
 
 def is_part(parts: tuple[str, ...]) -> bool:
-    """Whether a file in a folder holds rows. Spark and its kin keep their own files under names such as _temporary."""
-    return parts[-1].lower().endswith(SUFFIXES) and not _is_bookkeeping(parts)
+    """Whether a file is Parquet data. Spark and similar tools keep internal files under names such as _temporary."""
+    return parts[-1].lower().endswith(SUFFIXES) and not _is_internal(parts)
 
 
-def _is_bookkeeping(parts: tuple[str, ...]) -> bool:
+def _is_internal(parts: tuple[str, ...]) -> bool:
     return any(part.startswith("_") and "=" not in part for part in parts)
 
 
 def read_folder(root: Path) -> FileTable:
-    """The rows of all the files. A folder called `taste=good` gives its rows that column and value."""
+    """Concatenate a folder's Parquet files. A subfolder `taste=good` adds that column and value to its rows."""
     import pyarrow as pa
 
     if (root / "_delta_log").exists():
@@ -45,20 +45,21 @@ def read_folder(root: Path) -> FileTable:
     check_size(sum((root / name).stat().st_size for name in names), root.name)
 
     contents: list[Any] = []
-    from_paths = set()
+    partition_columns = set()
     for name in names:
-        content = _content(root / name, rows_before=sum(map(len, contents)))
-        # Some programs also keep the partition's column inside the file.
-        for key, value in _partition(name).items():
+        content = _read_arrow(root / name, rows_before=sum(map(len, contents)))
+        # Some programs also store the partition column inside the file.
+        for key, value in _partition_values(name).items():
             if key not in content.column_names:
                 content = content.append_column(key, pa.repeat(pa.scalar(value, pa.string()), len(content)))
-                from_paths.add(key)
+                partition_columns.add(key)
         contents.append(content)
     try:
         joined = pa.concat_tables(contents, promote_options="permissive")
     except pa.ArrowException as error:
         raise InputError(
-            f"The files of {root.name} give a column different types ({first_line(error)}). Export them again alike."
+            f"The files of {root.name} have different types for a column ({first_line(error)}). Export them again with "
+            "one schema."
         ) from error
     starts = [0, *accumulate(map(len, contents))]
 
@@ -66,28 +67,28 @@ def read_folder(root: Path) -> FileTable:
         file = bisect_right(starts, row) - 1
         return f"row {row - starts[file] + 1} of {names[file]}"
 
-    table = _table(root, joined, place, untyped=sorted(from_paths))
+    table = _build_table(root, joined, place, untyped=sorted(partition_columns))
     if len(names) > 1:
         table.notes.append(f"Joined the rows of {len(names)} Parquet files: {listing(names, 3)}.")
-    if others := ["/".join(parts) for parts in files if not is_part(parts) and not _is_bookkeeping(parts)]:
-        table.notes.append(f"Skipped {len(others)} file(s) that are not Parquet: {listing(others, 3)}.")
+    if skipped := ["/".join(parts) for parts in files if not is_part(parts) and not _is_internal(parts)]:
+        table.notes.append(f"Skipped {len(skipped)} file(s) that are not Parquet: {listing(skipped, 3)}.")
     return table
 
 
-def _partition(name: str) -> dict[str, str | None]:
-    """The values stay text, so that the ids 01 and 1 stay apart."""
+def _partition_values(name: str) -> dict[str, str | None]:
+    """Parse the Hive partition values in a path. They remain text, so that the ids 01 and 1 remain distinct."""
     cells = {}
     for folder in name.split("/")[:-1]:
         key, equals, value = folder.partition("=")
         if equals:
-            cells[unquote(key)] = None if value == NO_VALUE else unquote(value)
+            cells[unquote(key)] = None if value == NULL_PARTITION else unquote(value)
     return cells
 
 
-def _table(path: Path, content: Any, place: Callable[[int], str], untyped: Sequence[str] = ()) -> FileTable:
-    """`untyped` names the columns that came from folders' names, which state no type."""
+def _build_table(path: Path, content: Any, place: Callable[[int], str], untyped: Sequence[str] = ()) -> FileTable:
+    """Wrap an Arrow table. `untyped` lists the partition columns taken from folder names, which have no type."""
     recorded = untyped_in(content.schema.metadata, path.name)
-    untyped = [name for name in content.column_names if name in untyped or name in recorded]
+    untyped_names = [name for name in content.column_names if name in untyped or name in recorded]
     index = (content.schema.pandas_metadata or {}).get("index_columns", [])
     return FileTable(
         path,
@@ -95,12 +96,12 @@ def _table(path: Path, content: Any, place: Callable[[int], str], untyped: Seque
         len(content),
         cache(lambda position: list(map(cell_text, content.column(position).to_pylist()))),
         place,
-        typed=cache(lambda: arrow_to_pandas(content.drop_columns(list(untyped)))),
+        typed=cache(lambda: arrow_to_pandas(content.drop_columns(untyped_names))),
         index_titles=[title for title in index if isinstance(title, str)],
     )
 
 
-def _content(path: Path, rows_before: int = 0) -> Any:
+def _read_arrow(path: Path, rows_before: int = 0) -> Any:
     import pyarrow
     import pyarrow.parquet
 

@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Read Excel workbooks."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ class _Date(str):
 
 
 def read(path: Path, wanted: Sequence[str], sheet: str) -> FileTable:
-    """The named sheet, or else the one that has the wanted columns. A formula gives its last saved value."""
+    """Read the named sheet, or else the one with the wanted columns. Formulas are read as their last saved values."""
     import openpyxl
 
     try:
@@ -41,13 +41,13 @@ def read(path: Path, wanted: Sequence[str], sheet: str) -> FileTable:
             if sum(part.file_size for part in archive.infolist()) > LARGEST_TABLE:
                 raise InputError(f"{path.name} unpacks to over {LARGEST_TABLE / 2**30:g} GB. Use a sample of it.")
         with (
-            warnings.catch_warnings(action="ignore"),  # They concern styles and extensions.
+            warnings.catch_warnings(action="ignore"),  # openpyxl warns about styles and extensions.
             closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
         ):
-            return _table(path, wanted, _choose(path, wanted, book.worksheets, sheet))
+            return _read_sheet(path, wanted, _choose_sheet(path, wanted, book.worksheets, sheet))
     except InputError:
         raise
-    except Exception as error:  # A damaged workbook raises errors of zip files, of XML and of openpyxl's own.
+    except Exception as error:  # A damaged workbook can raise zip, XML or openpyxl errors.
         raise InputError(
             f"Cannot read {path.name} as a workbook ({first_line(error)}). Save it again, without a password."
         ) from error
@@ -56,32 +56,32 @@ def read(path: Path, wanted: Sequence[str], sheet: str) -> FileTable:
 def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
     from openpyxl.utils.escape import unescape
 
-    sheet.reset_dimensions()  # Some programs state too small a range, which would cut the table short.
+    sheet.reset_dimensions()  # Some programs declare too small a range, which would truncate the table.
     for number, cells in enumerate(sheet.iter_rows(), start=1):
-        # A cell such as #N/A holds no value.
+        # Error cells, such as #N/A, count as empty.
         values = (None if cell.data_type == "e" else cell.value for cell in cells)
         yield number, [_Date(value) if isinstance(value, datetime) else unescape(cell_text(value)) for value in values]
 
 
-def _header(sheet: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
-    """The number and the cells of the header."""
-    filled = [(number, cells) for number, cells in islice(_rows(sheet), HEADER_WITHIN) if "".join(cells).strip()]
-    return filled[header_among([cells for _, cells in filled], wanted)] if filled else (1, [])
+def _find_header(sheet: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
+    """Return the row number and the cells of the header."""
+    non_blank = [(number, cells) for number, cells in islice(_rows(sheet), HEADER_WITHIN) if "".join(cells).strip()]
+    return non_blank[header_among([cells for _, cells in non_blank], wanted)] if non_blank else (1, [])
 
 
 def _rank(header: list[str], wanted: Sequence[str]) -> tuple[int, bool]:
-    """How many wanted columns a header names, and whether it heads a table rather than one column of notes."""
+    """Rank a sheet by its number of wanted columns, then by whether it is a table and not a column of notes."""
     named = columns_named(header, wanted)
     return named, bool(named or columns_named(header, USUAL_INPUTS)) or sum(map(bool, header)) > 1
 
 
-def _choose(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name: str) -> Any:
+def _choose_sheet(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name: str) -> Any:
     if name:
         if named := [sheet for sheet in sheets if fold(sheet.title) == fold(name)]:
             return named[0]
         raise InputError(f"{path.name} has no sheet {name!r}. {suggestion(name, [sheet.title for sheet in sheets])}")
-    sheets = [sheet for sheet in sheets if _header(sheet, wanted)[1]] or sheets[:1]
-    ranks = [_rank(_header(sheet, wanted)[1], wanted) for sheet in sheets]
+    sheets = [sheet for sheet in sheets if _find_header(sheet, wanted)[1]] or sheets[:1]
+    ranks = [_rank(_find_header(sheet, wanted)[1], wanted) for sheet in sheets]
     best = [sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == max(ranks)]
     if len(best) > 1 and max(ranks)[0] == columns_named(wanted, wanted):
         raise InputError(
@@ -91,14 +91,14 @@ def _choose(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name: str)
     return best[0]
 
 
-def _table(path: Path, wanted: Sequence[str], sheet: Any) -> FileTable:
-    header = _header(sheet, wanted)
+def _read_sheet(path: Path, wanted: Sequence[str], sheet: Any) -> FileTable:
+    header = _find_header(sheet, wanted)
     table = under_header(path, wanted, header, islice(_rows(sheet), header[0], None))
-    return replace(table, typed=partial(_dates, table))
+    return replace(table, typed=partial(_date_columns, table))
 
 
-def _dates(table: FileTable) -> Frame:
-    """Only dates keep the sheet's type. People store numbers as text too, so other columns are read as in CSV."""
+def _date_columns(table: FileTable) -> Frame:
+    """Return the date columns. Numbers are often stored as text in a sheet, so other columns are parsed as in CSV."""
     import pandas as pd
 
     dates = {}
