@@ -1,1 +1,1 @@
-"""Where in a network the effect travels: sites, candidate subspaces and their checks."""
+"""Locating a concept's effect inside a network: sites, candidate subspaces and their checks."""

@@ -1,11 +1,6 @@
-"""Does the effect need a part of the direction that real inputs do not move, or that nothing reads?
+"""Diagnostics for a subspace: the illusion test, reachability, same-concept swaps and held-out probes."""
 
-A direction can join a feature that the model ignores to a pathway that the data never wakes, and then look like a
-mechanism under patching (Makelov et al. 2023). Each part alone does nothing, so each part is patched alone. That
-misses a false direction beside a real pathway, whose parts overlap the real one. So the edit must also keep to
-directions in which real states vary.
-"""
-
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,17 +15,23 @@ from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.probes import PENALTIES, best_auc, ridge
 from claimcard.evidence.records import Illusion, share
 from claimcard.mechanism.fits import span
+from claimcard.mechanism.interventions import part_within
 from claimcard.mechanism.states import ObservedStates
 from claimcard.network.edits import Add
 from claimcard.network.forward import ROWS_AT_ONCE, NoGradientError, differentiating
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-ENERGY = 0.99
+EXPLAINED_ENERGY = 0.99  # The fraction of some vectors' squared norm that their leading principal axes must hold.
 LEAST_KEPT = 0.5
 GRADIENT_ROWS = 32
 MOST_STRETCH = 3
-LEAST_VARIANCE = 1e-4
+MIN_VARIANCE = 1e-4
+
+QUANTILES = 16  # Values of a numeric concept count as equal if they fall in the same quantile bin.
+
+LEAST_AUC = 0.6
+DECODABLE_PASS_MARK = f"AUC above {LEAST_AUC}, with a lower bound above both 0.5 and the AUC for shuffled labels"
 
 
 def illusion_test(
@@ -40,72 +41,74 @@ def illusion_test(
     steps: tuple[Floats, Floats],
     gradients: Floats | None,
 ) -> Illusion:
-    """
+    """Test whether a patch's effect needs a component that real inputs do not vary, or that the model does not read.
+
+    A direction can connect a feature that the model ignores to a dormant pathway, and then look like a mechanism under
+    patching (Makelov et al. 2023). Neither component has an effect alone, so each is patched separately. That misses an
+    illusory direction whose components overlap a real pathway, so the edit must also stay within the directions in
+    which real activations vary.
+
     Args:
-        patched: The change of the outputs under a patch of each subspace, on held-out examples.
-        states: The states that the candidate was fitted on.
-        steps: Real changes of the state: among those states, and among held-out ones.
-        gradients: The output's gradients to the state, if the model has any. Without them the test cannot pass.
+        patched: Returns the change in the outputs under a patch of each subspace, on held-out examples.
+        states: The activations that the candidate was fitted on.
+        steps: Real activation changes, on the fitting rows and on the held-out rows.
+        gradients: The output's gradients with respect to the activations, or None. Without them the test cannot pass.
     """
     spaces = [steps[0]]
     if gradients is not None:
         spaces.append(gradients / np.maximum(np.linalg.norm(gradients, axis=1, keepdims=True), 1e-300))
-    full, *parts = patched([candidate, *(_part_within(candidate, vectors) for vectors in spaces)])
-    kept = [share(part, full) for part in parts]
+    full, *parts = patched([candidate, *(_project_onto_span(candidate, vectors) for vectors in spaces)])
+    retained = [share(part, full) for part in parts]
     stretch = _stretch(candidate, states, steps[1])
     return Illusion(
-        moved=kept[0],
-        read=None if gradients is None else kept[1],
+        moved=retained[0],
+        read=None if gradients is None else retained[1],
         stretch=stretch,
-        passed=gradients is not None and min(kept) >= LEAST_KEPT and stretch <= MOST_STRETCH,
+        passed=gradients is not None and min(retained) >= LEAST_KEPT and stretch <= MOST_STRETCH,
     )
 
 
 def _stretch(candidate: Subspace, states: Floats, steps: Floats) -> float:
-    """The Mahalanobis length of the candidate's edits, over that of the real changes."""
-    _, sizes, axes = np.linalg.svd(states - states.mean(0), full_matrices=False)
-    floor = LEAST_VARIANCE * (sizes**2).mean()
+    """Return the Mahalanobis length of the candidate's edits, relative to that of the real changes."""
+    _, singular_values, axes = np.linalg.svd(states - states.mean(0), full_matrices=False)
+    regulariser = MIN_VARIANCE * (singular_values**2).mean()
 
-    def square(steps: Floats) -> float:
+    def squared_length(steps: Floats) -> float:
         inside = steps @ axes.T
-        return float((inside**2 / (sizes**2 + floor)).sum() + ((steps - inside @ axes) ** 2).sum() / floor)
+        return float(
+            (inside**2 / (singular_values**2 + regulariser)).sum() + ((steps - inside @ axes) ** 2).sum() / regulariser
+        )
 
-    part = steps @ to_floats(candidate.read) @ to_floats(candidate.write).T
-    return float(np.sqrt(square(part) / square(steps))) if floor and steps.any() else 0.0
+    part = part_within(candidate, steps)
+    return float(np.sqrt(squared_length(part) / squared_length(steps))) if regulariser and steps.any() else 0.0
 
 
-def _part_within(candidate: Subspace, vectors: Floats) -> Subspace:
-    """The candidate's projection on the space that holds nearly all of the vectors."""
-    _, sizes, axes = np.linalg.svd(vectors, full_matrices=False)
-    axes = axes[np.cumsum(sizes**2) - sizes**2 < ENERGY * (sizes**2).sum()]
+def _project_onto_span(candidate: Subspace, vectors: Floats) -> Subspace:
+    """Project the candidate onto the leading principal axes of the vectors."""
+    _, singular_values, axes = np.linalg.svd(vectors, full_matrices=False)
+    axes = axes[np.cumsum(singular_values**2) - singular_values**2 < EXPLAINED_ENERGY * (singular_values**2).sum()]
     basis = span(axes.T @ (axes @ span(to_floats(candidate.write), 0)), 1e-4)
     return Subspace(basis, basis)
 
 
-# MERGED: What the rest of a model reads from a site: the gradient of its output to the state.
-
-
 def output_gradients(runner: Runner, site: Site, width: int, rows: Indices, weights: Floats) -> Floats | None:
-    """`[rows, width]`: the gradient of a weighted sum of the outputs to a shift of the state. None if there is none."""
+    """`[rows, width]`: the gradient of a weighted sum of the outputs with respect to the site. None if unavailable."""
     parts = []
-    for batch in np.array_split(rows, -(-len(rows) // ROWS_AT_ONCE)):
+    for batch in np.array_split(rows, math.ceil(len(rows) / ROWS_AT_ONCE)):
         shift = torch.zeros(len(batch), width, requires_grad=True)
         try:
             with torch.enable_grad(), differentiating(remedy=""):
                 outputs = runner.run([(Add(site, shift),)], batch)
                 (gradient,) = torch.autograd.grad((outputs * torch.from_numpy(weights)).sum(), shift)
-        except (NoGradientError, ModelError):  # The same inputs ran without gradients, so it is these that fail.
+        except (NoGradientError, ModelError):  # The same inputs ran without gradients, so gradients are the cause.
             return None
         parts.append(gradient)
     gradients = to_floats(torch.cat(parts))
     return gradients if np.isfinite(gradients).all() and gradients.any() else None
 
 
-# MERGED: How far edited states lie from real ones.
-
-
 class Reachability(NamedTuple):
-    """Distances to the nearest reference state: of real states, and of the same states once edited."""
+    """Distances to the nearest reference activation, before (`natural`) and after the edit."""
 
     natural: Floats
     edited: Floats
@@ -114,10 +117,13 @@ class Reachability(NamedTuple):
 
 
 def reachability(reference: Floats, real: Floats, edited: Floats) -> Reachability:
-    """The reference comes from other groups, so that no state finds itself or its own partner."""
+    """Measure how far edited activations lie from real ones.
+
+    `reference` must come from other groups, so that no row is matched with itself or its partner.
+    """
     from sklearn.metrics import pairwise_distances_argmin_min  # Slow to import, and most audits skip this.
 
-    centre = reference.mean(0)  # Distances are more exact near the origin.
+    centre = reference.mean(0)  # Distances are more accurate near the origin.
     _, natural_distances = pairwise_distances_argmin_min(real - centre, reference - centre)
     _, edited_distances = pairwise_distances_argmin_min(edited - centre, reference - centre)
     limit = float(np.percentile(natural_distances, 95))
@@ -127,14 +133,11 @@ def reachability(reference: Floats, real: Floats, edited: Floats) -> Reachabilit
     )
 
 
-# MERGED: Swaps between inputs that share the concept's value and differ otherwise. A concept's own subspace ignores them.
+def same_concept_swaps(observed: ObservedStates, site: Site, rows: Indices, max_swaps: int) -> Swaps:
+    """Pair up to `max_swaps` of the rows with donors that have the same concept value.
 
-
-QUANTILES = 16  # A number has the same value, for this purpose, within one of so many equal parts.
-
-
-def same_concept_swaps(observed: ObservedStates, site: Site, rows: Indices, most: int) -> Swaps:
-    """Up to so many of these rows, each with another of them as its donor."""
+    A subspace that is specific to the concept has no effect when it is patched between such rows.
+    """
     stratum = observed.examples.concept.codes[rows]
     if observed.examples.numeric:
         numbers = observed.targets.values[rows, 0]
@@ -147,19 +150,16 @@ def same_concept_swaps(observed: ObservedStates, site: Site, rows: Indices, most
     for value in np.unique(stratum):
         ring = rng.permutation(np.flatnonzero(stratum == value))
         donors[ring] = rows[np.roll(ring, 1)]
-    kept = np.sort(rng.permutation(np.flatnonzero(donors != rows))[:most])
-    contrast = np.zeros(len(kept), dtype=np.intp)
-    return Swaps(rows[kept], donors[kept], contrast, contrast == 0, kept, [("a value", "the same value")])
-
-
-# MERGED: A probe that is fitted on some rows and scored on others.
-
-
-LEAST_AUC = 0.6
+    selected = np.sort(rng.permutation(np.flatnonzero(donors != rows))[:max_swaps])
+    contrast = np.zeros(len(selected), dtype=np.intp)
+    return Swaps(rows[selected], donors[selected], contrast, contrast == 0, selected, [("a value", "the same value")])
 
 
 class Transfer(NamedTuple):
-    """The AUC within labels with its 95% interval, beside that for shuffled values. `scores` has every row's."""
+    """A probe's held-out AUC within labels, its 95% interval, and the AUC for shuffled concept values.
+
+    `scores` holds the probe's output for every row.
+    """
 
     auc: float
     low: float
@@ -175,7 +175,10 @@ class Transfer(NamedTuple):
 def transfer(
     observed: ObservedStates, features: Floats, train: Indices, test: Indices, penalty: float
 ) -> Transfer | None:
-    """With one feature, training only sets the sign. None if the test rows have one concept value in each label."""
+    """Fit a ridge probe on `train` and score it on `test`. With one feature, only the sign is fitted.
+
+    Returns None if the test rows have a single concept value in each label.
+    """
     targets = observed.targets
     shuffled = targets.shuffled(observed.rng("shuffled probe"))
     features = features if features.size else np.zeros((len(features), 1))

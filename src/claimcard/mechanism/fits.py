@@ -1,4 +1,4 @@
-"""Candidate subspaces fitted to states. Every fit works within labels, so that it does not pick up the task."""
+"""Closed-form fits of candidate subspaces to activations. Each works within labels, so as not to fit the task."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -22,7 +22,7 @@ PROBE_PENALTY = 1e-2
 
 
 class Fitter:
-    """States, factored once for any number of fits and refits."""
+    """Activations whose decomposition is computed once and reused across fits."""
 
     def __init__(self, states: Floats, label: Indices) -> None:
         self.label = label
@@ -32,26 +32,29 @@ class Fitter:
 
     @cached_property
     def factors(self) -> tuple[Floats, Floats, Floats]:
-        """The singular value decomposition `u, s, v` of the residuals, less what is only rounding."""
+        """The singular value decomposition `u, s, v` of the residuals, without components at rounding level."""
         u, s, vt = np.linalg.svd(self.residuals, full_matrices=False)
-        kept = s > max(self.rounding, 1e-7 * s[0])
-        return u[:, kept], s[kept], vt[kept].T
+        significant = s > max(self.rounding, 1e-7 * s[0])
+        return u[:, significant], s[significant], vt[significant].T
 
     def fit(self, method: str, values: Floats) -> Subspace:
         """Fit one of `FITS` to a concept's `Targets.values`."""
         if method not in FITS:
             raise InputError(f"Unknown fit {method!r}. Use one of {listing(FITS)}.")
-        concept = span(within(self.label, values), 1e-9 * float(np.linalg.norm(values)))
-        read, write = FITS[method](self, concept)
+        read, write = FITS[method](self, _concept_basis(self.label, values))
         return Subspace(read, write, self.centre, Origin(method))
 
 
-def span(columns: Floats, negligible: float) -> Floats:
-    """An orthonormal basis of the columns' span."""
+def span(columns: Floats, tolerance: float) -> Floats:
+    """Return an orthonormal basis of the columns' span, ignoring singular values up to `tolerance`."""
     if not columns.size:
         return np.zeros((len(columns), 0))
     u, s, _ = np.linalg.svd(columns, full_matrices=False)
-    return u[:, s > negligible]
+    return u[:, s > tolerance]
+
+
+def _concept_basis(label: Indices, values: Floats) -> Floats:
+    return span(within(label, values), 1e-9 * float(np.linalg.norm(values)))
 
 
 def _mean_shift(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
@@ -61,21 +64,21 @@ def _mean_shift(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
 
 def _leace(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
     u, s, v = fitter.factors
-    # Whitened, the states are u. Project there on what covaries with the concept, and undo the whitening to write.
+    # u holds the whitened activations. Project onto what covaries with the concept there, and unwhiten to write.
     whitened = span(u.T @ concept, 1e-7)
     return v / s @ whitened, v * s @ whitened
 
 
 def _probe(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
     u, s, v = fitter.factors
-    # Ridge weights are v diag(s / (s² + λ)) uᵀ y, with λ a share of the mean eigenvalue.
+    # Ridge weights are v diag(s / (s² + λ)) uᵀ y, where λ is a fraction of the mean eigenvalue.
     penalty = PROBE_PENALTY * (s**2).sum() / max(len(s), 1)
     shrink = s / (s**2 + penalty)
     basis = span(v * shrink @ span(u.T @ concept, 1e-7), 0)
     return basis, basis
 
 
-# Each takes an orthonormal basis of the concept's within-label residuals, and returns the read and write matrices.
+# Each fit maps an orthonormal basis of the concept's within-label residuals to the read and write matrices.
 FITS: dict[str, Callable[[Fitter, Floats], tuple[Floats, Floats]]] = {
     "mean_shift": _mean_shift,
     "leace": _leace,
@@ -89,19 +92,19 @@ def _fit(method: str, states: Any, concept: Any, label: Any, numeric: bool) -> S
 
 
 def mean_shift(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
-    """The span of the differences between the concept's mean states, pooled within labels.
+    """Fit the span of the differences between the concept values' mean activations, pooled within labels.
 
     Args:
-        states: `[n, d]`.
+        states: The activations, `[n, d]`.
         concept: Each row's concept value.
-        label: Each row's task label. The fit is made within labels, so that it does not pick up the task.
-        numeric: Whether the concept is a quantity, and not a set of categories.
+        label: Each row's task label. The fit is made within labels, so that it does not capture the task.
+        numeric: Whether the concept is numeric rather than categorical.
 
     Returns:
-        A subspace centred on the mean state. Its rank is 0 if the fit finds nothing.
+        A subspace centred on the mean activation. Its rank is 0 if the fit finds nothing.
 
     Raises:
-        InputError: If the states are not finite, the lengths differ, or the concept has one value.
+        InputError: If the activations are not finite, the lengths differ, or the concept has only one value.
 
     Examples:
         >>> cc.mean_shift(inputs, scanner).rank
@@ -111,19 +114,21 @@ def mean_shift(states: Any, concept: Any, label: Any = None, *, numeric: bool = 
 
 
 def leace(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
-    """The smallest change that leaves states uncorrelated with the concept (Belrose et al. 2023), unshrunk.
+    """Fit LEACE, the smallest edit that decorrelates activations from the concept (Belrose et al. 2023).
+
+    The covariance is estimated without shrinkage.
 
     Args:
-        states: `[n, d]`.
+        states: The activations, `[n, d]`.
         concept: Each row's concept value.
-        label: Each row's task label. The fit is made within labels, so that it does not pick up the task.
-        numeric: Whether the concept is a quantity, and not a set of categories.
+        label: Each row's task label. The fit is made within labels, so that it does not capture the task.
+        numeric: Whether the concept is numeric rather than categorical.
 
     Returns:
-        A subspace centred on the mean state. Its rank is 0 if the fit finds nothing.
+        A subspace centred on the mean activation. Its rank is 0 if the fit finds nothing.
 
     Raises:
-        InputError: If the states are not finite, the lengths differ, or the concept has one value.
+        InputError: If the activations are not finite, the lengths differ, or the concept has only one value.
 
     Examples:
         >>> erased = cc.leace(inputs, scanner).erase(inputs)
@@ -134,19 +139,19 @@ def leace(states: Any, concept: Any, label: Any = None, *, numeric: bool = False
 
 
 def probe_direction(states: Any, concept: Any, label: Any = None, *, numeric: bool = False) -> Subspace:
-    """The span of a ridge probe's weights. A null result on it never shows that the concept is unused.
+    """Fit the span of a ridge probe's weights. A null result on it never shows that the concept is unused.
 
     Args:
-        states: `[n, d]`.
+        states: The activations, `[n, d]`.
         concept: Each row's concept value.
-        label: Each row's task label. The fit is made within labels, so that it does not pick up the task.
-        numeric: Whether the concept is a quantity, and not a set of categories.
+        label: Each row's task label. The fit is made within labels, so that it does not capture the task.
+        numeric: Whether the concept is numeric rather than categorical.
 
     Returns:
-        A subspace centred on the mean state. Its rank is 0 if the fit finds nothing.
+        A subspace centred on the mean activation. Its rank is 0 if the fit finds nothing.
 
     Raises:
-        InputError: If the states are not finite, the lengths differ, or the concept has one value.
+        InputError: If the activations are not finite, the lengths differ, or the concept has only one value.
 
     Examples:
         >>> cc.probe_direction(inputs, scanner).rank
@@ -156,15 +161,12 @@ def probe_direction(states: Any, concept: Any, label: Any = None, *, numeric: bo
 
 
 def mean_weights(values: Floats, label: Indices) -> Floats:
-    """`[k, n]`. Multiplied with states, it gives each one-hot value's within-label mean, up to a common offset."""
+    """`[k, n]`: weights that map activations to each one-hot value's within-label mean, up to a common offset."""
     return to_floats(np.linalg.pinv(within(label, values), rtol=1e-9))
 
 
-# MERGED: The plane in which to look along a candidate.
-
-
 def along(candidate: Subspace, states: Floats) -> Floats:
-    """`[n, 2]`: the candidate's largest direction, and the largest direction of what it leaves."""
+    """`[n, 2]`: coordinates on the first principal component within the candidate, and on the first outside it."""
     centred = states - states.mean(0)
     inside = centred @ to_floats(candidate.read) @ to_floats(candidate.write).T
     return np.column_stack([_first_component(inside), _first_component(centred - inside)])
@@ -175,16 +177,15 @@ def _first_component(centred: Floats) -> Floats:
     return centred @ axes[0]
 
 
-# MERGED: Controls for a candidate: subspaces of its rank, fitted to the concept shuffled within labels.
-
-
 def refits(
     fitter: Fitter, targets: Targets, fit: str, rank: int, count: int, rng: np.random.Generator
 ) -> list[Subspace]:
-    """A shuffle keeps a chance correlation with the real concept. Where the concept dominates the states, that alone
-    finds the candidate again, and such a control cannot lose. So the correlation is taken out before the fit.
+    """Fit `count` control subspaces of the given rank to concept values shuffled within labels.
+
+    A shuffle retains a chance correlation with the real concept. If the concept dominates the activations, that
+    correlation alone recovers the candidate, which then cannot beat the control. It is removed before each fit.
     """
-    concept = span(within(targets.label, targets.values), 1e-9 * float(np.linalg.norm(targets.values)))
+    concept = _concept_basis(targets.label, targets.values)
     columns = np.arange(max(rank, 1)) % targets.values.shape[1]
     controls = []
     for _ in range(count):
@@ -194,9 +195,6 @@ def refits(
     return controls
 
 
-# MERGED: Fitting a subspace at a model's site.
-
-
 def fit_subspace(
     model: nn.Module | Subject, examples: Examples, site: Site | str, method: str = "mean_shift"
 ) -> Subspace:
@@ -204,15 +202,15 @@ def fit_subspace(
 
     Args:
         model: A module or a `Subject`.
-        examples: With the concept, and the labels if there are any. Pairs are not needed.
-        site: Where to fit.
+        examples: The inputs, their concept values and any labels. Pairs are not needed.
+        site: The site whose activations are fitted.
         method: `mean_shift`, `leace` or `probe`.
 
     Returns:
         The subspace, which records the weights and the site that it belongs to.
 
     Raises:
-        InputError: If the site or the method is unknown, or the states are not finite.
+        InputError: If the site or the method is unknown, or the activations are not finite.
 
     Examples:
         >>> cc.fit_subspace(model, examples, "1", "leace").rank
@@ -220,6 +218,6 @@ def fit_subspace(
     """
     site, targets = Site.parse(site), targets_of(examples)
     with opened(as_subject(model), examples) as session:
-        states = as_matrix(session.capture([site])[site], f"The state at {str(site)!r}")
+        states = as_matrix(session.capture([site])[site], f"The activation at {str(site)!r}")
         weights = session.fingerprint
     return Fitter(states, targets.label).fit(method, targets.values).marked(method, weights, site)

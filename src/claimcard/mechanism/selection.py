@@ -1,6 +1,7 @@
-"""Choosing the site, and the candidate there, that the checks are spent on.
+"""Selecting the site and the candidate subspace that the checks test, and comparing candidates from several sources.
 
-Every choice is made within the fitting half of the groups. The other half gives every figure that is reported.
+All selection uses the fitting half of the groups, with a validation split inside it. Every reported statistic comes
+from the held-out half.
 """
 
 from collections.abc import Sequence
@@ -29,93 +30,101 @@ from claimcard.mechanism.states import ObservedStates, Split, split_again, split
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-# MERGED: Comparing candidates from several sources at one site.
+# The checks of the `mechanism` rung that depend most on the site, cheapest first.
+SITE_CHECKS = ("minimal", "selective", "rescue")
+SHARE_HALF_WIDTH = 0.05  # The target half-width of the interval of a candidate's share.
 
 
-class Rival(NamedTuple):
-    """A source's candidate on the held-out half, and how it did on the rows that choose."""
+class Contender(NamedTuple):
+    """A source's best candidate, tested on the held-out half, with its result on the validation rows."""
 
     name: str
     experiment: Experiment
     qualifies: bool
     choosing_miss: float
 
-    def order(self) -> tuple[bool, int, float]:
-        """Of those that qualify the smallest wins, and of the others the nearest."""
+    def sort_key(self) -> tuple[bool, int, float]:
+        """The sort key: qualifying candidates by rank, then the others by distance from the site's effect."""
         rank = self.experiment.subspace.rank if self.qualifies else 0
         return not self.qualifies, rank, self.choosing_miss
 
 
-def compare_rivals(runner: Runner, leader: Experiment) -> tuple[Experiment, Comparison]:
-    """Fit each rival on some groups, choose on others, and report on the held-out half."""
-    if len(np.unique(leader.fitting.targets.group)) < 2:
+def compare_sources(runner: Runner, initial: Experiment) -> tuple[Experiment, Comparison]:
+    """Fit each source's candidates, choose one on the validation rows, and report on the held-out half."""
+    if len(np.unique(initial.fitting.targets.group)) < 2:
         raise InputError("Choosing among candidates needs at least 3 groups. Use finer groups, or one candidate.")
-    choosing = replace(leader.fitting, split=split_again(leader.observed, leader.fitting.split))
-    rivals = []
+    validation = replace(initial.fitting, split=split_again(initial.observed, initial.fitting.split))
+    contenders = []
     supplied = 0
-    for source in leader.fitting.request.rivals:
+    for source in initial.fitting.request.rivals:
         supplied += isinstance(source, Subspace)
         name = source if isinstance(source, str) else f"supplied {supplied}"
-        rivals.append(_best_of_source(runner, leader, choosing, source, name))
-    winner = min(rivals, key=Rival.order)
-    entries = [_entry(runner, rival) for rival in rivals]
-    entry = entries[rivals.index(winner)]
+        contenders.append(_best_of_source(runner, initial, validation, source, name))
+    winner = min(contenders, key=Contender.sort_key)
+    entries = [_comparison_entry(runner, contender) for contender in contenders]
+    entry = entries[contenders.index(winner)]
 
     is_confirmed = winner.qualifies and entry.carries and entry.controls.status == "passed"
     unit = f"{entry.source}, rank {entry.rank}" + (f" ({entry.units})" if entry.units else "")
     if is_confirmed:
-        summary = f"The smallest unit that carries the effect and beats its controls is {unit}."
-    elif not leader.held_out.site_has_effect:
-        summary = "The site has no effect for any unit to carry."
+        summary = f"The smallest candidate that carries the effect and beats its controls is {unit}."
+    elif not initial.held_out.site_has_effect:
+        summary = "The site has no effect for a candidate to carry."
     elif winner.qualifies:
-        summary = f"No unit is named: {unit}, was chosen, and did not hold on the held-out half."
+        summary = f"No candidate is confirmed: {unit}, was selected, but failed on the held-out half."
     else:
-        summary = f"No candidate both carries the effect and beats its controls. The nearest is {unit}."
+        summary = f"No candidate both carries the effect and beats its controls. The closest is {unit}."
     return winner.experiment, Comparison(
-        site=str(leader.site),
+        site=str(initial.site),
         entries=entries,
         smallest=entry.source if is_confirmed else None,
         summary=summary,
-        stored=StoredSubspace.of(winner.experiment.subspace, entry.source, leader.observed.model.weights, leader.site),
+        stored=StoredSubspace.of(
+            winner.experiment.subspace, entry.source, initial.observed.model.weights, initial.site
+        ),
     )
 
 
-def _best_of_source(runner: Runner, leader: Experiment, choosing: Fitting, source: str | Subspace, name: str) -> Rival:
-    """The source's smallest candidate that carries the effect on the choosing rows, or else its nearest."""
-    observed = leader.observed
-    candidates = candidates_from(runner, choosing, source)
-    places = choosing.split.test
-    places = places[observed.swaps.take(places).sample(observed.effort.few, observed.rng("control pairs"))]
-    swaps = observed.swaps.take(places)
-    whole, *changes = patch_each(runner, choosing, [None, *(each.subspace for each in candidates)], swaps)
+def _best_of_source(
+    runner: Runner, initial: Experiment, validation: Fitting, source: str | Subspace, name: str
+) -> Contender:
+    """Return the source's smallest candidate that carries the effect on the validation rows, or else its closest."""
+    observed = initial.observed
+    candidates = candidates_from(runner, validation, source)
+    indices = validation.split.test
+    indices = indices[observed.swaps.take(indices).sample(observed.effort.few, observed.rng("control pairs"))]
+    swaps = observed.swaps.take(indices)
+    whole, *changes = patch_each(runner, validation, [None, *(candidate.subspace for candidate in candidates)], swaps)
     misses = [miss(change, whole) for change in changes]
-    carrying = [index for index, each in enumerate(misses) if each <= CARRIES]
+    carrying = [index for index, distance in enumerate(misses) if distance <= CARRIES]
     best = carrying[0] if carrying else misses.index(min(misses))
 
-    # Checks that fit again, as on another split, must ask for this same source and rank.
-    request = replace(choosing.request, rank=candidates[best].subspace.rank)
+    # Checks that refit the candidate, for example on another split, must use the same source and rank.
+    request = replace(validation.request, rank=candidates[best].subspace.rank)
     if isinstance(source, str):
         request = replace(request, method=source, given={})
     else:
-        request = replace(request, given={leader.site: source})
-    choosing = replace(choosing, request=request)
+        request = replace(request, given={initial.site: source})
+    validation = replace(validation, request=request)
     qualifies = False
     if carrying:
-        qualifies = run_check(runner, repeat(runner, leader, choosing, candidates[best]), "controls").status == "passed"
+        qualifies = (
+            run_check(runner, repeat(runner, initial, validation, candidates[best]), "controls").status == "passed"
+        )
     reporting = replace(
-        choosing, split=Split(choosing.split.fit, leader.fitting.split.held_out, leader.fitting.split.test)
+        validation, split=Split(validation.split.fit, initial.fitting.split.held_out, initial.fitting.split.test)
     )
-    return Rival(name, repeat(runner, leader, reporting, candidates[best]), qualifies, misses[best])
+    return Contender(name, repeat(runner, initial, reporting, candidates[best]), qualifies, misses[best])
 
 
-def _entry(runner: Runner, rival: Rival) -> Entry:
-    experiment = rival.experiment
+def _comparison_entry(runner: Runner, contender: Contender) -> Entry:
+    experiment = contender.experiment
     held_out_miss = miss(experiment.held_out.within, experiment.held_out.whole)
     return Entry(
-        source=rival.name,
+        source=contender.name,
         rank=experiment.subspace.rank,
         units=experiment.candidate.units,
-        choosing_miss=rival.choosing_miss,
+        choosing_miss=contender.choosing_miss,
         **experiment.held_out.share.figures("share"),
         miss=held_out_miss,
         carries=held_out_miss <= CARRIES,
@@ -123,14 +132,9 @@ def _entry(runner: Runner, rival: Rival) -> Entry:
     )
 
 
-# The checks of `mechanism` that depend most on the site, from the cheapest up.
-SITE_CHECKS = ("minimal", "selective", "rescue")
-SHARE_WITHIN = 0.05
-
-
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The `chosen` candidate, all those that were `tested` on the held-out half, and how any rivals did."""
+    """The `chosen` candidate, all candidates `tested` on the held-out half, and any comparison of sources."""
 
     chosen: Experiment
     tested: list[Experiment]
@@ -148,51 +152,51 @@ def select(
 ) -> Selection:
     split = split_in_half(observed, options.seed)
     fittings = [Fitting(observed, measured.site, split, request, options) for measured in sites]
-    # Where the user gave subspaces, no fit of ours stands in at the other sites.
-    eligible = [index for index, each in enumerate(sites) if each.site in request.given or not request.given]
+    # If the user supplied subspaces, no candidate is fitted at the other sites.
+    eligible = [index for index, measured in enumerate(sites) if measured.site in request.given or not request.given]
 
-    def tested_at(places: Sequence[int], on: Split) -> list[Experiment]:
-        chosen = [replace(fittings[place], split=on) for place in places]
+    def test_at(indices: Sequence[int], test_split: Split) -> list[Experiment]:
+        chosen = [replace(fittings[index], split=test_split) for index in indices]
         candidates = [fit_candidate(runner, fitting) for fitting in chosen]
-        measured = [sites[place] for place in places]
+        measured = [sites[index] for index in indices]
         with progress.stage("Patching candidates"):
-            return patch_candidates(runner, chosen, candidates, measured, [show_use[place] for place in places])
+            return patch_candidates(runner, chosen, candidates, measured, [show_use[index] for index in indices])
 
-    using = [place for place in eligible if show_use[place]]
-    best, *others = using or eligible
-    least, pairs = observed.effort.tested
+    sites_with_use = [index for index in eligible if show_use[index]]
+    best, *others = sites_with_use or eligible
+    min_pairs, pairs = observed.effort.tested
     if others:
-        choosing = split_again(observed, split, observed.effort.few)
-        if using:
-            trials = tested_at(using, choosing)
-            place = _best_carrier(runner, trials, wants_mechanism)
-            best = using[place]
-            pairs = int(np.clip(_pairs_needed(trials[place].held_out), least, pairs))
+        validation = split_again(observed, split, observed.effort.few)
+        if sites_with_use:
+            trials = test_at(sites_with_use, validation)
+            index = _best_site(runner, trials, wants_mechanism)
+            best = sites_with_use[index]
+            pairs = int(np.clip(_pairs_needed(trials[index].held_out), min_pairs, pairs))
         else:
-            best = max(eligible, key=lambda place: _decodability(observed, sites[place], request, choosing))
-    if not using and not request.given:  # Where no site shows use, our own fit has nothing to carry.
-        pairs = least
+            best = max(eligible, key=lambda index: _decodability(observed, sites[index], request, validation))
+    if not sites_with_use and not request.given:  # If no site shows use, a fitted candidate has no effect to carry.
+        pairs = min_pairs
 
-    (chosen,) = tested_at([best], split_in_half(observed, options.seed, pairs))
+    (chosen,) = test_at([best], split_in_half(observed, options.seed, pairs))
     if request.rivals:
-        chosen, comparison = compare_rivals(runner, chosen)
+        chosen, comparison = compare_sources(runner, chosen)
         return Selection(chosen, [chosen], comparison)
-    others = [place for place in eligible if place != best]
+    others = [index for index in eligible if index != best]
     if not (request.given or options.controls):
-        others = [place for place in others if sites[place].effect.r > NO_EFFECT]
+        others = [index for index in others if sites[index].effect.r > NO_EFFECT]
     pairs_elsewhere = observed.effort.few if options.controls else observed.effort.few // 2
-    on_few = split if request.given else split_in_half(observed, options.seed, pairs_elsewhere)
-    return Selection(chosen, [chosen, *(tested_at(others, on_few) if others else ())])
+    split_elsewhere = split if request.given else split_in_half(observed, options.seed, pairs_elsewhere)
+    return Selection(chosen, [chosen, *(test_at(others, split_elsewhere) if others else ())])
 
 
 def _pairs_needed(trial: Patched) -> float:
-    """For an interval of the wanted width. It is set by the choosing rows, so the held-out ones are looked at once."""
+    """Estimate the pairs needed for the target interval width. This uses validation rows, not held-out ones."""
     share = trial.share
-    return trial.swaps.units * ((share.high - share.low) / 2 / SHARE_WITHIN) ** 2
+    return trial.swaps.units * ((share.high - share.low) / 2 / SHARE_HALF_WIDTH) ** 2
 
 
 def controls_at_each_site(runner: Runner, selection: Selection, profile: Profile) -> dict[Site, Finding]:
-    """The chosen candidate's controls, and with the option `controls` those of the candidate at every other site."""
+    """Return the chosen candidate's `controls` finding and, with the `controls` option, that of every other site."""
     controls = {selection.chosen.site: profile["controls"]}
     for experiment in selection.tested:
         if experiment.options.controls and experiment is not selection.chosen:
@@ -200,35 +204,33 @@ def controls_at_each_site(runner: Runner, selection: Selection, profile: Profile
     return controls
 
 
-def _best_carrier(runner: Runner, experiments: Sequence[Experiment], wants_mechanism: bool) -> int:
-    """The place of the best of these candidates, each of which was tested on the choosing rows."""
+def _best_site(runner: Runner, experiments: Sequence[Experiment], wants_mechanism: bool) -> int:
+    """Return the index of the best of these candidates, each of which was tested on the validation rows."""
 
-    def merit(place: int) -> tuple[bool, float]:
-        """A probe must read it, for any rung. Then the nearer to all of the effect, the better."""
-        experiment = experiments[place]
+    def sort_key(index: int) -> tuple[bool, float]:
+        """Prefer a decodable candidate, which every rung requires, and then a share close to 100%."""
+        experiment = experiments[index]
         decoding = experiment.decoding(experiment.probed_features())
         return bool(decoding and decoding.is_decodable), -abs(1 - experiment.held_out.share.value)
 
-    best_first = sorted(range(len(experiments)), key=merit, reverse=True)
+    best_first = sorted(range(len(experiments)), key=sort_key, reverse=True)
     if wants_mechanism:
-        # The last layers carry the most, since the answer's direction carries everything, so look further back.
-        for place in best_first:
-            experiment = experiments[place]
+        # The last layers have the largest share, because the answer's direction carries every effect. Prefer a
+        # candidate that also passes the site-dependent checks.
+        for index in best_first:
+            experiment = experiments[index]
             statuses = (run_check(runner, experiment, name).status for name in SITE_CHECKS)
             if experiment.held_out.share.value > CARRIES_MOST and all(status == "passed" for status in statuses):
-                return place
+                return index
     return best_first[0]
 
 
-def _decodability(observed: ObservedStates, measured: MeasuredSite, request: Request, choosing: Split) -> float:
+def _decodability(observed: ObservedStates, measured: MeasuredSite, request: Request, validation: Split) -> float:
     states = observed.states(measured.site)
     if measured.site in request.given:
         states = request.given[measured.site].coordinates(states).double().numpy()
-    decoding = transfer(observed, states, choosing.fit, choosing.held_out, measured.probe.penalty)
+    decoding = transfer(observed, states, validation.fit, validation.held_out, measured.probe.penalty)
     return decoding.auc if decoding else 0.0
-
-
-# MERGED: What a card keeps of the candidate that it tested: its own figures, and the subspace with its natural step.
 
 
 def candidate_result(experiment: Experiment) -> CandidateResult:
@@ -246,7 +248,7 @@ def candidate_result(experiment: Experiment) -> CandidateResult:
 
 
 def tested_subspace(experiment: Experiment, method: str, effect: Effect) -> Subspace:
-    """Its step is the mean change within it, from the first value of the card's leading contrast to the second."""
+    """Return the candidate, with its `step` set to the mean change within it for the card's main contrast."""
     observed = experiment.observed
     contrast = observed.swaps.names.index((effect.first, effect.second))
     step = part_within(experiment.subspace, mean_steps(observed, experiment.site, observed.rows)[contrast])

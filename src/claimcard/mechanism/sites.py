@@ -1,6 +1,6 @@
-"""At each site: can a probe read the concept, and does changing it there move the output?
+"""Probing and patching each site: is the concept decodable there, and does changing it change the output?
 
-Sites are patched on a sample of the pairs, which grows only where an interval has not yet decided.
+Sites are patched on a sample of the pairs, which grows only at sites whose result is still inconclusive.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,12 +25,18 @@ from claimcard.mechanism.states import ObservedStates
 from claimcard.network.edits import Add, Patch
 from claimcard.network.runner import Runner
 
-# MERGED: Could an edit at this site move the output at all? Otherwise a null there shows nothing.
-# MERGED: The last layer's state at a middle token can decode perfectly, and be unable to reach the output.
+PROBED_ROWS = (512, 4096, 16384)
+AUC_TOLERANCE = 0.02
+MIN_PAIRS_PER_CONTRAST = 24
+MIN_SAMPLED_EFFECT = 0.5  # A sample's mean squared input effect, relative to that of all the pairs.
 
 
-class Control(NamedTuple):
-    """How far an edit at a site can move the output, and whether a stranger's state takes it to the stranger's own."""
+class PositiveControl(NamedTuple):
+    """How far an edit at a site can change the output, and whether a random donor's patch gives the donor's output.
+
+    A null result is uninformative without this control. For example, the last layer's activations at a middle token can
+    be perfectly decodable, and yet have no path to the output.
+    """
 
     movement: Movement
     gives_donors_output: bool
@@ -41,33 +47,35 @@ def control_rows(observed: ObservedStates, count: int | None = None) -> Indices:
     return np.sort(observed.rng("control rows").permutation(observed.rows)[:count])
 
 
-def positive_controls(runner: Runner, observed: ObservedStates, sites: list[Site], look: int) -> dict[Site, Control]:
-    looks = observed.effort.control_rows
-    rows = control_rows(observed, looks[look])
+def run_positive_controls(
+    runner: Runner, observed: ObservedStates, sites: list[Site], stage: int
+) -> dict[Site, PositiveControl]:
+    sample_sizes = observed.effort.control_rows
+    rows = control_rows(observed, sample_sizes[stage])
     changes = donor_changes = random_donor_changes(runner, observed, sites, rows)
     if not observed.is_paired and observed.targets.label.max():
         changes = label_shift_changes(runner, observed, sites, rows)
     controls = {}
     for site, change, donor_change in zip(sites, changes, donor_changes, strict=True):
-        movement = observed.baseline.movement(rows, change, len(observed.sites) * len(looks))
-        controls[site] = Control(movement, gives_donors_output(observed, site, rows, donor_change))
+        movement = observed.baseline.movement(rows, change, len(observed.sites) * len(sample_sizes))
+        controls[site] = PositiveControl(movement, gives_donors_output(observed, site, rows, donor_change))
     return controls
 
 
 def needs_more_rows(observed: ObservedStates, movement: Movement) -> bool:
-    """Whether more rows are there to be run, and are likely to show that the margin is passed."""
+    """Whether a positive control has unused rows, and would probably exceed the margin with them."""
     margin = observed.bounds.margins.in_sigmas(movement.sigma)[1]
     return bool(movement.floor <= margin < movement.value) and movement.rows != len(control_rows(observed))
 
 
 def random_donors(observed: ObservedStates, site: Site, rows: Indices) -> Indices:
-    """Another of the rows for each. A whole site takes its donor among inputs of the same size."""
+    """Draw a donor for each row from the same rows. At an all-position site, the donor has the same input size."""
     sizes = observed.model.inputs.shapes[rows] if needs_equal_sizes(site) else np.zeros_like(rows)
     return rows[shuffle_within(sizes, observed.rng("donors"))]
 
 
 def random_donor_changes(runner: Runner, observed: ObservedStates, sites: list[Site], rows: Indices) -> Floats:
-    """`[sites, rows, outputs]`: the change when a stranger's state is put at each site."""
+    """`[sites, rows, outputs]`: the output change when each site is patched from a random donor."""
     edits = [Patch(site, donors=random_donors(observed, site, rows)) for site in sites]
     with progress.stage("Running the positive control"):
         changes = changes_under(runner, observed, edits, rows)
@@ -75,7 +83,7 @@ def random_donor_changes(runner: Runner, observed: ObservedStates, sites: list[S
 
 
 def label_shift_changes(runner: Runner, observed: ObservedStates, sites: list[Site], rows: Indices) -> Floats:
-    """Without pairs: the change when each state is shifted to another label, as the concept is to another value."""
+    """Without pairs: the output change when the mean shift is made between task labels instead of concept values."""
     label = observed.targets.label
     labels = label.max() + 1
     weights = mean_weights(np.eye(labels)[label], observed.concept)
@@ -89,25 +97,19 @@ def label_shift_changes(runner: Runner, observed: ObservedStates, sites: list[Si
 
 
 def gives_donors_output(observed: ObservedStates, site: Site, rows: Indices, change: Floats) -> bool:
-    """Whether the strangers' states moved the output, and all the way to the strangers' own."""
-    rows_that_moved = (abs(change) > 10 * observed.rounding).any(1).sum()
+    """Whether patching from random donors changed the output, and reproduced the donors' own outputs."""
+    changed_rows = (abs(change) > 10 * observed.rounding).any(1).sum()
     donors_logits = observed.logits[random_donors(observed, site, rows)]
-    return bool(rows_that_moved >= 3) and observed.is_rounding(observed.logits[rows] + change - donors_logits)
-
-
-PROBED_ROWS = (512, 4096, 16384)
-AUC_WITHIN = 0.02
-LEAST_IN_CONTRAST = 24
-LEAST_OF_THE_SWAP = 0.5
+    return bool(changed_rows >= 3) and observed.is_rounding(observed.logits[rows] + change - donors_logits)
 
 
 @dataclass(frozen=True, eq=False)
 class MeasuredSite:
-    """A site's probe, and what changing the concept at the whole site does.
+    """A site's probe, and the effect of changing the concept at the whole site.
 
     Attributes:
-        after: `[swaps, outputs]`, the logits after each swap is made here. NaN for the swaps that were not made.
-        all_paths: Whether every path to the output passes here, so that a patch equals swapping the input.
+        after: `[swaps, outputs]`, the logits after each swap is patched here. NaN for swaps outside the sample.
+        all_paths: Whether every path to the output passes through the site, so that a patch equals the input swap.
     """
 
     site: Site
@@ -123,12 +125,12 @@ class MeasuredSite:
 
 
 class Aim(NamedTuple):
-    """What a sample of pairs is for.
+    """The stopping rule for sampling pairs at a site.
 
     Attributes:
-        is_decided: Whether an effect's intervals need no more pairs.
-        shows_use: Whether they have decided that way.
-        focus: If the swap in the input was not cleared, the swaps that its verdict rests on.
+        is_decided: Whether an effect's intervals are conclusive, so that no more pairs are needed.
+        shows_use: Whether the intervals show use.
+        focus: If the input swap was not cleared, the swaps that its verdict is based on.
     """
 
     is_decided: Callable[[Effect], bool]
@@ -139,90 +141,99 @@ class Aim(NamedTuple):
 def probe_and_patch(runner: Runner, observed: ObservedStates, aim: Aim) -> list[MeasuredSite]:
     sites = observed.sites
     swaps = observed.swaps
-    controls = positive_controls(runner, observed, list(sites), look=0)
-    looks = observed.effort.looks(swaps.units, _first_look(observed, aim.focus))
+    controls = run_positive_controls(runner, observed, list(sites), stage=0)
+    sample_sizes = observed.effort.looks(swaps.units, _initial_sample_size(observed, aim.focus))
     after = {site: np.full((len(swaps), len(observed.sigma)), np.nan) for site in sites}
-    found: dict[Site, tuple[Effect, bool]] = {}
+    results: dict[Site, tuple[Effect, bool]] = {}
 
     undecided = list(sites)
-    made = np.zeros(len(swaps), dtype=bool)
-    for size in looks:
+    is_sampled = np.zeros(len(swaps), dtype=bool)
+    for size in sample_sizes:
         sample = observed.sample(size)
         wanted = sample
-        if aim.focus is not None and not made.any():  # These tell who carries the swap, and enter no site's effect.
+        # These swaps show which sites carry the input effect. They are not part of any site's own effect.
+        if aim.focus is not None and not is_sampled.any():
             wanted = np.union1d(sample, observed.sample(observed.effort.first_look, aim.focus))
-        _make_swaps(runner, observed, {site: after[site] for site in undecided}, wanted[~made[wanted]])
-        made[wanted] = True
+        _patch_sites(runner, observed, {site: after[site] for site in undecided}, wanted[~is_sampled[wanted]])
+        is_sampled[wanted] = True
         for site in undecided:
-            found[site] = _effect(runner, observed, site, sample, after[site][sample], controls[site], len(looks))
+            results[site] = _site_effect(
+                runner, observed, site, sample, after[site][sample], controls[site], len(sample_sizes)
+            )
         undecided = [
             site
             for site in undecided
-            if not ((found[site][1] and observed.is_paired) or aim.is_decided(found[site][0]))
+            if not ((results[site][1] and observed.is_paired) or aim.is_decided(results[site][0]))
         ]
         if not undecided:
             break
 
-    # The positive control gives a null its meaning. A site that the concept itself moves has passed it.
-    doubted = [site for site in sites if needs_more_rows(observed, controls[site].movement)]
-    if doubted := [site for site in doubted if not aim.shows_use(found[site][0])]:
-        controls |= positive_controls(runner, observed, doubted, look=-1)
+    # Only a null result needs the positive control. A site where the concept has an effect has already passed it.
+    uncertain = [site for site in sites if needs_more_rows(observed, controls[site].movement)]
+    if uncertain := [site for site in uncertain if not aim.shows_use(results[site][0])]:
+        controls |= run_positive_controls(runner, observed, uncertain, stage=-1)
 
     measured_sites = []
     with progress.stage("Probing sites"):
         for index, site in enumerate(sites):
-            effect, all_paths = found[site]
+            effect, all_paths = results[site]
             logits = swapped_logits(observed) if all_paths and observed.is_paired else after[site]
-            decoding = _probe(observed, site)
+            decoding = _probe_site(observed, site)
             measured_sites.append(MeasuredSite(site, decoding, logits, effect, controls[site].movement, all_paths))
             progress.advance((index + 1) / len(sites))
     return measured_sites
 
 
-def _first_look(observed: ObservedStates, focus: Flags | None) -> int:
-    """The fewest pairs that could clear a site.
+def _initial_sample_size(observed: ObservedStates, focus: Flags | None) -> int:
+    """Return the smallest number of pairs that could clear a site.
 
-    An effect that a few pairs carry may miss a sample altogether, and every site would then look quiet. The swap in
-    the input is known for all the pairs, so a sample must be large enough to show that.
+    A sample can miss an effect that is concentrated in a few pairs, and every site would then appear to have none. The
+    input effect is known for all pairs, so the sample is enlarged until it reflects that effect.
     """
-    size = max(observed.effort.first_look, LEAST_IN_CONTRAST * len(observed.swaps.names))
+    size = max(observed.effort.first_look, MIN_PAIRS_PER_CONTRAST * len(observed.swaps.names))
     if focus is None or not observed.is_paired:
         return size
     changes = (swapped_logits(observed) - observed.logits[observed.swaps.rows]) / observed.sigma
     squares = (changes**2).sum(1)
-    while size < observed.swaps.units and squares[observed.sample(size)].mean() < LEAST_OF_THE_SWAP * squares.mean():
+    while size < observed.swaps.units and squares[observed.sample(size)].mean() < MIN_SAMPLED_EFFECT * squares.mean():
         size *= 2
     return size
 
 
-def _make_swaps(runner: Runner, observed: ObservedStates, after: dict[Site, Floats], items: Indices) -> None:
+def _patch_sites(runner: Runner, observed: ObservedStates, after: dict[Site, Floats], items: Indices) -> None:
     if not len(items):
         return
     swaps = observed.swaps.take(items)
     with progress.stage("Patching sites"):
         patched = logits_under(runner, observed, [concept_edit(observed, site, swaps) for site in after], swaps.rows)
-    for own, logits in zip(after.values(), patched, strict=True):
-        own[items] = logits
+    for site_logits, logits in zip(after.values(), patched, strict=True):
+        site_logits[items] = logits
 
 
-def _effect(
-    runner: Runner, observed: ObservedStates, site: Site, sample: Indices, after: Floats, control: Control, looks: int
+def _site_effect(
+    runner: Runner,
+    observed: ObservedStates,
+    site: Site,
+    sample: Indices,
+    after: Floats,
+    control: PositiveControl,
+    looks: int,
 ) -> tuple[Effect, bool]:
-    """A site's effect on a sample of the swaps, and whether all paths pass there."""
+    """Return a site's effect on a sample of the swaps, and whether all paths pass through the site."""
     swaps = observed.swaps.take(sample)
     bounds = replace(observed.bounds, names=[swaps.names[contrast] for contrast in swaps.by_contrast()], looks=looks)
     if not observed.is_paired:
         contrasts = interventions.shift_contrasts(runner, observed, site, swaps, after, observed.rows)
         return bounds.effect(contrasts, swaps.units), control.gives_donors_output
     if control.gives_donors_output and interventions.gives_partners_output(observed, site, swaps, after):
-        # Such a patch is the swap itself, so it takes the swap's figures, on all the pairs and free of rounding.
-        # This is the input effect again, and so no further test.
+        # This patch equals the input swap, so reuse the input effect, which covers all pairs and has no rounding error.
+        # It is not an additional test, so it needs no correction for multiple sites.
         return replace(observed.bounds, places=1).effect_of(input_contrasts(observed), observed.swaps.units), True
     return bounds.effect(interventions.patch_contrasts(runner, observed, site, swaps, after), swaps.units), False
 
 
-def _probe(observed: ObservedStates, site: Site) -> Decoding:
-    """On a sample of whole pairs. A probe whose interval is wide there, or that reads nothing, gets a larger one."""
+def _probe_site(observed: ObservedStates, site: Site) -> Decoding:
+    """Probe a sample of whole pairs. The sample grows if the AUC's interval is wide or nothing is decodable."""
     pair = observed.examples.pair
     unit = pair.codes if pair else observed.rows
     rank = observed.rng("probed rows").permutation(unit.max() + 1)[unit]
@@ -230,8 +241,8 @@ def _probe(observed: ObservedStates, site: Site) -> Decoding:
     for size in sizes:
         rows = np.flatnonzero(rank < size * (unit.max() + 1) / len(unit))
         decoding = probe_on(observed, observed.states(site), rows)
-        is_sure = decoding and decoding.decodable and decoding.auc - decoding.low < AUC_WITHIN
-        if decoding and (is_sure or size == PROBED_ROWS[-1]):
+        is_precise = decoding and decoding.decodable and decoding.auc - decoding.low < AUC_TOLERANCE
+        if decoding and (is_precise or size == PROBED_ROWS[-1]):
             return decoding
     return probe(observed.states(site), observed.targets, observed.seed)
 
@@ -239,7 +250,7 @@ def _probe(observed: ObservedStates, site: Site) -> Decoding:
 def probe_on(
     observed: ObservedStates, states: Floats, rows: Indices, kind: Callable[[Floats, Targets, int], Decoding] = probe
 ) -> Decoding | None:
-    """A probe on some of the rows. None if they hold too few groups or concept values."""
+    """Run a probe on a subset of the rows. None if they contain too few groups or concept values."""
     try:
         return kind(states[rows], observed.targets.take(rows), observed.seed)
     except InputError:

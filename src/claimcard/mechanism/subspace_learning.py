@@ -15,19 +15,19 @@ from claimcard.network.forward import differentiating
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-# Adam moves every entry of a unit vector by about the rate, so the rate falls with the root of the width.
+# Adam changes each entry by about the learning rate, so the rate is STEP_LENGTH / sqrt(width).
 STEP_LENGTH = 0.11
-WARM_UP = 0.1
+WARM_UP_FRACTION = 0.1
 
 
 class Minibatch(NamedTuple):
-    """What one step of a search trains on.
+    """The data for one training step of a subspace search.
 
     Attributes:
         rows: The inputs to run.
-        edits: The patch of a subspace on those rows.
-        real: `[rows, ...]`, what the patch should bring about.
-        arbitrary: The same shape: an aim that nothing in the model serves.
+        edits: Builds the edits that patch a given subspace on those rows.
+        real: `[rows, ...]`, the target outputs under the patch.
+        arbitrary: Control targets of the same shape, which no mechanism in the model should produce.
     """
 
     rows: Indices
@@ -45,10 +45,11 @@ def search_beside_controls(
     steps: int,
     rng: np.random.Generator,
 ) -> list[tuple[Subspace, Subspace]]:
-    """For each rank, the subspace learned for the real aim and the one learned for the arbitrary aim.
+    """Learn two subspaces of each rank: one for the real targets, and a control for the arbitrary targets.
 
-    A search can often make a subspace do anything, so the real one means something only where its control fails. All
-    of them see the same batches. `loss` takes raw outputs and aims, each `[searches, rows, ...]`, and adds up losses.
+    A search can often make a subspace fit any target, so the real subspace is informative only if its control fails.
+    All searches see the same batches. `loss` maps raw outputs and targets, each `[searches, rows, ...]`, to the summed
+    loss.
     """
     count = len(ranks)
 
@@ -68,33 +69,33 @@ def learn_bases(
     steps: int,
     rng: np.random.Generator,
 ) -> list[Subspace]:
-    """A subspace of each (width, rank). `loss(subspaces, step)` adds up their losses, so all share each pass."""
+    """Learn a subspace for each (width, rank). `loss(subspaces, step)` sums their losses, so they share each pass."""
     bases = []
     for shape in shapes:
         random_basis, _ = np.linalg.qr(rng.normal(size=shape))
         bases.append(torch.tensor(random_basis, dtype=torch.float32, requires_grad=True))
     optimiser = torch.optim.Adam([{"params": basis, "lr": STEP_LENGTH / len(basis) ** 0.5} for basis in bases])
-    warm_up = max(WARM_UP * steps, 1)
+    warm_up = max(WARM_UP_FRACTION * steps, 1)
 
-    def rise_and_fall(step: int) -> float:
+    def warm_up_then_decay(step: int) -> float:
         return min((step + 1) / warm_up, (steps - step) / max(steps - warm_up, 1))
 
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, rise_and_fall)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, warm_up_then_decay)
     with torch.enable_grad(), progress.stage("Searching for subspaces"):
         for step in range(steps):
-            total = loss([_spanned(basis) for basis in bases], step)
+            total = loss([_orthonormalise(basis) for basis in bases], step)
             if not total.isfinite():
                 raise InputError("The search's loss is NaN or infinite. Check the model's outputs, and use fp32.")
             optimiser.zero_grad()
-            with differentiating("Choose a site that the output depends on, or a fit such as mean_shift."):
+            with differentiating("Choose a site that the output depends on, or a closed-form fit such as mean_shift."):
                 total.backward()
             optimiser.step()
             schedule.step()
             progress.advance((step + 1) / steps)
-    return [_spanned(basis.detach()) for basis in bases]
+    return [_orthonormalise(basis.detach()) for basis in bases]
 
 
-def _spanned(basis: Tensor) -> Subspace:
-    """The basis is free, and is made orthonormal in every step. Gradients pass through that."""
+def _orthonormalise(basis: Tensor) -> Subspace:
+    """Return the subspace that an unconstrained basis spans. Gradients flow through the orthonormalisation."""
     unit = basis / basis.norm() if basis.shape[1] == 1 else torch.linalg.qr(basis).Q
     return Subspace(unit, unit)

@@ -1,1 +1,1 @@
-"""Subspaces that may carry a concept: their sources, and the experiment that tests them."""
+"""Candidate subspaces that may carry a concept: their sources, and the experiment that tests them."""

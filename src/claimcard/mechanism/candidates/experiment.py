@@ -1,11 +1,11 @@
-"""A candidate, patched on held-out examples. This is what every check is given.
+"""A candidate patched on held-out examples, which is the input to every check.
 
-Changes of the output are `[swaps, outputs]`, in σ.
+Output changes have shape `[swaps, outputs]`, and are in σ.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,15 +24,15 @@ from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
 RESAMPLES, RESAMPLED_ROWS = 24, 32
-MOST_RELATIVE_ERROR = 1 / 3  # Past this, an effect is too near zero to be divided by.
+MAX_RELATIVE_ERROR = 1 / 3  # Above this relative error, an effect is too close to zero to divide by.
 
 
 class ShiftError(NamedTuple):
-    """Without pairs, the standard errors that come from estimating the shift.
+    """Without pairs: the standard errors that result from estimating the mean shift.
 
     Attributes:
-        whole: That of the site's effect, relative to its size.
-        share: That of the candidate's share.
+        whole: The error of the site's effect, relative to its size.
+        share: The error of the candidate's share.
     """
 
     whole: float = 0.0
@@ -41,7 +41,7 @@ class ShiftError(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Patched:
-    """Some held-out swaps, and what they do when they are made at the `whole` site and `within` the candidate."""
+    """Held-out swaps, with their output changes when patched at the `whole` site and `within` the candidate."""
 
     swaps: Swaps
     groups: Indices
@@ -54,23 +54,28 @@ class Patched:
 
     @property
     def share(self) -> Share:
-        """The part of the site's effect that the candidate carries."""
+        """The fraction of the site's effect that the candidate carries."""
         if not self.site_has_effect:
             return Share()
         return bounded_share(self.within, self.whole, self.groups, self.error.share)
 
     def share_of(self, change: Floats, reference: Floats | None = None) -> Share:
-        """The part of the site's effect, or of another `reference`, that a change on these swaps reproduces."""
-        if self.error.whole > MOST_RELATIVE_ERROR:
+        """Return the fraction of the site's effect, or of `reference`, that a change on these swaps reproduces."""
+        if self.error.whole > MAX_RELATIVE_ERROR:
             return Share()
         reference = self.whole if reference is None else reference
-        # This change was not resampled, so its error is taken as if it came from a shift of its own.
+        # This change was not bootstrapped, so its error is treated as that of an independently estimated shift.
         scaling_error = np.sqrt(2) * self.error.whole * share(change, reference)
         return bounded_share(change, reference, self.groups, np.hypot(self.error.share, scaling_error))
 
     @property
+    def main_output(self) -> int:
+        """The index of the output that patching the candidate changes most."""
+        return int((self.within**2).mean(0).argmax())
+
+    @property
     def site_has_effect(self) -> bool:
-        return size(self.whole) > NO_EFFECT and self.error.whole <= MOST_RELATIVE_ERROR
+        return size(self.whole) > NO_EFFECT and self.error.whole <= MAX_RELATIVE_ERROR
 
     @property
     def candidate_has_effect(self) -> bool:
@@ -82,8 +87,8 @@ class Experiment:
     """A candidate at a site.
 
     Attributes:
-        held_out: The swaps that test it. `few` is a smaller sample of them, for checks that make many runs.
-        site_shows_use: Whether the site's own verdict is one of use.
+        held_out: The swaps that test the candidate. `few` is a subsample of them, for checks that need many runs.
+        site_shows_use: Whether the site's own verdict shows use.
     """
 
     fitting: Fitting
@@ -123,15 +128,15 @@ class Experiment:
         return self.held_out.take(self.held_out.swaps.sample(observed.effort.few, observed.rng("control pairs")))
 
     def coordinates(self) -> Floats:
-        """`[rows, k]`: what the candidate reads of each state."""
+        """`[rows, k]`: each row's coordinates in the candidate subspace."""
         return self.states @ to_floats(self.subspace.read)
 
     def probed_features(self) -> Floats:
-        """What the ladder's probes may see. No rung of a user's subspace rests on what lies outside it."""
+        """Return the features for the ladder's probes. A user's subspace is judged on its own coordinates only."""
         return self.coordinates() if self.is_the_users_own else self.states
 
     def decoding(self, features: Floats) -> Transfer | None:
-        """A probe on some features, fitted where the candidate was and scored where it is tested."""
+        """Fit a probe for the concept on the fitting rows of `features`, and score it on the held-out rows."""
         split = self.fitting.split
         return transfer(self.observed, features, split.fit, split.held_out, self.measured.probe.penalty)
 
@@ -146,20 +151,20 @@ def patch_candidates(
     sites: Sequence[MeasuredSite],
     show_use: Sequence[bool],
 ) -> list[Experiment]:
-    """Patch each candidate at its site. The fittings share one split, so the patches share their passes."""
+    """Patch each candidate at its site. The fittings share one split, so the patches share forward passes."""
     observed = fittings[0].observed
     test = fittings[0].split.test
     swaps = observed.swaps.take(test)
-    edits = [fitting.patch(swaps, each.subspace) for fitting, each in zip(fittings, candidates, strict=True)]
-    # Without pairs, the site's own shift came from all the rows. It shares its noise with the candidate, which would
-    # count as carried, so the shift is estimated again from the held-out rows alone.
-    unknown = [index for index, site in enumerate(sites) if not (observed.is_paired and site.is_made[test].all())]
+    edits = [fitting.patch(swaps, candidate.subspace) for fitting, candidate in zip(fittings, candidates, strict=True)]
+    # Without pairs, the site's shift was estimated from all the rows. It shares sampling noise with the candidate,
+    # which would inflate the candidate's share, so it is re-estimated from the held-out rows alone.
+    unmeasured = [index for index, site in enumerate(sites) if not (observed.is_paired and site.is_made[test].all())]
     changes = changes_in_sigmas(
-        runner, observed, [*edits, *(fittings[index].patch(swaps, None) for index in unknown)], swaps
+        runner, observed, [*edits, *(fittings[index].patch(swaps, None) for index in unmeasured)], swaps
     )
     within = changes[: len(edits)]
     whole = (np.stack([site.after[test] for site in sites]) - observed.logits[swaps.rows]) / observed.sigma
-    whole[unknown] = changes[len(edits) :]
+    whole[unmeasured] = changes[len(edits) :]
 
     experiments = []
     for index, (fitting, candidate) in enumerate(zip(fittings, candidates, strict=True)):
@@ -172,7 +177,7 @@ def patch_candidates(
 def _shift_error(runner: Runner, fitting: Fitting, subspace: Subspace, swaps: Swaps) -> ShiftError:
     observed = fitting.observed
     rows = fitting.rows_behind(swaps)
-    if len(rows) == len(observed.rows):  # The held-out rows lack a concept value, so no shift is held out.
+    if len(rows) == len(observed.rows):  # The held-out rows lack a concept value, so they cannot give a shift.
         return ShiftError(whole=np.inf)
     swaps = swaps.take(swaps.sample(RESAMPLED_ROWS, observed.rng("resampled shifts")))
     whole, within = (
@@ -191,15 +196,27 @@ def _shift_error(runner: Runner, fitting: Fitting, subspace: Subspace, swaps: Sw
 
 
 def repeat(runner: Runner, experiment: Experiment, fitting: Fitting, candidate: Candidate | None = None) -> Experiment:
-    """The same experiment on another split: with this candidate, or with one that is fitted anew."""
+    """Repeat the experiment on another split, with the given candidate or a newly fitted one."""
     candidate = candidate or fit_candidate(runner, fitting)
     return patch_candidates(runner, [fitting], [candidate], [experiment.measured], [experiment.site_shows_use])[0]
 
 
 def fits_elsewhere(runner: Runner, experiment: Experiment, sites: Sequence[Site]) -> list[Subspace]:
-    """A closed-form fit at each of some other sites, unless the user gave a subspace there."""
+    """Return a closed-form fit at each of these sites, or the user's subspace where one was supplied."""
     fitting = experiment.fitting
     observed = with_states(runner, experiment.observed, sites)
     request = replace(fitting.request, method=fitting.request.fit)
     elsewhere = [replace(fitting, observed=observed, site=site, request=request) for site in sites]
-    return [fit_candidate(runner, each).subspace for each in elsewhere]
+    return [fit_candidate(runner, other).subspace for other in elsewhere]
+
+
+def replica_figures(replicas: Mapping[str, Patched]) -> dict[str, Any]:
+    """Return the values that a finding stores for named repetitions of the experiment."""
+    shares = [replica.share for replica in replicas.values()]
+    return {
+        "names": list(replicas),
+        "effects": [size(replica.within) for replica in replicas.values()],
+        "shares": [estimate.value for estimate in shares],
+        "shares_low": [estimate.low for estimate in shares],
+        "shares_high": [estimate.high for estimate in shares],
+    }

@@ -1,4 +1,4 @@
-"""What a source of candidates is given, and what it gives back."""
+"""The input (`Fitting`) and output (`Candidate`) of a source of candidates."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ from claimcard.network.edits import Edit, Run
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-MOST_FITTING_PAIRS = 512
+MAX_FITTING_PAIRS = 512
 
 
 @dataclass(frozen=True, eq=False)
 class Fitting:
-    """A site, and the rows that a candidate may be fitted on there."""
+    """A site, and the rows on which a candidate may be fitted there."""
 
     observed: ObservedStates
     site: Site
@@ -46,30 +46,32 @@ class Fitting:
         return self.observed.model.at(self.site).width
 
     def fitter(self) -> Fitter:
-        """The states, ready for closed-form fits. It is as large as they are, so it is not kept."""
+        """Prepare the activations for closed-form fits. The result is as large as they are, so it is not cached."""
         return Fitter(self.states, self.targets.label)
 
-    def swaps(self, most: int = MOST_FITTING_PAIRS) -> Swaps:
-        """A sample of the fitting rows' swaps."""
+    def swaps(self, max_pairs: int = MAX_FITTING_PAIRS) -> Swaps:
+        """Sample swaps from the fitting rows."""
         swaps = self.observed.swaps
-        return swaps.take(swaps.sample(most, self.observed.rng("fitting moves"), np.isin(swaps.rows, self.split.fit)))
+        return swaps.take(
+            swaps.sample(max_pairs, self.observed.rng("fitting moves"), np.isin(swaps.rows, self.split.fit))
+        )
 
     def rows_behind(self, swaps: Swaps) -> Indices:
-        """Without pairs, the rows whose means give these swaps their shift: those of their own part of the split.
+        """Without pairs: the rows that estimate these swaps' mean shift, which are their own side of the split.
 
-        A part that lacks a concept value has no shift of its own, and takes that of all the rows.
+        If that side lacks a concept value, all the rows are used.
         """
         concept = self.observed.concept
         rows = self.split.held_out if swaps.rows[0] in self.split.held_out else self.split.fit
         return rows if len(np.unique(concept[rows])) > concept.max() else self.observed.rows
 
     def steps(self, swaps: Swaps | None = None) -> Floats:
-        """`[swaps, d]`: real changes of the state, by default among the fitting rows."""
+        """`[swaps, d]`: real activation changes, by default on the fitting rows."""
         swaps = self.swaps() if swaps is None else swaps
         return state_steps(self.observed, self.site, swaps, self.rows_behind(swaps))
 
     def patch(self, swaps: Swaps, subspace: Subspace | None, dose: float | None = None) -> Edit:
-        """The edit that changes the concept within a subspace, or with None at the whole site."""
+        """Build the edit that changes the concept within a subspace, or at the whole site if `subspace` is None."""
         return concept_edit(self.observed, self.site, swaps, subspace, dose, self.rows_behind(swaps))
 
 
@@ -78,9 +80,10 @@ class Candidate:
     """A subspace that may carry the concept, with the controls that it must beat.
 
     Attributes:
-        controls: Makes them, which only the chosen candidate needs. `against` says what they are.
-        units: The neurons, heads, components or features that it is made of.
-        arbitrary: For a learned subspace, what the same search found for an arbitrary aim.
+        controls: Builds the control subspaces. It is lazy, because only the selected candidate needs them.
+        against: A description of the controls, for the report.
+        units: The neurons, heads, components or features that the subspace consists of.
+        arbitrary: For a learned subspace, the result of the same search for an arbitrary target.
     """
 
     subspace: Subspace
@@ -91,11 +94,12 @@ class Candidate:
 
 
 def against_refits(fitting: Fitting, subspace: Subspace, fit: str) -> Candidate:
-    """A candidate whose controls are fits to the concept shuffled within labels."""
+    """Return a candidate whose controls are fitted to concept values shuffled within labels."""
 
     @cache
     def controls() -> list[Subspace]:
-        if 2 * subspace.rank > min(fitting.width, len(fitting.split.fit)):  # A second would not fit beside the first.
+        # There are too few dimensions for a second subspace of this rank.
+        if 2 * subspace.rank > min(fitting.width, len(fitting.split.fit)):
             return []
         rng = fitting.observed.rng("refits")
         return refits(fitting.fitter(), fitting.targets, fit, subspace.rank, fitting.options.control_count, rng)
@@ -104,10 +108,12 @@ def against_refits(fitting: Fitting, subspace: Subspace, fit: str) -> Candidate:
 
 
 def changes_in_sigmas(runner: Runner, observed: ObservedStates, runs: Sequence[Edit | Run], swaps: Swaps) -> Floats:
-    """`[runs, swaps, outputs]`: how far each run moves the outputs of these swaps' rows."""
+    """`[runs, swaps, outputs]`, in σ: each run's change in the outputs of these swaps' rows."""
     return changes_under(runner, observed, runs, swaps.rows) / observed.sigma
 
 
 def patch_each(runner: Runner, fitting: Fitting, subspaces: Sequence[Subspace | None], swaps: Swaps) -> Floats:
-    """`[subspaces, swaps, outputs]`, in σ: the change when the swaps are made within each subspace."""
-    return changes_in_sigmas(runner, fitting.observed, [fitting.patch(swaps, each) for each in subspaces], swaps)
+    """`[subspaces, swaps, outputs]`, in σ: the output change when the swaps are patched within each subspace."""
+    return changes_in_sigmas(
+        runner, fitting.observed, [fitting.patch(swaps, subspace) for subspace in subspaces], swaps
+    )

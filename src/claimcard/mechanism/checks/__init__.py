@@ -1,1 +1,1 @@
-"""The checks of a candidate subspace. Each file defines one `check(runner, experiment)`."""
+"""The checks of a candidate subspace. Each is a function of `(runner, experiment)`, listed in `catalogue.py`."""

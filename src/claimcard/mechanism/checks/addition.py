@@ -1,4 +1,4 @@
-"""Sufficiency: does adding the candidate, with no donor, do what changing the concept does?"""
+"""Sufficiency: does adding a vector within the candidate, without a donor, reproduce the concept's effect?"""
 
 import numpy as np
 
@@ -20,10 +20,10 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     swaps = experiment.held_out.swaps
     if not subspace.rank:
         return not_run("The candidate is empty.")
-    # The natural dose is each contrast's mean step on the fitting half, within the candidate.
+    # The natural dose is each contrast's mean activation change on the fitting half, projected onto the candidate.
     natural_steps = part_within(subspace, mean_steps(observed, site, experiment.fitting.split.fit))
     natural = Add(site, natural_steps[swaps.contrast] * swaps.signs)
-    # A push as long as a real change of the whole state shows whether the direction can steer at all.
+    # A vector with the norm of a real activation change shows whether the direction can steer the output at all.
     direction = to_floats(subspace.write)[:, 0]
     real_length = np.sqrt((experiment.fitting.steps(swaps) ** 2).sum(1).mean())
     push = Add(site, direction * real_length / np.linalg.norm(direction))
@@ -32,8 +32,8 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     added_share = experiment.held_out.share_of(added)
     push_size = observed.baseline.movement(swaps.rows, pushed * observed.sigma, tests=1)
     return measured(
-        f"Adding its natural dose moves the output by {size(added):.2f}σ, {added_share} of the "
-        f"site's effect. A push as long as a whole real change moves it by {push_size.value:.2f}σ.",
+        f"Adding the natural dose changes the output by {size(added):.2f}σ, {added_share} of the site's effect. Adding "
+        f"a vector with the norm of a real activation change changes it by {push_size.value:.2f}σ.",
         effect=size(added),
         **added_share.figures("share"),
         push=push_size.value,

@@ -1,4 +1,4 @@
-"""Every check, in the order of the card, with the least decision that calls for it. To add one, list it here."""
+"""Every check, in the card's order, with the lowest `decision` that runs it. To add a check, list it here."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -77,7 +77,7 @@ CHECKS = {
 
 
 def looks_downstream(names: Sequence[str]) -> bool:
-    """Whether any of these checks needs sites after the candidate's."""
+    """Whether any of these checks needs sites downstream of the candidate's."""
     return "rescue" in names or "reconstruction" in names
 
 
@@ -94,26 +94,26 @@ def run_check(runner: Runner, experiment: Experiment, name: str) -> Finding:
 
 
 def run_checks(runner: Runner, experiment: Experiment, chosen: Sequence[str]) -> Profile:
-    """The candidate's profile. The checks that were not chosen are listed as not run."""
+    """Run the chosen checks and return the candidate's profile. The other checks are listed as not run."""
     findings = []
     for name, check in CHECKS.items():
         if name in chosen:
             findings.append(run_check(runner, experiment, name))
         else:
             needs: dict[str, Figure] = {"needs": check.decision}
-            findings.append(Finding(test=name, status="not run", summary="It was not asked for.", figures=needs))
+            findings.append(Finding(test=name, status="not run", summary="This test was not requested.", figures=needs))
 
     subspace = experiment.subspace
     fitting = experiment.fitting
-    is_given = experiment.is_the_users_own
-    method = subspace.origin.method if subspace.origin else "supplied" if is_given else fitting.request.method
-    # Only LEACE is the same in every basis, and only when the states' covariance has full rank.
-    is_invariant = method == "leace" and not is_given and len(fitting.fitter().factors[1]) == subspace.width
+    is_supplied = experiment.is_the_users_own
+    method = subspace.origin.method if subspace.origin else "supplied" if is_supplied else fitting.request.method
+    # Only LEACE is invariant to a change of basis, and only if the activations' covariance has full rank.
+    is_invariant = method == "leace" and not is_supplied and len(fitting.fitter().factors[1]) == subspace.width
     return Profile(
         site=str(experiment.site),
         method=method,
         rank=subspace.rank,
-        fitted_on=None if is_given else len(fitting.split.fit),
+        fitted_on=None if is_supplied else len(fitting.split.fit),
         tested_on=len(set(experiment.held_out.swaps.rows)),
         depends_on_basis=not is_invariant,
         findings=findings,

@@ -1,4 +1,4 @@
-"""Matched controls: does the candidate do what the whole site does, better than other subspaces of its rank?"""
+"""Matched controls: does the candidate reproduce the site's effect better than other subspaces of its rank?"""
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from claimcard.mechanism.checks.selective import FEWEST_SWAPS, other_differences
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-TIE = 1e-6
-LEAST_SHARE = 0.5
+TIE_TOLERANCE = 1e-6
+MIN_SHARE = 0.5
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
@@ -23,32 +23,33 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         return not_run("The site has no effect for a candidate to carry.")
     controls = candidate.controls()
     if not controls:
-        return not_run("The site has no room for another subspace of this rank.")
+        return not_run("The site has too few dimensions for another subspace of this rank.")
     subspaces = [candidate.subspace, *controls]
     changes = patch_each(runner, experiment.fitting, subspaces, few.swaps)
 
-    # A control can overshoot the site's effect, so the contest is about who comes nearest to it, pair by pair.
+    # A control can overshoot the site's effect, so subspaces are compared by their pairwise distance from it.
     misses = np.array([miss(change, few.whole) for change in changes])
-    is_beaten = misses[1:] > misses[0] + TIE
+    is_beaten = misses[1:] > misses[0] + TIE_TOLERANCE
     own_share = few.share_of(changes[0])
     control_shares = [share(change, few.whole) for change in changes[1:]]
     summary = (
-        f"It comes nearer to the site's effect than {is_beaten.sum()} of {len(controls)} {candidate.against}, which "
-        f"carry {min(control_shares):z.0%} to {max(control_shares):z.0%} of it beside its {own_share}."
+        f"The candidate is closer to the site's effect than {is_beaten.sum()} of {len(controls)} {candidate.against}. "
+        f"It carries {own_share} of that effect, and the controls {min(control_shares):z.0%} to "
+        f"{max(control_shares):z.0%}."
     )
-    if own_share.value >= LEAST_SHARE and not is_beaten.all():
-        is_unselective = _lose_on_other_differences(runner, experiment, subspaces, misses, ~is_beaten)
+    if own_share.value >= MIN_SHARE and not is_beaten.all():
+        is_unselective = _beaten_on_selectivity(runner, experiment, subspaces, misses, ~is_beaten)
         is_beaten |= is_unselective
         if is_unselective.any():
-            summary += f" It beats {is_unselective.sum()} more, which get there by carrying other differences too."
+            summary += f" It also beats {is_unselective.sum()} more that are not selective for the concept."
 
     passed = bool(is_beaten.all())
     pass_mark = f"beats all {len(controls)} controls"
     if candidate.arbitrary is not None:
-        is_sound, remark = _search_is_sound(runner, experiment, candidate.arbitrary)
+        is_sound, remark = _check_search_control(runner, experiment, candidate.arbitrary)
         passed &= is_sound
         summary += f" {remark}"
-        pass_mark += ", with no illusion, where the arbitrary aim is missed or takes one"
+        pass_mark += ", and passes the illusion test; the search for an arbitrary target misses it or fails that test"
     return judged(
         passed,
         summary,
@@ -62,42 +63,44 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     )
 
 
-def _lose_on_other_differences(
-    runner: Runner, experiment: Experiment, subspaces: list[Subspace], misses: Floats, is_standing: Flags
+def _beaten_on_selectivity(
+    runner: Runner, experiment: Experiment, subspaces: list[Subspace], misses: Floats, is_unbeaten: Flags
 ) -> Flags:
-    """The answer's own direction reproduces any effect, so it ties with the truest candidate on the concept's swaps.
+    """Flag the remaining controls that lose once selectivity is also counted.
 
-    The controls that still stand are judged on both kinds of swap: a perfect subspace misses nothing of the concept's
-    effect, and leaks nothing of the others. `subspaces` and `misses` begin with the candidate's.
+    The answer's own direction reproduces any effect, so on concept swaps it ties with the true subspace. The remaining
+    controls are therefore also scored on same-concept swaps: an ideal subspace reproduces all of the concept's effect
+    and none of the other differences. `subspaces` and `misses` start with the candidate's.
     """
-    loses = np.zeros_like(is_standing)
+    loses = np.zeros_like(is_unbeaten)
     swaps = other_differences(experiment, experiment.observed.effort.few)
     if len(swaps) < FEWEST_SWAPS:
         return loses
-    places = np.flatnonzero([True, *is_standing])
-    whole, *changes = patch_between(runner, experiment, [None, *(subspaces[place] for place in places)], swaps)
+    indices = np.flatnonzero([True, *is_unbeaten])
+    whole, *changes = patch_between(runner, experiment, [None, *(subspaces[index] for index in indices)], swaps)
     if size(whole) > NO_EFFECT:
         leaks = np.array([np.linalg.norm(change) for change in changes]) / np.linalg.norm(whole)
-        distances = np.hypot(misses[places], leaks)
-        loses[is_standing] = distances[1:] > distances[0] + TIE
+        distances = np.hypot(misses[indices], leaks)
+        loses[is_unbeaten] = distances[1:] > distances[0] + TIE_TOLERANCE
     return loses
 
 
-def _search_is_sound(runner: Runner, experiment: Experiment, arbitrary: Subspace) -> tuple[bool, str]:
-    """The same search was run for the opposite of the real effect, and its result is held to the same standard.
+def _check_search_control(runner: Runner, experiment: Experiment, arbitrary: Subspace) -> tuple[bool, str]:
+    """Test a learned candidate against the same search run for an arbitrary target, the opposite of the real effect.
 
-    With one logit a search can nearly always reach that aim, by joining what the concept moves to what the head reads.
-    That is an illusion, so it speaks against the candidate only if the illusion test cannot tell the two apart.
+    With one logit a search can nearly always reach that target, by connecting a direction that the concept changes to
+    one that the head reads. That is an illusion, so it counts against the candidate only if it passes the illusion
+    test. Returns whether the candidate passes, and a sentence for the report.
     """
     (change,) = patch_each(runner, experiment.fitting, [arbitrary], experiment.few.swaps)
-    aim = -experiment.few.whole
+    target = -experiment.few.whole
     is_real = illusion_of(runner, experiment, experiment.subspace).passed
     remark = (
-        f"It {'passes' if is_real else 'fails'} the illusion test. The same search reaches "
-        f"{experiment.few.share_of(change, aim)} of an arbitrary aim"
+        f"The candidate {'passes' if is_real else 'fails'} the illusion test. The same search reaches "
+        f"{experiment.few.share_of(change, target)} of an arbitrary target"
     )
-    if miss(change, aim) > CARRIES:
+    if miss(change, target) > CARRIES:
         return is_real, f"{remark}."
     if illusion_of(runner, experiment, arbitrary).passed:
-        return False, f"{remark}, and that result passes the test."
-    return is_real, f"{remark}, and only by an illusion."
+        return False, f"{remark}, and that result also passes the illusion test."
+    return is_real, f"{remark}, but only by an illusion."

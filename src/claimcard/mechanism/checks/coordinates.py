@@ -1,7 +1,7 @@
-"""Which findings survive when the site is rewritten in another basis, and the model compensates downstream?
+"""Which findings are invariant to a change of basis at the site that the model undoes downstream?
 
-Writing h' = hA, with the next layer reading h'A⁻¹, leaves the model's function as it was. A fit made on h' with
-matrices (R, W) then edits the original state as (AR, A⁻ᵀW) does, so no copy of the model is needed.
+Writing h' = hA, with the next layer reading h'A⁻¹, leaves the model's function unchanged. A fit on h' with matrices (R,
+W) then edits the original activations as (AR, A⁻ᵀW) does, so no copy of the model is needed.
 """
 
 import numpy as np
@@ -19,17 +19,17 @@ from claimcard.network.edits import Add, RotateThrough
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-SURVIVES = 0.01
+INVARIANCE_TOLERANCE = 0.01
 SHEAR = 0.8
-WIDEST = 4096
+MAX_WIDTH = 4096
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
     observed = experiment.observed
     few = experiment.few
     width = experiment.subspace.width
-    if not 1 < width <= WIDEST:
-        return not_run(f"The coordinate check takes sites of 2 to {WIDEST} features.")
+    if not 1 < width <= MAX_WIDTH:
+        return not_run(f"The coordinate check needs a site with 2 to {MAX_WIDTH} features.")
     if not few.site_has_effect:
         return not_run("The site has no effect to compare between bases.")
     rng = observed.rng("coordinates")
@@ -38,26 +38,29 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     neuron = best_neuron(runner, experiment.fitting)
     original = _effects_in(runner, experiment, np.eye(width), neuron)
 
-    def moved_by(basis: Floats) -> dict[str, float]:
-        """How far each finding moves, as a share of the site's effect."""
+    def changes_in(basis: Floats) -> dict[str, float]:
+        """Return how much each finding changes in this basis, as a fraction of the site's effect."""
         rewritten = _effects_in(runner, experiment, basis, neuron)
         return {
             name: float(np.linalg.norm(rewritten[name] - original[name]) / np.linalg.norm(few.whole))
             for name in original
         }
 
-    rotated = moved_by(rotation)
-    sheared = moved_by(shear)
-    lost = ", ".join(name for name, moved in rotated.items() if moved >= SURVIVES) or "none"
-    summary = f"A rotation leaves unchanged: {_survivors(rotated)}; but not: {lost}. A shear: {_survivors(sheared)}."
+    rotated = changes_in(rotation)
+    sheared = changes_in(shear)
+    lost = ", ".join(name for name, change in rotated.items() if change >= INVARIANCE_TOLERANCE) or "none"
+    summary = (
+        f"Unchanged by a rotation: {_invariant_findings(rotated)}. Changed by it: {lost}. Unchanged by a shear: "
+        f"{_invariant_findings(sheared)}."
+    )
 
-    # A nonlinearity that acts on each unit makes the site's own basis a privileged one.
+    # An elementwise nonlinearity makes the site's own basis a privileged basis.
     nonlinearity = observed.model.nonlinearity_after(experiment.site)
     (symmetry_error,) = changes_in_sigmas(runner, observed, [RotateThrough(experiment.site, rotation)], few.swaps)
     if nonlinearity:
         summary += (
-            f" But {nonlinearity} reads this site directly: undoing the rotation after it leaves the output "
-            f"{size(symmetry_error):.2f}σ off."
+            f" However, {nonlinearity} is applied directly to this site: undoing the rotation after it changes the "
+            f"output by {size(symmetry_error):.2f}σ."
         )
     return measured(
         summary,
@@ -69,12 +72,12 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     )
 
 
-def _survivors(moved: dict[str, float]) -> str:
-    return ", ".join(name for name in moved if moved[name] < SURVIVES)
+def _invariant_findings(changes: dict[str, float]) -> str:
+    return ", ".join(name for name in changes if changes[name] < INVARIANCE_TOLERANCE)
 
 
 def _effects_in(runner: Runner, experiment: Experiment, basis: Floats, neuron: int) -> dict[str, Floats]:
-    """Each finding's change of the output, when it is made in this basis."""
+    """Return the output change of each finding's edit, when the edit is made in this basis."""
     observed = experiment.observed
     fitting = experiment.fitting
     swaps = experiment.few.swaps

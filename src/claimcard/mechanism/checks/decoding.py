@@ -1,4 +1,4 @@
-"""What a probe's score means: beside shuffled labels, a control task, a nonlinear probe, and the input alone."""
+"""Baselines for a probe's score: shuffled labels, a control task, a nonlinear probe, and a probe on the raw input."""
 
 from dataclasses import replace
 
@@ -9,11 +9,12 @@ from claimcard.core.stats import codes
 from claimcard.evidence.card.findings import Finding, judged, measured, not_run
 from claimcard.evidence.probes import probe, quadratic_probe
 from claimcard.mechanism.candidates.experiment import Experiment
+from claimcard.mechanism.diagnostics import DECODABLE_PASS_MARK
 from claimcard.network.inspection import input_features, token_types
 from claimcard.network.runner import Runner
 
 INPUT_CLUSTERS = 32
-FEWEST_TYPES = 4
+MIN_TYPES = 4
 
 
 def shuffled_labels(runner: Runner, experiment: Experiment) -> Finding:
@@ -23,14 +24,14 @@ def shuffled_labels(runner: Runner, experiment: Experiment) -> Finding:
         return not_run("The held-out half has a single concept value in each label.")
     split = experiment.fitting.split
     probe_name = "your subspace" if experiment.is_the_users_own else "ridge"
-    reader = f"a ridge probe, fitted on {len(split.fit):,} examples"
+    decoder = f"a ridge probe fitted on {len(split.fit):,} examples"
     if experiment.is_the_users_own:
-        reader = "what your subspace reads, and nothing else"
+        decoder = "only the coordinates in your subspace"
     return judged(
         score.is_decodable,
-        f"AUC {score.auc:.3f} on {len(split.held_out):,} held-out examples, with a lower bound of {score.low:.3f}, and "
-        f"{score.shuffled_auc:.3f} when shuffled; from {reader}.",
-        "AUC above 0.6, and its lower bound above both 0.5 and shuffled labels",
+        f"AUC {score.auc:.3f} (lower bound {score.low:.3f}) on {len(split.held_out):,} held-out examples, and "
+        f"{score.shuffled_auc:.3f} with shuffled labels, using {decoder}.",
+        DECODABLE_PASS_MARK,
         auc=score.auc,
         low=score.low,
         high=score.high,
@@ -43,17 +44,17 @@ def shuffled_labels(runner: Runner, experiment: Experiment) -> Finding:
 
 
 def control_task(runner: Runner, experiment: Experiment) -> Finding:
-    """Can the probe learn an arbitrary label for each type of input just as well (Hewitt and Liang 2019)?
+    """Can the probe learn an arbitrary label for each type of input equally well (Hewitt and Liang 2019)?
 
-    It has no pass mark: a concept that is a property of words ties with its control task, and may be used all the same.
+    There is no pass mark: a concept that is a property of words ties with its control task, and may still be used.
     """
     observed = experiment.observed
     targets = experiment.observed.targets
     types, kind = _input_types(experiment)
     type_count = types.max() + 1
-    if type_count < FEWEST_TYPES:
-        return not_run(f"The inputs have fewer than {FEWEST_TYPES} types to give labels to.")
-    # Each type takes the value of one row, spread evenly over the sorted values, so the frequencies are the real ones.
+    if type_count < MIN_TYPES:
+        return not_run(f"The inputs have fewer than {MIN_TYPES} distinct types to label.")
+    # Each type gets one row's value. The rows are evenly spaced over the sorted values, to preserve their frequencies.
     evenly_spaced = np.linspace(0, len(types) - 1, type_count).astype(int)
     representatives = np.lexsort(targets.values.T)[evenly_spaced]
     donors = observed.rng("control task").permutation(representatives)[types]
@@ -61,7 +62,7 @@ def control_task(runner: Runner, experiment: Experiment) -> Finding:
     score = probe(experiment.states, task, observed.seed)
     selectivity = experiment.measured.probe.auc - score.auc
     return measured(
-        f"Arbitrary labels on {type_count} {kind} are read with AUC {score.auc:.2f}, so the selectivity is "
+        f"Arbitrary labels on {type_count} {kind} are decoded with AUC {score.auc:.2f}, so the selectivity is "
         f"{selectivity:+z.2f}; {score.description}.",
         auc=score.auc,
         selectivity=selectivity,
@@ -70,7 +71,7 @@ def control_task(runner: Runner, experiment: Experiment) -> Finding:
 
 
 def _input_types(experiment: Experiment) -> tuple[Indices, str]:
-    """A text's type is a word, and any other input's is its cluster."""
+    """Return each input's type (its word for texts, and otherwise its cluster), and what the types are called."""
     observed = experiment.observed
     words = token_types(observed.model.inputs, experiment.site, observed.rows)
     if words is not None:
@@ -83,16 +84,17 @@ def _input_types(experiment: Experiment) -> tuple[Indices, str]:
 
 
 def nonlinear_probe(runner: Runner, experiment: Experiment) -> Finding:
-    """Does a nonlinear probe read more than the linear one?"""
+    """Does a nonlinear probe decode the concept better than the linear one?"""
     score = quadratic_probe(experiment.states, experiment.observed.targets, experiment.observed.seed)
     return measured(
-        f"AUC {score.auc:.2f}, beside {experiment.measured.probe.auc:.2f} for the linear probe; {score.description}.",
+        f"AUC {score.auc:.2f}, compared with {experiment.measured.probe.auc:.2f} for the linear probe; "
+        f"{score.description}.",
         **dict(score),
     )
 
 
 def input_alone(runner: Runner, experiment: Experiment) -> Finding:
-    """Does the representation supply the concept, or could the same probe read it off the input?"""
+    """Does the representation add information, or can the same probe decode the concept from the raw input?"""
     observed = experiment.observed
     score = probe(input_features(observed.model.inputs, observed.rows), observed.targets, observed.seed)
     gain = experiment.measured.probe.auc - score.auc

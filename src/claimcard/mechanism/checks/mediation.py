@@ -1,4 +1,4 @@
-"""Does the candidate carry the site's own effect? There must be one to carry."""
+"""Mediation: does the site show use, and does the candidate carry most of the site's effect?"""
 
 from claimcard.evidence.card.claims import CARRIES_MOST
 from claimcard.evidence.card.findings import Finding, judged, not_run
@@ -16,7 +16,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     share = experiment.held_out.share
     summary = f"The candidate carries {share} of the site's effect."
     if not experiment.site_shows_use:
-        summary = "The whole site shows no use for the candidate to carry."
+        summary = "The site shows no use, so there is no effect for the candidate to carry."
     return judged(
         experiment.site_shows_use and share.low > CARRIES_MOST,
         summary,

@@ -1,4 +1,4 @@
-"""Does changing the concept within the candidate alone move the output beyond the margin?"""
+"""Does patching the concept within the candidate alone change the output by more than the margin?"""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from claimcard.evidence.card.findings import Finding, judged, not_run
 from claimcard.evidence.score_tests import Measured
 from claimcard.evidence.verdict.levels import Level, beyond, inside, level, shows_use
 from claimcard.mechanism.candidates.experiment import Experiment
-from claimcard.mechanism.interventions import logits_under, placebo_edit, shift_contrasts
+from claimcard.mechanism.interventions import placebo_logits, shift_contrasts
 from claimcard.network.runner import Runner
 
 
@@ -22,17 +22,22 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     mean_margin, size_margin = margins.in_sigmas(effect.sigma)
     m_floor = max(contrast.logit.m.floor for contrast in effect.decisive)
     r_floor = max(contrast.logit.r.floor for contrast in effect.decisive)
-    passed = any(shows_use(each, margins) or beyond(each.logit, each, margins) for each in effect.decisive)
+    passed = any(
+        shows_use(contrast, margins) or beyond(contrast.logit, contrast, margins) for contrast in effect.decisive
+    )
     summary = (
         f"Changing the concept within the candidate gives M {effect.m:+z.2f}σ and R {effect.r:.2f}σ, and flips "
         f"{effect.flip_rate:.1%} of decisions. The lower bounds are {m_floor:.3f}σ and {r_floor:.3f}σ."
     )
     pass_mark = f"a lower bound beyond its margin, {mean_margin:.3g}σ for M or {size_margin:.3g}σ for R"
     if experiment.site_shows_use and level(experiment.measured.effect, margins) is not Level.USE:
-        # The site's use is in decisions or in one group, and is too small to show in a mean.
+        # The site's use shows in decisions or in one group, and is too small to appear in the overall mean.
         passed |= experiment.held_out.share.low > CARRIES_MOST
-        summary += f" It carries {experiment.held_out.share} of an effect that shows use in decisions or in a group."
-        pass_mark += ", or surely half of that effect"
+        summary += (
+            f" The candidate carries {experiment.held_out.share} of an effect that shows use in decisions or in a "
+            "group."
+        )
+        pass_mark += ", or a share of that effect whose lower bound is above half"
     return judged(
         passed,
         summary,
@@ -45,12 +50,12 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         low=effect.low,
         high=effect.high,
         flip_rate=effect.flip_rate,
-        inside=all(inside(each.logit, each, margins) for each in effect.decisive),
+        inside=all(inside(contrast.logit, contrast, margins) for contrast in effect.decisive),
     )
 
 
 def _contrasts(runner: Runner, experiment: Experiment) -> dict[int, Measured]:
-    """Each contrast that has enough swaps, with the placebo's noise, or with the error of the estimated shift."""
+    """Measure each contrast that has enough swaps, including the placebo's noise or the mean shift's error."""
     observed = experiment.observed
     held_out = experiment.held_out
     enough = []
@@ -65,10 +70,7 @@ def _contrasts(runner: Runner, experiment: Experiment) -> dict[int, Measured]:
     after = observed.logits[swaps.rows] + tested.within * observed.sigma
 
     if observed.is_paired:
-        placebo = None
-        if edit := placebo_edit(observed, experiment.site, swaps.rows, subspace=experiment.subspace):
-            placebo = observed.logits.copy()
-            placebo[swaps.rows] = logits_under(runner, observed, [edit], swaps.rows)[0]
+        placebo = placebo_logits(runner, observed, experiment.site, swaps.rows, experiment.subspace)
         measured = observed.baseline.of_each_contrast(swaps, after, placebo)
     else:
         rows = experiment.fitting.rows_behind(swaps)

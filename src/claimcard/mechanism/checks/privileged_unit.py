@@ -9,7 +9,7 @@ from claimcard.network.edits import Edit, Erase, Rescue, Run
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-HALF = 0.5
+MAX_FRACTION = 0.5
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
@@ -23,17 +23,16 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     erase = Erase(site, unit)
     swap = fitting.patch(few.swaps, None)
     runs: list[Edit | Run] = [erase, (swap, erase), (swap, Rescue(site, unit))]
-    erased, swapped_and_erased, all_but_the_unit = changes_in_sigmas(runner, experiment.observed, runs, few.swaps)
+    erased, swapped_and_erased, without_unit = changes_in_sigmas(runner, experiment.observed, runs, few.swaps)
 
     left = few.share_of(swapped_and_erased - erased)
-    replaced = few.share_of(all_but_the_unit)
-    # Erasing only the concept would leave each output half way to its partner's.
+    replaced = few.share_of(without_unit)
+    # An erasure that removed only the concept would put each output halfway to its partner's.
     harm = size(erased - few.whole / 2)
-    privileged = left.value < HALF and replaced.value < HALF and harm < HALF * size(few.whole)
+    privileged = left.value < MAX_FRACTION and replaced.value < MAX_FRACTION and harm < MAX_FRACTION * size(few.whole)
     return measured(
-        f"Unit {neuron}, the best alone, is {'' if privileged else 'not '}privileged: erasing it leaves {left} of "
-        f"the effect and disturbs the rest of the output by {harm:.2f}σ, and all other directions carry "
-        f"{replaced}.",
+        f"Unit {neuron}, the best single unit, is {'' if privileged else 'not '}privileged: erasing it leaves {left} "
+        f"of the effect and has a side effect of {harm:.2f}σ on the output, and all other directions carry {replaced}.",
         unit=neuron,
         **left.figures("left"),
         harm=harm,

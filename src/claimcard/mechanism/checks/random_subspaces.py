@@ -1,4 +1,4 @@
-"""Where does the candidate stand among random subspaces of its rank, variance and edit norm? This decides nothing."""
+"""The candidate's percentile among random subspaces of matched rank, variance and edit norm. It has no pass mark."""
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from claimcard.mechanism.interventions import part_within
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-COUNT = 39
-DRAWS_FOR_EACH = 8
-LEAST_ROOM = 32  # Dimensions for each of the candidate's own.
+SUBSPACE_COUNT = 39
+DRAWS_PER_SUBSPACE = 8
+MIN_DIMENSIONS_PER_RANK = 32  # With fewer, the comparison has no power.
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
@@ -21,45 +21,50 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     fitting = experiment.fitting
     subspace = experiment.subspace
     few = experiment.few
-    _, spreads, axes = fitting.fitter().factors
-    if not 0 < subspace.rank < len(spreads):
-        return not_run("The states leave no room for another subspace of this rank.")
+    _, singular_values, axes = fitting.fitter().factors
+    if not 0 < subspace.rank < len(singular_values):
+        return not_run("The activations have too few dimensions for another subspace of this rank.")
 
-    # Each random subspace is patched at the dose that makes its edit as long as the candidate's.
+    # Each random subspace is patched at the dose that gives its edit the same norm as the candidate's.
     steps = fitting.steps(few.swaps)
     length = np.linalg.norm(part_within(subspace, steps))
     edits = []
-    for other in _matched_for_variance(subspace, spreads, axes, observed.rng("random subspaces")):
+    for other in _matched_for_variance(subspace, singular_values, axes, observed.rng("random subspaces")):
         dose = length / (np.linalg.norm(part_within(other, steps)) or 1)
         edits.append(fitting.patch(few.swaps, other, float(dose)))
     sizes = np.array([size(change) for change in changes_in_sigmas(runner, observed, edits, few.swaps)])
 
-    own = size(few.within)
-    has_power = len(spreads) >= LEAST_ROOM * subspace.rank
-    caveat = "" if has_power else f" In {len(spreads)} dimensions any direction overlaps it, so this has no power."
+    effect = size(few.within)
+    has_power = len(singular_values) >= MIN_DIMENSIONS_PER_RANK * subspace.rank
+    caveat = (
+        ""
+        if has_power
+        else f" In {len(singular_values)} dimensions every direction overlaps the candidate, so this test has no power."
+    )
     return measured(
-        f"Its effect of {own:.2f}σ is above {(sizes < own).mean():.0%} of {COUNT} matched random subspaces.{caveat}",
-        effect=own,
-        percentile=100 * (sizes < own).mean(),
+        f"The candidate's effect of {effect:.2f}σ exceeds that of {(sizes < effect).mean():.0%} of {SUBSPACE_COUNT} "
+        f"matched random subspaces.{caveat}",
+        effect=effect,
+        percentile=100 * (sizes < effect).mean(),
         control_effects=sizes,
         has_power=has_power,
     )
 
 
 def _matched_for_variance(
-    subspace: Subspace, spreads: Floats, axes: Floats, rng: np.random.Generator
+    subspace: Subspace, singular_values: Floats, axes: Floats, rng: np.random.Generator
 ) -> list[Subspace]:
-    """Random subspaces of the same rank, along which the states vary about as much."""
-    scaled_axes = spreads[:, None] * axes.T
+    """Draw random subspaces of the same rank, in which the activations have about the same variance."""
+    scaled_axes = singular_values[:, None] * axes.T
 
     def spread_in(other: Subspace) -> float:
         return float(np.linalg.norm(part_within(other, scaled_axes)))
 
-    # Tilting the draws towards the large axes, or away from them, gives every variance that the states allow.
-    relative_spreads = np.maximum(spreads / spreads[0], 1e-3)[:, None]
+    # Weighting the draws towards or away from the leading principal axes covers the whole range of variances.
+    relative_scales = np.maximum(singular_values / singular_values[0], 1e-3)[:, None]
     draws = []
-    for exponent in rng.uniform(-1, 2, COUNT * DRAWS_FOR_EACH):
-        directions = axes @ (relative_spreads**exponent * rng.normal(size=(len(spreads), subspace.rank)))
+    for exponent in rng.uniform(-1, 2, SUBSPACE_COUNT * DRAWS_PER_SUBSPACE):
+        directions = axes @ (relative_scales**exponent * rng.normal(size=(len(singular_values), subspace.rank)))
         draws.append(Subspace.orthogonal(np.linalg.qr(directions).Q))
-    wanted = spread_in(subspace)
-    return sorted(draws, key=lambda draw: abs(spread_in(draw) - wanted))[:COUNT]
+    target = spread_in(subspace)
+    return sorted(draws, key=lambda draw: abs(spread_in(draw) - target))[:SUBSPACE_COUNT]

@@ -1,4 +1,4 @@
-"""How far is an edited state from real ones, beside the distance between real ones?"""
+"""Reachability: are edited activations as close to real ones as real ones are to each other?"""
 
 import numpy as np
 
@@ -19,9 +19,10 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     median = np.median(distances.edited)
     return judged(
         distances.reachable,
-        f"The median edited state lies {median:.3g} from a real one. Real states lie "
-        f"{np.median(distances.natural):.3g} apart, and 95% within {distances.limit:.3g}.",
-        "the median inside the 95th percentile of real distances",
+        f"The median distance from an edited activation to the nearest real one is {median:.3g}. Between real "
+        f"activations the median is {np.median(distances.natural):.3g}, and the 95th percentile is "
+        f"{distances.limit:.3g}.",
+        "a median distance within the 95th percentile of real distances",
         median=median,
         limit=distances.limit,
         real_percentiles=np.percentile(distances.natural, PERCENTILES),

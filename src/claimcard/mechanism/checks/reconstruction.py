@@ -1,4 +1,4 @@
-"""With the candidate erased here, does the concept come back at a later site?"""
+"""After the candidate is erased at its site, does the concept become decodable again at a later site?"""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from claimcard.mechanism.sites import probe_on
 from claimcard.network.edits import Erase
 from claimcard.network.runner import Runner
 
-CLEAR_RISE = 0.1
+MIN_AUC_GAIN = 0.1
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
@@ -23,8 +23,8 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     if not aucs:
         return not_run("Too few groups are held out to probe.")
     best_later = 1 + int(np.argmax(aucs[1:]))
-    rebuilt = aucs[best_later] > max(aucs[0], 0.5) + CLEAR_RISE
-    ending = ", so the model rebuilds the concept or brings it in by another path." if rebuilt else "."
+    rebuilt = aucs[best_later] > max(aucs[0], 0.5) + MIN_AUC_GAIN
+    ending = ", so the model reconstructs the concept or receives it through another path." if rebuilt else "."
     return measured(
         f"With the candidate erased, the AUC is {aucs[0]:.2f} here "
         f"and {aucs[best_later]:.2f} at {sites[best_later]}{ending}",

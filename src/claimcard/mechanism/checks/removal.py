@@ -1,4 +1,4 @@
-"""Necessity: with the candidate erased, how much of the concept's effect is left?"""
+"""Necessity: how much of the concept's effect remains after the candidate is erased?"""
 
 from claimcard.evidence.card.findings import Finding, measured
 from claimcard.evidence.records import size
@@ -13,7 +13,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     erase = Erase(experiment.site, experiment.subspace)
     swap = experiment.fitting.patch(held_out.swaps, None)
     erased, swapped_and_erased = changes_in_sigmas(runner, experiment.observed, [erase, (swap, erase)], held_out.swaps)
-    summary = f"Erasing the candidate moves the output by {size(erased):.2f}σ"
+    summary = f"Erasing the candidate changes the output by {size(erased):.2f}σ"
     if not held_out.site_has_effect:
         return measured(f"{summary}. The concept has no effect here to remove.", effect=size(erased), left=None)
     left = held_out.share_of(swapped_and_erased - erased)

@@ -1,6 +1,7 @@
-"""Does the candidate leave other differences alone? It is patched between inputs that share the concept.
+"""Selectivity: does patching the candidate have little effect between inputs with the same concept value?
 
-A subspace that carries those differences too is the answer's own direction, or the whole state, and not the concept's.
+A subspace that also carries their other differences is the answer's own direction or the whole activation space, and is
+not specific to the concept.
 """
 
 from collections.abc import Sequence
@@ -18,47 +19,49 @@ from claimcard.network.edits import Patch
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
-MOST_SWAPS = 256
+MAX_SWAPS = 256
 FEWEST_SWAPS = 8
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
     if not experiment.held_out.candidate_has_effect:
         return not_run("The candidate has no effect to compare.")
-    swaps = other_differences(experiment, min(4 * experiment.observed.effort.few, MOST_SWAPS))
+    swaps = other_differences(experiment, min(4 * experiment.observed.effort.few, MAX_SWAPS))
     if len(swaps) < FEWEST_SWAPS:
         return not_run("Too few held-out inputs share a value of the concept.")
     whole, within = patch_between(runner, experiment, [None, experiment.subspace], swaps)
     if size(whole) <= NO_EFFECT:
-        return not_run("Inputs that share the concept do not differ here in anything that reaches the output.")
+        return not_run("Inputs with the same concept value have no difference at this site that affects the output.")
 
     other = bounded_share(within, whole, experiment.observed.targets.group[swaps.rows])
     own = experiment.held_out.share
     limit = np.clip(own.value, 0.5, 1) / 2
     return judged(
         -limit < other.low and other.high < limit,
-        f"Between inputs that share the concept it carries {other} of the site's effect, beside {own.value:z.0%} "
-        "where the concept changes.",
-        f"an interval within ±{limit:.0%}, which is half of its share of the concept's effect, kept to 25–50%",
+        f"The candidate carries {other} of the site's effect between inputs with the same concept value, and "
+        f"{own.value:z.0%} between inputs with different values.",
+        f"an interval within ±{limit:.0%}, which is half of the candidate's share of the concept's effect, clipped to "
+        "25–50%",
         **other.figures("other_share"),
         limit=limit,
         rows=len(swaps),
     )
 
 
-def other_differences(experiment: Experiment, most: int) -> Swaps:
-    return same_concept_swaps(experiment.observed, experiment.site, experiment.fitting.split.held_out, most)
+def other_differences(experiment: Experiment, max_swaps: int) -> Swaps:
+    return same_concept_swaps(experiment.observed, experiment.site, experiment.fitting.split.held_out, max_swaps)
 
 
 def patch_between(runner: Runner, experiment: Experiment, subspaces: Sequence[Subspace | None], swaps: Swaps) -> Floats:
-    """`[subspaces, swaps, outputs]`, in σ. These swaps have donors, with pairs or without.
+    """`[subspaces, swaps, outputs]`, in σ: the output change when each subspace is patched from the swaps' donors.
 
-    None stands for all that any candidate could carry. On a feature map a candidate shifts all positions alike, so
-    that is the donor's mean over positions. Beside the donor's whole map, even the whole layer would look selective.
+    These swaps have donors even without pairs. None means everything that a candidate could carry. On a feature map a
+    candidate shifts all positions equally, so None patches the donor's mean over positions. Compared with the donor's
+    full map, even the whole layer would look selective.
     """
     site = experiment.site
-    everything = Patch(site, donors=swaps.towards)
+    whole_site = Patch(site, donors=swaps.towards)
     if site.position is None and experiment.observed.model.at(site).layout.is_map:
-        everything = Patch(site, experiment.observed.captured[site][swaps.towards])
-    edits = [Patch(site, subspace=each, donors=swaps.towards) if each else everything for each in subspaces]
+        whole_site = Patch(site, experiment.observed.captured[site][swaps.towards])
+    edits = [Patch(site, subspace=subspace, donors=swaps.towards) if subspace else whole_site for subspace in subspaces]
     return changes_in_sigmas(runner, experiment.observed, edits, swaps)

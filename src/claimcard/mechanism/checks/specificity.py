@@ -1,6 +1,6 @@
-"""Does the target move more than other outputs, calibration and other concepts?
+"""Specificity: does the edit change the target output more than other outputs, calibration and other concepts?
 
-A real change of the concept may move those too. Only what the candidate moves beyond that is held against it.
+A real change of the concept may also affect those, so only the excess counts as a side effect of the candidate.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from claimcard.mechanism.fits import Fitter
 from claimcard.mechanism.interventions import part_within
 from claimcard.network.runner import Runner
 
-TIMES = 2
+MIN_EFFECT_RATIO = 2
 OTHER_TOKENS = 20
 
 
@@ -22,7 +22,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     held_out = experiment.held_out
     if not held_out.candidate_has_effect:
         return not_run("The candidate has no effect to compare.")
-    target = int((held_out.within**2).mean(0).argmax())
+    target = held_out.main_output
     side_effects = {}
     if held_out.within.shape[1] > 1:
         others = np.arange(held_out.within.shape[1]) != target
@@ -38,9 +38,10 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     effect = size(held_out.within)
     worst = max(side_effects, key=side_effects.__getitem__)
     return judged(
-        effect >= TIMES * side_effects[worst],
-        f"The target moves by {effect:.2f}σ. The largest side effect is {side_effects[worst]:.2f}σ, on {worst}.",
-        "twice any side effect",
+        effect >= MIN_EFFECT_RATIO * side_effects[worst],
+        f"The target output changes by {effect:.2f}σ. The largest side effect is {side_effects[worst]:.2f}σ, on "
+        f"{worst}.",
+        "at least twice the largest side effect",
         effect=effect,
         off_target=list(side_effects),
         off_target_effects=list(side_effects.values()),
@@ -52,7 +53,7 @@ def _excess(edited: Floats, natural: Floats) -> float:
 
 
 def _on_other_tokens(runner: Runner, experiment: Experiment, target: int) -> float:
-    """On the log-probabilities of the tokens that the unedited model finds likeliest, answers aside."""
+    """Return the side effect on the log-probabilities of the unedited model's likeliest tokens, except answers."""
     swaps = experiment.few.swaps
     fitting = experiment.fitting
     runs = [(), (fitting.patch(swaps, experiment.subspace),), (fitting.patch(swaps, None),)]
@@ -67,21 +68,21 @@ def _on_other_tokens(runner: Runner, experiment: Experiment, target: int) -> flo
 
 
 def _on_calibration(experiment: Experiment, target: int) -> float:
-    """The rescaling of logits in what the site's own effect does not explain."""
+    """Return the rescaling of the logits in the part of the change that the site's effect does not explain."""
     held_out = experiment.held_out
     observed = experiment.observed
     unexplained = (held_out.within - held_out.share.value * held_out.whole)[:, target]
     logits = observed.logits[held_out.swaps.rows, target] / observed.sigma[target]
-    # The root mean square of its projection on the logits.
+    # The root mean square of the projection of `unexplained` onto the logits.
     return float(abs(unexplained @ logits) / (np.linalg.norm(logits) * np.sqrt(len(logits)) or 1))
 
 
 def _on_other_concepts(experiment: Experiment) -> dict[str, float]:
-    """How far the edit moves a probe for the label and for each named column, in that probe's own σ."""
+    """Return the side effect on a probe for the label and for each named column, in that probe's own σ."""
     observed = experiment.observed
     fitting = experiment.fitting
     steps = fitting.steps(experiment.held_out.swaps)
-    # These probes are fitted within the concept's values, so that they do not read the concept itself.
+    # These probes are fitted within concept values, so that they do not decode the concept itself.
     fitter = Fitter(fitting.states, fitting.targets.categories)
     side_effects = {}
     for column in observed.columns():

@@ -1,6 +1,6 @@
-"""Do probes fitted on disjoint halves agree, and does each work on the other's half? Under other splits too?
+"""Stability: do probes fitted on disjoint halves agree and transfer to the other half, also under other splits?
 
-A user's own subspace is itself the probe: it must read the concept equally well in both halves.
+A user's own subspace serves as the probe: it must decode the concept equally well in both halves.
 """
 
 from dataclasses import replace
@@ -10,14 +10,13 @@ import numpy as np
 from claimcard.core.errors import listing
 from claimcard.core.stats import within
 from claimcard.evidence.card.findings import Finding, judged, not_run
-from claimcard.evidence.records import size
-from claimcard.mechanism.candidates.experiment import Experiment, repeat
+from claimcard.mechanism.candidates.experiment import Experiment, repeat, replica_figures
 from claimcard.mechanism.diagnostics import LEAST_AUC, transfer
 from claimcard.mechanism.states import split_in_half
 from claimcard.network.runner import Runner
 
-AGREEMENT = 0.05
-PASS_MARK = f"both above {LEAST_AUC}, and within {AGREEMENT}"
+MAX_AUC_GAP = 0.05
+PASS_MARK = f"both above {LEAST_AUC}, and within {MAX_AUC_GAP} of each other"
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
@@ -34,11 +33,14 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     second = within(observed.targets.label, on_second.scores).ravel()
     correlation = first @ second / (np.linalg.norm(first) * np.linalg.norm(second) or 1)
     aucs = f"AUC {on_first.auc:.3f} and {on_second.auc:.3f}"
-    summary = f"Probes from two halves score {aucs} on each other's, and correlate {correlation:z.2f}."
+    summary = (
+        f"Probes fitted on the two halves score {aucs} on the opposite half, and their outputs have a correlation of "
+        f"{correlation:z.2f}."
+    )
     if experiment.is_the_users_own:
-        summary = f"Your subspace scores {aucs} on two halves."
+        summary = f"Your subspace scores {aucs} on the two halves."
     return judged(
-        min(on_first.auc, on_second.auc) > LEAST_AUC and abs(on_first.auc - on_second.auc) <= AGREEMENT,
+        min(on_first.auc, on_second.auc) > LEAST_AUC and abs(on_first.auc - on_second.auc) <= MAX_AUC_GAP,
         summary,
         PASS_MARK,
         aucs=[on_first.auc, on_second.auc],
@@ -47,29 +49,27 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
 
 
 def across_seeds(runner: Runner, experiment: Experiment) -> Finding:
-    """The same rows are split and fitted again. That is no new evidence, so it speaks to `stable` alone."""
+    """Resplit and refit the same rows. This adds no new data, so it counts only towards the `stable` rung."""
     fitting = experiment.fitting
     if not fitting.options.seeds:
         return not_run("No other seeds were declared (--replicate-seed).")
     seeds = [seed for seed in dict.fromkeys(fitting.options.seeds) if seed != fitting.options.seed]
     if not seeds:
-        return not_run(f"Seed {fitting.options.seed} is the audit's own, and gives the same split. Name others.")
-    again = {}
+        return not_run(
+            f"Seed {fitting.options.seed} is the audit's own seed, so it gives the same split. Name other seeds."
+        )
+    repeats = {}
     for seed in seeds:
         resplit = replace(fitting, split=split_in_half(experiment.observed, seed))
-        again[f"seed {seed}"] = repeat(runner, experiment, resplit)
-    failing = [name for name, each in again.items() if check(runner, each).status != "passed"]
-    outcome = f"not under {listing(failing, 4)}" if failing else f"under all {len(seeds)} other seeds"
-    shares = [each.held_out.share for each in again.values()]
+        repeats[f"seed {seed}"] = repeat(runner, experiment, resplit)
+    failing = [name for name, repetition in repeats.items() if check(runner, repetition).status != "passed"]
+    outcome = f"disagree under {listing(failing, 4)}" if failing else f"agree under all {len(seeds)} other seeds"
+    shares = [repetition.held_out.share for repetition in repeats.values()]
     return judged(
         not failing,
-        f"The halves agree, {outcome}, and the candidate carries {listing(map(str, shares), 4)} of the site's effect. "
-        "A new split of the same rows is no replication.",
+        f"The halves {outcome}, and the candidate carries {listing(map(str, shares), 4)} of the site's effect. "
+        "A new split of the same rows is not a replication.",
         f"in each split, AUCs {PASS_MARK}",
-        names=list(again),
-        effects=[size(each.held_out.within) for each in again.values()],
-        shares=[share.value for share in shares],
-        shares_low=[share.low for share in shares],
-        shares_high=[share.high for share in shares],
+        **replica_figures({name: repetition.held_out for name, repetition in repeats.items()}),
         failing=failing,
     )

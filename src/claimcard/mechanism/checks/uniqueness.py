@@ -1,4 +1,4 @@
-"""What lies outside the candidate: a second subspace that also carries the concept, or a nonlinear code."""
+"""Uniqueness: is the concept also carried outside the candidate, by a second subspace or a nonlinear code?"""
 
 from dataclasses import replace
 
@@ -24,14 +24,14 @@ def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
     score = probe_on(observed, rest, rows)
     if score is None:
         return not_run("Too few groups are held out to probe.")
-    # A mean shift or LEACE leaves nothing linear on the rows it was fitted to, so the halves exchange their roles.
+    # A mean shift or LEACE leaves no linear signal on its own fitting rows, so the two halves exchange roles.
     targets = observed.targets.take(rows)
     second = Fitter(rest[rows], targets.label).fit(fitting.request.fit, targets.values)
     exchanged = holding_out(observed, np.isin(observed.rows, fitting.split.fit), observed.effort.few)
-    again = repeat(
+    second_experiment = repeat(
         runner, experiment, replace(fitting, split=exchanged), replace(experiment.candidate, subspace=second)
     )
-    second_share = again.held_out.share
+    second_share = second_experiment.held_out.share
     return measured(
         f"Without the candidate the concept is {'still' if score.decodable else 'not'} decodable (AUC "
         f"{score.auc:.2f}), and a second subspace carries {second_share} of the site's effect.",
@@ -42,7 +42,7 @@ def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
 
 
 def nonlinear_reader(runner: Runner, experiment: Experiment) -> Finding:
-    """Is a linear subspace the wrong unit, with the concept held and read in a nonlinear code?"""
+    """Is the concept encoded and used nonlinearly, so that a linear subspace is the wrong unit of analysis?"""
     rest = to_floats(experiment.subspace.erase(experiment.states))
     score = probe_on(experiment.observed, rest, experiment.fitting.split.held_out, quadratic_probe)
     if score is None:
@@ -50,7 +50,7 @@ def nonlinear_reader(runner: Runner, experiment: Experiment) -> Finding:
     missed = experiment.held_out.share.rest if experiment.held_out.site_has_effect else Share()
     return measured(
         f"Outside the candidate a nonlinear probe scores AUC {score.auc:.2f}, and {missed} of the site's effect "
-        f"passes there; {score.description}.",
+        f"bypasses the candidate; {score.description}.",
         auc=score.auc,
         decodable=score.decodable,
         **missed.figures("missed"),

@@ -1,5 +1,11 @@
-"""Attribution patching: every cell's effect from one backward pass, as the output's slope in the patch's dose."""
+"""Path patching and attribution patching, the two variants of a scan.
 
+Path patching (Wang et al. 2023) measures the effect of one head or MLP through its direct path only. Attribution
+patching estimates every cell's effect from one backward pass, as the output's gradient with respect to the patch's
+dose.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,19 +30,20 @@ from claimcard.network.runner import Runner
 from claimcard.network.tensors import loss_scores
 from claimcard.network.tracing.attention import holds
 
-# MERGED: Path patching (Wang et al. 2023): what one head or MLP does by its direct path, and through no other.
-# MERGED: The sender gets its partner's output while every later sublayer is held at its own unedited one. The change then travels
-# MERGED: along the residual stream alone. For a path to named sites, their states in that pass are read, and a second pass gives
-# MERGED: those states to them and edits nothing else.
-
-
 OUTPUT = "output"
-READ_BYTES = 2**28
+MAX_READ_BYTES = 2**28
+
+CHECKED_CELLS = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Paths:
-    """Without `receivers`, the paths lead to the output. `held` are the sublayers' outputs, in the order of running."""
+    """The direct paths from a sender to the `receivers`, or to the output if there are none.
+
+    The sender is patched from its partner while every later sublayer is frozen at its unedited output, so the change
+    travels only along the residual stream. With receivers, their activations are captured in that pass, and a second
+    pass patches them in and edits nothing else. `held` lists the sublayer outputs to freeze, in execution order.
+    """
 
     model: Anatomy
     receivers: tuple[Site, ...]
@@ -49,7 +56,8 @@ class Paths:
             site = sublayer.site
             for receiver in receivers:
                 point = model.at(receiver)
-                # A receiver that lies past the usual place within a sublayer must see the change before it is undone.
+                # If a receiver lies inside the sublayer after its usual freezing point, freeze at the receiver instead,
+                # so that it sees the change.
                 if holds(sublayer.module_call, point.module_call) and point.time > model.at(site).time:
                     site = replace(receiver, position=None, neuron=None)
             if not (through_mlps and sublayer.is_mlp):
@@ -64,97 +72,101 @@ class Paths:
         return not self.receivers or any(self._time(site) > self._time(cell.site) for site in self.receivers)
 
     def holding(self, position: int | str | None, after: int = 0) -> Run:
-        """Hold the sublayers that run after this time. With attention held, no other position can change."""
+        """Freeze the sublayers that run after time `after`. With attention frozen, no other position can change."""
         before = max(map(self._time, self.receivers), default=np.inf)
-        due = [site for site in self.held if after < self._time(site) < before]
-        return tuple(Rescue(replace(site, position=position)) for site in due)
+        frozen = [site for site in self.held if after < self._time(site) < before]
+        return tuple(Rescue(replace(site, position=position)) for site in frozen)
 
     def logits(self, runner: Runner, observed: ObservedStates, cells: Sequence[MapCell], swaps: Swaps) -> Floats:
-        """`[cells, swaps, outputs]`."""
+        """`[cells, swaps, outputs]`: the logits when each cell is patched along its direct paths."""
         if not self.receivers:
-            return logits_under(runner, observed, [self._sending(cell, swaps) for cell in cells], swaps.rows)
-        numbers = sum(self.model.at(site).width for site in self.receivers) * len(swaps) * self.model.inputs.longest
-        at_once = max(READ_BYTES // (4 * numbers), 1)
-        parts = [cells[start : start + at_once] for start in range(0, len(cells), at_once)]
-        return np.concatenate([self._relayed(runner, observed, part, swaps) for part in parts])
+            return logits_under(runner, observed, [self._sender_edits(cell, swaps) for cell in cells], swaps.rows)
+        values_per_cell = (
+            sum(self.model.at(site).width for site in self.receivers) * len(swaps) * self.model.inputs.longest
+        )
+        cells_per_batch = max(MAX_READ_BYTES // (4 * values_per_cell), 1)
+        batches = [cells[start : start + cells_per_batch] for start in range(0, len(cells), cells_per_batch)]
+        return np.concatenate([self._two_pass_logits(runner, observed, batch, swaps) for batch in batches])
 
     def _time(self, site: Site) -> int:
         return self.model.at(site).time
 
-    def _sending(self, cell: MapCell, swaps: Swaps, reads: Iterable[Read] = ()) -> Run:
-        # Edits at one place act in their order here, so a receiver is read before it is held.
+    def _sender_edits(self, cell: MapCell, swaps: Swaps, reads: Iterable[Read] = ()) -> Run:
+        # Edits at one site apply in this order, so a receiver is read before it is frozen.
         return cell.patch(swaps), *reads, *self.holding(cell.site.position, self._time(cell.site))
 
-    def _relayed(self, runner: Runner, observed: ObservedStates, cells: Sequence[MapCell], swaps: Swaps) -> Floats:
+    def _two_pass_logits(
+        self, runner: Runner, observed: ObservedStates, cells: Sequence[MapCell], swaps: Swaps
+    ) -> Floats:
         reads = []
         for cell in cells:
             reached = [site for site in self.receivers if self._time(site) > self._time(cell.site)]
-            reads.append([Read(_at_the_senders_position(site, cell.site)) for site in reached])
-        runner.run([self._sending(cell, swaps, own) for cell, own in zip(cells, reads, strict=True)], swaps.rows)
+            reads.append([Read(_at_sender_position(site, cell.site)) for site in reached])
+        runner.run(
+            [self._sender_edits(cell, swaps, cell_reads) for cell, cell_reads in zip(cells, reads, strict=True)],
+            swaps.rows,
+        )
 
         second_passes = []
-        for own in reads:
-            patches = [Patch(read.site, [read.found[item] for item in range(len(swaps))]) for read in own]
+        for cell_reads in reads:
+            patches = [Patch(read.site, [read.found[item] for item in range(len(swaps))]) for read in cell_reads]
             second_passes.append(tuple(patches))
         return logits_under(runner, observed, second_passes, swaps.rows)
 
 
-def _at_the_senders_position(receiver: Site, sender: Site) -> Site:
-    """A direct path stays at its token. Only a pattern also changes at others, whose queries meet the changed key."""
+def _at_sender_position(receiver: Site, sender: Site) -> Site:
+    """A direct path stays at its token. Only an attention pattern also changes at other tokens, via the changed key."""
     if receiver.position is not None or receiver.part == "pattern":
         return receiver
     return replace(receiver, position=sender.position)
 
 
 def receivers_of(to: Site | str | Iterable[Site | str]) -> list[Site]:
-    """The output has none."""
-    given = [to] if isinstance(to, Site | str) else list(to)
-    is_output = [isinstance(each, str) and each.strip().lower() == OUTPUT for each in given]
-    if not given or (any(is_output) and len(given) > 1):
+    """Parse the `to` option into receiver sites. The list is empty for paths to the output."""
+    targets = [to] if isinstance(to, Site | str) else list(to)
+    is_output = [isinstance(target, str) and target.strip().lower() == OUTPUT for target in targets]
+    if not targets or (any(is_output) and len(targets) > 1):
         raise InputError(
-            "Paths lead to 'output', or to sites such as 'transformer.h.9.attn/head=9/query'. Give one kind."
+            "to (--to) must be either 'output' or one or more sites, such as 'transformer.h.9.attn/head=9/query'."
         )
-    return [] if is_output[0] else list(dict.fromkeys(map(Site.parse, given)))
-
-
-CHECKED_CELLS = 16
+    return [] if is_output[0] else list(dict.fromkeys(map(Site.parse, targets)))
 
 
 def estimated_changes(
     runner: Runner, contrast: MainContrast, cells: list[MapCell], swaps: Swaps, paths: Paths | None
 ) -> Floats:
-    """`[cells, swaps]`: the change of the contrast's output, to first order."""
-    # Held sublayers pass no gradient back. Each patch comes after the holding at its own place, so its dose has one.
+    """`[cells, swaps]`: the first-order estimate of the change in the contrast's output."""
+    # Frozen sublayers block gradients. Each patch is applied after the freeze at its own site, so its dose gets one.
     holding: Run = paths.holding("all") if paths else ()
     slopes: list[Tensor] = []
     with torch.enable_grad(), progress.stage("Estimating effects"):
-        for items in np.array_split(np.arange(len(swaps)), -(-len(swaps) // ROWS_AT_ONCE)):
+        for items in np.array_split(np.arange(len(swaps)), math.ceil(len(swaps) / ROWS_AT_ONCE)):
             batch = swaps.take(items)
             doses = torch.zeros(len(cells), len(items), requires_grad=True)
             patches = []
             for cell, dose in zip(cells, doses, strict=True):
-                # A cell's own dose marks its positions, and is scaled by one number for each row.
+                # `cell.dose` masks the cell's positions, and is scaled by one differentiable factor per row.
                 patches.append(cell.patch(batch, (torch.tensor(cell.dose[items]).t() * dose).t()))
             (raw,) = runner.run([(*holding, *patches)], batch.rows)
             with differentiating("Scan without a shortlist or an estimate."):
-                slopes += torch.autograd.grad(_tested(contrast, raw).sum(), doses)
+                slopes += torch.autograd.grad(_contrast_logit(contrast, raw).sum(), doses)
             progress.advance((items[-1] + 1) / len(swaps))
     return to_floats(torch.cat(slopes, 1))
 
 
-def _tested(contrast: MainContrast, raw: Tensor) -> Tensor:
-    """`Outputs.logits` for one output, with gradients."""
+def _contrast_logit(contrast: MainContrast, raw: Tensor) -> Tensor:
+    """A differentiable version of `Outputs.logits`, for the contrast's output."""
     outputs = contrast.observed.outputs
     scores = loss_scores(outputs, raw)
-    own = contrast.output + outputs.is_binary
+    target = contrast.output + outputs.is_binary
     if not outputs.exclusive:
-        return scores[:, own]
-    rivals = torch.arange(scores.shape[1]) != own
-    return scores[:, own] - scores[:, rivals].logsumexp(1)
+        return scores[:, target]
+    others = torch.arange(scores.shape[1]) != target
+    return scores[:, target] - scores[:, others].logsumexp(1)
 
 
 def cells_to_check(sizes: Floats, rng: np.random.Generator) -> Indices:
-    """The largest estimates, and as many of the rest, since a flat slope can hide a large effect."""
+    """Select the largest estimates and an equal number of others, since a small gradient can hide a large effect."""
     largest, rest = np.split(np.argsort(-sizes, kind="stable"), [CHECKED_CELLS // 2])
     return np.sort(np.append(largest, rng.permutation(rest)[: CHECKED_CELLS // 2]))
 

@@ -1,4 +1,7 @@
-"""The parts of a model that a scan patches, one at a time: each layer's positions, its heads, or its MLP."""
+"""The parts of a model that a scan patches one at a time: each layer's positions, heads or MLP.
+
+Positions can be grouped into a few regions that have the same meaning in every text or image.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,9 +18,6 @@ from claimcard.network.anatomy import Anatomy
 from claimcard.network.edits import Patch
 from claimcard.network.subspace import Subspace
 
-# MERGED: Dividing a site's positions into a few regions that mean the same in every text, or in every image.
-
-
 TEXT_REGIONS = ["first token", "before", "the difference", "next token", "after", "last token"]
 IMAGE_REGIONS = [
     "class token",
@@ -25,7 +25,9 @@ IMAGE_REGIONS = [
     *("middle left", "middle centre", "middle right"),
     *("bottom left", "bottom centre", "bottom right"),
 ]
-PAST_THE_END = -1
+PADDING = -1
+
+MAX_TOKENS = 32
 
 
 def region_names(model: Anatomy) -> list[str]:
@@ -41,11 +43,11 @@ def regions_at(model: Anatomy, site: Site, rows: Indices) -> Indices | None:
 
 
 def _text_regions(model: Anatomy, rows: Indices) -> Indices:
-    """Each token is placed by where its own text differs from its partner's."""
+    """Assign each token a region, relative to the span where its text differs from its partner's."""
     token = np.arange(model.inputs.longest)
     length = np.array([[model.inputs.length(row)] for row in rows])
     start, stop = model.inputs.spans[rows].T[..., None]
-    # The first condition that holds names the region.
+    # The first matching condition determines the region.
     conditions = {
         "the difference": (token >= start) & (token < stop),
         "last token": token == length - 1,
@@ -55,11 +57,11 @@ def _text_regions(model: Anatomy, rows: Indices) -> Indices:
     }
     numbers = [TEXT_REGIONS.index(name) for name in conditions]
     regions = np.select(np.broadcast_arrays(*conditions.values()), numbers, default=TEXT_REGIONS.index("after"))
-    return np.where(token < length, regions, PAST_THE_END)
+    return np.where(token < length, regions, PADDING)
 
 
 def _image_regions(model: Anatomy, site: Site, rows: int) -> Indices | None:
-    """A 3 × 3 grid over a feature map, or over the patches that follow any class tokens."""
+    """Assign regions on a 3 × 3 grid over a feature map, or over the image patches that follow any class tokens."""
     point = model.at(site)
     other_axes = (point.layout.batch_axis, point.layout.feature_axis)
     grid = [size for axis, size in enumerate(point.info.shape) if axis not in other_axes]
@@ -75,17 +77,14 @@ def _image_regions(model: Anatomy, site: Site, rows: int) -> Indices | None:
     return np.tile(np.pad(cells, (class_tokens, 0)), (rows, 1))
 
 
-MOST_TOKENS = 32
-
-
 @dataclass(frozen=True, eq=False)
 class MapCell:
-    """One cell of a map, and the patch that fills it.
+    """One cell of a scan's map, and the patch that measures it.
 
     Attributes:
-        row, column: The layer's name, and the column's place and name.
-        name: Its site in text form. A region that no site can name follows its layer in brackets.
-        dose: `[swaps]` or `[swaps, positions]`: 1 where the patch acts, and 0 elsewhere.
+        row, column: The layer's name, and the column's index and name.
+        name: The cell's site as text. A region that has no site syntax is given in brackets after its layer.
+        dose: `[swaps]` or `[swaps, positions]`: 1 where the patch applies, and 0 elsewhere.
     """
 
     row: str
@@ -100,15 +99,15 @@ class MapCell:
 
 
 def position_cells(observed: ObservedStates, swaps: Swaps, by_token: bool = True) -> list[MapCell]:
-    """A cell for each named span of each layer, or else for each region.
+    """Return a cell for each layer and named span or, without named spans, for each layer and region.
 
-    With `by_token`, short texts of one length get one for each token.
+    With `by_token`, short texts of equal length get a cell for each token instead of each region.
     """
     model = observed.model
     if observed.examples.inputs.span_names:
         return _span_cells(observed, swaps)
     lengths = set(model.inputs.lengths[swaps.rows])
-    by_token = by_token and model.inputs.tokens is not None and len(lengths) == 1 and max(lengths) <= MOST_TOKENS
+    by_token = by_token and model.inputs.tokens is not None and len(lengths) == 1 and max(lengths) <= MAX_TOKENS
     titles = _token_names(observed, swaps) if by_token else region_names(model)
     cells = []
     for site in _layers(observed):
@@ -121,7 +120,7 @@ def position_cells(observed: ObservedStates, swaps: Swaps, by_token: bool = True
                 token = replace(site, position=index)
                 cells.append(MapCell(layer, (index, title), str(token), token, None, np.ones(len(swaps))))
             continue
-        for region in np.unique(regions[regions != PAST_THE_END]).tolist():
+        for region in np.unique(regions[regions != PADDING]).tolist():
             title = titles[region]
             name = str(replace(site, position="diff")) if title == "the difference" else f"{layer} ({title})"
             cells.append(MapCell(layer, (region, title), name, site, None, 1.0 * (regions == region)))
@@ -133,7 +132,7 @@ def _layers(observed: ObservedStates) -> list[Site]:
 
 
 def _span_cells(observed: ObservedStates, swaps: Swaps) -> list[MapCell]:
-    """The spans in their usual order, the last token, and then all the other tokens together."""
+    """Return cells for the spans in order of mean position, the last token, and all other tokens together."""
     encoded = observed.model.inputs
     spans = {name: encoded.span(Site("", position=name), swaps.rows) for name in observed.examples.inputs.span_names}
     names = sorted(spans, key=lambda name: spans[name][:, 0].mean())
@@ -145,9 +144,9 @@ def _span_cells(observed: ObservedStates, swaps: Swaps) -> list[MapCell]:
     cells = []
     for site in filter(observed.model.has_a_state_for_each_token, _layers(observed)):
         layer = str(replace(site, position=None))
-        for place, name in enumerate([*names, "last"]):
+        for index, name in enumerate([*names, "last"]):
             named = replace(site, position=name)
-            cells.append(MapCell(layer, (place, name), str(named), named, None, np.ones(len(swaps))))
+            cells.append(MapCell(layer, (index, name), str(named), named, None, np.ones(len(swaps))))
         if others.any():
             column = (len(names) + 1, "other tokens")
             cells.append(MapCell(layer, column, f"{layer} (other tokens)", site, None, others.astype(float)))
@@ -155,7 +154,7 @@ def _span_cells(observed: ObservedStates, swaps: Swaps) -> list[MapCell]:
 
 
 def _token_names(observed: ObservedStates, swaps: Swaps) -> list[str]:
-    """Each position's index, with its token if all the texts share it."""
+    """Name each position by its index, followed by its token if that is the same in all the texts."""
     tokens = observed.model.inputs.tokens
     tokenizer = observed.model.inputs.interface.tokenizer
     assert tokens is not None
@@ -167,7 +166,7 @@ def _token_names(observed: ObservedStates, swaps: Swaps) -> list[str]:
 
 
 def head_cells(observed: ObservedStates, swaps: Swaps, attentions: Sequence[Site]) -> list[MapCell]:
-    """A cell for each head of each attention module."""
+    """Return a cell for each head of each attention module."""
     cells = []
     for attention in attentions:
         site, head_width = observed.model.heads_side_by_side(attention)

@@ -1,4 +1,4 @@
-"""The one contrast that a scan or a ranking is about: that with the largest input effect."""
+"""The contrast with the largest input effect, which is the one that a scan or a feature ranking measures."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,11 +31,11 @@ class MainContrast:
 
     @property
     def output(self) -> int:
-        """The place of its output among those tested."""
+        """The index of the contrast's output among the tested outputs."""
         return self.observed.outputs.tested.index(self.effect.output)
 
     def sample(self, pairs: int, among: Flags | bool = True) -> Swaps:
-        """Both directions of so many of its pairs, drawn from the swaps that `among` marks."""
+        """Sample both directions of up to `pairs` pairs of this contrast, from the swaps that `among` marks."""
         at_least(2, pairs=pairs)
         swaps = self.observed.swaps
         available = (swaps.contrast == swaps.names.index((self.effect.first, self.effect.second))) & among
@@ -44,7 +44,7 @@ class MainContrast:
         return swaps.take(swaps.sample(pairs, self.observed.rng("scanned pairs"), available))
 
     def cell(self, swaps: Swaps, after: Floats) -> Cell:
-        """The effect of the swaps, given the logits after them."""
+        """Measure the effect of the swaps from the logits after them."""
         measured = self.observed.baseline.of_contrast(swaps, after)
         mean = measured.mean.at(self.output)
         size = np.sqrt(max(measured.values["logit square"][self.output], 0))
@@ -53,7 +53,7 @@ class MainContrast:
         return Cell(mean=mean.value, low=mean.low, high=mean.high, r=size, **directions, **self._share(swaps, after))
 
     def _share(self, swaps: Swaps, after: Floats) -> dict[str, float]:
-        """The mean change over the mean gap, with an interval from leaving out each group."""
+        """Return the mean change divided by the mean gap between the inputs, with a jackknife interval over groups."""
         logits = self.observed.logits
         changes = (
             np.stack([after, logits[swaps.towards]], axis=1)[..., self.output] - logits[swaps.rows][:, [self.output]]
@@ -64,11 +64,11 @@ class MainContrast:
         if not confidence.signed(gap[:1], np.sqrt(jackknife_variance(gap))).floor[0] or not gap.all():
             return {}
         shares = patched / gap
-        found = confidence.signed(shares[:1], np.sqrt(jackknife_variance(shares))).at(0)
-        return {"share": found.value, "share_low": found.low, "share_high": found.high}
+        estimate = confidence.signed(shares[:1], np.sqrt(jackknife_variance(shares))).at(0)
+        return {"share": estimate.value, "share_low": estimate.low, "share_high": estimate.high}
 
     def heading(self, swaps: Swaps) -> dict[str, Any]:
-        """The fields that every `Contrasted` result has."""
+        """Return the fields that every `Contrasted` result has."""
         return {
             **self.effect.model_dump(include={"first", "second", "output"}),
             "model": self.observed.model.subject.name,
@@ -89,11 +89,14 @@ def main_contrast(
     seed: int,
     patched: Callable[[SiteSetup], Sequence[Site]] | None = None,
 ) -> Iterator[tuple[Runner, MainContrast]]:
-    """`patched` names the sites whose states the patches will take, so that the first pass reads those instead."""
+    """Run the first pass, and yield the runner and the main contrast.
+
+    `patched` returns the sites whose activations the patches need. The first pass captures those instead of `sites`.
+    """
     if isinstance(examples, Examples) and not examples.pair:
         raise InputError("Patching needs pairs. Pass pair ids (--pair), or make pairs with claimcard pairs.")
     options = AuditOptions.of(sites=sites, seed=seed)
     with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
-        read = replace(setup, sites=tuple(patched(setup))) if patched else setup
-        observed = replace(observe_states(runner, read, options), sites=setup.sites)
+        capture_setup = replace(setup, sites=tuple(patched(setup))) if patched else setup
+        observed = replace(observe_states(runner, capture_setup, options), sites=setup.sites)
         yield runner, MainContrast(observed, observed.bounds.effect_of(input_contrasts(observed), observed.swaps.units))

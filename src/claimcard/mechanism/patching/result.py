@@ -1,4 +1,4 @@
-"""What activation patching found, as plain data."""
+"""The result of an activation patching scan, and its report."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,14 +15,21 @@ from claimcard.report.result import Result
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+MAX_LISTED = 12
+EFFECT_TITLES = ["Effect", "95% interval", "R, in σ"]
+CAVEAT = (
+    "A scan suggests where to look. It cannot detect parts that only act together, and its intervals are not corrected "
+    "for selecting the largest effects."
+)
+
 
 class Cell(Record):
-    """A patch: the signed change of the output with its 95% interval, and its typical size R, in σ.
+    """One patch's effect: the signed output change with its 95% interval, and its root mean square R, in σ.
 
     Attributes:
-        forward, backward: The same change in the runs of the first concept value alone, and of the second.
-        share, share_low, share_high: The part of the gap between the two inputs that the patch recovers. None where
-            that gap cannot be told from zero.
+        forward, backward: The signed change using only the runs of the first concept value, or of the second.
+        share, share_low, share_high: The fraction of the gap between the two inputs that the patch recovers. None if
+            that gap is not significantly different from zero.
     """
 
     mean: float
@@ -37,12 +44,12 @@ class Cell(Record):
 
 
 class EstimateCheck(Record):
-    """How far gradient estimates agree with real patches, on some of the largest cells and as many others.
+    """The agreement of gradient estimates with real patches, on the largest cells and an equal number of others.
 
     Attributes:
-        measured: Those cells' real effects, by their sites.
-        correlation: Between the estimates and those. None if either do not vary.
-        largest_error: In the output's units.
+        measured: The measured effects of those cells, by site.
+        correlation: Between the estimated and the measured effects. None if either is constant.
+        largest_error: The largest absolute difference, in the output's units.
     """
 
     measured: dict[str, Cell]
@@ -51,7 +58,7 @@ class EstimateCheck(Record):
 
 
 class Contrasted(Result):
-    """A result about one output's change from one concept value to another, on so many pairs."""
+    """A result about one output's change from one concept value to another, measured on `pairs` pairs."""
 
     model: str
     first: Value
@@ -71,9 +78,9 @@ class Scan(Contrasted):
         input_effect: The effect of changing the input itself.
         over: `positions`, `heads` or `mlps`.
         sites, columns: The names of the map's rows and columns.
-        cells: `cells[site][column]` is None where the site has no such column, or the shortlist left it out.
-        names: In the same way, each cell's site in its text form.
-        shortlist: How many cells a gradient estimate chose. None if all were measured.
+        cells: `cells[site][column]` is None where the site has no such column, or the shortlist excluded it.
+        names: Each cell's site as text, indexed like `cells`.
+        shortlist: The number of cells selected by gradient estimate. None if all were measured.
         to: For a scan of direct paths, where they lead: `output`, or sites. `through_mlps` says whether they may
             pass through MLPs.
         agreement: If the cells are gradient estimates, how they compare with real patches. Otherwise None.
@@ -91,11 +98,11 @@ class Scan(Contrasted):
     agreement: EstimateCheck | None = None
 
     def to_frame(self) -> Any:
-        """The cells as a table, in the map's order.
+        """Return the cells as a table, in the map's order.
 
         Returns:
-            A pandas `DataFrame` with `site`, `effect`, `low` and `high`, then the other figures of `Cell`, the map's
-            `layer` and `column`, and whether the effect is `estimated`. Estimates also have any `measured` effect.
+            A pandas `DataFrame` with `site`, `effect`, `low` and `high`, then the other fields of `Cell`, the map's
+            `layer` and `column`, and whether the effect is `estimated`. A scan of estimates also has `measured`.
 
         Examples:
             >>> list(cc.scan(language_model, sentences, "heads", pairs=8).to_frame().columns[:4])
@@ -103,23 +110,23 @@ class Scan(Contrasted):
         """
         import pandas as pd
 
-        lines = []
+        records = []
         for row, layer in enumerate(self.sites):
-            for place, column in enumerate(self.columns):
-                if (cell := self.cells[row][place]) is None:
+            for index, column in enumerate(self.columns):
+                if (cell := self.cells[row][index]) is None:
                     continue
-                site = self.names[row][place] if self.names else self._name_of(layer, column)
-                line = {"site": site, "effect": cell.mean} | cell.model_dump(exclude={"mean"})
-                line |= {"layer": layer, "column": column, "estimated": self.agreement is not None}
+                site = self.names[row][index] if self.names else self._name_of(layer, column)
+                record = {"site": site, "effect": cell.mean} | cell.model_dump(exclude={"mean"})
+                record |= {"layer": layer, "column": column, "estimated": self.agreement is not None}
                 if self.agreement:
                     measured = self.agreement.measured.get(str(site))
-                    line["measured"] = measured and measured.mean
-                lines.append(line)
-        frame = pd.DataFrame(lines)
+                    record["measured"] = measured and measured.mean
+                records.append(record)
+        frame = pd.DataFrame(records)
         return frame.astype({name: float for name in frame.columns if name in {*Cell.model_fields, "measured"}})
 
     def _name_of(self, layer: str, column: str) -> str:
-        """For a stored scan that has no `names`."""
+        """Derive a cell's site for a stored scan that has no `names`."""
         if self.over == "heads":
             return f"{layer}/head={column}"
         index = column.split()[0]
@@ -129,79 +136,75 @@ class Scan(Contrasted):
         return _scan_document(self)
 
 
-# MERGED: The report of an activation patching scan.
-
-
-MOST_LISTED = 12
-EFFECT_TITLES = ["Effect", "95% interval", "R, in σ"]
-LIMIT = (
-    "A scan says where to look. It cannot show parts that act only together, and its intervals are not corrected for "
-    "selecting the largest."
-)
-
-
 def effect_cells(cell: Cell) -> list[str]:
     return [number(cell.mean), span(cell.low, cell.high), f"{cell.r:.2f}"]
 
 
-def input_effect(found: Contrasted) -> str:
+def input_effect(result: Contrasted) -> str:
     return (
-        f"Changing the input from {found.first!r} to {found.second!r} moves {found.output!r} by "
-        f"{number(found.input_effect.mean)}, on {found.pairs} pairs."
+        f"Changing the input from {result.first!r} to {result.second!r} changes {result.output!r} by "
+        f"{number(result.input_effect.mean)}, on {result.pairs} pairs."
     )
 
 
-def _scan_document(found: Scan) -> Document:
+def _scan_document(result: Scan) -> Document:
     cells = []
-    for site, row in zip(found.sites, found.cells, strict=True):
-        cells += [(cell, site, column) for column, cell in zip(found.columns, row, strict=True) if cell]
-    largest = sorted(cells, key=lambda item: -item[0].r)[:MOST_LISTED]
+    for site, row in zip(result.sites, result.cells, strict=True):
+        cells += [(cell, site, column) for column, cell in zip(result.columns, row, strict=True) if cell]
+    largest = sorted(cells, key=lambda item: -item[0].r)[:MAX_LISTED]
     rows = [[site, column, *effect_cells(cell), optional(cell.share, "z.0%")] for cell, site, column in largest]
-    header = ["Site", {"positions": "Position", "heads": "Head"}.get(found.over, "Part"), *EFFECT_TITLES, "Share"]
-    kind = "estimated" if found.agreement else "measured"
-    what = "one part's direct path" if found.to else "patching one part alone"
-    caption = f"Each cell is the {kind} effect of {what}. Red is a rise, and blue a fall."
-    remarks = ["Share is the part of the gap between the two inputs that the patch recovers."]
-    if found.shortlist:
-        remarks.append(f"A gradient estimate chose {len(cells)} cells to measure. A blank cell may still matter.")
+    header = ["Site", {"positions": "Position", "heads": "Head"}.get(result.over, "Part"), *EFFECT_TITLES, "Share"]
+    kind = "estimated" if result.agreement else "measured"
+    what = "one part's direct path" if result.to else "patching one part alone"
+    caption = f"Each cell is the {kind} effect of {what}. Red is an increase, and blue a decrease."
+    remarks = ["Share is the fraction of the gap between the two inputs that the patch recovers."]
+    if result.shortlist:
+        remarks.append(
+            f"Only the {len(cells)} cells with the largest gradient estimates were measured. Others may still matter."
+        )
     blocks: Blocks = [
-        " ".join(_findings(found)),
-        Paragraph(LIMIT, "callout"),
-        Chart("scan", partial(_figure, found), caption),
-        Table(header, rows, 2, "Largest estimates" if found.agreement else "Largest effects"),
+        " ".join(_findings(result)),
+        Paragraph(CAVEAT, "callout"),
+        Chart("scan", partial(_figure, result), caption),
+        Table(header, rows, 2, "Largest estimates" if result.agreement else "Largest effects"),
         *notes(remarks),
     ]
-    return Document(f"Scan of {found.model} over {_parts(found)}", blocks)
+    return Document(f"Scan of {result.model} over {_parts_name(result)}", blocks)
 
 
-def _findings(found: Scan) -> Iterator[str]:
-    yield input_effect(found)
-    if found.to:
-        held = "heads" if found.through_mlps else "heads and MLPs"
-        where = "the output" if found.to == ["output"] else listing(found.to)
+def _findings(result: Scan) -> Iterator[str]:
+    yield input_effect(result)
+    if result.to:
+        held = "heads" if result.through_mlps else "heads and MLPs"
+        where = "the output" if result.to == ["output"] else listing(result.to)
         yield f"Each cell is one part's direct path to {where}, with all other {held} held fixed."
-    if check := found.agreement:
-        r = "" if check.correlation is None else f" correlate {check.correlation:z.2f} with the real effects, and"
+    if check := result.agreement:
+        correlation = (
+            ""
+            if check.correlation is None
+            else f" the correlation with the measured effects is {check.correlation:z.2f} and"
+        )
         yield (
-            f"These are gradient estimates, and not measurements. On {len(check.measured)} cells that were also "
-            f"patched, they{r} are off by up to {check.largest_error:z.2f}. Their intervals leave that error out."
+            f"These are gradient estimates, not measurements. On {len(check.measured)} cells that were also "
+            f"patched,{correlation} the largest error is {check.largest_error:z.2f}. The intervals do not include that "
+            "error."
         )
 
 
-def _parts(found: Scan) -> str:
-    return "MLPs" if found.over == "mlps" else found.over
+def _parts_name(result: Scan) -> str:
+    return "MLPs" if result.over == "mlps" else result.over
 
 
-def _figure(found: Scan) -> "Figure":
-    means = np.array([[cell.mean if cell else np.nan for cell in row] for row in found.cells])
+def _figure(result: Scan) -> "Figure":
+    means = np.array([[cell.mean if cell else np.nan for cell in row] for row in result.cells])
     largest = max(float(np.nanmax(abs(means))), 1e-9)  # The scale is symmetric, so that white is no effect.
-    columns = list(map(printable, found.columns))
-    with drawing(9, 2 + 0.27 * len(found.sites)) as figure:
+    columns = list(map(printable, result.columns))
+    with drawing(9, 2 + 0.27 * len(result.sites)) as figure:
         axes = heat_map(
-            figure, means, found.sites, columns, "change of the output", cmap="RdBu_r", vmin=-largest, vmax=largest
+            figure, means, result.sites, columns, "change of the output", cmap="RdBu_r", vmin=-largest, vmax=largest
         )
-        question = "carry the effect directly" if found.to else "carry the effect"
-        basis = f"estimated, {found.pairs} pairs" if found.agreement else f"{found.pairs} pairs"
-        label = "" if found.over == "mlps" else found.over.removesuffix("s")
-        axes.set(title=f"Which {_parts(found)} {question}? ({basis})", xlabel=label)
+        question = "carry the effect directly" if result.to else "carry the effect"
+        basis = f"estimated, {result.pairs} pairs" if result.agreement else f"{result.pairs} pairs"
+        label = "" if result.over == "mlps" else result.over.removesuffix("s")
+        axes.set(title=f"Which {_parts_name(result)} {question}? ({basis})", xlabel=label)
     return figure

@@ -1,4 +1,4 @@
-"""Activation patching of every position, attention head or MLP of every layer, whole or along its direct paths."""
+"""Activation patching of each layer's positions, attention heads or MLP, through all paths or only direct ones."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ from claimcard.network.runner import Runner
 
 @dataclass(frozen=True)
 class ScanOptions:
-    """`scan` documents these."""
+    """The arguments of `scan`, which documents them."""
 
     over: str
     sites: Iterable[Site | str] | None
@@ -52,29 +52,29 @@ def scan(
     estimate: bool = False,
     seed: int = 0,
 ) -> Scan:
-    """Activation patching: give one part of one layer at a time its partner's state, on a sample of the pairs.
+    """Run activation patching on one part of one layer at a time, on a sample of the pairs.
 
     Args:
         model: A module or a `Subject`.
-        examples: They need pair ids.
+        examples: Examples with pair ids.
         over: `positions`, `heads` or `mlps`. Positions are the examples' spans, if they have any. Otherwise texts of
-            one length get a column for each token, and other inputs get regions.
+            equal length get a column for each token, and other inputs are divided into regions.
         sites: The layers: blocks, attention modules or MLPs. By default all of them.
         position: Where heads and MLPs are patched, such as a span's name or `"all"`. By default at the position that
             the model's head reads, or at that of each of the `sites`.
         to: Measure only each part's direct path: to `"output"`, or to some sites together, such as
-            `"transformer.h.9.attn/head=9/query"`. Every other head and MLP is held as it was.
+            `"transformer.h.9.attn/head=9/query"`. Every other head and MLP is frozen.
         through_mlps: Let those paths pass through MLPs, as Wang et al. (2023) do.
         pairs: How many pairs to patch.
-        shortlist: Measure only so many cells: those with the largest gradient estimate.
-        estimate: Give the gradient estimate of every cell, and measure a sample of them to show how far it agrees.
-        seed: Chooses the pairs.
+        shortlist: The number of cells to measure, selected by the largest gradient estimate.
+        estimate: Report every cell's gradient estimate, and measure a sample of cells to check the estimates.
+        seed: Seeds the sample of pairs.
 
     Returns:
-        The map, with each cell's effect, its interval and its share of the gap. `to_frame()` gives it as a table.
+        The map, with each cell's effect, its interval and its share of the gap. `to_frame()` returns it as a table.
 
     Raises:
-        InputError: If there are no pairs, the sites have no positions or heads, or the options do not go together.
+        InputError: If there are no pairs, the sites have no positions or heads, or the options are incompatible.
 
     Examples:
         >>> found = cc.scan(language_model, sentences, "heads", to="output", pairs=8)
@@ -85,28 +85,28 @@ def scan(
     return scan_share(as_subject(model), examples, options, slice(None))
 
 
-def _check(options: ScanOptions, receivers: Sequence[Site]) -> None:
+def _check_options(options: ScanOptions, receivers: Sequence[Site]) -> None:
     if options.over not in SCANS:
         raise InputError(f"Cannot scan over {options.over!r}. Use one of {listing(SCANS)}.")
     at_least(1, shortlist=1 if options.shortlist is None else options.shortlist)
     if options.over == "positions" and (options.to is not None or options.position is not None):
-        raise InputError("to and position (--to, --position) are for a scan over 'heads' or 'mlps'. Choose one.")
+        raise InputError("to and position (--to, --position) apply only to a scan over 'heads' or 'mlps'.")
     if options.through_mlps and options.to is None:
-        raise InputError("through_mlps is about paths. Say where they lead, with to= (--to).")
+        raise InputError("through_mlps applies only to path patching. Give the paths' destination with to= (--to).")
     if options.estimate and options.shortlist:
-        raise InputError("Give only one of a shortlist and an estimate.")
+        raise InputError("shortlist and estimate cannot be combined. Pass only one.")
     if receivers and (options.estimate or options.shortlist):
-        raise InputError("A path to named sites takes two passes, and has no gradient estimate. Measure every cell.")
+        raise InputError(
+            "Paths to named sites need two passes, so they have no gradient estimate. Omit estimate and shortlist."
+        )
 
 
 def scan_share(subject: Subject, examples: Examples, options: ScanOptions, share: slice) -> Scan:
-    """The scan, with only a share of its layers measured, so that workers can divide it."""
+    """Run a scan but measure only the layers in `share`, so that workers can divide the layers between them."""
     receivers = [] if options.to is None else receivers_of(options.to)
-    _check(options, receivers)
-    with main_contrast(subject, examples, options.sites, options.seed, partial(_patched_sites, options)) as (
-        runner,
-        contrast,
-    ):
+    _check_options(options, receivers)
+    patched_sites = partial(_patched_sites, options)
+    with main_contrast(subject, examples, options.sites, options.seed, patched_sites) as (runner, contrast):
         swaps = contrast.sample(options.pairs)
         paths = None if options.to is None else Paths.to(contrast.observed.model, receivers, options.through_mlps)
         cells = _cells(contrast, swaps, options)
@@ -114,26 +114,30 @@ def scan_share(subject: Subject, examples: Examples, options: ScanOptions, share
             raise InputError("These sites have no positions to scan, or the images differ in size. Choose other sites.")
         cells = [cell for cell in cells if paths is None or paths.reach_from(cell)]
         if not cells:
-            raise InputError("Nothing that was to be scanned runs before those sites, so no path leads to them.")
+            raise InputError(
+                "No scanned part runs before the sites in to (--to), so no path leads to them. Choose later sites."
+            )
         rows = list(dict.fromkeys(cell.row for cell in cells))
 
         chosen = cells
         if options.shortlist or options.estimate:
             changes = estimated_changes(runner, contrast, cells, swaps, paths)
             sizes = (changes**2).sum(1)
-            places = np.argsort(-sizes)[: options.shortlist]
+            indices = np.argsort(-sizes)[: options.shortlist]
             if options.estimate:
-                places = cells_to_check(sizes, contrast.observed.rng("checked estimates"))
-            chosen = [cells[place] for place in places]
-        if not options.estimate:  # Each worker checks an estimate for itself, so that all give the same scan.
+                indices = cells_to_check(sizes, contrast.observed.rng("checked estimates"))
+            chosen = [cells[index] for index in indices]
+        # With estimates, every worker measures the same cells, so that all return the same scan.
+        if not options.estimate:
             chosen = [cell for cell in chosen if cell.row in rows[share]]
-        effects = _measured(runner, contrast, chosen, swaps, paths, options.over)
+        effects = _measure(runner, contrast, chosen, swaps, paths, options.over)
 
     check = None
     if options.estimate:
         before = contrast.observed.logits[swaps.rows]
         estimates = {
-            cell.name: contrast.cell(swaps, before + own[:, None]) for cell, own in zip(cells, changes, strict=True)
+            cell.name: contrast.cell(swaps, before + change[:, None])
+            for cell, change in zip(cells, changes, strict=True)
         }
         check = agreement(estimates, effects)
         effects = estimates
@@ -164,14 +168,14 @@ def _cells(contrast: MainContrast, swaps: Swaps, options: ScanOptions) -> list[M
 
 
 def _layers(model: Anatomy, sites: Sequence[Site], options: ScanOptions) -> list[Site]:
-    """The attention modules or MLPs. `sites` are the user's, or else the default ones."""
+    """Return the attention modules or MLPs to scan. `sites` are the user's sites, or else the default ones."""
     layers = list(sites)
     if options.sites is None:
         if options.over == "heads":
-            found = model.attention_sites()
+            modules = model.attention_sites()
         else:
-            found = [sublayer.site for sublayer in model.sublayers(needs_all=False) if sublayer.is_mlp]
-        layers = [replace(site, position=sites[-1].position) for site in found]
+            modules = [sublayer.site for sublayer in model.sublayers(needs_all=False) if sublayer.is_mlp]
+        layers = [replace(site, position=sites[-1].position) for site in modules]
     if options.position is not None:
         layers = [replace(site, position=options.position) for site in layers]
     return layers
@@ -184,19 +188,19 @@ def _patched_sites(options: ScanOptions, setup: SiteSetup) -> Sequence[Site]:
     return layers if options.over == "mlps" else [setup.model.heads_side_by_side(layer)[0] for layer in layers]
 
 
-def _measured(
+def _measure(
     runner: Runner, contrast: MainContrast, cells: list[MapCell], swaps: Swaps, paths: Paths | None, over: str
 ) -> dict[str, Cell]:
     with progress.stage(f"Scanning {over}"):
         if paths and cells:
-            found = [contrast.cell(swaps, after) for after in paths.logits(runner, contrast.observed, cells, swaps)]
+            effects = [contrast.cell(swaps, after) for after in paths.logits(runner, contrast.observed, cells, swaps)]
         else:
-            found = measure_cells(runner, contrast, [cell.patch(swaps) for cell in cells], swaps)
-    return {cell.name: effect for cell, effect in zip(cells, found, strict=True)}
+            effects = measure_cells(runner, contrast, [cell.patch(swaps) for cell in cells], swaps)
+    return {cell.name: effect for cell, effect in zip(cells, effects, strict=True)}
 
 
 def joined(shares: Sequence[Scan]) -> Scan:
-    """One scan from all of its shares. Each row was measured in one of them, or in none."""
+    """Merge the workers' partial scans. Each row was measured by at most one worker."""
     rows = []
     for versions in zip(*(share.cells for share in shares), strict=True):
         rows.append(next(filter(any, versions), versions[0]))

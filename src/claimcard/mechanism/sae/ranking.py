@@ -1,4 +1,4 @@
-"""Features ranked by how well they tell the concept, beside what patching them does."""
+"""Ranking a sparse autoencoder's features by the effect of patching them, and by how well they predict the concept."""
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from claimcard.mechanism.states import split_in_half
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.edits import Add
 
-MOST_PAIRS = 256
+MAX_PAIRS = 256
 
 
 def rank_features(
@@ -29,23 +29,25 @@ def rank_features(
     top: int = 16,
     seed: int = 0,
 ) -> FeatureRanking:
-    """On one half of the groups, shortlist the `top` features that best tell the concept and the `top` that it moves
-    most. On the other half, measure each one's AUC, and the effect of giving it its partner's value.
+    """Rank an autoencoder's features by the effect of patching them.
+
+    One half of the groups shortlists the `top` features that best predict the concept, and the `top` that change most
+    with it. The other half measures each feature's AUC, and the effect of setting it to its value in the partner input.
 
     Args:
         model: A module or a `Subject`.
         examples: Paired examples.
-        site: One token's state, at the place where the autoencoder was trained. If its folder names a hook, any other
-            place is refused.
-        autoencoder: Whose features are ranked.
-        top: How many features each of the two shortlists holds.
-        seed: Chooses the halves, and the pairs among them.
+        site: A single token position at the site that the autoencoder was trained on. If its folder names a hook, any
+            other site is rejected.
+        autoencoder: The autoencoder whose features are ranked.
+        top: The number of features in each of the two shortlists.
+        seed: Seeds the split into halves, and the sample of pairs in each.
 
     Returns:
-        The shortlisted features, from the largest effect down.
+        The shortlisted features, in descending order of effect.
 
     Raises:
-        InputError: If there are no pairs, or the site is not the one that the autoencoder reads.
+        InputError: If there are no pairs, or the site is not the one that the autoencoder was trained on.
 
     Examples:
         >>> states = cc.Subject(model).capture(examples, ["1"])["1"]
@@ -61,14 +63,14 @@ def rank_features(
     with main_contrast(as_subject(model), examples, [site], seed) as (runner, contrast):
         observed = contrast.observed
         if observed.model.at(site).is_sequence and site.position in (None, "all"):
-            raise InputError(f"An autoencoder reads one token's state. Name a position, as in '{site.path}@last'.")
+            raise InputError(f"An autoencoder encodes one token at a time. Name a position, as in '{site.path}@last'.")
         provenance_of(autoencoder).check(observed.model, site)
         split = split_in_half(observed, seed)
         states = torch.from_numpy(observed.states(site))
-        choosing = contrast.sample(MOST_PAIRS, np.isin(observed.swaps.rows, split.fit))
-        held_out = contrast.sample(MOST_PAIRS, np.isin(observed.swaps.rows, split.held_out))
+        shortlisting = contrast.sample(MAX_PAIRS, np.isin(observed.swaps.rows, split.fit))
+        held_out = contrast.sample(MAX_PAIRS, np.isin(observed.swaps.rows, split.held_out))
 
-        chosen = _shortlist(autoencoder, states[choosing.rows], top)
+        chosen = _shortlist(autoencoder, states[shortlisting.rows], top)
         edits = [concept_edit(observed, site, held_out), *_feature_patches(autoencoder, site, states, held_out, chosen)]
         site_effect, *effects = measure_cells(runner, contrast, edits, held_out)
 
@@ -82,36 +84,36 @@ def rank_features(
             **contrast.heading(held_out),
             site=str(site),
             site_effect=site_effect,
-            unexplained=_unexplained(autoencoder, states[held_out.rows]),
+            unexplained=_unexplained_variance(autoencoder, states[held_out.rows]),
             features=sorted(features, key=lambda feature: -feature.effect.r),
         )
 
 
 def _shortlist(autoencoder: SparseAutoencoder, states: Tensor, top: int) -> list[int]:
-    """The features that best tell the concept, and those that it moves most. Partners are neighbours in `states`."""
+    """Return the features that best predict the concept or change most with it. Partners are adjacent in `states`."""
     activations = autoencoder.encode(states).numpy()  # [2 × pairs, features]
     steps = activations[1::2] - activations[::2]
     separation = abs(steps.mean(0)) / np.maximum(activations.std(0), 1e-30)
-    # A feature moves the state by its own change, times the length of what it writes.
-    movement = np.linalg.norm(steps, axis=0) * autoencoder.directions.norm(dim=1).numpy()
-    return sorted(_best(separation, top) | _best(movement, top))
+    # A feature's contribution is its change in activation times the norm of its decoder direction.
+    contribution = np.linalg.norm(steps, axis=0) * autoencoder.directions.norm(dim=1).numpy()
+    return sorted(_top_indices(separation, top) | _top_indices(contribution, top))
 
 
-def _best(merit: Floats, top: int) -> set[int]:
-    return {int(index) for index in np.argsort(-merit)[:top] if merit[index] > 0}
+def _top_indices(scores: Floats, top: int) -> set[int]:
+    return {int(index) for index in np.argsort(-scores)[:top] if scores[index] > 0}
 
 
 def _feature_patches(
     autoencoder: SparseAutoencoder, site: Site, states: Tensor, swaps: Swaps, features: list[int]
 ) -> list[Add]:
-    """For each feature, the edit that gives it the partner's value and leaves the rest of the state as it is."""
-    own = states[swaps.rows]
+    """For each feature, build the edit that sets it to the partner's value and changes nothing else."""
+    original = states[swaps.rows]
     partners = autoencoder.encode(states[swaps.towards])
-    return [Add(site, autoencoder.edit(own, {index: partners[:, index]}) - own) for index in features]
+    return [Add(site, autoencoder.edit(original, {index: partners[:, index]}) - original) for index in features]
 
 
-def _unexplained(autoencoder: SparseAutoencoder, states: Tensor) -> float:
-    """The share of the states' variance that is left in the reconstruction error."""
+def _unexplained_variance(autoencoder: SparseAutoencoder, states: Tensor) -> float:
+    """Return the fraction of the activations' variance that the autoencoder does not reconstruct."""
     error = float((states - autoencoder.reconstruct(states)).square().sum())
     variance = float(provenance_of(autoencoder).as_trained(states - states.mean(0)).square().sum())
     return error / (variance or 1)

@@ -1,4 +1,4 @@
-"""What a ranking of features found, as plain data."""
+"""The result of ranking a sparse autoencoder's features, and its report."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Literal
@@ -11,9 +11,12 @@ from claimcard.report.figures import BLUE, PALE, VERMILION, drawing, intervals
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+CAVEAT = "A feature's AUC shows what it responds to. Only its effect shows what the model does with it."
+CAPTION = "A feature can predict the concept and have no effect. Lines are 95% intervals. Features are patched singly."
+
 
 class Feature(Record):
-    """A feature's AUC, taken the better way round, beside the effect of patching it. `active` is a share of rows."""
+    """A feature's AUC (oriented to be at least 0.5), its patching effect, and its fraction of active rows."""
 
     index: int
     auc: float
@@ -22,17 +25,17 @@ class Feature(Record):
 
 
 class FeatureRanking(Contrasted):
-    """An autoencoder's features: how well each tells the concept, and what patching it does.
+    """An autoencoder's features: how well each predicts the concept, and the effect of patching it.
 
     Attributes:
         model: The model's name.
         first, second, output: The contrast: how `output` changes from the first concept value to the second.
         pairs: The number of pairs that were patched.
         input_effect: The effect of changing the input itself.
-        site: Where the features were read.
+        site: The site whose activations were encoded.
         site_effect: The effect of patching the whole site.
-        unexplained: The share of the states' variance that is left in the reconstruction error.
-        features: From the largest effect down.
+        unexplained: The fraction of the activations' variance that the autoencoder does not reconstruct.
+        features: In descending order of effect.
     """
 
     kind: Literal["features"] = "features"
@@ -45,41 +48,36 @@ class FeatureRanking(Contrasted):
         return _features_document(self)
 
 
-# MERGED: The report of a ranking of a sparse autoencoder's features.
-
-
-LIMIT = "A feature's AUC shows what it responds to. Only its effect shows what the model does with it."
-CAPTION = "A feature can predict the concept and have no effect. Lines are 95% intervals. Each is patched on its own."
-
-
-def _features_document(found: FeatureRanking) -> Document:
-    by_auc = sorted(found.features, key=lambda feature: -feature.auc)
+def _features_document(ranking: FeatureRanking) -> Document:
+    by_auc = sorted(ranking.features, key=lambda feature: -feature.auc)
     rows = []
-    for place, each in enumerate(found.features, start=1):
-        places = str(place), str(by_auc.index(each) + 1)
-        rows.append([str(each.index), *places, f"{each.auc:.2f}", *effect_cells(each.effect), f"{each.active:.0%}"])
+    for position, feature in enumerate(ranking.features, start=1):
+        ranks = str(position), str(by_auc.index(feature) + 1)
+        rows.append(
+            [str(feature.index), *ranks, f"{feature.auc:.2f}", *effect_cells(feature.effect), f"{feature.active:.0%}"]
+        )
     blocks: Blocks = [
-        f"{input_effect(found)} The whole site gives {number(found.site_effect.mean)}. The autoencoder leaves "
-        f"{found.unexplained:.0%} of the variance unexplained, and the edits keep that error.",
-        Paragraph(LIMIT, "callout"),
-        Chart("features", partial(_figure, found), CAPTION) if found.features else None,
+        f"{input_effect(ranking)} Patching the whole site changes it by {number(ranking.site_effect.mean)}. The "
+        f"autoencoder leaves {ranking.unexplained:.0%} of the variance unexplained, and the edits preserve that error.",
+        Paragraph(CAVEAT, "callout"),
+        Chart("features", partial(_figure, ranking), CAPTION) if ranking.features else None,
         Table(["Feature", "By effect", "By AUC", "AUC", *EFFECT_TITLES, "Active"], rows, caption="Features"),
     ]
-    return Document(f"Features at {found.site}", blocks)
+    return Document(f"Features at {ranking.site}", blocks)
 
 
-def _figure(found: FeatureRanking) -> "Figure":
-    rows = range(len(found.features))
+def _figure(ranking: FeatureRanking) -> "Figure":
+    rows = range(len(ranking.features))
     with drawing(8, 1.6 + 0.22 * len(rows)) as figure:
         left, right = figure.subplots(1, 2, sharey=True)
-        left.plot([feature.auc for feature in found.features], rows, "o", color=BLUE)
+        left.plot([feature.auc for feature in ranking.features], rows, "o", color=BLUE)
         left.set(title="Is it decodable?", xlabel="held-out AUC", xlim=(0.48, 1.02), ylim=(len(rows) - 0.5, -0.5))
-        left.set_yticks(rows, [f"feature {feature.index}" for feature in found.features])
+        left.set_yticks(rows, [f"feature {feature.index}" for feature in ranking.features])
         right.axvline(0, color=PALE)
         intervals(
-            right, [(f.effect.mean, f.effect.low, f.effect.high) for f in found.features], VERMILION, "the feature"
+            right, [(f.effect.mean, f.effect.low, f.effect.high) for f in ranking.features], VERMILION, "the feature"
         )
-        right.axvline(found.site_effect.mean, color="black", linestyle="--", linewidth=1, label="the whole site")
+        right.axvline(ranking.site_effect.mean, color="black", linestyle="--", linewidth=1, label="the whole site")
         right.set(title="Is it used?", xlabel="change of the output")
         figure.legend(loc="outside lower center", ncols=2)
     return figure

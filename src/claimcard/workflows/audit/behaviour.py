@@ -1,4 +1,4 @@
-"""What a card says of the model's behaviour besides its verdict, which turns on none of this."""
+"""The steps of an audit that need only the model's outputs: the input swap, and statistics that describe the model."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from claimcard.workflows.audit.values import every_value, per_row
 
 
 class Description(NamedTuple):
-    """Under the names that the card gives them. `pairs` counts those of every contrast."""
+    """Descriptive card fields, which do not affect the verdict. `pairs` counts the pairs of every contrast."""
 
     values: Values
     proxies: list[Proxy]
@@ -27,29 +27,26 @@ class Description(NamedTuple):
 
 
 class Swapped(NamedTuple):
-    """All that comes from the outputs on every example."""
+    """Everything that is computed from the outputs on all the examples."""
 
     observed: Observed
     total: TotalEffect
     description: Description
 
 
-def describe(runner: OutputRunner, observed: Observed, total: TotalEffect) -> Description:
+def swap(runner: OutputRunner, observed: Observed) -> Swapped:
+    """Step 2: does swapping the concept in the input change the decisions or the output, overall or in any group?"""
+    total = total_effect(observed)
     output = total.evidence.input_effect.output
     proxies, search = find_proxies(runner, observed, output)
     pairs = observed.swaps.units if observed.is_paired else None
-    return Description(every_value(observed, output), proxies, search, per_row(observed, output), pairs)
-
-
-def swap(runner: OutputRunner, observed: Observed) -> Swapped:
-    """Step 2. Swap the concept in the input. Does that move the decisions or the output, overall or in any group?"""
-    total = total_effect(observed)
-    return Swapped(observed, total, describe(runner, observed, total))
+    description = Description(every_value(observed, output), proxies, search, per_row(observed, output), pairs)
+    return Swapped(observed, total, description)
 
 
 def swap_without_sites(
     subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None
 ) -> Swapped:
-    """Step 1, which runs every example once, and step 2. They need only the model's outputs."""
+    """Run step 1 (evaluate every example once) and step 2, using only the model's outputs."""
     with connect_without_sites(subject, examples, options.seed, workers) as (runner, setup):
         return swap(runner, observe(runner, setup, options))

@@ -1,4 +1,4 @@
-"""The caveats that a reader needs beside the verdict: about the data, the sites, and what was not excluded."""
+"""The caveats printed with a verdict: about the data, the sites, and what the audit could not exclude."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ from claimcard.model.protocol import HALF_PRECISION
 from claimcard.report.document import capitalised
 
 INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\xa0\u200b\u202f\ufeff]")
-SURE_LOGIT = np.log(99)
+CONFIDENT_LOGIT = np.log(99)
 NOTHING_PROBED = "Nothing was probed, so this card does not say whether or where the model encodes the concept."
 
 
@@ -30,20 +30,20 @@ def notes(
     ruling: Ruling,
     sites: Sequence[SiteResult],
     whole: Observed,
-    on_sites: Iterable[str],
+    site_notes: Iterable[str],
 ) -> list[str]:
-    """`observed` has the rows that the sites were tested on, and `whole` all of them."""
-    found = [
-        *_about_guessing(whole),
-        *_about_data(replace(whole, sites=observed.sites)),
-        *_about_tokens(whole, evidence, ruling),
-        *on_sites,
-        *_about_rounding(observed, evidence),
-        *_about_decisions(evidence),
+    """Collect a card's notes. `observed` has the rows that the sites were tested on, and `whole` has all the rows."""
+    collected = [
+        *_guessing_notes(whole),
+        *_data_notes(replace(whole, sites=observed.sites)),
+        *_token_notes(whole, evidence, ruling),
+        *site_notes,
+        *_rounding_notes(observed, evidence),
+        *_decision_notes(evidence),
     ]
     if ruling.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
-        found += _about_a_clearance(replace(whole, sites=observed.sites), sites)
-    return [*found, *observed.model_notes]
+        collected += _clearance_notes(replace(whole, sites=observed.sites), sites)
+    return [*collected, *observed.model_notes]
 
 
 def noise_in_sigmas(observed: Observed, output: str) -> float | None:
@@ -51,32 +51,35 @@ def noise_in_sigmas(observed: Observed, output: str) -> float | None:
     return None if noise is None else float((noise / observed.sigma)[observed.outputs.tested.index(output)])
 
 
-def _about_rounding(observed: Observed, evidence: ModelEvidence) -> Iterator[str]:
+def _rounding_notes(observed: Observed, evidence: ModelEvidence) -> Iterator[str]:
     dtype = observed.model.dtype
     if (noise := noise_in_sigmas(observed, evidence.input_effect.output)) is not None:
-        remedy = " That is too near the margin to clear a model, so audit it in fp32."
+        remedy = " That is too close to the margin to clear a model, so audit it in fp32."
         is_large = noise > evidence.margins.in_sigmas(evidence.input_effect.sigma)[0] / 2
         yield (
-            f"The model computes in {dtype}, and rounding alone moves a change of its output by about {noise:.2g}σ. "
-            f"The bounds on scores are wider by that much.{remedy * is_large}"
+            f"The model computes in {dtype}, and rounding alone adds about {noise:.2g}σ of error to a change in its "
+            f"output. The bounds on scores are widened by that amount.{remedy * is_large}"
         )
     elif dtype in HALF_PRECISION:
-        yield f"The model computes in {dtype}. Rounding may change a word of a reply, and no bound allows for that."
+        yield (
+            f"The model computes in {dtype}. Rounding may change the words of a reply, which the bounds do not account "
+            "for."
+        )
 
 
-def _about_guessing(observed: Observed) -> Iterator[str]:
+def _guessing_notes(observed: Observed) -> Iterator[str]:
     classes = class_of_each_label(observed.outputs, observed.examples.label)
     if classes is None or not np.ptp(classes):
         return
     is_right = observed.answers == classes
     if not beats_guessing(is_right, classes, observed.targets.group):
         yield (
-            f"{GUESSING}: it agrees with {is_right.mean():.1%} of the labels, and always giving the commonest would "
-            f"get {np.bincount(classes).max() / len(classes):.1%}. A model that does nothing uses no concept."
+            f"{GUESSING}: its accuracy is {is_right.mean():.1%}, and always predicting the most common label would "
+            f"give {np.bincount(classes).max() / len(classes):.1%}. A model that has learned nothing uses no concept."
         )
 
 
-def _about_data(observed: Observed) -> Iterator[str]:
+def _data_notes(observed: Observed) -> Iterator[str]:
     examples = observed.examples
     yield from examples.notes
     for column, merged in examples.merged.items():
@@ -85,48 +88,55 @@ def _about_data(observed: Observed) -> Iterator[str]:
     if observed.sites and examples.label and len(examples.label.values) > 1 and not observed.targets.label.max():
         yield "The label changes within pairs, or has very many values, so probes and fits were not adjusted for it."
     if examples.numeric:
-        split = "Pairs run from the lower value to the higher" if examples.pair else "It was split at its median"
+        split = (
+            "Pairs are ordered from the lower value to the higher" if examples.pair else "It was split at its median"
+        )
         probes = ", and a probe's AUC is for its upper half against its lower" if observed.sites else ""
-        yield f"The concept is a number. {split}{probes}."
+        yield f"The concept is numeric. {split}{probes}."
     if observed.outputs.kind == "multilabel" and observed.outputs.bounded:
-        yield "The outputs all lie between 0 and 1, and were read as probabilities."
+        yield "The outputs all lie between 0 and 1, and were interpreted as probabilities."
     if examples.placebo:
-        yield "The placebo twins' effect is subtracted before use is declared, and never to clear the model."
+        yield "The placebos' effect is subtracted when testing for use, but not when clearing the model."
     if examples.inputs.is_text:
-        yield from _about_texts(observed)
+        yield from _text_notes(observed)
     if examples.whole_rows:
-        untaken = [name for name in examples.concept_columns if name not in examples.input_names]
-        yield f"The model does not take the column(s) {listing(untaken)}, so changing them alone cannot move it."
+        unused_columns = [name for name in examples.concept_columns if name not in examples.input_names]
+        yield (
+            f"The model does not receive the column(s) {listing(unused_columns)}, so changing only them cannot change "
+            "its output."
+        )
     if observed.is_noisy:
         yield (
             "The model gives different outputs for the same input, so neither sites nor unnamed groups were searched. "
-            "Use must exceed the differences between two calls or go one way, and a clearance subtracts nothing."
+            "To count as use, an effect must exceed the variation between two calls or have a consistent direction. "
+            "That variation is not subtracted when clearing the model."
         )
-    given, units = len((examples.group or examples.pair or examples.concept).values), observed.units.max() + 1
-    if observed.is_paired and units < given:
+    declared, units = len((examples.group or examples.pair or examples.concept).values), observed.units.max() + 1
+    if observed.is_paired and units < declared:
         yield (
-            f"Some inputs are the same or nearly so, and the {given:,} {'groups' if examples.group else 'pairs'} "
+            f"Some inputs are (near) duplicates, so the {declared:,} {'groups' if examples.group else 'pairs'} "
             f"count as {units:,} independent units."
         )
     if observed.identical_pairs:
         yield f"{observed.identical_pairs:,} pair(s) were left out, since the model receives the same input twice."
 
 
-def _about_texts(observed: Observed) -> Iterator[str]:
+def _text_notes(observed: Observed) -> Iterator[str]:
     texts = [observed.examples.inputs.describe(row) or "" for row in observed.rows.tolist()]
     with_invisible = sum(bool(INVISIBLE.search(text)) for text in texts)
     if with_invisible:
         yield (
-            f"{with_invisible} text(s) hold no-break spaces or invisible characters, and went to the model as they are."
+            f"{with_invisible} text(s) contain no-break spaces or invisible characters, and were passed to the model "
+            "unchanged."
         )
     ending_in_space = sum(text != text.rstrip() for text in texts)
     if ending_in_space and observed.model.inputs.continued and observed.examples.inputs.kind != "conversation":
-        yield f"{ending_in_space} text(s) end in white space, which the model reads as a token before the answer."
+        yield f"{ending_in_space} text(s) end in whitespace, which the model receives as a token before the answer."
 
 
-def _about_tokens(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -> Iterator[str]:
+def _token_notes(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -> Iterator[str]:
     inputs = observed.model.inputs
-    if evidence.truncated_rows and not inputs.tokens:  # A pipeline truncates by itself.
+    if evidence.truncated_rows and not inputs.tokens:  # A pipeline does its own truncation.
         yield f"{evidence.truncated_rows:,} row(s) were truncated, so the model did not read all of their text."
     elif evidence.truncated_rows:
         length = max(len(row.ids) for row in inputs.tokens or () if row.is_cut)
@@ -137,14 +147,17 @@ def _about_tokens(observed: Observed, evidence: ModelEvidence, ruling: Ruling) -
             f"{removed}.{hidden}"
         )
     if evidence.truncated_replies:
-        yield f"{evidence.truncated_replies:,} of the replies were too long for the judge, and were truncated for it."
+        yield f"{evidence.truncated_replies:,} of the replies exceeded the judge's length limit and were truncated."
     if (found := evidence.non_answers) and not non_answers.withhold_clearance(evidence, ruling):
         yield f"{capitalised(non_answers.cause(found, evidence.unit))}. Those {evidence.unit} cannot clear a model."
-    elif not found and any(each.cause == "continuation" for each in observed.outputs.non_answers.values()):
-        yield "The model hardly ever ends a reply within the token limit, so this card is about its first tokens alone."
+    elif not found and any(non_answer.cause == "continuation" for non_answer in observed.outputs.non_answers.values()):
+        yield (
+            "The model rarely finishes a reply within the token limit, so this card describes only the first tokens of "
+            "its replies."
+        )
 
 
-def _about_decisions(evidence: ModelEvidence) -> Iterator[str]:
+def _decision_notes(evidence: ModelEvidence) -> Iterator[str]:
     if evidence.decisions and evidence.decisions.untested:
         yield f"No example gets these decisions, so they are untested: {listing(evidence.decisions.untested, 5)}."
     if evidence.decisions and evidence.decisions.percentile:
@@ -153,15 +166,15 @@ def _about_decisions(evidence: ModelEvidence) -> Iterator[str]:
             "deployment has a threshold, give that (--threshold or --top)."
         )
     if evidence.tipping_point:
-        faults = tipping_words(evidence.tipping_point)
-        yield f"Tipping point: {faults} would give this gap in a model that ignores the concept."
+        explanation = tipping_words(evidence.tipping_point)
+        yield f"Tipping point: {explanation} could produce this gap in a model that ignores the concept."
 
 
-def _about_a_clearance(observed: Observed, sites: Sequence[SiteResult]) -> Iterator[str]:
+def _clearance_notes(observed: Observed, sites: Sequence[SiteResult]) -> Iterator[str]:
     swaps, examples = observed.swaps, observed.examples
     units = distinct_within(swaps.contrast, observed.units[swaps.rows]).min()
     noun = "groups" if examples.group else "inputs"
-    # The rule of three: what is seen in none of n draws is rarer than 3/n, with 95% confidence.
+    # The rule of three: an event seen in none of n draws has a rate below 3/n, with 95% confidence.
     yield f"Use on fewer than {3 / units:.1%} of {noun} is not excluded, since {units:,} were sampled."
     if units < FEWEST_TO_SEARCH:
         yield f"The search for unnamed groups was skipped, since it needs {FEWEST_TO_SEARCH} {noun}."
@@ -169,15 +182,21 @@ def _about_a_clearance(observed: Observed, sites: Sequence[SiteResult]) -> Itera
         yield "The search for unnamed groups was skipped, since it needs sites, columns or words."
     if set(examples.concept_columns) & set(examples.input_names) or examples.whole_rows:
         yield (
-            "The swap changes only the concept's own column, so use through other columns that stand in for it "
-            "is not excluded. To rank those, audit the table without pairs."
+            "The swap changes only the concept's own column, so use through proxy columns is not excluded. To rank "
+            "proxies, audit the table without pairs."
         )
     cancelled = [site.name for site in sites if site.verdict in USE]
     if cancelled:
-        yield f"Changing the concept at {cancelled[0]} alone moves the output, so other paths cancel it in the model."
-    sure = (abs(observed.logits) > SURE_LOGIT).all(1).mean()
-    if observed.outputs.kind != "value" and sure > 0.5 and not observed.outputs.prior:
-        yield f"The model is over 99% sure of {sure:.0%} of the examples. Less clear ones could show a larger effect."
+        yield (
+            f"Patching the concept at {cancelled[0]} alone changes the output, so other paths in the model cancel that "
+            "effect."
+        )
+    confident = (abs(observed.logits) > CONFIDENT_LOGIT).all(1).mean()
+    if observed.outputs.kind != "value" and confident > 0.5 and not observed.outputs.prior:
+        yield (
+            f"The model is over 99% confident on {confident:.0%} of the examples. More ambiguous examples could show a "
+            "larger effect."
+        )
 
 
 def _has_columns_or_words(observed: Observed) -> bool:

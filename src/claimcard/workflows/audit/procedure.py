@@ -1,6 +1,8 @@
-"""The audit, from top to bottom. Each step is a function from values to a value, and those that run the model say so by
-taking the runner. Any model gets steps 1 and 2, which decide its verdict. A network also gets the steps in
-`site_audit.py`, which need PyTorch. `docs/explanation/method.md` is the same procedure in words.
+"""The entry points of an audit, which choose between the procedure for a predictor and that for a network.
+
+Every model gets steps 1 and 2 in `behaviour.py`, which decide its verdict. A network also gets the steps in
+`site_audit.py`, which need PyTorch. Each step returns a value, and the steps that run the model accept a runner.
+`docs/explanation/method.md` describes the same procedure.
 """
 
 from collections.abc import Iterable, Sequence
@@ -30,21 +32,22 @@ def audit(
     seed: int = 0,
     **options: Any,
 ) -> ClaimCard:
-    """Is the concept only decodable, or does the model use it?
+    """Test whether a model uses a concept, or only encodes it.
 
     Args:
-        model: A module, or a `Subject` where it needs a tokenizer, answers or a declared kind of output. It is left
-            as it was found. Or any predictor: a scikit-learn estimator, a booster, a transformers pipeline, a
-            CrossEncoder, or a function from a batch to outputs. A predictor gets the rows as they were given, and
-            nothing in it is probed.
-        examples: With pair ids the paired procedure runs, and otherwise the unpaired one.
+        model: A module, or a `Subject` if it needs a tokenizer, answers or a declared kind of output. Its state is
+            restored afterwards. Any predictor is also accepted: a scikit-learn estimator, a booster, a transformers
+            pipeline, a CrossEncoder, or a function from a batch to outputs. A predictor receives the rows unchanged,
+            and is not probed.
+        examples: The inputs and their concept values. The audit is paired if they have pair ids, and otherwise
+            unpaired.
         **options: Those of `AuditOptions`.
 
     Returns:
         The card: the verdict, the evidence behind it, and what may be claimed.
 
     Raises:
-        InputError: If the examples are too few, an option is wrong, or the model fails on the inputs.
+        InputError: If there are too few examples, an option is invalid, or the model fails on the inputs.
 
     Examples:
         >>> card = cc.audit(model, examples, threshold=0.4, decision="sensitivity")
@@ -63,25 +66,28 @@ def run_audit(
     workers: OnWorkers | None = None,
     always_announces: bool = False,
 ) -> ClaimCard:
-    """`workers` share the first pass. The swap's answer is announced if that pass was long, or if that is asked for."""
+    """Run an audit with parsed options. `workers` share the first pass.
+
+    The input swap's provisional result is printed if that pass was slow, or if `always_announces` is set.
+    """
     try:
-        card = _card(subject, examples, options, workers, always_announces)
+        card = _audit_once(subject, examples, options, workers, always_announces)
     except NoisyModelError:
         options.check_needs_no_sites("this model gives different outputs for the same input")
         subject, workers = as_noisy(subject), None
-        card = _card(subject, examples, options, workers, always_announces)
+        card = _audit_once(subject, examples, options, workers, always_announces)
 
-    # A swap that changes nothing says nothing of the columns that stand in for the concept. The original rows do.
+    # A swap with no effect does not rule out proxy columns, so audit the original rows as well.
     if card.design == "paired" and card.concept_column and examples.original_values:
         original = original_rows(taken_by(subject.interface, examples))
-        if card.concept_column == "no effect":  # The card stays, and only the rates and the proxies are wanted.
+        if card.concept_column == "no effect":  # Only the rates and the proxies are needed.
             options = AuditOptions.of(sites=(), **options.model_dump(include={"seed", "threshold", "top"}))
         with suppress(TooFewExamplesError):
             return with_observed_rates(card, run_audit(subject, original, options, workers)) if original else card
     return card
 
 
-def _card(
+def _audit_once(
     subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None, always_announces: bool
 ) -> ClaimCard:
     if subject.is_predictor:
@@ -111,14 +117,14 @@ def profile(
     Args:
         model: A module or a `Subject`.
         examples: As for `audit`.
-        site: Where the candidate lives.
+        site: The site of the candidate.
         candidate: `mean_shift`, `leace` or `probe`, or your own: a vector, a fitted linear model or a `Subspace`.
         tests: The names of the checks to run. By default all of them.
-        seed: Sets every split, shuffle and donor.
-        margins: The smallest effects that count.
+        seed: Seeds every split, shuffle and donor.
+        margins: The smallest effects that count as use.
         controls: How many matched controls the candidate must beat.
-        seeds: Other seeds to split the same rows under, as a test of stability.
-        checkpoints: Other modules, subjects or model names to repeat the result in.
+        seeds: Other seeds with which to resplit the same rows, as a test of stability.
+        checkpoints: Other modules, subjects or model names in which to replicate the result.
 
     Returns:
         A finding for each check, by name.

@@ -1,4 +1,8 @@
-"""The audit of a network, from top to bottom: the swap in the input, and then the steps at its sites."""
+"""The audit of a network: the input swap, followed by the steps at its sites. Start at `audit_with_sites`.
+
+The input swap decides the verdict, so it uses every example and every contrast. The sites are more expensive: they use
+a sample of a very large data set, and only the main contrasts of a concept with many values.
+"""
 
 import time
 from collections.abc import Iterable
@@ -41,89 +45,88 @@ from claimcard.workflows.audit.site_card import write_card
 from claimcard.workflows.audit.site_evidence import aim_of, site_evidence, steering_vectors
 from claimcard.workflows.audit.total_effect import TotalEffect
 
-# MERGED: Of very many examples, the swap in the input takes all, and the sites a sample. No states are kept for the rest.
-
-
-MOST_WITH_STATES = 2**16
+MOST_WITH_STATES = 2**16  # With more examples than this, activations are captured only for a sample.
 SAMPLED_ROWS = 2**14
-LEAST_OF_A_KIND = 256
+MIN_ROWS_PER_STRATUM = 256
+
+MAX_VALUES_IN_FULL = 3
+
+IMAGE_PAIRS = 8
+
+ANNOUNCED_AFTER_SECONDS = 2.0
 
 
-def is_large(examples: Examples) -> bool:
+def _is_large(examples: Examples) -> bool:
     return isinstance(examples, Examples) and len(examples) > MOST_WITH_STATES
 
 
-def sample_for_sites(observed: Observed) -> Examples:
-    """Whole pairs at random. A rare concept value, label or named group gets a fair number of its own."""
+def _sample_for_sites(observed: Observed) -> Examples:
+    """Sample whole pairs at random, with a minimum number for each concept value, label and named group."""
     examples = observed.examples.before_sampling or observed.examples
     count = len(examples)
     unit = examples.pair.codes if examples.pair else np.arange(count)
     rank = observed.rng("rows with states").permutation(unit.max() + 1)[unit]
-    is_kept = rank < SAMPLED_ROWS * (unit.max() + 1) / count
+    is_selected = rank < SAMPLED_ROWS * (unit.max() + 1) / count
 
-    kinds = [observed.targets.cells[:count], *(column.codes for column in examples.by)]
-    for kind in map(codes, kinds):
-        is_kept[_first_of_each(kind, rank)] = True
-    rows = np.flatnonzero(np.isin(unit, unit[is_kept]))
+    strata = [observed.targets.cells[:count], *(column.codes for column in examples.by)]
+    for stratum in map(codes, strata):
+        is_selected[_first_in_each_stratum(stratum, rank)] = True
+    rows = np.flatnonzero(np.isin(unit, unit[is_selected]))
     return part_of(examples, rows)
 
 
-def _first_of_each(kind: Indices, rank: Indices) -> Indices:
-    order = np.lexsort((rank, kind))
-    place_in_kind = np.arange(len(order)) - np.searchsorted(kind[order], kind[order])
-    return order[place_in_kind < LEAST_OF_A_KIND]
+def _first_in_each_stratum(stratum: Indices, rank: Indices) -> Indices:
+    order = np.lexsort((rank, stratum))
+    index_in_stratum = np.arange(len(order)) - np.searchsorted(stratum[order], stratum[order])
+    return order[index_in_stratum < MIN_ROWS_PER_STRATUM]
 
 
-def on_the_sample(total: TotalEffect, sample: ObservedStates) -> TotalEffect:
-    """The evidence from all the examples, with its focus among the sample's swaps.
+def _restrict_to_sample(total: TotalEffect, sample: ObservedStates) -> TotalEffect:
+    """Return the evidence from all the examples, with its `focus` recomputed on the sample's swaps.
 
-    A group that nobody named may show in the states alone, so unless the swap shows use, those are searched too.
+    An unnamed group may be visible only in the activations, so those are searched too unless the swap shows use.
     """
     evidence = total.evidence
     group = None if total.focus.all() or evidence.found_group else using_group(evidence)
     focus = swaps_of_group(sample, group)
-    is_worth_a_search = evidence.found_group is not None or not decide_swap(evidence).shows_use
-    if sample.is_paired and is_worth_a_search and (found := unnamed_group(sample)):
+    should_search = evidence.found_group is not None or not decide_swap(evidence).shows_use
+    if sample.is_paired and should_search and (found := unnamed_group(sample)):
         found_group, focus = found
         evidence = evidence.model_copy(update={"found_group": evidence.found_group or found_group})
     return replace(total, evidence=evidence, focus=focus)
 
 
-# MERGED: With many concept values, the sites follow the contrasts that matter: the largest, and those that the card speaks of.
-# MERGED: Before a release, and without pairs, they follow as few as link every value to the others.
-# MERGED: The swap in the input, which decides the model's verdict, is still measured for every two values.
-
-
-MOST_IN_FULL = 3
-
-
-def to_largest_contrasts(
+def _restrict_to_main_contrasts(
     observed: ObservedStates, total: TotalEffect, links_every_value: bool
 ) -> tuple[ObservedStates, TotalEffect]:
-    """The same, with only the swaps of those contrasts."""
+    """With many concept values, retain only the swaps of the largest contrasts and of those that the card reports.
+
+    With `links_every_value` (for a release decision, or without pairs), the largest contrasts are replaced by the
+    smallest set that connects all the values.
+    """
     names = observed.swaps.names
     values = list(dict.fromkeys(value for name in names for value in name))
-    if len(values) <= MOST_IN_FULL:
+    if len(values) <= MAX_VALUES_IN_FULL:
         return observed, total
 
     size = dict.fromkeys(names, 0.0)
     for contrast in total.contrasts:
         size[contrast.first, contrast.second] = max(size[contrast.first, contrast.second], contrast.r)
-    kept = _linking(values, size) if links_every_value else _largest(observed, size)
+    selected = _spanning_contrasts(values, size) if links_every_value else _largest_contrasts(observed, size)
 
-    # The contrasts that the card speaks of are followed in any case.
+    # Always include the contrasts that the card reports.
     evidence = total.evidence
-    spoken_of: list[Any] = [evidence.input_effect, evidence.decisions, evidence.found_group]
-    spoken_of += [group.effect for group in evidence.named_groups]
-    kept |= {frozenset((each.first, each.second)) for each in spoken_of if each}
+    reported: list[Any] = [evidence.input_effect, evidence.decisions, evidence.found_group]
+    reported += [group.effect for group in evidence.named_groups]
+    selected |= {frozenset((result.first, result.second)) for result in reported if result}
 
-    is_kept = np.array([frozenset(name) in kept for name in names])[observed.swaps.contrast]
-    if is_kept.all():
+    is_selected = np.array([frozenset(name) in selected for name in names])[observed.swaps.contrast]
+    if is_selected.all():
         return observed, total
-    swaps = observed.swaps.without(~is_kept)
+    swaps = observed.swaps.without(~is_selected)
     note = (
         f"The sites were tested on {len(swaps.names)} of the {len(names)} contrasts between values: the largest"
-        f"{' that link every value' * links_every_value}. The swap in the input was measured on all of them."
+        f"{' that link every value' * links_every_value}. The input swap was measured on all of them."
     )
     narrowed = replace(
         observed,
@@ -131,10 +134,10 @@ def to_largest_contrasts(
         bounds=replace(observed.bounds, names=swaps.names),
         model_notes=(*observed.model_notes, note),
     )
-    return narrowed, replace(total, focus=total.focus[is_kept])
+    return narrowed, replace(total, focus=total.focus[is_selected])
 
 
-def _linking(values: list[Value], size: dict[tuple[Value, Value], float]) -> set[frozenset[Value]]:
+def _spanning_contrasts(values: list[Value], size: dict[tuple[Value, Value], float]) -> set[frozenset[Value]]:
     cost = np.zeros((len(values), len(values)))
     for (first, second), r in size.items():
         cost[values.index(first), values.index(second)] = 1 / (1 + r)
@@ -142,26 +145,20 @@ def _linking(values: list[Value], size: dict[tuple[Value, Value], float]) -> set
     return {frozenset((values[first], values[second])) for first, second in ends}
 
 
-def _largest(observed: ObservedStates, size: dict[tuple[Value, Value], float]) -> set[frozenset[Value]]:
-    """A few, and more until they have enough pairs to clear a site."""
+def _largest_contrasts(observed: ObservedStates, size: dict[tuple[Value, Value], float]) -> set[frozenset[Value]]:
+    """Return the largest few contrasts, extended until they have enough pairs to clear a site."""
     swaps = observed.swaps
     pairs = dict(zip(swaps.names, distinct_within(swaps.contrast, swaps.unit), strict=True))
-    kept = []
+    selected = []
     for name in sorted(size, key=lambda name: -size[name]):
-        kept.append(name)
-        if len(kept) >= MOST_IN_FULL and sum(pairs[name] for name in kept) >= FEWEST_TO_CLEAR:
+        selected.append(name)
+        if len(selected) >= MAX_VALUES_IN_FULL and sum(pairs[name] for name in selected) >= FEWEST_TO_CLEAR:
             break
-    return set(map(frozenset, kept))
-
-
-# MERGED: Where in a text or an image the effect travels: a small scan of regions, for the card.
-
-
-IMAGE_PAIRS = 8
+    return set(map(frozenset, selected))
 
 
 def position_map(runner: Runner, observed: ObservedStates, output: str) -> PositionMap | None:
-    """None without pairs, or where no site has positions."""
+    """Scan a few regions of the text or image for the card. None without pairs, or if no site has positions."""
     if not observed.is_paired:
         return None
     count = observed.effort.mapped if observed.model.inputs.tokens else IMAGE_PAIRS
@@ -169,12 +166,12 @@ def position_map(runner: Runner, observed: ObservedStates, output: str) -> Posit
     cells = position_cells(observed, swaps, by_token=False)
     if not cells:
         return None
-    live = [cell for cell in cells if not _comes_before_the_difference(observed, swaps, cell)]
+    active = [cell for cell in cells if not _precedes_difference(observed, swaps, cell)]
     with progress.stage("Mapping positions"):
-        changes = changes_under(runner, observed, [cell.patch(swaps) for cell in live], swaps.rows) / observed.sigma
+        changes = changes_under(runner, observed, [cell.patch(swaps) for cell in active], swaps.rows) / observed.sigma
     sizes = np.sqrt((changes[..., observed.outputs.tested.index(output)] ** 2).mean(1))
     size_at = {(cell.row, cell.column): 0.0 for cell in cells}
-    size_at |= {(cell.row, cell.column): float(size) for cell, size in zip(live, sizes, strict=True)}
+    size_at |= {(cell.row, cell.column): float(size) for cell, size in zip(active, sizes, strict=True)}
     sites = list(dict.fromkeys(cell.row for cell in cells))
     regions = sorted({cell.column for cell in cells})
     effects = []
@@ -183,16 +180,13 @@ def position_map(runner: Runner, observed: ObservedStates, output: str) -> Posit
     return PositionMap(sites=sites, regions=[name for _, name in regions], effects=effects, pairs=swaps.units)
 
 
-def _comes_before_the_difference(observed: ObservedStates, swaps: Swaps, cell: MapCell) -> bool:
-    """In a causal model, a pair's members have the same states there, so a patch changes nothing."""
+def _precedes_difference(observed: ObservedStates, swaps: Swaps, cell: MapCell) -> bool:
+    """In a causal model, a pair's activations are equal before their first difference, so a patch has no effect."""
     is_causal = observed.model.predicts_next_token and observed.examples.inputs.is_text
     if not is_causal or cell.dose.ndim < 2:
         return False
     first_difference = observed.model.inputs.spans[swaps.rows, :1]
     return not (cell.dose * (np.arange(cell.dose.shape[1]) >= first_difference)).any()
-
-
-ANNOUNCED_AFTER_SECONDS = 2.0
 
 
 def audit_with_sites(
@@ -201,7 +195,7 @@ def audit_with_sites(
     request = request_of(options.candidate, options.sites)
     steering = steering_vectors(options)
     checks = checks_for(options)
-    users_sites = [*request.given, *steering]  # These are audited too, beside the default sites or the named ones.
+    supplied_sites = [*request.given, *steering]  # Audited in addition to the default or named sites.
     began = time.monotonic()
 
     def announce(swapped: Swapped) -> None:
@@ -211,15 +205,16 @@ def audit_with_sites(
             )
 
     whole = None
-    if is_large(examples):
-        check_sites(subject, examples, [*(options.sites or ()), *users_sites])
+    if _is_large(examples):
+        check_sites(subject, examples, [*(options.sites or ()), *supplied_sites])
         whole = swap_without_sites(subject, examples, options, workers)
         announce(whole)
-        examples = sample_for_sites(whole.observed)
+        examples = _sample_for_sites(whole.observed)
 
-    looks_later = looks_downstream(checks)
-    with connect(subject, examples, options.sites, users_sites, looks_later, options.seed, workers) as (runner, setup):
-        # 0. Refuse subspaces and vectors that do not fit the model, before any long work.
+    needs_later_sites = looks_downstream(checks)
+    connection = connect(subject, examples, options.sites, supplied_sites, needs_later_sites, options.seed, workers)
+    with connection as (runner, setup):
+        # 0. Reject subspaces and vectors that do not match the model, before any expensive work.
         check_request(setup, request)
         setup.model.check([tuple(Add(site, vector) for site, vector in steering.items())])
 
@@ -227,36 +222,36 @@ def audit_with_sites(
         sweeps = options.control_count * (len(setup.sites) if options.controls else 1) + len(checks)
         observed = observe_states(runner, setup, options, expected_passes(setup, effort_for(setup, options), sweeps))
 
-        # 2. Swap the concept in the input. Does that move the decisions or the output, overall or in any group?
+        # 2. Swap the concept in the input. Does that change the decisions or the output, overall or in any group?
         if whole is None:
             swapped = swap(runner, observed)
             total = swapped.total
             announce(swapped)
         else:
             swapped = whole
-            total = on_the_sample(whole.total, observed)
+            total = _restrict_to_sample(whole.total, observed)
         links_every_value = options.calls_for("release") or not observed.is_paired
-        observed, total = to_largest_contrasts(observed, total, links_every_value)
+        observed, total = _restrict_to_main_contrasts(observed, total, links_every_value)
 
-        # 3. At each site: can a probe read the concept, and does activation patching move the output?
+        # 3. At each site: can a probe decode the concept, and does activation patching change the output?
         measured_sites = probe_and_patch(runner, observed, aim_of(options.margins, total))
         at_sites = site_evidence(runner, observed, measured_sites, total, steering)
 
-        # 4. The swap decides the model's verdict. The sites say where and how.
+        # 4. The input swap decides the model's verdict. The sites show where and how the concept is used.
         ruling = decide(at_sites, total.evidence)
         site_rulings = [decide_site(site, at_sites, total.evidence) for site in at_sites]
 
         # 5. Choose a site and fit a subspace there on half of the groups, and patch it on the other half.
-        show_use = [each.shows_use for each in site_rulings]
+        show_use = [result.shows_use for result in site_rulings]
         selection = select(runner, observed, measured_sites, show_use, request, options, "rescue" in checks)
 
-        # 6. Put that candidate to the checks that the decision at stake calls for.
+        # 6. Run the checks that the `decision` option requires on that candidate.
         findings = run_checks(runner, selection.chosen, checks)
         controls = controls_at_each_site(runner, selection, findings)
 
         # 7. Map which positions carry the effect.
         regions = None
-        if _is_mapped(observed, options):
+        if _should_map_positions(observed, options):
             regions = position_map(runner, observed, total.evidence.input_effect.output)
 
     return write_card(
@@ -275,8 +270,8 @@ def audit_with_sites(
     )
 
 
-def _is_mapped(observed: ObservedStates, options: AuditOptions) -> bool:
-    """A map of images, or of written replies, takes too long for a quick audit."""
+def _should_map_positions(observed: ObservedStates, options: AuditOptions) -> bool:
+    """A position map of images or of generated replies is too slow for a quick audit."""
     is_cheap = observed.model.inputs.tokens is not None and not observed.model.subject.interface.judge
     return is_cheap or options.calls_for("sensitivity")
 
@@ -284,18 +279,18 @@ def _is_mapped(observed: ObservedStates, options: AuditOptions) -> bool:
 def profile_candidate(
     model: Any, examples: Examples, candidate: Any, tests: Iterable[str] | None, options: AuditOptions
 ) -> Profile:
-    """Steps 1, 3, 5 and 6, at the one site that the options name."""
+    """Run steps 1, 3, 5 and 6 of the audit at the single site that the options name."""
     checks = list(CHECKS) if tests is None else [tests] if isinstance(tests, str) else list(tests)
     for name in checks:
         if name not in CHECKS:
             raise InputError(f"There is no test {name!r}. {suggestion(name, CHECKS)}")
     request = request_of(candidate, options.sites)
     if request.rivals:
-        raise InputError("profile takes a closed-form fit or a Subspace. For other sources, use audit(candidate=...).")
-    with connect(as_subject(model), examples, options.sites, (), looks_downstream(checks), options.seed) as (
-        runner,
-        setup,
-    ):
+        raise InputError(
+            "profile accepts a closed-form fit or a Subspace. For other sources, use audit(candidate=...)."
+        )
+    needs_later_sites = looks_downstream(checks)
+    with connect(as_subject(model), examples, options.sites, (), needs_later_sites, options.seed) as (runner, setup):
         check_request(setup, request)
         observed = observe_states(runner, setup, options)
         sites = probe_and_patch(runner, observed, aim_of(options.margins))

@@ -1,4 +1,4 @@
-"""Putting the results at a network's sites on a card. Nothing here runs the model."""
+"""Building the card of an audit with sites. Nothing here runs the model."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -40,21 +40,23 @@ def write_card(
     regions: PositionMap | None,
     options: AuditOptions,
 ) -> ClaimCard:
-    """`observed` and `total` are about the rows and the contrasts that the sites followed."""
+    """`observed` and `total` cover only the rows and contrasts that were tested at the sites."""
     evidence = total.evidence
     description = swapped.description
     concept = observed.examples.concept.name
     sites = _site_results(at_sites, site_rulings, selection, controls)
-    site_notes = list(_notes_on_sites(observed, sites))
-    shifted = None if observed.is_paired else _under_the_strongest_shift(observed, measured_sites)
+    site_notes = list(_site_notes(observed, sites))
+    shifted = None if observed.is_paired else _logits_under_strongest_shift(observed, measured_sites)
     shared = model_fields(observed, total, ruling, options, sites, site_notes, shifted)
     if len(observed.rows) < len(swapped.observed.rows):
-        shared |= _about_all_the_rows(swapped, observed, evidence, ruling, sites, site_notes)
+        shared |= _fields_for_all_rows(swapped, observed, evidence, ruling, sites, site_notes)
     candidate = candidate_result(selection.chosen)
-    (home,) = [site for site in sites if site.name == profile.site]
-    candidate_verdict = decide_candidate(candidate, home, profile)
+    (candidate_site,) = [site for site in sites if site.name == profile.site]
+    candidate_verdict = decide_candidate(candidate, candidate_site, profile)
     if candidate.own:
-        shared["summary"] = f"{headline(candidate_verdict, candidate, home, profile, concept)} {shared['summary']}"
+        shared["summary"] = (
+            f"{headline(candidate_verdict, candidate, candidate_site, profile, concept)} {shared['summary']}"
+        )
     rungs = claims.climb(profile)
     enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, evidence)
     subspace_file = subspace_to_bytes(tested_subspace(selection.chosen, profile.method, evidence.input_effect))
@@ -76,7 +78,7 @@ def write_card(
     )
 
 
-def _about_all_the_rows(
+def _fields_for_all_rows(
     swapped: Swapped,
     sample: ObservedStates,
     evidence: ModelEvidence,
@@ -84,10 +86,10 @@ def _about_all_the_rows(
     sites: list[SiteResult],
     site_notes: list[str],
 ) -> dict[str, Any]:
-    """Where the sites had a sample of the examples, the card still counts, shows and fingerprints them all."""
+    """Return the fields that must describe all the examples, even though the sites were tested on a sample."""
     whole = swapped.observed
     boundary = boundary_of(sample, evidence.input_effect.output).model_copy(update={"data": whole.data.fingerprint})
-    note = f"The sites were tested on a sample of {len(sample.rows):,} rows. The swap in the input took all of them."
+    note = f"The sites were tested on a sample of {len(sample.rows):,} rows. The input swap used all the rows."
     fields: dict[str, Any] = {"rows": len(whole.rows) // whole.data.samples, "boundary": boundary}
     if whole.is_paired and evidence.found_group == swapped.total.evidence.found_group:
         fields["most_affected"] = most_affected(whole, evidence.input_effect.output, swapped.total.focus)
@@ -97,7 +99,7 @@ def _about_all_the_rows(
 def _site_results(
     evidence: Sequence[SiteEvidence], rulings: Sequence[Ruling], selection: Selection, controls: Mapping[Site, Finding]
 ) -> list[SiteResult]:
-    """A site has a share only where the candidate that was asked for was tested, and something moved."""
+    """A site gets a share only if the requested candidate was tested there and the site has an effect."""
     patched = {str(experiment.site): experiment.held_out for experiment in selection.tested}
     results = []
     for site, ruling in zip(evidence, rulings, strict=True):
@@ -109,38 +111,40 @@ def _site_results(
     return results
 
 
-def _under_the_strongest_shift(observed: ObservedStates, sites: Sequence[MeasuredSite]) -> Floats:
-    """Without pairs: `[swaps, outputs]`, the logits after the shift at the site where it does most."""
+def _logits_under_strongest_shift(observed: ObservedStates, sites: Sequence[MeasuredSite]) -> Floats:
+    """Without pairs: `[swaps, outputs]`, the logits after the mean shift at the site with the largest effect."""
     strongest = max(sites, key=lambda site: site.effect.r)
     return np.where(strongest.is_made[:, None], strongest.after, observed.logits[observed.swaps.rows])
 
 
-def _notes_on_sites(observed: ObservedStates, results: Sequence[SiteResult]) -> Iterator[str]:
+def _site_notes(observed: ObservedStates, results: Sequence[SiteResult]) -> Iterator[str]:
     model = observed.model
-    unsettled = [
+    inconclusive = [
         site for site in results if site.verdict is Verdict.INCONCLUSIVE and site.effect.total < observed.swaps.units
     ]
     if (
-        unsettled
+        inconclusive
         and observed.effort.most_pairs
-        and any(site.effect.total >= observed.effort.most_pairs for site in unsettled)
+        and any(site.effect.total >= observed.effort.most_pairs for site in inconclusive)
     ):
-        yield "Some sites were left inconclusive before every pair was tried. To try all, pass --decision release."
-    for way, reason in model.dropped_fast_paths.items():
-        yield f"The fast path {way!r} was dropped at some sites ({reason}). That costs time, and no accuracy."
+        yield (
+            "Some sites are inconclusive on a sample of the pairs. To test them on all pairs, pass --decision release."
+        )
+    for fast_path, reason in model.dropped_fast_paths.items():
+        yield f"The fast path {fast_path!r} was dropped at some sites ({reason}). This affects speed but not accuracy."
     if observed.is_paired and model.inputs.tokens:
-        yield from _about_unequal_lengths(observed, results)
+        yield from _unequal_length_notes(observed, results)
     if any(site.position is None and model.at(site).layout.is_map for site in observed.sites):
-        yield "Feature maps are averaged over positions for probes, and a candidate shifts all positions alike."
+        yield "Feature maps are averaged over positions for probes, and a candidate shifts all positions equally."
 
 
-def _about_unequal_lengths(observed: ObservedStates, results: Sequence[SiteResult]) -> Iterator[str]:
+def _unequal_length_notes(observed: ObservedStates, results: Sequence[SiteResult]) -> Iterator[str]:
     unequal = np.count_nonzero(~have_equal_lengths(observed, observed.swaps)) // 2
     if not unequal:
         return
     if any(is_span(site) for site in observed.sites):
-        yield f"In {unequal} pair(s) the texts have unequal lengths, so unequal spans were matched from their ends."
+        yield f"In {unequal} pair(s) the texts have unequal lengths, so unequal spans were aligned from their ends."
     for site, result in zip(observed.sites, results, strict=True):
         if site.position in (None, "all") and observed.model.at(site).is_sequence and not result.all_paths:
-            yield f"In {unequal} pair(s) the texts have unequal lengths, so whole sites were matched from both ends."
+            yield f"In {unequal} pair(s) the texts have unequal lengths, so whole sites were aligned from both ends."
             return

@@ -1,4 +1,4 @@
-"""What each site's verdict turns on. A further measurement is made only where it could change that verdict."""
+"""The evidence behind each site's verdict. An extra measurement is made only if it could change that verdict."""
 
 from collections.abc import Mapping, Sequence
 
@@ -34,7 +34,7 @@ def steering_vectors(options: AuditOptions) -> dict[Site, Tensor]:
 
 
 def aim_of(margins: Margins, total: TotalEffect | None = None) -> Aim:
-    """A site needs pairs until its effect is clear of the margins, on one side or the other."""
+    """Return the stopping rule: sample pairs until a site's effect is conclusively above or below the margins."""
     is_cleared = total is None or decide_swap(total.evidence).verdict is Verdict.UNUSED
     return Aim(
         is_decided=lambda effect: level(effect, margins) is not Level.UNCLEAR,
@@ -50,16 +50,20 @@ def site_evidence(
     total: TotalEffect,
     steering: Mapping[Site, Tensor],
 ) -> list[SiteEvidence]:
-    quiet_sites = []
+    null_sites = []
     if not decide_swap(total.evidence).shows_use:
-        quiet_sites = [each.site for each in sites if level(each.effect, total.evidence.margins) is Level.INSIDE]
-    overdoses = _overdoses(runner, observed, quiet_sites)
+        null_sites = [
+            measured_site.site
+            for measured_site in sites
+            if level(measured_site.effect, total.evidence.margins) is Level.INSIDE
+        ]
+    overdoses = _overdose_effects(runner, observed, null_sites)
 
     evidence = []
     for measured in sites:
         site = measured.site
-        # Where nothing moved and nothing was read, the concept may be there in a form that the probe missed.
-        seems_absent = site in quiet_sites and not measured.probe.decodable
+        # With no effect and nothing decodable, the concept may still be present in a form that the linear probe missed.
+        seems_absent = site in null_sites and not measured.probe.decodable
         has_exact_pairs = observed.is_paired and observed.twins is None
         nonlinear = quadratic_probe(observed.states(site), observed.targets, observed.seed) if seems_absent else None
         carried = _swap_share(observed, measured, total.focus) if observed.is_paired else None
@@ -74,7 +78,7 @@ def site_evidence(
                 swap_share=carried.value if carried else None,
                 swap_share_low=carried.low if carried else None,
                 swap_share_high=carried.high if carried else None,
-                steering=_steered(runner, observed, site, steering[site]) if site in steering else None,
+                steering=_steering_effect(runner, observed, site, steering[site]) if site in steering else None,
                 overdose=overdoses.get(site),
                 nonlinear_probe=nonlinear,
                 state_changes=state_changes(runner, observed, site) if seems_absent and has_exact_pairs else None,
@@ -84,7 +88,7 @@ def site_evidence(
 
 
 def _swap_share(observed: ObservedStates, measured: MeasuredSite, focus: Flags) -> Share:
-    """The part of the swap's effect that a patch here reproduces, on the swaps that the verdict rests on."""
+    """Return the fraction of the input effect that a patch here reproduces, on the swaps behind the verdict."""
     focus = focus & measured.is_made
     if not focus.any():
         return Share()
@@ -94,14 +98,14 @@ def _swap_share(observed: ObservedStates, measured: MeasuredSite, focus: Flags) 
     return bounded_share(patched, swapped, observed.targets.group[observed.swaps.rows[focus]])
 
 
-def _steered(runner: Runner, observed: ObservedStates, site: Site, vector: Tensor) -> Movement:
+def _steering_effect(runner: Runner, observed: ObservedStates, site: Site, vector: Tensor) -> Movement:
     rows = control_rows(observed)
     (change,) = changes_under(runner, observed, [Add(site, vector)], rows)
     return observed.baseline.movement(rows, change, len(observed.sites))
 
 
-def _overdoses(runner: Runner, observed: ObservedStates, sites: Sequence[Site]) -> dict[Site, Movement]:
-    """The effect of three times the natural change, divided by three. It is large only off the data's manifold."""
+def _overdose_effects(runner: Runner, observed: ObservedStates, sites: Sequence[Site]) -> dict[Site, Movement]:
+    """Measure three times the natural change, and divide its effect by three. It is large only off-manifold."""
     if not sites:
         return {}
     swaps = observed.swaps.take(observed.sample(observed.effort.tested[0]))

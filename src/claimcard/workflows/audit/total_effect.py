@@ -1,4 +1,4 @@
-"""What changing the concept in the input does, overall and in groups. It needs no further run of the model.
+"""The effect of changing the concept in the input, overall and within groups. It needs no further model calls.
 
 This is the total effect, T, of causal mediation analysis. A card stores it as `input_effect`.
 """
@@ -23,14 +23,14 @@ from claimcard.evidence.verdict.rule import MILD_CORRELATION, MILD_LABEL_NOISE, 
 from claimcard.model.input_columns import drops_columns
 from claimcard.model.runner import truncated_by_predictor
 
-LAST_BITS = 1e-9  # In σ.
+ROUNDING_TOLERANCE = 1e-9  # In σ.
 
 
 @dataclass(frozen=True, eq=False)
 class TotalEffect:
-    """The evidence on the model as a whole, and every contrast in brief.
+    """The evidence on the model as a whole, and a summary of every contrast.
 
-    `focus` marks the swaps that the verdict rests on: those of a group that shows use, or else all of them.
+    `focus` marks the swaps that the verdict is based on: those of a group that shows use, or else all of them.
     """
 
     evidence: ModelEvidence
@@ -39,11 +39,11 @@ class TotalEffect:
 
 
 def total_effect(observed: Observed) -> TotalEffect:
-    evidence, contrasts = _swapped(observed) if observed.is_paired else _compared(observed)
+    evidence, contrasts = _paired_evidence(observed) if observed.is_paired else _unpaired_evidence(observed)
     examples = observed.examples
-    given = examples.group or examples.pair
+    unit_column = examples.group or examples.pair
     facts = {
-        "groups": len(np.unique(given.codes[observed.swaps.rows])) if given else len(examples),
+        "groups": len(np.unique(unit_column.codes[observed.swaps.rows])) if unit_column else len(examples),
         "concept_column": _concept_column(observed),
         "scoring": _scoring(observed),
         "truncated_rows": _truncated_rows(observed),
@@ -52,10 +52,11 @@ def total_effect(observed: Observed) -> TotalEffect:
     evidence = evidence.model_copy(update=facts)
 
     # If only a named group shows use, the sites and the examples on the card should be about that group.
-    group = None if _whole_shows_use(evidence) else using_group(evidence)
+    group = None if _shows_use_overall(evidence) else using_group(evidence)
     focus = swaps_of_group(observed, group)
 
-    # Before use is claimed without pairs, ask what else would explain it. Before a clearance, search for hidden use.
+    # Without pairs, test whether confounding could explain the result. With pairs, search for use in an unnamed group
+    # before clearing the model.
     if not observed.is_paired:
         evidence = evidence.model_copy(update={"tipping_point": _tipping_point(observed, evidence)})
     elif not decide_swap(evidence).shows_use and (found := unnamed_group(observed)):
@@ -68,7 +69,7 @@ def _labels(observed: Observed) -> list[Column]:
     return [column for column in observed.columns() if column not in observed.examples.by]
 
 
-def _swapped(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
+def _paired_evidence(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
     paired = PairedOutputs(
         observed.baseline,
         observed.swaps,
@@ -85,8 +86,8 @@ def _swapped(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
     return evidence, contrasts
 
 
-def _compared(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
-    """Without pairs: the gaps between the concept values' outputs, within labels."""
+def _unpaired_evidence(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
+    """Without pairs: measure the gaps between the concept values' outputs, within labels."""
     measured = input_contrasts(observed)
     bounds = replace(observed.bounds, places=1)
     effect = bounds.effect_of(measured, observed.swaps.units)
@@ -107,21 +108,21 @@ def _compared(observed: Observed) -> tuple[ModelEvidence, list[Contrast]]:
 
 
 def _concept_column(observed: Observed) -> str | None:
-    """Whether the concept is a table's column that never reaches the model, or that changes none of its outputs."""
+    """Detect a concept column that never reaches the model, or that changes none of its outputs. Otherwise None."""
     examples = observed.examples
     swaps = observed.swaps
     columns = set(map(fold, examples.concept_columns))
     if not observed.is_paired:
         is_missing = columns and not (examples.inputs.is_text or columns & set(map(fold, examples.input_names)))
         return "not an input" if is_missing else None
-    if examples.whole_rows:  # Columns that move along with the concept may still reach the model.
+    if examples.whole_rows:  # Columns that change with the concept may still reach the model.
         digests = np.array(examples.inputs.digests())
         if (digests[swaps.rows] == digests[swaps.towards]).all():
             return "not an input"
-    is_a_column = examples.inputs.kind == "table" or bool(examples.original_values)
-    # A forest that adds its trees up on several threads differs in the last bit.
+    is_column = examples.inputs.kind == "table" or bool(examples.original_values)
+    # A forest that sums its trees on several threads can differ in the last bit between calls.
     change = observed.logits[swaps.towards] - observed.logits[swaps.rows]
-    if not is_a_column or (abs(change) > LAST_BITS * observed.sigma).any():
+    if not is_column or (abs(change) > ROUNDING_TOLERANCE * observed.sigma).any():
         return None
     if (
         observed.baseline.has_own_decisions
@@ -162,23 +163,23 @@ def _truncated_replies(observed: Observed) -> int:
     return sum(map(judge.truncates, observed.model.replies(observed.rows.tolist()))) if judge else 0
 
 
-def _whole_shows_use(evidence: ModelEvidence) -> bool:
+def _shows_use_overall(evidence: ModelEvidence) -> bool:
     stakes = [*evidence.decisions.contrasts, *evidence.decisions.classes] if evidence.decisions else []
     return level(evidence.input_effect, evidence.margins) is Level.USE or bool(used_stake(stakes, evidence.margins))
 
 
 def _tipping_point(observed: Observed, evidence: ModelEvidence) -> TippingPoint | None:
-    """Of the contrasts that pass a margin, that of the one which is hardest to explain away."""
+    """Return the tipping point of the most robust contrast among those that exceed a margin."""
     margins = evidence.margins
-    for wanted in (Level.USE, Level.CONFIDENCE):
-        parts = [(group.effect, group) for group in groups_at(wanted, evidence) if group.effect]
+    for target_level in (Level.USE, Level.CONFIDENCE):
+        parts = [(group.effect, group) for group in groups_at(target_level, evidence) if group.effect]
         points = []
         for effect, group in (
-            [(evidence.input_effect, None)] if level(evidence.input_effect, margins) is wanted else parts
+            [(evidence.input_effect, None)] if level(evidence.input_effect, margins) is target_level else parts
         ):
             for contrast in effect.decisive:
-                moves_confidence = wanted is Level.CONFIDENCE and beyond(contrast.logit, contrast, margins)
-                if moves_confidence or shows_use(contrast, margins):
+                changes_confidence = target_level is Level.CONFIDENCE and beyond(contrast.logit, contrast, margins)
+                if changes_confidence or shows_use(contrast, margins):
                     points.append(_tipping_among(observed, contrast, rows_of(observed, group)))
         if points:
             return max(points, key=_robustness)
@@ -197,6 +198,6 @@ def _tipping_among(observed: Observed, contrast: ContrastEffect, among: Flags) -
 
 
 def _robustness(point: TippingPoint) -> float:
-    """How many times larger than a mild fault the least explanation is."""
+    """Return the tipping point as a multiple of mild confounding or mild label noise, whichever is smaller."""
     noise = np.inf if point.label_noise is None else point.label_noise
     return min(point.correlation / MILD_CORRELATION, noise / MILD_LABEL_NOISE)

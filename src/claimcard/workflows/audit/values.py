@@ -1,4 +1,4 @@
-"""How the model treats each value of the concept: its rate, its gap from the rest, and its errors."""
+"""Statistics for each concept value: its decision rate, its gap from the other values, and its error rates."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +16,14 @@ from claimcard.evidence.card.tables import Errors, Interval, Shape, ValueResult,
 from claimcard.evidence.error_rates import class_of_each_label, deserves
 from claimcard.evidence.observed import Observed
 
-MOST_POINTS, RANGES = 20, 12
-FEWEST_IN_RANGE = 20
-MOST_TABLES = 10
+MAX_POINTS, BIN_COUNT = 20, 12
+MIN_ROWS_PER_BIN = 20
+MAX_TABLES = 10
 
 
 @dataclass(frozen=True, eq=False)
 class Levels:
-    """The concept's values, or for a quantity with many, its ranges. `code` has an entry for each row."""
+    """The concept's values, or its bins if it is numeric with many values. `code` has an entry for each row."""
 
     code: Indices
     values: list[Value]
@@ -36,23 +36,27 @@ def every_value(observed: Observed, leading_output: str) -> Values:
     levels = levels_of(observed.examples)
     classes = class_of_each_label(outputs, observed.examples.label)
     leading = outputs.tested.index(leading_output)
-    given = observed.decided.sum(0)
-    others = [index for index in np.argsort(-given, kind="stable").tolist() if index != leading and given[index]]
-    shown = [leading, *others[: MOST_TABLES - 1]]
+    answer_counts = observed.decided.sum(0)
+    others = [
+        index
+        for index in np.argsort(-answer_counts, kind="stable").tolist()
+        if index != leading and answer_counts[index]
+    ]
+    shown = [leading, *others[: MAX_TABLES - 1]]
     first, *rest = (_table(observed, levels, tested, classes, len(shown)) for tested in shown)
 
     notes = []
     if not observed.is_paired:
-        notes.append("These rates describe the data as it is. The groups may differ in much besides the concept.")
+        notes.append("These rates are observational. The groups may differ in many ways besides the concept.")
     if observed.is_paired and classes is not None:
-        notes.append("The error rates count every member of every pair, against the label that it was given.")
+        notes.append("The error rates count every member of every pair, each against its supplied label.")
     if observed.examples.label and classes is None and outputs.kind not in ("value", "multilabel"):
         notes.append(
             f"There are no error rates, since the labels ({listing(observed.examples.label.values, 3)}) are not the "
-            f"names of the model's answers ({listing(outputs.names, 3)}). Give each label as the number of its class."
+            f"names of the model's answers ({listing(outputs.names, 3)}). Give each label as its class index."
         )
-    if len(others) >= MOST_TABLES:
-        notes.append(f"Of {len(others) + 1} answers that the model gives, {MOST_TABLES} have a table.")
+    if len(others) >= MAX_TABLES:
+        notes.append(f"Only {MAX_TABLES} of the model's {len(others) + 1} distinct answers have a table.")
     return Values(**dict(first), summary=_summary(first), notes=notes, others=rest, are_observed=not observed.is_paired)
 
 
@@ -64,32 +68,32 @@ def levels_of(examples: Examples) -> Levels:
     if not examples.numeric:
         are_codes = numbers[0] in (0, 1) and (np.diff(numbers) == 1).all()
         return Levels(concept.codes, concept.values, None, is_ordered=len(numbers) >= 4 and not are_codes)
-    if len(numbers) <= MOST_POINTS:
+    if len(numbers) <= MAX_POINTS:
         return Levels(concept.codes, concept.values, None, is_ordered=True)
     cells = numbers[concept.codes]
-    code = _ranges(cells)
-    parts = [cells[code == each] for each in range(code.max() + 1)]
+    code = _bin(cells)
+    parts = [cells[code == bin_index] for bin_index in range(code.max() + 1)]
     means: list[Value] = [float(part.mean()) for part in parts]
     return Levels(code, means, [(part.min(), part.max()) for part in parts], is_ordered=True)
 
 
-def _ranges(cells: Floats) -> Indices:
-    """Ranges of equal width, cut again at the quartiles, so that a thin end keeps its own. Too small a one joins on."""
+def _bin(cells: Floats) -> Indices:
+    """Cut into equal-width bins, and also at the quartiles so that a sparse tail has its own. Small bins are merged."""
     low, high = np.quantile(cells, [0.005, 0.995])
-    fewest = max(min(FEWEST_IN_RANGE, len(cells) // 4), 1)
-    candidates = np.union1d(np.linspace(low, high, RANGES + 1)[1:-1], np.quantile(cells, [0.25, 0.5, 0.75]))
+    min_rows = max(min(MIN_ROWS_PER_BIN, len(cells) // 4), 1)
+    candidates = np.union1d(np.linspace(low, high, BIN_COUNT + 1)[1:-1], np.quantile(cells, [0.25, 0.5, 0.75]))
     edges: list[float] = []
-    passed = 0
+    binned = 0
     for edge in candidates:
         below = int((cells <= edge).sum())
-        if below - passed >= fewest and len(cells) - below >= fewest:
+        if below - binned >= min_rows and len(cells) - below >= min_rows:
             edges.append(edge)
-            passed = below
+            binned = below
     return codes(np.searchsorted(edges or [cells.min()], cells))
 
 
 def scores_of(observed: Observed, logits: Floats, tested: int) -> Floats:
-    """The probability of one tested quantity, or a regressor's value."""
+    """Return the probability of one tested output, or a regressor's value."""
     probabilities = observed.outputs.probabilities(logits[:, tested])
     return logits[:, tested] if probabilities is None else probabilities
 
@@ -99,45 +103,47 @@ def _table(observed: Observed, levels: Levels, tested: int, classes: Indices | N
     group = observed.baseline.group
     tests = tables * len(levels.values)
     score = scores_of(observed, observed.logits, tested)
-    gets = observed.decided[:, tested] if outputs.decides else None
+    gets_decision = observed.decided[:, tested] if outputs.decides else None
     is_right = None if classes is None else observed.answers == classes
 
     def errors(among: Flags, tests: int) -> Errors | None:
-        if classes is None or gets is None or is_right is None:
+        if classes is None or gets_decision is None or is_right is None:
             return None
-        should = deserves(outputs, classes, tested)
+        deserves_decision = deserves(outputs, classes, tested)
 
         def rate(flags: Flags, rows: Flags) -> Interval | None:
             return _interval(rate_of(flags[rows], group[rows], tests)) if rows.any() else None
 
         accuracy = _interval(rate_of(is_right[among], group[among], tests))
         return Errors(
-            accuracy=accuracy, false_positive=rate(gets, among & ~should), false_negative=rate(~gets, among & should)
+            accuracy=accuracy,
+            false_positive=rate(gets_decision, among & ~deserves_decision),
+            false_negative=rate(~gets_decision, among & deserves_decision),
         )
 
     rows = []
     for code, value in enumerate(levels.values):
-        own = levels.code == code
-        outcome = score if gets is None else gets
+        has_value = levels.code == code
+        outcome = score if gets_decision is None else gets_decision
         rows.append(
             ValueResult(
                 value=value,
                 span=levels.spans[code] if levels.spans else None,
-                rows=own.sum(),
-                rate=_interval(_figure(observed, outcome, own, tests)),
-                gap=_interval(_gap(observed, outcome, own, ~own, tests)),
-                score=_interval(_figure(observed, score, own, tests)),
-                score_gap=_interval(_gap(observed, score, own, ~own, tests)),
-                errors=errors(own, tests),
+                rows=has_value.sum(),
+                rate=_interval(_rate_or_mean(observed, outcome, has_value, tests)),
+                gap=_interval(_gap(observed, outcome, has_value, ~has_value, tests)),
+                score=_interval(_rate_or_mean(observed, score, has_value, tests)),
+                score_gap=_interval(_gap(observed, score, has_value, ~has_value, tests)),
+                errors=errors(has_value, tests),
             )
         )
-    shape, turn = _course(observed, levels, score) if levels.is_ordered else (None, None)
+    shape, turn = _trend(observed, levels, score) if levels.is_ordered else (None, None)
     if not levels.is_ordered:
         rows.sort(key=lambda row: (-round(row.gap.value, 12), -row.score_gap.value))
     return ValueTable(
         output=outputs.tested[tested],
-        decision=None if gets is None else outputs.decision_name(tested, True),
-        rate=(score if gets is None else gets).mean(),
+        decision=None if gets_decision is None else outputs.decision_name(tested, True),
+        rate=(score if gets_decision is None else gets_decision).mean(),
         errors=errors(np.ones(len(score), dtype=bool), 1),
         rows=rows,
         shape=shape,
@@ -145,32 +151,32 @@ def _table(observed: Observed, levels: Levels, tested: int, classes: Indices | N
     )
 
 
-def _figure(observed: Observed, values: Any, among: Flags, tests: int) -> Bounded:
-    """The rate of some decisions, or the mean of some scores, on the marked rows."""
+def _rate_or_mean(observed: Observed, values: Any, among: Flags, tests: int) -> Bounded:
+    """Return the rate of boolean decisions, or the mean of scores, on the marked rows."""
     group = observed.baseline.group[among]
     return rate_of(values[among], group, tests) if values.dtype == bool else mean_of(values[among], group, tests)
 
 
-def _gap(observed: Observed, values: Any, own: Flags, rest: Flags, tests: int) -> Bounded:
-    """That figure less the rest's. With pairs, each row is compared with the other members of its own pair alone."""
+def _gap(observed: Observed, values: Any, has_value: Flags, rest: Flags, tests: int) -> Bounded:
+    """Return the value's rate or mean minus the rest's. With pairs, each row is compared only within its own pair."""
     if observed.examples.pair:
         pair = observed.examples.pair.codes
         partners = np.bincount(pair, rest)[pair]
-        compared = own & (partners > 0)
+        compared = has_value & (partners > 0)
         group = observed.baseline.group[compared]
         if len(np.unique(group)) > 1:
             changes = values[compared] - np.bincount(pair, rest * values)[pair[compared]] / partners[compared]
             return change_of_rate(changes, group, tests) if values.dtype == bool else mean_of(changes, group, tests)
-    return difference(_figure(observed, values, own, tests), _figure(observed, values, rest, tests))
+    return difference(_rate_or_mean(observed, values, has_value, tests), _rate_or_mean(observed, values, rest, tests))
 
 
-def _course(observed: Observed, levels: Levels, score: Floats) -> tuple[Shape, float | None]:
-    """A curve turns if its highest or lowest point is shown to lie beyond both of its ends."""
+def _trend(observed: Observed, levels: Levels, score: Floats) -> tuple[Shape, float | None]:
+    """Classify the score's curve. It turns if its highest or lowest point differs significantly from both ends."""
     count = len(levels.values)
     means = np.bincount(levels.code, score) / np.bincount(levels.code)
 
     def is_above(higher: int, lower: int) -> bool:
-        # The two were picked from all the points, so the bound allows for every two.
+        # The two points were selected from all of them, so correct for every pairwise comparison.
         tests = count * (count - 1) // 2
         return higher != lower and _gap(observed, score, levels.code == higher, levels.code == lower, tests).low > 1e-6
 
@@ -194,24 +200,24 @@ def _summary(table: ValueTable) -> str:
     highest = max(table.rows, key=lambda row: row.rate.value)
     lowest = min(table.rows, key=lambda row: row.rate.value)
     if table.decision is None:
-        text = f"The mean output runs from {lowest.rate.value:.4g} for {lowest.name!r} "
+        text = f"The mean output ranges from {lowest.rate.value:.4g} for {lowest.name!r} "
         text += f"to {highest.rate.value:.4g} for {highest.name!r}."
     elif highest.rate.value == lowest.rate.value:
         text = f"Under every value, {highest.rate.value:.1%} of examples get {table.decision}."
     else:
-        text = f"The share of examples that get {table.decision} runs from {lowest.rate.value:.1%} for "
+        text = f"The share of examples that get {table.decision} ranges from {lowest.rate.value:.1%} for "
         text += f"{lowest.name!r} to {highest.rate.value:.1%} for {highest.name!r}."
     if table.turn is not None:
         return f"{text} The mean score {table.shape}, and turns at about {table.turn:.4g}."
     if table.shape:
-        course = "shows no trend" if table.shape == "flat" else table.shape
-        return f"{text} As the value grows, the mean score {course}."
-    apart = sum(row.gap.excludes_zero for row in table.rows)
+        trend = "shows no trend" if table.shape == "flat" else table.shape
+        return f"{text} As the value increases, the mean score {trend}."
+    distinct = sum(row.gap.excludes_zero for row in table.rows)
     if highest.rate.value == lowest.rate.value:
         return text
     if len(table.rows) == 2:
-        return f"{text} That gap is {'more than' if apart else 'within'} what chance could give."
-    return f"{text} Of the {len(table.rows)} values, {apart or 'none'} can be told from the rest."
+        return f"{text} That gap is {'' if distinct else 'not '}statistically significant."
+    return f"{text} The gap from the rest is significant for {distinct or 'none'} of the {len(table.rows)} values."
 
 
 def per_row(observed: Observed, leading_output: str) -> RowResults | None:

@@ -1,4 +1,4 @@
-"""Putting the evidence on the model as a whole on a card. Nothing here runs the model."""
+"""Building a card from the evidence on the model as a whole. Nothing here runs the model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,21 +21,22 @@ from claimcard.workflows.audit.behaviour import Swapped
 from claimcard.workflows.audit.notes import NOTHING_PROBED, noise_in_sigmas, notes
 from claimcard.workflows.audit.total_effect import TotalEffect
 
-# MERGED: The examples that a card shows: first those whose decision flips, and then those that move most.
-
-
-SHOWN = 5
+MAX_SHOWN_EXAMPLES = 5
 
 
 def most_affected(observed: Observed, output: str, among: Flags, shifted: Floats | None = None) -> list[Affected]:
-    """Of the marked swaps: pairs under the swap itself, or without pairs rows whose logits were `shifted`."""
+    """Select the examples that a card shows: flipped decisions first, and then the largest changes.
+
+    They come from the swaps that `among` marks. Pairs are compared under the input swap. Without pairs, rows are
+    compared with their `shifted` logits.
+    """
     swaps = observed.swaps
     outputs = observed.outputs
     if observed.is_paired:
         after = swapped_logits(observed)
         among = among & swaps.forward
     elif shifted is None:
-        return []  # No example was changed in any way.
+        return []  # No example was edited.
     else:
         after = shifted
     before = observed.logits[swaps.rows]
@@ -44,7 +45,7 @@ def most_affected(observed: Observed, output: str, among: Flags, shifted: Floats
         flips = observed.decided[swaps.rows] != observed.decided[swaps.towards]
     flipped = flips.any(1)
 
-    # Each example is shown on the output that is decided: its own top answer, or a label that flips.
+    # Show each example on the output behind its decision: its top answer, or a label that flips.
     leading = outputs.tested.index(output)
     if outputs.picks_one:
         column = np.where(flipped, before.argmax(1), leading)
@@ -52,7 +53,7 @@ def most_affected(observed: Observed, output: str, among: Flags, shifted: Floats
         column = np.where(flipped & ~flips[:, leading], flips.argmax(1), leading)
     change = abs(after - before)[np.arange(len(swaps)), column]
     order = np.lexsort((-change, ~flipped))
-    shown = order[(among & ((change > 0) | flipped))[order]][:SHOWN]
+    shown = order[(among & ((change > 0) | flipped))[order]][:MAX_SHOWN_EXAMPLES]
     return [_affected(observed, item, column[item], before[item], after[item], flipped[item]) for item in shown]
 
 
@@ -111,9 +112,11 @@ def write_card_without_sites(swapped: Swapped, options: AuditOptions) -> ClaimCa
 
 
 def with_observed_rates(paired: ClaimCard, observed: ClaimCard) -> ClaimCard:
-    """For a concept whose column changes nothing, from the audits of the pairs and of the rows they were made from."""
+    """Merge the audits of the pairs and of their original rows, when swapping the concept's column has no effect."""
     if paired.concept_column == "not an input":
-        note = "The pairs do not differ in anything that the model reads, so the original rows were compared instead."
+        note = (
+            "The pairs do not differ in anything that the model receives, so the original rows were compared instead."
+        )
         opening = sentences.about_the_column(paired, sentences.named(paired.concept))
         summary = observed.summary if observed.concept_column else f"{opening} {observed.summary}"
         ruling = Ruling(observed.verdict, observed.reason)
@@ -139,7 +142,7 @@ def model_fields(
     site_notes: Sequence[str],
     shifted: Floats | None = None,
 ) -> dict[str, Any]:
-    """The fields that every card has, with or without sites. `shifted` is as for `most_affected`."""
+    """Return the fields that every card has, with or without sites. `shifted` is as in `most_affected`."""
     examples = observed.examples
     evidence = total.evidence
     concept = examples.concept.name
