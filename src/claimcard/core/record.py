@@ -53,7 +53,7 @@ def read_record(
     newest = newest or kind(content).model_fields["format"].default
     if version > newest:
         raise InputError(
-            f"{str(file)!r} has {what} format {version}, and this release reads up to {newest}. Upgrade it."
+            f"{str(file)!r} has {what} format {version}, and this release reads up to {newest}. Upgrade claimcard."
         )
     try:
         return kind(content).model_validate(content)

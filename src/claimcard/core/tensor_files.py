@@ -57,7 +57,8 @@ def load_tensors(
                 raise InputError(f"{str(path)!r} is not a {kind} file. {remedy}")
             if (stored := int(header.pop("format"))) > version:
                 raise InputError(
-                    f"{str(path)!r} has {kind} format {stored}, and this release reads up to {version}. Upgrade it."
+                    f"{str(path)!r} has {kind} format {stored}, and this release reads up to {version}. Upgrade "
+                    "claimcard."
                 )
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}

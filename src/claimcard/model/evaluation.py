@@ -19,7 +19,6 @@ from claimcard.core.constants import __version__
 from claimcard.core.errors import InputError, NoisyModelError
 from claimcard.data.rows import Rows
 from claimcard.model.cache import Journal, key_of
-from claimcard.model.interface import is_processor
 from claimcard.model.outputs import NonAnswer, OperatingPoint, Outputs, Prediction
 from claimcard.model.protocol import PredictorAnatomy, model_of
 from claimcard.model.runner import PredictorRunner, spread_rows, truncated_by_predictor
@@ -42,8 +41,7 @@ class RejectedInputsError(InputError):
 
 def may_truncate(subject: Subject, inputs: Rows) -> bool:
     interface = subject.interface
-    has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
-    if subject.is_predictor or has_own_preprocess or not (inputs.is_text or interface.truncate):
+    if subject.is_predictor or interface.has_custom_preprocess or not (inputs.is_text or interface.truncate):
         return False
     return optional.network_backend().truncates(subject)
 

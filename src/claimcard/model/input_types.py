@@ -182,7 +182,7 @@ def check_readings_agree(
                 for reading_name in column.readings[:2]
             )
             if first.differs(second):
-                raise _ambiguous_type_error({name: column}, column.readings[:2], "gives different outputs for the two")
+                raise _ambiguous_type_error({name: column}, column.readings[:2], "gives different outputs in each case")
 
     # Any other column's default reading is in doubt only if the model ignores the column under that reading alone.
     if not source.is_from_a_file or form.container != "own" or (adapter and adapter.declares_types):
@@ -247,7 +247,7 @@ class _FormComparison:
                 yield name
 
     def misread_columns(self, names: Sequence[Any], reading: str, concept: Collection[Any]) -> list[Any]:
-        """Return columns that the model uses only under `reading`. Test each alone, then the ineffective ones jointly."""
+        """Return columns that the model uses only under `reading`. Those with no effect alone are tested jointly."""
         ineffective: list[Any] = []
         size = -(-len(names) // MAX_COLUMN_GROUPS) or 1
         groups = [list(names[start : start + size]) for start in range(0, len(names), size)]
@@ -263,9 +263,8 @@ class _FormComparison:
                 return group
         # A rule on two columns of digits needs both as text, while the concept's column may still be numeric.
         for joint in dict.fromkeys([tuple(ineffective), tuple(name for name in ineffective if name not in concept)]):
-            if len(joint) > 1 and (
-                misread := list(self.columns_used_only_in(_with_reading(self._form, joint, reading), joint))
-            ):
+            other = _with_reading(self._form, joint, reading)
+            if len(joint) > 1 and (misread := list(self.columns_used_only_in(other, joint))):
                 return misread
         return []
 

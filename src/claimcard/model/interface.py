@@ -66,6 +66,11 @@ class Interface:
         return not is_torch(self.module, "torch.nn.Module")
 
     @property
+    def has_custom_preprocess(self) -> bool:
+        """Whether the user's own code, and not a Hugging Face processor, prepares the inputs."""
+        return self.preprocess is not None and not is_processor(self.preprocess)
+
+    @property
     def replies_per_input(self) -> int:
         # At least two samples are needed to separate the concept's effect from sampling noise.
         return max(self.samples or DEFAULT_SAMPLES, 2) if self.temperature else 1
@@ -132,9 +137,8 @@ def _check_tokenizer_settings(interface: Interface) -> None:
     length = interface.truncate
     if length is not None and (not isinstance(length, Integral) or isinstance(length, bool) or length < 1):
         raise InputError(f"truncate is {length!r}. Give the number of tokens to keep, such as 512.")
-    has_own_preprocess = interface.preprocess is not None and not is_processor(interface.preprocess)
     can_truncate = interface.is_predictor and interface.module.adapter.truncates and length
-    if has_own_preprocess or (interface.is_predictor and not can_truncate):
+    if interface.has_custom_preprocess or (interface.is_predictor and not can_truncate):
         name = "chat_template_kwargs" if length is None else "truncate"
         raise InputError(
             f"{name} is passed to a tokenizer, and here your own code prepares the inputs. Apply it in that code, and "

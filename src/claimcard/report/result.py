@@ -99,7 +99,7 @@ class Result(Record):
 
         Examples:
             >>> print(cc.linear_probe(inputs, scanner).to_markdown())
-            ## ...concept...
+            ## Can a probe decode the concept?...
         """
         return markdown(self._document())
 
