@@ -108,9 +108,8 @@ def _best_of_source(
     validation = replace(validation, request=request)
     qualifies = False
     if carrying:
-        qualifies = (
-            run_check(runner, repeat(runner, initial, validation, candidates[best]), "controls").status == "passed"
-        )
+        trial = repeat(runner, initial, validation, candidates[best])
+        qualifies = run_check(runner, trial, "controls").status == "passed"
     reporting = replace(
         validation, split=Split(validation.split.fit, initial.fitting.split.held_out, initial.fitting.split.test)
     )

@@ -39,7 +39,7 @@ class PositiveControl(NamedTuple):
     """
 
     movement: Movement
-    gives_donors_output: bool
+    matches_donor_output: bool
 
 
 def control_rows(observed: ObservedStates, count: int | None = None) -> Indices:
@@ -58,7 +58,7 @@ def run_positive_controls(
     controls = {}
     for site, change, donor_change in zip(sites, changes, donor_changes, strict=True):
         movement = observed.baseline.movement(rows, change, len(observed.sites) * len(sample_sizes))
-        controls[site] = PositiveControl(movement, gives_donors_output(observed, site, rows, donor_change))
+        controls[site] = PositiveControl(movement, matches_donor_output(observed, site, rows, donor_change))
     return controls
 
 
@@ -96,7 +96,7 @@ def label_shift_changes(runner: Runner, observed: ObservedStates, sites: list[Si
         return changes_under(runner, observed, edits, rows)
 
 
-def gives_donors_output(observed: ObservedStates, site: Site, rows: Indices, change: Floats) -> bool:
+def matches_donor_output(observed: ObservedStates, site: Site, rows: Indices, change: Floats) -> bool:
     """Whether patching from random donors changed the output, and reproduced the donors' own outputs."""
     changed_rows = (abs(change) > 10 * observed.rounding).any(1).sum()
     donors_logits = observed.logits[random_donors(observed, site, rows)]
@@ -224,8 +224,8 @@ def _site_effect(
     bounds = replace(observed.bounds, names=[swaps.names[contrast] for contrast in swaps.by_contrast()], looks=looks)
     if not observed.is_paired:
         contrasts = interventions.shift_contrasts(runner, observed, site, swaps, after, observed.rows)
-        return bounds.effect(contrasts, swaps.units), control.gives_donors_output
-    if control.gives_donors_output and interventions.gives_partners_output(observed, site, swaps, after):
+        return bounds.effect(contrasts, swaps.units), control.matches_donor_output
+    if control.matches_donor_output and interventions.gives_partners_output(observed, site, swaps, after):
         # This patch equals the input swap, so reuse the input effect, which covers all pairs and has no rounding error.
         # It is not an additional test, so it needs no correction for multiple sites.
         return replace(observed.bounds, places=1).effect_of(input_contrasts(observed), observed.swaps.units), True

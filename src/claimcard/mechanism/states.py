@@ -40,7 +40,7 @@ class Effort:
 
     Attributes:
         initial_pairs: For a site's first interim analysis.
-        max_pairs: For a site's last analysis, or None if it may use every pair.
+        most_pairs: For a site's last analysis, or None if it may use every pair.
         control_rows: For each interim analysis of the positive control.
         few: For checks that need many runs, such as the matched controls. An unselected candidate gets half.
         tested: The minimum and maximum for the selected candidate.

@@ -49,7 +49,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         is_sound, remark = _check_search_control(runner, experiment, candidate.arbitrary)
         passed &= is_sound
         summary += f" {remark}"
-        pass_mark += ", and passes the illusion test; the search for an arbitrary target misses it or fails that test"
+        pass_mark += ", and passes the illusion test, while the search for an arbitrary target fails or is illusory"
     return judged(
         passed,
         summary,

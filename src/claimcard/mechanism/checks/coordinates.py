@@ -1,7 +1,7 @@
 """Which findings are invariant to a change of basis at the site that the model undoes downstream?
 
-Writing h' = hA, with the next layer reading h'A⁻¹, leaves the model's function unchanged. A fit on h' with matrices (R,
-W) then edits the original activations as (AR, A⁻ᵀW) does, so no copy of the model is needed.
+Writing h' = hA, with the next layer reading h'A⁻¹, leaves the model's function unchanged. A fit on h' with matrices
+(R, W) then edits the original activations as (AR, A⁻ᵀW) does, so no copy of the model is needed.
 """
 
 import numpy as np

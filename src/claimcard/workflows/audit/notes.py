@@ -88,9 +88,7 @@ def _data_notes(observed: Observed) -> Iterator[str]:
     if observed.sites and examples.label and len(examples.label.values) > 1 and not observed.targets.label.max():
         yield "The label changes within pairs, or has very many values, so probes and fits were not adjusted for it."
     if examples.numeric:
-        split = (
-            "Pairs are ordered from the lower value to the higher" if examples.pair else "It was split at its median"
-        )
+        split = "Each pair goes from the lower value to the higher" if examples.pair else "It was split at its median"
         probes = ", and a probe's AUC is for its upper half against its lower" if observed.sites else ""
         yield f"The concept is numeric. {split}{probes}."
     if observed.outputs.kind == "multilabel" and observed.outputs.bounded:
