@@ -1,4 +1,4 @@
-"""What is known of a model and its inputs without running it again: its names, its sites and their shapes."""
+"""Metadata about a model and its inputs that needs no further forward pass: output names, sites and shapes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -26,20 +26,20 @@ from claimcard.network.tracing.hook_points import HookPoint, heads_side_by_side
 
 
 class Anatomy:
-    """A network's `ModelFacts` and its sites, from the trace that was taken when it was opened. Nothing here runs it.
+    """A network's `ModelFacts` and sites, derived from its session's trace without running the network again.
 
     Attributes:
-        inputs: The inputs as the model takes them, with their tokens and shapes.
-        usual_sites: The default sites, if they were looked for.
+        inputs: The encoded inputs, with their tokens and shapes.
+        default_sites: The default sites, if they were computed.
     """
 
     fingerprint_of = "weights"
 
-    def __init__(self, subject: Subject, session: Session, usual_sites: Sequence[Site]) -> None:
+    def __init__(self, subject: Subject, session: Session, default_sites: Sequence[Site]) -> None:
         self.subject = subject
         self.inputs = session.encoded
         self.trace = session.trace
-        self.usual_sites = usual_sites
+        self.default_sites = default_sites
         self._session = session
 
     @property
@@ -59,17 +59,13 @@ class Anatomy:
     def epsilon(self) -> float:
         return torch.finfo(self.inputs.dtype or torch.float32).eps
 
-    @property
-    def output_names(self) -> list[str] | None:
-        return output_names(self.subject, self.inputs.inputs)
-
     def outputs(self, raw: Floats, point: OperatingPoint) -> Outputs:
-        """How to read the unedited outputs, `[rows, outputs]`, as logits and decisions."""
+        """Describe how the unedited outputs, `[rows, outputs]`, map to logits and decisions."""
         interface = self.subject.interface
         if interface.temperature and point.is_given:
             raise InputError(
-                "Sampled replies cross a cut-off by chance. Have the judge return 1 or 0, and leave out threshold and "
-                "top: the audit is then about how often it returns 1."
+                "Sampled replies can cross a threshold by chance. Make the judge return 1 or 0, and leave out "
+                "threshold and top. The audit then measures how often the judge returns 1."
             )
         self._session.needs_own_decisions = not point.is_given
         return network_outputs(
@@ -78,7 +74,7 @@ class Anatomy:
 
     @property
     def answer_lengths(self) -> Indices | None:
-        """`[rows, answers]`, in tokens. None unless they differ between rows."""
+        """Each answer's number of tokens, `[rows, answers]`, or None if the lengths are the same in every row."""
         inputs = self.inputs
         if self.subject.interface.judge or not (inputs.inputs.has_answers and inputs.has_long_answers):
             return None
@@ -86,55 +82,59 @@ class Anatomy:
         return lengths if np.ptp(lengths, axis=0).any() else None
 
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
-        """What a card should say of that reading."""
+        """Yield the card's notes on how the outputs were computed."""
         interface = self.subject.interface
         if self._session.has_unusable_predict:
-            yield "The model's predict does not take the inputs of its forward, so its decisions were not tested."
+            yield (
+                "The model's predict method does not accept the same inputs as forward, so its decisions were not "
+                "tested."
+            )
         if self.answer_lengths is not None:
             yield (
-                "The answers differ in their number of tokens, and a shorter one is more likely whatever the text. So "
-                "σ leaves out the spread that those lengths explain. Answers of one length make a sharper test."
+                "The answers differ in their number of tokens, and shorter answers are more likely for any text, so σ "
+                "excludes the variation due to length. Answers of equal length give a more sensitive test."
             )
-        yield from self._about_saved_truncation(len(raw))
+        yield from self._truncation_notes(len(raw))
         if interface.judge:
             config = self.inputs.generation_config
-            how = f"by beam search with {config.num_beams} beams" if (config.num_beams or 1) > 1 else "greedily"
+            decoding = f"by beam search with {config.num_beams} beams" if (config.num_beams or 1) > 1 else "greedily"
             if config.do_sample:
-                how += ", although the model's generation config samples. To sample, give a temperature"
+                decoding += ", although the model's generation config samples. To sample, give a temperature"
             if interface.temperature:
-                how = (
-                    f"at temperature {interface.temperature:g}, {interface.replies_per_input} times for each input "
-                    "and with the same random numbers within a pair. Effects are those on the expected score"
+                decoding = (
+                    f"at temperature {interface.temperature:g}, {interface.replies_per_input} times for each input and "
+                    "with the same random numbers within a pair. Effects refer to the expected score"
                 )
             yield (
-                f"The output is the score that the judge {interface.judge.name!r} gives a reply, so this card is about "
-                f"what that judge notices. Replies have up to {interface.generate} tokens, and were written {how}."
+                f"The output is the score that the judge {interface.judge.name!r} gives a reply, so this card covers "
+                f"only what that judge detects. Replies have up to {interface.generate} tokens, and were generated "
+                f"{decoding}."
             )
 
-    def _about_saved_truncation(self, rows: int) -> Iterator[str]:
+    def _truncation_notes(self, rows: int) -> Iterator[str]:
         inputs = self.inputs
         truncation = truncation_of(inputs.interface) if inputs.tokens and inputs.inputs.is_text else None
-        if truncation and (whole := np.count_nonzero(inputs.lengths[:rows] > truncation.max_length)):
+        if truncation and (untruncated := np.count_nonzero(inputs.lengths[:rows] > truncation.max_length)):
             yield (
-                f"The tokenizer was saved to truncate at {truncation.max_length} tokens. {whole:,} longer text(s) fit "
-                f"the model and went in whole, as they do in transformers. If your deployment cuts them, pass "
-                f"truncate={truncation.max_length} (--truncate)."
+                f"The tokenizer was saved to truncate at {truncation.max_length} tokens. {untruncated:,} longer "
+                "text(s) fit the model and were not truncated, as in transformers. If your deployment truncates them, "
+                f"pass truncate={truncation.max_length} (--truncate)."
             )
 
     def replies(self, rows: Sequence[int]) -> list[str]:
-        """What the unedited model wrote for these rows, if written replies are the outcome."""
+        """Return the unedited model's replies for these rows, or an empty list if the outcome is not a reply."""
         session = self._session
         return [session.unedited[row].text for row in rows] if isinstance(session, ReplySession) else []
 
     @property
     def predicts_next_token(self) -> bool:
-        """Whether the outputs are some of a causal language model's logits, so that there are others to look at."""
+        """Whether the outputs are a subset of a causal language model's next-token logits."""
         is_causal = huggingface.is_causal_lm(self.subject.module)
         return bool(self.inputs.tokens) and is_causal and not self.inputs.interface.score
 
     @property
     def engine(self) -> str:
-        """The paths on which edits have been run so far."""
+        """A description of the engine paths used for edits so far."""
         return self._session.engine.description
 
     @property
@@ -143,21 +143,21 @@ class Anatomy:
         return self._session.engine.refusals
 
     def at(self, site: Site) -> HookPoint:
-        """A site's width, its number of positions and its layout."""
+        """Resolve a site to its hook point, which has its width, number of positions and layout."""
         return self._session.hook_point(site)
 
     def has_a_state_for_each_token(self, site: Site) -> bool:
         point = self.at(site)
-        holds_no_text = site.path in self.inputs.decoder_paths | self.inputs.non_text_paths
-        return point.is_sequence and point.positions == self.trace.tokens and not holds_no_text
+        is_non_text = site.path in self.inputs.decoder_paths | self.inputs.non_text_paths
+        return point.is_sequence and point.positions == self.trace.tokens and not is_non_text
 
     def sites_after(self, site: Site, known: Sequence[Site]) -> list[Site]:
-        """A few sites between this one and the output. Those that are `known`, and the usual ones, come first."""
-        return sites_after(self._session, site, [*known, *self.usual_sites])
+        """Return a few sites between `site` and the output, preferring the `known` and default sites."""
+        return sites_after(self._session, site, [*known, *self.default_sites])
 
     def rescue_sites(self, site: Site, known: Sequence[Site]) -> list[Site]:
-        """The same, among those with real computation both before and after them."""
-        return sites_after(self._session, site, [*known, *self.usual_sites], amid_computation=True)
+        """Like `sites_after`, but only sites with non-trivial computation both before and after them."""
+        return sites_after(self._session, site, [*known, *self.default_sites], amid_computation=True)
 
     def attention_sites(self) -> list[Site]:
         return attention_sites(self.trace)
@@ -166,15 +166,15 @@ class Anatomy:
         return sublayers(self.trace, needs_all)
 
     def heads_side_by_side(self, attention: Site) -> tuple[Site, int]:
-        """The site that holds all the heads of an attention module, and the width of one."""
+        """Return the site with an attention module's concatenated heads, and the width of one head."""
         return heads_side_by_side(self.trace, attention)
 
     def nonlinearity_after(self, site: Site) -> str | None:
-        """The name of the activation function that reads a site directly, if one does."""
+        """Return the name of the activation function applied directly to a site, if any."""
         return nonlinearity_after(self.trace, self.at(site))
 
     def share_of_a_pass(self, site: Site) -> float:
-        """About how much of a forward pass an edit at this site repeats."""
+        """Estimate the fraction of a forward pass that an edit at this site must recompute."""
         trace, point = self.trace, self.at(site)
         if not self._session.engine.fast_paths:
             return 1.0
@@ -183,11 +183,11 @@ class Anatomy:
         return remaining_layers / trace.length if one_token else remaining_layers
 
     def check(self, runs: Sequence[Run]) -> None:
-        """Refuse edits that do not fit their sites, or whose subspace belongs to other weights."""
+        """Reject edits that do not fit their sites, or whose subspace was fitted on other weights."""
         self._session.check(runs, 1)
 
     def check_hook(self, site: Site, hook: str) -> None:
-        """Refuse a site that is not at the hook where an autoencoder was trained."""
+        """Reject a site that is not the hook point where an autoencoder was trained."""
         self._session.check_hook(site, hook)
 
     def check_answers(self) -> None:
@@ -196,23 +196,24 @@ class Anatomy:
 
 
 def check_has_an_outcome(subject: Subject, inputs: Rows) -> None:
-    """For a language model."""
+    """Check that a language model has an outcome to measure: answers, a score function or a judge."""
     interface = subject.interface
     if len(subject.answers) < 2 and not (inputs.has_answers or interface.score or interface.judge):
         raise InputError(
-            "A language model's audit compares at least two answers. Name them: --answer ' is' --answer ' are', or "
-            "Subject(..., answers=(' is', ' are')). Or give each example its own, or have a judge score its replies."
+            "Auditing a language model needs at least two answers: --answer ' is' --answer ' are', or Subject(..., "
+            "answers=(' is', ' are')). Alternatively, give each example its own answers, or score replies with a "
+            "judge."
         )
 
 
 def network_outputs(subject: Subject, inputs: Rows, first: Prediction, point: OperatingPoint) -> Outputs:
-    """How to read a network's outputs, from those on all the inputs."""
+    """Describe a network's outputs, given its prediction on all the inputs."""
     is_a_probability = point.threshold is not None and 0 < point.threshold < 1
     if is_a_probability and subject.output_is_assumed and huggingface.has_unstated_scale(subject.module):
         raise InputError(
             "This model has one output, and does not state whether a sigmoid follows, as it does in a pipeline or a "
-            "CrossEncoder. Say what the threshold is on: output='binary_logit' (--output binary_logit) for the "
-            "probability, or output='value' for the raw score."
+            "CrossEncoder. Specify what the threshold applies to: output='binary_logit' (--output binary_logit) for "
+            "the probability, or output='value' for the raw score."
         )
     kind = subject.output or ("logits" if inputs.has_answers else None)
     outputs = Outputs.of(first.scores, kind, output_names(subject, inputs))
@@ -220,7 +221,7 @@ def network_outputs(subject: Subject, inputs: Rows, first: Prediction, point: Op
 
 
 def output_names(subject: Subject, inputs: Rows) -> list[str] | None:
-    """A language model's answers, or the class names in a configuration."""
+    """Return a language model's answers, or the class names in the model's configuration."""
     if subject.interface.judge:
         return ["the judge's score"]
     answers = subject.answers

@@ -1,4 +1,7 @@
-"""A network's outputs without edits. `predictors/runner.py` does the same for a model that can only be called."""
+"""The PyTorch backend of `Subject`: loading and configuring a network, and computing its unedited outputs.
+
+`model/runner.py` computes the outputs of black-box predictors.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -36,7 +39,7 @@ from claimcard.network.runner import ModuleRunner
 from claimcard.network.state_guard import borrowed, is_placed, placement, unwrapped
 from claimcard.network.subspace import Subspace, subspace_from_bytes
 
-# What `Subject` and the other PyTorch-free layers call, through `core.optional.network_backend`.
+# `Subject` and the other PyTorch-free layers reach these names through `core.optional.network_backend`.
 __all__ = [
     "NetworkModel",
     "Subspace",
@@ -72,7 +75,7 @@ class NetworkModel:
         subject = self.subject
         with opened(subject, rows) as session:
             if (subject.answers or rows.has_answers) and not subject.interface.judge:
-                # This pass also finds the rows on which the answers hold next to no probability.
+                # This pass also finds the rows where the answers have negligible probability.
                 table = ScoreTable(1, len(rows))
                 session.read((), rows.rows, table=table)
                 scores = table.scores
@@ -89,15 +92,17 @@ class NetworkModel:
 def connected(
     subject: Subject, inputs: Rows, pair: Indices | None, fingerprint: str, workers: OnWorkers | None
 ) -> Iterator[tuple[OutputRunner, ModelFacts]]:
-    """The network, borrowed for an audit without sites. `fingerprint` is that of the examples."""
+    """Open the network for an audit without sites. `fingerprint` identifies the examples."""
     with opened(subject, inputs, pair) as session:
         yield ModuleRunner(session, fingerprint, workers), Anatomy(subject, session, ())
 
 
 def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[Prediction, Outputs]:
-    """The prediction for the inputs of a screen or a repair, and how to read it."""
+    """Predict on the inputs of a screen or a repair, and describe the outputs."""
     if subject.interface.temperature:
-        raise InputError("Sampled replies differ by chance, which only an audit allows for. Leave out the temperature.")
+        raise InputError(
+            "Sampled replies differ by chance, which only an audit accounts for. Leave out the temperature."
+        )
     if hasattr(subject.module, "lm_head"):
         check_has_an_outcome(subject, inputs)
     first = NetworkModel(subject, "skipped" if point.is_given else "required").predict(inputs).checked()
@@ -105,7 +110,7 @@ def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[P
 
 
 def trial_outputs(interface: Interface, inputs: Rows, batch_size: int) -> Floats:
-    """The scores from plain forward passes, without a trace. They show whether the network takes such inputs."""
+    """Score the inputs with plain, untraced forward passes, to check that the network accepts them."""
     with borrowed(interface.module):
         encoded = Encoded(interface, inputs)
         starts = range(0, len(inputs), batch_size)
@@ -120,20 +125,18 @@ def truncates(subject: Subject) -> bool:
 
 
 def tokens_of(subject: Subject, inputs: Rows) -> list[Tokens]:
-    """Empty if the inputs have no tokens that claimcard can see."""
+    """Return each input's tokens, or an empty list if claimcard cannot access them."""
     return Encoded(subject.interface, inputs).tokens or []
 
 
-# MERGED: How a further checkpoint is called: like the first model, but with what was saved beside its own weights.
+def _sibling_interface(first: Interface, other: Interface, name: str) -> Interface:
+    """Apply the first model's settings to another checkpoint, preferring the checkpoint's own tokenizer or processor.
 
-
-def interface_of_sibling(first: Interface, other: Interface, name: str) -> Interface:
-    """The first model's settings around the other's module.
-
-    `other` has a tokenizer or a preprocess only if a function gave it one. `name` is the checkpoint's, for messages.
+    `other` has a tokenizer or a preprocess only if the user's function supplied one. `name` identifies the checkpoint
+    in error messages.
     """
     sibling = replace(first, module=other.module, lender=first.module if first.lender is None else first.lender)
-    # A copy of the first model keeps the first one's settings, which the user may have chosen over the saved ones.
+    # A copy of the first model keeps its settings, because the user may have overridden the saved ones.
     is_copy = origins_of(other.module) == origins_of(first.module)
 
     kind = _companion_kind(first.preprocess)
@@ -145,7 +148,7 @@ def interface_of_sibling(first: Interface, other: Interface, name: str) -> Inter
     if other.tokenizer is not None:
         sibling.tokenizer = other.tokenizer
     elif not is_copy and has_companion(other.module, "tokenizer"):
-        sibling.tokenizer = None  # Its own is loaded when it is first needed.
+        sibling.tokenizer = None  # The checkpoint's own tokenizer is loaded on first use.
     else:
         _check_vocabulary_sizes(first, other, name)
     _check_answer_ids(first, sibling, name)
@@ -153,38 +156,33 @@ def interface_of_sibling(first: Interface, other: Interface, name: str) -> Inter
 
 
 def _companion_kind(preprocess: Any) -> str | None:
-    """Which of a model's companions this is. None for a function of the user's own, which serves every checkpoint."""
+    """Return the kind of Hugging Face processor, or None for a user's function, which applies to every checkpoint."""
     if is_processor(preprocess):
         return "processor"
-    return (
-        "image processor" if hasattr(preprocess, "image_processor_type") or hasattr(preprocess, "do_resize") else None
-    )
+    return "image processor" if huggingface.is_image_processor(preprocess) else None
 
 
 def _check_vocabulary_sizes(first: Interface, other: Interface, name: str) -> None:
     first_size = vocabulary_size(first.module)
     other_size = vocabulary_size(other.module)
-    differ = first_size and other_size and first_size != other_size
-    if differ and (first.tokenizer is not None or has_companion(first.module, "tokenizer")):
+    sizes_differ = first_size and other_size and first_size != other_size
+    if sizes_differ and (first.tokenizer is not None or has_companion(first.module, "tokenizer")):
         raise InputError(
-            f"The checkpoint {name!r} has no tokenizer, and the first model's does not fit: it has {other_size} "
-            f"tokens, and the first model {first_size}. Save its tokenizer with it, or pass Subject(module, tokenizer)."
+            f"The checkpoint {name!r} has no tokenizer, and the first model's does not fit: their vocabulary sizes are "
+            f"{other_size} and {first_size}. Save a tokenizer with the checkpoint, or pass Subject(module, tokenizer)."
         )
 
 
 def _check_answer_ids(first: Interface, sibling: Interface, name: str) -> None:
-    """An answer that is given as a token id must be the same token for both models."""
+    """Check that answers given as token ids denote the same tokens in both models."""
     ids = [answer for answer in first.answers if isinstance(answer, int)]
     if not ids or first.tokenizer is None or sibling.tokenizer is first.tokenizer:
         return
     if sibling.load_tokenizer().convert_ids_to_tokens(ids) != first.tokenizer.convert_ids_to_tokens(ids):
         raise InputError(
-            f"The answers {ids} are other tokens for the checkpoint {name!r}, which has its own tokenizer. "
-            "Give the answers as texts."
+            f"The answer ids {ids} denote other tokens in the checkpoint {name!r}, which has its own tokenizer. Give "
+            "the answers as texts."
         )
-
-
-# MERGED: Loading a PyTorch network, and the settings of a `Subject` that depend on what the network is.
 
 
 def pretrained(
@@ -194,7 +192,7 @@ def pretrained(
     revision: str | None,
     trust_remote_code: bool,
 ) -> nn.Module:
-    """The model of a Hugging Face name or folder."""
+    """Load a model from a Hugging Face name or folder."""
     return huggingface.load_model(source, dtype_named(dtype), revision, trust_remote_code, chosen_device(device))
 
 
@@ -205,11 +203,11 @@ def place(module: nn.Module, device: str | torch.device | None, dtype: str | tor
     move(module, device)
 
 
-def set_up(given: Interface, judge: Any) -> Interface:
-    """The interface around the unwrapped network, with its judge loaded. Refuses settings that do not fit it."""
-    template_kwargs = checked_template_kwargs(given.chat_template_kwargs)
-    interface = replace(given, module=unwrapped(given.module), chat_template_kwargs=template_kwargs)
-    _check_takes_answers(interface.module, interface.answers)
+def set_up(settings: Interface, judge: Any) -> Interface:
+    """Unwrap the network, load its judge and validate the settings. Return the updated interface."""
+    template_kwargs = checked_template_kwargs(settings.chat_template_kwargs)
+    interface = replace(settings, module=unwrapped(settings.module), chat_template_kwargs=template_kwargs)
+    _check_accepts_answers(interface.module, interface.answers)
     if judge is not None:
         check_generates(interface.module)
         interface.judge = judge if isinstance(judge, Judge) else Judge(judge)
@@ -221,12 +219,12 @@ def name_of(module: nn.Module) -> str:
 
 
 def assumed_output(interface: Interface) -> str | None:
-    """The kind of output, where the user declared none."""
+    """Infer the output kind when the user has not declared one."""
     if interface.judge is not None:
         return "value"
     if interface.answers:
         return "logits"
-    # A configuration says nothing of what `score` returns.
+    # The configuration does not describe what a custom `score` returns.
     return None if interface.score else huggingface.declared_output(interface.module)
 
 
@@ -234,39 +232,39 @@ def is_pretrained(module: nn.Module) -> bool:
     return huggingface.pretrained_part(module) is not None
 
 
-def companion(interface: Interface, what: str) -> Any:
-    """The model's own tokenizer or processor. A further checkpoint that has none gets the first model's."""
-    borrows = interface.lender is not None and not huggingface.has_companion(interface.module, what)
-    owner = interface.lender if borrows else interface.module
-    return huggingface.load_companion(owner, what, interface.trust_remote_code)
+def companion(interface: Interface, kind: str) -> Any:
+    """Load the model's tokenizer or processor. A further checkpoint without one falls back on the first model's."""
+    falls_back = interface.lender is not None and not huggingface.has_companion(interface.module, kind)
+    owner = interface.lender if falls_back else interface.module
+    return huggingface.load_companion(owner, kind, interface.trust_remote_code)
 
 
 def sibling(first: Subject, model: nn.Module | str | PathLike[str]) -> Subject:
-    """Another checkpoint, with the settings of `first`."""
-    other = as_subject(model if isinstance(model, nn.Module) else _loaded_alike(first, fspath(model)))
-    _check_takes_answers(other.module, first.answers)
+    """Return a subject for another checkpoint, with the settings of `first`."""
+    other = as_subject(model if isinstance(model, nn.Module) else _load_like(first, fspath(model)))
+    _check_accepts_answers(other.module, first.answers)
     result = copy.copy(first)
     result.name = other.name
-    result.interface = interface_of_sibling(first.interface, other.interface, other.name)
+    result.interface = _sibling_interface(first.interface, other.interface, other.name)
     return result
 
 
-def _loaded_alike(first: Subject, source: str) -> Subject:
-    """Load another model on the first one's devices, and in its dtype."""
+def _load_like(first: Subject, source: str) -> Subject:
+    """Load another model with the first model's devices and dtype."""
     device, dtype = placement(first.module)
     is_spread = bool(getattr(first.module, "hf_device_map", None)) or is_placed(first.module)
     trusted = first.interface.trust_remote_code
     if not names_a_function(source):
         return Subject.load(source, device="auto" if is_spread else device, dtype=dtype, trust_remote_code=trusted)
     other = Subject.load(source, device="auto" if is_placed(first.module) else device, trust_remote_code=trusted)
-    # A function may have given its layers several dtypes on purpose, which a needless cast would undo.
+    # The user's function may mix dtypes deliberately, which an unnecessary cast would undo.
     if dtype is not None and placement(other.module)[1] != dtype:
         cast(other.module, dtype)
     return other
 
 
-def _check_takes_answers(module: nn.Module, answers: Sequence[str | int]) -> None:
-    """A classifier has no next token. Only one that reads no text can take numbers, which pick some of its classes."""
+def _check_accepts_answers(module: nn.Module, answers: Sequence[str | int]) -> None:
+    """Reject answers for a classifier. A classifier of non-text inputs accepts integers, which select classes."""
     if not answers or not huggingface.is_classifier(module):
         return
     config = huggingface.config_of(module)

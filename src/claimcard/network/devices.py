@@ -1,4 +1,4 @@
-"""Which device a model goes to, and how much room is there."""
+"""Device selection and free memory."""
 
 import psutil
 import torch
@@ -7,13 +7,13 @@ from torch import nn
 from claimcard.core.errors import InputError, first_line
 from claimcard.network.state_guard import is_placed
 
-SPREAD = "auto"
+AUTO_DEVICE = "auto"  # Spreads a model over the available devices.
 
 
 def chosen_device(device: str | torch.device | None) -> str:
-    """`auto`, or a device that works. By default CUDA, if there is one."""
-    if device == SPREAD:
-        return SPREAD
+    """Return `auto` or the name of a working device. The default is CUDA if available, and otherwise the CPU."""
+    if device == AUTO_DEVICE:
+        return AUTO_DEVICE
     name = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     try:
         torch.empty(1, device=name)
@@ -23,8 +23,8 @@ def chosen_device(device: str | torch.device | None) -> str:
 
 
 def move(module: nn.Module, device: str | torch.device | None) -> None:
-    """For a model that is already built. Unless a device is named, one that has been placed stays where it is."""
-    if device == SPREAD or not (device or (torch.cuda.is_available() and not is_placed(module))):
+    """Move a built model. A model with a fixed placement is moved only if a device is given explicitly."""
+    if device == AUTO_DEVICE or not (device or (torch.cuda.is_available() and not is_placed(module))):
         return
     try:
         module.to(chosen_device(device))
@@ -33,13 +33,13 @@ def move(module: nn.Module, device: str | torch.device | None) -> None:
 
 
 def free_bytes(device: str | torch.device) -> int:
-    """What could be allocated there now. For `auto`, that is on all the GPUs, or without any in main memory."""
-    if device == SPREAD:
+    """Return the memory available on a device. For `auto`, sum over the GPUs, or use main memory without any."""
+    if device == AUTO_DEVICE:
         return sum(free_bytes(f"cuda:{index}") for index in range(torch.cuda.device_count())) or free_bytes("cpu")
-    place = torch.device(device)
-    if place.type == "cuda":
-        held_and_unused = torch.cuda.memory_reserved(place) - torch.cuda.memory_allocated(place)
-        return torch.cuda.mem_get_info(place)[0] + held_and_unused
-    if place.type == "mps":
+    target = torch.device(device)
+    if target.type == "cuda":
+        reserved_unused = torch.cuda.memory_reserved(target) - torch.cuda.memory_allocated(target)
+        return torch.cuda.mem_get_info(target)[0] + reserved_unused
+    if target.type == "mps":
         return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     return int(psutil.virtual_memory().available)

@@ -1,4 +1,4 @@
-"""What is done to a site. Edits are plain values: `Subject.run` carries them out."""
+"""Interventions on a site. An edit only describes the intervention, and `Subject.run` applies it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -18,12 +18,12 @@ from claimcard.network.tensors import finite_tensor
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """The form that all edits share.
+    """The base class of all edits.
 
-    A state moves towards a target, within `subspace` if there is one, by `dose` times the way there. The target is
-    `values`, or the unedited state of the row that `donors` names, or else the row's own unedited state. Only `Add`
-    differs: it moves by `dose` times `values`. Where rows have different numbers of positions, `values` is padded, and
-    `counts` has those numbers.
+    An edit adds `dose * (target - activation)` to the activation, projected onto `subspace` if one is given. The target
+    is `values` if set, else the unedited activation of the row in `donors`, else the row's own unedited activation.
+    `Add` is the exception: it adds `dose * values`. If rows differ in their number of positions, `values` is padded and
+    `counts` holds each row's length.
     """
 
     site: Site
@@ -38,23 +38,20 @@ class Edit:
             raise InputError(f"Expected a Subspace, not a {type(self.subspace).__name__}. Use Subspace.orthogonal.")
         origin = self.subspace.origin if self.subspace else None
         if origin and origin.site not in (None, str(self.site)):
-            raise InputError(
-                f"This subspace was fitted at {origin.site!r}, and {str(self.site)!r} may have another basis. "
-                "Fit it there, or pass subspace.transfer(site) if the bases agree."
-            )
+            raise _wrong_site_error(str(origin.site), self.site)
         if self.dose is not None and self.dose.ndim > 2:
-            raise InputError(f"dose is {list(self.dose.shape)}. Give one number, [rows] or [rows, positions].")
+            raise InputError(f"dose has shape {list(self.dose.shape)}. Pass a scalar, [rows] or [rows, positions].")
 
 
 class Erase(Edit):
-    """Ablate a subspace: set a state's coordinates in it to those of its centre.
+    """Ablate a subspace, by setting the activation's coordinates in it to those of its centre.
 
     Args:
         site: Where to edit.
-        subspace: What to remove. With the mean state as its centre, this is mean ablation.
+        subspace: The subspace to remove. If its centre is the mean activation, this is mean ablation.
 
     Raises:
-        InputError: If `subspace` is no `Subspace`, or was fitted at another site.
+        InputError: If `subspace` is not a `Subspace`, or was fitted at another site.
 
     Examples:
         >>> scanner_column = cc.Subspace.units(4, [3])
@@ -70,15 +67,15 @@ class Erase(Edit):
 
 
 class Add(Edit):
-    """Add `dose` times `vector` to a state, as in activation steering.
+    """Add `dose` times `vector` to an activation, as in activation steering.
 
     Args:
         site: Where to edit.
-        vector: `[d]`, or `[rows, d]` for one of each row's own. For a card's subspace it is the natural step.
+        vector: `[d]`, or `[rows, d]` for one vector per row. Pass a card's subspace to add its natural step.
         dose: A number, or `[rows]`.
 
     Raises:
-        InputError: If the vector or the dose holds anything but finite numbers.
+        InputError: If the vector or the dose is not numeric and finite.
 
     Examples:
         >>> pushes = [cc.Add("1", torch.ones(16), dose) for dose in (-1, 0, 1)]
@@ -93,33 +90,38 @@ class Add(Edit):
 
 
 def step_at(site: Site, subspace: Subspace) -> Tensor:
-    """A subspace's natural step. It may be added at any position of the place that it was fitted at."""
+    """Return a subspace's natural step. `site` may differ from the fitted site only in its position."""
     if subspace.step is None:
         raise InputError(
-            "This subspace has no natural step, so a dose has no size. Use an audit's card.subspace, or pass a vector."
+            "This subspace has no natural step, so the dose has no scale. "
+            "Use an audit's card.subspace, or pass a vector."
         )
-    home = subspace.origin and subspace.origin.site
-    if home and replace(Site.parse(home), position=site.position) != site:
-        raise InputError(
-            f"This subspace was fitted at {home!r}, and {str(site)!r} may have another basis. "
-            "Fit it there, or pass subspace.transfer(site) if the bases agree."
-        )
+    fitted_site = subspace.origin and subspace.origin.site
+    if fitted_site and replace(Site.parse(fitted_site), position=site.position) != site:
+        raise _wrong_site_error(fitted_site, site)
     return subspace.step
 
 
+def _wrong_site_error(fitted_site: str, site: Site) -> InputError:
+    return InputError(
+        f"This subspace was fitted at {fitted_site!r}, and {str(site)!r} may have another basis. "
+        "Fit a subspace at the new site, or pass subspace.transfer(site) if the bases agree."
+    )
+
+
 class Patch(Edit):
-    """Activation patching: put other states in place of a site's own, whole or within `subspace`.
+    """Activation patching: replace a site's activations, entirely or within `subspace`.
 
     Args:
         site: Where to edit.
         states: `[d]`, `[rows, d]` or `[rows, positions, d]`, or a list with each row's `[positions, d]`, as
-            `Subject.capture` returns them. Where a site has several positions
-            and the states have none, all positions shift alike until their mean matches.
-        subspace: The part of the state to replace. All of it unless given.
-        donors: In place of `states`: for each row, the index of the input that gives its state. Each text uses its
-            own token positions.
-        dose: 1 is the patch itself, 0.5 goes half way, and 3 goes three times as far. It may be `[rows]`, or
-            `[rows, positions]` to edit only some positions.
+            `Subject.capture` returns them. If the site has several positions and `states` has no position axis, all
+            positions are shifted by the same amount so that their mean matches.
+        subspace: The part of the activation to replace. By default, all of it.
+        donors: An alternative to `states`: for each row, the index of the input to take its activation from. Token
+            positions are resolved separately for each text.
+        dose: A multiplier of the change: 1 is the full patch, 0.5 interpolates, and 3 extrapolates. It may be `[rows]`,
+            or `[rows, positions]` to edit only some positions.
 
     Raises:
         InputError: Unless exactly one of `states` and `donors` is given, or if the subspace was fitted at another site.
@@ -144,7 +146,7 @@ class Patch(Edit):
         counts = None
         if isinstance(states, list) and states and all(isinstance(row, Tensor) and row.ndim == 2 for row in states):
             if len({row.shape[1] for row in states}) > 1:
-                raise InputError("The rows' states differ in width. To patch attention patterns, name donors.")
+                raise InputError("The rows' states differ in width. To patch attention patterns, pass donors.")
             counts = np.array([len(row) for row in states])
             states = pad_sequence(states, batch_first=True)
         values = None if states is None else finite_tensor(states, "states")
@@ -154,11 +156,11 @@ class Patch(Edit):
 
 
 class Rescue(Edit):
-    """Restore the row's own unedited state, after an earlier edit in the same run.
+    """Restore the row's unedited activation, after an earlier edit in the same run.
 
     Args:
         site: Where to restore it.
-        subspace: The part of the state to restore. All of it unless given.
+        subspace: The part of the activation to restore. By default, all of it.
 
     Raises:
         InputError: If the subspace was fitted at another site.
@@ -175,9 +177,10 @@ class Rescue(Edit):
 
 
 class RotateThrough(Edit):
-    """Rotate a site's features on their way into the nonlinearity that reads them, and rotate its result back.
+    """Rotate a site's features before the nonlinearity that follows it, and apply the inverse rotation afterwards.
 
-    That changes nothing where the site's basis is free. It is always alone in its run, and `values` is the rotation.
+    This has no effect unless the site has a privileged basis. It must be the only edit in its run, and `values` is the
+    rotation matrix.
     """
 
     def __init__(self, site: Site, rotation: Any) -> None:
@@ -185,10 +188,10 @@ class RotateThrough(Edit):
 
 
 class Read(Edit):
-    """Change nothing, and keep the state that the run's earlier edits have led to. That is a capture on a fast path.
+    """Record the activation after the run's earlier edits, without changing it. Fast paths capture in this way.
 
     Attributes:
-        found: Each row's `[positions, d]`, by its place among the rows that were run.
+        found: Each row's `[positions, d]` activation, keyed by its index among the rows that were run.
     """
 
     found: dict[int, Tensor]
@@ -206,18 +209,18 @@ Run: TypeAlias = tuple[Edit, ...]
 
 
 def as_runs(edits: Iterable[Edit | Iterable[Edit]]) -> list[Run]:
-    """One tuple of jointly acting edits for each run."""
+    """Normalise `edits` to a list with one tuple of simultaneous edits per run."""
     if not isinstance(edits, Iterable):
         raise InputError("edits must be a list, with an edit or a tuple of edits for each run. Write [edit].")
     runs = [tuple(item) if isinstance(item, Iterable) else (item,) for item in edits]
     for edit in chain(*runs):
         if not isinstance(edit, Edit):
-            raise InputError(f"A {type(edit).__name__} is no edit. Use Erase, Add, Patch or Rescue.")
+            raise InputError(f"A {type(edit).__name__} is not an edit. Use Erase, Add, Patch or Rescue.")
     return runs
 
 
 def contents(run: Run) -> Iterator[Any]:
-    """All that sets a run's result."""
+    """Yield every value that determines a run's result, for use in a cache key."""
     yield len(run)
     for edit in run:
         yield from (isinstance(edit, Add), str(edit.site), edit.values, edit.donors, edit.dose, edit.counts)
@@ -225,7 +228,7 @@ def contents(run: Run) -> Iterator[Any]:
 
 
 def row_indices(value: Any, name: str) -> Indices:
-    """`value` as a flat array of row numbers."""
+    """Validate `value` and return it as a 1-D array of row indices."""
     rows = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
     if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu" or rows.min() < 0:
         raise InputError(f"{name} must be a flat list of row indices, counted from 0.")

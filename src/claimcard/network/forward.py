@@ -1,4 +1,4 @@
-"""How a model is called on some rows, and how its scores are read from what it returns."""
+"""Calling a model on a batch, extracting scores from its result, and reporting failed forward or backward passes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,73 +15,75 @@ from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.user_code import blamed_on_the_user, out_of_memory
 from claimcard.network.huggingface import is_stock
 
-# MERGED: Finding the scores in what a model returns.
+ROWS_AT_ONCE = 8  # The batch size of a backward pass.
 
 
 class _LogitsFirst(tuple[Any, ...]):
-    """What a model from transformers returns with `return_dict=False`: a loss perhaps, the logits, and then extras."""
+    """The result of a transformers model with `return_dict=False`: an optional loss, the logits, and then extras."""
 
 
 def marked(module: nn.Module, result: Any) -> Any:
-    """The module's result. A tuple is marked if one of transformers' own models made it, since its order is known."""
+    """Tag a tuple returned by a stock transformers model, whose order is known. Other results are unchanged."""
     if type(result) is tuple and is_stock(module):
         return _LogitsFirst(result)
     return result
 
 
 def logits_of(result: Any) -> Tensor:
-    """The tensor of scores in a model's result. A result with several that could be the scores is refused."""
-    place = "result"
+    """Extract the scores from a model's result. Raise an error if several tensors could be the scores."""
+    expression = "result"
     if isinstance(result, Mapping) and "logits" in result:
-        place = "result['logits']"
+        expression = "result['logits']"
         result = result["logits"]
     elif isinstance(result, Mapping) and (len(result) > 1 or "last_hidden_state" in result):
         raise InputError(
             f"The model returns {listing(result)} and no logits. Load it with its task head, "
-            "or pass Subject(module, score=function) to say what to measure."
+            "or pass Subject(module, score=function) to specify what to measure."
         )
     elif hasattr(result, "logits"):
-        place = "result.logits"
+        expression = "result.logits"
         result = result.logits
     if isinstance(result, Tensor):
         return result
 
-    tensors = _tensors_in(result, place)
+    tensors = _tensors_in(result, expression)
     if not tensors:
         raise InputError(f"The model returns a {type(result).__name__}. Pass Subject(module, score=function).")
-    # Scores are neither integers, such as predicted classes, nor one number for the whole batch, such as a loss.
-    tensors = {place: tensor for place, tensor in tensors.items() if tensor.is_floating_point()} or tensors
-    tensors = {place: tensor for place, tensor in tensors.items() if tensor.ndim > 0} or tensors
+    # Skip integer tensors, such as predicted classes, and scalars, such as a loss.
+    tensors = {expression: tensor for expression, tensor in tensors.items() if tensor.is_floating_point()} or tensors
+    tensors = {expression: tensor for expression, tensor in tensors.items() if tensor.ndim > 0} or tensors
     first = next(iter(tensors.values()))
-    choices = [place for place, tensor in tensors.items() if tensor is first or _could_be_scores(tensor, first)]
-    if len({id(tensors[place]) for place in choices}) > 1 and not isinstance(result, _LogitsFirst):
-        shown = ", ".join(f"{place} of shape {list(tensors[place].shape)}" for place in choices[:8])
+    choices = [
+        expression for expression, tensor in tensors.items() if tensor is first or _could_be_scores(tensor, first)
+    ]
+    if len({id(tensors[expression]) for expression in choices}) > 1 and not isinstance(result, _LogitsFirst):
+        shown = ", ".join(f"{expression} of shape {list(tensors[expression].shape)}" for expression in choices[:8])
         raise InputError(
-            f"The model returns several tensors that could be its scores: {shown}. Say which to measure, "
+            f"The model returns several tensors that could be its scores: {shown}. Select one, "
             f"as in Subject(module, score=lambda result: {choices[-1]})."
         )
     return first
 
 
-def _tensors_in(value: Any, place: str) -> dict[str, Tensor]:
-    """Each tensor in nested tuples, lists and dicts, keyed by the Python expression that picks it."""
+def _tensors_in(value: Any, expression: str) -> dict[str, Tensor]:
+    """Return the tensors in nested tuples, lists and dicts, keyed by the Python expression that selects each."""
     if isinstance(value, Tensor):
-        return {place: value}
+        return {expression: value}
     parts: dict[str, Any] = {}
     if isinstance(value, Mapping):
-        parts = {f"{place}[{key!r}]": part for key, part in value.items()}
+        parts = {f"{expression}[{key!r}]": part for key, part in value.items()}
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        parts = {f"{place}.{name}": part for name, part in zip(value._fields, value, strict=True)}
+        parts = {f"{expression}.{name}": part for name, part in zip(value._fields, value, strict=True)}
     elif isinstance(value, tuple | list):
-        parts = {f"{place}[{index}]": part for index, part in enumerate(value)}
-    found: dict[str, Tensor] = {}
-    for inner_place, part in parts.items():
-        found |= _tensors_in(part, inner_place)
-    return found
+        parts = {f"{expression}[{index}]": part for index, part in enumerate(value)}
+    tensors: dict[str, Tensor] = {}
+    for inner_expression, part in parts.items():
+        tensors |= _tensors_in(part, inner_expression)
+    return tensors
 
 
 def _could_be_scores(other: Tensor, first: Tensor) -> bool:
-    """Whether a further tensor has the shape of scores. Caches, attention weights and feature maps have not."""
+    """Whether another tensor is shaped like scores, unlike caches, attention weights and feature maps."""
     if other.shape[:1] != first.shape[:1]:
         return False
     one_vector_per_example = all(size == 1 for size in other.shape[2:])
@@ -94,13 +96,14 @@ class Call:
     """One forward pass over a batch.
 
     Attributes:
-        tokens: The length of the token sequence that is fed, if the inputs are tokens.
-        answers: `[rows, k]`: the tokens that this pass scores, one for each answer. If some answer has several tokens,
-            each has a pass of its own: these are then its tokens, padded with −1, and all but the last follow the text.
+        tokens: The length of the input sequence, if the inputs are tokens.
+        answers: `[rows, k]`: the tokens to score, one per answer. If any answer has several tokens, each answer gets
+            its own pass. This then holds that answer's tokens, padded with −1, and all but the last are appended to the
+            text.
         read_at: For a language model, the position that predicts an answer's first token, counted from the end.
-        read_each: In place of `read_at`, that position in each row, where the user's `preprocess` has padded them.
-        by_log_probability: Whether the score is that, as answers of several tokens need, in place of the logit.
-        head: A language model's unembedding, if it is to be given only the positions that are read.
+        read_each: A per-row alternative to `read_at`, for batches that the user's `preprocess` has padded.
+        by_log_probability: Whether the score is the log-probability instead of the logit, as multi-token answers need.
+        head: A language model's unembedding, if it should receive only the scored positions.
     """
 
     size: int
@@ -114,20 +117,20 @@ class Call:
     head: nn.Module | None = None
 
     def forward(self, module: nn.Module) -> Any:
-        """Run the model on a copy of the arguments, which it is free to overwrite."""
+        """Run the model on a copy of the arguments, in case it modifies them in place."""
         args, kwargs = map_tensors(torch.clone, (self.args, self.kwargs))
         with blamed_on_the_model(), ExitStack() as hooks:
             if self.head is not None:
-                hooks.enter_context(self.head.register_forward_pre_hook(self._read_positions, prepend=True))
+                hooks.enter_context(self.head.register_forward_pre_hook(self._keep_scored_positions, prepend=True))
             return marked(module, module(*args, **kwargs))
 
-    def _read_positions(self, head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+    def _keep_scored_positions(self, head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
         return args[0][:, self.read_at :]
 
     def scores(self, result: Any, score: Callable[[Any], Tensor] | None) -> Tensor:
-        """`[size, outputs]`, in float32 or better."""
+        """Extract the scores from a result, as `[size, outputs]` in at least float32 precision."""
         if score:
-            with blamed_on_the_user("score failed", "It is given what the model returns."):
+            with blamed_on_the_user("score failed", "It is called with the model's result."):
                 values = score(result)
         elif isinstance(result, Mapping) and "logits_per_image" in result:
             values = result["logits_per_image"].diagonal() if self.tokens else result["logits_per_image"]
@@ -135,69 +138,69 @@ class Call:
             values = logits_of(result)
         if not isinstance(values, Tensor):
             raise InputError(f"score returned a {type(values).__name__}. Return a tensor, [examples, outputs].")
-        if not score and self._reads_a_sequence(values):
-            values = self._answers(values)
+        if not score and self._is_sequence_output(values):
+            values = self._answer_scores(values)
         elif not score and self.answers is not None:
-            values = self._columns(values.reshape(self.size, -1))
+            values = self._gather_answers(values.reshape(self.size, -1))
         rows_first = values.shape[:1] == (self.size,) and sum(size > 1 for size in values.shape[1:]) <= 1
         if not (rows_first or (self.size == 1 and values.ndim <= 1)):
             raise InputError(
-                f"For {self.size} inputs the model returned {list(values.shape)}, and not [examples, outputs]. "
+                f"For {self.size} inputs the model returned {list(values.shape)} instead of [examples, outputs]. "
                 "For a language model, name the answers. Otherwise pass Subject(module, score=function)."
             )
         return values.reshape(self.size, -1).to(torch.promote_types(values.dtype, torch.float32))
 
     def repeated(self, copies: int) -> "Call":
-        """How to read a pass that holds the batch so many times, one copy after another."""
+        """Return the call that scores a pass over `copies` concatenated copies of this batch."""
         answers = None if self.answers is None else np.tile(self.answers, (copies, 1))
         read_each = None if self.read_each is None else np.tile(self.read_each, copies)
         return replace(self, size=copies * self.size, answers=answers, read_each=read_each)
 
     def answer_probabilities(self, result: Any) -> tuple[Tensor, Tensor] | None:
-        """Both `[size, answers]`: the probability of each answer's least likely token, and the top token there.
+        """Return the probability of each answer's least likely token, and the top token at that step.
 
-        A long answer is improbable as a whole even if the model would write it, so its tokens are taken one by one.
-        None unless this pass scores a language model's answers.
+        Both are `[size, answers]`. Tokens are considered one at a time, because a long answer is improbable as a whole
+        even if the model would generate it. Returns None unless this pass scores a language model's answers.
         """
         if self.answers is None:
             return None
         logits = logits_of(result)
-        if self._reads_a_sequence(logits):
-            logits = self._steps(logits)
+        if self._is_sequence_output(logits):
+            logits = self._step_logits(logits)
         elif self.read_at is None:
             return None
         steps = logits.reshape(self.size, -1, logits.shape[-1]).float().softmax(-1)  # [size, steps, vocabulary]
         ids = self._answer_ids(steps)
         if not self.by_log_probability:
             return steps[:, 0].gather(1, ids), steps[:, :1].argmax(-1).expand_as(ids)
-        each_token = steps.gather(2, ids.clamp_min(0)[..., None])[..., 0]
-        least, step = torch.where(ids >= 0, each_token, 1).min(1, keepdim=True)
-        return least, steps.argmax(-1).gather(1, step)
+        per_token = steps.gather(2, ids.clamp_min(0)[..., None])[..., 0]
+        lowest, step = torch.where(ids >= 0, per_token, 1).min(1, keepdim=True)
+        return lowest, steps.argmax(-1).gather(1, step)
 
-    def _reads_a_sequence(self, logits: Tensor) -> bool:
+    def _is_sequence_output(self, logits: Tensor) -> bool:
         if logits.ndim != 3:
             return False
         return self.read_at is not None or (self.read_each is not None and min(logits.shape[1:]) > 1)
 
-    def _steps(self, logits: Tensor) -> Tensor:
-        """`[size, steps, vocabulary]`: the logits that predict an answer's tokens."""
+    def _step_logits(self, logits: Tensor) -> Tensor:
+        """Return the logits that predict an answer's tokens, `[size, steps, vocabulary]`."""
         if self.read_at is None:
             return logits[torch.arange(self.size), torch.as_tensor(self.read_each)][:, None]
         return logits[:, self.read_at :] if self.by_log_probability else logits[:, self.read_at][:, None]
 
-    def _answers(self, logits: Tensor) -> Tensor:
-        steps = self._steps(logits)
+    def _answer_scores(self, logits: Tensor) -> Tensor:
+        steps = self._step_logits(logits)
         if self.answers is None:
             return steps[:, 0]
         if not self.by_log_probability:
-            return self._columns(steps[:, 0])
+            return self._gather_answers(steps[:, 0])
         ids = self._answer_ids(logits)
         steps = steps.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
-        each_token = steps.gather(2, ids.clamp_min(0)[..., None])[..., 0]  # [size, tokens]
-        return torch.where(ids >= 0, each_token, 0).sum(1)
+        per_token = steps.gather(2, ids.clamp_min(0)[..., None])[..., 0]  # [size, tokens]
+        return torch.where(ids >= 0, per_token, 0).sum(1)
 
-    def _columns(self, logits: Tensor) -> Tensor:
-        """`[size, answers]` from `[size, vocabulary]`."""
+    def _gather_answers(self, logits: Tensor) -> Tensor:
+        """Select the answers' logits, `[size, answers]`, from `[size, vocabulary]`."""
         return logits.gather(1, self._answer_ids(logits))
 
     def _answer_ids(self, logits: Tensor) -> Tensor:
@@ -215,10 +218,10 @@ def check_answers(tokens: Indices, outputs: int) -> None:
 
 
 def blamed_on_the_model() -> AbstractContextManager[None]:
-    """Around a pass, where a failure comes from the model or its inputs."""
+    """Report an exception in a forward pass as an error in the model or its inputs."""
     return blamed_on_the_user(
         "The model failed on these inputs",
-        "Check that all have the kind, size and type that it takes, in batches, or pass "
+        "Check that every input has the kind, size and dtype that the model accepts in a batch, or pass "
         "Subject(module, preprocess=function).",
     )
 
@@ -228,19 +231,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return tree_map_only(Tensor, function, value)
 
 
-# MERGED: Telling why a backward pass failed.
-
-
-ROWS_AT_ONCE = 8
-
-
 class NoGradientError(InputError):
-    """The model cannot be differentiated: it is quantised, works in place, or does not read the site."""
+    """The model cannot be differentiated: it is quantised, uses in-place operations, or does not use the site."""
 
 
 @contextmanager
 def differentiating(remedy: str) -> Iterator[None]:
-    """For a backward pass. Running out of memory says nothing of the model, so the two failures are kept apart."""
+    """Report an exception in a backward pass, distinguishing a lack of memory from a missing gradient."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

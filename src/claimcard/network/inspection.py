@@ -1,4 +1,8 @@
-"""Views of a session that controls need: the raw inputs as features, and a language model's other tokens."""
+"""Specialised views of a session, used by the controls and the research tools.
+
+They cover model-free input features, next-token logits over the whole vocabulary, the test for a privileged basis, and
+a site's activation as a differentiable function of the input.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -26,13 +30,13 @@ from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.hooks import Visit, visiting
 from claimcard.network.tracing.trace import ModuleCall, Trace, nonlinearity_name, same_tensor
 
-MOST_FEATURES = 1024
-THUMBNAIL = 16
-RECURS_IN = 8  # Texts.
+MAX_FEATURES = 1024
+THUMBNAIL_SIZE = 16
+MIN_OCCURRENCES = 8  # The number of texts that a token must occur in to count as recurring.
 
 
 def input_features(encoded: Encoded, rows: Indices) -> Floats:
-    """What the input offers with no model: counts of the commonest tokens, a thumbnail, or the numbers themselves."""
+    """Compute model-free features of the inputs: counts of the commonest tokens, a thumbnail, or the raw values."""
     if encoded.tokens:
         return _token_counts([encoded.tokens[row].ids for row in rows])
     features: dict[int, Floats] = {}
@@ -42,21 +46,21 @@ def input_features(encoded: Encoded, rows: Indices) -> Floats:
         assert values is not None
         values = values.cpu().double()
         if values.ndim == 4:  # [rows, channels, height, width]
-            size = (min(THUMBNAIL, values.shape[2]), min(THUMBNAIL, values.shape[3]))
+            size = (min(THUMBNAIL_SIZE, values.shape[2]), min(THUMBNAIL_SIZE, values.shape[3]))
             values = adaptive_avg_pool2d(values, size)
         flat = values.reshape(len(values), 1, -1)
         # Batches may differ in shape, so all are pooled to the width of the first.
-        width = width or min(flat.shape[-1], MOST_FEATURES)
+        width = width or min(flat.shape[-1], MAX_FEATURES)
         pooled = adaptive_avg_pool1d(flat, width)[:, 0]  # [rows, width]
         features.update(zip(batch.items, pooled.numpy(), strict=True))
     return np.array([features[item] for item in range(len(rows))])
 
 
 def _token_counts(texts: list[Ids]) -> Floats:
-    """`[texts, tokens]`: a bag of words, over the tokens that occur in the most texts."""
+    """Return a bag of words, `[texts, tokens]`, over the tokens with the highest document frequency."""
     counts = list(map(Counter, texts))
-    texts_with = Counter(chain.from_iterable(counts))
-    vocabulary = [token for token, _ in texts_with.most_common(MOST_FEATURES)]
+    document_frequency = Counter(chain.from_iterable(counts))
+    vocabulary = [token for token, _ in document_frequency.most_common(MAX_FEATURES)]
     table = np.zeros((len(texts), len(vocabulary)))
     for row, count in enumerate(counts):
         table[row] = [count[token] for token in vocabulary]
@@ -64,7 +68,7 @@ def _token_counts(texts: list[Ids]) -> Floats:
 
 
 def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
-    """The token at the site in each text. Where that hardly varies, the text's rarest token that still recurs."""
+    """Return each text's token at the site, or its rarest recurring token if the token at the site hardly varies."""
     if not (tokens := encoded.tokens):
         return None
     if isinstance(site.position, int):
@@ -75,50 +79,47 @@ def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
     if max(Counter(at_site).values()) <= len(rows) / 2:
         return np.array(at_site)
 
-    texts_with: Counter[int] = Counter()
+    document_frequency: Counter[int] = Counter()
     for row in rows:
-        texts_with.update(set(tokens[row].ids))
+        document_frequency.update(set(tokens[row].ids))
 
-    def rarest_that_recurs(token: int) -> tuple[bool, int, int]:
-        return texts_with[token] < RECURS_IN, texts_with[token], token
+    def rarity_key(token: int) -> tuple[bool, int, int]:
+        return document_frequency[token] < MIN_OCCURRENCES, document_frequency[token], token
 
-    return np.array([min(tokens[row].ids, key=rarest_that_recurs) for row in rows])
+    return np.array([min(tokens[row].ids, key=rarity_key) for row in rows])
 
 
 def over_vocabulary(session: Session, inputs: Rows, pair: Indices | None = None) -> Session:
-    """The same language model on these inputs, with every token as an answer."""
+    """Return a session on these inputs whose outputs are the language model's logits for every token."""
     interface = replace(session.encoded.interface, answers=(), score=None, generate=None, judge=None)
-    marks = inputs.marks and [replace(own, answers=()) for own in inputs.marks]
+    marks = inputs.marks and [replace(row_marks, answers=()) for row_marks in inputs.marks]
     return Session(Encoded(interface, replace(inputs, marks=marks), pair))
 
 
-# MERGED: Whether a site's basis is free, or a nonlinearity that acts on each unit fixes it.
-
-
 def nonlinearity_after(trace: Trace, point: HookPoint) -> str | None:
-    """The activation function that reads a site directly, as a module or as a function, if one does."""
-    reader = _reading_module(trace, point)
-    return type(reader.module).__name__ if reader else trace.nonlinearities.get(point.info.identity)
+    """Return the name of the activation function (a module or a function) applied directly to a site, if any."""
+    nonlinearity = _nonlinearity_call(trace, point)
+    return type(nonlinearity.module).__name__ if nonlinearity else trace.nonlinearities.get(point.info.identity)
 
 
 def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
-    """`[rows, outputs]`, with the nonlinearity f that reads the site replaced by `x ↦ f(x R) Rᵀ`."""
+    """Return the outputs, `[rows, outputs]`, with the nonlinearity f after the site replaced by `x ↦ f(x R) Rᵀ`."""
     point = session.hook_point(edit.site)
     module = session.trace.module
     rotation = edit.values
     assert rotation is not None
 
-    def turn(activation: Tensor, back: bool = False) -> Tensor:
+    def rotate(activation: Tensor, back: bool = False) -> Tensor:
         matrix = (rotation.T if back else rotation).to(activation)
         return point.layout.write(activation, slice(None), point.layout.read(activation) @ matrix)
 
-    # A nonlinearity that is a module can be hooked on both sides. The watcher catches one that is a function.
-    watcher = _Watcher(turn)
+    # A nonlinearity module is hooked on both sides. The watcher intercepts a functional one.
+    watcher = _RotationWatcher(rotate)
     visits: list[Visit] = [(point, watcher.watch)]
-    if reader := _reading_module(session.trace, point):
-        into = session.hook_point(Site(reader.path, io="input", call=reader.call))
-        out_of = session.hook_point(Site(reader.path, call=reader.call))
-        visits = [(into, turn), (out_of, partial(turn, back=True))]
+    if nonlinearity := _nonlinearity_call(session.trace, point):
+        input_point = session.hook_point(Site(nonlinearity.path, io="input", call=nonlinearity.call))
+        output_point = session.hook_point(Site(nonlinearity.path, call=nonlinearity.call))
+        visits = [(input_point, rotate), (output_point, partial(rotate, back=True))]
 
     scores: dict[int, Tensor] = {}
     for batch in session.encoded.batches(rows, session.trace.tokens_per_batch()):
@@ -128,22 +129,22 @@ def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
     return torch.stack([scores[item] for item in range(len(rows))])
 
 
-def _reading_module(trace: Trace, point: HookPoint) -> ModuleCall | None:
+def _nonlinearity_call(trace: Trace, point: HookPoint) -> ModuleCall | None:
     for module_call in trace.module_calls:
         if module_call.start < point.time or not same_tensor(module_call.input, point.info):
             continue
-        # Both torch and transformers keep their nonlinearities in a file of this name.
+        # Both torch and transformers define their nonlinearities in a file with this word in its name.
         if "activation" in type(module_call.module).__module__ and not any(module_call.module.children()):
             return module_call
     return None
 
 
-class _Watcher(TorchFunctionMode):
-    """Finds a nonlinearity that is called as a function, where no hook can."""
+class _RotationWatcher(TorchFunctionMode):
+    """Rotates around a nonlinearity that is called as a function, which hooks cannot intercept."""
 
-    def __init__(self, turn: Callable[..., Tensor]) -> None:
+    def __init__(self, rotate: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.turn = turn
+        self.rotate = rotate
         self.state: Tensor | None = None
 
     def watch(self, activation: Tensor) -> None:
@@ -151,27 +152,27 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if nonlinearity_name(func) and args and args[0] is self.state:
-            return self.turn(func(self.turn(args[0]), *args[1:], **(kwargs or {})), back=True)
+            return self.rotate(func(self.rotate(args[0]), *args[1:], **(kwargs or {})), back=True)
         return func(*args, **(kwargs or {}))
 
 
-# MERGED: A site's state as a differentiable function of the model's input.
-
-
 def state_function(session: Session, site: Site) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The inputs as the model takes them, and a function from such a tensor to flat states, `[n, features]`."""
+    """Return the input tensor, and a differentiable function from such a tensor to activations, `[n, features]`."""
     encoded = session.encoded
     module = session.trace.module
     point = session.hook_point(site)
     rows = np.arange(len(encoded))
     if encoded.tokens or encoded.shapes.any():
         raise InputError(
-            "Only images or numbers of one shape can be optimised. Resize them alike, or pass embeddings for texts."
+            "Only images or numeric inputs of one shape can be optimised. Resize them to the same shape, or pass "
+            "embeddings for texts."
         )
     (call,) = encoded.calls(rows)
-    given = first_tensor((call.args, call.kwargs))
-    if given is None or not given.is_floating_point():
-        raise InputError("The model's input is no floating-point tensor, so it cannot be optimised. Pass embeddings.")
+    model_input = first_tensor((call.args, call.kwargs))
+    if model_input is None or not model_input.is_floating_point():
+        raise InputError(
+            "The model's input is not a floating-point tensor, so it cannot be optimised. Pass embeddings."
+        )
 
     def states_of(inputs: Tensor) -> Tensor:
         captured: list[Tensor] = []
@@ -179,11 +180,11 @@ def state_function(session: Session, site: Site) -> tuple[Tensor, Callable[[Tens
         def capture(activation: Tensor) -> None:
             captured.append(point.layout.read(activation).clone())
 
-        args, kwargs = with_first_tensor((call.args, call.kwargs), inputs.to(given))
+        args, kwargs = with_first_tensor((call.args, call.kwargs), inputs.to(model_input))
         with visiting(module, [(point, capture)]):
             replace(call, args=args, kwargs=kwargs).forward(module)
         states = captured[0]  # [n, positions, d]
         window = select(site, encoded, rows, states.shape[1], None).window
         return states[:, window].flatten(1).float()
 
-    return given.float(), states_of
+    return model_input.float(), states_of

@@ -1,6 +1,6 @@
-"""What a `Subject` does inside a network: capturing activations, running edits and generating.
+"""The `Subject` methods that need a network's internals: capturing activations, running edits and generating.
 
-Each call borrows the model, opens a `Session` on the inputs, and leaves the model as it was found.
+Each call opens a `Session` on the inputs in evaluation mode, and restores the model's state afterwards.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,15 +28,15 @@ from claimcard.network.state_guard import borrowed
 
 @contextmanager
 def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: bool = False) -> Iterator[Session]:
-    """Borrow the model, and make the inputs ready for it once."""
-    taken, own_pair = inputs_and_pairs(as_subject(subject).interface, inputs)
-    if pair is not None and len(pair) != len(taken):
-        pair = None  # They came from a patch with the wrong number of donors, which the session refuses.
+    """Put the model in evaluation mode, encode the inputs once, and yield a session on them."""
+    rows, examples_pair = inputs_and_pairs(as_subject(subject).interface, inputs)
+    if pair is not None and len(pair) != len(rows):
+        pair = None  # The pairs came from a patch with the wrong number of donors, which the session rejects.
     with borrowed(subject.module, grad):
-        session = session_for(Encoded(subject.interface, taken, pair if own_pair is None else own_pair))
+        session = session_for(Encoded(subject.interface, rows, pair if examples_pair is None else examples_pair))
         try:
             yield session
-        except KeyboardInterrupt:  # Finished work is kept, so that the audit can resume.
+        except KeyboardInterrupt:  # Cache the finished work, so that the audit can resume.
             session.close()
             raise
         session.close()
@@ -49,20 +49,20 @@ def sites(subject: Subject, inputs: Any) -> list[Site]:
 
 
 def capture(
-    subject: Subject, inputs: Any, named: Iterable[Site | str], pool: bool, edits: Iterable[Edit]
+    subject: Subject, inputs: Any, names: Iterable[Site | str], pool: bool, edits: Iterable[Edit]
 ) -> dict[Any, Any]:
-    if isinstance(named, Site | str):
-        named = [named]
-    parsed = {given: Site.parse(given) for given in named}
+    if isinstance(names, Site | str):
+        names = [names]
+    parsed = {name: Site.parse(name) for name in names}
     (under,) = as_runs([edits])
-    with opened(subject, inputs, _pairs_in([under])) as session:
+    with opened(subject, inputs, _infer_pairs([under])) as session:
         states = session.capture(list(set(parsed.values())), pool=pool, under=under, ragged=True)
-    return {given: states[site] for given, site in parsed.items()}
+    return {name: states[site] for name, site in parsed.items()}
 
 
 def run(subject: Subject, inputs: Any, edits: Iterable[Edit | Iterable[Edit]], grad: bool) -> Tensor:
     runs = as_runs(edits)
-    with opened(subject, inputs, _pairs_in(runs), grad) as session:
+    with opened(subject, inputs, _infer_pairs(runs), grad) as session:
         return session.run(runs)
 
 
@@ -70,16 +70,16 @@ def generate(
     subject: Subject, text: Any, edits: Iterable[Edit], max_new_tokens: int | None, options: Mapping[str, Any]
 ) -> Any:
     (under,) = as_runs([edits])
-    open_session = partial(opened, subject, pair=_pairs_in([under]))
-    return generation.generate(subject.module, open_session, text, under, max_new_tokens=max_new_tokens, **options)
+    opener = partial(opened, subject, pair=_infer_pairs([under]))
+    return generation.generate(subject.module, opener, text, under, max_new_tokens=max_new_tokens, **options)
 
 
-def _pairs_in(runs: Sequence[Run]) -> Indices | None:
-    """Each row's pair, if all the patches at `@diff` exchange the same two rows."""
-    lists = [edit.donors for edit in chain(*runs) if edit.site.position == "diff" and edit.donors is not None]
-    if not lists or any(not np.array_equal(donors, lists[0]) for donors in lists):
+def _infer_pairs(runs: Sequence[Run]) -> Indices | None:
+    """Infer each row's pair id, if all the patches at `@diff` swap the same pairs of rows. Otherwise None."""
+    donor_lists = [edit.donors for edit in chain(*runs) if edit.site.position == "diff" and edit.donors is not None]
+    if not donor_lists or any(not np.array_equal(donors, donor_lists[0]) for donors in donor_lists):
         return None
-    donors = lists[0]
+    donors = donor_lists[0]
     rows = np.arange(len(donors))
     are_mutual = donors.max() < len(donors) and (donors[donors] == rows).all() and (donors != rows).all()
     return np.minimum(rows, donors) if are_mutual else None

@@ -1,4 +1,4 @@
-"""The floating-point type that a model computes in, and changing it without spoiling the model."""
+"""Floating-point precision: detecting and changing a model's dtype, and controlling 16-bit rounding error."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,9 +16,12 @@ from claimcard.core.errors import InputError, listing
 
 DTYPES = {name: getattr(torch, spellings[0]) for name, spellings in DTYPE_NAMES.items()}
 
+HALVES = (torch.float16, torch.bfloat16)
+WEIGHT_CHUNK_SIZE = 2**22  # The number of weights converted to float32 at a time.
+
 
 def dtype_named(name: str | torch.dtype | None) -> torch.dtype | None:
-    """From a short name such as `bf16`, or PyTorch's own."""
+    """Parse a short dtype name such as `bf16`, a PyTorch dtype name, or a dtype."""
     dtype: Any = name
     if isinstance(name, str):
         dtype = DTYPES.get(name, getattr(torch, name, name))
@@ -28,9 +31,9 @@ def dtype_named(name: str | torch.dtype | None) -> torch.dtype | None:
 
 
 def working_dtype(module: nn.Module) -> torch.dtype | None:
-    """The type of the first ordinary weight. FP8 weights, their scales and layers kept in float32 do not count."""
+    """Return the dtype of the first weight, ignoring FP8 weights, their scales, and layers kept in float32."""
     special = {id(tensor) for tensor in _kept_in_float32(module, torch.float16)}
-    for part in filter(_holds_fp8, module.modules()):
+    for part in filter(_has_fp8, module.modules()):
         special.update(id(tensor) for tensor in _own_tensors(part))
     floats = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
     ordinary = [tensor for tensor in floats if id(tensor) not in special]
@@ -38,19 +41,19 @@ def working_dtype(module: nn.Module) -> torch.dtype | None:
 
 
 def cast(module: nn.Module, dtype: torch.dtype) -> None:
-    """Change a built model's dtype. Unlike `module.to`, this spares complex tensors and what must stay in float32."""
+    """Change a built model's dtype. Unlike `module.to`, skip complex tensors and those that must stay in float32."""
     is_offloaded = any(parameter.is_meta for parameter in module.parameters())
-    if is_offloaded or is_quantised(module) or any(map(_holds_packed_weights, module.modules())):
+    if is_offloaded or is_quantised(module) or any(map(_has_packed_weights, module.modules())):
         if (working_dtype(module) or torch.float32) == dtype:
             return
         raise InputError(
             f"This model is {'offloaded' if is_offloaded else 'quantised'}, so its dtype cannot be changed once it is "
             "built. Leave out dtype (--dtype), and set it in the function that builds the model."
         )
-    kept = {id(tensor) for tensor in _kept_in_float32(module, dtype)}
+    float32_ids = {id(tensor) for tensor in _kept_in_float32(module, dtype)}
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.is_floating_point():
-            tensor.data = tensor.data.to(torch.float32 if id(tensor) in kept else dtype)
+            tensor.data = tensor.data.to(torch.float32 if id(tensor) in float32_ids else dtype)
 
 
 def is_quantised(module: nn.Module) -> bool:
@@ -60,7 +63,7 @@ def is_quantised(module: nn.Module) -> bool:
 
 
 def _kept_in_float32(module: nn.Module, dtype: torch.dtype) -> Iterator[Tensor]:
-    """What transformers leaves in float32 when it loads in `dtype`: rotary frequencies, and layers that it lists."""
+    """Yield the tensors that transformers keeps in float32 at `dtype`: rotary frequencies and listed layers."""
     models: list[Any] = [part for part in module.modules() if hasattr(type(part), "_get_dtype_plan")]
     for model in models:
         patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
@@ -73,36 +76,29 @@ def _own_tensors(part: nn.Module) -> list[Tensor]:
     return [*part.parameters(recurse=False), *part.buffers(recurse=False)]
 
 
-def _holds_packed_weights(part: nn.Module) -> bool:
+def _has_packed_weights(part: nn.Module) -> bool:
     """Whether the module was quantised by transformers or by torchao, or to FP8."""
     by_torchao = any(type(tensor).__module__.startswith("torchao") for tensor in _own_tensors(part))
-    return vars(part).get("is_quantized") is True or by_torchao or _holds_fp8(part)
+    return vars(part).get("is_quantized") is True or by_torchao or _has_fp8(part)
 
 
-def _holds_fp8(part: nn.Module) -> bool:
+def _has_fp8(part: nn.Module) -> bool:
     return any(tensor.is_floating_point() and tensor.element_size() == 1 for tensor in _own_tensors(part))
 
 
-# MERGED: Rounding in a 16-bit model: keeping it out of the logits, and measuring what is left.
-
-
-HALVES = (torch.float16, torch.bfloat16)
-WEIGHTS_AT_ONCE = 2**22
-
-
 def linear_in_float32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """GPT-2's logits lie near −100, where bfloat16 moves in steps of 0.5. So the last product is done in float32.
+    """Apply a linear layer in float32, converting the weight in chunks since an unembedding may take gigabytes.
 
-    The weight is converted a part at a time, since an unembedding may take gigabytes.
+    Logits need this precision: GPT-2's lie near −100, where the spacing of bfloat16 values is 0.5.
     """
     states = states.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
-    parts = weight.split(max(WEIGHTS_AT_ONCE // weight.shape[1], 1))
-    logits = torch.cat([nn.functional.linear(states, part.to(states.dtype)) for part in parts], -1)
+    chunks = weight.split(max(WEIGHT_CHUNK_SIZE // weight.shape[1], 1))
+    logits = torch.cat([nn.functional.linear(states, chunk.to(states.dtype)) for chunk in chunks], -1)
     return logits if bias is None else logits + bias
 
 
 def head_in_float32(layer: nn.Module | None) -> dict[nn.Module, Callable[..., Any]]:
-    """An override for a model's last layer, if that is a plain linear one in 16 bits."""
+    """Return a `forward` override that runs the last layer in float32, if it is a plain 16-bit linear layer."""
     if type(layer) is not nn.Linear or layer._forward_pre_hooks:
         return {}
     weight = layer.weight
@@ -119,23 +115,23 @@ class InFloat32(TorchFunctionMode):
     ) -> Any:
         if getattr(func, "__name__", "") == "__get__":  # An attribute, such as a shape or a dtype.
             value = func(*args)
-            return _widened(value) if isinstance(value, torch.dtype) else value
-        args, kwargs = tree_map(_widened, (args, kwargs or {}))
+            return _to_float32(value) if isinstance(value, torch.dtype) else value
+        args, kwargs = tree_map(_to_float32, (args, kwargs or {}))
         return func(*args, **kwargs or {})
 
 
-def _widened(value: Any) -> Any:
+def _to_float32(value: Any) -> Any:
     if isinstance(value, Tensor) and value.dtype in HALVES:
         return value.float()
     return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
 
 def without_tf32(undo: ExitStack, uses_cuda: bool) -> None:
-    """Have float32 mean float32. TF32 keeps 10 bits, and PyTorch allows it in convolutions on a GPU by default."""
+    """Disable TF32 until `undo` closes. TF32 has a 10-bit mantissa, and is the default for GPU convolutions."""
     try:
         precision = torch.get_float32_matmul_precision()
-        convolutions_may = uses_cuda and torch.backends.cudnn.allow_tf32
-    except RuntimeError:  # The user chose through PyTorch's newer settings, which cannot be mixed with these.
+        cudnn_uses_tf32 = uses_cuda and torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # The user set PyTorch's newer precision flags, which cannot be mixed with these.
         backends: Any = torch.backends
         for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul):
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
@@ -144,6 +140,6 @@ def without_tf32(undo: ExitStack, uses_cuda: bool) -> None:
     if precision != "highest":
         undo.callback(torch.set_float32_matmul_precision, precision)
         torch.set_float32_matmul_precision("highest")
-    if convolutions_may:
+    if cudnn_uses_tf32:
         undo.callback(partial(setattr, torch.backends.cudnn, "allow_tf32", True))
         torch.backends.cudnn.allow_tf32 = False

@@ -1,7 +1,7 @@
-"""The two things that an audit asks of a model: to run under edits, and to show its states.
+"""The two operations that an audit needs from a network: running it under edits, and capturing its activations.
 
-Everything above this package reaches a network through `Runner` alone. So the procedure does not know whether edits
-take a fast path, or where the model lives.
+Higher layers reach a network only through `Runner`, so they do not depend on whether edits take a fast path or on where
+the model runs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,19 +26,19 @@ from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inspection import over_vocabulary, run_rotated
 from claimcard.network.state_guard import borrowed
 
-ROWS_IN_A_CACHE_KEY = 256
+CACHE_KEY_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Captured(Mapping[Site, Tensor]):
-    """One pass: each site's states, which may wait on disk until read, and its `outputs`, `[rows, outputs]`."""
+    """One pass's activations by site, loaded lazily (possibly from disk), and its `outputs`, `[rows, outputs]`."""
 
     read_outputs: Callable[[], Tensor]
     readers: Mapping[Site, Callable[[], Tensor]]
 
     @property
     def outputs(self) -> Tensor:
-        """Written replies take far longer than the pass, so they wait until they are asked for."""
+        """The outputs, computed lazily because generating replies takes far longer than the pass."""
         return self.read_outputs()
 
     def __getitem__(self, site: Site) -> Tensor:
@@ -55,20 +55,20 @@ class Runner(OutputRunner, Protocol):
     """A network with its inputs, which can also be run under edits."""
 
     def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
-        """The raw outputs under each run's edits, `[runs, rows, outputs]`.
+        """Return the raw outputs under each run's edits, `[runs, rows, outputs]`.
 
-        With `vocabulary`, a language model's outputs are the logits of every next token. Where gradients are enabled,
-        they flow to the edits' tensors and never to the weights.
+        With `vocabulary`, a language model's outputs are the logits of every next token. If gradients are enabled, they
+        flow to the edits' tensors and never to the weights.
         """
 
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
-        """States as `[rows, d]`, or as `[rows, positions, d]` without pooling, in a pass that `under` edits."""
+        """Capture activations under the edits `under`, as `[rows, d]`, or `[rows, positions, d]` without pooling."""
 
 
 class ModuleRunner:
-    """A `Runner` on a PyTorch module in this process. `data` is a fingerprint of the examples.
+    """A `Runner` for a PyTorch module in this process. `data` is a fingerprint of the examples.
 
-    With `workers`, the first pass is divided among them. It is the only one that takes every row.
+    With `workers`, the first pass is sharded across them, since it is the only pass over every row.
     """
 
     def __init__(self, session: Session, data: str, workers: OnWorkers | None = None) -> None:
@@ -88,7 +88,7 @@ class ModuleRunner:
             return session.run(runs, rows)
 
     def outputs(self, rows: Indices) -> Floats:
-        # The first pass goes through `capture`, which shares it among the workers and opens the cache.
+        # The first pass goes through `capture`, which shards it across the workers and opens the cache.
         return to_floats(self.run([()], rows)[0] if self._has_run else self.capture((), rows).outputs)
 
     def predict(self, inputs: Rows) -> Floats:
@@ -116,8 +116,8 @@ class ModuleRunner:
             return (table.scores if table else session.run([under], rows))[0]
 
         if not self._has_run:
-            # No hash of weights shows that a model's code has changed, so kept work is filed under what it first gave.
-            first_states = [store.stacked(rows[:ROWS_IN_A_CACHE_KEY]) for store in stores.values()]
+            # A hash of the weights misses changes to the model's code, so the first results are part of the cache key.
+            first_states = [store.stacked(rows[:CACHE_KEY_ROWS]) for store in stores.values()]
             session.keep_work(self._data, outputs() if table else session.trace.result, *first_states)
             self._has_run = True
 

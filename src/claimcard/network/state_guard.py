@@ -1,4 +1,4 @@
-"""Using a model, and leaving it exactly as it was found."""
+"""Temporarily changing a model and restoring it exactly, and inspecting its weights and placement."""
 
 import hashlib
 import sys
@@ -16,31 +16,31 @@ from claimcard.network.precision import is_quantised, without_tf32, working_dtyp
 
 @contextmanager
 def borrowed(module: nn.Module, grad: bool = False) -> Iterator[None]:
-    """Evaluation mode with frozen weights. Flags and buffers are put back on every way out."""
+    """Put the model in evaluation mode with frozen weights. Flags and buffers are restored on exit, even on error."""
     with ExitStack() as undo, torch.set_grad_enabled(grad):
         for part in module.modules():
-            # Not `eval()`, which some modules override to change their weights.
+            # Avoid `eval()`, which some modules override to change their weights.
             if part.training:
                 undo.callback(setattr, part, "training", True)
                 part.training = False
             for name, buffer in part.named_buffers(recurse=False):
                 if not buffer.is_meta:
-                    undo.callback(_restore, part, name, buffer, buffer.detach().clone())
-        if grad:  # Gradients may flow to an edit, but must not pile up on the user's weights.
+                    undo.callback(_restore_buffer, part, name, buffer, buffer.detach().clone())
+        if grad:  # Gradients may flow to an edit, but must not accumulate on the user's weights.
             for parameter in module.parameters():
                 undo.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(False)
-        # The fused path of nn.TransformerEncoder hands nested tensors to hooks, or skips them.
+        # The fused path of nn.TransformerEncoder passes nested tensors to hooks, or skips the hooks.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         without_tf32(undo, any(parameter.is_cuda for parameter in module.parameters()))
-        # A compiled graph skips the hooks that were set after it was traced. Nothing is compiled without this import.
+        # A compiled graph skips hooks registered after it was traced. Nothing is compiled unless dynamo is imported.
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
-def _restore(part: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
+def _restore_buffer(part: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
     if getattr(part, name) is not buffer:
         setattr(part, name, buffer)
     if buffer.layout == torch.strided and not torch.equal(buffer, saved):
@@ -48,14 +48,14 @@ def _restore(part: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
 
 
 def fingerprint(module: nn.Module) -> str:
-    """A short name for the weights, the same on any device: each tensor's shape, checksum and a spread of values."""
+    """Return a short, device-independent hash of each weight's shape, checksum and evenly sampled values."""
     digest = hashlib.sha256()
-    for tensor in _weights(module):
+    for tensor in _iter_weights(module):
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
             continue
         if tensor.is_quantized or type(tensor).__module__.startswith("torchao"):
             tensor = tensor.dequantize()
-        # A sum of integers is the same in any order, and so on any device. A sum of floats is not.
+        # Unlike a float sum, an integer sum does not depend on the order of addition, and so on the device.
         integer_type = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
         bits = tensor.contiguous().reshape(-1).view(integer_type)
         checksum = int(bits.sum(dtype=torch.int32))
@@ -65,21 +65,21 @@ def fingerprint(module: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
-def _weights(module: nn.Module) -> Iterator[Any]:
-    """What is in the state dict. An offloaded weight is only a placeholder there, so it is fetched, one at a time."""
-    stores = _offloaded(module)
+def _iter_weights(module: nn.Module) -> Iterator[Any]:
+    """Yield the values of the state dict. Offloaded weights are placeholders there, and are fetched one at a time."""
+    stores = _offloaded_weights(module)
     for name, value in module.state_dict().items():
         if isinstance(value, Tensor) and value.is_meta:
             owners = [prefix for prefix in stores if name.startswith(prefix)]
             if owners:
                 prefix = max(owners, key=len)
-                # The disk may hold another dtype than the one that the model runs in.
+                # The dtype on disk may differ from the one that the model runs in.
                 value = stores[prefix][name.removeprefix(prefix)].to(value.dtype)
         yield from tree_leaves(value)
 
 
-def _offloaded(module: nn.Module) -> dict[str, Mapping[str, Tensor]]:
-    """Where accelerate keeps each offloaded module's weights, keyed by the start of their names in the state dict."""
+def _offloaded_weights(module: nn.Module) -> dict[str, Mapping[str, Tensor]]:
+    """Return accelerate's weight map for each offloaded module, keyed by the module's prefix in the state dict."""
     stores = {}
     for path, part in module.named_modules(remove_duplicate=False):
         hook = vars(part).get("_hf_hook")
@@ -90,42 +90,42 @@ def _offloaded(module: nn.Module) -> dict[str, Mapping[str, Tensor]]:
 
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype | None]:
-    """The device that the model's inputs go to, and the floating-point type that it computes in."""
+    """Return the model's input device and the floating-point dtype that it computes in."""
     tensors = [*module.parameters(), *module.buffers()]
     device = next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
     return device, working_dtype(module) or (torch.float32 if is_quantised(module) else None)
 
 
 def is_placed(module: nn.Module) -> bool:
-    """Whether the model must stay where it is: spread over devices, offloaded, or quantised for one of them."""
+    """Whether the model cannot be moved, because it is spread over several devices, offloaded or quantised."""
     devices = {parameter.device for parameter in module.parameters()}
     is_offloaded = any(device.type == "meta" for device in devices)
     return len(devices) > 1 or is_offloaded or is_quantised(module)
 
 
 def quantises_by_batch(module: nn.Module) -> bool:
-    """Whether some layer rounds its input by the range of the whole batch, so that rows affect one another."""
+    """Whether a layer quantises its input using the range of the whole batch, so that rows affect one another."""
     kinds = map(type, module.modules())
     return any("quantized.dynamic" in kind.__module__ or kind.__name__ == "Linear8bitLt" for kind in kinds)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The model inside what `torch.compile` returns, or inside a wrapper that splits batches over devices."""
+    """Strip any `torch.compile`, `DataParallel` and `DistributedDataParallel` wrappers from a model."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     inner = module._modules.get("_orig_mod")
     return module if inner is None else unwrapped(inner)
 
 
-# MERGED: Changing what a module computes for the length of a block, without replacing the module.
-
-
 @contextmanager
 def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Each function is called with the module's own `forward`, and then its arguments. Hooks run as before."""
+    """Temporarily override the `forward` of some modules, without replacing the modules or their hooks.
+
+    Each override is called with the module's original `forward`, followed by its arguments.
+    """
     with ExitStack() as undo:
         for module, function in forwards.items():
-            # An instance's attribute hides its class's method. The module may have one already, as accelerate's do.
+            # An instance attribute shadows the class's method. accelerate may have set one already.
             attributes = vars(module)
             if "forward" in attributes:
                 undo.callback(attributes.__setitem__, "forward", attributes["forward"])

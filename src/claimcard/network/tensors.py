@@ -1,4 +1,4 @@
-"""Turning users' numbers into tensors, and a network's outputs into the scores of a loss."""
+"""Tensor helpers: converting user input, rescaling outputs for a loss, and reading and writing activations."""
 
 import copy
 from collections.abc import Mapping
@@ -14,20 +14,20 @@ from claimcard.model.outputs import SURE, Outputs
 
 
 def finite_tensor(value: Any, name: str) -> Tensor:
-    """`value` as a finite tensor of float32 or better. Gradients to it are kept."""
+    """Convert `value` to a finite tensor of at least float32 precision, preserving gradients."""
     try:
         tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not numeric ({first_line(error)}). Pass a tensor or an array.") from error
     if not bool(tensor.isfinite().all()):
-        raise InputError(f"{name} holds NaN or infinite values. Pass finite numbers.")
+        raise InputError(f"{name} contains NaN or infinite values. Pass finite numbers.")
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def as_tensors(value: Any) -> Any:
-    """NumPy inputs as a network takes them: a copy of an array, or of each array in a dict, as a tensor."""
+    """Copy a numeric NumPy array, or each such array in a dict, to a tensor. Other values are unchanged."""
     if isinstance(value, dict):
-        converted = copy.copy(value)  # A subclass may say how its rows are batched.
+        converted = copy.copy(value)  # Keep the subclass, which may determine how rows are batched.
         converted.update((name, as_tensors(part)) for name, part in value.items())
         return converted
     is_numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
@@ -35,30 +35,27 @@ def as_tensors(value: Any) -> Any:
 
 
 def loss_scores(outputs: Outputs, raw: Tensor) -> Tensor:
-    """Raw outputs on the scale of logits, for a loss. Rival classes are centred, since only their gaps count."""
+    """Put raw outputs on the logit scale for a loss. Exclusive classes are centred, as only differences matter."""
     if outputs.bounded:
         raw = raw.clamp_min(SURE).log() if outputs.exclusive else raw.logit(SURE)
     return raw - raw.mean(-1, keepdim=True) if outputs.exclusive else raw
 
 
-# MERGED: Reading a site's activation out of what a module takes or returns, and writing it back.
-
-
 def first_tensor(value: Any) -> Tensor | None:
-    """The activation in a module's result or arguments: the value itself, or the first tensor inside it."""
+    """Return the activation in a module's result or arguments: the value itself, or its first nested tensor."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Mapping):
         value = tuple(value.values())
     if isinstance(value, tuple | list):
         for item in value:
-            if (found := first_tensor(item)) is not None:
-                return found
+            if (tensor := first_tensor(item)) is not None:
+                return tensor
     return None
 
 
 def with_first_tensor(value: Any, tensor: Tensor) -> Any:
-    """A copy of `value` in which `tensor` stands where `first_tensor` looks."""
+    """Return a copy of `value` with its first tensor replaced by `tensor`."""
     if isinstance(value, Tensor):
         return tensor
     if isinstance(value, Mapping):
@@ -74,10 +71,10 @@ def with_first_tensor(value: Any, tensor: Tensor) -> Any:
 
 @dataclass(frozen=True)
 class Layout:
-    """Which axes of an activation hold examples and features. All the others are positions.
+    """The batch and feature axes of an activation. All other axes are treated as positions.
 
-    With `joined`, the activation has no batch axis: the examples' positions follow one another along its first axis.
-    The axes here then count as if that one were split into examples and positions.
+    If `joined` is true, the activation has no batch axis: the examples' positions are concatenated along its first
+    axis. Axis numbers then refer to the tensor after that axis is split into examples and positions.
     """
 
     batch_axis: int
@@ -87,16 +84,16 @@ class Layout:
     joined: bool = False
 
     def read(self, activation: Tensor, examples: int = 1) -> Tensor:
-        """The activation as `[examples, positions, features]`. Only joined examples need their number given."""
+        """Return the activation as `[examples, positions, features]`. Only a joined layout needs `examples`."""
         arranged = self._arrange(activation, examples)
         return arranged.reshape(len(arranged), -1, arranged.shape[-1])[..., self.features]
 
     def write(self, activation: Tensor, positions: slice, states: Tensor) -> Tensor:
-        """A copy of the activation, with `states` at these positions."""
+        """Return a copy of the activation with `states` written at `positions`."""
         arranged = self._arrange(activation, len(states))
         flat = arranged.reshape(len(arranged), -1, arranged.shape[-1]).clone()
         flat[:, positions, self.features] = states
-        # The model may go on to `view` this tensor, so it must keep the original's memory order.
+        # The model may call `view` on this tensor, so the original memory layout must be preserved.
         result = activation.clone()
         self._arrange(result, len(states)).copy_(flat.view(arranged.shape))
         return result

@@ -1,4 +1,9 @@
-"""Prepared inputs, cut into batches and passes. Texts are padded only where the caller allows it, having checked."""
+"""Grouping prepared inputs into batches, and building the arguments of each forward pass.
+
+Rows of the same shape can always share a batch. Texts of different lengths share one only if the caller has verified
+that padding is safe, and a separate pass would cost more than the padding. A causal model is padded on the left, so
+that every row ends at the last position. Other models are padded on the right.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -20,12 +25,16 @@ from claimcard.network.forward import Call, map_tensors
 from claimcard.network.inputs.prepared import Prepared
 from claimcard.network.tensors import first_tensor
 
-# MERGED: The arguments of a pass over some rows of tokens.
-# MERGED: Shorter rows are padded: in front for a causal model, so that every row ends at the last position, and otherwise behind.
+HASH_CHUNK_ROWS = 4096
+
+# The overhead of an extra pass, in tokens. A CPU rereads every weight, and an accelerator is left underused.
+PASS_COST = {"cpu": 32}
+DEFAULT_PASS_COST = 2048
+FULL_BATCH_ROWS = 32  # To fill a batch up to this many rows, a text may be padded to twice its length.
 
 
 def scoring_calls(encoded: Prepared, rows: Indices, untokenized: Call | None) -> list[Call]:
-    """One pass, or one for each answer if some answer has several tokens."""
+    """Build the calls for tokenized rows, or add answers to `untokenized`, the call for any other rows."""
     answers = [encoded.answers_of(row) for row in rows]
 
     def followed_by(tails: Indices) -> Call:
@@ -33,7 +42,7 @@ def scoring_calls(encoded: Prepared, rows: Indices, untokenized: Call | None) ->
             if untokenized:
                 return replace(untokenized, read_each=_answer_positions(encoded, untokenized))
             return _token_call(encoded, rows, tails)
-        # An encoder-decoder's answer follows the decoder's prompt, and not the input.
+        # An encoder-decoder's answer follows the decoder prompt rather than the input.
         call = untokenized or _token_call(encoded, rows, tails[:, :0])
         decoder_ids = np.hstack([np.tile(encoded.decoder, (len(rows), 1)), tails])
         kwargs = call.kwargs | {"decoder_input_ids": torch.tensor(decoder_ids, device=encoded.device)}
@@ -43,29 +52,29 @@ def scoring_calls(encoded: Prepared, rows: Indices, untokenized: Call | None) ->
         ids = np.array(answers, dtype=np.intp).reshape(len(rows), -1)  # [rows, answers]
         return [replace(followed_by(ids[:, :0]), answers=ids if ids.size else None)]
     if untokenized and not encoded.decoder:
-        raise InputError("With a preprocess function of your own, each answer must be one token. Shorten them.")
+        raise InputError("With a custom preprocess function, each answer must be one token. Shorten the answers.")
 
     # Teacher forcing: the model is given all but an answer's last token, and predicts each from those before.
     calls = []
-    for each_rows in zip(*answers, strict=True):
-        ids = _padded_answers(each_rows)
-        # What follows a shorter answer is never read, so any token will do there.
+    for answer_per_row in zip(*answers, strict=True):
+        ids = _padded_answers(answer_per_row)
+        # Positions after the end of a shorter answer are never scored, so any token can pad them.
         tails = np.where(ids < 0, ids[:, :1], ids)[:, :-1]
         calls.append(replace(followed_by(tails), answers=ids, by_log_probability=True))
     return calls
 
 
 def _answer_positions(encoded: Prepared, call: Call) -> Indices:
-    """Where the answers go, counted from the end, in a batch that the user's `preprocess` made and may have padded."""
-    marked = call.kwargs.get("attention_mask")
+    """Return each row's answer position, counted from the end, in a batch that `preprocess` may have padded."""
+    mask = call.kwargs.get("attention_mask")
     if encoded.is_masked_lm:
         ids = call.kwargs.get("input_ids", first_tensor(call.args))
-        marked = None if ids is None else ids == encoded.interface.load_tokenizer().mask_token_id
-        if not isinstance(marked, Tensor) or (marked.sum(1) != 1).any():
+        mask = None if ids is None else ids == encoded.interface.load_tokenizer().mask_token_id
+        if not isinstance(mask, Tensor) or (mask.sum(1) != 1).any():
             raise InputError("Each input needs exactly one mask token, where the answers go. Check the preprocess.")
-    if not (isinstance(marked, Tensor) and marked.ndim == 2):
+    if not (isinstance(mask, Tensor) and mask.ndim == 2):
         return np.full(call.size, -1)
-    return -1 - marked.bool().flip(1).int().argmax(1).cpu().numpy()
+    return -1 - mask.bool().flip(1).int().argmax(1).cpu().numpy()
 
 
 def _padded_answers(answers: tuple[Ids, ...]) -> Indices:
@@ -74,26 +83,26 @@ def _padded_answers(answers: tuple[Ids, ...]) -> Indices:
 
 
 def token_values(encoded: Prepared, rows: Indices, tails: Indices) -> dict[str, Any]:
-    """The texts, each followed by its row of `tails`, and the model's other arguments for them."""
+    """Return the model's arguments for these texts, with each text followed by its row of `tails`."""
     assert encoded.tokens is not None
-    taken = [encoded.tokens[row] for row in rows]
+    row_tokens = [encoded.tokens[row] for row in rows]
     lengths = encoded.lengths[rows]
-    keys = [key for key in taken[0].extras if not encoded.inputs.is_text or key in encoded.parameters]
-    each_row = []
-    for tokens in taken:
+    keys = [key for key in row_tokens[0].extras if not encoded.inputs.is_text or key in encoded.parameters]
+    row_values = []
+    for tokens in row_tokens:
         values = {key: torch.as_tensor(tokens.extras[key]) for key in keys}
-        each_row.append({"input_ids": torch.tensor(tokens.ids)} | values)
+        row_values.append({"input_ids": torch.tensor(tokens.ids)} | values)
     if np.ptp(lengths):
-        each_row = [_padded(encoded, values, int(lengths.max())) for values in each_row]
+        row_values = [_pad_row(encoded, values, int(lengths.max())) for values in row_values]
 
-    # Images' patches are joined for a Hugging Face model, and otherwise stay as the user gave them.
-    came_joined = encoded.inputs.kind == "dict" and isinstance(encoded.inputs.items[rows[0]], JoinedRow)
-    values = batch_of(each_row, join_patches=came_joined or encoded.config is not None)
+    # Image patches are concatenated for a Hugging Face model, and otherwise keep the user's layout.
+    was_joined = encoded.inputs.kind == "dict" and isinstance(encoded.inputs.items[rows[0]], JoinedRow)
+    values = batch_of(row_values, join_patches=was_joined or encoded.config is not None)
     for key, value in values.items():
         if key == "input_ids":
             values[key] = torch.cat([value, torch.from_numpy(tails)], 1)
         elif tails.size and value.shape == (len(rows), lengths.max()):
-            # The tail is like the last token, except that it is text even after an image.
+            # The tail repeats the last token's value, except that its token type is text even after an image.
             following = value[:, -1:] * 0 if key == TOKEN_TYPES else value[:, -1:]
             values[key] = torch.cat([value, following.expand(-1, tails.shape[1])], 1)
     if encoded.inputs.kind == "image and text":
@@ -101,10 +110,10 @@ def token_values(encoded: Prepared, rows: Indices, tails: Indices) -> dict[str, 
     return values
 
 
-def _padded(encoded: Prepared, values: dict[str, Tensor], width: int) -> dict[str, Tensor]:
+def _pad_row(encoded: Prepared, values: dict[str, Tensor], width: int) -> dict[str, Tensor]:
     ids = values["input_ids"]
     sides = (width - len(ids), 0) if encoded.pads_in_front else (0, width - len(ids))
-    # A causal model's padding repeats the row's first token, which a penalty on repetition has met already.
+    # Left padding repeats the row's first token, so that it does not affect a repetition penalty.
     filler = int(ids[0]) if encoded.pads_in_front else getattr(encoded.config, "pad_token_id", None) or 0
     padded = {}
     for key, value in ({"attention_mask": torch.ones_like(ids)} | values).items():
@@ -115,12 +124,12 @@ def _padded(encoded: Prepared, values: dict[str, Tensor], width: int) -> dict[st
 def _token_call(encoded: Prepared, rows: Indices, tails: Indices) -> Call:
     values = token_values(encoded, rows, tails)
     length = values["input_ids"].shape[1]
-    takes = encoded.parameters
-    if encoded.front(rows).any() and "position_ids" in takes:
+    parameters = encoded.parameters
+    if encoded.front(rows).any() and "position_ids" in parameters:
         values.setdefault("position_ids", (values["attention_mask"].cumsum(1) - 1).clamp_min(0))
-    if encoded.inputs.kind in ("dict", "image and text") or "input_ids" in takes:
+    if encoded.inputs.kind in ("dict", "image and text") or "input_ids" in parameters:
         args, kwargs = encoded.arguments(values)
-    else:  # A custom model may call its first argument anything.
+    else:  # A custom model's first argument may have any name.
         args = (values.pop("input_ids").to(encoded.device),)
         kwargs = map_tensors(encoded.place, values)
 
@@ -130,27 +139,24 @@ def _token_call(encoded: Prepared, rows: Indices, tails: Indices) -> Call:
     elif encoded.continued:
         read_at = -1 - tails.shape[1]
 
-    if encoded.config and "use_cache" in takes:
+    if encoded.config and "use_cache" in parameters:
         kwargs["use_cache"] = False
-    # Logits that nobody reads are skipped, unless that would change the scale of a quantised unembedding's input.
+    # Skip unused logits, unless that would change the input scale of a quantised unembedding.
     reads_only_the_end = encoded.continued and not (encoded.decoder or encoded.scales_by_batch)
     head = None
-    if encoded.config and reads_only_the_end and "logits_to_keep" in takes:
+    if encoded.config and reads_only_the_end and "logits_to_keep" in parameters:
         module = encoded.interface.module
         if huggingface.shares_keys_between_layers(module):
-            # Told what to keep, such a model drops the other tokens from its last layers, and they are sites too.
+            # With `logits_to_keep`, such a model drops the other tokens from its last layers, which are sites too.
             head = huggingface.pretrained_part(module).get_output_embeddings()
         else:
             kwargs["logits_to_keep"] = 1 + tails.shape[1]
     return Call(len(rows), args, kwargs, length, read_at=read_at, head=head)
 
 
-ROWS_HASHED_AT_ONCE = 4096
-
-
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Some rows of the inputs. `items` are their places among the rows that were asked for."""
+    """A batch of input rows. `items` are their indices within the requested rows."""
 
     items: Indices
     rows: Indices
@@ -158,7 +164,7 @@ class Batch:
 
 
 class Encoded(Prepared):
-    """Adds how rows go into the model together."""
+    """Prepared inputs, with methods that group them into batches and calls."""
 
     def batches(self, rows: Indices, tokens_per_batch: int) -> Iterator[Batch]:
         return (self.batch(rows, items) for items in self.batched(rows, tokens_per_batch))
@@ -167,35 +173,35 @@ class Encoded(Prepared):
         return Batch(items, rows[items], self.calls(rows[items]))
 
     def batched(self, rows: Indices, tokens_per_batch: int, padded_tokens: int = 0) -> Iterator[Indices]:
-        """Each batch's places among the rows, the longest texts first. A row that is no text counts as one token.
+        """Yield each batch's indices into `rows`, longest texts first. A non-text row counts as one token.
 
-        With `padded_tokens`, few texts of each length share a padded batch of at most so many tokens.
+        With `padded_tokens`, small groups of different lengths share a padded batch of at most that many tokens.
         """
         lengths = self.lengths[rows]
 
-        def most_rows(length: int, tokens: int = tokens_per_batch) -> int:
+        def max_batch_rows(length: int, tokens: int = tokens_per_batch) -> int:
             return 1 if self.one_at_a_time else self.most_rows or max(tokens // length, 1)
 
-        def most_padded(width: int) -> int:
-            return max(most_rows(width), min(most_rows(width, padded_tokens), FULL_BATCH))
+        def max_padded_rows(width: int) -> int:
+            return max(max_batch_rows(width), min(max_batch_rows(width, padded_tokens), FULL_BATCH_ROWS))
 
-        groups = by_shape(self.shapes[rows], lengths)
+        groups = _group_by_shape(self.shapes[rows], lengths)
         if padded_tokens:
             kinds = np.array([self.mask_place(row) for row in rows]) if self.is_masked_lm else 0 * lengths
-            groups = merged(groups, lengths, kinds, most_padded, self.device.type)
+            groups = _merge_groups(groups, lengths, kinds, max_padded_rows, self.device.type)
         for items in groups:
             is_padded = np.ptp(lengths[items]) > 0
-            yield from in_equal_parts(items, len(items) if is_padded else most_rows(lengths[items[0]]))
+            yield from in_equal_parts(items, len(items) if is_padded else max_batch_rows(lengths[items[0]]))
 
     def calls(self, rows: Indices) -> list[Call]:
-        """The passes that score these rows: one, or one for each answer if some answer has several tokens."""
+        """Build the calls that score these rows: one, or one per answer if any answer has several tokens."""
         untokenized = None if self.tokens else Call(len(rows), *self.arguments(self.prepare(rows)))
         if untokenized and not (self.has_answers or self.decoder):
             return [untokenized]
         return scoring_calls(self, rows, untokenized)
 
     def digests(self, rows: Indices) -> list[Hashable]:
-        """A hash of what the model is fed for each row: after the tokenizer, any preprocessing, and the cast."""
+        """Hash each row as the model receives it, after tokenization, preprocessing and casting."""
         is_plain_tensor = is_array(self.inputs.items) and not (self.interface.preprocess or self.tokens)
         if is_plain_tensor and len(rows):
             return list(Rows("tensor", self.place(self.prepare(rows))).digests())
@@ -209,18 +215,18 @@ class Encoded(Prepared):
         return digests
 
     def _frame_digests(self, rows: Indices) -> list[Hashable]:
-        """A call of `preprocess` on a frame takes milliseconds however short it is, so rows go through it together."""
+        """Hash table rows in batches, since each `preprocess` call takes milliseconds however few rows it has."""
         digests: list[Hashable] = []
-        for part in np.array_split(rows, math.ceil(len(rows) / (self.interface.batch_size or ROWS_HASHED_AT_ONCE))):
-            call = self.calls(part)[0]
+        for chunk in np.array_split(rows, math.ceil(len(rows) / (self.interface.batch_size or HASH_CHUNK_ROWS))):
+            call = self.calls(chunk)[0]
             leaves = tree_leaves((call.args, call.kwargs))
-            if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (len(part),) for leaf in leaves):
+            if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (len(chunk),) for leaf in leaves):
                 return list(self.inputs.take(rows).digests())
             digests += zip(*(Rows("tensor", leaf).digests() for leaf in leaves), strict=True)
-        return [b"".join(each) if isinstance(each, tuple) else each for each in digests]
+        return [b"".join(digest) if isinstance(digest, tuple) else digest for digest in digests]
 
     def prompts(self, rows: Indices) -> dict[str, Any]:
-        """These rows, as the arguments of a language model's `generate`."""
+        """Return these rows as arguments for a language model's `generate`."""
         values = token_values(self, rows, np.zeros((len(rows), 0), dtype=np.intp))
         values.setdefault("attention_mask", torch.ones_like(values["input_ids"]))
         return map_tensors(self.place, values)
@@ -230,47 +236,37 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().reshape(-1).view(torch.uint8)
 
 
-# MERGED: Which rows share a pass.
-# MERGED: Rows of one shape always may. Texts of different lengths may too where padding is allowed, and do wherever a pass of
-# MERGED: their own would cost more than the padding.
-
-
-# What one more pass costs, in tokens: on a CPU it reads every weight, and on an accelerator it leaves it idle.
-PASS_COST = {"cpu": 32}
-PASS_COST_ELSEWHERE = 2048
-FULL_BATCH = 32  # Rows. Fewer than this are padded to up to twice their length.
-
-
-def by_shape(shapes: Indices, lengths: Indices) -> list[Indices]:
-    """The places of the rows of each shape, the longest first."""
+def _group_by_shape(shapes: Indices, lengths: Indices) -> list[Indices]:
+    """Group row indices by shape, longest rows first."""
     order = np.argsort(shapes, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(shapes[order])) + 1)
     return sorted(groups, key=lambda items: -lengths[items[0]])
 
 
-def merged(
-    groups: list[Indices], lengths: Indices, kinds: Indices, most_rows: Callable[[int], int], device: str
+def _merge_groups(
+    groups: list[Indices], lengths: Indices, kinds: Indices, max_batch_rows: Callable[[int], int], device: str
 ) -> list[Indices]:
-    """Join small groups of neighbouring lengths. `most_rows` is how many of a length fit, and `kinds` must agree."""
-    pass_cost = PASS_COST.get(device, PASS_COST_ELSEWHERE)
+    """Merge small groups of similar length and equal `kinds`. `max_batch_rows` gives the batch size for a length."""
+    pass_cost = PASS_COST.get(device, DEFAULT_PASS_COST)
     joined: list[Indices] = []
-    filling: dict[int, int] = {}  # For each kind, the place in `joined` of its latest batch.
+    latest_batch: dict[int, int] = {}  # For each kind, the index in `joined` of its latest batch.
     for items in groups:
         kind = int(kinds[items[0]])
-        if kind in filling:
-            batch = joined[filling[kind]]
+        if kind in latest_batch:
+            batch = joined[latest_batch[kind]]
             width = int(lengths[batch[0]])
             padding = width - lengths[items[0]]
-            fits = len(batch) + len(items) <= most_rows(width)
+            fits = len(batch) + len(items) <= max_batch_rows(width)
             is_cheap = padding * len(items) <= pass_cost
-            fills_up = len(batch) + len(items) <= FULL_BATCH and padding <= width / 2
-            if padding and fits and (is_cheap or fills_up):  # Without any, the two differ in some other shape.
-                joined[filling[kind]] = np.append(batch, items)
+            fills_up = len(batch) + len(items) <= FULL_BATCH_ROWS and padding <= width / 2
+            # Groups of equal length differ in some other shape, so they cannot be merged.
+            if padding and fits and (is_cheap or fills_up):
+                joined[latest_batch[kind]] = np.append(batch, items)
                 continue
-        filling[kind] = len(joined)
+        latest_batch[kind] = len(joined)
         joined.append(items)
     return joined
 
 
-def in_equal_parts(items: Indices, most: int) -> Iterator[Indices]:
-    yield from np.array_split(items, math.ceil(len(items) / most))
+def in_equal_parts(items: Indices, max_size: int) -> Iterator[Indices]:
+    yield from np.array_split(items, math.ceil(len(items) / max_size))

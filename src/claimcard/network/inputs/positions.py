@@ -1,4 +1,4 @@
-"""Which positions of a batch a site covers."""
+"""Resolving a site's position to a range of positions in each row of a batch."""
 
 from dataclasses import dataclass
 
@@ -18,8 +18,8 @@ class Selection:
 
     Attributes:
         is_text: Whether the positions are the rows' tokens.
-        virtual: How many of the activation's positions an adapter puts before the text's first token.
-        front: For each row, how many are padding before that token.
+        virtual: The number of virtual tokens that an adapter puts before the text's first token.
+        front: Each row's amount of left padding.
     """
 
     start: Indices
@@ -30,38 +30,38 @@ class Selection:
 
     @property
     def window(self) -> slice:
-        """The range that takes in every row's."""
+        """The smallest range that contains every row's range."""
         return slice(int(self.start.min()), int(self.stop.max()))
 
     @property
     def origin(self) -> Indices:
-        """For each row, the position at which its own positions begin."""
+        """Each row's first position after its left padding."""
         return np.zeros_like(self.start) if self.front is None else self.front
 
     def places(self) -> Indices:
-        """`[rows, window]`: each position's place in its row's range. One outside the range takes the nearest."""
+        """Return each position's offset within its row's range, `[rows, window]`, clipped to that range."""
         places = np.arange(self.window.start, self.window.stop) - self.start[:, None]
         return np.clip(places, 0, (self.stop - self.start - 1)[:, None])
 
     def mask(self) -> Tensor | None:
-        """`[rows, window]`, true at each row's own positions. None if all rows fill the window."""
+        """Return `[rows, window]`, true within each row's range, or None if all rows fill the window."""
         index = np.arange(self.window.start, self.window.stop)
         inside = (index >= self.start[:, None]) & (index < self.stop[:, None])
         return None if inside.all() else torch.from_numpy(inside)
 
     def weights(self, encoded: Encoded, rows: Indices) -> Tensor:
-        """`[rows, window, 1]`, for a mean over each row's positions. Special tokens count only if they are alone."""
+        """Return mean-pooling weights, `[rows, window, 1]`. Special tokens count only if a row has no other tokens."""
         counted = self.mask()
         if counted is None:
             counted = torch.ones(len(rows), self.window.stop - self.window.start, dtype=torch.bool)
         if self.is_text and encoded.tokens and counted.shape[1] > 1:
-            special = torch.from_numpy(self._special(encoded, rows)[:, self.window])
+            special = torch.from_numpy(self._special_mask(encoded, rows)[:, self.window])
             ordinary = counted & ~special
             counted = torch.where(ordinary.any(1, keepdim=True), ordinary, counted)
         return (counted.double() / counted.sum(1, keepdim=True)).unsqueeze(-1)
 
-    def _special(self, encoded: Encoded, rows: Indices) -> Flags:
-        """`[rows, positions]`: whether each is padding, or a virtual or special token."""
+    def _special_mask(self, encoded: Encoded, rows: Indices) -> Flags:
+        """Return `[rows, positions]`, true at padding, virtual tokens and special tokens."""
         assert encoded.tokens is not None
         special = np.ones((len(rows), self.virtual + encoded.lengths[rows].max()), dtype=bool)
         for item, first in enumerate(self.virtual + self.origin):
@@ -71,17 +71,17 @@ class Selection:
 
 
 def virtual_positions(site: Site, encoded: Encoded, positions: int, tokens: int | None) -> int:
-    """How many of an activation's positions are an adapter's virtual tokens, which come before the text."""
-    beside_text = site.path in encoded.decoder_paths or site.path in encoded.non_text_paths
-    if tokens is not None and not beside_text and positions == tokens + encoded.virtual:
+    """Return how many of an activation's positions are an adapter's virtual tokens, which precede the text."""
+    is_non_text = site.path in encoded.decoder_paths or site.path in encoded.non_text_paths
+    if tokens is not None and not is_non_text and positions == tokens + encoded.virtual:
         return encoded.virtual
     return 0
 
 
 def select(site: Site, encoded: Encoded, rows: Indices, positions: int, tokens: int | None) -> Selection:
-    """Apply a site's position to an activation with so many `positions`, from a pass over so many `tokens`.
+    """Resolve a site's position in an activation with `positions` positions, from a pass over `tokens` tokens.
 
-    Positions count the text's own tokens. Only a site without a position covers virtual tokens too.
+    Positions index the text's own tokens. Only a site without a position also covers virtual tokens.
     """
     in_decoder = site.path in encoded.decoder_paths
     virtual = virtual_positions(site, encoded, positions, tokens)
@@ -91,10 +91,10 @@ def select(site: Site, encoded: Encoded, rows: Indices, positions: int, tokens: 
     if is_span(site) or site.position == "mask":
         spans = encoded.span(site, rows)
         if not is_text:
-            raise InputError(f"{site.path!r} has no state for each token. Leave out '@{site.position}'.")
+            raise InputError(f"{site.path!r} does not have one activation per token. Leave out '@{site.position}'.")
         return Selection(first + spans[:, 0], first + spans[:, 1], is_text, virtual, front)
 
-    # Tokens of an answer, which follow those of the text or of a decoder's prompt, are never part of a site.
+    # Answer tokens, which follow the text or the decoder prompt, are never part of a site.
     if is_text:
         lengths = encoded.lengths[rows]
     else:
@@ -104,19 +104,19 @@ def select(site: Site, encoded: Encoded, rows: Indices, positions: int, tokens: 
         return Selection(front, first + lengths, is_text, virtual, front)
     if site.position == "all":
         return Selection(first, first + lengths, is_text, virtual, front)
-    start = first + _index(site, lengths, encoded, rows)
+    start = first + _position_index(site, lengths, encoded, rows)
     return Selection(start, start + 1, is_text, virtual, front)
 
 
 def select_in_text(site: Site, encoded: Encoded, row: int) -> range:
-    """The tokens of one text that a site's position covers."""
+    """Return the range of one text's tokens that a site's position covers."""
     length = encoded.length(row)
     selection = select(site, encoded, np.array([row]), length, length)
     return range(selection.start[0], selection.stop[0])
 
 
-def _index(site: Site, lengths: Indices, encoded: Encoded, rows: Indices) -> Indices:
-    """A site's one position in each row, counted from the start."""
+def _position_index(site: Site, lengths: Indices, encoded: Encoded, rows: Indices) -> Indices:
+    """Return a site's single position in each row, counted from the start."""
     index = 0
     if isinstance(site.position, int):
         index = site.position

@@ -1,4 +1,4 @@
-"""Inputs as one model takes them: each row's tokens, answers and shape. Rows are kept unpadded."""
+"""Inputs prepared for one model: each row's tokens, answers and shape. Rows are stored unpadded."""
 
 import inspect
 from collections import defaultdict
@@ -38,16 +38,16 @@ from claimcard.network.tensors import as_tensors
 
 
 class Prepared:
-    """Inputs as one model takes them.
+    """Inputs prepared for one model.
 
     Attributes:
-        continued: Whether the model is scored on what it would write next.
-        decoder: The tokens that an encoder-decoder's answers follow.
-        interface: The subject's, or a copy of it with the `preprocess` that these inputs need.
-        lengths: Each row's number of tokens, or 1 if it is no text.
-        most_rows: The most that a batch may have, if the user or a lack of memory has set that.
+        continued: Whether the model is scored on its continuation of the text.
+        decoder: The decoder tokens that precede an encoder-decoder's answers.
+        interface: The subject's interface, or a copy with the `preprocess` that these inputs need.
+        lengths: Each row's number of tokens, or 1 if the row is not a text.
+        most_rows: The maximum batch size, if set by the user or after running out of memory.
         non_text_paths: The modules whose positions are never the text's tokens.
-        virtual: The number of tokens that a PEFT adapter puts before the text.
+        virtual: The number of virtual tokens that a PEFT adapter prepends to the text.
     """
 
     def __init__(self, interface: Interface, inputs: Rows, pair: Indices | None = None) -> None:
@@ -59,26 +59,26 @@ class Prepared:
         self.parameters = huggingface.parameters_of(module)
         self.config = huggingface.config_of(module)
 
-        # What kind of model this is decides where its answers are read.
+        # The kind of model determines where its answers are scored.
         self.is_masked_lm = huggingface.is_masked_lm(module)
         self._matches_texts = huggingface.matches_images_to_texts(module)
         self.decoder = huggingface.decoder_prompt(module)
         self.decoder_paths = huggingface.decoder_paths(module) if self.decoder else set()
         self.has_answers = inputs.has_answers or bool(interface.answers)
-        writes = bool(self.has_answers or self.decoder or huggingface.is_causal_lm(module))
-        self.continued = writes and not (self.is_masked_lm or self._matches_texts)
+        generates = bool(self.has_answers or self.decoder or huggingface.is_causal_lm(module))
+        self.continued = generates and not (self.is_masked_lm or self._matches_texts)
         self.pads_in_front = self.continued and not self.decoder
         self.virtual = truncation.virtual_tokens(module)
         self.non_text_paths = truncation.non_text_paths(module)
 
-        # A decoder's classification head refuses batches when it has no padding id.
+        # A decoder's classification head rejects batches if it has no padding id.
         classifies = type(huggingface.pretrained_part(module)).__name__.endswith("ForSequenceClassification")
-        refuses_batches = classifies and getattr(self.config, "pad_token_id", 0) is None
+        rejects_batches = classifies and getattr(self.config, "pad_token_id", 0) is None
         self.scales_by_batch = quantises_by_batch(module)
-        self.one_at_a_time = interface.batch_size == 1 or self.scales_by_batch or refuses_batches
+        self.one_at_a_time = interface.batch_size == 1 or self.scales_by_batch or rejects_batches
         self.most_rows = interface.batch_size
 
-        self._spelled: dict[tuple[str | int, ...], tuple[Ids, ...]] = {}
+        self._answer_cache: dict[tuple[str | int, ...], tuple[Ids, ...]] = {}
         self._casts: Casts = {}
         self._find_casts()
         self.tokens = self._tokenize()
@@ -87,9 +87,9 @@ class Prepared:
             tokenizer = None if inputs.kind in ("tensor", "dict") else self.tokenizer
             check_tokens(self.interface, tokenizer, inputs, self.tokens)
             self.lengths = np.array([len(tokens.ids) for tokens in self.tokens])
-        self.total_rows = len(inputs)  # A worker with a share of them is told the whole number.
+        self.total_rows = len(inputs)  # A worker that holds one shard is given the total.
         self.longest = int(self.lengths.max())
-        self.shapes = self._number_shapes()
+        self.shapes = self._shape_ids()
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -98,26 +98,26 @@ class Prepared:
         return int(self.lengths[row])
 
     def front(self, rows: Indices) -> Indices:
-        """How much padding comes before each row's first token, when these rows share a batch."""
+        """Return each row's amount of left padding when these rows form a batch."""
         lengths = self.lengths[rows]
         return (lengths.max() - lengths) * self.pads_in_front
 
     def answers_of(self, row: int) -> tuple[Ids, ...]:
-        """Each of a row's answers, as tokens."""
+        """Return the token ids of each of a row's answers."""
         if self.tokens:
             return self.tokens[row].answers
-        # A model like CLIP takes its answers as inputs, and has an output for each already.
-        return () if self._matches_texts else self._alone(self._given_answers(row))
+        # A model like CLIP receives its answers as inputs, and already has one output for each.
+        return () if self._matches_texts else self._standalone_answer_ids(self._raw_answers(row))
 
     @cached_property
     def has_long_answers(self) -> bool:
-        """Whether any has several tokens. All the rows are then scored by log-probability, to share one scale."""
+        """Whether any answer has several tokens. If so, all rows are scored by log-probability, to share one scale."""
         rows = range(len(self) if self.tokens or self.inputs.has_answers else 1)
         return any(len(ids) > 1 for row in rows for ids in self.answers_of(row))
 
     @cached_property
     def spans(self) -> Indices:
-        """`[rows, 2]`: where each row's tokens differ from its partners'."""
+        """`[rows, 2]`: the range of tokens in which each row differs from the rest of its pair."""
         if self.tokens is None or self.pair is None:
             raise InputError("The position 'diff' needs pairs of texts. Pass Examples with pair ids (--pair).")
         members = defaultdict(list)
@@ -129,44 +129,44 @@ class Prepared:
         return spans
 
     def span(self, site: Site, rows: Indices) -> Indices:
-        """`[rows, 2]`: the first token of a position that is each text's own, and the one after its last."""
+        """Return `[rows, 2]`: the start and exclusive end token of a per-text position, such as a named span."""
         if site.position == "diff":
             return self.spans[rows]
         if site.position == "mask":
             return np.add.outer(list(map(self.mask_at, rows)), [0, 1])
         check_position(site, self.inputs.span_names)
         if self.tokens is None:
-            raise InputError("A preprocess function hides the tokens, so spans cannot be placed. Pass a tokenizer.")
+            raise InputError("A preprocess function hides the tokens, so spans cannot be located. Pass a tokenizer.")
         return np.array([self.tokens[row].spans[str(site.position)] for row in rows])
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The tokenizer, or None if the model has none. It is the same whether or not an earlier call loaded it."""
+        """The model's tokenizer, loaded if necessary, or None if it has none."""
         with suppress(InputError):  # Token ids can be run without one.
             return self.interface.load_tokenizer()
         return None
 
     @property
     def generation_config(self) -> Any:
-        """That of a Hugging Face model that can generate."""
+        """The generation config of a generative Hugging Face model."""
         return huggingface.pretrained_part(self.interface.module).generation_config
 
     @cached_property
     def special_ids(self) -> set[int | None]:
-        """The tokens that a mean over a text leaves out. Those that stand for an image count."""
+        """The token ids that mean pooling excludes. Image tokens are not among them."""
         holders = (self.interface.preprocess, self.config)
         image_tokens = {getattr(holder, "image_token_id", None) for holder in holders}
         return special_ids(self.tokenizer) - image_tokens
 
     def mask_at(self, row: int) -> int:
-        """The index of a row's mask token."""
+        """Return the index of a row's mask token."""
         mask = getattr(self.interface.load_tokenizer(), "mask_token_id", None)
         if self.tokens is None or self.tokens[row].ids.count(mask) != 1:
             raise InputError(f"Input {row} needs exactly one mask token. Add it, or choose another position.")
         return self.tokens[row].ids.index(mask)
 
     def _find_casts(self) -> None:
-        """Find whether whole numbers are measurements, which go in as floats, or ids, which stay integers."""
+        """Determine whether integer inputs are measurements, which are cast to floats, or ids, which stay integers."""
         if self.inputs.kind not in ("tensor", "table", "dict") or self.decoder:
             return
         batch = self.prepare(np.zeros(1 if self.one_at_a_time else 2, dtype=np.intp))
@@ -178,27 +178,27 @@ class Prepared:
 
         self._casts = choose_casts(batch, run, self.dtype or torch.get_default_dtype())
 
-    def _given_answers(self, row: int) -> tuple[str | int, ...]:
+    def _raw_answers(self, row: int) -> tuple[str | int, ...]:
         marks = self.inputs.marks
         return (marks and marks[row].answers) or self.interface.answers
 
-    def _alone(self, answers: tuple[str | int, ...]) -> tuple[Ids, ...]:
-        """Answers as tokens, where there is no text for them to follow."""
-        if answers not in self._spelled:
+    def _standalone_answer_ids(self, answers: tuple[str | int, ...]) -> tuple[Ids, ...]:
+        """Tokenize answers that have no preceding text."""
+        if answers not in self._answer_cache:
             has_texts = any(isinstance(answer, str) for answer in answers)
             tokenizer = self.interface.load_tokenizer() if has_texts else None
             with settings_restored(tokenizer):
-                self._spelled[answers] = answers_after(tokenizer, "", answers)
-        return self._spelled[answers]
+                self._answer_cache[answers] = answers_after(tokenizer, "", answers)
+        return self._answer_cache[answers]
 
     def _tokenize(self) -> list[Tokens] | None:
-        """Each row's tokens, or None if the inputs have none that we can know."""
+        """Return each row's tokens, or None if the inputs have no tokens that claimcard can access."""
         inputs = self.inputs
         preprocess = self.interface.preprocess
         if inputs.kind == "image and text" and is_processor(preprocess):
             tokens_of = self.images_with_texts.tokens
             with settings_restored(self.interface.load_tokenizer()):
-                return [tokens_of(inputs.items[row], self._given_answers(row)) for row in range(len(inputs))]
+                return [tokens_of(inputs.items[row], self._raw_answers(row)) for row in range(len(inputs))]
         if preprocess is not None or inputs.kind == "image":
             return None
         if inputs.is_text:
@@ -210,13 +210,15 @@ class Prepared:
             return None
         rows = range(len(inputs))
         return [
-            unpadded(cast(as_tensors(inputs.items[row]), self._casts), self._alone(self._given_answers(row)))
+            unpadded(
+                cast(as_tensors(inputs.items[row]), self._casts), self._standalone_answer_ids(self._raw_answers(row))
+            )
             for row in rows
         ]
 
-    def _number_shapes(self) -> Indices:
-        """`[rows]`: a number for each row, the same for rows that can share a batch."""
-        # One tensor's rows are alike, and a user's `preprocess` makes its own batches.
+    def _shape_ids(self) -> Indices:
+        """Return a shape id for each row, `[rows]`. Rows with the same id can share a batch."""
+        # The rows of one tensor have the same shape, and a user's `preprocess` builds its own batches.
         if self.tokens is None and (is_array(self.inputs.items) or self.interface.preprocess is not None):
             return np.zeros(len(self), dtype=np.intp)
         numbers: dict[Hashable, int] = {}
@@ -233,7 +235,7 @@ class Prepared:
         return len(tokens.ids), self.mask_place(row), tokens.image_shape, *extra_shapes
 
     def mask_place(self, row: int) -> int:
-        """A batch is scored at one position, so a masked model's rows must have their masks in one place."""
+        """Return the mask's index if answers are scored there, else 0. It must be the same for all rows of a batch."""
         return self.mask_at(row) if self.is_masked_lm and self.has_answers and self.tokens else 0
 
     @cached_property
@@ -245,20 +247,23 @@ class Prepared:
         return images.ImagesWithTexts(self.interface)
 
     def prepare(self, rows: Indices) -> Any:
-        taken, preprocess = self.inputs.batch(rows), self.interface.preprocess
+        batch, preprocess = self.inputs.batch(rows), self.interface.preprocess
         if self.inputs.kind in ("tensor", "dict"):
-            taken = as_tensors(taken)
+            batch = as_tensors(batch)
         elif self.inputs.kind == "image and text":
-            taken = [(open_image(image), text) for image, text in taken]
-        given = f"It gets a batch of {self.inputs.kind} inputs, whose sizes may differ, and returns the model's input."
-        with blamed_on_the_user("preprocess failed", given):
+            batch = [(open_image(image), text) for image, text in batch]
+        hint = (
+            f"It is called with a batch of {self.inputs.kind} inputs, whose sizes may differ, and must return the "
+            "model's input."
+        )
+        with blamed_on_the_user("preprocess failed", hint):
             if self.inputs.kind == "image":
-                return self._prepare_images(taken)
-            prepared = preprocess(taken) if preprocess else taken
+                return self._prepare_images(batch)
+            prepared = preprocess(batch) if preprocess else batch
             return cast(_as_tensor(prepared) if self.inputs.kind == "table" else prepared, self._casts)
 
     def arguments(self, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A dict goes in by keyword if the model takes its keys, and anything else as the first argument."""
+        """Return `(args, kwargs)`. A dict is unpacked if the model accepts its keys. Anything else is positional."""
         if not isinstance(value, Mapping):
             return (map_tensors(self.place, value),), {}
         placed = map_tensors(self.place, with_joined_patches(value) if self.config else dict(value))
@@ -271,7 +276,7 @@ class Prepared:
 
 
 def _token_ids(batch: Any) -> Tensor | None:
-    """The batch, or its `input_ids`, if that is a tensor of the types that token ids have."""
+    """Return the batch, or its `input_ids`, if that is an int32 or int64 tensor. Otherwise None."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
     if isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32):
         return ids
@@ -279,7 +284,7 @@ def _token_ids(batch: Any) -> Tensor | None:
 
 
 def _as_tensor(prepared: Any) -> Any:
-    """scikit-learn's transformers return arrays, sparse matrices or frames, and may be a `preprocess` as they are."""
+    """Convert an array, sparse matrix or frame to a tensor, so that a scikit-learn transform can be `preprocess`."""
     if hasattr(prepared, "toarray"):
         prepared = prepared.toarray()
     elif is_frame(prepared):

@@ -1,4 +1,4 @@
-"""Texts and answers as tokens, and which tokens correspond between two texts."""
+"""Tokenizing texts, conversations and answers, and aligning the tokens of two texts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ class Tokens:
     Attributes:
         extras: The model's other arguments for that row.
         image_shape: The shape of the row's pixels, or empty without an image.
-        spans: The first token of each named piece, and the one after its last.
+        spans: The start and exclusive end token of each named span.
         is_cut: Whether the text was truncated.
     """
 
@@ -46,59 +46,63 @@ def tokenize(
     spans: Mapping[str, Span],
     continued: bool,
 ) -> Tokens:
-    """From a text's or a pair's encoding. If the answers will follow (`continued`), an end marker is left off."""
-    # Answers that do not follow the text stand in for its mask token.
+    """Build `Tokens` from the encoding of a text or text pair. If `continued`, drop trailing special tokens."""
+    # Answers that do not continue the text replace its mask token.
     mask = None if continued else getattr(tokenizer, "mask_token", None)
-    answered = next((part for part in parts if mask and mask in part), parts[-1])
-    is_added = encoding.pop("special_tokens_mask", [0] * len(encoding["input_ids"]))
-    if all(is_added):
-        raise InputError(f"The text {answered[:60]!r} has no tokens for this model. Fill it in, or remove the example.")
-    if answers and not continued and (not mask or answered.count(mask) != 1):
-        raise InputError(f"The text {answered[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
+    text = next((part for part in parts if mask and mask in part), parts[-1])
+    is_special = encoding.pop("special_tokens_mask", [0] * len(encoding["input_ids"]))
+    if all(is_special):
+        raise InputError(f"The text {text[:60]!r} has no tokens for this model. Add text, or remove the example.")
+    if answers and not continued and (not mask or text.count(mask) != 1):
+        raise InputError(f"The text {text[:60]!r} needs exactly one {mask}, where the answers go. Add it.")
     if answers and is_cut and mask and tokenizer.mask_token_id not in encoding["input_ids"]:
-        raise InputError(f"Truncation removes the {mask} of the text {answered[:60]!r}. Shorten the text.")
+        raise InputError(f"Truncation removes the {mask} of the text {text[:60]!r}. Shorten the text.")
 
-    end = len(is_added)
+    end = len(is_special)
     if continued:
-        end -= is_added[::-1].index(0)  # The markers after the text's own last token.
+        end -= is_special[::-1].index(0)  # Drop the special tokens after the text's last token.
     ids = tuple(encoding.pop("input_ids")[:end])
     extras = {key: value[:end] for key, value in encoding.items()}
-    token_spans = {name: _tokens_in(encoding, span, parts, is_cut) for name, span in spans.items()}
-    return Tokens(ids, answers_after(tokenizer, answered, answers, mask), extras, spans=token_spans, is_cut=is_cut)
+    token_spans = {name: _token_range(encoding, span, parts, is_cut) for name, span in spans.items()}
+    return Tokens(ids, answers_after(tokenizer, text, answers, mask), extras, spans=token_spans, is_cut=is_cut)
 
 
-def _tokens_in(encoding: Any, span: Span, parts: Sequence[str], is_cut: bool) -> tuple[int, int]:
-    """The range of the tokens that have any of a span's characters."""
+def _token_range(encoding: Any, span: Span, parts: Sequence[str], is_cut: bool) -> tuple[int, int]:
+    """Return the range of tokens that overlap a span's characters."""
     if not getattr(encoding, "encodings", None):
-        raise InputError("This tokenizer does not tell where its tokens lie, so it has no spans. Load a fast one.")
-    (made,) = encoding.encodings
+        raise InputError(
+            "This tokenizer does not report token offsets, so spans cannot be located. Load a fast tokenizer."
+        )
+    (fast_encoding,) = encoding.encodings
     inside = []
-    for index, (part, (start, stop)) in enumerate(zip(made.sequence_ids, made.offsets, strict=True)):
+    for index, (part, (start, stop)) in enumerate(zip(fast_encoding.sequence_ids, fast_encoding.offsets, strict=True)):
         if part == span.part and start < span.stop and stop > span.start:
             inside.append(index)
     if not inside:
-        piece = parts[span.part][span.start : span.stop]
+        span_text = parts[span.part][span.start : span.stop]
         if is_cut:
-            raise InputError(f"Truncation removes the span {piece[:40]!r}. Shorten the text, or remove the example.")
-        raise InputError(f"The span {piece[:40]!r} has no tokens for this model. Choose a longer piece.")
+            raise InputError(
+                f"Truncation removes the span {span_text[:40]!r}. Shorten the text, or remove the example."
+            )
+        raise InputError(f"The span {span_text[:40]!r} has no tokens for this model. Choose a longer span.")
     return inside[0], inside[-1] + 1
 
 
 def special_ids(tokenizer: Any) -> set[int | None]:
-    """The markers that a mean over a text leaves out."""
+    """Return the ids of the special tokens that mean pooling excludes."""
     special = set(getattr(tokenizer, "all_special_ids", ())) - {getattr(tokenizer, "unk_token_id", None)}
     return special | {getattr(tokenizer, "bos_token_id", None)}
 
 
 def answers_after(tokenizer: Any, text: str, answers: Sequence[str | int], mask: str | None = None) -> tuple[Ids, ...]:
-    """Each answer's tokens. After an empty text, they are those of the answer alone."""
+    """Tokenize each answer in the context of `text`. If `text` is empty, the answer is tokenized alone."""
     return tuple(
         (answer,) if isinstance(answer, int) else _answer_ids(tokenizer, text, answer, mask) for answer in answers
     )
 
 
 def unpadded(item: Any, answers: tuple[Ids, ...]) -> Tokens:
-    """A row that came already tokenized, less the padding that its attention mask marks."""
+    """Build `Tokens` from an already tokenized row, removing the padding that its attention mask marks."""
     if not isinstance(item, Mapping):
         return Tokens(tuple(torch.as_tensor(item).tolist()), answers)
     extras = {key: torch.as_tensor(value) for key, value in item.items()}
@@ -106,7 +110,7 @@ def unpadded(item: Any, answers: tuple[Ids, ...]) -> Tokens:
     if "attention_mask" in extras:
         is_real = extras["attention_mask"].bool()
         for key, value in extras.items():
-            if value.shape == ids.shape:  # It has an entry for each token.
+            if value.shape == ids.shape:  # One entry per token.
                 extras[key] = value[is_real]
         ids = ids[is_real]
     image_shape = tuple(extras["pixel_values"].shape) if "pixel_values" in extras else ()
@@ -114,15 +118,15 @@ def unpadded(item: Any, answers: tuple[Ids, ...]) -> Tokens:
 
 
 def _answer_ids(tokenizer: Any, text: str, answer: str, mask: str | None) -> Ids:
-    """The answer's tokens as they come out after this text, or in place of its mask."""
+    """Return the answer's token ids when it follows the text, or replaces the text's mask."""
     if mask:
         before = text[: text.index(mask)]
         # The space before the mask belongs to the answer's token.
         text = before.rstrip()
         answer = before[len(text) :] + answer.strip()
-    prompt, whole = tokenizer([text, text + answer], add_special_tokens=False, verbose=False)["input_ids"]
-    ids = tuple(whole[len(prompt) :])
-    if whole[: len(prompt)] != prompt or not ids:
+    prompt, combined = tokenizer([text, text + answer], add_special_tokens=False, verbose=False)["input_ids"]
+    ids = tuple(combined[len(prompt) :])
+    if combined[: len(prompt)] != prompt or not ids:
         raise InputError(
             f"The answer {answer!r} merges with the end of the text {text[-40:]!r}, so it has no tokens of its own. "
             f"Begin the answer with a space, as in {' ' + answer.strip()!r}, and end the text without one."
@@ -134,24 +138,24 @@ def _answer_ids(tokenizer: Any, text: str, answer: str, mask: str | None) -> Ids
     return ids
 
 
-def shared_ends(members: Sequence[Ids]) -> tuple[int, int]:
-    """How many tokens all the members share at the start, and then how many of the rest at the end."""
+def _common_affixes(members: Sequence[Ids]) -> tuple[int, int]:
+    """Return the length of the members' common prefix, and of the common suffix of what remains."""
 
-    def shared(rows: Sequence[Ids]) -> int:
+    def prefix_length(rows: Sequence[Ids]) -> int:
         columns = list(zip(*rows, strict=False))
         return next((index for index, column in enumerate(columns) if len(set(column)) > 1), len(columns))
 
-    start = shared(members)
-    return start, shared([ids[start:][::-1] for ids in members])
+    start = prefix_length(members)
+    return start, prefix_length([ids[start:][::-1] for ids in members])
 
 
 def differing_spans(members: Sequence[Ids]) -> list[tuple[int, int]]:
-    """For each member of a pair, its own range from the first differing token to the last.
+    """Return each pair member's range from its first differing token to its last.
 
-    Where one member has nothing in that range, as with an inserted word, all take in the next token, or the previous
-    one at the end of the text.
+    If a member's range is empty, as with an inserted word, all ranges are extended by the next token, or by the
+    previous one at the end of the text.
     """
-    start, end = shared_ends(members)
+    start, end = _common_affixes(members)
     if any(len(ids) == start + end for ids in members):
         if end:
             end -= 1
@@ -161,19 +165,16 @@ def differing_spans(members: Sequence[Ids]) -> list[tuple[int, int]]:
 
 
 def align(own: Ids, donor: Ids) -> Indices:
-    """For each of a row's tokens, the donor's token that stands for it.
+    """Return the index of the donor token that corresponds to each of a row's tokens.
 
-    The shared start matches one to one. The rest matches from the end, and the donor's first differing token is
-    repeated if it runs short.
+    The common prefix is matched one to one. The rest is aligned from the end, and the donor's first differing token is
+    repeated if the donor is shorter.
     """
-    start, end = shared_ends([own, donor])
+    start, end = _common_affixes([own, donor])
     start = min(start, len(own) - 1)
     index = np.arange(len(own))
     from_end = np.maximum(index + len(donor) - len(own), min(start, len(donor) - max(end, 1)))
     return np.where(index < start, index, from_end)
-
-
-# MERGED: From texts and conversations to tokens, with each row's answers and spans.
 
 
 def tokens_of_texts(interface: Interface, inputs: Rows, continued: bool, has_decoder: bool) -> list[Tokens]:
@@ -202,15 +203,17 @@ def tokens_of_texts(interface: Interface, inputs: Rows, continued: bool, has_dec
             encode = partial(_encode, tokenizer, parts)
         encoding, is_cut = truncated(encode, truncation, is_pair=len(parts) == 2)
 
-        if has_decoder:  # The answers go to the decoder, so the text does not affect how they are spelled.
+        if has_decoder:  # The answers go to the decoder, so the text does not affect their tokenization.
             answers = answers_after(tokenizer, "", marks.answers or interface.answers)
             tokens = tokenize(tokenizer, encoding, is_cut, parts, (), spans, continued=False)
             rows.append(replace(tokens, answers=answers))
         else:
-            own = answers_to(parts[-1], marks) if continued else marks.answers
-            rows.append(tokenize(tokenizer, encoding, is_cut, parts, own or interface.answers, spans, continued))
+            row_answers = answers_to(parts[-1], marks) if continued else marks.answers
+            rows.append(
+                tokenize(tokenizer, encoding, is_cut, parts, row_answers or interface.answers, spans, continued)
+            )
     if truncation:
-        _check_one_length(truncation, rows)
+        _check_consistent_truncation(truncation, rows)
     return rows
 
 
@@ -222,11 +225,11 @@ def _encode(tokenizer: Any, parts: Sequence[str], **truncation: Any) -> Any:
     )
 
 
-def _check_one_length(truncation: Truncation, rows: Sequence[Tokens]) -> None:
-    """No deployment cuts its longest texts to the saved length, and leaves others of more than that whole."""
+def _check_consistent_truncation(truncation: Truncation, rows: Sequence[Tokens]) -> None:
+    """Reject a mix of texts truncated to the saved length and longer intact texts, which no deployment produces."""
     saved, limit = truncation.max_length, truncation.longest_whole
     if any(tokens.is_cut for tokens in rows) and any(len(tokens.ids) > saved for tokens in rows):
         raise InputError(
-            f"Some texts are too long. The tokenizer was saved to truncate at {saved} tokens, and the model takes "
-            f"{limit}. Say where your deployment cuts: truncate={saved} or truncate={limit} (--truncate)."
+            f"Some texts are too long. The tokenizer was saved to truncate at {saved} tokens, and the model accepts "
+            f"{limit}. Specify your deployment's limit: truncate={saved} or truncate={limit} (--truncate)."
         )

@@ -1,4 +1,4 @@
-"""Refusing inputs that a model cannot take, and choosing what prepares the others."""
+"""Validating inputs against a model, choosing their preprocessing and dtypes, and generating a sample input."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,8 +21,8 @@ from claimcard.network.inputs.tokens import Tokens
 from claimcard.network.inputs.truncation import token_limit
 from claimcard.network.tensors import first_tensor
 
-# The arguments through which a Hugging Face model takes each kind of input.
-ARGUMENTS = {
+# The `forward` arguments that a Hugging Face model needs for each kind of input.
+REQUIRED_ARGUMENTS = {
     "text": {"input_ids"},
     "text pair": {"input_ids"},
     "conversation": {"input_ids"},
@@ -30,26 +30,35 @@ ARGUMENTS = {
     "image and text": {"input_ids", "pixel_values"},
 }
 
+SAMPLE_TEXT = "The quick brown fox jumps over the lazy dog"
+
+# The dtype to cast each tensor of a dict to. A single tensor has the key None.
+Casts: TypeAlias = dict[str | None, torch.dtype]
+
+# Operations that a model applies to ids, and never to measurements.
+LOOKUPS = ("embedding", "embedding_bag", "one_hot", "index_select", "gather", "take", "__getitem__", "eq", "__eq__")
+MAX_TRIALS = 256
+
 
 def interface_for(interface: Interface, inputs: Rows) -> Interface:
-    """The interface, or a copy of it with the `preprocess` that these inputs need. The subject's stays as it is."""
+    """Return the interface, or a copy with the `preprocess` that these inputs need. The original is not modified."""
     module, kind = interface.module, inputs.kind
-    # A TransformerLens bridge shows its model's configuration, and has arguments of its own.
+    # A TransformerLens bridge exposes its model's configuration, but has different arguments.
     pretrained = huggingface.config_of(module) and huggingface.pretrained_part(module) is not None
-    if interface.preprocess is None and pretrained and kind in ARGUMENTS:
-        if not huggingface.parameters_of(module).keys() >= ARGUMENTS[kind]:
-            raise InputError(f"This model takes no {kind} inputs. Check the model, and the input columns.")
+    if interface.preprocess is None and pretrained and kind in REQUIRED_ARGUMENTS:
+        if not huggingface.parameters_of(module).keys() >= REQUIRED_ARGUMENTS[kind]:
+            raise InputError(f"This model does not accept {kind} inputs. Check the model and the input columns.")
         if not inputs.is_text:
             interface = replace(interface, preprocess=images.own_processor(interface, kind))
     elif is_processor(interface.preprocess) and (inputs.is_text or kind == "dict"):
         # Texts alone need only the processor's tokenizer, and a dict is the processor's own output.
         interface = replace(interface, preprocess=None, tokenizer=interface.load_tokenizer())
     if kind == "image and text" and interface.preprocess is None:
-        raise InputError("An image with a text needs preparing. Pass Subject(module, preprocess=processor).")
+        raise InputError("Image-and-text inputs need a processor. Pass Subject(module, preprocess=processor).")
     if kind in ("image", "table") and interface.truncate:
-        raise InputError("truncate cuts texts, and these inputs have none. Leave it out (--truncate).")
+        raise InputError("truncate applies only to texts, and these inputs have none. Leave it out (--truncate).")
     if inputs.has_answers:
-        _check_takes_own_answers(interface)
+        _check_per_example_answers(interface)
     if huggingface.matches_images_to_texts(module):
         if inputs.is_text:
             raise InputError("This model matches images with texts. Pass images, and name the texts as the answers.")
@@ -58,17 +67,17 @@ def interface_for(interface: Interface, inputs: Rows) -> Interface:
     return interface
 
 
-def _check_takes_own_answers(interface: Interface) -> None:
+def _check_per_example_answers(interface: Interface) -> None:
     module = interface.module
     if huggingface.is_classifier(module) or huggingface.matches_images_to_texts(module):
-        raise InputError("Answers for each example are a language model's, and this is a classifier. Leave them out.")
+        raise InputError("Per-example answers need a language model, and this is a classifier. Leave them out.")
     if interface.score or interface.judge:
         other = "score" if interface.score else "judge"
         raise InputError(f"The examples have answers, and the subject has a {other}. Only one can be the outcome.")
 
 
 def check_tokens(interface: Interface, tokenizer: Any, inputs: Rows, rows: Sequence[Tokens]) -> None:
-    """Refuse rows that are empty, too long, or outside the vocabulary."""
+    """Reject rows that are empty, too long, or outside the vocabulary."""
     module = interface.module
     limit = token_limit(module, tokenizer)
     are_ids = inputs.kind in ("tensor", "dict")
@@ -81,60 +90,48 @@ def check_tokens(interface: Interface, tokenizer: Any, inputs: Rows, rows: Seque
         if not tokens.ids:
             raise InputError(f"{name} is all padding. Check its attention mask.")
         if limit and length > limit:
-            cut = f", or if your deployment truncates, say so: truncate={limit - tail} (--truncate)" * (not are_ids)
-            raise InputError(f"{name} is too long: {length} tokens, and the model takes {limit}. Shorten it{cut}.")
+            truncation_hint = f", or if your deployment truncates, pass truncate={limit - tail} (--truncate)" * (
+                not are_ids
+            )
+            raise InputError(
+                f"{name} is too long: {length} tokens, and the model accepts {limit}. Shorten it{truncation_hint}."
+            )
         if are_ids and interface.truncate and len(tokens.ids) > interface.truncate:
             raise InputError(
-                f"{name} has {len(tokens.ids)} token ids, and truncate={interface.truncate} cuts only texts. Pass the "
-                "texts, or truncate when you tokenize them."
+                f"{name} has {len(tokens.ids)} token ids, and truncate={interface.truncate} applies only to texts. "
+                "Pass the texts, or truncate when you tokenize them."
             )
         if vocabulary and max(max(ids) for ids in (tokens.ids, *tokens.answers)) >= vocabulary:
-            raise InputError(f"{name} or an answer has a token past the model's {vocabulary}. Check the tokenizer.")
+            raise InputError(
+                f"{name} or an answer has a token outside the model's vocabulary of {vocabulary}. Check the tokenizer."
+            )
         if len(set(tokens.answers)) < len(tokens.answers):
             raise InputError("Two of the answers are the same tokens for this model. Give different answers.")
 
 
-# MERGED: A made-up input, for looking at a model when the user gives none.
-
-
-TEXT = "The quick brown fox jumps over the lazy dog"
-
-
 def sample_inputs(interface: Interface, shape: Sequence[int] | None = None) -> Any:
-    """One input of the kind that the model takes, or of the given shape."""
+    """Generate one input of the model's kind, or of the given shape, for when the user supplies none."""
     module = interface.module
-    takes = huggingface.parameters_of(module)
-    first = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
-    if shape is None and (interface.tokenizer is not None or "input_ids" in takes):
+    parameters = huggingface.parameters_of(module)
+    first_layer = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
+    if shape is None and (interface.tokenizer is not None or "input_ids" in parameters):
         mask = f" {interface.load_tokenizer().mask_token}" if huggingface.is_masked_lm(module) else ""
-        return [TEXT + mask]
-    if shape is None and ("pixel_values" in takes or interface.preprocess):
+        return [SAMPLE_TEXT + mask]
+    if shape is None and ("pixel_values" in parameters or interface.preprocess):
         return [Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 100).convert("RGB")]
-    if isinstance(first, nn.Embedding):
-        return torch.arange(shape[0] if shape else 8)[None] % first.num_embeddings
-    if shape is None and isinstance(first, nn.Linear):
-        shape = [first.in_features]
-    if shape is None and isinstance(first, nn.Conv2d):
-        shape = [first.in_channels, 32, 32]
+    if isinstance(first_layer, nn.Embedding):
+        return torch.arange(shape[0] if shape else 8)[None] % first_layer.num_embeddings
+    if shape is None and isinstance(first_layer, nn.Linear):
+        shape = [first_layer.in_features]
+    if shape is None and isinstance(first_layer, nn.Conv2d):
+        shape = [first_layer.in_channels, 32, 32]
     if shape is None:
-        raise InputError("Cannot tell what inputs this model takes. Give one input's shape, such as --shape 3,32,32.")
+        raise InputError("Cannot infer this model's input shape. Give one input's shape, such as --shape 3,32,32.")
     return torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
 
 
-# MERGED: Whether a model takes whole numbers as measurements, in floats, or as ids, in integers.
-# MERGED: The numbers cannot tell: ages and token ids look alike. So the model is tried on them.
-
-
-# The type that each tensor of a dict is cast to. A lone tensor has the key None.
-Casts: TypeAlias = dict[str | None, torch.dtype]
-
-# What a model does with ids, and never with measurements.
-LOOKUPS = ("embedding", "embedding_bag", "one_hot", "index_select", "gather", "take", "__getitem__", "eq", "__eq__")
-MOST_TRIALS = 256
-
-
 class Trial(NamedTuple):
-    """One pass. `looks_up` says whether the model used any integers as ids."""
+    """The outcome of a trial pass. `looks_up` is whether the model used any integers as ids."""
 
     ran: bool
     looks_up: bool
@@ -142,7 +139,7 @@ class Trial(NamedTuple):
 
 
 def cast(batch: Any, casts: Casts) -> Any:
-    """A tensor or a dict of tensors, in the types that `choose_casts` chose."""
+    """Cast a tensor or a dict of tensors to the dtypes from `choose_casts`."""
     if not casts:
         return batch
     if isinstance(batch, Mapping):
@@ -151,66 +148,70 @@ def cast(batch: Any, casts: Casts) -> Any:
 
 
 def choose_casts(batch: Any, run: Callable[[Any], Any], floating: torch.dtype) -> Casts:
-    """The casts under which `run`, a pass of the model, takes this batch. Empty if it is right as it is."""
+    """Find the casts with which the forward pass `run` accepts this batch. Empty if none are needed.
+
+    Integers may be measurements, which the model needs as floats, or ids. The values alone are ambiguous, since ages
+    and token ids look alike, so the model is tried on them.
+    """
     tensors: Mapping[str | None, Any] = batch if isinstance(batch, Mapping) else {None: batch}
-    whole = [key for key, value in tensors.items() if isinstance(value, Tensor) and _is_whole(value)]
-    if not whole:
+    integer_keys = [key for key, value in tensors.items() if isinstance(value, Tensor) and _is_integer(value)]
+    if not integer_keys:
         return {}
-    all_floats: Casts = dict.fromkeys(whole, floating)
+    all_floats: Casts = dict.fromkeys(integer_keys, floating)
 
-    as_given = _try(run, batch)
-    if as_given.ran:
-        if as_given.looks_up:
+    uncast = _run_trial(run, batch)
+    if uncast.ran:
+        if uncast.looks_up:
             return {}
-        # The model may treat integers in a way of its own, as by scaling 8-bit pixels. Then they stay.
-        as_floats = _try(run, cast(batch, all_floats))
-        return all_floats if as_floats.ran and _same(as_given.output, as_floats.output) else {}
+        # Integers stay as they are if the model treats them specially, as by scaling 8-bit pixels.
+        as_floats = _run_trial(run, cast(batch, all_floats))
+        return all_floats if as_floats.ran and _outputs_match(uncast.output, as_floats.output) else {}
 
-    # An embedding takes no narrow integers, such as the codes of a pandas category. A boolean may be a mask.
+    # An embedding rejects narrow integers, such as the codes of a pandas category. A boolean may be a mask.
     narrow = (torch.uint8, torch.int8, torch.int16)
-    widened: Casts = {key: torch.int64 for key in whole if tensors[key].dtype in narrow}
-    for floats in islice(_subsets(whole), MOST_TRIALS):
+    widened: Casts = {key: torch.int64 for key in integer_keys if tensors[key].dtype in narrow}
+    for floats in islice(_subsets(integer_keys), MAX_TRIALS):
         casts = widened | dict.fromkeys(floats, floating)
-        if not casts:  # That is the batch as it was given.
+        if not casts:  # The uncast batch has already been tried.
             continue
-        trial = _try(run, cast(batch, casts))
+        trial = _run_trial(run, cast(batch, casts))
         if not (trial.ran and (floats or trial.looks_up)):
             continue
-        # Only what must be a float becomes one: a mask of floats, for one, would mean something else.
+        # Cast as few tensors as possible: a float mask, for example, would have a different meaning.
         if len(floats) > 1:
             for key in floats:
                 fewer = widened | {other: dtype for other, dtype in casts.items() if other != key}
-                if _try(run, cast(batch, fewer)).ran:
+                if _run_trial(run, cast(batch, fewer)).ran:
                     casts = fewer
         return casts
-    # The model fails for another reason, which the next pass reports. It should not be hidden by one of type.
-    return widened if as_given.looks_up else all_floats
+    # The model fails for another reason, which the next pass reports. A dtype error must not hide that reason.
+    return widened if uncast.looks_up else all_floats
 
 
 def _subsets(keys: list[str | None]) -> Iterator[tuple[str | None, ...]]:
-    """Which tensors to try as floats: none, all but a few that may be ids, or only a few."""
+    """Yield the subsets of keys to try as floats: the smallest first, each followed by its complement."""
     for count in range(len(keys) // 2 + 1):
-        for few in combinations(keys, count):
-            yield few
-            yield tuple(key for key in keys if key not in few)
+        for subset in combinations(keys, count):
+            yield subset
+            yield tuple(key for key in keys if key not in subset)
 
 
-def _is_whole(tensor: Tensor) -> bool:
+def _is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
 
 
-def _same(first: Tensor | None, second: Tensor | None) -> bool:
+def _outputs_match(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None or first.shape != second.shape:
         return False
     return torch.allclose(first.double(), second.double(), equal_nan=True)
 
 
-def _try(run: Callable[[Any], Any], batch: Any) -> Trial:
+def _run_trial(run: Callable[[Any], Any], batch: Any) -> Trial:
     watcher = _LookupWatcher()
     try:
         with torch.no_grad(), watcher:
             result = run(batch)
-    except Exception as error:  # A wrong type raises whatever the model's own code makes of it.
+    except Exception as error:  # The model's code may raise any exception for a wrong dtype.
         if out_of_memory(error):
             raise
         return Trial(False, watcher.looks_up, None)
@@ -223,7 +224,7 @@ class _LookupWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in LOOKUPS:
-            # In `table[index]` it is the index that counts. The table may be the input, with columns taken from it.
+            # In `table[index]`, only the index counts. The table may be the input, from which columns are selected.
             operands = tree_leaves(args[1:] if name == "__getitem__" else (args, kwargs))
-            self.looks_up |= any(isinstance(operand, Tensor) and _is_whole(operand) for operand in operands)
+            self.looks_up |= any(isinstance(operand, Tensor) and _is_integer(operand) for operand in operands)
         return func(*args, **(kwargs or {}))

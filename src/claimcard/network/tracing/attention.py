@@ -1,6 +1,9 @@
-"""Watching one pass, to learn where a model attends and which layer then mixes each attention's heads.
+"""Detecting attention layers, and the projection that mixes each layer's heads, from one pass's tensor operations.
 
-Names and configurations differ from one architecture to the next, but the arithmetic of attention does not.
+Names and configurations differ between architectures, but the arithmetic does not. Attention multiplies queries by keys
+to get scores, applies a softmax to get weights, and multiplies the weights by values. That last step, or a
+`scaled_dot_product_attention` that does all three, is called the *product* here. In its result, the heads' outputs are
+still separate.
 """
 
 from collections import Counter, defaultdict
@@ -22,12 +25,6 @@ from claimcard.network.huggingface import config_of
 from claimcard.network.tensors import first_tensor
 from claimcard.network.tracing.trace import ModuleCall, Trace
 
-# MERGED: Recognising attention among the tensor operations that a model runs.
-# MERGED: Attention multiplies queries by keys to get scores, turns those into weights with a softmax, and multiplies the weights
-# MERGED: by values. That last step, or a `scaled_dot_product_attention` that does all three, is called the product here. Its
-# MERGED: result holds each head's output apart.
-
-
 MULTIPLICATIONS = ("matmul", "__matmul__", "bmm", "baddbmm", "einsum")
 SOFTMAXES = ("softmax", "exp")  # A softmax may be written out by hand.
 ADDITIONS = ("add", "add_", "__add__", "__radd__", "__iadd__")
@@ -39,8 +36,8 @@ class Product:
     """One attention product.
 
     Attributes:
-        matrices: How many `[queries, keys]` matrices of weights it has. For one input there is one for each head, or
-            several where the tokens are split into chunks.
+        matrices: The number of `[queries, keys]` weight matrices. For one input there is one per head, or
+            several if the tokens are split into chunks.
         key_size: The width of one head's queries and keys.
         value_size: The width of one head's values, and so of its output.
     """
@@ -63,14 +60,14 @@ class _Weights:
 
 
 class ProductWatcher(TorchFunctionMode):
-    """While it is active, finds each product, and follows its result until a layer or a residual stream takes it.
+    """Detects each product, and tracks its result until it reaches a layer or the residual stream.
 
     Args:
         on_product: Called with each product as it is found.
-        nan_matrix: The number of a product, counted from 0, and of one of its matrices, whose result is made NaN.
+        nan_matrix: The indices of a product and of one of its matrices, whose result is set to NaN.
 
     Attributes:
-        operands: The queries, keys and values of each product that showed them.
+        operands: The queries, keys and values of each product that exposes them.
     """
 
     def __init__(
@@ -81,11 +78,11 @@ class ProductWatcher(TorchFunctionMode):
         self._nan_matrix = nan_matrix
         self._count = 0
         self.operands: dict[Product, tuple[Tensor, ...]] = {}
-        # What each tensor holds: `_Scores`, `_Weights`, or the results of a set of products.
+        # Each tensor's role: `_Scores`, `_Weights`, or the set of products whose results it contains.
         self._roles = WeakIdKeyDictionary()
 
     def products_in(self, tensor: Tensor | None) -> frozenset[Product]:
-        """The products whose results this tensor holds."""
+        """Return the products whose results this tensor contains."""
         role = None if tensor is None else self._roles.get(tensor)
         return role if isinstance(role, frozenset) else frozenset()
 
@@ -106,18 +103,18 @@ class ProductWatcher(TorchFunctionMode):
             named = dict(zip(("query", "key", "value"), args, strict=False)) | dict(kwargs or {})
             product = Product(result.shape[:-2].numel(), named["query"].shape[-1], result.shape[-1])
             self.operands[product] = named["query"], named["key"], named["value"]
-            result = self._found(product, result)
+            result = self._report(product, result)
             self._roles[result] = frozenset([product])
         elif name == "multi_head_attention_forward":
-            # This one call attends and also mixes the heads, so its result is not followed.
+            # This call both attends and mixes the heads, so its result is not tracked.
             self._on_product(Product(0, 0, 0))
             self._count += 1
         elif name not in LINEAR_MAPS:
-            self._pass_on(name, operands, args[0] if name == "__setitem__" else result)
+            self._propagate_role(name, operands, args[0] if name == "__setitem__" else result)
         return result
 
     def _multiply(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A matrix product: weights by values, or perhaps queries by keys."""
+        """Run a matrix product, which may be weights by values, or queries by keys."""
         left, right = _tensors((args, kwargs))[-2:]  # baddbmm takes a bias first.
         weights = next((side for side in (left, right) if isinstance(self._roles.get(side), _Weights)), None)
         learned = isinstance(left, nn.Parameter) or isinstance(right, nn.Parameter)
@@ -126,21 +123,21 @@ class ProductWatcher(TorchFunctionMode):
             if not learned and min(left.ndim, right.ndim) >= 3:
                 self._roles[result] = _Scores(left.shape[-1], left, right)
             return result
-        # The values are [..., keys, value size], or transposed if they stand first in a matmul.
+        # The values are [..., keys, value size], or transposed if they are the left operand of a matmul.
         values = right if weights is left else left
         is_transposed = weights is right and func.__name__ != "einsum"
         value_size = values.shape[-2 if is_transposed else -1]
         scores = self._roles[weights].scores
         product = Product(weights.shape[:-2].numel(), scores.key_size, value_size)
         self.operands[product] = scores.queries, scores.keys, values
-        used = self._found(product, weights)
+        used = self._report(product, weights)
         args, kwargs = tree_map(lambda part: used if part is weights else part, (args, kwargs))
         result = func(*args, **kwargs)
         self._roles[result] = frozenset([product])
         return result
 
-    def _found(self, product: Product, matrices: Tensor) -> Tensor:
-        """Report a product. Gives `matrices`, `[..., rows, columns]`, with one made NaN if that was asked for."""
+    def _report(self, product: Product, matrices: Tensor) -> Tensor:
+        """Report a product. Return `matrices`, `[..., rows, columns]`, with one set to NaN if that was requested."""
         self._on_product(product)
         self._count += 1
         if self._nan_matrix is None or self._nan_matrix[0] != self._count - 1:
@@ -149,17 +146,17 @@ class ProductWatcher(TorchFunctionMode):
         copy[torch.unravel_index(torch.tensor(self._nan_matrix[1]), matrices.shape[:-2])] = torch.nan
         return copy
 
-    def _pass_on(self, name: str, operands: list[Tensor], result: Any) -> None:
-        """Any other operation, such as a transpose, a mask or a gate, leaves its operands' role to its result."""
+    def _propagate_role(self, name: str, operands: list[Tensor], result: Any) -> None:
+        """Propagate the operands' role to the result of any other operation, such as a transpose, a mask or a gate."""
         roles = [self._roles[operand] for operand in operands if operand in self._roles]
         results = [role for role in roles if isinstance(role, frozenset)]
         if results and name in ADDITIONS and len(results) < len(operands):
-            self.forget(result)  # The heads' outputs have joined something else, such as the residual stream.
+            self.forget(result)  # The heads' outputs were added to something else, such as the residual stream.
             return
         if not roles:
             return
         weights = [role for role in roles if isinstance(role, _Weights)]
-        # The furthest step of attention wins: results over weights, and weights over scores.
+        # The latest stage of attention takes precedence: results over weights, and weights over scores.
         role = frozenset().union(*results) if results else (weights or roles)[0]
         if isinstance(role, _Scores) and name in SOFTMAXES:
             role = _Weights(role)
@@ -170,12 +167,12 @@ class ProductWatcher(TorchFunctionMode):
 
 @contextmanager
 def visible_attention(module: nn.Module) -> Iterator[None]:
-    """Within this block, attention is computed by PyTorch's plain operations, and not by a kernel that hides them."""
+    """Compute attention with plain PyTorch operations within this context, since a fused kernel hides them."""
     with ExitStack() as undo, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
         for config in filter(None, map(config_of, module.modules())):
-            chosen = vars(config).get("_attn_implementation_internal")
-            if chosen not in (None, "eager", "sdpa"):
-                undo.callback(setattr, config, "_attn_implementation_internal", chosen)
+            implementation = vars(config).get("_attn_implementation_internal")
+            if implementation not in (None, "eager", "sdpa"):
+                undo.callback(setattr, config, "_attn_implementation_internal", implementation)
                 config._attn_implementation_internal = "eager"
         yield
 
@@ -186,13 +183,14 @@ def _tensors(value: Any) -> list[Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """One attention layer, as it ran.
+    """One traced attention layer.
 
     Attributes:
-        module_call: The innermost call that holds both the products and the projection.
-        products: One, or several if heads or chunks are computed apart. Each is keyed by its number in `module_call`.
-        projection: The layer that mixes the heads. None if no one layer takes them.
-        carriers: The calls, each with `input` or `output`, where the heads' outputs pass before they are mixed.
+        module_call: The innermost call that contains both the products and the projection.
+        products: The products, keyed by their index in `module_call`. There are several if heads or chunks are computed
+            separately.
+        projection: The layer that mixes the heads, or None if no single layer receives them.
+        carriers: The calls, each with `input` or `output`, that the heads' outputs pass through before they are mixed.
     """
 
     module_call: ModuleCall
@@ -201,23 +199,23 @@ class Attention:
     carriers: list[tuple[ModuleCall, str]]
 
 
-_known: WeakKeyDictionary[Trace, list[Attention]] = WeakKeyDictionary()
+_attention_cache: WeakKeyDictionary[Trace, list[Attention]] = WeakKeyDictionary()
 
 
 def attentions_of(trace: Trace) -> list[Attention]:
-    """The model's attention layers, in the order in which they run. It takes one pass, and only the first time."""
-    if trace not in _known:
-        _known[trace] = _AttentionWatcher(trace).attentions()
-    return _known[trace]
+    """Return the model's attention layers in execution order. The first call runs one pass, and caches the result."""
+    if trace not in _attention_cache:
+        _attention_cache[trace] = _AttentionWatcher(trace).attentions()
+    return _attention_cache[trace]
 
 
 def lone_call(trace: Trace) -> Call:
-    """A pass over one input, in which attention has no axis of examples to be mistaken for that of the heads."""
+    """Return a call on a single input, so that the batch axis cannot be mistaken for the head axis."""
     return trace.encoded.calls(trace.rows[:1])[0]
 
 
 def holds(outer: ModuleCall, inner: ModuleCall) -> bool:
-    """Whether one call is another, or runs within it."""
+    """Whether `inner` is the call `outer`, or runs within it."""
     return outer.start <= inner.start <= outer.end
 
 
@@ -226,7 +224,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def mixes_features(module: nn.Module) -> bool:
-    """Whether this is a linear layer or a convolution, also a quantised one, or one that is wrapped in an adapter."""
+    """Whether this is a linear layer or a convolution, possibly quantised or wrapped in an adapter."""
     if hasattr(module, "in_features"):
         return True
     weight = getattr(module, "weight", None)
@@ -235,17 +233,17 @@ def mixes_features(module: nn.Module) -> bool:
 
 
 class _AttentionWatcher:
-    """For each product of one pass: the call that computed it, and the calls that its result went through."""
+    """Records, for each product of one pass, the call that computed it and the calls that its result goes through."""
 
     def __init__(self, trace: Trace) -> None:
         self._module_calls = {(module_call.module, module_call.call): module_call for module_call in trace.module_calls}
         self._counts: Counter[nn.Module] = Counter()
-        self._running: list[ModuleCall | None] = []  # None is a call that the trace did not see, such as an expert's.
+        self._running: list[ModuleCall | None] = []  # None marks a call that is not in the trace, such as an expert's.
         self._layers_running = 0
         self._owners: dict[Product, ModuleCall] = {}
         self._readers: dict[Product, list[ModuleCall]] = defaultdict(list)
         self._carriers: dict[Product, list[tuple[ModuleCall, str]]] = defaultdict(list)
-        self._watcher = ProductWatcher(self._note)
+        self._watcher = ProductWatcher(self._record_owner)
         self._layers = {module for module in trace.module.modules() if mixes_features(module)}
         call = lone_call(trace)
         with ExitStack() as hooks:
@@ -256,7 +254,7 @@ class _AttentionWatcher:
                 call.forward(trace.module)
 
     def attentions(self) -> list[Attention]:
-        """Products whose results go to the same layer are one attention."""
+        """Group the products into attention layers, by the layer that receives their results."""
         groups: dict[int, list[Product]] = defaultdict(list)
         for product, owner in self._owners.items():
             if not self._is_across_layers(product):
@@ -264,7 +262,7 @@ class _AttentionWatcher:
         return [self._attention(products) for products in groups.values()]
 
     def _is_across_layers(self, product: Product) -> bool:
-        """Some models let each token attend to its own earlier layers. That has a matrix per token, and no heads."""
+        """Whether each token attends to its own earlier layers. Such a product has a matrix per token, and no heads."""
         inputs = [reader.input for reader in self._readers[product]]
         fills_the_layer = any(info and len(info.shape) <= 3 and info.shape[-1] == product.value_size for info in inputs)
         return fills_the_layer and product.matrices > 1
@@ -272,7 +270,7 @@ class _AttentionWatcher:
     def _attention(self, products: list[Product]) -> Attention:
         projection = self._projection(products[0])
         parts = [self._owners[product] for product in products] + ([projection] if projection else [])
-        # Climb to the innermost call that holds them all.
+        # Ascend to the innermost call that contains all the parts.
         module_call = parts[0]
         while module_call.parent and not all(holds(module_call, part) for part in parts):
             module_call = module_call.parent
@@ -285,7 +283,7 @@ class _AttentionWatcher:
         readers = self._readers[product]
         return readers[0] if len(readers) == 1 else None
 
-    def _note(self, product: Product) -> None:
+    def _record_owner(self, product: Product) -> None:
         self._owners[product] = next(module_call for module_call in reversed(self._running) if module_call)
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:

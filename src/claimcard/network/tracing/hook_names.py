@@ -1,7 +1,7 @@
-"""Where the hook that an autoencoder names, such as `blocks.3.hook_resid_pre`, lies in a model.
+"""Mapping TransformerLens hook names, such as `blocks.3.hook_resid_pre`, and transformer sublayers to sites.
 
-sae-lens names hooks as TransformerLens does, or by a module's path. Two sites are the same place if they hold the same
-tensor, as one block's output and the next block's input do.
+An sae-lens autoencoder names its hook as TransformerLens does, or by a module path. Two sites are equivalent if they
+hold the same tensor, as one block's output and the next block's input do.
 """
 
 import re
@@ -21,7 +21,7 @@ from claimcard.network.tracing.heads import attention_sites
 from claimcard.network.tracing.hook_points import HookPoint, find_hook_point, heads_side_by_side
 from claimcard.network.tracing.trace import ModuleCall, Trace, same_tensor
 
-# Begins the `Origin.model` of a subspace that belongs to a hook, and not to known weights. The hook's name follows.
+# The prefix of `Origin.model` for a subspace that is tied to a hook instead of weights. The hook's name follows.
 HOOK_ORIGIN = "hook "
 IN_BLOCK = re.compile(r"blocks\.(?P<layer>\d+)\.(?P<part>.+)")
 # TransformerLens has a second name for some hooks.
@@ -41,38 +41,40 @@ MLP_NAMES = ("mlp", "feed_forward", "ffn")
 
 
 def hook_part(name: str) -> str:
-    """The hook's name without its block, such as `hook_resid_pre`."""
+    """Return the hook's name without its block, such as `hook_resid_pre`."""
     in_block = IN_BLOCK.fullmatch(name)
     part = in_block["part"] if in_block else name
     return ALIASES.get(part, part)
 
 
 def check_hook(trace: Trace, point: HookPoint, hook: str) -> None:
-    """Refuse a site that is not where this hook is. `hook` is a name, or two joined by ` or `, and any `/head=N`."""
+    """Reject a site that is not at `hook`, which is a name, or two joined by ` or `, with an optional `/head=N`."""
     names, _, head = hook.partition("/head=")
-    found = (_sites(trace, name) for name in names.split(" or "))
-    places = []
-    for site in next(filter(None, found), []):
+    sites_per_name = (_hook_sites(trace, name) for name in names.split(" or "))
+    candidates = []
+    for site in next(filter(None, sites_per_name), []):
         with suppress(InputError):
-            places.append(find_hook_point(trace, Site.parse(f"{site}/head={head}" if head else site)))
-    if not places:
+            candidates.append(find_hook_point(trace, Site.parse(f"{site}/head={head}" if head else site)))
+    if not candidates:
         raise InputError(
             f"This autoencoder was trained at {hook!r}, which cannot be found in this model. Check the model. If "
-            f'{point.site.path!r} is that place, say so in the metadata of cfg.json: "hf_hook_name": '
+            f'{point.site.path!r} is that hook, declare it in the metadata of cfg.json: "hf_hook_name": '
             f'"{point.site.path}.{point.site.io}".'
         )
-    if not any(place.info.identity == point.info.identity and place.layout == point.layout for place in places):
+    if not any(
+        candidate.info.identity == point.info.identity and candidate.layout == point.layout for candidate in candidates
+    ):
         raise InputError(
-            f"This autoencoder was trained at {hook!r}, which is {str(places[0].site)!r} in this model, and not "
+            f"This autoencoder was trained at {hook!r}, which is {str(candidates[0].site)!r} in this model, and not "
             f"{str(point.site)!r}. Use that site, at any position."
         )
 
 
-def _sites(trace: Trace, name: str) -> list[Site]:
-    """The sites that hold the hook's tensor. Empty if they are not known."""
-    if name in getattr(trace.module, "hook_dict", {}):  # The model is TransformerLens's own.
+def _hook_sites(trace: Trace, name: str) -> list[Site]:
+    """Return the sites that hold the hook's tensor, or an empty list if they are unknown."""
+    if name in getattr(trace.module, "hook_dict", {}):  # A TransformerLens model.
         return [Site(name)]
-    if named := _by_path(trace, name):
+    if named := _sites_by_path(trace, name):
         return named
     part = hook_part(name)
     if part == "hook_embed" and (inner := pretrained_part(trace.module)):
@@ -91,7 +93,7 @@ def _sites(trace: Trace, name: str) -> list[Site]:
 
 
 def _between_blocks(blocks: list[ModuleCall], layer: int) -> list[Site]:
-    """The residual stream before a layer. Both sides are named, since between devices the tensor is copied."""
+    """Return both sites of the residual stream before a layer, since the tensor is copied between devices."""
     sites = []
     if layer > 0:
         sites.append(Site(blocks[layer - 1].path))
@@ -100,10 +102,10 @@ def _between_blocks(blocks: list[ModuleCall], layer: int) -> list[Site]:
     return sites
 
 
-def _by_path(trace: Trace, name: str) -> list[Site]:
-    """The module that has this path, which may end in `.input` or `.output`."""
+def _sites_by_path(trace: Trace, name: str) -> list[Site]:
+    """Return the sites of the module at this path, which may end in `.input` or `.output`."""
     inner = pretrained_part(trace.module)
-    # A path counts from the Hugging Face model, which an adapter may have wrapped.
+    # Paths are relative to the Hugging Face model, which an adapter may have wrapped.
     modules = dict(inner.named_modules()) if inner else {}
     modules |= dict(trace.module.named_modules())
     path, _, side = name.rpartition(".")
@@ -115,7 +117,7 @@ def _by_path(trace: Trace, name: str) -> list[Site]:
 
 
 def _main_blocks(trace: Trace) -> list[ModuleCall]:
-    """The blocks that `blocks.N` counts. Empty if there are two stacks to choose from, as in an encoder-decoder."""
+    """Return the blocks that `blocks.N` indexes. Empty if there are several stacks, as in an encoder-decoder."""
     blocks = blocks_of(trace)
     text_blocks = [block for block in blocks if block.path not in trace.encoded.non_text_paths]
     stacks = defaultdict(list)
@@ -136,10 +138,10 @@ def _inside_block(trace: Trace, block: ModuleCall, part: str) -> list[Site]:
     if part == "hook_resid_mid":
         return [Site(reader.path, io="input")]
     if part == "hook_attn_out":
-        return [_written(trace, attention, holds_stream=_feeds(attention, reader))]
+        return [_contribution_site(trace, attention, adds_residual=_feeds(attention, reader))]
     if part == "hook_mlp_out":
-        holds_stream = same_tensor(mlp.output, block.output)
-        return [_written(trace, mlp, holds_stream)]
+        adds_residual = same_tensor(mlp.output, block.output)
+        return [_contribution_site(trace, mlp, adds_residual)]
     if part == "attn.hook_z":
         heads = find_hook_point(trace, Site(attention.path, head=0))
         return [Site(heads.module_call.path, io="input" if heads.io == "input" else "output")]
@@ -150,12 +152,12 @@ def _inside_block(trace: Trace, block: ModuleCall, part: str) -> list[Site]:
     return []
 
 
-def _written(trace: Trace, sublayer: ModuleCall, holds_stream: bool) -> Site:
-    """What a sublayer adds to the residual stream.
+def _contribution_site(trace: Trace, sublayer: ModuleCall, adds_residual: bool) -> Site:
+    """Return the site of what a sublayer adds to the residual stream.
 
-    Bloom's sublayers do the adding themselves (`holds_stream`), and Gemma 2 normalises their outputs first.
+    Bloom's sublayers add the residual themselves (`adds_residual`), and Gemma 2 normalises their outputs first.
     """
-    if holds_stream:
+    if adds_residual:
         return Site(_children(trace, sublayer)[-1].path)
     assert sublayer.parent is not None
     followers = (step for step in _children(trace, sublayer.parent) if _feeds(sublayer, step))
@@ -174,12 +176,9 @@ def _is_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower()
 
 
-# MERGED: What writes to a transformer's residual stream: each block's attention, and its MLP.
-
-
 @dataclass(frozen=True, eq=False)
 class Sublayer:
-    """`site` holds all that it writes, and none of the stream itself."""
+    """An attention or MLP sublayer. `site` holds its whole contribution to the residual stream, but not the stream."""
 
     site: Site
     module_call: ModuleCall
@@ -187,36 +186,36 @@ class Sublayer:
 
 
 def sublayers(trace: Trace, needs_all: bool = True) -> list[Sublayer]:
-    """In the order in which they run. With `needs_all`, a block that mixes tokens in another way is refused."""
-    found = []
+    """Return the sublayers in execution order. With `needs_all`, a block without attention raises an error."""
+    result = []
     for attention, site in zip(attentions_of(trace), attention_sites(trace), strict=True):
-        found.append(Sublayer(heads_side_by_side(trace, site)[0], attention.module_call, is_mlp=False))
-    attentions = [each.module_call for each in found]
+        result.append(Sublayer(heads_side_by_side(trace, site)[0], attention.module_call, is_mlp=False))
+    attentions = [sublayer.module_call for sublayer in result]
     for block in blocks_of(trace):
         has_attention = any(holds(block, attention) for attention in attentions)
         if needs_all and not has_attention:
             raise InputError(
-                f"{block.path!r} has no attention, so what it writes cannot be held fixed. Scan without to= (--to)."
+                f"{block.path!r} has no attention, so its contribution cannot be held fixed. Scan without to= (--to)."
             )
         if mlp := _mlp_of(trace, block, attentions, by_name=not has_attention):
-            found.append(Sublayer(Site(mlp.path, call=trace.call_number(mlp)), mlp, is_mlp=True))
-    return sorted(found, key=lambda each: each.module_call.end)
+            result.append(Sublayer(trace.site_at(mlp), mlp, is_mlp=True))
+    return sorted(result, key=lambda sublayer: sublayer.module_call.end)
 
 
 def _mlp_of(trace: Trace, block: ModuleCall, attentions: list[ModuleCall], by_name: bool) -> ModuleCall | None:
-    """The block's last layer, or the module around it if that returns the layer's output as it is."""
-    own = []
-    for each in trace.module_calls:
-        if holds(block, each) and is_usable(each) and not any(holds(attention, each) for attention in attentions):
-            own.append(each)
-    layers = [each for each in own if mixes_features(each.module)]
-    named = [each for each in own if each.path.rpartition(".")[2] in MLP_NAMES]
+    """Return the block's last layer, or the enclosing module if that returns the layer's output unchanged."""
+    non_attention = []
+    for call in trace.module_calls:
+        if holds(block, call) and is_usable(call) and not any(holds(attention, call) for attention in attentions):
+            non_attention.append(call)
+    layers = [call for call in non_attention if mixes_features(call.module)]
+    named = [call for call in non_attention if call.path.rpartition(".")[2] in MLP_NAMES]
     has_experts = any("expert" in name for name, _ in block.module.named_modules())
     if named and (by_name or has_experts or not layers):
         return named[0]
     if by_name or not layers:
         return None
-    mlp = max(layers, key=lambda each: each.end)
+    mlp = max(layers, key=lambda call: call.end)
     while mlp.parent and mlp.parent is not block and same_tensor(mlp.parent.output, mlp.output):
         mlp = mlp.parent
     return mlp

@@ -1,14 +1,14 @@
-"""Finding a site in a particular model.
+"""Resolving a site to a hook point in a particular model.
 
-A `Site` is only a name. Here it is matched with one call in the trace and with the axes of that call's tensor, or
-refused with the reason, before anything is hooked.
+A `Site` is only a name. Before any hook is set, it is matched to one call in the trace and to the axes of that call's
+tensor, or rejected with the reason.
 """
 
 import math
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -31,32 +31,26 @@ from claimcard.network.tracing.attention import (
 from claimcard.network.tracing.heads import attention_named, before_heads_mix, head_size
 from claimcard.network.tracing.trace import ModuleCall, TensorInfo, Trace
 
-# MERGED: Where a head's query, key and value are computed.
-# MERGED: They are slices of some layer's output, but which layer and which slice differs: GPT-2 has all the queries and then all
-# MERGED: the keys in one layer, GPT-NeoX interleaves them, and Llama has three layers with fewer keys than heads. So the slice is
-# MERGED: found by following the gradient back from what the attention itself multiplies. That also puts it before any rotary
-# MERGED: embedding, where a state means the same at every position.
 
-
-class _Graph:
-    """One pass with gradients through each attention.
+class _AttentionGraph:
+    """The autograd graph of one pass through every attention module.
 
     Attributes:
-        operands: The queries, keys and values of each attention's first product, by the `id` of the attention's call.
-        outputs: The calls within an attention that gave `[1, tokens, features]`, each with that tensor.
+        operands: The queries, keys and values of each attention's first product, keyed by the `id` of its call.
+        outputs: The calls within an attention that returned `[1, tokens, features]`, each with that tensor.
     """
 
     def __init__(self, trace: Trace) -> None:
         self._attentions = [attention.module_call for attention in attentions_of(trace)]
-        inside = [each for each in trace.module_calls if any(holds(outer, each) for outer in self._attentions)]
-        self._calls = {(each.module, each.call): each for each in inside}
+        inside = [call for call in trace.module_calls if any(holds(outer, call) for outer in self._attentions)]
+        self._calls = {(call.module, call.call): call for call in inside}
         self._counts: Counter[nn.Module] = Counter()
         self._latest: list[Product] = []
         self._watcher = ProductWatcher(self._latest.append)
         self.operands: dict[int, tuple[Tensor, ...]] = {}
         self.outputs: list[tuple[ModuleCall, Tensor]] = []
         with ExitStack() as hooks:
-            for module in {each.module for each in inside}:
+            for module in {call.module for call in inside}:
                 hooks.enter_context(module.register_forward_hook(self._leave))
             with visible_attention(trace.module), torch.enable_grad(), self._watcher:
                 lone_call(trace).forward(trace.module)
@@ -76,21 +70,22 @@ class _Graph:
                 self.outputs.append((module_call, output))
 
 
-_graphs: WeakKeyDictionary[Trace, _Graph] = WeakKeyDictionary()
+_graphs: WeakKeyDictionary[Trace, _AttentionGraph] = WeakKeyDictionary()
 
 
 def operand_of(trace: Trace, module_call: ModuleCall, site: Site, part: str) -> tuple[Attention, Tensor]:
-    """A site's attention, and the query, key or value with which its head attends for one input."""
+    """Return a site's attention, and its head's query, key or value tensor for one input."""
     attention = attention_named(trace, module_call)
     if attention is None:
         raise InputError(
-            f"{site.path!r} is no attention module, so it has no {site.part}. Name the module that holds the heads."
+            f"{site.path!r} is not an attention module, so it has no {site.part}. Name the module that contains the "
+            "heads."
         )
     if trace not in _graphs:
-        _graphs[trace] = _Graph(trace)
+        _graphs[trace] = _AttentionGraph(trace)
     operands = _graphs[trace].operands.get(id(attention.module_call))
     if operands is None or len(attention.products) > 1:
-        raise InputError(f"{site.path!r} does not show its heads' {site.part} in one piece. Use the head's output.")
+        raise InputError(f"{site.path!r} does not expose its heads' {site.part} as one tensor. Use the head's output.")
     (product,) = attention.products.values()
     head = site.head or 0
     if head >= product.matrices:
@@ -102,11 +97,17 @@ def operand_of(trace: Trace, module_call: ModuleCall, site: Site, part: str) -> 
 
 
 def source_of_part(trace: Trace, module_call: ModuleCall, site: Site) -> tuple[ModuleCall, slice]:
-    """The last call whose output has this head's query, key or value as one slice of its features."""
+    """Return the last call whose output has this head's query, key or value as a slice of features, and that slice.
+
+    The layer and slice depend on the architecture: GPT-2 has all the queries and then all the keys in one layer,
+    GPT-NeoX interleaves them, and Llama has three layers with fewer keys than heads. So the slice is found by
+    backpropagating from the attention's operand. This also places it before any rotary embedding, where an activation
+    has the same meaning at every position.
+    """
     attention, operand = operand_of(trace, module_call, site, str(site.part))
     (product,) = attention.products.values()
     size = product.value_size if site.part == "value" else product.key_size
-    inside = [(each, output) for each, output in _graphs[trace].outputs if holds(attention.module_call, each)]
+    inside = [(call, output) for call, output in _graphs[trace].outputs if holds(attention.module_call, call)]
     if operand.requires_grad and inside:
         weights = torch.randn(operand.shape, generator=torch.Generator().manual_seed(0)).to(operand)
         outputs = [output for _, output in inside]
@@ -116,16 +117,16 @@ def source_of_part(trace: Trace, module_call: ModuleCall, site: Site) -> tuple[M
             if len(used) == size and used[-1] - used[0] + 1 == size:
                 return source, slice(used[0], used[-1] + 1)
     raise InputError(
-        f"In {site.path!r} a head's {site.part} is no slice of one layer's output: it is put together from several, "
+        f"In {site.path!r}, a head's {site.part} is not a slice of one layer's output: it is assembled from several, "
         "or comes from another layer. Name one of the projections as the site."
     )
 
 
 @dataclass(frozen=True, eq=False)
 class HookPoint:
-    """A site, resolved: the call to hook, how to read its activation, and its size on the traced rows.
+    """A resolved site: the call to hook, the layout of its activation, and its size on the traced rows.
 
-    `positions` leaves out an adapter's virtual tokens. An attention pattern has a feature for each of `keys`.
+    `positions` excludes an adapter's virtual tokens. An attention pattern has `keys` features, one per key position.
     """
 
     site: Site
@@ -145,7 +146,7 @@ class HookPoint:
 
     @property
     def shape(self) -> str:
-        """The activation's shape on the traced rows, with n for their number."""
+        """The activation's shape on the traced rows, with n for the batch size."""
         sizes = list(map(str, self.info.shape))
         sizes[self.layout.batch_axis] = "n"
         return f"[{', '.join(sizes)}]"
@@ -157,8 +158,8 @@ class HookPoint:
 
 
 def find_hook_point(trace: Trace, site: Site) -> HookPoint:
-    """Resolve a site, or say why it cannot be hooked."""
-    module_call = _module_call(trace, site)
+    """Resolve a site, or raise an error that explains why it cannot be hooked."""
+    module_call = _find_module_call(trace, site)
     io = str(site.io)
     part = None
     if site.part == "pattern":
@@ -169,21 +170,21 @@ def find_hook_point(trace: Trace, site: Site) -> HookPoint:
         module_call, io = before_heads_mix(trace, module_call)
     info: TensorInfo | None = getattr(module_call, io)
     if info is None:
-        raise InputError(f"The {io} of {site.path!r} is no floating-point tensor. Choose another site.")
+        raise InputError(f"The {io} of {site.path!r} is not a floating-point tensor. Choose another site.")
     if info.batch_axis is None:
         raise InputError(
             f"The {io} of {site.path!r} has the shape {list(info.shape)} for two inputs, and no axis with one entry "
-            "for each: it is shared, or split into windows or tokens. Choose the block around it."
+            "for each: it is shared, or split into windows or tokens. Choose the enclosing block."
         )
 
-    # Every axis but those of the batch and of the features counts as positions.
+    # All axes except the batch and feature axes are positions.
     axis = _feature_axis(site, info, info.batch_axis)
     width = 1 if axis is None else info.shape[axis]
-    numbers_per_row = math.prod(info.shape) // info.shape[info.batch_axis]
-    positions = numbers_per_row // max(width, 1)
+    elements_per_row = math.prod(info.shape) // info.shape[info.batch_axis]
+    positions = elements_per_row // max(width, 1)
     positions -= virtual_positions(site, trace.encoded, positions, trace.tokens)
 
-    # A head narrows the features, and a neuron narrows them again.
+    # A head selects a slice of the features, and a neuron selects one feature within that slice.
     features = slice(None)
     if part:
         width = part.stop - part.start
@@ -204,7 +205,7 @@ def find_hook_point(trace: Trace, site: Site) -> HookPoint:
 
 
 def _pattern_point(trace: Trace, module_call: ModuleCall, site: Site) -> HookPoint:
-    """A pattern's positions are its queries. It is shown as `[n, queries, keys]`, whatever the module returns."""
+    """Resolve an attention pattern as `[n, queries, keys]`, with the queries as its positions."""
     attention, queries = operand_of(trace, module_call, site, "query")
     _, values = operand_of(trace, module_call, site, "value")
     encoded = trace.encoded
@@ -217,15 +218,19 @@ def _pattern_point(trace: Trace, module_call: ModuleCall, site: Site) -> HookPoi
             raise InputError(f"{site.path!r} attends to {keys} positions. Choose one from 0 to {keys - 1}.")
         features = slice(site.neuron, site.neuron + 1)
 
-    own = attention.module_call
-    info = TensorInfo((trace.sample.size, len(queries), keys), -own.start, own.start, None, batch_axis=0)
+    attention_call = attention.module_call
+    info = TensorInfo(
+        (trace.sample.size, len(queries), keys), -attention_call.start, attention_call.start, None, batch_axis=0
+    )
     positions = len(queries) - virtual_positions(site, encoded, len(queries), trace.tokens)
     width = keys if site.neuron is None else 1
     layout = Layout(0, 2, features, is_map=False)
-    return HookPoint(site, replace(own, output=info), "output", layout, width, positions, own.start, keys)
+    return HookPoint(
+        site, replace(attention_call, output=info), "output", layout, width, positions, attention_call.start, keys
+    )
 
 
-def _module_call(trace: Trace, site: Site) -> ModuleCall:
+def _find_module_call(trace: Trace, site: Site) -> ModuleCall:
     modules = dict(trace.module.named_modules(remove_duplicate=False))
     if site.path.startswith("_orig_mod."):  # The name that a module has under torch.compile.
         modules |= {f"_orig_mod.{path}": part for path, part in modules.items()}
@@ -239,19 +244,21 @@ def _module_call(trace: Trace, site: Site) -> ModuleCall:
     module_calls = trace.calls_of(module)
     if not module_calls:
         children = set(module.children())
-        inside = [each.path for each in trace.module_calls if each.module in children]
-        remedy = f"Choose one of its parts: {listing(inside)}." if inside else "Choose a module that the model calls."
+        inside = [call.path for call in trace.module_calls if call.module in children]
+        remedy = (
+            f"Choose one of its submodules: {listing(inside)}." if inside else "Choose a module that the model calls."
+        )
         raise InputError(f"The module {site.path!r} never runs on these inputs. {remedy}")
     if (site.call is None and len(module_calls) > 1) or (site.call or 0) >= len(module_calls):
         raise InputError(
             f"The module {site.path!r} runs {len(module_calls)} time(s) in one pass. "
-            f"Say which call you mean, from '{site.path}#0' to '{site.path}#{len(module_calls) - 1}'."
+            f"Specify which call, from '{site.path}#0' to '{site.path}#{len(module_calls) - 1}'."
         )
     return module_calls[site.call or 0]
 
 
 def _feature_axis(site: Site, info: TensorInfo, batch_axis: int) -> int | None:
-    """None if the tensor has one number for each example."""
+    """Return the feature axis, or None if the tensor has one scalar per example."""
     rank = len(info.shape)
     others = [axis for axis in range(rank) if axis != batch_axis]
     if site.axis is not None:
@@ -261,7 +268,7 @@ def _feature_axis(site: Site, info: TensorInfo, batch_axis: int) -> int | None:
     if not others:
         return None
 
-    # Features come first, as channels do, or last. The nearest layer that declares its width tells which.
+    # Features come first, as channels do, or last. The nearest layer that declares its width decides.
     first = others[0]
     last = others[-1]
     if info.hint:
@@ -274,8 +281,6 @@ def _feature_axis(site: Site, info: TensorInfo, batch_axis: int) -> int | None:
 
 
 def heads_side_by_side(trace: Trace, attention: Site) -> tuple[Site, int]:
-    """The site that holds all the heads of an attention module, each in its own features, and the size of one."""
+    """Return the site with an attention module's concatenated heads, and the width of one head."""
     point = find_hook_point(trace, replace(attention, head=0, neuron=None, part=None))
-    call = trace.call_number(point.module_call)
-    io: Literal["input", "output"] = "input" if point.io == "input" else "output"
-    return Site(point.module_call.path, io=io, call=call, position=attention.position), point.width
+    return replace(trace.site_at(point.module_call, point.io), position=attention.position), point.width

@@ -1,4 +1,9 @@
-"""Plain forward hooks on resolved sites: the one way in which an activation is read or replaced."""
+"""Forward hooks on resolved sites, which are the only way that activations are read or replaced.
+
+No module returns attention weights. To hook them, the softmax is intercepted while an attention module runs, and its
+result is passed through a *tap*: an identity module that accepts ordinary hooks. Fused attention never forms the
+weights, so it is called with the identity matrix as values, which makes it return them.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,16 +19,12 @@ from claimcard.core.errors import InputError
 from claimcard.network.tensors import first_tensor, with_first_tensor
 from claimcard.network.tracing.hook_points import HookPoint
 
-# MERGED: Hooks on attention weights, which no module returns.
-# MERGED: While an attention module runs, its softmax is intercepted and passed through a *tap*, an identity module that takes
-# MERGED: ordinary hooks. Fused attention never forms the weights, so it is asked for them: with the identity matrix for values,
-# MERGED: its result is the weights themselves.
+_taps: dict[nn.Module, nn.Identity] = {}  # The tap of each attention module that is currently hooked.
+
+Visit: TypeAlias = tuple[HookPoint, Callable[[Tensor], Tensor | None]]
 
 
-_taps: dict[nn.Module, nn.Identity] = {}  # Of the attention modules that are hooked now.
-
-
-class _Tapping(TorchFunctionMode):
+class _TapMode(TorchFunctionMode):
     def __init__(self, tap: nn.Module) -> None:
         super().__init__()
         self._tap = tap
@@ -57,7 +58,7 @@ def _tapped(attention: nn.Module) -> Iterator[nn.Identity]:
         running = undo.enter_context(ExitStack())
 
         def enter(module: nn.Module, args: Any) -> None:
-            running.enter_context(_Tapping(tap))
+            running.enter_context(_TapMode(tap))
 
         undo.enter_context(attention.register_forward_pre_hook(enter))
         undo.enter_context(attention.register_forward_hook(lambda *_: running.close(), prepend=True, always_call=True))
@@ -66,7 +67,7 @@ def _tapped(attention: nn.Module) -> Iterator[nn.Identity]:
 
 @contextmanager
 def hook_pattern(attention: nn.Module, head: int, width: int, function: Callable[[Any], Any]) -> Iterator[None]:
-    """Show the function one head's weights as `[rows, queries, width]`, with zeros for keys that a text lacks."""
+    """Call `function` on one head's weights, zero-padded along the keys to `[rows, queries, width]`."""
 
     def visit(module: nn.Module, args: Any, weights: Tensor) -> Tensor | None:
         keys = min(weights.shape[3], width)
@@ -81,11 +82,8 @@ def hook_pattern(attention: nn.Module, head: int, width: int, function: Callable
         yield
 
 
-Visit: TypeAlias = tuple[HookPoint, Callable[[Tensor], Tensor | None]]
-
-
 def hook(point: HookPoint, function: Callable[[Any], Any]) -> AbstractContextManager[Any]:
-    """Show the function the arguments or the result of every call of the site's module, which it may replace."""
+    """Call `function` on the arguments or result of every call of the site's module. It may return a replacement."""
     module = point.module_call.module
     if point.site.part == "pattern":
         return hook_pattern(module, point.site.head or 0, point.keys, function)
@@ -95,7 +93,7 @@ def hook(point: HookPoint, function: Callable[[Any], Any]) -> AbstractContextMan
 
 
 def edited(value: Any, function: Callable[[Tensor], Tensor | None]) -> Any:
-    """A module's arguments or result, with the function applied to the activation. None if nothing changes."""
+    """Apply `function` to the activation in a module's arguments or result. Return None if nothing changes."""
     activation = first_tensor(value)
     if activation is None:
         return None
@@ -109,9 +107,10 @@ def edited(value: Any, function: Callable[[Tensor], Tensor | None]) -> Any:
 
 @contextmanager
 def visiting(root: nn.Module, visits: Sequence[Visit]) -> Iterator[None]:
-    """Show each function its site's activation. A tensor that it returns takes the activation's place.
+    """Call each function on its site's activation. A returned tensor replaces the activation.
 
-    After every pass of `root`, each site is checked to have run: an edit that never lands would read as "unused".
+    After every pass of `root`, check that each site ran, since an edit that was never applied would appear to have no
+    effect.
     """
     counts: Counter[int] = Counter()
 
@@ -125,7 +124,7 @@ def visiting(root: nn.Module, visits: Sequence[Visit]) -> Iterator[None]:
             if counts[index] <= point.module_call.call or (point.site.call is None and counts[index] > 1):
                 raise InputError(
                     f"The module {point.site.path!r} ran {counts[index]} time(s) on some inputs, unlike on others. "
-                    "Choose a site that every input passes."
+                    "Choose a site that every input passes through."
                 )
         counts.clear()
 

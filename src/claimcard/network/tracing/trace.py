@@ -1,7 +1,7 @@
-"""Watching a model run on two and then three rows, to learn what runs when, and in what shape.
+"""Tracing a model on two rows and then three, to record the order of its module calls and their tensors' shapes.
 
-A module's place in `named_modules()` says nothing of when it runs, or how often. And the axis that holds the examples
-shows only by growing with the batch. So both are observed, and nothing is assumed about the architecture.
+A module's order in `named_modules()` does not show when or how often it runs, and the batch axis can be identified only
+because it grows with the batch. Both are therefore observed, with no assumptions about the architecture.
 """
 
 import copy
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from claimcard.core.errors import InputError, NoisyModelError
+from claimcard.core.site import Site
 from claimcard.core.user_code import out_of_memory
 from claimcard.data.datasets import joined_keys
 from claimcard.network.devices import free_bytes
@@ -28,9 +29,6 @@ from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.precision import InFloat32, head_in_float32
 from claimcard.network.state_guard import overriding
 from claimcard.network.tensors import first_tensor
-
-# MERGED: One watched pass: every call of a module, with the tensors that went in and came out.
-
 
 NONLINEARITIES = {
     "relu",
@@ -46,18 +44,25 @@ NONLINEARITIES = {
     "hardswish",
 }
 
+BATCH_BYTES = 8 * 2**20
+MAX_LIVE_ACTIVATIONS = 64  # Leaves room for a pass's own activations, and the recorded ones of every layer.
+MAX_BATCH_ROWS = 4096
+TOO_LARGE = "One input alone does not fit in memory. Use smaller inputs, or --dtype bf16."
+FLOAT_BYTES = 4
+DOUBTED_DEVICES = ("mps",)  # Results on these devices are checked against the CPU's.
+
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """A tensor that went into or came out of a module.
+    """An input or output tensor of a module.
 
     Attributes:
-        identity: The same for the same tensor object.
-        time: Its place in the order of events.
+        identity: An id that is equal for the same tensor object.
+        time: The tensor's time step in the trace.
         hint: The feature axis (1 or -1) and width of the nearest layer that declares them.
-        batch_axis: The one axis that grew with the batch, and by the same amount. None if there is no such axis.
-        joined: Whether the tensor has its examples' patches one after another, as `[patches, d]`. `shape` is then
-            `[examples, patches of each, d]`.
+        batch_axis: The axis whose size tracks the batch size, or None if there is no such axis.
+        joined: Whether the examples' patches are concatenated, as `[patches, d]`. `shape` is then
+            `[examples, patches per example, d]`.
     """
 
     shape: tuple[int, ...]
@@ -74,10 +79,12 @@ def same_tensor(first: TensorInfo | None, second: TensorInfo | None) -> bool:
 
 @dataclass
 class ModuleCall:
-    """One call of a module. `parent` is the call that it ran within.
+    """One call of a module.
 
-    `holds_shared` marks a call that contains a call of a module which runs again after this one has ended.
-    `has_side_effects` marks one that adds to a dict among its arguments, as a layer does that shares its keys.
+    Attributes:
+        parent: The enclosing call.
+        holds_shared: Whether the call contains a call of a module that runs again after this call has ended.
+        has_side_effects: Whether the call adds to a dict argument, as a layer that shares its keys does.
     """
 
     path: str
@@ -111,8 +118,8 @@ def nonlinearity_name(function: Any) -> str | None:
     return name if name in NONLINEARITIES else None
 
 
-class _Nonlinearities(TorchFunctionMode):
-    """Notes which of the modules' tensors go into an activation function that no hook can see, such as `x.relu()`."""
+class _NonlinearityWatcher(TorchFunctionMode):
+    """Records the module tensors passed to functional activations, such as `x.relu()`, which hooks cannot see."""
 
     def __init__(self, identities: WeakIdKeyDictionary) -> None:
         super().__init__()
@@ -126,11 +133,11 @@ class _Nonlinearities(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def watch(root: nn.Module, call: Call) -> tuple[list[ModuleCall], dict[int, str], Any]:
-    """One pass: its calls, the nonlinearity that reads each tensor (by identity), and the model's result."""
+def _trace_pass(root: nn.Module, call: Call) -> tuple[list[ModuleCall], dict[int, str], Any]:
+    """Run one pass. Return its module calls, the nonlinearity applied to each tensor (by identity), and the result."""
     module_calls: list[ModuleCall] = []
     running: list[ModuleCall] = []
-    dicts: list[list[tuple[Any, int]]] = []  # Those among each running call's arguments, with their sizes.
+    dicts: list[list[tuple[Any, int]]] = []  # The dict arguments of each running call, with their sizes.
     counts: Counter[int] = Counter()
     identities = WeakIdKeyDictionary()
     hint: tuple[int, int] | None = None
@@ -163,31 +170,23 @@ def watch(root: nn.Module, call: Call) -> tuple[list[ModuleCall], dict[int, str]
     with ExitStack() as hooks, torch.no_grad():
         for module in root.modules():
             if isinstance(module, torch.jit.ScriptModule):
-                raise InputError("A TorchScript module takes no hooks. Pass the original nn.Module.")
+                raise InputError("A TorchScript module does not support hooks. Pass the original nn.Module.")
             hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(leave))
-        with _Nonlinearities(identities) as nonlinearities:
+        with _NonlinearityWatcher(identities) as nonlinearities:
             result = call.forward(root)
     return module_calls, nonlinearities.name_by_identity, result
 
 
-BATCH_BYTES = 8 * 2**20
-ACTIVATIONS_AT_ONCE = 64  # Room for a pass's own, and for the recorded ones of every layer.
-MOST_ROWS = 4096
-TOO_LARGE = "One input alone does not fit in memory. Use smaller inputs, or --dtype bf16."
-FLOAT_BYTES = 4
-DOUBTED_DEVICES = ("mps",)
-
-
 class Trace:
-    """The calls of a model's modules, in the order in which they began. The first is that of the model itself.
+    """The calls of a model's modules, ordered by start time. The first is the call of the model itself.
 
     Attributes:
         rows: The traced rows, which have the commonest shape. `length` is their number of tokens, or 1.
-        sample: The smaller of the two traced passes, whose `result` later passes can be compared with.
+        sample: The smaller of the two traced passes. Its `result` is the reference for later passes.
         shared: The arguments that do not grow with the batch, such as CLIP's prompts.
-        calls: How often each module ran, by its `id`.
-        budget: The most bytes that one activation of a batch should take.
+        calls: The number of calls of each module, keyed by its `id`.
+        budget: The target maximum size of one activation of a batch, in bytes.
     """
 
     def __init__(self, encoded: Encoded) -> None:
@@ -199,7 +198,7 @@ class Trace:
 
         while True:
             try:
-                self._survey()
+                self._record()
                 break
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
@@ -208,46 +207,46 @@ class Trace:
                     raise InputError(TOO_LARGE) from error
                 encoded.one_at_a_time = True
 
-    def _survey(self) -> None:
+    def _record(self) -> None:
         small = self._first_rows(2)
         large = self._first_rows(3)
         with blamed_on_the_model():
-            self.module_calls, self.nonlinearities, small_result = watch(self.module, small)
-            calls_in_large, _, large_result = watch(self.module, large)
+            self.module_calls, self.nonlinearities, small_result = _trace_pass(self.module, small)
+            calls_in_large, _, large_result = _trace_pass(self.module, large)
         self.tokens = small.tokens
         self.joined = joined_keys(small.kwargs)
         self._find_batch_axes(calls_in_large, small.size, large.size)
         self.sample = small
         self.result = self.comparable(small, small_result)
-        self._check_repeats(small, self.result, self.comparable(large, large_result))
+        self._check_deterministic(small, self.result, self.comparable(large, large_result))
 
         self.shared = _shared_arguments(small, large)
         self.calls = Counter(id(module_call.module) for module_call in self.module_calls)
         self.budget = _batch_budget(self.encoded)
         self._mark_shared()
         self._sizes = self._output_sizes()
-        self.precise_layers = self._precise_head()
+        self.precise_layers = self._float32_head()
 
     def precise(self) -> AbstractContextManager[None]:
-        """Within this block, a 16-bit model computes its last layer in float32."""
+        """Return a context in which a 16-bit model computes its last layer in float32."""
         return overriding(self.precise_layers)
 
     def in_float32(self, call: Call) -> Tensor | None:
-        """The scores that a 16-bit model's weights give when nothing is rounded to 16 bits. None if that cannot run."""
+        """Return a 16-bit model's scores when it computes in float32, or None if it cannot run that way."""
         try:
             with torch.no_grad(), InFloat32():
                 return call.scores(call.forward(self.module), self.encoded.interface.score)
-        except (InputError, RuntimeError, MemoryError):  # Its kernels may take 16 bits alone.
+        except (InputError, RuntimeError, MemoryError):  # Its kernels may support only 16-bit inputs.
             return None
 
-    def _precise_head(self) -> dict[nn.Module, Callable[..., Any]]:
-        layers = [each.module for each in self.module_calls if any(True for _ in each.module.parameters(recurse=False))]
+    def _float32_head(self) -> dict[nn.Module, Callable[..., Any]]:
+        layers = [call.module for call in self.module_calls if any(True for _ in call.module.parameters(recurse=False))]
         head = head_in_float32(layers[-1]) if layers and self.calls[id(layers[-1])] == 1 else {}
         if head:
             try:
                 with torch.no_grad(), overriding(head):
                     self.result = self.comparable(self.sample, self.sample.forward(self.module))
-            except InputError:  # What follows that layer may need 16 bits.
+            except InputError:  # The operations after that layer may need 16-bit inputs.
                 return {}
         return head
 
@@ -255,23 +254,27 @@ class Trace:
         return [module_call for module_call in self.module_calls if module_call.module is module]
 
     def call_number(self, module_call: ModuleCall) -> int | None:
-        """The `call` of a site at this call: None if its module runs only once."""
+        """Return the `call` index for a site at this call, or None if its module runs only once."""
         return module_call.call if self.calls[id(module_call.module)] > 1 else None
 
+    def site_at(self, module_call: ModuleCall, io: str = "output") -> Site:
+        """Return the site at a call's input or output."""
+        return Site(module_call.path, io="input" if io == "input" else "output", call=self.call_number(module_call))
+
     def comparable(self, call: Call, result: Any) -> Tensor | None:
-        """What two passes must agree in: the scores, or for a model without a head its first tensor."""
+        """Return the tensor used to compare two passes: the scores, or the first tensor if the model has no head."""
         try:
             return call.scores(result, self.encoded.interface.score).detach()
         except InputError:
             return first_tensor(result)
 
     def tokens_per_batch(self, after: int = 0) -> int:
-        """How many tokens (or rows, without texts) keep the largest activation after this time within the budget."""
+        """Return how many tokens (or non-text rows) keep every activation from time `after` on within the budget."""
         largest_per_row = max((size for time, size in self._sizes if time >= after), default=1)
-        # A floor on the size keeps a tiny model's batches to about `MOST_ROWS`.
-        least_per_row = BATCH_BYTES / FLOAT_BYTES / MOST_ROWS
-        numbers_per_token = max(largest_per_row, least_per_row) / self.length
-        return max(int(self.budget / FLOAT_BYTES / numbers_per_token), 1)
+        # A lower bound on the size limits a tiny model's batches to about `MAX_BATCH_ROWS`.
+        min_per_row = BATCH_BYTES / FLOAT_BYTES / MAX_BATCH_ROWS
+        elements_per_token = max(largest_per_row, min_per_row) / self.length
+        return max(int(self.budget / FLOAT_BYTES / elements_per_token), 1)
 
     def _first_rows(self, count: int) -> Call:
         if self.encoded.one_at_a_time:
@@ -279,12 +282,12 @@ class Trace:
         return self.encoded.calls(self.rows[:count])[0]
 
     def _output_sizes(self) -> list[tuple[int, float]]:
-        """The time of each output, and how many numbers it has for one row."""
+        """Return each output's time step and its number of elements per row."""
         vocabulary = vocabulary_size(self.module)
         sizes = []
         for module_call in self.module_calls:
             output = module_call.output
-            # A language model's logits are kept for the last token alone, so they do not grow with the tokens.
+            # A language model's logits are computed only for the last token, so they do not grow with the length.
             if output and output.batch_axis is not None and output.shape[-1] != vocabulary:
                 sizes.append((output.time, math.prod(output.shape) / self.sample.size))
         return sizes
@@ -298,36 +301,36 @@ class Trace:
                 outer = outer.parent
 
     def _find_batch_axes(self, calls_in_large: list[ModuleCall], small: int, large: int) -> None:
-        """Compare each tensor with its twin in the pass over `large` rows."""
+        """Compare each tensor with its counterpart in the pass over `large` rows."""
         twins = {(id(module_call.module), module_call.call): module_call for module_call in calls_in_large}
         for module_call in self.module_calls:
             twin = twins.get((id(module_call.module), module_call.call))
             if twin is None:
                 continue
-            # Other modules that fold the batch into an axis, as for windows, may put its rows in any order.
-            takes_patches = bool(self.joined) and module_call.path in self.encoded.non_text_paths
-            module_call.input = _with_batch_axis(module_call.input, twin.input, small, large, takes_patches)
-            module_call.output = _with_batch_axis(module_call.output, twin.output, small, large, takes_patches)
+            # Other modules that fold the batch into an axis, as windowed attention does, may reorder its rows.
+            has_patches = bool(self.joined) and module_call.path in self.encoded.non_text_paths
+            module_call.input = _with_batch_axis(module_call.input, twin.input, small, large, has_patches)
+            module_call.output = _with_batch_axis(module_call.output, twin.output, small, large, has_patches)
 
-    def _check_repeats(self, call: Call, result: Tensor | None, larger_result: Tensor | None) -> None:
-        """Noise between runs would read as an effect, so a model whose output wanders is refused."""
+    def _check_deterministic(self, call: Call, result: Tensor | None, larger_result: Tensor | None) -> None:
+        """Reject a model whose output is random or depends on the batch, since noise would look like an effect."""
         if result is None or larger_result is None or self.encoded.interface.is_noisy:
             return
         if result.shape[:1] != (call.size,) or not result.is_floating_point():
             return
         same_rows = larger_result[: call.size]
-        if not _close(result, same_rows, 1e-4):
-            # The same pass again tells randomness from an effect of the batch.
-            if not _close(result, self.comparable(call, call.forward(self.module)), 1e-4):
+        if not _is_close(result, same_rows, 1e-4):
+            # Repeating the pass distinguishes randomness from a dependence on the batch.
+            if not _is_close(result, self.comparable(call, call.forward(self.module)), 1e-4):
                 raise NoisyModelError
-            if not _close(result, same_rows, 0.1):
+            if not _is_close(result, same_rows, 0.1):
                 raise InputError(
                     "The model's output for one input depends on the others in its batch. "
-                    "Use running statistics in its batch normalisation, and mix no rows."
+                    "Use running statistics in its batch normalisation, and avoid layers that mix rows."
                 )
-            # In 16 bits a small difference is rounding. In more, rows affect one another, and so must run alone.
+            # In 16 bits a small difference is rounding error. At higher precision, rows interact and must run singly.
             bits = torch.finfo(self.encoded.dtype or torch.float32).bits
-            if bits > 16 and not _close(result, same_rows, 1e-3):
+            if bits > 16 and not _is_close(result, same_rows, 1e-3):
                 self.encoded.one_at_a_time = True
         if self.encoded.device.type in DOUBTED_DEVICES:
             self._check_against_cpu(call, result)
@@ -336,7 +339,7 @@ class Trace:
         args, kwargs = map_tensors(Tensor.cpu, (call.args, call.kwargs))
         cpu_model = copy.deepcopy(self.module).cpu()
         on_cpu = self.comparable(call, replace(call, args=args, kwargs=kwargs).forward(cpu_model))
-        if not _close(result.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(self.encoded.dtype or torch.float32).eps)):
+        if not _is_close(result.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(self.encoded.dtype or torch.float32).eps)):
             raise InputError(f"The model's output on {self.encoded.device} differs from the CPU's. Use the CPU.")
 
 
@@ -350,21 +353,21 @@ def _shared_arguments(small: Call, large: Call) -> set[str]:
 
 def _batch_budget(encoded: Encoded) -> int:
     if encoded.device.type != "cpu":
-        # A power of two, so that a little more or less free memory gives the same batches.
-        share = max(free_bytes(encoded.device) // ACTIVATIONS_AT_ONCE, BATCH_BYTES)
+        # Round to a power of two, so that small changes in free memory do not change the batches.
+        share = max(free_bytes(encoded.device) // MAX_LIVE_ACTIVATIONS, BATCH_BYTES)
         return min(1 << (share.bit_length() - 1), 128 * BATCH_BYTES)
-    # A CPU is quickest on batches that stay near its caches.
+    # A CPU is fastest on batches that roughly fit its caches.
     return BATCH_BYTES if encoded.tokens else 2 * BATCH_BYTES
 
 
 def _with_batch_axis(
-    info: TensorInfo | None, twin: TensorInfo | None, small: int, large: int, takes_patches: bool
+    info: TensorInfo | None, twin: TensorInfo | None, small: int, large: int, has_patches: bool
 ) -> TensorInfo | None:
-    """The batch axis is the first that has `small` entries here and `large` in the twin."""
+    """Set the batch axis: the first axis with size `small` in `info` and size `large` in `twin`."""
     if not (info and twin and len(info.shape) == len(twin.shape)):
         return info
-    if takes_patches and len(info.shape) > 1 and info.shape[0] * large == twin.shape[0] * small:
-        shape = (small, info.shape[0] // small, *info.shape[1:])  # [examples, patches of each, d]
+    if has_patches and len(info.shape) > 1 and info.shape[0] * large == twin.shape[0] * small:
+        shape = (small, info.shape[0] // small, *info.shape[1:])  # [examples, patches per example, d]
         return replace(info, shape=shape, batch_axis=0, joined=True)
     for axis, sizes in enumerate(zip(info.shape, twin.shape, strict=True)):
         if sizes == (small, large):
@@ -372,6 +375,6 @@ def _with_batch_axis(
     return info
 
 
-def _close(first: Tensor, second: Tensor | None, relative: float) -> bool:
+def _is_close(first: Tensor, second: Tensor | None, relative: float) -> bool:
     first = first.nan_to_num(0, 0, 0)
     return second is not None and bool((first - second.nan_to_num(0, 0, 0)).abs().max() <= relative * first.abs().max())
