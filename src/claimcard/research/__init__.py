@@ -1,1 +1,1 @@
-"""Research tools that stand apart from an audit."""
+"""Research tools that are independent of the audit workflow."""

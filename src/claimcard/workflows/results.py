@@ -1,4 +1,4 @@
-"""Reading a saved result of any kind but a card."""
+"""Load a saved result of any kind other than a card."""
 
 from os import PathLike
 from pathlib import Path
@@ -48,13 +48,13 @@ def load_result(path: str | PathLike[str]) -> Any:
     """Read a saved result, such as a scan. For a card, use `load`.
 
     Args:
-        path: The folder that was given to the result's `save`, or the JSON file there, such as `scan.json`.
+        path: The folder passed to the result's `save`, or the JSON file in it, such as `scan.json`.
 
     Returns:
         The result, of the class that it was saved from.
 
     Raises:
-        InputError: If the path holds no result or several, or the file is damaged or comes from a later release.
+        InputError: If the path does not contain exactly one result, or the file is damaged or from a later release.
 
     Examples:
         >>> found = cc.linear_probe(inputs, scanner)
@@ -65,12 +65,12 @@ def load_result(path: str | PathLike[str]) -> Any:
     remedy = "Pass the folder that a scan, search, sweep, view or comparison was saved in, or its JSON file."
     file = _only_result_in(Path(path), remedy) if is_folder(Path(path)) else Path(path)
 
-    def kind(content: dict[str, Any]) -> type[Result]:
+    def result_class(content: dict[str, Any]) -> type[Result]:
         if not isinstance(name := content.get("kind"), str) or name not in KINDS:
-            raise InputError(f"{str(file)!r} holds no result that this release knows. {remedy}")
+            raise InputError(f"{str(file)!r} holds no result of a kind that this release supports. {remedy}")
         return KINDS[name]
 
-    return read_record(file, "result", None, kind, remedy)
+    return read_record(file, "result", None, result_class, remedy)
 
 
 def _only_result_in(folder: Path, remedy: str) -> Path:

@@ -1,4 +1,4 @@
-"""Distributed alignment search: learn the subspace in which an interchange does what the causal model says."""
+"""Distributed alignment search (DAS): learn a subspace in which interchanges match the causal model's predictions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,36 +26,36 @@ from claimcard.research.abstraction.causal_model import CausalModel
 from claimcard.research.abstraction.results import Agreement, AlignmentSearch, RankFound
 from claimcard.research.abstraction.task import Interchanges, Task, measure_agreement, observe_task
 
-FEWEST_INPUTS = 20
+MIN_INPUTS = 20
 INTERCHANGES = 1000
 ILLUSION_INTERCHANGES = 256
-AS_GOOD = 0.02
+RANK_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """One variable at one site, whose `states` are `[examples, d]`, and the rows that serve each purpose."""
+    """One variable at one site, with the site's activations (`states`, `[examples, d]`) and the data split."""
 
     task: Task
     variable: str
     site: Site
     states: Floats
     training: Indices
-    choosing: Indices
-    reporting: Indices
+    validation: Indices
+    test: Indices
 
-    def draw(self, among: Indices, count: int, rng: np.random.Generator) -> Interchanges:
-        return self.task.draw([self.variable], among, count, rng)
+    def draw(self, pool: Indices, count: int, rng: np.random.Generator) -> Interchanges:
+        return self.task.draw([self.variable], pool, count, rng)
 
-    def edits(self, drawn: Interchanges, subspace: Subspace) -> Run:
-        return drawn.edits({self.variable: (self.site, subspace)})
+    def edits(self, interchanges: Interchanges, subspace: Subspace) -> Run:
+        return interchanges.edits({self.variable: (self.site, subspace)})
 
-    def agreement(self, runner: Runner, drawn: Interchanges, subspace: Subspace | None) -> Agreement:
-        return measure_agreement(runner, self.task, drawn, {self.variable: (self.site, subspace)})
+    def agreement(self, runner: Runner, interchanges: Interchanges, subspace: Subspace | None) -> Agreement:
+        return measure_agreement(runner, self.task, interchanges, {self.variable: (self.site, subspace)})
 
-    def steps(self, drawn: Interchanges) -> Floats:
-        """`[interchanges, d]`, from each base state to its source's."""
-        return self.states[drawn.sources[self.variable]] - self.states[drawn.rows]
+    def steps(self, interchanges: Interchanges) -> Floats:
+        """Return each source activation minus its base activation, `[interchanges, d]`."""
+        return self.states[interchanges.sources[self.variable]] - self.states[interchanges.rows]
 
 
 def alignment_search(
@@ -71,22 +71,22 @@ def alignment_search(
     batch_size: int = 32,
     seed: int = 0,
 ) -> AlignmentSearch:
-    """Learn a subspace of each rank for one variable, beside the same search on arbitrary answers.
+    """Learn a subspace of each rank for one variable, with the same search on arbitrary answers as a control.
 
-    Half of the distinct inputs train it. A quarter choose the smallest rank within 2 points of the best, and the last
-    quarter give every reported figure.
+    Half of the distinct inputs are used for training. A quarter select the smallest rank within 2 percentage points of
+    the best accuracy, and the last quarter are held out for the reported results.
 
     Args:
-        model: A module or a `Subject`, whose outputs are rival classes.
-        causal: The account of the task.
-        inputs: The model's inputs, 20 different ones or more.
+        model: A module or a `Subject`, whose outputs are mutually exclusive classes.
+        causal: The causal model of the task.
+        inputs: The model's inputs. At least 20 must be distinct.
         values: For each of the causal model's inputs, its value in each example.
         variable: The variable to find.
-        site: Where to look for it.
-        ranks: The ranks to try. Those above the site's width are left out.
-        steps: The number of steps of gradient descent.
+        site: The site to search.
+        ranks: The ranks to try. Those above the site's width are skipped.
+        steps: The number of gradient steps.
         batch_size: The number of interchanges in a step.
-        seed: Chooses the split, the starting subspaces and the interchanges.
+        seed: Random seed for the split, the initial subspaces and the interchanges.
 
     Returns:
         Each rank's accuracy, and the chosen `subspace` with its illusion test.
@@ -110,12 +110,12 @@ def alignment_search(
         runner = ModuleRunner(session, data="")
         task = observe_task(subject, session, causal, values)
         ranks = _possible_ranks(ranks, site, session.hook_point(site).width)
-        training, choosing, reporting = _split(session.encoded.inputs, rng)
+        training, validation, test = _split(session.encoded.inputs, rng)
         states = to_floats(session.capture([site])[site])
-        search = Search(task, variable, site, states, training, choosing, reporting)
+        search = Search(task, variable, site, states, training, validation, test)
 
-        learned = _learn(runner, search, ranks, steps, batch_size, rng)
-        sweep, whole_site = _score(runner, search, learned, rng)
+        learned = _learn_subspaces(runner, search, ranks, steps, batch_size, rng)
+        sweep, whole_site = _score_ranks(runner, search, learned, rng)
         best = _smallest_good_rank(sweep)
         real, _ = learned[sweep.index(best)]
         subspace = Subspace(real.read, real.read, states[training].mean(0))
@@ -128,7 +128,7 @@ def alignment_search(
             rank=best.rank,
             accuracy=best.found.accuracy,
             arbitrary_accuracy=best.arbitrary.accuracy,
-            illusion=_illusion(runner, search, subspace, rng),
+            illusion=_run_illusion_test(runner, search, subspace, rng),
             stored=StoredSubspace.of(subspace, "das", session.fingerprint, site),
         )
 
@@ -136,27 +136,27 @@ def alignment_search(
 def _possible_ranks(ranks: Sequence[int], site: Site, width: int) -> list[int]:
     possible = sorted({rank for rank in ranks if rank <= width})
     if not possible:
-        raise InputError(f"{str(site)!r} has {width} features. Give ranks from 1 to {width}.")
+        raise InputError(f"{str(site)!r} has {width} features. Use ranks from 1 to {width}.")
     return possible
 
 
 def _split(inputs: Rows, rng: np.random.Generator) -> tuple[Indices, Indices, Indices]:
-    """Half of the rows, a quarter and a quarter. Copies of one input stay together, so that none leaks."""
+    """Split the rows 50/25/25 into training, validation and test. Duplicates stay together to prevent leakage."""
     distinct = codes(np.array([digest.hex() for digest in inputs.digests()]))
-    if distinct.max() + 1 < FEWEST_INPUTS:
-        raise InputError(f"The search needs {FEWEST_INPUTS} different inputs, and has {distinct.max() + 1}. Add more.")
+    if distinct.max() + 1 < MIN_INPUTS:
+        raise InputError(f"The search needs {MIN_INPUTS} distinct inputs, but got {distinct.max() + 1}. Add more.")
     part = split_groups(distinct, 4, rng)
     return np.flatnonzero(part < 2), np.flatnonzero(part == 2), np.flatnonzero(part == 3)
 
 
-def _learn(
+def _learn_subspaces(
     runner: Runner, search: Search, ranks: Sequence[int], steps: int, batch_size: int, rng: np.random.Generator
 ) -> list[tuple[Subspace, Subspace]]:
     def next_batch() -> Minibatch:
-        drawn = search.draw(search.training, batch_size, rng)
-        real = torch.from_numpy(drawn.answers)
-        arbitrary = torch.from_numpy(search.task.arbitrary(drawn).answers)
-        return Minibatch(drawn.rows, lambda subspace: search.edits(drawn, subspace), real, arbitrary)
+        interchanges = search.draw(search.training, batch_size, rng)
+        real = torch.from_numpy(interchanges.answers)
+        arbitrary = torch.from_numpy(search.task.arbitrary(interchanges).answers)
+        return Minibatch(interchanges.rows, lambda subspace: search.edits(interchanges, subspace), real, arbitrary)
 
     def cross_entropy(raw: Tensor, answers: Tensor) -> Tensor:
         return torch.stack(list(map(search.task.loss, raw, answers))).sum()
@@ -164,43 +164,43 @@ def _learn(
     return search_beside_controls(runner, search.states.shape[1], ranks, next_batch, cross_entropy, steps, rng)
 
 
-def _score(
+def _score_ranks(
     runner: Runner, search: Search, learned: list[tuple[Subspace, Subspace]], rng: np.random.Generator
 ) -> tuple[list[RankFound], Agreement]:
-    """Each rank's accuracy, and the whole site's, on the same held-out interchanges."""
-    choosing = search.draw(search.choosing, INTERCHANGES, rng)
-    reporting = search.draw(search.reporting, INTERCHANGES, rng)
+    """Measure the accuracy of each rank and of the whole site, on the same held-out interchanges."""
+    validation = search.draw(search.validation, INTERCHANGES, rng)
+    test = search.draw(search.test, INTERCHANGES, rng)
     sweep = []
     for real, control in learned:
-        found = RankFound(
+        result = RankFound(
             rank=real.rank,
-            choosing=search.agreement(runner, choosing, real).accuracy,
-            found=search.agreement(runner, reporting, real),
-            arbitrary=search.agreement(runner, search.task.arbitrary(reporting), control),
+            choosing=search.agreement(runner, validation, real).accuracy,
+            found=search.agreement(runner, test, real),
+            arbitrary=search.agreement(runner, search.task.arbitrary(test), control),
         )
-        sweep.append(found)
-    return sweep, search.agreement(runner, reporting, None)
+        sweep.append(result)
+    return sweep, search.agreement(runner, test, None)
 
 
 def _smallest_good_rank(sweep: list[RankFound]) -> RankFound:
-    highest = max(found.choosing for found in sweep)
-    return next(found for found in sweep if found.choosing >= highest - AS_GOOD)
+    highest = max(result.choosing for result in sweep)
+    return next(result for result in sweep if result.choosing >= highest - RANK_TOLERANCE)
 
 
-def _illusion(runner: Runner, search: Search, found: Subspace, rng: np.random.Generator) -> Illusion:
+def _run_illusion_test(runner: Runner, search: Search, learned: Subspace, rng: np.random.Generator) -> Illusion:
     fitted = search.draw(search.training, ILLUSION_INTERCHANGES, rng)
-    held_out = search.draw(search.reporting, ILLUSION_INTERCHANGES, rng)
+    held_out = search.draw(search.test, ILLUSION_INTERCHANGES, rng)
     outputs = search.task.outputs
     unedited = outputs.logits(to_floats(search.task.unedited))
 
     def effects(subspaces: Sequence[Subspace]) -> Floats:
-        """`[subspaces, interchanges, outputs]`, in σ."""
+        """Return the change in the outputs, `[subspaces, interchanges, outputs]`, in σ."""
         raw = runner.run([search.edits(held_out, subspace) for subspace in subspaces], held_out.rows)
         return (outputs.logits(to_floats(raw)) - unedited[held_out.rows]) / (unedited.std() or 1)
 
-    # What the model reads is judged by the gradients of the output that the patch moves most.
-    most_moved = int((effects([found])[0] ** 2).mean(0).argmax())
-    weights = outputs.raw_weights(most_moved)
-    gradients = output_gradients(runner, search.site, found.width, fitted.rows[:GRADIENT_ROWS], weights)
+    # The directions that the model reads are estimated from the gradients of the output that the patch changes most.
+    most_affected = int((effects([learned])[0] ** 2).mean(0).argmax())
+    weights = outputs.raw_weights(most_affected)
+    gradients = output_gradients(runner, search.site, learned.width, fitted.rows[:GRADIENT_ROWS], weights)
     steps = search.steps(fitted), search.steps(held_out)
-    return illusion_test(found, effects, search.states[search.training], steps, gradients)
+    return illusion_test(learned, effects, search.states[search.training], steps, gradients)

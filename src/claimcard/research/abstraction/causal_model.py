@@ -1,4 +1,4 @@
-"""A high-level account of a task, as plain functions of named variables."""
+"""A high-level causal model of a task, defined by plain functions of named variables."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -9,18 +9,18 @@ from claimcard.core.errors import InputError, first_line, listing, suggestion
 
 
 class CausalModel:
-    """An account of a task: variables, each computed from those that its function's parameters name.
+    """A high-level causal model of a task. Each variable is a function of the variables that its parameters name.
 
     Args:
-        **functions: A function for each variable. A name without a function is an input. `output` gives the right
-            answer: an output's index or name, or true or false where there are two.
+        **functions: A function for each variable. A name without a function is an input. `output` returns the
+            correct answer: a model output's index or name, or a bool if there are two classes.
 
     Attributes:
-        variables: Every name, each after those that it depends on.
+        variables: All variable names, in topological order.
         inputs: The names that have no function.
 
     Raises:
-        InputError: If there is no `output`, or the variables depend on one another in a circle.
+        InputError: If there is no `output`, or the dependencies form a cycle.
 
     Examples:
         >>> causal = cc.CausalModel(same=lambda a, b: a == b, output=lambda same, c: same and c)
@@ -30,7 +30,7 @@ class CausalModel:
 
     def __init__(self, **functions: Callable[..., Any]) -> None:
         if "output" not in functions or not all(map(callable, functions.values())):
-            raise InputError("A causal model is a function for each variable, and one of them must be named output.")
+            raise InputError("A causal model needs a function for each variable, and one of them must be named output.")
         self._functions = functions
         self._parents = {name: _required_parameters(function) for name, function in functions.items()}
         try:
@@ -42,32 +42,32 @@ class CausalModel:
         self.inputs = [name for name in self.variables if name not in functions]
 
     def __call__(self, values: Mapping[str, Any], fixed: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Every variable for one example, with those in `fixed` set by intervention."""
+        """Compute every variable for one example, with those in `fixed` set by intervention."""
         fixed = fixed or {}
-        found = dict(values)
+        setting = dict(values)
         self.check(fixed)
         if missing := [name for name in self.inputs if name not in values]:
             raise InputError(f"The causal model needs values for {listing(missing)}. Add them, or define them.")
         for name in self.variables:
             if name in fixed:
-                found[name] = fixed[name]
+                setting[name] = fixed[name]
             elif name in self._functions:
                 try:
-                    found[name] = self._functions[name](**{parent: found[parent] for parent in self._parents[name]})
+                    setting[name] = self._functions[name](**{parent: setting[parent] for parent in self._parents[name]})
                 except Exception as error:
                     raise InputError(
-                        f"The function of {name!r} failed ({first_line(error)}). It is given one example at a time."
+                        f"The function of {name!r} failed ({first_line(error)}). It is called on one example at a time."
                     ) from error
-        return found
+        return setting
 
     def check(self, names: Any) -> None:
-        """Refuse names that are no variables.
+        """Check that every name is a variable of this model.
 
         Args:
-            names: The names to look for.
+            names: The names to check.
 
         Raises:
-            InputError: If one is no variable of this model.
+            InputError: If a name is not a variable of this model.
 
         Examples:
             >>> cc.CausalModel(output=lambda a: a > 0).check(["a", "output"])
@@ -78,6 +78,6 @@ class CausalModel:
 
 
 def _required_parameters(function: Callable[..., Any]) -> list[str]:
-    """A parameter with a default is the function's own business, and names no variable."""
+    """Return the parameters without defaults. Only these refer to variables."""
     parameters = inspect.signature(function).parameters.values()
     return [parameter.name for parameter in parameters if parameter.default is parameter.empty]

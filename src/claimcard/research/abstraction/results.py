@@ -1,4 +1,4 @@
-"""What interchange interventions and an alignment search found, as plain data."""
+"""Results of interchange interventions and alignment searches, with their reports and figures."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Literal
@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
     from claimcard.network.subspace import Subspace
 
+AGREEMENT_HEADER = ["Accuracy", "95% interval", "With no edit", "Where the answer changes"]
+
 
 class Agreement(Record):
-    """How often the model gives the causal model's answer, with a 95% interval.
+    """How often the model returns the causal model's answer, with a 95% interval.
 
     Attributes:
-        unedited: The same share with no edit made, which is what a site that does nothing scores.
+        unedited: The accuracy without any edit, which is the score of a site that has no effect.
         when_changed: The accuracy on the interchanges that change the causal model's answer. None if none does.
     """
 
@@ -36,14 +38,14 @@ class Agreement(Record):
 
 
 class InterchangeAccuracy(Result):
-    """How often a model answers as a causal model does, under interchanges.
+    """How often a model agrees with a causal model under interchange interventions.
 
     Attributes:
         model: The model's name.
-        alignment: Each variable's place, in words.
+        alignment: A description of each variable's site and subspace.
         task_accuracy: How often the two agree with no edit.
         accuracy: The lowest accuracy among `agreements`.
-        agreements: Each variable alone, and then all of them together.
+        agreements: The agreement for each variable alone, and then for all variables together.
     """
 
     kind: Literal["interchange"] = "interchange"
@@ -54,11 +56,21 @@ class InterchangeAccuracy(Result):
     agreements: list[Agreement]
 
     def _document(self) -> Document:
-        return _interchange_document(self)
+        rows = [[" and ".join(agreement.variables), *_agreement_cells(agreement)] for agreement in self.agreements]
+        blocks: Blocks = [
+            f"The lowest interchange accuracy is {self.accuracy:.1%}. Without edits, the model agrees with the causal "
+            f"model on {self.task_accuracy:.1%} of inputs.",
+            Paragraph(
+                "A high score supports this alignment on these inputs. Other alignments may score as high.", "callout"
+            ),
+            Table(["Interchanged", *AGREEMENT_HEADER], rows, caption="Variables"),
+            *notes(f"{name} is aligned with {place}." for name, place in self.alignment.items()),
+        ]
+        return Document(f"Interchange accuracy of {self.model}", blocks)
 
 
 class RankFound(Record):
-    """A search at one rank. `choosing` is its accuracy on the rows that choose the rank, and the rest is held out."""
+    """The result at one rank. `choosing` is the validation accuracy. `found` and `arbitrary` use the test rows."""
 
     rank: int
     choosing: float
@@ -70,13 +82,13 @@ class AlignmentSearch(Result):
     """A search for a variable's subspace, at several ranks.
 
     Attributes:
-        model, variable, site: What was searched.
+        model, variable, site: The model, variable and site of the search.
         ranks: The outcome at each rank.
         whole_site: The agreement when the whole site is interchanged.
-        rank: The rank that was chosen. The fields below, and `subspace`, belong to it.
+        rank: The rank that was chosen. The fields below, and `subspace`, refer to this rank.
         accuracy: Its held-out interchange accuracy.
-        arbitrary_accuracy: What the same search reaches for answers that no variable gives.
-        illusion: Whether the patch works through directions that real inputs move and the model reads.
+        arbitrary_accuracy: The accuracy of the same search on control answers that no variable produces.
+        illusion: Whether the patch works through directions that vary on real inputs and that the model reads.
         stored: The subspace as plain numbers.
     """
 
@@ -98,67 +110,47 @@ class AlignmentSearch(Result):
         return self.stored.restored()
 
     def _document(self) -> Document:
-        return _alignment_document(self)
+        rows = [
+            [str(rank.rank), *_agreement_cells(rank.found), f"{rank.arbitrary.accuracy:.1%}"] for rank in self.ranks
+        ]
+        rows.append(["whole site", *_agreement_cells(self.whole_site), MISSING])
+        illusion = self.illusion
+        read = "" if illusion.read is None else f", the component that the model reads retains {illusion.read:z.0%}"
+        caveat = "A search can create a pathway that the model does not use. Audit the subspace to confirm a mechanism."
+        caption = "Held-out accuracy with 95% intervals. The grey control is the same search on arbitrary answers."
+        blocks: Blocks = [
+            f"Rank {self.rank} reaches {self.accuracy:.1%} on held-out inputs, against {self.arbitrary_accuracy:.1%} "
+            f"for the same search on arbitrary answers. The illusion test {'passes' if illusion.passed else 'fails'}: "
+            f"the component that varies on real inputs retains {illusion.moved:z.0%} of the effect{read}, and the edit "
+            f"is {illusion.stretch:.1f} times as large as a real change.",
+            Paragraph(caveat, "callout"),
+            Chart("ranks", partial(_ranks_figure, self), caption),
+            Table(["Rank", *AGREEMENT_HEADER, "Arbitrary answers"], rows, caption="Ranks"),
+        ]
+        return Document(f"Alignment search for {self.variable!r} at {self.site}", blocks)
 
 
-# MERGED: The reports of interchange interventions and alignment searches.
+def _agreement_cells(agreement: Agreement) -> list[str]:
+    interval = f"{agreement.low:.1%} to {agreement.high:.1%}"
+    return [f"{agreement.accuracy:.1%}", interval, f"{agreement.unedited:.1%}", optional(agreement.when_changed, ".1%")]
 
 
-AGREEMENT = ["Accuracy", "95% interval", "With no edit", "Where the answer changes"]
-
-
-def _interchange_document(found: InterchangeAccuracy) -> Document:
-    rows = [[" and ".join(agreement.variables), *_cells(agreement)] for agreement in found.agreements]
-    blocks: Blocks = [
-        f"The lowest interchange accuracy is {found.accuracy:.1%}. Unedited, the model agrees with the causal model on "
-        f"{found.task_accuracy:.1%} of inputs.",
-        Paragraph("A high score supports this alignment on these inputs. Others may score as well.", "callout"),
-        Table(["Interchanged", *AGREEMENT], rows, caption="Variables"),
-        *notes(f"{name} is aligned with {place}." for name, place in found.alignment.items()),
-    ]
-    return Document(f"Interchange accuracy of {found.model}", blocks)
-
-
-def _alignment_document(found: AlignmentSearch) -> Document:
-    rows = [[str(rank.rank), *_cells(rank.found), f"{rank.arbitrary.accuracy:.1%}"] for rank in found.ranks]
-    rows.append(["whole site", *_cells(found.whole_site), MISSING])
-    illusion = found.illusion
-    read = "" if illusion.read is None else f", the part that the model reads {illusion.read:z.0%}"
-    limit = "A search can build a pathway that the model does not use. Audit the subspace before claiming a mechanism."
-    caption = "Held-out accuracy with 95% intervals. The grey line is a control: the same search on arbitrary answers."
-    blocks: Blocks = [
-        f"Rank {found.rank} reaches {found.accuracy:.1%} on held-out inputs, and the same search on arbitrary answers "
-        f"{found.arbitrary_accuracy:.1%}. The illusion test {'passes' if illusion.passed else 'fails'}: the part that "
-        f"real inputs move keeps {illusion.moved:z.0%} of the effect{read}, and the edit is {illusion.stretch:.1f} "
-        "times as long as a real change.",
-        Paragraph(limit, "callout"),
-        Chart("ranks", partial(_ranks_figure, found), caption),
-        Table(["Rank", *AGREEMENT, "Arbitrary answers"], rows, caption="Ranks"),
-    ]
-    return Document(f"Alignment search for {found.variable!r} at {found.site}", blocks)
-
-
-def _cells(found: Agreement) -> list[str]:
-    interval = f"{found.low:.1%} to {found.high:.1%}"
-    return [f"{found.accuracy:.1%}", interval, f"{found.unedited:.1%}", optional(found.when_changed, ".1%")]
-
-
-def _ranks_figure(found: AlignmentSearch) -> "Figure":
+def _ranks_figure(search: AlignmentSearch) -> "Figure":
     with drawing(7, 3.6) as figure:
         axes = figure.subplots()
-        places = range(len(found.ranks))
+        positions = range(len(search.ranks))
         for agreements, label, colour, marker in (
-            ([rank.found for rank in found.ranks], "the variable", VERMILION, "o"),
-            ([rank.arbitrary for rank in found.ranks], "arbitrary answers", GREY, "x"),
+            ([rank.found for rank in search.ranks], "the variable", VERMILION, "o"),
+            ([rank.arbitrary for rank in search.ranks], "arbitrary answers", GREY, "x"),
         ):
-            value, low, high = np.transpose([(each.accuracy, each.low, each.high) for each in agreements])
-            axes.plot(places, value, color=colour, marker=marker, label=label)
-            axes.vlines(places, low, high, color=colour)
-        axes.axhline(found.whole_site.accuracy, color=BLUE, linestyle="--", label="the whole site")
-        axes.axhline(found.whole_site.unedited, color="black", linestyle=":", label="no edit")
-        axes.set_xticks(places, [str(rank.rank) for rank in found.ranks])
-        axes.set(
-            title="How many dimensions does it take?", xlabel="rank", ylabel="interchange accuracy", ylim=(0, 1.03)
-        )
+            value, low, high = np.transpose(
+                [(agreement.accuracy, agreement.low, agreement.high) for agreement in agreements]
+            )
+            axes.plot(positions, value, color=colour, marker=marker, label=label)
+            axes.vlines(positions, low, high, color=colour)
+        axes.axhline(search.whole_site.accuracy, color=BLUE, linestyle="--", label="the whole site")
+        axes.axhline(search.whole_site.unedited, color="black", linestyle=":", label="no edit")
+        axes.set_xticks(positions, [str(rank.rank) for rank in search.ranks])
+        axes.set(title="How many dimensions are needed?", xlabel="rank", ylabel="interchange accuracy", ylim=(0, 1.03))
         figure.legend(loc="outside lower center", ncols=4)
     return figure

@@ -1,4 +1,4 @@
-"""A model and a causal model on the same examples: drawing interchanges, and scoring the model's answers to them."""
+"""A model and a causal model on the same examples: sampling interchanges, and scoring the model's answers to them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from claimcard.network.tensors import loss_scores
 from claimcard.research.abstraction.causal_model import CausalModel
 from claimcard.research.abstraction.results import Agreement
 
-# Where each variable lies. With no subspace, it takes the whole site.
+# Each variable's site and subspace. A subspace of None means the whole site.
 Places = dict[str, tuple[Site, Subspace | None]]
 
 
@@ -45,11 +45,11 @@ class Interchanges(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """What the two models do with no intervention.
+    """The outputs of the model and the causal model without any intervention.
 
     Attributes:
         settings: For each example, the value of every variable of the causal model.
-        answers: `[examples]`, the causal model's answers, as indices of classes.
+        answers: `[examples]`, the causal model's answers, as class indices.
         unedited: `[examples, outputs]`, the model's raw outputs.
     """
 
@@ -63,23 +63,23 @@ class Task:
     def rows(self) -> Indices:
         return np.arange(len(self.settings))
 
-    def draw(self, variables: Sequence[str], among: Indices, count: int, rng: np.random.Generator) -> Interchanges:
-        """So many interchanges between the rows in `among`. A base row repeats only once all have been used."""
-        rows = np.resize(rng.permutation(among), count) if count > len(among) else rng.choice(among, count, False)
-        sources = {variable: rng.choice(among, count) for variable in variables}
+    def draw(self, variables: Sequence[str], pool: Indices, count: int, rng: np.random.Generator) -> Interchanges:
+        """Sample `count` interchanges among the rows in `pool`. Base rows repeat only after all have been used."""
+        rows = np.resize(rng.permutation(pool), count) if count > len(pool) else rng.choice(pool, count, False)
+        sources = {variable: rng.choice(pool, count) for variable in variables}
         answers = []
         for item, row in enumerate(rows):
-            taken = {variable: self.settings[donors[item]][variable] for variable, donors in sources.items()}
-            after = self.causal(self.settings[row], fixed=taken)
-            answers.append(_class_of(after["output"], self.outputs))
+            source_values = {variable: self.settings[donors[item]][variable] for variable, donors in sources.items()}
+            intervened = self.causal(self.settings[row], fixed=source_values)
+            answers.append(_class_index(intervened["output"], self.outputs))
         return Interchanges(rows, sources, np.array(answers))
 
-    def arbitrary(self, drawn: Interchanges) -> Interchanges:
-        """Each answer exchanged for the next class, which no variable of the causal model gives."""
-        return drawn._replace(answers=(drawn.answers + 1) % _class_count(self.outputs))
+    def arbitrary(self, interchanges: Interchanges) -> Interchanges:
+        """Return a control in which each answer is shifted to the next class, which no causal variable produces."""
+        return interchanges._replace(answers=(interchanges.answers + 1) % _class_count(self.outputs))
 
     def logits(self, raw: Tensor) -> Tensor:
-        """`[..., classes]`. A single logit is the second class's, against 0 for the first."""
+        """Return logits `[..., classes]`. A single logit is assigned to the second class, with 0 for the first."""
         scores = loss_scores(self.outputs, raw)
         return nn.functional.pad(scores, (_class_count(self.outputs) - scores.shape[-1], 0))
 
@@ -92,49 +92,49 @@ class Task:
 
 def observe_task(subject: Subject, session: Session, causal: CausalModel, values: Mapping[str, Any]) -> Task:
     """Run both models once on every example."""
-    settings = _settings(causal, values, len(session.encoded))
+    settings = _causal_settings(causal, values, len(session.encoded))
     if session.encoded.continued and len(subject.answers) < 2 and not session.encoded.inputs.has_answers:
         raise InputError("A language model needs its possible answers. Pass Subject(..., answers=(' yes', ' no')).")
     with torch.no_grad():
         unedited = session.run([()])[0]
     outputs = Outputs.of(to_floats(unedited), subject.output, output_names(subject, session.encoded.inputs))
     if outputs.kind in ("value", "multilabel"):
-        raise InputError(f"Interchange accuracy needs rival classes, and the output is {outputs.kind}.")
-    answers = np.array([_class_of(setting["output"], outputs) for setting in settings])
+        raise InputError(f"Interchange accuracy needs mutually exclusive classes, but the output is {outputs.kind}.")
+    answers = np.array([_class_index(setting["output"], outputs) for setting in settings])
     return Task(causal, settings, answers, outputs, unedited)
 
 
-def measure_agreement(runner: Runner, task: Task, drawn: Interchanges, places: Places) -> Agreement:
-    """How often the patched model gives the causal model's answer."""
-    raw = runner.run([drawn.edits(places)], drawn.rows)[0]
+def measure_agreement(runner: Runner, task: Task, interchanges: Interchanges, places: Places) -> Agreement:
+    """Measure how often the patched model returns the causal model's answer."""
+    raw = runner.run([interchanges.edits(places)], interchanges.rows)[0]
     if not raw.isfinite().all():
-        raise InputError("The model's output is NaN or infinite under an interchange. Check it, and use fp32.")
-    is_right = task.is_right(raw, drawn.answers)
-    changes_answer = drawn.answers != task.answers[drawn.rows]
+        raise InputError("The model's output is NaN or infinite under an interchange. Check the model, and use fp32.")
+    is_right = task.is_right(raw, interchanges.answers)
+    changes_answer = interchanges.answers != task.answers[interchanges.rows]
 
-    # A base row that is drawn again is no new evidence.
-    distinct = len(set(drawn.rows))
+    # A repeated base row is not independent evidence, so the interval counts distinct rows.
+    distinct = len(set(interchanges.rows))
     low, high = binomtest(round(is_right.mean() * distinct), distinct).proportion_ci(method="wilson")
     return Agreement(
-        variables=list(drawn.sources),
+        variables=list(interchanges.sources),
         accuracy=is_right.mean(),
         low=low,
         high=high,
-        unedited=task.is_right(task.unedited[drawn.rows], drawn.answers).mean(),
+        unedited=task.is_right(task.unedited[interchanges.rows], interchanges.answers).mean(),
         when_changed=is_right[changes_answer].mean() if changes_answer.any() else None,
         interchanges=len(is_right),
     )
 
 
-def _settings(causal: CausalModel, values: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+def _causal_settings(causal: CausalModel, values: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     columns = {}
     for name in causal.inputs:
         if name in values:
-            # The user's functions get plain Python values, and no tensors.
+            # The user's functions receive plain Python values, not tensors.
             cells = values[name]
             columns[name] = cells.tolist() if hasattr(cells, "tolist") else list(cells)
-    if wrong := [name for name, cells in columns.items() if len(cells) != count]:
-        raise InputError(f"{listing(wrong)} must have a value for each of the {count} inputs. Add them.")
+    if mismatched := [name for name, cells in columns.items() if len(cells) != count]:
+        raise InputError(f"{listing(mismatched)} must have a value for each of the {count} inputs. Add them.")
     settings = []
     for row in range(count):
         settings.append(causal({name: cells[row] for name, cells in columns.items()}))
@@ -145,8 +145,8 @@ def _class_count(outputs: Outputs) -> int:
     return max(len(outputs.names), 2)
 
 
-def _class_of(answer: Any, outputs: Outputs) -> int:
-    """The index that an answer names. A name that matches exactly goes before one that differs in its spaces."""
+def _class_index(answer: Any, outputs: Outputs) -> int:
+    """Return an answer's class index. An exact name match takes priority over one that ignores outer spaces."""
     stripped = [name.strip() for name in outputs.names]
     if isinstance(answer, str) and answer in outputs.names:
         return outputs.names.index(answer)

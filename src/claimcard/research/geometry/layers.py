@@ -1,4 +1,8 @@
-"""Views and comparisons of layers: from a model, or from states that were captured earlier."""
+"""Views and comparisons of layers, from a model or from saved activations.
+
+`view` describes each layer, `compare` measures the similarity of every pair of layers, and `stir` tests whether one
+model shares another's invariances (Nanda et al. 2022).
+"""
 
 import re
 import zlib
@@ -30,11 +34,20 @@ from claimcard.research.geometry.results import LayerMap, Measures, View, measur
 from claimcard.research.geometry.similarity import cka, compared
 from claimcard.research.geometry.views import method_names, view_of
 
-# MERGED: Reading states that were saved earlier, by any program.
+Sites = Iterable[Site | str] | None
+INVERSION_RATE = 0.2
+MAX_RESIDUAL = 0.1
+STIR_QUESTIONS = {
+    "second_given_first": "If the first model represents two inputs alike, does the second too?",
+    "first_given_second": "If the second model represents two inputs alike, does the first too?",
+    "cka": "How similar are the two models' activations on the real inputs?",
+    "first_residual": "How large is the first model's inversion error, relative to the spread of its activations?",
+    "second_residual": "How large is the second model's inversion error?",
+}
 
 
 def read_activations(path: Path) -> dict[str, Any]:
-    """An array for each layer. A safetensors file keeps no order, so its names are sorted, with 2 before 10."""
+    """Read an array for each layer. Safetensors files are unordered, so their names are sorted with 2 before 10."""
     if path.suffix.lower() == ".npy":
         return {path.stem: read_array(path)}
     try:
@@ -52,38 +65,35 @@ def read_activations(path: Path) -> dict[str, Any]:
     }
 
 
-Sites = Iterable[Site | str] | None
-
-
-def layers_of(source: Any, inputs: Any, sites: Sites) -> tuple[str, dict[str, Any]]:
-    """A name for the source, and an `[n, d]` array or tensor for each of its layers."""
+def _load_layers(source: Any, inputs: Any, sites: Sites) -> tuple[str, dict[str, Any]]:
+    """Return a name for the source, and an `[n, d]` array or tensor for each of its layers."""
     if isinstance(sites, Site | str):
         sites = [sites]
     if isinstance(source, nn.Module | Subject):
-        return _captured(source, inputs, sites)
+        return _capture_layers(source, inputs, sites)
     if isinstance(source, str | PathLike):
         name = Path(source).name
-        return name, _chosen(read_activations(Path(source)), name, sites)
-    return "the states", _chosen(source, "the states", sites)
+        return name, _select_layers(read_activations(Path(source)), name, sites)
+    return "the states", _select_layers(source, "the states", sites)
 
 
-def _captured(model: nn.Module | Subject, inputs: Any, sites: Sites) -> tuple[str, dict[str, Any]]:
+def _capture_layers(model: nn.Module | Subject, inputs: Any, sites: Sites) -> tuple[str, dict[str, Any]]:
     if inputs is None:
         raise InputError("A model needs inputs to run on. Pass them, or name a table and its --input column.")
     subject = as_subject(model)
-    with opened(subject, inputs) as session, progress.stage("Reading states"):
+    with opened(subject, inputs) as session, progress.stage("Capturing activations"):
         states = session.capture(default_sites(session) if sites is None else list(map(Site.parse, sites)))
     return subject.name, {str(site): values for site, values in states.items()}
 
 
-def _chosen(given: Any, name: str, sites: Sites) -> dict[str, Any]:
-    """Some layers of states that were captured earlier. Arrays stay as they are, since they may be on disk."""
-    if not isinstance(given, Mapping):
-        given = {"states": given}
-    available = {str(key): states for key, states in given.items()}
+def _select_layers(source: Any, name: str, sites: Sites) -> dict[str, Any]:
+    """Select layers from saved activations. Arrays are not converted, because they may be memory-mapped."""
+    if not isinstance(source, Mapping):
+        source = {"states": source}
+    available = {str(key): states for key, states in source.items()}
     keys = list(available if sites is None else map(str, sites))
     layers = {}
-    for key in keys or [""]:  # With no keys, the refusal names those that there are.
+    for key in keys or [""]:  # With no keys, raise the error that lists the available layers.
         if key not in available:
             raise InputError(f"There is no layer {key!r} in {name}. {suggestion(key, available)}")
         states = available[key]
@@ -91,8 +101,8 @@ def _chosen(given: Any, name: str, sites: Sites) -> dict[str, Any]:
             states = as_matrix(states, key)
         if states.ndim != 2:
             raise InputError(
-                f"{key!r} in {name} is {list(states.shape)}, and not [examples, features]. Save each layer under its "
-                "own name with its positions pooled, and choose among the names with sites (--site)."
+                f"{key!r} in {name} has shape {list(states.shape)}, not [examples, features]. Save each layer under "
+                "its own name with its positions pooled, and select layers with sites (--site)."
             )
         layers[key] = states
     return layers
@@ -108,22 +118,22 @@ def view(
     methods: Sequence[str] = ("pca", "tsne"),
     seed: int = 0,
 ) -> View:
-    """Each layer's decodability, dimension and capacity, and pictures coloured by concept and by label.
+    """Measure each layer's decodability, dimension and capacity, and plot it coloured by concept and by label.
 
     Args:
-        source: A model; or states, as an `[n, d]` array, a dict with one for each layer, or a file of them.
-        examples: `Examples`. With states, each row's concept value will do.
+        source: A model, or activations as an `[n, d]` array, a dict of such arrays by layer, or a file path.
+        examples: An `Examples` object. With activations, this may instead be each row's concept value.
         label: Each row's label, if `examples` are plain values.
-        pair: Each row's pair id, likewise.
-        sites: The layers. By default, a model's usual sites or all that were given.
+        pair: Each row's pair id, if `examples` are plain values.
+        sites: The layers. By default, a model's default sites, or all supplied layers.
         methods: Any of `pca`, `tsne` and `umap`, which needs the umap extra.
-        seed: Chooses the samples, the folds and the projections' starts.
+        seed: Random seed for the samples, the folds and the initialisation of the projections.
 
     Returns:
-        The figures and the pictures.
+        The statistics and projections of each layer.
 
     Raises:
-        InputError: If there are under 12 examples, the numbers of rows differ, or a layer or a method is unknown.
+        InputError: If there are fewer than 12 examples, the numbers of rows differ, or a layer or a method is unknown.
 
     Examples:
         >>> cc.view(model, examples, sites=["1"], methods=["pca"]).layers[0].concept.decodable
@@ -132,17 +142,17 @@ def view(
     names = method_names(methods)
     has_inputs = isinstance(examples, Examples)
     if has_inputs and (label is not None or pair is not None):
-        raise InputError("The Examples hold their own label and pair. Leave those arguments out.")
-    name, layers = layers_of(source, examples if has_inputs else None, sites)
+        raise InputError("Examples already contain the label and pair. Omit those arguments.")
+    name, layers = _load_layers(source, examples if has_inputs else None, sites)
     if not has_inputs:
-        # The states stand for the inputs, so blank ones will do to check the columns.
+        # Only the activations are used, so placeholder inputs are enough to validate the columns.
         rows = len(next(iter(layers.values())))
         examples = Examples(np.zeros((rows, 1)), examples, label, pair)
     for key, states in layers.items():
         if len(states) != len(examples):
             raise InputError(
-                f"{key!r} has {len(states):,} rows, for {len(examples):,} examples. Give both the same rows, in the "
-                f"same order."
+                f"{key!r} has {len(states):,} rows, but there are {len(examples):,} examples. Pass the same rows in "
+                "the same order."
             )
     matrices = {key: as_matrix(states, key) for key, states in layers.items()}
     return view_of(name, matrices, examples, targets_of(examples), names, seed)
@@ -160,21 +170,21 @@ def compare(
     rows: int = 2000,
     seed: int = 0,
 ) -> LayerMap:
-    """Every layer of one source against every layer of another, on the same examples.
+    """Compare every layer of one source with every layer of another, on the same examples.
 
     Args:
-        first: A model; or states, as an `[n, d]` array, a dict with one for each layer, or a file of them.
-        second: Another.
-        inputs: What to run the models on. States need none.
+        first: A model, or activations as an `[n, d]` array, a dict of such arrays by layer, or a file path.
+        second: The second source, in any of the same forms.
+        inputs: The inputs to run the models on. Not needed for activations.
         measure: `cka`, `rbf_cka`, `svcca`, `pwcca`, `procrustes`, `rsa` or `overlap`.
-        sites: The first source's layers. By default, a model's usual sites or all that were given.
-        second_sites: The second source's.
-        permutations: How many shuffles measure chance.
-        rows: With more examples than this, a random sample is used, and the result says so.
-        seed: Chooses the sample and the shuffles.
+        sites: The first source's layers. By default, a model's default sites, or all supplied layers.
+        second_sites: The second source's layers.
+        permutations: The number of shuffles used to estimate the chance level.
+        rows: The maximum number of examples. Larger inputs are sampled at random, and the result notes this.
+        seed: Random seed for the sample and the shuffles.
 
     Returns:
-        The map, beside what chance gives.
+        The similarity of every pair of layers, with its chance level.
 
     Raises:
         InputError: If a model has no inputs, the numbers of rows differ, or a layer or the measure is unknown.
@@ -184,36 +194,21 @@ def compare(
         >>> found.first, found.second
         (['0', '1'], ['raw'])
     """
-    name, ours = layers_of(first, inputs, sites)
-    other, theirs = layers_of(second, inputs, second_sites)
-    found = compared(ours, theirs, measure, permutations, rows, seed)
+    first_name, first_layers = _load_layers(first, inputs, sites)
+    second_name, second_layers = _load_layers(second, inputs, second_sites)
+    comparison = compared(first_layers, second_layers, measure, permutations, rows, seed)
     return LayerMap(
-        sources=(name, other),
+        sources=(first_name, second_name),
         measure=measure,
-        question=found.method.question,
-        ignores=found.method.ignores,
-        examples=found.rows,
-        first=list(ours),
-        second=list(theirs),
-        values=found.values.tolist(),
-        chance=np.mean(found.chances, axis=0).tolist() if permutations else None,
-        notes=found.notes,
+        question=comparison.method.question,
+        ignores=comparison.method.ignores,
+        examples=comparison.rows,
+        first=list(first_layers),
+        second=list(second_layers),
+        values=comparison.values.tolist(),
+        chance=np.mean(comparison.chances, axis=0).tolist() if permutations else None,
+        notes=comparison.notes,
     )
-
-
-# MERGED: STIR (Nanda et al. 2022): does one model ignore the changes of input that another ignores?
-
-
-RATE = 0.2
-LARGEST_RESIDUAL = 0.1
-QUESTIONS = {
-    "second_given_first": "On inputs that the first model cannot tell from the real ones, does the second see them "
-    "alike too?",
-    "first_given_second": "The same the other way round.",
-    "cka": "Are their states alike on the real inputs?",
-    "first_residual": "How far did the inversion of the first stay from its aim, as a share of the states' spread?",
-    "second_residual": "The same for the second.",
-}
 
 
 def stir(
@@ -227,91 +222,93 @@ def stir(
     rows: int = 200,
     seed: int = 0,
 ) -> Measures:
-    """Shared invariance: on inputs that one model cannot tell from the real ones, does the other see them alike too?
+    """Measure shared invariance (STIR): whether inputs that one model represents alike are also alike to the other.
 
     Args:
         first: A module or a `Subject`.
-        second: Another, which takes the same floating-point input.
+        second: A second model that accepts the same floating-point input.
         inputs: Real inputs.
-        site: The first model's site. By default its last usual one.
-        second_site: The second model's.
-        steps: The number of steps of each inversion.
-        rows: With more inputs than this, a random sample is used.
-        seed: Chooses the sample, and the noise that the inversions start from.
+        site: The first model's site. By default, the last of its default sites.
+        second_site: The second model's site.
+        steps: The number of optimisation steps in each inversion.
+        rows: The maximum number of inputs. Larger sets are sampled at random.
+        seed: Random seed for the sample and the noise that the inversions start from.
 
     Returns:
-        `second_given_first`, `first_given_second` and plain `cka`, each beside the same on the noise, and each
+        `second_given_first`, `first_given_second` and plain `cka`, each with a baseline on the initial noise, and each
         inversion's residual.
 
     Raises:
-        InputError: If the models prepare their inputs differently, or the states do not vary.
+        InputError: If the models preprocess their inputs differently, or the activations do not vary.
 
     Examples:
         >>> cc.stir(model, model, inputs, steps=100, rows=50)["second_given_first"].value > 0.9
         True
     """
     at_least(1, steps=steps, rows=rows)
-    every = Rows.of(getattr(inputs, "inputs", inputs))
-    kept, notes = sampled(len(every), rows, seed)
+    all_rows = Rows.of(getattr(inputs, "inputs", inputs))
+    sample, notes = sampled(len(all_rows), rows, seed)
     with (
-        opened(as_subject(first), every.take(kept), grad=True) as one,
-        opened(as_subject(second), every.take(kept), grad=True) as other,
+        opened(as_subject(first), all_rows.take(sample), grad=True) as first_session,
+        opened(as_subject(second), all_rows.take(sample), grad=True) as second_session,
     ):
-        real, ours = state_function(one, default_sites(one)[-1] if site is None else Site.parse(site))
-        twin, theirs = state_function(
-            other, default_sites(other)[-1] if second_site is None else Site.parse(second_site)
+        real, first_states = state_function(
+            first_session, default_sites(first_session)[-1] if site is None else Site.parse(site)
         )
-        if real.shape != twin.shape or not torch.allclose(real, twin.to(real), atol=1e-2):
+        second_inputs, second_states = state_function(
+            second_session, default_sites(second_session)[-1] if second_site is None else Site.parse(second_site)
+        )
+        if real.shape != second_inputs.shape or not torch.allclose(real, second_inputs.to(real), atol=1e-2):
             raise InputError(
-                "The two models prepare their inputs differently. Pass tensors that both take as they are."
+                "The two models preprocess their inputs differently. Pass tensors that both accept unchanged."
             )
         standard_noise = torch.from_numpy(stream(seed, "noise").normal(size=real.shape)).to(real)
         noise = real.mean() + real.std() * standard_noise
-        like_first, first_residual = _inverted(ours, real, noise, steps)
-        like_second, second_residual = _inverted(theirs, real, noise, steps)
-        found = {
-            "second_given_first": cka(theirs(real), theirs(like_first)),
-            "first_given_second": cka(ours(real), ours(like_second)),
-            "cka": cka(ours(real), theirs(real)),
+        first_inverted, first_residual = _invert(first_states, real, noise, steps)
+        second_inverted, second_residual = _invert(second_states, real, noise, steps)
+        values = {
+            "second_given_first": cka(second_states(real), second_states(first_inverted)),
+            "first_given_second": cka(first_states(real), first_states(second_inverted)),
+            "cka": cka(first_states(real), second_states(real)),
             "first_residual": first_residual,
             "second_residual": second_residual,
         }
         chance = {
-            "second_given_first": cka(theirs(real), theirs(noise)),
-            "first_given_second": cka(ours(real), ours(noise)),
-            "cka": cka(ours(real), theirs(noise)),
+            "second_given_first": cka(second_states(real), second_states(noise)),
+            "first_given_second": cka(first_states(real), first_states(noise)),
+            "cka": cka(first_states(real), second_states(noise)),
         }
-    if max(first_residual, second_residual) > LARGEST_RESIDUAL:
-        notes.append("An inversion did not reach its aim, which lowers STIR whatever the models share. Raise steps.")
+    if max(first_residual, second_residual) > MAX_RESIDUAL:
+        notes.append("An inversion did not converge, which biases STIR downwards. Increase `steps`.")
     return measures_beside_chance(
         "Shared invariance (STIR)",
-        "the same on the noise that the inversions start from",
-        QUESTIONS,
-        found,
+        "the value on the noise that the inversions start from",
+        STIR_QUESTIONS,
+        values,
         [chance],
         notes,
     )
 
 
-def _inverted(states: Callable[[Tensor], Tensor], real: Tensor, noise: Tensor, steps: int) -> tuple[Tensor, float]:
-    """Inputs with the real ones' states, and how far they miss."""
-    aim = states(real)
-    spread = (aim - aim.mean(0)).square().sum()
+def _invert(states: Callable[[Tensor], Tensor], real: Tensor, noise: Tensor, steps: int) -> tuple[Tensor, float]:
+    """Optimise noise to match the real inputs' activations. Return the result and its relative error."""
+    target = states(real)
+    spread = (target - target.mean(0)).square().sum()
     if not spread:
-        raise InputError("The states are the same for every input, so there is nothing to invert. Choose another site.")
+        raise InputError("The activations are the same for every input and cannot be inverted. Choose another site.")
 
-    def squared_miss(guess: Tensor) -> Tensor:
-        return (states(guess) - aim).square().sum() / spread
+    def squared_error(candidate: Tensor) -> Tensor:
+        return (states(candidate) - target).square().sum() / spread
 
     inputs = noise.clone().requires_grad_()
-    # A single pixel's gradient is tiny, and Adam's usual eps would drown it.
-    optimiser = torch.optim.Adam([inputs], RATE * float(real.std()), eps=1e-20)
+    # A single pixel's gradient is tiny, so Adam's default eps would dominate it.
+    optimiser = torch.optim.Adam([inputs], INVERSION_RATE * float(real.std()), eps=1e-20)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    with progress.stage("Inverting states"):
+    with progress.stage("Inverting activations"):
         for step in range(steps):
             optimiser.zero_grad()
-            squared_miss(inputs).backward()
+            squared_error(inputs).backward()
             optimiser.step()
             schedule.step()
             progress.advance((step + 1) / steps)
-    return inputs.detach(), float(squared_miss(inputs.detach()).sqrt())
+    return inputs.detach(), float(squared_error(inputs.detach()).sqrt())

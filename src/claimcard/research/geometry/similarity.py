@@ -1,5 +1,9 @@
-"""Measures of how alike two representations of the same examples are. Each prepares a layer once, for many
-comparisons."""
+"""Similarity measures between two representations of the same examples.
+
+Centred kernel alignment (CKA; Kornblith et al. 2019) is HSIC(x, y) / √(HSIC(x, x) HSIC(y, y)). `cka` computes it
+exactly, in bounded memory. The measures in `METHODS` are for comparing many layers, and preprocess each layer only
+once. For CKA, each comparison is then a single inner product.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,70 +22,70 @@ from claimcard.evidence.targets import as_matrix, sampled, varying
 from claimcard.research.geometry.arrangement import NEIGHBOURS, nearest
 from claimcard.research.geometry.results import Measures, measures_beside_chance
 
-# MERGED: Centred kernel alignment (Kornblith et al. 2019): HSIC(x, y) / √(HSIC(x, x) HSIC(y, y)).
-# MERGED: `cka` compares two sets of states, exactly and in bounded memory. `kernel_vector` serves a map of many layers: it
-# MERGED: prepares each once, so that every cell is one inner product.
-
-
-MOST_RBF_ROWS = 50_000
+MAX_RBF_ROWS = 50_000
 MEDIAN_ROWS = 4000
 BATCH_CELLS = 2**22
-NO_STRUCTURE = "The examples are all equal, or all equally far apart, so CKA has nothing to compare. Check the states."
+NO_STRUCTURE = "The examples are all equal, or all equally far apart, so CKA is undefined. Check the activations."
+MAX_ROWS = 4000
+DOT_BLOCK_SIZE = 2**14
+SVCCA_VARIANCE = 0.99
+ALL_VARIANCE = 2.0  # Above 1, so that rounding cannot drop a component.
+SIMILARITY_TRANSFORMS = "rotations, reflections, shifts and overall scale"
 
 
 def cka(
     x: Any, y: Any, kernel: str = "linear", *, unbiased: bool = True, width: float = 1.0, batch_size: int | None = None
 ) -> float:
-    """How alike two sets of states of the same examples are, up to rotation, shift and overall scale: 1 at most.
+    """Compute the CKA of two sets of activations: at most 1, and invariant to rotation, shift and overall scale.
 
     Args:
         x: `[n, ...]`, with any further axes flattened. A memory-mapped array is read in batches.
-        y: The same, of any width.
+        y: Activations of the same examples, of any width.
         kernel: `linear` or `rbf`.
-        unbiased: The unbiased estimate is 0 on average for unrelated states, and may be a little below.
+        unbiased: Whether to use the unbiased estimator, which averages 0 for unrelated data and can be negative.
         width: The RBF kernel's width, as a multiple of the median distance.
-        batch_size: How many rows to hold at once. It changes the memory needed, and not the result.
+        batch_size: The number of rows processed at once. It affects memory use but not the result.
 
     Returns:
         The alignment.
 
     Raises:
-        InputError: If the numbers of rows differ or are below 4, or the states do not vary.
+        InputError: If the numbers of rows differ or are below 4, or the activations do not vary.
 
     Examples:
         >>> round(cc.cka(inputs, 2 * inputs + 1), 6)
         1.0
     """
-    x = _rows(x, "x")
-    y = _rows(y, "y")
-    same_examples(len(x), len(y))
+    x = _flatten_rows(x, "x")
+    y = _flatten_rows(y, "y")
+    _check_row_counts(len(x), len(y))
     if kernel not in ("linear", "rbf") or not 0 < width < np.inf:
         raise InputError(f"The kernel is {kernel!r}, of width {width}. Use 'linear' or 'rbf', and a positive width.")
     at_least(1, batch_size=1 if batch_size is None else batch_size)
 
     widest = max(x.shape[1], y.shape[1])
     if kernel == "linear" and len(x) > widest:
-        hsic, uncorrected = _in_feature_space(x, y, batch_size or max(BATCH_CELLS // widest, 1), unbiased)
-    elif len(x) > MOST_RBF_ROWS:
-        raise InputError(f"This CKA takes at most {MOST_RBF_ROWS:,} examples, and got {len(x):,}. Pass a sample.")
+        hsic, uncorrected = _hsic_from_features(x, y, batch_size or max(BATCH_CELLS // widest, 1), unbiased)
+    elif len(x) > MAX_RBF_ROWS:
+        raise InputError(f"This CKA accepts at most {MAX_RBF_ROWS:,} examples, but got {len(x):,}. Pass a sample.")
     else:
         rbf_width = width if kernel == "rbf" else None
         size = batch_size or max(BATCH_CELLS // len(x), 1)
-        hsic, uncorrected = _from_kernels(varying(x, "x"), varying(y, "y"), rbf_width, size, unbiased)
-    # hsic is [[xx, xy], [xy, yy]]. If centring leaves nothing of xx or yy, what remains is rounding.
+        hsic, uncorrected = _hsic_from_kernels(varying(x, "x"), varying(y, "y"), rbf_width, size, unbiased)
+    # hsic is [[xx, xy], [xy, yy]]. If centring cancels xx or yy, only rounding error remains.
     if (hsic.diagonal() <= 1e-12 * uncorrected).any():
         raise InputError(NO_STRUCTURE)
     return float(hsic[0, 1] / np.sqrt(hsic.diagonal()).prod())
 
 
 def kernel_vector(states: Floats, kernel: str) -> Any:
-    """A kernel matrix's upper triangle, centred and scaled so that the inner product of two is their unbiased CKA."""
+    """Return the kernel's upper triangle, centred and normalised so that inner products equal unbiased CKA."""
     if kernel == "rbf":
         matrix = _kernel(states, states, _rbf_scale(states, 1.0))
     else:
         single = states.astype(np.float32)
         matrix = _kernel(single, single, None)
-    # U-centring: as double centring, but without the diagonal.
+    # U-centring: double centring that excludes the diagonal.
     n = len(matrix)
     np.fill_diagonal(matrix, 0)
     sums = matrix.sum(1, dtype=np.float64)
@@ -91,30 +95,30 @@ def kernel_vector(states: Floats, kernel: str) -> Any:
     return unit_vector(squareform(matrix, checks=False), 1e-6 * np.sqrt(n))
 
 
-def unit_vector(vector: Any, least: float) -> Any:
-    """In float32, which halves the memory of a map. A length of `least` or less is only rounding."""
+def unit_vector(vector: Any, min_norm: float) -> Any:
+    """Normalise a vector, in float32 to halve the memory. A norm of `min_norm` or less is treated as zero."""
     length = float(np.sqrt(np.square(vector).sum(dtype=np.float64)))
-    if length <= least:
+    if length <= min_norm:
         raise InputError(NO_STRUCTURE)
     return (vector / length).astype(np.float32, copy=False)
 
 
-def _kernel(some: Any, states: Any, rbf_scale: float | None) -> Any:
-    """`[some, states]`: the RBF kernel, or the linear one if there is no scale."""
+def _kernel(batch_rows: Any, states: Any, rbf_scale: float | None) -> Any:
+    """Return the RBF kernel between `batch_rows` and `states`, or the linear kernel if `rbf_scale` is None."""
     if rbf_scale is None:
-        return some @ states.T
-    return np.exp(-squared_distances(some, states) / rbf_scale)
+        return batch_rows @ states.T
+    return np.exp(-squared_distances(batch_rows, states) / rbf_scale)
 
 
-def same_examples(first: int, second: int) -> None:
+def _check_row_counts(first: int, second: int) -> None:
     if first != second or first < 4:
         raise InputError(
-            f"The states have {first} and {second} rows. Give both a row for each of the same examples, 4 or more."
+            f"The activations have {first} and {second} rows. Both must cover the same examples, at least 4."
         )
 
 
 def _rbf_scale(states: Floats, width: float) -> float:
-    """2 width² times the median squared distance, with the zeros of the diagonal counted."""
+    """Return 2 width² times the median squared distance, including the zeros on the diagonal."""
     sample = states[sampled(len(states), MEDIAN_ROWS, 0)[0]]
     if (median := np.median(squared_distances(sample, sample))) < 1e-12:
         raise InputError(
@@ -123,28 +127,28 @@ def _rbf_scale(states: Floats, width: float) -> float:
     return float(2 * width**2 * median)
 
 
-def squared_distances(some: Floats, states: Floats) -> Floats:
-    return np.maximum((some**2).sum(1)[:, None] + (states**2).sum(1) - 2 * (some @ states.T), 0)
+def squared_distances(batch_rows: Floats, states: Floats) -> Floats:
+    return np.maximum((batch_rows**2).sum(1)[:, None] + (states**2).sum(1) - 2 * (batch_rows @ states.T), 0)
 
 
-def _rows(states: Any, name: str) -> Any:
-    """`[n, d]`, with no copy of an array or a tensor."""
+def _flatten_rows(states: Any, name: str) -> Any:
+    """Reshape to `[n, d]`, without copying an array or a tensor."""
     states = states if hasattr(states, "reshape") else as_matrix(states, name)
     if states.ndim < 2 or 0 in states.shape:
-        raise InputError(f"{name} is {list(states.shape)}. It must be [n, d], with a row for each example.")
+        raise InputError(f"{name} has shape {list(states.shape)}. It must be [n, d], with a row for each example.")
     return states.reshape(len(states), -1)
 
 
 def _batches(states: Any, name: str, size: int) -> Iterator[Floats]:
-    # Measuring from the first row keeps a large offset out of the sums, and makes a constant column exactly 0.
+    # Subtracting the first row keeps a large offset out of the sums, and makes a constant column exactly 0.
     first = as_matrix(states[:1], name)
     for start in range(0, len(states), size):
         where = f"{name} from row {start} on" if start else name
         yield as_matrix(states[start : start + size], where) - first
 
 
-def _in_feature_space(x: Any, y: Any, size: int, unbiased: bool) -> tuple[Floats, Floats]:
-    """The linear HSICs from d × d products, so that memory does not grow with the examples."""
+def _hsic_from_features(x: Any, y: Any, size: int, unbiased: bool) -> tuple[Floats, Floats]:
+    """Compute the linear HSICs from d × d products, which avoids the n × n kernel matrices."""
     n = len(x)
     x_mean = sum(batch.sum(0) for batch in _batches(x, "x", size)) / n
     y_mean = sum(batch.sum(0) for batch in _batches(y, "y", size)) / n
@@ -159,19 +163,21 @@ def _in_feature_space(x: Any, y: Any, size: int, unbiased: bool) -> tuple[Floats
         xy += a.T @ b
         yy += b.T @ b
         squared_lengths.append([np.einsum("ij,ij->i", a, a), np.einsum("ij,ij->i", b, b)])
-    # For centred states, HSIC(x, y) = |xᵀy|², up to a factor that cancels.
+    # For centred activations, HSIC(x, y) = |xᵀy|², up to a factor that cancels.
     cross = (xy**2).sum()
     hsic = np.array([[(xx**2).sum(), cross], [cross, (yy**2).sum()]])
 
-    # The unbiased estimate leaves out the kernels' diagonals, which are the rows' squared lengths.
+    # The unbiased estimate excludes the kernels' diagonals, which are the rows' squared norms.
     diagonals = np.hstack(squared_lengths)  # [2, n]
     traces = diagonals.sum(1)
     correction = np.outer(traces, traces) / ((n - 1) * (n - 2)) - n / (n - 2) * (diagonals @ diagonals.T)
     return hsic + unbiased * correction, hsic.diagonal()
 
 
-def _from_kernels(x: Floats, y: Floats, rbf_width: float | None, size: int, unbiased: bool) -> tuple[Floats, Floats]:
-    """The HSICs from the kernel matrices K and L, a band of rows at a time."""
+def _hsic_from_kernels(
+    x: Floats, y: Floats, rbf_width: float | None, size: int, unbiased: bool
+) -> tuple[Floats, Floats]:
+    """Compute the HSICs from the kernel matrices K and L, a band of rows at a time."""
     n = len(x)
     x_scale = rbf_width and _rbf_scale(x, rbf_width)
     y_scale = rbf_width and _rbf_scale(y, rbf_width)
@@ -191,15 +197,8 @@ def _from_kernels(x: Floats, y: Floats, rbf_width: float | None, size: int, unbi
     return hsic, products.diagonal()
 
 
-MOST_ROWS = 4000
-BLOCK = 2**14
-SVCCA_VARIANCE = 0.99
-ALL_VARIANCE = 2.0  # Above 1, so that rounding cuts no component off.
-RIGID = "rotations, reflections, shifts and overall scale"
-
-
 class Method(NamedTuple):
-    """`table` compares lists of prepared layers, and `shuffle` gives a prepared layer with its examples reordered."""
+    """A similarity measure. `table` compares lists of prepared layers, and `shuffle` permutes a layer's examples."""
 
     question: str
     ignores: str
@@ -209,18 +208,18 @@ class Method(NamedTuple):
 
 
 def _ranked_distances(states: Floats) -> Any:
-    """The inner product of two of these is Spearman's correlation. Rounding keeps equal distances tied."""
+    """Return normalised distance ranks, whose inner product is Spearman's correlation. Rounding preserves ties."""
     ranks = rankdata(squareform(squared_distances(states, states), checks=False).round(12))
     return unit_vector(ranks - ranks.mean(), 0)
 
 
 def _inner_products(first: Sequence[Any], second: Sequence[Any]) -> Floats:
-    """In blocks, so that float32 sums stay short."""
+    """Compute all pairwise inner products, in blocks to limit float32 rounding error."""
     parts = []
-    for start in range(0, len(first[0]), BLOCK):
-        ours = np.array([vector[start : start + BLOCK] for vector in first])
-        theirs = np.array([vector[start : start + BLOCK] for vector in second])
-        parts.append(ours @ theirs.T)
+    for start in range(0, len(first[0]), DOT_BLOCK_SIZE):
+        first_block = np.array([vector[start : start + DOT_BLOCK_SIZE] for vector in first])
+        second_block = np.array([vector[start : start + DOT_BLOCK_SIZE] for vector in second])
+        parts.append(first_block @ second_block.T)
     return np.sum(parts, axis=0, dtype=np.float64)
 
 
@@ -229,7 +228,7 @@ def _shuffled_triangle(vector: Any, order: Indices) -> Any:
 
 
 class Components(NamedTuple):
-    """States as `basis @ loadings`: `[n, k]` with orthonormal columns, times `[k, d]`."""
+    """Activations factorised as `basis @ loadings`: `[n, k]` with orthonormal columns, times `[k, d]`."""
 
     basis: Floats
     loadings: Floats
@@ -238,19 +237,19 @@ class Components(NamedTuple):
         return Components(self.basis[order], self.loadings)
 
 
-def _components(states: Floats, variance: float, halved: bool) -> Components:
-    """The leading components, up to a share of the variance."""
+def _components(states: Floats, variance: float, limit_rank: bool) -> Components:
+    """Return the leading components that explain the given fraction of the variance."""
     u, s, vt = np.linalg.svd(states, full_matrices=False)
     variance_before = np.cumsum(s**2) - s**2
     is_needed = variance_before < variance * (s**2).sum()
     count = int((is_needed & (s > 1e-6 * s[0])).sum())
-    if halved:
-        count = min(count, _most_components(len(states)))
+    if limit_rank:
+        count = min(count, _max_components(len(states)))
     return Components(u[:, :count], s[:count, None] * vt[:count])
 
 
-def _most_components(examples: int) -> int:
-    """Two spaces that each fill over half of the examples' own must overlap, whatever the states are."""
+def _max_components(examples: int) -> int:
+    """Return the rank limit for CCA: subspaces of more than half of the sample space's dimension always intersect."""
     return (examples - 1) // 2
 
 
@@ -272,7 +271,7 @@ def _procrustes(x: Components, y: Components) -> float:
 
 
 def _overlap(x: Indices, y: Indices) -> float:
-    """Each is `[n, neighbours]`."""
+    """Return the fraction of shared neighbours, given two `[n, neighbours]` index arrays."""
     return (x[:, :, None] == y[:, None]).any(2).mean()
 
 
@@ -285,59 +284,67 @@ def _pairwise(compare: Callable[[Any, Any], float]) -> Callable[[Sequence[Any], 
 
 
 def _spectral(
-    question: str, ignores: str, compare: Callable[[Any, Any], float], variance: float, halved: bool
+    question: str, ignores: str, compare: Callable[[Any, Any], float], variance: float, limit_rank: bool
 ) -> Method:
-    prepare = partial(_components, variance=variance, halved=halved)
+    prepare = partial(_components, variance=variance, limit_rank=limit_rank)
     return Method(question, ignores, prepare, _pairwise(compare), Components.reordered)
 
 
 METHODS = {
     "cka": Method(
-        "Do the largest directions arrange the examples alike?",
-        RIGID,
+        "Do the highest-variance directions arrange the examples similarly?",
+        SIMILARITY_TRANSFORMS,
         partial(kernel_vector, kernel="linear"),
         _inner_products,
         _shuffled_triangle,
     ),
     "rbf_cka": Method(
         "Are the same examples near one another?",
-        RIGID,
+        SIMILARITY_TRANSFORMS,
         partial(kernel_vector, kernel="rbf"),
         _inner_products,
         _shuffled_triangle,
     ),
     "svcca": _spectral(
-        "Do the directions that hold 99% of the variance span the same space?", RIGID, _svcca, SVCCA_VARIANCE, True
+        "Do the directions that explain 99% of the variance span the same space?",
+        SIMILARITY_TRANSFORMS,
+        _svcca,
+        SVCCA_VARIANCE,
+        True,
     ),
     "pwcca": _spectral(
-        "How much of the first can a linear map of the second give?",
+        "How much of the first can be recovered by a linear map of the second?",
         "shifts and overall scale, the order of the first's columns, and any invertible linear map of the second",
         _pwcca,
         ALL_VARIANCE,
         True,
     ),
     "procrustes": _spectral(
-        "How near can a rotation bring them? The squared distance is 2 − 2 × this.",
-        RIGID,
+        "How well can a rotation align them? The squared distance is 2 − 2 × this value.",
+        SIMILARITY_TRANSFORMS,
         _procrustes,
         ALL_VARIANCE,
         False,
     ),
     "rsa": Method(
-        "Do the distances between examples rank alike?", RIGID, _ranked_distances, _inner_products, _shuffled_triangle
+        "Do pairwise distances have the same rank order?",
+        SIMILARITY_TRANSFORMS,
+        _ranked_distances,
+        _inner_products,
+        _shuffled_triangle,
     ),
     "overlap": Method(
         f"How many of an example's {NEIGHBOURS} nearest neighbours are the same?",
-        RIGID,
+        SIMILARITY_TRANSFORMS,
         nearest,
         _pairwise(_overlap),
-        lambda found, order: np.argsort(order)[found[order]],
+        lambda neighbours, order: np.argsort(order)[neighbours[order]],
     ),
 }
 
 
 class Compared(NamedTuple):
-    """`[first, second]` values, and the same for each permutation of the examples."""
+    """A `[first, second]` matrix of similarities, and one such matrix for each permutation of the examples."""
 
     method: Method
     values: Floats
@@ -355,62 +362,65 @@ def compared(
     at_least(4, rows=rows)
     method = METHODS[measure]
     counts = [len(states) for states in (*first.values(), *second.values())]
-    same_examples(min(counts), max(counts))
-    kept, notes = sampled(counts[0], rows, seed)
+    _check_row_counts(min(counts), max(counts))
+    sample, notes = sampled(counts[0], rows, seed)
 
     def prepare(name: str, states: Any) -> Any:
-        if len(kept) < len(states):
-            states = states[kept]
+        if len(sample) < len(states):
+            states = states[sample]
         return method.prepare(varying(states, name))
 
-    ours = [prepare(name, states) for name, states in first.items()]
-    theirs = [prepare(name, states) for name, states in second.items()]
-    most = _most_components(len(kept))
-    if measure.endswith("cca") and any(layer.basis.shape[1] == most for layer in ours + theirs):
+    first_layers = [prepare(name, states) for name, states in first.items()]
+    second_layers = [prepare(name, states) for name, states in second.items()]
+    max_components = _max_components(len(sample))
+    if measure.endswith("cca") and any(
+        layer.basis.shape[1] == max_components for layer in first_layers + second_layers
+    ):
         notes.append(
-            f"Only the leading {most} components were kept: with more, {len(kept)} examples would force a match."
+            f"Only the leading {max_components} components were used: with {len(sample)} examples, more would "
+            "match trivially."
         )
 
     rng = stream(seed, "permutations")
     chances = []
     for _ in range(permutations):
-        order = rng.permutation(len(kept))
-        chances.append(method.table(ours, [method.shuffle(layer, order) for layer in theirs]))
-    return Compared(method, method.table(ours, theirs), chances, len(kept), notes)
+        order = rng.permutation(len(sample))
+        chances.append(method.table(first_layers, [method.shuffle(layer, order) for layer in second_layers]))
+    return Compared(method, method.table(first_layers, second_layers), chances, len(sample), notes)
 
 
 def similarity(
-    x: Any, y: Any, measure: str = "cka", *, permutations: int = 19, rows: int = MOST_ROWS, seed: int = 0
+    x: Any, y: Any, measure: str = "cka", *, permutations: int = 19, rows: int = MAX_ROWS, seed: int = 0
 ) -> Measures:
-    """One measure of two sets of states, beside the same with the examples of one shuffled.
+    """Compute one similarity measure between two sets of activations, with a permutation baseline.
 
     Args:
-        x: States, `[n, d]`.
-        y: States of the same examples, of any width.
+        x: Activations, `[n, d]`.
+        y: Activations of the same examples, of any width.
         measure: `cka`, `rbf_cka`, `svcca`, `pwcca`, `procrustes`, `rsa` or `overlap`.
-        permutations: How many shuffles measure chance.
-        rows: With more examples than this, a random sample is used, and the result says so.
-        seed: Chooses the sample and the shuffles.
+        permutations: The number of shuffles used to estimate the chance level.
+        rows: The maximum number of examples. Larger inputs are sampled at random, and the result notes this.
+        seed: Random seed for the sample and the shuffles.
 
     Returns:
-        One figure, named after the measure.
+        One value, named after the measure.
 
     Raises:
-        InputError: If the measure is unknown, the numbers of rows differ, or the states do not vary.
+        InputError: If the measure is unknown, the numbers of rows differ, or the activations do not vary.
 
     Examples:
         >>> round(cc.similarity(inputs, -inputs, "procrustes").value, 6)
         1.0
     """
-    found = compared({"x": as_matrix(x, "x")}, {"y": as_matrix(y, "y")}, measure, permutations, rows, seed)
-    value = found.values.item()
-    chances = [chance.item() for chance in found.chances]
-    reaching = sum(chance >= value for chance in chances)
+    comparison = compared({"x": as_matrix(x, "x")}, {"y": as_matrix(y, "y")}, measure, permutations, rows, seed)
+    value = comparison.values.item()
+    chances = [chance.item() for chance in comparison.chances]
+    at_least_as_high = sum(chance >= value for chance in chances)
     return measures_beside_chance(
-        f"Similarity of {found.rows:,} examples",
-        f"the mean of {permutations} permutations of the examples, of which {reaching} reach the value",
-        {measure: found.method.question},
+        f"Similarity of {comparison.rows:,} examples",
+        f"the mean of {permutations} permutations of the examples, of which {at_least_as_high} score at least as high",
+        {measure: comparison.method.question},
         {measure: value},
         [{measure: chance} for chance in chances],
-        [f"It ignores {found.method.ignores}.", *found.notes],
+        [f"The measure is invariant to {comparison.method.ignores}.", *comparison.notes],
     )

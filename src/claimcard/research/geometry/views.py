@@ -1,4 +1,4 @@
-"""Pictures and figures of each layer's states, each beside its control."""
+"""Per-layer statistics and two-dimensional projections of activations, with shuffled-label controls."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -23,16 +23,16 @@ from claimcard.research.geometry.arrangement import NEIGHBOURS, intrinsic_dimens
 from claimcard.research.geometry.manifolds import class_manifolds
 from claimcard.research.geometry.results import Arrows, Layer, Projection, View
 
-FEWEST_ROWS = 12
-MOST_DRAWN = 600
-MOST_MEASURED = 5000
-MOST_ARROWS = 60
-MOST_PICTURED = 6
-Found = TypeVar("Found")
+MIN_ROWS = 12
+MAX_PLOTTED_ROWS = 600
+MAX_MEASURED_ROWS = 5000
+MAX_ARROWS = 60
+MAX_NONLINEAR_LAYERS = 6
+T = TypeVar("T")
 
 
 def _padded(states: Floats) -> Floats:
-    """With a column of zeros, so that states of one feature have two components too."""
+    """Append a column of zeros, so that activations with a single feature still have two components."""
     return np.pad(states, ((0, 0), (0, 1)))
 
 
@@ -41,7 +41,7 @@ def _pca(states: Floats, seed: int) -> Floats:
 
 
 def _tsne(states: Floats, seed: int) -> Floats:
-    # The noise parts duplicates, and lets states on a line leave it.
+    # Jitter separates duplicates, and stops collinear points from staying on their line.
     start = _pca(states, seed) + stream(seed, "start").normal(0, 1e-6, (len(states), 2))
     perplexity = min(30, (len(states) - 1) / 3)
     tsne = TSNE(perplexity=perplexity, init=1e-4 * start / start[:, 0].std(), random_state=seed)
@@ -49,7 +49,7 @@ def _tsne(states: Floats, seed: int) -> Floats:
 
 
 def _umap(states: Floats, seed: int) -> Floats:
-    with warnings.catch_warnings(action="ignore"):  # It warns on import, and of every seeded run.
+    with warnings.catch_warnings(action="ignore"):  # UMAP warns on import and on every seeded run.
         reducer = extra("umap", "umap").UMAP(min(15, len(states) - 1), init=_pca(states, seed), random_state=seed)
         return reducer.fit_transform(states)
 
@@ -58,7 +58,7 @@ METHODS: dict[str, Callable[[Floats, int], Floats]] = {"pca": _pca, "tsne": _tsn
 
 
 def method_names(methods: Sequence[str]) -> list[str]:
-    """Checked now, before any long work."""
+    """Normalise and validate the projection names, so that mistakes are reported before any slow work."""
     if isinstance(methods, str):
         methods = [methods]
     names = [name.lower().replace("-", "") for name in methods]
@@ -73,84 +73,86 @@ def projection(states: Floats, targets: Targets, method: str, seed: int) -> Proj
     states = varying(states)
     rng = stream(seed, "shuffled picture")
     points = METHODS[method](states, seed % 2**32).astype(float)
-    seen = nearest(points, group=targets.group)
-    full = nearest(states, group=targets.group)
+    projected_neighbours = nearest(points, group=targets.group)
+    full_neighbours = nearest(states, group=targets.group)
     return Projection(
         method=method,
         points=points.round(4).tolist(),
         trustworthiness=trustworthiness(states, points, n_neighbors=min(NEIGHBOURS, (len(states) - 1) // 2)),
-        purity=purity(seen, targets.categories),
-        full_purity=purity(full, targets.categories),
-        shuffled_purity=float(np.mean([purity(seen, targets.shuffled(rng).categories) for _ in range(19)])),
+        purity=purity(projected_neighbours, targets.categories),
+        full_purity=purity(full_neighbours, targets.categories),
+        shuffled_purity=float(
+            np.mean([purity(projected_neighbours, targets.shuffled(rng).categories) for _ in range(19)])
+        ),
     )
 
 
 def view_of(
     source: str, layers: Mapping[str, Floats], examples: Examples, targets: Targets, methods: Sequence[str], seed: int
 ) -> View:
-    """Every layer gets its figures and a PCA. The slower projections are made for a few, evenly spaced."""
-    if len(examples) < FEWEST_ROWS:
-        raise InputError(f"A view needs {FEWEST_ROWS} examples, and has {len(examples)}. Add more.")
-    measured, sampling_notes = sampled(len(examples), MOST_MEASURED, seed)
-    drawn, _ = sampled(len(examples), MOST_DRAWN, seed)
+    """Compute statistics and PCA for every layer, and the slower projections for a few evenly spaced layers."""
+    if len(examples) < MIN_ROWS:
+        raise InputError(f"A view needs at least {MIN_ROWS} examples, but got {len(examples)}. Add more.")
+    measured, sampling_notes = sampled(len(examples), MAX_MEASURED_ROWS, seed)
+    plotted, _ = sampled(len(examples), MAX_PLOTTED_ROWS, seed)
     notes = [*examples.notes, *sampling_notes]
-    if len(drawn) < len(examples):
-        notes.append(f"The pictures show {len(drawn)} examples.")
+    if len(plotted) < len(examples):
+        notes.append(f"The plots show {len(plotted)} examples.")
     labels = examples.label if examples.label and 1 < len(examples.label.values) <= MOST_VALUES else None
 
-    pictured = np.linspace(0, len(layers) - 1, MOST_PICTURED).round()
-    found = []
+    nonlinear_layers = np.linspace(0, len(layers) - 1, MAX_NONLINEAR_LAYERS).round()
+    results = []
     with progress.stage("Measuring layers"):
         for index, (name, states) in enumerate(layers.items()):
-            wanted = [method for method in methods if method == "pca" or index in pictured]
-            layer, refusals = _layer(name, states, targets, labels, measured, drawn, wanted, seed)
-            found.append(layer)
-            notes += refusals
-            progress.advance(len(found) / len(layers))
+            layer_methods = [method for method in methods if method == "pca" or index in nonlinear_layers]
+            layer, skip_notes = _measure_layer(name, states, targets, labels, measured, plotted, layer_methods, seed)
+            results.append(layer)
+            notes += skip_notes
+            progress.advance(len(results) / len(layers))
 
     values = _value_names(examples, targets)
     arrows = None
     if examples.pair:
-        # Of layers that a probe reads equally well, the last.
-        best = max(reversed(found), key=lambda layer: round(layer.concept.auc, 2)).name
+        # Break ties in probe AUC in favour of the last layer.
+        best = max(reversed(results), key=lambda layer: round(layer.concept.auc, 2)).name
         arrows = _arrows(best, layers[best], examples.pair, examples.concept.codes, values, targets, seed)
     return View(
         source=source,
         concept=examples.concept.name,
         examples=len(examples),
-        rows=drawn.tolist(),
-        values=values[drawn].tolist(),
-        labels=list(map(str, labels.cells(drawn))) if labels else None,
-        layers=found,
+        rows=plotted.tolist(),
+        values=values[plotted].tolist(),
+        labels=list(map(str, labels.cells(plotted))) if labels else None,
+        layers=results,
         arrows=arrows,
         notes=list(dict.fromkeys(notes)),
     )
 
 
-def _layer(
+def _measure_layer(
     name: str,
     states: Floats,
     targets: Targets,
     labels: Column | None,
     measured: Indices,
-    drawn: Indices,
+    plotted: Indices,
     methods: Sequence[str],
     seed: int,
 ) -> tuple[Layer, list[str]]:
-    """Figures on the rows `measured` and pictures of the rows `drawn`, with the reason for each that is missing."""
-    refusals = []
+    """Compute statistics on the rows `measured` and projections of the rows `plotted`, noting any that fail."""
+    skip_notes = []
 
-    def if_possible(measure: Callable[..., Found], *arguments: object) -> Found | None:
+    def try_measure(measure: Callable[..., T], *arguments: object) -> T | None:
         try:
             return measure(*arguments)
         except InputError as error:
-            refusals.append(f"At {name}: {error}")
+            skip_notes.append(f"At {name}: {error}")
             return None
 
-    pictures = [if_possible(projection, states[drawn], targets.take(drawn), method, seed) for method in methods]
+    projections = [try_measure(projection, states[plotted], targets.take(plotted), method, seed) for method in methods]
     sample = states[measured]
     classes = labels.codes if labels else targets.categories
-    manifolds = if_possible(partial(class_manifolds, seed=seed), sample, classes[measured])
+    manifolds = try_measure(partial(class_manifolds, seed=seed), sample, classes[measured])
     concept_probe = probe(sample, targets.take(measured), seed)
     label_probe = None
     if labels:
@@ -159,16 +161,16 @@ def _layer(
         name=name,
         concept=concept_probe,
         label=label_probe,
-        dimension=if_possible(intrinsic_dimension, sample),
-        participation=if_possible(intrinsic_dimension, sample, "participation"),
+        dimension=try_measure(intrinsic_dimension, sample),
+        participation=try_measure(intrinsic_dimension, sample, "participation"),
         capacity=manifolds["capacity"] if manifolds else None,
-        projections=list(filter(None, pictures)),
+        projections=list(filter(None, projections)),
     )
-    return layer, refusals
+    return layer, skip_notes
 
 
 def _value_names(examples: Examples, targets: Targets) -> Any:
-    """Each row's concept value as a text, for a legend."""
+    """Return each row's concept value as a string, for the legend."""
     if examples.numeric:
         return np.array(["lower half", "upper half"])[targets.categories]
     return np.array([str(value) for value in examples.concept.values])[examples.concept.codes]
@@ -177,14 +179,14 @@ def _value_names(examples: Examples, targets: Targets) -> Any:
 def _arrows(
     name: str, states: Floats, pair: Column, order: Indices, values: Any, targets: Targets, seed: int
 ) -> Arrows | None:
-    """The mean shift is fitted on half of the groups, and the arrows are pairs of the other half."""
+    """Fit the mean shift on half of the groups, and project pairs from the other half along it."""
     held_out = split_groups(targets.group, 2, stream(seed, "arrows"), targets.cells) == 1
     fitting = targets.take(np.flatnonzero(~held_out))
     candidate = Fitter(states[~held_out], fitting.label).fit("mean_shift", fitting.values)
     if not candidate.rank:
         return None
     rows = []
-    for code in np.unique(pair.codes[held_out])[:MOST_ARROWS]:
+    for code in np.unique(pair.codes[held_out])[:MAX_ARROWS]:
         members = np.flatnonzero(pair.codes == code)
         by_value = members[np.argsort(order[members])]
         rows += [by_value[0], by_value[-1]]  # An arrow runs from the lowest concept value to the highest.

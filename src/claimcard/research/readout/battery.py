@@ -1,4 +1,4 @@
-"""All the experiments on one model, for `claimcard geometry`."""
+"""The `claimcard geometry` command: read its input files, and run every readout experiment on one model."""
 
 import json
 import re
@@ -18,100 +18,6 @@ from claimcard.research.readout.geometry import RepresentationGeometry
 from claimcard.research.readout.hierarchy import Tree, category_hierarchy
 from claimcard.research.readout.results import ConceptResult, GeometryReport
 
-# MERGED: Reading word pairs, contexts and categories.
-
-
-@dataclass(frozen=True)
-class Contexts:
-    """Texts that lead up to a word, for each of two concept values."""
-
-    names: tuple[str, str]
-    texts: tuple[list[str], list[str]]
-
-
-def named_files(paths: Sequence[Path], suffixes: Sequence[str]) -> dict[str, Path]:
-    """The files, and those in the folders, each under its name without the suffix or any brackets."""
-    files: dict[str, Path] = {}
-    for path in paths:
-        found = sorted(file for file in path.iterdir() if file.suffix.lower() in suffixes) if path.is_dir() else [path]
-        if not found:
-            raise InputError(f"The folder {str(path)!r} has no {suffixes[0]} file. Check the path.")
-        for file in found:
-            if files.setdefault(file.stem.strip("[]"), file) != file:
-                raise InputError(f"Two files are called {file.stem!r}, and their results would be mixed. Rename one.")
-    return files
-
-
-def read_pairs(path: Path) -> list[tuple[str, str]]:
-    """Two words on each line, parted by a tab, a comma, a semicolon, a bar or spaces."""
-    pairs = []
-    for number, line in enumerate(_composed(path).splitlines(), start=1):
-        # Spaces part the words only where nothing else does, since a word may hold one.
-        separator = r"[\t,;|]" if re.search(r"[\t,;|]", line) else r"\s+"
-        cells = [cell.strip().strip('"') for cell in re.split(separator, line)]
-        if words := list(filter(None, cells)):
-            if len(words) != 2:
-                raise InputError(f"Line {number} of {path.name} has {len(words)} word(s). Give each line one pair.")
-            pairs.append((words[0], words[1]))
-    if not pairs:
-        raise InputError(f"{path.name} has no pairs. Give each line two words, parted by a tab.")
-    return pairs
-
-
-def read_contexts(path: Path) -> Contexts:
-    """JSON Lines with `contexts0` and `contexts1`. A final `word0` or `word1` is removed from each context."""
-    texts: tuple[list[str], list[str]] = ([], [])
-    names = set()
-    for number, line in enumerate(_composed(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        record = _json(line, f"Line {number} of {path.name}")
-        languages = fold(str(record.get("lang0", "first"))), fold(str(record.get("lang1", "second")))
-        names.add(languages)
-        for side in (0, 1):
-            word = str(record.get(f"word{side}", ""))
-            for text in _strings(record, f"contexts{side}", f"line {number} of {path.name}"):
-                texts[side].append(text.rstrip().removesuffix(word).rstrip())
-    if len(names) != 1:
-        raise InputError(
-            f"{path.name} must compare one pair of languages, and has {len(names)}. Split it, or fill it in."
-        )
-    return Contexts(names.pop(), texts)
-
-
-def read_categories(path: Path) -> dict[str, list[str]]:
-    """A JSON object from each category to its words."""
-    content = _json(_composed(path), path.name)
-    return {name: _strings(content, name, path.name) for name in content}
-
-
-def _composed(path: Path) -> str:
-    """A vocabulary holds é as one character, and some systems save it as two."""
-    return unicodedata.normalize("NFC", read_text(path))
-
-
-def _json(text: str, where: str) -> dict[str, Any]:
-    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(dict(pairs)) < len(pairs):
-            raise InputError(f"{where} repeats a key. Join the two entries.")
-        return dict(pairs)
-
-    try:
-        content = json.loads(text, object_pairs_hook=distinct)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{where} is not JSON: {error}. Write one JSON object.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{where} is a JSON {type(content).__name__}. Write one JSON object.")
-    return content
-
-
-def _strings(record: dict[str, Any], key: str, where: str) -> list[str]:
-    value = record.get(key)
-    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise InputError(f"In {where}, {key!r} is missing, or is no list of texts. Give it one.")
-    return value
-
-
 CONTRASTS = (("king", "queen"), ("king", "King"))
 PROMPTS = (
     "Long live the",
@@ -120,6 +26,99 @@ PROMPTS = (
     "The game of chess ends when you trap the other side's",
     "When his father died, the prince became",
 )
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """Texts that precede a target word, for each of two concept values."""
+
+    names: tuple[str, str]
+    texts: tuple[list[str], list[str]]
+
+
+def named_files(paths: Sequence[Path], suffixes: Sequence[str]) -> dict[str, Path]:
+    """Map each file's stem, without surrounding brackets, to its path. Folders are expanded to their files."""
+    files: dict[str, Path] = {}
+    for path in paths:
+        matches = (
+            sorted(file for file in path.iterdir() if file.suffix.lower() in suffixes) if path.is_dir() else [path]
+        )
+        if not matches:
+            raise InputError(f"The folder {str(path)!r} has no {suffixes[0]} file. Check the path.")
+        for file in matches:
+            if files.setdefault(file.stem.strip("[]"), file) != file:
+                raise InputError(f"Two files are named {file.stem!r}, so their results would collide. Rename one.")
+    return files
+
+
+def read_pairs(path: Path) -> list[tuple[str, str]]:
+    """Read one word pair per line, separated by a tab, comma, semicolon, vertical bar or spaces."""
+    pairs = []
+    for number, line in enumerate(_read_normalised(path).splitlines(), start=1):
+        # Split on spaces only if there is no other separator, because an entry may contain a space.
+        separator = r"[\t,;|]" if re.search(r"[\t,;|]", line) else r"\s+"
+        cells = [cell.strip().strip('"') for cell in re.split(separator, line)]
+        if words := list(filter(None, cells)):
+            if len(words) != 2:
+                raise InputError(f"Line {number} of {path.name} has {len(words)} word(s). Write one pair per line.")
+            pairs.append((words[0], words[1]))
+    if not pairs:
+        raise InputError(f"{path.name} has no pairs. Write two tab-separated words per line.")
+    return pairs
+
+
+def read_contexts(path: Path) -> Contexts:
+    """Read JSON Lines with the keys `contexts0` and `contexts1`, stripping a trailing `word0` or `word1`."""
+    texts: tuple[list[str], list[str]] = ([], [])
+    names = set()
+    for number, line in enumerate(_read_normalised(path).split("\n"), start=1):
+        if not line.strip():
+            continue
+        record = _parse_object(line, f"Line {number} of {path.name}")
+        languages = fold(str(record.get("lang0", "first"))), fold(str(record.get("lang1", "second")))
+        names.add(languages)
+        for side in (0, 1):
+            word = str(record.get(f"word{side}", ""))
+            for text in _string_list(record, f"contexts{side}", f"line {number} of {path.name}"):
+                texts[side].append(text.rstrip().removesuffix(word).rstrip())
+    if len(names) != 1:
+        raise InputError(
+            f"{path.name} must compare one pair of languages, but has {len(names)}. Use one non-empty file per pair."
+        )
+    return Contexts(names.pop(), texts)
+
+
+def read_categories(path: Path) -> dict[str, list[str]]:
+    """Read a JSON object that maps each category to its words."""
+    content = _parse_object(_read_normalised(path), path.name)
+    return {name: _string_list(content, name, path.name) for name in content}
+
+
+def _read_normalised(path: Path) -> str:
+    """Read a file as NFC text. Vocabularies store é as one code point, but some systems save it as two."""
+    return unicodedata.normalize("NFC", read_text(path))
+
+
+def _parse_object(text: str, where: str) -> dict[str, Any]:
+    def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(dict(pairs)) < len(pairs):
+            raise InputError(f"{where} has a duplicate key. Merge the two entries.")
+        return dict(pairs)
+
+    try:
+        content = json.loads(text, object_pairs_hook=reject_duplicate_keys)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where} is not JSON: {error}. Write one JSON object.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{where} is a JSON {type(content).__name__}. Write one JSON object.")
+    return content
+
+
+def _string_list(record: dict[str, Any], key: str, where: str) -> list[str]:
+    value = record.get(key)
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise InputError(f"In {where}, {key!r} is missing or has the wrong type. It must be a list of strings.")
+    return value
 
 
 def run_experiments(
@@ -133,33 +132,35 @@ def run_experiments(
     prefix: str = " ",
     seed: int = 0,
 ) -> GeometryReport:
-    """`prefix` goes before every word, since most tokenizers keep the space with it."""
-    followed = geometry.usable_pairs((prefix + lo, prefix + hi) for lo, hi in contrasts)
-    notes = [f"A contrast was left out of the intervention. {reason}" for _, reason in followed.dropped]
-    prompted = experiments.readout_states(geometry, subject, prompts) if followed.kept else None
-    sides = []
+    """`prefix` is prepended to every word, because most tokenizers include the leading space in the token."""
+    usable_contrasts = geometry.usable_pairs((prefix + lo, prefix + hi) for lo, hi in contrasts)
+    notes = [f"A contrast was excluded from the intervention. {reason}" for _, reason in usable_contrasts.dropped]
+    prompt_states = experiments.readout_states(geometry, subject, prompts) if usable_contrasts.kept else None
+    context_states = []
     for texts in contexts.texts if contexts else ():
         if empty := texts.count(""):
-            notes.append(f"{empty} context(s) held nothing but the word itself, and were left out.")
-        sides.append(experiments.readout_states(geometry, subject, [text for text in texts if text]))
+            notes.append(f"{empty} context(s) contained only the target word and were skipped.")
+        context_states.append(experiments.readout_states(geometry, subject, [text for text in texts if text]))
     concepts = {}
     directions = {}
     with progress.stage("Testing directions"):
         for name, words in word_lists.items():
             kept, dropped = geometry.usable_pairs((prefix + lo, prefix + hi) for lo, hi in words)
-            found: dict[str, Any] = {}
+            fields: dict[str, Any] = {}
             if kept:
                 direction = directions[name] = geometry.concept_direction(kept)
-                found["dispersion"] = direction.dispersion
+                fields["dispersion"] = direction.dispersion
                 if len(kept) > 1:
-                    found["leave_one_out"] = experiments.leave_one_out(geometry, direction, seed)
-                if sides:
-                    low, high = sides
-                    found["measurement"] = experiments.measure_contexts(direction, low, high)
-                    found["agreement"] = experiments.context_agreement(geometry, direction, low, high, seed)
-                if prompted is not None:
-                    found["intervention"] = experiments.intervene(geometry, direction, prompted, followed.kept)
-            concepts[name] = ConceptResult(pairs=len(kept), dropped=[reason for _, reason in dropped], **found)
+                    fields["leave_one_out"] = experiments.leave_one_out(geometry, direction, seed)
+                if context_states:
+                    low, high = context_states
+                    fields["measurement"] = experiments.measure_contexts(direction, low, high)
+                    fields["agreement"] = experiments.context_agreement(geometry, direction, low, high, seed)
+                if prompt_states is not None:
+                    fields["intervention"] = experiments.intervene(
+                        geometry, direction, prompt_states, usable_contrasts.kept
+                    )
+            concepts[name] = ConceptResult(pairs=len(kept), dropped=[reason for _, reason in dropped], **fields)
             progress.advance(len(concepts) / len(word_lists))
     return GeometryReport(
         model=subject.name,

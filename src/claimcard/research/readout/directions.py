@@ -1,4 +1,4 @@
-"""Concept directions from counterfactual pairs of tokens."""
+"""Concept directions estimated from counterfactual token pairs, and the lookup of those tokens."""
 
 import json
 from collections.abc import Iterable
@@ -16,49 +16,47 @@ from claimcard.network.subspace import Origin, Subspace
 from claimcard.research.readout.adapters import GeometryBasis
 from claimcard.research.readout.metric import Metric
 
-# MERGED: Turning strings and ids into single tokens.
-
-
 Token: TypeAlias = str | int
+UNKNOWN_SITE = "an unnamed readout"
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`size` columns, and the tokenizer that names them, if there is one."""
+    """A vocabulary of `size` tokens, with an optional tokenizer for looking them up by string."""
 
     size: int
     tokenizer: Any = None
 
     def id_of(self, token: Any) -> int:
-        """A string must be exactly one known token, as written: no marker is added, and its spaces are kept."""
+        """Return a token's id. A string must encode to one known token, with spaces kept and no special tokens."""
         if isinstance(token, str):
             if self.tokenizer is None:
-                raise InputError(f"{token!r} is a string, and this geometry has no tokenizer. Pass token ids.")
+                raise InputError(f"{token!r} is a string, but this geometry has no tokenizer. Pass token ids.")
             ids = self.tokenizer.encode(token, add_special_tokens=False)
             if len(ids) != 1:
-                raise InputError(f"{token!r} is {len(ids)} tokens, and must be one. Check its leading space.")
+                raise InputError(f"{token!r} is {len(ids)} tokens, but must be one. Check its leading space.")
             if ids[0] == self.tokenizer.unk_token_id and token != self.tokenizer.unk_token:
                 raise InputError(f"{token!r} is not in the vocabulary. Choose another word.")
             token = ids[0]
-        is_boolean = "bool" in str(getattr(token, "dtype", type(token)))  # True would pass for the id 1.
+        is_boolean = "bool" in str(getattr(token, "dtype", type(token)))  # True would be accepted as id 1.
         try:
-            number = -1 if is_boolean else index(token)
+            token_id = -1 if is_boolean else index(token)
         except TypeError:
-            number = -1
-        if not 0 <= number < self.size:
-            raise InputError(f"{token!r} is no token. Pass a string, or an id from 0 to {self.size - 1}.")
-        if self.tokenizer is not None and self.tokenizer.convert_ids_to_tokens(number) is None:
-            raise InputError(f"The id {number} is a spare row of the head, which no text maps to. Choose a real token.")
-        return number
+            token_id = -1
+        if not 0 <= token_id < self.size:
+            raise InputError(f"{token!r} is not a token. Pass a string or an id from 0 to {self.size - 1}.")
+        if self.tokenizer is not None and self.tokenizer.convert_ids_to_tokens(token_id) is None:
+            raise InputError(f"The id {token_id} is an unused row of the head, with no token. Choose another id.")
+        return token_id
 
-    def label(self, token: Token, number: int) -> str:
-        """A token as the user wrote it, or else as the tokenizer spells it."""
+    def label(self, token: Token, token_id: int) -> str:
+        """Return a token's display text: the user's string, or else the decoded id."""
         if isinstance(token, str):
             return token
-        return self.tokenizer.decode([number]) if self.tokenizer else str(number)
+        return self.tokenizer.decode([token_id]) if self.tokenizer else str(token_id)
 
     def usable(self, words: Iterable[str]) -> list[int]:
-        """The distinct ids of those words that are one token."""
+        """Return the distinct ids of the words that are single tokens."""
         ids = []
         for word in words:
             try:
@@ -71,7 +69,7 @@ class Vocabulary:
         if self.tokenizer is None:
             return b""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise InputError("Only a fast tokenizer can be saved with a geometry. Fit with token_ids= in its place.")
+            raise InputError("Only a fast tokenizer can be saved with a geometry. Fit with token_ids= instead.")
         special = {name: token for name, token in self.tokenizer.special_tokens_map.items() if isinstance(token, str)}
         return json.dumps({"backend": self.tokenizer.backend_tokenizer.to_str(), "special": special}).encode()
 
@@ -86,9 +84,6 @@ class Vocabulary:
         return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(stored["backend"]), **stored["special"])
 
 
-UNKNOWN_SITE = "an unnamed readout"
-
-
 @dataclass(frozen=True, eq=False)
 class ConceptDirection:
     """The mean of `W_U[:, hi] − W_U[:, lo]` over pairs `(lo, hi)`. Nothing is normalised.
@@ -96,13 +91,13 @@ class ConceptDirection:
     Attributes:
         measurement: That mean, g.
         whitened: M^(-1/2) g.
-        intervention: M⁻¹ g. It is an algebraic construction, as `intervention_kind` says: no state was observed.
-        differences: `[pairs, d]`, each pair's own.
-        dispersion: The root mean square distance of the pairs from their mean, in the metric. One pair has none,
-            which is no sign of confidence.
+        intervention: M⁻¹ g. It is derived from the weights, not from activations (see `intervention_kind`).
+        differences: `[pairs, d]`, the difference for each pair.
+        dispersion: The root mean square distance of the pairs from their mean, in the metric. It is 0 for a
+            single pair, which does not indicate confidence.
         token_ids: Each pair's two ids.
-        labels: Each pair's two tokens, as texts.
-        basis: Where the vectors live.
+        labels: Each pair's two tokens, as strings.
+        basis: The model and site that the vectors belong to.
         intervention_kind: Always `algebraic`.
 
     Examples:
@@ -123,12 +118,12 @@ class ConceptDirection:
     intervention_kind: str = "algebraic"
 
     def subspace(self, position: int | str | None = "last") -> Subspace:
-        """The subspace that reads along g and writes along M⁻¹ g, for `audit(candidate=...)` and for edits.
+        """Return the subspace that reads along g and writes along M⁻¹ g, for `audit(candidate=...)` and for edits.
 
-        It belongs to the readout site. Any other site has another basis, and needs `transfer(site)`.
+        It is valid only at the readout site. Other sites have a different basis and require `transfer(site)`.
 
         Args:
-            position: The tokens that it applies to.
+            position: The token positions that the subspace applies to.
 
         Returns:
             A subspace of rank 1.
@@ -146,17 +141,17 @@ class ConceptDirection:
         return Subspace(self.measurement / length, self.intervention / length, origin=origin)
 
     def steer(self, logits: float, position: int | str | None = "all") -> Add:
-        """An edit at the readout that raises `hi` over `lo` by so many logits, on average over the pairs.
+        """Return an edit at the readout that raises the logit difference `hi` − `lo`, averaged over the pairs.
 
         Args:
-            logits: How far to raise it.
-            position: The tokens to edit.
+            logits: The increase in the mean logit difference.
+            position: The token positions to edit.
 
         Returns:
             The edit.
 
         Raises:
-            InputError: If the geometry came from a tensor, and so has no site.
+            InputError: If the geometry was built from a tensor, so it has no site.
 
         Examples:
             >>> module, tokenizer = language_model.module, language_model.tokenizer
@@ -166,18 +161,18 @@ class ConceptDirection:
         """
         if self.basis.site is None:
             raise InputError(
-                "This geometry came from a tensor, and has no site. Use Add(site, direction.intervention)."
+                "This geometry was built from a tensor, so it has no site. Use Add(site, direction.intervention)."
             )
-        # The contrast moves by g·M⁻¹g for each unit of M⁻¹g, so this step moves it by one logit.
+        # Adding M⁻¹g changes the logit difference by g·M⁻¹g, so this step changes it by 1.
         return Add(Site(self.basis.site, position=position), self.intervention / self.whitened.square().sum(), logits)
 
 
 class UsablePairs(NamedTuple):
-    """A word list, split in two.
+    """A list of word pairs, split into usable and unusable pairs.
 
     Attributes:
-        kept: The pairs that can make a direction.
-        dropped: Each of the others, with the reason.
+        kept: The pairs that `concept_direction` accepts.
+        dropped: The other pairs, each with the reason that it was rejected.
 
     Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
@@ -188,8 +183,8 @@ class UsablePairs(NamedTuple):
     dropped: list[tuple[Any, str]]
 
 
-class _Pairs:
-    """Pairs as they are accepted, one by one."""
+class _PairCollector:
+    """Validates token pairs one at a time, and collects their labels and differences."""
 
     def __init__(self, rows: Tensor, vocabulary: Vocabulary) -> None:
         self.rows = rows
@@ -199,10 +194,10 @@ class _Pairs:
 
     def add(self, pair: Any) -> None:
         if isinstance(pair, str | set) or not hasattr(pair, "__len__") or len(pair) != 2:
-            raise InputError(f"{pair!r} is no pair. Pass a list of (lo, hi), such as [(' king', ' queen')].")
+            raise InputError(f"{pair!r} is not a pair. Pass a list of (lo, hi), such as [(' king', ' queen')].")
         lo, hi = map(self.vocabulary.id_of, pair)
         if lo == hi:
-            raise InputError(f"The pair {pair!r} is one token twice. Remove it.")
+            raise InputError(f"The pair {pair!r} has the same token twice. Remove it.")
         if (lo, hi) in self.labels:
             raise InputError(f"The pair {pair!r} is a duplicate. Remove it.")
         if (hi, lo) in self.labels:
@@ -217,7 +212,7 @@ class _Pairs:
 def concept_direction(
     metric: Metric, rows: Tensor, vocabulary: Vocabulary, basis: GeometryBasis, pairs: Iterable[Any]
 ) -> ConceptDirection:
-    accepted = _Pairs(rows, vocabulary)
+    accepted = _PairCollector(rows, vocabulary)
     for pair in pairs:
         accepted.add(pair)
     if not accepted.differences:
@@ -225,7 +220,7 @@ def concept_direction(
     differences = torch.stack(accepted.differences)
     mean = differences.mean(0)
     if mean.abs().max() <= 8 * torch.finfo(mean.dtype).eps * differences.abs().max():
-        raise InputError("The pairs cancel, so their mean is zero. Orient them alike, each as (lo, hi).")
+        raise InputError("The pairs cancel, so their mean is zero. Order every pair consistently, as (lo, hi).")
     whitened = metric.whiten_measurement(mean)
     return ConceptDirection(
         measurement=mean,
@@ -240,7 +235,7 @@ def concept_direction(
 
 
 def usable_pairs(rows: Tensor, vocabulary: Vocabulary, pairs: Iterable[Any]) -> UsablePairs:
-    accepted = _Pairs(rows, vocabulary)
+    accepted = _PairCollector(rows, vocabulary)
     result = UsablePairs([], [])
     for pair in pairs:
         try:

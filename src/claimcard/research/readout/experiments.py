@@ -1,4 +1,4 @@
-"""The experiments of Park, Choe and Veitch (2023) on concept directions, each beside its control."""
+"""The concept-direction experiments of Park, Choe and Veitch (2023), each with a control."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,18 +25,18 @@ DOSES = (0.0, 0.1, 0.2, 0.4)
 
 
 def readout_states(geometry: RepresentationGeometry, model: Any, texts: Sequence[str]) -> Tensor:
-    """The state that the head reads at each text's last token.
+    """Return the head's input activation at the last token of each text.
 
     Args:
-        geometry: One that `from_model` made.
-        model: That model, or a `Subject` of it.
+        geometry: A geometry created by `from_model`.
+        model: The same model, or a `Subject` that wraps it.
         texts: The contexts.
 
     Returns:
         `[texts, d]`, in float64.
 
     Raises:
-        InputError: If the geometry came from a tensor, a bridge or other weights.
+        InputError: If the geometry was built from a tensor, a bridge or a model with different weights.
 
     Examples:
         >>> module, tokenizer = language_model.module, language_model.tokenizer
@@ -45,27 +45,27 @@ def readout_states(geometry: RepresentationGeometry, model: Any, texts: Sequence
         torch.Size([1, 32])
     """
     if geometry.basis.source != "from_model" or geometry.basis.site is None:
-        raise InputError("This geometry does not know its model's readout site. Make it with from_model.")
+        raise InputError("This geometry has no readout site in a model. Create it with from_model.")
     subject = as_subject(model)
     if subject.interface.tokenizer is None and geometry.vocabulary.tokenizer is not None:
         subject = Subject(subject.module, geometry.vocabulary.tokenizer)
     site = Site(geometry.basis.site, position="last")
-    with opened(subject, texts) as session, progress.stage("Reading contexts"):
+    with opened(subject, texts) as session, progress.stage("Capturing context activations"):
         if session.fingerprint != geometry.basis.weights:
-            raise InputError("This geometry was made from a model with other weights. Make one from this model.")
+            raise InputError("This geometry was built from a model with other weights. Rebuild it from this model.")
         return session.capture([site])[site].double()
 
 
 def leave_one_out(geometry: RepresentationGeometry, direction: ConceptDirection, seed: int = 0) -> LeaveOneOut:
-    """Project each pair on the direction fitted without it, and random pairs of tokens on the whole direction.
+    """Project each pair on the direction fitted without it, and random token pairs on the full direction.
 
     Args:
         geometry: The geometry that the direction came from.
-        direction: From `concept_direction`.
-        seed: Chooses the random pairs.
+        direction: A result of `concept_direction`.
+        seed: Random seed for the random pairs.
 
     Returns:
-        Both sets of projections, and the share of real pairs that stand out.
+        Both sets of projections, and the fraction of real pairs above the 95th percentile of random pairs.
 
     Raises:
         InputError: If the direction has only one pair.
@@ -78,30 +78,30 @@ def leave_one_out(geometry: RepresentationGeometry, direction: ConceptDirection,
     """
     whitened = geometry.whiten_measurement(direction.differences)
     if len(whitened) < 2:
-        raise InputError("Leaving one pair out needs at least two. Add pairs.")
-    without_each = unit(whitened.sum(0) - whitened)  # [pairs, d]
-    own = (whitened * without_each).sum(1).numpy()
+        raise InputError("Leave-one-out needs at least two pairs. Add pairs.")
+    loo_directions = unit(whitened.sum(0) - whitened)  # [pairs, d]
+    projections = (whitened * loo_directions).sum(1).numpy()
     # A token's projection on the direction is its logit for the direction's unit intervention.
     unit_step = direction.intervention / direction.whitened.norm()
     scores = geometry.logits(unit_step, bias=False).numpy()[list(geometry.token_ids)]
     first, second = stream(seed, "random pairs").choice(scores, (2, RANDOM_PAIRS))
     random = second - first
     return LeaveOneOut(
-        projections=own.tolist(),
+        projections=projections.tolist(),
         random_percentiles=np.percentile(random, np.linspace(0, 100, 101)).tolist(),
-        above_random=float((own > np.percentile(random, 95)).mean()),
+        above_random=float((projections > np.percentile(random, 95)).mean()),
     )
 
 
 def orthogonality(
     geometry: RepresentationGeometry, directions: Mapping[str, ConceptDirection], seed: int = 0
 ) -> Orthogonality:
-    """Absolute cosines between directions: in the causal metric, the Euclidean one, and a random one.
+    """Compute absolute cosines between directions in the causal metric, the Euclidean metric and a random metric.
 
     Args:
         geometry: The geometry that the directions came from.
         directions: Each concept's direction, by name.
-        seed: Chooses the random metric.
+        seed: Random seed for the random metric.
 
     Returns:
         A matrix of cosines for each metric.
@@ -121,11 +121,11 @@ def orthogonality(
 
 
 def measure_contexts(direction: ConceptDirection, low: Tensor, high: Tensor) -> Measurement:
-    """Does the direction, as a probe, tell two sets of readout states apart?
+    """Use the direction as a probe to distinguish two sets of readout activations.
 
     Args:
-        direction: From `concept_direction`.
-        low: `[n, d]`, readout states of contexts with the `lo` value.
+        direction: A result of `concept_direction`.
+        low: `[n, d]`, readout activations of contexts with the `lo` value.
         high: The same for the `hi` value.
 
     Returns:
@@ -156,22 +156,22 @@ def intervene(
     contrasts: Sequence[tuple[Token, Token]],
     doses: Sequence[float] = DOSES,
 ) -> Intervention:
-    """Add the direction to readout states, and follow the log-odds of some pairs of tokens.
+    """Add the direction to readout activations, and measure the change in the log-odds of token pairs.
 
-    The head is linear, so each contrast moves by the same amount for every state.
+    The head is linear, so each contrast changes by the same amount for every activation.
 
     Args:
         geometry: The geometry that the direction came from.
-        direction: From `concept_direction`.
-        states: `[n, d]`, from `readout_states`.
-        contrasts: The pairs `(lo, hi)` to follow.
-        doses: The whitened lengths to add.
+        direction: A result of `concept_direction`.
+        states: Activations `[n, d]`, from `readout_states`.
+        contrasts: The token pairs `(lo, hi)` whose log-odds are measured.
+        doses: The step sizes, as lengths in whitened space.
 
     Returns:
-        Each contrast's change, and each state's likeliest token, at each dose.
+        For each dose, the change in each contrast and the most likely token for each activation.
 
     Raises:
-        InputError: If a contrast is no pair of tokens, or the states have another width.
+        InputError: If a contrast is not a pair of tokens, or the activations have the wrong width.
 
     Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
@@ -198,20 +198,20 @@ def intervene(
 def context_agreement(
     geometry: RepresentationGeometry, direction: ConceptDirection, low: Tensor, high: Tensor, seed: int = 0
 ) -> ContextAgreement:
-    """Fit an intervention from contexts alone, as their mean difference, and compare it with the derived M⁻¹ g.
+    """Estimate an intervention as the mean difference between two sets of contexts, and compare it with M⁻¹ g.
 
     Args:
         geometry: The geometry that the direction came from.
-        direction: From `concept_direction`.
-        low: `[n, d]`, readout states of contexts with the `lo` value.
+        direction: A result of `concept_direction`.
+        low: `[n, d]`, readout activations of contexts with the `lo` value.
         high: The same for the `hi` value.
-        seed: Chooses the shuffles.
+        seed: Random seed for the shuffles.
 
     Returns:
-        Their cosine, beside what shuffled contexts give.
+        The cosine between the two interventions, with a shuffled-context baseline.
 
     Raises:
-        InputError: If a set has fewer than two contexts, or the states have another width.
+        InputError: If a set has fewer than two contexts, or the activations have the wrong width.
 
     Examples:
         >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
@@ -224,8 +224,8 @@ def context_agreement(
     states = geometry.checked(torch.cat([low, high]))
     rng = stream(seed, "context agreement")
     if min(len(low), len(high)) < 2:
-        raise InputError("Fitting from contexts needs at least two for each value. Add contexts.")
-    # These weights give mean(high) − mean(low). Permuted, they give the same for shuffled sets.
+        raise InputError("At least two contexts are needed for each concept value. Add contexts.")
+    # These weights give mean(high) − mean(low). Permuting them shuffles the contexts between the sets.
     weights = np.repeat([-1 / len(low), 1 / len(high)], [len(low), len(high)])
     shuffled = [rng.permutation(weights) for _ in range(SHUFFLES)]
     fitted = torch.from_numpy(np.array([weights, *shuffled])) @ states  # [1 + shuffles, d]

@@ -1,4 +1,4 @@
-"""A language model's readout, with the metric that its unembedding gives."""
+"""A language model's readout, equipped with the causal inner product derived from its unembedding."""
 
 import copy
 import math
@@ -21,23 +21,23 @@ from claimcard.research.readout.directions import ConceptDirection, Token, Usabl
 from claimcard.research.readout.metric import CategoricalGeometry, Fit, Metric, Space, moments
 
 FORMAT = 1
-WIDEST = 16_384
+MAX_D_MODEL = 16_384
 
 
 class RepresentationGeometry(Metric):
-    """The causal inner product of an unembedding. It keeps its own copy of the weights and the tokenizer.
+    """The causal inner product of an unembedding. The weights and the tokenizer are copied.
 
     Args:
         unembedding: `[d_model, d_vocab]`.
-        ridge: ε in M = Σ + εI, where Σ is the covariance of the tokens' vectors. Without it a singular fit raises.
-        tokenizer: Lets strings name tokens.
-        token_ids: The tokens that Σ is taken over. By default the tokenizer's, or every column without one.
-        bias: The head's bias. It is outside the metric, and `logits` adds it back.
-        basis: Where the vectors live. `from_model` and `from_bridge` fill it in.
+        ridge: ε in M = Σ + εI, where Σ is the covariance of the token vectors. Required if Σ is singular.
+        tokenizer: Allows tokens to be specified as strings.
+        token_ids: The tokens used to compute Σ. By default, the tokenizer's, or all columns if there is no tokenizer.
+        bias: The head's bias. It does not affect the metric, but `logits` includes it.
+        basis: The model and site that the vectors belong to. `from_model` and `from_bridge` set it.
 
     Attributes:
-        fit: The population, types, rank, thresholds, condition number and ridge.
-        basis: Where the vectors live.
+        fit: The token population, dtypes, rank, thresholds, condition number and ridge.
+        basis: The model and site that the vectors belong to.
 
     Raises:
         InputError: If the weights are not finite, the dimensions do not match, or the metric is nearly singular.
@@ -59,7 +59,7 @@ class RepresentationGeometry(Metric):
         basis: GeometryBasis | None = None,
     ) -> None:
         if not isinstance(ridge, int | float | None) or isinstance(ridge, bool) or not 0 <= (ridge or 0) < math.inf:
-            raise InputError(f"ridge is {ridge!r}. Give a finite number, 0 or more.")
+            raise InputError(f"ridge is {ridge!r}. Pass a finite, non-negative number.")
         self._rows = _snapshot(unembedding)
         self._bias = None if bias is None else finite_tensor(bias, "bias").detach().to("cpu", copy=True)
         if self._bias is not None and self._bias.shape != (self.d_vocab,):
@@ -85,23 +85,23 @@ class RepresentationGeometry(Metric):
         token_ids: Iterable[int] | None = None,
         verify: bool = False,
     ) -> "RepresentationGeometry":
-        """Snapshot a Hugging Face causal decoder's head, which reads the output of its final norm.
+        """Build the geometry from a Hugging Face causal decoder's head, whose input is the final norm's output.
 
-        The model is only inspected, unless `verify` is on.
+        The model is inspected but not run, unless `verify` is true.
 
         Args:
             model: The decoder, with its language-model head.
-            tokenizer: Lets strings name tokens.
-            ridge: Added to the diagonal of the covariance. Without it a singular fit raises.
-            token_ids: The tokens that the covariance is taken over.
-            verify: Whether to run one forward pass, and compare its logits.
+            tokenizer: Allows tokens to be specified as strings.
+            ridge: Added to the diagonal of the covariance. Required if the covariance is singular.
+            token_ids: The tokens used to compute the covariance.
+            verify: Whether to run one forward pass and check that the readout reproduces its logits.
 
         Returns:
-            The geometry, which knows its readout site.
+            The geometry, with its readout site in `basis.site`.
 
         Raises:
-            InputError: If the logits are not a linear readout of the final norm, or inspection cannot tell and `verify`
-                is off.
+            InputError: If the logits are not a linear readout of the final norm, or if inspection cannot confirm
+                that they are and `verify` is false.
 
         Examples:
             >>> module, tokenizer = language_model.module, language_model.tokenizer
@@ -109,22 +109,22 @@ class RepresentationGeometry(Metric):
             >>> geometry.basis.site
             'transformer.ln_f'
         """
-        found = adapters.model_readout(model, verify)
+        readout = adapters.model_readout(model, verify)
         return cls(
-            found.unembedding, ridge, tokenizer=tokenizer, token_ids=token_ids, bias=found.bias, basis=found.basis
+            readout.unembedding, ridge, tokenizer=tokenizer, token_ids=token_ids, bias=readout.bias, basis=readout.basis
         )
 
     @classmethod
     def from_bridge(
         cls, bridge: Any, *, ridge: float | None = None, token_ids: Iterable[int] | None = None, verify: bool = False
     ) -> "RepresentationGeometry":
-        """Snapshot the head and the tokenizer of a TransformerLens bridge.
+        """Build the geometry from the head and the tokenizer of a TransformerLens bridge.
 
         Args:
             bridge: A `TransformerBridge` with unprocessed weights.
-            ridge: Added to the diagonal of the covariance. Without it a singular fit raises.
-            token_ids: The tokens that the covariance is taken over.
-            verify: Whether to run one forward pass, and compare its logits.
+            ridge: Added to the diagonal of the covariance. Required if the covariance is singular.
+            token_ids: The tokens used to compute the covariance.
+            verify: Whether to run one forward pass and check that the readout reproduces its logits.
 
         Returns:
             The geometry.
@@ -135,10 +135,10 @@ class RepresentationGeometry(Metric):
         Examples:
             >>> geometry = cc.RepresentationGeometry.from_bridge(bridge)  # doctest: +SKIP
         """
-        found = adapters.bridge_readout(bridge, verify)
+        readout = adapters.bridge_readout(bridge, verify)
         tokenizer = bridge.tokenizer
         return cls(
-            found.unembedding, ridge, tokenizer=tokenizer, token_ids=token_ids, bias=found.bias, basis=found.basis
+            readout.unembedding, ridge, tokenizer=tokenizer, token_ids=token_ids, bias=readout.bias, basis=readout.basis
         )
 
     def __repr__(self) -> str:
@@ -151,16 +151,16 @@ class RepresentationGeometry(Metric):
 
     @property
     def token_ids(self) -> tuple[int, ...]:
-        """The population."""
+        """The ids of the tokens used to compute the covariance."""
         return tuple(self._population.tolist())
 
     @property
     def mean(self) -> Tensor:
-        """The population's mean vector."""
+        """The mean vector of the tokens in `token_ids`."""
         return torch.tensor(self._mean)
 
     def token_vectors(self, tokens: Iterable[Token]) -> Tensor:
-        """Columns of the unembedding, which are measurements.
+        """Return the tokens' columns of the unembedding, which are vectors in measurement space.
 
         Args:
             tokens: Ids, or strings that are one token each.
@@ -169,7 +169,7 @@ class RepresentationGeometry(Metric):
             `[tokens, d]`.
 
         Raises:
-            InputError: If one is no token.
+            InputError: If a token is invalid.
 
         Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
@@ -179,17 +179,17 @@ class RepresentationGeometry(Metric):
         return self._rows[[self.vocabulary.id_of(token) for token in tokens]].double()
 
     def logits(self, states: Any, bias: bool = True) -> Tensor:
-        """What the head gives.
+        """Apply the head to activations.
 
         Args:
-            states: `[..., d]`, after the final norm.
+            states: Activations `[..., d]`, after the final norm.
             bias: Whether to add the head's bias.
 
         Returns:
             `[..., d_vocab]`.
 
         Raises:
-            InputError: If the states have another width, or are not finite.
+            InputError: If the activations have the wrong width or are not finite.
 
         Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
@@ -197,14 +197,14 @@ class RepresentationGeometry(Metric):
             [3.0, 1.0, -1.0, -3.0]
         """
         states = self.checked(states)
-        # In chunks, so that the whole unembedding is never held in float64.
+        # Chunking avoids a float64 copy of the whole unembedding.
         logits = torch.cat([states @ chunk.to(states).T for chunk in self._rows.split(4096)], -1)
         if bias and self._bias is not None:
             return logits + self._bias.to(logits)
         return logits
 
     def concept_direction(self, pairs: Iterable[Any]) -> ConceptDirection:
-        """The mean difference between the tokens of counterfactual pairs.
+        """Compute the mean difference between the tokens of counterfactual pairs.
 
         Args:
             pairs: Each is `(lo, hi)`, as ids or strings. A string must be exactly one token, with its leading space.
@@ -223,7 +223,7 @@ class RepresentationGeometry(Metric):
         return directions.concept_direction(self, self._rows, self.vocabulary, self.basis, pairs)
 
     def usable_pairs(self, pairs: Iterable[Any]) -> UsablePairs:
-        """Split a word list into the pairs that `concept_direction` accepts, and the others with their reasons.
+        """Split a word list into the pairs that `concept_direction` accepts, and those it rejects, with reasons.
 
         Args:
             pairs: Each is `(lo, hi)`, as ids or strings. A string must be exactly one token, with its leading space.
@@ -247,20 +247,20 @@ class RepresentationGeometry(Metric):
         tolerance: float = 1e-5,
         rank_tolerance: float | None = None,
     ) -> CategoricalGeometry:
-        """The shape that some vertices make, in the causal metric.
+        """Describe the polytope spanned by a set of vertices, in the causal metric.
 
         Args:
-            vertices: `[k, d]`, two or more.
-            space: `measurement` for token vectors, or `intervention` for states.
+            vertices: `[k, d]`, with k at least 2.
+            space: `measurement` for token vectors, or `intervention` for activations.
             labels: A name for each vertex.
-            tolerance: In a regular simplex, distances agree within this share of their mean.
-            rank_tolerance: The relative size below which a singular value does not count. By default, that of rounding.
+            tolerance: The largest range of pairwise distances, relative to their mean, for a regular simplex.
+            rank_tolerance: Relative threshold below which a singular value is zero. By default, the rounding error.
 
         Returns:
             Their rank, distances and angles.
 
         Raises:
-            InputError: If the shapes or the tolerances are wrong, or float64 cannot hold the distances.
+            InputError: If a shape or tolerance is invalid, or the distances are not representable in float64.
 
         Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
@@ -271,13 +271,13 @@ class RepresentationGeometry(Metric):
         return metric.categorical(self, vertices, space, labels, tolerance, rank_tolerance)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file, with the tokenizer in it.
+        """Save the geometry and its tokenizer to one safetensors file.
 
         Args:
-            path: The file's name.
+            path: The file path.
 
         Raises:
-            InputError: If the tokenizer is not a fast one, or the file cannot be written.
+            InputError: If the tokenizer is not a fast tokenizer, or the file cannot be written.
 
         Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
@@ -297,16 +297,16 @@ class RepresentationGeometry(Metric):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "RepresentationGeometry":
-        """Read a file that `save` wrote.
+        """Load a geometry written by `save`.
 
         Args:
-            path: The file's name.
+            path: The file path.
 
         Returns:
             The geometry, with its tokenizer.
 
         Raises:
-            InputError: If the file is damaged, holds something else, or comes from a later release.
+            InputError: If the file is damaged, is not a geometry, or was written by a later release.
 
         Examples:
             >>> geometry = cc.RepresentationGeometry([[1.0, -1, 1, -1], [2, 2, -2, -2]])  # M = diag(1, 4)
@@ -316,7 +316,7 @@ class RepresentationGeometry(Metric):
         """
         with load_tensors(Path(path), "geometry", FORMAT) as (tensors, metadata):
             fit = Fit(**metadata["fit"])
-            geometry = cls.__new__(cls)  # The moments are stored, so they are not computed again.
+            geometry = cls.__new__(cls)  # Skip __init__, which would recompute the stored moments.
             geometry._rows = tensors["rows"]
             geometry._bias = tensors.get("bias")
             geometry._population = tensors["population"].numpy()
@@ -330,15 +330,16 @@ class RepresentationGeometry(Metric):
 
 
 def _snapshot(unembedding: Any) -> Tensor:
-    """A copy on the host, in the stored type, with a row for each token."""
+    """Return a CPU copy of the unembedding in its original dtype, with one row per token."""
     matrix = unembedding if isinstance(unembedding, Tensor) else finite_tensor(unembedding, "The unembedding")
     if matrix.ndim != 2 or not matrix.numel() or not matrix.is_floating_point() or matrix.is_meta:
         raise InputError(
-            f"The unembedding is {list(matrix.shape)}, {matrix.dtype}. Pass real weights, [d_model, d_vocab]."
+            f"The unembedding is {list(matrix.shape)}, {matrix.dtype}. Pass floating-point weights, [d_model, d_vocab]."
         )
-    if len(matrix) > WIDEST:
+    if len(matrix) > MAX_D_MODEL:
         raise InputError(
-            f"d_model is {len(matrix):,}, and the limit is {WIDEST:,}. If that is the vocabulary, transpose."
+            f"d_model is {len(matrix):,}, above the limit of {MAX_D_MODEL:,}. If that is the vocabulary size, "
+            "transpose the matrix."
         )
     return matrix.detach().T.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
@@ -350,12 +351,13 @@ def _population(size: int, tokenizer: Any, token_ids: Iterable[int] | None) -> t
         ids = np.unique(list(tokenizer.get_vocab().values()))
         if ids[-1] >= size:
             raise InputError(
-                f"The dimensions are mismatched: the tokenizer has ids up to {ids[-1]}, and the head has "
-                f"{size} tokens. "
-                "Use the model's own tokenizer, or name the population with token_ids=."
+                f"The dimensions are mismatched: the tokenizer has ids up to {ids[-1]}, but the head has {size} "
+                "tokens. Use the model's own tokenizer, or pass token_ids=."
             )
         return "tokenizer", ids
     ids = np.array([Vocabulary(size).id_of(token) for token in token_ids], dtype=np.intp)
     if len(ids) < 2 or len(np.unique(ids)) < len(ids):
-        raise InputError("token_ids must hold at least two ids, each once: every token has the same weight.")
+        raise InputError(
+            "token_ids must contain at least two ids and no duplicates, since tokens are weighted equally."
+        )
     return "given", np.sort(ids)

@@ -1,7 +1,7 @@
 """Category vectors and the hierarchy tests of Park, Choe, Jiang and Veitch (2024).
 
-Whitened noise in many dimensions passes their orthogonality tests too. So every figure here is made again with the
-vocabulary's rows shuffled, and each vector is scored on words that it was not fitted to.
+Whitened high-dimensional noise also passes their orthogonality tests. As a control, every statistic is therefore
+recomputed with the unembedding's rows shuffled, and each category vector is scored on held-out words.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,17 +20,17 @@ from claimcard.research.readout.directions import Token
 from claimcard.research.readout.geometry import RepresentationGeometry
 from claimcard.research.readout.results import CategoryScore, Hierarchy, Statement
 
-FEWEST_TOKENS = 10
-FITTED_SHARE = 0.7
+MIN_TOKENS = 10
+TRAIN_FRACTION = 0.7
 RANDOM_TOKENS = 1000
 
-# For each parent, its children's words.
+# Parent category -> child category -> words.
 Tree: TypeAlias = Mapping[str, Mapping[str, Sequence[str]]]
-EVERYTHING = "all of them"
+ROOT_CATEGORY = "all of them"
 
 
-def spellings(geometry: RepresentationGeometry, words: Iterable[str], prefix: str = " ") -> list[int]:
-    """The tokens of the words, in lower case and capitalised, singular and plural, where each is one token."""
+def _word_token_ids(geometry: RepresentationGeometry, words: Iterable[str], prefix: str = " ") -> list[int]:
+    """Return the ids of each word's single-token forms: lower case and capitalised, singular and plural."""
     forms = []
     for word in words:
         for stem in (word.strip().lower(), word.strip().capitalize()):
@@ -48,26 +48,28 @@ def _whitened(geometry: RepresentationGeometry, tokens: Iterable[Token]) -> Floa
     return geometry.whiten_measurement(geometry.token_vectors(tokens) - geometry.mean).numpy()
 
 
-def _estimate(vectors: Floats) -> Floats:
-    """The direction in which a category's vectors vary least beside their mean, as long as their mean projection."""
+def _lda_vector(vectors: Floats) -> Floats:
+    """Return the LDA direction Σ⁻¹μ of a category's vectors, scaled to the length of their mean projection on it."""
     mean = vectors.mean(0)
-    covariance, _ = ledoit_wolf(vectors)  # Shrunk, since there are often fewer words than dimensions.
+    covariance, _ = ledoit_wolf(vectors)  # Shrinkage is needed: there are often fewer words than dimensions.
     direction = np.linalg.solve(covariance, mean)
     return direction * (mean @ direction) / (direction @ direction)
 
 
 def category_vector(geometry: RepresentationGeometry, tokens: Sequence[Token]) -> Tensor:
-    """The measurement on which a category's tokens all project alike. It can be a vertex for `categorical`.
+    """Estimate a category's vector: the measurement on which all of its tokens have about the same projection.
+
+    The result can be used as a vertex in `categorical`.
 
     Args:
-        geometry: The model's geometry.
-        tokens: The category's members, 10 or more, as ids or strings.
+        geometry: The model's readout geometry.
+        tokens: At least 10 members of the category, as ids or strings.
 
     Returns:
-        `[d]`.
+        The category vector, `[d]`.
 
     Raises:
-        InputError: If there are too few, or one is no token.
+        InputError: If there are too few tokens, or one is invalid.
 
     Examples:
         >>> module, tokenizer = language_model.module, language_model.tokenizer
@@ -75,25 +77,25 @@ def category_vector(geometry: RepresentationGeometry, tokens: Sequence[Token]) -
         >>> cc.category_vector(geometry, range(5, 20)).shape
         torch.Size([32])
     """
-    if len(tokens) < FEWEST_TOKENS:
-        raise InputError(f"A category needs {FEWEST_TOKENS} tokens, and this has {len(tokens)}. Add words.")
-    return geometry.unwhiten_measurement(_estimate(_whitened(geometry, tokens)))
+    if len(tokens) < MIN_TOKENS:
+        raise InputError(f"A category needs at least {MIN_TOKENS} tokens, but got {len(tokens)}. Add words.")
+    return geometry.unwhiten_measurement(_lda_vector(_whitened(geometry, tokens)))
 
 
 def category_hierarchy(geometry: RepresentationGeometry, tree: Tree, seed: int = 0, prefix: str = " ") -> Hierarchy:
-    """Score each category on held-out words, and test the four statements of orthogonality.
+    """Score each category on held-out words, and test the four orthogonality relations that a hierarchy implies.
 
     Args:
-        geometry: One with a tokenizer.
-        tree: For each parent, each child's words. Plurals and capitalised forms are added.
-        seed: Chooses the held-out words, and the shuffle of the vocabulary.
-        prefix: Goes before every word, since most tokenizers keep the space with it.
+        geometry: A geometry that has a tokenizer.
+        tree: Maps each parent category to its children's words. Plurals and capitalised forms are added.
+        seed: Random seed for the held-out split and the vocabulary shuffle.
+        prefix: Prepended to every word, because most tokenizers include the leading space in the token.
 
     Returns:
-        Each category's scores and the cosines, beside the same with the vocabulary's rows shuffled.
+        The category scores and cosines, with a shuffled-vocabulary control for each.
 
     Raises:
-        InputError: If no category has 10 words that are one token each.
+        InputError: If no category has 10 single-token words.
 
     Examples:
         >>> module, tokenizer = language_model.module, language_model.tokenizer
@@ -103,28 +105,28 @@ def category_hierarchy(geometry: RepresentationGeometry, tree: Tree, seed: int =
         >>> cc.category_hierarchy(geometry, {"nouns": {"food": food, "places": places}}).too_small
         {'nouns: food': 5, 'nouns: places': 5}
     """
-    every_category, children_of = _categories(geometry, tree, prefix)
-    too_small = {name: len(ids) for name, ids in every_category.items() if len(ids) < FEWEST_TOKENS}
-    tokens = {name: ids for name, ids in every_category.items() if name not in too_small}
+    all_categories, children_of = _categories(geometry, tree, prefix)
+    too_small = {name: len(ids) for name, ids in all_categories.items() if len(ids) < MIN_TOKENS}
+    tokens = {name: ids for name, ids in all_categories.items() if name not in too_small}
     if not tokens:
-        raise InputError(f"No category has {FEWEST_TOKENS} words that are one token each. Add words.")
+        raise InputError(f"No category has {MIN_TOKENS} single-token words. Add words.")
 
     rng = stream(seed, "hierarchy")
-    splits = {name: np.split(rng.permutation(ids), [round(FITTED_SHARE * len(ids))]) for name, ids in tokens.items()}
+    splits = {name: np.split(rng.permutation(ids), [round(TRAIN_FRACTION * len(ids))]) for name, ids in tokens.items()}
     population = geometry.token_ids
-    stand_in = dict(zip(population, rng.permutation(population), strict=True))
+    permuted_id = dict(zip(population, rng.permutation(population), strict=True))
     random_tokens = _whitened(geometry, rng.choice(population, RANDOM_TOKENS))
 
     def shuffled_rows(ids: Iterable[int]) -> Floats:
-        return _whitened(geometry, [stand_in.get(token, token) for token in ids])
+        return _whitened(geometry, [permuted_id.get(token, token) for token in ids])
 
     real = {}
     shuffled = {}
     scores = []
     for name, (fitted, held_out) in splits.items():
         members = _whitened(geometry, fitted)
-        real[name] = _estimate(members)
-        shuffled[name] = _estimate(shuffled_rows(fitted))
+        real[name] = _lda_vector(members)
+        shuffled[name] = _lda_vector(shuffled_rows(fitted))
         score = CategoryScore(
             name=name,
             tokens=len(tokens[name]),
@@ -139,9 +141,9 @@ def category_hierarchy(geometry: RepresentationGeometry, tree: Tree, seed: int =
     for parent, children in children_of.items():
         if parent in tokens:
             families[parent] = [child for child in children if child in tokens]
-    controls = _cosines(shuffled, families)
+    controls = _orthogonality_cosines(shuffled, families)
     statements = []
-    for name, cosines in _cosines(real, families).items():
+    for name, cosines in _orthogonality_cosines(real, families).items():
         if cosines:
             statements.append(Statement(name=name, cosines=cosines, shuffled=controls[name]))
     return Hierarchy(categories=scores, statements=statements, too_small=too_small)
@@ -150,19 +152,19 @@ def category_hierarchy(geometry: RepresentationGeometry, tree: Tree, seed: int =
 def _categories(
     geometry: RepresentationGeometry, tree: Tree, prefix: str
 ) -> tuple[dict[str, list[int]], dict[str, list[str]]]:
-    """The tokens of each parent, each child and the root; and the names of each parent's children."""
+    """Return the token ids of every category (parents, children and root), and each parent's child names."""
     parents = {}
     children: dict[str, list[int]] = {}
     children_of = {}
     for parent, word_lists in tree.items():
-        family = {f"{parent}: {name}": spellings(geometry, words, prefix) for name, words in word_lists.items()}
+        family = {f"{parent}: {name}": _word_token_ids(geometry, words, prefix) for name, words in word_lists.items()}
         parents[parent] = _union(family.values())
         children_of[parent] = list(family)
-        if len(family) > 1:  # An only child is the same as its parent.
+        if len(family) > 1:  # An only child has the same tokens as its parent.
             children |= family
     tokens = parents | children
     if len(tree) > 1:
-        tokens[EVERYTHING] = _union(tokens.values())
+        tokens[ROOT_CATEGORY] = _union(tokens.values())
     return tokens, children_of
 
 
@@ -174,8 +176,8 @@ def _mean_projection(vectors: Floats, category: Floats) -> float:
     return float((vectors @ category).mean() / (category @ category))
 
 
-def _cosines(vectors: Mapping[str, Floats], families: Mapping[str, list[str]]) -> dict[str, list[float]]:
-    """Every case of the four statements of orthogonality, and of one that should fail."""
+def _orthogonality_cosines(vectors: Mapping[str, Floats], families: Mapping[str, list[str]]) -> dict[str, list[float]]:
+    """Return the cosines for the four orthogonality relations, and for a control that should not be orthogonal."""
     with_step = []
     with_contrast = []
     two_contrasts = []
@@ -187,8 +189,8 @@ def _cosines(vectors: Mapping[str, Floats], families: Mapping[str, list[str]]) -
         other_parents = [vectors[other] for other in families if other != name]
         for child in children:
             with_step.append(_cosine(parent, child - parent))
-            if EVERYTHING in vectors:
-                two_steps.append(_cosine(parent - vectors[EVERYTHING], child - parent))
+            if ROOT_CATEGORY in vectors:
+                two_steps.append(_cosine(parent - vectors[ROOT_CATEGORY], child - parent))
             wrong_parent += [_cosine(other, child - other) for other in other_parents]
         for child, sibling in combinations(children, 2):
             with_contrast.append(_cosine(parent, child - sibling))

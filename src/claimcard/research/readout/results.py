@@ -1,4 +1,4 @@
-"""What the readout experiments find, as plain data."""
+"""Results of the readout experiments, with their reports and figures."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -30,6 +30,21 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+CAVEAT = Paragraph("A high geometric score is only a hypothesis. Run an audit to test for use.", "callout")
+DEFAULT_LABEL = "the direction"
+CAPTIONS = {
+    "projections": "Each dot is a pair, projected on the direction fitted without it. Dots right of the band show "
+    "that the pairs share a direction. They do not show that the model computes with it.",
+    "orthogonality": "Light cells are nearly orthogonal concepts. Most high-dimensional directions are nearly "
+    "orthogonal, so compare the metrics.",
+    "measurement": "Each direction as a probe on the contexts: the median, and the middle 80%. Only the matching "
+    "direction should separate them.",
+    "intervention": "The change in log-odds when each direction is added at the readout. This shows that the "
+    "direction can steer the output, not that the model uses it.",
+    "hierarchy": "A category is real if its held-out words score above the shuffled control. Cosines near zero also "
+    "occur with shuffled rows.",
+}
+
 
 class LeaveOneOut(NestedResult):
     """Whether a concept's pairs of tokens share a direction.
@@ -37,7 +52,7 @@ class LeaveOneOut(NestedResult):
     Attributes:
         projections: Each pair's projection on the direction that was fitted without it.
         random_percentiles: Percentiles 0 to 100 of the projections of random pairs.
-        above_random: The share of real pairs past the 95th of those: 5% by chance.
+        above_random: The fraction of real pairs above the 95th percentile of random pairs. Chance level is 5%.
     """
 
     kind: Literal["leave_one_out"] = Field(default="leave_one_out", exclude=True)
@@ -46,7 +61,15 @@ class LeaveOneOut(NestedResult):
     above_random: float
 
     def _document(self) -> Document:
-        return _leave_one_out_document(self)
+        lead = (
+            f"Of {len(self.projections)} pairs, each left out in turn, {self.above_random:.0%} lie further along "
+            "the direction than 95% of random pairs do. Chance level is 5%."
+        )
+        chart = _chart("projections", _projections_figure, {DEFAULT_LABEL: self})
+        table = _percentile_table(
+            "Projections", {"left-out pairs": self.projections, "random pairs": self.random_percentiles}
+        )
+        return Document("Do the pairs share a direction?", [lead, CAVEAT, chart, table])
 
 
 class Orthogonality(NestedResult):
@@ -62,7 +85,8 @@ class Orthogonality(NestedResult):
     cosines: dict[str, list[list[float]]]
 
     def _document(self) -> Document:
-        return _orthogonality_document(self)
+        lead = f"{plural(len(self.names), 'direction')}, compared in three metrics. A cosine of 0 is orthogonal."
+        return Document("Are the concepts orthogonal?", [lead, CAVEAT, *_orthogonality_blocks(self)])
 
 
 class Measurement(NestedResult):
@@ -70,7 +94,7 @@ class Measurement(NestedResult):
 
     Attributes:
         low, high: The score of each context of the two sets.
-        auc: How well the scores tell `high` from `low`.
+        auc: The ROC AUC of the scores for distinguishing `high` from `low`.
     """
 
     kind: Literal["measurement"] = Field(default="measurement", exclude=True)
@@ -79,16 +103,19 @@ class Measurement(NestedResult):
     auc: float
 
     def _document(self) -> Document:
-        return _measurement_document(self)
+        lead = f"The AUC is {self.auc:.2f} on {len(self.low)} and {len(self.high)} contexts. Chance level is 0.5."
+        chart = _chart("measurement", _measurement_figure, {DEFAULT_LABEL: self}, ("low", "high"))
+        table = _percentile_table("Scores", {"low contexts": self.low, "high contexts": self.high})
+        return Document("Does the direction separate the contexts?", [lead, CAVEAT, chart, table])
 
 
 class Intervention(NestedResult):
-    """What adding a direction at the readout does.
+    """The effect of adding a direction at the readout.
 
     Attributes:
-        doses: The whitened lengths that were added.
+        doses: The step sizes, as lengths in whitened space.
         changes: For each contrast of two tokens, the change of its log-odds at each dose.
-        top_tokens: For each dose, each state's likeliest token.
+        top_tokens: For each dose, the most likely token for each activation.
     """
 
     kind: Literal["intervention"] = Field(default="intervention", exclude=True)
@@ -97,17 +124,28 @@ class Intervention(NestedResult):
     top_tokens: list[list[str]]
 
     def _document(self) -> Document:
-        return _intervention_document(self)
+        rows = []
+        for index, dose in enumerate(self.doses):
+            changes = [number(by_dose[index]) for by_dose in self.changes.values()]
+            rows.append([f"{dose:g}", " ".join(map(repr, self.top_tokens[index])), *changes])
+        blocks: Blocks = [
+            "For each dose: the most likely token after each context, and the change in each contrast's log-odds.",
+            Paragraph(
+                "The direction may control the output without being used. Run an audit to test for use.", "callout"
+            ),
+            Table(["Dose", "Most likely tokens", *self.changes], rows, 2),
+        ]
+        return Document("What does adding the direction change?", blocks)
 
 
 class ContextAgreement(NestedResult):
-    """An intervention fitted from contexts, beside the one derived from the unembedding.
+    """An intervention fitted from contexts, compared with the one derived from the unembedding.
 
     Attributes:
-        fitted: The difference of the two sets' mean states.
+        fitted: The difference between the mean activations of the two sets.
         cosine: Its cosine with the derived intervention, in the causal metric.
-        euclidean_cosine: The same in the Euclidean metric.
-        shuffled_95th: The 95th percentile of the absolute cosine when contexts are dealt to the sets at random.
+        euclidean_cosine: The same cosine in the Euclidean metric.
+        shuffled_95th: The 95th percentile of the absolute cosine when contexts are assigned to the sets at random.
     """
 
     kind: Literal["context_agreement"] = Field(default="context_agreement", exclude=True)
@@ -117,11 +155,18 @@ class ContextAgreement(NestedResult):
     shuffled_95th: float
 
     def _document(self) -> Document:
-        return _context_agreement_document(self)
+        lead = (
+            f"The cosine is {number(self.cosine)}. With the contexts shuffled, 95% of cosines lie within "
+            f"{self.shuffled_95th:.2f} of zero."
+        )
+        table = Table(
+            ["Metric", "Cosine"], [["causal", number(self.cosine)], ["Euclidean", number(self.euclidean_cosine)]]
+        )
+        return Document("Do contexts and words give the same direction?", [lead, CAVEAT, table])
 
 
 class CategoryScore(Record):
-    """Mean projections on a category's vector, where 1 is a member and 0 a stranger."""
+    """Mean projections on a category's vector, scaled so that members score 1 and non-members 0."""
 
     name: str
     tokens: int
@@ -132,7 +177,7 @@ class CategoryScore(Record):
 
 
 class Statement(Record):
-    """Cosines that should be zero, and the same with the vocabulary's rows shuffled."""
+    """The cosines of one orthogonality relation, which should be zero, and a shuffled-vocabulary control."""
 
     name: str
     cosines: list[float]
@@ -140,12 +185,12 @@ class Statement(Record):
 
 
 class Hierarchy(NestedResult):
-    """Whether categories have vectors, and whether those are arranged as their tree is.
+    """Whether categories are represented by vectors, and whether the vectors reflect the category tree.
 
     Attributes:
-        categories: Each one's mean projections, for fitted, held-out and random words.
-        statements: Cosines that a hierarchy makes zero, beside the same with the vocabulary's rows shuffled.
-        too_small: The categories that were left out, with their numbers of tokens.
+        categories: Each category's mean projections, for fitted, held-out and random words.
+        statements: Cosines that are zero in a true hierarchy, with a shuffled-vocabulary control.
+        too_small: The categories skipped for having too few tokens, with their token counts.
     """
 
     kind: Literal["hierarchy"] = Field(default="hierarchy", exclude=True)
@@ -154,11 +199,15 @@ class Hierarchy(NestedResult):
     too_small: dict[str, int]
 
     def _document(self) -> Document:
-        return _hierarchy_document(self)
+        lead = (
+            "On a category's vector, a member projects to 1 and any other word to 0. As a control, each measure is "
+            "repeated with the vocabulary's rows shuffled."
+        )
+        return Document("Do the categories form a hierarchy?", [lead, CAVEAT, *_hierarchy_blocks(self)])
 
 
 class ConceptResult(Record):
-    """One word list. `dropped` gives the reason for each pair that was not used."""
+    """The results for one word list. `dropped` has the reason for each pair that was not used."""
 
     pairs: int
     dropped: list[str]
@@ -184,132 +233,62 @@ class GeometryReport(Record):
     notes: list[str]
 
 
-# MERGED: The reports of the readout experiments, alone and together.
-
-
-HYPOTHESIS = Paragraph("A high geometric score is a hypothesis. Only an audit shows use.", "callout")
-DIRECTION = "the direction"
-CAPTIONS = {
-    "projections": "Each dot is a pair, projected on the direction fitted without it. Dots right of the band show "
-    "that the pairs share a direction. They do not show that the model computes with it.",
-    "orthogonality": "Light cells are nearly orthogonal concepts. In many dimensions most directions are, so compare "
-    "the metrics.",
-    "measurement": "Each direction as a probe on the contexts: the median, and the middle 80%. Only the matching "
-    "direction should separate them.",
-    "intervention": "The change of log-odds when each direction is added at the readout. That shows control, and not "
-    "natural use.",
-    "hierarchy": "Held-out words above the shuffled rows show a real category. Cosines near zero also arise with "
-    "shuffled rows.",
-}
-
-
 def experiments(report: GeometryReport) -> Document:
     concepts = report.concepts.items()
-    left_out = {name: concept.leave_one_out for name, concept in concepts if concept.leave_one_out}
-    measured = {name: concept.measurement for name, concept in concepts if concept.measurement}
-    edits = {name: concept.intervention for name, concept in concepts if concept.intervention}
+    projections = {name: concept.leave_one_out for name, concept in concepts if concept.leave_one_out}
+    measurements = {name: concept.measurement for name, concept in concepts if concept.measurement}
+    interventions = {name: concept.intervention for name, concept in concepts if concept.intervention}
     fit = report.fit
     blocks: Blocks = [
-        HYPOTHESIS,
+        CAVEAT,
         f"The metric is the covariance of {fit['tokens']} tokens, with a ridge of {fit['ridge']} and a condition "
         f"number of {fit['condition_number']:.3g}. Seed {report.seed}.",
         _concept_table(report),
-        _chart("projections", _projections_figure, left_out) if left_out else None,
+        _chart("projections", _projections_figure, projections) if projections else None,
         *(_orthogonality_blocks(report.orthogonality) if report.orthogonality else []),
-        _chart("measurement", _measurement_figure, measured, report.contexts) if report.contexts and measured else None,
-        _chart("intervention", _intervention_figure, edits) if edits else None,
+        _chart("measurement", _measurement_figure, measurements, report.contexts)
+        if report.contexts and measurements
+        else None,
+        _chart("intervention", _intervention_figure, interventions) if interventions else None,
         *(_hierarchy_blocks(report.hierarchy) if report.hierarchy else []),
         *notes(report.notes),
     ]
     return Document(f"Readout geometry of {report.model}", blocks)
 
 
-def _leave_one_out_document(found: LeaveOneOut) -> Document:
-    lead = (
-        f"Of {len(found.projections)} pairs, each left out in turn, {found.above_random:.0%} lie further along "
-        "the direction than 95% of random pairs do. Chance gives 5%."
-    )
-    chart = _chart("projections", _projections_figure, {DIRECTION: found})
-    table = _percentiles("Projections", {"left-out pairs": found.projections, "random pairs": found.random_percentiles})
-    return Document("Do the pairs share a direction?", [lead, HYPOTHESIS, chart, table])
-
-
-def _orthogonality_document(found: Orthogonality) -> Document:
-    lead = f"{plural(len(found.names), 'direction')}, compared in three metrics. A cosine of 0 is orthogonal."
-    return Document("Are the concepts orthogonal?", [lead, HYPOTHESIS, *_orthogonality_blocks(found)])
-
-
-def _measurement_document(found: Measurement) -> Document:
-    lead = f"Its AUC is {found.auc:.2f}, on {len(found.low)} and {len(found.high)} contexts. Chance gives 0.5."
-    chart = _chart("measurement", _measurement_figure, {DIRECTION: found}, ("low", "high"))
-    table = _percentiles("Scores", {"low contexts": found.low, "high contexts": found.high})
-    return Document("Does the direction tell the contexts apart?", [lead, HYPOTHESIS, chart, table])
-
-
-def _intervention_document(found: Intervention) -> Document:
-    rows = []
-    for index, dose in enumerate(found.doses):
-        changes = [number(by_dose[index]) for by_dose in found.changes.values()]
-        rows.append([f"{dose:g}", " ".join(map(repr, found.top_tokens[index])), *changes])
-    blocks: Blocks = [
-        "For each dose: the likeliest token after each context, and the change of each contrast's log-odds.",
-        Paragraph("This shows control. Only an audit shows whether the model uses this direction.", "callout"),
-        Table(["Dose", "Likeliest tokens", *found.changes], rows, 2),
-    ]
-    return Document("What does adding the direction move?", blocks)
-
-
-def _context_agreement_document(found: ContextAgreement) -> Document:
-    lead = (
-        f"Their cosine is {number(found.cosine)}. With the contexts shuffled, 95% of cosines lie within "
-        f"{found.shuffled_95th:.2f} of zero."
-    )
-    table = Table(
-        ["Metric", "Cosine"], [["causal", number(found.cosine)], ["Euclidean", number(found.euclidean_cosine)]]
-    )
-    return Document("Do contexts and words give the same direction?", [lead, HYPOTHESIS, table])
-
-
-def _hierarchy_document(found: Hierarchy) -> Document:
-    lead = (
-        "On a category's vector, a member projects to 1 and any other word to 0. As a control, each measure is "
-        "repeated with the vocabulary's rows shuffled."
-    )
-    return Document("Do the categories form a hierarchy?", [lead, HYPOTHESIS, *_hierarchy_blocks(found)])
-
-
 def _chart(name: str, draw: Callable[..., "Figure"], *arguments: object) -> Chart:
     return Chart(name, partial(draw, *arguments), CAPTIONS[name])
 
 
-def _percentiles(title: str, samples: dict[str, list[float]]) -> Table:
+def _percentile_table(title: str, samples: dict[str, list[float]]) -> Table:
     rows = [[name, *map(number, np.percentile(values, [5, 50, 95]))] for name, values in samples.items()]
     return Table([title, "5th percentile", "Median", "95th percentile"], rows)
 
 
-def _orthogonality_blocks(found: Orthogonality) -> Iterator[Block]:
-    yield _chart("orthogonality", _orthogonality_figure, found)
+def _orthogonality_blocks(result: Orthogonality) -> Iterator[Block]:
+    yield _chart("orthogonality", _orthogonality_figure, result)
     rows = []
-    for metric, matrix in found.cosines.items() if len(found.names) > 1 else ():
+    for metric, matrix in result.cosines.items() if len(result.names) > 1 else ():
         between = np.array(matrix)[np.triu_indices(len(matrix), 1)]
         rows.append([metric, f"{np.median(between):.3f}", f"{between.mean():.3f}"])
     yield Table(["Metric", "Median", "Mean"], rows, caption="Absolute cosines between different concepts")
 
 
-def _hierarchy_blocks(found: Hierarchy) -> Iterator[Block]:
-    yield _chart("hierarchy", _hierarchy_figure, found)
+def _hierarchy_blocks(result: Hierarchy) -> Iterator[Block]:
+    yield _chart("hierarchy", _hierarchy_figure, result)
     rows = []
-    for category in found.categories:
+    for category in result.categories:
         scores = (category.fitted, category.held_out, category.random, category.shuffled_held_out)
         rows.append([category.name, str(category.tokens), *map(optional, scores)])
-    rows += [[name, str(count), "too few", *[MISSING] * 3] for name, count in found.too_small.items()]
+    rows += [[name, str(count), "too few", *[MISSING] * 3] for name, count in result.too_small.items()]
     header = ["Category", "Tokens", "Fitted words", "Held-out words", "Random tokens", "Held out, rows shuffled"]
     yield Table(header, rows, caption="Projections on each category's vector")
 
     rows = []
-    for each in found.statements:
-        rows.append([each.name, str(len(each.cosines)), *map(_mean_and_spread, (each.cosines, each.shuffled))])
-    yield Table(["Between", "Cases", "Real rows", "Shuffled rows"], rows, caption="Cosines that a hierarchy makes zero")
+    for statement in result.statements:
+        summaries = map(_mean_and_spread, (statement.cosines, statement.shuffled))
+        rows.append([statement.name, str(len(statement.cosines)), *summaries])
+    yield Table(["Between", "Cases", "Real rows", "Shuffled rows"], rows, caption="Cosines expected to be zero")
 
 
 def _mean_and_spread(values: list[float]) -> str:
@@ -324,7 +303,7 @@ def _context_cells(concept: ConceptResult) -> list[str]:
 
 
 def _concept_table(report: GeometryReport) -> Table:
-    # Every concept that was added at the readout follows the same contrasts.
+    # All interventions measure the same contrasts, so the first one supplies the column names.
     interventions = [concept.intervention for concept in report.concepts.values() if concept.intervention]
     contrasts = list(interventions[0].changes) if interventions else []
     header = ["Concept", "Pairs", "Dropped", "Above random"]
@@ -343,7 +322,7 @@ def _concept_table(report: GeometryReport) -> Table:
     return Table(header + contrasts, rows, caption="Concept directions")
 
 
-def _rows(axes: "Axes", names: Sequence[str]) -> None:
+def _label_rows(axes: "Axes", names: Sequence[str]) -> None:
     name_rows(axes, names)
     axes.axvline(0, color=GREY, linewidth=0.8)
 
@@ -351,28 +330,28 @@ def _rows(axes: "Axes", names: Sequence[str]) -> None:
 def _projections_figure(results: dict[str, LeaveOneOut]) -> "Figure":
     with drawing(8.5, 1.5 + 0.24 * len(results)) as figure:
         axes = figure.subplots()
-        for row, found in enumerate(results.values()):
-            low, high = found.random_percentiles[5], found.random_percentiles[95]
+        for row, result in enumerate(results.values()):
+            low, high = result.random_percentiles[5], result.random_percentiles[95]
             (band,) = axes.barh(row, high - low, left=low, color=PALE, height=0.8)
             (dots,) = axes.plot(
-                found.projections, [row] * len(found.projections), "o", color=BLUE, markersize=3, alpha=0.5
+                result.projections, [row] * len(result.projections), "o", color=BLUE, markersize=3, alpha=0.5
             )
-        _rows(axes, list(results))
+        _label_rows(axes, list(results))
         axes.set(title="Do the pairs share a direction?", xlabel="projection, in the causal metric")
         figure.legend([dots, band], ["a left-out pair", "90% of random pairs"], loc="outside lower center", ncols=2)
     return figure
 
 
-def _orthogonality_figure(found: Orthogonality) -> "Figure":
+def _orthogonality_figure(result: Orthogonality) -> "Figure":
     with drawing(10.5, 4) as figure:
-        panels = figure.subplots(1, len(found.cosines), sharey=True)
-        numbers = range(len(found.names))
-        for axes, (name, matrix) in zip(panels, found.cosines.items(), strict=True):
+        panels = figure.subplots(1, len(result.cosines), sharey=True)
+        numbers = range(len(result.names))
+        for axes, (name, matrix) in zip(panels, result.cosines.items(), strict=True):
             image = axes.imshow(matrix, vmin=0, vmax=1, cmap="Blues", interpolation="nearest")
             axes.set(title=f"{name} metric")
             axes.set_xticks(numbers[::3], [str(index + 1) for index in numbers[::3]], fontsize=7)
         panels[0].set_yticks(
-            numbers, [f"{printable(name)}  {index + 1}" for index, name in enumerate(found.names)], fontsize=7
+            numbers, [f"{printable(name)}  {index + 1}" for index, name in enumerate(result.names)], fontsize=7
         )
         figure.colorbar(image, ax=panels, label="|cosine|", shrink=0.7)
     return figure
@@ -388,8 +367,8 @@ def _measurement_figure(results: dict[str, Measurement], names: tuple[str, str])
             axes.plot(
                 middle, rows, "os"[side == "high"], color=colour, markersize=4, label=f"contexts: {printable(name)}"
             )
-        _rows(axes, list(results))
-        axes.set(title="Which directions tell the contexts apart?", xlabel="score along the direction")
+        _label_rows(axes, list(results))
+        axes.set(title="Which directions separate the contexts?", xlabel="score along the direction")
         figure.legend(loc="outside lower center", ncols=2)
     return figure
 
@@ -401,7 +380,7 @@ def _intervention_figure(results: dict[str, Intervention]) -> "Figure":
         for contrast, (colour, marker) in zip(
             first.changes, cycle(zip((BLUE, VERMILION, GREEN, PURPLE), "os^D", strict=True))
         ):
-            changes = [found.changes[contrast][-1] for found in results.values()]
+            changes = [result.changes[contrast][-1] for result in results.values()]
             axes.plot(
                 changes,
                 range(len(changes)),
@@ -410,36 +389,36 @@ def _intervention_figure(results: dict[str, Intervention]) -> "Figure":
                 markersize=5,
                 label=f"log-odds of {printable(contrast)}",
             )
-        _rows(axes, list(results))
+        _label_rows(axes, list(results))
         axes.set(
-            title="What does adding each direction move?", xlabel=f"change of log-odds at dose {first.doses[-1]:g}"
+            title="What does adding each direction change?", xlabel=f"change in log-odds at dose {first.doses[-1]:g}"
         )
         figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 
-def _hierarchy_figure(found: Hierarchy) -> "Figure":
-    with drawing(8.5, 2.6 + 0.28 * (len(found.categories) + len(found.statements))) as figure:
-        top, bottom = figure.subplots(2, 1, height_ratios=[len(found.categories), max(len(found.statements), 1)])
+def _hierarchy_figure(result: Hierarchy) -> "Figure":
+    with drawing(8.5, 2.6 + 0.28 * (len(result.categories) + len(result.statements))) as figure:
+        top, bottom = figure.subplots(2, 1, height_ratios=[len(result.categories), max(len(result.statements), 1)])
         marks = {"held_out": ("o", BLUE, "real rows"), "shuffled_held_out": ("x", GREY, "shuffled rows")}
         for field, (marker, colour, label) in marks.items():
             top.plot(
-                [getattr(c, field) for c in found.categories],
-                range(len(found.categories)),
+                [getattr(c, field) for c in result.categories],
+                range(len(result.categories)),
                 marker,
                 color=colour,
                 label=label,
             )
-        _rows(top, [category.name for category in found.categories])
+        _label_rows(top, [category.name for category in result.categories])
         top.set(
             title="Do held-out words belong?",
             xlabel="projection on the category's vector (fitted words: 1)",
             xlim=(min(top.get_xlim()[0], -0.3), max(top.get_xlim()[1], 1.1)),
         )
-        for row, statement in enumerate(found.statements):
+        for row, statement in enumerate(result.statements):
             bottom.plot(statement.cosines, [row - 0.15] * len(statement.cosines), "o", color=BLUE, markersize=4)
             bottom.plot(statement.shuffled, [row + 0.15] * len(statement.shuffled), "x", color=GREY, markersize=4)
-        _rows(bottom, [statement.name for statement in found.statements] or ["no parent has two children"])
+        _label_rows(bottom, [statement.name for statement in result.statements] or ["no parent has two children"])
         bottom.set(title="Is the hierarchy orthogonal?", xlabel="cosine", xlim=(-1, 1))
         figure.legend(loc="outside lower center", ncols=2)
     return figure

@@ -1,4 +1,4 @@
-"""What a steering sweep found, as plain data."""
+"""The result of a steering sweep, with its report and figure."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Literal
@@ -14,14 +14,17 @@ from claimcard.report.result import Result
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+CAVEAT = "This shows that the direction can control the output. Run an audit to test whether the model uses it."
+CAPTION = "Shading shows the target's 95% interval, and the range of distances between nearest real activations."
+
 
 class Dose(Record):
     """One dose of steering.
 
     Attributes:
-        target: The mean change of the target, with its 95% interval.
-        kl: The mean divergence of the next token's distribution on unrelated prompts, in nats.
-        distance: The median distance of a steered state from a real one.
+        target: The mean change in the target, with its 95% interval.
+        kl: The mean KL divergence of the next-token distribution on unrelated prompts, in nats.
+        distance: The median distance from a steered activation to the nearest unsteered one.
     """
 
     dose: float
@@ -35,17 +38,17 @@ class Dose(Record):
 
 
 class SteeringSweep(Result):
-    """What each dose of a steering direction does.
+    """The effect of a steering direction at each dose.
 
     Attributes:
         model: The model's name.
-        target, unit: The output that was followed, and what it is counted in.
-        prompts, unrelated: How many prompts measured the target, and how many the side effects.
+        target, unit: The output that was measured, and its unit.
+        prompts, unrelated: The numbers of prompts used to measure the target and the side effects.
         sample_prompt: The prompt that each dose's sample continues.
-        limit: Real states lie within this distance of one another.
-        monotonic: Whether the target moves one way as the dose rises.
+        limit: The reachability threshold: the 95th percentile of nearest-neighbour distances between real activations.
+        monotonic: Whether the target changes monotonically with the dose.
         doses: Each dose's effect, side effects, reachability and sample.
-        vectors: Dose 1 at each site, as `steer` takes it.
+        vectors: The vector for dose 1 at each site, in the form that `steer` accepts.
     """
 
     kind: Literal["steering"] = "steering"
@@ -61,49 +64,38 @@ class SteeringSweep(Result):
     vectors: dict[str, list[float]]
 
     def _document(self) -> Document:
-        return _sweep_document(self)
+        doses = self.doses
+        rows = []
+        for dose in doses:
+            reachable = "yes" if dose.reachable else "no"
+            rows.append([f"{dose.dose:g}", number(dose.target), span(dose.low, dose.high), f"{dose.kl:.3f}", reachable])
+        samples = [[f"{dose.dose:g}", dose.sample] for dose in doses]
+        kl = f"KL is in nats, for the next token of {self.unrelated} unrelated prompts."
+        blocks: Blocks = [
+            f"From dose {doses[0].dose:g} to {doses[-1].dose:g}, {self.target!r} changes by "
+            f"{number(doses[-1].target - doses[0].target)} {self.unit}, "
+            f"{'' if self.monotonic else 'not '}monotonically, on {self.prompts} prompts.",
+            Paragraph(CAVEAT, "callout"),
+            Chart("steering", partial(_figure, self), CAPTION),
+            Table(["Dose", "Target", "95% interval", "KL", "Reachable"], rows, caption="Doses"),
+            Table(["Dose", "Continuation"], samples, 2, f"After {self.sample_prompt!r}"),
+            Paragraph(f"Added at {listing(self.vectors)}. {kl}", "note"),
+        ]
+        return Document(f"Steering {self.model}", blocks)
 
 
-# MERGED: The report of a steering sweep.
-
-
-LIMIT = "This shows control. Only an audit shows whether the model uses this direction by itself."
-CAPTION = "The band around the target is its 95% interval. Real states lie within the shaded distance of one another."
-
-
-def _sweep_document(found: SteeringSweep) -> Document:
-    doses = found.doses
-    rows = []
-    for each in doses:
-        reachable = "yes" if each.reachable else "no"
-        rows.append([f"{each.dose:g}", number(each.target), span(each.low, each.high), f"{each.kl:.3f}", reachable])
-    samples = [[f"{each.dose:g}", each.sample] for each in doses]
-    kl = f"KL is in nats, for the next token of {found.unrelated} unrelated prompts."
-    blocks: Blocks = [
-        f"From dose {doses[0].dose:g} to {doses[-1].dose:g}, {found.target!r} moves by "
-        f"{number(doses[-1].target - doses[0].target)} {found.unit}, "
-        f"{'' if found.monotonic else 'not '}monotonically, on {found.prompts} prompts.",
-        Paragraph(LIMIT, "callout"),
-        Chart("steering", partial(_figure, found), CAPTION),
-        Table(["Dose", "Target", "95% interval", "KL", "Reachable"], rows, caption="Doses"),
-        Table(["Dose", "Continuation"], samples, 2, f"After {found.sample_prompt!r}"),
-        Paragraph(f"Added at {listing(found.vectors)}. {kl}", "note"),
-    ]
-    return Document(f"Steering {found.model}", blocks)
-
-
-def _figure(found: SteeringSweep) -> "Figure":
+def _figure(sweep: SteeringSweep) -> "Figure":
     dose, target, low, high, kl, distance = np.array(
-        [[d.dose, d.target, d.low, d.high, d.kl, d.distance] for d in found.doses]
+        [[d.dose, d.target, d.low, d.high, d.kl, d.distance] for d in sweep.doses]
     ).T
     with drawing(9, 3.2) as figure:
-        aim, side, far = figure.subplots(1, 3)
-        aim.fill_between(dose, low, high, color=PALE)
-        aim.plot(dose, target, "o-", color=VERMILION)
-        aim.set(title="Target", xlabel="dose", ylabel=f"change, in {found.unit}")
-        side.plot(dose, kl, "o-", color=GREY)
-        side.set(title="Side effects", xlabel="dose", ylabel="KL on unrelated prompts")
-        far.axhspan(0, found.limit, color=PALE)
-        far.plot(dose, distance, "o-", color=BLUE)
-        far.set(title="Reachability", xlabel="dose", ylabel="distance from a real state", ylim=(0, None))
+        target_axes, kl_axes, distance_axes = figure.subplots(1, 3)
+        target_axes.fill_between(dose, low, high, color=PALE)
+        target_axes.plot(dose, target, "o-", color=VERMILION)
+        target_axes.set(title="Target", xlabel="dose", ylabel=f"change in {sweep.unit}")
+        kl_axes.plot(dose, kl, "o-", color=GREY)
+        kl_axes.set(title="Side effects", xlabel="dose", ylabel="KL on unrelated prompts")
+        distance_axes.axhspan(0, sweep.limit, color=PALE)
+        distance_axes.plot(dose, distance, "o-", color=BLUE)
+        distance_axes.set(title="Reachability", xlabel="dose", ylabel="distance from real activations", ylim=(0, None))
     return figure

@@ -1,4 +1,7 @@
-"""Adding a direction while a language model generates. That shows control, and says nothing of natural use."""
+"""Activation steering: choose a direction, add it during generation, and measure the effect of each dose.
+
+Steering shows that a direction can control the output. It does not show that the model normally uses that direction.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -38,28 +41,37 @@ from claimcard.network.subspace import Subspace
 from claimcard.network.tensors import finite_tensor
 from claimcard.research.steering.result import Dose, SteeringSweep
 
-# MERGED: The vectors that steering adds: the user's own, or those of the heads that best tell a concept.
-
-
 Vectors = dict[Site, Tensor]
+DOSES = (-2, -1, -0.5, 0, 0.5, 1, 2)
+MAX_PROMPTS = 128
+UNRELATED = (
+    "The recipe calls for two cups of",
+    "Water boils at a temperature of",
+    "The train to the coast leaves at",
+    "To sort a list, the program first",
+    "In winter the lake is covered with",
+    "The price of oil fell after",
+    "Turn left at the end of the",
+    "The museum opened in the year",
+)
 
 
-def checked_vectors(vectors: Mapping[Any, Any] | Subspace) -> Vectors:
-    checked = {}
+def _parse_vectors(vectors: Mapping[Any, Any] | Subspace) -> Vectors:
+    parsed = {}
     for site, vector in _by_site(vectors).items():
         if site.position not in (None, "all", "last"):
             raise InputError(
-                f"New tokens have no position {site.position!r}. Use '@last', or leave the position out, as in "
+                f"Generated tokens have no position {site.position!r}. Use '@last', or omit the position, as in "
                 f"{{{str(replace(site, position=None))!r}: ...}}."
             )
-        checked[site] = (
+        parsed[site] = (
             step_at(site, vector) if isinstance(vector, Subspace) else finite_tensor(vector, "vector").flatten()
         )
-    return checked
+    return parsed
 
 
-def belonging_checks(vectors: Mapping[Any, Any] | Subspace) -> Run:
-    """Edits that are never run. Checking them refuses a subspace that was fitted on other weights."""
+def _origin_check_edits(vectors: Mapping[Any, Any] | Subspace) -> Run:
+    """Return edits that are validated but never run, in order to reject a subspace fitted on other weights."""
     edits = []
     for site, vector in _by_site(vectors).items():
         if isinstance(vector, Subspace) and vector.origin:
@@ -71,18 +83,18 @@ def _by_site(vectors: Mapping[Any, Any] | Subspace) -> dict[Site, Any]:
     if isinstance(vectors, Subspace) and vectors.origin and vectors.origin.site:
         vectors = {vectors.origin.site: vectors}
     if not isinstance(vectors, Mapping) or not vectors:
-        raise InputError("Give a card's subspace, or a vector for each site, as in {'transformer.h.6@last': vector}.")
+        raise InputError("Pass a card's subspace, or a vector for each site, as in {'transformer.h.6@last': vector}.")
     return {Site.parse(site): vector for site, vector in vectors.items()}
 
 
-def additions(vectors: Vectors, dose: float) -> Run:
+def _add_edits(vectors: Vectors, dose: float) -> Run:
     return tuple(Add(site, vector, dose) for site, vector in vectors.items())
 
 
-def mean_step_vector(observed: ObservedStates, rows: Indices) -> Vectors:
-    """The mean step from the first concept value to the second, at the site two thirds of the way up."""
+def _mean_shift_vector(observed: ObservedStates, rows: Indices) -> Vectors:
+    """Return the mean shift from the first concept value to the second, at the site at two thirds of the depth."""
     site = observed.sites[2 * (len(observed.sites) - 1) // 3]
-    return checked_vectors({site: mean_steps(observed, site, rows)[0]})
+    return _parse_vectors({site: mean_steps(observed, site, rows)[0]})
 
 
 class _Head(NamedTuple):
@@ -92,25 +104,30 @@ class _Head(NamedTuple):
     vector: Floats
 
 
-def top_head_vectors(runner: Runner, observed: ObservedStates, rows: Indices, count: int) -> Vectors:
-    """One standard deviation along the mean step, for each of the heads with the best cross-validated AUC."""
+def _top_head_vectors(runner: Runner, observed: ObservedStates, rows: Indices, count: int) -> Vectors:
+    """Return a one-standard-deviation step along the mean shift for the `count` heads with the best probe AUC.
+
+    The AUC is cross-validated.
+    """
     at_least(1, heads=count)
     heads: list[_Head] = []
     with progress.stage("Probing heads"):
         layers = [replace(site, position="last") for site in observed.model.attention_sites()]
-        places = [observed.model.heads_side_by_side(layer) for layer in layers]
-        observed = with_states(runner, observed, [site for site, _ in places])
-        for layer, (site, head_width) in zip(layers, places, strict=True):
-            heads += _moved_heads(observed, layer, site, head_width, rows)
+        head_sites = [observed.model.heads_side_by_side(layer) for layer in layers]
+        observed = with_states(runner, observed, [site for site, _ in head_sites])
+        for layer, (site, head_width) in zip(layers, head_sites, strict=True):
+            heads += _responsive_heads(observed, layer, site, head_width, rows)
     if count > len(heads):
-        raise InputError(f"The concept moves {len(heads)} heads, and {count} were asked for. Ask for fewer.")
-    # Many heads may reach an AUC of 1, and then the larger step goes first.
+        raise InputError(f"The concept affects only {len(heads)} heads, but {count} were requested. Request fewer.")
+    # Many heads may reach an AUC of 1, so ties are broken by the size of the shift.
     heads.sort(key=lambda head: (head.auc, head.step_in_sigmas), reverse=True)
-    return checked_vectors({head.site: head.vector for head in heads[:count]})
+    return _parse_vectors({head.site: head.vector for head in heads[:count]})
 
 
-def _moved_heads(observed: ObservedStates, layer: Site, site: Site, head_width: int, rows: Indices) -> Iterator[_Head]:
-    """Those of a layer's heads that the concept moves. `site` holds their outputs side by side."""
+def _responsive_heads(
+    observed: ObservedStates, layer: Site, site: Site, head_width: int, rows: Indices
+) -> Iterator[_Head]:
+    """Yield the heads of a layer whose output changes with the concept. `site` has their concatenated outputs."""
     layer_states = observed.states(site, rows)  # [rows, heads × head_width]
     layer_step = mean_steps(observed, site, rows)[0]
     for head, features in enumerate(np.arange(len(layer_step)).reshape(-1, head_width)):
@@ -125,39 +142,25 @@ def _moved_heads(observed: ObservedStates, layer: Site, site: Site, head_width: 
             yield _Head(replace(layer, head=head), auc, length / sigma, sigma * step / length)
 
 
-DOSES = (-2, -1, -0.5, 0, 0.5, 1, 2)
-MOST_PROMPTS = 128
-UNRELATED = (
-    "The recipe calls for two cups of",
-    "Water boils at a temperature of",
-    "The train to the coast leaves at",
-    "To sort a list, the program first",
-    "In winter the lake is covered with",
-    "The price of oil fell after",
-    "Turn left at the end of the",
-    "The museum opened in the year",
-)
-
-
 @contextmanager
 def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any] | Subspace, dose: float = 1.0) -> Iterator[None]:
-    """Within this block, every pass of the model adds `dose` times a vector at each of some sites.
+    """Add `dose` times a vector at each of the given sites, in every forward pass inside the `with` block.
 
-    That holds for plain passes and for the model's own `generate`, on any batch of prompts. The model is in evaluation
-    mode meanwhile.
+    This applies to direct calls and to the model's own `generate`, on any batch of prompts. The model is in evaluation
+    mode inside the block.
 
     Args:
-        model: A Hugging Face causal language model, which may have a PEFT adapter, or a `Subject` of one.
-        vectors: A vector for each site. A bare site covers every token, and `@last` the prompt's last token and all
-            that follow, as in `Subject.generate`. A card's subspace, alone or in place of a vector, stands for the
-            concept's natural step.
-        dose: What the vectors are multiplied by.
+        model: A Hugging Face causal language model, which may have a PEFT adapter, or a `Subject` that wraps one.
+        vectors: A vector for each site. A site without a position covers every token. `@last` covers the prompt's last
+            token and all generated tokens, as in `Subject.generate`. A card's subspace, passed alone or in place of a
+            vector, means the concept's natural shift.
+        dose: The multiplier of the vectors.
 
     Yields:
         Nothing. The hooks are removed when the block ends.
 
     Raises:
-        InputError: If the model does not generate, or a vector or a position does not fit its site.
+        InputError: If the model is not a causal language model, or a vector or position is invalid for its site.
 
     Examples:
         >>> ids = torch.tensor([[5, 7, 12]])
@@ -167,17 +170,17 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any] | Subspace, dos
         False
     """
     subject = as_subject(model)
-    checked = checked_vectors(vectors)
+    parsed = _parse_vectors(vectors)
     amount = finite_tensor(dose, "dose")
     if not is_causal_lm(subject.module):
-        raise InputError("Only a Hugging Face causal language model generates. For other models, run an Add edit.")
-    # Sites are found by tracing one pass, and any few tokens will do for that.
+        raise InputError("steer needs a Hugging Face causal language model. For other models, run an Add edit.")
+    # Sites are found by tracing one forward pass, for which arbitrary tokens are enough.
     ids = np.arange(1, 6)[None]
-    any_prompt = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    with opened(Subject(subject.module, engine="plain"), any_prompt) as session:
-        session.check([belonging_checks(vectors)], 1)
-        scaled = {site: amount * vector for site, vector in checked.items()}
-        run = additions(scaled, 1)
+    dummy_prompt = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    with opened(Subject(subject.module, engine="plain"), dummy_prompt) as session:
+        session.check([_origin_check_edits(vectors)], 1)
+        scaled = {site: amount * vector for site, vector in parsed.items()}
+        run = _add_edits(scaled, 1)
         session.check([run], 1)
         with editing(session, run):
             yield
@@ -197,28 +200,30 @@ def steering_sweep(
 ) -> SteeringSweep:
     """Fit a direction on half of the examples, and measure each dose's effect, side effects and reachability.
 
-    The target is the second of two answers against the first, or the judge's score of written replies.
+    The target is the logit difference between the second and first answers, or the judge's score of generated replies.
 
     Args:
         model: A `Subject` of a causal language model, with two answers or a judge.
         examples: Texts or conversations with two concept values. They may have two answers each.
-        site: Where to add. Dose 1 is the mean step from the first concept value to the second. By default, the block
-            two thirds of the way up.
-        heads: In place of a site: so many heads, those that best tell the concept (Li et al. 2023). Dose 1 is one
-            standard deviation along each head's mean step.
-        vectors: In place of either: your own vector for each of some sites.
-        prompts: Where to measure the target. By default, the other half of the examples, or a random 128 of them.
-            `Examples` bring their own answers.
-        doses: The multiples of the direction to try. Dose 0 is always among them.
+        site: The site to steer. Dose 1 is the mean shift from the first concept value to the second. By default, the
+            block at two thirds of the model's depth.
+        heads: Instead of a site, the number of attention heads to steer, chosen by how well they predict the concept
+            (Li et al. 2023). Dose 1 is one standard deviation along each head's mean shift.
+        vectors: Instead of `site` or `heads`, a mapping from sites to your own vectors.
+        prompts: The prompts on which the target is measured. By default, the other half of the examples, or a random
+            128 of them. If this is an `Examples` object, its own answers are used.
+        doses: The multiples of the direction to try. Dose 0 is always included.
+        unrelated: The prompts on which side effects are measured.
+        seed: Random seed for the split and the sample of prompts.
         unrelated: The prompts on which side effects are measured.
         seed: Chooses the halves, and the prompts among them.
 
     Returns:
-        Each dose's figures and a sample of what the model then writes, with the `vectors` for `steer`.
+        The measurements and a generated sample for each dose, with the `vectors` for `steer`.
 
     Raises:
-        InputError: If the model or the examples are of another kind, or more than one of `site`, `heads` and `vectors`
-            is given.
+        InputError: If the model or the examples are unsupported, or more than one of `site`, `heads` and `vectors` is
+            given.
 
     Examples:
         >>> sweep = cc.steering_sweep(language_model, sentences, doses=[1])
@@ -231,43 +236,43 @@ def steering_sweep(
     answers = (marks and marks[0].answers) or subject.answers
     if not is_causal_lm(subject.module) or not (len(answers) == 2 or subject.interface.judge):
         raise InputError(
-            "Steering takes a causal language model and two answers, such as --answer ' he' --answer ' she', or a "
+            "Steering needs a causal language model and two answers, such as --answer ' he' --answer ' she', or a "
             "judge of its replies."
         )
     if sum(choice is not None for choice in (site, heads, vectors)) > 1:
-        raise InputError("Give only one of a site, a number of heads, and vectors.")
-    direction = None if vectors is None else checked_vectors(vectors)
+        raise InputError("Pass only one of site, heads and vectors.")
+    direction = None if vectors is None else _parse_vectors(vectors)
     options = AuditOptions.of(sites=[site] if site else direction, seed=seed)
 
     with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
         observed = observe_states(runner, setup, options)
         if len(observed.swaps.names) != 1 or not examples.inputs.is_text:
-            raise InputError("Steering takes texts with two concept values. Keep the examples of two.")
+            raise InputError("Steering needs texts with two concept values. Filter the examples to two values.")
         split = split_in_half(observed, seed)
         if heads is not None:
-            direction = top_head_vectors(runner, observed, split.fit, heads)
+            direction = _top_head_vectors(runner, observed, split.fit, heads)
         elif direction is None:
-            direction = mean_step_vector(observed, split.fit)
-        observed.model.check([additions(direction, 1)])
-        runs = [additions(direction, dose) for dose in doses]
+            direction = _mean_shift_vector(observed, split.fit)
+        observed.model.check([_add_edits(direction, 1)])
+        runs = [_add_edits(direction, dose) for dose in doses]
         unsteered = doses.index(0)
 
-        # A table is often sorted, so its first rows may all be of one kind.
-        kept, _ = sampled(len(split.held_out), MOST_PROMPTS, seed)
-        rows = split.held_out[kept]
-        texts, groups = _prompts(observed, rows, prompts)
+        # Sample at random: tables are often sorted, so the first rows may not be representative.
+        sample_rows, _ = sampled(len(split.held_out), MAX_PROMPTS, seed)
+        rows = split.held_out[sample_rows]
+        texts, groups = _evaluation_prompts(observed, rows, prompts)
         check_has_an_outcome(subject, texts)
-        on_prompts = session_for(Encoded(subject.interface, texts))
+        prompt_session = session_for(Encoded(subject.interface, texts))
         with progress.stage("Trying each dose"):
-            logits = observed.outputs.logits(to_floats(on_prompts.run(runs)))  # [doses, prompts, 1]
+            logits = observed.outputs.logits(to_floats(prompt_session.run(runs)))  # [doses, prompts, 1]
         targets = _mean_changes(logits[..., 0], unsteered, groups)
-        divergences = _side_effects(over_vocabulary(on_prompts, Rows.of(unrelated)), runs, unsteered)
-        distances = _distances_from_real_states(runner, list(direction), runs, split.fit, rows)
-    samples = _samples(subject, texts.take(np.arange(1)), runs)
+        divergences = _kl_divergences(over_vocabulary(prompt_session, Rows.of(unrelated)), runs, unsteered)
+        distances = _reachability_by_dose(runner, list(direction), runs, split.fit, rows)
+    samples = _generate_samples(subject, texts.take(np.arange(1)), runs)
 
     measured = []
     for index, dose in enumerate(doses):
-        found = Dose(
+        dose_result = Dose(
             dose=dose,
             target=targets[index].value,
             low=targets[index].low,
@@ -277,7 +282,7 @@ def steering_sweep(
             reachable=distances[index].reachable,
             sample=samples[index],
         )
-        measured.append(found)
+        measured.append(dose_result)
     slopes = np.sign(np.diff([target.value for target in targets]))
     return SteeringSweep(
         model=subject.name,
@@ -293,25 +298,25 @@ def steering_sweep(
     )
 
 
-def _prompts(observed: ObservedStates, rows: Indices, given: Any) -> tuple[Rows, Indices]:
-    """The texts on which the target is measured, and the group of each. The user's own count as independent."""
-    if given is None:
+def _evaluation_prompts(observed: ObservedStates, rows: Indices, prompts: Any) -> tuple[Rows, Indices]:
+    """Return the evaluation prompts and their groups. Prompts supplied by the user are treated as independent."""
+    if prompts is None:
         return observed.examples.inputs.take(rows), observed.targets.group[rows]
-    texts = given.inputs if isinstance(given, Examples) else Rows.of(given)
+    texts = prompts.inputs if isinstance(prompts, Examples) else Rows.of(prompts)
     return texts, np.arange(len(texts))
 
 
 def _mean_changes(logits: Floats, unsteered: int, groups: Indices) -> list[Estimate]:
-    """Each dose's mean change of `logits`, `[doses, prompts]`, with a jackknife interval over the groups."""
+    """Return each dose's mean change in `logits` (`[doses, prompts]`), with a jackknife interval over groups."""
     jackknife = Jackknife(blocks_of(groups))
-    means = jackknife.means((logits - logits[unsteered]).T)  # The first row leaves no block out.
+    means = jackknife.means((logits - logits[unsteered]).T)  # Row 0 is the full-sample mean.
     errors = np.sqrt(abs(jackknife_variance(means)))
     intervals = Confidence(jackknife.degrees).signed(means[0], errors)
     return [intervals.at(index) for index in range(len(logits))]
 
 
-def _side_effects(unrelated: Session, runs: Sequence[Run], unsteered: int) -> list[float]:
-    """For each dose, the mean KL divergence of the next token's distribution from the unsteered one."""
+def _kl_divergences(unrelated: Session, runs: Sequence[Run], unsteered: int) -> list[float]:
+    """Return each dose's mean KL divergence between the unsteered and steered next-token distributions."""
 
     def log_probabilities(run: Run) -> Tensor:
         return unrelated.run([run])[0].double().log_softmax(-1)  # [prompts, vocabulary]
@@ -320,15 +325,15 @@ def _side_effects(unrelated: Session, runs: Sequence[Run], unsteered: int) -> li
     divergences = []
     for run in runs:
         divergence = (before.exp() * (before - log_probabilities(run))).sum(1).mean()
-        divergences.append(max(float(divergence), 0))  # Rounding can take it below zero.
+        divergences.append(max(float(divergence), 0))  # Rounding can make it negative.
     return divergences
 
 
-def _distances_from_real_states(
+def _reachability_by_dose(
     runner: Runner, sites: list[Site], runs: Sequence[Run], reference_rows: Indices, rows: Indices
 ) -> list[Reachability]:
     def states(of_rows: Indices, under: Run = ()) -> Floats:
-        """`[rows, features]`, with the steered sites side by side."""
+        """Return the concatenated activations of the steered sites, `[rows, features]`."""
         return np.hstack([to_floats(part) for part in runner.capture(sites, of_rows, under=under).values()])
 
     reference = states(reference_rows)
@@ -336,7 +341,7 @@ def _distances_from_real_states(
     return [reachability(reference, real, states(rows, run)) for run in runs]
 
 
-def _samples(subject: Subject, prompt: Rows, runs: Sequence[Run]) -> list[str]:
+def _generate_samples(subject: Subject, prompt: Rows, runs: Sequence[Run]) -> list[str]:
     samples = []
     with opened(subject, prompt) as session, progress.stage("Generating samples"):
         for run in runs:

@@ -1,4 +1,4 @@
-"""What changed between two cards."""
+"""Compare two cards: which findings changed, and by how much each statistic changed."""
 
 import math
 from dataclasses import dataclass
@@ -18,11 +18,13 @@ from claimcard.evidence.records import Effect
 from claimcard.report.document import Document, Table, notes, number, span
 from claimcard.report.result import NestedResult
 
-# MERGED: Changes between two cards of the same pairs. Each pair is compared with itself, which takes out most of the noise.
+Interval = tuple[float, float, float]  # A value, and its lower and upper bounds.
 
 
 @dataclass(frozen=True, eq=False)
 class SharedRows:
+    """The per-row results of two audits of the same pairs. Comparing each pair with itself removes most noise."""
+
     before: RowResults
     after: RowResults
     group: Indices
@@ -38,40 +40,36 @@ class SharedRows:
             return None
         return change_of_rate(1.0 * np.array(self.after.is_right) - np.array(self.before.is_right), self.group)
 
-    def share_change(self, before: ClaimCard, after: ClaimCard) -> Bounded | None:
-        """Of the share at stake between the two values that head both cards."""
+    def flip_rate_change(self, before: ClaimCard, after: ClaimCard) -> Bounded | None:
+        """Return the paired change in flip rate, if both cards report it for the same two concept values."""
         old, new = before.decisions, after.decisions
-        if not (old and new and self.before.decision and self.after.decision) or (old.first, old.second) != (
-            new.first,
-            new.second,
-        ):
+        if not (old and new and self.before.decision and self.after.decision):
             return None
-        members = {key: row for row, key in enumerate(zip(self.before.pair, self.before.value, strict=True))}
-        whole = [pair for pair, value in members if value == old.first and (pair, old.second) in members]
-        if not whole:
+        if (old.first, old.second) != (new.first, new.second):
             return None
-        couples = np.array([[members[pair, old.first], members[pair, old.second]] for pair in whole])
+        row_of = {key: row for row, key in enumerate(zip(self.before.pair, self.before.value, strict=True))}
+        complete_pairs = [pair for pair, value in row_of if value == old.first and (pair, old.second) in row_of]
+        if not complete_pairs:
+            return None
+        pair_rows = np.array([[row_of[pair, old.first], row_of[pair, old.second]] for pair in complete_pairs])
 
         def counts(rows: RowResults) -> tuple[Floats, Floats]:
-            decisions = np.array(rows.decision)[couples]
+            decisions = np.array(rows.decision)[pair_rows]
             flips = decisions[:, 0] != decisions[:, 1]
             if decisions.dtype == bool:
                 return flips, (decisions ^ (decisions.mean() > 0.5)).any(1)  # The rarer decision, as in an audit.
-            return 2 * flips, 1 + flips  # A change of answer is two cases.
+            return 2 * flips, 1 + flips  # A flip between classes counts as two cases.
 
-        found = change_of_share(counts(self.before), counts(self.after), self.group[couples[:, 0]])
-        reach = max(found.quantile(ALPHA) * found.error, 1 - ALPHA ** (1 / (found.degrees + 1)))
-        return Bounded(found.value, found.value - reach, found.value + reach)
-
-
-Interval = tuple[float, float, float]  # A value, and its lower and upper bounds.
+        change = change_of_share(counts(self.before), counts(self.after), self.group[pair_rows[:, 0]])
+        half_width = max(change.quantile(ALPHA) * change.error, 1 - ALPHA ** (1 / (change.degrees + 1)))
+        return Bounded(change.value, change.value - half_width, change.value + half_width)
 
 
 class Change(Record):
-    """A figure before and after, with the 95% interval of the difference.
+    """A statistic before and after, with the 95% interval of the difference.
 
-    An interval that `is_paired` comes from the same examples under both models. Any other treats the two audits as
-    independent, so it is too wide where they share examples.
+    If `is_paired`, the interval comes from the same examples under both models. Otherwise it treats the two audits as
+    independent, so it is too wide if they share examples.
     """
 
     figure: str
@@ -91,7 +89,7 @@ class Difference(NestedResult):
 
     Attributes:
         findings: Each verdict, rung or action that differs, as (before, after).
-        changes: Each figure that both cards hold, with the interval of its change.
+        changes: Each statistic that both cards report, with the interval of its change.
         warnings: Each way in which the audits themselves differ, such as their data.
     """
 
@@ -101,7 +99,24 @@ class Difference(NestedResult):
     warnings: list[str]
 
     def _document(self) -> Document:
-        return _difference_document(self)
+        lead = "No verdict, action or rung changed."
+        if self.findings:
+            changed = " ".join(f"{name}: {old} → {new}." for name, (old, new) in self.findings.items())
+            lead = f"These findings changed. {changed}"
+        if self.warnings:
+            lead += " Warning: the audits also differ in the ways listed below, any of which may explain a change."
+        rows = []
+        for change in self.changes:
+            # Only the displayed name differs, because programs look up changes by the stored name.
+            name = change.figure.replace("share of decisions at stake", "flip rate") + " (paired)" * change.is_paired
+            values = map(number, (change.before, change.after, change.after - change.before))
+            rows.append([name, *values, span(change.low, change.high), "yes" if change.is_clear else "no"])
+        table = Table(["Measure", "Before", "After", "Change", "95% interval", "Significant?"], rows)
+        caveat = (
+            "A paired interval compares each example with itself. Other intervals treat the audits as independent, so "
+            "they are too wide if the audits share examples."
+        )
+        return Document("What changed between two cards", [lead, table, *notes([*self.warnings, caveat])])
 
 
 def diff(before: ClaimCard, after: ClaimCard) -> Difference:
@@ -112,7 +127,7 @@ def diff(before: ClaimCard, after: ClaimCard) -> Difference:
         after: The later card.
 
     Returns:
-        The findings that differ, and the change of each figure with its interval.
+        The findings that differ, and the change in each statistic with its interval.
 
     Examples:
         >>> card = cc.audit(model, examples, ["1"])
@@ -126,11 +141,11 @@ def diff(before: ClaimCard, after: ClaimCard) -> Difference:
         if name in new_findings and new_findings[name] != old:
             findings[name] = (old, new_findings[name])
 
-    new_boundary = _boundary(after)
+    new_settings = _audit_settings(after)
     warnings = []
-    for name, setting in _boundary(before).items():
-        if new_boundary[name] != setting:
-            warnings.append(f"The {name} changed, from {setting} to {new_boundary[name]}.")
+    for name, setting in _audit_settings(before).items():
+        if new_settings[name] != setting:
+            warnings.append(f"The {name} changed, from {setting} to {new_settings[name]}.")
     return Difference(findings=findings, changes=_changes(before, after), warnings=warnings)
 
 
@@ -139,18 +154,18 @@ def _findings(card: ClaimCard) -> dict[str, str]:
     return named | {f"{site.name}: verdict": site.verdict.value for site in card.sites}
 
 
-def _boundary(card: ClaimCard) -> dict[str, object]:
+def _audit_settings(card: ClaimCard) -> dict[str, object]:
     boundary = card.boundary
     return {
         "model": f"{boundary.model} ({boundary.fingerprint_of} {boundary.weights})",
-        "number type": boundary.dtype,
+        "dtype": boundary.dtype,
         "data": f"{card.rows:,} rows ({boundary.data})",
         "concept": f"{card.concept} {card.concept_values}",
         "outputs": f"{len(card.outputs)} {card.output_kind} {card.outputs[:8]}",
         "sites": [site.name for site in card.sites],
         "kind of edit": boundary.edit,
         "margins": str(card.margins),
-        "rule for verdicts": card.rule,
+        "verdict rule": card.rule,
         "operating point": (card.decisions.threshold, card.decisions.top) if card.decisions else (None, None),
         "decision": card.decision,
         "seed": boundary.seed,
@@ -158,77 +173,57 @@ def _boundary(card: ClaimCard) -> dict[str, object]:
 
 
 def _changes(before: ClaimCard, after: ClaimCard) -> list[Change]:
-    """Decisions and accuracy, then the input's effect, then each site that both cards hold."""
+    """Return the changes in flip rate, accuracy and input effect, followed by those at each site on both cards."""
     changes = []
     shared = SharedRows.of(before, after)
     if before.decisions and after.decisions:
-        old_share = (before.decisions.share, before.decisions.low, before.decisions.high)
-        new_share = (after.decisions.share, after.decisions.low, after.decisions.high)
-        change = _change("input: share of decisions at stake", old_share, new_share)
-        changes.append(_narrowed(change, shared.share_change(before, after) if shared else None))
+        old_rate = (before.decisions.share, before.decisions.low, before.decisions.high)
+        new_rate = (after.decisions.share, after.decisions.low, after.decisions.high)
+        change = _independent_change("input: share of decisions at stake", old_rate, new_rate)
+        changes.append(_with_paired_interval(change, shared.flip_rate_change(before, after) if shared else None))
     old_errors = before.values and before.values.errors
     new_errors = after.values and after.values.errors
     if old_errors and new_errors:
-        old, new = ((each.accuracy.value, each.accuracy.low, each.accuracy.high) for each in (old_errors, new_errors))
-        changes.append(_narrowed(_change("accuracy", old, new), shared.accuracy_change() if shared else None))
-    changes += _effects("input", before.input_effect, after.input_effect)
+        old, new = ((rate.value, rate.low, rate.high) for rate in (old_errors.accuracy, new_errors.accuracy))
+        change = _independent_change("accuracy", old, new)
+        changes.append(_with_paired_interval(change, shared.accuracy_change() if shared else None))
+    changes += _effect_changes("input", before.input_effect, after.input_effect)
 
     later_sites = {site.name: site for site in after.sites}
     for site in before.sites:
         if later := later_sites.get(site.name):
             old_auc = (site.probe.auc, site.probe.low, site.probe.high)
             new_auc = (later.probe.auc, later.probe.low, later.probe.high)
-            changes.append(_change(f"{site.name}: AUC", old_auc, new_auc))
-            changes += _effects(site.name, site.effect, later.effect)
+            changes.append(_independent_change(f"{site.name}: AUC", old_auc, new_auc))
+            changes += _effect_changes(site.name, site.effect, later.effect)
     return changes
 
 
-def _narrowed(change: Change, paired: Bounded | None) -> Change:
-    """The paired interval, if it is of the same figure."""
+def _with_paired_interval(change: Change, paired: Bounded | None) -> Change:
+    """Substitute the paired interval, provided that it estimates the same difference."""
     if paired is None or not math.isclose(paired.value, change.after - change.before, abs_tol=1e-9):
         return change
     return change.model_copy(update={"low": paired.low, "high": paired.high, "is_paired": True})
 
 
-def _effects(place: str, before: Effect, after: Effect) -> list[Change]:
-    """The largest R on each card, and the signed effect of the first contrast that both hold."""
+def _effect_changes(place: str, before: Effect, after: Effect) -> list[Change]:
+    """Return the changes in the largest R, and in the signed effect of the first contrast on both cards."""
     old_r = (before.logit.r.value, before.logit.r.low, before.logit.r.high)
     new_r = (after.logit.r.value, after.logit.r.low, after.logit.r.high)
-    size = _change(f"{place}: R, in σ", old_r, new_r)
+    size = _independent_change(f"{place}: R, in σ", old_r, new_r)
     for old, new in product(before.decisive, after.decisive):
         if (old.first, old.second, old.output) == (new.first, new.second, new.output):
             name = f"{place}: effect"
             if before.others:
                 name += f" on {old.output}, {old.first} → {old.second}"
-            return [size, _change(name, (old.mean, old.low, old.high), (new.mean, new.low, new.high))]
+            return [size, _independent_change(name, (old.mean, old.low, old.high), (new.mean, new.low, new.high))]
     return [size]
 
 
-def _change(figure: str, before: Interval, after: Interval) -> Change:
+def _independent_change(figure: str, before: Interval, after: Interval) -> Change:
     old, old_low, old_high = before
     new, new_low, new_high = after
-    # Independent errors add in quadrature. Each side is taken apart, because the intervals need not be symmetric.
+    # Independent errors add in quadrature. Each side is computed separately, because intervals can be asymmetric.
     low = new - old - math.hypot(new - new_low, old_high - old)
     high = new - old + math.hypot(new_high - new, old - old_low)
     return Change(figure=figure, before=old, after=new, low=low, high=high)
-
-
-def _difference_document(found: Difference) -> Document:
-    lead = "No verdict, action or rung changed."
-    if found.findings:
-        changed = " ".join(f"{name}: {old} → {new}." for name, (old, new) in found.findings.items())
-        lead = f"These findings changed. {changed}"
-    if found.warnings:
-        lead += " Warning: the audits differ in other ways too, listed below, so a change may come from any of those."
-    rows = []
-    for change in found.changes:
-        # The stored name stays, since programs look changes up by it.
-        name = change.figure.replace("share of decisions at stake", "flip rate") + " (paired)" * change.is_paired
-        values = map(number, (change.before, change.after, change.after - change.before))
-        rows.append([name, *values, span(change.low, change.high), "yes" if change.is_clear else "no"])
-    table = Table(["Measure", "Before", "After", "Change", "95% interval", "Significant?"], rows)
-    limit = (
-        "A paired interval compares each example with itself. Any other treats the audits as independent, and so is "
-        "too wide where they share examples."
-    )
-    return Document("What changed between two cards", [lead, table, *notes([*found.warnings, limit])])

@@ -1,4 +1,7 @@
-"""Writing pairs as files, and a suite that audits them."""
+"""Export the pairs of a screen or a repair, together with a suite that audits them.
+
+Pairs from an earlier run are preserved if one of the user's own suites still refers to them.
+"""
 
 import json
 import os
@@ -22,6 +25,7 @@ from claimcard.evidence.options import AuditOptions
 from claimcard.workflows.gate.suites import FORMAT
 
 CLEARED = ["unused", "absent", "confidence_only"]
+_PAIRS_FOLDER = re.compile(r"pairs(-\d+)?(?=/)")
 
 
 def can_be_written(examples: Examples) -> bool:
@@ -36,17 +40,17 @@ def _named_table(inputs: Rows) -> Table | None:
     return table if has_names else None
 
 
-def pairs_files(stem: str, examples: Examples) -> tuple[dict[str, bytes], dict[str, Any]]:
-    """The files that hold the pairs, and the keys with which a suite beside them reads those.
+def _serialise_pairs(stem: str, examples: Examples) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """Return the contents of the pairs' files, and the suite keys that read them from the same folder.
 
-    The table is JSON Lines, or Parquet where only that holds the inputs exactly. `stem` is its name without a suffix.
+    The table is JSON Lines, or Parquet if JSON would lose information. `stem` is its file name without the suffix.
     """
     frame = _input_columns(examples.inputs)
     keys: dict[str, Any] = {"input": list(map(str, frame.columns))}
     typed = [] if _named_table(examples.inputs) is None else list(frame.columns)
     rows = examples.inputs.rows
 
-    def added(title: str, cells: Sequence[Any]) -> str:
+    def add_column(title: str, cells: Sequence[Any]) -> str:
         while fold(title) in map(fold, map(str, frame.columns)):
             title = f"{title}_"
         frame[title] = cells
@@ -54,14 +58,14 @@ def pairs_files(stem: str, examples: Examples) -> tuple[dict[str, bytes], dict[s
 
     for role in ("concept", "pair", "group", "label"):
         if column := getattr(examples, role):
-            keys[role] = added(role, column.cells(rows))
+            keys[role] = add_column(role, column.cells(rows))
     if examples.placebo is not None and len(keys["input"]) == 1:
-        keys["placebo"] = added("placebo", _input_columns(examples.placebo).iloc[:, 0].array)
+        keys["placebo"] = add_column("placebo", _input_columns(examples.placebo).iloc[:, 0].array)
     if examples.by:
-        keys["by"] = [added(column.name, column.cells(rows)) for column in examples.by]
+        keys["by"] = [add_column(column.name, column.cells(rows)) for column in examples.by]
     if examples.inputs.has_answers:
         answers = zip(*(marks.answers for marks in examples.inputs.marks or ()), strict=True)
-        keys["answer_column"] = [added(f"answer {number}", list(cells)) for number, cells in enumerate(answers, 1)]
+        keys["answer_column"] = [add_column(f"answer {number}", list(cells)) for number, cells in enumerate(answers, 1)]
     keys |= {"numeric": True} if examples.numeric else {}
     try:
         return table_files(f"{stem}.jsonl", frame, typed), {"data": f"{stem}.jsonl"} | keys
@@ -74,98 +78,90 @@ def _input_columns(inputs: Rows) -> Frame:
 
     if (table := _named_table(inputs)) is not None:
         return table.to_pandas().copy()
-    taken = inputs.batch(inputs.rows)
+    items = inputs.batch(inputs.rows)
     if inputs.kind == "conversation":
-        return pd.DataFrame({"messages": list(map(as_json, taken))})
+        return pd.DataFrame({"messages": list(map(as_json, items))})
     if inputs.kind == "image":
-        return pd.DataFrame({"image": as_cells(list(map(open_image, taken)))})
-    return pd.DataFrame({"text": taken})
+        return pd.DataFrame({"image": as_cells(list(map(open_image, items)))})
+    return pd.DataFrame({"text": items})
 
 
 def model_seen_from(folder: Path, model: str) -> str:
-    """A suite's paths start at its own folder."""
+    """Make a local model path relative to `folder`, because a suite's paths are relative to the suite file."""
     return os.path.relpath(model, folder) if constants.names_a_function(model) or is_folder(model) else model
 
 
 def rule_keys(options: AuditOptions) -> dict[str, Any]:
-    """The operating point and the margins, as a suite names them."""
+    """Return the operating point and the margins as suite keys."""
     margins = options.margins
     keys = {"threshold": options.threshold, "top": options.top, "decision_margin": margins.share}
     return keys | {"margin": margins.mean, "size_margin": margins.size, "margin_unit": margins.unit}
 
 
-def suite_text(comment: str, shared: Mapping[str, Any], audits: Sequence[Mapping[str, Any]]) -> bytes:
-    """Each audit expects its concept to be cleared."""
-    lines = [f"# {comment}", f"format = {FORMAT}", *_lines({**shared, "no_sites": True, "expect": CLEARED})]
+def _render_suite(comment: str, shared: Mapping[str, Any], audits: Sequence[Mapping[str, Any]]) -> bytes:
+    """Render a suite as TOML. Every audit expects its concept to be cleared."""
+    lines = [f"# {comment}", f"format = {FORMAT}", *_toml_lines({**shared, "no_sites": True, "expect": CLEARED})]
     for audit in audits:
-        lines += ["", "[[audit]]", *_lines(audit)]
+        lines += ["", "[[audit]]", *_toml_lines(audit)]
     return "\n".join([*lines, ""]).encode(errors="replace")
 
 
-def _lines(keys: Mapping[str, Any]) -> list[str]:
-    given = {key: value for key, value in keys.items() if value is not None and value is not False and value != ()}
-    # TOML writes texts, numbers and lists as JSON does, but for the one character DEL.
+def _toml_lines(keys: Mapping[str, Any]) -> list[str]:
+    present = {key: value for key, value in keys.items() if value is not None and value is not False and value != ()}
+    # JSON strings, numbers and lists are valid TOML, except that TOML requires DEL to be escaped.
     return [
-        f"{key} = {json.dumps(value, ensure_ascii=False)}".replace("\x7f", "\\u007f") for key, value in given.items()
+        f"{key} = {json.dumps(value, ensure_ascii=False)}".replace("\x7f", "\\u007f") for key, value in present.items()
     ]
 
 
-# MERGED: The suite and the pairs that a screen or a repair saves. A suite that the user kept also keeps its pairs.
-
-
-_PAIRS_FOLDER = re.compile(r"pairs(-\d+)?(?=/)")
-
-
-def free_name(folder: OutputFolder, stem: str, endings: Iterable[str]) -> str:
-    """The first of `stem`, `stem-2`, `stem-3` and so on that is free with each of these endings."""
-    endings = list(endings)
+def _unused_name(folder: OutputFolder, stem: str, suffixes: Iterable[str]) -> str:
+    """Return the first of `stem`, `stem-2`, `stem-3`, ... that is available with every one of the suffixes."""
+    suffixes = list(suffixes)
     names = chain([stem], (f"{stem}-{number}" for number in count(2)))
-    return next(name for name in names if all(folder.is_free(name + ending) for ending in endings))
+    return next(name for name in names if all(folder.is_free(name + suffix) for suffix in suffixes))
 
 
 def kept_pairs(folder: OutputFolder) -> list[str]:
-    """The earlier pairs, if one of their files was edited, is an input, or is named by a suite of the user's.
+    """Return the earlier pair files to preserve: all of them if any was edited, is an input or is in a user's suite.
 
-    They are kept together, since a table needs the images beside it.
+    They are preserved together, because a table refers to the images stored beside it.
     """
     pairs = [name for name in folder.recorded if _PAIRS_FOLDER.match(name)]
-    suites = list(_users_suites(folder)) if pairs else []
+    suites = list(_user_suites(folder)) if pairs else []
     for name in pairs:
         is_edited = name not in folder.replaceable and os.path.lexists(folder.path / name)
         spellings = [name, name.replace("/", "\\"), name.replace("/", "\\\\")]
-        is_named = any(prefix + each.encode() in text for prefix, text in suites for each in spellings)
+        is_named = any(prefix + spelling.encode() in text for prefix, text in suites for spelling in spellings)
         if is_edited or is_named or folder.is_input(name):
             return pairs
     return []
 
 
-def _users_suites(folder: OutputFolder) -> Iterator[tuple[bytes, bytes]]:
-    """The text of each TOML file in the folder, above it and in the working directory, and how it names the folder.
+def _user_suites(folder: OutputFolder) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the prefix by which a suite would refer to the folder, and the suite's text, for each nearby TOML file.
 
-    The text is searched and not parsed, so a suite that is being edited counts too.
+    This covers the folder, its parent and the working directory. The text is searched rather than parsed, so a
+    half-edited suite still counts.
     """
-    home = folder.path.resolve()
-    for place in {home, home.parent, Path.cwd()}:
-        for path in place.glob("*.toml"):
-            if place != home:
-                yield os.fsencode(f"{home.name}/"), content_of(path)
+    output = folder.path.resolve()
+    for directory in {output, output.parent, Path.cwd()}:
+        for path in directory.glob("*.toml"):
+            if directory != output:
+                yield os.fsencode(f"{output.name}/"), content_of(path)
             elif path.name not in folder.replaceable:
                 yield b"", content_of(path)
-
-
-# MERGED: Staging the pairs of a screen or a repair, with a suite that audits them.
 
 
 def stage_suite(
     folder: OutputFolder, comment: str, shared: Mapping[str, Any], tables: Mapping[str, tuple[str, Examples]]
 ) -> tuple[str, list[dict[str, Any]]]:
-    """Where the usual names are taken, the files become `suite-2.toml` and `pairs-2/`.
+    """Stage `suite.toml` and `pairs/`, or `suite-2.toml` and `pairs-2/` if those names are taken.
 
     Args:
-        folder: Where they go.
+        folder: The output folder.
         comment: The suite's first line.
-        shared: The keys that all of its audits have.
-        tables: Each audit's name and pairs, by the stem of its file.
+        shared: The keys common to all audits.
+        tables: Each audit's name and pairs, keyed by file stem.
 
     Returns:
         The suite's file name, and each audit's keys.
@@ -175,14 +171,14 @@ def stage_suite(
         pairs = staged / "pairs"
         pairs.mkdir()
         for stem, (name, examples) in tables.items():
-            contents, keys = pairs_files(stem, examples)
+            contents, keys = _serialise_pairs(stem, examples)
             write_into(pairs, contents)
             audits.append({"name": name} | keys)
         files = [f"/{path.relative_to(pairs).as_posix()}" for path in pairs.rglob("*") if path.is_file()]
-        home = free_name(folder, "pairs", files)
-        pairs.rename(staged / home)
+        pairs_name = _unused_name(folder, "pairs", files)
+        pairs.rename(staged / pairs_name)
     for audit in audits:
-        audit["data"] = f"{home}/{Path(audit['data']).name}"
-    suite = f"{free_name(folder, 'suite', ['.toml'])}.toml"
-    folder.write({suite: suite_text(comment, shared, audits)})
+        audit["data"] = f"{pairs_name}/{Path(audit['data']).name}"
+    suite = f"{_unused_name(folder, 'suite', ['.toml'])}.toml"
+    folder.write({suite: _render_suite(comment, shared, audits)})
     return suite, audits

@@ -1,6 +1,7 @@
-"""An audit as the command line or a suite file describes it, with names and paths in place of objects.
+"""An audit as specified on the command line or in a suite file, with names and paths instead of objects.
 
-Reading and checking one is quick, so the audit and its libraries are imported only when it runs.
+Parsing and validating a job is fast, so mistakes in the arguments are reported immediately. The audit code and torch,
+which takes seconds to import, are imported only when they are needed.
 """
 
 import json
@@ -29,10 +30,26 @@ from claimcard.model.outputs import OUTPUT_KINDS
 if TYPE_CHECKING:
     from claimcard.model.subject import Subject
 
-# MERGED: Refusing a mistake in the arguments at once. Nothing here imports torch, which takes seconds.
-
 
 _HUGGING_FACE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+WORK = ".claimcard-work"
+COLUMN_FIELDS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
+SUBJECT_FIELDS = {
+    "output",
+    "chat",
+    "engine",
+    "memory",
+    "cache",
+    "generate",
+    "judge",
+    "temperature",
+    "samples",
+    "truncate",
+}
+LOAD_FIELDS = {"device", "dtype", "revision", "trust_remote_code"}
+# Repeatable flags have singular names, whereas the Python options are plural.
+OPTION_OF_FLAG = {"site": "sites", "replicate_seed": "seeds", "checkpoint": "checkpoints"}
+MARGIN_OF_FLAG = {"margin": "mean", "size_margin": "size", "margin_unit": "unit", "decision_margin": "decisions"}
 
 
 def check_dtype(name: str | None) -> None:
@@ -41,13 +58,13 @@ def check_dtype(name: str | None) -> None:
 
 
 def check_sites(names: Iterable[str]) -> None:
-    """Their form alone. Only the model can tell whether it has such a module."""
+    """Check the syntax of site names. Whether the modules exist is known only once the model is loaded."""
     for name in names:
         check_position(Site.parse(name), span_names=())
 
 
 def check_model(source: str) -> None:
-    """A file or a folder must exist. Only the Hub can tell whether it has a name."""
+    """Check that a local model path exists. Hugging Face names are not looked up."""
     if constants.names_a_function(source):
         check_function(source)
     elif not is_folder(source) and (is_file(source) or not _HUGGING_FACE_NAME.fullmatch(source)):
@@ -61,22 +78,13 @@ def check_model(source: str) -> None:
 def check_function(source: str) -> None:
     file, _, name = source.rpartition(":")
     if not file.endswith(".py") or not name:
-        raise InputError(f"{source!r} names no function. Write file.py:function.")
+        raise InputError(f"{source!r} names no function. Use the form file.py:function.")
     if not is_file(file):
         raise InputError(f"The file {file!r} does not exist. Check the path.")
 
 
-WORK = ".claimcard-work"
-COLUMNS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
-CALLING = {"output", "chat", "engine", "memory", "cache", "generate", "judge", "temperature", "samples", "truncate"}
-LOADING = {"device", "dtype", "revision", "trust_remote_code"}
-# A flag that can be repeated is singular, where the option in Python is plural.
-OPTION_OF_FLAG = {"site": "sites", "replicate_seed": "seeds", "checkpoint": "checkpoints"}
-MARGIN_OF_FLAG = {"margin": "mean", "size_margin": "size", "margin_unit": "unit", "decision_margin": "decisions"}
-
-
 class Job(Record):
-    """Which model to load and how to call it, which columns to read, the audit's options, and what a suite expects."""
+    """One audit: the model and its settings, the data columns, the audit options, and the expected verdicts."""
 
     model: str
     device: str | None = None
@@ -86,7 +94,7 @@ class Job(Record):
     answer: tuple[str, ...] = ()
     output: str | None = None
     chat: bool = False
-    chat_template_kwargs: str | None = None  # As JSON, the form that both a flag and a written suite can hold.
+    chat_template_kwargs: str | None = None  # A JSON string, which both a flag and a generated suite can represent.
     truncate: int | None = None
     engine: str | None = None
     memory: float | None = None
@@ -120,7 +128,7 @@ class Job(Record):
     @field_validator("input", "by", "answer", "answer_column", "span", "column_type", "expect", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        return _listed(value)
+        return _as_list(value)
 
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod
@@ -129,40 +137,43 @@ class Job(Record):
 
     @field_validator("truncate", mode="before")
     @classmethod
-    def _not_a_switch(cls, value: Any) -> Any:
-        if isinstance(value, bool):  # pydantic would read true as one token.
+    def _reject_bool(cls, value: Any) -> Any:
+        if isinstance(value, bool):  # pydantic would coerce true to 1.
             raise ValueError("give the number of tokens to keep, such as 512")
         return value
 
     @field_validator("output", mode="before")
     @classmethod
-    def _in_any_case(cls, value: Any) -> Any:
+    def _normalise_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
 
     @classmethod
     def flags(cls) -> set[str]:
-        """The flags of the command, and the keys of a suite."""
+        """Return the valid command-line flags, which are also the valid keys of a suite."""
         options = AuditOptions.model_fields.keys() - {"margins", *OPTION_OF_FLAG.values()}
         renamed = {"no_sites", *OPTION_OF_FLAG, *MARGIN_OF_FLAG}
         return (cls.model_fields.keys() - {"options"}) | options | renamed
 
     @classmethod
-    def of(cls, given: dict[str, Any], where: str, folder: Path = Path()) -> "Job":
-        """From flags or keys, whose paths are relative to `folder`. `where` names them in an error."""
-        for key in sorted(given.keys() - cls.flags()):
-            raise InputError(f"In {where}, {key!r} is no option. {suggestion(key, sorted(cls.flags()))}")
-        own = {key: value for key, value in given.items() if key in cls.model_fields}
-        options = _options({key: value for key, value in given.items() if key not in own}, where, folder)
+    def of(cls, flags: dict[str, Any], where: str, folder: Path = Path()) -> "Job":
+        """Build a job from flags or suite keys. Paths are relative to `folder`. `where` names the source in errors."""
+        for key in sorted(flags.keys() - cls.flags()):
+            raise InputError(f"In {where}, {key!r} is not an option. {suggestion(key, sorted(cls.flags()))}")
+        job_fields = {key: value for key, value in flags.items() if key in cls.model_fields}
+        options = _parse_options({key: value for key, value in flags.items() if key not in job_fields}, where, folder)
         try:
-            job = cls(**own, options=options)
+            job = cls(**job_fields, options=options)
         except ValidationError as error:
             raise refusal(error, where, cls.flags()) from error
-        paths = {"model": _located(job.model, folder), "data": folder / job.data}
-        others = {"cache": job.cache and folder / job.cache, "judge": job.judge and _located(job.judge, folder)}
-        return job.model_copy(update=paths | others)
+        paths = {"model": _resolve_model(job.model, folder), "data": folder / job.data}
+        optional_paths = {
+            "cache": job.cache and folder / job.cache,
+            "judge": job.judge and _resolve_model(job.judge, folder),
+        }
+        return job.model_copy(update=paths | optional_paths)
 
     def check(self) -> None:
-        """Refuse what is wrong, as far as that shows without the model and the examples."""
+        """Validate everything that can be checked without loading the model or the examples."""
         check_dtype(self.dtype)
         constants.check_name("output kind", self.output, OUTPUT_KINDS)
         constants.check_name("engine", self.engine, constants.ENGINES)
@@ -176,7 +187,7 @@ class Job(Record):
         for model in (*self.options.checkpoints, self.model):
             check_model(model)
         if sum(map(bool, (self.answer, self.answer_column, self.judge))) > 1:
-            raise InputError("Give only one kind of outcome: --answer, --answer-column or --judge.")
+            raise InputError("Give only one of --answer, --answer-column or --judge.")
         if self.judge and constants.names_a_function(self.judge):
             check_function(self.judge)
         for name in self.spans:
@@ -186,12 +197,12 @@ class Job(Record):
 
     @property
     def spans(self) -> dict[str, str]:
-        """The column of each span, from `NAME=COL`, or from `COL` where that is the name too."""
+        """The column for each span name, parsed from `NAME=COL`, or from `COL` if the name is the same."""
         spans = {}
-        for given in self.span:
-            name, _, column = given.partition("=")
+        for spec in self.span:
+            name, _, column = spec.partition("=")
             if name.strip() in spans:
-                raise InputError(f"The span {name.strip()!r} is given twice. Give each a name of its own.")
+                raise InputError(f"The span {name.strip()!r} is given twice. Give each span a unique name.")
             spans[name.strip()] = column or name
         return spans
 
@@ -207,14 +218,14 @@ class Job(Record):
             answers=self.answer_column,
             spans=self.spans,
             column_types=self.column_types,
-            **self.model_dump(include=COLUMNS),
+            **self.model_dump(include=COLUMN_FIELDS),
         )
 
     def examples(self) -> Examples:
         return Examples._of_columns(self.columns())
 
     def prepare(self) -> Examples:
-        """Read the examples, and open the candidates' files, so that all but the model has been checked."""
+        """Read the examples and open the candidate files, which validates everything except the model."""
         examples = self.examples()
         if self.options.names_a_candidate:
             with torch_required():
@@ -224,31 +235,33 @@ class Job(Record):
 
     @property
     def loading(self) -> tuple[Any, ...]:
-        """Jobs that agree in this can share one loaded model."""
-        return self.model, *self.model_dump(include=LOADING).values()
+        """The model and its loading options. Jobs with equal values can share one loaded model."""
+        return self.model, *self.model_dump(include=LOAD_FIELDS).values()
 
     def load(self) -> "Subject":
         from claimcard.model.subject import Subject
 
-        return Subject.load(self.model, **self.model_dump(include=LOADING))
+        return Subject.load(self.model, **self.model_dump(include=LOAD_FIELDS))
 
     def configure(self, subject: "Subject") -> "Subject":
         kwargs = template_kwargs(self.chat_template_kwargs)
-        return subject.configured(answers=self.answer, chat_template_kwargs=kwargs, **self.model_dump(include=CALLING))
+        return subject.configured(
+            answers=self.answer, chat_template_kwargs=kwargs, **self.model_dump(include=SUBJECT_FIELDS)
+        )
 
-    def run(self, subject: "Subject", examples: Examples, **running: Any) -> ClaimCard:
+    def run(self, subject: "Subject", examples: Examples, **run_options: Any) -> ClaimCard:
         from claimcard.model.subject import check_uses_cache
         from claimcard.workflows.audit.procedure import run_audit
 
         subject = self.configure(subject)
-        if self.cache and WORK not in self.cache.parts:  # A command's own folder for resuming was not asked for.
+        if self.cache and WORK not in self.cache.parts:  # The automatic cache for resuming is exempt.
             check_uses_cache(subject)
-        card = run_audit(subject, examples, self.options, **running)
+        card = run_audit(subject, examples, self.options, **run_options)
         return card.without_examples() if self.no_examples else card
 
 
 def template_kwargs(text: str | None) -> dict[str, Any]:
-    """The options of a chat template, from a JSON object."""
+    """Parse the options of a chat template from a JSON object."""
     try:
         kwargs = json.loads(text or "{}")
     except (ValueError, RecursionError):
@@ -260,23 +273,23 @@ def template_kwargs(text: str | None) -> dict[str, Any]:
     return kwargs
 
 
-def input_columns(model: str, data: Path, named: Sequence[str]) -> Sequence[str]:
-    """Only the user's own model may take a whole table, so any other needs its column named."""
-    if not named and is_image_folder(data):
+def input_columns(model: str, data: Path, columns: Sequence[str]) -> Sequence[str]:
+    """Return the input columns. Only a file.py:function model accepts a whole table, so others need --input."""
+    if not columns and is_image_folder(data):
         return ["image"]
-    if not (named or constants.names_a_function(model)):
-        raise InputError(f"Say which column of {data.name} holds the inputs, with --input COL.")
-    return named
+    if not (columns or constants.names_a_function(model)):
+        raise InputError(f"Specify which column of {data.name} holds the inputs, with --input COL.")
+    return columns
 
 
-def _options(flags: dict[str, Any], where: str, folder: Path) -> AuditOptions:
+def _parse_options(flags: dict[str, Any], where: str, folder: Path) -> AuditOptions:
     options: dict[str, Any] = {}
     margins = {}
     for flag, value in flags.items():
         if flag in MARGIN_OF_FLAG:
             margins[MARGIN_OF_FLAG[flag]] = value
         elif flag in OPTION_OF_FLAG:
-            options[OPTION_OF_FLAG[flag]] = _listed(value)
+            options[OPTION_OF_FLAG[flag]] = _as_list(value)
         else:
             options[flag] = value
     try:
@@ -284,30 +297,30 @@ def _options(flags: dict[str, Any], where: str, folder: Path) -> AuditOptions:
     except ValidationError as error:
         raise refusal(error, f"the margins of {where}", ()) from error
 
-    sites = options["sites"] = _sites(options.get("sites"), options.pop("no_sites", False), where)
-    options["checkpoints"] = [_located(str(name), folder) for name in options.get("checkpoints", ())]
+    sites = options["sites"] = _parse_sites(options.get("sites"), options.pop("no_sites", False), where)
+    options["checkpoints"] = [_resolve_model(str(name), folder) for name in options.get("checkpoints", ())]
     if "candidate" in options:
-        options["candidate"] = [_candidate(str(name), folder, sites) for name in _listed(options["candidate"])]
+        options["candidate"] = [_parse_candidate(str(name), folder, sites) for name in _as_list(options["candidate"])]
     if "steering" in options:
         options["steering"] = read_array(folder / str(options["steering"]))
         if not sites:
-            raise InputError("Say which site this steering belongs to: name the site (--site).")
+            raise InputError("A steering vector belongs to one site, so name the site (--site).")
     return AuditOptions.of(where, **options)
 
 
-def _sites(named: Any, no_sites: Any, where: str) -> Any:
-    """The named sites, an empty list for no sites, or None for the model's default ones."""
+def _parse_sites(sites: Any, no_sites: Any, where: str) -> Any:
+    """Return the named sites, an empty list for no sites, or None for the model's default sites."""
     try:
-        wants_none = TypeAdapter(bool).validate_python(no_sites)
+        sites_disabled = TypeAdapter(bool).validate_python(no_sites)
     except ValidationError as error:
         raise InputError(f"In {where}, 'no_sites' is {no_sites!r}. Write true or false.") from error
-    if wants_none and named:
+    if sites_disabled and sites:
         raise InputError("--site and --no-sites contradict each other. Give one of them.")
-    return [] if wants_none else named or None
+    return [] if sites_disabled else sites or None
 
 
 class _MarginFlags(Record):
-    """A suite may quote its numbers."""
+    """Margins as written in flags or a suite, where numbers may be quoted."""
 
     mean: float | None = None
     size: float | None = None
@@ -315,8 +328,8 @@ class _MarginFlags(Record):
     decisions: float | None = None
 
 
-def _candidate(name: str, folder: Path, sites: Any) -> str | Path:
-    """The name of a source, in any case, or else the path of a saved subspace or of an autoencoder."""
+def _parse_candidate(name: str, folder: Path, sites: Any) -> str | Path:
+    """Return a candidate source's name (case-insensitive), or the path of a saved subspace or an autoencoder."""
     source = name.strip().lower().replace("-", "_")
     path = folder / name
     if source in constants.CANDIDATE_SOURCES:
@@ -324,15 +337,15 @@ def _candidate(name: str, folder: Path, sites: Any) -> str | Path:
     if name.endswith((".safetensors", ".npy")):
         check_readable(path)
     if is_folder(path) and len(sites or ()) != 1:
-        raise InputError("An autoencoder belongs to one site. Name that site, and no other (--site).")
+        raise InputError("An autoencoder belongs to one site. Name exactly one site (--site).")
     return path if is_file(path) or is_folder(path) else name
 
 
-def _located(model: str, folder: Path) -> str:
-    """A model's name stays as it is, and its path is taken from the folder."""
+def _resolve_model(model: str, folder: Path) -> str:
+    """Resolve a model path relative to `folder`. A Hugging Face name is returned unchanged."""
     is_path = constants.names_a_function(model) or is_folder(folder / model) or is_file(folder / model)
     return str(folder / model) if is_path and folder != Path() else model
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]

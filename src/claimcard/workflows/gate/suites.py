@@ -1,4 +1,4 @@
-"""Reading a suite: a TOML file of audits, each with the verdicts that it expects."""
+"""Read a suite: a TOML file of audits, each with its expected verdicts."""
 
 import tomllib
 from collections import Counter
@@ -17,18 +17,20 @@ OPERATING_POINT = {"threshold", "top"}
 
 
 def read_suite(path: Path, overrides: dict[str, Any] | None = None) -> list[Job]:
-    """Keys at the top are defaults for every `[[audit]]`. A list of models makes one job for each.
+    """Read a suite file into jobs, one for each `[[audit]]` and model.
 
-    `overrides` replaces fields of every job.
+    Top-level keys are defaults for every audit. `overrides` replaces fields of every job.
     """
     try:
         suite = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path.name} is not TOML: {error}. Mend that line.") from error
+        raise InputError(f"{path.name} is not TOML: {error}. Fix that line.") from error
     version = suite.pop("format", FORMAT)
     audits = suite.pop("audit", None)
     if str(version) != str(FORMAT):
-        raise InputError(f"{path.name} has suite format {version!r}, and this release reads {FORMAT}. Upgrade it.")
+        raise InputError(
+            f"{path.name} has suite format {version!r}, but this release reads {FORMAT}. Upgrade claimcard."
+        )
     if not audits or not isinstance(audits, list) or not all(isinstance(audit, dict) for audit in audits):
         raise InputError(f"{path.name} has no [[audit]] table. Add one for each audit.")
 
@@ -38,20 +40,22 @@ def read_suite(path: Path, overrides: dict[str, Any] | None = None) -> list[Job]
     jobs = [_with_public_name(job.model_copy(update=overrides), number) for number, job in enumerate(jobs, start=1)]
     repeated = sorted(name for name, count in Counter(job.name for job in jobs).items() if count > 1)
     if repeated:
-        raise InputError(f"Several audits in {path.name} are called {listing(repeated)}. Give each a name of its own.")
+        raise InputError(f"Several audits in {path.name} are called {listing(repeated)}. Give each a unique name.")
     return jobs
 
 
 def _with_public_name(job: Job, number: int) -> Job:
-    """A screen names an audit after a phrase from the data, which a run without examples must not show."""
-    bare = without_mined_phrases(job.name)
-    return job.model_copy(update={"name": f"{bare} ({number})"}) if job.no_examples and bare != job.name else job
+    """Redact the job's name under `no_examples`, because a screen may name an audit after a phrase in the data."""
+    redacted = without_mined_phrases(job.name)
+    return (
+        job.model_copy(update={"name": f"{redacted} ({number})"}) if job.no_examples and redacted != job.name else job
+    )
 
 
 def _with_defaults(audit: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     own = _as_flags(audit)
     shared = _as_flags(defaults)
-    if own.keys() & OPERATING_POINT:  # An audit's own replaces the suite's, of either kind.
+    if own.keys() & OPERATING_POINT:  # An audit's `threshold` or `top` overrides both of the suite's.
         shared = {key: value for key, value in shared.items() if key not in OPERATING_POINT}
     return shared | own
 
@@ -61,8 +65,8 @@ def _as_flags(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _jobs_of(keys: dict[str, Any], where: str, folder: Path) -> list[Job]:
-    named = keys.get("model")
-    models = named if isinstance(named, list) and named else [named]
+    model_value = keys.get("model")
+    models = model_value if isinstance(model_value, list) and model_value else [model_value]
     jobs = []
     for model in models:
         job = Job.of(keys | {"model": model}, where, folder)
