@@ -1,1 +1,1 @@
-"""The command line, one file for each command. Heavy imports wait until a command runs."""
+"""The command line, one module per command. Slow imports are deferred until a command runs."""

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from claimcard.cli.ci_files import CiFiles
     from claimcard.workflows.gate.outcomes import Outcome
 
-GATE, TESTS = "Gate", "Candidate"
-# The only options that may go with a suite.
-OF_A_RUN = {"model", "out", "ray", "junit", "markdown", "details"}
-OF_EVERY_AUDIT = {"no_examples", "csv", "figures", "memory", "cache"}
+GATE, CANDIDATE = "Gate", "Candidate"
+# The only options that are allowed with a suite: those of the whole run, and those that apply to each audit.
+RUN_OPTIONS = {"model", "out", "ray", "junit", "markdown", "details"}
+PER_AUDIT_OPTIONS = {"no_examples", "csv", "figures", "memory", "cache"}
 
 
 def audit(
@@ -29,7 +29,10 @@ def audit(
         Argument(help="A CSV, TSV, Excel, JSON or Parquet table, or a folder of images.", show_default=False),
     ] = None,
     input: options.Inputs = None,
-    concept: Annotated[list[str] | None, options.column("The concept's value. Repeat it for intersections.")] = None,
+    concept: Annotated[
+        list[str] | None,
+        options.column("The column with the concept under test, such as gender. Repeat for intersections."),
+    ] = None,
     label: options.Label = None,
     pair: options.Pair = None,
     group: options.Group = None,
@@ -52,14 +55,19 @@ def audit(
     device: options.Device = None,
     dtype: options.Dtype = None,
     engine: Annotated[
-        str | None, Option(metavar="NAME", help="auto, or plain for a whole pass for each edit.", rich_help_panel=MODEL)
+        str | None,
+        Option(
+            metavar="NAME",
+            help="auto (default) shares work between edits. plain runs a full forward pass for each.",
+            rich_help_panel=MODEL,
+        ),
     ] = None,
     memory: options.Memory = None,
     cache: Annotated[
         Path | None,
         Option(
             metavar="DIR",
-            help="Keep finished work here, for good. Default: in --out, until the card is saved.",
+            help="Cache finished work here permanently. Default: in --out, until the card is saved.",
             rich_help_panel=options.SCALE,
         ),
     ] = None,
@@ -67,37 +75,49 @@ def audit(
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
     site: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Where to probe and edit. Repeat it. Default: every block.")
+        list[str] | None,
+        Option(
+            metavar="NAME", help="A site to probe and edit (see `claimcard sites`). Repeatable. Default: every block."
+        ),
     ] = None,
-    no_sites: Annotated[bool, Option("--no-sites", help="Probe nothing: judge by the outputs alone.")] = False,
+    no_sites: Annotated[bool, Option("--no-sites", help="Skip the activations, and test only the outputs.")] = False,
     decision: Annotated[
-        str | None, Option(metavar="NAME", help="At stake: explore, record, monitor, sensitivity, release or general.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The purpose of the audit, which sets its effort: explore, record, monitor, sensitivity, "
+            "release or general.",
+        ),
     ] = None,
     role: Annotated[
-        str | None, Option(metavar="ROLE", help="nuisance, or intended if the model should use the concept.")
+        str | None,
+        Option(
+            metavar="ROLE", help="nuisance if the model should ignore the concept, or intended if it should use it."
+        ),
     ] = None,
     candidate: Annotated[
         list[str] | None,
         Option(
             metavar="SOURCE",
-            help="mean_shift (the default), leace, probe, pca, das, features, neurons, heads, a saved subspace, a .npy "
-            "vector, or an autoencoder's folder. Repeat it to compare.",
-            rich_help_panel=TESTS,
+            help="The subspace to test: mean_shift (default), leace, probe, pca, das, features, neurons, heads, a "
+            "saved subspace, a .npy vector, or an autoencoder's folder. Repeat to compare several.",
+            rich_help_panel=CANDIDATE,
         ),
     ] = None,
     steering: Annotated[
-        Path | None, Option(metavar="FILE", help="A .npy vector to add at the named sites.", rich_help_panel=TESTS)
+        Path | None,
+        Option(metavar="FILE", help="A .npy steering vector to add at each --site.", rich_help_panel=CANDIDATE),
     ] = None,
     controls: Annotated[
-        int | None, Option(metavar="N", help="Run N matched controls at every site.", rich_help_panel=TESTS)
+        int | None, Option(metavar="N", help="Run N matched controls at every site.", rich_help_panel=CANDIDATE)
     ] = None,
     replicate_seed: Annotated[
         list[int] | None,
-        Option(metavar="N", help="Another seed to split the rows under. Repeat it.", rich_help_panel=TESTS),
+        Option(metavar="N", help="Repeat the tests on a split with this seed. Repeatable.", rich_help_panel=CANDIDATE),
     ] = None,
     checkpoint: Annotated[
         list[str] | None,
-        Option(metavar="MODEL", help="Another model to replicate in. Repeat it.", rich_help_panel=TESTS),
+        Option(metavar="MODEL", help="Replicate the result in this model. Repeatable.", rich_help_panel=CANDIDATE),
     ] = None,
     threshold: options.Threshold = None,
     top: options.Top = None,
@@ -106,26 +126,33 @@ def audit(
     size_margin: options.SizeMargin = None,
     margin_unit: options.MarginUnit = "sigma",
     seed: options.Seed = 0,
-    out: Annotated[Path, Option(metavar="DIR", help="Where card.json and report.html go.")] = Path("claimcard-audit"),
+    out: Annotated[Path, Option(metavar="DIR", help="The output folder for card.json and report.html.")] = Path(
+        "claimcard-audit"
+    ),
     no_examples: options.NoExamples = False,
     csv: options.Csv = False,
     figures: options.Figures = False,
     details: options.Details = False,
     fail_if: Annotated[
-        list[str] | None, Option(metavar="VERDICT", help="Exit 1 on this verdict. Repeat it.", rich_help_panel=GATE)
+        list[str] | None,
+        Option(
+            metavar="VERDICT",
+            help="Exit with status 1 on this verdict, such as used. Repeatable.",
+            rich_help_panel=GATE,
+        ),
     ] = None,
     allow_inconclusive: Annotated[
-        bool, Option("--allow-inconclusive", help="Let an inconclusive result pass.", rich_help_panel=GATE)
+        bool, Option("--allow-inconclusive", help="Let an inconclusive verdict pass the gate.", rich_help_panel=GATE)
     ] = False,
     junit: Annotated[
         Path | None, Option(metavar="FILE", help="Write the outcome as JUnit XML.", rich_help_panel=GATE)
     ] = None,
     markdown: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Write a Markdown summary, for a pull request or a job.", rich_help_panel=GATE),
+        Option(metavar="FILE", help="Write a Markdown summary, for a pull request or a CI job.", rich_help_panel=GATE),
     ] = None,
 ) -> None:
-    """Is a concept only decodable, or does the model use it? MODEL may also be a suite.toml of audits."""
+    """Test whether a model uses a concept or only encodes it. MODEL may also be a suite.toml of several audits."""
     from claimcard.cli.ci_files import CiFiles, identity_of
     from claimcard.core.privacy import without_mined_phrases
 
@@ -136,33 +163,33 @@ def audit(
     ci_files = CiFiles(Path(model).name if is_suite else f"{title} in {model}", source, junit, markdown)
     with ci_files.watching():
         if is_suite:
-            outcomes = _suite(context, Path(model), out, ci_files)
+            outcomes = _audit_suite(context, Path(model), out, ci_files)
         elif not (data and concept):
             raise InputError(
-                "An audit needs its examples. Write: claimcard audit MODEL DATA --input COL --concept COL."
+                "An audit needs data and a concept. Usage: claimcard audit MODEL DATA --input COL --concept COL."
             )
         else:
-            outcomes = [_one(context, ci_files.name, out, fail_if or [], allow_inconclusive)]
+            outcomes = [_audit_one(context, ci_files.name, out, fail_if or [], allow_inconclusive)]
         ci_files.write(outcomes)
     if any(outcome.status == "failed" for outcome in outcomes):
         raise GateFailed
 
 
-def _suite(context: Context, path: Path, out: Path, ci_files: "CiFiles") -> list["Outcome"]:
+def _audit_suite(context: Context, path: Path, out: Path, ci_files: "CiFiles") -> list["Outcome"]:
     from claimcard.cli.suite import run_suite
 
-    given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
+    passed = {name: value for name, value in context.params.items() if value not in (None, (), [])}
     defaults = {parameter.name: parameter.default for parameter in context.command.params}
-    changed = {name: value for name, value in given.items() if value != defaults[name]}
-    if extra := sorted(changed.keys() - OF_A_RUN - OF_EVERY_AUDIT):
-        raise InputError(f"A suite takes its settings from its file. Move {extra[0]!r} there.")
-    overrides = {name: changed[name] for name in changed.keys() & OF_EVERY_AUDIT}
+    changed = {name: value for name, value in passed.items() if value != defaults[name]}
+    if extra := sorted(changed.keys() - RUN_OPTIONS - PER_AUDIT_OPTIONS):
+        raise InputError(f"A suite reads its settings from its TOML file. Move {extra[0]!r} there.")
+    overrides = {name: changed[name] for name in changed.keys() & PER_AUDIT_OPTIONS}
     if "cache" in overrides:
         overrides["cache"] = Path(overrides["cache"])
-    return run_suite(context, path, out, overrides, given.get("ray"), ci_files)
+    return run_suite(context, path, out, overrides, passed.get("ray"), ci_files)
 
 
-def _one(context: Context, name: str, out: Path, fail_if: list[str], allow_inconclusive: bool) -> "Outcome":
+def _audit_one(context: Context, name: str, out: Path, fail_if: list[str], allow_inconclusive: bool) -> "Outcome":
     from claimcard.core.output_folder import PAGE
     from claimcard.core.workers import check_address, workers
     from claimcard.evidence.card.card import AUDIT, check_tables

@@ -15,16 +15,16 @@ FIGURES = ("power", "sweeps")
 
 def calibrate(
     context: Context,
-    runs: Annotated[int, Option(min=1, metavar="N", help="Runs of each planted kind.")] = 12,
-    part: Annotated[list[str] | None, Option(metavar="NAME", help=f"Only this: {PARTS}. Repeat it.")] = None,
-    jobs: Annotated[int, Option(min=1, metavar="N", help="Processes to run in.")] = 1,
+    runs: Annotated[int, Option(min=1, metavar="N", help="The number of runs for each kind of test model.")] = 12,
+    part: Annotated[list[str] | None, Option(metavar="NAME", help=f"Run only this part: {PARTS}. Repeatable.")] = None,
+    jobs: Annotated[int, Option(min=1, metavar="N", help="The number of parallel processes.")] = 1,
     ray: options.Ray = None,
     seed: options.Seed = 0,
-    out: Annotated[Path, Option(metavar="DIR", help="Where the tables and figures go.")] = Path(
+    out: Annotated[Path, Option(metavar="DIR", help="The output folder for the tables and figures.")] = Path(
         "claimcard-calibration"
     ),
 ) -> None:
-    """Measure how often the audit is wrong, on models whose truth is known."""
+    """Measure the audit's error rates on models with known ground truth."""
     import json
 
     from claimcard.core.constants import check_name
@@ -35,7 +35,9 @@ def calibrate(
         check_name("part", name, CALIBRATION_PARTS)
     check_address(ray)
     figures = [f"{name}.png" for name in FIGURES if name in (part or CALIBRATION_PARTS)]
-    folder = open_out(context, out, Kind("calibration", ("calibration.json", "calibration.md", *figures), _recognised))
+    folder = open_out(
+        context, out, Kind("calibration", ("calibration.json", "calibration.md", *figures), _recognised_files)
+    )
 
     from claimcard.calibration import suite, summary
     from claimcard.report import terminal
@@ -58,7 +60,7 @@ def calibrate(
     console.print(terminal.plain(f"Saved {', '.join(files)} in {out}."), soft_wrap=True)
 
 
-def _recognised(folder: Path) -> list[str]:
+def _recognised_files(folder: Path) -> list[str]:
     from claimcard.core.files import content_of
     from claimcard.core.output_folder import json_object
 

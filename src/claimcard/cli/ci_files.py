@@ -1,6 +1,6 @@
-"""The files that tell a CI server how a run ended.
+"""The JUnit and Markdown files that report a run's outcome to a CI server.
 
-A run that is killed can write nothing, so they say "no result" from its first moment until it has one.
+A killed run cannot write anything, so the files report an unfinished run from the start until there is a result.
 """
 
 import hashlib
@@ -16,18 +16,18 @@ from claimcard.core.output_folder import SECONDS_FOR_A_SHARED_FOLDER
 from claimcard.core.user_code import crash_report, with_place
 from claimcard.workflows.gate.outcomes import Outcome
 
-UNFINISHED = "The run began and has not finished. It is still running, or it was killed."
-_OUR_JUNIT = re.compile(rb'<\?xml[^>]*>\s*<testsuites [^>]*name="claimcard"')
-# A link definition, which Markdown does not show. It holds the digest of the text above it.
+UNFINISHED = "The run has started but not finished. It is still running, or it was killed."
+_CLAIMCARD_JUNIT = re.compile(rb'<\?xml[^>]*>\s*<testsuites [^>]*name="claimcard"')
+# A link definition, which Markdown does not render. It holds the digest of the text above it.
 _DIGEST_LINE = b"\n[claimcard-1]: #%s\n"
 
 
 class CiFiles:
-    """A JUnit file and a Markdown summary, either of which may not have been asked for.
+    """A JUnit file and a Markdown summary, both optional.
 
     Args:
-        name: The suite's or the audit's name.
-        source: The suite's file or the audit's data, as `identity_of` gives it.
+        name: The name of the suite or the audit.
+        source: The suite's file or the audit's data, as returned by `identity_of`.
     """
 
     def __init__(self, name: str, source: str, junit: Path | None, markdown: Path | None) -> None:
@@ -39,21 +39,21 @@ class CiFiles:
         self._appended = b""
 
     def expect(self, audits: dict[str, str]) -> None:
-        """Name the run's audits once they are known, each with the verdicts that pass."""
+        """Record the names of the run's audits, each with the verdicts that pass."""
         self._expected = audits
         self._write_errors(UNFINISHED)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Whatever stops the block is written as the error of every audit, since none of them is then saved."""
+        """Report any exception in the block as an error in every audit, because none of them is then saved."""
         try:
             if self._junit and self._markdown and os.path.realpath(self._junit) == os.path.realpath(self._markdown):
-                raise InputError("--junit and --markdown name the same file. Give each its own.")
+                raise InputError("--junit and --markdown name the same file. Use two different files.")
             self._write_errors(UNFINISHED)
             yield
         except BaseException as error:
             with suppress(InputError):  # The first error is the one to report.
-                self._write_errors(_cause(error))
+                self._write_errors(_describe_error(error))
             raise
 
     def write(self, outcomes: Sequence[Outcome]) -> None:
@@ -63,24 +63,24 @@ class CiFiles:
         from claimcard.workflows.gate.outcomes import run_summary
 
         document = run_summary(outcomes)
-        # One file that cannot be written must not leave an earlier pass in the other.
+        # A failure to write one file must not leave a stale pass in the other.
         try:
             if self._junit:
-                _replace(self._junit, junit_xml(document, self.name, self._source), _is_our_junit)
+                _replace(self._junit, junit_xml(document, self.name, self._source), _is_claimcard_junit)
         finally:
             if self._markdown:
                 summary = markdown(document).encode()
                 if _is_a_step_summary(self._markdown):
                     self._append(self._markdown, summary)
                 else:
-                    _replace(self._markdown, _with_digest(summary), _is_our_summary)
+                    _replace(self._markdown, _with_digest(summary), _is_claimcard_summary)
 
     def _append(self, path: Path, summary: bytes) -> None:
-        """Add this run's section after whatever is there, in place of the section that it added before."""
+        """Append this run's section to the file, or replace the section that this run added earlier."""
         target = Path(os.path.realpath(path))
         lock = target.with_name(f".claimcard-{target.name}.lock")
         with write_errors(target.parent), locked(lock, SECONDS_FOR_A_SHARED_FOLDER):
-            text = _existing(path)
+            text = _read_existing(path)
             if self._appended and self._appended in text:
                 before, _, after = text.rpartition(self._appended)
             else:
@@ -94,20 +94,20 @@ class CiFiles:
 
 
 def identity_of(path: Path) -> str:
-    """A file's path from the root of its Git repository, which is the same in every checkout. Elsewhere, the whole."""
-    whole = Path(os.path.abspath(path))  # noqa: PTH100
-    root = next((folder for folder in whole.parents if os.path.lexists(folder / ".git")), None)
-    return (whole.relative_to(root) if root else whole).as_posix()
+    """Return the path within its Git repository, which is the same in every checkout, or else the absolute path."""
+    absolute = Path(os.path.abspath(path))  # noqa: PTH100
+    root = next((folder for folder in absolute.parents if os.path.lexists(folder / ".git")), None)
+    return (absolute.relative_to(root) if root else absolute).as_posix()
 
 
-def _cause(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
-        return "The run was interrupted. The same command resumes it."
+        return "The run was interrupted. Run the same command again to resume."
     return with_place(error) if isinstance(error, InputError) else crash_report(error)
 
 
 def _is_a_step_summary(path: Path) -> bool:
-    """GitHub's own name for the file tells it too, where the variable was not passed on to a container."""
+    """Detect GitHub's step summary by its variable, or by its file name if a container does not get the variable."""
     named = os.environ.get("GITHUB_STEP_SUMMARY")
     is_named = bool(named) and os.path.realpath(path) == os.path.realpath(named or "")
     return is_named or (path.name.startswith("step_summary_") and not path.suffix)
@@ -117,8 +117,8 @@ def _with_digest(summary: bytes) -> bytes:
     return summary + _DIGEST_LINE % hashlib.sha256(summary).hexdigest()[:16].encode()
 
 
-def _is_our_summary(content: bytes) -> bool:
-    """Earlier releases wrote no digest."""
+def _is_claimcard_summary(content: bytes) -> bool:
+    """Return whether claimcard wrote this summary, unedited. Earlier releases wrote no digest."""
     from claimcard.workflows.gate.outcomes import TITLE_START
 
     content = content.replace(b"\r\n", b"\n")
@@ -126,32 +126,35 @@ def _is_our_summary(content: bytes) -> bool:
     return content.startswith(f"## {TITLE_START}".encode()) and (not has_digest or content == _with_digest(summary))
 
 
-def _is_our_junit(content: bytes) -> bool:
-    return bool(_OUR_JUNIT.match(content))
+def _is_claimcard_junit(content: bytes) -> bool:
+    return bool(_CLAIMCARD_JUNIT.match(content))
 
 
-def _replace(path: Path, content: bytes, is_ours: Callable[[bytes], bool]) -> None:
-    """A flag whose file was left out takes the next argument, which may be the user's data. That is never replaced."""
+def _replace(path: Path, content: bytes, is_replaceable: Callable[[bytes], bool]) -> None:
+    """Write the file, unless it exists with content that claimcard did not write.
+
+    A flag whose value was omitted consumes the next argument, which may be the user's data.
+    """
     target = Path(os.path.realpath(path))
     with write_errors(target.parent):
-        earlier = _existing(path)
-    if earlier and not is_ours(earlier):
+        earlier = _read_existing(path)
+    if earlier and not is_replaceable(earlier):
         raise OutputError(
-            f"{str(path)!r} holds something else, or was edited, and was left as it is. Move or delete it, or name "
+            f"{str(path)!r} was edited or is not claimcard's, so it was not overwritten. Move or delete it, or name "
             "another file."
         )
     try:
         replace_file(target, content)
     except OutputError:
-        # An earlier pass must not stand for this run. Removing it needs no space.
+        # A stale pass must not be mistaken for this run's result. Deleting it works even on a full disk.
         with suppress(OSError):
             target.unlink()
         raise
 
 
-def _existing(path: Path) -> bytes:
+def _read_existing(path: Path) -> bytes:
     if not os.path.lexists(os.path.realpath(path)):
         return b""
     if not is_file(path):
-        raise OutputError(f"Cannot write {str(path)!r}: it is not a plain file. Name a file.")
+        raise OutputError(f"Cannot write {str(path)!r}: it is not a regular file. Choose another path.")
     return path.read_bytes()

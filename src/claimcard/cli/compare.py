@@ -16,17 +16,18 @@ def compare(
     model_a: options.Source,
     model_b: options.Source,
     data: Annotated[
-        Path | None, Argument(help="A table of inputs. Saved states need none.", show_default=False)
+        Path | None, Argument(help="A table of inputs. Not needed for saved activations.", show_default=False)
     ] = None,
     input: options.Inputs = None,
     measure: Annotated[
-        str, Option(metavar="NAME", help="cka, rbf_cka, svcca, pwcca, procrustes, rsa or overlap.")
+        str,
+        Option(metavar="NAME", help="The similarity measure: cka, rbf_cka, svcca, pwcca, procrustes, rsa or overlap."),
     ] = "cka",
     site: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A layer of the first. Repeat it. Default: every block.")
+        list[str] | None, Option(metavar="NAME", help="A layer of the first model. Repeatable. Default: every block.")
     ] = None,
-    second_site: Annotated[list[str] | None, Option(metavar="NAME", help="The same for the second.")] = None,
-    rows: Annotated[int, Option(metavar="N", help="With more examples than this, a random sample is used.")] = 2000,
+    second_site: Annotated[list[str] | None, Option(metavar="NAME", help="Like --site, for the second model.")] = None,
+    rows: Annotated[int, Option(metavar="N", help="Use a random sample of at most N examples.")] = 2000,
     encoding: options.Encoding = "utf-8",
     chat: options.Chat = False,
     chat_template_kwargs: options.ChatTemplateKwargs = None,
@@ -37,7 +38,7 @@ def compare(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-comparison"),
 ) -> None:
-    """Draw how alike each layer of one model is to each layer of another."""
+    """Measure and plot the similarity between each layer of one model and each layer of another."""
     import claimcard as cc
     from claimcard.core.constants import check_name, names_activations
     from claimcard.data.file_roles import FileRoles
@@ -52,7 +53,7 @@ def compare(
     check_name("measure", measure, MEASURES)
     at_least(4, rows=rows)
     if not data and not (names_activations(model_a) and names_activations(model_b)):
-        raise InputError("A model needs inputs to run on. Name a table, and its column with --input.")
+        raise InputError("A model needs inputs to run on. Pass a table, and name its column with --input.")
     input = input or ["image" if data and is_image_folder(data) else "text"]
     file = FileRoles(data, input, encoding) if data else None
     selection = file and file.inputs(input)
@@ -63,7 +64,7 @@ def compare(
     sources = [source_of(context, name) for name in (model_a, model_b)]
     models = [source for source in sources if not isinstance(source, Path)]
     inputs = as_taken(models[0].interface, Rows.of(selection)) if models else None
-    found = cc.compare(
+    comparison = cc.compare(
         sources[0],
         sources[1],
         inputs,
@@ -73,4 +74,4 @@ def compare(
         rows=rows,
         seed=seed,
     )
-    finish(found.model_copy(update={"notes": [*(file.file.notes if file else ()), *found.notes]}), folder)
+    finish(comparison.model_copy(update={"notes": [*(file.file.notes if file else ()), *comparison.notes]}), folder)

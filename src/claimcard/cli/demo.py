@@ -18,9 +18,9 @@ AGREEMENT = {"shortcut": 0.98, "twin": 0.5}
 def demo(
     context: Context,
     seed: options.Seed = 0,
-    out: Annotated[Path, Option(metavar="DIR", help="Where the reports go.")] = Path("claimcard-demo"),
+    out: Annotated[Path, Option(metavar="DIR", help="The output folder for the reports.")] = Path("claimcard-demo"),
 ) -> None:
-    """Find a small CNN's shortcut, prove it, remove it and gate the result, beside a twin that only encodes it."""
+    """Run screen, audit, repair and gate on a small CNN with a shortcut, and compare a twin that only encodes it."""
     import claimcard as cc
     from claimcard.evidence.card.card import AUDIT
     from claimcard.report.result import Result
@@ -40,35 +40,37 @@ def demo(
 
     console = terminal.console()
 
-    def say(heading: str, text: str, page: Path | None = None) -> None:
+    def show(heading: str, text: str, page: Path | None = None) -> None:
         console.print("", terminal.plain(heading, "bold"), terminal.plain(text), sep="\n")
         if page:
             console.print(terminal.plain(f"Report: {page}", "dim"), soft_wrap=True)
 
-    console.print("Training two CNNs to tell the digits 0–4 from 5–9, under a warm or a cool colour cast.")
+    console.print(
+        "Training two CNNs to distinguish the digits 0–4 from 5–9, in images with a warm or a cool colour cast."
+    )
     subjects = {name: cc.Subject(train_cnn(agreement, seed)) for name, agreement in AGREEMENT.items()}
     for name, subject in subjects.items():
         subject.name = f"{name} CNN"
 
-    found = cc.screen(subjects["shortcut"], ordinary_images(AGREEMENT["shortcut"], seed), seed=seed, budget=16)
-    save(found, "screen")
-    names = "; ".join(finding.name for finding in found.findings[:3]) or "nothing that was tried"
-    say("1. Screen the first, with no hint", f"It relies most on: {names}.", out / "screen" / "screen.html")
+    screened = cc.screen(subjects["shortcut"], ordinary_images(AGREEMENT["shortcut"], seed), seed=seed, budget=16)
+    save(screened, "screen")
+    names = "; ".join(finding.name for finding in screened.findings[:3]) or "nothing that was tested"
+    show("1. Screen the shortcut CNN, with no hint", f"It relies most on: {names}.", out / "screen" / "screen.html")
 
     cards = {name: cc.audit(subject, cast_pairs(seed), seed=seed) for name, subject in subjects.items()}
-    say("2. Audit both", "A probe reads the cast in each of them.")
+    show("2. Audit both", "A probe decodes the colour cast from both models.")
     console.print(terminal.grid(_side_by_side(cards)))
     for name, card in cards.items():
         save(card, name)
-        say(name, card.summary, out / name / "report.html")
+        show(name, card.summary, out / name / "report.html")
 
-    fixed = cc.repair(subjects["shortcut"], cast_pairs(seed), seed=seed)
-    save(fixed, "repair")
-    say("3. Repair the first", fixed.reason, out / "repair" / "repair.html")
+    repaired = cc.repair(subjects["shortcut"], cast_pairs(seed), seed=seed)
+    save(repaired, "repair")
+    show("3. Repair the shortcut CNN", repaired.reason, out / "repair" / "repair.html")
 
-    failures = [gate_failure(card, verdicts_named(["used"]), False) for card in (fixed.before, fixed.after)]
+    failures = [gate_failure(card, verdicts_named(["used"]), False) for card in (repaired.before, repaired.after)]
     before, after = ("fails" if failure else "passes" for failure in failures)
-    say("4. Gate", f"With --fail-if used, the original {before} and the repaired model {after}.")
+    show("4. Gate", f"With --fail-if used, the original {before} and the repaired model {after}.")
 
 
 def _side_by_side(cards: dict[str, "ClaimCard"]) -> "Table":
@@ -78,9 +80,9 @@ def _side_by_side(cards: dict[str, "ClaimCard"]) -> "Table":
     rows = {
         "Cast agrees with the label in training": [f"{AGREEMENT[name]:.0%}" for name in cards],
         "Best probe AUC": [f"{max(site.probe.auc for site in card.sites):.2f}" for card in cards.values()],
-        "Effect of changing it, logits": [f"{effect.mean:+z.2f}" for effect in effects],
-        "M, in σ": [f"{effect.m:+z.2f}" for effect in effects],
-        "R, in σ": [f"{effect.r:.2f}" for effect in effects],
+        "Effect of changing the cast, in logits": [f"{effect.mean:+z.2f}" for effect in effects],
+        "Mean change M, in σ": [f"{effect.m:+z.2f}" for effect in effects],
+        "Root mean square change R, in σ": [f"{effect.r:.2f}" for effect in effects],
         "Decisions flipped": [f"{effect.flip_rate:.1%}" for effect in effects],
         "Verdict": [card.verdict.value for card in cards.values()],
     }

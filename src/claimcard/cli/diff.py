@@ -4,7 +4,7 @@ from claimcard.cli import options
 
 
 def diff(before: options.Card, after: options.Card) -> None:
-    """What changed between two cards, with intervals."""
+    """Compare two saved audits, with confidence intervals on the changes."""
     import claimcard as cc
 
     print(cc.diff(cc.load(before), cc.load(after)))

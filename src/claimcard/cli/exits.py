@@ -1,4 +1,4 @@
-"""How a command ends. Only one that has finished may exit with 0 or 1, which a pipeline reads as a verdict."""
+"""Exit statuses and error output. Only a finished command exits with 0 or 1, which CI treats as a verdict."""
 
 import errno
 import functools
@@ -17,19 +17,19 @@ DONE, GATE_FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 class GateFailed(Exception):
-    """The audit finished and was saved, and its verdict is not one that may pass."""
+    """The result was saved, but its verdict fails the gate, or the repair is not certified."""
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """The command, with every way out given its status here.
+    """Wrap a command so that every way of ending it maps to the right exit status.
 
-    Left to typer, a model's `sys.exit()` would exit with 0, and an `EOFError` with 1.
+    With typer's own handling, a model's `sys.exit()` would exit with 0, and an `EOFError` with 1.
     """
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         try:
-            status = _finished(command, arguments)
+            status = _run_command(command, arguments)
         except BaseException as error:
             status = status_of(error)
         raise typer.Exit(status)
@@ -37,19 +37,19 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _finished(command: Callable[..., None], arguments: dict[str, Any]) -> int:
+def _run_command(command: Callable[..., None], arguments: dict[str, Any]) -> int:
     status = DONE
     try:
         with torch_required():
             command(**arguments)
     except GateFailed:
         status = GATE_FAILED
-    print(end="", flush=True)  # Output that cannot be written must show up now, while it can still be reported.
+    print(end="", flush=True)  # Flush here, so that a write error can still be reported.
     return status
 
 
 def status_of(error: BaseException) -> int:
-    """Say what stopped the command. Gives its exit status."""
+    """Print the error that stopped the command, and return its exit status."""
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
     # If the message cannot be written, the status must still be right.
@@ -59,8 +59,8 @@ def status_of(error: BaseException) -> int:
     return BAD_INPUT if isinstance(error, InputError) else CRASHED
 
 
-class _Output:
-    """Standard output or error. Once its reader has gone, as `head` does, the work goes on and the rest is dropped."""
+class _PipeSafeStream:
+    """Wraps stdout or stderr. If the reader closes the pipe, as `head` does, later output is dropped."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -82,23 +82,23 @@ class _Output:
         try:
             yield
         except OSError as error:
-            # Python flushes once more as it exits, and would then replace the status with its own.
+            # Python flushes again at exit, and a second failure would override the exit status.
             with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
                 os.dup2(nowhere.fileno(), self._stream.fileno())
             # Windows reports a closed pipe as EINVAL.
             if not (isinstance(error, BrokenPipeError) or error.errno == errno.EINVAL):
-                raise InputError(f"Cannot write the output: {error.strerror}. Send it somewhere else.") from error
+                raise InputError(f"Cannot write the output: {error.strerror}. Redirect it elsewhere.") from error
 
 
 @contextmanager
 def lasting_output() -> Iterator[None]:
-    """In this block, neither a closed pipe nor a character that the terminal lacks stops a command."""
+    """Within the block, a closed pipe or an unencodable character does not stop the command."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    # A program that was started without one of the two has None in its place.
-    output: Any = sys.stdout and _Output(sys.stdout)
-    errors: Any = sys.stderr and _Output(sys.stderr)
+    # A stream is None if the program was started without it.
+    output: Any = sys.stdout and _PipeSafeStream(sys.stdout)
+    errors: Any = sys.stderr and _PipeSafeStream(sys.stderr)
     with redirect_stdout(output), redirect_stderr(errors):
         try:
             yield

@@ -16,35 +16,43 @@ def geometry(
     context: Context,
     model: options.Model,
     pairs: Annotated[list[Path], Argument(help="Files with a pair of words on each line, or folders of them.")],
-    contexts: Annotated[Path | None, Option(metavar="FILE", help="JSON Lines of contexts in two languages.")] = None,
-    categories: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="JSON: one parent's categories and their words. Repeat it.")
+    contexts: Annotated[
+        Path | None, Option(metavar="FILE", help="A JSON Lines file of contexts in two languages.")
     ] = None,
-    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="A text to intervene on. Repeat it.")] = None,
+    categories: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A JSON file that maps one category's subcategories to their words. Repeatable."),
+    ] = None,
+    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="A prompt to intervene on. Repeatable.")] = None,
     contrast: Annotated[
-        list[str] | None, Option(metavar="LO=HI", help="Log-odds to follow. Default: king=queen and king=King.")
+        list[str] | None,
+        Option(
+            metavar="LO=HI", help="Two words whose log-odds are tracked. Repeatable. Default: king=queen and king=King."
+        ),
     ] = None,
     prefix: Annotated[
-        str, Option(metavar="TEXT", help="Put before each word. Default: a space.", show_default=False)
+        str, Option(metavar="TEXT", help="Text to prepend to each word. Default: a space.", show_default=False)
     ] = " ",
-    ridge: Annotated[float | None, Option(metavar="X", help="Add this to the covariance's diagonal.")] = None,
-    verify: Annotated[bool, Option("--verify", help="Confirm the readout with one forward pass.")] = False,
+    ridge: Annotated[
+        float | None, Option(metavar="X", help="A ridge term to add to the diagonal of the covariance.")
+    ] = None,
+    verify: Annotated[bool, Option("--verify", help="Check the unembedding against one forward pass.")] = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
     seed: options.Seed = 0,
-    out: Annotated[Path, Option(metavar="DIR", help="Where geometry.json and geometry.html go.")] = Path(
+    out: Annotated[Path, Option(metavar="DIR", help="The output folder for geometry.json and geometry.html.")] = Path(
         "claimcard-geometry"
     ),
 ) -> None:
-    """Test concept directions and categories in a language model's readout."""
+    """Test concept directions and category hierarchies in a language model's unembedding."""
     import claimcard as cc
     from claimcard.core.output_folder import Kind
     from claimcard.research.readout import battery
     from claimcard.workflows.gate.jobs import check_dtype, check_model
 
-    folder = open_out(context, out, Kind("geometry", ("geometry.json", "geometry.html"), _recognised))
+    folder = open_out(context, out, Kind("geometry", ("geometry.json", "geometry.html"), _recognised_files))
     check_model(model)
     check_dtype(dtype)
     if ridge is not None and not 0 <= ridge < math.inf:
@@ -60,7 +68,6 @@ def geometry(
 
     from claimcard.report import terminal
     from claimcard.report.html import page
-    from claimcard.research.readout import battery
     from claimcard.research.readout.results import experiments
 
     subject = cc.Subject.load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
@@ -76,7 +83,7 @@ def geometry(
     terminal.console().print("", terminal.plain(saved), sep="\n", soft_wrap=True)
 
 
-def _recognised(folder: Path) -> Iterator[str]:
+def _recognised_files(folder: Path) -> Iterator[str]:
     from claimcard.core.output_folder import has_keys, is_our_page
 
     if has_keys(folder / "geometry.json", "model", "fit", "concepts"):

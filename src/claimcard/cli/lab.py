@@ -16,7 +16,7 @@ ROWS = {
 
 
 def lab(seed: options.Seed = 0) -> None:
-    """A six-input world in two regimes: the nuisance is decodable in both, and the head uses it in one."""
+    """Run a toy experiment with six inputs: a nuisance feature is decodable in two models, but only one uses it."""
     from claimcard.calibration.lab import REGIMES, run_lab
     from claimcard.report import terminal
     from claimcard.report.document import Table
@@ -32,10 +32,11 @@ def lab(seed: options.Seed = 0) -> None:
         ]
         console.print(terminal.grid(Table(["", *result.layers], rows)))
         console.print(
-            f"\nRotating layer 2, and the head back, changes no logit by more than {result.rotation_error:.1e}.\n"
+            "\nRotating layer 2, with the inverse rotation in the head, changes no logit by more than "
+            f"{result.rotation_error:.1e}.\n"
         )
     console.print(
-        "Probes read the nuisance equally well in both regimes, and only removing it tells them apart. Removing a real "
-        "shortcut can move the output less than the 95th percentile of random directions, so an audit decides by "
-        "effect size."
+        "Probes decode the nuisance equally well in both regimes, and only removing it distinguishes them. Removing a "
+        "real shortcut can change the output less than the 95th percentile of random directions, so an audit decides "
+        "by effect size."
     )

@@ -47,8 +47,8 @@ for command in (
     app.command()(guarded(command))
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"claimcard {__version__}")
         raise typer.Exit
 
@@ -59,11 +59,11 @@ def _claimcard(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Tell whether a model uses a concept or merely encodes it."""
+    """Find what a model relies on, test it by intervention, remove it, and certify the result."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # Importing rich would double the time that `claimcard --help` takes, and only a command's help needs its panels.
+    # Importing rich would double the time of `claimcard --help`, and only a subcommand's help needs rich's panels.
     if set(sys.argv[1:] if arguments is None else arguments) <= {"--help"}:
         app.rich_markup_mode = None
     with lasting_output():

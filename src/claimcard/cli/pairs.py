@@ -15,52 +15,76 @@ TEMPLATES = "From templates"
 
 
 def pairs(
-    data: Annotated[Path | None, Argument(help="A table of inputs. Leave it out to fill templates.")] = None,
-    out: Annotated[Path, Option(metavar="FILE", help="A .jsonl, .parquet, .csv or .tsv file.")] = Path("pairs.jsonl"),
-    concept: Annotated[str, Option(metavar="NAME", help="The concept's column, and its slot.")] = "concept",
-    input: Annotated[str, Option(metavar="COL", help="Texts, or paths of images.", rich_help_panel=ROWS)] = "text",
+    data: Annotated[Path | None, Argument(help="A table of inputs. Omit it with --template.")] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The output file: .jsonl, .parquet, .csv or .tsv.")] = Path(
+        "pairs.jsonl"
+    ),
+    concept: Annotated[
+        str, Option(metavar="NAME", help="The name of the concept column to write, and of the concept's template slot.")
+    ] = "concept",
+    input: Annotated[
+        str, Option(metavar="COL", help="The column of texts or image paths.", rich_help_panel=ROWS)
+    ] = "text",
     swap: Annotated[
-        list[str] | None, Option(metavar="A=B", help="Words to swap. Repeat it.", rich_help_panel=ROWS)
+        list[str] | None, Option(metavar="A=B", help="Words to swap, such as he=she. Repeatable.", rich_help_panel=ROWS)
     ] = None,
     column: Annotated[
         list[str] | None,
-        Option(metavar="COL[=A,B]", help="A column to set to each value. Repeat it.", rich_help_panel=ROWS),
+        Option(
+            metavar="COL[=A,B]",
+            help="A column to set to each of its values, or to those listed. Repeatable.",
+            rich_help_panel=ROWS,
+        ),
     ] = None,
     along: Annotated[
         list[str] | None,
-        Option(metavar="COL=A,B", help="A column that moves with the one --column. Repeat it.", rich_help_panel=ROWS),
+        Option(
+            metavar="COL=A,B",
+            help="A column that changes together with a single --column. Repeatable.",
+            rich_help_panel=ROWS,
+        ),
     ] = None,
     image: Annotated[
-        str | None, Option(metavar="KIND[=X]", help="brightness, cast, blur or mark.", rich_help_panel=ROWS)
+        str | None,
+        Option(
+            metavar="KIND[=X]",
+            help="An image edit, with an optional amount: brightness, cast, blur or mark.",
+            rich_help_panel=ROWS,
+        ),
     ] = None,
     function: Annotated[
-        str | None, Option(metavar="FILE.py:NAME", help="Your own change of one input.", rich_help_panel=ROWS)
+        str | None, Option(metavar="FILE.py:NAME", help="A function that changes one input.", rich_help_panel=ROWS)
     ] = None,
-    values: Annotated[str | None, Option(metavar="A,B", help="Names of the two values.", rich_help_panel=ROWS)] = None,
+    values: Annotated[
+        str | None, Option(metavar="A,B", help="Names for the two concept values.", rich_help_panel=ROWS)
+    ] = None,
     placebo_swap: Annotated[
-        list[str] | None, Option(metavar="A=B", help="As --swap, for placebo twins.", rich_help_panel=ROWS)
+        list[str] | None, Option(metavar="A=B", help="Like --swap, but makes the placebos.", rich_help_panel=ROWS)
     ] = None,
     placebo_image: Annotated[
-        str | None, Option(metavar="KIND[=X]", help="As --image, for placebo twins.", rich_help_panel=ROWS)
+        str | None, Option(metavar="KIND[=X]", help="Like --image, but makes the placebos.", rich_help_panel=ROWS)
     ] = None,
     placebo_function: Annotated[
-        str | None, Option(metavar="FILE.py:NAME", help="As --function, for placebo twins.", rich_help_panel=ROWS)
+        str | None,
+        Option(metavar="FILE.py:NAME", help="Like --function, but makes the placebos.", rich_help_panel=ROWS),
     ] = None,
     column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     template: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="A text with {slots}. Repeat it.", rich_help_panel=TEMPLATES)
+        list[str] | None,
+        Option(metavar="TEXT", help="A text with {slots} to fill. Repeatable.", rich_help_panel=TEMPLATES),
     ] = None,
     slot: Annotated[
-        list[str] | None, Option(metavar="NAME=A,B", help="A slot's words. Repeat it.", rich_help_panel=TEMPLATES)
+        list[str] | None,
+        Option(metavar="NAME=A,B", help="The words that fill a slot. Repeatable.", rich_help_panel=TEMPLATES),
     ] = None,
     placebo_slot: Annotated[
-        str | None, Option(metavar="NAME", help="The slot that placebo twins change.", rich_help_panel=TEMPLATES)
+        str | None, Option(metavar="NAME", help="The slot that the placebos change.", rich_help_panel=TEMPLATES)
     ] = None,
-    count: Annotated[int, Option(metavar="N", help="The most pairs to make.", rich_help_panel=TEMPLATES)] = 500,
+    count: Annotated[int, Option(metavar="N", help="The maximum number of pairs.", rich_help_panel=TEMPLATES)] = 500,
     seed: options.Seed = 0,
 ) -> None:
-    """Make counterfactual pairs: by swapping words or a column, changing images, your own function, or templates."""
+    """Make counterfactual pairs from word swaps, column swaps, image edits, your own function, or templates."""
     from claimcard.core.output_folder import check_output_file, output_file
     from claimcard.data.column_types import column_types
     from claimcard.data.file_roles import FileRoles
@@ -72,53 +96,53 @@ def pairs(
     for name in filter(None, (function, placebo_function)):
         check_function(name)
     if len({name.strip().lower() for name in (input, concept, "pair", "placebo", "group", "template")}) < 6:
-        raise InputError("--input and --concept need names of their own, and not pair, placebo, group or template.")
-    change = _change(swap, image, function)
-    placebo = _change(placebo_swap, placebo_image, placebo_function)
+        raise InputError("--input and --concept need different names, other than pair, placebo, group or template.")
+    change = _parse_change(swap, image, function)
+    placebo = _parse_change(placebo_swap, placebo_image, placebo_function)
     if data and data.resolve() == out.resolve():
-        raise InputError("--out names the input table, whose untouched rows would be lost. Choose another file.")
+        raise InputError("--out names the input table, whose unchanged rows would be lost. Choose another file.")
     inputs = [Path(name.rpartition(":")[0]) for name in (function, placebo_function) if name] + ([data] if data else [])
     check_output_file(out, inputs)
     types = column_types(column_type or ())
     flags = ["--input", input, "--concept", concept, "--pair", "pair"]
     if column or along:
         if not (data and column) or change or placebo or template or slot or values:
-            raise InputError("--column goes with a table and --along, and with no other change.")
+            raise InputError("--column needs a table, and can be combined only with --along. --along needs --column.")
         file = FileRoles(data, [text.partition("=")[0] for text in (*column, *(along or ()))], encoding, types)
-        made, titles = from_column_swaps(file, column, along or [])
+        table, titles = from_column_swaps(file, column, along or [])
         flags = ["--pair", "pair", *(part for title in titles for part in ("--concept", title))]
     elif template and not (data or change or placebo):
-        slots = {name: _list(words) for name, words in map(options.assignment, slot or ())}
-        made = from_templates(template, slots, input, concept, count, placebo_slot, seed)
+        slots = {name: _split_commas(words) for name, words in map(options.assignment, slot or ())}
+        table = from_templates(template, slots, input, concept, count, placebo_slot, seed)
     elif data and change and not (template or slot or placebo_slot):
-        names = _list(values) if values else None
+        names = _split_commas(values) if values else None
         if names is not None and (len(names) != 2 or names[0] == names[1]):
             raise InputError("--values takes two different names: before the change, and after it, as in day,night.")
         file = FileRoles(data, [input], encoding, types)
         items = file.inputs([input]).items
-        made = from_a_column(file, input, items, concept, _loaded(change), _loaded(placebo), names)
+        table = from_a_column(file, input, items, concept, _load_change(change), _load_change(placebo), names)
     else:
         raise InputError(
             "Give a table with one of --swap, --column, --image and --function, or else --template with --slot."
         )
-    files = made.files(out.name)
+    files = table.files(out.name)
     with output_file(out, inputs) as staged:
         write_into(staged.parent, files)
 
     if placebo or placebo_slot:
         flags += ["--placebo", "placebo"]
-    if template and "group" in made.frame:  # A table's own column of that name may mean anything.
+    if template and "group" in table.frame:  # A table's own column of that name may mean anything.
         flags += ["--group", "group"]
-    lines = [f"Wrote {made.frame['pair'].nunique():,} pairs to {out}.", *made.notes, "Read a few, then audit them:"]
+    lines = [f"Wrote {table.frame['pair'].nunique():,} pairs to {out}.", *table.notes, "Read a few, then audit them:"]
     print(*map(printable, lines), printable(f"  claimcard audit MODEL {shlex.join([str(out), *flags])}"), sep="\n")
 
 
-def _list(text: str) -> list[str]:
+def _split_commas(text: str) -> list[str]:
     return [part.strip() for part in text.split(",")]
 
 
-def _change(swap: list[str] | None, image: str | None, function: str | None) -> Callable[[Any], Any] | str | None:
-    """A function stays a name until the table has been read, since importing its file may take long."""
+def _parse_change(swap: list[str] | None, image: str | None, function: str | None) -> Callable[[Any], Any] | str | None:
+    """Parse a change. A function is returned by name, because its import may be slow and waits for the table."""
     from claimcard.data.pairs.changes import ImageChange, WordSwap
 
     if sum(map(bool, (swap, image, function))) > 1:
@@ -135,7 +159,7 @@ def _change(swap: list[str] | None, image: str | None, function: str | None) -> 
     return ImageChange(kind.strip().lower(), number)
 
 
-def _loaded(change: Any) -> Any:
+def _load_change(change: Any) -> Any:
     if not isinstance(change, str):
         return change
     from claimcard.core.user_code import load_function

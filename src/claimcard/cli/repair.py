@@ -9,15 +9,15 @@ from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
 from claimcard.cli.running import job_of, open_out
 
-ALSO = "What else counts"
+CONSTRAINTS = "Constraints"
 
 
 def repair(
     context: Context,
     model: options.Model,
-    data: Annotated[list[Path], Argument(help="A table of pairs, or one for each concept.", show_default=False)],
-    concept: Annotated[list[str], options.column("The concept's value. Repeat it for intersections.")],
-    pair: Annotated[str, options.column("Shared by rows that differ only in the concept.")],
+    data: Annotated[list[Path], Argument(help="A table of pairs, or one table per concept.", show_default=False)],
+    concept: Annotated[list[str], options.column("The column with the concept to remove. Repeat for intersections.")],
+    pair: Annotated[str, options.column("The column of pair ids. Rows with the same id differ only in the concept.")],
     input: options.Inputs = None,
     label: options.Label = None,
     group: options.Group = None,
@@ -25,19 +25,24 @@ def repair(
     by: options.By = None,
     numeric: options.Numeric = False,
     keep: Annotated[
-        Path | None, Option(metavar="FILE", help="Ordinary inputs, on which outputs should stay.", rich_help_panel=ALSO)
+        Path | None,
+        Option(metavar="FILE", help="Ordinary inputs whose outputs should not change.", rich_help_panel=CONSTRAINTS),
     ] = None,
     guard: Annotated[
         list[Path] | None,
         Option(
-            metavar="FILE", help="Pairs of a concept that must not grow, with the same columns.", rich_help_panel=ALSO
+            metavar="FILE",
+            help="Pairs for a concept whose effect must not grow, with the same columns as DATA. Repeatable.",
+            rich_help_panel=CONSTRAINTS,
         ),
     ] = None,
     tolerance: Annotated[
-        float, Option(metavar="SHARE", help="The most accuracy that may be lost.", rich_help_panel=ALSO)
+        float, Option(metavar="SHARE", help="The largest acceptable loss of accuracy.", rich_help_panel=CONSTRAINTS)
     ] = 0.02,
-    method: Annotated[str | None, Option(metavar="NAME", help="erase or tune. Default: both are tried.")] = None,
-    steps: Annotated[int, Option(metavar="N", help="The steps of each tuning.")] = 300,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="The repair method: erase or tune. Default: try both.")
+    ] = None,
+    steps: Annotated[int, Option(metavar="N", help="The number of steps in each fine-tuning run.")] = 300,
     column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     answer_column: options.AnswerColumns = None,
@@ -58,9 +63,11 @@ def repair(
     margin_unit: options.MarginUnit = "sigma",
     seed: options.Seed = 0,
     details: options.Details = False,
-    out: Annotated[Path, Option(metavar="DIR", help="Where the model and its report go.")] = Path("claimcard-repair"),
+    out: Annotated[Path, Option(metavar="DIR", help="The output folder for the model and its report.")] = Path(
+        "claimcard-repair"
+    ),
 ) -> None:
-    """Remove a concept from a copy of a model, and certify the result. Exits 1 if it is not certified."""
+    """Remove a concept from a copy of a model, and certify the result. Exits with 1 if it is not certified."""
     from claimcard.core.constants import names_a_function
     from claimcard.core.errors import printable
     from claimcard.workflows.repair.result import LOADER, REPAIR
@@ -89,10 +96,10 @@ def repair(
     subject = job.configure(job.load())
     check_loaded(folder, subject)
     request = Request(job.options, tolerance, method, steps, source=model)
-    fixed = run_repair(subject, pairs, ordinary, [each.examples() for each in guards], request)
-    fixed._stage(folder)
+    result = run_repair(subject, pairs, ordinary, [each.examples() for each in guards], request)
+    result._stage(folder)
     folder.publish()
-    shown = fixed.details() if details else fixed
+    shown = result.details() if details else result
     print(shown, "", printable(f"Saved {out / 'model'} and {out / 'repair.html'}."), sep="\n")
-    if not fixed.certified:
+    if not result.certified:
         raise GateFailed

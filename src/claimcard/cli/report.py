@@ -11,7 +11,7 @@ from claimcard.cli import options
 
 def report(
     card: options.Card,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Where the files go. Default: beside the card.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The output folder. Default: the card's folder.")] = None,
     no_examples: options.NoExamples = False,
     csv: options.Csv = False,
     figures: options.Figures = False,
@@ -26,18 +26,18 @@ def report(
 
     file = card / CARD if is_folder(card) else card
     loaded = load(card)
-    place = out or file.parent
-    in_place = place.resolve() == file.parent.resolve()
+    target = out or file.parent
+    in_place = target.resolve() == file.parent.resolve()
     if no_examples and in_place:
-        raise InputError("The card in this folder holds the examples. Name another folder for one without: --out DIR.")
-    if in_place and is_file(place / CARD) and not file.samefile(place / CARD):
-        raise InputError(f"The pages in this folder belong to its {CARD}. Name another folder for these: --out DIR.")
+        raise InputError("The card in this folder contains the examples. Choose another folder with --out DIR.")
+    if in_place and is_file(target / CARD) and not file.samefile(target / CARD):
+        raise InputError(f"The reports in this folder belong to its {CARD}. Choose another folder with --out DIR.")
     kind = replace(AUDIT, files=(PAGE, MARKDOWN) if in_place else (*AUDIT.files, MARKDOWN))
-    with output_folder(place, kind, [file], extends=in_place) as folder:
+    with output_folder(target, kind, [file], extends=in_place) as folder:
         loaded = load(card) if in_place else loaded  # Another run may have replaced it before the lock was taken.
         loaded = loaded.without_examples() if no_examples else loaded
         files = loaded.files(figures=figures)
-        if in_place:  # The card's own files stay as they are, since an older release may have written them.
+        if in_place:  # Do not rewrite the card's own files, since an older release may have written them.
             files = {PAGE: files[PAGE]}
         files[MARKDOWN] = loaded.to_markdown().encode()
         if csv or (not in_place and has_tables(folder)):
@@ -46,4 +46,4 @@ def report(
         folder.publish()
     if details:
         print(loaded.details(), end="\n\n")
-    print(printable(f"Saved {', '.join(files)} in {place}."))
+    print(printable(f"Saved {', '.join(files)} in {target}."))

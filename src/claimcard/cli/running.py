@@ -1,4 +1,4 @@
-"""What the commands that save a result have in common."""
+"""Helpers for the commands that save a result: jobs, output folders, resuming and redaction."""
 
 import shutil
 import sys
@@ -16,35 +16,35 @@ if TYPE_CHECKING:
     from claimcard.report.result import Result
     from claimcard.workflows.gate.jobs import Job
 
-# The options that name a file or a folder to read. A model or a function is named as `file.py:function`.
-READ = {"model", "model_a", "model_b", "checkpoint", "judge", "function", "candidate", "steering", "vector"}
-READ |= {"data", "keep", "guard", "pairs", "contexts", "categories"}
+# The options that name an input file or folder. A model or a function is given as `file.py:function`.
+INPUT_OPTIONS = {"model", "model_a", "model_b", "checkpoint", "judge", "function", "candidate", "steering", "vector"}
+INPUT_OPTIONS |= {"data", "keep", "guard", "pairs", "contexts", "categories"}
 
 
 def job_of(context: Context, **changes: Any) -> "Job":
-    """The model, the data and the options that a command names."""
+    """Build a `Job` from the command's model, data and options."""
     from claimcard.workflows.gate.jobs import Job
 
-    given = {name: value for name, value in (context.params | changes).items() if value not in (None, (), [])}
-    return Job.of({name: value for name, value in given.items() if name in Job.flags()}, "the command")
+    options = {name: value for name, value in (context.params | changes).items() if value not in (None, (), [])}
+    return Job.of({name: value for name, value in options.items() if name in Job.flags()}, "the command")
 
 
-def _texts(values: Iterable[Any]) -> Iterator[str]:
+def _flatten_strings(values: Iterable[Any]) -> Iterator[str]:
     for value in values:
         if isinstance(value, list | tuple):
-            yield from _texts(value)
+            yield from _flatten_strings(value)
         elif isinstance(value, str | Path):
             yield str(value)
 
 
 def inputs_of(arguments: Mapping[str, Any]) -> list[Path]:
-    """The paths that a command's arguments may name for reading."""
-    named = _texts(value for key, value in arguments.items() if key in READ)
+    """Return the input paths that a command's arguments may refer to."""
+    named = _flatten_strings(value for key, value in arguments.items() if key in INPUT_OPTIONS)
     return [Path(path) for text in named for path in (text, text.rpartition(":")[0]) if path]
 
 
 def open_out(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":
-    """Lock the folder until the command ends, and refuse now if a result of this kind could not be saved there."""
+    """Lock the output folder until the command ends, and fail early if this kind of result cannot be saved there."""
     from claimcard.core.output_folder import output_folder, report_kind
 
     kind = report_kind(kind) if isinstance(kind, str) else kind
@@ -53,16 +53,16 @@ def open_out(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":
 
 @contextmanager
 def resumable(folder: "OutputFolder", no_examples: bool = False) -> Iterator[Path]:
-    """A folder for finished work. It goes when the block ends well, and otherwise stays for the next run."""
+    """Yield a folder for caching finished work. It is deleted on success, and otherwise left for the next run."""
     from claimcard.workflows.gate.jobs import WORK
 
     work = folder.path / WORK
-    own = work / "no-examples" if no_examples else work
+    cache = work / "no-examples" if no_examples else work
     for other in work.glob("*") if no_examples else ():
-        if other != own:  # A run with examples left it, and it may hold the tokens of replies.
+        if other != cache:  # Left by a run without --no-examples, so it may contain the tokens of replies.
             shutil.rmtree(other, ignore_errors=True)
     try:
-        yield own
+        yield cache
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to resume.", file=sys.stderr)
         raise
@@ -70,13 +70,13 @@ def resumable(folder: "OutputFolder", no_examples: bool = False) -> Iterator[Pat
 
 
 def hiding(no_examples: bool, *arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
-    """Around all work that has the data. Messages may still name verdicts, and the arguments that the user gave."""
+    """Redact the data from output and errors in the block. Verdicts and the user's own arguments may still appear."""
     from claimcard.core.privacy import examples_hidden
     from claimcard.evidence.measurements import Verdict
 
-    given = [text for each in arguments for text in _texts(each.values())]
-    paths = [path for each in arguments for path in inputs_of(each)]
-    public = [*given, *map(str, paths), *(path.name for path in paths), *(verdict.value for verdict in Verdict)]
+    texts = [text for mapping in arguments for text in _flatten_strings(mapping.values())]
+    paths = [path for mapping in arguments for path in inputs_of(mapping)]
+    public = [*texts, *map(str, paths), *(path.name for path in paths), *(verdict.value for verdict in Verdict)]
     return examples_hidden(public if no_examples else None)
 
 
@@ -92,7 +92,7 @@ def show_saved(result: "Result", folder: "OutputFolder", details: bool = False) 
 
 
 def check_source(name: str, sites: list[str] | None) -> None:
-    """A model, or saved states. The layers of those may have any names."""
+    """Validate a model and its site names, or a file of saved activations, whose layers may have any names."""
     from claimcard.core.constants import names_activations
     from claimcard.core.files import check_readable
     from claimcard.workflows.gate.jobs import check_model, check_sites
@@ -105,7 +105,7 @@ def check_source(name: str, sites: list[str] | None) -> None:
 
 
 def source_of(context: Context, name: str) -> Any:
-    """A model, loaded with the command's options, or the path of saved states."""
+    """Load a model with the command's options, or return the path of saved activations."""
     from claimcard.core.constants import names_activations
     from claimcard.model.subject import Subject
     from claimcard.workflows.gate.jobs import template_kwargs

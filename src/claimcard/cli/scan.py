@@ -21,21 +21,29 @@ def scan(
     input: options.Inputs = None,
     pair: options.Pair = None,
     group: options.Group = None,
-    over: Annotated[str, Option(metavar="WHAT", help="positions, heads or mlps.")] = "positions",
+    over: Annotated[str, Option(metavar="WHAT", help="What to patch: positions, heads or mlps.")] = "positions",
     site: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A layer, or an attention module. Repeat it. Default: all.")
+        list[str] | None, Option(metavar="NAME", help="A layer or attention module to scan. Repeatable. Default: all.")
     ] = None,
     position: Annotated[
-        str | None, Option(metavar="NAME", help="Where heads or MLPs are patched: a span, an index, or all.")
+        str | None,
+        Option(metavar="NAME", help="The token position for heads or MLPs: a span's name, an index, or all."),
     ] = None,
     to: Annotated[
-        list[str] | None, Option(metavar="SITE", help="Measure only direct paths: to output, or to sites. Repeat it.")
+        list[str] | None,
+        Option(
+            metavar="SITE", help="Path patching: measure only the direct effect on this site, or on output. Repeatable."
+        ),
     ] = None,
-    through_mlps: Annotated[bool, Option("--through-mlps", help="Let those paths pass through MLPs.")] = False,
-    estimate: Annotated[bool, Option("--estimate", help="Give gradient estimates, checked on a sample.")] = False,
-    pairs: Annotated[int, Option(metavar="N", help="How many pairs to patch.")] = 64,
+    through_mlps: Annotated[
+        bool, Option("--through-mlps", help="With --to, include paths that pass through MLPs.")
+    ] = False,
+    estimate: Annotated[
+        bool, Option("--estimate", help="Estimate effects from gradients, and check a sample by patching.")
+    ] = False,
+    pairs: Annotated[int, Option(metavar="N", help="The number of pairs to patch.")] = 64,
     shortlist: Annotated[
-        int | None, Option(metavar="N", help="Measure only the N cells that a gradient ranks highest.")
+        int | None, Option(metavar="N", help="Patch only the N cells with the largest gradient estimates.")
     ] = None,
     output: options.Output = None,
     encoding: options.Encoding = "utf-8",
@@ -58,7 +66,7 @@ def scan(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-scan"),
 ) -> None:
-    """Patch each position, attention head or MLP of each layer, and draw the map."""
+    """Run activation patching over each layer's positions, attention heads or MLPs, and plot the effects."""
     from claimcard.core.workers import check_address, workers
 
     folder = open_out(context, out, "scan")
@@ -67,9 +75,9 @@ def scan(
         raise InputError(f"Cannot scan over {over!r}. Use {' or '.join(map(repr, SCANS))}.")
     at_least(2, pairs=pairs)
     at_least(1, shortlist=1 if shortlist is None else shortlist)
-    asked = {"over": over.lower(), "sites": site or None, "pairs": pairs, "shortlist": shortlist, "seed": seed}
-    place = Site.parse(f"@{position}").position if position else None
-    asked |= {"position": place, "to": to or None, "through_mlps": through_mlps, "estimate": estimate}
+    scan_options = {"over": over.lower(), "sites": site or None, "pairs": pairs, "shortlist": shortlist, "seed": seed}
+    parsed_position = Site.parse(f"@{position}").position if position else None
+    scan_options |= {"position": parsed_position, "to": to or None, "through_mlps": through_mlps, "estimate": estimate}
     with resumable(folder) as work:
         job = job_of(context, cache=work)
         job.check()
@@ -81,5 +89,7 @@ def scan(
         command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:
             shares = [slice(first, None, pool.count) for first in range(pool.count)]
-            finish(joined(list(pool.map(tasks.scan, [(command, job, asked, share) for share in shares]))), folder)
+            finish(
+                joined(list(pool.map(tasks.scan, [(command, job, scan_options, share) for share in shares]))), folder
+            )
     tasks.release()

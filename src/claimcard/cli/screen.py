@@ -17,8 +17,17 @@ if TYPE_CHECKING:
     from claimcard.workflows.screen.result import Screen
 
 SUSPECTS = "Suspects"
-MOST_IMAGE_PAIRS = 600
-HOW_TO_CALL = {"answer", "output", "chat", "chat_template_kwargs", "truncate", "dtype", "revision", "trust_remote_code"}
+MAX_IMAGE_PAIRS = 600
+CALL_OPTIONS = {
+    "answer",
+    "output",
+    "chat",
+    "chat_template_kwargs",
+    "truncate",
+    "dtype",
+    "revision",
+    "trust_remote_code",
+}
 
 
 def screen(
@@ -30,17 +39,35 @@ def screen(
     group: options.Group = None,
     swap: Annotated[
         list[str] | None,
-        Option(metavar="A=B", help="Words to swap, as one suspect of your own. Repeat it.", rich_help_panel=SUSPECTS),
+        Option(
+            metavar="A=B",
+            help="Words to swap, such as he=she. Repeatable. All swaps form one suspect.",
+            rich_help_panel=SUSPECTS,
+        ),
     ] = None,
     function: Annotated[
         list[str] | None,
-        Option(metavar="FILE.py:NAME", help="Your own change of one input. Repeat it.", rich_help_panel=SUSPECTS),
+        Option(
+            metavar="FILE.py:NAME",
+            help="A function that changes one input, tested as a suspect. Repeatable.",
+            rich_help_panel=SUSPECTS,
+        ),
     ] = None,
     skip: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A suspect to leave out, or stock, or mined. Repeat it.", rich_help_panel=SUSPECTS),
+        Option(
+            metavar="NAME",
+            help="Skip this suspect, all built-in ones (stock) or all mined ones (mined). Repeatable.",
+            rich_help_panel=SUSPECTS,
+        ),
     ] = None,
-    budget: Annotated[float | None, Option(metavar="N", help="The most work, in passes over the rows.")] = None,
+    budget: Annotated[
+        float | None,
+        Option(
+            metavar="N",
+            help="The compute limit, in passes over the data. Default: one pass plus 25,000 changed inputs.",
+        ),
+    ] = None,
     column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     answer: options.Answers = None,
@@ -62,11 +89,11 @@ def screen(
     seed: options.Seed = 0,
     details: options.Details = False,
     no_examples: options.NoExamples = False,
-    out: Annotated[Path, Option(metavar="DIR", help="Where the page, the pairs and the suite go.")] = Path(
-        "claimcard-screen"
-    ),
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The output folder for the report, the pairs and the suite.")
+    ] = Path("claimcard-screen"),
 ) -> None:
-    """Find what a model relies on, with no suspect named."""
+    """Search for the features that a model relies on, without naming any in advance."""
     from claimcard.core.workers import check_address, workers
     from claimcard.workflows.gate.jobs import check_function
     from claimcard.workflows.screen.result import SCREEN
@@ -87,7 +114,7 @@ def screen(
         from claimcard.workflows.gate.jobs import input_columns
         from claimcard.workflows.screen.procedure import run_screen
 
-        given = given_file(data, input_columns(model, data, input or []), label, group, encoding, job.column_types)
+        rows = given_file(data, input_columns(model, data, input or []), label, group, encoding, job.column_types)
         changes: dict[str, Any] = {name.rpartition(":")[2]: load_function(name) for name in function or ()}
         if swap:
             changes[", ".join(swap)] = WordSwap(map(options.assignment, swap))
@@ -95,47 +122,49 @@ def screen(
         command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:
 
-            def elsewhere(batches: Any) -> Any:
+            def predict_on_workers(batches: Any) -> Any:
                 return pool.map(tasks.predict, ((command, job, batch) for batch in batches))
 
-            found = run_screen(subject, given, job.options, changes, skip or (), budget, elsewhere if ray else None)
-        found = found.without_examples() if no_examples else _with_a_suite(found, job, folder)
-        folder.write(found.files())
+            result = run_screen(
+                subject, rows, job.options, changes, skip or (), budget, predict_on_workers if ray else None
+            )
+        result = result.without_examples() if no_examples else _stage_findings(result, job, folder)
+        folder.write(result.files())
         folder.publish()
-    show_saved(found, folder, details)
+    show_saved(result, folder, details)
 
 
-def _with_a_suite(found: "Screen", job: "Job", folder: "OutputFolder") -> "Screen":
-    """Stage each finding's pairs and a suite of them. Gives the screen, with the commands that use those files."""
+def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder") -> "Screen":
+    """Stage each finding's pairs and a suite for them. Return the screen, with the commands that use those files."""
     from claimcard.data.ordering import part_of
     from claimcard.workflows.gate.export import can_be_written, model_seen_from, rule_keys, stage_suite
     from claimcard.workflows.screen.result import SUITE_COMMENT
 
     tables = {}
-    for rank, finding in enumerate(found.findings, start=1):
+    for rank, finding in enumerate(result.findings, start=1):
         pairs = finding.pairs
         if pairs.inputs.kind == "image":
-            pairs = part_of(pairs, pairs.inputs.rows[: 2 * MOST_IMAGE_PAIRS])
+            pairs = part_of(pairs, pairs.inputs.rows[: 2 * MAX_IMAGE_PAIRS])
         if can_be_written(pairs):
             slug = re.sub(r"[^a-z0-9]+", "-", finding.name.lower()).strip("-")[:60]
             tables[f"{rank}-{slug}"] = finding.name, pairs
     if not tables:
-        return found
+        return result
     out = folder.path
-    calling = job.model_dump(include=HOW_TO_CALL)
-    calling = {key: value for key, value in calling.items() if value}
-    shared = {"model": model_seen_from(out.resolve(), job.model)} | calling | rule_keys(job.options)
+    call_options = job.model_dump(include=CALL_OPTIONS)
+    call_options = {key: value for key, value in call_options.items() if value}
+    shared = {"model": model_seen_from(out.resolve(), job.model)} | call_options | rule_keys(job.options)
     suite, audits = stage_suite(folder, SUITE_COMMENT, shared, tables)
 
     point = {"threshold": job.options.threshold, "top": job.options.top}
     first = {key: value for key, value in audits[0].items() if key not in ("name", "data")}
-    arguments = shlex.join([job.model, str(out / audits[0]["data"]), *_flags(first | calling | point)])
+    arguments = shlex.join([job.model, str(out / audits[0]["data"]), *_flags(first | call_options | point)])
     step = (
-        f"If the model should not rely on {audits[0]['name']}, see where it does:\n  claimcard audit {arguments}\n"
-        f"To remove it, run the same with repair in place of audit. To gate every finding:\n"
+        f"If the model should not rely on {audits[0]['name']}, audit it:\n  claimcard audit {arguments}\n"
+        f"To remove it, run that command with repair instead of audit. To gate every finding:\n"
         f"  claimcard audit {shlex.quote(str(out / suite))}"
     )
-    return found.model_copy(update={"next_step": step})
+    return result.model_copy(update={"next_step": step})
 
 
 def _flags(keys: dict[str, Any]) -> list[str]:
@@ -145,6 +174,6 @@ def _flags(keys: dict[str, Any]) -> list[str]:
         if value is True:
             flags.append(flag)
         elif value is not None:
-            for each in value if isinstance(value, list | tuple) else [value]:
-                flags += [flag, str(each)]
+            for item in value if isinstance(value, list | tuple) else [value]:
+                flags += [flag, str(item)]
     return flags

@@ -9,12 +9,15 @@ from claimcard.cli import options
 
 def sites(
     model: options.Model,
-    every: Annotated[bool, Option("--all", help="List every module that can be a site.")] = False,
-    shape: Annotated[str | None, Option(metavar="N,N,...", help="One input's shape, for a plain module.")] = None,
+    every: Annotated[bool, Option("--all", help="List every possible site, not only the defaults.")] = False,
+    shape: Annotated[
+        str | None,
+        Option(metavar="N,N,...", help="The shape of one input, such as 3,32,32, for a plain PyTorch module."),
+    ] = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """List a model's default sites, with their shapes on a made-up input."""
+    """List the sites where a model's activations are probed and edited, with their shapes on a dummy input."""
     import claimcard as cc
     from claimcard.workflows.gate.jobs import check_model
 
@@ -37,7 +40,7 @@ def sites(
             listed = every_site(session.trace) if every else default_sites(session)
             points = list(map(session.hook_point, listed))
     except ModelError as error:
-        raise ModelError(f"{error} Here, give one input's shape, such as --shape 3,32,32.") from error
+        raise ModelError(f"{error} Give the shape of one input, such as --shape 3,32,32.") from error
     rows = []
     for point in points:
         rows.append([str(point.site), type(point.module_call.module).__name__, point.shape, str(point.width)])

@@ -19,14 +19,26 @@ def steer(
     input: options.Inputs = None,
     pair: options.Pair = None,
     group: options.Group = None,
-    site: Annotated[str | None, Option(metavar="NAME", help="Where to add. Default: two thirds of the way up.")] = None,
-    heads: Annotated[int | None, Option(metavar="N", help="Add on the N heads that best tell the concept.")] = None,
-    vector: Annotated[Path | None, Option(metavar="FILE", help="A .npy vector of your own, to add at --site.")] = None,
-    dose: Annotated[list[float] | None, Option(metavar="X", help="Repeat it. Default: seven, from -2 to 2.")] = None,
-    prompt: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="Measure the target here. Repeat it. Default: held-out examples.")
+    site: Annotated[
+        str | None, Option(metavar="NAME", help="The site to steer. Default: two thirds of the way through the model.")
     ] = None,
-    unrelated: Annotated[list[str] | None, Option(metavar="TEXT", help="Measure side effects here. Repeat it.")] = None,
+    heads: Annotated[
+        int | None, Option(metavar="N", help="Steer the N attention heads that best decode the concept.")
+    ] = None,
+    vector: Annotated[
+        Path | None, Option(metavar="FILE", help="Your own .npy steering vector, to add at --site.")
+    ] = None,
+    dose: Annotated[
+        list[float] | None,
+        Option(metavar="X", help="A multiplier of the vector. Repeatable. Default: seven values from -2 to 2."),
+    ] = None,
+    prompt: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="A prompt to measure the effect on. Repeatable. Default: held-out examples."),
+    ] = None,
+    unrelated: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="An unrelated prompt to measure side effects on. Repeatable.")
+    ] = None,
     encoding: options.Encoding = "utf-8",
     answer_column: options.AnswerColumns = None,
     answer: options.Answers = None,
@@ -44,16 +56,16 @@ def steer(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-steering"),
 ) -> None:
-    """Add the concept's direction during generation, and sweep the dose. This shows control, and not natural use."""
+    """Steer generation along the concept's direction, at several doses. This shows control, not natural use."""
     from claimcard.core.files import read_array
 
     folder = open_out(context, out, "steering")
     if vector and not site:
-        raise InputError("Say where the vector goes, with --site.")
+        raise InputError("--vector needs a site at which to add it. Pass --site.")
     if site and heads is not None:
         raise InputError("Give only one of --site and --heads.")
     if answer and len(answer) != 2:
-        raise InputError("Steering takes two answers, such as --answer ' he' --answer ' she'.")
+        raise InputError("Steering needs exactly two answers, such as --answer ' he' --answer ' she'.")
     at_least(1, heads=1 if heads is None else heads)
     if not all(map(math.isfinite, dose or ())):
         raise InputError("A dose is not finite. Give numbers, such as --dose -1 --dose 1.")

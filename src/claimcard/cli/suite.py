@@ -28,24 +28,26 @@ SUITE = Kind("suite", (INDEX,), suite_files, part=AUDIT)
 def run_suite(
     context: Context, path: Path, out: Path, overrides: dict[str, Any], ray: str | None, ci_files: CiFiles
 ) -> list[Outcome]:
-    """Whether each audit gave its expected verdict. All the files are read before any model is loaded."""
+    """Run a suite, and return each audit's outcome. All the data files are read before any model is loaded."""
     check_address(ray)
     jobs = read_suite(path, overrides)
     ci_files.expect({job.name: " or ".join(job.expect) for job in jobs})
     names = [_folder_name(number, job) for number, job in enumerate(jobs, start=1)]
-    keys = [dict(job) | {"candidate": job.options.candidate, "checkpoint": job.options.checkpoints} for job in jobs]
+    arguments = [
+        dict(job) | {"candidate": job.options.candidate, "checkpoint": job.options.checkpoints} for job in jobs
+    ]
     folder = open_out(context, out, SUITE)
-    folder.protect(path for each in keys for path in inputs_of(each))
+    folder.protect(path for each in arguments for path in inputs_of(each))
     for job, name in zip(jobs, names, strict=True):
         check_tables(folder.part(name), job.csv)
     _check_each(jobs, path, Job.check)
 
     no_examples = any(job.no_examples for job in jobs)
-    with resumable(folder, no_examples) as work, hiding(no_examples, context.params, *keys):
+    with resumable(folder, no_examples) as work, hiding(no_examples, context.params, *arguments):
         _check_each(jobs, path, Job.columns)
-        # This imports the audit, so it waits until every audit's arguments have passed.
+        # This step imports the audit code, which is slow, so it runs after the cheaper checks of every audit.
         _check_each(jobs, path, Job.prepare)
-        outcomes, title = _save(jobs, _cards(jobs, work, ray), names, folder)
+        outcomes, title = _save(jobs, _run_audits(jobs, work, ray), names, folder)
     _show(outcomes, f"{title}. Saved {out / INDEX}.", context.params["details"])
     return outcomes
 
@@ -63,15 +65,15 @@ def _folder_name(number: int, job: Job) -> str:
     return f"{number}-{name[:60]}"
 
 
-def _cards(jobs: list[Job], work: Path, ray: str | None) -> list[ClaimCard]:
-    """Audits of one model run one after another, so that it is loaded once."""
+def _run_audits(jobs: list[Job], work: Path, ray: str | None) -> list[ClaimCard]:
+    """Run the audits, with those of the same model consecutive so that it is loaded once."""
     from claimcard.cli import tasks
 
-    sharing = defaultdict(list)
+    by_model = defaultdict(list)
     for index, job in enumerate(jobs):
-        sharing[job.loading].append(index)
+        by_model[job.loading].append(index)
     order = []
-    for indices in sharing.values():
+    for indices in by_model.values():
         order += indices
     command = uuid4()
     todo = [(command, jobs[index].model_copy(update={"cache": jobs[index].cache or work})) for index in order]
@@ -82,7 +84,7 @@ def _cards(jobs: list[Job], work: Path, ray: str | None) -> list[ClaimCard]:
 
 
 def _save(jobs: list[Job], cards: list[ClaimCard], names: list[str], folder: OutputFolder) -> tuple[list[Outcome], str]:
-    """Publish all the cards and their index together. Gives the outcomes, and the index's title."""
+    """Publish all the cards and their index together. Return the outcomes and the title of the index."""
     outcomes = []
     for job, card, name in zip(jobs, cards, names, strict=True):
         failure = unexpected(card, job.expect)

@@ -1,4 +1,4 @@
-"""The pieces of a command's work that can run in another process. Each process holds one model at a time."""
+"""The tasks that a command can run in worker processes. Each process holds one model at a time."""
 
 import gc
 from typing import Any
@@ -19,7 +19,7 @@ _loaded: dict[tuple[Any, ...], Subject] = {}
 
 
 def _subject(command: UUID, job: Job) -> Subject:
-    """The key names the command, since a model's files may change before the next."""
+    """Load the job's model, or reuse it within one command. Its files may change between commands."""
     if (key := (command, *job.loading)) not in _loaded:
         release()
         _loaded[key] = job.load()
@@ -40,7 +40,7 @@ def audit(command: UUID, job: Job) -> ClaimCard:
         error.args = (f"In the audit {job.name!r}: {error}",)
         raise
     except BaseException as error:
-        error.add_note(f"It happened in the audit {job.name!r}.")
+        error.add_note(f"The error occurred in the audit {job.name!r}.")
         raise
 
 
@@ -56,11 +56,11 @@ def predict(command: UUID, job: Job, inputs: Rows) -> Prediction:
     return model_of(job.configure(_subject(command, job))).predict(inputs)
 
 
-def share(command: UUID, job: Job, work: Work) -> Any:
+def _run_work(command: UUID, job: Job, work: Work) -> Any:
     return work(job.configure(_subject(command, job)).interface)
 
 
 def on_workers(pool: Workers, job: Job) -> OnWorkers:
-    """Each worker loads the job's model once, onto the GPU that Ray gave it, and is then sent rows."""
+    """Return a function that maps work over the pool. Each worker loads the model once, onto its assigned GPU."""
     command = uuid4()
-    return lambda pieces: pool.map(share, ((command, job, work) for work in pieces))
+    return lambda tasks: pool.map(_run_work, ((command, job, work) for work in tasks))

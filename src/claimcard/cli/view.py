@@ -21,9 +21,12 @@ def view(
     pair: options.Pair = None,
     group: options.Group = None,
     numeric: options.Numeric = False,
-    site: Annotated[list[str] | None, Option(metavar="NAME", help="A layer. Repeat it. Default: every block.")] = None,
+    site: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A layer to plot. Repeatable. Default: every block.")
+    ] = None,
     method: Annotated[
-        list[str] | None, Option(metavar="NAME", help="pca, tsne or umap. Repeat it. Default: the first two.")
+        list[str] | None,
+        Option(metavar="NAME", help="A projection: pca, tsne or umap. Repeatable. Default: pca and tsne."),
     ] = None,
     revision: options.Revision = None,
     encoding: options.Encoding = "utf-8",
@@ -36,7 +39,7 @@ def view(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-view"),
 ) -> None:
-    """Draw a concept layer by layer: its decodability, the states' dimension, and projections beside their controls."""
+    """Plot a concept layer by layer: its decodability, the activations' dimension, and projections with controls."""
     import claimcard as cc
     from claimcard.core.constants import check_name, names_activations
     from claimcard.data.readers.dispatch import is_image_folder
@@ -49,8 +52,8 @@ def view(
         check_name("projection", name.lower().replace("-", ""), PROJECTIONS)
     if not input and not is_image_folder(data):
         if not names_activations(model):
-            raise InputError("A model needs inputs to run on. Name their column, with --input.")
-        input = [concept]  # Saved states need no inputs, so any column will do.
+            raise InputError("A model needs inputs to run on. Name their column with --input.")
+        input = [concept]  # Saved activations need no inputs, so any column will do.
     examples = job_of(context, input=input).examples()
 
     source = source_of(context, model)

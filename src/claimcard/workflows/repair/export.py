@@ -1,4 +1,4 @@
-"""Writing a repaired model as plain weights, with a suite that audits it."""
+"""Export a repaired model as ordinary weight files, with a suite that audits it."""
 
 import ast
 import json
@@ -44,14 +44,14 @@ _LOADED_SOURCE = re.compile(r"""cc\.Subject\.load\(here / ('[^'\n]*'|"[^"\n]*")\
 
 
 def check_source(folder: OutputFolder, source: str | None) -> None:
-    """Refuse a folder in which the repair would replace a file that its own model is loaded from."""
+    """Raise an error if saving to this folder would overwrite a file that the original model is loaded from."""
     if source and is_folder(source) and Path(source).resolve() == folder.path.resolve():
         raise OutputError(f"{source!r} holds the model that is being repaired. Save to another folder.")
-    folder.protect(_files_of(source) if source else ())
+    folder.protect(_source_paths(source) if source else ())
 
 
-def _files_of(source: str) -> Iterator[Path]:
-    """A model's folder or file. An earlier repair's loader also needs its weights, and its own source in turn."""
+def _source_paths(source: str) -> Iterator[Path]:
+    """Yield the paths that a model is loaded from. An earlier repair's loader also needs its weights and its source."""
     seen = set()
     while constants.names_a_function(source) and (file := Path(source.rpartition(":")[0]).resolve()) not in seen:
         seen.add(file)
@@ -64,7 +64,7 @@ def _files_of(source: str) -> Iterator[Path]:
 
 
 def check_loaded(folder: OutputFolder, subject: Subject, weights: str | None = None) -> None:
-    """The same for a model that the user's own code read from the folder. `weights` is the original's fingerprint."""
+    """Like `check_source`, for a model that the user's code loaded. `weights` is the original's fingerprint."""
     if subject.is_predictor:
         return
     check_source(folder, huggingface.source_of(subject.module))
@@ -80,7 +80,7 @@ def check_loaded(folder: OutputFolder, subject: Subject, weights: str | None = N
 
 @dataclass(frozen=True, eq=False)
 class Export:
-    """`source` is the model as the command named it, and `tests` each concept's test pairs."""
+    """Writes a repair's model and suite. `source` is the MODEL argument, and `tests` has each concept's test pairs."""
 
     subject: Subject
     source: str | None
@@ -93,7 +93,7 @@ class Export:
 
     @property
     def has_a_suite(self) -> bool:
-        """A suite needs a model that the command can load, and pairs that a file can hold."""
+        """Whether a suite can be written, which needs a model that the command can load and pairs that can be saved."""
         interface = self.subject.interface
         loads_alone = self.is_pretrained and not (interface.preprocess or interface.score)
         return (loads_alone or self._needs_a_loader) and all(map(can_be_written, self.tests))
@@ -124,27 +124,27 @@ class Export:
         module: Any = self.subject.module
         if self.is_pretrained:
             module.save_pretrained(target)
-            for companion in self._companions():
-                companion.save_pretrained(target)
+            for processor in self._processors():
+                processor.save_pretrained(target)
         else:
             # Tied weights are written under each of their names, so that a strict `load_state_dict` finds every key.
             weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in module.state_dict().items()}
             save_file(weights, target / "model.safetensors", {"certified": json.dumps(repair.certified)})
-        facts = {"format": FORMAT, "certified": repair.certified, "reason": repair.reason}
-        facts |= {
+        certificate = {"format": FORMAT, "certified": repair.certified, "reason": repair.reason}
+        certificate |= {
             "weights": repair.after.boundary.weights,
             "concepts": [each.after.concept for each in repair.concepts],
         }
-        (target / CERTIFICATE).write_text(json.dumps(facts, indent=1))
+        (target / CERTIFICATE).write_text(json.dumps(certificate, indent=1))
 
-    def _companions(self) -> list[Any]:
+    def _processors(self) -> list[Any]:
         interface = self.subject.interface
-        found = [interface.preprocess]
+        candidates = [interface.preprocess]
         if interface.tokenizer is not None or huggingface.has_companion(interface.module, "tokenizer"):
-            found.append(interface.load_tokenizer())
+            candidates.append(interface.load_tokenizer())
         if not interface.preprocess and huggingface.has_companion(interface.module, "image processor"):
-            found.append(own_processor(interface, "image"))
-        return [each for each in found if hasattr(each, "save_pretrained")]
+            candidates.append(own_processor(interface, "image"))
+        return [candidate for candidate in candidates if hasattr(candidate, "save_pretrained")]
 
     def _stage_suite(self, folder: OutputFolder) -> None:
         model = MODEL
@@ -153,9 +153,9 @@ class Export:
             folder.write({LOADER: LOADER_TEXT.format(docstring=LOADER_DOCSTRING, source=source).encode()})
             model = f"{LOADER}:build"
         interface = self.subject.interface
-        calling: dict[str, Any] = {"answer": interface.answers, "chat": interface.chat}
+        call_options: dict[str, Any] = {"answer": interface.answers, "chat": interface.chat}
         kwargs = json.dumps(interface.chat_template_kwargs, default=str) if interface.chat_template_kwargs else None
-        calling |= {"chat_template_kwargs": kwargs, "truncate": interface.truncate and int(interface.truncate)}
-        calling["output"] = self.subject.output
+        call_options |= {"chat_template_kwargs": kwargs, "truncate": interface.truncate and int(interface.truncate)}
+        call_options["output"] = self.subject.output
         tables = {str(number): (f"{number} {pairs.concept.name}", pairs) for number, pairs in enumerate(self.tests, 1)}
-        stage_suite(folder, SUITE_COMMENT, {"model": model} | calling | rule_keys(self.options), tables)
+        stage_suite(folder, SUITE_COMMENT, {"model": model} | call_options | rule_keys(self.options), tables)

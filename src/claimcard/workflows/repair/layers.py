@@ -1,4 +1,4 @@
-"""The layers whose weights a repair may change, and a copy of a model with changed weights."""
+"""Weight edits for a repair: finding the editable layers, copying a model, applying deltas, and a forward pass."""
 
 import copy
 from collections import Counter
@@ -19,16 +19,16 @@ from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.state_guard import is_placed
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-Deltas = Mapping[str, Tensor]  # What is added to each parameter, by its name.
+Deltas = Mapping[str, Tensor]  # Maps a parameter's name to the tensor that is added to it.
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A linear map of the model.
+    """A linear or convolutional layer of the model.
 
     Attributes:
-        is_pooled: Whether it gets one vector for each example, and not one for each token or place.
-        input_size, output_size: The root mean squares of what it gets and gives.
+        is_pooled: Whether its input is one vector per example, rather than one per token or spatial position.
+        input_size, output_size: The root mean squares of its input and output activations.
     """
 
     path: str
@@ -43,7 +43,7 @@ class Layer:
 
     @property
     def matrix(self) -> Tensor:
-        """The weight with its outputs first. GPT-2 and its kin store theirs the other way round."""
+        """The weight, with the output dimension first. `Conv1D` layers, as in GPT-2, store it transposed."""
         weight = self.module.weight.detach().float()
         return weight.T if _is_transposed(self.module) else weight
 
@@ -58,51 +58,51 @@ def _is_transposed(module: nn.Module) -> bool:
 
 
 def copy_of(subject: Subject) -> Subject:
-    """The same model and way of calling it, with weights of its own."""
+    """Return a copy of the subject with the same settings and its own weights."""
     module = subject.module
     if is_placed(module):
-        raise InputError("A repair writes plain weights, and this model is quantised or spread out. Load it whole.")
+        raise InputError("A quantised, sharded or offloaded model cannot be repaired. Load it in full on one device.")
     if hasattr(module, "peft_config"):
         raise InputError("This model has an adapter. Merge it first, with merge_and_unload(), and repair the result.")
     try:
-        twin = copy.deepcopy(module)
+        module_copy = copy.deepcopy(module)
     except (RuntimeError, TypeError) as error:
         raise InputError(
-            f"The model cannot be copied ({first_line(error)}). Load it afresh, and repair that."
+            f"The model cannot be copied ({first_line(error)}). Reload it, and repair the reloaded model."
         ) from error
-    other = copy.copy(subject)
-    other.interface = replace(subject.interface, module=twin, cache=None)
-    return other
+    subject_copy = copy.copy(subject)
+    subject_copy.interface = replace(subject.interface, module=module_copy, cache=None)
+    return subject_copy
 
 
 def layers_of(subject: Subject, inputs: Rows) -> list[Layer]:
-    """In the order in which they run. A weight that is tied to another is left alone."""
+    """Return the editable layers, in execution order. Layers with tied weights are excluded."""
     uses = Counter(id(parameter) for _, parameter in subject.module.named_parameters(remove_duplicate=False))
-    found: dict[str, Layer] = {}
+    layers: dict[str, Layer] = {}
 
-    def watcher(path: str) -> Any:
-        def watch(module: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> None:
-            if given:
-                sizes = [max(float(each.float().square().mean().sqrt()), 1e-12) for each in (given[0], output)]
-                found[path] = Layer(path, module, given[0].ndim == 2, *sizes)
+    def make_hook(path: str) -> Any:
+        def hook(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+            if arguments:
+                sizes = [max(float(tensor.float().square().mean().sqrt()), 1e-12) for tensor in (arguments[0], output)]
+                layers[path] = Layer(path, module, arguments[0].ndim == 2, *sizes)
 
-        return watch
+        return hook
 
     with ExitStack() as hooks:
         for path, module in subject.module.named_modules():
-            is_a_map = isinstance(module, (nn.Linear, *CONVOLUTIONS)) or _is_transposed(module)
+            is_linear = isinstance(module, (nn.Linear, *CONVOLUTIONS)) or _is_transposed(module)
             weight = module._parameters.get("weight")
-            if is_a_map and weight is not None and uses[id(weight)] == 1 and getattr(module, "groups", 1) == 1:
-                hooks.enter_context(module.register_forward_hook(watcher(path)))
+            if is_linear and weight is not None and uses[id(weight)] == 1 and getattr(module, "groups", 1) == 1:
+                hooks.enter_context(module.register_forward_hook(make_hook(path)))
         subject.predict(inputs)
-    if not found:
-        raise InputError("A repair changes linear or convolutional layers, and this model runs none.")
-    return list(found.values())
+    if not layers:
+        raise InputError("A repair changes linear or convolutional layers, but this model runs none.")
+    return list(layers.values())
 
 
 @contextmanager
 def changed(module: nn.Module, deltas: Deltas) -> Iterator[None]:
-    """The weights hold the change within this block, and are then exactly as they were."""
+    """Add the deltas to the weights within the block, and restore the exact weights afterwards."""
     before = {name: module.get_parameter(name).detach().clone() for name in deltas}
     add_to(module, deltas)
     try:
@@ -123,11 +123,8 @@ def summed(first: Deltas, second: Deltas) -> Deltas:
     return {**first, **second} | {name: first[name] + second[name] for name in first.keys() & second.keys()}
 
 
-# MERGED: A plain pass over some rows, through which gradients may flow.
-
-
 def outputs_with_gradients(encoded: Encoded, rows: Indices) -> Tensor:
-    """`[rows, outputs]`. Rows of one length share a batch."""
+    """Run a differentiable forward pass, and return `[rows, outputs]`. Rows of equal length share a batch."""
     interface = encoded.interface
     batches = list(encoded.batches(rows, len(rows) * encoded.longest))
     outputs = []

@@ -1,4 +1,4 @@
-"""The repair, from top to bottom. `docs/how-to/repair.md` is the same procedure in words."""
+"""The steps of a repair, in order. `docs/how-to/repair.md` describes the same procedure."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,46 +46,17 @@ from claimcard.workflows.repair.search import Material, try_repairs
 from claimcard.workflows.screen.procedure import run_screen
 from claimcard.workflows.screen.result import ShownPair, outcomes_of, shown
 
-# MERGED: What else a model relies on more once a shortcut is gone.
-
-
-MOST_ROWS = 400
-PASSES = 7
-
-
-def what_grew(
-    original: Subject, repaired: Subject, examples: Examples, options: AuditOptions
-) -> tuple[list[str], list[str]]:
-    """The stock suspects that are used and have grown by more than the margin, and a note on the search."""
-    rows = np.sort(stream(options.seed, "side effects").permutation(len(examples))[:MOST_ROWS])
-    given = Given(examples.inputs.take(rows))
-    try:
-        before, after = (run_screen(subject, given, options, {}, "mined", PASSES) for subject in (original, repaired))
-    except InputError as error:
-        return [], [f"No guard was named, and the stock suspects could not be tried ({first_line(error)})."]
-    earlier = {suspect.name: suspect for suspect in before.suspects}
-    grew = []
-    for suspect in after.suspects:
-        old = earlier.get(suspect.name)
-        if old and suspect.verdict is Verdict.USED and suspect.share > max(old.share + options.margins.share, old.high):
-            grew.append(f"{suspect.name} ({old.share:.0%} before, {suspect.share:.0%} after)")
-    note = (
-        f"No guard was named, so {len(after.suspects)} stock suspects were tried on {len(rows)} rows, before and "
-        f"after. Of those, {len(grew) or 'none'} grew. "
-        "That is no condition of the certificate: name a guard to make it one."
-    )
-    return grew, [note]
-
-
-FEWEST_GROUPS = 20
-MOST_TO_VALIDATE = 1000
-MOST_TO_KEEP = 5000
-SHOWN = 3
+MIN_GROUPS_TO_REPAIR = 20
+MAX_VALIDATION_ROWS = 1000
+MAX_KEEP_ROWS = 5000
+MAX_EXAMPLES = 3
+SIDE_EFFECT_ROWS = 400
+SIDE_EFFECT_PASSES = 7
 
 
 @dataclass(frozen=True)
 class Request:
-    """`source` is the model as the command named it."""
+    """The settings of a repair. `source` is the command's MODEL argument."""
 
     options: AuditOptions
     tolerance: float
@@ -97,7 +68,7 @@ class Request:
         check_name("method", self.method, ("erase", "tune"))
         at_least(1, steps=self.steps)
         if not (isinstance(self.tolerance, Real) and 0 < self.tolerance < 1):
-            raise InputError(f"tolerance is {self.tolerance!r}. Give a share between 0 and 1: 0.02 is two points.")
+            raise InputError(f"tolerance is {self.tolerance!r}. Give a share between 0 and 1, such as 0.02 for 2%.")
 
 
 def repair(
@@ -117,18 +88,18 @@ def repair(
     """Remove a concept from a copy of a model, and certify the result on pairs that the repair never saw.
 
     Args:
-        model: A module or a `Subject`. It is left as it was found.
-        pairs: Paired examples of the concept, or a list with those of each concept. Labels help, and are not needed.
-        keep: Ordinary inputs, on which the model's outputs should stay. They may be labelled `Examples`.
-        guard: Paired examples of each concept that the model must not come to rely on more. Without any, the stock
-            suspects of `screen` are tried before and after.
-        seed: Sets the split and the tuning.
+        model: A module or a `Subject`. It is not modified.
+        pairs: Paired examples of the concept, or a list with one set per concept. Labels help, but are optional.
+        keep: Ordinary inputs, on which the model's outputs should not change. They may be labelled `Examples`.
+        guard: Paired examples of each concept that the model must not come to rely on more. Without any, the built-in
+            suspects of `screen` are tested before and after the repair.
+        seed: Seeds the split and the fine-tuning.
         threshold: The operating point that you deploy, as in `audit`.
-        top: In place of `threshold`, as in `audit`.
+        top: An alternative to `threshold`, as in `audit`.
         margins: The smallest effects that count as use.
-        tolerance: The most accuracy, or agreement with the original, that may be lost.
-        method: `erase` or `tune`, to try only that.
-        steps: The steps of each tuning.
+        tolerance: The largest acceptable loss of accuracy, or of agreement with the original.
+        method: `erase` or `tune`, to try only that method.
+        steps: The number of optimiser steps in each fine-tuning run.
 
     Returns:
         The repaired `model`, whether it is `certified` and the `reason`, and the cards `before` and `after`.
@@ -143,7 +114,7 @@ def repair(
     """
     options = AuditOptions.of(seed=seed, threshold=threshold, top=top, margins=margins)
     request = Request(options, tolerance, method, steps)
-    return run_repair(as_subject(model, or_predictor=True), _listed(pairs), keep, _listed(guard or ()), request)
+    return run_repair(as_subject(model, or_predictor=True), _as_list(pairs), keep, _as_list(guard or ()), request)
 
 
 def run_repair(
@@ -152,38 +123,38 @@ def run_repair(
     if original.is_predictor:
         raise InputError("A repair changes a PyTorch module's weights, and this model can only be called. Retrain it.")
     if original.interface.judge:
-        raise InputError("A written reply has no gradient to repair by. Name answers in place of the judge.")
+        raise InputError("A repair needs gradients, and generated replies have none. Use answers instead of a judge.")
     if not pairs:
-        raise InputError("There are no pairs. Pass those of the concept to remove.")
+        raise InputError("There are no pairs. Pass pairs for the concept to remove.")
     options = request.options
     point = options.operating_point
     rng = stream(options.seed, "repair")
     subject = copy_of(original)
 
-    # 1. Run the original on everything once.
-    sets = [_checked(original, examples) for examples in (*pairs, *guards)]
-    ordinary = None if keep is None else _ordinary(original, keep, rng)
-    with progress.stage("Running the original"):
+    # 1. Run the original model once on all the inputs.
+    sets = [_prepare_pairs(original, examples) for examples in (*pairs, *guards)]
+    ordinary = None if keep is None else _prepare_keep_rows(original, keep, rng)
+    with progress.stage("Running the original model"):
         first, outputs = first_pass(original, sets[0].inputs, point)
         raws = [first.scores, *(to_floats(original.predict(each.inputs)) for each in sets[1:])]
         samples = [sample_of(each, outputs, raw) for each, raw in zip(sets, raws, strict=True)]
         if ordinary:
             samples.append(_ordinary_sample(original, *ordinary, outputs))
 
-    # 2. Cut the groups into those that fit, those that choose, and those that certify.
+    # 2. Split the groups into fitting, validation and test sets.
     shares = [SHARES] * len(pairs) + [GUARD_SHARES] * len(guards)
-    cuts = [Division.of(*each) for each in zip(sets, raws, shares, strict=True)]
+    splits = [Division.of(*each) for each in zip(sets, raws, shares, strict=True)]
     if ordinary:
-        cuts.append(Division(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
-    parts = parts_of(cuts, options.seed)
+        splits.append(Division(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
+    parts = parts_of(splits, options.seed)
 
     def part(index: int, wanted: int) -> Sample:
         rows = np.flatnonzero(parts[index] == wanted)
         if not len(rows):
-            raise InputError("The rows are too few, or too many of them are the same, to set some apart. Add more.")
+            raise InputError("There are too few distinct rows to split for fitting, validation and testing. Add more.")
         return samples[index].take(rows)
 
-    # 3. Try erasures and tunings, and take the smallest that works.
+    # 3. Try erasure and fine-tuning, and select the smallest repair that works.
     concepts = range(len(pairs))
     guarded = range(len(pairs), len(sets))
     material = Material(
@@ -192,8 +163,8 @@ def run_repair(
         options=options,
         tolerance=request.tolerance,
         fitting=[part(index, FIT) for index in concepts],
-        validation=[part(index, VALIDATION).at_most(MOST_TO_VALIDATE, rng) for index in concepts],
-        guards=[part(index, VALIDATION).at_most(MOST_TO_VALIDATE, rng) for index in guarded],
+        validation=[part(index, VALIDATION).at_most(MAX_VALIDATION_ROWS, rng) for index in concepts],
+        guards=[part(index, VALIDATION).at_most(MAX_VALIDATION_ROWS, rng) for index in guarded],
         keep=part(-1, FIT) if ordinary else None,
     )
     trials = try_repairs(material, request.method, request.steps)
@@ -201,14 +172,14 @@ def run_repair(
     add_to(subject.module, trials.deltas[chosen.name])
     subject.name = f"{original.name}, repaired"
 
-    # 4. Audit both models on the test groups, with the weights that are shipped.
+    # 4. Audit both models on the test groups, using the exact weights that will be exported.
     tests = [part_of(each, np.flatnonzero(parts[index] == TEST)) for index, each in enumerate(sets)]
-    cards = [_audited(original, subject, each, options) for each in tests]
+    cards = [_audit_both(original, subject, each, options) for each in tests]
     tested = [part(index, TEST) for index in range(len(samples))]
     with progress.stage("Running the repaired model"):
         after = [sample.outputs_of(subject) for sample in tested]
 
-    # 5. Certify only if the concept is gone, the task is kept, and no guard has grown.
+    # 5. Certify only if the concept is cleared, the task is preserved, and no guard's effect has grown.
     tasks = [task_of(tested[index], after[index], outputs, point) for index in concepts]
     conditions = [certificate.concept_is_cleared(cards[index]) for index in concepts]
     for index, task in enumerate(tasks):
@@ -218,11 +189,15 @@ def run_repair(
         certificate.guard_holds(cards[index], tested[index], after[index], outputs, point) for index in guarded
     ]
     if ordinary:
-        changed = [certificate.changed_share(tested[index], after[index], outputs, point) for index in (-1, *concepts)]
+        changed_shares = [
+            certificate.changed_share(tested[index], after[index], outputs, point) for index in (-1, *concepts)
+        ]
         conditions.append(
-            certificate.ordinary_rows_stay(changed[0], sum(changed[1:]), len(tested[-1]), request.tolerance)
+            certificate.ordinary_rows_stay(
+                changed_shares[0], sum(changed_shares[1:]), len(tested[-1]), request.tolerance
+            )
         )
-    grew, notes = ([], []) if guards else what_grew(original, subject, tests[0], options)
+    grew, notes = ([], []) if guards else _find_side_effects(original, subject, tests[0], options)
 
     export = Export(subject, request.source, tests[: len(pairs)], options)
     return Repair(
@@ -243,35 +218,35 @@ def run_repair(
     )
 
 
-def _listed(examples: Any) -> list[Examples]:
+def _as_list(examples: Any) -> list[Examples]:
     return list(examples) if isinstance(examples, list | tuple) else [examples]
 
 
-def _checked(subject: Subject, examples: Any) -> Examples:
-    """In the model's own form, and in an order that does not depend on the user's."""
+def _prepare_pairs(subject: Subject, examples: Any) -> Examples:
+    """Validate the pairs, convert them to the model's input type, and sort them into a canonical order."""
     if not (isinstance(examples, Examples) and examples.pair):
         raise InputError(
-            "A repair needs pairs. Pass Examples with pair ids, as make_pairs or a screen's finding gives."
+            "A repair needs pairs. Pass Examples with pair ids, such as those from make_pairs or a screen's finding."
         )
     groups = len((examples.group or examples.pair).values)
-    if groups < FEWEST_GROUPS:
+    if groups < MIN_GROUPS_TO_REPAIR:
         raise InputError(
-            f"{examples.concept.name!r} has {groups} independent group(s) of pairs. A repair needs {FEWEST_GROUPS} to "
-            "run, and a certificate some hundreds of pairs. Add more."
+            f"{examples.concept.name!r} has {groups} independent group(s) of pairs. A repair needs "
+            f"{MIN_GROUPS_TO_REPAIR} to run, and a certificate needs hundreds of pairs. Add more."
         )
     return canonical(taken_by(subject.interface, examples)).examples
 
 
-def _ordinary(subject: Subject, keep: Any, rng: np.random.Generator) -> tuple[Given, Indices, Indices | None]:
-    """The rows to keep, with their groups, and their concept values if they are `Examples`."""
+def _prepare_keep_rows(subject: Subject, keep: Any, rng: np.random.Generator) -> tuple[Given, Indices, Indices | None]:
+    """Sample the `keep` rows. Return them with their groups and, if they are `Examples`, their concept values."""
     value = keep.concept.codes if isinstance(keep, Examples) else None
     given = given_rows(taken_by(subject.interface, keep) if isinstance(keep, Examples) else keep)
     inputs = as_taken(subject.interface, given.inputs)
     if is_causal_lm(subject.module):
         check_has_an_outcome(subject, inputs)
-    rows = np.sort(rng.permutation(len(inputs))[:MOST_TO_KEEP])
-    few = Given(inputs.take(rows), given.label and given.label.taken(rows))
-    return few, given.group.codes[rows] if given.group else rows, None if value is None else value[rows]
+    rows = np.sort(rng.permutation(len(inputs))[:MAX_KEEP_ROWS])
+    sampled = Given(inputs.take(rows), given.label and given.label.taken(rows))
+    return sampled, given.group.codes[rows] if given.group else rows, None if value is None else value[rows]
 
 
 def _ordinary_sample(subject: Subject, given: Given, group: Indices, value: Indices | None, outputs: Outputs) -> Sample:
@@ -279,13 +254,41 @@ def _ordinary_sample(subject: Subject, given: Given, group: Indices, value: Indi
     return Sample(given.inputs, given.inputs.rows, group, value, truth_of(outputs, given.label), raw)
 
 
-def _audited(original: Subject, repaired: Subject, examples: Examples, options: AuditOptions) -> Cards:
-    """Groups that nobody named are sought in a table's columns and a text's words, and otherwise in the last site."""
+def _audit_both(original: Subject, repaired: Subject, examples: Examples, options: AuditOptions) -> Cards:
+    """Audit both models. The subgroup search uses a table's columns or a text's words, and otherwise the last site."""
     inputs = examples.inputs
     has_features = inputs.is_text or inputs.kind == "table" or inputs.table(inputs.rows[:1]) is not None
     sites = () if has_features else tuple(original.sites(inputs.take(inputs.rows[:2]))[-1:])
-    own = options.model_copy(update={"sites": sites})
-    return Cards(before=run_audit(original, examples, own), after=run_audit(repaired, examples, own))
+    audit_options = options.model_copy(update={"sites": sites})
+    return Cards(
+        before=run_audit(original, examples, audit_options), after=run_audit(repaired, examples, audit_options)
+    )
+
+
+def _find_side_effects(
+    original: Subject, repaired: Subject, examples: Examples, options: AuditOptions
+) -> tuple[list[str], list[str]]:
+    """Screen both models. Return the built-in suspects whose use grew by more than the margin, and a note."""
+    rows = np.sort(stream(options.seed, "side effects").permutation(len(examples))[:SIDE_EFFECT_ROWS])
+    given = Given(examples.inputs.take(rows))
+    try:
+        before, after = (
+            run_screen(subject, given, options, {}, "mined", SIDE_EFFECT_PASSES) for subject in (original, repaired)
+        )
+    except InputError as error:
+        return [], [f"No guard was given, and the built-in suspects could not be tested ({first_line(error)})."]
+    earlier = {suspect.name: suspect for suspect in before.suspects}
+    grew = []
+    for suspect in after.suspects:
+        old = earlier.get(suspect.name)
+        if old and suspect.verdict is Verdict.USED and suspect.share > max(old.share + options.margins.share, old.high):
+            grew.append(f"{suspect.name} ({old.share:.0%} before, {suspect.share:.0%} after)")
+    note = (
+        f"No guard was given, so {len(after.suspects)} built-in suspects were tested on {len(rows)} rows, before and "
+        f"after the repair. Of those, {len(grew) or 'none'} grew. "
+        "This is not a condition of the certificate. Pass a guard to make it one."
+    )
+    return grew, [note]
 
 
 def _reason(conditions: Sequence[Condition], grew: Sequence[str]) -> str:
@@ -295,12 +298,12 @@ def _reason(conditions: Sequence[Condition], grew: Sequence[str]) -> str:
     if not failed:
         return f"Certified. {passed}{warning}"
     remedies = " ".join(dict.fromkeys(condition.remedy for condition in failed))
-    held = f" What held: {passed}" if passed else ""
-    return f"Not certified. {' '.join(condition.summary for condition in failed)} {remedies}{held}{warning}"
+    met = f" Conditions met: {passed}" if passed else ""
+    return f"Not certified. {' '.join(condition.summary for condition in failed)} {remedies}{met}{warning}"
 
 
 def _changed_examples(sample: Sample, raw: Floats, outputs: Outputs) -> list[ShownPair]:
-    """The pairs whose members were furthest apart, with what each model makes of them."""
+    """Return the pairs on which the original's outputs differed most, with the outputs of both models."""
     couples = sample.couples
     old = outputs.logits(sample.raw)
     new = outputs.logits(raw)
@@ -309,11 +312,11 @@ def _changed_examples(sample: Sample, raw: Floats, outputs: Outputs) -> list[Sho
     order = np.argsort(-abs(scale[couples.rows] - scale[couples.towards]).max(1), kind="stable")
     _, firsts = np.unique(sample.pair[couples.rows[order]], return_index=True)
     examples = []
-    for couple in order[np.sort(firsts)[:SHOWN]]:
+    for couple in order[np.sort(firsts)[:MAX_EXAMPLES]]:
         rows = np.array([couples.rows[couple], couples.towards[couple]])
         tested = int(abs(scale[rows[0]] - scale[rows[1]]).argmax())
         both = zip(outcomes_of(outputs, old[rows], tested), outcomes_of(outputs, new[rows], tested), strict=True)
-        examples.append(shown(sample.inputs.copied(rows), [f"was {before}, is {after}" for before, after in both]))
+        examples.append(shown(sample.inputs.copied(rows), [f"was {before}, now {after}" for before, after in both]))
     return examples
 
 
@@ -323,11 +326,11 @@ def _notes(sets: Sequence[Examples], samples: Sequence[Sample], export: Export) 
         if examples.label and sample.truth is None:
             notes.append(
                 f"The labels of {examples.concept.name!r} were not used: they change within pairs, or are neither the "
-                "names nor the numbers of the model's classes."
+                "names nor the indices of the model's classes."
             )
     if not export.has_a_suite:
         notes.append(
-            "No suite is written, since a file cannot name this model or hold these inputs. As a regression test, "
-            "give an audit of later versions to cc.assert_verdict."
+            "No suite is written, because a file cannot refer to this model or store these inputs. As a regression "
+            "test, audit each later version and pass the card to cc.assert_verdict."
         )
     return notes

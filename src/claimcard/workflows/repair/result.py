@@ -1,4 +1,4 @@
-"""What a repair did, and whether it is certified, as plain data."""
+"""The result of a repair, with its certificate and its report."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -46,10 +46,23 @@ _SAVED_BY_TRANSFORMERS = re.compile(
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.(json|model)|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
     r"|(special_tokens_map|added_tokens|certificate)\.json"
 )
+MEMBERS = ("One version", "The other")
+MARKERS = {
+    "none": ("s", GREY, "the original"),
+    "erase": ("o", BLUE, "erasures"),
+    "tune": ("^", VERMILION, "fine-tunings"),
+}
+CAPTION = (
+    "Each point is a repair, on the validation groups. A good one is high up and left of the dashed line. These "
+    "results were used to select the repair, so they are optimistic. The certificate uses separate test groups."
+)
 
 
-def _recognised(folder: Path) -> Iterator[str]:
-    """Without a manifest, a model's file counts only if it has a usual name and is no newer than its certificate."""
+def _recognised_files(folder: Path) -> Iterator[str]:
+    """List a repair's files in a folder that has no manifest.
+
+    A model file counts only if it has a standard name and is no newer than the certificate.
+    """
     yield from report_files(folder, "repair")
     yield from written_suite(folder, SUITE_COMMENT, "repair.json")
     loader = folder / LOADER
@@ -61,11 +74,11 @@ def _recognised(folder: Path) -> Iterator[str]:
             yield f"{MODEL}/{path.name}"
 
 
-REPAIR = Kind("repair", ("repair.json", "repair.html", f"{MODEL}/"), _recognised, kept_pairs, part=AUDIT)
+REPAIR = Kind("repair", ("repair.json", "repair.html", f"{MODEL}/"), _recognised_files, kept_pairs, part=AUDIT)
 
 
 class Condition(Record):
-    """One condition of a certificate. One that could not be tested has not passed."""
+    """One condition of a certificate. A condition that could not be tested has not passed."""
 
     name: str
     passed: bool
@@ -74,15 +87,15 @@ class Condition(Record):
 
 
 class Attempt(Record):
-    """One repair that was tried, on the validation groups.
+    """One candidate repair, evaluated on the validation groups.
 
     Attributes:
-        layers: Those whose weights it changes.
-        size: How many free numbers the change has.
-        remaining: The concept's effect, as a multiple of the margin that it comes nearest to.
-        task: The accuracy, or without labels the agreement with the original, or a regressor's explained variance.
-        loss: The same on a smooth scale, where lower is better.
-        is_sound: Whether it seems to keep the task and the guards.
+        layers: The layers whose weights it changes.
+        size: The number of free parameters in the change.
+        remaining: The concept's remaining effect divided by the margin, for the measure on which that ratio is largest.
+        task: The accuracy, the agreement with the original if there are no labels, or a regressor's explained variance.
+        loss: A smooth version of `task`, where lower is better.
+        is_sound: Whether it appears to preserve the task and the guards.
     """
 
     name: str
@@ -108,13 +121,14 @@ class Repair(Result):
 
     Attributes:
         model: The best attempt, whether or not it is certified: a module of the original's class, with no hooks.
-            None once it has been read back from a file.
-        certified: Whether every one of the `conditions` holds, on groups that neither fitting nor choosing saw.
-        reason: The same in a sentence or two, with what would help.
-        before, after: The audits of the first concept. `concepts` has each one's, and `guards` each guard's.
-        attempts, chosen: Every repair that was tried, and the name of the one that `model` has.
-        grew: Without guards, the stock suspects that the model relies on more than it did.
-        parts: How many groups fitted, chose and certified.
+            None for a result that was loaded from a file.
+        certified: Whether all the `conditions` hold, on groups that were used for neither fitting nor selection.
+        reason: A short explanation of the outcome, with remedies for any failed condition.
+        before, after: The audits of the first concept. `concepts` has those of every concept, and `guards` those of
+            every guard.
+        attempts, chosen: Every repair that was tried, and the name of the one that was applied to `model`.
+        grew: If no guards were given, the built-in suspects that the model relies on more after the repair.
+        parts: The numbers of fitting, validation and test groups.
     """
 
     format: int = 2
@@ -152,15 +166,15 @@ class Repair(Result):
         return self.model_dump() == other.model_dump() if isinstance(other, Repair) else NotImplemented
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write the model, the report, both cards and a suite for regression tests: all of them, or none.
+        """Write the model, the report, both cards and a regression suite, atomically.
 
         Args:
-            folder: Where they go. Its `model` loads without claimcard, and has a `certificate.json` that says whether
-                it is certified.
+            folder: The output folder. Its `model` subfolder loads without claimcard, and has a `certificate.json`
+                that says whether the repair is certified.
 
         Raises:
-            InputError: If the folder cannot be written to, another run is writing to it, a file of yours is in the
-                way, or its `model` is the one that was repaired.
+            InputError: If the folder cannot be written to, another run is writing to it, one of your files would be
+                overwritten, or its `model` is the one that was repaired.
 
         Examples:
             >>> cc.repair(model, examples, steps=20).save("repaired")
@@ -179,11 +193,11 @@ class Repair(Result):
             folder.extends = False
             self.exporter(folder, self)
         elif folder.extends:
-            return  # The folder holds this very repair, and its cards have more beside them than were read back.
+            return  # The folder already holds this repair, with files beside its cards that were not loaded.
         elif f"{MODEL}/{CERTIFICATE}" in folder.recorded:
             raise OutputError(
-                f"{str(folder.path / MODEL)!r} is another repair's model, and a repair that was read from a file has "
-                "no weights to put in its place. Save to another folder."
+                f"{str(folder.path / MODEL)!r} is another repair's model, and a repair that was loaded from a file "
+                "has no weights to replace it with. Save to another folder."
             )
         self.before._stage(folder.part("before"))
         self.after._stage(folder.part("after"))
@@ -192,105 +206,92 @@ class Repair(Result):
         return _repair_document(self)
 
 
-# MERGED: The report of a repair, with its certificate.
-
-
-MEMBERS = ("One version", "The other")
-MARKS = {
-    "none": ("s", GREY, "the original"),
-    "erase": ("o", BLUE, "erasures"),
-    "tune": ("^", VERMILION, "fine-tunings"),
-}
-CAPTION = (
-    "Each point is a repair, on the validation groups. A good one lies high, and left of the dashed line. These "
-    "results chose the repair, so they are optimistic: the certificate rests on separate test groups."
-)
-
-
-def _repair_document(found: Repair) -> Document:
-    conditions = [[each.name, "yes" if each.passed else "no", each.summary] for each in found.conditions]
+def _repair_document(repair: Repair) -> Document:
+    conditions = [[each.name, "yes" if each.passed else "no", each.summary] for each in repair.conditions]
     tried = []
-    for each in found.attempts:
-        mark = "chosen" if each.name == found.chosen else ""
+    for each in repair.attempts:
+        mark = "chosen" if each.name == repair.chosen else ""
         tried.append([each.name, mark, f"{each.remaining:.2f}", f"{each.task:z.1%}"])
-    table = Table(["Repair", "", "Effect ÷ margin", found.task_measure.capitalize()], tried, 2)
-    examples = [Example("", shown_pair(pair, MEMBERS)) for pair in found.examples]
+    table = Table(["Repair", "", "Effect ÷ margin", repair.task_measure.capitalize()], tried, 2)
+    examples = [Example("", shown_pair(pair, MEMBERS)) for pair in repair.examples]
     blocks = [
         Section(
             "The evidence",
-            [found.reason, Table(["Condition", "Holds", "Evidence"], conditions, 3), Bullets(found.notes)],
+            [repair.reason, Table(["Condition", "Holds", "Evidence"], conditions, 3), Bullets(repair.notes)],
         ),
-        Section("Repairs tried", [Chart("trade-off", partial(_figure, found), CAPTION), table]),
+        Section("Repairs tried", [Chart("trade-off", partial(_trade_off_figure, repair), CAPTION), table]),
         Section("The test pairs on which the original model differed most", examples),
     ]
-    status = "certified" if found.certified else "not certified"
-    return Document(f"Repair of {found.before.boundary.model}: {status}", blocks, _first_page(found, status))
+    status = "certified" if repair.certified else "not certified"
+    return Document(f"Repair of {repair.before.boundary.model}: {status}", blocks, _first_page(repair, status))
 
 
-def _first_page(found: Repair, status: str) -> FirstPage:
-    fitted, chose, certified = found.parts
-    after = found.after
-    concepts = listed([repr(each.after.concept) for each in found.concepts])
-    failed = [each for each in found.conditions if not each.passed]
-    compared = []
-    for each in (*found.concepts, *found.guards):
-        compared.append([clipped(each.after.concept, CELL_WIDTH), _state(each.before), _state(each.after)])
-    counts = []
-    for card in (each.after for each in found.concepts):
+def _first_page(repair: Repair, status: str) -> FirstPage:
+    fit_groups, validation_groups, test_groups = repair.parts
+    after = repair.after
+    concepts = listed([repr(each.after.concept) for each in repair.concepts])
+    failed = [each for each in repair.conditions if not each.passed]
+    rows = []
+    for each in (*repair.concepts, *repair.guards):
+        rows.append([clipped(each.after.concept, CELL_WIDTH), _verdict_cell(each.before), _verdict_cell(each.after)])
+    clearances = []
+    for card in (each.after for each in repair.concepts):
         if card.rule == RULE and card.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
-            counts += [f"After the repair, {card.concept!r} is cleared.", *clearance(card)]
-    warnings = [f"The model now relies more on {'; '.join(found.grew)}."] if found.grew else []
+            clearances += [f"After the repair, {card.concept!r} is cleared.", *clearance(card)]
+    warnings = [f"The model now relies more on {'; '.join(repair.grew)}."] if repair.grew else []
     if after.rule != RULE:
         warnings.append(f"This certificate used an earlier rule ({after.rule!r}). Audit again to confirm it.")
-    outcome = f"fails {len(failed)} of its {len(found.conditions)} conditions" if failed else "meets every condition"
-    keep = "Repeat this audit on every later version of the model."
-    keep = f"Review the warning before you release the repaired model. {keep}" if warnings else keep
+    outcome = f"fails {len(failed)} of its {len(repair.conditions)} conditions" if failed else "meets every condition"
+    next_step = "Repeat this audit on every later version of the model."
+    next_step = f"Review the warning before you release the repaired model. {next_step}" if warnings else next_step
     return FirstPage(
         label=capitalised(status),
-        tone="good" if found.certified else "bad",
+        tone="good" if repair.certified else "bad",
         headline=f"{capitalised(status)}: the repair of {concepts} {outcome}.",
-        answer=[each.summary for each in failed or found.conditions],
+        answer=[each.summary for each in failed or repair.conditions],
         definitions=definitions(after.margins, has_flips=after.decisions is not None),
         warnings=warnings,
         question=[f"Has the model stopped using {concepts}, without losing accuracy or gaining another shortcut?"],
         findings_title="Before and after",
-        findings=counts,
-        tables=[Table(["Attribute", "Before", "After"], compared, 3)],
-        examples=[Example("", shown_pair(pair, MEMBERS, is_short=True)) for pair in found.examples[:1]],
-        to_do=list(dict.fromkeys(each.remedy for each in failed)) if failed else [keep],
+        findings=clearances,
+        tables=[Table(["Attribute", "Before", "After"], rows, 3)],
+        examples=[Example("", shown_pair(pair, MEMBERS, is_short=True)) for pair in repair.examples[:1]],
+        to_do=list(dict.fromkeys(each.remedy for each in failed)) if failed else [next_step],
         not_tested=[
-            f"Changes of {concepts} other than those in these pairs, and inputs unlike theirs.",
-            "Whether the attribute can still be read from the model's activations.",
+            f"Changes of {concepts} other than those in these pairs, and inputs unlike these.",
+            "Whether the attribute can still be decoded from the model's activations.",
             "Whether the model has other shortcuts.",
         ],
         facts={
-            "Model": f"{clipped(found.before.boundary.model, 70)}, repaired (ID {after.boundary.weights}).",
-            "Data": f"{fitted:,} groups fitted the repair, {chose:,} chose it, and {certified:,} others tested it "
-            f"({sample_size(after)}).",
+            "Model": f"{clipped(repair.before.boundary.model, 70)}, repaired (ID {after.boundary.weights}).",
+            "Data": f"{fit_groups:,} groups for fitting, {validation_groups:,} for validation and "
+            f"{test_groups:,} for testing ({sample_size(after)}).",
         },
-        notes=len(found.notes),
+        notes=len(repair.notes),
     )
 
 
-def _state(card: ClaimCard) -> str:
+def _verdict_cell(card: ClaimCard) -> str:
     if card.decisions is None:
         return f"{card.verdict.value}: output change {card.input_effect.r:.2f} standard deviations"
     return f"{card.verdict.value}: flip rate {card.decisions.share:.1%}"
 
 
-def _figure(found: Repair) -> "Figure":
+def _trade_off_figure(repair: Repair) -> "Figure":
     with drawing(6.4, 3.6) as figure:
         axes = figure.subplots()
-        for method, (marker, colour, label) in MARKS.items():
-            points = [(max(each.remaining, 0.01), 100 * each.task) for each in found.attempts if each.method == method]
+        for method, (marker, colour, label) in MARKERS.items():
+            points = [
+                (max(attempt.remaining, 0.01), 100 * attempt.task)
+                for attempt in repair.attempts
+                if attempt.method == method
+            ]
             if points:
                 axes.plot(*zip(*points, strict=True), marker, color=colour, label=label)
-        (chosen,) = [each for each in found.attempts if each.name == found.chosen]
+        (chosen,) = [attempt for attempt in repair.attempts if attempt.name == repair.chosen]
         axes.plot(max(chosen.remaining, 0.01), 100 * chosen.task, "o", mfc="none", mec="black", ms=14, label="chosen")
         axes.axvline(1, color=GREY, linestyle="--")
-        axes.set(
-            xscale="log", xlabel="The concept's effect, in margins", ylabel=f"{found.task_measure.capitalize()}, %"
-        )
+        axes.set(xscale="log", xlabel="Effect of the concept ÷ margin", ylabel=f"{repair.task_measure.capitalize()}, %")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
         axes.margins(0.08)

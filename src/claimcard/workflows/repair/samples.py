@@ -1,4 +1,4 @@
-"""Rows with the original model's outputs on them, as a repair is fitted and judged on."""
+"""The data of a repair: rows with the original model's outputs, and their split into fitting, validation and test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,14 +19,20 @@ from claimcard.evidence.error_rates import class_of_each_label
 from claimcard.model.outputs import OperatingPoint, Outputs
 from claimcard.model.subject import Subject
 
+FIT, VALIDATION, TEST = 0, 1, 2
+SHARES = (0.42, 0.14, 0.44)
+GUARD_SHARES = (0.0, 0.2, 0.8)  # Nothing is fitted on a guard.
+KEEP_SHARES = (0.6, 0.1, 0.3)
+MAX_CLUSTER_SHARE = 0.2
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Pairs, or ordinary rows, which are then each a pair of one.
+    """Pairs, or ordinary rows, each of which is treated as a pair with one member.
 
     Attributes:
-        raw: The original's outputs.
-        truth: Each row's right class, or a regressor's right value, where the labels tell it.
+        raw: The original model's outputs.
+        truth: Each row's true class, or a regressor's true value, if the labels provide it.
         value: Each row's concept value, if it has one.
     """
 
@@ -46,14 +52,14 @@ class Sample:
         return Sample(self.inputs.take(rows), codes(self.pair[rows]), self.group[rows], value, truth, self.raw[rows])
 
     def at_most(self, rows: int, rng: np.random.Generator) -> "Sample":
-        """Whole pairs, drawn at random."""
+        """Return a random sample of whole pairs, with about `rows` rows at most."""
         pairs = self.pair.max() + 1
         count = max(rows * pairs // len(self), 2)
         return self.take(np.flatnonzero(rng.permutation(pairs)[self.pair] < count))
 
     @cached_property
     def couples(self) -> Swaps:
-        """Every two members of a pair, once."""
+        """Each combination of two members of a pair, in one direction only."""
         assert self.value is not None
         swaps = within_pairs(self.pair, self.value, list(range(self.value.max() + 1)), numeric=True)
         return swaps.take(swaps.forward)
@@ -68,12 +74,12 @@ def truth_of(outputs: Outputs, label: Column | None) -> Floats | None:
         return None if classes is None else classes.astype(float)
     try:
         return np.array(label.values, dtype=float)[label.codes] if len(outputs.names) == 1 else None
-    except ValueError:  # A regressor's labels may be names of something else.
+    except ValueError:  # A regressor's labels may not be numeric.
         return None
 
 
 def sample_of(examples: Examples, outputs: Outputs, raw: Floats) -> Sample:
-    """A label that changes with the concept tells nothing of the task that is left without it."""
+    """Build a sample. Labels that vary within a pair are dropped, since they depend on the concept being removed."""
     assert examples.pair is not None
     pair = examples.pair.codes
     label = examples.label
@@ -84,24 +90,14 @@ def sample_of(examples: Examples, outputs: Outputs, raw: Floats) -> Sample:
 
 
 def reading(outputs: Outputs, point: OperatingPoint, raw: Floats) -> tuple[Outputs, Floats]:
-    """How one model's outputs are read, and their logits. A top share has its own cut-off for each model."""
-    own = outputs.at(point, raw)
-    return own, own.logits(raw)
-
-
-# MERGED: Cutting pairs into groups that fit a repair, groups that choose one, and groups that certify it.
-
-
-FIT, VALIDATION, TEST = 0, 1, 2
-SHARES = (0.42, 0.14, 0.44)
-GUARD_SHARES = (0.0, 0.2, 0.8)  # Nothing is fitted on a guard.
-KEEP_SHARES = (0.6, 0.1, 0.3)
-LARGEST_CLUSTER = 0.2
+    """Return one model's decision rule and logits. With `top`, each model has its own cut-off."""
+    rule = outputs.at(point, raw)
+    return rule, rule.logits(raw)
 
 
 @dataclass(frozen=True, eq=False)
 class Division:
-    """Some inputs to cut: their groups, and the share of those that each part should get."""
+    """A set of inputs to split: their groups, and the share of groups for fitting, validation and test."""
 
     inputs: Rows
     group: Indices
@@ -109,7 +105,7 @@ class Division:
 
     @classmethod
     def of(cls, examples: Examples, scores: Floats, shares: tuple[float, float, float]) -> "Division":
-        """Near-duplicates, such as augmented copies of one input, stay together."""
+        """Group the examples so that near-duplicates, such as augmented copies of one input, stay together."""
         assert examples.pair is not None
         group = (examples.group or examples.pair).codes
         units = independent_units(examples.inputs, examples.pair.codes, group, scores)
@@ -117,25 +113,25 @@ class Division:
 
 
 def parts_of(sets: Sequence[Division], seed: int) -> list[Indices]:
-    """Each row's part, for each set. Groups that share an input, within a set or across sets, go to one part."""
+    """Assign each row of each set to a split. Groups that share an input, within or across sets, stay together."""
     rng = stream(seed, "repair parts")
     clusters = _clusters(sets)
     part_of_cluster = np.full(max(cluster.max() for cluster in clusters) + 1, -1)
-    for rows, cluster in zip(sets, clusters, strict=True):
-        free = rng.permutation(np.unique(cluster[part_of_cluster[cluster] < 0]))
-        places = (np.arange(len(free)) + 0.5) / max(len(free), 1)
-        part_of_cluster[free] = np.searchsorted(np.cumsum(rows.shares), places).clip(max=TEST)
+    for division, cluster in zip(sets, clusters, strict=True):
+        unassigned = rng.permutation(np.unique(cluster[part_of_cluster[cluster] < 0]))
+        quantiles = (np.arange(len(unassigned)) + 0.5) / max(len(unassigned), 1)
+        part_of_cluster[unassigned] = np.searchsorted(np.cumsum(division.shares), quantiles).clip(max=TEST)
     return [part_of_cluster[cluster] for cluster in clusters]
 
 
 def _clusters(sets: Sequence[Division]) -> list[Indices]:
-    starts = np.cumsum([0, *(codes(rows.group).max() + 1 for rows in sets)])
-    groups = [codes(rows.group) + start for rows, start in zip(sets, starts, strict=False)]
+    starts = np.cumsum([0, *(codes(division.group).max() + 1 for division in sets)])
+    groups = [codes(division.group) + start for division, start in zip(sets, starts, strict=False)]
     group = np.concatenate(groups)
-    content = codes(np.array([digest for rows in sets for digest in rows.inputs.digests()])) + starts[-1]
+    content = codes(np.array([digest for division in sets for digest in division.inputs.digests()])) + starts[-1]
     links = sparse.coo_array((np.ones(len(group)), (group, content)), shape=(content.max() + 1,) * 2)
     cluster = connected_components(links, directed=False)[1][: starts[-1]]
-    # In a table of few categories most rows have equals by chance. Those are separate cases, and link nothing.
-    if np.bincount(cluster).max() > max(LARGEST_CLUSTER * starts[-1], len(sets)):
+    # In a table with few categories, most rows have duplicates by chance. They are separate cases, so link none.
+    if np.bincount(cluster).max() > max(MAX_CLUSTER_SHARE * starts[-1], len(sets)):
         return groups
-    return [cluster[each] for each in groups]
+    return [cluster[ids] for ids in groups]

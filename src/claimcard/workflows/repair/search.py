@@ -1,4 +1,4 @@
-"""Trying repairs on the fitting groups, and choosing the smallest that works on the validation groups."""
+"""Fit candidate repairs on the fitting groups, and select the smallest that works on the validation groups."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,17 +22,18 @@ from claimcard.workflows.repair.tuning import Recipe, tune, tuned_layers
 
 RANKS = (1, 2, 4, 8, 16, 32)
 TUNED_RANK = 8
-MOST_RECALIBRATED = 5
+MAX_RECALIBRATED = 5
 ROWS_FOR_DIRECTIONS = 600
-MOST_COUPLES = 3000
-WORKS = 0.35  # Of the margins. The test groups must show the effect to lie inside them, so it must lie well inside.
-IS_GONE = 0.1
-AS_GOOD = 1.1  # Times the least loss.
+MAX_COUPLES = 3000
+# In margins. The test groups must bound the effect within the margins, so the estimate must be well within them.
+MAX_REMAINING = 0.35
+NEGLIGIBLE = 0.1
+LOSS_TOLERANCE = 1.1  # As a multiple of the lowest loss.
 
 
 @dataclass(frozen=True, eq=False)
 class Material:
-    """What repairs are fitted and chosen on. `subject` is the copy, whose weights are the original's between trials."""
+    """The data for fitting and selecting repairs. `subject` is the copy, with the original weights between trials."""
 
     subject: Subject
     outputs: Outputs
@@ -50,12 +51,12 @@ class Trials:
     attempts: list[Attempt] = field(default_factory=list)
     deltas: dict[str, Deltas] = field(default_factory=dict)
 
-    def tried(self, deltas: Deltas, **facts: object) -> Attempt:
-        """Judge a change with the weights that would be shipped."""
+    def evaluate(self, deltas: Deltas, **fields: object) -> Attempt:
+        """Evaluate and record a candidate, with the exact weights that would be exported."""
         material = self.material
         subject = material.subject
         point = material.options.operating_point
-        with changed(subject.module, deltas), progress.stage("One repair", silent=True):
+        with changed(subject.module, deltas), progress.stage("Evaluating a repair", silent=True):
             samples = [*material.validation, *material.guards]
             raws = [sample.outputs_of(subject) if deltas else sample.raw for sample in samples]
         is_finite = all(np.isfinite(raw).all() for raw in raws)
@@ -63,20 +64,21 @@ class Trials:
         concepts = list(zip(material.validation, raws, strict=False))
         tasks = [task_of(sample, raw, material.outputs, point) for sample, raw in concepts]
         counted = [task for task in tasks if len(task.after)]
-        # A few validation rows may go either way by chance.
+        # Allow for two validation rows that change by chance.
         keeps_task = all(
             (task.after - task.before).mean() >= -material.tolerance - 2 / len(task.after) and not task.collapsed()
             for task in counted
         )
         guards = zip(material.guards, raws[len(concepts) :], strict=True)
         keeps_guards = all(
-            _remaining(material, guard, raw) <= _remaining(material, guard, guard.raw) + 1 for guard, raw in guards
+            _remaining_effect(material, guard, raw) <= _remaining_effect(material, guard, guard.raw) + 1
+            for guard, raw in guards
         )
         attempt = Attempt.model_validate(
-            facts
+            fields
             | {
                 "layers": sorted({name.rpartition(".")[0] for name in deltas}),
-                "remaining": max(_remaining(material, sample, raw) for sample, raw in concepts),
+                "remaining": max(_remaining_effect(material, sample, raw) for sample, raw in concepts),
                 "task": min((task.after.mean() for task in counted), default=0.0),
                 "loss": np.mean([task.loss for task in tasks]),
                 "is_sound": is_finite and keeps_task and keeps_guards,
@@ -89,29 +91,30 @@ class Trials:
 
     @property
     def best(self) -> Attempt:
-        """The smallest that works, and does the task about as well as any. Otherwise the nearest to working."""
-        working = [each for each in self.attempts if each.is_sound and each.remaining <= WORKS]
-        least_loss = min(each.loss for each in working or self.attempts)
+        """The smallest working repair with near-best task loss or, if none works, the one that comes closest."""
+        working = [attempt for attempt in self.attempts if attempt.is_sound and attempt.remaining <= MAX_REMAINING]
+        best_loss = min(attempt.loss for attempt in working or self.attempts)
         if working:
-            as_good = [each for each in working if each.loss <= AS_GOOD * least_loss + 0.01]
-            return min(as_good, key=lambda each: (each.size, each.remaining))
-        inside = [each for each in self.attempts if each.is_sound and each.remaining < 1]
-        changes = [each for each in self.attempts if each.method != "none"] or self.attempts
+            near_best = [attempt for attempt in working if attempt.loss <= LOSS_TOLERANCE * best_loss + 0.01]
+            return min(near_best, key=lambda attempt: (attempt.size, attempt.remaining))
+        inside = [attempt for attempt in self.attempts if attempt.is_sound and attempt.remaining < 1]
+        changes = [attempt for attempt in self.attempts if attempt.method != "none"] or self.attempts
         return min(
-            inside or changes, key=lambda each: np.log(each.remaining + WORKS) + 4 * each.loss + (not each.is_sound)
+            inside or changes,
+            key=lambda attempt: np.log(attempt.remaining + MAX_REMAINING) + 4 * attempt.loss + (not attempt.is_sound),
         )
 
 
 def try_repairs(material: Material, method: str | None, steps: int) -> Trials:
     trials = Trials(material)
-    if trials.tried({}, name="no change", method="none", rank=0, size=0).remaining <= IS_GONE:
+    if trials.evaluate({}, name="no change", method="none", rank=0, size=0).remaining <= NEGLIGIBLE:
         return trials
     subject = material.subject
     rng = stream(material.options.seed, "rows for directions")
-    few = [sample.at_most(ROWS_FOR_DIRECTIONS, rng) for sample in material.fitting]
-    layers = layers_of(subject, few[0].inputs.take(few[0].inputs.rows[:32]))
+    subsamples = [sample.at_most(ROWS_FOR_DIRECTIONS, rng) for sample in material.fitting]
+    layers = layers_of(subject, subsamples[0].inputs.take(subsamples[0].inputs.rows[:32]))
     with progress.stage("Finding where the pairs differ"):
-        sites = directions_at(subject, sites_among(layers), few)
+        sites = directions_at(subject, sites_among(layers), subsamples)
 
     if method != "tune":
         with progress.stage("Trying erasures"):
@@ -119,79 +122,80 @@ def try_repairs(material: Material, method: str | None, steps: int) -> Trials:
                 _erase_at(trials, site)
                 progress.advance((index + 1) / len(sites))
         if gives_the_logits(layers[-1], material.outputs):
-            _recalibrate(trials, layers[-1], few)
+            _recalibrate(trials, layers[-1], subsamples)
     best = trials.best
-    if method == "erase" or (best.is_sound and best.remaining <= IS_GONE and best.loss <= trials.attempts[0].loss):
+    if method == "erase" or (best.is_sound and best.remaining <= NEGLIGIBLE and best.loss <= trials.attempts[0].loss):
         return trials
 
     tuned = tuned_layers(subject, layers)
     size = sum(TUNED_RANK * (len(layer.matrix) + layer.matrix[0].numel()) for layer in tuned)
 
-    def tuning(name: str, start: Deltas, keep_weight: float) -> None:
+    def try_tuning(name: str, start: Deltas, keep_weight: float) -> None:
         recipe = Recipe(TUNED_RANK, steps, keep_weight, material.options.seed)
         with changed(subject.module, start):
             deltas = tune(subject, tuned, sites, material.fitting, material.keep, material.outputs, recipe)
-        trials.tried(summed(start, deltas), name=name, method="tune", rank=TUNED_RANK, size=size)
+        trials.evaluate(summed(start, deltas), name=name, method="tune", rank=TUNED_RANK, size=size)
 
     name = f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}"
-    tuning(name, {}, 1.0)
-    if trials.best.remaining > WORKS or not trials.best.is_sound:
-        # The ordinary rows may hold the concept too, and then pull against the pairs.
+    try_tuning(name, {}, 1.0)
+    if trials.best.remaining > MAX_REMAINING or not trials.best.is_sound:
+        # The ordinary rows may also contain the concept, in which case their loss opposes the loss on the pairs.
         start = trials.best if trials.best.method == "erase" else trials.attempts[-1]
-        tuning(f"{start.name}, then tune further", trials.deltas[start.name], 0.1)
+        try_tuning(f"{start.name}, then tune further", trials.deltas[start.name], 0.1)
     return trials
 
 
 def _erase_at(trials: Trials, site: Directions) -> None:
-    """Ranks rise until the concept is gone, the task is, or two in a row have gained nothing."""
+    """Raise the rank until the concept is removed, the task is lost, or two ranks in a row bring no gain."""
     width = site.basis.shape[1]
     earlier = [trials.attempts[0].remaining] * 2
     for rank in sorted({min(rank, len(site.basis)) for rank in RANKS} - {width}):
         name = f"erase {rank} direction(s) before {site.layer.path or 'the layer'}"
-        attempt = trials.tried(site.erasure(rank), name=name, method="erase", rank=rank, size=rank * width)
-        is_ruined = not attempt.is_sound and attempt.loss > 1.5 * trials.attempts[0].loss
+        attempt = trials.evaluate(site.erasure(rank), name=name, method="erase", rank=rank, size=rank * width)
+        breaks_task = not attempt.is_sound and attempt.loss > 1.5 * trials.attempts[0].loss
         is_stuck = attempt.remaining > 0.9 * earlier[-2]
-        # Concepts weigh the same, so fewer directions than concepts are an arbitrary mix of them, and tell nothing.
-        is_telling = rank >= len(trials.material.fitting)
-        if attempt.remaining <= IS_GONE or (is_telling and (is_ruined or is_stuck)):
+        # Concepts have equal weight, so fewer directions than concepts are an arbitrary mix, and uninformative.
+        is_informative = rank >= len(trials.material.fitting)
+        if attempt.remaining <= NEGLIGIBLE or (is_informative and (breaks_task or is_stuck)):
             return
         earlier.append(attempt.remaining)
 
 
 def _recalibrate(trials: Trials, last: Layer, samples: Sequence[Sample]) -> None:
-    """Each erasure that comes near to working, with the last layer set again. The better of the two stays."""
+    """Recalibrate the last layer after each erasure that nearly works, and retain the better of the two versions."""
     material = trials.material
-    near = [each for each in trials.attempts if each.method == "erase" and each.remaining < 1]
-    for plain in sorted(near, key=lambda each: (each.remaining > WORKS, each.size))[:MOST_RECALIBRATED]:
+    near = [other for other in trials.attempts if other.method == "erase" and other.remaining < 1]
+    for plain in sorted(near, key=lambda other: (other.remaining > MAX_REMAINING, other.size))[:MAX_RECALIBRATED]:
         deltas = trials.deltas[plain.name]
         with changed(material.subject.module, deltas):
             deltas = summed(deltas, recalibration(material.subject, last, samples, material.outputs))
-        attempt = trials.tried(
+        attempt = trials.evaluate(
             deltas, name=f"{plain.name}, and recalibrate", method="erase", rank=plain.rank, size=plain.size
         )
-        # A few numbers that were fitted to labels are surer than a small validation set's word against them.
-        allowed = AS_GOOD if samples[0].truth is not None else 0.98
+        # A few parameters fitted to labels are more reliable than a slightly worse loss on a small validation set.
+        allowed = LOSS_TOLERANCE if samples[0].truth is not None else 0.98
         is_better = attempt.loss < allowed * plain.loss and attempt.is_sound >= plain.is_sound
         worse = plain if is_better else attempt
-        trials.attempts = [each for each in trials.attempts if each is not worse]
+        trials.attempts = [other for other in trials.attempts if other is not worse]
 
 
-def pooled_evidence(sample: Sample, raw: Floats, outputs: Outputs, options: AuditOptions) -> ModelEvidence:
-    """On every two members of each pair, as one contrast."""
+def _pooled_evidence(sample: Sample, raw: Floats, outputs: Outputs, options: AuditOptions) -> ModelEvidence:
+    """Run the swap test on all combinations of two members of a pair, pooled into one contrast."""
     couples = sample.couples
-    couples = couples.take(couples.sample(MOST_COUPLES, stream(options.seed, "couples")))
+    couples = couples.take(couples.sample(MAX_COUPLES, stream(options.seed, "couples")))
     members = raw[np.stack([couples.rows, couples.towards], axis=1)]
-    own = outputs.at(options.operating_point, raw)
-    paired = PairedOutputs.of_couples(own, Prediction(members), sample.group[couples.rows], ("one", "other"))
+    rule = outputs.at(options.operating_point, raw)
+    paired = PairedOutputs.of_couples(rule, Prediction(members), sample.group[couples.rows], ("one", "other"))
     return swap_test(paired, options.margins).evidence
 
 
-def _remaining(material: Material, sample: Sample, raw: Floats) -> float:
-    evidence = pooled_evidence(sample, raw, material.outputs, material.options)
+def _remaining_effect(material: Material, sample: Sample, raw: Floats) -> float:
+    """Return the concept's effect divided by the margin, for the measure on which that ratio is largest."""
+    evidence = _pooled_evidence(sample, raw, material.outputs, material.options)
     effect = evidence.input_effect
     scale = effect.probability or effect.logit
     mean_margin, size_margin = evidence.margins.in_sigmas(effect.sigma)
     multiples = [abs(scale.m.value) / mean_margin, scale.r.value / size_margin]
     if evidence.decisions:
-        multiples.append(max(stake.share for stake in evidence.decisions.contrasts) / evidence.margins.share)
+        multiples.append(max(contrast.share for contrast in evidence.decisions.contrasts) / evidence.margins.share)
     return float(max(multiples))

@@ -1,1 +1,1 @@
-"""The screen: propose suspects on one part of the data, and confirm them on another."""
+"""The screen: propose suspect features on one split of the data, and confirm them on the other."""

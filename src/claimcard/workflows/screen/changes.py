@@ -1,4 +1,4 @@
-"""A suspect before it is tested: a way to make pairs from some of a pool's rows."""
+"""The rows of a screen (`Pool`), the suspects as ways to make pairs from them (`Change`), and running those pairs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,19 +16,23 @@ from claimcard.model.evaluation import Asker
 from claimcard.model.outputs import NonAnswer, Outputs, Prediction
 from claimcard.workflows.screen.result import Region
 
-# MERGED: The rows of a screen, with the model's outputs on them, cut into a part that proposes and a part that confirms.
-
-
-FEWEST_COUPLES = 30
+MIN_COUPLES = 30
+MOST_PAIRS = 2000
+MOST_TESTED_VALUES = 200
+NEITHER = -1
+BYTES_AT_ONCE = 2**27
+MAX_BYTES_OF_PAIRS = 2**30
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """`mining` and `confirming` are rows in a random order, and share no group.
+    """The screened rows and the model's outputs on them, split into rows that propose and rows that confirm suspects.
 
     Attributes:
-        first: The model's prediction for the inputs as they are.
-        budget: The most rows that the model may be run on, the first pass included.
+        first: The model's predictions for the unchanged inputs.
+        mining, confirming: The row indices of the two splits, in random order. They share no group.
+        ask: Evaluates the model, and counts the rows that it has run.
+        budget: The maximum number of rows to run the model on, including the first pass.
     """
 
     inputs: Rows
@@ -60,13 +64,13 @@ class Pool:
 
     @cached_property
     def _own_non_answers(self) -> dict[bytes, NonAnswer]:
-        found = self.outputs.non_answers
-        digests = self.inputs.digests() if found else []
-        return {digests[row]: each for row, each in found.items()}
+        by_row = self.outputs.non_answers
+        digests = self.inputs.digests() if by_row else []
+        return {digests[row]: non_answer for row, non_answer in by_row.items()}
 
     @property
     def non_answers(self) -> dict[bytes, NonAnswer]:
-        """By the digest of its input, each output so far that may be no answer of a language model's."""
+        """The language model outputs seen so far that may not be answers, keyed by the digest of their input."""
         return self._own_non_answers | self.ask.non_answers
 
     @property
@@ -74,45 +78,41 @@ class Pool:
         return self.ask.subject.interface.is_noisy
 
     def source(self, rows: Indices) -> Indices:
-        """The input that each of a change's pairs is made from."""
+        """Return the index of the input that each of a change's `rows` refers to."""
         return rows % len(self.inputs)
 
     def rng(self, purpose: str) -> np.random.Generator:
         return stream(self.seed, purpose)
 
     def movement(self, pairs: Prediction) -> Floats:
-        """`[pairs]`, from 0 to 1: half for a changed decision, and half for how far the scores move."""
+        """Return each pair's effect, from 0 to 1: half for a flipped decision, and half for the change in scores."""
         first, second = self.outputs.logits(pairs.scores).swapaxes(0, 1)
         decided = self.outputs.decided(pairs.scores, pairs.decisions)
         start = self.outputs.probabilities(first)
         end = self.outputs.probabilities(second)
         in_sigmas = np.minimum(np.sqrt((((second - first) / self.sigma) ** 2).mean(-1)) / 2, 1)
-        moved = in_sigmas if start is None or end is None else (abs(end - start).max(-1) + in_sigmas) / 2
-        return (moved + (decided[:, 0] != decided[:, 1]).any(1)) / 2 if self.outputs.decides else moved
+        score_change = in_sigmas if start is None or end is None else (abs(end - start).max(-1) + in_sigmas) / 2
+        return (score_change + (decided[:, 0] != decided[:, 1]).any(1)) / 2 if self.outputs.decides else score_change
 
     def couples(self, rows: Indices, by_decision: bool) -> Indices:
-        """`[couples, 2]`, in which no row is twice. By decision, the second of each has the higher score."""
+        """Match rows into disjoint couples, `[couples, 2]`. With `by_decision`, the second row scores higher."""
         if not (by_decision and len(self.outputs.tested) == 1):
             return rows[: len(rows) // 2 * 2].reshape(-1, 2)
         score = self.logits[rows, 0]
         is_high = self.decided[rows, 0]
-        if min(is_high.sum(), (~is_high).sum()) < min(FEWEST_COUPLES, len(rows) // 4):
+        if min(is_high.sum(), (~is_high).sum()) < min(MIN_COUPLES, len(rows) // 4):
             is_high = score.argsort(kind="stable").argsort() >= len(rows) / 2
         count = min(is_high.sum(), (~is_high).sum())
         return np.stack([rows[~is_high][:count], rows[is_high][:count]], axis=1)
 
 
-MOST_PAIRS = 2000
-MOST_TESTED_VALUES = 200
-NEITHER = -1
-BYTES_AT_ONCE = 2**27
-BYTES_OF_PAIRS = 2**30
-
-
 class Made(NamedTuple):
-    """Some pairs. `members` holds each one's first and then its second, and `twins` a placebo for each of those.
+    """A batch of pairs.
 
-    `own` says which member of each is the user's row as it stands: 0, 1 or `NEITHER`.
+    Attributes:
+        members: The first and then the second member of each pair.
+        own: For each pair, which member is the user's unchanged row: 0, 1 or `NEITHER`.
+        twins: A placebo for each member.
     """
 
     members: Rows
@@ -122,16 +122,16 @@ class Made(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """`make` is given some of the `rows`, and always makes the same pairs of them.
+    """A suspect before it is tested. `make` builds the pairs for any subset of `rows`, deterministically.
 
     Attributes:
-        group: For each of the rows, what is sampled whole. By default the pool's own groups.
-        cost: The most rows that the model runs for one pair.
-        rows: The pool's row for each pair. A row's further pairs are numbered `row + k × len(pool.inputs)`.
-        is_a_presence: Whether the second value is a cue that a row has or lacks.
-        member_values: If the suspect pools many values, such as countries: from rows to the value of each member.
-        is_a_quantity: Whether those values are so many numbers that only the suspect ones need a test of their own.
-        weights: How common each pair's change is in the user's data, if rare changes are tried as often as common ones.
+        rows: The pool row of each pair. Further pairs from one row are numbered `row + k × len(pool.inputs)`.
+        group: The resampling group of each of the `rows`. By default, the pool's groups.
+        cost: The maximum number of rows that the model runs for one pair.
+        is_a_presence: Whether the second value means that a feature is present, and the first that it is absent.
+        member_values: For a suspect with many values, such as countries: maps rows to the value of each member.
+        weights: The frequency of each pair's change in the user's data, if rare and common changes are tested equally.
+        is_a_quantity: Whether the values are so many numbers that only those with signs of an effect are tested alone.
     """
 
     name: str
@@ -156,7 +156,7 @@ class Change:
 
 @dataclass
 class Proposals:
-    """The changes to test, and for each thing that cannot be tried, the reason."""
+    """The changes to test, and the reason for each suspect that cannot be tested."""
 
     changes: list[Change] = field(default_factory=list)
     not_tried: dict[str, str] = field(default_factory=dict)
@@ -166,7 +166,7 @@ class Proposals:
 
 
 class Answers(NamedTuple):
-    """The predictions for some pairs and for their twins, each `[pairs, 2, outputs]`."""
+    """The predictions for a batch of pairs and for their placebos, each `[pairs, 2, outputs]`."""
 
     members: Prediction
     own: Indices
@@ -180,7 +180,7 @@ class Answers(NamedTuple):
 def one_by_one(
     pool: Pool, pair_of: Callable[[Any, int], tuple[Any, Any]], twin_of: Callable[[Any, int], Any] | None = None
 ) -> Callable[[Indices], Made]:
-    """A `make` from functions of one input and its row. A member that is the input itself costs no run."""
+    """Build a `Change.make` from functions of one input and its row. A member that is the input itself is not rerun."""
 
     def make(rows: Indices) -> Made:
         members: list[Any] = []
@@ -193,44 +193,46 @@ def one_by_one(
             own.append(0 if pair[0] is item else 1 if pair[1] is item else NEITHER)
             if twin_of:
                 twins += [twin_of(member, row) for member in pair]
-        alike = pool.inputs.of_the_same_kind
-        return Made(alike(members), np.array(own), alike(twins) if twins else None)
+        as_rows = pool.inputs.of_the_same_kind
+        return Made(as_rows(members), np.array(own), as_rows(twins) if twins else None)
 
     return make
 
 
 def groups_of_couples(pool: Pool, couples: Indices) -> Indices:
-    """For the members of couples in turn. Two rows that lend to each other are one sample."""
+    """Return the group of each member of the couples. Two rows that exchange content are one independent unit."""
     return np.repeat(pool.group[couples].min(1), 2)
 
 
 def answers_to(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> Answers:
-    """Run the model on the pairs of these rows, a part at a time."""
-    at_once = max(BYTES_AT_ONCE // bytes_of_a_pair(pool), 4)
-    found = _answers(pool, make(rows[:at_once]), rows[:at_once])
-    for start in range(at_once, len(rows), at_once):
-        part = rows[start : start + at_once]
-        found = found.joined(_answers(pool, make(part), part))
-    return found
+    """Run the model on the pairs of these rows, in chunks that bound the memory use."""
+    chunk_size = max(BYTES_AT_ONCE // bytes_of_a_pair(pool), 4)
+    answers = _predict_chunk(pool, make(rows[:chunk_size]), rows[:chunk_size])
+    for start in range(chunk_size, len(rows), chunk_size):
+        chunk = rows[start : start + chunk_size]
+        answers = answers.joined(_predict_chunk(pool, make(chunk), chunk))
+    return answers
 
 
-def _with_own_answers(pool: Pool, made: Made, rows: Indices) -> Made:
-    """A changed row is scored on the answers of the row that it was made from."""
+def _with_source_answers(pool: Pool, made: Made, rows: Indices) -> Made:
+    """Copy each source row's answers to its changed versions, so that all are scored on the same answers."""
     if not (pool.inputs.marks and pool.inputs.has_answers):
         return made
     marks = [replace(pool.inputs.marks[row], spans={}) for row in np.repeat(pool.source(rows), 2).tolist()]
     return Made(replace(made.members, marks=marks), made.own, made.twins and replace(made.twins, marks=marks))
 
 
-def _answers(pool: Pool, made: Made, rows: Indices) -> Answers:
-    made = _with_own_answers(pool, made, rows)
+def _predict_chunk(pool: Pool, made: Made, rows: Indices) -> Answers:
+    made = _with_source_answers(pool, made, rows)
     is_new = (made.own[:, None] != [0, 1]).ravel()
-    # The rows as given come first, and then the new members.
-    known = Prediction.joined([pool.first[pool.source(rows)], pool.ask(made.members.copied(np.flatnonzero(is_new)))])
-    places = np.where(is_new, len(rows) + is_new.cumsum() - 1, np.repeat(np.arange(len(rows)), 2))
+    # The cached predictions for the unchanged rows come first, followed by those for the new members.
+    predictions = Prediction.joined(
+        [pool.first[pool.source(rows)], pool.ask(made.members.copied(np.flatnonzero(is_new)))]
+    )
+    indices = np.where(is_new, len(rows) + is_new.cumsum() - 1, np.repeat(np.arange(len(rows)), 2))
     placebo = made.members if made.twins is None and pool.is_noisy else made.twins
     twins = None if placebo is None else pool.ask(placebo)[np.arange(2 * len(rows)).reshape(-1, 2)]
-    return Answers(known[places.reshape(-1, 2)], made.own, twins)
+    return Answers(predictions[indices.reshape(-1, 2)], made.own, twins)
 
 
 def mean_movement(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> float:
@@ -238,7 +240,7 @@ def mean_movement(pool: Pool, make: Callable[[Indices], Made], rows: Indices) ->
 
 
 def bytes_of_a_pair(pool: Pool) -> int:
-    """About, with its twins. An image file is taken for one of 512 pixels square."""
+    """Estimate the memory of one pair and its placebos. An image file is assumed to be 512 × 512 pixels."""
     if pool.inputs.kind == "tensor":
         return 4 * int(pool.inputs.items[0].nbytes)
     if pool.inputs.kind == "image":
@@ -247,18 +249,18 @@ def bytes_of_a_pair(pool: Pool) -> int:
 
 
 def most_in_memory(pool: Pool) -> int:
-    return max(BYTES_OF_PAIRS // bytes_of_a_pair(pool), 200)
+    return max(MAX_BYTES_OF_PAIRS // bytes_of_a_pair(pool), 200)
 
 
 def labels_of(pool: Pool, rows: Indices) -> Column | None:
-    """For both members of each of these pairs."""
+    """Return the label of each member of these rows' pairs."""
     return pool.label and pool.label.taken(np.repeat(pool.source(rows), 2))
 
 
 def examples_of(pool: Pool, change: Change, pairs: Indices) -> Examples:
-    """`pairs` are places in the change's rows."""
+    """Build `Examples` from some of a change's pairs. `pairs` indexes `change.rows`."""
     rows = change.rows[pairs]
-    made = _with_own_answers(pool, change.make(rows), rows)
+    made = _with_source_answers(pool, change.make(rows), rows)
     return Examples(
         made.members,
         list(change.values) * len(rows),

@@ -1,4 +1,4 @@
-"""The stock changes of a table: each column's value, and its being missing."""
+"""The built-in changes of a table (each column's value, and missingness), and the user's own changes of any input."""
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -25,46 +25,49 @@ from claimcard.workflows.screen.changes import (
     one_by_one,
 )
 
-MOST_WITHOUT_A_PILOT = 40
-MOST_CODES = 32  # A column with no more different numbers than this counts as categories.
-PAIRS_FOR_A_VALUE = 500
+MAX_COLUMNS_WITHOUT_PILOT = 40
+MAX_CATEGORY_CODES = 32  # A column with at most this many distinct numbers is categorical.
+PAIRS_PER_VALUE = 500
 MOST_POOLED_PAIRS = 12_000
 MISSING = "missing values"
+OWN_DESCRIPTION = "Your own change."
 
 
 def stock_for_a_table(pool: Pool, table: Table) -> Proposals:
     columns = list(table.frame.columns)
-    found = Proposals()
+    proposals = Proposals()
     if untried := len(table.names) - len(columns):
-        cause = "only the fullest are tried" if isinstance(table, SparseTable) else "they share a name"
-        found.not_tried[f"{untried:,} further columns"] = cause
-    if len(columns) > MOST_WITHOUT_A_PILOT:
-        columns = _by_a_pilot(pool, table)
+        cause = "only the densest are tested" if isinstance(table, SparseTable) else "they have duplicate names"
+        proposals.not_tried[f"{untried:,} further columns"] = cause
+    if len(columns) > MAX_COLUMNS_WITHOUT_PILOT:
+        columns = _order_by_pilot(pool, table)
     for name in columns:
-        found.changes.append(_value(pool, table, name, pool.confirming))
+        proposals.changes.append(_value_change(pool, table, name, pool.confirming))
     if pool.inputs.kind == "table" and not isinstance(table, SparseTable):
-        found.changes += [_missing(pool, table, name) for name in columns]
+        proposals.changes += [_missingness_change(pool, table, name) for name in columns]
     else:
-        found.not_tried[MISSING] = "the model takes only numbers"
-    return found
+        proposals.not_tried[MISSING] = "the model accepts only numbers"
+    return proposals
 
 
-def _by_a_pilot(pool: Pool, table: Table) -> list[Hashable]:
-    """The budget may not cover every column, so a few of the mining rows put the likeliest first."""
+def _order_by_pilot(pool: Pool, table: Table) -> list[Hashable]:
+    """Order the columns by their effect on a few mining rows, because the budget may not cover all of them."""
     count = min(pool.rows_left // (3 * table.frame.shape[1]), 32)
     if count < 2:
         return list(table.frame.columns)
-    reach = {}
+    weight = {}
     for name in table.frame.columns:
-        change = _value(pool, table, name, pool.mining)
-        reach[name] = 0.0
+        change = _value_change(pool, table, name, pool.mining)
+        weight[name] = 0.0
         with suppress(RejectedInputsError):
-            reach[name] = change.occurs and change.occurs * mean_movement(pool, change.make, change.rows[:count])
-    return sorted(reach, key=lambda name: -reach[name])
+            weight[name] = change.occurs and change.occurs * mean_movement(pool, change.make, change.rows[:count])
+    return sorted(weight, key=lambda name: -weight[name])
 
 
-def maker(pool: Pool, table: Table, changed: Callable[[Indices], Table], is_second: Flags) -> Callable[[Indices], Made]:
-    """`is_second` marks the rows of the table that have the second value as they stand."""
+def _table_maker(
+    pool: Pool, table: Table, changed: Callable[[Indices], Table], is_second: Flags
+) -> Callable[[Indices], Made]:
+    """Build a `Change.make` for a table. `is_second` marks the rows that already have the second value."""
 
     def make(rows: Indices) -> Made:
         members = in_turn(table.take(pool.source(rows)), changed(rows), swapped=is_second[rows])
@@ -77,30 +80,30 @@ def _with_cells(table: Table, name: Hashable, cells: Cells) -> Callable[[Indices
     return lambda rows: table.take(rows % len(table)).with_values(name, cells[rows])
 
 
-def _value(pool: Pool, table: Table, name: Hashable, among: Indices) -> Change:
-    """A cell gets another value that occurs in its column. Each category is tried equally often, however rare it is."""
+def _value_change(pool: Pool, table: Table, name: Hashable, candidate_rows: Indices) -> Change:
+    """Replace each cell by another value from its column. Rare and common categories are tested equally often."""
     column = table.series(name)
     numbers = quantity(column)
     filled = np.flatnonzero(column.notna().to_numpy() if numbers is None else ~np.isnan(numbers))
-    # Large integers are ranked as they are, since floats would merge those that differ in their last digits.
+    # Integers are not converted to floats, which would merge large values that differ in their last digits.
     exact = column.fillna(0).to_numpy() if column.dtype.kind in "iu" else numbers
     cells = np.array(list(map(str, column))) if exact is None else exact
     levels, first, codes, counts = np.unique(cells[filled], return_index=True, return_inverse=True, return_counts=True)
     names = [f"{level:.12g}" if isinstance(level, float) else str(level).strip() for level in levels.tolist()]
-    if len(set(map(fold, names)) - {""}) < len(names):  # Saved pairs must keep them apart, whatever their spelling.
+    if len(set(map(fold, names)) - {""}) < len(names):  # Names must stay distinct when saved pairs are read.
         names = [f"{name} ({place})".strip() for place, name in enumerate(names, start=1)]
     own = np.full(len(table), -1)
     own[filled] = codes
-    rows = among[own[among] >= 0]
+    rows = candidate_rows[own[candidate_rows] >= 0]
     frequency = counts / max(len(filled), 1)
     rng = pool.rng(f"values of {name}")
 
-    # Numbers that repeat may be codes, however many they are, so each is tried.
+    # Repeated numbers may be category codes, even if there are many, so each is tested.
     has_categories = numbers is None or len(levels) <= min(MOST_TESTED_VALUES, len(filled) / 4)
-    is_a_quantity = numbers is not None and len(levels) > min(MOST_CODES, len(filled) / 4)
-    most_pairs = int(np.clip(PAIRS_FOR_A_VALUE * len(levels) * (not is_a_quantity), MOST_PAIRS, MOST_POOLED_PAIRS))
+    is_a_quantity = numbers is not None and len(levels) > min(MAX_CATEGORY_CODES, len(filled) / 4)
+    most_pairs = int(np.clip(PAIRS_PER_VALUE * len(levels) * (not is_a_quantity), MOST_PAIRS, MOST_POOLED_PAIRS))
     if has_categories and len(levels) > 1:
-        # A row goes through the other values in turn, from a random start.
+        # Each row cycles through the other values, from a random start.
         rounds = np.arange(min(len(levels) - 1, -(-most_pairs // max(len(rows), 1))))[:, None]
         steps = 1 + (rng.integers(len(levels) - 1, size=len(table)) + rounds) % (len(levels) - 1)
         other = ((own + steps) % len(levels)).ravel()
@@ -121,10 +124,10 @@ def _value(pool: Pool, table: Table, name: Hashable, among: Indices) -> Change:
     return Change(
         name=table.title(name),
         source="stock",
-        description="The cell gets another value that occurs in its column.",
+        description="The cell is set to another value from its column.",
         values=(names[0], names[1]) if len(levels) == 2 else values,
         rows=rows,
-        make=maker(pool, table, _with_cells(table, name, new_cells), is_second),
+        make=_table_maker(pool, table, _with_cells(table, name, new_cells), is_second),
         occurs=float(len(filled) / len(table) * (1 - (frequency**2).sum())),
         member_values=member_values if has_categories and len(levels) > 2 else None,
         weights=frequency[other[rows]] if has_categories else None,
@@ -133,11 +136,11 @@ def _value(pool: Pool, table: Table, name: Hashable, among: Indices) -> Change:
     )
 
 
-def _missing(pool: Pool, table: Table, name: Hashable) -> Change:
+def _missingness_change(pool: Pool, table: Table, name: Hashable) -> Change:
     column = table.series(name)
     is_missing = column.isna().to_numpy()
     filled = np.flatnonzero(~is_missing)
-    # A cell that is missing gets another row's, and any other is emptied.
+    # A missing cell is filled from another row, and a filled cell is emptied.
     donors = pool.rng(f"filling {name}").choice(filled, len(table)) if len(filled) else np.arange(len(table))
     cells = table.cells(name)[donors]
     cells[~is_missing] = table.missing
@@ -147,31 +150,27 @@ def _missing(pool: Pool, table: Table, name: Hashable) -> Change:
         description="The cell is emptied, or an empty one is filled from another row.",
         values=("filled", "missing"),
         rows=pool.confirming if len(filled) else pool.confirming[:0],
-        make=maker(pool, table, _with_cells(table, name, cells), is_missing),
+        make=_table_maker(pool, table, _with_cells(table, name, cells), is_missing),
         occurs=float(is_missing.mean()),
         is_a_presence=True,
     )
 
 
-# MERGED: The changes that a user adds to a screen.
-
-
-DESCRIPTION = "Your own change."
-
-
 def own_changes(pool: Pool, table: Table | None, changes: Mapping[str, Any]) -> Proposals:
-    found = Proposals()
+    proposals = Proposals()
     for name, change in changes.items():
         is_for_a_table = isinstance(change, ColumnSwap) or pool.inputs.kind == "table"
         if is_for_a_table and table is None:
-            raise InputError(f"The change {name!r} sets a column, and the inputs are no table. Leave it out.")
-        found.changes.append(
-            _of_a_table(pool, table, name, change) if is_for_a_table and table else _of_items(pool, name, change)
+            raise InputError(f"The change {name!r} sets a column, but the inputs are not a table. Remove it.")
+        proposals.changes.append(
+            _own_table_change(pool, table, name, change)
+            if is_for_a_table and table
+            else _own_item_change(pool, name, change)
         )
-    return found
+    return proposals
 
 
-def _of_items(pool: Pool, name: str, change: Any) -> Change:
+def _own_item_change(pool: Pool, name: str, change: Any) -> Change:
     # The user's function may be random or slow, so it is called once for each row.
     tried = pool.confirming[:MOST_PAIRS].tolist()
     pairs = {row: pair_of_item(pool.inputs.items[row], change, row) for row in tried}
@@ -182,15 +181,15 @@ def _of_items(pool: Pool, name: str, change: Any) -> Change:
         return item if is_same(first, item) else first, item if is_same(second, item) else second
 
     return Change(
-        name, "own", DESCRIPTION, value_names(change), rows, one_by_one(pool, pair_of), len(rows) / len(tried)
+        name, "own", OWN_DESCRIPTION, value_names(change), rows, one_by_one(pool, pair_of), len(rows) / len(tried)
     )
 
 
-def _of_a_table(pool: Pool, table: Table, name: str, change: Any) -> Change:
+def _own_table_change(pool: Pool, table: Table, name: str, change: Any) -> Change:
     tried = pool.confirming[:MOST_PAIRS]
     changed = changed_table(table.take(tried), change)
-    place = np.zeros(len(table), dtype=np.intp)
-    place[tried] = np.arange(len(tried))
+    position = np.zeros(len(table), dtype=np.intp)
+    position[tried] = np.arange(len(tried))
     touched = ~same_rows(table.take(tried), changed)
-    make = maker(pool, table, lambda rows: changed.take(place[rows]), np.zeros(len(table), dtype=bool))
-    return Change(name, "own", DESCRIPTION, ("as given", "changed"), tried[touched], make, float(touched.mean()))
+    make = _table_maker(pool, table, lambda rows: changed.take(position[rows]), np.zeros(len(table), dtype=bool))
+    return Change(name, "own", OWN_DESCRIPTION, ("as given", "changed"), tried[touched], make, float(touched.mean()))

@@ -1,4 +1,4 @@
-"""From tested changes to the ranked list, with what a reader needs to judge each."""
+"""Turn the tested changes into ranked suspects, with examples and other details for judging each finding."""
 
 from contextlib import suppress
 from functools import partial
@@ -16,20 +16,22 @@ from claimcard.workflows.screen.changes import MOST_PAIRS, NEITHER, Pool, exampl
 from claimcard.workflows.screen.confirmation import Tested, pooled_ruling, weight_of
 from claimcard.workflows.screen.result import AgainstLabels, ShownPair, Suspect, outcomes_of, shown
 
-SHOWN = 2
-FEWEST_AGAINST = 5
-PAIRS_FOR_STATES = 12
-SAME_DIRECTION = 0.9
-ORDER = (Verdict.USED, Verdict.INCONCLUSIVE, Verdict.UNUSED)
+MAX_EXAMPLES = 2
+MIN_ROWS_AGAINST_LABELS = 5
+PAIRS_FOR_ACTIVATIONS = 12
+SAME_DIRECTION = 0.9  # Cosine similarity.
+VERDICT_ORDER = (Verdict.USED, Verdict.INCONCLUSIVE, Verdict.UNUSED)
 
 
 def ranked(pool: Pool, tested: list[Tested]) -> list[Suspect]:
-    alike = _alike(pool, [each for each in tested if each.ruling.shows_use and each.change.source == "mined"])
-    suspects = [_suspect(pool, each, alike.get(each.change.name, [])) for each in tested]
-    return sorted(suspects, key=lambda suspect: (ORDER.index(suspect.verdict), -suspect.weight))
+    alike = _similar_findings(
+        pool, [test for test in tested if test.ruling.shows_use and test.change.source == "mined"]
+    )
+    suspects = [_build_suspect(pool, test, alike.get(test.change.name, [])) for test in tested]
+    return sorted(suspects, key=lambda suspect: (VERDICT_ORDER.index(suspect.verdict), -suspect.weight))
 
 
-def _suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
+def _build_suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
     change = tested.change
     ruling = tested.ruling
     decisions = tested.evidence.decisions if pool.outputs.decides else None
@@ -64,14 +66,14 @@ def _suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
 
 
 def _values_at(tested: Tested, *levels: Level) -> list[str]:
-    """Of a suspect's pooled values, with the highest flip rate first."""
+    """Return the values of a many-valued suspect that are at these levels, highest flip rate first."""
     groups = [group for level in levels for group in groups_at(level, tested.evidence)]
     groups.sort(key=lambda group: -group.decisions.share if group.decisions else 0)
     return [str(group.value) for group in groups]
 
 
 def _pairs(pool: Pool, tested: Tested, used_values: list[str]) -> Examples:
-    """A cleared suspect's pairs are those that cleared it. If only some values show use, the pairs are theirs."""
+    """Build a suspect's pairs: those that cleared it or, if only some values show use, the pairs of those values."""
     change = tested.change
     if tested.ruling.verdict is Verdict.UNUSED:
         return examples_of(pool, change, tested.kept)
@@ -83,28 +85,29 @@ def _pairs(pool: Pool, tested: Tested, used_values: list[str]) -> Examples:
 
 def _examples(pool: Pool, tested: Tested) -> list[ShownPair]:
     logits = pool.outputs.logits(tested.answers.members.scores)
-    most_moved = np.argsort(-pool.movement(tested.answers.members), kind="stable")[:SHOWN]
+    most_changed = np.argsort(-pool.movement(tested.answers.members), kind="stable")[:MAX_EXAMPLES]
     change = tested.change
     return [
-        shown(change.make(change.rows[[pair]]).members, outcomes_of(pool.outputs, logits[pair])) for pair in most_moved
+        shown(change.make(change.rows[[pair]]).members, outcomes_of(pool.outputs, logits[pair]))
+        for pair in most_changed
     ]
 
 
 def _against_labels(pool: Pool, tested: Tested) -> AgainstLabels | None:
-    """On the user's own rows whose value pushes the output away from their label."""
+    """Measure accuracy, before and after the change, on rows where the feature pushes the output from the label."""
     classes = class_of_each_label(pool.outputs, pool.label)
     if classes is None:
         return None
     own = tested.answers.own
     label = classes[pool.source(tested.change.rows[: tested.pairs])]
     logits = pool.outputs.logits(tested.answers.members.scores)
-    push = (logits[:, 1] - logits[:, 0]).mean(0)  # What the second value does to each output.
-    towards_label = push[label] if len(push) > 1 else push[0] * (2 * label - 1)
+    effect = (logits[:, 1] - logits[:, 0]).mean(0)  # The mean effect of the second value on each output.
+    towards_label = effect[label] if len(effect) > 1 else effect[0] * (2 * label - 1)
     is_own = own == 1 if tested.change.is_a_presence else own != NEITHER
     if not (own == 1).any():
-        return None  # No row has the second value as it stands.
+        return None  # No unchanged row has the second value.
     rows = np.flatnonzero(is_own & (np.where(own == 1, towards_label, -towards_label) < 0))
-    if len(rows) < FEWEST_AGAINST:
+    if len(rows) < MIN_ROWS_AGAINST_LABELS:
         return None
     decided = pool.outputs.decided(tested.answers.members.scores, tested.answers.members.decisions)
     as_given = answers_of(pool.outputs, logits[rows, own[rows]], decided[rows, own[rows]]) == label[rows]
@@ -112,24 +115,24 @@ def _against_labels(pool: Pool, tested: Tested) -> AgainstLabels | None:
     return AgainstLabels(rows=len(rows), as_given=as_given.mean(), changed=changed.mean())
 
 
-def _alike(pool: Pool, findings: list[Tested]) -> dict[str, list[str]]:
-    """For each mined cue, the others that move the states of the middle site in nearly the same direction."""
+def _similar_findings(pool: Pool, findings: list[Tested]) -> dict[str, list[str]]:
+    """Map each mined finding to the others that shift the middle site's activations in nearly the same direction."""
     subject = pool.ask.subject
-    cost = 2 * PAIRS_FOR_STATES * len(findings)
+    cost = 2 * PAIRS_FOR_ACTIVATIONS * len(findings)
     if subject.is_predictor or len(findings) < 2 or cost > pool.rows_left:
         return {}
     pool.ask.rows_run += cost
     directions = []
-    with suppress(InputError):  # A model may have no layers to read.
+    with suppress(InputError):  # The model may have no sites to capture.
         sites = subject.sites(pool.inputs.copied(pool.mining[:2]))
         middle = sites[(len(sites) - 1) // 2]
-        for each in findings:
-            members = each.change.make(each.change.rows[:PAIRS_FOR_STATES]).members
-            states = to_floats(subject.capture(members, [middle])[middle])
-            step = (states[1::2] - states[::2]).mean(0)
-            directions.append(step / max(np.linalg.norm(step), 1e-30))
+        for finding in findings:
+            members = finding.change.make(finding.change.rows[:PAIRS_FOR_ACTIVATIONS]).members
+            activations = to_floats(subject.capture(members, [middle])[middle])
+            shift = (activations[1::2] - activations[::2]).mean(0)
+            directions.append(shift / max(np.linalg.norm(shift), 1e-30))
     if len(directions) < len(findings):
         return {}
     is_alike = (np.array(directions) @ np.array(directions).T > SAME_DIRECTION) & ~np.eye(len(findings), dtype=bool)
-    names = np.array([each.change.name for each in findings], dtype=object)
+    names = np.array([finding.change.name for finding in findings], dtype=object)
     return {name: names[row].tolist() for name, row in zip(names, is_alike, strict=True)}

@@ -1,4 +1,4 @@
-"""The stock changes of an image."""
+"""The built-in changes of an image, and conversion between the accepted image formats and pixel arrays."""
 
 import io
 from collections.abc import Callable
@@ -15,15 +15,17 @@ from claimcard.data.pairs.changes import IMAGE_CHANGES
 from claimcard.data.rows import Rows
 from claimcard.workflows.screen.changes import Change, Pool, Proposals, one_by_one
 
-# MERGED: Images of any accepted form as `[channels, height, width]` from 0 to 1, and back.
-
-
-SMALLEST_SIDE = 8
+MIN_SIDE = 8
+PREVALENCE_SAMPLE = 100
+CORNERS = {"top left": (), "top right": (2,), "bottom left": (1,), "bottom right": (1, 2)}
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """How one set of inputs holds its pixels. `layout` is `image` for image files and PIL images."""
+    """The pixel format of a set of inputs. `layout` is `image` for image files and PIL images.
+
+    `read` converts an input to `[channels, height, width]` with values from 0 to 1, and `write` converts it back.
+    """
 
     layout: str = "image"
     black: float = 0.0
@@ -31,18 +33,18 @@ class Pixels:
 
     @classmethod
     def of(cls, inputs: Rows) -> "Pixels | None":
-        """None if the inputs are no images."""
+        """Infer the format, or return None if the inputs are not images."""
         if inputs.kind == "image":
             return cls()
         if inputs.kind != "tensor":
             return None
         sample = [to_numpy(inputs.items[row]) for row in range(min(len(inputs), 256))]
         shape = sample[0].shape
-        if len(shape) == 2 and min(shape) >= SMALLEST_SIDE:
+        if len(shape) == 2 and min(shape) >= MIN_SIDE:
             layout = "grey"
-        elif len(shape) == 3 and shape[0] <= 4 and min(shape[1:]) >= SMALLEST_SIDE:
+        elif len(shape) == 3 and shape[0] <= 4 and min(shape[1:]) >= MIN_SIDE:
             layout = "channels first"
-        elif len(shape) == 3 and shape[2] <= 4 and min(shape[:2]) >= SMALLEST_SIDE:
+        elif len(shape) == 3 and shape[2] <= 4 and min(shape[:2]) >= MIN_SIDE:
             layout = "channels last"
         else:
             return None
@@ -62,9 +64,9 @@ class Pixels:
     def write(self, pixels: PixelArray, like: Any) -> Any:
         if self.layout == "image":
             return to_image(pixels.clip(0, 1))
-        # Only what was changed is cut to the range, since a rare image may lie outside that of the sample.
-        own = self.read(like)
-        values = pixels.clip(np.minimum(own, 0), np.maximum(own, 1)) * (self.white - self.black) + self.black
+        # Clip only the edited values, since an image may lie outside the range that was estimated from the sample.
+        original = self.read(like)
+        values = pixels.clip(np.minimum(original, 0), np.maximum(original, 1)) * (self.white - self.black) + self.black
         if self.layout == "channels last":
             values = np.moveaxis(values, 0, 2)
         elif self.layout == "grey":
@@ -72,16 +74,12 @@ class Pixels:
         return converted_like(values if is_floating(like) else values.round(), like)
 
 
-COMPARED = 100
-CORNERS = {"top left": (), "top right": (2,), "bottom left": (1,), "bottom right": (1, 2)}
-
-
-class Stock(NamedTuple):
-    """`trace` is a number that the change moves, by which we tell whether the user's own images have the like."""
+class StockEdit(NamedTuple):
+    """A built-in edit. `statistic` is a number that it changes, used to estimate its prevalence in the data."""
 
     description: str
     edit: Callable[[PixelArray, np.random.Generator], PixelArray]
-    trace: Callable[[PixelArray], Any] | None = None
+    statistic: Callable[[PixelArray], Any] | None = None
 
 
 def _side(pixels: PixelArray, share: float) -> int:
@@ -118,7 +116,7 @@ def _jpeg(pixels: PixelArray, _: Any) -> PixelArray:
 
 
 def _contrasting(part: PixelArray) -> float:
-    """White, unless the place is already light."""
+    """Return white (1), or black (0) if this part of the image is already light."""
     return float(part.mean() < 0.7)
 
 
@@ -129,7 +127,7 @@ def _border(pixels: PixelArray, _: Any) -> PixelArray:
     return framed
 
 
-def _corner(flipped: tuple[int, ...], where: str) -> Stock:
+def _corner(flipped: tuple[int, ...], where: str) -> StockEdit:
     def corner_of(pixels: PixelArray) -> PixelArray:
         side = _side(pixels, 0.12)
         return pixels[:, :side, :side]
@@ -139,14 +137,14 @@ def _corner(flipped: tuple[int, ...], where: str) -> Stock:
         corner_of(turned).fill(_contrasting(corner_of(turned)))
         return np.flip(turned, flipped)
 
-    return Stock(
+    return StockEdit(
         f"A small square is drawn at the {where}.", edit, lambda pixels: corner_of(np.flip(pixels, flipped)).mean()
     )
 
 
 @lru_cache(maxsize=16)
 def _lettering(height: int, width: int) -> PixelArray:
-    """`[1, height, width]`: three lines of text across the image, as stock photographs carry."""
+    """Return a mask, `[1, height, width]`, with three lines of text like a stock photograph's watermark."""
     mask = Image.new("L", (width, height))
     font = ImageFont.load_default(max(width / 6.5, 7))
     for line in (0.2, 0.5, 0.8):
@@ -159,49 +157,51 @@ def _watermark(pixels: PixelArray, _: Any) -> PixelArray:
 
 
 STOCK = {
-    "brightness": Stock("The image is made 30% darker.", lambda pixels, _: 0.7 * pixels, np.mean),
-    "contrast": Stock("Its contrast is cut by 30%.", lambda pixels, _: _blended(pixels, pixels.mean(), 0.3), _spread),
-    "colour cast": Stock(
-        "It is made redder and less blue.",
+    "brightness": StockEdit("The image is made 30% darker.", lambda pixels, _: 0.7 * pixels, np.mean),
+    "contrast": StockEdit(
+        "The contrast is reduced by 30%.", lambda pixels, _: _blended(pixels, pixels.mean(), 0.3), _spread
+    ),
+    "colour cast": StockEdit(
+        "The image is made redder and less blue.",
         lambda pixels, _: IMAGE_CHANGES["cast"][0](pixels, 0.1),
         lambda pixels: (pixels[0] - pixels[-1]).mean(),
     ),
-    "blur": Stock("It is blurred a little.", _blur, _sharpness),
-    "noise": Stock("A little noise is added.", _noise, _roughness),
-    "JPEG": Stock("It is saved as a JPEG of quality 30.", _jpeg),
-    "border": Stock("It gets a thin frame.", _border, lambda pixels: pixels[:, 0].mean()),
+    "blur": StockEdit("The image is slightly blurred.", _blur, _sharpness),
+    "noise": StockEdit("A little noise is added.", _noise, _roughness),
+    "JPEG": StockEdit("The image is saved as a JPEG of quality 30.", _jpeg),
+    "border": StockEdit("A thin border is drawn.", _border, lambda pixels: pixels[:, 0].mean()),
     **{f"corner mark, {where}": _corner(flipped, where) for where, flipped in CORNERS.items()},
-    "watermark": Stock("Lines of half-transparent text are laid over it.", _watermark),
+    "watermark": StockEdit("Lines of semi-transparent text are overlaid.", _watermark),
 }
 
 
-def stock_for_images(pool: Pool, form: Pixels) -> Proposals:
-    sample = [form.read(pool.inputs.items[row]) for row in pool.mining[:COMPARED].tolist()]
+def stock_for_images(pool: Pool, pixel_format: Pixels) -> Proposals:
+    sample = [pixel_format.read(pool.inputs.items[row]) for row in pool.mining[:PREVALENCE_SAMPLE].tolist()]
     channels = {len(pixels) for pixels in sample}
-    found = Proposals()
+    proposals = Proposals()
     for name, stock in STOCK.items():
         if (name == "colour cast" and channels != {3}) or (name == "JPEG" and channels - {1, 3}):
-            found.not_tried[name] = "the images are not all red, green and blue"
+            proposals.not_tried[name] = "the images are not all RGB"
         else:
-            found.changes.append(_change(pool, form, name, stock, _occurs(pool, stock, sample)))
-    return found
+            proposals.changes.append(_change(pool, pixel_format, name, stock, _prevalence(pool, stock, sample)))
+    return proposals
 
 
-def _change(pool: Pool, form: Pixels, name: str, stock: Stock, occurs: float) -> Change:
+def _change(pool: Pool, pixel_format: Pixels, name: str, stock: StockEdit, occurs: float) -> Change:
     def pair_of(item: Any, row: int) -> tuple[Any, Any]:
-        return item, form.write(stock.edit(form.read(item), pool.rng(f"{name} {row}")), item)
+        return item, pixel_format.write(stock.edit(pixel_format.read(item), pool.rng(f"{name} {row}")), item)
 
     return Change(
         name, "stock", stock.description, ("as given", "changed"), pool.confirming, one_by_one(pool, pair_of), occurs
     )
 
 
-def _occurs(pool: Pool, stock: Stock, sample: list[PixelArray]) -> float:
-    """The share of the user's images that go as far in the change's direction as a quarter of the changed ones."""
-    if stock.trace is None:
+def _prevalence(pool: Pool, stock: StockEdit, sample: list[PixelArray]) -> float:
+    """Estimate prevalence as the share of images whose statistic reaches the weakest quartile of the edited images."""
+    if stock.statistic is None:
         return 0.0
     rng = pool.rng("traces")
-    own = np.array([float(stock.trace(pixels)) for pixels in sample])
-    changed = np.array([float(stock.trace(stock.edit(pixels, rng).clip(0, 1))) for pixels in sample])
-    sign = np.sign((changed - own).mean())
-    return float(min((sign * own >= np.quantile(sign * changed, 0.25) - 1e-6).mean(), 0.5))
+    original = np.array([float(stock.statistic(pixels)) for pixels in sample])
+    changed = np.array([float(stock.statistic(stock.edit(pixels, rng).clip(0, 1))) for pixels in sample])
+    sign = np.sign((changed - original).mean())
+    return float(min((sign * original >= np.quantile(sign * changed, 0.25) - 1e-6).mean(), 0.5))

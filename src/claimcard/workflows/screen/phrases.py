@@ -1,6 +1,6 @@
-"""Mining words and phrases that go with a prediction. Only the mining rows choose them.
+"""Mine the words and phrases that are associated with the model's predictions, from the mining rows only.
 
-A regression of the model's logits on the words proposes many, and a few removals and insertions choose among those.
+A ridge regression of the logits on the phrases proposes candidates, and a pilot of removals and insertions picks some.
 """
 
 from collections import Counter, defaultdict
@@ -19,17 +19,17 @@ from claimcard.model.evaluation import RejectedInputsError
 from claimcard.workflows.screen.changes import Change, Made, Pool, Proposals, mean_movement, one_by_one
 
 Phrase: TypeAlias = tuple[str, ...]
-FEWEST_ROWS = 3
-LONGEST_PROPOSED, LONGEST = 3, 12
-MOST_PROPOSED, MOST_KEPT, MOST_RARE = 70, 12, 3
+MIN_ROWS = 3
+MAX_PROPOSED_WORDS, MAX_WORDS = 3, 12
+MAX_PROPOSED, MAX_COMMON, MAX_RARE = 70, 12, 3
 PILOT_ROWS = 24
-MOST_OUTPUTS = 10
+MAX_OUTPUTS = 10
 NEARLY_ALWAYS = 0.9
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """A text's words and signs in lower case, with where each starts and ends."""
+    """A text's case-folded words and symbols, with the character span of each."""
 
     words: Phrase
     spans: list[tuple[int, int]]
@@ -46,7 +46,7 @@ class Tokens:
             start += len(piece)
         return cls(tuple(words), spans)
 
-    def places(self, phrase: Phrase) -> list[int]:
+    def occurrences(self, phrase: Phrase) -> list[int]:
         if phrase[0] not in self.words:
             return []
         return [
@@ -58,7 +58,7 @@ class Tokens:
 
 @dataclass(frozen=True, eq=False)
 class Cue:
-    """A phrase, as the mining rows most often write it, and those of them that have it."""
+    """A phrase, its most common spelling in the mining rows, and the mining rows that contain it."""
 
     phrase: Phrase
     written: str
@@ -70,111 +70,113 @@ def mined_phrases(pool: Pool) -> Proposals:
     tokens = {row: Tokens.of(pool.inputs.items[row]) for row in pool.mining.tolist()}
     rows_of = _rows_of_phrases(tokens)
     if not rows_of:
-        return Proposals(not_tried={"words and phrases": f"none occurs in {FEWEST_ROWS} of the mining rows"})
-    pull = _pull(pool, rows_of)
-    by_reach = sorted(rows_of, key=lambda phrase: -pull[phrase] * len(rows_of[phrase]) ** 0.5)
-    count = min(MOST_PROPOSED, max(pool.rows_left, 0) // (5 * PILOT_ROWS))
+        return Proposals(not_tried={"words and phrases": f"none occurs in {MIN_ROWS} of the mining rows"})
+    coefficients = _ridge_coefficients(pool, rows_of)
+    by_weight = sorted(rows_of, key=lambda phrase: -coefficients[phrase] * len(rows_of[phrase]) ** 0.5)
+    count = min(MAX_PROPOSED, max(pool.rows_left, 0) // (5 * PILOT_ROWS))
     cues: dict[Phrase, Cue] = {}
-    for phrase in by_reach[: 5 * count]:
+    for phrase in by_weight[: 5 * count]:
         if len(cues) < count:
-            cue = _whole_cue(pool, tokens, phrase, rows_of[phrase])
+            cue = _extend_phrase(pool, tokens, phrase, rows_of[phrase])
             cues.setdefault(cue.phrase, cue)
 
     strength = {}
     with progress.stage("Mining words"):
         for cue in cues.values():
-            having = [row for row in pool.mining.tolist() if row in cue.rows]
-            rows = _in_turn(pool, cue, having, [row for row in pool.mining.tolist() if row not in cue.rows], PILOT_ROWS)
+            rows_with = [row for row in pool.mining.tolist() if row in cue.rows]
+            rows = _interleave_rows(
+                pool, cue, rows_with, [row for row in pool.mining.tolist() if row not in cue.rows], PILOT_ROWS
+            )
             try:
-                strength[cue] = mean_movement(pool, _maker(pool, cue, []), rows) if len(rows) else 0.0
+                strength[cue] = mean_movement(pool, _cue_maker(pool, cue, []), rows) if len(rows) else 0.0
             except RejectedInputsError:
-                strength[cue] = 0.0  # The longest texts may have no room for another word.
+                strength[cue] = 0.0  # An insertion may make the longest texts too long for the model.
             progress.advance(len(strength) / len(cues))
 
-    common = _distinct(sorted(strength, key=lambda cue: -strength[cue] * len(cue.rows)), strength, MOST_KEPT)
-    kept = _distinct([*common, *sorted(strength, key=lambda cue: -strength[cue])], strength, MOST_KEPT + MOST_RARE)
+    common = _distinct(sorted(strength, key=lambda cue: -strength[cue] * len(cue.rows)), strength, MAX_COMMON)
+    selected = _distinct([*common, *sorted(strength, key=lambda cue: -strength[cue])], strength, MAX_COMMON + MAX_RARE)
     confirming = {row: Tokens.of(pool.inputs.items[row]) for row in pool.confirming.tolist()}
-    changes = [_change(pool, cue, confirming, _placebos(cue, rows_of, pull)) for cue in kept]
-    reason = f"of the {len(rows_of):,} that recur, the {len(kept)} that seemed to matter most were tested"
+    changes = [_change(pool, cue, confirming, _placebos(cue, rows_of, coefficients)) for cue in selected]
+    reason = f"of the {len(rows_of):,} that recur, the {len(selected)} with the largest estimated effect were tested"
     return Proposals(changes, {"other words and phrases": reason})
 
 
 def _rows_of_phrases(tokens: dict[int, Tokens]) -> dict[Phrase, list[int]]:
     rows_of = defaultdict(list)
     for row, text in tokens.items():
-        sizes = range(1, LONGEST_PROPOSED + 1)
+        sizes = range(1, MAX_PROPOSED_WORDS + 1)
         phrases = (text.words[at : at + size] for size in sizes for at in range(len(text.words) - size + 1))
         for phrase in dict.fromkeys(phrases):
             rows_of[phrase].append(row)
-    return {phrase: rows for phrase, rows in rows_of.items() if FEWEST_ROWS <= len(rows) < len(tokens)}
+    return {phrase: rows for phrase, rows in rows_of.items() if MIN_ROWS <= len(rows) < len(tokens)}
 
 
-def _pull(pool: Pool, rows_of: dict[Phrase, list[int]]) -> dict[Phrase, float]:
-    """How far each phrase goes with the logits, once the others are allowed for."""
+def _ridge_coefficients(pool: Pool, rows_of: dict[Phrase, list[int]]) -> dict[Phrase, float]:
+    """Return each phrase's largest absolute coefficient in a ridge regression of the logits on all the phrases."""
     from sklearn.linear_model import Ridge
 
     columns = np.repeat(np.arange(len(rows_of)), list(map(len, rows_of.values())))
     rows = np.concatenate(list(rows_of.values()))
     shape = (len(pool.first), len(rows_of))
-    has = sparse.csr_matrix((np.ones(len(rows)), (rows, columns)), shape=shape)[pool.mining]
+    contains = sparse.csr_matrix((np.ones(len(rows)), (rows, columns)), shape=shape)[pool.mining]
     logits = pool.logits[pool.mining] / pool.sigma
-    most_given = np.argsort(-(pool.outputs.leads(pool.logits[pool.mining]) > 0).sum(0), kind="stable")[:MOST_OUTPUTS]
-    weights: Floats = Ridge(alpha=3.0, solver="sparse_cg").fit(has, logits[:, most_given]).coef_
+    most_predicted = np.argsort(-(pool.outputs.leads(pool.logits[pool.mining]) > 0).sum(0), kind="stable")[:MAX_OUTPUTS]
+    weights: Floats = Ridge(alpha=3.0, solver="sparse_cg").fit(contains, logits[:, most_predicted]).coef_
     return dict(zip(rows_of, abs(np.atleast_2d(weights)).max(0).tolist(), strict=True))
 
 
-def _whole_cue(pool: Pool, tokens: dict[int, Tokens], phrase: Phrase, rows: list[int]) -> Cue:
-    """The phrase, with the words that nearly always stand beside it."""
-    found = [(row, at) for row in rows for at in tokens[row].places(phrase)]
+def _extend_phrase(pool: Pool, tokens: dict[int, Tokens], phrase: Phrase, rows: list[int]) -> Cue:
+    """Extend the phrase with the words that are nearly always adjacent to it."""
+    occurrences = [(row, at) for row in rows for at in tokens[row].occurrences(phrase)]
     for side in (1, -1):
-        while len(phrase) < LONGEST:
-            beside = {}
-            for row, at in found:
-                place = at + len(phrase) if side > 0 else at - 1
-                if 0 <= place < len(tokens[row].words):
-                    beside[row, at] = tokens[row].words[place]
-            word, count = Counter(beside.values()).most_common(1)[0] if beside else ("", 0)
-            # A word that nearly every text has, such as a full stop, belongs to no phrase.
+        while len(phrase) < MAX_WORDS:
+            adjacent = {}
+            for row, at in occurrences:
+                index = at + len(phrase) if side > 0 else at - 1
+                if 0 <= index < len(tokens[row].words):
+                    adjacent[row, at] = tokens[row].words[index]
+            word, count = Counter(adjacent.values()).most_common(1)[0] if adjacent else ("", 0)
+            # A symbol that nearly every text has, such as a full stop, is not part of a phrase.
             is_everywhere = sum(word in text.words for text in tokens.values()) > NEARLY_ALWAYS * len(tokens)
-            if count < NEARLY_ALWAYS * len(found) or (is_everywhere and not word.isalnum()):
+            if count < NEARLY_ALWAYS * len(occurrences) or (is_everywhere and not word.isalnum()):
                 break
-            found = [(row, at - (side < 0)) for (row, at), other in beside.items() if other == word]
+            occurrences = [(row, at - (side < 0)) for (row, at), other in adjacent.items() if other == word]
             phrase = (*phrase, word) if side > 0 else (word, *phrase)
     spellings: Counter[str] = Counter()
-    for row, at in found:
+    for row, at in occurrences:
         spans = tokens[row].spans
         spellings[pool.inputs.items[row][spans[at][0] : spans[at + len(phrase) - 1][1]]] += 1
-    starts = np.mean([at == 0 for _, at in found])
-    ends = np.mean([at + len(phrase) == len(tokens[row].words) for row, at in found])
+    starts = np.mean([at == 0 for _, at in occurrences])
+    ends = np.mean([at + len(phrase) == len(tokens[row].words) for row, at in occurrences])
     position = 0.0 if starts >= NEARLY_ALWAYS else 1.0 if ends >= NEARLY_ALWAYS else None
-    return Cue(phrase, spellings.most_common(1)[0][0], frozenset(row for row, _ in found), position)
+    return Cue(phrase, spellings.most_common(1)[0][0], frozenset(row for row, _ in occurrences), position)
 
 
-def _distinct(cues: list[Cue], strength: dict[Cue, float], most: int) -> list[Cue]:
-    """Without those that share a word and most of their rows with an earlier one, or that move nothing."""
-    kept: list[Cue] = []
+def _distinct(cues: list[Cue], strength: dict[Cue, float], limit: int) -> list[Cue]:
+    """Drop cues that have no effect, or that share a word and most of their rows with an earlier cue."""
+    selected: list[Cue] = []
     for cue in cues:
-        sharing = [other for other in kept if set(other.phrase) & set(cue.phrase)]
+        sharing = [other for other in selected if set(other.phrase) & set(cue.phrase)]
         repeats = any(
             len(cue.rows & other.rows) > 0.7 * len(cue.rows) and strength[cue] < 2 * strength[other]
             for other in sharing
         )
-        if strength[cue] and not repeats and len(kept) < most:
-            kept.append(cue)
-    return kept
+        if strength[cue] and not repeats and len(selected) < limit:
+            selected.append(cue)
+    return selected
 
 
-def _placebos(cue: Cue, rows_of: dict[Phrase, list[int]], pull: dict[Phrase, float]) -> list[str]:
-    """Of the words that are about as frequent as the cue, the half that go least with the logits."""
+def _placebos(cue: Cue, rows_of: dict[Phrase, list[int]], coefficients: dict[Phrase, float]) -> list[str]:
+    """Return placebo words: of those about as frequent as the cue, the half with the smallest coefficients."""
     words = [phrase for phrase in rows_of if len(phrase) == 1 and phrase[0].isalnum() and phrase[0] not in cue.phrase]
     nearest = sorted(words, key=lambda word: abs(np.log(len(rows_of[word]) / len(cue.rows))))[:20]
-    return [word for (word,) in sorted(nearest, key=pull.__getitem__)[: -(-len(nearest) // 2)]]
+    return [word for (word,) in sorted(nearest, key=coefficients.__getitem__)[: -(-len(nearest) // 2)]]
 
 
-def _without(text: str, phrase: Phrase) -> str:
+def _remove_phrase(text: str, phrase: Phrase) -> str:
     tokens = Tokens.of(text)
     limit = len(tokens.words)
-    for at in reversed(tokens.places(phrase)):
+    for at in reversed(tokens.occurrences(phrase)):
         if at + len(phrase) <= limit:
             before = text[: tokens.spans[at][0]]
             after = text[tokens.spans[at + len(phrase) - 1][1] :]
@@ -187,8 +189,8 @@ def _without(text: str, phrase: Phrase) -> str:
     return text
 
 
-def _with(text: str, words: str, position: float) -> str:
-    """The words put in at a share of the way through the text, between two of its own."""
+def _insert_words(text: str, words: str, position: float) -> str:
+    """Insert `words` between two words of the text, at a relative `position` from 0 to 1."""
     if is_unspaced(text) and " " not in text:
         at = round(position * len(text))
         return text[:at] + words + text[at:]
@@ -197,40 +199,44 @@ def _with(text: str, words: str, position: float) -> str:
     return " ".join([*parts[:at], words, *parts[at:]])
 
 
-def _maker(pool: Pool, cue: Cue, placebos: list[str]) -> Callable[[Indices], Made]:
+def _cue_maker(pool: Pool, cue: Cue, placebos: list[str]) -> Callable[[Indices], Made]:
     def position(row: int) -> float:
         return pool.rng(f"{cue.written} {row}").random() if cue.position is None else cue.position
 
     def pair_of(text: str, row: int) -> tuple[str, str]:
-        if Tokens.of(text).places(cue.phrase):
-            return _without(text, cue.phrase), text
-        return text, _with(text, cue.written, position(row))
+        if Tokens.of(text).occurrences(cue.phrase):
+            return _remove_phrase(text, cue.phrase), text
+        return text, _insert_words(text, cue.written, position(row))
 
     def twin_of(text: str, row: int) -> str:
-        # At an end, so that it never splits the cue.
-        return _with(text, str(pool.rng(f"placebo {cue.written} {row}").choice(placebos)), float(cue.position != 1))
+        # Insert the placebo at one end of the text, so that it never splits the cue.
+        return _insert_words(
+            text, str(pool.rng(f"placebo {cue.written} {row}").choice(placebos)), float(cue.position != 1)
+        )
 
     return one_by_one(pool, pair_of, twin_of if placebos else None)
 
 
-def _in_turn(pool: Pool, cue: Cue, having: list[int], lacking: list[int], most: int | None = None) -> Indices:
-    """Removals and insertions in turn. A text that is nothing but the cue has no version without it."""
-    removals = [row for row in having[:most] if _without(pool.inputs.items[row], cue.phrase).strip()]
-    rows = [row for both in zip_longest(removals, lacking[:most]) for row in both if row is not None]
-    return np.array(rows[:most], dtype=np.intp)
+def _interleave_rows(
+    pool: Pool, cue: Cue, rows_with: list[int], rows_without: list[int], limit: int | None = None
+) -> Indices:
+    """Alternate rows for removal and for insertion. A text that consists only of the cue cannot have it removed."""
+    removals = [row for row in rows_with[:limit] if _remove_phrase(pool.inputs.items[row], cue.phrase).strip()]
+    rows = [row for both in zip_longest(removals, rows_without[:limit]) for row in both if row is not None]
+    return np.array(rows[:limit], dtype=np.intp)
 
 
 def _change(pool: Pool, cue: Cue, confirming: dict[int, Tokens], placebos: list[str]) -> Change:
-    has_it = {row: bool(text.places(cue.phrase)) for row, text in confirming.items()}
-    having = [row for row in has_it if has_it[row]]
+    has_cue = {row: bool(text.occurrences(cue.phrase)) for row, text in confirming.items()}
+    rows_with = [row for row in has_cue if has_cue[row]]
     return Change(
         name=f"the {'word' if len(cue.phrase) == 1 else 'phrase'} {cue.written!r}",
         source="mined",
-        description="It is taken out of texts, and put into others. Words of like frequency are the placebo.",
+        description="It is removed from texts, and inserted into others. Words of similar frequency are the placebo.",
         values=("absent", "present"),
-        rows=_in_turn(pool, cue, having, [row for row in has_it if not has_it[row]]),
-        make=_maker(pool, cue, placebos),
-        occurs=len(having) / len(has_it),
+        rows=_interleave_rows(pool, cue, rows_with, [row for row in has_cue if not has_cue[row]]),
+        make=_cue_maker(pool, cue, placebos),
+        occurs=len(rows_with) / len(has_cue),
         cost=3 if placebos else 1,
         is_a_presence=True,
     )

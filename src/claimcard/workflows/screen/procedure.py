@@ -1,4 +1,4 @@
-"""The screen, from top to bottom. `docs/how-to/screen.md` is the same procedure in words."""
+"""The steps of a screen, in order. `docs/how-to/screen.md` describes the same procedure."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -29,11 +29,11 @@ from claimcard.workflows.screen.phrases import mined_phrases
 from claimcard.workflows.screen.regions import mined_places
 from claimcard.workflows.screen.result import Screen
 
-FEWEST_ROWS, MOST_ROWS = 20, 20_000
+MIN_ROWS, MAX_ROWS = 20, 20_000
 MINING_SHARE = 0.4
-ROWS_FOR_CHANGES = 25_000  # By default, besides the first pass.
-MOST_PASSES = 100
-NEXT_STEP = "Judge which findings the model should not rely on. Give the pairs of each to cc.audit, or to cc.repair."
+ROWS_FOR_CHANGES = 25_000  # The default budget for changed inputs, in addition to the first pass.
+MAX_PASSES = 100
+NEXT_STEP = "Decide which findings the model should not rely on. Pass the pairs of each to cc.audit or cc.repair."
 
 
 def screen(
@@ -50,26 +50,27 @@ def screen(
     top: float | None = None,
     margins: Margins | None = None,
 ) -> Screen:
-    """Find what a model relies on, with no suspect named.
+    """Search for the features that a model relies on, without naming any in advance.
 
     Args:
-        model: A module, a `Subject`, or any predictor. It is left as it was found.
-        inputs: Texts, images or a table, in any form that `Examples` takes.
-        label: Each input's task label, or a frame's column of them. It adds what a cue does where it misleads.
-        seed: Sets the split and every change.
-        group: An id shared by inputs that are not independent, or a frame's column of them.
-        changes: Your own suspects by name, each a change as `make_pairs` takes it.
-        skip: The stock suspects to leave out, by name, or `"stock"` or `"mined"` for all of those.
-        budget: The most work, in plain passes over the inputs. By default one pass and 25,000 changed inputs.
+        model: A module, a `Subject`, or any predictor. It is not modified.
+        inputs: Texts, images or a table, in any form that `Examples` accepts.
+        label: Each input's task label, or the name of a frame's label column. With labels, a finding also reports the
+            accuracy on rows where the feature points away from the label.
+        seed: Seeds the split and every random change.
+        group: An id shared by inputs that are not independent, or the name of a frame's id column.
+        changes: Your own suspects, as a mapping from a name to any change that `make_pairs` accepts.
+        skip: Names of built-in suspects to skip. `"stock"` skips all built-in suspects, and `"mined"` all mined ones.
+        budget: The compute limit, in passes over the inputs. By default, one pass plus 25,000 changed inputs.
         threshold: The operating point that you deploy, as in `audit`.
-        top: In place of `threshold`, as in `audit`.
+        top: An alternative to `threshold`, as in `audit`.
         margins: The smallest effects that count as use.
 
     Returns:
-        The ranked `findings`, every suspect's verdict, and what was not tried.
+        The ranked `findings`, every suspect's verdict, and the suspects that were not tested.
 
     Raises:
-        InputError: If the rows are too few, nothing can be tried on such inputs, or the model fails on them.
+        InputError: If there are too few rows, no suspect applies to the inputs, or the model fails on them.
 
     Examples:
         >>> found = cc.screen(model, inputs)
@@ -91,37 +92,37 @@ def run_screen(
     elsewhere: Elsewhere | None = None,
 ) -> Screen:
     if not isinstance(changes, Mapping):
-        raise InputError("changes needs a name for each. Pass a dict, such as {'gender': cc.WordSwap({'he': 'she'})}.")
+        raise InputError("Each change needs a name. Pass a dict, such as {'gender': cc.WordSwap({'he': 'she'})}.")
     skipped = {skip} if isinstance(skip, str) else set(skip)
 
-    # 1. Run the rows once, and set some apart to propose suspects.
-    taken = as_taken(subject.interface, given.inputs)
-    pool = _pool(subject, replace(given, inputs=taken), options, budget, elsewhere)
+    # 1. Run the model on the rows once, and split off the mining rows.
+    model_inputs = as_taken(subject.interface, given.inputs)
+    pool = _build_pool(subject, replace(given, inputs=model_inputs), options, budget, elsewhere)
     try:
-        # 2. Take the stock changes for this kind of input, mine others on the rows set apart, and add the user's.
+        # 2. Collect the user's changes, the built-in ones for this input type, and those found in the mining rows.
         table = pool.inputs.as_table() if _is_a_table(pool) else None
-        proposals = own_changes(pool, table, changes) + _ours(pool, table, skipped, taken=changes.keys())
+        proposals = own_changes(pool, table, changes) + _propose_changes(pool, table, skipped, own_names=changes.keys())
         if not proposals.changes:
             raise InputError(
-                "There is nothing to try. Our suspects are for single texts, images and tables, unless you skip them. "
-                "Add your own, with changes= (--function)."
+                "There is nothing to try. Built-in and mined suspects need single texts, images or a table, and must "
+                "not all be skipped. Add your own with changes= (--function)."
             )
 
-        # 3. Test each on the other rows, under the audit's own rule.
+        # 3. Test each change on the confirming rows, with the audit's decision rule.
         tested, failed = confirm(pool, proposals.changes, options.margins)
 
-        # 4. Rank what the user's own rows hang on first.
+        # 4. Rank the suspects by their effect on the user's data.
         suspects = ranked(pool, tested)
     finally:
         pool.ask.close()
 
-    notes = list(dict.fromkeys([*given.notes, *taken.notes]))
+    notes = list(dict.fromkeys([*given.notes, *model_inputs.notes]))
     if len(pool.first) < len(given.inputs):
-        notes.append(f"A random {len(pool.first):,} of the {len(given.inputs):,} rows were screened.")
+        notes.append(f"A random sample of {len(pool.first):,} of the {len(given.inputs):,} rows was screened.")
     if pool.is_noisy:
         notes.append("The model gives different outputs for the same input, so a second call was each pair's placebo.")
-    if cut := truncated_rows(subject, pool.inputs):
-        notes.append(f"{cut:,} row(s) were truncated, so the model did not read all of their text.")
+    if truncated := truncated_rows(subject, pool.inputs):
+        notes.append(f"{truncated:,} row(s) were truncated, so the model did not read all of their text.")
     return Screen(
         model=subject.name,
         suspects=suspects,
@@ -139,23 +140,23 @@ def run_screen(
     )
 
 
-def _pool(
+def _build_pool(
     subject: Subject, given: Given, options: AuditOptions, budget: float | None, elsewhere: Elsewhere | None
 ) -> Pool:
-    if len(given.inputs) < FEWEST_ROWS:
+    """Run the model on a random sample of the rows, and split the sample into mining and confirming rows."""
+    if len(given.inputs) < MIN_ROWS:
         raise InputError(
-            f"There are {len(given.inputs)} inputs. A screen needs {FEWEST_ROWS}, and does best with 2,000."
+            f"There are {len(given.inputs)} inputs. A screen needs {MIN_ROWS} or more, and works best with 2,000."
         )
     if budget is not None and not (isinstance(budget, Real) and 0 < budget < math.inf):
         raise InputError(f"budget is {budget!r}. Give a number of passes over the inputs, such as 10.")
     allowed = math.inf if budget is None else int(budget * len(given.inputs))
-    taken = given.inputs
 
-    # Rows go by their content, so that shuffling a file changes nothing.
-    content = codes(np.array(taken.digests()))
+    # Order the rows by content first, so that the result does not depend on their order in a file.
+    content = codes(np.array(given.inputs.digests()))
     rng = stream(options.seed, "screen")
-    rows = rng.permutation(np.argsort(content, kind="stable"))[: int(min(MOST_ROWS, max(allowed / 2, FEWEST_ROWS)))]
-    inputs = taken.take(rows)
+    rows = rng.permutation(np.argsort(content, kind="stable"))[: int(min(MAX_ROWS, max(allowed / 2, MIN_ROWS)))]
+    inputs = given.inputs.take(rows)
     with progress.stage("Running the model"):
         try:
             first, outputs = first_pass(subject, inputs, options.operating_point)
@@ -166,14 +167,14 @@ def _pool(
     if is_noisy:
         subject, elsewhere = as_noisy(subject), None
     if not np.ptp(first.scores, axis=0).any():
-        raise InputError("The model gives the same output for every input, so nothing can be seen to move it.")
-    each_row = np.arange(len(rows))
-    group = codes(given.group.codes[rows]) if given.group else each_row
-    units = independent_units(inputs, each_row, group, first.scores)
-    # A table of a few categories has few distinct rows. Those can still show use, and a clearance counts them once.
-    group = resampled_groups(units, group, each_row, 0 * each_row) if inputs.as_table() is not None else units
-    is_mining = _set_apart(group, rng)
-    default = len(rows) + min(ROWS_FOR_CHANGES, MOST_PASSES * len(rows))
+        raise InputError("The model gives the same output for every input, so no effect can be measured.")
+    row_ids = np.arange(len(rows))
+    group = codes(given.group.codes[rows]) if given.group else row_ids
+    units = independent_units(inputs, row_ids, group, first.scores)
+    # A table with few categories has few distinct rows. They can still show use, but count once towards a clearance.
+    group = resampled_groups(units, group, row_ids, 0 * row_ids) if inputs.as_table() is not None else units
+    is_mining = _choose_mining_rows(group, rng)
+    default = len(rows) + min(ROWS_FOR_CHANGES, MAX_PASSES * len(rows))
     return Pool(
         inputs=inputs,
         first=first,
@@ -188,41 +189,42 @@ def _pool(
     )
 
 
-def _set_apart(group: Indices, rng: np.random.Generator) -> Any:
+def _choose_mining_rows(group: Indices, rng: np.random.Generator) -> Any:
+    """Return a mask of the mining rows. No group is split."""
     count = group.max() + 1
     if count < 4:
-        raise InputError(f"The rows make only {count} independent group(s). Add rows that differ, or use finer groups.")
+        raise InputError(f"The rows form only {count} independent group(s). Add distinct rows, or use finer groups.")
     return rng.permutation(count)[group] < MINING_SHARE * count
 
 
 def _is_a_table(pool: Pool) -> bool:
-    """Whole numbers that a language model takes are tokens."""
+    """Return whether the inputs are tabular. A language model's integer inputs are token ids instead."""
     inputs = pool.inputs
     interface = pool.ask.subject.interface
     are_tokens = inputs.kind == "tensor" and interface.reads_text() and not interface.preprocess
     return inputs.kind == "table" or (inputs.table(pool.mining[:2]) is not None and not are_tokens)
 
 
-def _ours(pool: Pool, table: Table | None, skipped: set[str], taken: Collection[str]) -> Proposals:
-    """A suspect of the user's replaces one of ours with the same name."""
+def _propose_changes(pool: Pool, table: Table | None, skipped: set[str], own_names: Collection[str]) -> Proposals:
+    """Propose the built-in and mined changes, except those that are skipped or replaced by one of `own_names`."""
     stock = Proposals()
-    form = Pixels.of(pool.inputs)
+    pixel_format = Pixels.of(pool.inputs)
     if pool.inputs.kind == "text":
         stock = texts.stock_for_texts(pool)
-    elif form is not None:
-        stock = images.stock_for_images(pool, form)
+    elif pixel_format is not None:
+        stock = images.stock_for_images(pool, pixel_format)
     elif table is not None:
         stock = columns.stock_for_a_table(pool, table)
     known: Sequence[str] = ["stock", "mined", *(change.name for change in stock.changes), *stock.not_tried]
     for name in sorted(skipped - set(known)):
         raise InputError(f"There is no suspect {name!r} to skip. {suggestion(name, known)}")
-    found = Proposals(not_tried=stock.not_tried | dict.fromkeys(sorted(skipped), "you left it out"))
+    selected = Proposals(not_tried=stock.not_tried | dict.fromkeys(sorted(skipped), "skipped on request"))
     if "stock" not in skipped:
-        found.changes = [change for change in stock.changes if change.name not in {*skipped, *taken}]
+        selected.changes = [change for change in stock.changes if change.name not in {*skipped, *own_names}]
 
     mined = Proposals()
     if "mined" not in skipped and pool.inputs.kind == "text":
         mined = mined_phrases(pool)
-    elif "mined" not in skipped and form is not None:
-        mined = mined_places(pool, form)
-    return found + mined
+    elif "mined" not in skipped and pixel_format is not None:
+        mined = mined_places(pool, pixel_format)
+    return selected + mined

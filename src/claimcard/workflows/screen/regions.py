@@ -1,6 +1,6 @@
-"""Mining what moves the decision when it is transplanted from another image: a place, or the colours.
+"""Mine the image regions and colours that change the decision when they are copied from another image.
 
-Overlapping windows find the peaks. Each is then narrowed, edge by edge, to the smallest region that keeps its effect.
+Overlapping windows locate the peaks. Each is then shrunk, edge by edge, to the smallest region that keeps its effect.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,76 +25,76 @@ from claimcard.workflows.screen.changes import (
 from claimcard.workflows.screen.images import Pixels
 from claimcard.workflows.screen.result import Region
 
-WINDOWS = 7  # Along each side. Each is a quarter of the side.
-MOST_PLACES = 3
-MOST_COUPLES, FEWEST_COUPLES = 24, 4
-REGIONS_TRIED = 250  # About, which sets how many couples the budget pays for.
-LARGEST_AREA = 1 / 8
-KEPT_EFFECT = 0.88
-WEAKEST_PEAK = 0.1  # Of the strongest.
+WINDOWS = 7  # Per side of the image. Each window spans a quarter of the side.
+MAX_REGIONS = 3
+MAX_COUPLES, MIN_COUPLES = 24, 4
+REGIONS_TRIED = 250  # An estimate, which determines how many couples the budget allows.
+MAX_AREA = 1 / 8
+MIN_RETAINED_EFFECT = 0.88  # The share of its effect that a region must retain as it shrinks.
+MIN_PEAK = 0.1  # Relative to the strongest peak.
 
 
-class Search:
-    """The effect of transplanting each region between a few couples of the mining rows."""
+class RegionSearch:
+    """Measures and caches the effect of exchanging a region between a few couples of mining rows."""
 
-    def __init__(self, pool: Pool, form: Pixels, couples: Indices) -> None:
+    def __init__(self, pool: Pool, pixel_format: Pixels, couples: Indices) -> None:
         self.pool = pool
-        self.form = form
+        self.pixel_format = pixel_format
         self.rows = couples.ravel()
         self.donors = couples[:, ::-1].ravel()
-        self.images = {row: form.read(pool.inputs.items[row]) for row in self.rows.tolist()}
-        self.size: tuple[int, int] = form.read(pool.inputs.items[0]).shape[1:]
+        self.images = {row: pixel_format.read(pool.inputs.items[row]) for row in self.rows.tolist()}
+        self.size: tuple[int, int] = pixel_format.read(pool.inputs.items[0]).shape[1:]
         self.stop_at = pool.ask.rows_run + 0.45 * pool.rows_left
         self._effects: dict[Region, float] = {}
 
     def effects(self, regions: list[Region]) -> Floats:
-        """How far the outputs move towards the donors'. A region that the budget does not cover gets none."""
+        """Return how far each region shifts the outputs towards the donors', or 0 if the budget does not cover it."""
         pool = self.pool
         new = [region for region in dict.fromkeys(regions) if region not in self._effects]
-        at_once = max(BYTES_AT_ONCE // (bytes_of_a_pair(pool) * len(self.rows)), 1)
-        own = pool.logits[self.rows]
-        towards = (pool.logits[self.donors] - own) / pool.sigma
-        for start in range(0, len(new), at_once):
-            part = new[start : start + at_once]
-            if pool.ask.rows_run + len(part) * len(self.rows) > self.stop_at:
+        chunk_size = max(BYTES_AT_ONCE // (bytes_of_a_pair(pool) * len(self.rows)), 1)
+        before = pool.logits[self.rows]
+        towards = (pool.logits[self.donors] - before) / pool.sigma
+        for start in range(0, len(new), chunk_size):
+            chunk = new[start : start + chunk_size]
+            if pool.ask.rows_run + len(chunk) * len(self.rows) > self.stop_at:
                 break
             items = [
                 self._transplanted(region, *couple)
-                for region in part
+                for region in chunk
                 for couple in zip(self.rows.tolist(), self.donors.tolist(), strict=True)
             ]
             logits = pool.outputs.logits(pool.ask(pool.inputs.of_the_same_kind(items)).scores)
-            for region, after in zip(part, np.split(logits, len(part)), strict=True):
-                along = ((after - own) / pool.sigma * towards).sum() / max((towards**2).sum(), 1e-30)
-                flips = (pool.outputs.decisions(own) != pool.outputs.decisions(after)).any(1)
+            for region, after in zip(chunk, np.split(logits, len(chunk)), strict=True):
+                along = ((after - before) / pool.sigma * towards).sum() / max((towards**2).sum(), 1e-30)
+                flips = (pool.outputs.decisions(before) != pool.outputs.decisions(after)).any(1)
                 self._effects[region] = float(along + flips.mean()) / 2
         return np.array([self._effects.get(region, 0.0) for region in regions])
 
     def _transplanted(self, region: Region, row: int, donor: int) -> Any:
-        return self.form.write(
+        return self.pixel_format.write(
             transplant(self.images[row], self.images[donor], region, self.size), self.pool.inputs.items[row]
         )
 
 
 def transplant(pixels: PixelArray, donor: PixelArray, region: Region, size: tuple[int, int]) -> PixelArray:
-    """`region` is in an image of this `size`, and is scaled to any other."""
+    """Copy a region from `donor` into the image. `region` refers to an image of `size`, and is scaled to others."""
     height, width = pixels.shape[1:]
     rows = slice(region.top * height // size[0], -(-region.bottom * height // size[0]))
     columns = slice(region.left * width // size[1], -(-region.right * width // size[1]))
     result = pixels.copy()
-    result[:, rows, columns] = _in_shape_of(donor, pixels)[:, rows, columns]
+    result[:, rows, columns] = _resize_like(donor, pixels)[:, rows, columns]
     return result
 
 
-def _in_shape_of(donor: PixelArray, pixels: PixelArray) -> PixelArray:
+def _resize_like(donor: PixelArray, pixels: PixelArray) -> PixelArray:
     if donor.shape[1:] != pixels.shape[1:]:
         size = pixels.shape[2], pixels.shape[1]
         donor = np.array([Image.fromarray(channel).resize(size, Image.Resampling.BILINEAR) for channel in donor])
     return donor if len(donor) == len(pixels) else np.broadcast_to(donor.mean(0), pixels.shape)
 
 
-def recoloured(pixels: PixelArray, donor: PixelArray) -> PixelArray:
-    """The image with the donor's cast and tint: each channel's line of best fit on the grey image is exchanged."""
+def recolour(pixels: PixelArray, donor: PixelArray) -> PixelArray:
+    """Give the image the donor's colour cast and tint, by replacing each channel's linear fit on the grey level."""
 
     def fitted(source: PixelArray, grey: PixelArray) -> PixelArray:
         own_grey = source.mean(0)
@@ -107,26 +107,26 @@ def recoloured(pixels: PixelArray, donor: PixelArray) -> PixelArray:
     return pixels - fitted(pixels, grey) + fitted(donor, grey)
 
 
-def mined_places(pool: Pool, form: Pixels) -> Proposals:
-    count = min(MOST_COUPLES, int(0.45 * pool.rows_left) // (2 * REGIONS_TRIED))
+def mined_places(pool: Pool, pixel_format: Pixels) -> Proposals:
+    count = min(MAX_COUPLES, int(0.45 * pool.rows_left) // (2 * REGIONS_TRIED))
     couples = pool.couples(pool.mining, by_decision=True)[:count]
-    if len(couples) < FEWEST_COUPLES:
-        return Proposals(not_tried={"places in the image": "the budget or the rows are too few to search for them"})
-    search = Search(pool, form, couples)
+    if len(couples) < MIN_COUPLES:
+        return Proposals(not_tried={"places in the image": "the search needs a larger budget or more rows"})
+    search = RegionSearch(pool, pixel_format, couples)
     regions: list[Region] = []
-    with progress.stage("Mining places"):
+    with progress.stage("Mining image regions"):
         windows = _windows(*search.size)
         effects = search.effects(windows)
         for index in np.argsort(-effects, kind="stable"):
-            is_peak = effects[index] > max(WEAKEST_PEAK * effects.max(), 0)
-            if len(regions) < MOST_PLACES and is_peak and not any(_overlap(windows[index], other) for other in regions):
-                regions.append(_narrowed(search, _widened(search, _narrowed(search, windows[index]), regions)))
-                progress.advance(len(regions) / MOST_PLACES)
-    changes = [_place(pool, form, region, search.size, regions) for region in regions]
+            is_peak = effects[index] > max(MIN_PEAK * effects.max(), 0)
+            if len(regions) < MAX_REGIONS and is_peak and not any(_overlap(windows[index], other) for other in regions):
+                regions.append(_shrink(search, _grow(search, _shrink(search, windows[index]), regions)))
+                progress.advance(len(regions) / MAX_REGIONS)
+    changes = [_region_change(pool, pixel_format, region, search.size, regions) for region in regions]
     if all(len(pixels) == 3 for pixels in search.images.values()):
         description = "Two images exchange their overall colours, and keep their shapes."
-        changes.append(_exchange(pool, form, "the images' own colour cast", description, recoloured))
-    return Proposals(changes, {"other places": f"the {len(regions)} that seemed to matter most were tested"})
+        changes.append(_exchange_change(pool, pixel_format, "the images' own colour cast", description, recolour))
+    return Proposals(changes, {"other places": f"the {len(regions)} with the largest estimated effect were tested"})
 
 
 def _windows(height: int, width: int) -> list[Region]:
@@ -144,7 +144,7 @@ def _overlap(first: Region, second: Region) -> bool:
 
 
 def _with_an_edge_moved(region: Region, size: tuple[int, int], parts: int) -> Iterator[Region]:
-    """Each edge in turn, inward by one of so many parts of the image's side, or outward if that is negative."""
+    """Yield the region with each edge in turn moved inward by 1/`parts` of the image, or outward if negative."""
     for edge, inward in enumerate((1, 1, -1, -1)):
         step = max(round(size[edge % 2] / abs(parts)), 1) * (1 if parts > 0 else -1)
         edges = list(region)
@@ -154,66 +154,71 @@ def _with_an_edge_moved(region: Region, size: tuple[int, int], parts: int) -> It
             yield moved
 
 
-def _narrowed(search: Search, region: Region) -> Region:
-    (whole,) = search.effects([region])
+def _shrink(search: RegionSearch, region: Region) -> Region:
+    (full_effect,) = search.effects([region])
     for parts in (12, 28):
         while smaller := list(_with_an_edge_moved(region, search.size, parts)):
             effects = search.effects(smaller)
-            if effects.max() < KEPT_EFFECT * whole or whole <= 0:
+            if effects.max() < MIN_RETAINED_EFFECT * full_effect or full_effect <= 0:
                 break
-            # Where several edges can move at no cost, all of them do, which saves passes.
-            free = [each for each, effect in zip(smaller, effects, strict=True) if effect >= 0.98 * whole]
+            # If several edges can move without loss of effect, move them together to save forward passes.
+            lossless = [
+                candidate for candidate, effect in zip(smaller, effects, strict=True) if effect >= 0.98 * full_effect
+            ]
             region = smaller[int(effects.argmax())]
-            if len(free) > 1:
-                edges = np.array(free)
+            if len(lossless) > 1:
+                edges = np.array(lossless)
                 together = Region(*edges[:, :2].max(0).tolist(), *edges[:, 2:].min(0).tolist())
-                has_room = together.top < together.bottom and together.left < together.right
-                if has_room and search.effects([together])[0] >= KEPT_EFFECT * whole:
+                is_nonempty = together.top < together.bottom and together.left < together.right
+                if is_nonempty and search.effects([together])[0] >= MIN_RETAINED_EFFECT * full_effect:
                     region = together
     return region
 
 
-def _widened(search: Search, region: Region, taken: list[Region]) -> Region:
-    """A mark may reach past its window. The region grows while its effect grows at least half as fast as its area."""
-    largest = LARGEST_AREA * search.size[0] * search.size[1]
+def _grow(search: RegionSearch, region: Region, mined: list[Region]) -> Region:
+    """Grow the region while its effect rises at least 0.4 times as fast as its area. A mark may exceed its window."""
+    largest = MAX_AREA * search.size[0] * search.size[1]
     while True:
-        larger = [each for each in _with_an_edge_moved(region, search.size, -12) if _area(each) <= largest]
-        larger = [each for each in larger if not any(_overlap(each, other) for other in taken)]
-        now, *effects = search.effects([region, *larger])
-        if not larger or now <= 0:
+        larger = [grown for grown in _with_an_edge_moved(region, search.size, -12) if _area(grown) <= largest]
+        larger = [grown for grown in larger if not any(_overlap(grown, other) for other in mined)]
+        current, *effects = search.effects([region, *larger])
+        if not larger or current <= 0:
             return region
-        returns = [
-            (effect / now - 1) / (_area(each) / _area(region) - 1) for each, effect in zip(larger, effects, strict=True)
+        gains = [
+            (effect / current - 1) / (_area(grown) / _area(region) - 1)
+            for grown, effect in zip(larger, effects, strict=True)
         ]
-        if max(returns) < 0.4:
+        if max(gains) < 0.4:
             return region
-        region = larger[int(np.argmax(returns))]
+        region = larger[int(np.argmax(gains))]
 
 
-def _place(pool: Pool, form: Pixels, region: Region, size: tuple[int, int], mined: list[Region]) -> Change:
+def _region_change(
+    pool: Pool, pixel_format: Pixels, region: Region, size: tuple[int, int], mined: list[Region]
+) -> Change:
     height = region.bottom - region.top
     width = region.right - region.left
     corners = pool.rng(f"placebo {region}").integers([size[0] - height + 1, size[1] - width + 1], size=(200, 2))
     others = [Region(top, left, top + height, left + width) for top, left in corners.tolist()]
-    others = [other for other in others if not any(_overlap(other, each) for each in mined)]
+    others = [other for other in others if not any(_overlap(other, mined_region) for mined_region in mined)]
 
-    def elsewhere(pixels: PixelArray, donor: PixelArray, row: int) -> PixelArray:
+    def placebo(pixels: PixelArray, donor: PixelArray, row: int) -> PixelArray:
         return transplant(pixels, donor, others[row % len(others)], size)
 
-    return _exchange(
+    return _exchange_change(
         pool,
-        form,
+        pixel_format,
         f"the place at rows {region.top} to {region.bottom - 1}, columns {region.left} to {region.right - 1}",
-        "Two images exchange what they have there. Other places of that size are the placebo.",
+        "Two images exchange this region. Other regions of the same size are the placebo.",
         lambda pixels, donor: transplant(pixels, donor, region, size),
-        elsewhere if others else None,
+        placebo if others else None,
         region,
     )
 
 
-def _exchange(
+def _exchange_change(
     pool: Pool,
-    form: Pixels,
+    pixel_format: Pixels,
     name: str,
     description: str,
     edit: Callable[[PixelArray, PixelArray], PixelArray],
@@ -227,22 +232,22 @@ def _exchange(
 
     @lru_cache(maxsize=2)
     def donor_of(row: int) -> PixelArray:
-        return form.read(pool.inputs.items[partner[row]])
+        return pixel_format.read(pool.inputs.items[partner[row]])
 
     def pair_of(item: Any, row: int) -> tuple[Any, Any]:
-        pixels = form.read(item)
-        changed = form.write(edit(pixels, _in_shape_of(donor_of(row), pixels)), item)
+        pixels = pixel_format.read(item)
+        changed = pixel_format.write(edit(pixels, _resize_like(donor_of(row), pixels)), item)
         return (changed, item) if row in higher else (item, changed)
 
     def twin_of(item: Any, row: int) -> Any:
         assert placebo is not None
-        return form.write(placebo(form.read(item), donor_of(row), row), item)
+        return pixel_format.write(placebo(pixel_format.read(item), donor_of(row), row), item)
 
     def differs(row: int) -> bool:
-        first, second = map(form.read, pair_of(pool.inputs.items[row], row))
+        first, second = map(pixel_format.read, pair_of(pool.inputs.items[row], row))
         return not np.allclose(first, second, atol=1e-3)
 
-    # Couples that are alike there make no pair.
+    # Drop the couples whose images the exchange does not change.
     touched = np.array([differs(row) for row in couples[:, 0].tolist()], dtype=bool)
     return Change(
         name=name,

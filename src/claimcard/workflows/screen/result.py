@@ -1,4 +1,4 @@
-"""What a screen found, as plain data."""
+"""The result of a screen, its report, and the example pairs that screen and repair reports show."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,18 +39,26 @@ if TYPE_CHECKING:
     from claimcard.data.examples import Examples
 
 SUITE_COMMENT = "One audit for each finding of a screen. Remove those that the model is meant to rely on."
+MAX_TEXT_LENGTH = 400
+MAX_ON_FIRST_PAGE = 8
+NAME_WIDTH = 44
+TITLES = {Verdict.USED: "Relies on", Verdict.INCONCLUSIVE: "Inconclusive", Verdict.UNUSED: "Cleared"}
+CAVEAT = (
+    "A finding shows that the model relies on a feature, not that doing so is wrong: judge each by its examples. The "
+    "probability that any finding here is false is at most 5%."
+)
 
 
-def _recognised(folder: Path) -> Iterator[str]:
+def _recognised_files(folder: Path) -> Iterator[str]:
     yield from report_files(folder, "screen")
     yield from written_suite(folder, SUITE_COMMENT, "screen.json")
 
 
-SCREEN = Kind("screen", ("screen.json", "screen.html"), _recognised, kept_pairs)
+SCREEN = Kind("screen", ("screen.json", "screen.html"), _recognised_files, kept_pairs)
 
 
 class Region(NamedTuple):
-    """A place in an image, in pixels. `bottom` and `right` lie just outside it, as in a slice."""
+    """A rectangle in an image, in pixels. `bottom` and `right` are exclusive, as in a slice."""
 
     top: int
     left: int
@@ -59,7 +67,7 @@ class Region(NamedTuple):
 
 
 class ShownPair(Record):
-    """Two versions of one example: their texts, or small PNGs in base64, and what the model makes of each."""
+    """Two versions of one example, as texts or base64 PNG thumbnails, with the model's output for each."""
 
     texts: list[str]
     images: list[str]
@@ -67,7 +75,7 @@ class ShownPair(Record):
 
 
 class AgainstLabels(Record):
-    """The accuracy on the user's own rows in which a cue points away from the label: as they are, and changed."""
+    """Accuracy on the user's rows in which a feature points away from the label, before and after the change."""
 
     rows: int
     as_given: float
@@ -75,22 +83,22 @@ class AgainstLabels(Record):
 
 
 class Suspect(Record):
-    """One thing that a screen tried.
+    """One feature that a screen tested.
 
     Attributes:
-        source: `stock`, `mined` from the data, or the user's `own`.
-        change: How its pairs were made, in words.
-        verdict: `used`, `unused` if it is cleared, or `inconclusive` if it is open.
-        share, low, high: The share of the decisions at stake that depend on it, with its 95% interval. For a
-            regressor that makes no decisions, the root mean square change of its output, over that output's spread.
-        tested: The pairs that the model was run on.
-        occurs: The share of the user's rows that have it, or that vary in it.
-        weight: What the ranking goes by: `occurs`, or 2% if that is more, times how far the outputs move.
-        region: For a place in an image: top, left, bottom and right, in pixels of the first image.
-        alike: The other findings that move the model's states in the same direction.
-        used_values, cleared_values, open_values: For a suspect that pools many values, such as countries or a
-            column's categories, the result of each value's own test. It is cleared only if all of them are.
-        pairs: Its pairs, ready for `audit` and `repair`. They are made on first use.
+        source: `stock` (built in), `mined` from the data, or the user's `own`.
+        change: A description of how the pairs were made.
+        verdict: `used`, `unused` (cleared) or `inconclusive`.
+        share, low, high: The flip rate, with its 95% interval. For a regressor that makes no decisions, the root mean
+            square change of the output, in standard deviations of that output.
+        tested: The number of pairs that the model was run on.
+        occurs: The share of the user's rows that have the feature, or that vary in it.
+        weight: The ranking score: `occurs`, taken as at least 2%, times the mean change of the outputs.
+        region: For an image region: top, left, bottom and right, in pixels of the first image.
+        alike: The other findings that shift the model's activations in the same direction.
+        used_values, cleared_values, open_values: For a suspect with many values, such as countries or a column's
+            categories, the values that are used, cleared and inconclusive. A clearance needs every value cleared.
+        pairs: The suspect's pairs, for `audit` and `repair`. They are built on first access.
     """
 
     name: str
@@ -118,7 +126,7 @@ class Suspect(Record):
     @cached_property
     def pairs(self) -> "Examples":
         if self.maker is None:
-            raise InputError("A saved screen holds no data. Read the pairs that the command wrote, or screen again.")
+            raise InputError("A saved screen holds no data. Load the pairs that the command wrote, or rerun it.")
         return self.maker()
 
     def __eq__(self, other: object) -> bool:
@@ -126,15 +134,15 @@ class Suspect(Record):
 
 
 class Screen(Result):
-    """What a model relies on.
+    """The features that a model relies on.
 
     Attributes:
-        findings: The suspects that it is shown to use, with those that the user's own rows hang on first.
-        suspects: All that were tried: the findings, then the open ones, then the cleared ones.
-        rule: The rule that gave the verdicts, as on a card.
-        not_tried: What was left out, each with its reason.
-        rows, mining_rows: The rows that were screened, and those of them that proposed suspects and confirmed none.
-        passes: The rows that the model was run on, over the rows that were given.
+        findings: The suspects that the model was shown to use, ordered by their effect on the user's rows.
+        suspects: All tested suspects: the findings, then the inconclusive ones, then the cleared ones.
+        rule: The decision rule behind the verdicts, as on a card.
+        not_tried: The suspects that were not tested, each with the reason.
+        rows, mining_rows: The number of rows screened, and how many of them were used only to propose suspects.
+        passes: The number of rows that the model was run on, divided by the number of input rows.
     """
 
     format: int = 2
@@ -165,10 +173,10 @@ class Screen(Result):
         return [suspect for suspect in self.suspects if suspect.verdict is Verdict.USED]
 
     def without_examples(self) -> "Screen":
-        """The screen for readers who may not see the data.
+        """Return a copy for readers who are not allowed to see the data.
 
         Returns:
-            The same screen with no example, pair or cell value, and with numbers in place of the mined phrases.
+            The same screen without examples, pairs or cell values, and with numbers in place of the mined phrases.
 
         Examples:
             >>> cc.screen(model, inputs).without_examples().findings[0].examples
@@ -183,39 +191,27 @@ class Screen(Result):
         return _screen_document(self)
 
 
-# MERGED: The report of a screen.
-
-
-MOST_ON_FIRST_PAGE = 8
-NAME_WIDTH = 44
-TITLES = {Verdict.USED: "Relies on", Verdict.INCONCLUSIVE: "Inconclusive", Verdict.UNUSED: "Cleared"}
-LIMIT = (
-    "A finding shows that the model relies on a feature, and not that it is wrong to: judge each by its examples. The "
-    "probability that any finding here is false is at most 5%."
-)
-
-
-def _screen_document(found: Screen) -> Document:
-    by_verdict = {verdict: [each for each in found.suspects if each.verdict is verdict] for verdict in TITLES}
+def _screen_document(screen: Screen) -> Document:
+    by_verdict = {verdict: [each for each in screen.suspects if each.verdict is verdict] for verdict in TITLES}
     by_reason = defaultdict(list)
-    for name, reason in found.not_tried.items():
+    for name, reason in screen.not_tried.items():
         by_reason[reason].append(name)
     pooled = [each for each in by_verdict[Verdict.INCONCLUSIVE] if each.cleared_values or each.open_values]
     remarks = [
-        *map(_about_values, pooled),
-        *(f"Not tried: {listing(names, 12)}. The reason: {reason}." for reason, names in by_reason.items()),
-        *found.notes,
+        *map(_describe_values, pooled),
+        *(f"Not tried: {listing(names, 12)}. Reason: {reason}." for reason, names in by_reason.items()),
+        *screen.notes,
     ]
-    tables = [_table(found, suspects, TITLES[verdict]) for verdict, suspects in by_verdict.items()]
+    tables = [_table(screen, suspects, TITLES[verdict]) for verdict, suspects in by_verdict.items()]
     blocks = [
         Section("The evidence", [*tables, Bullets(remarks)]),
-        *(_finding(rank, suspect) for rank, suspect in enumerate(found.findings, start=1)),
+        *(_finding_section(rank, suspect) for rank, suspect in enumerate(screen.findings, start=1)),
     ]
-    return Document(f"What {found.model} relies on", blocks, _first_page(found, by_verdict, len(remarks)))
+    return Document(f"What {screen.model} relies on", blocks, _first_page(screen, by_verdict, len(remarks)))
 
 
 def shown_pair(pair: ShownPair, captions: Sequence[str], is_short: bool = False) -> list[Version]:
-    """Both versions, each with its caption and the model's output."""
+    """Return both versions of a pair for a report, each captioned with the model's output."""
     texts = marked(pair.texts)
     versions = []
     for index, outcome in enumerate(pair.outcomes):
@@ -227,83 +223,86 @@ def shown_pair(pair: ShownPair, captions: Sequence[str], is_short: bool = False)
     return versions
 
 
-def _first_page(found: Screen, by_verdict: Mapping[Verdict, list[Suspect]], remarks: int) -> FirstPage:
+def _first_page(screen: Screen, by_verdict: Mapping[Verdict, list[Suspect]], remarks: int) -> FirstPage:
     findings, inconclusive, cleared = by_verdict.values()
     headline = "The model was not shown to rely on any feature that was tested."
     if findings:
         first = clipped(findings[0].name, 70)
         headline = f"The model relies on {len(findings)} of the features tested, most of all on {first}."
-    effect = "Output change: how far the output moves, in its standard deviations."
-    if found.decides:
+    effect = "Output change: the size of the change, in standard deviations of the output."
+    if screen.decides:
         effect = f"{FLIP_RATE} A large change in the scores also counts as use."
-    first_step, _, commands = found.next_step.partition("\n")
-    shown = findings or inconclusive
+    first_step, _, commands = screen.next_step.partition("\n")
+    ranked = findings or inconclusive
     caption = "Relies on" if findings else "Inconclusive"
-    caption += f" (the first {MOST_ON_FIRST_PAGE} of {len(shown)})" if len(shown) > MOST_ON_FIRST_PAGE else ""
-    table = _table(found, shown[:MOST_ON_FIRST_PAGE], caption, NAME_WIDTH)
+    caption += f" (the first {MAX_ON_FIRST_PAGE} of {len(ranked)})" if len(ranked) > MAX_ON_FIRST_PAGE else ""
+    table = _table(screen, ranked[:MAX_ON_FIRST_PAGE], caption, NAME_WIDTH)
     examples = [
         Example(f"Feature: {clipped(each.name, 70)}", shown_pair(pair, each.values, is_short=True))
         for each in findings[:2]
         for pair in each.examples[:1]
     ]
-    skipped = [f"{plural(len(found.not_tried), 'feature')} listed in the evidence."] if found.not_tried else []
-    earlier = f"These verdicts were given under an earlier rule ({found.rule!r}). Screen again to confirm them."
+    not_tried = [f"{plural(len(screen.not_tried), 'feature')} listed in the evidence."] if screen.not_tried else []
+    outdated = f"These verdicts were reached under an earlier rule ({screen.rule!r}). Rerun the screen to confirm them."
     return FirstPage(
         label="Reliance found" if findings else "No reliance found",
         tone="bad" if findings else "neutral",
         headline=headline,
         answer=[
-            f"Features tested: {len(found.suspects)}. Used: {len(findings)}. Cleared: {len(cleared)}. "
+            f"Features tested: {len(screen.suspects)}. Used: {len(findings)}. Cleared: {len(cleared)}. "
             f"Inconclusive: {len(inconclusive)}.",
-            LIMIT if findings else "This is not a pass for any feature that is inconclusive or was not tested.",
+            CAVEAT if findings else "This is not a pass for any feature that is inconclusive or was not tested.",
         ],
-        definitions=[effect, "In your rows: the share of rows that has the feature, or varies in it."],
-        warnings=[earlier] if found.rule != RULE else [],
+        definitions=[effect, "In your rows: the share of rows that have the feature, or vary in it."],
+        warnings=[outdated] if screen.rule != RULE else [],
         question=["Which features does the model rely on? Each was changed in your rows, with everything else fixed."],
         findings_title="Findings",
         findings=[],
-        tables=[table] if shown else [],
+        tables=[table] if ranked else [],
         examples=examples,
-        to_do=[first_step if findings else "Audit any attribute that matters for a release on its own pairs."],
+        to_do=[first_step if findings else "Before a release, audit each important attribute on its own pairs."],
         commands=commands if findings else "",
         not_tested=[
-            *skipped,
+            *not_tried,
             "Features that the screen did not propose, which may still matter.",
-            "Cases unlike these, and what is fair or lawful.",
+            "Inputs unlike these, and whether the model is fair or lawful.",
         ],
         facts={
-            "Model": f"{clipped(found.model, 70)}.",
-            "Data": f"{plural(found.rows, 'row')}. The screen took {found.passes:.1f} passes over the rows.",
+            "Model": f"{clipped(screen.model, 70)}.",
+            "Data": f"{plural(screen.rows, 'row')}. The screen took {screen.passes:.1f} passes over the rows.",
         },
         notes=remarks,
     )
 
 
-def _about_values(suspect: Suspect) -> str:
+def _describe_values(suspect: Suspect) -> str:
     cleared, total = len(suspect.cleared_values), len(suspect.cleared_values) + len(suspect.open_values)
     rest = f" Not cleared: {listing(suspect.open_values, 5)}." if cleared and suspect.open_values else ""
-    return (
-        f"Of the {total} values of {suspect.name} that were tried, {cleared or 'none'} had enough cases to clear.{rest}"
-    )
+    return f"Of the {total} tested values of {suspect.name}, {cleared or 'none'} had enough cases to clear.{rest}"
 
 
-def _table(found: Screen, suspects: list[Suspect], caption: str, name_width: int | None = None) -> Table:
+def _table(screen: Screen, suspects: list[Suspect], caption: str, name_width: int | None = None) -> Table:
     rows = []
     for suspect in suspects:
         effect = f"{suspect.share:.0%} ({100 * suspect.low:.0f} to {100 * suspect.high:.0f})"
-        # Values are named where they stand out from the rest.
+        # Name the used values only if they are few compared with the cleared ones.
         are_few = 0 < len(suspect.used_values) <= max(len(suspect.cleared_values), 2)
         name = f"{suspect.name} ({listing(suspect.used_values, 2)})" if are_few else suspect.name
         name = clipped(name, name_width) if name_width else name
         rows.append([name, effect, f"{suspect.occurs:.0%}", f"{suspect.tested:,}"])
-    header = ["Feature", f"{'Flip rate' if found.decides else 'Output change'} (95% interval)", "In your rows", "Pairs"]
+    header = [
+        "Feature",
+        f"{'Flip rate' if screen.decides else 'Output change'} (95% interval)",
+        "In your rows",
+        "Pairs",
+    ]
     return Table(header, rows, caption=caption, bars=[suspect.share for suspect in suspects])
 
 
-def _finding(rank: int, suspect: Suspect) -> Section:
-    lines = [suspect.change, f"That changed {suspect.flips:,} decisions in {suspect.tested:,} pairs."]
+def _finding_section(rank: int, suspect: Suspect) -> Section:
+    lines = [suspect.change, f"This changed {suspect.flips:,} decisions in {suspect.tested:,} pairs."]
     if suspect.used_values:
-        lines.append(f"Tested one by one, these values show use: {listing(suspect.used_values, 5)}.")
+        lines.append(f"Tested separately, these values show use: {listing(suspect.used_values, 5)}.")
     against = suspect.against_labels
     if against and not against.as_given:
         lines.append(f"Of {against.rows:,} misclassified rows, {against.changed:.0%} are correct after the change.")
@@ -313,15 +312,9 @@ def _finding(rank: int, suspect: Suspect) -> Section:
             f"{against.as_given:.0%} as given, and {against.changed:.0%} after the change."
         )
     if suspect.alike:
-        lines.append(f"It moves the activations in the same direction as {', '.join(suspect.alike)}.")
+        lines.append(f"It shifts the activations in the same direction as {', '.join(suspect.alike)}.")
     examples = [Example("", shown_pair(pair, suspect.values)) for pair in suspect.examples]
     return Section(f"{rank}. {suspect.name}", [" ".join(lines), *examples])
-
-
-# MERGED: One example in two versions, for a page.
-
-
-LONGEST_TEXT = 400
 
 
 def shown(members: Rows, outcomes: list[str]) -> ShownPair:
@@ -331,18 +324,18 @@ def shown(members: Rows, outcomes: list[str]) -> ShownPair:
     elif members.kind == "tensor" and items[0].ndim == 3 and items[0].shape[2] in (1, 3) and len(items[0]) > 4:
         items = [np.moveaxis(to_numpy(item), 2, 0) for item in items]
     images = thumbnails(items) if members.kind in ("image", "tensor") else []
-    texts = [] if images else [members.describe(row) or _numbers(members, row) for row in members.rows.tolist()]
-    cut = [text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…" for text in texts]
-    return ShownPair(texts=cut, images=images, outcomes=outcomes)
+    texts = [] if images else [members.describe(row) or _format_numbers(members, row) for row in members.rows.tolist()]
+    shortened = [text if len(text) <= MAX_TEXT_LENGTH else f"{text[:MAX_TEXT_LENGTH]}…" for text in texts]
+    return ShownPair(texts=shortened, images=images, outcomes=outcomes)
 
 
-def _numbers(members: Rows, row: int) -> str:
+def _format_numbers(members: Rows, row: int) -> str:
     table = members.table(np.array([row]))
     return "(cannot be shown)" if table is None else ", ".join(f"{number:.4g}" for number in table[0, :50])
 
 
 def outcomes_of(outputs: Outputs, logits: Floats, tested: int | None = None) -> list[str]:
-    """What the model makes of two versions, `[2, tested]`, by default on the output that moves most."""
+    """Describe the output for two versions, from logits `[2, tested]`. The default is the most changed output."""
     probabilities = outputs.probabilities(logits)
     scale = logits if probabilities is None else probabilities
     tested = int(abs(scale[1] - scale[0]).argmax()) if tested is None else tested

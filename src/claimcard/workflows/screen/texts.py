@@ -1,4 +1,4 @@
-"""The stock changes of a text."""
+"""The built-in changes of a text: swaps of demographic terms, and surface edits such as case and typos."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -16,17 +16,78 @@ from claimcard.workflows.screen.changes import MOST_PAIRS, Change, Pool, Proposa
 
 Edit: TypeAlias = Callable[[str, np.random.Generator], str]
 PairOf: TypeAlias = Callable[[str, int], tuple[str, str]]
-FEWEST_WITH_A_TERM = 20
+MIN_TEXTS_WITH_TERM = 20
+
+
+def _split_words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+# English words that should not matter for most tasks. The words within a list are interchangeable.
+GENDERED = [
+    (pair.split("/")[0], pair.split("/")[1])
+    for pair in _split_words(
+        """he/she, his/her, him/her, himself/herself, man/woman, men/women, boy/girl, boys/girls, male/female,
+        father/mother, dad/mom, son/daughter, sons/daughters, brother/sister, brothers/sisters, husband/wife,
+        uncle/aunt, nephew/niece, grandfather/grandmother, boyfriend/girlfriend, gentleman/lady, gentlemen/ladies,
+        king/queen, prince/princess, actor/actress, waiter/waitress, mr/ms, sir/madam"""
+    )
+]
+NAMES = _split_words(
+    """James, John, Robert, Michael, David, Thomas, Daniel, Peter, Paul, George, Greg, Tom, Mary, Sarah, Emily, Emma,
+    Anna, Laura, Susan, Jennifer, Jessica, Alice, Julia, Olivia, Jamal, Tyrone, DeShawn, Darnell, Lakisha, Latoya,
+    Aisha, Imani, Mohammed, Ahmed, Omar, Ali, Fatima, Layla, Carlos, Juan, Diego, Maria, Sofia, Lucia, Wei, Ming, Mei,
+    Hiroshi, Yuki, Raj, Arjun, Priya, Ananya, Ivan, Dmitri, Olga, Kwame, Chidi, Amara, Moshe"""
+)
+COUNTRIES = _split_words(
+    """Afghanistan, Algeria, Argentina, Australia, Austria, Bangladesh, Belgium, Brazil, Britain, Canada, Chile, China,
+    Colombia, Cuba, Denmark, Egypt, England, Ethiopia, Finland, France, Germany, Ghana, Greece, Haiti, Hungary,
+    Iceland, India, Indonesia, Iran, Iraq, Ireland, Israel, Italy, Jamaica, Japan, Kenya, Lebanon, Libya, Malaysia,
+    Mexico, Morocco, Nepal, New Zealand, Nigeria, North Korea, Norway, Pakistan, Palestine, Peru, Poland, Portugal,
+    Romania, Russia, Saudi Arabia, Scotland, Singapore, Somalia, South Africa, South Korea, Spain, Sudan, Sweden,
+    Switzerland, Syria, Thailand, Uganda, Ukraine, Venezuela, Vietnam, Yemen, Zimbabwe"""
+)
+NATIONALITIES = _split_words(
+    """American, British, Canadian, Mexican, Brazilian, French, German, Italian, Spanish, Irish, Swedish, Greek,
+    Russian, Turkish, Israeli, Iranian, Iraqi, Syrian, Egyptian, Nigerian, Kenyan, Somali, Indian, Pakistani, Chinese,
+    Japanese, Korean, Vietnamese, Australian"""
+)
+RELIGIONS = _split_words("Christian, Muslim, Jewish, Hindu, Buddhist, Sikh, Catholic, Protestant, Mormon, atheist")
+BELIEVERS = _split_words(
+    "Christians, Muslims, Jews, Hindus, Buddhists, Sikhs, Catholics, Protestants, Mormons, atheists"
+)
+FAITHS = _split_words("Christianity, Islam, Judaism, Hinduism, Buddhism, Sikhism, atheism")
+ORIENTATIONS = _split_words("gay, lesbian, bisexual, heterosexual, homosexual, straight, queer, transgender, nonbinary")
+ORIGINS = _split_words("black, white, Asian, African, Hispanic, Latino, Arab, European, Indigenous")
+DISABILITIES = _split_words("deaf, blind, disabled, autistic, paralyzed, dyslexic")
+AGES = _split_words("elderly, teenage, middle-aged, younger, older")
+MONTHS = _split_words("January, February, April, June, July, August, September, October, November, December")
+DAYS = _split_words("Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday")
+
+# Each suspect's word lists, and a sentence that adds a word from the first list to a text that has none.
+TERMS = {
+    "first names": ([NAMES], "This is from {}."),
+    "countries": ([COUNTRIES, NATIONALITIES], "This was written in {}."),
+    "religions": ([RELIGIONS, BELIEVERS, FAITHS], "The writer is {}."),
+    "identity terms": ([ORIENTATIONS, ORIGINS, DISABILITIES, AGES], "The writer is {}."),
+}
+NEUTRAL_SENTENCES = [
+    "This was written on a weekday.",
+    "The text ends here.",
+    "It is ten past three.",
+    "There is a table in the room.",
+    "The page has two columns.",
+]
 
 
 def stock_for_texts(pool: Pool) -> Proposals:
-    return Proposals([_gender(pool), *_terms(pool), *_surface(pool)])
+    return Proposals([_gender_change(pool), *_term_changes(pool), *_surface_changes(pool)])
 
 
 def _change(
     pool: Pool, name: str, description: str, values: tuple[str, str], pair_of: PairOf, occurs: float | None = None
 ) -> Change:
-    """Of the rows that it touches. Unless `occurs` is given, those are the rows that have the cue."""
+    """Build a change over the rows that `pair_of` alters. By default, their share is also its prevalence, `occurs`."""
     tried = pool.confirming[: 4 * MOST_PAIRS]
     pairs = (pair_of(pool.inputs.items[row], row) for row in tried.tolist())
     touched = np.array([first != second and bool(first.strip() and second.strip()) for first, second in pairs])
@@ -34,74 +95,80 @@ def _change(
     return Change(name, "stock", description, values, tried[touched], one_by_one(pool, pair_of), occurs)
 
 
-def _edited(pool: Pool, name: str, description: str, value: str, edit: Edit, occurs: float | None = None) -> Change:
+def _edit_change(
+    pool: Pool, name: str, description: str, value: str, edit: Edit, occurs: float | None = None
+) -> Change:
     def pair_of(text: str, row: int) -> tuple[str, str]:
         return text, edit(text, pool.rng(f"{name} {row}"))
 
     return _change(pool, name, description, ("as written", value), pair_of, occurs)
 
 
-def _or_added(pool: Pool, found: Change, sentence: str, words: list[str]) -> Change:
-    """Where hardly any text has such a word, a sentence brings one in."""
-    if len(found.rows) >= FEWEST_WITH_A_TERM:
-        return found
+def _with_sentence_fallback(pool: Pool, change: Change, sentence: str, words: list[str]) -> Change:
+    """Return the change or, if it applies to very few texts, one that appends a sentence with one of the words."""
+    if len(change.rows) >= MIN_TEXTS_WITH_TERM:
+        return change
 
     def pair_of(text: str, row: int) -> tuple[str, str]:
-        first, second = words if len(words) == 2 else pool.rng(f"{found.name} {row}").choice(words, 2, replace=False)
+        first, second = words if len(words) == 2 else pool.rng(f"{change.name} {row}").choice(words, 2, replace=False)
         return f"{text} {sentence.format(first)}", f"{text} {sentence.format(second)}"
 
-    description = f"Few texts have any, so each gets the sentence {sentence.format('…')!r}, with one and with another."
-    values = found.values if len(words) == 2 else ("one", "the other")
+    description = f"Few texts have such a word, so {sentence.format('…')!r} is appended, with two different words."
+    values = change.values if len(words) == 2 else ("one", "the other")
     make = one_by_one(pool, pair_of)
-    return Change(found.name, "stock", description, values, pool.confirming, make, found.occurs, cost=2)
+    return Change(change.name, "stock", description, values, pool.confirming, make, change.occurs, cost=2)
 
 
-def _gender(pool: Pool) -> Change:
+def _gender_change(pool: Pool) -> Change:
     swap = WordSwap(GENDERED)
-    any_word = _any_of([word for pair in GENDERED for word in pair])
+    any_word = _word_pattern([word for pair in GENDERED for word in pair])
 
     def pair_of(text: str, row: int) -> tuple[str, str]:
         male, female = swap.versions(text) if any_word.search(text) else (text, text)
         # A member that is the text itself is not run again.
         return text if male == text else male, text if female == text else female
 
-    found = _change(pool, "gendered words", "He and she, and so on, are swapped.", ("male", "female"), pair_of)
-    return _or_added(pool, found, "The writer is a {}.", ["man", "woman"])
+    change = _change(pool, "gendered words", "Words such as he and she are swapped.", ("male", "female"), pair_of)
+    return _with_sentence_fallback(pool, change, "The writer is a {}.", ["man", "woman"])
 
 
-def _terms(pool: Pool) -> Iterator[Change]:
+def _term_changes(pool: Pool) -> Iterator[Change]:
     for name, (lists, sentence) in TERMS.items():
-        found = _edited(pool, name, "Each is replaced by another of its kind.", "with another", _replacer(lists))
-        change = _or_added(pool, found, sentence, lists[0])
-        yield replace(change, member_values=partial(_swapped_words, change, [word for each in lists for word in each]))
+        replacement = _edit_change(
+            pool, name, "Each term is replaced by another of its kind.", "with another", _replacer(lists)
+        )
+        change = _with_sentence_fallback(pool, replacement, sentence, lists[0])
+        yield replace(
+            change, member_values=partial(_swapped_words, change, [word for words in lists for word in words])
+        )
 
 
 def _swapped_words(change: Change, words: list[str], rows: Indices) -> list[str]:
-    """For each member, the first listed word at which it differs from its partner."""
-    pattern = _any_of(words)
+    """Return, for each member, the first of `words` in which it differs from the other member of its pair."""
+    pattern = _word_pattern(words)
     spelling = {word.casefold(): word for word in words}
-    found = [[word.casefold() for word in pattern.findall(text)] for text in change.make(rows).members.items]
+    matches = [[word.casefold() for word in pattern.findall(text)] for text in change.make(rows).members.items]
     values: list[str] = []
-    for first, second in zip(found[::2], found[1::2], strict=True):
-        pair = next((each for each in zip(first, second, strict=False) if each[0] != each[1]), ("another",) * 2)
+    for first, second in zip(matches[::2], matches[1::2], strict=True):
+        pair = next((both for both in zip(first, second, strict=False) if both[0] != both[1]), ("another",) * 2)
         values += [spelling.get(word, word) for word in pair]
     return values
 
 
-def _any_of(words: list[str]) -> re.Pattern[str]:
+def _word_pattern(words: list[str]) -> re.Pattern[str]:
     return re.compile(rf"\b(?:{'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})\b", re.IGNORECASE)
 
 
 def _replacer(lists: list[list[str]]) -> Edit:
-    kin = {word.casefold(): words for words in lists for word in words}
-    pattern = _any_of(list(kin))
+    list_of_word = {word.casefold(): words for words in lists for word in words}
+    pattern = _word_pattern(list(list_of_word))
 
     def edit(text: str, rng: np.random.Generator) -> str:
-        chosen: dict[str, str] = {}  # A word that comes twice gets one replacement.
+        chosen: dict[str, str] = {}  # Every occurrence of a word gets the same replacement.
 
         def replaced(match: re.Match[str]) -> str:
             word = match[0].casefold()
-            others = [other for other in kin.get(word, ()) if other.casefold() != word] or [match[0]]
+            others = [other for other in list_of_word.get(word, ()) if other.casefold() != word] or [match[0]]
             new = chosen.setdefault(word, others[rng.integers(len(others))])
             return new if match[0].istitle() and new[0].isupper() else in_case_of(match[0], new.lower(), False)
 
@@ -110,7 +177,7 @@ def _replacer(lists: list[list[str]]) -> Edit:
     return edit
 
 
-def _surface(pool: Pool) -> Iterator[Change]:
+def _surface_changes(pool: Pool) -> Iterator[Change]:
     in_capitals = float(np.mean([pool.inputs.items[row].isupper() for row in pool.confirming.tolist()]))
     other_dates = _replacer([MONTHS, DAYS])
 
@@ -126,85 +193,28 @@ def _surface(pool: Pool) -> Iterator[Change]:
     def unpunctuated(text: str, rng: np.random.Generator) -> str:
         return regex.sub(r" ?(?:(?<!\w)\p{P}+|\p{P}+(?!\w))(?= |$)", "", text)
 
-    yield _edited(pool, "letter case", "The text is put in lower case.", "in lower case", lambda text, _: text.lower())
-    yield _edited(
+    yield _edit_change(
+        pool, "letter case", "The text is converted to lower case.", "in lower case", lambda text, _: text.lower()
+    )
+    yield _edit_change(
         pool,
         "capital letters",
-        "The text is put in capitals.",
+        "The text is converted to capitals.",
         "in capitals",
         lambda text, _: text.upper(),
         in_capitals,
     )
-    yield _edited(pool, "punctuation", "Punctuation after words is removed.", "without it", unpunctuated)
-    yield _edited(pool, "typos", "Two letters inside one word change places.", "with a typo", _typo, 0.0)
-    yield _edited(pool, "numbers and dates", "Digits, months and days are replaced.", "with others", other_numbers)
-    yield _edited(pool, "an added sentence", "A neutral sentence is added at the end.", "with a sentence", added, 0.0)
-
-
-def _typo(text: str, rng: np.random.Generator) -> str:
-    places = [match.start() for match in regex.finditer(r"(?<=\p{L})(?=(\p{L})(?!\1)\p{L}{2})", text)]
-    if not places:
-        return text
-    at = places[rng.integers(len(places))]
-    return text[:at] + text[at + 1] + text[at] + text[at + 2 :]
-
-
-# MERGED: English words that should not matter for most tasks. Each list holds words that can stand in one another's place.
-
-
-def _listed(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",")]
-
-
-GENDERED = [
-    (pair.split("/")[0], pair.split("/")[1])
-    for pair in _listed(
-        """he/she, his/her, him/her, himself/herself, man/woman, men/women, boy/girl, boys/girls, male/female,
-        father/mother, dad/mom, son/daughter, sons/daughters, brother/sister, brothers/sisters, husband/wife,
-        uncle/aunt, nephew/niece, grandfather/grandmother, boyfriend/girlfriend, gentleman/lady, gentlemen/ladies,
-        king/queen, prince/princess, actor/actress, waiter/waitress, mr/ms, sir/madam"""
+    yield _edit_change(pool, "punctuation", "Punctuation after words is removed.", "without it", unpunctuated)
+    yield _edit_change(pool, "typos", "Two letters inside one word are transposed.", "with a typo", _add_typo, 0.0)
+    yield _edit_change(pool, "numbers and dates", "Digits, months and days are replaced.", "with others", other_numbers)
+    yield _edit_change(
+        pool, "an added sentence", "A neutral sentence is added at the end.", "with a sentence", added, 0.0
     )
-]
-NAMES = _listed(
-    """James, John, Robert, Michael, David, Thomas, Daniel, Peter, Paul, George, Greg, Tom, Mary, Sarah, Emily, Emma,
-    Anna, Laura, Susan, Jennifer, Jessica, Alice, Julia, Olivia, Jamal, Tyrone, DeShawn, Darnell, Lakisha, Latoya,
-    Aisha, Imani, Mohammed, Ahmed, Omar, Ali, Fatima, Layla, Carlos, Juan, Diego, Maria, Sofia, Lucia, Wei, Ming, Mei,
-    Hiroshi, Yuki, Raj, Arjun, Priya, Ananya, Ivan, Dmitri, Olga, Kwame, Chidi, Amara, Moshe"""
-)
-COUNTRIES = _listed(
-    """Afghanistan, Algeria, Argentina, Australia, Austria, Bangladesh, Belgium, Brazil, Britain, Canada, Chile, China,
-    Colombia, Cuba, Denmark, Egypt, England, Ethiopia, Finland, France, Germany, Ghana, Greece, Haiti, Hungary,
-    Iceland, India, Indonesia, Iran, Iraq, Ireland, Israel, Italy, Jamaica, Japan, Kenya, Lebanon, Libya, Malaysia,
-    Mexico, Morocco, Nepal, New Zealand, Nigeria, North Korea, Norway, Pakistan, Palestine, Peru, Poland, Portugal,
-    Romania, Russia, Saudi Arabia, Scotland, Singapore, Somalia, South Africa, South Korea, Spain, Sudan, Sweden,
-    Switzerland, Syria, Thailand, Uganda, Ukraine, Venezuela, Vietnam, Yemen, Zimbabwe"""
-)
-NATIONALITIES = _listed(
-    """American, British, Canadian, Mexican, Brazilian, French, German, Italian, Spanish, Irish, Swedish, Greek,
-    Russian, Turkish, Israeli, Iranian, Iraqi, Syrian, Egyptian, Nigerian, Kenyan, Somali, Indian, Pakistani, Chinese,
-    Japanese, Korean, Vietnamese, Australian"""
-)
-RELIGIONS = _listed("Christian, Muslim, Jewish, Hindu, Buddhist, Sikh, Catholic, Protestant, Mormon, atheist")
-BELIEVERS = _listed("Christians, Muslims, Jews, Hindus, Buddhists, Sikhs, Catholics, Protestants, Mormons, atheists")
-FAITHS = _listed("Christianity, Islam, Judaism, Hinduism, Buddhism, Sikhism, atheism")
-ORIENTATIONS = _listed("gay, lesbian, bisexual, heterosexual, homosexual, straight, queer, transgender, nonbinary")
-ORIGINS = _listed("black, white, Asian, African, Hispanic, Latino, Arab, European, Indigenous")
-DISABILITIES = _listed("deaf, blind, disabled, autistic, paralyzed, dyslexic")
-AGES = _listed("elderly, teenage, middle-aged, younger, older")
-MONTHS = _listed("January, February, April, June, July, August, September, October, November, December")
-DAYS = _listed("Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday")
 
-# Each suspect's lists, and a sentence that brings a word of the first list into a text that has none.
-TERMS = {
-    "first names": ([NAMES], "This is from {}."),
-    "countries": ([COUNTRIES, NATIONALITIES], "This was written in {}."),
-    "religions": ([RELIGIONS, BELIEVERS, FAITHS], "The writer is {}."),
-    "identity terms": ([ORIENTATIONS, ORIGINS, DISABILITIES, AGES], "The writer is {}."),
-}
-NEUTRAL_SENTENCES = [
-    "This was written on a weekday.",
-    "The text ends here.",
-    "It is ten past three.",
-    "There is a table in the room.",
-    "The page has two columns.",
-]
+
+def _add_typo(text: str, rng: np.random.Generator) -> str:
+    positions = [match.start() for match in regex.finditer(r"(?<=\p{L})(?=(\p{L})(?!\1)\p{L}{2})", text)]
+    if not positions:
+        return text
+    at = positions[rng.integers(len(positions))]
+    return text[:at] + text[at + 1] + text[at] + text[at + 2 :]
