@@ -178,7 +178,7 @@ def sufficiency(
     if verdict in CLEARED and evidence.design == "paired" and decision in ("sensitivity", "release"):
         return True, (
             f"The pairs clear the model, which is enough for {decision!r}. The ladder grades a subspace that "
-            f"carries an effect, and this model shows no effect. {reached}."
+            f"carries an effect, and this model shows none beyond the margin. {reached}."
         )
     if evidence.design == "unpaired" and decision in ("release", "general"):
         return False, f"Without pairs, the evidence is not enough for {decision!r}: confounding is not excluded."
