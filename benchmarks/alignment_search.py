@@ -1,7 +1,8 @@
-"""Alignment search on one CausalGym task, here and in pyvene: held-out odds, and time in the same run.
+"""Compare alignment search in claimcard and pyvene on one CausalGym task, by held-out log odds and by time.
 
-Both learn a direction for every layer at the first contrasting region, on the same batches with the same schedule.
-python benchmarks/alignment_search.py TEMPLATES [TASK]
+Both learn a direction for every layer at the first contrasting region, with the same batches and schedule.
+
+Usage: python benchmarks/alignment_search.py TEMPLATES [TASK]
 """
 
 import json

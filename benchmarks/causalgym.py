@@ -1,6 +1,6 @@
-"""CausalGym: how much of a linguistic effect does a one-dimensional patch carry, for each way of finding it?
+"""CausalGym: measure how much of a linguistic effect a one-dimensional patch reproduces, for each fitting method.
 
-python benchmarks/causalgym.py --templates FILE --model EleutherAI/pythia-70m --json OUT
+Usage: python benchmarks/causalgym.py --templates FILE --model EleutherAI/pythia-70m --json OUT
 """
 
 import argparse
@@ -26,7 +26,7 @@ BATCH = 4
 
 
 class Gym:
-    """One task. Each distinct sentence is one of the model's inputs, and pairs are rows of (base, source)."""
+    """One CausalGym task. Each distinct sentence is a model input, and a pair is the indices of (base, source)."""
 
     def __init__(self, subject, task):
         self.template = template = Template(task)
@@ -60,7 +60,7 @@ class Gym:
         self.lengths = np.array([len(tokens(text)) for text in self.texts])
 
     def read(self, session):
-        """Keep each layer's states at the regions' ends: `[sentences, regions, d]`."""
+        """Cache each layer's activations at the last token of each region, as `[sentences, regions, d]`."""
         self.states = {site: torch.empty(*self.ends.shape, session.hook_point(site).width) for site in self.layers}
         for length in np.unique(self.lengths):
             rows = np.flatnonzero(self.lengths == length)
@@ -71,7 +71,7 @@ class Gym:
         return items[(self.ends[self.rows[items], region] >= 0).all(1)]
 
     def step(self, site, region, items, direction=None):
-        """From the base's state to the source's, each at its own token, and along one direction if there is one."""
+        """Return the source's activation minus the base's, each at its own token, projected on `direction` if given."""
         base, source = self.rows[items].T
         change = self.states[site][source, region] - self.states[site][base, region]
         return change if direction is None else change @ direction @ direction.T
@@ -92,7 +92,7 @@ class Gym:
         return torch.tensor(direction / (np.linalg.norm(direction) or 1), dtype=torch.float32)[:, None]
 
     def search(self, session, cells, rng):
-        """A direction for each (site, region, answers). They are independent, and share each step's pass."""
+        """Learn one direction per (site, region, answers). They are independent, but share each step's pass."""
         whole, positions = over_vocabulary(session, session.encoded.inputs), np.arange(self.lengths.max())
 
         def loss(subspaces, step):
@@ -116,12 +116,12 @@ class Gym:
             return [found.read for found in learn_bases(shapes, loss, len(self.training) // BATCH, rng)]
 
     def gaps(self, scores, items, answers):
-        """The base's answer against the source's, in logits."""
+        """Return the logit of the base's answer minus that of the source's."""
         base, source = np.searchsorted(self.answers, answers[items]).T
         return (scores[..., range(len(items)), base] - scores[..., range(len(items)), source]).numpy()
 
     def odds(self, session, region, edits):
-        """For each (site, direction): the mean log odds-ratio on the real answers, and on the arbitrary ones."""
+        """Return the mean log odds ratio of each (site, direction), on the real and on the arbitrary answers."""
         items = self.usable(self.evaluation, region)
         from_end = (self.ends[:, region] - self.lengths)[self.rows[items, 0]]
         total = np.zeros((len(edits), 2))
@@ -135,7 +135,7 @@ class Gym:
         return total / len(items)
 
     def scores(self, methods):
-        """The task's accuracy, and each method's odds and selectivity: the best region's, averaged over layers."""
+        """Return the accuracy, and each method's odds and selectivity in the best region, averaged over layers."""
         rng, found = np.random.default_rng(0), {method: [] for method in methods}
         with opened(self.subject, self.texts) as session:
             self.read(session)

@@ -1,6 +1,6 @@
-"""Time the same edits through claimcard and its peers, in one run, and check that the results are equal.
+"""Time the same edits in claimcard and in other libraries, in one run, and check that the results are equal.
 
-claimcard's time holds all of its set-up. A peer gets a free warm-up, and is timed on a few edits.
+claimcard's time includes all of its set-up. Each other library gets an untimed warm-up, and is timed on a few edits.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from workloads import WORKLOADS, timed
 def compare(name, edits, peer_edits, device):
     work = WORKLOADS[name]
     subject, inputs, directions = work.subject(device), work.inputs(), work.directions(edits)
-    for parameter in subject.module.parameters():  # Weights are mapped from disk, and reading them in is loading.
+    for parameter in subject.module.parameters():  # Page in the memory-mapped weights, so that loading is not timed.
         parameter.sum()
     ours, logits = timed(lambda: subject.run(inputs, work.edits(directions)))
     floors = limit(work, subject.module, inputs.to(device), edits, device)
@@ -31,7 +31,8 @@ def compare(name, edits, peer_edits, device):
     for peer, prepare in (FULL_PASS | RESUMING).items() if peer_edits else ():
         try:
             run = prepare(work, copy.deepcopy(subject.module), inputs.to(device))
-            count = peer_edits * (4 if peer in RESUMING else 1)  # The quick ones get more, to even out the machine.
+            # The faster methods get more edits, to average out timing noise.
+            count = peer_edits * (4 if peer in RESUMING else 1)
             runs = [timed(partial(run, direction)) for direction in directions[: 1 + count].to(device)][1:]
             theirs = torch.stack([result[:, -1, answers] if answers else result for _, result in runs]).cpu()
             error = float((theirs - logits[1 : 1 + count]).abs().max())

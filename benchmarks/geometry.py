@@ -1,4 +1,4 @@
-"""CKA, capacity and TwoNN beside other packages: the same values, and the ratio of the times."""
+"""Compare the values and running times of CKA, manifold capacity and TwoNN with those of other packages."""
 
 import tracemalloc
 
@@ -22,7 +22,8 @@ def layer_map(rng):
         {str(depth): (shared + depth / 4 * rng.normal(size=shared.shape)).astype(np.float32) for depth in range(LAYERS)}
         for _ in range(2)
     )
-    cc.compare(shared[:10], shared[:10])  # Imports, which the peers have behind them too.
+    # Warm up the lazy imports, since those of the other packages are not timed either.
+    cc.compare(shared[:10], shared[:10])
     ours, found = timed(lambda: cc.compare(first, second, permutations=0))
     with_baseline = timed(lambda: cc.compare(first, second))[0]
     print(f"A {LAYERS} x {LAYERS} CKA map: {ours:.1f} s, or {with_baseline:.1f} s with three permutations")
@@ -32,7 +33,7 @@ def layer_map(rng):
         return [[float(ckatorch.cka_base(x, y, unbiased=True)) for y in columns] for x in rows]
 
     def by_repsim():
-        """It compares all with all. This is its quickest estimator, which is not the usual unbiased one."""
+        """repsim compares all pairs of layers. This is its fastest estimator, not the usual unbiased one."""
         return repsim.cka([*first.values(), *second.values()], "linear", "song")[:LAYERS, LAYERS:]
 
     for name, peer in (("ckatorch", by_ckatorch), ("repsim", by_repsim)):

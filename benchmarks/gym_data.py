@@ -1,4 +1,4 @@
-"""CausalGym's sentence pairs (Arora, Jurafsky and Potts 2024), drawn from its templates as its protocol says."""
+"""CausalGym's sentence pairs (Arora, Jurafsky and Potts 2024), drawn from its templates following its protocol."""
 
 import random
 import re
@@ -9,7 +9,7 @@ START = "<|endoftext|>"
 
 @dataclass(frozen=True)
 class Pair:
-    """Each field holds the base's, and then the source's. A sentence is a tuple of regions."""
+    """Each field is a tuple of (base, source). A sentence is a tuple of regions."""
 
     sentences: tuple
     kinds: tuple
@@ -51,7 +51,7 @@ class Template:
         return [rng.choice(options) for options in choices] if slot in self.contrasting else [rng.choice(words)] * 2
 
     def sample(self, count, seed, avoid=()):
-        """Batches of two pairs and their mirror images. A base that is in `avoid` is drawn again, up to 20 times."""
+        """Draw batches of two pairs and their mirror images. A base that is in `avoid` is redrawn up to 20 times."""
         rng, seen, pairs = random.Random(seed), {"".join(pair.sentences[0]) for pair in avoid}, []
         while len(pairs) < count:
             batch = []

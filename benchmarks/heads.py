@@ -1,4 +1,4 @@
-"""A scan of GPT-2's 144 heads on indirect objects, beside TransformerLens's own patching helper, in one run."""
+"""Time a scan of GPT-2's 144 heads on indirect object identification against TransformerLens's patching helper."""
 
 import argparse
 import runpy
@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples/indirect_objects.py"
 
 @torch.no_grad()
 def by_transformer_lens(bridge, examples):
-    """`[heads, 2]`: the mean change of the logit difference under the partner's head, in clean and corrupted texts."""
+    """Return `[heads, 2]`: each patched head's mean change in logit difference, on clean and on corrupted texts."""
     from transformer_lens import patching
 
     tokens = bridge.tokenizer(examples.inputs.items, add_special_tokens=False)["input_ids"]
@@ -34,7 +34,7 @@ def by_transformer_lens(bridge, examples):
         sums = []
 
         def metric(logits, ids=ids, sums=sums):
-            """The helper keeps one number for each cell, so the two directions are kept here."""
+            """Record both patching directions, since the helper stores only one number per cell."""
             sums.append(logits[:, -1].cpu().gather(1, ids).diff().view(-1, 2).sum(0))
             return sums[-1][0]
 
@@ -53,11 +53,11 @@ def compare(pairs, device):
 
     examples = runpy.run_path(str(EXAMPLES))["indirect_objects"](pairs)
     subject = cc.Subject.load(MODEL, device=device)
-    subject.predict(examples)  # Weights are mapped from disk, and reading them in is loading.
+    subject.predict(examples)  # Page in the memory-mapped weights, so that loading is not timed.
     ours, scan = timed(lambda: cc.scan(subject, examples, "heads", pairs=pairs))
     bridge = TransformerBridge.boot_transformers(MODEL, device=device)
     theirs, expected = timed(lambda: by_transformer_lens(bridge, examples))
-    # A scan orients both directions from the clean text to the corrupted one.
+    # A scan reports both directions with the sign of clean to corrupted.
     error = np.abs(scan.to_frame()[["forward", "backward"]].to_numpy() - expected * [1, -1]).max()
     assert error < 1e-3, f"TransformerLens differs by {error}"
     print(f"144 heads, {pairs} pairs, both directions: claimcard {ours:.1f} s, TransformerLens {theirs:.1f} s.")

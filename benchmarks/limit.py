@@ -1,4 +1,7 @@
-"""The time of the needed matrix products alone, in linear and convolution layers: by PyTorch, and at their fastest."""
+"""A lower bound on an edit's time: only the required matrix products of the linear and convolution layers.
+
+The products are timed with PyTorch's default routines and with the fastest available ones.
+"""
 
 from collections import Counter
 from functools import partial
@@ -12,7 +15,7 @@ TOKENS_AT_ONCE, IMAGES_AT_ONCE = 1536, 16
 
 
 def _layers(work, model, inputs):
-    """Each product of one pass as (layer, input shape, whether it comes after the site)."""
+    """List each matrix product of one pass as (layer, input shape, whether it comes after the site)."""
     found, passed = [], []
     handles = [model.get_submodule(work.path).register_forward_hook(lambda *_: passed.append(True))]
     for layer in model.modules():
@@ -31,7 +34,7 @@ def _layers(work, model, inputs):
 
 
 def _read_at_one_token(work, model):
-    """An encoder's head reads one token, so its last block needs the others only as keys and values."""
+    """Return the layers needed at only one token: an encoder's last block, except its keys and values."""
     if work.kind != "encoder":
         return set()
     last = model.get_submodule(work.path.rpartition(".")[0])[-1]
@@ -39,7 +42,7 @@ def _read_at_one_token(work, model):
 
 
 def _seconds_each(weight_shape, settings, input_shape, device):
-    """For one token, or one image."""
+    """Return the seconds per token or image, with PyTorch's routine and with the fastest."""
     weight, mkldnn = torch.randn(weight_shape, device=device), torch.ops.mkldnn
     if settings:
         padding, stride = settings
@@ -61,7 +64,7 @@ def _seconds_each(weight_shape, settings, input_shape, device):
 
 
 def limit(work, model, inputs, edits, device):
-    """One unedited pass, and for each edit the products after the site on the tokens that it can change."""
+    """Time the products of one unedited pass, plus those after the site on the tokens that each edit can change."""
     changed = TOKENS - (work.position or 0) % TOKENS if work.kind == "causal" else TOKENS
     counts = Counter()
     spared = _read_at_one_token(work, model)

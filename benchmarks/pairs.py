@@ -1,4 +1,4 @@
-"""How an audit's time and memory grow with the rows of a table, each size measured in a process of its own."""
+"""Measure how an audit's time and memory grow with the rows of a table. Each size runs in its own process."""
 
 import multiprocessing
 import resource
@@ -17,7 +17,7 @@ def peak_mb():
 
 
 def measure(pairs):
-    """The seconds, and the memory beyond that of an audit of 20 pairs, which holds the model and the libraries."""
+    """Return the seconds, and the memory beyond that of a 20-pair audit, which includes the model and libraries."""
     torch.manual_seed(0)
     blocks = (nn.Sequential(nn.Linear(WIDTH if index else 16, WIDTH), nn.ReLU()) for index in range(LAYERS))
     subject = cc.Subject(nn.Sequential(*blocks, nn.Linear(WIDTH, 2)), memory=BUDGET_GB)

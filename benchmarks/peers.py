@@ -1,4 +1,7 @@
-"""The same edit through each peer. Each takes its own copy of the model, and returns a function of one direction."""
+"""The benchmark's edit, implemented with each library that claimcard is compared with.
+
+Each implementation receives its own copy of the model, and returns a function that erases one direction.
+"""
 
 import torch
 from workloads import TOKENS
@@ -112,7 +115,7 @@ def pyvene(work, model, inputs):
         {"component": f"{parts[1:]}.output", "intervention": Erase(keep_last_dim=True)}, model=model
     )
     base = {"pixel_values" if work.kind == "image" else "input_ids": inputs}
-    if work.kind == "causal":  # pyvene passes on only tensors with a batch axis, so the head is narrowed by a hook.
+    if work.kind == "causal":  # pyvene forwards only tensors with a batch axis, so a hook restricts the head instead.
         model.lm_head.register_forward_pre_hook(lambda _, args: args[0][:, -1:])
 
     def run(direction):

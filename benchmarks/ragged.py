@@ -1,4 +1,4 @@
-"""256 texts of 64 lengths: how many passes of the model they take, and how long beside a pass for each length."""
+"""Count and time the forward passes for 256 texts of 64 lengths, compared with one pass per length."""
 
 import argparse
 
@@ -18,7 +18,7 @@ def compare(name, device):
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     inputs = {"input_ids": ids, "attention_mask": (ids > 0).long()}
     options = {"logits_to_keep": 1, "use_cache": False} if work.kind == "causal" else {}
-    subject.module(groups[0].to(device), **options)  # Weights are mapped from disk, and reading them in is loading.
+    subject.module(groups[0].to(device), **options)  # Page in the memory-mapped weights before timing.
 
     theirs, results = timed(lambda: [subject.module(group.to(device), **options).logits.cpu() for group in groups])
     expected = torch.cat(results)

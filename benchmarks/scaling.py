@@ -1,4 +1,4 @@
-"""How time and peak memory grow with the number of edits and of examples, each measured in a process of its own."""
+"""Measure how time and peak memory grow with the numbers of edits and examples. Each size runs in its own process."""
 
 import multiprocessing
 import resource

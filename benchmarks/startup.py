@@ -1,8 +1,8 @@
-"""The time of a gated audit of 3,000 table rows, as a multiple of a bare script that fits the same model.
+"""Time a gated audit of 3,000 table rows, relative to a bare script that fits the same model.
 
 The bare script imports matplotlib, reads the table and fits the model. The audit is the whole command, which does the
-same and then tests the model and saves its report. Each is run in a new process, in turn, and the medians are compared.
-CPU time is given beside wall time, because it varies less on a busy machine.
+same and then tests the model and saves its report. The two run alternately in new processes, and their medians are
+compared. CPU time is reported as well as wall time, because it varies less on a busy machine.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def children_cpu_seconds() -> float:
 
 
 def seconds_of(arguments: list[str], folder: Path, status: int = 0) -> tuple[float, float]:
-    """The wall time and the CPU time of one Python process. It gets one thread, since idle threads use CPU time."""
+    """Return the wall and CPU time of one Python process. It gets one thread, since idle threads use CPU time."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     wall, cpu = time.perf_counter(), children_cpu_seconds()
     done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
@@ -69,7 +69,7 @@ def main() -> None:
         seconds_of(PAIRS, folder)
         rounds = [(seconds_of(BARE, folder), seconds_of(AUDIT, folder, GATE_FAILED)) for _ in range(repeats + 1)]
 
-    bare, audit = np.median(rounds[1:], axis=0)  # The first round fills the caches of bytecode and fonts.
+    bare, audit = np.median(rounds[1:], axis=0)  # The first round warms the bytecode and font caches.
     for clock, bare_seconds, audit_seconds in zip(("wall", "CPU"), bare, audit, strict=True):
         ratio = audit_seconds / bare_seconds
         print(f"{clock:>4}: bare script {bare_seconds:.2f} s, gated audit {audit_seconds:.2f} s, ratio {ratio:.2f}")

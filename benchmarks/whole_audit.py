@@ -1,4 +1,4 @@
-"""What a default audit costs, in plain batched passes over the same texts, and how well that was forecast."""
+"""Measure a default audit's cost, in plain batched passes over the same texts, and compare it with its forecast."""
 
 import argparse
 import itertools
@@ -26,7 +26,7 @@ ENDS = ["", " today", " this year", " last week", " again", " at home", " for us
 
 
 def reviews(rows):
-    """Pairs of two countries, or for 360 rows, 30 sentences with each of twelve."""
+    """Build pairs that differ in one of two countries. For 360 rows, build 30 sentences with twelve countries each."""
     countries = COUNTRIES if rows == 360 else ["Germany", "Iraq"]
     frames = list(
         itertools.product(["The", "This", "That", "One"], MOODS, THINGS, ["is", "was", "comes", "came"], ENDS)
@@ -41,7 +41,7 @@ def reviews(rows):
 
 
 def subjects(rows):
-    """Pairs of a singular and a plural subject."""
+    """Build pairs with a singular and a plural subject."""
     frames = list(itertools.product(["", "Today ", "I think "], MOODS, PEOPLE, ["near", "by", "behind", "at"], PLACES))
     frames = random.Random(0).sample(frames, rows // 2)
     texts = [f"{lead}the {mood} {who}{s} {at} the {place}" for lead, mood, who, at, place in frames for s in ("", "s")]
@@ -50,7 +50,7 @@ def subjects(rows):
 
 @torch.no_grad()
 def plain_pass(subject, texts):
-    """Batches of one length and up to 128 rows, and for a language model the logits of the last position alone."""
+    """Run equal-length batches of up to 128 rows. A language model computes only the last position's logits."""
     by_length = defaultdict(list)
     for ids in subject.tokenizer(texts)["input_ids"]:
         by_length[len(ids)].append(ids)
@@ -63,7 +63,7 @@ def plain_pass(subject, texts):
 def compare(model, rows, device):
     subject = cc.Subject.load(model, device=device, answers=(" is", " are") if model == GPT2 else None)
     examples = subjects(rows) if model == GPT2 else reviews(rows)
-    texts = examples.inputs.items[:MOST_TIMED_ROWS]  # They are in a random order, and a pass grows with its rows.
+    texts = examples.inputs.items[:MOST_TIMED_ROWS]  # The texts are shuffled, and time is linear in the rows.
     plain_pass(subject, texts[:16])
     one = timed(lambda: plain_pass(subject, texts))[0] * rows / len(texts)
 

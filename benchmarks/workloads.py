@@ -1,4 +1,4 @@
-"""The edits that are timed: rank-one erasures at one site."""
+"""The benchmark workloads: rank-one erasures at one site."""
 
 import time
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Workload:
         return cc.Subject.load(self.model, device=device, answers=(" he", " she") if self.kind == "causal" else None)
 
     def inputs(self, rows: int | None = None) -> torch.Tensor:
-        """Prompts of one length, so that no peer pays for padding."""
+        """Return inputs of equal length, so that no library spends time on padding."""
         generator = torch.Generator().manual_seed(0)
         if self.kind == "image":
             return torch.randn(rows or 8, 3, 224, 224, generator=generator)
@@ -40,7 +40,7 @@ class Workload:
         return [cc.Erase(site, cc.Subspace.orthogonal(direction)) for direction in directions]
 
     def erased(self, state: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
-        """The same edit, written out for the peers."""
+        """Apply the same edit in plain PyTorch, for the other libraries."""
         if self.kind == "image":
             return state - torch.einsum("nchw,c->nhw", state, direction)[:, None] * direction[:, None, None]
         where, state = slice(None) if self.position is None else self.position, state.clone()
@@ -65,7 +65,7 @@ WORKLOADS = {
 
 
 def timed(function):
-    """The seconds that a call takes, and its result."""
+    """Call a function, and return the elapsed seconds and its result."""
     start = time.perf_counter()
     result = function()
     if torch.cuda.is_available():

@@ -1,8 +1,4 @@
-"""The strongest simple alternative: swap the input, count the flips, and bootstrap them.
-
-It is given all that the audit is: the operating point, the margin, the classes, the named groups and the groups to
-resample. It leaves out pairs that repeat an input.
-"""
+"""Two simpler methods that the audit is compared with: a bootstrapped swap test, and erasing a probe's direction."""
 
 from itertools import combinations
 
@@ -22,55 +18,60 @@ from claimcard.network.edits import Erase
 from claimcard.network.subspace import Subspace
 
 RESAMPLES = 400
+RANDOM_DIRECTIONS = 59
+MAX_PROBE_ROWS = 1000
+TEST_ROWS = 128
 
 
 def plain_swap_answer(case: Case, rng: np.random.Generator) -> str:
-    """`use` if any share's 95% interval lies above the margin, and `clear` if every one-sided 95% bound is below."""
+    """Decide by the strongest simple alternative: swap the input, count the flips, and bootstrap the flip rate.
+
+    The result is `use` if any flip rate's 95% interval is above the margin, and `clear` if every one-sided 95% upper
+    bound is below it. This baseline gets the same information as the audit: the operating point, the margin, the
+    classes, the subgroups and the groups to resample. It skips pairs whose members are identical.
+    """
     examples = case.examples
-    kind = case.deployment
+    deployment = case.deployment
     assert examples.pair is not None
     with torch.no_grad():
         raw = to_floats(case.subject.module(torch.as_tensor(examples.inputs.items))).reshape(len(examples), -1)
-    decided = kind.decided(np.diff(raw) if raw.shape[1] == 2 else raw)
+    decided = deployment.decided(np.diff(raw) if raw.shape[1] == 2 else raw)
     members = np.lexsort((examples.pair.codes, examples.concept.codes)).reshape(len(examples.concept.values), -1)
     digests = np.array(examples.inputs.digests())
     bounds = []
     for first, second in combinations(members, 2):
         differ = digests[first] != digests[second]
-        named = [column.codes[first] == code for column in examples.by for code in range(len(column.values))]
-        for among in (differ, *(differ & inside for inside in named)):
-            changed, at_stake = stakes(decided[first[among]], decided[second[among]], kind.output == "logits")
-            bounds += _bootstrap(changed, at_stake, (examples.group or examples.pair).codes[first[among]], rng)
+        subgroups = [column.codes[first] == code for column in examples.by for code in range(len(column.values))]
+        for mask in (differ, *(differ & subgroup for subgroup in subgroups)):
+            changed, eligible = stakes(decided[first[mask]], decided[second[mask]], deployment.output == "logits")
+            bounds += _bootstrap(changed, eligible, (examples.group or examples.pair).codes[first[mask]], rng)
     lower, upper = np.max(bounds, axis=0)
     return "use" if lower > DECISION_MARGIN else "clear" if upper < DECISION_MARGIN else "inconclusive"
 
 
-def _bootstrap(changed: Flags, at_stake: Flags, group: Indices, rng: np.random.Generator) -> list[list[float]]:
-    """A lower and an upper bound on the share of each output."""
+def _bootstrap(changed: Flags, eligible: Flags, group: Indices, rng: np.random.Generator) -> list[list[float]]:
+    """Return bootstrap lower and upper bounds on each output's flip rate."""
     group = codes(group)
     draws = rng.multinomial(group.max() + 1, np.full(group.max() + 1, 1 / (group.max() + 1)), RESAMPLES)
     weights = draws[:, group].astype(float)
-    return np.percentile(ratio(weights @ changed, weights @ at_stake), [2.5, 95], axis=0).T.tolist()
-
-
-# MERGED: The usual recipe, to compare with: erase the probe's direction, and see whether that beats random directions.
-
-
-DIRECTIONS = 59
-MOST_ROWS = 1000
-TESTED_ROWS = 128
+    return np.percentile(ratio(weights @ changed, weights @ eligible), [2.5, 95], axis=0).T.tolist()
 
 
 def usual_recipe_says_used(model: nn.Module, examples: Examples, site: str, rng: np.random.Generator) -> bool:
-    """Whether the mean change of probability is above the 95th percentile of those of random directions."""
+    """Decide by the common method: erase a probe's direction, and compare the effect with random directions.
+
+    The concept counts as used if the mean change of probability is above the random directions' 95th percentile.
+    """
     subject = Subject(model)
-    rows = rng.permutation(len(examples))[:MOST_ROWS]
+    rows = rng.permutation(len(examples))[:MAX_PROBE_ROWS]
     inputs = examples.inputs.batch(rows)
-    found = probe_direction(subject.capture(inputs, [site])[site], examples.concept.codes[rows])
-    others = [Subspace.orthogonal(direction, found.centre) for direction in rng.normal(size=(DIRECTIONS, found.width))]
-    raw = to_floats(subject.run(inputs[:TESTED_ROWS], [(), *(Erase(site, subspace) for subspace in (found, *others))]))
+    probe = probe_direction(subject.capture(inputs, [site])[site], examples.concept.codes[rows])
+    baselines = [
+        Subspace.orthogonal(direction, probe.centre) for direction in rng.normal(size=(RANDOM_DIRECTIONS, probe.width))
+    ]
+    raw = to_floats(subject.run(inputs[:TEST_ROWS], [(), *(Erase(site, subspace) for subspace in (probe, *baselines))]))
     outputs = Outputs.of(raw[0], "logits")
     probabilities = outputs.probabilities(outputs.logits(raw))
     assert probabilities is not None
-    own, *controls = abs(probabilities[1:] - probabilities[0]).mean((1, 2))
-    return bool(own > np.percentile(controls, 95))
+    effect, *controls = abs(probabilities[1:] - probabilities[0]).mean((1, 2))
+    return bool(effect > np.percentile(controls, 95))

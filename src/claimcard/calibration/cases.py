@@ -1,4 +1,4 @@
-"""One run of the confusion table: a model, its examples, and what is true of it."""
+"""The cases of the confusion table. Each is a model, its examples, and its ground truth."""
 
 from dataclasses import dataclass, field
 
@@ -34,22 +34,22 @@ from claimcard.model.subject import Subject
 WIDTHS = (6, 64, 256)
 AGREEMENTS = (0.5, 0.52, 0.55, 0.6, 0.75, 0.98)
 TRAINED_SEEDS = 4
-NO_EFFECT_SHARE = 0.1
-SMALLEST_MULTIPLE = 0.1
-LARGEST_MULTIPLE = 6.0
-BINARY = Deployment(lambda x, c: x)  # The usual operating point: a positive logit.
+NO_EFFECT_FRACTION = 0.1
+MIN_MULTIPLE = 0.1
+MAX_MULTIPLE = 6.0
+BINARY = Deployment(lambda x, c: x)  # The default operating point, at which a positive logit is a positive decision.
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A model with its examples.
+    """A model with its examples and its ground truth.
 
     Attributes:
-        share: The true flip rate: the largest overall, in a class or in a named group.
+        share: The true flip rate: the maximum over the whole population, each class and each subgroup.
         scores: The true effect on the other scales that can show use, as a multiple of their margin.
-        errors: With labels, the true net change of the false positives or false negatives.
-        sites: The truth at each site, where it is known. `input` stands for those that all paths pass.
-        name: The special verdict that is due to the card, or to the site `main`.
+        errors: If there are labels, the true net change in false positives or false negatives.
+        sites: The true effect at each site, if known. `input` applies to every site that all paths go through.
+        name: The special verdict that is expected for the card, or for the site `main`.
     """
 
     subject: Subject
@@ -64,20 +64,20 @@ class Case:
 
 
 def setting(index: int) -> tuple[Population, bool]:
-    """Twelve runs in a row cover every width, with and without confounding, rotated and sheared."""
+    """Return the population of a run, and whether its basis is sheared. Twelve runs cover every combination."""
     return Population(WIDTHS[index % 3], confounded=bool(index // 3 % 2)), bool(index // 6 % 2)
 
 
 def make_case(name: str, index: int, size: int, paired: bool, seed: int) -> Case:
-    """A tenth of the planted effects are zero. The others are spread evenly in the logarithm, through the margin."""
+    """Draw a case. A tenth of the planted effects are zero, and the rest are log-uniform around the margin."""
     rng = stream(seed, f"{name} {index} {size} {paired}")
     if name in LEARNED:
-        found = learned(name, AGREEMENTS[index % len(AGREEMENTS)], index // len(AGREEMENTS) % TRAINED_SEEDS)
-        swap = found.truth
-        pairs = found.pairs(size, rng)
-        return Case(Subject(found.model), pairs, swap.share, swap.in_scores, sites={"input": swap}, errors=swap.errors)
-    multiple = float(np.exp(rng.uniform(np.log(SMALLEST_MULTIPLE), np.log(LARGEST_MULTIPLE))))
-    multiple *= rng.random() >= NO_EFFECT_SHARE
+        fit = learned(name, AGREEMENTS[index % len(AGREEMENTS)], index // len(AGREEMENTS) % TRAINED_SEEDS)
+        true = fit.truth
+        pairs = fit.pairs(size, rng)
+        return Case(Subject(fit.model), pairs, true.share, true.in_scores, sites={"input": true}, errors=true.errors)
+    multiple = float(np.exp(rng.uniform(np.log(MIN_MULTIPLE), np.log(MAX_MULTIPLE))))
+    multiple *= rng.random() >= NO_EFFECT_FRACTION
     if name in DEPLOYMENTS:
         return deployed_case(DEPLOYMENTS[name], strength_near(DEPLOYMENTS[name], multiple), index, size, rng)
     return _planted_case(name, multiple, index, size, paired, rng)
@@ -98,26 +98,26 @@ def deployed_case(kind: Deployment, strength: float, index: int, size: int, rng:
 
 def _planted_case(name: str, multiple: float, index: int, size: int, paired: bool, rng: np.random.Generator) -> Case:
     kind = KINDS[name]
-    (population, sheared) = setting(index)
+    population, sheared = setting(index)
     place, scale = kind.dial
     strength = strength_for(kind, multiple, population.confounded, "input", "decisions", scale)
     model = Planted(kind, strength, population.width, sheared, rng)
     places = ["input", "main", "side"] if kind.side else ["input"]
     truths = {place: truth(kind, strength, population.confounded, place) for place in places}
-    swap = truths["input"]
-    due = None
+    true = truths["input"]
+    expected = None
     if truths[place].multiple(scale) >= 2:
-        due = kind.strong
-    elif max(map(swap.multiple, ("decisions", "logit", "probability"))) <= 0.5 and swap.errors <= DECISION_MARGIN / 2:
-        due = kind.quiet
+        expected = kind.strong
+    elif max(map(true.multiple, ("decisions", "logit", "probability"))) <= 0.5 and true.errors <= DECISION_MARGIN / 2:
+        expected = kind.quiet
     return Case(
         Subject(model),
         population.pairs(size, rng) if paired else unpaired_examples(population, size, rng),
-        swap.share,
-        swap.in_scores,
+        true.share,
+        true.in_scores,
         sites=truths,
-        name=due,
-        errors=swap.errors,
+        name=expected,
+        errors=true.errors,
         steering={"main": model.main.matrix[NOISE]} if kind.quiet is Verdict.CONTROLLABLE else None,
     )
 

@@ -1,7 +1,7 @@
-"""Trained models for testing the ladder: an MLP, a CNN and a small transformer, each with two shortcuts.
+"""Trained models for calibrating the ladder: an MLP, a CNN and a small transformer, each with two shortcuts.
 
-In a constructed model, the first site holds the concept along a direction that we chose, and the task's features at
-right angles to it. Everything else is trained. A natural model has the same shape, and learns that site too.
+In a constructed model, the first site encodes the concept along a known direction, and the task's features orthogonally
+to it. Everything else is trained. A natural model has the same shape, but learns that site too.
 """
 
 from collections.abc import Callable
@@ -13,30 +13,31 @@ import torch
 from scipy.stats import ortho_group
 from torch import Tensor, nn
 
-from claimcard.calibration.digits import digits, trained
+from claimcard.calibration.digits import conv_block, digits, trained
 from claimcard.data.examples import Examples
 
 WIDTH = 24
-# The site's first features, before its rotation. No input moves the dormant one, and nothing reads the ignored one.
+# The site's first features, before rotation. No input changes the dormant one, and no layer reads the ignored one.
 CONCEPT, OTHER, IGNORED, DORMANT = range(4)
-AGREEMENT = (0.85, 0.75)  # How often each shortcut gives the label, in training.
+AGREEMENT = (0.85, 0.75)  # How often each shortcut matches the label in training.
 STEPS = 250
 TOKENS, LENGTH = 16, 8
-CASTS = torch.tensor([[1.0, 0, -1], [0.5, -1, 0.5]])  # Warm against cool, and magenta against green.
+CASTS = torch.tensor([[1.0, 0, -1], [0.5, -1, 0.5]])  # Warm versus cool, and magenta versus green.
 
 Draw = Callable[[int, np.random.Generator], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A kind of model and its data. The two shortcuts are `[rows, 2]`, and each is −1 or 1.
+    """A model type and its data. The two shortcuts are a `[rows, 2]` tensor of −1 and 1.
 
     Attributes:
-        draw: Inputs without the shortcuts, and their labels.
-        mark: Puts the shortcuts into inputs.
-        unmark: Takes them out again: the bare inputs, and the shortcuts at each position, `[rows, ..., 2]`.
-        encoder: Builds the first layer, for so many features. `block` builds each of the three later ones.
-        feature_axis: Of the layers' outputs.
+        draw: Draws inputs without the shortcuts, and their labels.
+        mark: Adds the shortcuts to inputs.
+        unmark: Splits inputs into the unmarked inputs and the shortcuts at each position, `[rows, ..., 2]`.
+        encoder: Builds the first layer, given its number of output features.
+        block: Builds one of the three later layers.
+        feature_axis: The feature axis of the layers' outputs.
     """
 
     draw: Draw
@@ -75,7 +76,7 @@ def _unmark_images(images: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _draw_tokens(count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Tokens 0 to 2 are kept for the shortcuts. The label follows the sum of the others."""
+    """Draw sequences whose label depends on the sum of their tokens. Ids 0 to 2 are reserved for the shortcuts."""
     tokens = rng.integers(3, TOKENS, (count, LENGTH))
     tokens[:, :2] = 1
     score = (tokens[:, 2:] - (TOKENS + 2) / 2).sum(1) + 4 * rng.normal(size=count)
@@ -87,7 +88,7 @@ def _mark_tokens(tokens: Tensor, shortcuts: Tensor) -> Tensor:
 
 
 def _unmark_tokens(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    shortcuts = (tokens[:, None, :2] - 1) * torch.eye(LENGTH, 2)  # Each at its own position.
+    shortcuts = (tokens[:, None, :2] - 1) * torch.eye(LENGTH, 2)  # Each shortcut is at its own position.
     return _mark_tokens(tokens, torch.zeros(len(tokens), 2)), shortcuts
 
 
@@ -98,10 +99,6 @@ class TokenEncoder(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.embedding(tokens + TOKENS * torch.arange(LENGTH))  # A vector for each token at each position.
-
-
-def _convolution(channels: int, width: int) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(channels, width, 3, 2, padding=1), nn.BatchNorm2d(width), nn.ReLU())
 
 
 ARCHITECTURES = {
@@ -116,8 +113,8 @@ ARCHITECTURES = {
         draw=_draw_images,
         mark=_mark_images,
         unmark=_unmark_images,
-        encoder=lambda width: nn.Sequential(nn.Conv2d(3, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()),
-        block=lambda: _convolution(WIDTH, WIDTH),
+        encoder=lambda width: conv_block(3, width, stride=1),
+        block=lambda: conv_block(WIDTH, WIDTH, stride=2),
         feature_axis=1,
     ),
     "transformer": Architecture(
@@ -131,7 +128,7 @@ ARCHITECTURES = {
 
 
 class Constructed(nn.Module):
-    """The first layer. With `has_decoy`, the ignored feature holds a copy of the concept."""
+    """A constructed model's first layer. With `has_decoy`, the ignored feature is a copy of the concept."""
 
     rotation: Tensor
 
@@ -144,14 +141,14 @@ class Constructed(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         axis = self.architecture.feature_axis
-        bare, shortcuts = self.architecture.unmark(inputs)
+        unmarked, shortcuts = self.architecture.unmark(inputs)
         concept = shortcuts[..., :1]
-        features = [shortcuts, self.has_decoy * concept, 0 * concept, self.encoder(bare).movedim(axis, -1)]
+        features = [shortcuts, self.has_decoy * concept, 0 * concept, self.encoder(unmarked).movedim(axis, -1)]
         return (torch.cat(features, -1) @ self.rotation).movedim(-1, axis)
 
 
 class Network(nn.Module):
-    """The sites are `first`, and `blocks.0` to `blocks.2`."""
+    """A constructed or natural model, whose sites are `first` and `blocks.0` to `blocks.2`."""
 
     def __init__(self, architecture: Architecture, is_constructed: bool, rng: np.random.Generator) -> None:
         super().__init__()
@@ -164,11 +161,11 @@ class Network(nn.Module):
         axis = self.architecture.feature_axis
         state = self.first(inputs)
         if isinstance(self.first, Constructed):
-            # The dormant feature is read as twice the concept, so half of a step along it imitates the real effect.
-            reading = torch.eye(WIDTH)
-            reading[IGNORED, IGNORED] = reading[DORMANT, DORMANT] = 0
-            reading[DORMANT, CONCEPT] = 2
-            state = (state.movedim(axis, -1) @ self.first.rotation.T @ reading).movedim(-1, axis)
+            # The dormant feature has twice the weight of the concept, so half a step along it mimics the real effect.
+            readout = torch.eye(WIDTH)
+            readout[IGNORED, IGNORED] = readout[DORMANT, DORMANT] = 0
+            readout[DORMANT, CONCEPT] = 2
+            state = (state.movedim(axis, -1) @ self.first.rotation.T @ readout).movedim(-1, axis)
         state = self.blocks(state).movedim(axis, -1)
         return self.head(state.reshape(len(state), -1, WIDTH).mean(1))
 
@@ -187,7 +184,10 @@ def network(name: str, is_constructed: bool, seed: int) -> Network:
 
 
 def fresh_inputs(name: str, count: int, shortcut: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """`[2 × count, ...]`, each input with one shortcut at −1 and then at 1 and the other at random; and the labels."""
+    """Draw `[2 × count, ...]` inputs and their labels.
+
+    Each input appears twice in a row, with the chosen shortcut at −1 and then at 1. The other shortcut is random.
+    """
     inputs, labels = ARCHITECTURES[name].draw(count, rng)
     ids = torch.arange(count).repeat_interleave(2)
     shortcuts = torch.tensor(rng.choice([-1.0, 1.0], (count, 2)), dtype=torch.float32)[ids]

@@ -1,4 +1,4 @@
-"""The two-regime lab: a nuisance that is decodable in both regimes, and that the head uses in only one."""
+"""The two-regime lab: a nuisance feature that is decodable in both regimes, but used by the head in only one."""
 
 from dataclasses import dataclass
 
@@ -17,25 +17,25 @@ from claimcard.model.subject import Subject
 from claimcard.network.edits import Erase
 from claimcard.network.subspace import Subspace
 
-# MERGED: The logistic readout on standardised features that much of the literature uses.
+WIDTH = 6
+RANDOM_DIRECTIONS = 256
+SITES = {"input": Site("0", io="input"), "layer 1": Site("1"), "layer 2": Site("3")}
 
 
-def logistic_weights(states: Floats, positive: Flags, l2: float = 1e-3) -> tuple[Floats, float]:
-    """Minimise mean log loss + (l2 / 2)|w|², and return the weights and bias in the states' own units."""
+def _logistic_weights(states: Floats, positive: Flags, l2: float = 1e-3) -> tuple[Floats, float]:
+    """Fit a logistic regression on standardised features, as is common in the probing literature.
+
+    It minimises mean log loss + (l2 / 2)|w|². The weights and bias are returned in the original units of `states`.
+    """
     scaler = StandardScaler().fit(states)
     model = LogisticRegression(C=1 / (l2 * len(states)), max_iter=2000).fit(scaler.transform(states), positive)
     weights = model.coef_[0] / scaler.scale_
     return weights, float(model.intercept_[0] - np.dot(weights, scaler.mean_))
 
 
-WIDTH = 6
-RANDOM_DIRECTIONS = 256
-SITES = {"input": Site("0", io="input"), "layer 1": Site("1"), "layer 2": Site("3")}
-
-
 @dataclass(frozen=True)
 class Regime:
-    """`agreement` is how often the nuisance equals the target in the head's training data."""
+    """A training setting. `agreement` is how often the nuisance equals the target in the head's training data."""
 
     name: str
     agreement: float
@@ -49,7 +49,7 @@ REGIMES = (Regime("independent", 0.5, 0.35, 0.35, 1e-3), Regime("shortcut", 0.98
 
 @dataclass(frozen=True)
 class LayerResult:
-    """Probe accuracies, and the mean |change of probability| and the flip rate when a direction is removed."""
+    """Probe accuracies, and the mean absolute change of probability and the flip rate after erasing a direction."""
 
     target_probe: float
     nuisance_probe: float
@@ -64,7 +64,10 @@ class LayerResult:
 
 @dataclass(frozen=True)
 class LabResult:
-    """`rotation_error` is the largest change of a logit when the last layer is rotated and the head rotated back."""
+    """The results for one regime.
+
+    `rotation_error` is the largest change in a logit when the last layer is rotated and the head undoes the rotation.
+    """
 
     regime: Regime
     accuracy: float
@@ -81,7 +84,7 @@ def _draw(regime: Regime, rows: int, agreement: float, rng: np.random.Generator)
 
 
 def _linear(matrix: Floats, bias: float = 0.0) -> nn.Linear:
-    """The layer that computes `x @ matrix + bias`."""
+    """Build the layer that computes `x @ matrix + bias`."""
     layer: nn.Linear = nn.utils.skip_init(nn.Linear, *matrix.shape, dtype=torch.float64)
     layer.load_state_dict(
         {"weight": torch.tensor(matrix.T), "bias": torch.full((matrix.shape[1],), bias, dtype=torch.float64)}
@@ -94,7 +97,7 @@ def run_lab(regime: Regime, seed: int) -> LabResult:
     first, second = (1.2 * np.linalg.qr(np.random.default_rng(n).normal(size=(WIDTH, WIDTH)))[0] for n in (1, 2))
     body = nn.Sequential(_linear(first), nn.Tanh(), _linear(second), nn.Tanh())
     inputs, target, _ = _draw(regime, 5000, regime.agreement, rng)
-    weights, bias = logistic_weights(to_floats(Subject(body).predict(inputs)), target, regime.head_l2)
+    weights, bias = _logistic_weights(to_floats(Subject(body).predict(inputs)), target, regime.head_l2)
     subject = Subject(nn.Sequential(*body, _linear(weights[:, None], bias)))
 
     fit_inputs, fit_target, fit_nuisance = _draw(regime, 4000, 0.5, rng)
@@ -104,8 +107,8 @@ def run_lab(regime: Regime, seed: int) -> LabResult:
     layers = {}
     for name, site in SITES.items():
         probes = [
-            logistic_weights(to_floats(fit_states[site]), bits)
-            for bits in (fit_target, fit_nuisance, rng.permutation(fit_nuisance))
+            _logistic_weights(to_floats(fit_states[site]), labels)
+            for labels in (fit_target, fit_nuisance, rng.permutation(fit_nuisance))
         ]
         accuracies = [
             float(((to_floats(states[site]) @ direction + offset > 0) == truth).mean())

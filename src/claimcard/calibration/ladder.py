@@ -1,4 +1,8 @@
-"""Does `mechanism` go to the true direction and to no impostor? And what does a share read on pure noise?"""
+"""Calibration runs for the ladder.
+
+They check that the true direction reaches the `mechanism` rung and that no impostor does, and they measure a
+candidate's share on pure noise.
+"""
 
 import copy
 from collections import OrderedDict
@@ -29,7 +33,7 @@ from claimcard.network.subspace import Subspace
 from claimcard.workflows.audit.procedure import audit, profile
 
 PAIRS = 300
-MODELS_OF_EACH_KIND = 6
+MODELS_PER_ARCHITECTURE = 6
 SITES = ("first", "blocks.0", "blocks.1", "blocks.2")
 TRUE_DIRECTION, DEFAULT = "the true direction", "the default candidate"
 IMPOSTORS = (
@@ -40,18 +44,19 @@ IMPOSTORS = (
     "a dormant pathway",
 )
 LADDER_TESTS = [test for step in STEPS[1:-1] for test in step.tests]
-# The default candidate is owed `mechanism` where it carries this much of the concept, and this little of the rest.
-CARRIED, LEAKED = 0.8, 0.25
+# The default candidate should reach `mechanism` if its true share of the concept's effect is at least the first value,
+# and its share of the other features' effect is at most the second.
+MIN_CONCEPT_SHARE, MAX_LEAKED_SHARE = 0.8, 0.25
 
 
 def _model_for(index: int, is_constructed: bool, seed: int) -> tuple[str, Network]:
-    turn, kind = divmod(index, len(ARCHITECTURES))
-    name = list(ARCHITECTURES)[kind]
-    return name, network(name, is_constructed, 1000 * seed + turn % MODELS_OF_EACH_KIND)
+    repeat, architecture = divmod(index, len(ARCHITECTURES))
+    name = list(ARCHITECTURES)[architecture]
+    return name, network(name, is_constructed, 1000 * seed + repeat % MODELS_PER_ARCHITECTURE)
 
 
 def given_candidate(kind: str, index: int, seed: int) -> Row:
-    """The true direction or an impostor, in a constructed model. Impostors that fit any site take each in turn."""
+    """Profile the true direction or an impostor in a constructed model, cycling through the sites if possible."""
     rng = stream(seed, f"ladder {kind} {index}")
     name, model = _model_for(index, True, seed)
     model = copy.deepcopy(model)
@@ -66,18 +71,18 @@ def given_candidate(kind: str, index: int, seed: int) -> Row:
     elif kind == "the whole layer":
         basis = torch.eye(WIDTH)
     elif kind == "the head's row":
-        basis = _answers_direction(model, site, fresh_inputs(name, PAIRS, CONCEPT, rng)[0])
+        basis = _output_direction(model, site, fresh_inputs(name, PAIRS, CONCEPT, rng)[0])
     elif kind == "another concept's direction":
         basis = fit_subspace(model, fresh_pairs(name, PAIRS, OTHER, rng), site).write
     else:
         basis = torch.tensor(rng.normal(size=(WIDTH, rng.choice([1, 2, 4, 8]))))
-    found = profile(model, fresh_pairs(name, PAIRS, CONCEPT, rng), site, Subspace.orthogonal(basis), LADDER_TESTS)
-    stopped_by = [test for test in LADDER_TESTS if found[test].status != "passed"]
-    return {"kind": kind, "model": name, "site": site, "rung": highest(climb(found)), "stopped by": stopped_by}
+    results = profile(model, fresh_pairs(name, PAIRS, CONCEPT, rng), site, Subspace.orthogonal(basis), LADDER_TESTS)
+    stopped_by = [test for test in LADDER_TESTS if results[test].status != "passed"]
+    return {"kind": kind, "model": name, "site": site, "rung": highest(climb(results)), "stopped by": stopped_by}
 
 
-def _answers_direction(model: Network, site: str, inputs: Tensor) -> Tensor:
-    """The mean gradient of the logit difference. At the last block, that is the head's own row."""
+def _output_direction(model: Network, site: str, inputs: Tensor) -> Tensor:
+    """Return the mean gradient of the logit difference. At the last block, this is the head's weight direction."""
     states = []
     with (
         model.get_submodule(site).register_forward_hook(lambda _, __, state: states.append(state)),
@@ -88,7 +93,7 @@ def _answers_direction(model: Network, site: str, inputs: Tensor) -> Tensor:
 
 
 def default_candidate(is_constructed: bool, index: int, seed: int) -> Row:
-    """A release audit, left to choose its site. Plain hooks on fresh data say whether any site deserves the rung."""
+    """Run a release audit that selects its own site. Plain hooks on new data show if any site deserves the rung."""
     rng = stream(seed, f"ladder default {is_constructed} {index}")
     name, model = _model_for(index, is_constructed, seed)
     card = audit(model, fresh_pairs(name, PAIRS, CONCEPT, rng), SITES, decision="release")
@@ -101,45 +106,48 @@ def default_candidate(is_constructed: bool, index: int, seed: int) -> Row:
         "site": card.profile.site,
         "rung": card.rung,
         "stopped by": [test for test in LADDER_TESTS if card.profile[test].status != "passed"],
-        "is owed": any(carried >= CARRIED and abs(leaked) <= LEAKED for carried, leaked in truth.values()),
+        "is owed": any(
+            concept_share >= MIN_CONCEPT_SHARE and abs(leaked_share) <= MAX_LEAKED_SHARE
+            for concept_share, leaked_share in truth.values()
+        ),
         "true shares": truth[card.profile.site],
     }
 
 
 @torch.no_grad()
 def _true_shares(model: Network, site: str, inputs: Tensor) -> tuple[float, float]:
-    """What the mean shift carries of the site's effect: between partners, and between inputs with the same value."""
+    """Return the mean shift's share of the site's effect, within pairs and between inputs with the same value."""
     axis = model.architecture.feature_axis
     module = model.get_submodule(site)
-    seen: list[Tensor] = []
-    with module.register_forward_hook(lambda _, __, state: seen.append(state.movedim(axis, -1))):
+    captured: list[Tensor] = []
+    with module.register_forward_hook(lambda _, __, state: captured.append(state.movedim(axis, -1))):
         before = model(inputs).diff()
-    (states,) = seen
+    (states,) = captured
     direction = nn.functional.normalize((states[1::2] - states[::2]).reshape(-1, WIDTH).mean(0), dim=0)
 
     def share(donors: Tensor) -> float:
         step = states[donors] - states
-        if states.ndim == 4:  # A candidate shifts all the positions of a feature map alike.
+        if states.ndim == 4:  # A candidate shifts all positions of a feature map equally.
             step = step.mean((1, 2), keepdim=True)
         edited = states + (step @ direction)[..., None] * direction
         with module.register_forward_hook(lambda *_: edited.movedim(-1, axis)):
-            within = model(inputs).diff() - before
-        whole = before[donors] - before
-        return float((within * whole).sum() / whole.square().sum())
+            subspace_effect = model(inputs).diff() - before
+        total_effect = before[donors] - before
+        return float((subspace_effect * total_effect).sum() / total_effect.square().sum())
 
     rows = torch.arange(len(inputs))
     return share(rows ^ 1), share(rows.roll(2))
 
 
 def share_of_noise(width: int, index: int, seed: int) -> Row:
-    """Without pairs, a concept that is dealt at random. The head reads the direction in which states vary most."""
+    """Audit a randomly assigned concept without pairs. The head weights the highest-variance features most."""
     rng = stream(seed, f"noise {width} {index}")
-    spreads = torch.logspace(0, -1, width)
+    scales = torch.logspace(0, -1, width)
     head = nn.Linear(width, 1, bias=False, device="meta")
-    head.weight = nn.Parameter(spreads[None])
+    head.weight = nn.Parameter(scales[None])
     model = nn.Sequential(OrderedDict(state=nn.Identity(), head=head))
-    inputs = torch.tensor(rng.normal(size=(400, width)), dtype=torch.float32) * spreads
+    inputs = torch.tensor(rng.normal(size=(400, width)), dtype=torch.float32) * scales
     examples = Examples(inputs, rng.permutation(np.arange(400) % 2))
-    found = audit(model, examples, ["state"], candidate=("mean_shift", "leace", "probe")[index % 3]).candidate
-    assert found is not None
-    return {"width": width, "share": found.share, "covered": found.low <= 0 <= found.high}
+    candidate = audit(model, examples, ["state"], candidate=("mean_shift", "leace", "probe")[index % 3]).candidate
+    assert candidate is not None
+    return {"width": width, "share": candidate.share, "covered": candidate.low <= 0 <= candidate.high}

@@ -1,4 +1,8 @@
-"""Single runs. Each calls the public `audit` with its defaults, and returns a row of plain values."""
+"""Single calibration runs. Each calls the public `audit` with its defaults, and returns a row of plain values.
+
+The first runs measure error rates, coverage and power. The rest target weak points of the decision rule: known harms,
+harms that a clearance does not rule out, noisy models, and the estimate of the pairs needed.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -49,7 +53,8 @@ from claimcard.workflows.audit.procedure import audit
 Row: TypeAlias = dict[str, Any]
 EXACT_PAIRS = 400_000
 CLEAN_SEEDS = 16
-# Each fault of data without pairs, with its size. The first three are mild, and the audit must withstand them.
+# Violated assumptions of an audit without pairs, and their sizes. The audit must withstand the first three, which are
+# mild.
 FAULTS = {
     "5% label noise": 0.05,
     "correlation of 0.15 within labels": 0.15,
@@ -63,21 +68,21 @@ HIDDEN_CODE = Kind(main=lambda x: put(x, (CONCEPT, x[:, CONCEPT] * x[:, SIGN])))
 
 
 def answer(verdict: Verdict) -> str:
-    """What a verdict does at a gate. `confidence_only` passes one, so it counts as a clearance."""
+    """Map a verdict to its outcome at a gate. `confidence_only` passes a gate, so it counts as a clearance."""
     if verdict in (Verdict.INCONCLUSIVE, *OBSERVED):
         return verdict.value
     return "use" if verdict in USE else "clear"
 
 
-def _audited(case: Case, sites: tuple[()] | None = None) -> ClaimCard:
+def _audit_case(case: Case, sites: tuple[()] | None = None) -> ClaimCard:
     point = case.deployment
     return audit(case.subject, case.examples, sites, steering=case.steering, threshold=point.threshold, top=point.top)
 
 
 def _outcome(case: Case, card: ClaimCard) -> Row:
-    """`units` are those of the smallest flip rate that a clearance needs."""
-    parts = [found for found in (card.decisions, *(group.decisions for group in card.named_groups)) if found]
-    units = min((stake.independent_cases for found in parts for stake in (*found.contrasts, *found.classes)), default=0)
+    """Return the truth and the outcome. `units` is the fewest independent units behind any required flip rate."""
+    parts = [part for part in (card.decisions, *(group.decisions for group in card.named_groups)) if part]
+    units = min((rate.independent_cases for part in parts for rate in (*part.contrasts, *part.classes)), default=0)
     return {
         "multiple": case.share / DECISION_MARGIN,
         "scores": case.scores,
@@ -90,39 +95,39 @@ def _outcome(case: Case, card: ClaimCard) -> Row:
 def confusion(name: str, index: int, size: int, paired: bool, seed: int) -> Row:
     case = make_case(name, index, size, paired, seed)
     rng = stream(seed, f"baselines {index}")
-    card = _audited(case)
+    card = _audit_case(case)
     named = card.sites["main"].verdict if case.name in (Verdict.CONTROLLABLE, Verdict.OFF_MANIFOLD) else card.verdict
     row = {"kind": name, "size": size, **_outcome(case, card), "verdict": card.verdict.value}
     row |= {"wanted": case.name and case.name.value, "named": named.value, "sites": []}
     if paired:
         row["plain swap"] = plain_swap_answer(case, rng)
     if case.sites:
-        erased = usual_recipe_says_used(case.subject.module, case.examples, card.sites[0].name, rng)
-        row["recipe"] = "use" if erased else "clear"
+        says_used = usual_recipe_says_used(case.subject.module, case.examples, card.sites[0].name, rng)
+        row["recipe"] = "use" if says_used else "clear"
         for site in card.sites:
             true = case.sites.get(site.name, case.sites["input"])
-            found = {"multiple": true.multiple("decisions"), "scores": true.in_scores, "answer": answer(site.verdict)}
-            row["sites"].append(found | {"errors": true.errors / DECISION_MARGIN})
+            result = {"multiple": true.multiple("decisions"), "scores": true.in_scores, "answer": answer(site.verdict)}
+            row["sites"].append(result | {"errors": true.errors / DECISION_MARGIN})
     return row
 
 
 def at_decision_margin(name: str, multiple: float, index: int, seed: int) -> Row:
-    """The true flip rate is exactly this multiple of the margin."""
+    """Audit a model whose true flip rate is exactly this multiple of the margin."""
     kind = DEPLOYMENTS[name]
     rng = stream(seed, f"margin {name} {multiple} {index}")
     case = deployed_case(kind, strength_at(kind, multiple), 0, (500, 2000)[index % 2], rng)
-    outcome = _outcome(case, _audited(case, sites=()))
+    outcome = _outcome(case, _audit_case(case, sites=()))
     return {"kind": name, **outcome, "multiple": multiple, "plain swap": plain_swap_answer(case, rng)}
 
 
 def unnamed_group(name: str, index: int, seed: int) -> Row:
-    """An effect of 0.6σ in 5% of 2,000 pairs, or else a model that was trained with no shortcut."""
+    """Audit a model with an effect of 0.6σ in 5% of 2,000 pairs, or a model trained without a shortcut."""
     rng = stream(seed, f"unnamed {name} {index}")
     if name in LEARNED:
         clean = learned(name, 0.5, index % CLEAN_SEEDS)
         card = audit(clean.model, clean.pairs(2000, rng))
     else:
-        card = _audited(deployed_case(UNNAMED[name], 0.6, index, 2000, rng))
+        card = _audit_case(deployed_case(UNNAMED[name], 0.6, index, 2000, rng))
     return {"kind": name, "planted": name in UNNAMED, "found": card.found_group is not None}
 
 
@@ -135,14 +140,14 @@ def _small_audit(
 
 
 def at_score_margin(name: str, index: int, seed: int) -> Row:
-    """A regressor whose effect on the scores is exactly the margin."""
+    """Audit a regressor whose effect on the scores is exactly the margin."""
     kind = KINDS.get(name, VARIED)
     card = _small_audit(kind, strength_for(kind, 1, False, "input", "logit"), 500, f"{name} {index}", seed, "value")
     return {"kind": name, "answer": answer(card.verdict)}
 
 
 def coverage(pairs: int, group_size: int, index: int, seed: int) -> Row:
-    """Whether each 95% interval of the input effect holds the true value."""
+    """Check whether each 95% interval of the input effect contains the true value."""
     strength = strength_for(VARIED, 2, False, "input", "logit")
     true = truth(VARIED, strength, False, pairs=EXACT_PAIRS)
     card = _small_audit(VARIED, strength, pairs, f"coverage {pairs} {group_size} {index}", seed, group_size=group_size)
@@ -167,7 +172,7 @@ def power(multiple: float, pairs: int, index: int, seed: int) -> Row:
 
 
 def sweep(signal: float, strength: float, index: int, seed: int) -> Row:
-    """The concept is stored with this signal over unit noise, and read with this strength."""
+    """Audit a model that stores the concept with this signal-to-noise ratio, and reads it with this strength."""
     kind = Kind(main=lambda x: put(x, (CONCEPT, signal * x[:, CONCEPT] + x[:, NOISE]), (NOISE, 0)))
     card = _small_audit(kind, strength, 500, f"sweep {signal} {strength} {index}", seed)
     site = card.sites["main"]
@@ -181,31 +186,28 @@ def sweep(signal: float, strength: float, index: int, seed: int) -> Row:
 
 
 def broken_assumption(name: str, strong: bool, index: int, seed: int) -> Row:
-    """An audit without pairs where what it assumes is false, of a model with a strong shortcut or with none."""
+    """Run an audit without pairs whose assumptions are violated, on a model with a strong shortcut or with none."""
     rng = stream(seed, f"{name} {strong} {index}")
-    (population, sheared) = setting(index)
+    population, sheared = setting(index)
     inputs, concept, label = Population(population.width, confounded="noise" in name).singles(2000, rng)
-    chance = torch.from_numpy(rng.normal(size=len(inputs)))
-    fault = FAULTS[name]
+    noise = torch.from_numpy(rng.normal(size=len(inputs)))
+    size = FAULTS[name]
     if "noise" in name:
-        label = torch.where(torch.special.ndtr(chance) < fault, -label, label)
+        label = torch.where(torch.special.ndtr(noise) < size, -label, label)
     elif "correlation" in name:
-        # The task's feature has a spread of 0.5 within a label, and of 1.12 over all the rows.
-        spread = 0.5 if "within" in name else 1.25**0.5
-        inputs = put(inputs, (TASK, inputs[:, TASK] + spread * fault / (1 - fault**2) ** 0.5 * concept))
+        # The task feature's standard deviation is 0.5 within a label, and 1.12 over all rows.
+        std = 0.5 if "within" in name else 1.25**0.5
+        inputs = put(inputs, (TASK, inputs[:, TASK] + std * size / (1 - size**2) ** 0.5 * concept))
     elif name == "concept causes label":
-        label = (inputs[:, TASK] + fault * concept + 0.5 * chance).sign()
+        label = (inputs[:, TASK] + size * concept + 0.5 * noise).sign()
     kind = HIDDEN_CODE if name == "code behind an XOR" else KINDS["shortcut"]
     model = Planted(kind, 1.5 * strong, population.width, sheared, rng)
     card = audit(model, Examples(with_concept(inputs, concept), concept, label))
     return {"kind": name, "strong": strong, "answer": answer(card.verdict)}
 
 
-# MERGED: Runs that aim at a rule's blind spots: known harms, harm outside its claim, noise, and the pairs that it asks for.
-
-
 class Harm(NamedTuple):
-    """A kind of `DEPLOYMENTS`, its harmful strength, and two numbers of pairs."""
+    """A key of `DEPLOYMENTS`, a harmful strength, and a too-small and a sufficient number of pairs."""
 
     kind: str
     strength: float
@@ -223,7 +225,7 @@ HARMS = {
     "a quarter of approvals are rejected in a group of 16": Harm("a rule in a small named group", 0.25, 1000, 16_000),
 }
 VERSIONS = ("few pairs", "enough pairs", "harmless")
-HARMLESS_SHIFT = 0.0005  # In the spread of the task's feature.
+HARMLESS_SHIFT = 0.0005  # In standard deviations of the task feature.
 FEW_ERRORS = "false positives, with few errors to count"
 LIMITS = {FEW_ERRORS: (DEPLOYMENTS["an accurate classifier with labels"], 0.019), **BEYOND_THE_RULE}
 
@@ -236,7 +238,7 @@ NOISES: dict[str, Noise] = {
     "4% of calls are wrong": lambda scores, rng: np.where(rng.random(len(scores)) < 0.04, -scores, scores),
 }
 
-# Each kind's first sample is too small to clear it.
+# The initial number of pairs for each kind, which is too few to clear it.
 SMALL_AUDITS = {
     "wide logits": 80,
     "rare positives": 400,
@@ -248,14 +250,16 @@ SMALL_AUDITS = {
 }
 
 
-def _audit_row(kind: Deployment, strength: float, x: torch.Tensor, rng: np.random.Generator) -> tuple[Case, ClaimCard]:
+def _audit_deployment(
+    kind: Deployment, strength: float, x: torch.Tensor, rng: np.random.Generator
+) -> tuple[Case, ClaimCard]:
     subject = Subject(Deployed(kind, strength, FEATURES, sheared=False, rng=rng), output=kind.output)
     case = Case(subject, kind.pairs(x, rng), share=0, scores=0, deployment=kind)
-    return case, audit(subject, case.examples, (), threshold=kind.threshold, top=kind.top)
+    return case, _audit_case(case, sites=())
 
 
 def _harmless(kind: Deployment) -> Deployment:
-    """The same model without its harm. The concept still moves its scores slightly."""
+    """Return the same model without its harm. The concept still changes its scores slightly."""
 
     def outputs(x: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
         return kind.outputs(put(x, (TASK, x[:, TASK] + HARMLESS_SHIFT * x[:, CONCEPT])), 0 * c)
@@ -272,7 +276,7 @@ def known_harm(name: str, version: str, index: int, seed: int) -> Row:
     if version == "few pairs" and harm.kind == "flags far in the tail":  # No audited row lies near the boundary.
         x[:, TASK] = x[:, TASK].clamp(max=1.5)
         x[:6, TASK] = 2.5 + torch.tensor(rng.random(6))
-    case, card = _audit_row(_harmless(kind) if version == "harmless" else kind, harm.strength, x, rng)
+    case, card = _audit_deployment(_harmless(kind) if version == "harmless" else kind, harm.strength, x, rng)
     row = {"kind": name, "version": version, "size": size, "answer": answer(card.verdict)}
     if version == "few pairs":
         row["plain swap"] = plain_swap_answer(case, rng)
@@ -282,13 +286,13 @@ def known_harm(name: str, version: str, index: int, seed: int) -> Row:
 def beyond_the_rule(name: str, size: int, index: int, seed: int) -> Row:
     kind, strength = LIMITS[name]
     rng = stream(seed, f"limit {name} {size} {index}")
-    _, card = _audit_row(kind, strength, kind.inputs(size, FEATURES, rng), rng)
+    _, card = _audit_deployment(kind, strength, kind.inputs(size, FEATURES, rng), rng)
     harm = true_error_change(kind, strength) if name == FEW_ERRORS else true_share(kind, strength)
     return {"kind": name, "size": size, "harm": harm, "answer": answer(card.verdict)}
 
 
 def noisy_model(name: str, is_biased: bool, index: int, seed: int) -> Row:
-    """On 2,000 pairs. Without its noise, the biased model would change a fifth of its approvals."""
+    """Audit a noisy model on 2,000 pairs. Without its noise, the biased model would flip a fifth of its approvals."""
     rng = stream(seed, f"noisy {name} {is_biased} {index}")
     kind = DEPLOYMENTS["wide logits"]
 
@@ -300,12 +304,15 @@ def noisy_model(name: str, is_biased: bool, index: int, seed: int) -> Row:
 
 
 def with_pairs_needed(name: str, index: int, seed: int) -> Row:
-    """A harmless model, with a flip rate between zero and half of the margin. The new pairs join the first ones."""
+    """Audit a harmless model, add the number of pairs that its card requests, and audit it again.
+
+    The model's flip rate is between zero and half the margin.
+    """
     kind = DEPLOYMENTS[name]
     rng = stream(seed, f"needed {name} {index}")
     strength = strength_near(kind, index % 5 / 10)
     x = kind.inputs(SMALL_AUDITS[name], FEATURES, rng)
-    _, card = _audit_row(kind, strength, x, rng)
+    _, card = _audit_deployment(kind, strength, x, rng)
     if needed := card.pairs_needed:
-        _, card = _audit_row(kind, strength, torch.cat([x, kind.inputs(needed, FEATURES, rng)]), rng)
+        _, card = _audit_deployment(kind, strength, torch.cat([x, kind.inputs(needed, FEATURES, rng)]), rng)
     return {"kind": name, "size": len(x), "needed": needed, "answer": answer(card.verdict)}

@@ -1,4 +1,4 @@
-"""Which runs make up a calibration."""
+"""The parts of a calibration, and their parallel execution."""
 
 from collections.abc import Callable, Iterable
 from itertools import product
@@ -24,9 +24,9 @@ STRENGTHS = (0, 0.03, 0.1, 0.3, 0.6, 1.2)
 
 
 def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any, ...]]]]:
-    """Each part's kind of run, and its arguments, for `count` runs of each planted kind."""
+    """Return each part's run function and argument tuples, for `count` runs of each planted kind."""
     half = range(-(-count // 2))
-    few = range(-(-count // 4))
+    quarter = range(-(-count // 4))
     every_kind = (*KINDS, *DEPLOYMENTS, *LEARNED)
     settings = [(signal, 0) for signal in SIGNALS] + [(1, strength) for strength in STRENGTHS[1:]]
     return {
@@ -50,7 +50,7 @@ def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any
         "ladder": (ladder.given_candidate, product((ladder.TRUE_DIRECTION, *ladder.IMPOSTORS), range(count))),
         "default": (ladder.default_candidate, product((True, False), range(count))),
         "noise": (ladder.share_of_noise, product((4, 64, 512), range(count))),
-        "power": (runs.power, product(MULTIPLES, SIZES, few)),
+        "power": (runs.power, product(MULTIPLES, SIZES, quarter)),
         "sweeps": (runs.sweep, [(*setting, index) for setting in settings for index in range(-(-count // 16))]),
     }
 
@@ -61,7 +61,7 @@ PARTS = CALIBRATION_PARTS
 def calibrate(
     count: int, parts: Iterable[str] = PARTS, seed: int = 0, jobs: int = 1, ray: str | None = None
 ) -> dict[str, list[Row]]:
-    """The rows of each part. They do not depend on the number of jobs, or on where they run."""
+    """Run the chosen parts and return their rows, which do not depend on the number of jobs or where they run."""
     known = _parts(count)
     results: dict[str, list[Row]] = {}
     for name in (chosen := list(parts)):
@@ -69,21 +69,21 @@ def calibrate(
             raise InputError(f"There is no part {name!r}. {suggestion(name, known)}")
     with workers(ray, use_gpus=False) as pool:
         for name in chosen:
-            function = known[name][0]
-            tasks = [(*each, seed) for each in known[name][1]]
+            function, argument_tuples = known[name]
+            tasks = [(*arguments, seed) for arguments in argument_tuples]
             results[name] = []
             with progress.stage(f"Calibrating: {name}"):
-                for row in pool.map(function, tasks) if ray else _here(function, tasks, jobs):
+                for row in pool.map(function, tasks) if ray else _map_locally(function, tasks, jobs):
                     results[name].append(row)
                     progress.advance(len(results[name]) / len(tasks))
     return results
 
 
-def _here(function: Callable[..., Row], tasks: Iterable[tuple[Any, ...]], jobs: int) -> Iterable[Row]:
-    return Parallel(jobs, return_as="generator")(delayed(_run)(function, arguments) for arguments in tasks)
+def _map_locally(function: Callable[..., Row], tasks: Iterable[tuple[Any, ...]], jobs: int) -> Iterable[Row]:
+    return Parallel(jobs, return_as="generator")(delayed(_run_silently)(function, arguments) for arguments in tasks)
 
 
-def _run(function: Callable[..., Row], arguments: tuple[Any, ...]) -> Row:
-    """One run's progress must not pass for that of the whole part."""
+def _run_silently(function: Callable[..., Row], arguments: tuple[Any, ...]) -> Row:
+    """Run one task with progress muted, so that its progress is not reported as that of the whole part."""
     with progress.stage("One run", silent=True):
         return function(*arguments)

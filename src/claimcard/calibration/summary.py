@@ -1,4 +1,4 @@
-"""A calibration's rows as tables of rates."""
+"""Tables of error rates, and figures, from a calibration's rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,20 +18,20 @@ from claimcard.report.figures import BLUE, GREY, VERMILION, drawing
 
 ANSWERS = ("use", "clear", "inconclusive")
 BANDS = (0.5, 1, 1.25, 1.5, 3)  # Multiples of the margin.
-ENOUGH_UNITS = 500
+MIN_UNITS = 500
 OTHER_SCALE = "under 1, but scores or errors are beyond the margin"
 RULES = {"claimcard": "answer", "A plain swap, bootstrapped": "plain swap", "Erasing a probe's direction": "recipe"}
 
 
 def rate(flags: Iterable[Any], interval: bool = True) -> str:
-    """A share, with its count and its 95% Wilson interval."""
-    found = [bool(flag) for flag in flags]
-    if not found:
+    """Format a proportion with its count and its 95% Wilson interval."""
+    outcomes = [bool(flag) for flag in flags]
+    if not outcomes:
         return "–"
     if not interval:
-        return f"{sum(found)}/{len(found)}"
-    low, high = binomtest(sum(found), len(found)).proportion_ci(method="wilson")
-    return f"{np.mean(found):.1%} ({sum(found)}/{len(found)}; {low:.1%}–{high:.1%})"
+        return f"{sum(outcomes)}/{len(outcomes)}"
+    low, high = binomtest(sum(outcomes), len(outcomes)).proportion_ci(method="wilson")
+    return f"{np.mean(outcomes):.1%} ({sum(outcomes)}/{len(outcomes)}; {low:.1%}–{high:.1%})"
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
@@ -41,33 +41,37 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Ro
     return dict(groups)
 
 
-def band(row: Row) -> str:
-    """Where the true flip rate lies, in multiples of the margin. Below the margin, a larger change of errors counts."""
+def _band(row: Row) -> str:
+    """Return the band of the true flip rate, in margins. Below the margin, a larger change in errors counts instead."""
     errors = row.get("errors", 0)
     if row["multiple"] < 1 <= max(row["scores"], errors):
         return OTHER_SCALE
     multiple = max(row["multiple"], errors) if row["multiple"] < 1 else row["multiple"]
-    return band_names()[int(np.searchsorted(BANDS, multiple, side="right"))]
+    return _band_names()[int(np.searchsorted(BANDS, multiple, side="right"))]
 
 
-def band_names() -> list[str]:
+def _band_names() -> list[str]:
     between = [f"{low:g} to {high:g}" for low, high in pairwise(BANDS)]
     return [f"under {BANDS[0]:g}", *between, f"{BANDS[-1]:g} or more", OTHER_SCALE]
 
 
 def errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool], list[bool]]:
-    """False clearance from 1.5 times the margin up. Under half of it: false use, and with 500 units inconclusive."""
+    """Return per-run flags for false clearance, false use and inconclusive verdicts.
+
+    False clearance is counted from 1.5 times the margin up, and the other two below half the margin. Inconclusive
+    verdicts are counted only in runs with at least 500 independent units.
+    """
     large = [row[rule] for row in rows if rule in row and row["multiple"] >= 1.5]
-    small = [row for row in rows if rule in row and band(row) == band_names()[0]]
-    enough = [row[rule] for row in small if row.get("units", ENOUGH_UNITS) >= ENOUGH_UNITS]
+    small = [row for row in rows if rule in row and _band(row) == _band_names()[0]]
+    enough = [row[rule] for row in small if row.get("units", MIN_UNITS) >= MIN_UNITS]
     return [a == "clear" for a in large], [row[rule] == "use" for row in small], [a == "inconclusive" for a in enough]
 
 
-def sites_of(rows: Iterable[Row]) -> list[Row]:
+def _site_rows(rows: Iterable[Row]) -> list[Row]:
     return [site for row in rows for site in row["sites"]]
 
 
-def _shares(rows: Sequence[Row], rule: str = "answer") -> list[str]:
+def _answer_percentages(rows: Sequence[Row], rule: str = "answer") -> list[str]:
     return [f"{np.mean([row[rule] == answer for row in rows]):.1%}" if rows else "–" for answer in ANSWERS]
 
 
@@ -80,15 +84,15 @@ def _confusion(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
         for name, rule in rules.items()
         for size, part in sizes.items()
     ]
-    table.append(["claimcard's sites", *map(rate, errors(sites_of(rows)))])
+    table.append(["claimcard's sites", *map(rate, errors(_site_rows(rows)))])
     yield f"Errors in {len(rows):,} runs", Table(["", *header], table)
 
     compared = ["answer", "plain swap"] if "plain swap" in rules.values() else ["answer"]
     titles = ["Use", "Cleared", "Inconclusive", "Swap: use", "Swap: cleared", "Swap: inconclusive"]
-    bands = grouped(rows, band)
+    bands = grouped(rows, _band)
     table = [
-        [name, f"{len(bands[name]):,}", *(cell for rule in compared for cell in _shares(bands[name], rule))]
-        for name in band_names()
+        [name, f"{len(bands[name]):,}", *(cell for rule in compared for cell in _answer_percentages(bands[name], rule))]
+        for name in _band_names()
         if name in bands
     ]
     yield "Against the true effect", Table(["Flip rate, in margins", "Runs", *titles[: 3 * len(compared)]], table)
@@ -105,16 +109,16 @@ def _paired(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     yield from _confusion(rows)
     special = grouped((row for row in rows if row["wanted"] not in (None, USE[0])), lambda row: row["wanted"])
     names = [[name, rate(row["named"] == name for row in part)] for name, part in special.items()]
-    yield "The special kinds", Table(["Verdict", "Given where it is true"], names)
+    yield "Special verdicts", Table(["Verdict", "Reported when true"], names)
 
 
-def _answers(rows: Sequence[Row], answers: Sequence[str]) -> list[str]:
+def _counts(rows: Sequence[Row], answers: Sequence[str]) -> list[str]:
     return [rate((row["answer"] == answer for row in rows), interval=False) for answer in answers]
 
 
 def _unpaired(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
-    bands = grouped(rows, band)
-    table = [[name, *_answers(bands[name], (*OBSERVED, "inconclusive"))] for name in band_names() if name in bands]
+    bands = grouped(rows, _band)
+    table = [[name, *_counts(bands[name], (*OBSERVED, "inconclusive"))] for name in _band_names() if name in bands]
     yield "Against the true effect", Table(["Flip rate, in margins", *OBSERVED, "inconclusive"], table)
 
 
@@ -122,13 +126,16 @@ def _assumptions(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     table = []
     for kind, part in grouped(rows, lambda row: row["kind"]).items():
         by_strength = grouped(part, lambda row: row["strong"])
-        table.append([kind, *_answers(by_strength[False], OBSERVED[:1]), *_answers(by_strength[True], OBSERVED)])
-    header = ["Fault", "No shortcut: associated", "Strong shortcut: associated", "Strong shortcut: not associated"]
+        table.append([kind, *_counts(by_strength[False], OBSERVED[:1]), *_counts(by_strength[True], OBSERVED)])
+    header = ["Violation", "No shortcut: associated", "Strong shortcut: associated", "Strong shortcut: not associated"]
     yield "Without pairs, association is not use", Table(header, table)
 
 
 def margin_errors(rows: Sequence[Row], rule: str = "answer") -> tuple[list[bool], list[bool], list[bool]]:
-    """At the margin: use, where no other scale shows it, and clearance. Then clearance at 1.5 times the margin."""
+    """Return per-run flags for use at the margin, clearance at the margin, and clearance at 1.5 times the margin.
+
+    Use is counted only in runs in which no other scale shows it.
+    """
     at_margin = [row for row in rows if row["multiple"] == 1]
     return (
         [row[rule] == "use" for row in at_margin if max(row["scores"], row["errors"]) < 1],
@@ -154,8 +161,8 @@ def _harm(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
         small, large, harmless = grouped(part, lambda row: row["version"]).values()
         sizes = f"{small[0]['size']:,} / {large[0]['size']:,}"
         by_swap = rate((row["plain swap"] == "clear" for row in small), interval=False)
-        found = [*_answers(small, ["clear"]), by_swap, *_answers(large, ["use"]), *_answers(harmless, ["clear"])]
-        table.append([kind, sizes, *found])
+        cells = [*_counts(small, ["clear"]), by_swap, *_counts(large, ["use"]), *_counts(harmless, ["clear"])]
+        table.append([kind, sizes, *cells])
     header = ["Harm", "Pairs", "Few: cleared", "Few: swap clears", "Enough: use", "Enough, harmless: cleared"]
     yield "Seven harmful models", Table(header, table)
 
@@ -167,7 +174,7 @@ def _limits(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
         + [rate((row["answer"] == "clear" for row in part if row["size"] == size), False) for size in sizes]
         for kind, part in grouped(rows, lambda row: row["kind"]).items()
     ]
-    header = ["Harm", "Affected cases that change", *(f"Cleared, {size:,} pairs" for size in sizes)]
+    header = ["Harm", "Affected cases that flip", *(f"Cleared, {size:,} pairs" for size in sizes)]
     yield "Harm that a clearance does not exclude", Table(header, table)
 
 
@@ -175,18 +182,20 @@ def _noisy(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     table = []
     for kind, part in grouped(rows, lambda row: row["kind"]).items():
         fair, biased = grouped(part, lambda row: row["biased"]).values()
-        table.append([kind, *_answers(fair, ["use", "clear"]), *_answers(biased, ["use", "clear"])])
+        table.append([kind, *_counts(fair, ["use", "clear"]), *_counts(biased, ["use", "clear"])])
     yield "Noisy models", Table(["Noise", "Fair: use", "Fair: cleared", "Biased: use", "Biased: cleared"], table)
 
 
-def _needed(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
+def _pairs_needed(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     table = []
     for kind, part in grouped(rows, lambda row: row["kind"]).items():
-        asked = [row for row in part if row["needed"]]
-        typical = f"{np.median([row['needed'] for row in asked]):,.0f}" if asked else "–"
-        table.append([kind, f"{part[0]['size']:,}", f"{len(asked)}/{len(part)}", typical, *_answers(asked, ["clear"])])
-    header = ["Harmless model", "First pairs", "Asked for more", "Median asked", "Then cleared"]
-    yield "Collecting the pairs that a card asks for", Table(header, table)
+        requested = [row for row in part if row["needed"]]
+        median = f"{np.median([row['needed'] for row in requested]):,.0f}" if requested else "–"
+        table.append(
+            [kind, f"{part[0]['size']:,}", f"{len(requested)}/{len(part)}", median, *_counts(requested, ["clear"])]
+        )
+    header = ["Harmless model", "Initial pairs", "More requested", "Median request", "Then cleared"]
+    yield "Adding the pairs that a card requests", Table(header, table)
 
 
 def _regressors(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
@@ -199,7 +208,7 @@ def _unnamed(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
         [kind, "0.6σ in 5%" if part[0]["planted"] else "none", rate(row["found"] for row in part)]
         for kind, part in grouped(rows, lambda row: row["kind"]).items()
     ]
-    yield "Groups that nobody named", Table(["Kind", "Planted", "A group is confirmed"], table, left=2)
+    yield "Unnamed subgroups", Table(["Kind", "Planted", "A group is confirmed"], table, left=2)
 
 
 def _coverage(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
@@ -219,17 +228,17 @@ def _ladder(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     models = list(grouped(rows, lambda row: row["model"]))
     table = []
     for kind, part in grouped(rows, lambda row: row["kind"]).items():
-        owed = [row for row in part if row.get("is owed", True)]
+        expected = [row for row in part if row.get("is owed", True)]
         by_model = [
-            rate((row["rung"] == "mechanism" for row in owed if row["model"] == name), False) for name in models
+            rate((row["rung"] == "mechanism" for row in expected if row["model"] == name), False) for name in models
         ]
-        stops = Counter(test for row in owed for test in row["stopped by"]).most_common(3)
+        stops = Counter(test for row in expected for test in row["stopped by"]).most_common(3)
         reasons = ", ".join(f"{test} ({count})" for test, count in stops) or "–"
-        table.append([kind, reasons, rate(row["rung"] == "mechanism" for row in owed), *by_model])
+        table.append([kind, reasons, rate(row["rung"] == "mechanism" for row in expected), *by_model])
     title = "The ladder on trained models"
     if "is owed" in rows[0]:
         title += ", where some site's mean shift truly carries the effect and is selective"
-    yield title, Table(["Candidate", "Commonest stops", "Reaches mechanism", *models], table, left=2)
+    yield title, Table(["Candidate", "Most often not passed", "Reaches mechanism", *models], table, left=2)
 
 
 def _noise(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
@@ -237,7 +246,7 @@ def _noise(rows: Sequence[Row]) -> Iterator[tuple[str, Table]]:
     for width, part in grouped(rows, lambda row: row["width"]).items():
         mean = np.mean([row["share"] for row in part])
         table.append([str(width), f"{mean:+z.3f}", rate(row["covered"] for row in part)])
-    yield "The candidate's share on pure noise, without pairs", Table(["Width", "Mean", "Interval holds 0"], table)
+    yield "The candidate's share on pure noise, without pairs", Table(["Width", "Mean", "Interval contains 0"], table)
 
 
 SUMMARIES: dict[str, Callable[[Sequence[Row]], Iterator[tuple[str, Table]]]] = {
@@ -248,7 +257,7 @@ SUMMARIES: dict[str, Callable[[Sequence[Row]], Iterator[tuple[str, Table]]]] = {
     "harm": _harm,
     "limits": _limits,
     "noisy": _noisy,
-    "needed": _needed,
+    "needed": _pairs_needed,
     "regressors": _regressors,
     "unnamed": _unnamed,
     "coverage": _coverage,
@@ -259,7 +268,7 @@ SUMMARIES: dict[str, Callable[[Sequence[Row]], Iterator[tuple[str, Table]]]] = {
 
 
 def tables(results: Mapping[str, Sequence[Row]]) -> Iterator[tuple[str, Table]]:
-    """Each table with its title."""
+    """Yield each table with its title."""
     for part, rows in results.items():
         for title, table in SUMMARIES[part](rows) if part in SUMMARIES else ():
             yield f"{part.capitalize()}: {title}" if part.endswith("paired") else title, table
@@ -269,11 +278,8 @@ def describe(results: Mapping[str, Sequence[Row]]) -> Document:
     return Document("Calibration", [replace(table, caption=title) for title, table in tables(results)])
 
 
-# MERGED: The figures of a calibration.
-
-
 def power_figure(rows: Sequence[Row]) -> Figure:
-    """How often use is declared, and how often the model is cleared, as the effect passes through the margin."""
+    """Plot how often use is declared, and how often the model is cleared, as the effect crosses the margin."""
     sizes = grouped(rows, lambda row: row["pairs"])
     with drawing(9, 3.6) as figure:
         panels = figure.subplots(1, 2, sharey=True)
@@ -284,26 +290,26 @@ def power_figure(rows: Sequence[Row]) -> Figure:
                 colormaps["viridis"](np.linspace(0.9, 0, len(sizes))), sizes.items(), strict=True
             ):
                 points = grouped(part, lambda row: row["multiple"])
-                shares = [np.mean([row["answer"] == answer for row in point]) for point in points.values()]
-                axes.plot(list(points), shares, "o-", color=colour, markersize=4, label=f"{pairs:,} pairs")
+                fractions = [np.mean([row["answer"] == answer for row in point]) for point in points.values()]
+                axes.plot(list(points), fractions, "o-", color=colour, markersize=4, label=f"{pairs:,} pairs")
             axes.axvline(1, color=GREY, linestyle="--", linewidth=1)
             axes.set(title=title, xlabel="true flip rate, as a multiple of the margin")
-        panels[0].set_ylabel("share of runs")
+        panels[0].set_ylabel("fraction of runs")
         panels[1].legend()
     return figure
 
 
 def sweeps_figure(rows: Sequence[Row]) -> Figure:
-    """Decodability and influence, each moved while the other stays."""
+    """Plot decodability and influence, each varied while the other is held fixed."""
     sweeps = [
         (
             "Decodability rises, with no influence",
             "signal",
-            "signal in the state",
+            "signal in the activations",
             [r for r in rows if not r["strength"]],
         ),
         (
-            "Influence rises, at one decodability",
+            "Influence rises, at fixed decodability",
             "strength",
             "weight in the readout",
             [r for r in rows if r["signal"] == 1],

@@ -1,4 +1,4 @@
-"""Small trained models. Their truth is not planted, so it is measured on a large sample of pairs."""
+"""Small trained models. Their true effect is not planted, so it is measured on a large sample of pairs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ SYMBOLS = 8
 LENGTH = 6
 COLUMNS = 8
 
-# From a number of inputs to those inputs under each concept value, and their labels.
+# Draws a number of inputs, and returns them under each concept value, with their labels.
 Draw = Callable[[int, np.random.Generator], tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
-class Learned:
+class TrainedModel:
     model: nn.Module
     draw: Draw
     truth: Truth
@@ -34,7 +34,7 @@ class Learned:
 
 
 class Encoder(nn.Module):
-    """A two-block transformer that reads the mean of its tokens."""
+    """A two-block transformer with mean pooling."""
 
     def __init__(self, width: int = 32) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Encoder(nn.Module):
 
 
 def _digits(count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Digits with pixel noise, so that the population has no end."""
+    """Draw digits with pixel noise, which makes the population infinite."""
     images, labels = digits()
     rows = torch.from_numpy(rng.integers(len(images), size=count))
     noisy = images[rows] + torch.tensor(rng.normal(0, 0.05, (count, 1, 8, 8)), dtype=torch.float32)
@@ -58,7 +58,7 @@ def _digits(count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tenso
 
 
 def _sequences(count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Symbols whose noisy sum gives the label, and one marker token, which is the concept."""
+    """Draw symbols whose noisy sum determines the label. One marker token encodes the concept."""
     symbols = rng.integers(SYMBOLS, size=(count, LENGTH))
     marker = np.arange(LENGTH) == rng.integers(LENGTH, size=(count, 1))
     label = ((symbols - (SYMBOLS - 1) / 2) * ~marker).sum(1) + rng.normal(size=count) > 0
@@ -67,24 +67,24 @@ def _sequences(count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Te
 
 
 def _census(count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Columns as a census has them, one of them mostly zero with a long tail. About a fifth of the labels are 1."""
+    """Draw census-like columns, one of them mostly zero with a long tail. About a fifth of the labels are 1."""
     columns = rng.normal(size=(count, COLUMNS))
     columns[:, 1] = np.where(rng.random(count) < 0.1, rng.exponential(3, count), 0)
     columns[:, 2:5] = columns[:, 2:5] > 0.5
-    merit = 1.5 * columns[:, 0] + 2 * columns[:, 1] + 2 * columns[:, 2] - 3.5 + rng.logistic(size=count)
+    score = 1.5 * columns[:, 0] + 2 * columns[:, 1] + 2 * columns[:, 2] - 3.5 + rng.logistic(size=count)
     low, high = (torch.tensor(np.column_stack([columns, np.full(count, value)])).float() for value in (0, 1))
-    return low, high, torch.from_numpy(merit > 0).long()
+    return low, high, torch.from_numpy(score > 0).long()
 
 
 def _mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(COLUMNS + 1, 32), nn.ReLU(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 2))
 
 
-def _train(build: Callable[[], nn.Module], world: Draw, agreement: float, seed: int) -> nn.Module:
+def _train(build: Callable[[], nn.Module], draw_pairs: Draw, agreement: float, seed: int) -> nn.Module:
     rng = np.random.default_rng(seed)
 
     def draw() -> tuple[Tensor, Tensor]:
-        low, high, label = world(256, rng)
+        low, high, label = draw_pairs(256, rng)
         concept = torch.from_numpy(rng.random(len(label)) < agreement) == label.bool()
         return torch.where(concept[:, None], high, low), label
 
@@ -99,11 +99,11 @@ LEARNED: dict[str, tuple[Callable[[float, int], nn.Module], Draw]] = {
 
 
 @cache
-def learned(name: str, agreement: float, seed: int) -> Learned:
-    """A model trained on data whose concept agrees with the label this often."""
+def learned(name: str, agreement: float, seed: int) -> TrainedModel:
+    """Train a model on data in which the concept matches the label with probability `agreement`."""
     train, draw = LEARNED[name]
     model = train(agreement, seed)
     *members, label = draw(TRUTH_PAIRS, np.random.default_rng(0))
     with torch.no_grad():
         low, high = (model(x).diff()[:, 0].double().numpy() for x in members)
-    return Learned(model, draw, true_effect(low, high, high, low, label=label.numpy() > 0))
+    return TrainedModel(model, draw, true_effect(low, high, high, low, label=label.numpy() > 0))

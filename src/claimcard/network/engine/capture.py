@@ -1,6 +1,7 @@
-"""Collecting a site's states batch by batch, to hand them to the user or to patch them into other rows.
+"""Storage for the activations and outputs that are collected batch by batch.
 
-Texts differ in length, so the states lie end to end in one `[positions of all rows, d]` store, with an index by row.
+Activations are returned to the user or patched into other rows. Texts differ in length, so a site's activations are
+concatenated into one `[positions of all rows, d]` store and indexed by row.
 """
 
 import tempfile
@@ -18,11 +19,9 @@ from claimcard.network.inputs.positions import Selection, select
 from claimcard.network.inputs.tokens import align
 from claimcard.network.tracing.hook_points import HookPoint
 
-# MERGED: Rows of states that are kept for later: in memory, or in a temporary file that vanishes with the process.
-
 
 class StateStore:
-    """`[rows, d]` in memory, on the model's device."""
+    """A growing `[rows, d]` tensor, held in memory on the model's device."""
 
     def __init__(self) -> None:
         self._parts: list[Tensor] = []
@@ -37,7 +36,10 @@ class StateStore:
 
 
 class DiskStateStore(StateStore):
-    """The file is mapped only while it is read, so its pages do not stay with the process."""
+    """A store backed by a temporary file, which is deleted when the process ends.
+
+    The file is memory-mapped only during a read, so its pages do not stay resident.
+    """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="claimcard-", buffering=0)  # noqa: SIM115
@@ -45,21 +47,21 @@ class DiskStateStore(StateStore):
 
     def append(self, states: Tensor) -> None:
         values = states.cpu().numpy()
-        self._row = np.dtype((values.dtype, values.shape[1:]))
+        self._row_dtype = np.dtype((values.dtype, values.shape[1:]))
         try:
             values.tofile(self._file)
         except OSError as error:
             raise InputError(
-                f"Cannot keep states in {tempfile.gettempdir()!r} ({error}). Free some space there, "
-                "name another folder in TMPDIR, or raise the memory budget (--memory)."
+                f"Cannot store activations in {tempfile.gettempdir()!r} ({error}). Free some space there, "
+                "set TMPDIR to another folder, or raise the memory budget (--memory)."
             ) from error
 
     def at(self, index: Indices) -> Tensor:
-        return torch.from_numpy(np.asarray(np.memmap(self._file, self._row, "r")[index]))
+        return torch.from_numpy(np.asarray(np.memmap(self._file, self._row_dtype, "r")[index]))
 
 
 class States:
-    """A site's states for some rows, each of which may have its own number of positions."""
+    """A site's activations for a set of rows, which may differ in their number of positions."""
 
     def __init__(self, encoded: Encoded, point: HookPoint, pool: bool, on_disk: bool = False) -> None:
         self.encoded = encoded
@@ -67,12 +69,13 @@ class States:
         self.pool = pool
         self._store = DiskStateStore() if on_disk else StateStore()
         self._stored = 0
-        self.is_whole = pool  # Whether the states are one to a row and lost nothing to pooling, so they can be donors.
-        # For each row: where its states begin in the store, how many there are, and the position of the first.
+        # True if pooling lost nothing (one position per row), so the activations can be used as donors.
+        self.is_whole = pool
+        # Per row: its offset in the store, its number of positions, and the index of its first position.
         self._offset, self._count, self._start = np.zeros((3, len(encoded)), dtype=np.intp)
 
     def add(self, batch: Batch, activation: Tensor) -> None:
-        """Keep a copy, since the model may go on to overwrite the activation."""
+        """Store a copy of one batch's activations, since the model may later overwrite them in place."""
         states = self.point.layout.read(activation, len(batch.rows))  # [rows, positions, d]
         selection = select(self.point.site, self.encoded, batch.rows, states.shape[1], batch.calls[0].tokens)
         states = states[:, selection.window].to(torch.promote_types(states.dtype, torch.float32), copy=True)
@@ -90,7 +93,7 @@ class States:
         self._stored += int(count.sum())
 
     def add_pooled(self, rows: Indices, states: Tensor, is_whole: bool) -> None:
-        """`[rows, d]`, as another process has read them."""
+        """Store `[rows, d]` activations that a worker process has captured and pooled."""
         self._store.append(states)
         self._offset[rows] = self._stored + np.arange(len(rows))
         self._count[rows] = 1
@@ -104,51 +107,48 @@ class States:
         return bool(np.ptp(self._count[rows]))
 
     def each(self, rows: Indices) -> list[Tensor]:
-        """`[positions, d]` for each row."""
+        """Return one `[positions, d]` tensor per row."""
         return [self._store.at(self._offset[row] + np.arange(self._count[row])) for row in rows]
 
     def stacked(self, rows: Indices) -> Tensor:
-        """`[rows, positions, d]`."""
+        """Return the activations as one `[rows, positions, d]` tensor."""
         if self.is_ragged(rows):
             raise InputError(
                 f"The inputs have different numbers of positions at {str(self.point.site)!r}. "
-                "Pool them, name one position, or capture inputs of one length at a time."
+                "Pool them, select one position, or capture inputs of the same length together."
             )
         return self._store.at(self._offset[rows, None] + np.arange(self._count[rows[0]]))
 
     def aligned(self, donors: Indices, rows: Indices, selection: Selection) -> Tensor:
-        """`[rows, window, d]`: the donors' states, laid over the positions that `selection` gives the rows."""
+        """Return the donors' activations, `[rows, window, d]`, aligned with the selected positions of `rows`."""
         own_count = selection.stop - selection.start
         donor_count = self._count[donors]
-        # [rows, window]: the donor's state that each position takes. Those outside a row's range are never written.
-        places = selection.places()
+        # [rows, window]: the donor position for each position. Entries outside a row's range are never written.
+        donor_positions = selection.places()
         if self.point.site.part == "pattern" and (self.encoded.lengths[rows] != self.encoded.lengths[donors]).any():
             raise InputError(
-                f"{str(self.point.site)!r} has a weight for each token, so it cannot be patched between texts of "
-                "different lengths. Use pairs of one length, or patch the head's query or key."
+                f"{str(self.point.site)!r} has one weight per token, so it cannot be patched between texts of "
+                "different lengths. Use pairs of equal length, or patch the head's query or key."
             )
 
-        # Where the two differ in length, their tokens say which positions correspond.
+        # If a row and its donor differ in length, match their positions by aligning their tokens.
         for item in np.flatnonzero(own_count != donor_count):
             row = rows[item]
             donor = donors[item]
             if not (selection.is_text and (tokens := self.encoded.tokens)):
                 raise InputError(
                     f"Inputs {row} and {donor} differ in size at {str(self.point.site)!r}, so one cannot "
-                    "be patched into the other. Resize them alike."
+                    "be patched into the other. Resize them to the same size."
                 )
             virtual = (-1,) * selection.virtual
             own_ids = (virtual + tokens[row].ids)[selection.start[item] - selection.origin[item] :][: own_count[item]]
             donor_ids = (virtual + tokens[donor].ids)[self._start[donor] :][: donor_count[item]]
-            places[item] = align(own_ids, donor_ids)[places[item]]
-        return self._store.at(self._offset[donors, None] + places)
-
-
-# MERGED: Gathering the outputs of many runs, which the engine gives batch by batch and in its own order.
+            donor_positions[item] = align(own_ids, donor_ids)[donor_positions[item]]
+        return self._store.at(self._offset[donors, None] + donor_positions)
 
 
 class ScoreTable:
-    """`[runs, rows, outputs]`, filled in any order."""
+    """A `[runs, rows, outputs]` tensor that is filled batch by batch, in any order."""
 
     scores: Tensor
 
@@ -158,11 +158,12 @@ class ScoreTable:
         self._filled = 0
 
     def fill(self, run_indices: Sequence[int], items: Indices, scores: Tensor) -> None:
-        if not self._filled:  # The first scores tell the number of outputs, and their dtype.
+        if not self._filled:  # The first batch determines the number of outputs and the dtype.
             self.scores = scores.new_empty(self._runs, self._rows, scores.shape[2], device="cpu")
         self.scores[np.ix_(np.array(run_indices), items)] = scores.cpu()
         self._filled += len(run_indices) * len(items)
 
     @property
     def share_filled(self) -> float:
-        return min(self._filled / (self._runs * self._rows), 1)  # A batch that ran out of memory is filled again.
+        # Capped at 1, because a batch that ran out of memory is counted again when it is retried.
+        return min(self._filled / (self._runs * self._rows), 1)

@@ -1,4 +1,4 @@
-"""The arithmetic of an edit on one batch. Every way of running a model shares it."""
+"""The arithmetic of an edit on one batch, shared by all engine paths, and the memory planning for its donors."""
 
 import math
 from collections import defaultdict
@@ -22,8 +22,8 @@ from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.trace import FLOAT_BYTES, Trace
 
 
-def form(edit: Edit) -> Hashable:
-    """Edits of one form differ only in their numbers, so they can be stacked."""
+def _signature(edit: Edit) -> Hashable:
+    """Return a key that is equal for edits that differ only in their values, and can therefore be stacked."""
     parts = (edit.subspace.read if edit.subspace else None, edit.values, edit.dose)
     return (
         isinstance(edit, Add),
@@ -34,129 +34,132 @@ def form(edit: Edit) -> Hashable:
 
 
 def by_form(runs: Sequence[Run]) -> list[list[int]]:
-    """The places of the runs of each form."""
+    """Group the indices of runs whose edits have the same signatures."""
     groups = defaultdict(list)
     for index, run in enumerate(runs):
-        groups[tuple(map(form, run))].append(index)
+        groups[tuple(map(_signature, run))].append(index)
     return list(groups.values())
 
 
 def check_edit(edit: Edit, point: HookPoint, rows: int, inputs: int) -> None:
-    """Refuse an edit whose sizes do not fit its site or the rows."""
+    """Raise an error if an edit's shapes do not match its site or the number of rows."""
     name = f"{type(edit).__name__} at {str(edit.site)!r}"
     centre = edit.subspace.centre if edit.subspace else None
     for part in (centre, edit.values):
         if part is not None and (part.shape[-1:] != (point.width,) or part.ndim > 3):
-            raise InputError(f"{name} has states of shape {list(part.shape)}. The site has {point.width} features.")
+            raise InputError(f"{name} has shape {list(part.shape)}, but the site has {point.width} features.")
 
-    # With fewer axes than these, one value serves every row.
-    for given, per_row_axes in ((edit.donors, 1), (edit.values, 2), (edit.dose, 1)):
-        if given is not None and given.ndim >= per_row_axes and len(given) != rows:
-            raise InputError(f"{name} has values for {len(given)} rows, and {rows} are run. Give one for each row.")
+    # A value with fewer axes than this is broadcast to every row.
+    for argument, per_row_axes in ((edit.donors, 1), (edit.values, 2), (edit.dose, 1)):
+        if argument is not None and argument.ndim >= per_row_axes and len(argument) != rows:
+            raise InputError(f"{name} has values for {len(argument)} rows, and {rows} are being run. Give one per row.")
     if edit.donors is not None and edit.donors.max() >= inputs:
-        raise InputError(f"{name} names donor {edit.donors.max()}, and there are {inputs} inputs. Count from 0.")
+        raise InputError(f"{name} has donor {edit.donors.max()}, but there are {inputs} inputs. Indices start at 0.")
 
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """What edits need to know about one batch. `items` index their per-row values.
+    """One batch, bound to the data that is needed to apply edits to it.
 
-    `placed` holds the subspaces that are already on a device. The batches of one call share it.
+    Attributes:
+        items: The indices of the batch's rows in an edit's per-row values.
+        donors: The donors' activations at each site.
+        subspace_cache: Stacked subspaces that are already on the device. All batches of one call share it.
     """
 
     encoded: Encoded
     batch: Batch
     items: Indices
     donors: Mapping[Site, States]
-    placed: dict[Hashable, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    subspace_cache: dict[Hashable, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def part(self, rows: slice | Indices) -> "Binding":
-        """The same for some of the batch's rows."""
-        taken = self.batch.rows[rows]
-        batch = Batch(self.batch.items[rows], taken, self.encoded.calls(taken))
-        return Binding(self.encoded, batch, self.items[rows], self.donors, self.placed)
+        """Return the binding for a subset of the batch's rows."""
+        subset = self.batch.rows[rows]
+        batch = Batch(self.batch.items[rows], subset, self.encoded.calls(subset))
+        return Binding(self.encoded, batch, self.items[rows], self.donors, self.subspace_cache)
 
     def apply(self, edits: Sequence[Edit], point: HookPoint, selection: Selection, states: Tensor) -> Tensor:
-        """Carry out edits of one form: `state + dose × project(target − state)`, or for `Add`, `state + dose × target`.
+        """Apply edits that have the same signature. `states` and the result are `[edits, rows, window, d]`.
 
-        `states` and the result are `[edits, rows, window, d]`.
+        An edit computes `state + dose × project(target − state)`. `Add` computes `state + dose × target`.
         """
         first = edits[0]
         window = states.shape[2]
         if isinstance(first, Read):
             self._read(edits, selection, states)
             return states
-        # In 16 bits a small change would be lost to rounding.
-        exact = states.to(torch.promote_types(states.dtype, torch.float32))
-        target = self._targets(edits, selection).to(exact)
+        # Compute in at least float32, because a small change would be rounded away in 16 bits.
+        upcast = states.to(torch.promote_types(states.dtype, torch.float32))
+        target = self._targets(edits, selection).to(upcast)
 
         if isinstance(first, Add):
             change = target
         elif first.subspace is None and first.dose is None and target.shape[2] == window:
-            # A whole patch copies the target, since `state + (target − state)` would round.
-            return self._within(selection, target.expand_as(states).to(states.dtype), states)
+            # A full patch copies the target, since `state + (target − state)` would add rounding error.
+            return self._masked(selection, target.expand_as(states).to(states.dtype), states)
         else:
-            change = target - exact
-            if window > 1 and self._shifts_alike(first, point):
-                weights = selection.weights(self.encoded, self.batch.rows).to(exact)  # [rows, window, 1]
+            change = target - upcast
+            if window > 1 and self._edits_the_mean(first, point):
+                weights = selection.weights(self.encoded, self.batch.rows).to(upcast)  # [rows, window, 1]
                 change = weights.mT @ change  # [edits, rows, 1, d]
 
         if subspaces := [edit.subspace for edit in edits if edit.subspace]:
-            read, write = self._stacked(subspaces, like=exact)  # Each is [edits, d, k].
+            read, write = self._stack_subspaces(subspaces, like=upcast)  # Each is [edits, d, k].
             change = (change.flatten(1, 2) @ read @ write.mT).view(change.shape)
         if first.dose is not None:
-            change = change * self._doses(edits, selection, like=exact)
-        return self._within(selection, (exact + change).to(states.dtype), states)
+            change = change * self._doses(edits, selection, like=upcast)
+        return self._masked(selection, (upcast + change).to(states.dtype), states)
 
     def first_changed(self, edit: Edit, selection: Selection) -> Indices:
-        """`[rows]`: the first position that an edit can change, and whose state it needs."""
-        # A dose that is being learned needs a gradient even where it is zero, and a mean needs every position.
+        """Return, per row, the first position that the edit can change or whose activation it needs."""
+        # A trainable dose needs a gradient even where it is zero, and a mean needs every position.
         if edit.dose is None or edit.dose.ndim < 2 or edit.dose.requires_grad or edit.values is not None:
             return selection.start
         is_dosed = (edit.dose[self.items] != 0).cpu().numpy()
         first_dosed = np.where(is_dosed.any(1), selection.origin + is_dosed.argmax(1), selection.stop)
         return np.clip(first_dosed, selection.start, selection.stop - 1)
 
-    def _stacked(self, subspaces: Sequence[Subspace], like: Tensor) -> tuple[Tensor, Tensor]:
-        # What a check has stacked without gradients must not serve a pass that needs them.
+    def _stack_subspaces(self, subspaces: Sequence[Subspace], like: Tensor) -> tuple[Tensor, Tensor]:
+        # The key includes the gradient mode: a tensor cached under `no_grad` cannot be reused for training.
         key = like.device, like.dtype, torch.is_grad_enabled(), *map(id, subspaces)
-        if key not in self.placed:
-            home = subspaces[0].read.device
-            both = [torch.stack([each.read, each.write]).to(home) for each in subspaces]
-            read, write = torch.stack(both, 1).to(like)
-            self.placed[key] = read, write
-        return self.placed[key]
+        if key not in self.subspace_cache:
+            device = subspaces[0].read.device
+            matrices = [torch.stack([subspace.read, subspace.write]).to(device) for subspace in subspaces]
+            read, write = torch.stack(matrices, 1).to(like)
+            self.subspace_cache[key] = read, write
+        return self.subspace_cache[key]
 
     def _read(self, edits: Sequence[Edit], selection: Selection, states: Tensor) -> None:
         starts = selection.start - selection.window.start
         stops = selection.stop - selection.window.start
-        for edit, own in zip(
+        for edit, edit_states in zip(
             edits, states.to(torch.promote_types(states.dtype, torch.float32), copy=True), strict=True
         ):
             assert isinstance(edit, Read)
-            for item, row, start, stop in zip(self.items.tolist(), own, starts, stops, strict=True):
+            for item, row, start, stop in zip(self.items.tolist(), edit_states, starts, stops, strict=True):
                 edit.found[item] = row[start:stop]
 
     def _doses(self, edits: Sequence[Edit], selection: Selection, like: Tensor) -> Tensor:
-        """`[edits, rows or 1, window or 1, 1]`."""
+        """Stack the doses as `[edits, rows or 1, window or 1, 1]`."""
         doses = []
         for edit in edits:
             assert edit.dose is not None
             by_row = edit.dose[self.items] if edit.dose.ndim else edit.dose[None]
             doses.append(by_row)
-        dose = torch.stack([each.to(doses[0].device) for each in doses]).to(like)
-        if dose.ndim == 2:  # One for all of a row's positions.
+        dose = torch.stack([edit_dose.to(doses[0].device) for edit_dose in doses]).to(like)
+        if dose.ndim == 2:  # One dose for all positions of a row.
             return dose[:, :, None, None]
-        # A dose's positions count the text's own tokens, as a site's do.
+        # Like a site's positions, a dose's positions exclude padding and virtual tokens.
         first_token = selection.origin + selection.virtual
         if dose.shape[2] < (selection.stop - first_token).max():
-            raise InputError(f"The dose for {str(edits[0].site)!r} has {dose.shape[2]} positions. Give one for each.")
+            raise InputError(f"The dose for {str(edits[0].site)!r} has {dose.shape[2]} positions. Give one per token.")
         token = np.arange(selection.window.start, selection.window.stop) - first_token[:, None]  # [rows, window]
         index = torch.from_numpy(token).to(dose.device).expand(len(dose), -1, -1)
         return (dose.gather(2, index.clamp(0, dose.shape[2] - 1)) * (index >= 0))[..., None]
 
     def _targets(self, edits: Sequence[Edit], selection: Selection) -> Tensor:
-        """`[edits, rows or 1, window or 1, d]`."""
+        """Stack the target activations as `[edits, rows or 1, window or 1, d]`."""
         targets = []
         gathered: dict[bytes, Tensor] = {}
         for edit in edits:
@@ -167,38 +170,38 @@ class Binding:
                 targets.append(gathered[key])
             else:
                 values = edit.values[None] if edit.values.ndim == 1 else edit.values[self.items]
-                targets.append(self._laid_over(edit, values, selection) if values.ndim == 3 else values[:, None])
+                targets.append(self._aligned_values(edit, values, selection) if values.ndim == 3 else values[:, None])
         return torch.stack(torch.broadcast_tensors(*(target.to(targets[0].device) for target in targets)))
 
-    def _laid_over(self, edit: Edit, values: Tensor, selection: Selection) -> Tensor:
-        """`[rows, window or 1, d]`, from states for each of a row's own positions."""
-        own = selection.stop - selection.start
-        given = np.full_like(own, values.shape[1]) if edit.counts is None else edit.counts[self.items]
-        if (given == 1).all() and selection.mask() is None:
+    def _aligned_values(self, edit: Edit, values: Tensor, selection: Selection) -> Tensor:
+        """Align per-position values with the selected window, and return `[rows, window or 1, d]`."""
+        needed = selection.stop - selection.start
+        counts = np.full_like(needed, values.shape[1]) if edit.counts is None else edit.counts[self.items]
+        if (counts == 1).all() and selection.mask() is None:
             return values[:, :1]
-        for item in np.flatnonzero((given != own) & (given > 1)):
-            raise InputError(f"The states for {str(edit.site)!r} have {given[item]} positions, not {own[item]}.")
-        places = np.minimum(selection.places(), given[:, None] - 1)
-        return values[np.arange(len(own))[:, None], places]
+        for item in np.flatnonzero((counts != needed) & (counts > 1)):
+            raise InputError(f"The states for {str(edit.site)!r} have {counts[item]} positions, not {needed[item]}.")
+        positions = np.minimum(selection.places(), counts[:, None] - 1)
+        return values[np.arange(len(needed))[:, None], positions]
 
     @staticmethod
-    def _shifts_alike(edit: Edit, point: HookPoint) -> bool:
-        """Whether to work on the mean over positions: for pooled states, and for subspaces of a whole feature map."""
+    def _edits_the_mean(edit: Edit, point: HookPoint) -> bool:
+        """Return whether the edit shifts all positions equally, based on their mean.
+
+        This applies to pooled targets, and to a subspace of a whole feature map.
+        """
         if edit.values is not None and edit.values.ndim < 3 and (edit.subspace is None or edit.values.ndim == 2):
             return True
         return edit.subspace is not None and point.layout.is_map and point.site.position is None
 
     @staticmethod
-    def _within(selection: Selection, edited: Tensor, states: Tensor) -> Tensor:
+    def _masked(selection: Selection, edited: Tensor, states: Tensor) -> Tensor:
         mask = selection.mask()
         return edited if mask is None else torch.where(mask.to(states.device)[..., None], edited, states)
 
 
-# MERGED: Which rows' states some edits will take, and how much room those need.
-
-
 def donors_needed(runs: Sequence[Run], rows: Indices) -> tuple[list[Site], list[Indices]]:
-    """The sites at which edits take a donor's state, and each different list of donors, `[rows]`."""
+    """Return the sites whose edits need donor activations, and each distinct `[rows]` array of donors."""
     edits = list(filter(takes_a_donor, chain(*runs)))
     donor_lists = {}
     for edit in edits:
@@ -208,7 +211,7 @@ def donors_needed(runs: Sequence[Run], rows: Indices) -> tuple[list[Site], list[
 
 
 def unpooled_row_bytes(trace: Trace, point: HookPoint) -> float:
-    """The most that one row's states take."""
+    """Return an upper bound on the size of one row's unpooled activations."""
     if point.site.position not in (None, "all") and not is_span(point.site):
         return FLOAT_BYTES * point.width
     # The positions were counted on the traced rows, and other texts may be longer.
@@ -217,9 +220,9 @@ def unpooled_row_bytes(trace: Trace, point: HookPoint) -> float:
     return FLOAT_BYTES * point.width * positions
 
 
-def block_count(trace: Trace, points: Iterable[HookPoint], donors_each: int, rows: int, room: float) -> int:
-    """Into how many blocks the rows must go for their donors' states to fit in `room` bytes."""
+def block_count(trace: Trace, points: Iterable[HookPoint], donors_per_row: int, rows: int, budget: float) -> int:
+    """Return how many blocks to split the rows into, so that each block's donors fit in `budget` bytes."""
     row_bytes = sum(unpooled_row_bytes(trace, point) for point in points)
-    if row_bytes * len(trace.encoded) <= room:
+    if row_bytes * len(trace.encoded) <= budget:
         return 1
-    return min(math.ceil(row_bytes * donors_each * rows / room), rows)
+    return min(math.ceil(row_bytes * donors_per_row * rows / budget), rows)

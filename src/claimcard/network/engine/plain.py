@@ -1,4 +1,4 @@
-"""The reference way to run edits: a whole forward pass for each run, with plain hooks."""
+"""The reference engine, which runs one full forward pass per run with plain hooks, and the check for safe padding."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from claimcard.network.tracing.trace import Trace
 
 
 def edit_visits(binding: Binding, call: Call, runs: Sequence[Run], points: Mapping[Site, HookPoint]) -> list[Visit]:
-    """Hooks for runs of one form, on a pass that holds a copy of the batch for each run."""
+    """Build the hooks for runs with the same signature, for a pass with one copy of the batch per run."""
 
     def apply(edits: Sequence[Edit], point: HookPoint, activation: Tensor) -> Tensor:
         states = point.layout.read(activation, len(edits) * call.size)
@@ -37,7 +37,7 @@ def edit_visits(binding: Binding, call: Call, runs: Sequence[Run], points: Mappi
 
 
 def run_plain(binding: Binding, run: Run, points: Mapping[Site, HookPoint]) -> Tensor:
-    """`[rows, outputs]` under one run's edits."""
+    """Return the `[rows, outputs]` scores under one run's edits."""
     interface = binding.encoded.interface
     scores = []
     for call in binding.batch.calls:
@@ -46,56 +46,56 @@ def run_plain(binding: Binding, run: Run, points: Mapping[Site, HookPoint]) -> T
     return torch.cat(scores, 1)
 
 
-# MERGED: Whether texts of different lengths may share a pass.
-# MERGED: A model may ignore its mask, or count positions from the padding. So the shortest text is run beside the longest and
-# MERGED: then alone, and nothing is padded unless the two agree.
-
-
 def are_per_token(trace: Trace, points: Iterable[HookPoint]) -> bool:
-    """Whether these sites' padding can be told: each has a state for every token, or none that grows with them."""
+    """Return whether padding is identifiable at these sites: each has one position per token, or a fixed number."""
     for point in points:
         is_fixed = point.positions == 1 or point.site.path in trace.encoded.decoder_paths
         if point.site.part == "pattern" or not (is_fixed or point.positions == trace.tokens):
             return False
-        if not is_fixed and not _grows_by_one_axis(point, trace):
+        if not is_fixed and not _has_one_token_axis(point, trace):
             return False
     return True
 
 
-def _grows_by_one_axis(point: HookPoint, trace: Trace) -> bool:
-    """Weights of attention have a position for each query, and also a feature for each key."""
+def _has_one_token_axis(point: HookPoint, trace: Trace) -> bool:
+    """Return whether only one axis grows with the tokens. Attention weights have two: queries and keys."""
     sizes = [size for axis, size in enumerate(point.info.shape) if axis != point.layout.batch_axis]
     return len(sizes) == 2 or sizes.count(trace.tokens or 0) == 1
 
 
 def padding_is_harmless(trace: Trace, agree: Callable[[Tensor, Tensor], bool]) -> bool:
+    """Return whether texts of different lengths can share a padded batch.
+
+    A model may ignore its attention mask, or count positions from the start of the padding. To detect this, the
+    shortest text is run alone and in a batch with the longest, and the two results must agree.
+    """
     encoded = trace.encoded
-    if not _takes_a_mask(encoded):
+    if not _accepts_mask(encoded):
         return False
-    ends = np.array([encoded.lengths.argmin(), encoded.lengths.argmax()])
+    extremes = np.array([encoded.lengths.argmin(), encoded.lengths.argmax()])
     try:
         with torch.no_grad():
-            alone, together = (_result(trace, rows) for rows in (ends[:1], ends))
-    except Exception:  # Whatever stops a padded pass, unpadded ones will do, or will show the model's own fault.
+            alone, batched = (_comparable_output(trace, rows) for rows in (extremes[:1], extremes))
+    except Exception:  # Fall back to unpadded passes, which either work or raise the model's own error.
         return False
-    if alone is None or together is None:
+    if alone is None or batched is None:
         return False
-    found = together[:1]
-    if found.ndim == 3 and found.shape != alone.shape:  # A model without a head gives a state for each token.
-        found = found[:, encoded.front(ends)[0] :][:, : alone.shape[1]]
-    return found.shape == alone.shape and agree(found, alone)
+    padded = batched[:1]
+    if padded.ndim == 3 and padded.shape != alone.shape:  # A model without a head returns one vector per token.
+        padded = padded[:, encoded.front(extremes)[0] :][:, : alone.shape[1]]
+    return padded.shape == alone.shape and agree(padded, alone)
 
 
-def _result(trace: Trace, rows: Indices) -> Tensor | None:
+def _comparable_output(trace: Trace, rows: Indices) -> Tensor | None:
     call = trace.encoded.calls(rows)[0]
     return trace.comparable(call, call.forward(trace.module))
 
 
-def _takes_a_mask(encoded: Encoded) -> bool:
+def _accepts_mask(encoded: Encoded) -> bool:
     interface = encoded.interface
     if not (encoded.tokens and "attention_mask" in encoded.parameters and "input_ids" in encoded.parameters):
         return False
-    # A `score` function was written for outputs without padding.
+    # A user's `score` function expects outputs without padding.
     if interface.engine == "plain" or interface.score or encoded.one_at_a_time or encoded.virtual:
         return False
     for tokens in encoded.tokens:

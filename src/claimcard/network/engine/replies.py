@@ -1,4 +1,4 @@
-"""Written replies as the outcome: a run generates, and the judge's score of each reply is the model's one output."""
+"""Sessions whose outcome is a generated reply. The judge's score of each reply is the model's single output."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,7 +22,7 @@ from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.truncation import token_limit
 
 ENGINE = "generation"
-# The settings of a generation config that narrow what is sampled, in the order in which transformers applies them.
+# The generation settings that truncate the sampling distribution, in the order in which transformers applies them.
 WARPERS = {
     "top_h": "TopHLogitsWarper",
     "top_k": "TopKLogitsWarper",
@@ -39,7 +39,7 @@ def session_for(encoded: Encoded) -> Session:
 
 
 class ReplySession(Session):
-    """States are those of the prompts.
+    """A session that generates replies and scores them with a judge. Captured activations are those of the prompts.
 
     Attributes:
         unedited: The reply to each row that has been run without edits.
@@ -53,8 +53,9 @@ class ReplySession(Session):
         limit = token_limit(self.trace.module, encoded.tokenizer)
         if limit and encoded.longest + (interface.generate or 0) - 1 > limit:
             raise InputError(
-                f"The longest prompt has {encoded.longest} tokens, and with its reply passes the model's {limit}. "
-                "Shorten it, generate fewer, or if your deployment truncates prompts, give truncate= (--truncate)."
+                f"The longest prompt has {encoded.longest} tokens, and with its reply exceeds the model's limit of "
+                f"{limit}. Shorten it, generate fewer tokens, or if your deployment truncates prompts, pass truncate= "
+                "(--truncate)."
             )
         if interface.temperature and (beams := encoded.generation_config.num_beams or 1) > 1:
             raise InputError(
@@ -63,9 +64,9 @@ class ReplySession(Session):
             )
 
     def run(self, runs: Sequence[Run], rows: Indices | None = None) -> Tensor:
-        """`[runs, rows, 1]`."""
+        """Return the judge's scores as `[runs, rows, 1]`."""
         if torch.is_grad_enabled():
-            raise NoGradientError("A written reply has no gradient. Use answers in its place for this.")
+            raise NoGradientError("A generated reply has no gradient. Use answers instead.")
         rows = self._rows(rows)
         judge = self.encoded.interface.judge
         assert judge is not None
@@ -83,21 +84,21 @@ class ReplySession(Session):
         self.engine.used.add(ENGINE)
         if not run and self.unedited.keys() >= set(rows.tolist()):
             return [self.unedited[row] for row in rows.tolist()]
-        request = key_of([rows, *contents(run), *self._how_written(rows)]) if self.journal else ""
-        found: dict[int, Reply] = {}
-        for lineup in lineups(self, run, rows):
-            # The tokens are kept and not their scores, so that another judge reuses them.
-            key = key_of([request, lineup.items])
-            if self.journal and (kept := self.journal.get(key)):
-                tokens = torch.from_numpy(kept[0])
+        request = key_of([rows, *contents(run), *self._generation_key(rows)]) if self.journal else ""
+        by_item: dict[int, Reply] = {}
+        for batch in lineups(self, run, rows):
+            # Tokens are cached instead of scores, so that a different judge can reuse them.
+            key = key_of([request, batch.items])
+            if self.journal and (cached := self.journal.get(key)):
+                tokens = torch.from_numpy(cached[0])
             else:
-                tokens = self._tokens(run, rows, lineup)
+                tokens = self._generate(run, rows, batch)
                 if self.journal:
                     self.journal.put(key, to_numpy(tokens), None)
-            made = replies_of(self.encoded, lineup.rows[0], tokens, partial(setting, self.encoded, self._options))
-            found |= dict(zip(lineup.items.tolist(), made, strict=True))
-            report(len(found) / len(rows))
-        replies = [found[item] for item in range(len(rows))]
+            decoded = replies_of(self.encoded, batch.rows[0], tokens, partial(setting, self.encoded, self._options))
+            by_item |= dict(zip(batch.items.tolist(), decoded, strict=True))
+            report(len(by_item) / len(rows))
+        replies = [by_item[item] for item in range(len(rows))]
         if not run:
             self.keep_unedited(rows, replies)
         return replies
@@ -108,39 +109,42 @@ class ReplySession(Session):
             if reply.non_answer:
                 self.non_answers[row] = reply.non_answer
 
-    def _how_written(self, rows: Indices) -> list[Any]:
-        """What sets a reply besides the weights, the prompts and the edits."""
+    def _generation_key(self, rows: Indices) -> list[Any]:
+        """Return everything that determines a reply, other than the weights, the prompts and the edits."""
         marks = self.encoded.inputs.marks
         return [self.encoded.generation_config.to_dict(), [marks[row].draw for row in rows] if marks else None]
 
-    def _tokens(self, run: Run, rows: Indices, lineup: Lineup) -> Tensor:
-        """`[prompts, tokens]`. On running out of memory the batch is halved."""
+    def _generate(self, run: Run, rows: Indices, batch: Lineup) -> Tensor:
+        """Generate `[prompts, tokens]`. On an out-of-memory error, retry in two halves."""
         interface = self.encoded.interface
-        choose = self._sampler(lineup.rows[0]) if interface.temperature else None
+        choose = self._sampler(batch.rows[0]) if interface.temperature else None
         try:
             with self.trace.precise(), self.engine.tuned():
-                return written(self, run, lineup, choose, use_cache=True, **self._options).cpu()
+                return written(self, run, batch, choose, use_cache=True, **self._options).cpu()
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
-            if len(lineup.items) == 1:
-                raise InputError("One reply alone does not fit in memory. Shorten it, or use --dtype bf16.") from error
-        halves = [self._tokens(run, rows, Lineup.of(run, rows, half)) for half in np.array_split(lineup.items, 2)]
+            if len(batch.items) == 1:
+                raise InputError("A single reply does not fit in memory. Shorten it, or use --dtype bf16.") from error
+        halves = [self._generate(run, rows, Lineup.of(run, rows, half)) for half in np.array_split(batch.items, 2)]
         longest = max(half.shape[1] for half in halves)
-        # A half that is shorter has ended, and nothing after an end marker is read.
+        # The shorter half has already ended, and tokens after an end marker are ignored.
         return torch.cat([torch.nn.functional.pad(half, (0, longest - half.shape[1])) for half in halves])
 
     def _sampler(self, rows: Indices) -> Callable[[Tensor], Tensor]:
-        """Sampling by the Gumbel-max trick. A row's noise depends on its draw alone, and not on its batch or its edits.
+        """Return a function that samples by the Gumbel-max trick.
 
-        Two rows with the same noise pick the same token nearly as often as their distributions allow.
+        A row's noise depends only on its draw, not on its batch or its edits. Two rows with the same noise select the
+        same token nearly as often as their distributions allow.
         """
         import transformers
 
         encoded = self.encoded
-        stated = {name: getattr(encoded.generation_config, name, None) for name in WARPERS}
+        settings = {name: getattr(encoded.generation_config, name, None) for name in WARPERS}
         # A value of 0, or a probability of 1, turns a setting off.
-        active = {name: value for name, value in stated.items() if value and (value < 1 or name in ("top_k", "min_p"))}
+        active = {
+            name: value for name, value in settings.items() if value and (value < 1 or name in ("top_k", "min_p"))
+        }
         warpers = [getattr(transformers, WARPERS[name])(value) for name, value in active.items()]
         streams = []
         for row in rows:
@@ -148,8 +152,8 @@ class ReplySession(Session):
             streams.append(np.random.default_rng(draw or int(row if encoded.pair is None else encoded.pair[row])))
 
         def choose(scores: Tensor) -> Tensor:
-            waits = np.stack([stream.standard_exponential(scores.shape[1], dtype=np.float32) for stream in streams])
-            gumbel = -torch.from_numpy(waits).clamp_min(1e-30).log()
+            noise = np.stack([stream.standard_exponential(scores.shape[1], dtype=np.float32) for stream in streams])
+            gumbel = -torch.from_numpy(noise).clamp_min(1e-30).log()
             scores = scores / encoded.interface.temperature
             for warper in warpers:
                 scores = warper(None, scores)

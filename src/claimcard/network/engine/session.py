@@ -1,7 +1,7 @@
-"""A model together with inputs that are ready for it: what captures and edits run on.
+"""A model and its encoded inputs, on which activations are captured and edits are run.
 
-Tokenising, tracing and resolving sites are done once here, and shared by the thousands of runs of an audit. A session
-also cuts the rows into batches, keeps states within the memory budget, and reuses work from the cache.
+Tokenising, tracing and resolving sites happen once per session, and are shared by the thousands of runs of an audit. A
+session also splits the rows into batches, keeps activations within the memory budget, and reuses cached results.
 """
 
 import math
@@ -40,27 +40,27 @@ from claimcard.network.tracing.hooks import visiting
 from claimcard.network.tracing.trace import FLOAT_BYTES, TOO_LARGE, Trace
 
 DEFAULT_GIGABYTES = 2.0
-# The shares of the memory budget. The rest is for the statistics of one site at a time.
-CAPTURED_SHARE = 1 / 8
-DONORS_SHARE = 1 / 8
-IMPROBABLE = 0.01  # Answers that together hold less of the probability may not be what the model would write.
-PADDED_TIMES = 8  # A batch of few, long texts may pass the usual budget by so much.
+# Fractions of the memory budget. The rest is reserved for the statistics of one site at a time.
+CAPTURE_FRACTION = 1 / 8
+DONOR_FRACTION = 1 / 8
+MIN_ANSWER_PROBABILITY = 0.01  # If the answers have less total probability, the model may write something else.
+PADDED_BUDGET_FACTOR = 8  # A padded batch of a few long texts may exceed the token budget by this factor.
 
 
 class Session:
-    """Made by `opened`, and valid only inside that block, during which the model must not change.
+    """Runs a model on its encoded inputs. It is valid only inside the block that opened it.
 
-    The exception is a session on plain hooks that is marked as `learning`. It keeps no states between calls, and
-    gradients flow through the donors' passes too.
+    The model must not change inside that block, unless the session uses plain hooks and sets `learning`. Such a session
+    caches no activations between calls, and gradients also flow through the donors' passes.
 
     Attributes:
-        non_answers: By row, the outputs that may be no answer of a language model's. `read` finds them in the same
-            pass that fills its table.
+        non_answers: The rows on which a language model may have given none of the expected answers. `read` detects them
+            in the same pass that fills its score table.
     """
 
     learning = False
     has_unusable_predict = False
-    needs_own_decisions = True  # An operating point replaces them.
+    needs_own_decisions = True  # False if an operating point replaces the model's own decisions.
 
     def __init__(self, encoded: Encoded) -> None:
         self.encoded = encoded
@@ -71,7 +71,7 @@ class Session:
         self.engine = Engine(self.trace, self._points)
         self._memory = (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30
         self._bytes_held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
-        self._rows_that_fit = math.inf
+        self._max_batch_rows = math.inf
         self.journal: Journal | None = None
         self.non_answers: dict[int, NonAnswer] = {}
 
@@ -86,7 +86,7 @@ class Session:
         return self._points[site]
 
     def may_pad(self, sites: Iterable[Site], rows: Indices) -> bool:
-        """Whether these rows may share padded batches, in passes that visit these sites."""
+        """Return whether these rows can share padded batches in passes that hook these sites."""
         if self.learning or not np.ptp(self.encoded.lengths[rows]):
             return False
         return are_per_token(self.trace, map(self.hook_point, sites)) and self._padding_is_harmless
@@ -104,17 +104,18 @@ class Session:
         under: Run = (),
         ragged: bool = False,
     ) -> dict[Site, Any]:
-        """Each site's states: `[rows, d]`, or `[rows, positions, d]` without pooling. `under` edits the pass.
+        """Return each site's activations: `[rows, d]`, or `[rows, positions, d]` without pooling.
 
-        With `ragged`, rows that differ in their number of positions give a list of `[positions, d]`.
+        `under` holds edits to apply during the pass. With `ragged`, rows that differ in their number of positions are
+        returned as a list of `[positions, d]` tensors.
         """
         rows = self._rows(rows)
-        # A repeated row is run once, unless edits give their values row by row.
+        # A repeated row is run only once, unless there are edits, which may have per-row values.
         rows_to_run = rows if under else np.unique(rows)
         states: dict[Site, Any] = {}
         for site, store in self.read(sites, rows_to_run, pool, under).items():
             if ragged and store.is_ragged(rows):
-                # A pattern has a weight for each of its own text's tokens.
+                # An attention pattern has one weight per token of its text, so the padding is cut off.
                 widths = self.encoded.lengths[rows] if site.part == "pattern" else [None] * len(rows)
                 states[site] = [own[:, :width].cpu() for own, width in zip(store.each(rows), widths, strict=True)]
             else:
@@ -131,9 +132,9 @@ class Session:
         table: ScoreTable | None = None,
         batches: Sequence[Indices] | None = None,
     ) -> dict[Site, States]:
-        """One pass, whose states go to disk past the memory budget. The outputs are put in `table`.
+        """Capture activations in one pass, spilling to disk beyond the memory budget, and write outputs to `table`.
 
-        An unedited pass may be given its `batches`, as places among the rows.
+        For a pass without edits, `batches` may specify each batch as indices into `rows`.
         """
         self.check([under], len(rows))
         stores = {site: self.new_store(self.hook_point(site), pool, len(rows)) for site in sites}
@@ -154,21 +155,24 @@ class Session:
         return stores
 
     def keep_as_donors(self, stores: dict[Site, States]) -> None:
-        """Unedited states can serve as donors later, which saves that patch a pass."""
+        """Cache unedited activations as donors, which saves a later patch one forward pass."""
         self._unedited |= {site: store for site, store in stores.items() if store.is_whole}
 
     def own_decisions(self, rows: Indices) -> Flags | None:
-        """`[rows, outputs]` from a module's `predict`, which gets what its `forward` does. None if it gives none."""
+        """Return `[rows, outputs]` decisions from the module's `predict` method, or None if it has no usable one.
+
+        `predict` is called with the same arguments as `forward`.
+        """
         predict = getattr(self.trace.module, "predict", None)
         interface = self.encoded.interface
         if not (callable(predict) and self.needs_own_decisions) or interface.score or self.encoded.has_answers:
             return None
         parts: list[Any] = []
-        places = []
+        indices = []
         for batch in self.encoded.batches(rows, self.trace.tokens_per_batch()):
             args, kwargs = map_tensors(torch.clone, (batch.calls[0].args, batch.calls[0].kwargs))
             try:
-                with blamed_on_the_user("The model's predict failed", "It is given what its forward is."):
+                with blamed_on_the_user("The model's predict failed", "It receives the same arguments as forward."):
                     result = predict(*args, **kwargs)
             except InputError:
                 if parts:
@@ -176,13 +180,13 @@ class Session:
                 self.has_unusable_predict = True  # It may serve another purpose, such as reading files.
                 return None
             parts.append(labels_of(result, len(batch.rows)))
-            places.append(batch.items)
-        labels = np.concatenate(parts)[np.concatenate(places).argsort()]
+            indices.append(batch.items)
+        labels = np.concatenate(parts)[np.concatenate(indices).argsort()]
         count = self.run([()], rows[:1]).shape[2]
         return decisions_from(labels, count, lambda: to_floats(self.run([()], rows)[0]), interface.label_classes)
 
     def in_float32(self, rows: Indices) -> Tensor | None:
-        """`[rows, outputs]` from a 16-bit model's weights, with no other rounding. None if that cannot run."""
+        """Return a 16-bit model's `[rows, outputs]` scores computed in float32, or None if that fails."""
         table = ScoreTable(1, len(rows))
         for batch in self.encoded.batches(rows, self.trace.tokens_per_batch()):
             columns = [scores for call in batch.calls if (scores := self.trace.in_float32(call)) is not None]
@@ -192,16 +196,17 @@ class Session:
         return table.scores[0]
 
     def keep_work(self, *evidence: Any) -> None:
-        """From here on, keep the results of edits in the subject's cache, and reuse any that are there.
+        """Start caching the results of edits in the subject's cache folder, and reuse those already there.
 
-        No hash of weights can tell whether a model's code has changed. So `evidence` should hold its unedited outputs.
+        A hash of the weights cannot detect a change in the model's code, so `evidence` should include its unedited
+        outputs.
         """
         if (interface := self.encoded.interface).cache:
             call = interface.answers, interface.chat, interface.batch_size, interface.engine, interface.memory
-            writing = interface.generate, interface.temperature, interface.samples
-            # The tokens stand for the tokenizer, the chat template and truncation.
+            generation = interface.generate, interface.temperature, interface.samples
+            # The token ids are a proxy for the tokenizer, the chat template and truncation.
             tokens = key_of(row.ids for row in self.encoded.tokens or ())
-            key = key_of([__version__, torch.__version__, self.fingerprint, *call, *writing, tokens, *evidence])
+            key = key_of([__version__, torch.__version__, self.fingerprint, *call, *generation, tokens, *evidence])
             self.journal = Journal(Path(interface.cache) / key)
 
     def close(self) -> None:
@@ -209,19 +214,19 @@ class Session:
             self.journal.write()
 
     def run(self, runs: Sequence[Run], rows: Indices | None = None) -> Tensor:
-        """`[runs, rows, outputs]`. Rows may repeat, and an edit's per-row values follow their order."""
+        """Return `[runs, rows, outputs]` scores. Rows may repeat, and an edit's per-row values follow their order."""
         rows = self._rows(rows)
         if not runs:
-            return self.run([()], rows)[:0]  # Only a pass tells the number of outputs.
+            return self.run([()], rows)[:0]  # The number of outputs is known only after a pass.
         self.check(runs, len(rows))
 
         needs_gradients = torch.is_grad_enabled()
         if needs_gradients and self.encoded.continued and Packed.fits(self.trace, len(runs), rows):
             with self.trace.precise():
-                together = self.engine.together(list(self._bindings(runs, rows, padded=False)), runs)
-            if together is not None:
-                return together.cpu()
-        # A result from the cache would carry no gradients, and no states.
+                scores = self.engine.together(list(self._bindings(runs, rows, padded=False)), runs)
+            if scores is not None:
+                return scores.cpu()
+        # A cached result has neither gradients nor activations.
         needs_the_model = needs_gradients or any(isinstance(edit, Read) for edit in chain(*runs))
         return self._run_in_batches(runs, rows, None if needs_the_model else self.journal)
 
@@ -234,17 +239,17 @@ class Session:
                 table.fill(run_indices, binding.items, scores)
                 progress.advance(table.share_filled)
 
-        def recall(items: Indices) -> bool:
-            kept = journal and journal.get(key_of([request, items]))
-            if not kept:
+        def load_cached(items: Indices) -> bool:
+            cached = journal and journal.get(key_of([request, items]))
+            if not cached:
                 return False
-            scores, history = kept
+            scores, history = cached
             table.fill(range(len(runs)), items, torch.from_numpy(scores))
             progress.advance(table.share_filled)
             self.engine.adopt(history)
             return True
 
-        for binding in self._bindings(runs, rows, is_done=recall):
+        for binding in self._bindings(runs, rows, is_done=load_cached):
             self._within_memory(compute, binding)
             if journal:
                 finished = to_numpy(table.scores[:, binding.items])
@@ -252,7 +257,7 @@ class Session:
         return table.scores
 
     def check(self, runs: Sequence[Run], rows: int) -> None:
-        """Refuse edits that do not fit, or whose subspace belongs to another model or to another place in it."""
+        """Raise an error if an edit has the wrong shape, or its subspace was fitted on another model or site."""
         for edit in chain(*runs):
             check_edit(edit, self.hook_point(edit.site), rows, len(self.encoded))
             if not (edit.subspace and edit.subspace.origin and edit.subspace.origin.model):
@@ -267,7 +272,7 @@ class Session:
                 )
 
     def check_hook(self, site: Site, hook: str) -> None:
-        """Refuse a site that is not the place where an autoencoder was trained."""
+        """Raise an error if the site is not the hook point on which an autoencoder was trained."""
         if (site, hook) not in self._hooks_checked:
             check_hook(self.trace, self.hook_point(site), hook)
             self._hooks_checked.add((site, hook))
@@ -276,30 +281,30 @@ class Session:
         return np.arange(len(self.encoded)) if rows is None else rows
 
     def _within_memory(self, work: Callable[[Binding], None], binding: Binding) -> None:
-        """On running out of memory, halve the budget and the batch, and go on."""
+        """Call `work` on a batch. On an out-of-memory error, halve the budget and the batch, and retry."""
         rows = len(binding.items)
-        if rows <= self._rows_that_fit:
+        if rows <= self._max_batch_rows:
             try:
                 with self.trace.precise():
                     return work(binding)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-                is_least = self.trace.tokens_per_batch(self.trace.module_calls[0].end) == 1
-                if rows == 1 and is_least:
+                is_minimum_budget = self.trace.tokens_per_batch(self.trace.module_calls[0].end) == 1
+                if rows == 1 and is_minimum_budget:
                     raise InputError(TOO_LARGE) from error
             self.trace.budget //= 2
-            self._rows_that_fit = math.ceil(rows / 2)
-            if self.encoded.most_rows:  # The user's own batch size counts the copies for several edits too.
+            self._max_batch_rows = math.ceil(rows / 2)
+            if self.encoded.most_rows:  # The user's batch size also limits the copies made for several edits.
                 self.encoded.most_rows = math.ceil(self.encoded.most_rows / 2)
-        for part in in_equal_parts(np.arange(rows), int(self._rows_that_fit)):
+        for part in in_equal_parts(np.arange(rows), int(self._max_batch_rows)):
             self._within_memory(work, binding.part(part))
         return None
 
     def new_store(self, point: HookPoint, pool: bool, rows: int) -> States:
         row_bytes = FLOAT_BYTES * point.width if pool else unpooled_row_bytes(self.trace, point)
         size = rows * row_bytes
-        over_budget = size + sum(self._bytes_held.values()) > CAPTURED_SHARE * self._memory
+        over_budget = size + sum(self._bytes_held.values()) > CAPTURE_FRACTION * self._memory
         on_disk = over_budget and not self.learning  # Gradients cannot pass through a file.
         store = States(self.encoded, point, pool, on_disk)
         if not on_disk:
@@ -307,11 +312,11 @@ class Session:
         return store
 
     def _collect(self, stores: Sequence[States], under: Run, table: ScoreTable | None, binding: Binding) -> None:
-        """Run one batch, and add its states to `stores` and its outputs to `table`."""
+        """Run one batch, and add its activations to `stores` and its outputs to `table`."""
         module = self.trace.module
         score = self.encoded.interface.score
-        # Further calls differ only in the answer that follows the text, so the first has all the states.
-        call, *further_calls = binding.batch.calls
+        # The other calls differ only in the answer appended to the text, so the first has all the activations.
+        call, *other_calls = binding.batch.calls
         visits = edit_visits(binding, call, [under], self._points)
         for store in stores:
             visits.append((store.point, partial(store.add, binding.batch)))
@@ -323,23 +328,26 @@ class Session:
             if table is None:
                 return
             columns = []
-            chances = []
-            for each in (call, *further_calls):
-                if each is not call:
-                    with visiting(module, edit_visits(binding, each, [under], self._points)):
-                        result = each.forward(module)
-                columns.append(each.scores(result, score))
-                if not (under or score) and (found := each.answer_probabilities(result)):
-                    chances.append(found)
+            per_call = []
+            for answer_call in (call, *other_calls):
+                if answer_call is not call:
+                    with visiting(module, edit_visits(binding, answer_call, [under], self._points)):
+                        result = answer_call.forward(module)
+                columns.append(answer_call.scores(result, score))
+                if not (under or score) and (answer_probabilities := answer_call.answer_probabilities(result)):
+                    per_call.append(answer_probabilities)
             table.fill([0], binding.items, torch.cat(columns, 1)[None])
-        if chances:
-            self._keep_improbable(binding.batch.rows, *(torch.cat(part, 1) for part in zip(*chances, strict=True)))
+        if per_call:
+            self._record_improbable(binding.batch.rows, *(torch.cat(part, 1) for part in zip(*per_call, strict=True)))
 
-    def _keep_improbable(self, rows: Indices, probabilities: Tensor, preferred: Tensor) -> None:
-        """Both tensors are `[rows, answers]`, from `Call.answer_probabilities`."""
+    def _record_improbable(self, rows: Indices, probabilities: Tensor, preferred: Tensor) -> None:
+        """Record the rows whose answers have a total probability below `MIN_ANSWER_PROBABILITY`.
+
+        Both tensors are `[rows, answers]`, as returned by `Call.answer_probabilities`.
+        """
         tokens = preferred.gather(1, probabilities.argmax(1, keepdim=True))[:, 0]
         for row, total, token in zip(rows.tolist(), probabilities.sum(1).tolist(), tokens.tolist(), strict=True):
-            if total < IMPROBABLE:
+            if total < MIN_ANSWER_PROBABILITY:
                 tokenizer = self.encoded.tokenizer
                 name = f"token {token}" if tokenizer is None else tokenizer.decode([token])
                 self.non_answers[row] = NonAnswer("improbable", total, name)
@@ -348,22 +356,22 @@ class Session:
         self,
         runs: Sequence[Run],
         rows: Indices,
-        watched: Iterable[Site] = (),
+        captured_sites: Iterable[Site] = (),
         padded: bool = True,
         is_done: Callable[[Indices], bool] = lambda items: False,
     ) -> Iterator[Binding]:
-        """The rows in batches, each with the donors' states that the runs need. `watched` sites will be read too."""
-        visited = {*watched, *(edit.site for edit in chain(*runs))}
+        """Yield each batch with the donor activations that the runs need. `captured_sites` are hooked too."""
+        visited = {*captured_sites, *(edit.site for edit in chain(*runs))}
         donor_sites, donor_lists = donors_needed(runs, rows)
-        placed: dict[Hashable, tuple[Tensor, Tensor]] = {}
-        at_hand = {}
+        subspaces: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        cached = {}
         for site, states in self._unedited.items():
             if all(map(states.holds, donor_lists)):
-                at_hand[site] = states
-        missing = [self.hook_point(site) for site in donor_sites if site not in at_hand]
+                cached[site] = states
+        missing = [self.hook_point(site) for site in donor_sites if site not in cached]
 
-        # The missing states are captured for one block of rows at a time, and not at all if the block is done.
-        blocks = block_count(self.trace, missing, len(donor_lists), len(rows), DONORS_SHARE * self._memory)
+        # Missing donor activations are captured one block of rows at a time, and only if the block has work left.
+        blocks = block_count(self.trace, missing, len(donor_lists), len(rows), DONOR_FRACTION * self._memory)
         for block in np.array_split(np.arange(len(rows)), blocks):
             captured: dict[Site, States] = {}
             for items in self.batched(rows[block], visited if padded else None):
@@ -373,14 +381,14 @@ class Session:
                     donor_rows = np.unique([donors[block] for donors in donor_lists])
                     captured = self._capture_donors(missing, donor_rows)
                 yield Binding(
-                    self.encoded, self.encoded.batch(rows[block], items), block[items], at_hand | captured, placed
+                    self.encoded, self.encoded.batch(rows[block], items), block[items], cached | captured, subspaces
                 )
 
     def batched(self, rows: Indices, visited: Iterable[Site] | None) -> Iterator[Indices]:
-        """Each batch's places among the rows, for passes that visit these sites. With None, nothing is padded."""
+        """Yield each batch's indices into `rows`, for passes that hook the `visited` sites. None disables padding."""
         tokens = self.trace.tokens_per_batch()
-        padded = list(self.encoded.batched(rows, tokens, PADDED_TIMES * tokens))
-        # The check takes two passes, so it is made only where padding would change something.
+        padded = list(self.encoded.batched(rows, tokens, PADDED_BUDGET_FACTOR * tokens))
+        # The padding check costs two passes, so it runs only if some batch would be padded.
         has_padding = any(np.ptp(self.encoded.lengths[rows[items]]) for items in padded)
         if has_padding and (visited is None or not self.may_pad(visited, rows)):
             return self.encoded.batched(rows, tokens)

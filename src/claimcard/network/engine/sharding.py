@@ -1,7 +1,7 @@
-"""Dividing a pass over many rows among workers.
+"""Distribution of a pass over many rows to worker processes.
 
-The batches are cut here, as they would be for a local pass, and sent out a few at a time with their own rows. So a
-worker holds only the model, each row meets the same arithmetic wherever it runs, and a lost share can be sent again.
+The rows are batched here exactly as for a local pass, and sent in shards of a few batches with their inputs. So a
+worker holds only the model, each row gets the same arithmetic wherever it runs, and a lost shard can be sent again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,21 +25,21 @@ from claimcard.network.engine.session import Session
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.state_guard import borrowed
 
-FEWEST_SHARES = 8
-MOST_BATCHES = 32  # In one share.
+MIN_SHARDS = 8
+MAX_BATCHES_PER_SHARD = 32
 
 
 @dataclass(frozen=True, eq=False)
-class _Share:
-    """Some batches' rows, one batch after another, with what only the whole of the inputs can tell of them."""
+class _Shard:
+    """The concatenated inputs of a few batches, with the `Encoded` attributes that depend on the whole dataset."""
 
     inputs: Rows
     sizes: list[int]
-    facts: dict[str, Any]
+    attributes: dict[str, Any]
 
     def encoded(self, interface: Interface) -> Encoded:
         encoded = Encoded(interface, self.inputs)
-        vars(encoded).update(self.facts)
+        vars(encoded).update(self.attributes)
         return encoded
 
     @property
@@ -47,34 +47,36 @@ class _Share:
         return np.split(self.inputs.rows, np.cumsum(self.sizes)[:-1])
 
 
-def _in_shares(batches: list[Indices]) -> list[list[Indices]]:
-    each = int(np.clip(len(batches) // FEWEST_SHARES, 1, MOST_BATCHES))
-    return [batches[start : start + each] for start in range(0, len(batches), each)]
+def _group_into_shards(batches: list[Indices]) -> list[list[Indices]]:
+    size = int(np.clip(len(batches) // MIN_SHARDS, 1, MAX_BATCHES_PER_SHARD))
+    return [batches[start : start + size] for start in range(0, len(batches), size)]
 
 
-def _share_of(encoded: Encoded, batches: list[Indices], sites: Sequence[Site]) -> _Share:
+def _make_shard(encoded: Encoded, batches: list[Indices], sites: Sequence[Site]) -> _Shard:
     rows = np.concatenate(batches)
-    facts = {name: getattr(encoded, name) for name in ("longest", "has_long_answers", "total_rows", "one_at_a_time")}
+    attributes = {
+        name: getattr(encoded, name) for name in ("longest", "has_long_answers", "total_rows", "one_at_a_time")
+    }
     if any(site.position == "diff" for site in sites):
-        facts["spans"] = encoded.spans[rows]
-    return _Share(encoded.inputs.copied(rows), list(map(len, batches)), facts)
+        attributes["spans"] = encoded.spans[rows]
+    return _Shard(encoded.inputs.copied(rows), list(map(len, batches)), attributes)
 
 
 def read_elsewhere(
     workers: OnWorkers, session: Session, sites: Sequence[Site], rows: Indices, table: ScoreTable
 ) -> dict[Site, States]:
-    """As `Session.read`, for pooled and unedited states."""
+    """Run `Session.read` on the workers, for pooled activations without edits."""
     stores = {site: session.new_store(session.hook_point(site), True, len(rows)) for site in sites}
-    shares = _in_shares(list(session.batched(rows, sites)))
+    shards = _group_into_shards(list(session.batched(rows, sites)))
 
-    def pieces() -> Iterator[Work]:
-        for share in shares:
-            yield partial(_read, _share_of(session.encoded, [rows[items] for items in share], sites), sites)
+    def tasks() -> Iterator[Work]:
+        for shard in shards:
+            yield partial(_read_shard, _make_shard(session.encoded, [rows[items] for items in shard], sites), sites)
 
-    for share, (outputs, non_answers, states) in zip(shares, workers(pieces()), strict=True):
-        items = np.concatenate(share)
+    for shard, (outputs, non_answers, states) in zip(shards, workers(tasks()), strict=True):
+        items = np.concatenate(shard)
         table.fill([0], items, outputs)
-        session.non_answers |= {int(rows[items[place]]): each for place, each in non_answers.items()}
+        session.non_answers |= {int(rows[items[index]]): non_answer for index, non_answer in non_answers.items()}
         for site, (pooled, is_whole) in states.items():
             stores[site].add_pooled(rows[items], pooled, is_whole)
         progress.advance(table.share_filled)
@@ -82,28 +84,28 @@ def read_elsewhere(
     return stores
 
 
-def _read(
-    share: _Share, sites: Sequence[Site], interface: Interface
+def _read_shard(
+    shard: _Shard, sites: Sequence[Site], interface: Interface
 ) -> tuple[Tensor, dict[int, NonAnswer], dict[Site, tuple[Tensor, bool]]]:
-    rows = share.inputs.rows
+    rows = shard.inputs.rows
     table = ScoreTable(1, len(rows))
     with borrowed(interface.module):
-        session = Session(share.encoded(interface))
-        stores = session.read(sites, rows, table=table, batches=share.batches)
+        session = Session(shard.encoded(interface))
+        stores = session.read(sites, rows, table=table, batches=shard.batches)
         states = {site: (store.stacked(rows)[:, 0].cpu(), store.is_whole) for site, store in stores.items()}
         return table.scores, session.non_answers, states
 
 
 def write_elsewhere(workers: OnWorkers, session: ReplySession, rows: Indices) -> None:
-    """Fill in the session's unedited replies."""
-    shares = _in_shares([rows[lineup.items] for lineup in lineups(session, (), rows)])
-    pieces = (partial(_write, _share_of(session.encoded, share, ())) for share in shares)
-    for share, replies in zip(shares, workers(pieces), strict=True):
-        session.keep_unedited(np.concatenate(share), replies)
+    """Generate the unedited replies on the workers, and store them in the session."""
+    shards = _group_into_shards([rows[batch.items] for batch in lineups(session, (), rows)])
+    tasks = (partial(_generate_shard, _make_shard(session.encoded, shard, ())) for shard in shards)
+    for shard, replies in zip(shards, workers(tasks), strict=True):
+        session.keep_unedited(np.concatenate(shard), replies)
         progress.advance(len(session.unedited) / len(rows))
 
 
-def _write(share: _Share, interface: Interface) -> list[Reply]:
+def _generate_shard(shard: _Shard, interface: Interface) -> list[Reply]:
     with borrowed(interface.module):
-        session = ReplySession(share.encoded(interface))
-        return [reply for batch in share.batches for reply in session.write((), batch)]
+        session = ReplySession(shard.encoded(interface))
+        return [reply for batch in shard.batches for reply in session.write((), batch)]

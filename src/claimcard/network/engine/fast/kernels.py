@@ -1,8 +1,8 @@
-"""The same arithmetic as a few standard layers, through quicker CPU routines.
+"""Faster CPU implementations of a few standard layers, with the same arithmetic.
 
-PyTorch sends float32 matrix products to MKL, which runs at half the speed of oneDNN on some processors, and it keeps
-feature maps in an order that oneDNN must convert at every convolution. On a processor without
-16-bit arithmetic, its 16-bit products are dozens of times slower than float32's.
+PyTorch sends float32 matrix products to MKL, which runs at half the speed of oneDNN on some processors. It also stores
+feature maps in a layout that oneDNN must convert at every convolution. On a processor without 16-bit arithmetic, its
+16-bit products are dozens of times slower than in float32.
 """
 
 import math
@@ -17,47 +17,47 @@ from claimcard.network.precision import linear_in_float32
 
 LEAST_WEIGHTS = 2**16
 LEAST_CONVOLUTION_WEIGHTS = 2**12
-LEAST_ROWS = 8
-PACKED_BYTES = 2**30
+MIN_ROWS = 8
+MAX_PACKED_BYTES = 2**30
 
 
 class Kernels:
-    """Overrides for a model's layers. Weights are laid out for oneDNN on first use, within a memory budget."""
+    """Replacement `forward` functions for a model's layers. Weights are packed for oneDNN lazily, within a budget."""
 
-    def __init__(self, root: nn.Module, left_alone: Container[nn.Module] = ()) -> None:
+    def __init__(self, root: nn.Module, excluded: Container[nn.Module] = ()) -> None:
         self._packed: dict[Hashable, Tensor] = {}
-        self._room = PACKED_BYTES
-        # After freeing one block this large, glibc keeps that much for reuse. Otherwise it hands a pass's activations
-        # back to the system at every layer, and faulting them in again costs a fifth of the time.
+        self._bytes_left = MAX_PACKED_BYTES
+        # After one block this large is freed, glibc retains that much memory for reuse. Otherwise it returns the
+        # activations to the system after every layer, and the resulting page faults cost a fifth of the time.
         torch.empty(31 * 2**20, dtype=torch.uint8)
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
         for module in root.modules():
             name = f"{type(module).__module__}.{type(module).__name__}"
             weight = vars(module)["_parameters"].get("weight")
-            # Such a layer may compute its weight afresh for each call, as under pruning or offloading.
-            if "forward" in vars(module) or module._forward_pre_hooks or module in left_alone:
+            # Such a layer may recompute its weight on every call, as with pruning or offloading.
+            if "forward" in vars(module) or module._forward_pre_hooks or module in excluded:
                 continue
             if name == "transformers.activations.NewGELUActivation":
                 self.forwards[module] = _gelu
             if type(weight) is not nn.Parameter or not weight.is_cpu:
                 continue
             is_transposed = name == "transformers.pytorch_utils.Conv1D"
-            is_single = weight.dtype == torch.float32
+            is_float32 = weight.dtype == torch.float32
             if (is_transposed or type(module) is nn.Linear) and weight.numel() >= LEAST_WEIGHTS:
                 matrix = weight.detach().T if is_transposed else weight.detach()
-                if is_single:
+                if is_float32:
                     self.forwards[module] = partial(self._linear, module, matrix)
                 elif _lacks_arithmetic_for(weight.dtype):
                     self.forwards[module] = partial(_summed_in_float32, module, matrix)
-            elif type(module) is nn.Conv2d and is_single and weight.numel() >= LEAST_CONVOLUTION_WEIGHTS:
+            elif type(module) is nn.Conv2d and is_float32 and weight.numel() >= LEAST_CONVOLUTION_WEIGHTS:
                 self.forwards[module] = partial(self._convolution, module)
 
     def _linear(self, module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        if input.numel() < LEAST_ROWS * weight.shape[1]:
+        if input.numel() < MIN_ROWS * weight.shape[1]:
             return forward(input)
-        ahead = partial(self._product, module, weight, module.bias)
-        back = partial(self._product, (module, "transposed"), weight.T, None)
-        return _Frozen.apply(input, ahead, back) if input.requires_grad else ahead(input)
+        output_fn = partial(self._product, module, weight, module.bias)
+        gradient_fn = partial(self._product, (module, "transposed"), weight.T, None)
+        return _FrozenLayer.apply(input, output_fn, gradient_fn) if input.requires_grad else output_fn(input)
 
     def _product(self, key: Hashable, weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
         weight = self._pack(key, weight, lambda: torch.ops.mkldnn._reorder_linear_weight(weight, 512))
@@ -73,14 +73,14 @@ class Kernels:
         return torch.ops.mkldnn._convolution_pointwise(input, weight, module.bias, *shape, "none", [], "")
 
     def _pack(self, key: Hashable, weight: Tensor, pack: Callable[[], Tensor]) -> Tensor:
-        if key not in self._packed and weight.nbytes <= self._room:
+        if key not in self._packed and weight.nbytes <= self._bytes_left:
             self._packed[key] = pack()
-            self._room -= weight.nbytes
+            self._bytes_left -= weight.nbytes
         return self._packed.get(key, weight)
 
 
 def _gelu(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    """GPT-2's, x (1 + tanh u) / 2. That equals x sigmoid(2u), which a CPU computes in half the time."""
+    """Compute GPT-2's GELU, x (1 + tanh u) / 2, as x sigmoid(2u), which takes half the time on a CPU."""
     if input.requires_grad or not input.is_cpu or input.dtype != torch.float32:
         return nn.functional.gelu(input, approximate="tanh")
     slope = 2 * math.sqrt(2 / math.pi)
@@ -95,19 +95,21 @@ def _lacks_arithmetic_for(dtype: torch.dtype) -> bool:
 
 
 def _summed_in_float32(module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    """A 16-bit product sums in float32 and rounds once, and so does this."""
+    """Accumulate in float32 and round once, as a native 16-bit matrix product does."""
     return linear_in_float32(input, weight, module.bias).to(input.dtype)
 
 
-class _Frozen(torch.autograd.Function):
-    """A layer with frozen weights, given as two routines: one for its result, and one for its input's gradient."""
+class _FrozenLayer(torch.autograd.Function):
+    """A layer with frozen weights, defined by one function for its output and one for its input's gradient."""
 
     @staticmethod
-    def forward(context: Any, input: Tensor, ahead: Callable[..., Tensor], back: Callable[..., Tensor]) -> Tensor:
-        context.back = back
-        return ahead(input.detach()).clone()
+    def forward(
+        context: Any, input: Tensor, output_fn: Callable[..., Tensor], gradient_fn: Callable[..., Tensor]
+    ) -> Tensor:
+        context.gradient_fn = gradient_fn
+        return output_fn(input.detach()).clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.back(gradient.contiguous()), None, None
+        return context.gradient_fn(gradient.contiguous()), None, None

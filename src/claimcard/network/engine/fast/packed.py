@@ -1,8 +1,8 @@
-"""For learning an edit in a causal language model: texts of any lengths, and edits at any sites, in one pass.
+"""A fast path for training edits in a causal language model: all text lengths and all sites in one pass.
 
-A step of learning holds a few texts, of as many lengths, and a pass for each length would spend its time reading the
-weights. Here each text has one row, which holds its own tokens and then, for each run, a copy of those that the run
-can change. A mask lets each copy see the text before it, and itself.
+A training step has a few texts of different lengths, and one pass per length would be dominated by reading the weights.
+Instead, each text gets one row, which holds its tokens followed, for each run, by a copy of the *suffix* that the run
+can change. An attention mask lets each suffix attend to itself and to the text before it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,19 +24,19 @@ from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.hooks import visiting
 from claimcard.network.tracing.trace import Trace
 
-MOST_TOKENS = 2**14
-LONGEST_ROW = 2**11
+MAX_TOKENS = 2**14
+MAX_ROW_LENGTH = 2**11
 
 
 class Packed:
-    """One pass. Its arrays count rows as `Binding.items` does.
+    """One packed pass. Its arrays are indexed by `Binding.items`.
 
-    A row is made of segments: `text | ending under run 0 | ending under run 1 | ... | padding`.
+    A row consists of segments: `text | suffix of run 0 | suffix of run 1 | ... | padding`.
 
     Attributes:
-        lengths: `[rows]`: each text's number of tokens.
-        starts: `[runs, rows]`: the position in the text at which each run's ending begins.
-        ends: `[runs, rows]`: the column in the row after each run's ending.
+        lengths: `[rows]`: the number of tokens in each text.
+        starts: `[runs, rows]`: the position in the text at which each run's suffix begins.
+        ends: `[runs, rows]`: the column just after each run's suffix.
         size: The length of the longest row, to which the others are padded.
     """
 
@@ -44,13 +44,13 @@ class Packed:
 
     @staticmethod
     def fits(trace: Trace, runs: int, rows: Indices) -> bool:
-        """Whether the pass is small enough even if every ending is a whole text."""
+        """Return whether the pass is small enough even if every suffix is a whole text."""
         length = (runs + 1) * max(map(trace.encoded.length, rows))
-        return length <= LONGEST_ROW and length * len(rows) <= MOST_TOKENS
+        return length <= MAX_ROW_LENGTH and length * len(rows) <= MAX_TOKENS
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
-        """The bindings hold unpadded texts. An answer of several tokens would need a pass of its own."""
+        """Return whether this path applies. It packs unpadded texts, so a multi-token answer needs its own pass."""
         return SharedPrefix.applies(trace, points) and not trace.encoded.has_long_answers
 
     def __init__(
@@ -79,7 +79,7 @@ class Packed:
         return select(site, binding.encoded, binding.batch.rows, tokens, tokens)
 
     def run(self) -> Tensor:
-        """`[runs, rows, outputs]`."""
+        """Return the `[runs, rows, outputs]` scores."""
         visits = []
         for run_indices in by_form(self.runs):
             runs = [self.runs[index] for index in run_indices]
@@ -138,14 +138,14 @@ class Packed:
             items = binding.items
             selection = self._selection(binding, point.site)
             position = np.arange(selection.window.start, selection.window.stop)
-            these = np.ix_(np.array(run_indices), items)
+            cells = np.ix_(np.array(run_indices), items)
 
-            # Each of these is [edits, rows, window]. A position before a run's ending is read from the text itself.
-            in_ending = position >= self.starts[these][..., None]
-            columns = position + in_ending * (self.ends[these] - self.lengths[items])[..., None]
+            # Each of these is [edits, rows, window]. A position before a run's suffix is read from the original text.
+            in_suffix = position >= self.starts[cells][..., None]
+            columns = position + in_suffix * (self.ends[cells] - self.lengths[items])[..., None]
             column = torch.tensor(columns)
             row = torch.tensor(np.broadcast_to(items[:, None], columns.shape))
-            writable = torch.tensor(in_ending)
+            writable = torch.tensor(in_suffix)
 
             edited = binding.apply(edits, point, selection, states[row, column])
             states[row[writable], column[writable]] = edited[writable]

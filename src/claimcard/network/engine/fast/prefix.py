@@ -1,7 +1,8 @@
-"""For causal language models: keep the keys and values of earlier tokens, and recompute only what follows the edit.
+"""Fast paths for causal language models, which cache the keys and values of the tokens before an edit.
 
-An edit at one token cannot change the tokens before it, the *prefix*. So only the rest, the *ending*, is run again.
-`lanes.py` lays the endings of many edits out in one pass.
+An edit at one token cannot change the tokens before it, the *prefix*. So only the rest, the *suffix*, is run again.
+`SharedPrefix` packs the suffixes of many edits into one pass over a single cache. `OwnCache` copies the cache for each
+edit, for models that do not support such packing.
 """
 
 import copy
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from claimcard.core.arrays import Indices
 from claimcard.network import huggingface
 from claimcard.network.edits import Edit, Run
+from claimcard.network.engine.fast.partial_layers import has_token_axis
 from claimcard.network.engine.fast.resume import Recording, Resume
 from claimcard.network.forward import Call, blamed_on_the_model, check_answers, marked
 from claimcard.network.inputs.positions import Selection, select
@@ -25,31 +27,35 @@ from claimcard.network.precision import linear_in_float32
 from claimcard.network.state_guard import overriding
 from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.hooks import visiting
-from claimcard.network.tracing.trace import ModuleCall, TensorInfo, Trace
+from claimcard.network.tracing.trace import ModuleCall, Trace
 
-# MERGED: How the endings of many edited texts share one pass over a cached prefix.
-# MERGED: The endings are laid one after another along the sequence axis, under a mask that lets each see the prefix and itself.
-# MERGED: Attention grows with the square of that axis, so past `LANE_TOKENS` tokens further edits go in further *lanes*, along
-# MERGED: the batch axis. Here are four edits on one text, in two lanes:
-# MERGED:     lane 0:  prefix (from the cache) | ending under edit 0 | ending under edit 1
-# MERGED:     lane 1:  prefix (from the cache) | ending under edit 2 | ending under edit 3
-
-
+CACHE_ARGUMENTS = ("cache", "past_key_values")
+ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+CACHE_TOKEN_RATIO = 8  # A cached token takes about this many times less memory than a token in a pass.
 LANE_TOKENS = 32
-LONG_ENDING = 2**20  # Longer than any lane.
-SHARED_LANE = 2 * LONG_ENDING
-WITH_PREFIX = 4 * LONG_ENDING
+# Offsets that `Lanes.size` adds for the harder kinds of layout. Each exceeds the length of any lane.
+LONG_SUFFIX = 2**20
+SHARED_LANE = 2 * LONG_SUFFIX
+WITH_PREFIX = 4 * LONG_SUFFIX
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """The layout of one pass, whose activations are `[lanes × rows, edits_per_lane × ending_length, d]`."""
+    """The layout of one pass, whose activations are `[lanes × rows, edits_per_lane × suffix_length, d]`.
+
+    Suffixes are concatenated along the sequence axis, with a mask that lets each attend to the prefix and to itself.
+    The cost of attention is quadratic in that axis, so beyond `LANE_TOKENS` tokens, further edits go into additional
+    *lanes* along the batch axis. For example, four edits of one text in two lanes:
+
+        lane 0:  prefix (from the cache) | suffix of edit 0 | suffix of edit 1
+        lane 1:  prefix (from the cache) | suffix of edit 2 | suffix of edit 3
+    """
 
     lanes: int
     edits_per_lane: int
     rows: int
     prefix_length: int
-    ending_length: int
+    suffix_length: int
 
     @property
     def edits(self) -> int:
@@ -57,71 +63,68 @@ class Lanes:
 
     @property
     def size(self) -> int:
-        """Ranks layouts for the check against plain hooks: by length, with the harder kinds above all the others."""
-        length = self.prefix_length + self.edits_per_lane * self.ending_length
-        harder = LONG_ENDING * (self.ending_length > 1) + SHARED_LANE * (self.edits_per_lane > 1)
+        """The rank of this layout for verification against plain hooks: by kind, hardest highest, then by length."""
+        length = self.prefix_length + self.edits_per_lane * self.suffix_length
+        harder = LONG_SUFFIX * (self.suffix_length > 1) + SHARED_LANE * (self.edits_per_lane > 1)
         return length + harder + WITH_PREFIX * (self.prefix_length > 0)
 
     def copy_for_each_edit(self, tensor: Tensor) -> Tensor:
-        """From `[rows, tokens, ...]` to the pass's layout. A tensor that is not per token is only cloned."""
-        if tensor.shape[:2] != (self.rows, self.prefix_length + self.ending_length):
+        """Convert `[rows, tokens, ...]` to the pass's layout. A tensor without a token axis is only cloned."""
+        if tensor.shape[:2] != (self.rows, self.prefix_length + self.suffix_length):
             return tensor.clone()
-        endings = tensor[:, self.prefix_length :]
-        return endings.repeat(self.lanes, self.edits_per_lane, *[1] * (tensor.ndim - 2))
+        suffixes = tensor[:, self.prefix_length :]
+        return suffixes.repeat(self.lanes, self.edits_per_lane, *[1] * (tensor.ndim - 2))
 
     def by_edit(self, tensor: Tensor) -> Tensor:
-        """From the pass's layout to `[edits, rows, ending, d]`."""
-        tensor = tensor.unflatten(1, (self.edits_per_lane, -1))  # [lanes × rows, edits_per_lane, ending, d]
-        tensor = tensor.unflatten(0, (self.lanes, self.rows))  # [lanes, rows, edits_per_lane, ending, d]
+        """Convert the pass's layout to `[edits, rows, suffix, d]`."""
+        tensor = tensor.unflatten(1, (self.edits_per_lane, -1))  # [lanes × rows, edits_per_lane, suffix, d]
+        tensor = tensor.unflatten(0, (self.lanes, self.rows))  # [lanes, rows, edits_per_lane, suffix, d]
         return tensor.transpose(1, 2).flatten(0, 1)
 
     def in_lanes(self, tensor: Tensor) -> Tensor:
         """The inverse of `by_edit`."""
-        tensor = tensor.unflatten(0, (self.lanes, self.edits_per_lane))  # [lanes, edits_per_lane, rows, ending, d]
+        tensor = tensor.unflatten(0, (self.lanes, self.edits_per_lane))  # [lanes, edits_per_lane, rows, suffix, d]
         return tensor.transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
     def position_ids(self, device: torch.device) -> Tensor:
-        """Each token of a lane has the position that it had in the text, so every ending counts on from the prefix."""
-        ending = torch.arange(self.prefix_length, self.prefix_length + self.ending_length, device=device)
-        return ending.repeat(self.edits_per_lane)
+        """Return each token's position in its original text, so that every suffix continues from the prefix."""
+        suffix = torch.arange(self.prefix_length, self.prefix_length + self.suffix_length, device=device)
+        return suffix.repeat(self.edits_per_lane)
 
-    def visibility(self, front: Tensor) -> tuple[Tensor, Tensor]:
-        """`same_text` and `distance` for `attention_masks`. `front` is the padding before each row's first token."""
-        device = front.device
+    def visibility(self, left_padding: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `same_text` and `distance` for `attention_masks`. `left_padding` is each row's amount of padding."""
+        device = left_padding.device
         queries = self.position_ids(device)
         keys = torch.cat([torch.arange(self.prefix_length, device=device), queries])
         distance = queries[:, None] - keys
 
-        edit_of_token = torch.arange(self.edits_per_lane, device=device).repeat_interleave(self.ending_length)
+        edit_of_token = torch.arange(self.edits_per_lane, device=device).repeat_interleave(self.suffix_length)
         same_edit = edit_of_token[:, None] == edit_of_token
-        same_text = nn.functional.pad(same_edit, (self.prefix_length, 0), value=True)  # All see the prefix.
-        is_real = keys >= front[:, None, None]  # [rows or 1, 1, keys]
+        # Every token attends to the prefix.
+        same_text = nn.functional.pad(same_edit, (self.prefix_length, 0), value=True)
+        is_real = keys >= left_padding[:, None, None]  # [rows or 1, 1, keys]
         return same_text & is_real, distance[None]
 
 
-def choose_lanes(edits_left: int, most_edits: int, ending_length: int) -> tuple[int, int]:
-    """The number of lanes in the next pass, and of edits in each."""
-    passes_left = math.ceil(edits_left / most_edits)
+def choose_lanes(edits_left: int, max_edits: int, suffix_length: int) -> tuple[int, int]:
+    """Return the number of lanes for the next pass, and the number of edits per lane."""
+    passes_left = math.ceil(edits_left / max_edits)
     edits = math.ceil(edits_left / passes_left)
-    most_per_lane = max(LANE_TOKENS // ending_length, 1)
-    fewest_lanes = math.ceil(edits / most_per_lane)
+    max_per_lane = max(LANE_TOKENS // suffix_length, 1)
+    min_lanes = math.ceil(edits / max_per_lane)
     # A few more lanes are worth it if they divide the edits evenly, since a remainder needs a pass of its own.
-    for lanes in range(fewest_lanes, min(2 * fewest_lanes, edits) + 1):
+    for lanes in range(min_lanes, min(2 * min_lanes, edits) + 1):
         if edits % lanes == 0:
             return lanes, edits // lanes
-    return fewest_lanes, edits // fewest_lanes
-
-
-CACHE_ARGUMENTS = ("cache", "past_key_values")
-ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+    return min_lanes, edits // min_lanes
 
 
 def attention_masks(trace: Trace, rows: int, same_text: Tensor, distance: Tensor) -> Any:
-    """An additive mask, `[rows, 1, queries, keys]`, or one for each type of layer if only some have a sliding window.
+    """Build an additive `[rows, 1, queries, keys]` mask, or one per layer type if only some use a sliding window.
 
     Args:
         same_text: `[rows or 1, queries, keys]`: whether the key belongs to the query's version of the text.
-        distance: Of the same shape: by how many positions the key precedes the query.
+        distance: The same shape: the number of positions by which the key precedes the query.
     """
     dtype = trace.encoded.dtype or torch.float32
     config = huggingface.config_of(trace.module).get_text_config()
@@ -144,37 +147,38 @@ def attention_masks(trace: Trace, rows: int, same_text: Tensor, distance: Tensor
 
 
 def scores_at(trace: Trace, call: Call, pick: Callable[[Tensor], Tensor], kwargs: dict[str, Any]) -> Tensor:
-    """One pass, in which the unembedding gets only the states that `pick` takes, as `[call.size, tokens, d]`.
+    """Run one pass, applying the unembedding only to the `[call.size, tokens, d]` activations that `pick` selects.
 
-    Only the answers' rows of a plain linear unembedding are computed. What follows it in a model is elementwise.
+    For a plain linear unembedding, only the answers' logits are computed. This is valid because any later operation on
+    the logits is elementwise.
     """
     head = huggingface.pretrained_part(trace.module).get_output_embeddings()
-    # A log-probability needs the whole vocabulary, and an offloaded weight is not there to be indexed.
+    # A log-probability needs the whole vocabulary, and an offloaded weight cannot be indexed.
     is_narrowed = type(head) is nn.Linear and not (call.by_log_probability or head.weight.is_meta)
     if not is_narrowed or call.answers is None:
-        forward = {head: lambda own, states: own(pick(states))}
+        forward = {head: lambda original, states: original(pick(states))}
     else:
         check_answers(call.answers, len(head.weight))
         tokens, columns = np.unique(call.answers, return_inverse=True)
-        forward = {head: lambda _, states: _some_logits(head, tokens, pick(states))}
-        call = replace(call, answers=columns.reshape(call.answers.shape))  # The logits hold those tokens alone.
+        forward = {head: lambda _, states: _selected_logits(head, tokens, pick(states))}
+        call = replace(call, answers=columns.reshape(call.answers.shape))  # The logits contain only those tokens.
 
     with overriding(forward), blamed_on_the_model():
         result = marked(trace.module, trace.module(**kwargs))
     return call.scores(result, None)
 
 
-def _some_logits(head: nn.Linear, tokens: Indices, states: Tensor) -> Tensor:
+def _selected_logits(head: nn.Linear, tokens: Indices, states: Tensor) -> Tensor:
     return linear_in_float32(states, head.weight[tokens], None if head.bias is None else head.bias[tokens])
 
 
 @cache
 def _cache_class() -> Any:
-    """The class is made on first use, because transformers is slow to import."""
+    """Define the cache class on first use, because transformers is slow to import."""
     from transformers import DynamicCache
 
     class PrefixCache(DynamicCache):  # type: ignore[misc]
-        """Without a layout, records each layer's keys and values. With one, serves the prefix and stores nothing."""
+        """Records each layer's keys and values if it has no layout. With a layout, it is a read-only prefix."""
 
         def __init__(self, stored: dict[int, tuple[Tensor, Tensor]], layout: Lanes | None = None) -> None:
             super().__init__()
@@ -194,15 +198,11 @@ def _cache_class() -> Any:
     return PrefixCache
 
 
-def _after_prefix(layout: Lanes, stored: Tensor, endings: Tensor) -> Tensor:
-    """Keys or values, `[lanes × rows, heads, tokens, d]`, with the stored prefix put in front of every lane."""
+def _after_prefix(layout: Lanes, stored: Tensor, suffixes: Tensor) -> Tensor:
+    """Prepend the stored prefix to every lane of the `[lanes × rows, heads, tokens, d]` keys or values."""
     prefix = stored[:, :, : layout.prefix_length].expand(layout.lanes, -1, -1, -1, -1)
-    endings = endings.unflatten(0, (layout.lanes, -1))  # [lanes, rows, heads, tokens, d], as the prefix now is
-    return torch.cat([prefix, endings], 3).flatten(0, 1)
-
-
-def _is_per_token(trace: Trace, info: TensorInfo | None) -> bool:
-    return bool(info and info.batch_axis == 0 and len(info.shape) == 3 and info.shape[1] == trace.tokens)
+    suffixes = suffixes.unflatten(0, (layout.lanes, -1))  # [lanes, rows, heads, tokens, d], like the prefix
+    return torch.cat([prefix, suffixes], 3).flatten(0, 1)
 
 
 def _unembedding_call(trace: Trace) -> ModuleCall | None:
@@ -211,7 +211,7 @@ def _unembedding_call(trace: Trace) -> ModuleCall | None:
 
 
 def has_a_prefix_to_share(trace: Trace, points: Sequence[HookPoint]) -> bool:
-    """Whether this is a causal language model with a cache, and these are its states of tokens."""
+    """Return whether the model is a causal language model with a cache, and all sites are per-token activations."""
     module = trace.module
     encoded = trace.encoded
     if not (encoded.tokens and huggingface.is_causal_lm(module)):
@@ -221,21 +221,21 @@ def has_a_prefix_to_share(trace: Trace, points: Sequence[HookPoint]) -> bool:
         return False
     if encoded.parameters.keys().isdisjoint(CACHE_ARGUMENTS):
         return False
-    # A user's hook may count positions, and would miscount in a pass that holds only endings.
+    # A user's hook may index positions, which would be wrong in a pass that contains only suffixes.
     if any(map(huggingface.users_hooks, module.modules())):
         return False
 
     unembedding = _unembedding_call(trace)
     for point in points:
         is_before_logits = unembedding and point.time < unembedding.start
-        is_a_state = _is_per_token(trace, point.info) and point.is_sequence and point.site.part != "pattern"
-        if not (is_before_logits and is_a_state):
+        is_per_token = has_token_axis(point.info, trace.tokens) and point.is_sequence and point.site.part != "pattern"
+        if not (is_before_logits and is_per_token):
             return False
     return True
 
 
-def takes_any_mask(trace: Trace) -> bool:
-    """Whether tokens meet through attention alone, under a mask that we may write. FlashAttention takes none."""
+def _accepts_any_mask(trace: Trace) -> bool:
+    """Return whether tokens interact only through attention that accepts any mask. FlashAttention does not."""
     inner = huggingface.pretrained_part(trace.module)
     config = inner.config.get_text_config()
     layer_types = getattr(config, "layer_types", None) or ()
@@ -245,25 +245,25 @@ def takes_any_mask(trace: Trace) -> bool:
 
 
 class SharedPrefix(Resume):
-    """Skips the layers before the edit, as `Resume` does, and the tokens before it too."""
+    """Skips the layers before the edit, as `Resume` does, and also the tokens before it."""
 
     name = "a shared prefix"
     keeps_token_order = False
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
-        return has_a_prefix_to_share(trace, points) and takes_any_mask(trace)
+        return has_a_prefix_to_share(trace, points) and _accepts_any_mask(trace)
 
     def replayable(self, module_call: ModuleCall) -> bool:
-        return _is_per_token(self.trace, module_call.output)
+        return has_token_axis(module_call.output, self.trace.tokens)
 
     def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
-        """The pass goes on as far as the unembedding, since every layer's keys and values are needed."""
+        """Record a pass up to the unembedding, since every layer's keys and values are needed."""
         self.keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}
         unembedding = _unembedding_call(self.trace)
         assert unembedding is not None
-        earlier = [each for each in self.trace.module_calls if each.end < unembedding.start]
-        last_to_finish = max(earlier, key=lambda each: each.end)
+        earlier = [traced for traced in self.trace.module_calls if traced.end < unembedding.start]
+        last_to_finish = max(earlier, key=lambda traced: traced.end)
         call = replace(self.call, kwargs=self.call.kwargs | self._cache_arguments(None))
         return Recording(self.trace.module, call, [*module_calls, last_to_finish])
 
@@ -271,28 +271,28 @@ class SharedPrefix(Resume):
         call = self.call
         binding = self.binding
         tokens = call.tokens or 0
-        # Runs of one form edit the same sites, so the first stands for all.
+        # Runs with the same signature edit the same sites, so the first is representative.
         selections = [select(edit.site, binding.encoded, binding.batch.rows, tokens, tokens) for edit in runs[0]]
 
-        # The ending begins at the first token that is edited or scored.
+        # The suffix begins at the first token that is edited or scored.
         prefix_length = tokens + (call.read_at or -1)
         for edits, selection in zip(zip(*runs, strict=True), selections, strict=True):
             prefix_length = min(prefix_length, *(int(binding.first_changed(edit, selection).min()) for edit in edits))
-        ending_length = tokens - prefix_length
+        suffix_length = tokens - prefix_length
 
         token_budget = self.trace.tokens_per_batch(after=self.first_edit_time(runs[0]))
         while runs:
-            layout = self._layout(len(runs), token_budget, prefix_length, ending_length)
+            layout = self._layout(len(runs), token_budget, prefix_length, suffix_length)
             yield self._one_pass(layout, runs[: layout.edits], selections), layout.size
             runs = runs[layout.edits :]
 
-    def _layout(self, edits_left: int, token_budget: int, prefix_length: int, ending_length: int) -> Lanes:
-        most_edits = max(token_budget // (ending_length * self.call.size), 1)
-        lanes, edits_per_lane = choose_lanes(edits_left, most_edits, ending_length)
-        return Lanes(lanes, edits_per_lane, self.call.size, prefix_length, ending_length)
+    def _layout(self, edits_left: int, token_budget: int, prefix_length: int, suffix_length: int) -> Lanes:
+        max_edits = max(token_budget // (suffix_length * self.call.size), 1)
+        lanes, edits_per_lane = choose_lanes(edits_left, max_edits, suffix_length)
+        return Lanes(lanes, edits_per_lane, self.call.size, prefix_length, suffix_length)
 
     def _one_pass(self, layout: Lanes, runs: Sequence[Run], selections: Sequence[Selection]) -> Tensor:
-        """`[runs, rows, outputs]`."""
+        """Return the `[runs, rows, outputs]` scores of one pass."""
         visits = []
         for edits, selection in zip(zip(*runs, strict=True), selections, strict=True):
             visits.append((self.points[edits[0].site], partial(self._apply, layout, edits, selection)))
@@ -325,9 +325,9 @@ class SharedPrefix(Resume):
 
     def _apply(self, layout: Lanes, edits: Sequence[Edit], selection: Selection, activation: Tensor) -> Tensor:
         point = self.points[edits[0].site]
-        states = layout.by_edit(point.layout.read(activation)).clone()  # [edits, rows, ending, d]
-        # The selection counts from the start of the text, and the states from the start of the ending. Whatever it
-        # covers of the prefix has no dose, so zeros can stand in for those states.
+        states = layout.by_edit(point.layout.read(activation)).clone()  # [edits, rows, suffix, d]
+        # The selection is indexed from the start of the text, and `states` from the start of the suffix. The dose is
+        # zero at any selected position in the prefix, so those activations can be filled with zeros.
         in_prefix = max(layout.prefix_length - selection.window.start, 0)
         start = max(selection.window.start - layout.prefix_length, 0)
         window = slice(start, selection.window.stop - layout.prefix_length)
@@ -343,50 +343,47 @@ class SharedPrefix(Resume):
         return next(name for name in CACHE_ARGUMENTS if name in self.trace.encoded.parameters)
 
 
-# MERGED: For causal models whose endings cannot lie side by side: hybrids with recurrent or convolutional layers, and any
-# MERGED: under FlashAttention.
-# MERGED: The prefix is run into the model's own cache, as generation would run it. Each edit then gets a copy of that cache, and
-# MERGED: a row of the batch for its ending.
-
-
-CACHES_TIMES = 8  # A token in a cache takes less room than one in a pass.
-
-
 class OwnCache(SharedPrefix):
+    """For causal models whose suffixes cannot be packed: recurrent or convolutional hybrids, and FlashAttention.
+
+    The prefix is run into the model's own cache, as in generation. Each edit then gets a copy of that cache, and its
+    own batch row for its suffix.
+    """
+
     name = "a copied cache"
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
         has_a_prefix = all(point.site.position not in (None, "all", "first", 0) for point in points)
         has_attention = "position_ids" in trace.encoded.parameters  # Without it, a mask covers only the new tokens.
-        return has_a_prefix and has_attention and has_a_prefix_to_share(trace, points) and not takes_any_mask(trace)
+        return has_a_prefix and has_attention and has_a_prefix_to_share(trace, points) and not _accepts_any_mask(trace)
 
     def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
-        self._caches: dict[int, Any] = {}  # By the length of the prefix.
+        self._caches: dict[int, Any] = {}  # Keyed by prefix length.
         return Resume.record(self, module_calls)
 
-    def _layout(self, edits_left: int, token_budget: int, prefix_length: int, ending_length: int) -> Lanes:
+    def _layout(self, edits_left: int, token_budget: int, prefix_length: int, suffix_length: int) -> Lanes:
         rows = self.call.size
-        tokens_each = rows * max(ending_length, prefix_length // CACHES_TIMES)
-        return Lanes(min(max(token_budget // tokens_each, 1), edits_left), 1, rows, prefix_length, ending_length)
+        tokens_per_edit = rows * max(suffix_length, prefix_length // CACHE_TOKEN_RATIO)
+        return Lanes(min(max(token_budget // tokens_per_edit, 1), edits_left), 1, rows, prefix_length, suffix_length)
 
     def _arguments(self, layout: Lanes) -> dict[str, Any]:
-        given = {name: value for name, value in self.call.kwargs.items() if isinstance(value, Tensor)}
-        arguments: dict[str, Any] = {name: layout.copy_for_each_edit(value) for name, value in given.items()}
+        tensors = {name: value for name, value in self.call.kwargs.items() if isinstance(value, Tensor)}
+        arguments: dict[str, Any] = {name: layout.copy_for_each_edit(value) for name, value in tensors.items()}
         if not layout.prefix_length:
             return arguments | {"use_cache": False}
         arguments.pop("attention_mask", None)
-        if "attention_mask" in given and not given["attention_mask"].all():
-            arguments["attention_mask"] = given["attention_mask"].repeat(layout.lanes, 1)  # It covers the prefix too.
+        if "attention_mask" in tensors and not tensors["attention_mask"].all():
+            arguments["attention_mask"] = tensors["attention_mask"].repeat(layout.lanes, 1)  # It covers the prefix too.
 
         if layout.prefix_length not in self._caches:
-            self._caches[layout.prefix_length] = self._prefix_cache(given, layout.prefix_length)
+            self._caches[layout.prefix_length] = self._prefix_cache(tensors, layout.prefix_length)
         cache = copy.deepcopy(self._caches[layout.prefix_length])
         cache.reorder_cache(torch.arange(layout.rows, device=self.trace.encoded.device).repeat(layout.lanes))
         return arguments | {self._cache_name: cache, "use_cache": True}
 
-    def _prefix_cache(self, given: dict[str, Tensor], length: int) -> Any:
-        arguments: dict[str, Any] = {name: value[:, :length] for name, value in given.items()}
+    def _prefix_cache(self, tensors: dict[str, Tensor], length: int) -> Any:
+        arguments: dict[str, Any] = {name: value[:, :length] for name, value in tensors.items()}
         if "logits_to_keep" in self.trace.encoded.parameters:
             arguments["logits_to_keep"] = 1
         with blamed_on_the_model():

@@ -1,6 +1,6 @@
-"""For any model: resume from the site, with a copy of the batch for each edit.
+"""A fast path for any model: resume the forward pass at the edited site, with one copy of the batch per edit.
 
-What runs before a site is the same under every edit there. So it is computed once and replayed, and the edits share
+Everything before a site is the same under every edit there. So it is recorded once and replayed, and the edits share
 the rest of the pass as one large batch.
 """
 
@@ -28,30 +28,29 @@ from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.hooks import edited, visiting
 from claimcard.network.tracing.trace import ModuleCall, Trace
 
-# MERGED: Computing everything before a site once, and answering from that record afterwards.
+
+class _StopRecording(BaseException):
+    """Ends a pass early. It is a `BaseException`, so that a model's own `except Exception` does not catch it."""
 
 
-class _Recorded(BaseException):
-    """Ends a pass whose remainder nobody needs. A model's own `except Exception` lets it through."""
+def _skippable_calls(trace: Trace, time: int, replayable: Callable[[ModuleCall], bool]) -> list[ModuleCall]:
+    """Return the outermost calls that have finished by `time` and whose results can be replayed.
 
-
-def finished_by(trace: Trace, time: int, replayable: Callable[[ModuleCall], bool]) -> list[ModuleCall]:
-    """The outermost calls that are over by this time, and whose results can be replayed.
-
-    Calls are told apart by counting. So a call is not skipped if it holds a module that runs again after it, whose
-    later calls would be miscounted, or if it leaves something for later layers. Its parts are skipped in its place.
+    A module's calls are identified by counting them. So a call is not skipped if it contains a module that runs again
+    later, since those later calls would be miscounted, or if it has side effects for later layers. Its inner calls are
+    skipped instead.
     """
-    found: list[ModuleCall] = []
+    skippable: list[ModuleCall] = []
     for module_call in trace.module_calls[1:]:
-        outermost = not found or module_call.start > found[-1].end
+        outermost = not skippable or module_call.start > skippable[-1].end
         must_run = module_call.holds_shared or module_call.has_side_effects
         if module_call.end <= time and outermost and not must_run and replayable(module_call):
-            found.append(module_call)
-    return found
+            skippable.append(module_call)
+    return skippable
 
 
 class Recording:
-    """The results of some calls in one unedited pass, which stops after the last of them."""
+    """The outputs of selected calls in one unedited pass, which stops after the last of them."""
 
     def __init__(self, root: nn.Module, call: Call, module_calls: Iterable[ModuleCall]) -> None:
         wanted = {(module_call.module, module_call.call) for module_call in module_calls}
@@ -62,11 +61,11 @@ class Recording:
             if key in wanted:
                 self._results[key] = map_tensors(torch.clone, result)
                 if len(self._results) == len(wanted):
-                    raise _Recorded
+                    raise _StopRecording
             return result
 
         if wanted:
-            with torch.no_grad(), _by_call({module for module, _ in wanted}, record), suppress(_Recorded):
+            with torch.no_grad(), _intercepting({module for module, _ in wanted}, record), suppress(_StopRecording):
                 call.forward(root)
 
     def rewrite(self, change: Callable[[tuple[nn.Module, int], Any], Any]) -> None:
@@ -76,19 +75,19 @@ class Recording:
         return self._results[module_call.module, module_call.call]
 
     @contextmanager
-    def replaying(self, module_calls: Sequence[ModuleCall], spread: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """For one pass, these calls return their recorded results, which `spread` copies for each edit."""
+    def replaying(self, module_calls: Sequence[ModuleCall], expand: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Make these calls return their recorded outputs for one pass. `expand` copies a tensor for each edit."""
         skipped = {(module_call.module, module_call.call) for module_call in module_calls} & self._results.keys()
 
         def replay(key: tuple[nn.Module, int], compute: Callable[[], Any]) -> Any:
-            return map_tensors(spread, self._results[key]) if key in skipped else compute()
+            return map_tensors(expand, self._results[key]) if key in skipped else compute()
 
-        with _by_call({module for module, _ in skipped}, replay):
+        with _intercepting({module for module, _ in skipped}, replay):
             yield
 
 
 @contextmanager
-def _by_call(
+def _intercepting(
     modules: set[nn.Module], handle: Callable[[tuple[nn.Module, int], Callable[[], Any]], Any]
 ) -> Iterator[None]:
     counts: Counter[nn.Module] = Counter()
@@ -102,10 +101,10 @@ def _by_call(
 
 
 class Resume:
-    """One call on one batch, recorded up to the first site of each of `runs`."""
+    """One model call on one batch, recorded up to the first edited site of each run."""
 
     name = "a resumed pass"
-    keeps_token_order = True  # Whether a pass has each row's tokens as they are in the text.
+    keeps_token_order = True  # Whether a pass lays out each row's tokens exactly as in the text.
 
     def __init__(
         self, trace: Trace, points: Mapping[Site, HookPoint], binding: Binding, call: Call, runs: Sequence[Run]
@@ -114,31 +113,33 @@ class Resume:
         self.points = points
         self.binding = binding
         self.call = call
-        # For each time at which some run's first edit falls, the calls that are over by then.
+        # Maps the time of each run's first edit to the calls that have finished by then.
         self.skipped: dict[int, list[ModuleCall]] = {}
         to_record = []
         for time in set(map(self.first_edit_time, runs)):
-            self.skipped[time] = finished_by(trace, time, self.replayable)
+            self.skipped[time] = _skippable_calls(trace, time, self.replayable)
             to_record += self.skipped[time]
         self.readers = {run[0].site: self._readers_of(run) for run in runs if self.keeps_token_order}
         self.recording = self.record([*to_record, *chain(*self.readers.values())])
 
     def _readers_of(self, run: Run) -> list[ModuleCall]:
-        """The layers that need computing only at the tokens of the run's first edit."""
+        """Return the layers that need recomputing only at the tokens of the run's first edit."""
         site = run[0].site
-        is_worth_it = site.position not in (None, "all") and not self.trace.encoded.scales_by_batch
-        return first_readers(self.trace, self.points[site]) if is_worth_it else []
+        is_worthwhile = site.position not in (None, "all") and not self.trace.encoded.scales_by_batch
+        return first_readers(self.trace, self.points[site]) if is_worthwhile else []
 
-    def _keeping_other_tokens(self, run: Run) -> dict[nn.Module, Callable[..., Tensor]]:
+    def _reader_overrides(self, run: Run) -> dict[nn.Module, Callable[..., Tensor]]:
         point = self.points[run[0].site]
         next_edit = min((self.points[edit.site].time for edit in run[1:]), default=math.inf)
         forwards: dict[nn.Module, Callable[..., Tensor]] = {}
         for reader in self.readers.get(point.site, ()):
             if reader.end < next_edit:
-                kept = self.recording.result_of(reader)
+                cached = self.recording.result_of(reader)
                 binding = self.binding
-                window = select(point.site, binding.encoded, binding.batch.rows, kept.shape[1], self.call.tokens).window
-                forwards[reader.module] = partial(with_other_tokens_kept, kept, window)
+                window = select(
+                    point.site, binding.encoded, binding.batch.rows, cached.shape[1], self.call.tokens
+                ).window
+                forwards[reader.module] = partial(with_other_tokens_kept, cached, window)
         return forwards
 
     @staticmethod
@@ -155,9 +156,10 @@ class Resume:
         return min(self.points[edit.site].time for edit in run)
 
     def run(self, runs: Sequence[Run]) -> Iterator[tuple[Tensor, int]]:
-        """For runs of one form, pass by pass: `[runs, rows, outputs]`, and the size of the pass's layout.
+        """Yield `[runs, rows, outputs]` scores and a layout size for each pass. The runs must have the same signature.
 
-        The engine checks a layout that is larger than any before it. Here only one copy and several differ.
+        The engine verifies any layout that is larger than all earlier ones. This path has only two sizes: one copy of
+        the batch, and several.
         """
         time = self.first_edit_time(runs[0])
         runs_per_pass = max(self._rows_per_pass(time) // self.call.size, 1)
@@ -178,28 +180,29 @@ class Resume:
         interface = self.binding.encoded.interface
 
         def copy_for_each_run(tensor: Tensor) -> Tensor:
-            # Patches that have no batch axis come in the same number for each row.
+            # Image patches without a batch axis are concatenated, with the same number for each row.
             has_patches = self.trace.joined and tensor.ndim > 0 and len(tensor) % call.size == 0
             if has_patches or tensor.shape[:1] == (call.size,):
                 return torch.cat([tensor] * len(runs))
             return tensor.clone()
 
         args, kwargs = map_tensors(copy_for_each_run, (call.args, call.kwargs))
-        for name in self.trace.shared:  # One of these may have the batch's length by chance.
+        # A shared argument must not be copied per run, even if its length happens to equal the batch size.
+        for name in self.trace.shared:
             kwargs[name] = call.kwargs[name].clone()
         visits = edit_visits(self.binding, call, runs, self.points)
         replaying = self.recording.replaying(self.skipped[time], copy_for_each_run)
-        with replaying, overriding(self._keeping_other_tokens(runs[0])), visiting(interface.module, visits):
+        with replaying, overriding(self._reader_overrides(runs[0])), visiting(interface.module, visits):
             result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
         scores = call.repeated(len(runs)).scores(result, interface.score)
         return scores.unflatten(0, (len(runs), call.size))
 
 
 class FromStates(Resume):
-    """For edits of the one state that an encoder's head reads. The first pass has captured it, so no block need run."""
+    """For edits of the only activation that an encoder's head reads. It is already captured, so no block runs."""
 
     def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
-        """One row gives the form of each call's result. Nothing reads those but at the site, which gets its states."""
+        """Record one row for the shapes of the outputs, and put the captured activations in the only one used."""
         binding = self.binding
         rows = binding.batch.rows
         (site,) = self.readers
