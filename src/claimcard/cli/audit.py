@@ -77,7 +77,7 @@ def audit(
     site: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="A site to probe and edit (see `claimcard sites`). Repeatable. Default: every block."
+            metavar="NAME", help="A site to probe and edit (see the sites command). Repeatable. Default: every block."
         ),
     ] = None,
     no_sites: Annotated[bool, Option("--no-sites", help="Skip the activations, and test only the outputs.")] = False,

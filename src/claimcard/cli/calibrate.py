@@ -24,7 +24,7 @@ def calibrate(
         "claimcard-calibration"
     ),
 ) -> None:
-    """Measure the audit's error rates on models with known ground truth."""
+    """Measure the audit's error rates. The test models have known ground truth."""
     import json
 
     from claimcard.core.constants import check_name

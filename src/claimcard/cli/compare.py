@@ -38,7 +38,7 @@ def compare(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-comparison"),
 ) -> None:
-    """Measure and plot the similarity between each layer of one model and each layer of another."""
+    """Compare the representations of two models. Plots the similarity between every two layers."""
     import claimcard as cc
     from claimcard.core.constants import check_name, names_activations
     from claimcard.data.file_roles import FileRoles

@@ -20,7 +20,7 @@ def demo(
     seed: options.Seed = 0,
     out: Annotated[Path, Option(metavar="DIR", help="The output folder for the reports.")] = Path("claimcard-demo"),
 ) -> None:
-    """Run screen, audit, repair and gate on a small CNN with a shortcut, and compare a twin that only encodes it."""
+    """Screen, audit, repair and gate a small CNN. It has a shortcut, which a twin model encodes but does not use."""
     import claimcard as cc
     from claimcard.evidence.card.card import AUDIT
     from claimcard.report.result import Result

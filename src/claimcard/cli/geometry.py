@@ -46,7 +46,7 @@ def geometry(
         "claimcard-geometry"
     ),
 ) -> None:
-    """Test concept directions and category hierarchies in a language model's unembedding."""
+    """Test concept directions in a language model's unembedding. Category hierarchies can be tested too."""
     import claimcard as cc
     from claimcard.core.output_folder import Kind
     from claimcard.research.readout import battery

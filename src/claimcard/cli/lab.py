@@ -16,7 +16,7 @@ ROWS = {
 
 
 def lab(seed: options.Seed = 0) -> None:
-    """Run a toy experiment with six inputs: a nuisance feature is decodable in two models, but only one uses it."""
+    """Run a toy experiment on decodability versus use. Two models encode a nuisance feature, and only one uses it."""
     from claimcard.calibration.lab import REGIMES, run_lab
     from claimcard.report import terminal
     from claimcard.report.document import Table

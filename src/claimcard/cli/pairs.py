@@ -84,7 +84,7 @@ def pairs(
     count: Annotated[int, Option(metavar="N", help="The maximum number of pairs.", rich_help_panel=TEMPLATES)] = 500,
     seed: options.Seed = 0,
 ) -> None:
-    """Make counterfactual pairs from word swaps, column swaps, image edits, your own function, or templates."""
+    """Make counterfactual pairs. They come from word or column swaps, image edits, your own function, or templates."""
     from claimcard.core.output_folder import check_output_file, output_file
     from claimcard.data.column_types import column_types
     from claimcard.data.file_roles import FileRoles

@@ -67,7 +67,7 @@ def repair(
         "claimcard-repair"
     ),
 ) -> None:
-    """Remove a concept from a copy of a model, and certify the result. Exits with 1 if it is not certified."""
+    """Remove a concept from a model, and certify the result. Edits a copy, and exits with 1 if not certified."""
     from claimcard.core.constants import names_a_function
     from claimcard.core.errors import printable
     from claimcard.workflows.repair.result import LOADER, REPAIR

@@ -17,7 +17,7 @@ def report(
     figures: options.Figures = False,
     details: options.Details = False,
 ) -> None:
-    """Rebuild report.html from a saved card, without the model, and write report.md."""
+    """Rebuild the report of a saved audit. Writes report.html and report.md, and does not need the model."""
     from claimcard.core.errors import InputError, printable
     from claimcard.core.files import is_file, is_folder
     from claimcard.core.output_folder import CARD, MARKDOWN, PAGE, output_folder

@@ -1,5 +1,6 @@
 """Helpers for the commands that save a result: jobs, output folders, resuming and redaction."""
 
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -41,6 +42,12 @@ def inputs_of(arguments: Mapping[str, Any]) -> list[Path]:
     """Return the input paths that a command's arguments may refer to."""
     named = _flatten_strings(value for key, value in arguments.items() if key in INPUT_OPTIONS)
     return [Path(path) for text in named for path in (text, text.rpartition(":")[0]) if path]
+
+
+def numbered_name(number: int, title: str) -> str:
+    """Return a file name such as `1-gendered-words`."""
+    slug = re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")
+    return f"{number}-{slug[:60]}"
 
 
 def open_out(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":

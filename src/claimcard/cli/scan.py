@@ -66,7 +66,7 @@ def scan(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-scan"),
 ) -> None:
-    """Run activation patching over each layer's positions, attention heads or MLPs, and plot the effects."""
+    """Run activation patching. Plots the effect of each position, attention head or MLP in each layer."""
     from claimcard.core.workers import check_address, workers
 
     folder = open_out(context, out, "scan")

@@ -1,6 +1,5 @@
 """`claimcard screen`."""
 
-import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +8,7 @@ from uuid import uuid4
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import hiding, job_of, open_out, resumable, show_saved
+from claimcard.cli.running import hiding, job_of, numbered_name, open_out, resumable, show_saved
 
 if TYPE_CHECKING:
     from claimcard.core.output_folder import OutputFolder
@@ -93,7 +92,7 @@ def screen(
         Path, Option(metavar="DIR", help="The output folder for the report, the pairs and the suite.")
     ] = Path("claimcard-screen"),
 ) -> None:
-    """Search for the features that a model relies on, without naming any in advance."""
+    """Find the features that a model relies on. No suspect needs to be named in advance."""
     from claimcard.core.workers import check_address, workers
     from claimcard.workflows.gate.jobs import check_function
     from claimcard.workflows.screen.result import SCREEN
@@ -146,8 +145,7 @@ def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder") -> "Sc
         if pairs.inputs.kind == "image":
             pairs = part_of(pairs, pairs.inputs.rows[: 2 * MAX_IMAGE_PAIRS])
         if can_be_written(pairs):
-            slug = re.sub(r"[^a-z0-9]+", "-", finding.name.lower()).strip("-")[:60]
-            tables[f"{rank}-{slug}"] = finding.name, pairs
+            tables[numbered_name(rank, finding.name)] = finding.name, pairs
     if not tables:
         return result
     out = folder.path

@@ -17,7 +17,7 @@ def sites(
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """List the sites where a model's activations are probed and edited, with their shapes on a dummy input."""
+    """List the sites where activations can be probed and edited. Their shapes are measured on a dummy input."""
     import claimcard as cc
     from claimcard.workflows.gate.jobs import check_model
 

@@ -56,7 +56,7 @@ def steer(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-steering"),
 ) -> None:
-    """Steer generation along the concept's direction, at several doses. This shows control, not natural use."""
+    """Steer generation along a concept's direction. A sweep of doses shows control of the output, not natural use."""
     from claimcard.core.files import read_array
 
     folder = open_out(context, out, "steering")

@@ -1,8 +1,8 @@
 """`claimcard audit suite.toml`."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -10,7 +10,7 @@ from uuid import uuid4
 from typer import Context
 
 from claimcard.cli.ci_files import CiFiles
-from claimcard.cli.running import hiding, inputs_of, open_out, resumable
+from claimcard.cli.running import hiding, inputs_of, numbered_name, open_out, resumable
 from claimcard.core.errors import InputError
 from claimcard.core.output_folder import INDEX, PAGE, Kind, OutputFolder, suite_files
 from claimcard.core.workers import check_address, workers
@@ -32,7 +32,7 @@ def run_suite(
     check_address(ray)
     jobs = read_suite(path, overrides)
     ci_files.expect({job.name: " or ".join(job.expect) for job in jobs})
-    names = [_folder_name(number, job) for number, job in enumerate(jobs, start=1)]
+    names = [numbered_name(number, job.name) for number, job in enumerate(jobs, start=1)]
     arguments = [
         dict(job) | {"candidate": job.options.candidate, "checkpoint": job.options.checkpoints} for job in jobs
     ]
@@ -60,11 +60,6 @@ def _check_each(jobs: list[Job], suite: Path, check: Callable[[Job], object]) ->
             raise InputError(f"In the audit {job.name!r} of {suite.name}: {error}") from error
 
 
-def _folder_name(number: int, job: Job) -> str:
-    name = re.sub(r"[^a-z0-9]+", "-", job.name.lower()).strip("-")
-    return f"{number}-{name[:60]}"
-
-
 def _run_audits(jobs: list[Job], work: Path, ray: str | None) -> list[ClaimCard]:
     """Run the audits, with those of the same model consecutive so that it is loaded once."""
     from claimcard.cli import tasks
@@ -72,9 +67,7 @@ def _run_audits(jobs: list[Job], work: Path, ray: str | None) -> list[ClaimCard]
     by_model = defaultdict(list)
     for index, job in enumerate(jobs):
         by_model[job.loading].append(index)
-    order = []
-    for indices in by_model.values():
-        order += indices
+    order = list(chain.from_iterable(by_model.values()))
     command = uuid4()
     todo = [(command, jobs[index].model_copy(update={"cache": jobs[index].cache or work})) for index in order]
     with workers(ray, use_gpus=any(job.device != "cpu" for job in jobs)) as pool:

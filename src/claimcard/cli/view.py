@@ -39,7 +39,7 @@ def view(
     seed: options.Seed = 0,
     out: options.Out = Path("claimcard-view"),
 ) -> None:
-    """Plot a concept layer by layer: its decodability, the activations' dimension, and projections with controls."""
+    """Plot a concept layer by layer. Shows decodability, dimensionality, and projections beside their controls."""
     import claimcard as cc
     from claimcard.core.constants import check_name, names_activations
     from claimcard.data.readers.dispatch import is_image_folder

@@ -10,7 +10,7 @@ from scipy.special import log_expit
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.constants import FEWEST_GROUPS
-from claimcard.core.stats import codes, means_by
+from claimcard.core.stats import codes
 from claimcard.evidence.bounds import Bounded, change_of_share, mean_of, rate_of
 from claimcard.evidence.error_rates import answers_of, beats_guessing
 from claimcard.evidence.measurements import CLEARED, USE, Ruling, Verdict
@@ -70,7 +70,7 @@ def task_of(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint
     """
     old_rule, old = reading(outputs, point, sample.raw)
     new_rule, new = reading(outputs, point, raw)
-    averaged = means_by(sample.pair, old, sample.pair.max() + 1)[sample.pair]
+    averaged = sample.pair_means(old)
     drift = float((((new - averaged) / np.maximum(averaged.std(0), 1e-30)) ** 2).mean())
     is_labelled = sample.truth is not None
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from claimcard.core.arrays import Indices
-from claimcard.core.stats import means_by
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
 from claimcard.network.inputs.encoding import Encoded
@@ -157,7 +156,7 @@ def recalibration(subject: Subject, last: Layer, samples: Sequence[Sample], outp
 def _calibration_loss(logits: torch.Tensor, sample: Sample, outputs: Outputs) -> torch.Tensor:
     # A threshold was chosen for the original's scores, so they remain the target even with labels.
     if sample.truth is None or outputs.point.is_given:
-        averaged = torch.from_numpy(means_by(sample.pair, sample.raw, sample.pair.max() + 1)[sample.pair])
+        averaged = torch.from_numpy(sample.pair_means(sample.raw))
         target = averaged.softmax(1) if outputs.exclusive else averaged.sigmoid()
     elif outputs.exclusive:
         target = torch.from_numpy(np.eye(len(outputs.names))[sample.truth.astype(np.intp)])

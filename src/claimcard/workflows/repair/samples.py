@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from claimcard.core.arrays import Floats, Indices, to_floats
-from claimcard.core.stats import codes, distinct_within, stream
+from claimcard.core.stats import codes, distinct_within, means_by, stream
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
@@ -63,6 +63,10 @@ class Sample:
         assert self.value is not None
         swaps = within_pairs(self.pair, self.value, list(range(self.value.max() + 1)), numeric=True)
         return swaps.take(swaps.forward)
+
+    def pair_means(self, values: Floats) -> Floats:
+        """Replace each row of `values` by the mean over its pair, which averages the concept out."""
+        return means_by(self.pair, values, self.pair.max() + 1)[self.pair]
 
     def outputs_of(self, subject: Subject) -> Floats:
         return to_floats(subject.predict(self.inputs))

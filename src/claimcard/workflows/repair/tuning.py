@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
-from claimcard.core.stats import means_by, stream
+from claimcard.core.stats import stream
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
 from claimcard.network.inputs.encoding import Encoded
@@ -86,7 +86,7 @@ class TrainingSet:
         self.sample = sample
         self.encoded = Encoded(subject.interface, sample.inputs)
         scores = loss_scores(outputs, torch.from_numpy(sample.raw)).numpy()
-        self.target = torch.from_numpy(means_by(sample.pair, scores, sample.pair.max() + 1)[sample.pair]).float()
+        self.target = torch.from_numpy(sample.pair_means(scores)).float()
         order = np.argsort(sample.pair, kind="stable")
         self.members = np.split(order, np.cumsum(np.bincount(sample.pair))[:-1])
         self.shapes = self.encoded.shapes[[rows[0] for rows in self.members]]
