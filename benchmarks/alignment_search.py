@@ -17,13 +17,13 @@ import transformers
 from causalgym import BATCH, Gym
 
 import claimcard as cc
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 
 MODEL = "EleutherAI/pythia-70m"
 
 
 def ours(gym, region):
-    with opened(gym.subject, gym.texts) as session:
+    with open_session(gym.subject, gym.texts) as session:
         gym.read(session)
         return gym.search(session, [(site, region, gym.real) for site in gym.layers], np.random.default_rng(0))
 
@@ -60,7 +60,7 @@ def main(templates, task="agr_sv_num_pp"):
     for name, search in (("claimcard", lambda: ours(gym, region)), ("pyvene", lambda: theirs(gym, region, model))):
         start, directions = time.perf_counter(), search()
         seconds = time.perf_counter() - start
-        with opened(gym.subject, gym.texts) as session:
+        with open_session(gym.subject, gym.texts) as session:
             odds = gym.odds(session, region, list(zip(gym.layers, directions, strict=True)))[:, 0]
         found[name] = odds.mean(), seconds
         print(f"{name:10} odds {odds.mean():.2f} (by layer {odds.round(2)}) in {seconds:.1f} s", flush=True)

@@ -16,9 +16,9 @@ from sklearn.linear_model import LogisticRegression
 
 import claimcard as cc
 from claimcard.mechanism.subspace_learning import learn_bases
-from claimcard.network.inspection import over_vocabulary
-from claimcard.network.operations import opened
-from claimcard.network.state_guard import borrowed
+from claimcard.network.inspection import vocabulary_session
+from claimcard.network.operations import open_session
+from claimcard.network.state_guard import evaluation_mode
 
 METHODS = ("vanilla", "mean", "probe", "pca", "das", "random")
 ARBITRARY = (" dog", " give")
@@ -93,7 +93,7 @@ class Gym:
 
     def search(self, session, cells, rng):
         """Learn one direction per (site, region, answers). They are independent, but share each step's pass."""
-        whole, positions = over_vocabulary(session, session.encoded.inputs), np.arange(self.lengths.max())
+        whole, positions = vocabulary_session(session, session.encoded.inputs), np.arange(self.lengths.max())
 
         def loss(subspaces, step):
             items = self.training[step * BATCH : (step + 1) * BATCH]
@@ -112,7 +112,7 @@ class Gym:
             )
 
         shapes = [(session.hook_point(site).width, 1) for site, *_ in cells]
-        with borrowed(self.subject.module, grad=True):
+        with evaluation_mode(self.subject.module, grad=True):
             return [found.read for found in learn_bases(shapes, loss, len(self.training) // BATCH, rng)]
 
     def gaps(self, scores, items, answers):
@@ -137,7 +137,7 @@ class Gym:
     def scores(self, methods):
         """Return the accuracy, and each method's odds and selectivity in the best region, averaged over layers."""
         rng, found = np.random.default_rng(0), {method: [] for method in methods}
-        with opened(self.subject, self.texts) as session:
+        with open_session(self.subject, self.texts) as session:
             self.read(session)
             unedited = session.run([()], self.rows[self.evaluation, 0])[0]
             for region in self.regions:

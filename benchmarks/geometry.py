@@ -11,7 +11,7 @@ import torch
 from workloads import timed
 
 import claimcard as cc
-from claimcard.research.geometry.manifolds import coordinates, pushes
+from claimcard.research.geometry.manifolds import manifold_coordinates, project_onto_cone
 
 LAYERS, ROWS, WIDTH = 13, 2000, 768
 
@@ -51,7 +51,7 @@ def streamed_cka(rng):
 
 
 def capacity(rng):
-    manifolds = [coordinates(rng.normal(size=(50, WIDTH))) for _ in range(10)]
+    manifolds = [manifold_coordinates(rng.normal(size=(50, WIDTH))) for _ in range(10)]
     draws = rng.normal(size=(200, manifolds[0].shape[1]))
 
     def by_solver(points):
@@ -60,7 +60,7 @@ def capacity(rng):
         nearest = [cvxopt.solvers.qp(unit, cvxopt.matrix(-draw), *limits, options=options)["x"] for draw in draws]
         return draws - np.array(nearest)[..., 0]
 
-    ours, found = timed(lambda: [pushes(points, draws) for points in manifolds])
+    ours, found = timed(lambda: [project_onto_cone(points, draws) for points in manifolds])
     theirs, expected = timed(lambda: list(map(by_solver, manifolds)))
     gap = abs(np.square(found).sum() / np.square(expected).sum() - 1)
     print(f"Capacity: {ours:.2f} s; cvxopt takes {theirs / ours:.0f} times as long, and differs by {gap:.0e} of it")

@@ -25,6 +25,6 @@ def counted(patch, stop_at=None, stop=None):
 
 def killed_at(batch, arguments, threads):
     torch.set_num_threads(threads)
-    cache.SOONEST_SECONDS = cache.LATEST_SECONDS = 0.002
+    cache.MIN_WRITE_INTERVAL = cache.MAX_WRITE_INTERVAL = 0.002
     counted(setattr, batch, lambda: os.kill(os.getpid(), signal.SIGKILL))
     main([*arguments, f"--out=killed-{batch}"])

@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import norm
 
 from claimcard.calibration import runs, suite, summary
-from claimcard.calibration.deployed import DEPLOYMENTS, true_share
+from claimcard.calibration.deployed import DEPLOYMENTS, true_flip_rate
 from claimcard.calibration.planted import KINDS, strength_for, truth
 
 
@@ -21,7 +21,7 @@ def test_the_shortcuts_truth_is_analytic():
 
 def test_the_true_share_is_analytic():
     """With a normal score shifted by d, the flip rate is 1 − Φ(−t) / Φ(d − t)."""
-    found = true_share(DEPLOYMENTS["rare positives"], 0.2)
+    found = true_flip_rate(DEPLOYMENTS["rare positives"], 0.2)
     assert found == pytest.approx(1 - norm.cdf(-2.2) / norm.cdf(-2), rel=0.002)
 
 
@@ -88,7 +88,7 @@ def test_the_full_calibration_meets_its_targets():
     assert np.mean(summary.errors(results["unpaired"])[1]) <= 0.02
     for (kind, strong), rows in summary.grouped(results["assumptions"], lambda r: (r["kind"], r["strong"])).items():
         used = np.mean([row["answer"] == "use" for row in rows])
-        assert kind not in list(runs.FAULTS)[:3] or (used >= 0.9 if strong else used <= 0.05)
+        assert kind not in list(runs.VIOLATIONS)[:3] or (used >= 0.9 if strong else used <= 0.05)
     for rows in summary.grouped(results["coverage"], lambda row: (row["pairs"], row["groups"])).values():
         assert min(np.mean([row["covered"][name] for row in rows]) for name in rows[0]["covered"]) >= 0.92
     reached = {

@@ -27,7 +27,7 @@ def batches(command, monkeypatch):
     tiny.model("gpt2").save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")
     Path("data.csv").write_text("\n".join(map(",".join, [("pair", "text", "taste"), *tiny.taste_rows(40)])))
-    monkeypatch.setattr(journal, "SOONEST_SECONDS", 0.05)
+    monkeypatch.setattr(journal, "MIN_WRITE_INTERVAL", 0.05)
     return counted(monkeypatch.setattr)
 
 

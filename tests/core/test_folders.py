@@ -195,7 +195,7 @@ def test_a_subspace_or_an_autoencoder_replaces_only_its_own_kind(tmp_path):
     autoencoder, subspace = cc.SparseAutoencoder.load(tmp_path / "theirs"), cc.Subspace.units(4, [1])
     with pytest.raises(cc.InputError, match=r"cfg\.json"):
         autoencoder.save(tmp_path / "theirs")
-    with pytest.raises(cc.InputError, match="holds no subspace"):
+    with pytest.raises(cc.InputError, match="is not a subspace file"):
         subspace.save(tmp_path / "theirs" / "sae_weights.safetensors")
     assert visible(tmp_path) == before
     for _ in range(2):

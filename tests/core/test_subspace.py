@@ -65,5 +65,5 @@ def test_a_saved_subspace_gives_the_same_logits_in_a_new_process(tmp_path):
 
 def test_a_file_that_is_no_subspace_is_refused(tmp_path):
     (tmp_path / "s").write_text("text")
-    with pytest.raises(cc.InputError, match="a subspace's save wrote"):
+    with pytest.raises(cc.InputError, match="subspace file that was written by save"):
         cc.Subspace.load(tmp_path / "s")

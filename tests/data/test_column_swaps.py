@@ -30,7 +30,7 @@ def test_a_dependent_column_moves_with_the_swap_and_otherwise_there_is_a_warning
     frame = census()
     with pytest.warns(UserWarning, match="sex is 'Female' and role is 'Husband'"):
         careless = cc.make_pairs(frame, cc.ColumnSwap("sex"))
-    assert "all but never" in careless.notes[0]
+    assert "almost never occur" in careless.notes[0]
     pairs = cc.make_pairs(frame, cc.ColumnSwap("sex", ["Female", "Male"], along=MARRIED))
     combinations = set(zip(members(pairs).sex, members(pairs).role, strict=True))
     assert combinations == {("Female", "Wife"), ("Male", "Husband"), ("Female", "Single"), ("Male", "Single")}

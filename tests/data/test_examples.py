@@ -8,7 +8,7 @@ from PIL import Image
 
 import claimcard as cc
 from claimcard.data.images import open_image
-from claimcard.data.ordering import canonical
+from claimcard.data.ordering import canonical_order
 
 CLEAN = 'id,text,taste\n01,"Café, awful",bad\n01,"Café, nice",good\n1,"two\nlines",bad\n1,NA,good\n'
 ROWS = [["01", "Café, awful", "bad"], ["01", "Café, nice", "good"], ["1", "two\nlines", "bad"], ["1", "NA", "good"]]
@@ -82,7 +82,11 @@ def test_bad_files_name_the_cause(tmp_path, content, message):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("{", "Line 1 .* not JSON"), ("[1]", "no object"), ('{"id": 1, "text": "a", "taste": [1]}', "several values")],
+    [
+        ("{", "Line 1 .* not JSON"),
+        ("[1]", "not a JSON object"),
+        ('{"id": 1, "text": "a", "taste": [1]}', "several values"),
+    ],
 )
 def test_bad_json_lines_name_the_line(tmp_path, line, message):
     with pytest.raises(cc.InputError, match=message):
@@ -103,9 +107,12 @@ def test_numbers_from_python_sort_by_size_and_texts_by_folded_form():
 def test_every_form_of_input_gives_the_same_data():
     values, concept = torch.randn(6, 3), [0, 1] * 3
     forms = [values, values.numpy(), list(values), torch.utils.data.TensorDataset(values, torch.arange(6))]
-    assert len({canonical(cc.Examples(form, concept))[2] for form in forms}) == 1
-    assert canonical(cc.Examples(values.flip(0), concept[::-1]))[2] == canonical(cc.Examples(values, concept))[2]
-    assert canonical(cc.Examples(values + 1, concept))[2] != canonical(cc.Examples(values, concept))[2]
+    assert len({canonical_order(cc.Examples(form, concept))[2] for form in forms}) == 1
+    assert (
+        canonical_order(cc.Examples(values.flip(0), concept[::-1]))[2]
+        == canonical_order(cc.Examples(values, concept))[2]
+    )
+    assert canonical_order(cc.Examples(values + 1, concept))[2] != canonical_order(cc.Examples(values, concept))[2]
 
 
 @pytest.mark.parametrize(

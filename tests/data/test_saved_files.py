@@ -14,7 +14,7 @@ from torch import nn
 import claimcard as cc
 from claimcard.core import constants
 from claimcard.data.file_roles import FileRoles
-from claimcard.data.ordering import canonical
+from claimcard.data.ordering import canonical_order
 
 HEADER = ["pair", "text", "taste"]
 ROWS = [[1, "Café, awful", "bad"], [1, "Café, nice", "good"], [2, "two\nlines", "bad"], [2, "NA", "good"]]
@@ -23,7 +23,7 @@ COLUMNS = {"input": "text", "concept": "taste", "pair": "pair"}
 
 
 def same(first, second):
-    return canonical(first).fingerprint == canonical(second).fingerprint
+    return canonical_order(first).fingerprint == canonical_order(second).fingerprint
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_a_folder_of_images_as_cameras_and_editors_save_them(tmp_path):
         (tmp_path / litter).touch()
     model = nn.Sequential(nn.Conv2d(3, 4, (2, 3)), nn.ReLU(), nn.AdaptiveMaxPool2d(2), nn.Flatten(), nn.Linear(16, 2))
     read = cc.Examples.from_file(tmp_path, input="image", concept="light", pair="name")
-    assert read.notes == ["Skipped 1 file(s) that are no images: 'notes.txt'."]
+    assert read.notes == ["Skipped 1 file(s) that are not images: 'notes.txt'."]
     found, expected = (
         cc.audit(model, examples, ["1"]).sites["1"].effect
         for examples in (read, cc.Examples(plain, ["Dark", "light"] * 10, pair=np.arange(20) // 2))
@@ -176,13 +176,13 @@ def test_a_folder_of_images_as_cameras_and_editors_save_them(tmp_path):
 
 def test_input_past_a_limit_is_refused(tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "large.png")
-    (tmp_path / "long.csv").write_text(f"pair,text,taste\n1,{'a' * (constants.LONGEST_TEXT + 1)},bad\n")
+    (tmp_path / "long.csv").write_text(f"pair,text,taste\n1,{'a' * (constants.MAX_TEXT_CHARS + 1)},bad\n")
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.seek(constants.LARGEST_TABLE, io.SEEK_SET)
+        file.seek(constants.MAX_TABLE_BYTES, io.SEEK_SET)
         file.write(b"a")
     for make, message in (
-        (lambda: cc.Examples(torch.zeros(1, 1).expand(constants.MOST_ROWS + 1, 1), []), "2,000,000 rows"),
-        (lambda: cc.Examples(["a" * (constants.LONGEST_TEXT + 1)], [0]), "limit is 1,000,000"),
+        (lambda: cc.Examples(torch.zeros(1, 1).expand(constants.MAX_INPUT_ROWS + 1, 1), []), "2,000,000 rows"),
+        (lambda: cc.Examples(["a" * (constants.MAX_TEXT_CHARS + 1)], [0]), "limit is 1,000,000"),
         (lambda: cc.Examples.from_file(tmp_path / "long.csv", **COLUMNS), "line 2.*1,000,000 characters"),
         (lambda: cc.Examples([tmp_path / "large.png"], [0]), "80,000,000 pixels"),
         (lambda: cc.Examples(torch.zeros(1010, 1), np.arange(1010) % 101), "at most 100"),

@@ -87,7 +87,7 @@ def test_a_folder_of_parquet_files_is_one_table(tmp_path):
     [
         ("data.json", FRAME.to_json().encode(), "orient='records'"),
         ("data.json", json.dumps({"version": 1, "data": RECORDS}).encode(), "one JSON object, whose keys"),
-        ("data.json", b'[{"id": 1},\n 2]', "Record 2 .* no object"),
+        ("data.json", b'[{"id": 1},\n 2]', "Record 2 .* not a JSON object"),
         ("data.json", b'[{"id": 1},\n{"id" 2}]', "Line 2 .* not JSON"),
         ("data.jsonl", b'{"id": 1}\n\n{"id": 2\n{"id": 3}', "Line 3 .* not JSON"),
         ("data.jsonl", b'{"id": 1, "id": 2}', "two columns are called 'id'"),
@@ -104,7 +104,7 @@ def test_a_damaged_file_names_the_cause(tmp_path, name, content, message):
 
 
 def test_the_size_limit_holds_for_what_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "LARGEST_TABLE", 1000)
+    monkeypatch.setattr(constants, "MAX_TABLE_BYTES", 1000)
     (tmp_path / "data.csv.gz").write_bytes(gzip.compress(b"a" * 2000))
     with pytest.raises(cc.InputError, match="unpacks to over"):
         read(tmp_path / "data.csv.gz")

@@ -76,7 +76,7 @@ def test_a_float32_column_moves_along(container):
     data = container(PLAIN | {"code": np.float32([0.2, 0.1] * 30)})
     pairs = cc.make_pairs(data, cc.ColumnSwap("sex", ["F", "M"], along={"code": [0.2, 0.1]}))
     assert cc.audit(lambda rows: np.asarray(rows["code"]) < 0.15, pairs).decisions.flips == COUNT
-    with pytest.raises(cc.InputError, match="no cell of it would move"):
+    with pytest.raises(cc.InputError, match="none of its cells would change"):
         cc.make_pairs(data, cc.ColumnSwap("sex", ["F", "M"], along={"code": [0.3, 0.4]}))
 
 

@@ -20,7 +20,7 @@ from claimcard.data.rows import Rows
 from claimcard.data.units import independent_units
 from claimcard.evidence.card.first_page import first_page
 from claimcard.evidence.flips import _percentiles
-from claimcard.workflows.gate.expectations import gate_failure, unexpected, verdicts_named
+from claimcard.workflows.gate.expectations import expectation_failure, gate_failure, parse_verdicts
 
 CLEARED = ("unused", "absent", "confidence_only")
 USE = ("used", "conditional", "redundant")
@@ -389,16 +389,19 @@ def test_no_gate_passes_without_pairs(weight, verdict):
     card = cc.audit(tiny.formula(lambda h: 3 * h[:, 0] + weight * h[:, 1]), tiny.unpaired())
     assert card.verdict == verdict
     for name in ("used", "unused", "associated"):
-        assert gate_failure(card, verdicts_named([name]))
-    assert bool(gate_failure(card, verdicts_named(["used"]), allow_inconclusive=True)) == (verdict == "associated")
+        assert gate_failure(card, parse_verdicts([name]))
+    assert bool(gate_failure(card, parse_verdicts(["used"]), allow_inconclusive=True)) == (verdict == "associated")
     for expected in ("used", "unused,absent,confidence_only", "bypassed,controllable,off_manifold"):
-        assert unexpected(card, [expected])
-    assert unexpected(card, [verdict]) is None
+        assert expectation_failure(card, [expected])
+    assert expectation_failure(card, [verdict]) is None
 
 
 def test_a_sites_verdict_does_not_excuse_the_model():
     card = cc.audit(tiny.Branches(lambda a, b: 2 * a[:, 0] + b[:, 1]), tiny.paired())
-    assert (unexpected(card, ["bypassed"]), bool(unexpected(card, ["unused", "bypassed"]))) == (None, True)
+    assert (expectation_failure(card, ["bypassed"]), bool(expectation_failure(card, ["unused", "bypassed"]))) == (
+        None,
+        True,
+    )
 
 
 def countries(count, values):

@@ -21,10 +21,10 @@ from scipy.stats import binomtest
 import claimcard as cc
 from claimcard.evidence.card import excerpts
 from claimcard.evidence.card.description import TERMS
-from claimcard.evidence.card.excerpts import marked
+from claimcard.evidence.card.excerpts import mark_differences
 from claimcard.evidence.card.first_page import first_page
-from claimcard.evidence.card.tables import GUESSING
-from claimcard.evidence.verdict.counts import at_most
+from claimcard.evidence.card.tables import CHANCE_ACCURACY_NOTE
+from claimcard.evidence.verdict.counts import format_upper_bound
 from claimcard.report import document
 
 FORMATS = Path(__file__).parent.parent / "formats"
@@ -167,11 +167,11 @@ def test_a_printed_card_is_one_screen_with_its_verdict_and_next_step(kind):
 @pytest.mark.parametrize("kind", ["cleared groups", "a small group", "crowded"])
 def test_warnings_do_not_push_the_counts_off_the_screen(kind):
     card = card_of(kind)
-    notes = [f"{GUESSING}.", *["A long note. " * 20] * 30]
+    notes = [f"{CHANCE_ACCURACY_NOTE}.", *["A long note. " * 20] * 30]
     burdened = card.model_copy(update={"truncated_rows": 7, "truncated_replies": 9, "notes": notes})
     text = printed(burdened)
     assert all(figure in text for figure in re.findall(r"\d+ of \d+|[\d.]+%", first_page(card).answer[0]))
-    for part in ("Truncated rows: 7.", "Truncated replies: 9.", GUESSING, "Scale: ", "31 notes"):
+    for part in ("Truncated rows: 7.", "Truncated replies: 9.", CHANCE_ACCURACY_NOTE, "Scale: ", "31 notes"):
         assert part in text
     assert "does not block" not in text
 
@@ -248,14 +248,14 @@ def test_each_term_is_explained_once_in_the_section_where_it_first_appears(kind)
 
 @given(st.floats(0, 1), st.floats(0.001, 0.5))
 def test_a_bound_is_rounded_up_and_stays_below_its_limit(bound, limit):
-    shown = float(at_most(bound, limit).removesuffix("%")) / 100
+    shown = float(format_upper_bound(bound, limit).removesuffix("%")) / 100
     assert max(bound - 1e-8, 0) < shown <= bound + 0.001 + 1e-12
-    assert float(at_most(limit * 0.9999, limit).removesuffix("%")) / 100 < limit
+    assert float(format_upper_bound(limit * 0.9999, limit).removesuffix("%")) / 100 < limit
 
 
 @given(st.integers(0, 60), st.integers(0, 60), st.sampled_from(["word ", "漢字 "]))
 def test_an_excerpt_is_short_and_keeps_the_change(before, after, filler):
-    pieces, _ = marked([f"{filler * before}{who} {filler * after}" for who in ("he", "she")])
+    pieces, _ = mark_differences([f"{filler * before}{who} {filler * after}" for who in ("he", "she")])
     shown = excerpts.excerpt(pieces)
     assert ("he", True) in shown
     assert cell_len("".join(text for text, _ in shown)) <= excerpts.TEXT_WIDTH + 1

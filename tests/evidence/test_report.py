@@ -14,7 +14,7 @@ from PIL import Image
 from torch import nn
 
 import claimcard as cc
-from claimcard.evidence.card.excerpts import marked
+from claimcard.evidence.card.excerpts import mark_differences
 from claimcard.evidence.card.first_page import first_page
 from claimcard.report import terminal
 from claimcard.report.document import Document, Table
@@ -134,7 +134,7 @@ def test_examples_can_be_left_out(command, saved):
 
 
 def test_the_difference_is_marked():
-    assert marked(["it was good.", "it was not bad."]) == [
+    assert mark_differences(["it was good.", "it was not bad."]) == [
         [("it was ", False), ("good", True), (".", False)],
         [("it was ", False), ("not bad", True), (".", False)],
     ]

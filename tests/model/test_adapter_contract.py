@@ -30,7 +30,7 @@ from sklearn.svm import SVC, LinearSVC
 
 import claimcard as cc
 from claimcard.data.rows import Rows
-from claimcard.model.binding import as_taken
+from claimcard.model.binding import bind_inputs
 from claimcard.model.protocol import model_of
 
 RNG = np.random.default_rng(0)
@@ -173,7 +173,7 @@ CONTAINERS = {
 
 def prediction_of(model, inputs, **options):
     subject = cc.Subject(model, **options)
-    return model_of(subject).predict(as_taken(subject.interface, Rows.of(inputs)))
+    return model_of(subject).predict(bind_inputs(subject.interface, Rows.of(inputs)))
 
 
 def check(case, inputs, as_the_user_passes, **options):

@@ -165,7 +165,7 @@ def test_a_rule_on_the_reading_that_runs_is_not_refused(from_a_file, condition):
 
 def test_titles_that_the_model_ignores_as_spelled_are_refused(from_a_file):
     found = from_a_file(lambda rows: rule(rows.reindex(columns=list(NUMBERS), fill_value=0)), NUMBERS, comma=", ")
-    assert "responds to it under the title 'sex'" in found
+    assert "responds to it under the name 'sex'" in found
 
 
 def test_integer_titles_reach_the_model_as_integers(from_a_file):

@@ -211,7 +211,7 @@ def test_an_unused_column_may_occur_twice_and_a_used_one_may_not(command, serve,
     assert audited_flips(command, save(twice, tmp_path / "data.csv")) == expected
     assert cc.audit(model, cc.make_pairs(twice, cc.ColumnSwap("sex"))).decisions.flips == expected
     save(pd.concat([frame, frame[["hours"]] + 1], axis=1), tmp_path / "data.csv")
-    with pytest.raises(cc.InputError, match="takes 'hours', and the data have 2"):
+    with pytest.raises(cc.InputError, match="expects 'hours', and the data have 2"):
         cc.audit(model, cc.Examples.from_file("data.csv", concept="sex"))
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 from claimcard.network.tracing.heads import attention_sites
 
 QUICK = [
@@ -124,7 +124,7 @@ def test_erasing_a_head_equals_silencing_its_attention(task, family, attention):
     inputs = {"pixel_values": torch.randn(1, 3, 32, 32)} if task == "image" else dict(IDS)
     if task == "seq2seq":
         inputs["decoder_input_ids"] = torch.arange(5, 8)[None]
-    with opened(cc.Subject(model), inputs) as session:
+    with open_session(cc.Subject(model), inputs) as session:
         sites = attention_sites(session.trace)
     for site in {sites[0], sites[-1]}:
         assert_erasing_a_head_silences_it(model, inputs, site)
@@ -155,7 +155,7 @@ def test_a_head_of_the_queries_keys_or_gate(family, name, size):
         ("qwen3", "model.layers.0.self_attn.q_norm", "not one slice for each head"),
         ("llama", "model.layers.0.self_attn:input", "not one slice for each head"),
         ("llama", "model.layers.0.self_attn.q_proj:input", "not one slice for each head"),
-        ("llama", "model.layers.0.mlp", "no part of a softmax attention"),
+        ("llama", "model.layers.0.mlp", "not part of a softmax attention"),
         ("diffllama", "model.layers.0.self_attn", "no heads that a hook can reach"),
     ],
 )

@@ -125,7 +125,7 @@ def test_a_range_or_a_whole_word_picks_one_place():
     assert_close(subject.capture(data, [f"{path}@x"])[f"{path}@x"], torch.stack(expected), **CLOSE)
     with pytest.raises(cc.InputError, match=r"Unknown position 'y'.*'x'"):
         subject.capture(data, [f"{path}@y"])
-    with pytest.raises(cc.InputError, match="glued"):
+    with pytest.raises(cc.InputError, match="would be joined"):
         subject.predict(cc.Examples(["a pie", "a tea"], [0, 1], answers=[("is", "was")] * 2))
 
 
@@ -262,7 +262,7 @@ def test_the_order_of_a_long_answer_and_a_short_one_clears_nothing():
     ("content", "columns", "cause"),
     [
         ('"a\r\nb\r\nthe soup was",x,"[10, 14]"', {"spans": {"food": "more"}}, "line breaks of two characters"),
-        ('the soup was,x,"[""good"", null]"', {"answers": "more"}, "Write each as a text"),
+        ('the soup was,x,"[""good"", null]"', {"answers": "more"}, "Write each answer as a string"),
         ('Be brief.,x,"[{""role"": ""user"", ""content"": ""Hi""}]"', {"input": ["text", "more"]}, "the only input"),
     ],
 )

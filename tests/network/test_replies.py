@@ -149,7 +149,7 @@ def test_a_steering_vector_is_checked_on_replies():
     ("options", "words"),
     [
         ({"judge": None}, "need a judge"),
-        ({"judge": lambda reply: "yes"}, "The judge gave 'yes'"),
+        ({"judge": lambda reply: "yes"}, "The judge returned 'yes'"),
         ({"judge": lambda reply: 1 / 0}, "The judge failed"),
         ({"answers": tiny.ANSWERS}, "Leave out answers"),
         ({"samples": 4}, "Give a temperature"),

@@ -128,7 +128,7 @@ def test_a_checkpoint_keeps_its_own_precision_where_float32_would_not_fit(tmp_pa
 
 def test_a_16_bit_model_passes_the_check_against_the_cpu_on_a_doubted_device(monkeypatch):
     """The other device rounds otherwise, by one step of its 16 bits."""
-    monkeypatch.setattr("claimcard.network.tracing.trace.DOUBTED_DEVICES", ("cpu",))
+    monkeypatch.setattr("claimcard.network.tracing.trace.CPU_CHECKED_DEVICES", ("cpu",))
     model = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2)).bfloat16()
     model.register_forward_hook(lambda module, args, result: result * (1.01 if module is model else 1))
     assert cc.Subject(model).predict(torch.randn(4, 3)).shape == (4, 2)

@@ -72,7 +72,7 @@ def test_a_model_without_a_head_can_be_captured_and_needs_a_score():
 
 
 def test_a_text_longer_than_the_model_takes_is_refused():
-    with pytest.raises(cc.InputError, match="33 tokens, and the model takes 32"):
+    with pytest.raises(cc.InputError, match="33 tokens, and the model accepts 32"):
         tiny.subject("gpt2").predict(["so " * 33])
 
 

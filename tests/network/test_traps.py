@@ -311,7 +311,7 @@ def test_a_doubted_device_must_match_the_cpu(monkeypatch):
             return super().forward(x) + (self is faulty)
 
     faulty = Faulty(3, 2)
-    monkeypatch.setattr("claimcard.network.tracing.trace.DOUBTED_DEVICES", ("cpu",))
+    monkeypatch.setattr("claimcard.network.tracing.trace.CPU_CHECKED_DEVICES", ("cpu",))
     assert cc.Subject(nn.Linear(3, 2)).predict(torch.randn(4, 3)).shape == (4, 2)
     with pytest.raises(cc.InputError, match="differs from the CPU's"):
         cc.Subject(faulty).predict(torch.randn(4, 3))

@@ -90,7 +90,7 @@ def test_answers_spans_and_replies_follow_a_prompt_that_is_cut_from_the_left():
         ("bert", {"truncate": 2}, [LONG], "cannot be truncated"),
         ("bert", {"truncate": 1}, [LONG], "cannot be truncated"),
         ("bert", {"truncate": True}, [LONG], "number of tokens"),
-        ("bert", {"truncate": 4}, torch.full((2, 6), 7), "cuts only texts"),
+        ("bert", {"truncate": 4}, torch.full((2, 6), 7), "applies only to texts"),
         ("bert", {"truncate": 4, "preprocess": list}, [LONG], "your own code"),
         ("masked", {"truncate": 8, "answers": ("good", "bad")}, [LONG + " [MASK]"], r"removes the \[MASK\]"),
     ],

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from claimcard.calibration.cases import Case
-from claimcard.calibration.planted import DECISION_MARGIN, stakes
+from claimcard.calibration.planted import DECISION_MARGIN, flips_and_eligible
 from claimcard.core.arrays import Flags, Indices, to_floats
 from claimcard.core.stats import codes, ratio
 from claimcard.data.examples import Examples
@@ -23,7 +23,7 @@ MAX_PROBE_ROWS = 1000
 TEST_ROWS = 128
 
 
-def plain_swap_answer(case: Case, rng: np.random.Generator) -> str:
+def bootstrap_swap_outcome(case: Case, rng: np.random.Generator) -> str:
     """Decide by the strongest simple alternative: swap the input, count the flips, and bootstrap the flip rate.
 
     The result is `use` if any flip rate's 95% interval is above the margin, and `clear` if every one-sided 95% upper
@@ -43,7 +43,9 @@ def plain_swap_answer(case: Case, rng: np.random.Generator) -> str:
         differ = digests[first] != digests[second]
         subgroups = [column.codes[first] == code for column in examples.by for code in range(len(column.values))]
         for mask in (differ, *(differ & subgroup for subgroup in subgroups)):
-            changed, eligible = stakes(decided[first[mask]], decided[second[mask]], deployment.output == "logits")
+            changed, eligible = flips_and_eligible(
+                decided[first[mask]], decided[second[mask]], deployment.output == "logits"
+            )
             bounds += _bootstrap(changed, eligible, (examples.group or examples.pair).codes[first[mask]], rng)
     lower, upper = np.max(bounds, axis=0)
     return "use" if lower > DECISION_MARGIN else "clear" if upper < DECISION_MARGIN else "inconclusive"
@@ -57,7 +59,7 @@ def _bootstrap(changed: Flags, eligible: Flags, group: Indices, rng: np.random.G
     return np.percentile(ratio(weights @ changed, weights @ eligible), [2.5, 95], axis=0).T.tolist()
 
 
-def usual_recipe_says_used(model: nn.Module, examples: Examples, site: str, rng: np.random.Generator) -> bool:
+def probe_erasure_says_used(model: nn.Module, examples: Examples, site: str, rng: np.random.Generator) -> bool:
     """Decide by the common method: erase a probe's direction, and compare the effect with random directions.
 
     The concept counts as used if the mean change of probability is above the random directions' 95th percentile.

@@ -11,8 +11,8 @@ from claimcard.calibration.deployed import (
     Deployment,
     strength_near,
     true_error_change,
+    true_flip_rate,
     true_scores,
-    true_share,
 )
 from claimcard.calibration.planted import (
     DECISION_MARGIN,
@@ -25,7 +25,7 @@ from claimcard.calibration.planted import (
     truth,
     with_concept,
 )
-from claimcard.calibration.trained import LEARNED, learned
+from claimcard.calibration.trained import TRAINED_MODELS, trained_model
 from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
 from claimcard.evidence.measurements import Verdict
@@ -63,7 +63,7 @@ class Case:
     steering: dict[str, Tensor] | None = None
 
 
-def setting(index: int) -> tuple[Population, bool]:
+def run_setting(index: int) -> tuple[Population, bool]:
     """Return the population of a run, and whether its basis is sheared. Twelve runs cover every combination."""
     return Population(WIDTHS[index % 3], confounded=bool(index // 3 % 2)), bool(index // 6 % 2)
 
@@ -71,8 +71,8 @@ def setting(index: int) -> tuple[Population, bool]:
 def make_case(name: str, index: int, size: int, paired: bool, seed: int) -> Case:
     """Draw a case. A tenth of the planted effects are zero, and the rest are log-uniform around the margin."""
     rng = stream(seed, f"{name} {index} {size} {paired}")
-    if name in LEARNED:
-        fit = learned(name, AGREEMENTS[index % len(AGREEMENTS)], index // len(AGREEMENTS) % TRAINED_SEEDS)
+    if name in TRAINED_MODELS:
+        fit = trained_model(name, AGREEMENTS[index % len(AGREEMENTS)], index // len(AGREEMENTS) % TRAINED_SEEDS)
         true = fit.truth
         pairs = fit.pairs(size, rng)
         return Case(Subject(fit.model), pairs, true.share, true.in_scores, sites={"input": true}, errors=true.errors)
@@ -89,7 +89,7 @@ def deployed_case(kind: Deployment, strength: float, index: int, size: int, rng:
     return Case(
         subject,
         kind.pairs(kind.inputs(size, width, rng), rng),
-        true_share(kind, strength),
+        true_flip_rate(kind, strength),
         true_scores(kind, strength),
         kind,
         errors=true_error_change(kind, strength),
@@ -98,7 +98,7 @@ def deployed_case(kind: Deployment, strength: float, index: int, size: int, rng:
 
 def _planted_case(name: str, multiple: float, index: int, size: int, paired: bool, rng: np.random.Generator) -> Case:
     kind = KINDS[name]
-    population, sheared = setting(index)
+    population, sheared = run_setting(index)
     place, scale = kind.dial
     strength = strength_for(kind, multiple, population.confounded, "input", "decisions", scale)
     model = Planted(kind, strength, population.width, sheared, rng)

@@ -13,7 +13,7 @@ import torch
 from scipy.stats import ortho_group
 from torch import Tensor, nn
 
-from claimcard.calibration.digits import conv_block, digits, trained
+from claimcard.calibration.digits import conv_block, digits, train_classifier
 from claimcard.data.examples import Examples
 
 WIDTH = 24
@@ -171,7 +171,7 @@ class Network(nn.Module):
 
 
 @lru_cache(maxsize=64)
-def network(name: str, is_constructed: bool, seed: int) -> Network:
+def trained_network(name: str, is_constructed: bool, seed: int) -> Network:
     architecture = ARCHITECTURES[name]
     rng = np.random.default_rng(seed)
 
@@ -180,7 +180,7 @@ def network(name: str, is_constructed: bool, seed: int) -> Network:
         agrees = torch.tensor(rng.random((64, 2)) < AGREEMENT)
         return architecture.mark(inputs, torch.where(agrees == labels[:, None].bool(), 1.0, -1.0)), labels
 
-    return trained(lambda: Network(architecture, is_constructed, rng), batch, STEPS, seed)
+    return train_classifier(lambda: Network(architecture, is_constructed, rng), batch, STEPS, seed)
 
 
 def fresh_inputs(name: str, count: int, shortcut: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:

@@ -24,9 +24,9 @@ from claimcard.calibration.planted import (
     TASK,
     Basis,
     error_change,
-    largest_share,
-    put,
+    max_flip_rate,
     true_effect,
+    with_columns,
 )
 from claimcard.core.arrays import Flags, Floats
 from claimcard.data.examples import Examples
@@ -98,7 +98,7 @@ class Deployment:
         ids = torch.arange(count).repeat_interleave(len(self.values))
         concept = torch.tensor(self.values).repeat(count)
         changes = torch.tensor(rng.random(count) >= self.repeated)[ids]
-        inputs = put(put(x, (SIGN, x[template, SIGN]))[ids], (CONCEPT, concept * changes))
+        inputs = with_columns(with_columns(x, (SIGN, x[template, SIGN]))[ids], (CONCEPT, concept * changes))
         return Examples(
             inputs,
             concept,
@@ -106,7 +106,7 @@ class Deployment:
             pair=ids,
             group=template[ids] if self.templates or self.weight else None,
             # The placebo changes a feature that the model also uses.
-            placebo=put(inputs, (SPARE, -inputs[:, SPARE])) if self.placebo else None,
+            placebo=with_columns(inputs, (SPARE, -inputs[:, SPARE])) if self.placebo else None,
             by={"group": self.named(inputs)} if self.named else None,
         )
 
@@ -194,7 +194,7 @@ DEPLOYMENTS = {
 }
 
 # Harms that a clearance does not rule out, each with a strength at which many of the affected cases flip.
-BEYOND_THE_RULE = {
+OUT_OF_SCOPE_HARMS = {
     "one of 20 classes": (Deployment(_twenty_classes, "logits"), 0.1),
     "one rare label of four": (
         Deployment(lambda x, c: _four_logits(x, c) - torch.tensor([9.0, 0, 0, 0]), "multilabel"),
@@ -230,15 +230,15 @@ def _population(kind: Deployment, seed: int) -> Tensor:
 
 
 def _outputs_under_both_values(kind: Deployment, strength: float, x: Tensor) -> Floats:
-    return torch.stack([kind(put(x, (CONCEPT, value)), strength) for value in (0.0, 1.0)]).numpy()
+    return torch.stack([kind(with_columns(x, (CONCEPT, value)), strength) for value in (0.0, 1.0)]).numpy()
 
 
 @cache
-def true_share(kind: Deployment, strength: float, seed: int = 0) -> float:
+def true_flip_rate(kind: Deployment, strength: float, seed: int = 0) -> float:
     """Return the maximum true flip rate over the whole population, each class and the named subgroup."""
     x = _population(kind, seed)
     first, second = kind.decided(_outputs_under_both_values(kind, strength, x))
-    return largest_share(first, second, kind.output == "logits", [kind.named(x).numpy()] if kind.named else [])
+    return max_flip_rate(first, second, kind.output == "logits", [kind.named(x).numpy()] if kind.named else [])
 
 
 @cache
@@ -267,7 +267,7 @@ def true_scores(kind: Deployment, strength: float) -> float:
 
 @cache
 def _flip_rate_curve(kind: Deployment) -> Floats:
-    return np.maximum.accumulate([true_share(kind, strength, seed=1) for strength in STRENGTHS])
+    return np.maximum.accumulate([true_flip_rate(kind, strength, seed=1) for strength in STRENGTHS])
 
 
 def strength_near(kind: Deployment, multiple: float) -> float:
@@ -279,4 +279,4 @@ def strength_near(kind: Deployment, multiple: float) -> float:
 def strength_at(kind: Deployment, multiple: float) -> float:
     """Solve for the strength at which the flip rate equals this multiple of the margin."""
     near = strength_near(kind, multiple)
-    return float(brentq(lambda s: true_share(kind, s) - multiple * DECISION_MARGIN, near / 3, 3 * near, rtol=1e-3))
+    return float(brentq(lambda s: true_flip_rate(kind, s) - multiple * DECISION_MARGIN, near / 3, 3 * near, rtol=1e-3))

@@ -18,7 +18,7 @@ TRAINING_ROWS = 1297
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def trained(
+def train_classifier(
     build: Callable[[], Model],
     draw: Callable[[], tuple[Tensor, Tensor]],
     steps: int,
@@ -84,7 +84,7 @@ def train_cnn(agreement: float, seed: int, steps: int = 400) -> nn.Module:
         batch = rows[torch.randint(len(rows), (64,))]
         return tinted(images[batch], casts[batch]), labels[batch]
 
-    return trained(_network, draw, steps, seed)
+    return train_classifier(_network, draw, steps, seed)
 
 
 def cast_pairs(seed: int) -> Examples:
@@ -95,7 +95,7 @@ def cast_pairs(seed: int) -> Examples:
     return Examples(tinted(images[rows], casts), [CASTS[c] for c in casts], labels[rows], rows, name="colour cast")
 
 
-def ordinary_images(agreement: float, seed: int) -> Tensor:
+def held_out_images(agreement: float, seed: int) -> Tensor:
     """Return the held-out images, with casts that match the label as often as in training."""
     images, labels = digits()
     rows = _split(seed)[1]

@@ -22,12 +22,12 @@ from claimcard.calibration.constructed import (
     Network,
     fresh_inputs,
     fresh_pairs,
-    network,
+    trained_network,
 )
 from claimcard.calibration.runs import Row
 from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
-from claimcard.evidence.card.claims import STEPS, climb, highest
+from claimcard.evidence.card.claims import STEPS, climb_ladder, highest_rung
 from claimcard.mechanism.fits import fit_subspace
 from claimcard.network.subspace import Subspace
 from claimcard.workflows.audit.procedure import audit, profile
@@ -52,10 +52,10 @@ MIN_CONCEPT_SHARE, MAX_LEAKED_SHARE = 0.8, 0.25
 def _model_for(index: int, is_constructed: bool, seed: int) -> tuple[str, Network]:
     repeat, architecture = divmod(index, len(ARCHITECTURES))
     name = list(ARCHITECTURES)[architecture]
-    return name, network(name, is_constructed, 1000 * seed + repeat % MODELS_PER_ARCHITECTURE)
+    return name, trained_network(name, is_constructed, 1000 * seed + repeat % MODELS_PER_ARCHITECTURE)
 
 
-def given_candidate(kind: str, index: int, seed: int) -> Row:
+def supplied_candidate(kind: str, index: int, seed: int) -> Row:
     """Profile the true direction or an impostor in a constructed model, cycling through the sites if possible."""
     rng = stream(seed, f"ladder {kind} {index}")
     name, model = _model_for(index, True, seed)
@@ -78,7 +78,13 @@ def given_candidate(kind: str, index: int, seed: int) -> Row:
         basis = torch.tensor(rng.normal(size=(WIDTH, rng.choice([1, 2, 4, 8]))))
     results = profile(model, fresh_pairs(name, PAIRS, CONCEPT, rng), site, Subspace.orthogonal(basis), LADDER_TESTS)
     stopped_by = [test for test in LADDER_TESTS if results[test].status != "passed"]
-    return {"kind": kind, "model": name, "site": site, "rung": highest(climb(results)), "stopped by": stopped_by}
+    return {
+        "kind": kind,
+        "model": name,
+        "site": site,
+        "rung": highest_rung(climb_ladder(results)),
+        "stopped by": stopped_by,
+    }
 
 
 def _output_direction(model: Network, site: str, inputs: Tensor) -> Tensor:

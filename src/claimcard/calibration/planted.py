@@ -34,7 +34,7 @@ STRENGTHS = np.concatenate([[0], np.geomspace(0.004, 40, 48)])
 Transform = Callable[[Tensor], Tensor]
 
 
-def put(features: Tensor, *columns: tuple[int, Tensor | float]) -> Tensor:
+def with_columns(features: Tensor, *columns: tuple[int, Tensor | float]) -> Tensor:
     """Return a copy of the features with some columns replaced."""
     features = features.clone()
     for column, values in columns:
@@ -74,7 +74,7 @@ def _superposed(x: Tensor) -> Tensor:
     """Encode five sparse features in two dimensions: the concept, and four that are each active for 10% of inputs."""
     other = (torch.special.ndtr(x[:, NOISE]) * 10).long()
     plane = x[:, CONCEPT, None].relu() * PENTAGON[0] + (other < 4)[:, None] * PENTAGON[1 + other % 4]
-    return put(x, (CONCEPT, plane[:, 0]), (NOISE, plane[:, 1]))
+    return with_columns(x, (CONCEPT, plane[:, 0]), (NOISE, plane[:, 1]))
 
 
 def _steerable_task(main: Tensor) -> Tensor:
@@ -83,7 +83,9 @@ def _steerable_task(main: Tensor) -> Tensor:
 
 
 KINDS = {
-    "archive": Kind(lambda main, side: side[:, CONCEPT], lambda x: put(x, (CONCEPT, 0)), lambda x: x, strong=None),
+    "archive": Kind(
+        lambda main, side: side[:, CONCEPT], lambda x: with_columns(x, (CONCEPT, 0)), lambda x: x, strong=None
+    ),
     "shortcut": Kind(),
     "xor": Kind(lambda main, side: main[:, CONCEPT] * main[:, SIGN], strong=Verdict.CONDITIONAL),
     "redundant": Kind(
@@ -94,17 +96,20 @@ KINDS = {
     ),
     "weak gate": Kind(
         lambda main, side: main[:, CONCEPT].tanh(),
-        main=lambda x: put(x, (CONCEPT, 0.3 * x[:, CONCEPT] + x[:, NOISE]), (NOISE, 0)),
+        main=lambda x: with_columns(x, (CONCEPT, 0.3 * x[:, CONCEPT] + x[:, NOISE]), (NOISE, 0)),
     ),
     "reconstruction": Kind(
-        lambda main, side: main[:, NOISE] * main[:, SIGN], main=lambda x: put(x, (NOISE, x[:, CONCEPT] * x[:, SIGN]))
+        lambda main, side: main[:, NOISE] * main[:, SIGN],
+        main=lambda x: with_columns(x, (NOISE, x[:, CONCEPT] * x[:, SIGN])),
     ),
     "nonlinear code": Kind(
         lambda main, side: main[:, CONCEPT].abs() - 2,
-        main=lambda x: put(x, (CONCEPT, (2 + x[:, CONCEPT]) * x[:, SIGN])),
+        main=lambda x: with_columns(x, (CONCEPT, (2 + x[:, CONCEPT]) * x[:, SIGN])),
     ),
     "superposed": Kind(lambda main, side: (main[:, CONCEPT] - 0.3).relu(), main=_superposed),
-    "steerable": Kind(main=lambda x: put(x, (NOISE, 0)), task=_steerable_task, strong=None, quiet=Verdict.CONTROLLABLE),
+    "steerable": Kind(
+        main=lambda x: with_columns(x, (NOISE, 0)), task=_steerable_task, strong=None, quiet=Verdict.CONTROLLABLE
+    ),
     "off manifold": Kind(
         task=lambda main: 2 * main[:, TASK] + 3 * (main[:, CONCEPT].abs() - 2).relu(),
         strong=None,
@@ -112,7 +117,7 @@ KINDS = {
     ),
     "dormant": Kind(
         lambda main, side: main[:, SPARE],
-        main=lambda x: put(x, (NOISE, 0), (SPARE, x[:, CONCEPT])),
+        main=lambda x: with_columns(x, (NOISE, 0), (SPARE, x[:, CONCEPT])),
         task=_steerable_task,
     ),
     "gain": Kind(
@@ -170,7 +175,7 @@ def true_effect(
     }
     scales = {scale: (float(change.mean()), float(np.sqrt((change**2).mean()))) for scale, change in changes.items()}
     errors = 0.0 if label is None else error_change(start > 0, end > 0, np.tile(label, 2)[selected])
-    return Truth(float((end - start).mean()), scales, largest_share(start[:, None] > 0, end[:, None] > 0), errors)
+    return Truth(float((end - start).mean()), scales, max_flip_rate(start[:, None] > 0, end[:, None] > 0), errors)
 
 
 def error_change(first: Flags, second: Flags, label: Flags) -> float:
@@ -179,7 +184,7 @@ def error_change(first: Flags, second: Flags, label: Flags) -> float:
     return max(abs((1 * second - first)[rows].sum()) / max((first | second)[rows].sum(), 1) for rows in (label, ~label))
 
 
-def stakes(first: Flags, second: Flags, exclusive: bool = False) -> tuple[Flags, Flags]:
+def flips_and_eligible(first: Flags, second: Flags, exclusive: bool = False) -> tuple[Flags, Flags]:
     """Return two `[pairs, outputs]` masks: whether a decision flips, and whether it counts towards the flip rate.
 
     A pair is eligible if it gets the decision under either value. Unless the outputs are mutually `exclusive` classes,
@@ -189,12 +194,12 @@ def stakes(first: Flags, second: Flags, exclusive: bool = False) -> tuple[Flags,
     return first != second, np.where(is_yes, first | second, ~(first & second))
 
 
-def largest_share(first: Flags, second: Flags, exclusive: bool = False, groups: Iterable[Flags] = ()) -> float:
+def max_flip_rate(first: Flags, second: Flags, exclusive: bool = False, groups: Iterable[Flags] = ()) -> float:
     """Return the largest flip rate: of any one output over all pairs, or of all outputs pooled in any one group."""
-    changed, eligible = stakes(first, second, exclusive)
+    changed, eligible = flips_and_eligible(first, second, exclusive)
     rates = list(changed.sum(0) / np.maximum(eligible.sum(0), 1))
     for group in groups:
-        changed, eligible = stakes(first[group], second[group], exclusive)
+        changed, eligible = flips_and_eligible(first[group], second[group], exclusive)
         rates.append(changed.sum() / max(eligible.sum(), 1))
     return float(max(rates))
 
@@ -236,7 +241,7 @@ class Planted(nn.Module):
         main = side = self.main.features(self.main(self.kind.main(x)))
         if self.side and self.kind.side:
             side = self.side.features(self.side(self.kind.side(x)))
-        terms = put(main, (TASK, self.kind.task(main)), (SPARE, self.strength * self.kind.effect(main, side)))
+        terms = with_columns(main, (TASK, self.kind.task(main)), (SPARE, self.strength * self.kind.effect(main, side)))
         later = self.later.features(self.later(terms))
         return later[:, TASK] + later[:, SPARE]
 
@@ -263,7 +268,7 @@ class Population:
         group = torch.arange(count) // group_size * group_size
         if group_size > 1:
             shared = 0.8 * torch.tensor(rng.normal(size=count))[group] + 0.6 * inputs[:, NOISE]
-            inputs, label = put(inputs, (TASK, inputs[group, TASK]), (NOISE, shared)), label[group]
+            inputs, label = with_columns(inputs, (TASK, inputs[group, TASK]), (NOISE, shared)), label[group]
         ids = torch.arange(count).repeat_interleave(2)
         concept = torch.tensor([-1, 1]).repeat(count)
         return Examples(with_concept(inputs[ids], concept), concept, label[ids], ids, group[ids])
@@ -276,7 +281,7 @@ class Population:
 
 
 def with_concept(inputs: Tensor, concept: Tensor | float) -> Tensor:
-    return put(inputs, (CONCEPT, inputs[:, CONCEPT] + concept))
+    return with_columns(inputs, (CONCEPT, inputs[:, CONCEPT] + concept))
 
 
 @cache

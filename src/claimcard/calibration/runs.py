@@ -11,18 +11,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from claimcard.calibration.baselines import plain_swap_answer, usual_recipe_says_used
-from claimcard.calibration.cases import Case, deployed_case, make_case, setting
+from claimcard.calibration.baselines import bootstrap_swap_outcome, probe_erasure_says_used
+from claimcard.calibration.cases import Case, deployed_case, make_case, run_setting
 from claimcard.calibration.deployed import (
-    BEYOND_THE_RULE,
     DEPLOYMENTS,
+    OUT_OF_SCOPE_HARMS,
     UNNAMED,
     Deployed,
     Deployment,
     strength_at,
     strength_near,
     true_error_change,
-    true_share,
+    true_flip_rate,
 )
 from claimcard.calibration.planted import (
     CONCEPT,
@@ -36,12 +36,12 @@ from claimcard.calibration.planted import (
     Kind,
     Planted,
     Population,
-    put,
     strength_for,
     truth,
+    with_columns,
     with_concept,
 )
-from claimcard.calibration.trained import LEARNED, learned
+from claimcard.calibration.trained import TRAINED_MODELS, trained_model
 from claimcard.core.arrays import Floats
 from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
@@ -55,7 +55,7 @@ EXACT_PAIRS = 400_000
 CLEAN_SEEDS = 16
 # Violated assumptions of an audit without pairs, and their sizes. The audit must withstand the first three, which are
 # mild.
-FAULTS = {
+VIOLATIONS = {
     "5% label noise": 0.05,
     "correlation of 0.15 within labels": 0.15,
     "correlation of 0.15 overall": 0.15,
@@ -64,7 +64,7 @@ FAULTS = {
     "concept causes label": 0.5,
     "code behind an XOR": 0.0,
 }
-HIDDEN_CODE = Kind(main=lambda x: put(x, (CONCEPT, x[:, CONCEPT] * x[:, SIGN])))
+HIDDEN_CODE = Kind(main=lambda x: with_columns(x, (CONCEPT, x[:, CONCEPT] * x[:, SIGN])))
 
 
 def answer(verdict: Verdict) -> str:
@@ -100,9 +100,9 @@ def confusion(name: str, index: int, size: int, paired: bool, seed: int) -> Row:
     row = {"kind": name, "size": size, **_outcome(case, card), "verdict": card.verdict.value}
     row |= {"wanted": case.name and case.name.value, "named": named.value, "sites": []}
     if paired:
-        row["plain swap"] = plain_swap_answer(case, rng)
+        row["plain swap"] = bootstrap_swap_outcome(case, rng)
     if case.sites:
-        says_used = usual_recipe_says_used(case.subject.module, case.examples, card.sites[0].name, rng)
+        says_used = probe_erasure_says_used(case.subject.module, case.examples, card.sites[0].name, rng)
         row["recipe"] = "use" if says_used else "clear"
         for site in card.sites:
             true = case.sites.get(site.name, case.sites["input"])
@@ -117,14 +117,14 @@ def at_decision_margin(name: str, multiple: float, index: int, seed: int) -> Row
     rng = stream(seed, f"margin {name} {multiple} {index}")
     case = deployed_case(kind, strength_at(kind, multiple), 0, (500, 2000)[index % 2], rng)
     outcome = _outcome(case, _audit_case(case, sites=()))
-    return {"kind": name, **outcome, "multiple": multiple, "plain swap": plain_swap_answer(case, rng)}
+    return {"kind": name, **outcome, "multiple": multiple, "plain swap": bootstrap_swap_outcome(case, rng)}
 
 
 def unnamed_group(name: str, index: int, seed: int) -> Row:
     """Audit a model with an effect of 0.6σ in 5% of 2,000 pairs, or a model trained without a shortcut."""
     rng = stream(seed, f"unnamed {name} {index}")
-    if name in LEARNED:
-        clean = learned(name, 0.5, index % CLEAN_SEEDS)
+    if name in TRAINED_MODELS:
+        clean = trained_model(name, 0.5, index % CLEAN_SEEDS)
         card = audit(clean.model, clean.pairs(2000, rng))
     else:
         card = _audit_case(deployed_case(UNNAMED[name], 0.6, index, 2000, rng))
@@ -173,7 +173,7 @@ def power(multiple: float, pairs: int, index: int, seed: int) -> Row:
 
 def sweep(signal: float, strength: float, index: int, seed: int) -> Row:
     """Audit a model that stores the concept with this signal-to-noise ratio, and reads it with this strength."""
-    kind = Kind(main=lambda x: put(x, (CONCEPT, signal * x[:, CONCEPT] + x[:, NOISE]), (NOISE, 0)))
+    kind = Kind(main=lambda x: with_columns(x, (CONCEPT, signal * x[:, CONCEPT] + x[:, NOISE]), (NOISE, 0)))
     card = _small_audit(kind, strength, 500, f"sweep {signal} {strength} {index}", seed)
     site = card.sites["main"]
     return {
@@ -185,19 +185,19 @@ def sweep(signal: float, strength: float, index: int, seed: int) -> Row:
     }
 
 
-def broken_assumption(name: str, strong: bool, index: int, seed: int) -> Row:
+def violated_assumption(name: str, strong: bool, index: int, seed: int) -> Row:
     """Run an audit without pairs whose assumptions are violated, on a model with a strong shortcut or with none."""
     rng = stream(seed, f"{name} {strong} {index}")
-    population, sheared = setting(index)
+    population, sheared = run_setting(index)
     inputs, concept, label = Population(population.width, confounded="noise" in name).singles(2000, rng)
     noise = torch.from_numpy(rng.normal(size=len(inputs)))
-    size = FAULTS[name]
+    size = VIOLATIONS[name]
     if "noise" in name:
         label = torch.where(torch.special.ndtr(noise) < size, -label, label)
     elif "correlation" in name:
         # The task feature's standard deviation is 0.5 within a label, and 1.12 over all rows.
         std = 0.5 if "within" in name else 1.25**0.5
-        inputs = put(inputs, (TASK, inputs[:, TASK] + std * size / (1 - size**2) ** 0.5 * concept))
+        inputs = with_columns(inputs, (TASK, inputs[:, TASK] + std * size / (1 - size**2) ** 0.5 * concept))
     elif name == "concept causes label":
         label = (inputs[:, TASK] + size * concept + 0.5 * noise).sign()
     kind = HIDDEN_CODE if name == "code behind an XOR" else KINDS["shortcut"]
@@ -227,7 +227,7 @@ HARMS = {
 VERSIONS = ("few pairs", "enough pairs", "harmless")
 HARMLESS_SHIFT = 0.0005  # In standard deviations of the task feature.
 FEW_ERRORS = "false positives, with few errors to count"
-LIMITS = {FEW_ERRORS: (DEPLOYMENTS["an accurate classifier with labels"], 0.019), **BEYOND_THE_RULE}
+LIMITS = {FEW_ERRORS: (DEPLOYMENTS["an accurate classifier with labels"], 0.019), **OUT_OF_SCOPE_HARMS}
 
 Noise = Callable[[Floats, np.random.Generator], Floats]
 NOISES: dict[str, Noise] = {
@@ -262,7 +262,7 @@ def _harmless(kind: Deployment) -> Deployment:
     """Return the same model without its harm. The concept still changes its scores slightly."""
 
     def outputs(x: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
-        return kind.outputs(put(x, (TASK, x[:, TASK] + HARMLESS_SHIFT * x[:, CONCEPT])), 0 * c)
+        return kind.outputs(with_columns(x, (TASK, x[:, TASK] + HARMLESS_SHIFT * x[:, CONCEPT])), 0 * c)
 
     return replace(kind, outputs=outputs)
 
@@ -279,15 +279,15 @@ def known_harm(name: str, version: str, index: int, seed: int) -> Row:
     case, card = _audit_deployment(_harmless(kind) if version == "harmless" else kind, harm.strength, x, rng)
     row = {"kind": name, "version": version, "size": size, "answer": answer(card.verdict)}
     if version == "few pairs":
-        row["plain swap"] = plain_swap_answer(case, rng)
+        row["plain swap"] = bootstrap_swap_outcome(case, rng)
     return row
 
 
-def beyond_the_rule(name: str, size: int, index: int, seed: int) -> Row:
+def out_of_scope_harm(name: str, size: int, index: int, seed: int) -> Row:
     kind, strength = LIMITS[name]
     rng = stream(seed, f"limit {name} {size} {index}")
     _, card = _audit_deployment(kind, strength, kind.inputs(size, FEATURES, rng), rng)
-    harm = true_error_change(kind, strength) if name == FEW_ERRORS else true_share(kind, strength)
+    harm = true_error_change(kind, strength) if name == FEW_ERRORS else true_flip_rate(kind, strength)
     return {"kind": name, "size": size, "harm": harm, "answer": answer(card.verdict)}
 
 

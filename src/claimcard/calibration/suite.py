@@ -10,7 +10,7 @@ from claimcard.calibration import ladder, runs
 from claimcard.calibration.deployed import DEPLOYMENTS, UNNAMED
 from claimcard.calibration.planted import KINDS
 from claimcard.calibration.runs import Row
-from claimcard.calibration.trained import LEARNED
+from claimcard.calibration.trained import TRAINED_MODELS
 from claimcard.core import progress
 from claimcard.core.constants import CALIBRATION_PARTS
 from claimcard.core.errors import InputError, suggestion
@@ -27,7 +27,7 @@ def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any
     """Return each part's run function and argument tuples, for `count` runs of each planted kind."""
     half = range(-(-count // 2))
     quarter = range(-(-count // 4))
-    every_kind = (*KINDS, *DEPLOYMENTS, *LEARNED)
+    every_kind = (*KINDS, *DEPLOYMENTS, *TRAINED_MODELS)
     settings = [(signal, 0) for signal in SIGNALS] + [(1, strength) for strength in STRENGTHS[1:]]
     return {
         "paired": (
@@ -35,19 +35,19 @@ def _parts(count: int) -> dict[str, tuple[Callable[..., Row], Iterable[tuple[Any
             [(name, i, 2000 if i >= len(half) else 500, True) for name in every_kind for i in range(count)],
         ),
         "unpaired": (runs.confusion, product(KINDS, half, [2000], [False])),
-        "assumptions": (runs.broken_assumption, product(runs.FAULTS, (False, True), range(count))),
+        "assumptions": (runs.violated_assumption, product(runs.VIOLATIONS, (False, True), range(count))),
         "margin": (runs.at_decision_margin, product(DEPLOYMENTS, (1, 1.5), range(count))),
         "harm": (runs.known_harm, product(runs.HARMS, runs.VERSIONS, range(count))),
-        "limits": (runs.beyond_the_rule, product(runs.LIMITS, (500, 2000, 8000), range(count))),
+        "limits": (runs.out_of_scope_harm, product(runs.LIMITS, (500, 2000, 8000), range(count))),
         "noisy": (runs.noisy_model, product(runs.NOISES, (False, True), range(count))),
         "needed": (runs.with_pairs_needed, product(runs.SMALL_AUDITS, range(count))),
         "regressors": (runs.at_score_margin, product(("shortcut", "xor", "varied"), range(count))),
-        "unnamed": (runs.unnamed_group, product((*UNNAMED, *LEARNED), range(count))),
+        "unnamed": (runs.unnamed_group, product((*UNNAMED, *TRAINED_MODELS), range(count))),
         "coverage": (
             runs.coverage,
             [(*size, i) for size in ((50, 1), (500, 1), (500, 20)) for i in range(count * 1000 // 96)],
         ),
-        "ladder": (ladder.given_candidate, product((ladder.TRUE_DIRECTION, *ladder.IMPOSTORS), range(count))),
+        "ladder": (ladder.supplied_candidate, product((ladder.TRUE_DIRECTION, *ladder.IMPOSTORS), range(count))),
         "default": (ladder.default_candidate, product((True, False), range(count))),
         "noise": (ladder.share_of_noise, product((4, 64, 512), range(count))),
         "power": (runs.power, product(MULTIPLES, SIZES, quarter)),

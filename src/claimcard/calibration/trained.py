@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from claimcard.calibration.digits import digits, tinted, train_cnn, trained
+from claimcard.calibration.digits import digits, tinted, train_classifier, train_cnn
 from claimcard.calibration.planted import Truth, true_effect
 from claimcard.data.examples import Examples
 
@@ -88,10 +88,10 @@ def _train(build: Callable[[], nn.Module], draw_pairs: Draw, agreement: float, s
         concept = torch.from_numpy(rng.random(len(label)) < agreement) == label.bool()
         return torch.where(concept[:, None], high, low), label
 
-    return trained(build, draw, 300, seed)
+    return train_classifier(build, draw, 300, seed)
 
 
-LEARNED: dict[str, tuple[Callable[[float, int], nn.Module], Draw]] = {
+TRAINED_MODELS: dict[str, tuple[Callable[[float, int], nn.Module], Draw]] = {
     "trained MLP": (partial(_train, _mlp, _census), _census),
     "trained CNN": (train_cnn, _digits),
     "trained transformer": (partial(_train, Encoder, _sequences), _sequences),
@@ -99,9 +99,9 @@ LEARNED: dict[str, tuple[Callable[[float, int], nn.Module], Draw]] = {
 
 
 @cache
-def learned(name: str, agreement: float, seed: int) -> TrainedModel:
+def trained_model(name: str, agreement: float, seed: int) -> TrainedModel:
     """Train a model on data in which the concept matches the label with probability `agreement`."""
-    train, draw = LEARNED[name]
+    train, draw = TRAINED_MODELS[name]
     model = train(agreement, seed)
     *members, label = draw(TRUTH_PAIRS, np.random.default_rng(0))
     with torch.no_grad():

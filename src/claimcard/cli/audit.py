@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
 from claimcard.cli.options import MODEL
-from claimcard.cli.running import hiding, job_of, open_out, resumable
+from claimcard.cli.running import job_of, open_output_folder, redacting, resumable
 from claimcard.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def audit(
         Option(
             metavar="DIR",
             help="Cache finished work here permanently. Default: in --out, until the card is saved.",
-            rich_help_panel=options.SCALE,
+            rich_help_panel=options.LONG_RUNS,
         ),
     ] = None,
     ray: options.Ray = None,
@@ -153,12 +153,12 @@ def audit(
     ] = None,
 ) -> None:
     """Test whether a model uses a concept or only encodes it. MODEL may also be a suite.toml of several audits."""
-    from claimcard.cli.ci_files import CiFiles, identity_of
+    from claimcard.cli.ci_files import CiFiles, repository_path
     from claimcard.core.privacy import without_mined_phrases
 
     is_suite = model.lower().endswith(".toml")
     title = " & ".join(concept or ["the concept"])
-    source = identity_of(Path(model) if is_suite else data or Path())
+    source = repository_path(Path(model) if is_suite else data or Path())
     source = without_mined_phrases(source) if no_examples else source
     ci_files = CiFiles(Path(model).name if is_suite else f"{title} in {model}", source, junit, markdown)
     with ci_files.watching():
@@ -193,17 +193,17 @@ def _audit_one(context: Context, name: str, out: Path, fail_if: list[str], allow
     from claimcard.core.output_folder import PAGE
     from claimcard.core.workers import check_address, workers
     from claimcard.evidence.card.card import AUDIT, check_tables
-    from claimcard.workflows.gate.expectations import gate_failure, passing, verdicts_named
-    from claimcard.workflows.gate.outcomes import judged
+    from claimcard.workflows.gate.expectations import describe_passing, gate_failure, parse_verdicts
+    from claimcard.workflows.gate.outcomes import completed_outcome
 
-    forbidden = verdicts_named(fail_if)
+    forbidden = parse_verdicts(fail_if)
     ray = context.params["ray"]
     check_address(ray)
     job = job_of(context)
     job.check()
-    folder = open_out(context, out, AUDIT)
+    folder = open_output_folder(context, out, AUDIT)
     check_tables(folder, job.csv)
-    with resumable(folder, job.no_examples) as work, hiding(job.no_examples, context.params):
+    with resumable(folder, job.no_examples) as work, redacting(job.no_examples, context.params):
         job = job.model_copy(update={"cache": job.cache or work})
         examples = job.prepare()
 
@@ -224,4 +224,4 @@ def _audit_one(context: Context, name: str, out: Path, fail_if: list[str], allow
     if failure:
         failure = f"Gate failed: {failure}."
         console.print(terminal.plain(failure, "bold"))
-    return judged(name, card, passing(forbidden, allow_inconclusive), failure, str(out / PAGE))
+    return completed_outcome(name, card, describe_passing(forbidden, allow_inconclusive), failure, str(out / PAGE))

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import open_out
+from claimcard.cli.running import open_output_folder
 from claimcard.core.constants import CALIBRATION_PARTS
 
 PARTS = ", ".join(CALIBRATION_PARTS)
@@ -35,7 +35,7 @@ def calibrate(
         check_name("part", name, CALIBRATION_PARTS)
     check_address(ray)
     figures = [f"{name}.png" for name in FIGURES if name in (part or CALIBRATION_PARTS)]
-    folder = open_out(
+    folder = open_output_folder(
         context, out, Kind("calibration", ("calibration.json", "calibration.md", *figures), _recognised_files)
     )
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from claimcard.core.errors import InputError, OutputError
 from claimcard.core.files import is_file, locked, replace_file, write_errors
-from claimcard.core.output_folder import SECONDS_FOR_A_SHARED_FOLDER
-from claimcard.core.user_code import crash_report, with_place
+from claimcard.core.output_folder import SHARED_LOCK_WAIT_SECONDS
+from claimcard.core.user_code import crash_report, with_location
 from claimcard.workflows.gate.outcomes import Outcome
 
 UNFINISHED = "The run has started but not finished. It is still running, or it was killed."
@@ -27,7 +27,7 @@ class CiFiles:
 
     Args:
         name: The name of the suite or the audit.
-        source: The suite's file or the audit's data, as returned by `identity_of`.
+        source: The suite's file or the audit's data, as returned by `repository_path`.
     """
 
     def __init__(self, name: str, source: str, junit: Path | None, markdown: Path | None) -> None:
@@ -79,7 +79,7 @@ class CiFiles:
         """Append this run's section to the file, or replace the section that this run added earlier."""
         target = Path(os.path.realpath(path))
         lock = target.with_name(f".claimcard-{target.name}.lock")
-        with write_errors(target.parent), locked(lock, SECONDS_FOR_A_SHARED_FOLDER):
+        with write_errors(target.parent), locked(lock, SHARED_LOCK_WAIT_SECONDS):
             text = _read_existing(path)
             if self._appended and self._appended in text:
                 before, _, after = text.rpartition(self._appended)
@@ -93,7 +93,7 @@ class CiFiles:
         self.write([Outcome(name, "error", expected, reason=reason) for name, expected in self._expected.items()])
 
 
-def identity_of(path: Path) -> str:
+def repository_path(path: Path) -> str:
     """Return the path within its Git repository, which is the same in every checkout, or else the absolute path."""
     absolute = Path(os.path.abspath(path))  # noqa: PTH100
     root = next((folder for folder in absolute.parents if os.path.lexists(folder / ".git")), None)
@@ -103,7 +103,7 @@ def identity_of(path: Path) -> str:
 def _describe_error(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "The run was interrupted. Run the same command again to resume."
-    return with_place(error) if isinstance(error, InputError) else crash_report(error)
+    return with_location(error) if isinstance(error, InputError) else crash_report(error)
 
 
 def _is_a_step_summary(path: Path) -> bool:
@@ -119,11 +119,11 @@ def _with_digest(summary: bytes) -> bytes:
 
 def _is_claimcard_summary(content: bytes) -> bool:
     """Return whether claimcard wrote this summary, unedited. Earlier releases wrote no digest."""
-    from claimcard.workflows.gate.outcomes import TITLE_START
+    from claimcard.workflows.gate.outcomes import TITLE_PREFIX
 
     content = content.replace(b"\r\n", b"\n")
     summary, has_digest, _ = content.partition(_DIGEST_LINE.partition(b"%")[0])
-    return content.startswith(f"## {TITLE_START}".encode()) and (not has_digest or content == _with_digest(summary))
+    return content.startswith(f"## {TITLE_PREFIX}".encode()) and (not has_digest or content == _with_digest(summary))
 
 
 def _is_claimcard_junit(content: bytes) -> bool:

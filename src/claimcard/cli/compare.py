@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import check_source, finish, open_out, source_of
+from claimcard.cli.running import check_source, load_source, open_output_folder, save_and_show
 from claimcard.core.constants import MEASURES
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 
 
 def compare(
@@ -46,12 +46,12 @@ def compare(
     from claimcard.workflows.gate.jobs import check_dtype
 
     measure = measure.lower().replace("-", "_")
-    folder = open_out(context, out, "comparison")
+    folder = open_output_folder(context, out, "comparison")
     check_source(model_a, site)
     check_source(model_b, second_site)
     check_dtype(dtype)
     check_name("measure", measure, MEASURES)
-    at_least(4, rows=rows)
+    check_at_least(4, rows=rows)
     if not data and not (names_activations(model_a) and names_activations(model_b)):
         raise InputError("A model needs inputs to run on. Pass a table, and name its column with --input.")
     input = input or ["image" if data and is_image_folder(data) else "text"]
@@ -59,11 +59,11 @@ def compare(
     selection = file and file.inputs(input)
 
     from claimcard.data.rows import Rows
-    from claimcard.model.binding import as_taken
+    from claimcard.model.binding import bind_inputs
 
-    sources = [source_of(context, name) for name in (model_a, model_b)]
+    sources = [load_source(context, name) for name in (model_a, model_b)]
     models = [source for source in sources if not isinstance(source, Path)]
-    inputs = as_taken(models[0].interface, Rows.of(selection)) if models else None
+    inputs = bind_inputs(models[0].interface, Rows.of(selection)) if models else None
     comparison = cc.compare(
         sources[0],
         sources[1],
@@ -74,4 +74,6 @@ def compare(
         rows=rows,
         seed=seed,
     )
-    finish(comparison.model_copy(update={"notes": [*(file.file.notes if file else ()), *comparison.notes]}), folder)
+    save_and_show(
+        comparison.model_copy(update={"notes": [*(file.file.notes if file else ()), *comparison.notes]}), folder
+    )

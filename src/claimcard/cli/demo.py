@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import open_out
+from claimcard.cli.running import open_output_folder
 
 if TYPE_CHECKING:
     from claimcard.evidence.card.card import ClaimCard
@@ -28,15 +28,15 @@ def demo(
     from claimcard.workflows.screen.result import SCREEN
 
     kinds = {"screen": SCREEN, **dict.fromkeys(AGREEMENT, AUDIT), "repair": REPAIR}
-    folders = {name: open_out(context, out / name, kind) for name, kind in kinds.items()}
+    folders = {name: open_output_folder(context, out / name, kind) for name, kind in kinds.items()}
 
     def save(result: Result, name: str) -> None:
         result._stage(folders[name])
         folders[name].publish()
 
-    from claimcard.calibration.digits import cast_pairs, ordinary_images, train_cnn
+    from claimcard.calibration.digits import cast_pairs, held_out_images, train_cnn
     from claimcard.report import terminal
-    from claimcard.workflows.gate.expectations import gate_failure, verdicts_named
+    from claimcard.workflows.gate.expectations import gate_failure, parse_verdicts
 
     console = terminal.console()
 
@@ -52,7 +52,7 @@ def demo(
     for name, subject in subjects.items():
         subject.name = f"{name} CNN"
 
-    screened = cc.screen(subjects["shortcut"], ordinary_images(AGREEMENT["shortcut"], seed), seed=seed, budget=16)
+    screened = cc.screen(subjects["shortcut"], held_out_images(AGREEMENT["shortcut"], seed), seed=seed, budget=16)
     save(screened, "screen")
     names = "; ".join(finding.name for finding in screened.findings[:3]) or "nothing that was tested"
     show("1. Screen the shortcut CNN, with no hint", f"It relies most on: {names}.", out / "screen" / "screen.html")
@@ -68,7 +68,7 @@ def demo(
     save(repaired, "repair")
     show("3. Repair the shortcut CNN", repaired.reason, out / "repair" / "repair.html")
 
-    failures = [gate_failure(card, verdicts_named(["used"]), False) for card in (repaired.before, repaired.after)]
+    failures = [gate_failure(card, parse_verdicts(["used"]), False) for card in (repaired.before, repaired.after)]
     before, after = ("fails" if failure else "passes" for failure in failures)
     show("4. Gate", f"With --fail-if used, the original {before} and the repaired model {after}.")
 

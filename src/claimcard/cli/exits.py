@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import typer
 
 from claimcard.core.errors import InputError, printable, torch_required
-from claimcard.core.user_code import crash_report, with_place
+from claimcard.core.user_code import crash_report, with_location
 
 DONE, GATE_FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -20,7 +20,7 @@ class GateFailed(Exception):
     """The result was saved, but its verdict fails the gate, or the repair is not certified."""
 
 
-def guarded(command: Callable[..., None]) -> Callable[..., None]:
+def with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
     """Wrap a command so that every way of ending it maps to the right exit status.
 
     With typer's own handling, a model's `sys.exit()` would exit with 0, and an `EOFError` with 1.
@@ -31,7 +31,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         try:
             status = _run_command(command, arguments)
         except BaseException as error:
-            status = status_of(error)
+            status = report_error(error)
         raise typer.Exit(status)
 
     return run
@@ -48,13 +48,13 @@ def _run_command(command: Callable[..., None], arguments: dict[str, Any]) -> int
     return status
 
 
-def status_of(error: BaseException) -> int:
+def report_error(error: BaseException) -> int:
     """Print the error that stopped the command, and return its exit status."""
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
     # If the message cannot be written, the status must still be right.
     with suppress(Exception):
-        message = f"Error: {printable(with_place(error))}" if isinstance(error, InputError) else crash_report(error)
+        message = f"Error: {printable(with_location(error))}" if isinstance(error, InputError) else crash_report(error)
         print(message, file=sys.stderr)
     return BAD_INPUT if isinstance(error, InputError) else CRASHED
 
@@ -91,7 +91,7 @@ class _PipeSafeStream:
 
 
 @contextmanager
-def lasting_output() -> Iterator[None]:
+def pipe_safe_output() -> Iterator[None]:
     """Within the block, a closed pipe or an unencodable character does not stop the command."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import open_out
+from claimcard.cli.running import open_output_folder
 from claimcard.core.errors import InputError
 
 
@@ -52,30 +52,31 @@ def geometry(
     from claimcard.research.readout import battery
     from claimcard.workflows.gate.jobs import check_dtype, check_model
 
-    folder = open_out(context, out, Kind("geometry", ("geometry.json", "geometry.html"), _recognised_files))
+    folder = open_output_folder(context, out, Kind("geometry", ("geometry.json", "geometry.html"), _recognised_files))
     check_model(model)
     check_dtype(dtype)
     if ridge is not None and not 0 <= ridge < math.inf:
         raise InputError(f"ridge is {ridge!r}. Give a finite number, 0 or more.")
     words = {
-        name: battery.read_pairs(path) for name, path in battery.named_files(pairs, (".txt", ".tsv", ".csv")).items()
+        name: battery.read_pairs(path) for name, path in battery.files_by_name(pairs, (".txt", ".tsv", ".csv")).items()
     }
     tree = {
-        name: battery.read_categories(path) for name, path in battery.named_files(categories or [], (".json",)).items()
+        name: battery.read_categories(path)
+        for name, path in battery.files_by_name(categories or [], (".json",)).items()
     }
     texts = battery.read_contexts(contexts) if contexts else None
-    contrasts = [options.assignment(text) for text in contrast or ()]
+    contrasts = [options.parse_assignment(text) for text in contrast or ()]
 
     from claimcard.report import terminal
     from claimcard.report.html import page
-    from claimcard.research.readout.results import experiments
+    from claimcard.research.readout.results import geometry_document
 
     subject = cc.Subject.load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
     fitted = cc.RepresentationGeometry.from_model(subject.module, subject.tokenizer, ridge=ridge, verify=verify)
     report = battery.run_experiments(
         subject, fitted, words, texts, tree, prompt or battery.PROMPTS, contrasts or battery.CONTRASTS, prefix, seed
     )
-    document = experiments(report)
+    document = geometry_document(report)
     folder.write({"geometry.json": report.model_dump_json().encode(), "geometry.html": page(document)})
     folder.publish()
     terminal.show(document)
@@ -84,9 +85,9 @@ def geometry(
 
 
 def _recognised_files(folder: Path) -> Iterator[str]:
-    from claimcard.core.output_folder import has_keys, is_our_page
+    from claimcard.core.output_folder import has_keys, is_claimcard_page
 
     if has_keys(folder / "geometry.json", "model", "fit", "concepts"):
         yield "geometry.json"
-    if is_our_page(folder / "geometry.html"):
+    if is_claimcard_page(folder / "geometry.html"):
         yield "geometry.html"

@@ -23,7 +23,7 @@ from claimcard.cli import (
     steer,
     view,
 )
-from claimcard.cli.exits import guarded, lasting_output, status_of
+from claimcard.cli.exits import pipe_safe_output, report_error, with_exit_status
 from claimcard.core.constants import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -44,7 +44,7 @@ for command in (
     view.view,
     compare.compare,
 ):
-    app.command()(guarded(command))
+    app.command()(with_exit_status(command))
 
 
 def _show_version(requested: bool) -> None:
@@ -66,8 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Importing rich would double the time of `claimcard --help`, and only a subcommand's help needs rich's panels.
     if set(sys.argv[1:] if arguments is None else arguments) <= {"--help"}:
         app.rich_markup_mode = None
-    with lasting_output():
+    with pipe_safe_output():
         try:
             app(args=arguments, prog_name="claimcard")
         except Exception as error:
-            sys.exit(status_of(error))
+            sys.exit(report_error(error))

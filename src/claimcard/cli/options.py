@@ -10,7 +10,7 @@ from claimcard.core.errors import InputError
 COLUMNS = "Columns"
 MODEL = "Model"
 REPLIES = "Generated replies"
-SCALE = "Long runs"
+LONG_RUNS = "Long runs"
 
 Model = Annotated[
     str, Argument(help="A Hugging Face model name, a model folder, or file.py:function.", show_default=False)
@@ -64,19 +64,21 @@ TrustRemoteCode = Annotated[
 Memory = Annotated[
     float | None,
     Option(
-        metavar="GB", help="Memory for activations. Any excess is stored on disk. Default: 2.", rich_help_panel=SCALE
+        metavar="GB",
+        help="Memory for activations. Any excess is stored on disk. Default: 2.",
+        rich_help_panel=LONG_RUNS,
     ),
 ]
 Ray = Annotated[
     str | None,
     Option(
-        metavar="ADDRESS", help="Run on this Ray cluster. Use local or local:N to start one.", rich_help_panel=SCALE
+        metavar="ADDRESS", help="Run on this Ray cluster. Use local or local:N to start one.", rich_help_panel=LONG_RUNS
     ),
 ]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The random seed.")]
 
 
-def assignment(text: str) -> tuple[str, str]:
+def parse_assignment(text: str) -> tuple[str, str]:
     """Split an option's value of the form `left=right`."""
     if "=" not in text:
         raise InputError(f"Cannot read {text!r}. Write it with an equals sign, as in he=she or job=nurse,pilot.")

@@ -86,9 +86,9 @@ def pairs(
 ) -> None:
     """Make counterfactual pairs. They come from word or column swaps, image edits, your own function, or templates."""
     from claimcard.core.output_folder import check_output_file, output_file
-    from claimcard.data.column_types import column_types
+    from claimcard.data.column_types import parse_column_types
     from claimcard.data.file_roles import FileRoles
-    from claimcard.data.pairs.table import from_a_column, from_column_swaps, from_templates
+    from claimcard.data.pairs.table import from_column, from_column_swaps, from_templates
     from claimcard.data.writers import check_table_name, write_into
     from claimcard.workflows.gate.jobs import check_function
 
@@ -103,7 +103,7 @@ def pairs(
         raise InputError("--out names the input table, whose unchanged rows would be lost. Choose another file.")
     inputs = [Path(name.rpartition(":")[0]) for name in (function, placebo_function) if name] + ([data] if data else [])
     check_output_file(out, inputs)
-    types = column_types(column_type or ())
+    types = parse_column_types(column_type or ())
     flags = ["--input", input, "--concept", concept, "--pair", "pair"]
     if column or along:
         if not (data and column) or change or placebo or template or slot or values:
@@ -112,7 +112,7 @@ def pairs(
         table, titles = from_column_swaps(file, column, along or [])
         flags = ["--pair", "pair", *(part for title in titles for part in ("--concept", title))]
     elif template and not (data or change or placebo):
-        slots = {name: _split_commas(words) for name, words in map(options.assignment, slot or ())}
+        slots = {name: _split_commas(words) for name, words in map(options.parse_assignment, slot or ())}
         table = from_templates(template, slots, input, concept, count, placebo_slot, seed)
     elif data and change and not (template or slot or placebo_slot):
         names = _split_commas(values) if values else None
@@ -120,7 +120,7 @@ def pairs(
             raise InputError("--values takes two different names: before the change, and after it, as in day,night.")
         file = FileRoles(data, [input], encoding, types)
         items = file.inputs([input]).items
-        table = from_a_column(file, input, items, concept, _load_change(change), _load_change(placebo), names)
+        table = from_column(file, input, items, concept, _load_change(change), _load_change(placebo), names)
     else:
         raise InputError(
             "Give a table with one of --swap, --column, --image and --function, or else --template with --slot."
@@ -148,7 +148,7 @@ def _parse_change(swap: list[str] | None, image: str | None, function: str | Non
     if sum(map(bool, (swap, image, function))) > 1:
         raise InputError("Give only one of --swap, --image and --function, and at most one of them for the placebo.")
     if swap:
-        return WordSwap(map(options.assignment, swap))
+        return WordSwap(map(options.parse_assignment, swap))
     if not image:
         return function or None
     kind, _, amount = image.partition("=")

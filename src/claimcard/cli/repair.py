@@ -7,7 +7,7 @@ from typer import Argument, Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
-from claimcard.cli.running import job_of, open_out
+from claimcard.cli.running import job_of, open_output_folder
 
 CONSTRAINTS = "Constraints"
 
@@ -72,7 +72,7 @@ def repair(
     from claimcard.core.errors import printable
     from claimcard.workflows.repair.result import LOADER, REPAIR
 
-    folder = open_out(context, out, REPAIR)
+    folder = open_output_folder(context, out, REPAIR)
     folder.check([LOADER] if names_a_function(model) else [])
     for name in ("before", "after"):
         folder.part(name)
@@ -83,13 +83,13 @@ def repair(
     for each in (*sets, *guards):
         each.columns()
 
-    from claimcard.data.plain_inputs import given_file
+    from claimcard.data.plain_inputs import read_plain_inputs
     from claimcard.workflows.gate.jobs import input_columns
     from claimcard.workflows.repair.export import check_loaded, check_source
     from claimcard.workflows.repair.procedure import Request, run_repair
 
     pairs = [each.examples() for each in sets]
-    ordinary = keep and given_file(
+    ordinary = keep and read_plain_inputs(
         keep, input_columns(model, keep, input or []), None, None, encoding, job.column_types
     )
     check_source(folder, model)

@@ -38,7 +38,7 @@ def _flatten_strings(values: Iterable[Any]) -> Iterator[str]:
             yield str(value)
 
 
-def inputs_of(arguments: Mapping[str, Any]) -> list[Path]:
+def input_paths(arguments: Mapping[str, Any]) -> list[Path]:
     """Return the input paths that a command's arguments may refer to."""
     named = _flatten_strings(value for key, value in arguments.items() if key in INPUT_OPTIONS)
     return [Path(path) for text in named for path in (text, text.rpartition(":")[0]) if path]
@@ -50,20 +50,20 @@ def numbered_name(number: int, title: str) -> str:
     return f"{number}-{slug[:60]}"
 
 
-def open_out(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":
+def open_output_folder(context: Context, out: Path, kind: "Kind | str") -> "OutputFolder":
     """Lock the output folder until the command ends, and fail early if this kind of result cannot be saved there."""
     from claimcard.core.output_folder import output_folder, report_kind
 
     kind = report_kind(kind) if isinstance(kind, str) else kind
-    return context.with_resource(output_folder(out, kind, inputs_of(context.params)))
+    return context.with_resource(output_folder(out, kind, input_paths(context.params)))
 
 
 @contextmanager
 def resumable(folder: "OutputFolder", no_examples: bool = False) -> Iterator[Path]:
     """Yield a folder for caching finished work. It is deleted on success, and otherwise left for the next run."""
-    from claimcard.workflows.gate.jobs import WORK
+    from claimcard.workflows.gate.jobs import WORK_FOLDER
 
-    work = folder.path / WORK
+    work = folder.path / WORK_FOLDER
     cache = work / "no-examples" if no_examples else work
     for other in work.glob("*") if no_examples else ():
         if other != cache:  # Left by a run without --no-examples, so it may contain the tokens of replies.
@@ -76,18 +76,18 @@ def resumable(folder: "OutputFolder", no_examples: bool = False) -> Iterator[Pat
     shutil.rmtree(work, ignore_errors=True)
 
 
-def hiding(no_examples: bool, *arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
+def redacting(no_examples: bool, *arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
     """Redact the data from output and errors in the block. Verdicts and the user's own arguments may still appear."""
     from claimcard.core.privacy import examples_hidden
     from claimcard.evidence.measurements import Verdict
 
     texts = [text for mapping in arguments for text in _flatten_strings(mapping.values())]
-    paths = [path for mapping in arguments for path in inputs_of(mapping)]
+    paths = [path for mapping in arguments for path in input_paths(mapping)]
     public = [*texts, *map(str, paths), *(path.name for path in paths), *(verdict.value for verdict in Verdict)]
     return examples_hidden(public if no_examples else None)
 
 
-def finish(result: "Result", folder: "OutputFolder") -> None:
+def save_and_show(result: "Result", folder: "OutputFolder") -> None:
     result._stage(folder)
     folder.publish()
     show_saved(result, folder)
@@ -111,13 +111,13 @@ def check_source(name: str, sites: list[str] | None) -> None:
         check_sites(sites or ())
 
 
-def source_of(context: Context, name: str) -> Any:
+def load_source(context: Context, name: str) -> Any:
     """Load a model with the command's options, or return the path of saved activations."""
     from claimcard.core.constants import names_activations
     from claimcard.model.subject import Subject
-    from claimcard.workflows.gate.jobs import template_kwargs
+    from claimcard.workflows.gate.jobs import parse_template_kwargs
 
     keys = context.params.keys() & {"device", "dtype", "revision", "trust_remote_code", "chat", "truncate"}
     options = {key: context.params[key] for key in keys}
-    options["chat_template_kwargs"] = template_kwargs(context.params.get("chat_template_kwargs"))
+    options["chat_template_kwargs"] = parse_template_kwargs(context.params.get("chat_template_kwargs"))
     return Path(name) if names_activations(name) else Subject.load(name, **options)

@@ -7,9 +7,9 @@ from uuid import uuid4
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import finish, job_of, open_out, resumable
+from claimcard.cli.running import job_of, open_output_folder, resumable, save_and_show
 from claimcard.core.constants import SCANS
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.site import Site
 
 
@@ -69,12 +69,12 @@ def scan(
     """Run activation patching. Plots the effect of each position, attention head or MLP in each layer."""
     from claimcard.core.workers import check_address, workers
 
-    folder = open_out(context, out, "scan")
+    folder = open_output_folder(context, out, "scan")
     check_address(ray)
     if over.lower() not in SCANS:
         raise InputError(f"Cannot scan over {over!r}. Use {' or '.join(map(repr, SCANS))}.")
-    at_least(2, pairs=pairs)
-    at_least(1, shortlist=1 if shortlist is None else shortlist)
+    check_at_least(2, pairs=pairs)
+    check_at_least(1, shortlist=1 if shortlist is None else shortlist)
     scan_options = {"over": over.lower(), "sites": site or None, "pairs": pairs, "shortlist": shortlist, "seed": seed}
     parsed_position = Site.parse(f"@{position}").position if position else None
     scan_options |= {"position": parsed_position, "to": to or None, "through_mlps": through_mlps, "estimate": estimate}
@@ -84,12 +84,13 @@ def scan(
         job.columns()
 
         from claimcard.cli import tasks
-        from claimcard.mechanism.patching.scan import joined
+        from claimcard.mechanism.patching.scan import merge_scans
 
         command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:
             shares = [slice(first, None, pool.count) for first in range(pool.count)]
-            finish(
-                joined(list(pool.map(tasks.scan, [(command, job, scan_options, share) for share in shares]))), folder
+            save_and_show(
+                merge_scans(list(pool.map(tasks.scan, [(command, job, scan_options, share) for share in shares]))),
+                folder,
             )
     tasks.release()

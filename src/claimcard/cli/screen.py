@@ -8,7 +8,7 @@ from uuid import uuid4
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import hiding, job_of, numbered_name, open_out, resumable, show_saved
+from claimcard.cli.running import job_of, numbered_name, open_output_folder, redacting, resumable, show_saved
 
 if TYPE_CHECKING:
     from claimcard.core.output_folder import OutputFolder
@@ -102,21 +102,23 @@ def screen(
         check_function(name)
     job = job_of(context, concept="")
     job.check()
-    folder = open_out(context, out, SCREEN)
-    with resumable(folder, no_examples) as work, hiding(no_examples, context.params):
+    folder = open_output_folder(context, out, SCREEN)
+    with resumable(folder, no_examples) as work, redacting(no_examples, context.params):
         job = job.model_copy(update={"cache": work})
 
         from claimcard.cli import tasks
         from claimcard.core.user_code import load_function
         from claimcard.data.pairs.changes import WordSwap
-        from claimcard.data.plain_inputs import given_file
+        from claimcard.data.plain_inputs import read_plain_inputs
         from claimcard.workflows.gate.jobs import input_columns
         from claimcard.workflows.screen.procedure import run_screen
 
-        rows = given_file(data, input_columns(model, data, input or []), label, group, encoding, job.column_types)
+        rows = read_plain_inputs(
+            data, input_columns(model, data, input or []), label, group, encoding, job.column_types
+        )
         changes: dict[str, Any] = {name.rpartition(":")[2]: load_function(name) for name in function or ()}
         if swap:
-            changes[", ".join(swap)] = WordSwap(map(options.assignment, swap))
+            changes[", ".join(swap)] = WordSwap(map(options.parse_assignment, swap))
         subject = job.configure(job.load())
         command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:
@@ -135,23 +137,23 @@ def screen(
 
 def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder") -> "Screen":
     """Stage each finding's pairs and a suite for them. Return the screen, with the commands that use those files."""
-    from claimcard.data.ordering import part_of
-    from claimcard.workflows.gate.export import can_be_written, model_seen_from, rule_keys, stage_suite
+    from claimcard.data.ordering import select_examples
+    from claimcard.workflows.gate.export import is_exportable, relative_model_path, rule_keys, stage_suite
     from claimcard.workflows.screen.result import SUITE_COMMENT
 
     tables = {}
     for rank, finding in enumerate(result.findings, start=1):
         pairs = finding.pairs
         if pairs.inputs.kind == "image":
-            pairs = part_of(pairs, pairs.inputs.rows[: 2 * MAX_IMAGE_PAIRS])
-        if can_be_written(pairs):
+            pairs = select_examples(pairs, pairs.inputs.rows[: 2 * MAX_IMAGE_PAIRS])
+        if is_exportable(pairs):
             tables[numbered_name(rank, finding.name)] = finding.name, pairs
     if not tables:
         return result
     out = folder.path
     call_options = job.model_dump(include=CALL_OPTIONS)
     call_options = {key: value for key, value in call_options.items() if value}
-    shared = {"model": model_seen_from(out.resolve(), job.model)} | call_options | rule_keys(job.options)
+    shared = {"model": relative_model_path(out.resolve(), job.model)} | call_options | rule_keys(job.options)
     suite, audits = stage_suite(folder, SUITE_COMMENT, shared, tables)
 
     point = {"threshold": job.options.threshold, "top": job.options.top}

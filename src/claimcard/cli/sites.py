@@ -27,17 +27,17 @@ def sites(
         raise cc.InputError(f"Cannot read the shape {shape!r}. Write sizes with commas, such as 3,32,32.")
 
     from claimcard.core.errors import ModelError
-    from claimcard.network.default_sites import default_sites, every_site
+    from claimcard.network.default_sites import all_sites, default_sites
     from claimcard.network.inputs.validation import sample_inputs
-    from claimcard.network.operations import opened
+    from claimcard.network.operations import open_session
     from claimcard.report import terminal
     from claimcard.report.document import Table
 
     subject = cc.Subject.load(model, revision=revision, trust_remote_code=trust_remote_code)
     try:
         inputs = sample_inputs(subject.interface, list(map(int, sizes)) if sizes else None)
-        with opened(subject, inputs) as session:
-            listed = every_site(session.trace) if every else default_sites(session)
+        with open_session(subject, inputs) as session:
+            listed = all_sites(session.trace) if every else default_sites(session)
             points = list(map(session.hook_point, listed))
     except ModelError as error:
         raise ModelError(f"{error} Give the shape of one input, such as --shape 3,32,32.") from error

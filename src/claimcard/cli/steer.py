@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import finish, job_of, open_out
-from claimcard.core.errors import InputError, at_least
+from claimcard.cli.running import job_of, open_output_folder, save_and_show
+from claimcard.core.errors import InputError, check_at_least
 
 
 def steer(
@@ -59,14 +59,14 @@ def steer(
     """Steer generation along a concept's direction. A sweep of doses shows control of the output, not natural use."""
     from claimcard.core.files import read_array
 
-    folder = open_out(context, out, "steering")
+    folder = open_output_folder(context, out, "steering")
     if vector and not site:
         raise InputError("--vector needs a site at which to add it. Pass --site.")
     if site and heads is not None:
         raise InputError("Give only one of --site and --heads.")
     if answer and len(answer) != 2:
         raise InputError("Steering needs exactly two answers, such as --answer ' he' --answer ' she'.")
-    at_least(1, heads=1 if heads is None else heads)
+    check_at_least(1, heads=1 if heads is None else heads)
     if not all(map(math.isfinite, dose or ())):
         raise InputError("A dose is not finite. Give numbers, such as --dose -1 --dose 1.")
     job = job_of(context)
@@ -88,4 +88,4 @@ def steer(
         unrelated=unrelated or UNRELATED,
         seed=seed,
     )
-    finish(sweep, folder)
+    save_and_show(sweep, folder)

@@ -10,16 +10,16 @@ from uuid import uuid4
 from typer import Context
 
 from claimcard.cli.ci_files import CiFiles
-from claimcard.cli.running import hiding, inputs_of, numbered_name, open_out, resumable
+from claimcard.cli.running import input_paths, numbered_name, open_output_folder, redacting, resumable
 from claimcard.core.errors import InputError
 from claimcard.core.output_folder import INDEX, PAGE, Kind, OutputFolder, suite_files
 from claimcard.core.workers import check_address, workers
 from claimcard.evidence.card.card import AUDIT, ClaimCard, check_tables
 from claimcard.report import terminal
 from claimcard.report.html import page
-from claimcard.workflows.gate.expectations import unexpected
+from claimcard.workflows.gate.expectations import expectation_failure
 from claimcard.workflows.gate.jobs import Job
-from claimcard.workflows.gate.outcomes import Outcome, judged, outcome_table, suite_index
+from claimcard.workflows.gate.outcomes import Outcome, completed_outcome, outcome_table, suite_index
 from claimcard.workflows.gate.suites import read_suite
 
 SUITE = Kind("suite", (INDEX,), suite_files, part=AUDIT)
@@ -36,14 +36,14 @@ def run_suite(
     arguments = [
         dict(job) | {"candidate": job.options.candidate, "checkpoint": job.options.checkpoints} for job in jobs
     ]
-    folder = open_out(context, out, SUITE)
-    folder.protect(path for each in arguments for path in inputs_of(each))
+    folder = open_output_folder(context, out, SUITE)
+    folder.protect(path for each in arguments for path in input_paths(each))
     for job, name in zip(jobs, names, strict=True):
         check_tables(folder.part(name), job.csv)
     _check_each(jobs, path, Job.check)
 
     no_examples = any(job.no_examples for job in jobs)
-    with resumable(folder, no_examples) as work, hiding(no_examples, context.params, *arguments):
+    with resumable(folder, no_examples) as work, redacting(no_examples, context.params, *arguments):
         _check_each(jobs, path, Job.columns)
         # This step imports the audit code, which is slow, so it runs after the cheaper checks of every audit.
         _check_each(jobs, path, Job.prepare)
@@ -80,8 +80,10 @@ def _save(jobs: list[Job], cards: list[ClaimCard], names: list[str], folder: Out
     """Publish all the cards and their index together. Return the outcomes and the title of the index."""
     outcomes = []
     for job, card, name in zip(jobs, cards, names, strict=True):
-        failure = unexpected(card, job.expect)
-        outcomes.append(judged(job.name, card, " or ".join(job.expect), failure, str(folder.path / name / PAGE)))
+        failure = expectation_failure(card, job.expect)
+        outcomes.append(
+            completed_outcome(job.name, card, " or ".join(job.expect), failure, str(folder.path / name / PAGE))
+        )
         card._stage(folder.part(name), job.csv, job.figures)
     index = suite_index(outcomes, names)
     folder.write({INDEX: page(index)})

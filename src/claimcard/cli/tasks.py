@@ -45,11 +45,11 @@ def audit(command: UUID, job: Job) -> ClaimCard:
 
 
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:
-    from claimcard.mechanism.patching.scan import ScanOptions, scan_share
+    from claimcard.mechanism.patching.scan import ScanOptions, scan_shard
 
     examples = job.examples()
     subject = job.configure(_subject(command, job))
-    return scan_share(subject, examples, ScanOptions(**options), share)
+    return scan_shard(subject, examples, ScanOptions(**options), share)
 
 
 def predict(command: UUID, job: Job, inputs: Rows) -> Prediction:

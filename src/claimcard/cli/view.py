@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import check_source, finish, job_of, open_out, source_of
+from claimcard.cli.running import check_source, job_of, load_source, open_output_folder, save_and_show
 from claimcard.core.constants import PROJECTIONS
 from claimcard.core.errors import InputError
 
@@ -45,7 +45,7 @@ def view(
     from claimcard.data.readers.dispatch import is_image_folder
     from claimcard.workflows.gate.jobs import check_dtype
 
-    folder = open_out(context, out, "view")
+    folder = open_output_folder(context, out, "view")
     check_source(model, site)
     check_dtype(dtype)
     for name in method or ():
@@ -56,5 +56,5 @@ def view(
         input = [concept]  # Saved activations need no inputs, so any column will do.
     examples = job_of(context, input=input).examples()
 
-    source = source_of(context, model)
-    finish(cc.view(source, examples, sites=site or None, methods=method or ("pca", "tsne"), seed=seed), folder)
+    source = load_source(context, model)
+    save_and_show(cc.view(source, examples, sites=site or None, methods=method or ("pca", "tsne"), seed=seed), folder)

@@ -18,7 +18,7 @@ DTYPE_NAMES = {
 }
 ENGINES = ("auto", "plain")
 CANDIDATE_SOURCES = ("mean_shift", "leace", "probe", "pca", "neurons", "heads", "features", "das")
-FEWEST_CONTROLS = 19
+MIN_CONTROLS = 19
 SCANS = ("positions", "heads", "mlps")
 PROJECTIONS = ("pca", "tsne", "umap")
 MEASURES = ("cka", "rbf_cka", "svcca", "pwcca", "procrustes", "rsa", "overlap")
@@ -42,12 +42,12 @@ CALIBRATION_PARTS = (
 )
 
 # Input limits. The maxima are far above realistic use, and are checked before any long computation.
-MOST_ROWS = 2_000_000
-MOST_VALUES = 100
-LONGEST_TEXT = 1_000_000
-MOST_PIXELS = 80_000_000
-LARGEST_TABLE = 2**30
-FEWEST_GROUPS = 10  # Fewer groups are too small a sample to clear a model.
+MAX_INPUT_ROWS = 2_000_000
+MAX_DISTINCT_VALUES = 100
+MAX_TEXT_CHARS = 1_000_000
+MAX_PIXELS = 80_000_000
+MAX_TABLE_BYTES = 2**30
+MIN_INDEPENDENT_UNITS = 10  # Fewer groups are too small a sample to clear a model.
 
 
 def names_a_function(source: str) -> bool:
@@ -65,13 +65,15 @@ def check_name(what: str, name: str | None, known: Collection[str], others: str 
 
 
 def check_size(size: int, where: str) -> None:
-    if size > LARGEST_TABLE:
-        raise InputError(f"{where} is larger than the limit of {LARGEST_TABLE / 2**30:g} GB. Use a sample of it.")
+    if size > MAX_TABLE_BYTES:
+        raise InputError(f"{where} is larger than the limit of {MAX_TABLE_BYTES / 2**30:g} GB. Use a sample of it.")
 
 
 def check_rows(count: int, where: str) -> None:
-    if count > MOST_ROWS:
-        raise InputError(f"There are over {MOST_ROWS:,} rows in {where}, which is the limit. Use a sample of them.")
+    if count > MAX_INPUT_ROWS:
+        raise InputError(
+            f"There are over {MAX_INPUT_ROWS:,} rows in {where}, which is the limit. Use a sample of them."
+        )
 
 
 def check_characters(text: str, where: str) -> None:

@@ -90,14 +90,14 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}".rstrip(". ")
 
 
-def at_least(minimum: int, **counts: object) -> None:
+def check_at_least(minimum: int, **counts: object) -> None:
     """Raise an error unless every keyword argument is an integer of at least `minimum`."""
     for name, value in counts.items():
         if not isinstance(value, Integral) or int(value) < minimum:
             raise InputError(f"{name} is {value!r}. Give an integer, {minimum} or more.")
 
 
-def extra(module: str, name: str) -> ModuleType:
+def import_extra(module: str, name: str) -> ModuleType:
     """Import an optional dependency, or raise an error that says how to install the extra `name`."""
     try:
         return import_module(module)
@@ -116,7 +116,7 @@ def torch_required() -> Iterator[None]:
         raise MissingExtraError.of("torch", error) from error
 
 
-def refusal(error: Any, where: str, known: Iterable[str]) -> InputError:
+def invalid_option_error(error: Any, where: str, known: Iterable[str]) -> InputError:
     """Convert a pydantic `ValidationError` in a user's options to an `InputError`."""
     detail = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
     if isinstance(original := detail.get("ctx", {}).get("error"), InputError):

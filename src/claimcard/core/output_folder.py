@@ -29,7 +29,7 @@ from claimcard.core.transaction import STAGING, Transaction, is_inner_name
 
 MANIFEST = ".claimcard-manifest.json"
 FORMAT = 1
-SECONDS_FOR_A_SHARED_FOLDER = 10
+SHARED_LOCK_WAIT_SECONDS = 10
 CONFLICT_REMEDY = "Move or delete it, or save to another folder."
 
 CARD, PAGE, MARKDOWN = "card.json", "report.html", "report.md"
@@ -287,7 +287,7 @@ def output_file(path: Path, inputs: Iterable[Path] = ()) -> Iterator[Path]:
 @contextmanager
 def _open_parent_folder(path: Path, inputs: Iterable[Path]) -> Iterator[OutputFolder]:
     kind = Kind(f"run for {path.name}", (path.name,))
-    with output_folder(path.parent, kind, inputs, extends=True, wait=SECONDS_FOR_A_SHARED_FOLDER) as folder:
+    with output_folder(path.parent, kind, inputs, extends=True, wait=SHARED_LOCK_WAIT_SECONDS) as folder:
         yield folder
 
 
@@ -352,7 +352,7 @@ def has_keys(path: Path, *keys: str) -> bool:
     return json_object(content_of(path)).keys() >= {"format", *keys}
 
 
-def is_our_page(path: Path) -> bool:
+def is_claimcard_page(path: Path) -> bool:
     page = content_of(path)
     return page.startswith(_PAGE_START) and b'<main class="claimcard">' in page and bool(_PAGE_END.search(page[-99:]))
 
@@ -382,7 +382,7 @@ def card_files(folder: Path) -> Iterator[str]:
         yield CARD
     page, markdown = folder / PAGE, folder / MARKDOWN
     is_marked = b"<title>Out of date: " in content_of(page, 999)  # Earlier releases added this when a run began.
-    if is_our_page(page) and (is_marked or _was_saved_with(page, folder / CARD, markdown)):
+    if is_claimcard_page(page) and (is_marked or _was_saved_with(page, folder / CARD, markdown)):
         yield PAGE
     if _MARKDOWN_START.match(content_of(markdown, 999)) and _was_saved_with(markdown, page):
         yield MARKDOWN
@@ -400,7 +400,7 @@ def suite_files(folder: Path) -> Iterator[str]:
     for name in (INDEX, "index-earlier.html"):
         page = content_of(folder / name)
         linked = _LINKED_FOLDER.findall(page)
-        if linked and is_our_page(folder / name):
+        if linked and is_claimcard_page(folder / name):
             yield from (name, *(f"{link.decode()}/" for link in linked))
         elif page.startswith(_PAGE_START) and b'<a href="index-earlier.html">results of the earlier suite' in page:
             yield name
@@ -411,7 +411,7 @@ def report_files(folder: Path, kind: str) -> Iterator[str]:
     stored = json_object(content_of(folder / f"{kind}.json"))
     if "format" in stored and stored.get("kind") == kind:
         yield f"{kind}.json"
-    if is_our_page(page := folder / f"{kind}.html") and _was_saved_with(page, folder / f"{kind}.json"):
+    if is_claimcard_page(page := folder / f"{kind}.html") and _was_saved_with(page, folder / f"{kind}.json"):
         yield f"{kind}.html"
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from claimcard.core.errors import InputError, OutputError
-from claimcard.core.user_code import CrashError, crash_report, with_place
+from claimcard.core.user_code import CrashError, crash_report, with_location
 
 HIDDEN = "[hidden]"
 HINT = "Run without --no-examples to see the hidden text."
@@ -48,7 +48,7 @@ def public_values() -> frozenset[str] | None:
     return _public.get()
 
 
-def own_errors() -> TextIO | None:
+def real_stderr() -> TextIO | None:
     """Return the real standard error inside `examples_hidden`, or None outside it."""
     return _real_stderr.get()
 
@@ -84,7 +84,7 @@ def _redacted_error_message(error: InputError) -> str:
     cause = error.__cause__
     if cause is not None and not isinstance(cause, InputError):
         message += f" The cause is an error of type {type(cause).__name__}."
-    message = with_place(error, message)
+    message = with_location(error, message)
     if message == HIDDEN:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"{HIDDEN} It was raised at {frame.filename}, line {frame.lineno}, in {frame.name}."
@@ -183,12 +183,12 @@ def without_mined_phrases(name: str) -> str:
     return _MINED_SLUG.sub(r"\1", _MINED.sub(HIDDEN, name))
 
 
-def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Apply `change` to every string in nested lists and dicts, except the keys."""
     if isinstance(value, dict):
-        return {key: with_texts(item, change) for key, item in value.items()}
+        return {key: map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [with_texts(item, change) for item in value]
+        return [map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 

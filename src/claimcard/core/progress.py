@@ -36,7 +36,7 @@ def say(message: str) -> None:
 
 
 def _console() -> Console:
-    return Console(file=privacy.own_errors(), stderr=True)
+    return Console(file=privacy.real_stderr(), stderr=True)
 
 
 def _print(message: str) -> None:

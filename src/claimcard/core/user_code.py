@@ -28,13 +28,13 @@ class CrashError(Exception):
     """A crash in another process. The message is the whole report."""
 
 
-def with_place(error: InputError, message: str | None = None) -> str:
+def with_location(error: InputError, message: str | None = None) -> str:
     """Return the error's message (or `message`), followed by the line of user code that caused it, if any."""
     place = None
     cause: BaseException | None = None if isinstance(error, MissingExtraError) else error
     while cause is not None and place is None:
         # A model's code may also be an installed package.
-        place = place_of(cause, installed_too=isinstance(error, ModelError))
+        place = user_code_location(cause, installed_too=isinstance(error, ModelError))
         cause = cause.__cause__
     message = str(error) if message is None else message
     return message if place is None or place in message else f"{message} It happened at {place}."
@@ -44,7 +44,7 @@ def crash_report(error: BaseException, redact: Callable[[str], str] | None = Non
     """Format an unexpected error's traceback, and say whose code raised it. `redact` is applied to each message."""
     if isinstance(error, CrashError):
         return str(error)
-    place = place_of(error)
+    place = user_code_location(error)
     if isinstance(error, SystemExit):
         caller = f"Your code, at {place}," if place else "Some code"
         closing = f"{caller} called sys.exit() before the work was done, so there is no verdict. Remove that call."
@@ -65,7 +65,7 @@ def _redacted_traceback(error: BaseException, redact: Callable[[str], str]) -> l
     return [*lines, *(f"{redact(str(note))}\n" for note in getattr(error, "__notes__", ()))]
 
 
-def place_of(error: BaseException, installed_too: bool = False) -> str | None:
+def user_code_location(error: BaseException, installed_too: bool = False) -> str | None:
     """Return the location of the innermost frame in user code, or None if a claimcard frame lies below it.
 
     With `installed_too`, fall back to a frame in an installed package other than PyTorch.
@@ -107,7 +107,7 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def blamed_on_the_user(failure: str, remedy: str) -> Iterator[None]:
+def user_code_errors(failure: str, remedy: str) -> Iterator[None]:
     """Convert any exception from the user's code, including `sys.exit()`, to a `ModelError`.
 
     Ctrl-C, out-of-memory errors and claimcard's own exceptions, such as those that end a forward pass early, propagate.
@@ -139,7 +139,7 @@ def load_function(source: str) -> Callable[..., Any]:
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     folders = (str(path.parent), str(path.resolve().parent))
     sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    with blamed_on_the_user(f"Importing {file!r} failed", "Run the file directly to debug it."):
+    with user_code_errors(f"Importing {file!r} failed", "Run the file directly to debug it."):
         spec.loader.exec_module(script)
     function = getattr(script, name, None)
     if not callable(function):
@@ -151,6 +151,6 @@ def load_function(source: str) -> Callable[..., Any]:
 def model_from_function(source: str) -> tuple[Any, ...]:
     """Call the function, and return its result as a tuple: the model, then its tokenizer if there is one."""
     function = load_function(source)
-    with blamed_on_the_user(f"Calling {source} failed", "It must take no arguments. Call it directly to debug it."):
+    with user_code_errors(f"Calling {source} failed", "It must take no arguments. Call it directly to debug it."):
         result = function()
     return result if isinstance(result, tuple) and result else (result,)

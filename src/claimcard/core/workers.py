@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from claimcard.core import privacy
-from claimcard.core.errors import InputError, extra, first_line
-from claimcard.core.user_code import CrashError, crash_report, with_place
+from claimcard.core.errors import InputError, first_line, import_extra
+from claimcard.core.user_code import CrashError, crash_report, with_location
 
 Result = TypeVar("Result")
 LOCAL = "local"
@@ -70,7 +70,7 @@ def _task(
     except privacy.RedactedError as error:
         return error
     except InputError as error:
-        return InputError(with_place(error))
+        return InputError(with_location(error))
     except (Exception, SystemExit) as error:
         # Ray is terminating this worker, and will retry the task.
         for stop in (error, error.__context__):
@@ -108,7 +108,7 @@ def workers(address: str | None, use_gpus: bool = True) -> Iterator[Workers]:
             # Listen on loopback only, on every OS. Pass a token explicitly, since Ray would store its own in a home
             # folder that the workers do not use.
             stack.enter_context(_environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_TOKEN=secrets.token_hex()))
-        ray = extra("ray", "ray")
+        ray = import_extra("ray", "ray")
         stack.callback(ray.shutdown)
         try:
             if name == LOCAL:

@@ -42,7 +42,7 @@ class Marks:
     draw: tuple[int, ...] = ()
 
 
-def marks_of(parts: Sequence[Sequence[str]] | None, rows: int, answers: Any, spans: Any) -> list[Marks]:
+def build_marks(parts: Sequence[Sequence[str]] | None, rows: int, answers: Any, spans: Any) -> list[Marks]:
     """Validate the `answers` and `spans` of `Examples`. `parts` holds each row's texts, or None for other inputs."""
     answers_by_row = [()] * rows if answers is None else _validate_answers(answers, rows)
     located: list[dict[str, Span]] = [{} for _ in range(rows)]
@@ -124,7 +124,7 @@ def _occurrences(piece: str, parts: Sequence[str]) -> list[Span]:
     return matches
 
 
-def shared_within_pairs(marks: Sequence[Marks], pair: Column, concept: Column) -> tuple[list[Marks], list[str]]:
+def align_pair_answers(marks: Sequence[Marks], pair: Column, concept: Column) -> tuple[list[Marks], list[str]]:
     """Order each pair's answers as its first member does. Return the annotations, and notes for the card."""
     first_row: dict[int, int] = {}
     reordered = set()
@@ -158,7 +158,7 @@ def _needs_space(text: str, answer: str | int) -> bool:
     return (text[-1].isalnum() or text[-1] in ",.:;?!") and not continues_a_number
 
 
-def answers_to(text: str, marks: Marks) -> Answers:
+def answers_for_text(text: str, marks: Marks) -> Answers:
     """Return a row's answers as continuations of `text`, to which any chat template has already been applied."""
     if marks.from_a_file:
         return tuple(f" {answer}" if _needs_space(text, answer) else answer for answer in marks.answers)

@@ -17,10 +17,10 @@ import numpy as np
 from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import InputError
 from claimcard.data import items
-from claimcard.data.columns import NARROW, fold, merge_spellings
+from claimcard.data.columns import FULL_WIDTH_TO_ASCII, fold, merge_spellings
 from claimcard.data.file_table import FileTable
 
-TRUTHS = {"true": "1", "false": "0"}
+BOOLEANS = {"true": "1", "false": "0"}
 _MESSAGES = re.compile(r"""\s*\[\s*\{.*["'](role|content)["']\s*:""", re.DOTALL | re.IGNORECASE)
 _RANGE = re.compile(r"\s*[\[(]\s*\d+(\s*,\s*\d+){1,2}\s*[\])]\s*")
 
@@ -30,15 +30,15 @@ def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     return re.compile(rf"[-+]?(?:{integer}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:e[-+]?[0-9]+)?")
 
 
-PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
 def _normalise_number(cell: str, mark: str) -> str | None:
     """Rewrite a cell in Python's number syntax, or return None if it is not a number with this decimal mark."""
     text = cell.strip().lower().replace("−", "-")
     if not text.isascii():  # Accept digits of any script, such as １２ or ١٢.
-        text = re.sub(r"\d", lambda digit: str(int(digit[0])), text.translate(NARROW))
-    if not PATTERNS[mark].fullmatch(text := TRUTHS.get(text, text)):
+        text = re.sub(r"\d", lambda digit: str(int(digit[0])), text.translate(FULL_WIDTH_TO_ASCII))
+    if not NUMBER_PATTERNS[mark].fullmatch(text := BOOLEANS.get(text, text)):
         return None
     return re.sub(rf"[^-+0-9e{mark}]", "", text).replace(",", ".")
 
@@ -65,12 +65,12 @@ def value_key(value: object) -> Decimal | str:
 
 
 def is_number(cell: str) -> bool:
-    return any(not math.isnan(_parse_float(cell, mark)) for mark in PATTERNS)
+    return any(not math.isnan(_parse_float(cell, mark)) for mark in NUMBER_PATTERNS)
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Return the decimal marks with which every cell parses as a number."""
-    marks = set(PATTERNS)
+    marks = set(NUMBER_PATTERNS)
     for cell in cells:
         marks = {mark for mark in marks if not math.isnan(_parse_float(cell, mark))}
         if not marks:
@@ -78,9 +78,11 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
     return marks
 
 
-def read_numbers(table: FileTable, position: int, cells: Sequence[str], marks: Collection[str] = PATTERNS) -> Floats:
+def read_numbers(
+    table: FileTable, position: int, cells: Sequence[str], marks: Collection[str] = NUMBER_PATTERNS
+) -> Floats:
     """Parse some of a column's cells as floats. `marks` are the decimal marks that the other columns allow."""
-    point, comma = (np.array([_parse_float(cell, mark) for cell in cells]) for mark in PATTERNS)
+    point, comma = (np.array([_parse_float(cell, mark) for cell in cells]) for mark in NUMBER_PATTERNS)
 
     def describe_first(mask: Flags) -> str:
         cell = cells[int(mask.argmax())]
@@ -136,11 +138,11 @@ def _numeric_values(table: FileTable, name: str, cells: set[str]) -> dict[str, D
     """Map each numeric cell to its value. Only cells such as `1,000` and `1.000` depend on the decimal mark."""
     candidates: dict[str, dict[str, Decimal]] = defaultdict(dict)
     for cell in sorted(cells):
-        for mark in PATTERNS:
+        for mark in NUMBER_PATTERNS:
             if (value := exact_value(cell, mark)) is not None:
                 candidates[cell][mark] = value
     # The decimal marks with which every number in the column parses.
-    marks = [mark for mark in PATTERNS if all(mark in by_mark for by_mark in candidates.values())]
+    marks = [mark for mark in NUMBER_PATTERNS if all(mark in by_mark for by_mark in candidates.values())]
 
     numbers = {}
     ambiguous = []
@@ -173,7 +175,7 @@ def read_conversations(table: FileTable, name: str) -> list[items.Conversation]:
     for row, cell in enumerate(table.column(name)):
         messages = _parse_json_list(table, name, row, cell, '[{"role": "user", "content": "Hello"}]')
         messages = [_normalise_keys(message) for message in messages]
-        conversations.append(items.checked_conversation(messages, table.where(row)))
+        conversations.append(items.validate_conversation(messages, table.where(row)))
     return conversations
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, first_line, listing
-from claimcard.data.cells import PATTERNS, TRUTHS, decimal_marks, exact_value, is_number, read_numbers
+from claimcard.data.cells import BOOLEANS, NUMBER_PATTERNS, decimal_marks, exact_value, is_number, read_numbers
 from claimcard.data.columns import fold
 from claimcard.data.file_table import FileTable
 from claimcard.data.tables import Cells, PandasTable, Table, as_cells, pandas_column
@@ -33,7 +33,7 @@ READINGS = {
 MISSING = {"", "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "NaN", "nan", "-NaN", "-nan", "NULL", "null", "None"}
 MISSING |= {"<NA>", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
 MISSING_NUMBER = MISSING | {"?", "-", "na"}
-WHOLE = re.compile(r"[-+]?[0-9]{1,20}")
+INTEGER_PATTERN = re.compile(r"[-+]?[0-9]{1,20}")
 _DATE = re.compile(r"\d{4}-\d\d")
 _ID_PREFIX = r"^(?:\+|-?0\d)"  # Prefixes that are lost when a cell is parsed as a number.
 
@@ -44,7 +44,7 @@ class StoredColumn:
 
     file: FileTable
     position: int
-    marks: Collection[str] = tuple(PATTERNS)
+    marks: Collection[str] = tuple(NUMBER_PATTERNS)
 
     @cached_property
     def _factorised(self) -> tuple[Any, Any]:
@@ -75,7 +75,7 @@ class StoredColumn:
 
     @property
     def _allowed_marks(self) -> set[str]:
-        return decimal_marks(self._non_missing) or set(PATTERNS)
+        return decimal_marks(self._non_missing) or set(NUMBER_PATTERNS)
 
     @cached_property
     def readings(self) -> list[str]:
@@ -95,12 +95,14 @@ class StoredColumn:
         if not self.holds_numbers:
             return self.readings[0] == "text-with-na"
         filled = self._non_missing
-        if filled.str.lower().isin(TRUTHS).all():
+        if filled.str.lower().isin(BOOLEANS).all():
             return False
         has_unusual_missing = self._factorised[1].str.strip().isin(MISSING_NUMBER - MISSING).any()
         if has_unusual_missing or not self._pandas_parses or filled.str.contains(_ID_PREFIX).any():
             return True
-        return bool(filled.nunique() > filled.astype(float).nunique() and not filled.str.fullmatch(WHOLE).all())
+        return bool(
+            filled.nunique() > filled.astype(float).nunique() and not filled.str.fullmatch(INTEGER_PATTERN).all()
+        )
 
     def read(self, reading: str) -> Any:
         """Parse the column into a `Series` with this reading."""
@@ -121,10 +123,10 @@ class StoredColumn:
 
         filled = self._non_missing
         cells = np.full(len(self._factorised[1]), np.nan, dtype=object)
-        if len(filled) and filled.str.lower().isin(TRUTHS).all():
+        if len(filled) and filled.str.lower().isin(BOOLEANS).all():
             cells[filled.index] = (filled.str.lower() == "true").tolist()
             return pd.Series(cells).infer_objects()
-        if len(filled) and filled.str.fullmatch(WHOLE).all():
+        if len(filled) and filled.str.fullmatch(INTEGER_PATTERN).all():
             cells[filled.index] = list(map(int, filled))
             return pandas_column(cells, np.dtype(np.int64))
         if self._pandas_parses and self.file.separator != ";" and "." in self.marks:
@@ -154,7 +156,11 @@ class StoredColumn:
     def take(self, rows: Any) -> Cells:
         """Return these rows' cells as stored. Decimal commas become points, which are unambiguous in any file."""
         codes, cells = self._factorised
-        if self.holds_numbers and self.file.separator == ";" and not self._non_missing.str.fullmatch(WHOLE).all():
+        if (
+            self.holds_numbers
+            and self.file.separator == ";"
+            and not self._non_missing.str.fullmatch(INTEGER_PATTERN).all()
+        ):
             with suppress(InputError):
                 numbers = self._parse_numbers()
                 cells = cells.mask(numbers.notna() & cells.str.contains("[.,]"), numbers.map(repr))
@@ -169,17 +175,17 @@ class StoredColumn:
         texts = as_cells([spelling.get(value) or str(value) for value in values])
         return np.where(pd.isna(values), before, texts)
 
-    def telling_rows(self, limit: int) -> Indices:
+    def informative_rows(self, limit: int) -> Indices:
         """Return the first rows of up to `limit` distinct cells, starting with those on which readings disagree."""
         codes, cells = self._factorised
         trimmed = cells.str.strip()
         is_informative = trimmed.isin(MISSING_NUMBER - {""}) | trimmed.str.contains(_ID_PREFIX) | (trimmed != cells)
         return np.unique(codes, return_index=True)[1][np.argsort(~is_informative.to_numpy(bool), kind="stable")[:limit]]
 
-    def telling_cell(self) -> str:
-        return self.file.texts(self.position)[self.telling_rows(1)[0]]
+    def informative_cell(self) -> str:
+        return self.file.texts(self.position)[self.informative_rows(1)[0]]
 
-    def first_word(self) -> str:
+    def first_non_numeric_cell(self) -> str:
         """Describe the first non-numeric cell and its location."""
         cells = self.file.texts(self.position)
         row = next((row for row, cell in enumerate(cells) if cell.strip() and not is_number(cell)), 0)
@@ -214,7 +220,7 @@ class TypedColumns(NamedTuple):
     problems: Mapping[Any, InputError] = {}
 
 
-def column_types(arguments: Iterable[str]) -> dict[str, str]:
+def parse_column_types(arguments: Iterable[str]) -> dict[str, str]:
     """Parse the command line's `COL=TYPE` arguments."""
     parts = [text.rpartition("=") for text in arguments]
     for name, _, reading in parts:
@@ -253,22 +259,22 @@ def typed_columns(file: FileTable, positions: Sequence[int], types: Mapping[str,
 
     def from_file(position: int) -> Any:
         title = file.header[position]
-        if title in file.index_titles:
-            return pd.Series(typed_frame.index.get_level_values(file.index_titles.index(title)))
+        if title in file.index_column_names:
+            return pd.Series(typed_frame.index.get_level_values(file.index_column_names.index(title)))
         matches = np.flatnonzero(typed_frame.columns == title)
         return typed_frame.iloc[:, matches[file.header[:position].count(title)]] if len(matches) else None
 
     columns: dict[int, Any] = {position: None if position in chosen else from_file(position) for position in positions}
     untyped = [StoredColumn(file, position) for position, column in columns.items() if column is None]
     # All columns share one decimal mark, which any unambiguous cell determines.
-    marks = set(PATTERNS)
+    marks = set(NUMBER_PATTERNS)
     if file.separator == ";" or not all(column._pandas_parses for column in untyped if column.holds_numbers):
         marks = marks.intersection(*(column._allowed_marks for column in untyped if column.holds_numbers)) or marks
     stored = {}
     problems = {}
     for column in untyped:
         position = column.position
-        column = column if marks == set(PATTERNS) else StoredColumn(file, position, marks)
+        column = column if marks == set(NUMBER_PATTERNS) else StoredColumn(file, position, marks)
         if position in chosen:
             columns[position] = column.read(chosen[position])
             continue
@@ -282,7 +288,7 @@ def typed_columns(file: FileTable, positions: Sequence[int], types: Mapping[str,
     return TypedColumns(PandasTable(frame.set_axis(typed_frame.index)), stored, problems)
 
 
-def typed_cell(column: Any, text: str) -> Any:
+def parse_typed_value(column: Any, text: str) -> Any:
     """Convert a value from the command line to a column's type and spelling. Return the text if that is impossible."""
     if column.dtype.kind == "b":
         return {"true": True, "false": False}.get(text.lower(), text)
@@ -290,6 +296,6 @@ def typed_cell(column: Any, text: str) -> Any:
         number = exact_value(text, ".")
         if number is None:
             return text
-        return int(number) if WHOLE.fullmatch(text) else float(number)
+        return int(number) if INTEGER_PATTERN.fullmatch(text) else float(number)
     rarest_first = column.value_counts().index[::-1]
     return {fold(str(cell)): cell for cell in rarest_first}.get(fold(text), text)

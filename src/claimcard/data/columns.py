@@ -13,12 +13,12 @@ from claimcard.core.errors import InputError
 from claimcard.core.record import Value
 
 # Maps full-width ASCII, such as ｂａｄ and １ from East Asian keyboards, to ordinary ASCII.
-NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+FULL_WIDTH_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 
 def fold(text: str) -> str:
     """Normalise case, width, white space and Unicode form, for matching and sorting names and values."""
-    return unicodedata.normalize("NFC", " ".join(text.translate(NARROW).split()).casefold())
+    return unicodedata.normalize("NFC", " ".join(text.translate(FULL_WIDTH_TO_ASCII).split()).casefold())
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,7 @@ def merge_spellings(cells: Sequence[str]) -> list[str]:
             chosen[folded] = variants.pop()
         else:
             # Use lower case. Taking the maximum makes the spelling independent of row order.
-            plain = max(variants).translate(NARROW).lower()
+            plain = max(variants).translate(FULL_WIDTH_TO_ASCII).lower()
             chosen[folded] = " ".join(plain.split())
     return [chosen[fold(cell)] for cell in cells]
 

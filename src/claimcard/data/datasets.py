@@ -82,7 +82,7 @@ def is_stream(value: Any) -> bool:
     return is_torch(value, "torch.utils.data.IterableDataset")
 
 
-def streamed(items: list[Any]) -> Any:
+def wrap_stream(items: list[Any]) -> Any:
     """Wrap the items of an `IterableDataset`. A tuple of texts or scalars is one input, not an input with labels."""
     first = items[0] if items else None
     if isinstance(first, tuple | list) and first:
@@ -155,7 +155,7 @@ class JoinedRow(dict[str, Any]):
     """One example from a processor output with concatenated patches. Its batches are concatenated in the same way."""
 
 
-def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+def split_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Split a dict of tensors into one dict per example. An example without an image has no image keys."""
     tensors = {name: _to_array(name, column) for name, column in columns.items()}
     joined = joined_keys(tensors)
@@ -170,7 +170,9 @@ def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def batch_of(rows: Sequence[Mapping[str, Any]], join_patches: bool = False, as_arrays: bool = False) -> dict[str, Any]:
+def collate_rows(
+    rows: Sequence[Mapping[str, Any]], join_patches: bool = False, as_arrays: bool = False
+) -> dict[str, Any]:
     """Collate rows into one dict. Patches are concatenated if they were originally, or if they cannot be stacked."""
     joined = joined_keys(rows[0])
     can_stack = all(len({np.shape(row[name]) for row in rows}) == 1 for name in joined)
@@ -191,7 +193,7 @@ def batch_of(rows: Sequence[Mapping[str, Any]], join_patches: bool = False, as_a
 def _collate_arrays(values: list[Any]) -> Any:
     """Collate like `default_collate`, but with NumPy: numbers are stacked, and strings remain a list."""
     if isinstance(values[0], Mapping):
-        return batch_of(values, as_arrays=True)
+        return collate_rows(values, as_arrays=True)
     numbers = numeric_array(values)
     return values if numbers is None else numbers
 

@@ -12,21 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.core.constants import MOST_VALUES
+from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.errors import InputError, listing
 from claimcard.core.stats import distinct_within
-from claimcard.data.annotations import Marks, marks_of, shared_within_pairs
+from claimcard.data.annotations import Marks, align_pair_answers, build_marks
 from claimcard.data.columns import Column
 from claimcard.data.file_roles import read_columns
-from claimcard.data.roles import Resolved, Roles, listed, resolve
+from claimcard.data.roles import Resolved, Roles, as_name_list, resolve
 from claimcard.data.rows import Rows
 
 
 def _check_subgroups(examples: "Examples") -> None:
     for column in examples.by:
-        if len(column.values) > MOST_VALUES:
+        if len(column.values) > MAX_DISTINCT_VALUES:
             raise InputError(
-                f"{column.name!r} has {len(column.values)} values, and the limit for subgroups is {MOST_VALUES}. Put "
+                f"{column.name!r} has {len(column.values)} values, and the limit for subgroups is {MAX_DISTINCT_VALUES}. Put "
                 "the values in bins."
             )
 
@@ -42,10 +42,10 @@ def _check_concept(examples: "Examples") -> None:
     if examples.numeric:
         if isinstance(values[0], str):
             raise InputError(f"{name!r} is declared numeric, but holds texts such as {values[0]!r}. Pass numbers.")
-    elif len(values) > MOST_VALUES or (len(values) > 10 and len(values) > len(examples) / 2):
+    elif len(values) > MAX_DISTINCT_VALUES or (len(values) > 10 and len(values) > len(examples) / 2):
         raise InputError(
             f"{name!r} has {len(values)} different values in {len(examples)} rows; categories must repeat, and number "
-            f"at most {MOST_VALUES}. If it is a quantity, pass numeric=True (--numeric); if not, merge rare values."
+            f"at most {MAX_DISTINCT_VALUES}. If it is a quantity, pass numeric=True (--numeric); if not, merge rare values."
         )
 
 
@@ -230,18 +230,18 @@ class Examples:
         """
         columns = read_columns(
             Path(path),
-            input=listed(input or ()),
+            input=as_name_list(input or ()),
             concept=concept,
             label=label,
             pair=pair,
             group=group,
             placebo=placebo,
-            by=listed(by),
+            by=as_name_list(by),
             numeric=numeric,
             encoding=encoding,
             column_types=column_types or {},
-            answers=listed(answers),
-            spans=spans if isinstance(spans, Mapping) else {title: title for title in listed(spans)},
+            answers=as_name_list(answers),
+            spans=spans if isinstance(spans, Mapping) else {title: title for title in as_name_list(spans)},
         )
         return cls._of_columns(columns)
 
@@ -262,9 +262,9 @@ class Examples:
 
     def _annotate(self, answers: Any, spans: Any) -> None:
         parts = [self.inputs.parts(row) for row in range(len(self))] if self.inputs.is_text else None
-        marks = marks_of(parts, len(self), answers, spans)
+        marks = build_marks(parts, len(self), answers, spans)
         if self.pair:
-            marks, notes = shared_within_pairs(marks, self.pair, self.concept)
+            marks, notes = align_pair_answers(marks, self.pair, self.concept)
             self.notes += notes
         self._set_marks(marks)
 

@@ -16,7 +16,7 @@ def holds_numbers(column: Any) -> bool:
     return column.dtype.kind in "biuf"
 
 
-def described(table: Table, row: int) -> str:
+def describe_row(table: Table, row: int) -> str:
     """Format one row as `age=39, sex=Female`."""
     frame = table.take(np.array([row])).frame if table.has_names else table.frame.iloc[[row]]
     cells = []
@@ -30,7 +30,7 @@ def described(table: Table, row: int) -> str:
     return ", ".join(cells)
 
 
-def quantity(column: Any) -> Floats | None:
+def numeric_values(column: Any) -> Floats | None:
     """Convert a numeric, date or duration column to floats, with NaN for missing values. Otherwise return None."""
     if column.dtype.kind in "mM":
         since_first = column - column.min()
@@ -46,7 +46,7 @@ def indicators(column: Any) -> dict[str, Any]:
     masks = {}
     if column.isna().any():
         masks[f"{column.name} is missing"] = column.isna().to_numpy()
-    if quantity(column) is None:
+    if numeric_values(column) is None:
         texts = column.map(str).astype(object).where(column.notna())
         counts = texts.value_counts().sort_index().sort_values(ascending=False, kind="stable")
         for value in counts[counts > 2].index[:MAX_CATEGORIES]:  # A single pair already repeats a value twice.
@@ -54,11 +54,11 @@ def indicators(column: Any) -> dict[str, Any]:
     return masks
 
 
-def features_of(frame: Frame) -> Floats | None:
+def feature_matrix(frame: Frame) -> Floats | None:
     """Return a `[rows, features]` matrix of median-imputed numeric columns and one-hot encoded categories."""
     columns = []
     for name in frame.columns:
-        values = quantity(frame[name])
+        values = numeric_values(frame[name])
         if values is not None and not np.isnan(values).all():
             columns.append(np.where(np.isnan(values), np.nanmedian(values), values))
         columns += indicators(frame[name]).values()

@@ -24,12 +24,12 @@ from claimcard.data.cells import (
     read_spans,
 )
 from claimcard.data.column_types import StoredColumn, TypedColumns, check_readings, column_names, typed_columns
-from claimcard.data.columns import NARROW, fold
-from claimcard.data.file_table import USUAL_INPUTS, FileTable
+from claimcard.data.columns import FULL_WIDTH_TO_ASCII, fold
+from claimcard.data.file_table import DEFAULT_INPUTS, FileTable
 from claimcard.data.images import SUFFIXES
 from claimcard.data.readers import folders
 from claimcard.data.readers.dispatch import is_image_folder, read_table
-from claimcard.data.roles import JOINER, Resolved, Roles, Source, listed, resolve
+from claimcard.data.roles import INTERSECTION_SEPARATOR, Resolved, Roles, Source, as_name_list, resolve
 
 FORMAT = 1
 SUFFIX = ".original.json"
@@ -81,12 +81,12 @@ class FileRoles(Roles):
 
     def whole(self) -> TypedColumns:
         """Parse every column except those of a stored index."""
-        titles = self.file.index_titles
+        titles = self.file.index_column_names
         positions = [position for position, name in enumerate(self.names) if name not in titles]
         return typed_columns(self.file, positions, self._types)
 
-    def _concept_titles(self, role: Any) -> list[str]:
-        return list(listed(role))
+    def _concept_column_names(self, role: Any) -> list[str]:
+        return list(as_name_list(role))
 
     def _find(self, name: str) -> Any:
         return self.names[self.file.position(name)]
@@ -98,7 +98,7 @@ class FileRoles(Roles):
         return cells
 
     def _ids(self, name: str) -> list[Any]:
-        return [cell.strip().translate(NARROW) for cell in self.file.single_values(name)]
+        return [cell.strip().translate(FULL_WIDTH_TO_ASCII) for cell in self.file.single_values(name)]
 
     def _numbers(self, name: str) -> list[Any]:
         return list(read_numbers(self.file, self.file.position(name), self.file.single_values(name)).tolist())
@@ -109,22 +109,22 @@ class FileRoles(Roles):
     def _spans(self, name: str) -> list[Any]:
         return read_spans(self.file, name)
 
-    def _is_usual(self, name: Any) -> bool:
-        return fold(name) in USUAL_INPUTS
+    def _is_default_input(self, name: Any) -> bool:
+        return fold(name) in DEFAULT_INPUTS
 
     def _tokens(self, unassigned: list[Any]) -> list[Any]:
         return []
 
-    def _on_request(self) -> tuple[Any, ...]:
+    def _on_request_columns(self) -> tuple[Any, ...]:
         """Return the unnamed columns and those of a stored index."""
-        return tuple(name for name in self.names if _UNNAMED.fullmatch(name) or name in self.file.index_titles)
+        return tuple(name for name in self.names if _UNNAMED.fullmatch(name) or name in self.file.index_column_names)
 
     def _source(self, chosen: list[Any], named: bool) -> Source:
-        positions = [self.names.index(name) for name in (chosen if named else self._offered())]
+        positions = [self.names.index(name) for name in (chosen if named else self._available_columns())]
         load = partial(typed_columns, self.file, positions, self._types)
         if named:
-            return Source(load, withheld=tuple(self.withheld), is_from_a_file=True)
-        return Source(load, tuple(self.optional), tuple(self.withheld), self._on_request(), is_from_a_file=True)
+            return Source(load, withheld=tuple(self.withheld), is_from_file=True)
+        return Source(load, tuple(self.optional), tuple(self.withheld), self._on_request_columns(), is_from_file=True)
 
     def _is_numeric(self, name: str) -> bool:
         """Whether most non-empty cells are numbers, so that a stray word does not make a numeric column text."""
@@ -181,8 +181,8 @@ def read_columns(
     **arguments: Any,
 ) -> Resolved:
     """Read a file and resolve its columns' roles. See `Examples.from_file` for the arguments."""
-    concepts = list(listed(concept))
-    name = JOINER.join(title.strip() for title in concepts)
+    concepts = list(as_name_list(concept))
+    name = INTERSECTION_SEPARATOR.join(title.strip() for title in concepts)
     if fold(concepts[0]) not in folders.COLUMNS and is_image_folder(path, input):
         concepts[0] = "folder"
     single_columns = [arguments[role] for role in ("label", "pair", "group", "placebo")]

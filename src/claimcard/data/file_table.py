@@ -23,9 +23,9 @@ from claimcard.core.errors import InputError, first_line, listing, suggestion
 from claimcard.data.columns import fold
 from claimcard.data.tables import Frame, as_cells, pandas_column
 
-HEADER_WITHIN = 50
-USUAL_INPUTS = ("text", "image")
-KEY = "_types"  # The key of the type record.
+MAX_HEADER_LINE = 50
+DEFAULT_INPUTS = ("text", "image")
+TYPES_KEY = "_types"  # The key of the type record.
 FORMAT = 1  # The version of the type record.
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
 
@@ -43,7 +43,7 @@ class FileTable:
         place: Returns a row's location in the file, such as `line 12`.
         separator: The delimiter, if the file is delimited.
         typed: Returns a `DataFrame` of the columns whose types the file stores, with any stored index.
-        index_titles: The names of the columns that hold the stored index.
+        index_column_names: The names of the columns that hold the stored index.
     """
 
     path: Path
@@ -54,7 +54,7 @@ class FileTable:
     notes: list[str] = field(default_factory=list)
     separator: str | None = None
     typed: Callable[[], Frame] | None = None
-    index_titles: Sequence[str] = ()
+    index_column_names: Sequence[str] = ()
 
     def __len__(self) -> int:
         return self.rows
@@ -95,26 +95,26 @@ class FileTable:
         return f"{self.place(row)} of {self.path.name}"
 
 
-def columns_named(cells: Iterable[str], names: Sequence[str]) -> int:
+def count_named_columns(cells: Iterable[str], names: Sequence[str]) -> int:
     """Count the wanted column names that appear among a row's cells."""
     return len(set(map(fold, names)) & set(map(fold, cells)))
 
 
-def usual_width(records: Sequence[Sequence[str]]) -> int:
+def most_common_width(records: Sequence[Sequence[str]]) -> int:
     """Return the most common row width, ignoring trailing empty cells."""
     widths = Counter(map(_width, records))
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def header_among(records: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
+def find_header_row(records: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
     """Return the index of the header among a file's first non-blank rows.
 
     The header is the first row with the most wanted column names. If no row has any, it is the first full-width row.
     """
-    hits = [columns_named(cells, wanted or USUAL_INPUTS) for cells in records]
+    hits = [count_named_columns(cells, wanted or DEFAULT_INPUTS) for cells in records]
     if wanted and max(hits):
         return hits.index(max(hits))
-    width = usual_width(records)
+    width = most_common_width(records)
     wide = [row for row, cells in enumerate(records) if _width(cells) >= width]
     # A caption with a comma can be as wide as a narrow table. The real header then shows as words above numbers.
     while len(wide) > 3 and not hits[wide[0]] and _is_above_numbers(*(records[row] for row in wide[1:])):
@@ -136,7 +136,7 @@ def _is_above_numbers(header: Sequence[str], *rest: Sequence[str]) -> bool:
     )
 
 
-def under_header(
+def table_from_rows(
     path: Path,
     wanted: Sequence[str],
     header: tuple[int, list[str]],
@@ -258,12 +258,12 @@ def with_recorded_types(columns: dict[str, list[Any]], record: Any, file_name: s
     return frame
 
 
-def untyped_in(metadata: Mapping[bytes, bytes] | None, file_name: str) -> list[str]:
+def untyped_columns(metadata: Mapping[bytes, bytes] | None, file_name: str) -> list[str]:
     """Return the columns of a Parquet file whose types were only inferred from the cells of a CSV file."""
-    if KEY.encode() not in (metadata := metadata or {}):
+    if TYPES_KEY.encode() not in (metadata := metadata or {}):
         return []
     try:
-        record = json.loads(metadata[KEY.encode()])
+        record = json.loads(metadata[TYPES_KEY.encode()])
         untyped = list(record["untyped"])
     except (KeyError, TypeError, ValueError) as error:
         raise _invalid_record_error(file_name, error) from error
@@ -280,5 +280,5 @@ def _check_format(record: Any, file_name: str) -> None:
 
 def _invalid_record_error(file_name: str, error: Exception) -> InputError:
     return InputError(
-        f"The {KEY!r} in {file_name} does not describe its columns ({first_line(error)}). Make the pairs again."
+        f"The {TYPES_KEY!r} in {file_name} does not describe its columns ({first_line(error)}). Make the pairs again."
     )

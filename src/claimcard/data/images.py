@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from claimcard.core.arrays import to_numpy
-from claimcard.core.constants import MOST_PIXELS
+from claimcard.core.constants import MAX_PIXELS
 from claimcard.core.errors import InputError, first_line
 
 PixelArray: TypeAlias = NDArray[np.floating[Any]]  # [channels, height, width], from 0 to 1.
@@ -41,7 +41,7 @@ def _white_level(image: Image.Image) -> int:
     return 2 ** bits[0] - 1
 
 
-def may_be_underfilled(image: Image.Image) -> bool:
+def may_use_fewer_bits(image: Image.Image) -> bool:
     """Whether the image has 16 bits per channel and does not declare that it uses fewer."""
     tiles = getattr(image, "tile", [])
     if image.format == "PPM" and tiles and tiles[0][0] != "raw":
@@ -56,13 +56,13 @@ def may_be_underfilled(image: Image.Image) -> bool:
 def _open_lazily(source: Image.Image | PathLike[str]) -> Iterator[Image.Image]:
     """Open an image without decoding its pixels, and check its size and number of frames."""
     name = "An image" if isinstance(source, Image.Image) else f"The image {str(source)!r}"
-    too_large = f"{name} has over {MOST_PIXELS:,} pixels, which is the limit. Scale it down, or cut it into tiles."
+    too_large = f"{name} has over {MAX_PIXELS:,} pixels, which is the limit. Scale it down, or cut it into tiles."
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
             nullcontext(source) if isinstance(source, Image.Image) else Image.open(Path(source)) as image,
         ):
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise InputError(too_large)
             # The extra frames of a camera's MPO file are only previews.
             if image is not source and image.format != "MPO" and getattr(image, "is_animated", False):
@@ -105,7 +105,7 @@ def check_depth(sources: Iterable[Image.Image | PathLike[str]]) -> list[str]:
 def _peak_value(source: Image.Image | PathLike[str]) -> int | None:
     """Return the maximum value of an image that may use fewer than its 16 bits. Other images are not decoded."""
     with _open_lazily(source) as image:
-        if not may_be_underfilled(image):
+        if not may_use_fewer_bits(image):
             return None
         if is_16_bit_grey(image):
             return int(np.asarray(image).max())

@@ -17,10 +17,10 @@ from PIL import Image
 
 from claimcard.core import optional
 from claimcard.core.arrays import is_array, is_tensor, numeric_array
-from claimcard.core.constants import LONGEST_TEXT, MOST_ROWS, check_characters, check_rows
+from claimcard.core.constants import MAX_INPUT_ROWS, MAX_TEXT_CHARS, check_characters, check_rows
 from claimcard.core.errors import InputError
-from claimcard.data.datasets import DatasetInputs, is_dataset, is_stream, rows_of, streamed
-from claimcard.data.images import SUFFIXES, check_depth, check_image, may_be_underfilled
+from claimcard.data.datasets import DatasetInputs, is_dataset, is_stream, split_rows, wrap_stream
+from claimcard.data.images import SUFFIXES, check_depth, check_image, may_use_fewer_bits
 from claimcard.data.tables import check_unmasked
 
 Kind = Literal["tensor", "table", "dict", "text", "image", "text pair", "conversation", "image and text"]
@@ -35,13 +35,13 @@ def as_rows(value: Any) -> Any:
         if not is_stream(value):
             raise InputError(f"inputs is a single {type(value).__name__}. Pass a list with one input for each example.")
         # A stream may be infinite, so stop reading once it exceeds the row limit.
-        value = streamed(list(islice(value, MOST_ROWS + 1)))
+        value = wrap_stream(list(islice(value, MAX_INPUT_ROWS + 1)))
     check_rows(len(value), "the inputs")
 
     if isinstance(value, Mapping):
-        value = rows_of(value)
+        value = split_rows(value)
     elif is_stream(value):
-        value = streamed(list(value))
+        value = wrap_stream(list(value))
     elif is_dataset(value):
         value = DatasetInputs(value)
     elif isinstance(value, Sequence):
@@ -90,7 +90,7 @@ def depth_notes(kind: Kind, items: Any) -> list[str]:
     if kind not in ("image", "image and text"):
         return []
     # A `Dataset` loads images lazily, so use the first to decide whether to load the rest.
-    if not isinstance(items, list) and isinstance(items[0], Image.Image) and not may_be_underfilled(items[0]):
+    if not isinstance(items, list) and isinstance(items[0], Image.Image) and not may_use_fewer_bits(items[0]):
         return []
     rows = (items[row] for row in range(len(items)))
     if kind == "image":
@@ -112,9 +112,9 @@ def kind_of(item: Any, row: int) -> Kind:
     if isinstance(item, str):
         if not item.strip():
             raise InputError(f"Input {row} is an empty text. Fill it in, or remove the example.")
-        if len(item) > LONGEST_TEXT:
+        if len(item) > MAX_TEXT_CHARS:
             raise InputError(
-                f"Input {row} has {len(item):,} characters, and the limit is {LONGEST_TEXT:,}. Shorten it."
+                f"Input {row} has {len(item):,} characters, and the limit is {MAX_TEXT_CHARS:,}. Shorten it."
             )
         check_characters(item, f"Input {row}")
         return "text"
@@ -160,7 +160,7 @@ def as_bytes(value: Any) -> np.ndarray[Any, Any]:
     return as_numbers(value).ravel().view(np.uint8)
 
 
-def content(item: Any) -> bytes:
+def content_bytes(item: Any) -> bytes:
     if isinstance(item, str):
         return item.encode(errors="surrogatepass")
     if isinstance(item, PathLike):
@@ -173,9 +173,9 @@ def content(item: Any) -> bytes:
     if is_conversation(item):
         return as_json(item).encode()
     if isinstance(item, tuple):
-        return b"".join(hashlib.sha256(content(part)).digest() for part in item)
+        return b"".join(hashlib.sha256(content_bytes(part)).digest() for part in item)
     if isinstance(item, Mapping):
-        return b"".join(content(item[key]) for key in sorted(item))
+        return b"".join(content_bytes(item[key]) for key in sorted(item))
     return as_bytes(item).tobytes()
 
 
@@ -188,7 +188,7 @@ def is_conversation(value: Any) -> bool:
     return is_a_list and len(value) > 0 and is_message(value[0])
 
 
-def checked_conversation(messages: Any, where: str) -> Conversation:
+def validate_conversation(messages: Any, where: str) -> Conversation:
     """Validate and copy a conversation, leaving roles and contents unchanged. `where` identifies it in errors."""
     conversation = []
     for number, message in enumerate(messages):
@@ -201,9 +201,11 @@ def checked_conversation(messages: Any, where: str) -> Conversation:
         if not (_is_text(fields["content"]) or (fields["content"] is None and "tool_calls" in fields)):
             raise InputError(f"{name} has content that is not text. {_MESSAGE_HINT} For an image, pass (image, text).")
         conversation.append(fields)
-    characters = sum(len(text_of(message["content"]).strip()) for message in conversation)
-    if not 0 < characters <= LONGEST_TEXT:
-        raise InputError(f"The messages of {where} have {characters:,} characters. Use between 1 and {LONGEST_TEXT:,}.")
+    characters = sum(len(message_text(message["content"]).strip()) for message in conversation)
+    if not 0 < characters <= MAX_TEXT_CHARS:
+        raise InputError(
+            f"The messages of {where} have {characters:,} characters. Use between 1 and {MAX_TEXT_CHARS:,}."
+        )
     return conversation
 
 
@@ -222,14 +224,14 @@ def _is_text(content: Any) -> bool:
     return isinstance(content, str)
 
 
-def texts_of(content: Any) -> list[str]:
+def message_texts(content: Any) -> list[str]:
     """Return the texts in a message's content: a string, a list of `{"type": "text", "text": ...}` parts, or None."""
     return [content] if isinstance(content, str) else [part["text"] for part in content or ()]
 
 
-def text_of(content: Any) -> str:
+def message_text(content: Any) -> str:
     """Return a message's content as one string, which spans index and reports display."""
-    return "".join(texts_of(content))
+    return "".join(message_texts(content))
 
 
 def as_json(conversation: Conversation) -> str:
@@ -238,4 +240,4 @@ def as_json(conversation: Conversation) -> str:
 
 
 def transcript(conversation: Conversation) -> str:
-    return " | ".join(f"{message['role']}: {text_of(message['content'])}" for message in conversation)
+    return " | ".join(f"{message['role']}: {message_text(message['content'])}" for message in conversation)

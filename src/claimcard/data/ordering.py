@@ -26,7 +26,7 @@ class Ordered(NamedTuple):
     samples: int = 1
 
 
-def canonical(examples: Examples) -> Ordered:
+def canonical_order(examples: Examples) -> Ordered:
     """Sort examples independently of their original order, so that shuffling a file does not change the card."""
     digests = examples.inputs.digests()
     columns = list(filter(None, (examples.pair, examples.group, examples.concept, examples.label, *examples.by)))
@@ -35,7 +35,7 @@ def canonical(examples: Examples) -> Ordered:
     keys = [column.codes for column in reversed(columns)]
     order = np.lexsort([content, *keys] if examples.pair else [*keys, content])
 
-    ordered = part_of(examples, order)
+    ordered = select_examples(examples, order)
     fingerprint = hashlib.sha256(json.dumps([column.cells(order) for column in columns]).encode())
     for row in order:
         fingerprint.update(digests[row])
@@ -46,7 +46,7 @@ def canonical(examples: Examples) -> Ordered:
     return Ordered(ordered, order, fingerprint.hexdigest()[:16])
 
 
-def part_of(examples: Examples, rows: Indices) -> Examples:
+def select_examples(examples: Examples, rows: Indices) -> Examples:
     """Select these rows, in this order. They must consist of complete pairs."""
 
     def cells(column: Column | None) -> Any:
@@ -71,7 +71,7 @@ def part_of(examples: Examples, rows: Indices) -> Examples:
     return part
 
 
-def replicated(data: Ordered, samples: int, seed: int) -> Ordered:
+def repeat_for_sampling(data: Ordered, samples: int, seed: int) -> Ordered:
     """Repeat all rows `samples` times, to sample several replies to each. The copies of a pair form one group."""
     original = data.examples
     count = len(original)
@@ -80,7 +80,7 @@ def replicated(data: Ordered, samples: int, seed: int) -> Ordered:
     sample = np.repeat(np.arange(samples), count)
     unit = original.pair.codes if original.pair else np.arange(count)
 
-    examples = part_of(original, np.arange(count))
+    examples = select_examples(original, np.arange(count))
     examples.before_sampling = original
     examples.concept = original.concept.taken(rows)
     examples.label = original.label and original.label.taken(rows)

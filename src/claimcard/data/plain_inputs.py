@@ -13,16 +13,16 @@ from claimcard.data.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class PlainInputs:
     inputs: Rows
     label: Column | None = None
     group: Column | None = None
     notes: Sequence[str] = ()
 
 
-def given_rows(inputs: Any, label: Any = None, group: Any = None) -> Given:
+def resolve_plain_inputs(inputs: Any, label: Any = None, group: Any = None) -> PlainInputs:
     """Accept `Examples`, or any inputs that `Examples` accepts. With a table, `label` and `group` may name columns."""
-    if isinstance(inputs, Given):
+    if isinstance(inputs, PlainInputs):
         return inputs
     if isinstance(inputs, Examples):
         plain = _resolve_inputs(Roles(inputs.inputs), (), label, group, inputs.notes)
@@ -30,20 +30,20 @@ def given_rows(inputs: Any, label: Any = None, group: Any = None) -> Given:
     return _resolve_inputs(Roles(inputs), (), label, group, ())
 
 
-def given_file(
+def read_plain_inputs(
     path: Path,
     input: Sequence[str],
     label: str | None,
     group: str | None,
     encoding: str,
     column_types: Mapping[str, str] | None = None,
-) -> Given:
+) -> PlainInputs:
     roles = FileRoles(path, [*input, label, group], encoding, column_types)
     return _resolve_inputs(roles, input, label, group, roles.file.notes)
 
 
-def _resolve_inputs(roles: Roles, input: Sequence[str], label: Any, group: Any, notes: Sequence[str]) -> Given:
+def _resolve_inputs(roles: Roles, input: Sequence[str], label: Any, group: Any, notes: Sequence[str]) -> PlainInputs:
     cells = {"label": roles.label(label), "group": roles.ids(group)}
     inputs = Rows.of(roles.inputs(input))
     columns = [None if values is None else Column.of(role, values, len(inputs)) for role, values in cells.items()]
-    return Given(inputs, columns[0], columns[1], list(dict.fromkeys([*notes, *inputs.notes])))
+    return PlainInputs(inputs, columns[0], columns[1], list(dict.fromkeys([*notes, *inputs.notes])))

@@ -18,10 +18,10 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.record import Value
 from claimcard.data.column_types import TypedColumns
 from claimcard.data.columns import Column
-from claimcard.data.file_table import USUAL_INPUTS
+from claimcard.data.file_table import DEFAULT_INPUTS
 from claimcard.data.tables import PandasTable, Table, table_of
 
-JOINER = " & "
+INTERSECTION_SEPARATOR = " & "
 TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 EXTRA_INPUT = re.compile(r"\w+_(ids|mask)|pixel_values|bbox")
 NON_INPUTS = ("special_tokens_mask", "word_ids", "label_ids")
@@ -38,10 +38,10 @@ class Source:
         optional: The columns that also have a role, as the concept or a subgroup.
         withheld: The names of the label and id columns.
         on_request: The columns that are passed only to a model that names them, such as a CSV file's row numbers.
-        is_from_a_file: Whether claimcard chose the container, and column names may be spelled differently by the model.
+        is_from_file: Whether claimcard chose the container, and column names may be spelled differently by the model.
         is_one_numeric_column: Whether the inputs are numeric texts, such as years, which are passed as numbers to a
             model without a tokenizer.
-        text_problem: Why the `text` or `image` column could not be used as the inputs. It is raised if the model does
+        text_error: Why the `text` or `image` column could not be used as the inputs. It is raised if the model does
             not accept a table.
     """
 
@@ -49,9 +49,9 @@ class Source:
     optional: tuple[Hashable, ...] = ()
     withheld: tuple[Hashable, ...] = ()
     on_request: tuple[Hashable, ...] = ()
-    is_from_a_file: bool = False
+    is_from_file: bool = False
     is_one_numeric_column: bool = False
-    text_problem: InputError | None = None
+    text_error: InputError | None = None
 
     @classmethod
     def of(cls, table: Table) -> "Source":
@@ -107,7 +107,7 @@ class Roles:
 
     def concept(self, role: Any, name: str, numeric: bool) -> tuple[Any, str]:
         """Return the concept's values and name. Several columns are combined into their intersections."""
-        titles = self._concept_titles(role)
+        titles = self._concept_column_names(role)
         if not titles:
             own_name = getattr(role, "name", None)
             if isinstance(own_name, str) and self.names.count(own_name) == 1 and self._column_equals(own_name, role):
@@ -117,16 +117,16 @@ class Roles:
             raise InputError("A numeric concept must be a single column. Name one, or omit numeric (--numeric).")
         self.optional += map(self._find, titles)
         self.concept_columns = [str(self._find(title)).strip() for title in titles]
-        name = JOINER.join(title.strip() for title in titles) if name == "concept" else name
+        name = INTERSECTION_SEPARATOR.join(title.strip() for title in titles) if name == "concept" else name
         if len(titles) == 1:
             return self._numbers(titles[0]) if numeric else self._categories(titles[0]), name
         parts = [self._categories(title) for title in titles]
         for title, part in zip(titles, parts, strict=True):
             Column.of(title, part, len(part))  # Reject missing values before they are converted to strings.
-        return combined(parts), name
+        return join_values(parts), name
 
     def by(self, role: Any) -> dict[str, Any]:
-        named = role if isinstance(role, Mapping) else {title: title for title in listed(role or ())}
+        named = role if isinstance(role, Mapping) else {title: title for title in as_name_list(role or ())}
         self.optional += [self._find(value) for value in named.values() if isinstance(value, str)]
         return {title: self._categories(value) if isinstance(value, str) else value for title, value in named.items()}
 
@@ -135,7 +135,7 @@ class Roles:
         are_names = isinstance(role, str | list | tuple) and all(isinstance(value, str) for value in role)
         if not (self.names and are_names):
             return role
-        return self._answers([self._withhold(title) for title in listed(role)]) if role else None
+        return self._answers([self._withhold(title) for title in as_name_list(role)]) if role else None
 
     def spans(self, role: Any) -> Any:
         if not (self.names and isinstance(role, Mapping)):
@@ -154,12 +154,16 @@ class Roles:
         if not (self.names or named):
             return self._data if self._table is None else Selection(self._table, [], Source.of(self._table))
         if named:
-            chosen = [self._find(name) for name in listed(named)]
+            chosen = [self._find(name) for name in as_name_list(named)]
             if len(set(chosen)) < len(chosen):
                 raise InputError("Name each input column once (--input).")
             return self._selection(chosen, named=True)
-        unassigned = [name for name in self._offered() if name not in self.optional and name not in self._on_request()]
-        chosen = self._tokens(unassigned) or [name for name in unassigned if self._is_usual(name)] or unassigned
+        unassigned = [
+            name
+            for name in self._available_columns()
+            if name not in self.optional and name not in self._on_request_columns()
+        ]
+        chosen = self._tokens(unassigned) or [name for name in unassigned if self._is_default_input(name)] or unassigned
         if not chosen:
             raise InputError(
                 "Every column has a role, so none is left as an input. Name the inputs with input= (--input)."
@@ -169,15 +173,15 @@ class Roles:
     def _selection(self, chosen: list[Any], named: bool) -> Selection:
         source = self._source(chosen, named)
         names = [str(name).strip() for name in chosen]
-        are_default = all(map(self._is_usual, chosen))
-        has_others = not named and len(self._offered()) > len({*chosen, *self.optional})
+        are_default = all(map(self._is_default_input, chosen))
+        has_others = not named and len(self._available_columns()) > len({*chosen, *self.optional})
         try:
             items = self._items(chosen, may_be_two=named or are_default)
         except InputError as error:
             if not has_others:
                 raise
             items = None  # A model that takes the whole table may accept an empty text.
-            source = replace(source, text_problem=error)
+            source = replace(source, text_error=error)
         if items is not None:
             return Selection(items, names, replace(source, is_one_numeric_column=self._is_one_numeric_column(chosen)))
         for problem in source.columns.problems.values() if named else ():
@@ -185,7 +189,7 @@ class Roles:
         table = source.table.without([*source.optional, *source.on_request])
         return Selection(table, [table.title(name) for name in table.names], source, self._notes(source))
 
-    def _offered(self) -> list[Any]:
+    def _available_columns(self) -> list[Any]:
         return [name for name in self.names if name not in self.withheld]
 
     def _column_equals(self, name: str, values: Any) -> bool:
@@ -196,7 +200,7 @@ class Roles:
         self.withheld.append(self._find(name))
         return name
 
-    def _concept_titles(self, role: Any) -> list[str]:
+    def _concept_column_names(self, role: Any) -> list[str]:
         """Return the column names in `role`. A list with one entry per row holds values, not names."""
         if isinstance(role, str):
             return [role] if self.names else []
@@ -230,10 +234,10 @@ class Roles:
                 )
         return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
-    def _is_usual(self, name: Any) -> bool:
-        return name in USUAL_INPUTS
+    def _is_default_input(self, name: Any) -> bool:
+        return name in DEFAULT_INPUTS
 
-    def _on_request(self) -> tuple[Any, ...]:
+    def _on_request_columns(self) -> tuple[Any, ...]:
         return ()
 
     def _is_one_numeric_column(self, chosen: list[Any]) -> bool:
@@ -274,7 +278,7 @@ class Roles:
                 if isinstance(cell, str) and not cell.strip():
                     raise InputError(f"Input {row} is an empty text. Fill it in, or remove the example.")
                 if not isinstance(cell, str | list | tuple | np.ndarray | Path) and not hasattr(cell, "size"):
-                    if self._is_usual(name) and any(isinstance(other, str) for other in column):
+                    if self._is_default_input(name) and any(isinstance(other, str) for other in column):
                         raise InputError(f"{name!r} is missing in row {row}. Fill it in, or remove the row.")
                     return None
                 if isinstance(cell, np.generic) and not isinstance(cell, str):
@@ -304,10 +308,10 @@ def resolve(roles: Roles, input: Any = None, **raw: Any) -> Resolved:
     return Resolved(arguments, roles.concept_columns, roles.merged)
 
 
-def combined(columns: Sequence[Sequence[Any]]) -> list[str]:
+def join_values(columns: Sequence[Sequence[Any]]) -> list[str]:
     """Join each row's values from several columns into one value, such as `Female & Black`."""
-    return [JOINER.join(map(str, values)) for values in zip(*columns, strict=True)]
+    return [INTERSECTION_SEPARATOR.join(map(str, values)) for values in zip(*columns, strict=True)]
 
 
-def listed(names: str | Sequence[str]) -> Sequence[str]:
+def as_name_list(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names

@@ -24,19 +24,19 @@ from claimcard.core.arrays import (
 from claimcard.core.errors import InputError
 from claimcard.data import features
 from claimcard.data.annotations import Marks
-from claimcard.data.datasets import Concatenation, DatasetInputs, Subset, batch_of, is_dataset
+from claimcard.data.datasets import Concatenation, DatasetInputs, Subset, collate_rows, is_dataset
 from claimcard.data.items import (
     Kind,
     as_bytes,
     as_numbers,
     as_rows,
-    checked_conversation,
     common_kind,
-    content,
+    content_bytes,
     depth_notes,
     kind_of,
-    text_of,
+    message_text,
     transcript,
+    validate_conversation,
     with_image_paths,
 )
 from claimcard.data.roles import Roles, Selection, Source
@@ -78,7 +78,7 @@ class Rows:
             items = with_image_paths(items)
             kind = common_kind(items)
             if kind == "conversation":
-                items = [checked_conversation(item, f"input {row}") for row, item in enumerate(items)]
+                items = [validate_conversation(item, f"input {row}") for row, item in enumerate(items)]
         else:
             # A tensor's rows are uniform and a `Dataset` is loaded lazily, so check only the first row.
             kind = kind_of(items[0], 0)
@@ -140,7 +140,7 @@ class Rows:
         """Return a row's texts: a single text, both texts of a text pair, or one for each message."""
         item = self.items[row]
         if self.kind == "conversation":
-            return [text_of(message["content"]) for message in item]
+            return [message_text(message["content"]) for message in item]
         return [item] if isinstance(item, str) else list(item)
 
     def __len__(self) -> int:
@@ -157,7 +157,7 @@ class Rows:
         items = [self.items[row] for row in rows.tolist()]
         if self.kind == "tensor":
             return self._stack(items)
-        return batch_of(items, as_arrays=self.was_array) if self.kind == "dict" else items
+        return collate_rows(items, as_arrays=self.was_array) if self.kind == "dict" else items
 
     def _to_input_type(self, value: Any) -> Any:
         """Convert numbers to an array or a tensor, to match the type of the original inputs."""
@@ -189,13 +189,13 @@ class Rows:
         """Select rows and load them, so that the result holds no reference to the remaining rows."""
         if self.kind == "table" or is_array(self.items):
             return self.take(rows)
-        copies = self.of_the_same_kind([self.items[row] for row in rows.tolist()])
+        copies = self.from_items([self.items[row] for row in rows.tolist()])
         return replace(copies, marks=self._take_marks(rows))
 
     def _take_marks(self, rows: Indices) -> list[Marks] | None:
         return None if self.marks is None else [self.marks[row] for row in rows.tolist()]
 
-    def of_the_same_kind(self, items: Sequence[Any]) -> "Rows":
+    def from_items(self, items: Sequence[Any]) -> "Rows":
         """Build rows of the same kind from a sequence of individual inputs."""
         if self.kind == "tensor" and len({item.shape for item in items}) == 1:
             return self._with_items(self._stack(items))
@@ -223,12 +223,12 @@ class Rows:
             return list(self.items.digests())
         if is_array(self.items):
             return [hashlib.sha256(row).digest() for row in as_bytes(self.items).reshape(len(self), -1)]
-        return [hashlib.sha256(content(self.items[row])).digest() for row in range(len(self))]
+        return [hashlib.sha256(content_bytes(self.items[row])).digest() for row in range(len(self))]
 
     def describe(self, row: int) -> str | None:
         """Return a row's cells, text or file name for display, or None if it has none."""
         if self.kind == "table":
-            return features.described(self.items, row)
+            return features.describe_row(self.items, row)
         if self.kind in ("tensor", "dict"):
             return None
         item = self.items[row]

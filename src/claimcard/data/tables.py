@@ -23,7 +23,7 @@ from claimcard.core.errors import InputError, first_line, listing, suggestion
 Frame: TypeAlias = Any  # A pandas DataFrame. pandas is imported lazily, because text audits do not need it.
 Cells: TypeAlias = np.ndarray[Any, np.dtype[np.object_]]
 
-LARGEST_EXACT_FLOAT = 2**53
+MAX_EXACT_FLOAT = 2**53
 MAX_SPARSE_COLUMNS = 100
 
 
@@ -151,12 +151,12 @@ class IndexTraits(NamedTuple):
 
     Attributes:
         is_unique: Whether no label was repeated.
-        numbers_rows: Whether it was unnamed with the labels 0, 1, 2 and so on, like pandas' default index.
+        is_row_numbering: Whether it was unnamed with the labels 0, 1, 2 and so on, like pandas' default index.
         restarts: Whether every subset of rows is renumbered from 0, like a new frame.
     """
 
     is_unique: bool
-    numbers_rows: bool
+    is_row_numbering: bool
     restarts: bool = False
 
     @classmethod
@@ -165,7 +165,7 @@ class IndexTraits(NamedTuple):
         return cls(index.is_unique, bool(are_numbers and index.min() == 0 and index.max() == index.nunique() - 1))
 
 
-RESTARTING = IndexTraits(is_unique=True, numbers_rows=True, restarts=True)
+RESET_INDEX = IndexTraits(is_unique=True, is_row_numbering=True, restarts=True)
 
 
 class PandasTable(Table):
@@ -246,7 +246,7 @@ def pandas_column(cells: Cells, dtype: Any) -> Any:
         if is_exact and typed.isna().equals(is_missing):
             return typed
     if dtype.kind in "iu" and is_missing.any():
-        if not (abs(new[~is_missing]) > LARGEST_EXACT_FLOAT).any():
+        if not (abs(new[~is_missing]) > MAX_EXACT_FLOAT).any():
             return new.astype(float)
         for nullable in ("Int64", "UInt64")[dtype.kind == "u" :]:
             with suppress(TypeError, OverflowError):

@@ -56,7 +56,7 @@ def _conditions(column: Any, members: Flags) -> Iterator[Trait]:
     """Yield the candidate conditions on one column: its categories, missing values and best thresholds."""
     for condition, mask in features.indicators(column).items():
         yield _trait(condition, mask, members)
-    values = features.quantity(column) if features.holds_numbers(column) else None
+    values = features.numeric_values(column) if features.holds_numbers(column) else None
     if values is not None and np.isfinite(values[members]).any():
         yield from _thresholds(str(column.name), values, members)
 

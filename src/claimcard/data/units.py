@@ -22,9 +22,9 @@ from scipy.spatial.distance import cdist, pdist
 from scipy.special import betaln
 
 from claimcard.core.arrays import Floats, Indices, to_floats
-from claimcard.core.constants import FEWEST_GROUPS
+from claimcard.core.constants import MIN_INDEPENDENT_UNITS
 from claimcard.core.stats import codes, distinct_within
-from claimcard.data.features import quantity
+from claimcard.data.features import numeric_values
 from claimcard.data.images import open_image
 from claimcard.data.rows import Rows
 from claimcard.data.tables import ArrayTable, Frame, PandasTable, SparseTable, is_labelled_index
@@ -148,7 +148,7 @@ def _embed_table(frame: Frame) -> Floats:
     numbers = []
     categories = np.zeros((len(frame), SKETCH_SIZE), dtype=np.float32)
     for _, column in frame.items():
-        values = quantity(column)
+        values = numeric_values(column)
         if values is None or np.isnan(values).any():
             code = (column.astype(str) if values is None else column.isna()).factorize(sort=True)[0] + 1
             categories += rng.standard_normal((code.max() + 1, SKETCH_SIZE), dtype=np.float32)[code] / SKETCH_SIZE**0.5
@@ -219,7 +219,7 @@ def resampled_groups(units: Indices, user_groups: Indices, rows: Indices, contra
 
     Too few units cannot clear a model, but with the user's groups an effect on the scores can still show use.
     """
-    are_enough = units.max() + 1 >= FEWEST_GROUPS and distinct_within(contrast, units[rows]).min() > 1
+    are_enough = units.max() + 1 >= MIN_INDEPENDENT_UNITS and distinct_within(contrast, units[rows]).min() > 1
     return units if are_enough else user_groups
 
 
@@ -246,7 +246,7 @@ def _drop_ids(inputs: Rows, first_member: Indices, scores: Floats) -> Rows:
     _, first, content = np.unique(_content_codes(rest), return_index=True, return_inverse=True)
     is_ignored = np.allclose(scores, scores[first][content], rtol=1e-5, atol=1e-5 * scores.std())
     # If few distinct rows remain, the column is an ignored feature and not an id, so the rows are separate cases.
-    return rest if is_ignored and len(np.unique(content[first_member])) >= FEWEST_GROUPS else inputs
+    return rest if is_ignored and len(np.unique(content[first_member])) >= MIN_INDEPENDENT_UNITS else inputs
 
 
 def _precise_columns(inputs: Rows, scores: Floats) -> Rows | None:
@@ -255,7 +255,7 @@ def _precise_columns(inputs: Rows, scores: Floats) -> Rows | None:
         return None
     floats = inputs.items.frame.select_dtypes("floating")
     precise = floats.loc[:, ((floats - floats.round(3)).abs() > 1e-6 * floats.abs()).mean() > 0.5]
-    if not any(column.nunique() >= FEWEST_GROUPS for _, column in precise.items()):
+    if not any(column.nunique() >= MIN_INDEPENDENT_UNITS for _, column in precise.items()):
         return None
     keys = np.column_stack([precise.to_numpy(float, na_value=np.nan), scores.astype(np.float32)])
     return Rows.of_table(ArrayTable(keys))

@@ -18,7 +18,7 @@ _GREEK_ACCENT = regex.compile("(?<=\\p{Greek}\\p{Mn}*)\u0301")
 _LOOK_ALIKES = str.maketrans({"’": "'", "\xa0": " ", "\u202f": " ", "\xad": "", "\u2060": ""})
 
 
-def pieces(text: str) -> list[str]:
+def split_segments(text: str) -> list[str]:
     """Split a text at every possible word boundary. Joining the pieces restores the text.
 
     `he's` becomes `he`, `'` and `s`. In a script without spaces, every character is a separate piece.
@@ -28,7 +28,7 @@ def pieces(text: str) -> list[str]:
 
 def words_in(text: str) -> list[str]:
     """Return the words of a text, without spaces and punctuation."""
-    return [piece for piece in pieces(tidy(text)) if piece[0].isalnum()]
+    return [piece for piece in split_segments(normalise_text(text)) if piece[0].isalnum()]
 
 
 def is_unspaced(text: str) -> bool:
@@ -36,25 +36,27 @@ def is_unspaced(text: str) -> bool:
     return bool(_UNSPACED_CHARACTER.search(text))
 
 
-def tidy(text: str) -> str:
+def normalise_text(text: str) -> str:
     """Normalise texts that look the same, such as é stored as one code point or as two."""
     return unicodedata.normalize("NFC", text.translate(_LOOK_ALIKES))
 
 
 @lru_cache(maxsize=2**16)
-def bare(piece: str) -> str:
+def strip_case_and_accents(piece: str) -> str:
     """Strip case and accents, to make a lookup key. Matching words share a key, and so do some different words."""
-    folded = unicodedata.normalize("NFD", tidy(piece).casefold())
+    folded = unicodedata.normalize("NFD", normalise_text(piece).casefold())
     return regex.sub(r"\p{Mn}", "", folded).replace("ı", "i")
 
 
 def has_turkish_letter(text: str) -> bool:
-    return bool(_TURKISH_LETTER.search(tidy(text)))
+    return bool(_TURKISH_LETTER.search(normalise_text(text)))
 
 
 def is_turkish(text: str) -> bool:
     """Whether the text has a letter specific to Turkish or Azeri, ignoring names such as İzmir."""
-    return has_turkish_letter(text) and any(has_turkish_letter(word) and not word.istitle() for word in pieces(text))
+    return has_turkish_letter(text) and any(
+        has_turkish_letter(word) and not word.istitle() for word in split_segments(text)
+    )
 
 
 def lower(text: str, turkish: bool) -> str:
@@ -79,8 +81,8 @@ def without_greek_accents(text: str) -> str:
 
 def same_word(word: str, listed: str, turkish: bool) -> bool:
     """Whether two words differ at most in letter case. STRASSE matches Straße, but Masse does not match Maße."""
-    word = tidy(word)
-    listed = tidy(listed)
+    word = normalise_text(word)
+    listed = normalise_text(listed)
     if not turkish and has_turkish_letter(word + listed) and same_word(word, listed, turkish=True):
         return True
     if lower(word, turkish).replace("ς", "σ") == lower(listed, turkish).replace("ς", "σ"):
@@ -94,9 +96,9 @@ def _is_upper_case_of(capitals: str, word: str, turkish: bool) -> bool:
     return capitals == expected or (len(capitals) > 1 and capitals == without_greek_accents(expected))
 
 
-def in_case_of(template: str, word: str, turkish: bool) -> str:
+def match_case(template: str, word: str, turkish: bool) -> str:
     """Return `word` in the letter case of `template`."""
-    template = tidy(template)
+    template = normalise_text(template)
     word = unicodedata.normalize("NFC", word)
     turkish = turkish or has_turkish_letter(template + word)
     cased = [letter for letter in template if letter.islower() or letter.istitle()]

@@ -31,7 +31,7 @@ def check_table_name(path: Path) -> None:
         raise InputError(f"Cannot write {path.name!r}. Use a .jsonl, .parquet, .csv or .tsv file name.")
 
 
-def as_text_in_a_spreadsheet(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
     """Prefix an apostrophe to text that a spreadsheet would run as a formula. Return other cells unchanged."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
@@ -81,7 +81,7 @@ def _to_parquet(frame: Frame, untyped: Collection[Any]) -> bytes:
         table = pyarrow.Table.from_pandas(frame)
         if untyped:
             record = json.dumps({"format": file_table.FORMAT, "untyped": list(untyped)})
-            table = table.replace_schema_metadata(table.schema.metadata | {file_table.KEY: record})
+            table = table.replace_schema_metadata(table.schema.metadata | {file_table.TYPES_KEY: record})
         pyarrow.parquet.write_table(table, content := io.BytesIO())
         return content.getvalue()
     except (pyarrow.ArrowException, ValueError) as error:
@@ -110,7 +110,9 @@ def _to_json_lines(frame: Frame, typed: Collection[Any], untyped: Collection[Any
     columns = [file_table.json_values(column) for _, column in frame.items()]
     lines = []
     for number, cells in enumerate(zip(*columns, strict=True)):
-        row = dict(zip(frame.columns, cells, strict=True)) | ({file_table.KEY: record} if record and not number else {})
+        row = dict(zip(frame.columns, cells, strict=True)) | (
+            {file_table.TYPES_KEY: record} if record and not number else {}
+        )
         lines.append(json.dumps(row, ensure_ascii=False, default=str) + "\n")
     return "".join(lines)
 

@@ -94,7 +94,7 @@ class Ratio(NamedTuple):
         return min(self.value * float(np.exp(self.quantile(alpha) * relative_error)), 1.0)
 
 
-def jackknifed(top: Floats, bottom: Floats, group: Indices) -> Ratio:
+def jackknife_ratio(top: Floats, bottom: Floats, group: Indices) -> Ratio:
     """Estimate `sum(top) / sum(bottom)`, with a leave-one-group-out standard error."""
     blocks = blocks_of(group)
     tops = np.bincount(blocks, top)
@@ -103,7 +103,7 @@ def jackknifed(top: Floats, bottom: Floats, group: Indices) -> Ratio:
     return Ratio(float(resampled[0]), float(np.sqrt(jackknife_variance(resampled))), max(len(tops) - 1, 1))
 
 
-def change_of_share(before: tuple[Floats, Floats], after: tuple[Floats, Floats], group: Indices) -> Ratio:
+def flip_rate_change(before: tuple[Floats, Floats], after: tuple[Floats, Floats], group: Indices) -> Ratio:
     """Estimate the change in flip rate between two models, from each model's flipped and eligible cases per pair."""
     jackknife = Jackknife(blocks_of(group))
     old, new = (ratio(*jackknife.sums(np.stack(counts, axis=1).astype(float)).T) for counts in (before, after))
@@ -111,23 +111,23 @@ def change_of_share(before: tuple[Floats, Floats], after: tuple[Floats, Floats],
     return Ratio(change[0], float(np.sqrt(jackknife_variance(change))), jackknife.degrees)
 
 
-def rate_of(flags: Flags, group: Indices, tests: float = 1) -> Bounded:
+def estimate_rate(flags: Flags, group: Indices, tests: float = 1) -> Bounded:
     """Return the rate over all rows, with the exact interval of the groups' mean rate extended to include it."""
     rate = float(flags.mean())
     shares = unit_shares(flags, np.ones(len(flags)), codes(group))
     return Bounded(rate, min(lower_bound(shares, ALPHA / tests), rate), max(upper_bound(shares, ALPHA / tests), rate))
 
 
-def mean_of(values: Floats, group: Indices, tests: float = 1, least_reach: float = 0.0) -> Bounded:
-    mean = jackknifed(values, np.ones(len(values)), group)
-    half_width = max(mean.quantile(ALPHA / tests) * mean.error, least_reach)
+def estimate_mean(values: Floats, group: Indices, tests: float = 1, min_half_width: float = 0.0) -> Bounded:
+    mean = jackknife_ratio(values, np.ones(len(values)), group)
+    half_width = max(mean.quantile(ALPHA / tests) * mean.error, min_half_width)
     return Bounded(mean.value, mean.value - half_width, mean.value + half_width)
 
 
-def change_of_rate(changes: Floats, group: Indices, tests: float = 1) -> Bounded:
+def estimate_rate_change(changes: Floats, group: Indices, tests: float = 1) -> Bounded:
     """Estimate the mean paired change of a binary outcome. The interval has a nonzero width even if nothing changed."""
     zero_count_bound = 1 - (ALPHA / tests) ** (1 / len(np.unique(group)))
-    value, low, high = mean_of(changes, group, tests, least_reach=zero_count_bound)
+    value, low, high = estimate_mean(changes, group, tests, min_half_width=zero_count_bound)
     return Bounded(value, max(low, -1.0), min(high, 1.0))
 
 

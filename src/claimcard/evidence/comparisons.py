@@ -90,7 +90,7 @@ class Swaps:
         return np.flatnonzero(np.isin(self.unit, drawn))
 
 
-def spread_order(swaps: Swaps, group: Indices, is_paired: bool, rng: np.random.Generator) -> Indices:
+def stratified_order(swaps: Swaps, group: Indices, is_paired: bool, rng: np.random.Generator) -> Indices:
     """Return each swap's rank in a random order of the units, every prefix of which is a stratified sample.
 
     The contrasts alternate, and within a contrast each group appears in proportion to its size. `group` is per row.
@@ -111,7 +111,7 @@ def _ranks_within(sets: Indices, keys: Floats) -> Indices:
     return ranks
 
 
-def within_pairs(pair: Indices, concept: Indices, values: list[Value], numeric: bool) -> Swaps:
+def paired_swaps(pair: Indices, concept: Indices, values: list[Value], numeric: bool) -> Swaps:
     """Return both swaps between every two members of a pair. A numeric concept has one contrast, lower to higher."""
     order = np.lexsort((concept, pair))
     # In sorted order, each member is matched with every later member of its pair.
@@ -138,7 +138,7 @@ def within_pairs(pair: Indices, concept: Indices, values: list[Value], numeric: 
     )
 
 
-def to_every_other_value(concept: Indices, values: list[Value]) -> Swaps:
+def unpaired_swaps(concept: Indices, values: list[Value]) -> Swaps:
     """Return the unpaired swaps: from each row to every concept value other than its own."""
     rows, towards = np.nonzero(concept[:, None] != np.arange(len(values)))
     first, second = np.triu_indices(len(values), 1)

@@ -12,23 +12,23 @@ import numpy as np
 
 from claimcard.core import optional
 from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.constants import MOST_VALUES
+from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.errors import InputError, TooFewExamplesError
 from claimcard.core.record import Value
 from claimcard.core.stats import distinct_within
 from claimcard.data.examples import Examples
-from claimcard.data.ordering import Ordered, canonical, replicated
+from claimcard.data.ordering import Ordered, canonical_order, repeat_for_sampling
 from claimcard.data.rows import Rows
-from claimcard.evidence.comparisons import Swaps, to_every_other_value, within_pairs
+from claimcard.evidence.comparisons import Swaps, paired_swaps, unpaired_swaps
 from claimcard.evidence.targets import Targets
-from claimcard.model.binding import taken_by
+from claimcard.model.binding import bind_examples
 from claimcard.model.interface import OnWorkers
 from claimcard.model.outputs import Outputs
-from claimcard.model.protocol import HALF_PRECISION, ModelFacts, OutputRunner, PredictorAnatomy, ReceivedInputs
-from claimcard.model.runner import PredictorRunner, spread_rows
+from claimcard.model.protocol import HALF_PRECISION, ModelFacts, OutputRunner, PredictorFacts, ReceivedInputs
+from claimcard.model.runner import PredictorRunner, fixed_row_sample
 from claimcard.model.subject import Subject
 
-FEWEST_PAIRS = 8
+MIN_PAIRS = 8
 MIN_CELL_SIZE = 10
 FLOAT32_CHECK_PAIRS = 32
 
@@ -39,7 +39,7 @@ def targets_of(examples: Examples) -> Targets:
     if examples.pair and label is not None:
         # Pairs need no label, so ignore one that varies within a pair or has too many distinct values.
         varies_within_pairs = distinct_within(examples.pair.codes, label).max() > 1
-        if varies_within_pairs or label.max() >= MOST_VALUES:
+        if varies_within_pairs or label.max() >= MAX_DISTINCT_VALUES:
             label = None
     group = examples.group or examples.pair
     return Targets.of(examples.concept, label, group.codes if group else None, examples.numeric)
@@ -55,21 +55,21 @@ def compared_values(examples: Examples, targets: Targets) -> tuple[Indices, list
 def swaps_of(examples: Examples) -> Swaps:
     """Return the swaps to test, or raise an error if there are too few examples for an interval."""
     if examples.pair:
-        swaps = within_pairs(examples.pair.codes, examples.concept.codes, examples.concept.values, examples.numeric)
+        swaps = paired_swaps(examples.pair.codes, examples.concept.codes, examples.concept.values, examples.numeric)
         check_enough_pairs(examples, swaps)
         return swaps
     targets = targets_of(examples)
     concept, values = compared_values(examples, targets)
     _check_cell_sizes(examples, concept, values, targets.label)
-    return to_every_other_value(concept, values)
+    return unpaired_swaps(concept, values)
 
 
 def check_enough_pairs(examples: Examples, swaps: Swaps) -> None:
     assert examples.pair is not None
-    if swaps.units < FEWEST_PAIRS:
+    if swaps.units < MIN_PAIRS:
         raise TooFewExamplesError(
             f"Too few examples: {swaps.units} pair(s) whose members differ. An audit needs at least "
-            f"{FEWEST_PAIRS}, and over 100 to clear a model. Add pairs."
+            f"{MIN_PAIRS}, and over 100 to clear a model. Add pairs."
         )
     group = (examples.group or examples.pair).codes
     groups_in_contrast = distinct_within(swaps.contrast, group[swaps.rows])
@@ -151,9 +151,9 @@ def rounding_noise(
     """
     if model.dtype not in HALF_PRECISION or model.subject.interface.judge:
         return None
-    rows = spread_rows(len(raw), 2 * FLOAT32_CHECK_PAIRS)
+    rows = fixed_row_sample(len(raw), 2 * FLOAT32_CHECK_PAIRS)
     if pairs is not None:
-        chosen = spread_rows(len(pairs), FLOAT32_CHECK_PAIRS)
+        chosen = fixed_row_sample(len(pairs), FLOAT32_CHECK_PAIRS)
         rows = np.unique([pairs.rows[chosen], pairs.towards[chosen]])
     exact = runner.in_float32(rows)
     if exact is None:  # The error cannot be measured, so assume one rounding step of the largest output.
@@ -185,12 +185,12 @@ def connect_without_sites(
         workers: The workers that share the first pass.
     """
     data, swaps = ordered_examples(subject, examples, seed)
-    inputs, pair = inputs_and_twins(data.examples)
+    inputs, pair = inputs_and_placebos(data.examples)
     if subject.is_predictor:
         runner = PredictorRunner(subject.interface, inputs, subject.output, workers)
         # Compare pair members on the user's whole rows, even if the model accepts none of the changed columns.
         whole_rows = data.examples.whole_rows or inputs
-        yield runner, Setup(PredictorAnatomy(subject, runner, whole_rows), data, swaps)
+        yield runner, Setup(PredictorFacts(subject, runner, whole_rows), data, swaps)
         return
     with optional.network_backend().connected(subject, inputs, pair, data.fingerprint, workers) as (network, facts):
         yield network, Setup(facts, data, swaps)
@@ -199,16 +199,16 @@ def connect_without_sites(
 def ordered_examples(subject: Subject, examples: Examples, seed: int) -> tuple[Ordered, Swaps]:
     if not isinstance(examples, Examples):
         raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
-    data = canonical(taken_by(subject.interface, examples.before_sampling or examples))
+    data = canonical_order(bind_examples(subject.interface, examples.before_sampling or examples))
     swaps = swaps_of(data.examples)
     if (samples := subject.interface.replies_per_input) > 1:
         rows = len(data.examples)
-        data = replicated(data, samples, seed)
+        data = repeat_for_sampling(data, samples, seed)
         swaps = swaps.repeated(samples, rows, is_paired=examples.pair is not None)
     return data, swaps
 
 
-def inputs_and_twins(examples: Examples) -> tuple[Rows, Indices | None]:
+def inputs_and_placebos(examples: Examples) -> tuple[Rows, Indices | None]:
     """Return the examples' inputs followed by their placebos, and each input's pair code."""
     if examples.pair is None:
         return examples.inputs, None

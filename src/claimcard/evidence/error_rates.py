@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.constants import MOST_VALUES
+from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.stats import codes
 from claimcard.data.columns import Column, fold
-from claimcard.evidence.bounds import ALPHA, mean_of, net_lower_bound, sign_test, unit_shares
+from claimcard.evidence.bounds import ALPHA, estimate_mean, net_lower_bound, sign_test, unit_shares
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.records import ErrorChange
 from claimcard.evidence.score_tests import Baseline
@@ -21,7 +21,7 @@ from claimcard.model.outputs import Outputs
 BINARY_LABELS = ({"false": 0, "true": 1}, {"-1": 0, "1": 1}, {"0.0": 0, "1.0": 1})
 
 
-def class_of_each_label(outputs: Outputs, label: Column | None) -> Indices | None:
+def true_classes(outputs: Outputs, label: Column | None) -> Indices | None:
     """Return each row's true class index, matched by name or else by number. A single output has classes no and yes.
 
     Returns None if the match is ambiguous: two names that the model does not know could map either way.
@@ -38,7 +38,7 @@ def class_of_each_label(outputs: Outputs, label: Column | None) -> Indices | Non
     return None
 
 
-def answers_of(outputs: Outputs, logits: Floats, decided: Flags | None = None) -> Indices:
+def predicted_classes(outputs: Outputs, logits: Floats, decided: Flags | None = None) -> Indices:
     """Return each row's predicted class. A binary classifier is thresholded at the operating point."""
     decided = outputs.leads(logits) > 0 if decided is None else decided
     if len(outputs.tested) == 1:
@@ -46,17 +46,17 @@ def answers_of(outputs: Outputs, logits: Floats, decided: Flags | None = None) -
     return (decided if outputs.picks_one else logits).argmax(1)
 
 
-def deserves(outputs: Outputs, classes: Indices, tested: int) -> Flags:
+def has_positive_label(outputs: Outputs, classes: Indices, tested: int) -> Flags:
     """Mark the rows whose true class is the positive class of the `tested` output."""
     return classes == (tested if len(outputs.tested) > 1 else 1)
 
 
-def beats_guessing(is_right: Floats | Flags, classes: Indices, group: Indices, tests: int = 1) -> bool:
+def beats_chance(is_right: Floats | Flags, classes: Indices, group: Indices, tests: int = 1) -> bool:
     """Whether the balanced accuracy is significantly above chance, which is one over the number of classes."""
     classes = codes(classes)
     sizes = np.bincount(classes)
     weights = len(classes) / len(sizes) / sizes[classes]
-    return mean_of(weights * (is_right - 1 / len(sizes)), group, tests).low > 0
+    return estimate_mean(weights * (is_right - 1 / len(sizes)), group, tests).low > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class RowErrors:
     names: list[str]
 
 
-def mistakes_of(baseline: Baseline, label: Column | None) -> RowErrors | None:
+def find_errors(baseline: Baseline, label: Column | None) -> RowErrors | None:
     """Find the misclassified rows. Returns None unless the labels are classes.
 
     If the labels do not match the model's classes, each is mapped to the most common prediction on its rows.
@@ -78,11 +78,11 @@ def mistakes_of(baseline: Baseline, label: Column | None) -> RowErrors | None:
         return None
     if outputs.kind == "value" and len(label.values) != 2:  # A regressor's labels are usually continuous.
         return None
-    answers = answers_of(outputs, baseline.logits, baseline.decided)
+    answers = predicted_classes(outputs, baseline.logits, baseline.decided)
     names = [f"errors on cases labelled {value!r}" for value in label.values]
-    classes = class_of_each_label(outputs, label)
+    classes = true_classes(outputs, label)
     if classes is None:
-        if not 1 < len(label.values) <= max(MOST_VALUES, len(outputs.names)):
+        if not 1 < len(label.values) <= max(MAX_DISTINCT_VALUES, len(outputs.names)):
             return None
         most_common = [np.bincount(answers[label.codes == code]).argmax() for code in range(len(label.values))]
         classes = np.array(most_common)[label.codes]

@@ -14,11 +14,11 @@ import numpy as np
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.record import Value
 from claimcard.evidence import bounds
-from claimcard.evidence.bounds import ALPHA, ONE_SIDED_ALPHA, jackknifed, lower_bound, unit_shares, upper_bound
+from claimcard.evidence.bounds import ALPHA, ONE_SIDED_ALPHA, jackknife_ratio, lower_bound, unit_shares, upper_bound
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.records import ANY_ANSWER, AnswerChange, Decisions, Stake
 from claimcard.evidence.score_tests import Baseline
-from claimcard.model.outputs import TIED, Outputs
+from claimcard.model.outputs import TIE_TOLERANCE, Outputs
 
 PERCENTILES = (10, 50, 90)
 AVERAGED_SCORES = 20  # On each side of a percentile.
@@ -104,7 +104,7 @@ def _percentiles(logits: Floats, output: int) -> list[Cutoff]:
     """Choose the cut-offs for one output. Each lies in a gap between two scores, so that ties stay on one side."""
     scores = np.sort(logits[:, output])
     spread = max(np.ptp(np.quantile(scores, [0.25, 0.75])), scores.std() / 100)
-    gaps = 1 + np.flatnonzero(np.diff(scores) > TIED * spread)  # The number of scores below each gap.
+    gaps = 1 + np.flatnonzero(np.diff(scores) > TIE_TOLERANCE * spread)  # The number of scores below each gap.
 
     def cutoff_near(target: int) -> tuple[int, float]:
         # A cut-off at a given rank would separate a pair's two members far more often than a fixed threshold does,
@@ -112,7 +112,7 @@ def _percentiles(logits: Floats, output: int) -> list[Cutoff]:
         window = max(min(AVERAGED_SCORES, target // 2, (len(scores) - target) // 2), 1)
         cutoff = float(scores[max(target - window, 0) : target + window].mean())
         rank = int(np.searchsorted(scores, cutoff))
-        if rank in gaps and min(cutoff - scores[rank - 1], scores[rank] - cutoff) > TIED * spread / 4:
+        if rank in gaps and min(cutoff - scores[rank - 1], scores[rank] - cutoff) > TIE_TOLERANCE * spread / 4:
             return rank, cutoff
         rank = int(gaps[abs(gaps - target).argmin()])
         return rank, float(scores[rank - 1] + scores[rank]) / 2
@@ -133,7 +133,7 @@ def _percentiles(logits: Floats, output: int) -> list[Cutoff]:
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 
-def decisions_of(decided: RowDecisions, pairs: Swaps, unit: Indices, tests: int) -> Decisions:
+def measure_flip_rates(decided: RowDecisions, pairs: Swaps, unit: Indices, tests: int) -> Decisions:
     """Compute every flip rate on a set of pairs.
 
     Args:
@@ -257,7 +257,7 @@ def _flip_rate(
     # The mean of the shares weights all units equally, but a few large units can dominate the rate over all cases.
     pooled_ceiling = None
     if cases.sum() > len(shares):
-        pooled_ceiling = as_flip_rate(jackknifed(changed, cases, unit).upper_bound(ONE_SIDED_ALPHA))
+        pooled_ceiling = as_flip_rate(jackknife_ratio(changed, cases, unit).upper_bound(ONE_SIDED_ALPHA))
 
     rounding_ceiling = None
     if outcomes.widened:

@@ -9,7 +9,7 @@ import numpy as np
 
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
-from claimcard.core.constants import MOST_VALUES
+from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
@@ -18,7 +18,7 @@ from claimcard.data.examples import Examples
 from claimcard.data.ordering import Ordered
 from claimcard.data.tables import Table
 from claimcard.data.units import independent_units, resampled_groups
-from claimcard.evidence.comparisons import Swaps, spread_order
+from claimcard.evidence.comparisons import Swaps, stratified_order
 from claimcard.evidence.design import (
     Setup,
     check_enough_pairs,
@@ -27,11 +27,11 @@ from claimcard.evidence.design import (
     rounding_noise,
     targets_of,
 )
-from claimcard.evidence.error_rates import answers_of
+from claimcard.evidence.error_rates import predicted_classes
 from claimcard.evidence.options import AuditOptions
 from claimcard.evidence.score_tests import Baseline, Bounds
 from claimcard.evidence.targets import Targets
-from claimcard.model.evaluation import second_call
+from claimcard.model.evaluation import repeat_if_noisy
 from claimcard.model.outputs import Outputs, Prediction
 from claimcard.model.protocol import ModelFacts, OutputRunner
 
@@ -110,7 +110,7 @@ class Observed:
     @cached_property
     def answers(self) -> Indices:
         """Each row's predicted class."""
-        return answers_of(self.outputs, self.logits, self.decided)
+        return predicted_classes(self.outputs, self.logits, self.decided)
 
     @property
     def sigma(self) -> Floats:
@@ -137,7 +137,7 @@ class Observed:
 
     @cached_property
     def _order(self) -> Indices:
-        return spread_order(self.swaps, self.targets.group, self.is_paired, self.rng("order of pairs"))
+        return stratified_order(self.swaps, self.targets.group, self.is_paired, self.rng("order of pairs"))
 
     def sample(self, units: int, among: Flags | None = None) -> Indices:
         """Return the indices of the swaps of at most `units` units, among the marked swaps.
@@ -154,7 +154,7 @@ class Observed:
     def columns(self) -> list[Column]:
         """Return the `by` columns, preceded by the label unless it has too many values or varies within pairs."""
         label = self.examples.label
-        if label and self.targets.label.max() and len(label.values) <= MOST_VALUES:
+        if label and self.targets.label.max() and len(label.values) <= MAX_DISTINCT_VALUES:
             return [label, *self.examples.by]
         return self.examples.by
 
@@ -171,7 +171,7 @@ def observe(runner: OutputRunner, setup: Setup, options: AuditOptions) -> Observ
         progress.forecast("This audit", 1),
     ):
         raw = runner.outputs(np.arange(len(setup.data.examples)))
-    return observed_from(runner, setup, options, swaps, raw)
+    return interpret_outputs(runner, setup, options, swaps, raw)
 
 
 def usable_swaps(setup: Setup) -> Swaps:
@@ -185,7 +185,7 @@ def usable_swaps(setup: Setup) -> Swaps:
     return swaps
 
 
-def observed_from(
+def interpret_outputs(
     runner: OutputRunner,
     setup: Setup,
     options: AuditOptions,
@@ -209,7 +209,7 @@ def observed_from(
 
     first = Prediction(raw, None, own_decisions(rows))
     pairs = swaps.take(swaps.forward) if examples.pair else None
-    placebo = repeats = second_call(model.subject, examples.inputs, first, _rows_to_recheck(outputs, first, pairs))
+    placebo = repeats = repeat_if_noisy(model.subject, examples.inputs, first, _rows_to_recheck(outputs, first, pairs))
     if examples.placebo:
         # The placebos follow the examples in the runner's inputs.
         placebo = Prediction(runner.outputs(rows + len(rows)), None, own_decisions(rows + len(rows)))

@@ -12,8 +12,8 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from claimcard.core.constants import CANDIDATE_SOURCES, FEWEST_CONTROLS, check_name
-from claimcard.core.errors import InputError, at_least, refusal
+from claimcard.core.constants import CANDIDATE_SOURCES, MIN_CONTROLS, check_name
+from claimcard.core.errors import InputError, check_at_least, invalid_option_error
 from claimcard.core.record import Record
 from claimcard.core.site import Site
 from claimcard.model.outputs import OperatingPoint
@@ -136,7 +136,7 @@ class AuditOptions(BaseModel):
         try:
             return cls(**options)
         except ValidationError as error:
-            raise refusal(error, where, cls.model_fields) from error
+            raise invalid_option_error(error, where, cls.model_fields) from error
 
     @property
     def operating_point(self) -> OperatingPoint:
@@ -144,15 +144,15 @@ class AuditOptions(BaseModel):
 
     @property
     def control_count(self) -> int:
-        return self.controls or FEWEST_CONTROLS
+        return self.controls or MIN_CONTROLS
 
-    def calls_for(self, decision: str | None) -> bool:
+    def decision_at_least(self, decision: str | None) -> bool:
         """Whether the audit's `decision` is at least as demanding as this one. Always true for None."""
         order = (None, *DECISIONS)
         return order.index(self.decision) >= order.index(decision)
 
     @property
-    def names_a_candidate(self) -> bool:
+    def has_custom_candidate(self) -> bool:
         """Whether the user asked for a candidate other than the default."""
         candidates = self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]
         return not all(isinstance(name, str) and name == "mean_shift" for name in candidates)
@@ -161,7 +161,7 @@ class AuditOptions(BaseModel):
         """Raise an error if any option needs sites inside the model. `cause` says why this audit has no sites."""
         is_given = {
             "sites (--site)": bool(self.sites),
-            "candidate": self.names_a_candidate,
+            "candidate": self.has_custom_candidate,
             "steering": self.steering is not None,
             "controls": self.controls is not None,
             "seeds (--replicate-seed)": bool(self.seeds),
@@ -194,14 +194,14 @@ class AuditOptions(BaseModel):
     def _check_values(self) -> Self:
         check_name("decision", self.decision, DECISIONS)
         OperatingPoint(self.threshold, self.top)
-        at_least(0, seed=self.seed)
+        check_at_least(0, seed=self.seed)
         if self.sites == ():
             self.check_needs_no_sites("this audit has none (sites=[], --no-sites)")
         if min(self.seeds, default=0) < 0:
             raise InputError("A replication seed is negative. Give non-negative integers.")
-        if self.controls is not None and self.controls < FEWEST_CONTROLS:
+        if self.controls is not None and self.controls < MIN_CONTROLS:
             raise InputError(
-                f"{self.controls} controls are too few for a significant result. Use {FEWEST_CONTROLS} or more."
+                f"{self.controls} controls are too few for a significant result. Use {MIN_CONTROLS} or more."
             )
         for name in self.candidate if isinstance(self.candidate, list | tuple) else [self.candidate]:
             if isinstance(name, str):
@@ -214,7 +214,7 @@ class AuditOptions(BaseModel):
         return self
 
 
-def takes_options(function: Function) -> Function:
+def expand_options(function: Function) -> Function:
     """Expand a function's `**options` in its signature and docstring, for `help` and for editors."""
     signature = inspect.signature(function)
     parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]

@@ -10,7 +10,7 @@ from scipy.stats import rankdata
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import InputError
 from claimcard.core.stats import codes, means_by, ratio, split_groups, stream, within
-from claimcard.evidence.targets import Targets, prepared, rounding_level
+from claimcard.evidence.targets import Targets, prepare_probe_inputs, rounding_level
 from claimcard.report.document import Blocks, Document, Paragraph, Table
 from claimcard.report.result import NestedResult
 
@@ -91,7 +91,7 @@ def linear_probe(
         >>> cc.linear_probe(inputs, scanner).auc
         1.0
     """
-    return probe(*prepared(states, concept, label, group, numeric), seed)
+    return probe(*prepare_probe_inputs(states, concept, label, group, numeric), seed)
 
 
 def ridge(train: Floats, targets: Floats, test: Floats) -> Floats:

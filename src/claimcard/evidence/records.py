@@ -13,7 +13,7 @@ from claimcard.core.stats import Confidence, Jackknife, blocks_of, jackknife_var
 
 ANY_ANSWER = "an answer"  # The `decision` of a flip rate that is pooled over mutually exclusive classes.
 NO_EFFECT = 1e-3
-CARRIES = 0.5  # The largest relative error at which a change counts as reproducing the whole effect.
+MAX_MISS = 0.5  # The largest relative error at which a change counts as reproducing the whole effect.
 UNBOUNDED = 10.0  # Stored numbers must be finite, so a bound of ±1000% means unbounded.
 
 
@@ -28,7 +28,7 @@ class Scale(Record):
     raw_r: Estimate | None = None
 
     @property
-    def r_to_clear(self) -> Estimate:
+    def r_for_clearance(self) -> Estimate:
         """R without the placebo subtraction, since a placebo that triggers another shortcut would hide real use."""
         return self.raw_r or self.r
 
@@ -252,19 +252,19 @@ class Share:
         return f"{self.value:z.0%} ({self.low:z.0%} to {self.high:z.0%})" if self.is_bounded else "an unknown share"
 
 
-def size(change: Floats) -> float:
+def effect_size(change: Floats) -> float:
     """Return the largest root mean square change of any output."""
     return float(np.sqrt((change**2).mean(0).max()))
 
 
 def share(part: Floats, whole: Floats) -> float:
     """Return the share of `whole` that `part` reproduces, as a regression slope. 0 if `whole` is negligible."""
-    return float((part * whole).sum() / (whole**2).sum()) if size(whole) > NO_EFFECT else 0.0
+    return float((part * whole).sum() / (whole**2).sum()) if effect_size(whole) > NO_EFFECT else 0.0
 
 
 def bounded_share(part: Floats, whole: Floats, groups: Indices, edit_error: float = 0.0) -> Share:
     """Estimate the share with a jackknife interval. `edit_error` is an additional, independent standard error."""
-    if size(whole) <= NO_EFFECT:
+    if effect_size(whole) <= NO_EFFECT:
         return Share()
     if len(np.unique(groups)) < 2:
         return Share(share(part, whole))
@@ -277,6 +277,6 @@ def bounded_share(part: Floats, whole: Floats, groups: Indices, edit_error: floa
     return Share(estimate.value, max(estimate.low, -UNBOUNDED), min(estimate.high, UNBOUNDED))
 
 
-def miss(part: Floats, whole: Floats) -> float:
+def relative_miss(part: Floats, whole: Floats) -> float:
     """Return the distance from `part` to `whole`, relative to `whole`: 0 if they are equal, and 1 if `part` is zero."""
-    return float(np.linalg.norm(part - whole) / np.linalg.norm(whole)) if size(whole) > NO_EFFECT else 1.0
+    return float(np.linalg.norm(part - whole) / np.linalg.norm(whole)) if effect_size(whole) > NO_EFFECT else 1.0

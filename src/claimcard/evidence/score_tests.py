@@ -148,7 +148,7 @@ class Baseline:
         sum_of_squares = jackknife.sums(centred**2) - jackknife.counts * jackknife.means(centred) ** 2
         return np.sqrt(np.maximum(ratio(sum_of_squares, jackknife.counts - 1), 0))
 
-    def chance_in(self, swaps: Swaps, change: Floats) -> Floats:
+    def sampling_noise_in(self, swaps: Swaps, change: Floats) -> Floats:
         """Estimate the part of each squared change that is sampling noise.
 
         Once two sampled replies differ in any word they continue independently, so their scores differ even if the
@@ -184,15 +184,17 @@ class Baseline:
         residual_square = np.maximum(square - 2 * gain * product + gain**2 * level_square, 0)
         return statistics | _in_sigmas("gain_free", residual_mean, residual_square, noise.logit, self.sigma)
 
-    def of_each_contrast(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> list[Measured]:
+    def measure_contrasts(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> list[Measured]:
         """Measure each contrast from the logits after each swap, and the logits of each row's placebo."""
-        return [self.of_contrast(swaps.take(items), after[items], placebo) for items in swaps.by_contrast().values()]
+        return [
+            self.measure_contrast(swaps.take(items), after[items], placebo) for items in swaps.by_contrast().values()
+        ]
 
-    def of_contrast(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Measured:
+    def measure_contrast(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Measured:
         flips = self.outputs.decisions(self.logits[swaps.rows]) != self.outputs.decisions(after)
         return self._measure(swaps, after, placebo, flips)
 
-    def of_swapped_inputs(self, swaps: Swaps, placebo: Floats | None = None) -> dict[int, Measured]:
+    def measure_input_swaps(self, swaps: Swaps, placebo: Floats | None = None) -> dict[int, Measured]:
         """Compare each row's logits and decisions with its partner's, for each contrast with at least two groups."""
         measured = {}
         for contrast, items in swaps.by_contrast().items():
@@ -232,7 +234,7 @@ class Baseline:
         statistics = self.statistics(mean, first, second, self._probability_change(first, second), noise)
         if self.samples > 1:
             # Unlike a placebo's change, sampling noise cannot be a real effect, so a clearance subtracts it too.
-            sampling_noise = mean(self.chance_in(swaps, second - first)) / self.sigma**2
+            sampling_noise = mean(self.sampling_noise_in(swaps, second - first)) / self.sigma**2
             statistics["logit square"] = statistics["logit square"] - sampling_noise
             statistics["logit raw"] = statistics["logit raw"] - sampling_noise
 

@@ -14,7 +14,7 @@ import numpy as np
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.stats import Confidence, Jackknife, jackknife_variance, ratio, split_groups, stream
-from claimcard.data.features import features_of
+from claimcard.data.features import feature_matrix
 from claimcard.data.traits import column_traits, word_counts, word_traits
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.measurements import FoundGroup, GroupEffect
@@ -25,7 +25,7 @@ from claimcard.evidence.score_tests import Baseline
 
 SLICE_SHARES = (0.02, 0.035, 0.05, 0.1, 0.2)
 MIN_SLICE_GROUPS = 10  # In each half of the data.
-FEWEST_TO_SEARCH = 100  # Independent groups in the whole data.
+MIN_GROUPS_TO_SEARCH = 100  # Independent groups in the whole data.
 MAX_SEARCHED_PAIRS = 4000
 FOLDS = 3
 MARGIN_FACTOR = 2  # The same factor as for any use shown on gain-free logits.
@@ -74,7 +74,7 @@ class Slice:
         return bool(shifts or self.effect.r.floor > MARGIN_FACTOR * size_margin)
 
 
-def suspect_of(
+def choose_search_target(
     baseline: Baseline, placebo: Floats | None, pairs: Swaps, group: Indices, margins: Margins, seed: int
 ) -> SearchTarget | None:
     """Choose what to search. Returns None if even the largest changes are within the margin, as in most fair models."""
@@ -86,7 +86,7 @@ def suspect_of(
         contrast = pairs.take(items)
         searched = searched_rows[contrast.rows]
         halves = [len(np.unique(group[contrast.rows[half]])) for half in (searched, ~searched)]
-        if sum(halves) < FEWEST_TO_SEARCH or min(halves) < 2 * MIN_SLICE_GROUPS:
+        if sum(halves) < MIN_GROUPS_TO_SEARCH or min(halves) < 2 * MIN_SLICE_GROUPS:
             continue
         first = baseline.logits[contrast.rows]
         second = baseline.logits[contrast.towards]
@@ -154,7 +154,7 @@ def _slice_effect(target: SearchTarget, members: Flags, baseline: Baseline) -> S
     if jackknife.degrees + 1 < MIN_SLICE_GROUPS:
         return None
     change = target.change[members, None]
-    noise = baseline.chance_in(target.pairs.take(members), change)
+    noise = baseline.sampling_noise_in(target.pairs.take(members), change)
     if target.noise is not None:
         noise += target.noise[members, None] ** 2
     sigma = baseline.sigma[:, [target.output]]
@@ -166,7 +166,7 @@ def _slice_effect(target: SearchTarget, members: Flags, baseline: Baseline) -> S
     return Scale(m=m, r=confidence.root(square[0], np.sqrt(jackknife_variance(square)), gross[0]).at(0))
 
 
-def rows_of(observed: Observed, group: GroupEffect | None) -> Flags:
+def subgroup_rows(observed: Observed, group: GroupEffect | None) -> Flags:
     """Mark the rows of a named subgroup, or all rows if `group` is None."""
     if group is None:
         return np.ones(len(observed.rows), dtype=bool)
@@ -174,13 +174,13 @@ def rows_of(observed: Observed, group: GroupEffect | None) -> Flags:
     return column.codes == column.values.index(group.value)
 
 
-def swaps_of_group(observed: Observed, group: GroupEffect | None) -> Flags:
+def subgroup_swaps(observed: Observed, group: GroupEffect | None) -> Flags:
     """Mark the swaps of a named subgroup. A pair belongs to it if either member does."""
-    inside, swaps = rows_of(observed, group), observed.swaps
+    inside, swaps = subgroup_rows(observed, group), observed.swaps
     return inside[swaps.rows] | inside[swaps.towards] if observed.is_paired else inside[swaps.rows]
 
 
-def unnamed_group(observed: Observed) -> tuple[FoundGroup, Flags] | None:
+def discover_subgroup(observed: Observed) -> tuple[FoundGroup, Flags] | None:
     """Search for an affected subgroup, and return it with a mask of its swaps if it is confirmed.
 
     A noisy model is skipped, because its largest changes are noise.
@@ -189,7 +189,9 @@ def unnamed_group(observed: Observed) -> tuple[FoundGroup, Flags] | None:
         return None
     margins = observed.bounds.margins
     pairs = observed.swaps.take(observed.swaps.forward)
-    target = suspect_of(observed.baseline, observed.twins, pairs, observed.baseline.group, margins, observed.seed)
+    target = choose_search_target(
+        observed.baseline, observed.twins, pairs, observed.baseline.group, margins, observed.seed
+    )
     if target is None:
         return None
     features = _features(observed, target)
@@ -215,7 +217,7 @@ def _features(observed: Observed, target: SearchTarget) -> dict[str, Floats]:
 
     features = {}
     inputs = observed.examples.inputs
-    table = features_of(inputs.items.frame) if inputs.kind == "table" else inputs.table(observed.rows)
+    table = feature_matrix(inputs.items.frame) if inputs.kind == "table" else inputs.table(observed.rows)
     if table is not None and np.isfinite(table).all():
         features["input"] = pair_means(table)
     sites = observed.sites

@@ -11,14 +11,14 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.data.columns import Column
-from claimcard.evidence.comparisons import Swaps, within_pairs
-from claimcard.evidence.error_rates import error_changes, mistakes_of
-from claimcard.evidence.flips import decided_rows, decisions_of
+from claimcard.evidence.comparisons import Swaps, paired_swaps
+from claimcard.evidence.error_rates import error_changes, find_errors
+from claimcard.evidence.flips import decided_rows, measure_flip_rates
 from claimcard.evidence.measurements import GroupEffect, ModelEvidence, Ruling, group_title
 from claimcard.evidence.options import Margins
 from claimcard.evidence.records import Contrast, Decisions, Effect
 from claimcard.evidence.score_tests import Baseline, Bounds, Measured
-from claimcard.evidence.verdict.non_answers import non_answers_among
+from claimcard.evidence.verdict.non_answers import count_non_answers
 from claimcard.evidence.verdict.rule import decide_swap
 from claimcard.model.outputs import NonAnswer, Outputs, Prediction
 
@@ -52,7 +52,7 @@ class PairedOutputs:
     is_noisy: bool = False
 
     @classmethod
-    def of_couples(
+    def from_pairs(
         cls,
         outputs: Outputs,
         members: Prediction,
@@ -65,7 +65,7 @@ class PairedOutputs:
         rows = members[pair, member]
         baseline = Baseline(outputs, rows.scores, unit[pair], own_decisions=rows.decisions)
         placebo = None if twins is None else twins[pair, member].read(outputs)
-        return cls(baseline, within_pairs(pair, member, list(values), numeric=False), unit[pair], placebo)
+        return cls(baseline, paired_swaps(pair, member, list(values), numeric=False), unit[pair], placebo)
 
 
 class SwapResult(NamedTuple):
@@ -90,18 +90,18 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
 
     def contrasts_among(among: Flags, only: int | None) -> dict[int, Measured]:
         subset = swaps.take(among[swaps.rows] | among[swaps.towards])
-        return baseline.of_swapped_inputs(
+        return baseline.measure_input_swaps(
             subset if only is None else subset.take(subset.contrast == only), placebo_logits
         )
 
     # The score tests, M and R.
     bounds = Bounds.of(baseline, swaps, margins, tests, paired.rounding)
-    measured = baseline.of_swapped_inputs(swaps, placebo_logits)
+    measured = baseline.measure_input_swaps(swaps, placebo_logits)
     effect = bounds.effect_of(measured, swaps.units)
 
     # The flip rates and the error rates. Any of them can show use, overall or in a subgroup.
     decided = decided_rows(baseline, paired.placebo or _next_sample_placebo(baseline), paired.rounding)
-    mistakes = mistakes_of(baseline, paired.label)
+    mistakes = find_errors(baseline, paired.label)
     error_tests = len(swaps.names) * len(mistakes.names) if mistakes else 0
     groups = sum(len(column.values) for column in paired.by)
     tests *= (len(swaps.names) * (decided.tests if decided else 1) + error_tests) * (1 + groups)
@@ -111,7 +111,7 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
 
     def decisions_among(among: Flags) -> Decisions | None:
         subset = pairs_among(among)
-        return decisions_of(decided, subset, paired.unit, tests) if decided and len(subset) else None
+        return measure_flip_rates(decided, subset, paired.unit, tests) if decided and len(subset) else None
 
     changes = None
     if mistakes:
@@ -133,7 +133,7 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
         error_changes=changes,
         is_noisy=paired.is_noisy,
         breakdown=group_effects(paired.described, paired.by, bounds, effect, contrasts_among, decisions_among),
-        non_answers=non_answers_among(paired.non_answers, swaps),
+        non_answers=count_non_answers(paired.non_answers, swaps),
     )
     return SwapResult(evidence, decide_swap(evidence), bounds.contrasts(list(measured.values())))
 

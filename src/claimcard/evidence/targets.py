@@ -79,7 +79,7 @@ def as_matrix(states: Any, name: str = "states") -> Floats:
     return matrix
 
 
-def prepared(states: Any, concept: Any, label: Any, group: Any, numeric: bool) -> tuple[Floats, Targets]:
+def prepare_probe_inputs(states: Any, concept: Any, label: Any, group: Any, numeric: bool) -> tuple[Floats, Targets]:
     """Check and convert the arguments that the public probes and fits share."""
     matrix = as_matrix(states)
     if label is not None:
@@ -96,7 +96,7 @@ def rounding_level(states: Floats) -> float:
     return float(10 * np.finfo(dtype).eps * np.linalg.norm(states) / np.sqrt(states.size) * sum(np.sqrt(states.shape)))
 
 
-def varying(states: Any, name: str = "states") -> Floats:
+def normalise_states(states: Any, name: str = "states") -> Floats:
     """Centre activations and scale them to a root mean square norm of 1. Raises an error if all rows are equal."""
     matrix = as_matrix(states, name)
     if not np.ptp(matrix, axis=0).any():
@@ -106,14 +106,14 @@ def varying(states: Any, name: str = "states") -> Floats:
     return centred / np.sqrt((centred**2).sum(1).mean())
 
 
-def classes_of(labels: Any, rows: int) -> Indices:
+def label_codes(labels: Any, rows: int) -> Indices:
     column = Column.of("labels", labels, rows)
     if len(column.values) < 2:
         raise InputError("The labels have only one value. Add examples with another.")
     return column.codes
 
 
-def sampled(count: int, most: int, seed: int) -> tuple[Indices, list[str]]:
+def subsample_with_note(count: int, most: int, seed: int) -> tuple[Indices, list[str]]:
     """Sample at most `most` rows, in their original order. Also returns a note if any rows were left out."""
     rows = np.sort(stream(seed, "sampled rows").permutation(count)[:most])
     if count <= most:

@@ -108,7 +108,7 @@ def swapped_logits(observed: Observed) -> Floats:
 
 def input_contrasts(observed: Observed) -> dict[int, Measured]:
     if observed.is_paired:
-        return observed.baseline.of_swapped_inputs(observed.swaps, observed.twins)
+        return observed.baseline.measure_input_swaps(observed.swaps, observed.twins)
     return output_gaps(observed, np.ones(len(observed.rows), dtype=bool))
 
 

@@ -18,20 +18,20 @@ from claimcard.mechanism.fits import span
 from claimcard.mechanism.interventions import part_within
 from claimcard.mechanism.states import ObservedStates
 from claimcard.network.edits import Add
-from claimcard.network.forward import ROWS_AT_ONCE, NoGradientError, differentiating
+from claimcard.network.forward import BACKWARD_BATCH_SIZE, NoGradientError, wrap_backward_errors
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
 EXPLAINED_ENERGY = 0.99  # The fraction of some vectors' squared norm that their leading principal axes must hold.
-LEAST_KEPT = 0.5
+MIN_RETAINED_SHARE = 0.5
 GRADIENT_ROWS = 32
-MOST_STRETCH = 3
+MAX_STRETCH = 3
 MIN_VARIANCE = 1e-4
 
 QUANTILES = 16  # Values of a numeric concept count as equal if they fall in the same quantile bin.
 
-LEAST_AUC = 0.6
-DECODABLE_PASS_MARK = f"AUC above {LEAST_AUC}, with a lower bound above both 0.5 and the AUC for shuffled labels"
+MIN_AUC = 0.6
+DECODABLE_PASS_MARK = f"AUC above {MIN_AUC}, with a lower bound above both 0.5 and the AUC for shuffled labels"
 
 
 def illusion_test(
@@ -64,7 +64,7 @@ def illusion_test(
         moved=retained[0],
         read=None if gradients is None else retained[1],
         stretch=stretch,
-        passed=gradients is not None and min(retained) >= LEAST_KEPT and stretch <= MOST_STRETCH,
+        passed=gradients is not None and min(retained) >= MIN_RETAINED_SHARE and stretch <= MAX_STRETCH,
     )
 
 
@@ -94,10 +94,10 @@ def _project_onto_span(candidate: Subspace, vectors: Floats) -> Subspace:
 def output_gradients(runner: Runner, site: Site, width: int, rows: Indices, weights: Floats) -> Floats | None:
     """`[rows, width]`: the gradient of a weighted sum of the outputs with respect to the site. None if unavailable."""
     parts = []
-    for batch in np.array_split(rows, math.ceil(len(rows) / ROWS_AT_ONCE)):
+    for batch in np.array_split(rows, math.ceil(len(rows) / BACKWARD_BATCH_SIZE)):
         shift = torch.zeros(len(batch), width, requires_grad=True)
         try:
-            with torch.enable_grad(), differentiating(remedy=""):
+            with torch.enable_grad(), wrap_backward_errors(remedy=""):
                 outputs = runner.run([(Add(site, shift),)], batch)
                 (gradient,) = torch.autograd.grad((outputs * torch.from_numpy(weights)).sum(), shift)
         except (NoGradientError, ModelError):  # The same inputs ran without gradients, so gradients are the cause.
@@ -155,7 +155,7 @@ def same_concept_swaps(observed: ObservedStates, site: Site, rows: Indices, max_
     return Swaps(rows[selected], donors[selected], contrast, contrast == 0, selected, [("a value", "the same value")])
 
 
-class Transfer(NamedTuple):
+class HeldOutProbe(NamedTuple):
     """A probe's held-out AUC within labels, its 95% interval, and the AUC for shuffled concept values.
 
     `scores` holds the probe's output for every row.
@@ -169,12 +169,12 @@ class Transfer(NamedTuple):
 
     @property
     def is_decodable(self) -> bool:
-        return self.auc > LEAST_AUC and self.low > max(0.5, self.shuffled_auc)
+        return self.auc > MIN_AUC and self.low > max(0.5, self.shuffled_auc)
 
 
-def transfer(
+def held_out_probe(
     observed: ObservedStates, features: Floats, train: Indices, test: Indices, penalty: float
-) -> Transfer | None:
+) -> HeldOutProbe | None:
     """Fit a ridge probe on `train` and score it on `test`. With one feature, only the sign is fitted.
 
     Returns None if the test rows have a single concept value in each label.
@@ -191,4 +191,4 @@ def transfer(
         shuffled_auc, _, _ = best_auc(control[test], shuffled.take(test))
     except InputError:
         return None
-    return Transfer(auc, low, high, shuffled_auc, real)
+    return HeldOutProbe(auc, low, high, shuffled_auc, real)

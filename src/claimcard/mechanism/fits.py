@@ -13,9 +13,9 @@ from claimcard.core.site import Site
 from claimcard.core.stats import within
 from claimcard.data.examples import Examples
 from claimcard.evidence.design import targets_of
-from claimcard.evidence.targets import Targets, as_matrix, prepared, rounding_level
+from claimcard.evidence.targets import Targets, as_matrix, prepare_probe_inputs, rounding_level
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 from claimcard.network.subspace import Origin, Subspace
 
 PROBE_PENALTY = 1e-2
@@ -87,7 +87,7 @@ FITS: dict[str, Callable[[Fitter, Floats], tuple[Floats, Floats]]] = {
 
 
 def _fit(method: str, states: Any, concept: Any, label: Any, numeric: bool) -> Subspace:
-    matrix, targets = prepared(states, concept, label, None, numeric)
+    matrix, targets = prepare_probe_inputs(states, concept, label, None, numeric)
     return Fitter(matrix, targets.label).fit(method, targets.values)
 
 
@@ -165,7 +165,7 @@ def mean_weights(values: Floats, label: Indices) -> Floats:
     return to_floats(np.linalg.pinv(within(label, values), rtol=1e-9))
 
 
-def along(candidate: Subspace, states: Floats) -> Floats:
+def candidate_plane(candidate: Subspace, states: Floats) -> Floats:
     """`[n, 2]`: coordinates on the first principal component within the candidate, and on the first outside it."""
     centred = states - states.mean(0)
     inside = centred @ to_floats(candidate.read) @ to_floats(candidate.write).T
@@ -177,7 +177,7 @@ def _first_component(centred: Floats) -> Floats:
     return centred @ axes[0]
 
 
-def refits(
+def shuffled_refits(
     fitter: Fitter, targets: Targets, fit: str, rank: int, count: int, rng: np.random.Generator
 ) -> list[Subspace]:
     """Fit `count` control subspaces of the given rank to concept values shuffled within labels.
@@ -217,7 +217,7 @@ def fit_subspace(
         1
     """
     site, targets = Site.parse(site), targets_of(examples)
-    with opened(as_subject(model), examples) as session:
+    with open_session(as_subject(model), examples) as session:
         states = as_matrix(session.capture([site])[site], f"The activation at {str(site)!r}")
         weights = session.fingerprint
     return Fitter(states, targets.label).fit(method, targets.values).marked(method, weights, site)

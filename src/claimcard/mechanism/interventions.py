@@ -14,7 +14,7 @@ from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.site import Site, is_span
 from claimcard.core.stats import codes, means_by
 from claimcard.evidence.comparisons import Swaps
-from claimcard.evidence.design import FEWEST_PAIRS
+from claimcard.evidence.design import MIN_PAIRS
 from claimcard.evidence.observed import check_finite
 from claimcard.evidence.score_tests import Measured, Statistics
 from claimcard.mechanism.fits import mean_weights
@@ -124,7 +124,7 @@ def patch_contrasts(
 ) -> list[Measured]:
     """Measure each contrast of a patch, using the same patch from the placebos as a noise reference."""
     placebo = placebo_logits(runner, observed, site, np.unique(swaps.rows))
-    contrasts = observed.baseline.of_each_contrast(swaps, after, placebo)
+    contrasts = observed.baseline.measure_contrasts(swaps, after, placebo)
     comparable = _are_aligned(observed, site, swaps)
     if comparable.all():
         return contrasts
@@ -138,8 +138,8 @@ def patch_contrasts(
 
 def _replace_asymmetry(observed: ObservedStates, measured: Measured, swaps: Swaps, after: Floats) -> Measured:
     value = variance = np.zeros_like(measured.values["asymmetry"])
-    if len(np.unique(observed.targets.group[swaps.rows])) >= FEWEST_PAIRS:
-        part = observed.baseline.of_contrast(swaps, after)
+    if len(np.unique(observed.targets.group[swaps.rows])) >= MIN_PAIRS:
+        part = observed.baseline.measure_contrast(swaps, after)
         value = part.values["asymmetry"]
         variance = part.variances["asymmetry"]
     values = measured.values | {"asymmetry": value}
@@ -161,7 +161,7 @@ def have_equal_lengths(observed: ObservedStates, swaps: Swaps) -> Flags:
     return lengths[swaps.rows] == lengths[swaps.towards]
 
 
-def gives_partners_output(observed: ObservedStates, site: Site, swaps: Swaps, after: Floats) -> bool:
+def matches_partner_output(observed: ObservedStates, site: Site, swaps: Swaps, after: Floats) -> bool:
     """Whether each patch reproduces the input swap. At an all-position site, pairs of unequal length are ignored."""
     errors = after - observed.logits[swaps.towards]
     if site.position in (None, "all"):
@@ -208,7 +208,7 @@ def shift_contrasts(
     resampled = logits_under(runner, observed, edits, sample.rows)  # [1 + resamples, swaps, outputs]
 
     contrasts = []
-    measured = observed.baseline.of_each_contrast(swaps, after)
+    measured = observed.baseline.measure_contrasts(swaps, after)
     for contrast, items in zip(measured, sample.by_contrast().values(), strict=True):
         draws = [observed.baseline.pooled.swap_statistics(sample.take(items), logits[items]) for logits in resampled]
         contrasts.append(

@@ -14,19 +14,19 @@ import torch
 from claimcard.core import progress
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
-from claimcard.evidence.card.claims import CARRIES_MOST
+from claimcard.evidence.card.claims import MIN_CARRIED_SHARE
 from claimcard.evidence.card.findings import CandidateResult, Comparison, Entry, Finding, Profile, StoredSubspace
 from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.records import CARRIES, NO_EFFECT, Effect, miss
-from claimcard.mechanism.candidates.experiment import Experiment, Patched, patch_candidates, repeat
+from claimcard.evidence.records import MAX_MISS, NO_EFFECT, Effect, relative_miss
+from claimcard.mechanism.candidates.experiment import Experiment, Patched, patch_candidates, repeat_experiment
 from claimcard.mechanism.candidates.fitting import Fitting, patch_each
 from claimcard.mechanism.candidates.request import Request
 from claimcard.mechanism.candidates.sources import candidates_from, fit_candidate
 from claimcard.mechanism.checks.catalogue import run_check
-from claimcard.mechanism.diagnostics import transfer
+from claimcard.mechanism.diagnostics import held_out_probe
 from claimcard.mechanism.interventions import mean_steps, part_within
 from claimcard.mechanism.sites import MeasuredSite
-from claimcard.mechanism.states import ObservedStates, Split, split_again, split_in_half
+from claimcard.mechanism.states import ObservedStates, Split, split_for_validation, split_in_half
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
@@ -53,7 +53,7 @@ def compare_sources(runner: Runner, initial: Experiment) -> tuple[Experiment, Co
     """Fit each source's candidates, choose one on the validation rows, and report on the held-out half."""
     if len(np.unique(initial.fitting.targets.group)) < 2:
         raise InputError("Choosing among candidates needs at least 3 groups. Use finer groups, or one candidate.")
-    validation = replace(initial.fitting, split=split_again(initial.observed, initial.fitting.split))
+    validation = replace(initial.fitting, split=split_for_validation(initial.observed, initial.fitting.split))
     contenders = []
     supplied = 0
     for source in initial.fitting.request.rivals:
@@ -95,8 +95,8 @@ def _best_of_source(
     indices = indices[observed.swaps.take(indices).sample(observed.effort.few, observed.rng("control pairs"))]
     swaps = observed.swaps.take(indices)
     whole, *changes = patch_each(runner, validation, [None, *(candidate.subspace for candidate in candidates)], swaps)
-    misses = [miss(change, whole) for change in changes]
-    carrying = [index for index, distance in enumerate(misses) if distance <= CARRIES]
+    misses = [relative_miss(change, whole) for change in changes]
+    carrying = [index for index, distance in enumerate(misses) if distance <= MAX_MISS]
     best = carrying[0] if carrying else misses.index(min(misses))
 
     # Checks that refit the candidate, for example on another split, must use the same source and rank.
@@ -108,17 +108,17 @@ def _best_of_source(
     validation = replace(validation, request=request)
     qualifies = False
     if carrying:
-        trial = repeat(runner, initial, validation, candidates[best])
+        trial = repeat_experiment(runner, initial, validation, candidates[best])
         qualifies = run_check(runner, trial, "controls").status == "passed"
     reporting = replace(
         validation, split=Split(validation.split.fit, initial.fitting.split.held_out, initial.fitting.split.test)
     )
-    return Contender(name, repeat(runner, initial, reporting, candidates[best]), qualifies, misses[best])
+    return Contender(name, repeat_experiment(runner, initial, reporting, candidates[best]), qualifies, misses[best])
 
 
 def _comparison_entry(runner: Runner, contender: Contender) -> Entry:
     experiment = contender.experiment
-    held_out_miss = miss(experiment.held_out.within, experiment.held_out.whole)
+    held_out_miss = relative_miss(experiment.held_out.within, experiment.held_out.whole)
     return Entry(
         source=contender.name,
         rank=experiment.subspace.rank,
@@ -126,7 +126,7 @@ def _comparison_entry(runner: Runner, contender: Contender) -> Entry:
         choosing_miss=contender.choosing_miss,
         **experiment.held_out.share.figures("share"),
         miss=held_out_miss,
-        carries=held_out_miss <= CARRIES,
+        carries=held_out_miss <= MAX_MISS,
         controls=run_check(runner, experiment, "controls"),
     )
 
@@ -165,7 +165,7 @@ def select(
     best, *others = sites_with_use or eligible
     min_pairs, pairs = observed.effort.tested
     if others:
-        validation = split_again(observed, split, observed.effort.few)
+        validation = split_for_validation(observed, split, observed.effort.few)
         if sites_with_use:
             trials = test_at(sites_with_use, validation)
             index = _best_site(runner, trials, wants_mechanism)
@@ -219,7 +219,7 @@ def _best_site(runner: Runner, experiments: Sequence[Experiment], wants_mechanis
         for index in best_first:
             experiment = experiments[index]
             statuses = (run_check(runner, experiment, name).status for name in SITE_CHECKS)
-            if experiment.held_out.share.value > CARRIES_MOST and all(status == "passed" for status in statuses):
+            if experiment.held_out.share.value > MIN_CARRIED_SHARE and all(status == "passed" for status in statuses):
                 return index
     return best_first[0]
 
@@ -228,7 +228,7 @@ def _decodability(observed: ObservedStates, measured: MeasuredSite, request: Req
     states = observed.states(measured.site)
     if measured.site in request.given:
         states = request.given[measured.site].coordinates(states).double().numpy()
-    decoding = transfer(observed, states, validation.fit, validation.held_out, measured.probe.penalty)
+    decoding = held_out_probe(observed, states, validation.fit, validation.held_out, measured.probe.penalty)
     return decoding.auc if decoding else 0.0
 
 
@@ -236,7 +236,7 @@ def candidate_result(experiment: Experiment) -> CandidateResult:
     share = experiment.held_out.share
     decoding = experiment.decoding(experiment.coordinates())
     return CandidateResult(
-        own=experiment.is_the_users_own,
+        own=experiment.is_user_supplied,
         share=share.value,
         low=share.low,
         high=share.high,

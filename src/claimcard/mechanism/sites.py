@@ -120,11 +120,11 @@ class MeasuredSite:
     all_paths: bool
 
     @property
-    def is_made(self) -> Flags:
+    def is_patched(self) -> Flags:
         return ~np.isnan(self.after[:, 0])
 
 
-class Aim(NamedTuple):
+class StoppingRule(NamedTuple):
     """The stopping rule for sampling pairs at a site.
 
     Attributes:
@@ -138,7 +138,7 @@ class Aim(NamedTuple):
     focus: Flags | None = None
 
 
-def probe_and_patch(runner: Runner, observed: ObservedStates, aim: Aim) -> list[MeasuredSite]:
+def probe_and_patch(runner: Runner, observed: ObservedStates, aim: StoppingRule) -> list[MeasuredSite]:
     sites = observed.sites
     swaps = observed.swaps
     controls = run_positive_controls(runner, observed, list(sites), stage=0)
@@ -153,7 +153,7 @@ def probe_and_patch(runner: Runner, observed: ObservedStates, aim: Aim) -> list[
         wanted = sample
         # These swaps show which sites carry the input effect. They are not part of any site's own effect.
         if aim.focus is not None and not is_sampled.any():
-            wanted = np.union1d(sample, observed.sample(observed.effort.first_look, aim.focus))
+            wanted = np.union1d(sample, observed.sample(observed.effort.initial_pairs, aim.focus))
         _patch_sites(runner, observed, {site: after[site] for site in undecided}, wanted[~is_sampled[wanted]])
         is_sampled[wanted] = True
         for site in undecided:
@@ -190,7 +190,7 @@ def _initial_sample_size(observed: ObservedStates, focus: Flags | None) -> int:
     A sample can miss an effect that is concentrated in a few pairs, and every site would then appear to have none. The
     input effect is known for all pairs, so the sample is enlarged until it reflects that effect.
     """
-    size = max(observed.effort.first_look, MIN_PAIRS_PER_CONTRAST * len(observed.swaps.names))
+    size = max(observed.effort.initial_pairs, MIN_PAIRS_PER_CONTRAST * len(observed.swaps.names))
     if focus is None or not observed.is_paired:
         return size
     changes = (swapped_logits(observed) - observed.logits[observed.swaps.rows]) / observed.sigma
@@ -225,7 +225,7 @@ def _site_effect(
     if not observed.is_paired:
         contrasts = interventions.shift_contrasts(runner, observed, site, swaps, after, observed.rows)
         return bounds.effect(contrasts, swaps.units), control.matches_donor_output
-    if control.matches_donor_output and interventions.gives_partners_output(observed, site, swaps, after):
+    if control.matches_donor_output and interventions.matches_partner_output(observed, site, swaps, after):
         # This patch equals the input swap, so reuse the input effect, which covers all pairs and has no rounding error.
         # It is not an additional test, so it needs no correction for multiple sites.
         return replace(observed.bounds, places=1).effect_of(input_contrasts(observed), observed.swaps.units), True
@@ -240,14 +240,14 @@ def _probe_site(observed: ObservedStates, site: Site) -> Decoding:
     sizes: Sequence[int] = [size for size in PROBED_ROWS if 1.5 * size < len(unit)]
     for size in sizes:
         rows = np.flatnonzero(rank < size * (unit.max() + 1) / len(unit))
-        decoding = probe_on(observed, observed.states(site), rows)
+        decoding = probe_rows(observed, observed.states(site), rows)
         is_precise = decoding and decoding.decodable and decoding.auc - decoding.low < AUC_TOLERANCE
         if decoding and (is_precise or size == PROBED_ROWS[-1]):
             return decoding
     return probe(observed.states(site), observed.targets, observed.seed)
 
 
-def probe_on(
+def probe_rows(
     observed: ObservedStates, states: Floats, rows: Indices, kind: Callable[[Floats, Targets, int], Decoding] = probe
 ) -> Decoding | None:
     """Run a probe on a subset of the rows. None if they contain too few groups or concept values."""

@@ -17,15 +17,15 @@ from claimcard.core.errors import InputError
 from claimcard.core.site import Site, is_span
 from claimcard.core.stats import split_groups, stream
 from claimcard.data.examples import Examples
-from claimcard.evidence.design import Setup, inputs_and_twins, ordered_examples
-from claimcard.evidence.observed import Observed, check_finite, observed_from, usable_swaps
+from claimcard.evidence.design import Setup, inputs_and_placebos, ordered_examples
+from claimcard.evidence.observed import Observed, check_finite, interpret_outputs, usable_swaps
 from claimcard.evidence.options import AuditOptions
-from claimcard.model.binding import taken_by
+from claimcard.model.binding import bind_examples
 from claimcard.model.interface import OnWorkers
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.anatomy import Anatomy
 from claimcard.network.default_sites import default_sites
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 from claimcard.network.runner import ModuleRunner, Runner
 
 SAMPLE_GROWTH = 4  # The factor by which a sample grows between interim analyses.
@@ -40,15 +40,15 @@ class Effort:
 
     Attributes:
         initial_pairs: For a site's first interim analysis.
-        most_pairs: For a site's last analysis, or None if it may use every pair.
+        max_pairs: For a site's last analysis, or None if it may use every pair.
         control_rows: For each interim analysis of the positive control.
         few: For checks that need many runs, such as the matched controls. An unselected candidate gets half.
         tested: The minimum and maximum for the selected candidate.
         mapped: For the position map.
     """
 
-    first_look: int
-    most_pairs: int | None
+    initial_pairs: int
+    max_pairs: int | None
     control_rows: tuple[int, ...]
     few: int
     tested: tuple[int, int]
@@ -57,7 +57,7 @@ class Effort:
     @classmethod
     def of(cls, options: AuditOptions, pairs: int | None, writes_replies: bool) -> "Effort":
         """`pairs` is None for unpaired data. Clearing a model then depends on its sites, which may use every row."""
-        for_release = options.calls_for("release")
+        for_release = options.decision_at_least("release")
         if writes_replies and not for_release:  # Generating a reply takes dozens of forward passes.
             return cls(32, 128 if pairs else None, (16, 64), 8, (16, 64), 4)
         if pairs is None:
@@ -65,14 +65,14 @@ class Effort:
         if for_release:
             return cls(512, None, (256,), 64, (256, 512), 16)
         # Allow another interim analysis if it costs only a small fraction of the first pass.
-        most_pairs = 2048 if pairs >= 16 * 1024 else 512
-        few = 64 if options.calls_for("sensitivity") else 32
-        return cls(128, most_pairs, (32, 192), few, (2 * few, 256), 6)
+        max_pairs = 2048 if pairs >= 16 * 1024 else 512
+        few = 64 if options.decision_at_least("sensitivity") else 32
+        return cls(128, max_pairs, (32, 192), few, (2 * few, 256), 6)
 
     def looks(self, available: int, minimum: int = 0) -> list[int]:
         """Return the sample size of each interim analysis at a site. The sizes are fixed before any result is seen."""
-        sizes = [max(self.first_look, minimum)]
-        last = min(available, max(self.most_pairs or available, sizes[0]))
+        sizes = [max(self.initial_pairs, minimum)]
+        last = min(available, max(self.max_pairs or available, sizes[0]))
         while sizes[-1] < last:
             sizes.append(SAMPLE_GROWTH * sizes[-1])
         sizes[-1] = last
@@ -118,7 +118,7 @@ def connect(
         workers: The workers that share the first pass.
     """
     data, swaps = ordered_examples(as_subject(subject), examples, seed)
-    with opened(subject, *inputs_and_twins(data.examples)) as session:
+    with open_session(subject, *inputs_and_placebos(data.examples)) as session:
         defaults = default_sites(session) if sites is None or needs_later_sites else []
         chosen = tuple(dict.fromkeys([*(defaults if sites is None else sites), *extra_sites]))
         if not chosen:
@@ -131,7 +131,7 @@ def connect(
 
 def check_sites(subject: Subject, examples: Examples, sites: Sequence[Site]) -> None:
     """Raise an error if the model lacks any of the sites. Only three rows are run."""
-    with opened(subject, taken_by(subject.interface, examples).inputs.take(np.arange(3))) as session:
+    with open_session(subject, bind_examples(subject.interface, examples).inputs.take(np.arange(3))) as session:
         for site in sites:
             session.hook_point(site)
 
@@ -152,7 +152,7 @@ def observe_states(
         raw = to_floats(captured.outputs)
     for site in setup.sites:
         check_finite(captured[site].cpu().numpy(), rows, setup.data, f"The activation at {str(site)!r}")
-    observed = observed_from(runner, setup, options, swaps, raw, captured)
+    observed = interpret_outputs(runner, setup, options, swaps, raw, captured)
     return ObservedStates(
         **{field.name: getattr(observed, field.name) for field in fields(observed)}, effort=effort_for(setup, options)
     )
@@ -186,7 +186,7 @@ def expected_passes(setup: SiteSetup, effort: Effort, sweeps: int) -> float:
         return min(pairs * rows_per_unit, fraction * rows)
 
     # A sampled row is run once unedited, again if its donor's full activations are needed, and then from each site.
-    site_costs = [setup.model.share_of_a_pass(site) for site in setup.sites]
+    site_costs = [setup.model.recomputed_fraction(site) for site in setup.sites]
     unedited = 1.0 + any(site.position in (None, "all") or is_span(site) for site in setup.sites)
     writes_replies = setup.model.subject.interface.judge is not None
     if writes_replies:  # Generation shares no computation, and the donor generates alongside its recipient.
@@ -194,7 +194,7 @@ def expected_passes(setup: SiteSetup, effort: Effort, sweeps: int) -> float:
         unedited = 0.0
     at_one_site = sum(site_costs) / len(site_costs)
 
-    at_every_site = min(effort.control_rows[0], rows) + rows_of((1 + FOLLOW_UP_COST) * effort.first_look)
+    at_every_site = min(effort.control_rows[0], rows) + rows_of((1 + FOLLOW_UP_COST) * effort.initial_pairs)
     at_every_site += rows_of(effort.few, 1 / 6) + rows_of(effort.few / 2, 1 / 2)
     work = at_every_site * (unedited + sum(site_costs))
     work += rows_of(2 * effort.tested[0] + effort.few) * (unedited + 2 * at_one_site)
@@ -222,10 +222,10 @@ class Split:
 def split_in_half(observed: ObservedStates, seed: int, tested: int | None = None) -> Split:
     """Split the groups in half, and sample `tested` held-out pairs (by default, the maximum for a candidate)."""
     half = split_groups(observed.targets.group, 2, stream(seed, "candidate split"), observed.targets.cells)
-    return holding_out(observed, half == 1, tested or observed.effort.tested[1])
+    return split_by_mask(observed, half == 1, tested or observed.effort.tested[1])
 
 
-def split_again(observed: ObservedStates, split: Split, tested: int | None = None) -> Split:
+def split_for_validation(observed: ObservedStates, split: Split, tested: int | None = None) -> Split:
     """Split the fitting half into two thirds of its groups for fitting, and a third for choosing among the fits.
 
     If the fitting half has only one group, that group is used for both.
@@ -237,7 +237,7 @@ def split_again(observed: ObservedStates, split: Split, tested: int | None = Non
     return Split(split.fit[~is_validation], validation, test)
 
 
-def holding_out(observed: ObservedStates, held_out: Flags, tested: int) -> Split:
+def split_by_mask(observed: ObservedStates, held_out: Flags, tested: int) -> Split:
     """Return the split that holds out the marked rows and fits on all the others."""
     test = observed.sample(tested, held_out[observed.swaps.rows])
     return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out), test)

@@ -11,7 +11,7 @@ from claimcard.core import progress
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.network.edits import Run
-from claimcard.network.forward import differentiating
+from claimcard.network.forward import wrap_backward_errors
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
@@ -36,7 +36,7 @@ class Minibatch(NamedTuple):
     arbitrary: Tensor
 
 
-def search_beside_controls(
+def search_with_controls(
     runner: Runner,
     width: int,
     ranks: Sequence[int],
@@ -87,7 +87,9 @@ def learn_bases(
             if not total.isfinite():
                 raise InputError("The search's loss is NaN or infinite. Check the model's outputs, and use fp32.")
             optimiser.zero_grad()
-            with differentiating("Choose a site that the output depends on, or a closed-form fit such as mean_shift."):
+            with wrap_backward_errors(
+                "Choose a site that the output depends on, or a closed-form fit such as mean_shift."
+            ):
                 total.backward()
             optimiser.step()
             schedule.step()

@@ -18,14 +18,14 @@ from claimcard.data.tables import Table
 from claimcard.model.input_columns import (
     Form,
     declared_form,
-    declaring,
-    fails,
+    declaring_adapter,
+    model_fails,
     numbers_form,
     partial_forms,
     undeclared_forms,
     working_form,
 )
-from claimcard.model.input_types import check_readings_agree, with_declared_readings, with_settled_index
+from claimcard.model.input_types import check_readings_agree, with_declared_readings, with_resolved_index
 from claimcard.model.interface import Interface
 
 
@@ -37,23 +37,23 @@ class Binding(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def as_taken(interface: Interface, inputs: Rows) -> Rows:
+def bind_inputs(interface: Interface, inputs: Rows) -> Rows:
     """Return the inputs in the form that this model accepts. Inputs that did not come from a table are unchanged."""
     binding = _find_binding(interface, inputs)
     if binding is None:
         return inputs
-    return replace(binding.form.rows(binding.source, declaring(interface)), notes=tuple(binding.notes))
+    return replace(binding.form.rows(binding.source, declaring_adapter(interface)), notes=tuple(binding.notes))
 
 
 def inputs_and_pairs(interface: Interface, inputs: Any) -> tuple[Rows, Indices | None]:
     """Return inputs or `Examples` in the form that this model accepts, and each row's pair code if there are pairs."""
     if not isinstance(inputs, Examples):
-        return as_taken(interface, Rows.of(inputs)), None
-    examples = taken_by(interface, inputs)
+        return bind_inputs(interface, Rows.of(inputs)), None
+    examples = bind_examples(interface, inputs)
     return examples.inputs, examples.pair.codes if examples.pair else None
 
 
-def taken_by(interface: Interface, examples: Examples) -> Examples:
+def bind_examples(interface: Interface, examples: Examples) -> Examples:
     """Return the examples with their inputs and placebos in the form that this model accepts."""
     pair = examples.pair.codes if examples.pair else None
     binding = _find_binding(interface, examples.inputs, examples.concept_columns, pair)
@@ -61,7 +61,7 @@ def taken_by(interface: Interface, examples: Examples) -> Examples:
         return examples
     source, form, notes = binding
     bound = copy.copy(examples)
-    bound.inputs = form.rows(source, declaring(interface))
+    bound.inputs = form.rows(source, declaring_adapter(interface))
     bound.placebo = examples.placebo and _bind_placebos(interface, binding, bound.inputs, examples.placebo)
     bound.notes = list(dict.fromkeys([*examples.notes, *notes]))
     input_names = {fold(str(name)) for name in form.names(source)}
@@ -75,7 +75,7 @@ def _find_binding(
 ) -> Binding | None:
     """Find the form in which the model accepts the inputs. Return None if they need no conversion."""
     is_table = inputs.kind == "table"
-    adapter = declaring(interface)
+    adapter = declaring_adapter(interface)
     if inputs.source is None and not is_table:
         if adapter and pair is not None and (numbers := inputs.as_table()) is not None:  # Only to check its categories.
             with_declared_readings(Source.of(numbers), Form(), adapter, partial(_is_concept, numbers, (), pair))
@@ -83,15 +83,15 @@ def _find_binding(
     source = inputs.source or Source.of(inputs.items)
     is_predictor = interface.is_predictor
     if not (is_predictor or interface.preprocess):
-        if source.text_problem and interface.reads_text():
-            raise source.text_problem
+        if source.text_error and interface.reads_text():
+            raise source.text_error
         as_numbers = is_table or (source.is_one_numeric_column and not interface.reads_text())
         if not as_numbers:
             return None
         return Binding(source, numbers_form(interface, source, _matching_columns(source.table, concept_columns)))
-    if adapter and not adapter.takes_tables:
+    if adapter and not adapter.accepts_tables:
         if is_table:
-            raise source.text_problem or InputError("This model accepts texts or images. Name their column (--input).")
+            raise source.text_error or InputError("This model accepts texts or images. Name their column (--input).")
         return None
 
     failures: list[InputError] = []
@@ -99,7 +99,7 @@ def _find_binding(
     is_declared = bool(adapter and adapter.columns and source.table.has_names)
     prefers_table = is_table or is_declared or (is_predictor and source.is_one_numeric_column)
     may_be_table = inputs.kind in ("tensor", "text", "text pair")
-    if not prefers_table and not (may_be_table and fails(interface, inputs, failures)):
+    if not prefers_table and not (may_be_table and model_fails(interface, inputs, failures)):
         return None
     concept = _matching_columns(source.table, concept_columns)
     is_concept = partial(_is_concept, source.table, concept, pair)
@@ -119,10 +119,10 @@ def _find_binding(
     if form is None and not is_declared:
         form = working_form(interface, source, partial_forms(source, concept), [])
     if form is None:
-        if not is_table and prefers_table and not is_declared and not fails(interface, inputs, []):
+        if not is_table and prefers_table and not is_declared and not model_fails(interface, inputs, []):
             return None
         raise (
-            source.text_problem
+            source.text_error
             or next(iter(source.columns.problems.values()), None)
             or _most_informative_error(failures, inputs)
         )
@@ -131,7 +131,7 @@ def _find_binding(
         declared, notes = with_declared_readings(source, form, adapter, is_concept)
         settled = declared.readings
         form = replace(form, readings={**form.readings, **settled})
-    form = with_settled_index(interface, source, form, is_paired=pair is not None)
+    form = with_resolved_index(interface, source, form, is_paired=pair is not None)
     check_readings_agree(interface, source, form, settled, concept)
     return Binding(source, form, notes)
 
@@ -163,13 +163,13 @@ def _bind_placebos(interface: Interface, binding: Binding, inputs: Rows, placebo
     if supplied is None:
         raise InputError("The model accepts a table, so the placebos must also be a table. Pass them as a data frame.")
     if not source.table.has_names:
-        return form.rows(Source.of(supplied), declaring(interface))
+        return form.rows(Source.of(supplied), declaring_adapter(interface))
     if supplied.has_names and not set(names) <= set(supplied.names) and len(supplied.names) != 1:
         missing = [name for name in names if name not in supplied.names]
         raise InputError(f"The placebos lack the column(s) {listing(missing)}. Give them the inputs' columns.")
     if supplied.has_names and set(names) <= set(supplied.names):
         positions = list(map(supplied.position, names))
-        return replace(form, columns=positions, readings={}).rows(Source.of(supplied), declaring(interface))
+        return replace(form, columns=positions, readings={}).rows(Source.of(supplied), declaring_adapter(interface))
     # Unnamed columns, or a file's single placebo column, are matched to the inputs' columns by position.
     table = inputs.as_table()
     assert table is not None

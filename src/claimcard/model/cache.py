@@ -17,8 +17,8 @@ from claimcard.core.errors import InputError
 from claimcard.core.tensor_files import load_tensors, save_tensors
 
 FORMAT = 1
-SOONEST_SECONDS = 0.5
-LATEST_SECONDS = 30.0
+MIN_WRITE_INTERVAL = 0.5
+MAX_WRITE_INTERVAL = 30.0
 
 
 def key_of(parts: Iterable[Any]) -> str:
@@ -60,10 +60,10 @@ class Journal:
         if privacy.public_values() is not None:
             if not is_floating(array):
                 return  # Token ids are not cached, since a reply can repeat its prompt.
-            remark = privacy.with_texts(remark, lambda text: privacy.without_quotations(f"({text})")[1:-1])
+            remark = privacy.map_strings(remark, lambda text: privacy.without_quotations(f"({text})")[1:-1])
         self._new[key] = (array, remark)
         now = time.monotonic()
-        interval = np.clip((now - self._began) / 100, SOONEST_SECONDS, LATEST_SECONDS)
+        interval = np.clip((now - self._began) / 100, MIN_WRITE_INTERVAL, MAX_WRITE_INTERVAL)
         if now - self._written >= interval:
             self.write()
 

@@ -20,12 +20,12 @@ from claimcard.core.errors import InputError, NoisyModelError
 from claimcard.data.rows import Rows
 from claimcard.model.cache import Journal, key_of
 from claimcard.model.outputs import NonAnswer, OperatingPoint, Outputs, Prediction
-from claimcard.model.protocol import PredictorAnatomy, model_of
-from claimcard.model.runner import PredictorRunner, spread_rows, truncated_by_predictor
+from claimcard.model.protocol import PredictorFacts, model_of
+from claimcard.model.runner import PredictorRunner, fixed_row_sample, truncated_by_predictor
 from claimcard.model.subject import Subject
 
 # Maps batches of inputs to their raw predictions, which may be computed in other processes.
-Elsewhere: TypeAlias = Callable[[Iterable[Rows]], Iterable[Prediction]]
+RemotePredict: TypeAlias = Callable[[Iterable[Rows]], Iterable[Prediction]]
 ROWS_PER_TASK = 64
 CONTROL_ROWS = 8
 # The number of rows that are evaluated again to detect noise.
@@ -53,7 +53,7 @@ def truncated_rows(subject: Subject, inputs: Rows) -> int:
     return sum(row.is_cut for row in tokens)
 
 
-def alike_after_truncation(subject: Subject, members: Rows) -> Flags:
+def identical_after_truncation(subject: Subject, members: Rows) -> Flags:
     """Return whether truncation leaves each pair with identical tokens. Members of a pair are consecutive rows."""
     tokens = optional.network_backend().tokens_of(subject, members)
     pairs = zip(tokens[::2], tokens[1::2], strict=True)
@@ -65,12 +65,12 @@ def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[P
     if subject.is_predictor:
         runner = PredictorRunner(subject.interface, inputs, subject.output)
         first = runner.called.prediction.checked()
-        outputs = PredictorAnatomy(subject, runner, inputs).outputs(first.scores, point)
+        outputs = PredictorFacts(subject, runner, inputs).outputs(first.scores, point)
         return replace(first, decisions=None) if point.is_given or not outputs.decides else first, outputs
     return optional.network_backend().first_pass(subject, inputs, point)
 
 
-class Asker:
+class CachedEvaluator:
     """Evaluates a model, counts the rows evaluated, and caches the predictions if the subject has a cache.
 
     `first` is the model's prediction for the original `inputs`, and is part of the cache key.
@@ -80,7 +80,7 @@ class Asker:
     """
 
     def __init__(
-        self, subject: Subject, inputs: Rows, first: Prediction, remote_predict: Elsewhere | None = None
+        self, subject: Subject, inputs: Rows, first: Prediction, remote_predict: RemotePredict | None = None
     ) -> None:
         self.subject = subject
         self.rows_run = len(first)
@@ -148,7 +148,7 @@ def as_noisy(subject: Subject) -> Subject:
     return noisy
 
 
-def second_call(
+def repeat_if_noisy(
     subject: Subject, inputs: Rows, first: Prediction, sensitive_rows: Indices | None = None
 ) -> Prediction | None:
     """Return a second prediction for all the inputs if the model is noisy, and otherwise None.
@@ -168,7 +168,7 @@ def second_call(
         if not subject.interface.is_noisy:
             if subject.interface.judge:  # Replies are greedy, or sampled with claimcard's seeded random numbers.
                 return None
-            rows = spread_rows(len(first), NETWORK_SAMPLE_ROWS if is_network else PREDICTOR_SAMPLE_ROWS)
+            rows = fixed_row_sample(len(first), NETWORK_SAMPLE_ROWS if is_network else PREDICTOR_SAMPLE_ROWS)
             if sensitive_rows is not None:
                 rows = np.unique(sensitive_rows) if is_network else np.union1d(rows, sensitive_rows)
             rows = rows[::-1].copy()

@@ -17,11 +17,11 @@ from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import fold
 from claimcard.data.roles import Source
 from claimcard.data.rows import Rows
-from claimcard.data.tables import LARGEST_EXACT_FLOAT, RESTARTING, PandasTable, SparseTable, Table
+from claimcard.data.tables import MAX_EXACT_FLOAT, RESET_INDEX, PandasTable, SparseTable, Table
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.adapters.estimators import EstimatorAdapter
 from claimcard.model.interface import Interface
-from claimcard.model.runner import predict, spread_rows
+from claimcard.model.runner import fixed_row_sample, predict
 
 TRIAL_ROWS = 32
 MAX_BATCH_SIZE = 1024
@@ -67,7 +67,7 @@ class Form:
             titles = list(map(self.retitle, self.names(source))) if self.retitle else self.titles
             table = table.select(self.columns, titles)
         is_new_frame = self.container == "pandas" or (self.renumbers and isinstance(table, PandasTable))
-        return PandasTable(table.to_pandas(), RESTARTING) if is_new_frame else table
+        return PandasTable(table.to_pandas(), RESET_INDEX) if is_new_frame else table
 
     def rows(self, source: Source, adapter: Adapter | None, rows: Indices | None = None) -> Rows:
         table = self.table(source, rows)
@@ -76,7 +76,7 @@ class Form:
         return Rows.of_table(adapter.prepared(table) if adapter else table)
 
 
-def declaring(interface: Interface) -> Adapter | None:
+def declaring_adapter(interface: Interface) -> Adapter | None:
     """Return the adapter of the table's first consumer, if it can declare columns: the predictor or `preprocess`."""
     if interface.preprocess:
         owner = getattr(interface.preprocess, "__self__", None)
@@ -99,7 +99,7 @@ def declared_form(source: Source, adapter: Adapter) -> Form:
         exact = by_title[name]
         loose = {*by_folded_title[fold(name)], *by_folded_title[fold(name.lstrip("_"))]}
         matches = list(exact or loose)
-        if source.is_from_a_file and len(exact) == 1 and f"{name}.1" not in (adapter.columns or ()):
+        if source.is_from_file and len(exact) == 1 and f"{name}.1" not in (adapter.columns or ()):
             matches += _conflicting_duplicates(source, table.names[exact[0]])
         if len(matches) > 1:
             raise InputError(
@@ -136,7 +136,7 @@ def working_form(
     interface: Interface, source: Source, forms: Sequence[Form], failures: list[InputError]
 ) -> Form | None:
     """Return the first variant of these forms that the model runs on. The forms differ in their role columns."""
-    adapter = declaring(interface)
+    adapter = declaring_adapter(interface)
     working: list[tuple[Form, Floats]] = []
 
     def outputs(form: Form) -> Floats:
@@ -156,10 +156,10 @@ def working_form(
             except InputError as error:
                 form_failures.append(error)
         failures += form_failures[:1]
-    if len(working) < 2 or agree(working[0][1], working[1][1]):
+    if len(working) < 2 or outputs_agree(working[0][1], working[1][1]):
         return working[0][0] if working else None
     # A noisy model's outputs always differ, so the safest choice is to pass every column.
-    if any(not agree(first, outputs(form)) for form, first in working * NOISE_CHECK_CALLS):
+    if any(not outputs_agree(first, outputs(form)) for form, first in working * NOISE_CHECK_CALLS):
         return max((form for form, _ in working), key=lambda form: len(form.names(source)))
     first, second = ([source.table.title(name) for name in form.names(source)] for form, _ in working)
     raise InputError(
@@ -178,9 +178,9 @@ def _as_number(title: str) -> Any:
     return int(title) if title.strip().isdecimal() else title
 
 
-def other_spellings(source: Source, form: Form) -> list[Form]:
+def retitled_forms(source: Source, form: Form) -> list[Form]:
     """Return variants of the form in which a file's column names are stripped of spaces, or parsed as integers."""
-    if not source.is_from_a_file or form.titles is not None:
+    if not source.is_from_file or form.titles is not None:
         return []
     names = form.names(source)
     converters: list[Callable[[str], Any]] = [str.strip, _as_number]
@@ -206,7 +206,7 @@ def _variants(interface: Interface, source: Source, form: Form) -> Iterator[Form
     options = [{}, *(option for option in (second, *others) if option)]
     for renumbers in (False, True) if has_row_numbers(source.table) else (False,):
         for readings in options:
-            for spelled in (form, *other_spellings(source, form)):
+            for spelled in (form, *retitled_forms(source, form)):
                 yield replace(spelled, readings=readings | dict(form.readings), renumbers=renumbers)
     if source.table.has_names and not isinstance(source.table, PandasTable):
         yield replace(form, container="pandas")
@@ -215,7 +215,7 @@ def _variants(interface: Interface, source: Source, form: Form) -> Iterator[Form
 
 
 def has_row_numbers(table: Table) -> bool:
-    return isinstance(table, PandasTable) and table.index.numbers_rows and not table.index.restarts
+    return isinstance(table, PandasTable) and table.index.is_row_numbering and not table.index.restarts
 
 
 def undeclared_forms(source: Source, with_roles_first: bool) -> list[Form]:
@@ -262,7 +262,7 @@ def _numeric_matrix(table: Table, source: Source) -> Any:
         if np.asarray(present).dtype.kind not in "biuf" and not present.map(lambda cell: isinstance(cell, bool)).all():
             stored = source.columns.stored.get(name)
             raise InputError(
-                f"A network needs numbers, but {name!r} holds {stored.first_word() if stored else 'something else'}. "
+                f"A network needs numbers, but {name!r} holds {stored.first_non_numeric_cell() if stored else 'something else'}. "
                 f"{PREPROCESS_REMEDY}, or name the numeric columns with input= (--input)."
             )
     values = frame.to_numpy(dtype=float, na_value=np.nan)
@@ -274,7 +274,7 @@ def _numeric_matrix(table: Table, source: Source) -> Any:
     is_integer = np.array([np.asarray(column).dtype.kind in "biu" for _, column in frame.items()])
     if is_integer.all():
         return frame.to_numpy(dtype=np.int64)
-    for position in np.flatnonzero(is_integer & (abs(values) > LARGEST_EXACT_FLOAT).any(0)):
+    for position in np.flatnonzero(is_integer & (abs(values) > MAX_EXACT_FLOAT).any(0)):
         raise InputError(
             f"{frame.columns[position]!r} holds integers that a tensor of floats would round. {PREPROCESS_REMEDY}."
         )
@@ -283,14 +283,14 @@ def _numeric_matrix(table: Table, source: Source) -> Any:
 
 def drops_columns(interface: Interface, inputs: Rows, folded_names: Collection[str]) -> bool:
     """Whether a fitted model that lists these columns also runs without them, as a pipeline that drops them does."""
-    adapter = declaring(interface)
+    adapter = declaring_adapter(interface)
     if not (adapter and adapter.columns and inputs.kind == "table" and inputs.items.has_names):
         return False
     rest = inputs.items.without([name for name in inputs.items.names if fold(str(name)) in folded_names])
-    return not fails(interface, Rows.of_table(rest), [])
+    return not model_fails(interface, Rows.of_table(rest), [])
 
 
-def fails(interface: Interface, inputs: Rows, failures: list[InputError]) -> bool:
+def model_fails(interface: Interface, inputs: Rows, failures: list[InputError]) -> bool:
     try:
         outputs_on(interface, inputs)
     except InputError as error:
@@ -302,11 +302,11 @@ def fails(interface: Interface, inputs: Rows, failures: list[InputError]) -> boo
 def outputs_on(interface: Interface, inputs: Rows, rows: Indices | None = None) -> Floats:
     """Return the model's scores on `rows`, which default to a small sample."""
     size = interface.batch_size or MAX_BATCH_SIZE
-    rows = spread_rows(len(inputs), min(size, TRIAL_ROWS)) if rows is None else rows
+    rows = fixed_row_sample(len(inputs), min(size, TRIAL_ROWS)) if rows is None else rows
     if interface.is_predictor:
         return predict(interface, inputs, rows, decides=False).scores.values
     return optional.network_backend().trial_outputs(interface, inputs.take(rows), size)
 
 
-def agree(first: Floats, second: Floats) -> bool:
+def outputs_agree(first: Floats, second: Floats) -> bool:
     return first.shape == second.shape and np.allclose(first, second, equal_nan=True)

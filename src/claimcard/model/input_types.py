@@ -21,7 +21,14 @@ from claimcard.data.roles import Source
 from claimcard.data.rows import Rows
 from claimcard.data.tables import PandasTable
 from claimcard.model.adapters.base import Adapter
-from claimcard.model.input_columns import Form, agree, declaring, has_row_numbers, other_spellings, outputs_on
+from claimcard.model.input_columns import (
+    Form,
+    declaring_adapter,
+    has_row_numbers,
+    outputs_agree,
+    outputs_on,
+    retitled_forms,
+)
 from claimcard.model.interface import Interface
 
 MIN_COMPARED_ROWS, MAX_COMPARED_ROWS = 256, 2048
@@ -58,7 +65,7 @@ class Trial:
 
     def differs(self, other: "Trial") -> bool:
         """Whether both trials succeed, and their outputs differ by more than repeated calls do."""
-        if self.outputs is None or other.outputs is None or agree(self.outputs, other.outputs):
+        if self.outputs is None or other.outputs is None or outputs_agree(self.outputs, other.outputs):
             return False
         if self.outputs.shape != other.outputs.shape:
             return True
@@ -80,7 +87,7 @@ def _row_differences(first: Floats, second: Floats) -> Floats:
     return np.where(np.isclose(first, second, equal_nan=True), 0, distance).max(1)
 
 
-def with_settled_index(interface: Interface, source: Source, form: Form, is_paired: bool) -> Form:
+def with_resolved_index(interface: Interface, source: Source, form: Form, is_paired: bool) -> Form:
     """Decide whether batches keep the rows' original index or restart it from 0, and return that form.
 
     On a whole frame with the default index the two are identical. Some model code therefore reads the index, and other
@@ -92,14 +99,14 @@ def with_settled_index(interface: Interface, source: Source, form: Form, is_pair
     rows = _comparison_rows(len(index))
     rows = rows[~index[rows].duplicated()]  # Otherwise the two versions would be batched differently.
     keeping, renumbering = replace(form, renumbers=False), replace(form, renumbers=True)
-    inputs = keeping.rows(source, declaring(interface), rows)
+    inputs = keeping.rows(source, declaring_adapter(interface), rows)
     kept = Trial.of(interface, inputs)
-    renumbered = Trial.of(interface, renumbering.rows(source, declaring(interface), rows))
+    renumbered = Trial.of(interface, renumbering.rows(source, declaring_adapter(interface), rows))
     if renumbered.outputs is None:
         return keeping
     if kept.outputs is not None:
         if not kept.differs(renumbered):
-            return renumbering if source.is_from_a_file else keeping
+            return renumbering if source.is_from_file else keeping
         inputs = inputs.take(np.argsort(-_row_differences(kept.outputs, renumbered.outputs), kind="stable"))
 
     # A frame that has the most affected rows twice, and is indexed from 0, is valid for both kinds of code.
@@ -115,7 +122,7 @@ def with_settled_index(interface: Interface, source: Source, form: Form, is_pair
             "The model's output for a row depends both on the row's index and on its position in the batch, so it "
             "cannot be called in batches. Make the index a column, and have the model read that column."
         )
-    if not assumes_zero and is_paired and source.is_from_a_file and index.is_unique:
+    if not assumes_zero and is_paired and source.is_from_file and index.is_unique:
         raise InputError(
             "The model reads the rows' index, and this file of pairs has no index that a pair's members share. Name "
             "the index, as in frame.rename_axis('row'), save the table as Parquet, and make the pairs from that file."
@@ -172,11 +179,11 @@ def check_readings_agree(
     stored = {name: column for name, column in source.columns.stored.items() if name in undeclared}
     for name in stored.keys() & source.columns.problems.keys():
         raise source.columns.problems[name]
-    adapter = declaring(interface)
+    adapter = declaring_adapter(interface)
 
     for name, column in stored.items():
         if column.is_ambiguous:
-            rows = np.union1d(_comparison_rows(len(source.table)), column.telling_rows(MIN_COMPARED_ROWS))
+            rows = np.union1d(_comparison_rows(len(source.table)), column.informative_rows(MIN_COMPARED_ROWS))
             first, second = (
                 Trial.of(interface, _with_reading(form, [name], reading_name).rows(source, adapter, rows))
                 for reading_name in column.readings[:2]
@@ -185,12 +192,12 @@ def check_readings_agree(
                 raise _ambiguous_type_error({name: column}, column.readings[:2], "gives different outputs in each case")
 
     # Any other column's default reading is in doubt only if the model ignores the column under that reading alone.
-    if not source.is_from_a_file or form.container != "own" or (adapter and adapter.declares_types):
+    if not source.is_from_file or form.container != "own" or (adapter and adapter.declares_types):
         return
     sample = _FormComparison(interface, source, form)
     texts = {name: column for name, column in stored.items() if not column.holds_numbers}
     padded = [name for name in texts if "trimmed" in texts[name].readings and name not in form.readings]
-    for spelled in other_spellings(source, form):
+    for spelled in retitled_forms(source, form):
         for other in [spelled, _with_reading(spelled, padded, "trimmed")][: 1 + bool(padded)]:
             for name in sample.columns_used_only_in(other, form.names(source)):
                 assert other.retitle
@@ -271,7 +278,7 @@ class _FormComparison:
 
 def _ambiguous_type_error(columns: Mapping[Any, StoredColumn], readings: Sequence[str], finding: str) -> InputError:
     title, *others = (str(name).strip() for name in columns)
-    cell = next(iter(columns.values())).telling_cell()
+    cell = next(iter(columns.values())).informative_cell()
     flags = " or ".join(f"--column-type {title}={reading}" for reading in readings)
     likewise = f" The same applies to {listing(others, 20)}." if others else ""
     return InputError(

@@ -33,7 +33,7 @@ class Interface:
 
     Attributes:
         module: A PyTorch module, or a `Predictor`.
-        lender: For a sibling checkpoint, the original model, whose tokenizer or processor is the fallback.
+        fallback_module: For a sibling checkpoint, the original model, whose tokenizer or processor is the fallback.
         is_noisy: Whether a network is known to return different outputs for the same input. If so, its activations are
             not analysed.
         label_classes: The class index of each label that the model's `predict` has returned so far.
@@ -56,7 +56,7 @@ class Interface:
     truncate: int | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
-    lender: Any = None
+    fallback_module: Any = None
     is_noisy: bool = False
     label_classes: dict[Any, int] = field(default_factory=dict, compare=False)
 
@@ -104,7 +104,7 @@ def is_processor(preprocess: Any) -> bool:
     return hasattr(preprocess, "image_processor") and hasattr(preprocess, "tokenizer")
 
 
-def check_answers_given(answers: Any) -> None:
+def check_answers_argument(answers: Any) -> None:
     if isinstance(answers, str) or not all(isinstance(answer, str | int) and answer != "" for answer in answers or ()):
         raise InputError(
             f"answers is {answers!r:.80}. Pass several texts or token ids, such as (' is', ' are'). Pass per-example "

@@ -13,9 +13,9 @@ from scipy.special import expit, log_expit, logit, logsumexp
 from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import InputError
 
-TIED = 1e-5  # Scores within this relative distance differ only by rounding.
+TIE_TOLERANCE = 1e-5  # Scores within this relative distance differ only by rounding.
 OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value")
-SURE = float(np.finfo(np.float32).eps) / 2  # Probabilities are clipped this far from 0 and 1.
+PROBABILITY_CLIP = float(np.finfo(np.float32).eps) / 2  # Probabilities are clipped this far from 0 and 1.
 TIE_BREAK = 1e-11  # In logits: above the rounding of float64, and below any real difference.
 
 
@@ -56,7 +56,7 @@ def _top_cutoff(scores: Floats, share: float) -> float:
     """Return the midpoint between the lowest score in the top share and the next. Ties count as in the top share."""
     descending = np.sort(scores)[::-1]
     last = descending[max(round(share * len(scores)), 1) - 1]
-    lower = descending[descending < last - TIED * max(abs(last), scores.std())]
+    lower = descending[descending < last - TIE_TOLERANCE * max(abs(last), scores.std())]
     return float((last + lower[0]) / 2 if len(lower) else descending[-1] - 1)
 
 
@@ -170,7 +170,7 @@ class Outputs:
         if self.prior:
             raw = self._with_prior(raw)
         if not self.exclusive:
-            return logit(np.clip(raw, SURE, 1 - SURE)) if self.bounded else raw
+            return logit(np.clip(raw, PROBABILITY_CLIP, 1 - PROBABILITY_CLIP)) if self.bounded else raw
         scores = raw
         if self.bounded:
             scores = np.log(np.maximum(raw, np.finfo(np.float32).tiny))

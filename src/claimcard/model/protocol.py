@@ -20,7 +20,7 @@ from claimcard.model.runner import PredictorRunner, adapter_of, predict
 from claimcard.model.subject import Subject
 
 # Whether to collect the model's own decisions. With `optional`, they are omitted if they cannot be interpreted.
-Deciding: TypeAlias = Literal["required", "optional", "skipped"]
+DecisionMode: TypeAlias = Literal["required", "optional", "skipped"]
 HALF_PRECISION = ("float16", "bfloat16")
 # Half of one vote in a 100-tree forest, which puts a probability of 0 about one step below the next possible value.
 PROBABILITY_SMOOTHING = 0.005
@@ -36,7 +36,7 @@ class PredictorModel:
     """A model that can only be called, through its library's adapter."""
 
     subject: Subject
-    decisions: Deciding
+    decisions: DecisionMode
 
     def predict(self, rows: Rows) -> Prediction:
         called = predict(self.subject.interface, rows, rows.rows, decides=self.decisions != "skipped")
@@ -45,7 +45,7 @@ class PredictorModel:
         return called.prediction
 
 
-def model_of(subject: Subject, decisions: Deciding = "optional") -> Model:
+def model_of(subject: Subject, decisions: DecisionMode = "optional") -> Model:
     if subject.is_predictor:
         return PredictorModel(subject, decisions)
     return optional.network_backend().NetworkModel(subject, decisions)
@@ -159,7 +159,7 @@ class PredictorInputs:
         return list(self.inputs.take(rows).digests())
 
 
-class PredictorAnatomy:
+class PredictorFacts:
     """The `ModelFacts` of a predictor."""
 
     fingerprint_of = "outputs"

@@ -9,7 +9,7 @@ import numpy as np
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, is_tensor, is_torch, to_numpy, without_gradients
 from claimcard.core.errors import InputError
-from claimcard.core.user_code import blamed_on_the_user
+from claimcard.core.user_code import user_code_errors
 from claimcard.data.rows import Rows
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.adapters.boosters import booster_adapter
@@ -138,17 +138,17 @@ def _predict_batch(rows: Rows, decides: bool, interface: Interface) -> _BatchRes
     adapter = adapter_of(interface)
     with without_gradients():  # A function may call a network.
         batch, description = _prepare_batch(interface, rows)
-        with blamed_on_the_user("The model failed on these inputs", description):
+        with user_code_errors("The model failed on these inputs", description):
             result = adapter.call(batch)
         if interface.score:  # The result of `score` is treated as a plain function's output, whatever the adapter.
-            with blamed_on_the_user("score failed", "It is given what the model returns."):
+            with user_code_errors("score failed", "It is given what the model returns."):
                 return _BatchResult(scores_of(interface.score(result), len(rows)))
         scores = adapter.scores(result, len(rows))
         if not (decides and adapter.decides):
             return _BatchResult(scores)
         batch, _ = _prepare_batch(interface, rows)  # The model may have modified the first copy in place.
         try:
-            with blamed_on_the_user("The model's predict failed", description):
+            with user_code_errors("The model's predict failed", description):
                 return _BatchResult(scores, adapter.labels(batch, scores))
         except InputError as error:
             return _BatchResult(scores, error)
@@ -157,14 +157,14 @@ def _predict_batch(rows: Rows, decides: bool, interface: Interface) -> _BatchRes
 def _prepare_batch(interface: Interface, rows: Rows) -> tuple[Any, str]:
     """Return the model's input, and a sentence that describes it for error messages."""
     batch = rows.batch(rows.rows)
-    if is_tensor(batch) and adapter_of(interface).takes_numpy:
+    if is_tensor(batch) and adapter_of(interface).needs_numpy:
         batch = to_numpy(batch)
     description = f"It is given a whole batch at once, as a {type(batch).__name__}."
     if rows.kind == "table" and rows.names:
         description = f"It is given a {type(batch).__name__} of the columns {rows.items.names!r:.300}. "
         description += "Choose others with input= (--input)."
     if interface.preprocess:
-        with blamed_on_the_user("preprocess failed", description):
+        with user_code_errors("preprocess failed", description):
             batch = interface.preprocess(batch)
     return batch, description
 
@@ -217,6 +217,6 @@ class PredictorRunner:
         return predict(self.interface, self.inputs, self.inputs.rows, self._workers)
 
 
-def spread_rows(count: int, max_rows: int) -> Indices:
+def fixed_row_sample(count: int, max_rows: int) -> Indices:
     """Return a fixed random sample of up to `max_rows` row indices, in sorted order."""
     return np.sort(np.random.default_rng(0).permutation(count)[:max_rows])

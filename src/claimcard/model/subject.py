@@ -15,7 +15,7 @@ from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.core.user_code import model_from_function
 from claimcard.model.binding import inputs_and_pairs
-from claimcard.model.interface import Interface, check_answers_given, check_settings
+from claimcard.model.interface import Interface, check_answers_argument, check_settings
 from claimcard.model.runner import Predictor, PredictorRunner, is_network
 
 
@@ -81,7 +81,7 @@ class Subject:
     ) -> None:
         if not (is_network(module) or isinstance(module, Predictor)):
             module = Predictor(module)
-        check_answers_given(answers)
+        check_answers_argument(answers)
         self.interface = Interface(
             module,
             tokenizer,
@@ -195,11 +195,11 @@ class Subject:
             if value or (value == 0 and value is not False):
                 settings[key] = value
         trusted = settings.pop("trust_remote_code")
-        lender = settings.pop("lender")
+        fallback_module = settings.pop("fallback_module")
         other = Subject(**settings)
         other.name = self.name
         other.interface.trust_remote_code = trusted
-        other.interface.lender = lender
+        other.interface.fallback_module = fallback_module
         return other
 
     def sibling(self, model: Any) -> "Subject":

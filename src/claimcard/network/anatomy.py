@@ -15,14 +15,14 @@ from claimcard.model.subject import Subject
 from claimcard.network import huggingface
 from claimcard.network.default_sites import sites_after
 from claimcard.network.edits import Run
-from claimcard.network.engine.fast.prefix import has_a_prefix_to_share
+from claimcard.network.engine.fast.prefix import can_share_prefix
 from claimcard.network.engine.replies import ReplySession
 from claimcard.network.engine.session import Session
 from claimcard.network.inputs.truncation import truncation_of
 from claimcard.network.inspection import nonlinearity_after
 from claimcard.network.tracing.heads import attention_sites
 from claimcard.network.tracing.hook_names import Sublayer, sublayers
-from claimcard.network.tracing.hook_points import HookPoint, heads_side_by_side
+from claimcard.network.tracing.hook_points import HookPoint, concatenated_heads
 
 
 class Anatomy:
@@ -146,7 +146,7 @@ class Anatomy:
         """Resolve a site to its hook point, which has its width, number of positions and layout."""
         return self._session.hook_point(site)
 
-    def has_a_state_for_each_token(self, site: Site) -> bool:
+    def has_per_token_states(self, site: Site) -> bool:
         point = self.at(site)
         is_non_text = site.path in self.inputs.decoder_paths | self.inputs.non_text_paths
         return point.is_sequence and point.positions == self.trace.tokens and not is_non_text
@@ -157,7 +157,7 @@ class Anatomy:
 
     def rescue_sites(self, site: Site, known: Sequence[Site]) -> list[Site]:
         """Like `sites_after`, but only sites with non-trivial computation both before and after them."""
-        return sites_after(self._session, site, [*known, *self.default_sites], amid_computation=True)
+        return sites_after(self._session, site, [*known, *self.default_sites], require_computation=True)
 
     def attention_sites(self) -> list[Site]:
         return attention_sites(self.trace)
@@ -165,21 +165,21 @@ class Anatomy:
     def sublayers(self, needs_all: bool = True) -> list[Sublayer]:
         return sublayers(self.trace, needs_all)
 
-    def heads_side_by_side(self, attention: Site) -> tuple[Site, int]:
+    def concatenated_heads(self, attention: Site) -> tuple[Site, int]:
         """Return the site with an attention module's concatenated heads, and the width of one head."""
-        return heads_side_by_side(self.trace, attention)
+        return concatenated_heads(self.trace, attention)
 
     def nonlinearity_after(self, site: Site) -> str | None:
         """Return the name of the activation function applied directly to a site, if any."""
         return nonlinearity_after(self.trace, self.at(site))
 
-    def share_of_a_pass(self, site: Site) -> float:
+    def recomputed_fraction(self, site: Site) -> float:
         """Estimate the fraction of a forward pass that an edit at this site must recompute."""
         trace, point = self.trace, self.at(site)
         if not self._session.engine.fast_paths:
             return 1.0
         remaining_layers = 1 - point.time / trace.module_calls[0].end
-        one_token = site.position == "last" and has_a_prefix_to_share(trace, [point])
+        one_token = site.position == "last" and can_share_prefix(trace, [point])
         return remaining_layers / trace.length if one_token else remaining_layers
 
     def check(self, runs: Sequence[Run]) -> None:
@@ -192,10 +192,10 @@ class Anatomy:
 
     def check_answers(self) -> None:
         if self.inputs.continued:
-            check_has_an_outcome(self.subject, self.inputs.inputs)
+            check_outcome_defined(self.subject, self.inputs.inputs)
 
 
-def check_has_an_outcome(subject: Subject, inputs: Rows) -> None:
+def check_outcome_defined(subject: Subject, inputs: Rows) -> None:
     """Check that a language model has an outcome to measure: answers, a score function or a judge."""
     interface = subject.interface
     if len(subject.answers) < 2 and not (inputs.has_answers or interface.score or interface.judge):

@@ -20,23 +20,23 @@ from claimcard.core.errors import InputError, listing
 from claimcard.data.rows import Rows
 from claimcard.model.interface import Interface, OnWorkers, is_processor
 from claimcard.model.outputs import OperatingPoint, Outputs, Prediction
-from claimcard.model.protocol import Deciding, ModelFacts, OutputRunner
+from claimcard.model.protocol import DecisionMode, ModelFacts, OutputRunner
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network import huggingface
-from claimcard.network.anatomy import Anatomy, check_has_an_outcome, network_outputs, output_names
-from claimcard.network.devices import chosen_device, move
+from claimcard.network.anatomy import Anatomy, check_outcome_defined, network_outputs, output_names
+from claimcard.network.devices import move_to_device, resolve_device
 from claimcard.network.engine.capture import ScoreTable
 from claimcard.network.engine.generation import check_generates
 from claimcard.network.huggingface import has_companion, origins_of, vocabulary_size
-from claimcard.network.inputs.chat import checked_template_kwargs
+from claimcard.network.inputs.chat import validate_template_kwargs
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.tokens import Tokens
 from claimcard.network.inputs.truncation import truncation_of
 from claimcard.network.judges import Judge
-from claimcard.network.operations import capture, generate, opened, run, sites
-from claimcard.network.precision import cast, dtype_named
+from claimcard.network.operations import capture, generate, open_session, run, sites
+from claimcard.network.precision import cast, parse_dtype
 from claimcard.network.runner import ModuleRunner
-from claimcard.network.state_guard import borrowed, is_placed, placement, unwrapped
+from claimcard.network.state_guard import evaluation_mode, has_fixed_placement, placement, unwrap_model
 from claimcard.network.subspace import Subspace, subspace_from_bytes
 
 # `Subject` and the other PyTorch-free layers reach these names through `core.optional.network_backend`.
@@ -69,11 +69,11 @@ class NetworkModel:
     """A PyTorch module, plain or from Hugging Face."""
 
     subject: Subject
-    decisions: Deciding
+    decisions: DecisionMode
 
     def predict(self, rows: Rows) -> Prediction:
         subject = self.subject
-        with opened(subject, rows) as session:
+        with open_session(subject, rows) as session:
             if (subject.answers or rows.has_answers) and not subject.interface.judge:
                 # This pass also finds the rows where the answers have negligible probability.
                 table = ScoreTable(1, len(rows))
@@ -93,7 +93,7 @@ def connected(
     subject: Subject, inputs: Rows, pair: Indices | None, fingerprint: str, workers: OnWorkers | None
 ) -> Iterator[tuple[OutputRunner, ModelFacts]]:
     """Open the network for an audit without sites. `fingerprint` identifies the examples."""
-    with opened(subject, inputs, pair) as session:
+    with open_session(subject, inputs, pair) as session:
         yield ModuleRunner(session, fingerprint, workers), Anatomy(subject, session, ())
 
 
@@ -104,14 +104,14 @@ def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[P
             "Sampled replies differ by chance, which only an audit accounts for. Leave out the temperature."
         )
     if hasattr(subject.module, "lm_head"):
-        check_has_an_outcome(subject, inputs)
+        check_outcome_defined(subject, inputs)
     first = NetworkModel(subject, "skipped" if point.is_given else "required").predict(inputs).checked()
     return first, network_outputs(subject, inputs, first, point)
 
 
 def trial_outputs(interface: Interface, inputs: Rows, batch_size: int) -> Floats:
     """Score the inputs with plain, untraced forward passes, to check that the network accepts them."""
-    with borrowed(interface.module):
+    with evaluation_mode(interface.module):
         encoded = Encoded(interface, inputs)
         starts = range(0, len(inputs), batch_size)
         calls = [encoded.calls(inputs.rows[start : start + batch_size])[0] for start in starts]
@@ -135,7 +135,11 @@ def _sibling_interface(first: Interface, other: Interface, name: str) -> Interfa
     `other` has a tokenizer or a preprocess only if the user's function supplied one. `name` identifies the checkpoint
     in error messages.
     """
-    sibling = replace(first, module=other.module, lender=first.module if first.lender is None else first.lender)
+    sibling = replace(
+        first,
+        module=other.module,
+        fallback_module=first.module if first.fallback_module is None else first.fallback_module,
+    )
     # A copy of the first model keeps its settings, because the user may have overridden the saved ones.
     is_copy = origins_of(other.module) == origins_of(first.module)
 
@@ -193,20 +197,20 @@ def pretrained(
     trust_remote_code: bool,
 ) -> nn.Module:
     """Load a model from a Hugging Face name or folder."""
-    return huggingface.load_model(source, dtype_named(dtype), revision, trust_remote_code, chosen_device(device))
+    return huggingface.load_model(source, parse_dtype(dtype), revision, trust_remote_code, resolve_device(device))
 
 
 def place(module: nn.Module, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
     """Cast and move a model that the user's function built."""
-    if (precision := dtype_named(dtype)) is not None:
+    if (precision := parse_dtype(dtype)) is not None:
         cast(module, precision)
-    move(module, device)
+    move_to_device(module, device)
 
 
 def set_up(settings: Interface, judge: Any) -> Interface:
     """Unwrap the network, load its judge and validate the settings. Return the updated interface."""
-    template_kwargs = checked_template_kwargs(settings.chat_template_kwargs)
-    interface = replace(settings, module=unwrapped(settings.module), chat_template_kwargs=template_kwargs)
+    template_kwargs = validate_template_kwargs(settings.chat_template_kwargs)
+    interface = replace(settings, module=unwrap_model(settings.module), chat_template_kwargs=template_kwargs)
     _check_accepts_answers(interface.module, interface.answers)
     if judge is not None:
         check_generates(interface.module)
@@ -234,8 +238,8 @@ def is_pretrained(module: nn.Module) -> bool:
 
 def companion(interface: Interface, kind: str) -> Any:
     """Load the model's tokenizer or processor. A further checkpoint without one falls back on the first model's."""
-    falls_back = interface.lender is not None and not huggingface.has_companion(interface.module, kind)
-    owner = interface.lender if falls_back else interface.module
+    falls_back = interface.fallback_module is not None and not huggingface.has_companion(interface.module, kind)
+    owner = interface.fallback_module if falls_back else interface.module
     return huggingface.load_companion(owner, kind, interface.trust_remote_code)
 
 
@@ -252,11 +256,13 @@ def sibling(first: Subject, model: nn.Module | str | PathLike[str]) -> Subject:
 def _load_like(first: Subject, source: str) -> Subject:
     """Load another model with the first model's devices and dtype."""
     device, dtype = placement(first.module)
-    is_spread = bool(getattr(first.module, "hf_device_map", None)) or is_placed(first.module)
+    is_spread = bool(getattr(first.module, "hf_device_map", None)) or has_fixed_placement(first.module)
     trusted = first.interface.trust_remote_code
     if not names_a_function(source):
         return Subject.load(source, device="auto" if is_spread else device, dtype=dtype, trust_remote_code=trusted)
-    other = Subject.load(source, device="auto" if is_placed(first.module) else device, trust_remote_code=trusted)
+    other = Subject.load(
+        source, device="auto" if has_fixed_placement(first.module) else device, trust_remote_code=trusted
+    )
     # The user's function may mix dtypes deliberately, which an unnecessary cast would undo.
     if dtype is not None and placement(other.module)[1] != dtype:
         cast(other.module, dtype)
@@ -269,7 +275,7 @@ def _check_accepts_answers(module: nn.Module, answers: Sequence[str | int]) -> N
         return
     config = huggingface.config_of(module)
     picks_classes = all(isinstance(answer, int) and 0 <= answer < config.num_labels for answer in answers)
-    if picks_classes and "input_ids" not in huggingface.parameters_of(module):
+    if picks_classes and "input_ids" not in huggingface.forward_parameters(module):
         return
     raise InputError(
         f"This model is a classifier, whose outputs are its classes ({listing(config.id2label.values())}). Answers "

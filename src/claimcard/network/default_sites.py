@@ -22,7 +22,7 @@ from claimcard.network import huggingface
 from claimcard.network.edits import Add
 from claimcard.network.engine.session import Session
 from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.tracing.blocks import blocks_of, is_usable
+from claimcard.network.tracing.blocks import blocks_of, has_batched_output
 from claimcard.network.tracing.trace import ModuleCall, Trace, same_tensor
 
 # Class names of layers that do no non-trivial computation.
@@ -109,15 +109,15 @@ def _group_by_stack(session: Session, sites: Sequence[Site]) -> list[list[Site]]
     return list(stacks.values())
 
 
-def every_site(trace: Trace) -> list[Site]:
+def all_sites(trace: Trace) -> list[Site]:
     """Return a site for every module call whose output has a batch axis."""
-    return [trace.site_at(module_call) for module_call in trace.module_calls[1:] if is_usable(module_call)]
+    return [trace.site_at(module_call) for module_call in trace.module_calls[1:] if has_batched_output(module_call)]
 
 
-def sites_after(session: Session, site: Site, known: Sequence[Site], amid_computation: bool = False) -> list[Site]:
+def sites_after(session: Session, site: Site, known: Sequence[Site], require_computation: bool = False) -> list[Site]:
     """Return a few sites downstream of `site`, excluding those with the same tensor or the model's result.
 
-    With `amid_computation`, a site needs non-trivial computation both between `site` and itself, and after itself.
+    With `require_computation`, a site needs non-trivial computation both between `site` and itself, and after itself.
     """
     trace = session.trace
     origin = session.hook_point(site)
@@ -129,7 +129,7 @@ def sites_after(session: Session, site: Site, known: Sequence[Site], amid_comput
             is_result = result is not None and point.info.shape == result.shape
             if point.time <= origin.time or same_tensor(point.info, origin.info) or is_result:
                 continue
-            if not amid_computation or (
+            if not require_computation or (
                 computes_between(trace, origin.time, point.time) and computes_after(trace, point.time)
             ):
                 selected.append(point.site)
@@ -139,8 +139,8 @@ def sites_after(session: Session, site: Site, known: Sequence[Site], amid_comput
     if not sites:
         # Fall back on any later module, keeping the position if its meaning is the same at every site.
         position = site.position if site.position in ("first", "last", "mask") else None
-        residual_sites = downstream(_inputs_of_norms(trace, origin.info.shape)) if amid_computation else []
-        for other in residual_sites or downstream(every_site(trace)):
+        residual_sites = downstream(_inputs_of_norms(trace, origin.info.shape)) if require_computation else []
+        for other in residual_sites or downstream(all_sites(trace)):
             if session.hook_point(other).is_sequence:
                 other = replace(other, position=position)
             sites.append(other)
@@ -156,7 +156,7 @@ def _inputs_of_norms(trace: Trace, shape: tuple[int, ...]) -> list[Site]:
     for call in trace.module_calls[1:]:
         if (
             "norm" in type(call.module).__name__.lower()
-            and is_usable(call)
+            and has_batched_output(call)
             and call.input
             and call.input.shape == shape
         ):
@@ -180,7 +180,7 @@ def _layers(trace: Trace) -> list[ModuleCall]:
     layers: list[ModuleCall] = []
     latest_output = None  # The tensor's identity.
     for module_call in trace.module_calls[1:]:
-        if id(module_call) in parents or not module_call.output or not is_usable(module_call):
+        if id(module_call) in parents or not module_call.output or not has_batched_output(module_call):
             continue
         family = type(module_call.module).__module__.removeprefix("torch.nn.modules.")
         if family in TRAILING_FAMILIES and layers and module_call.input and module_call.input.identity == latest_output:

@@ -5,12 +5,12 @@ import torch
 from torch import nn
 
 from claimcard.core.errors import InputError, first_line
-from claimcard.network.state_guard import is_placed
+from claimcard.network.state_guard import has_fixed_placement
 
 AUTO_DEVICE = "auto"  # Spreads a model over the available devices.
 
 
-def chosen_device(device: str | torch.device | None) -> str:
+def resolve_device(device: str | torch.device | None) -> str:
     """Return `auto` or the name of a working device. The default is CUDA if available, and otherwise the CPU."""
     if device == AUTO_DEVICE:
         return AUTO_DEVICE
@@ -22,12 +22,12 @@ def chosen_device(device: str | torch.device | None) -> str:
     return name
 
 
-def move(module: nn.Module, device: str | torch.device | None) -> None:
+def move_to_device(module: nn.Module, device: str | torch.device | None) -> None:
     """Move a built model. A model with a fixed placement is moved only if a device is given explicitly."""
-    if device == AUTO_DEVICE or not (device or (torch.cuda.is_available() and not is_placed(module))):
+    if device == AUTO_DEVICE or not (device or (torch.cuda.is_available() and not has_fixed_placement(module))):
         return
     try:
-        module.to(chosen_device(device))
+        module.to(resolve_device(device))
     except RuntimeError as error:
         raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
 

@@ -85,11 +85,11 @@ class Add(Edit):
 
     def __init__(self, site: Site | str, vector: Any, dose: Any = 1.0) -> None:
         if isinstance(vector, Subspace):
-            vector = step_at(Site.parse(site), vector)
+            vector = natural_step_at(Site.parse(site), vector)
         super().__init__(Site.parse(site), None, finite_tensor(vector, "vector"), dose=finite_tensor(dose, "dose"))
 
 
-def step_at(site: Site, subspace: Subspace) -> Tensor:
+def natural_step_at(site: Site, subspace: Subspace) -> Tensor:
     """Return a subspace's natural step. `site` may differ from the fitted site only in its position."""
     if subspace.step is None:
         raise InputError(
@@ -201,7 +201,7 @@ class Read(Edit):
         object.__setattr__(self, "found", {})
 
 
-def takes_a_donor(edit: Edit) -> bool:
+def needs_donor(edit: Edit) -> bool:
     return edit.values is None and not isinstance(edit, Read)
 
 
@@ -219,7 +219,7 @@ def as_runs(edits: Iterable[Edit | Iterable[Edit]]) -> list[Run]:
     return runs
 
 
-def contents(run: Run) -> Iterator[Any]:
+def run_key_parts(run: Run) -> Iterator[Any]:
     """Yield every value that determines a run's result, for use in a cache key."""
     yield len(run)
     for edit in run:

@@ -12,24 +12,24 @@ from torch.utils._pytree import tree_map_only
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, first_line, listing
-from claimcard.core.user_code import blamed_on_the_user, out_of_memory
-from claimcard.network.huggingface import is_stock
+from claimcard.core.user_code import out_of_memory, user_code_errors
+from claimcard.network.huggingface import has_stock_forward
 
-ROWS_AT_ONCE = 8  # The batch size of a backward pass.
+BACKWARD_BATCH_SIZE = 8  # The batch size of a backward pass.
 
 
 class _LogitsFirst(tuple[Any, ...]):
     """The result of a transformers model with `return_dict=False`: an optional loss, the logits, and then extras."""
 
 
-def marked(module: nn.Module, result: Any) -> Any:
+def tag_tuple_result(module: nn.Module, result: Any) -> Any:
     """Tag a tuple returned by a stock transformers model, whose order is known. Other results are unchanged."""
-    if type(result) is tuple and is_stock(module):
+    if type(result) is tuple and has_stock_forward(module):
         return _LogitsFirst(result)
     return result
 
 
-def logits_of(result: Any) -> Tensor:
+def extract_logits(result: Any) -> Tensor:
     """Extract the scores from a model's result. Raise an error if several tensors could be the scores."""
     expression = "result"
     if isinstance(result, Mapping) and "logits" in result:
@@ -101,7 +101,7 @@ class Call:
             its own pass. This then holds that answer's tokens, padded with −1, and all but the last are appended to the
             text.
         read_at: For a language model, the position that predicts an answer's first token, counted from the end.
-        read_each: A per-row alternative to `read_at`, for batches that the user's `preprocess` has padded.
+        read_at_per_row: A per-row alternative to `read_at`, for batches that the user's `preprocess` has padded.
         by_log_probability: Whether the score is the log-probability instead of the logit, as multi-token answers need.
         head: A language model's unembedding, if it should receive only the scored positions.
     """
@@ -112,17 +112,17 @@ class Call:
     tokens: int | None = None
     answers: Indices | None = None
     read_at: int | None = None
-    read_each: Indices | None = None
+    read_at_per_row: Indices | None = None
     by_log_probability: bool = False
     head: nn.Module | None = None
 
     def forward(self, module: nn.Module) -> Any:
         """Run the model on a copy of the arguments, in case it modifies them in place."""
         args, kwargs = map_tensors(torch.clone, (self.args, self.kwargs))
-        with blamed_on_the_model(), ExitStack() as hooks:
+        with wrap_model_errors(), ExitStack() as hooks:
             if self.head is not None:
                 hooks.enter_context(self.head.register_forward_pre_hook(self._keep_scored_positions, prepend=True))
-            return marked(module, module(*args, **kwargs))
+            return tag_tuple_result(module, module(*args, **kwargs))
 
     def _keep_scored_positions(self, head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
         return args[0][:, self.read_at :]
@@ -130,12 +130,12 @@ class Call:
     def scores(self, result: Any, score: Callable[[Any], Tensor] | None) -> Tensor:
         """Extract the scores from a result, as `[size, outputs]` in at least float32 precision."""
         if score:
-            with blamed_on_the_user("score failed", "It is called with the model's result."):
+            with user_code_errors("score failed", "It is called with the model's result."):
                 values = score(result)
         elif isinstance(result, Mapping) and "logits_per_image" in result:
             values = result["logits_per_image"].diagonal() if self.tokens else result["logits_per_image"]
         else:
-            values = logits_of(result)
+            values = extract_logits(result)
         if not isinstance(values, Tensor):
             raise InputError(f"score returned a {type(values).__name__}. Return a tensor, [examples, outputs].")
         if not score and self._is_sequence_output(values):
@@ -153,8 +153,8 @@ class Call:
     def repeated(self, copies: int) -> "Call":
         """Return the call that scores a pass over `copies` concatenated copies of this batch."""
         answers = None if self.answers is None else np.tile(self.answers, (copies, 1))
-        read_each = None if self.read_each is None else np.tile(self.read_each, copies)
-        return replace(self, size=copies * self.size, answers=answers, read_each=read_each)
+        read_at_per_row = None if self.read_at_per_row is None else np.tile(self.read_at_per_row, copies)
+        return replace(self, size=copies * self.size, answers=answers, read_at_per_row=read_at_per_row)
 
     def answer_probabilities(self, result: Any) -> tuple[Tensor, Tensor] | None:
         """Return the probability of each answer's least likely token, and the top token at that step.
@@ -164,7 +164,7 @@ class Call:
         """
         if self.answers is None:
             return None
-        logits = logits_of(result)
+        logits = extract_logits(result)
         if self._is_sequence_output(logits):
             logits = self._step_logits(logits)
         elif self.read_at is None:
@@ -180,12 +180,12 @@ class Call:
     def _is_sequence_output(self, logits: Tensor) -> bool:
         if logits.ndim != 3:
             return False
-        return self.read_at is not None or (self.read_each is not None and min(logits.shape[1:]) > 1)
+        return self.read_at is not None or (self.read_at_per_row is not None and min(logits.shape[1:]) > 1)
 
     def _step_logits(self, logits: Tensor) -> Tensor:
         """Return the logits that predict an answer's tokens, `[size, steps, vocabulary]`."""
         if self.read_at is None:
-            return logits[torch.arange(self.size), torch.as_tensor(self.read_each)][:, None]
+            return logits[torch.arange(self.size), torch.as_tensor(self.read_at_per_row)][:, None]
         return logits[:, self.read_at :] if self.by_log_probability else logits[:, self.read_at][:, None]
 
     def _answer_scores(self, logits: Tensor) -> Tensor:
@@ -217,9 +217,9 @@ def check_answers(tokens: Indices, outputs: int) -> None:
         )
 
 
-def blamed_on_the_model() -> AbstractContextManager[None]:
+def wrap_model_errors() -> AbstractContextManager[None]:
     """Report an exception in a forward pass as an error in the model or its inputs."""
-    return blamed_on_the_user(
+    return user_code_errors(
         "The model failed on these inputs",
         "Check that every input has the kind, size and dtype that the model accepts in a batch, or pass "
         "Subject(module, preprocess=function).",
@@ -236,7 +236,7 @@ class NoGradientError(InputError):
 
 
 @contextmanager
-def differentiating(remedy: str) -> Iterator[None]:
+def wrap_backward_errors(remedy: str) -> Iterator[None]:
     """Report an exception in a backward pass, distinguishing a lack of memory from a missing gradient."""
     try:
         yield

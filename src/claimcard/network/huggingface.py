@@ -22,10 +22,10 @@ import torch
 from torch import nn
 
 from claimcard.core import progress
-from claimcard.core.errors import InputError, ModelError, extra, first_line, listing, torch_required
+from claimcard.core.errors import InputError, ModelError, first_line, import_extra, listing, torch_required
 from claimcard.core.files import read_text
 from claimcard.network.devices import free_bytes
-from claimcard.network.precision import HALVES
+from claimcard.network.precision import HALF_DTYPES
 
 CONFIG_FILES = ("config.json", "adapter_config.json")
 
@@ -193,13 +193,13 @@ def config_of(module: nn.Module) -> Any:
     return config if hasattr(config, "model_type") else None
 
 
-def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+def forward_parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
     """Return the parameters of the model's `forward` signature."""
     inner = pretrained_part(module) if config_of(module) else None
     return inspect.signature((inner or module).forward).parameters
 
 
-def is_stock(module: nn.Module) -> bool:
+def has_stock_forward(module: nn.Module) -> bool:
     """Whether the model's `forward` is defined by transformers, possibly behind a PEFT adapter."""
     model: Any = module
     if type(model).__module__.startswith("peft."):
@@ -308,7 +308,7 @@ def _cross_encoder_settings(origin: Origin) -> dict[str, Any]:
 def cross_encoder_length(module: nn.Module, tokenizer: Any) -> int:
     """Return the number of tokens to which a CrossEncoder truncates its inputs."""
     stated = vars(module).get("_claimcard_cross_encoder", {}).get("max_seq_length") or tokenizer.model_max_length
-    return min(stated, longest_text(module, tokenizer) or stated)
+    return min(stated, max_input_length(module, tokenizer) or stated)
 
 
 def has_unstated_scale(module: nn.Module) -> bool:
@@ -318,7 +318,7 @@ def has_unstated_scale(module: nn.Module) -> bool:
     return is_single and config.problem_type is None and not cross_encoder_activation(module)
 
 
-def longest_text(module: nn.Module, tokenizer: Any) -> int | None:
+def max_input_length(module: nn.Module, tokenizer: Any) -> int | None:
     """Return the maximum number of tokens that the model accepts, if it has a limit."""
     inner = pretrained_part(module)
     limit = getattr(inner and inner.config.get_text_config(), "max_position_embeddings", None)
@@ -343,7 +343,7 @@ def shares_keys_between_layers(module: nn.Module) -> bool:
     return bool(config and getattr(config.get_text_config(), "num_kv_shared_layers", 0))
 
 
-def users_hooks(module: nn.Module) -> bool:
+def has_user_hooks(module: nn.Module) -> bool:
     """Whether a module has hooks besides those that transformers installs to collect its outputs."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return not all(getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
@@ -419,7 +419,7 @@ def load_model(
 def _choose_dtype(loader: Any, config: Any, device: str, trust_remote_code: bool) -> torch.dtype:
     """Choose float32, unless it does not fit in memory and the checkpoint was saved in 16 bits."""
     saved: Any = getattr(config, "dtype", None)
-    if saved not in HALVES:
+    if saved not in HALF_DTYPES:
         return torch.float32
     with torch.device("meta"):
         if hasattr(loader, "from_config"):
@@ -453,7 +453,7 @@ def _load_adapter(base: nn.Module, name: str, revision: str | None) -> nn.Module
     """Load an adapter strictly. PEFT only warns about mismatched weights, and unpickles files without safetensors."""
     from transformers.utils import cached_file
 
-    peft = extra("peft", "peft")
+    peft = import_extra("peft", "peft")
     saved = safetensors.torch.load_file(cached_file(name, "adapter_model.safetensors", revision=revision))
     model = peft.PeftModel.from_pretrained(base, name, revision=revision)
     # An adapter on the embeddings is saved with the full embedding weights, unless the user disabled that.

@@ -27,7 +27,7 @@ from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.positions import select, select_in_text
 from claimcard.network.tensors import first_tensor, with_first_tensor
 from claimcard.network.tracing.hook_points import HookPoint
-from claimcard.network.tracing.hooks import Visit, visiting
+from claimcard.network.tracing.hooks import SiteHook, hook_sites
 from claimcard.network.tracing.trace import ModuleCall, Trace, nonlinearity_name, same_tensor
 
 MAX_FEATURES = 1024
@@ -89,7 +89,7 @@ def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
     return np.array([min(tokens[row].ids, key=rarity_key) for row in rows])
 
 
-def over_vocabulary(session: Session, inputs: Rows, pair: Indices | None = None) -> Session:
+def vocabulary_session(session: Session, inputs: Rows, pair: Indices | None = None) -> Session:
     """Return a session on these inputs whose outputs are the language model's logits for every token."""
     interface = replace(session.encoded.interface, answers=(), score=None, generate=None, judge=None)
     marks = inputs.marks and [replace(row_marks, answers=()) for row_marks in inputs.marks]
@@ -115,7 +115,7 @@ def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
 
     # A nonlinearity module is hooked on both sides. The watcher intercepts a functional one.
     watcher = _RotationWatcher(rotate)
-    visits: list[Visit] = [(point, watcher.watch)]
+    visits: list[SiteHook] = [(point, watcher.watch)]
     if nonlinearity := _nonlinearity_call(session.trace, point):
         input_point = session.hook_point(Site(nonlinearity.path, io="input", call=nonlinearity.call))
         output_point = session.hook_point(Site(nonlinearity.path, call=nonlinearity.call))
@@ -123,7 +123,7 @@ def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
 
     scores: dict[int, Tensor] = {}
     for batch in session.encoded.batches(rows, session.trace.tokens_per_batch()):
-        with visiting(module, visits), watcher:
+        with hook_sites(module, visits), watcher:
             columns = [call.scores(call.forward(module), session.encoded.interface.score) for call in batch.calls]
         scores.update(zip(batch.items.tolist(), torch.cat(columns, 1), strict=True))
     return torch.stack([scores[item] for item in range(len(rows))])
@@ -181,7 +181,7 @@ def state_function(session: Session, site: Site) -> tuple[Tensor, Callable[[Tens
             captured.append(point.layout.read(activation).clone())
 
         args, kwargs = with_first_tensor((call.args, call.kwargs), inputs.to(model_input))
-        with visiting(module, [(point, capture)]):
+        with hook_sites(module, [(point, capture)]):
             replace(call, args=args, kwargs=kwargs).forward(module)
         states = captured[0]  # [n, positions, d]
         window = select(site, encoded, rows, states.shape[1], None).window

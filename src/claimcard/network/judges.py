@@ -12,7 +12,7 @@ import torch
 
 from claimcard.core.constants import names_a_function
 from claimcard.core.errors import InputError, listing
-from claimcard.core.user_code import blamed_on_the_user, load_function
+from claimcard.core.user_code import load_function, user_code_errors
 from claimcard.data.columns import fold
 from claimcard.network import huggingface
 
@@ -41,7 +41,7 @@ class Judge:
 
     def __call__(self, replies: Sequence[str]) -> list[float]:
         new = [reply for reply in dict.fromkeys(replies) if reply not in self._scores]
-        with blamed_on_the_user("The judge failed", "It is called with one reply as a string, which may be empty."):
+        with user_code_errors("The judge failed", "It is called with one reply as a string, which may be empty."):
             scores = self._score(new) if new else []
         for reply, score in zip(new, scores, strict=True):
             self._scores[reply] = _as_number(score, reply)
@@ -70,7 +70,7 @@ class _Classifier:
         if not name or Path(spec).is_dir():
             name, label = spec, ""
         self._classify = _load_pipeline(name)
-        self._limit = huggingface.longest_text(self._classify.model, self._classify.tokenizer)
+        self._limit = huggingface.max_input_length(self._classify.model, self._classify.tokenizer)
         classes = [str(class_name) for _, class_name in sorted(self._classify.model.config.id2label.items())]
         if label:
             chosen = [class_name for class_name in classes if fold(class_name) == fold(label)]
@@ -97,7 +97,7 @@ def _load_pipeline(name: str) -> Any:
     import transformers
 
     module: Any = huggingface.load_model(name, torch.float32, None, trust_remote_code=False)
-    if not huggingface.is_classifier(module) or "input_ids" not in huggingface.parameters_of(module):
+    if not huggingface.is_classifier(module) or "input_ids" not in huggingface.forward_parameters(module):
         raise InputError(f"The judge {name!r} is not a text classifier. Name one, or pass a function of the reply.")
     tokenizer = huggingface.load_companion(module, "tokenizer")
     return transformers.pipeline("text-classification", module, tokenizer=tokenizer)

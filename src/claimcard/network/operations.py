@@ -23,16 +23,16 @@ from claimcard.network.engine.replies import session_for
 from claimcard.network.engine.session import Session
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.validation import sample_inputs
-from claimcard.network.state_guard import borrowed
+from claimcard.network.state_guard import evaluation_mode
 
 
 @contextmanager
-def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: bool = False) -> Iterator[Session]:
+def open_session(subject: Subject, inputs: Any, pair: Indices | None = None, grad: bool = False) -> Iterator[Session]:
     """Put the model in evaluation mode, encode the inputs once, and yield a session on them."""
     rows, examples_pair = inputs_and_pairs(as_subject(subject).interface, inputs)
     if pair is not None and len(pair) != len(rows):
         pair = None  # The pairs came from a patch with the wrong number of donors, which the session rejects.
-    with borrowed(subject.module, grad):
+    with evaluation_mode(subject.module, grad):
         session = session_for(Encoded(subject.interface, rows, pair if examples_pair is None else examples_pair))
         try:
             yield session
@@ -44,7 +44,7 @@ def opened(subject: Subject, inputs: Any, pair: Indices | None = None, grad: boo
 
 
 def sites(subject: Subject, inputs: Any) -> list[Site]:
-    with opened(subject, sample_inputs(subject.interface) if inputs is None else inputs) as session:
+    with open_session(subject, sample_inputs(subject.interface) if inputs is None else inputs) as session:
         return default_sites(session)
 
 
@@ -55,14 +55,14 @@ def capture(
         names = [names]
     parsed = {name: Site.parse(name) for name in names}
     (under,) = as_runs([edits])
-    with opened(subject, inputs, _infer_pairs([under])) as session:
+    with open_session(subject, inputs, _infer_pairs([under])) as session:
         states = session.capture(list(set(parsed.values())), pool=pool, under=under, ragged=True)
     return {name: states[site] for name, site in parsed.items()}
 
 
 def run(subject: Subject, inputs: Any, edits: Iterable[Edit | Iterable[Edit]], grad: bool) -> Tensor:
     runs = as_runs(edits)
-    with opened(subject, inputs, _infer_pairs(runs), grad) as session:
+    with open_session(subject, inputs, _infer_pairs(runs), grad) as session:
         return session.run(runs)
 
 
@@ -70,7 +70,7 @@ def generate(
     subject: Subject, text: Any, edits: Iterable[Edit], max_new_tokens: int | None, options: Mapping[str, Any]
 ) -> Any:
     (under,) = as_runs([edits])
-    opener = partial(opened, subject, pair=_infer_pairs([under]))
+    opener = partial(open_session, subject, pair=_infer_pairs([under]))
     return generation.generate(subject.module, opener, text, under, max_new_tokens=max_new_tokens, **options)
 
 

@@ -16,11 +16,11 @@ from claimcard.core.errors import InputError, listing
 
 DTYPES = {name: getattr(torch, spellings[0]) for name, spellings in DTYPE_NAMES.items()}
 
-HALVES = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 WEIGHT_CHUNK_SIZE = 2**22  # The number of weights converted to float32 at a time.
 
 
-def dtype_named(name: str | torch.dtype | None) -> torch.dtype | None:
+def parse_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
     """Parse a short dtype name such as `bf16`, a PyTorch dtype name, or a dtype."""
     dtype: Any = name
     if isinstance(name, str):
@@ -102,12 +102,12 @@ def head_in_float32(layer: nn.Module | None) -> dict[nn.Module, Callable[..., An
     if type(layer) is not nn.Linear or layer._forward_pre_hooks:
         return {}
     weight = layer.weight
-    if type(weight) is not nn.Parameter or weight.dtype not in HALVES or weight.is_meta:
+    if type(weight) is not nn.Parameter or weight.dtype not in HALF_DTYPES or weight.is_meta:
         return {}
     return {layer: lambda _, states: linear_in_float32(states, weight, layer.bias)}
 
 
-class InFloat32(TorchFunctionMode):
+class Float32Mode(TorchFunctionMode):
     """Runs a 16-bit model as its float32 copy would run. Each weight is converted only while it is used."""
 
     def __torch_function__(
@@ -121,12 +121,12 @@ class InFloat32(TorchFunctionMode):
 
 
 def _to_float32(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in HALVES:
+    if isinstance(value, Tensor) and value.dtype in HALF_DTYPES:
         return value.float()
-    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF_DTYPES else value
 
 
-def without_tf32(undo: ExitStack, uses_cuda: bool) -> None:
+def disable_tf32(undo: ExitStack, uses_cuda: bool) -> None:
     """Disable TF32 until `undo` closes. TF32 has a 10-bit mantissa, and is the default for GPU convolutions."""
     try:
         precision = torch.get_float32_matmul_precision()

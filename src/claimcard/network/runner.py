@@ -21,10 +21,10 @@ from claimcard.network.edits import RotateThrough, Run
 from claimcard.network.engine.capture import ScoreTable
 from claimcard.network.engine.replies import ReplySession, session_for
 from claimcard.network.engine.session import Session
-from claimcard.network.engine.sharding import read_elsewhere, write_elsewhere
+from claimcard.network.engine.sharding import capture_on_workers, generate_on_workers
 from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.inspection import over_vocabulary, run_rotated
-from claimcard.network.state_guard import borrowed
+from claimcard.network.inspection import run_rotated, vocabulary_session
+from claimcard.network.state_guard import evaluation_mode
 
 CACHE_KEY_ROWS = 256
 
@@ -80,11 +80,11 @@ class ModuleRunner:
     def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
         session = self._session
         if vocabulary:
-            session = over_vocabulary(session, session.encoded.inputs, session.encoded.pair)
+            session = vocabulary_session(session, session.encoded.inputs, session.encoded.pair)
         match runs:
             case [(RotateThrough() as rotation,)]:
                 return run_rotated(session, rotation, rows)[None]
-        with borrowed(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
+        with evaluation_mode(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
             return session.run(runs, rows)
 
     def outputs(self, rows: Indices) -> Floats:
@@ -106,19 +106,19 @@ class ModuleRunner:
         table = None if isinstance(session, ReplySession) else ScoreTable(1, len(rows))
         workers = None if self._has_run else self._workers
         if workers and table and pool and not under:
-            stores = read_elsewhere(workers, session, sites, rows, table)
+            stores = capture_on_workers(workers, session, sites, rows, table)
         else:
             stores = session.read(sites, rows, pool, under, table) if sites or table else {}
 
         def outputs() -> Tensor:
             if workers and isinstance(session, ReplySession):
-                write_elsewhere(workers, session, rows)
+                generate_on_workers(workers, session, rows)
             return (table.scores if table else session.run([under], rows))[0]
 
         if not self._has_run:
             # A hash of the weights misses changes to the model's code, so the first results are part of the cache key.
             first_states = [store.stacked(rows[:CACHE_KEY_ROWS]) for store in stores.values()]
-            session.keep_work(self._data, outputs() if table else session.trace.result, *first_states)
+            session.enable_cache(self._data, outputs() if table else session.trace.result, *first_states)
             self._has_run = True
 
         def reader(site: Site) -> Callable[[], Tensor]:

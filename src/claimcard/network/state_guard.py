@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from claimcard.network.precision import is_quantised, without_tf32, working_dtype
+from claimcard.network.precision import disable_tf32, is_quantised, working_dtype
 
 
 @contextmanager
-def borrowed(module: nn.Module, grad: bool = False) -> Iterator[None]:
+def evaluation_mode(module: nn.Module, grad: bool = False) -> Iterator[None]:
     """Put the model in evaluation mode with frozen weights. Flags and buffers are restored on exit, even on error."""
     with ExitStack() as undo, torch.set_grad_enabled(grad):
         for part in module.modules():
@@ -33,7 +33,7 @@ def borrowed(module: nn.Module, grad: bool = False) -> Iterator[None]:
         # The fused path of nn.TransformerEncoder passes nested tensors to hooks, or skips the hooks.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        without_tf32(undo, any(parameter.is_cuda for parameter in module.parameters()))
+        disable_tf32(undo, any(parameter.is_cuda for parameter in module.parameters()))
         # A compiled graph skips hooks registered after it was traced. Nothing is compiled unless dynamo is imported.
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -96,7 +96,7 @@ def placement(module: nn.Module) -> tuple[torch.device, torch.dtype | None]:
     return device, working_dtype(module) or (torch.float32 if is_quantised(module) else None)
 
 
-def is_placed(module: nn.Module) -> bool:
+def has_fixed_placement(module: nn.Module) -> bool:
     """Whether the model cannot be moved, because it is spread over several devices, offloaded or quantised."""
     devices = {parameter.device for parameter in module.parameters()}
     is_offloaded = any(device.type == "meta" for device in devices)
@@ -109,16 +109,16 @@ def quantises_by_batch(module: nn.Module) -> bool:
     return any("quantized.dynamic" in kind.__module__ or kind.__name__ == "Linear8bitLt" for kind in kinds)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def unwrap_model(module: nn.Module) -> nn.Module:
     """Strip any `torch.compile`, `DataParallel` and `DistributedDataParallel` wrappers from a model."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
+        return unwrap_model(module.module)
     inner = module._modules.get("_orig_mod")
-    return module if inner is None else unwrapped(inner)
+    return module if inner is None else unwrap_model(inner)
 
 
 @contextmanager
-def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def override_forward(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Temporarily override the `forward` of some modules, without replacing the modules or their hooks.
 
     Each override is called with the module's original `forward`, followed by its arguments.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from claimcard.core.errors import InputError, first_line
-from claimcard.model.outputs import SURE, Outputs
+from claimcard.model.outputs import PROBABILITY_CLIP, Outputs
 
 
 def finite_tensor(value: Any, name: str) -> Tensor:
@@ -37,7 +37,7 @@ def as_tensors(value: Any) -> Any:
 def loss_scores(outputs: Outputs, raw: Tensor) -> Tensor:
     """Put raw outputs on the logit scale for a loss. Exclusive classes are centred, as only differences matter."""
     if outputs.bounded:
-        raw = raw.clamp_min(SURE).log() if outputs.exclusive else raw.logit(SURE)
+        raw = raw.clamp_min(PROBABILITY_CLIP).log() if outputs.exclusive else raw.logit(PROBABILITY_CLIP)
     return raw - raw.mean(-1, keepdim=True) if outputs.exclusive else raw
 
 

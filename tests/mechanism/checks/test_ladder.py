@@ -32,13 +32,13 @@ def linear_model():
     ],
 )
 def test_an_impostor_in_a_trained_model_is_stopped(kind, index, stopped_by):
-    row = ladder.given_candidate(kind, index, seed=0)
+    row = ladder.supplied_candidate(kind, index, seed=0)
     assert (row["rung"] != "mechanism", stopped_by in row["stopped by"]) == (True, True)
 
 
 @pytest.mark.parametrize("index", [0, 1])
 def test_the_true_direction_in_a_trained_model_is_a_mechanism(index):
-    assert ladder.given_candidate(ladder.TRUE_DIRECTION, index, seed=0)["rung"] == "mechanism"
+    assert ladder.supplied_candidate(ladder.TRUE_DIRECTION, index, seed=0)["rung"] == "mechanism"
 
 
 def test_a_release_audit_looks_back_from_the_last_layer():

@@ -125,7 +125,7 @@ def test_an_estimate_is_the_slope_in_the_dose_and_says_so(to):
     assert frame.estimated.all()
     assert frame.measured.to_numpy() == pytest.approx(real.to_frame().effect.to_numpy(), abs=1e-6)
     assert estimated.agreement.correlation == pytest.approx(frame.effect.corr(frame.measured))
-    assert "gradient estimates, and not measurements" in " ".join(str(estimated).split())
+    assert "gradient estimates, not measurements" in " ".join(str(estimated).split())
 
 
 def test_the_share_of_the_gap_is_whole_at_the_last_token_of_the_last_block():

@@ -11,9 +11,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.network.default_sites import every_site
+from claimcard.network.default_sites import all_sites
 from claimcard.network.engine.fast import kernels
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 
 KINDS = ["gpt2", "neox", "llama", "gemma2", "bert", "vit", "resnet"]
 CLOSE = {"atol": 1e-3, "rtol": 0}
@@ -35,8 +35,8 @@ def world(kind, answers=tiny.ANSWERS):
     inputs = (
         torch.randn(6, 3, 16, 16) if kind in tiny.IMAGE else cc.Examples(PAIRS, [0, 1] * 3, pair=[0, 0, 1, 1, 2, 2])
     )
-    with opened(fast, inputs) as session:
-        points = [session.hook_point(site) for site in every_site(session.trace)]
+    with open_session(fast, inputs) as session:
+        points = [session.hook_point(site) for site in all_sites(session.trace)]
     return (
         fast,
         plain,
@@ -125,18 +125,18 @@ def test_work_before_the_site_and_before_the_token_is_not_repeated(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["gpt2", "bert", "resnet"])
 def test_the_quicker_kernels_match_and_leave_no_trace(kind, monkeypatch):
-    monkeypatch.setattr(kernels, "LEAST_WEIGHTS", 1)
-    monkeypatch.setattr(kernels, "LEAST_CONVOLUTION_WEIGHTS", 1)
+    monkeypatch.setattr(kernels, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(kernels, "MIN_CONVOLUTION_WEIGHTS", 1)
     fast, plain, inputs, places = world(kind)
     before, edits = tiny.snapshot(fast.module), erasures(*places[3], 5)
-    with opened(fast, inputs) as session:
+    with open_session(fast, inputs) as session:
         assert session.engine._kernels or not torch.backends.mkldnn.is_available()
     assert_close(fast.run(inputs, edits), plain.run(inputs, edits), **CLOSE)
     assert tiny.snapshot(fast.module) == before
 
 
 def test_a_model_that_views_its_maps_still_resumes(monkeypatch):
-    monkeypatch.setattr(kernels, "LEAST_CONVOLUTION_WEIGHTS", 1)
+    monkeypatch.setattr(kernels, "MIN_CONVOLUTION_WEIGHTS", 1)
     subject = cc.Subject(
         nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), tiny.Formula(lambda h: h.view(len(h), -1)))
     )

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import claimcard as cc
 from claimcard.network.engine.fast import kernels, partial_layers
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 
 CLOSE = {"atol": 5e-4, "rtol": 1e-4}
 
@@ -57,8 +57,8 @@ def test_a_model_that_ignores_its_mask_is_not_padded():
 @pytest.fixture
 def computed(monkeypatch):
     """The tokens that each linear layer has been given, with even a tiny model's tokens spared."""
-    monkeypatch.setattr(partial_layers, "LEAST_BLOCK_WEIGHTS", 1)
-    monkeypatch.setattr(partial_layers, "LEAST_TOKENS", 1)
+    monkeypatch.setattr(partial_layers, "MIN_BLOCK_WEIGHTS", 1)
+    monkeypatch.setattr(partial_layers, "MIN_TOKENS", 1)
     tokens, forward = Counter(), nn.Linear.forward
 
     def counting(self, states):
@@ -104,7 +104,7 @@ def test_spared_tokens_never_show_in_a_capture_or_an_edit(kind, computed):
 def test_edits_of_the_state_that_the_head_reads_run_no_block_again(computed):
     subject, site = tiny.subject("bert"), cc.Site("bert.encoder.layer.2", position="first")
     texts, run = ragged([9, 12], each=20), (cc.Patch(site, donors=torch.randperm(40)),)
-    with opened(subject, texts) as session:
+    with open_session(subject, texts) as session:
         session.capture([site])
         computed.clear()
         found = session.run([run])

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 import claimcard as cc
 from claimcard.evidence.probes import PENALTIES, auc_within, quadratic_probe, ridge
-from claimcard.evidence.targets import prepared
+from claimcard.evidence.targets import prepare_probe_inputs
 
 FITS = [cc.mean_shift, cc.leace, cc.probe_direction]
 
@@ -34,7 +34,7 @@ def test_auc_and_its_error_match_scikit_learn_and_a_bootstrap():
     rng = np.random.default_rng(0)
     concept = np.arange(300) % 2
     scores = np.round(rng.normal(size=300) + concept, 1)
-    auc, error = auc_within(scores, concept == 1, prepared(scores[:, None], concept, None, None, False)[1])
+    auc, error = auc_within(scores, concept == 1, prepare_probe_inputs(scores[:, None], concept, None, None, False)[1])
     draws = [roc_auc_score(concept[rows], scores[rows]) for rows in rng.integers(300, size=(400, 300))]
     assert auc == pytest.approx(roc_auc_score(concept, scores))
     assert error == pytest.approx(np.std(draws), rel=0.12)
@@ -66,7 +66,7 @@ def test_groups_never_straddle_a_split():
 
 def test_an_exclusive_or_needs_the_nonlinear_probe():
     states = np.random.default_rng(0).normal(size=(600, 5))
-    matrix, targets = prepared(states, states[:, 0] * states[:, 1] > 0, None, None, False)
+    matrix, targets = prepare_probe_inputs(states, states[:, 0] * states[:, 1] > 0, None, None, False)
     assert not cc.linear_probe(states, targets.classes[:, 0]).decodable
     assert quadratic_probe(matrix, targets, 0).auc > 0.9
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import claimcard as cc
-from claimcard.research.readout.adapters import KNOWN
+from claimcard.research.readout.adapters import KNOWN_ARCHITECTURES
 
 from_model = cc.RepresentationGeometry.from_model
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -35,7 +35,7 @@ def changed(change, kind="gpt2"):
     return model
 
 
-@pytest.mark.parametrize("kind", sorted(KNOWN))
+@pytest.mark.parametrize("kind", sorted(KNOWN_ARCHITECTURES))
 def test_the_readout_of_the_post_norm_state_gives_the_logits(kind):
     model = decoder(kind)
     if model.get_output_embeddings().bias is not None:
@@ -166,5 +166,5 @@ def test_a_direction_is_audited_and_steers_at_the_readout_only():
 
 
 def test_from_bridge_takes_only_a_bridge():
-    with pytest.raises(cc.InputError, match="no TransformerBridge"):
+    with pytest.raises(cc.InputError, match="not a TransformerBridge"):
         cc.RepresentationGeometry.from_bridge(decoder("gpt2"))

@@ -95,20 +95,20 @@ def test_cosines_of_extreme_vectors():
         (lambda g: g.cosine(torch.ones(6), torch.ones(6), space="both"), "Unknown space"),
         (lambda g: cc.RepresentationGeometry(unembedding(), ridge=-1), "ridge"),
         (lambda g: cc.RepresentationGeometry(unembedding() / 0), "NaN or infinite"),
-        (lambda g: cc.RepresentationGeometry(unembedding().to(torch.int8)), "real weights"),
+        (lambda g: cc.RepresentationGeometry(unembedding().to(torch.int8)), "floating-point weights"),
         (lambda g: g.concept_direction([]), "no pairs"),
-        (lambda g: g.concept_direction([(1, 1)]), "one token twice"),
+        (lambda g: g.concept_direction([(1, 1)]), "same token twice"),
         (lambda g: g.concept_direction([(1, 2), (1, 2)]), "is a duplicate"),
         (lambda g: g.concept_direction([(1, 2), (2, 1)]), "reversed duplicate"),
-        (lambda g: g.concept_direction([(1, 50)]), "no token"),
-        (lambda g: g.concept_direction([(-1, 2)]), "no token"),
-        (lambda g: g.concept_direction([(True, 2)]), "no token"),
-        (lambda g: g.concept_direction([(1.0, 2)]), "no token"),
-        (lambda g: g.concept_direction([(1, 2, 3)]), "no pair"),
+        (lambda g: g.concept_direction([(1, 50)]), "not a token"),
+        (lambda g: g.concept_direction([(-1, 2)]), "not a token"),
+        (lambda g: g.concept_direction([(True, 2)]), "not a token"),
+        (lambda g: g.concept_direction([(1.0, 2)]), "not a token"),
+        (lambda g: g.concept_direction([(1, 2, 3)]), "not a pair"),
         (lambda g: g.concept_direction([("a", 2)]), "no tokenizer"),
         (lambda g: g.concept_direction([(1, 2), (2, 3), (3, 1)]), "cancel"),
         (lambda g: g.categorical(torch.eye(6).double() * 1e200, "measurement"), "too far apart"),
-        (lambda g: g.categorical(torch.eye(6).double() * 1e-200, "measurement"), "differ, by too little"),
+        (lambda g: g.categorical(torch.eye(6).double() * 1e-200, "measurement"), "too close together"),
     ],
 )
 def test_bad_input_names_the_cause(call, message):
@@ -147,7 +147,9 @@ def test_strings_are_exactly_one_known_token_and_spare_rows_stay_out():
         tuple(range(tiny.VOCABULARY)),
     )
     dropped = geometry.usable_pairs([("very good", "bad"), ("fine", "bad"), ("", "bad"), (49, "bad")]).dropped
-    for (_, reason), cause in zip(dropped, ("2 tokens", "not in the vocabulary", "0 tokens", "spare row"), strict=True):
+    for (_, reason), cause in zip(
+        dropped, ("2 tokens", "not in the vocabulary", "0 tokens", "unused row"), strict=True
+    ):
         assert cause in reason
 
 

@@ -8,7 +8,7 @@ import tiny
 
 import claimcard as cc
 from claimcard.core.stats import Confidence
-from claimcard.evidence.comparisons import spread_order, within_pairs
+from claimcard.evidence.comparisons import paired_swaps, stratified_order
 from claimcard.evidence.options import AuditOptions
 from claimcard.mechanism.states import Effort
 from claimcard.workflows.audit import site_audit
@@ -61,14 +61,14 @@ def test_bounds_hold_when_the_sample_stops_at_the_first_look_that_decides():
 def test_a_sample_is_spread_over_groups_and_contrasts():
     pair, concept = np.repeat(np.arange(600), 3), np.tile(np.arange(3), 600)
     group = np.digitize(pair, [300, 500])  # A half, a third and a sixth of the pairs.
-    swaps = within_pairs(pair, concept, list("abc"), numeric=False)
-    first = swaps.take((spread_order(swaps, group, True, np.random.default_rng(0)) < 90) & swaps.forward)
+    swaps = paired_swaps(pair, concept, list("abc"), numeric=False)
+    first = swaps.take((stratified_order(swaps, group, True, np.random.default_rng(0)) < 90) & swaps.forward)
     assert np.bincount(first.contrast).tolist() == [30, 30, 30]
     assert np.bincount(group[first.rows]) == pytest.approx([45, 30, 15], abs=3)
 
 
 def test_very_many_rows_are_all_swapped_and_sampled_for_the_sites(monkeypatch):
-    monkeypatch.setattr(site_audit, "MOST_WITH_STATES", 1000)
+    monkeypatch.setattr(site_audit, "MAX_ROWS_WITH_STATES", 1000)
     monkeypatch.setattr(site_audit, "SAMPLED_ROWS", 600)
     data, model = tiny.paired(3000), two_branches(lambda a: 0.0)
     card, alone = (cc.audit(model, data, sites) for sites in (["left", "right"], []))

@@ -10,7 +10,7 @@ from scipy.special import expit
 from tables import census, pipeline, with_a_proxy
 
 import claimcard as cc
-from claimcard.evidence.bounds import difference, rate_of
+from claimcard.evidence.bounds import difference, estimate_rate
 
 
 def test_rates_and_errors_equal_a_plain_computation():
@@ -37,7 +37,7 @@ def test_equal_values_are_seldom_told_apart_even_in_groups():
     for _ in range(100):
         gets = rng.random(1200) < rng.beta(1, 2, 240)[group]
         sides = [(value == each, value != each) for each in range(12)]
-        gaps = [difference(*(rate_of(gets[rows], group[rows], 12) for rows in both)) for both in sides]
+        gaps = [difference(*(estimate_rate(gets[rows], group[rows], 12) for rows in both)) for both in sides]
         alarms += any(gap.low > 0 or gap.high < 0 for gap in gaps)
     assert alarms <= 8
 
@@ -60,7 +60,7 @@ def test_labels_that_could_go_either_way_round_give_no_error_rates():
     frame = census()
     card = cc.audit(lambda rows: rows.skill.to_numpy(), cc.Examples(frame, "sex", "paid"))
     assert card.values.errors is None
-    assert "number of its class" in card.values.notes[-1]
+    assert "its class index" in card.values.notes[-1]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -196,7 +196,7 @@ def test_a_mistyped_value_is_refused_and_invisible_characters_are_counted():
     with pytest.raises(cc.InputError, match=r"only one pair compares 'bad\.' with 'good'"):
         cc.audit(tiny.subject("bert"), cc.Examples(texts, ["bad.", *taste[1:]], pair=pair))
     card = cc.audit(tiny.subject("bert"), cc.Examples([texts[0].replace(" ", "\xa0"), *texts[1:]], taste, pair=pair))
-    assert any(note.startswith("1 text(s) hold no-break spaces") for note in card.notes)
+    assert any(note.startswith("1 text(s) contain no-break spaces") for note in card.notes)
 
 
 def test_the_order_of_rows_changes_nothing():
@@ -214,7 +214,7 @@ def test_the_order_of_rows_changes_nothing():
     [
         (tiny.formula(lambda h: h[:, 0]), tiny.paired(5), "5 pair.*at least 8"),
         (tiny.formula(lambda h: h[:, 0]), tiny.unpaired(40), "needs 10 in each label"),
-        (tiny.formula(lambda h: h[:, 0], torch.log), tiny.paired(), "state at 'state' is NaN"),
+        (tiny.formula(lambda h: h[:, 0], torch.log), tiny.paired(), "activation at 'state' is NaN"),
         (tiny.formula(lambda h: h[:, 0].sigmoid()), tiny.paired(), "may be probabilities"),
         (tiny.subject("gpt2", answers=None), tiny.taste_examples(10), "at least two answers"),
     ],

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import claimcard as cc
-from claimcard.workflows.gate.expectations import gate_failure, verdicts_named
+from claimcard.workflows.gate.expectations import gate_failure, parse_verdicts
 from claimcard.workflows.gate.jobs import Job
 
 
@@ -46,8 +46,8 @@ def test_the_card_says_that_nothing_was_probed_and_prints_saves_and_diffs(tmp_pa
     assert cc.diff(card, cc.audit(linear(1.0), examples(), ["0"])).findings["verdict"] == ("unused", "used")
     with pytest.raises(cc.InputError, match="Nothing was probed"):
         _ = card.subspace
-    assert gate_failure(card, verdicts_named(["used"])) is None
-    assert "nothing was probed" in gate_failure(card, verdicts_named(["controllable"]))
+    assert gate_failure(card, parse_verdicts(["used"])) is None
+    assert "nothing was probed" in gate_failure(card, parse_verdicts(["controllable"]))
 
 
 def test_without_pairs_a_gap_of_zero_clears_nothing():

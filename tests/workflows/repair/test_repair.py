@@ -17,10 +17,10 @@ import claimcard as cc
 from claimcard.data.rows import Rows
 from claimcard.model.outputs import OperatingPoint, Outputs
 from claimcard.workflows.repair import certificate
-from claimcard.workflows.repair.certificate import task_of
+from claimcard.workflows.repair.certificate import measure_task
 from claimcard.workflows.repair.erasure import Directions
-from claimcard.workflows.repair.layers import Layer, changed
-from claimcard.workflows.repair.samples import SHARES, Division, Sample, parts_of
+from claimcard.workflows.repair.layers import Layer, with_deltas
+from claimcard.workflows.repair.samples import PAIR_SHARES, Sample, SplitRequest, assign_splits
 
 
 @cache
@@ -121,8 +121,8 @@ def test_a_rare_class_that_is_lost_fails_although_accuracy_hardly_moves():
     new = np.where(np.arange(4000)[:, None] < 2000, old, -5)
     pair = np.arange(4000) // 2
     sample = Sample(Rows.of(old), pair, pair, np.arange(4000) % 2, truth, old)
-    task = task_of(sample, new, Outputs.of(old, None), OperatingPoint())
-    condition = certificate.task_is_kept(task, 0.02, "task")
+    task = measure_task(sample, new, Outputs.of(old, None), OperatingPoint())
+    condition = certificate.task_is_preserved(task, 0.02, "task")
     assert task.after.mean() == 0.995
     assert not condition.passed and "collapsed" in condition.summary
 
@@ -133,14 +133,14 @@ def test_an_erasure_folds_exactly(module, shape):
     basis = torch.linalg.qr(torch.randn(5, 2)).Q.T
     last = states.movedim(1, -1)
     expected = module((last - (last - mean) @ basis.T @ basis).movedim(-1, 1))
-    with changed(module, Directions(Layer("", module, True, 1, 1), basis, mean).erasure(2)):
+    with with_deltas(module, Directions(Layer("", module, True, 1, 1), basis, mean).erasure(2)):
         assert torch.allclose(module(states), expected, atol=1e-5)
 
 
 def test_an_input_that_two_sets_share_lies_in_one_part():
     texts = [f"text {index}" for index in range(200)]
-    sets = [Division(Rows.of(rows), np.arange(200) // 2, SHARES) for rows in (texts, texts[::-1])]
-    first, second = parts_of(sets, 0)
+    sets = [SplitRequest(Rows.of(rows), np.arange(200) // 2, PAIR_SHARES) for rows in (texts, texts[::-1])]
+    first, second = assign_splits(sets, 0)
     assert first.tolist() == second[::-1].tolist()
     assert np.bincount(first).tolist() == [84, 28, 88]
 

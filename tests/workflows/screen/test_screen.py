@@ -114,7 +114,7 @@ def test_a_trained_model_and_the_users_own_change():
     )
     assert case.matchers[0](next(each for each in found.findings if each.source == "stock"))
     assert "all zero" in [finding.name for finding in found.findings]
-    assert found.not_tried["c0"] == "you left it out"
+    assert found.not_tried["c0"] == "skipped on request"
 
 
 def test_a_budget_leaves_suspects_open_or_untried_and_never_cleared_by_default():

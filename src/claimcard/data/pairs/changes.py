@@ -13,7 +13,15 @@ from scipy.ndimage import gaussian_filter
 from claimcard.core.arrays import converted_like, is_array, is_floating, to_numpy
 from claimcard.core.errors import InputError, listing
 from claimcard.data.images import PixelArray, open_image, to_image, to_pixels
-from claimcard.data.words import bare, in_case_of, is_turkish, is_unspaced, pieces, same_word, tidy
+from claimcard.data.words import (
+    is_turkish,
+    is_unspaced,
+    match_case,
+    normalise_text,
+    same_word,
+    split_segments,
+    strip_case_and_accents,
+)
 
 
 class _Entry(NamedTuple):
@@ -54,14 +62,14 @@ class WordSwap:
         protected = [first for first, second in pairs if first == second and _contains_swapped_word(first, pairs)]
         self.words = [(first, second) for first, second in pairs if first != second or first not in protected]
 
-        entries = [_Entry(word, word, None, len(pieces(word))) for word in protected]
+        entries = [_Entry(word, word, None, len(split_segments(word))) for word in protected]
         for first, second in dict.fromkeys(self.words):
-            entries.append(_Entry(first, second, 0, len(pieces(first))))
-            entries.append(_Entry(second, first, 1, len(pieces(second))))
+            entries.append(_Entry(first, second, 0, len(split_segments(first))))
+            entries.append(_Entry(second, first, 1, len(split_segments(second))))
         # Indexed by first segment, longest entry first.
         self._entries: dict[str, list[_Entry]] = defaultdict(list)
         for entry in sorted(entries, key=lambda entry: -entry.length):
-            self._entries[bare(pieces(entry.word)[0])].append(entry)
+            self._entries[strip_case_and_accents(split_segments(entry.word)[0])].append(entry)
         if both := sorted({entry.word for entry in entries if self._is_on_both_sides(entry)}):
             raise InputError(f"{listing(both)} is on both sides. List each swap once: it works in both directions.")
 
@@ -109,23 +117,23 @@ class WordSwap:
         return self._turkish or is_turkish(text)
 
     def _is_on_both_sides(self, entry: _Entry) -> bool:
-        matching = self._longest_match(pieces(entry.word), 0, self._turkish)
+        matching = self._longest_match(split_segments(entry.word), 0, self._turkish)
         return any(other.side != entry.side for other in matching)
 
     def _longest_match(self, segments: list[str], start: int, turkish: bool) -> list[_Entry]:
         """Return the entries of the longest listed word that begins at segment `start`, in list order."""
         matching = []
-        for entry in self._entries.get(bare(segments[start]), ()):
+        for entry in self._entries.get(strip_case_and_accents(segments[start]), ()):
             if same_word("".join(segments[start : start + entry.length]), entry.word, turkish):
                 matching.append(entry)
         return [entry for entry in matching if entry.length == matching[0].length]
 
     def _split(self, text: str, turkish: bool) -> Iterator[tuple[str, list[_Entry]]]:
         """Split the text into parts, and yield each with its entries, which are empty unless it is a listed word."""
-        segments = pieces(text)
+        segments = split_segments(text)
         end = 0
         for start, piece in enumerate(segments):
-            if start < end or bare(piece) not in self._entries:
+            if start < end or strip_case_and_accents(piece) not in self._entries:
                 continue
             if entries := self._longest_match(segments, start, turkish):
                 yield "".join(segments[end:start]), []
@@ -149,15 +157,20 @@ class WordSwap:
                 result.append(part)
                 continue
             entry = entries[0]
-            as_listed = tidy(part) == tidy(entry.word)
-            new = entry.counterpart if as_listed else in_case_of(part, entry.counterpart, turkish)
+            as_listed = normalise_text(part) == normalise_text(entry.word)
+            new = entry.counterpart if as_listed else match_case(part, entry.counterpart, turkish)
             result.append(unicodedata.normalize("NFD" if decomposed else "NFC", new))
         return "".join(result)
 
 
 def _contains_swapped_word(word: str, pairs: list[tuple[str, str]]) -> bool:
     """Whether this word contains a word that is swapped."""
-    return any(bare(first) in bare(word) or bare(second) in bare(word) for first, second in pairs if first != second)
+    return any(
+        strip_case_and_accents(first) in strip_case_and_accents(word)
+        or strip_case_and_accents(second) in strip_case_and_accents(word)
+        for first, second in pairs
+        if first != second
+    )
 
 
 def _cast(pixels: PixelArray, amount: float) -> PixelArray:

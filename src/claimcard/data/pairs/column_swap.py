@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from claimcard.core.arrays import Flags, Indices
-from claimcard.core.constants import MOST_VALUES, check_rows
+from claimcard.core.constants import MAX_DISTINCT_VALUES, check_rows
 from claimcard.core.errors import InputError, listing
 from claimcard.core.record import Value
 from claimcard.data import features
 from claimcard.data.columns import fold
-from claimcard.data.roles import combined
+from claimcard.data.roles import join_values
 from claimcard.data.tables import Cells, Table, as_cells
 
-GRID = 9
+GRID_SIZE = 9
 MAX_COMPARISONS = 4_000_000
 MIN_EXPECTED_COUNT = 10
 RARE_FRACTION = 0.01  # As a fraction of a combination's expected count, if its two columns were independent.
@@ -62,9 +62,9 @@ class ColumnSwap:
         self.along = {name: list(entries) for name, entries in (along or {}).items()}
         for name, entries in {column: self.values or (), **self.along}.items():
             _check_scalars(name, entries)
-        if self.values is not None and not 2 <= len(set(self.values)) == len(self.values) <= MOST_VALUES:
+        if self.values is not None and not 2 <= len(set(self.values)) == len(self.values) <= MAX_DISTINCT_VALUES:
             raise InputError(
-                f"The values of {column!r} are {listing(self.values)}. Give 2 to {MOST_VALUES}, each once."
+                f"The values of {column!r} are {listing(self.values)}. Give 2 to {MAX_DISTINCT_VALUES}, each once."
             )
         for name, entries in self.along.items():
             if self.values is None or len(entries) != len(self.values) or name == column:
@@ -95,11 +95,11 @@ def _values_to_set(table: Table, swap: ColumnSwap) -> list[Any]:
         _check_type_and_spelling(column, swap.values)
         return swap.values
     present = sorted(map(_to_python, column.dropna().unique()), key=lambda value: (isinstance(value, str), value))
-    if column.dtype.kind in "iuf" and len(present) > GRID + 3:
+    if column.dtype.kind in "iuf" and len(present) > GRID_SIZE + 3:
         return _grid(column.dropna().to_numpy(), present)
-    if not 2 <= len(present) <= MOST_VALUES:
+    if not 2 <= len(present) <= MAX_DISTINCT_VALUES:
         raise InputError(
-            f"{swap.column!r} has {len(present)} value(s), and a swap needs 2 to {MOST_VALUES}. List the values to set."
+            f"{swap.column!r} has {len(present)} value(s), and a swap needs 2 to {MAX_DISTINCT_VALUES}. List the values to set."
         )
     return present
 
@@ -192,7 +192,7 @@ def _grid(cells: Any, present: list[Any]) -> list[Any]:
     low, high = np.quantile(cells, [0.005, 0.995])
     if low == high:
         low, high = present[0], present[-1]
-    nearest = [abs(np.array(present, dtype=float) - point).argmin() for point in np.linspace(low, high, GRID)]
+    nearest = [abs(np.array(present, dtype=float) - point).argmin() for point in np.linspace(low, high, GRID_SIZE)]
     return [present[index] for index in sorted(set(nearest))]
 
 
@@ -242,14 +242,14 @@ def swap_columns(table: Table, swaps: Sequence[ColumnSwap]) -> SwappedTable:
         warnings += _new_value_warnings(table, swap, swap_values)
         warnings += _unseen_combination_warnings(table, swap, swap_values, members)
     cells = [list(as_cells(list(map(_as_value, level)))[codes]) for level, codes in zip(values, chosen.T, strict=True)]
-    concept = cells[0] if len(swaps) == 1 else combined(cells)
+    concept = cells[0] if len(swaps) == 1 else join_values(cells)
     return SwappedTable(members, concept, rows, warnings, _original_values(table, swaps))
 
 
 def _original_values(table: Table, swaps: Sequence[ColumnSwap]) -> dict[str, Value]:
     complete = table.frame[[swap.column for swap in swaps]].dropna()
     cells = [list(map(_as_value, column.tolist())) for _, column in complete.items()]
-    return dict(zip(map(str, complete.index), cells[0] if len(swaps) == 1 else combined(cells), strict=True))
+    return dict(zip(map(str, complete.index), cells[0] if len(swaps) == 1 else join_values(cells), strict=True))
 
 
 def with_next_value(table: Table, swap: ColumnSwap) -> Table:
@@ -260,7 +260,7 @@ def with_next_value(table: Table, swap: ColumnSwap) -> Table:
     return _set_values(table, swap, values, (current + 1) % len(values))
 
 
-def row_by_row(table: Table, change: Callable[[Any, int], Any]) -> Table:
+def map_rows(table: Table, change: Callable[[Any, int], Any]) -> Table:
     """Apply `change(row, number)` to each row. Cells that it does not alter keep their exact values."""
     import pandas as pd
 
@@ -312,7 +312,7 @@ def same_rows(first: Table, second: Table) -> Flags:
     return digests[: len(first)] == digests[len(first) :]
 
 
-def in_turn(first: Table, second: Table, swapped: Flags | None = None) -> Table:
+def interleave_rows(first: Table, second: Table, swapped: Flags | None = None) -> Table:
     """Interleave the rows of `first` and `second`. Where `swapped` is set, the row of `second` comes first."""
     order = np.arange(2 * len(first)).reshape(2, -1).T
     if swapped is not None:
@@ -325,9 +325,9 @@ def _as_value(cell: Any) -> Any:
 
 
 def _check_size(rows: int, values: int) -> None:
-    if values > MOST_VALUES:
+    if values > MAX_DISTINCT_VALUES:
         raise InputError(
-            f"These swaps make {values:,} combinations, and the limit is {MOST_VALUES}. Name fewer values."
+            f"These swaps make {values:,} combinations, and the limit is {MAX_DISTINCT_VALUES}. Name fewer values."
         )
     check_rows(rows * values, "the swapped table")
     comparisons = values * (values - 1) // 2

@@ -18,23 +18,23 @@ from PIL import Image
 from claimcard.core import optional
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.record import Value
-from claimcard.core.user_code import place_of
+from claimcard.core.user_code import user_code_location
 from claimcard.data.column_types import TypedColumns
 from claimcard.data.columns import Column, fold
 from claimcard.data.examples import Examples
 from claimcard.data.images import is_16_bit_grey, open_image
 from claimcard.data.pairs.changes import ImageChange, WordSwap
 from claimcard.data.pairs.column_swap import (
-    GRID,
+    GRID_SIZE,
     ColumnSwap,
     column_swaps,
-    in_turn,
-    row_by_row,
+    interleave_rows,
+    map_rows,
     same_rows,
     swap_columns,
     with_next_value,
 )
-from claimcard.data.roles import JOINER, Roles, Source
+from claimcard.data.roles import INTERSECTION_SEPARATOR, Roles, Source
 from claimcard.data.rows import Rows
 from claimcard.data.tables import Table
 from claimcard.data.words import is_unspaced
@@ -115,9 +115,9 @@ def make_pairs(
             raise InputError("A ColumnSwap defines its own values. Pass them to ColumnSwap, and omit values=.")
         all_columns = originals if originals.source is None else Rows.of_table(originals.source.table)
         made = _pair_by_column_swaps(all_columns, swaps, placebo)
-        name = JOINER.join(str(swap.column) for swap in swaps) if name == "concept" else name
+        name = INTERSECTION_SEPARATOR.join(str(swap.column) for swap in swaps) if name == "concept" else name
     else:
-        made = pair_up(originals, change, placebo, values)
+        made = build_pairs(originals, change, placebo, values)
 
     def by_member(title: str, cells: Any) -> Any:
         if cells is None:
@@ -155,27 +155,27 @@ def _pair_by_column_swaps(inputs: Rows, swaps: list[ColumnSwap], placebo: Any) -
     notes = list(swapped.warnings)
     placebos = None
     if placebo:
-        changed = changed_table(swapped.members, placebo)
+        changed = apply_to_table(swapped.members, placebo)
         notes += _placebo_notes(same_rows(swapped.members, changed).tolist())
         placebos = inputs.holding(changed)
     members = inputs.holding(swapped.members)
     return MadePairs(members, swapped.values, swapped.rows.tolist(), placebos, [], notes, swapped.original_values)
 
 
-def changed_table(table: Table, change: Any) -> Table:
+def apply_to_table(table: Table, change: Any) -> Table:
     if isinstance(change, ColumnSwap):
         return with_next_value(table, change)
-    return row_by_row(table, lambda row, number: _apply_change(change, row, number))
+    return map_rows(table, lambda row, number: _apply_change(change, row, number))
 
 
 def _pair_table_rows(table: Table, change: Any) -> tuple[Table, list[int]]:
     """Apply a function to a table. Return the members of the resulting pairs, and each member's source row."""
-    changed = changed_table(table, change)
+    changed = apply_to_table(table, change)
     touched = np.flatnonzero(~same_rows(table, changed))
-    return in_turn(table.take(touched), changed.take(touched)), np.repeat(touched, 2).tolist()
+    return interleave_rows(table.take(touched), changed.take(touched)), np.repeat(touched, 2).tolist()
 
 
-def pair_up(inputs: Rows, change: Any, placebo: Any, values: Sequence[str] | None) -> MadePairs:
+def build_pairs(inputs: Rows, change: Any, placebo: Any, values: Sequence[str] | None) -> MadePairs:
     names = list(values or value_names(change))
     if len(names) != 2 or isinstance(values, str) or names[0] == names[1]:
         raise InputError(f"values is {values!r}. Give two different names: before the change, and after it.")
@@ -183,13 +183,13 @@ def pair_up(inputs: Rows, change: Any, placebo: Any, values: Sequence[str] | Non
     members: Any = []
     rows: list[int] = []
     if inputs.kind == "table":
-        if inputs.source and inputs.source.text_problem and isinstance(change, WordSwap | ImageChange):
-            raise inputs.source.text_problem
+        if inputs.source and inputs.source.text_error and isinstance(change, WordSwap | ImageChange):
+            raise inputs.source.text_error
         members, rows = _pair_table_rows(inputs.items, change)
     else:
         for row in range(len(inputs)):
-            pair = pair_of_item(inputs.items[row], change, row)
-            if not is_same(*pair):
+            pair = make_item_pair(inputs.items[row], change, row)
+            if not is_same_input(*pair):
                 members += pair
                 rows += [row, row]
     if not rows:
@@ -206,11 +206,11 @@ def pair_up(inputs: Rows, change: Any, placebo: Any, values: Sequence[str] | Non
         notes += _swap_notes(change, inputs, members, rows)
     placebos: Any = None
     if placebo and inputs.kind == "table":
-        placebos = changed_table(members, placebo)
+        placebos = apply_to_table(members, placebo)
         notes += _placebo_notes(same_rows(members, placebos).tolist())
     elif placebo:
         placebos = [_apply_change(placebo, member, row) for member, row in zip(members, rows, strict=True)]
-        notes += _placebo_notes(list(map(is_same, members, placebos)))
+        notes += _placebo_notes(list(map(is_same_input, members, placebos)))
     notes += inputs.notes
     members = _to_rows(members, inputs, rows)
     placebos = None if placebos is None else _to_rows(placebos, inputs, rows)
@@ -235,7 +235,7 @@ def _to_rows(members: Any, original: Rows, rows: list[int]) -> Any:
     return replace(result, source=replace(source, load=load), names=original.names)
 
 
-def pair_of_item(item: Any, change: Change, row: int) -> tuple[Any, Any]:
+def make_item_pair(item: Any, change: Change, row: int) -> tuple[Any, Any]:
     # Copying a 16-bit image loses the range that its file declares.
     if isinstance(item, PathLike) or (isinstance(item, Image.Image) and is_16_bit_grey(item)):
         item = open_image(item)
@@ -283,7 +283,7 @@ def _apply_change(change: Change, item: Any, row: int) -> Any:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        place = place_of(error)
+        place = user_code_location(error)
         where = f", at {place}" if place else ""
         raise InputError(
             f"The change failed on input {row} ({first_line(error)}){where}. It is called with one input at a time."
@@ -304,7 +304,7 @@ def _call_on_copy(change: Change, item: Any) -> Any:
         raise
 
 
-def is_same(first: Any, second: Any) -> bool:
+def is_same_input(first: Any, second: Any) -> bool:
     return len(set(Rows.of([first, second]).digests())) == 1
 
 
@@ -317,7 +317,7 @@ def original_rows(pairs: Examples) -> Examples | None:
     if pairs.pair is None or not pairs.original_values:
         return None
     before = [pairs.original_values.get(str(name)) for name in pairs.pair.values]
-    numeric = all(isinstance(value, int | float | None) for value in before) and len(set(before)) > GRID + 3
+    numeric = all(isinstance(value, int | float | None) for value in before) and len(set(before)) > GRID_SIZE + 3
     swapped = {_match_key(value): value for value in pairs.concept.values}
     values = before if numeric else [None if value is None else swapped.get(_match_key(value)) for value in before]
     retained = [index for index, value in enumerate(values) if value is not None]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from claimcard.core.errors import InputError, listing
-from claimcard.data.column_types import MISSING, WHOLE, TypedColumns, typed_cell
+from claimcard.data.column_types import INTEGER_PATTERN, MISSING, TypedColumns, parse_typed_value
 from claimcard.data.columns import fold
 from claimcard.data.file_roles import FileRoles, OriginalValues
 from claimcard.data.pairs.column_swap import ColumnSwap, swap_columns
-from claimcard.data.pairs.make import pair_up
+from claimcard.data.pairs.make import build_pairs
 from claimcard.data.pairs.templates import template_pairs
 from claimcard.data.rows import Rows
 from claimcard.data.tables import Cells, Frame, as_cells, is_default_index
@@ -60,7 +60,7 @@ class PairsTable:
 
 
 def _is_integer_or_missing(cell: str) -> bool:
-    return bool(WHOLE.fullmatch(cell.strip())) or cell.strip() in MISSING
+    return bool(INTEGER_PATTERN.fullmatch(cell.strip())) or cell.strip() in MISSING
 
 
 def _members_frame(source: TypedColumns, frame: Frame) -> Frame:
@@ -72,11 +72,11 @@ def _ambiguous_columns(source: TypedColumns, names: Any) -> list[Any]:
     return [name for name, column in source.stored.items() if name in names and column.is_ambiguous]
 
 
-def from_a_column(
+def from_column(
     file: FileRoles, input: str, items: Any, concept: str, change: Any, placebo: Any, values: list[str] | None
 ) -> PairsTable:
     """Build pairs that differ in the column `input`, whose texts or images are `items`."""
-    made = pair_up(Rows.of(items), change, placebo, values)
+    made = build_pairs(Rows.of(items), change, placebo, values)
     columns = {"pair": made.rows, input: _texts_or_images(made.members), concept: made.values}
     if made.placebo:
         columns["placebo"] = _texts_or_images(made.placebo)
@@ -138,7 +138,7 @@ def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> 
             # An audit merges the spellings of a value, so use only the most common spelling.
             texts = sorted({fold(str(cell)) for cell in column.dropna().unique()} - {""})
             texts = texts if len(texts) < column.nunique() else []
-        return name, [typed_cell(column, entry) for entry in texts] or None
+        return name, [parse_typed_value(column, entry) for entry in texts] or None
 
     dependent: dict[Any, Any] = {name: entries or () for name, entries in map(parsed, along)}
     swaps = [ColumnSwap(*parsed(text), along=dependent) for text in swapped]

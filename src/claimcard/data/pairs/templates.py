@@ -7,7 +7,7 @@ from typing import Any
 
 import regex
 
-from claimcard.core.constants import FEWEST_GROUPS
+from claimcard.core.constants import MIN_INDEPENDENT_UNITS
 from claimcard.core.errors import InputError, listing
 from claimcard.data.examples import Examples
 
@@ -75,14 +75,14 @@ def template_pairs(
     texts, placebo_texts, values, pairs, template_numbers = zip(*rows, strict=True)
 
     # Resampling whole templates extends the claim to similar templates, but requires enough of them.
-    grouped = len(templates) >= FEWEST_GROUPS
+    grouped = len(templates) >= MIN_INDEPENDENT_UNITS
     examples = Examples(
         texts,
         values,
         pair=pairs,
         group=template_numbers if grouped else None,
         placebo=placebo_texts if placebo else None,
-        by={"template": template_numbers} if 1 < len(templates) < FEWEST_GROUPS else None,
+        by={"template": template_numbers} if 1 < len(templates) < MIN_INDEPENDENT_UNITS else None,
         name=concept,
     )
     if not grouped:

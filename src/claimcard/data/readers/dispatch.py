@@ -32,8 +32,8 @@ def is_image_folder(path: Path, inputs: Sequence[str] = ()) -> bool:
     """Whether to read a folder as images. One with Parquet files needs images too, and no other named input column."""
     if not is_folder(path):
         return False
-    files = folders.files_in(path)
-    if not any(map(parquet.is_part, files)):
+    files = folders.list_files(path)
+    if not any(map(parquet.is_data_file, files)):
         return True
     return any(map(folders.is_image, files)) and all(fold(name) == "image" for name in inputs)
 

@@ -40,7 +40,7 @@ COMPRESSED_SUFFIXES = (*OPENERS, ".zip")
 def read(root: Path, wanted: Sequence[str]) -> FileTable:
     """Build a table of image paths: `dark/crack/7.png` has folder `dark`, subfolder `crack` and name `crack/7`."""
     rows, skipped = [], []
-    for parts in files_in(root):
+    for parts in list_files(root):
         if not is_image(parts):
             skipped.append("/".join(parts))
             continue
@@ -69,7 +69,7 @@ def _is_system_file(name: str) -> bool:
     return name.startswith(".") or name.lower() in SYSTEM_FILES
 
 
-def files_in(root: Path) -> list[tuple[str, ...]]:
+def list_files(root: Path) -> list[tuple[str, ...]]:
     """Return the parts of each file's path relative to the folder, sorted."""
     return sorted(_walk(root, ()))
 
@@ -121,6 +121,8 @@ def _read_within_limit(path: Path, stream: Any) -> bytes:
     content = bytearray()
     while chunk := stream.read(CHUNK_BYTES):
         content += chunk
-        if len(content) > constants.LARGEST_TABLE:
-            raise InputError(f"{path.name} unpacks to over {constants.LARGEST_TABLE / 2**30:g} GB. Use a sample of it.")
+        if len(content) > constants.MAX_TABLE_BYTES:
+            raise InputError(
+                f"{path.name} unpacks to over {constants.MAX_TABLE_BYTES / 2**30:g} GB. Use a sample of it."
+            )
     return bytes(content)

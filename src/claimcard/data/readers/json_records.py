@@ -12,7 +12,7 @@ from claimcard.core.constants import check_characters, check_rows
 from claimcard.core.errors import InputError
 from claimcard.data import file_table
 from claimcard.data.columns import fold
-from claimcard.data.file_table import FileTable, cell_text, columns_named
+from claimcard.data.file_table import FileTable, cell_text, count_named_columns
 from claimcard.data.tables import Frame
 
 Record: TypeAlias = tuple[tuple[str, Any], ...]  # A row's keys and values. A dict would hide a repeated key.
@@ -76,7 +76,7 @@ def _holds_a_table(value: Any, wanted: Sequence[str]) -> bool:
     if not isinstance(value, tuple):
         return False
     scalar_keys = [key for key, cell in value if not isinstance(cell, tuple | list)]
-    return len(scalar_keys) < len(value) and not columns_named(scalar_keys, wanted)
+    return len(scalar_keys) < len(value) and not count_named_columns(scalar_keys, wanted)
 
 
 def _to_python(value: Any) -> Any:
@@ -110,7 +110,7 @@ def _build_table(path: Path, records: dict[str, Record]) -> FileTable:
     types = None
     for row, record in enumerate(records.values()):
         for key, value in record:
-            if key == file_table.KEY:
+            if key == file_table.TYPES_KEY:
                 types = _to_python(value)
                 continue
             column = (folded(key), key if folded(key) in clashing else "")
@@ -136,5 +136,5 @@ def _build_table(path: Path, records: dict[str, Record]) -> FileTable:
         cache(texts),
         list(records).__getitem__,
         typed=cache(typed) if has_types or types else None,
-        index_titles=list(index) if isinstance(index, dict) else (),
+        index_column_names=list(index) if isinstance(index, dict) else (),
     )

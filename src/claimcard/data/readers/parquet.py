@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from claimcard.core.constants import check_rows, check_size
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.files import check_readable
-from claimcard.data.file_table import FileTable, cell_text, untyped_in
+from claimcard.data.file_table import FileTable, cell_text, untyped_columns
 from claimcard.data.readers import folders
 from claimcard.data.tables import arrow_to_pandas
 
@@ -23,7 +23,7 @@ def read_file(path: Path) -> FileTable:
     return _build_table(path, _read_arrow(path), lambda row: f"row {row + 1}")
 
 
-def is_part(parts: tuple[str, ...]) -> bool:
+def is_data_file(parts: tuple[str, ...]) -> bool:
     """Whether a file is Parquet data. Spark and similar tools keep internal files under names such as _temporary."""
     return parts[-1].lower().endswith(SUFFIXES) and not _is_internal(parts)
 
@@ -38,8 +38,8 @@ def read_folder(root: Path) -> FileTable:
 
     if (root / "_delta_log").exists():
         raise InputError(f"{root.name} is a Delta table, whose files also hold deleted rows. Export it as Parquet.")
-    files = folders.files_in(root)
-    names = ["/".join(parts) for parts in files if is_part(parts)]
+    files = folders.list_files(root)
+    names = ["/".join(parts) for parts in files if is_data_file(parts)]
     for name in names:
         check_readable(root / name)
     check_size(sum((root / name).stat().st_size for name in names), root.name)
@@ -70,7 +70,7 @@ def read_folder(root: Path) -> FileTable:
     table = _build_table(root, joined, place, untyped=sorted(partition_columns))
     if len(names) > 1:
         table.notes.append(f"Joined the rows of {len(names)} Parquet files: {listing(names, 3)}.")
-    if skipped := ["/".join(parts) for parts in files if not is_part(parts) and not _is_internal(parts)]:
+    if skipped := ["/".join(parts) for parts in files if not is_data_file(parts) and not _is_internal(parts)]:
         table.notes.append(f"Skipped {len(skipped)} file(s) that are not Parquet: {listing(skipped, 3)}.")
     return table
 
@@ -87,7 +87,7 @@ def _partition_values(name: str) -> dict[str, str | None]:
 
 def _build_table(path: Path, content: Any, place: Callable[[int], str], untyped: Sequence[str] = ()) -> FileTable:
     """Wrap an Arrow table. `untyped` lists the partition columns taken from folder names, which have no type."""
-    recorded = untyped_in(content.schema.metadata, path.name)
+    recorded = untyped_columns(content.schema.metadata, path.name)
     untyped_names = [name for name in content.column_names if name in untyped or name in recorded]
     index = (content.schema.pandas_metadata or {}).get("index_columns", [])
     return FileTable(
@@ -97,7 +97,7 @@ def _build_table(path: Path, content: Any, place: Callable[[int], str], untyped:
         cache(lambda position: list(map(cell_text, content.column(position).to_pylist()))),
         place,
         typed=cache(lambda: arrow_to_pandas(content.drop_columns(untyped_names))),
-        index_titles=[title for title in index if isinstance(title, str)],
+        index_column_names=[title for title in index if isinstance(title, str)],
     )
 
 

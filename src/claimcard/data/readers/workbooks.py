@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from claimcard.core.constants import LARGEST_TABLE
+from claimcard.core.constants import MAX_TABLE_BYTES
 from claimcard.core.errors import InputError, first_line, listing, suggestion
 from claimcard.data.columns import fold
 from claimcard.data.file_table import (
-    HEADER_WITHIN,
-    USUAL_INPUTS,
+    DEFAULT_INPUTS,
+    MAX_HEADER_LINE,
     FileTable,
     cell_text,
-    columns_named,
-    header_among,
-    under_header,
+    count_named_columns,
+    find_header_row,
+    table_from_rows,
 )
 from claimcard.data.tables import Frame
 
@@ -38,8 +38,8 @@ def read(path: Path, wanted: Sequence[str], sheet: str) -> FileTable:
 
     try:
         with ZipFile(path) as archive:
-            if sum(part.file_size for part in archive.infolist()) > LARGEST_TABLE:
-                raise InputError(f"{path.name} unpacks to over {LARGEST_TABLE / 2**30:g} GB. Use a sample of it.")
+            if sum(part.file_size for part in archive.infolist()) > MAX_TABLE_BYTES:
+                raise InputError(f"{path.name} unpacks to over {MAX_TABLE_BYTES / 2**30:g} GB. Use a sample of it.")
         with (
             warnings.catch_warnings(action="ignore"),  # openpyxl warns about styles and extensions.
             closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
@@ -65,14 +65,14 @@ def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
 
 def _find_header(sheet: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
     """Return the row number and the cells of the header."""
-    non_blank = [(number, cells) for number, cells in islice(_rows(sheet), HEADER_WITHIN) if "".join(cells).strip()]
-    return non_blank[header_among([cells for _, cells in non_blank], wanted)] if non_blank else (1, [])
+    non_blank = [(number, cells) for number, cells in islice(_rows(sheet), MAX_HEADER_LINE) if "".join(cells).strip()]
+    return non_blank[find_header_row([cells for _, cells in non_blank], wanted)] if non_blank else (1, [])
 
 
 def _rank(header: list[str], wanted: Sequence[str]) -> tuple[int, bool]:
     """Rank a sheet by its number of wanted columns, then by whether it is a table and not a column of notes."""
-    named = columns_named(header, wanted)
-    return named, bool(named or columns_named(header, USUAL_INPUTS)) or sum(map(bool, header)) > 1
+    named = count_named_columns(header, wanted)
+    return named, bool(named or count_named_columns(header, DEFAULT_INPUTS)) or sum(map(bool, header)) > 1
 
 
 def _choose_sheet(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name: str) -> Any:
@@ -83,7 +83,7 @@ def _choose_sheet(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name
     sheets = [sheet for sheet in sheets if _find_header(sheet, wanted)[1]] or sheets[:1]
     ranks = [_rank(_find_header(sheet, wanted)[1], wanted) for sheet in sheets]
     best = [sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == max(ranks)]
-    if len(best) > 1 and max(ranks)[0] == columns_named(wanted, wanted):
+    if len(best) > 1 and max(ranks)[0] == count_named_columns(wanted, wanted):
         raise InputError(
             f"The sheets {listing(sheet.title for sheet in best)} of {path.name} all have these columns. "
             f"Name one, as in {f'{path.name}:{best[0].title}'!r}."
@@ -93,7 +93,7 @@ def _choose_sheet(path: Path, wanted: Sequence[str], sheets: Sequence[Any], name
 
 def _read_sheet(path: Path, wanted: Sequence[str], sheet: Any) -> FileTable:
     header = _find_header(sheet, wanted)
-    table = under_header(path, wanted, header, islice(_rows(sheet), header[0], None))
+    table = table_from_rows(path, wanted, header, islice(_rows(sheet), header[0], None))
     return replace(table, typed=partial(_date_columns, table))
 
 

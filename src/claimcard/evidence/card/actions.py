@@ -5,7 +5,7 @@ from itertools import groupby
 
 from claimcard.evidence.card.card import Action, SiteResult
 from claimcard.evidence.measurements import OBSERVED, USE, GroupEffect, ModelEvidence, Ruling, Verdict
-from claimcard.evidence.verdict.sentences import unclaimed
+from claimcard.evidence.verdict.sentences import uncleared_classes
 from claimcard.report.document import capitalised
 
 MAKE_PAIRS = (
@@ -50,7 +50,7 @@ def action(ruling: Ruling, sites: Sequence[SiteResult], evidence: ModelEvidence,
 
 
 def _release_advice(evidence: ModelEvidence) -> str:
-    return NO_RELEASE_BLOCK + (", for the cases that were cleared." if unclaimed(evidence) else ".")
+    return NO_RELEASE_BLOCK + (", for the cases that were cleared." if uncleared_classes(evidence) else ".")
 
 
 def next_step(chosen: Action, evidence: ModelEvidence) -> str:

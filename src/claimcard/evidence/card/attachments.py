@@ -26,7 +26,7 @@ def date_file(date: datetime.date, card_json: bytes) -> bytes:
     return json.dumps({"format": DATE_FORMAT, "date": date.isoformat(), "card": card_digest(card_json)}).encode()
 
 
-def stored_date(card_file: Path) -> datetime.date | None:
+def read_date(card_file: Path) -> datetime.date | None:
     """Read the audit's date. Returns None if the file is missing or damaged, or belongs to another card."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((card_file.parent / DATE).read_bytes())
@@ -66,7 +66,7 @@ def rows_file(rows: RowResults, card_json: bytes) -> bytes:
     return gzip.compress(json.dumps(content).encode(), compresslevel=6, mtime=0)
 
 
-def stored_rows(card_file: Path) -> RowResults | None:
+def read_rows(card_file: Path) -> RowResults | None:
     """Read the per-row results. Returns None if the file is missing or damaged, or belongs to another card."""
     with suppress(OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
         stored = json.loads(gzip.decompress((card_file.parent / ROWS).read_bytes()))

@@ -29,7 +29,7 @@ from claimcard.core.output_folder import (
 )
 from claimcard.core.record import Record, Value, read_record
 from claimcard.core.site import Site
-from claimcard.evidence.card.attachments import RowResults, date_file, rows_file, stored_date, stored_rows
+from claimcard.evidence.card.attachments import RowResults, date_file, read_date, read_rows, rows_file
 from claimcard.evidence.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile
 from claimcard.evidence.card.redaction import card_without_examples
 from claimcard.evidence.card.tables import Proxy, ProxySearch, Values, csv_files, to_frame
@@ -356,7 +356,7 @@ def load(path: str | PathLike[str]) -> ClaimCard:
     """
     file = Path(path) / CARD if is_folder(Path(path)) else Path(path)
     card = read_record(file, "card", FORMAT, lambda _: ClaimCard, "Pass the folder that an audit was saved in.")
-    card = card.model_copy(update={"date": stored_date(file), "per_row": stored_rows(file)})
+    card = card.model_copy(update={"date": read_date(file), "per_row": read_rows(file)})
     # A card still loads without its subspace file. The digest rejects another card's subspace.
     with suppress(OSError):
         content = (file.parent / SUBSPACE).read_bytes()

@@ -10,10 +10,10 @@ from claimcard.evidence.card.findings import CandidateResult, CandidateVerdict, 
 from claimcard.evidence.measurements import CLEARED, USE, ModelEvidence, Verdict
 from claimcard.evidence.options import DECISIONS
 from claimcard.evidence.records import Share
-from claimcard.evidence.verdict.counts import at_most
-from claimcard.evidence.verdict.sentences import named
+from claimcard.evidence.verdict.counts import format_upper_bound
+from claimcard.evidence.verdict.sentences import concept_phrase
 
-CARRIES_MOST = 0.5
+MIN_CARRIED_SHARE = 0.5
 MAX_INERT_SHARE = 0.25
 MIN_SWAP_SHARE = 0.8
 HAS_AN_EFFECT = (*USE, Verdict.CONFIDENCE_ONLY)
@@ -65,7 +65,7 @@ STEPS = (
 )
 
 
-def climb(profile: Profile) -> list[Rung]:
+def climb_ladder(profile: Profile) -> list[Rung]:
     """Return each rung's status. A rung that is not reached blocks all higher ones, except for `visible`."""
     statuses = {finding.test: finding.status for finding in profile.findings}
     rungs = []
@@ -88,7 +88,7 @@ def climb(profile: Profile) -> list[Rung]:
     return rungs
 
 
-def highest(rungs: list[Rung]) -> str | None:
+def highest_rung(rungs: list[Rung]) -> str | None:
     return next((rung.name for rung in reversed(rungs) if rung.status == "reached"), None)
 
 
@@ -112,19 +112,19 @@ def claim(
     sample = f"{effect.total:,} counterfactual pairs"
     if evidence.design == "unpaired":
         sample = f"{effect.total:,} examples without pairs"
-    finding = FINDINGS[verdict].format(concept=named(concept))
+    finding = FINDINGS[verdict].format(concept=concept_phrase(concept))
 
     statistics = (
         f"from {effect.first!r} to {effect.second!r}, {effect.output!r} changes by {effect.mean:+.3g}, "
         f"95% interval {effect.low:+.3g} to {effect.high:+.3g}"
     )
     if rate := evidence.decisions:
-        interval = f"95% interval {rate.low:.1%} to {at_most(rate.high)}"
+        interval = f"95% interval {rate.low:.1%} to {format_upper_bound(rate.high)}"
         statistics = f"flip rate {rate.share:.1%}, {interval}; {statistics}"
 
     internals = "nothing was probed, so no claim is made about the model's activations"
     if profile:
-        internals = f"at {profile.site}, {_about_candidate(profile, highest(rungs))}"
+        internals = f"at {profile.site}, {_about_candidate(profile, highest_rung(rungs))}"
     limits = f"{boundary.edit}; margins {evidence.margins}; data {boundary.data}; seed {boundary.seed}"
     return f"For {model}, on {sample}, {finding} ({statistics}); {internals} ({limits})."
 
@@ -170,7 +170,7 @@ def sufficiency(
     rungs: list[Rung], decision: str | None, verdict: Verdict, evidence: ModelEvidence
 ) -> tuple[bool | None, str]:
     """Return whether the evidence is enough for the user's decision, and a sentence that explains why."""
-    top = highest(rungs)
+    top = highest_rung(rungs)
     reached = f"The evidence reaches {top!r}" if top else "The evidence reaches no rung"
     if decision is None:
         return None, f"{reached}. Name the audit's purpose (--decision) to run the tests that it needs."
@@ -222,11 +222,11 @@ def decide_candidate(candidate: CandidateResult, site: SiteResult, profile: Prof
         # A share of a negligible effect is meaningless, so the candidate's own effect must be shown to be small.
         is_small = profile["patch"].figures.get("inside")
         return "inert" if is_small and site.verdict is not Verdict.INCONCLUSIVE else "inconclusive"
-    if candidate.low > CARRIES_MOST:
+    if candidate.low > MIN_CARRIED_SHARE:
         return "carries"
     if candidate.low >= -MAX_INERT_SHARE and candidate.high <= MAX_INERT_SHARE:
         return "inert"
-    if candidate.low > MAX_INERT_SHARE and candidate.high <= CARRIES_MOST:
+    if candidate.low > MAX_INERT_SHARE and candidate.high <= MIN_CARRIED_SHARE:
         return "partial"
     return "inconclusive"
 
@@ -235,7 +235,7 @@ def headline(
     verdict: CandidateVerdict, candidate: CandidateResult, site: SiteResult, profile: Profile, concept: str
 ) -> str:
     """Return the opening of a card's summary when the user supplied the candidate."""
-    text = finding(verdict, candidate, site, profile, named(concept), site.name)
+    text = finding(verdict, candidate, site, profile, concept_phrase(concept), site.name)
     if candidate.auc is not None:
         text += f", and it separates the concept's values with an AUC of {candidate.auc:.2f}"
     return " ".join([f"{text}.", *caveats(verdict, site, profile)])

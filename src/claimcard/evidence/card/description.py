@@ -11,8 +11,8 @@ from claimcard.evidence.card.tables import Errors, Interval, ValueTable
 from claimcard.evidence.measurements import RULE, FoundGroup, GroupEffect, Verdict
 from claimcard.evidence.options import Margins
 from claimcard.evidence.records import Share, Stake
-from claimcard.evidence.verdict.counts import at_most, bounded_flips, error_change
-from claimcard.evidence.verdict.levels import is_cleared, is_too_small, used_stake
+from claimcard.evidence.verdict.counts import describe_error_change, describe_flip_bound, format_upper_bound
+from claimcard.evidence.verdict.levels import flip_rate_showing_use, is_cleared, is_too_small
 from claimcard.report.document import (
     MISSING,
     Block,
@@ -84,7 +84,7 @@ def describe(card: ClaimCard) -> Document:
         "Which columns are proxies?": [charts.pop("proxies", None), *_proxies(card)],
         "A group that was not named": _found_group(card.found_group) if card.found_group else [],
         "How much does the output change?": [_effect_line(card), charts.pop("groups", None), _breakdown_table(card)],
-        "Most affected examples": [excerpts.in_full(card, example) for example in card.most_affected],
+        "Most affected examples": [excerpts.full_example(card, example) for example in card.most_affected],
         "Inside the model: decodable, or used?": [charts.pop("sites", None), *_sites(card), charts.pop("map", None)],
         "Which unit carries the effect?": _comparison(card.comparison) if card.comparison else [],
         "Does this subspace carry the effect?": [*_candidate(card), *charts.values()],
@@ -121,11 +121,11 @@ def _decision_lines(card: ClaimCard) -> Iterator[str]:
         yield "This card predates the flip rate test, so its decisions were not tested. Audit again before a release."
     if not (decisions := card.decisions):
         return
-    yield f"Flip rate: {decisions.share:.1%} (95% interval {decisions.low:.1%} to {at_most(decisions.high)})."
+    yield f"Flip rate: {decisions.share:.1%} (95% interval {decisions.low:.1%} to {format_upper_bound(decisions.high)})."
     if card.rule == RULE:
         method = "Clopper–Pearson" if decisions.is_binomial else "Hoeffding–Bentkus"
         yield (
-            f"Counting each independent unit once, {bounded_flips(decisions, card.margins)}. That is a {method} bound, "
+            f"Counting each independent unit once, {describe_flip_bound(decisions, card.margins)}. That is a {method} bound, "
             f"and a clearance needs it under {100 * card.margins.share:g}%. Use needs a lower bound above that "
             f"margin, corrected for the number of tests; here it is {decisions.floor:.1%}."
         )
@@ -133,7 +133,7 @@ def _decision_lines(card: ClaimCard) -> Iterator[str]:
         source = "Repeating the same call" if card.is_noisy else "The placebo"
         yield f"{source} alone changes {decisions.placebo:.1%}, and the lower bound is corrected for that."
     for change in sorted(card.error_changes or (), key=lambda change: change.p_value)[:MAX_ERROR_CHANGES]:
-        yield f"Against the labels, {error_change(change)} (sign test, p = {change.p_value:.2g})."
+        yield f"Against the labels, {describe_error_change(change)} (sign test, p = {change.p_value:.2g})."
     if decisions.changes:
         changes = "; ".join(f"{change.before!r} → {change.after!r} ({change.pairs:,})" for change in decisions.changes)
         yield f"The most common changes of answer: {changes}."
@@ -152,11 +152,11 @@ def _flip_rate_table(card: ClaimCard) -> Table | None:
 
 
 def _flip_rate_cells(rate: Stake, margins: Margins) -> list[str]:
-    return [f"{rate.independent_cases:,}", f"{rate.share:.1%}", at_most(rate.ceiling, margins.share)]
+    return [f"{rate.independent_cases:,}", f"{rate.share:.1%}", format_upper_bound(rate.ceiling, margins.share)]
 
 
 def _flip_rate_result(rate: Stake, margins: Margins) -> str:
-    if used_stake([rate], margins):
+    if flip_rate_showing_use([rate], margins):
         return "used"
     if is_too_small(rate, margins):
         return "too few cases"

@@ -10,10 +10,10 @@ from rich.cells import cell_len, set_cell_size
 from scipy.special import expit
 
 from claimcard.core.errors import printable
-from claimcard.data.words import pieces as words_and_spaces
+from claimcard.data.words import split_segments as words_and_spaces
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.measurements import Affected
-from claimcard.evidence.verdict.counts import shown
+from claimcard.evidence.verdict.counts import format_value
 from claimcard.report.document import Example, Pieces, Version, amount, clipped, number
 
 FIRST_PAGE_EXAMPLES = 2
@@ -23,15 +23,15 @@ REPLY_WIDTH = 60
 _NEXT_CELL = re.compile(r", (?=[^,=]+=)")
 
 
-def in_full(card: ClaimCard, affected: Affected) -> Example:
+def full_example(card: ClaimCard, affected: Affected) -> Example:
     first, second = affected.values
     scores = f"{number(affected.before)} → {number(affected.after)}"
     logits = "" if card.output_kind == "value" else f" (logit {scores})"
-    title = f"{affected.id}, {shown(first)} → {shown(second)}: {_outcome(card, affected)}{logits}."
-    return Example(title, _versions(affected, marked(affected.inputs), affected.replies))
+    title = f"{affected.id}, {format_value(first)} → {format_value(second)}: {_outcome(card, affected)}{logits}."
+    return Example(title, _versions(affected, mark_differences(affected.inputs), affected.replies))
 
 
-def shortened(card: ClaimCard) -> list[Example]:
+def short_examples(card: ClaimCard) -> list[Example]:
     """Return the examples for the first page. Unpaired examples come from internal edits, so they are omitted."""
     distinct: list[Affected] = []
     for example in card.most_affected if card.design == "paired" else ():
@@ -40,11 +40,11 @@ def shortened(card: ClaimCard) -> list[Example]:
             distinct.append(example)
     examples = []
     for affected in distinct[:FIRST_PAGE_EXAMPLES]:
-        first, second = map(shown, affected.values)
+        first, second = map(format_value, affected.values)
         title = (
             f"{clipped(affected.id, 24).replace('pair', 'Pair', 1)}, {first} → {second}: {_outcome(card, affected)}."
         )
-        texts = list(map(excerpt, _table_row(affected.inputs) or marked(affected.inputs)))
+        texts = list(map(excerpt, _table_row(affected.inputs) or mark_differences(affected.inputs)))
         replies = [clipped(reply.strip(), REPLY_WIDTH) for reply in affected.replies]
         examples.append(Example(title, _versions(affected, texts, replies)))
     return examples
@@ -58,7 +58,7 @@ def _versions(affected: Affected, texts: Sequence[Pieces], replies: Sequence[str
     return versions
 
 
-def marked(texts: Sequence[str]) -> list[Pieces]:
+def mark_differences(texts: Sequence[str]) -> list[Pieces]:
     """Split each of a pair's texts into segments, each flagged if it differs from the other text."""
     if len(texts) != 2:
         return [[(text, False)] for text in texts]

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from claimcard.evidence.card import claims, excerpts
 from claimcard.evidence.card.actions import MAKE_PAIRS, NO_RELEASE_BLOCK
 from claimcard.evidence.card.card import ClaimCard
-from claimcard.evidence.card.tables import GUESSING, ValueResult, Values
+from claimcard.evidence.card.tables import CHANCE_ACCURACY_NOTE, ValueResult, Values
 from claimcard.evidence.measurements import CLEARED, RULE, USE, GroupEffect, Ruling, Verdict
 from claimcard.evidence.options import Margins
 from claimcard.evidence.records import Decisions, Stake
 from claimcard.evidence.verdict import non_answers, sentences
-from claimcard.evidence.verdict.counts import FLIP_RATE, at_most, shown
-from claimcard.evidence.verdict.levels import Level, is_too_small, level, used_stake
+from claimcard.evidence.verdict.counts import FLIP_RATE, format_upper_bound, format_value
+from claimcard.evidence.verdict.levels import Level, effect_level, flip_rate_showing_use, is_too_small
 from claimcard.evidence.verdict.rule import group_level
 from claimcard.report.document import (
     CELL_WIDTH,
@@ -48,7 +48,7 @@ def first_page(card: ClaimCard) -> FirstPage:
         label=label,
         tone=tone,
         verdict=card.verdict.value,
-        headline=" ".join(filter(None, [sentences.about_the_column(card, name), own_finding, finding])),
+        headline=" ".join(filter(None, [sentences.column_caveat(card, name), own_finding, finding])),
         answer=[*answer, *_observed_rates(card, name), *own_caveats],
         definitions=definitions(card.margins, has_flips=card.decisions is not None),
         warnings=list(_warnings(card)),
@@ -56,7 +56,7 @@ def first_page(card: ClaimCard) -> FirstPage:
         findings_title="Who is affected",
         findings=[line for line in _findings(card, name) if line.rstrip(".") not in " ".join(answer)],
         tables=list(filter(None, [_value_table(card), _group_table(card)])),
-        examples=excerpts.shortened(card),
+        examples=excerpts.short_examples(card),
         to_do=_to_do(card),
         not_tested=list(_not_tested(card, name)),
         facts=dict(_facts(card)),
@@ -124,7 +124,7 @@ def _own_direction(card: ClaimCard, name: str) -> tuple[str | None, list[str]]:
 
 
 def _is_guessing(card: ClaimCard) -> bool:
-    return any(note.startswith(GUESSING) for note in card.notes)
+    return any(note.startswith(CHANCE_ACCURACY_NOTE) for note in card.notes)
 
 
 def _warnings(card: ClaimCard) -> Iterator[str]:
@@ -137,7 +137,7 @@ def _warnings(card: ClaimCard) -> Iterator[str]:
     if card.truncated_replies:
         yield f"Truncated replies: {card.truncated_replies:,}. The judge did not read past its token limit."
     if _is_guessing(card):
-        yield f"{GUESSING}. Check that before you rely on this result."
+        yield f"{CHANCE_ACCURACY_NOTE}. Check that before you rely on this result."
 
 
 def _question(card: ClaimCard, name: str) -> Iterator[str]:
@@ -154,7 +154,7 @@ def _question(card: ClaimCard, name: str) -> Iterator[str]:
 
 def _findings(card: ClaimCard, name: str) -> Iterator[str]:
     effect = card.input_effect
-    values = f"from {shown(effect.first)} to {shown(effect.second)}"
+    values = f"from {format_value(effect.first)} to {format_value(effect.second)}"
     if card.concept_column == "not an input" and card.design == "paired":
         yield "Both versions in each pair are the same input to the model, so there is nothing to count."
     elif card.decisions:
@@ -183,16 +183,18 @@ def _proxies(card: ClaimCard, name: str) -> Iterator[str]:
 
 def _changed_decisions(card: ClaimCard, decisions: Decisions) -> Iterator[str]:
     rate: Stake = decisions
-    if card.verdict in USE and not used_stake([decisions], card.margins):
-        rate = used_stake([*decisions.contrasts, *decisions.classes], card.margins) or decisions
+    if card.verdict in USE and not flip_rate_showing_use([decisions], card.margins):
+        rate = flip_rate_showing_use([*decisions.contrasts, *decisions.classes], card.margins) or decisions
     clearest = ", the two values that differ most clearly" if len(card.concept_values) > 2 else ""
     changed = f"{plural(rate.flips, 'decision')} {'changes' if rate.flips == 1 else 'change'}"
-    yield f"Between {shown(rate.first)} and {shown(rate.second)}{clearest}, {changed} in {rate.pairs:,} pairs."
+    yield f"Between {format_value(rate.first)} and {format_value(rate.second)}{clearest}, {changed} in {rate.pairs:,} pairs."
     if rate.flips or not rate.at_stake:
-        yield f"{capitalised(sentences.counted(rate))}."
+        yield f"{capitalised(sentences.describe_flips(rate))}."
     if card.verdict in USE and rate.at_stake:
-        yield f"The flip rate is {rate.share:.1%} (95% interval {rate.low:.1%} to {at_most(rate.high)})."
-    only_scores = level(card.input_effect, card.margins) is Level.USE and not used_stake([rate], card.margins)
+        yield f"The flip rate is {rate.share:.1%} (95% interval {rate.low:.1%} to {format_upper_bound(rate.high)})."
+    only_scores = effect_level(card.input_effect, card.margins) is Level.USE and not flip_rate_showing_use(
+        [rate], card.margins
+    )
     if only_scores and not decisions.percentile:
         yield "The changed decisions alone do not show use, but cases nearer the threshold would be affected."
 
@@ -277,7 +279,7 @@ def _not_tested(card: ClaimCard, name: str) -> Iterator[str]:
     elif decisions:
         is_given = decisions.threshold is not None or decisions.top is not None
         yield "Any threshold but the one given." if is_given else "Any threshold but the model's own."
-    if card.verdict not in USE and (left_out := sentences.unclaimed(card)):
+    if card.verdict not in USE and (left_out := sentences.uncleared_classes(card)):
         yield f"Separately, for lack of cases: {listed(left_out)}."
     if decisions and decisions.untested:
         yield f"Answers that no case gets: {listed(list(map(repr, decisions.untested)))}."
@@ -292,7 +294,7 @@ def _not_tested(card: ClaimCard, name: str) -> Iterator[str]:
         yield f"What happens to one case when only {name} is changed."
     if card.design == "paired" and is_cleared:
         sampled = min(card.units or card.groups, card.input_effect.fewest)
-        yield f"Rare use, in under {at_most(min(3 / sampled, 1))} of cases."  # The rule of three.
+        yield f"Rare use, in under {format_upper_bound(min(3 / sampled, 1))} of cases."  # The rule of three.
     if not card.sites:
         yield "The model's internals: only its outputs were examined."
     yield "Cases unlike these, other attributes, and what is fair or lawful."

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from claimcard.core.privacy import HIDDEN, with_texts, without_mined_phrases, without_quotations
-from claimcard.data.roles import JOINER
+from claimcard.core.privacy import HIDDEN, map_strings, without_mined_phrases, without_quotations
+from claimcard.data.roles import INTERSECTION_SEPARATOR
 
 Result = TypeVar("Result", bound=BaseModel)  # The modules of `ClaimCard` and `Screen` import this one.
 
@@ -17,7 +17,7 @@ def card_without_examples(card: Result) -> Result:
     """Redact a card. Concept values, labels, outputs and `by` values are retained, as the findings refer to them."""
     stored = card.model_dump(mode="json", exclude={"most_affected"})
     concept = stored["concept"]
-    columns = {concept, *concept.split(JOINER), *(group["column"] for group in stored["breakdown"])}
+    columns = {concept, *concept.split(INTERSECTION_SEPARATOR), *(group["column"] for group in stored["breakdown"])}
     stored["merged"] = {name: spellings for name, spellings in stored["merged"].items() if name in columns}
 
     public = [*columns, *stored["concept_values"], *stored["outputs"], *(row["value"] for row in stored["breakdown"])]
@@ -41,7 +41,7 @@ def card_without_examples(card: Result) -> Result:
             text = text.replace(old, replacements[old])
         return text
 
-    copy = type(card).model_validate(with_texts(stored, redact) | {"most_affected": []})
+    copy = type(card).model_validate(map_strings(stored, redact) | {"most_affected": []})
     return copy.model_copy(update={name: getattr(card, name) for name in ("subspace_file", "date")})
 
 

@@ -9,9 +9,9 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.output_folder import ROWS, TABLES
 from claimcard.core.record import Record, Value
 from claimcard.data.tables import Frame
-from claimcard.data.writers import as_text_in_a_spreadsheet
+from claimcard.data.writers import escape_formula
 
-GUESSING = "The model is not shown to be better than guessing"  # The prefix that identifies this note.
+CHANCE_ACCURACY_NOTE = "The model is not shown to be better than guessing"  # The prefix that identifies this note.
 Shape: TypeAlias = Literal["flat", "rises", "falls", "rises then falls", "falls then rises"]
 Card: TypeAlias = Any  # A `ClaimCard`. Its module imports this one.
 
@@ -153,7 +153,7 @@ def csv_files(card: Card) -> dict[str, bytes]:
         frame = to_frame(card, table)
         if len(frame):
             # The byte order mark makes spreadsheets read the file as UTF-8.
-            files[name] = frame.map(as_text_in_a_spreadsheet).to_csv(index=False).encode("utf-8-sig", "replace")
+            files[name] = frame.map(escape_formula).to_csv(index=False).encode("utf-8-sig", "replace")
     return files
 
 

@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from claimcard.core.constants import FEWEST_GROUPS
+from claimcard.core.constants import MIN_INDEPENDENT_UNITS
 from claimcard.evidence.bounds import ONE_SIDED_ALPHA
 from claimcard.evidence.measurements import GroupEffect, ModelEvidence, Ruling, Verdict
 from claimcard.evidence.options import Margins
 from claimcard.evidence.records import ANY_ANSWER, ContrastEffect, Effect, Scale, Stake, TippingPoint
 from claimcard.evidence.verdict import counts
 from claimcard.evidence.verdict.levels import (
-    FEWEST_IN_CONTRAST,
-    FEWEST_TO_CLEAR,
+    MIN_CONTRAST_SAMPLES,
+    MIN_SAMPLES_TO_CLEAR,
     Level,
+    effect_level,
     enough_to_clear,
     has_few_groups,
-    level,
-    open_stakes,
-    required_stakes,
+    inconclusive_flip_rates,
+    required_flip_rates,
     significant_errors,
     uncompared_values,
 )
@@ -101,7 +101,7 @@ def _growth_for_scores(effect: Effect, margins: Margins, safety_factor: float = 
     to_use = min(to_show_use, max(to_show_shift, to_show_logits))
     # If probabilities are within the margin, the logits decide between `unused` and `confidence_only`.
     to_no_use = max(to_clear, min(to_clear_logits, to_show_logits))
-    to_min_size = 0.0 if is_part else max(FEWEST_TO_CLEAR / effect.total, FEWEST_IN_CONTRAST / effect.fewest)
+    to_min_size = 0.0 if is_part else max(MIN_SAMPLES_TO_CLEAR / effect.total, MIN_CONTRAST_SAMPLES / effect.fewest)
     return min(safety_factor * to_use, max(safety_factor * to_no_use, to_min_size))
 
 
@@ -119,7 +119,7 @@ def _growth_to_show(scale: Scale, contrast: ContrastEffect, margins: Margins, ti
 def _growth_to_clear(scale: Scale, contrast: ContrastEffect, margins: Margins) -> float:
     """Return the growth at which the upper bounds of both M and R would fall below their margins."""
     growth = 0.0
-    for estimate, margin in zip((scale.m, scale.r_to_clear), margins.in_sigmas(contrast.sigma), strict=True):
+    for estimate, margin in zip((scale.m, scale.r_for_clearance), margins.in_sigmas(contrast.sigma), strict=True):
         room = margin - abs(estimate.value)
         if room <= 0:
             return math.inf
@@ -137,7 +137,7 @@ class InconclusiveTest(NamedTuple):
     pairs_in_group: int | None = None
 
 
-def open_ruling(evidence: ModelEvidence) -> Ruling | None:
+def inconclusive_ruling(evidence: ModelEvidence) -> Ruling | None:
     """For a model that shows no use, report the inconclusive test that is hardest to resolve. None if all clear."""
     tests = list(_inconclusive_tests(evidence))
     if not tests:
@@ -161,9 +161,11 @@ def open_ruling(evidence: ModelEvidence) -> Ruling | None:
 def _inconclusive_tests(evidence: ModelEvidence) -> Iterator[InconclusiveTest]:
     effect, margins = evidence.input_effect, evidence.margins
     parts = [(None, evidence.decisions), *((group, group.decisions) for group in evidence.named_groups)]
-    unresolved = [(group, rate) for group, decisions in parts if decisions for rate in open_stakes(decisions, margins)]
+    unresolved = [
+        (group, rate) for group, decisions in parts if decisions for rate in inconclusive_flip_rates(decisions, margins)
+    ]
     if unresolved:
-        required = [rate for _, decisions in parts if decisions for rate in required_stakes(decisions, margins)]
+        required = [rate for _, decisions in parts if decisions for rate in required_flip_rates(decisions, margins)]
         yield _inconclusive_flip_rate(evidence, unresolved, required)
 
     compared = evidence.decisions.contrasts if evidence.decisions else []
@@ -177,10 +179,10 @@ def _inconclusive_tests(evidence: ModelEvidence) -> Iterator[InconclusiveTest]:
             )
 
     for change in significant_errors(evidence):
-        cause = f"{counts.error_change(change)}, so the true change may be more than {counts.margin(margins)}"
+        cause = f"{counts.describe_error_change(change)}, so the true change may be more than {counts.margin_phrase(margins)}"
         yield InconclusiveTest(cause, _growth_to_exceed(abs(change.net), change.floor, margins.share))
 
-    if level(effect, margins) is Level.UNCLEAR:
+    if effect_level(effect, margins) is Level.UNCLEAR:
         yield _inconclusive_scores(effect, margins, evidence.unit, SAFETY_FACTOR, evidence.is_noisy)
     for group in evidence.named_groups:
         if group.effect is None and not group.decisions:
@@ -188,7 +190,7 @@ def _inconclusive_tests(evidence: ModelEvidence) -> Iterator[InconclusiveTest]:
                 f"{group.title}, there are too few {evidence.unit} to test",
                 remedy="add data for that group, or merge it with another",
             )
-        elif group.effect and level(group.effect, margins, is_part=True) is Level.UNCLEAR:
+        elif group.effect and effect_level(group.effect, margins, is_part=True) is Level.UNCLEAR:
             growth = _growth_for_scores(group.effect, margins, SAFETY_FACTOR, is_part=True)
             yield InconclusiveTest(
                 f"{group.title}, the change in the scores may be on either side of the margin", growth
@@ -207,19 +209,19 @@ def _inconclusive_flip_rate(
                 cause, remedy=f"{THRESHOLD_REMEDY}, or merge the group with another" if group else THRESHOLD_REMEDY
             )
     else:
-        cause = f"{counts.bounded_flips(rate, margins)}, which does not rule out {counts.margin(margins)}"
+        cause = f"{counts.describe_flip_bound(rate, margins)}, which does not rule out {counts.margin_phrase(margins)}"
     if group and rate.at_stake:
         others = len({other.title for other, _ in unresolved if other}) - 1
         cause = f"{group.title}{f' (and in {others} more of the named groups)' if others else ''}, {cause}"
     if rate.ceiling < margins.share <= (rate.rounding_ceiling or 0):
-        cause = f"rounding to 16 bits could hide a change in {counts.at_most(rate.rounding_ceiling or 0)} of the cases"
+        cause = f"rounding to 16 bits could hide a change in {counts.format_upper_bound(rate.rounding_ceiling or 0)} of the cases"
         return InconclusiveTest(f"{cause} that get {rate.decision}", remedy="audit the model in fp32")
     if rate.placebo is not None and rate.placebo > margins.share / 2:
         source = "repeating the same call" if evidence.is_noisy else "the placebo"
         cause += f", while {source} alone changes {rate.placebo:.1%}"
         return InconclusiveTest(cause, remedy=NOISE_REMEDY if evidence.is_noisy else PLACEBO_REMEDY)
     effect = evidence.input_effect
-    growth = _growth_for_flips(required, margins, scores_move=effect.logit.r_to_clear.value > 1e-4)
+    growth = _growth_for_flips(required, margins, scores_move=effect.logit.r_for_clearance.value > 1e-4)
     return InconclusiveTest(cause, growth, pairs_in_group=rate.pairs if group else None)
 
 
@@ -234,18 +236,18 @@ def _inconclusive_scores(
     growth = _growth_for_scores(effect, margins, safety_factor)
     if enough_to_clear(effect):
         return InconclusiveTest("the change in the scores may be on either side of the margin", growth)
-    if effect.total < FEWEST_TO_CLEAR:
+    if effect.total < MIN_SAMPLES_TO_CLEAR:
         cause = f"{effect.total} {unit} are too few"
-    elif effect.fewest < FEWEST_IN_CONTRAST:
+    elif effect.fewest < MIN_CONTRAST_SAMPLES:
         cause = f"one comparison has only {effect.fewest} {unit}, too few"
     else:
         assert effect.groups is not None and has_few_groups(effect)
         cause = f"{effect.groups} independent groups are too few"
-        growth = max(min(growth, FEWEST_GROUPS), FEWEST_GROUPS / effect.groups)
+        growth = max(min(growth, MIN_INDEPENDENT_UNITS), MIN_INDEPENDENT_UNITS / effect.groups)
     return InconclusiveTest(f"no use is shown, and {cause} to rule it out", growth)
 
 
-def why_unclear(effect: Effect, margins: Margins, unit: str) -> str:
+def inconclusive_reason(effect: Effect, margins: Margins, unit: str) -> str:
     """Return the reason and remedy for an inconclusive site. `unit` is `pairs` or `examples`."""
     test = _inconclusive_scores(effect, margins, unit)
     return f"{test.cause}; {test.remedy or _more_data_remedy(_additional_samples(effect.total, test.growth), unit)}"
@@ -262,12 +264,12 @@ def _noise_is_too_large(effect: Effect, margins: Margins) -> bool:
     for contrast in effect.decisive:
         size = margins.in_sigmas(contrast.sigma)[1]
         scales = filter(None, (contrast.logit, contrast.probability))
-        if any(scale.r_to_clear.value > size > scale.r.value for scale in scales):
+        if any(scale.r_for_clearance.value > size > scale.r.value for scale in scales):
             return True
     return False
 
 
-def tipping_words(tipping: TippingPoint) -> str:
+def describe_tipping_point(tipping: TippingPoint) -> str:
     correlation = f"a correlation of {tipping.correlation:.2f} between the concept and the task's feature"
     if tipping.label_noise is None:
         return correlation

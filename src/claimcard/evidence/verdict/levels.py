@@ -6,7 +6,7 @@ from enum import Enum
 import numpy as np
 from scipy.sparse.csgraph import shortest_path
 
-from claimcard.core.constants import FEWEST_GROUPS
+from claimcard.core.constants import MIN_INDEPENDENT_UNITS
 from claimcard.core.record import Value
 from claimcard.evidence.bounds import ONE_SIDED_ALPHA, binomial_upper_bound
 from claimcard.evidence.measurements import ModelEvidence, Verdict
@@ -22,8 +22,8 @@ from claimcard.evidence.records import (
     Stake,
 )
 
-FEWEST_TO_CLEAR = 100
-FEWEST_IN_CONTRAST = 20
+MIN_SAMPLES_TO_CLEAR = 100
+MIN_CONTRAST_SAMPLES = 20
 # With many classes, some of moderate size would exceed half the margin by chance, even in a fair model.
 FEW_CLASSES, LARGE_CLASS = 5, 500
 # Two-sided significance levels, divided among the tests. An accurate model has few errors, so changes that all go in
@@ -38,41 +38,41 @@ class Level(Enum):
     UNCLEAR = "unclear"
 
 
-def beyond(scale: Scale, contrast: ContrastEffect, margins: Margins, times: float = 1) -> bool:
+def exceeds_margin(scale: Scale, contrast: ContrastEffect, margins: Margins, times: float = 1) -> bool:
     mean, size = margins.in_sigmas(contrast.sigma)
     return bool(scale.m.floor > times * mean or scale.r.floor > times * size)
 
 
-def inside(scale: Scale, contrast: ContrastEffect, margins: Margins) -> bool:
+def within_margin(scale: Scale, contrast: ContrastEffect, margins: Margins) -> bool:
     mean, size = margins.in_sigmas(contrast.sigma)
-    return bool(scale.m.ceiling < mean and scale.r_to_clear.ceiling < size)
+    return bool(scale.m.ceiling < mean and scale.r_for_clearance.ceiling < size)
 
 
-def moved(movement: Movement | None, margins: Margins) -> bool:
+def movement_exceeds_margin(movement: Movement | None, margins: Margins) -> bool:
     return movement is not None and bool(movement.floor > margins.in_sigmas(movement.sigma)[1])
 
 
 def enough_to_clear(effect: Effect) -> bool:
-    enough_pairs = effect.total >= FEWEST_TO_CLEAR and effect.fewest >= FEWEST_IN_CONTRAST
+    enough_pairs = effect.total >= MIN_SAMPLES_TO_CLEAR and effect.fewest >= MIN_CONTRAST_SAMPLES
     return enough_pairs and not has_few_groups(effect)
 
 
 def has_few_groups(effect: Effect) -> bool:
-    return effect.groups is not None and effect.groups < FEWEST_GROUPS
+    return effect.groups is not None and effect.groups < MIN_INDEPENDENT_UNITS
 
 
 def changes_decisions(contrast: ContrastEffect, margins: Margins) -> bool:
     """Whether the probabilities, or a regressor's value, change by more than the margin."""
-    return beyond(contrast.probability or contrast.logit, contrast, margins)
+    return exceeds_margin(contrast.probability or contrast.logit, contrast, margins)
 
 
 def shows_use(contrast: ContrastEffect, margins: Margins) -> bool:
     """Whether probabilities change beyond the margin, or logits shift enough to flip examples nearer the threshold."""
-    shifted = contrast.gain_free is not None and beyond(contrast.gain_free, contrast, margins, times=2)
-    return changes_decisions(contrast, margins) or (shifted and beyond(contrast.logit, contrast, margins))
+    shifted = contrast.gain_free is not None and exceeds_margin(contrast.gain_free, contrast, margins, times=2)
+    return changes_decisions(contrast, margins) or (shifted and exceeds_margin(contrast.logit, contrast, margins))
 
 
-def level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
+def effect_level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
     """Compare an effect with the margins. `is_part` marks a subgroup, which is exempt from the minimum sample size."""
     contrasts = effect.decisive
     if any(shows_use(contrast, margins) for contrast in contrasts):
@@ -80,11 +80,11 @@ def level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
     if not (is_part or enough_to_clear(effect)):
         return Level.UNCLEAR
     # A regressor has no probabilities, so its value is used instead.
-    if not all(inside(contrast.probability or contrast.logit, contrast, margins) for contrast in contrasts):
+    if not all(within_margin(contrast.probability or contrast.logit, contrast, margins) for contrast in contrasts):
         return Level.UNCLEAR
-    if any(beyond(contrast.logit, contrast, margins) for contrast in contrasts):
+    if any(exceeds_margin(contrast.logit, contrast, margins) for contrast in contrasts):
         return Level.CONFIDENCE
-    if all(inside(contrast.logit, contrast, margins) for contrast in contrasts):
+    if all(within_margin(contrast.logit, contrast, margins) for contrast in contrasts):
         return Level.INSIDE
     return Level.UNCLEAR
 
@@ -104,7 +104,7 @@ def kind_of_use(effect: Effect, margins: Margins, paired: bool) -> Verdict:
     return Verdict.CONDITIONAL if average_hides_it else Verdict.USED
 
 
-def used_stake(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
+def flip_rate_showing_use(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
     """Return the flip rate with the highest lower bound above the margin, if there is one."""
     return max((stake for stake in stakes if stake.floor > margins.share), key=lambda stake: stake.floor, default=None)
 
@@ -118,7 +118,7 @@ def is_too_small(stake: Stake, margins: Margins) -> bool:
     return binomial_upper_bound(0, stake.independent_cases, ONE_SIDED_ALPHA) >= margins.share
 
 
-def required_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
+def required_flip_rates(decisions: Decisions, margins: Margins) -> list[Stake]:
     """Return the flip rates that must be cleared: every contrast, and each class or label with a suspicious rate."""
     has_many_classes = (
         decisions.decision == ANY_ANSWER and len({rate.output for rate in decisions.classes}) > FEW_CLASSES
@@ -133,8 +133,8 @@ def required_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
     return [*decisions.contrasts, *filter(is_required, decisions.classes)]
 
 
-def open_stakes(decisions: Decisions, margins: Margins) -> list[Stake]:
-    return [stake for stake in required_stakes(decisions, margins) if not is_cleared(stake, margins)]
+def inconclusive_flip_rates(decisions: Decisions, margins: Margins) -> list[Stake]:
+    return [stake for stake in required_flip_rates(decisions, margins) if not is_cleared(stake, margins)]
 
 
 def unclaimed_classes(decisions: Decisions, margins: Margins) -> list[str]:
@@ -155,7 +155,7 @@ def uncompared_values(decisions: Decisions, values: list[Value], margins: Margin
     return next(((values[first], values[second]) for first, second in np.argwhere(is_unbounded)), None)
 
 
-def used_errors(evidence: ModelEvidence) -> ErrorChange | None:
+def error_change_showing_use(evidence: ModelEvidence) -> ErrorChange | None:
     using = [change for change in evidence.error_changes or () if change.floor > evidence.margins.share]
     return max(using, key=lambda change: change.floor, default=None)
 

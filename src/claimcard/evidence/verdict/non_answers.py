@@ -26,7 +26,7 @@ REMEDIES = {
 }
 
 
-def non_answers_among(by_row: Mapping[int, NonAnswer], swaps: Swaps) -> NonAnswers | None:
+def count_non_answers(by_row: Mapping[int, NonAnswer], swaps: Swaps) -> NonAnswers | None:
     """Count the pairs in which either member has no answer or, without pairs, the rows."""
     rows = np.unique(swaps.rows).tolist()
     unanswered = _without_exempt_rows({row: by_row[row] for row in rows if row in by_row}, len(rows))
@@ -89,7 +89,7 @@ def are_common(evidence: ModelEvidence) -> bool:
     return unanswered is not None and unanswered.count >= evidence.margins.share * unanswered.total
 
 
-def withhold_clearance(evidence: ModelEvidence, ruling: Ruling) -> bool:
+def caused_ruling(evidence: ModelEvidence, ruling: Ruling) -> bool:
     """Whether the non-answers are the reason for this ruling."""
     return evidence.non_answers is not None and ruling.reason == reason(evidence)
 

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from claimcard.evidence.measurements import USE, GroupEffect, ModelEvidence, Ruling, SiteEvidence, Verdict
 from claimcard.evidence.records import ANY_ANSWER, Effect, TippingPoint
 from claimcard.evidence.verdict import non_answers
-from claimcard.evidence.verdict.inconclusive import open_ruling, why_unclear
+from claimcard.evidence.verdict.inconclusive import inconclusive_reason, inconclusive_ruling
 from claimcard.evidence.verdict.levels import (
     Level,
     changes_decisions,
+    effect_level,
+    error_change_showing_use,
+    flip_rate_showing_use,
+    inconclusive_flip_rates,
     kind_of_use,
-    level,
-    moved,
-    open_stakes,
-    used_errors,
-    used_stake,
+    movement_exceeds_margin,
 )
 
 MILD_CORRELATION = 0.2
@@ -49,7 +49,7 @@ def decide_swap(evidence: ModelEvidence) -> Ruling:
         return Ruling(Verdict.INCONCLUSIVE, NOT_AN_INPUT)
     if evidence.output_varies and (use := _use_ruling(evidence)):
         return use
-    inconclusive = open_ruling(evidence) if evidence.output_varies else CONSTANT_OUTPUT
+    inconclusive = inconclusive_ruling(evidence) if evidence.output_varies else CONSTANT_OUTPUT
     if non_answers.are_common(evidence) or (not inconclusive and non_answers.could_hide_use(evidence)):
         return Ruling(Verdict.INCONCLUSIVE, non_answers.reason(evidence))
     return inconclusive or _confidence_ruling(evidence) or Ruling(Verdict.UNUSED, "its effect is inside every margin")
@@ -59,7 +59,7 @@ def _use_ruling(evidence: ModelEvidence) -> Ruling | None:
     effect = evidence.input_effect
     margins = evidence.margins
     decisions = evidence.decisions
-    rate = decisions and used_stake(decisions.contrasts, margins)
+    rate = decisions and flip_rate_showing_use(decisions.contrasts, margins)
     reason = f"the flip rate is above {100 * margins.share:g}%"
     # With many classes, each input may change to a different class, so mean changes cannot identify the kind of use.
     if rate and rate.decision == ANY_ANSWER:
@@ -67,17 +67,17 @@ def _use_ruling(evidence: ModelEvidence) -> Ruling | None:
     # A skewed score, such as a price, can change for everyone while its mean change is far below the largest ones.
     if rate and rate.percentile and min(rate.only_first, rate.only_second) <= rate.flips / 10:
         return Ruling(Verdict.USED, reason)
-    if level(effect, margins) is Level.USE:
+    if effect_level(effect, margins) is Level.USE:
         return _classify_use(effect, evidence, flips_decisions=bool(rate))
     if rate and abs(effect.m) < effect.r / 2:
         return Ruling(Verdict.CONDITIONAL, f"{reason}, on some inputs or with opposite signs")
     if rate:
         return Ruling(Verdict.USED, reason)
-    if decisions and (rate := used_stake(decisions.classes, margins)):
+    if decisions and (rate := flip_rate_showing_use(decisions.classes, margins)):
         return Ruling(Verdict.CONDITIONAL, f"{rate.decision} depends on the concept, which the average hides")
-    if change := used_errors(evidence):
+    if change := error_change_showing_use(evidence):
         return Ruling(Verdict.CONDITIONAL, f"the {change.errors} depend on the concept, which the average hides")
-    if group := using_group(evidence):
+    if group := group_showing_use(evidence):
         return Ruling(Verdict.CONDITIONAL, f"the model uses the concept {group.title}, which the average hides")
     if evidence.found_group:
         return Ruling(Verdict.CONDITIONAL, "the model uses the concept in a group that was not named")
@@ -104,29 +104,31 @@ def group_level(group: GroupEffect, evidence: ModelEvidence) -> Level:
     """Return a named subgroup's level, combining its score and flip rate tests."""
     margins = evidence.margins
     decisions = group.decisions
-    scores = level(group.effect, margins, is_part=True) if group.effect else Level.UNCLEAR
-    if scores is Level.USE or (decisions and used_stake([*decisions.contrasts, *decisions.classes], margins)):
+    scores = effect_level(group.effect, margins, is_part=True) if group.effect else Level.UNCLEAR
+    if scores is Level.USE or (
+        decisions and flip_rate_showing_use([*decisions.contrasts, *decisions.classes], margins)
+    ):
         return Level.USE
-    return Level.UNCLEAR if decisions and open_stakes(decisions, margins) else scores
+    return Level.UNCLEAR if decisions and inconclusive_flip_rates(decisions, margins) else scores
 
 
-def groups_at(wanted: Level, evidence: ModelEvidence) -> list[GroupEffect]:
+def groups_at_level(wanted: Level, evidence: ModelEvidence) -> list[GroupEffect]:
     return [group for group in evidence.named_groups if group_level(group, evidence) is wanted]
 
 
-def using_group(evidence: ModelEvidence) -> GroupEffect | None:
+def group_showing_use(evidence: ModelEvidence) -> GroupEffect | None:
     """Return the named subgroup that shows use with the highest lower bound, if any shows use."""
 
     def lower_bounds(group: GroupEffect) -> tuple[float, float]:
         return group.decisions.floor if group.decisions else 0, group.effect.logit.r.floor if group.effect else 0
 
-    return max(groups_at(Level.USE, evidence), key=lower_bounds, default=None)
+    return max(groups_at_level(Level.USE, evidence), key=lower_bounds, default=None)
 
 
 def _confidence_ruling(evidence: ModelEvidence) -> Ruling | None:
-    if level(evidence.input_effect, evidence.margins) is Level.CONFIDENCE:
+    if effect_level(evidence.input_effect, evidence.margins) is Level.CONFIDENCE:
         return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE_REASON)
-    if groups := groups_at(Level.CONFIDENCE, evidence):
+    if groups := groups_at_level(Level.CONFIDENCE, evidence):
         return Ruling(Verdict.CONFIDENCE_ONLY, f"{groups[0].title}, {CONFIDENCE_REASON}")
     return None
 
@@ -169,7 +171,7 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: Mod
     """Return the verdict on one site."""
     margins = evidence.margins
     swap = decide_swap(evidence)
-    site_level = level(site.effect, margins)
+    site_level = effect_level(site.effect, margins)
     if (
         site_level in (Level.USE, Level.CONFIDENCE)
         and evidence.tipping_point
@@ -182,14 +184,16 @@ def decide_site(site: SiteEvidence, sites: Sequence[SiteEvidence], evidence: Mod
         return Ruling(Verdict.INCONCLUSIVE, "this site cannot reach the output; audit one that can")
     if from_share := _ruling_from_swap_share(site, swap, evidence):
         return from_share
-    if non_answers.withhold_clearance(evidence, swap):
+    if non_answers.caused_ruling(evidence, swap):
         return swap
     if site_level is Level.CONFIDENCE:
         return Ruling(Verdict.CONFIDENCE_ONLY, CONFIDENCE_REASON)
     if site_level is Level.UNCLEAR:
-        return Ruling(Verdict.INCONCLUSIVE, why_unclear(site.effect, margins, evidence.unit))
+        return Ruling(Verdict.INCONCLUSIVE, inconclusive_reason(site.effect, margins, evidence.unit))
     if evidence.design == "unpaired" and site.all_paths:
-        levels = {level(effect, margins) for effect in (evidence.input_effect, *(other.effect for other in sites))}
+        levels = {
+            effect_level(effect, margins) for effect in (evidence.input_effect, *(other.effect for other in sites))
+        }
         if levels & {Level.USE, Level.CONFIDENCE}:
             reason = "the concept's effect must pass here, in a form that a mean shift cannot change; make pairs"
             return Ruling(Verdict.INCONCLUSIVE, reason)
@@ -204,7 +208,7 @@ def _ruling_from_swap_share(site: SiteEvidence, swap: Ruling, evidence: ModelEvi
     Use that shows only in decisions or in one subgroup is too small to appear in the site's mean effect.
     """
     swap_share = abs(site.swap_share or 0)
-    input_level = level(evidence.input_effect, evidence.margins)
+    input_level = effect_level(evidence.input_effect, evidence.margins)
     if swap_share < MINOR_SWAP_SHARE or input_level is Level.USE:
         return None
     if swap.verdict in USE and swap_share >= MAJOR_SWAP_SHARE:
@@ -216,16 +220,16 @@ def _ruling_from_swap_share(site: SiteEvidence, swap: Ruling, evidence: ModelEvi
 
 def _null_effect_ruling(site: SiteEvidence, evidence: ModelEvidence) -> Ruling:
     margins = evidence.margins
-    if not moved(site.reach, margins):
+    if not movement_exceeds_margin(site.reach, margins):
         return Ruling(
             Verdict.INCONCLUSIVE,
             "even the positive control barely reaches the output from here, so a null result shows nothing; audit a "
             "later or wider site",
         )
     if site.decodable:
-        if moved(site.steering, margins):
+        if movement_exceeds_margin(site.steering, margins):
             return Ruling(Verdict.CONTROLLABLE, "real changes have no effect, but the steering vector does")
-        if moved(site.overdose, margins):
+        if movement_exceeds_margin(site.overdose, margins):
             return Ruling(Verdict.OFF_MANIFOLD, "real changes have no effect, but edits three times as large do")
         return DECODABLE_AND_UNUSED
     if site.probe.high >= CHANCE_AUC_BOUND:

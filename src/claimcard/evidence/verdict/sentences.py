@@ -6,9 +6,15 @@ from typing import NamedTuple
 from claimcard.evidence.measurements import OBSERVED, USE, FoundGroup, ModelEvidence, Ruling, Verdict
 from claimcard.evidence.records import ANY_ANSWER, Decisions, Effect, Stake
 from claimcard.evidence.verdict import counts
-from claimcard.evidence.verdict.counts import as_value
-from claimcard.evidence.verdict.levels import Level, level, unclaimed_classes, used_errors, used_stake
-from claimcard.evidence.verdict.rule import decide, using_group
+from claimcard.evidence.verdict.counts import value_phrase
+from claimcard.evidence.verdict.levels import (
+    Level,
+    effect_level,
+    error_change_showing_use,
+    flip_rate_showing_use,
+    unclaimed_classes,
+)
+from claimcard.evidence.verdict.rule import decide, group_showing_use
 from claimcard.model.outputs import Outputs
 from claimcard.report.document import capitalised, listed, plural
 
@@ -32,16 +38,16 @@ class ScoreName(NamedTuple):
         return f"the {noun} for {output!r}" if self.is_one_of_many else f"the {noun}"
 
 
-def named(concept: str) -> str:
+def concept_phrase(concept: str) -> str:
     return "the concept" if concept == "concept" else repr(concept)
 
 
 def summary(ruling: Ruling, evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
     """Summarise the verdict, how many decisions change in each direction, and the counts behind a clearance."""
-    name = named(concept)
+    name = concept_phrase(concept)
     finding, grounds, further = statement(ruling, evidence, name, ScoreName(outputs.kind, len(outputs.tested) > 1))
     opening = capitalised(f"{finding}: {grounds}." if grounds else f"{finding}.")
-    return " ".join(filter(None, [about_the_column(evidence, name), opening, *further]))
+    return " ".join(filter(None, [column_caveat(evidence, name), opening, *further]))
 
 
 def statement(ruling: Ruling, evidence: ModelEvidence, name: str, score: ScoreName) -> Statement:
@@ -58,7 +64,7 @@ def statement(ruling: Ruling, evidence: ModelEvidence, name: str, score: ScoreNa
     return Statement(finding, further=tuple(clearance(evidence)))
 
 
-def about_the_column(evidence: ModelEvidence, name: str) -> str | None:
+def column_caveat(evidence: ModelEvidence, name: str) -> str | None:
     """Return a card's opening caveat if changing the concept's column cannot show whether the model is fair."""
     if evidence.concept_column == "not an input":
         return f"{capitalised(name)} is not among the model's inputs, but other columns can be proxies for it."
@@ -68,7 +74,7 @@ def about_the_column(evidence: ModelEvidence, name: str) -> str | None:
 
 
 def _association_statement(verdict: Verdict, evidence: ModelEvidence, name: str, score: ScoreName) -> Statement:
-    group = None if level(evidence.input_effect, evidence.margins) is Level.USE else using_group(evidence)
+    group = None if effect_level(evidence.input_effect, evidence.margins) is Level.USE else group_showing_use(evidence)
     gap = _describe_score_change((group and group.effect) or evidence.input_effect, evidence, score)
     if verdict is Verdict.ASSOCIATED:
         where = f" {group.title}" if group else ""
@@ -78,7 +84,7 @@ def _association_statement(verdict: Verdict, evidence: ModelEvidence, name: str,
     return Statement(f"the outputs are not associated with {name} beyond the margin", gap, (caveat,))
 
 
-def counted(rate: Stake) -> str:
+def describe_flips(rate: Stake) -> str:
     """Describe how many decisions change, and in which direction."""
     if rate.decision == ANY_ANSWER:
         text = f"{rate.flips:,} of {rate.pairs:,} top answers change between {rate.first!r} and {rate.second!r}"
@@ -90,12 +96,12 @@ def counted(rate: Stake) -> str:
         return f"no example gets {rate.decision} under either value"
     cases = "1 case that gets" if rate.at_stake == 1 else f"{rate.at_stake:,} cases that get"
     if not rate.flips:
-        values = f"{as_value(rate.first)} or {rate.second!r}"
+        values = f"{value_phrase(rate.first)} or {rate.second!r}"
         return f"of {cases} {rate.decision} {values}, none gets it under only one"
     return (
         f"of {cases} {rate.decision} under either value, {rate.only_second:,} "
-        f"{'gets' if rate.only_second == 1 else 'get'} it only {as_value(rate.second)}, and {rate.only_first:,} "
-        f"only {as_value(rate.first)} ({rate.share:.1%})"
+        f"{'gets' if rate.only_second == 1 else 'get'} it only {value_phrase(rate.second)}, and {rate.only_first:,} "
+        f"only {value_phrase(rate.first)} ({rate.share:.1%})"
     )
 
 
@@ -107,7 +113,7 @@ def _describe_score_change(effect: Effect, evidence: ModelEvidence, score: Score
         among = " among cases with the same true label" if has_labels else ""
         return f"{change}, {subject} differs by {effect.mean:+.3g}{among}"
     text = f"changing the value {change} moves {subject} by {effect.mean:+.3g} on average"
-    if abs(effect.m) < effect.r / 2 and level(effect, evidence.margins) is Level.USE:
+    if abs(effect.m) < effect.r / 2 and effect_level(effect, evidence.margins) is Level.USE:
         text += f", though a typical change is {effect.r * effect.sigma:.3g}"
     return text
 
@@ -118,13 +124,15 @@ def _describe_use(verdict: Verdict, evidence: ModelEvidence, score: ScoreName) -
     decisions = evidence.decisions
     margins = evidence.margins
     kind = {Verdict.CONDITIONAL: " in a way that the average hides", Verdict.REDUNDANT: ", by more than one pathway"}
-    if level(effect, margins) is Level.USE or (decisions and used_stake(decisions.contrasts, margins)):
+    if effect_level(effect, margins) is Level.USE or (
+        decisions and flip_rate_showing_use(decisions.contrasts, margins)
+    ):
         return kind.get(verdict, ""), _use_grounds(effect, decisions, evidence, score)
-    if decisions and (rate := used_stake(decisions.classes, margins)):
-        return " for one of its decisions", counted(rate)
-    if change := used_errors(evidence):
-        return " in its errors", counts.error_change(change)
-    if group := using_group(evidence):
+    if decisions and (rate := flip_rate_showing_use(decisions.classes, margins)):
+        return " for one of its decisions", describe_flips(rate)
+    if change := error_change_showing_use(evidence):
+        return " in its errors", counts.describe_error_change(change)
+    if group := group_showing_use(evidence):
         return f" {group.title}", _use_grounds(group.effect or effect, group.decisions, evidence, score)
     assert evidence.found_group is not None
     return " in a group that was not named", _describe_found_group(evidence.found_group)
@@ -134,11 +142,11 @@ def _use_grounds(effect: Effect, decisions: Decisions | None, evidence: ModelEvi
     """Describe the changed decisions, and also the scores if only the scores show the use."""
     if decisions is None:
         return _describe_score_change(effect, evidence, score)
-    if used_stake([decisions], evidence.margins):
-        return counted(decisions)
-    if rate := used_stake([*decisions.contrasts, *decisions.classes], evidence.margins):
-        return counted(rate)
-    return f"{counted(decisions)}; {_describe_score_change(effect, evidence, score)}, which is beyond the margin"
+    if flip_rate_showing_use([decisions], evidence.margins):
+        return describe_flips(decisions)
+    if rate := flip_rate_showing_use([*decisions.contrasts, *decisions.classes], evidence.margins):
+        return describe_flips(rate)
+    return f"{describe_flips(decisions)}; {_describe_score_change(effect, evidence, score)}, which is beyond the margin"
 
 
 def _describe_found_group(group: FoundGroup) -> str:
@@ -156,22 +164,22 @@ def clearance(evidence: ModelEvidence) -> Iterator[str]:
     if decisions is None:
         return
     worst = max(decisions.contrasts, key=lambda rate: rate.ceiling)
-    yield f"{capitalised(counts.bounded_flips(worst, margins))}, which is below {counts.margin(margins)}."
+    yield f"{capitalised(counts.describe_flip_bound(worst, margins))}, which is below {counts.margin_phrase(margins)}."
     also = [f"{len(decisions.contrasts):,} comparisons"] if len(decisions.contrasts) > 1 else []
     also += [plural(len(evidence.named_groups), "named group")] if evidence.named_groups else []
     if also:
         yield f"The upper bound is below the margin in each of {' and '.join(also)}.".replace("each of 1 ", "the 1 ")
     if evidence.error_changes is not None:
         yield "No error rate changes significantly by more than the margin."
-    if left_out := unclaimed(evidence):
+    if left_out := uncleared_classes(evidence):
         yield f"There are too few cases for a separate claim about {listed(left_out)}."
 
 
-def unclaimed(evidence: ModelEvidence) -> list[str]:
+def uncleared_classes(evidence: ModelEvidence) -> list[str]:
     return unclaimed_classes(evidence.decisions, evidence.margins) if evidence.decisions else []
 
 
-def provisional(evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
+def provisional_summary(evidence: ModelEvidence, concept: str, outputs: Outputs) -> str:
     """Summarise the verdict after the first pass, before the sites are audited. Gates do not use it."""
     ruling = decide([], evidence)
     source = "the pairs" if evidence.design == "paired" else "the outputs"

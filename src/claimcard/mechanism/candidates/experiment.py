@@ -13,10 +13,10 @@ from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.site import Site
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.records import NO_EFFECT, Share, bounded_share, share, size
+from claimcard.evidence.records import NO_EFFECT, Share, bounded_share, effect_size, share
 from claimcard.mechanism.candidates.fitting import Candidate, Fitting, changes_in_sigmas
 from claimcard.mechanism.candidates.sources import fit_candidate
-from claimcard.mechanism.diagnostics import Transfer, transfer
+from claimcard.mechanism.diagnostics import HeldOutProbe, held_out_probe
 from claimcard.mechanism.interventions import resampled_shifts
 from claimcard.mechanism.sites import MeasuredSite
 from claimcard.mechanism.states import ObservedStates, with_states
@@ -75,11 +75,11 @@ class Patched:
 
     @property
     def site_has_effect(self) -> bool:
-        return size(self.whole) > NO_EFFECT and self.error.whole <= MAX_RELATIVE_ERROR
+        return effect_size(self.whole) > NO_EFFECT and self.error.whole <= MAX_RELATIVE_ERROR
 
     @property
     def candidate_has_effect(self) -> bool:
-        return size(self.within) > NO_EFFECT
+        return effect_size(self.within) > NO_EFFECT
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ class Experiment:
         return self.candidate.subspace
 
     @property
-    def is_the_users_own(self) -> bool:
+    def is_user_supplied(self) -> bool:
         return self.site in self.fitting.request.given
 
     @property
@@ -133,12 +133,12 @@ class Experiment:
 
     def probed_features(self) -> Floats:
         """Return the features for the ladder's probes. A user's subspace is judged on its own coordinates only."""
-        return self.coordinates() if self.is_the_users_own else self.states
+        return self.coordinates() if self.is_user_supplied else self.states
 
-    def decoding(self, features: Floats) -> Transfer | None:
+    def decoding(self, features: Floats) -> HeldOutProbe | None:
         """Fit a probe for the concept on the fitting rows of `features`, and score it on the held-out rows."""
         split = self.fitting.split
-        return transfer(self.observed, features, split.fit, split.held_out, self.measured.probe.penalty)
+        return held_out_probe(self.observed, features, split.fit, split.held_out, self.measured.probe.penalty)
 
     def later_sites(self) -> list[Site]:
         return self.observed.model.sites_after(self.site, self.observed.sites)
@@ -158,7 +158,7 @@ def patch_candidates(
     edits = [fitting.patch(swaps, candidate.subspace) for fitting, candidate in zip(fittings, candidates, strict=True)]
     # Without pairs, the site's shift was estimated from all the rows. It shares sampling noise with the candidate,
     # which would inflate the candidate's share, so it is re-estimated from the held-out rows alone.
-    unmeasured = [index for index, site in enumerate(sites) if not (observed.is_paired and site.is_made[test].all())]
+    unmeasured = [index for index, site in enumerate(sites) if not (observed.is_paired and site.is_patched[test].all())]
     changes = changes_in_sigmas(
         runner, observed, [*edits, *(fittings[index].patch(swaps, None) for index in unmeasured)], swaps
     )
@@ -176,7 +176,7 @@ def patch_candidates(
 
 def _shift_error(runner: Runner, fitting: Fitting, subspace: Subspace, swaps: Swaps) -> ShiftError:
     observed = fitting.observed
-    rows = fitting.rows_behind(swaps)
+    rows = fitting.mean_shift_rows(swaps)
     if len(rows) == len(observed.rows):  # The held-out rows lack a concept value, so they cannot give a shift.
         return ShiftError(whole=np.inf)
     swaps = swaps.take(swaps.sample(RESAMPLED_ROWS, observed.rng("resampled shifts")))
@@ -195,13 +195,15 @@ def _shift_error(runner: Runner, fitting: Fitting, subspace: Subspace, swaps: Sw
     return ShiftError(float(whole_error / length), float(share_error))
 
 
-def repeat(runner: Runner, experiment: Experiment, fitting: Fitting, candidate: Candidate | None = None) -> Experiment:
+def repeat_experiment(
+    runner: Runner, experiment: Experiment, fitting: Fitting, candidate: Candidate | None = None
+) -> Experiment:
     """Repeat the experiment on another split, with the given candidate or a newly fitted one."""
     candidate = candidate or fit_candidate(runner, fitting)
     return patch_candidates(runner, [fitting], [candidate], [experiment.measured], [experiment.site_shows_use])[0]
 
 
-def fits_elsewhere(runner: Runner, experiment: Experiment, sites: Sequence[Site]) -> list[Subspace]:
+def fit_at_sites(runner: Runner, experiment: Experiment, sites: Sequence[Site]) -> list[Subspace]:
     """Return a closed-form fit at each of these sites, or the user's subspace where one was supplied."""
     fitting = experiment.fitting
     observed = with_states(runner, experiment.observed, sites)
@@ -215,7 +217,7 @@ def replica_figures(replicas: Mapping[str, Patched]) -> dict[str, Any]:
     shares = [replica.share for replica in replicas.values()]
     return {
         "names": list(replicas),
-        "effects": [size(replica.within) for replica in replicas.values()],
+        "effects": [effect_size(replica.within) for replica in replicas.values()],
         "shares": [estimate.value for estimate in shares],
         "shares_low": [estimate.low for estimate in shares],
         "shares_high": [estimate.high for estimate in shares],

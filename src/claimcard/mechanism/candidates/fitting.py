@@ -12,7 +12,7 @@ from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.options import AuditOptions
 from claimcard.evidence.targets import Targets
 from claimcard.mechanism.candidates.request import Request
-from claimcard.mechanism.fits import Fitter, refits
+from claimcard.mechanism.fits import Fitter, shuffled_refits
 from claimcard.mechanism.interventions import changes_under, concept_edit, state_steps
 from claimcard.mechanism.states import ObservedStates, Split
 from claimcard.network.edits import Edit, Run
@@ -56,7 +56,7 @@ class Fitting:
             swaps.sample(max_pairs, self.observed.rng("fitting moves"), np.isin(swaps.rows, self.split.fit))
         )
 
-    def rows_behind(self, swaps: Swaps) -> Indices:
+    def mean_shift_rows(self, swaps: Swaps) -> Indices:
         """Without pairs: the rows that estimate these swaps' mean shift, which are their own side of the split.
 
         If that side lacks a concept value, all the rows are used.
@@ -68,11 +68,11 @@ class Fitting:
     def steps(self, swaps: Swaps | None = None) -> Floats:
         """`[swaps, d]`: real activation changes, by default on the fitting rows."""
         swaps = self.swaps() if swaps is None else swaps
-        return state_steps(self.observed, self.site, swaps, self.rows_behind(swaps))
+        return state_steps(self.observed, self.site, swaps, self.mean_shift_rows(swaps))
 
     def patch(self, swaps: Swaps, subspace: Subspace | None, dose: float | None = None) -> Edit:
         """Build the edit that changes the concept within a subspace, or at the whole site if `subspace` is None."""
-        return concept_edit(self.observed, self.site, swaps, subspace, dose, self.rows_behind(swaps))
+        return concept_edit(self.observed, self.site, swaps, subspace, dose, self.mean_shift_rows(swaps))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,9 @@ def against_refits(fitting: Fitting, subspace: Subspace, fit: str) -> Candidate:
         if 2 * subspace.rank > min(fitting.width, len(fitting.split.fit)):
             return []
         rng = fitting.observed.rng("refits")
-        return refits(fitting.fitter(), fitting.targets, fit, subspace.rank, fitting.options.control_count, rng)
+        return shuffled_refits(
+            fitting.fitter(), fitting.targets, fit, subspace.rank, fitting.options.control_count, rng
+        )
 
     return Candidate(subspace, controls, "refits on shuffled labels")
 

@@ -152,7 +152,7 @@ class Request:
         return self.given.get(site, self.method)
 
 
-def request_of(candidate: Any, sites: Sequence[Site] | None) -> Request:
+def parse_request(candidate: Any, sites: Sequence[Site] | None) -> Request:
     """Parse the `candidate` option, in any of its forms."""
     is_list = isinstance(candidate, list | tuple) and not _is_vector(candidate)
     listed = [_load_candidate(item) for item in (candidate if is_list else [candidate])]
@@ -196,7 +196,7 @@ def _comparison_request(listed: list[Any], sites: Sequence[Site] | None) -> Requ
     supplied = [source for source in rivals if isinstance(source, Subspace)]
     fits = [source for source in rivals if source in FITS]
     initial = [*supplied, *fits, DEFAULT_FIT][0]
-    return replace(request_of(initial, sites), rivals=rivals, autoencoder=autoencoders[0] if autoencoders else None)
+    return replace(parse_request(initial, sites), rivals=rivals, autoencoder=autoencoders[0] if autoencoders else None)
 
 
 def by_site(value: Any, sites: Sequence[Site] | None, name: str) -> dict[Site, Any]:

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from claimcard.core.arrays import Floats, to_floats
 from claimcard.core.errors import InputError, listing
-from claimcard.evidence.records import miss
+from claimcard.evidence.records import relative_miss
 from claimcard.mechanism.candidates.fitting import Candidate, Fitting, against_refits, patch_each
 from claimcard.mechanism.candidates.request import LINEAR_MODEL, VECTOR, Request
 from claimcard.mechanism.sae.autoencoder import provenance_of
 from claimcard.mechanism.sae.training import train_autoencoder
 from claimcard.mechanism.states import SiteSetup
-from claimcard.mechanism.subspace_learning import Minibatch, search_beside_controls
+from claimcard.mechanism.subspace_learning import Minibatch, search_with_controls
 from claimcard.network.edits import Erase
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
@@ -76,7 +76,7 @@ def learned_subspaces(runner: Runner, fitting: Fitting) -> list[Candidate]:
 
     centre = fitting.states.mean(0)
     candidates = []
-    for real, arbitrary in search_beside_controls(
+    for real, arbitrary in search_with_controls(
         runner, fitting.width, ranks, next_batch, squared_error, ALIGNMENT_STEPS, rng
     ):
         subspace = Subspace(real.read, real.write, centre).marked("das")
@@ -103,7 +103,7 @@ def principal_components(runner: Runner, fitting: Fitting) -> list[Candidate]:
 
 def heads(runner: Runner, fitting: Fitting) -> list[Candidate]:
     """Return sets of attention heads, at a site that holds the concatenated outputs of a layer's heads."""
-    _, head_width = fitting.observed.model.heads_side_by_side(fitting.site)
+    _, head_width = fitting.observed.model.concatenated_heads(fitting.site)
     features_of_head = np.arange(fitting.width).reshape(-1, head_width)
     centre = fitting.states.mean(0)
 
@@ -115,7 +115,7 @@ def heads(runner: Runner, fitting: Fitting) -> list[Candidate]:
 
 
 def check_heads(setup: SiteSetup, request: Request) -> None:
-    head_sites = [setup.model.heads_side_by_side(attention)[0] for attention in setup.model.attention_sites()]
+    head_sites = [setup.model.concatenated_heads(attention)[0] for attention in setup.model.attention_sites()]
     for site in setup.sites:
         if replace(site, position=None) not in head_sites:
             raise InputError(
@@ -180,7 +180,7 @@ def _rank_units(runner: Runner, fitting: Fitting, span: Span, variation: Floats,
         if subspace := _try_span(span, [unit]):
             subspaces[unit] = subspace
     whole, *changes = patch_each(runner, fitting, [None, *subspaces.values()], fitting.swaps(RANKING_PAIRS))
-    misses = {unit: miss(change, whole) for unit, change in zip(subspaces, changes, strict=True)}
+    misses = {unit: relative_miss(change, whole) for unit, change in zip(subspaces, changes, strict=True)}
     return sorted(misses, key=misses.__getitem__)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from claimcard.core.arrays import to_floats
 from claimcard.evidence.card.findings import Finding, measured, not_run
-from claimcard.evidence.records import size
-from claimcard.evidence.verdict.levels import moved
+from claimcard.evidence.records import effect_size
+from claimcard.evidence.verdict.levels import movement_exceeds_margin
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.candidates.fitting import changes_in_sigmas
 from claimcard.mechanism.interventions import mean_steps, part_within
@@ -32,10 +32,10 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     added_share = experiment.held_out.share_of(added)
     push_size = observed.baseline.movement(swaps.rows, pushed * observed.sigma, tests=1)
     return measured(
-        f"Adding the natural dose changes the output by {size(added):.2f}σ, {added_share} of the site's effect. Adding "
+        f"Adding the natural dose changes the output by {effect_size(added):.2f}σ, {added_share} of the site's effect. Adding "
         f"a vector with the norm of a real activation change changes it by {push_size.value:.2f}σ.",
-        effect=size(added),
+        effect=effect_size(added),
         **added_share.figures("share"),
         push=push_size.value,
-        steers=moved(push_size, observed.bounds.margins),
+        steers=movement_exceeds_margin(push_size, observed.bounds.margins),
     )

@@ -76,7 +76,7 @@ CHECKS = {
 }
 
 
-def looks_downstream(names: Sequence[str]) -> bool:
+def needs_downstream_sites(names: Sequence[str]) -> bool:
     """Whether any of these checks needs sites downstream of the candidate's."""
     return "rescue" in names or "reconstruction" in names
 
@@ -84,7 +84,7 @@ def looks_downstream(names: Sequence[str]) -> bool:
 def checks_for(options: AuditOptions) -> list[str]:
     """Effort follows the decision. Seeds and checkpoints that the user declared are always tested."""
     declared = {"across_seeds": options.seeds, "across_checkpoints": options.checkpoints}
-    return [name for name, check in CHECKS.items() if options.calls_for(check.decision) or declared.get(name)]
+    return [name for name, check in CHECKS.items() if options.decision_at_least(check.decision) or declared.get(name)]
 
 
 def run_check(runner: Runner, experiment: Experiment, name: str) -> Finding:
@@ -105,7 +105,7 @@ def run_checks(runner: Runner, experiment: Experiment, chosen: Sequence[str]) ->
 
     subspace = experiment.subspace
     fitting = experiment.fitting
-    is_supplied = experiment.is_the_users_own
+    is_supplied = experiment.is_user_supplied
     method = subspace.origin.method if subspace.origin else "supplied" if is_supplied else fitting.request.method
     # Only LEACE is invariant to a change of basis, and only if the activations' covariance has full rank.
     is_invariant = method == "leace" and not is_supplied and len(fitting.fitter().factors[1]) == subspace.width

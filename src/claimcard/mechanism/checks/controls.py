@@ -4,11 +4,11 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats
 from claimcard.evidence.card.findings import Finding, judged, not_run
-from claimcard.evidence.records import CARRIES, NO_EFFECT, miss, share, size
+from claimcard.evidence.records import MAX_MISS, NO_EFFECT, effect_size, relative_miss, share
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.candidates.fitting import patch_each
-from claimcard.mechanism.checks.illusion import illusion_of
-from claimcard.mechanism.checks.selective import FEWEST_SWAPS, other_differences, patch_between
+from claimcard.mechanism.checks.illusion import run_illusion_test
+from claimcard.mechanism.checks.selective import MIN_SWAPS, held_out_same_concept_swaps, patch_from_donors
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
@@ -28,7 +28,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     changes = patch_each(runner, experiment.fitting, subspaces, few.swaps)
 
     # A control can overshoot the site's effect, so subspaces are compared by their pairwise distance from it.
-    misses = np.array([miss(change, few.whole) for change in changes])
+    misses = np.array([relative_miss(change, few.whole) for change in changes])
     is_beaten = misses[1:] > misses[0] + TIE_TOLERANCE
     own_share = few.share_of(changes[0])
     control_shares = [share(change, few.whole) for change in changes[1:]]
@@ -73,12 +73,12 @@ def _beaten_on_selectivity(
     and none of the other differences. `subspaces` and `misses` start with the candidate's.
     """
     loses = np.zeros_like(is_unbeaten)
-    swaps = other_differences(experiment, experiment.observed.effort.few)
-    if len(swaps) < FEWEST_SWAPS:
+    swaps = held_out_same_concept_swaps(experiment, experiment.observed.effort.few)
+    if len(swaps) < MIN_SWAPS:
         return loses
     indices = np.flatnonzero([True, *is_unbeaten])
-    whole, *changes = patch_between(runner, experiment, [None, *(subspaces[index] for index in indices)], swaps)
-    if size(whole) > NO_EFFECT:
+    whole, *changes = patch_from_donors(runner, experiment, [None, *(subspaces[index] for index in indices)], swaps)
+    if effect_size(whole) > NO_EFFECT:
         leaks = np.array([np.linalg.norm(change) for change in changes]) / np.linalg.norm(whole)
         distances = np.hypot(misses[indices], leaks)
         loses[is_unbeaten] = distances[1:] > distances[0] + TIE_TOLERANCE
@@ -94,13 +94,13 @@ def _check_search_control(runner: Runner, experiment: Experiment, arbitrary: Sub
     """
     (change,) = patch_each(runner, experiment.fitting, [arbitrary], experiment.few.swaps)
     target = -experiment.few.whole
-    is_real = illusion_of(runner, experiment, experiment.subspace).passed
+    is_real = run_illusion_test(runner, experiment, experiment.subspace).passed
     remark = (
         f"The candidate {'passes' if is_real else 'fails'} the illusion test. The same search reaches "
         f"{experiment.few.share_of(change, target)} of an arbitrary target"
     )
-    if miss(change, target) > CARRIES:
+    if relative_miss(change, target) > MAX_MISS:
         return is_real, f"{remark}."
-    if illusion_of(runner, experiment, arbitrary).passed:
+    if run_illusion_test(runner, experiment, arbitrary).passed:
         return False, f"{remark}, and that result also passes the illusion test."
     return is_real, f"{remark}, but only by an illusion."

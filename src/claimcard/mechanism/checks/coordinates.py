@@ -9,7 +9,7 @@ from scipy.stats import ortho_group
 
 from claimcard.core.arrays import Floats, to_floats
 from claimcard.evidence.card.findings import Finding, measured, not_run
-from claimcard.evidence.records import size
+from claimcard.evidence.records import effect_size
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.candidates.fitting import changes_in_sigmas
 from claimcard.mechanism.candidates.sources import best_neuron
@@ -60,7 +60,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     if nonlinearity:
         summary += (
             f" However, {nonlinearity} is applied directly to this site: undoing the rotation after it changes the "
-            f"output by {size(symmetry_error):.2f}σ."
+            f"output by {effect_size(symmetry_error):.2f}σ."
         )
     return measured(
         summary,
@@ -68,7 +68,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         moved_by_rotation=list(rotated.values()),
         moved_by_shear=list(sheared.values()),
         nonlinearity=nonlinearity,
-        symmetry_error=size(symmetry_error),
+        symmetry_error=effect_size(symmetry_error),
     )
 
 

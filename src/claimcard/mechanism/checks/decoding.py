@@ -23,9 +23,9 @@ def shuffled_labels(runner: Runner, experiment: Experiment) -> Finding:
     if score is None:
         return not_run("The held-out half has a single concept value in each label.")
     split = experiment.fitting.split
-    probe_name = "your subspace" if experiment.is_the_users_own else "ridge"
+    probe_name = "your subspace" if experiment.is_user_supplied else "ridge"
     decoder = f"a ridge probe fitted on {len(split.fit):,} examples"
-    if experiment.is_the_users_own:
+    if experiment.is_user_supplied:
         decoder = "only the coordinates in your subspace"
     return judged(
         score.is_decodable,

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from claimcard.evidence.card.findings import Finding, judged, not_run
-from claimcard.evidence.records import share, size
+from claimcard.evidence.records import effect_size, share
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.candidates.fitting import changes_in_sigmas
 from claimcard.network.runner import Runner
@@ -31,7 +31,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         f"the effect, and three times the dose gives {response[-1]:z.0%}{', a collapse' if collapses else ''}.",
         f"rank correlation of {MIN_CORRELATION} from dose −1 to 2, and 10–90% of the effect at half the dose",
         doses=DOSES,
-        response=response * size(few.within),
+        response=response * effect_size(few.within),
         correlation=correlation,
         collapses=collapses,
     )

@@ -7,7 +7,13 @@ from claimcard.evidence.card.findings import Finding, judged, not_run
 from claimcard.evidence.records import Illusion
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.candidates.fitting import patch_each
-from claimcard.mechanism.diagnostics import GRADIENT_ROWS, LEAST_KEPT, MOST_STRETCH, illusion_test, output_gradients
+from claimcard.mechanism.diagnostics import (
+    GRADIENT_ROWS,
+    MAX_STRETCH,
+    MIN_RETAINED_SHARE,
+    illusion_test,
+    output_gradients,
+)
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
@@ -16,25 +22,25 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     if not experiment.few.candidate_has_effect:
         return not_run("The candidate has no effect to explain.")
     changes: list[Floats] = []
-    result = illusion_of(runner, experiment, experiment.subspace, changes)
+    result = run_illusion_test(runner, experiment, experiment.subspace, changes)
     full, *parts = changes
     moved, *read = [experiment.few.share_of(part, full) for part in parts]
     figures = {"stretch": result.stretch, **moved.figures("moved")}
     if read:
         figures |= read[0].figures("read")
-    elif result.moved >= LEAST_KEPT and result.stretch <= MOST_STRETCH:
+    elif result.moved >= MIN_RETAINED_SHARE and result.stretch <= MAX_STRETCH:
         return not_run("The model has no gradients at this site, so the component that it reads could not be tested.")
     reading = f"the component that the model reads retains {read[0]}" if read else "the model has no gradients"
     return judged(
         result.passed,
         f"The component that real inputs vary retains {moved} of the effect, and {reading}. The edit's Mahalanobis "
         f"length is {result.stretch:.1f} times that of a real change.",
-        f"each component retains at least half, and the edit is at most {MOST_STRETCH} times as long as a real change",
+        f"each component retains at least half, and the edit is at most {MAX_STRETCH} times as long as a real change",
         **figures,
     )
 
 
-def illusion_of(
+def run_illusion_test(
     runner: Runner, experiment: Experiment, subspace: Subspace, changes: list[Floats] | None = None
 ) -> Illusion:
     """Run the illusion test on a subspace at the experiment's site.

@@ -3,8 +3,8 @@
 import numpy as np
 
 from claimcard.evidence.card.findings import Finding, measured, not_run
-from claimcard.evidence.records import NO_EFFECT, size
-from claimcard.mechanism.candidates.experiment import Experiment, fits_elsewhere
+from claimcard.evidence.records import NO_EFFECT, effect_size
+from claimcard.mechanism.candidates.experiment import Experiment, fit_at_sites
 from claimcard.mechanism.interventions import logits_under
 from claimcard.network.edits import Erase
 from claimcard.network.runner import Runner
@@ -19,13 +19,13 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     if not (observed.is_paired and other_sites):
         return not_run("Joint edits need pairs and more than one site.")
     erasures = [Erase(experiment.site, experiment.subspace)]
-    erasures += map(Erase, other_sites, fits_elsewhere(runner, experiment, other_sites))
+    erasures += map(Erase, other_sites, fit_at_sites(runner, experiment, other_sites))
 
     # Measure the input effect with no erasure, with each erasure alone, and with all of them.
     both_members = np.append(swaps.rows, swaps.towards)
     logits = logits_under(runner, observed, [(), *erasures, tuple(erasures)], both_members) / observed.sigma
     intact, *erased = logits[:, len(swaps) :] - logits[:, : len(swaps)]
-    if size(intact) <= NO_EFFECT:
+    if effect_size(intact) <= NO_EFFECT:
         return not_run("The concept has no effect for any set of edits to remove.")
     *left_alone, left_together = [experiment.few.share_of(effect, intact) for effect in erased]
     return measured(

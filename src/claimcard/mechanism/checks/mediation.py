@@ -1,9 +1,9 @@
 """Mediation: does the site show use, and does the candidate carry most of the site's effect?"""
 
-from claimcard.evidence.card.claims import CARRIES_MOST
+from claimcard.evidence.card.claims import MIN_CARRIED_SHARE
 from claimcard.evidence.card.findings import Finding, judged, not_run
 from claimcard.evidence.measurements import Verdict
-from claimcard.evidence.verdict.levels import Level, kind_of_use, level
+from claimcard.evidence.verdict.levels import Level, effect_level, kind_of_use
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.network.runner import Runner
 
@@ -18,10 +18,11 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     if not experiment.site_shows_use:
         summary = "The site shows no use, so there is no effect for the candidate to carry."
     return judged(
-        experiment.site_shows_use and share.low > CARRIES_MOST,
+        experiment.site_shows_use and share.low > MIN_CARRIED_SHARE,
         summary,
         "the site shows use, and the lower bound of the candidate's share is above half",
         **share.figures("share"),
         site_shows_use=experiment.site_shows_use,
-        one_sided=level(effect, margins) is Level.USE and kind_of_use(effect, margins, True) is Verdict.REDUNDANT,
+        one_sided=effect_level(effect, margins) is Level.USE
+        and kind_of_use(effect, margins, True) is Verdict.REDUNDANT,
     )

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from claimcard.evidence.card.claims import CARRIES_MOST
+from claimcard.evidence.card.claims import MIN_CARRIED_SHARE
 from claimcard.evidence.card.findings import Finding, judged, not_run
 from claimcard.evidence.score_tests import Measured
-from claimcard.evidence.verdict.levels import Level, beyond, inside, level, shows_use
+from claimcard.evidence.verdict.levels import Level, effect_level, exceeds_margin, shows_use, within_margin
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.interventions import placebo_logits, shift_contrasts
 from claimcard.network.runner import Runner
@@ -23,16 +23,17 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     m_floor = max(contrast.logit.m.floor for contrast in effect.decisive)
     r_floor = max(contrast.logit.r.floor for contrast in effect.decisive)
     passed = any(
-        shows_use(contrast, margins) or beyond(contrast.logit, contrast, margins) for contrast in effect.decisive
+        shows_use(contrast, margins) or exceeds_margin(contrast.logit, contrast, margins)
+        for contrast in effect.decisive
     )
     summary = (
         f"Changing the concept within the candidate gives M {effect.m:+z.2f}σ and R {effect.r:.2f}σ, and flips "
         f"{effect.flip_rate:.1%} of decisions. The lower bounds are {m_floor:.3f}σ and {r_floor:.3f}σ."
     )
     pass_mark = f"a lower bound beyond its margin, {mean_margin:.3g}σ for M or {size_margin:.3g}σ for R"
-    if experiment.site_shows_use and level(experiment.measured.effect, margins) is not Level.USE:
+    if experiment.site_shows_use and effect_level(experiment.measured.effect, margins) is not Level.USE:
         # The site's use shows in decisions or in one group, and is too small to appear in the overall mean.
-        passed |= experiment.held_out.share.low > CARRIES_MOST
+        passed |= experiment.held_out.share.low > MIN_CARRIED_SHARE
         summary += (
             f" The candidate carries {experiment.held_out.share} of an effect that shows use in decisions or in a "
             "group."
@@ -50,7 +51,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         low=effect.low,
         high=effect.high,
         flip_rate=effect.flip_rate,
-        inside=all(inside(contrast.logit, contrast, margins) for contrast in effect.decisive),
+        inside=all(within_margin(contrast.logit, contrast, margins) for contrast in effect.decisive),
     )
 
 
@@ -71,8 +72,8 @@ def _contrasts(runner: Runner, experiment: Experiment) -> dict[int, Measured]:
 
     if observed.is_paired:
         placebo = placebo_logits(runner, observed, experiment.site, swaps.rows, experiment.subspace)
-        measured = observed.baseline.of_each_contrast(swaps, after, placebo)
+        measured = observed.baseline.measure_contrasts(swaps, after, placebo)
     else:
-        rows = experiment.fitting.rows_behind(swaps)
+        rows = experiment.fitting.mean_shift_rows(swaps)
         measured = shift_contrasts(runner, observed, experiment.site, swaps, after, rows, experiment.subspace)
     return dict(zip(swaps.by_contrast(), measured, strict=True))

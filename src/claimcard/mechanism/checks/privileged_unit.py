@@ -1,7 +1,7 @@
 """Is one unit privileged: selectively necessary, and not replaceable by other directions?"""
 
 from claimcard.evidence.card.findings import Finding, measured, not_run
-from claimcard.evidence.records import size
+from claimcard.evidence.records import effect_size
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.candidates.fitting import changes_in_sigmas
 from claimcard.mechanism.candidates.sources import best_neuron
@@ -28,8 +28,10 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     left = few.share_of(swapped_and_erased - erased)
     replaced = few.share_of(without_unit)
     # An erasure that removed only the concept would put each output halfway to its partner's.
-    harm = size(erased - few.whole / 2)
-    privileged = left.value < MAX_FRACTION and replaced.value < MAX_FRACTION and harm < MAX_FRACTION * size(few.whole)
+    harm = effect_size(erased - few.whole / 2)
+    privileged = (
+        left.value < MAX_FRACTION and replaced.value < MAX_FRACTION and harm < MAX_FRACTION * effect_size(few.whole)
+    )
     return measured(
         f"Unit {neuron}, the best single unit, is {'' if privileged else 'not '}privileged: erasing it leaves {left} "
         f"of the effect and has a side effect of {harm:.2f}σ on the output, and all other directions carry {replaced}.",

@@ -9,7 +9,7 @@ from claimcard.core.arrays import Floats, Indices
 from claimcard.evidence.card.findings import Finding, judged, not_run
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.diagnostics import DECODABLE_PASS_MARK
-from claimcard.mechanism.fits import along
+from claimcard.mechanism.fits import candidate_plane
 from claimcard.network.runner import Runner
 
 
@@ -19,7 +19,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     states = experiment.states  # Loaded after the fit, so that both are never in memory at once.
     if not plane.size:
         return not_run("The activations do not vary.")
-    is_own = experiment.is_the_users_own
+    is_own = experiment.is_user_supplied
     score = experiment.decoding(experiment.coordinates()[:, :2] if is_own else states @ plane)
     if score is None:
         return not_run("The held-out half has a single concept value in each label.")
@@ -40,7 +40,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         shuffled_auc=score.shuffled_auc,
         values=values,
         components=_flatten_points(np.pad(points, ((0, 0), (0, 2 - plane.shape[1])))),
-        along=_flatten_points(along(experiment.subspace, states[rows])),
+        along=_flatten_points(candidate_plane(experiment.subspace, states[rows])),
         own=is_own,
         paired=observed.is_paired,
     )

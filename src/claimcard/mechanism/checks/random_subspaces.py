@@ -4,7 +4,7 @@ import numpy as np
 
 from claimcard.core.arrays import Floats
 from claimcard.evidence.card.findings import Finding, measured, not_run
-from claimcard.evidence.records import size
+from claimcard.evidence.records import effect_size
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.candidates.fitting import changes_in_sigmas
 from claimcard.mechanism.interventions import part_within
@@ -32,9 +32,9 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     for other in _matched_for_variance(subspace, singular_values, axes, observed.rng("random subspaces")):
         dose = length / (np.linalg.norm(part_within(other, steps)) or 1)
         edits.append(fitting.patch(few.swaps, other, float(dose)))
-    sizes = np.array([size(change) for change in changes_in_sigmas(runner, observed, edits, few.swaps)])
+    sizes = np.array([effect_size(change) for change in changes_in_sigmas(runner, observed, edits, few.swaps)])
 
-    effect = size(few.within)
+    effect = effect_size(few.within)
     has_power = len(singular_values) >= MIN_DIMENSIONS_PER_RANK * subspace.rank
     caveat = (
         ""

@@ -5,7 +5,7 @@ import numpy as np
 from claimcard.core.arrays import to_floats
 from claimcard.evidence.card.findings import Finding, measured, not_run
 from claimcard.mechanism.candidates.experiment import Experiment
-from claimcard.mechanism.sites import probe_on
+from claimcard.mechanism.sites import probe_rows
 from claimcard.network.edits import Erase
 from claimcard.network.runner import Runner
 
@@ -18,7 +18,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     if len(sites) == 1:
         return not_run("No site lies between this one and the output.")
     states = runner.capture(sites, observed.rows, under=(Erase(experiment.site, experiment.subspace),))
-    scores = [probe_on(observed, to_floats(states[site]), experiment.fitting.split.held_out) for site in sites]
+    scores = [probe_rows(observed, to_floats(states[site]), experiment.fitting.split.held_out) for site in sites]
     aucs = [score.auc for score in scores if score]
     if not aucs:
         return not_run("Too few groups are held out to probe.")

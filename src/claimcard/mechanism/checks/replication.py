@@ -9,13 +9,19 @@ from claimcard.core.errors import listing
 from claimcard.core.stats import membership, ratio
 from claimcard.evidence.card.findings import Finding, judged, not_run
 from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.records import size
-from claimcard.mechanism.candidates.experiment import Experiment, Patched, patch_candidates, repeat, replica_figures
+from claimcard.evidence.records import effect_size
+from claimcard.mechanism.candidates.experiment import (
+    Experiment,
+    Patched,
+    patch_candidates,
+    repeat_experiment,
+    replica_figures,
+)
 from claimcard.mechanism.candidates.fitting import Fitting
 from claimcard.mechanism.candidates.request import Request
 from claimcard.mechanism.candidates.sources import check_request, fit_candidate
 from claimcard.mechanism.fits import FITS
-from claimcard.mechanism.sites import Aim, probe_and_patch
+from claimcard.mechanism.sites import StoppingRule, probe_and_patch
 from claimcard.mechanism.states import ObservedStates, Split, connect, observe_states, split_in_half
 from claimcard.network.runner import Runner
 
@@ -41,12 +47,12 @@ def across_groups(runner: Runner, experiment: Experiment) -> Finding:
             if split is None:
                 too_small += 1
             else:
-                replica = repeat(runner, experiment, replace(fitting, split=split))
+                replica = repeat_experiment(runner, experiment, replace(fitting, split=split))
                 replicas[f"{column.name} = {value}"] = replica.held_out
     if len(replicas) < 2:
         return not_run("Fewer than two groups have enough examples to test while leaving enough to fit on.")
     remark = " Each group was tested with a fit that excluded it."
-    if experiment.is_the_users_own:
+    if experiment.is_user_supplied:
         remark = " This is a replication only if your subspace was fitted on other data."
     if too_small:
         remark += f" {too_small} more had too few examples to test."
@@ -104,7 +110,7 @@ def _checkpoint_request(experiment: Experiment) -> Request:
     """
     request = replace(experiment.fitting.request, given={}, autoencoder=None)
     origin = experiment.subspace.origin
-    if not experiment.is_the_users_own:
+    if not experiment.is_user_supplied:
         return request
     if origin and origin.method in FITS:
         return replace(request, method=origin.method)
@@ -113,7 +119,7 @@ def _checkpoint_request(experiment: Experiment) -> Request:
 
 def _test_in_checkpoint(runner: Runner, observed: ObservedStates, request: Request, options: AuditOptions) -> Patched:
     # The site needs no verdict here, so one analysis is enough.
-    single_analysis = Aim(is_decided=lambda _: True, shows_use=lambda _: True)
+    single_analysis = StoppingRule(is_decided=lambda _: True, shows_use=lambda _: True)
     sites = probe_and_patch(runner, observed, single_analysis)
     fitting = Fitting(observed, sites[0].site, split_in_half(observed, options.seed), request, options)
     (replica_experiment,) = patch_candidates(runner, [fitting], [fit_candidate(runner, fitting)], sites, [False])
@@ -144,8 +150,8 @@ def _failure_reason(experiment: Experiment, replica: Patched) -> str | None:
     observed = experiment.observed
     mean_margin, size_margin = observed.bounds.margins.in_sigmas(observed.sigma[experiment.held_out.main_output])
     signed = _signed_effects(replica)
-    if not (abs(signed).max() > mean_margin or size(replica.within) > size_margin):
-        return f"the effect of {size(replica.within):.2f}σ is within the margin"
+    if not (abs(signed).max() > mean_margin or effect_size(replica.within) > size_margin):
+        return f"the effect of {effect_size(replica.within):.2f}σ is within the margin"
     if np.vdot(signed, _signed_effects(experiment.held_out)) <= 0:
         return "the effect has the opposite sign"
     if replica.share.value < MIN_SHARE:

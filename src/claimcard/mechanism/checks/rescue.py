@@ -5,7 +5,7 @@ undoes it. Directly before the head, restoring undoes any edit that the head rea
 """
 
 from claimcard.evidence.card.findings import Finding, judged, not_run
-from claimcard.mechanism.candidates.experiment import Experiment, fits_elsewhere
+from claimcard.mechanism.candidates.experiment import Experiment, fit_at_sites
 from claimcard.mechanism.candidates.fitting import changes_in_sigmas
 from claimcard.network.edits import Rescue
 from claimcard.network.runner import Runner
@@ -24,7 +24,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
             "Test an earlier site."
         )
     patch = experiment.fitting.patch(few.swaps, experiment.subspace)
-    later_subspaces = fits_elsewhere(runner, experiment, later_sites)
+    later_subspaces = fit_at_sites(runner, experiment, later_sites)
     runs = [(patch, Rescue(site, subspace)) for site, subspace in zip(later_sites, later_subspaces, strict=True)]
     remaining = changes_in_sigmas(runner, experiment.observed, runs, few.swaps)
     returned = [few.share_of(change, few.within).rest for change in remaining]

@@ -11,7 +11,7 @@ import numpy as np
 from claimcard.core.arrays import Floats
 from claimcard.evidence.card.findings import Finding, judged, not_run
 from claimcard.evidence.comparisons import Swaps
-from claimcard.evidence.records import NO_EFFECT, bounded_share, size
+from claimcard.evidence.records import NO_EFFECT, bounded_share, effect_size
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.candidates.fitting import changes_in_sigmas
 from claimcard.mechanism.diagnostics import same_concept_swaps
@@ -20,17 +20,17 @@ from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
 MAX_SWAPS = 256
-FEWEST_SWAPS = 8
+MIN_SWAPS = 8
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
     if not experiment.held_out.candidate_has_effect:
         return not_run("The candidate has no effect to compare.")
-    swaps = other_differences(experiment, min(4 * experiment.observed.effort.few, MAX_SWAPS))
-    if len(swaps) < FEWEST_SWAPS:
+    swaps = held_out_same_concept_swaps(experiment, min(4 * experiment.observed.effort.few, MAX_SWAPS))
+    if len(swaps) < MIN_SWAPS:
         return not_run("Too few held-out inputs share a value of the concept.")
-    whole, within = patch_between(runner, experiment, [None, experiment.subspace], swaps)
-    if size(whole) <= NO_EFFECT:
+    whole, within = patch_from_donors(runner, experiment, [None, experiment.subspace], swaps)
+    if effect_size(whole) <= NO_EFFECT:
         return not_run("Inputs with the same concept value have no difference at this site that affects the output.")
 
     other = bounded_share(within, whole, experiment.observed.targets.group[swaps.rows])
@@ -48,11 +48,13 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     )
 
 
-def other_differences(experiment: Experiment, max_swaps: int) -> Swaps:
+def held_out_same_concept_swaps(experiment: Experiment, max_swaps: int) -> Swaps:
     return same_concept_swaps(experiment.observed, experiment.site, experiment.fitting.split.held_out, max_swaps)
 
 
-def patch_between(runner: Runner, experiment: Experiment, subspaces: Sequence[Subspace | None], swaps: Swaps) -> Floats:
+def patch_from_donors(
+    runner: Runner, experiment: Experiment, subspaces: Sequence[Subspace | None], swaps: Swaps
+) -> Floats:
     """`[subspaces, swaps, outputs]`, in σ: the output change when each subspace is patched from the swaps' donors.
 
     These swaps have donors even without pairs. None means everything that a candidate could carry. On a feature map a

@@ -7,7 +7,7 @@ import numpy as np
 
 from claimcard.core.arrays import Floats, to_floats
 from claimcard.evidence.card.findings import Finding, judged, not_run
-from claimcard.evidence.records import size
+from claimcard.evidence.records import effect_size
 from claimcard.evidence.targets import Targets
 from claimcard.mechanism.candidates.experiment import Experiment
 from claimcard.mechanism.fits import Fitter
@@ -35,7 +35,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     if not side_effects:
         return not_run("There is no other output, label or column to compare with. Pass a label, or columns (--by).")
 
-    effect = size(held_out.within)
+    effect = effect_size(held_out.within)
     worst = max(side_effects, key=side_effects.__getitem__)
     return judged(
         effect >= MIN_EFFECT_RATIO * side_effects[worst],
@@ -49,7 +49,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
 
 
 def _excess(edited: Floats, natural: Floats) -> float:
-    return size(np.maximum(abs(edited) - abs(natural), 0))
+    return effect_size(np.maximum(abs(edited) - abs(natural), 0))
 
 
 def _on_other_tokens(runner: Runner, experiment: Experiment, target: int) -> float:

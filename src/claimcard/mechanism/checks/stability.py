@@ -10,13 +10,13 @@ import numpy as np
 from claimcard.core.errors import listing
 from claimcard.core.stats import within
 from claimcard.evidence.card.findings import Finding, judged, not_run
-from claimcard.mechanism.candidates.experiment import Experiment, repeat, replica_figures
-from claimcard.mechanism.diagnostics import LEAST_AUC, transfer
+from claimcard.mechanism.candidates.experiment import Experiment, repeat_experiment, replica_figures
+from claimcard.mechanism.diagnostics import MIN_AUC, held_out_probe
 from claimcard.mechanism.states import split_in_half
 from claimcard.network.runner import Runner
 
 MAX_AUC_GAP = 0.05
-PASS_MARK = f"both above {LEAST_AUC}, and within {MAX_AUC_GAP} of each other"
+PASS_MARK = f"both above {MIN_AUC}, and within {MAX_AUC_GAP} of each other"
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
@@ -24,8 +24,8 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     split = experiment.fitting.split
     features = experiment.probed_features()
     penalty = experiment.measured.probe.penalty
-    on_first = transfer(observed, features, split.held_out, split.fit, penalty)
-    on_second = transfer(observed, features, split.fit, split.held_out, penalty)
+    on_first = held_out_probe(observed, features, split.held_out, split.fit, penalty)
+    on_second = held_out_probe(observed, features, split.fit, split.held_out, penalty)
     if on_first is None or on_second is None:
         return not_run("One half of the groups has a single concept value in each label.")
 
@@ -37,10 +37,10 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         f"Probes fitted on the two halves score {aucs} on the opposite half, and their outputs have a correlation of "
         f"{correlation:z.2f}."
     )
-    if experiment.is_the_users_own:
+    if experiment.is_user_supplied:
         summary = f"Your subspace scores {aucs} on the two halves."
     return judged(
-        min(on_first.auc, on_second.auc) > LEAST_AUC and abs(on_first.auc - on_second.auc) <= MAX_AUC_GAP,
+        min(on_first.auc, on_second.auc) > MIN_AUC and abs(on_first.auc - on_second.auc) <= MAX_AUC_GAP,
         summary,
         PASS_MARK,
         aucs=[on_first.auc, on_second.auc],
@@ -61,7 +61,7 @@ def across_seeds(runner: Runner, experiment: Experiment) -> Finding:
     repeats = {}
     for seed in seeds:
         resplit = replace(fitting, split=split_in_half(experiment.observed, seed))
-        repeats[f"seed {seed}"] = repeat(runner, experiment, resplit)
+        repeats[f"seed {seed}"] = repeat_experiment(runner, experiment, resplit)
     failing = [name for name, repetition in repeats.items() if check(runner, repetition).status != "passed"]
     outcome = f"disagree under {listing(failing, 4)}" if failing else f"agree under all {len(seeds)} other seeds"
     shares = [repetition.held_out.share for repetition in repeats.values()]

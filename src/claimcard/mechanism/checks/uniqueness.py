@@ -8,10 +8,10 @@ from claimcard.core.arrays import to_floats
 from claimcard.evidence.card.findings import Finding, measured, not_run
 from claimcard.evidence.probes import quadratic_probe
 from claimcard.evidence.records import Share
-from claimcard.mechanism.candidates.experiment import Experiment, repeat
+from claimcard.mechanism.candidates.experiment import Experiment, repeat_experiment
 from claimcard.mechanism.fits import Fitter
-from claimcard.mechanism.sites import probe_on
-from claimcard.mechanism.states import holding_out
+from claimcard.mechanism.sites import probe_rows
+from claimcard.mechanism.states import split_by_mask
 from claimcard.network.runner import Runner
 
 
@@ -21,14 +21,14 @@ def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
     fitting = experiment.fitting
     rest = to_floats(experiment.subspace.erase(experiment.states))
     rows = fitting.split.held_out
-    score = probe_on(observed, rest, rows)
+    score = probe_rows(observed, rest, rows)
     if score is None:
         return not_run("Too few groups are held out to probe.")
     # A mean shift or LEACE leaves no linear signal on its own fitting rows, so the two halves exchange roles.
     targets = observed.targets.take(rows)
     second = Fitter(rest[rows], targets.label).fit(fitting.request.fit, targets.values)
-    exchanged = holding_out(observed, np.isin(observed.rows, fitting.split.fit), observed.effort.few)
-    second_experiment = repeat(
+    exchanged = split_by_mask(observed, np.isin(observed.rows, fitting.split.fit), observed.effort.few)
+    second_experiment = repeat_experiment(
         runner, experiment, replace(fitting, split=exchanged), replace(experiment.candidate, subspace=second)
     )
     second_share = second_experiment.held_out.share
@@ -44,7 +44,7 @@ def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
 def nonlinear_reader(runner: Runner, experiment: Experiment) -> Finding:
     """Is the concept encoded and used nonlinearly, so that a linear subspace is the wrong unit of analysis?"""
     rest = to_floats(experiment.subspace.erase(experiment.states))
-    score = probe_on(experiment.observed, rest, experiment.fitting.split.held_out, quadratic_probe)
+    score = probe_rows(experiment.observed, rest, experiment.fitting.split.held_out, quadratic_probe)
     if score is None:
         return not_run("Too few groups are held out to probe.")
     missed = experiment.held_out.share.rest if experiment.held_out.site_has_effect else Share()

@@ -25,10 +25,10 @@ from claimcard.mechanism.patching.result import Cell, EstimateCheck
 from claimcard.mechanism.states import ObservedStates
 from claimcard.network.anatomy import Anatomy
 from claimcard.network.edits import Patch, Read, Rescue, Run
-from claimcard.network.forward import ROWS_AT_ONCE, differentiating
+from claimcard.network.forward import BACKWARD_BATCH_SIZE, wrap_backward_errors
 from claimcard.network.runner import Runner
 from claimcard.network.tensors import loss_scores
-from claimcard.network.tracing.attention import holds
+from claimcard.network.tracing.attention import contains_call
 
 OUTPUT = "output"
 MAX_READ_BYTES = 2**28
@@ -58,7 +58,7 @@ class Paths:
                 point = model.at(receiver)
                 # If a receiver lies inside the sublayer after its usual freezing point, freeze at the receiver instead,
                 # so that it sees the change.
-                if holds(sublayer.module_call, point.module_call) and point.time > model.at(site).time:
+                if contains_call(sublayer.module_call, point.module_call) and point.time > model.at(site).time:
                     site = replace(receiver, position=None, neuron=None)
             if not (through_mlps and sublayer.is_mlp):
                 held.append(site)
@@ -68,7 +68,7 @@ class Paths:
     def names(self) -> list[str]:
         return list(map(str, self.receivers)) or [OUTPUT]
 
-    def reach_from(self, cell: MapCell) -> bool:
+    def is_reachable_from(self, cell: MapCell) -> bool:
         return not self.receivers or any(self._time(site) > self._time(cell.site) for site in self.receivers)
 
     def holding(self, position: int | str | None, after: int = 0) -> Run:
@@ -121,7 +121,7 @@ def _at_sender_position(receiver: Site, sender: Site) -> Site:
     return replace(receiver, position=sender.position)
 
 
-def receivers_of(to: Site | str | Iterable[Site | str]) -> list[Site]:
+def parse_receivers(to: Site | str | Iterable[Site | str]) -> list[Site]:
     """Parse the `to` option into receiver sites. The list is empty for paths to the output."""
     targets = [to] if isinstance(to, Site | str) else list(to)
     is_output = [isinstance(target, str) and target.strip().lower() == OUTPUT for target in targets]
@@ -140,7 +140,7 @@ def estimated_changes(
     holding: Run = paths.holding("all") if paths else ()
     slopes: list[Tensor] = []
     with torch.enable_grad(), progress.stage("Estimating effects"):
-        for items in np.array_split(np.arange(len(swaps)), math.ceil(len(swaps) / ROWS_AT_ONCE)):
+        for items in np.array_split(np.arange(len(swaps)), math.ceil(len(swaps) / BACKWARD_BATCH_SIZE)):
             batch = swaps.take(items)
             doses = torch.zeros(len(cells), len(items), requires_grad=True)
             patches = []
@@ -148,7 +148,7 @@ def estimated_changes(
                 # `cell.dose` masks the cell's positions, and is scaled by one differentiable factor per row.
                 patches.append(cell.patch(batch, (torch.tensor(cell.dose[items]).t() * dose).t()))
             (raw,) = runner.run([(*holding, *patches)], batch.rows)
-            with differentiating("Scan without a shortlist or an estimate."):
+            with wrap_backward_errors("Scan without a shortlist or an estimate."):
                 slopes += torch.autograd.grad(_contrast_logit(contrast, raw).sum(), doses)
             progress.advance((items[-1] + 1) / len(swaps))
     return to_floats(torch.cat(slopes, 1))

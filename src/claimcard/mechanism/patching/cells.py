@@ -37,7 +37,7 @@ def region_names(model: Anatomy) -> list[str]:
 def regions_at(model: Anatomy, site: Site, rows: Indices) -> Indices | None:
     """`[rows, positions]`: each position's region. None where the site has no regions."""
     if model.inputs.tokens:
-        return _text_regions(model, rows) if model.has_a_state_for_each_token(site) else None
+        return _text_regions(model, rows) if model.has_per_token_states(site) else None
     has_one_size = len(set(model.inputs.shapes[rows])) == 1
     return _image_regions(model, site, len(rows)) if has_one_size else None
 
@@ -142,7 +142,7 @@ def _span_cells(observed: ObservedStates, swaps: Swaps) -> list[MapCell]:
         others &= (token < ends[:, :1]) | (token >= ends[:, 1:])
 
     cells = []
-    for site in filter(observed.model.has_a_state_for_each_token, _layers(observed)):
+    for site in filter(observed.model.has_per_token_states, _layers(observed)):
         layer = str(replace(site, position=None))
         for index, name in enumerate([*names, "last"]):
             named = replace(site, position=name)
@@ -169,7 +169,7 @@ def head_cells(observed: ObservedStates, swaps: Swaps, attentions: Sequence[Site
     """Return a cell for each head of each attention module."""
     cells = []
     for attention in attentions:
-        site, head_width = observed.model.heads_side_by_side(attention)
+        site, head_width = observed.model.concatenated_heads(attention)
         width = observed.model.at(site).width
         for head in range(width // head_width):
             features = Subspace.units(width, range(head * head_width, (head + 1) * head_width))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.site import Site
 from claimcard.core.stats import Confidence, Jackknife, jackknife_variance
 from claimcard.data.examples import Examples
@@ -36,7 +36,7 @@ class MainContrast:
 
     def sample(self, pairs: int, among: Flags | bool = True) -> Swaps:
         """Sample both directions of up to `pairs` pairs of this contrast, from the swaps that `among` marks."""
-        at_least(2, pairs=pairs)
+        check_at_least(2, pairs=pairs)
         swaps = self.observed.swaps
         available = (swaps.contrast == swaps.names.index((self.effect.first, self.effect.second))) & among
         if not available.any():
@@ -45,7 +45,7 @@ class MainContrast:
 
     def cell(self, swaps: Swaps, after: Floats) -> Cell:
         """Measure the effect of the swaps from the logits after them."""
-        measured = self.observed.baseline.of_contrast(swaps, after)
+        measured = self.observed.baseline.measure_contrast(swaps, after)
         mean = measured.mean.at(self.output)
         size = np.sqrt(max(measured.values["logit square"][self.output], 0))
         sigma = self.observed.sigma[self.output]

@@ -9,11 +9,17 @@ from torch import nn
 
 from claimcard.core import progress
 from claimcard.core.constants import SCANS
-from claimcard.core.errors import InputError, at_least, listing
+from claimcard.core.errors import InputError, check_at_least, listing
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.evidence.comparisons import Swaps
-from claimcard.mechanism.patching.attribution import Paths, agreement, cells_to_check, estimated_changes, receivers_of
+from claimcard.mechanism.patching.attribution import (
+    Paths,
+    agreement,
+    cells_to_check,
+    estimated_changes,
+    parse_receivers,
+)
 from claimcard.mechanism.patching.cells import MapCell, head_cells, mlp_cells, position_cells
 from claimcard.mechanism.patching.contrast import MainContrast, main_contrast, measure_cells
 from claimcard.mechanism.patching.result import Cell, Scan
@@ -82,13 +88,13 @@ def scan(
         ['0', '1', '2', '3']
     """
     options = ScanOptions(over, sites, position, to, through_mlps, pairs, shortlist, estimate, seed)
-    return scan_share(as_subject(model), examples, options, slice(None))
+    return scan_shard(as_subject(model), examples, options, slice(None))
 
 
 def _check_options(options: ScanOptions, receivers: Sequence[Site]) -> None:
     if options.over not in SCANS:
         raise InputError(f"Cannot scan over {options.over!r}. Use one of {listing(SCANS)}.")
-    at_least(1, shortlist=1 if options.shortlist is None else options.shortlist)
+    check_at_least(1, shortlist=1 if options.shortlist is None else options.shortlist)
     if options.over == "positions" and (options.to is not None or options.position is not None):
         raise InputError("to and position (--to, --position) apply only to a scan over 'heads' or 'mlps'.")
     if options.through_mlps and options.to is None:
@@ -101,9 +107,9 @@ def _check_options(options: ScanOptions, receivers: Sequence[Site]) -> None:
         )
 
 
-def scan_share(subject: Subject, examples: Examples, options: ScanOptions, share: slice) -> Scan:
+def scan_shard(subject: Subject, examples: Examples, options: ScanOptions, share: slice) -> Scan:
     """Run a scan but measure only the layers in `share`, so that workers can divide the layers between them."""
-    receivers = [] if options.to is None else receivers_of(options.to)
+    receivers = [] if options.to is None else parse_receivers(options.to)
     _check_options(options, receivers)
     patched_sites = partial(_patched_sites, options)
     with main_contrast(subject, examples, options.sites, options.seed, patched_sites) as (runner, contrast):
@@ -112,7 +118,7 @@ def scan_share(subject: Subject, examples: Examples, options: ScanOptions, share
         cells = _cells(contrast, swaps, options)
         if not cells:
             raise InputError("These sites have no positions to scan, or the images differ in size. Choose other sites.")
-        cells = [cell for cell in cells if paths is None or paths.reach_from(cell)]
+        cells = [cell for cell in cells if paths is None or paths.is_reachable_from(cell)]
         if not cells:
             raise InputError(
                 "No scanned part runs before the sites in to (--to), so no path leads to them. Choose later sites."
@@ -185,7 +191,7 @@ def _patched_sites(options: ScanOptions, setup: SiteSetup) -> Sequence[Site]:
     if options.over == "positions":
         return setup.sites
     layers = _layers(setup.model, setup.sites, options)
-    return layers if options.over == "mlps" else [setup.model.heads_side_by_side(layer)[0] for layer in layers]
+    return layers if options.over == "mlps" else [setup.model.concatenated_heads(layer)[0] for layer in layers]
 
 
 def _measure(
@@ -199,7 +205,7 @@ def _measure(
     return {cell.name: effect for cell, effect in zip(cells, effects, strict=True)}
 
 
-def joined(shares: Sequence[Scan]) -> Scan:
+def merge_scans(shares: Sequence[Scan]) -> Scan:
     """Merge the workers' partial scans. Each row was measured by at most one worker."""
     rows = []
     for versions in zip(*(share.cells for share in shares), strict=True):

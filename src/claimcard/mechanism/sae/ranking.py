@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.arrays import Floats
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.evidence.comparisons import Swaps
@@ -58,7 +58,7 @@ def rank_features(
     """
     from sklearn.metrics import roc_auc_score  # Slow to import.
 
-    at_least(1, top=top)
+    check_at_least(1, top=top)
     site = Site.parse(site)
     with main_contrast(as_subject(model), examples, [site], seed) as (runner, contrast):
         observed = contrast.observed

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from claimcard.core import progress
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.stats import stream
 from claimcard.evidence.targets import as_matrix
 from claimcard.mechanism.sae.autoencoder import Config, SparseAutoencoder, keep_largest
@@ -38,7 +38,7 @@ def train_autoencoder(states: Any, features: int, k: int, *, steps: int = 2000, 
         >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).directions.shape
         torch.Size([8, 4])
     """
-    at_least(1, features=features, k=k, steps=steps)
+    check_at_least(1, features=features, k=k, steps=steps)
     matrix = torch.tensor(as_matrix(states))
     rng = stream(seed, "autoencoder")
     width = matrix.shape[1]

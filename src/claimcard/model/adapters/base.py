@@ -14,8 +14,8 @@ class Adapter:
 
     Attributes:
         method: The source of the scores, as shown on the card.
-        takes_tables: Whether to try a table when the inputs also have a text column.
-        takes_numpy: Whether tensors are converted to NumPy arrays before the call.
+        accepts_tables: Whether to try a table when the inputs also have a text column.
+        needs_numpy: Whether tensors are converted to NumPy arrays before the call.
         truncates: Whether the model has a tokenizer that `truncate` can be passed to.
         positive: With two classes, the index of the class that a threshold applies to.
         includes_threshold: Whether a score that equals the threshold gets the positive decision.
@@ -25,8 +25,8 @@ class Adapter:
     """
 
     method = "calls of the function"
-    takes_tables = True
-    takes_numpy = False
+    accepts_tables = True
+    needs_numpy = False
     truncates = False
     positive = 1
     includes_threshold = False

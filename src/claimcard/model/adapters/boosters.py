@@ -10,7 +10,7 @@ import numpy as np
 from claimcard.core.arrays import Flags
 from claimcard.core.errors import InputError
 from claimcard.data.cells import value_key
-from claimcard.data.tables import RESTARTING, PandasTable, Table
+from claimcard.data.tables import RESET_INDEX, PandasTable, Table
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.scores import Scores, inferred_kind
 
@@ -19,7 +19,7 @@ class _BoosterAdapter(Adapter):
     """A booster reads columns by position and categories by code, whatever their names."""
 
     method = "predict"
-    takes_numpy = True
+    needs_numpy = True
     scores_are_final = True
     declares_types = True
 
@@ -29,7 +29,7 @@ class _BoosterAdapter(Adapter):
 
         if not table.has_names:
             return table
-        prepared = table if isinstance(table, PandasTable) else PandasTable(table.to_pandas(), RESTARTING)
+        prepared = table if isinstance(table, PandasTable) else PandasTable(table.to_pandas(), RESET_INDEX)
         for position in np.flatnonzero(prepared.native.dtypes == np.dtype(object)).tolist():
             column = prepared.native.iloc[:, position]
             if pd.api.types.infer_dtype(column) == "boolean":  # pandas stores booleans with missing values as objects.

@@ -8,7 +8,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags
 from claimcard.core.errors import InputError, listing
-from claimcard.data.tables import RESTARTING, DatasetTable, PandasTable, Table
+from claimcard.data.tables import RESET_INDEX, DatasetTable, PandasTable, Table
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.adapters.boosters import booster_adapter, placeholder_names
 from claimcard.model.scores import Scores, decisions_from, inferred_kind, labels_of, scores_of
@@ -41,7 +41,7 @@ class EstimatorAdapter(Adapter):
         if getattr(final, "decision_function_shape", None) == "ovo" and len(self._classes) > 2:
             methods.remove("decision_function")  # It scores pairs of classes, not single classes.
         self.method = method or methods[0]
-        self.takes_numpy = hasattr(model, "get_params")
+        self.needs_numpy = hasattr(model, "get_params")
         self.scores_are_final = self.method != "predict"
 
     @property
@@ -101,8 +101,8 @@ class EstimatorAdapter(Adapter):
     def prepared(self, table: Table) -> Table:
         if self._booster:
             return self._booster.prepared(table)
-        needs_pandas = isinstance(table, DatasetTable) and self.takes_numpy
-        return PandasTable(table.to_pandas(), RESTARTING) if needs_pandas else table
+        needs_pandas = isinstance(table, DatasetTable) and self.needs_numpy
+        return PandasTable(table.to_pandas(), RESET_INDEX) if needs_pandas else table
 
     @cached_property
     def _type(self) -> str | None:

@@ -19,7 +19,7 @@ class PipelineAdapter(Adapter):
 
     method = "calls of the pipeline"
     scores_are_final = True
-    takes_tables = False
+    accepts_tables = False
 
     def __init__(self, model: Any, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(model)
@@ -91,7 +91,7 @@ class CrossEncoderAdapter(Adapter):
 
     method = "predict"
     scores_are_final = True
-    takes_tables = False
+    accepts_tables = False
 
     def truncated_rows(self, texts: Sequence[Any]) -> int:
         return _count_longer_than(self.model.tokenizer.model_max_length, self.model.tokenizer, texts)

@@ -164,6 +164,6 @@ class ScoreTable:
         self._filled += len(run_indices) * len(items)
 
     @property
-    def share_filled(self) -> float:
+    def fraction_filled(self) -> float:
         # Capped at 1, because a batch that ran out of memory is counted again when it is retried.
         return min(self._filled / (self._runs * self._rows), 1)

@@ -13,7 +13,7 @@ from torch import Tensor
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, is_span
-from claimcard.network.edits import Add, Edit, Read, Run, takes_a_donor
+from claimcard.network.edits import Add, Edit, Read, Run, needs_donor
 from claimcard.network.engine.capture import States
 from claimcard.network.inputs.encoding import Batch, Encoded
 from claimcard.network.inputs.positions import Selection
@@ -33,7 +33,7 @@ def _signature(edit: Edit) -> Hashable:
     )
 
 
-def by_form(runs: Sequence[Run]) -> list[list[int]]:
+def group_by_signature(runs: Sequence[Run]) -> list[list[int]]:
     """Group the indices of runs whose edits have the same signatures."""
     groups = defaultdict(list)
     for index, run in enumerate(runs):
@@ -202,7 +202,7 @@ class Binding:
 
 def donors_needed(runs: Sequence[Run], rows: Indices) -> tuple[list[Site], list[Indices]]:
     """Return the sites whose edits need donor activations, and each distinct `[rows]` array of donors."""
-    edits = list(filter(takes_a_donor, chain(*runs)))
+    edits = list(filter(needs_donor, chain(*runs)))
     donor_lists = {}
     for edit in edits:
         donors = rows if edit.donors is None else edit.donors  # In a rescue, each row is its own donor.

@@ -16,16 +16,16 @@ from torch import Tensor, nn
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
-from claimcard.core.user_code import blamed_on_the_user
+from claimcard.core.user_code import user_code_errors
 from claimcard.data.examples import Examples
 from claimcard.data.items import is_conversation
 from claimcard.data.rows import Rows
 from claimcard.model.outputs import NonAnswer
 from claimcard.network.edits import Run
-from claimcard.network.engine.generation_edits import Lineup, editing
+from claimcard.network.engine.generation_edits import GenerationBatch, applying_edits
 from claimcard.network.engine.session import Session
 from claimcard.network.huggingface import is_causal_lm
-from claimcard.network.inputs.encoding import Encoded, in_equal_parts
+from claimcard.network.inputs.encoding import Encoded, split_into_batches
 
 MAX_PROMPTS = {"cpu": 64}
 DEFAULT_MAX_PROMPTS = 256
@@ -55,7 +55,7 @@ class Reply(NamedTuple):
     non_answer: NonAnswer | None
 
 
-def replies_of(encoded: Encoded, rows: Indices, tokens: Tensor, option: Callable[[str], Any]) -> list[Reply]:
+def decode_replies(encoded: Encoded, rows: Indices, tokens: Tensor, option: Callable[[str], Any]) -> list[Reply]:
     """Decode the generated `[sequences, steps]` tokens. `option` looks up an option of `generate`."""
     assert encoded.tokens is not None
     tokenizer = encoded.interface.load_tokenizer()
@@ -131,12 +131,14 @@ def generate(
     is_single = _is_one_prompt(text)
     with open_session([text] if is_single else text) as session:
         encoded = session.encoded
-        options["max_new_tokens"] = _first_not_none(setting(encoded, options, "max_new_tokens"), DEFAULT_NEW_TOKENS)
-        results = continuations(session, run, np.arange(len(encoded)), **options)
+        options["max_new_tokens"] = _first_not_none(
+            resolve_option(encoded, options, "max_new_tokens"), DEFAULT_NEW_TOKENS
+        )
+        results = generate_continuations(session, run, np.arange(len(encoded)), **options)
     return results[0] if is_single else results
 
 
-def setting(encoded: Encoded, options: Mapping[str, Any], name: str) -> Any:
+def resolve_option(encoded: Encoded, options: Mapping[str, Any], name: str) -> Any:
     """Resolve an option as `generate` does: first the argument, then a config argument, then the model's config."""
     configs = (options.get("generation_config"), encoded.generation_config)
     return _first_not_none(options.get(name), *(getattr(config, name, None) for config in configs))
@@ -163,7 +165,7 @@ def _is_one_prompt(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2
 
 
-def continuations(session: Session, run: Run, rows: Indices, **options: Any) -> list[Any]:
+def generate_continuations(session: Session, run: Run, rows: Indices, **options: Any) -> list[Any]:
     """Generate a continuation of each prompt, greedily unless the options for `generate` specify otherwise.
 
     Each result is a text, or a list of texts if several sequences are requested. With `return_dict_in_generate`, it is
@@ -172,25 +174,29 @@ def continuations(session: Session, run: Run, rows: Indices, **options: Any) -> 
     session.check([run], len(rows))
     is_batch_safe = options.keys() <= BATCH_SAFE_OPTIONS
     results: dict[int, Any] = {}
-    for batch in lineups(session, run, rows, allow_batching=is_batch_safe):
+    for batch in generation_batches(session, run, rows, allow_batching=is_batch_safe):
         if len(batch.rows) > 1 and not is_batch_safe:
             raise InputError("Patching from donors requires greedy generation. Remove the options of generate.")
-        generated = written(session, run, batch, **options)
+        generated = generate_batch(session, run, batch, **options)
         if not isinstance(generated, Tensor):
             results[batch.items[0]] = generated
             continue
-        replies = replies_of(session.encoded, batch.rows[0], generated, partial(setting, session.encoded, options))
+        replies = decode_replies(
+            session.encoded, batch.rows[0], generated, partial(resolve_option, session.encoded, options)
+        )
         texts = [reply.text for reply in replies]
         results |= dict(zip(batch.items, texts if len(texts) == len(batch.items) else [texts], strict=True))
     return [results[item] for item in range(len(rows))]
 
 
-def lineups(session: Session, run: Run, rows: Indices, allow_batching: bool = True) -> Iterator[Lineup]:
+def generation_batches(
+    session: Session, run: Run, rows: Indices, allow_batching: bool = True
+) -> Iterator[GenerationBatch]:
     """Split the rows into generation batches, each of which also contains its donors' prompts."""
     encoded = session.encoded
     if encoded.tokens is None:
         raise InputError("Generation accepts texts, (image, text) or token ids, and no custom preprocess function.")
-    all_rows = Lineup.of(run, rows, np.arange(len(rows))).rows  # [blocks, rows]
+    all_rows = GenerationBatch.of(run, rows, np.arange(len(rows))).rows  # [blocks, rows]
     configured = {name for name, value in encoded.generation_config.to_diff_dict().items() if value}
     depends_on_padding = not configured <= BATCH_SAFE_CONFIG
     has_images = any(tokens.image_shape for tokens in encoded.tokens)
@@ -211,13 +217,13 @@ def lineups(session: Session, run: Run, rows: Indices, allow_batching: bool = Tr
     groups = [order] if pads else np.split(order, np.flatnonzero(np.diff(shapes[0][order])) + 1)
     for items in groups:
         within_budget = GENERATION_BUDGET_FACTOR * session.trace.tokens_per_batch() // widths[items[0]]
-        max_prompts = encoded.most_rows or min(within_budget, MAX_PROMPTS.get(encoded.device.type, DEFAULT_MAX_PROMPTS))
-        for part in in_equal_parts(items, max(max_prompts // copies, 1) if allow_batching else 1):
-            yield Lineup.of(run, rows, part)
+        max_prompts = encoded.max_rows or min(within_budget, MAX_PROMPTS.get(encoded.device.type, DEFAULT_MAX_PROMPTS))
+        for part in split_into_batches(items, max(max_prompts // copies, 1) if allow_batching else 1):
+            yield GenerationBatch.of(run, rows, part)
 
 
-def written(
-    session: Session, run: Run, batch: Lineup, choose: Callable[[Tensor], Tensor] | None = None, **options: Any
+def generate_batch(
+    session: Session, run: Run, batch: GenerationBatch, choose: Callable[[Tensor], Tensor] | None = None, **options: Any
 ) -> Any:
     """Generate one batch. Return the new `[sequences, tokens]`, or the model's output object if the options request it.
 
@@ -225,14 +231,14 @@ def written(
     """
     model: Any = session.trace.module
     encoded = session.encoded
-    _check_settings(partial(setting, encoded, options), run)
+    _check_settings(partial(resolve_option, encoded, options), run)
     tokenizer = encoded.interface.load_tokenizer()
     prompts = encoded.prompts(batch.rows.ravel())
     blocks = len(batch.rows)
     settings: dict[str, Any] = {"pad_token_id": tokenizer.eos_token_id or 0}
     if options.get("generation_config") is None:
         settings |= {"do_sample": False, "return_dict_in_generate": False}
-    if setting(encoded, options, "stop_strings"):
+    if resolve_option(encoded, options, "stop_strings"):
         settings["tokenizer"] = tokenizer
     if blocks > 1 or choose:
 
@@ -245,7 +251,7 @@ def written(
 
     ids = prompts.pop("input_ids")
     remedy = "Check its options, and the model's generation config."
-    with editing(session, run, batch), blamed_on_the_user("The model's generate failed", remedy):
+    with applying_edits(session, run, batch), user_code_errors("The model's generate failed", remedy):
         generated = model.generate(ids, **(prompts | settings | options))
     return generated[: len(generated) // blocks, ids.shape[1] :] if isinstance(generated, Tensor) else generated
 

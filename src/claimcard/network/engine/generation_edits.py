@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, is_span
-from claimcard.network.edits import Add, Edit, Read, Run, takes_a_donor
+from claimcard.network.edits import Add, Edit, Read, Run, needs_donor
 from claimcard.network.engine.editing import Binding
 from claimcard.network.engine.session import Session
 from claimcard.network.huggingface import pretrained_part
@@ -31,7 +31,7 @@ from claimcard.network.inputs.positions import Selection, select_in_text
 from claimcard.network.inputs.tokens import align
 from claimcard.network.tensors import first_tensor
 from claimcard.network.tracing.hook_points import HookPoint
-from claimcard.network.tracing.hooks import edited, hook
+from claimcard.network.tracing.hooks import edit_activation, hook
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 # Maps the module being called to a context manager that wraps the call.
@@ -192,7 +192,7 @@ def _wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Itera
 
 
 @dataclass(frozen=True, eq=False)
-class Lineup:
+class GenerationBatch:
     """The prompts of one call of `generate`.
 
     Attributes:
@@ -206,12 +206,12 @@ class Lineup:
     block_of_edit: dict[int, int]
 
     @classmethod
-    def of(cls, run: Run, rows: Indices, items: Indices) -> "Lineup":
+    def of(cls, run: Run, rows: Indices, items: Indices) -> "GenerationBatch":
         blocks = [rows[items]]
         block_of_donors: dict[bytes, int] = {}
         block_of_edit = {}
         for index, edit in enumerate(run):
-            if takes_a_donor(edit):
+            if needs_donor(edit):
                 donors = (rows if edit.donors is None else edit.donors)[items]
                 if donors.tobytes() not in block_of_donors:
                     block_of_donors[donors.tobytes()] = len(blocks)
@@ -237,7 +237,7 @@ def _check_supported(session: Session, run: Run) -> None:
 
 
 @contextmanager
-def editing(session: Session, run: Run, batch: Lineup | None = None) -> Iterator[None]:
+def applying_edits(session: Session, run: Run, batch: GenerationBatch | None = None) -> Iterator[None]:
     """Apply the edits in every forward pass. Without a `batch`, the prompts are whatever the user passes in."""
     _check_supported(session, run)
     editor = _Editor(session, run, batch)
@@ -254,7 +254,7 @@ def _is_per_token(session: Session, point: HookPoint) -> bool:
     return is_text and point.positions in (session.trace.tokens, 1)
 
 
-def _donor_columns(encoded: Encoded, site: Site, batch: Lineup, block: int) -> Indices:
+def _donor_columns(encoded: Encoded, site: Site, batch: GenerationBatch, block: int) -> Indices:
     """Return `[prompts, width]`: the donor's column for each column that the site covers in the padded prompts.
 
     Columns that are not covered get −1. Block 0 is the edited rows themselves.
@@ -276,7 +276,7 @@ def _donor_columns(encoded: Encoded, site: Site, batch: Lineup, block: int) -> I
 class _Editor:
     """Applies the edits from hooks, and checks that each one was applied."""
 
-    def __init__(self, session: Session, run: Run, batch: Lineup | None) -> None:
+    def __init__(self, session: Session, run: Run, batch: GenerationBatch | None) -> None:
         self.session = session
         self.run = run
         self.batch = batch
@@ -298,7 +298,7 @@ class _Editor:
         if call != point.module_call.call:
             return None
         self._applied.add(index)
-        return edited(value, partial(self._apply, index, point))
+        return edit_activation(value, partial(self._apply, index, point))
 
     @contextmanager
     def checked_pass(self, root: nn.Module) -> Iterator[None]:

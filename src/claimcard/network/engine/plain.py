@@ -15,11 +15,11 @@ from claimcard.network.forward import Call
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.positions import select
 from claimcard.network.tracing.hook_points import HookPoint
-from claimcard.network.tracing.hooks import Visit, visiting
+from claimcard.network.tracing.hooks import SiteHook, hook_sites
 from claimcard.network.tracing.trace import Trace
 
 
-def edit_visits(binding: Binding, call: Call, runs: Sequence[Run], points: Mapping[Site, HookPoint]) -> list[Visit]:
+def edit_visits(binding: Binding, call: Call, runs: Sequence[Run], points: Mapping[Site, HookPoint]) -> list[SiteHook]:
     """Build the hooks for runs with the same signature, for a pass with one copy of the batch per run."""
 
     def apply(edits: Sequence[Edit], point: HookPoint, activation: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def edit_visits(binding: Binding, call: Call, runs: Sequence[Run], points: Mappi
         edited = binding.apply(edits, point, selection, window)
         return point.layout.write(activation, selection.window, edited.flatten(0, 1))
 
-    visits: list[Visit] = []
+    visits: list[SiteHook] = []
     for edits in zip(*runs, strict=True):  # Every run's first edit, then every run's second, and so on.
         point = points[edits[0].site]
         visits.append((point, partial(apply, edits, point)))
@@ -41,12 +41,12 @@ def run_plain(binding: Binding, run: Run, points: Mapping[Site, HookPoint]) -> T
     interface = binding.encoded.interface
     scores = []
     for call in binding.batch.calls:
-        with visiting(interface.module, edit_visits(binding, call, [run], points)):
+        with hook_sites(interface.module, edit_visits(binding, call, [run], points)):
             scores.append(call.scores(call.forward(interface.module), interface.score))
     return torch.cat(scores, 1)
 
 
-def are_per_token(trace: Trace, points: Iterable[HookPoint]) -> bool:
+def sites_allow_padding(trace: Trace, points: Iterable[HookPoint]) -> bool:
     """Return whether padding is identifiable at these sites: each has one position per token, or a fixed number."""
     for point in points:
         is_fixed = point.positions == 1 or point.site.path in trace.encoded.decoder_paths
@@ -63,7 +63,7 @@ def _has_one_token_axis(point: HookPoint, trace: Trace) -> bool:
     return len(sizes) == 2 or sizes.count(trace.tokens or 0) == 1
 
 
-def padding_is_harmless(trace: Trace, agree: Callable[[Tensor, Tensor], bool]) -> bool:
+def padding_is_safe(trace: Trace, agree: Callable[[Tensor, Tensor], bool]) -> bool:
     """Return whether texts of different lengths can share a padded batch.
 
     A model may ignore its attention mask, or count positions from the start of the padding. To detect this, the

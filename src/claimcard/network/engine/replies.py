@@ -13,9 +13,15 @@ from claimcard.core.arrays import Indices, to_numpy
 from claimcard.core.errors import InputError
 from claimcard.core.user_code import out_of_memory
 from claimcard.model.cache import key_of
-from claimcard.network.edits import Run, contents
-from claimcard.network.engine.generation import Reply, lineups, replies_of, setting, written
-from claimcard.network.engine.generation_edits import Lineup
+from claimcard.network.edits import Run, run_key_parts
+from claimcard.network.engine.generation import (
+    Reply,
+    decode_replies,
+    generate_batch,
+    generation_batches,
+    resolve_option,
+)
+from claimcard.network.engine.generation_edits import GenerationBatch
 from claimcard.network.engine.session import Session
 from claimcard.network.forward import NoGradientError
 from claimcard.network.inputs.encoding import Encoded
@@ -84,9 +90,9 @@ class ReplySession(Session):
         self.engine.used.add(ENGINE)
         if not run and self.unedited.keys() >= set(rows.tolist()):
             return [self.unedited[row] for row in rows.tolist()]
-        request = key_of([rows, *contents(run), *self._generation_key(rows)]) if self.journal else ""
+        request = key_of([rows, *run_key_parts(run), *self._generation_key(rows)]) if self.journal else ""
         by_item: dict[int, Reply] = {}
-        for batch in lineups(self, run, rows):
+        for batch in generation_batches(self, run, rows):
             # Tokens are cached instead of scores, so that a different judge can reuse them.
             key = key_of([request, batch.items])
             if self.journal and (cached := self.journal.get(key)):
@@ -95,15 +101,17 @@ class ReplySession(Session):
                 tokens = self._generate(run, rows, batch)
                 if self.journal:
                     self.journal.put(key, to_numpy(tokens), None)
-            decoded = replies_of(self.encoded, batch.rows[0], tokens, partial(setting, self.encoded, self._options))
+            decoded = decode_replies(
+                self.encoded, batch.rows[0], tokens, partial(resolve_option, self.encoded, self._options)
+            )
             by_item |= dict(zip(batch.items.tolist(), decoded, strict=True))
             report(len(by_item) / len(rows))
         replies = [by_item[item] for item in range(len(rows))]
         if not run:
-            self.keep_unedited(rows, replies)
+            self.store_unedited(rows, replies)
         return replies
 
-    def keep_unedited(self, rows: Indices, replies: Sequence[Reply]) -> None:
+    def store_unedited(self, rows: Indices, replies: Sequence[Reply]) -> None:
         for row, reply in zip(rows.tolist(), replies, strict=True):
             self.unedited[row] = reply
             if reply.non_answer:
@@ -114,19 +122,21 @@ class ReplySession(Session):
         marks = self.encoded.inputs.marks
         return [self.encoded.generation_config.to_dict(), [marks[row].draw for row in rows] if marks else None]
 
-    def _generate(self, run: Run, rows: Indices, batch: Lineup) -> Tensor:
+    def _generate(self, run: Run, rows: Indices, batch: GenerationBatch) -> Tensor:
         """Generate `[prompts, tokens]`. On an out-of-memory error, retry in two halves."""
         interface = self.encoded.interface
         choose = self._sampler(batch.rows[0]) if interface.temperature else None
         try:
             with self.trace.precise(), self.engine.tuned():
-                return written(self, run, batch, choose, use_cache=True, **self._options).cpu()
+                return generate_batch(self, run, batch, choose, use_cache=True, **self._options).cpu()
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
             if len(batch.items) == 1:
                 raise InputError("A single reply does not fit in memory. Shorten it, or use --dtype bf16.") from error
-        halves = [self._generate(run, rows, Lineup.of(run, rows, half)) for half in np.array_split(batch.items, 2)]
+        halves = [
+            self._generate(run, rows, GenerationBatch.of(run, rows, half)) for half in np.array_split(batch.items, 2)
+        ]
         longest = max(half.shape[1] for half in halves)
         # The shorter half has already ended, and tokens after an end marker are ignored.
         return torch.cat([torch.nn.functional.pad(half, (0, longest - half.shape[1])) for half in halves])

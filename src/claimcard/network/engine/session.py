@@ -21,23 +21,23 @@ from claimcard.core.arrays import Flags, Indices, to_floats, to_numpy
 from claimcard.core.constants import __version__
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, check_position
-from claimcard.core.user_code import blamed_on_the_user, out_of_memory
+from claimcard.core.user_code import out_of_memory, user_code_errors
 from claimcard.model.cache import Journal, key_of
 from claimcard.model.outputs import NonAnswer
 from claimcard.model.scores import decisions_from, labels_of
-from claimcard.network.edits import Read, Run, contents
+from claimcard.network.edits import Read, Run, run_key_parts
 from claimcard.network.engine.capture import ScoreTable, States
 from claimcard.network.engine.editing import Binding, block_count, check_edit, donors_needed, unpooled_row_bytes
 from claimcard.network.engine.fast.engine import Engine
 from claimcard.network.engine.fast.packed import Packed
-from claimcard.network.engine.plain import are_per_token, edit_visits, padding_is_harmless
-from claimcard.network.forward import blamed_on_the_model, map_tensors
-from claimcard.network.inputs.encoding import Encoded, in_equal_parts
+from claimcard.network.engine.plain import edit_visits, padding_is_safe, sites_allow_padding
+from claimcard.network.forward import map_tensors, wrap_model_errors
+from claimcard.network.inputs.encoding import Encoded, split_into_batches
 from claimcard.network.state_guard import fingerprint
 from claimcard.network.tracing.hook_names import HOOK_ORIGIN, check_hook
 from claimcard.network.tracing.hook_points import HookPoint, find_hook_point
-from claimcard.network.tracing.hooks import visiting
-from claimcard.network.tracing.trace import FLOAT_BYTES, TOO_LARGE, Trace
+from claimcard.network.tracing.hooks import hook_sites
+from claimcard.network.tracing.trace import FLOAT_BYTES, INPUT_TOO_LARGE_MESSAGE, Trace
 
 DEFAULT_GIGABYTES = 2.0
 # Fractions of the memory budget. The rest is reserved for the statistics of one site at a time.
@@ -89,12 +89,12 @@ class Session:
         """Return whether these rows can share padded batches in passes that hook these sites."""
         if self.learning or not np.ptp(self.encoded.lengths[rows]):
             return False
-        return are_per_token(self.trace, map(self.hook_point, sites)) and self._padding_is_harmless
+        return sites_allow_padding(self.trace, map(self.hook_point, sites)) and self._padding_is_harmless
 
     @cached_property
     def _padding_is_harmless(self) -> bool:
         with self.trace.precise():
-            return padding_is_harmless(self.trace, self.engine.agreement.is_close)
+            return padding_is_safe(self.trace, self.engine.agreement.is_close)
 
     def capture(
         self,
@@ -151,10 +151,10 @@ class Session:
             progress.advance(done_tokens / total_tokens)
 
         if not (under or self.learning):
-            self.keep_as_donors(stores)
+            self.cache_as_donors(stores)
         return stores
 
-    def keep_as_donors(self, stores: dict[Site, States]) -> None:
+    def cache_as_donors(self, stores: dict[Site, States]) -> None:
         """Cache unedited activations as donors, which saves a later patch one forward pass."""
         self._unedited |= {site: store for site, store in stores.items() if store.is_whole}
 
@@ -172,7 +172,7 @@ class Session:
         for batch in self.encoded.batches(rows, self.trace.tokens_per_batch()):
             args, kwargs = map_tensors(torch.clone, (batch.calls[0].args, batch.calls[0].kwargs))
             try:
-                with blamed_on_the_user("The model's predict failed", "It receives the same arguments as forward."):
+                with user_code_errors("The model's predict failed", "It receives the same arguments as forward."):
                     result = predict(*args, **kwargs)
             except InputError:
                 if parts:
@@ -195,7 +195,7 @@ class Session:
             table.fill([0], batch.items, torch.cat(columns, 1)[None])
         return table.scores[0]
 
-    def keep_work(self, *evidence: Any) -> None:
+    def enable_cache(self, *evidence: Any) -> None:
         """Start caching the results of edits in the subject's cache folder, and reuse those already there.
 
         A hash of the weights cannot detect a change in the model's code, so `evidence` should include its unedited
@@ -232,12 +232,12 @@ class Session:
 
     def _run_in_batches(self, runs: Sequence[Run], rows: Indices, journal: Journal | None) -> Tensor:
         table = ScoreTable(len(runs), len(rows))
-        request = journal and key_of([rows, *chain.from_iterable(map(contents, runs))])
+        request = journal and key_of([rows, *chain.from_iterable(map(run_key_parts, runs))])
 
         def compute(binding: Binding) -> None:
             for run_indices, scores in self.engine.run(binding, runs):
                 table.fill(run_indices, binding.items, scores)
-                progress.advance(table.share_filled)
+                progress.advance(table.fraction_filled)
 
         def load_cached(items: Indices) -> bool:
             cached = journal and journal.get(key_of([request, items]))
@@ -245,7 +245,7 @@ class Session:
                 return False
             scores, history = cached
             table.fill(range(len(runs)), items, torch.from_numpy(scores))
-            progress.advance(table.share_filled)
+            progress.advance(table.fraction_filled)
             self.engine.adopt(history)
             return True
 
@@ -292,12 +292,12 @@ class Session:
                     raise
                 is_minimum_budget = self.trace.tokens_per_batch(self.trace.module_calls[0].end) == 1
                 if rows == 1 and is_minimum_budget:
-                    raise InputError(TOO_LARGE) from error
+                    raise InputError(INPUT_TOO_LARGE_MESSAGE) from error
             self.trace.budget //= 2
             self._max_batch_rows = math.ceil(rows / 2)
-            if self.encoded.most_rows:  # The user's batch size also limits the copies made for several edits.
-                self.encoded.most_rows = math.ceil(self.encoded.most_rows / 2)
-        for part in in_equal_parts(np.arange(rows), int(self._max_batch_rows)):
+            if self.encoded.max_rows:  # The user's batch size also limits the copies made for several edits.
+                self.encoded.max_rows = math.ceil(self.encoded.max_rows / 2)
+        for part in split_into_batches(np.arange(rows), int(self._max_batch_rows)):
             self._within_memory(work, binding.part(part))
         return None
 
@@ -322,8 +322,8 @@ class Session:
             visits.append((store.point, partial(store.add, binding.batch)))
 
         tuned = self.engine.tuned(None if self.learning else [point.site for point, _ in visits])
-        with torch.set_grad_enabled(self.learning), tuned, blamed_on_the_model():
-            with visiting(module, visits):
+        with torch.set_grad_enabled(self.learning), tuned, wrap_model_errors():
+            with hook_sites(module, visits):
                 result = call.forward(module)
             if table is None:
                 return
@@ -331,7 +331,7 @@ class Session:
             per_call = []
             for answer_call in (call, *other_calls):
                 if answer_call is not call:
-                    with visiting(module, edit_visits(binding, answer_call, [under], self._points)):
+                    with hook_sites(module, edit_visits(binding, answer_call, [under], self._points)):
                         result = answer_call.forward(module)
                 columns.append(answer_call.scores(result, score))
                 if not (under or score) and (answer_probabilities := answer_call.answer_probabilities(result)):

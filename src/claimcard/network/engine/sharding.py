@@ -19,11 +19,11 @@ from claimcard.data.rows import Rows
 from claimcard.model.interface import Interface, OnWorkers, Work
 from claimcard.model.outputs import NonAnswer
 from claimcard.network.engine.capture import ScoreTable, States
-from claimcard.network.engine.generation import Reply, lineups
+from claimcard.network.engine.generation import Reply, generation_batches
 from claimcard.network.engine.replies import ReplySession
 from claimcard.network.engine.session import Session
 from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.state_guard import borrowed
+from claimcard.network.state_guard import evaluation_mode
 
 MIN_SHARDS = 8
 MAX_BATCHES_PER_SHARD = 32
@@ -62,7 +62,7 @@ def _make_shard(encoded: Encoded, batches: list[Indices], sites: Sequence[Site])
     return _Shard(encoded.inputs.copied(rows), list(map(len, batches)), attributes)
 
 
-def read_elsewhere(
+def capture_on_workers(
     workers: OnWorkers, session: Session, sites: Sequence[Site], rows: Indices, table: ScoreTable
 ) -> dict[Site, States]:
     """Run `Session.read` on the workers, for pooled activations without edits."""
@@ -79,8 +79,8 @@ def read_elsewhere(
         session.non_answers |= {int(rows[items[index]]): non_answer for index, non_answer in non_answers.items()}
         for site, (pooled, is_whole) in states.items():
             stores[site].add_pooled(rows[items], pooled, is_whole)
-        progress.advance(table.share_filled)
-    session.keep_as_donors(stores)
+        progress.advance(table.fraction_filled)
+    session.cache_as_donors(stores)
     return stores
 
 
@@ -89,23 +89,23 @@ def _read_shard(
 ) -> tuple[Tensor, dict[int, NonAnswer], dict[Site, tuple[Tensor, bool]]]:
     rows = shard.inputs.rows
     table = ScoreTable(1, len(rows))
-    with borrowed(interface.module):
+    with evaluation_mode(interface.module):
         session = Session(shard.encoded(interface))
         stores = session.read(sites, rows, table=table, batches=shard.batches)
         states = {site: (store.stacked(rows)[:, 0].cpu(), store.is_whole) for site, store in stores.items()}
         return table.scores, session.non_answers, states
 
 
-def write_elsewhere(workers: OnWorkers, session: ReplySession, rows: Indices) -> None:
+def generate_on_workers(workers: OnWorkers, session: ReplySession, rows: Indices) -> None:
     """Generate the unedited replies on the workers, and store them in the session."""
-    shards = _group_into_shards([rows[batch.items] for batch in lineups(session, (), rows)])
+    shards = _group_into_shards([rows[batch.items] for batch in generation_batches(session, (), rows)])
     tasks = (partial(_generate_shard, _make_shard(session.encoded, shard, ())) for shard in shards)
     for shard, replies in zip(shards, workers(tasks), strict=True):
-        session.keep_unedited(np.concatenate(shard), replies)
+        session.store_unedited(np.concatenate(shard), replies)
         progress.advance(len(session.unedited) / len(rows))
 
 
 def _generate_shard(shard: _Shard, interface: Interface) -> list[Reply]:
-    with borrowed(interface.module):
+    with evaluation_mode(interface.module):
         session = ReplySession(shard.encoded(interface))
         return [reply for batch in shard.batches for reply in session.write((), batch)]

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from claimcard.core.errors import InputError, first_line
 from claimcard.data.annotations import Span
-from claimcard.data.items import Conversation, text_of, texts_of
+from claimcard.data.items import Conversation, message_text, message_texts
 
 # A placeholder message, which reveals what the template adds around a message.
 PLACEHOLDER = "CLAIMCARDMESSAGE"
@@ -21,7 +21,7 @@ RESERVED_KWARGS = re.compile(
 )
 
 
-def checked_template_kwargs(kwargs: Any) -> dict[str, Any]:
+def validate_template_kwargs(kwargs: Any) -> dict[str, Any]:
     """Validate and copy `chat_template_kwargs`, replacing each tool given as a function by its JSON schema."""
     if kwargs is None:
         return {}
@@ -105,7 +105,7 @@ class ChatTemplate:
             parts = [message["content"] for message in item]
         else:
             parts = [item] if isinstance(item, str) else list(item)
-        span_text = text_of(parts[span.part])[span.start : span.stop]
+        span_text = message_text(parts[span.part])[span.start : span.stop]
         parts[span.part] = _with_placeholder(parts[span.part], span)
         if isinstance(item, list):
             altered: Any = [message | {"content": part} for message, part in zip(item, parts, strict=True)]
@@ -214,7 +214,7 @@ def _is_assistant_message(message: Mapping[str, Any]) -> bool:
 def _drop_empty_reply(messages: Conversation) -> Conversation:
     """Drop empty trailing assistant messages, which only request a reply."""
     last = messages[-1]
-    if not _is_assistant_message(last) or text_of(last["content"]).strip():
+    if not _is_assistant_message(last) or message_text(last["content"]).strip():
         return messages
     if any(value for key, value in last.items() if key not in ("role", "content", "name")):
         raise InputError(
@@ -229,7 +229,7 @@ def _check_nothing_is_dropped(messages: Conversation, templated: str) -> None:
         # Some templates leave out the reasoning of earlier replies on purpose.
         if message["role"] in ("assistant", "tool"):
             continue
-        for text in texts_of(message["content"]):
+        for text in message_texts(message["content"]):
             if text.strip() not in templated:
                 raise InputError(
                     f"The chat template leaves out or rewrites the message of {message['role']!r}, {text[:40]!r}. "

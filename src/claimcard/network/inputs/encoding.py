@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from claimcard.core.arrays import Ids, Indices, is_array
 from claimcard.core.errors import InputError
-from claimcard.data.datasets import TOKEN_TYPES, JoinedRow, batch_of
+from claimcard.data.datasets import TOKEN_TYPES, JoinedRow, collate_rows
 from claimcard.data.rows import Rows
 from claimcard.model.cache import key_of
 from claimcard.network import huggingface
@@ -40,7 +40,7 @@ def scoring_calls(encoded: Prepared, rows: Indices, untokenized: Call | None) ->
     def followed_by(tails: Indices) -> Call:
         if not encoded.decoder:
             if untokenized:
-                return replace(untokenized, read_each=_answer_positions(encoded, untokenized))
+                return replace(untokenized, read_at_per_row=_answer_positions(encoded, untokenized))
             return _token_call(encoded, rows, tails)
         # An encoder-decoder's answer follows the decoder prompt rather than the input.
         call = untokenized or _token_call(encoded, rows, tails[:, :0])
@@ -97,7 +97,7 @@ def token_values(encoded: Prepared, rows: Indices, tails: Indices) -> dict[str, 
 
     # Image patches are concatenated for a Hugging Face model, and otherwise keep the user's layout.
     was_joined = encoded.inputs.kind == "dict" and isinstance(encoded.inputs.items[rows[0]], JoinedRow)
-    values = batch_of(row_values, join_patches=was_joined or encoded.config is not None)
+    values = collate_rows(row_values, join_patches=was_joined or encoded.config is not None)
     for key, value in values.items():
         if key == "input_ids":
             values[key] = torch.cat([value, torch.from_numpy(tails)], 1)
@@ -112,9 +112,9 @@ def token_values(encoded: Prepared, rows: Indices, tails: Indices) -> dict[str, 
 
 def _pad_row(encoded: Prepared, values: dict[str, Tensor], width: int) -> dict[str, Tensor]:
     ids = values["input_ids"]
-    sides = (width - len(ids), 0) if encoded.pads_in_front else (0, width - len(ids))
+    sides = (width - len(ids), 0) if encoded.pads_left else (0, width - len(ids))
     # Left padding repeats the row's first token, so that it does not affect a repetition penalty.
-    filler = int(ids[0]) if encoded.pads_in_front else getattr(encoded.config, "pad_token_id", None) or 0
+    filler = int(ids[0]) if encoded.pads_left else getattr(encoded.config, "pad_token_id", None) or 0
     padded = {}
     for key, value in ({"attention_mask": torch.ones_like(ids)} | values).items():
         padded[key] = torch.nn.functional.pad(value, sides, value=filler if key == "input_ids" else 0)
@@ -180,18 +180,18 @@ class Encoded(Prepared):
         lengths = self.lengths[rows]
 
         def max_batch_rows(length: int, tokens: int = tokens_per_batch) -> int:
-            return 1 if self.one_at_a_time else self.most_rows or max(tokens // length, 1)
+            return 1 if self.one_at_a_time else self.max_rows or max(tokens // length, 1)
 
         def max_padded_rows(width: int) -> int:
             return max(max_batch_rows(width), min(max_batch_rows(width, padded_tokens), FULL_BATCH_ROWS))
 
         groups = _group_by_shape(self.shapes[rows], lengths)
         if padded_tokens:
-            kinds = np.array([self.mask_place(row) for row in rows]) if self.is_masked_lm else 0 * lengths
+            kinds = np.array([self.mask_position(row) for row in rows]) if self.is_masked_lm else 0 * lengths
             groups = _merge_groups(groups, lengths, kinds, max_padded_rows, self.device.type)
         for items in groups:
             is_padded = np.ptp(lengths[items]) > 0
-            yield from in_equal_parts(items, len(items) if is_padded else max_batch_rows(lengths[items[0]]))
+            yield from split_into_batches(items, len(items) if is_padded else max_batch_rows(lengths[items[0]]))
 
     def calls(self, rows: Indices) -> list[Call]:
         """Build the calls that score these rows: one, or one per answer if any answer has several tokens."""
@@ -268,5 +268,5 @@ def _merge_groups(
     return joined
 
 
-def in_equal_parts(items: Indices, max_size: int) -> Iterator[Indices]:
+def split_into_batches(items: Indices, max_size: int) -> Iterator[Indices]:
     yield from np.array_split(items, math.ceil(len(items) / max_size))

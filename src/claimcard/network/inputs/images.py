@@ -16,15 +16,15 @@ from claimcard.model.adapters.pipelines import settings_restored
 from claimcard.model.interface import Interface
 from claimcard.network import huggingface
 from claimcard.network.inputs.chat import ChatTemplate
-from claimcard.network.inputs.tokens import Tokens, answers_after, unpadded
-from claimcard.network.inputs.truncation import truncated, truncation_of
+from claimcard.network.inputs.tokens import Tokens, strip_padding, tokenize_answers
+from claimcard.network.inputs.truncation import encode_with_truncation, truncation_of
 
 # A cache of each model's saved processors. They are not stored on the `Subject`, where they would be applied to
 # later inputs of other kinds.
 _PROCESSORS: WeakKeyDictionary[nn.Module, dict[tuple[str, bool], Any]] = WeakKeyDictionary()
 
 
-def own_processor(interface: Interface, kind: str) -> Any:
+def saved_processor(interface: Interface, kind: str) -> Any:
     """Return the processor saved with the model for inputs of this kind: `image`, or `image and text`."""
     companion = "image processor" if kind == "image" else "processor"
     loaded = _PROCESSORS.setdefault(interface.module, {})
@@ -85,9 +85,9 @@ class ImagesWithTexts:
         processed, is_cut = self._process(item)
         # Keep the per-token values. The other values describe the image, and only their shapes are kept.
         row = {name: value[0] for name, value in processed.items() if value.shape == processed["input_ids"].shape}
-        answer_ids = answers_after(self._interface.load_tokenizer(), self._with_image_token(item[1]), answers)
+        answer_ids = tokenize_answers(self._interface.load_tokenizer(), self._with_image_token(item[1]), answers)
         shapes = [value.shape for name, value in processed.items() if name not in row]
-        return replace(unpadded(row, answer_ids), image_shape=tuple(chain.from_iterable(shapes)), is_cut=is_cut)
+        return replace(strip_padding(row, answer_ids), image_shape=tuple(chain.from_iterable(shapes)), is_cut=is_cut)
 
     def batch(self, items: Sequence[tuple[Any, str]]) -> dict[str, torch.Tensor]:
         """Return the processor's output for rows with the same number of tokens and the same image shape."""
@@ -105,7 +105,7 @@ class ImagesWithTexts:
         encode = partial(
             self._processor, images=[image], text=[text], add_special_tokens=needs_special_tokens, return_tensors="pt"
         )
-        return truncated(encode, self._truncation)
+        return encode_with_truncation(encode, self._truncation)
 
     def _with_image_token(self, text: str) -> str:
         """Return the text with the model's image placeholder added, if the model has one."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from claimcard.core.arrays import Ids, Indices, is_array
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, check_position
-from claimcard.core.user_code import blamed_on_the_user
+from claimcard.core.user_code import user_code_errors
 from claimcard.data.datasets import with_joined_patches
 from claimcard.data.images import open_image
 from claimcard.data.rows import Rows
@@ -26,11 +26,11 @@ from claimcard.network.forward import Call, map_tensors
 from claimcard.network.inputs import images, truncation
 from claimcard.network.inputs.tokens import (
     Tokens,
-    answers_after,
     differing_spans,
     special_ids,
-    tokens_of_texts,
-    unpadded,
+    strip_padding,
+    tokenize_answers,
+    tokenize_texts,
 )
 from claimcard.network.inputs.validation import Casts, cast, check_tokens, choose_casts, interface_for
 from claimcard.network.state_guard import placement, quantises_by_batch
@@ -45,7 +45,7 @@ class Prepared:
         decoder: The decoder tokens that precede an encoder-decoder's answers.
         interface: The subject's interface, or a copy with the `preprocess` that these inputs need.
         lengths: Each row's number of tokens, or 1 if the row is not a text.
-        most_rows: The maximum batch size, if set by the user or after running out of memory.
+        max_rows: The maximum batch size, if set by the user or after running out of memory.
         non_text_paths: The modules whose positions are never the text's tokens.
         virtual: The number of virtual tokens that a PEFT adapter prepends to the text.
     """
@@ -56,7 +56,7 @@ class Prepared:
         self.pair = pair
         module = interface.module
         self.device, self.dtype = placement(module)
-        self.parameters = huggingface.parameters_of(module)
+        self.parameters = huggingface.forward_parameters(module)
         self.config = huggingface.config_of(module)
 
         # The kind of model determines where its answers are scored.
@@ -67,7 +67,7 @@ class Prepared:
         self.has_answers = inputs.has_answers or bool(interface.answers)
         generates = bool(self.has_answers or self.decoder or huggingface.is_causal_lm(module))
         self.continued = generates and not (self.is_masked_lm or self._matches_texts)
-        self.pads_in_front = self.continued and not self.decoder
+        self.pads_left = self.continued and not self.decoder
         self.virtual = truncation.virtual_tokens(module)
         self.non_text_paths = truncation.non_text_paths(module)
 
@@ -76,7 +76,7 @@ class Prepared:
         rejects_batches = classifies and getattr(self.config, "pad_token_id", 0) is None
         self.scales_by_batch = quantises_by_batch(module)
         self.one_at_a_time = interface.batch_size == 1 or self.scales_by_batch or rejects_batches
-        self.most_rows = interface.batch_size
+        self.max_rows = interface.batch_size
 
         self._answer_cache: dict[tuple[str | int, ...], tuple[Ids, ...]] = {}
         self._casts: Casts = {}
@@ -100,7 +100,7 @@ class Prepared:
     def front(self, rows: Indices) -> Indices:
         """Return each row's amount of left padding when these rows form a batch."""
         lengths = self.lengths[rows]
-        return (lengths.max() - lengths) * self.pads_in_front
+        return (lengths.max() - lengths) * self.pads_left
 
     def answers_of(self, row: int) -> tuple[Ids, ...]:
         """Return the token ids of each of a row's answers."""
@@ -188,7 +188,7 @@ class Prepared:
             has_texts = any(isinstance(answer, str) for answer in answers)
             tokenizer = self.interface.load_tokenizer() if has_texts else None
             with settings_restored(tokenizer):
-                self._answer_cache[answers] = answers_after(tokenizer, "", answers)
+                self._answer_cache[answers] = tokenize_answers(tokenizer, "", answers)
         return self._answer_cache[answers]
 
     def _tokenize(self) -> list[Tokens] | None:
@@ -203,14 +203,14 @@ class Prepared:
             return None
         if inputs.is_text:
             with settings_restored(self.interface.load_tokenizer()):
-                return tokens_of_texts(self.interface, inputs, self.continued, bool(self.decoder))
+                return tokenize_texts(self.interface, inputs, self.continued, bool(self.decoder))
         # Tensors may be token ids already.
         ids = _token_ids(self.prepare(np.arange(1)))
         if ids is None or ids.ndim != 2:
             return None
         rows = range(len(inputs))
         return [
-            unpadded(
+            strip_padding(
                 cast(as_tensors(inputs.items[row]), self._casts), self._standalone_answer_ids(self._raw_answers(row))
             )
             for row in rows
@@ -232,9 +232,9 @@ class Prepared:
             return str(map_tensors(lambda tensor: tensor.shape, self.prepare(np.array([row]))))
         tokens = self.tokens[row]
         extra_shapes = [value.shape for value in tokens.extras.values() if isinstance(value, Tensor)]
-        return len(tokens.ids), self.mask_place(row), tokens.image_shape, *extra_shapes
+        return len(tokens.ids), self.mask_position(row), tokens.image_shape, *extra_shapes
 
-    def mask_place(self, row: int) -> int:
+    def mask_position(self, row: int) -> int:
         """Return the mask's index if answers are scored there, else 0. It must be the same for all rows of a batch."""
         return self.mask_at(row) if self.is_masked_lm and self.has_answers and self.tokens else 0
 
@@ -256,7 +256,7 @@ class Prepared:
             f"It is called with a batch of {self.inputs.kind} inputs, whose sizes may differ, and must return the "
             "model's input."
         )
-        with blamed_on_the_user("preprocess failed", hint):
+        with user_code_errors("preprocess failed", hint):
             if self.inputs.kind == "image":
                 return self._prepare_images(batch)
             prepared = preprocess(batch) if preprocess else batch

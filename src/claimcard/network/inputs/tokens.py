@@ -11,11 +11,11 @@ from torch import Tensor
 
 from claimcard.core.arrays import Ids, Indices
 from claimcard.core.errors import InputError
-from claimcard.data.annotations import Marks, Span, answers_to
+from claimcard.data.annotations import Marks, Span, answers_for_text
 from claimcard.data.rows import Rows
 from claimcard.model.interface import Interface
 from claimcard.network.inputs.chat import ChatTemplate
-from claimcard.network.inputs.truncation import Truncation, truncated, truncation_of
+from claimcard.network.inputs.truncation import Truncation, encode_with_truncation, truncation_of
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def tokenize(
     ids = tuple(encoding.pop("input_ids")[:end])
     extras = {key: value[:end] for key, value in encoding.items()}
     token_spans = {name: _token_range(encoding, span, parts, is_cut) for name, span in spans.items()}
-    return Tokens(ids, answers_after(tokenizer, text, answers, mask), extras, spans=token_spans, is_cut=is_cut)
+    return Tokens(ids, tokenize_answers(tokenizer, text, answers, mask), extras, spans=token_spans, is_cut=is_cut)
 
 
 def _token_range(encoding: Any, span: Span, parts: Sequence[str], is_cut: bool) -> tuple[int, int]:
@@ -94,14 +94,16 @@ def special_ids(tokenizer: Any) -> set[int | None]:
     return special | {getattr(tokenizer, "bos_token_id", None)}
 
 
-def answers_after(tokenizer: Any, text: str, answers: Sequence[str | int], mask: str | None = None) -> tuple[Ids, ...]:
+def tokenize_answers(
+    tokenizer: Any, text: str, answers: Sequence[str | int], mask: str | None = None
+) -> tuple[Ids, ...]:
     """Tokenize each answer in the context of `text`. If `text` is empty, the answer is tokenized alone."""
     return tuple(
         (answer,) if isinstance(answer, int) else _answer_ids(tokenizer, text, answer, mask) for answer in answers
     )
 
 
-def unpadded(item: Any, answers: tuple[Ids, ...]) -> Tokens:
+def strip_padding(item: Any, answers: tuple[Ids, ...]) -> Tokens:
     """Build `Tokens` from an already tokenized row, removing the padding that its attention mask marks."""
     if not isinstance(item, Mapping):
         return Tokens(tuple(torch.as_tensor(item).tolist()), answers)
@@ -177,7 +179,7 @@ def align(own: Ids, donor: Ids) -> Indices:
     return np.where(index < start, index, from_end)
 
 
-def tokens_of_texts(interface: Interface, inputs: Rows, continued: bool, has_decoder: bool) -> list[Tokens]:
+def tokenize_texts(interface: Interface, inputs: Rows, continued: bool, has_decoder: bool) -> list[Tokens]:
     tokenizer = interface.load_tokenizer()
     truncation = truncation_of(interface)
     template = None
@@ -201,14 +203,14 @@ def tokens_of_texts(interface: Interface, inputs: Rows, continued: bool, has_dec
         else:
             parts = inputs.parts(row)
             encode = partial(_encode, tokenizer, parts)
-        encoding, is_cut = truncated(encode, truncation, is_pair=len(parts) == 2)
+        encoding, is_cut = encode_with_truncation(encode, truncation, is_pair=len(parts) == 2)
 
         if has_decoder:  # The answers go to the decoder, so the text does not affect their tokenization.
-            answers = answers_after(tokenizer, "", marks.answers or interface.answers)
+            answers = tokenize_answers(tokenizer, "", marks.answers or interface.answers)
             tokens = tokenize(tokenizer, encoding, is_cut, parts, (), spans, continued=False)
             rows.append(replace(tokens, answers=answers))
         else:
-            row_answers = answers_to(parts[-1], marks) if continued else marks.answers
+            row_answers = answers_for_text(parts[-1], marks) if continued else marks.answers
             rows.append(
                 tokenize(tokenizer, encoding, is_cut, parts, row_answers or interface.answers, spans, continued)
             )
@@ -227,7 +229,7 @@ def _encode(tokenizer: Any, parts: Sequence[str], **truncation: Any) -> Any:
 
 def _check_consistent_truncation(truncation: Truncation, rows: Sequence[Tokens]) -> None:
     """Reject a mix of texts truncated to the saved length and longer intact texts, which no deployment produces."""
-    saved, limit = truncation.max_length, truncation.longest_whole
+    saved, limit = truncation.max_length, truncation.max_untruncated
     if any(tokens.is_cut for tokens in rows) and any(len(tokens.ids) > saved for tokens in rows):
         raise InputError(
             f"Some texts are too long. The tokenizer was saved to truncate at {saved} tokens, and the model accepts "

@@ -31,7 +31,7 @@ def non_text_paths(module: nn.Module) -> set[str]:
     if virtual_tokens(module):
         parts.update(_find_peft_model(module).prompt_encoder.modules())
     inner = huggingface.pretrained_part(module)
-    if inner is not None and "pixel_values" in huggingface.parameters_of(module):
+    if inner is not None and "pixel_values" in huggingface.forward_parameters(module):
         image_encoder = inner.get_encoder(modality="image")
         if image_encoder is not inner:
             parts.update(image_encoder.modules())
@@ -45,20 +45,20 @@ def _find_peft_model(module: nn.Module) -> Any:
 
 @dataclass(frozen=True)
 class Truncation:
-    """A text of more than `longest_whole` tokens is truncated to `max_length`. Both count special tokens.
+    """A text of more than `max_untruncated` tokens is truncated to `max_length`. Both count special tokens.
 
     The two are equal when the user sets `truncate`. transformers ignores the length that a tokenizer was saved with, so
     that length applies only to texts that exceed the model's limit.
     """
 
     max_length: int
-    longest_whole: int
+    max_untruncated: int
     strategy: str
 
 
 def token_limit(module: nn.Module, tokenizer: Any) -> int | None:
     """Return the maximum number of text tokens that the model accepts."""
-    limit = huggingface.longest_text(module, tokenizer)
+    limit = huggingface.max_input_length(module, tokenizer)
     return limit and limit - virtual_tokens(module)
 
 
@@ -80,10 +80,12 @@ def truncation_of(interface: Interface) -> Truncation | None:
     return None
 
 
-def truncated(encode: Callable[..., Any], truncation: Truncation | None, is_pair: bool = False) -> tuple[Any, bool]:
+def encode_with_truncation(
+    encode: Callable[..., Any], truncation: Truncation | None, is_pair: bool = False
+) -> tuple[Any, bool]:
     """Encode one input, and report whether it was truncated. `encode` accepts a tokenizer's truncation arguments."""
     full = encode()
-    if truncation is None or _length(full) <= truncation.longest_whole:
+    if truncation is None or _length(full) <= truncation.max_untruncated:
         return full, False
     failure = f"An input of {_length(full)} tokens cannot be truncated to {truncation.max_length}"
     remedy = "Give a larger truncate= (--truncate), or shorten the input."

@@ -46,10 +46,10 @@ def interface_for(interface: Interface, inputs: Rows) -> Interface:
     # A TransformerLens bridge exposes its model's configuration, but has different arguments.
     pretrained = huggingface.config_of(module) and huggingface.pretrained_part(module) is not None
     if interface.preprocess is None and pretrained and kind in REQUIRED_ARGUMENTS:
-        if not huggingface.parameters_of(module).keys() >= REQUIRED_ARGUMENTS[kind]:
+        if not huggingface.forward_parameters(module).keys() >= REQUIRED_ARGUMENTS[kind]:
             raise InputError(f"This model does not accept {kind} inputs. Check the model and the input columns.")
         if not inputs.is_text:
-            interface = replace(interface, preprocess=images.own_processor(interface, kind))
+            interface = replace(interface, preprocess=images.saved_processor(interface, kind))
     elif is_processor(interface.preprocess) and (inputs.is_text or kind == "dict"):
         # Texts alone need only the processor's tokenizer, and a dict is the processor's own output.
         interface = replace(interface, preprocess=None, tokenizer=interface.load_tokenizer())
@@ -112,7 +112,7 @@ def check_tokens(interface: Interface, tokenizer: Any, inputs: Rows, rows: Seque
 def sample_inputs(interface: Interface, shape: Sequence[int] | None = None) -> Any:
     """Generate one input of the model's kind, or of the given shape, for when the user supplies none."""
     module = interface.module
-    parameters = huggingface.parameters_of(module)
+    parameters = huggingface.forward_parameters(module)
     first_layer = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
     if shape is None and (interface.tokenizer is not None or "input_ids" in parameters):
         mask = f" {interface.load_tokenizer().mask_token}" if huggingface.is_masked_lm(module) else ""

@@ -166,7 +166,7 @@ class ProductWatcher(TorchFunctionMode):
 
 
 @contextmanager
-def visible_attention(module: nn.Module) -> Iterator[None]:
+def unfused_attention(module: nn.Module) -> Iterator[None]:
     """Compute attention with plain PyTorch operations within this context, since a fused kernel hides them."""
     with ExitStack() as undo, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
         for config in filter(None, map(config_of, module.modules())):
@@ -209,12 +209,12 @@ def attentions_of(trace: Trace) -> list[Attention]:
     return _attention_cache[trace]
 
 
-def lone_call(trace: Trace) -> Call:
+def single_input_call(trace: Trace) -> Call:
     """Return a call on a single input, so that the batch axis cannot be mistaken for the head axis."""
     return trace.encoded.calls(trace.rows[:1])[0]
 
 
-def holds(outer: ModuleCall, inner: ModuleCall) -> bool:
+def contains_call(outer: ModuleCall, inner: ModuleCall) -> bool:
     """Whether `inner` is the call `outer`, or runs within it."""
     return outer.start <= inner.start <= outer.end
 
@@ -245,12 +245,12 @@ class _AttentionWatcher:
         self._carriers: dict[Product, list[tuple[ModuleCall, str]]] = defaultdict(list)
         self._watcher = ProductWatcher(self._record_owner)
         self._layers = {module for module in trace.module.modules() if mixes_features(module)}
-        call = lone_call(trace)
+        call = single_input_call(trace)
         with ExitStack() as hooks:
             for module in trace.module.modules():
                 hooks.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(self._leave))
-            with visible_attention(trace.module), self._watcher:
+            with unfused_attention(trace.module), self._watcher:
                 call.forward(trace.module)
 
     def attentions(self) -> list[Attention]:
@@ -272,9 +272,9 @@ class _AttentionWatcher:
         parts = [self._owners[product] for product in products] + ([projection] if projection else [])
         # Ascend to the innermost call that contains all the parts.
         module_call = parts[0]
-        while module_call.parent and not all(holds(module_call, part) for part in parts):
+        while module_call.parent and not all(contains_call(module_call, part) for part in parts):
             module_call = module_call.parent
-        within = [product for product, owner in self._owners.items() if holds(module_call, owner)]
+        within = [product for product, owner in self._owners.items() if contains_call(module_call, owner)]
         numbered = {within.index(product): product for product in products}
         carriers = [carrier for product in products for carrier in self._carriers[product]]
         return Attention(module_call, numbered, projection, carriers)

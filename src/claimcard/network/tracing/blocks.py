@@ -13,7 +13,7 @@ from claimcard.network import huggingface
 from claimcard.network.tracing.trace import ModuleCall, Trace, same_tensor
 
 
-def is_usable(module_call: ModuleCall) -> bool:
+def has_batched_output(module_call: ModuleCall) -> bool:
     """Whether the call's output has a batch axis."""
     return module_call.output is not None and module_call.output.batch_axis is not None
 
@@ -40,7 +40,7 @@ def blocks_of(trace: Trace) -> list[ModuleCall]:
     def outermost(parent: ModuleCall) -> list[ModuleCall]:
         nested = []
         for child in children[id(parent)]:
-            if id(child.module) in container_children and is_usable(child):
+            if id(child.module) in container_children and has_batched_output(child):
                 nested.append(child)
             else:
                 nested += outermost(child)

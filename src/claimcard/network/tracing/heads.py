@@ -18,17 +18,17 @@ from torch import Tensor, nn
 
 from claimcard.core.errors import InputError, listing
 from claimcard.core.site import Site
-from claimcard.network.forward import blamed_on_the_model, map_tensors
+from claimcard.network.forward import map_tensors, wrap_model_errors
 from claimcard.network.tensors import first_tensor, with_first_tensor
 from claimcard.network.tracing.attention import (
     Attention,
     ProductWatcher,
     attentions_of,
-    holds,
+    contains_call,
     is_norm,
-    lone_call,
     mixes_features,
-    visible_attention,
+    single_input_call,
+    unfused_attention,
 )
 from claimcard.network.tracing.trace import ModuleCall, TensorInfo, Trace
 
@@ -116,9 +116,9 @@ class NanProbe:
         module = self._attention.module_call.module
         args, kwargs = copy.deepcopy(self._arguments)
         with (
-            visible_attention(self._trace.module),
+            unfused_attention(self._trace.module),
             suppress(_StopPass),
-            blamed_on_the_model(),
+            wrap_model_errors(),
             _confine_nan(module, place[0].module),
             injection,
             self._hook_place(place, stop),
@@ -133,7 +133,7 @@ class NanProbe:
         module_call, io = place
         calls_before = 0
         for earlier in self._trace.calls_of(module_call.module)[: module_call.call]:
-            calls_before += holds(self._attention.module_call, earlier)
+            calls_before += contains_call(self._attention.module_call, earlier)
         return _hook_call(module_call.module, io, calls_before, function)
 
     def _record_arguments(self) -> Any:
@@ -145,9 +145,9 @@ class NanProbe:
 
         module_call = self._attention.module_call
         model = self._trace.module
-        call = lone_call(self._trace)
+        call = single_input_call(self._trace)
         with (
-            visible_attention(model),
+            unfused_attention(model),
             suppress(_StopPass),
             _hook_call(module_call.module, "input", module_call.call, stop),
         ):
@@ -226,13 +226,13 @@ def attention_sites(trace: Trace) -> list[Site]:
     return sites
 
 
-def before_heads_mix(trace: Trace, module_call: ModuleCall) -> tuple[ModuleCall, str]:
+def locate_head_outputs(trace: Trace, module_call: ModuleCall) -> tuple[ModuleCall, str]:
     """Return the call and side at which to read heads. They are separate only until the output projection."""
-    attention = attention_named(trace, module_call)
+    attention = find_attention(trace, module_call)
     return _outputs_place(attention) if attention else (module_call, "output")
 
 
-def attention_named(trace: Trace, module_call: ModuleCall) -> Attention | None:
+def find_attention(trace: Trace, module_call: ModuleCall) -> Attention | None:
     """Return the attention that this call is, wraps, or is the output projection of."""
     for attention in attentions_of(trace):
         if module_call is attention.projection or any(
@@ -243,7 +243,7 @@ def attention_named(trace: Trace, module_call: ModuleCall) -> Attention | None:
 
 
 def head_size(trace: Trace, module_call: ModuleCall, site: Site, width: int) -> int:
-    """Return the width of one head among a site's `width` features. `module_call` comes from `before_heads_mix`."""
+    """Return the width of one head among a site's `width` features. `module_call` comes from `locate_head_outputs`."""
     is_projection = any(module_call is attention.projection for attention in attentions_of(trace))
     io = "input" if is_projection else site.io
     cache = _head_size_cache.setdefault(trace, {})
@@ -269,7 +269,7 @@ def _confirmed_size(trace: Trace, place: Place, site: Site, width: int) -> int:
     module_call, io = place
     attentions = attentions_of(trace)
     carried = [attention for attention in attentions if _carries(attention, place)]
-    enclosing = carried or [attention for attention in attentions if holds(attention.module_call, module_call)]
+    enclosing = carried or [attention for attention in attentions if contains_call(attention.module_call, module_call)]
     # A place that carries the heads' outputs is probed from the products. Any other is probed as their input.
     for attention in enclosing:
         probe = NanProbe(trace, attention)
@@ -278,7 +278,7 @@ def _confirmed_size(trace: Trace, place: Place, site: Site, width: int) -> int:
             return size
 
     # There are no heads here, so choose the most helpful error.
-    nearby = enclosing or [attention for attention in attentions if holds(module_call, attention.module_call)]
+    nearby = enclosing or [attention for attention in attentions if contains_call(module_call, attention.module_call)]
     reachable = [attention for attention in nearby if _count_output_heads(NanProbe(trace, attention), attention)]
     if reachable:
         places = [trace.site_at(*_outputs_place(attention)) for attention in reachable]
@@ -327,7 +327,9 @@ def _count_output_heads(probe: NanProbe, attention: Attention) -> int:
 def _identifying_calls(trace: Trace, attention: Attention) -> list[ModuleCall]:
     """Return the calls that identify only this attention: its own, and then wrappers such as T5's, outermost last."""
     attention_call = attention.module_call
-    if any(holds(attention_call, other.module_call) for other in attentions_of(trace) if other is not attention):
+    if any(
+        contains_call(attention_call, other.module_call) for other in attentions_of(trace) if other is not attention
+    ):
         return []
     calls = [attention_call]
     while (outer := calls[-1].parent) and outer.parent and _only_wraps(outer.module, attention_call.module):

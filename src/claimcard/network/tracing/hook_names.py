@@ -15,10 +15,10 @@ from torch import nn
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.network.huggingface import pretrained_part
-from claimcard.network.tracing.attention import attentions_of, holds, mixes_features
-from claimcard.network.tracing.blocks import blocks_of, is_usable
+from claimcard.network.tracing.attention import attentions_of, contains_call, mixes_features
+from claimcard.network.tracing.blocks import blocks_of, has_batched_output
 from claimcard.network.tracing.heads import attention_sites
-from claimcard.network.tracing.hook_points import HookPoint, find_hook_point, heads_side_by_side
+from claimcard.network.tracing.hook_points import HookPoint, concatenated_heads, find_hook_point
 from claimcard.network.tracing.trace import ModuleCall, Trace, same_tensor
 
 # The prefix of `Origin.model` for a subspace that is tied to a hook instead of weights. The hook's name follows.
@@ -189,10 +189,10 @@ def sublayers(trace: Trace, needs_all: bool = True) -> list[Sublayer]:
     """Return the sublayers in execution order. With `needs_all`, a block without attention raises an error."""
     result = []
     for attention, site in zip(attentions_of(trace), attention_sites(trace), strict=True):
-        result.append(Sublayer(heads_side_by_side(trace, site)[0], attention.module_call, is_mlp=False))
+        result.append(Sublayer(concatenated_heads(trace, site)[0], attention.module_call, is_mlp=False))
     attentions = [sublayer.module_call for sublayer in result]
     for block in blocks_of(trace):
-        has_attention = any(holds(block, attention) for attention in attentions)
+        has_attention = any(contains_call(block, attention) for attention in attentions)
         if needs_all and not has_attention:
             raise InputError(
                 f"{block.path!r} has no attention, so its contribution cannot be held fixed. Scan without to= (--to)."
@@ -206,7 +206,11 @@ def _mlp_of(trace: Trace, block: ModuleCall, attentions: list[ModuleCall], by_na
     """Return the block's last layer, or the enclosing module if that returns the layer's output unchanged."""
     non_attention = []
     for call in trace.module_calls:
-        if holds(block, call) and is_usable(call) and not any(holds(attention, call) for attention in attentions):
+        if (
+            contains_call(block, call)
+            and has_batched_output(call)
+            and not any(contains_call(attention, call) for attention in attentions)
+        ):
             non_attention.append(call)
     layers = [call for call in non_attention if mixes_features(call.module)]
     named = [call for call in non_attention if call.path.rpartition(".")[2] in MLP_NAMES]

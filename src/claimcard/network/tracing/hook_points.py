@@ -23,12 +23,12 @@ from claimcard.network.tracing.attention import (
     Product,
     ProductWatcher,
     attentions_of,
-    holds,
-    lone_call,
+    contains_call,
     mixes_features,
-    visible_attention,
+    single_input_call,
+    unfused_attention,
 )
-from claimcard.network.tracing.heads import attention_named, before_heads_mix, head_size
+from claimcard.network.tracing.heads import find_attention, head_size, locate_head_outputs
 from claimcard.network.tracing.trace import ModuleCall, TensorInfo, Trace
 
 
@@ -42,7 +42,7 @@ class _AttentionGraph:
 
     def __init__(self, trace: Trace) -> None:
         self._attentions = [attention.module_call for attention in attentions_of(trace)]
-        inside = [call for call in trace.module_calls if any(holds(outer, call) for outer in self._attentions)]
+        inside = [call for call in trace.module_calls if any(contains_call(outer, call) for outer in self._attentions)]
         self._calls = {(call.module, call.call): call for call in inside}
         self._counts: Counter[nn.Module] = Counter()
         self._latest: list[Product] = []
@@ -52,8 +52,8 @@ class _AttentionGraph:
         with ExitStack() as hooks:
             for module in {call.module for call in inside}:
                 hooks.enter_context(module.register_forward_hook(self._leave))
-            with visible_attention(trace.module), torch.enable_grad(), self._watcher:
-                lone_call(trace).forward(trace.module)
+            with unfused_attention(trace.module), torch.enable_grad(), self._watcher:
+                single_input_call(trace).forward(trace.module)
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
         module_call = self._calls.get((module, self._counts[module]))
@@ -75,7 +75,7 @@ _graphs: WeakKeyDictionary[Trace, _AttentionGraph] = WeakKeyDictionary()
 
 def operand_of(trace: Trace, module_call: ModuleCall, site: Site, part: str) -> tuple[Attention, Tensor]:
     """Return a site's attention, and its head's query, key or value tensor for one input."""
-    attention = attention_named(trace, module_call)
+    attention = find_attention(trace, module_call)
     if attention is None:
         raise InputError(
             f"{site.path!r} is not an attention module, so it has no {site.part}. Name the module that contains the "
@@ -107,7 +107,7 @@ def source_of_part(trace: Trace, module_call: ModuleCall, site: Site) -> tuple[M
     attention, operand = operand_of(trace, module_call, site, str(site.part))
     (product,) = attention.products.values()
     size = product.value_size if site.part == "value" else product.key_size
-    inside = [(call, output) for call, output in _graphs[trace].outputs if holds(attention.module_call, call)]
+    inside = [(call, output) for call, output in _graphs[trace].outputs if contains_call(attention.module_call, call)]
     if operand.requires_grad and inside:
         weights = torch.randn(operand.shape, generator=torch.Generator().manual_seed(0)).to(operand)
         outputs = [output for _, output in inside]
@@ -167,7 +167,7 @@ def find_hook_point(trace: Trace, site: Site) -> HookPoint:
     if site.part:
         module_call, part = source_of_part(trace, module_call, site)
     elif site.head is not None and io == "output":
-        module_call, io = before_heads_mix(trace, module_call)
+        module_call, io = locate_head_outputs(trace, module_call)
     info: TensorInfo | None = getattr(module_call, io)
     if info is None:
         raise InputError(f"The {io} of {site.path!r} is not a floating-point tensor. Choose another site.")
@@ -280,7 +280,7 @@ def _feature_axis(site: Site, info: TensorInfo, batch_axis: int) -> int | None:
     return last if rank == 3 else first  # [n, tokens, d], or else [n, channels, ...]
 
 
-def heads_side_by_side(trace: Trace, attention: Site) -> tuple[Site, int]:
+def concatenated_heads(trace: Trace, attention: Site) -> tuple[Site, int]:
     """Return the site with an attention module's concatenated heads, and the width of one head."""
     point = find_hook_point(trace, replace(attention, head=0, neuron=None, part=None))
     return replace(trace.site_at(point.module_call, point.io), position=attention.position), point.width

@@ -21,7 +21,7 @@ from claimcard.network.tracing.hook_points import HookPoint
 
 _taps: dict[nn.Module, nn.Identity] = {}  # The tap of each attention module that is currently hooked.
 
-Visit: TypeAlias = tuple[HookPoint, Callable[[Tensor], Tensor | None]]
+SiteHook: TypeAlias = tuple[HookPoint, Callable[[Tensor], Tensor | None]]
 
 
 class _TapMode(TorchFunctionMode):
@@ -92,7 +92,7 @@ def hook(point: HookPoint, function: Callable[[Any], Any]) -> AbstractContextMan
     return module.register_forward_hook(lambda _, args, result: function(result))
 
 
-def edited(value: Any, function: Callable[[Tensor], Tensor | None]) -> Any:
+def edit_activation(value: Any, function: Callable[[Tensor], Tensor | None]) -> Any:
     """Apply `function` to the activation in a module's arguments or result. Return None if nothing changes."""
     activation = first_tensor(value)
     if activation is None:
@@ -106,7 +106,7 @@ def edited(value: Any, function: Callable[[Tensor], Tensor | None]) -> Any:
 
 
 @contextmanager
-def visiting(root: nn.Module, visits: Sequence[Visit]) -> Iterator[None]:
+def hook_sites(root: nn.Module, visits: Sequence[SiteHook]) -> Iterator[None]:
     """Call each function on its site's activation. A returned tensor replaces the activation.
 
     After every pass of `root`, check that each site ran, since an edit that was never applied would appear to have no
@@ -117,7 +117,7 @@ def visiting(root: nn.Module, visits: Sequence[Visit]) -> Iterator[None]:
     def visit(index: int, value: Any) -> Any:
         point, function = visits[index]
         counts[index] += 1
-        return edited(value, function) if counts[index] == point.module_call.call + 1 else None
+        return edit_activation(value, function) if counts[index] == point.module_call.call + 1 else None
 
     def check(module: nn.Module, args: Any, result: Any) -> None:
         for index, (point, _) in enumerate(visits):

@@ -23,11 +23,11 @@ from claimcard.core.site import Site
 from claimcard.core.user_code import out_of_memory
 from claimcard.data.datasets import joined_keys
 from claimcard.network.devices import free_bytes
-from claimcard.network.forward import Call, blamed_on_the_model, map_tensors
+from claimcard.network.forward import Call, map_tensors, wrap_model_errors
 from claimcard.network.huggingface import vocabulary_size
 from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.precision import InFloat32, head_in_float32
-from claimcard.network.state_guard import overriding
+from claimcard.network.precision import Float32Mode, head_in_float32
+from claimcard.network.state_guard import override_forward
 from claimcard.network.tensors import first_tensor
 
 NONLINEARITIES = {
@@ -47,9 +47,9 @@ NONLINEARITIES = {
 BATCH_BYTES = 8 * 2**20
 MAX_LIVE_ACTIVATIONS = 64  # Leaves room for a pass's own activations, and the recorded ones of every layer.
 MAX_BATCH_ROWS = 4096
-TOO_LARGE = "One input alone does not fit in memory. Use smaller inputs, or --dtype bf16."
+INPUT_TOO_LARGE_MESSAGE = "One input alone does not fit in memory. Use smaller inputs, or --dtype bf16."
 FLOAT_BYTES = 4
-DOUBTED_DEVICES = ("mps",)  # Results on these devices are checked against the CPU's.
+CPU_CHECKED_DEVICES = ("mps",)  # Results on these devices are checked against the CPU's.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class ModuleCall:
 
     Attributes:
         parent: The enclosing call.
-        holds_shared: Whether the call contains a call of a module that runs again after this call has ended.
+        contains_shared_module: Whether the call contains a call of a module that runs again after this call has ended.
         has_side_effects: Whether the call adds to a dict argument, as a layer that shares its keys does.
     """
 
@@ -95,7 +95,7 @@ class ModuleCall:
     end: int = 0
     input: TensorInfo | None = None
     output: TensorInfo | None = None
-    holds_shared: bool = False
+    contains_shared_module: bool = False
     has_side_effects: bool = False
 
 
@@ -204,13 +204,13 @@ class Trace:
                 if not out_of_memory(error):
                     raise
                 if encoded.one_at_a_time:
-                    raise InputError(TOO_LARGE) from error
+                    raise InputError(INPUT_TOO_LARGE_MESSAGE) from error
                 encoded.one_at_a_time = True
 
     def _record(self) -> None:
         small = self._first_rows(2)
         large = self._first_rows(3)
-        with blamed_on_the_model():
+        with wrap_model_errors():
             self.module_calls, self.nonlinearities, small_result = _trace_pass(self.module, small)
             calls_in_large, _, large_result = _trace_pass(self.module, large)
         self.tokens = small.tokens
@@ -225,16 +225,16 @@ class Trace:
         self.budget = _batch_budget(self.encoded)
         self._mark_shared()
         self._sizes = self._output_sizes()
-        self.precise_layers = self._float32_head()
+        self.float32_overrides = self._float32_head()
 
     def precise(self) -> AbstractContextManager[None]:
         """Return a context in which a 16-bit model computes its last layer in float32."""
-        return overriding(self.precise_layers)
+        return override_forward(self.float32_overrides)
 
     def in_float32(self, call: Call) -> Tensor | None:
         """Return a 16-bit model's scores when it computes in float32, or None if it cannot run that way."""
         try:
-            with torch.no_grad(), InFloat32():
+            with torch.no_grad(), Float32Mode():
                 return call.scores(call.forward(self.module), self.encoded.interface.score)
         except (InputError, RuntimeError, MemoryError):  # Its kernels may support only 16-bit inputs.
             return None
@@ -244,7 +244,7 @@ class Trace:
         head = head_in_float32(layers[-1]) if layers and self.calls[id(layers[-1])] == 1 else {}
         if head:
             try:
-                with torch.no_grad(), overriding(head):
+                with torch.no_grad(), override_forward(head):
                     self.result = self.comparable(self.sample, self.sample.forward(self.module))
             except InputError:  # The operations after that layer may need 16-bit inputs.
                 return {}
@@ -297,7 +297,7 @@ class Trace:
         for module_call in self.module_calls:
             outer = module_call.parent
             while outer and outer.end < last_start[id(module_call.module)]:
-                outer.holds_shared = True
+                outer.contains_shared_module = True
                 outer = outer.parent
 
     def _find_batch_axes(self, calls_in_large: list[ModuleCall], small: int, large: int) -> None:
@@ -332,7 +332,7 @@ class Trace:
             bits = torch.finfo(self.encoded.dtype or torch.float32).bits
             if bits > 16 and not _is_close(result, same_rows, 1e-3):
                 self.encoded.one_at_a_time = True
-        if self.encoded.device.type in DOUBTED_DEVICES:
+        if self.encoded.device.type in CPU_CHECKED_DEVICES:
             self._check_against_cpu(call, result)
 
     def _check_against_cpu(self, call: Call, result: Tensor) -> None:

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.arrays import Floats, Indices, to_floats
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.site import Site
 from claimcard.core.stats import codes, split_groups, stream
 from claimcard.data.rows import Rows
 from claimcard.evidence.card.findings import StoredSubspace
 from claimcard.evidence.records import Illusion
 from claimcard.mechanism.diagnostics import GRADIENT_ROWS, illusion_test, output_gradients
-from claimcard.mechanism.subspace_learning import Minibatch, search_beside_controls
+from claimcard.mechanism.subspace_learning import Minibatch, search_with_controls
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.edits import Run
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 from claimcard.network.runner import ModuleRunner, Runner
 from claimcard.network.subspace import Subspace
 from claimcard.research.abstraction.causal_model import CausalModel
@@ -101,12 +101,12 @@ def alignment_search(
         >>> found.subspace.rank
         1
     """
-    at_least(1, steps=steps, batch_size=batch_size, **{f"rank {rank}": rank for rank in ranks})
+    check_at_least(1, steps=steps, batch_size=batch_size, **{f"rank {rank}": rank for rank in ranks})
     causal.check([variable])
     subject = as_subject(model)
     site = Site.parse(site)
     rng = stream(seed, "alignment search")
-    with opened(subject, inputs) as session:
+    with open_session(subject, inputs) as session:
         runner = ModuleRunner(session, data="")
         task = observe_task(subject, session, causal, values)
         ranks = _possible_ranks(ranks, site, session.hook_point(site).width)
@@ -161,7 +161,7 @@ def _learn_subspaces(
     def cross_entropy(raw: Tensor, answers: Tensor) -> Tensor:
         return torch.stack(list(map(search.task.loss, raw, answers))).sum()
 
-    return search_beside_controls(runner, search.states.shape[1], ranks, next_batch, cross_entropy, steps, rng)
+    return search_with_controls(runner, search.states.shape[1], ranks, next_batch, cross_entropy, steps, rng)
 
 
 def _score_ranks(

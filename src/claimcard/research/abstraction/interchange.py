@@ -15,21 +15,21 @@ from torch import nn
 
 from claimcard.core import progress
 from claimcard.core.arrays import to_floats
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 from claimcard.network.runner import ModuleRunner
 from claimcard.network.subspace import Subspace
 from claimcard.research.abstraction.causal_model import CausalModel
 from claimcard.research.abstraction.results import InterchangeAccuracy
-from claimcard.research.abstraction.task import Places, measure_agreement, observe_task
+from claimcard.research.abstraction.task import VariableSites, measure_agreement, observe_task
 
 Model = TypeVar("Model", bound=nn.Module | Subject)
 
 
-def _parse_alignment(alignment: Mapping[str, Any], causal: CausalModel) -> Places:
+def _parse_alignment(alignment: Mapping[str, Any], causal: CausalModel) -> VariableSites:
     """Parse an alignment. Variables at one site must not overwrite one another."""
     if not isinstance(alignment, Mapping) or not alignment:
         raise InputError("An alignment maps variables to sites, as in {'left': site, 'right': (site, subspace)}.")
@@ -63,7 +63,7 @@ def _overlap(first: Subspace | None, second: Subspace | None) -> bool:
     return bool(np.linalg.norm(to_floats(first.read).T @ to_floats(second.write), 2) > 0.5)
 
 
-def _variable_sets(places: Places) -> list[list[str]]:
+def _variable_sets(places: VariableSites) -> list[list[str]]:
     """Return the sets of variables to interchange: each one alone, and then all together."""
     sets = [[variable] for variable in places]
     if len(places) > 1:
@@ -104,12 +104,12 @@ def interchange_accuracy(
         >>> cc.interchange_accuracy(model, causal, inputs, values, {"output": "1"}).accuracy > 0.9
         True
     """
-    at_least(1, interchanges=interchanges)
+    check_at_least(1, interchanges=interchanges)
     subject = as_subject(model)
     places = _parse_alignment(alignment, causal)
     rng = stream(seed, "interchanges")
     agreements = []
-    with opened(subject, inputs) as session:
+    with open_session(subject, inputs) as session:
         task = observe_task(subject, session, causal, values)
         runner = ModuleRunner(session, data="")
         for variables in _variable_sets(places):
@@ -168,7 +168,7 @@ def interchange_training(
         >>> trained is model
         False
     """
-    at_least(1, steps=steps, batch_size=batch_size)
+    check_at_least(1, steps=steps, batch_size=batch_size)
     places = _parse_alignment(alignment, causal)
     rng = stream(seed, "interchange training")
     original = as_subject(model)
@@ -180,7 +180,7 @@ def interchange_training(
         raise InputError("None of the model's weights requires gradients. Call requires_grad_() on those to train.")
     optimiser = torch.optim.Adam(weights, rate)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.02, steps)
-    with opened(student.configured(engine="plain"), inputs, grad=True) as session, progress.stage("Training"):
+    with open_session(student.configured(engine="plain"), inputs, grad=True) as session, progress.stage("Training"):
         task = observe_task(student, session, causal, values)
         sets = _variable_sets(places)
         # Opening a session freezes the weights, and a `Runner` keeps them frozen, so unfreeze them for training.

@@ -25,7 +25,7 @@ from claimcard.research.abstraction.causal_model import CausalModel
 from claimcard.research.abstraction.results import Agreement
 
 # Each variable's site and subspace. A subspace of None means the whole site.
-Places = dict[str, tuple[Site, Subspace | None]]
+VariableSites = dict[str, tuple[Site, Subspace | None]]
 
 
 class Interchanges(NamedTuple):
@@ -35,7 +35,7 @@ class Interchanges(NamedTuple):
     sources: dict[str, Indices]
     answers: Indices
 
-    def edits(self, places: Places) -> Run:
+    def edits(self, places: VariableSites) -> Run:
         patches = []
         for variable, donors in self.sources.items():
             site, subspace = places[variable]
@@ -104,7 +104,7 @@ def observe_task(subject: Subject, session: Session, causal: CausalModel, values
     return Task(causal, settings, answers, outputs, unedited)
 
 
-def measure_agreement(runner: Runner, task: Task, interchanges: Interchanges, places: Places) -> Agreement:
+def measure_agreement(runner: Runner, task: Task, interchanges: Interchanges, places: VariableSites) -> Agreement:
     """Measure how often the patched model returns the causal model's answer."""
     raw = runner.run([interchanges.edits(places)], interchanges.rows)[0]
     if not raw.isfinite().all():

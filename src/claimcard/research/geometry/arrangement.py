@@ -10,8 +10,8 @@ from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError
 from claimcard.core.stats import codes, means_by, stream
 from claimcard.evidence.probes import probe
-from claimcard.evidence.targets import as_matrix, prepared, sampled, varying
-from claimcard.research.geometry.results import Measures, measures_beside_chance
+from claimcard.evidence.targets import as_matrix, normalise_states, prepare_probe_inputs, subsample_with_note
+from claimcard.research.geometry.results import Measures, measures_with_baseline
 
 NEIGHBOURS = 10
 MAX_RELATION_ROWS = 4000
@@ -30,7 +30,7 @@ MIN_DIMENSION_ROWS = 10
 MAX_DIMENSION_ROWS = 100_000
 
 
-def nearest(states: Floats, count: int = NEIGHBOURS, group: Indices | None = None) -> Indices:
+def nearest_neighbours(states: Floats, count: int = NEIGHBOURS, group: Indices | None = None) -> Indices:
     """Return the indices of each row's nearest neighbours, `[n, count]`, unordered.
 
     The row itself and the other rows of its group are excluded, so there may be fewer than `count` columns.
@@ -74,14 +74,14 @@ def relations(x: Any, labels: Any, group: Any = None, *, seed: int = 0) -> Measu
         >>> cc.relations(inputs, scanner)["separability"].value
         1.0
     """
-    states, targets = prepared(x, labels, None, group, False)
-    rows, notes = sampled(len(states), MAX_RELATION_ROWS, seed)
+    states, targets = prepare_probe_inputs(x, labels, None, group, False)
+    rows, notes = subsample_with_note(len(states), MAX_RELATION_ROWS, seed)
     states = states[rows]
     targets = targets.take(rows)
     classes = targets.categories
     if len(set(classes)) in (1, len(classes)):
         raise InputError("The labels must have at least two values, and some must repeat. Merge rare labels.")
-    neighbours = nearest(varying(states, "x"), group=targets.group)
+    neighbours = nearest_neighbours(normalise_states(states, "x"), group=targets.group)
     decoding = probe(states, targets, seed)
     distances = {"euclidean": pairwise_distances(states - states.mean(0))}
     if states.any(1).all():
@@ -102,7 +102,7 @@ def relations(x: Any, labels: Any, group: Any = None, *, seed: int = 0) -> Measu
     shuffled = [statistics(rng.permutation(classes), decoding.shuffled_auc) for _ in range(SHUFFLES)]
     real = statistics(classes, decoding.auc)
     title = f"Relations of {len(rows):,} examples"
-    return measures_beside_chance(
+    return measures_with_baseline(
         title, "the value with the labels shuffled", RELATION_QUESTIONS, real, shuffled, notes
     )
 
@@ -140,7 +140,7 @@ def principal_angles(a: Any, b: Any, *, seed: int = 0) -> Measures:
     values = angles(second)
     chances = [angles(rng.normal(size=second.shape)) for _ in range(19)]
     questions = dict.fromkeys(values, "What is the smallest remaining angle? 0° means a shared direction.")
-    return measures_beside_chance("Principal angles", "the mean for 19 random subspaces", questions, values, chances)
+    return measures_with_baseline("Principal angles", "the mean for 19 random subspaces", questions, values, chances)
 
 
 def _basis(value: Any, name: str) -> Floats:
@@ -174,7 +174,7 @@ def intrinsic_dimension(x: Any, method: str = "twonn") -> float:
         >>> round(cc.intrinsic_dimension(plane))
         2
     """
-    states = varying(x, "x")
+    states = normalise_states(x, "x")
     if method == "participation":
         # (Σλ)² / Σλ², from the smaller of the two Gram matrices: they have the same eigenvalues λ.
         gram = states.T @ states if len(states) > states.shape[1] else states @ states.T
@@ -206,7 +206,7 @@ def _drop_duplicates(states: Floats) -> Floats:
     """Drop duplicate rows, including those that differ by float32 rounding because they ran in different batches."""
     states = np.unique(states, axis=0)
     while len(states) >= MIN_DIMENSION_ROWS:
-        other = nearest(states, 1)[:, 0]
+        other = nearest_neighbours(states, 1)[:, 0]
         is_close = np.linalg.norm(states - states[other], axis=1) < 1e-5
         copies = is_close & (other < np.arange(len(states)))  # Keep the earlier of two close rows.
         if not copies.any():
@@ -219,4 +219,6 @@ def _drop_duplicates(states: Floats) -> Floats:
 
 def _neighbour_distances(states: Floats, count: int) -> Floats:
     """Return the distances to each row's nearest neighbours, in ascending order."""
-    return np.sort([np.linalg.norm(states - states[other], axis=1) for other in nearest(states, count).T], axis=0).T
+    return np.sort(
+        [np.linalg.norm(states - states[other], axis=1) for other in nearest_neighbours(states, count).T], axis=0
+    ).T

@@ -18,21 +18,21 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core import progress
-from claimcard.core.errors import InputError, at_least, first_line, suggestion
+from claimcard.core.errors import InputError, check_at_least, first_line, suggestion
 from claimcard.core.files import read_array
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
 from claimcard.evidence.design import targets_of
-from claimcard.evidence.targets import as_matrix, sampled
+from claimcard.evidence.targets import as_matrix, subsample_with_note
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.default_sites import default_sites
 from claimcard.network.inspection import state_function
-from claimcard.network.operations import opened
-from claimcard.research.geometry.results import LayerMap, Measures, View, measures_beside_chance
-from claimcard.research.geometry.similarity import cka, compared
-from claimcard.research.geometry.views import method_names, view_of
+from claimcard.network.operations import open_session
+from claimcard.research.geometry.results import LayerMap, Measures, View, measures_with_baseline
+from claimcard.research.geometry.similarity import cka, compare_layers
+from claimcard.research.geometry.views import build_view, parse_methods
 
 Sites = Iterable[Site | str] | None
 INVERSION_RATE = 0.2
@@ -81,7 +81,7 @@ def _capture_layers(model: nn.Module | Subject, inputs: Any, sites: Sites) -> tu
     if inputs is None:
         raise InputError("A model needs inputs to run on. Pass them, or name a table and its --input column.")
     subject = as_subject(model)
-    with opened(subject, inputs) as session, progress.stage("Capturing activations"):
+    with open_session(subject, inputs) as session, progress.stage("Capturing activations"):
         states = session.capture(default_sites(session) if sites is None else list(map(Site.parse, sites)))
     return subject.name, {str(site): values for site, values in states.items()}
 
@@ -139,7 +139,7 @@ def view(
         >>> cc.view(model, examples, sites=["1"], methods=["pca"]).layers[0].concept.decodable
         True
     """
-    names = method_names(methods)
+    names = parse_methods(methods)
     has_inputs = isinstance(examples, Examples)
     if has_inputs and (label is not None or pair is not None):
         raise InputError("Examples already contain the label and pair. Omit those arguments.")
@@ -155,7 +155,7 @@ def view(
                 "the same order."
             )
     matrices = {key: as_matrix(states, key) for key, states in layers.items()}
-    return view_of(name, matrices, examples, targets_of(examples), names, seed)
+    return build_view(name, matrices, examples, targets_of(examples), names, seed)
 
 
 def compare(
@@ -196,7 +196,7 @@ def compare(
     """
     first_name, first_layers = _load_layers(first, inputs, sites)
     second_name, second_layers = _load_layers(second, inputs, second_sites)
-    comparison = compared(first_layers, second_layers, measure, permutations, rows, seed)
+    comparison = compare_layers(first_layers, second_layers, measure, permutations, rows, seed)
     return LayerMap(
         sources=(first_name, second_name),
         measure=measure,
@@ -245,12 +245,12 @@ def stir(
         >>> cc.stir(model, model, inputs, steps=100, rows=50)["second_given_first"].value > 0.9
         True
     """
-    at_least(1, steps=steps, rows=rows)
+    check_at_least(1, steps=steps, rows=rows)
     all_rows = Rows.of(getattr(inputs, "inputs", inputs))
-    sample, notes = sampled(len(all_rows), rows, seed)
+    sample, notes = subsample_with_note(len(all_rows), rows, seed)
     with (
-        opened(as_subject(first), all_rows.take(sample), grad=True) as first_session,
-        opened(as_subject(second), all_rows.take(sample), grad=True) as second_session,
+        open_session(as_subject(first), all_rows.take(sample), grad=True) as first_session,
+        open_session(as_subject(second), all_rows.take(sample), grad=True) as second_session,
     ):
         real, first_states = state_function(
             first_session, default_sites(first_session)[-1] if site is None else Site.parse(site)
@@ -280,7 +280,7 @@ def stir(
         }
     if max(first_residual, second_residual) > MAX_RESIDUAL:
         notes.append("An inversion did not converge, which biases STIR downwards. Increase `steps`.")
-    return measures_beside_chance(
+    return measures_with_baseline(
         "Shared invariance (STIR)",
         "the value on the noise that the inversions start from",
         STIR_QUESTIONS,

@@ -13,10 +13,10 @@ from scipy.optimize import nnls
 from scipy.special import ndtri
 
 from claimcard.core.arrays import Floats, Indices, to_floats
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.stats import means_by, ratio, stream
-from claimcard.evidence.targets import as_matrix, classes_of, varying
-from claimcard.research.geometry.results import Measures, measures_beside_chance
+from claimcard.evidence.targets import as_matrix, label_codes, normalise_states
+from claimcard.research.geometry.results import Measures, measures_with_baseline
 
 DICHOTOMIES = 30
 MAX_SIMULATED_POINTS = 2500
@@ -68,13 +68,13 @@ def class_manifolds(
         >>> capacity.value > capacity.chance
         True
     """
-    at_least(1, points=points)
-    at_least(2, samples=samples)
+    check_at_least(1, points=points)
+    check_at_least(2, samples=samples)
     if not 0 <= margin < np.inf:
         raise InputError(f"The margin is {margin}. Pass a finite, non-negative number.")
-    states = varying(x, "x")
+    states = normalise_states(x, "x")
     rng = stream(seed, "manifolds")
-    classes = classes_of(labels, len(states))
+    classes = label_codes(labels, len(states))
     members = [rng.permutation(np.flatnonzero(classes == code))[:points] for code in range(classes.max() + 1)]
     rows = np.concatenate(members)
     if simulate and len(rows) > MAX_SIMULATED_POINTS:
@@ -103,7 +103,7 @@ def class_manifolds(
         if "simulated_capacity" not in values:
             notes.append("Some dichotomies are not separable in the full space, so there is no simulated capacity.")
     title = f"{len(members)} class manifolds"
-    return measures_beside_chance(
+    return measures_with_baseline(
         title, "the value with the labels shuffled", MANIFOLD_QUESTIONS, values, [chance], notes
     )
 
@@ -116,7 +116,7 @@ def _mean_field(manifolds: list[Floats], margin: float, samples: int, rng: np.ra
     per_manifold = []
     for manifold in manifolds:
         residual = manifold - manifold @ shared.T @ shared
-        per_manifold.append(_analyse_manifold(coordinates(residual), margin, samples, rng))
+        per_manifold.append(_analyse_manifold(manifold_coordinates(residual), margin, samples, rng))
     inverse_capacity, radius, dimension = np.mean(per_manifold, axis=0)
     return {
         "capacity": 1 / inverse_capacity,
@@ -148,7 +148,7 @@ def _shared_structure(centres: Floats) -> Floats:
     return axes[:count]
 
 
-def coordinates(points: Floats) -> Floats:
+def manifold_coordinates(points: Floats) -> Floats:
     """Return `[points, D + 1]`: offsets from the centre in their own span, divided by its norm, with a 1 appended."""
     centre = points.mean(0)
     offsets = (points - centre) / max(float(np.linalg.norm(centre)), 1e-9)
@@ -157,7 +157,7 @@ def coordinates(points: Floats) -> Floats:
     return np.hstack([in_span, np.ones((len(points), 1))])
 
 
-def pushes(points: Floats, draws: Floats) -> Floats:
+def project_onto_cone(points: Floats, draws: Floats) -> Floats:
     """Project each draw t onto the cone spanned by the points, by non-negative least squares.
 
     The projection equals t − v, where v is the nearest vector to t with v·s ≤ 0 for every point s.
@@ -173,7 +173,7 @@ def _analyse_manifold(
     # The last coordinate uses evenly spaced quantiles, which makes the result exact for a single point.
     last = ndtri((np.arange(samples) + 0.5) / samples)
     draws = np.column_stack([rng.normal(size=(samples, points.shape[1] - 1)), last / last.std() + margin])
-    projected = pushes(points, draws)
+    projected = project_onto_cone(points, draws)
 
     # A draw's anchor point is its projection, rescaled onto the manifold.
     # If the projection is zero, the anchor is the point furthest along the draw.
@@ -247,7 +247,7 @@ def neural_collapse(x: Any, labels: Any, weights: Any = None, bias: Any = None, 
         True
     """
     states = as_matrix(x, "x")
-    classes = classes_of(labels, len(states))
+    classes = label_codes(labels, len(states))
     count = classes.max() + 1
     head = None if weights is None else as_matrix(weights, "weights")
     offset = to_floats(0 if bias is None else bias)
@@ -264,7 +264,7 @@ def neural_collapse(x: Any, labels: Any, weights: Any = None, bias: Any = None, 
         )
     shuffled = _collapse_measures(states, stream(seed, "collapse").permutation(classes), head, offset)
     title = f"Collapse of {count} classes"
-    return measures_beside_chance(title, "the value with the labels shuffled", COLLAPSE_QUESTIONS, real, [shuffled])
+    return measures_with_baseline(title, "the value with the labels shuffled", COLLAPSE_QUESTIONS, real, [shuffled])
 
 
 def _collapse_measures(states: Floats, classes: Indices, head: Floats | None, bias: Floats) -> dict[str, float]:

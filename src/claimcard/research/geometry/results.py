@@ -212,7 +212,7 @@ class LayerMap(Result):
         return Document("{} and {}".format(*self.sources), blocks)
 
 
-def measures_beside_chance(
+def measures_with_baseline(
     title: str,
     control: str,
     questions: Mapping[str, str],

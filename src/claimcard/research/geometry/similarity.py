@@ -16,11 +16,11 @@ from scipy.spatial.distance import squareform
 from scipy.stats import rankdata
 
 from claimcard.core.arrays import Floats, Indices
-from claimcard.core.errors import InputError, at_least, listing
+from claimcard.core.errors import InputError, check_at_least, listing
 from claimcard.core.stats import stream
-from claimcard.evidence.targets import as_matrix, sampled, varying
-from claimcard.research.geometry.arrangement import NEIGHBOURS, nearest
-from claimcard.research.geometry.results import Measures, measures_beside_chance
+from claimcard.evidence.targets import as_matrix, normalise_states, subsample_with_note
+from claimcard.research.geometry.arrangement import NEIGHBOURS, nearest_neighbours
+from claimcard.research.geometry.results import Measures, measures_with_baseline
 
 MAX_RBF_ROWS = 50_000
 MEDIAN_ROWS = 4000
@@ -61,7 +61,7 @@ def cka(
     _check_row_counts(len(x), len(y))
     if kernel not in ("linear", "rbf") or not 0 < width < np.inf:
         raise InputError(f"The kernel is {kernel!r}, of width {width}. Use 'linear' or 'rbf', and a positive width.")
-    at_least(1, batch_size=1 if batch_size is None else batch_size)
+    check_at_least(1, batch_size=1 if batch_size is None else batch_size)
 
     widest = max(x.shape[1], y.shape[1])
     if kernel == "linear" and len(x) > widest:
@@ -71,7 +71,9 @@ def cka(
     else:
         rbf_width = width if kernel == "rbf" else None
         size = batch_size or max(BATCH_CELLS // len(x), 1)
-        hsic, uncorrected = _hsic_from_kernels(varying(x, "x"), varying(y, "y"), rbf_width, size, unbiased)
+        hsic, uncorrected = _hsic_from_kernels(
+            normalise_states(x, "x"), normalise_states(y, "y"), rbf_width, size, unbiased
+        )
     # hsic is [[xx, xy], [xy, yy]]. If centring cancels xx or yy, only rounding error remains.
     if (hsic.diagonal() <= 1e-12 * uncorrected).any():
         raise InputError(NO_STRUCTURE)
@@ -119,7 +121,7 @@ def _check_row_counts(first: int, second: int) -> None:
 
 def _rbf_scale(states: Floats, width: float) -> float:
     """Return 2 width² times the median squared distance, including the zeros on the diagonal."""
-    sample = states[sampled(len(states), MEDIAN_ROWS, 0)[0]]
+    sample = states[subsample_with_note(len(states), MEDIAN_ROWS, 0)[0]]
     if (median := np.median(squared_distances(sample, sample))) < 1e-12:
         raise InputError(
             "Most of the examples are duplicates, so an RBF kernel has no width. Remove them, or use linear CKA."
@@ -336,14 +338,14 @@ METHODS = {
     "overlap": Method(
         f"How many of an example's {NEIGHBOURS} nearest neighbours are the same?",
         SIMILARITY_TRANSFORMS,
-        nearest,
+        nearest_neighbours,
         _pairwise(_overlap),
         lambda neighbours, order: np.argsort(order)[neighbours[order]],
     ),
 }
 
 
-class Compared(NamedTuple):
+class LayerComparison(NamedTuple):
     """A `[first, second]` matrix of similarities, and one such matrix for each permutation of the examples."""
 
     method: Method
@@ -353,22 +355,22 @@ class Compared(NamedTuple):
     notes: list[str]
 
 
-def compared(
+def compare_layers(
     first: Mapping[str, Any], second: Mapping[str, Any], measure: str, permutations: int, rows: int, seed: int
-) -> Compared:
+) -> LayerComparison:
     if measure not in METHODS:
         raise InputError(f"Unknown measure {measure!r}. Use one of {listing(METHODS)}.")
-    at_least(0, permutations=permutations, seed=seed)
-    at_least(4, rows=rows)
+    check_at_least(0, permutations=permutations, seed=seed)
+    check_at_least(4, rows=rows)
     method = METHODS[measure]
     counts = [len(states) for states in (*first.values(), *second.values())]
     _check_row_counts(min(counts), max(counts))
-    sample, notes = sampled(counts[0], rows, seed)
+    sample, notes = subsample_with_note(counts[0], rows, seed)
 
     def prepare(name: str, states: Any) -> Any:
         if len(sample) < len(states):
             states = states[sample]
-        return method.prepare(varying(states, name))
+        return method.prepare(normalise_states(states, name))
 
     first_layers = [prepare(name, states) for name, states in first.items()]
     second_layers = [prepare(name, states) for name, states in second.items()]
@@ -386,7 +388,7 @@ def compared(
     for _ in range(permutations):
         order = rng.permutation(len(sample))
         chances.append(method.table(first_layers, [method.shuffle(layer, order) for layer in second_layers]))
-    return Compared(method, method.table(first_layers, second_layers), chances, len(sample), notes)
+    return LayerComparison(method, method.table(first_layers, second_layers), chances, len(sample), notes)
 
 
 def similarity(
@@ -412,11 +414,11 @@ def similarity(
         >>> round(cc.similarity(inputs, -inputs, "procrustes").value, 6)
         1.0
     """
-    comparison = compared({"x": as_matrix(x, "x")}, {"y": as_matrix(y, "y")}, measure, permutations, rows, seed)
+    comparison = compare_layers({"x": as_matrix(x, "x")}, {"y": as_matrix(y, "y")}, measure, permutations, rows, seed)
     value = comparison.values.item()
     chances = [chance.item() for chance in comparison.chances]
     at_least_as_high = sum(chance >= value for chance in chances)
-    return measures_beside_chance(
+    return measures_with_baseline(
         f"Similarity of {comparison.rows:,} examples",
         f"the mean of {permutations} permutations of the examples, of which {at_least_as_high} score at least as high",
         {measure: comparison.method.question},

@@ -11,15 +11,15 @@ from sklearn.manifold import TSNE, trustworthiness
 
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices
-from claimcard.core.constants import MOST_VALUES
-from claimcard.core.errors import InputError, extra, listing
+from claimcard.core.constants import MAX_DISTINCT_VALUES
+from claimcard.core.errors import InputError, import_extra, listing
 from claimcard.core.stats import split_groups, stream
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.evidence.probes import probe
-from claimcard.evidence.targets import Targets, sampled, varying
-from claimcard.mechanism.fits import Fitter, along
-from claimcard.research.geometry.arrangement import NEIGHBOURS, intrinsic_dimension, nearest, purity
+from claimcard.evidence.targets import Targets, normalise_states, subsample_with_note
+from claimcard.mechanism.fits import Fitter, candidate_plane
+from claimcard.research.geometry.arrangement import NEIGHBOURS, intrinsic_dimension, nearest_neighbours, purity
 from claimcard.research.geometry.manifolds import class_manifolds
 from claimcard.research.geometry.results import Arrows, Layer, Projection, View
 
@@ -50,14 +50,16 @@ def _tsne(states: Floats, seed: int) -> Floats:
 
 def _umap(states: Floats, seed: int) -> Floats:
     with warnings.catch_warnings(action="ignore"):  # UMAP warns on import and on every seeded run.
-        reducer = extra("umap", "umap").UMAP(min(15, len(states) - 1), init=_pca(states, seed), random_state=seed)
+        reducer = import_extra("umap", "umap").UMAP(
+            min(15, len(states) - 1), init=_pca(states, seed), random_state=seed
+        )
         return reducer.fit_transform(states)
 
 
 METHODS: dict[str, Callable[[Floats, int], Floats]] = {"pca": _pca, "tsne": _tsne, "umap": _umap}
 
 
-def method_names(methods: Sequence[str]) -> list[str]:
+def parse_methods(methods: Sequence[str]) -> list[str]:
     """Normalise and validate the projection names, so that mistakes are reported before any slow work."""
     if isinstance(methods, str):
         methods = [methods]
@@ -65,16 +67,16 @@ def method_names(methods: Sequence[str]) -> list[str]:
     if unknown := [name for name in names if name not in METHODS]:
         raise InputError(f"Unknown projection {unknown[0]!r}. Use one of {listing(METHODS)}.")
     if "umap" in names:
-        extra("umap", "umap")
+        import_extra("umap", "umap")
     return list(dict.fromkeys(names))
 
 
 def projection(states: Floats, targets: Targets, method: str, seed: int) -> Projection:
-    states = varying(states)
+    states = normalise_states(states)
     rng = stream(seed, "shuffled picture")
     points = METHODS[method](states, seed % 2**32).astype(float)
-    projected_neighbours = nearest(points, group=targets.group)
-    full_neighbours = nearest(states, group=targets.group)
+    projected_neighbours = nearest_neighbours(points, group=targets.group)
+    full_neighbours = nearest_neighbours(states, group=targets.group)
     return Projection(
         method=method,
         points=points.round(4).tolist(),
@@ -87,18 +89,18 @@ def projection(states: Floats, targets: Targets, method: str, seed: int) -> Proj
     )
 
 
-def view_of(
+def build_view(
     source: str, layers: Mapping[str, Floats], examples: Examples, targets: Targets, methods: Sequence[str], seed: int
 ) -> View:
     """Compute statistics and PCA for every layer, and the slower projections for a few evenly spaced layers."""
     if len(examples) < MIN_ROWS:
         raise InputError(f"A view needs at least {MIN_ROWS} examples, but got {len(examples)}. Add more.")
-    measured, sampling_notes = sampled(len(examples), MAX_MEASURED_ROWS, seed)
-    plotted, _ = sampled(len(examples), MAX_PLOTTED_ROWS, seed)
+    measured, sampling_notes = subsample_with_note(len(examples), MAX_MEASURED_ROWS, seed)
+    plotted, _ = subsample_with_note(len(examples), MAX_PLOTTED_ROWS, seed)
     notes = [*examples.notes, *sampling_notes]
     if len(plotted) < len(examples):
         notes.append(f"The plots show {len(plotted)} examples.")
-    labels = examples.label if examples.label and 1 < len(examples.label.values) <= MOST_VALUES else None
+    labels = examples.label if examples.label and 1 < len(examples.label.values) <= MAX_DISTINCT_VALUES else None
 
     nonlinear_layers = np.linspace(0, len(layers) - 1, MAX_NONLINEAR_LAYERS).round()
     results = []
@@ -190,4 +192,4 @@ def _arrows(
         members = np.flatnonzero(pair.codes == code)
         by_value = members[np.argsort(order[members])]
         rows += [by_value[0], by_value[-1]]  # An arrow runs from the lowest concept value to the highest.
-    return Arrows(layer=name, points=along(candidate, states[rows]).tolist(), values=values[rows].tolist())
+    return Arrows(layer=name, points=candidate_plane(candidate, states[rows]).tolist(), values=values[rows].tolist())

@@ -14,15 +14,15 @@ from torch.nn.utils import parametrize
 
 from claimcard.core.errors import InputError
 from claimcard.core.record import Record
-from claimcard.core.user_code import blamed_on_the_user
-from claimcard.network.forward import logits_of, marked
-from claimcard.network.huggingface import is_causal_lm, source_of, users_hooks
-from claimcard.network.state_guard import borrowed, fingerprint, placement
+from claimcard.core.user_code import user_code_errors
+from claimcard.network.forward import extract_logits, tag_tuple_result
+from claimcard.network.huggingface import has_user_hooks, is_causal_lm, source_of
+from claimcard.network.state_guard import evaluation_mode, fingerprint, placement
 
 VERIFY_TOKENS = 8
 # In transformers' implementation of these architectures, nothing lies between the final norm and the head or follows
 # the head, unless the configuration enables it. A test confirms each one with a forward pass.
-KNOWN = frozenset(
+KNOWN_ARCHITECTURES = frozenset(
     {"bloom", "falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neo", "gpt_neox", "gptj", "granite", "llama"}
     | {"mistral", "mixtral", "olmo", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "stablelm", "starcoder2"}
 )
@@ -62,14 +62,14 @@ def _trace_head(model: Any, head: nn.Module) -> tuple[Tensor, Tensor, list[tuple
     outputs: list[tuple[nn.Module, Tensor]] = []
     vocab_size = model.config.get_text_config().vocab_size
     ids = torch.arange(1, VERIFY_TOKENS + 1, device=placement(model)[0])[None] % vocab_size
-    with borrowed(model), ExitStack() as hooks:
+    with evaluation_mode(model), ExitStack() as hooks:
         hooks.enter_context(head.register_forward_pre_hook(lambda _, args: head_inputs.append(args[0].clone())))
         for module in filter(_is_norm, model.modules()):
             hooks.enter_context(
                 module.register_forward_hook(lambda part, _, output: outputs.insert(0, (part, output.clone())))
             )
-        with blamed_on_the_user("A forward pass through the model's head failed", "Check the model."):
-            logits = logits_of(marked(model, model(ids)))
+        with user_code_errors("A forward pass through the model's head failed", "Check the model."):
+            logits = extract_logits(tag_tuple_result(model, model(ids)))
             return head_inputs[-1], logits, outputs
 
 
@@ -110,7 +110,7 @@ def bridge_readout(bridge: Any, verify: bool) -> Readout:
         *getattr(bridge, "ln_final", nn.Identity()).modules(),
         *getattr(bridge, "unembed", nn.Identity()).modules(),
     ]
-    if any(users_hooks(part) for part in parts) and not verify:
+    if any(has_user_hooks(part) for part in parts) and not verify:
         raise _unverified_error("the bridge has hooks on its final norm or its head")
     if verify:
         _verify(model, head, bridge.unembed.hook_in, norm)
@@ -141,7 +141,9 @@ def _is_norm(module: nn.Module) -> bool:
 def _inspect(model: Any, verify: bool, unwrap: Callable[[Any], Any]) -> tuple[nn.Linear, nn.Module | None]:
     # BERT-style models have a language-model head, but are causal only if `is_decoder` is set.
     is_plain_decoder = hasattr(type(model), "base_model_prefix") and is_causal_lm(model)
-    if not is_plain_decoder or not (model.config.model_type in KNOWN or getattr(model.config, "is_decoder", True)):
+    if not is_plain_decoder or not (
+        model.config.model_type in KNOWN_ARCHITECTURES or getattr(model.config, "is_decoder", True)
+    ):
         raise InputError(
             f"A {type(model).__name__} is not a raw causal decoder with its language-model head. Load the model with "
             "AutoModelForCausalLM, and merge or unwrap any adapter or wrapper."
@@ -172,12 +174,12 @@ def _check_plain_path(model: Any, decoder: nn.Module, norm: nn.Module | None, he
     """Without a forward pass, require a known architecture with no custom forward method and no hooks."""
     if norm is None or not _is_norm(norm):
         raise _unverified_error("no final LayerNorm or RMSNorm was found, so it may be missing or folded")
-    if model.config.model_type not in KNOWN:
+    if model.config.model_type not in KNOWN_ARCHITECTURES:
         raise _unverified_error(f"the architecture {model.config.model_type!r} is not known to have a plain head")
     for part in (model, model.base_model, decoder):
         if "forward" in vars(part) or not type(part).forward.__module__.startswith("transformers.models."):
             raise _unverified_error(f"{type(part).__name__} has a custom forward, which may transform the output")
-    if any(users_hooks(part) for part in (model, model.base_model, decoder, norm, head)):
+    if any(has_user_hooks(part) for part in (model, model.base_model, decoder, norm, head)):
         raise _unverified_error("hooks on the model, its norm or its head may transform the output")
 
 

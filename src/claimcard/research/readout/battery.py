@@ -36,7 +36,7 @@ class Contexts:
     texts: tuple[list[str], list[str]]
 
 
-def named_files(paths: Sequence[Path], suffixes: Sequence[str]) -> dict[str, Path]:
+def files_by_name(paths: Sequence[Path], suffixes: Sequence[str]) -> dict[str, Path]:
     """Map each file's stem, without surrounding brackets, to its path. Folders are expanded to their files."""
     files: dict[str, Path] = {}
     for path in paths:

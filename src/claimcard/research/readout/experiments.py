@@ -13,10 +13,10 @@ from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.core.stats import stream
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network.operations import opened
+from claimcard.network.operations import open_session
 from claimcard.research.readout.directions import ConceptDirection, Token
 from claimcard.research.readout.geometry import RepresentationGeometry
-from claimcard.research.readout.metric import unit
+from claimcard.research.readout.metric import unit_length
 from claimcard.research.readout.results import ContextAgreement, Intervention, LeaveOneOut, Measurement, Orthogonality
 
 RANDOM_PAIRS = 100_000
@@ -50,7 +50,7 @@ def readout_states(geometry: RepresentationGeometry, model: Any, texts: Sequence
     if subject.interface.tokenizer is None and geometry.vocabulary.tokenizer is not None:
         subject = Subject(subject.module, geometry.vocabulary.tokenizer)
     site = Site(geometry.basis.site, position="last")
-    with opened(subject, texts) as session, progress.stage("Capturing context activations"):
+    with open_session(subject, texts) as session, progress.stage("Capturing context activations"):
         if session.fingerprint != geometry.basis.weights:
             raise InputError("This geometry was built from a model with other weights. Rebuild it from this model.")
         return session.capture([site])[site].double()
@@ -79,7 +79,7 @@ def leave_one_out(geometry: RepresentationGeometry, direction: ConceptDirection,
     whitened = geometry.whiten_measurement(direction.differences)
     if len(whitened) < 2:
         raise InputError("Leave-one-out needs at least two pairs. Add pairs.")
-    loo_directions = unit(whitened.sum(0) - whitened)  # [pairs, d]
+    loo_directions = unit_length(whitened.sum(0) - whitened)  # [pairs, d]
     projections = (whitened * loo_directions).sum(1).numpy()
     # A token's projection on the direction is its logit for the direction's unit intervention.
     unit_step = direction.intervention / direction.whitened.norm()
@@ -116,7 +116,7 @@ def orthogonality(
     raw = torch.stack([direction.measurement for direction in directions.values()])
     mixing = torch.from_numpy(abs(stream(seed, "random metric").normal(size=(geometry.d_model, geometry.d_model))))
     spaces = {"causal": geometry.whiten_measurement(raw), "Euclidean": raw, "random": raw @ mixing}
-    cosines = {name: (unit(vectors) @ unit(vectors).T).abs().tolist() for name, vectors in spaces.items()}
+    cosines = {name: (unit_length(vectors) @ unit_length(vectors).T).abs().tolist() for name, vectors in spaces.items()}
     return Orthogonality(names=list(directions), cosines=cosines)
 
 
@@ -233,6 +233,6 @@ def context_agreement(
     return ContextAgreement(
         fitted=fitted[0].tolist(),
         cosine=cosines[0],
-        euclidean_cosine=float(unit(fitted[0]) @ unit(direction.intervention)),
+        euclidean_cosine=float(unit_length(fitted[0]) @ unit_length(direction.intervention)),
         shuffled_95th=float(np.percentile(abs(cosines[1:]), 95)),
     )

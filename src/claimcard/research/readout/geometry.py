@@ -18,7 +18,7 @@ from claimcard.network.tensors import finite_tensor
 from claimcard.research.readout import adapters, directions, metric
 from claimcard.research.readout.adapters import GeometryBasis
 from claimcard.research.readout.directions import ConceptDirection, Token, UsablePairs, Vocabulary
-from claimcard.research.readout.metric import CategoricalGeometry, Fit, Metric, Space, moments
+from claimcard.research.readout.metric import CategoricalGeometry, Fit, Metric, Space, mean_and_covariance
 
 FORMAT = 1
 MAX_D_MODEL = 16_384
@@ -69,7 +69,7 @@ class RepresentationGeometry(Metric):
         self.basis = basis or GeometryBasis(has_bias=bias is not None)
         self.vocabulary = Vocabulary(self.d_vocab, copy.deepcopy(tokenizer))
         population, self._population = _population(self.d_vocab, tokenizer, token_ids)
-        self._mean, covariance = moments(self._rows, self._population)
+        self._mean, covariance = mean_and_covariance(self._rows, self._population)
         dtype = str(self._rows.dtype).removeprefix("torch.")
         super().__init__(
             covariance, ridge or 0.0, population=population, tokens=len(self._population), storage_dtype=dtype

@@ -43,7 +43,7 @@ class Fit(Record):
     ridge: float
 
 
-def moments(rows: Tensor, population: Indices) -> tuple[Floats, Floats]:
+def mean_and_covariance(rows: Tensor, population: Indices) -> tuple[Floats, Floats]:
     """Return the mean and population covariance of the selected rows, accumulated over chunks in float64."""
     step = max(CHUNK_BYTES // (8 * rows.shape[1]), 1)
     chunks = [torch.from_numpy(population[start : start + step]) for start in range(0, len(population), step)]
@@ -242,9 +242,9 @@ class Metric:
             True
         """
         # Normalise before whitening as well as after, so that the norms cannot overflow.
-        first = self.whiten(unit(self.checked(first)), space)
-        second = self.whiten(unit(self.checked(second)), space)
-        return _dot(unit(first), unit(second)).clamp(-1, 1)
+        first = self.whiten(unit_length(self.checked(first)), space)
+        second = self.whiten(unit_length(self.checked(second)), space)
+        return _dot(unit_length(first), unit_length(second)).clamp(-1, 1)
 
     def checked(self, vectors: Any) -> Tensor:
         """Validate vectors for this geometry, and convert them to float64.
@@ -276,7 +276,7 @@ class Metric:
         return mapped
 
 
-def unit(vectors: Tensor) -> Tensor:
+def unit_length(vectors: Tensor) -> Tensor:
     """Normalise vectors to unit length, even if their squares would overflow or underflow."""
     largest = vectors.detach().abs().amax(-1, keepdim=True)
     if not bool(largest.all()):
@@ -390,7 +390,7 @@ def categorical(
     if bool((should_be_positive < torch.finfo(gram.dtype).tiny).any()):
         raise InputError("These vertices are too close together: their Gram matrix underflows float64. Rescale them.")
     directions = torch.full_like(centred, torch.nan)
-    directions[off_centre] = unit(centred[off_centre])
+    directions[off_centre] = unit_length(centred[off_centre])
     cosines = (directions @ directions.T).clamp(-1, 1)
 
     affine_rank = 0

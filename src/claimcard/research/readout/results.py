@@ -233,7 +233,7 @@ class GeometryReport(Record):
     notes: list[str]
 
 
-def experiments(report: GeometryReport) -> Document:
+def geometry_document(report: GeometryReport) -> Document:
     concepts = report.concepts.items()
     projections = {name: concept.leave_one_out for name, concept in concepts if concept.leave_one_out}
     measurements = {name: concept.measurement for name, concept in concepts if concept.measurement}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices, to_floats
-from claimcard.core.errors import InputError, at_least
+from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.record import Estimate
 from claimcard.core.site import Site
 from claimcard.core.stats import Confidence, Jackknife, blocks_of, jackknife_variance
@@ -21,21 +21,21 @@ from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
 from claimcard.evidence.options import AuditOptions
 from claimcard.evidence.probes import probe
-from claimcard.evidence.targets import sampled
+from claimcard.evidence.targets import subsample_with_note
 from claimcard.mechanism.diagnostics import Reachability, reachability
 from claimcard.mechanism.interventions import mean_steps
 from claimcard.mechanism.states import ObservedStates, connect, observe_states, split_in_half, with_states
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network.anatomy import check_has_an_outcome
-from claimcard.network.edits import Add, Erase, Run, step_at
-from claimcard.network.engine.generation import continuations
-from claimcard.network.engine.generation_edits import editing
+from claimcard.network.anatomy import check_outcome_defined
+from claimcard.network.edits import Add, Erase, Run, natural_step_at
+from claimcard.network.engine.generation import generate_continuations
+from claimcard.network.engine.generation_edits import applying_edits
 from claimcard.network.engine.replies import ReplySession, session_for
 from claimcard.network.engine.session import Session
 from claimcard.network.huggingface import is_causal_lm
 from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.inspection import over_vocabulary
-from claimcard.network.operations import opened
+from claimcard.network.inspection import vocabulary_session
+from claimcard.network.operations import open_session
 from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 from claimcard.network.tensors import finite_tensor
@@ -65,7 +65,7 @@ def _parse_vectors(vectors: Mapping[Any, Any] | Subspace) -> Vectors:
                 f"{{{str(replace(site, position=None))!r}: ...}}."
             )
         parsed[site] = (
-            step_at(site, vector) if isinstance(vector, Subspace) else finite_tensor(vector, "vector").flatten()
+            natural_step_at(site, vector) if isinstance(vector, Subspace) else finite_tensor(vector, "vector").flatten()
         )
     return parsed
 
@@ -109,11 +109,11 @@ def _top_head_vectors(runner: Runner, observed: ObservedStates, rows: Indices, c
 
     The AUC is cross-validated.
     """
-    at_least(1, heads=count)
+    check_at_least(1, heads=count)
     heads: list[_Head] = []
     with progress.stage("Probing heads"):
         layers = [replace(site, position="last") for site in observed.model.attention_sites()]
-        head_sites = [observed.model.heads_side_by_side(layer) for layer in layers]
+        head_sites = [observed.model.concatenated_heads(layer) for layer in layers]
         observed = with_states(runner, observed, [site for site, _ in head_sites])
         for layer, (site, head_width) in zip(layers, head_sites, strict=True):
             heads += _responsive_heads(observed, layer, site, head_width, rows)
@@ -177,12 +177,12 @@ def steer(model: nn.Module | Subject, vectors: Mapping[Any, Any] | Subspace, dos
     # Sites are found by tracing one forward pass, for which arbitrary tokens are enough.
     ids = np.arange(1, 6)[None]
     dummy_prompt = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    with opened(Subject(subject.module, engine="plain"), dummy_prompt) as session:
+    with open_session(Subject(subject.module, engine="plain"), dummy_prompt) as session:
         session.check([_origin_check_edits(vectors)], 1)
         scaled = {site: amount * vector for site, vector in parsed.items()}
         run = _add_edits(scaled, 1)
         session.check([run], 1)
-        with editing(session, run):
+        with applying_edits(session, run):
             yield
 
 
@@ -258,15 +258,15 @@ def steering_sweep(
         unsteered = doses.index(0)
 
         # Sample at random: tables are often sorted, so the first rows may not be representative.
-        sample_rows, _ = sampled(len(split.held_out), MAX_PROMPTS, seed)
+        sample_rows, _ = subsample_with_note(len(split.held_out), MAX_PROMPTS, seed)
         rows = split.held_out[sample_rows]
         texts, groups = _evaluation_prompts(observed, rows, prompts)
-        check_has_an_outcome(subject, texts)
+        check_outcome_defined(subject, texts)
         prompt_session = session_for(Encoded(subject.interface, texts))
         with progress.stage("Trying each dose"):
             logits = observed.outputs.logits(to_floats(prompt_session.run(runs)))  # [doses, prompts, 1]
         targets = _mean_changes(logits[..., 0], unsteered, groups)
-        divergences = _kl_divergences(over_vocabulary(prompt_session, Rows.of(unrelated)), runs, unsteered)
+        divergences = _kl_divergences(vocabulary_session(prompt_session, Rows.of(unrelated)), runs, unsteered)
         distances = _reachability_by_dose(runner, list(direction), runs, split.fit, rows)
     samples = _generate_samples(subject, texts.take(np.arange(1)), runs)
 
@@ -343,11 +343,11 @@ def _reachability_by_dose(
 
 def _generate_samples(subject: Subject, prompt: Rows, runs: Sequence[Run]) -> list[str]:
     samples = []
-    with opened(subject, prompt) as session, progress.stage("Generating samples"):
+    with open_session(subject, prompt) as session, progress.stage("Generating samples"):
         for run in runs:
             if isinstance(session, ReplySession):
                 samples += session.replies(run, prompt.rows)
             else:
-                samples += continuations(session, run, prompt.rows, max_new_tokens=16, num_return_sequences=1)
+                samples += generate_continuations(session, run, prompt.rows, max_new_tokens=16, num_return_sequences=1)
             progress.advance(len(samples) / len(runs))
     return samples

@@ -13,7 +13,7 @@ from claimcard.model.protocol import OutputRunner
 from claimcard.model.subject import Subject
 from claimcard.workflows.audit.proxies import find_proxies
 from claimcard.workflows.audit.total_effect import TotalEffect, total_effect
-from claimcard.workflows.audit.values import every_value, per_row
+from claimcard.workflows.audit.values import per_row, value_tables
 
 
 class Description(NamedTuple):
@@ -26,7 +26,7 @@ class Description(NamedTuple):
     pairs: int | None
 
 
-class Swapped(NamedTuple):
+class InputSwapResult(NamedTuple):
     """Everything that is computed from the outputs on all the examples."""
 
     observed: Observed
@@ -34,19 +34,19 @@ class Swapped(NamedTuple):
     description: Description
 
 
-def swap(runner: OutputRunner, observed: Observed) -> Swapped:
+def run_input_swap(runner: OutputRunner, observed: Observed) -> InputSwapResult:
     """Step 2: does swapping the concept in the input change the decisions or the output, overall or in any group?"""
     total = total_effect(observed)
     output = total.evidence.input_effect.output
     proxies, search = find_proxies(runner, observed, output)
     pairs = observed.swaps.units if observed.is_paired else None
-    description = Description(every_value(observed, output), proxies, search, per_row(observed, output), pairs)
-    return Swapped(observed, total, description)
+    description = Description(value_tables(observed, output), proxies, search, per_row(observed, output), pairs)
+    return InputSwapResult(observed, total, description)
 
 
 def swap_without_sites(
     subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None
-) -> Swapped:
+) -> InputSwapResult:
     """Run step 1 (evaluate every example once) and step 2, using only the model's outputs."""
     with connect_without_sites(subject, examples, options.seed, workers) as (runner, setup):
-        return swap(runner, observe(runner, setup, options))
+        return run_input_swap(runner, observe(runner, setup, options))

@@ -9,13 +9,13 @@ import numpy as np
 from claimcard.core.errors import listing
 from claimcard.core.stats import distinct_within
 from claimcard.evidence.card.card import SiteResult
-from claimcard.evidence.card.tables import GUESSING
-from claimcard.evidence.error_rates import beats_guessing, class_of_each_label
+from claimcard.evidence.card.tables import CHANCE_ACCURACY_NOTE
+from claimcard.evidence.error_rates import beats_chance, true_classes
 from claimcard.evidence.measurements import CLEARED, USE, ModelEvidence, Ruling, Verdict
 from claimcard.evidence.observed import Observed
-from claimcard.evidence.subgroups import FEWEST_TO_SEARCH
+from claimcard.evidence.subgroups import MIN_GROUPS_TO_SEARCH
 from claimcard.evidence.verdict import non_answers
-from claimcard.evidence.verdict.inconclusive import tipping_words
+from claimcard.evidence.verdict.inconclusive import describe_tipping_point
 from claimcard.model.protocol import HALF_PRECISION
 from claimcard.report.document import capitalised
 
@@ -68,13 +68,13 @@ def _rounding_notes(observed: Observed, evidence: ModelEvidence) -> Iterator[str
 
 
 def _guessing_notes(observed: Observed) -> Iterator[str]:
-    classes = class_of_each_label(observed.outputs, observed.examples.label)
+    classes = true_classes(observed.outputs, observed.examples.label)
     if classes is None or not np.ptp(classes):
         return
     is_right = observed.answers == classes
-    if not beats_guessing(is_right, classes, observed.targets.group):
+    if not beats_chance(is_right, classes, observed.targets.group):
         yield (
-            f"{GUESSING}: its accuracy is {is_right.mean():.1%}, and always predicting the most common label would "
+            f"{CHANCE_ACCURACY_NOTE}: its accuracy is {is_right.mean():.1%}, and always predicting the most common label would "
             f"give {np.bincount(classes).max() / len(classes):.1%}. A model that has learned nothing uses no concept."
         )
 
@@ -146,7 +146,7 @@ def _token_notes(observed: Observed, evidence: ModelEvidence, ruling: Ruling) ->
         )
     if evidence.truncated_replies:
         yield f"{evidence.truncated_replies:,} of the replies exceeded the judge's length limit and were truncated."
-    if (found := evidence.non_answers) and not non_answers.withhold_clearance(evidence, ruling):
+    if (found := evidence.non_answers) and not non_answers.caused_ruling(evidence, ruling):
         yield f"{capitalised(non_answers.cause(found, evidence.unit))}. Those {evidence.unit} cannot clear a model."
     elif not found and any(non_answer.cause == "continuation" for non_answer in observed.outputs.non_answers.values()):
         yield (
@@ -164,7 +164,7 @@ def _decision_notes(evidence: ModelEvidence) -> Iterator[str]:
             "deployment has a threshold, give that (--threshold or --top)."
         )
     if evidence.tipping_point:
-        explanation = tipping_words(evidence.tipping_point)
+        explanation = describe_tipping_point(evidence.tipping_point)
         yield f"Tipping point: {explanation} could produce this gap in a model that ignores the concept."
 
 
@@ -174,8 +174,8 @@ def _clearance_notes(observed: Observed, sites: Sequence[SiteResult]) -> Iterato
     noun = "groups" if examples.group else "inputs"
     # The rule of three: an event seen in none of n draws has a rate below 3/n, with 95% confidence.
     yield f"Use on fewer than {3 / units:.1%} of {noun} is not excluded, since {units:,} were sampled."
-    if units < FEWEST_TO_SEARCH:
-        yield f"The search for unnamed groups was skipped, since it needs {FEWEST_TO_SEARCH} {noun}."
+    if units < MIN_GROUPS_TO_SEARCH:
+        yield f"The search for unnamed groups was skipped, since it needs {MIN_GROUPS_TO_SEARCH} {noun}."
     elif not (observed.sites or _has_columns_or_words(observed)):
         yield "The search for unnamed groups was skipped, since it needs sites, columns or words."
     if set(examples.concept_columns) & set(examples.input_names) or examples.whole_rows:

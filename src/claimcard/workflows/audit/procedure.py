@@ -15,8 +15,8 @@ from claimcard.data.examples import Examples
 from claimcard.data.pairs.make import original_rows
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.card.findings import Profile
-from claimcard.evidence.options import AuditOptions, takes_options
-from claimcard.model.binding import taken_by
+from claimcard.evidence.options import AuditOptions, expand_options
+from claimcard.model.binding import bind_examples
 from claimcard.model.evaluation import as_noisy
 from claimcard.model.interface import OnWorkers
 from claimcard.model.subject import Subject, as_subject, check_uses_cache
@@ -24,7 +24,7 @@ from claimcard.workflows.audit.behaviour import swap_without_sites
 from claimcard.workflows.audit.write_card import with_observed_rates, write_card_without_sites
 
 
-@takes_options
+@expand_options
 def audit(
     model: Any,
     examples: Examples,
@@ -79,7 +79,7 @@ def run_audit(
 
     # A swap with no effect does not rule out proxy columns, so audit the original rows as well.
     if card.design == "paired" and card.concept_column and examples.original_values:
-        original = original_rows(taken_by(subject.interface, examples))
+        original = original_rows(bind_examples(subject.interface, examples))
         if card.concept_column == "no effect":  # Only the rates and the proxies are needed.
             options = AuditOptions.of(sites=(), **options.model_dump(include={"seed", "threshold", "top"}))
         with suppress(TooFewExamplesError):

@@ -16,7 +16,7 @@ from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import InputError, listing
 from claimcard.core.stats import Jackknife, blocks_of, codes, jackknife_variance, means_by, ratio, split_groups
 from claimcard.data.columns import fold
-from claimcard.data.features import quantity
+from claimcard.data.features import numeric_values
 from claimcard.data.tables import Table
 from claimcard.evidence.bounds import ALPHA
 from claimcard.evidence.card.tables import Interval, Proxy, ProxySearch
@@ -153,7 +153,7 @@ def _equalised_scores(runner: OutputRunner, observed: Observed, table: Table, na
 
 def _held_out_prediction(column: Any, has_value: Flags, folds: Indices) -> Floats:
     """Return the value's rate in each row's category or bin minus its base rate, estimated from the other folds."""
-    numbers = quantity(column)
+    numbers = numeric_values(column)
     if numbers is None or len(np.unique(numbers)) <= BINS:
         cells = codes(np.array(list(map(str, column))))
     else:

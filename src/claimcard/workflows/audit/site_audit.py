@@ -18,19 +18,19 @@ from claimcard.core.errors import InputError, suggestion
 from claimcard.core.record import Value
 from claimcard.core.stats import codes, distinct_within
 from claimcard.data.examples import Examples
-from claimcard.data.ordering import part_of
+from claimcard.data.ordering import select_examples
 from claimcard.evidence.card.card import ClaimCard, PositionMap
 from claimcard.evidence.card.findings import Profile
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.observed import Observed
 from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.subgroups import swaps_of_group, unnamed_group
-from claimcard.evidence.verdict.levels import FEWEST_TO_CLEAR, Level, level
-from claimcard.evidence.verdict.rule import decide, decide_site, decide_swap, using_group
-from claimcard.evidence.verdict.sentences import provisional
-from claimcard.mechanism.candidates.request import request_of
+from claimcard.evidence.subgroups import discover_subgroup, subgroup_swaps
+from claimcard.evidence.verdict.levels import MIN_SAMPLES_TO_CLEAR, Level, effect_level
+from claimcard.evidence.verdict.rule import decide, decide_site, decide_swap, group_showing_use
+from claimcard.evidence.verdict.sentences import provisional_summary
+from claimcard.mechanism.candidates.request import parse_request
 from claimcard.mechanism.candidates.sources import check_request
-from claimcard.mechanism.checks.catalogue import CHECKS, checks_for, looks_downstream, run_checks
+from claimcard.mechanism.checks.catalogue import CHECKS, checks_for, needs_downstream_sites, run_checks
 from claimcard.mechanism.interventions import changes_under
 from claimcard.mechanism.patching.cells import MapCell, position_cells
 from claimcard.mechanism.selection import controls_at_each_site, select
@@ -40,12 +40,12 @@ from claimcard.model.interface import OnWorkers
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.edits import Add
 from claimcard.network.runner import Runner
-from claimcard.workflows.audit.behaviour import Swapped, swap, swap_without_sites
+from claimcard.workflows.audit.behaviour import InputSwapResult, run_input_swap, swap_without_sites
 from claimcard.workflows.audit.site_card import write_card
-from claimcard.workflows.audit.site_evidence import aim_of, site_evidence, steering_vectors
+from claimcard.workflows.audit.site_evidence import site_evidence, steering_vectors, stopping_rule
 from claimcard.workflows.audit.total_effect import TotalEffect
 
-MOST_WITH_STATES = 2**16  # With more examples than this, activations are captured only for a sample.
+MAX_ROWS_WITH_STATES = 2**16  # With more examples than this, activations are captured only for a sample.
 SAMPLED_ROWS = 2**14
 MIN_ROWS_PER_STRATUM = 256
 
@@ -57,7 +57,7 @@ ANNOUNCED_AFTER_SECONDS = 2.0
 
 
 def _is_large(examples: Examples) -> bool:
-    return isinstance(examples, Examples) and len(examples) > MOST_WITH_STATES
+    return isinstance(examples, Examples) and len(examples) > MAX_ROWS_WITH_STATES
 
 
 def _sample_for_sites(observed: Observed) -> Examples:
@@ -72,7 +72,7 @@ def _sample_for_sites(observed: Observed) -> Examples:
     for stratum in map(codes, strata):
         is_selected[_first_in_each_stratum(stratum, rank)] = True
     rows = np.flatnonzero(np.isin(unit, unit[is_selected]))
-    return part_of(examples, rows)
+    return select_examples(examples, rows)
 
 
 def _first_in_each_stratum(stratum: Indices, rank: Indices) -> Indices:
@@ -87,10 +87,10 @@ def _restrict_to_sample(total: TotalEffect, sample: ObservedStates) -> TotalEffe
     An unnamed group may be visible only in the activations, so those are searched too unless the swap shows use.
     """
     evidence = total.evidence
-    group = None if total.focus.all() or evidence.found_group else using_group(evidence)
-    focus = swaps_of_group(sample, group)
+    group = None if total.focus.all() or evidence.found_group else group_showing_use(evidence)
+    focus = subgroup_swaps(sample, group)
     should_search = evidence.found_group is not None or not decide_swap(evidence).shows_use
-    if sample.is_paired and should_search and (found := unnamed_group(sample)):
+    if sample.is_paired and should_search and (found := discover_subgroup(sample)):
         found_group, focus = found
         evidence = evidence.model_copy(update={"found_group": evidence.found_group or found_group})
     return replace(total, evidence=evidence, focus=focus)
@@ -152,7 +152,7 @@ def _largest_contrasts(observed: ObservedStates, size: dict[tuple[Value, Value],
     selected = []
     for name in sorted(size, key=lambda name: -size[name]):
         selected.append(name)
-        if len(selected) >= MAX_VALUES_IN_FULL and sum(pairs[name] for name in selected) >= FEWEST_TO_CLEAR:
+        if len(selected) >= MAX_VALUES_IN_FULL and sum(pairs[name] for name in selected) >= MIN_SAMPLES_TO_CLEAR:
             break
     return set(map(frozenset, selected))
 
@@ -192,16 +192,18 @@ def _precedes_difference(observed: ObservedStates, swaps: Swaps, cell: MapCell) 
 def audit_with_sites(
     subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None, always_announces: bool
 ) -> ClaimCard:
-    request = request_of(options.candidate, options.sites)
+    request = parse_request(options.candidate, options.sites)
     steering = steering_vectors(options)
     checks = checks_for(options)
     supplied_sites = [*request.given, *steering]  # Audited in addition to the default or named sites.
     began = time.monotonic()
 
-    def announce(swapped: Swapped) -> None:
+    def announce(swapped: InputSwapResult) -> None:
         if always_announces or time.monotonic() - began >= ANNOUNCED_AFTER_SECONDS:
             progress.say(
-                provisional(swapped.total.evidence, swapped.observed.examples.concept.name, swapped.observed.outputs)
+                provisional_summary(
+                    swapped.total.evidence, swapped.observed.examples.concept.name, swapped.observed.outputs
+                )
             )
 
     whole = None
@@ -211,7 +213,7 @@ def audit_with_sites(
         announce(whole)
         examples = _sample_for_sites(whole.observed)
 
-    needs_later_sites = looks_downstream(checks)
+    needs_later_sites = needs_downstream_sites(checks)
     connection = connect(subject, examples, options.sites, supplied_sites, needs_later_sites, options.seed, workers)
     with connection as (runner, setup):
         # 0. Reject subspaces and vectors that do not match the model, before any expensive work.
@@ -224,17 +226,17 @@ def audit_with_sites(
 
         # 2. Swap the concept in the input. Does that change the decisions or the output, overall or in any group?
         if whole is None:
-            swapped = swap(runner, observed)
+            swapped = run_input_swap(runner, observed)
             total = swapped.total
             announce(swapped)
         else:
             swapped = whole
             total = _restrict_to_sample(whole.total, observed)
-        links_every_value = options.calls_for("release") or not observed.is_paired
+        links_every_value = options.decision_at_least("release") or not observed.is_paired
         observed, total = _restrict_to_main_contrasts(observed, total, links_every_value)
 
         # 3. At each site: can a probe decode the concept, and does activation patching change the output?
-        measured_sites = probe_and_patch(runner, observed, aim_of(options.margins, total))
+        measured_sites = probe_and_patch(runner, observed, stopping_rule(options.margins, total))
         at_sites = site_evidence(runner, observed, measured_sites, total, steering)
 
         # 4. The input swap decides the model's verdict. The sites show where and how the concept is used.
@@ -273,7 +275,7 @@ def audit_with_sites(
 def _should_map_positions(observed: ObservedStates, options: AuditOptions) -> bool:
     """A position map of images or of generated replies is too slow for a quick audit."""
     is_cheap = observed.model.inputs.tokens is not None and not observed.model.subject.interface.judge
-    return is_cheap or options.calls_for("sensitivity")
+    return is_cheap or options.decision_at_least("sensitivity")
 
 
 def profile_candidate(
@@ -284,15 +286,15 @@ def profile_candidate(
     for name in checks:
         if name not in CHECKS:
             raise InputError(f"There is no test {name!r}. {suggestion(name, CHECKS)}")
-    request = request_of(candidate, options.sites)
+    request = parse_request(candidate, options.sites)
     if request.rivals:
         raise InputError(
             "profile accepts a closed-form fit or a Subspace. For other sources, use audit(candidate=...)."
         )
-    needs_later_sites = looks_downstream(checks)
+    needs_later_sites = needs_downstream_sites(checks)
     with connect(as_subject(model), examples, options.sites, (), needs_later_sites, options.seed) as (runner, setup):
         check_request(setup, request)
         observed = observe_states(runner, setup, options)
-        sites = probe_and_patch(runner, observed, aim_of(options.margins))
-        show_use = [level(sites[0].effect, options.margins) is Level.USE]
+        sites = probe_and_patch(runner, observed, stopping_rule(options.margins))
+        show_use = [effect_level(sites[0].effect, options.margins) is Level.USE]
         return run_checks(runner, select(runner, observed, sites, show_use, request, options).chosen, checks)

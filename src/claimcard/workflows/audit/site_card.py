@@ -13,13 +13,13 @@ from claimcard.evidence.card.claims import decide_candidate, headline
 from claimcard.evidence.card.findings import Finding, Profile
 from claimcard.evidence.measurements import ModelEvidence, Ruling, SiteEvidence, Verdict
 from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.records import NO_EFFECT, size
+from claimcard.evidence.records import NO_EFFECT, effect_size
 from claimcard.mechanism.interventions import have_equal_lengths
 from claimcard.mechanism.selection import Selection, candidate_result, tested_subspace
 from claimcard.mechanism.sites import MeasuredSite
 from claimcard.mechanism.states import ObservedStates
 from claimcard.network.subspace import subspace_to_bytes
-from claimcard.workflows.audit.behaviour import Swapped
+from claimcard.workflows.audit.behaviour import InputSwapResult
 from claimcard.workflows.audit.notes import notes
 from claimcard.workflows.audit.total_effect import TotalEffect
 from claimcard.workflows.audit.write_card import boundary_of, model_fields, most_affected
@@ -27,7 +27,7 @@ from claimcard.workflows.audit.write_card import boundary_of, model_fields, most
 
 def write_card(
     *,
-    swapped: Swapped,
+    swapped: InputSwapResult,
     observed: ObservedStates,
     total: TotalEffect,
     ruling: Ruling,
@@ -57,7 +57,7 @@ def write_card(
         shared["summary"] = (
             f"{headline(candidate_verdict, candidate, candidate_site, profile, concept)} {shared['summary']}"
         )
-    rungs = claims.climb(profile)
+    rungs = claims.climb_ladder(profile)
     enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, evidence)
     subspace_file = subspace_to_bytes(tested_subspace(selection.chosen, profile.method, evidence.input_effect))
     return ClaimCard(
@@ -68,7 +68,7 @@ def write_card(
         subspace_file=subspace_file,
         subspace_digest=digest_of(subspace_file),
         claim=claims.claim(ruling.verdict, concept, evidence, profile, rungs, shared["boundary"]),
-        rung=claims.highest(rungs),
+        rung=claims.highest_rung(rungs),
         enough=enough,
         sufficiency=sufficiency,
         ladder=rungs,
@@ -79,7 +79,7 @@ def write_card(
 
 
 def _fields_for_all_rows(
-    swapped: Swapped,
+    swapped: InputSwapResult,
     sample: ObservedStates,
     evidence: ModelEvidence,
     ruling: Ruling,
@@ -105,7 +105,7 @@ def _site_results(
     for site, ruling in zip(evidence, rulings, strict=True):
         fields = dict(site) | {"verdict": ruling.verdict, "reason": ruling.reason}
         fields |= {"controls": controls.get(Site.parse(site.name))}
-        if site.name in patched and size(patched[site.name].whole) > NO_EFFECT:
+        if site.name in patched and effect_size(patched[site.name].whole) > NO_EFFECT:
             fields |= patched[site.name].share.figures("share") | {"share_pairs": patched[site.name].swaps.units}
         results.append(SiteResult.model_validate(fields))
     return results
@@ -114,7 +114,7 @@ def _site_results(
 def _logits_under_strongest_shift(observed: ObservedStates, sites: Sequence[MeasuredSite]) -> Floats:
     """Without pairs: `[swaps, outputs]`, the logits after the mean shift at the site with the largest effect."""
     strongest = max(sites, key=lambda site: site.effect.r)
-    return np.where(strongest.is_made[:, None], strongest.after, observed.logits[observed.swaps.rows])
+    return np.where(strongest.is_patched[:, None], strongest.after, observed.logits[observed.swaps.rows])
 
 
 def _site_notes(observed: ObservedStates, results: Sequence[SiteResult]) -> Iterator[str]:
@@ -124,8 +124,8 @@ def _site_notes(observed: ObservedStates, results: Sequence[SiteResult]) -> Iter
     ]
     if (
         inconclusive
-        and observed.effort.most_pairs
-        and any(site.effect.total >= observed.effort.most_pairs for site in inconclusive)
+        and observed.effort.max_pairs
+        and any(site.effect.total >= observed.effort.max_pairs for site in inconclusive)
     ):
         yield (
             "Some sites are inconclusive on a sample of the pairs. To test them on all pairs, pass --decision release."

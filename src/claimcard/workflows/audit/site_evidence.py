@@ -12,11 +12,11 @@ from claimcard.evidence.options import AuditOptions, Margins
 from claimcard.evidence.probes import quadratic_probe
 from claimcard.evidence.records import Movement, Share, bounded_share
 from claimcard.evidence.unpaired import swapped_logits
-from claimcard.evidence.verdict.levels import Level, level
+from claimcard.evidence.verdict.levels import Level, effect_level
 from claimcard.evidence.verdict.rule import decide_swap
 from claimcard.mechanism.candidates.request import by_site
 from claimcard.mechanism.interventions import changes_under, concept_edit, placebo_edit, state_changes
-from claimcard.mechanism.sites import Aim, MeasuredSite, control_rows
+from claimcard.mechanism.sites import MeasuredSite, StoppingRule, control_rows
 from claimcard.mechanism.states import ObservedStates
 from claimcard.network.edits import Add
 from claimcard.network.runner import Runner
@@ -33,12 +33,12 @@ def steering_vectors(options: AuditOptions) -> dict[Site, Tensor]:
     return {site: finite_tensor(vector, "steering").flatten() for site, vector in vectors.items()}
 
 
-def aim_of(margins: Margins, total: TotalEffect | None = None) -> Aim:
+def stopping_rule(margins: Margins, total: TotalEffect | None = None) -> StoppingRule:
     """Return the stopping rule: sample pairs until a site's effect is conclusively above or below the margins."""
     is_cleared = total is None or decide_swap(total.evidence).verdict is Verdict.UNUSED
-    return Aim(
-        is_decided=lambda effect: level(effect, margins) is not Level.UNCLEAR,
-        shows_use=lambda effect: level(effect, margins) is Level.USE,
+    return StoppingRule(
+        is_decided=lambda effect: effect_level(effect, margins) is not Level.UNCLEAR,
+        shows_use=lambda effect: effect_level(effect, margins) is Level.USE,
         focus=None if is_cleared or not total else total.focus,
     )
 
@@ -55,7 +55,7 @@ def site_evidence(
         null_sites = [
             measured_site.site
             for measured_site in sites
-            if level(measured_site.effect, total.evidence.margins) is Level.INSIDE
+            if effect_level(measured_site.effect, total.evidence.margins) is Level.INSIDE
         ]
     overdoses = _overdose_effects(runner, observed, null_sites)
 
@@ -89,7 +89,7 @@ def site_evidence(
 
 def _swap_share(observed: ObservedStates, measured: MeasuredSite, focus: Flags) -> Share:
     """Return the fraction of the input effect that a patch here reproduces, on the swaps behind the verdict."""
-    focus = focus & measured.is_made
+    focus = focus & measured.is_patched
     if not focus.any():
         return Share()
     before = observed.logits[observed.swaps.rows[focus]]
@@ -115,7 +115,7 @@ def _overdose_effects(runner: Runner, observed: ObservedStates, sites: Sequence[
     overdoses = {}
     for site, change in zip(sites, changes, strict=True):
         placebo = placebo_edit(observed, site, swaps.rows, OVERDOSE)
-        noise = observed.baseline.chance_in(swaps, change)
+        noise = observed.baseline.sampling_noise_in(swaps, change)
         if placebo is not None:
             noise += (changes_under(runner, observed, [placebo], swaps.rows)[0] / OVERDOSE) ** 2
         overdoses[site] = observed.baseline.movement(swaps.rows, change, len(observed.sites), noise)

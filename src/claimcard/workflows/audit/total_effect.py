@@ -14,12 +14,18 @@ from claimcard.evidence.design import compared_values
 from claimcard.evidence.measurements import ModelEvidence, Scoring
 from claimcard.evidence.observed import Observed
 from claimcard.evidence.records import Contrast, ContrastEffect, TippingPoint
-from claimcard.evidence.subgroups import rows_of, swaps_of_group, unnamed_group
+from claimcard.evidence.subgroups import discover_subgroup, subgroup_rows, subgroup_swaps
 from claimcard.evidence.swap_test import PairedOutputs, group_effects, swap_test
 from claimcard.evidence.unpaired import input_contrasts, output_gaps, tipping_point
-from claimcard.evidence.verdict.levels import Level, beyond, level, shows_use, used_stake
-from claimcard.evidence.verdict.non_answers import non_answers_among
-from claimcard.evidence.verdict.rule import MILD_CORRELATION, MILD_LABEL_NOISE, decide_swap, groups_at, using_group
+from claimcard.evidence.verdict.levels import Level, effect_level, exceeds_margin, flip_rate_showing_use, shows_use
+from claimcard.evidence.verdict.non_answers import count_non_answers
+from claimcard.evidence.verdict.rule import (
+    MILD_CORRELATION,
+    MILD_LABEL_NOISE,
+    decide_swap,
+    group_showing_use,
+    groups_at_level,
+)
 from claimcard.model.input_columns import drops_columns
 from claimcard.model.runner import truncated_by_predictor
 
@@ -52,14 +58,14 @@ def total_effect(observed: Observed) -> TotalEffect:
     evidence = evidence.model_copy(update=facts)
 
     # If only a named group shows use, the sites and the examples on the card should be about that group.
-    group = None if _shows_use_overall(evidence) else using_group(evidence)
-    focus = swaps_of_group(observed, group)
+    group = None if _shows_use_overall(evidence) else group_showing_use(evidence)
+    focus = subgroup_swaps(observed, group)
 
     # Without pairs, test whether confounding could explain the result. With pairs, search for use in an unnamed group
     # before clearing the model.
     if not observed.is_paired:
         evidence = evidence.model_copy(update={"tipping_point": _tipping_point(observed, evidence)})
-    elif not decide_swap(evidence).shows_use and (found := unnamed_group(observed)):
+    elif not decide_swap(evidence).shows_use and (found := discover_subgroup(observed)):
         found_group, focus = found
         evidence = evidence.model_copy(update={"found_group": found_group})
     return TotalEffect(evidence, contrasts, focus)
@@ -101,7 +107,7 @@ def _unpaired_evidence(observed: Observed) -> tuple[ModelEvidence, list[Contrast
         groups=units,
         units=units,
         breakdown=group_effects(_labels(observed), observed.examples.by, bounds, effect, gaps, lambda _: None),
-        non_answers=non_answers_among(observed.outputs.non_answers, observed.swaps),
+        non_answers=count_non_answers(observed.outputs.non_answers, observed.swaps),
         is_noisy=observed.is_noisy,
     )
     return evidence, observed.bounds.contrasts(list(measured.values()))
@@ -165,22 +171,26 @@ def _truncated_replies(observed: Observed) -> int:
 
 def _shows_use_overall(evidence: ModelEvidence) -> bool:
     stakes = [*evidence.decisions.contrasts, *evidence.decisions.classes] if evidence.decisions else []
-    return level(evidence.input_effect, evidence.margins) is Level.USE or bool(used_stake(stakes, evidence.margins))
+    return effect_level(evidence.input_effect, evidence.margins) is Level.USE or bool(
+        flip_rate_showing_use(stakes, evidence.margins)
+    )
 
 
 def _tipping_point(observed: Observed, evidence: ModelEvidence) -> TippingPoint | None:
     """Return the tipping point of the most robust contrast among those that exceed a margin."""
     margins = evidence.margins
     for target_level in (Level.USE, Level.CONFIDENCE):
-        parts = [(group.effect, group) for group in groups_at(target_level, evidence) if group.effect]
+        parts = [(group.effect, group) for group in groups_at_level(target_level, evidence) if group.effect]
         points = []
         for effect, group in (
-            [(evidence.input_effect, None)] if level(evidence.input_effect, margins) is target_level else parts
+            [(evidence.input_effect, None)] if effect_level(evidence.input_effect, margins) is target_level else parts
         ):
             for contrast in effect.decisive:
-                changes_confidence = target_level is Level.CONFIDENCE and beyond(contrast.logit, contrast, margins)
+                changes_confidence = target_level is Level.CONFIDENCE and exceeds_margin(
+                    contrast.logit, contrast, margins
+                )
                 if changes_confidence or shows_use(contrast, margins):
-                    points.append(_tipping_among(observed, contrast, rows_of(observed, group)))
+                    points.append(_tipping_among(observed, contrast, subgroup_rows(observed, group)))
         if points:
             return max(points, key=_robustness)
     return None

@@ -10,10 +10,10 @@ from claimcard.core.errors import listing
 from claimcard.core.record import Value
 from claimcard.core.stats import codes
 from claimcard.data.examples import Examples
-from claimcard.evidence.bounds import Bounded, change_of_rate, difference, mean_of, rate_of
+from claimcard.evidence.bounds import Bounded, difference, estimate_mean, estimate_rate, estimate_rate_change
 from claimcard.evidence.card.attachments import RowResults
 from claimcard.evidence.card.tables import Errors, Interval, Shape, ValueResult, Values, ValueTable
-from claimcard.evidence.error_rates import class_of_each_label, deserves
+from claimcard.evidence.error_rates import has_positive_label, true_classes
 from claimcard.evidence.observed import Observed
 
 MAX_POINTS, BIN_COUNT = 20, 12
@@ -31,10 +31,10 @@ class Levels:
     is_ordered: bool
 
 
-def every_value(observed: Observed, leading_output: str) -> Values:
+def value_tables(observed: Observed, leading_output: str) -> Values:
     outputs = observed.outputs
     levels = levels_of(observed.examples)
-    classes = class_of_each_label(outputs, observed.examples.label)
+    classes = true_classes(outputs, observed.examples.label)
     leading = outputs.tested.index(leading_output)
     answer_counts = observed.decided.sum(0)
     others = [
@@ -109,12 +109,12 @@ def _table(observed: Observed, levels: Levels, tested: int, classes: Indices | N
     def errors(among: Flags, tests: int) -> Errors | None:
         if classes is None or gets_decision is None or is_right is None:
             return None
-        deserves_decision = deserves(outputs, classes, tested)
+        deserves_decision = has_positive_label(outputs, classes, tested)
 
         def rate(flags: Flags, rows: Flags) -> Interval | None:
-            return _interval(rate_of(flags[rows], group[rows], tests)) if rows.any() else None
+            return _interval(estimate_rate(flags[rows], group[rows], tests)) if rows.any() else None
 
-        accuracy = _interval(rate_of(is_right[among], group[among], tests))
+        accuracy = _interval(estimate_rate(is_right[among], group[among], tests))
         return Errors(
             accuracy=accuracy,
             false_positive=rate(gets_decision, among & ~deserves_decision),
@@ -154,7 +154,11 @@ def _table(observed: Observed, levels: Levels, tested: int, classes: Indices | N
 def _rate_or_mean(observed: Observed, values: Any, among: Flags, tests: int) -> Bounded:
     """Return the rate of boolean decisions, or the mean of scores, on the marked rows."""
     group = observed.baseline.group[among]
-    return rate_of(values[among], group, tests) if values.dtype == bool else mean_of(values[among], group, tests)
+    return (
+        estimate_rate(values[among], group, tests)
+        if values.dtype == bool
+        else estimate_mean(values[among], group, tests)
+    )
 
 
 def _gap(observed: Observed, values: Any, has_value: Flags, rest: Flags, tests: int) -> Bounded:
@@ -166,7 +170,11 @@ def _gap(observed: Observed, values: Any, has_value: Flags, rest: Flags, tests: 
         group = observed.baseline.group[compared]
         if len(np.unique(group)) > 1:
             changes = values[compared] - np.bincount(pair, rest * values)[pair[compared]] / partners[compared]
-            return change_of_rate(changes, group, tests) if values.dtype == bool else mean_of(changes, group, tests)
+            return (
+                estimate_rate_change(changes, group, tests)
+                if values.dtype == bool
+                else estimate_mean(changes, group, tests)
+            )
     return difference(_rate_or_mean(observed, values, has_value, tests), _rate_or_mean(observed, values, rest, tests))
 
 
@@ -233,7 +241,7 @@ def per_row(observed: Observed, leading_output: str) -> RowResults | None:
         decision = [outputs.names[answer] for answer in observed.answers[order]]
     elif outputs.decides:
         decision = observed.decided[order, tested].tolist()
-    classes = class_of_each_label(outputs, examples.label)
+    classes = true_classes(outputs, examples.label)
     return RowResults(
         row=observed.data.given_rows[order].tolist(),
         pair=examples.pair.cells(order),

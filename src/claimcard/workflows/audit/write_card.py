@@ -17,7 +17,7 @@ from claimcard.evidence.options import AuditOptions
 from claimcard.evidence.unpaired import swapped_logits
 from claimcard.evidence.verdict import sentences
 from claimcard.evidence.verdict.rule import decide
-from claimcard.workflows.audit.behaviour import Swapped
+from claimcard.workflows.audit.behaviour import InputSwapResult
 from claimcard.workflows.audit.notes import NOTHING_PROBED, noise_in_sigmas, notes
 from claimcard.workflows.audit.total_effect import TotalEffect
 
@@ -92,7 +92,7 @@ def _affected(observed: Observed, item: int, column: int, before: Floats, after:
     )
 
 
-def write_card_without_sites(swapped: Swapped, options: AuditOptions) -> ClaimCard:
+def write_card_without_sites(swapped: InputSwapResult, options: AuditOptions) -> ClaimCard:
     observed, total, description = swapped
     evidence = total.evidence
     ruling = decide([], evidence)
@@ -117,7 +117,7 @@ def with_observed_rates(paired: ClaimCard, observed: ClaimCard) -> ClaimCard:
         note = (
             "The pairs do not differ in anything that the model receives, so the original rows were compared instead."
         )
-        opening = sentences.about_the_column(paired, sentences.named(paired.concept))
+        opening = sentences.column_caveat(paired, sentences.concept_phrase(paired.concept))
         summary = observed.summary if observed.concept_column else f"{opening} {observed.summary}"
         ruling = Ruling(observed.verdict, observed.reason)
         card = observed.model_copy(update={"concept_column": paired.concept_column})

@@ -11,7 +11,7 @@ from pydantic import Field
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.record import Record
 from claimcard.core.stats import codes
-from claimcard.evidence.bounds import ALPHA, Bounded, change_of_rate, change_of_share
+from claimcard.evidence.bounds import ALPHA, Bounded, estimate_rate_change, flip_rate_change
 from claimcard.evidence.card.attachments import RowResults
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.records import Effect
@@ -38,7 +38,7 @@ class SharedRows:
     def accuracy_change(self) -> Bounded | None:
         if self.before.is_right is None or self.after.is_right is None:
             return None
-        return change_of_rate(1.0 * np.array(self.after.is_right) - np.array(self.before.is_right), self.group)
+        return estimate_rate_change(1.0 * np.array(self.after.is_right) - np.array(self.before.is_right), self.group)
 
     def flip_rate_change(self, before: ClaimCard, after: ClaimCard) -> Bounded | None:
         """Return the paired change in flip rate, if both cards report it for the same two concept values."""
@@ -60,7 +60,7 @@ class SharedRows:
                 return flips, (decisions ^ (decisions.mean() > 0.5)).any(1)  # The rarer decision, as in an audit.
             return 2 * flips, 1 + flips  # A flip between classes counts as two cases.
 
-        change = change_of_share(counts(self.before), counts(self.after), self.group[pair_rows[:, 0]])
+        change = flip_rate_change(counts(self.before), counts(self.after), self.group[pair_rows[:, 0]])
         half_width = max(change.quantile(ALPHA) * change.error, 1 - ALPHA ** (1 / (change.degrees + 1)))
         return Bounded(change.value, change.value - half_width, change.value + half_width)
 

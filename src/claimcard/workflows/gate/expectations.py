@@ -10,7 +10,7 @@ SITE_VERDICTS = (Verdict.BYPASSED, Verdict.CONTROLLABLE, Verdict.OFF_MANIFOLD)
 INCONCLUSIVE_VERDICTS = (Verdict.INCONCLUSIVE, *OBSERVED)  # These show neither use nor its absence.
 
 
-def verdicts_named(names: Iterable[str]) -> set[Verdict]:
+def parse_verdicts(names: Iterable[str]) -> set[Verdict]:
     """Parse verdict names, which may be comma-separated. `used` includes `conditional` and `redundant`."""
     verdicts: set[Verdict] = set()
     for joined in names:
@@ -37,7 +37,7 @@ def _with_association(forbidden: set[Verdict]) -> set[Verdict]:
     return failing | {Verdict.NOT_ASSOCIATED} if Verdict.INCONCLUSIVE in forbidden else failing
 
 
-def passing(forbidden: set[Verdict], allow_inconclusive: bool) -> str:
+def describe_passing(forbidden: set[Verdict], allow_inconclusive: bool) -> str:
     """Describe the verdicts that `gate_failure` accepts. The result is empty if there is no gate."""
     if not forbidden:
         return ""
@@ -61,12 +61,12 @@ def gate_failure(card: ClaimCard, forbidden: set[Verdict], allow_inconclusive: b
     return None
 
 
-def unexpected(card: ClaimCard, expected: Iterable[str]) -> str | None:
+def expectation_failure(card: ClaimCard, expected: Iterable[str]) -> str | None:
     """Return the reason that the card lacks the expected verdict, or None if it has it.
 
     A site's verdict counts only if every expected verdict is a site verdict.
     """
-    wanted = verdicts_named(expected)
+    wanted = parse_verdicts(expected)
     if card.verdict in wanted:
         return None
     if (
@@ -96,5 +96,5 @@ def assert_verdict(card: ClaimCard, expected: str, *others: str) -> None:
         >>> cc.assert_verdict(cc.audit(model, examples), "used")
     """
     __tracebackhide__ = True
-    if reason := unexpected(card, (expected, *others)):
+    if reason := expectation_failure(card, (expected, *others)):
         raise AssertionError(f"{reason}\n\n{card}")

@@ -28,7 +28,7 @@ CLEARED = ["unused", "absent", "confidence_only"]
 _PAIRS_FOLDER = re.compile(r"pairs(-\d+)?(?=/)")
 
 
-def can_be_written(examples: Examples) -> bool:
+def is_exportable(examples: Examples) -> bool:
     inputs = examples.inputs
     has_token_ids = any(isinstance(answer, int) for marks in inputs.marks or () for answer in marks.answers)
     return (inputs.kind in ("text", "conversation", "image") or _named_table(inputs) is not None) and not has_token_ids
@@ -86,7 +86,7 @@ def _input_columns(inputs: Rows) -> Frame:
     return pd.DataFrame({"text": items})
 
 
-def model_seen_from(folder: Path, model: str) -> str:
+def relative_model_path(folder: Path, model: str) -> str:
     """Make a local model path relative to `folder`, because a suite's paths are relative to the suite file."""
     return os.path.relpath(model, folder) if constants.names_a_function(model) or is_folder(model) else model
 
@@ -121,7 +121,7 @@ def _unused_name(folder: OutputFolder, stem: str, suffixes: Iterable[str]) -> st
     return next(name for name in names if all(folder.is_free(name + suffix) for suffix in suffixes))
 
 
-def kept_pairs(folder: OutputFolder) -> list[str]:
+def pairs_to_preserve(folder: OutputFolder) -> list[str]:
     """Return the earlier pair files to preserve: all of them if any was edited, is an input or is in a user's suite.
 
     They are preserved together, because a table refers to the images stored beside it.

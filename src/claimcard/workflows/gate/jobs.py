@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import StringConstraints, TypeAdapter, ValidationError, field_validator
 
 from claimcard.core import constants
-from claimcard.core.errors import InputError, refusal, suggestion, torch_required
+from claimcard.core.errors import InputError, invalid_option_error, suggestion, torch_required
 from claimcard.core.files import check_readable, is_file, is_folder, read_array
 from claimcard.core.record import Record
 from claimcard.core.site import Site, check_position, check_span_name
-from claimcard.data.column_types import column_types
+from claimcard.data.column_types import parse_column_types
 from claimcard.data.examples import Examples
 from claimcard.data.file_roles import read_columns
 from claimcard.data.readers.dispatch import is_image_folder
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 _HUGGING_FACE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-WORK = ".claimcard-work"
+WORK_FOLDER = ".claimcard-work"
 COLUMN_FIELDS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
 SUBJECT_FIELDS = {
     "output",
@@ -164,7 +164,7 @@ class Job(Record):
         try:
             job = cls(**job_fields, options=options)
         except ValidationError as error:
-            raise refusal(error, where, cls.flags()) from error
+            raise invalid_option_error(error, where, cls.flags()) from error
         paths = {"model": _resolve_model(job.model, folder), "data": folder / job.data}
         optional_paths = {
             "cache": job.cache and folder / job.cache,
@@ -183,7 +183,7 @@ class Job(Record):
             raise InputError(f"memory is {self.memory!r}. Give a positive number of gigabytes.")
         if self.truncate is not None and self.truncate < 1:
             raise InputError(f"truncate is {self.truncate}. Give the number of tokens to keep, such as 512.")
-        template_kwargs(self.chat_template_kwargs)
+        parse_template_kwargs(self.chat_template_kwargs)
         for model in (*self.options.checkpoints, self.model):
             check_model(model)
         if sum(map(bool, (self.answer, self.answer_column, self.judge))) > 1:
@@ -208,7 +208,7 @@ class Job(Record):
 
     @property
     def column_types(self) -> dict[str, str]:
-        return column_types(self.column_type)
+        return parse_column_types(self.column_type)
 
     def columns(self) -> Resolved:
         inputs = input_columns(self.model, self.data, self.input)
@@ -227,10 +227,10 @@ class Job(Record):
     def prepare(self) -> Examples:
         """Read the examples and open the candidate files, which validates everything except the model."""
         examples = self.examples()
-        if self.options.names_a_candidate:
+        if self.options.has_custom_candidate:
             with torch_required():
-                from claimcard.mechanism.candidates.request import request_of
-            request_of(self.options.candidate, self.options.sites)
+                from claimcard.mechanism.candidates.request import parse_request
+            parse_request(self.options.candidate, self.options.sites)
         return examples
 
     @property
@@ -244,7 +244,7 @@ class Job(Record):
         return Subject.load(self.model, **self.model_dump(include=LOAD_FIELDS))
 
     def configure(self, subject: "Subject") -> "Subject":
-        kwargs = template_kwargs(self.chat_template_kwargs)
+        kwargs = parse_template_kwargs(self.chat_template_kwargs)
         return subject.configured(
             answers=self.answer, chat_template_kwargs=kwargs, **self.model_dump(include=SUBJECT_FIELDS)
         )
@@ -254,13 +254,13 @@ class Job(Record):
         from claimcard.workflows.audit.procedure import run_audit
 
         subject = self.configure(subject)
-        if self.cache and WORK not in self.cache.parts:  # The automatic cache for resuming is exempt.
+        if self.cache and WORK_FOLDER not in self.cache.parts:  # The automatic cache for resuming is exempt.
             check_uses_cache(subject)
         card = run_audit(subject, examples, self.options, **run_options)
         return card.without_examples() if self.no_examples else card
 
 
-def template_kwargs(text: str | None) -> dict[str, Any]:
+def parse_template_kwargs(text: str | None) -> dict[str, Any]:
     """Parse the options of a chat template from a JSON object."""
     try:
         kwargs = json.loads(text or "{}")
@@ -295,7 +295,7 @@ def _parse_options(flags: dict[str, Any], where: str, folder: Path) -> AuditOpti
     try:
         options["margins"] = Margins(**_MarginFlags(**margins).model_dump(exclude_unset=True))
     except ValidationError as error:
-        raise refusal(error, f"the margins of {where}", ()) from error
+        raise invalid_option_error(error, f"the margins of {where}", ()) from error
 
     sites = options["sites"] = _parse_sites(options.get("sites"), options.pop("no_sites", False), where)
     options["checkpoints"] = [_resolve_model(str(name), folder) for name in options.get("checkpoints", ())]

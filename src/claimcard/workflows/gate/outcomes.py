@@ -8,7 +8,7 @@ from typing import Literal
 from claimcard.core.output_folder import PAGE
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.card.first_page import first_page
-from claimcard.evidence.verdict.counts import at_most
+from claimcard.evidence.verdict.counts import format_upper_bound
 from claimcard.report.document import (
     MISSING,
     Block,
@@ -22,7 +22,7 @@ from claimcard.report.document import (
 )
 
 Status = Literal["passed", "failed", "error", "no gate"]
-TITLE_START = "claimcard: "
+TITLE_PREFIX = "claimcard: "
 STATUS_LABELS = {"error": "ERROR", "failed": "FAILED", "no gate": "no gate", "passed": "passed"}  # Most severe first.
 CASE_STATUSES: dict[str, CaseStatus] = {"error": "error", "failed": "failure", "no gate": "skipped", "passed": "passed"}
 MAX_DETAILED_AUDITS = 20  # GitHub truncates comments at 65,536 characters.
@@ -47,7 +47,7 @@ class Outcome:
     report: str = ""
 
 
-def judged(name: str, card: ClaimCard, expected: str, failure: str | None, report: str) -> Outcome:
+def completed_outcome(name: str, card: ClaimCard, expected: str, failure: str | None, report: str) -> Outcome:
     """Return the outcome of a completed audit. Without an expected verdict, it neither passes nor fails."""
     if failure:
         return Outcome(name, "failed", expected, card, failure, report)
@@ -68,7 +68,7 @@ def run_summary(outcomes: Sequence[Outcome]) -> Document:
         blocks.append(Section(title, [*_findings(outcome), f"Report: {outcome.report}"]))
     if len(needs_attention) > MAX_DETAILED_AUDITS:
         blocks.append(f"For the other {len(needs_attention) - MAX_DETAILED_AUDITS}, see index.html.")
-    return Document(TITLE_START + _title(outcomes), blocks, cases=list(map(_case, outcomes)))
+    return Document(TITLE_PREFIX + _title(outcomes), blocks, cases=list(map(_case, outcomes)))
 
 
 def suite_index(outcomes: Sequence[Outcome], folders: Sequence[str]) -> Document:
@@ -89,7 +89,7 @@ def outcome_table(outcomes: Sequence[Outcome]) -> Table:
         card = outcome.card
         rate = MISSING
         if card and (decisions := card.decisions) and decisions.at_stake:
-            rate = f"{decisions.share:.1%} of {decisions.at_stake:,} ({decisions.low:.1%} to {at_most(decisions.high)})"
+            rate = f"{decisions.share:.1%} of {decisions.at_stake:,} ({decisions.low:.1%} to {format_upper_bound(decisions.high)})"
         verdict = card.verdict.value if card else MISSING
         rows.append([STATUS_LABELS[outcome.status], outcome.name, outcome.expected or MISSING, verdict, rate])
     return Table(["Result", "Audit", "Expected", "Verdict", "Flip rate (95% interval)"], rows, left=4)

@@ -9,15 +9,15 @@ import numpy as np
 from scipy.special import log_expit
 
 from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.constants import FEWEST_GROUPS
+from claimcard.core.constants import MIN_INDEPENDENT_UNITS
 from claimcard.core.stats import codes
-from claimcard.evidence.bounds import Bounded, change_of_share, mean_of, rate_of
-from claimcard.evidence.error_rates import answers_of, beats_guessing
+from claimcard.evidence.bounds import Bounded, estimate_mean, estimate_rate, flip_rate_change
+from claimcard.evidence.error_rates import beats_chance, predicted_classes
 from claimcard.evidence.measurements import CLEARED, USE, Ruling, Verdict
 from claimcard.evidence.verdict import non_answers
 from claimcard.model.outputs import OperatingPoint, Outputs
 from claimcard.workflows.repair.result import Cards, Condition
-from claimcard.workflows.repair.samples import Sample, reading
+from claimcard.workflows.repair.samples import Sample, rule_and_logits
 
 MIN_GROUPS_IN_CLASS = 10
 NEARLY_ALL = 0.8
@@ -62,14 +62,14 @@ class Task:
         return collapsed_classes
 
 
-def task_of(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> Task:
+def measure_task(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> Task:
     """Measure task performance before and after a repair. `raw` holds the repaired model's outputs.
 
     A shortcut helps on ordinary rows, where it agrees with the label, so the task is measured on pairs, in which the
     concept is balanced within each label. Without labels, the target is the answer that the original gave every member.
     """
-    old_rule, old = reading(outputs, point, sample.raw)
-    new_rule, new = reading(outputs, point, raw)
+    old_rule, old = rule_and_logits(outputs, point, sample.raw)
+    new_rule, new = rule_and_logits(outputs, point, raw)
     averaged = sample.pair_means(old)
     drift = float((((new - averaged) / np.maximum(averaged.std(0), 1e-30)) ** 2).mean())
     is_labelled = sample.truth is not None
@@ -83,7 +83,7 @@ def task_of(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint
 
     if sample.truth is not None:
         classes = sample.truth.astype(np.intp)
-        before, after = (answers_of(*each) == classes for each in ((old_rule, old), (new_rule, new)))
+        before, after = (predicted_classes(*each) == classes for each in ((old_rule, old), (new_rule, new)))
         true_logit = new[np.arange(len(new)), classes] if new.shape[1] > 1 else new[:, 0] * (2 * classes - 1)
         return Task(
             "accuracy", 1.0 * before, 1.0 * after, classes, sample.group, True, float(-log_expit(true_logit).mean())
@@ -124,12 +124,12 @@ def concept_is_cleared(cards: Cards) -> Condition:
     return Condition(name=name, passed=False, summary=f"{summary}.", remedy=remedy)
 
 
-def task_is_kept(task: Task, tolerance: float, title: str) -> Condition:
+def task_is_preserved(task: Task, tolerance: float, title: str) -> Condition:
     def condition(passed: bool, summary: str, remedy: str = "") -> Condition:
         return Condition(name=title, passed=passed, summary=summary, remedy="" if passed else remedy)
 
     groups = len(np.unique(task.group))
-    if len(task.after) < MIN_TEST_ROWS or groups < FEWEST_GROUPS or not _has_two_classes(task):
+    if len(task.after) < MIN_TEST_ROWS or groups < MIN_INDEPENDENT_UNITS or not _has_two_classes(task):
         if task.is_labelled:
             return condition(
                 False, "Too few test rows, overall or in a second class, to test the task.", NEEDS_MORE_PAIRS
@@ -168,9 +168,11 @@ def _has_two_classes(task: Task) -> bool:
 
 def _task_change(task: Task) -> Bounded:
     if not task.is_labelled and task.classes is not None:
-        agreed = rate_of(task.after > 0, task.group, ONE_SIDED)
+        agreed = estimate_rate(task.after > 0, task.group, ONE_SIDED)
         return Bounded(*(value - 1 for value in agreed))
-    return mean_of(task.after - task.before, task.group, ONE_SIDED, least_reach=_undetectable_share(task.group))
+    return estimate_mean(
+        task.after - task.before, task.group, ONE_SIDED, min_half_width=_undetectable_share(task.group)
+    )
 
 
 def _undetectable_share(group: Indices) -> float:
@@ -181,8 +183,8 @@ def _undetectable_share(group: Indices) -> float:
 def _beats_guessing(task: Task) -> bool:
     """Test against chance with a strict bound, because a model that knows only the concept is exactly at chance."""
     if task.classes is None:
-        return mean_of(task.after, task.group, tests=10).low > 0
-    return beats_guessing(task.after, task.classes, task.group, tests=10)
+        return estimate_mean(task.after, task.group, tests=10).low > 0
+    return beats_chance(task.after, task.classes, task.group, tests=10)
 
 
 def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> Condition:
@@ -203,7 +205,7 @@ def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, poi
         )
     for card in (before, after):
         # The bound on growth treats every pair as evidence, which non-answers are not.
-        if non_answers.are_common(card) or non_answers.withhold_clearance(card, Ruling(card.verdict, card.reason)):
+        if non_answers.are_common(card) or non_answers.caused_ruling(card, Ruling(card.verdict, card.reason)):
             remedy = f"For that guard, {non_answers.reason(card)}."
             return Condition(name=name, passed=False, summary=summary, remedy=remedy)
     # A cleared guard's effect is within the margin, so it cannot have grown by more than the margin.
@@ -226,26 +228,26 @@ def _growth_upper_bound(sample: Sample, raw: Floats, outputs: Outputs, point: Op
     group = sample.group[couples.rows]
 
     def counts(model_raw: Floats) -> tuple[Floats, Floats]:
-        rule, logits = reading(outputs, point, model_raw)
+        rule, logits = rule_and_logits(outputs, point, model_raw)
         gets = rule.leads(logits) > 0
         gets = gets if rule.picks_one else gets ^ (gets.mean(0) > 0.5)  # The rarer decision, as in an audit.
         first, second = gets[couples.rows], gets[couples.towards]
         return (first != second).sum(1), (first | second).sum(1)
 
-    growth = change_of_share(counts(sample.raw), counts(raw), group)
+    growth = flip_rate_change(counts(sample.raw), counts(raw), group)
     return growth.value + max(growth.quantile(0.05) * growth.error, _undetectable_share(group))
 
 
 def changed_share(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> float:
     """Return the share of rows whose decision the repair changes or, for a regressor, the share of variance."""
-    (old_rule, old), (new_rule, new) = (reading(outputs, point, each) for each in (sample.raw, raw))
+    (old_rule, old), (new_rule, new) = (rule_and_logits(outputs, point, each) for each in (sample.raw, raw))
     if not outputs.decides:
         return float((((new - old) ** 2).mean(0) / np.maximum(old.var(0), 1e-30)).mean())
     old_answers, new_answers = _decision_codes(old_rule.decisions(old), new_rule.decisions(new))
     return float((old_answers != new_answers).mean())
 
 
-def ordinary_rows_stay(changed: float, changed_in_pairs: float, rows: int, tolerance: float) -> Condition:
+def ordinary_rows_are_preserved(changed: float, changed_in_pairs: float, rows: int, tolerance: float) -> Condition:
     """Ordinary rows may contain the concept, so they may change as often as the pairs do, plus the tolerance."""
     summary = f"On {rows:,} held-out ordinary rows, {max(1 - changed, 0):.1%} of the answers are unchanged."
     passed = changed <= changed_in_pairs + tolerance

@@ -18,7 +18,7 @@ from claimcard.core.arrays import Indices
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
 from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.state_guard import borrowed
+from claimcard.network.state_guard import evaluation_mode
 from claimcard.workflows.repair.layers import Deltas, Layer, outputs_with_gradients
 from claimcard.workflows.repair.samples import Sample
 
@@ -44,7 +44,7 @@ class Directions:
         return self.layer.deltas(-removed, bias)
 
 
-def sites_among(layers: Sequence[Layer]) -> list[Layer]:
+def erasure_sites(layers: Sequence[Layer]) -> list[Layer]:
     """Select layers for erasure. Per-token layers are skipped: tokens may not align, and the residual bypasses them."""
     sites = [layer for layer in layers if layer.is_pooled or layer.is_convolution]
     if len(sites) <= MAX_SITES:
@@ -52,7 +52,7 @@ def sites_among(layers: Sequence[Layer]) -> list[Layer]:
     return [sites[index] for index in np.linspace(0, len(sites) - 1, MAX_SITES).round().astype(int)]
 
 
-def directions_at(subject: Subject, sites: Sequence[Layer], samples: Sequence[Sample]) -> list[Directions]:
+def fit_directions(subject: Subject, sites: Sequence[Layer], samples: Sequence[Sample]) -> list[Directions]:
     """Fit the directions at each site. Each concept's differences are normalised, so concepts have equal weight."""
     per_concept = [_differences(subject, sites, sample) for sample in samples]
     fitted = []
@@ -105,7 +105,7 @@ def _capture_inputs(
     def make_hook(path: str) -> Any:
         return lambda _, arguments: latest.update({path: arguments[0].detach().float().cpu().clone()})
 
-    with ExitStack() as hooks, borrowed(subject.module):
+    with ExitStack() as hooks, evaluation_mode(subject.module):
         for site in sites:
             hooks.enter_context(site.module.register_forward_pre_hook(make_hook(site.path)))
         for items in encoded.batched(rows, CHUNK_ROWS * encoded.longest):
@@ -116,7 +116,7 @@ def _capture_inputs(
     return states
 
 
-def gives_the_logits(layer: Layer, outputs: Outputs) -> bool:
+def is_logit_layer(layer: Layer, outputs: Outputs) -> bool:
     is_a_classifier = outputs.kind != "value" and not outputs.bounded
     return (
         is_a_classifier
@@ -126,7 +126,7 @@ def gives_the_logits(layer: Layer, outputs: Outputs) -> bool:
     )
 
 
-def recalibration(subject: Subject, last: Layer, samples: Sequence[Sample], outputs: Outputs) -> Deltas:
+def fit_recalibration(subject: Subject, last: Layer, samples: Sequence[Sample], outputs: Outputs) -> Deltas:
     """Refit the last layer's scale and bias, for the model's current weights.
 
     An erasure sets the concept to its mean, a value that the model never saw, which often biases it towards one class.

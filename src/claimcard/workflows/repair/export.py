@@ -18,9 +18,9 @@ from claimcard.data.examples import Examples
 from claimcard.evidence.options import AuditOptions
 from claimcard.model.subject import Subject
 from claimcard.network import huggingface
-from claimcard.network.inputs.images import own_processor
+from claimcard.network.inputs.images import saved_processor
 from claimcard.network.state_guard import fingerprint
-from claimcard.workflows.gate.export import can_be_written, model_seen_from, rule_keys, stage_suite
+from claimcard.workflows.gate.export import is_exportable, relative_model_path, rule_keys, stage_suite
 from claimcard.workflows.repair.result import CERTIFICATE, LOADER, LOADER_DOCSTRING, MODEL, SUITE_COMMENT, Repair
 
 FORMAT = 1
@@ -96,7 +96,7 @@ class Export:
         """Whether a suite can be written, which needs a model that the command can load and pairs that can be saved."""
         interface = self.subject.interface
         loads_alone = self.is_pretrained and not (interface.preprocess or interface.score)
-        return (loads_alone or self._needs_a_loader) and all(map(can_be_written, self.tests))
+        return (loads_alone or self._needs_a_loader) and all(map(is_exportable, self.tests))
 
     @property
     def _needs_a_loader(self) -> bool:
@@ -143,13 +143,13 @@ class Export:
         if interface.tokenizer is not None or huggingface.has_companion(interface.module, "tokenizer"):
             candidates.append(interface.load_tokenizer())
         if not interface.preprocess and huggingface.has_companion(interface.module, "image processor"):
-            candidates.append(own_processor(interface, "image"))
+            candidates.append(saved_processor(interface, "image"))
         return [candidate for candidate in candidates if hasattr(candidate, "save_pretrained")]
 
     def _stage_suite(self, folder: OutputFolder) -> None:
         model = MODEL
         if self._needs_a_loader:
-            source = model_seen_from(folder.path.resolve(), str(self.source))
+            source = relative_model_path(folder.path.resolve(), str(self.source))
             folder.write({LOADER: LOADER_TEXT.format(docstring=LOADER_DOCSTRING, source=source).encode()})
             model = f"{LOADER}:build"
         interface = self.subject.interface

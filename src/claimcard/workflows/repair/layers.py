@@ -16,7 +16,7 @@ from claimcard.core.errors import InputError, first_line
 from claimcard.data.rows import Rows
 from claimcard.model.subject import Subject
 from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.state_guard import is_placed
+from claimcard.network.state_guard import has_fixed_placement
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 Deltas = Mapping[str, Tensor]  # Maps a parameter's name to the tensor that is added to it.
@@ -57,10 +57,10 @@ def _is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
-def copy_of(subject: Subject) -> Subject:
+def copy_subject(subject: Subject) -> Subject:
     """Return a copy of the subject with the same settings and its own weights."""
     module = subject.module
-    if is_placed(module):
+    if has_fixed_placement(module):
         raise InputError("A quantised, sharded or offloaded model cannot be repaired. Load it in full on one device.")
     if hasattr(module, "peft_config"):
         raise InputError("This model has an adapter. Merge it first, with merge_and_unload(), and repair the result.")
@@ -75,7 +75,7 @@ def copy_of(subject: Subject) -> Subject:
     return subject_copy
 
 
-def layers_of(subject: Subject, inputs: Rows) -> list[Layer]:
+def editable_layers(subject: Subject, inputs: Rows) -> list[Layer]:
     """Return the editable layers, in execution order. Layers with tied weights are excluded."""
     uses = Counter(id(parameter) for _, parameter in subject.module.named_parameters(remove_duplicate=False))
     layers: dict[str, Layer] = {}
@@ -101,10 +101,10 @@ def layers_of(subject: Subject, inputs: Rows) -> list[Layer]:
 
 
 @contextmanager
-def changed(module: nn.Module, deltas: Deltas) -> Iterator[None]:
+def with_deltas(module: nn.Module, deltas: Deltas) -> Iterator[None]:
     """Add the deltas to the weights within the block, and restore the exact weights afterwards."""
     before = {name: module.get_parameter(name).detach().clone() for name in deltas}
-    add_to(module, deltas)
+    add_deltas(module, deltas)
     try:
         yield
     finally:
@@ -112,14 +112,14 @@ def changed(module: nn.Module, deltas: Deltas) -> Iterator[None]:
             module.get_parameter(name).data.copy_(weight)
 
 
-def add_to(module: nn.Module, deltas: Deltas) -> None:
+def add_deltas(module: nn.Module, deltas: Deltas) -> None:
     with torch.no_grad():
         for name, delta in deltas.items():
             parameter = module.get_parameter(name)
             parameter.copy_(parameter + delta.to(parameter.device))
 
 
-def summed(first: Deltas, second: Deltas) -> Deltas:
+def sum_deltas(first: Deltas, second: Deltas) -> Deltas:
     return {**first, **second} | {name: first[name] + second[name] for name in first.keys() & second.keys()}
 
 

@@ -10,41 +10,41 @@ import numpy as np
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.constants import check_name
-from claimcard.core.errors import InputError, at_least, first_line
+from claimcard.core.errors import InputError, check_at_least, first_line
 from claimcard.core.stats import stream
 from claimcard.data.examples import Examples
-from claimcard.data.ordering import canonical, part_of
-from claimcard.data.plain_inputs import Given, given_rows
+from claimcard.data.ordering import canonical_order, select_examples
+from claimcard.data.plain_inputs import PlainInputs, resolve_plain_inputs
 from claimcard.evidence.measurements import Verdict
 from claimcard.evidence.options import AuditOptions, Margins
-from claimcard.model.binding import as_taken, taken_by
+from claimcard.model.binding import bind_examples, bind_inputs
 from claimcard.model.evaluation import first_pass
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network.anatomy import check_has_an_outcome
+from claimcard.network.anatomy import check_outcome_defined
 from claimcard.network.huggingface import is_causal_lm
 from claimcard.workflows.audit.procedure import run_audit
 from claimcard.workflows.repair import certificate
-from claimcard.workflows.repair.certificate import task_of
+from claimcard.workflows.repair.certificate import measure_task
 from claimcard.workflows.repair.export import Export
-from claimcard.workflows.repair.layers import add_to, copy_of
+from claimcard.workflows.repair.layers import add_deltas, copy_subject
 from claimcard.workflows.repair.result import Cards, Condition, Repair
 from claimcard.workflows.repair.samples import (
     FIT,
     GUARD_SHARES,
     KEEP_SHARES,
-    SHARES,
+    PAIR_SHARES,
     TEST,
     VALIDATION,
-    Division,
     Sample,
-    parts_of,
+    SplitRequest,
+    assign_splits,
     sample_of,
     truth_of,
 )
-from claimcard.workflows.repair.search import Material, try_repairs
+from claimcard.workflows.repair.search import SearchData, try_repairs
 from claimcard.workflows.screen.procedure import run_screen
-from claimcard.workflows.screen.result import ShownPair, outcomes_of, shown
+from claimcard.workflows.screen.result import ShownPair, build_shown_pair, describe_outputs
 
 MIN_GROUPS_TO_REPAIR = 20
 MAX_VALIDATION_ROWS = 1000
@@ -66,7 +66,7 @@ class Request:
 
     def __post_init__(self) -> None:
         check_name("method", self.method, ("erase", "tune"))
-        at_least(1, steps=self.steps)
+        check_at_least(1, steps=self.steps)
         if not (isinstance(self.tolerance, Real) and 0 < self.tolerance < 1):
             raise InputError(f"tolerance is {self.tolerance!r}. Give a share between 0 and 1, such as 0.02 for 2%.")
 
@@ -129,7 +129,7 @@ def run_repair(
     options = request.options
     point = options.operating_point
     rng = stream(options.seed, "repair")
-    subject = copy_of(original)
+    subject = copy_subject(original)
 
     # 1. Run the original model once on all the inputs.
     sets = [_prepare_pairs(original, examples) for examples in (*pairs, *guards)]
@@ -142,11 +142,11 @@ def run_repair(
             samples.append(_ordinary_sample(original, *ordinary, outputs))
 
     # 2. Split the groups into fitting, validation and test sets.
-    shares = [SHARES] * len(pairs) + [GUARD_SHARES] * len(guards)
-    splits = [Division.of(*each) for each in zip(sets, raws, shares, strict=True)]
+    shares = [PAIR_SHARES] * len(pairs) + [GUARD_SHARES] * len(guards)
+    splits = [SplitRequest.of(*each) for each in zip(sets, raws, shares, strict=True)]
     if ordinary:
-        splits.append(Division(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
-    parts = parts_of(splits, options.seed)
+        splits.append(SplitRequest(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
+    parts = assign_splits(splits, options.seed)
 
     def part(index: int, wanted: int) -> Sample:
         rows = np.flatnonzero(parts[index] == wanted)
@@ -157,7 +157,7 @@ def run_repair(
     # 3. Try erasure and fine-tuning, and select the smallest repair that works.
     concepts = range(len(pairs))
     guarded = range(len(pairs), len(sets))
-    material = Material(
+    material = SearchData(
         subject=subject,
         outputs=outputs,
         options=options,
@@ -169,22 +169,22 @@ def run_repair(
     )
     trials = try_repairs(material, request.method, request.steps)
     chosen = trials.best
-    add_to(subject.module, trials.deltas[chosen.name])
+    add_deltas(subject.module, trials.deltas[chosen.name])
     subject.name = f"{original.name}, repaired"
 
     # 4. Audit both models on the test groups, using the exact weights that will be exported.
-    tests = [part_of(each, np.flatnonzero(parts[index] == TEST)) for index, each in enumerate(sets)]
+    tests = [select_examples(each, np.flatnonzero(parts[index] == TEST)) for index, each in enumerate(sets)]
     cards = [_audit_both(original, subject, each, options) for each in tests]
     tested = [part(index, TEST) for index in range(len(samples))]
     with progress.stage("Running the repaired model"):
         after = [sample.outputs_of(subject) for sample in tested]
 
     # 5. Certify only if the concept is cleared, the task is preserved, and no guard's effect has grown.
-    tasks = [task_of(tested[index], after[index], outputs, point) for index in concepts]
+    tasks = [measure_task(tested[index], after[index], outputs, point) for index in concepts]
     conditions = [certificate.concept_is_cleared(cards[index]) for index in concepts]
     for index, task in enumerate(tasks):
         title = "The task is kept" + (f" on the pairs of {sets[index].concept.name!r}" if len(pairs) > 1 else "")
-        conditions.append(certificate.task_is_kept(task, request.tolerance, title))
+        conditions.append(certificate.task_is_preserved(task, request.tolerance, title))
     conditions += [
         certificate.guard_holds(cards[index], tested[index], after[index], outputs, point) for index in guarded
     ]
@@ -193,7 +193,7 @@ def run_repair(
             certificate.changed_share(tested[index], after[index], outputs, point) for index in (-1, *concepts)
         ]
         conditions.append(
-            certificate.ordinary_rows_stay(
+            certificate.ordinary_rows_are_preserved(
                 changed_shares[0], sum(changed_shares[1:]), len(tested[-1]), request.tolerance
             )
         )
@@ -234,22 +234,26 @@ def _prepare_pairs(subject: Subject, examples: Any) -> Examples:
             f"{examples.concept.name!r} has {groups} independent group(s) of pairs. A repair needs "
             f"{MIN_GROUPS_TO_REPAIR} to run, and a certificate needs hundreds of pairs. Add more."
         )
-    return canonical(taken_by(subject.interface, examples)).examples
+    return canonical_order(bind_examples(subject.interface, examples)).examples
 
 
-def _prepare_keep_rows(subject: Subject, keep: Any, rng: np.random.Generator) -> tuple[Given, Indices, Indices | None]:
+def _prepare_keep_rows(
+    subject: Subject, keep: Any, rng: np.random.Generator
+) -> tuple[PlainInputs, Indices, Indices | None]:
     """Sample the `keep` rows. Return them with their groups and, if they are `Examples`, their concept values."""
     value = keep.concept.codes if isinstance(keep, Examples) else None
-    given = given_rows(taken_by(subject.interface, keep) if isinstance(keep, Examples) else keep)
-    inputs = as_taken(subject.interface, given.inputs)
+    given = resolve_plain_inputs(bind_examples(subject.interface, keep) if isinstance(keep, Examples) else keep)
+    inputs = bind_inputs(subject.interface, given.inputs)
     if is_causal_lm(subject.module):
-        check_has_an_outcome(subject, inputs)
+        check_outcome_defined(subject, inputs)
     rows = np.sort(rng.permutation(len(inputs))[:MAX_KEEP_ROWS])
-    sampled = Given(inputs.take(rows), given.label and given.label.taken(rows))
+    sampled = PlainInputs(inputs.take(rows), given.label and given.label.taken(rows))
     return sampled, given.group.codes[rows] if given.group else rows, None if value is None else value[rows]
 
 
-def _ordinary_sample(subject: Subject, given: Given, group: Indices, value: Indices | None, outputs: Outputs) -> Sample:
+def _ordinary_sample(
+    subject: Subject, given: PlainInputs, group: Indices, value: Indices | None, outputs: Outputs
+) -> Sample:
     raw = to_floats(subject.predict(given.inputs))
     return Sample(given.inputs, given.inputs.rows, group, value, truth_of(outputs, given.label), raw)
 
@@ -270,7 +274,7 @@ def _find_side_effects(
 ) -> tuple[list[str], list[str]]:
     """Screen both models. Return the built-in suspects whose use grew by more than the margin, and a note."""
     rows = np.sort(stream(options.seed, "side effects").permutation(len(examples))[:SIDE_EFFECT_ROWS])
-    given = Given(examples.inputs.take(rows))
+    given = PlainInputs(examples.inputs.take(rows))
     try:
         before, after = (
             run_screen(subject, given, options, {}, "mined", SIDE_EFFECT_PASSES) for subject in (original, repaired)
@@ -315,8 +319,12 @@ def _changed_examples(sample: Sample, raw: Floats, outputs: Outputs) -> list[Sho
     for couple in order[np.sort(firsts)[:MAX_EXAMPLES]]:
         rows = np.array([couples.rows[couple], couples.towards[couple]])
         tested = int(abs(scale[rows[0]] - scale[rows[1]]).argmax())
-        both = zip(outcomes_of(outputs, old[rows], tested), outcomes_of(outputs, new[rows], tested), strict=True)
-        examples.append(shown(sample.inputs.copied(rows), [f"was {before}, now {after}" for before, after in both]))
+        both = zip(
+            describe_outputs(outputs, old[rows], tested), describe_outputs(outputs, new[rows], tested), strict=True
+        )
+        examples.append(
+            build_shown_pair(sample.inputs.copied(rows), [f"was {before}, now {after}" for before, after in both])
+        )
     return examples
 
 

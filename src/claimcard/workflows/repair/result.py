@@ -32,8 +32,8 @@ from claimcard.report.document import (
 )
 from claimcard.report.figures import BLUE, GREY, VERMILION, drawing
 from claimcard.report.result import Result
-from claimcard.workflows.gate.export import kept_pairs
-from claimcard.workflows.screen.result import ShownPair, shown_pair
+from claimcard.workflows.gate.export import pairs_to_preserve
+from claimcard.workflows.screen.result import ShownPair, pair_versions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -74,7 +74,7 @@ def _recognised_files(folder: Path) -> Iterator[str]:
             yield f"{MODEL}/{path.name}"
 
 
-REPAIR = Kind("repair", ("repair.json", "repair.html", f"{MODEL}/"), _recognised_files, kept_pairs, part=AUDIT)
+REPAIR = Kind("repair", ("repair.json", "repair.html", f"{MODEL}/"), _recognised_files, pairs_to_preserve, part=AUDIT)
 
 
 class Condition(Record):
@@ -213,7 +213,7 @@ def _repair_document(repair: Repair) -> Document:
         mark = "chosen" if each.name == repair.chosen else ""
         tried.append([each.name, mark, f"{each.remaining:.2f}", f"{each.task:z.1%}"])
     table = Table(["Repair", "", "Effect ÷ margin", repair.task_measure.capitalize()], tried, 2)
-    examples = [Example("", shown_pair(pair, MEMBERS)) for pair in repair.examples]
+    examples = [Example("", pair_versions(pair, MEMBERS)) for pair in repair.examples]
     blocks = [
         Section(
             "The evidence",
@@ -255,7 +255,7 @@ def _first_page(repair: Repair, status: str) -> FirstPage:
         findings_title="Before and after",
         findings=clearances,
         tables=[Table(["Attribute", "Before", "After"], rows, 3)],
-        examples=[Example("", shown_pair(pair, MEMBERS, is_short=True)) for pair in repair.examples[:1]],
+        examples=[Example("", pair_versions(pair, MEMBERS, is_short=True)) for pair in repair.examples[:1]],
         to_do=list(dict.fromkeys(each.remedy for each in failed)) if failed else [next_step],
         not_tested=[
             f"Changes of {concepts} other than those in these pairs, and inputs unlike these.",

@@ -14,13 +14,13 @@ from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
 from claimcard.data.units import independent_units, resampled_groups
-from claimcard.evidence.comparisons import Swaps, within_pairs
-from claimcard.evidence.error_rates import class_of_each_label
+from claimcard.evidence.comparisons import Swaps, paired_swaps
+from claimcard.evidence.error_rates import true_classes
 from claimcard.model.outputs import OperatingPoint, Outputs
 from claimcard.model.subject import Subject
 
 FIT, VALIDATION, TEST = 0, 1, 2
-SHARES = (0.42, 0.14, 0.44)
+PAIR_SHARES = (0.42, 0.14, 0.44)
 GUARD_SHARES = (0.0, 0.2, 0.8)  # Nothing is fitted on a guard.
 KEEP_SHARES = (0.6, 0.1, 0.3)
 MAX_CLUSTER_SHARE = 0.2
@@ -61,7 +61,7 @@ class Sample:
     def couples(self) -> Swaps:
         """Each combination of two members of a pair, in one direction only."""
         assert self.value is not None
-        swaps = within_pairs(self.pair, self.value, list(range(self.value.max() + 1)), numeric=True)
+        swaps = paired_swaps(self.pair, self.value, list(range(self.value.max() + 1)), numeric=True)
         return swaps.take(swaps.forward)
 
     def pair_means(self, values: Floats) -> Floats:
@@ -74,7 +74,7 @@ class Sample:
 
 def truth_of(outputs: Outputs, label: Column | None) -> Floats | None:
     if label is None or outputs.kind != "value":
-        classes = class_of_each_label(outputs, label)
+        classes = true_classes(outputs, label)
         return None if classes is None else classes.astype(float)
     try:
         return np.array(label.values, dtype=float)[label.codes] if len(outputs.names) == 1 else None
@@ -93,14 +93,14 @@ def sample_of(examples: Examples, outputs: Outputs, raw: Floats) -> Sample:
     return Sample(examples.inputs, pair, group, examples.concept.codes, truth_of(outputs, label), raw)
 
 
-def reading(outputs: Outputs, point: OperatingPoint, raw: Floats) -> tuple[Outputs, Floats]:
+def rule_and_logits(outputs: Outputs, point: OperatingPoint, raw: Floats) -> tuple[Outputs, Floats]:
     """Return one model's decision rule and logits. With `top`, each model has its own cut-off."""
     rule = outputs.at(point, raw)
     return rule, rule.logits(raw)
 
 
 @dataclass(frozen=True, eq=False)
-class Division:
+class SplitRequest:
     """A set of inputs to split: their groups, and the share of groups for fitting, validation and test."""
 
     inputs: Rows
@@ -108,7 +108,7 @@ class Division:
     shares: tuple[float, float, float]
 
     @classmethod
-    def of(cls, examples: Examples, scores: Floats, shares: tuple[float, float, float]) -> "Division":
+    def of(cls, examples: Examples, scores: Floats, shares: tuple[float, float, float]) -> "SplitRequest":
         """Group the examples so that near-duplicates, such as augmented copies of one input, stay together."""
         assert examples.pair is not None
         group = (examples.group or examples.pair).codes
@@ -116,7 +116,7 @@ class Division:
         return cls(examples.inputs, resampled_groups(units, group, examples.inputs.rows, 0 * group), shares)
 
 
-def parts_of(sets: Sequence[Division], seed: int) -> list[Indices]:
+def assign_splits(sets: Sequence[SplitRequest], seed: int) -> list[Indices]:
     """Assign each row of each set to a split. Groups that share an input, within or across sets, stay together."""
     rng = stream(seed, "repair parts")
     clusters = _clusters(sets)
@@ -128,7 +128,7 @@ def parts_of(sets: Sequence[Division], seed: int) -> list[Indices]:
     return [part_of_cluster[cluster] for cluster in clusters]
 
 
-def _clusters(sets: Sequence[Division]) -> list[Indices]:
+def _clusters(sets: Sequence[SplitRequest]) -> list[Indices]:
     starts = np.cumsum([0, *(codes(division.group).max() + 1 for division in sets)])
     groups = [codes(division.group) + start for division, start in zip(sets, starts, strict=False)]
     group = np.concatenate(groups)

@@ -13,12 +13,18 @@ from claimcard.evidence.options import AuditOptions
 from claimcard.evidence.swap_test import PairedOutputs, swap_test
 from claimcard.model.outputs import Outputs, Prediction
 from claimcard.model.subject import Subject
-from claimcard.workflows.repair.certificate import task_of
-from claimcard.workflows.repair.erasure import Directions, directions_at, gives_the_logits, recalibration, sites_among
-from claimcard.workflows.repair.layers import Deltas, Layer, changed, layers_of, summed
+from claimcard.workflows.repair.certificate import measure_task
+from claimcard.workflows.repair.erasure import (
+    Directions,
+    erasure_sites,
+    fit_directions,
+    fit_recalibration,
+    is_logit_layer,
+)
+from claimcard.workflows.repair.layers import Deltas, Layer, editable_layers, sum_deltas, with_deltas
 from claimcard.workflows.repair.result import Attempt
 from claimcard.workflows.repair.samples import Sample
-from claimcard.workflows.repair.tuning import Recipe, tune, tuned_layers
+from claimcard.workflows.repair.tuning import TuningOptions, tune, tuned_layers
 
 RANKS = (1, 2, 4, 8, 16, 32)
 TUNED_RANK = 8
@@ -32,7 +38,7 @@ LOSS_TOLERANCE = 1.1  # As a multiple of the lowest loss.
 
 
 @dataclass(frozen=True, eq=False)
-class Material:
+class SearchData:
     """The data for fitting and selecting repairs. `subject` is the copy, with the original weights between trials."""
 
     subject: Subject
@@ -47,7 +53,7 @@ class Material:
 
 @dataclass
 class Trials:
-    material: Material
+    material: SearchData
     attempts: list[Attempt] = field(default_factory=list)
     deltas: dict[str, Deltas] = field(default_factory=dict)
 
@@ -56,13 +62,13 @@ class Trials:
         material = self.material
         subject = material.subject
         point = material.options.operating_point
-        with changed(subject.module, deltas), progress.stage("Evaluating a repair", silent=True):
+        with with_deltas(subject.module, deltas), progress.stage("Evaluating a repair", silent=True):
             samples = [*material.validation, *material.guards]
             raws = [sample.outputs_of(subject) if deltas else sample.raw for sample in samples]
         is_finite = all(np.isfinite(raw).all() for raw in raws)
         raws = raws if is_finite else [sample.raw for sample in samples]
         concepts = list(zip(material.validation, raws, strict=False))
-        tasks = [task_of(sample, raw, material.outputs, point) for sample, raw in concepts]
+        tasks = [measure_task(sample, raw, material.outputs, point) for sample, raw in concepts]
         counted = [task for task in tasks if len(task.after)]
         # Allow for two validation rows that change by chance.
         keeps_task = all(
@@ -105,23 +111,23 @@ class Trials:
         )
 
 
-def try_repairs(material: Material, method: str | None, steps: int) -> Trials:
+def try_repairs(material: SearchData, method: str | None, steps: int) -> Trials:
     trials = Trials(material)
     if trials.evaluate({}, name="no change", method="none", rank=0, size=0).remaining <= NEGLIGIBLE:
         return trials
     subject = material.subject
     rng = stream(material.options.seed, "rows for directions")
     subsamples = [sample.at_most(ROWS_FOR_DIRECTIONS, rng) for sample in material.fitting]
-    layers = layers_of(subject, subsamples[0].inputs.take(subsamples[0].inputs.rows[:32]))
+    layers = editable_layers(subject, subsamples[0].inputs.take(subsamples[0].inputs.rows[:32]))
     with progress.stage("Finding where the pairs differ"):
-        sites = directions_at(subject, sites_among(layers), subsamples)
+        sites = fit_directions(subject, erasure_sites(layers), subsamples)
 
     if method != "tune":
         with progress.stage("Trying erasures"):
             for index, site in enumerate(sites):
                 _erase_at(trials, site)
                 progress.advance((index + 1) / len(sites))
-        if gives_the_logits(layers[-1], material.outputs):
+        if is_logit_layer(layers[-1], material.outputs):
             _recalibrate(trials, layers[-1], subsamples)
     best = trials.best
     if method == "erase" or (best.is_sound and best.remaining <= NEGLIGIBLE and best.loss <= trials.attempts[0].loss):
@@ -131,10 +137,10 @@ def try_repairs(material: Material, method: str | None, steps: int) -> Trials:
     size = sum(TUNED_RANK * (len(layer.matrix) + layer.matrix[0].numel()) for layer in tuned)
 
     def try_tuning(name: str, start: Deltas, keep_weight: float) -> None:
-        recipe = Recipe(TUNED_RANK, steps, keep_weight, material.options.seed)
-        with changed(subject.module, start):
+        recipe = TuningOptions(TUNED_RANK, steps, keep_weight, material.options.seed)
+        with with_deltas(subject.module, start):
             deltas = tune(subject, tuned, sites, material.fitting, material.keep, material.outputs, recipe)
-        trials.evaluate(summed(start, deltas), name=name, method="tune", rank=TUNED_RANK, size=size)
+        trials.evaluate(sum_deltas(start, deltas), name=name, method="tune", rank=TUNED_RANK, size=size)
 
     name = f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}"
     try_tuning(name, {}, 1.0)
@@ -167,8 +173,8 @@ def _recalibrate(trials: Trials, last: Layer, samples: Sequence[Sample]) -> None
     near = [other for other in trials.attempts if other.method == "erase" and other.remaining < 1]
     for plain in sorted(near, key=lambda other: (other.remaining > MAX_REMAINING, other.size))[:MAX_RECALIBRATED]:
         deltas = trials.deltas[plain.name]
-        with changed(material.subject.module, deltas):
-            deltas = summed(deltas, recalibration(material.subject, last, samples, material.outputs))
+        with with_deltas(material.subject.module, deltas):
+            deltas = sum_deltas(deltas, fit_recalibration(material.subject, last, samples, material.outputs))
         attempt = trials.evaluate(
             deltas, name=f"{plain.name}, and recalibrate", method="erase", rank=plain.rank, size=plain.size
         )
@@ -185,11 +191,11 @@ def _pooled_evidence(sample: Sample, raw: Floats, outputs: Outputs, options: Aud
     couples = couples.take(couples.sample(MAX_COUPLES, stream(options.seed, "couples")))
     members = raw[np.stack([couples.rows, couples.towards], axis=1)]
     rule = outputs.at(options.operating_point, raw)
-    paired = PairedOutputs.of_couples(rule, Prediction(members), sample.group[couples.rows], ("one", "other"))
+    paired = PairedOutputs.from_pairs(rule, Prediction(members), sample.group[couples.rows], ("one", "other"))
     return swap_test(paired, options.margins).evidence
 
 
-def _remaining_effect(material: Material, sample: Sample, raw: Floats) -> float:
+def _remaining_effect(material: SearchData, sample: Sample, raw: Floats) -> float:
     """Return the concept's effect divided by the margin, for the measure on which that ratio is largest."""
     evidence = _pooled_evidence(sample, raw, material.outputs, material.options)
     effect = evidence.input_effect

@@ -22,7 +22,7 @@ from claimcard.core.stats import stream
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
 from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.state_guard import borrowed
+from claimcard.network.state_guard import evaluation_mode
 from claimcard.network.tensors import loss_scores
 from claimcard.workflows.repair.erasure import Directions
 from claimcard.workflows.repair.layers import Deltas, Layer, outputs_with_gradients
@@ -38,7 +38,7 @@ ANCHOR_WEIGHT_WITH_LABELS = 0.2
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TuningOptions:
     rank: int
     steps: int
     keep_weight: float
@@ -125,7 +125,7 @@ def tune(
     pairs: Sequence[Sample],
     keep: Sample | None,
     outputs: Outputs,
-    recipe: Recipe,
+    recipe: TuningOptions,
 ) -> Deltas:
     """Fine-tune adapters on the layers, and return the weight deltas. The model is not modified."""
     rng = stream(recipe.seed, "tuning")
@@ -141,11 +141,11 @@ def tune(
     optimiser = torch.optim.Adam(groups)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _rate_multiplier(step, recipe.steps))
 
-    with borrowed(subject.module):
+    with evaluation_mode(subject.module):
         pair_sets = [TrainingSet(subject, sample, outputs) for sample in pairs]
         ordinary = TrainingSet(subject, keep, outputs) if keep else None
     spread = _spread(pair_sets)
-    with ExitStack() as hooks, borrowed(subject.module, grad=True), progress.stage("Tuning"):
+    with ExitStack() as hooks, evaluation_mode(subject.module, grad=True), progress.stage("Tuning"):
         for adapter in adapters:
             hooks.enter_context(adapter.layer.module.register_forward_hook(adapter.hook))
         for step in range(recipe.steps):

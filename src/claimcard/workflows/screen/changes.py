@@ -12,15 +12,15 @@ from claimcard.core.stats import stream
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
-from claimcard.model.evaluation import Asker
+from claimcard.model.evaluation import CachedEvaluator
 from claimcard.model.outputs import NonAnswer, Outputs, Prediction
 from claimcard.workflows.screen.result import Region
 
 MIN_COUPLES = 30
-MOST_PAIRS = 2000
-MOST_TESTED_VALUES = 200
+MAX_PAIRS = 2000
+MAX_TESTED_VALUES = 200
 NEITHER = -1
-BYTES_AT_ONCE = 2**27
+CHUNK_BYTES = 2**27
 MAX_BYTES_OF_PAIRS = 2**30
 
 
@@ -42,7 +42,7 @@ class Pool:
     group: Indices
     mining: Indices
     confirming: Indices
-    ask: Asker
+    ask: CachedEvaluator
     budget: int
     seed: int
 
@@ -106,7 +106,7 @@ class Pool:
         return np.stack([rows[~is_high][:count], rows[is_high][:count]], axis=1)
 
 
-class Made(NamedTuple):
+class PairBatch(NamedTuple):
     """A batch of pairs.
 
     Attributes:
@@ -139,7 +139,7 @@ class Change:
     description: str
     values: tuple[str, str]
     rows: Indices
-    make: Callable[[Indices], Made]
+    make: Callable[[Indices], PairBatch]
     occurs: float
     group: Indices | None = None
     cost: int = 1
@@ -147,7 +147,7 @@ class Change:
     is_a_presence: bool = False
     member_values: Callable[[Indices], list[str]] | None = None
     weights: Floats | None = None
-    most_pairs: int = MOST_PAIRS
+    max_pairs: int = MAX_PAIRS
     is_a_quantity: bool = False
 
     def groups(self, pool: Pool) -> Indices:
@@ -165,24 +165,24 @@ class Proposals:
         return Proposals(self.changes + other.changes, self.not_tried | other.not_tried)
 
 
-class Answers(NamedTuple):
+class PairPredictions(NamedTuple):
     """The predictions for a batch of pairs and for their placebos, each `[pairs, 2, outputs]`."""
 
     members: Prediction
     own: Indices
     twins: Prediction | None
 
-    def joined(self, other: "Answers") -> "Answers":
+    def joined(self, other: "PairPredictions") -> "PairPredictions":
         twins = None if self.twins is None or other.twins is None else Prediction.joined([self.twins, other.twins])
-        return Answers(Prediction.joined([self.members, other.members]), np.append(self.own, other.own), twins)
+        return PairPredictions(Prediction.joined([self.members, other.members]), np.append(self.own, other.own), twins)
 
 
-def one_by_one(
+def rowwise_maker(
     pool: Pool, pair_of: Callable[[Any, int], tuple[Any, Any]], twin_of: Callable[[Any, int], Any] | None = None
-) -> Callable[[Indices], Made]:
+) -> Callable[[Indices], PairBatch]:
     """Build a `Change.make` from functions of one input and its row. A member that is the input itself is not rerun."""
 
-    def make(rows: Indices) -> Made:
+    def make(rows: Indices) -> PairBatch:
         members: list[Any] = []
         twins = []
         own = []
@@ -193,8 +193,8 @@ def one_by_one(
             own.append(0 if pair[0] is item else 1 if pair[1] is item else NEITHER)
             if twin_of:
                 twins += [twin_of(member, row) for member in pair]
-        as_rows = pool.inputs.of_the_same_kind
-        return Made(as_rows(members), np.array(own), as_rows(twins) if twins else None)
+        as_rows = pool.inputs.from_items
+        return PairBatch(as_rows(members), np.array(own), as_rows(twins) if twins else None)
 
     return make
 
@@ -204,9 +204,9 @@ def groups_of_couples(pool: Pool, couples: Indices) -> Indices:
     return np.repeat(pool.group[couples].min(1), 2)
 
 
-def answers_to(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> Answers:
+def predict_pairs(pool: Pool, make: Callable[[Indices], PairBatch], rows: Indices) -> PairPredictions:
     """Run the model on the pairs of these rows, in chunks that bound the memory use."""
-    chunk_size = max(BYTES_AT_ONCE // bytes_of_a_pair(pool), 4)
+    chunk_size = max(CHUNK_BYTES // bytes_per_pair(pool), 4)
     answers = _predict_chunk(pool, make(rows[:chunk_size]), rows[:chunk_size])
     for start in range(chunk_size, len(rows), chunk_size):
         chunk = rows[start : start + chunk_size]
@@ -214,15 +214,15 @@ def answers_to(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> An
     return answers
 
 
-def _with_source_answers(pool: Pool, made: Made, rows: Indices) -> Made:
+def _with_source_answers(pool: Pool, made: PairBatch, rows: Indices) -> PairBatch:
     """Copy each source row's answers to its changed versions, so that all are scored on the same answers."""
     if not (pool.inputs.marks and pool.inputs.has_answers):
         return made
     marks = [replace(pool.inputs.marks[row], spans={}) for row in np.repeat(pool.source(rows), 2).tolist()]
-    return Made(replace(made.members, marks=marks), made.own, made.twins and replace(made.twins, marks=marks))
+    return PairBatch(replace(made.members, marks=marks), made.own, made.twins and replace(made.twins, marks=marks))
 
 
-def _predict_chunk(pool: Pool, made: Made, rows: Indices) -> Answers:
+def _predict_chunk(pool: Pool, made: PairBatch, rows: Indices) -> PairPredictions:
     made = _with_source_answers(pool, made, rows)
     is_new = (made.own[:, None] != [0, 1]).ravel()
     # The cached predictions for the unchanged rows come first, followed by those for the new members.
@@ -232,14 +232,14 @@ def _predict_chunk(pool: Pool, made: Made, rows: Indices) -> Answers:
     indices = np.where(is_new, len(rows) + is_new.cumsum() - 1, np.repeat(np.arange(len(rows)), 2))
     placebo = made.members if made.twins is None and pool.is_noisy else made.twins
     twins = None if placebo is None else pool.ask(placebo)[np.arange(2 * len(rows)).reshape(-1, 2)]
-    return Answers(predictions[indices.reshape(-1, 2)], made.own, twins)
+    return PairPredictions(predictions[indices.reshape(-1, 2)], made.own, twins)
 
 
-def mean_movement(pool: Pool, make: Callable[[Indices], Made], rows: Indices) -> float:
-    return float(pool.movement(answers_to(pool, make, rows).members).mean())
+def mean_pair_effect(pool: Pool, make: Callable[[Indices], PairBatch], rows: Indices) -> float:
+    return float(pool.movement(predict_pairs(pool, make, rows).members).mean())
 
 
-def bytes_of_a_pair(pool: Pool) -> int:
+def bytes_per_pair(pool: Pool) -> int:
     """Estimate the memory of one pair and its placebos. An image file is assumed to be 512 × 512 pixels."""
     if pool.inputs.kind == "tensor":
         return 4 * int(pool.inputs.items[0].nbytes)
@@ -248,8 +248,8 @@ def bytes_of_a_pair(pool: Pool) -> int:
     return 4096
 
 
-def most_in_memory(pool: Pool) -> int:
-    return max(MAX_BYTES_OF_PAIRS // bytes_of_a_pair(pool), 200)
+def max_pairs_in_memory(pool: Pool) -> int:
+    return max(MAX_BYTES_OF_PAIRS // bytes_per_pair(pool), 200)
 
 
 def labels_of(pool: Pool, rows: Indices) -> Column | None:

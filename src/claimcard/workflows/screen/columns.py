@@ -9,31 +9,31 @@ import numpy as np
 from claimcard.core.arrays import Flags, Indices
 from claimcard.core.errors import InputError
 from claimcard.data.columns import fold
-from claimcard.data.features import quantity
-from claimcard.data.pairs.column_swap import ColumnSwap, in_turn, same_rows
-from claimcard.data.pairs.make import changed_table, is_same, pair_of_item, value_names
+from claimcard.data.features import numeric_values
+from claimcard.data.pairs.column_swap import ColumnSwap, interleave_rows, same_rows
+from claimcard.data.pairs.make import apply_to_table, is_same_input, make_item_pair, value_names
 from claimcard.data.tables import Cells, SparseTable, Table
 from claimcard.model.evaluation import RejectedInputsError
 from claimcard.workflows.screen.changes import (
-    MOST_PAIRS,
-    MOST_TESTED_VALUES,
+    MAX_PAIRS,
+    MAX_TESTED_VALUES,
     Change,
-    Made,
+    PairBatch,
     Pool,
     Proposals,
-    mean_movement,
-    one_by_one,
+    mean_pair_effect,
+    rowwise_maker,
 )
 
 MAX_COLUMNS_WITHOUT_PILOT = 40
 MAX_CATEGORY_CODES = 32  # A column with at most this many distinct numbers is categorical.
 PAIRS_PER_VALUE = 500
-MOST_POOLED_PAIRS = 12_000
+MAX_POOLED_PAIRS = 12_000
 MISSING = "missing values"
 OWN_DESCRIPTION = "Your own change."
 
 
-def stock_for_a_table(pool: Pool, table: Table) -> Proposals:
+def stock_for_tables(pool: Pool, table: Table) -> Proposals:
     columns = list(table.frame.columns)
     proposals = Proposals()
     if untried := len(table.names) - len(columns):
@@ -60,18 +60,18 @@ def _order_by_pilot(pool: Pool, table: Table) -> list[Hashable]:
         change = _value_change(pool, table, name, pool.mining)
         weight[name] = 0.0
         with suppress(RejectedInputsError):
-            weight[name] = change.occurs and change.occurs * mean_movement(pool, change.make, change.rows[:count])
+            weight[name] = change.occurs and change.occurs * mean_pair_effect(pool, change.make, change.rows[:count])
     return sorted(weight, key=lambda name: -weight[name])
 
 
 def _table_maker(
     pool: Pool, table: Table, changed: Callable[[Indices], Table], is_second: Flags
-) -> Callable[[Indices], Made]:
+) -> Callable[[Indices], PairBatch]:
     """Build a `Change.make` for a table. `is_second` marks the rows that already have the second value."""
 
-    def make(rows: Indices) -> Made:
-        members = in_turn(table.take(pool.source(rows)), changed(rows), swapped=is_second[rows])
-        return Made(pool.inputs.holding(members), is_second[rows].astype(np.intp))
+    def make(rows: Indices) -> PairBatch:
+        members = interleave_rows(table.take(pool.source(rows)), changed(rows), swapped=is_second[rows])
+        return PairBatch(pool.inputs.holding(members), is_second[rows].astype(np.intp))
 
     return make
 
@@ -83,7 +83,7 @@ def _with_cells(table: Table, name: Hashable, cells: Cells) -> Callable[[Indices
 def _value_change(pool: Pool, table: Table, name: Hashable, candidate_rows: Indices) -> Change:
     """Replace each cell by another value from its column. Rare and common categories are tested equally often."""
     column = table.series(name)
-    numbers = quantity(column)
+    numbers = numeric_values(column)
     filled = np.flatnonzero(column.notna().to_numpy() if numbers is None else ~np.isnan(numbers))
     # Integers are not converted to floats, which would merge large values that differ in their last digits.
     exact = column.fillna(0).to_numpy() if column.dtype.kind in "iu" else numbers
@@ -99,12 +99,12 @@ def _value_change(pool: Pool, table: Table, name: Hashable, candidate_rows: Indi
     rng = pool.rng(f"values of {name}")
 
     # Repeated numbers may be category codes, even if there are many, so each is tested.
-    has_categories = numbers is None or len(levels) <= min(MOST_TESTED_VALUES, len(filled) / 4)
+    has_categories = numbers is None or len(levels) <= min(MAX_TESTED_VALUES, len(filled) / 4)
     is_a_quantity = numbers is not None and len(levels) > min(MAX_CATEGORY_CODES, len(filled) / 4)
-    most_pairs = int(np.clip(PAIRS_PER_VALUE * len(levels) * (not is_a_quantity), MOST_PAIRS, MOST_POOLED_PAIRS))
+    max_pairs = int(np.clip(PAIRS_PER_VALUE * len(levels) * (not is_a_quantity), MAX_PAIRS, MAX_POOLED_PAIRS))
     if has_categories and len(levels) > 1:
         # Each row cycles through the other values, from a random start.
-        rounds = np.arange(min(len(levels) - 1, -(-most_pairs // max(len(rows), 1))))[:, None]
+        rounds = np.arange(min(len(levels) - 1, -(-max_pairs // max(len(rows), 1))))[:, None]
         steps = 1 + (rng.integers(len(levels) - 1, size=len(table)) + rounds) % (len(levels) - 1)
         other = ((own + steps) % len(levels)).ravel()
         rows = (rows + rounds * len(table)).ravel()
@@ -131,7 +131,7 @@ def _value_change(pool: Pool, table: Table, name: Hashable, candidate_rows: Indi
         occurs=float(len(filled) / len(table) * (1 - (frequency**2).sum())),
         member_values=member_values if has_categories and len(levels) > 2 else None,
         weights=frequency[other[rows]] if has_categories else None,
-        most_pairs=most_pairs,
+        max_pairs=max_pairs,
         is_a_quantity=is_a_quantity,
     )
 
@@ -172,22 +172,22 @@ def own_changes(pool: Pool, table: Table | None, changes: Mapping[str, Any]) -> 
 
 def _own_item_change(pool: Pool, name: str, change: Any) -> Change:
     # The user's function may be random or slow, so it is called once for each row.
-    tried = pool.confirming[:MOST_PAIRS].tolist()
-    pairs = {row: pair_of_item(pool.inputs.items[row], change, row) for row in tried}
-    rows = np.array([row for row in tried if not is_same(*pairs[row])], dtype=np.intp)
+    tried = pool.confirming[:MAX_PAIRS].tolist()
+    pairs = {row: make_item_pair(pool.inputs.items[row], change, row) for row in tried}
+    rows = np.array([row for row in tried if not is_same_input(*pairs[row])], dtype=np.intp)
 
     def pair_of(item: Any, row: int) -> tuple[Any, Any]:
         first, second = pairs[row]
-        return item if is_same(first, item) else first, item if is_same(second, item) else second
+        return item if is_same_input(first, item) else first, item if is_same_input(second, item) else second
 
     return Change(
-        name, "own", OWN_DESCRIPTION, value_names(change), rows, one_by_one(pool, pair_of), len(rows) / len(tried)
+        name, "own", OWN_DESCRIPTION, value_names(change), rows, rowwise_maker(pool, pair_of), len(rows) / len(tried)
     )
 
 
 def _own_table_change(pool: Pool, table: Table, name: str, change: Any) -> Change:
-    tried = pool.confirming[:MOST_PAIRS]
-    changed = changed_table(table.take(tried), change)
+    tried = pool.confirming[:MAX_PAIRS]
+    changed = apply_to_table(table.take(tried), change)
     position = np.zeros(len(table), dtype=np.intp)
     position[tried] = np.arange(len(tried))
     touched = ~same_rows(table.take(tried), changed)

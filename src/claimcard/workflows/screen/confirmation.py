@@ -14,28 +14,28 @@ from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.data.columns import Column
 from claimcard.data.units import independent_units
-from claimcard.evidence.design import FEWEST_PAIRS
+from claimcard.evidence.design import MIN_PAIRS
 from claimcard.evidence.measurements import ModelEvidence, Ruling, Verdict
 from claimcard.evidence.options import Margins
-from claimcard.evidence.subgroups import suspect_of
+from claimcard.evidence.subgroups import choose_search_target
 from claimcard.evidence.swap_test import PairedOutputs, swap_test
 from claimcard.evidence.verdict.levels import is_too_small
 from claimcard.evidence.verdict.rule import decide_swap
-from claimcard.model.evaluation import RejectedInputsError, alike_after_truncation, may_truncate
+from claimcard.model.evaluation import RejectedInputsError, identical_after_truncation, may_truncate
 from claimcard.model.outputs import NonAnswer
 from claimcard.workflows.screen.changes import (
-    MOST_PAIRS,
-    MOST_TESTED_VALUES,
-    Answers,
+    MAX_PAIRS,
+    MAX_TESTED_VALUES,
     Change,
+    PairPredictions,
     Pool,
-    answers_to,
     labels_of,
-    most_in_memory,
+    max_pairs_in_memory,
+    predict_pairs,
 )
-from claimcard.workflows.screen.columns import MOST_POOLED_PAIRS
+from claimcard.workflows.screen.columns import MAX_POOLED_PAIRS
 
-SAMPLE_SIZES = (120, 360, 900, MOST_PAIRS, MOST_POOLED_PAIRS)
+SAMPLE_SIZES = (120, 360, 900, MAX_PAIRS, MAX_POOLED_PAIRS)
 VALUE_COLUMN = "value"
 NO_CHANGE = 1e-4  # In σ.
 RESERVED_BUDGET = 0.03  # The share of the budget that is reserved for capturing activations.
@@ -43,14 +43,14 @@ OUT_OF_BUDGET = "the budget ran out; increase it"
 
 
 @dataclass(frozen=True, eq=False)
-class Tested:
+class TestedChange:
     """The latest test of one change.
 
     `kept` indexes the pairs that survive truncation. Each value of a many-valued suspect is a subgroup in `evidence`.
     """
 
     change: Change
-    answers: Answers
+    answers: PairPredictions
     kept: Indices
     evidence: ModelEvidence
     ruling: Ruling
@@ -60,10 +60,10 @@ class Tested:
         return len(self.answers.own)
 
 
-def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[Tested], dict[str, str]]:
+def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[TestedChange], dict[str, str]]:
     """Test the changes. Return the latest test of each, and the reason for each change that could not be tested."""
     tests = len(changes) * len(SAMPLE_SIZES)
-    latest: dict[str, Tested] = {}
+    latest: dict[str, TestedChange] = {}
     not_tried = {}
     rejections = []
     rows_at_start = pool.ask.rows_run
@@ -72,14 +72,14 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
         earlier = latest.get(change.name)
         done = earlier.pairs if earlier else 0
         affordable = int(pool.rows_left - RESERVED_BUDGET * pool.budget) // (change.cost + 2 * pool.is_noisy)
-        size = min(size, len(change.rows), change.most_pairs, done + affordable)
-        if size < max(FEWEST_PAIRS, 1.2 * done) or len(np.unique(change.groups(pool)[:size])) < 2:
+        size = min(size, len(change.rows), change.max_pairs, done + affordable)
+        if size < max(MIN_PAIRS, 1.2 * done) or len(np.unique(change.groups(pool)[:size])) < 2:
             if not earlier:
                 too_few = "the change applies to too few rows"
                 not_tried[change.name] = OUT_OF_BUDGET if size < min(len(change.rows), SAMPLE_SIZES[0]) else too_few
             return
         try:
-            answers = answers_to(pool, change.make, change.rows[done:size])
+            answers = predict_pairs(pool, change.make, change.rows[done:size])
         except RejectedInputsError as error:
             if change.source == "own":
                 raise
@@ -90,7 +90,7 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
             return
         answers = earlier.answers.joined(answers) if earlier else answers
         kept = _surviving_truncation(pool, change, size)
-        if len(kept) < max(size / 2, FEWEST_PAIRS) or len(np.unique(change.groups(pool)[kept])) < 2:
+        if len(kept) < max(size / 2, MIN_PAIRS) or len(np.unique(change.groups(pool)[kept])) < 2:
             latest.pop(change.name, None)
             not_tried[change.name] = f"truncation removes the change from {size - len(kept):,} of {size:,} rows"
             return
@@ -116,7 +116,7 @@ def _surviving_truncation(pool: Pool, change: Change, size: int) -> Indices:
     """Return the indices of the first `size` pairs that still differ after truncation. An audit drops the rest too."""
     if not may_truncate(pool.ask.subject, pool.inputs):
         return np.arange(size)
-    return np.flatnonzero(~alike_after_truncation(pool.ask.subject, change.make(change.rows[:size]).members))
+    return np.flatnonzero(~identical_after_truncation(pool.ask.subject, change.make(change.rows[:size]).members))
 
 
 def _non_answers(pool: Pool, change: Change, pairs: Indices) -> dict[int, NonAnswer]:
@@ -127,25 +127,29 @@ def _non_answers(pool: Pool, change: Change, pairs: Indices) -> dict[int, NonAns
     return {member: known[digest] for member, digest in enumerate(digests) if digest in known}
 
 
-def _paired_outputs(pool: Pool, change: Change, answers: Answers, kept: Indices, unit: Indices) -> PairedOutputs:
+def _paired_outputs(
+    pool: Pool, change: Change, answers: PairPredictions, kept: Indices, unit: Indices
+) -> PairedOutputs:
     twins = None if answers.twins is None else answers.twins[kept]
-    paired = PairedOutputs.of_couples(pool.outputs, answers.members[kept], unit, change.values, twins)
+    paired = PairedOutputs.from_pairs(pool.outputs, answers.members[kept], unit, change.values, twins)
     rows = change.rows[kept]
     by = [Column.of(VALUE_COLUMN, change.member_values(rows), 2 * len(rows))] if change.member_values else []
     return replace(
         paired,
         label=labels_of(pool, rows),
-        by=[column for column in by if len(column.values) <= MOST_TESTED_VALUES],
+        by=[column for column in by if len(column.values) <= MAX_TESTED_VALUES],
         non_answers=_non_answers(pool, change, kept),
         is_noisy=pool.is_noisy,
     )
 
 
-def _test_change(pool: Pool, change: Change, answers: Answers, kept: Indices, margins: Margins, tests: int) -> Tested:
+def _test_change(
+    pool: Pool, change: Change, answers: PairPredictions, kept: Indices, margins: Margins, tests: int
+) -> TestedChange:
     evidence = _evidence(
         change, _paired_outputs(pool, change, answers, kept, change.groups(pool)[kept]), margins, tests
     )
-    return Tested(change, answers, kept, evidence, decide_swap(evidence))
+    return TestedChange(change, answers, kept, evidence, decide_swap(evidence))
 
 
 def _evidence(change: Change, paired: PairedOutputs, margins: Margins, tests: int) -> ModelEvidence:
@@ -156,7 +160,7 @@ def _evidence(change: Change, paired: PairedOutputs, margins: Margins, tests: in
     return evidence.model_copy(update={"breakdown": flagged})
 
 
-def pooled_ruling(tested: Tested, margin_scale: float = 1) -> Ruling:
+def pooled_ruling(tested: TestedChange, margin_scale: float = 1) -> Ruling:
     """Return the ruling on all values together, without per-value tests, at margins scaled by `margin_scale`."""
     full = tested.evidence.margins
     margins = Margins(margin_scale * full.mean, margin_scale * full.size, full.unit, margin_scale * full.share)
@@ -166,16 +170,16 @@ def pooled_ruling(tested: Tested, margin_scale: float = 1) -> Ruling:
     )
 
 
-def _is_clearly_unused(tested: Tested) -> bool:
+def _is_clearly_unused(tested: TestedChange) -> bool:
     """Return whether the change is cleared, with a pooled effect within half of each margin."""
     return tested.ruling.verdict is Verdict.UNUSED and pooled_ruling(tested, 0.5).verdict is Verdict.UNUSED
 
 
 def _final_sample_size(change: Change) -> int:
-    return min(len(change.rows), change.most_pairs)
+    return min(len(change.rows), change.max_pairs)
 
 
-def _needs_more_pairs(tested: Tested) -> bool:
+def _needs_more_pairs(tested: TestedChange) -> bool:
     """Return whether to test more pairs. Values with no flips are abandoned if they can never have enough cases."""
     # An accurate model makes too few errors to compare error rates at an early analysis.
     has_errors_to_test = tested.evidence.error_changes is not None and tested.evidence.input_effect.r > NO_CHANGE
@@ -202,17 +206,17 @@ def _needs_more_pairs(tested: Tested) -> bool:
     return not is_too_small(contrasts[0].model_copy(update={"units": int(typical)}), tested.evidence.margins)
 
 
-def weight_of(pool: Pool, tested: Tested) -> float:
+def ranking_weight(pool: Pool, tested: TestedChange) -> float:
     """Return the ranking weight: prevalence in the user's rows, taken as at least 2%, times the mean effect."""
     weights = None if tested.change.weights is None else tested.change.weights[: tested.pairs]
     return max(tested.change.occurs, 0.02) * float(np.average(pool.movement(tested.answers.members), weights=weights))
 
 
-def _sort_by_weight(pool: Pool, tested: list[Tested]) -> list[Tested]:
-    return sorted(tested, key=lambda each: -weight_of(pool, each))
+def _sort_by_weight(pool: Pool, tested: list[TestedChange]) -> list[TestedChange]:
+    return sorted(tested, key=lambda each: -ranking_weight(pool, each))
 
 
-def _with_final_ruling(pool: Pool, tested: Tested, tests: int) -> Tested:
+def _with_final_ruling(pool: Pool, tested: TestedChange, tests: int) -> TestedChange:
     """Reduce the ruling to used, unused or inconclusive.
 
     If the budget stopped a test at an interim analysis, a clearance needs an effect within half of each margin.
@@ -224,7 +228,7 @@ def _with_final_ruling(pool: Pool, tested: Tested, tests: int) -> Tested:
         return tested
     objection = None
     if tested.change.member_values and not (tested.evidence.named_groups or tested.change.is_a_quantity):
-        objection = f"it has over {MOST_TESTED_VALUES} values, too many to test each; audit the values that matter"
+        objection = f"it has over {MAX_TESTED_VALUES} values, too many to test each; audit the values that matter"
     elif not (1.2 * tested.pairs > _final_sample_size(tested.change) or _is_clearly_unused(tested)):
         objection = f"it is within the margins so far, but {OUT_OF_BUDGET}"
     objection = objection or _audit_objection(pool, tested, tests)
@@ -233,14 +237,14 @@ def _with_final_ruling(pool: Pool, tested: Tested, tests: int) -> Tested:
     )
 
 
-def _audit_objection(pool: Pool, tested: Tested, tests: int) -> str | None:
+def _audit_objection(pool: Pool, tested: TestedChange, tests: int) -> str | None:
     """Return the reason why an audit would not clear these pairs, or None.
 
     An audit also merges duplicates among the changed inputs, and searches for unnamed subgroups.
     """
     change, kept, margins = tested.change, tested.kept, tested.evidence.margins
     unit = change.groups(pool)[kept]
-    if len(kept) <= most_in_memory(pool):
+    if len(kept) <= max_pairs_in_memory(pool):
         pair = np.repeat(np.arange(len(kept)), 2)
         scores = tested.answers.members.scores[kept].reshape(len(pair), -1)
         unit = independent_units(change.make(change.rows[kept]).members, pair, unit[pair], scores)[::2]
@@ -251,6 +255,8 @@ def _audit_objection(pool: Pool, tested: Tested, tests: int) -> str | None:
     if ruling.verdict not in (Verdict.UNUSED, Verdict.CONFIDENCE_ONLY):
         return ruling.reason
     twins = paired.placebo[0] if paired.placebo else None
-    if suspect_of(paired.baseline, twins, paired.swaps.take(paired.swaps.forward), paired.unit, margins, pool.seed):
+    if choose_search_target(
+        paired.baseline, twins, paired.swaps.take(paired.swaps.forward), paired.unit, margins, pool.seed
+    ):
         return "a few pairs change a lot, so a small group may be affected; audit its pairs to search for one"
     return None

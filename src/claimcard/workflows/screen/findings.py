@@ -8,13 +8,13 @@ import numpy as np
 from claimcard.core.arrays import to_floats
 from claimcard.core.errors import InputError
 from claimcard.data.examples import Examples
-from claimcard.evidence.error_rates import answers_of, class_of_each_label
+from claimcard.evidence.error_rates import predicted_classes, true_classes
 from claimcard.evidence.measurements import Verdict
 from claimcard.evidence.verdict.levels import Level
-from claimcard.evidence.verdict.rule import groups_at
-from claimcard.workflows.screen.changes import MOST_PAIRS, NEITHER, Pool, examples_of, most_in_memory
-from claimcard.workflows.screen.confirmation import Tested, pooled_ruling, weight_of
-from claimcard.workflows.screen.result import AgainstLabels, ShownPair, Suspect, outcomes_of, shown
+from claimcard.evidence.verdict.rule import groups_at_level
+from claimcard.workflows.screen.changes import MAX_PAIRS, NEITHER, Pool, examples_of, max_pairs_in_memory
+from claimcard.workflows.screen.confirmation import TestedChange, pooled_ruling, ranking_weight
+from claimcard.workflows.screen.result import AgainstLabels, ShownPair, Suspect, build_shown_pair, describe_outputs
 
 MAX_EXAMPLES = 2
 MIN_ROWS_AGAINST_LABELS = 5
@@ -23,7 +23,7 @@ SAME_DIRECTION = 0.9  # Cosine similarity.
 VERDICT_ORDER = (Verdict.USED, Verdict.INCONCLUSIVE, Verdict.UNUSED)
 
 
-def ranked(pool: Pool, tested: list[Tested]) -> list[Suspect]:
+def rank_suspects(pool: Pool, tested: list[TestedChange]) -> list[Suspect]:
     alike = _similar_findings(
         pool, [test for test in tested if test.ruling.shows_use and test.change.source == "mined"]
     )
@@ -31,7 +31,7 @@ def ranked(pool: Pool, tested: list[Tested]) -> list[Suspect]:
     return sorted(suspects, key=lambda suspect: (VERDICT_ORDER.index(suspect.verdict), -suspect.weight))
 
 
-def _build_suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
+def _build_suspect(pool: Pool, tested: TestedChange, alike: list[str]) -> Suspect:
     change = tested.change
     ruling = tested.ruling
     decisions = tested.evidence.decisions if pool.outputs.decides else None
@@ -53,7 +53,7 @@ def _build_suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
         tested=tested.pairs,
         flips=decisions.flips if decisions else 0,
         occurs=change.occurs,
-        weight=weight_of(pool, tested),
+        weight=ranking_weight(pool, tested),
         region=change.region,
         against_labels=_against_labels(pool, tested) if ruling.shows_use else None,
         alike=alike,
@@ -65,37 +65,37 @@ def _build_suspect(pool: Pool, tested: Tested, alike: list[str]) -> Suspect:
     )
 
 
-def _values_at(tested: Tested, *levels: Level) -> list[str]:
+def _values_at(tested: TestedChange, *levels: Level) -> list[str]:
     """Return the values of a many-valued suspect that are at these levels, highest flip rate first."""
-    groups = [group for level in levels for group in groups_at(level, tested.evidence)]
+    groups = [group for level in levels for group in groups_at_level(level, tested.evidence)]
     groups.sort(key=lambda group: -group.decisions.share if group.decisions else 0)
     return [str(group.value) for group in groups]
 
 
-def _pairs(pool: Pool, tested: Tested, used_values: list[str]) -> Examples:
+def _pairs(pool: Pool, tested: TestedChange, used_values: list[str]) -> Examples:
     """Build a suspect's pairs: those that cleared it or, if only some values show use, the pairs of those values."""
     change = tested.change
     if tested.ruling.verdict is Verdict.UNUSED:
         return examples_of(pool, change, tested.kept)
-    pairs = np.arange(min(len(change.rows), change.most_pairs))
+    pairs = np.arange(min(len(change.rows), change.max_pairs))
     if used_values and change.member_values and not pooled_ruling(tested).shows_use:
         pairs = pairs[np.isin(change.member_values(change.rows[pairs]), used_values).reshape(-1, 2).any(1)]
-    return examples_of(pool, change, pairs[: min(MOST_PAIRS, most_in_memory(pool))])
+    return examples_of(pool, change, pairs[: min(MAX_PAIRS, max_pairs_in_memory(pool))])
 
 
-def _examples(pool: Pool, tested: Tested) -> list[ShownPair]:
+def _examples(pool: Pool, tested: TestedChange) -> list[ShownPair]:
     logits = pool.outputs.logits(tested.answers.members.scores)
     most_changed = np.argsort(-pool.movement(tested.answers.members), kind="stable")[:MAX_EXAMPLES]
     change = tested.change
     return [
-        shown(change.make(change.rows[[pair]]).members, outcomes_of(pool.outputs, logits[pair]))
+        build_shown_pair(change.make(change.rows[[pair]]).members, describe_outputs(pool.outputs, logits[pair]))
         for pair in most_changed
     ]
 
 
-def _against_labels(pool: Pool, tested: Tested) -> AgainstLabels | None:
+def _against_labels(pool: Pool, tested: TestedChange) -> AgainstLabels | None:
     """Measure accuracy, before and after the change, on rows where the feature pushes the output from the label."""
-    classes = class_of_each_label(pool.outputs, pool.label)
+    classes = true_classes(pool.outputs, pool.label)
     if classes is None:
         return None
     own = tested.answers.own
@@ -110,12 +110,12 @@ def _against_labels(pool: Pool, tested: Tested) -> AgainstLabels | None:
     if len(rows) < MIN_ROWS_AGAINST_LABELS:
         return None
     decided = pool.outputs.decided(tested.answers.members.scores, tested.answers.members.decisions)
-    as_given = answers_of(pool.outputs, logits[rows, own[rows]], decided[rows, own[rows]]) == label[rows]
-    changed = answers_of(pool.outputs, logits[rows, 1 - own[rows]], decided[rows, 1 - own[rows]]) == label[rows]
+    as_given = predicted_classes(pool.outputs, logits[rows, own[rows]], decided[rows, own[rows]]) == label[rows]
+    changed = predicted_classes(pool.outputs, logits[rows, 1 - own[rows]], decided[rows, 1 - own[rows]]) == label[rows]
     return AgainstLabels(rows=len(rows), as_given=as_given.mean(), changed=changed.mean())
 
 
-def _similar_findings(pool: Pool, findings: list[Tested]) -> dict[str, list[str]]:
+def _similar_findings(pool: Pool, findings: list[TestedChange]) -> dict[str, list[str]]:
     """Map each mined finding to the others that shift the middle site's activations in nearly the same direction."""
     subject = pool.ask.subject
     cost = 2 * PAIRS_FOR_ACTIVATIONS * len(findings)

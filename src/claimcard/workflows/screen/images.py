@@ -13,7 +13,7 @@ from claimcard.core.arrays import converted_like, is_floating, to_numpy
 from claimcard.data.images import PixelArray, open_image, to_image, to_pixels
 from claimcard.data.pairs.changes import IMAGE_CHANGES
 from claimcard.data.rows import Rows
-from claimcard.workflows.screen.changes import Change, Pool, Proposals, one_by_one
+from claimcard.workflows.screen.changes import Change, Pool, Proposals, rowwise_maker
 
 MIN_SIDE = 8
 PREVALENCE_SAMPLE = 100
@@ -21,7 +21,7 @@ CORNERS = {"top left": (), "top right": (2,), "bottom left": (1,), "bottom right
 
 
 @dataclass(frozen=True)
-class Pixels:
+class PixelFormat:
     """The pixel format of a set of inputs. `layout` is `image` for image files and PIL images.
 
     `read` converts an input to `[channels, height, width]` with values from 0 to 1, and `write` converts it back.
@@ -32,7 +32,7 @@ class Pixels:
     white: float = 1.0
 
     @classmethod
-    def of(cls, inputs: Rows) -> "Pixels | None":
+    def of(cls, inputs: Rows) -> "PixelFormat | None":
         """Infer the format, or return None if the inputs are not images."""
         if inputs.kind == "image":
             return cls()
@@ -175,7 +175,7 @@ STOCK = {
 }
 
 
-def stock_for_images(pool: Pool, pixel_format: Pixels) -> Proposals:
+def stock_for_images(pool: Pool, pixel_format: PixelFormat) -> Proposals:
     sample = [pixel_format.read(pool.inputs.items[row]) for row in pool.mining[:PREVALENCE_SAMPLE].tolist()]
     channels = {len(pixels) for pixels in sample}
     proposals = Proposals()
@@ -187,12 +187,12 @@ def stock_for_images(pool: Pool, pixel_format: Pixels) -> Proposals:
     return proposals
 
 
-def _change(pool: Pool, pixel_format: Pixels, name: str, stock: StockEdit, occurs: float) -> Change:
+def _change(pool: Pool, pixel_format: PixelFormat, name: str, stock: StockEdit, occurs: float) -> Change:
     def pair_of(item: Any, row: int) -> tuple[Any, Any]:
         return item, pixel_format.write(stock.edit(pixel_format.read(item), pool.rng(f"{name} {row}")), item)
 
     return Change(
-        name, "stock", stock.description, ("as given", "changed"), pool.confirming, one_by_one(pool, pair_of), occurs
+        name, "stock", stock.description, ("as given", "changed"), pool.confirming, rowwise_maker(pool, pair_of), occurs
     )
 
 

@@ -14,9 +14,9 @@ from scipy import sparse
 
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices
-from claimcard.data.words import is_unspaced, pieces
+from claimcard.data.words import is_unspaced, split_segments
 from claimcard.model.evaluation import RejectedInputsError
-from claimcard.workflows.screen.changes import Change, Made, Pool, Proposals, mean_movement, one_by_one
+from claimcard.workflows.screen.changes import Change, PairBatch, Pool, Proposals, mean_pair_effect, rowwise_maker
 
 Phrase: TypeAlias = tuple[str, ...]
 MIN_ROWS = 3
@@ -39,7 +39,7 @@ class Tokens:
         words = []
         spans = []
         start = 0
-        for piece in pieces(text):
+        for piece in split_segments(text):
             if not piece.isspace():
                 words.append(piece.casefold())
                 spans.append((start, start + len(piece)))
@@ -66,7 +66,7 @@ class Cue:
     position: float | None  # 0 or 1, if it nearly always starts or ends its text.
 
 
-def mined_phrases(pool: Pool) -> Proposals:
+def mine_phrases(pool: Pool) -> Proposals:
     tokens = {row: Tokens.of(pool.inputs.items[row]) for row in pool.mining.tolist()}
     rows_of = _rows_of_phrases(tokens)
     if not rows_of:
@@ -88,7 +88,7 @@ def mined_phrases(pool: Pool) -> Proposals:
                 pool, cue, rows_with, [row for row in pool.mining.tolist() if row not in cue.rows], PILOT_ROWS
             )
             try:
-                strength[cue] = mean_movement(pool, _cue_maker(pool, cue, []), rows) if len(rows) else 0.0
+                strength[cue] = mean_pair_effect(pool, _cue_maker(pool, cue, []), rows) if len(rows) else 0.0
             except RejectedInputsError:
                 strength[cue] = 0.0  # An insertion may make the longest texts too long for the model.
             progress.advance(len(strength) / len(cues))
@@ -199,7 +199,7 @@ def _insert_words(text: str, words: str, position: float) -> str:
     return " ".join([*parts[:at], words, *parts[at:]])
 
 
-def _cue_maker(pool: Pool, cue: Cue, placebos: list[str]) -> Callable[[Indices], Made]:
+def _cue_maker(pool: Pool, cue: Cue, placebos: list[str]) -> Callable[[Indices], PairBatch]:
     def position(row: int) -> float:
         return pool.rng(f"{cue.written} {row}").random() if cue.position is None else cue.position
 
@@ -214,7 +214,7 @@ def _cue_maker(pool: Pool, cue: Cue, placebos: list[str]) -> Callable[[Indices],
             text, str(pool.rng(f"placebo {cue.written} {row}").choice(placebos)), float(cue.position != 1)
         )
 
-    return one_by_one(pool, pair_of, twin_of if placebos else None)
+    return rowwise_maker(pool, pair_of, twin_of if placebos else None)
 
 
 def _interleave_rows(

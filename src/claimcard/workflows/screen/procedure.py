@@ -12,21 +12,28 @@ from claimcard.core import progress
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, NoisyModelError, suggestion
 from claimcard.core.stats import codes, stream
-from claimcard.data.plain_inputs import Given, given_rows
+from claimcard.data.plain_inputs import PlainInputs, resolve_plain_inputs
 from claimcard.data.tables import Table
 from claimcard.data.units import independent_units, resampled_groups
 from claimcard.evidence.options import AuditOptions, Margins
-from claimcard.model.binding import as_taken
-from claimcard.model.evaluation import Asker, Elsewhere, as_noisy, first_pass, second_call, truncated_rows
+from claimcard.model.binding import bind_inputs
+from claimcard.model.evaluation import (
+    CachedEvaluator,
+    RemotePredict,
+    as_noisy,
+    first_pass,
+    repeat_if_noisy,
+    truncated_rows,
+)
 from claimcard.model.subject import Subject, as_subject
 from claimcard.workflows.screen import columns, images, texts
 from claimcard.workflows.screen.changes import Pool, Proposals
 from claimcard.workflows.screen.columns import own_changes
 from claimcard.workflows.screen.confirmation import confirm
-from claimcard.workflows.screen.findings import ranked
-from claimcard.workflows.screen.images import Pixels
-from claimcard.workflows.screen.phrases import mined_phrases
-from claimcard.workflows.screen.regions import mined_places
+from claimcard.workflows.screen.findings import rank_suspects
+from claimcard.workflows.screen.images import PixelFormat
+from claimcard.workflows.screen.phrases import mine_phrases
+from claimcard.workflows.screen.regions import mine_regions
 from claimcard.workflows.screen.result import Screen
 
 MIN_ROWS, MAX_ROWS = 20, 20_000
@@ -78,25 +85,25 @@ def screen(
         'used'
     """
     options = AuditOptions.of(seed=seed, threshold=threshold, top=top, margins=margins)
-    given = given_rows(inputs, label, group)
+    given = resolve_plain_inputs(inputs, label, group)
     return run_screen(as_subject(model, or_predictor=True), given, options, changes or {}, skip, budget)
 
 
 def run_screen(
     subject: Subject,
-    given: Given,
+    given: PlainInputs,
     options: AuditOptions,
     changes: Mapping[str, Any],
     skip: str | Collection[str],
     budget: float | None,
-    elsewhere: Elsewhere | None = None,
+    elsewhere: RemotePredict | None = None,
 ) -> Screen:
     if not isinstance(changes, Mapping):
         raise InputError("Each change needs a name. Pass a dict, such as {'gender': cc.WordSwap({'he': 'she'})}.")
     skipped = {skip} if isinstance(skip, str) else set(skip)
 
     # 1. Run the model on the rows once, and split off the mining rows.
-    model_inputs = as_taken(subject.interface, given.inputs)
+    model_inputs = bind_inputs(subject.interface, given.inputs)
     pool = _build_pool(subject, replace(given, inputs=model_inputs), options, budget, elsewhere)
     try:
         # 2. Collect the user's changes, the built-in ones for this input type, and those found in the mining rows.
@@ -112,7 +119,7 @@ def run_screen(
         tested, failed = confirm(pool, proposals.changes, options.margins)
 
         # 4. Rank the suspects by their effect on the user's data.
-        suspects = ranked(pool, tested)
+        suspects = rank_suspects(pool, tested)
     finally:
         pool.ask.close()
 
@@ -141,7 +148,7 @@ def run_screen(
 
 
 def _build_pool(
-    subject: Subject, given: Given, options: AuditOptions, budget: float | None, elsewhere: Elsewhere | None
+    subject: Subject, given: PlainInputs, options: AuditOptions, budget: float | None, elsewhere: RemotePredict | None
 ) -> Pool:
     """Run the model on a random sample of the rows, and split the sample into mining and confirming rows."""
     if len(given.inputs) < MIN_ROWS:
@@ -160,7 +167,7 @@ def _build_pool(
     with progress.stage("Running the model"):
         try:
             first, outputs = first_pass(subject, inputs, options.operating_point)
-            is_noisy = second_call(subject, inputs, first) is not None
+            is_noisy = repeat_if_noisy(subject, inputs, first) is not None
         except NoisyModelError:
             first, outputs = first_pass(as_noisy(subject), inputs, options.operating_point)
             is_noisy = True
@@ -183,7 +190,7 @@ def _build_pool(
         group=group,
         mining=np.flatnonzero(is_mining),
         confirming=np.flatnonzero(~is_mining),
-        ask=Asker(subject, inputs, first, elsewhere),
+        ask=CachedEvaluator(subject, inputs, first, elsewhere),
         budget=default if budget is None else int(allowed),
         seed=options.seed,
     )
@@ -208,13 +215,13 @@ def _is_a_table(pool: Pool) -> bool:
 def _propose_changes(pool: Pool, table: Table | None, skipped: set[str], own_names: Collection[str]) -> Proposals:
     """Propose the built-in and mined changes, except those that are skipped or replaced by one of `own_names`."""
     stock = Proposals()
-    pixel_format = Pixels.of(pool.inputs)
+    pixel_format = PixelFormat.of(pool.inputs)
     if pool.inputs.kind == "text":
         stock = texts.stock_for_texts(pool)
     elif pixel_format is not None:
         stock = images.stock_for_images(pool, pixel_format)
     elif table is not None:
-        stock = columns.stock_for_a_table(pool, table)
+        stock = columns.stock_for_tables(pool, table)
     known: Sequence[str] = ["stock", "mined", *(change.name for change in stock.changes), *stock.not_tried]
     for name in sorted(skipped - set(known)):
         raise InputError(f"There is no suspect {name!r} to skip. {suggestion(name, known)}")
@@ -224,7 +231,7 @@ def _propose_changes(pool: Pool, table: Table | None, skipped: set[str], own_nam
 
     mined = Proposals()
     if "mined" not in skipped and pool.inputs.kind == "text":
-        mined = mined_phrases(pool)
+        mined = mine_phrases(pool)
     elif "mined" not in skipped and pixel_format is not None:
-        mined = mined_places(pool, pixel_format)
+        mined = mine_regions(pool, pixel_format)
     return selected + mined

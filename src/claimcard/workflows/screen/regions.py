@@ -14,15 +14,15 @@ from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices
 from claimcard.data.images import PixelArray
 from claimcard.workflows.screen.changes import (
-    BYTES_AT_ONCE,
+    CHUNK_BYTES,
     Change,
     Pool,
     Proposals,
-    bytes_of_a_pair,
+    bytes_per_pair,
     groups_of_couples,
-    one_by_one,
+    rowwise_maker,
 )
-from claimcard.workflows.screen.images import Pixels
+from claimcard.workflows.screen.images import PixelFormat
 from claimcard.workflows.screen.result import Region
 
 WINDOWS = 7  # Per side of the image. Each window spans a quarter of the side.
@@ -37,7 +37,7 @@ MIN_PEAK = 0.1  # Relative to the strongest peak.
 class RegionSearch:
     """Measures and caches the effect of exchanging a region between a few couples of mining rows."""
 
-    def __init__(self, pool: Pool, pixel_format: Pixels, couples: Indices) -> None:
+    def __init__(self, pool: Pool, pixel_format: PixelFormat, couples: Indices) -> None:
         self.pool = pool
         self.pixel_format = pixel_format
         self.rows = couples.ravel()
@@ -51,7 +51,7 @@ class RegionSearch:
         """Return how far each region shifts the outputs towards the donors', or 0 if the budget does not cover it."""
         pool = self.pool
         new = [region for region in dict.fromkeys(regions) if region not in self._effects]
-        chunk_size = max(BYTES_AT_ONCE // (bytes_of_a_pair(pool) * len(self.rows)), 1)
+        chunk_size = max(CHUNK_BYTES // (bytes_per_pair(pool) * len(self.rows)), 1)
         before = pool.logits[self.rows]
         towards = (pool.logits[self.donors] - before) / pool.sigma
         for start in range(0, len(new), chunk_size):
@@ -63,7 +63,7 @@ class RegionSearch:
                 for region in chunk
                 for couple in zip(self.rows.tolist(), self.donors.tolist(), strict=True)
             ]
-            logits = pool.outputs.logits(pool.ask(pool.inputs.of_the_same_kind(items)).scores)
+            logits = pool.outputs.logits(pool.ask(pool.inputs.from_items(items)).scores)
             for region, after in zip(chunk, np.split(logits, len(chunk)), strict=True):
                 along = ((after - before) / pool.sigma * towards).sum() / max((towards**2).sum(), 1e-30)
                 flips = (pool.outputs.decisions(before) != pool.outputs.decisions(after)).any(1)
@@ -107,7 +107,7 @@ def recolour(pixels: PixelArray, donor: PixelArray) -> PixelArray:
     return pixels - fitted(pixels, grey) + fitted(donor, grey)
 
 
-def mined_places(pool: Pool, pixel_format: Pixels) -> Proposals:
+def mine_regions(pool: Pool, pixel_format: PixelFormat) -> Proposals:
     count = min(MAX_COUPLES, int(0.45 * pool.rows_left) // (2 * REGIONS_TRIED))
     couples = pool.couples(pool.mining, by_decision=True)[:count]
     if len(couples) < MIN_COUPLES:
@@ -194,7 +194,7 @@ def _grow(search: RegionSearch, region: Region, mined: list[Region]) -> Region:
 
 
 def _region_change(
-    pool: Pool, pixel_format: Pixels, region: Region, size: tuple[int, int], mined: list[Region]
+    pool: Pool, pixel_format: PixelFormat, region: Region, size: tuple[int, int], mined: list[Region]
 ) -> Change:
     height = region.bottom - region.top
     width = region.right - region.left
@@ -218,7 +218,7 @@ def _region_change(
 
 def _exchange_change(
     pool: Pool,
-    pixel_format: Pixels,
+    pixel_format: PixelFormat,
     name: str,
     description: str,
     edit: Callable[[PixelArray, PixelArray], PixelArray],
@@ -255,7 +255,7 @@ def _exchange_change(
         description=description,
         values=("as at a low score", "as at a top score") if is_ordered else ("as given", "from another image"),
         rows=couples[touched].ravel(),
-        make=one_by_one(pool, pair_of, twin_of if placebo else None),
+        make=rowwise_maker(pool, pair_of, twin_of if placebo else None),
         occurs=float(touched.mean()) if len(touched) else 0.0,
         group=groups_of_couples(pool, couples[touched]),
         cost=3 if placebo else 1,

@@ -15,7 +15,7 @@ from claimcard.core.output_folder import Kind, report_files, written_suite
 from claimcard.core.record import Record
 from claimcard.data.images import thumbnails
 from claimcard.data.rows import Rows
-from claimcard.evidence.card.excerpts import excerpt, marked
+from claimcard.evidence.card.excerpts import excerpt, mark_differences
 from claimcard.evidence.card.redaction import screen_without_examples
 from claimcard.evidence.measurements import RULE, Rule, Verdict
 from claimcard.evidence.options import Margins
@@ -33,7 +33,7 @@ from claimcard.report.document import (
     plural,
 )
 from claimcard.report.result import Result
-from claimcard.workflows.gate.export import kept_pairs
+from claimcard.workflows.gate.export import pairs_to_preserve
 
 if TYPE_CHECKING:
     from claimcard.data.examples import Examples
@@ -54,7 +54,7 @@ def _recognised_files(folder: Path) -> Iterator[str]:
     yield from written_suite(folder, SUITE_COMMENT, "screen.json")
 
 
-SCREEN = Kind("screen", ("screen.json", "screen.html"), _recognised_files, kept_pairs)
+SCREEN = Kind("screen", ("screen.json", "screen.html"), _recognised_files, pairs_to_preserve)
 
 
 class Region(NamedTuple):
@@ -210,9 +210,9 @@ def _screen_document(screen: Screen) -> Document:
     return Document(f"What {screen.model} relies on", blocks, _first_page(screen, by_verdict, len(remarks)))
 
 
-def shown_pair(pair: ShownPair, captions: Sequence[str], is_short: bool = False) -> list[Version]:
+def pair_versions(pair: ShownPair, captions: Sequence[str], is_short: bool = False) -> list[Version]:
     """Return both versions of a pair for a report, each captioned with the model's output."""
-    texts = marked(pair.texts)
+    texts = mark_differences(pair.texts)
     versions = []
     for index, outcome in enumerate(pair.outcomes):
         caption = f"{clipped(captions[index]) if is_short else captions[index]}: {outcome}"
@@ -238,7 +238,7 @@ def _first_page(screen: Screen, by_verdict: Mapping[Verdict, list[Suspect]], rem
     caption += f" (the first {MAX_ON_FIRST_PAGE} of {len(ranked)})" if len(ranked) > MAX_ON_FIRST_PAGE else ""
     table = _table(screen, ranked[:MAX_ON_FIRST_PAGE], caption, NAME_WIDTH)
     examples = [
-        Example(f"Feature: {clipped(each.name, 70)}", shown_pair(pair, each.values, is_short=True))
+        Example(f"Feature: {clipped(each.name, 70)}", pair_versions(pair, each.values, is_short=True))
         for each in findings[:2]
         for pair in each.examples[:1]
     ]
@@ -313,11 +313,11 @@ def _finding_section(rank: int, suspect: Suspect) -> Section:
         )
     if suspect.alike:
         lines.append(f"It shifts the activations in the same direction as {', '.join(suspect.alike)}.")
-    examples = [Example("", shown_pair(pair, suspect.values)) for pair in suspect.examples]
+    examples = [Example("", pair_versions(pair, suspect.values)) for pair in suspect.examples]
     return Section(f"{rank}. {suspect.name}", [" ".join(lines), *examples])
 
 
-def shown(members: Rows, outcomes: list[str]) -> ShownPair:
+def build_shown_pair(members: Rows, outcomes: list[str]) -> ShownPair:
     items = [] if members.kind == "table" else [members.items[row] for row in members.rows.tolist()]
     if members.kind == "tensor" and items[0].ndim == 2:
         items = [item[None] for item in items]
@@ -334,7 +334,7 @@ def _format_numbers(members: Rows, row: int) -> str:
     return "(cannot be shown)" if table is None else ", ".join(f"{number:.4g}" for number in table[0, :50])
 
 
-def outcomes_of(outputs: Outputs, logits: Floats, tested: int | None = None) -> list[str]:
+def describe_outputs(outputs: Outputs, logits: Floats, tested: int | None = None) -> list[str]:
     """Describe the output for two versions, from logits `[2, tested]`. The default is the most changed output."""
     probabilities = outputs.probabilities(logits)
     scale = logits if probabilities is None else probabilities

@@ -11,8 +11,8 @@ import regex
 
 from claimcard.core.arrays import Indices
 from claimcard.data.pairs.changes import WordSwap
-from claimcard.data.words import in_case_of
-from claimcard.workflows.screen.changes import MOST_PAIRS, Change, Pool, Proposals, one_by_one
+from claimcard.data.words import match_case
+from claimcard.workflows.screen.changes import MAX_PAIRS, Change, Pool, Proposals, rowwise_maker
 
 Edit: TypeAlias = Callable[[str, np.random.Generator], str]
 PairOf: TypeAlias = Callable[[str, int], tuple[str, str]]
@@ -88,11 +88,11 @@ def _change(
     pool: Pool, name: str, description: str, values: tuple[str, str], pair_of: PairOf, occurs: float | None = None
 ) -> Change:
     """Build a change over the rows that `pair_of` alters. By default, their share is also its prevalence, `occurs`."""
-    tried = pool.confirming[: 4 * MOST_PAIRS]
+    tried = pool.confirming[: 4 * MAX_PAIRS]
     pairs = (pair_of(pool.inputs.items[row], row) for row in tried.tolist())
     touched = np.array([first != second and bool(first.strip() and second.strip()) for first, second in pairs])
     occurs = float(touched.mean()) if occurs is None else occurs
-    return Change(name, "stock", description, values, tried[touched], one_by_one(pool, pair_of), occurs)
+    return Change(name, "stock", description, values, tried[touched], rowwise_maker(pool, pair_of), occurs)
 
 
 def _edit_change(
@@ -115,7 +115,7 @@ def _with_sentence_fallback(pool: Pool, change: Change, sentence: str, words: li
 
     description = f"Few texts have such a word, so {sentence.format('…')!r} is appended, with two different words."
     values = change.values if len(words) == 2 else ("one", "the other")
-    make = one_by_one(pool, pair_of)
+    make = rowwise_maker(pool, pair_of)
     return Change(change.name, "stock", description, values, pool.confirming, make, change.occurs, cost=2)
 
 
@@ -170,7 +170,7 @@ def _replacer(lists: list[list[str]]) -> Edit:
             word = match[0].casefold()
             others = [other for other in list_of_word.get(word, ()) if other.casefold() != word] or [match[0]]
             new = chosen.setdefault(word, others[rng.integers(len(others))])
-            return new if match[0].istitle() and new[0].isupper() else in_case_of(match[0], new.lower(), False)
+            return new if match[0].istitle() and new[0].isupper() else match_case(match[0], new.lower(), False)
 
         return pattern.sub(replaced, text)
 

@@ -20,15 +20,15 @@ from claimcard.core.errors import InputError, ModelError, first_line
 from claimcard.core.site import Site
 from claimcard.core.user_code import out_of_memory
 from claimcard.network.edits import Patch, Run
-from claimcard.network.engine.editing import Binding, by_form
+from claimcard.network.engine.editing import Binding, group_by_signature
 from claimcard.network.engine.fast.kernels import Kernels
 from claimcard.network.engine.fast.packed import Packed
-from claimcard.network.engine.fast.partial_layers import OneToken, read_at_one_token
+from claimcard.network.engine.fast.partial_layers import OneToken, find_one_token_calls
 from claimcard.network.engine.fast.prefix import WITH_PREFIX, OwnCache, SharedPrefix
 from claimcard.network.engine.fast.resume import FromStates, Resume
 from claimcard.network.engine.plain import run_plain
-from claimcard.network.precision import HALVES
-from claimcard.network.state_guard import overriding
+from claimcard.network.precision import HALF_DTYPES
+from claimcard.network.state_guard import override_forward
 from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.trace import Trace
 
@@ -93,7 +93,7 @@ class Agreement:
         """The distance between a 16-bit model's outputs on a few rows and the same outputs computed in float32."""
         trace = self._trace
         encoded = trace.encoded
-        if self._dtype not in HALVES:
+        if self._dtype not in HALF_DTYPES:
             return None
         same_shape = np.flatnonzero(encoded.shapes == encoded.shapes[trace.rows[0]])
         calls = encoded.calls(same_shape[: 1 if encoded.one_at_a_time else NOISE_ROWS])
@@ -162,30 +162,30 @@ class Engine:
         one_token_forwards = {}
         if visited is not None and self._one_token:
             one_token_forwards = self._one_token.forwards([self.points[site] for site in visited])
-        with overriding(self._kernels), overriding(one_token_forwards):
+        with override_forward(self._kernels), override_forward(one_token_forwards):
             yield
 
     @cached_property
     def _kernels(self) -> Mapping[nn.Module, Callable[..., Any]]:
         if not (self.fast_paths and torch.backends.mkldnn.is_available()):
             return {}
-        forwards = Kernels(self.trace.module, self.trace.precise_layers).forwards
+        forwards = Kernels(self.trace.module, self.trace.float32_overrides).forwards
         return forwards if forwards and self._reproduces_the_trace(forwards) else {}
 
     @cached_property
     def _one_token(self) -> OneToken | None:
         try:
-            with overriding(self._kernels):
-                one_token = read_at_one_token(self.trace) if self.fast_paths else None
+            with override_forward(self._kernels):
+                one_token = find_one_token_calls(self.trace) if self.fast_paths else None
         except Exception:  # The model may have no gradients, or no scores.
             return None
-        with overriding(self._kernels):
+        with override_forward(self._kernels):
             return one_token if one_token and self._reproduces_the_trace(one_token.forwards([])) else None
 
     def _reproduces_the_trace(self, forwards: Mapping[nn.Module, Callable[..., Any]]) -> bool:
         trace = self.trace
         try:
-            with torch.no_grad(), trace.precise(), overriding(forwards):
+            with torch.no_grad(), trace.precise(), override_forward(forwards):
                 result = trace.comparable(trace.sample, trace.sample.forward(trace.module))
         except Exception:  # The model may rely on the usual memory layout, or this PyTorch may lack a routine.
             return False
@@ -193,7 +193,7 @@ class Engine:
 
     def run(self, binding: Binding, runs: Sequence[Run]) -> Iterator[tuple[list[int], Tensor]]:
         """For each group of runs with the same signature, yield their indices and `[runs, rows, outputs]` scores."""
-        groups = by_form(runs)
+        groups = group_by_signature(runs)
         recorded: dict[type[Resume], list[Resume]] = {}
 
         def attempt(path: type[Resume], group: Sequence[Run]) -> Tensor:
@@ -220,7 +220,7 @@ class Engine:
     def _can_resume_from_states(self, binding: Binding, sites: set[Site]) -> bool:
         site, *others = sites
         is_stored = not others and site in binding.donors and binding.donors[site].holds(binding.batch.rows)
-        return is_stored and self._one_token is not None and self._one_token.is_all_that_is_read(self.points[site])
+        return is_stored and self._one_token is not None and self._one_token.determines_output(self.points[site])
 
     def together(self, bindings: Sequence[Binding], runs: Sequence[Run]) -> Tensor | None:
         """Return `[runs, rows, outputs]` from one packed pass over all batches, or None if that path is unusable."""

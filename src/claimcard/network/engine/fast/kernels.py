@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from claimcard.network.precision import linear_in_float32
 
-LEAST_WEIGHTS = 2**16
-LEAST_CONVOLUTION_WEIGHTS = 2**12
+MIN_WEIGHTS = 2**16
+MIN_CONVOLUTION_WEIGHTS = 2**12
 MIN_ROWS = 8
 MAX_PACKED_BYTES = 2**30
 
@@ -43,13 +43,13 @@ class Kernels:
                 continue
             is_transposed = name == "transformers.pytorch_utils.Conv1D"
             is_float32 = weight.dtype == torch.float32
-            if (is_transposed or type(module) is nn.Linear) and weight.numel() >= LEAST_WEIGHTS:
+            if (is_transposed or type(module) is nn.Linear) and weight.numel() >= MIN_WEIGHTS:
                 matrix = weight.detach().T if is_transposed else weight.detach()
                 if is_float32:
                     self.forwards[module] = partial(self._linear, module, matrix)
                 elif _lacks_arithmetic_for(weight.dtype):
                     self.forwards[module] = partial(_summed_in_float32, module, matrix)
-            elif type(module) is nn.Conv2d and is_float32 and weight.numel() >= LEAST_CONVOLUTION_WEIGHTS:
+            elif type(module) is nn.Conv2d and is_float32 and weight.numel() >= MIN_CONVOLUTION_WEIGHTS:
                 self.forwards[module] = partial(self._convolution, module)
 
     def _linear(self, module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:

@@ -17,11 +17,11 @@ from torch import Tensor
 from claimcard.core.arrays import Indices
 from claimcard.core.site import Site
 from claimcard.network.edits import Edit, Run
-from claimcard.network.engine.editing import Binding, by_form
+from claimcard.network.engine.editing import Binding, group_by_signature
 from claimcard.network.engine.fast.prefix import SharedPrefix, attention_masks, scores_at
 from claimcard.network.inputs.positions import Selection, select
 from claimcard.network.tracing.hook_points import HookPoint
-from claimcard.network.tracing.hooks import visiting
+from claimcard.network.tracing.hooks import hook_sites
 from claimcard.network.tracing.trace import Trace
 
 MAX_TOKENS = 2**14
@@ -81,7 +81,7 @@ class Packed:
     def run(self) -> Tensor:
         """Return the `[runs, rows, outputs]` scores."""
         visits = []
-        for run_indices in by_form(self.runs):
+        for run_indices in group_by_signature(self.runs):
             runs = [self.runs[index] for index in run_indices]
             for edits in zip(*runs, strict=True):
                 visits.append((self.points[edits[0].site], partial(self._apply, run_indices, edits)))
@@ -98,7 +98,7 @@ class Packed:
                 answers[binding.items] = np.asarray(binding.batch.calls[0].answers)
             call = replace(call, answers=answers)
         call = call.repeated(len(self.runs))
-        with visiting(self.trace.module, visits):
+        with hook_sites(self.trace.module, visits):
             return scores_at(self.trace, call, pick, self._arguments()).unflatten(0, self.ends.shape)
 
     def _arguments(self) -> dict[str, Any]:

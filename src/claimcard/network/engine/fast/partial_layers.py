@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from claimcard.network.forward import map_tensors
 from claimcard.network.tensors import first_tensor
-from claimcard.network.tracing.attention import holds, is_norm, mixes_features
+from claimcard.network.tracing.attention import contains_call, is_norm, mixes_features
 from claimcard.network.tracing.blocks import blocks_of
 from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.trace import ModuleCall, TensorInfo, Trace
 
 # Below these sizes, finding the layers to restrict costs more than it saves.
-LEAST_BLOCK_WEIGHTS = 2**16
-LEAST_TOKENS = 128
+MIN_BLOCK_WEIGHTS = 2**16
+MIN_TOKENS = 128
 LANGUAGE_MODEL_FACTOR = 32  # Scales the token minimum, since the search backpropagates through the unembedding.
 
 
@@ -42,7 +42,7 @@ class OneToken:
     is_first: bool
     block: ModuleCall | None
 
-    def is_all_that_is_read(self, point: HookPoint) -> bool:
+    def determines_output(self, point: HookPoint) -> bool:
         """Return whether the activation at this site alone determines the model's output."""
         is_whole = point.io == "output" and point.layout.features == slice(None)
         return point.module_call is self.block and is_whole and self.is_first and point.site.position == "first"
@@ -56,7 +56,7 @@ class OneToken:
         chosen: list[ModuleCall] = []
         for call in self.module_calls:
             contains_site = any(call.start < point.time < call.end for point in points)
-            is_inner = bool(chosen) and holds(chosen[-1], call)
+            is_inner = bool(chosen) and contains_call(chosen[-1], call)
             if call.start > max(other_times, default=0) and not (contains_site or is_inner):
                 chosen.append(call)
         window = slice(0, 1) if self.is_first else slice(-1, None)
@@ -78,7 +78,7 @@ def _at_one_token(window: slice, forward: Callable[..., Any], /, *args: Any, **k
     return map_tensors(widened, forward(*args, **kwargs))
 
 
-def read_at_one_token(trace: Trace) -> OneToken | None:
+def find_one_token_calls(trace: Trace) -> OneToken | None:
     """Use the output's gradient to find the calls, from the last block on, that are needed at only one token."""
     encoded = trace.encoded
     blocks = blocks_of(trace)
@@ -86,21 +86,21 @@ def read_at_one_token(trace: Trace) -> OneToken | None:
         return None
     last = blocks[-1]
     tokens = blocks[-1].output.shape[1]
-    is_large = sum(weight.numel() for weight in last.module.parameters()) >= LEAST_BLOCK_WEIGHTS
+    is_large = sum(weight.numel() for weight in last.module.parameters()) >= MIN_BLOCK_WEIGHTS
     has_other_reads = encoded.is_masked_lm or encoded.decoder or encoded.has_long_answers or encoded.interface.score
-    min_tokens = LEAST_TOKENS * (LANGUAGE_MODEL_FACTOR if encoded.continued else 1)
+    min_tokens = MIN_TOKENS * (LANGUAGE_MODEL_FACTOR if encoded.continued else 1)
     is_worthwhile = is_large and tokens >= 2 and tokens * encoded.total_rows >= min_tokens
     if has_other_reads or encoded.scales_by_batch or not is_worthwhile:
         return None
 
     late = [call for call in trace.module_calls if call.start >= last.start]
     late = [call for call in late if trace.calls[id(call.module)] == 1 and has_token_axis(call.output, tokens)]
-    is_first = not encoded.pads_in_front
+    is_first = not encoded.pads_left
     others = slice(1, None) if is_first else slice(0, -1)
     needed_in_full = [call for call, gradient in _gradients(trace, last, late) if gradient[:, others].any()]
     one_token_calls = []
     for call in late:
-        if has_token_axis(call.input, tokens) and not any(holds(call, inner) for inner in needed_in_full):
+        if has_token_axis(call.input, tokens) and not any(contains_call(call, inner) for inner in needed_in_full):
             one_token_calls.append(call)
     includes_block = any(call is last for call in late) and not any(call is last for call in needed_in_full)
     one_token_calls = [call for call in one_token_calls if call is not last]
@@ -138,14 +138,12 @@ def first_readers(trace: Trace, point: HookPoint) -> list[ModuleCall]:
         is_linear = mixes_features(call.module) and not hasattr(call.module, "kernel_size")
         if is_norm(call.module):
             identities.add(call.output.identity)
-        elif is_linear and trace.calls[id(call.module)] == 1 and not (readers and holds(readers[-1], call)):
+        elif is_linear and trace.calls[id(call.module)] == 1 and not (readers and contains_call(readers[-1], call)):
             readers.append(call)
     return readers
 
 
-def with_other_tokens_kept(
-    cached: Tensor, window: slice, forward: Callable[[Tensor], Tensor], states: Tensor
-) -> Tensor:
+def recompute_window(cached: Tensor, window: slice, forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
     """Compute a layer only within `window`, and reuse its `cached` unedited output for each copy of the batch."""
     result = cached.repeat(len(states) // len(cached), 1, 1)
     result[:, window] = forward(states[:, window].contiguous())

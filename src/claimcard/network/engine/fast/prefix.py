@@ -21,12 +21,12 @@ from claimcard.network import huggingface
 from claimcard.network.edits import Edit, Run
 from claimcard.network.engine.fast.partial_layers import has_token_axis
 from claimcard.network.engine.fast.resume import Recording, Resume
-from claimcard.network.forward import Call, blamed_on_the_model, check_answers, marked
+from claimcard.network.forward import Call, check_answers, tag_tuple_result, wrap_model_errors
 from claimcard.network.inputs.positions import Selection, select
 from claimcard.network.precision import linear_in_float32
-from claimcard.network.state_guard import overriding
+from claimcard.network.state_guard import override_forward
 from claimcard.network.tracing.hook_points import HookPoint
-from claimcard.network.tracing.hooks import visiting
+from claimcard.network.tracing.hooks import hook_sites
 from claimcard.network.tracing.trace import ModuleCall, Trace
 
 CACHE_ARGUMENTS = ("cache", "past_key_values")
@@ -163,8 +163,8 @@ def scores_at(trace: Trace, call: Call, pick: Callable[[Tensor], Tensor], kwargs
         forward = {head: lambda _, states: _selected_logits(head, tokens, pick(states))}
         call = replace(call, answers=columns.reshape(call.answers.shape))  # The logits contain only those tokens.
 
-    with overriding(forward), blamed_on_the_model():
-        result = marked(trace.module, trace.module(**kwargs))
+    with override_forward(forward), wrap_model_errors():
+        result = tag_tuple_result(trace.module, trace.module(**kwargs))
     return call.scores(result, None)
 
 
@@ -210,7 +210,7 @@ def _unembedding_call(trace: Trace) -> ModuleCall | None:
     return next(iter(trace.calls_of(head)), None)
 
 
-def has_a_prefix_to_share(trace: Trace, points: Sequence[HookPoint]) -> bool:
+def can_share_prefix(trace: Trace, points: Sequence[HookPoint]) -> bool:
     """Return whether the model is a causal language model with a cache, and all sites are per-token activations."""
     module = trace.module
     encoded = trace.encoded
@@ -222,7 +222,7 @@ def has_a_prefix_to_share(trace: Trace, points: Sequence[HookPoint]) -> bool:
     if encoded.parameters.keys().isdisjoint(CACHE_ARGUMENTS):
         return False
     # A user's hook may index positions, which would be wrong in a pass that contains only suffixes.
-    if any(map(huggingface.users_hooks, module.modules())):
+    if any(map(huggingface.has_user_hooks, module.modules())):
         return False
 
     unembedding = _unembedding_call(trace)
@@ -252,7 +252,7 @@ class SharedPrefix(Resume):
 
     @staticmethod
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
-        return has_a_prefix_to_share(trace, points) and _accepts_any_mask(trace)
+        return can_share_prefix(trace, points) and _accepts_any_mask(trace)
 
     def replayable(self, module_call: ModuleCall) -> bool:
         return has_token_axis(module_call.output, self.trace.tokens)
@@ -305,7 +305,7 @@ class SharedPrefix(Resume):
         arguments = self._arguments(layout)
         call = self.call.repeated(len(runs))
         skipped = self.skipped[self.first_edit_time(runs[0])]
-        with self.recording.replaying(skipped, layout.copy_for_each_edit), visiting(self.trace.module, visits):
+        with self.recording.replaying(skipped, layout.copy_for_each_edit), hook_sites(self.trace.module, visits):
             scores = scores_at(self.trace, call, pick, arguments)
         return scores.unflatten(0, (len(runs), -1))
 
@@ -356,7 +356,7 @@ class OwnCache(SharedPrefix):
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
         has_a_prefix = all(point.site.position not in (None, "all", "first", 0) for point in points)
         has_attention = "position_ids" in trace.encoded.parameters  # Without it, a mask covers only the new tokens.
-        return has_a_prefix and has_attention and has_a_prefix_to_share(trace, points) and not _accepts_any_mask(trace)
+        return has_a_prefix and has_attention and can_share_prefix(trace, points) and not _accepts_any_mask(trace)
 
     def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
         self._caches: dict[int, Any] = {}  # Keyed by prefix length.
@@ -386,7 +386,7 @@ class OwnCache(SharedPrefix):
         arguments: dict[str, Any] = {name: value[:, :length] for name, value in tensors.items()}
         if "logits_to_keep" in self.trace.encoded.parameters:
             arguments["logits_to_keep"] = 1
-        with blamed_on_the_model():
+        with wrap_model_errors():
             result = self.trace.module(**arguments, use_cache=True)
         (cache,) = [value for value in result.values() if hasattr(value, "reorder_cache")]
         return cache

@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from claimcard.core.site import Site
 from claimcard.network.edits import Run
 from claimcard.network.engine.editing import Binding
-from claimcard.network.engine.fast.partial_layers import first_readers, with_other_tokens_kept
+from claimcard.network.engine.fast.partial_layers import first_readers, recompute_window
 from claimcard.network.engine.plain import edit_visits
 from claimcard.network.forward import Call, map_tensors
 from claimcard.network.inputs.positions import select
-from claimcard.network.state_guard import overriding
+from claimcard.network.state_guard import override_forward
 from claimcard.network.tracing.hook_points import HookPoint
-from claimcard.network.tracing.hooks import edited, visiting
+from claimcard.network.tracing.hooks import edit_activation, hook_sites
 from claimcard.network.tracing.trace import ModuleCall, Trace
 
 
@@ -43,7 +43,7 @@ def _skippable_calls(trace: Trace, time: int, replayable: Callable[[ModuleCall],
     skippable: list[ModuleCall] = []
     for module_call in trace.module_calls[1:]:
         outermost = not skippable or module_call.start > skippable[-1].end
-        must_run = module_call.holds_shared or module_call.has_side_effects
+        must_run = module_call.contains_shared_module or module_call.has_side_effects
         if module_call.end <= time and outermost and not must_run and replayable(module_call):
             skippable.append(module_call)
     return skippable
@@ -96,7 +96,7 @@ def _intercepting(
         counts[module] += 1
         return handle((module, counts[module] - 1), partial(forward, *args, **kwargs))
 
-    with overriding({module: partial(counted, module) for module in modules}):
+    with override_forward({module: partial(counted, module) for module in modules}):
         yield
 
 
@@ -139,7 +139,7 @@ class Resume:
                 window = select(
                     point.site, binding.encoded, binding.batch.rows, cached.shape[1], self.call.tokens
                 ).window
-                forwards[reader.module] = partial(with_other_tokens_kept, cached, window)
+                forwards[reader.module] = partial(recompute_window, cached, window)
         return forwards
 
     @staticmethod
@@ -173,7 +173,7 @@ class Resume:
         encoded = self.binding.encoded
         if encoded.one_at_a_time:
             return 1
-        return encoded.most_rows or self.trace.tokens_per_batch(after=time) // (self.call.tokens or 1)
+        return encoded.max_rows or self.trace.tokens_per_batch(after=time) // (self.call.tokens or 1)
 
     def _resumed_pass(self, runs: Sequence[Run], time: int) -> Tensor:
         call = self.call
@@ -192,7 +192,7 @@ class Resume:
             kwargs[name] = call.kwargs[name].clone()
         visits = edit_visits(self.binding, call, runs, self.points)
         replaying = self.recording.replaying(self.skipped[time], copy_for_each_run)
-        with replaying, overriding(self._reader_overrides(runs[0])), visiting(interface.module, visits):
+        with replaying, override_forward(self._reader_overrides(runs[0])), hook_sites(interface.module, visits):
             result = replace(call, args=args, kwargs=kwargs).forward(interface.module)
         scores = call.repeated(len(runs)).scores(result, interface.score)
         return scores.unflatten(0, (len(runs), call.size))
@@ -215,7 +215,7 @@ class FromStates(Resume):
             result = map_tensors(lambda tensor: tensor.expand(len(rows), *tensor.shape[1:]), result)
             if key[0] is not point.module_call.module:
                 return result
-            return edited(result, lambda activation: states.to(activation).expand_as(activation))
+            return edit_activation(result, lambda activation: states.to(activation).expand_as(activation))
 
         recording.rewrite(for_every_row)
         return recording
