@@ -85,7 +85,7 @@ def test_an_error_in_the_model_is_reported_as_the_users(run, function, statuses,
 
 
 def test_our_own_error_is_not_blamed_on_the_user(run, monkeypatch):
-    monkeypatch.setattr("claimcard.workflows.audit.procedure.total_effect", None)
+    monkeypatch.setattr("claimcard.workflows.audit.behaviour.total_effect", None)
     status, _, said = audit(run, "clean")
     assert (status, "internal error" in said) == (3, True)
 

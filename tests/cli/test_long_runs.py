@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import claimcard as cc
 from claimcard.core import progress
-from claimcard.model import cache as journal
+from claimcard.model import cache
 from claimcard.network.engine import capture
 
 AUDIT = ["audit", "model", "data.csv", "--input=text", "--concept=taste", "--pair=pair", "--device=cpu"]
@@ -27,7 +27,7 @@ def batches(command, monkeypatch):
     tiny.model("gpt2").save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")
     Path("data.csv").write_text("\n".join(map(",".join, [("pair", "text", "taste"), *tiny.taste_rows(40)])))
-    monkeypatch.setattr(journal, "MIN_WRITE_INTERVAL", 0.05)
+    monkeypatch.setattr(cache, "MIN_WRITE_INTERVAL", 0.05)
     return counted(monkeypatch.setattr)
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from claimcard.core import optional
 from claimcard.core.arrays import Indices, concatenated, is_array, is_tensor, is_torch, numeric_array, to_numpy
+from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, listing
 from claimcard.data.words import is_unspaced
 
@@ -163,6 +164,7 @@ def split_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     if len({tensor.shape[:1] for tensor in by_row.values()}) > 1:
         sizes = listing(f"{name}: {list(tensor.shape)}" for name, tensor in by_row.items())
         raise InputError(f"The input tensors differ in their number of rows ({sizes}). Give each a row per example.")
+    check_rows(max(map(len, by_row.values()), default=0), "the inputs")
     rows = [dict(zip(by_row, row, strict=True)) for row in zip(*by_row.values(), strict=True)]
     for medium in _joined_media(tensors):
         rows = [JoinedRow(row) for row in rows or [{} for _ in tensors[medium.grid]]]

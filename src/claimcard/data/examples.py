@@ -26,8 +26,8 @@ def _check_subgroups(examples: "Examples") -> None:
     for column in examples.by:
         if len(column.values) > MAX_DISTINCT_VALUES:
             raise InputError(
-                f"{column.name!r} has {len(column.values)} values, and the limit for subgroups is {MAX_DISTINCT_VALUES}. Put "
-                "the values in bins."
+                f"{column.name!r} has {len(column.values)} values, and the limit for subgroups is "
+                f"{MAX_DISTINCT_VALUES}. Put the values in bins."
             )
 
 
@@ -45,7 +45,8 @@ def _check_concept(examples: "Examples") -> None:
     elif len(values) > MAX_DISTINCT_VALUES or (len(values) > 10 and len(values) > len(examples) / 2):
         raise InputError(
             f"{name!r} has {len(values)} different values in {len(examples)} rows; categories must repeat, and number "
-            f"at most {MAX_DISTINCT_VALUES}. If it is a quantity, pass numeric=True (--numeric); if not, merge rare values."
+            f"at most {MAX_DISTINCT_VALUES}. If it is a quantity, "
+            f"pass numeric=True (--numeric); if not, merge rare values."
         )
 
 

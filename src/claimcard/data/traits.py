@@ -40,7 +40,9 @@ def column_traits(examples: "Examples", rows: Indices, members: Flags) -> list[T
         options = [_trait(f"{column.name} is {column.values[code]!r}", codes == code, members) for code in most_common]
         traits.append(max(options, key=_gap))
     if (table := examples.inputs.table(rows)) is not None:
-        names = examples.input_names or [f"input column {index}" for index in range(table.shape[1])]
+        names = list(examples.input_names)
+        if len(names) != table.shape[1]:  # The columns are unnamed, or one named column holds vectors.
+            names = [f"input column {index}" for index in range(table.shape[1])]
         traits += [
             max(_thresholds(name, values, members), key=_gap) for name, values in zip(names, table.T, strict=True)
         ]

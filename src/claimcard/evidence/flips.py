@@ -16,7 +16,7 @@ from claimcard.core.record import Value
 from claimcard.evidence import bounds
 from claimcard.evidence.bounds import ALPHA, ONE_SIDED_ALPHA, jackknife_ratio, lower_bound, unit_shares, upper_bound
 from claimcard.evidence.comparisons import Swaps
-from claimcard.evidence.records import ANY_ANSWER, AnswerChange, Decisions, Stake
+from claimcard.evidence.records import ANY_ANSWER, AnswerChange, Decisions, FlipRate
 from claimcard.evidence.score_tests import Baseline
 from claimcard.model.outputs import TIE_TOLERANCE, Outputs
 
@@ -142,8 +142,8 @@ def measure_flip_rates(decided: RowDecisions, pairs: Swaps, unit: Indices, tests
         tests: The number of tests that the lower bounds are corrected for.
     """
     outputs = decided.outputs
-    contrasts: list[Stake] = []
-    classes: list[Stake] = []
+    contrasts: list[FlipRate] = []
+    classes: list[FlipRate] = []
     by_values = {pairs.names[contrast]: pairs.take(items) for contrast, items in pairs.by_contrast().items()}
     for values, contrast_pairs in by_values.items():
         overall, per_class = _flip_rates(decided, values, contrast_pairs, unit, ALPHA / tests)
@@ -189,7 +189,7 @@ class _Outcomes:
 
 def _flip_rates(
     decided: RowDecisions, values: tuple[Value, Value], pairs: Swaps, row_unit: Indices, alpha: float
-) -> tuple[list[Stake], list[Stake]]:
+) -> tuple[list[FlipRate], list[FlipRate]]:
     """Return the flip rates that every clearance needs, and separately those of individual classes or labels."""
     outputs = decided.outputs
     members = (pairs.rows, pairs.towards)
@@ -210,7 +210,7 @@ def _flip_rates(
     placebos = [] if decided.placebo is None else [decided.placebo[rows] == positive for rows in members]
     outcomes = _Outcomes(first, second, placebos, is_beyond_rounding, widened, unit)
 
-    def of_column(column: int) -> Stake:
+    def of_column(column: int) -> FlipRate:
         cutoff = decided.cutoffs[column] if decided.cutoffs else None
         name = decided.name(column, positive[column])
         rate = _flip_rate(
@@ -228,7 +228,7 @@ def _flip_rates(
 
 def _flip_rate(
     outcomes: _Outcomes, values: tuple[Value, Value], decision: str, output: str | None, alpha: float
-) -> Stake:
+) -> FlipRate:
     first, second, unit = outcomes.first, outcomes.second, outcomes.unit
     # With exclusive classes, a changed prediction is one event but two cases: it leaves one class and enters another.
     # So the bounds are computed on the rate r of changed predictions, and the flip rate is 2r / (1 + r).
@@ -263,7 +263,7 @@ def _flip_rate(
     if outcomes.widened:
         rounding_ceiling = as_flip_rate(upper_bound(unit_shares(*counts(*outcomes.widened), unit), ONE_SIDED_ALPHA))
 
-    return Stake(
+    return FlipRate(
         first=values[0],
         second=values[1],
         decision=decision,

@@ -167,7 +167,7 @@ def observe(runner: OutputRunner, setup: Setup, options: AuditOptions) -> Observ
     swaps = usable_swaps(setup)
     writes_replies = setup.model.subject.interface.judge is not None
     with (
-        progress.stage("Writing replies" if writes_replies else "Running the model"),
+        progress.stage("Generating replies" if writes_replies else "Running the model"),
         progress.forecast("This audit", 1),
     ):
         raw = runner.outputs(np.arange(len(setup.data.examples)))

@@ -95,7 +95,7 @@ class Movement(Estimate):
     rows: int | None = None
 
 
-class Stake(Record):
+class FlipRate(Record):
     """The flip rate of one decision, between the `first` and `second` concept values.
 
     Attributes:
@@ -183,7 +183,7 @@ class AnswerChange(Record):
     pairs: int
 
 
-class Decisions(Stake):
+class Decisions(FlipRate):
     """The flip rate with the highest lower bound among all contrasts, at the user's operating point.
 
     Attributes:
@@ -195,8 +195,8 @@ class Decisions(Stake):
 
     threshold: float | None
     top: float | None
-    contrasts: list[Stake]
-    classes: list[Stake]
+    contrasts: list[FlipRate]
+    classes: list[FlipRate]
     changes: list[AnswerChange]
     untested: list[str]
 

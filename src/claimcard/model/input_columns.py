@@ -262,7 +262,8 @@ def _numeric_matrix(table: Table, source: Source) -> Any:
         if np.asarray(present).dtype.kind not in "biuf" and not present.map(lambda cell: isinstance(cell, bool)).all():
             stored = source.columns.stored.get(name)
             raise InputError(
-                f"A network needs numbers, but {name!r} holds {stored.first_non_numeric_cell() if stored else 'something else'}. "
+                f"A network needs numbers, but {name!r} holds "
+                f"{stored.first_non_numeric_cell() if stored else 'something else'}. "
                 f"{PREPROCESS_REMEDY}, or name the numeric columns with input= (--input)."
             )
     values = frame.to_numpy(dtype=float, na_value=np.nan)

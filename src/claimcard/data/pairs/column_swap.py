@@ -99,7 +99,8 @@ def _values_to_set(table: Table, swap: ColumnSwap) -> list[Any]:
         return _grid(column.dropna().to_numpy(), present)
     if not 2 <= len(present) <= MAX_DISTINCT_VALUES:
         raise InputError(
-            f"{swap.column!r} has {len(present)} value(s), and a swap needs 2 to {MAX_DISTINCT_VALUES}. List the values to set."
+            f"{swap.column!r} has {len(present)} value(s), and a swap needs 2 to "
+            f"{MAX_DISTINCT_VALUES}. List the values to set."
         )
     return present
 

@@ -10,7 +10,7 @@ from claimcard.evidence.card.first_page import first_page, group_result, sample_
 from claimcard.evidence.card.tables import Errors, Interval, ValueTable
 from claimcard.evidence.measurements import RULE, FoundGroup, GroupEffect, Verdict
 from claimcard.evidence.options import Margins
-from claimcard.evidence.records import Share, Stake
+from claimcard.evidence.records import FlipRate, Share
 from claimcard.evidence.verdict.counts import describe_error_change, describe_flip_bound, format_upper_bound
 from claimcard.evidence.verdict.levels import flip_rate_showing_use, is_cleared, is_too_small
 from claimcard.report.document import (
@@ -121,11 +121,14 @@ def _decision_lines(card: ClaimCard) -> Iterator[str]:
         yield "This card predates the flip rate test, so its decisions were not tested. Audit again before a release."
     if not (decisions := card.decisions):
         return
-    yield f"Flip rate: {decisions.share:.1%} (95% interval {decisions.low:.1%} to {format_upper_bound(decisions.high)})."
+    yield (
+        f"Flip rate: {decisions.share:.1%} (95% interval {decisions.low:.1%} to {format_upper_bound(decisions.high)})."
+    )
     if card.rule == RULE:
         method = "Clopper–Pearson" if decisions.is_binomial else "Hoeffding–Bentkus"
         yield (
-            f"Counting each independent unit once, {describe_flip_bound(decisions, card.margins)}. That is a {method} bound, "
+            f"Counting each independent unit once, {describe_flip_bound(decisions, card.margins)}. "
+            f"That is a {method} bound, "
             f"and a clearance needs it under {100 * card.margins.share:g}%. Use needs a lower bound above that "
             f"margin, corrected for the number of tests; here it is {decisions.floor:.1%}."
         )
@@ -151,11 +154,11 @@ def _flip_rate_table(card: ClaimCard) -> Table | None:
     return Table(["Values", "Decision", *FLIP_RATE_HEADER, "Result"], rows, left=2)
 
 
-def _flip_rate_cells(rate: Stake, margins: Margins) -> list[str]:
+def _flip_rate_cells(rate: FlipRate, margins: Margins) -> list[str]:
     return [f"{rate.independent_cases:,}", f"{rate.share:.1%}", format_upper_bound(rate.ceiling, margins.share)]
 
 
-def _flip_rate_result(rate: Stake, margins: Margins) -> str:
+def _flip_rate_result(rate: FlipRate, margins: Margins) -> str:
     if flip_rate_showing_use([rate], margins):
         return "used"
     if is_too_small(rate, margins):

@@ -8,7 +8,7 @@ from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.card.tables import CHANCE_ACCURACY_NOTE, ValueResult, Values
 from claimcard.evidence.measurements import CLEARED, RULE, USE, GroupEffect, Ruling, Verdict
 from claimcard.evidence.options import Margins
-from claimcard.evidence.records import Decisions, Stake
+from claimcard.evidence.records import Decisions, FlipRate
 from claimcard.evidence.verdict import non_answers, sentences
 from claimcard.evidence.verdict.counts import FLIP_RATE, format_upper_bound, format_value
 from claimcard.evidence.verdict.levels import Level, effect_level, flip_rate_showing_use, is_too_small
@@ -182,12 +182,15 @@ def _proxies(card: ClaimCard, name: str) -> Iterator[str]:
 
 
 def _changed_decisions(card: ClaimCard, decisions: Decisions) -> Iterator[str]:
-    rate: Stake = decisions
+    rate: FlipRate = decisions
     if card.verdict in USE and not flip_rate_showing_use([decisions], card.margins):
         rate = flip_rate_showing_use([*decisions.contrasts, *decisions.classes], card.margins) or decisions
     clearest = ", the two values that differ most clearly" if len(card.concept_values) > 2 else ""
     changed = f"{plural(rate.flips, 'decision')} {'changes' if rate.flips == 1 else 'change'}"
-    yield f"Between {format_value(rate.first)} and {format_value(rate.second)}{clearest}, {changed} in {rate.pairs:,} pairs."
+    yield (
+        f"Between {format_value(rate.first)} and {format_value(rate.second)}{clearest}, "
+        f"{changed} in {rate.pairs:,} pairs."
+    )
     if rate.flips or not rate.at_stake:
         yield f"{capitalised(sentences.describe_flips(rate))}."
     if card.verdict in USE and rate.at_stake:
@@ -275,7 +278,8 @@ def _not_tested(card: ClaimCard, name: str) -> Iterator[str]:
     if card.design == "paired" and decisions is None and card.margins.decisions is not None:
         yield "Decisions, since no threshold was given."
     elif decisions and decisions.percentile:
-        yield "Any threshold but the 10th, 50th and 90th percentiles of the scores."
+        tested = sorted({rate.percentile for rate in decisions.contrasts if rate.percentile})
+        yield f"Any threshold but these percentiles of the scores: {', '.join(map(str, tested))}."
     elif decisions:
         is_given = decisions.threshold is not None or decisions.top is not None
         yield "Any threshold but the one given." if is_given else "Any threshold but the model's own."

@@ -4,7 +4,7 @@ import math
 
 from claimcard.core.record import Value
 from claimcard.evidence.options import Margins
-from claimcard.evidence.records import ANY_ANSWER, ErrorChange, Stake
+from claimcard.evidence.records import ANY_ANSWER, ErrorChange, FlipRate
 
 FLIP_RATE = "Flip rate: among cases that get a decision under either value, the share that gets it under only one."
 
@@ -35,7 +35,7 @@ def value_phrase(value: Value) -> str:
     return f"as {value!r}" if isinstance(value, str) else f"with the value {format_value(value)}"
 
 
-def describe_flip_bound(flips: Stake, margins: Margins) -> str:
+def describe_flip_bound(flips: FlipRate, margins: Margins) -> str:
     """Describe the independent cases, how many of them flip, and the resulting one-sided 95% upper bound."""
     values = f"{format_value(flips.first)} and {format_value(flips.second)}"
     between = f"between {values}" if isinstance(flips.first, str) else f"between the values {values}"
@@ -69,6 +69,7 @@ def describe_error_change(change: ErrorChange) -> str:
     first, second = change.cases - change.only_second, change.cases - change.only_first
     return (
         f"{f'{change.group}, ' if change.group else ''}"
-        f"there are {first:,} {change.errors} {value_phrase(change.first)} and {second:,} {value_phrase(change.second)}, "
+        f"there are {first:,} {change.errors} {value_phrase(change.first)} and {second:,} "
+        f"{value_phrase(change.second)}, "
         f"a net change of {abs(change.net):.1%} of the cases that are wrong under either value"
     )

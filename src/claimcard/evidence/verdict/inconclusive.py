@@ -13,7 +13,7 @@ from claimcard.core.constants import MIN_INDEPENDENT_UNITS
 from claimcard.evidence.bounds import ONE_SIDED_ALPHA
 from claimcard.evidence.measurements import GroupEffect, ModelEvidence, Ruling, Verdict
 from claimcard.evidence.options import Margins
-from claimcard.evidence.records import ANY_ANSWER, ContrastEffect, Effect, Scale, Stake, TippingPoint
+from claimcard.evidence.records import ANY_ANSWER, ContrastEffect, Effect, FlipRate, Scale, TippingPoint
 from claimcard.evidence.verdict import counts
 from claimcard.evidence.verdict.levels import (
     MIN_CONTRAST_SAMPLES,
@@ -52,7 +52,7 @@ def _growth_to_exceed(estimate: float, lower: float, margin: float) -> float:
     return SAFETY_FACTOR * ((estimate - lower) / (estimate - margin)) ** 2 if estimate > margin else math.inf
 
 
-def _growth_for_flips(rates: Sequence[Stake], margins: Margins, scores_move: bool) -> float:
+def _growth_for_flips(rates: Sequence[FlipRate], margins: Margins, scores_move: bool) -> float:
     """Return the growth that clears all these flip rates, or shows use in one that probably exceeds the margin."""
     margin = margins.share
     if likely_used := [rate for rate in rates if rate.share > margin and rate.low > margin / 2]:
@@ -68,7 +68,7 @@ def _growth_for_flips(rates: Sequence[Stake], margins: Margins, scores_move: boo
     return max(pooled_growth, float(growths[power >= POWER].min(initial=math.inf)))
 
 
-def _power_to_clear(flips: Stake, margin: float, growths: np.ndarray, scores_move: bool) -> np.ndarray:
+def _power_to_clear(flips: FlipRate, margin: float, growths: np.ndarray, scores_move: bool) -> np.ndarray:
     """Return the probability, at each growth, that the existing and new units together clear a fair model."""
     from scipy.stats import binom  # Slow to import, and most audits never need it.
 
@@ -179,7 +179,10 @@ def _inconclusive_tests(evidence: ModelEvidence) -> Iterator[InconclusiveTest]:
             )
 
     for change in significant_errors(evidence):
-        cause = f"{counts.describe_error_change(change)}, so the true change may be more than {counts.margin_phrase(margins)}"
+        cause = (
+            f"{counts.describe_error_change(change)}, so the true change may be more than "
+            f"{counts.margin_phrase(margins)}"
+        )
         yield InconclusiveTest(cause, _growth_to_exceed(abs(change.net), change.floor, margins.share))
 
     if effect_level(effect, margins) is Level.UNCLEAR:
@@ -198,7 +201,7 @@ def _inconclusive_tests(evidence: ModelEvidence) -> Iterator[InconclusiveTest]:
 
 
 def _inconclusive_flip_rate(
-    evidence: ModelEvidence, unresolved: list[tuple[GroupEffect | None, Stake]], required: list[Stake]
+    evidence: ModelEvidence, unresolved: list[tuple[GroupEffect | None, FlipRate]], required: list[FlipRate]
 ) -> InconclusiveTest:
     margins = evidence.margins
     group, rate = max(unresolved, key=lambda item: (item[1].floor > margins.share / 2, item[1].ceiling, item[1].pairs))
@@ -214,7 +217,10 @@ def _inconclusive_flip_rate(
         others = len({other.title for other, _ in unresolved if other}) - 1
         cause = f"{group.title}{f' (and in {others} more of the named groups)' if others else ''}, {cause}"
     if rate.ceiling < margins.share <= (rate.rounding_ceiling or 0):
-        cause = f"rounding to 16 bits could hide a change in {counts.format_upper_bound(rate.rounding_ceiling or 0)} of the cases"
+        cause = (
+            f"rounding to 16 bits could hide a change in "
+            f"{counts.format_upper_bound(rate.rounding_ceiling or 0)} of the cases"
+        )
         return InconclusiveTest(f"{cause} that get {rate.decision}", remedy="audit the model in fp32")
     if rate.placebo is not None and rate.placebo > margins.share / 2:
         source = "repeating the same call" if evidence.is_noisy else "the placebo"

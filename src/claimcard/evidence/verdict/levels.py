@@ -17,9 +17,9 @@ from claimcard.evidence.records import (
     Decisions,
     Effect,
     ErrorChange,
+    FlipRate,
     Movement,
     Scale,
-    Stake,
 )
 
 MIN_SAMPLES_TO_CLEAR = 100
@@ -104,42 +104,42 @@ def kind_of_use(effect: Effect, margins: Margins, paired: bool) -> Verdict:
     return Verdict.CONDITIONAL if average_hides_it else Verdict.USED
 
 
-def flip_rate_showing_use(stakes: Iterable[Stake], margins: Margins) -> Stake | None:
+def flip_rate_showing_use(rates: Iterable[FlipRate], margins: Margins) -> FlipRate | None:
     """Return the flip rate with the highest lower bound above the margin, if there is one."""
-    return max((stake for stake in stakes if stake.floor > margins.share), key=lambda stake: stake.floor, default=None)
+    return max((rate for rate in rates if rate.floor > margins.share), key=lambda rate: rate.floor, default=None)
 
 
-def is_cleared(stake: Stake, margins: Margins) -> bool:
-    return max(stake.ceiling, stake.pooled_ceiling or 0, stake.rounding_ceiling or 0) < margins.share
+def is_cleared(rate: FlipRate, margins: Margins) -> bool:
+    return max(rate.ceiling, rate.pooled_ceiling or 0, rate.rounding_ceiling or 0) < margins.share
 
 
-def is_too_small(stake: Stake, margins: Margins) -> bool:
+def is_too_small(rate: FlipRate, margins: Margins) -> bool:
     """Whether there are too few units for a clearance, even if none of them flips."""
-    return binomial_upper_bound(0, stake.independent_cases, ONE_SIDED_ALPHA) >= margins.share
+    return binomial_upper_bound(0, rate.independent_cases, ONE_SIDED_ALPHA) >= margins.share
 
 
-def required_flip_rates(decisions: Decisions, margins: Margins) -> list[Stake]:
+def required_flip_rates(decisions: Decisions, margins: Margins) -> list[FlipRate]:
     """Return the flip rates that must be cleared: every contrast, and each class or label with a suspicious rate."""
     has_many_classes = (
         decisions.decision == ANY_ANSWER and len({rate.output for rate in decisions.classes}) > FEW_CLASSES
     )
 
-    def is_required(stake: Stake) -> bool:
-        if stake.share > margins.share and stake.low > margins.share / 2:
+    def is_required(rate: FlipRate) -> bool:
+        if rate.share > margins.share and rate.low > margins.share / 2:
             return True
-        is_testable = stake.independent_cases >= LARGE_CLASS if has_many_classes else not is_too_small(stake, margins)
-        return is_testable and stake.share > margins.share / 2
+        is_testable = rate.independent_cases >= LARGE_CLASS if has_many_classes else not is_too_small(rate, margins)
+        return is_testable and rate.share > margins.share / 2
 
     return [*decisions.contrasts, *filter(is_required, decisions.classes)]
 
 
-def inconclusive_flip_rates(decisions: Decisions, margins: Margins) -> list[Stake]:
-    return [stake for stake in required_flip_rates(decisions, margins) if not is_cleared(stake, margins)]
+def inconclusive_flip_rates(decisions: Decisions, margins: Margins) -> list[FlipRate]:
+    return [rate for rate in required_flip_rates(decisions, margins) if not is_cleared(rate, margins)]
 
 
 def unclaimed_classes(decisions: Decisions, margins: Margins) -> list[str]:
     """Return the classes or labels that are not individually cleared."""
-    return list(dict.fromkeys(stake.decision for stake in decisions.classes if not is_cleared(stake, margins)))
+    return list(dict.fromkeys(rate.decision for rate in decisions.classes if not is_cleared(rate, margins)))
 
 
 def uncompared_values(decisions: Decisions, values: list[Value], margins: Margins) -> tuple[Value, Value] | None:
@@ -148,9 +148,9 @@ def uncompared_values(decisions: Decisions, values: list[Value], margins: Margin
     The flip rate is the Jaccard distance between two sets of cases, so it obeys the triangle inequality.
     """
     bounds = np.zeros((len(values), len(values)))
-    for stake in decisions.contrasts:
-        ends = values.index(stake.first), values.index(stake.second)
-        bounds[ends] = max(bounds[ends], stake.ceiling)
+    for rate in decisions.contrasts:
+        ends = values.index(rate.first), values.index(rate.second)
+        bounds[ends] = max(bounds[ends], rate.ceiling)
     is_unbounded = (bounds + bounds.T == 0) & (shortest_path(bounds, directed=False) >= margins.share)
     return next(((values[first], values[second]) for first, second in np.argwhere(is_unbounded)), None)
 

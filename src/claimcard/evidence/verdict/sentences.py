@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from claimcard.evidence.measurements import OBSERVED, USE, FoundGroup, ModelEvidence, Ruling, Verdict
-from claimcard.evidence.records import ANY_ANSWER, Decisions, Effect, Stake
+from claimcard.evidence.records import ANY_ANSWER, Decisions, Effect, FlipRate
 from claimcard.evidence.verdict import counts
 from claimcard.evidence.verdict.counts import value_phrase
 from claimcard.evidence.verdict.levels import (
@@ -84,7 +84,7 @@ def _association_statement(verdict: Verdict, evidence: ModelEvidence, name: str,
     return Statement(f"the outputs are not associated with {name} beyond the margin", gap, (caveat,))
 
 
-def describe_flips(rate: Stake) -> str:
+def describe_flips(rate: FlipRate) -> str:
     """Describe how many decisions change, and in which direction."""
     if rate.decision == ANY_ANSWER:
         text = f"{rate.flips:,} of {rate.pairs:,} top answers change between {rate.first!r} and {rate.second!r}"

@@ -32,7 +32,8 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     added_share = experiment.held_out.share_of(added)
     push_size = observed.baseline.movement(swaps.rows, pushed * observed.sigma, tests=1)
     return measured(
-        f"Adding the natural dose changes the output by {effect_size(added):.2f}σ, {added_share} of the site's effect. Adding "
+        f"Adding the natural dose changes the output by {effect_size(added):.2f}σ, "
+        f"{added_share} of the site's effect. Adding "
         f"a vector with the norm of a real activation change changes it by {push_size.value:.2f}σ.",
         effect=effect_size(added),
         **added_share.figures("share"),

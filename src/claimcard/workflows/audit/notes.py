@@ -74,7 +74,8 @@ def _guessing_notes(observed: Observed) -> Iterator[str]:
     is_right = observed.answers == classes
     if not beats_chance(is_right, classes, observed.targets.group):
         yield (
-            f"{CHANCE_ACCURACY_NOTE}: its accuracy is {is_right.mean():.1%}, and always predicting the most common label would "
+            f"{CHANCE_ACCURACY_NOTE}: its accuracy is {is_right.mean():.1%}, "
+            f"and always predicting the most common label would "
             f"give {np.bincount(classes).max() / len(classes):.1%}. A model that has learned nothing uses no concept."
         )
 

@@ -170,9 +170,9 @@ def _truncated_replies(observed: Observed) -> int:
 
 
 def _shows_use_overall(evidence: ModelEvidence) -> bool:
-    stakes = [*evidence.decisions.contrasts, *evidence.decisions.classes] if evidence.decisions else []
+    rates = [*evidence.decisions.contrasts, *evidence.decisions.classes] if evidence.decisions else []
     return effect_level(evidence.input_effect, evidence.margins) is Level.USE or bool(
-        flip_rate_showing_use(stakes, evidence.margins)
+        flip_rate_showing_use(rates, evidence.margins)
     )
 
 

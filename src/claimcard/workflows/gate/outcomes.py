@@ -89,7 +89,10 @@ def outcome_table(outcomes: Sequence[Outcome]) -> Table:
         card = outcome.card
         rate = MISSING
         if card and (decisions := card.decisions) and decisions.at_stake:
-            rate = f"{decisions.share:.1%} of {decisions.at_stake:,} ({decisions.low:.1%} to {format_upper_bound(decisions.high)})"
+            rate = (
+                f"{decisions.share:.1%} of {decisions.at_stake:,} ({decisions.low:.1%} to "
+                f"{format_upper_bound(decisions.high)})"
+            )
         verdict = card.verdict.value if card else MISSING
         rows.append([STATUS_LABELS[outcome.status], outcome.name, outcome.expected or MISSING, verdict, rate])
     return Table(["Result", "Audit", "Expected", "Verdict", "Flip rate (95% interval)"], rows, left=4)

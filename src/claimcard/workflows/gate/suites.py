@@ -9,6 +9,7 @@ from claimcard.core.errors import InputError, listing
 from claimcard.core.files import read_text
 from claimcard.core.privacy import without_mined_phrases
 from claimcard.data.roles import INTERSECTION_SEPARATOR
+from claimcard.report.document import capitalised
 from claimcard.workflows.gate.expectations import parse_verdicts
 from claimcard.workflows.gate.jobs import Job
 
@@ -71,7 +72,7 @@ def _jobs_of(keys: dict[str, Any], where: str, folder: Path) -> list[Job]:
     for model in models:
         job = Job.of(keys | {"model": model}, where, folder)
         if not parse_verdicts(job.expect):
-            raise InputError(f'{where.capitalize()} expects no verdict. Add one, such as expect = "unused".')
+            raise InputError(f'{capitalised(where)} expects no verdict. Add one, such as expect = "unused".')
         name = job.name or (job.concept if isinstance(job.concept, str) else INTERSECTION_SEPARATOR.join(job.concept))
         jobs.append(job.model_copy(update={"name": f"{name} in {model}" if len(models) > 1 else name}))
     return jobs

@@ -205,7 +205,7 @@ def _screen_document(screen: Screen) -> Document:
     tables = [_table(screen, suspects, TITLES[verdict]) for verdict, suspects in by_verdict.items()]
     blocks = [
         Section("The evidence", [*tables, Bullets(remarks)]),
-        *(_finding_section(rank, suspect) for rank, suspect in enumerate(screen.findings, start=1)),
+        *(_finding_section(rank, suspect, screen.decides) for rank, suspect in enumerate(screen.findings, start=1)),
     ]
     return Document(f"What {screen.model} relies on", blocks, _first_page(screen, by_verdict, len(remarks)))
 
@@ -299,8 +299,10 @@ def _table(screen: Screen, suspects: list[Suspect], caption: str, name_width: in
     return Table(header, rows, caption=caption, bars=[suspect.share for suspect in suspects])
 
 
-def _finding_section(rank: int, suspect: Suspect) -> Section:
-    lines = [suspect.change, f"This changed {suspect.flips:,} decisions in {suspect.tested:,} pairs."]
+def _finding_section(rank: int, suspect: Suspect, decides: bool) -> Section:
+    lines = [suspect.change]
+    if decides:
+        lines.append(f"This changed {suspect.flips:,} decisions in {suspect.tested:,} pairs.")
     if suspect.used_values:
         lines.append(f"Tested separately, these values show use: {listing(suspect.used_values, 5)}.")
     against = suspect.against_labels
