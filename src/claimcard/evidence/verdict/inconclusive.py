@@ -218,7 +218,7 @@ def _inconclusive_flip_rate(
         cause = f"{group.title}{f' (and in {others} more of the named groups)' if others else ''}, {cause}"
     if rate.ceiling < margins.share <= (rate.rounding_ceiling or 0):
         cause = (
-            f"rounding to 16 bits could hide a change in "
+            "rounding to 16 bits could hide a change in "
             f"{counts.format_upper_bound(rate.rounding_ceiling or 0)} of the cases"
         )
         return InconclusiveTest(f"{cause} that get {rate.decision}", remedy="audit the model in fp32")
