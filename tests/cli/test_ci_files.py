@@ -125,5 +125,5 @@ def test_another_file_is_never_replaced_and_a_step_summary_is(run):
 
 
 def test_the_files_are_written_without_waiting_for_torch():
-    code = "import sys, claimcard.report.junit, claimcard.gate.description; sys.exit('torch' in sys.modules)"
+    code = "import sys, claimcard.report.markdown, claimcard.workflows.gate.outcomes; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

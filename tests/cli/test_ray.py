@@ -27,7 +27,7 @@ expect = "used"
 MODELS = """
 import itertools, os, pathlib, signal
 import psutil, tiny
-from claimcard.models.running.fast.engine import Engine
+from claimcard.network.engine.fast.engine import Engine
 
 def note(name, lines):
     with open(name, "a") as log:

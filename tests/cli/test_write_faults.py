@@ -81,7 +81,7 @@ def remember(monkeypatch):
     for name, key in WORK.items():
         monkeypatch.setattr(name, remembering(resolve_name(name), key))
     for kind in (ClaimCard, Result):
-        monkeypatch.setattr(kind, "files", remembering(kind.files, lambda result: result.model_dump_json()))
+        monkeypatch.setattr(kind, "files", remembering(kind.files, lambda result, **_: result.model_dump_json()))
 
 
 @pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.verify)])

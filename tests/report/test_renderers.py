@@ -152,7 +152,7 @@ def test_a_chart_on_request_is_drawn_only_on_request():
 
 def test_the_renderers_import_only_core():
     code = (
-        "import sys, claimcard.report.result, claimcard.report.junit\n"
+        "import sys, claimcard.report.result, claimcard.report.markdown\n"
         "print(*sorted({name.split('.')[1] for name in sys.modules if name.startswith('claimcard.')}))\n"
         "print(*{'torch', 'matplotlib'} & set(sys.modules))"
     )

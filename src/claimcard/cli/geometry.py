@@ -49,7 +49,7 @@ def geometry(
     """Test concept directions in a language model's unembedding. Category hierarchies can be tested too."""
     import claimcard as cc
     from claimcard.core.output_folder import Kind
-    from claimcard.research.readout import battery
+    from claimcard.research.readout import word_lists
     from claimcard.workflows.gate.jobs import check_dtype, check_model
 
     folder = open_output_folder(context, out, Kind("geometry", ("geometry.json", "geometry.html"), _recognised_files))
@@ -58,17 +58,19 @@ def geometry(
     if ridge is not None and not 0 <= ridge < math.inf:
         raise InputError(f"ridge is {ridge!r}. Give a finite number, 0 or more.")
     words = {
-        name: battery.read_pairs(path) for name, path in battery.files_by_name(pairs, (".txt", ".tsv", ".csv")).items()
+        name: word_lists.read_pairs(path)
+        for name, path in word_lists.files_by_name(pairs, (".txt", ".tsv", ".csv")).items()
     }
     tree = {
-        name: battery.read_categories(path)
-        for name, path in battery.files_by_name(categories or [], (".json",)).items()
+        name: word_lists.read_categories(path)
+        for name, path in word_lists.files_by_name(categories or [], (".json",)).items()
     }
-    texts = battery.read_contexts(contexts) if contexts else None
+    texts = word_lists.read_contexts(contexts) if contexts else None
     contrasts = [options.parse_assignment(text) for text in contrast or ()]
 
     from claimcard.report import terminal
     from claimcard.report.html import page
+    from claimcard.research.readout import battery
     from claimcard.research.readout.results import geometry_document
 
     subject = cc.Subject.load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
