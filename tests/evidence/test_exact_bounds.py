@@ -56,3 +56,9 @@ def test_the_sign_test_is_the_two_sided_binomial_test(up, down):
 
 def test_a_unit_without_cases_has_no_share():
     assert unit_shares(np.array([1, 0, 0, 1]), np.array([1, 1, 0, 1]), np.array([0, 0, 1, 2])).tolist() == [0.5, 1]
+
+
+def test_the_net_lower_bound_of_fractions_gives_each_direction_half_of_the_level():
+    up, down = np.repeat([0.5, 0], [300, 100]), np.repeat([0, 0.5], [380, 20])
+    expected = lower_bound(up, 0.025) - upper_bound(down, 0.025)
+    assert [net_lower_bound(sign * (up - down), 0.05) for sign in (1, -1)] == pytest.approx([expected] * 2)

@@ -8,11 +8,12 @@ from scipy import stats
 
 from claimcard.data.columns import Column
 from claimcard.evidence.comparisons import paired_swaps
+from claimcard.evidence.flips import decided_rows
 from claimcard.evidence.options import Margins
 from claimcard.evidence.score_tests import Baseline
 from claimcard.evidence.swap_test import PairedOutputs, swap_test
 from claimcard.evidence.verdict.rule import decide_swap
-from claimcard.model.outputs import Outputs
+from claimcard.model.outputs import NonAnswer, OperatingPoint, Outputs
 
 # Margins on the scores that nothing here reaches, so that only decisions and errors give the verdict.
 DECISIONS_ONLY = Margins(50)
@@ -322,3 +323,196 @@ def test_nothing_is_cleared_by_a_constant_output_or_by_a_column_that_is_not_an_i
     verdict, evidence = run(paired(outcomes(200)))
     assert verdict == "unused"
     assert decide_swap(evidence.model_copy(update={"concept_column": "not an input"})).verdict == "inconclusive"
+
+
+def test_use_is_attributed_to_the_subgroup_that_shows_it():
+    parts = [outcomes(40, only_second=19, neither=100), outcomes(1000, neither=2000), outcomes(1000, neither=2000)]
+    by = np.repeat(["a", "b", "c"], list(map(len, parts)))
+    result = swap_test(paired(np.vstack(parts), by=by), DECISIONS_ONLY)
+    assert [group.decisions.flips for group in result.evidence.breakdown] == [19, 0, 0]
+    assert "where 'site' is 'a'" in result.ruling.reason
+
+
+def test_errors_are_counted_within_their_own_subgroup():
+    parts = [np.vstack([outcomes(500, neither=0), outcomes(5, 0, more, neither=600)]) for more in (4, 0, 0)]
+    label = np.concatenate([1 * (np.arange(len(part)) < 500) for part in parts])
+    _, evidence = run(paired(np.vstack(parts), label=label, by=np.repeat(list("abc"), list(map(len, parts)))))
+    assert [(change.group, change.cases) for change in evidence.error_changes] == [
+        (None, 19),
+        ("where 'site' is 'a'", 9),
+    ]
+
+
+def test_a_pair_belongs_to_the_subgroups_of_both_its_members():
+    outputs = paired(outcomes(100, only_second=100))
+    by = Column.of("member", np.arange(len(outputs.unit)) % 2, len(outputs.unit))
+    _, evidence = run(replace(outputs, by=[by]))
+    assert [(group.decisions.flips, group.effect.total) for group in evidence.breakdown] == [(100, 1200)] * 2
+
+
+def test_a_subgroups_scores_are_tested_between_every_two_values():
+    first = np.tile([-2.0, 2], 2000)
+    is_affected = np.arange(4000) < 120
+    # The largest overall effect is between a and b. The subgroup responds only to c.
+    scores = np.column_stack([first, first + 0.17, first + 0.085 + 0.7 * is_affected])
+    assert run(paired(scores), Margins())[0] == "unused"
+    assert run(paired(scores, by=is_affected), Margins())[0] == "conditional"
+
+
+def test_a_subgroup_may_have_under_100_pairs_and_its_confidence_counts():
+    first = np.tile([-20.0, 20], 2000)
+    is_small = np.arange(4000) < 80
+    margins = Margins(decisions=0.1)
+    assert run(paired(np.column_stack([first, first]), by=is_small), margins)[0] == "unused"
+    shifted = np.column_stack([first, first + 3 * is_small])
+    assert run(paired(shifted), margins)[0] == "unused"
+    assert run(paired(shifted, by=is_small), margins)[0] == "confidence_only"
+
+
+@pytest.mark.parametrize(("change", "verdict"), [(1.0, "used"), (0.0, "unused")])
+def test_one_output_of_several_can_show_use_in_its_scores(change, verdict):
+    first = np.tile([[-2.0, -20], [2, 20]], (500, 1))
+    # The second output's logits change by less than the margin, or by more without changing its probability.
+    scores = np.stack([first, first * [1, 1 + change] + [change, 0]], axis=1)
+    assert run(paired(scores, "multilabel"), Margins())[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("size", "change", "verdict"),
+    [(20, [3, 3], "confidence_only"), (20, [19.9, -19.9], "inconclusive"), (2, [1.76, -1.76], "inconclusive")],
+)
+def test_a_steady_output_does_not_clear_another(size, change, verdict):
+    first = size * np.tile([-1.0, 1], 100)
+    second = first + np.tile(np.repeat(change, 2), 50)
+    scores = np.stack([np.column_stack([first, second]), np.column_stack([first, first])], axis=2)
+    assert run(paired(scores, "multilabel"), Margins(0.1, 50))[0] == verdict
+
+
+def test_logits_within_the_margin_do_not_clear_probabilities_that_may_exceed_it():
+    first = np.append(np.tile([-20.0, 20], 200), [0.01] * 10)
+    scores = np.column_stack([first, np.where(abs(first) < 1, 10, first)])
+    verdict, evidence = run(paired(scores), Margins(50, 0.19))
+    assert evidence.input_effect.logit.r.ceiling < 0.19 < evidence.input_effect.probability.r.ceiling
+    assert verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("pairs", "verdict"), [(19, "inconclusive"), (20, "unused")])
+def test_each_contrast_needs_20_pairs(pairs, verdict):
+    values = np.repeat([[0, 1], [0, 2], [1, 2]], [200, 200, pairs], axis=0)
+    outputs = paired(np.tile([[1.0, 1], [-1, -1]], (210, 1))[: len(values)])
+    swaps = paired_swaps(outputs.unit, values.ravel(), list("abc"), numeric=False)
+    assert run(replace(outputs, swaps=swaps), Margins(50, decisions=0.9))[0] == verdict
+
+
+@pytest.mark.parametrize("links", [[[0, 1], [1, 2]], [[0, 1], [0, 2]], [[0, 2], [1, 2]]])
+@pytest.mark.parametrize(("cases", "verdict"), [(118, "inconclusive"), (119, "unused")])
+def test_values_that_share_no_pair_are_bounded_by_the_sum_along_a_path(links, cases, verdict):
+    scores = outcomes(cases)
+    outputs = paired(np.vstack([scores, scores]))
+    swaps = paired_swaps(outputs.unit, np.repeat(links, len(scores), axis=0).ravel(), list("abc"), numeric=False)
+    assert (2 * upper(0, cases) < 0.05) == (verdict == "unused")
+    assert run(replace(outputs, swaps=swaps))[0] == verdict
+
+
+@pytest.mark.parametrize(("unanswered", "verdict"), [(6, "unused"), (8, "inconclusive"), (60, "inconclusive")])
+def test_pairs_without_an_answer_are_counted_as_if_they_had_flipped(unanswered, verdict):
+    non_answers = dict.fromkeys(range(0, 2 * unanswered, 2), NonAnswer("cut_off"))
+    assert run(paired(outcomes(200), non_answers=non_answers))[0] == verdict
+
+
+def test_a_confirmed_unnamed_subgroup_is_use():
+    _, evidence = run(paired(outcomes(200)))
+    assert decide_swap(evidence.model_copy(update={"found_group": object()})).verdict == "conditional"
+
+
+def test_a_class_that_only_one_value_ever_gets_can_show_use():
+    scores = classes((0, 0, 2000), (1, 1, 2000), (0, 2, 15))
+    assert run(paired(scores, "logits"))[0] == "conditional"
+
+
+def test_the_pooled_upper_bound_is_a_one_sided_jackknife_bound_on_the_logarithm():
+    flips, cases = np.append([6, 3, 1], np.zeros(197, dtype=int)), np.append([20, 10, 5], np.full(197, 2))
+    scores = np.vstack([outcomes(n - k, only_second=k, neither=2 * n) for k, n in zip(flips, cases, strict=True)])
+    _, evidence = run(paired(scores, unit=np.repeat(np.arange(200), 3 * cases)))
+    rate, left_out = flips.sum() / cases.sum(), (flips.sum() - flips) / (cases.sum() - cases)
+    error = np.sqrt(199 * left_out.var())
+    assert evidence.decisions.pooled_ceiling == pytest.approx(rate * np.exp(stats.t.ppf(0.95, 199) * error / rate))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_rounding_bound_counts_the_cases_that_a_hidden_change_could_flip(sign):
+    scores = np.vstack([outcomes(200), [[0.02, 0.03]] * 3])
+    _, evidence = run(paired(sign * scores, rounding=np.array([0.1])))
+    assert (evidence.decisions.flips, evidence.decisions.rounding_ceiling) == (0, pytest.approx(upper(3, 203)))
+
+
+def test_one_output_beyond_rounding_makes_a_flip_count():
+    scores = np.stack([outcomes(100, only_second=100), outcomes(200)], axis=2)
+    assert run(paired(scores, "multilabel", rounding=np.array([0.1, 0.1])))[1].decisions.floor > 0.05
+
+
+def test_a_scores_placebo_and_rounding_are_measured_from_its_cutoffs():
+    first = np.arange(2000.0)
+    second = np.append(first[:900], [*first[900:1100][::-1], *first[1100:]])
+    scores = np.column_stack([first, second])
+    outputs = paired(scores, "value")
+    assert run(with_placebo(outputs, scores))[0] == "conditional"
+    verdict, evidence = run(with_placebo(outputs, scores[:, ::-1]))
+    assert (verdict, evidence.decisions.placebo) == ("inconclusive", pytest.approx(200 / 1100))
+    steady = np.column_stack([first, first])
+    assert [run(paired(steady, "value", rounding=np.array([size])))[0] for size in (0.1, 40)] == [
+        "unused",
+        "inconclusive",
+    ]
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_ratings_are_cut_halfway_between_two_levels_whatever_their_rounding_errors(scale):
+    ratings = np.repeat([1.0, 2, 3, 4, 5], [250, 400, 400, 700, 250])
+    scores = scale * (np.column_stack([ratings, ratings]) + np.random.default_rng(0).normal(0, 1e-7, (2000, 2)))
+    outputs = paired(scores, "value")
+    cutoffs = decided_rows(outputs.baseline, None, None).cutoffs
+    assert [cutoff.score / scale for cutoff in cutoffs] == pytest.approx([1.5, 3.5, 4.5], abs=1e-5)
+    assert run(outputs)[0] == "unused"
+
+
+def test_a_cutoff_is_the_mean_of_the_40_nearest_scores():
+    scores = np.random.default_rng(0).exponential(size=(1000, 2))
+    ordered = np.sort(scores.ravel())
+    cutoffs = decided_rows(paired(scores, "value").baseline, None, None).cutoffs
+    expected = [ordered[rank - 20 : rank + 20].mean() for rank in (200, 1000, 1800)]
+    assert [cutoff.score for cutoff in cutoffs] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("names", [[0, 1], [False, True], [-1, 1]])
+@pytest.mark.parametrize("output", ["binary_logit", "logits"])
+def test_a_label_that_names_a_class_is_that_class_even_if_the_model_usually_misses_it(names, output):
+    # Most positive cases are missed, so the commonest prediction would be the wrong guess at their class.
+    scores = np.vstack([outcomes(1500, only_first=100, neither=2500), outcomes(neither=3000)])
+    label = np.array(names)[1 * (np.arange(len(scores)) < 4100)]
+    if output == "logits":
+        scores = np.stack([-scores, scores], axis=2)
+    (change,) = run(paired(scores, output, label=label))[1].error_changes
+    assert (change.errors, change.cases, change.only_second) == ("false negatives", 2600, 100)
+
+
+def test_errors_are_tested_for_many_classes_and_for_a_thresholded_score():
+    scores = classes((0, 0, 1000), (1, 1, 1000), (2, 2, 1000), (2, 1, 20))
+    label = np.repeat([0, 1, 2], [1000, 1000, 1020])
+    assert run(paired(scores, "logits"))[0] == "unused"
+    assert run(paired(scores, "logits", label=label))[0] == "conditional"
+
+    scores = np.vstack([outcomes(1500, neither=0), outcomes(0, 0, 20, neither=3000)])
+    for label, verdict in ((np.arange(4520) < 1500, "conditional"), (np.arange(4520) % 3, "unused")):
+        outputs = paired(scores, "value", label=label)
+        raw = scores.reshape(-1, 1)
+        baseline = Baseline(outputs.baseline.outputs.at(OperatingPoint(0.0), raw), raw, outputs.unit)
+        assert run(replace(outputs, baseline=baseline))[0] == verdict
+
+
+def test_errors_that_change_are_found_even_if_no_other_case_is_wrong():
+    scores = np.vstack([outcomes(1500, neither=0), outcomes(0, 0, 20, neither=3000)])
+    _, evidence = run(paired(scores, label=np.arange(4520) < 1500))
+    # All 20 errors change, and all one way. Each factor gets half of the level, among three tests.
+    all_of_20 = lower(20, 20, 0.025 / 3 / 2)
+    assert evidence.error_changes[0].floor == pytest.approx(all_of_20 * (2 * all_of_20 - 1))

@@ -89,6 +89,10 @@ def test_a_model_that_is_not_shown_to_beat_guessing_is_not_certified():
         assert is_preserved(model, model, truth=truth) == passed
     constant = np.full((1000, 2), 0.5)
     assert not is_preserved(constant, constant, output="value", truth=1.0 * truth)
+    noisy = constant + 0.25 * (2 * with_errors(truth, 240)[:, None] - 1)  # Explains 27% of the variance.
+    assert is_preserved(noisy, noisy, output="value", truth=1.0 * truth)
+    noisy = constant + 0.25 * (2 * with_errors(truth, 360)[:, None] - 1)  # Explains 3%, which could be chance.
+    assert not is_preserved(noisy, noisy, output="value", truth=1.0 * truth)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +120,7 @@ def test_a_regressor_is_scored_by_the_variance_that_it_explains(is_labelled):
 
 
 def test_without_labels_only_rows_with_a_consistent_answer_count():
-    answers = np.array([[0, 0, 0, 0, 0], [1, 1, 1, 1, 0], [1, 1, 1, 0, 0]])
+    answers = np.array([[0, 0, 0, 0, 0], [1, 1, 1, 1, 0], [1, 1, 1, 0, 0], [1, 1, 0, 0, 0]])
     before = 4 * np.eye(2)[answers] - 2
     assert task(before, before).classes.tolist() == [0] * 5 + [1] * 4
 
@@ -199,3 +203,11 @@ def test_ordinary_rows_may_change_as_often_as_the_pairs_plus_the_tolerance():
     assert certificate.changed_share(values, values.raw + 0.5, Outputs.of(values.raw, "value"), DEFAULT) == 1 / 16
     assert certificate.ordinary_rows_are_preserved(0.07, 0.04, 100, 0.031).passed
     assert not certificate.ordinary_rows_are_preserved(0.07, 0.04, 100, 0.029).passed
+
+
+def test_a_guard_with_many_classes_is_judged_on_the_predicted_classes():
+    old = logits(np.arange(1000) % 10, 10)
+    new = old.copy()
+    new[:50, 1] = np.roll(new[:50, 1], 1, axis=1)  # 5% of the predictions change, which is a flip rate of 9.5%.
+    assert guard_holds(card(flip_rate=0), card(flip_rate=0), old, old, "logits")
+    assert not guard_holds(card(flip_rate=0), card(flip_rate=0), old, new, "logits")
