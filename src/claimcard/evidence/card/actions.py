@@ -21,8 +21,8 @@ STEPS = {
     "record": "Record that the model was cleared, and repeat this audit when the model or its data changes.",
     "improve_data": "Changes much larger than those tested could move the output. Add pairs with larger changes.",
     "retrain": f"Decide whether the model may use this attribute. If not, hold the release and {RETRAIN}",
-    "narrow": "The effect is not the same for all cases. Find out who is affected (--by names the columns to group "
-    "by), and why, before relying on the model.",
+    "narrow": "The effect varies between cases, so find out who is affected (--by names the columns to group by). "
+    "If the model may not use this attribute, hold the release, and repair or retrain the model.",
     "check_calibration": "If the scores feed another threshold or a ranking, check their calibration for each value. "
     "Audit cases nearer the decision boundary.",
     "keep": "This is as intended. Repeat this audit on later versions, to check that they still use this attribute.",

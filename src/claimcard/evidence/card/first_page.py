@@ -103,8 +103,13 @@ def _finding(card: ClaimCard, name: str) -> tuple[str, list[str]]:
     return f"{capitalised(finding)}.", [*answer, *further]
 
 
+def _leads_with_observed_rates(card: ClaimCard) -> bool:
+    """Whether the model ignores the swapped column, so that the answer gives the observed rates and the proxies."""
+    return bool(card.concept_column and card.values and card.values.are_observed)
+
+
 def _observed_rates(card: ClaimCard, name: str) -> Iterator[str]:
-    if card.concept_column and card.values and card.values.are_observed:
+    if card.values and _leads_with_observed_rates(card):
         yield f"In the original rows, {card.values.summary[0].lower()}{card.values.summary[1:]}"
         yield from _proxies(card, name)
 
@@ -172,7 +177,8 @@ def _findings(card: ClaimCard, name: str) -> Iterator[str]:
         yield f"Going {values}, the {output} differs by {amount(effect.mean, '+')} on average ({interval})."
     if card.values and card.values.turn is not None:
         yield f"The model's score {card.values.shape}, turning at about {card.values.turn:.4g}."
-    yield from _proxies(card, name)
+    if not _leads_with_observed_rates(card):
+        yield from _proxies(card, name)
 
 
 def _proxies(card: ClaimCard, name: str) -> Iterator[str]:
