@@ -71,7 +71,7 @@ def test_a_cell_without_a_value_is_refused(tmp_path, cell):
 @pytest.mark.parametrize("name", ["data.xlsx", "data.parquet", "data.xls"])
 def test_a_file_that_is_not_what_it_is_called_is_refused(tmp_path, name):
     (tmp_path / name).write_text(FRAME.to_csv())
-    with pytest.raises(cc.InputError, match=r"Cannot (read|tell)"):
+    with pytest.raises(cc.InputError, match=r"Cannot (read|determine)"):
         cc.Examples.from_file(tmp_path / name, **COLUMNS)
 
 

@@ -516,3 +516,39 @@ def test_errors_that_change_are_found_even_if_no_other_case_is_wrong():
     # All 20 errors change, and all one way. Each factor gets half of the level, among three tests.
     all_of_20 = lower(20, 20, 0.025 / 3 / 2)
     assert evidence.error_changes[0].floor == pytest.approx(all_of_20 * (2 * all_of_20 - 1))
+
+
+def test_errors_are_those_of_the_models_own_decisions():
+    decisions = np.vstack([outcomes(1500, neither=0), outcomes(0, 0, 20, neither=3000)])
+    outputs = paired(decisions[:, [0, 0]], label=np.arange(4520) < 1500)
+    own = decisions.reshape(-1, 1) > 0
+    baseline = Baseline(outputs.baseline.outputs, outputs.baseline.logits, outputs.unit, own_decisions=own)
+    assert run(outputs)[0] == "unused"
+    assert run(replace(outputs, baseline=baseline))[0] == "conditional"
+
+
+@pytest.mark.parametrize(
+    ("output", "values", "is_tested"), [("value", 3, False), ("binary_logit", 100, True), ("binary_logit", 101, False)]
+)
+def test_labels_that_are_amounts_have_no_error_rates(output, values, is_tested):
+    scores = outcomes(500, only_second=5)
+    outputs = paired(scores, output, label=10 + np.arange(len(scores)) % values)
+    raw = scores.reshape(-1, 1)
+    point = OperatingPoint(0.0 if output == "value" else 0.5)
+    baseline = Baseline(outputs.baseline.outputs.at(point, raw), raw, outputs.unit)
+    assert (run(replace(outputs, baseline=baseline))[1].error_changes is not None) == is_tested
+
+
+@pytest.mark.parametrize(("levels", "cutoffs"), [(10, 1), (11, 2)])
+def test_more_than_ten_gaps_make_a_rating_an_amount(levels, cutoffs):
+    scores = np.append(np.zeros(3800), 1 + np.arange(200) % levels)
+    assert len(decided_rows(paired(np.column_stack([scores, scores]), "value").baseline, None, None).cutoffs) == cutoffs
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("offset", [-10, 10])
+def test_a_cutoff_never_falls_within_rounding_error_of_a_tied_score(sign, offset):
+    scores = np.repeat([-1.0, 0, 1], [30, 400, 570])[:, None] + [0, 0]
+    scores[429, 1] = 1e-9  # The mean of the scores around the 10th percentile is 0, or barely above it.
+    for cutoff in decided_rows(paired(offset + sign * scores, "value").baseline, None, None).cutoffs:
+        assert abs(cutoff.score - offset) == pytest.approx(0.5)

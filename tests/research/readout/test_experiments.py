@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import claimcard as cc
-from claimcard.research.readout import battery
+from claimcard.research.readout import word_lists
 
 WIDTH, SIZE = 40, 3000
 FIRST, SECOND, NOISE = ([(base + 2 * i, base + 2 * i + 1) for i in range(30)] for base in (0, 100, 200))
@@ -87,13 +87,13 @@ def test_planted_categories_hold_on_held_out_words_and_not_with_shuffled_rows(ge
 @pytest.mark.parametrize("content", ["a\tb\nc d\te\n", '\ufeffa;b\r\n\r\n"c d"; e;\r\n', "a b\nc d,e"])
 def test_pair_files_as_saved(tmp_path, content):
     (tmp_path / "p.txt").write_text(content, encoding="utf-8", newline="")
-    assert battery.read_pairs(tmp_path / "p.txt") == [("a", "b"), ("c d", "e")]
+    assert word_lists.read_pairs(tmp_path / "p.txt") == [("a", "b"), ("c d", "e")]
 
 
 def test_only_the_final_word_leaves_a_context(tmp_path):
     record = {"word0": "or", "word1": "oro", "contexts0": ["ro tricolor or"], "contexts1": ["o otro oro"]}
     (tmp_path / "c.jsonl").write_text(json.dumps(record))
-    assert battery.read_contexts(tmp_path / "c.jsonl").texts == (["ro tricolor"], ["o otro"])
+    assert word_lists.read_contexts(tmp_path / "c.jsonl").texts == (["ro tricolor"], ["o otro"])
 
 
 def test_the_command(command):
@@ -121,7 +121,7 @@ def test_the_command(command):
 
 def test_accents_and_the_case_of_a_language_change_no_word_list(tmp_path):
     (tmp_path / "pairs.txt").write_text("the\u0301\tte\u0301\n", encoding="utf-8")
-    assert battery.read_pairs(tmp_path / "pairs.txt") == [("th\xe9", "t\xe9")]
+    assert word_lists.read_pairs(tmp_path / "pairs.txt") == [("th\xe9", "t\xe9")]
     lines = (f'{{"lang0": "{name}", "contexts0": ["a"], "contexts1": ["b"]}}\n' for name in ("fr", " FR"))
     (tmp_path / "contexts.jsonl").write_text("".join(lines))
-    assert battery.read_contexts(tmp_path / "contexts.jsonl").names == ("fr", "second")
+    assert word_lists.read_contexts(tmp_path / "contexts.jsonl").names == ("fr", "second")
