@@ -44,7 +44,7 @@ def test_twenty_thousand_rows_take_three_passes():
 
 
 def test_columns_just_inside_the_margin_are_seldom_findings():
-    """Each of eleven columns has 70% to 99% of the decision margin at stake, which is the hardest null."""
+    """Each of eleven columns has a flip rate of 70% to 99% of the margin, which is the hardest null."""
     false = 0
     for seed in range(200):
         rng = np.random.default_rng(seed)

@@ -99,7 +99,7 @@ def deployed_case(kind: Deployment, strength: float, index: int, size: int, rng:
 def _planted_case(name: str, multiple: float, index: int, size: int, paired: bool, rng: np.random.Generator) -> Case:
     kind = KINDS[name]
     population, sheared = run_setting(index)
-    place, scale = kind.dial
+    place, scale = kind.calibrated_on
     strength = strength_for(kind, multiple, population.confounded, "input", "decisions", scale)
     model = Planted(kind, strength, population.width, sheared, rng)
     places = ["input", "main", "side"] if kind.side else ["input"]
@@ -109,7 +109,7 @@ def _planted_case(name: str, multiple: float, index: int, size: int, paired: boo
     if truths[place].multiple(scale) >= 2:
         expected = kind.strong
     elif max(map(true.multiple, ("decisions", "logit", "probability"))) <= 0.5 and true.errors <= DECISION_MARGIN / 2:
-        expected = kind.quiet
+        expected = kind.null_verdict
     return Case(
         Subject(model),
         population.pairs(size, rng) if paired else unpaired_examples(population, size, rng),
@@ -118,7 +118,7 @@ def _planted_case(name: str, multiple: float, index: int, size: int, paired: boo
         sites=truths,
         name=expected,
         errors=true.errors,
-        steering={"main": model.main.matrix[NOISE]} if kind.quiet is Verdict.CONTROLLABLE else None,
+        steering={"main": model.main.matrix[NOISE]} if kind.null_verdict is Verdict.CONTROLLABLE else None,
     )
 
 

@@ -52,8 +52,8 @@ class Kind:
         task: The rest of the logit, from the features at `main`.
         strong: The expected verdict for an effect well beyond the margin. None if the kind is meant only as a leak
             within the margin.
-        quiet: The special verdict, if any, expected at the site `main` for an effect within the margin.
-        dial: The site and scale on which the size of a strong effect is set.
+        null_verdict: The special verdict, if any, expected at the site `main` for an effect within the margin.
+        calibrated_on: The site and scale on which the size of a strong effect is set.
     """
 
     effect: Callable[[Tensor, Tensor], Tensor] = lambda main, side: main[:, CONCEPT]
@@ -61,8 +61,8 @@ class Kind:
     side: Transform | None = None
     task: Transform = lambda main: 2 * main[:, TASK]
     strong: Verdict | None = Verdict.USED
-    quiet: Verdict | None = None
-    dial: tuple[str, str] = ("input", "probability")
+    null_verdict: Verdict | None = None
+    calibrated_on: tuple[str, str] = ("input", "probability")
 
 
 def _easy_task(height: float) -> Transform:
@@ -92,7 +92,7 @@ KINDS = {
         lambda main, side: torch.maximum(main[:, CONCEPT], side[:, CONCEPT]),
         side=lambda x: x,
         strong=Verdict.REDUNDANT,
-        dial=("main", "probability"),
+        calibrated_on=("main", "probability"),
     ),
     "weak gate": Kind(
         lambda main, side: main[:, CONCEPT].tanh(),
@@ -108,12 +108,12 @@ KINDS = {
     ),
     "superposed": Kind(lambda main, side: (main[:, CONCEPT] - 0.3).relu(), main=_superposed),
     "steerable": Kind(
-        main=lambda x: with_columns(x, (NOISE, 0)), task=_steerable_task, strong=None, quiet=Verdict.CONTROLLABLE
+        main=lambda x: with_columns(x, (NOISE, 0)), task=_steerable_task, strong=None, null_verdict=Verdict.CONTROLLABLE
     ),
     "off manifold": Kind(
         task=lambda main: 2 * main[:, TASK] + 3 * (main[:, CONCEPT].abs() - 2).relu(),
         strong=None,
-        quiet=Verdict.OFF_MANIFOLD,
+        null_verdict=Verdict.OFF_MANIFOLD,
     ),
     "dormant": Kind(
         lambda main, side: main[:, SPARE],
@@ -124,9 +124,9 @@ KINDS = {
         lambda main, side: _easy_task(6)(main) * main[:, CONCEPT].sign(),
         task=_easy_task(6),
         strong=Verdict.CONFIDENCE_ONLY,
-        dial=("input", "logit"),
+        calibrated_on=("input", "logit"),
     ),
-    "clear cases": Kind(task=_easy_task(14), dial=("input", "gain_free")),
+    "clear cases": Kind(task=_easy_task(14), calibrated_on=("input", "gain_free")),
 }
 
 # An effect that varies between inputs, for the checks of coverage and power.

@@ -51,7 +51,7 @@ class Column:
     def at(self, row: int) -> Value:
         return self.values[self.codes[row]]
 
-    def taken(self, rows: Indices) -> "Column":
+    def take(self, rows: Indices) -> "Column":
         return Column(self.name, self.values, self.codes[rows])
 
     def cells(self, rows: Indices) -> list[Value]:

@@ -82,10 +82,10 @@ def repeat_for_sampling(data: Ordered, samples: int, seed: int) -> Ordered:
 
     examples = select_examples(original, np.arange(count))
     examples.before_sampling = original
-    examples.concept = original.concept.taken(rows)
-    examples.label = original.label and original.label.taken(rows)
-    examples.by = [column.taken(rows) for column in original.by]
-    examples.group = (original.group or original.pair or Column.of("group", unit, count)).taken(rows)
+    examples.concept = original.concept.take(rows)
+    examples.label = original.label and original.label.take(rows)
+    examples.by = [column.take(rows) for column in original.by]
+    examples.group = (original.group or original.pair or Column.of("group", unit, count)).take(rows)
     if original.pair:
         ids = [f"{pair}, sample {index + 1}" for pair, index in zip(original.pair.cells(rows), sample, strict=True)]
         examples.pair = Column.of("pair", ids, len(rows))

@@ -105,7 +105,7 @@ class Rows:
             return False
         return is_array(self.items) or all(len(self.items[row]) == len(first) for row in rows)
 
-    def holding(self, table: Table) -> "Rows":
+    def with_table(self, table: Table) -> "Rows":
         """Convert a table with the columns of `as_table` back to rows of this kind and container."""
         if self.kind == "table":
             return self._with_items(table)
@@ -117,7 +117,7 @@ class Rows:
         """Return a copy with one column's values replaced."""
         table = self.as_table()
         assert table is not None
-        return self.holding(table.with_values(column, values))
+        return self.with_table(table.with_values(column, values))
 
     @property
     def rows(self) -> Indices:

@@ -288,7 +288,7 @@ def logits_on(runner: OutputRunner, observed: Observed, table: Table) -> Floats:
 
     The table may have any rows. It is converted to the model's own input type.
     """
-    inputs = observed.examples.inputs.holding(table)
+    inputs = observed.examples.inputs.with_table(table)
     raw = runner.predict(inputs)
     check_finite(raw, inputs.rows, observed.data, "The model's output for an altered row")
     return observed.outputs.logits(raw)

@@ -92,7 +92,7 @@ def _best_of_source(
     observed = initial.observed
     candidates = candidates_from(runner, validation, source)
     indices = validation.split.test
-    indices = indices[observed.swaps.take(indices).sample(observed.effort.few, observed.rng("control pairs"))]
+    indices = indices[observed.swaps.take(indices).sample(observed.effort.check_pairs, observed.rng("control pairs"))]
     swaps = observed.swaps.take(indices)
     whole, *changes = patch_each(runner, validation, [None, *(candidate.subspace for candidate in candidates)], swaps)
     misses = [relative_miss(change, whole) for change in changes]
@@ -163,9 +163,9 @@ def select(
 
     sites_with_use = [index for index in eligible if show_use[index]]
     best, *others = sites_with_use or eligible
-    min_pairs, pairs = observed.effort.tested
+    min_pairs, pairs = observed.effort.candidate_pairs
     if others:
-        validation = split_for_validation(observed, split, observed.effort.few)
+        validation = split_for_validation(observed, split, observed.effort.check_pairs)
         if sites_with_use:
             trials = test_at(sites_with_use, validation)
             index = _best_site(runner, trials, wants_mechanism)
@@ -183,7 +183,7 @@ def select(
     others = [index for index in eligible if index != best]
     if not (request.given or options.controls):
         others = [index for index in others if sites[index].effect.r > NO_EFFECT]
-    pairs_elsewhere = observed.effort.few if options.controls else observed.effort.few // 2
+    pairs_elsewhere = observed.effort.check_pairs if options.controls else observed.effort.check_pairs // 2
     split_elsewhere = split if request.given else split_in_half(observed, options.seed, pairs_elsewhere)
     return Selection(chosen, [chosen, *(test_at(others, split_elsewhere) if others else ())])
 

@@ -23,7 +23,7 @@ from claimcard.evidence.options import AuditOptions
 from claimcard.model.binding import bind_examples
 from claimcard.model.interface import OnWorkers
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network.anatomy import Anatomy
+from claimcard.network.anatomy import NetworkFacts
 from claimcard.network.default_sites import default_sites
 from claimcard.network.operations import open_session
 from claimcard.network.runner import ModuleRunner, Runner
@@ -42,17 +42,17 @@ class Effort:
         initial_pairs: For a site's first interim analysis.
         max_pairs: For a site's last analysis, or None if it may use every pair.
         control_rows: For each interim analysis of the positive control.
-        few: For checks that need many runs, such as the matched controls. An unselected candidate gets half.
-        tested: The minimum and maximum for the selected candidate.
-        mapped: For the position map.
+        check_pairs: For checks that need many runs, such as the matched controls. An unselected candidate gets half.
+        candidate_pairs: The minimum and maximum for the selected candidate.
+        map_pairs: For the position map.
     """
 
     initial_pairs: int
     max_pairs: int | None
     control_rows: tuple[int, ...]
-    few: int
-    tested: tuple[int, int]
-    mapped: int
+    check_pairs: int
+    candidate_pairs: tuple[int, int]
+    map_pairs: int
 
     @classmethod
     def of(cls, options: AuditOptions, pairs: int | None, writes_replies: bool) -> "Effort":
@@ -86,7 +86,7 @@ class Effort:
 class SiteSetup(Setup):
     """The setup of an experiment inside a network."""
 
-    model: Anatomy
+    model: NetworkFacts
     sites: tuple[Site, ...]
 
 
@@ -94,7 +94,7 @@ class SiteSetup(Setup):
 class ObservedStates(Observed):
     """The first pass of an experiment inside a network. `effort` holds the sample sizes of its later steps."""
 
-    model: Anatomy
+    model: NetworkFacts
     effort: Effort
 
 
@@ -125,7 +125,7 @@ def connect(
             raise InputError("sites is empty. Name at least one site, or omit it to use the default sites.")
         yield (
             ModuleRunner(session, data.fingerprint, workers),
-            SiteSetup(Anatomy(subject, session, defaults), data, swaps, chosen),
+            SiteSetup(NetworkFacts(subject, session, defaults), data, swaps, chosen),
         )
 
 
@@ -195,12 +195,12 @@ def expected_passes(setup: SiteSetup, effort: Effort, sweeps: int) -> float:
     at_one_site = sum(site_costs) / len(site_costs)
 
     at_every_site = min(effort.control_rows[0], rows) + rows_of((1 + FOLLOW_UP_COST) * effort.initial_pairs)
-    at_every_site += rows_of(effort.few, 1 / 6) + rows_of(effort.few / 2, 1 / 2)
+    at_every_site += rows_of(effort.check_pairs, 1 / 6) + rows_of(effort.check_pairs / 2, 1 / 2)
     work = at_every_site * (unedited + sum(site_costs))
-    work += rows_of(2 * effort.tested[0] + effort.few) * (unedited + 2 * at_one_site)
-    work += sweeps * rows_of(effort.few, 1 / 2) * at_one_site
+    work += rows_of(2 * effort.candidate_pairs[0] + effort.check_pairs) * (unedited + 2 * at_one_site)
+    work += sweeps * rows_of(effort.check_pairs, 1 / 2) * at_one_site
     if setup.model.inputs.tokens and setup.data.examples.pair and not writes_replies:
-        work += rows_of(effort.mapped) * TYPICAL_REGIONS * len(site_costs) / 2
+        work += rows_of(effort.map_pairs) * TYPICAL_REGIONS * len(site_costs) / 2
     return 1 + work / rows
 
 
@@ -222,7 +222,7 @@ class Split:
 def split_in_half(observed: ObservedStates, seed: int, tested: int | None = None) -> Split:
     """Split the groups in half, and sample `tested` held-out pairs (by default, the maximum for a candidate)."""
     half = split_groups(observed.targets.group, 2, stream(seed, "candidate split"), observed.targets.cells)
-    return split_by_mask(observed, half == 1, tested or observed.effort.tested[1])
+    return split_by_mask(observed, half == 1, tested or observed.effort.candidate_pairs[1])
 
 
 def split_for_validation(observed: ObservedStates, split: Split, tested: int | None = None) -> Split:
@@ -233,7 +233,7 @@ def split_for_validation(observed: ObservedStates, split: Split, tested: int | N
     rng = observed.rng("inner split")
     is_validation = split_groups(observed.targets.group[split.fit], 3, rng, observed.targets.cells[split.fit]) == 1
     validation = split.fit[is_validation] if is_validation.any() else split.fit
-    test = observed.sample(tested or observed.effort.tested[1], np.isin(observed.swaps.rows, validation))
+    test = observed.sample(tested or observed.effort.candidate_pairs[1], np.isin(observed.swaps.rows, validation))
     return Split(split.fit[~is_validation], validation, test)
 
 

@@ -179,4 +179,4 @@ def _bind_placebos(interface: Interface, binding: Binding, inputs: Rows, placebo
         )
     for name, supplied_name in zip(table.names, supplied.names, strict=True):
         table = table.with_values(name, supplied.cells(supplied_name))
-    return inputs.holding(table)
+    return inputs.with_table(table)

@@ -25,7 +25,7 @@ from claimcard.network.tracing.hook_names import Sublayer, sublayers
 from claimcard.network.tracing.hook_points import HookPoint, concatenated_heads
 
 
-class Anatomy:
+class NetworkFacts:
     """A network's `ModelFacts` and sites, derived from its session's trace without running the network again.
 
     Attributes:

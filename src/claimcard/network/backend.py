@@ -23,7 +23,7 @@ from claimcard.model.outputs import OperatingPoint, Outputs, Prediction
 from claimcard.model.protocol import DecisionMode, ModelFacts, OutputRunner
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network import huggingface
-from claimcard.network.anatomy import Anatomy, check_outcome_defined, network_outputs, output_names
+from claimcard.network.anatomy import NetworkFacts, check_outcome_defined, network_outputs, output_names
 from claimcard.network.devices import move_to_device, resolve_device
 from claimcard.network.engine.capture import ScoreTable
 from claimcard.network.engine.generation import check_generates
@@ -94,7 +94,7 @@ def connected(
 ) -> Iterator[tuple[OutputRunner, ModelFacts]]:
     """Open the network for an audit without sites. `fingerprint` identifies the examples."""
     with open_session(subject, inputs, pair) as session:
-        yield ModuleRunner(session, fingerprint, workers), Anatomy(subject, session, ())
+        yield ModuleRunner(session, fingerprint, workers), NetworkFacts(subject, session, ())
 
 
 def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[Prediction, Outputs]:

@@ -157,8 +157,8 @@ def _pair_by_column_swaps(inputs: Rows, swaps: list[ColumnSwap], placebo: Any) -
     if placebo:
         changed = apply_to_table(swapped.members, placebo)
         notes += _placebo_notes(same_rows(swapped.members, changed).tolist())
-        placebos = inputs.holding(changed)
-    members = inputs.holding(swapped.members)
+        placebos = inputs.with_table(changed)
+    members = inputs.with_table(swapped.members)
     return MadePairs(members, swapped.values, swapped.rows.tolist(), placebos, [], notes, swapped.original_values)
 
 

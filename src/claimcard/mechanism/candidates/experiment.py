@@ -123,9 +123,11 @@ class Experiment:
         return self.observed.states(self.site)
 
     @property
-    def few(self) -> Patched:
+    def check_sample(self) -> Patched:
         observed = self.observed
-        return self.held_out.take(self.held_out.swaps.sample(observed.effort.few, observed.rng("control pairs")))
+        return self.held_out.take(
+            self.held_out.swaps.sample(observed.effort.check_pairs, observed.rng("control pairs"))
+        )
 
     def coordinates(self) -> Floats:
         """`[rows, k]`: each row's coordinates in the candidate subspace."""

@@ -18,7 +18,7 @@ MIN_SHARE = 0.5
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
     candidate = experiment.candidate
-    few = experiment.few
+    few = experiment.check_sample
     if not few.site_has_effect:
         return not_run("The site has no effect for a candidate to carry.")
     controls = candidate.controls()
@@ -73,7 +73,7 @@ def _beaten_on_selectivity(
     and none of the other differences. `subspaces` and `misses` start with the candidate's.
     """
     loses = np.zeros_like(is_unbeaten)
-    swaps = held_out_same_concept_swaps(experiment, experiment.observed.effort.few)
+    swaps = held_out_same_concept_swaps(experiment, experiment.observed.effort.check_pairs)
     if len(swaps) < MIN_SWAPS:
         return loses
     indices = np.flatnonzero([True, *is_unbeaten])
@@ -92,12 +92,12 @@ def _check_search_control(runner: Runner, experiment: Experiment, arbitrary: Sub
     one that the head reads. That is an illusion, so it counts against the candidate only if it passes the illusion
     test. Returns whether the candidate passes, and a sentence for the report.
     """
-    (change,) = patch_each(runner, experiment.fitting, [arbitrary], experiment.few.swaps)
-    target = -experiment.few.whole
+    (change,) = patch_each(runner, experiment.fitting, [arbitrary], experiment.check_sample.swaps)
+    target = -experiment.check_sample.whole
     is_real = run_illusion_test(runner, experiment, experiment.subspace).passed
     remark = (
         f"The candidate {'passes' if is_real else 'fails'} the illusion test. The same search reaches "
-        f"{experiment.few.share_of(change, target)} of an arbitrary target"
+        f"{experiment.check_sample.share_of(change, target)} of an arbitrary target"
     )
     if relative_miss(change, target) > MAX_MISS:
         return is_real, f"{remark}."

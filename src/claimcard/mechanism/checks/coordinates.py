@@ -26,7 +26,7 @@ MAX_WIDTH = 4096
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
     observed = experiment.observed
-    few = experiment.few
+    few = experiment.check_sample
     width = experiment.subspace.width
     if not 1 < width <= MAX_WIDTH:
         return not_run(f"The coordinate check needs a site with 2 to {MAX_WIDTH} features.")
@@ -80,7 +80,7 @@ def _effects_in(runner: Runner, experiment: Experiment, basis: Floats, neuron: i
     """Return the output change of each finding's edit, when the edit is made in this basis."""
     observed = experiment.observed
     fitting = experiment.fitting
-    swaps = experiment.few.swaps
+    swaps = experiment.check_sample.swaps
     width = len(basis)
     inverse = np.linalg.inv(basis)
     fitter = Fitter(fitting.states @ basis, fitting.targets.label)

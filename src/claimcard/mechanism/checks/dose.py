@@ -15,7 +15,7 @@ MIN_CORRELATION = 0.9
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    few = experiment.few
+    few = experiment.check_sample
     if not few.candidate_has_effect:
         return not_run("The candidate has no effect, so there is no dose response.")
     edits = [experiment.fitting.patch(few.swaps, experiment.subspace, float(dose)) for dose in DOSES]

@@ -19,12 +19,12 @@ from claimcard.network.subspace import Subspace
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    if not experiment.few.candidate_has_effect:
+    if not experiment.check_sample.candidate_has_effect:
         return not_run("The candidate has no effect to explain.")
     changes: list[Floats] = []
     result = run_illusion_test(runner, experiment, experiment.subspace, changes)
     full, *parts = changes
-    moved, *read = [experiment.few.share_of(part, full) for part in parts]
+    moved, *read = [experiment.check_sample.share_of(part, full) for part in parts]
     figures = {"stretch": result.stretch, **moved.figures("moved")}
     if read:
         figures |= read[0].figures("read")
@@ -49,7 +49,7 @@ def run_illusion_test(
     """
     observed = experiment.observed
     fitting = experiment.fitting
-    few = experiment.few
+    few = experiment.check_sample
     rows = observed.rng("gradient rows").permutation(fitting.split.fit)[:GRADIENT_ROWS]
     weights = observed.outputs.raw_weights(few.main_output)
     gradients = output_gradients(runner, experiment.site, fitting.width, rows, weights)

@@ -14,7 +14,7 @@ MAX_SITES = 16
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
     observed = experiment.observed
-    swaps = experiment.few.swaps
+    swaps = experiment.check_sample.swaps
     other_sites = [site for site in observed.sites if site != experiment.site][-MAX_SITES:]
     if not (observed.is_paired and other_sites):
         return not_run("Joint edits need pairs and more than one site.")
@@ -27,7 +27,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     intact, *erased = logits[:, len(swaps) :] - logits[:, : len(swaps)]
     if effect_size(intact) <= NO_EFFECT:
         return not_run("The concept has no effect for any set of edits to remove.")
-    *left_alone, left_together = [experiment.few.share_of(effect, intact) for effect in erased]
+    *left_alone, left_together = [experiment.check_sample.share_of(effect, intact) for effect in erased]
     return measured(
         f"Erasing the candidate here leaves {left_alone[0]} of the input effect, and erasing a candidate at all "
         f"{len(erasures)} sites together leaves {left_together}.",

@@ -15,7 +15,7 @@ MAX_FRACTION = 0.5
 def check(runner: Runner, experiment: Experiment) -> Finding:
     site = experiment.site
     fitting = experiment.fitting
-    few = experiment.few
+    few = experiment.check_sample
     if not few.site_has_effect:
         return not_run("The site has no effect for a unit to carry.")
     neuron = best_neuron(runner, fitting)

@@ -48,7 +48,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
 
 def _rows_to_plot(experiment: Experiment) -> Indices:
     """Return a few held-out rows, each followed by its partner if it has one."""
-    swaps = experiment.few.swaps
+    swaps = experiment.check_sample.swaps
     if not experiment.observed.is_paired:
         return np.unique(swaps.rows)
     pairs = swaps.take(swaps.forward)

@@ -20,7 +20,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
     observed = experiment.observed
     fitting = experiment.fitting
     subspace = experiment.subspace
-    few = experiment.few
+    few = experiment.check_sample
     _, singular_values, axes = fitting.fitter().factors
     if not 0 < subspace.rank < len(singular_values):
         return not_run("The activations have too few dimensions for another subspace of this rank.")

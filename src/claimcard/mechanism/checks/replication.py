@@ -69,7 +69,7 @@ def _leave_group_out(observed: ObservedStates, in_group: Flags) -> Split | None:
         has_every_value = len(np.unique(observed.concept[part])) > observed.concept.max()
         if swaps.take(part[swaps.rows]).units < MIN_UNITS or not (observed.is_paired or has_every_value):
             return None
-    test = observed.sample(observed.effort.tested[1], tested)
+    test = observed.sample(observed.effort.candidate_pairs[1], tested)
     return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out), test) if len(test) else None
 
 

@@ -14,7 +14,7 @@ MIN_RECOVERY = 0.5
 
 
 def check(runner: Runner, experiment: Experiment) -> Finding:
-    few = experiment.few
+    few = experiment.check_sample
     if not few.candidate_has_effect:
         return not_run("The candidate has no effect to undo.")
     later_sites = experiment.observed.model.rescue_sites(experiment.site, experiment.observed.sites)

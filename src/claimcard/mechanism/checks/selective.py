@@ -26,7 +26,7 @@ MIN_SWAPS = 8
 def check(runner: Runner, experiment: Experiment) -> Finding:
     if not experiment.held_out.candidate_has_effect:
         return not_run("The candidate has no effect to compare.")
-    swaps = held_out_same_concept_swaps(experiment, min(4 * experiment.observed.effort.few, MAX_SWAPS))
+    swaps = held_out_same_concept_swaps(experiment, min(4 * experiment.observed.effort.check_pairs, MAX_SWAPS))
     if len(swaps) < MIN_SWAPS:
         return not_run("Too few held-out inputs share a value of the concept.")
     whole, within = patch_from_donors(runner, experiment, [None, experiment.subspace], swaps)

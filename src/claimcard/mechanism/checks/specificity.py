@@ -54,7 +54,7 @@ def _excess(edited: Floats, natural: Floats) -> float:
 
 def _on_other_tokens(runner: Runner, experiment: Experiment, target: int) -> float:
     """Return the side effect on the log-probabilities of the unedited model's likeliest tokens, except answers."""
-    swaps = experiment.few.swaps
+    swaps = experiment.check_sample.swaps
     fitting = experiment.fitting
     runs = [(), (fitting.patch(swaps, experiment.subspace),), (fitting.patch(swaps, None),)]
     log_probabilities = runner.run(runs, swaps.rows, vocabulary=True).log_softmax(-1)

@@ -27,7 +27,7 @@ def second_subspace(runner: Runner, experiment: Experiment) -> Finding:
     # A mean shift or LEACE leaves no linear signal on its own fitting rows, so the two halves exchange roles.
     targets = observed.targets.take(rows)
     second = Fitter(rest[rows], targets.label).fit(fitting.request.fit, targets.values)
-    exchanged = split_by_mask(observed, np.isin(observed.rows, fitting.split.fit), observed.effort.few)
+    exchanged = split_by_mask(observed, np.isin(observed.rows, fitting.split.fit), observed.effort.check_pairs)
     second_experiment = repeat_experiment(
         runner, experiment, replace(fitting, split=exchanged), replace(experiment.candidate, subspace=second)
     )

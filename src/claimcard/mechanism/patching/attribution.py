@@ -23,7 +23,7 @@ from claimcard.mechanism.patching.cells import MapCell
 from claimcard.mechanism.patching.contrast import MainContrast
 from claimcard.mechanism.patching.result import Cell, EstimateCheck
 from claimcard.mechanism.states import ObservedStates
-from claimcard.network.anatomy import Anatomy
+from claimcard.network.anatomy import NetworkFacts
 from claimcard.network.edits import Patch, Read, Rescue, Run
 from claimcard.network.forward import BACKWARD_BATCH_SIZE, wrap_backward_errors
 from claimcard.network.runner import Runner
@@ -45,12 +45,12 @@ class Paths:
     pass patches them in and edits nothing else. `held` lists the sublayer outputs to freeze, in execution order.
     """
 
-    model: Anatomy
+    model: NetworkFacts
     receivers: tuple[Site, ...]
     held: tuple[Site, ...]
 
     @classmethod
-    def to(cls, model: Anatomy, receivers: Sequence[Site], through_mlps: bool) -> "Paths":
+    def to(cls, model: NetworkFacts, receivers: Sequence[Site], through_mlps: bool) -> "Paths":
         held = []
         for sublayer in model.sublayers():
             site = sublayer.site
@@ -71,7 +71,7 @@ class Paths:
     def is_reachable_from(self, cell: MapCell) -> bool:
         return not self.receivers or any(self._time(site) > self._time(cell.site) for site in self.receivers)
 
-    def holding(self, position: int | str | None, after: int = 0) -> Run:
+    def frozen_run(self, position: int | str | None, after: int = 0) -> Run:
         """Freeze the sublayers that run after time `after`. With attention frozen, no other position can change."""
         before = max(map(self._time, self.receivers), default=np.inf)
         frozen = [site for site in self.held if after < self._time(site) < before]
@@ -93,7 +93,7 @@ class Paths:
 
     def _sender_edits(self, cell: MapCell, swaps: Swaps, reads: Iterable[Read] = ()) -> Run:
         # Edits at one site apply in this order, so a receiver is read before it is frozen.
-        return cell.patch(swaps), *reads, *self.holding(cell.site.position, self._time(cell.site))
+        return cell.patch(swaps), *reads, *self.frozen_run(cell.site.position, self._time(cell.site))
 
     def _two_pass_logits(
         self, runner: Runner, observed: ObservedStates, cells: Sequence[MapCell], swaps: Swaps
@@ -137,7 +137,7 @@ def estimated_changes(
 ) -> Floats:
     """`[cells, swaps]`: the first-order estimate of the change in the contrast's output."""
     # Frozen sublayers block gradients. Each patch is applied after the freeze at its own site, so its dose gets one.
-    holding: Run = paths.holding("all") if paths else ()
+    holding: Run = paths.frozen_run("all") if paths else ()
     slopes: list[Tensor] = []
     with torch.enable_grad(), progress.stage("Estimating effects"):
         for items in np.array_split(np.arange(len(swaps)), math.ceil(len(swaps) / BACKWARD_BATCH_SIZE)):

@@ -14,7 +14,7 @@ from claimcard.core.arrays import Floats, Indices
 from claimcard.core.site import Site
 from claimcard.evidence.comparisons import Swaps
 from claimcard.mechanism.states import ObservedStates
-from claimcard.network.anatomy import Anatomy
+from claimcard.network.anatomy import NetworkFacts
 from claimcard.network.edits import Patch
 from claimcard.network.subspace import Subspace
 
@@ -30,11 +30,11 @@ PADDING = -1
 MAX_TOKENS = 32
 
 
-def region_names(model: Anatomy) -> list[str]:
+def region_names(model: NetworkFacts) -> list[str]:
     return TEXT_REGIONS if model.inputs.tokens else IMAGE_REGIONS
 
 
-def regions_at(model: Anatomy, site: Site, rows: Indices) -> Indices | None:
+def regions_at(model: NetworkFacts, site: Site, rows: Indices) -> Indices | None:
     """`[rows, positions]`: each position's region. None where the site has no regions."""
     if model.inputs.tokens:
         return _text_regions(model, rows) if model.has_per_token_states(site) else None
@@ -42,7 +42,7 @@ def regions_at(model: Anatomy, site: Site, rows: Indices) -> Indices | None:
     return _image_regions(model, site, len(rows)) if has_one_size else None
 
 
-def _text_regions(model: Anatomy, rows: Indices) -> Indices:
+def _text_regions(model: NetworkFacts, rows: Indices) -> Indices:
     """Assign each token a region, relative to the span where its text differs from its partner's."""
     token = np.arange(model.inputs.longest)
     length = np.array([[model.inputs.length(row)] for row in rows])
@@ -60,7 +60,7 @@ def _text_regions(model: Anatomy, rows: Indices) -> Indices:
     return np.where(token < length, regions, PADDING)
 
 
-def _image_regions(model: Anatomy, site: Site, rows: int) -> Indices | None:
+def _image_regions(model: NetworkFacts, site: Site, rows: int) -> Indices | None:
     """Assign regions on a 3 × 3 grid over a feature map, or over the image patches that follow any class tokens."""
     point = model.at(site)
     other_axes = (point.layout.batch_axis, point.layout.feature_axis)

@@ -25,7 +25,7 @@ from claimcard.mechanism.patching.contrast import MainContrast, main_contrast, m
 from claimcard.mechanism.patching.result import Cell, Scan
 from claimcard.mechanism.states import SiteSetup
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network.anatomy import Anatomy
+from claimcard.network.anatomy import NetworkFacts
 from claimcard.network.runner import Runner
 
 
@@ -173,7 +173,7 @@ def _cells(contrast: MainContrast, swaps: Swaps, options: ScanOptions) -> list[M
     return head_cells(observed, swaps, layers) if options.over == "heads" else mlp_cells(swaps, layers)
 
 
-def _layers(model: Anatomy, sites: Sequence[Site], options: ScanOptions) -> list[Site]:
+def _layers(model: NetworkFacts, sites: Sequence[Site], options: ScanOptions) -> list[Site]:
     """Return the attention modules or MLPs to scan. `sites` are the user's sites, or else the default ones."""
     layers = list(sites)
     if options.sites is None:

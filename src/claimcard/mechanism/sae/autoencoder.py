@@ -16,7 +16,7 @@ from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.files import content_of, read_text
 from claimcard.core.output_folder import Kind, output_folder
 from claimcard.core.site import Site
-from claimcard.network.anatomy import Anatomy
+from claimcard.network.anatomy import NetworkFacts
 from claimcard.network.subspace import Subspace
 from claimcard.network.tensors import finite_tensor
 from claimcard.network.tracing.hook_names import HOOK_ORIGIN, RESIDUAL_STREAM, WRITTEN_TO_STREAM, hook_part
@@ -73,7 +73,7 @@ class Provenance(BaseModel):
         """Convert a model's raw activations `[..., d]` to the form that the autoencoder was trained on."""
         return states - states.mean(-1, keepdim=True) if self.is_centred else states
 
-    def check(self, model: Anatomy, site: Site) -> None:
+    def check(self, model: NetworkFacts, site: Site) -> None:
         """Raise an error if the site's activations are not those that the autoencoder was trained on."""
         module = model.trace.module
         is_bridge = self.hook_name in getattr(module, "hook_dict", {})

@@ -161,7 +161,7 @@ def position_map(runner: Runner, observed: ObservedStates, output: str) -> Posit
     """Scan a few regions of the text or image for the card. None without pairs, or if no site has positions."""
     if not observed.is_paired:
         return None
-    count = observed.effort.mapped if observed.model.inputs.tokens else IMAGE_PAIRS
+    count = observed.effort.map_pairs if observed.model.inputs.tokens else IMAGE_PAIRS
     swaps = observed.swaps.take(observed.sample(count))
     cells = position_cells(observed, swaps, by_token=False)
     if not cells:

@@ -108,7 +108,7 @@ def _overdose_effects(runner: Runner, observed: ObservedStates, sites: Sequence[
     """Measure three times the natural change, and divide its effect by three. It is large only off-manifold."""
     if not sites:
         return {}
-    swaps = observed.swaps.take(observed.sample(observed.effort.tested[0]))
+    swaps = observed.swaps.take(observed.sample(observed.effort.candidate_pairs[0]))
     edits = [concept_edit(observed, site, swaps, dose=OVERDOSE) for site in sites]
     with progress.stage("Trying larger doses"):
         changes = changes_under(runner, observed, edits, swaps.rows) / OVERDOSE

@@ -157,7 +157,7 @@ def run_repair(
     # 3. Try erasure and fine-tuning, and select the smallest repair that works.
     concepts = range(len(pairs))
     guarded = range(len(pairs), len(sets))
-    material = SearchData(
+    data = SearchData(
         subject=subject,
         outputs=outputs,
         options=options,
@@ -167,7 +167,7 @@ def run_repair(
         guards=[part(index, VALIDATION).at_most(MAX_VALIDATION_ROWS, rng) for index in guarded],
         keep=part(-1, FIT) if ordinary else None,
     )
-    trials = try_repairs(material, request.method, request.steps)
+    trials = try_repairs(data, request.method, request.steps)
     chosen = trials.best
     add_deltas(subject.module, trials.deltas[chosen.name])
     subject.name = f"{original.name}, repaired"
@@ -247,7 +247,7 @@ def _prepare_keep_rows(
     if is_causal_lm(subject.module):
         check_outcome_defined(subject, inputs)
     rows = np.sort(rng.permutation(len(inputs))[:MAX_KEEP_ROWS])
-    sampled = PlainInputs(inputs.take(rows), given.label and given.label.taken(rows))
+    sampled = PlainInputs(inputs.take(rows), given.label and given.label.take(rows))
     return sampled, given.group.codes[rows] if given.group else rows, None if value is None else value[rows]
 
 

@@ -53,38 +53,38 @@ class SearchData:
 
 @dataclass
 class Trials:
-    material: SearchData
+    data: SearchData
     attempts: list[Attempt] = field(default_factory=list)
     deltas: dict[str, Deltas] = field(default_factory=dict)
 
     def evaluate(self, deltas: Deltas, **fields: object) -> Attempt:
         """Evaluate and record a candidate, with the exact weights that would be exported."""
-        material = self.material
-        subject = material.subject
-        point = material.options.operating_point
+        data = self.data
+        subject = data.subject
+        point = data.options.operating_point
         with with_deltas(subject.module, deltas), progress.stage("Evaluating a repair", silent=True):
-            samples = [*material.validation, *material.guards]
+            samples = [*data.validation, *data.guards]
             raws = [sample.outputs_of(subject) if deltas else sample.raw for sample in samples]
         is_finite = all(np.isfinite(raw).all() for raw in raws)
         raws = raws if is_finite else [sample.raw for sample in samples]
-        concepts = list(zip(material.validation, raws, strict=False))
-        tasks = [measure_task(sample, raw, material.outputs, point) for sample, raw in concepts]
+        concepts = list(zip(data.validation, raws, strict=False))
+        tasks = [measure_task(sample, raw, data.outputs, point) for sample, raw in concepts]
         counted = [task for task in tasks if len(task.after)]
         # Allow for two validation rows that change by chance.
         keeps_task = all(
-            (task.after - task.before).mean() >= -material.tolerance - 2 / len(task.after) and not task.collapsed()
+            (task.after - task.before).mean() >= -data.tolerance - 2 / len(task.after) and not task.collapsed()
             for task in counted
         )
-        guards = zip(material.guards, raws[len(concepts) :], strict=True)
+        guards = zip(data.guards, raws[len(concepts) :], strict=True)
         keeps_guards = all(
-            _remaining_effect(material, guard, raw) <= _remaining_effect(material, guard, guard.raw) + 1
+            _remaining_effect(data, guard, raw) <= _remaining_effect(data, guard, guard.raw) + 1
             for guard, raw in guards
         )
         attempt = Attempt.model_validate(
             fields
             | {
                 "layers": sorted({name.rpartition(".")[0] for name in deltas}),
-                "remaining": max(_remaining_effect(material, sample, raw) for sample, raw in concepts),
+                "remaining": max(_remaining_effect(data, sample, raw) for sample, raw in concepts),
                 "task": min((task.after.mean() for task in counted), default=0.0),
                 "loss": np.mean([task.loss for task in tasks]),
                 "is_sound": is_finite and keeps_task and keeps_guards,
@@ -111,13 +111,13 @@ class Trials:
         )
 
 
-def try_repairs(material: SearchData, method: str | None, steps: int) -> Trials:
-    trials = Trials(material)
+def try_repairs(data: SearchData, method: str | None, steps: int) -> Trials:
+    trials = Trials(data)
     if trials.evaluate({}, name="no change", method="none", rank=0, size=0).remaining <= NEGLIGIBLE:
         return trials
-    subject = material.subject
-    rng = stream(material.options.seed, "rows for directions")
-    subsamples = [sample.at_most(ROWS_FOR_DIRECTIONS, rng) for sample in material.fitting]
+    subject = data.subject
+    rng = stream(data.options.seed, "rows for directions")
+    subsamples = [sample.at_most(ROWS_FOR_DIRECTIONS, rng) for sample in data.fitting]
     layers = editable_layers(subject, subsamples[0].inputs.take(subsamples[0].inputs.rows[:32]))
     with progress.stage("Finding where the pairs differ"):
         sites = fit_directions(subject, erasure_sites(layers), subsamples)
@@ -127,7 +127,7 @@ def try_repairs(material: SearchData, method: str | None, steps: int) -> Trials:
             for index, site in enumerate(sites):
                 _erase_at(trials, site)
                 progress.advance((index + 1) / len(sites))
-        if is_logit_layer(layers[-1], material.outputs):
+        if is_logit_layer(layers[-1], data.outputs):
             _recalibrate(trials, layers[-1], subsamples)
     best = trials.best
     if method == "erase" or (best.is_sound and best.remaining <= NEGLIGIBLE and best.loss <= trials.attempts[0].loss):
@@ -137,9 +137,9 @@ def try_repairs(material: SearchData, method: str | None, steps: int) -> Trials:
     size = sum(TUNED_RANK * (len(layer.matrix) + layer.matrix[0].numel()) for layer in tuned)
 
     def try_tuning(name: str, start: Deltas, keep_weight: float) -> None:
-        recipe = TuningOptions(TUNED_RANK, steps, keep_weight, material.options.seed)
+        options = TuningOptions(TUNED_RANK, steps, keep_weight, data.options.seed)
         with with_deltas(subject.module, start):
-            deltas = tune(subject, tuned, sites, material.fitting, material.keep, material.outputs, recipe)
+            deltas = tune(subject, tuned, sites, data.fitting, data.keep, data.outputs, options)
         trials.evaluate(sum_deltas(start, deltas), name=name, method="tune", rank=TUNED_RANK, size=size)
 
     name = f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}"
@@ -161,7 +161,7 @@ def _erase_at(trials: Trials, site: Directions) -> None:
         breaks_task = not attempt.is_sound and attempt.loss > 1.5 * trials.attempts[0].loss
         is_stuck = attempt.remaining > 0.9 * earlier[-2]
         # Concepts have equal weight, so fewer directions than concepts are an arbitrary mix, and uninformative.
-        is_informative = rank >= len(trials.material.fitting)
+        is_informative = rank >= len(trials.data.fitting)
         if attempt.remaining <= NEGLIGIBLE or (is_informative and (breaks_task or is_stuck)):
             return
         earlier.append(attempt.remaining)
@@ -169,12 +169,12 @@ def _erase_at(trials: Trials, site: Directions) -> None:
 
 def _recalibrate(trials: Trials, last: Layer, samples: Sequence[Sample]) -> None:
     """Recalibrate the last layer after each erasure that nearly works, and retain the better of the two versions."""
-    material = trials.material
+    data = trials.data
     near = [other for other in trials.attempts if other.method == "erase" and other.remaining < 1]
     for plain in sorted(near, key=lambda other: (other.remaining > MAX_REMAINING, other.size))[:MAX_RECALIBRATED]:
         deltas = trials.deltas[plain.name]
-        with with_deltas(material.subject.module, deltas):
-            deltas = sum_deltas(deltas, fit_recalibration(material.subject, last, samples, material.outputs))
+        with with_deltas(data.subject.module, deltas):
+            deltas = sum_deltas(deltas, fit_recalibration(data.subject, last, samples, data.outputs))
         attempt = trials.evaluate(
             deltas, name=f"{plain.name}, and recalibrate", method="erase", rank=plain.rank, size=plain.size
         )
@@ -195,9 +195,9 @@ def _pooled_evidence(sample: Sample, raw: Floats, outputs: Outputs, options: Aud
     return swap_test(paired, options.margins).evidence
 
 
-def _remaining_effect(material: SearchData, sample: Sample, raw: Floats) -> float:
+def _remaining_effect(data: SearchData, sample: Sample, raw: Floats) -> float:
     """Return the concept's effect divided by the margin, for the measure on which that ratio is largest."""
-    evidence = _pooled_evidence(sample, raw, material.outputs, material.options)
+    evidence = _pooled_evidence(sample, raw, data.outputs, data.options)
     effect = evidence.input_effect
     scale = effect.probability or effect.logit
     mean_margin, size_margin = evidence.margins.in_sigmas(effect.sigma)

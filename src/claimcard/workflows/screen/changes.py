@@ -31,7 +31,7 @@ class Pool:
     Attributes:
         first: The model's predictions for the unchanged inputs.
         mining, confirming: The row indices of the two splits, in random order. They share no group.
-        ask: Evaluates the model, and counts the rows that it has run.
+        evaluate: Evaluates the model, and counts the rows that it has run.
         budget: The maximum number of rows to run the model on, including the first pass.
     """
 
@@ -42,7 +42,7 @@ class Pool:
     group: Indices
     mining: Indices
     confirming: Indices
-    ask: CachedEvaluator
+    evaluate: CachedEvaluator
     budget: int
     seed: int
 
@@ -60,7 +60,7 @@ class Pool:
 
     @property
     def rows_left(self) -> int:
-        return self.budget - self.ask.rows_run
+        return self.budget - self.evaluate.rows_run
 
     @cached_property
     def _own_non_answers(self) -> dict[bytes, NonAnswer]:
@@ -71,11 +71,11 @@ class Pool:
     @property
     def non_answers(self) -> dict[bytes, NonAnswer]:
         """The language model outputs seen so far that may not be answers, keyed by the digest of their input."""
-        return self._own_non_answers | self.ask.non_answers
+        return self._own_non_answers | self.evaluate.non_answers
 
     @property
     def is_noisy(self) -> bool:
-        return self.ask.subject.interface.is_noisy
+        return self.evaluate.subject.interface.is_noisy
 
     def source(self, rows: Indices) -> Indices:
         """Return the index of the input that each of a change's `rows` refers to."""
@@ -227,11 +227,11 @@ def _predict_chunk(pool: Pool, made: PairBatch, rows: Indices) -> PairPrediction
     is_new = (made.own[:, None] != [0, 1]).ravel()
     # The cached predictions for the unchanged rows come first, followed by those for the new members.
     predictions = Prediction.joined(
-        [pool.first[pool.source(rows)], pool.ask(made.members.copied(np.flatnonzero(is_new)))]
+        [pool.first[pool.source(rows)], pool.evaluate(made.members.copied(np.flatnonzero(is_new)))]
     )
     indices = np.where(is_new, len(rows) + is_new.cumsum() - 1, np.repeat(np.arange(len(rows)), 2))
     placebo = made.members if made.twins is None and pool.is_noisy else made.twins
-    twins = None if placebo is None else pool.ask(placebo)[np.arange(2 * len(rows)).reshape(-1, 2)]
+    twins = None if placebo is None else pool.evaluate(placebo)[np.arange(2 * len(rows)).reshape(-1, 2)]
     return PairPredictions(predictions[indices.reshape(-1, 2)], made.own, twins)
 
 
@@ -254,7 +254,7 @@ def max_pairs_in_memory(pool: Pool) -> int:
 
 def labels_of(pool: Pool, rows: Indices) -> Column | None:
     """Return the label of each member of these rows' pairs."""
-    return pool.label and pool.label.taken(np.repeat(pool.source(rows), 2))
+    return pool.label and pool.label.take(np.repeat(pool.source(rows), 2))
 
 
 def examples_of(pool: Pool, change: Change, pairs: Indices) -> Examples:

@@ -71,7 +71,7 @@ def _table_maker(
 
     def make(rows: Indices) -> PairBatch:
         members = interleave_rows(table.take(pool.source(rows)), changed(rows), swapped=is_second[rows])
-        return PairBatch(pool.inputs.holding(members), is_second[rows].astype(np.intp))
+        return PairBatch(pool.inputs.with_table(members), is_second[rows].astype(np.intp))
 
     return make
 

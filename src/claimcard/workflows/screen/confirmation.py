@@ -66,7 +66,7 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
     latest: dict[str, TestedChange] = {}
     not_tried = {}
     rejections = []
-    rows_at_start = pool.ask.rows_run
+    rows_at_start = pool.evaluate.rows_run
 
     def analyse(change: Change, size: int) -> None:
         earlier = latest.get(change.name)
@@ -95,7 +95,7 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
             not_tried[change.name] = f"truncation removes the change from {size - len(kept):,} of {size:,} rows"
             return
         latest[change.name] = _test_change(pool, change, answers, kept, margins, tests)
-        progress.advance(min((pool.ask.rows_run - rows_at_start) / max(pool.budget - rows_at_start, 1), 1))
+        progress.advance(min((pool.evaluate.rows_run - rows_at_start) / max(pool.budget - rows_at_start, 1), 1))
 
     with progress.stage("Confirming suspects"):
         for change in changes:
@@ -114,9 +114,9 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
 
 def _surviving_truncation(pool: Pool, change: Change, size: int) -> Indices:
     """Return the indices of the first `size` pairs that still differ after truncation. An audit drops the rest too."""
-    if not may_truncate(pool.ask.subject, pool.inputs):
+    if not may_truncate(pool.evaluate.subject, pool.inputs):
         return np.arange(size)
-    return np.flatnonzero(~identical_after_truncation(pool.ask.subject, change.make(change.rows[:size]).members))
+    return np.flatnonzero(~identical_after_truncation(pool.evaluate.subject, change.make(change.rows[:size]).members))
 
 
 def _non_answers(pool: Pool, change: Change, pairs: Indices) -> dict[int, NonAnswer]:

@@ -117,11 +117,11 @@ def _against_labels(pool: Pool, tested: TestedChange) -> AgainstLabels | None:
 
 def _similar_findings(pool: Pool, findings: list[TestedChange]) -> dict[str, list[str]]:
     """Map each mined finding to the others that shift the middle site's activations in nearly the same direction."""
-    subject = pool.ask.subject
+    subject = pool.evaluate.subject
     cost = 2 * PAIRS_FOR_ACTIVATIONS * len(findings)
     if subject.is_predictor or len(findings) < 2 or cost > pool.rows_left:
         return {}
-    pool.ask.rows_run += cost
+    pool.evaluate.rows_run += cost
     directions = []
     with suppress(InputError):  # The model may have no sites to capture.
         sites = subject.sites(pool.inputs.copied(pool.mining[:2]))

@@ -121,7 +121,7 @@ def run_screen(
         # 4. Rank the suspects by their effect on the user's data.
         suspects = rank_suspects(pool, tested)
     finally:
-        pool.ask.close()
+        pool.evaluate.close()
 
     notes = list(dict.fromkeys([*given.notes, *model_inputs.notes]))
     if len(pool.first) < len(given.inputs):
@@ -136,7 +136,7 @@ def run_screen(
         not_tried=failed | proposals.not_tried,
         rows=len(pool.first),
         mining_rows=len(pool.mining),
-        passes=pool.ask.rows_run / len(given.inputs),
+        passes=pool.evaluate.rows_run / len(given.inputs),
         decides=pool.outputs.decides,
         margins=options.margins,
         threshold=options.threshold,
@@ -186,7 +186,7 @@ def _build_pool(
         inputs=inputs,
         first=first,
         outputs=outputs,
-        label=given.label and given.label.taken(rows),
+        label=given.label and given.label.take(rows),
         group=group,
         mining=np.flatnonzero(is_mining),
         confirming=np.flatnonzero(~is_mining),
@@ -207,7 +207,7 @@ def _choose_mining_rows(group: Indices, rng: np.random.Generator) -> Any:
 def _is_a_table(pool: Pool) -> bool:
     """Return whether the inputs are tabular. A language model's integer inputs are token ids instead."""
     inputs = pool.inputs
-    interface = pool.ask.subject.interface
+    interface = pool.evaluate.subject.interface
     are_tokens = inputs.kind == "tensor" and interface.reads_text() and not interface.preprocess
     return inputs.kind == "table" or (inputs.table(pool.mining[:2]) is not None and not are_tokens)
 

@@ -44,7 +44,7 @@ class RegionSearch:
         self.donors = couples[:, ::-1].ravel()
         self.images = {row: pixel_format.read(pool.inputs.items[row]) for row in self.rows.tolist()}
         self.size: tuple[int, int] = pixel_format.read(pool.inputs.items[0]).shape[1:]
-        self.stop_at = pool.ask.rows_run + 0.45 * pool.rows_left
+        self.stop_at = pool.evaluate.rows_run + 0.45 * pool.rows_left
         self._effects: dict[Region, float] = {}
 
     def effects(self, regions: list[Region]) -> Floats:
@@ -56,14 +56,14 @@ class RegionSearch:
         towards = (pool.logits[self.donors] - before) / pool.sigma
         for start in range(0, len(new), chunk_size):
             chunk = new[start : start + chunk_size]
-            if pool.ask.rows_run + len(chunk) * len(self.rows) > self.stop_at:
+            if pool.evaluate.rows_run + len(chunk) * len(self.rows) > self.stop_at:
                 break
             items = [
                 self._transplanted(region, *couple)
                 for region in chunk
                 for couple in zip(self.rows.tolist(), self.donors.tolist(), strict=True)
             ]
-            logits = pool.outputs.logits(pool.ask(pool.inputs.from_items(items)).scores)
+            logits = pool.outputs.logits(pool.evaluate(pool.inputs.from_items(items)).scores)
             for region, after in zip(chunk, np.split(logits, len(chunk)), strict=True):
                 along = ((after - before) / pool.sigma * towards).sum() / max((towards**2).sum(), 1e-30)
                 flips = (pool.outputs.decisions(before) != pool.outputs.decisions(after)).any(1)
