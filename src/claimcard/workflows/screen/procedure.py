@@ -190,7 +190,7 @@ def _build_pool(
         group=group,
         mining=np.flatnonzero(is_mining),
         confirming=np.flatnonzero(~is_mining),
-        ask=CachedEvaluator(subject, inputs, first, elsewhere),
+        evaluate=CachedEvaluator(subject, inputs, first, elsewhere),
         budget=default if budget is None else int(allowed),
         seed=options.seed,
     )
