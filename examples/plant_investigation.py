@@ -200,8 +200,9 @@ def main(folder):
     after = train(draw(6000, 3), enclosures=(0, 1))
     results["probe after"] = probe_accuracy(after, balanced)
     print(f"  Balanced accuracy: {accuracy(after, balanced):.1%}. Probe accuracy: {results['probe after']:.1%}")
-    audited("after", after, pairs)
-    save_for_the_gate(folder, pairs, {"before": before, "after": after})
+    release_pairs = matched_pairs(4000, seed=11)  # A clearance needs enough cases of each defect.
+    audited("after", after, release_pairs)
+    save_for_the_gate(folder, release_pairs, {"before": before, "after": after})
     results["gate"] = gate(folder, "before"), gate(folder, "after")
     print("  The gate exits {} before, and {} after.".format(*results["gate"]))
 
