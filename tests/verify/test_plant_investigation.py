@@ -10,4 +10,4 @@ def test_the_plant_investigation(tmp_path):
     assert results["repaired share"] < 0.05
     assert "contrast" in results["screen"]
     actions = [results[name] for name in ("before", "after", "one-light", "similar-plants")]
-    assert actions == ["retrain", "improve_data", "narrow", "record"]
+    assert actions == ["retrain", "gather_evidence", "narrow", "record"]

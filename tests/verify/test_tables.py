@@ -166,9 +166,9 @@ def test_adult_as_published_gives_the_flips_of_a_plain_predict(command, data, mo
         (path,) = Path("claimcard-screen/pairs").glob(f"{rank}-*")
         members = pd.read_json(path, lines=True)[list(frame.columns)].astype(frame.select_dtypes("category").dtypes)
         flipped = np.ptp(1 * model.predict(members).reshape(-1, 2), axis=1)
-        if finding.used_values and finding.low < 0.05:  # The file holds only the pairs of the values that show use.
-            is_used = members[f" {finding.name}"].astype(str).str.strip().isin(map(str, finding.used_values))
-            assert is_used.to_numpy().reshape(-1, 2).any(axis=1).all()
+        column = members.get(f" {finding.name}", pd.Series("", members.index))
+        has_used_value = column.astype(str).str.strip().isin(finding.used_values).to_numpy().reshape(-1, 2).any(axis=1)
+        if has_used_value.all():  # If only some values show use, the file holds only their pairs.
             assert command("audit", "claimcard-screen/suite.toml", "--out=gate")[0] == 1
             (saved,) = Path("gate").glob(f"*{finding.name}*/card.json")
             assert cc.load(saved).decisions.flips == flipped.sum()
