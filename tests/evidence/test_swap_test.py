@@ -552,3 +552,13 @@ def test_a_cutoff_never_falls_within_rounding_error_of_a_tied_score(sign, offset
     scores[429, 1] = 1e-9  # The mean of the scores around the 10th percentile is 0, or barely above it.
     for cutoff in decided_rows(paired(offset + sign * scores, "value").baseline, None, None).cutoffs:
         assert abs(cutoff.score - offset) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("values", "errors"), [([0, 1], "false negatives"), (["a", "b"], "errors on cases labelled 'b'")]
+)
+def test_a_sample_of_the_rows_may_lack_a_label(values, errors):
+    outputs = paired(outcomes(200, only_first=4, neither=20))
+    label = Column("label", values, np.ones(len(outputs.unit), dtype=int))
+    (change,) = run(replace(outputs, label=label))[1].error_changes
+    assert (change.errors, change.cases, change.only_second) == (errors, 24, 4)

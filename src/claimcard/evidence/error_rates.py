@@ -84,11 +84,12 @@ def find_errors(baseline: Baseline, label: Column | None) -> RowErrors | None:
     if classes is None:
         if not 1 < len(label.values) <= max(MAX_DISTINCT_VALUES, len(outputs.names)):
             return None
-        most_common = [np.bincount(answers[label.codes == code]).argmax() for code in range(len(label.values))]
-        classes = np.array(most_common)[label.codes]
+        classes = np.empty_like(answers)
+        for code in np.unique(label.codes):  # A sample of the rows may lack some of the labels.
+            classes[label.codes == code] = np.bincount(answers[label.codes == code]).argmax()
     elif len(outputs.tested) == 1:
-        is_positive = classes[np.unique(label.codes, return_index=True)[1]] == outputs.positive
-        names = ["false negatives" if positive else "false positives" for positive in is_positive]
+        positive_codes = np.unique(label.codes[classes == outputs.positive])
+        names = ["false negatives" if code in positive_codes else "false positives" for code in range(len(names))]
     return RowErrors(label, answers != classes, names)
 
 
