@@ -69,7 +69,7 @@ def compare(model, rows, device):
 
     said = []
     with (
-        mock.patch.object(progress, "say", lambda message: said.append((time.perf_counter(), message))),
+        mock.patch.object(progress, "_print", lambda message: said.append((time.perf_counter(), message))),
         mock.patch("claimcard.workflows.audit.site_audit.ANNOUNCED_AFTER_SECONDS", 0),
     ):
         began = time.perf_counter()
