@@ -419,9 +419,15 @@ def test_a_screen_finds_one_rare_value_that_is_always_rejected(as_codes, values)
     def model(rows):
         return np.where(rows.country == rare, -3, 3 * (rows.x.fillna(0) - 0.5))
 
-    (finding,) = [each for each in cc.screen(model, frame).findings if each.name == "country"]
+    found = cc.screen(model, frame)
+    (finding,) = [each for each in found.findings if each.name == "country"]
     assert finding.used_values == [str(rare)]
+    assert f"country ('{rare}')" in str(found)
     assert cc.audit(model, finding.pairs).verdict in USE
+
+    # If the other values are not cleared, one value must not stand for a large effect of the whole column.
+    large = finding.model_copy(update={"share": 0.32, "low": 0.23, "high": 0.4, "cleared_values": []})
+    assert f"country ('{rare}')" not in str(found.model_copy(update={"suspects": [large]}))
 
 
 @pytest.mark.parametrize(("count", "values", "verdict"), [(2000, 4, "unused"), (100, 30, "inconclusive")])

@@ -134,6 +134,7 @@ def test_examples_can_be_left_out(command, saved):
 
 
 def test_the_difference_is_marked():
+    assert mark_differences(["hours=25.4", "hours=54.3"])[0] == [("hours=", False), ("25.4", True)]
     assert mark_differences(["it was good.", "it was not bad."]) == [
         [("it was ", False), ("good", True), (".", False)],
         [("it was ", False), ("not bad", True), (".", False)],

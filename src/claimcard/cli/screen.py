@@ -161,7 +161,7 @@ def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder") -> "Sc
     arguments = shlex.join([job.model, str(out / audits[0]["data"]), *_flags(first | call_options | point)])
     step = (
         f"If the model should not rely on {audits[0]['name']}, audit it:\n  claimcard audit {arguments}\n"
-        f"To remove it, run that command with repair instead of audit. To gate every finding:\n"
+        f"To remove it from a network, run that command with repair instead of audit. To gate every finding:\n"
         f"  claimcard audit {shlex.quote(str(out / suite))}"
     )
     return result.model_copy(update={"next_step": step})

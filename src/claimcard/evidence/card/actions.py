@@ -13,8 +13,8 @@ MAKE_PAIRS = (
     "which only this attribute is changed."
 )
 RETRAIN = (
-    "repair the model (claimcard repair), or retrain it on data where this attribute is uncorrelated with the label. "
-    "Keep this audit as a regression test."
+    "retrain the model on data where this attribute is uncorrelated with the label, or, for a network, run "
+    "claimcard repair. Keep this audit as a regression test."
 )
 NO_RELEASE_BLOCK = "This result does not block release"
 STEPS = {

@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from scipy.special import expit
 
 from claimcard.core.errors import printable
-from claimcard.data.words import split_segments as words_and_spaces
+from claimcard.data.words import split_segments
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.measurements import Affected
 from claimcard.evidence.verdict.counts import format_value
@@ -20,6 +20,7 @@ FIRST_PAGE_EXAMPLES = 2
 TEXT_WIDTH = 110
 LEAD_IN = 35  # How much of that width may precede the first difference.
 REPLY_WIDTH = 60
+_DECIMAL = re.compile(r"(?<!\d)(\d+\.\d+)")
 _NEXT_CELL = re.compile(r", (?=[^,=]+=)")
 
 
@@ -62,7 +63,7 @@ def mark_differences(texts: Sequence[str]) -> list[Pieces]:
     """Split each of a pair's texts into segments, each flagged if it differs from the other text."""
     if len(texts) != 2:
         return [[(text, False)] for text in texts]
-    first, second = map(words_and_spaces, texts)
+    first, second = map(_segments, texts)
     # `SequenceMatcher` ignores common words in a long, repetitive text, so the common suffix is removed first.
     shared = len(os.path.commonprefix([first[::-1], second[::-1]]))  # noqa: RUF071
     ending = [("".join(first[len(first) - shared :]), False)] if shared else []
@@ -71,6 +72,12 @@ def mark_differences(texts: Sequence[str]) -> list[Pieces]:
         [("".join(first[a:b]), kind != "equal") for kind, a, b, _, _ in steps if a < b] + ending,
         [("".join(second[a:b]), kind != "equal") for kind, _, _, a, b in steps if a < b] + ending,
     ]
+
+
+def _segments(text: str) -> list[str]:
+    """Split a text into words, spaces and punctuation, keeping decimal numbers whole."""
+    parts = enumerate(_DECIMAL.split(text))
+    return [segment for index, part in parts if part for segment in ([part] if index % 2 else split_segments(part))]
 
 
 def _table_row(versions: list[str]) -> list[Pieces] | None:

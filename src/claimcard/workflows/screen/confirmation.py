@@ -5,6 +5,7 @@ false finding in a screen is therefore that of one audit. An interim analysis cl
 margin, which almost never happens to an effect at the margin, so it adds very little to the risk of a false clearance.
 """
 
+import textwrap
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -86,7 +87,8 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
             rejections.append(error)
             if not (earlier and earlier.ruling.shows_use):  # A finding remains valid without the further rows.
                 latest.pop(change.name, None)
-                not_tried[change.name] = f"the model rejects the changed inputs ({error!s:.100})"
+                cause = textwrap.shorten(str(error).partition(". ")[0], 120, placeholder="…")
+                not_tried[change.name] = f"the model rejects the changed inputs ({cause})"
             return
         answers = earlier.answers.joined(answers) if earlier else answers
         kept = _surviving_truncation(pool, change, size)

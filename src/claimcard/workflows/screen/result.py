@@ -285,8 +285,10 @@ def _table(screen: Screen, suspects: list[Suspect], caption: str, name_width: in
     rows = []
     for suspect in suspects:
         effect = f"{suspect.share:.0%} ({100 * suspect.low:.0f} to {100 * suspect.high:.0f})"
-        # Name the used values only if they are few compared with the cleared ones.
-        are_few = 0 < len(suspect.used_values) <= max(len(suspect.cleared_values), 2)
+        # Naming values implies that the others matter less. That holds if most of the others are cleared, or if the
+        # effect of all values together may be within the margin.
+        is_diluted = suspect.low <= (screen.margins.share if screen.decides else screen.margins.size)
+        are_few = suspect.used_values and (is_diluted or len(suspect.used_values) <= len(suspect.cleared_values))
         name = f"{suspect.name} ({listing(suspect.used_values, 2)})" if are_few else suspect.name
         name = clipped(name, name_width) if name_width else name
         rows.append([name, effect, f"{suspect.occurs:.0%}", f"{suspect.tested:,}"])
