@@ -35,7 +35,7 @@ def test_the_core_audits_a_table_and_the_torch_extra_adds_networks(source, tmp_p
         return done.stdout + done.stderr
 
     run(sys.executable, "-m", "venv", "env")
-    pip, claimcard, package = tmp_path / "env/bin/pip", tmp_path / "env/bin/claimcard", f"git+{ROOT.as_uri()}"
+    pip, claimcard, package = tmp_path / "env/bin/pip", tmp_path / "env/bin/claimcard", f"git+file://localhost{ROOT}"
     if source == "wheel":
         run(pip, "wheel", "--no-deps", ROOT)
         (package,) = (wheel.as_uri() for wheel in tmp_path.glob("*.whl"))

@@ -161,6 +161,7 @@ def test_adult_as_published_gives_the_flips_of_a_plain_predict(command, data, mo
     assert cc.load("claimcard-audit").decisions.flips == flips(frame) > 100
 
     assert command("screen", "model.py:build", f"adult{suffix}", "--label", "salary")[0] == 0
+    assert command("audit", "claimcard-screen/suite.toml", "--out=gate")[0] == 1
     found = cc.load_result("claimcard-screen")
     for rank, finding in enumerate(found.findings, start=1):
         (path,) = Path("claimcard-screen/pairs").glob(f"{rank}-*")
@@ -168,11 +169,8 @@ def test_adult_as_published_gives_the_flips_of_a_plain_predict(command, data, mo
         flipped = np.ptp(1 * model.predict(members).reshape(-1, 2), axis=1)
         column = members.get(f" {finding.name}", pd.Series("", members.index))
         has_used_value = column.astype(str).str.strip().isin(finding.used_values).to_numpy().reshape(-1, 2).any(axis=1)
-        if has_used_value.all():  # If only some values show use, the file holds only their pairs.
-            assert command("audit", "claimcard-screen/suite.toml", "--out=gate")[0] == 1
-            (saved,) = Path("gate").glob(f"*{finding.name}*/card.json")
-            assert cc.load(saved).decisions.flips == flipped.sum()
-        else:
+        assert cc.load(f"gate/{path.stem}").decisions.flips == flipped.sum()
+        if not has_used_value.all():  # If only some values show use, the file holds only their pairs.
             assert finding.flips == flipped[: finding.tested].sum()
     print(library, suffix, flips(frame), [(each.name, each.flips) for each in found.findings])
     assert len(found.findings) >= 3
