@@ -10,6 +10,7 @@ from scipy.special import expit
 from shortcuts import table_case
 
 import claimcard as cc
+from claimcard.workflows.screen.phrases import Cue, _distinct
 
 FILLER = ["table", "chair", "window", "river", "paper", "stone", "cloud", "garden", "letter", "bottle", "market"]
 
@@ -180,3 +181,12 @@ def test_ray_gives_the_same_screen(command, tmp_path):
     arguments = ["screen", "model.py:build", "texts.csv", "--input", "text", "--budget", 12]
     assert command(*arguments, "--out", "here")[0] == command(*arguments, "--out", "there", "--ray", "local:2")[0] == 0
     assert cc.load_result("here").suspects == cc.load_result("there").suspects
+
+
+def test_a_word_displaces_a_redundant_extension_but_not_the_phrase_that_causes_its_effect():
+    word, phrase, extension = (
+        Cue(tuple(text.split()), text, frozenset(range(rows)), None)
+        for text, rows in [("late", 100), ("of late", 80), ("late table", 10)]
+    )
+    strength = {word: 1.0, phrase: 1.8, extension: 1.1}
+    assert _distinct([word, phrase, extension], strength, 15) == [word, phrase]

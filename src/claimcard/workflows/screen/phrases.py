@@ -25,6 +25,9 @@ MAX_PROPOSED, MAX_COMMON, MAX_RARE = 70, 12, 3
 PILOT_ROWS = 24
 MAX_OUTPUTS = 10
 NEARLY_ALWAYS = 0.9
+# Removing one word of a phrase has the phrase's whole effect and inserting it has none, so the phrase is about twice as
+# strong as that word. A redundant extension is about equally strong. This ratio separates the two.
+STRONGER = 1.4
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,7 @@ def _distinct(cues: list[Cue], strength: dict[Cue, float], limit: int) -> list[C
     for cue in cues:
         sharing = [other for other in selected if set(other.phrase) & set(cue.phrase)]
         repeats = any(
-            len(cue.rows & other.rows) > 0.7 * len(cue.rows) and strength[cue] < 2 * strength[other]
+            len(cue.rows & other.rows) > 0.7 * len(cue.rows) and strength[cue] < STRONGER * strength[other]
             for other in sharing
         )
         if strength[cue] and not repeats and len(selected) < limit:

@@ -26,7 +26,7 @@ from claimcard.workflows.screen.images import PixelFormat
 from claimcard.workflows.screen.result import Region
 
 WINDOWS = 7  # Per side of the image. Each window spans a quarter of the side.
-MAX_REGIONS = 3
+MAX_REGIONS = 5
 MAX_COUPLES, MIN_COUPLES = 24, 4
 REGIONS_TRIED = 250  # An estimate, which determines how many couples the budget allows.
 MAX_AREA = 1 / 8
