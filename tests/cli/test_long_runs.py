@@ -35,7 +35,7 @@ def batches(command, monkeypatch):
 def test_a_killed_audit_resumes_to_the_same_card(command, batches, kills):
     command(*AUDIT, "--out=whole")
     total = len(batches)
-    for batch in np.random.default_rng(0).choice(range(5, total), kills, replace=False):
+    for batch in np.random.default_rng(0).permutation(range(5, total))[:kills]:
         arguments = (batch, AUDIT, torch.get_num_threads())
         (child := multiprocessing.get_context("spawn").Process(target=killed_at, args=arguments)).start()
         child.join()

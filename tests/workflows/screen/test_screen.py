@@ -188,5 +188,5 @@ def test_a_word_displaces_a_redundant_extension_but_not_the_phrase_that_causes_i
         Cue(tuple(text.split()), text, frozenset(range(rows)), None)
         for text, rows in [("late", 100), ("of late", 80), ("late table", 10)]
     )
-    strength = {word: 1.0, phrase: 1.8, extension: 1.1}
+    strength = {word: 1.0, phrase: 1.8, extension: 1.8}
     assert _distinct([word, phrase, extension], strength, 15) == [word, phrase]

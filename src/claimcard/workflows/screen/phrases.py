@@ -25,9 +25,7 @@ MAX_PROPOSED, MAX_COMMON, MAX_RARE = 70, 12, 3
 PILOT_ROWS = 24
 MAX_OUTPUTS = 10
 NEARLY_ALWAYS = 0.9
-# Removing one word of a phrase has the phrase's whole effect and inserting it has none, so the phrase is about twice as
-# strong as that word. A redundant extension is about equally strong. This ratio separates the two.
-STRONGER = 1.4
+MOST_ROWS = 0.7
 
 
 @dataclass(frozen=True)
@@ -159,14 +157,20 @@ def _distinct(cues: list[Cue], strength: dict[Cue, float], limit: int) -> list[C
     """Drop cues that have no effect, or that share a word and most of their rows with an earlier cue."""
     selected: list[Cue] = []
     for cue in cues:
-        sharing = [other for other in selected if set(other.phrase) & set(cue.phrase)]
-        repeats = any(
-            len(cue.rows & other.rows) > 0.7 * len(cue.rows) and strength[cue] < STRONGER * strength[other]
-            for other in sharing
-        )
+        repeats = any(_repeats(cue, other, strength) for other in selected)
         if strength[cue] and not repeats and len(selected) < limit:
             selected.append(cue)
     return selected
+
+
+def _repeats(cue: Cue, other: Cue, strength: dict[Cue, float]) -> bool:
+    shared = len(cue.rows & other.rows)
+    if not set(other.phrase) & set(cue.phrase) or shared <= MOST_ROWS * len(cue.rows):
+        return False
+    # Two words that merely add up are at most twice as strong as the stronger one. But a word that seldom occurs
+    # outside a phrase borrows half of the phrase's strength, since removing the word breaks the phrase. The limit must
+    # then lie well below 2, or the word could displace the phrase.
+    return strength[cue] < (1.4 if shared > MOST_ROWS * len(other.rows) else 2) * strength[other]
 
 
 def _placebos(cue: Cue, rows_of: dict[Phrase, list[int]], coefficients: dict[Phrase, float]) -> list[str]:
