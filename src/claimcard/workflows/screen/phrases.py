@@ -167,10 +167,10 @@ def _repeats(cue: Cue, other: Cue, strength: dict[Cue, float]) -> bool:
     shared = len(cue.rows & other.rows)
     if not set(other.phrase) & set(cue.phrase) or shared <= MOST_ROWS * len(cue.rows):
         return False
-    # Two words that merely add up are at most twice as strong as the stronger one. But a word that seldom occurs
-    # outside a phrase borrows half of the phrase's strength, since removing the word breaks the phrase. The limit must
-    # then lie well below 2, or the word could displace the phrase.
-    return strength[cue] < (1.4 if shared > MOST_ROWS * len(other.rows) else 2) * strength[other]
+    # Two words that merely add up are at most twice as strong as the stronger one. But a word borrows strength from a
+    # phrase that it often occurs in, since removing the word breaks the phrase. The limit falls with that share, so
+    # that the word does not displace the phrase, and stays far enough above 1 to absorb the pilot's noise.
+    return strength[cue] < max(2 - shared / len(other.rows), 1.4) * strength[other]
 
 
 def _placebos(cue: Cue, rows_of: dict[Phrase, list[int]], coefficients: dict[Phrase, float]) -> list[str]:
