@@ -31,16 +31,19 @@ def batches(command, monkeypatch):
     return counted(monkeypatch.setattr)
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.verify)])
-def test_a_killed_audit_resumes_to_the_same_card(command, batches, kills):
-    command(*AUDIT, "--out=whole")
+@pytest.mark.parametrize(
+    ("kills", "decision"), [(1, "sensitivity"), pytest.param(10, "release", marks=pytest.mark.verify)]
+)
+def test_a_killed_audit_resumes_to_the_same_card(command, batches, kills, decision):
+    audit = [*AUDIT, f"--decision={decision}"]  # A release audit has enough batches for ten kills.
+    command(*audit, "--out=whole")
     total = len(batches)
-    for batch in np.random.default_rng(0).permutation(range(5, total))[:kills]:
-        arguments = (batch, AUDIT, torch.get_num_threads())
+    for batch in np.random.default_rng(0).choice(range(5, total), kills, replace=False):
+        arguments = (batch, audit, torch.get_num_threads())
         (child := multiprocessing.get_context("spawn").Process(target=killed_at, args=arguments)).start()
         child.join()
         batches.clear()
-        status, _, said = command(*AUDIT, f"--out=killed-{batch}")
+        status, _, said = command(*audit, f"--out=killed-{batch}")
         assert (child.exitcode, status, "Resuming" in said, len(batches) < total) == (-signal.SIGKILL, 0, True, True)
         assert Path(f"killed-{batch}/card.json").read_bytes() == Path("whole/card.json").read_bytes()
         assert {path.name for path in Path(f"killed-{batch}").iterdir()} == {

@@ -24,6 +24,7 @@ import claimcard as cc
 def build():
     return cc.Subject(lambda rows: rows["age"] + 2 * rows["night"], output="binary_logit")
 """
+GIT_URL = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # Older releases of pip require a host.
 LARGEST_CORE_BYTES = 650e6  # Without bytecode.
 
 
@@ -35,7 +36,7 @@ def test_the_core_audits_a_table_and_the_torch_extra_adds_networks(source, tmp_p
         return done.stdout + done.stderr
 
     run(sys.executable, "-m", "venv", "env")
-    pip, claimcard, package = tmp_path / "env/bin/pip", tmp_path / "env/bin/claimcard", f"git+file://localhost{ROOT}"
+    pip, claimcard, package = tmp_path / "env/bin/pip", tmp_path / "env/bin/claimcard", GIT_URL
     if source == "wheel":
         run(pip, "wheel", "--no-deps", ROOT)
         (package,) = (wheel.as_uri() for wheel in tmp_path.glob("*.whl"))
