@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import claimcard as cc
-from claimcard.network import huggingface
+from claimcard.network import loading
 from claimcard.network.engine.editing import Binding
 from claimcard.network.engine.fast.prefix import SharedPrefix
 from claimcard.network.engine.fast.resume import Resume
@@ -120,7 +120,7 @@ def test_a_checkpoint_keeps_its_own_precision_where_float32_would_not_fit(tmp_pa
     model = tiny.model("llama").bfloat16()
     model.save_pretrained(tmp_path)
     assert cc.Subject.load(tmp_path, device="cpu").module.dtype == torch.float32
-    monkeypatch.setattr(huggingface, "free_bytes", lambda device: 3 * model.num_parameters())
+    monkeypatch.setattr(loading, "free_bytes", lambda device: 3 * model.num_parameters())
     assert cc.Subject.load(tmp_path, device="cpu").module.dtype == torch.bfloat16
     assert "does not fit" in capsys.readouterr().err
     assert cc.Subject.load(tmp_path, device="cpu", dtype="fp32").module.dtype == torch.float32

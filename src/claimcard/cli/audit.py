@@ -190,7 +190,7 @@ def _audit_suite(context: Context, path: Path, out: Path, ci_files: "CiFiles") -
 
 
 def _audit_one(context: Context, name: str, out: Path, fail_if: list[str], allow_inconclusive: bool) -> "Outcome":
-    from claimcard.core.output_folder import PAGE
+    from claimcard.core.saved_files import PAGE
     from claimcard.core.workers import check_address, workers
     from claimcard.evidence.card.card import AUDIT, check_tables
     from claimcard.workflows.gate.expectations import describe_passing, gate_failure, parse_verdicts

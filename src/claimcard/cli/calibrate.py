@@ -62,7 +62,7 @@ def calibrate(
 
 def _recognised_files(folder: Path) -> list[str]:
     from claimcard.core.files import content_of
-    from claimcard.core.output_folder import json_object
+    from claimcard.core.saved_files import json_object
 
     stored = json_object(content_of(folder / "calibration.json"))
     if not stored.keys() >= {"format", "runs", "seed", "rows"}:

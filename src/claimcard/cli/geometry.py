@@ -87,7 +87,7 @@ def geometry(
 
 
 def _recognised_files(folder: Path) -> Iterator[str]:
-    from claimcard.core.output_folder import has_keys, is_claimcard_page
+    from claimcard.core.saved_files import has_keys, is_claimcard_page
 
     if has_keys(folder / "geometry.json", "model", "fit", "concepts"):
         yield "geometry.json"

@@ -20,7 +20,8 @@ def report(
     """Rebuild the report of a saved audit. Writes report.html and report.md, and does not need the model."""
     from claimcard.core.errors import InputError, printable
     from claimcard.core.files import is_file, is_folder
-    from claimcard.core.output_folder import CARD, MARKDOWN, PAGE, output_folder
+    from claimcard.core.output_folder import output_folder
+    from claimcard.core.saved_files import CARD, MARKDOWN, PAGE
     from claimcard.evidence.card.card import AUDIT, has_tables, load
     from claimcard.evidence.card.tables import csv_files
 

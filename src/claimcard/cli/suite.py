@@ -12,7 +12,8 @@ from typer import Context
 from claimcard.cli.ci_files import CiFiles
 from claimcard.cli.running import input_paths, numbered_name, open_output_folder, redacting, resumable
 from claimcard.core.errors import InputError
-from claimcard.core.output_folder import INDEX, PAGE, Kind, OutputFolder, suite_files
+from claimcard.core.output_folder import Kind, OutputFolder
+from claimcard.core.saved_files import INDEX, PAGE, suite_files
 from claimcard.core.workers import check_address, workers
 from claimcard.evidence.card.card import AUDIT, ClaimCard, check_tables
 from claimcard.report import terminal

@@ -15,7 +15,7 @@ from claimcard.core import optional
 from claimcard.core.arrays import is_tensor
 from claimcard.core.errors import InputError, OutputError, first_line
 from claimcard.core.files import is_file, replace_file
-from claimcard.core.output_folder import tensor_file_kind
+from claimcard.core.saved_files import tensor_file_kind
 
 
 def save_tensors(path: Path, kind: str, version: int, tensors: Mapping[str, Any], **metadata: Any) -> None:

@@ -22,17 +22,18 @@ from claimcard.model.interface import Interface, OnWorkers, is_processor
 from claimcard.model.outputs import OperatingPoint, Outputs, Prediction
 from claimcard.model.protocol import DecisionMode, ModelFacts, OutputRunner
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network import huggingface
+from claimcard.network import huggingface, loading
 from claimcard.network.anatomy import NetworkFacts, check_outcome_defined, network_outputs, output_names
 from claimcard.network.devices import move_to_device, resolve_device
 from claimcard.network.engine.capture import ScoreTable
 from claimcard.network.engine.generation import check_generates
-from claimcard.network.huggingface import has_companion, origins_of, vocabulary_size
+from claimcard.network.huggingface import origins_of, vocabulary_size
 from claimcard.network.inputs.chat import validate_template_kwargs
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.tokens import Tokens
 from claimcard.network.inputs.truncation import truncation_of
 from claimcard.network.judges import Judge
+from claimcard.network.loading import has_companion
 from claimcard.network.operations import capture, generate, open_session, run, sites
 from claimcard.network.precision import cast, parse_dtype
 from claimcard.network.runner import ModuleRunner
@@ -197,7 +198,7 @@ def pretrained(
     trust_remote_code: bool,
 ) -> nn.Module:
     """Load a model from a Hugging Face name or folder."""
-    return huggingface.load_model(source, parse_dtype(dtype), revision, trust_remote_code, resolve_device(device))
+    return loading.load_model(source, parse_dtype(dtype), revision, trust_remote_code, resolve_device(device))
 
 
 def place(module: nn.Module, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
@@ -238,9 +239,9 @@ def is_pretrained(module: nn.Module) -> bool:
 
 def companion(interface: Interface, kind: str) -> Any:
     """Load the model's tokenizer or processor. A further checkpoint without one falls back on the first model's."""
-    falls_back = interface.fallback_module is not None and not huggingface.has_companion(interface.module, kind)
+    falls_back = interface.fallback_module is not None and not loading.has_companion(interface.module, kind)
     owner = interface.fallback_module if falls_back else interface.module
-    return huggingface.load_companion(owner, kind, interface.trust_remote_code)
+    return loading.load_companion(owner, kind, interface.trust_remote_code)
 
 
 def sibling(first: Subject, model: nn.Module | str | PathLike[str]) -> Subject:

@@ -14,7 +14,7 @@ from claimcard.core.constants import names_a_function
 from claimcard.core.errors import InputError, listing
 from claimcard.core.user_code import load_function, user_code_errors
 from claimcard.data.columns import fold
-from claimcard.network import huggingface
+from claimcard.network import huggingface, loading
 
 BATCH_SIZE = 16
 MAX_FLOAT: Any = sys.float_info.max
@@ -96,8 +96,8 @@ class _Classifier:
 def _load_pipeline(name: str) -> Any:
     import transformers
 
-    module: Any = huggingface.load_model(name, torch.float32, None, trust_remote_code=False)
+    module: Any = loading.load_model(name, torch.float32, None, trust_remote_code=False)
     if not huggingface.is_classifier(module) or "input_ids" not in huggingface.forward_parameters(module):
         raise InputError(f"The judge {name!r} is not a text classifier. Name one, or pass a function of the reply.")
-    tokenizer = huggingface.load_companion(module, "tokenizer")
+    tokenizer = loading.load_companion(module, "tokenizer")
     return transformers.pipeline("text-classification", module, tokenizer=tokenizer)

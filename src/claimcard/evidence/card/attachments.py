@@ -11,8 +11,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from claimcard.core.output_folder import DATE, ROWS
 from claimcard.core.record import Record, Value
+from claimcard.core.saved_files import DATE, ROWS
 
 DATE_FORMAT = 1
 ROWS_FORMAT = 1

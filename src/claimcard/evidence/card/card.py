@@ -14,20 +14,9 @@ from pydantic import ConfigDict, Field, RootModel, model_validator
 from claimcard.core import optional
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import content_of, is_folder
-from claimcard.core.output_folder import (
-    CARD,
-    DATE,
-    MARKDOWN,
-    PAGE,
-    ROWS,
-    SUBSPACE,
-    TABLES,
-    Kind,
-    OutputFolder,
-    card_files,
-    output_folder,
-)
+from claimcard.core.output_folder import Kind, OutputFolder, output_folder
 from claimcard.core.record import Record, Value, read_record
+from claimcard.core.saved_files import CARD, DATE, MARKDOWN, PAGE, ROWS, SUBSPACE, TABLES, card_files
 from claimcard.core.site import Site
 from claimcard.evidence.card.attachments import RowResults, date_file, read_date, read_rows, rows_file
 from claimcard.evidence.card.findings import CandidateResult, CandidateVerdict, Comparison, Finding, Profile

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 from pydantic import Field
 
 from claimcard.core.errors import InputError, listing
-from claimcard.core.output_folder import ROWS, TABLES
 from claimcard.core.record import Record, Value
+from claimcard.core.saved_files import ROWS, TABLES
 from claimcard.data.tables import Frame
 from claimcard.data.writers import escape_formula
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from claimcard.core.output_folder import PAGE
+from claimcard.core.saved_files import PAGE
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.card.first_page import first_page
 from claimcard.evidence.verdict.counts import format_upper_bound

@@ -13,11 +13,12 @@ from safetensors.torch import save_file
 from claimcard.core import constants
 from claimcard.core.errors import OutputError, first_line
 from claimcard.core.files import content_of, is_folder
-from claimcard.core.output_folder import CARD, OutputFolder, json_object
+from claimcard.core.output_folder import OutputFolder
+from claimcard.core.saved_files import CARD, json_object
 from claimcard.data.examples import Examples
 from claimcard.evidence.options import AuditOptions
 from claimcard.model.subject import Subject
-from claimcard.network import huggingface
+from claimcard.network import huggingface, loading
 from claimcard.network.inputs.images import saved_processor
 from claimcard.network.state_guard import fingerprint
 from claimcard.workflows.gate.export import is_exportable, relative_model_path, rule_keys, stage_suite
@@ -140,9 +141,9 @@ class Export:
     def _processors(self) -> list[Any]:
         interface = self.subject.interface
         candidates = [interface.preprocess]
-        if interface.tokenizer is not None or huggingface.has_companion(interface.module, "tokenizer"):
+        if interface.tokenizer is not None or loading.has_companion(interface.module, "tokenizer"):
             candidates.append(interface.load_tokenizer())
-        if not interface.preprocess and huggingface.has_companion(interface.module, "image processor"):
+        if not interface.preprocess and loading.has_companion(interface.module, "image processor"):
             candidates.append(saved_processor(interface, "image"))
         return [candidate for candidate in candidates if hasattr(candidate, "save_pretrained")]
 

@@ -44,7 +44,7 @@ from claimcard.workflows.repair.samples import (
 )
 from claimcard.workflows.repair.search import SearchData, try_repairs
 from claimcard.workflows.screen.procedure import run_screen
-from claimcard.workflows.screen.result import ShownPair, build_shown_pair, describe_outputs
+from claimcard.workflows.screen.shown_pairs import ShownPair, build_shown_pair, describe_outputs
 
 MIN_GROUPS_TO_REPAIR = 20
 MAX_VALIDATION_ROWS = 1000

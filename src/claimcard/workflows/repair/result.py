@@ -11,8 +11,9 @@ from pydantic import Field, model_validator
 
 from claimcard.core.errors import OutputError
 from claimcard.core.files import content_of
-from claimcard.core.output_folder import Kind, OutputFolder, has_keys, is_not_newer, report_files, written_suite
+from claimcard.core.output_folder import Kind, OutputFolder
 from claimcard.core.record import Record
+from claimcard.core.saved_files import has_keys, is_not_newer, report_files, written_suite
 from claimcard.evidence.card.card import AUDIT, ClaimCard
 from claimcard.evidence.card.first_page import definitions, sample_size
 from claimcard.evidence.measurements import CLEARED, RULE, Verdict
@@ -33,7 +34,7 @@ from claimcard.report.document import (
 from claimcard.report.figures import BLUE, GREY, VERMILION, drawing
 from claimcard.report.result import Result
 from claimcard.workflows.gate.export import pairs_to_preserve
-from claimcard.workflows.screen.result import ShownPair, pair_versions
+from claimcard.workflows.screen.shown_pairs import ShownPair, pair_versions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

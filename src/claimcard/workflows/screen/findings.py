@@ -14,7 +14,8 @@ from claimcard.evidence.verdict.levels import Level
 from claimcard.evidence.verdict.rule import groups_at_level
 from claimcard.workflows.screen.changes import MAX_PAIRS, NEITHER, Pool, examples_of, max_pairs_in_memory
 from claimcard.workflows.screen.confirmation import TestedChange, pooled_ruling, ranking_weight
-from claimcard.workflows.screen.result import AgainstLabels, ShownPair, Suspect, build_shown_pair, describe_outputs
+from claimcard.workflows.screen.result import AgainstLabels, Suspect
+from claimcard.workflows.screen.shown_pairs import ShownPair, build_shown_pair, describe_outputs
 
 MAX_EXAMPLES = 2
 MIN_ROWS_AGAINST_LABELS = 5
