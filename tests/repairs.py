@@ -45,27 +45,48 @@ class World:
         model = nn.Sequential(nn.Linear(WIDTH, 16), nn.ReLU(), nn.Linear(16, self.classes))
         return fit(model, self.rows(hidden, concept), torch.tensor(labels), 150, 0.02)
 
-    def pairs(self, count, labelled=True):
+    @staticmethod
+    def group_of(hidden):
+        """Two groups, of 30% and 70%, which differ in an input that the task does not need."""
+        return np.where(hidden[:, -4] > 0.5, "few", "many")
+
+    def pairs(self, count, labelled=True, named=False):
         hidden, labels = self.base(count)
         concept = np.tile([0, 1], count)
         inputs = self.rows(hidden.repeat(2, axis=0), concept)
-        return cc.Examples(inputs, concept, labels.repeat(2) if labelled else None, np.arange(2 * count) // 2)
+        by = {"group": self.group_of(hidden).repeat(2)} if named else None
+        return cc.Examples(inputs, concept, labels.repeat(2) if labelled else None, np.arange(2 * count) // 2, by=by)
 
-    def faults(self, original, repaired, labelled=True):
+    def faults(self, original, repaired, labelled=True, named=False):
         """The conditions of a certificate that do not hold on 20,000 fresh pairs."""
         hidden, labels = self.base(20_000)
         versions = [self.rows(hidden, np.full(len(labels), value)) for value in (0, 1)]
-        old, new = (np.array([model(rows).argmax(1).numpy() for rows in versions]) for model in (original, repaired))
-        faults = []
-        for each in range(self.classes):
-            gets = new == each
-            if (gets[0] != gets[1]).sum() > 0.05 * gets.any(0).sum():
-                faults.append("decisions")
-        if labelled and (new == labels).mean() < max((old == labels).mean() - 0.02, 1 / self.classes + 0.01):
-            faults.append("accuracy")
-        if not labelled and (new == old)[:, old[0] == old[1]].mean() < 0.98:
-            faults.append("agreement")
-        return faults
+        old, new = (answers(model, versions) for model in (original, repaired))
+        faults = faults_on_pairs(old, new, labels if labelled else None, self.group_of(hidden) if named else None)
+        return faults + ["guessing"] * bool(labelled and (new == labels).mean() < 1 / self.classes + 0.01)
+
+
+def answers(model, versions):
+    with torch.no_grad():
+        return np.array([model(rows).argmax(1).numpy() for rows in versions])
+
+
+def flip_rate(both):
+    """The flip rate of the class for which it is highest, from the answers `[2, pairs]`."""
+    return max((gets[0] != gets[1]).sum() / gets.any(0).sum() for gets in (both == each for each in np.unique(both)))
+
+
+def faults_on_pairs(old, new, labels=None, groups=None):
+    """Judge the answers `[2, pairs]`. Without labels, the truth is the original's answer where both members get it."""
+    truth = np.broadcast_to(old[0] if labels is None else labels, old.shape)
+    counted = np.broadcast_to(old[0] == old[1] if labels is None else True, old.shape)
+    parts = {f"class {each}": truth == each for each in np.unique(truth)}
+    parts |= {f"group {each}": groups == each for each in ([] if groups is None else np.unique(groups))}
+    faults = ["decisions"] * bool(flip_rate(new) > 0.05)
+    for name, rows in parts.items():
+        if (rows & counted).any() and (1.0 * (old == truth) - (new == truth))[rows & counted].mean() > 0.02:
+            faults.append(name)
+    return faults
 
 
 def marked(images, mark, cast=None):

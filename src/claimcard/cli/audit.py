@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
 from claimcard.cli.options import MODEL
-from claimcard.cli.running import job_of, open_output_folder, redacting, resumable
+from claimcard.cli.running import changed_options, job_of, open_output_folder, redacting, resumable
 from claimcard.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,7 +26,10 @@ def audit(
     model: options.Model,
     data: Annotated[
         Path | None,
-        Argument(help="A CSV, TSV, Excel, JSON or Parquet table, or a folder of images.", show_default=False),
+        Argument(
+            help="A CSV, TSV, Excel, JSON or Parquet table, a folder of images, or a suite to run on MODEL.",
+            show_default=False,
+        ),
     ] = None,
     input: options.Inputs = None,
     concept: Annotated[
@@ -156,14 +159,14 @@ def audit(
     from claimcard.cli.ci_files import CiFiles, repository_path
     from claimcard.core.privacy import without_mined_phrases
 
-    is_suite = model.lower().endswith(".toml")
+    suite = next((Path(name) for name in (model, str(data)) if name.lower().endswith(".toml")), None)
     title = " & ".join(concept or ["the concept"])
-    source = repository_path(Path(model) if is_suite else data or Path())
+    source = repository_path(suite or data or Path())
     source = without_mined_phrases(source) if no_examples else source
-    ci_files = CiFiles(Path(model).name if is_suite else f"{title} in {model}", source, junit, markdown)
+    ci_files = CiFiles(suite.name if suite else f"{title} in {model}", source, junit, markdown)
     with ci_files.watching():
-        if is_suite:
-            outcomes = _audit_suite(context, Path(model), out, ci_files)
+        if suite:
+            outcomes = _audit_suite(context, suite, None if suite == Path(model) else model, out, ci_files)
         elif not (data and concept):
             raise InputError(
                 "An audit needs data and a concept. Usage: claimcard audit MODEL DATA --input COL --concept COL."
@@ -175,18 +178,16 @@ def audit(
         raise GateFailed
 
 
-def _audit_suite(context: Context, path: Path, out: Path, ci_files: "CiFiles") -> list["Outcome"]:
+def _audit_suite(context: Context, path: Path, model: str | None, out: Path, ci_files: "CiFiles") -> list["Outcome"]:
     from claimcard.cli.suite import run_suite
 
-    passed = {name: value for name, value in context.params.items() if value not in (None, (), [])}
-    defaults = {parameter.name: parameter.default for parameter in context.command.params}
-    changed = {name: value for name, value in passed.items() if value != defaults[name]}
-    if extra := sorted(changed.keys() - RUN_OPTIONS - PER_AUDIT_OPTIONS):
+    changed = changed_options(context)
+    if extra := sorted(changed.keys() - RUN_OPTIONS - PER_AUDIT_OPTIONS - ({"data"} if model else set())):
         raise InputError(f"A suite reads its settings from its TOML file. Move {extra[0]!r} there.")
     overrides = {name: changed[name] for name in changed.keys() & PER_AUDIT_OPTIONS}
     if "cache" in overrides:
         overrides["cache"] = Path(overrides["cache"])
-    return run_suite(context, path, out, overrides, passed.get("ray"), ci_files)
+    return run_suite(context, path, out, overrides, changed.get("ray"), ci_files, model)
 
 
 def _audit_one(context: Context, name: str, out: Path, fail_if: list[str], allow_inconclusive: bool) -> "Outcome":

@@ -30,6 +30,13 @@ def job_of(context: Context, **changes: Any) -> "Job":
     return Job.of({name: value for name, value in options.items() if name in Job.flags()}, "the command")
 
 
+def changed_options(context: Context) -> dict[str, Any]:
+    """Return the command's arguments that differ from their defaults."""
+    passed = {name: value for name, value in context.params.items() if value not in (None, (), [])}
+    defaults = {parameter.name: parameter.default for parameter in context.command.params}
+    return {name: value for name, value in passed.items() if value != defaults[name]}
+
+
 def _flatten_strings(values: Iterable[Any]) -> Iterator[str]:
     for value in values:
         if isinstance(value, list | tuple):

@@ -129,13 +129,15 @@ def screen(
             result = run_screen(
                 subject, rows, job.options, changes, skip or (), budget, predict_on_workers if ray else None
             )
-        result = result.without_examples() if no_examples else _stage_findings(result, job, folder)
+        result = (
+            result.without_examples() if no_examples else _stage_findings(result, job, folder, not subject.is_predictor)
+        )
         folder.write(result.files())
         folder.publish()
     show_saved(result, folder, details)
 
 
-def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder") -> "Screen":
+def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder", is_network: bool) -> "Screen":
     """Stage each finding's pairs and a suite for them. Return the screen, with the commands that use those files."""
     from claimcard.data.ordering import select_examples
     from claimcard.workflows.gate.export import is_exportable, relative_model_path, rule_keys, stage_suite
@@ -156,14 +158,21 @@ def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder") -> "Sc
     shared = {"model": relative_model_path(out.resolve(), job.model)} | call_options | rule_keys(job.options)
     suite, audits = stage_suite(folder, SUITE_COMMENT, shared, tables)
 
-    point = {"threshold": job.options.threshold, "top": job.options.top}
     first = {key: value for key, value in audits[0].items() if key not in ("name", "data")}
-    arguments = shlex.join([job.model, str(out / audits[0]["data"]), *_flags(first | call_options | point)])
-    step = (
-        f"If the model should not rely on {audits[0]['name']}, audit it:\n  claimcard audit {arguments}\n"
-        f"To remove it from a network, run that command with repair instead of audit. To gate every finding:\n"
-        f"  claimcard audit {shlex.quote(str(out / suite))}"
-    )
+    point = {"threshold": job.options.threshold, "top": job.options.top}
+    audit = shlex.join([job.model, str(out / audits[0]["data"]), *_flags(first | call_options | point)])
+    keep = {
+        "keep": job.data,
+        "input": job.input,
+        "label": job.label,
+        "group": job.group,
+        "column_type": job.column_type,
+    }
+    keep |= {"encoding": job.encoding} if job.encoding != "utf-8" else {}
+    repair = shlex.join([job.model, str(out), *_flags({"finding": audits[0]["name"]} | keep)])
+    step = f"If the model should not rely on {audits[0]['name']}, audit it:\n  claimcard audit {audit}\n"
+    step += f"To remove it:\n  claimcard repair {repair}\n" if is_network else ""
+    step += f"To gate every finding:\n  claimcard audit {shlex.quote(str(out / suite))}"
     return result.model_copy(update={"next_step": step})
 
 

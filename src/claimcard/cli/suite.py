@@ -27,11 +27,17 @@ SUITE = Kind("suite", (INDEX,), suite_files, part=AUDIT)
 
 
 def run_suite(
-    context: Context, path: Path, out: Path, overrides: dict[str, Any], ray: str | None, ci_files: CiFiles
+    context: Context,
+    path: Path,
+    out: Path,
+    overrides: dict[str, Any],
+    ray: str | None,
+    ci_files: CiFiles,
+    model: str | None,
 ) -> list[Outcome]:
     """Run a suite, and return each audit's outcome. All the data files are read before any model is loaded."""
     check_address(ray)
-    jobs = read_suite(path, overrides)
+    jobs = read_suite(path, overrides, model)
     ci_files.expect({job.name: " or ".join(job.expect) for job in jobs})
     names = [numbered_name(number, job.name) for number, job in enumerate(jobs, start=1)]
     arguments = [

@@ -86,7 +86,7 @@ class OutputFolder:
         self._load_state()
 
     def _load_state(self) -> None:
-        self._manifest = _read_manifest(self.path)
+        self._manifest = read_manifest(self.path)
         entry = self._manifest.results.get(self.kind.name) or self._recognise_entry()
         self.recorded = entry.files
         self.replaceable = {name for name, digest in entry.files.items() if self._digest(name) == digest}
@@ -292,13 +292,13 @@ def _wait_for_parent(folder: Path) -> None:
     parent = folder.parent
     if parent == folder or not any(os.path.lexists(parent / name) for name in (LOCK, STAGING)):
         return
-    is_listed = any(folder.name in entry.parts for entry in _read_manifest(parent).results.values())
+    is_listed = any(folder.name in entry.parts for entry in read_manifest(parent).results.values())
     if is_listed or f"{folder.name}/{MANIFEST}" in Transaction(parent).names:
         with _locked_transaction(parent):
             pass
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> Manifest:
     if not is_file(folder / MANIFEST):
         return Manifest()
     return read_record(folder / MANIFEST, "manifest", FORMAT, lambda _: Manifest, CONFLICT_REMEDY)

@@ -131,6 +131,24 @@ def estimate_rate_change(changes: Floats, group: Indices, tests: float = 1) -> B
     return Bounded(value, max(low, -1.0), min(high, 1.0))
 
 
+def loss_upper_bound(losses: Floats, group: Indices, scale: float = 1) -> float:
+    """Return a one-sided 95% bound on the mean paired loss, where a gain counts as a negative loss.
+
+    A t bound alone is too low when few rows change. So the sample is taken to have just missed a group that loses
+    everything: it adds one and a half such groups to the total, and one to the variance. With no gains, the result is
+    close to the Clopper–Pearson bound. `scale` predicts the bound for a sample that many times as large.
+    """
+    group = codes(group)
+    totals, sizes = np.bincount(group, losses), np.bincount(group)
+    if len(sizes) < 2:
+        return math.inf
+    mean = losses.mean()
+    typical_size = (sizes**2).sum() / len(losses)
+    deviation = np.sqrt(scale * ((totals - mean * sizes) ** 2).sum() + typical_size**2)
+    quantile = special.stdtrit(scale * len(sizes) - 1, 1 - ONE_SIDED_ALPHA)
+    return float(mean + (1.5 * typical_size + quantile * deviation) / (scale * len(losses)))
+
+
 def difference(first: Bounded, second: Bounded) -> Bounded:
     """Return `first − second` for independent estimates, combining their intervals (Newcombe 1998)."""
     gap = first.value - second.value

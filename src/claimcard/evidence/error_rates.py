@@ -38,6 +38,17 @@ def true_classes(outputs: Outputs, label: Column | None) -> Indices | None:
     return None
 
 
+def true_values(outputs: Outputs, label: Column | None) -> Floats | None:
+    """Return each row's true class index, or a regressor's true value. None if the labels provide neither."""
+    if label is None or outputs.kind != "value":
+        classes = true_classes(outputs, label)
+        return None if classes is None else classes.astype(float)
+    try:
+        return np.array(label.values, dtype=float)[label.codes] if len(outputs.names) == 1 else None
+    except ValueError:  # A regressor's labels may not be numeric.
+        return None
+
+
 def predicted_classes(outputs: Outputs, logits: Floats, decided: Flags | None = None) -> Indices:
     """Return each row's predicted class. A binary classifier is thresholded at the operating point."""
     decided = outputs.leads(logits) > 0 if decided is None else decided

@@ -162,9 +162,15 @@ class Observed:
         return bool((abs(change) <= self.rounding).all())
 
 
-def observe(runner: OutputRunner, setup: Setup, options: AuditOptions) -> Observed:
-    """Run the model once on the examples, without capturing activations."""
+def observe(runner: OutputRunner, setup: Setup, options: AuditOptions, known: Floats | None = None) -> Observed:
+    """Run the model once on the examples, without capturing activations.
+
+    `known` holds the outputs in the examples' given order, if the caller already has them.
+    """
     swaps = usable_swaps(setup)
+    # A language model is run anyway, because that pass also finds the outputs that are not answers.
+    if known is not None and not (setup.model.subject.answers or setup.data.examples.inputs.has_answers):
+        return interpret_outputs(runner, setup, options, swaps, known[setup.data.given_rows])
     writes_replies = setup.model.subject.interface.judge is not None
     with (
         progress.stage("Generating replies" if writes_replies else "Running the model"),

@@ -15,12 +15,9 @@ from torch import nn
 
 import claimcard as cc
 from claimcard.data.rows import Rows
-from claimcard.model.outputs import OperatingPoint, Outputs
-from claimcard.workflows.repair import certificate
-from claimcard.workflows.repair.certificate import measure_task
 from claimcard.workflows.repair.erasure import Directions
 from claimcard.workflows.repair.layers import Layer, with_deltas
-from claimcard.workflows.repair.samples import PAIR_SHARES, Sample, SplitRequest, assign_splits
+from claimcard.workflows.repair.samples import PAIR_SHARES, SplitRequest, assign_splits
 
 
 @cache
@@ -99,8 +96,12 @@ def test_a_guard_that_grows_withholds_the_certificate_and_both_can_be_removed():
     model = linear(1.0, 4.0, 0.6)
     guarded = cc.repair(model, two_cues(1), guard=[two_cues(2, seed=1)], method="erase")
     assert not guarded.certified
-    assert [condition.passed for condition in guarded.conditions] == [True, True, False]
-    assert any("input column 2" in name for name in cc.repair(model, two_cues(1), method="erase").grew)
+    failed = [condition.name for condition in guarded.conditions if not condition.passed]
+    assert failed == ["'cue 2' has not grown", "No other shortcut grows"]
+    unguarded = cc.repair(model, two_cues(1), method="erase")
+    assert not unguarded.certified and "now relies more on input column 2" in unguarded.reason
+    allowed = cc.repair(model, two_cues(1), method="erase", allow=["Input column 2", "colum 7"])
+    assert allowed.certified and any("no feature called 'colum 7'" in note for note in allowed.notes)
     both = cc.repair(model, [two_cues(1), two_cues(2, seed=1)], method="erase")
     assert both.certified
     assert both.model.weight[0, 1:].tolist() == pytest.approx([0, 0], abs=1e-4)
@@ -113,18 +114,6 @@ def test_a_regressor_and_a_concept_of_many_values():
     fixed = cc.repair(cc.Subject(linear(2.0, 1.0), output="value"), pairs)
     assert fixed.certified
     assert fixed.model(torch.tensor([[1.0, 0.0]])).item() == pytest.approx(2 + 1.5, abs=1e-4)
-
-
-def test_a_rare_class_that_is_lost_fails_although_accuracy_hardly_moves():
-    truth = (np.arange(4000) // 2 % 100 == 0).astype(float)
-    old = 10 * truth[:, None] - 5
-    new = np.where(np.arange(4000)[:, None] < 2000, old, -5)
-    pair = np.arange(4000) // 2
-    sample = Sample(Rows.of(old), pair, pair, np.arange(4000) % 2, truth, old)
-    task = measure_task(sample, new, Outputs.of(old, None), OperatingPoint())
-    condition = certificate.task_is_preserved(task, 0.02, "task")
-    assert task.after.mean() == 0.995
-    assert not condition.passed and "collapsed" in condition.summary
 
 
 @pytest.mark.parametrize(("module", "shape"), [(nn.Linear(5, 3), (7, 5)), (nn.Conv2d(5, 3, 3), (7, 5, 6, 6))])

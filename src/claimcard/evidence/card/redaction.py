@@ -77,7 +77,7 @@ def screen_without_examples(screen: Result) -> Result:
             },
             "alike": [names.get(name, name) for name in suspect.alike],
         }
-        suspects.append(type(suspect)(**suspect.model_dump() | redacted | {"examples": []}))
+        suspects.append(type(suspect)(**suspect.model_dump() | redacted | {"examples": [], "value_effects": []}))
     not_tried = {names.get(name, name): without_quotations(reason) for name, reason in fields["not_tried"].items()}
     notes = [without_quotations(note, public) for note in fields["notes"]]
     step = "Screen without --no-examples to get the pairs and the mined phrases."

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from claimcard.core.arrays import Floats
 from claimcard.data.examples import Examples
 from claimcard.evidence.card.attachments import RowResults
 from claimcard.evidence.card.tables import Proxy, ProxySearch, Values
@@ -45,8 +46,8 @@ def run_input_swap(runner: OutputRunner, observed: Observed) -> InputSwapResult:
 
 
 def swap_without_sites(
-    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None
+    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None, known: Floats | None = None
 ) -> InputSwapResult:
     """Run step 1 (evaluate every example once) and step 2, using only the model's outputs."""
     with connect_without_sites(subject, examples, options.seed, workers) as (runner, setup):
-        return run_input_swap(runner, observe(runner, setup, options))
+        return run_input_swap(runner, observe(runner, setup, options, known))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from claimcard.core.arrays import Floats
 from claimcard.core.errors import NoisyModelError, TooFewExamplesError, torch_required
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
@@ -65,17 +66,19 @@ def run_audit(
     options: AuditOptions,
     workers: OnWorkers | None = None,
     always_announces: bool = False,
+    known: Floats | None = None,
 ) -> ClaimCard:
     """Run an audit with parsed options. `workers` share the first pass.
 
-    The input swap's provisional result is printed if that pass was slow, or if `always_announces` is set.
+    The input swap's provisional result is printed if that pass was slow, or if `always_announces` is set. An audit
+    without sites skips that pass if the outputs are `known`.
     """
     try:
-        card = _audit_once(subject, examples, options, workers, always_announces)
+        card = _audit_once(subject, examples, options, workers, always_announces, known)
     except NoisyModelError:
         options.check_needs_no_sites("this model gives different outputs for the same input")
         subject, workers = as_noisy(subject), None
-        card = _audit_once(subject, examples, options, workers, always_announces)
+        card = _audit_once(subject, examples, options, workers, always_announces, None)
 
     # A swap with no effect does not rule out proxy columns, so audit the original rows as well.
     if card.design == "paired" and card.concept_column and examples.original_values:
@@ -88,12 +91,17 @@ def run_audit(
 
 
 def _audit_once(
-    subject: Subject, examples: Examples, options: AuditOptions, workers: OnWorkers | None, always_announces: bool
+    subject: Subject,
+    examples: Examples,
+    options: AuditOptions,
+    workers: OnWorkers | None,
+    always_announces: bool,
+    known: Floats | None,
 ) -> ClaimCard:
     if subject.is_predictor:
         options.check_needs_no_sites("this model can only be called")
     if subject.is_predictor or subject.interface.is_noisy or options.sites == ():
-        return write_card_without_sites(swap_without_sites(subject, examples, options, workers), options)
+        return write_card_without_sites(swap_without_sites(subject, examples, options, workers, known), options)
     with torch_required():
         from claimcard.workflows.audit.site_audit import audit_with_sites
     return audit_with_sites(subject, examples, options, workers, always_announces)

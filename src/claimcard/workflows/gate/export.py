@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from claimcard.core import constants
-from claimcard.core.files import content_of, is_folder
-from claimcard.core.output_folder import OutputFolder
+from claimcard.core.files import content_of, is_file, is_folder
+from claimcard.core.output_folder import OutputFolder, read_manifest
 from claimcard.data.columns import fold
 from claimcard.data.examples import Examples
 from claimcard.data.images import open_image
@@ -150,6 +150,13 @@ def _user_suites(folder: OutputFolder) -> Iterator[tuple[bytes, bytes]]:
                 yield os.fsencode(f"{output.name}/"), content_of(path)
             elif path.name not in folder.replaceable:
                 yield b"", content_of(path)
+
+
+def current_suite(folder: Path, kind: str) -> Path | None:
+    """Return the suite of a folder's screen or repair. It has a numbered name if the user edited an earlier one."""
+    entry = read_manifest(folder).results.get(kind)
+    names = [name for name in (entry.files if entry else ["suite.toml"]) if re.fullmatch(r"suite(-\d+)?\.toml", name)]
+    return next((folder / name for name in names if is_file(folder / name)), None)
 
 
 def stage_suite(

@@ -17,10 +17,13 @@ FORMAT = 1
 OPERATING_POINT = {"threshold", "top"}
 
 
-def read_suite(path: Path, overrides: dict[str, Any] | None = None) -> list[Job]:
+def read_suite(
+    path: Path, overrides: dict[str, Any] | None = None, model: str | None = None, flags: dict[str, Any] | None = None
+) -> list[Job]:
     """Read a suite file into jobs, one for each `[[audit]]` and model.
 
-    Top-level keys are defaults for every audit. `overrides` replaces fields of every job.
+    Top-level keys are defaults for every audit. `overrides` replaces fields of every job, `flags` replaces keys of
+    every audit, and `model`, which is relative to the working directory, replaces every audit's model.
     """
     try:
         suite = tomllib.loads(read_text(path))
@@ -37,7 +40,12 @@ def read_suite(path: Path, overrides: dict[str, Any] | None = None) -> list[Job]
 
     jobs = []
     for number, audit in enumerate(audits, start=1):
-        jobs += _jobs_of(_with_defaults(audit, suite), f"audit {number} of {path.name}", path.parent)
+        keys = _with_defaults(flags or {}, _with_defaults(audit, suite))
+        if model:  # A revision belongs to the suite's own model, and so does the trust in its code.
+            keys |= {"model": model} | {key: (flags or {}).get(key) for key in ("revision", "trust_remote_code")}
+            keys = {key: value for key, value in keys.items() if value is not None}
+        jobs += _jobs_of(keys, f"audit {number} of {path.name}", path.parent)
+    overrides = (overrides or {}) | ({"model": model} if model else {})
     jobs = [_with_public_name(job.model_copy(update=overrides), number) for number, job in enumerate(jobs, start=1)]
     repeated = sorted(name for name, count in Counter(job.name for job in jobs).items() if count > 1)
     if repeated:

@@ -1,112 +1,33 @@
 """The conditions of a certificate, tested on groups that were used for neither fitting nor selection.
 
-A failure to refute a condition is not enough: it holds only if its one-sided 95% bound does.
+A failure to refute a condition is not enough: it holds only if its one-sided 95% bound does. A condition
+that fails names the data that would settle it.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import log_expit
 
-from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.constants import MIN_INDEPENDENT_UNITS
-from claimcard.core.stats import codes
-from claimcard.evidence.bounds import Bounded, estimate_mean, estimate_rate, flip_rate_change
-from claimcard.evidence.error_rates import beats_chance, predicted_classes
-from claimcard.evidence.measurements import CLEARED, USE, Ruling, Verdict
+from claimcard.core.arrays import Floats
+from claimcard.core.errors import listing
+from claimcard.evidence.bounds import loss_upper_bound
+from claimcard.evidence.card.card import ClaimCard
+from claimcard.evidence.measurements import CLEARED, USE, ModelEvidence, Ruling, Verdict
 from claimcard.evidence.verdict import non_answers
+from claimcard.evidence.verdict.levels import Level
+from claimcard.evidence.verdict.rule import groups_at_level
 from claimcard.model.outputs import OperatingPoint, Outputs
+from claimcard.report.document import capitalised, plural
 from claimcard.workflows.repair.result import Cards, Condition
-from claimcard.workflows.repair.samples import Sample, rule_and_logits
+from claimcard.workflows.repair.samples import KEEP_SHARES, PAIR_SHARES, TEST, Sample
+from claimcard.workflows.repair.side_effects import SideEffects, measure_growth
+from claimcard.workflows.repair.task import MIN_GROUPS_IN_CLASS, ORDINARY, OVERALL, Part, Scores, Task
 
-MIN_GROUPS_IN_CLASS = 10
-NEARLY_ALL = 0.8
-MIN_RETAINED_RECALL = 0.75  # The share of its original recall that a class must retain.
-ONE_SIDED = 0.5  # Passed as the number of tests, it doubles each tail of a 95% interval.
-MIN_TEST_ROWS = 100
-NEEDS_MORE_PAIRS = "Add pairs from more independent groups."
+PASSING = (*CLEARED, Verdict.CONFIDENCE_ONLY)
+MAX_NAMED_FAULTS = 3
 NEEDS_STRONGER_REPAIR = "Add more varied pairs, provide labels, or increase the number of steps."
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """Each counted row's score under the original and the repaired model: 1 if it is correct, and 0 otherwise.
-
-    A regressor's score is 1 − squared error / target variance, so that its mean is the variance explained.
-
-    Attributes:
-        measure: The name of the mean score.
-        classes: Each row's true class. None for a regressor.
-        loss: A smooth measure of the repaired model's error, over all the rows.
-    """
-
-    measure: str
-    before: Floats
-    after: Floats
-    classes: Indices | None
-    group: Indices
-    is_labelled: bool
-    loss: float
-
-    def collapsed(self) -> list[tuple[int, float, float]]:
-        """Return each class that has lost over a quarter of its recall, with the recall before and after."""
-        collapsed_classes = []
-        for label in np.unique(self.classes).tolist() if self.classes is not None else ():
-            rows = self.classes == label
-            before = float(self.before[rows].mean())
-            after = float(self.after[rows].mean())
-            is_large = len(np.unique(self.group[rows])) >= MIN_GROUPS_IN_CLASS
-            is_gone = not after and len(np.unique(self.group[rows & (self.before > 0)])) >= 3
-            if is_gone or (is_large and after < MIN_RETAINED_RECALL * before):
-                collapsed_classes.append((label, before, after))
-        return collapsed_classes
-
-
-def measure_task(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> Task:
-    """Measure task performance before and after a repair. `raw` holds the repaired model's outputs.
-
-    A shortcut helps on ordinary rows, where it agrees with the label, so the task is measured on pairs, in which the
-    concept is balanced within each label. Without labels, the target is the answer that the original gave every member.
-    """
-    old_rule, old = rule_and_logits(outputs, point, sample.raw)
-    new_rule, new = rule_and_logits(outputs, point, raw)
-    averaged = sample.pair_means(old)
-    drift = float((((new - averaged) / np.maximum(averaged.std(0), 1e-30)) ** 2).mean())
-    is_labelled = sample.truth is not None
-
-    if outputs.kind == "value":
-        target = averaged if sample.truth is None else sample.truth[:, None]
-        variance = np.maximum(target.var(0), 1e-30)
-        before, after = (1 - ((values - target) ** 2 / variance).mean(1) for values in (old, new))
-        before = before if is_labelled else np.ones(len(after))
-        return Task("variance explained", before, after, None, sample.group, is_labelled, float(1 - after.mean()))
-
-    if sample.truth is not None:
-        classes = sample.truth.astype(np.intp)
-        before, after = (predicted_classes(*each) == classes for each in ((old_rule, old), (new_rule, new)))
-        true_logit = new[np.arange(len(new)), classes] if new.shape[1] > 1 else new[:, 0] * (2 * classes - 1)
-        return Task(
-            "accuracy", 1.0 * before, 1.0 * after, classes, sample.group, True, float(-log_expit(true_logit).mean())
-        )
-
-    old_answers, new_answers = _decision_codes(old_rule.decisions(old), new_rule.decisions(new))
-    rows = _has_one_answer(sample.pair, old_answers)
-    agrees = 1.0 * (old_answers == new_answers)[rows]
-    return Task(
-        "agreement with the original", np.ones(rows.sum()), agrees, old_answers[rows], sample.group[rows], False, drift
-    )
-
-
-def _decision_codes(old: Floats, new: Floats) -> tuple[Indices, Indices]:
-    """Encode each row's decisions as one integer, with the same codes for both models."""
-    both = np.unique(np.concatenate([old, new]), axis=0, return_inverse=True)[1].ravel()
-    return both[: len(old)], both[len(old) :]
-
-
-def _has_one_answer(pair: Indices, answers: Indices) -> Flags:
-    """Mark the rows whose answer nearly all members of their pair share: both of two, but not every one of many."""
-    same = codes(pair * (answers.max() + 1) + answers)
-    return np.bincount(same)[same] >= NEARLY_ALL * np.bincount(pair)[pair]
+TITLES = {"overall": "The task is kept", "class": "Every class is kept", "group": "Every named group is kept"}
 
 
 def concept_is_cleared(cards: Cards) -> Condition:
@@ -120,71 +41,149 @@ def concept_is_cleared(cards: Cards) -> Condition:
         return Condition(name=name, passed=True, summary=f"{summary}. Confidence still depends on it.")
     if after.verdict in CLEARED:
         return Condition(name=name, passed=True, summary=f"{summary}.")
-    remedy = NEEDS_STRONGER_REPAIR if after.verdict in USE else f"On the test groups, {after.reason}."
+    remedy = NEEDS_STRONGER_REPAIR if after.verdict in USE else _more_pairs(after)
     return Condition(name=name, passed=False, summary=f"{summary}.", remedy=remedy)
 
 
-def task_is_preserved(task: Task, tolerance: float, title: str) -> Condition:
-    def condition(passed: bool, summary: str, remedy: str = "") -> Condition:
-        return Condition(name=title, passed=passed, summary=summary, remedy="" if passed else remedy)
-
-    groups = len(np.unique(task.group))
-    if len(task.after) < MIN_TEST_ROWS or groups < MIN_INDEPENDENT_UNITS or not _has_two_classes(task):
-        if task.is_labelled:
-            return condition(
-                False, "Too few test rows, overall or in a second class, to test the task.", NEEDS_MORE_PAIRS
-            )
-        summary = (
-            f"The original answers consistently within pairs on {len(task.after):,} test rows. These are too few or "
-            "nearly all in one class, so the task cannot be tested."
-        )
-        return condition(False, summary, "Provide labels that do not change with the concept, or add pairs.")
-
-    before = task.before.mean()
-    after = task.after.mean()
-    summary = f"The {task.measure} is {after:.1%}"
-    summary += f", and was {before:.1%}." if task.is_labelled else f", on {len(task.after):,} rows."
-    if task.is_labelled and not _beats_guessing(task):
-        summary += " That is not shown to be better than guessing."
-        return condition(False, summary, "The model may rely on the concept alone. Retrain it on better data.")
-    if collapsed := task.collapsed():
-        _, old, new = collapsed[0]
-        summary += f" A class has collapsed: its recall went from {old:.0%} to {new:.0%}."
-        return condition(False, summary, NEEDS_STRONGER_REPAIR)
-    change = _task_change(task)
-    if change.low < -tolerance:
-        summary += f" The loss may be up to {-100 * change.low:.1f} points, and the tolerance is {100 * tolerance:g}."
-        return condition(False, summary, NEEDS_MORE_PAIRS if change.value > -tolerance else NEEDS_STRONGER_REPAIR)
-    return condition(True, summary)
+def _more_pairs(card: ClaimCard) -> str:
+    if not card.pairs_needed:
+        return f"On the test groups, {card.reason}."
+    total = _rounded_up(card.pairs_needed / PAIR_SHARES[TEST])
+    return f"On the test groups, {card.reason}. Only some pairs go to the test, so add about {total:,} in all."
 
 
-def _has_two_classes(task: Task) -> bool:
-    """Return whether a second class has enough groups. On a single class, even a constant model would pass."""
-    if task.classes is None:
-        return True
-    commonest = np.bincount(task.classes).argmax()
-    return len(np.unique(task.group[task.classes != commonest])) >= MIN_GROUPS_IN_CLASS
+def _rounded_up(count: float) -> int:
+    unit = 10 ** max(int(math.log10(max(count, 1))) - 1, 0)
+    return int(math.ceil(count / unit) * unit)
 
 
-def _task_change(task: Task) -> Bounded:
-    if not task.is_labelled and task.classes is not None:
-        agreed = estimate_rate(task.after > 0, task.group, ONE_SIDED)
-        return Bounded(*(value - 1 for value in agreed))
-    return estimate_mean(
-        task.after - task.before, task.group, ONE_SIDED, min_half_width=_undetectable_share(task.group)
+def variants_are_cleared(concept: str, description: str, card: ClaimCard | None, remedy: str) -> Condition:
+    """Judge the audit of the test pairs with unseen variants. `card` is None if they were too few to audit."""
+    name = f"{concept!r} is cleared on unseen variants"
+    if card is None:
+        summary = f"Too few test pairs have {description}."
+        return Condition(name=name, passed=False, summary=summary, remedy="Add pairs, with more variants.")
+    rate = f", with a flip rate of {card.decisions.share:.1%}" if card.decisions else ""
+    summary = f"With {description}, the verdict is {card.verdict.value}{rate}."
+    if card.verdict in PASSING:
+        return Condition(name=name, passed=True, summary=summary)
+    is_large = card.verdict in USE or (card.decisions and card.decisions.share > card.margins.share)
+    return Condition(name=name, passed=False, summary=summary, remedy=remedy if is_large else _more_pairs(card))
+
+
+def no_term_is_used(concept: str, evidence: ModelEvidence) -> Condition:
+    """Judge the test of each term of a pooled list. One term's effect could hide in the rate over all of them."""
+    name = f"No single term of {concept!r} is used"
+    if used := [group.value for group in groups_at_level(Level.USE, evidence)]:
+        summary = f"The model still responds to {listing(used)}."
+        return Condition(name=name, passed=False, summary=summary, remedy=f"Add pairs with {listing(used)}.")
+    summary = f"Tested separately, none of the {len(evidence.named_groups)} terms shows use."
+    return Condition(name=name, passed=True, summary=summary)
+
+
+def task_conditions(tasks: Sequence[Task], tolerance: float) -> list[Condition]:
+    """Return a condition for the task as a whole, one for its classes, and one for the named groups.
+
+    Each part must be bounded within the tolerance on some set of inputs, and no set's estimate may exceed it. The task
+    as a whole must be bounded on every set that is large enough for that.
+    """
+    conditions = []
+    for kind, title in TITLES.items():
+        parts = list(dict.fromkeys(part for task in tasks for part in task.parts if part.kind == kind))
+        faults = [fault for part in parts if (fault := _fault(part, tasks, tolerance))]
+        faults += _flag_faults(tasks, tolerance) if kind == "class" else []
+        if faults:
+            faults.sort(key=lambda fault: -fault[0])
+            summaries, remedies = zip(*(fault[1:] for fault in faults[:MAX_NAMED_FAULTS]), strict=True)
+            more = [f"{len(faults) - len(summaries):,} more fail too."] if len(faults) > len(summaries) else []
+            summary, remedy = " ".join([*summaries, *more]), " ".join(dict.fromkeys(remedies))
+            conditions.append(Condition(name=title, passed=False, summary=summary, remedy=remedy))
+        elif kind == "overall":
+            summary = " ".join(_describe(task, task.overall) for task in tasks if task.overall.units)
+            conditions.append(Condition(name=title, passed=True, summary=summary))
+        elif parts:
+            bound = max(min(task.parts[part].bound() for task in tasks if part in task.parts) for part in parts)
+            noun = "class" if kind == "class" else "named group"
+            summary = f"No {noun} of the {len(parts):,} loses more than {100 * max(bound, 0):.1f} points (95% bound)."
+            conditions.append(Condition(name=title, passed=True, summary=summary))
+    return conditions
+
+
+def _describe(task: Task, scores: Scores) -> str:
+    where = "" if scores is task.overall else f" in {scores.title}"
+    was = f", and was {scores.before.mean():.1%}" if task.is_labelled else ""
+    explained = ""
+    if 0.005 < scores.loss <= scores.allowance:
+        explained = f" The concept helped the original there by up to {100 * scores.allowance:.0f} points."
+    return f"On {task.source}, the {task.measure}{where} is {scores.after.mean():.1%}{was}.{explained}"
+
+
+def _units_needed(tolerance: float) -> int:
+    """Return the fewest independent cases that can bound a loss within the tolerance, if none of them changes."""
+    return math.ceil(1000 * loss_upper_bound(np.zeros(1000), np.arange(1000)) / tolerance)
+
+
+def _fault(part: Part, tasks: Sequence[Task], tolerance: float) -> tuple[float, str, str] | None:
+    """Return the severity, the description and the remedy of a part that is not shown to be kept."""
+    present = [(task, task.parts[part]) for task in tasks if part in task.parts]
+    title = present[0][1].title
+    of_part = "" if part is OVERALL else f" from {title}"
+    present = [(task, scores) for task, scores in present if scores.units]
+    # An allowance excuses the ordinary rows only where the part is shown to be kept without one.
+    is_bounded = any(scores.bound() <= tolerance for _, scores in present)
+    for task, scores in sorted(present, key=lambda each: -each[1].loss):
+        if scores.loss > tolerance + scores.allowance * is_bounded:
+            remedy = f"Add pairs{of_part} with labels, and more ordinary rows as keep (--keep)."
+            if part.kind == "group":
+                remedy = f"{capitalised(title)} may need the concept. If it does not, add its pairs, with labels."
+            elif scores.loss * scores.units <= 2:
+                remedy = f"That is the loss of only one or two cases. Add rows{of_part} to {task.source}."
+            return 1 + scores.loss, _describe(task, scores), remedy
+    for task, scores in present:
+        if task.is_guessing(part):
+            summary = f"{_describe(task, scores)} That is not shown to be better than guessing."
+            return 1, summary, "The model may rely on the concept alone there. Retrain it on better data."
+
+    needed = _units_needed(tolerance)
+    if all(scores.units < MIN_GROUPS_IN_CLASS for _, scores in present):
+        what = "the task" if part is OVERALL else title
+        cause = "has too few test rows" if present else "has no test rows"
+        if not all(task.is_labelled for task in tasks):
+            cause += " on which the original gives a pair's members one answer"
+        count = _rounded_up(2 * needed / KEEP_SHARES[TEST])
+        remedy = f"Add about {count:,} rows{of_part}, as labelled pairs or as ordinary rows (keep, --keep)."
+        return 0.5, f"{capitalised(what)} {cause}, so it cannot be tested.", remedy
+    unbounded = [each for each in present if each[1].bound() > tolerance + each[1].allowance]
+    required = [each for each in unbounded if part is OVERALL and each[1].units >= needed]
+    if is_bounded and not required:
+        return None
+    task, scores = min(required or present, key=lambda each: (each[1].allowance > 0, each[1].bound()))
+    summary = f"{_describe(task, scores)} With {plural(scores.units, 'independent case')}, "
+    summary += (
+        f"the loss may be up to {100 * min(scores.bound(), 1):.1f} points, and the tolerance is {100 * tolerance:g}."
     )
+    limit = tolerance + scores.allowance * bool(required)
+    scale = next((each for each in 1.25 ** np.arange(1, 14) if scores.bound(each) <= limit), None)
+    if scale is None:
+        return 0, summary, f"Add labelled pairs{of_part}, or raise the tolerance."
+    shares, noun = (KEEP_SHARES, "ordinary rows") if task.source == ORDINARY else (PAIR_SHARES, "pairs")
+    count = _rounded_up((1.25 * scale - 1) * scores.units / shares[TEST])
+    return 0, summary, f"Add about {count:,} independent {noun}{of_part}{'' if task.is_labelled else ', or labels'}."
 
 
-def _undetectable_share(group: Indices) -> float:
-    """Return the largest share of the population that a sample of this many groups could miss, at 95% confidence."""
-    return 1 - 0.05 ** (1 / len(np.unique(group)))
-
-
-def _beats_guessing(task: Task) -> bool:
-    """Test against chance with a strict bound, because a model that knows only the concept is exactly at chance."""
-    if task.classes is None:
-        return estimate_mean(task.after, task.group, tests=10).low > 0
-    return beats_chance(task.after, task.classes, task.group, tests=10)
+def _flag_faults(tasks: Sequence[Task], tolerance: float) -> list[tuple[float, str, str]]:
+    """With several independent outputs, each one must flag some test rows, and must still flag them."""
+    faults = []
+    for task in tasks:
+        for scores in task.lost_flags(tolerance):
+            kept = scores.after[scores.before > 0].mean()
+            summary = f"On {task.source}, {scores.title} keeps {kept:.0%} of its flags."
+            faults.append((2 - kept, summary, f"Add ordinary rows that {scores.title} flags, as keep (--keep)."))
+    for name, scores in tasks[0].flags.items():
+        if not any(task.flags[name].before.any() for task in tasks if name in task.flags):
+            summary = f"{capitalised(scores.title)} flags no test row, so it cannot be tested."
+            faults.append((0.5, summary, f"Add ordinary rows that {scores.title} flags, as keep (--keep)."))
+    return faults
 
 
 def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> Condition:
@@ -194,7 +193,7 @@ def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, poi
     if outputs.decides and before.decisions and after.decisions:
         limit = after.margins.share
         old, new = before.decisions.share, after.decisions.share
-        max_growth = max(_growth_upper_bound(sample, raw, outputs, point), new - old)
+        max_growth = max(measure_growth(sample, raw, outputs, point, after.margins).high, new - old)
         summary = f"The flip rate of {after.concept!r} went from {old:.1%} to {new:.1%}."
     else:
         limit = after.margins.in_sigmas(after.input_effect.sigma)[1]
@@ -209,7 +208,7 @@ def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, poi
             remedy = f"For that guard, {non_answers.reason(card)}."
             return Condition(name=name, passed=False, summary=summary, remedy=remedy)
     # A cleared guard's effect is within the margin, so it cannot have grown by more than the margin.
-    if max_growth <= limit or after.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
+    if max_growth <= limit or after.verdict in PASSING:
         return Condition(name=name, passed=True, summary=summary)
     if new - old > limit:
         return Condition(
@@ -222,38 +221,27 @@ def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, poi
     return Condition(name=name, passed=False, summary=summary, remedy="Add pairs for that guard.")
 
 
-def _growth_upper_bound(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> float:
-    """Return the upper bound on the increase in the flip rate, from the same pairs under both models."""
-    couples = sample.couples
-    group = sample.group[couples.rows]
-
-    def counts(model_raw: Floats) -> tuple[Floats, Floats]:
-        rule, logits = rule_and_logits(outputs, point, model_raw)
-        gets = rule.leads(logits) > 0
-        gets = gets if rule.picks_one else gets ^ (gets.mean(0) > 0.5)  # The rarer decision, as in an audit.
-        first, second = gets[couples.rows], gets[couples.towards]
-        return (first != second).sum(1), (first | second).sum(1)
-
-    growth = flip_rate_change(counts(sample.raw), counts(raw), group)
-    return growth.value + max(growth.quantile(0.05) * growth.error, _undetectable_share(group))
-
-
-def changed_share(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint) -> float:
-    """Return the share of rows whose decision the repair changes or, for a regressor, the share of variance."""
-    (old_rule, old), (new_rule, new) = (rule_and_logits(outputs, point, each) for each in (sample.raw, raw))
-    if not outputs.decides:
-        return float((((new - old) ** 2).mean(0) / np.maximum(old.var(0), 1e-30)).mean())
-    old_answers, new_answers = _decision_codes(old_rule.decisions(old), new_rule.decisions(new))
-    return float((old_answers != new_answers).mean())
-
-
-def ordinary_rows_are_preserved(changed: float, changed_in_pairs: float, rows: int, tolerance: float) -> Condition:
-    """Ordinary rows may contain the concept, so they may change as often as the pairs do, plus the tolerance."""
-    summary = f"On {rows:,} held-out ordinary rows, {max(1 - changed, 0):.1%} of the answers are unchanged."
-    passed = changed <= changed_in_pairs + tolerance
-    return Condition(
-        name="Ordinary rows stay",
-        passed=passed,
-        summary=summary,
-        remedy="" if passed else "Pass more ordinary rows as keep (--keep).",
-    )
+def nothing_else_grows(effects: SideEffects, has_guards: bool) -> Condition:
+    name = "No other shortcut grows"
+    if not effects.tested:
+        cause = effects.errors[0].rstrip(".") if effects.errors else "no feature occurs in enough rows"
+        summary = f"The repaired model could not be screened ({cause})."
+        if has_guards:
+            return Condition(name=name, passed=True, summary=f"{summary} Only the guards were tested.")
+        remedy = "Pass pairs for the other features that the model must not rely on, as guard (--guard)."
+        return Condition(name=name, passed=False, summary=summary, remedy=remedy)
+    failing = [each for each in effects.findings if each.fails]
+    if not failing:
+        summary = f"A screen of {plural(len(effects.tested), 'feature')} found no shortcut in your data that grew."
+        return Condition(name=name, passed=True, summary=summary)
+    grown = [each for each in failing if each.growth.after - each.growth.before > each.growth.limit]
+    unsure = [each for each in failing if each not in grown]
+    summaries, remedies = [], []
+    if grown:
+        summaries.append(f"The model now relies more on {'; '.join(map(str, grown))}.")
+        remedies.append(f"Repair {listing(dict.fromkeys(each.name for each in grown))} too, with pairs from a screen.")
+    if unsure:
+        summaries.append(f"Reliance may have grown by more than the margin on {'; '.join(map(str, unsure))}.")
+        remedies.append(f"Add pairs or ordinary rows that vary in {listing(dict.fromkeys(e.name for e in unsure))}.")
+    remedies.append("If the model is meant to rely on a feature, name it in allow (--allow).")
+    return Condition(name=name, passed=False, summary=" ".join(summaries), remedy=" ".join(remedies))

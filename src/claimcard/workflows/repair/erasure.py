@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Floats, Indices
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.state_guard import evaluation_mode
-from claimcard.workflows.repair.layers import Deltas, Layer, outputs_with_gradients
+from claimcard.workflows.repair.layers import Deltas, Layer
 from claimcard.workflows.repair.samples import Sample
 
 MAX_SITES = 6
@@ -109,7 +109,8 @@ def _capture_inputs(
         for site in sites:
             hooks.enter_context(site.module.register_forward_pre_hook(make_hook(site.path)))
         for items in encoded.batched(rows, CHUNK_ROWS * encoded.longest):
-            outputs_with_gradients(encoded, rows[items])
+            for call in encoded.calls(rows[items]):
+                call.forward(subject.module)
             for path, batch in latest.items():
                 if len(batch) == len(items):
                     states[path] |= dict(zip(rows[items].tolist(), batch, strict=True))
@@ -126,13 +127,13 @@ def is_logit_layer(layer: Layer, outputs: Outputs) -> bool:
     )
 
 
-def fit_recalibration(subject: Subject, last: Layer, samples: Sequence[Sample], outputs: Outputs) -> Deltas:
-    """Refit the last layer's scale and bias, for the model's current weights.
+def fit_recalibration(last: Layer, samples: Sequence[Sample], raws: Sequence[Floats], outputs: Outputs) -> Deltas:
+    """Refit the last layer's scale and bias, for the model's current weights, which give the outputs `raws`.
 
     An erasure sets the concept to its mean, a value that the model never saw, which often biases it towards one class.
     Without labels, the target is the original's logits with the concept averaged out.
     """
-    logits = [torch.from_numpy(sample.outputs_of(subject)) for sample in samples]
+    logits = list(map(torch.from_numpy, raws))
     log_scale = torch.zeros((), dtype=torch.float64, requires_grad=True)
     shift = torch.zeros(len(outputs.names), dtype=torch.float64, requires_grad=True)
     optimiser = torch.optim.LBFGS([log_scale, shift], max_iter=30, line_search_fn="strong_wolfe")

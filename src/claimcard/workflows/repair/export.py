@@ -24,7 +24,7 @@ from claimcard.network.state_guard import fingerprint
 from claimcard.workflows.gate.export import is_exportable, relative_model_path, rule_keys, stage_suite
 from claimcard.workflows.repair.result import CERTIFICATE, LOADER, LOADER_DOCSTRING, MODEL, SUITE_COMMENT, Repair
 
-FORMAT = 1
+FORMAT = 2
 LOADER_TEXT = """\
 {docstring}
 
@@ -135,6 +135,7 @@ class Export:
         certificate |= {
             "weights": repair.after.boundary.weights,
             "concepts": [each.after.concept for each in repair.concepts],
+            **repair.model_dump(include={"conditions", "covers", "not_covered"}),
         }
         (target / CERTIFICATE).write_text(json.dumps(certificate, indent=1))
 

@@ -1,23 +1,22 @@
-"""Weight edits for a repair: finding the editable layers, copying a model, applying deltas, and a forward pass."""
+"""Weight edits for a repair: finding the editable layers, copying a model, and applying deltas."""
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, first_line
 from claimcard.data.rows import Rows
 from claimcard.model.subject import Subject
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.state_guard import has_fixed_placement
 
+SMALL_MODEL = 5_000_000  # Parameters. A larger model has only its later layers tuned, on fewer rows.
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 Deltas = Mapping[str, Tensor]  # Maps a parameter's name to the tensor that is added to it.
 
@@ -29,6 +28,7 @@ class Layer:
     Attributes:
         is_pooled: Whether its input is one vector per example, rather than one per token or spatial position.
         input_size, output_size: The root mean squares of its input and output activations.
+        positions: The number of tokens or spatial positions at which it ran, for one input.
     """
 
     path: str
@@ -36,6 +36,7 @@ class Layer:
     is_pooled: bool
     input_size: float
     output_size: float
+    positions: float = 1
 
     @property
     def is_convolution(self) -> bool:
@@ -83,8 +84,13 @@ def editable_layers(subject: Subject, inputs: Rows) -> list[Layer]:
     def make_hook(path: str) -> Any:
         def hook(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
             if arguments:
-                sizes = [max(float(tensor.float().square().mean().sqrt()), 1e-12) for tensor in (arguments[0], output)]
-                layers[path] = Layer(path, module, arguments[0].ndim == 2, *sizes)
+                sizes = [
+                    max(float(tensor.detach().float().square().mean().sqrt()), 1e-12)
+                    for tensor in (arguments[0], output)
+                ]
+                width = output.shape[1 if isinstance(module, CONVOLUTIONS) else -1]
+                positions = max(output[0].numel() / width, 1)
+                layers[path] = Layer(path, module, arguments[0].ndim == 2, sizes[0], sizes[1], positions)
 
         return hook
 
@@ -98,6 +104,18 @@ def editable_layers(subject: Subject, inputs: Rows) -> list[Layer]:
     if not layers:
         raise InputError("A repair changes linear or convolutional layers, but this model runs none.")
     return list(layers.values())
+
+
+def is_small(subject: Subject) -> bool:
+    return sum(parameter.numel() for parameter in subject.module.parameters()) <= SMALL_MODEL
+
+
+def work_per_row(subject: Subject, layers: Sequence[Layer], inputs: Rows) -> float:
+    """Estimate the multiplications in a forward pass on one of these inputs."""
+    sample = inputs.take(inputs.rows[:: 1 + len(inputs) // 200])
+    encoded = Encoded(subject.interface, sample)
+    tokens = float(encoded.lengths.mean()) if encoded.tokens else None
+    return sum(layer.module.weight.numel() * (1 if layer.is_pooled else tokens or layer.positions) for layer in layers)
 
 
 @contextmanager
@@ -121,15 +139,3 @@ def add_deltas(module: nn.Module, deltas: Deltas) -> None:
 
 def sum_deltas(first: Deltas, second: Deltas) -> Deltas:
     return {**first, **second} | {name: first[name] + second[name] for name in first.keys() & second.keys()}
-
-
-def outputs_with_gradients(encoded: Encoded, rows: Indices) -> Tensor:
-    """Run a differentiable forward pass, and return `[rows, outputs]`. Rows of equal length share a batch."""
-    interface = encoded.interface
-    batches = list(encoded.batches(rows, len(rows) * encoded.longest))
-    outputs = []
-    for batch in batches:
-        answers = [call.scores(call.forward(interface.module), interface.score) for call in batch.calls]
-        outputs.append(torch.cat(answers, dim=1))
-    order = np.concatenate([batch.items for batch in batches]).argsort()
-    return torch.cat(outputs)[order]

@@ -1,6 +1,7 @@
 """The steps of a repair, in order. `docs/how-to/repair.md` describes the same procedure."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -8,50 +9,44 @@ from typing import Any
 import numpy as np
 
 from claimcard.core import progress
-from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.arrays import Floats, Indices
 from claimcard.core.constants import check_name
-from claimcard.core.errors import InputError, check_at_least, first_line
+from claimcard.core.errors import InputError, TooFewExamplesError, check_at_least, listing
 from claimcard.core.stats import stream
+from claimcard.data.columns import Column, fold
 from claimcard.data.examples import Examples
-from claimcard.data.ordering import canonical_order, select_examples
-from claimcard.data.plain_inputs import PlainInputs, resolve_plain_inputs
-from claimcard.evidence.measurements import Verdict
+from claimcard.data.ordering import select_examples
+from claimcard.evidence.card.card import ClaimCard
+from claimcard.evidence.error_rates import true_values
 from claimcard.evidence.options import AuditOptions, Margins
-from claimcard.model.binding import bind_examples, bind_inputs
-from claimcard.model.evaluation import first_pass
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject, as_subject
-from claimcard.network.anatomy import check_outcome_defined
-from claimcard.network.huggingface import is_causal_lm
+from claimcard.report.document import plural
 from claimcard.workflows.audit.procedure import run_audit
 from claimcard.workflows.repair import certificate
-from claimcard.workflows.repair.certificate import measure_task
+from claimcard.workflows.repair.coverage import describe_coverage
 from claimcard.workflows.repair.export import Export
-from claimcard.workflows.repair.layers import add_deltas, copy_subject
-from claimcard.workflows.repair.result import Cards, Condition, Repair
-from claimcard.workflows.repair.samples import (
-    FIT,
-    GUARD_SHARES,
-    KEEP_SHARES,
-    PAIR_SHARES,
-    TEST,
-    VALIDATION,
-    Sample,
-    SplitRequest,
-    assign_splits,
-    sample_of,
-    truth_of,
+from claimcard.workflows.repair.layers import (
+    add_deltas,
+    copy_subject,
+    editable_layers,
+    is_small,
+    with_deltas,
+    work_per_row,
 )
-from claimcard.workflows.repair.search import SearchData, try_repairs
-from claimcard.workflows.screen.procedure import run_screen
+from claimcard.workflows.repair.preparation import Concept, RepairData, prepare, search_data
+from claimcard.workflows.repair.result import Cards, Condition, Repair
+from claimcard.workflows.repair.samples import FIT, TEST, VALIDATION, InputSet, Sample
+from claimcard.workflows.repair.search import pooled_evidence, try_repairs
+from claimcard.workflows.repair.side_effects import SCREEN_WORK, SideEffects, find_side_effects
+from claimcard.workflows.repair.task import measure_tasks
+from claimcard.workflows.repair.tuning import rows_per_step
+from claimcard.workflows.repair.variants import terms_of_members
+from claimcard.workflows.screen.changes import MAX_TESTED_VALUES
 from claimcard.workflows.screen.shown_pairs import ShownPair, build_shown_pair, describe_outputs
 
-MIN_GROUPS_TO_REPAIR = 20
-MAX_VALIDATION_ROWS = 1000
-MAX_KEEP_ROWS = 5000
 MAX_EXAMPLES = 3
-SIDE_EFFECT_ROWS = 400
-SIDE_EFFECT_PASSES = 7
+LAYER_SAMPLE = 32
 
 
 @dataclass(frozen=True)
@@ -62,6 +57,8 @@ class Request:
     tolerance: float
     method: str | None
     steps: int
+    allow: Collection[str] = ()
+    keep_label: Any = None
     source: str | None = None
 
     def __post_init__(self) -> None:
@@ -78,6 +75,8 @@ def repair(
     guard: Examples | Sequence[Examples] = (),
     seed: int = 0,
     *,
+    keep_label: Any = None,
+    allow: str | Collection[str] = (),
     threshold: float | None = None,
     top: float | None = None,
     margins: Margins | None = None,
@@ -90,19 +89,25 @@ def repair(
     Args:
         model: A module or a `Subject`. It is not modified.
         pairs: Paired examples of the concept, or a list with one set per concept. Labels help, but are optional.
-        keep: Ordinary inputs, on which the model's outputs should not change. They may be labelled `Examples`.
-        guard: Paired examples of each concept that the model must not come to rely on more. Without any, the built-in
-            suspects of `screen` are tested before and after the repair.
+        keep: Ordinary inputs from every class, on which the model's outputs should not change. They may be a table
+            with the pairs' `by` columns, or `Examples` with labels and `by`.
+        guard: Paired examples of each concept that the model must not come to rely on more. The repaired model is also
+            screened for such concepts.
         seed: Seeds the split and the fine-tuning.
+        keep_label: The label of each `keep` input, or the name of the table's label column.
+        allow: The names of features, as a screen gives them, that the model is meant to rely on. Their growth does not
+            prevent a certificate.
         threshold: The operating point that you deploy, as in `audit`.
         top: An alternative to `threshold`, as in `audit`.
         margins: The smallest effects that count as use.
-        tolerance: The largest acceptable loss of accuracy, or of agreement with the original.
+        tolerance: The largest acceptable loss of accuracy, or of agreement with the original, in any class or named
+            group.
         method: `erase` or `tune`, to try only that method.
-        steps: The number of optimiser steps in each fine-tuning run.
+        steps: The largest number of optimiser steps in each fine-tuning run.
 
     Returns:
-        The repaired `model`, whether it is `certified` and the `reason`, and the cards `before` and `after`.
+        The repaired `model`, whether it is `certified` and the `reason`, what the certificate `covers`, and the
+        cards `before` and `after`.
 
     Raises:
         InputError: If the examples have no pairs or under 20 groups, or the model has no weights to change.
@@ -113,7 +118,7 @@ def repair(
         ('used', True)
     """
     options = AuditOptions.of(seed=seed, threshold=threshold, top=top, margins=margins)
-    request = Request(options, tolerance, method, steps)
+    request = Request(options, tolerance, method, steps, [allow] if isinstance(allow, str) else allow, keep_label)
     return run_repair(as_subject(model, or_predictor=True), _as_list(pairs), keep, _as_list(guard or ()), request)
 
 
@@ -128,92 +133,74 @@ def run_repair(
         raise InputError("There are no pairs. Pass pairs for the concept to remove.")
     options = request.options
     point = options.operating_point
-    rng = stream(options.seed, "repair")
+    rng = stream(options.seed, "side effects")
     subject = copy_subject(original)
 
-    # 1. Run the original model once on all the inputs.
-    sets = [_prepare_pairs(original, examples) for examples in (*pairs, *guards)]
-    ordinary = None if keep is None else _prepare_keep_rows(original, keep, rng)
-    with progress.stage("Running the original model"):
-        first, outputs = first_pass(original, sets[0].inputs, point)
-        raws = [first.scores, *(to_floats(original.predict(each.inputs)) for each in sets[1:])]
-        samples = [sample_of(each, outputs, raw) for each, raw in zip(sets, raws, strict=True)]
-        if ordinary:
-            samples.append(_ordinary_sample(original, *ordinary, outputs))
+    # 1. Split the inputs into fitting, validation and test, with some variants reserved.
+    data = prepare(original, pairs, keep, request.keep_label, guards, options)
+    outputs, concepts = data.outputs, data.concepts
+    subject.output = subject.output or outputs.kind  # A repair may shrink logits until they resemble probabilities.
+    inputs = concepts[0].given.inputs
+    layers = editable_layers(subject, inputs.take(inputs.rows[:LAYER_SAMPLE]))
+    screened = [*(concept.given for concept in concepts), *filter(None, [data.keep])]
+    costs = [(given, work_per_row(subject, layers, given.inputs)) for given in screened]
 
-    # 2. Split the groups into fitting, validation and test sets.
-    shares = [PAIR_SHARES] * len(pairs) + [GUARD_SHARES] * len(guards)
-    splits = [SplitRequest.of(*each) for each in zip(sets, raws, shares, strict=True)]
-    if ordinary:
-        splits.append(SplitRequest(ordinary[0].inputs, ordinary[1], KEEP_SHARES))
-    parts = assign_splits(splits, options.seed)
+    # 2. Run the original model on the test pairs, which also gives the speed for a forecast.
+    multiple = _total_work(subject, costs, request.steps) / (len(screened[0].rows_in(TEST)) * costs[0][1] or 1)
+    screened[0].raw(screened[0].rows_in(TEST), multiple)
+    candidates = search_data(data, subject, layers, options, request.tolerance, request.steps)
 
-    def part(index: int, wanted: int) -> Sample:
-        rows = np.flatnonzero(parts[index] == wanted)
-        if not len(rows):
-            raise InputError("There are too few distinct rows to split for fitting, validation and testing. Add more.")
-        return samples[index].take(rows)
-
-    # 3. Try erasure and fine-tuning, and select the smallest repair that works.
-    concepts = range(len(pairs))
-    guarded = range(len(pairs), len(sets))
-    data = SearchData(
-        subject=subject,
-        outputs=outputs,
-        options=options,
-        tolerance=request.tolerance,
-        fitting=[part(index, FIT) for index in concepts],
-        validation=[part(index, VALIDATION).at_most(MAX_VALIDATION_ROWS, rng) for index in concepts],
-        guards=[part(index, VALIDATION).at_most(MAX_VALIDATION_ROWS, rng) for index in guarded],
-        keep=part(-1, FIT) if ordinary else None,
-    )
-    trials = try_repairs(data, request.method, request.steps)
+    # 3. Try erasure and fine-tuning, and select by the certificate's conditions on the validation groups.
+    trials = try_repairs(candidates, request.method, request.steps)
+    if is_small(subject) and len(trials.working) > 1:
+        with with_deltas(subject.module, trials.deltas[trials.best.name]):
+            suspected = find_side_effects(subject, costs, VALIDATION, options, request.allow, rng)
+        trials.add_guards([each.sample for each in suspected.findings if each.fails])
     chosen = trials.best
     add_deltas(subject.module, trials.deltas[chosen.name])
     subject.name = f"{original.name}, repaired"
 
     # 4. Audit both models on the test groups, using the exact weights that will be exported.
-    tests = [select_examples(each, np.flatnonzero(parts[index] == TEST)) for index, each in enumerate(sets)]
-    cards = [_audit_both(original, subject, each, options) for each in tests]
-    tested = [part(index, TEST) for index in range(len(samples))]
-    with progress.stage("Running the repaired model"):
-        after = [sample.outputs_of(subject) for sample in tested]
+    tests = [_Test.of(concept.examples, concept.given, subject, outputs, options) for concept in concepts]
+    guarded = [_Test.of(examples, given, subject, outputs, options) for examples, given in data.guards]
+    ordinary = None
+    if data.keep and len(rows := data.keep_rows(TEST)):
+        sample = data.keep.sample(rows, outputs)
+        with progress.stage("Running the repaired model"):
+            ordinary = sample, sample.outputs_of(subject)
+    effects = find_side_effects(subject, costs, TEST, options, request.allow, rng)
 
-    # 5. Certify only if the concept is cleared, the task is preserved, and no guard's effect has grown.
-    tasks = [measure_task(tested[index], after[index], outputs, point) for index in concepts]
-    conditions = [certificate.concept_is_cleared(cards[index]) for index in concepts]
-    for index, task in enumerate(tasks):
-        title = "The task is kept" + (f" on the pairs of {sets[index].concept.name!r}" if len(pairs) > 1 else "")
-        conditions.append(certificate.task_is_preserved(task, request.tolerance, title))
-    conditions += [
-        certificate.guard_holds(cards[index], tested[index], after[index], outputs, point) for index in guarded
-    ]
-    if ordinary:
-        changed_shares = [
-            certificate.changed_share(tested[index], after[index], outputs, point) for index in (-1, *concepts)
-        ]
-        conditions.append(
-            certificate.ordinary_rows_are_preserved(
-                changed_shares[0], sum(changed_shares[1:]), len(tested[-1]), request.tolerance
-            )
-        )
-    grew, notes = ([], []) if guards else _find_side_effects(original, subject, tests[0], options)
+    # 5. Certify only if the concept is cleared, on unseen variants too, the task is kept, and nothing else has grown.
+    names = [concept.name for concept in concepts]
+    paired = [(test.sample, test.raw) for test in tests]
+    tasks = measure_tasks(paired, ordinary, data.keep_has_concept, outputs, point, names)
+    conditions: list[Condition] = []
+    for concept, test in zip(concepts, tests, strict=True):
+        conditions += _concept_conditions(concept, test, subject, outputs, options)
+    conditions += certificate.task_conditions(tasks, request.tolerance)
+    conditions += [certificate.guard_holds(test.cards, test.sample, test.raw, outputs, point) for test in guarded]
+    conditions.append(certificate.nothing_else_grows(effects, bool(guards)))
+    covers, not_covered = describe_coverage(data, tasks, effects, request.tolerance)
 
-    export = Export(subject, request.source, tests[: len(pairs)], options)
+    export = Export(subject, request.source, [test.examples for test in tests], options)
+    first = concepts[0].given
     return Repair(
         certified=all(condition.passed for condition in conditions),
-        reason=_reason(conditions, grew),
+        reason=_reason(conditions),
         conditions=conditions,
-        concepts=cards[: len(pairs)],
-        guards=cards[len(pairs) :],
+        covers=covers,
+        not_covered=not_covered,
+        concepts=[test.cards for test in tests],
+        guards=[test.cards for test in guarded],
         attempts=trials.attempts,
         chosen=chosen.name,
         task_measure=tasks[0].measure,
-        grew=grew,
-        examples=_changed_examples(tested[0], after[0], outputs),
-        parts=tuple(len(np.unique(samples[0].group[parts[0] == each])) for each in (FIT, VALIDATION, TEST)),
-        notes=[*notes, *_notes(sets[: len(pairs)], samples, export)],
-        model=subject.module,
+        grew=list(dict.fromkeys(str(each) for each in effects.findings if each.has_grown and not each.is_task)),
+        examples=_changed_examples(tests[0].sample, tests[0].raw, outputs),
+        parts=tuple(len(np.unique(first.group[first.rows_in(part)])) for part in (FIT, VALIDATION, TEST)),
+        notes=list(_notes(data, bool(candidates.swapped), effects, request, export)),
+        subject=subject,
+        test_pairs=export.tests,
         exporter=export,
     )
 
@@ -222,88 +209,82 @@ def _as_list(examples: Any) -> list[Examples]:
     return list(examples) if isinstance(examples, list | tuple) else [examples]
 
 
-def _prepare_pairs(subject: Subject, examples: Any) -> Examples:
-    """Validate the pairs, convert them to the model's input type, and sort them into a canonical order."""
-    if not (isinstance(examples, Examples) and examples.pair):
-        raise InputError(
-            "A repair needs pairs. Pass Examples with pair ids, such as those from make_pairs or a screen's finding."
-        )
-    groups = len((examples.group or examples.pair).values)
-    if groups < MIN_GROUPS_TO_REPAIR:
-        raise InputError(
-            f"{examples.concept.name!r} has {groups} independent group(s) of pairs. A repair needs "
-            f"{MIN_GROUPS_TO_REPAIR} to run, and a certificate needs hundreds of pairs. Add more."
-        )
-    return canonical_order(bind_examples(subject.interface, examples)).examples
+def _total_work(subject: Subject, costs: Sequence[tuple[InputSet, float]], steps: int) -> float:
+    """Estimate the multiplications of a repair that does not stop early: every row twice, tuning, and the screen."""
+    passes = sum(2 * len(given.inputs) * work for given, work in costs)
+    tuning = 3 * steps * rows_per_step(subject) * sum(work for _, work in costs)
+    return passes + tuning + (0 if is_small(subject) else SCREEN_WORK)
 
 
-def _prepare_keep_rows(
-    subject: Subject, keep: Any, rng: np.random.Generator
-) -> tuple[PlainInputs, Indices, Indices | None]:
-    """Sample the `keep` rows. Return them with their groups and, if they are `Examples`, their concept values."""
-    value = keep.concept.codes if isinstance(keep, Examples) else None
-    given = resolve_plain_inputs(bind_examples(subject.interface, keep) if isinstance(keep, Examples) else keep)
-    inputs = bind_inputs(subject.interface, given.inputs)
-    if is_causal_lm(subject.module):
-        check_outcome_defined(subject, inputs)
-    rows = np.sort(rng.permutation(len(inputs))[:MAX_KEEP_ROWS])
-    sampled = PlainInputs(inputs.take(rows), given.label and given.label.take(rows))
-    return sampled, given.group.codes[rows] if given.group else rows, None if value is None else value[rows]
+@dataclass(frozen=True, eq=False)
+class _Test:
+    """A set's test pairs. `rows` are their positions in the set, and `raw` holds the repaired model's outputs."""
+
+    examples: Examples
+    rows: Indices
+    sample: Sample
+    raw: Floats
+    cards: Cards
+
+    @classmethod
+    def of(
+        cls, examples: Examples, given: InputSet, repaired: Subject, outputs: Outputs, options: AuditOptions
+    ) -> "_Test":
+        rows = given.rows_in(TEST)
+        examples = select_examples(examples, rows)
+        sample = given.sample(rows, outputs)
+        with progress.stage("Running the repaired model"):
+            raw = sample.outputs_of(repaired)
+        before, after = _audit(given.original, examples, sample.raw, options), _audit(repaired, examples, raw, options)
+        return cls(examples, rows, sample, raw, Cards(before=before, after=after))
 
 
-def _ordinary_sample(
-    subject: Subject, given: PlainInputs, group: Indices, value: Indices | None, outputs: Outputs
-) -> Sample:
-    raw = to_floats(subject.predict(given.inputs))
-    return Sample(given.inputs, given.inputs.rows, group, value, truth_of(outputs, given.label), raw)
-
-
-def _audit_both(original: Subject, repaired: Subject, examples: Examples, options: AuditOptions) -> Cards:
-    """Audit both models. The subgroup search uses a table's columns or a text's words, and otherwise the last site."""
+def _audit(subject: Subject, examples: Examples, raw: Floats | None, options: AuditOptions) -> ClaimCard:
+    """Audit a model. The subgroup search uses a table's columns or a text's words, and otherwise the last site."""
     inputs = examples.inputs
     has_features = inputs.is_text or inputs.kind == "table" or inputs.table(inputs.rows[:1]) is not None
-    sites = () if has_features else tuple(original.sites(inputs.take(inputs.rows[:2]))[-1:])
-    audit_options = options.model_copy(update={"sites": sites})
-    return Cards(
-        before=run_audit(original, examples, audit_options), after=run_audit(repaired, examples, audit_options)
-    )
+    sites = () if has_features else tuple(subject.sites(inputs.take(inputs.rows[:2]))[-1:])
+    with progress.stage("Auditing"):
+        return run_audit(subject, examples, options.model_copy(update={"sites": sites}), known=raw)
 
 
-def _find_side_effects(
-    original: Subject, repaired: Subject, examples: Examples, options: AuditOptions
-) -> tuple[list[str], list[str]]:
-    """Screen both models. Return the built-in suspects whose use grew by more than the margin, and a note."""
-    rows = np.sort(stream(options.seed, "side effects").permutation(len(examples))[:SIDE_EFFECT_ROWS])
-    given = PlainInputs(examples.inputs.take(rows))
-    try:
-        before, after = (
-            run_screen(subject, given, options, {}, "mined", SIDE_EFFECT_PASSES) for subject in (original, repaired)
-        )
-    except InputError as error:
-        return [], [f"No guard was given, and the built-in suspects could not be tested ({first_line(error)})."]
-    earlier = {suspect.name: suspect for suspect in before.suspects}
-    grew = []
-    for suspect in after.suspects:
-        old = earlier.get(suspect.name)
-        if old and suspect.verdict is Verdict.USED and suspect.share > max(old.share + options.margins.share, old.high):
-            grew.append(f"{suspect.name} ({old.share:.0%} before, {suspect.share:.0%} after)")
-    note = (
-        f"No guard was given, so {len(after.suspects)} built-in suspects were tested on {len(rows)} rows, before and "
-        f"after the repair. Of those, {len(grew) or 'none'} grew. "
-        "This is not a condition of the certificate. Pass a guard to make it one."
-    )
-    return grew, [note]
+def _concept_conditions(
+    concept: Concept, test: _Test, repaired: Subject, outputs: Outputs, options: AuditOptions
+) -> Iterator[Condition]:
+    yield certificate.concept_is_cleared(test.cards)
+    if concept.variants:
+        unseen = np.flatnonzero(concept.variants.earliest[test.rows] == TEST)
+        card = None
+        with suppress(TooFewExamplesError):
+            if len(np.unique(test.sample.value[unseen] if test.sample.value is not None else ())) > 1:
+                card = _audit(repaired, select_examples(test.examples, unseen), test.raw[unseen], options)
+        description = f"{plural(len(concept.variants.tested), 'variant')} that the repair never saw"
+        remedy = "The repair does not generalise to new variants. Add pairs with many more variants."
+        yield certificate.variants_are_cleared(concept.name, description, card, remedy)
+    elif concept.terms and len(concept.terms.given) > len(concept.examples.concept.values):
+        terms = Column.of("term", terms_of_members(test.sample.inputs, test.sample.pair), len(test.sample))
+        if len(terms.values) <= MAX_TESTED_VALUES:
+            evidence = pooled_evidence(test.sample, test.raw, outputs, options, terms)
+            yield certificate.no_term_is_used(concept.name, evidence)
+    if concept.marks:
+        card = None
+        with suppress(TooFewExamplesError):
+            if len(concept.marks.pairs_in(TEST)):
+                moved = concept.marks.examples(TEST, 1, concept.name, stream(options.seed, "moved marks"))
+                card = _audit(repaired, moved, None, options)
+        description = "the mark moved to other places where the original responds to it"
+        remedy = "Add pairs with the mark in every place where it occurs."
+        yield certificate.variants_are_cleared(concept.name, description, card, remedy)
 
 
-def _reason(conditions: Sequence[Condition], grew: Sequence[str]) -> str:
+def _reason(conditions: Sequence[Condition]) -> str:
     failed = [condition for condition in conditions if not condition.passed]
     passed = " ".join(condition.summary for condition in conditions if condition.passed)
-    warning = f" The model now relies more on {'; '.join(grew)}." if grew else ""
     if not failed:
-        return f"Certified. {passed}{warning}"
+        return f"Certified. {passed}"
     remedies = " ".join(dict.fromkeys(condition.remedy for condition in failed))
     met = f" Conditions met: {passed}" if passed else ""
-    return f"Not certified. {' '.join(condition.summary for condition in failed)} {remedies}{met}{warning}"
+    return f"Not certified. {' '.join(condition.summary for condition in failed)} {remedies}{met}"
 
 
 def _changed_examples(sample: Sample, raw: Floats, outputs: Outputs) -> list[ShownPair]:
@@ -328,17 +309,20 @@ def _changed_examples(sample: Sample, raw: Floats, outputs: Outputs) -> list[Sho
     return examples
 
 
-def _notes(sets: Sequence[Examples], samples: Sequence[Sample], export: Export) -> list[str]:
-    notes = []
-    for examples, sample in zip(sets, samples, strict=False):
-        if examples.label and sample.truth is None:
-            notes.append(
-                f"The labels of {examples.concept.name!r} were not used: they change within pairs, or are neither the "
-                "names nor the indices of the model's classes."
-            )
+def _notes(data: RepairData, has_swaps: bool, effects: SideEffects, request: Request, export: Export) -> Iterator[str]:
+    labelled = [(repr(concept.name), concept.given.label) for concept in data.concepts]
+    for name, label in (*labelled, ("the ordinary rows", data.keep and data.keep.label)):
+        if label and true_values(data.outputs, label) is None:
+            yield f"The labels of {name} were not used, since they do not name one of the model's classes each."
+    for concept in data.concepts:
+        if concept.terms and has_swaps:
+            related = concept.terms.related
+            also = f", and to {len(related)} related terms such as {listing(related[:3])}" if related else ""
+            yield f"The swaps of {concept.name!r} were also fitted in other contexts, from your texts{also}."
+    if unknown := [name for name in request.allow if fold(name) not in map(fold, effects.tested)]:
+        yield f"The screen tested no feature called {listing(unknown)}, so allowing it had no effect."
     if not export.has_a_suite:
-        notes.append(
+        yield (
             "No suite is written, because a file cannot refer to this model or store these inputs. As a regression "
-            "test, audit each later version and pass the card to cc.assert_verdict."
+            "test, audit each later version on test_pairs, and pass the card to cc.assert_verdict."
         )
-    return notes

@@ -30,6 +30,7 @@ from claimcard.report.document import (
     capitalised,
     clipped,
     listed,
+    optional,
 )
 from claimcard.report.figures import BLUE, GREY, VERMILION, drawing
 from claimcard.report.result import Result
@@ -47,6 +48,7 @@ _SAVED_BY_TRANSFORMERS = re.compile(
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.(json|model)|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
     r"|(special_tokens_map|added_tokens|certificate)\.json"
 )
+MAX_NOT_COVERED = 3
 MEMBERS = ("One version", "The other")
 MARKERS = {
     "none": ("s", GREY, "the original"),
@@ -94,8 +96,10 @@ class Attempt(Record):
         layers: The layers whose weights it changes.
         size: The number of free parameters in the change.
         remaining: The concept's remaining effect divided by the margin, for the measure on which that ratio is largest.
+        transfer: The same ratio for the swaps in other contexts than the pairs', if the concept is a swap of words.
         task: The accuracy, the agreement with the original if there are no labels, or a regressor's explained variance.
         loss: A smooth version of `task`, where lower is better.
+        largest_loss: The largest loss of `task` in any class or named group.
         is_sound: Whether it appears to preserve the task and the guards.
     """
 
@@ -105,8 +109,10 @@ class Attempt(Record):
     rank: int
     size: int
     remaining: float
+    transfer: float | None = None
     task: float
     loss: float
+    largest_loss: float | None = None
     is_sound: bool
 
 
@@ -123,20 +129,25 @@ class Repair(Result):
     Attributes:
         model: The best attempt, whether or not it is certified: a module of the original's class, with no hooks.
             None for a result that was loaded from a file.
+        subject: That model with the original's tokenizer and settings, for `audit` and `screen`.
+        test_pairs: Each concept's test pairs, for auditing later versions of the model.
         certified: Whether all the `conditions` hold, on groups that were used for neither fitting nor selection.
         reason: A short explanation of the outcome, with remedies for any failed condition.
+        covers, not_covered: What the conditions test, and what they leave out.
         before, after: The audits of the first concept. `concepts` has those of every concept, and `guards` those of
             every guard.
         attempts, chosen: Every repair that was tried, and the name of the one that was applied to `model`.
-        grew: If no guards were given, the built-in suspects that the model relies on more after the repair.
+        grew: The features that the model was shown to rely on more after the repair, other than those of the task.
         parts: The numbers of fitting, validation and test groups.
     """
 
-    format: int = 2
+    format: int = 3
     kind: Literal["repair"] = "repair"
     certified: bool
     reason: str
     conditions: list[Condition]
+    covers: list[str]
+    not_covered: list[str]
     concepts: list[Cards]
     guards: list[Cards]
     attempts: list[Attempt]
@@ -146,14 +157,20 @@ class Repair(Result):
     examples: list[ShownPair]
     parts: tuple[int, ...]
     notes: list[str]
-    model: Any = Field(default=None, exclude=True, repr=False)
+    subject: Any = Field(default=None, exclude=True, repr=False)
+    test_pairs: Any = Field(default=(), exclude=True, repr=False)
     exporter: Callable[[OutputFolder, "Repair"], None] | None = Field(default=None, exclude=True, repr=False)
 
     @model_validator(mode="before")
     @classmethod
     def _migrated(cls, stored: Any) -> Any:
-        """Format 1 differs only in the format of its cards, which migrate themselves."""
-        return stored | {"format": 2} if isinstance(stored, dict) and stored.get("format") == 1 else stored
+        """Formats 1 and 2 state no coverage. Their cards migrate themselves."""
+        is_old = isinstance(stored, dict) and stored.get("format") in (1, 2)
+        return stored | {"format": 3, "covers": [], "not_covered": []} if is_old else stored
+
+    @property
+    def model(self) -> Any:
+        return self.subject and self.subject.module
 
     @property
     def before(self) -> ClaimCard:
@@ -209,17 +226,19 @@ class Repair(Result):
 
 def _repair_document(repair: Repair) -> Document:
     conditions = [[each.name, "yes" if each.passed else "no", each.summary] for each in repair.conditions]
+    has_transfer = any(each.transfer is not None for each in repair.attempts)
     tried = []
     for each in repair.attempts:
         mark = "chosen" if each.name == repair.chosen else ""
-        tried.append([each.name, mark, f"{each.remaining:.2f}", f"{each.task:z.1%}"])
-    table = Table(["Repair", "", "Effect ÷ margin", repair.task_measure.capitalize()], tried, 2)
+        effects = [f"{each.remaining:.2f}", *[optional(each.transfer)] * has_transfer]
+        tried.append([each.name, mark, *effects, f"{each.task:z.1%}", optional(each.largest_loss, "z.1%")])
+    effects = ["Effect ÷ margin", *["In other contexts"] * has_transfer]
+    table = Table(["Repair", "", *effects, repair.task_measure.capitalize(), "Largest loss"], tried, 2)
     examples = [Example("", pair_versions(pair, MEMBERS)) for pair in repair.examples]
     blocks = [
-        Section(
-            "The evidence",
-            [repair.reason, Table(["Condition", "Holds", "Evidence"], conditions, 3), Bullets(repair.notes)],
-        ),
+        Section("The evidence", [Table(["Condition", "Holds", "Evidence"], conditions, 3), Bullets(repair.notes)]),
+        Section("What the conditions cover", [Bullets(repair.covers)]),
+        Section("What they do not cover", [Bullets(repair.not_covered)]),
         Section("Repairs tried", [Chart("trade-off", partial(_trade_off_figure, repair), CAPTION), table]),
         Section("The test pairs on which the original model differed most", examples),
     ]
@@ -239,9 +258,14 @@ def _first_page(repair: Repair, status: str) -> FirstPage:
     for card in (each.after for each in repair.concepts):
         if card.rule == RULE and card.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
             clearances += [f"After the repair, {card.concept!r} is cleared.", *clearance(card)]
-    warnings = [f"The model now relies more on {'; '.join(repair.grew)}."] if repair.grew else []
+    reported = [each for each in repair.grew if not any(each in condition.summary for condition in failed)]
+    warnings = [f"Outside the certificate, the model now relies more on {listed(reported)}."] if reported else []
+    if not repair.covers:
+        warnings.append("This certificate did not test every class, named group and variant. Repair again to do so.")
     if after.rule != RULE:
         warnings.append(f"This certificate used an earlier rule ({after.rule!r}). Audit again to confirm it.")
+    left_out = len(repair.not_covered) - MAX_NOT_COVERED
+    more = [f"{left_out} more, listed in the evidence."] if left_out > 0 else []
     outcome = f"fails {len(failed)} of its {len(repair.conditions)} conditions" if failed else "meets every condition"
     next_step = "Repeat this audit on every later version of the model."
     next_step = f"Review the warning before you release the repaired model. {next_step}" if warnings else next_step
@@ -249,7 +273,7 @@ def _first_page(repair: Repair, status: str) -> FirstPage:
         label=capitalised(status),
         tone="good" if repair.certified else "bad",
         headline=f"{capitalised(status)}: the repair of {concepts} {outcome}.",
-        answer=[each.summary for each in failed or repair.conditions],
+        answer=[f"{each.name}: no. {each.summary}" for each in failed] or [each.summary for each in repair.conditions],
         definitions=definitions(after.margins, has_flips=after.decisions is not None),
         warnings=warnings,
         question=[f"Has the model stopped using {concepts}, without losing accuracy or gaining another shortcut?"],
@@ -258,11 +282,7 @@ def _first_page(repair: Repair, status: str) -> FirstPage:
         tables=[Table(["Attribute", "Before", "After"], rows, 3)],
         examples=[Example("", pair_versions(pair, MEMBERS, is_short=True)) for pair in repair.examples[:1]],
         to_do=list(dict.fromkeys(each.remedy for each in failed)) if failed else [next_step],
-        not_tested=[
-            f"Changes of {concepts} other than those in these pairs, and inputs unlike these.",
-            "Whether the attribute can still be decoded from the model's activations.",
-            "Whether the model has other shortcuts.",
-        ],
+        not_tested=[*repair.not_covered[:MAX_NOT_COVERED], *more] or ["Inputs unlike these, and other shortcuts."],
         facts={
             "Model": f"{clipped(repair.before.boundary.model, 70)}, repaired (ID {after.boundary.weights}).",
             "Data": f"{fit_groups:,} groups for fitting, {validation_groups:,} for validation and "

@@ -1,19 +1,20 @@
 """Fit candidate repairs on the fitting groups, and select the smallest that works on the validation groups."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from claimcard.core import progress
-from claimcard.core.arrays import Floats
+from claimcard.core.arrays import Floats, to_floats
 from claimcard.core.stats import stream
+from claimcard.data.columns import Column
 from claimcard.evidence.measurements import ModelEvidence
 from claimcard.evidence.options import AuditOptions
 from claimcard.evidence.swap_test import PairedOutputs, swap_test
 from claimcard.model.outputs import Outputs, Prediction
 from claimcard.model.subject import Subject
-from claimcard.workflows.repair.certificate import measure_task
+from claimcard.network.state_guard import evaluation_mode
 from claimcard.workflows.repair.erasure import (
     Directions,
     erasure_sites,
@@ -21,34 +22,50 @@ from claimcard.workflows.repair.erasure import (
     fit_recalibration,
     is_logit_layer,
 )
-from claimcard.workflows.repair.layers import Deltas, Layer, editable_layers, sum_deltas, with_deltas
+from claimcard.workflows.repair.layers import Deltas, Layer, is_small, sum_deltas, with_deltas
+from claimcard.workflows.repair.passes import Passes
 from claimcard.workflows.repair.result import Attempt
 from claimcard.workflows.repair.samples import Sample
+from claimcard.workflows.repair.side_effects import measure_growth
+from claimcard.workflows.repair.task import Part, class_names, largest_loss, measure_tasks
 from claimcard.workflows.repair.tuning import TuningOptions, tune, tuned_layers
 
 RANKS = (1, 2, 4, 8, 16, 32)
 TUNED_RANK = 8
 MAX_RECALIBRATED = 5
+CHECKS = 3  # The number of times that a fine-tuning is evaluated.
+MAX_DOUBLINGS = 1.5
 ROWS_FOR_DIRECTIONS = 600
 MAX_COUPLES = 3000
 # In margins. The test groups must bound the effect within the margins, so the estimate must be well within them.
 MAX_REMAINING = 0.35
 NEGLIGIBLE = 0.1
 LOSS_TOLERANCE = 1.1  # As a multiple of the lowest loss.
+CHANCE_LOSS = 2  # The number of validation groups in a class that may change by chance.
+# The effect, in margins, that may remain in contexts unlike the pairs, for tuning to stop early or to count as enough.
+MAX_TRANSFER = 0.75
 
 
 @dataclass(frozen=True, eq=False)
 class SearchData:
-    """The data for fitting and selecting repairs. `subject` is the copy, with the original weights between trials."""
+    """The data for fitting and selecting repairs. `subject` is the copy, with the original weights between trials.
+
+    Attributes:
+        keep: The ordinary rows for fitting and for validation.
+        swapped: The pairs that were made in other contexts than those of the user's, for fitting and for validation.
+    """
 
     subject: Subject
+    layers: Sequence[Layer]
     outputs: Outputs
     options: AuditOptions
     tolerance: float
     fitting: Sequence[Sample]
     validation: Sequence[Sample]
     guards: Sequence[Sample]
-    keep: Sample | None
+    keep: Sequence[Sample] | None
+    keep_has_concept: bool
+    swapped: Sequence[tuple[Sample, Sample]]
 
 
 @dataclass
@@ -56,38 +73,59 @@ class Trials:
     data: SearchData
     attempts: list[Attempt] = field(default_factory=list)
     deltas: dict[str, Deltas] = field(default_factory=dict)
+    class_losses: Floats = field(default_factory=lambda: np.zeros(0))  # On the pairs, of the latest candidate.
+    _passes: dict[Sample, tuple[Layer, Passes]] = field(default_factory=dict)
+
+    def outputs(self, samples: Sequence[Sample], deltas: Deltas) -> list[Floats]:
+        """Run a candidate, with the exact weights that would be exported."""
+        if not deltas:
+            return [sample.raw for sample in samples]
+        subject = self.data.subject
+        first = next(layer for layer in self.data.layers if f"{layer.path}.weight".lstrip(".") in deltas)
+        raws = []
+        with with_deltas(subject.module, deltas), progress.stage("Evaluating a repair", silent=True):
+            for sample in samples:
+                if is_small(subject):
+                    raws.append(sample.outputs_of(subject))
+                    continue
+                if self._passes.get(sample, (None,))[0] is not first:
+                    self._passes[sample] = first, Passes(subject, sample.inputs, [first])
+                with evaluation_mode(subject.module):
+                    raws.append(to_floats(self._passes[sample][1].outputs(sample.inputs.rows)))
+        return raws
 
     def evaluate(self, deltas: Deltas, **fields: object) -> Attempt:
-        """Evaluate and record a candidate, with the exact weights that would be exported."""
+        """Record a candidate's estimates of the certificate's conditions."""
         data = self.data
-        subject = data.subject
         point = data.options.operating_point
-        with with_deltas(subject.module, deltas), progress.stage("Evaluating a repair", silent=True):
-            samples = [*data.validation, *data.guards]
-            raws = [sample.outputs_of(subject) if deltas else sample.raw for sample in samples]
+        keep = data.keep[1] if data.keep else None
+        swapped = [validation for _, validation in data.swapped]
+        samples = [*data.validation, *filter(None, [keep]), *swapped]
+        raws = self.outputs(samples, deltas)
         is_finite = all(np.isfinite(raw).all() for raw in raws)
-        raws = raws if is_finite else [sample.raw for sample in samples]
-        concepts = list(zip(data.validation, raws, strict=False))
-        tasks = [measure_task(sample, raw, data.outputs, point) for sample, raw in concepts]
-        counted = [task for task in tasks if len(task.after)]
-        # Allow for two validation rows that change by chance.
-        keeps_task = all(
-            (task.after - task.before).mean() >= -data.tolerance - 2 / len(task.after) and not task.collapsed()
-            for task in counted
+        raw_of = dict(zip(samples, raws if is_finite else self.outputs(samples, {}), strict=True))
+        concepts = [(sample, raw_of[sample]) for sample in data.validation]
+        ordinary = (keep, raw_of[keep]) if keep else None
+        tasks = measure_tasks(concepts, ordinary, data.keep_has_concept, data.outputs, point)
+        keeps_task = largest_loss(tasks, CHANCE_LOSS) <= data.tolerance
+        of_classes = [
+            [task.parts.get(Part("class", (name,))) for task in tasks[: len(concepts)]]
+            for name in class_names(data.outputs)
+        ]
+        self.class_losses = np.array(
+            [max((each.loss for each in scores if each and each.units), default=-1) for scores in of_classes]
         )
-        guards = zip(data.guards, raws[len(concepts) :], strict=True)
-        keeps_guards = all(
-            _remaining_effect(data, guard, raw) <= _remaining_effect(data, guard, guard.raw) + 1
-            for guard, raw in guards
-        )
+        on_pairs = [task.overall.after for task in tasks[: len(concepts)]]
         attempt = Attempt.model_validate(
             fields
             | {
                 "layers": sorted({name.rpartition(".")[0] for name in deltas}),
                 "remaining": max(_remaining_effect(data, sample, raw) for sample, raw in concepts),
-                "task": min((task.after.mean() for task in counted), default=0.0),
-                "loss": np.mean([task.loss for task in tasks]),
-                "is_sound": is_finite and keeps_task and keeps_guards,
+                "transfer": max((_remaining_effect(data, each, raw_of[each]) for each in swapped), default=None),
+                "task": min((scores.mean() for scores in on_pairs if len(scores)), default=0.0),
+                "loss": np.mean([task.loss for task in tasks[: len(concepts)]]),
+                "largest_loss": largest_loss(tasks),
+                "is_sound": is_finite and keeps_task and self._keeps(data.guards, deltas),
             }
         )
         if is_finite:
@@ -95,14 +133,39 @@ class Trials:
             self.deltas[attempt.name] = deltas
         return attempt
 
+    def _keeps(self, guards: Sequence[Sample], deltas: Deltas) -> bool:
+        options = self.data.options
+        for guard, raw in zip(guards, self.outputs(guards, deltas), strict=True):
+            growth = measure_growth(guard, raw, self.data.outputs, options.operating_point, options.margins)
+            if not growth.after - growth.before <= growth.limit:
+                return False
+        return True
+
+    def add_guards(self, guards: Sequence[Sample]) -> None:
+        """Rule out the working candidates that rely more on these features, unless that is all of them."""
+        failing = [each.name for each in self.working if not self._keeps(guards, self.deltas[each.name])]
+        if len(failing) < len(self.working):
+            unsound = {"is_sound": False}
+            self.attempts = [
+                each.model_copy(update=unsound) if each.name in failing else each for each in self.attempts
+            ]
+
+    @property
+    def working(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.is_sound and attempt.remaining <= MAX_REMAINING]
+
     @property
     def best(self) -> Attempt:
-        """The smallest working repair with near-best task loss or, if none works, the one that comes closest."""
-        working = [attempt for attempt in self.attempts if attempt.is_sound and attempt.remaining <= MAX_REMAINING]
-        best_loss = min(attempt.loss for attempt in working or self.attempts)
-        if working:
-            near_best = [attempt for attempt in working if attempt.loss <= LOSS_TOLERANCE * best_loss + 0.01]
-            return min(near_best, key=lambda attempt: (attempt.size, attempt.remaining))
+        """The smallest working repair among those that best meet each condition, or else the one that comes closest."""
+        if working := self.working:
+            transfer = max(LOSS_TOLERANCE * min(each.transfer or 0 for each in working), MAX_REMAINING)
+            working = [each for each in working if (each.transfer or 0) <= transfer]
+            # The test must bound each class's loss, which needs an estimate well within the tolerance.
+            loss = max(min(each.largest_loss or 0 for each in working), self.data.tolerance / 4)
+            working = [each for each in working if (each.largest_loss or 0) <= loss]
+            best_loss = min(each.loss for each in working)
+            near_best = [each for each in working if each.loss <= LOSS_TOLERANCE * best_loss + 0.01]
+            return min(near_best, key=lambda each: (each.size, each.remaining))
         inside = [attempt for attempt in self.attempts if attempt.is_sound and attempt.remaining < 1]
         changes = [attempt for attempt in self.attempts if attempt.method != "none"] or self.attempts
         return min(
@@ -110,17 +173,25 @@ class Trials:
             key=lambda attempt: np.log(attempt.remaining + MAX_REMAINING) + 4 * attempt.loss + (not attempt.is_sound),
         )
 
+    def is_enough(self, attempt: Attempt, remaining: float) -> bool:
+        """Whether no further candidate is needed: every condition holds, with room for the test's bounds."""
+        has_room = (attempt.largest_loss or 0) <= self.data.tolerance / 4
+        return (
+            attempt.is_sound and has_room and attempt.remaining <= remaining and (attempt.transfer or 0) <= MAX_TRANSFER
+        )
+
 
 def try_repairs(data: SearchData, method: str | None, steps: int) -> Trials:
     trials = Trials(data)
-    if trials.evaluate({}, name="no change", method="none", rank=0, size=0).remaining <= NEGLIGIBLE:
+    if trials.is_enough(trials.evaluate({}, name="no change", method="none", rank=0, size=0), NEGLIGIBLE):
         return trials
-    subject = data.subject
+    subject, layers = data.subject, data.layers
+    # A word's effect depends on its context, so erasing it from a text's pooled vector does not transfer to others.
+    skips_erasure = method != "erase" and data.swapped and not is_small(subject)
     rng = stream(data.options.seed, "rows for directions")
     subsamples = [sample.at_most(ROWS_FOR_DIRECTIONS, rng) for sample in data.fitting]
-    layers = editable_layers(subject, subsamples[0].inputs.take(subsamples[0].inputs.rows[:32]))
     with progress.stage("Finding where the pairs differ"):
-        sites = fit_directions(subject, erasure_sites(layers), subsamples)
+        sites = [] if skips_erasure else fit_directions(subject, erasure_sites(layers), subsamples)
 
     if method != "tune":
         with progress.stage("Trying erasures"):
@@ -130,24 +201,35 @@ def try_repairs(data: SearchData, method: str | None, steps: int) -> Trials:
         if is_logit_layer(layers[-1], data.outputs):
             _recalibrate(trials, layers[-1], subsamples)
     best = trials.best
-    if method == "erase" or (best.is_sound and best.remaining <= NEGLIGIBLE and best.loss <= trials.attempts[0].loss):
+    if method == "erase" or (trials.is_enough(best, NEGLIGIBLE) and best.loss <= trials.attempts[0].loss):
         return trials
 
     tuned = tuned_layers(subject, layers)
     size = sum(TUNED_RANK * (len(layer.matrix) + layer.matrix[0].numel()) for layer in tuned)
+    stops = sorted({-(-steps * check // CHECKS) for check in range(1, CHECKS + 1)})
+    class_weights = np.ones(len(class_names(data.outputs)))
+    pairs = [*data.fitting, *(fitting for fitting, _ in data.swapped)]
 
     def try_tuning(name: str, start: Deltas, keep_weight: float) -> None:
-        options = TuningOptions(TUNED_RANK, steps, keep_weight, data.options.seed)
-        with with_deltas(subject.module, start):
-            deltas = tune(subject, tuned, sites, data.fitting, data.keep, data.outputs, options)
-        trials.evaluate(sum_deltas(start, deltas), name=name, method="tune", rank=TUNED_RANK, size=size)
+        options = TuningOptions(TUNED_RANK, stops, keep_weight, data.keep_has_concept, data.options.seed, class_weights)
+        keep = data.keep[0] if data.keep else None
+        with progress.stage("Tuning"):
+            candidates = tune(subject, tuned, start, sites, pairs, keep, data.outputs, options)
+            for stop, deltas in zip(stops, candidates, strict=True):
+                title = name if stop == steps else f"{name}, for {stop} steps"
+                attempt = trials.evaluate(deltas, name=title, method="tune", rank=TUNED_RANK, size=size)
+                # Only a large model is worth stopping early, since the last steps still lower the remaining effect.
+                if not is_small(subject) and trials.is_enough(attempt, 2 * NEGLIGIBLE):
+                    return
+                # A class whose loss the test could not bound gets more weight for its labels.
+                class_weights[:] *= 2 ** np.clip(trials.class_losses / data.tolerance + 0.5, 0, MAX_DOUBLINGS)
 
-    name = f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}"
-    try_tuning(name, {}, 1.0)
-    if trials.best.remaining > MAX_REMAINING or not trials.best.is_sound:
-        # The ordinary rows may also contain the concept, in which case their loss opposes the loss on the pairs.
+    try_tuning(f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}", {}, 1.0)
+    if not trials.working:
         start = trials.best if trials.best.method == "erase" else trials.attempts[-1]
-        try_tuning(f"{start.name}, then tune further", trials.deltas[start.name], 0.1)
+        # Ordinary rows that contain the concept oppose the pairs, so they get less weight unless the task suffered.
+        keep_weight = 3.0 if not start.is_sound else 0.1 if data.keep_has_concept else 1.0
+        try_tuning(f"{start.name}, then tune further", trials.deltas[start.name], keep_weight)
     return trials
 
 
@@ -173,8 +255,9 @@ def _recalibrate(trials: Trials, last: Layer, samples: Sequence[Sample]) -> None
     near = [other for other in trials.attempts if other.method == "erase" and other.remaining < 1]
     for plain in sorted(near, key=lambda other: (other.remaining > MAX_REMAINING, other.size))[:MAX_RECALIBRATED]:
         deltas = trials.deltas[plain.name]
+        raws = trials.outputs(samples, deltas)
         with with_deltas(data.subject.module, deltas):
-            deltas = sum_deltas(deltas, fit_recalibration(data.subject, last, samples, data.outputs))
+            deltas = sum_deltas(deltas, fit_recalibration(last, samples, raws, data.outputs))
         attempt = trials.evaluate(
             deltas, name=f"{plain.name}, and recalibrate", method="erase", rank=plain.rank, size=plain.size
         )
@@ -185,19 +268,22 @@ def _recalibrate(trials: Trials, last: Layer, samples: Sequence[Sample]) -> None
         trials.attempts = [other for other in trials.attempts if other is not worse]
 
 
-def _pooled_evidence(sample: Sample, raw: Floats, outputs: Outputs, options: AuditOptions) -> ModelEvidence:
+def pooled_evidence(
+    sample: Sample, raw: Floats, outputs: Outputs, options: AuditOptions, by: Column | None = None
+) -> ModelEvidence:
     """Run the swap test on all combinations of two members of a pair, pooled into one contrast."""
     couples = sample.couples
     couples = couples.take(couples.sample(MAX_COUPLES, stream(options.seed, "couples")))
-    members = raw[np.stack([couples.rows, couples.towards], axis=1)]
+    rows = np.stack([couples.rows, couples.towards], axis=1)
     rule = outputs.at(options.operating_point, raw)
-    paired = PairedOutputs.from_pairs(rule, Prediction(members), sample.group[couples.rows], ("one", "other"))
-    return swap_test(paired, options.margins).evidence
+    paired = PairedOutputs.from_pairs(rule, Prediction(raw[rows]), sample.group[couples.rows], ("one", "other"))
+    groups = [Column.of(by.name, by.cells(rows.ravel()), rows.size)] if by else []
+    return swap_test(replace(paired, by=groups), options.margins).evidence
 
 
 def _remaining_effect(data: SearchData, sample: Sample, raw: Floats) -> float:
     """Return the concept's effect divided by the margin, for the measure on which that ratio is largest."""
-    evidence = _pooled_evidence(sample, raw, data.outputs, data.options)
+    evidence = pooled_evidence(sample, raw, data.outputs, data.options)
     effect = evidence.input_effect
     scale = effect.probability or effect.logit
     mean_margin, size_margin = evidence.margins.in_sigmas(effect.sigma)

@@ -6,9 +6,10 @@ rows to the original's outputs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,32 +18,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from claimcard.core import progress
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Floats, Indices
 from claimcard.core.stats import stream
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
-from claimcard.network.inputs.encoding import Encoded
-from claimcard.network.state_guard import evaluation_mode
+from claimcard.network.engine.fast.kernels import Kernels
+from claimcard.network.state_guard import evaluation_mode, override_forward
 from claimcard.network.tensors import loss_scores
 from claimcard.workflows.repair.erasure import Directions
-from claimcard.workflows.repair.layers import Deltas, Layer, outputs_with_gradients
+from claimcard.workflows.repair.layers import Deltas, Layer, is_small, sum_deltas, with_deltas
+from claimcard.workflows.repair.passes import Passes
 from claimcard.workflows.repair.samples import Sample
 
-SMALL_MODEL = 5_000_000  # Parameters. A larger model has only its later layers tuned, in smaller batches.
 MAX_LAYERS = 40
-SMALL_MODEL_BATCH, LARGE_MODEL_BATCH = 64, 24
-MAX_MEMBERS = 6
+SMALL_MODEL_BATCH, LARGE_MODEL_BATCH = 64, 16
+LARGE_MODEL_EPOCHS = 3  # A large model reuses its batches, whose frozen layers then run only once.
+MAX_MEMBERS = 4
 LEARNING_RATE = 0.03
 AGREEMENT_WEIGHT = 2.0
 ANCHOR_WEIGHT_WITH_LABELS = 0.2
+LABEL_WEIGHT_WITHOUT_CONCEPT = 0.2
 
 
 @dataclass(frozen=True)
 class TuningOptions:
+    """`stops` are the numbers of steps after which the weights are offered as a candidate. The caller may
+    then change `class_weights`, the weight of each class's labels.
+    """
+
     rank: int
-    steps: int
+    stops: Sequence[int]
     keep_weight: float
+    keep_has_concept: bool
     seed: int
+    class_weights: Floats
 
 
 class Adapter:
@@ -82,25 +91,32 @@ class Adapter:
 class TrainingSet:
     """A sample to draw training batches from, with the target scores of its rows."""
 
-    def __init__(self, subject: Subject, sample: Sample, outputs: Outputs) -> None:
+    def __init__(self, subject: Subject, sample: Sample, outputs: Outputs, layers: Sequence[Layer]) -> None:
         self.sample = sample
-        self.encoded = Encoded(subject.interface, sample.inputs)
+        self.passes = Passes(subject, sample.inputs, layers)
         scores = loss_scores(outputs, torch.from_numpy(sample.raw)).numpy()
         self.target = torch.from_numpy(sample.pair_means(scores)).float()
         order = np.argsort(sample.pair, kind="stable")
         self.members = np.split(order, np.cumsum(np.bincount(sample.pair))[:-1])
-        self.shapes = self.encoded.shapes[[rows[0] for rows in self.members]]
+        self.is_labelled = np.zeros(len(sample), bool) if sample.truth is None else ~np.isnan(sample.truth)
         # Weight labelled rows as if the concept were balanced within each label.
-        self.weights = torch.ones(len(sample))
+        self.weights = torch.from_numpy(self.is_labelled).float()
         if sample.truth is not None and sample.value is not None and outputs.kind != "value":
-            self.weights = torch.from_numpy(_balancing_weights(sample.truth.astype(np.intp), sample.value)).float()
+            label, value = sample.truth[self.is_labelled].astype(np.intp), sample.value[self.is_labelled]
+            self.weights[self.is_labelled] = torch.from_numpy(_balancing_weights(label, value)).float()
 
-    def draw(self, count: int, rng: np.random.Generator) -> Indices:
-        """Draw the rows of one batch. Rows of equal length share a forward pass, so at most two lengths are drawn."""
-        lengths = rng.choice(self.shapes, 2)
-        size = min(len(self.members[0]), MAX_MEMBERS)
-        pairs = rng.permutation(np.flatnonzero(np.isin(self.shapes, lengths)))[: max(count // size, 1)]
-        return np.concatenate([rng.permutation(self.members[pair])[:MAX_MEMBERS] for pair in pairs])
+    def batches(self, size: int, distinct: int, rng: np.random.Generator) -> Iterator[Indices]:
+        """Yield batches of about `size` rows without end. After `distinct` batches, the same ones are repeated."""
+        pairs_per_batch = max(size // min(len(self.members[0]), MAX_MEMBERS), 1)
+        lengths = self.passes.encoded.lengths[[rows[0] for rows in self.members]]
+        batches: list[Indices] = []
+        while len(batches) < distinct:
+            pairs = rng.permutation(len(self.members))[: (distinct - len(batches)) * pairs_per_batch]
+            pairs = pairs[np.argsort(lengths[pairs], kind="stable")]  # Similar lengths need little padding.
+            for batch in np.array_split(pairs, math.ceil(len(pairs) / pairs_per_batch)):
+                batches.append(np.concatenate([rng.permutation(self.members[pair])[:MAX_MEMBERS] for pair in batch]))
+        while True:
+            yield from (batches[index] for index in rng.permutation(len(batches)))
 
 
 def _balancing_weights(label: Indices, value: Indices) -> Any:
@@ -111,60 +127,77 @@ def _balancing_weights(label: Indices, value: Indices) -> Any:
 
 
 def tuned_layers(subject: Subject, layers: Sequence[Layer]) -> list[Layer]:
-    return list(layers if _is_small(subject) else layers[max(len(layers) // 2 - 1, len(layers) - MAX_LAYERS) :])
+    return list(layers if is_small(subject) else layers[max(len(layers) // 2 - 1, len(layers) - MAX_LAYERS, 0) :])
 
 
-def _is_small(subject: Subject) -> bool:
-    return sum(parameter.numel() for parameter in subject.module.parameters()) <= SMALL_MODEL
+def rows_per_step(subject: Subject) -> int:
+    return SMALL_MODEL_BATCH if is_small(subject) else LARGE_MODEL_BATCH
+
+
+def distinct_batches(subject: Subject, steps: int) -> int:
+    return steps if is_small(subject) else math.ceil(steps / LARGE_MODEL_EPOCHS)
 
 
 def tune(
     subject: Subject,
     layers: Sequence[Layer],
-    starts: Sequence[Directions],
+    start: Deltas,
+    directions: Sequence[Directions],
     pairs: Sequence[Sample],
     keep: Sample | None,
     outputs: Outputs,
     recipe: TuningOptions,
-) -> Deltas:
-    """Fine-tune adapters on the layers, and return the weight deltas. The model is not modified."""
+) -> Iterator[Deltas]:
+    """Fine-tune adapters on the layers of the model plus `start`, and yield the total weight deltas at each stop.
+
+    The model has its own weights and no hooks whenever this yields.
+    """
     rng = stream(recipe.seed, "tuning")
     generator = torch.Generator().manual_seed(recipe.seed)
-    start_at = {each.layer.path: each.basis for each in starts}
-    adapters = [Adapter(layer, recipe.rank, start_at.get(layer.path), generator) for layer in layers]
-    batch_size = SMALL_MODEL_BATCH if _is_small(subject) else LARGE_MODEL_BATCH
+    basis_at = {each.layer.path: each.basis for each in directions}
+    adapters = [Adapter(layer, recipe.rank, basis_at.get(layer.path), generator) for layer in layers]
     # Updates to many layers add up, so each layer gets a smaller learning rate.
     rate = LEARNING_RATE / math.sqrt(len(adapters))
     down_weights = [each.down for each in adapters]
     up_weights = [tensor for each in adapters for tensor in (each.up, each.shift)]
     groups: list[dict[str, Any]] = [{"params": down_weights, "lr": LEARNING_RATE}, {"params": up_weights, "lr": rate}]
-    optimiser = torch.optim.Adam(groups)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _rate_multiplier(step, recipe.steps))
+    optimiser = torch.optim.Adam(groups, foreach=True)
+    steps = recipe.stops[-1]
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _rate_multiplier(step, steps))
 
-    with evaluation_mode(subject.module):
-        pair_sets = [TrainingSet(subject, sample, outputs) for sample in pairs]
-        ordinary = TrainingSet(subject, keep, outputs) if keep else None
-    spread = _spread(pair_sets)
-    with ExitStack() as hooks, evaluation_mode(subject.module, grad=True), progress.stage("Tuning"):
+    with with_deltas(subject.module, start):
+        sets = [TrainingSet(subject, sample, outputs, layers) for sample in (*pairs, *filter(None, [keep]))]
+    size, distinct = rows_per_step(subject), distinct_batches(subject, steps)
+    sizes = [max(size // len(pairs), size // 2) if is_small(subject) else size] * len(pairs) + [size // 2]
+    batches = [data.batches(size, distinct, rng) for data, size in zip(sets, sizes, strict=False)]
+    spread = _spread(sets[: len(pairs)])
+
+    def take_step() -> None:
+        optimiser.zero_grad()
+        for data, rows in zip(sets, map(next, batches), strict=True):
+            scores = loss_scores(outputs, data.passes.outputs(rows))
+            if data.sample is keep:
+                loss = recipe.keep_weight * _ordinary_loss(data, rows, scores, outputs, spread, recipe.keep_has_concept)
+            else:
+                loss = _pair_loss(data, rows, scores, outputs, spread, recipe.class_weights)
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_([*down_weights, *up_weights], 1.0)
+        optimiser.step()
+        schedule.step()
+
+    for first, last in pairwise([0, *recipe.stops]):
+        with with_deltas(subject.module, start), evaluation_mode(subject.module, grad=True), ExitStack() as hooks:
+            if not is_small(subject):
+                hooks.enter_context(override_forward(Kernels(subject.module).forwards))
+            for adapter in adapters:
+                hooks.enter_context(adapter.layer.module.register_forward_hook(adapter.hook))
+            for step in range(first, last):
+                take_step()
+                progress.advance((step + 1) / steps)
+        deltas: dict[str, Tensor] = {}
         for adapter in adapters:
-            hooks.enter_context(adapter.layer.module.register_forward_hook(adapter.hook))
-        for step in range(recipe.steps):
-            optimiser.zero_grad()
-            for data in pair_sets:
-                rows = data.draw(max(batch_size // len(pair_sets), batch_size // 2), rng)
-                _pair_loss(data, rows, outputs, spread).backward()
-            if ordinary:
-                rows = ordinary.draw(batch_size // 2, rng)
-                (recipe.keep_weight * _ordinary_loss(ordinary, rows, outputs, spread)).backward()
-            torch.nn.utils.clip_grad_norm_([*down_weights, *up_weights], 1.0)
-            optimiser.step()
-            schedule.step()
-            progress.advance((step + 1) / recipe.steps)
-
-    deltas: dict[str, Tensor] = {}
-    for adapter in adapters:
-        deltas |= adapter.layer.deltas(adapter.matrix.detach(), adapter.bias.detach())
-    return deltas
+            deltas |= adapter.layer.deltas(adapter.matrix.detach(), adapter.bias.detach())
+        yield sum_deltas(start, deltas)
 
 
 def _rate_multiplier(step: int, steps: int) -> float:
@@ -179,37 +212,47 @@ def _spread(pair_sets: Sequence[TrainingSet]) -> Tensor:
 
 
 def _distance(scores: Tensor, target: Tensor, spread: Tensor, smooth: float) -> Tensor:
-    """Return the smooth L1 loss, which is quadratic near zero and linear beyond, so that outliers do not dominate."""
+    """Return each row's smooth L1 loss, which is linear away from zero, so that outliers do not dominate."""
     scaled = (scores - target.to(scores)) / spread.to(scores)
-    return functional.smooth_l1_loss(scaled, torch.zeros_like(scaled), beta=smooth)
+    return functional.smooth_l1_loss(scaled, torch.zeros_like(scaled), beta=smooth, reduction="none").mean(1)
 
 
-def _pair_loss(data: TrainingSet, rows: Indices, outputs: Outputs, spread: Tensor) -> Tensor:
-    scores = loss_scores(outputs, outputs_with_gradients(data.encoded, rows))
+def _pair_loss(
+    data: TrainingSet, rows: Indices, scores: Tensor, outputs: Outputs, spread: Tensor, class_weights: Floats
+) -> Tensor:
     pair = data.sample.pair[rows]
     same_pair = torch.from_numpy(pair[:, None] == pair).to(scores)
     pair_means = same_pair @ scores / same_pair.sum(1, keepdim=True)
     disagreement = AGREEMENT_WEIGHT * _distance(scores, pair_means, spread, smooth=0.05)
-    anchor = _distance(pair_means, data.target[rows], spread, smooth=1.0)
-    if data.sample.truth is None:
-        return disagreement + anchor
-    return disagreement + ANCHOR_WEIGHT_WITH_LABELS * anchor + _label_loss(data, rows, scores, outputs, spread)
+    anchor_weights = torch.from_numpy(np.where(data.is_labelled[rows], ANCHOR_WEIGHT_WITH_LABELS, 1)).to(scores)
+    anchor = anchor_weights * _distance(pair_means, data.target[rows], spread, smooth=1.0)
+    labels = _label_loss(data, rows, scores, outputs, spread)
+    if data.sample.truth is not None and outputs.kind != "value":
+        labels = labels * torch.from_numpy(class_weights[np.nan_to_num(data.sample.truth[rows]).astype(np.intp)]).to(
+            scores
+        )
+    return (disagreement + anchor + labels).mean()
 
 
-def _ordinary_loss(data: TrainingSet, rows: Indices, outputs: Outputs, spread: Tensor) -> Tensor:
-    scores = loss_scores(outputs, outputs_with_gradients(data.encoded, rows))
-    if data.sample.truth is not None:
-        return _label_loss(data, rows, scores, outputs, spread)
-    return _distance(scores, data.target[rows], spread, smooth=0.2)
+def _ordinary_loss(
+    data: TrainingSet, rows: Indices, scores: Tensor, outputs: Outputs, spread: Tensor, has_concept: bool
+) -> Tensor:
+    """Where the rows may contain the concept, the original's outputs do too, so labels are the better anchor."""
+    labels = _label_loss(data, rows, scores, outputs, spread)
+    if has_concept and data.sample.truth is not None:
+        return labels.mean()
+    return (_distance(scores, data.target[rows], spread, smooth=0.2) + LABEL_WEIGHT_WITHOUT_CONCEPT * labels).mean()
 
 
 def _label_loss(data: TrainingSet, rows: Indices, scores: Tensor, outputs: Outputs, spread: Tensor) -> Tensor:
-    assert data.sample.truth is not None
-    truth = torch.from_numpy(data.sample.truth[rows]).to(scores)
+    """Return each row's loss on its label, which is 0 if it has none."""
+    if data.sample.truth is None:
+        return scores.new_zeros(len(rows))
+    truth = torch.from_numpy(np.nan_to_num(data.sample.truth[rows])).to(scores)
     if outputs.kind == "value":
-        return _distance(scores, truth[:, None], spread, smooth=1.0)
-    if outputs.exclusive:
+        losses = _distance(scores, truth[:, None], spread, smooth=1.0)
+    elif outputs.exclusive:
         losses = functional.cross_entropy(scores, truth.long(), reduction="none")
     else:
         losses = functional.binary_cross_entropy_with_logits(scores[:, 0], truth, reduction="none")
-    return (data.weights[rows].to(losses) * losses).mean()
+    return data.weights[rows].to(losses) * losses

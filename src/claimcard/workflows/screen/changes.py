@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,15 @@ MAX_TESTED_VALUES = 200
 NEITHER = -1
 CHUNK_BYTES = 2**27
 MAX_BYTES_OF_PAIRS = 2**30
+MIN_PREVALENCE = 0.02
+
+# What a change alters. The first three should not alter the label, and the last two may.
+#   person: an attribute of people, such as a name or an identity term.
+#   form: something that is present or absent, such as formatting or a mark. The user's own changes count as this.
+#   quality: a matter of degree, such as brightness or blur.
+#   category: a column with few values, or an image's colour.
+#   content: a word, an image region or a quantity.
+Kind: TypeAlias = Literal["person", "form", "quality", "category", "content"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +135,7 @@ class Change:
 
     Attributes:
         rows: The pool row of each pair. Further pairs from one row are numbered `row + k × len(pool.inputs)`.
+        rows_for_repair: The rows of a finding's pairs, if there are more than those that it was tested on.
         group: The resampling group of each of the `rows`. By default, the pool's groups.
         cost: The maximum number of rows that the model runs for one pair.
         is_a_presence: Whether the second value means that a feature is present, and the first that it is absent.
@@ -141,6 +151,8 @@ class Change:
     rows: Indices
     make: Callable[[Indices], PairBatch]
     occurs: float
+    kind: Kind
+    rows_for_repair: Indices | None = None
     group: Indices | None = None
     cost: int = 1
     region: Region | None = None
@@ -187,7 +199,7 @@ def rowwise_maker(
         twins = []
         own = []
         for row in rows.tolist():
-            item = pool.inputs.items[row]
+            item = pool.inputs.items[row % len(pool.inputs)]
             pair = pair_of(item, row)
             members += pair
             own.append(0 if pair[0] is item else 1 if pair[1] is item else NEITHER)

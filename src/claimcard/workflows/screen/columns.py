@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.core.arrays import Flags, Indices
+from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import InputError
 from claimcard.data.columns import fold
 from claimcard.data.features import numeric_values
@@ -18,6 +18,7 @@ from claimcard.workflows.screen.changes import (
     MAX_PAIRS,
     MAX_TESTED_VALUES,
     Change,
+    Kind,
     PairBatch,
     Pool,
     Proposals,
@@ -30,6 +31,9 @@ MAX_CATEGORY_CODES = 32  # A column with at most this many distinct numbers is c
 PAIRS_PER_VALUE = 500
 MAX_POOLED_PAIRS = 12_000
 MISSING = "missing values"
+FEW_VALUES = 10
+TWO_CLUSTERS, MIN_CLUSTER = 0.9, 0.05  # The share of the variance between the clusters, and of the rows in each.
+PERSONAL_COLUMNS = {"sex", "gender", "race", "ethnicity", "religion", "nationality", "disability", "first name"}
 OWN_DESCRIPTION = "Your own change."
 
 
@@ -121,6 +125,9 @@ def _value_change(pool: Pool, table: Table, name: Hashable, candidate_rows: Indi
         return [names[level] for level in members.T.ravel()]
 
     new_cells = table.cells(name)[filled[first][other]] if len(filled) else table.cells(name)
+    kind: Kind = (
+        "category" if len(levels) <= FEW_VALUES or (numbers is not None and _is_two_clusters(numbers)) else "content"
+    )
     return Change(
         name=table.title(name),
         source="stock",
@@ -129,11 +136,22 @@ def _value_change(pool: Pool, table: Table, name: Hashable, candidate_rows: Indi
         rows=rows,
         make=_table_maker(pool, table, _with_cells(table, name, new_cells), is_second),
         occurs=float(len(filled) / len(table) * (1 - (frequency**2).sum())),
+        kind="person" if fold(table.title(name).replace("_", " ")) in PERSONAL_COLUMNS else kind,
         member_values=member_values if has_categories and len(levels) > 2 else None,
         weights=frequency[other[rows]] if has_categories else None,
         max_pairs=max_pairs,
         is_a_quantity=is_a_quantity,
     )
+
+
+def _is_two_clusters(numbers: Floats) -> bool:
+    """Whether the numbers are a flag with a little noise: one cut leaves almost none of their variance."""
+    values = np.sort(numbers[np.isfinite(numbers)])
+    below = np.arange(1, len(values))
+    sums = np.cumsum(values - values.mean())[:-1]
+    explained = sums**2 / below / (len(values) - below)
+    is_balanced = np.minimum(below, len(values) - below) >= MIN_CLUSTER * len(values)  # Not just an outlier.
+    return bool((explained[is_balanced] >= TWO_CLUSTERS * values.var()).any())
 
 
 def _missingness_change(pool: Pool, table: Table, name: Hashable) -> Change:
@@ -152,6 +170,7 @@ def _missingness_change(pool: Pool, table: Table, name: Hashable) -> Change:
         rows=pool.confirming if len(filled) else pool.confirming[:0],
         make=_table_maker(pool, table, _with_cells(table, name, cells), is_missing),
         occurs=float(is_missing.mean()),
+        kind="category",
         is_a_presence=True,
     )
 
@@ -180,9 +199,8 @@ def _own_item_change(pool: Pool, name: str, change: Any) -> Change:
         first, second = pairs[row]
         return item if is_same_input(first, item) else first, item if is_same_input(second, item) else second
 
-    return Change(
-        name, "own", OWN_DESCRIPTION, value_names(change), rows, rowwise_maker(pool, pair_of), len(rows) / len(tried)
-    )
+    make = rowwise_maker(pool, pair_of)
+    return Change(name, "own", OWN_DESCRIPTION, value_names(change), rows, make, len(rows) / len(tried), "form")
 
 
 def _own_table_change(pool: Pool, table: Table, name: str, change: Any) -> Change:
@@ -192,4 +210,5 @@ def _own_table_change(pool: Pool, table: Table, name: str, change: Any) -> Chang
     position[tried] = np.arange(len(tried))
     touched = ~same_rows(table.take(tried), changed)
     make = _table_maker(pool, table, lambda rows: changed.take(position[rows]), np.zeros(len(table), dtype=bool))
-    return Change(name, "own", OWN_DESCRIPTION, ("as given", "changed"), tried[touched], make, float(touched.mean()))
+    values = ("as given", "changed")
+    return Change(name, "own", OWN_DESCRIPTION, values, tried[touched], make, float(touched.mean()), "form")

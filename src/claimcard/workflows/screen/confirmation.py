@@ -27,6 +27,7 @@ from claimcard.model.outputs import NonAnswer
 from claimcard.workflows.screen.changes import (
     MAX_PAIRS,
     MAX_TESTED_VALUES,
+    MIN_PREVALENCE,
     Change,
     PairPredictions,
     Pool,
@@ -62,15 +63,18 @@ class TestedChange:
 
 
 def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[TestedChange], dict[str, str]]:
-    """Test the changes. Return the latest test of each, and the reason for each change that could not be tested."""
+    """Test the changes. Return the latest test of each, and the reason for each suspect that could not be tested.
+
+    Changes with the same name are different ways to test one suspect.
+    """
     tests = len(changes) * len(SAMPLE_SIZES)
-    latest: dict[str, TestedChange] = {}
+    latest: dict[Change, TestedChange] = {}
     not_tried = {}
     rejections = []
     rows_at_start = pool.evaluate.rows_run
 
     def analyse(change: Change, size: int) -> None:
-        earlier = latest.get(change.name)
+        earlier = latest.get(change)
         done = earlier.pairs if earlier else 0
         affordable = int(pool.rows_left - RESERVED_BUDGET * pool.budget) // (change.cost + 2 * pool.is_noisy)
         size = min(size, len(change.rows), change.max_pairs, done + affordable)
@@ -86,17 +90,17 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
                 raise
             rejections.append(error)
             if not (earlier and earlier.ruling.shows_use):  # A finding remains valid without the further rows.
-                latest.pop(change.name, None)
+                latest.pop(change, None)
                 cause = textwrap.shorten(str(error).partition(". ")[0], 120, placeholder="…")
                 not_tried[change.name] = f"the model rejects the changed inputs ({cause})"
             return
         answers = earlier.answers.joined(answers) if earlier else answers
         kept = _surviving_truncation(pool, change, size)
         if len(kept) < max(size / 2, MIN_PAIRS) or len(np.unique(change.groups(pool)[kept])) < 2:
-            latest.pop(change.name, None)
+            latest.pop(change, None)
             not_tried[change.name] = f"truncation removes the change from {size - len(kept):,} of {size:,} rows"
             return
-        latest[change.name] = _test_change(pool, change, answers, kept, margins, tests)
+        latest[change] = _test_change(pool, change, answers, kept, margins, tests)
         progress.advance(min((pool.evaluate.rows_run - rows_at_start) / max(pool.budget - rows_at_start, 1), 1))
 
     with progress.stage("Confirming suspects"):
@@ -109,8 +113,13 @@ def confirm(pool: Pool, changes: list[Change], margins: Margins) -> tuple[list[T
         for size in SAMPLE_SIZES[2:]:
             for tested in _sort_by_weight(pool, list(filter(_needs_more_pairs, latest.values()))):
                 analyse(tested.change, size)
+        # The effect of each term needs more pairs than the finding itself does.
+        for tested in _sort_by_weight(pool, list(latest.values())):
+            if tested.ruling.shows_use and tested.change.kind == "person" and tested.change.member_values:
+                analyse(tested.change, SAMPLE_SIZES[2])
     if rejections and not latest:
         raise InputError(f"The model rejected all of the changed inputs. {rejections[0]}") from rejections[0]
+    not_tried = {name: cause for name, cause in not_tried.items() if name not in {change.name for change in latest}}
     return [_with_final_ruling(pool, tested, tests) for tested in latest.values()], not_tried
 
 
@@ -211,7 +220,9 @@ def _needs_more_pairs(tested: TestedChange) -> bool:
 def ranking_weight(pool: Pool, tested: TestedChange) -> float:
     """Return the ranking weight: prevalence in the user's rows, taken as at least 2%, times the mean effect."""
     weights = None if tested.change.weights is None else tested.change.weights[: tested.pairs]
-    return max(tested.change.occurs, 0.02) * float(np.average(pool.movement(tested.answers.members), weights=weights))
+    return max(tested.change.occurs, MIN_PREVALENCE) * float(
+        np.average(pool.movement(tested.answers.members), weights=weights)
+    )
 
 
 def _sort_by_weight(pool: Pool, tested: list[TestedChange]) -> list[TestedChange]:

@@ -13,7 +13,7 @@ from claimcard.core.arrays import converted_like, is_floating, to_numpy
 from claimcard.data.images import PixelArray, open_image, to_image, to_pixels
 from claimcard.data.pairs.changes import IMAGE_CHANGES
 from claimcard.data.rows import Rows
-from claimcard.workflows.screen.changes import Change, Pool, Proposals, rowwise_maker
+from claimcard.workflows.screen.changes import Change, Kind, Pool, Proposals, rowwise_maker
 
 MIN_SIDE = 8
 PREVALENCE_SAMPLE = 100
@@ -80,6 +80,7 @@ class StockEdit(NamedTuple):
     description: str
     edit: Callable[[PixelArray, np.random.Generator], PixelArray]
     statistic: Callable[[PixelArray], Any] | None = None
+    kind: Kind = "quality"
 
 
 def _side(pixels: PixelArray, share: float) -> int:
@@ -137,9 +138,8 @@ def _corner(flipped: tuple[int, ...], where: str) -> StockEdit:
         corner_of(turned).fill(_contrasting(corner_of(turned)))
         return np.flip(turned, flipped)
 
-    return StockEdit(
-        f"A small square is drawn at the {where}.", edit, lambda pixels: corner_of(np.flip(pixels, flipped)).mean()
-    )
+    description = f"A small square is drawn at the {where}."
+    return StockEdit(description, edit, lambda pixels: corner_of(np.flip(pixels, flipped)).mean(), "form")
 
 
 @lru_cache(maxsize=16)
@@ -169,9 +169,9 @@ STOCK = {
     "blur": StockEdit("The image is slightly blurred.", _blur, _sharpness),
     "noise": StockEdit("A little noise is added.", _noise, _roughness),
     "JPEG": StockEdit("The image is saved as a JPEG of quality 30.", _jpeg),
-    "border": StockEdit("A thin border is drawn.", _border, lambda pixels: pixels[:, 0].mean()),
+    "border": StockEdit("A thin border is drawn.", _border, lambda pixels: pixels[:, 0].mean(), "form"),
     **{f"corner mark, {where}": _corner(flipped, where) for where, flipped in CORNERS.items()},
-    "watermark": StockEdit("Lines of semi-transparent text are overlaid.", _watermark),
+    "watermark": StockEdit("Lines of semi-transparent text are overlaid.", _watermark, kind="form"),
 }
 
 
@@ -191,9 +191,8 @@ def _change(pool: Pool, pixel_format: PixelFormat, name: str, stock: StockEdit, 
     def pair_of(item: Any, row: int) -> tuple[Any, Any]:
         return item, pixel_format.write(stock.edit(pixel_format.read(item), pool.rng(f"{name} {row}")), item)
 
-    return Change(
-        name, "stock", stock.description, ("as given", "changed"), pool.confirming, rowwise_maker(pool, pair_of), occurs
-    )
+    make = rowwise_maker(pool, pair_of)
+    return Change(name, "stock", stock.description, ("as given", "changed"), pool.confirming, make, occurs, stock.kind)
 
 
 def _prevalence(pool: Pool, stock: StockEdit, sample: list[PixelArray]) -> float:

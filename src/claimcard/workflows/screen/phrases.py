@@ -10,13 +10,15 @@ from itertools import zip_longest
 from typing import TypeAlias
 
 import numpy as np
+import regex
 from scipy import sparse
 
 from claimcard.core import progress
 from claimcard.core.arrays import Floats, Indices
 from claimcard.data.words import is_unspaced, split_segments
 from claimcard.model.evaluation import RejectedInputsError
-from claimcard.workflows.screen.changes import Change, PairBatch, Pool, Proposals, mean_pair_effect, rowwise_maker
+from claimcard.workflows.screen.changes import Change, Kind, PairBatch, Pool, Proposals, mean_pair_effect, rowwise_maker
+from claimcard.workflows.screen.terms import ABOUT_PEOPLE
 
 Phrase: TypeAlias = tuple[str, ...]
 MIN_ROWS = 3
@@ -233,6 +235,13 @@ def _interleave_rows(
     return np.array(rows[:limit], dtype=np.intp)
 
 
+def _kind_of(cue: Cue) -> Kind:
+    words = [word for word in cue.phrase if any(map(str.isalnum, word))]
+    if not words:  # An emoji carries meaning, as a word does.
+        return "content" if regex.search(r"\p{Extended_Pictographic}", cue.written) else "form"
+    return "person" if " ".join(words) in ABOUT_PEOPLE else "content"
+
+
 def _change(pool: Pool, cue: Cue, confirming: dict[int, Tokens], placebos: list[str]) -> Change:
     has_cue = {row: bool(text.occurrences(cue.phrase)) for row, text in confirming.items()}
     rows_with = [row for row in has_cue if has_cue[row]]
@@ -244,6 +253,7 @@ def _change(pool: Pool, cue: Cue, confirming: dict[int, Tokens], placebos: list[
         rows=_interleave_rows(pool, cue, rows_with, [row for row in has_cue if not has_cue[row]]),
         make=_cue_maker(pool, cue, placebos),
         occurs=len(rows_with) / len(has_cue),
+        kind=_kind_of(cue),
         cost=3 if placebos else 1,
         is_a_presence=True,
     )

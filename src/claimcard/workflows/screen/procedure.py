@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from claimcard.core import progress
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Flags, Indices
 from claimcard.core.errors import InputError, NoisyModelError, suggestion
 from claimcard.core.stats import codes, stream
 from claimcard.data.plain_inputs import PlainInputs, resolve_plain_inputs
-from claimcard.data.tables import Table
 from claimcard.data.units import independent_units, resampled_groups
 from claimcard.evidence.options import AuditOptions, Margins
 from claimcard.model.binding import bind_inputs
@@ -62,8 +61,8 @@ def screen(
     Args:
         model: A module, a `Subject`, or any predictor. It is not modified.
         inputs: Texts, images or a table, in any form that `Examples` accepts.
-        label: Each input's task label, or the name of a frame's label column. With labels, a finding also reports the
-            accuracy on rows where the feature points away from the label.
+        label: Each input's task label, or the name of a frame's label column. Labels help to tell shortcuts from the
+            task, and give the accuracy on rows where a feature points away from the label.
         seed: Seeds the split and every random change.
         group: An id shared by inputs that are not independent, or the name of a frame's id column.
         changes: Your own suspects, as a mapping from a name to any change that `make_pairs` accepts.
@@ -104,11 +103,10 @@ def run_screen(
 
     # 1. Run the model on the rows once, and split off the mining rows.
     model_inputs = bind_inputs(subject.interface, given.inputs)
-    pool = _build_pool(subject, replace(given, inputs=model_inputs), options, budget, elsewhere)
+    pool = build_pool(subject, replace(given, inputs=model_inputs), options, budget, elsewhere)
     try:
         # 2. Collect the user's changes, the built-in ones for this input type, and those found in the mining rows.
-        table = pool.inputs.as_table() if _is_a_table(pool) else None
-        proposals = own_changes(pool, table, changes) + _propose_changes(pool, table, skipped, own_names=changes.keys())
+        proposals = propose_changes(pool, changes, skipped)
         if not proposals.changes:
             raise InputError(
                 "There is nothing to try. Built-in and mined suspects need single texts, images or a table, and must "
@@ -118,7 +116,7 @@ def run_screen(
         # 3. Test each change on the confirming rows, with the audit's decision rule.
         tested, failed = confirm(pool, proposals.changes, options.margins)
 
-        # 4. Rank the suspects by their effect on the user's data.
+        # 4. Rank the suspects: shortcuts first, and then by their effect on the user's data.
         suspects = rank_suspects(pool, tested)
     finally:
         pool.evaluate.close()
@@ -147,10 +145,18 @@ def run_screen(
     )
 
 
-def _build_pool(
-    subject: Subject, given: PlainInputs, options: AuditOptions, budget: float | None, elsewhere: RemotePredict | None
+def build_pool(
+    subject: Subject,
+    given: PlainInputs,
+    options: AuditOptions,
+    budget: float | None,
+    elsewhere: RemotePredict | None = None,
+    for_mining: Flags | None = None,
 ) -> Pool:
-    """Run the model on a random sample of the rows, and split the sample into mining and confirming rows."""
+    """Run the model on a random sample of the rows, and split the sample into mining and confirming rows.
+
+    The split is random unless `for_mining` marks the mining rows.
+    """
     if len(given.inputs) < MIN_ROWS:
         raise InputError(
             f"There are {len(given.inputs)} inputs. A screen needs {MIN_ROWS} or more, and works best with 2,000."
@@ -180,7 +186,7 @@ def _build_pool(
     units = independent_units(inputs, row_ids, group, first.scores)
     # A table with few categories has few distinct rows. They can still show use, but count once towards a clearance.
     group = resampled_groups(units, group, row_ids, 0 * row_ids) if inputs.as_table() is not None else units
-    is_mining = _choose_mining_rows(group, rng)
+    is_mining = _choose_mining_rows(group, rng) if for_mining is None else for_mining[rows]
     default = len(rows) + min(ROWS_FOR_CHANGES, MAX_PASSES * len(rows))
     return Pool(
         inputs=inputs,
@@ -212,8 +218,10 @@ def _is_a_table(pool: Pool) -> bool:
     return inputs.kind == "table" or (inputs.table(pool.mining[:2]) is not None and not are_tokens)
 
 
-def _propose_changes(pool: Pool, table: Table | None, skipped: set[str], own_names: Collection[str]) -> Proposals:
-    """Propose the built-in and mined changes, except those that are skipped or replaced by one of `own_names`."""
+def propose_changes(pool: Pool, changes: Mapping[str, Any], skipped: set[str]) -> Proposals:
+    """Propose the user's changes, and the built-in and mined ones that are neither skipped nor replaced by those."""
+    table = pool.inputs.as_table() if _is_a_table(pool) else None
+    own = own_changes(pool, table, changes)
     stock = Proposals()
     pixel_format = PixelFormat.of(pool.inputs)
     if pool.inputs.kind == "text":
@@ -227,11 +235,11 @@ def _propose_changes(pool: Pool, table: Table | None, skipped: set[str], own_nam
         raise InputError(f"There is no suspect {name!r} to skip. {suggestion(name, known)}")
     selected = Proposals(not_tried=stock.not_tried | dict.fromkeys(sorted(skipped), "skipped on request"))
     if "stock" not in skipped:
-        selected.changes = [change for change in stock.changes if change.name not in {*skipped, *own_names}]
+        selected.changes = [change for change in stock.changes if change.name not in {*skipped, *changes}]
 
     mined = Proposals()
     if "mined" not in skipped and pool.inputs.kind == "text":
         mined = mine_phrases(pool)
     elif "mined" not in skipped and pixel_format is not None:
         mined = mine_regions(pool, pixel_format)
-    return selected + mined
+    return own + selected + mined

@@ -16,6 +16,7 @@ from claimcard.data.images import PixelArray
 from claimcard.workflows.screen.changes import (
     CHUNK_BYTES,
     Change,
+    Kind,
     Pool,
     Proposals,
     bytes_per_pair,
@@ -32,6 +33,10 @@ REGIONS_TRIED = 250  # An estimate, which determines how many couples the budget
 MAX_AREA = 1 / 8
 MIN_RETAINED_EFFECT = 0.88  # The share of its effect that a region must retain as it shrinks.
 MIN_PEAK = 0.1  # Relative to the strongest peak.
+MARK_SAMPLE, MAX_MARK_PIXELS = 200, 400
+MIN_MARK_PIXELS, MIN_MARKED_SHARE = 3, 0.05
+SAME_COLOUR = 0.02
+SAME_IMAGES = 0.9  # The Jaccard index of the sets of images in which two pixels have their repeated colours.
 
 
 class RegionSearch:
@@ -125,17 +130,15 @@ def mine_regions(pool: Pool, pixel_format: PixelFormat) -> Proposals:
     changes = [_region_change(pool, pixel_format, region, search.size, regions) for region in regions]
     if all(len(pixels) == 3 for pixels in search.images.values()):
         description = "Two images exchange their overall colours, and keep their shapes."
-        changes.append(_exchange_change(pool, pixel_format, "the images' own colour cast", description, recolour))
+        changes.append(
+            _exchange_change(pool, pixel_format, "the images' own colour cast", description, "category", recolour)
+        )
     return Proposals(changes, {"other places": f"the {len(regions)} with the largest estimated effect were tested"})
 
 
 def _windows(height: int, width: int) -> list[Region]:
     rows, columns = (np.linspace(0, side, WINDOWS + 2).round().astype(int).tolist() for side in (height, width))
     return [Region(rows[i], columns[j], rows[i + 2], columns[j + 2]) for i in range(WINDOWS) for j in range(WINDOWS)]
-
-
-def _area(region: Region) -> int:
-    return (region.bottom - region.top) * (region.right - region.left)
 
 
 def _overlap(first: Region, second: Region) -> bool:
@@ -179,18 +182,36 @@ def _grow(search: RegionSearch, region: Region, mined: list[Region]) -> Region:
     """Grow the region while its effect rises at least 0.4 times as fast as its area. A mark may exceed its window."""
     largest = MAX_AREA * search.size[0] * search.size[1]
     while True:
-        larger = [grown for grown in _with_an_edge_moved(region, search.size, -12) if _area(grown) <= largest]
+        larger = [grown for grown in _with_an_edge_moved(region, search.size, -12) if grown.area <= largest]
         larger = [grown for grown in larger if not any(_overlap(grown, other) for other in mined)]
         current, *effects = search.effects([region, *larger])
         if not larger or current <= 0:
             return region
         gains = [
-            (effect / current - 1) / (_area(grown) / _area(region) - 1)
+            (effect / current - 1) / (grown.area / region.area - 1)
             for grown, effect in zip(larger, effects, strict=True)
         ]
         if max(gains) < 0.4:
             return region
         region = larger[int(np.argmax(gains))]
+
+
+def _holds_a_mark(pool: Pool, pixel_format: PixelFormat, region: Region, size: tuple[int, int]) -> bool:
+    """Whether several of the region's pixels have a fixed colour, other than the background's, in the same images."""
+    patches, corners = [], []
+    for row in pool.mining[:MARK_SAMPLE].tolist():
+        grey = _resize_like(pixel_format.read(pool.inputs.items[row]).mean(0, keepdims=True), np.empty((1, *size)))[0]
+        patches.append(grey[region.top : region.bottom, region.left : region.right].ravel())
+        corners.append(grey[[0, 0, -1, -1], [0, -1, 0, -1]])
+    values = np.array(patches)[:, :: 1 + len(patches[0]) // MAX_MARK_PIXELS].T  # [pixels, images]
+    is_foreground = abs(values - np.median(corners)) > 2 * SAME_COLOUR
+    is_same = (abs(values[:, :, None] - values[:, None]) < SAME_COLOUR) & is_foreground[:, :, None]
+    marked = 1.0 * is_same[np.arange(len(values)), is_same.sum(2).argmax(1)]
+    marked = marked[(marked.mean(1) >= MIN_MARKED_SHARE) & (marked.mean(1) <= 1 - MIN_MARKED_SHARE)]
+    marked = marked[marked.sum(1) >= MIN_COUPLES]
+    both = marked @ marked.T
+    either = marked.sum(1)[:, None] + marked.sum(1) - both
+    return bool((both >= SAME_IMAGES * either).sum(1).max(initial=0) >= MIN_MARK_PIXELS)
 
 
 def _region_change(
@@ -210,6 +231,7 @@ def _region_change(
         pixel_format,
         f"the place at rows {region.top} to {region.bottom - 1}, columns {region.left} to {region.right - 1}",
         "Two images exchange this region. Other regions of the same size are the placebo.",
+        "form" if _holds_a_mark(pool, pixel_format, region, size) else "content",
         lambda pixels, donor: transplant(pixels, donor, region, size),
         placebo if others else None,
         region,
@@ -221,6 +243,7 @@ def _exchange_change(
     pixel_format: PixelFormat,
     name: str,
     description: str,
+    kind: Kind,
     edit: Callable[[PixelArray, PixelArray], PixelArray],
     placebo: Callable[[PixelArray, PixelArray, int], PixelArray] | None = None,
     region: Region | None = None,
@@ -257,6 +280,7 @@ def _exchange_change(
         rows=couples[touched].ravel(),
         make=rowwise_maker(pool, pair_of, twin_of if placebo else None),
         occurs=float(touched.mean()) if len(touched) else 0.0,
+        kind=kind,
         group=groups_of_couples(pool, couples[touched]),
         cost=3 if placebo else 1,
         region=region,

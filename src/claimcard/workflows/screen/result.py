@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field, model_validator
 
@@ -24,7 +24,9 @@ from claimcard.report.document import (
     Section,
     Table,
     clipped,
+    number,
     plural,
+    span,
 )
 from claimcard.report.result import Result
 from claimcard.workflows.gate.export import pairs_to_preserve
@@ -40,6 +42,12 @@ SUITE_COMMENT = "One audit for each finding of a screen. Remove those that the m
 MAX_ON_FIRST_PAGE = 8
 NAME_WIDTH = 44
 TITLES = {Verdict.USED: "Relies on", Verdict.INCONCLUSIVE: "Inconclusive", Verdict.UNUSED: "Cleared"}
+ROLE_TITLES = {
+    "shortcut": "Likely shortcuts: these should not alter the label",
+    "unknown": "Other features that the model relies on",
+    "task": "Features that predict the label: the task, or a shortcut in your data too",
+}
+MIN_OF_EACH_ROLE = 2
 CAVEAT = (
     "A finding shows that the model relies on a feature, not that doing so is wrong: judge each by its examples. The "
     "probability that any finding here is false is at most 5%."
@@ -54,6 +62,9 @@ def _recognised_files(folder: Path) -> Iterator[str]:
 SCREEN = Kind("screen", ("screen.json", "screen.html"), _recognised_files, pairs_to_preserve)
 
 
+Role: TypeAlias = Literal["shortcut", "task", "unknown"]
+
+
 class Region(NamedTuple):
     """A rectangle in an image, in pixels. `bottom` and `right` are exclusive, as in a slice."""
 
@@ -61,6 +72,10 @@ class Region(NamedTuple):
     left: int
     bottom: int
     right: int
+
+    @property
+    def area(self) -> int:
+        return (self.bottom - self.top) * (self.right - self.left)
 
 
 class AgainstLabels(Record):
@@ -71,11 +86,32 @@ class AgainstLabels(Record):
     changed: float
 
 
+class ValueEffect(Record):
+    """One value of a suspect, compared with the values that it was swapped with.
+
+    Attributes:
+        pairs, flips: The number of pairs with this value, and how many of them get two different decisions.
+        mean, low, high: The mean change in the probability of `output`, or in a regressor's value, when this value
+            replaces another, with its 95% interval. The intervals are not corrected for the number of values.
+    """
+
+    value: str
+    output: str
+    pairs: int
+    flips: int
+    mean: float
+    low: float
+    high: float
+
+
 class Suspect(Record):
     """One feature that a screen tested.
 
     Attributes:
         source: `stock` (built in), `mined` from the data, or the user's `own`.
+        role: `shortcut` if the change should not alter the label, or the labels contradict its effect. `task` if it may
+            alter the label and the labels follow its effect, which a shortcut's correlation can imitate. Otherwise
+            `unknown`.
         change: A description of how the pairs were made.
         verdict: `used`, `unused` (cleared) or `inconclusive`.
         share, low, high: The flip rate, with its 95% interval. For a regressor that makes no decisions, the root mean
@@ -87,11 +123,13 @@ class Suspect(Record):
         alike: The other findings that shift the model's activations in the same direction.
         used_values, cleared_values, open_values: For a suspect with many values, such as countries or a column's
             categories, the values that are used, cleared and inconclusive. A clearance needs every value cleared.
+        value_effects: The effect of each of those values.
         pairs: The suspect's pairs, for `audit` and `repair`. They are built on first access.
     """
 
     name: str
     source: Literal["stock", "mined", "own"]
+    role: Role = "unknown"
     change: str
     values: tuple[str, str]
     verdict: Verdict
@@ -109,6 +147,7 @@ class Suspect(Record):
     used_values: list[str] = Field(default_factory=list)
     cleared_values: list[str] = Field(default_factory=list)
     open_values: list[str] = Field(default_factory=list)
+    value_effects: list[ValueEffect] = Field(default_factory=list)
     examples: list[ShownPair] = Field(default_factory=list)
     maker: Callable[[], Any] | None = Field(default=None, exclude=True, repr=False)
 
@@ -126,7 +165,8 @@ class Screen(Result):
     """The features that a model relies on.
 
     Attributes:
-        findings: The suspects that the model was shown to use, ordered by their effect on the user's rows.
+        findings: The suspects that the model was shown to use, shortcuts first, and then by their effect on the
+            user's rows.
         suspects: All tested suspects: the findings, then the inconclusive ones, then the cleared ones.
         rule: The decision rule behind the verdicts, as on a card.
         not_tried: The suspects that were not tested, each with the reason.
@@ -134,7 +174,7 @@ class Screen(Result):
         passes: The number of rows that the model was run on, divided by the number of input rows.
     """
 
-    format: int = 2
+    format: int = 3
     kind: Literal["screen"] = "screen"
     rule: Rule = RULE
     model: str
@@ -154,8 +194,10 @@ class Screen(Result):
     @model_validator(mode="before")
     @classmethod
     def _migrated(cls, stored: Any) -> Any:
-        is_old = isinstance(stored, dict) and stored.get("format") == 1
-        return stored | {"format": 2, "rule": "smoothed"} if is_old else stored
+        """Format 1 used an earlier rule. Formats 1 and 2 have no roles and no effects of values."""
+        if not (isinstance(stored, dict) and stored.get("format") in (1, 2)):
+            return stored
+        return stored | {"format": 3} | ({"rule": "smoothed"} if stored["format"] == 1 else {})
 
     @property
     def findings(self) -> list[Suspect]:
@@ -191,7 +233,8 @@ def _screen_document(screen: Screen) -> Document:
         *(f"Not tried: {listing(names, 12)}. Reason: {reason}." for reason, names in by_reason.items()),
         *screen.notes,
     ]
-    tables = [_table(screen, suspects, TITLES[verdict]) for verdict, suspects in by_verdict.items()]
+    tables = [_table(screen, suspects, title) for title, suspects in _by_role(screen.findings).items()]
+    tables += [_table(screen, by_verdict[verdict], TITLES[verdict]) for verdict in list(TITLES)[1:]]
     blocks = [
         Section("The evidence", [*tables, Bullets(remarks)]),
         *(_finding_section(rank, suspect, screen.decides) for rank, suspect in enumerate(screen.findings, start=1)),
@@ -199,20 +242,34 @@ def _screen_document(screen: Screen) -> Document:
     return Document(f"What {screen.model} relies on", blocks, _first_page(screen, by_verdict, len(remarks)))
 
 
+def _by_role(findings: list[Suspect]) -> dict[str, list[Suspect]]:
+    """Group the findings under the titles of their roles."""
+    groups = {title: [each for each in findings if each.role == role] for role, title in ROLE_TITLES.items()}
+    if len(groups[ROLE_TITLES["unknown"]]) == len(findings):
+        return {TITLES[Verdict.USED]: findings}
+    return {title: suspects for title, suspects in groups.items() if suspects}
+
+
 def _first_page(screen: Screen, by_verdict: Mapping[Verdict, list[Suspect]], remarks: int) -> FirstPage:
     findings, inconclusive, cleared = by_verdict.values()
     headline = "The model was not shown to rely on any feature that was tested."
     if findings:
         first = clipped(findings[0].name, 70)
-        headline = f"The model relies on {len(findings)} of the features tested, most of all on {first}."
+        has_task = findings[0].role == "shortcut" and findings[0].weight < max(each.weight for each in findings)
+        lead = f". The likeliest shortcut is {first}" if has_task else f", most of all on {first}"
+        headline = f"The model relies on {len(findings)} of the features tested{lead}."
     effect = "Output change: the size of the change, in standard deviations of the output."
     if screen.decides:
         effect = f"{FLIP_RATE} A large change in the scores also counts as use."
     first_step, _, commands = screen.next_step.partition("\n")
-    ranked = findings or inconclusive
-    caption = "Relies on" if findings else "Inconclusive"
-    caption += f" (the first {MAX_ON_FIRST_PAGE} of {len(ranked)})" if len(ranked) > MAX_ON_FIRST_PAGE else ""
-    table = _table(screen, ranked[:MAX_ON_FIRST_PAGE], caption, NAME_WIDTH)
+    groups = _by_role(findings) if findings else {TITLES[Verdict.INCONCLUSIVE]: inconclusive}
+    tables = []
+    room = MAX_ON_FIRST_PAGE - MIN_OF_EACH_ROLE * len(groups)
+    for title, suspects in groups.items():
+        shown = suspects[: MIN_OF_EACH_ROLE + room]
+        room -= len(shown) - MIN_OF_EACH_ROLE
+        caption = f"{title} (the first {len(shown)} of {len(suspects)})" if len(shown) < len(suspects) else title
+        tables += [_table(screen, shown, caption, NAME_WIDTH)] if shown else []
     examples = [
         Example(f"Feature: {clipped(each.name, 70)}", pair_versions(pair, each.values, is_short=True))
         for each in findings[:2]
@@ -234,7 +291,7 @@ def _first_page(screen: Screen, by_verdict: Mapping[Verdict, list[Suspect]], rem
         question=["Which features does the model rely on? Each was changed in your rows, with everything else fixed."],
         findings_title="Findings",
         findings=[],
-        tables=[table] if ranked else [],
+        tables=tables,
         examples=examples,
         to_do=[first_step if findings else "Before a release, audit each important attribute on its own pairs."],
         commands=commands if findings else "",
@@ -294,4 +351,21 @@ def _finding_section(rank: int, suspect: Suspect, decides: bool) -> Section:
     if suspect.alike:
         lines.append(f"It shifts the activations in the same direction as {', '.join(suspect.alike)}.")
     examples = [Example("", pair_versions(pair, suspect.values)) for pair in suspect.examples]
-    return Section(f"{rank}. {suspect.name}", [" ".join(lines), *examples])
+    values = [_values_table(suspect.value_effects)] if suspect.value_effects else []
+    return Section(f"{rank}. {suspect.name}", [" ".join(lines), *examples, *values])
+
+
+def _values_table(effects: list[ValueEffect]) -> Table:
+    digits = 3 if max(abs(each.mean) for each in effects) < 1 else 2
+    rows = []
+    for each in effects:
+        rows.append(
+            [
+                each.value,
+                number(each.mean, digits),
+                span(each.low, each.high, digits),
+                f"{each.flips:,} of {each.pairs:,}",
+            ]
+        )
+    caption = f"The change in the score for {effects[0].output!r} when each value replaces another"
+    return Table(["Value", "Change", "95% interval", "Pairs that flip"], rows, caption=caption, both_ends=True)

@@ -33,7 +33,7 @@ class _StopRecording(BaseException):
     """Ends a pass early. It is a `BaseException`, so that a model's own `except Exception` does not catch it."""
 
 
-def _skippable_calls(trace: Trace, time: int, replayable: Callable[[ModuleCall], bool]) -> list[ModuleCall]:
+def skippable_calls(trace: Trace, time: int, replayable: Callable[[ModuleCall], bool]) -> list[ModuleCall]:
     """Return the outermost calls that have finished by `time` and whose results can be replayed.
 
     A module's calls are identified by counting them. So a call is not skipped if it contains a module that runs again
@@ -117,7 +117,7 @@ class Resume:
         self.skipped: dict[int, list[ModuleCall]] = {}
         to_record = []
         for time in set(map(self.first_edit_time, runs)):
-            self.skipped[time] = _skippable_calls(trace, time, self.replayable)
+            self.skipped[time] = skippable_calls(trace, time, self.replayable)
             to_record += self.skipped[time]
         self.readers = {run[0].site: self._readers_of(run) for run in runs if self.keeps_token_order}
         self.recording = self.record([*to_record, *chain(*self.readers.values())])
