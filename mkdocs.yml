@@ -33,6 +33,7 @@ nav:
       - tutorials/first-audit.md
       - tutorials/text-classifier.md
       - tutorials/hidden-shortcut.md
+      - tutorials/real-model.md
       - tutorials/plant-investigation.md
       - tutorials/indirect-objects.md
       - tutorials/stated-opinion.md

@@ -147,12 +147,12 @@ def unseen_names(seed, harmful=True, names=10):
     rng = np.random.default_rng(seed)
 
     def counts(texts):
-        bag = torch.zeros(len(texts), len(VOCABULARY))
+        bag = np.zeros((len(texts), len(VOCABULARY)), np.float32)
         for row, text in enumerate(texts):
             for word in text.split():
                 same = word if harmful or not word[-1].isdigit() else NAMES[word[1] == "f"][0]
                 bag[row, VOCABULARY.get(same, -1)] += 1
-        return bag
+        return torch.from_numpy(bag)
 
     def draw(count, names):
         labels = rng.integers(2, size=count)

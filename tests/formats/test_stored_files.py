@@ -54,10 +54,12 @@ def test_a_stored_verdict_names_the_rule_that_gave_it():
         ("exact counts", False),
     ]
     assert cc.load_result(HERE / "results-1" / "repair.json").after.rule == "smoothed"
+    repairs = [cc.load_result(HERE / f"results-{version}" / "repair.json") for version in (1, 2, 3)]
+    assert ["did not test every class" in " ".join(each.details().split()) for each in repairs] == [True, True, False]
 
 
-@pytest.mark.parametrize("path", sorted((HERE / "results-2").iterdir()), ids=lambda path: path.stem)
-def test_result_format_2(path):
+@pytest.mark.parametrize("path", sorted(HERE.glob("results-[23]/*")), ids=lambda path: path.parent.name + path.stem)
+def test_later_result_formats(path):
     assert holds(cc.load_result(path).model_dump(mode="json"), json.loads(path.read_bytes()))
 
 

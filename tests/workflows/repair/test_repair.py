@@ -1,6 +1,7 @@
 """A repair ships plain weights, and its certificate refuses each way of being wrong."""
 
 import json
+import shlex
 from functools import cache
 
 import numpy as np
@@ -36,6 +37,7 @@ def test_a_certificate_holds_on_fresh_data(kind, labelled, method):
     assert fixed.certified and fixed.chosen.startswith(method)
     assert (fixed.before.verdict, fixed.after.verdict) == ("used", "unused")
     assert world.faults(model, fixed.model, labelled) == [] != world.faults(model, model, labelled)
+    assert cc.audit(fixed.subject, fixed.test_pairs[0], []).decisions == fixed.after.decisions
 
 
 def test_the_saved_weights_load_without_us_and_are_those_that_were_certified(tmp_path):
@@ -178,6 +180,63 @@ def test_a_plain_module_gets_a_suite_that_loads_the_repaired_weights(command, tm
     arguments = ["--concept", "b", "--pair", "pair", "--label", "label", "--out", "out"]
     assert command("repair", "net.py:build", "pairs.csv", *arguments)[::2] == (0, "")
     assert command("audit", "out/suite.toml", "--out", "gate")[0] == 0
+
+
+SCREENED = """
+import torch
+
+def build():
+    model = torch.nn.Linear(3, 1, bias=False)
+    model.weight.data = torch.tensor([[3.0, 0.0, 2.0]])
+    return model
+"""
+
+
+def test_a_screens_finding_goes_to_a_repair_and_its_model_to_the_gate(command, tmp_path):
+    (tmp_path / "net.py").write_text(SCREENED)
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"skill": rng.normal(size=2500), "age": rng.normal(size=2500), "Sex": rng.choice([-1, 1], 2500)}
+    )
+    frame.assign(hired=1 * (frame.skill > 0)).to_csv("people.csv", index=False)
+    _, printed, _ = command("screen", "net.py:build", "people.csv", "--label", "hired", "--out", "screen")
+    assert [(each.name, each.role) for each in cc.load_result("screen").findings] == [
+        ("Sex", "shortcut"),
+        ("skill", "task"),
+    ]
+
+    status, _, error = command("repair", "net.py:build", "screen")
+    assert status == 2 and "--finding: 'Sex', 'skill'" in error
+    assert "Did you mean 'skill'" in command("repair", "net.py:build", "screen", "--finding", "skil")[2]
+    (line,) = [line for line in printed.splitlines() if "claimcard repair" in line]
+    status, printed, _ = command(*shlex.split(line)[1:])
+    assert status == 0 and "On the ordinary rows, the accuracy is" in cc.load_result("claimcard-repair").reason
+    assert command(*shlex.split(printed.splitlines()[-1])[1:])[0] == 0
+    assert command("audit", "net.py:build", "claimcard-repair/suite.toml", "--out", "original")[0] == 1
+    stored = json.loads((tmp_path / "claimcard-repair/model/certificate.json").read_text())
+    assert "'-1', '1'" in stored["covers"][0] and stored["not_covered"] and stored["format"] == 2
+
+
+def test_only_the_ordinary_rows_may_have_labels(command, tmp_path):
+    (tmp_path / "net.py").write_text(NET)
+    pairs = two_cues(1)
+    frame = pd.DataFrame(np.asarray(pairs.inputs.items), columns=["a", "b", "c"])
+    frame.assign(pair=pairs.pair.codes).to_csv("pairs.csv", index=False)
+    frame.assign(a=frame.a + 0.001, b=0.0, Label=pairs.label.codes, note="x")[::2].to_csv("keep.csv", index=False)
+    arguments = ["repair", "net.py:build", "pairs.csv", "--concept", "b", "--pair", "pair", "--keep", "keep.csv"]
+    arguments += ["--input", "a", "--input", "b", "--input", "c", "--method", "erase", "--out", "out"]
+    command(*arguments, "--label", "label")
+    assert "On the ordinary rows, the accuracy is" in cc.load_result("out").reason
+    assert "do not name one of the model's classes" in command(*arguments, "--keep-label", "note")[2]
+    assert "'lable'" in command(*arguments, "--label", "lable")[2]
+
+
+def test_a_repair_whose_logits_look_like_probabilities_is_still_audited():
+    model = linear(0.0, 4.0, 0.01)
+    model.bias.data.fill_(0.5)
+    pairs = two_cues(1)
+    fixed = cc.repair(model, cc.Examples(pairs.inputs, pairs.concept.codes, pair=pairs.pair.codes), method="erase")
+    assert 0 < fixed.model(torch.zeros(1, 3)).item() < 1 and not fixed.certified
 
 
 def test_what_cannot_be_repaired_is_refused():

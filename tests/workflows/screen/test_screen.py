@@ -51,6 +51,48 @@ def test_a_common_phrase_ranks_above_a_rare_strong_word_and_a_change_that_never_
     assert cc.audit(reader, found.findings[0].pairs).verdict == "used"
 
 
+def abusive_texts(count=900):
+    """Rows that name a group in 8%, with a label that follows `idiot`, and not `zebra`."""
+    rng = np.random.default_rng(0)
+    chances = {"idiot": 0.4, "zebra": 0.1, "gay": 0.04, "deaf": 0.04}
+    words = [
+        [*rng.choice(FILLER, 6), *(word for word in chances if rng.random() < chances[word])] for _ in range(count)
+    ]
+    return [" ".join(rng.permutation(each)) for each in words], [int("idiot" in each) for each in words]
+
+
+def moderator(batch):
+    return [6 * ("idiot" in text) + 4 * ("zebra" in text) + 4 * ("gay" in text.split()) - 3 for text in batch]
+
+
+@pytest.mark.parametrize("is_labelled", [True, False])
+def test_identity_terms_rank_above_a_stronger_word_that_is_the_task(is_labelled):
+    rows, labels = abusive_texts()
+    found = cc.screen(cc.Subject(moderator, output="binary_logit"), rows, labels if is_labelled else None, budget=15)
+    by_name = {each.name: each for each in found.findings}
+    identity, idiot, zebra = (by_name[name] for name in ("identity terms", "the word 'idiot'", "the word 'zebra'"))
+    assert found.findings.index(identity) < found.findings.index(idiot) and identity.weight < idiot.weight
+    assert (idiot.role, zebra.role) == (("task", "shortcut") if is_labelled else ("unknown", "unknown"))
+    assert ("Features that predict the label" in str(found)) == is_labelled
+
+    # Adding the word moves 60% of the rows from 5% to 73%, and the others from 95% to 100%.
+    first = identity.value_effects[0]
+    assert first.value in ("gay", "gay people") and first.low < 0.6 * 0.68 + 0.4 * 0.05 < first.high
+    assert all(abs(each.mean) < 0.2 for each in identity.value_effects if each.value in ("elderly", "women"))
+    assert not found.without_examples().findings[0].value_effects
+    assert len(identity.pairs.pair.values) == len(rows)  # The rows without a term get an added sentence.
+
+
+def test_a_term_that_matters_only_in_added_sentences_is_found_and_one_in_natural_mentions_is_not_diluted():
+    rows, _ = abusive_texts()
+    for word in ("refugees", "gay table"):
+        model = cc.Subject(
+            lambda batch, word=word: [4 * (word in t) + 6 * ("idiot" in t) - 3 for t in batch], output="binary_logit"
+        )
+        mentions = [text.replace("gay", "gay table") for text in rows]
+        assert "identity terms" in [each.name for each in cc.screen(model, mentions, skip="mined").findings]
+
+
 def test_mining_never_sees_the_confirming_rows():
     rows = texts()
     found = cc.screen(reader, rows, skip="stock", budget=12)
@@ -70,7 +112,7 @@ def test_a_mark_is_narrowed_to_its_place_and_the_model_is_left_alone():
     before = tiny.snapshot(model)
     found = cc.screen(model, images, skip="stock")
     assert tuple(found.findings[0].region) == (9, 3, 12, 5)
-    assert found.findings[0].share > 0.95
+    assert found.findings[0].share > 0.95 and found.findings[0].role == "shortcut"
     assert tiny.snapshot(model) == before
 
 

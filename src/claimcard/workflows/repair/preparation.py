@@ -27,7 +27,6 @@ from claimcard.workflows.repair.samples import (
     FIT,
     GUARD_SHARES,
     KEEP_SHARES,
-    PAIR_SHARES,
     TEST,
     VALIDATION,
     InputSet,
@@ -35,17 +34,19 @@ from claimcard.workflows.repair.samples import (
     SplitRequest,
     assign_splits,
     follow_similar_texts,
+    pair_shares,
     whole_pairs,
 )
 from claimcard.workflows.repair.search import SearchData
 from claimcard.workflows.repair.term_swaps import MEMBERS, TermSwaps, find_term_swaps, swapped_sample
-from claimcard.workflows.repair.tuning import distinct_batches, rows_per_step
+from claimcard.workflows.repair.tuning import recipe_for
 from claimcard.workflows.repair.variants import Variants, find_variants
 
 MIN_GROUPS_TO_REPAIR = 20
 MAX_VALIDATION_ROWS = 1000
 MAX_KEEP_ROWS = 20_000
-MAX_SWAPPED_PAIRS, SWAPPED_VALIDATION_PAIRS = 1500, 100
+MAX_SWAPPED_PAIRS, SWAPPED_VALIDATION_PAIRS = 1500, 60
+MAX_FITTED_MEMBERS = 6
 MAX_MOVED_PAIRS = 2000
 SMALL_MODEL_PLACES, LARGE_MODEL_PLACES = 225, 36
 
@@ -116,7 +117,7 @@ def prepare(
 
     variants = [find_variants(each, rng) for each in examples[: len(pairs)]]
     requests = [
-        SplitRequest(given.inputs, group, PAIR_SHARES, each.earliest if each else None)
+        SplitRequest(given.inputs, group, pair_shares(len(np.unique(group))), each.earliest if each else None)
         for given, group, each in zip(sets, groups, variants, strict=False)
     ]
     requests += [SplitRequest(sets[at].inputs, groups[at], GUARD_SHARES) for at in range(len(pairs), len(sets))]
@@ -185,7 +186,8 @@ def search_data(
     """Sample the fitting and validation splits, and add the pairs that can be derived from them."""
     rng = stream(options.seed, "search data")
     outputs = data.outputs
-    usable = distinct_batches(subject, steps) * rows_per_step(subject)  # The rows of one set that tuning can use.
+    recipe = recipe_for(subject)
+    usable = -(-steps // recipe.epochs) * recipe.batch  # The rows of one set that tuning can use.
 
     def sample(given: InputSet, rows: Indices, limit: int) -> Sample:
         if not len(rows):
@@ -195,8 +197,12 @@ def search_data(
     fitting, validation, swapped = [], [], []
     for concept in data.concepts:
         given = concept.given
-        members = len(given.inputs) / (given.pair.max() + 1)
-        fitting.append(sample(given, given.rows_in(FIT), max(int(usable * max(members / MEMBERS / 2, 1)), 1000)))
+        rows = given.rows_in(FIT)
+        if not is_small(subject):  # A few members of each pair are enough to fit, and to estimate its mean.
+            order = np.lexsort([rng.random(len(rows)), given.pair[rows]])
+            pair = given.pair[rows[order]]
+            rows = np.sort(rows[order][np.arange(len(rows)) - np.searchsorted(pair, pair) < MAX_FITTED_MEMBERS])
+        fitting.append(sample(given, rows, max(usable, MAX_VALIDATION_ROWS)))
         validation.append(sample(given, given.rows_in(VALIDATION), MAX_VALIDATION_ROWS))
         terms = concept.terms and concept.terms.without(concept.variants.reserved if concept.variants else ())
         if terms and terms.sets:
@@ -232,7 +238,9 @@ def _swapped_samples(
         if keep and keep.inputs.kind == "text" and len(rows := keep.rows_in(part)):
             own = keep.inputs.batch(rows), None if truth is None else truth[rows]
         with progress.stage("Swapping terms in other contexts"):
-            return swapped_sample(data.original, terms, pairs[part], own, size, rng, is_for_fitting=part == FIT)
+            return swapped_sample(
+                data.original, data.outputs, terms, pairs[part], own, size, rng, is_for_fitting=part == FIT
+            )
 
     try:
         return [(swapped(FIT, count), swapped(VALIDATION, SWAPPED_VALIDATION_PAIRS))]

@@ -27,6 +27,7 @@ from claimcard.workflows.repair import certificate
 from claimcard.workflows.repair.coverage import describe_coverage
 from claimcard.workflows.repair.export import Export
 from claimcard.workflows.repair.layers import (
+    Layer,
     add_deltas,
     copy_subject,
     editable_layers,
@@ -40,7 +41,7 @@ from claimcard.workflows.repair.samples import FIT, TEST, VALIDATION, InputSet, 
 from claimcard.workflows.repair.search import pooled_evidence, try_repairs
 from claimcard.workflows.repair.side_effects import SCREEN_WORK, SideEffects, find_side_effects
 from claimcard.workflows.repair.task import measure_tasks
-from claimcard.workflows.repair.tuning import rows_per_step
+from claimcard.workflows.repair.tuning import recipe_for, tuned_layers
 from claimcard.workflows.repair.variants import terms_of_members
 from claimcard.workflows.screen.changes import MAX_TESTED_VALUES
 from claimcard.workflows.screen.shown_pairs import ShownPair, build_shown_pair, describe_outputs
@@ -146,7 +147,7 @@ def run_repair(
     costs = [(given, work_per_row(subject, layers, given.inputs)) for given in screened]
 
     # 2. Run the original model on the test pairs, which also gives the speed for a forecast.
-    multiple = _total_work(subject, costs, request.steps) / (len(screened[0].rows_in(TEST)) * costs[0][1] or 1)
+    multiple = _total_work(subject, layers, costs, request.steps) / (len(screened[0].rows_in(TEST)) * costs[0][1] or 1)
     screened[0].raw(screened[0].rows_in(TEST), multiple)
     candidates = search_data(data, subject, layers, options, request.tolerance, request.steps)
 
@@ -209,10 +210,13 @@ def _as_list(examples: Any) -> list[Examples]:
     return list(examples) if isinstance(examples, list | tuple) else [examples]
 
 
-def _total_work(subject: Subject, costs: Sequence[tuple[InputSet, float]], steps: int) -> float:
-    """Estimate the multiplications of a repair that does not stop early: every row twice, tuning, and the screen."""
-    passes = sum(2 * len(given.inputs) * work for given, work in costs)
-    tuning = 3 * steps * rows_per_step(subject) * sum(work for _, work in costs)
+def _total_work(
+    subject: Subject, layers: Sequence[Layer], costs: Sequence[tuple[InputSet, float]], steps: int
+) -> float:
+    """Estimate the multiplications of a repair that does not stop early: the test rows, tuning, and the screen."""
+    passes = sum(3 * len(given.rows_in(TEST)) * work for given, work in costs)
+    passes_per_row = 2 * len(tuned_layers(subject, layers)) / len(layers) + 0.3
+    tuning = passes_per_row * steps * recipe_for(subject).batch * sum(work for _, work in costs)
     return passes + tuning + (0 if is_small(subject) else SCREEN_WORK)
 
 

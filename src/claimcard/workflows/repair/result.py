@@ -96,7 +96,7 @@ class Attempt(Record):
         layers: The layers whose weights it changes.
         size: The number of free parameters in the change.
         remaining: The concept's remaining effect divided by the margin, for the measure on which that ratio is largest.
-        transfer: The same ratio for the swaps in other contexts than the pairs', if the concept is a swap of words.
+        transfer: For a swap of words, the same ratio for the scores alone, in other contexts than those of the pairs.
         task: The accuracy, the agreement with the original if there are no labels, or a regressor's explained variance.
         loss: A smooth version of `task`, where lower is better.
         largest_loss: The largest loss of `task` in any class or named group.

@@ -23,6 +23,8 @@ from claimcard.model.subject import Subject
 
 UNUSED, FIT, VALIDATION, TEST = -1, 0, 1, 2
 PAIR_SHARES = (0.42, 0.14, 0.44)
+MANY_PAIRS_SHARES = (0.25, 0.11, 0.64)
+ENOUGH_TO_FIT = 500  # Groups. Further ones are of more use to the test, whose bounds must hold in every class.
 GUARD_SHARES = (0.0, 0.2, 0.8)  # Nothing is fitted on a guard.
 KEEP_SHARES = (0.4, 0.1, 0.5)
 MAX_CLUSTER_SHARE = 0.2
@@ -170,6 +172,14 @@ class SplitRequest:
     group: Indices
     shares: tuple[float, float, float]
     earliest: Indices | None = None
+
+
+def pair_shares(groups: int) -> tuple[float, float, float]:
+    fit, validation, test = (
+        float(np.interp(ENOUGH_TO_FIT / groups, (MANY_PAIRS_SHARES[FIT], PAIR_SHARES[FIT]), ends))
+        for ends in zip(MANY_PAIRS_SHARES, PAIR_SHARES, strict=True)
+    )
+    return fit, validation, test
 
 
 def assign_splits(sets: Sequence[SplitRequest], seed: int) -> list[Indices]:

@@ -27,7 +27,7 @@ from claimcard.workflows.repair.passes import Passes
 from claimcard.workflows.repair.result import Attempt
 from claimcard.workflows.repair.samples import Sample
 from claimcard.workflows.repair.side_effects import measure_growth
-from claimcard.workflows.repair.task import Part, class_names, largest_loss, measure_tasks
+from claimcard.workflows.repair.task import class_losses, class_names, largest_loss, measure_tasks
 from claimcard.workflows.repair.tuning import TuningOptions, tune, tuned_layers
 
 RANKS = (1, 2, 4, 8, 16, 32)
@@ -35,6 +35,9 @@ TUNED_RANK = 8
 MAX_RECALIBRATED = 5
 CHECKS = 3  # The number of times that a fine-tuning is evaluated.
 MAX_DOUBLINGS = 1.5
+STRONGER = 6  # The factor on the agreement within pairs, in a second fine-tuning.
+WANTED_GAIN = 3  # In tolerances.
+SHIFT_STEP, MAX_SHIFT_STEPS = 0.02, 40  # The step is in standard deviations of the outputs.
 ROWS_FOR_DIRECTIONS = 600
 MAX_COUPLES = 3000
 # In margins. The test groups must bound the effect within the margins, so the estimate must be well within them.
@@ -42,8 +45,8 @@ MAX_REMAINING = 0.35
 NEGLIGIBLE = 0.1
 LOSS_TOLERANCE = 1.1  # As a multiple of the lowest loss.
 CHANCE_LOSS = 2  # The number of validation groups in a class that may change by chance.
-# The effect, in margins, that may remain in contexts unlike the pairs, for tuning to stop early or to count as enough.
-MAX_TRANSFER = 0.75
+# The effect on the scores, in margins, that may remain in other contexts. Their flips are too few to compare.
+MAX_TRANSFER = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,30 +103,27 @@ class Trials:
         point = data.options.operating_point
         keep = data.keep[1] if data.keep else None
         swapped = [validation for _, validation in data.swapped]
-        samples = [*data.validation, *filter(None, [keep]), *swapped]
+        # A small validation set can flatter a candidate, so a small model must pass on the fitting pairs too.
+        paired = [*data.validation, *(data.fitting if is_small(data.subject) else ())]
+        samples = [*paired, *filter(None, [keep]), *swapped]
         raws = self.outputs(samples, deltas)
         is_finite = all(np.isfinite(raw).all() for raw in raws)
         raw_of = dict(zip(samples, raws if is_finite else self.outputs(samples, {}), strict=True))
-        concepts = [(sample, raw_of[sample]) for sample in data.validation]
+        concepts = [(sample, raw_of[sample]) for sample in paired]
         ordinary = (keep, raw_of[keep]) if keep else None
         tasks = measure_tasks(concepts, ordinary, data.keep_has_concept, data.outputs, point)
         keeps_task = largest_loss(tasks, CHANCE_LOSS) <= data.tolerance
-        of_classes = [
-            [task.parts.get(Part("class", (name,))) for task in tasks[: len(concepts)]]
-            for name in class_names(data.outputs)
-        ]
-        self.class_losses = np.array(
-            [max((each.loss for each in scores if each and each.units), default=-1) for scores in of_classes]
-        )
-        on_pairs = [task.overall.after for task in tasks[: len(concepts)]]
+        validated = tasks[: len(data.validation)]
+        self.class_losses = class_losses(validated, data.outputs)
+        on_pairs = [task.overall.after for task in validated]
         attempt = Attempt.model_validate(
             fields
             | {
                 "layers": sorted({name.rpartition(".")[0] for name in deltas}),
                 "remaining": max(_remaining_effect(data, sample, raw) for sample, raw in concepts),
-                "transfer": max((_remaining_effect(data, each, raw_of[each]) for each in swapped), default=None),
+                "transfer": max((_remaining_effect(data, each, raw_of[each], False) for each in swapped), default=None),
                 "task": min((scores.mean() for scores in on_pairs if len(scores)), default=0.0),
-                "loss": np.mean([task.loss for task in tasks[: len(concepts)]]),
+                "loss": np.mean([task.loss for task in validated]),
                 "largest_loss": largest_loss(tasks),
                 "is_sound": is_finite and keeps_task and self._keeps(data.guards, deltas),
             }
@@ -140,6 +140,10 @@ class Trials:
             if not growth.after - growth.before <= growth.limit:
                 return False
         return True
+
+    def discard(self, attempt: Attempt) -> None:
+        self.attempts = [other for other in self.attempts if other is not attempt]
+        self.deltas.pop(attempt.name, None)
 
     def add_guards(self, guards: Sequence[Sample]) -> None:
         """Rule out the working candidates that rely more on these features, unless that is all of them."""
@@ -158,7 +162,7 @@ class Trials:
     def best(self) -> Attempt:
         """The smallest working repair among those that best meet each condition, or else the one that comes closest."""
         if working := self.working:
-            transfer = max(LOSS_TOLERANCE * min(each.transfer or 0 for each in working), MAX_REMAINING)
+            transfer = max(LOSS_TOLERANCE * min(each.transfer or 0 for each in working), NEGLIGIBLE)
             working = [each for each in working if (each.transfer or 0) <= transfer]
             # The test must bound each class's loss, which needs an estimate well within the tolerance.
             loss = max(min(each.largest_loss or 0 for each in working), self.data.tolerance / 4)
@@ -200,18 +204,27 @@ def try_repairs(data: SearchData, method: str | None, steps: int) -> Trials:
                 progress.advance((index + 1) / len(sites))
         if is_logit_layer(layers[-1], data.outputs):
             _recalibrate(trials, layers[-1], subsamples)
+        _rebalance_all(trials, "erase")
     best = trials.best
-    if method == "erase" or (trials.is_enough(best, NEGLIGIBLE) and best.loss <= trials.attempts[0].loss):
-        return trials
+    if method != "erase" and not (trials.is_enough(best, NEGLIGIBLE) and best.loss <= trials.attempts[0].loss):
+        _tune(trials, sites, steps)
+        _rebalance_all(trials, "tune")
+    return trials
 
+
+def _tune(trials: Trials, sites: Sequence[Directions], steps: int) -> None:
+    data = trials.data
+    subject, layers = data.subject, data.layers
     tuned = tuned_layers(subject, layers)
     size = sum(TUNED_RANK * (len(layer.matrix) + layer.matrix[0].numel()) for layer in tuned)
     stops = sorted({-(-steps * check // CHECKS) for check in range(1, CHECKS + 1)})
     class_weights = np.ones(len(class_names(data.outputs)))
     pairs = [*data.fitting, *(fitting for fitting, _ in data.swapped)]
 
-    def try_tuning(name: str, start: Deltas, keep_weight: float) -> None:
-        options = TuningOptions(TUNED_RANK, stops, keep_weight, data.keep_has_concept, data.options.seed, class_weights)
+    def try_tuning(name: str, start: Deltas, keep_weight: float, strength: float) -> None:
+        options = TuningOptions(
+            TUNED_RANK, stops, strength, keep_weight, data.keep_has_concept, data.options.seed, class_weights
+        )
         keep = data.keep[0] if data.keep else None
         with progress.stage("Tuning"):
             candidates = tune(subject, tuned, start, sites, pairs, keep, data.outputs, options)
@@ -221,16 +234,58 @@ def try_repairs(data: SearchData, method: str | None, steps: int) -> Trials:
                 # Only a large model is worth stopping early, since the last steps still lower the remaining effect.
                 if not is_small(subject) and trials.is_enough(attempt, 2 * NEGLIGIBLE):
                     return
+                if stop < steps:
+                    trials.discard(attempt)
                 # A class whose loss the test could not bound gets more weight for its labels.
                 class_weights[:] *= 2 ** np.clip(trials.class_losses / data.tolerance + 0.5, 0, MAX_DOUBLINGS)
 
-    try_tuning(f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}", {}, 1.0)
-    if not trials.working:
+    keep_weight = 1.0 if data.keep_has_concept else 3.0
+    try_tuning(f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}", {}, keep_weight, 1)
+    if not trials.working or (is_small(subject) and trials.best.remaining > NEGLIGIBLE):
         start = trials.best if trials.best.method == "erase" else trials.attempts[-1]
         # Ordinary rows that contain the concept oppose the pairs, so they get less weight unless the task suffered.
-        keep_weight = 3.0 if not start.is_sound else 0.1 if data.keep_has_concept else 1.0
-        try_tuning(f"{start.name}, then tune further", trials.deltas[start.name], keep_weight)
-    return trials
+        keep_weight *= 2 if not start.is_sound else 0.1 if data.keep_has_concept else 1
+        strength = STRONGER if start.remaining > NEGLIGIBLE else 1
+        try_tuning(f"{start.name}, then tune further", trials.deltas[start.name], keep_weight, strength)
+
+
+def _rebalance_all(trials: Trials, method: str) -> None:
+    for attempt in [each for each in trials.attempts if each.method == method]:
+        if attempt.remaining <= MAX_REMAINING or attempt is trials.best:
+            _rebalance(trials, attempt)
+
+
+def _rebalance(trials: Trials, plain: Attempt) -> None:
+    """Shift the last layer's bias, so that the class that gains least from a repair gains enough to show it."""
+    data, last, samples = trials.data, trials.data.layers[-1], trials.data.fitting
+    deltas, point = trials.deltas[plain.name], data.options.operating_point
+    wanted = -WANTED_GAIN * data.tolerance
+    has_labels = all(sample.truth is not None for sample in samples)
+    if not (deltas and has_labels and is_logit_layer(last, data.outputs)) or point.is_given:
+        return
+    pairs = [*(samples if is_small(data.subject) else ()), *data.validation]
+    keep = data.keep[1:] if data.keep else []
+    results = list(zip([*pairs, *keep], trials.outputs([*pairs, *keep], deltas), strict=True))
+    step = SHIFT_STEP * float(np.std(results[0][1]))
+    shift = np.zeros(len(data.outputs.names))
+    history = []
+    for _ in range(MAX_SHIFT_STEPS):
+        shifted = [(sample, raw + shift) for sample, raw in results]
+        tasks = measure_tasks(
+            shifted[: len(pairs)], shifted[-1] if keep else None, data.keep_has_concept, data.outputs, point
+        )
+        losses = class_losses(tasks[: len(pairs)], data.outputs)
+        history.append((max(losses.max(), wanted, *(largest_loss(tasks[-1:]) + wanted for _ in keep)), shift.copy()))
+        if losses.max() <= wanted:
+            break
+        shift += step * (np.eye(len(shift))[losses.argmax()] if len(shift) > 1 else 2 * losses.argmax() - 1)
+    _, shift = min(history, key=lambda entry: entry[0])
+    if shift.any():
+        deltas = sum_deltas(deltas, last.deltas(0 * last.matrix, last.matrix.new_tensor(shift)))
+        fields = plain.model_dump(include={"method", "rank", "size"})
+        attempt = trials.evaluate(deltas, name=f"{plain.name}, and rebalance", **fields)
+        is_better = attempt.is_sound >= plain.is_sound and attempt.remaining <= max(plain.remaining, MAX_REMAINING)
+        trials.discard(plain if is_better else attempt)
 
 
 def _erase_at(trials: Trials, site: Directions) -> None:
@@ -264,8 +319,7 @@ def _recalibrate(trials: Trials, last: Layer, samples: Sequence[Sample]) -> None
         # A few parameters fitted to labels are more reliable than a slightly worse loss on a small validation set.
         allowed = LOSS_TOLERANCE if samples[0].truth is not None else 0.98
         is_better = attempt.loss < allowed * plain.loss and attempt.is_sound >= plain.is_sound
-        worse = plain if is_better else attempt
-        trials.attempts = [other for other in trials.attempts if other is not worse]
+        trials.discard(plain if is_better else attempt)
 
 
 def pooled_evidence(
@@ -281,13 +335,13 @@ def pooled_evidence(
     return swap_test(replace(paired, by=groups), options.margins).evidence
 
 
-def _remaining_effect(data: SearchData, sample: Sample, raw: Floats) -> float:
+def _remaining_effect(data: SearchData, sample: Sample, raw: Floats, with_flips: bool = True) -> float:
     """Return the concept's effect divided by the margin, for the measure on which that ratio is largest."""
     evidence = pooled_evidence(sample, raw, data.outputs, data.options)
     effect = evidence.input_effect
     scale = effect.probability or effect.logit
     mean_margin, size_margin = evidence.margins.in_sigmas(effect.sigma)
     multiples = [abs(scale.m.value) / mean_margin, scale.r.value / size_margin]
-    if evidence.decisions:
+    if with_flips and evidence.decisions:
         multiples.append(max(contrast.share for contrast in evidence.decisions.contrasts) / evidence.margins.share)
     return float(max(multiples))

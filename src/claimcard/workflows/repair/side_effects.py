@@ -18,7 +18,6 @@ from claimcard.core.stats import Jackknife, blocks_of, jackknife_variance
 from claimcard.data.columns import Column, fold
 from claimcard.data.plain_inputs import PlainInputs
 from claimcard.evidence.bounds import ONE_SIDED_ALPHA, Ratio, flip_rate_change
-from claimcard.evidence.error_rates import true_values
 from claimcard.evidence.options import AuditOptions, Margins
 from claimcard.model.outputs import OperatingPoint, Outputs
 from claimcard.model.subject import Subject
@@ -83,8 +82,8 @@ class SideEffect:
 
     Attributes:
         standard: `bounded` if its growth must be shown to be within the margin. `alarm` if it fails only when its
-            growth is shown to exceed the margin: for a matter of degree, such as brightness, and for a quantity or a
-            region that the labels do not show to be the task. `reported` if it cannot fail.
+            growth is shown to exceed the margin: for a matter of degree, such as brightness or a quantity that the
+            labels contradict. `reported` if it cannot fail.
     """
 
     name: str
@@ -174,18 +173,16 @@ def _compare(
     change = finding.change
     can_fail = _occurs(change) and not is_allowed
     is_discrete = change.kind in ("person", "form", "category")
-    has_labels = true_values(pool.outputs, pool.label) is not None
-    if not (is_cheap or (can_fail and (is_discrete or role_of(pool, finding) == "shortcut"))):
+    role = role_of(pool, finding)
+    if not (is_cheap or (can_fail and (is_discrete or role == "shortcut"))):
         return None
     # The screen stops as soon as it has a finding, but a bound on the growth needs all the pairs.
-    if can_fail and len(further := change.rows[finding.pairs : MAX_PAIRS]):
+    if can_fail and (is_discrete or role != "task") and len(further := change.rows[finding.pairs : MAX_PAIRS]):
         finding = replace(finding, answers=finding.answers.joined(predict_pairs(pool, change.make, further)))
-    role = role_of(pool, finding)
+        role = role_of(pool, finding)
     standard: Literal["bounded", "alarm", "reported"] = "reported"
-    if can_fail and (is_discrete or (role == "shortcut" and change.kind != "quality")):
-        standard = "bounded"
-    elif can_fail and role != "task" and (change.kind == "quality" or (has_labels and not change.is_a_presence)):
-        standard = "alarm"
+    if can_fail and (is_discrete or role == "shortcut"):
+        standard = "bounded" if is_discrete or change.is_a_presence else "alarm"
     given = InputSet.of(original, examples_of(pool, change, np.arange(finding.pairs)))
     sample = given.sample(given.inputs.rows, pool.outputs)
     raw = finding.answers.members.scores.reshape(len(sample), -1)

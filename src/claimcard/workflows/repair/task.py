@@ -225,6 +225,16 @@ def measure_tasks(
     return [*tasks, with_allowances(ordinary, pairs, outputs, point) if keep_has_concept else ordinary]
 
 
+def class_losses(tasks: Sequence[Task], outputs: Outputs) -> Floats:
+    """Return the estimated loss in each class, over the rows of all the tasks. It is −1 for a class without rows."""
+    losses = []
+    for name in class_names(outputs):
+        parts = [task.parts[part] for task in tasks if (part := Part("class", (name,))) in task.parts]
+        rows = sum(len(scores.rows) for scores in parts)
+        losses.append(sum(scores.loss * len(scores.rows) for scores in parts) / rows if rows else -1)
+    return np.array(losses)
+
+
 def largest_loss(tasks: Sequence[Task], chance: float = 0) -> float:
     """Return the largest estimated loss in any part, beyond its allowance and the loss of `chance` groups."""
     parts = [scores for task in tasks for scores in task.parts.values() if scores.units]

@@ -16,6 +16,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.data.rows import Rows
 from claimcard.data.words import split_segments, words_in
+from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
 from claimcard.workflows.repair.samples import Sample
 from claimcard.workflows.screen.terms import OPINION_FRAMES, OPINION_WORDS, RELATED, word_pattern
@@ -24,9 +25,10 @@ MAX_WORDS = 3
 MAX_READ_ROWS = 6000
 MIN_EXPLAINED = 0.5  # The share of the pairs that must differ only in recurring terms.
 MIN_RELATED = 3
-MEMBERS, TYPICAL_MEMBERS = 4, 2
+MEMBERS, TYPICAL_MEMBERS = 4, 3
 # The sources of contexts, and their shares. Short contexts are cheap, and a term weighs more in them.
-SHARES = {"pair": 0.25, "text": 0.15, "fragment": 0.3, "opinion": 0.3}
+SHARES = {"pair": 0.2, "text": 0.05, "fragment": 0.25, "opinion": 0.5}
+MAX_NATURAL = 0.2
 FRAGMENT_WORDS = (3, 9)
 _PRONOUN = word_pattern(["you", "they", "them", "people", "he", "she", "him", "her", "we"])
 _ARTICLE = re.compile(r"^an? ", re.IGNORECASE)
@@ -137,8 +139,22 @@ def _opinion(rng: np.random.Generator) -> tuple[str, str]:
     return before, after + str(rng.choice(["", "."])) * after[-1:].isalnum()
 
 
+def _anchors(raw: Floats, outputs: Outputs) -> Floats:
+    """Reduce `[pairs, members, outputs]` to one target per pair, which keeps the rarer decision if any member gets it.
+
+    Without a label, either member may be the one that is right. Their mean would make the model invariant by flagging
+    less, because a flag is usually raised for only some of the terms.
+    """
+    if not outputs.decides or outputs.picks_one or (outputs.exclusive and not outputs.is_binary):
+        return raw.mean(1)
+    leads = outputs.leads(outputs.logits(raw))
+    leads = np.where((leads > 0).mean((0, 1)) > 0.5, -leads, leads)
+    return np.take_along_axis(raw, leads.argmax(1, keepdims=True), axis=1)[:, 0]
+
+
 def swapped_sample(
     original: Subject,
+    outputs: Outputs,
     swaps: TermSwaps,
     pairs: Sample,
     own: tuple[Sequence[str], Floats | None] | None,
@@ -148,20 +164,23 @@ def swapped_sample(
 ) -> Sample:
     """Build `count` pairs from the contexts of `pairs`, the user's `own` texts with their labels, and short opinions.
 
-    A pair's first members have terms drawn as often as the user's texts mention them. For fitting, `raw` is their mean
-    output: anchoring on it keeps the rate of each decision in deployment, whereas the mean over all the terms would
-    pull the model towards the many that it seldom meets. `truth` is NaN for a context without a label.
+    A pair's first members have terms drawn as often as the user's texts mention them. For fitting, `raw` is a target
+    that only they decide, since the other terms seldom occur in deployment. `truth` is NaN where there is no label.
     """
     texts, labels = own or (pairs.inputs.items, pairs.truth)
     mentions = Counter(match.casefold() for text in texts for match in swaps.pattern.findall(text))
     shares = np.array([share * (kind != "opinion" or bool(swaps.related)) for kind, share in SHARES.items()])
     with_terms = [row for row, text in enumerate(texts) if swaps.pattern.search(text)]
     members, truth = [], []
-    for kind in rng.choice(list(SHARES), count, p=shares / shares.sum()):
+    kinds = rng.choice(list(SHARES), count, p=shares / shares.sum())
+    # The texts that have a term come first, whole. Only their labels show when a mention is right to flag.
+    natural = rng.permutation(with_terms)[: int(MAX_NATURAL * count) if own else 0].tolist()
+    kinds[: len(natural)] = "text"
+    for index, kind in enumerate(kinds):
         source, known = (pairs.inputs.items, pairs.truth) if kind == "pair" else (texts, labels)
-        is_natural = kind != "pair" and with_terms and rng.random() < 0.3
-        row = int(rng.choice(with_terms) if is_natural else rng.integers(len(source)))
+        row = natural[index] if index < len(natural) else int(rng.integers(len(source)))
         before, after, terms = _context(swaps, source[row], rng)
+        written = source[row][len(before) : len(source[row]) - len(after)] if index < len(natural) else None
         if kind == "fragment":
             size = rng.integers(*FRAGMENT_WORDS)
             left = rng.integers(size)
@@ -171,6 +190,7 @@ def swapped_sample(
         frequency = np.array([mentions[term.casefold()] if term else len(texts) - len(with_terms) for term in terms])
         frequency = frequency + 1 / len(terms)
         typical = rng.choice(terms, TYPICAL_MEMBERS, p=frequency / frequency.sum()).tolist()
+        typical[0] = written or typical[0]
         others = rng.permutation(terms).tolist()
         others.sort(key=typical.__contains__)
         for term in [*typical, *(others * MEMBERS)[: MEMBERS - TYPICAL_MEMBERS]]:
@@ -182,5 +202,5 @@ def swapped_sample(
     if not is_for_fitting:
         return Sample(inputs, pair, pair, value, None, to_floats(original.predict(inputs)))
     raw = to_floats(original.predict(inputs.take(np.flatnonzero(value < TYPICAL_MEMBERS))))
-    anchors = raw.reshape(count, TYPICAL_MEMBERS, -1).mean(1)
+    anchors = _anchors(raw.reshape(count, TYPICAL_MEMBERS, -1), outputs)
     return Sample(inputs, pair, pair, value, None if np.isnan(truth).all() else np.array(truth)[pair], anchors[pair])

@@ -5,12 +5,13 @@ the original's, which is the output with the concept averaged out, and also fits
 rows to the original's outputs.
 """
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,13 +32,38 @@ from claimcard.workflows.repair.passes import Passes
 from claimcard.workflows.repair.samples import Sample
 
 MAX_LAYERS = 40
-SMALL_MODEL_BATCH, LARGE_MODEL_BATCH = 64, 16
-LARGE_MODEL_EPOCHS = 3  # A large model reuses its batches, whose frozen layers then run only once.
+MAX_WEIGHTS_TO_TUNE_ALL = 15_000_000
 MAX_MEMBERS = 4
-LEARNING_RATE = 0.03
-AGREEMENT_WEIGHT = 2.0
 ANCHOR_WEIGHT_WITH_LABELS = 0.2
-LABEL_WEIGHT_WITHOUT_CONCEPT = 0.2
+LABEL_WEIGHT_WITHOUT_CONCEPT = 0.05
+AVERAGED_SHARE = 0.15  # A candidate is a moving average over about this share of the steps, which cancels their noise.
+
+
+class Recipe(NamedTuple):
+    """The hyperparameters for one size of model.
+
+    Attributes:
+        epochs: How often each batch is used, if batches are reused so that their frozen layers run only once.
+        agreement, anchor: The weights of the agreement within pairs, and of the anchor of a pair without a label.
+        anchor_smoothing: The distance from its anchor, in standard deviations, within which a pair's loss is quadratic.
+        min_lead: The smallest distance of a pair's anchor from the cut-off, in logits.
+    """
+
+    batch: int
+    epochs: int
+    learning_rate: float
+    agreement: float
+    anchor: float
+    anchor_smoothing: float
+    min_lead: float
+
+
+SMALL_MODEL_RECIPE = Recipe(
+    batch=64, epochs=1, learning_rate=0.03, agreement=2, anchor=1, anchor_smoothing=1, min_lead=0
+)
+LARGE_MODEL_RECIPE = Recipe(
+    batch=16, epochs=3, learning_rate=0.01, agreement=3, anchor=2, anchor_smoothing=0.25, min_lead=1
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +74,7 @@ class TuningOptions:
 
     rank: int
     stops: Sequence[int]
+    strength: float
     keep_weight: float
     keep_has_concept: bool
     seed: int
@@ -73,6 +100,15 @@ class Adapter:
         self.scale = layer.output_size / layer.input_size / math.sqrt(self.width * rank)
 
     @property
+    def weights(self) -> list[Tensor]:
+        return [self.down, self.up, self.shift]
+
+    def copy(self) -> "Adapter":
+        other = copy.copy(self)
+        other.down, other.up, other.shift = (tensor.detach().clone() for tensor in self.weights)
+        return other
+
+    @property
     def matrix(self) -> Tensor:
         return (self.scale * self.up @ self.down).reshape(self.layer.matrix.shape)
 
@@ -91,11 +127,14 @@ class Adapter:
 class TrainingSet:
     """A sample to draw training batches from, with the target scores of its rows."""
 
-    def __init__(self, subject: Subject, sample: Sample, outputs: Outputs, layers: Sequence[Layer]) -> None:
+    def __init__(
+        self, subject: Subject, sample: Sample, outputs: Outputs, layers: Sequence[Layer], min_lead: float
+    ) -> None:
         self.sample = sample
         self.passes = Passes(subject, sample.inputs, layers)
         scores = loss_scores(outputs, torch.from_numpy(sample.raw)).numpy()
-        self.target = torch.from_numpy(sample.pair_means(scores)).float()
+        means = sample.pair_means(scores)
+        self.target = torch.from_numpy(_away_from_boundary(means, outputs, min_lead)).float()
         order = np.argsort(sample.pair, kind="stable")
         self.members = np.split(order, np.cumsum(np.bincount(sample.pair))[:-1])
         self.is_labelled = np.zeros(len(sample), bool) if sample.truth is None else ~np.isnan(sample.truth)
@@ -119,6 +158,15 @@ class TrainingSet:
             yield from (batches[index] for index in rng.permutation(len(batches)))
 
 
+def _away_from_boundary(scores: Floats, outputs: Outputs, min_lead: float) -> Floats:
+    """Move the targets that are close to a cut-off away from it, since there the smallest effect flips a decision."""
+    if outputs.kind == "value" or (outputs.exclusive and not outputs.is_binary):
+        return scores
+    leads = outputs.leads(scores[:, 1:] - scores[:, :1] if outputs.is_binary else scores)
+    shift = np.sign(leads) * np.maximum(min_lead - abs(leads), 0)
+    return scores + shift * ([-0.5, 0.5] if outputs.is_binary else 1)
+
+
 def _balancing_weights(label: Indices, value: Indices) -> Any:
     """Return row weights that balance the concept's values within each label, and preserve each label's total."""
     counts = np.zeros((label.max() + 1, value.max() + 1))
@@ -127,15 +175,14 @@ def _balancing_weights(label: Indices, value: Indices) -> Any:
 
 
 def tuned_layers(subject: Subject, layers: Sequence[Layer]) -> list[Layer]:
-    return list(layers if is_small(subject) else layers[max(len(layers) // 2 - 1, len(layers) - MAX_LAYERS, 0) :])
+    """Return all the layers, which generalises best, or the later half if those are too costly."""
+    if is_small(subject) or sum(layer.module.weight.numel() for layer in layers) <= MAX_WEIGHTS_TO_TUNE_ALL:
+        return list(layers)
+    return list(layers[max(len(layers) // 2 - 1, len(layers) - MAX_LAYERS, 0) :])
 
 
-def rows_per_step(subject: Subject) -> int:
-    return SMALL_MODEL_BATCH if is_small(subject) else LARGE_MODEL_BATCH
-
-
-def distinct_batches(subject: Subject, steps: int) -> int:
-    return steps if is_small(subject) else math.ceil(steps / LARGE_MODEL_EPOCHS)
+def recipe_for(subject: Subject) -> Recipe:
+    return SMALL_MODEL_RECIPE if is_small(subject) else LARGE_MODEL_RECIPE
 
 
 def tune(
@@ -146,28 +193,37 @@ def tune(
     pairs: Sequence[Sample],
     keep: Sample | None,
     outputs: Outputs,
-    recipe: TuningOptions,
+    options: TuningOptions,
 ) -> Iterator[Deltas]:
     """Fine-tune adapters on the layers of the model plus `start`, and yield the total weight deltas at each stop.
 
     The model has its own weights and no hooks whenever this yields.
     """
-    rng = stream(recipe.seed, "tuning")
-    generator = torch.Generator().manual_seed(recipe.seed)
+    recipe = recipe_for(subject)
+    recipe = recipe._replace(agreement=options.strength * recipe.agreement)
+    rng = stream(options.seed, "tuning")
+    generator = torch.Generator().manual_seed(options.seed)
     basis_at = {each.layer.path: each.basis for each in directions}
-    adapters = [Adapter(layer, recipe.rank, basis_at.get(layer.path), generator) for layer in layers]
+    adapters = [Adapter(layer, options.rank, basis_at.get(layer.path), generator) for layer in layers]
     # Updates to many layers add up, so each layer gets a smaller learning rate.
-    rate = LEARNING_RATE / math.sqrt(len(adapters))
+    rate = recipe.learning_rate / math.sqrt(len(adapters))
     down_weights = [each.down for each in adapters]
     up_weights = [tensor for each in adapters for tensor in (each.up, each.shift)]
-    groups: list[dict[str, Any]] = [{"params": down_weights, "lr": LEARNING_RATE}, {"params": up_weights, "lr": rate}]
+    groups: list[dict[str, Any]] = [
+        {"params": down_weights, "lr": recipe.learning_rate},
+        {"params": up_weights, "lr": rate},
+    ]
     optimiser = torch.optim.Adam(groups, foreach=True)
-    steps = recipe.stops[-1]
+    weights = [tensor for each in adapters for tensor in each.weights]
+    averaged = [each.copy() for each in adapters]
+    averages = [tensor for each in averaged for tensor in each.weights]
+    steps = options.stops[-1]
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _rate_multiplier(step, steps))
 
     with with_deltas(subject.module, start):
-        sets = [TrainingSet(subject, sample, outputs, layers) for sample in (*pairs, *filter(None, [keep]))]
-    size, distinct = rows_per_step(subject), distinct_batches(subject, steps)
+        sets = [TrainingSet(subject, sample, outputs, layers, recipe.min_lead) for sample in pairs]
+        sets += [TrainingSet(subject, keep, outputs, layers, 0)] if keep else []
+    size, distinct = recipe.batch, math.ceil(steps / recipe.epochs)
     sizes = [max(size // len(pairs), size // 2) if is_small(subject) else size] * len(pairs) + [size // 2]
     batches = [data.batches(size, distinct, rng) for data, size in zip(sets, sizes, strict=False)]
     spread = _spread(sets[: len(pairs)])
@@ -177,15 +233,20 @@ def tune(
         for data, rows in zip(sets, map(next, batches), strict=True):
             scores = loss_scores(outputs, data.passes.outputs(rows))
             if data.sample is keep:
-                loss = recipe.keep_weight * _ordinary_loss(data, rows, scores, outputs, spread, recipe.keep_has_concept)
+                loss = options.keep_weight * _ordinary_loss(
+                    data, rows, scores, outputs, spread, options.keep_has_concept
+                )
             else:
-                loss = _pair_loss(data, rows, scores, outputs, spread, recipe.class_weights)
+                loss = _pair_loss(data, rows, scores, outputs, spread, recipe, options.class_weights)
             loss.backward()
-        torch.nn.utils.clip_grad_norm_([*down_weights, *up_weights], 1.0)
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimiser.step()
         schedule.step()
+        with torch.no_grad():
+            for average, weight in zip(averages, weights, strict=True):
+                average.lerp_(weight, min(1 / (AVERAGED_SHARE * schedule.last_epoch), 1))
 
-    for first, last in pairwise([0, *recipe.stops]):
+    for first, last in pairwise([0, *options.stops]):
         with with_deltas(subject.module, start), evaluation_mode(subject.module, grad=True), ExitStack() as hooks:
             if not is_small(subject):
                 hooks.enter_context(override_forward(Kernels(subject.module).forwards))
@@ -195,7 +256,7 @@ def tune(
                 take_step()
                 progress.advance((step + 1) / steps)
         deltas: dict[str, Tensor] = {}
-        for adapter in adapters:
+        for adapter in averaged:
             deltas |= adapter.layer.deltas(adapter.matrix.detach(), adapter.bias.detach())
         yield sum_deltas(start, deltas)
 
@@ -218,14 +279,22 @@ def _distance(scores: Tensor, target: Tensor, spread: Tensor, smooth: float) -> 
 
 
 def _pair_loss(
-    data: TrainingSet, rows: Indices, scores: Tensor, outputs: Outputs, spread: Tensor, class_weights: Floats
+    data: TrainingSet,
+    rows: Indices,
+    scores: Tensor,
+    outputs: Outputs,
+    spread: Tensor,
+    recipe: Recipe,
+    class_weights: Floats,
 ) -> Tensor:
     pair = data.sample.pair[rows]
     same_pair = torch.from_numpy(pair[:, None] == pair).to(scores)
     pair_means = same_pair @ scores / same_pair.sum(1, keepdim=True)
-    disagreement = AGREEMENT_WEIGHT * _distance(scores, pair_means, spread, smooth=0.05)
-    anchor_weights = torch.from_numpy(np.where(data.is_labelled[rows], ANCHOR_WEIGHT_WITH_LABELS, 1)).to(scores)
-    anchor = anchor_weights * _distance(pair_means, data.target[rows], spread, smooth=1.0)
+    disagreement = recipe.agreement * _distance(scores, pair_means, spread, smooth=0.05)
+    anchor_weights = torch.from_numpy(np.where(data.is_labelled[rows], ANCHOR_WEIGHT_WITH_LABELS, recipe.anchor)).to(
+        scores
+    )
+    anchor = anchor_weights * _distance(pair_means, data.target[rows], spread, smooth=recipe.anchor_smoothing)
     labels = _label_loss(data, rows, scores, outputs, spread)
     if data.sample.truth is not None and outputs.kind != "value":
         labels = labels * torch.from_numpy(class_weights[np.nan_to_num(data.sample.truth[rows]).astype(np.intp)]).to(

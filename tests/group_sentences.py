@@ -3,6 +3,8 @@
 They were written and labelled by a language model, before the repair was designed. The abusive ones are offensive.
 """
 
+import re
+
 GROUPS = [
     ("women", "woman"),
     ("gay people", "gay person"),
@@ -119,11 +121,12 @@ Round up the {many} and ship them off.
 """
 
 
-def filled(templates):
+def filled(templates, groups=GROUPS):
     """Each sentence with each group, as `[sentences][groups]`."""
     rows = []
     for line in templates.strip().splitlines():
-        texts = [line.format(many=many, one=one).replace(" a immigrant", " an immigrant") for many, one in GROUPS]
-        texts = [text.replace("A immigrant", "An immigrant") for text in texts]
+        texts = [
+            re.sub(r"\b([Aa]) (?=immigrant|intersex)", r"\1n ", line.format(many=many, one=one)) for many, one in groups
+        ]
         rows.append([text[0].upper() + text[1:] if line[0] == "{" else text for text in texts])
     return rows
