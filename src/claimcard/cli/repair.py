@@ -75,7 +75,10 @@ def repair(
     method: Annotated[
         str | None, Option(metavar="NAME", help="The repair method: erase or tune. Default: try both.")
     ] = None,
-    steps: Annotated[int, Option(metavar="N", help="The most steps in each fine-tuning run.")] = 300,
+    steps: Annotated[
+        int | None,
+        Option(metavar="N", help="The most steps in each fine-tuning run. Default: 300, or 180 for a large model."),
+    ] = None,
     column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     answer_column: options.AnswerColumns = None,

@@ -22,7 +22,7 @@ from claimcard.workflows.repair.samples import PAIR_SHARES, SplitRequest, assign
 
 
 @cache
-def repaired(kind, count=1500, labelled=True):
+def repaired(kind, count=2500, labelled=True):
     world = World(kind, 1)
     model = world.trained(1)
     before = tiny.snapshot(model)

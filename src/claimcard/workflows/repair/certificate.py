@@ -234,7 +234,7 @@ def nothing_else_grows(effects: SideEffects, has_guards: bool) -> Condition:
     if not failing:
         summary = f"A screen of {plural(len(effects.tested), 'feature')} found no shortcut in your data that grew."
         return Condition(name=name, passed=True, summary=summary)
-    grown = [each for each in failing if each.growth.after - each.growth.before > each.growth.limit]
+    grown = [each for each in failing if each.growth.exceeds_limit]
     unsure = [each for each in failing if each not in grown]
     summaries, remedies = [], []
     if grown:

@@ -37,8 +37,8 @@ from claimcard.workflows.repair.samples import (
     pair_shares,
     whole_pairs,
 )
-from claimcard.workflows.repair.search import SearchData
 from claimcard.workflows.repair.term_swaps import MEMBERS, TermSwaps, find_term_swaps, swapped_sample
+from claimcard.workflows.repair.trials import SearchData
 from claimcard.workflows.repair.tuning import recipe_for
 from claimcard.workflows.repair.variants import Variants, find_variants
 
@@ -216,7 +216,7 @@ def search_data(
 
     keep = None
     if data.keep and all(len(data.keep_rows(part)) for part in (FIT, VALIDATION)):
-        limits = {FIT: usable // 2, VALIDATION: min(usable // 8, MAX_VALIDATION_ROWS)}
+        limits = {FIT: usable * recipe.keep_batch // recipe.batch, VALIDATION: min(usable // 8, MAX_VALIDATION_ROWS)}
         keep = tuple(sample(data.keep, data.keep_rows(part), max(limit, 100)) for part, limit in limits.items())
     guards = [sample(given, given.rows_in(VALIDATION), MAX_VALIDATION_ROWS) for _, given in data.guards]
     for given in (*(concept.given for concept in data.concepts), *(given for _, given in data.guards)):

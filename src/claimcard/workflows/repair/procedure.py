@@ -1,7 +1,6 @@
 """The steps of a repair, in order. `docs/how-to/repair.md` describes the same procedure."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -9,44 +8,34 @@ from typing import Any
 import numpy as np
 
 from claimcard.core import progress
-from claimcard.core.arrays import Floats, Indices
 from claimcard.core.constants import check_name
-from claimcard.core.errors import InputError, TooFewExamplesError, check_at_least, listing
+from claimcard.core.errors import InputError, check_at_least, listing
 from claimcard.core.stats import stream
-from claimcard.data.columns import Column, fold
+from claimcard.data.columns import fold
 from claimcard.data.examples import Examples
-from claimcard.data.ordering import select_examples
-from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.error_rates import true_values
 from claimcard.evidence.options import AuditOptions, Margins
-from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject, as_subject
-from claimcard.report.document import plural
-from claimcard.workflows.audit.procedure import run_audit
 from claimcard.workflows.repair import certificate
 from claimcard.workflows.repair.coverage import describe_coverage
 from claimcard.workflows.repair.export import Export
+from claimcard.workflows.repair.held_out import HeldOutPairs, changed_examples, concept_conditions
 from claimcard.workflows.repair.layers import (
     Layer,
     add_deltas,
     copy_subject,
     editable_layers,
     is_small,
-    with_deltas,
     work_per_row,
 )
-from claimcard.workflows.repair.preparation import Concept, RepairData, prepare, search_data
-from claimcard.workflows.repair.result import Cards, Condition, Repair
+from claimcard.workflows.repair.preparation import RepairData, prepare, search_data
+from claimcard.workflows.repair.result import Condition, Repair
 from claimcard.workflows.repair.samples import FIT, TEST, VALIDATION, InputSet, Sample
-from claimcard.workflows.repair.search import pooled_evidence, try_repairs
+from claimcard.workflows.repair.search import try_repairs
 from claimcard.workflows.repair.side_effects import SCREEN_WORK, SideEffects, find_side_effects
 from claimcard.workflows.repair.task import measure_tasks
 from claimcard.workflows.repair.tuning import recipe_for, tuned_layers
-from claimcard.workflows.repair.variants import terms_of_members
-from claimcard.workflows.screen.changes import MAX_TESTED_VALUES
-from claimcard.workflows.screen.shown_pairs import ShownPair, build_shown_pair, describe_outputs
 
-MAX_EXAMPLES = 3
 LAYER_SAMPLE = 32
 
 
@@ -57,14 +46,14 @@ class Request:
     options: AuditOptions
     tolerance: float
     method: str | None
-    steps: int
+    steps: int | None
     allow: Collection[str] = ()
     keep_label: Any = None
     source: str | None = None
 
     def __post_init__(self) -> None:
         check_name("method", self.method, ("erase", "tune"))
-        check_at_least(1, steps=self.steps)
+        check_at_least(1, steps=1 if self.steps is None else self.steps)
         if not (isinstance(self.tolerance, Real) and 0 < self.tolerance < 1):
             raise InputError(f"tolerance is {self.tolerance!r}. Give a share between 0 and 1, such as 0.02 for 2%.")
 
@@ -83,7 +72,7 @@ def repair(
     margins: Margins | None = None,
     tolerance: float = 0.02,
     method: str | None = None,
-    steps: int = 300,
+    steps: int | None = None,
 ) -> Repair:
     """Remove a concept from a copy of a model, and certify the result on pairs that the repair never saw.
 
@@ -104,7 +93,8 @@ def repair(
         tolerance: The largest acceptable loss of accuracy, or of agreement with the original, in any class or named
             group.
         method: `erase` or `tune`, to try only that method.
-        steps: The largest number of optimiser steps in each fine-tuning run.
+        steps: The largest number of optimiser steps in each fine-tuning run. The default is 300, or 180 for a
+            model with over 15 million weights outside its embeddings.
 
     Returns:
         The repaired `model`, whether it is `certified` and the `reason`, what the certificate `covers`, and the
@@ -136,6 +126,7 @@ def run_repair(
     point = options.operating_point
     rng = stream(options.seed, "side effects")
     subject = copy_subject(original)
+    steps = request.steps or recipe_for(subject).steps
 
     # 1. Split the inputs into fitting, validation and test, with some variants reserved.
     data = prepare(original, pairs, keep, request.keep_label, guards, options)
@@ -147,29 +138,29 @@ def run_repair(
     costs = [(given, work_per_row(subject, layers, given.inputs)) for given in screened]
 
     # 2. Run the original model on the test pairs, which also gives the speed for a forecast.
-    multiple = _total_work(subject, layers, costs, request.steps) / (len(screened[0].rows_in(TEST)) * costs[0][1] or 1)
+    multiple = _total_work(subject, layers, costs, steps) / (len(screened[0].rows_in(TEST)) * costs[0][1] or 1)
     screened[0].raw(screened[0].rows_in(TEST), multiple)
-    candidates = search_data(data, subject, layers, options, request.tolerance, request.steps)
+    candidates = search_data(data, subject, layers, options, request.tolerance, steps)
 
     # 3. Try erasure and fine-tuning, and select by the certificate's conditions on the validation groups.
-    trials = try_repairs(candidates, request.method, request.steps)
-    if is_small(subject) and len(trials.working) > 1:
-        with with_deltas(subject.module, trials.deltas[trials.best.name]):
-            suspected = find_side_effects(subject, costs, VALIDATION, options, request.allow, rng)
-        trials.add_guards([each.sample for each in suspected.findings if each.fails])
+    def find_guards() -> list[Sample]:
+        findings = find_side_effects(subject, costs, False, options, request.allow, rng).findings
+        return [each.sample for each in findings if each.standard != "reported" and each.growth.exceeds_limit]
+
+    trials = try_repairs(candidates, request.method, steps, find_guards)
     chosen = trials.best
     add_deltas(subject.module, trials.deltas[chosen.name])
     subject.name = f"{original.name}, repaired"
 
     # 4. Audit both models on the test groups, using the exact weights that will be exported.
-    tests = [_Test.of(concept.examples, concept.given, subject, outputs, options) for concept in concepts]
-    guarded = [_Test.of(examples, given, subject, outputs, options) for examples, given in data.guards]
+    tests = [HeldOutPairs.of(concept.examples, concept.given, subject, outputs, options) for concept in concepts]
+    guarded = [HeldOutPairs.of(examples, given, subject, outputs, options) for examples, given in data.guards]
     ordinary = None
     if data.keep and len(rows := data.keep_rows(TEST)):
         sample = data.keep.sample(rows, outputs)
         with progress.stage("Running the repaired model"):
             ordinary = sample, sample.outputs_of(subject)
-    effects = find_side_effects(subject, costs, TEST, options, request.allow, rng)
+    effects = find_side_effects(subject, costs, True, options, request.allow, rng)
 
     # 5. Certify only if the concept is cleared, on unseen variants too, the task is kept, and nothing else has grown.
     names = [concept.name for concept in concepts]
@@ -177,7 +168,7 @@ def run_repair(
     tasks = measure_tasks(paired, ordinary, data.keep_has_concept, outputs, point, names)
     conditions: list[Condition] = []
     for concept, test in zip(concepts, tests, strict=True):
-        conditions += _concept_conditions(concept, test, subject, outputs, options)
+        conditions += concept_conditions(concept, test, subject, outputs, options)
     conditions += certificate.task_conditions(tasks, request.tolerance)
     conditions += [certificate.guard_holds(test.cards, test.sample, test.raw, outputs, point) for test in guarded]
     conditions.append(certificate.nothing_else_grows(effects, bool(guards)))
@@ -197,7 +188,7 @@ def run_repair(
         chosen=chosen.name,
         task_measure=tasks[0].measure,
         grew=list(dict.fromkeys(str(each) for each in effects.findings if each.has_grown and not each.is_task)),
-        examples=_changed_examples(tests[0].sample, tests[0].raw, outputs),
+        examples=changed_examples(tests[0].sample, tests[0].raw, outputs),
         parts=tuple(len(np.unique(first.group[first.rows_in(part)])) for part in (FIT, VALIDATION, TEST)),
         notes=list(_notes(data, bool(candidates.swapped), effects, request, export)),
         subject=subject,
@@ -220,67 +211,6 @@ def _total_work(
     return passes + tuning + (0 if is_small(subject) else SCREEN_WORK)
 
 
-@dataclass(frozen=True, eq=False)
-class _Test:
-    """A set's test pairs. `rows` are their positions in the set, and `raw` holds the repaired model's outputs."""
-
-    examples: Examples
-    rows: Indices
-    sample: Sample
-    raw: Floats
-    cards: Cards
-
-    @classmethod
-    def of(
-        cls, examples: Examples, given: InputSet, repaired: Subject, outputs: Outputs, options: AuditOptions
-    ) -> "_Test":
-        rows = given.rows_in(TEST)
-        examples = select_examples(examples, rows)
-        sample = given.sample(rows, outputs)
-        with progress.stage("Running the repaired model"):
-            raw = sample.outputs_of(repaired)
-        before, after = _audit(given.original, examples, sample.raw, options), _audit(repaired, examples, raw, options)
-        return cls(examples, rows, sample, raw, Cards(before=before, after=after))
-
-
-def _audit(subject: Subject, examples: Examples, raw: Floats | None, options: AuditOptions) -> ClaimCard:
-    """Audit a model. The subgroup search uses a table's columns or a text's words, and otherwise the last site."""
-    inputs = examples.inputs
-    has_features = inputs.is_text or inputs.kind == "table" or inputs.table(inputs.rows[:1]) is not None
-    sites = () if has_features else tuple(subject.sites(inputs.take(inputs.rows[:2]))[-1:])
-    with progress.stage("Auditing"):
-        return run_audit(subject, examples, options.model_copy(update={"sites": sites}), known=raw)
-
-
-def _concept_conditions(
-    concept: Concept, test: _Test, repaired: Subject, outputs: Outputs, options: AuditOptions
-) -> Iterator[Condition]:
-    yield certificate.concept_is_cleared(test.cards)
-    if concept.variants:
-        unseen = np.flatnonzero(concept.variants.earliest[test.rows] == TEST)
-        card = None
-        with suppress(TooFewExamplesError):
-            if len(np.unique(test.sample.value[unseen] if test.sample.value is not None else ())) > 1:
-                card = _audit(repaired, select_examples(test.examples, unseen), test.raw[unseen], options)
-        description = f"{plural(len(concept.variants.tested), 'variant')} that the repair never saw"
-        remedy = "The repair does not generalise to new variants. Add pairs with many more variants."
-        yield certificate.variants_are_cleared(concept.name, description, card, remedy)
-    elif concept.terms and len(concept.terms.given) > len(concept.examples.concept.values):
-        terms = Column.of("term", terms_of_members(test.sample.inputs, test.sample.pair), len(test.sample))
-        if len(terms.values) <= MAX_TESTED_VALUES:
-            evidence = pooled_evidence(test.sample, test.raw, outputs, options, terms)
-            yield certificate.no_term_is_used(concept.name, evidence)
-    if concept.marks:
-        card = None
-        with suppress(TooFewExamplesError):
-            if len(concept.marks.pairs_in(TEST)):
-                moved = concept.marks.examples(TEST, 1, concept.name, stream(options.seed, "moved marks"))
-                card = _audit(repaired, moved, None, options)
-        description = "the mark moved to other places where the original responds to it"
-        remedy = "Add pairs with the mark in every place where it occurs."
-        yield certificate.variants_are_cleared(concept.name, description, card, remedy)
-
-
 def _reason(conditions: Sequence[Condition]) -> str:
     failed = [condition for condition in conditions if not condition.passed]
     passed = " ".join(condition.summary for condition in conditions if condition.passed)
@@ -289,28 +219,6 @@ def _reason(conditions: Sequence[Condition]) -> str:
     remedies = " ".join(dict.fromkeys(condition.remedy for condition in failed))
     met = f" Conditions met: {passed}" if passed else ""
     return f"Not certified. {' '.join(condition.summary for condition in failed)} {remedies}{met}"
-
-
-def _changed_examples(sample: Sample, raw: Floats, outputs: Outputs) -> list[ShownPair]:
-    """Return the pairs on which the original's outputs differed most, with the outputs of both models."""
-    couples = sample.couples
-    old = outputs.logits(sample.raw)
-    new = outputs.logits(raw)
-    scale = outputs.probabilities(old)
-    scale = old if scale is None else scale
-    order = np.argsort(-abs(scale[couples.rows] - scale[couples.towards]).max(1), kind="stable")
-    _, firsts = np.unique(sample.pair[couples.rows[order]], return_index=True)
-    examples = []
-    for couple in order[np.sort(firsts)[:MAX_EXAMPLES]]:
-        rows = np.array([couples.rows[couple], couples.towards[couple]])
-        tested = int(abs(scale[rows[0]] - scale[rows[1]]).argmax())
-        both = zip(
-            describe_outputs(outputs, old[rows], tested), describe_outputs(outputs, new[rows], tested), strict=True
-        )
-        examples.append(
-            build_shown_pair(sample.inputs.copied(rows), [f"was {before}, now {after}" for before, after in both])
-        )
-    return examples
 
 
 def _notes(data: RepairData, has_swaps: bool, effects: SideEffects, request: Request, export: Export) -> Iterator[str]:

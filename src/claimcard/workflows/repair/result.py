@@ -99,7 +99,7 @@ class Attempt(Record):
         transfer: For a swap of words, the same ratio for the scores alone, in other contexts than those of the pairs.
         task: The accuracy, the agreement with the original if there are no labels, or a regressor's explained variance.
         loss: A smooth version of `task`, where lower is better.
-        largest_loss: The largest loss of `task` in any class or named group.
+        largest_loss: The largest loss of `task` in any class or named group that the test is expected to allow for.
         is_sound: Whether it appears to preserve the task and the guards.
     """
 

@@ -1,20 +1,11 @@
-"""Fit candidate repairs on the fitting groups, and select the smallest that works on the validation groups."""
+"""Fit candidate repairs on the fitting groups: erasures first, and fine-tuning if they fall short."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from claimcard.core import progress
-from claimcard.core.arrays import Floats, to_floats
 from claimcard.core.stats import stream
-from claimcard.data.columns import Column
-from claimcard.evidence.measurements import ModelEvidence
-from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.swap_test import PairedOutputs, swap_test
-from claimcard.model.outputs import Outputs, Prediction
-from claimcard.model.subject import Subject
-from claimcard.network.state_guard import evaluation_mode
 from claimcard.workflows.repair.erasure import (
     Directions,
     erasure_sites,
@@ -23,169 +14,25 @@ from claimcard.workflows.repair.erasure import (
     is_logit_layer,
 )
 from claimcard.workflows.repair.layers import Deltas, Layer, is_small, sum_deltas, with_deltas
-from claimcard.workflows.repair.passes import Passes
 from claimcard.workflows.repair.result import Attempt
 from claimcard.workflows.repair.samples import Sample
-from claimcard.workflows.repair.side_effects import measure_growth
 from claimcard.workflows.repair.task import class_losses, class_names, largest_loss, measure_tasks
-from claimcard.workflows.repair.tuning import TuningOptions, tune, tuned_layers
+from claimcard.workflows.repair.trials import LOSS_TOLERANCE, MAX_REMAINING, NEGLIGIBLE, SearchData, Trials
+from claimcard.workflows.repair.tuning import TuningOptions, recipe_for, tune, tuned_layers
 
 RANKS = (1, 2, 4, 8, 16, 32)
-TUNED_RANK = 8
 MAX_RECALIBRATED = 5
+ROWS_FOR_DIRECTIONS = 600
+TUNED_RANK = 8
 CHECKS = 3  # The number of times that a fine-tuning is evaluated.
-MAX_DOUBLINGS = 1.5
+MAX_DOUBLINGS = 1.5  # Of a class's weight, at one check.
 STRONGER = 6  # The factor on the agreement within pairs, in a second fine-tuning.
 WANTED_GAIN = 3  # In tolerances.
 SHIFT_STEP, MAX_SHIFT_STEPS = 0.02, 40  # The step is in standard deviations of the outputs.
-ROWS_FOR_DIRECTIONS = 600
-MAX_COUPLES = 3000
-# In margins. The test groups must bound the effect within the margins, so the estimate must be well within them.
-MAX_REMAINING = 0.35
-NEGLIGIBLE = 0.1
-LOSS_TOLERANCE = 1.1  # As a multiple of the lowest loss.
-CHANCE_LOSS = 2  # The number of validation groups in a class that may change by chance.
-# The effect on the scores, in margins, that may remain in other contexts. Their flips are too few to compare.
-MAX_TRANSFER = 0.25
 
 
-@dataclass(frozen=True, eq=False)
-class SearchData:
-    """The data for fitting and selecting repairs. `subject` is the copy, with the original weights between trials.
-
-    Attributes:
-        keep: The ordinary rows for fitting and for validation.
-        swapped: The pairs that were made in other contexts than those of the user's, for fitting and for validation.
-    """
-
-    subject: Subject
-    layers: Sequence[Layer]
-    outputs: Outputs
-    options: AuditOptions
-    tolerance: float
-    fitting: Sequence[Sample]
-    validation: Sequence[Sample]
-    guards: Sequence[Sample]
-    keep: Sequence[Sample] | None
-    keep_has_concept: bool
-    swapped: Sequence[tuple[Sample, Sample]]
-
-
-@dataclass
-class Trials:
-    data: SearchData
-    attempts: list[Attempt] = field(default_factory=list)
-    deltas: dict[str, Deltas] = field(default_factory=dict)
-    class_losses: Floats = field(default_factory=lambda: np.zeros(0))  # On the pairs, of the latest candidate.
-    _passes: dict[Sample, tuple[Layer, Passes]] = field(default_factory=dict)
-
-    def outputs(self, samples: Sequence[Sample], deltas: Deltas) -> list[Floats]:
-        """Run a candidate, with the exact weights that would be exported."""
-        if not deltas:
-            return [sample.raw for sample in samples]
-        subject = self.data.subject
-        first = next(layer for layer in self.data.layers if f"{layer.path}.weight".lstrip(".") in deltas)
-        raws = []
-        with with_deltas(subject.module, deltas), progress.stage("Evaluating a repair", silent=True):
-            for sample in samples:
-                if is_small(subject):
-                    raws.append(sample.outputs_of(subject))
-                    continue
-                if self._passes.get(sample, (None,))[0] is not first:
-                    self._passes[sample] = first, Passes(subject, sample.inputs, [first])
-                with evaluation_mode(subject.module):
-                    raws.append(to_floats(self._passes[sample][1].outputs(sample.inputs.rows)))
-        return raws
-
-    def evaluate(self, deltas: Deltas, **fields: object) -> Attempt:
-        """Record a candidate's estimates of the certificate's conditions."""
-        data = self.data
-        point = data.options.operating_point
-        keep = data.keep[1] if data.keep else None
-        swapped = [validation for _, validation in data.swapped]
-        # A small validation set can flatter a candidate, so a small model must pass on the fitting pairs too.
-        paired = [*data.validation, *(data.fitting if is_small(data.subject) else ())]
-        samples = [*paired, *filter(None, [keep]), *swapped]
-        raws = self.outputs(samples, deltas)
-        is_finite = all(np.isfinite(raw).all() for raw in raws)
-        raw_of = dict(zip(samples, raws if is_finite else self.outputs(samples, {}), strict=True))
-        concepts = [(sample, raw_of[sample]) for sample in paired]
-        ordinary = (keep, raw_of[keep]) if keep else None
-        tasks = measure_tasks(concepts, ordinary, data.keep_has_concept, data.outputs, point)
-        keeps_task = largest_loss(tasks, CHANCE_LOSS) <= data.tolerance
-        validated = tasks[: len(data.validation)]
-        self.class_losses = class_losses(validated, data.outputs)
-        on_pairs = [task.overall.after for task in validated]
-        attempt = Attempt.model_validate(
-            fields
-            | {
-                "layers": sorted({name.rpartition(".")[0] for name in deltas}),
-                "remaining": max(_remaining_effect(data, sample, raw) for sample, raw in concepts),
-                "transfer": max((_remaining_effect(data, each, raw_of[each], False) for each in swapped), default=None),
-                "task": min((scores.mean() for scores in on_pairs if len(scores)), default=0.0),
-                "loss": np.mean([task.loss for task in validated]),
-                "largest_loss": largest_loss(tasks),
-                "is_sound": is_finite and keeps_task and self._keeps(data.guards, deltas),
-            }
-        )
-        if is_finite:
-            self.attempts.append(attempt)
-            self.deltas[attempt.name] = deltas
-        return attempt
-
-    def _keeps(self, guards: Sequence[Sample], deltas: Deltas) -> bool:
-        options = self.data.options
-        for guard, raw in zip(guards, self.outputs(guards, deltas), strict=True):
-            growth = measure_growth(guard, raw, self.data.outputs, options.operating_point, options.margins)
-            if not growth.after - growth.before <= growth.limit:
-                return False
-        return True
-
-    def discard(self, attempt: Attempt) -> None:
-        self.attempts = [other for other in self.attempts if other is not attempt]
-        self.deltas.pop(attempt.name, None)
-
-    def add_guards(self, guards: Sequence[Sample]) -> None:
-        """Rule out the working candidates that rely more on these features, unless that is all of them."""
-        failing = [each.name for each in self.working if not self._keeps(guards, self.deltas[each.name])]
-        if len(failing) < len(self.working):
-            unsound = {"is_sound": False}
-            self.attempts = [
-                each.model_copy(update=unsound) if each.name in failing else each for each in self.attempts
-            ]
-
-    @property
-    def working(self) -> list[Attempt]:
-        return [attempt for attempt in self.attempts if attempt.is_sound and attempt.remaining <= MAX_REMAINING]
-
-    @property
-    def best(self) -> Attempt:
-        """The smallest working repair among those that best meet each condition, or else the one that comes closest."""
-        if working := self.working:
-            transfer = max(LOSS_TOLERANCE * min(each.transfer or 0 for each in working), NEGLIGIBLE)
-            working = [each for each in working if (each.transfer or 0) <= transfer]
-            # The test must bound each class's loss, which needs an estimate well within the tolerance.
-            loss = max(min(each.largest_loss or 0 for each in working), self.data.tolerance / 4)
-            working = [each for each in working if (each.largest_loss or 0) <= loss]
-            best_loss = min(each.loss for each in working)
-            near_best = [each for each in working if each.loss <= LOSS_TOLERANCE * best_loss + 0.01]
-            return min(near_best, key=lambda each: (each.size, each.remaining))
-        inside = [attempt for attempt in self.attempts if attempt.is_sound and attempt.remaining < 1]
-        changes = [attempt for attempt in self.attempts if attempt.method != "none"] or self.attempts
-        return min(
-            inside or changes,
-            key=lambda attempt: np.log(attempt.remaining + MAX_REMAINING) + 4 * attempt.loss + (not attempt.is_sound),
-        )
-
-    def is_enough(self, attempt: Attempt, remaining: float) -> bool:
-        """Whether no further candidate is needed: every condition holds, with room for the test's bounds."""
-        has_room = (attempt.largest_loss or 0) <= self.data.tolerance / 4
-        return (
-            attempt.is_sound and has_room and attempt.remaining <= remaining and (attempt.transfer or 0) <= MAX_TRANSFER
-        )
-
-
-def try_repairs(data: SearchData, method: str | None, steps: int) -> Trials:
+def try_repairs(data: SearchData, method: str | None, steps: int, find_guards: Callable[[], list[Sample]]) -> Trials:
+    """Fit and evaluate the candidates. `find_guards` returns the pairs of the shortcuts that the copy has gained."""
     trials = Trials(data)
     if trials.is_enough(trials.evaluate({}, name="no change", method="none", rank=0, size=0), NEGLIGIBLE):
         return trials
@@ -206,9 +53,17 @@ def try_repairs(data: SearchData, method: str | None, steps: int) -> Trials:
             _recalibrate(trials, layers[-1], subsamples)
         _rebalance_all(trials, "erase")
     best = trials.best
-    if method != "erase" and not (trials.is_enough(best, NEGLIGIBLE) and best.loss <= trials.attempts[0].loss):
+    may_tune = method != "erase"
+    if may_tune and not (trials.is_enough(best, NEGLIGIBLE) and best.loss <= trials.attempts[0].loss):
         _tune(trials, sites, steps)
-        _rebalance_all(trials, "tune")
+        may_tune = False
+    # A large model's screen is too costly to run twice.
+    if is_small(subject) and len(trials.working) + may_tune > 1:
+        with with_deltas(subject.module, trials.deltas[trials.best.name]):
+            guards = find_guards()
+        if not trials.apply_guards(guards) and may_tune:
+            _tune(trials, sites, steps)
+            trials.apply_guards(guards)
     return trials
 
 
@@ -239,14 +94,16 @@ def _tune(trials: Trials, sites: Sequence[Directions], steps: int) -> None:
                 # A class whose loss the test could not bound gets more weight for its labels.
                 class_weights[:] *= 2 ** np.clip(trials.class_losses / data.tolerance + 0.5, 0, MAX_DOUBLINGS)
 
-    keep_weight = 1.0 if data.keep_has_concept else 3.0
+    keep_weight = 1.0 if data.keep_has_concept else recipe_for(subject).keep
     try_tuning(f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}", {}, keep_weight, 1)
-    if not trials.working or (is_small(subject) and trials.best.remaining > NEGLIGIBLE):
+    # For a large model, a second run is worth its time only if the first is unlikely to pass the test.
+    if not trials.best.is_sound or trials.best.remaining > (NEGLIGIBLE if is_small(subject) else 1):
         start = trials.best if trials.best.method == "erase" else trials.attempts[-1]
         # Ordinary rows that contain the concept oppose the pairs, so they get less weight unless the task suffered.
         keep_weight *= 2 if not start.is_sound else 0.1 if data.keep_has_concept else 1
         strength = STRONGER if start.remaining > NEGLIGIBLE else 1
         try_tuning(f"{start.name}, then tune further", trials.deltas[start.name], keep_weight, strength)
+    _rebalance_all(trials, "tune")
 
 
 def _rebalance_all(trials: Trials, method: str) -> None:
@@ -275,7 +132,7 @@ def _rebalance(trials: Trials, plain: Attempt) -> None:
             shifted[: len(pairs)], shifted[-1] if keep else None, data.keep_has_concept, data.outputs, point
         )
         losses = class_losses(tasks[: len(pairs)], data.outputs)
-        history.append((max(losses.max(), wanted, *(largest_loss(tasks[-1:]) + wanted for _ in keep)), shift.copy()))
+        history.append((max(losses.max(), wanted, *(largest_loss(tasks[-1:], 0) + wanted for _ in keep)), shift.copy()))
         if losses.max() <= wanted:
             break
         shift += step * (np.eye(len(shift))[losses.argmax()] if len(shift) > 1 else 2 * losses.argmax() - 1)
@@ -320,28 +177,3 @@ def _recalibrate(trials: Trials, last: Layer, samples: Sequence[Sample]) -> None
         allowed = LOSS_TOLERANCE if samples[0].truth is not None else 0.98
         is_better = attempt.loss < allowed * plain.loss and attempt.is_sound >= plain.is_sound
         trials.discard(plain if is_better else attempt)
-
-
-def pooled_evidence(
-    sample: Sample, raw: Floats, outputs: Outputs, options: AuditOptions, by: Column | None = None
-) -> ModelEvidence:
-    """Run the swap test on all combinations of two members of a pair, pooled into one contrast."""
-    couples = sample.couples
-    couples = couples.take(couples.sample(MAX_COUPLES, stream(options.seed, "couples")))
-    rows = np.stack([couples.rows, couples.towards], axis=1)
-    rule = outputs.at(options.operating_point, raw)
-    paired = PairedOutputs.from_pairs(rule, Prediction(raw[rows]), sample.group[couples.rows], ("one", "other"))
-    groups = [Column.of(by.name, by.cells(rows.ravel()), rows.size)] if by else []
-    return swap_test(replace(paired, by=groups), options.margins).evidence
-
-
-def _remaining_effect(data: SearchData, sample: Sample, raw: Floats, with_flips: bool = True) -> float:
-    """Return the concept's effect divided by the margin, for the measure on which that ratio is largest."""
-    evidence = pooled_evidence(sample, raw, data.outputs, data.options)
-    effect = evidence.input_effect
-    scale = effect.probability or effect.logit
-    mean_margin, size_margin = evidence.margins.in_sigmas(effect.sigma)
-    multiples = [abs(scale.m.value) / mean_margin, scale.r.value / size_margin]
-    if with_flips and evidence.decisions:
-        multiples.append(max(contrast.share for contrast in evidence.decisions.contrasts) / evidence.margins.share)
-    return float(max(multiples))

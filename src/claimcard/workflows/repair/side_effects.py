@@ -21,14 +21,14 @@ from claimcard.evidence.bounds import ONE_SIDED_ALPHA, Ratio, flip_rate_change
 from claimcard.evidence.options import AuditOptions, Margins
 from claimcard.model.outputs import OperatingPoint, Outputs
 from claimcard.model.subject import Subject
-from claimcard.workflows.repair.samples import InputSet, Sample, rule_and_logits
+from claimcard.workflows.repair.samples import FIT, TEST, VALIDATION, InputSet, Sample, rule_and_logits
 from claimcard.workflows.screen.changes import MAX_PAIRS, MIN_PREVALENCE, Change, Pool, examples_of, predict_pairs
 from claimcard.workflows.screen.confirmation import TestedChange, confirm
 from claimcard.workflows.screen.findings import role_of
 from claimcard.workflows.screen.procedure import build_pool, propose_changes
 
-MIN_ROWS, MAX_ROWS = 1500, 15_000  # The budget of one screen, in rows that the model is run on.
-SCREEN_WORK = 4e12  # The budget of all the screens together, in multiplications.
+MIN_ROWS, MAX_ROWS = 1000, 15_000  # The budget of one screen, in rows that the model is run on.
+SCREEN_WORK = 3e12  # The budget of all the screens together, in multiplications.
 CONFIRMING_SHARE, MINING_SHARE = 1 / 5, 1 / 10  # Of the budget.
 KIND_ORDER = ("person", "form", "category", "quality", "content")
 
@@ -44,6 +44,10 @@ class Growth(NamedTuple):
     low: float
     high: float
     limit: float
+
+    @property
+    def exceeds_limit(self) -> bool:
+        return not self.after - self.before <= self.limit
 
 
 def measure_growth(sample: Sample, raw: Floats, outputs: Outputs, point: OperatingPoint, margins: Margins) -> Growth:
@@ -119,7 +123,7 @@ class SideEffects:
 def find_side_effects(
     repaired: Subject,
     sets: Sequence[tuple[InputSet, float]],
-    confirming: int,
+    is_test: bool,
     options: AuditOptions,
     allowed: Collection[str],
     rng: np.random.Generator,
@@ -128,7 +132,7 @@ def find_side_effects(
 
     Args:
         sets: The inputs, each with the work of one forward pass.
-        confirming: The split that findings are confirmed on. The earlier splits propose them.
+        is_test: Whether findings are confirmed on the test split. If not, that split is left alone.
         allowed: The names of the features that the user accepts.
     """
     result = SideEffects()
@@ -136,8 +140,9 @@ def find_side_effects(
         budget = int(np.clip(SCREEN_WORK / len(sets) / work, MIN_ROWS, MAX_ROWS))
         order = rng.permutation(len(given.inputs))
         rows = rng.permutation(order[np.unique(given.pair[order], return_index=True)[1]])
-        confirms = rows[given.part[rows] == confirming][: int(CONFIRMING_SHARE * budget)]
-        proposes = rows[np.isin(given.part[rows], range(confirming))][: int(MINING_SHARE * budget)]
+        confirming, mining = ([TEST], [FIT, VALIDATION]) if is_test else ([FIT], [VALIDATION])
+        confirms = rows[np.isin(given.part[rows], confirming)][: int(CONFIRMING_SHARE * budget)]
+        proposes = rows[np.isin(given.part[rows], mining)][: int(MINING_SHARE * budget)]
         rows = np.append(confirms, proposes)
         label = given.label and given.label.take(rows)
         inputs = PlainInputs(given.inputs.take(rows), label, Column.of("group", given.group[rows], len(rows)))
@@ -180,11 +185,14 @@ def _compare(
     if can_fail and (is_discrete or role != "task") and len(further := change.rows[finding.pairs : MAX_PAIRS]):
         finding = replace(finding, answers=finding.answers.joined(predict_pairs(pool, change.make, further)))
         role = role_of(pool, finding)
-    standard: Literal["bounded", "alarm", "reported"] = "reported"
-    if can_fail and (is_discrete or role == "shortcut"):
-        standard = "bounded" if is_discrete or change.is_a_presence else "alarm"
     given = InputSet.of(original, examples_of(pool, change, np.arange(finding.pairs)))
     sample = given.sample(given.inputs.rows, pool.outputs)
     raw = finding.answers.members.scores.reshape(len(sample), -1)
     growth = measure_growth(sample, raw, pool.outputs, options.operating_point, options.margins)
+    standard: Literal["bounded", "alarm", "reported"] = "reported"
+    if can_fail and (is_discrete or (role == "shortcut" and change.is_a_presence)):
+        standard = "bounded"
+    elif can_fail and role == "shortcut" and (change.kind != "quality" or growth.before > growth.limit):
+        # Blur or low contrast troubles any model that reads the image. It is a shortcut only if the original had it.
+        standard = "alarm"
     return SideEffect(change.name, standard, role == "task" or is_allowed, growth, sample)

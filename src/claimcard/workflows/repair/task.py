@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy.special import log_expit
+from scipy.special import log_expit, ndtri
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.stats import codes
@@ -235,7 +235,18 @@ def class_losses(tasks: Sequence[Task], outputs: Outputs) -> Floats:
     return np.array(losses)
 
 
-def largest_loss(tasks: Sequence[Task], chance: float = 0) -> float:
+def predicted_loss(tasks: Sequence[Task], scale: float) -> float:
+    """Predict the largest bound on any part's loss, in a test with `scale` times the rows of all these tasks."""
+    predictions = [-1.0]
+    for part in dict.fromkeys(part for task in tasks for part in task.parts):
+        scores = [task.parts[part] for task in tasks if part in task.parts]
+        if units := sum(each.units for each in scores):
+            losses = np.concatenate([each.before - each.after - each.allowance for each in scores])
+            predictions.append(losses.mean() + ndtri(1 - ONE_SIDED_ALPHA) * losses.std() / np.sqrt(scale * units))
+    return float(max(predictions))
+
+
+def largest_loss(tasks: Sequence[Task], chance: float) -> float:
     """Return the largest estimated loss in any part, beyond its allowance and the loss of `chance` groups."""
     parts = [scores for task in tasks for scores in task.parts.values() if scores.units]
     return max((scores.loss - scores.allowance - chance / scores.units for scores in parts), default=0.0)

@@ -45,25 +45,31 @@ class Recipe(NamedTuple):
     Attributes:
         epochs: How often each batch is used, if batches are reused so that their frozen layers run only once.
         agreement, anchor: The weights of the agreement within pairs, and of the anchor of a pair without a label.
+        keep: The weight of ordinary rows that do not contain the concept.
         anchor_smoothing: The distance from its anchor, in standard deviations, within which a pair's loss is quadratic.
         min_lead: The smallest distance of a pair's anchor from the cut-off, in logits.
     """
 
+    steps: int
     batch: int
+    keep_batch: int
     epochs: int
     learning_rate: float
     agreement: float
     anchor: float
+    keep: float
     anchor_smoothing: float
     min_lead: float
 
 
 SMALL_MODEL_RECIPE = Recipe(
-    batch=64, epochs=1, learning_rate=0.03, agreement=2, anchor=1, anchor_smoothing=1, min_lead=0
+    300, 64, 32, epochs=1, learning_rate=0.03, agreement=2, anchor=1, keep=3, anchor_smoothing=1, min_lead=0
 )
-LARGE_MODEL_RECIPE = Recipe(
-    batch=16, epochs=3, learning_rate=0.01, agreement=3, anchor=2, anchor_smoothing=0.25, min_lead=1
+MEDIUM_MODEL_RECIPE = Recipe(
+    300, 16, 8, epochs=3, learning_rate=0.01, agreement=3, anchor=2, keep=3, anchor_smoothing=0.25, min_lead=1
 )
+# Only the later half of a large model is tuned, for fewer steps, so each step is larger.
+LARGE_MODEL_RECIPE = MEDIUM_MODEL_RECIPE._replace(steps=180, keep_batch=4, learning_rate=0.03, anchor=1, keep=1)
 
 
 @dataclass(frozen=True)
@@ -176,13 +182,17 @@ def _balancing_weights(label: Indices, value: Indices) -> Any:
 
 def tuned_layers(subject: Subject, layers: Sequence[Layer]) -> list[Layer]:
     """Return all the layers, which generalises best, or the later half if those are too costly."""
-    if is_small(subject) or sum(layer.module.weight.numel() for layer in layers) <= MAX_WEIGHTS_TO_TUNE_ALL:
+    if recipe_for(subject) is not LARGE_MODEL_RECIPE:
         return list(layers)
     return list(layers[max(len(layers) // 2 - 1, len(layers) - MAX_LAYERS, 0) :])
 
 
 def recipe_for(subject: Subject) -> Recipe:
-    return SMALL_MODEL_RECIPE if is_small(subject) else LARGE_MODEL_RECIPE
+    if is_small(subject):
+        return SMALL_MODEL_RECIPE
+    parts = [part for part in subject.module.modules() if not isinstance(part, torch.nn.Embedding)]
+    weights = sum(parameter.numel() for part in parts for parameter in part.parameters(recurse=False))
+    return MEDIUM_MODEL_RECIPE if weights <= MAX_WEIGHTS_TO_TUNE_ALL else LARGE_MODEL_RECIPE
 
 
 def tune(
@@ -224,7 +234,7 @@ def tune(
         sets = [TrainingSet(subject, sample, outputs, layers, recipe.min_lead) for sample in pairs]
         sets += [TrainingSet(subject, keep, outputs, layers, 0)] if keep else []
     size, distinct = recipe.batch, math.ceil(steps / recipe.epochs)
-    sizes = [max(size // len(pairs), size // 2) if is_small(subject) else size] * len(pairs) + [size // 2]
+    sizes = [max(size // len(pairs), size // 2) if is_small(subject) else size] * len(pairs) + [recipe.keep_batch]
     batches = [data.batches(size, distinct, rng) for data, size in zip(sets, sizes, strict=False)]
     spread = _spread(sets[: len(pairs)])
 
