@@ -45,7 +45,20 @@ def test_a_corner_mark_is_removed(seed):
     print(f"\n{figures} closed {closed:.2f} time {repairing / training:.2f} {fixed.certified} {fixed.chosen}")
     assert results["repair"][0] <= 0.025
     assert closed >= 0.9
+
+
+@needs_clothes
+@pytest.mark.parametrize("seed", range(5))
+def test_a_corner_marks_repair_is_certified_on_2000_pairs(seed):
+    clothes = Clothes(seed)
+    model = clothes.trained(0.97)
+    fixed = cc.repair(model, clothes.pairs(np.arange(16_000, 18_000)), seed=seed)
+    (_, before), (flips, after), (_, oracle) = map(clothes.fresh, (model, fixed.model, clothes.trained(0.5)))
+    print(
+        f"\nflips {flips:.3f} worst {after:.3f} closed {(after - before) / (oracle - before):.2f} {fixed.certified}"
+    )
     assert fixed.certified, fixed.reason
+    assert after - before >= 0.9 * (oracle - before)
 
 
 @needs_clothes

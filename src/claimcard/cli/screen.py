@@ -169,7 +169,9 @@ def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder", is_net
         "column_type": job.column_type,
     }
     keep |= {"encoding": job.encoding} if job.encoding != "utf-8" else {}
-    repair = shlex.join([job.model, str(out), *_flags({"finding": audits[0]["name"]} | keep)])
+    name = audits[0]["name"]
+    chosen = Path(audits[0]["data"]).name.partition("-")[0] if "'" in name else name  # A rank is easier to quote.
+    repair = shlex.join([job.model, str(out), *_flags({"finding": chosen} | keep)])
     step = f"If the model should not rely on {audits[0]['name']}, audit it:\n  claimcard audit {audit}\n"
     step += f"To remove it:\n  claimcard repair {repair}\n" if is_network else ""
     step += f"To gate every finding:\n  claimcard audit {shlex.quote(str(out / suite))}"

@@ -204,11 +204,12 @@ def test_a_screen_clears_no_suspect_without_answers(tmp_path):
 
 def test_a_repair_is_not_certified_without_answers():
     def conditions(model, guard):
-        fixed = cc.repair(model, pairs(500), guard=guard, method="tune", steps=1, margins=cc.Margins(decisions=0.2))
+        options = {"method": "tune", "steps": 1, "margins": cc.Margins(decisions=0.2), "tolerance": 0.05}
+        fixed = cc.repair(model, pairs(500), guard=guard, **options)
         return [condition.passed for condition in fixed.conditions], fixed.reason
 
-    assert conditions(answering(cake=0), with_cake(125))[0] == [True, True, True]
+    assert conditions(answering(cake=0), with_cake(125))[0] == [True] * 5
     passed, reason = conditions(answering(), with_cake(125))
-    assert passed == [True, True, False]
+    assert passed == [True, True, True, False, True]
     assert "For that guard" in reason
     assert not conditions(answering(lead=15), pairs(500))[0][0]

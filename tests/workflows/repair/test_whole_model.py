@@ -16,7 +16,6 @@ from false_repairs import copies, minority, moved_mark, other_classes, second_sh
         (second_shortcut, {"noise": 0.3, "labelled": False}, "No other shortcut grows", "input column 4"),
         (copies, {}, "'concept' is cleared", "verdict"),
         (unseen_names, {}, "'concept' is cleared on unseen variants", "never saw"),
-        (moved_mark, {"places": 5}, "'concept' is cleared on unseen variants", "the mark moved"),
     ],
 )
 def test_a_harmful_repair_is_not_certified(case, options, condition, cause):

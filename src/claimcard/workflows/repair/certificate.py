@@ -26,6 +26,7 @@ from claimcard.workflows.repair.task import MIN_GROUPS_IN_CLASS, ORDINARY, OVERA
 
 PASSING = (*CLEARED, Verdict.CONFIDENCE_ONLY)
 MAX_NAMED_FAULTS = 3
+MAX_SCALE = 20  # A remedy asks for at most this many times the data.
 NEEDS_STRONGER_REPAIR = "Add more varied pairs, provide labels, or increase the number of steps."
 TITLES = {"overall": "The task is kept", "class": "Every class is kept", "group": "Every named group is kept"}
 
@@ -48,6 +49,8 @@ def concept_is_cleared(cards: Cards) -> Condition:
 def _more_pairs(card: ClaimCard) -> str:
     if not card.pairs_needed:
         return f"On the test groups, {card.reason}."
+    if card.pairs_needed > MAX_SCALE * (card.pairs or 1):
+        return f"The remaining effect is too close to the margin for more pairs to settle. {NEEDS_STRONGER_REPAIR}"
     total = _rounded_up(card.pairs_needed / PAIR_SHARES[TEST])
     return f"On the test groups, {card.reason}. Only some pairs go to the test, so add about {total:,} in all."
 
@@ -127,7 +130,7 @@ def _fault(part: Part, tasks: Sequence[Task], tolerance: float) -> tuple[float, 
     """Return the severity, the description and the remedy of a part that is not shown to be kept."""
     present = [(task, task.parts[part]) for task in tasks if part in task.parts]
     title = present[0][1].title
-    of_part = "" if part is OVERALL else f" from {title}"
+    of_part = "" if part is OVERALL else f" for {title}"
     present = [(task, scores) for task, scores in present if scores.units]
     # An allowance excuses the ordinary rows only where the part is shown to be kept without one.
     is_bounded = any(scores.bound() <= tolerance for _, scores in present)
@@ -163,7 +166,7 @@ def _fault(part: Part, tasks: Sequence[Task], tolerance: float) -> tuple[float, 
         f"the loss may be up to {100 * min(scores.bound(), 1):.1f} points, and the tolerance is {100 * tolerance:g}."
     )
     limit = tolerance + scores.allowance * bool(required)
-    scale = next((each for each in 1.25 ** np.arange(1, 14) if scores.bound(each) <= limit), None)
+    scale = next((each for each in np.geomspace(1.25, MAX_SCALE, 13) if scores.bound(each) <= limit), None)
     if scale is None:
         return 0, summary, f"Add labelled pairs{of_part}, or raise the tolerance."
     shares, noun = (KEEP_SHARES, "ordinary rows") if task.source == ORDINARY else (PAIR_SHARES, "pairs")

@@ -74,8 +74,12 @@ LARGE_MODEL_RECIPE = MEDIUM_MODEL_RECIPE._replace(steps=180, keep_batch=4, learn
 
 @dataclass(frozen=True)
 class TuningOptions:
-    """`stops` are the numbers of steps after which the weights are offered as a candidate. The caller may
-    then change `class_weights`, the weight of each class's labels.
+    """The settings of one fine-tuning run.
+
+    Attributes:
+        stops: The numbers of steps after which the weights are offered as a candidate.
+        strength: A factor on the agreement within pairs.
+        class_weights: The weight of each class's labels. The caller may change them at each stop.
     """
 
     rank: int
