@@ -118,7 +118,8 @@ def test_a_screen_and_its_suite_name_no_mined_phrase(command, texts):
     status, *printed = command(*screen, *FLAGS)
     assert (status, leaks(*printed)) == (0, [])
     bare, whole = cc.load_result("out"), cc.load_result("whole")
-    assert (whole.findings[0].name, bare.findings[0].name) == (f"the word '{SECRET}'", "mined word 1")
+    assert [each.name for each in whole.findings[:2]] == ["gendered words", f"the word '{SECRET}'"]
+    assert [each.name for each in bare.findings[:2]] == ["gendered words", "mined word 1"]
     assert [each.share for each in bare.suspects] == [each.share for each in whole.suspects]
 
     status, *printed = command("audit", "whole/suite.toml", *CI_FILES, *FLAGS)
@@ -126,7 +127,7 @@ def test_a_screen_and_its_suite_name_no_mined_phrase(command, texts):
     Path("models.py").write_text(MODELS + "picky = raising\n")
     status, *printed = command("audit", "whole/suite.toml", *CI_FILES, *FLAGS)
     assert (status, leaks(*printed), "In the audit" in printed[1]) == (2, [], True)
-    next(Path("whole/pairs").glob("1-*")).unlink()
+    next(Path("whole/pairs").glob("2-*")).unlink()
     status, *printed = command("audit", "whole/suite.toml", *CI_FILES, *FLAGS)
     assert (status, leaks(*printed), "does not exist" in printed[1]) == (2, [], True)
 

@@ -226,7 +226,8 @@ def ranking_weight(pool: Pool, tested: TestedChange) -> float:
 
 
 def _sort_by_weight(pool: Pool, tested: list[TestedChange]) -> list[TestedChange]:
-    return sorted(tested, key=lambda each: -ranking_weight(pool, each))
+    """Order the tests for the budget. Attributes of people go first, or the task's own words would use it up."""
+    return sorted(tested, key=lambda each: (each.change.kind != "person", -ranking_weight(pool, each)))
 
 
 def _with_final_ruling(pool: Pool, tested: TestedChange, tests: int) -> TestedChange:
