@@ -1,6 +1,7 @@
 """`claimcard repair`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -143,6 +144,8 @@ def repair(
     from claimcard.workflows.repair.procedure import Request, run_repair
 
     pairs = [each.examples() for each in sets]
+    for each, examples in zip(sets, pairs, strict=True):  # A finding's name is in its suite, and not in its file.
+        examples.concept = replace(examples.concept, name=each.name or examples.concept.name)
     ordinary = keep and read_plain_inputs(
         keep,
         inputs,

@@ -214,6 +214,7 @@ def test_a_screens_finding_goes_to_a_repair_and_its_model_to_the_gate(command, t
     assert command(*shlex.split(printed.splitlines()[-1])[1:])[0] == 0
     assert command("audit", "net.py:build", "claimcard-repair/suite.toml", "--out", "original")[0] == 1
     stored = json.loads((tmp_path / "claimcard-repair/model/certificate.json").read_text())
+    assert stored["concepts"] == ["Sex"]
     assert "'-1', '1'" in stored["covers"][0] and stored["not_covered"] and stored["format"] == 2
 
 

@@ -51,8 +51,8 @@ def _more_pairs(card: ClaimCard) -> str:
         return f"On the test groups, {card.reason}."
     if card.pairs_needed > MAX_SCALE * (card.pairs or 1):
         return f"The remaining effect is too close to the margin for more pairs to settle. {NEEDS_STRONGER_REPAIR}"
-    total = _rounded_up(card.pairs_needed / PAIR_SHARES[TEST])
-    return f"On the test groups, {card.reason}. Only some pairs go to the test, so add about {total:,} in all."
+    scale = math.ceil(1 + card.pairs_needed / (card.pairs or 1))
+    return f"On the test groups, {card.reason}. Only some groups go to the test, so give about {scale} times as many."
 
 
 def _rounded_up(count: float) -> int:
@@ -106,8 +106,8 @@ def task_conditions(tasks: Sequence[Task], tolerance: float) -> list[Condition]:
             conditions.append(Condition(name=title, passed=True, summary=summary))
         elif parts:
             bound = max(min(task.parts[part].bound() for task in tasks if part in task.parts) for part in parts)
-            noun = "class" if kind == "class" else "named group"
-            summary = f"No {noun} of the {len(parts):,} loses more than {100 * max(bound, 0):.1f} points (95% bound)."
+            each = f"the {len(parts):,} classes" if kind == "class" else "the named groups"
+            summary = f"None of {each} loses more than {100 * max(bound, 0):.1f} points (95% bound)."
             conditions.append(Condition(name=title, passed=True, summary=summary))
     return conditions
 

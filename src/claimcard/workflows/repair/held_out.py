@@ -76,7 +76,7 @@ def concept_conditions(
         description = f"{plural(len(concept.variants.tested), 'variant')} that the repair never saw"
         remedy = "The repair does not generalise to new variants. Add pairs with many more variants."
         yield certificate.variants_are_cleared(concept.name, description, card, remedy)
-    elif concept.terms and len(concept.terms.given) > len(concept.examples.concept.values):
+    if concept.terms and len(concept.terms.given) > len(concept.examples.concept.values):
         terms = Column.of("term", terms_of_members(test.sample.inputs, test.sample.pair), len(test.sample))
         if len(terms.values) <= MAX_TESTED_VALUES:
             evidence = pooled_evidence(test.sample, test.raw, outputs, options, terms)
