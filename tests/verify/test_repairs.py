@@ -54,9 +54,7 @@ def test_a_corner_marks_repair_is_certified_on_2000_pairs(seed):
     model = clothes.trained(0.97)
     fixed = cc.repair(model, clothes.pairs(np.arange(16_000, 18_000)), seed=seed)
     (_, before), (flips, after), (_, oracle) = map(clothes.fresh, (model, fixed.model, clothes.trained(0.5)))
-    print(
-        f"\nflips {flips:.3f} worst {after:.3f} closed {(after - before) / (oracle - before):.2f} {fixed.certified}"
-    )
+    print(f"\nflips {flips:.3f} worst {after:.3f} closed {(after - before) / (oracle - before):.2f} {fixed.certified}")
     assert fixed.certified, fixed.reason
     assert after - before >= 0.9 * (oracle - before)
 
