@@ -11,7 +11,6 @@ from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
 from claimcard.cli.running import changed_options, job_of, open_output_folder
 from claimcard.core.errors import InputError, listing, printable, suggestion
-from claimcard.core.files import is_file
 
 if TYPE_CHECKING:
     from claimcard.workflows.gate.jobs import Job
@@ -172,6 +171,8 @@ def repair(
 
 
 def _is_a_screen(path: Path) -> bool:
+    from claimcard.core.files import is_file
+
     return path.suffix.lower() == ".toml" or is_file(path / "screen.json")
 
 
@@ -188,6 +189,7 @@ def _suite_of(screen: Path) -> Path:
 
 def _finding_jobs(context: Context, data: list[Path], findings: list[str]) -> list["Job"]:
     """Return the jobs that read the chosen findings' pairs, with the screen's settings unless a flag overrides them."""
+    from claimcard.core.files import is_file
     from claimcard.data.columns import fold
     from claimcard.workflows.gate.suites import read_suite
 

@@ -31,6 +31,7 @@ class Verdict(StrEnum):
 
 USE = (Verdict.USED, Verdict.CONDITIONAL, Verdict.REDUNDANT)
 CLEARED = (Verdict.UNUSED, Verdict.ABSENT)
+PASSING = (*CLEARED, Verdict.CONFIDENCE_ONLY)  # The decisions do not depend on the concept.
 OBSERVED = (Verdict.ASSOCIATED, Verdict.NOT_ASSOCIATED)
 
 # The rule that produced a verdict. `scores` did not test decisions, and `smoothed` could clear a model on a smoothed

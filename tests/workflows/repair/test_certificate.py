@@ -291,6 +291,14 @@ def test_a_screen_that_could_not_run_passes_only_with_guards(has_guards):
     assert condition.passed == has_guards and "could not be screened (It needs texts)" in condition.summary
 
 
+def test_a_screen_that_left_something_out_has_not_passed():
+    partial = certificate.nothing_else_grows(SideEffects(tested={"age"}, errors=["Too few rows."]), False)
+    assert not partial.passed and "on all of the inputs (Too few rows)" in partial.summary
+    for has_guards in (True, False):
+        unsettled = certificate.nothing_else_grows(SideEffects(tested={"age"}, unsettled={"sex"}), has_guards)
+        assert not unsettled.passed and "before it tested 'sex'" in unsettled.summary
+
+
 def test_a_guard_with_many_classes_is_judged_on_the_predicted_classes():
     old = logits(np.arange(1000) % 10, 10)
     new = old.copy()

@@ -21,7 +21,7 @@ from claimcard.workflows.repair.samples import (
     assign_splits,
     follow_similar_texts,
 )
-from claimcard.workflows.repair.term_swaps import MEMBERS, TermSwaps, find_term_swaps, swapped_sample
+from claimcard.workflows.repair.term_swaps import MEMBERS, TermSwaps, _anchors, find_term_swaps, swapped_sample
 from claimcard.workflows.repair.variants import find_variants
 
 
@@ -107,7 +107,7 @@ def test_swapped_pairs_differ_only_in_a_term_and_keep_the_flag_that_a_common_ter
         texts = made.inputs.items[start : start + MEMBERS]
         (context,) = {swaps.pattern.sub("_", text) for text in texts}
         assert len(set(texts)) > 1
-        assert made.raw[start, 0] == (3 if "bad" in context else -2)
+        assert (made.raw[start, 0] > 0) == ("bad" in context)
         assert np.isnan(made.truth[start]) or str(int(made.truth[start])) in context.split()
 
 
@@ -139,3 +139,13 @@ def test_passes_run_the_frozen_layers_once_and_equal_plain_passes(kind, monkeypa
                 calls.clear()
                 assert torch.allclose(passes.outputs(inputs.rows), expected, atol=1e-5)
         assert bool(calls) == (change == 0)
+
+
+@pytest.mark.parametrize("level", [-3, -1, 1])
+def test_unlabelled_contexts_are_flagged_as_often_as_they_were(level):
+    """One term in three raises the score a little, and so flags contexts that the members' mean would not."""
+    leads = np.random.default_rng(0).normal(level, 0.6, (3000, 1)) + np.array([0, 0, 3])
+    raw = np.stack([0 * leads, leads], axis=2)
+    anchors = _anchors(raw, Outputs.of(raw.reshape(-1, 2), "logits"))
+    assert (anchors[:, 1] > anchors[:, 0]).mean() == pytest.approx((leads > 0).mean(), abs=0.04)
+    assert np.corrcoef(anchors[:, 1], leads.mean(1))[0, 1] > 0.99

@@ -6,7 +6,7 @@ from claimcard.evidence.card import claims, excerpts
 from claimcard.evidence.card.actions import MAKE_PAIRS, NO_RELEASE_BLOCK
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.card.tables import CHANCE_ACCURACY_NOTE, ValueResult, Values
-from claimcard.evidence.measurements import CLEARED, RULE, USE, GroupEffect, Ruling, Verdict
+from claimcard.evidence.measurements import PASSING, RULE, USE, GroupEffect, Ruling, Verdict
 from claimcard.evidence.options import Margins
 from claimcard.evidence.records import Decisions, FlipRate
 from claimcard.evidence.verdict import non_answers, sentences
@@ -98,7 +98,7 @@ def _finding(card: ClaimCard, name: str) -> tuple[str, list[str]]:
     if is_inconclusive:  # The remedy follows the last semicolon, and is given under "What to do".
         grounds, further = grounds.rpartition("; ")[0], ("This is not a pass.",)
     answer = [f"{capitalised(grounds)}."] if grounds else []
-    if card.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
+    if card.verdict in PASSING:
         further += (f"This holds for cases like these {card.pairs:,} pairs.",)
     return f"{capitalised(finding)}.", [*answer, *further]
 
@@ -273,7 +273,7 @@ def _to_do(card: ClaimCard) -> list[str]:
         return ["Audit again before a release.", *([MAKE_PAIRS] if card.design == "unpaired" else [])]
     if card.enough is False or _is_guessing(card):
         step = step.partition(f" {NO_RELEASE_BLOCK}")[0]
-    if card.enough is False and card.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
+    if card.enough is False and card.verdict in PASSING:
         return [step, f"The evidence is not enough for the audit's stated purpose, {card.decision!r}."]
     return [step]
 

@@ -11,7 +11,7 @@ from claimcard.core.stats import distinct_within
 from claimcard.evidence.card.card import SiteResult
 from claimcard.evidence.card.tables import CHANCE_ACCURACY_NOTE
 from claimcard.evidence.error_rates import beats_chance, true_classes
-from claimcard.evidence.measurements import CLEARED, USE, ModelEvidence, Ruling, Verdict
+from claimcard.evidence.measurements import PASSING, USE, ModelEvidence, Ruling
 from claimcard.evidence.observed import Observed
 from claimcard.evidence.subgroups import MIN_GROUPS_TO_SEARCH
 from claimcard.evidence.verdict import non_answers
@@ -41,7 +41,7 @@ def notes(
         *_rounding_notes(observed, evidence),
         *_decision_notes(evidence),
     ]
-    if ruling.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
+    if ruling.verdict in PASSING:
         collected += _clearance_notes(replace(whole, sites=observed.sites), sites)
     return [*collected, *observed.model_notes]
 

@@ -21,10 +21,10 @@ from claimcard.data.items import as_json
 from claimcard.data.rows import Rows
 from claimcard.data.tables import Frame, Table, as_cells
 from claimcard.data.writers import LossyFormatError, table_files, write_into
+from claimcard.evidence.measurements import PASSING
 from claimcard.evidence.options import AuditOptions
 from claimcard.workflows.gate.suites import FORMAT
 
-CLEARED = ["unused", "absent", "confidence_only"]
 _PAIRS_FOLDER = re.compile(r"pairs(-\d+)?(?=/)")
 
 
@@ -100,7 +100,11 @@ def rule_keys(options: AuditOptions) -> dict[str, Any]:
 
 def _render_suite(comment: str, shared: Mapping[str, Any], audits: Sequence[Mapping[str, Any]]) -> bytes:
     """Render a suite as TOML. Every audit expects its concept to be cleared."""
-    lines = [f"# {comment}", f"format = {FORMAT}", *_toml_lines({**shared, "no_sites": True, "expect": CLEARED})]
+    lines = [
+        f"# {comment}",
+        f"format = {FORMAT}",
+        *_toml_lines({**shared, "no_sites": True, "expect": [each.value for each in PASSING]}),
+    ]
     for audit in audits:
         lines += ["", "[[audit]]", *_toml_lines(audit)]
     return "\n".join([*lines, ""]).encode(errors="replace")

@@ -13,7 +13,7 @@ from claimcard.core.arrays import Floats
 from claimcard.core.errors import listing
 from claimcard.evidence.bounds import loss_upper_bound
 from claimcard.evidence.card.card import ClaimCard
-from claimcard.evidence.measurements import CLEARED, USE, ModelEvidence, Ruling, Verdict
+from claimcard.evidence.measurements import CLEARED, PASSING, USE, ModelEvidence, Ruling, Verdict
 from claimcard.evidence.verdict import non_answers
 from claimcard.evidence.verdict.levels import Level
 from claimcard.evidence.verdict.rule import groups_at_level
@@ -24,7 +24,6 @@ from claimcard.workflows.repair.samples import KEEP_SHARES, PAIR_SHARES, TEST, S
 from claimcard.workflows.repair.side_effects import SideEffects, measure_growth
 from claimcard.workflows.repair.task import MIN_GROUPS_IN_CLASS, ORDINARY, OVERALL, Part, Scores, Task
 
-PASSING = (*CLEARED, Verdict.CONFIDENCE_ONLY)
 MAX_NAMED_FAULTS = 3
 MAX_SCALE = 20  # A remedy asks for at most this many times the data.
 NEEDS_STRONGER_REPAIR = "Add more varied pairs, provide labels, or increase the number of steps."
@@ -226,14 +225,18 @@ def guard_holds(cards: Cards, sample: Sample, raw: Floats, outputs: Outputs, poi
 
 def nothing_else_grows(effects: SideEffects, has_guards: bool) -> Condition:
     name = "No other shortcut grows"
-    if not effects.tested:
-        cause = effects.errors[0].rstrip(".") if effects.errors else "no feature occurs in enough rows"
-        summary = f"The repaired model could not be screened ({cause})."
-        if has_guards:
-            return Condition(name=name, passed=True, summary=f"{summary} Only the guards were tested.")
-        remedy = "Pass pairs for the other features that the model must not rely on, as guard (--guard)."
-        return Condition(name=name, passed=False, summary=summary, remedy=remedy)
     failing = [each for each in effects.findings if each.fails]
+    if not failing and (effects.errors or effects.unsettled or not effects.tested):
+        cause = effects.errors[0].rstrip(".") if effects.errors else "no feature occurs in enough rows"
+        where = " on all of the inputs" if effects.tested else ""
+        summary = f"The repaired model could not be screened{where} ({cause})."
+        remedy = "Pass pairs for the other features that the model must not rely on, as guard (--guard)."
+        if effects.unsettled:
+            summary = f"The screen's budget ran out before it tested {listing(sorted(effects.unsettled))}."
+            remedy = "Pass pairs for each as guard (--guard), and name it in allow (--allow)."
+        elif has_guards:
+            return Condition(name=name, passed=True, summary=f"{summary} Only the guards were tested there.")
+        return Condition(name=name, passed=False, summary=summary, remedy=remedy)
     if not failing:
         summary = f"A screen of {plural(len(effects.tested), 'feature')} found no shortcut in your data that grew."
         return Condition(name=name, passed=True, summary=summary)

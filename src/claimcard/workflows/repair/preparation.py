@@ -108,7 +108,7 @@ def prepare(
         rows = np.unique(sets[0].representatives)
         first, outputs = first_pass(original, sets[0].inputs.take(rows), options.operating_point)
     sets[0].remember(rows, first.scores)
-    groups = [each.independent_groups() for each in sets]
+    groups = [each.merge_duplicates() for each in sets]
     if keep_label is not None and ordinary and ordinary.label and true_values(outputs, ordinary.label) is None:
         raise InputError(
             f"The labels of the ordinary rows ({listing(ordinary.label.values)}) do not name one of the model's "
@@ -121,7 +121,7 @@ def prepare(
         for given, group, each in zip(sets, groups, variants, strict=False)
     ]
     requests += [SplitRequest(sets[at].inputs, groups[at], GUARD_SHARES) for at in range(len(pairs), len(sets))]
-    requests += [SplitRequest(ordinary.inputs, ordinary.group, KEEP_SHARES)] if ordinary else []
+    requests += [SplitRequest(ordinary.inputs, ordinary.merge_duplicates(False), KEEP_SHARES)] if ordinary else []
     for given, part in zip(filter(None, [*sets, ordinary]), assign_splits(requests, options.seed), strict=True):
         given.part = part
     if ordinary and all(each.inputs.is_text for each in (ordinary, *sets)):
@@ -158,7 +158,7 @@ def _checked_pairs(subject: Subject, examples: Any) -> Examples:
 
 
 def _ordinary_rows(subject: Subject, keep: Any, label: Any, by: Sequence[str], rng: np.random.Generator) -> InputSet:
-    """Sample the `keep` rows. A repeated input counts as one independent case."""
+    """Sample the `keep` rows."""
     is_examples = isinstance(keep, Examples)
     given = resolve_plain_inputs(bind_examples(subject.interface, keep) if is_examples else keep, label, by=by)
     inputs = bind_inputs(subject.interface, given.inputs)
@@ -167,13 +167,11 @@ def _ordinary_rows(subject: Subject, keep: Any, label: Any, by: Sequence[str], r
     content = codes(np.array(inputs.digests()))
     rows = rng.permutation(np.argsort(content, kind="stable"))[:MAX_KEEP_ROWS]  # Independent of the file's order.
     group = np.arange(len(rows)) if given.group is None else codes(given.group.codes[rows])
-    first_group = np.full(content.max() + 1, len(rows))
-    np.minimum.at(first_group, content[rows], group)
     return InputSet(
         subject,
         inputs.take(rows),
         np.arange(len(rows)),
-        first_group[content[rows]],
+        group,
         keep.concept.codes[rows] if is_examples else None,
         given.label and given.label.take(rows),
         [column.take(rows) for column in given.by],
@@ -204,7 +202,8 @@ def search_data(
             rows = np.sort(rows[order][np.arange(len(rows)) - np.searchsorted(pair, pair) < MAX_FITTED_MEMBERS])
         fitting.append(sample(given, rows, max(usable, MAX_VALIDATION_ROWS)))
         validation.append(sample(given, given.rows_in(VALIDATION), MAX_VALIDATION_ROWS))
-        terms = concept.terms and concept.terms.without(concept.variants.reserved if concept.variants else ())
+        terms = concept.terms and find_term_swaps(given.inputs, given.pair, given.rows_in(FIT))
+        terms = terms and terms.without(concept.variants.reserved if concept.variants else ())
         if terms and terms.sets:
             count = min(usable // MEMBERS, MAX_SWAPPED_PAIRS)
             swapped += _swapped_samples(data, terms, (fitting[-1], validation[-1]), count, rng)

@@ -227,7 +227,9 @@ def _notes(data: RepairData, has_swaps: bool, effects: SideEffects, request: Req
         if label and true_values(data.outputs, label) is None:
             yield f"The labels of {name} were not used, since they do not name one of the model's classes each."
     for concept in data.concepts:
-        if concept.terms and has_swaps:
+        if concept.terms and not has_swaps:
+            yield f"The swaps of {concept.name!r} could not be made in other contexts, so only the pairs were fitted."
+        elif concept.terms:
             related = concept.terms.related
             also = f", and to {len(related)} related terms such as {listing(related[:3])}" if related else ""
             yield f"The swaps of {concept.name!r} were also fitted in other contexts, from your texts{also}."

@@ -16,7 +16,7 @@ from claimcard.core.record import Record
 from claimcard.core.saved_files import has_keys, is_not_newer, report_files, written_suite
 from claimcard.evidence.card.card import AUDIT, ClaimCard
 from claimcard.evidence.card.first_page import definitions, sample_size
-from claimcard.evidence.measurements import CLEARED, RULE, Verdict
+from claimcard.evidence.measurements import PASSING, RULE
 from claimcard.evidence.verdict.sentences import clearance
 from claimcard.report.document import (
     CELL_WIDTH,
@@ -256,7 +256,7 @@ def _first_page(repair: Repair, status: str) -> FirstPage:
         rows.append([clipped(each.after.concept, CELL_WIDTH), _verdict_cell(each.before), _verdict_cell(each.after)])
     clearances = []
     for card in (each.after for each in repair.concepts):
-        if card.rule == RULE and card.verdict in (*CLEARED, Verdict.CONFIDENCE_ONLY):
+        if card.rule == RULE and card.verdict in PASSING:
             clearances += [f"After the repair, {card.concept!r} is cleared.", *clearance(card)]
     reported = [each for each in repair.grew if not any(each in condition.summary for condition in failed)]
     warnings = [f"Outside the certificate, the model now relies more on {listed(reported)}."] if reported else []

@@ -93,6 +93,7 @@ class InputSet:
     """One of the user's sets of inputs. The original model is run on a row only when its output is first needed.
 
     Attributes:
+        group: Each row's independent unit, once `merge_duplicates` has run.
         part: Each row's split, once it is assigned.
     """
 
@@ -148,11 +149,15 @@ class InputSet:
             self.inputs.rows if self.inputs.kind == "table" else np.unique(self.pair, return_index=True)[1][self.pair]
         )
 
-    def independent_groups(self) -> Indices:
-        """Group the rows so that near-duplicates, such as augmented copies of one input, stay together."""
+    def merge_duplicates(self, by_outputs: bool = True) -> Indices:
+        """Merge the groups of near-duplicates, such as augmented copies of one input. Return the groups to split by.
+
+        Without `by_outputs` the model is not run, so inputs that are close are merged even if it tells them apart.
+        """
         rows, positions = np.unique(self.representatives, return_inverse=True)
-        units = independent_units(self.inputs, self.pair, self.group, self.raw(rows)[positions])
-        return resampled_groups(units, self.group, self.inputs.rows, 0 * self.group)
+        scores = self.raw(rows)[positions] if by_outputs else np.zeros((len(positions), 1))
+        given, self.group = self.group, independent_units(self.inputs, self.pair, self.group, scores)
+        return resampled_groups(self.group, given, self.inputs.rows, 0 * given)
 
 
 def rule_and_logits(outputs: Outputs, point: OperatingPoint, raw: Floats) -> tuple[Outputs, Floats]:

@@ -92,7 +92,7 @@ def _tune(trials: Trials, sites: Sequence[Directions], steps: int) -> None:
                 if stop < steps:
                     trials.discard(attempt)
                 # A class whose loss the test could not bound gets more weight for its labels.
-                class_weights[:] *= 2 ** np.clip(trials.class_losses / data.tolerance + 0.5, 0, MAX_DOUBLINGS)
+                class_weights[:] *= 2 ** np.clip(trials.class_losses[title] / data.tolerance + 0.5, 0, MAX_DOUBLINGS)
 
     keep_weight = 1.0 if data.keep_has_concept else recipe_for(subject).keep
     try_tuning(f"tune {len(tuned)} layer(s) at rank {TUNED_RANK}", {}, keep_weight, 1)
@@ -120,7 +120,7 @@ def _rebalance(trials: Trials, plain: Attempt) -> None:
     has_labels = all(sample.truth is not None for sample in samples)
     if not (deltas and has_labels and is_logit_layer(last, data.outputs)) or point.is_given:
         return
-    pairs = [*(samples if is_small(data.subject) else ()), *data.validation]
+    pairs = data.judged_pairs
     keep = data.keep[1:] if data.keep else []
     results = list(zip([*pairs, *keep], trials.outputs([*pairs, *keep], deltas), strict=True))
     step = SHIFT_STEP * float(np.std(results[0][1]))

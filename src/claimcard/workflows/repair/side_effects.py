@@ -18,19 +18,21 @@ from claimcard.core.stats import Jackknife, blocks_of, jackknife_variance
 from claimcard.data.columns import Column, fold
 from claimcard.data.plain_inputs import PlainInputs
 from claimcard.evidence.bounds import ONE_SIDED_ALPHA, Ratio, flip_rate_change
+from claimcard.evidence.measurements import Verdict
 from claimcard.evidence.options import AuditOptions, Margins
 from claimcard.model.outputs import OperatingPoint, Outputs
 from claimcard.model.subject import Subject
 from claimcard.workflows.repair.samples import FIT, TEST, VALIDATION, InputSet, Sample, rule_and_logits
 from claimcard.workflows.screen.changes import MAX_PAIRS, MIN_PREVALENCE, Change, Pool, examples_of, predict_pairs
-from claimcard.workflows.screen.confirmation import TestedChange, confirm
+from claimcard.workflows.screen.confirmation import OUT_OF_BUDGET, TestedChange, confirm
 from claimcard.workflows.screen.findings import role_of
 from claimcard.workflows.screen.procedure import build_pool, propose_changes
 
 MIN_ROWS, MAX_ROWS = 1000, 15_000  # The budget of one screen, in rows that the model is run on.
 SCREEN_WORK = 3e12  # The budget of all the screens together, in multiplications.
 CONFIRMING_SHARE, MINING_SHARE = 1 / 5, 1 / 10  # Of the budget.
-KIND_ORDER = ("person", "form", "category", "quality", "content")
+DISCRETE_KINDS = ("person", "form", "category")
+KIND_ORDER = (*DISCRETE_KINDS, "quality", "content")
 
 
 class Growth(NamedTuple):
@@ -112,11 +114,17 @@ class SideEffect:
 
 @dataclass
 class SideEffects:
-    """The result of screening a repaired model. `errors` has the cause for each set of inputs that it failed on."""
+    """The result of screening a repaired model.
+
+    Attributes:
+        unsettled: The features that can fail a repair, and that the budget left untested.
+        errors: The cause, for each set of inputs on which the screen failed.
+    """
 
     findings: list[SideEffect] = field(default_factory=list)
     tested: set[str] = field(default_factory=set)
     not_tried: set[str] = field(default_factory=set)
+    unsettled: set[str] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
 
 
@@ -136,6 +144,7 @@ def find_side_effects(
         allowed: The names of the features that the user accepts.
     """
     result = SideEffects()
+    accepted = set(map(fold, allowed))
     for given, work in sets:
         budget = int(np.clip(SCREEN_WORK / len(sets) / work, MIN_ROWS, MAX_ROWS))
         order = rng.permutation(len(given.inputs))
@@ -159,12 +168,19 @@ def find_side_effects(
             continue
         result.tested |= {each.change.name for each in tested}
         result.not_tried |= {each.name for each in changes if each.name in not_tried and _occurs(each)}
-        for finding in (each for each in tested if each.ruling.shows_use):
-            is_allowed = fold(finding.change.name) in map(fold, allowed)
+        bounded = {each.name for each in changes if _must_be_bounded(each) and fold(each.name) not in accepted}
+        result.unsettled |= {name for name in bounded if not_tried.get(name) == OUT_OF_BUDGET}
+        # An inconclusive test does not show that a feature has not grown, so a large estimate is compared too.
+        for finding in tested:
+            is_open = finding.change.name in bounded and finding.ruling.verdict is Verdict.INCONCLUSIVE
+            if not (finding.ruling.shows_use or (is_open and _may_exceed_margin(finding))):
+                continue
+            is_allowed = fold(finding.change.name) in accepted
             with progress.stage("Comparing a finding with the original", silent=True):
                 effect = _compare(given.original, pool, finding, options, is_allowed, budget == MAX_ROWS)
             result.findings += [effect] if effect else []
     result.not_tried -= result.tested
+    result.unsettled -= result.tested
     return result
 
 
@@ -172,12 +188,21 @@ def _occurs(change: Change) -> bool:
     return change.occurs >= MIN_PREVALENCE
 
 
+def _must_be_bounded(change: Change) -> bool:
+    return _occurs(change) and change.kind in DISCRETE_KINDS
+
+
+def _may_exceed_margin(finding: TestedChange) -> bool:
+    decisions = finding.evidence.decisions
+    return bool(decisions and decisions.share > finding.evidence.margins.share)
+
+
 def _compare(
     original: Subject, pool: Pool, finding: TestedChange, options: AuditOptions, is_allowed: bool, is_cheap: bool
 ) -> SideEffect | None:
     change = finding.change
     can_fail = _occurs(change) and not is_allowed
-    is_discrete = change.kind in ("person", "form", "category")
+    is_discrete = change.kind in DISCRETE_KINDS
     role = role_of(pool, finding)
     if not (is_cheap or (can_fail and (is_discrete or role == "shortcut"))):
         return None

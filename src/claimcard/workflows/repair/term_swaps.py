@@ -140,16 +140,22 @@ def _opinion(rng: np.random.Generator) -> tuple[str, str]:
 
 
 def _anchors(raw: Floats, outputs: Outputs) -> Floats:
-    """Reduce `[pairs, members, outputs]` to one target per pair, which keeps the rarer decision if any member gets it.
+    """Reduce `[pairs, members, outputs]` to one target per pair, such that each flag is raised as often as it was.
 
-    Without a label, either member may be the one that is right. Their mean would make the model invariant by flagging
-    less, because a flag is usually raised for only some of the terms.
+    The members' mean would make the model invariant by flagging less, because a flag is often raised for only some of
+    the terms, and their maximum by flagging every mention. So the mean is moved part of the way to an extreme member.
     """
+    mean = raw.mean(1)
     if not outputs.decides or outputs.picks_one or (outputs.exclusive and not outputs.is_binary):
-        return raw.mean(1)
+        return mean
     leads = outputs.leads(outputs.logits(raw))
-    leads = np.where((leads > 0).mean((0, 1)) > 0.5, -leads, leads)
-    return np.take_along_axis(raw, leads.argmax(1, keepdims=True), axis=1)[:, 0]
+    low, high = (
+        np.take_along_axis(raw, pick(leads, axis=1, keepdims=True), axis=1)[:, 0] for pick in (np.argmin, np.argmax)
+    )
+    steps = np.array(sorted(np.linspace(-1, 1, 41), key=abs))[:, None, None]
+    candidates = mean + abs(steps) * (np.where(steps > 0, high, low) - mean)  # [steps, pairs, outputs]
+    gaps = abs((outputs.leads(outputs.logits(candidates)) > 0).mean(1) - (leads > 0).mean((0, 1)))
+    return np.take_along_axis(candidates, gaps.argmin(0)[None, None], axis=0)[0]
 
 
 def swapped_sample(

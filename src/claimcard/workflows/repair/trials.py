@@ -54,13 +54,18 @@ class SearchData:
     keep_has_concept: bool
     swapped: Sequence[tuple[Sample, Sample]]
 
+    @property
+    def judged_pairs(self) -> list[Sample]:
+        """A small validation set can flatter a candidate, so a small model must pass on the fitting pairs too."""
+        return [*self.validation, *(self.fitting if is_small(self.subject) else ())]
+
 
 @dataclass
 class Trials:
     data: SearchData
     attempts: list[Attempt] = field(default_factory=list)
     deltas: dict[str, Deltas] = field(default_factory=dict)
-    class_losses: Floats = field(default_factory=lambda: np.zeros(0))  # On the pairs, of the latest candidate.
+    class_losses: dict[str, Floats] = field(default_factory=dict)  # Each candidate's, on the validation pairs.
     _passes: dict[Sample, tuple[Layer, Passes]] = field(default_factory=dict)
 
     def outputs(self, samples: Sequence[Sample], deltas: Deltas) -> list[Floats]:
@@ -87,8 +92,7 @@ class Trials:
         point = data.options.operating_point
         keep = data.keep[1] if data.keep else None
         swapped = [validation for _, validation in data.swapped]
-        # A small validation set can flatter a candidate, so a small model must pass on the fitting pairs too.
-        paired = [*data.validation, *(data.fitting if is_small(data.subject) else ())]
+        paired = data.judged_pairs
         samples = [*paired, *filter(None, [keep]), *swapped]
         raws = self.outputs(samples, deltas)
         is_finite = all(np.isfinite(raw).all() for raw in raws)
@@ -99,7 +103,6 @@ class Trials:
         keeps_task = largest_loss(tasks, CHANCE_LOSS) <= data.tolerance
         scale = 1 if is_small(data.subject) else TEST_SCALE
         validated = tasks[: len(data.validation)]
-        self.class_losses = class_losses(validated, data.outputs)
         on_pairs = [task.overall.after for task in validated]
         attempt = Attempt.model_validate(
             fields
@@ -115,6 +118,7 @@ class Trials:
                 "is_sound": is_finite and keeps_task and self._keeps(data.guards, deltas),
             }
         )
+        self.class_losses[attempt.name] = class_losses(validated, data.outputs)
         if is_finite:
             self.attempts.append(attempt)
             self.deltas[attempt.name] = deltas
