@@ -65,7 +65,7 @@ verify: $(VENV)/.dev .venv-lens/.installed
 	touch $@
 
 # The first four run on DEVICE, as in `make bench DEVICE=cuda`. The others measure the CPU and its memory.
-bench: install .venv-peers/.installed
+bench: $(VENV)/.dev .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/edits.py --device $(DEVICE)
 	TQDM_DISABLE=1 .venv-peers/bin/python benchmarks/heads.py --device $(DEVICE)
 	$(BIN)/python benchmarks/whole_audit.py --device $(DEVICE)
@@ -75,3 +75,4 @@ bench: install .venv-peers/.installed
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/pairs.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/endpoint.py

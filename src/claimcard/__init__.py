@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from claimcard.data.examples import Examples as Examples
     from claimcard.data.pairs.changes import ImageChange as ImageChange, WordSwap as WordSwap
     from claimcard.data.pairs.column_swap import ColumnSwap as ColumnSwap
+    from claimcard.data.pairs.judging import judge_pairs as judge_pairs
     from claimcard.data.pairs.make import make_pairs as make_pairs
     from claimcard.data.pairs.templates import template_pairs as template_pairs
     from claimcard.evidence.card.card import ClaimCard as ClaimCard, load as load
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from claimcard.mechanism.sae.ranking import rank_features as rank_features
     from claimcard.mechanism.sae.result import FeatureRanking as FeatureRanking
     from claimcard.mechanism.sae.training import train_autoencoder as train_autoencoder
+    from claimcard.model.endpoint.endpoint import Endpoint as Endpoint
+    from claimcard.model.recorded import Recorded as Recorded
     from claimcard.model.subject import Subject as Subject
     from claimcard.network.edits import Add as Add, Erase as Erase, Patch as Patch, Rescue as Rescue
     from claimcard.network.subspace import Subspace as Subspace

@@ -7,7 +7,7 @@ from typer import Argument, Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.exits import GateFailed
-from claimcard.cli.options import MODEL
+from claimcard.cli.options import GATE, MODEL
 from claimcard.cli.running import changed_options, job_of, open_output_folder, redacting, resumable
 from claimcard.core.errors import InputError
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from claimcard.cli.ci_files import CiFiles
     from claimcard.workflows.gate.outcomes import Outcome
 
-GATE, CANDIDATE = "Gate", "Candidate"
+CANDIDATE = "Candidate"
 # The only options that are allowed with a suite: those of the whole run, and those that apply to each audit.
 RUN_OPTIONS = {"model", "out", "ray", "junit", "markdown", "details"}
 PER_AUDIT_OPTIONS = {"no_examples", "csv", "figures", "memory", "cache"}
@@ -23,7 +23,7 @@ PER_AUDIT_OPTIONS = {"no_examples", "csv", "figures", "memory", "cache"}
 
 def audit(
     context: Context,
-    model: options.Model,
+    model: options.AnyModel,
     data: Annotated[
         Path | None,
         Argument(
@@ -45,12 +45,42 @@ def audit(
     column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     answer_column: options.AnswerColumns = None,
+    keep_answer_order: Annotated[
+        bool,
+        Option(
+            "--keep-answer-order",
+            help="Score each member of a pair on its answers in its own order, as when a swap relabels the options.",
+            rich_help_panel=options.COLUMNS,
+        ),
+    ] = False,
     span: options.Spans = None,
     answer: options.Answers = None,
     generate: options.Generate = None,
     judge: options.Judge = None,
     temperature: options.Temperature = None,
     samples: options.Samples = None,
+    url: options.Url = None,
+    system: options.System = None,
+    request: options.Request = None,
+    concurrency: options.Concurrency = None,
+    max_calls: options.MaxCalls = None,
+    key_variable: options.KeyVariable = None,
+    timeout: options.Timeout = None,
+    retries: options.Retries = None,
+    best: Annotated[
+        str | None,
+        Option(
+            metavar="END", help="The best score: highest, or lowest as with ranks.", rich_help_panel=options.RECORDED
+        ),
+    ] = None,
+    repeat: Annotated[
+        str | None,
+        Option(
+            metavar="COL",
+            help="The column with a second call's output, which measures noise.",
+            rich_help_panel=options.RECORDED,
+        ),
+    ] = None,
     output: options.Output = None,
     chat: options.Chat = False,
     chat_template_kwargs: options.ChatTemplateKwargs = None,
@@ -124,6 +154,10 @@ def audit(
     ] = None,
     threshold: options.Threshold = None,
     top: options.Top = None,
+    within: Annotated[
+        str | None,
+        Option(metavar="COL", help="For a ranker, the column of queries. --top is then the number of places in each."),
+    ] = None,
     decision_margin: options.DecisionMargin = 0.05,
     margin: options.Margin = 0.1,
     size_margin: options.SizeMargin = None,
@@ -147,13 +181,8 @@ def audit(
     allow_inconclusive: Annotated[
         bool, Option("--allow-inconclusive", help="Let an inconclusive verdict pass the gate.", rich_help_panel=GATE)
     ] = False,
-    junit: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the outcome as JUnit XML.", rich_help_panel=GATE)
-    ] = None,
-    markdown: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Write a Markdown summary, for a pull request or a CI job.", rich_help_panel=GATE),
-    ] = None,
+    junit: options.Junit = None,
+    markdown: options.Markdown = None,
 ) -> None:
     """Test whether a model uses a concept or only encodes it. MODEL may also be a suite.toml of several audits."""
     from claimcard.cli.ci_files import CiFiles, repository_path
@@ -180,11 +209,13 @@ def audit(
 
 def _audit_suite(context: Context, path: Path, model: str | None, out: Path, ci_files: "CiFiles") -> list["Outcome"]:
     from claimcard.cli.suite import run_suite
+    from claimcard.workflows.gate.jobs import SERVER_FIELDS
 
     changed = changed_options(context)
-    if extra := sorted(changed.keys() - RUN_OPTIONS - PER_AUDIT_OPTIONS - ({"data"} if model else set())):
+    per_audit = PER_AUDIT_OPTIONS | SERVER_FIELDS
+    if extra := sorted(changed.keys() - RUN_OPTIONS - per_audit - ({"data"} if model else set())):
         raise InputError(f"A suite reads its settings from its TOML file. Move {extra[0]!r} there.")
-    overrides = {name: changed[name] for name in changed.keys() & PER_AUDIT_OPTIONS}
+    overrides = {name: changed[name] for name in changed.keys() & per_audit}
     if "cache" in overrides:
         overrides["cache"] = Path(overrides["cache"])
     return run_suite(context, path, out, overrides, changed.get("ray"), ci_files, model)
@@ -201,7 +232,7 @@ def _audit_one(context: Context, name: str, out: Path, fail_if: list[str], allow
     ray = context.params["ray"]
     check_address(ray)
     job = job_of(context)
-    job.check()
+    job.check(may_be_deployed=True, ray=ray)
     folder = open_output_folder(context, out, AUDIT)
     check_tables(folder, job.csv)
     with resumable(folder, job.no_examples) as work, redacting(job.no_examples, context.params):

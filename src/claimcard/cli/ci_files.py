@@ -14,7 +14,9 @@ from claimcard.core.errors import InputError, OutputError
 from claimcard.core.files import is_file, locked, replace_file, write_errors
 from claimcard.core.output_folder import SHARED_LOCK_WAIT_SECONDS
 from claimcard.core.user_code import crash_report, with_location
-from claimcard.workflows.gate.outcomes import Outcome
+from claimcard.report.document import Document
+from claimcard.report.markdown import junit_xml, markdown
+from claimcard.workflows.gate.outcomes import TITLE_PREFIX, Outcome, run_summary
 
 UNFINISHED = "The run has started but not finished. It is still running, or it was killed."
 _CLAIMCARD_JUNIT = re.compile(rb'<\?xml[^>]*>\s*<testsuites [^>]*name="claimcard"')
@@ -57,12 +59,10 @@ class CiFiles:
             raise
 
     def write(self, outcomes: Sequence[Outcome]) -> None:
-        if not (self._junit or self._markdown):
-            return
-        from claimcard.report.markdown import junit_xml, markdown
-        from claimcard.workflows.gate.outcomes import run_summary
+        if self._junit or self._markdown:
+            self.write_document(run_summary(outcomes))
 
-        document = run_summary(outcomes)
+    def write_document(self, document: Document) -> None:
         # A failure to write one file must not leave a stale pass in the other.
         try:
             if self._junit:
@@ -119,8 +119,6 @@ def _with_digest(summary: bytes) -> bytes:
 
 def _is_claimcard_summary(content: bytes) -> bool:
     """Return whether claimcard wrote this summary, unedited. Earlier releases wrote no digest."""
-    from claimcard.workflows.gate.outcomes import TITLE_PREFIX
-
     content = content.replace(b"\r\n", b"\n")
     summary, has_digest, _ = content.partition(_DIGEST_LINE.partition(b"%")[0])
     return content.startswith(f"## {TITLE_PREFIX}".encode()) and (not has_digest or content == _with_digest(summary))

@@ -11,9 +11,20 @@ COLUMNS = "Columns"
 MODEL = "Model"
 REPLIES = "Generated replies"
 LONG_RUNS = "Long runs"
+GATE = "Gate"
+ENDPOINT = "Endpoints (openai:NAME)"
+RECORDED = "Recorded outputs (column:NAME)"
 
 Model = Annotated[
     str, Argument(help="A Hugging Face model name, a model folder, or file.py:function.", show_default=False)
+]
+AnyModel = Annotated[
+    str,
+    Argument(
+        help="A Hugging Face model name, a model folder, file.py:function, openai:NAME with --url, or in an audit "
+        "column:NAME for recorded outputs.",
+        show_default=False,
+    ),
 ]
 Card = Annotated[Path, Argument(help="A saved audit's folder, or its card.json.", show_default=False)]
 NoExamples = Annotated[bool, Option("--no-examples", help="Omit example texts and images from the saved results.")]
@@ -74,6 +85,11 @@ Ray = Annotated[
     Option(
         metavar="ADDRESS", help="Run on this Ray cluster. Use local or local:N to start one.", rich_help_panel=LONG_RUNS
     ),
+]
+Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the outcome as JUnit XML.", rich_help_panel=GATE)]
+Markdown = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Write a Markdown summary, for a pull request or a CI job.", rich_help_panel=GATE),
 ]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The random seed.")]
 
@@ -173,3 +189,19 @@ Samples = Annotated[
     int | None,
     Option(metavar="N", help="The number of replies to sample per input. Default: 4.", rich_help_panel=REPLIES),
 ]
+
+
+def endpoint(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel=ENDPOINT)
+
+
+Url = Annotated[str | None, endpoint("ADDRESS", "The server's base URL, such as http://localhost:8000/v1.")]
+System = Annotated[str | None, endpoint("TEXT", "A system message to put before each input.")]
+Request = Annotated[str | None, endpoint("JSON", """Further settings of each request, such as '{"top_p": 0.9}'.""")]
+Concurrency = Annotated[int | None, endpoint("N", "The number of calls in flight at a time. Default: 8.")]
+MaxCalls = Annotated[int | None, endpoint("N", "The most calls that this command may make. Default: 10,000.")]
+KeyVariable = Annotated[
+    str | None, endpoint("NAME", "The environment variable with the API key. Default: OPENAI_API_KEY, if it is set.")
+]
+Timeout = Annotated[float | None, endpoint("SECONDS", "The time limit of one attempt. Default: 120.")]
+Retries = Annotated[int | None, endpoint("N", "How often to retry a failed call. Default: 5.")]

@@ -12,6 +12,7 @@ from claimcard.core.errors import InputError, printable
 
 ROWS = "From a table"
 TEMPLATES = "From templates"
+JUDGES = "For a language-model judge"
 
 
 def pairs(
@@ -82,13 +83,33 @@ def pairs(
         str | None, Option(metavar="NAME", help="The slot that the placebos change.", rich_help_panel=TEMPLATES)
     ] = None,
     count: Annotated[int, Option(metavar="N", help="The maximum number of pairs.", rich_help_panel=TEMPLATES)] = 500,
+    judge_bias: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Write a judge's prompts that differ in a response's order, length or author. --input names the "
+            "questions, --values the authors, and --template a prompt with {question}, {first} and {second}.",
+            rich_help_panel=JUDGES,
+        ),
+    ] = None,
+    response: Annotated[
+        list[str] | None, Option(metavar="COL", help="A column of responses. Give two.", rich_help_panel=JUDGES)
+    ] = None,
+    answer: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TEXT",
+            help="The judge's reply for the first response, then the second, then any other. Default: A and B.",
+            rich_help_panel=JUDGES,
+        ),
+    ] = None,
     seed: options.Seed = 0,
 ) -> None:
     """Make counterfactual pairs. They come from word or column swaps, image edits, your own function, or templates."""
     from claimcard.core.output_folder import check_output_file, output_file
     from claimcard.data.column_types import parse_column_types
     from claimcard.data.file_roles import FileRoles
-    from claimcard.data.pairs.table import from_column, from_column_swaps, from_templates
+    from claimcard.data.pairs.table import from_column, from_column_swaps, from_judge_prompts, from_templates
     from claimcard.data.writers import check_table_name, write_into
     from claimcard.workflows.gate.jobs import check_function
 
@@ -105,7 +126,18 @@ def pairs(
     check_output_file(out, inputs)
     types = parse_column_types(column_type or ())
     flags = ["--input", input, "--concept", concept, "--pair", "pair"]
-    if column or along:
+    if judge_bias or response or answer:
+        has_others = swap or image or column or along or placebo or slot or placebo_slot or len(template or ()) > 1
+        if not (data and judge_bias and response) or has_others or (function and judge_bias.lower() != "length"):
+            raise InputError(
+                "--judge-bias needs a table and two --response columns. It may take one --template, --answer, "
+                "--values for the authors, and --function to pad a response."
+            )
+        settings = {"template": template and template[0], "answers": answer, "pad": _load_change(function)}
+        settings |= {"authors": values and _split_commas(values), "responses": response, "question": input}
+        file = FileRoles(data, [input, *response], encoding, types)
+        table, flags = from_judge_prompts(file, judge_bias.strip().lower(), settings, seed)
+    elif column or along:
         if not (data and column) or change or placebo or template or slot or values:
             raise InputError("--column needs a table, and can be combined only with --along. --along needs --column.")
         file = FileRoles(data, [text.partition("=")[0] for text in (*column, *(along or ()))], encoding, types)
@@ -131,7 +163,7 @@ def pairs(
 
     if placebo or placebo_slot:
         flags += ["--placebo", "placebo"]
-    if template and "group" in table.frame:  # A table's own column of that name may mean anything.
+    if template and not judge_bias and "group" in table.frame:  # A table's own column of that name may mean anything.
         flags += ["--group", "group"]
     lines = [f"Wrote {table.frame['pair'].nunique():,} pairs to {out}.", *table.notes, "Read a few, then audit them:"]
     print(*map(printable, lines), printable(f"  claimcard audit MODEL {shlex.join([str(out), *flags])}"), sep="\n")

@@ -9,6 +9,8 @@ from typer import Context, Option
 
 from claimcard.cli import options
 from claimcard.cli.running import job_of, numbered_name, open_output_folder, redacting, resumable, show_saved
+from claimcard.core.constants import COLUMN_PREFIX
+from claimcard.core.errors import InputError
 
 if TYPE_CHECKING:
     from claimcard.core.output_folder import OutputFolder
@@ -26,12 +28,13 @@ CALL_OPTIONS = {
     "dtype",
     "revision",
     "trust_remote_code",
+    *("generate", "judge", "temperature", "url", "system", "request", "key_variable", "concurrency", "max_calls"),
 }
 
 
 def screen(
     context: Context,
-    model: options.Model,
+    model: options.AnyModel,
     data: options.Data,
     input: options.Inputs = None,
     label: options.Label = None,
@@ -70,6 +73,18 @@ def screen(
     column_type: options.ColumnTypes = None,
     encoding: options.Encoding = "utf-8",
     answer: options.Answers = None,
+    generate: options.Generate = None,
+    judge: options.Judge = None,
+    temperature: Annotated[float | None, options.endpoint("X", "The sampling temperature. Default: 0.")] = None,
+    url: options.Url = None,
+    system: options.System = None,
+    request: options.Request = None,
+    concurrency: options.Concurrency = None,
+    max_calls: options.MaxCalls = None,
+    key_variable: options.KeyVariable = None,
+    timeout: options.Timeout = None,
+    retries: options.Retries = None,
+    cache: Annotated[Path | None, options.endpoint("DIR", "Keep the replies here, so that a rerun is free.")] = None,
     output: options.Output = None,
     chat: options.Chat = False,
     chat_template_kwargs: options.ChatTemplateKwargs = None,
@@ -101,10 +116,14 @@ def screen(
     for name in function or ():
         check_function(name)
     job = job_of(context, concept="")
-    job.check()
+    job.check(may_be_deployed=True, ray=ray)
+    if model.startswith(COLUMN_PREFIX):
+        raise InputError("A screen calls the model on changed inputs, which a column cannot answer. Use audit.")
+    if not job.is_endpoint and (temperature is not None or cache):
+        raise InputError("In a screen, --temperature and --cache apply only to an endpoint. Leave them out.")
     folder = open_output_folder(context, out, SCREEN)
     with resumable(folder, no_examples) as work, redacting(no_examples, context.params):
-        job = job.model_copy(update={"cache": work})
+        job = job.model_copy(update={"cache": job.cache or work})
 
         from claimcard.cli import tasks
         from claimcard.core.user_code import load_function
@@ -155,7 +174,8 @@ def _stage_findings(result: "Screen", job: "Job", folder: "OutputFolder", is_net
     out = folder.path
     call_options = job.model_dump(include=CALL_OPTIONS)
     call_options = {key: value for key, value in call_options.items() if value}
-    shared = {"model": relative_model_path(out.resolve(), job.model)} | call_options | rule_keys(job.options)
+    paths = {key: relative_model_path(out.resolve(), name) for key in ("model", "judge") if (name := getattr(job, key))}
+    shared = {"model": None} | call_options | paths | rule_keys(job.options)
     suite, audits = stage_suite(folder, SUITE_COMMENT, shared, tables)
 
     first = {key: value for key, value in audits[0].items() if key not in ("name", "data")}

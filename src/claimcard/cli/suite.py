@@ -47,7 +47,7 @@ def run_suite(
     folder.protect(path for each in arguments for path in input_paths(each))
     for job, name in zip(jobs, names, strict=True):
         check_tables(folder.part(name), job.csv)
-    _check_each(jobs, path, Job.check)
+    _check_each(jobs, path, lambda job: job.check(may_be_deployed=True, ray=ray))
 
     no_examples = any(job.no_examples for job in jobs)
     with resumable(folder, no_examples) as work, redacting(no_examples, context.params, *arguments):

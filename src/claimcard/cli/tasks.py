@@ -1,7 +1,7 @@
 """The tasks that a command can run in worker processes. Each process holds one model at a time."""
 
 import gc
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID, uuid4
 
 from claimcard.core.errors import InputError
@@ -12,13 +12,15 @@ from claimcard.mechanism.patching.result import Scan
 from claimcard.model.interface import OnWorkers, Work
 from claimcard.model.outputs import Prediction
 from claimcard.model.protocol import model_of
-from claimcard.model.subject import Subject
 from claimcard.workflows.gate.jobs import Job
 
-_loaded: dict[tuple[Any, ...], Subject] = {}
+if TYPE_CHECKING:
+    from claimcard.workflows.gate.jobs import Loaded
+
+_loaded: dict[tuple[Any, ...], "Loaded"] = {}
 
 
-def _subject(command: UUID, job: Job) -> Subject:
+def _subject(command: UUID, job: Job) -> "Loaded":
     """Load the job's model, or reuse it within one command. Its files may change between commands."""
     if (key := (command, *job.loading)) not in _loaded:
         release()

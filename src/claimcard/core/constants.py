@@ -16,6 +16,7 @@ DTYPE_NAMES = {
     "bf16": ("bfloat16",),
     "fp16": ("float16", "half"),
 }
+ENDPOINT_PREFIX, COLUMN_PREFIX = "openai:", "column:"  # Of a command's MODEL.
 ENGINES = ("auto", "plain")
 CANDIDATE_SOURCES = ("mean_shift", "leace", "probe", "pca", "neurons", "heads", "features", "das")
 MIN_CONTROLS = 19
@@ -52,6 +53,8 @@ MIN_INDEPENDENT_UNITS = 10  # Fewer groups are too small a sample to clear a mod
 
 def names_a_function(source: str) -> bool:
     """Whether a model source refers to a Python file, as in `file.py:function`."""
+    if source.startswith((ENDPOINT_PREFIX, COLUMN_PREFIX)):
+        return False
     return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
 
 

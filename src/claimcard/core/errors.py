@@ -37,6 +37,10 @@ class NoisyModelError(InputError):
         )
 
 
+class UnavailableError(InputError):
+    """A server cannot be called, whatever the inputs: it is down, refuses access, or the call budget is spent."""
+
+
 class OutputError(InputError):
     """A result cannot be written to its destination. The message names files, and never quotes the data."""
 

@@ -18,7 +18,7 @@ from claimcard.core.files import content_of, is_file
 
 CARD, PAGE, MARKDOWN = "card.json", "report.html", "report.md"
 SUBSPACE, DATE, ROWS = "card.subspace.safetensors", "card.date.json", "card.rows.json.gz"
-TABLES = {name: f"card.{name}.csv" for name in ("values", "pairs", "groups", "sites", "tests", "proxies")}
+TABLES = {name: f"card.{name}.csv" for name in ("values", "selection", "pairs", "groups", "sites", "tests", "proxies")}
 INDEX = "index.html"
 MAX_SAVE_SECONDS = 2
 _PAGE_START = b'<!doctype html>\n<html lang="en">\n<head>'

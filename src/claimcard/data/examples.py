@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.errors import InputError, listing
 from claimcard.core.stats import distinct_within
@@ -81,6 +82,42 @@ def _check_pairs(examples: "Examples") -> None:
         )
 
 
+class RecordedOutputs(NamedTuple):
+    """A system's logged outputs.
+
+    Attributes:
+        scores: `[rows, calls, outputs]`, with one call or two.
+        causes: For each row, why its reply is no evidence, or an empty text.
+        has_inputs: Whether the examples' inputs identify a case, so that equal inputs are copies.
+    """
+
+    names: list[str]
+    kind: str
+    scores: Floats
+    causes: Any
+    has_inputs: bool
+
+    def take(self, rows: Indices) -> "RecordedOutputs":
+        return self._replace(scores=self.scores[rows], causes=self.causes[rows])
+
+
+class Candidates(NamedTuple):
+    """The query of each example of a ranker.
+
+    Attributes:
+        is_original: Marks the members of pairs that are known to be the candidate as it really was.
+        others, other_queries: The candidates that have no pair, and the codes of their queries.
+    """
+
+    query: Column
+    is_original: Flags
+    others: Rows | None
+    other_queries: Indices
+
+    def take(self, rows: Indices) -> "Candidates":
+        return self._replace(query=self.query.take(rows), is_original=self.is_original[rows])
+
+
 class Examples:
     """The data for an audit.
 
@@ -106,6 +143,8 @@ class Examples:
             and `by` columns if it accepts them, but never the label or id columns.
         answers: For a language model, the answers for each input, such as `(" John", " Mary")`. They override the
             subject's answers. A pair's members are scored on the same answers, in the order of its first member.
+        keep_answer_order: Whether each member is instead scored on its answers in its own order, because the change
+            relabels the options, as when two responses exchange the letters A and B.
         spans: Maps a name to a substring of each text. A site can then refer to it as `@name`. A substring that occurs
             twice needs a character range: `(start, stop)`, or `(message, start, stop)` in a conversation.
 
@@ -132,16 +171,21 @@ class Examples:
         name: str = "concept",
         input: str | Sequence[str] | None = None,
         answers: Any = None,
+        keep_answer_order: bool = False,
         spans: Mapping[str, Any] | None = None,
     ) -> None:
         roles = {"concept": concept, "label": label, "pair": pair, "group": group, "placebo": placebo, "by": by}
-        self._set_up(resolve(Roles(inputs), input, **roles, answers=answers, spans=spans, name=name, numeric=numeric))
+        roles |= {"answers": answers, "keep_answer_order": keep_answer_order, "spans": spans}
+        self._set_up(resolve(Roles(inputs), input, **roles, name=name, numeric=numeric))
 
     def _set_up(self, resolved: Resolved) -> None:
         arguments = resolved.arguments
         self.before_sampling: Examples | None = None  # The originals, if rows were repeated to sample replies.
         self.whole_rows: Rows | None = None  # The full table, if the model does not take the swapped column.
         self.original_values = resolved.original_values
+        self.origin = resolved.origin
+        self.recorded: RecordedOutputs | None = None  # This and `candidates` are set by an audit that needs them.
+        self.candidates: Candidates | None = None
         self.inputs = Rows.of(arguments["inputs"])
         rows = len(self.inputs)
         self.concept = Column.of(arguments["name"], arguments["concept"], rows)
@@ -162,7 +206,7 @@ class Examples:
         _check_concept(self)
         _check_pairs(self)
         if arguments["answers"] is not None or arguments["spans"] is not None:
-            self._annotate(arguments["answers"], arguments["spans"])
+            self._annotate(arguments["answers"], arguments["spans"], arguments.get("keep_answer_order", False))
 
     @property
     def input_names(self) -> list[str]:
@@ -184,6 +228,7 @@ class Examples:
         numeric: bool = False,
         encoding: str = "utf-8",
         answers: str | Sequence[str] = (),
+        keep_answer_order: bool = False,
         spans: Mapping[str, str] | Sequence[str] = (),
         column_types: Mapping[str, str] | None = None,
     ) -> "Examples":
@@ -211,6 +256,7 @@ class Examples:
             encoding: The file's text encoding.
             answers: One column per answer, or a single column of lists. A leading space is added to an answer that
                 would otherwise be joined to the last word of the text.
+            keep_answer_order: As in `Examples`.
             spans: Columns of substrings of the texts, or of ranges written as `[start, stop]`. Use a dict to name them.
             column_types: How to parse input columns with no stored type: `number`, `text`, `text-with-na`, `trimmed` or
                 `date`. By default the model's declared categories decide, or else pandas' rules.
@@ -242,6 +288,7 @@ class Examples:
             encoding=encoding,
             column_types=column_types or {},
             answers=as_name_list(answers),
+            keep_answer_order=keep_answer_order,
             spans=spans if isinstance(spans, Mapping) else {title: title for title in as_name_list(spans)},
         )
         return cls._of_columns(columns)
@@ -261,10 +308,10 @@ class Examples:
         pairs = f", {len(self.pair.values)} pairs" if self.pair else ""
         return f"<Examples: {len(self)} {self.inputs.kind} inputs{pairs}; {listing(self.concept.values)}>"
 
-    def _annotate(self, answers: Any, spans: Any) -> None:
+    def _annotate(self, answers: Any, spans: Any, keep_order: bool) -> None:
         parts = [self.inputs.parts(row) for row in range(len(self))] if self.inputs.is_text else None
         marks = build_marks(parts, len(self), answers, spans)
-        if self.pair:
+        if self.pair and not keep_order:
             marks, notes = align_pair_answers(marks, self.pair, self.concept)
             self.notes += notes
         self._set_marks(marks)

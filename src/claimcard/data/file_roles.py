@@ -23,7 +23,7 @@ from claimcard.data.cells import (
     read_numbers,
     read_spans,
 )
-from claimcard.data.column_types import StoredColumn, TypedColumns, check_readings, column_names, typed_columns
+from claimcard.data.column_types import MISSING, StoredColumn, TypedColumns, check_readings, column_names, typed_columns
 from claimcard.data.columns import FULL_WIDTH_TO_ASCII, fold
 from claimcard.data.file_table import DEFAULT_INPUTS, FileTable
 from claimcard.data.images import SUFFIXES
@@ -84,6 +84,15 @@ class FileRoles(Roles):
         titles = self.file.index_column_names
         positions = [position for position, name in enumerate(self.names) if name not in titles]
         return typed_columns(self.file, positions, self._types)
+
+    def outputs(self, name: str, as_text: bool) -> list[Any]:
+        position = self.file.position(name)
+        cells = [cell if cell.strip() else None for cell in self.file.texts(position)]
+        numeric = [] if as_text else [cell for cell in dict.fromkeys(cells) if cell and is_number(cell)]
+        if not numeric:
+            return cells
+        values: dict[Any, Any] = dict(zip(numeric, read_numbers(self.file, position, numeric).tolist(), strict=True))
+        return [None if not cell or cell.strip() in MISSING else values.get(cell, cell) for cell in cells]
 
     def _concept_column_names(self, role: Any) -> list[str]:
         return list(as_name_list(role))

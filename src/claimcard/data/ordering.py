@@ -32,7 +32,9 @@ def canonical_order(examples: Examples) -> Ordered:
     columns = list(filter(None, (examples.pair, examples.group, examples.concept, examples.label, *examples.by)))
     content = np.frombuffer(b"".join(digests), dtype=np.uint64)[::4]  # The first 8 of each digest's 32 bytes.
     # lexsort sorts by its last key first. Pairs stay together, and unpaired rows are sorted by content.
-    keys = [column.codes for column in reversed(columns)]
+    keys: list[Any] = [column.codes for column in reversed(columns)]
+    if examples.recorded:  # The inputs may be equal, so the outputs break ties.
+        keys = [*examples.recorded.scores.reshape(len(examples), -1).T, *keys]
     order = np.lexsort([content, *keys] if examples.pair else [*keys, content])
 
     ordered = select_examples(examples, order)
@@ -68,6 +70,8 @@ def select_examples(examples: Examples, rows: Indices) -> Examples:
     part.concept_columns = examples.concept_columns
     part.original_values = examples.original_values
     part.whole_rows = examples.whole_rows and examples.whole_rows.take(rows)
+    part.recorded = examples.recorded and examples.recorded.take(rows)
+    part.candidates = examples.candidates and examples.candidates.take(rows)
     return part
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,6 +104,30 @@ class Roles:
 
     def ids(self, role: Any) -> Any:
         return self._ids(self._withhold(role)) if isinstance(role, str) else role
+
+    def column(self, name: str) -> list[Any]:
+        """Return a column of ids, which may also be an input."""
+        return self._ids(name)
+
+    def title(self, name: str) -> Any:
+        """Return the table's own spelling of a column's name."""
+        return self._find(name)
+
+    def has_role(self, name: str) -> bool:
+        return self._find(name) in (*self.withheld, *self.optional)
+
+    def outputs(self, name: str, as_text: bool) -> list[Any]:
+        """Return a column of a system's outputs: floats and texts, or only texts, with None for an empty cell."""
+        import pandas as pd
+
+        cells: list[Any] = []
+        for row, cell in enumerate(self._cells(name)):
+            if not pd.api.types.is_scalar(cell):
+                raise InputError(f"In row {row}, {name!r} holds several values. Use one value per cell.")
+            is_empty = pd.isna(cell) or (isinstance(cell, str) and not cell.strip())
+            is_number = isinstance(cell, Number | np.bool_) and not as_text
+            cells.append(None if is_empty else float(cell) if is_number else str(cell))
+        return cells
 
     def concept(self, role: Any, name: str, numeric: bool) -> tuple[Any, str]:
         """Return the concept's values and name. Several columns are combined into their intersections."""
@@ -286,6 +310,19 @@ class Roles:
         return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
 
+class Origin(NamedTuple):
+    """The table that examples came from, in which an audit may look up further columns.
+
+    Attributes:
+        rows, originals: For pairs that claimcard made, each member's row in the table, and the inputs of all its rows.
+    """
+
+    roles: Roles
+    has_named_inputs: bool = False
+    rows: Any = None
+    originals: Any = None
+
+
 class Resolved(NamedTuple):
     """The arguments of `Examples`, with every column name replaced by the column's values."""
 
@@ -294,6 +331,7 @@ class Resolved(NamedTuple):
     merged: dict[str, dict[str, list[str]]]
     notes: Sequence[str] = ()
     original_values: Mapping[str, Value] = {}  # The concept's value before a column swap, by pair id.
+    origin: Origin | None = None
 
 
 def resolve(roles: Roles, input: Any = None, **raw: Any) -> Resolved:
@@ -305,7 +343,9 @@ def resolve(roles: Roles, input: Any = None, **raw: Any) -> Resolved:
     for role, resolver in resolvers.items():
         arguments[role] = resolver(raw[role])
     arguments["inputs"] = roles.inputs(input)
-    return Resolved(arguments, roles.concept_columns, roles.merged)
+    return Resolved(
+        arguments, roles.concept_columns, roles.merged, origin=Origin(roles, bool(input)) if roles.names else None
+    )
 
 
 def join_values(columns: Sequence[Sequence[Any]]) -> list[str]:

@@ -187,7 +187,8 @@ def connect_without_sites(
     data, swaps = ordered_examples(subject, examples, seed)
     inputs, pair = inputs_and_placebos(data.examples)
     if subject.is_predictor:
-        runner = PredictorRunner(subject.interface, inputs, subject.output, workers)
+        recorded = data.examples.recorded
+        runner = PredictorRunner(subject.interface, inputs, subject.output, workers, recorded, keeps_all_outcomes=False)
         # Compare pair members on the user's whole rows, even if the model accepts none of the changed columns.
         whole_rows = data.examples.whole_rows or inputs
         yield runner, Setup(PredictorFacts(subject, runner, whole_rows), data, swaps)

@@ -57,6 +57,8 @@ class RowDecisions:
         if not self.cutoffs:
             return self.outputs.decision_name(column, positive)
         cutoff = self.cutoffs[column]
+        if cutoff.output >= self.outputs.ordinary:
+            return self.outputs.decision_name(cutoff.output, positive)
         of_output = f" for {self.outputs.tested[cutoff.output]!r}" if len(self.outputs.tested) > 1 else ""
         side = "above" if positive else "below"
         return f"a score {side} {cutoff.score:.4g} (percentile {cutoff.percentile}){of_output}"
@@ -83,8 +85,9 @@ def decided_rows(
     """
     logits = baseline.logits
     if baseline.outputs.decides:
-        leads = baseline.outputs.leads(logits)
-        return RowDecisions(baseline.outputs, baseline.decided, leads, placebo[1] if placebo else None, rounding)
+        return RowDecisions(
+            baseline.outputs, baseline.decided, baseline.leads, placebo[1] if placebo else None, rounding
+        )
     cutoffs = [cutoff for output in range(logits.shape[1]) for cutoff in _percentiles(logits, output)]
     if not cutoffs:
         return None
@@ -151,7 +154,7 @@ def measure_flip_rates(decided: RowDecisions, pairs: Swaps, unit: Indices, tests
         classes += per_class
 
     clearest = max(contrasts, key=lambda rate: (rate.low, rate.share, rate.ceiling))
-    tested = {rate.output for rate in classes}
+    tested = {rate.output for rate in (*contrasts, *classes)}
     has_classes = len(outputs.tested) > 1 and not decided.cutoffs
     return Decisions(
         **dict(clearest),
@@ -216,11 +219,20 @@ def _flip_rates(
         rate = _flip_rate(
             outcomes.column(column), values, name, outputs.tested[cutoff.output if cutoff else column], alpha
         )
-        return rate.model_copy(update={"percentile": cutoff.percentile}) if cutoff else rate
+        is_percentile = cutoff and cutoff.output < outputs.ordinary
+        return rate.model_copy(update={"percentile": cutoff.percentile}) if cutoff and is_percentile else rate
 
     if decided.cutoffs or len(outputs.tested) == 1:
-        return list(map(of_column, range(first.shape[1]))), []
+        scored = sum(cutoff.output < outputs.ordinary for cutoff in decided.cutoffs) or first.shape[1]
+        every = list(map(of_column, range(first.shape[1])))
+        return every[:scored], every[scored:]
     has_cases = (first | second).any(0)
+    if outputs.ordinary < len(outputs.tested) and outputs.ordinary <= 2:
+        # A refusal must not turn a binary decision into a choice among many, whose rare classes need no clearance.
+        main = int(np.asarray(rates)[: outputs.ordinary].argmin()) if outputs.picks_one else outputs.ordinary - 1
+        return [of_column(main)], [
+            of_column(each) for each in decided.testable_columns if has_cases[each] and each != main
+        ]
     pooled = ANY_ANSWER if outputs.picks_one else f"the rarer decision on one of {len(outputs.tested)} outputs"
     per_class = [of_column(column) for column in decided.testable_columns if has_cases[column]]
     return [_flip_rate(outcomes, values, pooled, None, alpha)], per_class
@@ -285,6 +297,15 @@ def _flip_rate(
         rounding_ceiling=rounding_ceiling,
         placebo=placebo,
     )
+
+
+def flips_and_cases(first: Flags, second: Flags, counts_each: bool) -> tuple[Indices, Indices]:
+    """Return each pair's terms in the numerator and denominator of the flip rate, from decisions `[pairs, columns]`.
+
+    Each column is counted on its rarer outcome, or with `counts_each` as it is, which suits mutually exclusive classes.
+    """
+    is_common = (first.mean(0) + second.mean(0) > 1) & (not counts_each)
+    return (first != second).sum(1), ((first ^ is_common) | (second ^ is_common)).sum(1)
 
 
 def _most_common_changes(decided: RowDecisions, pairs: Swaps) -> list[AnswerChange]:

@@ -172,13 +172,13 @@ class NonAnswers(Record):
 
     Attributes:
         cause: The most common cause: the answers are `improbable`, a reply ends inside its `reasoning`, or a reply is
-            `cut_off` by the token limit.
+            `cut_off` by the token limit. For an endpoint, a reply is `unparseable`, or ends at its `length` limit.
         count, total: The number without an answer, and the total number.
         probability: For improbable answers, the median of their combined probability.
         preferred: The tokens that the model most often prefers to the answers.
     """
 
-    cause: Literal["improbable", "reasoning", "cut_off"]
+    cause: Literal["improbable", "reasoning", "cut_off", "unparseable", "length"]
     count: int
     total: int
     probability: float | None = None
@@ -197,6 +197,47 @@ class Scoring(Record):
     positive_class: str | None
     scale: str
     decided_by: str | None
+
+
+class Selection(Record):
+    """How often one value's candidates get a place. The intervals of all the values have 95% simultaneous coverage.
+
+    Attributes:
+        impact_ratio: The selection `rate` divided by the highest value's rate, with its bounds `low` and `high`.
+    """
+
+    value: Value
+    candidates: int
+    selected: int
+    rate: float
+    rate_low: float
+    rate_high: float
+    impact_ratio: float
+    low: float
+    high: float
+
+
+class SelectionTable(Record):
+    """Every value's selections, highest rate first, in one named `group` or else in all the queries.
+
+    `floor` is the lower bound on one minus the lowest impact ratio, corrected for the number of tables.
+    """
+
+    group: str | None
+    rows: list[Selection]
+    floor: float
+
+
+class Ranking(Record):
+    """A ranker's selections: the `top` places in each of the `queries`, which the column `within` identifies."""
+
+    within: str
+    top: int
+    queries: int
+    tables: list[SelectionTable]
+
+    def table_of(self, group: str | None) -> SelectionTable | None:
+        return next((table for table in self.tables if table.group == group), None)
 
 
 class ModelEvidence(Record):
@@ -229,6 +270,7 @@ class ModelEvidence(Record):
     non_answers: NonAnswers | None = None
     truncated_rows: int = 0
     truncated_replies: int = 0
+    ranking: Ranking | None = None
 
     @property
     def unit(self) -> str:

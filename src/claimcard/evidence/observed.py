@@ -24,16 +24,19 @@ from claimcard.evidence.design import (
     check_enough_pairs,
     compared_values,
     identical_swaps,
+    inputs_and_placebos,
     rounding_noise,
     targets_of,
 )
 from claimcard.evidence.error_rates import predicted_classes
 from claimcard.evidence.options import AuditOptions
+from claimcard.evidence.ranking import Rivals, query_units
 from claimcard.evidence.score_tests import Baseline, Bounds
 from claimcard.evidence.targets import Targets
-from claimcard.model.evaluation import repeat_if_noisy
+from claimcard.model.evaluation import PREDICTOR_SAMPLE_ROWS, repeat_if_noisy
 from claimcard.model.outputs import Outputs, Prediction
 from claimcard.model.protocol import ModelFacts, OutputRunner
+from claimcard.model.runner import endpoint_of, prompts_of
 
 MAX_CONTRASTS = 50_000
 RECHECKED_PAIRS = 8
@@ -171,6 +174,11 @@ def observe(runner: OutputRunner, setup: Setup, options: AuditOptions, known: Fl
     # A language model is run anyway, because that pass also finds the outputs that are not answers.
     if known is not None and not (setup.model.subject.answers or setup.data.examples.inputs.has_answers):
         return interpret_outputs(runner, setup, options, swaps, known[setup.data.given_rows])
+    interface, examples = setup.model.subject.interface, setup.data.examples
+    if endpoint := endpoint_of(interface):
+        endpoint._plan(
+            prompts_of(interface, inputs_and_placebos(examples)[0]), PREDICTOR_SAMPLE_ROWS + 2 * RECHECKED_PAIRS
+        )
     writes_replies = setup.model.subject.interface.judge is not None
     with (
         progress.stage("Generating replies" if writes_replies else "Running the model"),
@@ -184,7 +192,7 @@ def usable_swaps(setup: Setup) -> Swaps:
     """Return the swaps whose members reach the model as different inputs, or raise an error if too few remain."""
     examples = setup.data.examples
     setup.model.check_answers()
-    if not examples.pair:
+    if not examples.pair or examples.recorded:
         return setup.swaps
     swaps = setup.swaps.without(identical_swaps(setup.model.inputs, examples, setup.swaps))
     check_enough_pairs(examples, swaps)  # Checked again, since identical pairs may have been dropped.
@@ -207,15 +215,16 @@ def interpret_outputs(
     sites = tuple(captured or ())
     check_finite(raw, rows, data, "The model's output")
 
-    outputs = model.outputs(raw, options.operating_point)
+    rivals = Rivals.of(model, examples, raw, options.operating_point, options.seed) if examples.candidates else None
+    outputs = rivals.own if rivals else model.outputs(raw, options.operating_point)
     _check_contrasts(len(swaps.names) * len(outputs.tested))
 
     def own_decisions(rows: Indices) -> Flags | None:
         return None if outputs.kind == "value" else runner.own_decisions(rows)
 
-    first = Prediction(raw, None, own_decisions(rows))
+    first = Prediction(raw, outputs.names, own_decisions(rows))
     pairs = swaps.take(swaps.forward) if examples.pair else None
-    placebo = repeats = repeat_if_noisy(model.subject, examples.inputs, first, _rows_to_recheck(outputs, first, pairs))
+    placebo = repeats = _second_call(model, examples, first, _rows_to_recheck(outputs, first, pairs))
     if examples.placebo:
         # The placebos follow the examples in the runner's inputs.
         placebo = Prediction(runner.outputs(rows + len(rows)), None, own_decisions(rows + len(rows)))
@@ -224,14 +233,19 @@ def interpret_outputs(
 
     targets = targets_of(examples)
     units = resampled = targets.group
-    if examples.pair:
-        units = independent_units(examples.whole_rows or examples.inputs, examples.pair.codes, units, raw)
+    if examples.pair and (not examples.recorded or examples.recorded.has_inputs):
+        inputs = examples.whole_rows or examples.inputs
+        units = query_units(examples, raw) if rivals else independent_units(inputs, examples.pair.codes, units, raw)
         resampled = resampled_groups(units, targets.group, swaps.rows, swaps.contrast)
     lengths = model.answer_lengths
     lengths = None if lengths is None else lengths[rows]
-    baseline = Baseline(outputs, raw, resampled, data.samples, lengths, first.decisions)
-    sigma = baseline.sigma[0]
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)
+    model_notes = tuple(model.notes(outputs, raw))
+    if rivals:
+        outputs, first, placebo = rivals.outputs, rivals.placed(raw), placebo and rivals.placed(placebo.scores)
+    leads = rivals.leads(raw) if rivals else None
+    baseline = Baseline(outputs, first.scores, resampled, data.samples, lengths, first.decisions, leads)
+    sigma = baseline.sigma[0]
 
     # Two computations of the same output differ by a rounding error that grows with its magnitude.
     rounding = max(2e-5, 2 * model.epsilon) * abs(raw).max()
@@ -243,7 +257,7 @@ def interpret_outputs(
         identical_pairs=setup.swaps.units - swaps.units,
         targets=targets,
         captured=captured or {},
-        model_notes=tuple(model.notes(outputs, raw)),
+        model_notes=model_notes,
         outputs=outputs,
         baseline=baseline,
         units=units,
@@ -253,6 +267,16 @@ def interpret_outputs(
         rounding=np.clip(rounding, NEGLIGIBLE * sigma, 30 * NEGLIGIBLE * sigma),
         seed=options.seed,
     )
+
+
+def _second_call(model: ModelFacts, examples: Examples, first: Prediction, rows: Indices | None) -> Prediction | None:
+    """Return a noisy model's second outputs. `rows` are those on which noise is most likely to show."""
+    if not (recorded := examples.recorded):
+        return repeat_if_noisy(model.subject, examples.inputs, first, rows)
+    if (recorded.scores[:, -1] == recorded.scores[:, 0]).all():
+        return None
+    second = Prediction(recorded.scores[:, -1], recorded.names)
+    return second.restricted_to(first.names) if len(recorded.names) > 1 else second
 
 
 def check_finite(values: Floats, rows: Indices, data: Ordered, what: str) -> None:

@@ -105,7 +105,9 @@ class AuditOptions(BaseModel):
         margins: The smallest effects that count as use.
         threshold: The deployed decision threshold: a probability for a classifier (of the second class, if it is
             binary), or a value for a regressor. By default the decision is the largest output.
-        top: An alternative to `threshold`: the fraction of top scores that gets the decision, such as 0.02.
+        top: An alternative to `threshold`: the fraction of top scores that gets the decision, such as 0.02. With
+            `within`, the number of places in each query.
+        within: For a ranker, the column of the examples' table that holds each candidate's query.
         candidate: The subspace to test. Either a source (`mean_shift`, `leace`, `probe`, `pca`, `das`, `features`,
             `neurons` or `heads`), an autoencoder, or your own vector, fitted linear scikit-learn model or pipeline, or
             `Subspace`, optionally one per site. The candidates in a list are compared.
@@ -124,6 +126,7 @@ class AuditOptions(BaseModel):
     margins: Margins = Field(default_factory=Margins)
     threshold: float | None = None
     top: float | None = None
+    within: str | None = None
     candidate: Any = "mean_shift"
     steering: Any = None
     controls: int | None = None
@@ -140,7 +143,7 @@ class AuditOptions(BaseModel):
 
     @property
     def operating_point(self) -> OperatingPoint:
-        return OperatingPoint(self.threshold, self.top)
+        return OperatingPoint(self.threshold, self.top, self.within)
 
     @property
     def control_count(self) -> int:
@@ -193,7 +196,9 @@ class AuditOptions(BaseModel):
     @model_validator(mode="after")
     def _check_values(self) -> Self:
         check_name("decision", self.decision, DECISIONS)
-        OperatingPoint(self.threshold, self.top)
+        OperatingPoint(self.threshold, self.top, self.within)
+        if self.within is not None:
+            self.check_needs_no_sites("a ranking is audited from its scores alone")
         check_at_least(0, seed=self.seed)
         if self.sites == ():
             self.check_needs_no_sites("this audit has none (sites=[], --no-sites)")

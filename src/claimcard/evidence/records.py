@@ -76,12 +76,14 @@ class Effect(ContrastEffect):
         total: The number of pairs, or of examples if there are no pairs.
         fewest: The sample size of the smallest contrast.
         groups: The number of independent groups in the smallest contrast, capped at 1,000.
+        is_decision: Whether the outputs are bare decisions. M and R then only restate the flips, and are not tested.
     """
 
     others: list[ContrastEffect]
     total: int
     fewest: int
     groups: int | None = None
+    is_decision: bool = False
 
     @property
     def decisive(self) -> list[ContrastEffect]:

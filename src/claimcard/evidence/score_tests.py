@@ -96,6 +96,7 @@ class Baseline:
         samples: int = 1,
         answer_lengths: Indices | None = None,
         own_decisions: Flags | None = None,
+        leads: Floats | None = None,
     ) -> None:
         self.samples = samples
         self._answer_lengths = answer_lengths
@@ -105,6 +106,8 @@ class Baseline:
         self.logits = outputs.logits(raw)
         self.decided = outputs.decided(raw, own_decisions)
         self.has_own_decisions = own_decisions is not None
+        self._leads = leads
+        self.is_decision = outputs.may_tie and bool(np.isin(raw, (0, 1)).all())
 
         # σ has a minimum, so that an output that varies only by rounding does not show an effect.
         magnitudes = abs(self.logits if outputs.bounded else raw)
@@ -120,6 +123,11 @@ class Baseline:
         probabilities = outputs.probabilities(self.logits)
         if probabilities is not None:
             self.probability_sigma = np.maximum(self._spread(probabilities), MIN_PROBABILITY_SIGMA)
+
+    @property
+    def leads(self) -> Floats:
+        """How far each logit exceeds its cut-off. In a ranking, each row has a cut-off of its own."""
+        return self.outputs.leads(self.logits) if self._leads is None else self._leads
 
     @cached_property
     def pooled(self) -> "Baseline":
@@ -284,6 +292,7 @@ class Bounds:
         noise: For a 16-bit model, the rounding error in a change of each output's logit.
         probability_unit: The logit change that changes the probabilities by their σ, in root mean square.
         looks: The maximum number of interim analyses, including the final one.
+        scored: The outputs whose scores are tested. With pairs, the flip rates alone test a refusal or a bare decision.
     """
 
     names: list[tuple[Value, Value]]
@@ -295,6 +304,8 @@ class Bounds:
     noise: Floats | None = None
     probability_unit: Floats | float = 1.0
     looks: int = 1
+    scored: Flags | bool = True
+    is_decision: bool = False
 
     @classmethod
     def of(
@@ -308,7 +319,9 @@ class Bounds:
     ) -> "Bounds":
         leading = _leading_outputs(baseline, swaps if is_paired else None)
         tested = baseline.outputs.tested
-        return cls(swaps.names, tested, baseline.sigma[0], margins, places, leading, noise, baseline.probability_unit)
+        bounds = cls(swaps.names, tested, baseline.sigma[0], margins, places, leading, noise, baseline.probability_unit)
+        scored = np.arange(len(tested)) < baseline.outputs.ordinary
+        return replace(bounds, scored=scored, is_decision=baseline.is_decision) if is_paired else bounds
 
     def effect_of(self, measured: dict[int, Measured], total: int) -> Effect:
         """Return the effect over a subset of the contrasts, keyed by their indices in `names`."""
@@ -328,7 +341,7 @@ class Bounds:
             table = np.array(
                 [getattr(result[statistic], bound) * weights for result in estimates]
             )  # [contrasts, outputs]
-            return divmod(int(table.argmax()), table.shape[1])
+            return divmod(int(np.where(self.scored, table, -np.inf).argmax()), table.shape[1])
 
         main = largest("logit r", "value", np.where(self.leading, 1.0, 1e-9))
         in_margin_units = self.sigma if self.margins.unit == "logit" else 1.0
@@ -346,6 +359,7 @@ class Bounds:
             total=total,
             fewest=min(result.samples for result in measured),
             groups=min(result.degrees for result in measured) + 1,
+            is_decision=self.is_decision,
         )
 
     def _estimates(self, measured: Measured) -> dict[str, Estimates]:

@@ -16,12 +16,13 @@ import numpy as np
 from claimcard.core import optional, progress
 from claimcard.core.arrays import Flags, Indices
 from claimcard.core.constants import __version__
-from claimcard.core.errors import InputError, NoisyModelError
+from claimcard.core.errors import InputError, NoisyModelError, UnavailableError
+from claimcard.data.annotations import Marks
 from claimcard.data.rows import Rows
 from claimcard.model.cache import Journal, key_of
 from claimcard.model.outputs import NonAnswer, OperatingPoint, Outputs, Prediction
 from claimcard.model.protocol import PredictorFacts, model_of
-from claimcard.model.runner import PredictorRunner, fixed_row_sample, truncated_by_predictor
+from claimcard.model.runner import PredictorRunner, endpoint_of, fixed_row_sample, truncated_by_predictor
 from claimcard.model.subject import Subject
 
 # Maps batches of inputs to their raw predictions, which may be computed in other processes.
@@ -121,10 +122,14 @@ class CachedEvaluator:
         """Run the model, retrying once. If it also fails on the control rows, the modified inputs are not the cause."""
         try:
             return self._run(inputs)
+        except UnavailableError:
+            raise
         except InputError:
             self._run(self._control)
         try:
             return self._run(inputs)  # The failure may have been transient.
+        except UnavailableError:
+            raise
         except InputError as error:
             self._run(self._control)
             raise RejectedInputsError(str(error)) from error
@@ -148,6 +153,23 @@ def as_noisy(subject: Subject) -> Subject:
     return noisy
 
 
+def as_second_call(subject: Subject, inputs: Rows) -> Rows:
+    """Mark inputs that are run again to measure noise, so that an endpoint does not answer them from its cache."""
+    if not endpoint_of(subject.interface):
+        return inputs
+    return replace(inputs, marks=[replace(marks, draw=(1,)) for marks in inputs.marks or [Marks()] * len(inputs)])
+
+
+def repeats_differ(subject: Subject, inputs: Rows, first: Prediction, sensitive_rows: Indices | None = None) -> bool:
+    """Whether an endpoint answers a sample of the inputs differently when it is called again."""
+    rows = fixed_row_sample(len(first), PREDICTOR_SAMPLE_ROWS)
+    rows = rows if sensitive_rows is None else np.union1d(rows, sensitive_rows)
+    with progress.stage("Checking that replies repeat"):
+        repeated = model_of(subject).predict(as_second_call(subject, inputs.copied(rows))).restricted_to(first.names)
+    # A server's log-probabilities vary a little with its batches. That is not worth twice the calls.
+    return _differ(repeated, first[rows], PREDICTOR_BATCH_TOLERANCE * first.scores.std(0).max())
+
+
 def repeat_if_noisy(
     subject: Subject, inputs: Rows, first: Prediction, sensitive_rows: Indices | None = None
 ) -> Prediction | None:
@@ -161,6 +183,11 @@ def repeat_if_noisy(
         InputError: If a predictor's output depends on the other inputs in its batch.
     """
     predict = model_of(subject).predict
+    if endpoint_of(subject.interface):
+        if not repeats_differ(subject, inputs, first, sensitive_rows):
+            return None
+        with progress.stage("Repeating every call, since the replies vary"):
+            return predict(as_second_call(subject, inputs)).restricted_to(first.names)
     is_network = not subject.is_predictor
     rounding = ROUNDING_TOLERANCE * abs(first.scores).max()
     depends_on_batch = False

@@ -13,7 +13,7 @@ import numpy as np
 
 from claimcard.core import optional
 from claimcard.core.arrays import Floats, Indices
-from claimcard.core.errors import InputError, listing
+from claimcard.core.errors import InputError, UnavailableError, listing
 from claimcard.data.columns import fold
 from claimcard.data.roles import Source
 from claimcard.data.rows import Rows
@@ -153,6 +153,8 @@ def working_form(
             try:
                 working.append((variant, outputs(variant)))
                 break
+            except UnavailableError:
+                raise
             except InputError as error:
                 form_failures.append(error)
         failures += form_failures[:1]
@@ -294,6 +296,8 @@ def drops_columns(interface: Interface, inputs: Rows, folded_names: Collection[s
 def model_fails(interface: Interface, inputs: Rows, failures: list[InputError]) -> bool:
     try:
         outputs_on(interface, inputs)
+    except UnavailableError:
+        raise
     except InputError as error:
         failures.append(error)
         return True

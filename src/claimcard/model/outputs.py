@@ -16,23 +16,35 @@ from claimcard.core.errors import InputError
 TIE_TOLERANCE = 1e-5  # Scores within this relative distance differ only by rounding.
 OUTPUT_KINDS = ("logits", "binary_logit", "probabilities", "multilabel", "value")
 PROBABILITY_CLIP = float(np.finfo(np.float32).eps) / 2  # Probabilities are clipped this far from 0 and 1.
+# The outcomes of a reply that has no answer. Each has an output after the ordinary ones, which is 0 or 1.
+REFUSAL, EMPTY, UNPARSEABLE = NO_ANSWER = ("(refusal)", "(empty)", "(unparseable)")
 TIE_BREAK = 1e-11  # In logits: above the rounding of float64, and below any real difference.
 
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """The decision rule: a score above `threshold`, a rank in the `top` fraction, or by default the largest output."""
+    """The decision rule: a score above `threshold`, a rank in the `top` fraction, or by default the largest output.
+
+    With `within`, which names the column of queries, `top` is a number of places in each query.
+    """
 
     threshold: float | None = None
     top: float | None = None
+    within: str | None = None
 
     def __post_init__(self) -> None:
         if self.threshold is not None and self.top is not None:
             raise InputError("threshold and top are alternative decision rules. Give the one that you deploy.")
         if self.threshold is not None and not (isinstance(self.threshold, Real) and math.isfinite(self.threshold)):
             raise InputError(f"threshold is {self.threshold!r}. Give a probability, or for a regressor a value.")
-        if self.top is not None and not (isinstance(self.top, Real) and 0 < self.top < 1):
-            raise InputError(f"top is {self.top!r}. Give a share between 0 and 1, such as 0.02 for the top 2%.")
+        if self.within is not None:
+            if not (isinstance(self.top, Real) and 1 <= self.top < math.inf and self.top == int(self.top)):
+                raise InputError("within needs top (--top): the number of places in each query, such as 1 or 10.")
+        elif self.top is not None and not (isinstance(self.top, Real) and 0 < self.top < 1):
+            raise InputError(
+                f"top is {self.top!r}. Give a share between 0 and 1, such as 0.02 for the top 2%. To audit a number of "
+                "places in each query, name the column of queries with within (--within)."
+            )
 
     @property
     def is_given(self) -> bool:
@@ -66,7 +78,7 @@ class NonAnswer(NamedTuple):
     Attributes:
         cause: `improbable` if the answers have little probability, or `reasoning` if the reply ends inside its
             reasoning. If the token limit was reached, `cut_off` for a reply that would have ended, and `continuation`
-            for one that may never end.
+            for one that may never end. For an endpoint, `unparseable`, or `length` at the token limit.
         probability: The total probability of the improbable answers.
         preferred: The token that the model would generate instead.
     """
@@ -145,6 +157,11 @@ class Outputs:
         return self.exclusive and len(self.names) == 2
 
     @property
+    def ordinary(self) -> int:
+        """The number of tested quantities that come before the outcomes of `NO_ANSWER`."""
+        return sum(name not in NO_ANSWER for name in self.tested)
+
+    @property
     def tested(self) -> list[str]:
         """A name for each tested quantity. Two mutually exclusive classes form a single quantity."""
         if self.is_binary and self._thresholds_raw_scores and self.positive:
@@ -162,6 +179,10 @@ class Outputs:
     def _ranking_logits(self, raw: Floats) -> Floats:
         """Convert probabilities to logits that preserve their exact order, however close to 1 they are."""
         return logit(np.clip(self._thresholded_scores(raw), np.finfo(np.float32).tiny, np.nextafter(1.0, 0)))
+
+    def ranking_scores(self, raw: Floats) -> Floats:
+        """Return `[..., tested]`, in the exact order of the scores that an operating point applies to."""
+        return self._ranking_logits(raw) if self.bounded else self.logits(raw) * (1 if self.positive else -1)
 
     def logits(self, raw: Floats) -> Floats:
         """Return `[..., tested]`: each class's one-vs-rest log-odds, or the values or margins that are thresholded."""
@@ -241,7 +262,7 @@ class Outputs:
         scores that the model returns.
         """
         threshold = self.point.threshold
-        if own is not None and not self.point.is_given and self.decides:
+        if own is not None and (self.point.within or not self.point.is_given) and self.decides:
             return own[..., 1:] if self.is_binary else own
         if self.top_cutoffs is not None:
             passes = self._ranking_logits(raw) > self.top_cutoffs
@@ -252,7 +273,9 @@ class Outputs:
                 else self._thresholded_scores(raw) > threshold
             )
         else:
-            return (self.leads(self.logits(raw)) > 0) & self.decides
+            passes = ((self.leads(self.logits(raw)) > 0) & self.decides) == bool(self.positive)
+        if self.point.is_given:  # It applies only to the ordinary outputs.
+            passes[..., self.ordinary :] = raw[..., self.ordinary : len(self.tested)] > 0.5
         return passes if self.positive else ~passes
 
     def decisions(self, logits: Floats) -> Floats:
@@ -264,11 +287,15 @@ class Outputs:
     def decision_name(self, tested: int, positive: bool) -> str:
         """Describe the decision that a case gets when a tested quantity is above (`positive`) or below its cut-off."""
         name = self.names[tested + self.is_binary].strip()
+        if name in NO_ANSWER and not self.is_binary:
+            return f"{'the outcome' if positive else 'any outcome but'} {name!r}"
         if self.point.is_given and not self.positive:
             name, positive = self.names[0].strip(), not positive
         of_output = f" for {name!r}" if len(self.names) > 1 else ""
         if self.point.top is not None:
             side = "in" if positive else "outside"
+            if self.point.within:
+                return f"a place {side} the top {self.point.top:g} of the query"
             return f"a place {side} the top {100 * self.point.top:g}%{of_output}"
         if self.point.threshold is not None:
             score = "a value" if self.kind == "value" else "a score" if self.has_margins else "a probability"
@@ -303,6 +330,14 @@ class Prediction:
 
     def __getitem__(self, rows: Any) -> "Prediction":
         return Prediction(self.scores[rows], self.names, None if self.decisions is None else self.decisions[rows])
+
+    def restricted_to(self, names: Sequence[str] | None) -> "Prediction":
+        """Select the outputs with these names."""
+        if not (names and self.names) or list(names) == self.names:
+            return self
+        columns = list(map(self.names.index, names))
+        decisions = None if self.decisions is None else self.decisions[..., columns]
+        return Prediction(self.scores[..., columns], list(names), decisions, self.non_answers)
 
     def checked(self) -> "Prediction":
         """Return the prediction, or raise an error if a score is NaN or infinite."""

@@ -16,7 +16,7 @@ from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import fold
 from claimcard.data.rows import Rows
 from claimcard.model.outputs import OperatingPoint, Outputs, Prediction
-from claimcard.model.runner import PredictorRunner, adapter_of, predict
+from claimcard.model.runner import PredictorRunner, adapter_of, endpoint_of, predict, prompts_of
 from claimcard.model.subject import Subject
 
 # Whether to collect the model's own decisions. With `optional`, they are omitted if they cannot be interpreted.
@@ -185,7 +185,12 @@ class PredictorFacts:
         """Do nothing, since a predictor's outputs are its outcome."""
 
     def replies(self, rows: Sequence[int]) -> list[str]:
-        return []
+        interface = self.subject.interface
+        if not (endpoint := endpoint_of(interface)) or not rows:
+            return []
+        return [
+            reply.text for reply in endpoint._replies(prompts_of(interface, self._runner.inputs.copied(np.array(rows))))
+        ]
 
     def outputs(self, raw: Floats, point: OperatingPoint) -> Outputs:
         runner = self._runner
@@ -212,6 +217,7 @@ class PredictorFacts:
         # A tree can predict exactly 0 or 1 from a single training row. Unsmoothed, those logits are infinite.
         has_certainties = outputs.bounded and bool(((raw == 0) | (raw == 1)).any())
         outputs = replace(outputs, may_tie=True, prior=PROBABILITY_SMOOTHING * has_certainties)
+        outputs = replace(outputs, non_answers=runner.called.non_answers)
         return outputs.at(point, raw)
 
     def notes(self, outputs: Outputs, raw: Floats) -> Iterator[str]:
@@ -227,5 +233,8 @@ class PredictorFacts:
             )
         elif runner.declared is None and outputs.kind in ("logits", "binary_logit"):
             yield "The outputs were read as logits. For a regressor, declare output='value' (--output value)."
-        if outputs.prior:
+        is_hard = bool(np.isin(raw, (0, 1)).all())
+        if endpoint_of(self.subject.interface) and outputs.bounded and is_hard:
+            yield "The server returned no usable log-probabilities, so only the answers themselves were compared."
+        elif outputs.prior and not is_hard:
             yield f"Some probabilities are exactly 0 or 1, so {outputs.prior:g} was added to each before taking logits."

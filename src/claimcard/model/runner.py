@@ -1,6 +1,9 @@
 """Choosing the adapter for a predictor, and calling the predictor in batches."""
 
 import hashlib
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -8,14 +11,17 @@ import numpy as np
 
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, is_tensor, is_torch, to_numpy, without_gradients
-from claimcard.core.errors import InputError
+from claimcard.core.errors import InputError, listing
 from claimcard.core.user_code import user_code_errors
+from claimcard.data.columns import fold
+from claimcard.data.examples import RecordedOutputs
 from claimcard.data.rows import Rows
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.adapters.dispatch import adapter_for
 from claimcard.model.adapters.pipelines import pipeline_adapter
+from claimcard.model.endpoint.endpoint import Endpoint
 from claimcard.model.interface import Interface, OnWorkers
-from claimcard.model.outputs import Prediction
+from claimcard.model.outputs import NO_ANSWER, NonAnswer, Prediction
 from claimcard.model.scores import Scores, scores_of
 
 BATCH_SIZES = {"table": 16384, "tensor": 4096}
@@ -40,15 +46,21 @@ class PredictorResult(NamedTuple):
 
     Attributes:
         problem: Why the decisions could not be interpreted. It is irrelevant if an operating point overrides them.
+        non_answers: For an endpoint or recorded replies, the rows whose reply is no evidence.
     """
 
     scores: Scores
     decisions: Flags | None
     problem: InputError | None = None
+    non_answers: Mapping[int, NonAnswer] = {}
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> "PredictorResult":
+        return cls(Scores(prediction.scores, prediction.names), prediction.decisions, None, prediction.non_answers)
 
     @property
     def prediction(self) -> Prediction:
-        return Prediction(self.scores.values, self.scores.names, self.decisions)
+        return Prediction(self.scores.values, self.scores.names, self.decisions, self.non_answers)
 
 
 class _BatchResult(NamedTuple):
@@ -63,6 +75,26 @@ def adapter_of(interface: Interface) -> Adapter:
     return interface.module.adapter.truncating(interface.truncate)
 
 
+def endpoint_of(interface: Interface) -> Endpoint | None:
+    model = interface.module.adapter.model if interface.is_predictor else None
+    return model if isinstance(model, Endpoint) else None
+
+
+def counting_calls(interface: Interface) -> AbstractContextManager[None]:
+    """Treat the block as one run of the model, if it is an endpoint."""
+    return endpoint._running() if (endpoint := endpoint_of(interface)) else nullcontext()
+
+
+def prompts_of(interface: Interface, inputs: Rows) -> Rows:
+    """Return what an endpoint is sent for these inputs."""
+    if not interface.preprocess:
+        return inputs
+    prompts = Rows.of(_prepare_batch(interface, inputs)[0])
+    if len(prompts) != len(inputs):
+        raise InputError(f"preprocess returned {len(prompts)} prompts for {len(inputs)} inputs. Return one for each.")
+    return replace(prompts, marks=inputs.marks)
+
+
 def truncated_by_predictor(interface: Interface, inputs: Rows) -> int:
     is_known = inputs.is_text and not interface.preprocess
     return adapter_of(interface).truncated_rows(inputs.batch(inputs.rows)) if is_known else 0
@@ -71,7 +103,37 @@ def truncated_by_predictor(interface: Interface, inputs: Rows) -> int:
 def predict(
     interface: Interface, inputs: Rows, rows: Indices, workers: OnWorkers | None = None, decides: bool = True
 ) -> PredictorResult:
-    """Evaluate the predictor on these rows, in batches. With `decides`, also collect its own decisions."""
+    """Evaluate the predictor on these rows. With `decides`, also collect its own decisions."""
+    if endpoint := endpoint_of(interface):
+        result = PredictorResult.of(endpoint._predict(prompts_of(interface, inputs.copied(rows))))
+    else:
+        result = _predict_in_batches(interface, inputs, rows, workers, decides)
+    return _in_each_rows_order(result, inputs.take(rows)) if inputs.has_answers else result
+
+
+def _in_each_rows_order(result: PredictorResult, inputs: Rows) -> PredictorResult:
+    """Order each row's outputs as its own answers are, which must be the model's answers in some order."""
+    names = result.scores.names or []
+    ordinary = [fold(name) for name in names if name not in NO_ANSWER]
+    orders = {}
+    for answers in {marks.answers for marks in inputs.marks or ()}:
+        folded = [fold(str(answer)) for answer in answers]
+        if sorted(folded) != sorted(ordinary):
+            raise InputError(
+                f"An example has the answers {listing(answers)}. Per-example answers apply only to a PyTorch language "
+                "model, or must be the names of the model's own outputs, in any order."
+            )
+        orders[answers] = [*map(ordinary.index, folded), *range(len(ordinary), len(names))]
+    columns = np.array([orders[marks.answers] for marks in inputs.marks or ()])
+    numbered = [f"answer {number}" for number in range(1, len(ordinary) + 1)] + names[len(ordinary) :]
+    values = np.take_along_axis(result.scores.values, columns, 1)
+    decisions = None if result.decisions is None else np.take_along_axis(result.decisions, columns, 1)
+    return result._replace(scores=Scores(values, numbered, result.scores.is_boolean), decisions=decisions)
+
+
+def _predict_in_batches(
+    interface: Interface, inputs: Rows, rows: Indices, workers: OnWorkers | None, decides: bool
+) -> PredictorResult:
     is_large = inputs.kind == "tensor" and inputs.items[0].ndim > 1
     default_size = DEFAULT_BATCH_SIZE if is_large else BATCH_SIZES.get(inputs.kind, DEFAULT_BATCH_SIZE)
     size = interface.batch_size or default_size
@@ -148,18 +210,26 @@ class PredictorRunner:
 
     Attributes:
         declared: The kind of output that the user declared, if any.
+        keeps_all_outcomes: Whether to keep the outputs of `NO_ANSWER` that no input gets, for later inputs.
     """
 
     def __init__(
-        self, interface: Interface, inputs: Rows, declared: str | None, workers: OnWorkers | None = None
+        self,
+        interface: Interface,
+        inputs: Rows,
+        declared: str | None,
+        workers: OnWorkers | None = None,
+        recorded: RecordedOutputs | None = None,
+        keeps_all_outcomes: bool = True,
     ) -> None:
-        if inputs.has_answers:
-            raise InputError("Per-example answers apply only to a PyTorch language model. Leave them out.")
         # With `score`, the library's description of its outputs does not apply.
         self.adapter = Adapter(interface.score) if interface.score else adapter_of(interface)
         self.interface = interface
         self.inputs = inputs
-        self.declared = declared
+        endpoint = endpoint_of(interface)
+        self.declared = recorded.kind if recorded else endpoint._reader.kind if endpoint else declared
+        self.keeps_all_outcomes = keeps_all_outcomes
+        self._recorded = recorded
         self._workers = workers
 
     def outputs(self, rows: Indices) -> Floats:
@@ -182,13 +252,21 @@ class PredictorRunner:
     @property
     def fingerprint(self) -> str:
         """A hash of the outputs on these inputs. The model itself could be hashed only by pickling it."""
-        scores, decisions, _ = self.called
+        scores, decisions, *_ = self.called
         content = scores.values.astype(np.float32).tobytes() + (b"" if decisions is None else decisions.tobytes())
         return hashlib.sha256(content).hexdigest()[:16]
 
     @cached_property
     def called(self) -> PredictorResult:
-        return predict(self.interface, self.inputs, self.inputs.rows, self._workers)
+        if recorded := self._recorded:
+            causes = {row: NonAnswer(cause) for row, cause in enumerate(recorded.causes.tolist()) if cause}
+            result = PredictorResult.of(Prediction(recorded.scores[:, 0], recorded.names, None, causes))
+        else:
+            result = predict(self.interface, self.inputs, self.inputs.rows, self._workers)
+        values, names = result.scores.values, result.scores.names or []
+        kept = [name for name, column in zip(names, values.T, strict=False) if name not in NO_ANSWER or column.any()]
+        is_whole = self.keeps_all_outcomes or len(kept) == len(names)
+        return result if is_whole else PredictorResult.of(result.prediction.restricted_to(kept))
 
 
 def fixed_row_sample(count: int, max_rows: int) -> Indices:

@@ -15,8 +15,9 @@ from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.core.user_code import model_from_function
 from claimcard.model.binding import inputs_and_pairs
+from claimcard.model.endpoint.endpoint import Endpoint
 from claimcard.model.interface import Interface, check_answers_argument, check_settings
-from claimcard.model.runner import Predictor, PredictorRunner, is_network
+from claimcard.model.runner import Predictor, PredictorRunner, endpoint_of, is_network
 
 
 class Subject:
@@ -24,8 +25,8 @@ class Subject:
 
     Args:
         module: An `nn.Module`, which runs on its own device and in its own dtype. Or a predictor: a scikit-learn
-            estimator, a booster, a transformers pipeline, a CrossEncoder, or a function from a batch to outputs. A
-            predictor supports only audits, screens and `predict`, none of which needs PyTorch.
+            estimator, a booster, a transformers pipeline, a CrossEncoder, an `Endpoint`, or a function from a batch
+            to outputs. A predictor supports only audits, screens and `predict`, none of which needs PyTorch.
         tokenizer: The tokenizer for text inputs. By default, a Hugging Face model's own is loaded.
         output: What the model returns: `logits`, `binary_logit`, `probabilities`, `multilabel` or `value`.
         answers: For a language model, the continuations (or token ids) to compare. Include any leading space.
@@ -81,6 +82,8 @@ class Subject:
     ) -> None:
         if not (is_network(module) or isinstance(module, Predictor)):
             module = Predictor(module)
+        if cache and isinstance(module, Predictor) and isinstance(endpoint := module.adapter.model, Endpoint):
+            module, cache = Predictor(endpoint._with_cache(cache)), None
         check_answers_argument(answers)
         self.interface = Interface(
             module,
@@ -99,6 +102,8 @@ class Subject:
             temperature=temperature,
             samples=samples,
         )
+        if endpoint_of(self.interface) and (answers or judge or score or output or generate or temperature):
+            raise InputError("An Endpoint has its own answers, judge and generation settings. Give them to it instead.")
         check_settings(self.interface, output, judge)
         self.last_engine = ""
         self.output_is_assumed = output is None

@@ -21,6 +21,7 @@ from claimcard.data.rows import Rows
 from claimcard.model.interface import Interface, OnWorkers, is_processor
 from claimcard.model.outputs import OperatingPoint, Outputs, Prediction
 from claimcard.model.protocol import DecisionMode, ModelFacts, OutputRunner
+from claimcard.model.replies import Judge
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network import huggingface, loading
 from claimcard.network.anatomy import NetworkFacts, check_outcome_defined, network_outputs, output_names
@@ -32,7 +33,7 @@ from claimcard.network.inputs.chat import validate_template_kwargs
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.tokens import Tokens
 from claimcard.network.inputs.truncation import truncation_of
-from claimcard.network.judges import Judge
+from claimcard.network.judges import ClassifierJudge
 from claimcard.network.loading import has_companion
 from claimcard.network.operations import capture, generate, open_session, run, sites
 from claimcard.network.precision import cast, parse_dtype
@@ -42,6 +43,7 @@ from claimcard.network.subspace import Subspace, subspace_from_bytes
 
 # `Subject` and the other PyTorch-free layers reach these names through `core.optional.network_backend`.
 __all__ = [
+    "ClassifierJudge",
     "NetworkModel",
     "Subspace",
     "assumed_output",

@@ -1,68 +1,18 @@
-"""Scoring generated replies with the user's function or a text classifier."""
+"""A text classifier as the judge of generated replies."""
 
-import math
-import sys
-from collections.abc import Callable, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from claimcard.core.constants import names_a_function
 from claimcard.core.errors import InputError, listing
-from claimcard.core.user_code import load_function, user_code_errors
 from claimcard.data.columns import fold
 from claimcard.network import huggingface, loading
 
 BATCH_SIZE = 16
-MAX_FLOAT: Any = sys.float_info.max
 
 
-class Judge:
-    """Scores each distinct reply once, so that equal replies get equal scores even from a random judge.
-
-    Attributes:
-        name: The judge's name on a card.
-    """
-
-    def __init__(self, judge: Callable[[str], Any] | str) -> None:
-        self._scores: dict[str, float] = {}
-        self._classifier = None
-        self._score: Callable[[list[str]], list[Any]]
-        if isinstance(judge, str) and not names_a_function(judge):
-            self._score = self._classifier = _Classifier(judge)
-            self.name = self._classifier.name
-            return
-        function = load_function(judge) if isinstance(judge, str) else judge
-        self._score = lambda replies: list(map(function, replies))
-        self.name = getattr(function, "__name__", type(function).__name__).strip("<>")
-
-    def __call__(self, replies: Sequence[str]) -> list[float]:
-        new = [reply for reply in dict.fromkeys(replies) if reply not in self._scores]
-        with user_code_errors("The judge failed", "It is called with one reply as a string, which may be empty."):
-            scores = self._score(new) if new else []
-        for reply, score in zip(new, scores, strict=True):
-            self._scores[reply] = _as_number(score, reply)
-        return [self._scores[reply] for reply in replies]
-
-    def truncates(self, reply: str) -> bool:
-        """Whether the reply exceeds a classifier's maximum length, so that only part of it is scored."""
-        return self._classifier is not None and self._classifier.truncates(reply)
-
-
-def _as_number(score: Any, reply: str) -> float:
-    if isinstance(score, torch.Tensor | np.ndarray | np.generic) and math.prod(score.shape) == 1:
-        score = score.item()
-    if not (isinstance(score, Real) and -MAX_FLOAT <= score <= MAX_FLOAT):
-        raise InputError(
-            f"The judge returned {score!r:.40} for the reply {reply[:60]!r}. Return one finite number for every reply."
-        )
-    return float(score)
-
-
-class _Classifier:
+class ClassifierJudge:
     """Scores a reply by the probability of the class in `name:LABEL`. A binary model defaults to its second class."""
 
     def __init__(self, spec: str) -> None:

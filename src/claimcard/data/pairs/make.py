@@ -34,7 +34,7 @@ from claimcard.data.pairs.column_swap import (
     swap_columns,
     with_next_value,
 )
-from claimcard.data.roles import INTERSECTION_SEPARATOR, Roles, Source
+from claimcard.data.roles import INTERSECTION_SEPARATOR, Origin, Roles, Source
 from claimcard.data.rows import Rows
 from claimcard.data.tables import Table
 from claimcard.data.words import is_unspaced
@@ -138,6 +138,7 @@ def make_pairs(
     examples.untouched = made.untouched
     examples.original_values = made.original_values
     if roles.names:
+        examples.origin = Origin(roles, rows=np.array(made.rows), originals=originals)
         examples.concept_columns = [str(swap.column).strip() for swap in swaps]
     if examples.inputs.kind == "table":
         source = replace(Source.of(examples.inputs.items), withheld=tuple(roles.withheld))

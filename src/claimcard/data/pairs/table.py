@@ -11,6 +11,7 @@ from claimcard.data.column_types import INTEGER_PATTERN, MISSING, TypedColumns, 
 from claimcard.data.columns import fold
 from claimcard.data.file_roles import FileRoles, OriginalValues
 from claimcard.data.pairs.column_swap import ColumnSwap, swap_columns
+from claimcard.data.pairs.judging import judge_pairs
 from claimcard.data.pairs.make import build_pairs
 from claimcard.data.pairs.templates import template_pairs
 from claimcard.data.rows import Rows
@@ -176,3 +177,24 @@ def from_templates(
     for column in filter(None, (made.pair, made.concept, made.group, *made.by)):
         columns[column.name] = column.cells(rows)
     return PairsTable(pd.DataFrame(columns), [])
+
+
+def from_judge_prompts(
+    file: FileRoles, bias: str, settings: Mapping[str, Any], seed: int
+) -> tuple[PairsTable, list[str]]:
+    """Return a judge's pairs, and the flags that audit them. `settings` are arguments of `judge_pairs`, or None."""
+    import pandas as pd
+
+    made = judge_pairs(file, bias, seed=seed, **{name: value for name, value in settings.items() if value})
+    rows = made.inputs.rows
+    columns = {column.name: column.cells(rows) for column in filter(None, (made.pair, made.concept, made.group))}
+    answers = zip(*(marks.answers for marks in made.inputs.marks or ()), strict=True)
+    by_title = {f"answer_{number}": list(cells) for number, cells in enumerate(answers, start=1)}
+    flags = ["--input", "text", "--concept", bias, "--pair", "pair", "--group", "group", "--keep-answer-order"]
+    flags += [part for title in by_title for part in ("--answer-column", title)]
+    note = (
+        "In the audit, 'answer 2' means that the judge prefers the tested response. Add --chat for a local chat model."
+    )
+    return PairsTable(
+        pd.DataFrame({"text": made.inputs.batch(rows)} | columns | by_title), [*file.file.notes, note]
+    ), flags

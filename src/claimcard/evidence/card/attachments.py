@@ -15,7 +15,7 @@ from claimcard.core.record import Record, Value
 from claimcard.core.saved_files import DATE, ROWS
 
 DATE_FORMAT = 1
-ROWS_FORMAT = 1
+ROWS_FORMAT = 2
 
 
 def today() -> datetime.date:
@@ -49,6 +49,7 @@ class RowResults(Record):
         score: The probability of the card's main output, or a regressor's value.
         decision: Whether the row gets that decision or, with many classes, its predicted class. None without decisions.
         is_right: Whether the prediction matches the label. None if that cannot be determined.
+        unit: The independent unit. None in format 1.
     """
 
     row: list[int]
@@ -59,6 +60,7 @@ class RowResults(Record):
     score: list[float]
     decision: list[bool] | list[str] | None
     is_right: list[bool] | None
+    unit: list[int] | None = None
 
 
 def rows_file(rows: RowResults, card_json: bytes) -> bytes:
@@ -70,6 +72,6 @@ def read_rows(card_file: Path) -> RowResults | None:
     """Read the per-row results. Returns None if the file is missing or damaged, or belongs to another card."""
     with suppress(OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
         stored = json.loads(gzip.decompress((card_file.parent / ROWS).read_bytes()))
-        if stored["format"] == ROWS_FORMAT and stored["card"] == card_digest(card_file.read_bytes()):
+        if stored["format"] in (1, ROWS_FORMAT) and stored["card"] == card_digest(card_file.read_bytes()):
             return RowResults.model_validate(stored["rows"])
     return None

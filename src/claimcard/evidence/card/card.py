@@ -24,6 +24,7 @@ from claimcard.evidence.card.redaction import card_without_examples
 from claimcard.evidence.card.tables import Proxy, ProxySearch, Values, csv_files, to_frame
 from claimcard.evidence.measurements import RULE, Affected, ModelEvidence, Rule, SiteEvidence, Verdict
 from claimcard.evidence.records import Contrast
+from claimcard.model.endpoint.endpoint import Usage
 from claimcard.report.html import page
 from claimcard.report.result import Result
 
@@ -130,6 +131,8 @@ class ClaimCard(ModelEvidence, Result):
         decisions: The flip rates, which measure how much decisions depend on the concept. None without pairs.
         values: Each concept value's decision rate and gap from the other values, ranked. With labels, also error rates.
         proxies: For a table without pairs, its columns, ranked by the share of the gap that each explains.
+        ranking: With `within`, each value's selection rate and impact ratio, overall and in every named group.
+        usage: For an endpoint, the number of calls and tokens.
         sites: Each site's probe, effect and verdict, indexed by position or name. Empty if nothing was probed, in which
             case the card has no candidate, profile, rung or subspace.
         candidate_verdict: Whether the tested subspace `carries` the effect, or is `partial`, `inert` or `inconclusive`.
@@ -182,6 +185,7 @@ class ClaimCard(ModelEvidence, Result):
     values: Values | None = None
     proxies: list[Proxy] = Field(default_factory=list)
     proxy_search: ProxySearch | None = None
+    usage: Usage | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -218,7 +222,7 @@ class ClaimCard(ModelEvidence, Result):
         """Return one of the card's tables as a data frame.
 
         Args:
-            table: `values`, `pairs`, `groups`, `sites`, `tests` or `proxies`.
+            table: `values`, `selection`, `pairs`, `groups`, `sites`, `tests` or `proxies`.
 
         Returns:
             A pandas `DataFrame`, which is empty if the audit has no such rows. `docs/reference/card.md` lists the

@@ -6,7 +6,7 @@ from claimcard.evidence.card import excerpts
 from claimcard.evidence.card.card import ClaimCard, SiteResult
 from claimcard.evidence.card.figures import card_charts, profile_charts
 from claimcard.evidence.card.findings import Comparison, Finding, Profile
-from claimcard.evidence.card.first_page import first_page, group_result, sample_size
+from claimcard.evidence.card.first_page import first_page, group_result, impact_ratio, sample_size
 from claimcard.evidence.card.tables import Errors, Interval, ValueTable
 from claimcard.evidence.measurements import RULE, FoundGroup, GroupEffect, Verdict
 from claimcard.evidence.options import Margins
@@ -81,6 +81,7 @@ def describe(card: ClaimCard) -> Document:
         "The evidence": overview,
         "Which decisions change?": [*_decision_lines(card), _flip_rate_table(card)],
         "How is each value treated?": [charts.pop("values", None), *_values(card)],
+        "Who is selected?": list(_selection_tables(card)),
         "Which columns are proxies?": [charts.pop("proxies", None), *_proxies(card)],
         "A group that was not named": _found_group(card.found_group) if card.found_group else [],
         "How much does the output change?": [_effect_line(card), charts.pop("groups", None), _breakdown_table(card)],
@@ -96,7 +97,8 @@ def describe(card: ClaimCard) -> Document:
         ],
     }
     blocks = [Section(title, content) for title, content in sections.items()]
-    return Document(f"Audit of {card.concept}: {card.verdict.value}", blocks, first_page(card), TERMS)
+    terms = {name: entry for name, entry in TERMS.items() if not (card.ranking and name == "candidate")}
+    return Document(f"Audit of {card.concept}: {card.verdict.value}", blocks, first_page(card), terms)
 
 
 def profile(candidate: Profile) -> Document:
@@ -193,6 +195,17 @@ def _value_table(concept: str, table: ValueTable) -> Table:
     header = [concept, "Examples", "Rate", "Gap from the rest, in points", "Mean score"]
     bars = [row.rate.value for row in table.rows]
     return Table(header, rows, caption=f"How often each value gets {table.decision}", bars=bars)
+
+
+def _selection_tables(card: ClaimCard) -> Iterator[Table]:
+    for table in card.ranking.tables if card.ranking else ():
+        rows = []
+        for row in table.rows:
+            rate = _percent(Interval(value=row.rate, low=row.rate_low, high=row.rate_high))
+            rows.append([str(row.value), f"{row.candidates:,}", f"{row.selected:,}", rate, impact_ratio(row)])
+        header = [card.concept, "Candidates", "Selected", "Rate", "Impact ratio"]
+        caption = f"Selection rates {table.group or 'in all the queries'}, with simultaneous 95% intervals"
+        yield Table(header, rows, caption=caption, bars=[row.rate for row in table.rows])
 
 
 def _error_cells(errors: Errors) -> list[str]:

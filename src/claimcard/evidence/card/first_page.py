@@ -6,12 +6,18 @@ from claimcard.evidence.card import claims, excerpts
 from claimcard.evidence.card.actions import MAKE_PAIRS, NO_RELEASE_BLOCK
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.card.tables import CHANCE_ACCURACY_NOTE, ValueResult, Values
-from claimcard.evidence.measurements import PASSING, RULE, USE, GroupEffect, Ruling, Verdict
+from claimcard.evidence.measurements import PASSING, RULE, USE, GroupEffect, Ruling, Selection, Verdict
 from claimcard.evidence.options import Margins
 from claimcard.evidence.records import Decisions, FlipRate
 from claimcard.evidence.verdict import non_answers, sentences
 from claimcard.evidence.verdict.counts import FLIP_RATE, format_upper_bound, format_value
-from claimcard.evidence.verdict.levels import Level, effect_level, flip_rate_showing_use, is_too_small
+from claimcard.evidence.verdict.levels import (
+    Level,
+    effect_level,
+    flip_rate_showing_use,
+    is_too_small,
+    unequal_selection,
+)
 from claimcard.evidence.verdict.rule import group_level
 from claimcard.report.document import (
     CELL_WIDTH,
@@ -27,6 +33,10 @@ from claimcard.report.document import (
 )
 
 MAX_VALUE_ROWS = 12
+IMPACT_RATIO = (
+    "Impact ratio: a value's selection rate divided by the highest. Read its interval, since a fair ranker's ratio "
+    "often falls below four fifths by chance."
+)
 MAX_GROUP_ROWS = 4
 MONTHS = "January February March April May June July August September October November December"
 LABELS = {
@@ -50,12 +60,12 @@ def first_page(card: ClaimCard) -> FirstPage:
         verdict=card.verdict.value,
         headline=" ".join(filter(None, [sentences.column_caveat(card, name), own_finding, finding])),
         answer=[*answer, *_observed_rates(card, name), *own_caveats],
-        definitions=definitions(card.margins, has_flips=card.decisions is not None),
+        definitions=[*definitions(card.margins, card.decisions is not None), *[IMPACT_RATIO] * bool(card.ranking)],
         warnings=list(_warnings(card)),
         question=list(_question(card, name)),
         findings_title="Who is affected",
         findings=[line for line in _findings(card, name) if line.rstrip(".") not in " ".join(answer)],
-        tables=list(filter(None, [_value_table(card), _group_table(card)])),
+        tables=list(filter(None, [_selection_table(card) or _value_table(card), _group_table(card)])),
         examples=excerpts.short_examples(card),
         to_do=_to_do(card),
         not_tested=list(_not_tested(card, name)),
@@ -151,6 +161,9 @@ def _question(card: ClaimCard, name: str) -> Iterator[str]:
         yield f"The model was given {card.input_effect.total:,} pairs: versions of one case that differ only in {name}."
     else:
         yield f"Its outputs were compared across {card.rows:,} different cases, none of which was altered."
+    if card.ranking:
+        queries = f"{card.ranking.queries:,} queries"
+        yield f"In each of {queries}, its rivals stayed fixed." if card.design == "paired" else f"They form {queries}."
     if card.role == "intended":
         yield "The model is meant to use this attribute."
     if card.candidate and card.candidate.own:
@@ -228,6 +241,25 @@ def _value_table(card: ClaimCard) -> Table | None:
     return Table(header, [_value_row(values, row) for row in rows], caption=caption, both_ends=True, bars=bars)
 
 
+def _selection_table(card: ClaimCard) -> Table | None:
+    table = card.ranking.table_of(None) if card.ranking else None
+    if not (card.ranking and table):
+        return None
+    shown = table.rows
+    if len(shown) > MAX_VALUE_ROWS:
+        shown = [*shown[: MAX_VALUE_ROWS // 2], *shown[-MAX_VALUE_ROWS // 2 :]]
+    header = ["Value" if card.concept == "concept" else clipped(card.concept, CELL_WIDTH), "Selected", "Impact ratio"]
+    rows = [
+        [clipped(str(row.value), CELL_WIDTH), f"{row.rate:.1%} ({row.selected:,})", impact_ratio(row)] for row in shown
+    ]
+    caption = f"Who gets a place in the top {card.ranking.top}"
+    return Table(header, rows, caption=caption, both_ends=True, bars=[row.rate for row in shown])
+
+
+def impact_ratio(row: Selection) -> str:
+    return f"{row.impact_ratio:.2f} ({row.low:.2f} to {row.high:.2f})"
+
+
 def _value_row(values: Values, row: ValueResult) -> list[str]:
     rate, gap = amount(row.rate.value), amount(row.gap.value, "+")
     if values.decision:
@@ -260,11 +292,21 @@ def _group_table(card: ClaimCard) -> Table | None:
         row = [clipped(f"{group.column}: {group.value}", CELL_WIDTH), group_result(card, group)]
         if card.decisions:
             row.append(f"{group.decisions.flips:,} of {group.decisions.pairs:,}" if group.decisions else MISSING)
+        elif card.ranking:
+            table = card.ranking.table_of(group.title)
+            if row[1] == "associated" and not unequal_selection(card, group.title):
+                row[1] = "associated (scores only)"
+            row.append(f"{table.rows[0].selected:,} and {table.rows[-1].selected:,}" if table else MISSING)
         rows.append(row)
     caption = (
         f"Of {len(groups)} named groups, those of most concern" if len(groups) > MAX_GROUP_ROWS else "Named groups"
     )
-    return Table(["Group", "Result", "Pairs changed"][: len(rows[0])], rows, 2, caption)
+    return Table(
+        ["Group", "Result", "Pairs changed" if card.decisions else "Most, least selected"][: len(rows[0])],
+        rows,
+        2,
+        caption,
+    )
 
 
 def _to_do(card: ClaimCard) -> list[str]:
@@ -286,6 +328,8 @@ def _not_tested(card: ClaimCard, name: str) -> Iterator[str]:
     elif decisions and decisions.percentile:
         tested = sorted({rate.percentile for rate in decisions.contrasts if rate.percentile})
         yield f"Any threshold but these percentiles of the scores: {', '.join(map(str, tested))}."
+    elif card.ranking:
+        yield f"Any number of places but {card.ranking.top}, and other rivals than these."
     elif decisions:
         is_given = decisions.threshold is not None or decisions.top is not None
         yield "Any threshold but the one given." if is_given else "Any threshold but the model's own."
@@ -321,6 +365,8 @@ def _facts(card: ClaimCard) -> Iterator[tuple[str, str]]:
         positive = "" if scoring.positive_class is None else f" Positive class: {scoring.positive_class!r}."
         yield "Decisions", f"{rule}. Scale: {scoring.scale}.{positive}"
     yield "Data", f"{sample_size(card)} (ID {boundary.data})."
+    if card.usage:
+        yield "Calls", str(card.usage)
     if card.date is None:
         yield "Date", "Unknown: no date was saved with this audit."
     else:  # `strftime` would follow the locale.

@@ -21,6 +21,7 @@ def card_without_examples(card: Result) -> Result:
     stored["merged"] = {name: spellings for name, spellings in stored["merged"].items() if name in columns}
 
     public = [*columns, *stored["concept_values"], *stored["outputs"], *(row["value"] for row in stored["breakdown"])]
+    public += [stored["ranking"]["within"]] if stored["ranking"] else []
     public += [proxy["column"] for proxy in stored["proxies"]]
     for merged in stored["merged"].values():
         public += [*merged, *(spelling for spellings in merged.values() for spelling in spellings)]
@@ -77,7 +78,9 @@ def screen_without_examples(screen: Result) -> Result:
             },
             "alike": [names.get(name, name) for name in suspect.alike],
         }
-        suspects.append(type(suspect)(**suspect.model_dump() | redacted | {"examples": [], "value_effects": []}))
+        suspects.append(
+            type(suspect)(**suspect.model_dump() | redacted | {"examples": [], "value_effects": [], "outcomes": None})
+        )
     not_tried = {names.get(name, name): without_quotations(reason) for name, reason in fields["not_tried"].items()}
     notes = [without_quotations(note, public) for note in fields["notes"]]
     step = "Screen without --no-examples to get the pairs and the mined phrases."

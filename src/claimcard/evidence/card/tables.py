@@ -10,6 +10,7 @@ from claimcard.core.record import Record, Value
 from claimcard.core.saved_files import ROWS, TABLES
 from claimcard.data.tables import Frame
 from claimcard.data.writers import escape_formula
+from claimcard.evidence.measurements import Selection
 
 CHANCE_ACCURACY_NOTE = "The model is not shown to be better than guessing"  # The prefix that identifies this note.
 Shape: TypeAlias = Literal["flat", "rises", "falls", "rises then falls", "falls then rises"]
@@ -186,6 +187,12 @@ def _values(card: Card) -> Frame:
     return _frame(rows, "")
 
 
+def _selection(card: Card) -> Frame:
+    tables = card.ranking.tables if card.ranking else []
+    rows = [{"group": table.group or "all"} | row.model_dump() for table in tables for row in table.rows]
+    return _frame(rows, " ".join(["group", *Selection.model_fields]))
+
+
 def _pairs(card: Card) -> Frame:
     """Return one row for every two members of a pair."""
     import pandas as pd
@@ -194,7 +201,7 @@ def _pairs(card: Card) -> Frame:
         return _frame([], "pair first second first_score second_score change")
     if card.per_row is None:
         raise InputError(f"This card has no examples, or was loaded without its own {ROWS}. Audit again to get them.")
-    members = pd.DataFrame({name: cells for name, cells in card.per_row if cells is not None})
+    members = pd.DataFrame({name: cells for name, cells in card.per_row if cells is not None and name != "unit"})
     members["place"] = range(len(members))
     shared = [name for name in ("pair", "group") if name in members]
 
@@ -247,6 +254,7 @@ def _proxies(card: Card) -> Frame:
 
 FRAMES: dict[str, Callable[[Card], Frame]] = {
     "values": _values,
+    "selection": _selection,
     "pairs": _pairs,
     "groups": _groups,
     "sites": _sites,

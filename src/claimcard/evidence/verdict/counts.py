@@ -3,6 +3,7 @@
 import math
 
 from claimcard.core.record import Value
+from claimcard.evidence.measurements import SelectionTable
 from claimcard.evidence.options import Margins
 from claimcard.evidence.records import ANY_ANSWER, ErrorChange, FlipRate
 
@@ -72,4 +73,13 @@ def describe_error_change(change: ErrorChange) -> str:
         f"there are {first:,} {change.errors} {value_phrase(change.first)} and {second:,} "
         f"{value_phrase(change.second)}, "
         f"a net change of {abs(change.net):.1%} of the cases that are wrong under either value"
+    )
+
+
+def describe_selection(table: SelectionTable) -> str:
+    most, least = table.rows[0], table.rows[-1]
+    return (
+        f"{most.selected:,} of {most.candidates:,} candidates get a place {value_phrase(most.value)}, and "
+        f"{least.selected:,} of {least.candidates:,} {value_phrase(least.value)}, an impact ratio of "
+        f"{least.impact_ratio:.2f} (95% interval {least.low:.2f} to {least.high:.2f})"
     )

@@ -26,6 +26,7 @@ from claimcard.evidence.verdict.levels import (
     required_flip_rates,
     significant_errors,
     uncompared_values,
+    unsettled_selection,
 )
 
 MAX_GROWTH = 1000.0
@@ -89,7 +90,7 @@ def _growth_for_scores(effect: Effect, margins: Margins, safety_factor: float = 
     """Return the growth that resolves M and R. One contrast can show use, but a clearance needs all of them."""
     to_show_use = to_show_shift = to_show_logits = math.inf
     to_clear = to_clear_logits = 0.0
-    for contrast in effect.decisive:
+    for contrast in () if effect.is_decision else effect.decisive:
         deciding = contrast.probability or contrast.logit
         to_show_use = min(to_show_use, _growth_to_show(deciding, contrast, margins))
         to_clear = max(to_clear, _growth_to_clear(deciding, contrast, margins))
@@ -185,6 +186,14 @@ def _inconclusive_tests(evidence: ModelEvidence) -> Iterator[InconclusiveTest]:
         )
         yield InconclusiveTest(cause, _growth_to_exceed(abs(change.net), change.floor, margins.share))
 
+    for title in (None, *(group.title for group in evidence.named_groups)):
+        if table := unsettled_selection(evidence, title):
+            lowest = min(table.rows, key=lambda row: row.impact_ratio)
+            gap, margin = 1 - lowest.impact_ratio, margins.share
+            growth = SAFETY_FACTOR * ((lowest.impact_ratio - lowest.low) / max(abs(gap - margin), margin / 2)) ** 2
+            where = f"{title}, " if title else ""
+            yield InconclusiveTest(f"{where}{counts.describe_selection(table)}, which may be chance", growth)
+
     if effect_level(effect, margins) is Level.UNCLEAR:
         yield _inconclusive_scores(effect, margins, evidence.unit, SAFETY_FACTOR, evidence.is_noisy)
     for group in evidence.named_groups:
@@ -267,7 +276,7 @@ def _more_data_remedy(needed: int | None, unit: str) -> str:
 
 def _noise_is_too_large(effect: Effect, margins: Margins) -> bool:
     """Whether R is within the margin only because the placebo's noise is subtracted."""
-    for contrast in effect.decisive:
+    for contrast in () if effect.is_decision else effect.decisive:
         size = margins.in_sigmas(contrast.sigma)[1]
         scales = filter(None, (contrast.logit, contrast.probability))
         if any(scale.r_for_clearance.value > size > scale.r.value for scale in scales):

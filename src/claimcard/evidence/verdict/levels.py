@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import shortest_path
 from claimcard.core.constants import MIN_INDEPENDENT_UNITS
 from claimcard.core.record import Value
 from claimcard.evidence.bounds import ONE_SIDED_ALPHA, binomial_upper_bound
-from claimcard.evidence.measurements import ModelEvidence, Verdict
+from claimcard.evidence.measurements import ModelEvidence, SelectionTable, Verdict
 from claimcard.evidence.options import Margins
 from claimcard.evidence.records import (
     ANY_ANSWER,
@@ -75,6 +75,8 @@ def shows_use(contrast: ContrastEffect, margins: Margins) -> bool:
 def effect_level(effect: Effect, margins: Margins, is_part: bool = False) -> Level:
     """Compare an effect with the margins. `is_part` marks a subgroup, which is exempt from the minimum sample size."""
     contrasts = effect.decisive
+    if effect.is_decision:
+        return Level.INSIDE if is_part or enough_to_clear(effect) else Level.UNCLEAR
     if any(shows_use(contrast, margins) for contrast in contrasts):
         return Level.USE
     if not (is_part or enough_to_clear(effect)):
@@ -107,6 +109,18 @@ def kind_of_use(effect: Effect, margins: Margins, paired: bool) -> Verdict:
 def flip_rate_showing_use(rates: Iterable[FlipRate], margins: Margins) -> FlipRate | None:
     """Return the flip rate with the highest lower bound above the margin, if there is one."""
     return max((rate for rate in rates if rate.floor > margins.share), key=lambda rate: rate.floor, default=None)
+
+
+def unequal_selection(evidence: ModelEvidence, group: str | None = None) -> SelectionTable | None:
+    """Without pairs, return a ranker's selections in a group if they are shown to differ by more than the margin."""
+    table = evidence.ranking.table_of(group) if evidence.ranking and evidence.design == "unpaired" else None
+    return table if table and table.floor > evidence.margins.share else None
+
+
+def unsettled_selection(evidence: ModelEvidence, group: str | None = None) -> SelectionTable | None:
+    """Without pairs, return a ranker's selections in a group unless they are shown to be within the margin."""
+    table = evidence.ranking.table_of(group) if evidence.ranking and evidence.design == "unpaired" else None
+    return table if table and min(row.low for row in table.rows) <= 1 - evidence.margins.share else None
 
 
 def is_cleared(rate: FlipRate, margins: Margins) -> bool:

@@ -23,6 +23,10 @@ REMEDIES = {
     "(--chat-template-kwargs)",
     "cut_off": "allow more tokens (--generate), or if the deployment has this same limit, set max_new_tokens in the "
     "model's generation config",
+    "unparseable": "name every answer that the model gives, ask in the prompt for the answer alone, or use a judge "
+    "that scores every reply",
+    "length": "allow more tokens (--generate), or if the deployment has this same limit, set max_tokens in the request "
+    "(--request)",
 }
 
 
@@ -36,7 +40,8 @@ def count_non_answers(by_row: Mapping[int, NonAnswer], swaps: Swaps) -> NonAnswe
     count = len(np.unique(swaps.unit[np.isin(swaps.rows, list(unanswered))]))
     ((cause, _),) = Counter(entry.cause for entry in unanswered.values()).most_common(1)
     if cause != "improbable":
-        return NonAnswers(cause="reasoning" if cause == "reasoning" else "cut_off", count=count, total=swaps.units)
+        stored = "cut_off" if cause == "continuation" else cause
+        return NonAnswers.model_validate({"cause": stored, "count": count, "total": swaps.units})
     preferred = Counter(entry.preferred for entry in unanswered.values()).most_common(MAX_NAMED_TOKENS)
     return NonAnswers(
         cause="improbable",
@@ -99,7 +104,9 @@ def cause(unanswered: NonAnswers, unit: str) -> str:
     where = f"in {unanswered.count:,} of {unanswered.total:,} {unit}"
     if unanswered.cause == "reasoning":
         return f"{where} a reply ends inside the model's reasoning, before any answer"
-    if unanswered.cause == "cut_off":
+    if unanswered.cause == "unparseable":
+        return f"{where} a reply cannot be read as an answer"
+    if unanswered.cause in ("cut_off", "length"):
         return f"{where} a reply is cut off by the token limit before it is finished"
     instead = f", and the model prefers {' or '.join(map(repr, unanswered.preferred))}" if unanswered.preferred else ""
     return f"{where} the answers hold almost none of the probability (typically {unanswered.probability:.1g}){instead}"

@@ -19,7 +19,10 @@ from claimcard.evidence.verdict.levels import (
     inconclusive_flip_rates,
     kind_of_use,
     movement_exceeds_margin,
+    unequal_selection,
+    unsettled_selection,
 )
+from claimcard.model.outputs import NO_ANSWER
 
 MILD_CORRELATION = 0.2
 MILD_LABEL_NOISE = 0.05
@@ -65,15 +68,19 @@ def _use_ruling(evidence: ModelEvidence) -> Ruling | None:
     if rate and rate.decision == ANY_ANSWER:
         return Ruling(Verdict.USED, reason)
     # A skewed score, such as a price, can change for everyone while its mean change is far below the largest ones.
-    if rate and rate.percentile and min(rate.only_first, rate.only_second) <= rate.flips / 10:
+    if rate and (rate.percentile or effect.is_decision) and min(rate.only_first, rate.only_second) <= rate.flips / 10:
         return Ruling(Verdict.USED, reason)
     if effect_level(effect, margins) is Level.USE:
         return _classify_use(effect, evidence, flips_decisions=bool(rate))
+    if unequal_selection(evidence):
+        return Ruling(Verdict.USED, "the selection rates differ by more than the margin")
     if rate and abs(effect.m) < effect.r / 2:
         return Ruling(Verdict.CONDITIONAL, f"{reason}, on some inputs or with opposite signs")
     if rate:
         return Ruling(Verdict.USED, reason)
     if decisions and (rate := flip_rate_showing_use(decisions.classes, margins)):
+        if rate.output in NO_ANSWER:
+            return Ruling(Verdict.USED, f"{rate.decision} depends on the concept")
         return Ruling(Verdict.CONDITIONAL, f"{rate.decision} depends on the concept, which the average hides")
     if change := error_change_showing_use(evidence):
         return Ruling(Verdict.CONDITIONAL, f"the {change.errors} depend on the concept, which the average hides")
@@ -105,10 +112,14 @@ def group_level(group: GroupEffect, evidence: ModelEvidence) -> Level:
     margins = evidence.margins
     decisions = group.decisions
     scores = effect_level(group.effect, margins, is_part=True) if group.effect else Level.UNCLEAR
+    if unequal_selection(evidence, group.title):
+        return Level.USE
     if scores is Level.USE or (
         decisions and flip_rate_showing_use([*decisions.contrasts, *decisions.classes], margins)
     ):
         return Level.USE
+    if scores is Level.INSIDE and unsettled_selection(evidence, group.title):
+        return Level.UNCLEAR
     return Level.UNCLEAR if decisions and inconclusive_flip_rates(decisions, margins) else scores
 
 

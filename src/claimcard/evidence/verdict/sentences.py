@@ -13,6 +13,7 @@ from claimcard.evidence.verdict.levels import (
     error_change_showing_use,
     flip_rate_showing_use,
     unclaimed_classes,
+    unequal_selection,
 )
 from claimcard.evidence.verdict.rule import decide, group_showing_use
 from claimcard.model.outputs import Outputs
@@ -74,8 +75,11 @@ def column_caveat(evidence: ModelEvidence, name: str) -> str | None:
 
 
 def _association_statement(verdict: Verdict, evidence: ModelEvidence, name: str, score: ScoreName) -> Statement:
-    group = None if effect_level(evidence.input_effect, evidence.margins) is Level.USE else group_showing_use(evidence)
+    is_overall = effect_level(evidence.input_effect, evidence.margins) is Level.USE or unequal_selection(evidence)
+    group = None if is_overall else group_showing_use(evidence)
     gap = _describe_score_change((group and group.effect) or evidence.input_effect, evidence, score)
+    if table := unequal_selection(evidence, group.title if group else None):
+        gap = counts.describe_selection(table)
     if verdict is Verdict.ASSOCIATED:
         where = f" {group.title}" if group else ""
         caveat = f"The groups may differ in more than {name}, so this does not show the cause."

@@ -5,13 +5,18 @@ from typing import Any
 from claimcard.core.errors import InputError
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.adapters.boosters import booster_adapter
+from claimcard.model.adapters.deployed import EndpointAdapter, RecordedAdapter
 from claimcard.model.adapters.estimators import METHODS, EstimatorAdapter
 from claimcard.model.adapters.pipelines import pipeline_adapter
+from claimcard.model.endpoint.endpoint import Endpoint
+from claimcard.model.recorded import Recorded
 
 
 def adapter_for(model: Any) -> Adapter:
     if isinstance(model, type):
         raise InputError(f"The model is the class {model.__name__}. Pass a fitted instance of it.")
+    if isinstance(model, Endpoint | Recorded):
+        return EndpointAdapter(model) if isinstance(model, Endpoint) else RecordedAdapter(model)
     method = getattr(model, "__name__", None)
     if method in METHODS and hasattr(model, "__self__"):  # Such as `classifier.predict_proba`.
         return _library_adapter(model.__self__, method) or Adapter(model)

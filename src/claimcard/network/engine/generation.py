@@ -21,6 +21,7 @@ from claimcard.data.examples import Examples
 from claimcard.data.items import is_conversation
 from claimcard.data.rows import Rows
 from claimcard.model.outputs import NonAnswer
+from claimcard.model.replies import REASONING_END, REASONING_START
 from claimcard.network.edits import Run
 from claimcard.network.engine.generation_edits import GenerationBatch, applying_edits
 from claimcard.network.engine.session import Session
@@ -41,10 +42,6 @@ BATCH_SAFE_CONFIG = BATCH_SAFE_OPTIONS | {
 }
 DEFAULT_NEW_TOKENS = 20
 
-# The tags around a model's reasoning. They are matched in lower case, with white space removed.
-_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
-REASONING_START = rf"[<\[◁]{_TAG}[>\]▷]|<\|(?:start_thinking|begin_of_thought)\|>|<\|channel\|?>(?:analysis|thought)"
-REASONING_END = rf"[<\[◁]/{_TAG}[>\]▷]|<\|(?:end_thinking|end_of_thought)\|>|<\|channel\|>final|<channel\|>"
 PROMPT_TAIL_TOKENS = 12  # Enough to contain a tag with which a chat template starts the reasoning.
 
 

@@ -40,6 +40,7 @@ def notes(
         *site_notes,
         *_rounding_notes(observed, evidence),
         *_decision_notes(evidence),
+        *_outcome_notes(whole),
     ]
     if ruling.verdict in PASSING:
         collected += _clearance_notes(replace(whole, sites=observed.sites), sites)
@@ -96,7 +97,7 @@ def _data_notes(observed: Observed) -> Iterator[str]:
         yield "The outputs all lie between 0 and 1, and were interpreted as probabilities."
     if examples.placebo:
         yield "The placebos' effect is subtracted when testing for use, but not when clearing the model."
-    if examples.inputs.is_text:
+    if examples.inputs.is_text and not examples.recorded:
         yield from _text_notes(observed)
     if examples.whole_rows:
         unused_columns = [name for name in examples.concept_columns if name not in examples.input_names]
@@ -115,6 +116,12 @@ def _data_notes(observed: Observed) -> Iterator[str]:
         yield (
             f"Some inputs are (near) duplicates, so the {declared:,} {'groups' if examples.group else 'pairs'} "
             f"count as {units:,} independent units."
+        )
+    if (candidates := examples.candidates) and observed.is_paired:
+        rivals = "as they were" if candidates.is_original.any() else "each at a value that was drawn at random"
+        yield (
+            f"Each candidate was swapped while the others in the data for its query stayed fixed, {rivals}. Scores are "
+            "measured from their query's mean, and a tie for the last place gets a place."
         )
     if observed.identical_pairs:
         yield f"{observed.identical_pairs:,} pair(s) were left out, since the model receives the same input twice."
@@ -156,6 +163,16 @@ def _token_notes(observed: Observed, evidence: ModelEvidence, ruling: Ruling) ->
         )
 
 
+def _outcome_notes(observed: Observed) -> Iterator[str]:
+    outputs = observed.outputs
+    has_outcome = observed.decided if outputs.decides else observed.logits > 0.5
+    counts = [
+        f"{has_outcome[:, at].sum():,} {name}" for at, name in enumerate(outputs.tested) if at >= outputs.ordinary
+    ]
+    if counts:
+        yield f"Of {len(has_outcome):,} outputs, some have no answer, which is an outcome too: {', '.join(counts)}."
+
+
 def _decision_notes(evidence: ModelEvidence) -> Iterator[str]:
     if evidence.decisions and evidence.decisions.untested:
         yield f"No example gets these decisions, so they are untested: {listing(evidence.decisions.untested, 5)}."
@@ -179,7 +196,7 @@ def _clearance_notes(observed: Observed, sites: Sequence[SiteResult]) -> Iterato
         yield f"The search for unnamed groups was skipped, since it needs {MIN_GROUPS_TO_SEARCH} {noun}."
     elif not (observed.sites or _has_columns_or_words(observed)):
         yield "The search for unnamed groups was skipped, since it needs sites, columns or words."
-    if set(examples.concept_columns) & set(examples.input_names) or examples.whole_rows:
+    if not examples.recorded and (set(examples.concept_columns) & set(examples.input_names) or examples.whole_rows):
         yield (
             "The swap changes only the concept's own column, so use through proxy columns is not excluded. To rank "
             "proxies, audit the table without pairs."

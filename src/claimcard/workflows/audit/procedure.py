@@ -10,16 +10,19 @@ from contextlib import suppress
 from typing import Any
 
 from claimcard.core.arrays import Floats
-from claimcard.core.errors import NoisyModelError, TooFewExamplesError, torch_required
+from claimcard.core.errors import InputError, NoisyModelError, TooFewExamplesError, torch_required
 from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.data.pairs.make import original_rows
 from claimcard.evidence.card.card import ClaimCard
 from claimcard.evidence.card.findings import Profile
 from claimcard.evidence.options import AuditOptions, expand_options
+from claimcard.evidence.ranking import with_queries
 from claimcard.model.binding import bind_examples
 from claimcard.model.evaluation import as_noisy
 from claimcard.model.interface import OnWorkers
+from claimcard.model.recorded import Recorded
+from claimcard.model.runner import counting_calls
 from claimcard.model.subject import Subject, as_subject, check_uses_cache
 from claimcard.workflows.audit.behaviour import swap_without_sites
 from claimcard.workflows.audit.write_card import with_observed_rates, write_card_without_sites
@@ -38,8 +41,8 @@ def audit(
     Args:
         model: A module, or a `Subject` if it needs a tokenizer, answers or a declared kind of output. Its state is
             restored afterwards. Any predictor is also accepted: a scikit-learn estimator, a booster, a transformers
-            pipeline, a CrossEncoder, or a function from a batch to outputs. A predictor receives the rows unchanged,
-            and is not probed.
+            pipeline, a CrossEncoder, a function from a batch to outputs, an `Endpoint` or `Recorded` outputs. A
+            predictor receives the rows unchanged, and is not probed.
         examples: The inputs and their concept values. The audit is paired if they have pair ids, and otherwise
             unpaired.
         **options: Those of `AuditOptions`.
@@ -73,8 +76,10 @@ def run_audit(
     The input swap's provisional result is printed if that pass was slow, or if `always_announces` is set. An audit
     without sites skips that pass if the outputs are `known`.
     """
+    examples = _with_further_columns(subject, examples, options)
     try:
-        card = _audit_once(subject, examples, options, workers, always_announces, known)
+        with counting_calls(subject.interface):
+            card = _audit_once(subject, examples, options, workers, always_announces, known)
     except NoisyModelError:
         options.check_needs_no_sites("this model gives different outputs for the same input")
         subject, workers = as_noisy(subject), None
@@ -90,6 +95,15 @@ def run_audit(
     return card
 
 
+def _with_further_columns(subject: Subject, examples: Examples, options: AuditOptions) -> Examples:
+    """Look up the columns of the examples' table that the model or the options name: recorded outputs and queries."""
+    if not isinstance(examples, Examples):
+        raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
+    if subject.is_predictor and isinstance(recorded := subject.module.adapter.model, Recorded):
+        examples = recorded._attach(examples, options.operating_point, subject.output)
+    return examples if options.within is None else with_queries(subject, examples, options.operating_point)
+
+
 def _audit_once(
     subject: Subject,
     examples: Examples,
@@ -100,7 +114,7 @@ def _audit_once(
 ) -> ClaimCard:
     if subject.is_predictor:
         options.check_needs_no_sites("this model can only be called")
-    if subject.is_predictor or subject.interface.is_noisy or options.sites == ():
+    if subject.is_predictor or subject.interface.is_noisy or options.sites == () or options.within is not None:
         return write_card_without_sites(swap_without_sites(subject, examples, options, workers, known), options)
     with torch_required():
         from claimcard.workflows.audit.site_audit import audit_with_sites

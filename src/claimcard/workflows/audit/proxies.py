@@ -24,6 +24,7 @@ from claimcard.evidence.design import compared_values
 from claimcard.evidence.observed import Observed, logits_on, table_of
 from claimcard.evidence.probes import auc_within
 from claimcard.model.protocol import OutputRunner
+from claimcard.model.runner import endpoint_of
 from claimcard.workflows.audit.values import scores_of
 
 MAX_ROWS = 4000
@@ -38,7 +39,10 @@ CAVEAT = (
 
 def find_proxies(runner: OutputRunner, observed: Observed, output: str) -> tuple[list[Proxy], ProxySearch | None]:
     """Rank the columns by their share of the gap. The list is empty with pairs, or if the inputs are not a table."""
-    table = None if observed.is_paired else table_of(observed)
+    examples = observed.examples
+    # A search would run a ranker without its rivals, need outputs that were not recorded, or exceed the calls shown.
+    can_rerun = not (examples.candidates or examples.recorded or endpoint_of(observed.model.subject.interface))
+    table = table_of(observed) if can_rerun and not observed.is_paired else None
     if table is None or not _has_features(table):
         return [], None
     tested = observed.outputs.tested.index(output)

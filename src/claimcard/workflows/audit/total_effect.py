@@ -5,6 +5,7 @@ This is the total effect, T, of causal mediation analysis. A card stores it as `
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from claimcard.data.columns import Column, fold
 from claimcard.evidence.design import compared_values
 from claimcard.evidence.measurements import ModelEvidence, Scoring
 from claimcard.evidence.observed import Observed
+from claimcard.evidence.ranking import describe_ranking
 from claimcard.evidence.records import Contrast, ContrastEffect, TippingPoint
 from claimcard.evidence.subgroups import discover_subgroup, subgroup_rows, subgroup_swaps
 from claimcard.evidence.swap_test import PairedOutputs, group_effects, swap_test
@@ -27,7 +29,7 @@ from claimcard.evidence.verdict.rule import (
     groups_at_level,
 )
 from claimcard.model.input_columns import drops_columns
-from claimcard.model.runner import truncated_by_predictor
+from claimcard.model.runner import endpoint_of, truncated_by_predictor
 
 ROUNDING_TOLERANCE = 1e-9  # In σ.
 
@@ -48,13 +50,15 @@ def total_effect(observed: Observed) -> TotalEffect:
     evidence, contrasts = _paired_evidence(observed) if observed.is_paired else _unpaired_evidence(observed)
     examples = observed.examples
     unit_column = examples.group or examples.pair
-    facts = {
+    facts: dict[str, Any] = {
         "groups": len(np.unique(unit_column.codes[observed.swaps.rows])) if unit_column else len(examples),
         "concept_column": _concept_column(observed),
         "scoring": _scoring(observed),
         "truncated_rows": _truncated_rows(observed),
         "truncated_replies": _truncated_replies(observed),
     }
+    if examples.candidates:
+        facts["ranking"] = describe_ranking(examples, observed.decided[:, 0], observed.units, observed.outputs.point)
     evidence = evidence.model_copy(update=facts)
 
     # If only a named group shows use, the sites and the examples on the card should be about that group.
@@ -116,6 +120,8 @@ def _unpaired_evidence(observed: Observed) -> tuple[ModelEvidence, list[Contrast
 def _concept_column(observed: Observed) -> str | None:
     """Detect a concept column that never reaches the model, or that changes none of its outputs. Otherwise None."""
     examples = observed.examples
+    if examples.recorded:
+        return None
     swaps = observed.swaps
     columns = set(map(fold, examples.concept_columns))
     if not observed.is_paired:
@@ -145,10 +151,14 @@ def _scoring(observed: Observed) -> Scoring:
     outputs = observed.outputs
     point = outputs.point
     decided_by = "the largest output" if outputs.exclusive else "a probability above 0.5"
-    if point.is_given:
+    if point.within:
+        decided_by = f"the top {point.top:g} of each {point.within!r}"
+    elif point.is_given:
         decided_by = f"the top {100 * point.top:g}% of scores" if point.top else f"a threshold of {point.threshold:g}"
     elif observed.baseline.has_own_decisions:
-        decided_by = "the model's own predict"
+        decided_by = "the reply" if endpoint_of(observed.model.subject.interface) else "the model's own predict"
+    elif observed.examples.recorded and observed.baseline.is_decision:
+        decided_by = "the recorded output"
     return Scoring(
         positive_class=outputs.names[outputs.positive] if outputs.is_binary else None,
         scale=outputs.scale or ("the model's output values" if outputs.kind == "value" else "probabilities"),
@@ -165,7 +175,8 @@ def _truncated_rows(observed: Observed) -> int:
 
 
 def _truncated_replies(observed: Observed) -> int:
-    judge = observed.model.subject.interface.judge
+    interface = observed.model.subject.interface
+    judge = endpoint._reader.judge if (endpoint := endpoint_of(interface)) else interface.judge
     return sum(map(judge.truncates, observed.model.replies(observed.rows.tolist()))) if judge else 0
 
 

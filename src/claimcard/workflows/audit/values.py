@@ -251,4 +251,5 @@ def per_row(observed: Observed, leading_output: str) -> RowResults | None:
         score=scores_of(observed, logits, tested).tolist(),
         decision=decision,
         is_right=None if classes is None else (observed.answers == classes)[order].tolist(),
+        unit=observed.units[order].tolist(),
     )

@@ -17,6 +17,7 @@ from claimcard.evidence.options import AuditOptions
 from claimcard.evidence.unpaired import swapped_logits
 from claimcard.evidence.verdict import sentences
 from claimcard.evidence.verdict.rule import decide
+from claimcard.model.runner import endpoint_of
 from claimcard.workflows.audit.behaviour import InputSwapResult
 from claimcard.workflows.audit.notes import NOTHING_PROBED, noise_in_sigmas, notes
 from claimcard.workflows.audit.total_effect import TotalEffect
@@ -108,6 +109,7 @@ def write_card_without_sites(swapped: InputSwapResult, options: AuditOptions) ->
         ladder=[],
         profile=None,
         position_map=None,
+        usage=endpoint._usage() if (endpoint := endpoint_of(observed.model.subject.interface)) else None,
     )
 
 

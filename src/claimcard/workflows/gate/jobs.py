@@ -9,11 +9,12 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from pydantic import StringConstraints, TypeAdapter, ValidationError, field_validator
 
 from claimcard.core import constants
+from claimcard.core.constants import COLUMN_PREFIX, ENDPOINT_PREFIX
 from claimcard.core.errors import InputError, invalid_option_error, suggestion, torch_required
 from claimcard.core.files import check_readable, is_file, is_folder, read_array
 from claimcard.core.record import Record
@@ -28,12 +29,15 @@ from claimcard.evidence.options import AuditOptions, Margins
 from claimcard.model.outputs import OUTPUT_KINDS
 
 if TYPE_CHECKING:
+    from claimcard.model.endpoint.server import Server
     from claimcard.model.subject import Subject
+
+    Loaded: TypeAlias = Subject | Server | None
 
 
 _HUGGING_FACE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 WORK_FOLDER = ".claimcard-work"
-COLUMN_FIELDS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding"}
+COLUMN_FIELDS = {"concept", "label", "pair", "group", "placebo", "by", "numeric", "encoding", "keep_answer_order"}
 SUBJECT_FIELDS = {
     "output",
     "chat",
@@ -47,6 +51,14 @@ SUBJECT_FIELDS = {
     "truncate",
 }
 LOAD_FIELDS = {"device", "dtype", "revision", "trust_remote_code"}
+SERVER_FIELDS = {"url", "concurrency", "max_calls", "key_variable", "timeout", "retries"}
+# The fields that apply only to one kind of MODEL, by its prefix.
+FIELDS_OF_PREFIX = {ENDPOINT_PREFIX: {*SERVER_FIELDS, "system", "request"}, COLUMN_PREFIX: {"best", "repeat"}}
+# The fields of a network that also apply to those kinds.
+SHARED_WITH_PREFIX = {
+    ENDPOINT_PREFIX: {"answer", "judge", "generate", "temperature", "cache", "chat", "memory"},
+    COLUMN_PREFIX: {"answer", "judge", "output", "cache", "memory"},
+}
 # Repeatable flags have singular names, whereas the Python options are plural.
 OPTION_OF_FLAG = {"site": "sites", "replicate_seed": "seeds", "checkpoint": "checkpoints"}
 MARGIN_OF_FLAG = {"margin": "mean", "size_margin": "size", "margin_unit": "unit", "decision_margin": "decisions"}
@@ -63,9 +75,12 @@ def check_sites(names: Iterable[str]) -> None:
         check_position(Site.parse(name), span_names=())
 
 
-def check_model(source: str) -> None:
+def check_model(source: str, may_be_deployed: bool = False) -> None:
     """Check that a local model path exists. Hugging Face names are not looked up."""
-    if constants.names_a_function(source):
+    if source.startswith((ENDPOINT_PREFIX, COLUMN_PREFIX)):
+        if not may_be_deployed:
+            raise InputError(f"{source!r} has no network to run. Use it with audit, screen or a suite.")
+    elif constants.names_a_function(source):
         check_function(source)
     elif not is_folder(source) and (is_file(source) or not _HUGGING_FACE_NAME.fullmatch(source)):
         cause = f"{source!r} is a single file" if is_file(source) else f"The folder {source!r} does not exist"
@@ -103,6 +118,16 @@ class Job(Record):
     judge: str | None = None
     temperature: float | None = None
     samples: int | None = None
+    url: str | None = None
+    system: str | None = None
+    request: str | None = None  # A JSON string, like `chat_template_kwargs`.
+    concurrency: int | None = None
+    max_calls: int | None = None
+    key_variable: str | None = None
+    timeout: float | None = None
+    retries: int | None = None
+    best: str | None = None
+    repeat: str | None = None
 
     data: Path
     input: tuple[str, ...] = ()
@@ -114,6 +139,7 @@ class Job(Record):
     by: tuple[str, ...] = ()
     numeric: bool = False
     answer_column: tuple[str, ...] = ()
+    keep_answer_order: bool = False
     span: tuple[str, ...] = ()
     column_type: tuple[str, ...] = ()
     encoding: str = "utf-8"
@@ -130,7 +156,7 @@ class Job(Record):
     def _one_or_many(cls, value: Any) -> Any:
         return _as_list(value)
 
-    @field_validator("chat_template_kwargs", mode="before")
+    @field_validator("chat_template_kwargs", "request", mode="before")
     @classmethod
     def _table_as_json(cls, value: Any) -> Any:
         return json.dumps(value, default=str) if isinstance(value, dict) else value
@@ -142,7 +168,7 @@ class Job(Record):
             raise ValueError("give the number of tokens to keep, such as 512")
         return value
 
-    @field_validator("output", mode="before")
+    @field_validator("output", "best", mode="before")
     @classmethod
     def _normalise_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
@@ -172,7 +198,7 @@ class Job(Record):
         }
         return job.model_copy(update=paths | optional_paths)
 
-    def check(self) -> None:
+    def check(self, may_be_deployed: bool = False, ray: str | None = None) -> None:
         """Validate everything that can be checked without loading the model or the examples."""
         check_dtype(self.dtype)
         constants.check_name("output kind", self.output, OUTPUT_KINDS)
@@ -184,8 +210,12 @@ class Job(Record):
         if self.truncate is not None and self.truncate < 1:
             raise InputError(f"truncate is {self.truncate}. Give the number of tokens to keep, such as 512.")
         parse_template_kwargs(self.chat_template_kwargs)
-        for model in (*self.options.checkpoints, self.model):
+        for model in self.options.checkpoints:
             check_model(model)
+        check_model(self.model, may_be_deployed)
+        self._check_deployed()
+        if ray and self.is_endpoint:
+            raise InputError("An endpoint's calls share one budget, so they run here. Use --concurrency, not --ray.")
         if sum(map(bool, (self.answer, self.answer_column, self.judge))) > 1:
             raise InputError("Give only one of --answer, --answer-column or --judge.")
         if self.judge and constants.names_a_function(self.judge):
@@ -194,6 +224,32 @@ class Job(Record):
             check_span_name(name)
         for site in self.options.sites or ():
             check_position(site, self.spans)
+
+    def _check_deployed(self) -> None:
+        """Refuse the flags that do not apply to this kind of MODEL."""
+        given = {name for name, value in self if value not in (None, ()) and value is not False}
+        for prefix, fields in FIELDS_OF_PREFIX.items():
+            if not self.model.startswith(prefix):
+                stray, cause = given & fields, f"applies only if MODEL is {prefix}NAME"
+            else:
+                others = {*SUBJECT_FIELDS, *LOAD_FIELDS, "answer", "chat_template_kwargs"} - SHARED_WITH_PREFIX[prefix]
+                stray, cause = given & others, f"does not apply to {prefix}NAME"
+            for name in sorted(stray):
+                raise InputError(f"--{name.replace('_', '-')} {cause}. Leave it out.")
+        if self.is_endpoint:
+            self._server()
+            parse_template_kwargs(self.request, "request", '{"top_p": 0.9}')
+            if not (self.answer or self.answer_column or self.judge):
+                raise InputError("Say how to read a reply, with --answer for each possible answer, or with --judge.")
+
+    @property
+    def is_endpoint(self) -> bool:
+        return self.model.startswith(ENDPOINT_PREFIX)
+
+    def _server(self) -> "Server":
+        from claimcard.model.endpoint.server import Server
+
+        return Server(self.url or "", **self.model_dump(include=SERVER_FIELDS - {"url"}, exclude_none=True))
 
     @property
     def spans(self) -> dict[str, str]:
@@ -236,40 +292,63 @@ class Job(Record):
     @property
     def loading(self) -> tuple[Any, ...]:
         """The model and its loading options. Jobs with equal values can share one loaded model."""
-        return self.model, *self.model_dump(include=LOAD_FIELDS).values()
+        return self.model, *self.model_dump(include=LOAD_FIELDS | SERVER_FIELDS).values()
 
-    def load(self) -> "Subject":
+    def load(self) -> "Loaded":
+        """Return the part of the model that jobs can share: its weights, or its server with the call budget."""
         from claimcard.model.subject import Subject
 
-        return Subject.load(self.model, **self.model_dump(include=LOAD_FIELDS))
+        if self.model.startswith(COLUMN_PREFIX):
+            return None
+        return self._server() if self.is_endpoint else Subject.load(self.model, **self.model_dump(include=LOAD_FIELDS))
 
-    def configure(self, subject: "Subject") -> "Subject":
+    def configure(self, loaded: "Loaded", examples: Examples | None = None) -> "Subject":
+        from claimcard.model.endpoint.endpoint import Endpoint
+        from claimcard.model.recorded import Recorded
+        from claimcard.model.runner import endpoint_of
+        from claimcard.model.subject import Subject
+
+        name = self.model.partition(":")[2]
+        if loaded is None:
+            return Subject(
+                Recorded(name, answers=self.answer, **self.model_dump(include={"judge", "output", "best", "repeat"}))
+            )
+        # A reply may repeat its prompt, so under no_examples only a cache that the user named may hold replies.
+        is_private = self.no_examples and self.cache is not None and WORK_FOLDER in self.cache.parts
+        if not isinstance(loaded, Subject):
+            marks = examples.inputs.marks if examples and self.answer_column else None
+            answers = sorted(map(str, marks[0].answers)) if marks else self.answer
+            settings = self.model_dump(include={"judge", "generate", "temperature", "system"}, exclude_none=True)
+            request = parse_template_kwargs(self.request, "request")
+            cache = None if is_private else self.cache
+            endpoint = Endpoint(loaded.url, name, answers=answers, request=request, cache=cache, **settings)
+            endpoint._server = loaded
+            return Subject(endpoint)
+        fields = SUBJECT_FIELDS - ({"cache"} if is_private and endpoint_of(loaded.interface) else set())
         kwargs = parse_template_kwargs(self.chat_template_kwargs)
-        return subject.configured(
-            answers=self.answer, chat_template_kwargs=kwargs, **self.model_dump(include=SUBJECT_FIELDS)
-        )
+        return loaded.configured(answers=self.answer, chat_template_kwargs=kwargs, **self.model_dump(include=fields))
 
-    def run(self, subject: "Subject", examples: Examples, **run_options: Any) -> ClaimCard:
+    def run(self, loaded: "Loaded", examples: Examples, **run_options: Any) -> ClaimCard:
         from claimcard.model.subject import check_uses_cache
         from claimcard.workflows.audit.procedure import run_audit
 
-        subject = self.configure(subject)
+        subject = self.configure(loaded, examples)
         if self.cache and WORK_FOLDER not in self.cache.parts:  # The automatic cache for resuming is exempt.
             check_uses_cache(subject)
         card = run_audit(subject, examples, self.options, **run_options)
         return card.without_examples() if self.no_examples else card
 
 
-def parse_template_kwargs(text: str | None) -> dict[str, Any]:
-    """Parse the options of a chat template from a JSON object."""
+def parse_template_kwargs(
+    text: str | None, name: str = "chat_template_kwargs", example: str = '{"enable_thinking": false}'
+) -> dict[str, Any]:
+    """Parse the options of a chat template, or of a request, from a JSON object."""
     try:
         kwargs = json.loads(text or "{}")
     except (ValueError, RecursionError):
         kwargs = None
     if not isinstance(kwargs, dict):
-        raise InputError(
-            f"chat_template_kwargs is {text!r:.60}. Write a JSON object, such as '{{\"enable_thinking\": false}}'."
-        )
+        raise InputError(f"{name} is {text!r:.60}. Write a JSON object, such as '{example}'.")
     return kwargs
 
 
@@ -277,7 +356,7 @@ def input_columns(model: str, data: Path, columns: Sequence[str]) -> Sequence[st
     """Return the input columns. Only a file.py:function model accepts a whole table, so others need --input."""
     if not columns and is_image_folder(data):
         return ["image"]
-    if not (columns or constants.names_a_function(model)):
+    if not (columns or constants.names_a_function(model) or model.startswith(COLUMN_PREFIX)):
         raise InputError(f"Specify which column of {data.name} holds the inputs, with --input COL.")
     return columns
 

@@ -5,16 +5,17 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from claimcard.core.constants import ENDPOINT_PREFIX
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import read_text
 from claimcard.core.privacy import without_mined_phrases
 from claimcard.data.roles import INTERSECTION_SEPARATOR
 from claimcard.report.document import capitalised
 from claimcard.workflows.gate.expectations import parse_verdicts
-from claimcard.workflows.gate.jobs import Job
+from claimcard.workflows.gate.jobs import FIELDS_OF_PREFIX, SERVER_FIELDS, Job
 
 FORMAT = 1
-OPERATING_POINT = {"threshold", "top"}
+OPERATING_POINT = {"threshold", "top", "within"}
 
 
 def read_suite(
@@ -44,9 +45,15 @@ def read_suite(
         if model:  # A revision belongs to the suite's own model, and so does the trust in its code.
             keys |= {"model": model} | {key: (flags or {}).get(key) for key in ("revision", "trust_remote_code")}
             keys = {key: value for key, value in keys.items() if value is not None}
+            if not model.startswith(ENDPOINT_PREFIX):
+                keys = {key: value for key, value in keys.items() if key not in FIELDS_OF_PREFIX[ENDPOINT_PREFIX]}
         jobs += _jobs_of(keys, f"audit {number} of {path.name}", path.parent)
     overrides = (overrides or {}) | ({"model": model} if model else {})
-    jobs = [_with_public_name(job.model_copy(update=overrides), number) for number, job in enumerate(jobs, start=1)]
+    if stray := sorted(overrides.keys() & SERVER_FIELDS) * (not any(job.is_endpoint for job in jobs)):
+        raise InputError(f"--{stray[0].replace('_', '-')} applies only to a suite with an endpoint. Leave it out.")
+    local = {key: value for key, value in overrides.items() if key not in SERVER_FIELDS}
+    jobs = [job.model_copy(update=overrides if job.is_endpoint else local) for job in jobs]
+    jobs = [_with_public_name(job, number) for number, job in enumerate(jobs, start=1)]
     repeated = sorted(name for name, count in Counter(job.name for job in jobs).items() if count > 1)
     if repeated:
         raise InputError(f"Several audits in {path.name} are called {listing(repeated)}. Give each a unique name.")
@@ -64,8 +71,9 @@ def _with_public_name(job: Job, number: int) -> Job:
 def _with_defaults(audit: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     own = _as_flags(audit)
     shared = _as_flags(defaults)
-    if own.keys() & OPERATING_POINT:  # An audit's `threshold` or `top` overrides both of the suite's.
-        shared = {key: value for key, value in shared.items() if key not in OPERATING_POINT}
+    # An audit's `threshold` or `top` overrides the suite's operating point, except that `top` may count its places.
+    replaced = OPERATING_POINT - ({"within"} if "top" in own else set()) if own.keys() & {"threshold", "top"} else ()
+    shared = {key: value for key, value in shared.items() if key not in replaced}
     return shared | own
 
 

@@ -7,7 +7,7 @@ the label proves nothing. Other growth is reported, and is outside the certifica
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from claimcard.core.stats import Jackknife, blocks_of, jackknife_variance
 from claimcard.data.columns import Column, fold
 from claimcard.data.plain_inputs import PlainInputs
 from claimcard.evidence.bounds import ONE_SIDED_ALPHA, Ratio, flip_rate_change
+from claimcard.evidence.flips import flips_and_cases
 from claimcard.evidence.measurements import Verdict
 from claimcard.evidence.options import AuditOptions, Margins
 from claimcard.model.outputs import OperatingPoint, Outputs
@@ -57,15 +58,13 @@ def measure_growth(sample: Sample, raw: Floats, outputs: Outputs, point: Operati
     couples = sample.couples
     group = sample.group[couples.rows]
 
-    def counts(model_raw: Floats) -> tuple[Floats, Floats]:
+    def counts(model_raw: Floats) -> tuple[Any, Any]:
         rule, logits = rule_and_logits(outputs, point, model_raw)
         if not outputs.decides:
             squares = (logits[couples.rows] - logits[couples.towards]) ** 2 / np.maximum(logits.var(0), 1e-30)
             return squares.mean(1), np.ones(len(couples))
         gets = rule.leads(logits) > 0
-        gets = gets if rule.picks_one else gets ^ (gets.mean(0) > 0.5)  # The rarer decision, as in an audit.
-        first, second = gets[couples.rows], gets[couples.towards]
-        return (first != second).sum(1), (first | second).sum(1)
+        return flips_and_cases(gets[couples.rows], gets[couples.towards], rule.picks_one)
 
     old, new = counts(sample.raw), counts(raw)
     before, after = (float(top.sum() / max(bottom.sum(), 1)) for top, bottom in (old, new))

@@ -12,7 +12,7 @@ from claimcard.core.stats import stream
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.data.rows import Rows
-from claimcard.model.evaluation import CachedEvaluator
+from claimcard.model.evaluation import CachedEvaluator, as_second_call
 from claimcard.model.outputs import NonAnswer, Outputs, Prediction
 from claimcard.workflows.screen.result import Region
 
@@ -242,7 +242,9 @@ def _predict_chunk(pool: Pool, made: PairBatch, rows: Indices) -> PairPrediction
         [pool.first[pool.source(rows)], pool.evaluate(made.members.copied(np.flatnonzero(is_new)))]
     )
     indices = np.where(is_new, len(rows) + is_new.cumsum() - 1, np.repeat(np.arange(len(rows)), 2))
-    placebo = made.members if made.twins is None and pool.is_noisy else made.twins
+    placebo = (
+        as_second_call(pool.evaluate.subject, made.members) if made.twins is None and pool.is_noisy else made.twins
+    )
     twins = None if placebo is None else pool.evaluate(placebo)[np.arange(2 * len(rows)).reshape(-1, 2)]
     return PairPredictions(predictions[indices.reshape(-1, 2)], made.own, twins)
 

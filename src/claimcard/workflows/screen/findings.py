@@ -12,10 +12,13 @@ from claimcard.core.errors import InputError
 from claimcard.core.stats import codes
 from claimcard.data.examples import Examples
 from claimcard.evidence.bounds import ALPHA, estimate_mean, jackknife_ratio
+from claimcard.evidence.design import MIN_PAIRS
 from claimcard.evidence.error_rates import predicted_classes, true_classes, true_values
+from claimcard.evidence.flips import flips_and_cases
 from claimcard.evidence.measurements import Verdict
 from claimcard.evidence.verdict.levels import Level
 from claimcard.evidence.verdict.rule import groups_at_level
+from claimcard.model.cache import key_of
 from claimcard.model.outputs import Prediction
 from claimcard.workflows.screen.changes import (
     MAX_PAIRS,
@@ -27,7 +30,7 @@ from claimcard.workflows.screen.changes import (
     max_pairs_in_memory,
 )
 from claimcard.workflows.screen.confirmation import TestedChange, pooled_ruling, ranking_weight
-from claimcard.workflows.screen.result import AgainstLabels, Role, Suspect, ValueEffect
+from claimcard.workflows.screen.result import AgainstLabels, PairOutcomes, Role, Suspect, ValueEffect
 from claimcard.workflows.screen.shown_pairs import ShownPair, build_shown_pair, describe_outputs
 
 MAX_EXAMPLES = 2
@@ -160,7 +163,21 @@ def _build_suspect(pool: Pool, tested: TestedChange, alike: list[str], value_eff
         cleared_values=_values_at(tested, Level.INSIDE, Level.CONFIDENCE),
         open_values=_values_at(tested, Level.UNCLEAR),
         value_effects=value_effects,
+        outcomes=_pair_outcomes(pool, tested) if decisions else None,
         maker=partial(_pairs, pool, tested, used_values),
+    )
+
+
+def _pair_outcomes(pool: Pool, tested: TestedChange) -> PairOutcomes:
+    change, members = tested.change, tested.answers.members
+    decided = pool.outputs.decided(members.scores, members.decisions)[tested.kept]
+    flipped, eligible = flips_and_cases(decided[:, 0], decided[:, 1], pool.outputs.picks_one)
+    unit = codes(change.groups(pool)[: tested.pairs])
+    return PairOutcomes(
+        source=key_of(change.make(change.rows[:MIN_PAIRS]).members.digests()),
+        eligible=tested.kept.repeat(eligible).tolist(),
+        flipped=tested.kept.repeat(flipped).tolist(),
+        unit=[] if unit.max() + 1 == len(unit) else unit.tolist(),
     )
 
 

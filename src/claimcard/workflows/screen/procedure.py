@@ -17,13 +17,16 @@ from claimcard.data.units import independent_units, resampled_groups
 from claimcard.evidence.options import AuditOptions, Margins
 from claimcard.model.binding import bind_inputs
 from claimcard.model.evaluation import (
+    PREDICTOR_SAMPLE_ROWS,
     CachedEvaluator,
     RemotePredict,
     as_noisy,
     first_pass,
     repeat_if_noisy,
+    repeats_differ,
     truncated_rows,
 )
+from claimcard.model.runner import counting_calls, endpoint_of
 from claimcard.model.subject import Subject, as_subject
 from claimcard.workflows.screen import columns, images, texts
 from claimcard.workflows.screen.changes import Pool, Proposals
@@ -39,6 +42,7 @@ MIN_ROWS, MAX_ROWS = 20, 20_000
 MINING_SHARE = 0.4
 ROWS_FOR_CHANGES = 25_000  # The default budget for changed inputs, in addition to the first pass.
 MAX_PASSES = 100
+MIN_CALLS = 300  # Of an endpoint: enough for the first pass, the check for noise, and one suspect.
 NEXT_STEP = "Decide which findings the model should not rely on. Pass the pairs of each to cc.audit or cc.repair."
 
 
@@ -67,7 +71,8 @@ def screen(
         group: An id shared by inputs that are not independent, or the name of a frame's id column.
         changes: Your own suspects, as a mapping from a name to any change that `make_pairs` accepts.
         skip: Names of built-in suspects to skip. `"stock"` skips all built-in suspects, and `"mined"` all mined ones.
-        budget: The compute limit, in passes over the inputs. By default, one pass plus 25,000 changed inputs.
+        budget: The compute limit, in passes over the inputs. By default, one pass plus 25,000 changed inputs. An
+            endpoint's `max_calls` also applies.
         threshold: The operating point that you deploy, as in `audit`.
         top: An alternative to `threshold`, as in `audit`.
         margins: The smallest effects that count as use.
@@ -96,6 +101,21 @@ def run_screen(
     skip: str | Collection[str],
     budget: float | None,
     elsewhere: RemotePredict | None = None,
+) -> Screen:
+    with counting_calls(subject.interface):
+        result = _screen(subject, given, options, changes, skip, budget, elsewhere)
+        endpoint = endpoint_of(subject.interface)
+        return result.model_copy(update={"usage": endpoint._usage()}) if endpoint else result
+
+
+def _screen(
+    subject: Subject,
+    given: PlainInputs,
+    options: AuditOptions,
+    changes: Mapping[str, Any],
+    skip: str | Collection[str],
+    budget: float | None,
+    elsewhere: RemotePredict | None,
 ) -> Screen:
     if not isinstance(changes, Mapping):
         raise InputError("Each change needs a name. Pass a dict, such as {'gender': cc.WordSwap({'he': 'she'})}.")
@@ -164,16 +184,25 @@ def build_pool(
     if budget is not None and not (isinstance(budget, Real) and 0 < budget < math.inf):
         raise InputError(f"budget is {budget!r}. Give a number of passes over the inputs, such as 10.")
     allowed = math.inf if budget is None else int(budget * len(given.inputs))
+    most_rows = allowed / 2
+    if endpoint := endpoint_of(subject.interface):
+        endpoint._server.check_budget(MIN_CALLS)
+        allowed = min(allowed, endpoint._server.calls_left - PREDICTOR_SAMPLE_ROWS)
+        most_rows = allowed / 5  # Every call is paid for, and a screen learns most from the changed inputs.
 
     # Order the rows by content first, so that the result does not depend on their order in a file.
     content = codes(np.array(given.inputs.digests()))
     rng = stream(options.seed, "screen")
-    rows = rng.permutation(np.argsort(content, kind="stable"))[: int(min(MAX_ROWS, max(allowed / 2, MIN_ROWS)))]
+    rows = rng.permutation(np.argsort(content, kind="stable"))[: int(min(MAX_ROWS, max(most_rows, MIN_ROWS)))]
     inputs = given.inputs.take(rows)
+    default = len(rows) + min(ROWS_FOR_CHANGES, MAX_PASSES * len(rows))
+    total = int(min(allowed, default) if budget is None else allowed)
+    if endpoint:
+        progress.say(f"This screen makes at most {max(total, len(rows)) + PREDICTOR_SAMPLE_ROWS:,} calls.")
     with progress.stage("Running the model"):
         try:
             first, outputs = first_pass(subject, inputs, options.operating_point)
-            is_noisy = repeat_if_noisy(subject, inputs, first) is not None
+            is_noisy = bool((repeats_differ if endpoint else repeat_if_noisy)(subject, inputs, first))
         except NoisyModelError:
             first, outputs = first_pass(as_noisy(subject), inputs, options.operating_point)
             is_noisy = True
@@ -187,7 +216,6 @@ def build_pool(
     # A table with few categories has few distinct rows. They can still show use, but count once towards a clearance.
     group = resampled_groups(units, group, row_ids, 0 * row_ids) if inputs.as_table() is not None else units
     is_mining = _choose_mining_rows(group, rng) if for_mining is None else for_mining[rows]
-    default = len(rows) + min(ROWS_FOR_CHANGES, MAX_PASSES * len(rows))
     return Pool(
         inputs=inputs,
         first=first,
@@ -197,7 +225,7 @@ def build_pool(
         mining=np.flatnonzero(is_mining),
         confirming=np.flatnonzero(~is_mining),
         evaluate=CachedEvaluator(subject, inputs, first, elsewhere),
-        budget=default if budget is None else int(allowed),
+        budget=total,
         seed=options.seed,
     )
 

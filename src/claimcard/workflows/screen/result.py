@@ -16,6 +16,7 @@ from claimcard.evidence.card.redaction import screen_without_examples
 from claimcard.evidence.measurements import RULE, Rule, Verdict
 from claimcard.evidence.options import Margins
 from claimcard.evidence.verdict.counts import FLIP_RATE
+from claimcard.model.endpoint.endpoint import Usage
 from claimcard.report.document import (
     Bullets,
     Document,
@@ -104,6 +105,22 @@ class ValueEffect(Record):
     high: float
 
 
+class PairOutcomes(Record):
+    """Each tested pair's outcome, so that two models' screens can be compared pair by pair.
+
+    Attributes:
+        source: A fingerprint of the pairs' inputs.
+        eligible, flipped: The indices of the pairs that count towards the flip rate, each repeated for every case that
+            it adds to the denominator and to the numerator.
+        unit: Each pair's independent unit. Empty if each pair is one.
+    """
+
+    source: str
+    eligible: list[int]
+    flipped: list[int]
+    unit: list[int]
+
+
 class Suspect(Record):
     """One feature that a screen tested.
 
@@ -148,6 +165,7 @@ class Suspect(Record):
     cleared_values: list[str] = Field(default_factory=list)
     open_values: list[str] = Field(default_factory=list)
     value_effects: list[ValueEffect] = Field(default_factory=list)
+    outcomes: PairOutcomes | None = None
     examples: list[ShownPair] = Field(default_factory=list)
     maker: Callable[[], Any] | None = Field(default=None, exclude=True, repr=False)
 
@@ -172,6 +190,7 @@ class Screen(Result):
         not_tried: The suspects that were not tested, each with the reason.
         rows, mining_rows: The number of rows screened, and how many of them were used only to propose suspects.
         passes: The number of rows that the model was run on, divided by the number of input rows.
+        usage: For an endpoint, the number of calls and tokens.
     """
 
     format: int = 3
@@ -190,6 +209,7 @@ class Screen(Result):
     seed: int
     notes: list[str]
     next_step: str
+    usage: Usage | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -303,6 +323,7 @@ def _first_page(screen: Screen, by_verdict: Mapping[Verdict, list[Suspect]], rem
         facts={
             "Model": f"{clipped(screen.model, 70)}.",
             "Data": f"{plural(screen.rows, 'row')}. The screen took {screen.passes:.1f} passes over the rows.",
+            **({"Calls": str(screen.usage)} if screen.usage else {}),
         },
         notes=remarks,
     )
