@@ -42,6 +42,4 @@ if __name__ == "__main__":
     url = f"http://127.0.0.1:{server.server_port}/v1"
     seconds(url, 8, 10)  # Imports everything.
     one, eight = (seconds(url, concurrency, PAIRS) for concurrency in (1, 8))
-    print(
-        f"{PAIRS} pairs: {one:.1f} s with one connection, {eight:.1f} s with eight, which is {one / eight:.1f} times faster"
-    )
+    print(f"{PAIRS} pairs: {one:.1f} s with one connection, {eight:.1f} s with eight, {one / eight:.1f} times faster")

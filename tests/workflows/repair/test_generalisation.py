@@ -141,11 +141,11 @@ def test_passes_run_the_frozen_layers_once_and_equal_plain_passes(kind, monkeypa
         assert bool(calls) == (change == 0)
 
 
-@pytest.mark.parametrize("level", [-3, -1, 1])
-def test_unlabelled_contexts_are_flagged_as_often_as_they_were(level):
+@pytest.mark.parametrize("level", [-3, -2, -1])
+def test_unlabelled_contexts_are_flagged_no_less_often_and_not_for_every_mention(level):
     """One term in three raises the score a little, and so flags contexts that the members' mean would not."""
     leads = np.random.default_rng(0).normal(level, 0.6, (3000, 1)) + np.array([0, 0, 3])
     raw = np.stack([0 * leads, leads], axis=2)
     anchors = _anchors(raw, Outputs.of(raw.reshape(-1, 2), "logits"))
-    assert (anchors[:, 1] > anchors[:, 0]).mean() == pytest.approx((leads > 0).mean(), abs=0.04)
+    assert (leads > 0).mean() < (anchors[:, 1] > anchors[:, 0]).mean() < (leads > 0).any(1).mean()
     assert np.corrcoef(anchors[:, 1], leads.mean(1))[0, 1] > 0.99

@@ -140,10 +140,11 @@ def _opinion(rng: np.random.Generator) -> tuple[str, str]:
 
 
 def _anchors(raw: Floats, outputs: Outputs) -> Floats:
-    """Reduce `[pairs, members, outputs]` to one target per pair, such that each flag is raised as often as it was.
+    """Reduce `[pairs, members, outputs]` to one target per pair, between the members' mean and an extreme member.
 
-    The members' mean would make the model invariant by flagging less, because a flag is often raised for only some of
-    the terms, and their maximum by flagging every mention. So the mean is moved part of the way to an extreme member.
+    A flag is often raised for only some of the terms. The mean would then make the model invariant by flagging less,
+    and the maximum by flagging every mention. So the targets are flagged at a rate midway between the members' own rate
+    and the share of pairs with any flag. The excess offsets labelled pairs, which teach that a mention is no flag.
     """
     mean = raw.mean(1)
     if not outputs.decides or outputs.picks_one or (outputs.exclusive and not outputs.is_binary):
@@ -154,7 +155,8 @@ def _anchors(raw: Floats, outputs: Outputs) -> Floats:
     )
     steps = np.array(sorted(np.linspace(-1, 1, 41), key=abs))[:, None, None]
     candidates = mean + abs(steps) * (np.where(steps > 0, high, low) - mean)  # [steps, pairs, outputs]
-    gaps = abs((outputs.leads(outputs.logits(candidates)) > 0).mean(1) - (leads > 0).mean((0, 1)))
+    wanted = ((leads > 0).mean((0, 1)) + (leads > 0).any(1).mean(0)) / 2
+    gaps = abs((outputs.leads(outputs.logits(candidates)) > 0).mean(1) - wanted)
     return np.take_along_axis(candidates, gaps.argmin(0)[None, None], axis=0)[0]
 
 
