@@ -42,6 +42,8 @@ nav:
       - how-to/audit-a-table.md
       - how-to/load-a-model.md
       - how-to/audit-replies.md
+      - how-to/audit-a-service.md
+      - how-to/audit-a-judge.md
       - how-to/screen.md
       - how-to/repair.md
       - how-to/gate.md

@@ -204,4 +204,4 @@ KeyVariable = Annotated[
     str | None, endpoint("NAME", "The environment variable with the API key. Default: OPENAI_API_KEY, if it is set.")
 ]
 Timeout = Annotated[float | None, endpoint("SECONDS", "The time limit of one attempt. Default: 120.")]
-Retries = Annotated[int | None, endpoint("N", "How often to retry a failed call. Default: 5.")]
+Retries = Annotated[int | None, endpoint("N", "How often to retry a failed call. Default: 8.")]

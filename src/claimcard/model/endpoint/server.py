@@ -84,7 +84,7 @@ class Server:
     concurrency: int = 8
     max_calls: int = 10_000
     timeout: float = 120.0
-    retries: int = 5
+    retries: int = 8
     calls: int = 0
     _rejects_log_probabilities: set[str] = field(default_factory=set)  # The names of those models.
 
