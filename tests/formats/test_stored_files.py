@@ -9,6 +9,7 @@ import torch
 
 import claimcard as cc
 from claimcard.model.cache import Journal
+from claimcard.model.endpoint.reply_cache import ReplyCache
 from claimcard.workflows.gate.suites import read_suite
 from claimcard.workflows.results import KINDS
 
@@ -119,6 +120,18 @@ def test_a_card_with_the_files_beside_it():
     assert holds(card.model_dump(mode="json"), json.loads((HERE / "beside-2/card.json").read_bytes()))
     assert (card.date.year, len(card.to_frame("pairs")), card.values.errors.accuracy.value) == (2026, 40, 0.5)
     assert card.subspace.step.tolist() == pytest.approx([2, 0, 0])
+
+
+def test_rows_format_2():
+    card = cc.load(HERE / "beside-3")
+    assert holds(card.model_dump(mode="json"), json.loads((HERE / "beside-3/card.json").read_bytes()))
+    assert (card.per_row.unit, card.usage.calls) == ([row // 2 for row in range(80)], 150)
+
+
+def test_replies_format_1(tmp_path):
+    cache = ReplyCache(Path(shutil.copytree(HERE / "replies-1", tmp_path / "cache")))
+    cache.load(["key", "absent"])
+    assert {key: reply.text for key, reply in cache.replies.items()} == {"key": "Yes."}
 
 
 def test_manifest_format_1(tmp_path):
