@@ -75,7 +75,7 @@ def small_settings(config):
     return settings
 
 
-def model(task, family, attention):
+def model(task, family, attention, **changes):
     """A random model whose every weight matters. None if this transformers lacks the family or that attention."""
     if family not in TASKS[task]:
         return None
@@ -83,7 +83,7 @@ def model(task, family, attention):
     cls = getattr(transformers, names if isinstance(names, str) else names[0])
     if attention == "sdpa" and not cls._supports_sdpa:
         return None
-    config = cls.config_class(**{**small_settings(cls.config_class()), **CHANGES.get(family, {})})
+    config = cls.config_class(**{**small_settings(cls.config_class()), **CHANGES.get(family, {}), **changes})
     with torch.device("meta"):
         assert sum(weight.numel() for weight in cls(config).parameters()) < 5e7, "This family needs smaller settings."
     torch.manual_seed(0)

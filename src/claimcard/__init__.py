@@ -97,8 +97,10 @@ if TYPE_CHECKING:
     from claimcard.research.steering.result import SteeringSweep as SteeringSweep
     from claimcard.research.steering.steering import steer as steer, steering_sweep as steering_sweep
     from claimcard.workflows.audit.procedure import audit as audit, profile as profile
-    from claimcard.workflows.gate.diff import Difference as Difference, diff as diff
+    from claimcard.workflows.diff.procedure import Difference as Difference, diff as diff
     from claimcard.workflows.gate.expectations import assert_verdict as assert_verdict
+    from claimcard.workflows.monitor.procedure import monitor as monitor
+    from claimcard.workflows.monitor.result import Monitor as Monitor
     from claimcard.workflows.repair.procedure import repair as repair
     from claimcard.workflows.repair.result import Repair as Repair
     from claimcard.workflows.results import load_result as load_result

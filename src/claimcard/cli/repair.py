@@ -201,6 +201,8 @@ def _finding_jobs(context: Context, data: list[Path], findings: list[str]) -> li
     given = {name: value for name, value in changed_options(context).items() if name in SETTINGS}
     jobs = read_suite(data[0] if is_file(data[0]) else _suite_of(data[0]), model=context.params["model"], flags=given)
     names = [job.name for job in jobs]
+    if not jobs:
+        raise InputError("This suite has no audit to repair. Give a screen's folder, or a file of pairs.")
     if not findings and len(jobs) > 1:
         raise InputError(f"The screen has {len(jobs)} findings. Choose with --finding: {listing(names, 30)}.")
     by_key = {fold(key): job for job in jobs for key in (job.name, job.data.name.partition("-")[0])}

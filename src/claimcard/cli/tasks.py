@@ -1,10 +1,14 @@
 """The tasks that a command can run in worker processes. Each process holds one model at a time."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from uuid import UUID, uuid4
 
+from claimcard.core.constants import names_a_function
 from claimcard.core.errors import InputError
+from claimcard.core.user_code import load_function
 from claimcard.core.workers import Workers
 from claimcard.data.rows import Rows
 from claimcard.evidence.card.card import ClaimCard
@@ -13,6 +17,8 @@ from claimcard.model.interface import OnWorkers, Work
 from claimcard.model.outputs import Prediction
 from claimcard.model.protocol import model_of
 from claimcard.workflows.gate.jobs import Job
+from claimcard.workflows.gate.monitor_jobs import MonitorJob
+from claimcard.workflows.monitor.result import Monitor
 
 if TYPE_CHECKING:
     from claimcard.workflows.gate.jobs import Loaded
@@ -34,10 +40,10 @@ def release() -> None:
         gc.collect()
 
 
-def audit(command: UUID, job: Job) -> ClaimCard:
+@contextmanager
+def _named_errors(job: Job) -> Iterator[None]:
     try:
-        examples = job.prepare()
-        return job.run(_subject(command, job), examples)
+        yield
     except InputError as error:
         error.args = (f"In the audit {job.name!r}: {error}",)
         raise
@@ -46,9 +52,26 @@ def audit(command: UUID, job: Job) -> ClaimCard:
         raise
 
 
+def audit(command: UUID, job: Job) -> ClaimCard:
+    with _named_errors(job):
+        examples = job.prepare()
+        return job.run(_subject(command, job), examples)
+
+
+def monitor(command: UUID, job: MonitorJob) -> Monitor:
+    """Fit a monitor, and release its hold on the model, so that the next job can load another."""
+    with _named_errors(job.audit):
+        sets = job.prepare()
+        watch = job.run(_subject(command, job.audit), sets)
+    watch._scorer = None
+    return watch
+
+
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:
     from claimcard.mechanism.patching.scan import ScanOptions, scan_shard
 
+    if names_a_function(options["metric"]):
+        options = options | {"metric": load_function(options["metric"])}
     examples = job.examples()
     subject = job.configure(_subject(command, job))
     return scan_shard(subject, examples, ScanOptions(**options), share)

@@ -24,7 +24,7 @@ MAX_SAVE_SECONDS = 2
 _PAGE_START = b'<!doctype html>\n<html lang="en">\n<head>'
 _PAGE_END = re.compile(rb"</main>\s*</body>\s*</html>\s*\Z")
 _MARKDOWN_START = re.compile(rb"(\*\*Out of date: [^\n]*\n\n)?## Audit of ")
-_LINKED_FOLDER = re.compile(rb'<a href="(\d+-[a-z0-9-]*)/report\.html">')
+_LINKED_FOLDER = re.compile(rb'<a href="(\d+-[a-z0-9-]*)/(?:report|monitor)\.html">')
 _DATA_LINE = re.compile(rb'^data = "(pairs(?:-\d+)?/[a-z0-9-]+\.[a-z]+)"\r?$', re.MULTILINE)
 
 

@@ -16,7 +16,8 @@ from claimcard.core.site import check_span_name
 from claimcard.data.columns import Column
 from claimcard.data.words import is_unspaced
 
-Answers = tuple[str | int, ...]
+Answer = str | int | tuple[str | int, ...]  # A tuple is a set of alternatives, whose probabilities add.
+Answers = tuple[Answer, ...]
 
 
 class Span(NamedTuple):
@@ -66,25 +67,44 @@ def _per_row_list(values: Any, rows: int, where: str) -> list[Any]:
 def _validate_answers(answers: Any, rows: int) -> list[Answers]:
     checked: list[Answers] = []
     for row, entry in enumerate(_per_row_list(answers, rows, "answers")):
-        options = entry.tolist() if hasattr(entry, "tolist") else entry
-        if not isinstance(options, list | tuple) or len(options) < 2 or not all(map(_is_answer, options)):
+        options = _as_plain(entry)
+        options = list(map(_as_answer, options)) if isinstance(options, list | tuple) else []
+        if len(options) < 2 or None in options:
             raise InputError(
                 f"The answers of input {row} are {entry!r:.60}. Give each input at least two answers, such as (' "
                 "John', ' Mary'). If all inputs share their answers, use Subject(answers=...) or --answer."
             )
-        if len(set(options)) < len(options):
-            raise InputError(f"Input {row} has the same answer twice: {options!r:.60}. Give different answers.")
+        if len(set(members := members_of(options))) < len(members):
+            raise InputError(f"Input {row} has the same answer twice: {entry!r:.60}. Give different answers.")
         if checked and len(options) != len(checked[0]):
             raise InputError(
                 f"Input {row} has {len(options)} answers, and input 0 has {len(checked[0])}. Give every input the same "
                 "number."
             )
-        checked.append(tuple(answer if isinstance(answer, str) else int(answer) for answer in options))
+        checked.append(tuple(options))
     return checked
 
 
-def _is_answer(value: Any) -> bool:
-    return (isinstance(value, str) and value != "") or (isinstance(value, Integral) and int(value) >= 0)
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_answer(value: Any, may_be_a_set: bool = True) -> Answer | None:
+    """Return a text, a token id, or a sorted set of them. None if the value is none of these."""
+    value = _as_plain(value)
+    if may_be_a_set and isinstance(value, list | tuple | set | frozenset):
+        members: list[Any] = sorted((_as_answer(member, may_be_a_set=False) for member in value), key=repr)
+        if not members or None in members:
+            return None
+        return tuple(members) if len(members) > 1 else members[0]
+    if isinstance(value, Integral):
+        return int(value) if int(value) >= 0 else None
+    return value if isinstance(value, str) and value else None
+
+
+def members_of(answers: Sequence[Any]) -> tuple[str | int, ...]:
+    """Return the answers in order, with each set replaced by its members."""
+    return tuple(member for answer in answers for member in (answer if isinstance(answer, tuple) else [answer]))
 
 
 def _locate(piece: Any, parts: Sequence[str], where: str) -> Span:
@@ -158,14 +178,15 @@ def _needs_space(text: str, answer: str | int) -> bool:
     return (text[-1].isalnum() or text[-1] in ",.:;?!") and not continues_a_number
 
 
-def answers_for_text(text: str, marks: Marks) -> Answers:
-    """Return a row's answers as continuations of `text`, to which any chat template has already been applied."""
+def answers_for_text(text: str, marks: Marks) -> tuple[str | int, ...]:
+    """Return the members of a row's answers as continuations of `text`, which has any chat template applied."""
+    members = members_of(marks.answers)
     if marks.from_a_file:
-        return tuple(f" {answer}" if _needs_space(text, answer) else answer for answer in marks.answers)
-    for answer in marks.answers:
+        return tuple(f" {answer}" if _needs_space(text, answer) else answer for answer in members)
+    for answer in members:
         if _needs_space(text, answer) and text[-1].isalpha():
             raise InputError(
                 f"The answer {answer!r} would be joined to the last word of {text[-40:]!r}. Begin it with a space, as "
                 f"in {f' {answer}'!r}. To continue a word, pass a token id."
             )
-    return marks.answers
+    return members

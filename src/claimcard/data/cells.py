@@ -196,9 +196,10 @@ def read_answers(table: FileTable, names: Sequence[str]) -> list[Any]:
     rows = []
     for row, cell in enumerate(table.column(name)):
         answers = _parse_json_list(table, name, row, cell, example)
-        if not all(type(answer) in (str, int, float) for answer in answers):
+        sets = [answer if isinstance(answer, list) else [answer] for answer in answers]
+        if not all(type(member) in (str, int, float) for members in sets for member in members):
             raise InputError(f"In {table.where(row)}, {name!r} holds {cell!r:.60}. Write each answer as a string.")
-        rows.append(list(map(str, answers)))
+        rows.append([list(map(str, members)) for members in sets])
     return rows
 
 

@@ -143,6 +143,7 @@ class Examples:
             and `by` columns if it accepts them, but never the label or id columns.
         answers: For a language model, the answers for each input, such as `(" John", " Mary")`. They override the
             subject's answers. A pair's members are scored on the same answers, in the order of its first member.
+            An answer may be a list of alternatives, whose probabilities add.
         keep_answer_order: Whether each member is instead scored on its answers in its own order, because the change
             relabels the options, as when two responses exchange the letters A and B.
         spans: Maps a name to a substring of each text. A site can then refer to it as `@name`. A substring that occurs

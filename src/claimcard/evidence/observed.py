@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+from scipy.special import expit
 
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
@@ -119,6 +120,18 @@ class Observed:
     def sigma(self) -> Floats:
         """The logits' standard deviation, `[tested outputs]`, which is the unit of effects."""
         return self.baseline.sigma[0]
+
+    @cached_property
+    def share_unit(self) -> Floats:
+        """The unit of each output's change in a share of an effect, `[tested outputs]`.
+
+        It is σ, except for classes that are less probable than those that the model predicts. Their squared changes
+        are weighted by their probability, so that many negligible classes cannot outweigh the few that matter.
+        """
+        if not self.outputs.picks_one:
+            return self.sigma
+        probabilities = expit(self.logits).mean(0) + 1e-12
+        return self.sigma / np.sqrt(np.minimum(probabilities / probabilities[self.bounds.leading].min(), 1))
 
     @cached_property
     def concept(self) -> Indices:

@@ -13,6 +13,7 @@ from claimcard.core.stats import Confidence, Jackknife, blocks_of, jackknife_var
 
 ANY_ANSWER = "an answer"  # The `decision` of a flip rate that is pooled over mutually exclusive classes.
 NO_EFFECT = 1e-3
+MIN_CARRIED_SHARE = 0.5
 MAX_MISS = 0.5  # The largest relative error at which a change counts as reproducing the whole effect.
 UNBOUNDED = 10.0  # Stored numbers must be finite, so a bound of ±1000% means unbounded.
 
@@ -277,6 +278,11 @@ def bounded_share(part: Floats, whole: Floats, groups: Indices, edit_error: floa
     error = np.sqrt(jackknife_variance(slopes) + edit_error**2)
     estimate = Confidence(jackknife.degrees).signed(slopes[0], error).at(0)
     return Share(estimate.value, max(estimate.low, -UNBOUNDED), min(estimate.high, UNBOUNDED))
+
+
+def carries(share_low: float, miss: float) -> bool:
+    """Whether a candidate carries an effect: over half of it on average, and also closely from pair to pair."""
+    return share_low > MIN_CARRIED_SHARE and miss <= MAX_MISS
 
 
 def relative_miss(part: Floats, whole: Floats) -> float:

@@ -14,10 +14,10 @@ import torch
 from claimcard.core import progress
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
-from claimcard.evidence.card.claims import MIN_CARRIED_SHARE
 from claimcard.evidence.card.findings import CandidateResult, Comparison, Entry, Finding, Profile, StoredSubspace
 from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.records import MAX_MISS, NO_EFFECT, Effect, relative_miss
+from claimcard.evidence.probes import best_auc
+from claimcard.evidence.records import MAX_MISS, MIN_CARRIED_SHARE, NO_EFFECT, Effect, relative_miss
 from claimcard.mechanism.candidates.experiment import Experiment, Patched, patch_candidates, repeat_experiment
 from claimcard.mechanism.candidates.fitting import Fitting, patch_each
 from claimcard.mechanism.candidates.request import Request
@@ -118,15 +118,14 @@ def _best_of_source(
 
 def _comparison_entry(runner: Runner, contender: Contender) -> Entry:
     experiment = contender.experiment
-    held_out_miss = relative_miss(experiment.held_out.within, experiment.held_out.whole)
     return Entry(
         source=contender.name,
         rank=experiment.subspace.rank,
         units=experiment.candidate.units,
         choosing_miss=contender.choosing_miss,
         **experiment.held_out.share.figures("share"),
-        miss=held_out_miss,
-        carries=held_out_miss <= MAX_MISS,
+        miss=experiment.held_out.miss,
+        carries=experiment.held_out.carries,
         controls=run_check(runner, experiment, "controls"),
     )
 
@@ -235,14 +234,19 @@ def _decodability(observed: ObservedStates, measured: MeasuredSite, request: Req
 def candidate_result(experiment: Experiment) -> CandidateResult:
     share = experiment.held_out.share
     decoding = experiment.decoding(experiment.coordinates())
+    auc, low, high = decoding[:3] if decoding else (None, None, None)
+    if decoding and (scores := experiment.own_scores) is not None:
+        held_out = experiment.fitting.split.held_out
+        auc, low, high = best_auc(scores[held_out, None], experiment.observed.targets.take(held_out))
     return CandidateResult(
         own=experiment.is_user_supplied,
         share=share.value,
         low=share.low,
         high=share.high,
-        auc=decoding.auc if decoding else None,
-        auc_low=decoding.low if decoding else None,
-        auc_high=decoding.high if decoding else None,
+        miss=experiment.held_out.miss,
+        auc=auc,
+        auc_low=low,
+        auc_high=high,
     )
 
 

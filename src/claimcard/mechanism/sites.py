@@ -193,7 +193,7 @@ def _initial_sample_size(observed: ObservedStates, focus: Flags | None) -> int:
     size = max(observed.effort.initial_pairs, MIN_PAIRS_PER_CONTRAST * len(observed.swaps.names))
     if focus is None or not observed.is_paired:
         return size
-    changes = (swapped_logits(observed) - observed.logits[observed.swaps.rows]) / observed.sigma
+    changes = (swapped_logits(observed) - observed.logits[observed.swaps.rows]) / observed.share_unit
     squares = (changes**2).sum(1)
     while size < observed.swaps.units and squares[observed.sample(size)].mean() < MIN_SAMPLED_EFFECT * squares.mean():
         size *= 2

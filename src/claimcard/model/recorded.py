@@ -19,6 +19,7 @@ from claimcard.model.outputs import EMPTY, OperatingPoint, Prediction
 from claimcard.model.replies import Reply, ReplyReader
 from claimcard.model.scores import MAX_LABELS
 
+MAX_STRAY_SHARE = 0.01
 MAX_CLASS_WORDS = 4  # A longer cell is a text, and not a category.
 RANK_WORDS = ("rank", "position", "place")
 
@@ -118,6 +119,7 @@ class Recorded:
         if not numbers and (output or point.is_given):
             raise InputError(f"{self.column!r} holds decisions, not scores. Leave out threshold, top and output.")
         if not (numbers and is_score) and (examples.pair or len(distinct) <= 2 or len(numbers) < len(cells)):
+            self._check_stray_cells(cells, len(numbers))
             note = (
                 f"The numbers in {self.column!r} were read as classes. For scores, declare output='value' (--output)."
             )
@@ -139,6 +141,16 @@ class Recorded:
         if self._best == "lowest":
             return Prediction(-np.array(numbers)[:, None], [f"−{self.column}"]), "value", []
         return Prediction(np.array(numbers)[:, None]), output or "value", []
+
+    def _check_stray_cells(self, cells: list[Any], numbers: int) -> None:
+        """Refuse a rare word among numbered classes, which may be a class, but also an error such as #DIV/0!."""
+        strays = [cell for cell in cells if cell is not None and not (isinstance(cell, float) and math.isfinite(cell))]
+        for cell, count in Counter(strays).items():
+            if 2 * numbers > len(cells) and count <= max(1, MAX_STRAY_SHARE * len(cells)):
+                raise InputError(
+                    f"{self.column!r} holds numbers, but {count} of its cells hold {cell!r:.40}. Correct them, or list "
+                    "the possible outputs with answers= (--answer), so that any other counts as unparseable."
+                )
 
     def _classes(self, cells: list[Any]) -> Prediction:
         texts = merge_spellings(

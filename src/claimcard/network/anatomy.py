@@ -9,6 +9,7 @@ import torch
 from claimcard.core.arrays import Floats, Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
+from claimcard.data.annotations import Answers, members_of
 from claimcard.data.rows import Rows
 from claimcard.model.outputs import OperatingPoint, Outputs, Prediction
 from claimcard.model.subject import Subject
@@ -21,8 +22,8 @@ from claimcard.network.engine.session import Session
 from claimcard.network.inputs.truncation import truncation_of
 from claimcard.network.inspection import nonlinearity_after
 from claimcard.network.tracing.heads import attention_sites
-from claimcard.network.tracing.hook_names import Sublayer, sublayers
 from claimcard.network.tracing.hook_points import HookPoint, concatenated_heads
+from claimcard.network.tracing.residual_stream import Sublayer, mlp_sites, sublayers
 
 
 class NetworkFacts:
@@ -76,7 +77,8 @@ class NetworkFacts:
     def answer_lengths(self) -> Indices | None:
         """Each answer's number of tokens, `[rows, answers]`, or None if the lengths are the same in every row."""
         inputs = self.inputs
-        if self.subject.interface.judge or not (inputs.inputs.has_answers and inputs.has_long_answers):
+        has_own_long_answers = inputs.inputs.has_answers and inputs.has_long_answers
+        if self.subject.interface.judge or not has_own_long_answers or inputs.answer_sets is not None:
             return None
         lengths = np.array([[len(answer) for answer in inputs.answers_of(row)] for row in range(len(inputs))])
         return lengths if np.ptp(lengths, axis=0).any() else None
@@ -162,8 +164,11 @@ class NetworkFacts:
     def attention_sites(self) -> list[Site]:
         return attention_sites(self.trace)
 
-    def sublayers(self, needs_all: bool = True) -> list[Sublayer]:
-        return sublayers(self.trace, needs_all)
+    def mlp_sites(self) -> list[Site]:
+        return mlp_sites(self.trace)
+
+    def sublayers(self) -> list[Sublayer]:
+        return sublayers(self.trace)
 
     def concatenated_heads(self, attention: Site) -> tuple[Site, int]:
         """Return the site with an attention module's concatenated heads, and the width of one head."""
@@ -224,10 +229,10 @@ def output_names(subject: Subject, inputs: Rows) -> list[str] | None:
     """Return a language model's answers, or the class names in the model's configuration."""
     if subject.interface.judge:
         return ["the judge's score"]
-    answers = subject.answers
+    answers: Answers = subject.answers
     if inputs.marks and inputs.has_answers:
         answers = inputs.marks[0].answers
-        if any(marks.answers != answers for marks in inputs.marks):
+        if members_of(answers) != answers or any(marks.answers != answers for marks in inputs.marks):
             return [f"answer {number}" for number in range(1, len(answers) + 1)]
     if answers:
         return [str(answer) for answer in answers]

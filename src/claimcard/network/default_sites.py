@@ -85,7 +85,9 @@ def default_sites(session: Session) -> list[Site]:
     stacks = _group_by_stack(session, sites)
     positions: dict[Site, Any] = {}
     for stack in stacks:
-        predicts_next_token = session.encoded.continued and stack is stacks[-1]
+        # Answers may also be class indices, so any other model's position is measured.
+        is_generative = huggingface.is_causal_lm(trace.module) or session.encoded.decoder
+        predicts_next_token = is_generative and session.encoded.continued and stack is stacks[-1]
         position = "last" if predicts_next_token else _readout_position(session, stack[-1])
         positions |= dict.fromkeys(stack, position)
     if session.encoded.interface.judge:

@@ -18,6 +18,10 @@ from claimcard.network.huggingface import has_stock_forward
 BACKWARD_BATCH_SIZE = 8  # The batch size of a backward pass.
 
 
+class StopPass(BaseException):
+    """Ends a pass early. It is a `BaseException`, so that a model's own `except Exception` does not catch it."""
+
+
 class _LogitsFirst(tuple[Any, ...]):
     """The result of a transformers model with `return_dict=False`: an optional loss, the logits, and then extras."""
 

@@ -91,9 +91,7 @@ def token_types(encoded: Encoded, site: Site, rows: Indices) -> Indices | None:
 
 def vocabulary_session(session: Session, inputs: Rows, pair: Indices | None = None) -> Session:
     """Return a session on these inputs whose outputs are the language model's logits for every token."""
-    interface = replace(session.encoded.interface, answers=(), score=None, generate=None, judge=None)
-    marks = inputs.marks and [replace(row_marks, answers=()) for row_marks in inputs.marks]
-    return Session(Encoded(interface, replace(inputs, marks=marks), pair))
+    return Session(session.encoded.without_answers(inputs, pair))
 
 
 def nonlinearity_after(trace: Trace, point: HookPoint) -> str | None:
@@ -125,7 +123,8 @@ def run_rotated(session: Session, edit: RotateThrough, rows: Indices) -> Tensor:
     for batch in session.encoded.batches(rows, session.trace.tokens_per_batch()):
         with hook_sites(module, visits), watcher:
             columns = [call.scores(call.forward(module), session.encoded.interface.score) for call in batch.calls]
-        scores.update(zip(batch.items.tolist(), torch.cat(columns, 1), strict=True))
+        by_answer = session.encoded.by_answer(torch.cat(columns, 1), batch.rows)
+        scores.update(zip(batch.items.tolist(), by_answer, strict=True))
     return torch.stack([scores[item] for item in range(len(rows))])
 
 

@@ -7,6 +7,7 @@ the model runs.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -20,7 +21,7 @@ from claimcard.model.protocol import OutputRunner
 from claimcard.network.edits import RotateThrough, Run
 from claimcard.network.engine.capture import ScoreTable
 from claimcard.network.engine.replies import ReplySession, session_for
-from claimcard.network.engine.session import Session
+from claimcard.network.engine.session import Reduce, Session
 from claimcard.network.engine.sharding import capture_on_workers, generate_on_workers
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inspection import run_rotated, vocabulary_session
@@ -54,11 +55,13 @@ class Captured(Mapping[Site, Tensor]):
 class Runner(OutputRunner, Protocol):
     """A network with its inputs, which can also be run under edits."""
 
-    def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
+    def run(
+        self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False, reduce: Reduce | None = None
+    ) -> Tensor:
         """Return the raw outputs under each run's edits, `[runs, rows, outputs]`.
 
-        With `vocabulary`, a language model's outputs are the logits of every next token. If gradients are enabled, they
-        flow to the edits' tensors and never to the weights.
+        With `vocabulary`, a language model's outputs are the logits of every next token, which `reduce` may replace
+        batch by batch. If gradients are enabled, they flow to the edits' tensors and never to the weights.
         """
 
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
@@ -77,15 +80,19 @@ class ModuleRunner:
         self._data = data
         self._has_run = False
 
-    def run(self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False) -> Tensor:
-        session = self._session
-        if vocabulary:
-            session = vocabulary_session(session, session.encoded.inputs, session.encoded.pair)
+    def run(
+        self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False, reduce: Reduce | None = None
+    ) -> Tensor:
+        session = self._vocabulary_session if vocabulary else self._session
         match runs:
             case [(RotateThrough() as rotation,)]:
                 return run_rotated(session, rotation, rows)[None]
         with evaluation_mode(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
-            return session.run(runs, rows)
+            return session.run(runs, rows, reduce)
+
+    @cached_property
+    def _vocabulary_session(self) -> Session:
+        return vocabulary_session(self._session, self._session.encoded.inputs, self._session.encoded.pair)
 
     def outputs(self, rows: Indices) -> Floats:
         # The first pass goes through `capture`, which shards it across the workers and opens the cache.

@@ -16,7 +16,8 @@ from claimcard.research.abstraction.results import AlignmentSearch, InterchangeA
 from claimcard.research.geometry.results import LayerMap, Measures, View
 from claimcard.research.readout import results
 from claimcard.research.steering.result import SteeringSweep
-from claimcard.workflows.gate.diff import Difference
+from claimcard.workflows.diff.procedure import Difference
+from claimcard.workflows.monitor.result import Monitor
 from claimcard.workflows.repair.result import Repair
 from claimcard.workflows.screen.result import Screen
 
@@ -32,6 +33,7 @@ RESULTS: tuple[type[Result], ...] = (
     Decoding,
     Screen,
     Repair,
+    Monitor,
     Profile,
     Difference,
     results.LeaveOneOut,

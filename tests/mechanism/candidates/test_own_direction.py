@@ -159,3 +159,28 @@ def test_the_command_takes_a_saved_vector(command, tmp_path):
     options = ["--site=transformer.h.1@last", "--candidate=direction.npy", "--out=out"]
     assert command("audit", "model", "data.csv", *columns, *options)[0] == 0
     assert cc.load("out").subspace.write[:, 0].tolist() == pytest.approx(np.arange(32) / np.linalg.norm(np.arange(32)))
+
+
+def test_a_direction_that_misses_each_pairs_effect_does_not_carry_it():
+    """The concept moves one feature by a constant, and another by a random amount of mean zero."""
+    model = tiny.formula(
+        lambda state: state.sum(1), lambda x: torch.stack([x[:, 0], x[:, 1], 0.75 * x[:, 1] * x[:, 2]], 1)
+    )
+    card = cc.audit(model, EXAMPLES, ["state"], candidate=[np.eye(3)[1], "mean_shift"])
+    assert (card.candidate.share, card.candidate.miss) == pytest.approx((0.64, 0.6), abs=0.06)
+    assert (card.candidate_verdict, card.profile["mediation"].status) == ("partial", "failed")
+    assert not any(entry.carries for entry in card.comparison.entries)
+
+
+def test_improbable_classes_do_not_dilute_a_share():
+    def logits(left, right):
+        likely = left[:, :1] + 0.85 * left[:, 1:2] + 0.15 * right[:, 1:2]
+        return torch.cat([likely, -likely, -30 + (likely.abs() + 5 * right[:, 1:2]).expand(-1, 98)], 1)
+
+    card = cc.audit(tiny.Branches(logits), EXAMPLES, ["left"])
+    assert card.sites["left"].swap_share == pytest.approx(0.85, abs=0.005)
+
+
+def test_class_indices_as_answers_leave_the_default_sites_at_the_class_token():
+    subject = cc.Subject(tiny.model("vit", num_labels=5), answers=(0, 1))
+    assert {site.position for site in subject.sites(tiny.inputs("vit"))} == {"first"}

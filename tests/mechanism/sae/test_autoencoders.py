@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -91,3 +92,20 @@ def test_a_trained_autoencoder_states_its_dtype_as_sae_lens_does(superposition, 
     superposition[-1].save(tmp_path)
     ours, theirs = (json.loads((folder / "cfg.json").read_bytes()) for folder in (tmp_path, SAVED / "topk"))
     assert ours["dtype"] == theirs["dtype"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_refused"),
+    [
+        ({"signed": True}, True),
+        ({"use_bias": False}, True),
+        ({"activation_fn_kwargs": {"postact_fn": "tanh"}}, True),
+        ({"signed": False, "lr": 0.1, "hook_point_layer": 3, "metadata": {"author": "x"}}, False),
+    ],
+)
+def test_a_setting_that_may_change_the_features_is_refused(settings, is_refused, tmp_path):
+    cc.train_autoencoder(torch.randn(64, 4), features=8, k=2, steps=1).save(tmp_path)
+    config = tmp_path / "cfg.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(cc.InputError, match=next(iter(settings))) if is_refused else nullcontext():
+        assert len(cc.SparseAutoencoder.load(tmp_path).directions) == 8

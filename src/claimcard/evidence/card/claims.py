@@ -9,11 +9,10 @@ from claimcard.evidence.card.card import Boundary, Rung, SiteResult
 from claimcard.evidence.card.findings import CandidateResult, CandidateVerdict, Profile
 from claimcard.evidence.measurements import CLEARED, USE, ModelEvidence, Verdict
 from claimcard.evidence.options import DECISIONS
-from claimcard.evidence.records import Share
+from claimcard.evidence.records import MAX_MISS, MIN_CARRIED_SHARE, Share, carries
 from claimcard.evidence.verdict.counts import format_upper_bound
 from claimcard.evidence.verdict.sentences import concept_phrase
 
-MIN_CARRIED_SHARE = 0.5
 MAX_INERT_SHARE = 0.25
 MIN_SWAP_SHARE = 0.8
 HAS_AN_EFFECT = (*USE, Verdict.CONFIDENCE_ONLY)
@@ -137,9 +136,8 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
     if rung in (None, "visible"):
         return f"{'the given subspace was not' if is_own else 'no linear probe was'} shown to decode it"
     auc = profile["shuffled_labels"]["auc"]
-    decodable = (
-        f"it is {'decodable from the given subspace' if is_own else 'linearly decodable'} (held-out AUC {auc:.2f})"
-    )
+    how = "decodable from the given subspace, with a fitted sign" if is_own else "linearly decodable"
+    decodable = f"it is {how} (held-out AUC {auc:.2f})"
     if rung == "decodable":
         return decodable
     if rung == "stable":
@@ -167,7 +165,7 @@ def _about_candidate(profile: Profile, rung: str | None) -> str:
 
 
 def sufficiency(
-    rungs: list[Rung], decision: str | None, verdict: Verdict, evidence: ModelEvidence
+    rungs: list[Rung], decision: str | None, verdict: Verdict, evidence: ModelEvidence, profile: Profile
 ) -> tuple[bool | None, str]:
     """Return whether the evidence is enough for the user's decision, and a sentence that explains why."""
     top = highest_rung(rungs)
@@ -182,6 +180,11 @@ def sufficiency(
         )
     if evidence.design == "unpaired" and decision in ("release", "general"):
         return False, f"Without pairs, the evidence is not enough for {decision!r}: confounding is not excluded."
+    if decision == "monitor" and _supports(rungs, decision):
+        finding = profile["monitoring"]
+        is_enough = finding.status == "passed"
+        link = "and the probe is" if is_enough else "but the probe is not shown to be"
+        return is_enough, f"{reached}, {link} enough for 'monitor', which needs a recall above half. {finding.summary}"
     if _supports(rungs, decision):
         return True, f"{reached}, which is enough for {decision!r}: {step.meaning}."
     needed = rungs if decision == "explore" else rungs[1:]  # `visible` blocks no other rung.
@@ -223,7 +226,7 @@ def decide_candidate(candidate: CandidateResult, site: SiteResult, profile: Prof
         is_small = profile["patch"].figures.get("inside")
         return "inert" if is_small and site.verdict is not Verdict.INCONCLUSIVE else "inconclusive"
     if candidate.low > MIN_CARRIED_SHARE:
-        return "carries"
+        return "carries" if carries(candidate.low, candidate.miss or 0) else "partial"
     if candidate.low >= -MAX_INERT_SHARE and candidate.high <= MAX_INERT_SHARE:
         return "inert"
     if candidate.low > MAX_INERT_SHARE and candidate.high <= MIN_CARRIED_SHARE:
@@ -238,6 +241,8 @@ def headline(
     text = finding(verdict, candidate, site, profile, concept_phrase(concept), site.name)
     if candidate.auc is not None:
         text += f", and it separates the concept's values with an AUC of {candidate.auc:.2f}"
+        if (candidate.auc_high or 1) < 0.5:
+            text += ", so its sign is inverted"
     return " ".join([f"{text}.", *caveats(verdict, site, profile)])
 
 
@@ -253,6 +258,8 @@ def finding(
         return f"The test of {yours.lower()} is inconclusive: {place} shows no effect for it to carry"
     if verdict == "carries":
         return f"{yours} carries {share}"
+    if verdict == "partial" and candidate.low > MIN_CARRIED_SHARE and (candidate.miss or 0) > MAX_MISS:
+        share += f" on average, but misses the effect on each pair by {candidate.miss:.0%}"
     if verdict == "inconclusive":
         return f"The test of {yours.lower()} is inconclusive: it accounts for {share}"
     return f"{yours} {'is inert' if verdict == 'inert' else 'has a partial role'}: it accounts for {share}"

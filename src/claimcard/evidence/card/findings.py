@@ -123,13 +123,16 @@ class CandidateResult(Record):
     Attributes:
         own: Whether the user supplied the subspace.
         share, low, high: Its share of the site's effect. Bounds of ±10 mean that the site shows no effect.
-        auc, auc_low, auc_high: How well its coordinates alone predict the concept, within labels.
+        miss: Its relative distance from the site's effect, as in `Entry`. None on cards of earlier releases.
+        auc, auc_low, auc_high: How well its coordinates alone predict the concept, within labels. The user's vector or
+            linear model keeps its sign, so its AUC is under 0.5 if it points to the concept's first value.
     """
 
     own: bool
     share: float
     low: float
     high: float
+    miss: float | None = None
     auc: float | None
     auc_low: float | None
     auc_high: float | None

@@ -13,8 +13,9 @@ from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.site import Site
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.records import NO_EFFECT, Share, bounded_share, effect_size, share
+from claimcard.evidence.records import NO_EFFECT, Share, bounded_share, carries, effect_size, relative_miss, share
 from claimcard.mechanism.candidates.fitting import Candidate, Fitting, changes_in_sigmas
+from claimcard.mechanism.candidates.request import LINEAR_MODEL, VECTOR
 from claimcard.mechanism.candidates.sources import fit_candidate
 from claimcard.mechanism.diagnostics import HeldOutProbe, held_out_probe
 from claimcard.mechanism.interventions import resampled_shifts
@@ -58,6 +59,14 @@ class Patched:
         if not self.site_has_effect:
             return Share()
         return bounded_share(self.within, self.whole, self.groups, self.error.share)
+
+    @property
+    def miss(self) -> float:
+        return relative_miss(self.within, self.whole)
+
+    @property
+    def carries(self) -> bool:
+        return carries(self.share.low, self.miss)
 
     def share_of(self, change: Floats, reference: Floats | None = None) -> Share:
         """Return the fraction of the site's effect, or of `reference`, that a change on these swaps reproduces."""
@@ -142,6 +151,14 @@ class Experiment:
         split = self.fitting.split
         return held_out_probe(self.observed, features, split.fit, split.held_out, self.measured.probe.penalty)
 
+    @property
+    def own_scores(self) -> Floats | None:
+        """`[rows]`: the scores of the user's probe of a binary concept. Unlike a subspace, a probe has a sign."""
+        origin = self.subspace.origin
+        is_probe = self.is_user_supplied and origin and origin.method in (VECTOR, LINEAR_MODEL)
+        is_binary = self.subspace.rank == self.observed.targets.classes.shape[1] == 1
+        return self.coordinates()[:, 0] if is_probe and is_binary else None
+
     def later_sites(self) -> list[Site]:
         return self.observed.model.sites_after(self.site, self.observed.sites)
 
@@ -165,7 +182,7 @@ def patch_candidates(
         runner, observed, [*edits, *(fittings[index].patch(swaps, None) for index in unmeasured)], swaps
     )
     within = changes[: len(edits)]
-    whole = (np.stack([site.after[test] for site in sites]) - observed.logits[swaps.rows]) / observed.sigma
+    whole = (np.stack([site.after[test] for site in sites]) - observed.logits[swaps.rows]) / observed.share_unit
     whole[unmeasured] = changes[len(edits) :]
 
     experiments = []

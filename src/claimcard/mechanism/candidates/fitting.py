@@ -111,7 +111,7 @@ def against_refits(fitting: Fitting, subspace: Subspace, fit: str) -> Candidate:
 
 def changes_in_sigmas(runner: Runner, observed: ObservedStates, runs: Sequence[Edit | Run], swaps: Swaps) -> Floats:
     """`[runs, swaps, outputs]`, in σ: each run's change in the outputs of these swaps' rows."""
-    return changes_under(runner, observed, runs, swaps.rows) / observed.sigma
+    return changes_under(runner, observed, runs, swaps.rows) / observed.share_unit
 
 
 def patch_each(runner: Runner, fitting: Fitting, subspaces: Sequence[Subspace | None], swaps: Swaps) -> Floats:

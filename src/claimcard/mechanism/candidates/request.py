@@ -76,6 +76,8 @@ def _from_estimator(estimator: Any) -> Subspace:
     if not weights.any():
         raise InputError(f"The weights of this {type(final).__name__} are all zero. Fit it with a smaller penalty.")
     basis = span(to_floats(weights).T, RANK_TOLERANCE * np.linalg.norm(weights, 2))  # [z, k]
+    if basis.shape[1] == 1 and weights[-1] @ basis[:, 0] < 0:  # Point to the last class, as the estimator does.
+        basis = -basis
     if not transforms:
         return Subspace(basis, basis)
     matrix = _linear_map(transforms)  # [d, z]

@@ -30,7 +30,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
 
     added, pushed = changes_in_sigmas(runner, observed, [natural, push], swaps)
     added_share = experiment.held_out.share_of(added)
-    push_size = observed.baseline.movement(swaps.rows, pushed * observed.sigma, tests=1)
+    push_size = observed.baseline.movement(swaps.rows, pushed * observed.share_unit, tests=1)
     return measured(
         f"Adding the natural dose changes the output by {effect_size(added):.2f}σ, "
         f"{added_share} of the site's effect. Adding "

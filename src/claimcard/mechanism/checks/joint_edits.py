@@ -23,7 +23,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
 
     # Measure the input effect with no erasure, with each erasure alone, and with all of them.
     both_members = np.append(swaps.rows, swaps.towards)
-    logits = logits_under(runner, observed, [(), *erasures, tuple(erasures)], both_members) / observed.sigma
+    logits = logits_under(runner, observed, [(), *erasures, tuple(erasures)], both_members) / observed.share_unit
     intact, *erased = logits[:, len(swaps) :] - logits[:, : len(swaps)]
     if effect_size(intact) <= NO_EFFECT:
         return not_run("The concept has no effect for any set of edits to remove.")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from claimcard.evidence.card.claims import MIN_CARRIED_SHARE
 from claimcard.evidence.card.findings import Finding, judged, not_run
+from claimcard.evidence.records import MIN_CARRIED_SHARE
 from claimcard.evidence.score_tests import Measured
 from claimcard.evidence.verdict.levels import Level, effect_level, exceeds_margin, shows_use, within_margin
 from claimcard.mechanism.candidates.experiment import Experiment
@@ -68,7 +68,7 @@ def _contrasts(runner: Runner, experiment: Experiment) -> dict[int, Measured]:
         return {}
     tested = held_out.take(np.sort(np.concatenate(enough)))
     swaps = tested.swaps
-    after = observed.logits[swaps.rows] + tested.within * observed.sigma
+    after = observed.logits[swaps.rows] + tested.within * observed.share_unit
 
     if observed.is_paired:
         placebo = placebo_logits(runner, observed, experiment.site, swaps.rows, experiment.subspace)

@@ -18,17 +18,15 @@ from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.evidence.comparisons import Swaps
-from claimcard.mechanism.interventions import logits_under
 from claimcard.mechanism.patching.cells import MapCell
-from claimcard.mechanism.patching.contrast import MainContrast
+from claimcard.mechanism.patching.contrast import Measurer
 from claimcard.mechanism.patching.result import Cell, EstimateCheck
-from claimcard.mechanism.states import ObservedStates
 from claimcard.network.anatomy import NetworkFacts
 from claimcard.network.edits import Patch, Read, Rescue, Run
 from claimcard.network.forward import BACKWARD_BATCH_SIZE, wrap_backward_errors
 from claimcard.network.runner import Runner
-from claimcard.network.tensors import loss_scores
 from claimcard.network.tracing.attention import contains_call
+from claimcard.network.tracing.residual_stream import Sublayer
 
 OUTPUT = "output"
 MAX_READ_BYTES = 2**28
@@ -42,12 +40,12 @@ class Paths:
 
     The sender is patched from its partner while every later sublayer is frozen at its unedited output, so the change
     travels only along the residual stream. With receivers, their activations are captured in that pass, and a second
-    pass patches them in and edits nothing else. `held` lists the sublayer outputs to freeze, in execution order.
+    pass patches them in and edits nothing else. `held` lists the sublayers to freeze, in execution order.
     """
 
     model: NetworkFacts
     receivers: tuple[Site, ...]
-    held: tuple[Site, ...]
+    held: tuple[Sublayer, ...]
 
     @classmethod
     def to(cls, model: NetworkFacts, receivers: Sequence[Site], through_mlps: bool) -> "Paths":
@@ -61,7 +59,7 @@ class Paths:
                 if contains_call(sublayer.module_call, point.module_call) and point.time > model.at(site).time:
                     site = replace(receiver, position=None, neuron=None)
             if not (through_mlps and sublayer.is_mlp):
-                held.append(site)
+                held.append(replace(sublayer, site=site))
         return cls(model, tuple(receivers), tuple(held))
 
     @property
@@ -72,21 +70,24 @@ class Paths:
         return not self.receivers or any(self._time(site) > self._time(cell.site) for site in self.receivers)
 
     def frozen_run(self, position: int | str | None, after: int = 0) -> Run:
-        """Freeze the sublayers that run after time `after`. With attention frozen, no other position can change."""
+        """Freeze the sublayers that run after time `after`, against a change at `position`."""
         before = max(map(self._time, self.receivers), default=np.inf)
-        frozen = [site for site in self.held if after < self._time(site) < before]
-        return tuple(Rescue(replace(site, position=position)) for site in frozen)
+        # Attention carries a change to other tokens, except from the last token of a causal model.
+        reached = position if position == "last" and self.model.predicts_next_token else "all"
+        frozen = [sublayer for sublayer in self.held if after < self._time(sublayer.site) < before]
+        return tuple(Rescue(replace(each.site, position=position if each.is_mlp else reached)) for each in frozen)
 
-    def logits(self, runner: Runner, observed: ObservedStates, cells: Sequence[MapCell], swaps: Swaps) -> Floats:
-        """`[cells, swaps, outputs]`: the logits when each cell is patched along its direct paths."""
+    def measure(self, runner: Runner, measurer: Measurer, cells: Sequence[MapCell]) -> list[Cell]:
+        """Measure the effect of editing each cell along its direct paths."""
+        swaps = measurer.swaps
         if not self.receivers:
-            return logits_under(runner, observed, [self._sender_edits(cell, swaps) for cell in cells], swaps.rows)
+            return measurer.cells([self._sender_edits(cell, swaps) for cell in cells])
         values_per_cell = (
             sum(self.model.at(site).width for site in self.receivers) * len(swaps) * self.model.inputs.longest
         )
         cells_per_batch = max(MAX_READ_BYTES // (4 * values_per_cell), 1)
         batches = [cells[start : start + cells_per_batch] for start in range(0, len(cells), cells_per_batch)]
-        return np.concatenate([self._two_pass_logits(runner, observed, batch, swaps) for batch in batches])
+        return [cell for batch in batches for cell in measurer.cells(self._second_passes(runner, batch, swaps))]
 
     def _time(self, site: Site) -> int:
         return self.model.at(site).time
@@ -95,9 +96,7 @@ class Paths:
         # Edits at one site apply in this order, so a receiver is read before it is frozen.
         return cell.patch(swaps), *reads, *self.frozen_run(cell.site.position, self._time(cell.site))
 
-    def _two_pass_logits(
-        self, runner: Runner, observed: ObservedStates, cells: Sequence[MapCell], swaps: Swaps
-    ) -> Floats:
+    def _second_passes(self, runner: Runner, cells: Sequence[MapCell], swaps: Swaps) -> list[Run]:
         reads = []
         for cell in cells:
             reached = [site for site in self.receivers if self._time(site) > self._time(cell.site)]
@@ -107,11 +106,11 @@ class Paths:
             swaps.rows,
         )
 
-        second_passes = []
+        second_passes: list[Run] = []
         for cell_reads in reads:
             patches = [Patch(read.site, [read.found[item] for item in range(len(swaps))]) for read in cell_reads]
             second_passes.append(tuple(patches))
-        return logits_under(runner, observed, second_passes, swaps.rows)
+        return second_passes
 
 
 def _at_sender_position(receiver: Site, sender: Site) -> Site:
@@ -132,10 +131,9 @@ def parse_receivers(to: Site | str | Iterable[Site | str]) -> list[Site]:
     return [] if is_output[0] else list(dict.fromkeys(map(Site.parse, targets)))
 
 
-def estimated_changes(
-    runner: Runner, contrast: MainContrast, cells: list[MapCell], swaps: Swaps, paths: Paths | None
-) -> Floats:
-    """`[cells, swaps]`: the first-order estimate of the change in the contrast's output."""
+def estimated_changes(measurer: Measurer, cells: list[MapCell], paths: Paths | None) -> Floats:
+    """`[cells, swaps]`: the first-order estimate of the change in the metric."""
+    swaps = measurer.swaps
     # Frozen sublayers block gradients. Each patch is applied after the freeze at its own site, so its dose gets one.
     holding: Run = paths.frozen_run("all") if paths else ()
     slopes: list[Tensor] = []
@@ -147,22 +145,11 @@ def estimated_changes(
             for cell, dose in zip(cells, doses, strict=True):
                 # `cell.dose` masks the cell's positions, and is scaled by one differentiable factor per row.
                 patches.append(cell.patch(batch, (torch.tensor(cell.dose[items]).t() * dose).t()))
-            (raw,) = runner.run([(*holding, *patches)], batch.rows)
+            values = measurer.metric.under([(*holding, *patches)], items)
             with wrap_backward_errors("Scan without a shortlist or an estimate."):
-                slopes += torch.autograd.grad(_contrast_logit(contrast, raw).sum(), doses)
+                slopes += torch.autograd.grad(values.sum(), doses)
             progress.advance((items[-1] + 1) / len(swaps))
     return to_floats(torch.cat(slopes, 1))
-
-
-def _contrast_logit(contrast: MainContrast, raw: Tensor) -> Tensor:
-    """A differentiable version of `Outputs.logits`, for the contrast's output."""
-    outputs = contrast.observed.outputs
-    scores = loss_scores(outputs, raw)
-    target = contrast.output + outputs.is_binary
-    if not outputs.exclusive:
-        return scores[:, target]
-    others = torch.arange(scores.shape[1]) != target
-    return scores[:, target] - scores[:, others].logsumexp(1)
 
 
 def cells_to_check(sizes: Floats, rng: np.random.Generator) -> Indices:

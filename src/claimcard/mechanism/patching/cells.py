@@ -4,18 +4,23 @@ Positions can be grouped into a few regions that have the same meaning in every 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from claimcard.core.arrays import Floats, Indices
+from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.evidence.comparisons import Swaps
 from claimcard.mechanism.states import ObservedStates
 from claimcard.network.anatomy import NetworkFacts
-from claimcard.network.edits import Patch
+from claimcard.network.edits import Patch, Read
+from claimcard.network.runner import Runner
 from claimcard.network.subspace import Subspace
 
 TEXT_REGIONS = ["first token", "before", "the difference", "next token", "after", "last token"]
@@ -28,6 +33,7 @@ IMAGE_REGIONS = [
 PADDING = -1
 
 MAX_TOKENS = 32
+ROWS_PER_READ = 32
 
 
 def region_names(model: NetworkFacts) -> list[str]:
@@ -85,6 +91,7 @@ class MapCell:
         row, column: The layer's name, and the column's index and name.
         name: The cell's site as text. A region that has no site syntax is given in brackets after its layer.
         dose: `[swaps]` or `[swaps, positions]`: 1 where the patch applies, and 0 elsewhere.
+        ablation: `[d]`: the activation that replaces the site's own, in place of the partner's.
     """
 
     row: str
@@ -93,9 +100,38 @@ class MapCell:
     site: Site
     subspace: Subspace | None
     dose: Floats
+    ablation: Tensor | None = None
 
     def patch(self, swaps: Swaps, dose: Tensor | None = None) -> Patch:
-        return Patch(self.site, None, self.subspace, donors=swaps.towards, dose=self.dose if dose is None else dose)
+        doses = self.dose if dose is None else dose
+        if self.ablation is None:
+            return Patch(self.site, None, self.subspace, donors=swaps.towards, dose=doses)
+        # With a position axis, every position is replaced. Without one, only their mean would be.
+        return Patch(self.site, self.ablation.expand(len(swaps), 1, -1), self.subspace, dose=doses)
+
+
+def zero_ablated(model: NetworkFacts, cells: Sequence[MapCell]) -> list[MapCell]:
+    return [replace(cell, ablation=torch.zeros(model.at(cell.site).width)) for cell in cells]
+
+
+def mean_ablated(runner: Runner, cells: Sequence[MapCell], swaps: Swaps, reference: Indices) -> list[MapCell]:
+    """Give each cell its mean activation, over the rows of the `reference` swaps and over the cell's positions."""
+    # The heads of a layer have the same site and positions, and so share one mean.
+    distinct = {(cell.site, cell.dose.tobytes()): cell for cell in cells}
+    totals: dict[Hashable, Any] = dict.fromkeys(distinct, 0.0)
+    counts = dict.fromkeys(distinct, 0.0)
+    for items in np.array_split(reference, math.ceil(len(reference) / ROWS_PER_READ)):
+        reads = {cell.site: Read(cell.site) for cell in distinct.values()}
+        runner.run([tuple(reads.values())], swaps.rows[items])
+        for (key, cell), (index, item) in product(distinct.items(), enumerate(items)):
+            states = reads[cell.site].found[index].cpu().double()  # [positions, d]
+            weights = np.resize(cell.dose[item], len(states))
+            totals[key] += torch.from_numpy(weights) @ states
+            counts[key] += weights.sum()
+    if missing := [cell.name for key, cell in distinct.items() if not counts[key]]:
+        raise InputError(f"No reference input has a position at {missing[0]!r}, so it has no mean. Omit reference.")
+    means = {key: totals[key] / counts[key] for key in distinct}
+    return [replace(cell, ablation=means[cell.site, cell.dose.tobytes()]) for cell in cells]
 
 
 def position_cells(observed: ObservedStates, swaps: Swaps, by_token: bool = True) -> list[MapCell]:

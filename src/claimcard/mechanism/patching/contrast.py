@@ -1,4 +1,4 @@
-"""The contrast with the largest input effect, which is the one that a scan or a feature ranking measures."""
+"""The contrast with the largest input effect, and the statistics of an edit's effect on its metric."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,18 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.core.arrays import Flags, Floats
+from claimcard.core.arrays import Flags, Floats, to_floats
 from claimcard.core.errors import InputError, check_at_least
+from claimcard.core.record import Value
 from claimcard.core.site import Site
 from claimcard.core.stats import Confidence, Jackknife, jackknife_variance
 from claimcard.data.examples import Examples
+from claimcard.evidence.bounds import estimate_mean
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.options import AuditOptions
 from claimcard.evidence.records import Effect
+from claimcard.evidence.score_tests import Baseline
 from claimcard.evidence.unpaired import input_contrasts
-from claimcard.mechanism.interventions import logits_under
+from claimcard.mechanism.patching.metrics import Metric, MetricChoice
 from claimcard.mechanism.patching.result import Cell
 from claimcard.mechanism.states import ObservedStates, SiteSetup, connect, observe_states
+from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
 from claimcard.network.edits import Edit, Run
 from claimcard.network.runner import Runner
@@ -43,23 +47,86 @@ class MainContrast:
             raise InputError("One half of the groups has no pair of this contrast. Add pairs, or use finer groups.")
         return swaps.take(swaps.sample(pairs, self.observed.rng("scanned pairs"), available))
 
-    def cell(self, swaps: Swaps, after: Floats) -> Cell:
-        """Measure the effect of the swaps from the logits after them."""
-        measured = self.observed.baseline.measure_contrast(swaps, after)
-        mean = measured.mean.at(self.output)
-        size = np.sqrt(max(measured.values["logit square"][self.output], 0))
-        sigma = self.observed.sigma[self.output]
-        directions = {name: measured.values[name][self.output] * sigma for name in ("forward", "backward")}
-        return Cell(mean=mean.value, low=mean.low, high=mean.high, r=size, **directions, **self._share(swaps, after))
+    def measure(
+        self,
+        runner: Runner,
+        swaps: Swaps,
+        metric: MetricChoice = "logit_diff",
+        is_ablation: bool = False,
+        has_answers: bool = True,
+    ) -> "Measurer":
+        """Prepare to measure edits of these swaps.
 
-    def _share(self, swaps: Swaps, after: Floats) -> dict[str, float]:
+        An ablation and a KL divergence refer to the clean inputs, so those become the contrast's first value. They are
+        the first value anyway, unless the second one comes first in every pair of the user's data.
+        """
+        values = self.effect.first, self.effect.second
+        given = self.observed.data.given_rows
+        if (is_ablation or metric == "kl") and ((given[swaps.rows] > given[swaps.towards]) == swaps.forward).all():
+            swaps, values = replace(swaps, forward=~swaps.forward), (values[1], values[0])
+        bound = Metric(metric, runner, self.observed, swaps, self.output, has_answers)
+        return Measurer(self, bound, swaps, values, is_ablation)
+
+
+class Measurer:
+    """Turns a metric's values under an edit into a `Cell`.
+
+    Attributes:
+        values: The contrast's first and second concept value.
+        before: `[swaps]`: the metric without edits.
+    """
+
+    def __init__(
+        self, contrast: MainContrast, metric: Metric, swaps: Swaps, values: tuple[Value, Value], is_ablation: bool
+    ) -> None:
+        self.metric = metric
+        self.swaps = swaps
+        self.values = values
+        self._contrast = contrast
+        self._is_ablation = is_ablation
+        observed = contrast.observed
+        group = observed.baseline.group
+        if metric.is_tested_output:
+            self._indexed, lengths = swaps, observed.model.answer_lengths
+            unedited, lengths = observed.logits[:, contrast.output], None if lengths is None else lengths[observed.rows]
+        else:
+            # The metric may depend on the pair, so each swap counts as a row. A pair's two swaps are adjacent.
+            self._indexed = replace(swaps, rows=np.arange(len(swaps)), towards=np.arange(len(swaps)) ^ 1)
+            unedited, lengths, group = to_floats(metric.unedited()), None, group[swaps.rows]
+        outputs = Outputs("value", [metric.name], bounded=False)
+        self._baseline = Baseline(outputs, unedited[:, None], group, observed.data.samples, lengths)
+        self.before = unedited[self._indexed.rows]
+        self._partners = unedited[self._indexed.towards]
+
+    def cells(self, edits: Sequence[Edit | Run]) -> list[Cell]:
+        runs = [edit if isinstance(edit, tuple) else (edit,) for edit in edits]
+        return [self.cell(after) for after in to_floats(self.metric.under(runs))] if runs else []
+
+    def cell(self, after: Floats) -> Cell:
+        """Measure an edit from the metric after it, `[swaps]`."""
+        return self._ablation(after) if self._is_ablation else self._patch(after)
+
+    def _patch(self, after: Floats) -> Cell:
+        measured = self._baseline.measure_contrast(self._indexed, after[:, None])
+        mean = measured.mean.at(0)
+        size = np.sqrt(max(measured.values["logit square"][0], 0))
+        directions = {name: measured.values[name][0] * self._baseline.sigma[0, 0] for name in ("forward", "backward")}
+        return Cell(mean=mean.value, low=mean.low, high=mean.high, r=size, **directions, **self._share(after))
+
+    def _ablation(self, after: Floats) -> Cell:
+        is_clean = self.swaps.forward
+        change = after - self.before
+        mean, low, high = estimate_mean(change[is_clean], self._baseline.group[self._indexed.rows[is_clean]])
+        size = np.sqrt((change[is_clean] ** 2).mean()) / self._baseline.sigma[0, 0]
+        # Both inputs of a pair change in one ablation, so the gap closes by the sum of their changes.
+        share = self._share(self.before + 2 * change)
+        return Cell(mean=mean, low=low, high=high, r=size, forward=mean, backward=change[~is_clean].mean(), **share)
+
+    def _share(self, after: Floats) -> dict[str, float]:
         """Return the mean change divided by the mean gap between the inputs, with a jackknife interval over groups."""
-        logits = self.observed.logits
-        changes = (
-            np.stack([after, logits[swaps.towards]], axis=1)[..., self.output] - logits[swaps.rows][:, [self.output]]
-        )
-        jackknife = Jackknife(self.observed.baseline.blocks, swaps.rows)
-        patched, gap = jackknife.means(changes * swaps.signs).T  # Each is [1 + groups].
+        changes = np.stack([after, self._partners], axis=1) - self.before[:, None]
+        jackknife = Jackknife(self._baseline.blocks, self._indexed.rows)
+        patched, gap = jackknife.means(changes * self.swaps.signs).T  # Each is [1 + groups].
         confidence = Confidence(jackknife.degrees)
         if not confidence.signed(gap[:1], np.sqrt(jackknife_variance(gap))).floor[0] or not gap.all():
             return {}
@@ -67,18 +134,18 @@ class MainContrast:
         estimate = confidence.signed(shares[:1], np.sqrt(jackknife_variance(shares))).at(0)
         return {"share": estimate.value, "share_low": estimate.low, "share_high": estimate.high}
 
-    def heading(self, swaps: Swaps) -> dict[str, Any]:
+    def heading(self) -> dict[str, Any]:
         """Return the fields that every `Contrasted` result has."""
         return {
-            **self.effect.model_dump(include={"first", "second", "output"}),
-            "model": self.observed.model.subject.name,
-            "pairs": swaps.units,
-            "input_effect": self.cell(swaps, self.observed.logits[swaps.towards]),
+            "model": self._contrast.observed.model.subject.name,
+            "first": self.values[0],
+            "second": self.values[1],
+            "output": self._contrast.effect.output if self.metric.is_tested_output else self.metric.name,
+            "metric": self.metric.name,
+            "metric_definition": self.metric.definition,
+            "pairs": self.swaps.units,
+            "input_effect": self._patch(self._partners),
         }
-
-
-def measure_cells(runner: Runner, contrast: MainContrast, edits: Sequence[Edit | Run], swaps: Swaps) -> list[Cell]:
-    return [contrast.cell(swaps, after) for after in logits_under(runner, contrast.observed, edits, swaps.rows)]
 
 
 @contextmanager
@@ -94,7 +161,9 @@ def main_contrast(
     `patched` returns the sites whose activations the patches need. The first pass captures those instead of `sites`.
     """
     if isinstance(examples, Examples) and not examples.pair:
-        raise InputError("Patching needs pairs. Pass pair ids (--pair), or make pairs with claimcard pairs.")
+        raise InputError(
+            "Patching and ablation need pairs. Pass pair ids (--pair), or make pairs with claimcard pairs."
+        )
     options = AuditOptions.of(sites=sites, seed=seed)
     with connect(subject, examples, options.sites, seed=seed) as (runner, setup):
         capture_setup = replace(setup, sites=tuple(patched(setup))) if patched else setup

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from pydantic import model_validator
 
 from claimcard.core.errors import listing, printable
 from claimcard.core.record import Record, Value
@@ -26,10 +27,12 @@ CAVEAT = (
 class Cell(Record):
     """One patch's effect: the signed output change with its 95% interval, and its root mean square R, in σ.
 
+    An ablation's effect is the change on the clean inputs, which are those of the first concept value.
+
     Attributes:
         forward, backward: The signed change using only the runs of the first concept value, or of the second.
         share, share_low, share_high: The fraction of the gap between the two inputs that the patch recovers. None if
-            that gap is not significantly different from zero.
+            that gap is not significantly different from zero. For an ablation, the fraction that it removes.
     """
 
     mean: float
@@ -58,22 +61,33 @@ class EstimateCheck(Record):
 
 
 class Contrasted(Result):
-    """A result about one output's change from one concept value to another, measured on `pairs` pairs."""
+    """A result about a metric's change from one concept value to another, measured on `pairs` pairs."""
 
+    format: int = 2
     model: str
     first: Value
     second: Value
     output: str
+    metric: str = "logit_diff"
+    metric_definition: str | None = None
     pairs: int
     input_effect: Cell
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        return stored | {"format": 2} if isinstance(stored, dict) and stored.get("format") == 1 else stored
+
 
 class Scan(Contrasted):
-    """A map of the effects of activation patching.
+    """A map of the effects of activation patching or ablation.
 
     Attributes:
         model: The model's name.
         first, second, output: The contrast: how `output` changes from the first concept value to the second.
+        metric, metric_definition: The metric's name, and its meaning for this model.
+        edit: `patch`, `mean` or `zero`.
+        reference: For mean ablation, the concept values whose scanned inputs gave the mean.
         pairs: The number of pairs that were patched.
         input_effect: The effect of changing the input itself.
         over: `positions`, `heads` or `mlps`.
@@ -88,6 +102,8 @@ class Scan(Contrasted):
 
     kind: Literal["scan"] = "scan"
     over: str
+    edit: str = "patch"
+    reference: list[Value] | None = None
     sites: list[str]
     columns: list[str]
     cells: list[list[Cell | None]]
@@ -136,15 +152,21 @@ class Scan(Contrasted):
         return _scan_document(self)
 
 
-def effect_cells(cell: Cell) -> list[str]:
-    return [number(cell.mean), span(cell.low, cell.high), f"{cell.r:.2f}"]
+def effect_cells(cell: Cell, digits: int = 2) -> list[str]:
+    return [number(cell.mean, digits), span(cell.low, cell.high, digits), f"{cell.r:.2f}"]
 
 
 def input_effect(result: Contrasted) -> str:
+    definition = result.metric_definition or f"the output {result.output!r}, on the logit scale"
     return (
-        f"Changing the input from {result.first!r} to {result.second!r} changes {result.output!r} by "
-        f"{number(result.input_effect.mean)}, on {result.pairs} pairs."
+        f"The metric ({result.metric}) is {definition}. Changing the input from {result.first!r} to {result.second!r} "
+        f"changes it by {number(result.input_effect.mean, digits_for(result))}, on {result.pairs} pairs."
     )
+
+
+def digits_for(result: Contrasted) -> int:
+    """Return enough decimals for a metric on a small scale, such as a probability."""
+    return int(np.clip(2 - np.floor(np.log10(abs(result.input_effect.mean) or 1)), 2, 5))
 
 
 def _scan_document(result: Scan) -> Document:
@@ -152,12 +174,17 @@ def _scan_document(result: Scan) -> Document:
     for site, row in zip(result.sites, result.cells, strict=True):
         cells += [(cell, site, column) for column, cell in zip(result.columns, row, strict=True) if cell]
     largest = sorted(cells, key=lambda item: -item[0].r)[:MAX_LISTED]
-    rows = [[site, column, *effect_cells(cell), optional(cell.share, "z.0%")] for cell, site, column in largest]
+    rows = [
+        [site, column, *effect_cells(cell, digits_for(result)), optional(cell.share, "z.0%")]
+        for cell, site, column in largest
+    ]
     header = ["Site", {"positions": "Position", "heads": "Head"}.get(result.over, "Part"), *EFFECT_TITLES, "Share"]
     kind = "estimated" if result.agreement else "measured"
-    what = "one part's direct path" if result.to else "patching one part alone"
+    action = "patching" if result.edit == "patch" else "ablating"
+    what = f"{action} one part's direct path" if result.to else f"{action} one part alone"
     caption = f"Each cell is the {kind} effect of {what}. Red is an increase, and blue a decrease."
-    remarks = ["Share is the fraction of the gap between the two inputs that the patch recovers."]
+    outcome = "patch recovers" if result.edit == "patch" else "ablation removes"
+    remarks = [f"Share is the fraction of the gap between the two inputs that the {outcome}."]
     if result.shortlist:
         remarks.append(
             f"Only the {len(cells)} cells with the largest gradient estimates were measured. Others may still matter."
@@ -174,6 +201,10 @@ def _scan_document(result: Scan) -> Document:
 
 def _findings(result: Scan) -> Iterator[str]:
     yield input_effect(result)
+    if result.edit != "patch":
+        values = " and ".join(map(repr, result.reference or ()))
+        target = f"its mean over the scanned {values} inputs" if result.reference else "zero"
+        yield f"Each part is set to {target}, and its effect is the change on the {result.first!r} inputs."
     if result.to:
         held = "heads" if result.through_mlps else "heads and MLPs"
         where = "the output" if result.to == ["output"] else listing(result.to)
@@ -201,9 +232,17 @@ def _figure(result: Scan) -> "Figure":
     columns = list(map(printable, result.columns))
     with drawing(9, 2 + 0.27 * len(result.sites)) as figure:
         axes = heat_map(
-            figure, means, result.sites, columns, "change of the output", cmap="RdBu_r", vmin=-largest, vmax=largest
+            figure,
+            means,
+            result.sites,
+            columns,
+            f"change in {printable(result.metric)}",
+            cmap="RdBu_r",
+            vmin=-largest,
+            vmax=largest,
         )
-        question = "carry the effect directly" if result.to else "carry the effect"
+        question = "carry the effect" if result.edit == "patch" else f"matter under {result.edit} ablation"
+        question += " directly" * bool(result.to)
         basis = f"estimated, {result.pairs} pairs" if result.agreement else f"{result.pairs} pairs"
         label = "" if result.over == "mlps" else result.over.removesuffix("s")
         axes.set(title=f"Which {_parts_name(result)} {question}? ({basis})", xlabel=label)

@@ -1,16 +1,19 @@
-"""Activation patching of each layer's positions, attention heads or MLP, through all paths or only direct ones."""
+"""Patching or ablation of each layer's positions, attention heads or MLP, through all paths or only direct ones."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from claimcard.core import progress
-from claimcard.core.constants import SCANS
+from claimcard.core.constants import EDITS, SCANS
 from claimcard.core.errors import InputError, check_at_least, listing
+from claimcard.core.record import Value
 from claimcard.core.site import Site
+from claimcard.data.columns import fold
 from claimcard.data.examples import Examples
 from claimcard.evidence.comparisons import Swaps
 from claimcard.mechanism.patching.attribution import (
@@ -20,12 +23,21 @@ from claimcard.mechanism.patching.attribution import (
     estimated_changes,
     parse_receivers,
 )
-from claimcard.mechanism.patching.cells import MapCell, head_cells, mlp_cells, position_cells
-from claimcard.mechanism.patching.contrast import MainContrast, main_contrast, measure_cells
+from claimcard.mechanism.patching.cells import (
+    MapCell,
+    head_cells,
+    mean_ablated,
+    mlp_cells,
+    position_cells,
+    zero_ablated,
+)
+from claimcard.mechanism.patching.contrast import MainContrast, Measurer, main_contrast
+from claimcard.mechanism.patching.metrics import MetricChoice, check_metric
 from claimcard.mechanism.patching.result import Cell, Scan
 from claimcard.mechanism.states import SiteSetup
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.anatomy import NetworkFacts
+from claimcard.network.huggingface import is_causal_lm
 from claimcard.network.runner import Runner
 
 
@@ -34,6 +46,9 @@ class ScanOptions:
     """The arguments of `scan`, which documents them."""
 
     over: str
+    metric: MetricChoice
+    edit: str
+    reference: Any
     sites: Iterable[Site | str] | None
     position: int | str | None
     to: Site | str | Iterable[Site | str] | None
@@ -49,6 +64,9 @@ def scan(
     examples: Examples,
     over: str = "positions",
     *,
+    metric: MetricChoice = "logit_diff",
+    edit: str = "patch",
+    reference: Any = None,
     sites: Iterable[Site | str] | None = None,
     position: int | str | None = None,
     to: Site | str | Iterable[Site | str] | None = None,
@@ -58,13 +76,19 @@ def scan(
     estimate: bool = False,
     seed: int = 0,
 ) -> Scan:
-    """Run activation patching on one part of one layer at a time, on a sample of the pairs.
+    """Run activation patching or ablation on one part of one layer at a time, on a sample of the pairs.
 
     Args:
         model: A module or a `Subject`.
         examples: Examples with pair ids.
         over: `positions`, `heads` or `mlps`. Positions are the examples' spans, if they have any. Otherwise texts of
             equal length get a column for each token, and other inputs are divided into regions.
+        metric: `logit_diff`, `prob_diff` or `log_prob` of the second answer or class, `kl` from the clean input's
+            output, or a function from scores, `[inputs, outputs]`, to `[inputs]`. A language model's scores are the
+            log-probabilities of its answers, or of every token if it has none.
+        edit: `patch` gives a part its activation in the pair's other input. `mean` and `zero` ablate it, and the effect
+            is then the change on the clean inputs.
+        reference: For mean ablation, the concept value whose inputs give the mean. By default, both values do.
         sites: The layers: blocks, attention modules or MLPs. By default all of them.
         position: Where heads and MLPs are patched, such as a span's name or `"all"`. By default at the position that
             the model's head reads, or at that of each of the `sites`.
@@ -87,13 +111,25 @@ def scan(
         >>> found.columns
         ['0', '1', '2', '3']
     """
-    options = ScanOptions(over, sites, position, to, through_mlps, pairs, shortlist, estimate, seed)
+    options = ScanOptions(
+        over, metric, edit, reference, sites, position, to, through_mlps, pairs, shortlist, estimate, seed
+    )
     return scan_shard(as_subject(model), examples, options, slice(None))
 
 
 def _check_options(options: ScanOptions, receivers: Sequence[Site]) -> None:
     if options.over not in SCANS:
         raise InputError(f"Cannot scan over {options.over!r}. Use one of {listing(SCANS)}.")
+    check_metric(options.metric)
+    if options.edit not in EDITS:
+        raise InputError(f"Unknown edit {options.edit!r}. Use one of {listing(EDITS)}.")
+    if options.reference is not None and options.edit != "mean":
+        raise InputError("reference applies only to mean ablation. Pass edit='mean' (--edit mean), or omit it.")
+    if options.metric == "kl" and (options.estimate or options.shortlist):
+        raise InputError(
+            "The KL divergence has no gradient at the clean input, so it cannot be estimated. Omit estimate and "
+            "shortlist, or use another metric."
+        )
     check_at_least(1, shortlist=1 if options.shortlist is None else options.shortlist)
     if options.over == "positions" and (options.to is not None or options.position is not None):
         raise InputError("to and position (--to, --position) apply only to a scan over 'heads' or 'mlps'.")
@@ -112,8 +148,12 @@ def scan_shard(subject: Subject, examples: Examples, options: ScanOptions, share
     receivers = [] if options.to is None else parse_receivers(options.to)
     _check_options(options, receivers)
     patched_sites = partial(_patched_sites, options)
+    has_answers = not _needs_placeholder_answers(subject, examples, options.metric)
+    subject = subject if has_answers else subject.configured(answers=(0, 1))
     with main_contrast(subject, examples, options.sites, options.seed, patched_sites) as (runner, contrast):
-        swaps = contrast.sample(options.pairs)
+        is_ablation = options.edit != "patch"
+        measurer = contrast.measure(runner, contrast.sample(options.pairs), options.metric, is_ablation, has_answers)
+        swaps = measurer.swaps
         paths = None if options.to is None else Paths.to(contrast.observed.model, receivers, options.through_mlps)
         cells = _cells(contrast, swaps, options)
         if not cells:
@@ -124,11 +164,17 @@ def scan_shard(subject: Subject, examples: Examples, options: ScanOptions, share
                 "No scanned part runs before the sites in to (--to), so no path leads to them. Choose later sites."
             )
         rows = list(dict.fromkeys(cell.row for cell in cells))
+        reference = _reference_values(measurer, options.reference) if options.edit == "mean" else None
+        if reference:
+            is_reference = np.where(swaps.forward, *(value in reference for value in measurer.values))
+            cells = mean_ablated(runner, cells, swaps, np.flatnonzero(is_reference))
+        elif is_ablation:
+            cells = zero_ablated(contrast.observed.model, cells)
 
         chosen = cells
         if options.shortlist or options.estimate:
-            changes = estimated_changes(runner, contrast, cells, swaps, paths)
-            sizes = (changes**2).sum(1)
+            changes = estimated_changes(measurer, cells, paths)
+            sizes = (changes[:, swaps.forward | (not is_ablation)] ** 2).sum(1)
             indices = np.argsort(-sizes)[: options.shortlist]
             if options.estimate:
                 indices = cells_to_check(sizes, contrast.observed.rng("checked estimates"))
@@ -136,14 +182,12 @@ def scan_shard(subject: Subject, examples: Examples, options: ScanOptions, share
         # With estimates, every worker measures the same cells, so that all return the same scan.
         if not options.estimate:
             chosen = [cell for cell in chosen if cell.row in rows[share]]
-        effects = _measure(runner, contrast, chosen, swaps, paths, options.over)
+        effects = _measure(runner, measurer, chosen, paths, options.over)
 
     check = None
     if options.estimate:
-        before = contrast.observed.logits[swaps.rows]
         estimates = {
-            cell.name: contrast.cell(swaps, before + change[:, None])
-            for cell, change in zip(cells, changes, strict=True)
+            cell.name: measurer.cell(measurer.before + change) for cell, change in zip(cells, changes, strict=True)
         }
         check = agreement(estimates, effects)
         effects = estimates
@@ -152,7 +196,9 @@ def scan_shard(subject: Subject, examples: Examples, options: ScanOptions, share
     name_at = {(cell.row, cell.column): cell.name for cell in cells}
     names = [[name_at.get((row, column)) for column in columns] for row in rows]
     return Scan(
-        **contrast.heading(swaps),
+        **measurer.heading(),
+        edit=options.edit,
+        reference=reference,
         over=options.over,
         sites=rows,
         columns=[title for _, title in columns],
@@ -163,6 +209,23 @@ def scan_shard(subject: Subject, examples: Examples, options: ScanOptions, share
         through_mlps=options.through_mlps,
         agreement=check,
     )
+
+
+def _needs_placeholder_answers(subject: Subject, examples: Examples, metric: MetricChoice) -> bool:
+    """Whether a language model has no answers, and needs none: the metric reads every token, in the only contrast."""
+    interface = subject.interface
+    if not (isinstance(examples, Examples) and (metric == "kl" or callable(metric))):
+        return False
+    has_outcome = subject.answers or examples.inputs.has_answers or interface.score or interface.judge
+    return is_causal_lm(subject.module) and not has_outcome and (examples.numeric or len(examples.concept.values) == 2)
+
+
+def _reference_values(measurer: Measurer, reference: Any) -> list[Value]:
+    """Return the concept values whose inputs give the mean."""
+    values = [value for value in measurer.values if reference is None or fold(str(value)) == fold(str(reference))]
+    if not values:
+        raise InputError(f"reference is {reference!r:.40}. Give one of the scanned values, {listing(measurer.values)}.")
+    return values
 
 
 def _cells(contrast: MainContrast, swaps: Swaps, options: ScanOptions) -> list[MapCell]:
@@ -177,10 +240,7 @@ def _layers(model: NetworkFacts, sites: Sequence[Site], options: ScanOptions) ->
     """Return the attention modules or MLPs to scan. `sites` are the user's sites, or else the default ones."""
     layers = list(sites)
     if options.sites is None:
-        if options.over == "heads":
-            modules = model.attention_sites()
-        else:
-            modules = [sublayer.site for sublayer in model.sublayers(needs_all=False) if sublayer.is_mlp]
+        modules = model.attention_sites() if options.over == "heads" else model.mlp_sites()
         layers = [replace(site, position=sites[-1].position) for site in modules]
     if options.position is not None:
         layers = [replace(site, position=options.position) for site in layers]
@@ -195,13 +255,13 @@ def _patched_sites(options: ScanOptions, setup: SiteSetup) -> Sequence[Site]:
 
 
 def _measure(
-    runner: Runner, contrast: MainContrast, cells: list[MapCell], swaps: Swaps, paths: Paths | None, over: str
+    runner: Runner, measurer: Measurer, cells: list[MapCell], paths: Paths | None, over: str
 ) -> dict[str, Cell]:
     with progress.stage(f"Scanning {over}"):
-        if paths and cells:
-            effects = [contrast.cell(swaps, after) for after in paths.logits(runner, contrast.observed, cells, swaps)]
+        if paths:
+            effects = paths.measure(runner, measurer, cells)
         else:
-            effects = measure_cells(runner, contrast, [cell.patch(swaps) for cell in cells], swaps)
+            effects = measurer.cells([cell.patch(measurer.swaps) for cell in cells])
     return {cell.name: effect for cell, effect in zip(cells, effects, strict=True)}
 
 

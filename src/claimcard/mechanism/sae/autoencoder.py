@@ -16,6 +16,7 @@ from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.files import content_of, read_text
 from claimcard.core.output_folder import Kind, output_folder
 from claimcard.core.site import Site
+from claimcard.mechanism.sae.settings import check_settings, upgrade_settings
 from claimcard.network.anatomy import NetworkFacts
 from claimcard.network.subspace import Subspace
 from claimcard.network.tensors import finite_tensor
@@ -95,7 +96,7 @@ class Provenance(BaseModel):
 
 
 class Config(BaseModel):
-    """The settings that affect the features. Other settings are preserved and saved unchanged."""
+    """The settings that affect the features. The others that `check_settings` accepts are saved unchanged."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
     architecture: Literal["standard", "topk", "jumprelu", "gated"] = "standard"
@@ -174,7 +175,7 @@ class SparseAutoencoder:
             The autoencoder.
 
         Raises:
-            InputError: If a file is missing or damaged, or the architecture is not supported.
+            InputError: If a file is missing or damaged, or the architecture or a setting is not supported.
 
         Examples:
             >>> cc.train_autoencoder(inputs, features=8, k=2, steps=20).save("sae")
@@ -184,7 +185,8 @@ class SparseAutoencoder:
         remedy = f"Pass a folder with the {CONFIG} and {WEIGHTS} that sae-lens saved."
         try:
             settings = dict(json.loads(read_text(Path(folder) / CONFIG)))
-            config = Config.model_validate(_upgrade_settings(settings))
+            config = Config.model_validate(upgrade_settings(settings))
+            check_settings(config.model_extra or {})
             return cls(config, safetensors.torch.load_file(Path(folder) / WEIGHTS))
         except InputError:
             raise
@@ -369,15 +371,3 @@ def provenance_of(autoencoder: SparseAutoencoder) -> Provenance:
 def keep_largest(values: Tensor, k: int) -> Tensor:
     largest, where = values.topk(k)
     return torch.zeros_like(values).scatter(-1, where, largest.relu())
-
-
-def _upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Convert settings from before sae-lens 6, where top-k was an activation function and normalisation a flag."""
-    function = settings.get("activation_fn_str", settings.get("activation_fn", "relu"))
-    if function == "topk":
-        settings |= {"architecture": "topk", "k": (settings.get("activation_fn_kwargs") or {}).get("k")}
-    elif function != "relu":
-        raise InputError(f"This autoencoder's activation is {function!r}. Use one with ReLU or top-k.")
-    if not isinstance(normalised := settings.get("normalize_activations", "none"), str):
-        settings["normalize_activations"] = "expected_average_only_in" if normalised else "none"
-    return settings

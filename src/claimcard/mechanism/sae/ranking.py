@@ -10,7 +10,7 @@ from claimcard.core.site import Site
 from claimcard.data.examples import Examples
 from claimcard.evidence.comparisons import Swaps
 from claimcard.mechanism.interventions import concept_edit
-from claimcard.mechanism.patching.contrast import main_contrast, measure_cells
+from claimcard.mechanism.patching.contrast import main_contrast
 from claimcard.mechanism.sae.autoencoder import SparseAutoencoder, provenance_of
 from claimcard.mechanism.sae.result import Feature, FeatureRanking
 from claimcard.mechanism.states import split_in_half
@@ -72,7 +72,8 @@ def rank_features(
 
         chosen = _shortlist(autoencoder, states[shortlisting.rows], top)
         edits = [concept_edit(observed, site, held_out), *_feature_patches(autoencoder, site, states, held_out, chosen)]
-        site_effect, *effects = measure_cells(runner, contrast, edits, held_out)
+        measurer = contrast.measure(runner, held_out)
+        site_effect, *effects = measurer.cells(edits)
 
         activations = autoencoder.encode(states[held_out.rows]).numpy()  # [swaps, features]
         features = []
@@ -81,7 +82,7 @@ def rank_features(
             active = (activations[:, index] > 0).mean()
             features.append(Feature(index=index, auc=max(auc, 1 - auc), active=active, effect=effect))
         return FeatureRanking(
-            **contrast.heading(held_out),
+            **measurer.heading(),
             site=str(site),
             site_effect=site_effect,
             unexplained=_unexplained_variance(autoencoder, states[held_out.rows]),

@@ -30,6 +30,7 @@ class FeatureRanking(Contrasted):
     Attributes:
         model: The model's name.
         first, second, output: The contrast: how `output` changes from the first concept value to the second.
+        metric, metric_definition: As in `Scan`.
         pairs: The number of pairs that were patched.
         input_effect: The effect of changing the input itself.
         site: The site whose activations were encoded.

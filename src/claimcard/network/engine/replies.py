@@ -22,7 +22,7 @@ from claimcard.network.engine.generation import (
     resolve_option,
 )
 from claimcard.network.engine.generation_edits import GenerationBatch
-from claimcard.network.engine.session import Session
+from claimcard.network.engine.session import Reduce, Session
 from claimcard.network.forward import NoGradientError
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.truncation import token_limit
@@ -69,8 +69,8 @@ class ReplySession(Session):
                 "the same random numbers. Leave out the temperature, or set num_beams to 1."
             )
 
-    def run(self, runs: Sequence[Run], rows: Indices | None = None) -> Tensor:
-        """Return the judge's scores as `[runs, rows, 1]`."""
+    def run(self, runs: Sequence[Run], rows: Indices | None = None, reduce: Reduce | None = None) -> Tensor:
+        """Return the judge's scores as `[runs, rows, 1]`. They are too few to need `reduce`."""
         if torch.is_grad_enabled():
             raise NoGradientError("A generated reply has no gradient. Use answers instead.")
         rows = self._rows(rows)

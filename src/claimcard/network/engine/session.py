@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -45,6 +45,8 @@ CAPTURE_FRACTION = 1 / 8
 DONOR_FRACTION = 1 / 8
 MIN_ANSWER_PROBABILITY = 0.01  # If the answers have less total probability, the model may write something else.
 PADDED_BUDGET_FACTOR = 8  # A padded batch of a few long texts may exceed the token budget by this factor.
+
+Reduce: TypeAlias = Callable[[Tensor, Indices], Tensor]
 
 
 class Session:
@@ -192,7 +194,7 @@ class Session:
             columns = [scores for call in batch.calls if (scores := self.trace.in_float32(call)) is not None]
             if len(columns) < len(batch.calls):
                 return None
-            table.fill([0], batch.items, torch.cat(columns, 1)[None])
+            table.fill([0], batch.items, self.encoded.by_answer(torch.cat(columns, 1), batch.rows)[None])
         return table.scores[0]
 
     def enable_cache(self, *evidence: Any) -> None:
@@ -213,30 +215,37 @@ class Session:
         if self.journal:
             self.journal.write()
 
-    def run(self, runs: Sequence[Run], rows: Indices | None = None) -> Tensor:
-        """Return `[runs, rows, outputs]` scores. Rows may repeat, and an edit's per-row values follow their order."""
+    def run(self, runs: Sequence[Run], rows: Indices | None = None, reduce: Reduce | None = None) -> Tensor:
+        """Return `[runs, rows, outputs]` scores. Rows may repeat, and an edit's per-row values follow their order.
+
+        `reduce` replaces each batch's scores as soon as they exist. It also receives the batch's indices into `rows`.
+        """
         rows = self._rows(rows)
         if not runs:
             return self.run([()], rows)[:0]  # The number of outputs is known only after a pass.
         self.check(runs, len(rows))
+
+        def finish(scores: Tensor, items: Indices) -> Tensor:
+            scores = self.encoded.by_answer(scores, rows[items])
+            return reduce(scores, items) if reduce else scores
 
         needs_gradients = torch.is_grad_enabled()
         if needs_gradients and self.encoded.continued and Packed.fits(self.trace, len(runs), rows):
             with self.trace.precise():
                 scores = self.engine.together(list(self._bindings(runs, rows, padded=False)), runs)
             if scores is not None:
-                return scores.cpu()
+                return finish(scores, np.arange(len(rows))).cpu()
         # A cached result has neither gradients nor activations.
-        needs_the_model = needs_gradients or any(isinstance(edit, Read) for edit in chain(*runs))
-        return self._run_in_batches(runs, rows, None if needs_the_model else self.journal)
+        needs_the_model = needs_gradients or reduce or any(isinstance(edit, Read) for edit in chain(*runs))
+        return self._run_in_batches(runs, rows, finish, None if needs_the_model else self.journal)
 
-    def _run_in_batches(self, runs: Sequence[Run], rows: Indices, journal: Journal | None) -> Tensor:
+    def _run_in_batches(self, runs: Sequence[Run], rows: Indices, finish: Reduce, journal: Journal | None) -> Tensor:
         table = ScoreTable(len(runs), len(rows))
         request = journal and key_of([rows, *chain.from_iterable(map(run_key_parts, runs))])
 
         def compute(binding: Binding) -> None:
             for run_indices, scores in self.engine.run(binding, runs):
-                table.fill(run_indices, binding.items, scores)
+                table.fill(run_indices, binding.items, finish(scores, binding.items))
                 progress.advance(table.fraction_filled)
 
         def load_cached(items: Indices) -> bool:
@@ -336,7 +345,7 @@ class Session:
                 columns.append(answer_call.scores(result, score))
                 if not (under or score) and (answer_probabilities := answer_call.answer_probabilities(result)):
                     per_call.append(answer_probabilities)
-            table.fill([0], binding.items, torch.cat(columns, 1)[None])
+            table.fill([0], binding.items, self.encoded.by_answer(torch.cat(columns, 1), binding.batch.rows)[None])
         if per_call:
             self._record_improbable(binding.batch.rows, *(torch.cat(part, 1) for part in zip(*per_call, strict=True)))
 
@@ -345,6 +354,8 @@ class Session:
 
         Both tensors are `[rows, answers]`, as returned by `Call.answer_probabilities`.
         """
+        if (sets := self.encoded.answer_sets) is not None:
+            probabilities = probabilities * torch.from_numpy(sets[rows] >= 0).to(probabilities)
         tokens = preferred.gather(1, probabilities.argmax(1, keepdim=True))[:, 0]
         for row, total, token in zip(rows.tolist(), probabilities.sum(1).tolist(), tokens.tolist(), strict=True):
             if total < MIN_ANSWER_PROBABILITY:

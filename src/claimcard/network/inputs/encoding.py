@@ -166,6 +166,13 @@ class Batch:
 class Encoded(Prepared):
     """Prepared inputs, with methods that group them into batches and calls."""
 
+    def without_answers(self, inputs: Rows | None = None, pair: Indices | None = None) -> "Encoded":
+        """Encode these or other inputs so that a language model's outputs are its logits for every token."""
+        interface = replace(self.interface, answers=(), score=None, generate=None, judge=None)
+        inputs = self.inputs if inputs is None else inputs
+        marks = inputs.marks and [replace(row_marks, answers=()) for row_marks in inputs.marks]
+        return Encoded(interface, replace(inputs, marks=marks), pair, reads_vocabulary=self.has_answers)
+
     def batches(self, rows: Indices, tokens_per_batch: int) -> Iterator[Batch]:
         return (self.batch(rows, items) for items in self.batched(rows, tokens_per_batch))
 

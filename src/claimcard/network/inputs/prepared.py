@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from claimcard.core.arrays import Ids, Indices, is_array
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, check_position
 from claimcard.core.user_code import user_code_errors
+from claimcard.data.annotations import members_of
 from claimcard.data.datasets import with_joined_patches
 from claimcard.data.images import open_image
 from claimcard.data.rows import Rows
@@ -40,6 +42,8 @@ from claimcard.network.tensors import as_tensors
 class Prepared:
     """Inputs prepared for one model.
 
+    With `reads_vocabulary`, the outputs are the logits of every token, at the position where answers are scored.
+
     Attributes:
         continued: Whether the model is scored on its continuation of the text.
         decoder: The decoder tokens that precede an encoder-decoder's answers.
@@ -50,10 +54,13 @@ class Prepared:
         virtual: The number of virtual tokens that a PEFT adapter prepends to the text.
     """
 
-    def __init__(self, interface: Interface, inputs: Rows, pair: Indices | None = None) -> None:
+    def __init__(
+        self, interface: Interface, inputs: Rows, pair: Indices | None = None, reads_vocabulary: bool = False
+    ) -> None:
         self.interface = interface_for(interface, inputs)
         self.inputs = inputs
         self.pair = pair
+        self.reads_vocabulary = reads_vocabulary
         module = interface.module
         self.device, self.dtype = placement(module)
         self.parameters = huggingface.forward_parameters(module)
@@ -64,9 +71,11 @@ class Prepared:
         self._matches_texts = huggingface.matches_images_to_texts(module)
         self.decoder = huggingface.decoder_prompt(module)
         self.decoder_paths = huggingface.decoder_paths(module) if self.decoder else set()
-        self.has_answers = inputs.has_answers or bool(interface.answers)
+        self.has_answers = inputs.has_answers or bool(interface.answers) or reads_vocabulary
         generates = bool(self.has_answers or self.decoder or huggingface.is_causal_lm(module))
-        self.continued = generates and not (self.is_masked_lm or self._matches_texts)
+        self.continued = generates and not (
+            self.is_masked_lm or self._matches_texts or huggingface.is_classifier(module)
+        )
         self.pads_left = self.continued and not self.decoder
         self.virtual = truncation.virtual_tokens(module)
         self.non_text_paths = truncation.non_text_paths(module)
@@ -103,7 +112,37 @@ class Prepared:
         return (lengths.max() - lengths) * self.pads_left
 
     def answers_of(self, row: int) -> tuple[Ids, ...]:
-        """Return the token ids of each of a row's answers."""
+        """Return the token ids of each of a row's answers, or of their members, padded as in `answer_sets`."""
+        ids = self._member_ids(row)
+        return ids if self.answer_sets is None else ids + ids[:1] * (self.answer_sets.shape[1] - len(ids))
+
+    @cached_property
+    def answer_sets(self) -> Indices | None:
+        """`[rows, members]`: the answer that each member belongs to, or −1 as padding. None if no answer is a set."""
+        marks = self.inputs.marks or ()
+        if not any(isinstance(answer, tuple) for each in marks for answer in each.answers):
+            return None
+        sizes = [[len(members_of([answer])) for answer in each.answers] for each in marks]
+        sets = np.full((len(marks), max(map(sum, sizes))), -1)
+        for row, counts in enumerate(sizes):
+            sets[row, : sum(counts)] = np.repeat(np.arange(len(counts)), counts)
+            members = sorted(self._member_ids(row))
+            if any(longer[: len(ids)] == ids for ids, longer in pairwise(members)):
+                raise InputError(
+                    f"In input {row}, one answer is the beginning of another, so their probabilities cannot be added. "
+                    "Leave out the longer answer."
+                )
+        return sets
+
+    def by_answer(self, scores: Tensor, rows: Indices) -> Tensor:
+        """Add up the probabilities in each set, reducing `[..., rows, members]` scores to `[..., rows, answers]`."""
+        if self.answer_sets is None:
+            return scores
+        sets = torch.from_numpy(self.answer_sets[rows]).to(scores.device)
+        totals = [scores.masked_fill(sets != answer, -torch.inf).logsumexp(-1) for answer in range(sets.max() + 1)]
+        return torch.stack(totals, -1)
+
+    def _member_ids(self, row: int) -> tuple[Ids, ...]:
         if self.tokens:
             return self.tokens[row].answers
         # A model like CLIP receives its answers as inputs, and already has one output for each.
@@ -180,7 +219,7 @@ class Prepared:
 
     def _raw_answers(self, row: int) -> tuple[str | int, ...]:
         marks = self.inputs.marks
-        return (marks and marks[row].answers) or self.interface.answers
+        return (marks and members_of(marks[row].answers)) or self.interface.answers
 
     def _standalone_answer_ids(self, answers: tuple[str | int, ...]) -> tuple[Ids, ...]:
         """Tokenize answers that have no preceding text."""

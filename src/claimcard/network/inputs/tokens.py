@@ -1,6 +1,6 @@
 """Tokenizing texts, conversations and answers, and aligning the tokens of two texts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from claimcard.core.arrays import Ids, Indices
 from claimcard.core.errors import InputError
-from claimcard.data.annotations import Marks, Span, answers_for_text
+from claimcard.data.annotations import Marks, Span, answers_for_text, members_of
 from claimcard.data.rows import Rows
 from claimcard.model.interface import Interface
 from claimcard.network.inputs.chat import ChatTemplate
@@ -98,9 +98,9 @@ def tokenize_answers(
     tokenizer: Any, text: str, answers: Sequence[str | int], mask: str | None = None
 ) -> tuple[Ids, ...]:
     """Tokenize each answer in the context of `text`. If `text` is empty, the answer is tokenized alone."""
-    return tuple(
-        (answer,) if isinstance(answer, int) else _answer_ids(tokenizer, text, answer, mask) for answer in answers
-    )
+    texts = [answer for answer in answers if isinstance(answer, str)]
+    ids = dict(zip(texts, _answer_ids(tokenizer, text, texts, mask) if texts else (), strict=True))
+    return tuple((answer,) if isinstance(answer, int) else ids[answer] for answer in answers)
 
 
 def strip_padding(item: Any, answers: tuple[Ids, ...]) -> Tokens:
@@ -119,25 +119,33 @@ def strip_padding(item: Any, answers: tuple[Ids, ...]) -> Tokens:
     return Tokens(tuple(ids.tolist()), answers, dict(extras), image_shape)
 
 
-def _answer_ids(tokenizer: Any, text: str, answer: str, mask: str | None) -> Ids:
-    """Return the answer's token ids when it follows the text, or replaces the text's mask."""
+def _answer_ids(tokenizer: Any, text: str, answers: list[str], mask: str | None) -> Iterator[Ids]:
+    """Yield each answer's token ids when it follows the text, or replaces the text's mask."""
     if mask:
         before = text[: text.index(mask)]
         # The space before the mask belongs to the answer's token.
         text = before.rstrip()
-        answer = before[len(text) :] + answer.strip()
-    prompt, combined = tokenizer([text, text + answer], add_special_tokens=False, verbose=False)["input_ids"]
-    ids = tuple(combined[len(prompt) :])
-    if combined[: len(prompt)] != prompt or not ids:
-        raise InputError(
-            f"The answer {answer!r} merges with the end of the text {text[-40:]!r}, so it has no tokens of its own. "
-            f"Begin the answer with a space, as in {' ' + answer.strip()!r}, and end the text without one."
-        )
-    if tokenizer.unk_token_id in ids and tokenizer.unk_token not in answer:
-        raise InputError(f"The answer {answer!r} is not in the model's vocabulary. Choose another.")
-    if mask and len(ids) > 1:
-        raise InputError(f"The answer {answer!r} is {len(ids)} tokens, and a mask holds one. Choose a shorter word.")
-    return ids
+        answers = [before[len(text) :] + answer.strip() for answer in answers]
+    encode = partial(tokenizer, add_special_tokens=False, verbose=False)
+    prompt, *continued = encode([text, *(text + answer for answer in answers)])["input_ids"]
+    for answer, combined in zip(answers, continued, strict=True):
+        ids = tuple(combined[len(prompt) :]) if combined[: len(prompt)] == prompt else ()
+        if not ids and text[-1:].isdigit() and answer[0].isdigit():
+            # A number may be tokenized differently as a whole, but the model can only add to the prompt's tokens.
+            alone = encode(answer)["input_ids"]
+            ids = tuple(alone) if tokenizer.decode(prompt + alone) == tokenizer.decode(combined) else ()
+        if not ids:
+            raise InputError(
+                f"The answer {answer!r} merges with the end of the text {text[-40:]!r}, so it has no tokens of its "
+                f"own. Begin the answer with a space, as in {' ' + answer.strip()!r}, and end the text without one."
+            )
+        if tokenizer.unk_token_id in ids and tokenizer.unk_token not in answer:
+            raise InputError(f"The answer {answer!r} is not in the model's vocabulary. Choose another.")
+        if mask and len(ids) > 1:
+            raise InputError(
+                f"The answer {answer!r} is {len(ids)} tokens, and a mask holds one. Choose a shorter word."
+            )
+        yield ids
 
 
 def _common_affixes(members: Sequence[Ids]) -> tuple[int, int]:
@@ -206,11 +214,11 @@ def tokenize_texts(interface: Interface, inputs: Rows, continued: bool, has_deco
         encoding, is_cut = encode_with_truncation(encode, truncation, is_pair=len(parts) == 2)
 
         if has_decoder:  # The answers go to the decoder, so the text does not affect their tokenization.
-            answers = tokenize_answers(tokenizer, "", marks.answers or interface.answers)
+            answers = tokenize_answers(tokenizer, "", members_of(marks.answers) or interface.answers)
             tokens = tokenize(tokenizer, encoding, is_cut, parts, (), spans, continued=False)
             rows.append(replace(tokens, answers=answers))
         else:
-            row_answers = answers_for_text(parts[-1], marks) if continued else marks.answers
+            row_answers = answers_for_text(parts[-1], marks) if continued else members_of(marks.answers)
             rows.append(
                 tokenize(tokenizer, encoding, is_cut, parts, row_answers or interface.answers, spans, continued)
             )

@@ -40,11 +40,13 @@ class Product:
             several if the tokens are split into chunks.
         key_size: The width of one head's queries and keys.
         value_size: The width of one head's values, and so of its output.
+        sinks: The number of further columns in the softmax, which belong to no key. None if they are not the last.
     """
 
     matrices: int
     key_size: int
     value_size: int
+    sinks: int | None = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,7 @@ class _Scores:
 @dataclass(frozen=True, eq=False)
 class _Weights:
     scores: _Scores
+    softmax: Tensor
 
 
 class ProductWatcher(TorchFunctionMode):
@@ -127,8 +130,9 @@ class ProductWatcher(TorchFunctionMode):
         values = right if weights is left else left
         is_transposed = weights is right and func.__name__ != "einsum"
         value_size = values.shape[-2 if is_transposed else -1]
-        scores = self._roles[weights].scores
-        product = Product(weights.shape[:-2].numel(), scores.key_size, value_size)
+        scores, softmax = self._roles[weights].scores, self._roles[weights].softmax
+        sinks = 0 if is_transposed else _count_sinks(softmax, weights)
+        product = Product(weights.shape[:-2].numel(), scores.key_size, value_size, sinks)
         self.operands[product] = scores.queries, scores.keys, values
         used = self._report(product, weights)
         args, kwargs = tree_map(lambda part: used if part is weights else part, (args, kwargs))
@@ -159,10 +163,19 @@ class ProductWatcher(TorchFunctionMode):
         # The latest stage of attention takes precedence: results over weights, and weights over scores.
         role = frozenset().union(*results) if results else (weights or roles)[0]
         if isinstance(role, _Scores) and name in SOFTMAXES:
-            role = _Weights(role)
+            role = _Weights(role, _tensors(result)[0].detach())
         for tensor in _tensors(result):
             if tensor.is_floating_point() or tensor.is_quantized:
                 self._roles[tensor] = role
+
+
+def _count_sinks(softmax: Tensor, weights: Tensor) -> int | None:
+    """Return how many columns were dropped from the end of the softmax before it weighted the values."""
+    keys = weights.shape[-1]
+    if softmax.shape[:-1] != weights.shape[:-1] or softmax.shape[-1] <= keys:
+        return 0
+    is_prefix = torch.allclose(softmax[..., :keys].to(weights), weights, equal_nan=True)
+    return softmax.shape[-1] - keys if is_prefix else None
 
 
 @contextmanager
@@ -221,6 +234,12 @@ def contains_call(outer: ModuleCall, inner: ModuleCall) -> bool:
 
 def is_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower() and not any(module.children())
+
+
+def bypass_norm(module: nn.Module, args: tuple[Any, ...], result: Any) -> Tensor | None:
+    """A forward hook that makes a normalisation layer return its input."""
+    same_shape = args and isinstance(args[0], Tensor) and isinstance(result, Tensor) and args[0].shape == result.shape
+    return args[0].to(result) if same_shape else None
 
 
 def mixes_features(module: nn.Module) -> bool:

@@ -18,12 +18,13 @@ from torch import Tensor, nn
 
 from claimcard.core.errors import InputError, listing
 from claimcard.core.site import Site
-from claimcard.network.forward import map_tensors, wrap_model_errors
+from claimcard.network.forward import StopPass, map_tensors, wrap_model_errors
 from claimcard.network.tensors import first_tensor, with_first_tensor
 from claimcard.network.tracing.attention import (
     Attention,
     ProductWatcher,
     attentions_of,
+    bypass_norm,
     contains_call,
     is_norm,
     mixes_features,
@@ -36,10 +37,6 @@ Place = tuple[ModuleCall, str]  # A call, and its `input` or `output`.
 
 # A cache of confirmed head sizes, shared by all the heads of identically built layers.
 _head_size_cache: WeakKeyDictionary[Trace, dict[Hashable, int]] = WeakKeyDictionary()
-
-
-class _StopPass(BaseException):
-    """Ends a pass early. It derives from BaseException, so that a model's `except Exception` does not catch it."""
 
 
 class NanProbe:
@@ -111,13 +108,13 @@ class NanProbe:
 
         def stop(value: Any) -> None:
             captured.append(first_tensor(value))
-            raise _StopPass
+            raise StopPass
 
         module = self._attention.module_call.module
         args, kwargs = copy.deepcopy(self._arguments)
         with (
             unfused_attention(self._trace.module),
-            suppress(_StopPass),
+            suppress(StopPass),
             wrap_model_errors(),
             _confine_nan(module, place[0].module),
             injection,
@@ -134,29 +131,29 @@ class NanProbe:
         calls_before = 0
         for earlier in self._trace.calls_of(module_call.module)[: module_call.call]:
             calls_before += contains_call(self._attention.module_call, earlier)
-        return _hook_call(module_call.module, io, calls_before, function)
+        return hook_call(module_call.module, io, calls_before, function)
 
     def _record_arguments(self) -> Any:
         recorded = []
 
         def stop(arguments: Any) -> None:
             recorded.append(arguments)
-            raise _StopPass
+            raise StopPass
 
         module_call = self._attention.module_call
         model = self._trace.module
         call = single_input_call(self._trace)
         with (
             unfused_attention(model),
-            suppress(_StopPass),
-            _hook_call(module_call.module, "input", module_call.call, stop),
+            suppress(StopPass),
+            hook_call(module_call.module, "input", module_call.call, stop),
         ):
             call.forward(model)
         return recorded[0]
 
 
 @contextmanager
-def _hook_call(module: nn.Module, io: str, number: int, function: Callable[[Any], Any]) -> Iterator[None]:
+def hook_call(module: nn.Module, io: str, number: int, function: Callable[[Any], Any]) -> Iterator[None]:
     """Hook one call's `(args, kwargs)`, before other hooks, or its result. `function` may return a replacement."""
     calls = 0
 
@@ -185,18 +182,12 @@ def _confine_nan(attention: nn.Module, target: nn.Module) -> Iterator[None]:
     def clean(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return map_tensors(lambda tensor: tensor.nan_to_num() if tensor.is_floating_point() else tensor, args)
 
-    def skip(module: nn.Module, args: tuple[Any, ...], result: Any) -> Tensor | None:
-        same_shape = (
-            args and isinstance(args[0], Tensor) and isinstance(result, Tensor) and args[0].shape == result.shape
-        )
-        return args[0].to(result) if same_shape else None
-
     with ExitStack() as hooks:
         for module in attention.modules():
             if mixes_features(module) and target not in module.modules():
                 hooks.enter_context(module.register_forward_pre_hook(clean))
             elif is_norm(module):
-                hooks.enter_context(module.register_forward_hook(skip))
+                hooks.enter_context(module.register_forward_hook(bypass_norm))
         yield
 
 

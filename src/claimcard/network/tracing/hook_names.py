@@ -1,4 +1,4 @@
-"""Mapping TransformerLens hook names, such as `blocks.3.hook_resid_pre`, and transformer sublayers to sites.
+"""Mapping TransformerLens hook names, such as `blocks.3.hook_resid_pre`, to sites.
 
 An sae-lens autoencoder names its hook as TransformerLens does, or by a module path. Two sites are equivalent if they
 hold the same tensor, as one block's output and the next block's input do.
@@ -7,7 +7,6 @@ hold the same tensor, as one block's output and the next block's input do.
 import re
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from torch import nn
@@ -15,10 +14,8 @@ from torch import nn
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.network.huggingface import pretrained_part
-from claimcard.network.tracing.attention import attentions_of, contains_call, mixes_features
-from claimcard.network.tracing.blocks import blocks_of, has_batched_output
-from claimcard.network.tracing.heads import attention_sites
-from claimcard.network.tracing.hook_points import HookPoint, concatenated_heads, find_hook_point
+from claimcard.network.tracing.blocks import blocks_of
+from claimcard.network.tracing.hook_points import HookPoint, find_hook_point
 from claimcard.network.tracing.trace import ModuleCall, Trace, same_tensor
 
 # The prefix of `Origin.model` for a subspace that is tied to a hook instead of weights. The hook's name follows.
@@ -174,52 +171,3 @@ def _feeds(first: ModuleCall, second: ModuleCall) -> bool:
 
 def _is_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower()
-
-
-@dataclass(frozen=True, eq=False)
-class Sublayer:
-    """An attention or MLP sublayer. `site` holds its whole contribution to the residual stream, but not the stream."""
-
-    site: Site
-    module_call: ModuleCall
-    is_mlp: bool
-
-
-def sublayers(trace: Trace, needs_all: bool = True) -> list[Sublayer]:
-    """Return the sublayers in execution order. With `needs_all`, a block without attention raises an error."""
-    result = []
-    for attention, site in zip(attentions_of(trace), attention_sites(trace), strict=True):
-        result.append(Sublayer(concatenated_heads(trace, site)[0], attention.module_call, is_mlp=False))
-    attentions = [sublayer.module_call for sublayer in result]
-    for block in blocks_of(trace):
-        has_attention = any(contains_call(block, attention) for attention in attentions)
-        if needs_all and not has_attention:
-            raise InputError(
-                f"{block.path!r} has no attention, so its contribution cannot be held fixed. Scan without to= (--to)."
-            )
-        if mlp := _mlp_of(trace, block, attentions, by_name=not has_attention):
-            result.append(Sublayer(trace.site_at(mlp), mlp, is_mlp=True))
-    return sorted(result, key=lambda sublayer: sublayer.module_call.end)
-
-
-def _mlp_of(trace: Trace, block: ModuleCall, attentions: list[ModuleCall], by_name: bool) -> ModuleCall | None:
-    """Return the block's last layer, or the enclosing module if that returns the layer's output unchanged."""
-    non_attention = []
-    for call in trace.module_calls:
-        if (
-            contains_call(block, call)
-            and has_batched_output(call)
-            and not any(contains_call(attention, call) for attention in attentions)
-        ):
-            non_attention.append(call)
-    layers = [call for call in non_attention if mixes_features(call.module)]
-    named = [call for call in non_attention if call.path.rpartition(".")[2] in MLP_NAMES]
-    has_experts = any("expert" in name for name, _ in block.module.named_modules())
-    if named and (by_name or has_experts or not layers):
-        return named[0]
-    if by_name or not layers:
-        return None
-    mlp = max(layers, key=lambda call: call.end)
-    while mlp.parent and mlp.parent is not block and same_tensor(mlp.parent.output, mlp.output):
-        mlp = mlp.parent
-    return mlp

@@ -5,6 +5,7 @@ tensor, or rejected with the reason.
 """
 
 import math
+import re
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ from claimcard.network.tracing.attention import (
     single_input_call,
     unfused_attention,
 )
-from claimcard.network.tracing.heads import find_attention, head_size, locate_head_outputs
+from claimcard.network.tracing.heads import find_attention, head_size, hook_call, locate_head_outputs
 from claimcard.network.tracing.trace import ModuleCall, TensorInfo, Trace
 
 
@@ -70,6 +71,7 @@ class _AttentionGraph:
                 self.outputs.append((module_call, output))
 
 
+_flattened: WeakKeyDictionary[Trace, dict[tuple[str, str], bool]] = WeakKeyDictionary()
 _graphs: WeakKeyDictionary[Trace, _AttentionGraph] = WeakKeyDictionary()
 
 
@@ -108,25 +110,42 @@ def source_of_part(trace: Trace, module_call: ModuleCall, site: Site) -> tuple[M
     (product,) = attention.products.values()
     size = product.value_size if site.part == "value" else product.key_size
     inside = [(call, output) for call, output in _graphs[trace].outputs if contains_call(attention.module_call, call)]
+    if site.part != "query" and attention.module_call.has_side_effects:
+        raise InputError(
+            f"Later layers reuse the keys and values of {site.path!r}, so an edit would not be confined to this head. "
+            "Name the projection as the site, to edit every layer that shares it."
+        )
     if operand.requires_grad and inside:
-        weights = torch.randn(operand.shape, generator=torch.Generator().manual_seed(0)).to(operand)
-        outputs = [output for _, output in inside]
-        gradients = torch.autograd.grad(operand, outputs, weights, retain_graph=True, allow_unused=True)
-        for (source, _), gradient in reversed(list(zip(inside, gradients, strict=True))):
-            used = [] if gradient is None else gradient.flatten(0, 1).any(0).nonzero()[:, 0].tolist()
-            if len(used) == size and used[-1] - used[0] + 1 == size:
-                return source, slice(used[0], used[-1] + 1)
+        used_by_part = {
+            part: _features_used(operand_of(trace, module_call, site, part)[1], [output for _, output in inside])
+            for part in HEAD_PARTS[:3]
+        }
+        for index, (source, _) in reversed(list(enumerate(inside))):
+            used = used_by_part[str(site.part)][index]
+            is_shared = any(used & others[index] for part, others in used_by_part.items() if part != site.part)
+            if len(used) == size and max(used) - min(used) + 1 == size and not is_shared:
+                return source, slice(min(used), max(used) + 1)
     raise InputError(
         f"In {site.path!r}, a head's {site.part} is not a slice of one layer's output: it is assembled from several, "
-        "or comes from another layer. Name one of the projections as the site."
+        "comes from another layer, or also serves as another part. Name one of the projections as the site."
     )
+
+
+def _features_used(operand: Tensor, outputs: list[Tensor]) -> list[set[int]]:
+    """Return the features of each `[1, tokens, features]` output that the operand depends on."""
+    if not operand.requires_grad:
+        return [set() for _ in outputs]
+    weights = torch.randn(operand.shape, generator=torch.Generator().manual_seed(0)).to(operand)
+    gradients = torch.autograd.grad(operand, outputs, weights, retain_graph=True, materialize_grads=True)
+    return [set(gradient.flatten(0, 1).any(0).nonzero()[:, 0].tolist()) for gradient in gradients]
 
 
 @dataclass(frozen=True, eq=False)
 class HookPoint:
     """A resolved site: the call to hook, the layout of its activation, and its size on the traced rows.
 
-    `positions` excludes an adapter's virtual tokens. An attention pattern has `keys` features, one per key position.
+    `positions` excludes an adapter's virtual tokens. An attention pattern has `keys` features, one per key position,
+    and its softmax has `sinks` further columns.
     """
 
     site: Site
@@ -137,6 +156,7 @@ class HookPoint:
     positions: int
     time: int
     keys: int = 0
+    sinks: int = 0
 
     @property
     def info(self) -> TensorInfo:
@@ -171,6 +191,9 @@ def find_hook_point(trace: Trace, site: Site) -> HookPoint:
     info: TensorInfo | None = getattr(module_call, io)
     if info is None:
         raise InputError(f"The {io} of {site.path!r} is not a floating-point tensor. Choose another site.")
+    if info.batch_axis is None and _has_flattened_tokens(trace, module_call, io):
+        info = replace(info, shape=(trace.sample.size, trace.tokens or 0, info.shape[1]), batch_axis=0, joined=True)
+        module_call = replace(module_call, **{io: info})  # type: ignore[arg-type]
     if info.batch_axis is None:
         raise InputError(
             f"The {io} of {site.path!r} has the shape {list(info.shape)} for two inputs, and no axis with one entry "
@@ -204,12 +227,35 @@ def find_hook_point(trace: Trace, site: Site) -> HookPoint:
     return HookPoint(site, module_call, io, layout, width, positions, info.time)
 
 
+def _has_flattened_tokens(trace: Trace, module_call: ModuleCall, io: str) -> bool:
+    """Whether the activation is `[rows × tokens, d]` with one row after another, as in OPT's MLP."""
+    info, parent = getattr(module_call, io), module_call.parent
+    if not (trace.tokens and parent and info.shape[:-1] == (trace.sample.size * trace.tokens,)):
+        return False
+    # The elements of a list may be experts, which receive different tokens in every pass.
+    if module_call.module not in parent.module.children() or trace.calls[id(module_call.module)] > 1:
+        return False
+    known = _flattened.setdefault(trace, {})
+    key = re.sub(r"\d+", "", module_call.path), io
+    if key not in known:
+        seen: list[Any] = []
+        for call in (single_input_call(trace), trace.sample):
+            with torch.no_grad(), hook_call(module_call.module, io, 0, lambda value: seen.append(first_tensor(value))):
+                call.forward(trace.module)
+        alone, first_row = seen[0].float(), seen[1][: trace.tokens].float()
+        known[key] = alone.shape == first_row.shape and bool((alone - first_row).norm() <= 0.05 * alone.norm())
+    return known[key]
+
+
 def _pattern_point(trace: Trace, module_call: ModuleCall, site: Site) -> HookPoint:
     """Resolve an attention pattern as `[n, queries, keys]`, with the queries as its positions."""
     attention, queries = operand_of(trace, module_call, site, "query")
     _, values = operand_of(trace, module_call, site, "value")
     encoded = trace.encoded
     keys = len(values)
+    (product,) = attention.products.values()
+    if product.sinks is None:
+        raise InputError(f"The softmax in {site.path!r} has columns that are not keys. Use the head's query or key.")
     if encoded.tokens and keys == (trace.tokens or 0) + encoded.virtual:
         keys = encoded.longest + encoded.virtual
     features = slice(None)
@@ -225,9 +271,8 @@ def _pattern_point(trace: Trace, module_call: ModuleCall, site: Site) -> HookPoi
     positions = len(queries) - virtual_positions(site, encoded, len(queries), trace.tokens)
     width = keys if site.neuron is None else 1
     layout = Layout(0, 2, features, is_map=False)
-    return HookPoint(
-        site, replace(attention_call, output=info), "output", layout, width, positions, attention_call.start, keys
-    )
+    module_call = replace(attention_call, output=info)
+    return HookPoint(site, module_call, "output", layout, width, positions, attention_call.start, keys, product.sinks)
 
 
 def _find_module_call(trace: Trace, site: Site) -> ModuleCall:

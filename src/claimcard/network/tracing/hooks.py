@@ -66,11 +66,12 @@ def _tapped(attention: nn.Module) -> Iterator[nn.Identity]:
 
 
 @contextmanager
-def hook_pattern(attention: nn.Module, head: int, width: int, function: Callable[[Any], Any]) -> Iterator[None]:
-    """Call `function` on one head's weights, zero-padded along the keys to `[rows, queries, width]`."""
+def hook_pattern(point: HookPoint, function: Callable[[Any], Any]) -> Iterator[None]:
+    """Call `function` on one head's weights, zero-padded along the keys to `[rows, queries, point.keys]`."""
+    attention, head, width = point.module_call.module, point.site.head or 0, point.keys
 
     def visit(module: nn.Module, args: Any, weights: Tensor) -> Tensor | None:
-        keys = min(weights.shape[3], width)
+        keys = min(weights.shape[3] - point.sinks, width)
         changed = function(nn.functional.pad(weights[:, head, :, :keys], (0, width - keys)))
         if changed is None:
             return None
@@ -86,7 +87,7 @@ def hook(point: HookPoint, function: Callable[[Any], Any]) -> AbstractContextMan
     """Call `function` on the arguments or result of every call of the site's module. It may return a replacement."""
     module = point.module_call.module
     if point.site.part == "pattern":
-        return hook_pattern(module, point.site.head or 0, point.keys, function)
+        return hook_pattern(point, function)
     if point.io == "input":
         return module.register_forward_pre_hook(lambda _, args, kwargs: function((args, kwargs)), with_kwargs=True)
     return module.register_forward_hook(lambda _, args, result: function(result))

@@ -58,7 +58,7 @@ def write_card(
             f"{headline(candidate_verdict, candidate, candidate_site, profile, concept)} {shared['summary']}"
         )
     rungs = claims.climb_ladder(profile)
-    enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, evidence)
+    enough, sufficiency = claims.sufficiency(rungs, options.decision, ruling.verdict, evidence, profile)
     subspace_file = subspace_to_bytes(tested_subspace(selection.chosen, profile.method, evidence.input_effect))
     return ClaimCard(
         **shared,

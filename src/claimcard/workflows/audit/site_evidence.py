@@ -93,8 +93,8 @@ def _swap_share(observed: ObservedStates, measured: MeasuredSite, focus: Flags) 
     if not focus.any():
         return Share()
     before = observed.logits[observed.swaps.rows[focus]]
-    patched = (measured.after[focus] - before) / observed.sigma
-    swapped = (swapped_logits(observed)[focus] - before) / observed.sigma
+    patched = (measured.after[focus] - before) / observed.share_unit
+    swapped = (swapped_logits(observed)[focus] - before) / observed.share_unit
     return bounded_share(patched, swapped, observed.targets.group[observed.swaps.rows[focus]])
 
 

@@ -30,8 +30,8 @@ _PAIRS_FOLDER = re.compile(r"pairs(-\d+)?(?=/)")
 
 def is_exportable(examples: Examples) -> bool:
     inputs = examples.inputs
-    has_token_ids = any(isinstance(answer, int) for marks in inputs.marks or () for answer in marks.answers)
-    return (inputs.kind in ("text", "conversation", "image") or _named_table(inputs) is not None) and not has_token_ids
+    are_texts = all(isinstance(answer, str) for marks in inputs.marks or () for answer in marks.answers)
+    return (inputs.kind in ("text", "conversation", "image") or _named_table(inputs) is not None) and are_texts
 
 
 def _named_table(inputs: Rows) -> Table | None:

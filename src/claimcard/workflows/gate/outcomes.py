@@ -20,6 +20,8 @@ from claimcard.report.document import (
     Table,
     with_short_names,
 )
+from claimcard.workflows.monitor.description import headline, warnings
+from claimcard.workflows.monitor.result import PAGE as MONITOR_PAGE, Monitor
 
 Status = Literal["passed", "failed", "error", "no gate"]
 TITLE_PREFIX = "claimcard: "
@@ -35,6 +37,7 @@ class Outcome:
     Attributes:
         expected: A description of the verdicts that pass.
         card: None if the audit has no result, which is an error and never a pass.
+        watch: A monitor, which takes the place of the card.
         reason: Why the audit did not pass.
         report: The path of the audit's HTML report.
     """
@@ -45,6 +48,7 @@ class Outcome:
     card: ClaimCard | None = None
     reason: str = ""
     report: str = ""
+    watch: Monitor | None = None
 
 
 def completed_outcome(name: str, card: ClaimCard, expected: str, failure: str | None, report: str) -> Outcome:
@@ -77,9 +81,13 @@ def suite_index(outcomes: Sequence[Outcome], folders: Sequence[str]) -> Document
     for outcome, folder in zip(outcomes, folders, strict=True):
         model = Paragraph(f"Model: {outcome.card.boundary.model}", "note") if outcome.card else None
         title = f"{outcome.name}: {STATUS_LABELS[outcome.status]}"
-        sections.append(Section(title, [*_findings(outcome), model], link=f"{folder}/{PAGE}"))
+        sections.append(
+            Section(title, [*_findings(outcome), model], link=f"{folder}/{MONITOR_PAGE if outcome.watch else PAGE}")
+        )
     passed = sum(outcome.status == "passed" for outcome in outcomes)
     title = f"{passed} of {len(outcomes)} audits gave their expected verdict"
+    if any(outcome.watch for outcome in outcomes):
+        title = f"{passed} of {len(outcomes)} audits and monitors passed"
     return Document(title, [outcome_table(outcomes), *sections])
 
 
@@ -94,6 +102,8 @@ def outcome_table(outcomes: Sequence[Outcome]) -> Table:
                 f"{format_upper_bound(decisions.high)})"
             )
         verdict = card.verdict.value if card else MISSING
+        if watch := outcome.watch:
+            verdict = f"held-out recall {watch.recall.value:.1%}"
         rows.append([STATUS_LABELS[outcome.status], outcome.name, outcome.expected or MISSING, verdict, rate])
     return Table(["Result", "Audit", "Expected", "Verdict", "Flip rate (95% interval)"], rows, left=4)
 
@@ -111,6 +121,8 @@ def _title(outcomes: Sequence[Outcome]) -> str:
 
 
 def _findings(outcome: Outcome) -> list[str]:
+    if outcome.watch:
+        return [outcome.reason, headline(outcome.watch), *warnings(outcome.watch)]
     assert outcome.card is not None
     page = first_page(outcome.card)
     summary = " ".join(map(with_short_names, [page.headline, *page.answer, *page.warnings]))
@@ -121,6 +133,8 @@ def _case(outcome: Outcome) -> Case:
     lines = [outcome.reason]
     if card := outcome.card:
         lines += [f"Verdict: {card.verdict.value}", card.summary, card.next_step, f"Report: {outcome.report}"]
+    if outcome.watch:
+        lines = [*_findings(outcome), f"Report: {outcome.report}"]
     return Case(outcome.name, CASE_STATUSES[outcome.status], _last_line(outcome.reason), "\n".join(filter(None, lines)))
 
 

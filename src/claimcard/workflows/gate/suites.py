@@ -1,4 +1,4 @@
-"""Read a suite: a TOML file of audits, each with its expected verdicts."""
+"""Read a suite: a TOML file of audits with their expected verdicts, and of monitors with their required rates."""
 
 import tomllib
 from collections import Counter
@@ -13,6 +13,7 @@ from claimcard.data.roles import INTERSECTION_SEPARATOR
 from claimcard.report.document import capitalised
 from claimcard.workflows.gate.expectations import parse_verdicts
 from claimcard.workflows.gate.jobs import FIELDS_OF_PREFIX, SERVER_FIELDS, Job
+from claimcard.workflows.gate.monitor_jobs import MonitorJob
 
 FORMAT = 1
 OPERATING_POINT = {"threshold", "top", "within"}
@@ -21,33 +22,53 @@ OPERATING_POINT = {"threshold", "top", "within"}
 def read_suite(
     path: Path, overrides: dict[str, Any] | None = None, model: str | None = None, flags: dict[str, Any] | None = None
 ) -> list[Job]:
-    """Read a suite file into jobs, one for each `[[audit]]` and model.
+    """Read a suite's audits into jobs, one for each `[[audit]]` and model.
 
     Top-level keys are defaults for every audit. `overrides` replaces fields of every job, `flags` replaces keys of
     every audit, and `model`, which is relative to the working directory, replaces every audit's model.
     """
+    return read_all(path, overrides, model, flags)[0]
+
+
+def read_all(
+    path: Path, overrides: dict[str, Any] | None = None, model: str | None = None, flags: dict[str, Any] | None = None
+) -> tuple[list[Job], list[MonitorJob]]:
+    """Read a suite's audits as `read_suite` does, and also its `[[monitor]]` tables."""
     try:
         suite = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path.name} is not TOML: {error}. Fix that line.") from error
     version = suite.pop("format", FORMAT)
-    audits = suite.pop("audit", None)
+    tables = {kind: suite.pop(kind, []) for kind in ("audit", "monitor")}
     if str(version) != str(FORMAT):
         raise InputError(
             f"{path.name} has suite format {version!r}, but this release reads {FORMAT}. Upgrade claimcard."
         )
-    if not audits or not isinstance(audits, list) or not all(isinstance(audit, dict) for audit in audits):
-        raise InputError(f"{path.name} has no [[audit]] table. Add one for each audit.")
+    are_tables = all(
+        isinstance(kind, list) and all(isinstance(each, dict) for each in kind) for kind in tables.values()
+    )
+    if not (are_tables and any(tables.values())):
+        raise InputError(f"{path.name} has no [[audit]] table. Add one for each audit, or a [[monitor]] table.")
 
     jobs = []
-    for number, audit in enumerate(audits, start=1):
+    monitor_keys = []  # For each job after the audits, its own keys and their place in the file.
+    for kind, number, audit in [(name, *each) for name in tables for each in enumerate(tables[name], start=1)]:
         keys = _with_defaults(flags or {}, _with_defaults(audit, suite))
         if model:  # A revision belongs to the suite's own model, and so does the trust in its code.
             keys |= {"model": model} | {key: (flags or {}).get(key) for key in ("revision", "trust_remote_code")}
             keys = {key: value for key, value in keys.items() if value is not None}
             if not model.startswith(ENDPOINT_PREFIX):
                 keys = {key: value for key, value in keys.items() if key not in FIELDS_OF_PREFIX[ENDPOINT_PREFIX]}
-        jobs += _jobs_of(keys, f"audit {number} of {path.name}", path.parent)
+        where = f"{kind} {number} of {path.name}"
+        if kind == "audit":
+            jobs += _jobs_of(keys, where, path.parent)
+            continue
+        own = {key: keys.pop(key) for key in MonitorJob.flags() & keys.keys()}
+        if "min_recall" not in own or "expect" in _as_flags(audit):
+            raise InputError(f"{capitalised(where)} needs min_recall, such as min_recall = 0.8, and no expect.")
+        added = _jobs_of(keys, where, path.parent, is_monitor=True)
+        jobs += added
+        monitor_keys += [(own, where)] * len(added)
     overrides = (overrides or {}) | ({"model": model} if model else {})
     if stray := sorted(overrides.keys() & SERVER_FIELDS) * (not any(job.is_endpoint for job in jobs)):
         raise InputError(f"--{stray[0].replace('_', '-')} applies only to a suite with an endpoint. Leave it out.")
@@ -57,7 +78,9 @@ def read_suite(
     repeated = sorted(name for name, count in Counter(job.name for job in jobs).items() if count > 1)
     if repeated:
         raise InputError(f"Several audits in {path.name} are called {listing(repeated)}. Give each a unique name.")
-    return jobs
+    count = len(jobs) - len(monitor_keys)
+    monitors = [MonitorJob.of(job, *own, path.parent) for job, own in zip(jobs[count:], monitor_keys, strict=True)]
+    return jobs[:count], monitors
 
 
 def _with_public_name(job: Job, number: int) -> Job:
@@ -81,14 +104,15 @@ def _as_flags(table: dict[str, Any]) -> dict[str, Any]:
     return {key.lower().replace("-", "_"): value for key, value in table.items()}
 
 
-def _jobs_of(keys: dict[str, Any], where: str, folder: Path) -> list[Job]:
+def _jobs_of(keys: dict[str, Any], where: str, folder: Path, is_monitor: bool = False) -> list[Job]:
     model_value = keys.get("model")
     models = model_value if isinstance(model_value, list) and model_value else [model_value]
     jobs = []
     for model in models:
         job = Job.of(keys | {"model": model}, where, folder)
-        if not parse_verdicts(job.expect):
+        if not (is_monitor or parse_verdicts(job.expect)):
             raise InputError(f'{capitalised(where)} expects no verdict. Add one, such as expect = "unused".')
         name = job.name or (job.concept if isinstance(job.concept, str) else INTERSECTION_SEPARATOR.join(job.concept))
+        name = f"{name} monitor" if is_monitor and not job.name else name
         jobs.append(job.model_copy(update={"name": f"{name} in {model}" if len(models) > 1 else name}))
     return jobs

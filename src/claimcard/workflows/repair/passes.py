@@ -84,5 +84,5 @@ class Passes:
                 if self._frozen and key not in self._recordings and self._bytes < MAX_CACHED_BYTES:
                     self._recordings[key] = self._record(call)
                 answers.append(self._scores(call, self._recordings.get(key)))
-            outputs.append(torch.cat(answers, dim=1))
+            outputs.append(self.encoded.by_answer(torch.cat(answers, dim=1), rows[items]))
         return torch.cat(outputs)[np.concatenate(batches).argsort()]

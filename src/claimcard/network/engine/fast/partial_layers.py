@@ -127,7 +127,7 @@ def _gradients(trace: Trace, block: ModuleCall, module_calls: list[ModuleCall]) 
 
 def first_readers(trace: Trace, point: HookPoint) -> list[ModuleCall]:
     """Return the linear layers whose input is a site's activation, raw or normalised. They act on each token alone."""
-    if trace.joined or not (point.is_sequence and has_token_axis(point.info, point.positions)):
+    if trace.joined or point.layout.joined or not (point.is_sequence and has_token_axis(point.info, point.positions)):
         return []
     identities = {point.info.identity}
     readers: list[ModuleCall] = []

@@ -229,7 +229,7 @@ def can_share_prefix(trace: Trace, points: Sequence[HookPoint]) -> bool:
     for point in points:
         is_before_logits = unembedding and point.time < unembedding.start
         is_per_token = has_token_axis(point.info, trace.tokens) and point.is_sequence and point.site.part != "pattern"
-        if not (is_before_logits and is_per_token):
+        if point.layout.joined or not (is_before_logits and is_per_token):
             return False
     return True
 

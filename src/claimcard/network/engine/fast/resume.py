@@ -21,16 +21,12 @@ from claimcard.network.edits import Run
 from claimcard.network.engine.editing import Binding
 from claimcard.network.engine.fast.partial_layers import first_readers, recompute_window
 from claimcard.network.engine.plain import edit_visits
-from claimcard.network.forward import Call, map_tensors
+from claimcard.network.forward import Call, StopPass, map_tensors
 from claimcard.network.inputs.positions import select
 from claimcard.network.state_guard import override_forward
 from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.hooks import edit_activation, hook_sites
 from claimcard.network.tracing.trace import ModuleCall, Trace
-
-
-class _StopRecording(BaseException):
-    """Ends a pass early. It is a `BaseException`, so that a model's own `except Exception` does not catch it."""
 
 
 def skippable_calls(trace: Trace, time: int, replayable: Callable[[ModuleCall], bool]) -> list[ModuleCall]:
@@ -61,11 +57,11 @@ class Recording:
             if key in wanted:
                 self._results[key] = map_tensors(torch.clone, result)
                 if len(self._results) == len(wanted):
-                    raise _StopRecording
+                    raise StopPass
             return result
 
         if wanted:
-            with torch.no_grad(), _intercepting({module for module, _ in wanted}, record), suppress(_StopRecording):
+            with torch.no_grad(), _intercepting({module for module, _ in wanted}, record), suppress(StopPass):
                 call.forward(root)
 
     def rewrite(self, change: Callable[[tuple[nn.Module, int], Any], Any]) -> None:

@@ -22,7 +22,7 @@ from claimcard.evidence.verdict.counts import FLIP_RATE
 from claimcard.model.outputs import NO_ANSWER
 from claimcard.report.document import Blocks, Bullets, Document, Table, listed, notes, number, span
 from claimcard.report.result import NestedResult
-from claimcard.workflows.gate.changes import (
+from claimcard.workflows.diff.changes import (
     Change,
     SharedRows,
     Tested,
@@ -35,7 +35,7 @@ from claimcard.workflows.screen.result import Screen
 # The probability that equal models are called worse, for the main tests together and for all the others together.
 MAIN_ALPHA, FURTHER_ALPHA = 0.025, 0.005
 MAX_SHOWN_CHANGES = 30
-SCREEN_FILE = "screen.json"
+SCREEN_FILE, MONITOR_FILE = "screen.json", "monitor.json"
 
 
 class Difference(NestedResult):
@@ -197,6 +197,7 @@ def _opened(given: Any) -> ClaimCard | Screen | Mapping[str, ClaimCard]:
         path = path / (found[0] if found else INDEX if parts else CARD)
     if path.name == INDEX:
         parts = [name.removesuffix("/") for name in suite_files(path.parent) if name.endswith("/")]
+        parts = [part for part in parts if not is_file(path.parent / part / MONITOR_FILE)]  # Only audits are compared.
         names = [part.partition("-")[2] for part in parts]  # Without their numbers, since audits may be reordered.
         is_distinct = len(set(names) - {""}) == len(parts)
         if parts:

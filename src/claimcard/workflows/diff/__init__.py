@@ -1,0 +1,1 @@
+"""Comparing two cards, screens or suites."""

@@ -1,0 +1,1 @@
+"""Monitors: linear probes that raise an alarm, with a guaranteed false-alarm rate."""
