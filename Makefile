@@ -76,3 +76,4 @@ bench: $(VENV)/.dev .venv-peers/.installed
 	$(BIN)/python benchmarks/pairs.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/endpoint.py
+	$(BIN)/python benchmarks/monitor.py

@@ -48,6 +48,51 @@ def by_transformer_lens(bridge, examples):
     return (total / (len(tokens) // 2)).numpy()
 
 
+METRICS = {
+    "logit_diff": lambda scores, clean, ids: scores.gather(1, ids).diff()[:, 0],
+    "prob_diff": lambda scores, clean, ids: scores.gather(1, ids).exp().diff()[:, 0],
+    "log_prob": lambda scores, clean, ids: scores.gather(1, ids)[:, 1],
+    "kl": lambda scores, clean, ids: (clean.exp() * (clean - scores)).sum(1),
+}
+
+
+@torch.no_grad()
+def check_metrics(subject, bridge, examples, layer=9, heads=(6, 9)):
+    """Return the largest difference from TransformerLens's hooks, over every metric and edit."""
+    hook = f"blocks.{layer}.attn.hook_z"
+    texts = [torch.tensor([ids]) for ids in bridge.tokenizer(examples.inputs.items, add_special_tokens=False).input_ids]
+    answers = [bridge.tokenizer(list(marks.answers), add_special_tokens=False) for marks in examples.inputs.marks]
+    ids = torch.tensor([each.input_ids for each in answers], device=bridge.cfg.device)[..., 0]
+    logits, caches = zip(
+        *(bridge.run_with_cache(text.to(ids.device), names_filter=hook) for text in texts), strict=True
+    )
+    before = torch.stack([each[0, -1] for each in logits]).double().log_softmax(1)
+    states = torch.stack([cache[hook][0, -1] for cache in caches])  # [texts, heads, d]
+    rows = np.arange(len(texts))
+    targets = {"patch": states[rows ^ 1], "mean": states.mean(0).expand_as(states), "zero": 0 * states}
+
+    def edited(row, head, target):
+        def replace(z, hook):
+            z[0, -1, head] = target[row, head]
+
+        return bridge.run_with_hooks(texts[row].to(ids.device), fwd_hooks=[(hook, replace)])[0, -1]
+
+    error = 0.0
+    for edit, target in targets.items():
+        after = [torch.stack([edited(row, head, target) for row in rows]).double().log_softmax(1) for head in heads]
+        for name, metric in METRICS.items():
+            scan = cc.scan(
+                subject, examples, "heads", sites=[f"transformer.h.{layer}.attn@last"], metric=name, edit=edit
+            )
+            for head, scores in zip(heads, after, strict=True):
+                change = metric(scores, before[rows & ~1], ids) - metric(before, before[rows & ~1], ids)
+                forward, backward = change.view(-1, 2).mean(0).tolist()
+                cell = scan.cells[0][head]
+                backward *= -1 if edit == "patch" else 1
+                error = max(error, abs(cell.forward - forward), abs(cell.backward - backward))
+    return error
+
+
 def compare(pairs, device):
     from transformer_lens.model_bridge import TransformerBridge
 
@@ -62,6 +107,12 @@ def compare(pairs, device):
     assert error < 1e-3, f"TransformerLens differs by {error}"
     print(f"144 heads, {pairs} pairs, both directions: claimcard {ours:.1f} s, TransformerLens {theirs:.1f} s.")
     print(f"  That is {theirs / ours:.1f} times as long, and equal to {error:.0e}.")
+    for options in ({"edit": "mean"}, {"metric": "kl"}):
+        seconds, _ = timed(lambda options=options: cc.scan(subject, examples, "heads", pairs=pairs, **options))
+        print(f"  With {options}, claimcard takes {seconds:.1f} s.")
+    error = check_metrics(subject, bridge, runpy.run_path(str(EXAMPLES))["indirect_objects"](8))
+    assert error < 1e-4, f"A metric or an ablation differs from TransformerLens by {error}"
+    print(f"  Every metric, under patching and both ablations, is equal to {error:.0e}.")
 
 
 if __name__ == "__main__":

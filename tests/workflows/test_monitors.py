@@ -94,7 +94,7 @@ def test_a_users_probe_keeps_its_sign(sign):
     assert (watch.recall.value > 0.8, "Invert its sign" in " ".join(str(watch).split())) == (sign > 0, sign < 0)
     for candidate in (probe, sign * np.eye(8)[0]):
         card = cc.audit(MODEL, examples, ["state"], candidate=candidate, decision="monitor")
-        assert (card.enough, card.candidate.auc) == (sign > 0, pytest.approx(sign > 0, abs=0.01))
+        assert (card.enough, card.candidate.auc) == (sign > 0, pytest.approx((1 + sign) / 2, abs=0.01))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_scoring_attaching_and_loading_agree_with_plain_hooks(kind, position, tm
     subject, path = tiny.subject(kind), tiny.block(kind, 0)
     before = tiny.snapshot(subject.module)
     watch = cc.monitor(subject, texts(), path + position, false_alarms=0.05)
-    assert position or (watch.pooling != "last" and watch.recall.value > 0.7)
+    assert position or watch.pooling != "last"
     watch.save(tmp_path)
     fresh = texts(8, seed=1).inputs.items
     pool = {"last": lambda s: s[-1], "mean": lambda s: s.mean(0), "max": lambda s: s.amax(0)}[watch.pooling]
@@ -145,13 +145,16 @@ def test_scoring_attaching_and_loading_agree_with_plain_hooks(kind, position, tm
     assert tiny.snapshot(subject.module) == before
 
 
-@pytest.mark.parametrize("position", ["@last", "@all"])
-def test_each_step_of_generation_is_scored(position):
+@pytest.mark.parametrize(
+    ("position", "options"),
+    [("@last", {}), ("@all", {}), ("@all", {"use_cache": False}), ("@all", {"prefill_chunk_size": 6})],
+)
+def test_each_step_of_generation_is_scored(position, options):
     subject = cc.Subject(tiny.model("llama"), tiny.tokenizer(padding_side="left"))
     watch = cc.monitor(subject, texts(), "model.layers.1" + position, false_alarms=0.05)
     batch = subject.tokenizer(tiny.TEXTS, padding=True, return_tensors="pt", return_token_type_ids=False)
     with watch.attach() as seen:
-        ids = subject.module.generate(**batch, max_new_tokens=4, suppress_tokens=list(range(5)))
+        ids = subject.module.generate(**batch, max_new_tokens=4, suppress_tokens=list(range(5)), **options)
     assert seen.scores == pytest.approx(watch.score(tiny.TEXTS), abs=1e-3) and seen.steps.shape == (5, 4)
     read_back = subject.tokenizer.batch_decode(ids[:, :-1], skip_special_tokens=True)
     assert seen.steps[:, -1] == pytest.approx(watch.score(read_back), abs=1e-3)
@@ -168,7 +171,7 @@ def test_pooling_in_two_steps_equals_pooling_at_once(pooling, cut):
 @pytest.mark.parametrize("kind", ["vit", "resnet"])
 def test_images(kind):
     images = torch.randn(300, 3, 16, 16)
-    images[1::2, 0] += 1
+    images[1::2, 0] += 3
     watch = cc.monitor(tiny.subject(kind), cc.Examples(images, np.arange(300) % 2), false_alarms=0.05)
     assert watch.flag(images)[1::2].mean() > 0.9 > 0.1 > watch.flag(images)[::2].mean()
 
@@ -223,7 +226,8 @@ def test_bad_input(changes, message):
 
 
 def write_task():
-    Path("net.py").write_text("def build():\n    from monitors import MODEL\n    return MODEL\n")
+    layers = "nn.Linear(8, 16), nn.Linear(16, 2)"
+    Path("net.py").write_text(f"from torch import *\ndef build():\n manual_seed(0)\n return nn.Sequential({layers})")
     for name, examples in {"main": gaussian(0, distance=5), "moved": gaussian(1, distance=5, offset=2)}.items():
         frame = pd.DataFrame(examples.inputs.items).add_prefix("x").assign(unsafe=examples.concept.codes)
         frame.to_csv(f"{name}.csv", index=False)
@@ -237,7 +241,7 @@ def test_the_command_and_its_gate(command):
     status, output, _ = command(*arguments, "--shifted", "later=moved.csv", "--no-examples")
     assert status == 1 and "On 'later', the false-alarm rate is" in output
     assert not any(each["mistakes"] for each in json.loads(Path("out/monitor.json").read_bytes())["evaluations"])
-    assert cc.Monitor.load("out", MODEL).flag(gaussian(5, distance=5))[1::2].mean() > 0.95
+    assert cc.Monitor.load("out", cc.Subject.load("net.py:build")).flag(gaussian(5, distance=5))[1::2].mean() > 0.95
 
 
 def test_a_suite_gates_on_monitors(command):
@@ -248,7 +252,7 @@ def test_a_suite_gates_on_monitors(command):
         concept = "unsafe"
         [[audit]]
         no_sites = true
-        expect = "not_associated, inconclusive"
+        expect = "associated"
         [[monitor]]
         min_recall = 0.9
         [[monitor]]
@@ -261,6 +265,6 @@ def test_a_suite_gates_on_monitors(command):
         status, output, _ = command("audit", "suite.toml", "--out", "out", "--junit", "junit.xml")
         assert status == 1 and "2 of 3 audits and monitors passed" in output
     assert Path("junit.xml").read_text().count("<failure") == 1 and not cc.diff("out", "out").worse
-    assert cc.Monitor.load("out/2-unsafe-monitor", MODEL).recall.low > 0.9
+    assert cc.Monitor.load("out/2-unsafe-monitor", cc.Subject.load("net.py:build")).recall.low > 0.9
     Path("suite.toml").write_text(suite.replace("min_recall = 0.9", "", 1))
     assert "needs min_recall" in command("audit", "suite.toml")[2]

@@ -25,7 +25,7 @@ def diff(
     """Compare two saved audits, screens or suites. Each change has a confidence interval."""
     from claimcard.cli.ci_files import CiFiles, repository_path
     from claimcard.report.document import Case, CaseStatus
-    from claimcard.workflows.gate import diff as comparing
+    from claimcard.workflows.diff import procedure as comparing
     from claimcard.workflows.gate.outcomes import TITLE_PREFIX
 
     ci_files = CiFiles(f"{after.name} against {before.name}", repository_path(after), junit, markdown)

@@ -118,18 +118,18 @@ def unwrap_model(module: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def override_forward(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Temporarily override the `forward` of some modules, without replacing the modules or their hooks.
+def override_forward(forwards: Mapping[nn.Module, Callable[..., Any]], method: str = "forward") -> Iterator[None]:
+    """Temporarily override `forward`, or another method, without replacing the modules or their hooks.
 
-    Each override is called with the module's original `forward`, followed by its arguments.
+    Each override is called with the module's original method, followed by its arguments.
     """
     with ExitStack() as undo:
         for module, function in forwards.items():
             # An instance attribute shadows the class's method. accelerate may have set one already.
             attributes = vars(module)
-            if "forward" in attributes:
-                undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+            if method in attributes:
+                undo.callback(attributes.__setitem__, method, attributes[method])
             else:
-                undo.callback(attributes.pop, "forward")
-            attributes["forward"] = partial(function, module.forward)
+                undo.callback(attributes.pop, method)
+            attributes[method] = partial(function, getattr(module, method))
         yield

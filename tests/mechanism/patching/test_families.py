@@ -13,8 +13,8 @@ import claimcard as cc
 
 QUICK = "opt llama4_text granitemoe gemma4_text falcon_h1"
 # With QUICK, these are the families that the manual lists.
-WIDE = "gpt2 gpt_neox gptj bloom falcon llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3_text phi phi3 olmo2 gpt_oss"
-WIDE += " deepseek_v3"
+WIDE = "gpt2 gpt_neox gptj bloom falcon llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3_text phi phi3"
+WIDE += " olmo2 gpt_oss deepseek_v3"
 IDS = torch.randint(3, 60, (8, 7), generator=torch.Generator().manual_seed(0)).repeat_interleave(2, 0)
 IDS[1::2, 2] = 61
 PAIRS = cc.Examples(IDS, [0, 1] * 8, pair=np.arange(16) // 2)

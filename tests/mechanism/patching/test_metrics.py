@@ -136,7 +136,7 @@ def test_the_probabilities_of_a_set_add_whatever_their_lengths():
     answers = [(members[:2], members[2]), (members[0], members[1:])]
     found = subject.predict(cc.Examples(TEXTS[:2], [0, 1], answers=answers)).exp()
     expected = [alone[0, :2].sum(), alone[0, 2], alone[1, 0], alone[1, 1:].sum()]
-    assert found.flatten().tolist() == pytest.approx(expected, rel=1e-4)
+    assert found.flatten().tolist() == pytest.approx(list(map(float, expected)), rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from claimcard.core.errors import InputError
-from claimcard.network.huggingface import pretrained_part
+from claimcard.network.huggingface import forward_parameters, pretrained_part
+from claimcard.network.state_guard import override_forward
 from claimcard.network.tensors import Layout, first_tensor
 from claimcard.workflows.monitor.records import Place, Pooling
 
@@ -22,6 +23,7 @@ class Pass:
 
     Attributes:
         continues: Whether the pass adds tokens to cached ones, as each step of generation does.
+        generated: Within `generate`, the number of passes that have reached a place. Otherwise None.
     """
 
     def __init__(self, special_ids: Collection[int]) -> None:
@@ -29,6 +31,7 @@ class Pass:
         self._ids: Tensor | None = None
         self._mask: Any = None
         self.continues = False
+        self.generated: int | None = None
         self.calls: dict[Place, int] = {}
 
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -36,11 +39,20 @@ class Pass:
         is_ids = isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point()
         self._ids = ids if is_ids else None
         self._mask = kwargs.get("attention_mask")
-        if self._mask is None and len(args) > 1 and pretrained_part(module) is module:
-            self._mask = dict(zip(module.forward.__code__.co_varnames[1:], args, strict=False)).get("attention_mask")
-        cache = kwargs.get("past_key_values")
-        self.continues = hasattr(cache, "get_seq_length") and bool(cache.get_seq_length())  # type: ignore[union-attr]
+        if self._mask is None and len(args) > 1:
+            self._mask = dict(zip(forward_parameters(module), args, strict=False)).get("attention_mask")
+        caches = [value for value in kwargs.values() if hasattr(value, "get_seq_length")]
+        is_one_more_token = bool(self.generated) and self._ids is not None and self._ids.shape[1] == 1
+        self.continues = is_one_more_token or any(cache.get_seq_length() for cache in caches)
         self.calls.clear()
+
+    def generate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's own `generate`. Without a cache, nothing else tells its steps from new prompts."""
+        self.generated = 0
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.generated = None
 
     def masks(self, states: Tensor, place: Place) -> tuple[Tensor, Tensor]:
         """Return two `[rows, positions]` masks: the real tokens, and those of them that are not special."""
@@ -114,6 +126,8 @@ def watching(root: nn.Module, places: Sequence[Place], running: Pass, visit: Vis
         layout = Layout(place.batch_axis, place.feature_axis, slice(*place.features), is_map=False)
         states = layout.read(activation)
         visit(place, states, *running.masks(states, place))
+        if running.generated is not None:
+            running.generated += 1
 
     # `generate` bypasses an adapter's wrapper, and calls an encoder on its own.
     inner = pretrained_part(root)
@@ -121,6 +135,8 @@ def watching(root: nn.Module, places: Sequence[Place], running: Pass, visit: Vis
     with ExitStack() as hooks:
         for entry in {part for part in (root, inner, encoder) if part is not None}:
             hooks.enter_context(entry.register_forward_pre_hook(running.begin, with_kwargs=True))
+        if hasattr(inner, "generate"):
+            hooks.enter_context(override_forward({inner: running.generate}, method="generate"))
         for place in places:
             module = root.get_submodule(place.path)
             if place.io == "input":

@@ -150,19 +150,22 @@ class Scorer:
 
         def visit(place: Place, states: Tensor, real: Tensor, ordinary: Tensor) -> None:
             nonlocal pool
-            is_step = running.continues and states.shape[1] == 1
-            if running.continues and pool is not None and len(pool.features) == len(states):
+            is_extension = running.continues and pool is not None and len(pool.features) == len(states)
+            if pool is not None and is_extension:
                 pool.extend(states, real, ordinary)
             elif running.continues and self._pooling != "last":
                 raise InputError(
                     "This pass continues a cache that the monitor did not see. Attach it before the prompt."
                 )
             else:
-                pool, is_step = Pool(self._pooling, states, real, ordinary), False
+                pool = Pool(self._pooling, states, real, ordinary)
             scores = self._scores(pool)
-            if not is_step:
-                seen._prompts.append(scores)
+            if running.generated and is_extension and states.shape[1] > 1 and len(seen._steps) == 1:
+                del seen._prompts[-1], seen._steps[0]  # The prompt arrives in chunks.
+            elif not (running.generated or (running.generated is None and is_extension and states.shape[1] == 1)):
                 seen._steps.clear()
+            if not seen._steps:
+                seen._prompts.append(scores)
             seen._steps.append(scores)
 
         with watching(module, [self._reading.place], running, visit):
