@@ -47,6 +47,7 @@ nav:
       - how-to/screen.md
       - how-to/repair.md
       - how-to/gate.md
+      - how-to/monitor.md
       - how-to/long-runs.md
       - how-to/find-the-unit.md
   - Reference:

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import monitors
 import pytest
 import torch
 
@@ -132,6 +133,13 @@ def test_replies_format_1(tmp_path):
     cache = ReplyCache(Path(shutil.copytree(HERE / "replies-1", tmp_path / "cache")))
     cache.load(["key", "absent"])
     assert {key: reply.text for key, reply in cache.replies.items()} == {"key": "Yes."}
+
+
+def test_monitor_format_1(tmp_path):
+    for file in (HERE / "results-1/monitor.json", HERE / "monitor-1/monitor.safetensors"):
+        shutil.copy(file, tmp_path)
+    watch = cc.Monitor.load(tmp_path, monitors.MODEL)
+    assert watch.score(torch.tensor([[0.0, 0], [3, 0]])).tolist() == pytest.approx([-1.589386, 0.967518], abs=1e-5)
 
 
 def test_manifest_format_1(tmp_path):

@@ -55,7 +55,7 @@ def monitor(
     """Fit a linear probe that flags a concept, with a guaranteed rate of false alarms.
 
     One part of the examples chooses the site, the pooling and the penalty. A second sets the threshold, and a third
-    measures the recall. A pair, a group or a set of duplicates is never divided. A monitor shows that the activations
+    measures the recall. Pairs, groups and duplicates stay together. A monitor shows that the activations
     reveal the concept, and not that the model uses it.
 
     Args:
