@@ -11,6 +11,7 @@ from claimcard.data.examples import Examples
 from claimcard.evidence.comparisons import Swaps
 from claimcard.mechanism.interventions import concept_edit
 from claimcard.mechanism.patching.contrast import main_contrast
+from claimcard.mechanism.patching.metrics import MetricChoice, check_metric
 from claimcard.mechanism.sae.autoencoder import SparseAutoencoder, provenance_of
 from claimcard.mechanism.sae.result import Feature, FeatureRanking
 from claimcard.mechanism.states import split_in_half
@@ -26,6 +27,7 @@ def rank_features(
     site: Site | str,
     autoencoder: SparseAutoencoder,
     *,
+    metric: MetricChoice = "logit_diff",
     top: int = 16,
     seed: int = 0,
 ) -> FeatureRanking:
@@ -40,6 +42,7 @@ def rank_features(
         site: A single token position at the site that the autoencoder was trained on. If its folder names a hook, any
             other site is rejected.
         autoencoder: The autoencoder whose features are ranked.
+        metric: As in `scan`.
         top: The number of features in each of the two shortlists.
         seed: Seeds the split into halves, and the sample of pairs in each.
 
@@ -59,6 +62,7 @@ def rank_features(
     from sklearn.metrics import roc_auc_score  # Slow to import.
 
     check_at_least(1, top=top)
+    check_metric(metric)
     site = Site.parse(site)
     with main_contrast(as_subject(model), examples, [site], seed) as (runner, contrast):
         observed = contrast.observed
@@ -72,7 +76,7 @@ def rank_features(
 
         chosen = _shortlist(autoencoder, states[shortlisting.rows], top)
         edits = [concept_edit(observed, site, held_out), *_feature_patches(autoencoder, site, states, held_out, chosen)]
-        measurer = contrast.measure(runner, held_out)
+        measurer = contrast.measure(runner, held_out, metric)
         site_effect, *effects = measurer.cells(edits)
 
         activations = autoencoder.encode(states[held_out.rows]).numpy()  # [swaps, features]
