@@ -98,7 +98,9 @@ def describe(watch: Monitor) -> Document:
     blocks: Blocks = [
         headline(watch),
         Bullets(list(warnings(watch))),
-        Table(["Data", "Guarantee", "Recall", "False alarms", "AUC"], results, 2, "Results, with 95% intervals"),
+        Table(
+            ["Data", "False-alarm limit", "Recall", "False alarms", "AUC"], results, 2, "Results, with 95% intervals"
+        ),
         Paragraph(CAVEAT, "callout"),
         Chart("recall", partial(_figure, watch), "Each dot marks a classifier's own threshold."),
         Table(
@@ -172,7 +174,7 @@ def _figure(watch: Monitor) -> "Figure":
         for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):
             for (name, each), colour in zip(curves.items(), cycle(COLOURS), strict=False):
                 rates, recalls = 100 * np.array(each.curve).T
-                axes.plot(rates, recalls, color=colour, label=f" {clipped(name, 28)}")
+                axes.plot(rates, recalls, color=colour, label=f" {clipped(name, 34)}")
                 point = max(100 * each.false_alarms.value, rates[0]), 100 * each.recall.value
                 axes.plot(*point, "o", color=colour, clip_on=False)
             axes.axvline(
