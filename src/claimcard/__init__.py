@@ -54,6 +54,8 @@ if TYPE_CHECKING:
         AlignmentSearch as AlignmentSearch,
         InterchangeAccuracy as InterchangeAccuracy,
     )
+    from claimcard.research.circuits.procedure import circuit as circuit
+    from claimcard.research.circuits.result import Circuit as Circuit
     from claimcard.research.geometry.arrangement import (
         intrinsic_dimension as intrinsic_dimension,
         principal_angles as principal_angles,

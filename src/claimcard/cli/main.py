@@ -9,6 +9,7 @@ import typer
 from claimcard.cli import (
     audit,
     calibrate,
+    circuit,
     compare,
     demo,
     diff,
@@ -42,6 +43,7 @@ for command in (
     calibrate.calibrate,
     geometry.geometry,
     scan.scan,
+    circuit.circuit,
     steer.steer,
     view.view,
     compare.compare,

@@ -91,6 +91,7 @@ Markdown = Annotated[
     Path | None,
     Option(metavar="FILE", help="Write a Markdown summary, for a pull request or a CI job.", rich_help_panel=GATE),
 ]
+Metric = Annotated[str, Option(metavar="NAME", help="logit_diff, prob_diff, kl, log_prob, or file.py:function.")]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The random seed.")]
 
 

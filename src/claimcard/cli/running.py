@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Context
 
+from claimcard.core.constants import METRICS, check_name, names_a_function
 from claimcard.core.errors import printable
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 # The options that name an input file or folder. A model or a function is given as `file.py:function`.
 INPUT_OPTIONS = {"model", "model_a", "model_b", "checkpoint", "judge", "function", "candidate", "steering", "vector"}
-INPUT_OPTIONS |= {"data", "keep", "guard", "pairs", "contexts", "categories"}
+INPUT_OPTIONS |= {"data", "keep", "guard", "pairs", "contexts", "categories", "metric", "evaluate"}
 
 
 def job_of(context: Context, **changes: Any) -> "Job":
@@ -103,6 +104,23 @@ def save_and_show(result: "Result", folder: "OutputFolder") -> None:
 def show_saved(result: "Result", folder: "OutputFolder", details: bool = False) -> None:
     stem = folder.path / result.kind
     print(result.details() if details else result, "", printable(f"Saved {stem}.json and {stem}.html."), sep="\n")
+
+
+def checked_metric(name: str) -> str:
+    """Return a metric's name in its standard spelling, or `file.py:function` if that file exists."""
+    from claimcard.workflows.gate.jobs import check_function
+
+    if names_a_function(name):
+        check_function(name)
+        return name
+    check_name("metric", spelling := name.lower().replace("-", "_"), METRICS)
+    return spelling
+
+
+def loaded_metric(name: str) -> Any:
+    from claimcard.core.user_code import load_function
+
+    return load_function(name) if names_a_function(name) else name
 
 
 def check_source(name: str, sites: list[str] | None) -> None:

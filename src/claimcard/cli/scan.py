@@ -7,8 +7,8 @@ from uuid import uuid4
 from typer import Context, Option
 
 from claimcard.cli import options
-from claimcard.cli.running import job_of, open_output_folder, resumable, save_and_show
-from claimcard.core.constants import EDITS, METRICS, SCANS, check_name, names_a_function
+from claimcard.cli.running import checked_metric, job_of, open_output_folder, resumable, save_and_show
+from claimcard.core.constants import EDITS, SCANS, check_name
 from claimcard.core.errors import InputError, check_at_least
 from claimcard.core.site import Site
 
@@ -22,9 +22,7 @@ def scan(
     pair: options.Pair = None,
     group: options.Group = None,
     over: Annotated[str, Option(metavar="WHAT", help="What to patch: positions, heads or mlps.")] = "positions",
-    metric: Annotated[
-        str, Option(metavar="NAME", help="logit_diff, prob_diff, kl, log_prob, or file.py:function.")
-    ] = "logit_diff",
+    metric: options.Metric = "logit_diff",
     edit: Annotated[str, Option(metavar="NAME", help="patch, or mean or zero for ablation.")] = "patch",
     reference: Annotated[
         str | None, Option(metavar="VALUE", help="The concept value whose inputs give the mean. Default: both.")
@@ -75,7 +73,6 @@ def scan(
 ) -> None:
     """Run activation patching or ablation. Plots the effect of each position, attention head or MLP in each layer."""
     from claimcard.core.workers import check_address, workers
-    from claimcard.workflows.gate.jobs import check_function
 
     folder = open_output_folder(context, out, "scan")
     check_address(ray)
@@ -84,12 +81,8 @@ def scan(
     check_at_least(2, pairs=pairs)
     check_at_least(1, shortlist=1 if shortlist is None else shortlist)
     scan_options = {"over": over.lower(), "sites": site or None, "pairs": pairs, "shortlist": shortlist, "seed": seed}
-    if names_a_function(metric):
-        check_function(metric)
-    else:
-        check_name("metric", metric := metric.lower().replace("-", "_"), METRICS)
     check_name("edit", edit.lower(), EDITS)
-    scan_options |= {"metric": metric, "edit": edit.lower(), "reference": reference}
+    scan_options |= {"metric": checked_metric(metric), "edit": edit.lower(), "reference": reference}
     parsed_position = Site.parse(f"@{position}").position if position else None
     scan_options |= {"position": parsed_position, "to": to or None, "through_mlps": through_mlps, "estimate": estimate}
     with resumable(folder) as work:

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from uuid import UUID, uuid4
 
-from claimcard.core.constants import names_a_function
+from claimcard.cli.running import loaded_metric
 from claimcard.core.errors import InputError
-from claimcard.core.user_code import load_function
 from claimcard.core.workers import Workers
 from claimcard.data.rows import Rows
 from claimcard.evidence.card.card import ClaimCard
@@ -70,8 +69,7 @@ def monitor(command: UUID, job: MonitorJob) -> Monitor:
 def scan(command: UUID, job: Job, options: dict[str, Any], share: slice) -> Scan:
     from claimcard.mechanism.patching.scan import ScanOptions, scan_shard
 
-    if names_a_function(options["metric"]):
-        options = options | {"metric": load_function(options["metric"])}
+    options = options | {"metric": loaded_metric(options["metric"])}
     examples = job.examples()
     subject = job.configure(_subject(command, job))
     return scan_shard(subject, examples, ScanOptions(**options), share)

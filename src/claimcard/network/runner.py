@@ -67,6 +67,9 @@ class Runner(OutputRunner, Protocol):
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         """Capture activations under the edits `under`, as `[rows, d]`, or `[rows, positions, d]` without pooling."""
 
+    def session(self, vocabulary: bool) -> Session:
+        """Return the session behind `run`, for research tools whose interventions are not edits of sites."""
+
 
 class ModuleRunner:
     """A `Runner` for a PyTorch module in this process. `data` is a fingerprint of the examples.
@@ -83,12 +86,15 @@ class ModuleRunner:
     def run(
         self, runs: Sequence[Run], rows: Indices, *, vocabulary: bool = False, reduce: Reduce | None = None
     ) -> Tensor:
-        session = self._vocabulary_session if vocabulary else self._session
+        session = self.session(vocabulary)
         match runs:
             case [(RotateThrough() as rotation,)]:
                 return run_rotated(session, rotation, rows)[None]
         with evaluation_mode(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
             return session.run(runs, rows, reduce)
+
+    def session(self, vocabulary: bool) -> Session:
+        return self._vocabulary_session if vocabulary else self._session
 
     @cached_property
     def _vocabulary_session(self) -> Session:

@@ -13,6 +13,7 @@ from claimcard.mechanism.patching.result import Scan
 from claimcard.mechanism.sae.result import FeatureRanking
 from claimcard.report.result import Result
 from claimcard.research.abstraction.results import AlignmentSearch, InterchangeAccuracy
+from claimcard.research.circuits.result import Circuit
 from claimcard.research.geometry.results import LayerMap, Measures, View
 from claimcard.research.readout import results
 from claimcard.research.steering.result import SteeringSweep
@@ -25,6 +26,7 @@ RESULTS: tuple[type[Result], ...] = (
     InterchangeAccuracy,
     AlignmentSearch,
     Scan,
+    Circuit,
     FeatureRanking,
     SteeringSweep,
     Measures,

@@ -25,6 +25,7 @@ from claimcard.mechanism.states import ObservedStates, SiteSetup, connect, obser
 from claimcard.model.outputs import Outputs
 from claimcard.model.subject import Subject
 from claimcard.network.edits import Edit, Run
+from claimcard.network.huggingface import is_causal_lm
 from claimcard.network.runner import Runner
 
 
@@ -146,6 +147,15 @@ class Measurer:
             "pairs": self.swaps.units,
             "input_effect": self._patch(self._partners),
         }
+
+
+def needs_placeholder_answers(subject: Subject, examples: Examples, metric: MetricChoice) -> bool:
+    """Whether a language model has no answers, and needs none: the metric reads every token, in the only contrast."""
+    interface = subject.interface
+    if not (isinstance(examples, Examples) and (metric == "kl" or callable(metric))):
+        return False
+    has_outcome = subject.answers or examples.inputs.has_answers or interface.score or interface.judge
+    return is_causal_lm(subject.module) and not has_outcome and (examples.numeric or len(examples.concept.values) == 2)
 
 
 @contextmanager

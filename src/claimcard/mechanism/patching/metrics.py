@@ -65,7 +65,7 @@ class Metric:
         self._reads_every_token = self._has_tokens and (choice == "kl" or not has_answers)
         # The logits of single tokens must be normalised over the vocabulary. Longer answers already are.
         needs_normalising = self._has_tokens and choice != "logit_diff" and not encoded.has_long_answers
-        self._needs_vocabulary = self._reads_every_token or needs_normalising
+        self.needs_vocabulary = self._reads_every_token or needs_normalising
         self._has_many = outputs.exclusive and not outputs.is_binary
 
         self._clean_rows = np.where(swaps.forward, swaps.rows, swaps.towards)
@@ -76,7 +76,7 @@ class Metric:
             self._gains = probabilities[partners] - probabilities[self._clean_rows]  # [swaps, outputs]
         if choice == "kl":
             rows, self._clean_index = np.unique(self._clean_rows, return_inverse=True)
-            self._clean = self._log_probabilities(runner.run([()], rows, vocabulary=self._needs_vocabulary)[0], rows)
+            self._clean = self._log_probabilities(runner.run([()], rows, vocabulary=self.needs_vocabulary)[0], rows)
 
     @property
     def is_tested_output(self) -> bool:
@@ -113,20 +113,20 @@ class Metric:
     def unedited(self) -> Tensor:
         """Return `[swaps]`: the metric of each swap's row without edits."""
         captured = self._observed.captured
-        if self._needs_vocabulary or not isinstance(captured, Captured):
+        if self.needs_vocabulary or not isinstance(captured, Captured):
             return self.under([()])[0]
-        return self._compute(captured.outputs[self._swaps.rows][None], np.arange(len(self._swaps)))[0]
+        return self.of_scores(captured.outputs[self._swaps.rows][None], np.arange(len(self._swaps)))[0]
 
     def under(self, runs: Sequence[Run], items: Indices | None = None) -> Tensor:
         """Return `[runs, swaps]`: the metric under each run's edits, for all the swaps or for `items` of them."""
         chosen = np.arange(len(self._swaps)) if items is None else items
         rows = self._swaps.rows[chosen]
-        if self._needs_vocabulary:  # Reduce each batch at once, since every run's logits would not fit in memory.
+        if self.needs_vocabulary:  # Reduce each batch at once, since every run's logits would not fit in memory.
             values = self._runner.run(
-                runs, rows, vocabulary=True, reduce=lambda raw, batch: self._compute(raw, chosen[batch])[..., None]
+                runs, rows, vocabulary=True, reduce=lambda raw, batch: self.of_scores(raw, chosen[batch])[..., None]
             )[..., 0]
         else:
-            values = self._compute(self._runner.run(runs, rows), chosen)
+            values = self.of_scores(self._runner.run(runs, rows), chosen)
         if not values.isfinite().all():
             raise InputError(
                 f"The metric {self.name!r} is NaN or infinite under an edit. Check the metric and the model's weights, "
@@ -134,7 +134,7 @@ class Metric:
             )
         return values
 
-    def _compute(self, raw: Tensor, items: Indices) -> Tensor:
+    def of_scores(self, raw: Tensor, items: Indices) -> Tensor:
         """Reduce `[runs, items, outputs]` to `[runs, items]`."""
         outputs, rows = self._outputs, self._swaps.rows[items]
         if callable(self._choice):
@@ -158,7 +158,7 @@ class Metric:
     def _log_probabilities(self, raw: Tensor, rows: Indices) -> Tensor:
         """Convert `[..., rows, outputs]`. For a logit difference, they may all be shifted by a constant."""
         outputs = self._outputs
-        if self._needs_vocabulary:
+        if self.needs_vocabulary:
             scores = raw.log_softmax(-1)
             if self._reads_every_token:
                 return scores

@@ -31,13 +31,12 @@ from claimcard.mechanism.patching.cells import (
     position_cells,
     zero_ablated,
 )
-from claimcard.mechanism.patching.contrast import MainContrast, Measurer, main_contrast
+from claimcard.mechanism.patching.contrast import MainContrast, Measurer, main_contrast, needs_placeholder_answers
 from claimcard.mechanism.patching.metrics import MetricChoice, check_metric
 from claimcard.mechanism.patching.result import Cell, Scan
 from claimcard.mechanism.states import SiteSetup
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.anatomy import NetworkFacts
-from claimcard.network.huggingface import is_causal_lm
 from claimcard.network.runner import Runner
 
 
@@ -148,7 +147,7 @@ def scan_shard(subject: Subject, examples: Examples, options: ScanOptions, share
     receivers = [] if options.to is None else parse_receivers(options.to)
     _check_options(options, receivers)
     patched_sites = partial(_patched_sites, options)
-    has_answers = not _needs_placeholder_answers(subject, examples, options.metric)
+    has_answers = not needs_placeholder_answers(subject, examples, options.metric)
     subject = subject if has_answers else subject.configured(answers=(0, 1))
     with main_contrast(subject, examples, options.sites, options.seed, patched_sites) as (runner, contrast):
         is_ablation = options.edit != "patch"
@@ -209,15 +208,6 @@ def scan_shard(subject: Subject, examples: Examples, options: ScanOptions, share
         through_mlps=options.through_mlps,
         agreement=check,
     )
-
-
-def _needs_placeholder_answers(subject: Subject, examples: Examples, metric: MetricChoice) -> bool:
-    """Whether a language model has no answers, and needs none: the metric reads every token, in the only contrast."""
-    interface = subject.interface
-    if not (isinstance(examples, Examples) and (metric == "kl" or callable(metric))):
-        return False
-    has_outcome = subject.answers or examples.inputs.has_answers or interface.score or interface.judge
-    return is_causal_lm(subject.module) and not has_outcome and (examples.numeric or len(examples.concept.values) == 2)
 
 
 def _reference_values(measurer: Measurer, reference: Any) -> list[Value]:

@@ -1,0 +1,1 @@
+"""Circuits: subgraphs of a transformer that reproduce its behaviour on a task."""

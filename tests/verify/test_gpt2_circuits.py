@@ -1,0 +1,62 @@
+"""Circuits in GPT-2, against published results. Run with -s to see the figures."""
+
+import os
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import claimcard as cc
+from claimcard.network.operations import open_session
+from claimcard.research.circuits.patching import EdgePatcher
+
+pytestmark = pytest.mark.verify
+indirect_objects = runpy.run_path(str(Path(__file__).parents[2] / "examples/indirect_objects.py"))["indirect_objects"]
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return cc.Subject.load("openai-community/gpt2")
+
+
+def test_all_edges_give_the_clean_logits_and_none_the_corrupted(gpt2):
+    examples = indirect_objects(8)
+    expected = gpt2.predict(examples).view(8, 2, 2).numpy()
+    with open_session(gpt2, examples) as session:
+        errors = []
+        for answer in range(2):
+            patcher = EdgePatcher(session, np.arange(0, 16, 2), np.arange(1, 16, 2), lambda x, _, i=answer: x[..., i])
+            full = patcher.graph.full
+            errors.append(abs(patcher.evaluate([full, full & False], np.arange(8))[2:] - expected[..., answer].T).max())
+    print(f"\nlargest error {max(errors):.1e}")
+    assert full.sum() == 32_491 and max(errors) < 1e-4
+
+
+@pytest.mark.skipif(not os.environ.get("CLAIMCARD_DATA"), reason="needs the reference data")
+def test_greater_than(gpt2, tmp_path):
+    """GPT-2 scores 0.81 on the clean prompts and −0.40 on the corrupted ones (Hanna, Pezzelle and Belinkov 2024)."""
+    frame = pd.read_csv(Path(os.environ["CLAIMCARD_DATA"]) / "greater_than.csv")
+    years = [f"{year:02}" for year in range(100)]
+
+    def examples(rows):
+        answers = [(years[: year + 1], years[year + 1 :]) for year in rows.year.repeat(2)]
+        texts = rows[["clean", "corrupted"]].to_numpy().ravel().tolist()
+        return cc.Examples(texts, ["clean", "corrupted"] * len(rows), pair=np.arange(len(texts)) // 2, answers=answers)
+
+    found = cc.circuit(gpt2, examples(frame[:600]), edges=200, metric="prob_diff")
+    found.save(tmp_path)
+    fresh = cc.circuit(gpt2, examples(frame[600:]), edges=found, metric="prob_diff", pairs=256)
+    print(f"\n{found}\nOn fresh pairs: {fresh.faithfulness}, score {fresh.score:.3f}")
+    assert (fresh.model_score, fresh.empty_score) == pytest.approx((0.81, -0.40), abs=0.06)
+    assert len(found.edges) == 200 and 0.94 <= found.faithfulness.value <= 1.06
+    assert found.faithfulness.low <= fresh.faithfulness.value <= found.faithfulness.high
+
+
+def test_indirect_objects(gpt2, tmp_path):
+    found = cc.circuit(gpt2, indirect_objects(128), edges=300)
+    found.save(tmp_path)
+    print(f"\n{found}")
+    name_movers, inhibitors = {"a9.h9", "a9.h6", "a10.h0"}, {"a7.h3", "a7.h9", "a8.h6", "a8.h10"}
+    assert found.cmd <= 0.03 and name_movers | inhibitors <= set(found.to_frame().source)
