@@ -64,10 +64,12 @@ verify: $(VENV)/.dev .venv-lens/.installed
 		ckatorch==1.0.3 repsim==0.1.5 cvxopt==1.3.3 scikit-dimension==0.5.0
 	touch $@
 
-# The first four run on DEVICE, as in `make bench DEVICE=cuda`. The others measure the CPU and its memory.
+# The first six run on DEVICE, as in `make bench DEVICE=cuda`. The others measure the CPU and its memory.
 bench: $(VENV)/.dev .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/edits.py --device $(DEVICE)
 	TQDM_DISABLE=1 .venv-peers/bin/python benchmarks/heads.py --device $(DEVICE)
+	.venv-peers/bin/python benchmarks/circuits.py --device $(DEVICE)
+	$(BIN)/python benchmarks/monitor.py --device $(DEVICE)
 	$(BIN)/python benchmarks/whole_audit.py --device $(DEVICE)
 	$(BIN)/python benchmarks/ragged.py --device $(DEVICE)
 	$(if $(DATA),.venv-peers/bin/python benchmarks/alignment_search.py "$(DATA)/causalgym_templates.json")
@@ -76,4 +78,3 @@ bench: $(VENV)/.dev .venv-peers/.installed
 	$(BIN)/python benchmarks/pairs.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/endpoint.py
-	$(BIN)/python benchmarks/monitor.py

@@ -36,6 +36,7 @@ nav:
       - tutorials/real-model.md
       - tutorials/plant-investigation.md
       - tutorials/indirect-objects.md
+      - tutorials/greater-than.md
       - tutorials/stated-opinion.md
   - User guide:
       - how-to/make-pairs.md

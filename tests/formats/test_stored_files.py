@@ -135,6 +135,11 @@ def test_replies_format_1(tmp_path):
     assert {key: reply.text for key, reply in cache.replies.items()} == {"key": "Yes."}
 
 
+def test_circuit_format_1():
+    frame = cc.load_result(HERE / "results-1/circuit.json").to_frame(all_edges=True)
+    assert set(frame.edge[frame.score.abs().nlargest(3).index]) == {"input->a0.h2<v>", "a0.h2->m2", "m2->logits"}
+
+
 def test_monitor_format_1(tmp_path):
     for file in (HERE / "results-1/monitor.json", HERE / "monitor-1/monitor.safetensors"):
         shutil.copy(file, tmp_path)

@@ -72,9 +72,10 @@ def _findings(found: Circuit) -> Iterator[str]:
             f"{np.mean(found.stability):.0%} of the same edges, on average."
         )
     if found.checked_edges:
+        ratio = np.median([each.exact / (each.estimate or np.inf) for each in found.checked_edges])
         yield (
-            f"Scores are gradient estimates. For the {len(found.checked_edges)} highest, the correlation with the "
-            f"effect of removing that edge alone is {optional(found.agreement)}."
+            f"Scores are gradient estimates. For the {len(found.checked_edges)} highest, the effect of removing that "
+            f"edge alone is typically {ratio:.0%} of the score, with a correlation of {optional(found.agreement)}."
         )
     if found.curve:
         yield (
@@ -103,7 +104,7 @@ def _graph_figure(found: Circuit, scores: dict[str, float | None]) -> "Figure":
         }
 
     largest = max(abs(scores[name] or 0) for name in shown) or 1
-    with drawing(8, 1.6 + 0.46 * len(rows)) as figure:
+    with drawing(8, 1.4 + 0.34 * len(rows)) as figure:
         axes = figure.subplots()
         for name in reversed(shown):
             part, score = name.partition("<")[2][:1], scores[name] or 0
@@ -138,5 +139,7 @@ def _curve_figure(found: Circuit) -> "Figure":
         axes.errorbar([size], [100 * value], errors, fmt="s", color=VERMILION, label="this circuit")
         axes.plot([size] * len(found.random), 100 * np.array(found.random), "x", color=ORANGE, label="random circuits")
         axes.set(xscale="log", xlabel="edges", ylabel="faithfulness (%)", title="How many edges are needed?")
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.xaxis.set_minor_formatter("")
         figure.legend(loc="outside lower center", ncols=3)
     return figure

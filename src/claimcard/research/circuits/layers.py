@@ -1,5 +1,7 @@
 """The modules behind each node of the edge graph, found in a model's trace."""
 
+import re
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,18 +94,23 @@ def find_layers(trace: Trace) -> tuple[Graph, list[Layer], nn.Module]:
 
     layers = []
     parallel = set()
+    known_features: dict[Hashable, Tensor] = {}
     for block, attention, site, mlp in zip(blocks, attentions, attention_sites(trace), mlps, strict=True):
         if not (attention.projection and contains_call(block, mlp) and attention.module_call.end < mlp.start):
             raise unsupported(f"{block.path!r} is not an attention followed by an MLP")
         heads = sum(product.matrices for product in attention.products.values())
         parts = []
         for name in HEAD_PARTS[:3]:
-            points = [find_hook_point(trace, replace(site, head=head, part=name)) for head in range(heads)]
-            reader = points[0].module_call
-            features = torch.stack([each.layout.features.start + torch.arange(each.width) for each in points])
+            reader = find_hook_point(trace, replace(site, head=0, part=name)).module_call
+            key = name, heads, re.sub(r"\d+", "", reader.path), matrix_of(reader.module).shape
+            if key not in known_features:  # Each slice takes a backward pass to find, and is the same in every block.
+                points = [find_hook_point(trace, replace(site, head=head, part=name)) for head in range(heads)]
+                known_features[key] = torch.stack(
+                    [each.layout.features.start + torch.arange(each.width) for each in points]
+                )
+            features = known_features[key]
             parts.append(Part(reader.module, features, len(features.unique()) < features.numel()))
             attention_norm = norm_before(reader)
-            matrix_of(reader.module)
         if any(part.is_grouped for part in parts) and len({part.module for part in parts}) < len(parts):
             raise unsupported("its grouped keys and values come from a fused projection")
         mlp_norm = norm_before(mlp)

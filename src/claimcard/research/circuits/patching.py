@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.errors import InputError, ModelError
+from claimcard.network.engine.fast.prefix import scores_at
 from claimcard.network.engine.session import DEFAULT_GIGABYTES, Session
-from claimcard.network.forward import wrap_backward_errors
+from claimcard.network.forward import Call, wrap_backward_errors
 from claimcard.network.inputs.encoding import split_into_batches
 from claimcard.network.state_guard import evaluation_mode, override_forward
 from claimcard.network.tracing.trace import FLOAT_BYTES
@@ -80,8 +81,12 @@ class EdgePatcher:
     def start_of(self, items: Indices) -> int:
         return int(self._first_difference[items].min())
 
-    def call_for(self, items: Indices, side: int = 0) -> Any:
+    def call_for(self, items: Indices, side: int = 0) -> Call:
         return self.session.encoded.calls(self._rows[side][items])[0]
+
+    def scores_of(self, call: Call) -> Tensor:
+        """Run the model, with the unembedding limited to the last token and to any answers."""
+        return scores_at(self.session.trace, call, lambda states: states[:, -1:], call.kwargs)
 
     def _batches(self, items: Indices) -> Iterator[Indices]:
         """Yield batches of one length, in order of their first difference."""
@@ -130,7 +135,7 @@ class EdgePatcher:
                 hooks.enter_context(layer.mlp.register_forward_hook(keep_output))
                 for module in {part.module for part in layer.parts} if side else ():
                     hooks.enter_context(module.register_forward_hook(keep_projected))
-            return _Recording(inputs, outputs, projected, call.scores(call.forward(self.session.trace.module), None))
+            return _Recording(inputs, outputs, projected, self.scores_of(call))
 
     def _measured(self, scores: Tensor, items: Indices) -> Tensor:
         values = self._metric(self.session.encoded.by_answer(scores, self._rows[0][items])[None], items)[0]
@@ -212,7 +217,6 @@ class _Pass:
     def forward(self) -> Tensor:
         """Return the scores. The model's own residual stream is never read, so its writers return zeros."""
         overrides: dict[nn.Module, Callable[..., Any]] = {self.patcher.final_norm: self._final_norm}
-        module = self.patcher.session.trace.module
         with ExitStack() as undo:
             for index, layer in enumerate(self.patcher.layers):
                 overrides |= {part.module: partial(self._projection, index, part.module) for part in layer.parts}
@@ -223,8 +227,7 @@ class _Pass:
                     )
                     layer.attention.num_key_value_groups = 1  # type: ignore[assignment]
             undo.enter_context(override_forward(overrides))
-            scores: Tensor = self._call.scores(self._call.forward(module), None)
-        return scores
+            return self.patcher.scores_of(self._call)
 
     def _projection(self, index: int, module: nn.Module, forward: Any, states: Tensor) -> Tensor:
         result = None
