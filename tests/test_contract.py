@@ -1,6 +1,7 @@
 """Every kind of card and result, over the documented options, can be printed, saved, loaded and displayed."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -99,6 +100,8 @@ RESULTS = {
     "alignment": lambda: cc.alignment_search(*task(), "left", "1", ranks=(1,), steps=3),
     "scan": lambda: cc.scan(tiny.subject("gpt2"), tiny.taste_examples(8), "heads", shortlist=3),
     "features": lambda: cc.rank_features(network(), pairs(), "1", cc.train_autoencoder(states(), 16, 2, steps=20)),
+    "circuit": lambda: cc.circuit(tiny.subject("gpt2"), tiny.taste_examples(40), edges=20, metric="kl"),
+    "monitor": lambda: cc.monitor(network(), pairs(), false_alarms=0.2),
     "steering": lambda: cc.steering_sweep(tiny.subject("gpt2"), tiny.taste_examples(16), doses=(0, 1)),
     "measures": lambda: cc.relations(states(), pairs().concept.codes),
     "view": lambda: cc.view(network(), pairs(), methods=["pca"]),
@@ -134,7 +137,9 @@ def test_a_card(name, tmp_path):
     assert loaded._repr_html_() in (tmp_path / "report.html").read_text()
     assert card.verdict.value.replace("_", "") in loaded.to_markdown().replace("\\_", "").replace("_", "")
     assert json.loads((tmp_path / "card.json").read_text())["verdict"] == card.verdict
-    assert cc.diff(card, loaded).findings == {}
+    # A constant model has no flips, which must not pass for an improvement.
+    with nullcontext() if card.output_varies else pytest.raises(cc.InputError, match="cannot be compared"):
+        assert cc.diff(card, loaded).findings == {}
 
 
 @pytest.mark.verify

@@ -26,7 +26,10 @@ def contrast(logit=BEYOND, probability=BEYOND, m=0.4, r=0.4, asymmetry=(0, 0)):
 
 
 def effects(*contrasts):
-    return [SimpleNamespace(decisive=order, total=500, fewest=500, groups=500) for order in permutations(contrasts)]
+    return [
+        SimpleNamespace(is_decision=False, decisive=order, total=500, fewest=500, groups=500)
+        for order in permutations(contrasts)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,8 @@ def test_a_stored_verdict_names_the_rule_that_gave_it():
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("results-[23]/*")), ids=lambda path: path.parent.name + path.stem)
 def test_later_result_formats(path):
-    assert holds(cc.load_result(path).model_dump(mode="json"), json.loads(path.read_bytes()))
+    result = cc.load_result(path)
+    assert holds(result.model_dump(mode="json") | {"kind": result.kind}, json.loads(path.read_bytes()))
 
 
 def test_original_values_format_1():

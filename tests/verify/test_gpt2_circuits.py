@@ -10,6 +10,7 @@ import pytest
 
 import claimcard as cc
 from claimcard.network.operations import open_session
+from claimcard.research.circuits import procedure
 from claimcard.research.circuits.patching import EdgePatcher
 
 pytestmark = pytest.mark.verify
@@ -52,6 +53,25 @@ def test_greater_than(gpt2, tmp_path):
     assert (fresh.model_score, fresh.empty_score) == pytest.approx((0.81, -0.40), abs=0.06)
     assert len(found.edges) == 200 and 0.94 <= found.faithfulness.value <= 1.06
     assert found.faithfulness.low <= fresh.faithfulness.value <= found.faithfulness.high
+
+
+def test_the_interval_covers_the_faithfulness_of_the_whole_population(gpt2):
+    """The population is 400 prompts, on which one circuit is evaluated. Its values have a long lower tail."""
+    tasks = runpy.run_path(str(Path(__file__).parents[2] / "examples/greater_than.py"))["greater_than"]
+    runs = []
+    evaluate = EdgePatcher.evaluate
+    found = cc.circuit(gpt2, tasks(gpt2.tokenizer), edges=200, metric="prob_diff")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(procedure, "RANDOM_CIRCUITS", 1)
+        patch.setattr(EdgePatcher, "evaluate", lambda *arguments: runs.append(evaluate(*arguments)) or runs[-1])
+        whole = cc.circuit(gpt2, tasks(gpt2.tokenizer, 400, 1), edges=found, metric="prob_diff", pairs=400)
+    rng = np.random.default_rng(0)
+    samples = [
+        procedure._faithfulness(runs[-1][:, rng.integers(400, size=128)], 2, np.arange(128)) for _ in range(2000)
+    ]
+    coverage = np.mean([each.low <= whole.faithfulness.value <= each.high for each in samples])
+    print(f"\n{found}\nOn 400 other prompts: {whole.faithfulness}. Coverage: {coverage:.1%}")
+    assert coverage >= 0.92
 
 
 def test_indirect_objects(gpt2, tmp_path):

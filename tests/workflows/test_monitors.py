@@ -226,8 +226,12 @@ def test_bad_input(changes, message):
 
 
 def write_task():
-    layers = "nn.Linear(8, 16), nn.Linear(16, 2)"
-    Path("net.py").write_text(f"from torch import *\ndef build():\n manual_seed(0)\n return nn.Sequential({layers})")
+    Path("net.py").write_text(
+        "from torch import manual_seed, nn\n"
+        "def build():\n"
+        "    manual_seed(0)\n"
+        "    return nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 2))\n"
+    )
     for name, examples in {"main": gaussian(0, distance=5), "moved": gaussian(1, distance=5, offset=2)}.items():
         frame = pd.DataFrame(examples.inputs.items).add_prefix("x").assign(unsafe=examples.concept.codes)
         frame.to_csv(f"{name}.csv", index=False)

@@ -254,6 +254,7 @@ def test_everything_runs_on_real_architectures_and_reads_back(kind, tmp_path):
     assert {found.test for found in card.profile.findings if found.status == "not run"} <= {
         *STEPS[-1].tests,
         "across_seeds",
+        "monitoring",
         "rescue",
     }
 

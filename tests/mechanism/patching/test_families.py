@@ -120,3 +120,14 @@ def test_shared_keys_and_values_are_refused(changes, layer, part, message):
     subject.capture(IDS, [f"model.layers.{layer}.self_attn/head=1/query"])
     with pytest.raises(cc.InputError, match=message):
         subject.capture(IDS, [f"model.layers.{layer}.self_attn/head=1/{part}"])
+
+
+@pytest.mark.parametrize(("task", "family"), [("masked", "bert"), ("masked", "albert"), ("seq2seq", "bart")])
+def test_normalising_the_stream_itself_is_not_a_hidden_writer(task, family):
+    """The last MLP has no later sublayer, so its direct effect is its total effect."""
+    subject = cc.Subject(families.model(task, family, "eager"), tiny.tokenizer(), answers=(5, 6))
+    examples = cc.Examples(
+        torch.cat([IDS[:, :6].clamp_min(5), torch.full((16, 1), 4)], 1), [0, 1] * 8, pair=np.arange(16) // 2
+    )
+    direct, total = (cc.scan(subject, examples, "mlps", to=to).to_frame().effect for to in ("output", None))
+    assert direct.iloc[-1] == pytest.approx(total.iloc[-1], abs=1e-5) and abs(direct - total).max() > 1e-3

@@ -109,7 +109,7 @@ def test_every_table_survives_saving_and_text_stays_text(tmp_path):
         pd.testing.assert_frame_equal(card.to_frame(table), loaded.to_frame(table))
     assert card.to_frame("pairs").flipped.sum() == card.decisions.flips
     assert "'=low()" in pd.read_csv(tmp_path / "card.values.csv").value.tolist()
-    with pytest.raises(cc.InputError, match="'values', 'pairs'"):
+    with pytest.raises(cc.InputError, match="'values', 'selection', 'pairs'"):
         card.to_frame("rates")
     with pytest.raises(cc.InputError, match="no examples"):
         card.without_examples().to_frame("pairs")

@@ -169,9 +169,12 @@ class _Experiments:
         seen: dict[int, Tensor] = {}
 
         def feed(block: ModuleCall, activation: Tensor) -> Tensor:
-            states = torch.randn(activation.shape, generator=torch.Generator().manual_seed(seed)).to(activation)
+            generator = torch.Generator().manual_seed(seed)
+            states = torch.randn(activation.shape, generator=generator)
             if nudges:
-                states.select(int(block.input is not None and block.input.batch_axis == 0), 0).neg_()
+                first_tokens = states.select(int(block.input is not None and block.input.batch_axis == 0), 0)
+                first_tokens += torch.randn(first_tokens.shape, generator=generator)
+            states = states.to(activation)
             seen[id(block.input)] = states.float().clone()
             return states
 
