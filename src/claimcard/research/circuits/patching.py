@@ -3,7 +3,7 @@
 In a circuit's run, each target reads the corrupted run's residual stream, plus the change in every source that has an
 edge to it. The model still computes its attention, positions and logits. Only the projections and MLPs are given other
 inputs. A pair's tokens before its first difference cannot change, and neither can a target without edges, so neither
-is computed.
+is computed. The faster CPU kernels are not used, because with gradients they keep two more copies of the weights.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,9 @@ from claimcard.network.tracing.trace import FLOAT_BYTES
 from claimcard.research.circuits.graph import PARTS
 from claimcard.research.circuits.layers import Layer, find_layers, matrix_of, unsupported
 
-SOURCES_SHARE = 1 / 24  # Of the memory budget, for one batch's outputs of every source.
+# The share of the memory budget for one batch's outputs of every source. Its gradients take several times as much.
+SOURCES_SHARE = 1 / 48
+ACCELERATOR_FACTOR = 16  # Small batches would leave an accelerator idle.
 
 # Maps scores, [runs, pairs, outputs], and the pairs' indices to a metric, [runs, pairs].
 Metric = Callable[[Tensor, Indices], Tensor]
@@ -69,7 +71,7 @@ class EdgePatcher:
         """With every edge, each target reads the sum of all its sources, so the result must be the clean one."""
         items = np.arange(len(self._first_difference))
         items = next(self._batches(items))[:2]
-        with self.session.trace.precise(), self.session.engine.tuned():
+        with self.session.trace.precise():
             clean, corrupted = self._record(items, 0), self._record(items, 1)
             try:
                 scores = _Patched(self, items, clean, corrupted).run(self.graph.full)
@@ -94,6 +96,7 @@ class EdgePatcher:
         lengths = encoded.lengths[self._rows[0]]
         token_bytes = FLOAT_BYTES * len(self.graph.sources) * matrix_of(self.layers[0].output).shape[0]
         tokens = SOURCES_SHARE * (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30 / token_bytes
+        tokens *= 1 if encoded.device.type == "cpu" else ACCELERATOR_FACTOR
         for length in np.unique(lengths[items]):
             group = items[lengths[items] == length]
             group = group[np.argsort(self._first_difference[group], kind="stable")]
@@ -102,7 +105,7 @@ class EdgePatcher:
 
     def _passes(self, items: Indices) -> Iterator[tuple[Indices, _Recording, _Recording]]:
         done = 0
-        with self.session.trace.precise(), self.session.engine.tuned():
+        with self.session.trace.precise():
             for batch in self._batches(items):
                 corrupted = self._record(batch, 1)
                 yield batch, self._record(batch, 0), corrupted
@@ -169,6 +172,7 @@ class EdgePatcher:
                     objective = self._measured(interpolated.run((step + 0.5) / steps), batch).sum()
                     for targets, scores in interpolated.edge_scores(objective):
                         totals[:, : scores.shape[1], targets].index_add_(0, torch.from_numpy(fold[batch]), scores.cpu())
+            del interpolated  # Before the next batch's is allocated.
         return to_floats(totals) / steps
 
 
