@@ -174,6 +174,15 @@ def test_the_clean_member_is_the_first_whatever_its_value():
     assert first.model_score == pytest.approx(float(planted().predict(EXAMPLES)[::2].diff().mean()), abs=1e-5)
 
 
+def test_both_members_are_scored_on_the_clean_members_answers():
+    answers = [tiny.ANSWERS, tiny.ANSWERS[::-1]] * 48
+    own = cc.Examples(
+        EXAMPLES.inputs.items, [0, 1] * 48, pair=np.arange(96) // 2, answers=answers, keep_answer_order=True
+    )
+    first, second = (cc.circuit(planted(), each, edges=[]) for each in (EXAMPLES, own))
+    assert first.empty_score == pytest.approx(second.empty_score) == second.score
+
+
 def test_the_held_out_pairs_take_no_part_in_the_search(monkeypatch):
     seen = []
     batches = EdgePatcher._passes

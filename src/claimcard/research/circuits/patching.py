@@ -8,7 +8,7 @@ is computed. The faster CPU kernels are not used, because with gradients they ke
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -84,7 +84,9 @@ class EdgePatcher:
         return int(self._first_difference[items].min())
 
     def call_for(self, items: Indices, side: int = 0) -> Call:
-        return self.session.encoded.calls(self._rows[side][items])[0]
+        """Return the call on the clean (0) or corrupted (1) texts. Both are scored on the clean texts' answers."""
+        clean = self.session.encoded.calls(self._rows[0][items])[0]
+        return replace(self.session.encoded.calls(self._rows[1][items])[0], answers=clean.answers) if side else clean
 
     def scores_of(self, call: Call) -> Tensor:
         """Run the model, with the unembedding limited to the last token and to any answers."""
