@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class Search:
         direction = 1.0 if totals[:, 0].sum() >= 0 else -1.0
         return cls(patcher, items, fold, direction * totals, direction)
 
-    @property
+    @cached_property
     def scores(self) -> Floats:
         return self.totals.sum(0) / len(self.items)
 

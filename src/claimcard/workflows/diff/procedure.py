@@ -30,12 +30,13 @@ from claimcard.workflows.diff.changes import (
     independent_change,
     suspect_change,
 )
+from claimcard.workflows.monitor.result import RECORD as MONITOR_FILE
 from claimcard.workflows.screen.result import Screen
 
 # The probability that equal models are called worse, for the main tests together and for all the others together.
 MAIN_ALPHA, FURTHER_ALPHA = 0.025, 0.005
 MAX_SHOWN_CHANGES = 30
-SCREEN_FILE, MONITOR_FILE = "screen.json", "monitor.json"
+SCREEN_FILE = "screen.json"
 
 
 class Difference(NestedResult):

@@ -1,6 +1,5 @@
 """`Monitor`: a fitted probe with its threshold, its measured rates, and its files."""
 
-import hashlib
 from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
@@ -15,6 +14,7 @@ from claimcard.core.output_folder import Kind
 from claimcard.core.record import Value, read_record
 from claimcard.core.tensor_files import load_tensors, tensor_file
 from claimcard.evidence.alarms import LinearScorer, Rate, is_flagged
+from claimcard.evidence.card.card import digest_of
 from claimcard.report.result import Result
 from claimcard.workflows.monitor.records import Evaluation, Pooling, Reading
 
@@ -73,7 +73,7 @@ class Monitor(Result):
     @classmethod
     def _of(cls, linear: LinearScorer, scorer: "Scorer", **fields: Any) -> "Monitor":
         content = tensor_file("monitor", PROBE_FORMAT, {"centre": linear.centre, "weights": linear.weights})
-        watch = cls(**fields, probe_digest=_digest(content))
+        watch = cls(**fields, probe_digest=digest_of(content))
         watch._probe_file, watch._scorer = content, scorer
         return watch
 
@@ -228,11 +228,7 @@ class Monitor(Result):
         with load_tensors(path / PROBE, "monitor", PROBE_FORMAT, "numpy") as (tensors, _):
             linear = LinearScorer(tensors["centre"], tensors["weights"], watch.penalty)
         watch._probe_file = content_of(path / PROBE)
-        if _digest(watch._probe_file) != watch.probe_digest:
+        if digest_of(watch._probe_file) != watch.probe_digest:
             raise InputError(f"{str(path / PROBE)!r} is damaged, or belongs to another monitor. {remedy}")
         watch._scorer = Scorer(subject_for(model, watch.reading), watch.reading, watch.pooling, linear)
         return watch
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
