@@ -13,7 +13,7 @@ from torch import nn
 import claimcard as cc
 from claimcard.network import loading
 from claimcard.network.engine.editing import Binding
-from claimcard.network.engine.fast.prefix import SharedPrefix
+from claimcard.network.engine.fast import prefix
 from claimcard.network.engine.fast.resume import Resume
 
 
@@ -54,7 +54,7 @@ def test_a_fast_path_that_drops_its_edit_is_caught(dtype, size, monkeypatch):
             patched.setattr(Binding, "apply", lambda self, edits, point, selection, states: states)
             return resumed(self, runs, time)
 
-    monkeypatch.setattr(SharedPrefix, "_apply", lambda *arguments: None)
+    monkeypatch.setattr(prefix, "edit_nodes", lambda *arguments: None)
     monkeypatch.setattr(Resume, "_resumed_pass", without_edits)
     subject.run(tiny.TEXTS, edits)
     assert subject.last_engine == "plain hooks"

@@ -239,10 +239,10 @@ def _audit_one(context: Context, name: str, out: Path, fail_if: list[str], allow
         job = job.model_copy(update={"cache": job.cache or work})
         examples = job.prepare()
 
-        from claimcard.cli.tasks import on_workers
+        from claimcard.cli.tasks import ModelWorkers
 
         with workers(ray, use_gpus=job.device != "cpu") as pool:
-            elsewhere = on_workers(pool, job) if ray else None
+            elsewhere = ModelWorkers(pool, job) if ray else None
             card = job.run(job.load(), examples, workers=elsewhere, always_announces=True)
         card._stage(folder, job.csv, job.figures)
         folder.publish()

@@ -3,7 +3,6 @@
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-from uuid import uuid4
 
 from typer import Context, Option
 
@@ -139,15 +138,9 @@ def screen(
         if swap:
             changes[", ".join(swap)] = WordSwap(map(options.parse_assignment, swap))
         subject = job.configure(job.load())
-        command = uuid4()
         with workers(ray, use_gpus=device != "cpu") as pool:
-
-            def predict_on_workers(batches: Any) -> Any:
-                return pool.map(tasks.predict, ((command, job, batch) for batch in batches))
-
-            result = run_screen(
-                subject, rows, job.options, changes, skip or (), budget, predict_on_workers if ray else None
-            )
+            elsewhere = tasks.ModelWorkers(pool, job) if ray else None
+            result = run_screen(subject, rows, job.options, changes, skip or (), budget, elsewhere)
         result = (
             result.without_examples() if no_examples else _stage_findings(result, job, folder, not subject.is_predictor)
         )

@@ -86,7 +86,10 @@ def _run_jobs(jobs: list[Job], monitors: list[MonitorJob], work: Path, ray: str 
         by_model[job.loading].append(index)
     order = list(chain.from_iterable(by_model.values()))
     command = uuid4()
-    todo = [(command, jobs[index].model_copy(update={"cache": jobs[index].cache or work})) for index in order]
+    todo = [
+        (command, job.model_copy(update={"cache": job.cache or work}), len(by_model[job.loading]) > 1)
+        for job in (jobs[index] for index in order)
+    ]
     devices = [job.device for job in (*jobs, *(monitor.audit for monitor in monitors))]
     with workers(ray, use_gpus=any(device != "cpu" for device in devices)) as pool:
         cards = dict(zip(order, pool.map(tasks.audit, todo), strict=True))

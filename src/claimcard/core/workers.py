@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,10 @@ class Workers:
     @property
     def count(self) -> int:
         return int(self.ray.cluster_resources().get("GPU" if self.gpus else "CPU", 1)) if self.ray else 1
+
+    def share(self, value: Result) -> Callable[[], Result]:
+        """Store a large value once. The returned function is small enough to send with every task, and fetches it."""
+        return partial(self.ray.get, self.ray.put(value)) if self.ray else lambda: value
 
     def map(self, function: Callable[..., Result], tasks: Iterable[tuple[Any, ...]]) -> Iterator[Result]:
         """Yield the results in task order. Workers use this process's working directory."""

@@ -115,7 +115,7 @@ def connect(
         extra_sites: Sites to study in addition.
         needs_later_sites: Whether to find the default sites even if `sites` is given, for use as downstream sites.
         seed: Seeds the sampling of replies.
-        workers: The workers that share the first pass.
+        workers: The workers that share the passes.
     """
     data, swaps = ordered_examples(as_subject(subject), examples, seed)
     with open_session(subject, *inputs_and_placebos(data.examples)) as session:

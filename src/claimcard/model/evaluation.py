@@ -6,10 +6,9 @@ service.
 
 import copy
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -20,14 +19,14 @@ from claimcard.core.errors import InputError, NoisyModelError, UnavailableError
 from claimcard.data.annotations import Marks
 from claimcard.data.rows import Rows
 from claimcard.model.cache import Journal, key_of
+from claimcard.model.interface import Interface, OnWorkers
+from claimcard.model.memo import Memo, keys_of
 from claimcard.model.outputs import NonAnswer, OperatingPoint, Outputs, Prediction
 from claimcard.model.protocol import PredictorFacts, model_of
 from claimcard.model.runner import PredictorRunner, endpoint_of, fixed_row_sample, truncated_by_predictor
 from claimcard.model.subject import Subject
 
-# Maps batches of inputs to their raw predictions, which may be computed in other processes.
-RemotePredict: TypeAlias = Callable[[Iterable[Rows]], Iterable[Prediction]]
-ROWS_PER_TASK = 64
+MIN_ROWS_PER_TASK = 32
 CONTROL_ROWS = 8
 # The number of rows that are evaluated again to detect noise.
 PREDICTOR_SAMPLE_ROWS, NETWORK_SAMPLE_ROWS = 64, 16
@@ -72,30 +71,31 @@ def first_pass(subject: Subject, inputs: Rows, point: OperatingPoint) -> tuple[P
 
 
 class CachedEvaluator:
-    """Evaluates a model, counts the rows evaluated, and caches the predictions if the subject has a cache.
+    """Evaluates a model on each distinct input once, and saves the predictions if the subject has a cache.
 
     `first` is the model's prediction for the original `inputs`, and is part of the cache key.
 
     Attributes:
+        rows_run: The number of rows requested, which a budget counts whether or not they had to be run.
         non_answers: The language model outputs that may not be real answers, keyed by the input's digest.
     """
 
-    def __init__(
-        self, subject: Subject, inputs: Rows, first: Prediction, remote_predict: RemotePredict | None = None
-    ) -> None:
+    def __init__(self, subject: Subject, inputs: Rows, first: Prediction, workers: OnWorkers | None = None) -> None:
         self.subject = subject
         self.rows_run = len(first)
         self.non_answers: dict[bytes, NonAnswer] = {}
         self._control = inputs.copied(inputs.rows[:CONTROL_ROWS])
-        self._remote_predict = remote_predict
+        self._workers = workers
         self._decides = first.decisions is not None
         interface = subject.interface
         key = key_of([__version__, subject.name, first.scores, first.decisions, interface.truncate, interface.generate])
         self._journal = Journal(Path(interface.cache) / key) if interface.cache else None
+        self._memo = Memo()
+        self._memo.add(keys_of(inputs, ()), first)
 
     def __call__(self, inputs: Rows) -> Prediction:
         self.rows_run += len(inputs)
-        prediction = self._run_with_retry(inputs) if self._journal is None else self._run_cached(self._journal, inputs)
+        prediction = self._run_cached(inputs) if self.subject.interface.is_noisy else self._run_distinct(inputs)
         if prediction.non_answers:
             digests = inputs.digests()
             self.non_answers |= {digests[row]: non_answer for row, non_answer in prediction.non_answers.items()}
@@ -105,7 +105,23 @@ class CachedEvaluator:
         if self._journal:
             self._journal.write()
 
-    def _run_cached(self, journal: Journal, inputs: Rows) -> Prediction:
+    def _run_distinct(self, inputs: Rows) -> Prediction:
+        keys = keys_of(inputs, ())
+        if len(missing := self._memo.missing(keys)):
+            self._memo.add([keys[item] for item in missing], self._run_cached(inputs.copied(missing)))
+        found = self._memo.find(keys)
+        joined = Prediction.joined([part[rows] for part, rows, _ in found])
+        non_answers = {
+            item: part.non_answers[row]
+            for part, rows, items in found
+            for row, item in zip(rows.tolist(), items.tolist(), strict=True)
+            if row in part.non_answers
+        }
+        return replace(joined[np.concatenate([each.items for each in found]).argsort()], non_answers=non_answers)
+
+    def _run_cached(self, inputs: Rows) -> Prediction:
+        if (journal := self._journal) is None:
+            return self._run_with_retry(inputs)
         key = key_of([b"".join(inputs.digests()), [marks.answers for marks in inputs.marks or ()]])
         if cached := journal.get(key):
             scores, *decisions = cached[0]
@@ -136,14 +152,23 @@ class CachedEvaluator:
 
     def _run(self, inputs: Rows) -> Prediction:
         with progress.stage("One batch", silent=True):
-            if self._remote_predict is not None:
-                batches = np.array_split(inputs.rows, math.ceil(len(inputs) / ROWS_PER_TASK))
-                parts = list(self._remote_predict(inputs.copied(rows) for rows in batches))
+            if self._workers is not None:
+                tasks = min(self._workers.count, math.ceil(len(inputs) / MIN_ROWS_PER_TASK))
+                batches = (inputs.copied(rows) for rows in np.array_split(inputs.rows, tasks))
+                parts = list(
+                    self._workers(partial(_predict_on_worker, batch, self.subject.output) for batch in batches)
+                )
                 if not self._decides:
                     return replace(Prediction.joined(parts), decisions=None).checked()
                 if all(part.decisions is not None for part in parts):  # Otherwise the local call reports the cause.
                     return Prediction.joined(parts).checked()
             return model_of(self.subject, "required" if self._decides else "skipped").predict(inputs).checked()
+
+
+def _predict_on_worker(inputs: Rows, output: str | None, interface: Interface) -> Prediction:
+    subject = Subject(interface.module)
+    subject.interface, subject.output = interface, output
+    return model_of(subject).predict(inputs)
 
 
 def as_noisy(subject: Subject) -> Subject:

@@ -1,7 +1,8 @@
 """A model with the settings for calling it, and the validation of those settings."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from os import PathLike
@@ -11,6 +12,7 @@ from claimcard.core import optional
 from claimcard.core.arrays import is_torch
 from claimcard.core.constants import ENGINES
 from claimcard.core.errors import InputError, listing
+from claimcard.model.memo import Memo
 from claimcard.model.outputs import OUTPUT_KINDS
 
 DEFAULT_SAMPLES = 4
@@ -37,6 +39,7 @@ class Interface:
         is_noisy: Whether a network is known to return different outputs for the same input. If so, its activations are
             not analysed.
         label_classes: The class index of each label that the model's `predict` has returned so far.
+        workspace: What may be reused between calls, while the model is known not to change.
     """
 
     module: Any
@@ -59,6 +62,7 @@ class Interface:
     fallback_module: Any = None
     is_noisy: bool = False
     label_classes: dict[Any, int] = field(default_factory=dict, compare=False)
+    workspace: "Workspace | None" = field(default=None, compare=False)
 
     @property
     def is_predictor(self) -> bool:
@@ -74,6 +78,17 @@ class Interface:
     def replies_per_input(self) -> int:
         # At least two samples are needed to separate the concept's effect from sampling noise.
         return max(self.samples or DEFAULT_SAMPLES, 2) if self.temperature else 1
+
+    @property
+    def memo(self) -> Memo | None:
+        """The results of the earlier audits of this model in a suite, if any."""
+        return self.workspace.memo if self.workspace and self.workspace.interface is self else None
+
+    @property
+    def call_settings(self) -> list[Any]:
+        """The settings that can change a result, and that may differ between the audits of one loaded model."""
+        generation = self.generate, self.temperature
+        return [self.answers, self.chat, self.chat_template_kwargs, self.truncate, self.engine, *generation]
 
     def reads_text(self) -> bool:
         if self.tokenizer is not None or self.preprocess is not None:
@@ -94,9 +109,47 @@ class Interface:
         return optional.network_backend().companion(self, what)
 
 
-# A task is a function of a worker's own copy of the model. Results are returned in task order.
-Work: TypeAlias = Callable[[Interface], Any]
-OnWorkers: TypeAlias = Callable[[Iterable[Work]], Iterable[Any]]
+@dataclass(eq=False)
+class Workspace:
+    """What is reused between the calls of one audit or screen, during which the model does not change.
+
+    Attributes:
+        interface: The interface that it is valid for. A copy with another model or other settings must ignore it.
+        trace: A network's trace.
+        memo: The results of earlier audits of the same model, in a suite.
+    """
+
+    interface: Interface
+    trace: Any = None
+    memo: Memo | None = None
+
+
+@contextmanager
+def with_workspace(interface: Interface, memo: Memo | None = None) -> Iterator[None]:
+    """Give the interface a workspace inside this block, unless it has one already."""
+    before = interface.workspace
+    if not (before and before.interface is interface):
+        interface.workspace = Workspace(interface, memo=memo)
+    try:
+        yield
+    finally:
+        interface.workspace = before
+
+
+Work: TypeAlias = Callable[..., Any]
+
+
+class OnWorkers(Protocol):
+    """Runs tasks in `count` worker processes, each of which has its own copy of the model."""
+
+    @property
+    def count(self) -> int: ...
+
+    def __call__(self, tasks: Iterable[Work], state: Any = None) -> Iterable[Any]:
+        """Return the results in order. A task is called with the worker's `Interface`, or its copy of a `state`."""
+
+    def share(self, build: Callable[[Interface], Any]) -> Any:
+        """Return a state, which a worker builds once from its `Interface`. `build` is sent only once."""
 
 
 def is_processor(preprocess: Any) -> bool:

@@ -189,7 +189,7 @@ class Subject:
             (5, 6)
         """
         settings: dict[str, Any] = vars(self.interface) | {"output": None if self.output_is_assumed else self.output}
-        del settings["is_noisy"], settings["label_classes"]
+        del settings["is_noisy"], settings["label_classes"], settings["workspace"]
         # Answers and a judge are alternative outcomes, so setting one clears the other.
         if options.get("judge"):
             settings |= {"answers": (), "output": None}

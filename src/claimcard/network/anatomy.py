@@ -16,7 +16,7 @@ from claimcard.model.subject import Subject
 from claimcard.network import huggingface
 from claimcard.network.default_sites import sites_after
 from claimcard.network.edits import Run
-from claimcard.network.engine.fast.prefix import can_share_prefix
+from claimcard.network.engine.fast.sharing import are_per_token, has_causal_cache
 from claimcard.network.engine.replies import ReplySession
 from claimcard.network.engine.session import Session
 from claimcard.network.inputs.truncation import truncation_of
@@ -184,7 +184,7 @@ class NetworkFacts:
         if not self._session.engine.fast_paths:
             return 1.0
         remaining_layers = 1 - point.time / trace.module_calls[0].end
-        one_token = site.position == "last" and can_share_prefix(trace, [point])
+        one_token = site.position == "last" and has_causal_cache(trace) and are_per_token(trace, [point])
         return remaining_layers / trace.length if one_token else remaining_layers
 
     def check(self, runs: Sequence[Run]) -> None:

@@ -1,8 +1,12 @@
-"""Device selection and free memory."""
+"""Device selection, free memory, and copies to a device."""
 
+from typing import Any
+
+import numpy as np
 import psutil
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from claimcard.core.errors import InputError, first_line
 from claimcard.network.state_guard import has_fixed_placement
@@ -30,6 +34,14 @@ def move_to_device(module: nn.Module, device: str | torch.device | None) -> None
         module.to(resolve_device(device))
     except RuntimeError as error:
         raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
+
+
+def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    """Move values to a device. An ordinary copy from the CPU would first wait for all the work queued on a GPU."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    if not tensor.is_cpu:
+        return tensor.to(device)
+    return (tensor.contiguous().pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def free_bytes(device: str | torch.device) -> int:

@@ -1,5 +1,6 @@
 """Interventions on a site. An edit only describes the intervention, and `Subject.run` applies it."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -14,6 +15,9 @@ from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.network.subspace import Subspace
 from claimcard.network.tensors import finite_tensor
+
+# An edit's field with fewer axes than this is broadcast to every row.
+PER_ROW_AXES = {"donors": 1, "values": 2, "dose": 1, "counts": 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +36,14 @@ class Edit:
     donors: Indices | None = None
     dose: Tensor | None = None
     counts: Indices | None = None
+
+    def _for_items(self, items: Indices) -> "Edit":
+        """Return the edit for a subset of the rows that are run."""
+        part = copy.copy(self)
+        for name, per_row_axes in PER_ROW_AXES.items():
+            if (value := getattr(self, name)) is not None and value.ndim >= per_row_axes:
+                object.__setattr__(part, name, value[items])
+        return part
 
     def __post_init__(self) -> None:
         if self.subspace is not None and not isinstance(self.subspace, Subspace):
@@ -217,6 +229,10 @@ def as_runs(edits: Iterable[Edit | Iterable[Edit]]) -> list[Run]:
         if not isinstance(edit, Edit):
             raise InputError(f"A {type(edit).__name__} is not an edit. Use Erase, Add, Patch or Rescue.")
     return runs
+
+
+def sites_of(runs: Iterable[Run]) -> tuple[Site, ...]:
+    return tuple(dict.fromkeys(edit.site for edit in chain(*runs)))
 
 
 def run_key_parts(run: Run) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.user_code import out_of_memory, user_code_errors
+from claimcard.network.devices import upload
 from claimcard.network.huggingface import has_stock_forward
 
 BACKWARD_BATCH_SIZE = 8  # The batch size of a backward pass.
@@ -156,9 +157,20 @@ class Call:
 
     def repeated(self, copies: int) -> "Call":
         """Return the call that scores a pass over `copies` concatenated copies of this batch."""
-        answers = None if self.answers is None else np.tile(self.answers, (copies, 1))
-        read_at_per_row = None if self.read_at_per_row is None else np.tile(self.read_at_per_row, copies)
-        return replace(self, size=copies * self.size, answers=answers, read_at_per_row=read_at_per_row)
+        return self.take(np.tile(np.arange(self.size), copies))
+
+    def take(self, rows: Indices) -> "Call":
+        """Return the call that scores a pass over these rows of the batch. Its arguments are unchanged."""
+        answers = None if self.answers is None else self.answers[rows]
+        read_at_per_row = None if self.read_at_per_row is None else self.read_at_per_row[rows]
+        return replace(self, size=len(rows), answers=answers, read_at_per_row=read_at_per_row)
+
+    @property
+    def tails(self) -> Indices:
+        """`[size, tokens]`: the answer's tokens that follow each text."""
+        if self.answers is None or not self.by_log_probability:
+            return np.zeros((self.size, 0), dtype=np.intp)
+        return answer_tails(self.answers)
 
     def answer_probabilities(self, result: Any) -> tuple[Tensor, Tensor] | None:
         """Return the probability of each answer's least likely token, and the top token at that step.
@@ -210,7 +222,12 @@ class Call:
     def _answer_ids(self, logits: Tensor) -> Tensor:
         assert self.answers is not None
         check_answers(self.answers, logits.shape[-1])
-        return torch.tensor(self.answers, device=logits.device)
+        return upload(self.answers, logits.device)
+
+
+def answer_tails(answers: Indices) -> Indices:
+    """Return all but the last token of each padded answer. Padding is never scored, so any token can replace it."""
+    return np.where(answers < 0, answers[:, :1], answers)[:, :-1]
 
 
 def check_answers(tokens: Indices, outputs: int) -> None:

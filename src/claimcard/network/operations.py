@@ -18,8 +18,7 @@ from claimcard.model.binding import inputs_and_pairs
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.default_sites import default_sites
 from claimcard.network.edits import Edit, Run, as_runs
-from claimcard.network.engine import generation
-from claimcard.network.engine.replies import session_for
+from claimcard.network.engine import replies
 from claimcard.network.engine.session import Session
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.validation import sample_inputs
@@ -33,7 +32,9 @@ def open_session(subject: Subject, inputs: Any, pair: Indices | None = None, gra
     if pair is not None and len(pair) != len(rows):
         pair = None  # The pairs came from a patch with the wrong number of donors, which the session rejects.
     with evaluation_mode(subject.module, grad):
-        session = session_for(Encoded(subject.interface, rows, pair if examples_pair is None else examples_pair))
+        session = replies.session_for(
+            Encoded(subject.interface, rows, pair if examples_pair is None else examples_pair)
+        )
         try:
             yield session
         except KeyboardInterrupt:  # Cache the finished work, so that the audit can resume.
@@ -71,7 +72,7 @@ def generate(
 ) -> Any:
     (under,) = as_runs([edits])
     opener = partial(open_session, subject, pair=_infer_pairs([under]))
-    return generation.generate(subject.module, opener, text, under, max_new_tokens=max_new_tokens, **options)
+    return replies.generate(subject.module, opener, text, under, max_new_tokens=max_new_tokens, **options)
 
 
 def _infer_pairs(runs: Sequence[Run]) -> Indices | None:

@@ -22,7 +22,6 @@ from claimcard.network.edits import RotateThrough, Run
 from claimcard.network.engine.capture import ScoreTable
 from claimcard.network.engine.replies import ReplySession, session_for
 from claimcard.network.engine.session import Reduce, Session
-from claimcard.network.engine.sharding import capture_on_workers, generate_on_workers
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inspection import run_rotated, vocabulary_session
 from claimcard.network.state_guard import evaluation_mode
@@ -74,11 +73,12 @@ class Runner(OutputRunner, Protocol):
 class ModuleRunner:
     """A `Runner` for a PyTorch module in this process. `data` is a fingerprint of the examples.
 
-    With `workers`, the first pass is sharded across them, since it is the only pass over every row.
+    With `workers`, every batch without gradients is sent to them.
     """
 
     def __init__(self, session: Session, data: str, workers: OnWorkers | None = None) -> None:
-        self._workers = workers
+        if workers:
+            session.use_workers(workers)
         self._session = session
         self._data = data
         self._has_run = False
@@ -101,7 +101,7 @@ class ModuleRunner:
         return vocabulary_session(self._session, self._session.encoded.inputs, self._session.encoded.pair)
 
     def outputs(self, rows: Indices) -> Floats:
-        # The first pass goes through `capture`, which shards it across the workers and opens the cache.
+        # The first pass goes through `capture`, which opens the cache.
         return to_floats(self.run([()], rows)[0] if self._has_run else self.capture((), rows).outputs)
 
     def predict(self, inputs: Rows) -> Floats:
@@ -117,15 +117,12 @@ class ModuleRunner:
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         session = self._session
         table = None if isinstance(session, ReplySession) else ScoreTable(1, len(rows))
-        workers = None if self._has_run else self._workers
-        if workers and table and pool and not under:
-            stores = capture_on_workers(workers, session, sites, rows, table)
-        else:
-            stores = session.read(sites, rows, pool, under, table) if sites or table else {}
+        if not self._has_run and sites:
+            session.engine.sharing.min_texts = 1  # Every row will be run again, so keep as many prefixes as fit.
+        memo = None if self._has_run else session.encoded.interface.memo
+        stores = session.read(sites, rows, pool, under, table, memo) if sites or table else {}
 
         def outputs() -> Tensor:
-            if workers and isinstance(session, ReplySession):
-                generate_on_workers(workers, session, rows)
             return (table.scores if table else session.run([under], rows))[0]
 
         if not self._has_run:

@@ -7,6 +7,7 @@ concatenated into one `[positions of all rows, d]` store and indexed by row.
 import tempfile
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +15,13 @@ from torch import Tensor
 
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
-from claimcard.network.inputs.encoding import Batch, Encoded
-from claimcard.network.inputs.positions import Selection, select
+from claimcard.network.devices import upload
+from claimcard.network.inputs.encoding import Encoded
+from claimcard.network.inputs.positions import Selection
 from claimcard.network.inputs.tokens import align
 from claimcard.network.tracing.hook_points import HookPoint
+
+MAX_DEVICE_TABLE_BYTES = 2**28
 
 
 class StateStore:
@@ -32,7 +36,7 @@ class StateStore:
     def at(self, index: Indices) -> Tensor:
         if len(self._parts) > 1:
             self._parts = [torch.cat(self._parts)]
-        return self._parts[0][torch.from_numpy(index).to(self._parts[0].device)]
+        return self._parts[0][upload(index, self._parts[0].device)]
 
 
 class DiskStateStore(StateStore):
@@ -60,6 +64,35 @@ class DiskStateStore(StateStore):
         return torch.from_numpy(np.asarray(np.memmap(self._file, self._row_dtype, "r")[index]))
 
 
+class BatchStates(NamedTuple):
+    """A site's activations for some rows, concatenated as `[positions of all rows, d]`.
+
+    Attributes:
+        counts: Each row's number of positions.
+        start: The index of each row's first position.
+        is_pooled: Whether several positions were averaged.
+    """
+
+    rows: Indices
+    states: Tensor
+    counts: Indices
+    start: Indices
+    is_pooled: bool
+
+    @classmethod
+    def of(cls, encoded: Encoded, rows: Indices, selection: Selection, window: Tensor, pool: bool) -> "BatchStates":
+        """Copy the selected positions of `[rows, window, d]`, which the model may later overwrite in place."""
+        states = window.to(torch.promote_types(window.dtype, torch.float32), copy=True)
+        count = selection.stop - selection.start
+        is_pooled = pool and states.shape[1] > 1 and bool(count.max() > 1)
+        if is_pooled:
+            states = upload(selection.weights(encoded, rows).to(states.dtype), states.device).mT @ states
+            count = np.ones_like(count)
+        elif (mask := selection.mask()) is not None:
+            states = states.flatten(0, 1)[upload(np.flatnonzero(mask), states.device)]
+        return cls(rows, states.reshape(-1, states.shape[-1]), count, selection.start - selection.origin, is_pooled)
+
+
 class States:
     """A site's activations for a set of rows, which may differ in their number of positions."""
 
@@ -74,31 +107,20 @@ class States:
         # Per row: its offset in the store, its number of positions, and the index of its first position.
         self._offset, self._count, self._start = np.zeros((3, len(encoded)), dtype=np.intp)
 
-    def add(self, batch: Batch, activation: Tensor) -> None:
-        """Store a copy of one batch's activations, since the model may later overwrite them in place."""
-        states = self.point.layout.read(activation, len(batch.rows))  # [rows, positions, d]
-        selection = select(self.point.site, self.encoded, batch.rows, states.shape[1], batch.calls[0].tokens)
-        states = states[:, selection.window].to(torch.promote_types(states.dtype, torch.float32), copy=True)
-        count = selection.stop - selection.start
-        if self.pool and states.shape[1] > 1:
-            states = selection.weights(self.encoded, batch.rows).to(states).mT @ states  # [rows, 1, d]
-            count = np.ones_like(count)
-            self.is_whole = False
-        elif (mask := selection.mask()) is not None:
-            states = states[mask.to(states.device)]
-        self._store.append(states.reshape(-1, states.shape[-1]))
-        self._offset[batch.rows] = self._stored + np.cumsum(count) - count
-        self._count[batch.rows] = count
-        self._start[batch.rows] = selection.start - selection.origin
-        self._stored += int(count.sum())
+    def add(self, part: BatchStates) -> None:
+        self._store.append(part.states)
+        self._offset[part.rows] = self._stored + np.cumsum(part.counts) - part.counts
+        self._count[part.rows] = part.counts
+        self._start[part.rows] = part.start
+        self._stored += int(part.counts.sum())
+        self.is_whole &= not part.is_pooled
 
-    def add_pooled(self, rows: Indices, states: Tensor, is_whole: bool) -> None:
-        """Store `[rows, d]` activations that a worker process has captured and pooled."""
-        self._store.append(states)
-        self._offset[rows] = self._stored + np.arange(len(rows))
-        self._count[rows] = 1
-        self._stored += len(rows)
-        self.is_whole &= is_whole
+    def part(self, rows: Indices) -> BatchStates:
+        """Return the activations of those of the rows that are held."""
+        rows = rows[self._count[rows] > 0]
+        count = self._count[rows]
+        index = np.repeat(self._offset[rows] - np.cumsum(count) + count, count) + np.arange(count.sum())
+        return BatchStates(rows, self._store.at(index), count, self._start[rows], self.pool and not self.is_whole)
 
     def holds(self, rows: Indices) -> bool:
         return bool(self._count[rows].all())
@@ -148,9 +170,12 @@ class States:
 
 
 class ScoreTable:
-    """A `[runs, rows, outputs]` tensor that is filled batch by batch, in any order."""
+    """A `[runs, rows, outputs]` tensor that is filled batch by batch, in any order.
 
-    scores: Tensor
+    Unless it is large, it stays on the scores' device until it is read, so that filling it never waits for the device.
+    """
+
+    _scores: Tensor
 
     def __init__(self, runs: int, rows: int) -> None:
         self._runs = runs
@@ -159,9 +184,19 @@ class ScoreTable:
 
     def fill(self, run_indices: Sequence[int], items: Indices, scores: Tensor) -> None:
         if not self._filled:  # The first batch determines the number of outputs and the dtype.
-            self.scores = scores.new_empty(self._runs, self._rows, scores.shape[2], device="cpu")
-        self.scores[np.ix_(np.array(run_indices), items)] = scores.cpu()
+            is_large = self._runs * self._rows * scores[0, 0].nbytes > MAX_DEVICE_TABLE_BYTES
+            shape = self._runs, self._rows, scores.shape[2]
+            self._scores = scores.new_empty(shape, device="cpu" if is_large else scores.device)
+        device = self._scores.device
+        self._scores[upload(np.array(run_indices)[:, None], device), upload(items, device)] = scores.to(device)
         self._filled += len(run_indices) * len(items)
+
+    def of_items(self, items: Indices) -> Tensor:
+        return self._scores[:, upload(items, self._scores.device)]
+
+    @property
+    def scores(self) -> Tensor:
+        return self._scores.cpu()
 
     @property
     def fraction_filled(self) -> float:

@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +15,12 @@ from torch import Tensor
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, is_span
-from claimcard.network.edits import Add, Edit, Read, Run, needs_donor
+from claimcard.network.devices import upload
+from claimcard.network.edits import PER_ROW_AXES, Add, Edit, Read, Run, needs_donor
 from claimcard.network.engine.capture import States
 from claimcard.network.inputs.encoding import Batch, Encoded
 from claimcard.network.inputs.positions import Selection
+from claimcard.network.inputs.tokens import common_affixes
 from claimcard.network.subspace import Subspace
 from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.trace import FLOAT_BYTES, Trace
@@ -49,8 +53,8 @@ def check_edit(edit: Edit, point: HookPoint, rows: int, inputs: int) -> None:
         if part is not None and (part.shape[-1:] != (point.width,) or part.ndim > 3):
             raise InputError(f"{name} has shape {list(part.shape)}, but the site has {point.width} features.")
 
-    # A value with fewer axes than this is broadcast to every row.
-    for argument, per_row_axes in ((edit.donors, 1), (edit.values, 2), (edit.dose, 1)):
+    for field_name, per_row_axes in PER_ROW_AXES.items():
+        argument = getattr(edit, field_name)
         if argument is not None and argument.ndim >= per_row_axes and len(argument) != rows:
             raise InputError(f"{name} has values for {len(argument)} rows, and {rows} are being run. Give one per row.")
     if edit.donors is not None and edit.donors.max() >= inputs:
@@ -65,6 +69,8 @@ class Binding:
         items: The indices of the batch's rows in an edit's per-row values.
         donors: The donors' activations at each site.
         subspace_cache: Stacked subspaces that are already on the device. All batches of one call share it.
+        is_for_tree: Whether the batch was formed for sharing prefixes. It may be too large or ragged for other paths.
+        by_token: Whether each token is edited as if it were alone, as in generation, and never through a mean.
     """
 
     encoded: Encoded
@@ -72,12 +78,13 @@ class Binding:
     items: Indices
     donors: Mapping[Site, States]
     subspace_cache: dict[Hashable, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    is_for_tree: bool = False
+    by_token: bool = False
 
     def part(self, rows: slice | Indices) -> "Binding":
         """Return the binding for a subset of the batch's rows."""
-        subset = self.batch.rows[rows]
-        batch = Batch(self.batch.items[rows], subset, self.encoded.calls(subset))
-        return Binding(self.encoded, batch, self.items[rows], self.donors, self.subspace_cache)
+        batch = Batch(self.batch.items[rows], self.batch.rows[rows], self.encoded)
+        return replace(self, batch=batch, items=self.items[rows])
 
     def apply(self, edits: Sequence[Edit], point: HookPoint, selection: Selection, states: Tensor) -> Tensor:
         """Apply edits that have the same signature. `states` and the result are `[edits, rows, window, d]`.
@@ -91,7 +98,7 @@ class Binding:
             return states
         # Compute in at least float32, because a small change would be rounded away in 16 bits.
         upcast = states.to(torch.promote_types(states.dtype, torch.float32))
-        target = self._targets(edits, selection).to(upcast)
+        target = _like(upcast, self._targets(edits, selection))
 
         if isinstance(first, Add):
             change = target
@@ -100,8 +107,8 @@ class Binding:
             return self._masked(selection, target.expand_as(states).to(states.dtype), states)
         else:
             change = target - upcast
-            if window > 1 and self._edits_the_mean(first, point):
-                weights = selection.weights(self.encoded, self.batch.rows).to(upcast)  # [rows, window, 1]
+            if window > 1 and not self.by_token and self._edits_the_mean(first, point):
+                weights = _like(upcast, selection.weights(self.encoded, self.batch.rows))  # [rows, window, 1]
                 change = weights.mT @ change  # [edits, rows, 1, d]
 
         if subspaces := [edit.subspace for edit in edits if edit.subspace]:
@@ -113,20 +120,43 @@ class Binding:
 
     def first_changed(self, edit: Edit, selection: Selection) -> Indices:
         """Return, per row, the first position that the edit can change or whose activation it needs."""
+        first = selection.start
         # A trainable dose needs a gradient even where it is zero, and a mean needs every position.
-        if edit.dose is None or edit.dose.ndim < 2 or edit.dose.requires_grad or edit.values is not None:
-            return selection.start
-        is_dosed = (edit.dose[self.items] != 0).cpu().numpy()
-        first_dosed = np.where(is_dosed.any(1), selection.origin + is_dosed.argmax(1), selection.stop)
-        return np.clip(first_dosed, selection.start, selection.stop - 1)
+        if edit.dose is not None and edit.dose.ndim == 2 and not edit.dose.requires_grad and edit.values is None:
+            is_dosed = (edit.dose.cpu()[self.items] != 0).numpy()
+            first = np.where(is_dosed.any(1), selection.origin + is_dosed.argmax(1), selection.stop)
+        # In a causal model, a row and its donor have the same activations until their tokens first differ.
+        if needs_donor(edit) and edit.site.position in (None, "all"):
+            first = np.maximum(first, selection.origin + self._common_lengths(self._donors_of(edit)))
+        return np.clip(first, selection.start, selection.stop - 1)
+
+    def _donors_of(self, edit: Edit) -> Indices:
+        return self.batch.rows if edit.donors is None else edit.donors[self.items]
+
+    def _common_lengths(self, donors: Indices) -> Indices:
+        tokens = self.encoded.tokens or []
+        if (key := donors.tobytes()) not in self._cache:
+            pairs = zip(self.batch.rows.tolist(), donors.tolist(), strict=True)
+            self._cache[key] = np.array([common_affixes([tokens[a].ids, tokens[b].ids])[0] for a, b in pairs])
+        return self._cache[key]
+
+    @cached_property
+    def _cache(self) -> dict[Hashable, Any]:
+        return {}
+
+    def _own(self, values: Tensor) -> Tensor:
+        """Select the batch's rows from an edit's per-row values, on whichever device those are."""
+        if values.device not in self._cache:
+            self._cache[values.device] = upload(self.items, values.device)
+        return values[self._cache[values.device]]
 
     def _stack_subspaces(self, subspaces: Sequence[Subspace], like: Tensor) -> tuple[Tensor, Tensor]:
         # The key includes the gradient mode: a tensor cached under `no_grad` cannot be reused for training.
         key = like.device, like.dtype, torch.is_grad_enabled(), *map(id, subspaces)
         if key not in self.subspace_cache:
             device = subspaces[0].read.device
-            matrices = [torch.stack([subspace.read, subspace.write]).to(device) for subspace in subspaces]
-            read, write = torch.stack(matrices, 1).to(like)
+            matrices = [upload(torch.stack([subspace.read, subspace.write]), device) for subspace in subspaces]
+            read, write = _like(like, torch.stack(matrices, 1))
             self.subspace_cache[key] = read, write
         return self.subspace_cache[key]
 
@@ -145,9 +175,9 @@ class Binding:
         doses = []
         for edit in edits:
             assert edit.dose is not None
-            by_row = edit.dose[self.items] if edit.dose.ndim else edit.dose[None]
+            by_row = self._own(edit.dose) if edit.dose.ndim else edit.dose[None]
             doses.append(by_row)
-        dose = torch.stack([edit_dose.to(doses[0].device) for edit_dose in doses]).to(like)
+        dose = _like(like, torch.stack([upload(edit_dose, doses[0].device) for edit_dose in doses]))
         if dose.ndim == 2:  # One dose for all positions of a row.
             return dose[:, :, None, None]
         # Like a site's positions, a dose's positions exclude padding and virtual tokens.
@@ -155,7 +185,7 @@ class Binding:
         if dose.shape[2] < (selection.stop - first_token).max():
             raise InputError(f"The dose for {str(edits[0].site)!r} has {dose.shape[2]} positions. Give one per token.")
         token = np.arange(selection.window.start, selection.window.stop) - first_token[:, None]  # [rows, window]
-        index = torch.from_numpy(token).to(dose.device).expand(len(dose), -1, -1)
+        index = upload(token, dose.device).expand(len(dose), -1, -1)
         return (dose.gather(2, index.clamp(0, dose.shape[2] - 1)) * (index >= 0))[..., None]
 
     def _targets(self, edits: Sequence[Edit], selection: Selection) -> Tensor:
@@ -164,14 +194,15 @@ class Binding:
         gathered: dict[bytes, Tensor] = {}
         for edit in edits:
             if edit.values is None:
-                donors = self.batch.rows if edit.donors is None else edit.donors[self.items]
+                donors = self._donors_of(edit)
                 if (key := donors.tobytes()) not in gathered:
                     gathered[key] = self.donors[edit.site].aligned(donors, self.batch.rows, selection)
                 targets.append(gathered[key])
             else:
-                values = edit.values[None] if edit.values.ndim == 1 else edit.values[self.items]
+                values = edit.values[None] if edit.values.ndim == 1 else self._own(edit.values)
                 targets.append(self._aligned_values(edit, values, selection) if values.ndim == 3 else values[:, None])
-        return torch.stack(torch.broadcast_tensors(*(target.to(targets[0].device) for target in targets)))
+        device = next((target.device for target in targets if not target.is_cpu), targets[0].device)
+        return torch.stack(torch.broadcast_tensors(*(upload(target, device) for target in targets)))
 
     def _aligned_values(self, edit: Edit, values: Tensor, selection: Selection) -> Tensor:
         """Align per-position values with the selected window, and return `[rows, window or 1, d]`."""
@@ -182,7 +213,7 @@ class Binding:
         for item in np.flatnonzero((counts != needed) & (counts > 1)):
             raise InputError(f"The states for {str(edit.site)!r} have {counts[item]} positions, not {needed[item]}.")
         positions = np.minimum(selection.places(), counts[:, None] - 1)
-        return values[np.arange(len(needed))[:, None], positions]
+        return values[upload(np.arange(len(needed))[:, None], values.device), upload(positions, values.device)]
 
     @staticmethod
     def _edits_the_mean(edit: Edit, point: HookPoint) -> bool:
@@ -197,7 +228,12 @@ class Binding:
     @staticmethod
     def _masked(selection: Selection, edited: Tensor, states: Tensor) -> Tensor:
         mask = selection.mask()
-        return edited if mask is None else torch.where(mask.to(states.device)[..., None], edited, states)
+        return edited if mask is None else torch.where(upload(mask, states.device)[..., None], edited, states)
+
+
+def _like(model: Tensor, values: Tensor) -> Tensor:
+    """Give `values` the dtype and the device of `model`."""
+    return upload(values.to(model.dtype), model.device)
 
 
 def donors_needed(runs: Sequence[Run], rows: Indices) -> tuple[list[Site], list[Indices]]:

@@ -5,9 +5,6 @@ Generation uses the model's own `generate` method and key-value cache.
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from functools import partial
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +14,6 @@ from torch import Tensor, nn
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.user_code import user_code_errors
-from claimcard.data.examples import Examples
-from claimcard.data.items import is_conversation
-from claimcard.data.rows import Rows
 from claimcard.model.outputs import NonAnswer
 from claimcard.model.replies import REASONING_END, REASONING_START
 from claimcard.network.edits import Run
@@ -40,7 +34,6 @@ BATCH_SAFE_CONFIG = BATCH_SAFE_OPTIONS | {
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("num_beams", "length_penalty", "early_stopping"),
 }
-DEFAULT_NEW_TOKENS = 20
 
 PROMPT_TAIL_TOKENS = 12  # Enough to contain a tag with which a chat template starts the reasoning.
 
@@ -116,25 +109,6 @@ def check_generates(module: nn.Module) -> None:
         raise InputError("Only a Hugging Face causal language model can generate. Use run for other models.")
 
 
-def generate(
-    module: nn.Module,
-    open_session: Callable[[Any], AbstractContextManager[Session]],
-    text: Any,
-    run: Run,
-    **options: Any,
-) -> Any:
-    """Implement `Subject.generate`. `open_session` opens a session on the given inputs."""
-    check_generates(module)
-    is_single = _is_one_prompt(text)
-    with open_session([text] if is_single else text) as session:
-        encoded = session.encoded
-        options["max_new_tokens"] = _first_not_none(
-            resolve_option(encoded, options, "max_new_tokens"), DEFAULT_NEW_TOKENS
-        )
-        results = generate_continuations(session, run, np.arange(len(encoded)), **options)
-    return results[0] if is_single else results
-
-
 def resolve_option(encoded: Encoded, options: Mapping[str, Any], name: str) -> Any:
     """Resolve an option as `generate` does: first the argument, then a config argument, then the model's config."""
     configs = (options.get("generation_config"), encoded.generation_config)
@@ -145,45 +119,8 @@ def _first_not_none(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def _is_one_prompt(value: Any) -> bool:
-    """Return whether `value` is a single prompt: a text, a conversation, a 2-tuple or a flat row of token ids."""
-    if isinstance(value, Examples | Rows):
-        return False
-    if is_conversation(value):
-        return True
-    if isinstance(value, Mapping):
-        value = value.get("input_ids")
-    if isinstance(value, str) or not hasattr(value, "__len__"):
-        return True
-    if isinstance(value, Tensor):
-        return value.ndim == 1
-    if isinstance(value, list | tuple | np.ndarray) and len(value) and isinstance(value[0], Integral):
-        return True
-    return isinstance(value, tuple) and len(value) == 2
-
-
-def generate_continuations(session: Session, run: Run, rows: Indices, **options: Any) -> list[Any]:
-    """Generate a continuation of each prompt, greedily unless the options for `generate` specify otherwise.
-
-    Each result is a text, or a list of texts if several sequences are requested. With `return_dict_in_generate`, it is
-    the model's own output object.
-    """
-    session.check([run], len(rows))
-    is_batch_safe = options.keys() <= BATCH_SAFE_OPTIONS
-    results: dict[int, Any] = {}
-    for batch in generation_batches(session, run, rows, allow_batching=is_batch_safe):
-        if len(batch.rows) > 1 and not is_batch_safe:
-            raise InputError("Patching from donors requires greedy generation. Remove the options of generate.")
-        generated = generate_batch(session, run, batch, **options)
-        if not isinstance(generated, Tensor):
-            results[batch.items[0]] = generated
-            continue
-        replies = decode_replies(
-            session.encoded, batch.rows[0], generated, partial(resolve_option, session.encoded, options)
-        )
-        texts = [reply.text for reply in replies]
-        results |= dict(zip(batch.items, texts if len(texts) == len(batch.items) else [texts], strict=True))
-    return [results[item] for item in range(len(rows))]
+def has_batch_safe_config(encoded: Encoded) -> bool:
+    return {name for name, value in encoded.generation_config.to_diff_dict().items() if value} <= BATCH_SAFE_CONFIG
 
 
 def generation_batches(
@@ -194,10 +131,8 @@ def generation_batches(
     if encoded.tokens is None:
         raise InputError("Generation accepts texts, (image, text) or token ids, and no custom preprocess function.")
     all_rows = GenerationBatch.of(run, rows, np.arange(len(rows))).rows  # [blocks, rows]
-    configured = {name for name, value in encoded.generation_config.to_diff_dict().items() if value}
-    depends_on_padding = not configured <= BATCH_SAFE_CONFIG
     has_images = any(tokens.image_shape for tokens in encoded.tokens)
-    allow_batching = allow_batching and not (depends_on_padding or has_images or encoded.one_at_a_time)
+    allow_batching = allow_batching and has_batch_safe_config(encoded) and not (has_images or encoded.one_at_a_time)
 
     shapes = encoded.shapes[all_rows]
     needs_padding = np.ptp(shapes, axis=0).any()
@@ -226,17 +161,7 @@ def generate_batch(
 
     `choose` may transform the edited rows' scores at each step, before the argmax.
     """
-    model: Any = session.trace.module
-    encoded = session.encoded
-    _check_settings(partial(resolve_option, encoded, options), run)
-    tokenizer = encoded.interface.load_tokenizer()
-    prompts = encoded.prompts(batch.rows.ravel())
     blocks = len(batch.rows)
-    settings: dict[str, Any] = {"pad_token_id": tokenizer.eos_token_id or 0}
-    if options.get("generation_config") is None:
-        settings |= {"do_sample": False, "return_dict_in_generate": False}
-    if resolve_option(encoded, options, "stop_strings"):
-        settings["tokenizer"] = tokenizer
     if blocks > 1 or choose:
 
         def share_recipient_scores(ids: Tensor, scores: Tensor) -> Tensor:
@@ -244,19 +169,34 @@ def generate_batch(
             recipient_scores = scores[: len(scores) // blocks]
             return (choose(recipient_scores) if choose else recipient_scores).repeat(blocks, 1)
 
-        settings["logits_processor"] = [share_recipient_scores]
+        options = {"logits_processor": [share_recipient_scores]} | options
 
-    ids = prompts.pop("input_ids")
-    remedy = "Check its options, and the model's generation config."
-    with applying_edits(session, run, batch), user_code_errors("The model's generate failed", remedy):
-        generated = model.generate(ids, **(prompts | settings | options))
-    return generated[: len(generated) // blocks, ids.shape[1] :] if isinstance(generated, Tensor) else generated
+    _check_guidance(session.encoded, options, run)
+    with applying_edits(session, run, batch):
+        generated = call_generate(session, batch.rows.ravel(), options)
+    width = session.encoded.lengths[batch.rows].max()
+    return generated[: len(generated) // blocks, width:] if isinstance(generated, Tensor) else generated
 
 
-def _check_settings(option: Callable[[str], Any], run: Run) -> None:
-    if option("token_healing"):
+def call_generate(session: Session, rows: Indices, options: Mapping[str, Any]) -> Any:
+    """Call the model's `generate` on these prompts, greedily unless the options say otherwise."""
+    model: Any = session.trace.module
+    encoded = session.encoded
+    if resolve_option(encoded, options, "token_healing"):
         raise InputError("token_healing rewrites the prompt's tokens, which is not supported. Turn it off.")
-    if run and option("guidance_scale") not in (None, 1):
+    tokenizer = encoded.interface.load_tokenizer()
+    settings: dict[str, Any] = {"pad_token_id": tokenizer.eos_token_id or 0}
+    if options.get("generation_config") is None:
+        settings |= {"do_sample": False, "return_dict_in_generate": False}
+    if resolve_option(encoded, options, "stop_strings"):
+        settings["tokenizer"] = tokenizer
+    prompts = encoded.prompts(rows)
+    with user_code_errors("The model's generate failed", "Check its options, and the model's generation config."):
+        return model.generate(prompts.pop("input_ids"), **(prompts | settings | dict(options)))
+
+
+def _check_guidance(encoded: Encoded, options: Mapping[str, Any], run: Run) -> None:
+    if run and resolve_option(encoded, options, "guidance_scale") not in (None, 1):
         raise InputError(
             "guidance_scale runs the model a second time without the prompt, where an edit has no position. Turn it "
             "off, or leave out the edits (--no-sites)."

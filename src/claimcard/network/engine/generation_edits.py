@@ -220,7 +220,7 @@ class GenerationBatch:
         return cls(np.stack(blocks), items, block_of_edit)
 
 
-def _check_supported(session: Session, run: Run) -> None:
+def check_supported(session: Session, run: Run) -> None:
     """Raise an error if an edit cannot be applied during generation."""
     for edit in run:
         site = edit.site
@@ -239,7 +239,7 @@ def _check_supported(session: Session, run: Run) -> None:
 @contextmanager
 def applying_edits(session: Session, run: Run, batch: GenerationBatch | None = None) -> Iterator[None]:
     """Apply the edits in every forward pass. Without a `batch`, the prompts are whatever the user passes in."""
-    _check_supported(session, run)
+    check_supported(session, run)
     editor = _Editor(session, run, batch)
     with ExitStack() as hooks:
         hooks.enter_context(editor.tracker.tracking(editor.checked_pass, editor.checked_generation))
@@ -356,7 +356,7 @@ class _Editor:
         )
 
         indices = np.arange(len(row))
-        binding = Binding(self.session.encoded, Batch(indices, indices, []), indices, {})
+        binding = Binding(self.session.encoded, Batch(indices, indices, self.session.encoded), indices, {})
         selection = Selection(0 * indices, 0 * indices + 1, is_text=False)
         changed = binding.apply([by_token], point, selection, states[row, position][None, :, None])  # [1, tokens, 1, d]
         states = states.clone()

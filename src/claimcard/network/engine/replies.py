@@ -1,43 +1,99 @@
-"""Sessions whose outcome is a generated reply. The judge's score of each reply is the model's single output."""
+"""Generated text as a result: `Subject.generate`, and sessions whose single output is a judge's score of each reply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from claimcard.core import progress
-from claimcard.core.arrays import Indices, to_numpy
+from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
-from claimcard.core.user_code import out_of_memory
-from claimcard.model.cache import key_of
-from claimcard.network.edits import Run, run_key_parts
+from claimcard.data.examples import Examples
+from claimcard.data.items import is_conversation
+from claimcard.data.rows import Rows
+from claimcard.network.edits import Run
 from claimcard.network.engine.generation import (
+    BATCH_SAFE_OPTIONS,
     Reply,
+    check_generates,
     decode_replies,
     generate_batch,
     generation_batches,
     resolve_option,
 )
-from claimcard.network.engine.generation_edits import GenerationBatch
+from claimcard.network.engine.reply_batches import Settings, can_share, write_replies
 from claimcard.network.engine.session import Reduce, Session
 from claimcard.network.forward import NoGradientError
 from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.inputs.truncation import token_limit
 
 ENGINE = "generation"
-# The generation settings that truncate the sampling distribution, in the order in which transformers applies them.
-WARPERS = {
-    "top_h": "TopHLogitsWarper",
-    "top_k": "TopKLogitsWarper",
-    "top_p": "TopPLogitsWarper",
-    "min_p": "MinPLogitsWarper",
-    "typical_p": "TypicalLogitsWarper",
-    "epsilon_cutoff": "EpsilonLogitsWarper",
-    "eta_cutoff": "EtaLogitsWarper",
-}
+DEFAULT_NEW_TOKENS = 20
+
+
+def generate(
+    module: nn.Module,
+    open_session: Callable[[Any], AbstractContextManager[Session]],
+    text: Any,
+    run: Run,
+    **options: Any,
+) -> Any:
+    """Implement `Subject.generate`. `open_session` opens a session on the given inputs."""
+    check_generates(module)
+    is_single = _is_one_prompt(text)
+    with open_session([text] if is_single else text) as session:
+        encoded = session.encoded
+        limit = resolve_option(encoded, options, "max_new_tokens")
+        options["max_new_tokens"] = DEFAULT_NEW_TOKENS if limit is None else limit
+        results = generate_continuations(session, run, np.arange(len(encoded)), **options)
+    return results[0] if is_single else results
+
+
+def _is_one_prompt(value: Any) -> bool:
+    """Return whether `value` is a single prompt: a text, a conversation, a 2-tuple or a flat row of token ids."""
+    if isinstance(value, Examples | Rows):
+        return False
+    if is_conversation(value):
+        return True
+    if isinstance(value, Mapping):
+        value = value.get("input_ids")
+    if isinstance(value, str) or not hasattr(value, "__len__"):
+        return True
+    if isinstance(value, Tensor):
+        return value.ndim == 1
+    if isinstance(value, list | tuple | np.ndarray) and len(value) and isinstance(value[0], Integral):
+        return True
+    return isinstance(value, tuple) and len(value) == 2
+
+
+def generate_continuations(session: Session, run: Run, rows: Indices, **options: Any) -> list[Any]:
+    """Generate a continuation of each prompt, greedily unless the options for `generate` specify otherwise.
+
+    Each result is a text, or a list of texts if several sequences are requested. With `return_dict_in_generate`, it is
+    the model's own output object.
+    """
+    session.check([run], len(rows))
+    if can_share(session, [run], len(rows), options):
+        return [reply.text for reply in write_replies(session, [run], rows, Settings(options))[0]]
+    is_batch_safe = options.keys() <= BATCH_SAFE_OPTIONS
+    results: dict[int, Any] = {}
+    for batch in generation_batches(session, run, rows, allow_batching=is_batch_safe):
+        if len(batch.rows) > 1 and not is_batch_safe:
+            raise InputError("Patching from donors requires greedy generation. Remove the options of generate.")
+        generated = generate_batch(session, run, batch, **options)
+        if not isinstance(generated, Tensor):
+            results[batch.items[0]] = generated
+            continue
+        replies = decode_replies(
+            session.encoded, batch.rows[0], generated, partial(resolve_option, session.encoded, options)
+        )
+        texts = [reply.text for reply in replies]
+        results |= dict(zip(batch.items, texts if len(texts) == len(batch.items) else [texts], strict=True))
+    return [results[item] for item in range(len(rows))]
 
 
 def session_for(encoded: Encoded) -> Session:
@@ -55,7 +111,9 @@ class ReplySession(Session):
         super().__init__(encoded)
         self.unedited: dict[int, Reply] = {}
         interface = encoded.interface
-        self._options: dict[str, Any] = {"max_new_tokens": interface.generate, "num_return_sequences": 1}
+        self._settings = Settings(
+            {"max_new_tokens": interface.generate, "num_return_sequences": 1}, interface.temperature
+        )
         limit = token_limit(self.trace.module, encoded.tokenizer)
         if limit and encoded.longest + (interface.generate or 0) - 1 > limit:
             raise InputError(
@@ -76,97 +134,34 @@ class ReplySession(Session):
         rows = self._rows(rows)
         judge = self.encoded.interface.judge
         assert judge is not None
-        scores = torch.zeros(len(runs), len(rows), 1, dtype=torch.float64)
-        for index, run in enumerate(runs):
-            replies = self.replies(run, rows, lambda share, done=index: progress.advance((done + share) / len(runs)))
-            scores[index, :, 0] = torch.tensor(judge(replies), dtype=torch.float64)
-        return scores
+        scores = [judge(replies) for replies in self.replies(runs, rows)]
+        return torch.tensor(scores, dtype=torch.float64).reshape(len(runs), len(rows), 1)
 
-    def replies(self, run: Run, rows: Indices, report: Callable[..., None] = progress.advance) -> list[str]:
-        return [reply.text for reply in self.write(run, rows, report)]
-
-    def write(self, run: Run, rows: Indices, report: Callable[..., None] = progress.advance) -> list[Reply]:
-        self.check([run], len(rows))
+    def replies(self, runs: Sequence[Run], rows: Indices) -> list[list[str]]:
+        """Return each run's reply to each row."""
+        self.check(runs, len(rows))
         self.engine.used.add(ENGINE)
-        if not run and self.unedited.keys() >= set(rows.tolist()):
-            return [self.unedited[row] for row in rows.tolist()]
-        request = key_of([rows, *run_key_parts(run), *self._generation_key(rows)]) if self.journal else ""
-        by_item: dict[int, Reply] = {}
-        for batch in generation_batches(self, run, rows):
-            # Tokens are cached instead of scores, so that a different judge can reuse them.
-            key = key_of([request, batch.items])
-            if self.journal and (cached := self.journal.get(key)):
-                tokens = torch.from_numpy(cached[0])
-            else:
-                tokens = self._generate(run, rows, batch)
-                if self.journal:
-                    self.journal.put(key, to_numpy(tokens), None)
-            decoded = decode_replies(
-                self.encoded, batch.rows[0], tokens, partial(resolve_option, self.encoded, self._options)
-            )
-            by_item |= dict(zip(batch.items.tolist(), decoded, strict=True))
-            report(len(by_item) / len(rows))
-        replies = [by_item[item] for item in range(len(rows))]
-        if not run:
-            self.store_unedited(rows, replies)
-        return replies
+        if not all(runs) and not self.unedited.keys() >= set(rows.tolist()):
+            for row, reply in zip(rows.tolist(), self._write_unedited(rows), strict=True):
+                self.unedited[row] = reply
+                if reply.non_answer:
+                    self.non_answers[row] = reply.non_answer
+        edited = iter(write_replies(self, list(filter(None, runs)), rows, self._settings))
+        by_run = [next(edited) if run else [self.unedited[row] for row in rows.tolist()] for run in runs]
+        return [[reply.text for reply in replies] for replies in by_run]
 
-    def store_unedited(self, rows: Indices, replies: Sequence[Reply]) -> None:
-        for row, reply in zip(rows.tolist(), replies, strict=True):
-            self.unedited[row] = reply
-            if reply.non_answer:
-                self.non_answers[row] = reply.non_answer
-
-    def _generation_key(self, rows: Indices) -> list[Any]:
-        """Return everything that determines a reply, other than the weights, the prompts and the edits."""
-        marks = self.encoded.inputs.marks
-        return [self.encoded.generation_config.to_dict(), [marks[row].draw for row in rows] if marks else None]
-
-    def _generate(self, run: Run, rows: Indices, batch: GenerationBatch) -> Tensor:
-        """Generate `[prompts, tokens]`. On an out-of-memory error, retry in two halves."""
-        interface = self.encoded.interface
-        choose = self._sampler(batch.rows[0]) if interface.temperature else None
-        try:
-            with self.trace.precise(), self.engine.tuned():
-                return generate_batch(self, run, batch, choose, use_cache=True, **self._options).cpu()
-        except (RuntimeError, MemoryError) as error:
-            if not out_of_memory(error):
-                raise
-            if len(batch.items) == 1:
-                raise InputError("A single reply does not fit in memory. Shorten it, or use --dtype bf16.") from error
-        halves = [
-            self._generate(run, rows, GenerationBatch.of(run, rows, half)) for half in np.array_split(batch.items, 2)
-        ]
-        longest = max(half.shape[1] for half in halves)
-        # The shorter half has already ended, and tokens after an end marker are ignored.
-        return torch.cat([torch.nn.functional.pad(half, (0, longest - half.shape[1])) for half in halves])
-
-    def _sampler(self, rows: Indices) -> Callable[[Tensor], Tensor]:
-        """Return a function that samples by the Gumbel-max trick.
-
-        A row's noise depends only on its draw, not on its batch or its edits. Two rows with the same noise select the
-        same token nearly as often as their distributions allow.
-        """
-        import transformers
-
-        encoded = self.encoded
-        settings = {name: getattr(encoded.generation_config, name, None) for name in WARPERS}
-        # A value of 0, or a probability of 1, turns a setting off.
-        active = {
-            name: value for name, value in settings.items() if value and (value < 1 or name in ("top_k", "min_p"))
-        }
-        warpers = [getattr(transformers, WARPERS[name])(value) for name, value in active.items()]
-        streams = []
-        for row in rows:
-            draw = encoded.inputs.marks[row].draw if encoded.inputs.marks else ()
-            streams.append(np.random.default_rng(draw or int(row if encoded.pair is None else encoded.pair[row])))
-
-        def choose(scores: Tensor) -> Tensor:
-            noise = np.stack([stream.standard_exponential(scores.shape[1], dtype=np.float32) for stream in streams])
-            gumbel = -torch.from_numpy(noise).clamp_min(1e-30).log()
-            scores = scores / encoded.interface.temperature
-            for warper in warpers:
-                scores = warper(None, scores)
-            return scores + gumbel.to(scores.device)
-
-        return choose
+    def _write_unedited(self, rows: Indices) -> list[Reply]:
+        """Generate replies without edits, except those that an earlier audit in the suite has generated."""
+        interface, marks = self.encoded.interface, self.encoded.inputs.marks
+        is_per_input = not interface.temperature or (marks and all(marks[row].draw for row in rows))
+        if not ((memo := interface.memo) and is_per_input and memo.fits(len(rows))):
+            return write_replies(self, [()], rows, self._settings)[0]
+        keys = self.memo_keys(rows)
+        if len(missing := memo.missing(keys)):
+            (written,) = write_replies(self, [()], rows[missing], self._settings)
+            memo.add([keys[item] for item in missing], (written, self.engine.history))
+        replies: dict[int, Reply] = {}
+        for (written, history), own_rows, items in memo.find(keys):
+            replies |= {item: written[row] for row, item in zip(own_rows, items, strict=True)}
+            self.engine.adopt(history)
+        return [replies[item] for item in range(len(rows))]

@@ -1,11 +1,10 @@
 """A model and its encoded inputs, on which activations are captured and edits are run.
 
 Tokenising, tracing and resolving sites happen once per session, and are shared by the thousands of runs of an audit. A
-session also splits the rows into batches, keeps activations within the memory budget, and reuses cached results.
+session also keeps activations within the memory budget, and reuses cached results.
 """
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -20,36 +19,32 @@ from claimcard.core import progress
 from claimcard.core.arrays import Flags, Indices, to_floats, to_numpy
 from claimcard.core.constants import __version__
 from claimcard.core.errors import InputError
-from claimcard.core.site import Site, check_position
-from claimcard.core.user_code import out_of_memory, user_code_errors
+from claimcard.core.site import Site, is_span
+from claimcard.core.user_code import user_code_errors
 from claimcard.model.cache import Journal, key_of
+from claimcard.model.memo import Memo, keys_of
 from claimcard.model.outputs import NonAnswer
 from claimcard.model.scores import decisions_from, labels_of
-from claimcard.network.edits import Read, Run, run_key_parts
+from claimcard.network.edits import Read, Run, run_key_parts, sites_of
+from claimcard.network.engine.batches import BatchRunner, Emit
 from claimcard.network.engine.capture import ScoreTable, States
 from claimcard.network.engine.editing import Binding, block_count, check_edit, donors_needed, unpooled_row_bytes
-from claimcard.network.engine.fast.engine import Engine
-from claimcard.network.engine.fast.packed import Packed
-from claimcard.network.engine.plain import edit_visits, padding_is_safe, sites_allow_padding
-from claimcard.network.forward import map_tensors, wrap_model_errors
-from claimcard.network.inputs.encoding import Encoded, split_into_batches
+from claimcard.network.engine.reading import Reading, Request, read_batch
+from claimcard.network.forward import map_tensors
+from claimcard.network.inputs.encoding import Encoded
 from claimcard.network.state_guard import fingerprint
 from claimcard.network.tracing.hook_names import HOOK_ORIGIN, check_hook
-from claimcard.network.tracing.hook_points import HookPoint, find_hook_point
-from claimcard.network.tracing.hooks import hook_sites
-from claimcard.network.tracing.trace import FLOAT_BYTES, INPUT_TOO_LARGE_MESSAGE, Trace
+from claimcard.network.tracing.hook_points import HookPoint
+from claimcard.network.tracing.trace import FLOAT_BYTES
 
-DEFAULT_GIGABYTES = 2.0
-# Fractions of the memory budget. The rest is reserved for the statistics of one site at a time.
+# Fractions of the memory budget. `fast/sharing.py` has two more, and the rest is for one site's statistics at a time.
 CAPTURE_FRACTION = 1 / 8
 DONOR_FRACTION = 1 / 8
-MIN_ANSWER_PROBABILITY = 0.01  # If the answers have less total probability, the model may write something else.
-PADDED_BUDGET_FACTOR = 8  # A padded batch of a few long texts may exceed the token budget by this factor.
 
 Reduce: TypeAlias = Callable[[Tensor, Indices], Tensor]
 
 
-class Session:
+class Session(BatchRunner):
     """Runs a model on its encoded inputs. It is valid only inside the block that opened it.
 
     The model must not change inside that block, unless the session uses plain hooks and sets `learning`. Such a session
@@ -60,43 +55,20 @@ class Session:
             in the same pass that fills its score table.
     """
 
-    learning = False
     has_unusable_predict = False
     needs_own_decisions = True  # False if an operating point replaces the model's own decisions.
 
     def __init__(self, encoded: Encoded) -> None:
-        self.encoded = encoded
-        self.trace = Trace(encoded)
-        self._points: dict[Site, HookPoint] = {}
+        super().__init__(encoded)
         self._unedited: dict[Site, States] = {}
         self._hooks_checked: set[tuple[Site, str]] = set()
-        self.engine = Engine(self.trace, self._points)
-        self._memory = (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30
         self._bytes_held: WeakKeyDictionary[States, float] = WeakKeyDictionary()
-        self._max_batch_rows = math.inf
         self.journal: Journal | None = None
         self.non_answers: dict[int, NonAnswer] = {}
 
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.trace.module)
-
-    def hook_point(self, site: Site) -> HookPoint:
-        if site not in self._points:
-            check_position(site, self.encoded.inputs.span_names)
-            self._points[site] = find_hook_point(self.trace, site)
-        return self._points[site]
-
-    def may_pad(self, sites: Iterable[Site], rows: Indices) -> bool:
-        """Return whether these rows can share padded batches in passes that hook these sites."""
-        if self.learning or not np.ptp(self.encoded.lengths[rows]):
-            return False
-        return sites_allow_padding(self.trace, map(self.hook_point, sites)) and self._padding_is_harmless
-
-    @cached_property
-    def _padding_is_harmless(self) -> bool:
-        with self.trace.precise():
-            return padding_is_safe(self.trace, self.engine.agreement.is_close)
 
     def capture(
         self,
@@ -132,33 +104,70 @@ class Session:
         pool: bool = True,
         under: Run = (),
         table: ScoreTable | None = None,
-        batches: Sequence[Indices] | None = None,
+        memo: Memo | None = None,
     ) -> dict[Site, States]:
         """Capture activations in one pass, spilling to disk beyond the memory budget, and write outputs to `table`.
 
-        For a pass without edits, `batches` may specify each batch as indices into `rows`.
+        Inputs that are in `memo` are not run again.
         """
         self.check([under], len(rows))
         stores = {site: self.new_store(self.hook_point(site), pool, len(rows)) for site in sites}
-        collect = partial(self._collect, list(stores.values()), under, table)
-        lengths = self.encoded.lengths
-        total_tokens = lengths[rows].sum()
-        done_tokens = 0
-        bindings = self._bindings([under], rows, sites)
-        if batches is not None:
-            bindings = (Binding(self.encoded, self.encoded.batch(rows, items), items, {}) for items in batches)
-        for binding in bindings:
-            self._within_memory(collect, binding)
-            done_tokens += lengths[binding.batch.rows].sum()
-            progress.advance(done_tokens / total_tokens)
+        request = Request(tuple(stores), pool, with_scores=table is not None)
 
+        def add(items: Indices, reading: Reading) -> None:
+            self._add_reading(reading, items, stores, table)
+
+        nbytes = len(rows) * sum(FLOAT_BYTES * store.point.width for store in stores.values())
+        is_per_input = pool and not any(is_span(site) or site.part == "pattern" for site in sites)
+        if memo and table and is_per_input and not under and memo.fits(len(rows), nbytes):
+            self._read_distinct(memo, request, rows, add)
+        else:
+            self._read(request, under, rows, add)
         if not (under or self.learning):
-            self.cache_as_donors(stores)
+            self._unedited |= {site: store for site, store in stores.items() if store.is_whole}  # For use as donors.
         return stores
 
-    def cache_as_donors(self, stores: dict[Site, States]) -> None:
-        """Cache unedited activations as donors, which saves a later patch one forward pass."""
-        self._unedited |= {site: store for site, store in stores.items() if store.is_whole}
+    def memo_keys(self, rows: Indices) -> list[Hashable]:
+        encoded = self.encoded
+        settings = [*encoded.interface.call_settings, encoded.has_long_answers, encoded.reads_vocabulary]
+        return keys_of(encoded.inputs.take(rows), [type(self), *settings])
+
+    def _read_distinct(self, memo: Memo, request: Request, rows: Indices, emit: Emit) -> None:
+        """Read only the inputs that no earlier audit has read at these sites."""
+        keys = self.memo_keys(rows)
+        missing = memo.missing(keys, lambda reading: reading.states.keys() >= set(request.sites))
+
+        def remember(items: Indices, reading: Reading) -> None:
+            nbytes = sum(part.states.nbytes for part in reading.states.values())
+            memo.add([keys[item] for item in missing[items]], reading, nbytes)
+
+        if len(missing):
+            self._read(request, (), rows[missing], remember)
+        for reading, own_rows, items in memo.find(keys):
+            emit(items, reading.take(own_rows, rows[items]))
+
+    def _read(self, request: Request, under: Run, rows: Indices, emit: Emit) -> None:
+        lengths = self.encoded.lengths[rows]
+        done_tokens = 0
+
+        def collect(items: Indices, reading: Reading) -> None:
+            nonlocal done_tokens
+            emit(items, reading)
+            done_tokens += lengths[items].sum()
+            progress.advance(done_tokens / lengths.sum())
+
+        bindings = self.bindings([under], rows, request.sites)
+        self.each_batch(partial(read_batch, request), [under], bindings, collect, is_local=_records([under]))
+
+    def _add_reading(
+        self, reading: Reading, items: Indices, stores: dict[Site, States], table: ScoreTable | None
+    ) -> None:
+        for site, store in stores.items():
+            store.add(reading.states[site])
+        if table is not None and reading.scores is not None:
+            table.fill([0], items, reading.scores[None])
+            self.non_answers |= {int(reading.rows[item]): found for item, found in reading.non_answers.items()}
+            self.engine.used |= reading.paths
 
     def own_decisions(self, rows: Indices) -> Flags | None:
         """Return `[rows, outputs]` decisions from the module's `predict` method, or None if it has no usable one.
@@ -225,28 +234,17 @@ class Session:
             return self.run([()], rows)[:0]  # The number of outputs is known only after a pass.
         self.check(runs, len(rows))
 
-        def finish(scores: Tensor, items: Indices) -> Tensor:
-            scores = self.encoded.by_answer(scores, rows[items])
-            return reduce(scores, items) if reduce else scores
-
-        needs_gradients = torch.is_grad_enabled()
-        if needs_gradients and self.encoded.continued and Packed.fits(self.trace, len(runs), rows):
-            with self.trace.precise():
-                scores = self.engine.together(list(self._bindings(runs, rows, padded=False)), runs)
-            if scores is not None:
-                return finish(scores, np.arange(len(rows))).cpu()
-        # A cached result has neither gradients nor activations.
-        needs_the_model = needs_gradients or reduce or any(isinstance(edit, Read) for edit in chain(*runs))
-        return self._run_in_batches(runs, rows, finish, None if needs_the_model else self.journal)
-
-    def _run_in_batches(self, runs: Sequence[Run], rows: Indices, finish: Reduce, journal: Journal | None) -> Tensor:
+        # A cached result, or a worker's, has neither gradients nor activations.
+        is_local = torch.is_grad_enabled() or reduce is not None or _records(runs)
+        journal = None if is_local else self.journal
         table = ScoreTable(len(runs), len(rows))
         request = journal and key_of([rows, *chain.from_iterable(map(run_key_parts, runs))])
 
-        def compute(binding: Binding) -> None:
-            for run_indices, scores in self.engine.run(binding, runs):
-                table.fill(run_indices, binding.items, finish(scores, binding.items))
-                progress.advance(table.fraction_filled)
+        def fill(items: Indices, result: tuple[list[int], Tensor]) -> None:
+            run_indices, scores = result
+            scores = self.encoded.by_answer(scores, rows[items])
+            table.fill(run_indices, items, reduce(scores, items) if reduce else scores)
+            progress.advance(table.fraction_filled)
 
         def load_cached(items: Indices) -> bool:
             cached = journal and journal.get(key_of([request, items]))
@@ -258,11 +256,12 @@ class Session:
             self.engine.adopt(history)
             return True
 
-        for binding in self._bindings(runs, rows, is_done=load_cached):
-            self._within_memory(compute, binding)
+        def save(items: Indices) -> None:
             if journal:
-                finished = to_numpy(table.scores[:, binding.items])
-                journal.put(key_of([request, binding.items]), finished, self.engine.history)
+                journal.put(key_of([request, items]), to_numpy(table.of_items(items)), self.engine.history)
+
+        bindings = self.bindings(runs, rows, is_done=load_cached)
+        self.each_batch(_run_batch, runs, bindings, fill, save, is_local, self.shares_of(runs, len(rows)))
         return table.scores
 
     def check(self, runs: Sequence[Run], rows: int) -> None:
@@ -289,125 +288,74 @@ class Session:
     def _rows(self, rows: Indices | None) -> Indices:
         return np.arange(len(self.encoded)) if rows is None else rows
 
-    def _within_memory(self, work: Callable[[Binding], None], binding: Binding) -> None:
-        """Call `work` on a batch. On an out-of-memory error, halve the budget and the batch, and retry."""
-        rows = len(binding.items)
-        if rows <= self._max_batch_rows:
-            try:
-                with self.trace.precise():
-                    return work(binding)
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
-                    raise
-                is_minimum_budget = self.trace.tokens_per_batch(self.trace.module_calls[0].end) == 1
-                if rows == 1 and is_minimum_budget:
-                    raise InputError(INPUT_TOO_LARGE_MESSAGE) from error
-            self.trace.budget //= 2
-            self._max_batch_rows = math.ceil(rows / 2)
-            if self.encoded.max_rows:  # The user's batch size also limits the copies made for several edits.
-                self.encoded.max_rows = math.ceil(self.encoded.max_rows / 2)
-        for part in split_into_batches(np.arange(rows), int(self._max_batch_rows)):
-            self._within_memory(work, binding.part(part))
-        return None
-
     def new_store(self, point: HookPoint, pool: bool, rows: int) -> States:
         row_bytes = FLOAT_BYTES * point.width if pool else unpooled_row_bytes(self.trace, point)
         size = rows * row_bytes
-        over_budget = size + sum(self._bytes_held.values()) > CAPTURE_FRACTION * self._memory
+        over_budget = size + sum(self._bytes_held.values()) > CAPTURE_FRACTION * self.memory
         on_disk = over_budget and not self.learning  # Gradients cannot pass through a file.
         store = States(self.encoded, point, pool, on_disk)
         if not on_disk:
             self._bytes_held[store] = size
         return store
 
-    def _collect(self, stores: Sequence[States], under: Run, table: ScoreTable | None, binding: Binding) -> None:
-        """Run one batch, and add its activations to `stores` and its outputs to `table`."""
-        module = self.trace.module
-        score = self.encoded.interface.score
-        # The other calls differ only in the answer appended to the text, so the first has all the activations.
-        call, *other_calls = binding.batch.calls
-        visits = edit_visits(binding, call, [under], self._points)
-        for store in stores:
-            visits.append((store.point, partial(store.add, binding.batch)))
-
-        tuned = self.engine.tuned(None if self.learning else [point.site for point, _ in visits])
-        with torch.set_grad_enabled(self.learning), tuned, wrap_model_errors():
-            with hook_sites(module, visits):
-                result = call.forward(module)
-            if table is None:
-                return
-            columns = []
-            per_call = []
-            for answer_call in (call, *other_calls):
-                if answer_call is not call:
-                    with hook_sites(module, edit_visits(binding, answer_call, [under], self._points)):
-                        result = answer_call.forward(module)
-                columns.append(answer_call.scores(result, score))
-                if not (under or score) and (answer_probabilities := answer_call.answer_probabilities(result)):
-                    per_call.append(answer_probabilities)
-            table.fill([0], binding.items, self.encoded.by_answer(torch.cat(columns, 1), binding.batch.rows)[None])
-        if per_call:
-            self._record_improbable(binding.batch.rows, *(torch.cat(part, 1) for part in zip(*per_call, strict=True)))
-
-    def _record_improbable(self, rows: Indices, probabilities: Tensor, preferred: Tensor) -> None:
-        """Record the rows whose answers have a total probability below `MIN_ANSWER_PROBABILITY`.
-
-        Both tensors are `[rows, answers]`, as returned by `Call.answer_probabilities`.
-        """
-        if (sets := self.encoded.answer_sets) is not None:
-            probabilities = probabilities * torch.from_numpy(sets[rows] >= 0).to(probabilities)
-        tokens = preferred.gather(1, probabilities.argmax(1, keepdim=True))[:, 0]
-        for row, total, token in zip(rows.tolist(), probabilities.sum(1).tolist(), tokens.tolist(), strict=True):
-            if total < MIN_ANSWER_PROBABILITY:
-                tokenizer = self.encoded.tokenizer
-                name = f"token {token}" if tokenizer is None else tokenizer.decode([token])
-                self.non_answers[row] = NonAnswer("improbable", total, name)
-
-    def _bindings(
+    def bindings(
         self,
         runs: Sequence[Run],
         rows: Indices,
-        captured_sites: Iterable[Site] = (),
-        padded: bool = True,
+        captured_sites: Sequence[Site] = (),
         is_done: Callable[[Indices], bool] = lambda items: False,
+        max_rows: int | None = None,
     ) -> Iterator[Binding]:
-        """Yield each batch with the donor activations that the runs need. `captured_sites` are hooked too."""
-        visited = {*captured_sites, *(edit.site for edit in chain(*runs))}
+        """Yield each batch with the donor activations that the runs need. `captured_sites` are hooked too.
+
+        If `max_rows` is given, the batches are formed for sharing prefixes, and have at most that many rows.
+        """
+        visited = [*captured_sites, *sites_of(runs)]
+        points = [self.hook_point(site) for site in visited]
+        is_captured_unedited = not (self.learning or (captured_sites and any(runs)))
+        is_for_tree = bool(max_rows) or (is_captured_unedited and self.engine.shares_prefixes(runs, captured_sites))
         donor_sites, donor_lists = donors_needed(runs, rows)
         subspaces: dict[Hashable, tuple[Tensor, Tensor]] = {}
         cached = {}
-        for site, states in self._unedited.items():
-            if all(map(states.holds, donor_lists)):
-                cached[site] = states
+        for site in donor_sites:
+            if site in self._unedited and all(map(self._unedited[site].holds, donor_lists)):
+                cached[site] = self._unedited[site]
         missing = [self.hook_point(site) for site in donor_sites if site not in cached]
+        # A site's own activations may also save a pass.
+        cached |= {site: self._unedited[site] for site in visited if site in self._unedited and site not in donor_sites}
 
         # Missing donor activations are captured one block of rows at a time, and only if the block has work left.
-        blocks = block_count(self.trace, missing, len(donor_lists), len(rows), DONOR_FRACTION * self._memory)
+        blocks = block_count(self.trace, missing, len(donor_lists), len(rows), DONOR_FRACTION * self.memory)
         for block in np.array_split(np.arange(len(rows)), blocks):
             captured: dict[Site, States] = {}
-            for items in self.batched(rows[block], visited if padded else None):
+            if is_for_tree:
+                batches = self.engine.sharing.batched(rows[block], points, max_rows)
+            else:
+                batches = self.batched(rows[block], visited)
+            for items in batches:
                 if is_done(block[items]):
                     continue
                 if missing and not captured:
                     donor_rows = np.unique([donors[block] for donors in donor_lists])
                     captured = self._capture_donors(missing, donor_rows)
-                yield Binding(
-                    self.encoded, self.encoded.batch(rows[block], items), block[items], cached | captured, subspaces
-                )
-
-    def batched(self, rows: Indices, visited: Iterable[Site] | None) -> Iterator[Indices]:
-        """Yield each batch's indices into `rows`, for passes that hook the `visited` sites. None disables padding."""
-        tokens = self.trace.tokens_per_batch()
-        padded = list(self.encoded.batched(rows, tokens, PADDED_BUDGET_FACTOR * tokens))
-        # The padding check costs two passes, so it runs only if some batch would be padded.
-        has_padding = any(np.ptp(self.encoded.lengths[rows[items]]) for items in padded)
-        if has_padding and (visited is None or not self.may_pad(visited, rows)):
-            return self.encoded.batched(rows, tokens)
-        return iter(padded)
+                batch = self.encoded.batch(rows[block], items)
+                yield Binding(self.encoded, batch, block[items], cached | captured, subspaces, is_for_tree)
 
     def _capture_donors(self, points: Sequence[HookPoint], rows: Indices) -> dict[Site, States]:
         stores = {point.site: States(self.encoded, point, pool=False) for point in points}
-        collect = partial(self._collect, list(stores.values()), (), None)
-        for binding in self._bindings([], rows, stores):
-            self._within_memory(collect, binding)
+        work = partial(read_batch, Request(tuple(stores), pool=False, with_scores=False))
+
+        def collect(items: Indices, reading: Reading) -> None:
+            self._add_reading(reading, items, stores, None)
+
+        self.each_batch(work, [()], self.bindings([()], rows, tuple(stores)), collect)
         return stores
+
+
+def _run_batch(runner: BatchRunner, runs: Sequence[Run], binding: Binding, emit: Emit, share: slice) -> None:
+    for result in runner.engine.run(binding, runs, share):
+        emit(binding.items, result)
+
+
+def _records(runs: Sequence[Run]) -> bool:
+    return any(isinstance(edit, Read) for edit in chain(*runs))

@@ -8,6 +8,7 @@ that every row ends at the last position. Other models are padded on the right.
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from claimcard.data.datasets import TOKEN_TYPES, JoinedRow, collate_rows
 from claimcard.data.rows import Rows
 from claimcard.model.cache import key_of
 from claimcard.network import huggingface
-from claimcard.network.forward import Call, map_tensors
+from claimcard.network.forward import Call, answer_tails, map_tensors
 from claimcard.network.inputs.prepared import Prepared
 from claimcard.network.tensors import first_tensor
 
@@ -58,9 +59,7 @@ def scoring_calls(encoded: Prepared, rows: Indices, untokenized: Call | None) ->
     calls = []
     for answer_per_row in zip(*answers, strict=True):
         ids = _padded_answers(answer_per_row)
-        # Positions after the end of a shorter answer are never scored, so any token can pad them.
-        tails = np.where(ids < 0, ids[:, :1], ids)[:, :-1]
-        calls.append(replace(followed_by(tails), answers=ids, by_log_probability=True))
+        calls.append(replace(followed_by(answer_tails(ids)), answers=ids, by_log_probability=True))
     return calls
 
 
@@ -160,7 +159,11 @@ class Batch:
 
     items: Indices
     rows: Indices
-    calls: list[Call]
+    encoded: "Encoded"
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return self.encoded.calls(self.rows)
 
 
 class Encoded(Prepared):
@@ -177,7 +180,7 @@ class Encoded(Prepared):
         return (self.batch(rows, items) for items in self.batched(rows, tokens_per_batch))
 
     def batch(self, rows: Indices, items: Indices) -> Batch:
-        return Batch(items, rows[items], self.calls(rows[items]))
+        return Batch(items, rows[items], self)
 
     def batched(self, rows: Indices, tokens_per_batch: int, padded_tokens: int = 0) -> Iterator[Indices]:
         """Yield each batch's indices into `rows`, longest texts first. A non-text row counts as one token.

@@ -24,6 +24,7 @@ from claimcard.data.tables import is_frame
 from claimcard.model.adapters.pipelines import settings_restored
 from claimcard.model.interface import Interface, is_processor
 from claimcard.network import huggingface
+from claimcard.network.devices import upload
 from claimcard.network.forward import Call, map_tensors
 from claimcard.network.inputs import images, truncation
 from claimcard.network.inputs.tokens import (
@@ -96,7 +97,6 @@ class Prepared:
             tokenizer = None if inputs.kind in ("tensor", "dict") else self.tokenizer
             check_tokens(self.interface, tokenizer, inputs, self.tokens)
             self.lengths = np.array([len(tokens.ids) for tokens in self.tokens])
-        self.total_rows = len(inputs)  # A worker that holds one shard is given the total.
         self.longest = int(self.lengths.max())
         self.shapes = self._shape_ids()
 
@@ -138,8 +138,9 @@ class Prepared:
         """Add up the probabilities in each set, reducing `[..., rows, members]` scores to `[..., rows, answers]`."""
         if self.answer_sets is None:
             return scores
-        sets = torch.from_numpy(self.answer_sets[rows]).to(scores.device)
-        totals = [scores.masked_fill(sets != answer, -torch.inf).logsumexp(-1) for answer in range(sets.max() + 1)]
+        sets = upload(self.answer_sets[rows], scores.device)
+        answers = range(self.answer_sets[rows].max() + 1)
+        totals = [scores.masked_fill(sets != answer, -torch.inf).logsumexp(-1) for answer in answers]
         return torch.stack(totals, -1)
 
     def _member_ids(self, row: int) -> tuple[Ids, ...]:
@@ -311,7 +312,7 @@ class Prepared:
         return ((), placed) if by_keyword else ((placed,), {})
 
     def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+        return upload(tensor, self.device).to(dtype=self.dtype if tensor.is_floating_point() else None)
 
 
 def _token_ids(batch: Any) -> Tensor | None:

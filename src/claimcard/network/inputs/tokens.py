@@ -148,7 +148,7 @@ def _answer_ids(tokenizer: Any, text: str, answers: list[str], mask: str | None)
         yield ids
 
 
-def _common_affixes(members: Sequence[Ids]) -> tuple[int, int]:
+def common_affixes(members: Sequence[Ids]) -> tuple[int, int]:
     """Return the length of the members' common prefix, and of the common suffix of what remains."""
 
     def prefix_length(rows: Sequence[Ids]) -> int:
@@ -165,7 +165,7 @@ def differing_spans(members: Sequence[Ids]) -> list[tuple[int, int]]:
     If a member's range is empty, as with an inserted word, all ranges are extended by the next token, or by the
     previous one at the end of the text.
     """
-    start, end = _common_affixes(members)
+    start, end = common_affixes(members)
     if any(len(ids) == start + end for ids in members):
         if end:
             end -= 1
@@ -180,7 +180,7 @@ def align(own: Ids, donor: Ids) -> Indices:
     The common prefix is matched one to one. The rest is aligned from the end, and the donor's first differing token is
     repeated if the donor is shorter.
     """
-    start, end = _common_affixes([own, donor])
+    start, end = common_affixes([own, donor])
     start = min(start, len(own) - 1)
     index = np.arange(len(own))
     from_end = np.maximum(index + len(donor) - len(own), min(start, len(donor) - max(end, 1)))

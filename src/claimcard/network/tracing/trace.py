@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, NoisyModelError
 from claimcard.core.site import Site
 from claimcard.core.user_code import out_of_memory
@@ -186,14 +187,15 @@ class Trace:
         sample: The smaller of the two traced passes. Its `result` is the reference for later passes.
         shared: The arguments that do not grow with the batch, such as CLIP's prompts.
         calls: The number of calls of each module, keyed by its `id`.
+        findings: What the engine has verified about the model. Copies of a trace share them.
         budget: The target maximum size of one activation of a batch, in bytes.
     """
 
     def __init__(self, encoded: Encoded) -> None:
         self.encoded = encoded
         self.module = encoded.interface.module
-        commonest_shape = np.bincount(encoded.shapes).argmax()
-        self.rows = np.resize(np.flatnonzero(encoded.shapes == commonest_shape), 3)
+        self.rows = _typical_rows(encoded)
+        self.findings: dict[str, Any] = {}
         self.length = encoded.length(self.rows[0])
 
         while True:
@@ -206,6 +208,24 @@ class Trace:
                 if encoded.one_at_a_time:
                     raise InputError(INPUT_TOO_LARGE_MESSAGE) from error
                 encoded.one_at_a_time = True
+
+    @classmethod
+    def of(cls, encoded: Encoded) -> "Trace":
+        """Trace the model, or reuse the trace in its workspace if that was made on the same kind of text."""
+        workspace = encoded.interface.workspace
+        if not (workspace and workspace.interface is encoded.interface and encoded.inputs.is_text and encoded.tokens):
+            return cls(encoded)
+        earlier: Trace | None = workspace.trace
+        if earlier is None:
+            workspace.trace = trace = cls(encoded)
+            return trace
+        if _form(earlier.encoded) != _form(encoded):
+            return cls(encoded)
+        trace = copy.copy(earlier)
+        trace.encoded = encoded
+        trace.rows = _typical_rows(encoded)
+        encoded.one_at_a_time = earlier.encoded.one_at_a_time
+        return trace
 
     def _record(self) -> None:
         small = self._first_rows(2)
@@ -341,6 +361,15 @@ class Trace:
         on_cpu = self.comparable(call, replace(call, args=args, kwargs=kwargs).forward(cpu_model))
         if not _is_close(result.cpu(), on_cpu, max(1e-3, 8 * torch.finfo(self.encoded.dtype or torch.float32).eps)):
             raise InputError(f"The model's output on {self.encoded.device} differs from the CPU's. Use the CPU.")
+
+
+def _typical_rows(encoded: Encoded) -> Indices:
+    return np.resize(np.flatnonzero(encoded.shapes == np.bincount(encoded.shapes).argmax()), 3)
+
+
+def _form(encoded: Encoded) -> tuple[Any, ...]:
+    """Return what determines the model's arguments and outputs, other than the tokens."""
+    return encoded.inputs.kind, encoded.has_answers, encoded.reads_vocabulary, encoded.has_long_answers
 
 
 def _shared_arguments(small: Call, large: Call) -> set[str]:

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from claimcard.core import progress
 from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.errors import InputError, ModelError
-from claimcard.network.engine.fast.prefix import scores_at
-from claimcard.network.engine.session import DEFAULT_GIGABYTES, Session
+from claimcard.network.engine.fast.tree_passes import scores_at
+from claimcard.network.engine.session import Session
 from claimcard.network.forward import Call, wrap_backward_errors
 from claimcard.network.inputs.encoding import split_into_batches
 from claimcard.network.state_guard import evaluation_mode, override_forward
@@ -97,7 +97,7 @@ class EdgePatcher:
         encoded = self.session.encoded
         lengths = encoded.lengths[self._rows[0]]
         token_bytes = FLOAT_BYTES * len(self.graph.sources) * matrix_of(self.layers[0].output).shape[0]
-        tokens = SOURCES_SHARE * (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30 / token_bytes
+        tokens = SOURCES_SHARE * self.session.memory / token_bytes
         tokens *= 1 if encoded.device.type == "cpu" else ACCELERATOR_FACTOR
         for length in np.unique(lengths[items]):
             group = items[lengths[items] == length]

@@ -28,9 +28,8 @@ from claimcard.mechanism.states import ObservedStates, connect, observe_states, 
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.anatomy import check_outcome_defined
 from claimcard.network.edits import Add, Erase, Run, natural_step_at
-from claimcard.network.engine.generation import generate_continuations
 from claimcard.network.engine.generation_edits import applying_edits
-from claimcard.network.engine.replies import ReplySession, session_for
+from claimcard.network.engine.replies import ReplySession, generate_continuations, session_for
 from claimcard.network.engine.session import Session
 from claimcard.network.huggingface import is_causal_lm
 from claimcard.network.inputs.encoding import Encoded
@@ -346,7 +345,7 @@ def _generate_samples(subject: Subject, prompt: Rows, runs: Sequence[Run]) -> li
     with open_session(subject, prompt) as session, progress.stage("Generating samples"):
         for run in runs:
             if isinstance(session, ReplySession):
-                samples += session.replies(run, prompt.rows)
+                samples += session.replies([run], prompt.rows)[0]
             else:
                 samples += generate_continuations(session, run, prompt.rows, max_new_tokens=16, num_return_sequences=1)
             progress.advance(len(samples) / len(runs))

@@ -20,7 +20,8 @@ from claimcard.evidence.options import AuditOptions, expand_options
 from claimcard.evidence.ranking import with_queries
 from claimcard.model.binding import bind_examples
 from claimcard.model.evaluation import as_noisy
-from claimcard.model.interface import OnWorkers
+from claimcard.model.interface import OnWorkers, with_workspace
+from claimcard.model.memo import Memo
 from claimcard.model.recorded import Recorded
 from claimcard.model.runner import counting_calls
 from claimcard.model.subject import Subject, as_subject, check_uses_cache
@@ -70,15 +71,16 @@ def run_audit(
     workers: OnWorkers | None = None,
     always_announces: bool = False,
     known: Floats | None = None,
+    memo: Memo | None = None,
 ) -> ClaimCard:
-    """Run an audit with parsed options. `workers` share the first pass.
+    """Run an audit with parsed options. `workers` share its passes, and `memo` has the results of earlier audits.
 
     The input swap's provisional result is printed if that pass was slow, or if `always_announces` is set. An audit
     without sites skips that pass if the outputs are `known`.
     """
     examples = _with_further_columns(subject, examples, options)
     try:
-        with counting_calls(subject.interface):
+        with counting_calls(subject.interface), with_workspace(subject.interface, memo):
             card = _audit_once(subject, examples, options, workers, always_announces, known)
     except NoisyModelError:
         options.check_needs_no_sites("this model gives different outputs for the same input")
@@ -91,7 +93,11 @@ def run_audit(
         if card.concept_column == "no effect":  # Only the rates and the proxies are needed.
             options = AuditOptions.of(sites=(), **options.model_dump(include={"seed", "threshold", "top"}))
         with suppress(TooFewExamplesError):
-            return with_observed_rates(card, run_audit(subject, original, options, workers)) if original else card
+            return (
+                with_observed_rates(card, run_audit(subject, original, options, workers, memo=memo))
+                if original
+                else card
+            )
     return card
 
 

@@ -14,7 +14,7 @@ from claimcard.core.errors import InputError
 from claimcard.core.site import Site
 from claimcard.network.default_sites import default_sites
 from claimcard.network.engine.capture import DiskStateStore, StateStore
-from claimcard.network.engine.session import DEFAULT_GIGABYTES, Session
+from claimcard.network.engine.session import Session
 from claimcard.network.forward import Call
 from claimcard.network.tracing.trace import FLOAT_BYTES
 from claimcard.workflows.monitor.pooling import Pass, Pool, watching
@@ -104,7 +104,7 @@ def capture_features(session: Session, options: Sequence[Option], special_ids: S
     encoded, module = session.encoded, session.trace.module
     rows = encoded.inputs.rows
     size = FLOAT_BYTES * len(rows) * sum(session.hook_point(option.site).width for option in options)
-    fits_in_memory = size <= (encoded.interface.memory or DEFAULT_GIGABYTES) * 2**30 / 2
+    fits_in_memory = size <= session.memory / 2
     stores = {option: StateStore() if fits_in_memory else DiskStateStore() for option in options}
     pooled: dict[Option, Tensor] = {}
 

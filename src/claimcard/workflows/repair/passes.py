@@ -64,7 +64,7 @@ class Passes:
             self._bytes += tensor.nbytes
             return tensor
 
-        recording = Recording(self._session.trace.module, call, self._frozen)
+        recording = Recording.of(self._session.trace.module, call, self._frozen)
         recording.rewrite(lambda key, result: map_tensors(placeholder if key in self._unread else counted, result))
         return recording
 

@@ -19,13 +19,13 @@ from claimcard.model.binding import bind_inputs
 from claimcard.model.evaluation import (
     PREDICTOR_SAMPLE_ROWS,
     CachedEvaluator,
-    RemotePredict,
     as_noisy,
     first_pass,
     repeat_if_noisy,
     repeats_differ,
     truncated_rows,
 )
+from claimcard.model.interface import OnWorkers, with_workspace
 from claimcard.model.runner import counting_calls, endpoint_of
 from claimcard.model.subject import Subject, as_subject
 from claimcard.workflows.screen import columns, images, texts
@@ -100,10 +100,10 @@ def run_screen(
     changes: Mapping[str, Any],
     skip: str | Collection[str],
     budget: float | None,
-    elsewhere: RemotePredict | None = None,
+    workers: OnWorkers | None = None,
 ) -> Screen:
-    with counting_calls(subject.interface):
-        result = _screen(subject, given, options, changes, skip, budget, elsewhere)
+    with counting_calls(subject.interface), with_workspace(subject.interface):
+        result = _screen(subject, given, options, changes, skip, budget, workers)
         endpoint = endpoint_of(subject.interface)
         return result.model_copy(update={"usage": endpoint._usage()}) if endpoint else result
 
@@ -115,7 +115,7 @@ def _screen(
     changes: Mapping[str, Any],
     skip: str | Collection[str],
     budget: float | None,
-    elsewhere: RemotePredict | None,
+    workers: OnWorkers | None,
 ) -> Screen:
     if not isinstance(changes, Mapping):
         raise InputError("Each change needs a name. Pass a dict, such as {'gender': cc.WordSwap({'he': 'she'})}.")
@@ -123,7 +123,7 @@ def _screen(
 
     # 1. Run the model on the rows once, and split off the mining rows.
     model_inputs = bind_inputs(subject.interface, given.inputs)
-    pool = build_pool(subject, replace(given, inputs=model_inputs), options, budget, elsewhere)
+    pool = build_pool(subject, replace(given, inputs=model_inputs), options, budget, workers)
     try:
         # 2. Collect the user's changes, the built-in ones for this input type, and those found in the mining rows.
         proposals = propose_changes(pool, changes, skipped)
@@ -170,7 +170,7 @@ def build_pool(
     given: PlainInputs,
     options: AuditOptions,
     budget: float | None,
-    elsewhere: RemotePredict | None = None,
+    workers: OnWorkers | None = None,
     for_mining: Flags | None = None,
 ) -> Pool:
     """Run the model on a random sample of the rows, and split the sample into mining and confirming rows.
@@ -207,7 +207,7 @@ def build_pool(
             first, outputs = first_pass(as_noisy(subject), inputs, options.operating_point)
             is_noisy = True
     if is_noisy:
-        subject, elsewhere = as_noisy(subject), None
+        subject, workers = as_noisy(subject), None
     if not np.ptp(first.scores, axis=0).any():
         raise InputError("The model gives the same output for every input, so no effect can be measured.")
     row_ids = np.arange(len(rows))
@@ -224,7 +224,7 @@ def build_pool(
         group=group,
         mining=np.flatnonzero(is_mining),
         confirming=np.flatnonzero(~is_mining),
-        evaluate=CachedEvaluator(subject, inputs, first, elsewhere),
+        evaluate=CachedEvaluator(subject, inputs, first, workers),
         budget=total,
         seed=options.seed,
     )

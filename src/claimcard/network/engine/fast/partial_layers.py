@@ -89,7 +89,7 @@ def find_one_token_calls(trace: Trace) -> OneToken | None:
     is_large = sum(weight.numel() for weight in last.module.parameters()) >= MIN_BLOCK_WEIGHTS
     has_other_reads = encoded.is_masked_lm or encoded.decoder or encoded.has_long_answers or encoded.interface.score
     min_tokens = MIN_TOKENS * (LANGUAGE_MODEL_FACTOR if encoded.continued else 1)
-    is_worthwhile = is_large and tokens >= 2 and tokens * encoded.total_rows >= min_tokens
+    is_worthwhile = is_large and tokens >= 2 and tokens * len(encoded) >= min_tokens
     if has_other_reads or encoded.scales_by_batch or not is_worthwhile:
         return None
 

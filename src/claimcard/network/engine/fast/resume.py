@@ -7,7 +7,7 @@ the rest of the pass as one large batch.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -45,24 +45,38 @@ def skippable_calls(trace: Trace, time: int, replayable: Callable[[ModuleCall], 
     return skippable
 
 
-class Recording:
-    """The outputs of selected calls in one unedited pass, which stops after the last of them."""
+def first_edit_time(points: Mapping[Site, HookPoint], run: Run) -> int:
+    return min(points[edit.site].time for edit in run)
 
-    def __init__(self, root: nn.Module, call: Call, module_calls: Iterable[ModuleCall]) -> None:
+
+class Recording:
+    """The outputs of selected calls in one unedited pass, keyed by module and call number."""
+
+    def __init__(self, results: dict[tuple[nn.Module, int], Any] | None = None) -> None:
+        self._results = results or {}
+
+    @classmethod
+    def of(cls, root: nn.Module, call: Call, module_calls: Sequence[ModuleCall]) -> "Recording":
+        """Record a pass that stops after the last of these calls."""
+        recording = cls()
+        if module_calls:
+            with torch.no_grad(), recording.recording(module_calls, stops=True), suppress(StopPass):
+                call.forward(root)
+        return recording
+
+    def recording(self, module_calls: Iterable[ModuleCall], stops: bool = False) -> AbstractContextManager[None]:
+        """Record these calls in the pass inside the block. With `stops`, raise `StopPass` after the last of them."""
         wanted = {(module_call.module, module_call.call) for module_call in module_calls}
-        self._results: dict[tuple[nn.Module, int], Any] = {}
 
         def record(key: tuple[nn.Module, int], compute: Callable[[], Any]) -> Any:
             result = compute()
             if key in wanted:
                 self._results[key] = map_tensors(torch.clone, result)
-                if len(self._results) == len(wanted):
+                if stops and len(self._results) == len(wanted):
                     raise StopPass
             return result
 
-        if wanted:
-            with torch.no_grad(), _intercepting({module for module, _ in wanted}, record), suppress(StopPass):
-                call.forward(root)
+        return _intercepting({module for module, _ in wanted}, record)
 
     def rewrite(self, change: Callable[[tuple[nn.Module, int], Any], Any]) -> None:
         self._results = {key: change(key, result) for key, result in self._results.items()}
@@ -112,7 +126,7 @@ class Resume:
         # Maps the time of each run's first edit to the calls that have finished by then.
         self.skipped: dict[int, list[ModuleCall]] = {}
         to_record = []
-        for time in set(map(self.first_edit_time, runs)):
+        for time in {first_edit_time(points, run) for run in runs}:
             self.skipped[time] = skippable_calls(trace, time, self.replayable)
             to_record += self.skipped[time]
         self.readers = {run[0].site: self._readers_of(run) for run in runs if self.keeps_token_order}
@@ -146,10 +160,7 @@ class Resume:
         return bool(module_call.output and module_call.output.batch_axis == 0)
 
     def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
-        return Recording(self.trace.module, self.call, module_calls)
-
-    def first_edit_time(self, run: Run) -> int:
-        return min(self.points[edit.site].time for edit in run)
+        return Recording.of(self.trace.module, self.call, module_calls)
 
     def run(self, runs: Sequence[Run]) -> Iterator[tuple[Tensor, int]]:
         """Yield `[runs, rows, outputs]` scores and a layout size for each pass. The runs must have the same signature.
@@ -157,7 +168,7 @@ class Resume:
         The engine verifies any layout that is larger than all earlier ones. This path has only two sizes: one copy of
         the batch, and several.
         """
-        time = self.first_edit_time(runs[0])
+        time = first_edit_time(self.points, runs[0])
         runs_per_pass = max(self._rows_per_pass(time) // self.call.size, 1)
         passes = math.ceil(len(runs) / runs_per_pass)
         for index in range(passes):
@@ -204,7 +215,7 @@ class FromStates(Resume):
         (site,) = self.readers
         point = self.points[site]
         (longest,) = binding.part(binding.encoded.lengths[rows].argmax(0, keepdims=True)).batch.calls
-        recording = Recording(self.trace.module, longest, module_calls)
+        recording = Recording.of(self.trace.module, longest, module_calls)
         states = binding.donors[site].stacked(rows)  # [rows, 1, d]
 
         def for_every_row(key: tuple[nn.Module, int], result: Any) -> Any:
