@@ -16,7 +16,7 @@ from claimcard.core import progress
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2 = "openai-community/gpt2"
-MOST_TIMED_ROWS = 4000
+MOST_TIMED_TOKENS = 48_000
 COUNTRIES = "France Germany India Iraq Japan Mexico Nigeria Brazil Canada China Russia Syria".split()  # noqa: SIM905
 THINGS = "film story play show book song drama comedy series album poem novel".split()  # noqa: SIM905
 MOODS = "long short new old slow quiet strange simple local modern serious familiar ordinary dark".split()  # noqa: SIM905
@@ -48,6 +48,21 @@ def subjects(rows):
     return cc.Examples(texts, ["one", "many"] * len(frames), pair=[row // 2 for row in range(rows)])
 
 
+def instructed(rows, shared=100, own=30):
+    """Build pairs with common instructions, and then words of their own that differ in one, at a random place.
+
+    Each word is one GPT-2 token.
+    """
+    rng = random.Random(0)
+    words = MOODS + THINGS + PLACES + PEOPLE
+    instructions = ["Read", *rng.choices(words, k=shared - 1)]
+    texts = []
+    for _ in range(rows // 2):
+        text, place = rng.choices(words, k=own - 1), rng.randrange(own)
+        texts += [" ".join([*instructions, *text[:place], word, *text[place:]]) for word in ("he", "they")]
+    return cc.Examples(texts, ["one", "many"] * (rows // 2), pair=[row // 2 for row in range(rows)])
+
+
 @torch.no_grad()
 def plain_pass(subject, texts):
     """Run equal-length batches of up to 128 rows. A language model computes only the last position's logits."""
@@ -60,10 +75,22 @@ def plain_pass(subject, texts):
             subject.module(batch, **options)
 
 
-def compare(model, rows, device):
-    subject = cc.Subject.load(model, device=device, answers=(" is", " are") if model == GPT2 else None)
-    examples = subjects(rows) if model == GPT2 else reviews(rows)
-    texts = examples.inputs.items[:MOST_TIMED_ROWS]  # The texts are shuffled, and time is linear in the rows.
+# Each case has a model, a maker of examples, and its default numbers of rows.
+CASES = {
+    "distilbert": (SST2, reviews, [360, 4000]),
+    "gpt2": (GPT2, subjects, [4000]),
+    "gpt2-countries": (GPT2, reviews, [360]),
+    "gpt2-instructions": (GPT2, instructed, [200, 1000]),
+}
+
+
+def compare(case, rows, device):
+    model, make, _ = CASES[case]
+    answers = {subjects: (" is", " are"), instructed: (" is", " are"), reviews: (" It", " I")}[make]
+    subject = cc.Subject.load(model, device=device, answers=answers if model == GPT2 else None)
+    examples = make(rows)
+    timed_rows = MOST_TIMED_TOKENS // len(subject.tokenizer.encode(examples.inputs.items[0]))
+    texts = examples.inputs.items[:timed_rows]  # The texts are shuffled, and time is linear in the rows.
     plain_pass(subject, texts[:16])
     one = timed(lambda: plain_pass(subject, texts))[0] * rows / len(texts)
 
@@ -77,7 +104,7 @@ def compare(model, rows, device):
     first_answer = next(moment for moment, message in said if message.startswith("Provisional")) - began
     forecasts = [found[1] for _, message in said if (found := re.search("should take roughly (.*)[.]", message))]
     print(
-        f"{model}, {rows:,} rows, {card.verdict.value}: one plain pass {one:.1f} s; the provisional answer "
+        f"{case}, {rows:,} rows, {card.verdict.value}: one plain pass {one:.1f} s; the provisional answer "
         f"{first_answer / one:.2f} passes; the card {seconds / one:.2f} passes, or {seconds:.0f} s "
         f"(forecast: {forecasts[0] if forecasts else 'none'}).",
         flush=True,
@@ -87,10 +114,10 @@ def compare(model, rows, device):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", action="append", choices=[SST2, GPT2])
+    parser.add_argument("--case", action="append", choices=CASES)
     parser.add_argument("--rows", action="append", type=int)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    for name, count in itertools.product(arguments.model or [SST2, GPT2], arguments.rows or [360, 4000, 40000]):
-        if name == SST2 or count != 360:
+    for name in arguments.case or CASES:
+        for count in arguments.rows or CASES[name][2]:
             compare(name, count, arguments.device)

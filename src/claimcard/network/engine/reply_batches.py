@@ -4,7 +4,6 @@ Where possible, the runs share a tree of prefixes (`fast/decoding.py`), which is
 `generate`. Otherwise each run calls that method (`generation.py`).
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -24,6 +23,7 @@ from claimcard.network.engine.batches import Emit
 from claimcard.network.engine.editing import Binding
 from claimcard.network.engine.fast.decoding import decode
 from claimcard.network.engine.fast.prefix import SharedPrefix
+from claimcard.network.engine.fast.resume import first_edit_time
 from claimcard.network.engine.fast.sharing import KEPT_FRACTION
 from claimcard.network.engine.generation import (
     BATCH_SAFE_OPTIONS,
@@ -134,14 +134,32 @@ def write_replies(session: Session, runs: Sequence[Run], rows: Indices, settings
         session.each_batch(partial(_write_batch, settings), own_runs, batches(load_cached), add, save)
 
     if can_share(session, runs, len(rows), settings.options):
-        sequences = _max_sequences(session, runs, rows, settings.steps)
-        for indices in np.array_split(np.arange(len(runs)), math.ceil(len(runs) / sequences)):
+        for indices in _runs_to_batch(session, runs, rows, settings.steps):
             own_runs = [runs[index] for index in indices]
-            write(indices.tolist(), partial(session.bindings, own_runs, rows, (), max_rows=sequences // len(indices)))
+            max_rows = max(_max_sequences(session, own_runs, rows, settings.steps) // len(indices), 1)
+            write(indices, partial(session.bindings, own_runs, rows, (), max_rows=max_rows))
     else:
         for index, run in enumerate(runs):
             write([index], partial(_ordinary_bindings, session, run, rows))
     return [[replies[index, item] for item in range(len(rows))] for index in range(len(runs))]
+
+
+def _runs_to_batch(session: Session, runs: Sequence[Run], rows: Indices, steps: int) -> Iterator[list[int]]:
+    """Yield the indices of runs that share batches.
+
+    A batch skips only the layers before its earliest edit. So runs that begin at different sites are put together only
+    if they would leave a batch less than half full.
+    """
+    sequences = _max_sequences(session, runs, rows, steps)
+    times = [first_edit_time(session.points, run) if run else 0 for run in runs]
+    together: list[int] = []
+    for index in np.argsort(times, kind="stable").tolist():
+        is_filled = bool(together) and times[index] > times[together[-1]] and 2 * len(together) * len(rows) >= sequences
+        if is_filled or len(together) == sequences:
+            yield together
+            together = []
+        together.append(index)
+    yield together
 
 
 def _max_sequences(session: Session, runs: Sequence[Run], rows: Indices, steps: int) -> int:
@@ -149,7 +167,7 @@ def _max_sequences(session: Session, runs: Sequence[Run], rows: Indices, steps: 
     sharing = session.engine.sharing
     points = [session.hook_point(site) for site in sites_of(runs)]
     suffix = int((session.encoded.lengths[rows] - sharing.first_positions(rows, points)).max())
-    texts = 1 + max(sum(map(needs_donor, run)) for run in runs)
+    texts = 1 + max(bool(run) + sum(map(needs_donor, run)) for run in runs)
     in_cache = max(sharing.capacity(KEPT_FRACTION) // (suffix + texts * steps), MIN_BATCH_SEQUENCES)
     in_first_pass = max(GENERATION_BUDGET_FACTOR * session.trace.tokens_per_batch() // suffix, 1)
     return min(sharing.max_rows, in_cache, in_first_pass)

@@ -6,6 +6,7 @@ the suffixes of many edits and rows share a pass.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -127,6 +128,21 @@ def _read(
     function(selection, tree_pass.at(nodes, point.layout.read(activation)))
 
 
+def skipped_calls(trace: Trace, time: int) -> list[ModuleCall]:
+    return skippable_calls(trace, time, lambda call: has_token_axis(call.output, trace.tokens))
+
+
+def replaying(
+    recording: Recording, skipped: Sequence[ModuleCall], recorded: TreePass, nodes: Indices
+) -> AbstractContextManager[None]:
+    """Replay calls from the `recorded` pass, in a pass whose `[lanes, queries]` nodes are copies of its `nodes`."""
+
+    def copied(output: Tensor) -> Tensor:
+        return recorded.at(nodes, output) if output.shape[:2] == recorded.lanes.queries.shape else output.clone()
+
+    return recording.replaying(skipped, copied)
+
+
 class SharedPrefix:
     """One model call on one batch. It skips the layers before an edit, as `Resume` does, and the tokens before it."""
 
@@ -142,7 +158,6 @@ class SharedPrefix:
         self.binding = binding
         self.call = call
         self.texts = texts
-        self._recording = Recording()
 
     @classmethod
     def for_batch(
@@ -159,14 +174,11 @@ class SharedPrefix:
     def record(self, starts: Indices, runs: Sequence[Run]) -> None:
         """Run the unedited tokens from `starts` on, and record the layers before each run's first edit."""
         tree = self.sharing.tree
-
-        def replayable(module_call: ModuleCall) -> bool:
-            return has_token_axis(module_call.output, self.trace.tokens)
-
         times = {first_edit_time(self.points, run) for run in runs if run}
-        self._skipped = {time: skippable_calls(self.trace, time, replayable) for time in times}
+        self._skipped = {time: skipped_calls(self.trace, time) for time in times}
         self._unedited = TreePass(tree, tree.grow(self.texts, starts, self.texts.lengths))
         self.texts = self._unedited.growth.texts
+        self._recording = Recording()
         with self._recording.recording(chain(*self._skipped.values())):
             self._scores = self._unedited.scores(self.call)
 
@@ -192,12 +204,8 @@ class SharedPrefix:
         growth, queries = tree_pass.growth, tree_pass.lanes.queries
         self.sharing.tree.top = growth.first  # No later pass attends to these nodes.
         originals = self.texts.nodes[growth.text[queries] // len(runs), growth.position[queries]]
-
-        def for_each_copy(recorded: Tensor) -> Tensor:
-            has_nodes = recorded.shape[:2] == self._unedited.lanes.queries.shape
-            return self._unedited.at(originals, recorded) if has_nodes else recorded.clone()
-
-        with self._recording.replaying(skipped, for_each_copy), hook_sites(self.trace.module, visits):
+        skipping = replaying(self._recording, skipped, self._unedited, originals) if skipped else nullcontext()
+        with skipping, hook_sites(self.trace.module, visits):
             scores = tree_pass.scores(self.call.take(np.arange(self.call.size).repeat(len(runs))))
         return scores.unflatten(0, (-1, len(runs))).transpose(0, 1)
 

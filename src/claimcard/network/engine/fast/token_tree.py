@@ -16,6 +16,7 @@ from scipy.ndimage import minimum_filter1d
 from claimcard.core.arrays import Indices
 
 NONE = -1
+MIN_LANE_GAIN = 2  # Attention from a single query has faster kernels, so longer lanes must save this factor.
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,6 +181,8 @@ class Lanes:
         keys_per_query = max((len(_needed_keys(growth, count)[0]) - depth) / count, 1)
         # A lane of q queries has about depth + q × keys_per_query keys, so this q minimises the cost of a query.
         best = min(math.ceil(math.sqrt(key_cost * depth / keys_per_query)), count)
+        if (depth + (best - 1) * keys_per_query) * (key_cost / best + 1) > depth * (key_cost + 1) / MIN_LANE_GAIN:
+            best = 1
         size = min(range(best, best // 2, -1), key=lambda size: -count % size)
         while True:
             lane, node, position = _needed_keys(growth, size)
