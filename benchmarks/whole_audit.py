@@ -84,6 +84,13 @@ CASES = {
 }
 
 
+def warm_up():
+    """Audit a tiny network, so that importing SciPy and scikit-learn is not timed."""
+    network = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    concept, pair = torch.arange(80) % 2, torch.arange(80) // 2
+    cc.audit(network, cc.Examples(torch.column_stack([torch.randn(40)[pair], concept]), concept, pair=pair))
+
+
 def compare(case, rows, device):
     model, make, _ = CASES[case]
     answers = {subjects: (" is", " are"), instructed: (" is", " are"), reviews: (" It", " I")}[make]
@@ -118,6 +125,7 @@ if __name__ == "__main__":
     parser.add_argument("--rows", action="append", type=int)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
+    warm_up()
     for name in arguments.case or CASES:
         for count in arguments.rows or CASES[name][2]:
             compare(name, count, arguments.device)

@@ -40,6 +40,7 @@ from claimcard.model.protocol import ModelFacts, OutputRunner
 from claimcard.model.runner import endpoint_of, prompts_of
 
 MAX_CONTRASTS = 50_000
+SAMPLING_STREAM = "order of pairs"
 RECHECKED_PAIRS = 8
 NEGLIGIBLE = 1e-3  # In σ.
 
@@ -153,7 +154,7 @@ class Observed:
 
     @cached_property
     def _order(self) -> Indices:
-        return stratified_order(self.swaps, self.targets.group, self.is_paired, self.rng("order of pairs"))
+        return stratified_order(self.swaps, self.targets.group, self.is_paired, self.rng(SAMPLING_STREAM))
 
     def sample(self, units: int, among: Flags | None = None) -> Indices:
         """Return the indices of the swaps of at most `units` units, among the marked swaps.

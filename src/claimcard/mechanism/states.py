@@ -17,8 +17,9 @@ from claimcard.core.errors import InputError
 from claimcard.core.site import Site, is_span
 from claimcard.core.stats import split_groups, stream
 from claimcard.data.examples import Examples
-from claimcard.evidence.design import Setup, inputs_and_placebos, ordered_examples
-from claimcard.evidence.observed import Observed, check_finite, interpret_outputs, usable_swaps
+from claimcard.evidence.comparisons import Swaps, stratified_order
+from claimcard.evidence.design import Setup, inputs_and_placebos, ordered_examples, targets_of
+from claimcard.evidence.observed import SAMPLING_STREAM, Observed, check_finite, interpret_outputs, usable_swaps
 from claimcard.evidence.options import AuditOptions
 from claimcard.model.binding import bind_examples
 from claimcard.model.interface import OnWorkers
@@ -28,9 +29,11 @@ from claimcard.network.default_sites import default_sites
 from claimcard.network.operations import open_session
 from claimcard.network.runner import ModuleRunner, Runner
 
+MAX_KEPT_ROWS = 1024  # Later rows are sampled only if a site stays inconclusive.
 SAMPLE_GROWTH = 4  # The factor by which a sample grows between interim analyses.
 
 TYPICAL_REGIONS = 5  # The approximate number of regions in a position map.
+CHECKS_PER_SITE = 4  # The approximate number of plain passes of one row that verify the fast paths.
 FOLLOW_UP_COST = 0.5  # The approximate cost of later interim analyses, relative to the first.
 
 
@@ -143,6 +146,7 @@ def observe_states(
     swaps = usable_swaps(setup)
     rows = np.arange(len(setup.data.examples))
     writes_replies = setup.model.subject.interface.judge is not None
+    runner.expect_edits(setup.sites, _rows_in_sampling_order(setup, swaps, options.seed))
     with (
         progress.stage("Capturing activations"),
         progress.forecast("This audit", 0 if writes_replies else expected_passes),
@@ -156,6 +160,14 @@ def observe_states(
     return ObservedStates(
         **{field.name: getattr(observed, field.name) for field in fields(observed)}, effort=effort_for(setup, options)
     )
+
+
+def _rows_in_sampling_order(setup: SiteSetup, swaps: Swaps, seed: int) -> Indices:
+    """Return the rows that the sites may sample, in the order of `Observed.sample`."""
+    examples = setup.data.examples
+    order = stratified_order(swaps, targets_of(examples).group, bool(examples.pair), stream(seed, SAMPLING_STREAM))
+    rows = swaps.rows[np.argsort(order, kind="stable")]
+    return rows[np.sort(np.unique(rows, return_index=True)[1])][:MAX_KEPT_ROWS]
 
 
 def with_states(runner: Runner, observed: ObservedStates, sites: Sequence[Site]) -> ObservedStates:
@@ -187,10 +199,10 @@ def expected_passes(setup: SiteSetup, effort: Effort, sweeps: int) -> float:
 
     # A sampled row is run once unedited, again if its donor's full activations are needed, and then from each site.
     site_costs = [setup.model.recomputed_fraction(site) for site in setup.sites]
-    unedited = 1.0 + any(site.position in (None, "all") or is_span(site) for site in setup.sites)
+    unedited = setup.model.rerun_fraction + any(site.position in (None, "all") or is_span(site) for site in setup.sites)
     writes_replies = setup.model.subject.interface.judge is not None
-    if writes_replies:  # Generation shares no computation, and the donor generates alongside its recipient.
-        site_costs = [2.0] * len(site_costs)
+    if writes_replies:  # Every layer runs for each new token, and the earlier layers also run for its donor.
+        site_costs = [1.25] * len(site_costs)
         unedited = 0.0
     at_one_site = sum(site_costs) / len(site_costs)
 
@@ -201,6 +213,7 @@ def expected_passes(setup: SiteSetup, effort: Effort, sweeps: int) -> float:
     work += sweeps * rows_of(effort.check_pairs, 1 / 2) * at_one_site
     if setup.model.inputs.tokens and setup.data.examples.pair and not writes_replies:
         work += rows_of(effort.map_pairs) * TYPICAL_REGIONS * len(site_costs) / 2
+        work += CHECKS_PER_SITE * len(site_costs) * setup.model.plain_row_cost
     return 1 + work / rows
 
 

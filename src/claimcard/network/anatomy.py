@@ -185,7 +185,21 @@ class NetworkFacts:
             return 1.0
         remaining_layers = 1 - point.time / trace.module_calls[0].end
         one_token = site.position == "last" and has_causal_cache(trace) and are_per_token(trace, [point])
-        return remaining_layers / trace.length if one_token else remaining_layers
+        return remaining_layers / trace.length * self.plain_row_cost if one_token else remaining_layers
+
+    @property
+    def plain_row_cost(self) -> float:
+        """The cost of running a row alone, relative to its cost in the first pass, where it may share prefixes."""
+        sharing = self._session.engine.sharing
+        return float(self.inputs.lengths.sum() / sharing.computed_tokens) if sharing.is_possible else 1.0
+
+    @property
+    def rerun_fraction(self) -> float:
+        """Estimate the fraction of a row's first pass that is repeated whenever the row is edited."""
+        engine = self._session.engine
+        if engine.sharing.is_possible:
+            return 1 - engine.sharing.kept_fraction
+        return 0.0 if engine.kept.sites else 1.0
 
     def check(self, runs: Sequence[Run]) -> None:
         """Reject edits that do not fit their sites, or whose subspace was fitted on other weights."""

@@ -66,6 +66,9 @@ class Runner(OutputRunner, Protocol):
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         """Capture activations under the edits `under`, as `[rows, d]`, or `[rows, positions, d]` without pooling."""
 
+    def expect_edits(self, sites: Sequence[Site], rows: Indices) -> None:
+        """Keep what edits at these sites can reuse from the first pass. The rows likeliest to be edited come first."""
+
     def session(self, vocabulary: bool) -> Session:
         """Return the session behind `run`, for research tools whose interventions are not edits of sites."""
 
@@ -93,6 +96,9 @@ class ModuleRunner:
         with evaluation_mode(session.trace.module, grad=True) if torch.is_grad_enabled() else nullcontext():
             return session.run(runs, rows, reduce)
 
+    def expect_edits(self, sites: Sequence[Site], rows: Indices) -> None:
+        self._session.expect_edits(sites, rows)
+
     def session(self, vocabulary: bool) -> Session:
         return self._vocabulary_session if vocabulary else self._session
 
@@ -117,8 +123,6 @@ class ModuleRunner:
     def capture(self, sites: Sequence[Site], rows: Indices, *, pool: bool = True, under: Run = ()) -> Captured:
         session = self._session
         table = None if isinstance(session, ReplySession) else ScoreTable(1, len(rows))
-        if not self._has_run and sites:
-            session.engine.sharing.min_texts = 1  # Every row will be run again, so keep as many prefixes as fit.
         memo = None if self._has_run else session.encoded.interface.memo
         stores = session.read(sites, rows, pool, under, table, memo) if sites or table else {}
 

@@ -7,6 +7,7 @@ activations. So a row gets the same arithmetic wherever it runs, and a lost task
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from claimcard.core import progress
 from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, check_position
@@ -23,7 +25,9 @@ from claimcard.model.interface import Interface, OnWorkers
 from claimcard.network.edits import Run, sites_of
 from claimcard.network.engine.capture import BatchStates, States
 from claimcard.network.engine.editing import Binding, donors_needed, group_by_signature
-from claimcard.network.engine.fast.engine import Engine, NeedsOrdinaryBatches
+from claimcard.network.engine.fast.engine import Engine, NeedsOrdinaryBatches, Reuse
+from claimcard.network.engine.fast.kept_layers import bytes_per_token
+from claimcard.network.engine.fast.sharing import KEPT_FRACTION
 from claimcard.network.engine.plain import padding_is_safe, sites_allow_padding
 from claimcard.network.forward import map_tensors
 from claimcard.network.inputs.encoding import Batch, Encoded, split_into_batches
@@ -91,6 +95,40 @@ class BatchRunner:
             return self.encoded.batched(rows, tokens)
         return iter(padded)
 
+    def expect_edits(self, sites: Sequence[Site], rows: Indices) -> None:
+        """Keep as much of the next pass as fits, for edits at these sites. The likeliest `rows` come first."""
+        engine, encoded = self.engine, self.encoded
+        points = [self.hook_point(site) for site in sites]
+        if engine.sharing.is_possible:
+            engine.keep(Reuse(min_texts=1))
+        elif engine.fast_paths and encoded.tokens and not encoded.interface.judge:
+            with self.trace.precise(), engine.tuned(sites):
+                size = bytes_per_token(self.trace, points)
+            rows = np.sort(rows[size * encoded.lengths[rows].cumsum() <= KEPT_FRACTION * self.memory])
+            if size and len(rows):
+                engine.keep(
+                    Reuse(sites=tuple(sites), batches=tuple(rows[items] for items in self.batched(rows, sites)))
+                )
+
+    def compute_kept_prefixes(self, sites: Sequence[Site]) -> float:
+        """Compute the kept prefixes now, so that progress can be shown. Return their share of a pass over all rows."""
+        engine = self.engine
+        if self._workers or self.learning or not engine.shares_prefixes([()], sites):
+            return 0.0
+        share = engine.sharing.kept_fraction
+        # After an error they are computed again with the first batch, which handles it.
+        with suppress(RuntimeError, MemoryError, InputError), self.trace.precise(), engine.tuned():
+            engine.sharing.tree.compute_kept(lambda fraction: progress.advance(share * fraction))
+        return share
+
+    def batched_by_reuse(self, rows: Indices, visited: Sequence[Site], is_edited: bool) -> Iterator[Indices]:
+        """Like `batched`, but keep apart the rows whose layers are kept, unless edits would gain little from it."""
+        is_kept = self.engine.kept.holds(visited, rows) & bool(visited)
+        if is_edited and is_kept.mean() < 1 / 2:
+            is_kept[:] = False
+        for part in filter(len, map(np.flatnonzero, (is_kept, ~is_kept))):
+            yield from (part[items] for items in self.batched(rows[part], visited))
+
     def use_workers(self, workers: OnWorkers) -> None:
         """Send all further batches to the workers, except those that need gradients or return activations in place."""
         self._workers = workers
@@ -122,7 +160,7 @@ class BatchRunner:
 
         def tasks() -> Iterator[Callable[..., Any]]:
             for binding in bindings:
-                task = _Task.of(work, runs, binding, self.engine.sharing.min_texts)
+                task = _Task.of(work, runs, binding, self.engine.reuse)
                 for share in shares:
                     sent.append((binding.items, share))
                     yield partial(task.run, share)
@@ -161,6 +199,7 @@ class BatchRunner:
     def _use_less_memory(self, rows: int) -> None:
         self.trace.budget //= 2
         self.engine.sharing.release()
+        self.engine.keep(Reuse())
         self._max_batch_rows = math.ceil(rows / 2)
         if self.encoded.max_rows:  # The user's batch size also limits the copies made for several edits.
             self.encoded.max_rows = math.ceil(self.encoded.max_rows / 2)
@@ -180,15 +219,15 @@ class _Task:
     rows: Indices
     donors: dict[Site, BatchStates]
     is_for_tree: bool
-    min_texts: int
+    reuse: Reuse | None
 
     @classmethod
-    def of(cls, work: Work, runs: Sequence[Run], binding: Binding, min_texts: int) -> "_Task":
+    def of(cls, work: Work, runs: Sequence[Run], binding: Binding, reuse: Reuse | None) -> "_Task":
         rows = binding.batch.rows
         own_runs = [tuple(edit._for_items(binding.items) for edit in run) for run in runs]
         needed = np.unique([rows, *donors_needed(own_runs, rows)[1]])
         donors = {site: _on_cpu(states.part(needed)) for site, states in binding.donors.items()}
-        return cls(work, own_runs, rows, donors, binding.is_for_tree, min_texts)
+        return cls(work, own_runs, rows, donors, binding.is_for_tree, reuse)
 
     def run(self, share: slice, runner: BatchRunner) -> tuple[list[tuple[Indices, Any]], Any]:
         """Return what the work emitted, and the engine's history."""
@@ -197,9 +236,10 @@ class _Task:
         donors = {site: States(encoded, runner.hook_point(site), pool=False) for site in self.donors}
         for site, part in self.donors.items():
             donors[site].add(part)
-        for site in sites_of(self.runs):
+        for site in (*sites_of(self.runs), *(self.reuse.sites if self.reuse else ())):
             runner.hook_point(site)
-        runner.engine.sharing.min_texts = self.min_texts
+        if self.reuse and not runner.engine.reuse:
+            runner.engine.keep(self.reuse)
         items = np.arange(len(self.rows))
         binding = Binding(encoded, Batch(items, self.rows, encoded), items, donors, is_for_tree=self.is_for_tree)
         with evaluation_mode(runner.trace.module):

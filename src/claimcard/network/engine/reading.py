@@ -1,6 +1,7 @@
 """One pass over a batch that captures activations and outputs, and finds the rows whose answers are improbable."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -84,10 +85,12 @@ def read_batch(
 
     with torch.set_grad_enabled(runner.learning):
         if not binding.is_for_tree:
-            with engine.tuned(None if runner.learning else [*request.sites, *(edit.site for edit in under)]):
-                emit(binding.items, read(binding, plain))
-        elif not under and (reading := engine.attempt(SharedPrefix, request.sites, read_shared)):
+            tuned = engine.tuned(None if runner.learning else [*request.sites, *(edit.site for edit in under)])
+            with tuned, nullcontext() if under else engine.kept.watching(request.sites, binding.batch.rows):
+                reading = read(binding, plain)
             emit(binding.items, reading)
+        elif not under and (shared := engine.attempt(SharedPrefix, request.sites, read_shared)):
+            emit(binding.items, shared)
         else:
             raise NeedsOrdinaryBatches(*request.sites)
 

@@ -149,12 +149,13 @@ class Session(BatchRunner):
     def _read(self, request: Request, under: Run, rows: Indices, emit: Emit) -> None:
         lengths = self.encoded.lengths[rows]
         done_tokens = 0
+        kept = self.compute_kept_prefixes(request.sites) if not under and 2 * len(rows) >= len(self.encoded) else 0.0
 
         def collect(items: Indices, reading: Reading) -> None:
             nonlocal done_tokens
             emit(items, reading)
             done_tokens += lengths[items].sum()
-            progress.advance(done_tokens / lengths.sum())
+            progress.advance(kept + (1 - kept) * done_tokens / lengths.sum())
 
         bindings = self.bindings([under], rows, request.sites)
         self.each_batch(partial(read_batch, request), [under], bindings, collect, is_local=_records([under]))
@@ -331,7 +332,7 @@ class Session(BatchRunner):
             if is_for_tree:
                 batches = self.engine.sharing.batched(rows[block], points, max_rows)
             else:
-                batches = self.batched(rows[block], visited)
+                batches = self.batched_by_reuse(rows[block], visited, any(runs))
             for items in batches:
                 if is_done(block[items]):
                     continue

@@ -11,7 +11,7 @@ from torch import Tensor
 from claimcard.core.arrays import Indices
 from claimcard.data.rows import Rows
 from claimcard.model.subject import Subject
-from claimcard.network.engine.fast.resume import Recording, skippable_calls
+from claimcard.network.engine.fast.resume import Recording, is_replayable, skippable_calls
 from claimcard.network.engine.session import Session
 from claimcard.network.forward import Call, map_tensors
 from claimcard.network.inputs.encoding import Encoded
@@ -44,7 +44,7 @@ class Passes:
         trace = self._session.trace
         modules = {layer.module for layer in edited}
         time = min((call.start for call in trace.module_calls if call.module in modules), default=0)
-        frozen = skippable_calls(trace, time, lambda call: bool(call.output and call.output.batch_axis == 0))
+        frozen = skippable_calls(trace, time, is_replayable)
         call = self.encoded.calls(trace.rows[:2])[0]
         plain = self._scores(call, None)
         # In a stack of blocks, only the last one's output is usually read. The others are replayed as NaN, which takes

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -17,12 +17,13 @@ from claimcard.core.user_code import out_of_memory
 from claimcard.network.edits import Run, sites_of
 from claimcard.network.engine.editing import Binding, group_by_signature
 from claimcard.network.engine.fast.agreement import Agreement, Mismatch, reason_for
+from claimcard.network.engine.fast.kept_layers import KeptLayers
 from claimcard.network.engine.fast.kernels import Kernels
 from claimcard.network.engine.fast.own_cache import WITH_PREFIX, OwnCache
 from claimcard.network.engine.fast.partial_layers import OneToken, find_one_token_calls
 from claimcard.network.engine.fast.prefix import Packed, SharedPrefix
 from claimcard.network.engine.fast.resume import FromStates, Resume
-from claimcard.network.engine.fast.sharing import Sharing, are_per_token
+from claimcard.network.engine.fast.sharing import MIN_TEXTS_TO_KEEP, Sharing, are_per_token
 from claimcard.network.engine.plain import run_plain
 from claimcard.network.state_guard import override_forward
 from claimcard.network.tracing.hook_points import HookPoint
@@ -38,6 +39,14 @@ Result = TypeVar("Result")
 
 class NeedsOrdinaryBatches(Exception):
     """A batch was formed for sharing prefixes, and that path has just been dropped. `args` are captured sites."""
+
+
+class Reuse(NamedTuple):
+    """What an audit keeps: the prefixes of `min_texts` texts, and the layers before `sites` for the `batches`."""
+
+    min_texts: int = MIN_TEXTS_TO_KEEP
+    sites: tuple[Site, ...] = ()
+    batches: tuple[Indices, ...] = ()
 
 
 class Engine:
@@ -62,6 +71,13 @@ class Engine:
         self._unedited: dict[bytes, Tensor] = {}  # Unedited outputs of the rows used in checks.
         self.agreement = Agreement(trace)
         self.sharing = Sharing(trace, self.agreement, memory)
+        self.reuse: Reuse | None = None
+        self.kept = KeptLayers(trace, (), ())
+
+    def keep(self, reuse: Reuse) -> None:
+        self.reuse = reuse
+        self.sharing.min_texts = reuse.min_texts
+        self.kept = KeptLayers(self.trace, [self.points[site] for site in reuse.sites], reuse.batches)
 
     @property
     def description(self) -> str:
@@ -172,6 +188,13 @@ class Engine:
             with self.tuned():
                 return path.for_batch(self.sharing, self.points, binding, runs)
         sites = set(sites_of(runs))
+        rows, kept = binding.batch.rows, self.kept
+        if path is Resume and kept.holds(sites, rows).all():
+            with self.tuned(kept.sites):
+                kept.compute(rows)
+            if kept.holds(sites, rows).all():
+                (call,) = binding.batch.calls
+                return [Resume(self.trace, self.points, binding, call, runs, partial(kept.recording, rows))]
         if path is Resume and self._can_resume_from_states(binding, sites):
             path = FromStates
         with self.tuned(sites):
@@ -274,7 +297,9 @@ class Engine:
             start, stop = stop, stop + len(pass_scores)
             for sites, index in {sites_of([group[index]]): index for index in range(start, stop)}.items():
                 # Passes with and without a prefix are verified separately.
-                with self.first_of((type(calls[0]).__name__, sites, is_padded, size >= WITH_PREFIX), size) as is_new:
+                kind = type(calls[0]).__name__, sites, size >= WITH_PREFIX
+                # A padded batch is the harder case, so it also counts as an unpadded one.
+                with self.first_of((kind, is_padded), size) as is_new, self.first_of((kind, False), size):
                     for items in checked if is_new else ():
                         self._check(scores[index], binding, items, group[index], run_single)
         return scores

@@ -126,7 +126,12 @@ def _gradients(trace: Trace, block: ModuleCall, module_calls: list[ModuleCall]) 
 
 
 def first_readers(trace: Trace, point: HookPoint) -> list[ModuleCall]:
-    """Return the linear layers whose input is a site's activation, raw or normalised. They act on each token alone."""
+    """Return the linear layers whose input is a site's activation, raw or normalised. They act on each token alone.
+
+    There are none if restricting them to the site's tokens would save nothing, or change a quantised layer's scale.
+    """
+    if point.site.position in (None, "all") or trace.encoded.scales_by_batch:
+        return []
     if trace.joined or point.layout.joined or not (point.is_sequence and has_token_axis(point.info, point.positions)):
         return []
     identities = {point.info.identity}

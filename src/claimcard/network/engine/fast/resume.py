@@ -45,6 +45,10 @@ def skippable_calls(trace: Trace, time: int, replayable: Callable[[ModuleCall], 
     return skippable
 
 
+def is_replayable(module_call: ModuleCall) -> bool:
+    return bool(module_call.output and module_call.output.batch_axis == 0)
+
+
 def first_edit_time(points: Mapping[Site, HookPoint], run: Run) -> int:
     return min(points[edit.site].time for edit in run)
 
@@ -117,8 +121,15 @@ class Resume:
     keeps_token_order = True  # Whether a pass lays out each row's tokens exactly as in the text.
 
     def __init__(
-        self, trace: Trace, points: Mapping[Site, HookPoint], binding: Binding, call: Call, runs: Sequence[Run]
+        self,
+        trace: Trace,
+        points: Mapping[Site, HookPoint],
+        binding: Binding,
+        call: Call,
+        runs: Sequence[Run],
+        recall: Callable[[Sequence[ModuleCall]], Recording] | None = None,
     ) -> None:
+        """`recall` returns the recording of some calls from an earlier pass."""
         self.trace = trace
         self.points = points
         self.binding = binding
@@ -130,13 +141,11 @@ class Resume:
             self.skipped[time] = skippable_calls(trace, time, self.replayable)
             to_record += self.skipped[time]
         self.readers = {run[0].site: self._readers_of(run) for run in runs if self.keeps_token_order}
-        self.recording = self.record([*to_record, *chain(*self.readers.values())])
+        self.recording = (recall or self.record)([*to_record, *chain(*self.readers.values())])
 
     def _readers_of(self, run: Run) -> list[ModuleCall]:
         """Return the layers that need recomputing only at the tokens of the run's first edit."""
-        site = run[0].site
-        is_worthwhile = site.position not in (None, "all") and not self.trace.encoded.scales_by_batch
-        return first_readers(self.trace, self.points[site]) if is_worthwhile else []
+        return first_readers(self.trace, self.points[run[0].site])
 
     def _reader_overrides(self, run: Run) -> dict[nn.Module, Callable[..., Tensor]]:
         point = self.points[run[0].site]
@@ -157,7 +166,7 @@ class Resume:
         return True
 
     def replayable(self, module_call: ModuleCall) -> bool:
-        return bool(module_call.output and module_call.output.batch_axis == 0)
+        return is_replayable(module_call)
 
     def record(self, module_calls: Sequence[ModuleCall]) -> Recording:
         return Recording.of(self.trace.module, self.call, module_calls)

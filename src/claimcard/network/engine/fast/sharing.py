@@ -122,6 +122,15 @@ class Sharing:
         saved = encoded.lengths.sum() - self._prefixes.distinct
         return bool(saved >= max(MIN_SAVED_TOKENS, CHECKED_TEXTS * encoded.longest))
 
+    @property
+    def computed_tokens(self) -> int:
+        """The number of tokens that a pass over all the texts computes."""
+        return self._prefixes.distinct if self.saves_work else int(self.trace.encoded.lengths.sum())
+
+    @property
+    def kept_fraction(self) -> float:
+        return len(self.tree.kept.growth) / self._prefixes.distinct if self.is_exact() else 0.0
+
     def is_exact(self, new_tokens: int = 0) -> bool:
         """Return whether a tree gives the results of plain passes, for texts that grow by up to `new_tokens`."""
         length = self.trace.encoded.longest + new_tokens

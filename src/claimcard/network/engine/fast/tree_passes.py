@@ -94,12 +94,16 @@ class Tree:
     def node_bytes(self) -> int:
         return sum(buffer[0].nbytes for buffer in self._buffers.values())
 
-    def start(self, texts: Texts, stops: Indices) -> Texts:
-        """Begin a batch, and compute the keys and values of each text's tokens before its stop."""
+    def compute_kept(self, report: Callable[[float], None] = lambda fraction: None) -> None:
+        """Discard all nodes but the kept prefixes, and compute those if necessary."""
         self.top = len(self.kept.growth)
         if self._computed is not self.kept:
-            self._prefill(self.kept.growth)
+            self._prefill(self.kept.growth, report)
             self._computed = self.kept
+
+    def start(self, texts: Texts, stops: Indices) -> Texts:
+        """Begin a batch, and compute the keys and values of each text's tokens before its stop."""
+        self.compute_kept()
         nodes = texts.nodes.copy()
         for index, stop in enumerate(stops):
             found = self.kept.nodes_of(texts.tokens[index, :stop])
@@ -114,7 +118,7 @@ class Tree:
         self.top += len(growth)
         return growth
 
-    def _prefill(self, growth: Growth) -> None:
+    def _prefill(self, growth: Growth, report: Callable[[float], None] = lambda fraction: None) -> None:
         encoded = self.trace.encoded
         budget = encoded.max_rows * encoded.longest if encoded.max_rows else self.trace.tokens_per_batch()
         with torch.no_grad():
@@ -122,6 +126,7 @@ class Tree:
                 tree_pass = TreePass(self, part, self._last_layer)
                 tree_pass.run_without_logits()
                 self._last_layer = tree_pass.last_layer
+                report((part.first + len(part) - growth.first) / len(growth))
 
     def store(self, key: tuple[int, int], first: int, states: Tensor) -> Tensor:
         """Store the `[nodes, heads, d]` keys or values of consecutive nodes, and return those of all the nodes."""
