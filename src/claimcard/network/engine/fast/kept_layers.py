@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 from claimcard.core.arrays import Flags, Indices
 from claimcard.core.site import Site
 from claimcard.network.devices import upload
-from claimcard.network.engine.capture import StateStore
 from claimcard.network.engine.fast.partial_layers import first_readers, has_token_axis
 from claimcard.network.engine.fast.resume import Recording, is_replayable, skippable_calls
 from claimcard.network.forward import map_tensors
+from claimcard.network.tensors import with_first_tensor
 from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.trace import ModuleCall, Trace
 
@@ -58,11 +57,13 @@ class KeptLayers:
         self._trace = trace
         self._module_calls = _replayed_calls(trace, points)
         self._missing = {rows.tobytes(): rows for rows in batches}
-        self._is_kept = np.isin(np.arange(len(trace.encoded)), np.concatenate([np.zeros(0, np.intp), *batches]))
+        rows = np.concatenate([np.zeros(0, np.intp), *batches])
+        lengths = trace.encoded.lengths[rows]
+        self._is_kept = np.isin(np.arange(len(trace.encoded)), rows)
         self._first_token = np.zeros(len(trace.encoded), dtype=np.intp)
-        self._tokens = 0
-        self._stores = {(call.module, call.call): StateStore() for call in self._module_calls}
-        self._forms: dict[Any, Any] = {}  # Each call's result, with an empty tensor in place of its activation.
+        self._first_token[rows] = lengths.cumsum() - lengths
+        self._tokens = int(lengths.sum())
+        self._results: dict[Any, Any] = {}  # Each call's result, whose activation is `[tokens of all rows, d]`.
 
     def holds(self, sites: Iterable[Site], rows: Indices) -> Flags:
         return self._is_kept[rows] & (set(sites) <= set(self.sites))
@@ -87,11 +88,12 @@ class KeptLayers:
         if not activations:  # At this length the model pads its input, for example.
             self._is_kept[rows] = False
         for call, tensor in zip(self._module_calls, activations, strict=False):
-            key = call.module, call.call
-            self._stores[key].append(tensor.flatten(0, 1)[upload(np.flatnonzero(is_token), tensor.device)])
-            self._forms[key] = map_tensors(lambda tensor: tensor.new_empty(0), recording.result_of(call))
-        self._first_token[rows] = self._tokens + lengths.cumsum() - lengths
-        self._tokens += int(lengths.sum()) if activations else 0
+            if (key := (call.module, call.call)) not in self._results:
+                empty = tensor.new_empty(self._tokens, *tensor.shape[2:])
+                self._results[key] = with_first_tensor(recording.result_of(call), empty)
+            (kept,) = filter(torch.is_tensor, tree_leaves(self._results[key]))
+            tokens = upload(np.flatnonzero(is_token), tensor.device)
+            kept[self._first_token[rows[0]] :][: len(tokens)] = tensor.flatten(0, 1)[tokens]
         del self._missing[rows.tobytes()]
 
     def compute(self, rows: Indices) -> None:
@@ -106,8 +108,8 @@ class KeptLayers:
         lengths = encoded.lengths[rows, None]
         positions = np.clip(np.arange(lengths.max()) - encoded.front(rows)[:, None], 0, lengths - 1)
 
-        def gathered(key: Any, _: Tensor) -> Tensor:
-            return self._stores[key].at(self._first_token[rows, None] + positions)
+        def gathered(kept: Tensor) -> Tensor:
+            return kept[upload(self._first_token[rows, None] + positions, kept.device)]
 
         keys = {(call.module, call.call) for call in module_calls}
-        return Recording({key: map_tensors(partial(gathered, key), self._forms[key]) for key in keys})
+        return Recording({key: map_tensors(gathered, self._results[key]) for key in keys})

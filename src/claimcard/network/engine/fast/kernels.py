@@ -18,6 +18,7 @@ from claimcard.network.precision import linear_in_float32
 MIN_WEIGHTS = 2**16
 MIN_CONVOLUTION_WEIGHTS = 2**12
 MIN_ROWS = 8
+MAX_ROWS_WITH_AVX2 = 256  # Without wider vectors, oneDNN gains only from its packed weights, in small products.
 MAX_PACKED_BYTES = 2**30
 
 
@@ -27,6 +28,8 @@ class Kernels:
     def __init__(self, root: nn.Module, excluded: Container[nn.Module] = ()) -> None:
         self._packed: dict[Hashable, Tensor] = {}
         self._bytes_left = MAX_PACKED_BYTES
+        prefers_mkl = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        self._max_rows = MAX_ROWS_WITH_AVX2 if prefers_mkl else math.inf
         # After one block this large is freed, glibc retains that much memory for reuse. Otherwise it returns the
         # activations to the system after every layer, and the resulting page faults cost a fifth of the time.
         torch.empty(31 * 2**20, dtype=torch.uint8)
@@ -53,7 +56,7 @@ class Kernels:
                 self.forwards[module] = partial(self._convolution, module)
 
     def _linear(self, module: Any, weight: Tensor, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        if input.numel() < MIN_ROWS * weight.shape[1]:
+        if not MIN_ROWS <= input.numel() // weight.shape[1] < self._max_rows:
             return forward(input)
         output_fn = partial(self._product, module, weight, module.bias)
         gradient_fn = partial(self._product, (module, "transposed"), weight.T, None)
