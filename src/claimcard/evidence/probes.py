@@ -7,8 +7,10 @@ from pydantic import Field
 from scipy import special
 from scipy.stats import rankdata
 
-from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core import linalg
+from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.errors import InputError
+from claimcard.core.linalg import Matrix
 from claimcard.core.stats import codes, means_by, ratio, split_groups, stream, within
 from claimcard.evidence.targets import Targets, prepare_probe_inputs, rounding_level
 from claimcard.report.document import Blocks, Document, Paragraph, Table
@@ -94,25 +96,23 @@ def linear_probe(
     return probe(*prepare_probe_inputs(states, concept, label, group, numeric), seed)
 
 
-def ridge(train: Floats, targets: Floats, test: Floats) -> Floats:
+def ridge(train: Matrix, targets: Floats, test: Matrix) -> Floats:
     """Fit ridge regression at every penalty from one factorisation, and predict `[penalties, test rows, targets]`.
 
     The penalties are multiples of the mean eigenvalue.
     """
+    train = linalg.placed(train)
+    values = linalg.beside(train, targets)
     # With more features than rows, the dual form factorises the smaller matrix and has one weight per row.
     is_dual = train.shape[1] > len(train)
-    if is_dual:
-        gram = train @ train.T
-        right_side = targets
-        test = test @ train.T
-    else:
-        gram = train.T @ train
-        right_side = train.T @ targets
-    eigenvalues, vectors = np.linalg.eigh(gram)
+    eigenvalues, vectors = linalg.library_of(train).linalg.eigh(train @ train.T if is_dual else train.T @ train)
+    eigenvalues = to_floats(eigenvalues)
     penalised = np.maximum(eigenvalues, 0) + PENALTIES[:, None] * eigenvalues.mean()  # [penalties, eigenvalues]
-    shrink = ratio(np.ones(1), penalised)
-    weights = vectors @ (shrink[:, :, None] * (vectors.T @ right_side))
-    return test @ weights
+    shrink = linalg.beside(train, ratio(np.ones(1), penalised).T)
+    projected = vectors.T @ (values if is_dual else train.T @ values)
+    weights = vectors @ (shrink[:, :, None] * projected[:, None]).reshape(len(vectors), -1)
+    predicted = linalg.beside(train, test) @ (train.T @ weights if is_dual else weights)
+    return to_floats(predicted).reshape(len(test), len(PENALTIES), -1).swapaxes(0, 1)
 
 
 def probe(states: Floats, targets: Targets, seed: int, name: str = "ridge") -> Decoding:
@@ -246,7 +246,7 @@ def quadratic_probe(states: Floats, targets: Targets, seed: int) -> Decoding:
         rows = np.flatnonzero(part == 0)
         states, targets = states[rows], targets.take(rows)
     # PCA does not use the concept, so fitting it on all rows causes no leakage.
-    left, singular_values, _ = np.linalg.svd(states - states.mean(0), full_matrices=False)
+    left, singular_values, _ = linalg.svd(states - states.mean(0))
     whitened = (left[:, singular_values > 1e-5 * singular_values[0]] * np.sqrt(len(states)))[:, :QUADRATIC_COMPONENTS]
     first, second = np.triu_indices(whitened.shape[1])
     features = np.hstack([np.zeros((len(states), 1)), whitened, whitened[:, first] * whitened[:, second]])

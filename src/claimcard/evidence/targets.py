@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.core.arrays import Flags, Floats, Indices, to_floats
+from claimcard.core.arrays import Flags, Floats, Indices, is_tensor, to_floats
 from claimcard.core.errors import InputError, first_line
+from claimcard.core.linalg import Matrix, library_of
 from claimcard.core.stats import codes, shuffle_within, stream
 from claimcard.data.columns import Column
 
@@ -89,11 +90,16 @@ def prepare_probe_inputs(states: Any, concept: Any, label: Any, group: Any, nume
     return matrix, Targets.of(Column.of("concept", concept, len(matrix)), label, group, numeric)
 
 
-def rounding_level(states: Floats) -> float:
+def rounding_level(states: Matrix) -> float:
     """Return the largest singular value that rounding error alone could produce in these activations."""
-    dtype = np.float32 if (states.astype(np.float32) == states).all() else np.float64
+    dtype = (
+        np.float32
+        if ((states.float() if is_tensor(states) else states.astype(np.float32)) == states).all()
+        else np.float64
+    )
     # Noise of σ in each entry of an [n, d] matrix has singular values up to σ (√n + √d).
-    return float(10 * np.finfo(dtype).eps * np.linalg.norm(states) / np.sqrt(states.size) * sum(np.sqrt(states.shape)))
+    size = float(library_of(states).linalg.norm(states)) / np.sqrt(np.prod(states.shape))
+    return float(10 * np.finfo(dtype).eps * size * sum(np.sqrt(states.shape)))
 
 
 def normalise_states(states: Any, name: str = "states") -> Floats:

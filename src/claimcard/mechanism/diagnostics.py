@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from claimcard.core import linalg
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError, ModelError
 from claimcard.core.site import Site, needs_equal_sizes
@@ -173,7 +174,7 @@ class HeldOutProbe(NamedTuple):
 
 
 def held_out_probe(
-    observed: ObservedStates, features: Floats, train: Indices, test: Indices, penalty: float
+    observed: ObservedStates, features: linalg.Matrix, train: Indices, test: Indices, penalty: float
 ) -> HeldOutProbe | None:
     """Fit a ridge probe on `train` and score it on `test`. With one feature, only the sign is fitted.
 
@@ -181,10 +182,11 @@ def held_out_probe(
     """
     targets = observed.targets
     shuffled = targets.shuffled(observed.rng("shuffled probe"))
-    features = features if features.size else np.zeros((len(features), 1))
+    features = features if features.shape[1] else np.zeros((len(features), 1))
     label = targets.take(train).label
     values = np.hstack([targets.values, shuffled.values])[train]
-    scores = ridge(within(label, features[train]), within(label, values), features)[PENALTIES.searchsorted(penalty)]
+    centred = linalg.within(label, linalg.placed(features[train]))
+    scores = ridge(centred, within(label, values), features)[PENALTIES.searchsorted(penalty)]
     real, control = np.split(scores, 2, axis=1)
     try:
         auc, low, high = best_auc(real[test], targets.take(test))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from claimcard.core import linalg
 from claimcard.core.arrays import Floats, Indices, to_floats
 from claimcard.core.errors import InputError, listing
 from claimcard.core.site import Site
@@ -24,16 +25,17 @@ PROBE_PENALTY = 1e-2
 class Fitter:
     """Activations whose decomposition is computed once and reused across fits."""
 
-    def __init__(self, states: Floats, label: Indices) -> None:
+    def __init__(self, states: linalg.Matrix, label: Indices) -> None:
+        states = linalg.placed(states)
         self.label = label
-        self.centre = states.mean(0)
-        self.residuals = within(label, states)
+        self.centre = to_floats(states.mean(0))
+        self.residuals = linalg.within(label, states)
         self.rounding = rounding_level(states)
 
     @cached_property
     def factors(self) -> tuple[Floats, Floats, Floats]:
         """The singular value decomposition `u, s, v` of the residuals, without components at rounding level."""
-        u, s, vt = np.linalg.svd(self.residuals, full_matrices=False)
+        u, s, vt = linalg.svd(self.residuals)
         significant = s > max(self.rounding, 1e-7 * s[0])
         return u[:, significant], s[significant], vt[significant].T
 
@@ -58,7 +60,7 @@ def _concept_basis(label: Indices, values: Floats) -> Floats:
 
 
 def _mean_shift(fitter: Fitter, concept: Floats) -> tuple[Floats, Floats]:
-    basis = span(fitter.residuals.T @ concept, fitter.rounding)
+    basis = span(to_floats(fitter.residuals.T @ linalg.beside(fitter.residuals, concept)), fitter.rounding)
     return basis, basis
 
 

@@ -81,10 +81,9 @@ def value_means(observed: ObservedStates, states: Floats, rows: Indices) -> Floa
 
 def state_steps(observed: ObservedStates, site: Site, swaps: Swaps, rows: Indices | None = None) -> Floats:
     """`[swaps, d]`: each swap's change in the site's activations. A mean shift is estimated from `rows`."""
-    states = observed.states(site)
     if observed.is_paired:
-        return states[swaps.towards] - states[swaps.rows]
-    means = value_means(observed, states, observed.rows if rows is None else rows)
+        return observed.states(site, swaps.towards) - observed.states(site, swaps.rows)
+    means = value_means(observed, observed.states(site), observed.rows if rows is None else rows)
     return means[swaps.towards] - means[observed.concept[swaps.rows]]
 
 

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 
 from claimcard.core import progress
+from claimcard.core.arrays import to_floats
 from claimcard.core.errors import InputError
+from claimcard.core.linalg import Matrix
 from claimcard.core.site import Site
 from claimcard.evidence.card.findings import CandidateResult, Comparison, Entry, Finding, Profile, StoredSubspace
 from claimcard.evidence.options import AuditOptions
@@ -224,9 +226,9 @@ def _best_site(runner: Runner, experiments: Sequence[Experiment], wants_mechanis
 
 
 def _decodability(observed: ObservedStates, measured: MeasuredSite, request: Request, validation: Split) -> float:
-    states = observed.states(measured.site)
+    states: Matrix = observed.captured[measured.site]
     if measured.site in request.given:
-        states = request.given[measured.site].coordinates(states).double().numpy()
+        states = request.given[measured.site].coordinates(to_floats(states)).double().numpy()
     decoding = held_out_probe(observed, states, validation.fit, validation.held_out, measured.probe.penalty)
     return decoding.auc if decoding else 0.0
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.errors import InputError
+from claimcard.core.linalg import Matrix
 from claimcard.core.site import Site, needs_equal_sizes
 from claimcard.core.stats import shuffle_within
 from claimcard.evidence.probes import Decoding, probe
@@ -240,7 +241,7 @@ def _probe_site(observed: ObservedStates, site: Site) -> Decoding:
     sizes: Sequence[int] = [size for size in PROBED_ROWS if 1.5 * size < len(unit)]
     for size in sizes:
         rows = np.flatnonzero(rank < size * (unit.max() + 1) / len(unit))
-        decoding = probe_rows(observed, observed.states(site), rows)
+        decoding = probe_rows(observed, observed.captured[site], rows)
         is_precise = decoding and decoding.decodable and decoding.auc - decoding.low < AUC_TOLERANCE
         if decoding and (is_precise or size == PROBED_ROWS[-1]):
             return decoding
@@ -248,10 +249,10 @@ def _probe_site(observed: ObservedStates, site: Site) -> Decoding:
 
 
 def probe_rows(
-    observed: ObservedStates, states: Floats, rows: Indices, kind: Callable[[Floats, Targets, int], Decoding] = probe
+    observed: ObservedStates, states: Matrix, rows: Indices, kind: Callable[[Floats, Targets, int], Decoding] = probe
 ) -> Decoding | None:
     """Run a probe on a subset of the rows. None if they contain too few groups or concept values."""
     try:
-        return kind(states[rows], observed.targets.take(rows), observed.seed)
+        return kind(to_floats(states[rows]), observed.targets.take(rows), observed.seed)
     except InputError:
         return None

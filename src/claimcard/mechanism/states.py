@@ -26,6 +26,7 @@ from claimcard.model.interface import OnWorkers
 from claimcard.model.subject import Subject, as_subject
 from claimcard.network.anatomy import NetworkFacts
 from claimcard.network.default_sites import default_sites
+from claimcard.network.devices import statistics_beside
 from claimcard.network.operations import open_session
 from claimcard.network.runner import ModuleRunner, Runner
 
@@ -121,7 +122,10 @@ def connect(
         workers: The workers that share the passes.
     """
     data, swaps = ordered_examples(as_subject(subject), examples, seed)
-    with open_session(subject, *inputs_and_placebos(data.examples)) as session:
+    with (
+        open_session(subject, *inputs_and_placebos(data.examples)) as session,
+        statistics_beside(session.encoded.device),
+    ):
         defaults = default_sites(session) if sites is None or needs_later_sites else []
         chosen = tuple(dict.fromkeys([*(defaults if sites is None else sites), *extra_sites]))
         if not chosen:
@@ -155,7 +159,8 @@ def observe_states(
     with progress.stage("Generating replies"), progress.forecast("This audit", expected_passes):
         raw = to_floats(captured.outputs)
     for site in setup.sites:
-        check_finite(captured[site].cpu().numpy(), rows, setup.data, f"The activation at {str(site)!r}")
+        if not (states := captured[site]).isfinite().all():
+            check_finite(states.cpu().numpy(), rows, setup.data, f"The activation at {str(site)!r}")
     observed = interpret_outputs(runner, setup, options, swaps, raw, captured)
     return ObservedStates(
         **{field.name: getattr(observed, field.name) for field in fields(observed)}, effort=effort_for(setup, options)
@@ -204,7 +209,8 @@ def expected_passes(setup: SiteSetup, effort: Effort, sweeps: int) -> float:
     if writes_replies:  # Every layer runs for each new token, and the earlier layers also run for its donor.
         site_costs = [1.25] * len(site_costs)
         unedited = 0.0
-    at_one_site = sum(site_costs) / len(site_costs)
+    # The site that is selected is usually a late one, and so cheap.
+    at_one_site = float(np.mean(sorted(site_costs)[: (len(site_costs) + 1) // 2]))
 
     at_every_site = min(effort.control_rows[0], rows) + rows_of((1 + FOLLOW_UP_COST) * effort.initial_pairs)
     at_every_site += rows_of(effort.check_pairs, 1 / 6) + rows_of(effort.check_pairs / 2, 1 / 2)

@@ -185,7 +185,10 @@ class NetworkFacts:
             return 1.0
         remaining_layers = 1 - point.time / trace.module_calls[0].end
         one_token = site.position == "last" and has_causal_cache(trace) and are_per_token(trace, [point])
-        return remaining_layers / trace.length * self.plain_row_cost if one_token else remaining_layers
+        if one_token:
+            return remaining_layers / trace.length * self.plain_row_cost
+        spared = trace.findings.get("one token")
+        return max(remaining_layers - (spared.share_of(trace) if spared else 0), 0)
 
     @property
     def plain_row_cost(self) -> float:

@@ -1,5 +1,6 @@
 """Device selection, free memory, and copies to a device."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from claimcard.core import linalg
 from claimcard.core.errors import InputError, first_line
 from claimcard.network.state_guard import has_fixed_placement
 
@@ -34,6 +36,11 @@ def move_to_device(module: nn.Module, device: str | torch.device | None) -> None
         module.to(resolve_device(device))
     except RuntimeError as error:
         raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
+
+
+def statistics_beside(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context in which probes and fits run on the model's accelerator. Apple's has no float64."""
+    return linalg.on_device(None if device.type in ("cpu", "mps") else device)
 
 
 def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from claimcard.core import linalg
 from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.linalg import Matrix
 from claimcard.core.site import Site
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.options import AuditOptions
@@ -140,13 +142,14 @@ class Experiment:
 
     def coordinates(self) -> Floats:
         """`[rows, k]`: each row's coordinates in the candidate subspace."""
-        return self.states @ to_floats(self.subspace.read)
+        states = linalg.placed(self.observed.captured[self.site])
+        return to_floats(states @ linalg.beside(states, self.subspace.read))
 
-    def probed_features(self) -> Floats:
+    def probed_features(self) -> Matrix:
         """Return the features for the ladder's probes. A user's subspace is judged on its own coordinates only."""
-        return self.coordinates() if self.is_user_supplied else self.states
+        return self.coordinates() if self.is_user_supplied else self.observed.captured[self.site]
 
-    def decoding(self, features: Floats) -> HeldOutProbe | None:
+    def decoding(self, features: Matrix) -> HeldOutProbe | None:
         """Fit a probe for the concept on the fitting rows of `features`, and score it on the held-out rows."""
         split = self.fitting.split
         return held_out_probe(self.observed, features, split.fit, split.held_out, self.measured.probe.penalty)

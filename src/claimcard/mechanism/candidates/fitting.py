@@ -47,7 +47,7 @@ class Fitting:
 
     def fitter(self) -> Fitter:
         """Prepare the activations for closed-form fits. The result is as large as they are, so it is not cached."""
-        return Fitter(self.states, self.targets.label)
+        return Fitter(self.observed.captured[self.site][self.split.fit], self.targets.label)
 
     def swaps(self, max_pairs: int = MAX_FITTING_PAIRS) -> Swaps:
         """Sample swaps from the fitting rows."""

@@ -1,5 +1,6 @@
 """Monitoring: does the probe catch most positives at a threshold that guarantees 1% false alarms?"""
 
+from claimcard.core.arrays import to_floats
 from claimcard.core.errors import TooFewExamplesError
 from claimcard.evidence import alarms
 from claimcard.evidence.card.findings import Finding, judged, not_run
@@ -20,7 +21,7 @@ def check(runner: Runner, experiment: Experiment) -> Finding:
         return not_run(str(error).replace(", or allow more false alarms", ""))
     scores = experiment.own_scores
     if scores is None:
-        features = experiment.probed_features()
+        features = to_floats(experiment.probed_features())
         if not features.size:
             return not_run("The subspace has no dimensions.")
         fold = alarms.folds_of(positive[parts.fit], units[parts.fit], observed.seed)

@@ -42,6 +42,10 @@ class OneToken:
     is_first: bool
     block: ModuleCall | None
 
+    def share_of(self, trace: Trace) -> float:
+        """Estimate the fraction of a pass that these calls take."""
+        return len(self.module_calls) / len(trace.module_calls)
+
     def determines_output(self, point: HookPoint) -> bool:
         """Return whether the activation at this site alone determines the model's output."""
         is_whole = point.io == "output" and point.layout.features == slice(None)
