@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
+GPU ?= cuda
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 # Without cached bytecode, each process that a test starts would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-lens lint docs verify bench
+.PHONY: install demo test test-lens test-gpu lint docs verify bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -42,6 +43,10 @@ test-lens: .venv-lens/.installed
 		--deselect tests/network/test_rounding.py --deselect tests/network/test_own_answers_and_spans.py \
 		-k "not test_any_edits_give and not test_many_edits_in_many"
 
+# Compares every capability on the GPU with the CPU, and fails if there is no GPU.
+test-gpu: $(VENV)/.dev
+	CLAIMCARD_GPU=$(GPU) $(BIN)/pytest -q tests/network/test_gpu.py tests/network/test_traps.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -64,7 +69,12 @@ verify: $(VENV)/.dev .venv-lens/.installed
 		ckatorch==1.0.3 repsim==0.1.5 cvxopt==1.3.3 scikit-dimension==0.5.0
 	touch $@
 
-# The first six run on DEVICE, as in `make bench DEVICE=cuda`. The others measure the CPU and its memory.
+# A model of Llama 3 8B's shape, with random weights. It needs about 60 GB of GPU memory, and downloads nothing.
+bench-gpu: $(VENV)/.dev
+	$(BIN)/python benchmarks/large_model.py --device $(GPU)
+
+# BEFORE names an earlier checkout, to compare the speed of replies with.
+# The first seven run on DEVICE, as in `make bench DEVICE=cuda`. The others measure the CPU and its memory.
 bench: $(VENV)/.dev .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/edits.py --device $(DEVICE)
 	TQDM_DISABLE=1 .venv-peers/bin/python benchmarks/heads.py --device $(DEVICE)
@@ -72,6 +82,7 @@ bench: $(VENV)/.dev .venv-peers/.installed
 	$(BIN)/python benchmarks/monitor.py --device $(DEVICE)
 	$(BIN)/python benchmarks/whole_audit.py --device $(DEVICE)
 	$(BIN)/python benchmarks/ragged.py --device $(DEVICE)
+	$(BIN)/python benchmarks/replies.py --device $(DEVICE) $(if $(BEFORE),--before "$(BEFORE)")
 	$(if $(DATA),.venv-peers/bin/python benchmarks/alignment_search.py "$(DATA)/causalgym_templates.json")
 	.venv-peers/bin/python benchmarks/geometry.py
 	$(BIN)/python benchmarks/scaling.py

@@ -34,6 +34,13 @@ def tokenizer(template=None, padding_side="right"):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, padding_side=padding_side, **names)
 
 
+def spelling_tokenizer():
+    """transformers finds how tokens are spelled, for stop strings, by putting `abcdef` before each."""
+    backend = tokenizer().backend_tokenizer.to_str().replace('"today"', '"abcdef"')
+    tokens = tokenizer().special_tokens_map
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(backend), **tokens)
+
+
 TEXT = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "initializer_range": 0.25}
 STACK = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 LAYERS = {**STACK, "intermediate_size": 48}

@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-import transformers
-from tokenizers import Tokenizer
 from torch.testing import assert_close
 
 import claimcard as cc
@@ -131,13 +129,6 @@ def test_answers_are_read_in_their_place_after_a_preprocess_function(kind, side)
     assert_close(found, torch.stack(expected), **CLOSE)
 
 
-def spelling_tokenizer():
-    """transformers finds how tokens are spelled, for stop strings, by putting `abcdef` before each."""
-    backend = tiny.tokenizer().backend_tokenizer.to_str().replace('"today"', '"abcdef"')
-    tokens = tiny.tokenizer().special_tokens_map
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(backend), **tokens)
-
-
 def generated(model, tokenizer, text, **options):
     ids = tokenizer(text, return_tensors="pt")["input_ids"]
     made = model.generate(ids, attention_mask=torch.ones_like(ids), tokenizer=tokenizer, **options)
@@ -147,7 +138,9 @@ def generated(model, tokenizer, text, **options):
 def judged_replies(model, texts, edits=(), **options):
     """The reply that the judge was given for each text."""
     seen = []
-    subject = cc.Subject(model, spelling_tokenizer(), judge=lambda reply: seen.append(reply) or len(seen), **options)
+    subject = cc.Subject(
+        model, tiny.spelling_tokenizer(), judge=lambda reply: seen.append(reply) or len(seen), **options
+    )
     return [seen[int(number) - 1] for number in subject.run(texts, [edits])[0, :, 0]]
 
 
@@ -163,7 +156,7 @@ def judged_replies(model, texts, edits=(), **options):
     ],
 )
 def test_the_generation_config_is_honoured(config):
-    model, tokenizer = tiny.model("llama"), spelling_tokenizer()
+    model, tokenizer = tiny.model("llama"), tiny.spelling_tokenizer()
     greedy = [generated(model, tokenizer, text, max_new_tokens=6) for text in tiny.TEXTS]
     model.generation_config.update(max_new_tokens=6, **config)
     expected = [generated(model, tokenizer, text) for text in tiny.TEXTS]
@@ -176,7 +169,7 @@ def test_a_patch_holds_through_beam_search():
     """A patch of the last block, from the last token on, makes each text continue as its donor does."""
     model, texts, donors = tiny.model("llama"), tiny.TEXTS[:4], [1, 0, 3, 2]
     model.generation_config.num_beams = 3
-    expected = [generated(model, spelling_tokenizer(), texts[donor], max_new_tokens=6) for donor in donors]
+    expected = [generated(model, tiny.spelling_tokenizer(), texts[donor], max_new_tokens=6) for donor in donors]
     assert judged_replies(model, texts, [cc.Patch("model.layers.2@last", donors=donors)], generate=6) == expected
     with pytest.raises(cc.InputError, match="num_beams=3"):
         judged_replies(model, texts, generate=6, temperature=1.0)
@@ -184,7 +177,7 @@ def test_a_patch_holds_through_beam_search():
 
 @pytest.mark.parametrize("config", [{"top_k": 3}, {"top_p": 0.5}, {"min_p": 0.4}])
 def test_sampling_follows_the_generation_config(config):
-    model, tokenizer = tiny.model("llama"), spelling_tokenizer()
+    model, tokenizer = tiny.model("llama"), tiny.spelling_tokenizer()
     model.generation_config.update(do_sample=True, suppress_tokens=list(range(len(tiny.SPECIALS))), **config)
     options = {"max_new_tokens": 1, "temperature": 1.5, "output_scores": True, "return_dict_in_generate": True}
     expected = model.generate(torch.tensor([tokenizer.encode("the soup was")]), **options).scores[0][0].softmax(0)

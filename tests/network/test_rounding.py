@@ -1,9 +1,6 @@
 """16-bit models: logits read in float32, rounding on the card, and fast paths that are held to the edit's effect."""
 
 import copy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import tiny
@@ -141,12 +138,3 @@ def test_a_readout_takes_a_head_that_accelerate_has_placed():
     add_hook_to_module(placed.lm_head, AlignDevicesHook("cpu"))
     found, expected = (cc.RepresentationGeometry.from_model(model, ridge=1e-3) for model in (placed, plain))
     assert torch.equal(found.mean, expected.mean)
-
-
-@pytest.mark.verify
-def test_all_of_an_audit_runs_on_a_simulated_device():
-    """In a process of its own, since a device cannot be unregistered."""
-    done = subprocess.run(
-        [sys.executable, Path(__file__).parents[1] / "simulated.py"], capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr[-3000:]

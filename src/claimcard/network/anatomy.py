@@ -97,6 +97,7 @@ class NetworkFacts:
                 "excludes the variation due to length. Answers of equal length give a more sensitive test."
             )
         yield from self._truncation_notes(len(raw))
+        yield from self.dropped_path_notes()
         if interface.judge:
             config = self.inputs.generation_config
             decoding = f"by beam search with {config.num_beams} beams" if (config.num_beams or 1) > 1 else "greedily"
@@ -139,10 +140,10 @@ class NetworkFacts:
         """A description of the engine paths used for edits so far."""
         return self._session.engine.description
 
-    @property
-    def dropped_fast_paths(self) -> dict[str, str]:
-        """Each fast path that did not match plain hooks, with the reason."""
-        return self._session.engine.refusals
+    def dropped_path_notes(self) -> Iterator[str]:
+        """Yield a note on each fast path that has not matched plain hooks."""
+        for path, reason in self._session.engine.refusals.items():
+            yield f"The fast path {path!r} was dropped for some passes ({reason}). This affects speed but not accuracy."
 
     def at(self, site: Site) -> HookPoint:
         """Resolve a site to its hook point, which has its width, number of positions and layout."""

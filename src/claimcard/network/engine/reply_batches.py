@@ -235,14 +235,19 @@ def _decode(settings: Settings, session: Session, runs: Sequence[Run], binding: 
     encoded = session.encoded
 
     def loop(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **_: Any) -> Indices:
-        ids = input_ids.repeat_interleave(len(runs), 0)
+        ids = input_ids
 
         def step(sequences: Indices, logits: Tensor) -> tuple[Indices, Flags]:
             nonlocal ids
-            tokens = choose(logits_processor(ids, logits.float().to(ids.device)), sequences).argmax(-1)
-            ids = torch.cat([ids, tokens[:, None]], 1)
-            found = torch.stack([tokens, stopping_criteria(ids, None).long()]).cpu().numpy()
-            ids = ids[upload(np.flatnonzero(found[1] == 0), ids.device)]
+            # A processor may have a state for each sequence, so it also sees those that have finished.
+            index = upload(sequences, ids.device)
+            scores = logits.float().to(ids.device)
+            if logits_processor:
+                scores = logits_processor(ids, scores.new_zeros(len(ids), scores.shape[1]).index_copy(0, index, scores))
+                scores = scores[index]
+            tokens = choose(scores, sequences).argmax(-1)
+            ids = torch.cat([ids, ids[:, -1].index_copy(0, index, tokens)[:, None]], 1)
+            found = torch.stack([tokens, stopping_criteria(ids, None)[index].long()]).cpu().numpy()
             return found[0], found[1] > 0
 
         return decode(session.engine.sharing, session.points, binding, runs, step, settings.steps)
@@ -253,7 +258,7 @@ def _decode(settings: Settings, session: Session, runs: Sequence[Run], binding: 
 
         options |= {"stop_strings": None, "stopping_criteria": [StopStringCriteria(encoded.tokenizer, stop_strings)]}
     with session.engine.tuned():
-        return call_generate(session, binding.batch.rows, options)
+        return call_generate(session, binding.batch.rows.repeat(len(runs)), options)
 
 
 def _check(

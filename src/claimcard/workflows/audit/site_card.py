@@ -130,8 +130,7 @@ def _site_notes(observed: ObservedStates, results: Sequence[SiteResult]) -> Iter
         yield (
             "Some sites are inconclusive on a sample of the pairs. To test them on all pairs, pass --decision release."
         )
-    for fast_path, reason in model.dropped_fast_paths.items():
-        yield f"The fast path {fast_path!r} was dropped at some sites ({reason}). This affects speed but not accuracy."
+    yield from (note for note in model.dropped_path_notes() if note not in observed.model_notes)
     if observed.is_paired and model.inputs.tokens:
         yield from _unequal_length_notes(observed, results)
     if any(site.position is None and model.at(site).layout.is_map for site in observed.sites):

@@ -6,13 +6,16 @@ and its own batch row for its suffix.
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from claimcard.core.errors import InputError
 from claimcard.network.edits import Edit, Run
+from claimcard.network.engine.fast.agreement import Agreement
 from claimcard.network.engine.fast.partial_layers import has_token_axis
 from claimcard.network.engine.fast.resume import Resume, first_edit_time
 from claimcard.network.engine.fast.sharing import are_per_token, has_causal_cache
@@ -23,10 +26,34 @@ from claimcard.network.tracing.hook_points import HookPoint
 from claimcard.network.tracing.hooks import hook_sites
 from claimcard.network.tracing.trace import ModuleCall, Trace
 
+PROBED_TOKENS = 4
 CACHE_TOKEN_RATIO = 8  # A cached token takes about this many times less memory than a token in a pass.
 # Offsets in a layout's size for the harder kinds of layout. Each exceeds the length of any text.
 LONG_SUFFIX = 2**20
 WITH_PREFIX = 2 * LONG_SUFFIX
+
+
+def _prefixes_ignore_length(trace: Trace) -> bool:
+    """Return whether the start of the longest text has the same logits alone. Dynamic rotary embeddings change them."""
+    encoded = trace.encoded
+    if trace.findings.get("prefix length", 0) < encoded.longest:
+        (call, *_) = encoded.calls(encoded.lengths.argmax(0, keepdims=True))
+        call = replace(call, answers=None, by_log_probability=False, read_at=-1)
+        whole = {name: value for name, value in call.kwargs.items() if isinstance(value, Tensor)}
+        start = {name: value[:, :PROBED_TOKENS] for name, value in whole.items()}
+
+        def logits(arguments: dict[str, Any]) -> Tensor:
+            arguments = arguments | {"use_cache": False}
+            return scores_at(trace, call, lambda states: states[:, :PROBED_TOKENS][:, -1:], arguments)
+
+        try:
+            with torch.no_grad():
+                if not Agreement(trace).are_same_states(logits(start), logits(whole)):
+                    return False
+        except InputError:  # The other paths raise the error again if the inputs caused it.
+            return False
+        trace.findings["prefix length"] = encoded.longest
+    return True
 
 
 class OwnCache(Resume):
@@ -39,7 +66,8 @@ class OwnCache(Resume):
     def applies(trace: Trace, points: Sequence[HookPoint]) -> bool:
         has_a_prefix = all(point.site.position not in (None, "all", "first", 0) for point in points)
         has_attention = "position_ids" in trace.encoded.parameters  # Without it, a mask covers only the new tokens.
-        return has_a_prefix and has_attention and has_causal_cache(trace) and are_per_token(trace, points)
+        is_possible = has_a_prefix and has_attention and has_causal_cache(trace) and are_per_token(trace, points)
+        return is_possible and _prefixes_ignore_length(trace)
 
     def replayable(self, module_call: ModuleCall) -> bool:
         return has_token_axis(module_call.output, self.trace.tokens)
