@@ -163,9 +163,9 @@ def pairs(
 
     if placebo or placebo_slot:
         flags += ["--placebo", "placebo"]
-    if template and not judge_bias and "group" in table.frame:  # A table's own column of that name may mean anything.
+    if template and not judge_bias and "group" in table.table.names:  # A table's own "group" may mean anything.
         flags += ["--group", "group"]
-    lines = [f"Wrote {table.frame['pair'].nunique():,} pairs to {out}.", *table.notes, "Read a few, then audit them:"]
+    lines = [f"Wrote {table.pairs:,} pairs to {out}.", *table.notes, "Read a few, then audit them:"]
     print(*map(printable, lines), printable(f"  claimcard audit MODEL {shlex.join([str(out), *flags])}"), sep="\n")
 
 

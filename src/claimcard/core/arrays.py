@@ -1,7 +1,7 @@
 """Array types, and operations that accept a NumPy array or a tensor. Only a tensor makes them import PyTorch."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
@@ -14,6 +14,20 @@ Floats: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.intp]
 Flags: TypeAlias = NDArray[np.bool_]
 Ids: TypeAlias = tuple[int, ...]  # The token ids of one text.
+Narrow: TypeAlias = NDArray[Any]  # Integers in a small type. They can be compared and index, but arithmetic overflows.
+
+SLICE_ROWS = 2**16
+
+
+def narrowed(values: NDArray[Any]) -> Narrow:
+    """Return integers of at least -1 in the smallest signed type that holds them, and one more than the largest."""
+    return values.astype(np.min_scalar_type(-2 - int(values.max(initial=0))), copy=False)
+
+
+def slices(count: int, size: int | None = None) -> Iterator[slice]:
+    """Cut `count` rows into consecutive slices, so that work on them needs little temporary memory."""
+    size = size or SLICE_ROWS
+    return (slice(start, start + size) for start in range(0, count, size))
 
 
 def is_torch(value: Any, class_name: str) -> bool:

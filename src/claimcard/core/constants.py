@@ -46,6 +46,8 @@ CALIBRATION_PARTS = (
 
 # Input limits. The maxima are far above realistic use, and are checked before any long computation.
 MAX_INPUT_ROWS = 2_000_000
+MAX_TABLE_ROWS = 20_000_000  # For a predictor's audit of a data frame or a Parquet file.
+DEFAULT_GIGABYTES = 2
 MAX_DISTINCT_VALUES = 100
 MAX_TEXT_CHARS = 1_000_000
 MAX_PIXELS = 80_000_000
@@ -74,11 +76,9 @@ def check_size(size: int, where: str) -> None:
         raise InputError(f"{where} is larger than the limit of {MAX_TABLE_BYTES / 2**30:g} GB. Use a sample of it.")
 
 
-def check_rows(count: int, where: str) -> None:
-    if count > MAX_INPUT_ROWS:
-        raise InputError(
-            f"There are over {MAX_INPUT_ROWS:,} rows in {where}, which is the limit. Use a sample of them."
-        )
+def check_rows(count: int, where: str, limit: int = MAX_INPUT_ROWS) -> None:
+    if count > limit:
+        raise InputError(f"There are over {limit:,} rows in {where}, which is the limit. Use a sample of them.")
 
 
 def check_characters(text: str, where: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse, special
 
-from claimcard.core.arrays import Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices, narrowed
 from claimcard.core.record import Estimate
 
 MAX_BLOCKS = 1000
@@ -20,21 +20,78 @@ def stream(seed: int, purpose: str) -> np.random.Generator:
     return np.random.default_rng([seed, *purpose.encode()])
 
 
+def _are_dense(values: Indices) -> bool:
+    """Whether the values are integers in a range small enough to tabulate, which is faster than sorting them."""
+    is_integer = values.dtype.kind == "i" and values.size > 0
+    return bool(is_integer and values.min() >= 0 and values.max() < 16 * values.size + MAX_BLOCKS)
+
+
+def _occurs(values: Indices) -> Flags:
+    occurs = np.zeros(int(values.max()) + 1, dtype=bool)
+    occurs[values] = True
+    return occurs
+
+
+def distinct(values: Indices) -> Indices:
+    """Return the distinct integers in sorted order. `np.unique` hashes them, which is many times slower."""
+    if _are_dense(values):
+        return np.flatnonzero(_occurs(values))
+    ordered = np.sort(values, axis=None)
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])] if len(ordered) else ordered
+
+
 def codes(values: Indices) -> Indices:
     """Encode values as 0, 1, 2, ... in sorted order."""
+    values = np.asarray(values)
+    if _are_dense(values):
+        return (_occurs(values).cumsum() - 1)[values]
     return np.unique(values, return_inverse=True)[1]
+
+
+def first_rows(index: Indices) -> Indices:
+    """Return the first row with each index. Every index up to the largest must occur."""
+    first = np.full(int(index.max()) + 1, len(index))
+    np.minimum.at(first, index, np.arange(len(index)))
+    return first
+
+
+def rows_by(index: Indices) -> dict[int, Indices]:
+    """Return the rows with each index that occurs."""
+    sizes = np.bincount(index)
+    present = np.flatnonzero(sizes)
+    order = np.argsort(narrowed(index), kind="stable")  # Small types are sorted in linear time.
+    return dict(zip(present.tolist(), np.split(order, sizes[present].cumsum()), strict=False))
+
+
+def largest(sizes: Floats, is_preferred: Flags, count: int, last: bool = False) -> Indices:
+    """Return `count` rows: the preferred ones before the rest, each by descending size, with ties in row order.
+
+    With `last`, later rows win ties, and the result is in ascending order.
+    """
+    if last:
+        return len(sizes) - 1 - largest(sizes[::-1], is_preferred[::-1], count)[::-1]
+    chosen = np.zeros(0, dtype=np.intp)
+    for among in (is_preferred, ~is_preferred):
+        rows = np.flatnonzero(among)
+        if wanted := min(count - len(chosen), len(rows)):
+            rows = rows[sizes[rows] >= np.partition(sizes[rows], -wanted)[-wanted]]
+            chosen = np.append(chosen, rows[np.argsort(-sizes[rows], kind="stable")[:wanted]])
+    return chosen
 
 
 def distinct_within(sets: Indices, values: Indices) -> Indices:
     """Count the distinct values in each set."""
-    base = values.max() + 1
-    combinations = np.unique(sets * base + values)  # One number for each (set, value) that occurs.
+    base = np.intp(values.max()) + 1
+    combinations = distinct(sets * base + values)  # One number for each (set, value) that occurs.
     return np.bincount(combinations // base)
 
 
-def membership(index: Indices, size: int) -> sparse.csr_array:
+def membership(index: Indices, size: int) -> sparse.csc_array:
     """Return a `[size, rows]` indicator matrix. Multiplying by it sums the rows that share an index."""
-    return sparse.csr_array((np.ones(len(index)), (index, np.arange(len(index)))), shape=(size, len(index)))
+    if len(index) and not 0 <= index.min() <= index.max() < size:  # SciPy does not check this form.
+        raise ValueError(f"An index is outside the range 0 to {size - 1}.")
+    starts = np.arange(len(index) + 1, dtype=np.int32)
+    return sparse.csc_array((np.ones(len(index)), index.astype(np.int32, copy=False), starts), (size, len(index)))
 
 
 def means_by(index: Indices, values: Floats, size: int) -> Floats:
@@ -66,7 +123,7 @@ def split_groups(groups: Indices, parts: int, rng: np.random.Generator, strata: 
     parts = min(parts, count)
     part_of_group = np.zeros(count, dtype=np.intp)
     if parts > 1:
-        stratum = _stratum_of_each_group(group, 0 * group if strata is None else codes(strata), parts)
+        stratum = 0 * part_of_group if strata is None else _stratum_of_each_group(group, codes(strata), parts)
         splitter = StratifiedKFold(parts, shuffle=True, random_state=int(rng.integers(2**32)))
         for part, (_, members) in enumerate(splitter.split(stratum, stratum)):
             part_of_group[members] = part
@@ -75,7 +132,7 @@ def split_groups(groups: Indices, parts: int, rng: np.random.Generator, strata: 
 
 def _stratum_of_each_group(group: Indices, strata: Indices, parts: int) -> Indices:
     rows_in_stratum = membership(group, group.max() + 1) @ membership(strata, strata.max() + 1).T
-    stratum = np.ravel(rows_in_stratum.argmax(axis=1))
+    stratum = np.ravel(rows_in_stratum.tocsr().sorted_indices().argmax(axis=1))
     # A stratum needs a group for each part. Smaller ones are pooled, and a pool that is too small joins the largest.
     sizes = np.bincount(stratum)
     is_rare = sizes[stratum] < parts
@@ -100,18 +157,23 @@ class Jackknife:
 
     def __init__(self, blocks: Indices, rows: Indices | slice = slice(None)) -> None:
         self._member = membership(blocks[rows], int(blocks.max()) + 1)
-        self.counts = self.sums(np.ones((self._member.shape[1], 1)))
-        self.degrees = max(len(np.unique(blocks[rows])) - 1, 1)
+        sizes = np.bincount(blocks[rows], minlength=self._member.shape[0])
+        self.counts = left_out(sizes[:, None].astype(float))
+        self.degrees = max(int(np.count_nonzero(sizes)) - 1, 1)
 
     def sums(self, values: Floats) -> Floats:
         """Reduce `[rows, k]` values to `[1 + groups, k]` sums."""
-        group_sums = self._member @ values
-        total = group_sums.sum(0, keepdims=True)
-        return np.concatenate([total, total - group_sums])
+        return left_out(self._member @ values)
 
     def means(self, values: Floats) -> Floats:
         """Return `[1 + groups, k]` means. A resample with no rows has a mean of 0, which widens the interval."""
         return ratio(self.sums(values), self.counts)
+
+
+def left_out(group_sums: Floats) -> Floats:
+    """Convert `[groups, k]` sums to their total, followed by the total without each group."""
+    total = group_sums.sum(0, keepdims=True)
+    return np.concatenate([total, total - group_sums])
 
 
 def blocks_of(groups: Indices) -> Indices:

@@ -17,6 +17,7 @@ import numpy as np
 from claimcard.core.arrays import Flags, Floats
 from claimcard.core.errors import InputError
 from claimcard.data import items
+from claimcard.data.coded import Coded, as_cells
 from claimcard.data.columns import FULL_WIDTH_TO_ASCII, fold, merge_spellings
 from claimcard.data.file_table import FileTable
 
@@ -113,9 +114,10 @@ def read_numbers(
     return point
 
 
-def read_categories(table: FileTable, name: str) -> tuple[list[str], dict[str, list[str]]]:
+def read_categories(table: FileTable, name: str) -> tuple[Coded, dict[str, list[str]]]:
     """Return a column's cells with one spelling per value, and the original spellings of each merged value."""
-    written = table.single_values(name)
+    column = table.single_values(name)
+    written = column.entries.tolist()
     cells = merge_spellings(written)
 
     # Equal numbers, such as 1, 1.0 and 01, all get their shortest spelling.
@@ -131,7 +133,7 @@ def read_categories(table: FileTable, name: str) -> tuple[list[str], dict[str, l
     for cell, spelling in zip(cells, written, strict=True):
         spellings[cell].add(spelling)
     merged = {cell: sorted(spellings[cell]) for cell in sorted(spellings, key=fold) if len(spellings[cell]) > 1}
-    return cells, merged
+    return Coded(as_cells(cells), column.codes), merged
 
 
 def _numeric_values(table: FileTable, name: str, cells: set[str]) -> dict[str, Decimal]:

@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Indices, narrowed
 from claimcard.core.errors import InputError, first_line, listing
+from claimcard.core.stats import first_rows
 from claimcard.data.cells import BOOLEANS, NUMBER_PATTERNS, decimal_marks, exact_value, is_number, read_numbers
+from claimcard.data.coded import Coded, as_cells
 from claimcard.data.columns import fold
 from claimcard.data.file_table import FileTable
-from claimcard.data.tables import Cells, PandasTable, Table, as_cells, pandas_column
+from claimcard.data.streamed import StreamedTable
+from claimcard.data.tables import PandasTable, Table, pandas_column
 
 # The values of `--column-type`, with their descriptions.
 READINGS = {
@@ -51,8 +54,9 @@ class StoredColumn:
         """The factorised column: each row's code, and the distinct cells."""
         import pandas as pd
 
-        codes, cells = pd.factorize(as_cells(self.file.texts(self.position)))
-        return codes, pd.Series(cells, dtype=object)
+        texts = Coded.of(self.file.texts(self.position))
+        codes, cells = pd.factorize(as_cells(texts.entries.tolist()))
+        return narrowed(codes)[texts.codes], pd.Series(cells, dtype=object)
 
     @cached_property
     def _non_missing(self) -> Any:
@@ -153,7 +157,7 @@ class StoredColumn:
                 "could be confused, so write each date as 2024-01-31."
             ) from error
 
-    def take(self, rows: Any) -> Cells:
+    def take(self, rows: Any) -> Coded:
         """Return these rows' cells as stored. Decimal commas become points, which are unambiguous in any file."""
         codes, cells = self._factorised
         if (
@@ -164,23 +168,27 @@ class StoredColumn:
             with suppress(InputError):
                 numbers = self._parse_numbers()
                 cells = cells.mask(numbers.notna() & cells.str.contains("[.,]"), numbers.map(repr))
-        return cells.to_numpy(dtype=object)[codes[rows]]
+        return Coded(cells.to_numpy(dtype=object), codes[rows])
 
-    def spelled(self, values: Cells, before: Cells) -> Cells:
+    def spelled(self, values: Coded, before: Coded) -> Coded:
         """Convert values of the default reading back to the file's spelling. Missing values are taken from `before`."""
         import pandas as pd
 
-        default = self.read(self.readings[0])
-        spelling = dict(zip(default.astype(object), self.take(np.arange(len(default))), strict=True))
-        texts = as_cells([spelling.get(value) or str(value) for value in values])
-        return np.where(pd.isna(values), before, texts)
+        codes = self._factorised[0]
+        last_rows = np.sort(len(codes) - 1 - first_rows(codes[::-1]))  # The spelling that occurs last is used.
+        parsed = self.read(self.readings[0]).take(last_rows).astype(object)
+        spelling = dict(zip(parsed, self.take(last_rows), strict=True))
+        texts = values.mapped(lambda value: spelling.get(value) or str(value))
+        is_missing = pd.isna(values.entries)[values.codes]
+        chosen = np.where(is_missing, before.codes + np.intp(len(texts.entries)), texts.codes)
+        return Coded(np.append(texts.entries, before.entries), narrowed(chosen)).without_unused()
 
     def informative_rows(self, limit: int) -> Indices:
         """Return the first rows of up to `limit` distinct cells, starting with those on which readings disagree."""
         codes, cells = self._factorised
         trimmed = cells.str.strip()
         is_informative = trimmed.isin(MISSING_NUMBER - {""}) | trimmed.str.contains(_ID_PREFIX) | (trimmed != cells)
-        return np.unique(codes, return_index=True)[1][np.argsort(~is_informative.to_numpy(bool), kind="stable")[:limit]]
+        return first_rows(codes)[np.argsort(~is_informative.to_numpy(bool), kind="stable")[:limit]]
 
     def informative_cell(self) -> str:
         return self.file.texts(self.position)[self.informative_rows(1)[0]]
@@ -252,15 +260,19 @@ def typed_columns(file: FileTable, positions: Sequence[int], types: Mapping[str,
     """Parse the columns at these positions. `types` overrides the reading of the columns that it names."""
     import pandas as pd
 
-    typed_frame = file.typed() if file.typed else pd.DataFrame(index=range(len(file)))
+    index = file.stream.index if file.stream else range(len(file))
+    typed_frame = file.typed() if file.typed else pd.DataFrame(index=index)
     typed_frame = typed_frame.rename(columns=str)
     chosen = {file.position(name): reading for name, reading in types.items()}
     names = column_names(file)
 
     def from_file(position: int) -> Any:
+        """Return a typed column, or the name under which the stream reads it. None if it is untyped."""
         title = file.header[position]
         if title in file.index_column_names:
             return pd.Series(typed_frame.index.get_level_values(file.index_column_names.index(title)))
+        if file.stream and title in file.stream.names:
+            return title
         matches = np.flatnonzero(typed_frame.columns == title)
         return typed_frame.iloc[:, matches[file.header[:position].count(title)]] if len(matches) else None
 
@@ -284,6 +296,9 @@ def typed_columns(file: FileTable, positions: Sequence[int], types: Mapping[str,
         except InputError as error:
             problems[names[position]] = error
             columns[position] = column.read("text")
+    if file.stream:
+        table = StreamedTable(file.stream, [(names[position], column) for position, column in columns.items()])
+        return TypedColumns(table, stored, problems)
     frame = pd.DataFrame({names[position]: column.reset_index(drop=True) for position, column in columns.items()})
     return TypedColumns(PandasTable(frame.set_axis(typed_frame.index)), stored, problems)
 

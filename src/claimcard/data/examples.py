@@ -17,6 +17,7 @@ from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.errors import InputError, listing
 from claimcard.core.stats import distinct_within
 from claimcard.data.annotations import Marks, align_pair_answers, build_marks
+from claimcard.data.coded import Coded
 from claimcard.data.columns import Column
 from claimcard.data.file_roles import read_columns
 from claimcard.data.roles import Resolved, Roles, as_name_list, resolve
@@ -62,22 +63,22 @@ def _check_pairs(examples: "Examples") -> None:
         )
     if examples.pair is None:
         return
-    ids = examples.pair.codes
+    ids, names = examples.pair.codes, Coded.listed(examples.pair.entries)
     sizes = np.bincount(ids)
     if (sizes == 1).any():
         raise InputError(
-            f"Pair {listing(examples.pair.values[code] for code in np.flatnonzero(sizes == 1))} has only one row. Add "
+            f"Pair {listing(names.take(sizes == 1))} has only one row. Add "
             f"its partner, with another value of {examples.concept.name!r}, or remove the incomplete pair."
         )
-    if len(repeated := np.flatnonzero(distinct_within(ids, examples.concept.codes) < sizes)):
+    if len(repeated := np.flatnonzero(distinct_within(ids, examples.concept.narrow_codes) < sizes)):
         raise InputError(
-            f"Pair {listing(examples.pair.values[code] for code in repeated)} has the same value of "
+            f"Pair {listing(names.take(repeated))} has the same value of "
             f"{examples.concept.name!r} in more than one row. A pair's members must differ in the concept: correct the "
             "value, or give each pair its own id."
         )
-    if examples.group and len(split := np.flatnonzero(distinct_within(ids, examples.group.codes) > 1)):
+    if examples.group and len(split := np.flatnonzero(distinct_within(ids, examples.group.narrow_codes) > 1)):
         raise InputError(
-            f"Pair {listing(examples.pair.values[code] for code in split)} has members in different groups. "
+            f"Pair {listing(names.take(split))} has members in different groups. "
             "Groups are resampled whole, so give a pair's members the same group."
         )
 
@@ -306,7 +307,7 @@ class Examples:
         return len(self.inputs)
 
     def __repr__(self) -> str:
-        pairs = f", {len(self.pair.values)} pairs" if self.pair else ""
+        pairs = f", {self.pair.count} pairs" if self.pair else ""
         return f"<Examples: {len(self)} {self.inputs.kind} inputs{pairs}; {listing(self.concept.values)}>"
 
     def _annotate(self, answers: Any, spans: Any, keep_order: bool) -> None:

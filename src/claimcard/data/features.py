@@ -1,11 +1,13 @@
 """Numeric and indicator features of a table's columns, for statistics and reports. Models never receive them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from claimcard.core.arrays import Floats
-from claimcard.data.tables import Frame, Table
+from claimcard.core.arrays import Floats, Indices, Narrow, narrowed
+from claimcard.data.coded import Coded
+from claimcard.data.tables import Table, is_nested
 
 MAX_CATEGORIES = 50
 MAX_CELL_LENGTH = 200
@@ -41,25 +43,80 @@ def numeric_values(column: Any) -> Floats | None:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def indicators(column: Any) -> dict[str, Any]:
-    """Map conditions such as `sex is 'F'` to row masks, for missing values and a column's most common categories."""
-    masks = {}
-    if column.isna().any():
-        masks[f"{column.name} is missing"] = column.isna().to_numpy()
-    if numeric_values(column) is None:
-        texts = column.map(str).astype(object).where(column.notna())
-        counts = texts.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-        for value in counts[counts > 2].index[:MAX_CATEGORIES]:  # A single pair already repeats a value twice.
-            masks[f"{column.name} is {value!r:.80}"] = (texts == value).to_numpy()
-    return masks
+def as_texts(column: Any, to_text: Callable[[Any], Any]) -> tuple[Indices, Any]:
+    """Convert a `Series` with `to_text`, once for each distinct cell. Return each row's code and the sorted texts.
+
+    The code is -1 where the text is missing.
+    """
+    import pandas as pd
+
+    if column.dtype == object or is_nested(column):  # Equal objects, such as 1 and True, may have different texts.
+        cells = Coded.of(column.astype(object))
+        code, entries = cells.codes, pd.Series(cells.entries, dtype=object)
+    else:
+        code, entries = column.factorize(use_na_sentinel=False)
+    text_code, texts = to_text(pd.Series(entries)).factorize(sort=True)
+    return narrowed(text_code)[code], texts
 
 
-def feature_matrix(frame: Frame) -> Floats | None:
-    """Return a `[rows, features]` matrix of median-imputed numeric columns and one-hot encoded categories."""
-    columns = []
-    for name in frame.columns:
-        values = numeric_values(frame[name])
-        if values is not None and not np.isnan(values).all():
-            columns.append(np.where(np.isnan(values), np.nanmedian(values), values))
-        columns += indicators(frame[name]).values()
-    return np.array(columns, dtype=float).T if columns else None
+class Indicators(NamedTuple):
+    """Conditions such as `sex is 'F'`. A row meets at most one: that whose number in `conditions` is its `code`."""
+
+    conditions: dict[str, int]
+    code: Narrow
+
+    def counts(self, among: Any = slice(None)) -> Indices:
+        """Count the rows that meet each condition, by number."""
+        return np.bincount(self.code[among], minlength=MAX_CATEGORIES + 2)
+
+
+def indicators(column: Any) -> Indicators:
+    """Return the conditions for missing values and for a column's most common categories."""
+    is_missing = column.isna().to_numpy()
+    conditions = {f"{column.name} is missing": 1} if is_missing.any() else {}
+    code = is_missing.astype(np.int8)
+    if column.dtype.kind not in "iufmM":
+        text, texts = as_texts(column, lambda cells: cells.map(str).astype(object).where(cells.notna()))
+        counts = np.bincount(text[~is_missing], minlength=len(texts))
+        number = np.zeros(len(texts) + 1, dtype=np.int8)
+        common = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
+        for rank, index in enumerate(common[counts[common] > 2], start=2):  # A single pair already repeats a value.
+            conditions[f"{column.name} is {texts[index]!r:.80}"] = number[index] = rank
+        code += number[text]
+    return Indicators(conditions, code)
+
+
+class PairFeatures:
+    """A `[pairs, features]` matrix of a table's median-imputed numeric columns and one-hot encoded categories.
+
+    A pair's features are the mean of its two members'. Categories are expanded only for the pairs that are selected.
+    """
+
+    def __init__(self, table: Table, first: Indices, second: Indices) -> None:
+        self._count = len(first)
+        self._columns: list[Floats | tuple[Narrow, Narrow, Narrow]] = []
+        for _, column in table.columns():
+            values = numeric_values(column)
+            if values is not None and not (is_missing := np.isnan(values)).all():
+                if is_missing.any():
+                    values = np.where(is_missing, np.nanmedian(values), values)
+                self._columns.append((values[first] + values[second]) / 2)
+            conditions, code = indicators(column)
+            if conditions:
+                self._columns.append((np.array(list(conditions.values()), dtype=np.int8), code[first], code[second]))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._columns
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, pairs: Indices | slice) -> Floats:
+        def features(column: Floats | tuple[Narrow, Narrow, Narrow]) -> Floats:
+            if not isinstance(column, tuple):
+                return column[None, pairs]
+            numbers, first, second = column
+            return ((numbers[:, None] == first[pairs]).view(np.int8) + (numbers[:, None] == second[pairs])) / 2
+
+        return np.concatenate(list(map(features, self._columns))).T

@@ -1,19 +1,14 @@
-"""Resolve the roles of a file's columns, and read and write the `.original.json` file beside a table of pairs.
+"""Resolve the roles of a file's columns."""
 
-That sidecar file records the concept value that each pair's source row had before a column swap.
-"""
-
-import hashlib
-import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError
-from claimcard.core.files import content_of, is_file
-from claimcard.core.record import Record, Value, read_record
+from claimcard.core.files import is_file
 from claimcard.data.cells import (
     holds_messages,
     is_number,
@@ -23,47 +18,17 @@ from claimcard.data.cells import (
     read_numbers,
     read_spans,
 )
+from claimcard.data.coded import Coded
 from claimcard.data.column_types import MISSING, StoredColumn, TypedColumns, check_readings, column_names, typed_columns
-from claimcard.data.columns import FULL_WIDTH_TO_ASCII, fold
+from claimcard.data.columns import fold, trimmed_ids
 from claimcard.data.file_table import DEFAULT_INPUTS, FileTable
 from claimcard.data.images import SUFFIXES
+from claimcard.data.original_values import read_original_values
 from claimcard.data.readers import folders
 from claimcard.data.readers.dispatch import is_image_folder, read_table
 from claimcard.data.roles import INTERSECTION_SEPARATOR, Resolved, Roles, Source, as_name_list, resolve
 
-FORMAT = 1
-SUFFIX = ".original.json"
 _UNNAMED = re.compile(r"Unnamed: \d+")
-
-
-class _OriginalValuesFile(Record):
-    format: int
-    table: str
-    columns: list[str]
-    values: dict[str, Value]
-
-
-class OriginalValues(NamedTuple):
-    """The names of the swapped columns, and their original values by pair id."""
-
-    columns: Sequence[str]
-    values: Mapping[str, Value]
-
-    def file(self, table_name: str, table: bytes) -> dict[str, bytes]:
-        content = {"format": FORMAT, "table": hashlib.sha256(table).hexdigest(), **self._asdict()}
-        return {table_name + SUFFIX: json.dumps(content).encode()}
-
-
-def _read_original_values(table: Path, concept_columns: Sequence[str]) -> dict[str, Value]:
-    """Read a table's original values. Return an empty dict unless the sidecar file matches this table and columns."""
-    file = table.parent / (table.name + SUFFIX)
-    if not content_of(file):
-        return {}
-    stored = read_record(
-        file, "list of original values", FORMAT, lambda _: _OriginalValuesFile, "Delete it, or make the pairs again."
-    )
-    same_table = stored.table == hashlib.sha256(content_of(table)).hexdigest()
-    return stored.values if same_table and list(map(fold, stored.columns)) == list(map(fold, concept_columns)) else {}
 
 
 class FileRoles(Roles):
@@ -100,17 +65,18 @@ class FileRoles(Roles):
     def _find(self, name: str) -> Any:
         return self.names[self.file.position(name)]
 
-    def _categories(self, name: str) -> list[Any]:
+    def _categories(self, name: str) -> Coded:
         cells, spellings = read_categories(self.file, name)
         if spellings:
             self.merged[name] = spellings
         return cells
 
-    def _ids(self, name: str) -> list[Any]:
-        return [cell.strip().translate(FULL_WIDTH_TO_ASCII) for cell in self.file.single_values(name)]
+    def _ids(self, name: str) -> Coded:
+        return trimmed_ids(name, self.file.single_values(name))
 
-    def _numbers(self, name: str) -> list[Any]:
-        return list(read_numbers(self.file, self.file.position(name), self.file.single_values(name)).tolist())
+    def _numbers(self, name: str) -> Coded:
+        cells = self.file.single_values(name)
+        return Coded(read_numbers(self.file, self.file.position(name), cells.entries.tolist()), cells.codes)
 
     def _answers(self, titles: list[str]) -> list[Any]:
         return read_answers(self.file, titles)
@@ -137,8 +103,8 @@ class FileRoles(Roles):
 
     def _is_numeric(self, name: str) -> bool:
         """Whether most non-empty cells are numbers, so that a stray word does not make a numeric column text."""
-        non_empty = [cell for cell in self.file.texts(self.names.index(name)) if cell.strip()]
-        return 2 * sum(map(is_number, non_empty)) > len(non_empty)
+        cells = Coded.of(self.file.texts(self.names.index(name)))
+        return bool(2 * cells.where(is_number).sum() > cells.where(str.strip).sum())
 
     def _is_one_numeric_column(self, chosen: list[Any]) -> bool:
         return len(chosen) == 1 and self._is_numeric(chosen[0])
@@ -146,6 +112,7 @@ class FileRoles(Roles):
     def _items(self, chosen: list[Any], may_be_two: bool) -> list[Any] | None:
         if not may_be_two or len(chosen) > 2 or (len(chosen) == 2 and any(map(self._is_numeric, chosen))):
             return None
+        check_rows(len(self.file), self.file.path.name)
         for name in chosen:
             if any(map(holds_messages, self.file.column(name))):
                 if len(chosen) > 1:
@@ -156,7 +123,7 @@ class FileRoles(Roles):
 
     def _texts_or_images(self, name: str) -> list[Any]:
         """Return image paths if most cells are image file names, and otherwise the texts."""
-        cells = self.file.single_values(name)
+        cells = list(self.file.single_values(name))
         if 2 * sum(cell.strip().lower().endswith(SUFFIXES) for cell in cells) <= len(cells):
             return cells
         folder = self.file.path if self.file.path.is_dir() else self.file.path.parent
@@ -172,7 +139,7 @@ class FileRoles(Roles):
     def _notes(self, source: Source) -> list[str]:
         stored: Mapping[Any, StoredColumn] = source.columns.stored
         notes = [note for column in stored.values() for note in column.notes()]
-        missing_counts = source.table.frame.isna().sum()
+        missing_counts = {name: column.isna().sum() for name, column in source.table.columns()}
         if missing := [f"{count:,} in {str(name).strip()!r}" for name, count in missing_counts.items() if count]:
             notes.append(
                 f"Empty cells and markers such as NA are passed to the model as missing: {', '.join(missing)}."
@@ -199,5 +166,5 @@ def read_columns(
     roles = FileRoles(path, wanted, encoding, column_types)
     resolved = resolve(roles, input, concept=concepts, name=name, **arguments)
     resolved.arguments["name"] = name
-    original_values = _read_original_values(path, resolved.concept_columns)
+    original_values = read_original_values(path, resolved.concept_columns)
     return resolved._replace(notes=roles.file.notes, original_values=original_values)

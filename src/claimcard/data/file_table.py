@@ -12,18 +12,23 @@ import json
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, first_line, listing, suggestion
+from claimcard.data.coded import Coded, as_cells
 from claimcard.data.columns import fold
-from claimcard.data.tables import Frame, as_cells, pandas_column
+from claimcard.data.streamed import Stream
+from claimcard.data.tables import Frame, pandas_column
 
 MAX_HEADER_LINE = 50
+BATCH_ROWS = 4096
 DEFAULT_INPUTS = ("text", "image")
 TYPES_KEY = "_types"  # The key of the type record.
 FORMAT = 1  # The version of the type record.
@@ -44,6 +49,7 @@ class FileTable:
         separator: The delimiter, if the file is delimited.
         typed: Returns a `DataFrame` of the columns whose types the file stores, with any stored index.
         index_column_names: The names of the columns that hold the stored index.
+        stream: Reads the typed columns of a file that is too large to load, in place of `typed`.
     """
 
     path: Path
@@ -55,6 +61,7 @@ class FileTable:
     separator: str | None = None
     typed: Callable[[], Frame] | None = None
     index_column_names: Sequence[str] = ()
+    stream: Stream | None = None
 
     def __len__(self) -> int:
         return self.rows
@@ -72,23 +79,22 @@ class FileTable:
             )
         return matches[0]
 
-    def column(self, name: str) -> list[str]:
+    def column(self, name: str) -> Coded:
         """Return a column's cells as text. Raise an error if any is empty."""
-        cells = self.texts(self.position(name))
-        empty = [row for row, cell in enumerate(cells) if not cell.strip()]
-        if empty:
+        cells = Coded.of(self.texts(self.position(name)))
+        if len(empty := np.flatnonzero(~cells.where(str.strip))):
             others = f" (and in {len(empty) - 1} more rows)" if len(empty) > 1 else ""
             raise InputError(
                 f"The column {name!r} is empty in {self.where(empty[0])}{others}. Fill it in, or remove the example."
             )
-        return list(cells)
+        return cells
 
-    def single_values(self, name: str) -> list[str]:
+    def single_values(self, name: str) -> Coded:
         """Like `column`, but also reject cells that hold a list or an object."""
         cells = self.column(name)
-        for row, cell in enumerate(cells):
-            if isinstance(cell, _JsonCell):
-                raise InputError(f"In {self.where(row)}, {name!r} holds several values. Use one value per cell.")
+        if isinstance(cells.entries, np.ndarray) and _JsonCell in map(type, cells.entries):
+            row = int(cells.where(lambda cell: isinstance(cell, _JsonCell)).argmax())
+            raise InputError(f"In {self.where(row)}, {name!r} holds several values. Use one value per cell.")
         return cells
 
     def where(self, row: int) -> str:
@@ -147,11 +153,12 @@ def table_from_rows(
     header_number, titles = header
     titles = titles[: _width(titles)]  # Spreadsheets export trailing empty columns.
     unit = "line" if separator else "row"
-    columns: list[list[str]] = [[] for _ in titles]
+    batches: list[list[Coded]] = [[] for _ in titles]
     numbers: list[int] = []
     notes = [f"Skipped {header_number - 1} {unit}(s) above the header."] if header_number > 1 else []
 
     def table() -> FileTable:
+        columns = list(map(Coded.joined, batches))
         return FileTable(
             path, titles, len(numbers), columns.__getitem__, lambda row: f"{unit} {numbers[row]}", notes, separator
         )
@@ -161,10 +168,11 @@ def table_from_rows(
     width = len(titles)
     folded_titles = list(map(fold, titles))
     empty_rows = 0
-    for number, cells in body:
+
+    def checked(number: int, cells: list[str]) -> list[str] | None:
+        """Return a row with one cell for each column, or None if it is blank."""
         if _is_blank(cells):
-            empty_rows += 1
-            continue
+            return None
         if separator and not _is_blank(cells[width:]):
             raise InputError(
                 f"Line {number} of {path.name} has {len(cells)} cells, and the header has {width}. Put quotation marks "
@@ -173,10 +181,25 @@ def table_from_rows(
         # Concatenated files each bring their own header.
         if len(cells) >= width and all(map(operator.eq, map(fold, cells), folded_titles)):
             raise InputError(f"{unit.capitalize()} {number} of {path.name} repeats the header. Remove that {unit}.")
-        for column, cell in zip(columns, (*cells, *repeat("", width - len(cells))), strict=False):
-            column.append(cell)
-        numbers.append(number)
+        return cells[:width] + [""] * (width - len(cells))
+
+    def records() -> Iterator[list[str]]:
+        nonlocal empty_rows
+        for number, cells in body:
+            # A full row that starts with a digit is neither blank nor a header that starts with something else.
+            is_plain = starts_with_a_name and len(cells) == width and cells[0][:1].isdecimal()
+            if (record := cells if is_plain else checked(number, cells)) is None:
+                empty_rows += 1
+            else:
+                numbers.append(number)
+                yield record
+
+    starts_with_a_name = bool(titles) and not folded_titles[0][:1].isdecimal()
+    remaining = records()
+    while batch := list(islice(remaining, BATCH_ROWS)):
         check_rows(len(numbers), path.name)
+        for column, cells in zip(batches, zip(*batch, strict=True), strict=True):
+            column.append(Coded.of(cells))
     if empty_rows:
         notes.append(f"Skipped {empty_rows} empty row(s).")
     return table()
@@ -197,7 +220,6 @@ def cell_text(cell: Any) -> str:
 
 def _infer_column(values: list[Any]) -> Any:
     """Convert JSON values to a `Series`, inferring the dtype from the values."""
-    import numpy as np
     import pandas as pd
 
     types = set(map(type, values)) - {type(None)}
@@ -210,8 +232,10 @@ def _infer_column(values: list[Any]) -> Any:
 
 def json_values(column: Any) -> list[Any]:
     """Convert a `Series` or an `Index` to JSON-compatible values. Dates and durations become text."""
-    cells = column.astype(object).where(column.notna(), None)
-    return [_json_value(cell) for cell in cells]
+    cells = Coded.of(column).mapped(_json_value)
+    values = cells.entries[cells.codes]
+    values[np.asarray(column.isna())] = None
+    return values.tolist()
 
 
 def _json_value(cell: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ import numpy as np
 from claimcard.core.arrays import Indices
 from claimcard.core.constants import check_rows
 from claimcard.data.annotations import Marks
+from claimcard.data.coded import Coded
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
+from claimcard.data.tables import keys_of
 
 
 class Ordered(NamedTuple):
@@ -28,31 +31,43 @@ class Ordered(NamedTuple):
 
 def canonical_order(examples: Examples) -> Ordered:
     """Sort examples independently of their original order, so that shuffling a file does not change the card."""
-    digests = examples.inputs.digests()
     columns = list(filter(None, (examples.pair, examples.group, examples.concept, examples.label, *examples.by)))
-    content = np.frombuffer(b"".join(digests), dtype=np.uint64)[::4]  # The first 8 of each digest's 32 bytes.
-    # lexsort sorts by its last key first. Pairs stay together, and unpaired rows are sorted by content.
-    keys: list[Any] = [column.codes for column in reversed(columns)]
-    if examples.recorded:  # The inputs may be equal, so the outputs break ties.
-        keys = [*examples.recorded.scores.reshape(len(examples), -1).T, *keys]
-    order = np.lexsort([content, *keys] if examples.pair else [*keys, content])
+    if examples.pair:  # Pairs stay together. No two members have the same concept value.
+        order = np.argsort(examples.pair.codes * examples.concept.count + examples.concept.narrow_codes)
+        ordered = select_examples(examples, order)
+        digests = ordered.inputs.digest_array()
+    else:  # Rows are sorted by content. lexsort sorts by its last key first.
+        digests = examples.inputs.digest_array()
+        keys: list[Any] = [column.narrow_codes for column in reversed(columns)]
+        if examples.recorded:  # The inputs may be equal, so the outputs break ties.
+            keys = [*examples.recorded.scores.reshape(len(examples), -1).T, *keys]
+        order = np.lexsort([*keys, keys_of(digests).view(np.uint64)])
+        ordered, digests = select_examples(examples, order), digests[order]
 
-    ordered = select_examples(examples, order)
-    fingerprint = hashlib.sha256(json.dumps([column.cells(order) for column in columns]).encode())
-    for row in order:
-        fingerprint.update(digests[row])
+    fingerprint = hashlib.sha256()
+    for text in _as_json([column.coded.take(order) for column in columns]):
+        fingerprint.update(text.encode())
+    fingerprint.update(digests.data)
     for marks in ordered.inputs.marks or ():
         fingerprint.update(ascii((marks.answers, sorted(marks.spans.items()))).encode())
     if ordered.placebo:
-        fingerprint.update(b"".join(ordered.placebo.digests()))
+        fingerprint.update(ordered.placebo.digest_array().data)
     return Ordered(ordered, order, fingerprint.hexdigest()[:16])
+
+
+def _as_json(columns: list[Coded]) -> Iterator[str]:
+    """Yield the text of `json.dumps` for a list of columns, in pieces."""
+    for position, column in enumerate(columns):
+        for number, cells in enumerate(column.batches()):
+            yield (", " if number else "], [" if position else "[[") + json.dumps(cells)[1:-1]
+    yield "]]"
 
 
 def select_examples(examples: Examples, rows: Indices) -> Examples:
     """Select these rows, in this order. They must consist of complete pairs."""
 
     def cells(column: Column | None) -> Any:
-        return column and column.cells(rows)
+        return column and column.take(rows)
 
     part = Examples(
         examples.inputs.take(rows),

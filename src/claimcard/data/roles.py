@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from claimcard.core.arrays import narrowed
 from claimcard.core.errors import InputError, listing
-from claimcard.core.record import Value
+from claimcard.core.stats import codes, first_rows
+from claimcard.data.coded import Coded, as_cells
 from claimcard.data.column_types import TypedColumns
 from claimcard.data.columns import Column
 from claimcard.data.file_table import DEFAULT_INPUTS
+from claimcard.data.original_values import OriginalValues
 from claimcard.data.tables import PandasTable, Table, table_of
 
 INTERSECTION_SEPARATOR = " & "
@@ -105,7 +108,7 @@ class Roles:
     def ids(self, role: Any) -> Any:
         return self._ids(self._withhold(role)) if isinstance(role, str) else role
 
-    def column(self, name: str) -> list[Any]:
+    def column(self, name: str) -> Sequence[Any]:
         """Return a column of ids, which may also be an input."""
         return self._ids(name)
 
@@ -144,10 +147,8 @@ class Roles:
         name = INTERSECTION_SEPARATOR.join(title.strip() for title in titles) if name == "concept" else name
         if len(titles) == 1:
             return self._numbers(titles[0]) if numeric else self._categories(titles[0]), name
-        parts = [self._categories(title) for title in titles]
-        for title, part in zip(titles, parts, strict=True):
-            Column.of(title, part, len(part))  # Reject missing values before they are converted to strings.
-        return join_values(parts), name
+        parts = {title: self._categories(title) for title in titles}
+        return join_values([Column.of(title, parts[title], len(parts[title])).coded for title in titles]), name
 
     def by(self, role: Any) -> dict[str, Any]:
         named = role if isinstance(role, Mapping) else {title: title for title in as_name_list(role or ())}
@@ -238,14 +239,18 @@ class Roles:
 
     def _is_in_index(self, name: str) -> bool:
         table = self.table
-        return isinstance(table, PandasTable) and name not in self.names and name in table.native.index.names
+        return isinstance(table, PandasTable) and name not in self.names and name in table.labels.names
 
     def _cells(self, name: str) -> list[Any]:
         if self._is_in_index(name):
-            return list(self.table.native.index.get_level_values(name).tolist())
+            return list(self.table.labels.get_level_values(name).tolist())
         return list(self.table.cells(name))
 
-    _categories = _ids = _numbers = _spans = _cells
+    def _coded(self, name: str) -> Sequence[Any]:
+        return self._cells(name) if self._is_in_index(name) else self.table.coded(name)
+
+    _categories = _ids = _numbers = _coded
+    _spans = _cells
 
     def _answers(self, titles: list[str]) -> list[Any]:
         """Read each row's answers from one column per answer, or from a single column of lists."""
@@ -330,7 +335,7 @@ class Resolved(NamedTuple):
     concept_columns: list[str]
     merged: dict[str, dict[str, list[str]]]
     notes: Sequence[str] = ()
-    original_values: Mapping[str, Value] = {}  # The concept's value before a column swap, by pair id.
+    original_values: OriginalValues = OriginalValues()
     origin: Origin | None = None
 
 
@@ -348,9 +353,15 @@ def resolve(roles: Roles, input: Any = None, **raw: Any) -> Resolved:
     )
 
 
-def join_values(columns: Sequence[Sequence[Any]]) -> list[str]:
+def join_values(columns: Sequence[Coded]) -> Coded:
     """Join each row's values from several columns into one value, such as `Female & Black`."""
-    return [INTERSECTION_SEPARATOR.join(map(str, values)) for values in zip(*columns, strict=True)]
+    combination = np.zeros(len(columns[0]), dtype=np.intp)
+    for column in columns:
+        combination = codes(combination * len(column.entries) + column.codes)
+    first = first_rows(combination)
+    combinations = zip(*(column.take(first) for column in columns), strict=True)
+    names = [INTERSECTION_SEPARATOR.join(map(str, values)) for values in combinations]
+    return Coded(as_cells(names), narrowed(combination))
 
 
 def as_name_list(names: str | Sequence[str]) -> Sequence[str]:

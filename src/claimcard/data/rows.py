@@ -24,6 +24,7 @@ from claimcard.core.arrays import (
 from claimcard.core.errors import InputError
 from claimcard.data import features
 from claimcard.data.annotations import Marks
+from claimcard.data.coded import Cells
 from claimcard.data.datasets import Concatenation, DatasetInputs, Subset, collate_rows, is_dataset
 from claimcard.data.items import (
     Kind,
@@ -40,7 +41,7 @@ from claimcard.data.items import (
     with_image_paths,
 )
 from claimcard.data.roles import Roles, Selection, Source
-from claimcard.data.tables import ArrayTable, Cells, Table
+from claimcard.data.tables import ArrayTable, Digests, Table, as_digests, keys_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +188,9 @@ class Rows:
 
     def copied(self, rows: Indices) -> "Rows":
         """Select rows and load them, so that the result holds no reference to the remaining rows."""
-        if self.kind == "table" or is_array(self.items):
+        if self.kind == "table":
+            return self._with_items(self.items.take(rows).loaded(), self._take_marks(rows))
+        if is_array(self.items):
             return self.take(rows)
         copies = self.from_items([self.items[row] for row in rows.tolist()])
         return replace(copies, marks=self._take_marks(rows))
@@ -220,10 +223,20 @@ class Rows:
     def digests(self) -> list[bytes]:
         """Return a hash of each row's content."""
         if self.kind == "table":
-            return list(self.items.digests())
+            return self.items.digests().tolist()
         if is_array(self.items):
             return [hashlib.sha256(row).digest() for row in as_bytes(self.items).reshape(len(self), -1)]
         return [hashlib.sha256(content_bytes(self.items[row])).digest() for row in range(len(self))]
+
+    def digest_array(self) -> Digests:
+        """Return `digests` as one array."""
+        return self.items.digests() if self.kind == "table" else as_digests(self.digests())
+
+    def keys(self, rows: Indices | None = None) -> Indices:
+        """Return the start of these rows' digests as integers, which are equal for rows with the same content."""
+        if self.kind == "table":
+            return self.items.keys if rows is None else self.items.keys[rows]
+        return keys_of((self if rows is None else self.take(rows)).digest_array())
 
     def describe(self, row: int) -> str | None:
         """Return a row's cells, text or file name for display, or None if it has none."""

@@ -8,7 +8,7 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -16,13 +16,16 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from claimcard.core.arrays import Indices
-from claimcard.core.constants import check_rows
+from claimcard.core.arrays import Indices, slices
+from claimcard.core.constants import MAX_TABLE_ROWS, check_rows
 from claimcard.core.errors import InputError, first_line, listing, suggestion
+from claimcard.core.stats import distinct, rows_by
+from claimcard.data.coded import Cells, Coded, as_cells
 
 Frame: TypeAlias = Any  # A pandas DataFrame. pandas is imported lazily, because text audits do not need it.
-Cells: TypeAlias = np.ndarray[Any, np.dtype[np.object_]]
+Digests: TypeAlias = np.ndarray[Any, np.dtype[np.void]]  # One SHA-256 digest for each row.
 
+DIGEST = np.dtype("V32")
 MAX_EXACT_FLOAT = 2**53
 MAX_SPARSE_COLUMNS = 100
 
@@ -32,6 +35,7 @@ class Table(ABC):
 
     has_names = True
     missing: Any = np.nan  # The value of an empty cell.
+    _keys: Indices | None = None
 
     def __init__(self, native: Any) -> None:
         self.native = native
@@ -55,6 +59,10 @@ class Table(ABC):
     def cells(self, name: Hashable) -> Cells:
         """Return a column's exact values as Python objects."""
 
+    def coded(self, name: Hashable) -> Coded:
+        """Return a column's exact values in compact form."""
+        return Coded.of(self.cells(name))
+
     @abstractmethod
     def with_values(self, name: Hashable, values: Sequence[Any] | Cells) -> Self:
         """Return a copy with one column's values replaced. Its type is widened only if it cannot hold a value."""
@@ -76,6 +84,31 @@ class Table(ABC):
         """Return one column of `frame`."""
         self.position(name)
         return self.frame[name]
+
+    def columns(self) -> Iterator[tuple[Any, Any]]:
+        """Yield the names and columns of `frame`, one at a time."""
+        return iter(self.frame.items())
+
+    def for_statistics(self) -> "PandasTable":
+        """Return `frame` as a table."""
+        return PandasTable(self.frame)
+
+    @property
+    def labels(self) -> Any:
+        """The pandas index."""
+        return self.to_pandas().index
+
+    def renumbered(self) -> "PandasTable":
+        """Return a pandas table in which every subset of the rows is indexed from 0."""
+        return PandasTable(self.to_pandas(), RESET_INDEX)
+
+    def loaded(self) -> "Table":
+        """Return the table with all its cells in memory."""
+        return self
+
+    def parts(self) -> Iterator[tuple[Indices | slice, "Table"]]:
+        """Yield subsets of the rows that fit in memory, each with its positions. Together they hold every row once."""
+        yield slice(None), self
 
     @cached_property
     def _positions(self) -> Mapping[Hashable, list[int]]:
@@ -107,8 +140,20 @@ class Table(ABC):
         """Split the positions in `rows` into batches that can each be passed to a model in one call."""
         return [np.arange(len(rows))]
 
-    def digests(self) -> list[bytes]:
+    def digests(self) -> Digests:
         """Return a hash of each row's content."""
+        digests = np.empty(len(self), dtype=DIGEST)
+        for positions, part in self.parts():
+            digests[positions] = part._digests()
+        self._keys = keys_of(digests)
+        return digests
+
+    @property
+    def keys(self) -> Indices:
+        """The start of each row's digest, as an integer."""
+        return keys_of(self.digests()) if self._keys is None else self._keys
+
+    def _digests(self) -> Digests:
         import pandas as pd
 
         frame = self.to_pandas()
@@ -117,21 +162,38 @@ class Table(ABC):
         if is_labelled_index(frame.index):
             columns += [pd.Series(frame.index.get_level_values(level)) for level in range(frame.index.nlevels)]
         hashable = pd.DataFrame(dict(enumerate(map(_hashable, columns))))
-        hashes = pd.util.hash_pandas_object(hashable, index=False).to_numpy()
-        return [hashlib.sha256(row_hash.tobytes()).digest() for row_hash in hashes]
+        hashes = pd.util.hash_pandas_object(hashable, index=False).to_numpy().view("V8")
+        digests = np.empty(len(hashes), dtype=DIGEST)
+        for part in slices(len(hashes)):  # Stored fingerprints depend on this second hash.
+            digests[part] = as_digests([hashlib.sha256(row_hash).digest() for row_hash in hashes[part].tolist()])
+        return digests
+
+
+def as_digests(digests: list[bytes]) -> Digests:
+    return np.frombuffer(b"".join(digests), dtype=DIGEST)
+
+
+def keys_of(digests: Digests) -> Indices:
+    """Return the first 8 of each digest's 32 bytes, as an integer."""
+    return digests.view(np.int64)[::4].copy()
+
+
+def is_nested(column: Any) -> bool:
+    """Whether a `Series` has an Arrow type whose cells are lists or dicts."""
+    return bool(getattr(getattr(column.dtype, "pyarrow_dtype", None), "num_fields", 0))
 
 
 def _hashable(column: Any) -> Any:
     """Convert object and nested cells to strings, because pandas cannot hash lists or arrays."""
-    is_nested = getattr(getattr(column.dtype, "pyarrow_dtype", None), "num_fields", 0) > 0
-    if column.dtype != object and not is_nested:
-        return column
-    return column.astype(object).map(lambda cell: repr(cell.tolist() if hasattr(cell, "tolist") else cell))
+    import pandas as pd
 
-
-def as_cells(values: Sequence[Any] | Cells) -> Cells:
-    """Return a one-dimensional object array, even if the values are lists."""
-    return np.fromiter(values, dtype=object, count=len(values))
+    if column.dtype == object or is_nested(column):
+        cells = Coded.of(column.astype(object))
+        cells = cells.mapped(lambda cell: repr(cell.tolist() if hasattr(cell, "tolist") else cell))
+        return pd.Series(cells.entries[cells.codes], dtype=object)
+    if isinstance(column.dtype, pd.StringDtype):  # A category has the hash of its text, which is then computed once.
+        return pd.Series(pd.Categorical.from_codes(*column.factorize()))
+    return column
 
 
 def is_default_index(index: Any) -> bool:
@@ -184,12 +246,34 @@ class PandasTable(Table):
         chosen = self.native.iloc[:, list(positions)]
         return type(self)(chosen if names is None else chosen.set_axis(list(names), axis=1), self.index)
 
+    def column(self, position: int) -> Any:
+        """Return a column as a `Series` with its own dtype."""
+        return self.native.iloc[:, position]
+
+    @property
+    def dtypes(self) -> list[Any]:
+        return self.native.dtypes.tolist()
+
     def cells(self, name: Hashable) -> Cells:
-        return self.native.iloc[:, self.position(name)].astype(object).to_numpy(copy=True)
+        return self.column(self.position(name)).astype(object).to_numpy(copy=True)
+
+    def coded(self, name: Hashable) -> Coded:
+        return Coded.of(self.column(self.position(name)))
 
     def with_values(self, name: Hashable, values: Sequence[Any] | Cells) -> Self:
+        import pandas as pd
+
         position = self.position(name)
-        return self.with_array(position, pandas_column(as_cells(values), self.native.iloc[:, position].dtype))
+        cells = values if isinstance(values, Coded) else Coded.listed(as_cells(values))
+        codes, used = pd.factorize(cells.codes)  # New categories are added in their order of appearance.
+        column = pandas_column(as_cells(cells.entries.take(used).tolist()), self.dtypes[position])
+        return self.with_array(position, column.take(codes))
+
+    def with_first_column(self, name: Hashable, values: Any) -> Self:
+        """Return a copy with an array inserted before the other columns."""
+        changed = self.native.copy(deep=False)
+        changed.insert(0, name, values)
+        return type(self)(changed, self.index)
 
     def with_array(self, position: int, column: Any) -> Self:
         """Return a copy with the column at `position` replaced by this `Series`, keeping the dtype of the `Series`."""
@@ -217,14 +301,15 @@ class PandasTable(Table):
 
         Model code may align on the index, which requires unique labels.
         """
-        import pandas as pd
-
-        labels = self.native.index[rows]
-        if not self.index.is_unique or labels.is_unique:
+        if not self.index.is_unique:
             return super().batches(rows)
-        codes = pd.Series(labels.factorize()[0])
-        occurrence = codes.groupby(codes).cumcount().to_numpy()
-        return [np.flatnonzero(occurrence == repeat) for repeat in range(occurrence.max() + 1)]
+        label = rows if self.index.restarts else self.labels[rows].factorize(use_na_sentinel=False)[0]
+        if len(distinct(label)) == len(rows):
+            return super().batches(rows)
+        order = np.argsort(label, kind="stable")
+        occurrence = np.empty_like(order)
+        occurrence[order] = np.arange(len(rows)) - label[order].searchsorted(label[order])
+        return list(rows_by(occurrence).values())
 
 
 def pandas_column(cells: Cells, dtype: Any) -> Any:
@@ -339,7 +424,9 @@ def arrow_to_pandas(table: Any) -> Frame:
     for position, name in enumerate(frame.columns):
         field = table.schema.get_field_index(str(name))
         if field >= 0 and frame.dtypes.iloc[position].kind == "f" and pa.types.is_integer(table.field(field).type):
-            exact = pandas_column(as_cells(table.column(field).to_pylist()), np.dtype(np.int64))
+            exact = frame.iloc[:, position].astype(float)
+            if (exact.abs() >= MAX_EXACT_FLOAT).any() or exact.notna().all():
+                exact = pandas_column(as_cells(table.column(field).to_pylist()), np.dtype(np.int64))
             frame.isetitem(position, pd.Series(exact.array, index=frame.index))
     return frame
 
@@ -539,11 +626,11 @@ class SparseTable(Table):
         densest = np.sort(np.argsort(-counts, kind="stable")[:MAX_SPARSE_COLUMNS])
         return pd.DataFrame(self._by_row[:, densest].toarray(), columns=densest.tolist())
 
-    def digests(self) -> list[bytes]:
+    def _digests(self) -> Digests:
         matrix = self._by_row.sorted_indices()
         cuts = matrix.indptr[1:-1]
         rows = zip(np.split(matrix.indices.astype(np.int64), cuts), np.split(matrix.data, cuts), strict=True)
-        return [hashlib.sha256(columns.tobytes() + values.tobytes()).digest() for columns, values in rows]
+        return as_digests([hashlib.sha256(columns.tobytes() + values.tobytes()).digest() for columns, values in rows])
 
 
 def is_frame(value: Any) -> bool:
@@ -556,7 +643,7 @@ def table_of(value: Any) -> Table | None:
         return value
     table = _wrap_container(value)
     if table is not None:
-        check_rows(len(table), "the inputs")
+        check_rows(len(table), "the inputs", MAX_TABLE_ROWS)
         if not len(table):
             raise InputError("There are no inputs. Pass at least one example.")
     return table

@@ -47,17 +47,18 @@ def column_traits(examples: "Examples", rows: Indices, members: Flags) -> list[T
             max(_thresholds(name, values, members), key=_gap) for name, values in zip(names, table.T, strict=True)
         ]
     if examples.inputs.kind == "table":
-        frame = examples.inputs.items.frame.take(rows).rename(columns=examples.inputs.items.title)
-        for _, column in frame.items():
-            traits += sorted(_conditions(column, members), key=_gap)[-1:]
+        for name, column in examples.inputs.items.columns():
+            titled = column.take(rows).rename(examples.inputs.items.title(name))
+            traits += sorted(_conditions(titled, members), key=_gap)[-1:]
     # Remove duplicates, since a `by` column may also be an input.
     return _top_traits(list({trait.condition: trait for trait in traits}.values()))
 
 
 def _conditions(column: Any, members: Flags) -> Iterator[Trait]:
     """Yield the candidate conditions on one column: its categories, missing values and best thresholds."""
-    for condition, mask in features.indicators(column).items():
-        yield _trait(condition, mask, members)
+    conditions, code = features.indicators(column)
+    for condition, number in conditions.items():
+        yield _trait(condition, code == number, members)
     values = features.numeric_values(column) if features.holds_numbers(column) else None
     if values is not None and np.isfinite(values[members]).any():
         yield from _thresholds(str(column.name), values, members)

@@ -21,13 +21,13 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist, pdist
 from scipy.special import betaln
 
-from claimcard.core.arrays import Floats, Indices, to_floats
+from claimcard.core.arrays import Floats, Indices, Narrow, narrowed, slices, to_floats
 from claimcard.core.constants import MIN_INDEPENDENT_UNITS
-from claimcard.core.stats import codes, distinct_within
-from claimcard.data.features import numeric_values
+from claimcard.core.stats import codes, distinct, distinct_within, first_rows
+from claimcard.data.features import as_texts, numeric_values
 from claimcard.data.images import open_image
 from claimcard.data.rows import Rows
-from claimcard.data.tables import ArrayTable, Frame, PandasTable, SparseTable, is_labelled_index
+from claimcard.data.tables import ArrayTable, SparseTable, Table, is_labelled_index
 
 MAX_SAMPLE = 2000
 SKETCH_SIZE = 48
@@ -54,7 +54,7 @@ def near_duplicates(inputs: Rows, rows: Indices, scores: Floats) -> Indices:
     for members in clusters:
         cluster[sample[members]] = sample[members[0]]
 
-    unsampled = np.setdiff1d(np.arange(len(rows)), sample)
+    unsampled = np.delete(np.arange(len(rows)), sample)
     if clusters and len(unsampled):
         centres = np.array([vectors[members].mean(0) for members in clusters])
         radius = 2 * np.array(
@@ -128,7 +128,7 @@ def _embedding(inputs: Rows, rows: Indices) -> Callable[[Indices], Floats] | Non
         return lambda positions: np.nan_to_num((matrix[positions] @ projection).toarray())
     is_narrow = inputs.kind == "tensor" and math.prod(inputs.items[0].shape) <= SKETCH_SIZE
     if (inputs.kind == "table" or is_narrow) and (table := inputs.take(rows).as_table()) is not None:
-        return _embed_table(table.frame).__getitem__
+        return _embed_table(table)
     if not (inputs.is_text or inputs.kind in ("image", "tensor")):
         return None
 
@@ -142,24 +142,34 @@ def _embedding(inputs: Rows, rows: Indices) -> Callable[[Indices], Floats] | Non
     return lambda positions: np.array([vector(row) for row in rows[positions].tolist()])
 
 
-def _embed_table(frame: Frame) -> Floats:
+def _embed_table(table: Table) -> Callable[[Indices], Floats]:
     """Embed a table: standardise numeric columns, and map each category to a random vector of similar scale."""
     rng = np.random.default_rng(0)
     numbers = []
-    categories = np.zeros((len(frame), SKETCH_SIZE), dtype=np.float32)
-    for _, column in frame.items():
+    categories: list[tuple[Any, Narrow]] = []
+    for _, column in table.columns():
         values = numeric_values(column)
+        if values is None:
+            code = as_texts(column, lambda cells: cells.astype(str))[0] + 1
+        else:
+            code = narrowed(codes(1 * column.isna().to_numpy()) + 1)
         if values is None or np.isnan(values).any():
-            code = (column.astype(str) if values is None else column.isna()).factorize(sort=True)[0] + 1
-            categories += rng.standard_normal((code.max() + 1, SKETCH_SIZE), dtype=np.float32)[code] / SKETCH_SIZE**0.5
+            vectors = rng.standard_normal((int(code.max()) + 1, SKETCH_SIZE), dtype=np.float32) / SKETCH_SIZE**0.5
+            categories.append((vectors, code))
         if values is not None and not np.isnan(values).all():
-            numbers.append(np.nan_to_num(values - np.nanmean(values)) / (np.nanstd(values) or 1))
-    standardised = np.array(numbers, dtype=np.float32).reshape(-1, len(frame)).T
-    if len(numbers) > SKETCH_SIZE:
-        standardised = (
-            standardised @ rng.standard_normal((len(numbers), SKETCH_SIZE), dtype=np.float32) / SKETCH_SIZE**0.5
-        )
-    return np.hstack([standardised, categories[:, np.ptp(categories, axis=0) > 0]]).astype(float)
+            numbers.append((np.nan_to_num(values - np.nanmean(values)) / (np.nanstd(values) or 1)).astype(np.float32))
+    is_wide = len(numbers) > SKETCH_SIZE
+    projection = rng.standard_normal((len(numbers), SKETCH_SIZE), dtype=np.float32) if is_wide else None
+    have_varying_categories = any(np.ptp(code) for _, code in categories)
+
+    def embed(rows: Indices) -> Floats:
+        standardised = np.array([values[rows] for values in numbers], dtype=np.float32).reshape(-1, len(rows)).T
+        parts = [standardised if projection is None else standardised @ projection / SKETCH_SIZE**0.5]
+        if have_varying_categories:
+            parts.append(sum(vectors[code[rows]] for vectors, code in categories))
+        return np.hstack(parts).astype(float)
+
+    return embed
 
 
 def _count_sketch(values: Any) -> Floats:
@@ -192,26 +202,35 @@ def independent_units(inputs: Rows, pair: Indices, group: Indices, scores: Float
         pair, group: Each row's pair and group. An unpaired row counts as its own pair.
         scores: The model's outputs, which reveal what the model ignores, such as an id column.
     """
-    _, first_member, pair = np.unique(pair, return_index=True, return_inverse=True)
+    pair = narrowed(codes(pair))
+    first_member = first_rows(pair)
     inputs = _drop_ids(inputs, first_member, scores)
-    content = _content_codes(_precise_columns(inputs, scores) or inputs)
+    rows, copies = _distinct_pairs(_content_codes(_duplicate_keys(inputs, scores)), pair, first_member)
+    cluster = near_duplicates(inputs, rows, scores[rows])[copies]
 
-    # Pairs that share a member are duplicates, unless most pairs share that member as a reference, such as a blank.
-    count = len(first_member)
-    is_reference = distinct_within(content, pair) > count / 2
-    only_references = np.bincount(pair, ~is_reference[content]) == 0
-    linking = ~is_reference[content] | only_references[pair]
-    copies = _components(pair[linking], content[linking], count)
-
-    _, distinct, copies = np.unique(copies, return_index=True, return_inverse=True)
-    # Sort by content, so that the result does not depend on row order or ids.
-    order = np.argsort(content[first_member[distinct]], kind="stable")
-    rows = first_member[distinct][order]
-    cluster = near_duplicates(inputs, rows, scores[rows])[order.argsort()][copies]
-
-    first_group = np.full(cluster.max() + 1, group.max())
+    first_group = np.full(cluster.max() + 1, group.max(), dtype=group.dtype)
     np.minimum.at(first_group, cluster, group[first_member])
     return codes(first_group[cluster])[pair]
+
+
+def _distinct_pairs(content: Narrow, pair: Narrow, first_member: Indices) -> tuple[Indices, Narrow]:
+    """Return one row for each set of duplicate pairs, and each pair's set.
+
+    The sets are sorted by content, so that the result does not depend on row order or ids.
+    """
+    # Pairs that share a member are duplicates, unless most pairs share that member as a reference, such as a blank.
+    count = len(first_member)
+    is_reference = (distinct_within(content, pair) > count / 2)[content]
+    only_references = np.ones(count, dtype=bool)
+    only_references[pair[~is_reference]] = False
+    linking = ~is_reference | only_references[pair]
+    copies = _components(pair[linking], content[linking], count)
+
+    rows = first_member[first_rows(copies)]
+    order = np.argsort(content[rows], kind="stable")
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(order))
+    return rows[order], narrowed(rank)[copies]
 
 
 def resampled_groups(units: Indices, user_groups: Indices, rows: Indices, contrast: Indices) -> Indices:
@@ -223,43 +242,75 @@ def resampled_groups(units: Indices, user_groups: Indices, rows: Indices, contra
     return units if are_enough else user_groups
 
 
-def _content_codes(inputs: Rows) -> Indices:
-    return codes(np.frombuffer(b"".join(inputs.digests()), dtype=np.intp)[::4])  # 8 of each digest's 32 bytes.
+def _content_codes(keys: Indices) -> Narrow:
+    """Encode the keys like `codes`, in half the memory."""
+    order = keys.argsort()
+    is_new = np.append(False, np.diff(keys[order]) != 0)
+    content = np.empty(len(keys), dtype=np.int32)
+    content[order] = is_new.cumsum(dtype=np.int32)
+    return content
 
 
-def _components(pair: Indices, content: Indices, pairs: int) -> Indices:
-    size = pairs + content.max(initial=0) + 1
-    links = sparse.coo_array((np.ones(len(pair)), (pair, pairs + content)), shape=(size, size))
-    return connected_components(links, directed=False)[1][:pairs]
+def _components(pair: Narrow, content: Narrow, pairs: int) -> Indices:
+    """Number the sets of pairs that are connected by shared content, in the order of each set's first pair."""
+    holder = np.zeros(int(content.max(initial=0)) + 1, dtype=pair.dtype)
+    holder[content] = pair  # Any one of the pairs that have this content.
+    is_link = holder[content] != pair
+    links = sparse.coo_array((np.ones(is_link.sum()), (pair[is_link], holder[content[is_link]])), shape=(pairs, pairs))
+    return connected_components(links, directed=False)[1]
 
 
 def _drop_ids(inputs: Rows, first_member: Indices, scores: Floats) -> Rows:
     """Drop a table's index and id columns, if rows that differ only in those get the same output."""
     if inputs.kind != "table" or not inputs.items.has_names:
         return inputs
-    frame = inputs.items.frame.reset_index(drop=True)
-    ids = [name for name, column in frame.items() if column.dtype.kind in "iuOM" and _is_unique(column, first_member)]
-    has_labels = is_labelled_index(inputs.items.to_pandas().index)
-    if len(ids) == frame.shape[1] or not (ids or has_labels):
+    table = inputs.items.for_statistics()
+    ids = [name for name, column in table.columns() if column.dtype.kind in "iuOM" and _is_unique(column, first_member)]
+    if len(ids) == len(table.names) or not (ids or is_labelled_index(inputs.items.labels)):
         return inputs
-    rest = Rows.of_table(PandasTable(frame.drop(columns=ids)))
-    _, first, content = np.unique(_content_codes(rest), return_index=True, return_inverse=True)
-    is_ignored = np.allclose(scores, scores[first][content], rtol=1e-5, atol=1e-5 * scores.std())
+    rest = Rows.of_table(table.without(ids))
+    content = _content_codes(rest.keys())
+    first, tolerance = first_rows(content), 1e-5 * scores.std()
+    is_ignored = all(
+        np.allclose(scores[part], scores[first[content[part]]], rtol=1e-5, atol=tolerance) for part in slices(len(rest))
+    )
     # If few distinct rows remain, the column is an ignored feature and not an id, so the rows are separate cases.
-    return rest if is_ignored and len(np.unique(content[first_member])) >= MIN_INDEPENDENT_UNITS else inputs
+    return rest if is_ignored and len(distinct(content[first_member])) >= MIN_INDEPENDENT_UNITS else inputs
 
 
-def _precise_columns(inputs: Rows, scores: Floats) -> Rows | None:
-    """Return a table's high-precision float columns plus the outputs, or None. Rows equal in all are duplicates."""
+def _duplicate_keys(inputs: Rows, scores: Floats) -> Indices:
+    """Return keys that are equal for duplicates. In a table, equal high-precision floats and outputs are enough."""
     if inputs.kind != "table" or not inputs.items.has_names:
-        return None
-    floats = inputs.items.frame.select_dtypes("floating")
-    precise = floats.loc[:, ((floats - floats.round(3)).abs() > 1e-6 * floats.abs()).mean() > 0.5]
-    if not any(column.nunique() >= MIN_INDEPENDENT_UNITS for _, column in precise.items()):
-        return None
-    keys = np.column_stack([precise.to_numpy(float, na_value=np.nan), scores.astype(np.float32)])
-    return Rows.of_table(ArrayTable(keys))
+        return inputs.keys()
+    table = inputs.items.for_statistics()
+    varies = {name: _has_many_values(column) for name, column in table.columns() if _is_precise(column)}
+    if not any(varies.values()):
+        return inputs.keys()
+    keys = np.empty(len(table), dtype=np.intp)
+    for rows, part in table.only(list(varies)).parts():
+        floats = part.frame.to_numpy(float, na_value=np.nan)
+        keys[rows] = ArrayTable(np.column_stack([floats, scores[rows].astype(np.float32)])).keys
+    return keys
+
+
+def _is_precise(column: Any) -> bool:
+    """Whether a column holds floats, most of which have more than three decimals."""
+    if column.dtype.kind != "f":
+        return False
+    is_precise = (column - column.round(3)).abs() > 1e-6 * column.abs()
+    return bool(is_precise.sum() > is_precise.count() / 2)
+
+
+def _has_many_values(column: Any) -> bool:
+    return any(cells.nunique() >= MIN_INDEPENDENT_UNITS for cells in (column.head(MAX_SAMPLE), column))
 
 
 def _is_unique(column: Any, rows: Indices) -> bool:
-    return bool(column.iloc[rows].map(str).is_unique if column.dtype.kind == "O" else column.iloc[rows].is_unique)
+    """Whether no cell repeats in these rows. Most columns already repeat in the first few."""
+
+    def is_unique(cells: Any) -> bool:
+        if cells.dtype.kind != "O":
+            return bool(cells.is_unique)
+        return len(distinct(as_texts(cells, lambda entries: entries.map(str))[0])) == len(cells)
+
+    return is_unique(column.iloc[rows[:MAX_SAMPLE]]) and is_unique(column.iloc[rows])

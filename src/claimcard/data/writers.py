@@ -6,16 +6,19 @@ import io
 import json
 import re
 from collections.abc import Collection, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.data import file_table
+from claimcard.data.coded import Coded
 from claimcard.data.column_types import column_names, typed_columns
 from claimcard.data.readers.dispatch import TEXT_READERS
-from claimcard.data.tables import Frame, is_default_index, is_labelled_index
+from claimcard.data.tables import Frame, PandasTable, is_default_index, is_labelled_index
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (".jsonl", ".parquet", *SEPARATORS)
@@ -45,13 +48,13 @@ def table_files(
     whose type remains unspecified. The index is stored unless it is the default row numbering.
     """
     files: dict[str, bytes] = {}
-    frame = frame.copy()
+    frame = frame.copy(deep=False)
     for title, column in frame.items():
         if column.dtype == object and isinstance(column.iloc[0], Image.Image):
             frame[title] = [_add_image(image, f"{Path(name).stem}-images", files) for image in column]
     suffix = Path(name).suffix.lower()
     if suffix == ".parquet":
-        return files | {name: _to_parquet(frame, untyped)}
+        return files | {name: to_parquet(PandasTable(frame), untyped)}
     text = _to_delimited(frame, SEPARATORS[suffix]) if suffix in SEPARATORS else _to_json_lines(frame, typed, untyped)
     if typed:
         _check_round_trip(name, text, frame, typed)
@@ -73,16 +76,27 @@ def _add_image(image: Image.Image, folder: str, files: dict[str, bytes]) -> str:
     return path
 
 
-def _to_parquet(frame: Frame, untyped: Collection[Any]) -> bytes:
+def to_parquet(table: PandasTable, untyped: Collection[Any]) -> bytes:
+    """Serialise a table one part at a time. Its parts must be in the order of its rows."""
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.Table.from_pandas(frame)
+        frames = (part.native for _, part in table.parts())
+        first = pyarrow.Table.from_pandas(next(frames))
+        schema = first.schema
+        for position, dtype in enumerate(table.dtypes if len(first) < len(table) else ()):
+            if dtype == np.dtype(object):  # The first rows may not show the type.
+                kind = pyarrow.infer_type(table.column(position), from_pandas=True)
+                schema = schema.set(position, schema.field(position).with_type(kind))
         if untyped:
             record = json.dumps({"format": file_table.FORMAT, "untyped": list(untyped)})
-            table = table.replace_schema_metadata(table.schema.metadata | {file_table.TYPES_KEY: record})
-        pyarrow.parquet.write_table(table, content := io.BytesIO())
+            schema = schema.with_metadata(schema.metadata | {file_table.TYPES_KEY: record})
+        stores_index = len(schema) > len(table.names)
+        with pyarrow.parquet.ParquetWriter(content := io.BytesIO(), schema) as writer:
+            writer.write_table(first if first.schema.equals(schema) else first.cast(schema))
+            for frame in frames:
+                writer.write_table(pyarrow.Table.from_pandas(frame.rename(columns=str), schema, stores_index))
         return content.getvalue()
     except (pyarrow.ArrowException, ValueError) as error:
         raise LossyFormatError(
@@ -91,13 +105,17 @@ def _to_parquet(frame: Frame, untyped: Collection[Any]) -> bytes:
 
 
 def _to_delimited(frame: Frame, separator: str) -> str:
-    columns = [["" if cell is None else str(cell) for cell in file_table.json_values(frame[name])] for name in frame]
+    columns = [Coded.of(file_table.json_values(frame[name])).mapped(_as_text) for name in frame]
     header = list(map(str, frame.columns))
-    if formula := next((cell for column in (header, *columns) for cell in column if _FORMULA.match(cell)), None):
+    if formula := next(filter(_FORMULA.match, chain(header, *(column.entries for column in columns))), None):
         raise InputError(f"A spreadsheet would run {formula[:40]!r} as a formula. Write a .jsonl file instead.")
     text = io.StringIO()
-    csv.writer(text, delimiter=separator).writerows([header, *zip(*columns, strict=True)])
+    csv.writer(text, delimiter=separator).writerows(chain([header], zip(*columns, strict=True)))
     return text.getvalue()
+
+
+def _as_text(cell: Any) -> str:
+    return "" if cell is None else str(cell)
 
 
 def _to_json_lines(frame: Frame, typed: Collection[Any], untyped: Collection[Any]) -> str:
@@ -108,13 +126,11 @@ def _to_json_lines(frame: Frame, typed: Collection[Any], untyped: Collection[Any
     frame = frame.rename(columns=str)
     record = file_table.type_record(frame[[*map(str, typed), *index]], index, list(untyped) if typed else [])
     columns = [file_table.json_values(column) for _, column in frame.items()]
-    lines = []
-    for number, cells in enumerate(zip(*columns, strict=True)):
-        row = dict(zip(frame.columns, cells, strict=True)) | (
-            {file_table.TYPES_KEY: record} if record and not number else {}
-        )
-        lines.append(json.dumps(row, ensure_ascii=False, default=str) + "\n")
-    return "".join(lines)
+    names = list(frame.columns)
+    rows = (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
+    first = [row | {file_table.TYPES_KEY: record} for row in islice(rows, 1 if record else 0)]
+    encoder = json.JSONEncoder(ensure_ascii=False, default=str)
+    return "".join(encoder.encode(row) + "\n" for row in chain(first, rows))
 
 
 def _check_round_trip(name: str, text: str, frame: Frame, typed: Collection[Any]) -> None:
@@ -137,5 +153,7 @@ def _is_preserved(written: Any, read: Any, check_dtype: bool) -> bool:
     written, read = written.reset_index(drop=True), read.reset_index(drop=True)
     if check_dtype:
         return bool(written.dtype == read.dtype and written.equals(read))
-    has_dates = written.dtype.kind in "mM" or any(hasattr(cell, "isoformat") for cell in written.dropna())
+    has_dates = written.dtype.kind in "mM" or any(
+        hasattr(kind, "isoformat") for kind in set(map(type, Coded.of(written.dropna()).entries))
+    )
     return not has_dates and file_table.json_values(written) == file_table.json_values(read)

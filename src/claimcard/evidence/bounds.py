@@ -15,7 +15,7 @@ import numpy as np
 from scipy import optimize, special
 
 from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.stats import Jackknife, blocks_of, codes, jackknife_variance, ratio
+from claimcard.core.stats import Jackknife, blocks_of, codes, distinct, jackknife_variance, ratio
 
 ALPHA = 0.025  # On each side of a 95% interval.
 ONE_SIDED_ALPHA = 0.05
@@ -126,7 +126,7 @@ def estimate_mean(values: Floats, group: Indices, tests: float = 1, min_half_wid
 
 def estimate_rate_change(changes: Floats, group: Indices, tests: float = 1) -> Bounded:
     """Estimate the mean paired change of a binary outcome. The interval has a nonzero width even if nothing changed."""
-    zero_count_bound = 1 - (ALPHA / tests) ** (1 / len(np.unique(group)))
+    zero_count_bound = 1 - (ALPHA / tests) ** (1 / len(distinct(group)))
     value, low, high = estimate_mean(changes, group, tests, min_half_width=zero_count_bound)
     return Bounded(value, max(low, -1.0), min(high, 1.0))
 

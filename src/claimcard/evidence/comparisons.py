@@ -4,13 +4,14 @@ With pairs, a swap gives a row its partner's input or activations (an interchang
 shifts the row's activations towards the mean of another value. `Swaps` represents both, so they share the statistics.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.record import Value
-from claimcard.core.stats import codes
+from claimcard.core.stats import codes, distinct, rows_by
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +43,12 @@ class Swaps:
     @property
     def units(self) -> int:
         """The number of pairs or, without pairs, of rows."""
-        return len(np.unique(self.unit))
+        return len(distinct(self.unit))
 
-    def take(self, items: Indices | Flags) -> "Swaps":
+    def take(self, items: Indices | Flags | slice) -> "Swaps":
         """Select swaps by index or by mask."""
+        if isinstance(items, np.ndarray) and items.dtype == bool and items.all():
+            return self
         return replace(
             self,
             rows=self.rows[items],
@@ -54,6 +57,11 @@ class Swaps:
             forward=self.forward[items],
             unit=self.unit[items],
         )
+
+    def pairs(self) -> "Swaps":
+        """Return the forward swaps. If the directions alternate, the result shares this one's memory."""
+        alternates = self.forward[::2].all() and not self.forward[1::2].any()
+        return self.take(slice(None, None, 2) if alternates else self.forward)
 
     def joined(self, other: "Swaps") -> "Swaps":
         return replace(
@@ -73,15 +81,21 @@ class Swaps:
 
     def by_contrast(self) -> dict[int, Indices]:
         """Return the indices of the swaps in each non-empty contrast."""
-        order = np.argsort(self.contrast, kind="stable")
-        present, starts = np.unique(self.contrast[order], return_index=True)
-        return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
+        return rows_by(self.contrast)
+
+    def contrasts(self) -> Iterator[tuple[int, "Swaps"]]:
+        """Yield each non-empty contrast with its swaps."""
+        if len(self) and not np.ptp(self.contrast):
+            return iter([(int(self.contrast[0]), self)])
+        return ((contrast, self.take(items)) for contrast, items in self.by_contrast().items())
 
     def without(self, left_out: Flags) -> "Swaps":
         """Drop the marked swaps, and any contrast that becomes empty."""
         remaining = self.take(~left_out)
-        present, contrast = np.unique(remaining.contrast, return_inverse=True)
-        return replace(remaining, contrast=contrast, names=[self.names[index] for index in present])
+        present = distinct(remaining.contrast)
+        if len(present) == len(self.names):
+            return remaining
+        return replace(remaining, contrast=codes(remaining.contrast), names=[self.names[index] for index in present])
 
     def sample(self, units: int, rng: np.random.Generator, among: Flags | None = None) -> Indices:
         """Draw at most `units` units from the swaps that `among` marks, and return the indices of their swaps."""
@@ -113,29 +127,34 @@ def _ranks_within(sets: Indices, keys: Floats) -> Indices:
 
 def paired_swaps(pair: Indices, concept: Indices, values: list[Value], numeric: bool) -> Swaps:
     """Return both swaps between every two members of a pair. A numeric concept has one contrast, lower to higher."""
-    order = np.lexsort((concept, pair))
-    # In sorted order, each member is matched with every later member of its pair.
-    positions = np.arange(len(order))
-    later = np.searchsorted(pair[order], pair[order], side="right") - positions - 1
-    firsts = np.repeat(positions, later)
-    steps = 1 + np.arange(len(firsts)) - np.repeat(np.cumsum(later) - later, later)
-    ends = order[np.stack([firsts, firsts + steps], axis=1)]  # [matches, 2], with the lower concept value first
-
+    ends = _matches(pair, concept)
     names: list[tuple[Value, Value]] = [("lower", "higher")]
     contrast = np.zeros(len(ends), dtype=np.intp)
     if not numeric:
-        present, contrast = np.unique(concept[ends] @ [len(values), 1], return_inverse=True)
-        names = [(values[code // len(values)], values[code % len(values)]) for code in present]
+        both_values = concept[ends[:, 0]] * np.intp(len(values)) + concept[ends[:, 1]]
+        contrast = codes(both_values)
+        names = [(values[code // len(values)], values[code % len(values)]) for code in distinct(both_values)]
 
     # The two directions of a match are adjacent, with the forward one first.
     return Swaps(
         rows=ends.ravel(),
         towards=ends[:, ::-1].ravel(),
-        contrast=np.repeat(contrast, 2),
+        contrast=np.repeat(contrast.astype(np.int32), 2),
         forward=np.tile([True, False], len(ends)),
-        unit=np.repeat(np.arange(len(ends)), 2),
+        unit=np.repeat(np.arange(len(ends), dtype=np.int32), 2),
         names=names,
     )
+
+
+def _matches(pair: Indices, concept: Indices) -> Indices:
+    """Return every two members of each pair, `[matches, 2]`, with the lower concept value first."""
+    order = np.argsort(pair * (np.intp(concept.max(initial=0)) + 1) + concept, kind="stable")
+    # In sorted order, each member is matched with every later member of its pair.
+    positions = np.arange(len(order))
+    later = np.searchsorted(pair[order], pair[order], side="right") - positions - 1
+    firsts = np.repeat(positions, later)
+    steps = 1 + np.arange(len(firsts)) - np.repeat(np.cumsum(later) - later, later)
+    return order[np.stack([firsts, firsts + steps], axis=1)]
 
 
 def unpaired_swaps(concept: Indices, values: list[Value]) -> Swaps:

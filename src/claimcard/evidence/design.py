@@ -15,7 +15,8 @@ from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.errors import InputError, TooFewExamplesError
 from claimcard.core.record import Value
-from claimcard.core.stats import distinct_within
+from claimcard.core.stats import codes, distinct, distinct_within
+from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.data.ordering import Ordered, canonical_order, repeat_for_sampling
 from claimcard.data.rows import Rows
@@ -35,14 +36,23 @@ FLOAT32_CHECK_PAIRS = 32
 
 def targets_of(examples: Examples) -> Targets:
     """Return the concept as a probe target, with the labels and groups."""
-    label = examples.label.codes if examples.label else None
-    if examples.pair and label is not None:
-        # Pairs need no label, so ignore one that varies within a pair or has too many distinct values.
-        varies_within_pairs = distinct_within(examples.pair.codes, label).max() > 1
-        if varies_within_pairs or label.max() >= MAX_DISTINCT_VALUES:
-            label = None
+    label = stratifying_label(examples)
+    return Targets.of(examples.concept, label.codes if label else None, groups_of(examples), examples.numeric)
+
+
+def stratifying_label(examples: Examples) -> Column | None:
+    """Return the label. Pairs need none, so ignore one that varies within a pair or has too many distinct values."""
+    label, pair = examples.label, examples.pair
+    if not (label and pair):
+        return label
+    has_too_many = label.narrow_codes.max() >= MAX_DISTINCT_VALUES
+    return None if has_too_many or distinct_within(pair.narrow_codes, label.narrow_codes).max() > 1 else label
+
+
+def groups_of(examples: Examples) -> Indices:
+    """Return each row's group as the user gave it: its group, or else its pair, or else the row itself."""
     group = examples.group or examples.pair
-    return Targets.of(examples.concept, label, group.codes if group else None, examples.numeric)
+    return group.codes if group else np.arange(len(examples))
 
 
 def compared_values(examples: Examples, targets: Targets) -> tuple[Indices, list[Value]]:
@@ -55,7 +65,8 @@ def compared_values(examples: Examples, targets: Targets) -> tuple[Indices, list
 def swaps_of(examples: Examples) -> Swaps:
     """Return the swaps to test, or raise an error if there are too few examples for an interval."""
     if examples.pair:
-        swaps = paired_swaps(examples.pair.codes, examples.concept.codes, examples.concept.values, examples.numeric)
+        column = examples.concept
+        swaps = paired_swaps(examples.pair.narrow_codes, column.narrow_codes, column.values, examples.numeric)
         check_enough_pairs(examples, swaps)
         return swaps
     targets = targets_of(examples)
@@ -71,7 +82,7 @@ def check_enough_pairs(examples: Examples, swaps: Swaps) -> None:
             f"Too few examples: {swaps.units} pair(s) whose members differ. An audit needs at least "
             f"{MIN_PAIRS}, and over 100 to clear a model. Add pairs."
         )
-    group = (examples.group or examples.pair).codes
+    group = (examples.group or examples.pair).narrow_codes
     groups_in_contrast = distinct_within(swaps.contrast, group[swaps.rows])
     if groups_in_contrast.min() < 2:
         first, second = swaps.names[groups_in_contrast.argmin()]
@@ -106,7 +117,7 @@ def identical_swaps(encoded: ReceivedInputs, examples: Examples, swaps: Swaps) -
     Such pairs carry no information about the concept, but look like a null result. If they are the majority, raise an
     error.
     """
-    forward = swaps.take(np.flatnonzero(swaps.forward))
+    forward = swaps.pairs()
     same = _same_model_input(encoded, forward.rows, forward.towards)
     if same.mean() > 0.5:
         row = forward.rows[same][0]
@@ -136,8 +147,8 @@ def _same_model_input(encoded: ReceivedInputs, rows: Indices, partners: Indices)
     same = encoded.shapes[rows] == encoded.shapes[partners]
     if tokens := encoded.tokens:
         same &= [tokens[row].ids == tokens[partner].ids for row, partner in zip(rows, partners, strict=True)]
-    members, positions = np.unique([rows[same], partners[same]], return_inverse=True)
-    first, second = np.array(encoded.digests(members))[positions.reshape(2, -1)]
+    compared = np.stack([rows[same], partners[same]])
+    first, second = np.asarray(encoded.digests(distinct(compared)))[codes(compared)]
     same[same] = first == second
     return same
 
@@ -185,14 +196,15 @@ def connect_without_sites(
         workers: The workers that share the first pass.
     """
     data, swaps = ordered_examples(subject, examples, seed)
-    inputs, pair = inputs_and_placebos(data.examples)
     if subject.is_predictor:
+        inputs = inputs_and_placebos(data.examples)[0]
         recorded = data.examples.recorded
         runner = PredictorRunner(subject.interface, inputs, subject.output, workers, recorded, keeps_all_outcomes=False)
         # Compare pair members on the user's whole rows, even if the model accepts none of the changed columns.
         whole_rows = data.examples.whole_rows or inputs
         yield runner, Setup(PredictorFacts(subject, runner, whole_rows), data, swaps)
         return
+    inputs, pair = inputs_and_placebos(data.examples)
     with optional.network_backend().connected(subject, inputs, pair, data.fingerprint, workers) as (network, facts):
         yield network, Setup(facts, data, swaps)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.constants import MAX_DISTINCT_VALUES
-from claimcard.core.stats import codes
+from claimcard.core.stats import codes, distinct, rows_by
 from claimcard.data.columns import Column, fold
 from claimcard.evidence.bounds import ALPHA, estimate_mean, net_lower_bound, sign_test, unit_shares
 from claimcard.evidence.comparisons import Swaps
@@ -34,7 +34,7 @@ def true_classes(outputs: Outputs, label: Column | None) -> Indices | None:
     label_names = [fold(f"{value:g}" if isinstance(value, float) else str(value)) for value in label.values]
     for classes in (by_name, by_number, *(BINARY_LABELS if count == 2 else ())):
         if set(label_names) <= classes.keys():
-            return np.array([classes[name] for name in label_names])[label.codes]
+            return np.array([classes[name] for name in label_names])[label.narrow_codes]
     return None
 
 
@@ -96,10 +96,10 @@ def find_errors(baseline: Baseline, label: Column | None) -> RowErrors | None:
         if not 1 < len(label.values) <= max(MAX_DISTINCT_VALUES, len(outputs.names)):
             return None
         classes = np.empty_like(answers)
-        for code in np.unique(label.codes):  # A sample of the rows may lack some of the labels.
-            classes[label.codes == code] = np.bincount(answers[label.codes == code]).argmax()
+        for rows in rows_by(label.narrow_codes).values():
+            classes[rows] = np.bincount(answers[rows]).argmax()
     elif len(outputs.tested) == 1:
-        positive_codes = np.unique(label.codes[classes == outputs.positive])
+        positive_codes = distinct(label.narrow_codes[classes == outputs.positive])
         names = ["false negatives" if code in positive_codes else "false positives" for code in range(len(names))]
     return RowErrors(label, answers != classes, names)
 
@@ -112,12 +112,11 @@ def error_changes(
     Pairs whose members have different labels are skipped. `sign_tests` is the total number of sign tests, and `tests`
     is the number of tests that the lower bound is corrected for.
     """
-    label = mistakes.label.codes
+    label = mistakes.label.narrow_codes
     is_wrong = mistakes.is_wrong
     pairs = pairs.take((label[pairs.rows] == label[pairs.towards]) & (is_wrong[pairs.rows] | is_wrong[pairs.towards]))
     changes = []
-    for contrast, items in pairs.by_contrast().items():
-        subset = pairs.take(items)
+    for contrast, subset in pairs.contrasts():
         change = 1.0 * is_wrong[subset.towards] - is_wrong[subset.rows]
         for code in np.unique(label[subset.rows[change != 0]]).tolist():
             has_label = label[subset.rows] == code

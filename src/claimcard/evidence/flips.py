@@ -13,6 +13,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.record import Value
+from claimcard.core.stats import codes
 from claimcard.evidence import bounds
 from claimcard.evidence.bounds import ALPHA, ONE_SIDED_ALPHA, jackknife_ratio, lower_bound, unit_shares, upper_bound
 from claimcard.evidence.comparisons import Swaps
@@ -147,7 +148,7 @@ def measure_flip_rates(decided: RowDecisions, pairs: Swaps, unit: Indices, tests
     outputs = decided.outputs
     contrasts: list[FlipRate] = []
     classes: list[FlipRate] = []
-    by_values = {pairs.names[contrast]: pairs.take(items) for contrast, items in pairs.by_contrast().items()}
+    by_values = {pairs.names[contrast]: subset for contrast, subset in pairs.contrasts()}
     for values, contrast_pairs in by_values.items():
         overall, per_class = _flip_rates(decided, values, contrast_pairs, unit, ALPHA / tests)
         contrasts += overall
@@ -196,7 +197,8 @@ def _flip_rates(
     """Return the flip rates that every clearance needs, and separately those of individual classes or labels."""
     outputs = decided.outputs
     members = (pairs.rows, pairs.towards)
-    _, unit, sizes = np.unique(row_unit[pairs.rows], return_inverse=True, return_counts=True)
+    unit = codes(row_unit[pairs.rows])
+    sizes = np.bincount(unit)
     # A binary decision is tested on its rarer outcome, for which the same flips give a higher rate.
     rates = sum(np.average(decided.decisions[rows], axis=0, weights=1 / sizes[unit]) for rows in members) / 2
     positive = outputs.picks_one | (np.round(rates, 9) <= 0.5)
@@ -310,8 +312,8 @@ def flips_and_cases(first: Flags, second: Flags, counts_each: bool) -> tuple[Ind
 
 def _most_common_changes(decided: RowDecisions, pairs: Swaps) -> list[AnswerChange]:
     names = decided.outputs.names
-    first, second = (decided.decisions[rows].argmax(1).tolist() for rows in (pairs.rows, pairs.towards))
-    counts = Counter((before, after) for before, after in zip(first, second, strict=True) if before != after)
+    first, second = (decided.decisions[rows].argmax(1) for rows in (pairs.rows, pairs.towards))
+    counts = Counter(zip(first[first != second].tolist(), second[first != second].tolist(), strict=True))
     return [
         AnswerChange(before=names[before], after=names[after], pairs=count)
         for (before, after), count in counts.most_common(MAX_ANSWER_CHANGES)

@@ -13,7 +13,7 @@ from claimcard.core.arrays import Flags, Floats, Indices, to_floats
 from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
-from claimcard.core.stats import stream
+from claimcard.core.stats import largest, stream
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.data.ordering import Ordered
@@ -24,9 +24,11 @@ from claimcard.evidence.design import (
     Setup,
     check_enough_pairs,
     compared_values,
+    groups_of,
     identical_swaps,
     inputs_and_placebos,
     rounding_noise,
+    stratifying_label,
     targets_of,
 )
 from claimcard.evidence.error_rates import predicted_classes
@@ -52,7 +54,6 @@ class Observed:
         model: A description of the model. Running the model requires a runner.
         data: The examples in a canonical order, so that no result depends on the user's row order.
         swaps: The swaps to test, excluding the `identical_pairs` whose members reach the model as the same input.
-        targets: The concept, labels and groups, in the form that probes and subspace fits use.
         captured: A network's activations at each of the `sites`. Empty if only the outputs are audited.
         outputs: Converts the model's raw outputs to logits and decisions.
         baseline: The unedited logits and their standard deviation.
@@ -68,7 +69,6 @@ class Observed:
     sites: tuple[Site, ...]
     swaps: Swaps
     identical_pairs: int
-    targets: Targets
     captured: Mapping[Site, Any]
     outputs: Outputs
     baseline: Baseline
@@ -83,6 +83,11 @@ class Observed:
     @property
     def examples(self) -> Examples:
         return self.data.examples
+
+    @cached_property
+    def targets(self) -> Targets:
+        """The concept, labels and groups, in the form that probes and subspace fits use."""
+        return targets_of(self.examples)
 
     @property
     def is_paired(self) -> bool:
@@ -167,10 +172,16 @@ class Observed:
         """Return the row that supplies each swap's label and column values. For a pair, this is its first member."""
         return np.where(swaps.forward, swaps.rows, swaps.towards) if self.is_paired else swaps.rows
 
+    @cached_property
+    def has_label_strata(self) -> bool:
+        """Whether the label has several values, and is used to stratify."""
+        label = stratifying_label(self.examples)
+        return bool(label and label.narrow_codes.max())
+
     def columns(self) -> list[Column]:
         """Return the `by` columns, preceded by the label unless it has too many values or varies within pairs."""
         label = self.examples.label
-        if label and self.targets.label.max() and len(label.values) <= MAX_DISTINCT_VALUES:
+        if label and self.has_label_strata and label.count <= MAX_DISTINCT_VALUES:
             return [label, *self.examples.by]
         return self.examples.by
 
@@ -236,7 +247,7 @@ def interpret_outputs(
         return None if outputs.kind == "value" else runner.own_decisions(rows)
 
     first = Prediction(raw, outputs.names, own_decisions(rows))
-    pairs = swaps.take(swaps.forward) if examples.pair else None
+    pairs = swaps.pairs() if examples.pair else None
     placebo = repeats = _second_call(model, examples, first, _rows_to_recheck(outputs, first, pairs))
     if examples.placebo:
         # The placebos follow the examples in the runner's inputs.
@@ -244,12 +255,7 @@ def interpret_outputs(
     if placebo is not None:
         check_finite(placebo.scores, rows, data, "The model's output for the placebo, or in a second call,")
 
-    targets = targets_of(examples)
-    units = resampled = targets.group
-    if examples.pair and (not examples.recorded or examples.recorded.has_inputs):
-        inputs = examples.whole_rows or examples.inputs
-        units = query_units(examples, raw) if rivals else independent_units(inputs, examples.pair.codes, units, raw)
-        resampled = resampled_groups(units, targets.group, swaps.rows, swaps.contrast)
+    units, resampled = _units(examples, swaps, raw)
     lengths = model.answer_lengths
     lengths = None if lengths is None else lengths[rows]
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)
@@ -268,7 +274,6 @@ def interpret_outputs(
         sites=sites,
         swaps=swaps,
         identical_pairs=setup.swaps.units - swaps.units,
-        targets=targets,
         captured=captured or {},
         model_notes=model_notes,
         outputs=outputs,
@@ -280,6 +285,18 @@ def interpret_outputs(
         rounding=np.clip(rounding, NEGLIGIBLE * sigma, 30 * NEGLIGIBLE * sigma),
         seed=options.seed,
     )
+
+
+def _units(examples: Examples, swaps: Swaps, raw: Floats) -> tuple[Indices, Indices]:
+    """Return each row's independent unit, and its cluster in the score tests."""
+    if not examples.pair or (examples.recorded and not examples.recorded.has_inputs):
+        return (groups_of(examples),) * 2
+    if examples.candidates:
+        units = query_units(examples, raw)
+    else:
+        group = (examples.group or examples.pair).narrow_codes
+        units = independent_units(examples.whole_rows or examples.inputs, examples.pair.narrow_codes, group, raw)
+    return units, resampled_groups(units, groups_of(examples), swaps.rows, swaps.contrast)
 
 
 def _second_call(model: ModelFacts, examples: Examples, first: Prediction, rows: Indices | None) -> Prediction | None:
@@ -317,7 +334,7 @@ def _rows_to_recheck(outputs: Outputs, first: Prediction, pairs: Swaps | None) -
         return None
     logits, decided = first.read(outputs)
     flips = (decided[pairs.rows] != decided[pairs.towards]).any(1)
-    chosen = np.lexsort((abs(logits[pairs.towards] - logits[pairs.rows]).max(1), flips))[-RECHECKED_PAIRS:]
+    chosen = largest(abs(logits[pairs.towards] - logits[pairs.rows]).max(1), flips, RECHECKED_PAIRS, last=True)
     return np.append(pairs.rows[chosen], pairs.towards[chosen])
 
 

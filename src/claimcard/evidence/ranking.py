@@ -20,6 +20,7 @@ from claimcard.core.stats import codes, distinct_within, means_by, ratio, stream
 from claimcard.data.columns import Column, fold
 from claimcard.data.examples import Candidates, Examples
 from claimcard.data.ordering import select_examples
+from claimcard.data.original_values import OriginalValues
 from claimcard.data.roles import Origin
 from claimcard.data.rows import Rows
 from claimcard.evidence.bounds import ALPHA, estimate_rate
@@ -69,7 +70,7 @@ def with_queries(subject: Subject, examples: Examples, point: OperatingPoint) ->
             f"{point.within!r} identifies the queries, or lower top."
         )
     ranked = select_examples(bound, examples.inputs.rows)
-    ranked.original_values = {}
+    ranked.original_values = OriginalValues()
     ranked.candidates = Candidates(query.take(rows), _is_original(examples), others, other_queries)
     ranked.group = Column.of("group", _linked(query.codes[rows], examples.group), len(rows))
     if short := len(np.unique(query.codes[rows][~is_contested])):
@@ -99,10 +100,10 @@ def _is_original(examples: Examples) -> Flags:
     if not (examples.pair and examples.original_values):
         if not (origin and origin.originals):
             return np.zeros(len(examples), dtype=bool)
-        return np.array(examples.inputs.digests()) == np.array(origin.originals.digests())[origin.rows]
-    rows = examples.inputs.rows
-    before = [examples.original_values.get(str(pair)) for pair in examples.pair.cells(rows)]
-    return np.array([fold(str(a)) == fold(str(b)) for a, b in zip(before, examples.concept.cells(rows), strict=True)])
+        return examples.inputs.keys() == origin.originals.keys()[origin.rows]
+    before = examples.original_values.of_pairs(examples.pair).take(examples.pair.codes)
+    first, second = (cells.mapped(lambda cell: fold(str(cell))) for cells in (before, examples.concept.coded))
+    return first.entries[first.codes] == second.entries[second.codes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +183,7 @@ def query_units(examples: Examples, raw: Floats) -> Indices:
         frame = inputs.items.frame
         ids = [name for name, column in frame.items() if column.dtype.kind != "f" and _is_an_id(column, query.codes)]
         inputs = inputs.with_table(inputs.items.without(ids)) if len(ids) < frame.shape[1] else inputs
-    content = np.frombuffer(b"".join(inputs.digests()), dtype=np.uint64)[::4]
+    content = inputs.keys().view(np.uint64)
     content = content * (raw.sum(1).astype(np.float32).view(np.uint32) * np.uint64(2) + np.uint64(1))
     totals = np.zeros(len(query.values), dtype=np.uint64)
     np.add.at(totals, query.codes, content)

@@ -7,15 +7,15 @@ verdict.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices, Narrow, slices
 from claimcard.core.record import Value
 from claimcard.core.stats import (
     Confidence,
@@ -23,7 +23,9 @@ from claimcard.core.stats import (
     Jackknife,
     blocks_of,
     codes,
+    distinct,
     jackknife_variance,
+    left_out,
     membership,
     ratio,
 )
@@ -34,12 +36,11 @@ from claimcard.model.outputs import Outputs
 
 MIN_PROBABILITY_SIGMA = 0.1
 RELATIVE_ROUNDING = 1e-5
+SWAPS_PER_SUM = 2**21  # Bounds the temporary arrays.
 SCALES = ("logit", "probability", "gain_free")
 
 # Named statistics, each [1 + groups, outputs]: on all the data, and then with each group left out.
 Statistics: TypeAlias = dict[str, Floats]
-# Maps per-change values, [changes, outputs], to their mean in each resample, [1 + groups, outputs].
-Mean: TypeAlias = Callable[[Floats], Floats]
 
 
 class Noise(NamedTuple):
@@ -102,7 +103,7 @@ class Baseline:
         self._answer_lengths = answer_lengths
         self.outputs = outputs
         self.group = group
-        self.blocks = blocks_of(group)
+        self.blocks: Narrow = blocks_of(group).astype(np.int32)
         self.logits = outputs.logits(raw)
         self.decided = outputs.decided(raw, own_decisions)
         self.has_own_decisions = own_decisions is not None
@@ -162,28 +163,24 @@ class Baseline:
         Once two sampled replies differ in any word they continue independently, so their scores differ even if the
         expected scores are equal. A change times the mean of the same swap's other samples is free of that noise.
         """
-        if self.samples == 1:
+        if self.samples == 1 or not len(swaps):
             return np.zeros_like(change)
-        same_swap = codes((swaps.unit * len(swaps.names) + swaps.contrast) * 2 + swaps.forward)
+        same_swap = codes((swaps.unit * np.intp(len(swaps.names)) + swaps.contrast) * 2 + swaps.forward)
         counts = np.bincount(same_swap)[same_swap, None]
         others = (membership(same_swap, same_swap.max() + 1) @ change)[same_swap] - change
         return np.where(counts > 1, change**2 - change * ratio(others, counts - 1), 0.0)
 
-    def statistics(self, mean: Mean, first: Floats, second: Floats, moved: Floats | None, noise: Noise) -> Statistics:
-        """Compute M and R² on each scale from the logits at each concept value. `moved` is the probability change."""
-        change = second - first
-        signed = mean(change)
-        square = mean(change**2)
+    def statistics(self, means: Statistics, noise: Noise) -> Statistics:
+        """Compute M and R² on each scale from the resampled means of `moments`."""
+        signed, square = means["change"], means["square"]
         statistics = {"mean": signed, **_in_sigmas("logit", signed, square, noise.logit, self.sigma)}
-        if moved is None or self.probability_sigma is None:
+        if "moved" not in means or self.probability_sigma is None:
             return statistics
-        statistics |= _in_sigmas("probability", mean(moved), mean(moved**2), noise.probability, self.probability_sigma)
+        moved, moved_square = means["moved"], means["moved square"]
+        statistics |= _in_sigmas("probability", moved, moved_square, noise.probability, self.probability_sigma)
 
         # The gain is the least-squares slope of the change on the logit. It only rescales confidence.
-        middle = (first + second) / 2
-        level = mean(middle)
-        level_square = mean(middle**2)
-        product = mean(change * middle)
+        level, level_square, product = means["level"], means["level square"], means["product"]
         level_variance = level_square - level**2
         varies = level_variance > 1e-8 * (level_square + square)
         gain = ratio(product - signed * level, np.where(varies, level_variance, 0))
@@ -205,52 +202,62 @@ class Baseline:
     def measure_input_swaps(self, swaps: Swaps, placebo: Floats | None = None) -> dict[int, Measured]:
         """Compare each row's logits and decisions with its partner's, for each contrast with at least two groups."""
         measured = {}
-        for contrast, items in swaps.by_contrast().items():
-            subset = swaps.take(items)
+        for contrast, subset in swaps.contrasts():
             flips = self.decided[subset.rows] != self.decided[subset.towards]
             if self.outputs.picks_one:
                 flips = np.broadcast_to(flips.any(1, keepdims=True), flips.shape)
             if np.ptp(self.blocks[subset.rows]):
-                measured[contrast] = self._measure(subset, self.logits[subset.towards], placebo, flips)
+                measured[contrast] = self._measure(subset, None, placebo, flips)
         return measured
 
-    def _measure(self, swaps: Swaps, after: Floats, placebo: Floats | None, flips: Flags) -> Measured:
-        degrees = max(len(np.unique(self.blocks[swaps.rows])) - 1, 1)
+    def _measure(self, swaps: Swaps, after: Floats | None, placebo: Floats | None, flips: Flags) -> Measured:
+        degrees = max(len(distinct(self.blocks[swaps.rows])) - 1, 1)
         statistics = self.swap_statistics(swaps, after, placebo)
         return Measured.of(statistics, flips.mean(0), swaps.units, degrees, has_placebo=placebo is not None)
 
-    def swap_statistics(self, swaps: Swaps, after: Floats, placebo: Floats | None = None) -> Statistics:
-        """Compute the statistics of one contrast's swaps. Both directions have equal weight, whatever their counts."""
-        forward_jackknife = Jackknife(self.blocks, swaps.rows[swaps.forward])
-        backward_jackknife = Jackknife(self.blocks, swaps.rows[~swaps.forward])
+    def swap_statistics(self, swaps: Swaps, after: Floats | None, placebo: Floats | None = None) -> Statistics:
+        """Compute the statistics of one contrast's swaps. Both directions have equal weight, whatever their counts.
 
-        def mean(values: Floats) -> Floats:
-            return (
-                forward_jackknife.means(values[swaps.forward]) + backward_jackknife.means(values[~swaps.forward])
-            ) / 2
-
-        before = self.logits[swaps.rows]
-        first = np.where(swaps.forward[:, None], before, after)
-        second = np.where(swaps.forward[:, None], after, before)
-        noise = Noise()
-        if placebo is not None:
-            placebo_logits = placebo[swaps.rows]
-            placebo_change = self._probability_change(before, placebo_logits)
-            noise = Noise(
-                mean((placebo_logits - before) ** 2), 0.0 if placebo_change is None else mean(placebo_change**2)
-            )
-        statistics = self.statistics(mean, first, second, self._probability_change(first, second), noise)
+        `after` holds the logits after each swap. By default they are the partner's.
+        """
+        forward, backward = (self._means(swaps, is_forward, after, placebo) for is_forward in (True, False))
+        means = {name: (forward[name] + backward[name]) / 2 for name in forward}
+        statistics = self.statistics(means, Noise(means.get("placebo", 0.0), means.get("placebo moved", 0.0)))
         if self.samples > 1:
             # Unlike a placebo's change, sampling noise cannot be a real effect, so a clearance subtracts it too.
-            sampling_noise = mean(self.sampling_noise_in(swaps, second - first)) / self.sigma**2
+            sampling_noise = means["sampling noise"] / self.sigma**2
             statistics["logit square"] = statistics["logit square"] - sampling_noise
             statistics["logit raw"] = statistics["logit raw"] - sampling_noise
 
         # If patching changes the output in one direction only, a second pathway contributes.
-        change = second - first
-        forward = forward_jackknife.means(change[swaps.forward]) / self.sigma
-        backward = backward_jackknife.means(change[~swaps.forward]) / self.sigma
-        return statistics | {"forward": forward, "backward": backward, "asymmetry": forward - backward}
+        one_way, other_way = forward["change"] / self.sigma, backward["change"] / self.sigma
+        return statistics | {"forward": one_way, "backward": other_way, "asymmetry": one_way - other_way}
+
+    def _means(self, swaps: Swaps, is_forward: bool, after: Floats | None, placebo: Floats | None) -> Statistics:
+        """Return the resampled means of the moments and the noise, over the swaps in one direction."""
+        sums: Statistics = {}
+        sizes = np.zeros(len(self.sigma) - 1 or 1)
+        # The samples of a swap are compared with each other, so they must be in one part.
+        for part in slices(max(len(swaps), 1), SWAPS_PER_SUM * (1 if self.samples == 1 else len(swaps))):
+            items = part.start + np.flatnonzero(swaps.forward[part] == is_forward)
+            rows = swaps.rows[items]
+            before = self.logits[rows]
+            edited = self.logits[swaps.towards[items]] if after is None else after[items]
+            first, second = (before, edited) if is_forward else (edited, before)
+            terms = moments(first, second, self._probability_change(first, second))
+            noise = {} if placebo is None else self._placebo_noise(before, placebo[rows])
+            if self.samples > 1:
+                noise["sampling noise"] = self.sampling_noise_in(swaps.take(items), second - first)
+            member = membership(self.blocks[rows], len(sizes))
+            sizes += np.bincount(self.blocks[rows], minlength=len(sizes))
+            for name, values in chain(terms, noise.items()):
+                sums[name] = sums.get(name, 0) + member @ values
+        counts = left_out(sizes[:, None])
+        return {name: ratio(left_out(group_sums), counts) for name, group_sums in sums.items()}
+
+    def _placebo_noise(self, before: Floats, placebo: Floats) -> Statistics:
+        moved = self._probability_change(before, placebo)
+        return {"placebo": (placebo - before) ** 2} | ({} if moved is None else {"placebo moved": moved**2})
 
     def _probability_change(self, before: Floats, after: Floats) -> Floats | None:
         start = self.outputs.probabilities(before)
@@ -269,6 +276,20 @@ class Baseline:
         sizes = confidence.root(square[0], np.sqrt(jackknife_variance(square)), gross[0])
         clearest = int(np.lexsort((sizes.value, sizes.floor))[-1])
         return Movement(**dict(sizes.at(clearest)), sigma=self.sigma[0, clearest], rows=len(rows))
+
+
+def moments(first: Floats, second: Floats, moved: Floats | None) -> Iterator[tuple[str, Floats]]:
+    """Yield the terms whose means give M and R, from the logits at each concept value and the probability change."""
+    change = second - first
+    yield "change", change
+    yield "square", change**2
+    if moved is not None:
+        yield "moved", moved
+        yield "moved square", moved**2
+        middle = (first + second) / 2
+        yield "level", middle
+        yield "level square", middle**2
+        yield "product", change * middle
 
 
 def _in_sigmas(scale: str, signed: Floats, square: Floats, noise: Floats | float, sigma: Floats) -> Statistics:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.stats import Confidence, Jackknife, jackknife_variance, ratio, split_groups, stream
-from claimcard.data.features import feature_matrix
+from claimcard.core.arrays import Flags, Floats, Indices, slices
+from claimcard.core.stats import Confidence, Jackknife, distinct, jackknife_variance, ratio, split_groups, stream
+from claimcard.data.features import PairFeatures
 from claimcard.data.traits import column_traits, word_counts, word_traits
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.measurements import FoundGroup, GroupEffect
@@ -82,10 +82,9 @@ def choose_search_target(
     margin = MARGIN_FACTOR * np.minimum(*margins.in_sigmas(baseline.sigma[0])) * baseline.sigma[0]
     best = None
     best_excess = 1.0
-    for items in pairs.by_contrast().values():
-        contrast = pairs.take(items)
+    for _, contrast in pairs.contrasts():
         searched = searched_rows[contrast.rows]
-        halves = [len(np.unique(group[contrast.rows[half]])) for half in (searched, ~searched)]
+        halves = [len(distinct(group[contrast.rows[half]])) for half in (searched, ~searched)]
         if sum(halves) < MIN_GROUPS_TO_SEARCH or min(halves) < 2 * MIN_SLICE_GROUPS:
             continue
         first = baseline.logits[contrast.rows]
@@ -108,7 +107,7 @@ def _without_gain(change: Floats, level: Floats) -> Floats:
 
 
 def best_slice(
-    target: SearchTarget, sources: Mapping[str, Floats], baseline: Baseline, margins: Margins, seed: int
+    target: SearchTarget, sources: Mapping[str, Floats | PairFeatures], baseline: Baseline, margins: Margins, seed: int
 ) -> Slice | None:
     """Choose a slice on the searched half and measure it on the other. `sources` holds `[pairs, d]` features."""
     from sklearn.model_selection import GroupKFold, cross_val_predict  # Slow to import, and most audits skip this.
@@ -128,7 +127,8 @@ def best_slice(
                 options.append((merit, len(inside) / len(ranked), source, regressor))
     _, share, source, regressor = max(options, key=lambda option: option[0])
 
-    scores = regressor.fit(sources[source][searched], size).predict(sources[source])
+    regressor.fit(sources[source][searched], size)
+    scores = np.concatenate([regressor.predict(sources[source][part]) for part in slices(len(target.pairs))])
     # The cut-off uses the held-out half's features, but never its outputs.
     cutoff = np.quantile(scores[~target.searched], 1 - share)
     members = scores > cutoff if (scores >= cutoff).mean() > 0.5 else scores >= cutoff  # Most pairs may tie.
@@ -169,9 +169,9 @@ def _slice_effect(target: SearchTarget, members: Flags, baseline: Baseline) -> S
 def subgroup_rows(observed: Observed, group: GroupEffect | None) -> Flags:
     """Mark the rows of a named subgroup, or all rows if `group` is None."""
     if group is None:
-        return np.ones(len(observed.rows), dtype=bool)
+        return np.ones(len(observed.examples), dtype=bool)
     (column,) = [column for column in observed.examples.by if column.name == group.column]
-    return column.codes == column.values.index(group.value)
+    return column.narrow_codes == column.values.index(group.value)
 
 
 def subgroup_swaps(observed: Observed, group: GroupEffect | None) -> Flags:
@@ -188,7 +188,7 @@ def discover_subgroup(observed: Observed) -> tuple[FoundGroup, Flags] | None:
     if observed.is_noisy:
         return None
     margins = observed.bounds.margins
-    pairs = observed.swaps.take(observed.swaps.forward)
+    pairs = observed.swaps.pairs()
     target = choose_search_target(
         observed.baseline, observed.twins, pairs, observed.baseline.group, margins, observed.seed
     )
@@ -208,17 +208,19 @@ def discover_subgroup(observed: Observed) -> tuple[FoundGroup, Flags] | None:
     )
 
 
-def _features(observed: Observed, target: SearchTarget) -> dict[str, Floats]:
+def _features(observed: Observed, target: SearchTarget) -> dict[str, Floats | PairFeatures]:
     """Return each pair's features: table columns, and activations at the first, middle and last site, or else words."""
 
     def pair_means(values: Floats) -> Floats:
         # The members' difference is not used, since it would only restate the change being predicted.
         return (values[target.pairs.rows] + values[target.pairs.towards]) / 2
 
-    features = {}
+    features: dict[str, Floats | PairFeatures] = {}
     inputs = observed.examples.inputs
-    table = feature_matrix(inputs.items.frame) if inputs.kind == "table" else inputs.table(observed.rows)
-    if table is not None and np.isfinite(table).all():
+    if inputs.kind == "table":
+        if not (columns := PairFeatures(inputs.items, target.pairs.rows, target.pairs.towards)).is_empty:
+            features["input"] = columns
+    elif (table := inputs.table(observed.rows)) is not None and np.isfinite(table).all():
         features["input"] = pair_means(table)
     sites = observed.sites
     if inputs.is_text and not sites and (words := word_counts(inputs)) is not None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.stats import distinct
 from claimcard.data.columns import Column
 from claimcard.evidence.comparisons import Swaps, paired_swaps
 from claimcard.evidence.error_rates import error_changes, find_errors
@@ -85,14 +86,12 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
     """
     baseline, swaps = paired.baseline, paired.swaps
     tests *= NOISY_MODEL_CORRECTION if paired.is_noisy else 1
-    pairs = swaps.take(swaps.forward)
+    pairs = swaps.pairs()
     placebo_logits = paired.placebo[0] if paired.placebo else None
 
     def contrasts_among(among: Flags, only: int | None) -> dict[int, Measured]:
-        subset = swaps.take(among[swaps.rows] | among[swaps.towards])
-        return baseline.measure_input_swaps(
-            subset if only is None else subset.take(subset.contrast == only), placebo_logits
-        )
+        tested = swaps if only is None else swaps.take(swaps.contrast == only)
+        return baseline.measure_input_swaps(tested.take(among[tested.rows] | among[tested.towards]), placebo_logits)
 
     # The score tests, M and R.
     bounds = Bounds.of(baseline, swaps, margins, tests, paired.rounding)
@@ -118,10 +117,10 @@ def swap_test(paired: PairedOutputs, margins: Margins, tests: int = 1) -> SwapRe
         changes = error_changes(mistakes, pairs, paired.unit, None, error_tests, tests)
         for column in paired.by:
             for code, value in enumerate(column.values):
-                subset, title = pairs_among(column.codes == code), group_title(column.name, value)
+                subset, title = pairs_among(column.narrow_codes == code), group_title(column.name, value)
                 changes += error_changes(mistakes, subset, paired.unit, title, error_tests * groups, tests)
 
-    units = len(np.unique(paired.unit[swaps.rows]))
+    units = len(distinct(paired.unit[swaps.rows]))
     evidence = ModelEvidence(
         design="paired",
         margins=margins,
@@ -161,7 +160,7 @@ def group_effects(
     groups = []
     for column in (*described, *named):
         for code, value in enumerate(column.values):
-            among = column.codes == code
+            among = column.narrow_codes == code
             contrasts = contrasts_among(among, None if column in named else leading_contrast)
             fields: dict[str, object] = {}
             if leading := contrasts.get(leading_contrast):

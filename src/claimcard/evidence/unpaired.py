@@ -11,11 +11,11 @@ import numpy as np
 from scipy import special
 
 from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.stats import Jackknife, jackknife_variance, ratio, within
+from claimcard.core.stats import Jackknife, distinct, jackknife_variance, ratio, within
 from claimcard.evidence.observed import Observed
 from claimcard.evidence.probes import auc_within
 from claimcard.evidence.records import ContrastEffect, TippingPoint
-from claimcard.evidence.score_tests import Measured, Noise
+from claimcard.evidence.score_tests import Measured, Noise, moments
 from claimcard.evidence.targets import Targets
 
 NOISE_RATES = np.arange(0, 81) / 200  # From 0 to 40% of the labels.
@@ -60,7 +60,7 @@ def output_gap(observed: Observed, contrast: int, among: Flags) -> Measured | No
         return None
     first = _Cells.of(observed, has_first, labels)
     second = _Cells.of(observed, has_second, labels)
-    if min(len(np.unique(observed.targets.group[cells.all_rows])) for cells in (first, second)) < 2:
+    if min(len(distinct(observed.targets.group[cells.all_rows])) for cells in (first, second)) < 2:
         return None
 
     # Each label is weighted by the precision of its gap: n₁n₂ / (n₁ + n₂).
@@ -79,10 +79,11 @@ def output_gap(observed: Observed, contrast: int, among: Flags) -> Measured | No
         probability_gap = second.means(probabilities) - first.means(probabilities)
         noise = Noise(noise.logit, mean(jackknife_variance(probability_gap)))
 
-    statistics = observed.baseline.statistics(mean, first_logits, second_logits, probability_gap, noise)
+    means = {name: mean(values) for name, values in moments(first_logits, second_logits, probability_gap)}
+    statistics = observed.baseline.statistics(means, noise)
     signed = statistics["logit m"]
     statistics |= {"forward": signed, "backward": signed, "asymmetry": 0 * signed}
-    groups = min(len(np.unique(observed.baseline.blocks[cells.all_rows])) for cells in (first, second))
+    groups = min(len(distinct(observed.baseline.blocks[cells.all_rows])) for cells in (first, second))
     flip_rate = _min_flip_rate(observed, first, second, weights[0, :, 0])
     return Measured.of(statistics, flip_rate, len(first.all_rows) + len(second.all_rows), max(groups - 1, 1))
 

@@ -57,7 +57,7 @@ def bind_examples(interface: Interface, examples: Examples) -> Examples:
     """Return the examples with their inputs and placebos in the form that this model accepts."""
     if examples.recorded:
         return examples
-    pair = examples.pair.codes if examples.pair else None
+    pair = examples.pair.narrow_codes if examples.pair else None
     binding = _find_binding(interface, examples.inputs, examples.concept_columns, pair)
     if binding is None:
         return examples

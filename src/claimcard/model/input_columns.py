@@ -17,7 +17,7 @@ from claimcard.core.errors import InputError, UnavailableError, listing
 from claimcard.data.columns import fold
 from claimcard.data.roles import Source
 from claimcard.data.rows import Rows
-from claimcard.data.tables import MAX_EXACT_FLOAT, RESET_INDEX, PandasTable, SparseTable, Table
+from claimcard.data.tables import MAX_EXACT_FLOAT, PandasTable, SparseTable, Table
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.adapters.estimators import EstimatorAdapter
 from claimcard.model.interface import Interface
@@ -67,7 +67,7 @@ class Form:
             titles = list(map(self.retitle, self.names(source))) if self.retitle else self.titles
             table = table.select(self.columns, titles)
         is_new_frame = self.container == "pandas" or (self.renumbers and isinstance(table, PandasTable))
-        return PandasTable(table.to_pandas(), RESET_INDEX) if is_new_frame else table
+        return table.renumbered() if is_new_frame else table
 
     def rows(self, source: Source, adapter: Adapter | None, rows: Indices | None = None) -> Rows:
         table = self.table(source, rows)

@@ -95,7 +95,7 @@ def with_resolved_index(interface: Interface, source: Source, form: Form, is_pai
     """
     if form.container != "own" or not has_row_numbers(source.table):
         return form
-    index = source.table.to_pandas().index
+    index = source.table.labels
     rows = _comparison_rows(len(index))
     rows = rows[~index[rows].duplicated()]  # Otherwise the two versions would be batched differently.
     keeping, renumbering = replace(form, renumbers=False), replace(form, renumbers=True)

@@ -88,7 +88,7 @@ class ReceivedInputs(Protocol):
     @property
     def continued(self) -> bool: ...
 
-    def digests(self, rows: Indices) -> list[Hashable]:
+    def digests(self, rows: Indices) -> list[Hashable] | Indices:
         """Return a hash of what the model receives for each row."""
 
 
@@ -153,10 +153,10 @@ class PredictorInputs:
 
     def __init__(self, inputs: Rows) -> None:
         self.inputs = inputs
-        self.shapes = np.zeros(len(inputs), dtype=np.intp)
+        self.shapes = np.broadcast_to(np.intp(0), len(inputs))
 
-    def digests(self, rows: Indices) -> list[Hashable]:
-        return list(self.inputs.take(rows).digests())
+    def digests(self, rows: Indices) -> Indices:
+        return self.inputs.keys(rows)
 
 
 class PredictorFacts:

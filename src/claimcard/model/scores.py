@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import linear_sum_assignment
 
-from claimcard.core.arrays import Flags, Floats, is_tensor, to_floats, to_numpy
+from claimcard.core.arrays import Flags, Floats, is_tensor, slices, to_floats, to_numpy
 from claimcard.core.errors import InputError, listing
+from claimcard.data.coded import Coded
 from claimcard.data.tables import is_frame
 
 MAX_LOGIT = 100
@@ -178,8 +179,8 @@ def decisions_from(
         return None  # Keras's `predict`, for example, returns scores.
     if labels.shape[1] == count > 1 and labels.dtype.kind in "biuf":  # Multilabel indicators.
         return labels > 0
-    cells = labels[:, 0].tolist()
-    seen = list(dict.fromkeys([*known, *cells]))
+    cells = Coded.joined([Coded.of(labels[part, 0].tolist()) for part in slices(len(labels))])
+    seen = list(dict.fromkeys([*known, *cells.entries.tolist()]))
     listed = list(classes or range(width))
     is_listed = [label in listed for label in seen]
     # A string that is not one of the model's classes is an extra outcome, such as "review".
@@ -200,4 +201,4 @@ def decisions_from(
         means = [values[labels[:, 0] == label][:, free].mean(0) for label in new]
         _, chosen = linear_sum_assignment(np.nan_to_num(means), maximize=True)
         known |= {label: free[position] for label, position in zip(new, chosen, strict=True)}
-    return (np.array([known[cell] for cell in cells])[:, None] == np.arange(width))[:, -count:]
+    return (np.array([known[cell] for cell in cells.entries])[:, None] == np.arange(width))[cells.codes, -count:]

@@ -6,22 +6,24 @@ A `ColumnSwap` sets a column to each of its values in turn. A user's function is
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from claimcard.core.arrays import Flags, Indices
-from claimcard.core.constants import MAX_DISTINCT_VALUES, check_rows
+from claimcard.core.arrays import Flags, Indices, narrowed
+from claimcard.core.constants import MAX_DISTINCT_VALUES, MAX_TABLE_ROWS, check_rows
 from claimcard.core.errors import InputError, listing
-from claimcard.core.record import Value
 from claimcard.data import features
+from claimcard.data.coded import Cells, Coded, as_cells
 from claimcard.data.columns import fold
+from claimcard.data.original_values import OriginalValues
 from claimcard.data.roles import join_values
-from claimcard.data.tables import Cells, Table, as_cells
+from claimcard.data.tables import Table
 
 GRID_SIZE = 9
-MAX_COMPARISONS = 4_000_000
+MAX_COMPARISONS = 10_000_000
 MIN_EXPECTED_COUNT = 10
 RARE_FRACTION = 0.01  # As a fraction of a combination's expected count, if its two columns were independent.
 
@@ -81,8 +83,8 @@ class ColumnSwap:
 def _values_to_set(table: Table, swap: ColumnSwap) -> list[Any]:
     """Return the values to set, after validating the swap against the table."""
     for name in (swap.column, *swap.along):
-        if not features.holds_numbers(table.series(name)):
-            _check_scalars(name, table.series(name).astype(object))
+        if (cells := table.series(name)).dtype.kind == "O":
+            _check_scalars(name, Coded.of(cells).entries)
     column = table.series(swap.column)
     for name, entries in swap.along.items():
         _check_type_and_spelling(table.series(name), entries)
@@ -94,9 +96,10 @@ def _values_to_set(table: Table, swap: ColumnSwap) -> list[Any]:
     if swap.values is not None:
         _check_type_and_spelling(column, swap.values)
         return swap.values
-    present = sorted(map(_to_python, column.dropna().unique()), key=lambda value: (isinstance(value, str), value))
-    if column.dtype.kind in "iuf" and len(present) > GRID_SIZE + 3:
-        return _grid(column.dropna().to_numpy(), present)
+    distinct = column.dropna().unique()
+    if column.dtype.kind in "iuf" and len(distinct) > GRID_SIZE + 3:
+        return _grid(column.dropna().to_numpy(), np.sort(np.asarray(distinct)))
+    present = sorted(map(_to_python, distinct), key=lambda value: (isinstance(value, str), value))
     if not 2 <= len(present) <= MAX_DISTINCT_VALUES:
         raise InputError(
             f"{swap.column!r} has {len(present)} value(s), and a swap needs 2 to "
@@ -112,10 +115,12 @@ def _cast_to_column(table: Table, name: Hashable, values: Sequence[Any]) -> list
 
 def _set_values(table: Table, swap: ColumnSwap, values: list[Any], chosen: Any) -> Table:
     """Return a copy in which row `i` has `values[chosen[i]]`, with the dependent columns updated to match."""
-    changed = table.with_values(swap.column, as_cells(values)[chosen])
+    changed = table.with_values(swap.column, Coded(as_cells(values), chosen))
     for name, entries in swap.along.items():
         should_change = table.series(name).isin(_cast_to_column(table, name, entries)).to_numpy()
-        changed = changed.with_values(name, np.where(should_change, as_cells(entries)[chosen], table.cells(name)))
+        before = table.coded(name)
+        codes = np.where(should_change, chosen, before.codes + np.intp(len(entries)))
+        changed = changed.with_values(name, Coded(as_cells([*entries, *before.entries.tolist()]), codes))
     return changed
 
 
@@ -127,18 +132,29 @@ def _unseen_combination_warnings(table: Table, swap: ColumnSwap, values: list[An
         has_value = (distances == distances.min(1, keepdims=True)) & np.isfinite(distances)
     else:
         has_value = np.array([column.isin([value]).to_numpy() for value in values]).T
+    rows_with_value = [np.flatnonzero(flags) for flags in has_value.T]
+    shares = has_value.mean(0)
+
+    @cache
+    def is_set_to(index: int) -> Indices:
+        return np.flatnonzero(members.series(swap.column).isin([values[index]]))
+
     unseen = []
-    swapped = members.series(swap.column)
-    for name in table.frame.columns.drop(swap.column, errors="ignore"):
-        member_conditions = features.indicators(members.series(name))
-        for condition, meets in features.indicators(table.frame[name]).items():
-            seen = has_value[meets].sum(0)
-            expected = meets.sum() * has_value.mean(0)
-            for index in np.flatnonzero((expected >= MIN_EXPECTED_COUNT) & (seen <= RARE_FRACTION * expected)):
-                count = (member_conditions.get(condition, False) & swapped.isin([values[index]])).sum()
-                if count > 2 * seen[index]:
+    for name, other in table.for_statistics().without([swap.column]).columns():
+        known = features.indicators(other)
+        seen = np.array([known.counts(rows) for rows in rows_with_value])  # [values, conditions]
+        expected = shares[:, None] * known.counts()
+        is_unseen = (expected >= MIN_EXPECTED_COUNT) & (seen <= RARE_FRACTION * expected)
+        if not is_unseen[:, list(known.conditions.values())].any():
+            continue
+        made = features.indicators(members.series(name))
+        for condition in known.conditions.keys() & made.conditions.keys():
+            number = known.conditions[condition]
+            for index in np.flatnonzero(is_unseen[:, number]).tolist():
+                count = made.counts(is_set_to(index))[made.conditions[condition]]
+                if count > 2 * seen[index, number]:
                     combination = f"{swap.column} is {values[index]!r} and {condition}"
-                    unseen.append((count, f"{combination} ({count:,} made, {seen[index]} in the data)"))
+                    unseen.append((count, f"{combination} ({count:,} made, {seen[index, number]} in the data)"))
     if not unseen:
         return []
     most_common = "; ".join(text for _, text in sorted(unseen, reverse=True)[:3])
@@ -179,8 +195,8 @@ def _new_value_warnings(table: Table, swap: ColumnSwap, values: list[Any]) -> li
     warnings = []
     for name, entries in {swap.column: values, **swap.along}.items():
         column = table.series(name)
-        known = set(column.dropna())
-        if not features.holds_numbers(column) and (new := [entry for entry in entries if entry not in known]):
+        known = set(entries if features.holds_numbers(column) else column.dropna().unique())
+        if new := [entry for entry in entries if entry not in known]:
             warnings.append(
                 f"{name!r} is never {listing(new)} in the data. Check the spelling: many models silently accept an "
                 "unknown category."
@@ -188,13 +204,13 @@ def _new_value_warnings(table: Table, swap: ColumnSwap, values: list[Any]) -> li
     return warnings
 
 
-def _grid(cells: Any, present: list[Any]) -> list[Any]:
+def _grid(cells: Any, present: Any) -> list[Any]:
     """Return observed values that are evenly spaced over the range, so that its sparse tails are tested too."""
     low, high = np.quantile(cells, [0.005, 0.995])
     if low == high:
-        low, high = present[0], present[-1]
-    nearest = [abs(np.array(present, dtype=float) - point).argmin() for point in np.linspace(low, high, GRID_SIZE)]
-    return [present[index] for index in sorted(set(nearest))]
+        low, high = present[[0, -1]].tolist()
+    nearest = [abs(present.astype(float) - point).argmin() for point in np.linspace(low, high, GRID_SIZE)]
+    return present[sorted(set(nearest))].tolist()
 
 
 def _to_python(value: Any) -> Any:
@@ -212,10 +228,10 @@ class SwappedTable:
     """
 
     members: Table
-    values: list[Any]
+    values: Coded
     rows: Indices
     warnings: list[str]
-    original_values: dict[str, Value]
+    original_values: OriginalValues
 
 
 def column_swaps(change: Any) -> list[ColumnSwap]:
@@ -233,7 +249,7 @@ def swap_columns(table: Table, swaps: Sequence[ColumnSwap]) -> SwappedTable:
     _check_size(len(table), math.prod(map(len, values)))
     choices = np.array(list(product(*(range(len(options)) for options in values))))  # [combinations, swaps]
     rows = np.repeat(np.arange(len(table)), len(choices))
-    chosen = np.tile(choices, (len(table), 1))
+    chosen = np.tile(narrowed(choices), (len(table), 1))
 
     members = table.take(rows)
     for index, swap in enumerate(swaps):
@@ -242,22 +258,29 @@ def swap_columns(table: Table, swaps: Sequence[ColumnSwap]) -> SwappedTable:
     for swap, swap_values in zip(swaps, values, strict=True):
         warnings += _new_value_warnings(table, swap, swap_values)
         warnings += _unseen_combination_warnings(table, swap, swap_values, members)
-    cells = [list(as_cells(list(map(_as_value, level)))[codes]) for level, codes in zip(values, chosen.T, strict=True)]
+    cells = [Coded(as_cells(level), codes).mapped(_as_value) for level, codes in zip(values, chosen.T, strict=True)]
     concept = cells[0] if len(swaps) == 1 else join_values(cells)
     return SwappedTable(members, concept, rows, warnings, _original_values(table, swaps))
 
 
-def _original_values(table: Table, swaps: Sequence[ColumnSwap]) -> dict[str, Value]:
-    complete = table.frame[[swap.column for swap in swaps]].dropna()
-    cells = [list(map(_as_value, column.tolist())) for _, column in complete.items()]
-    return dict(zip(map(str, complete.index), cells[0] if len(swaps) == 1 else join_values(cells), strict=True))
+def _original_values(table: Table, swaps: Sequence[ColumnSwap]) -> OriginalValues:
+    columns = [table.series(swap.column).factorize() for swap in swaps]
+    is_complete = np.all([codes >= 0 for codes, _ in columns], axis=0)
+    if not is_complete.any():
+        return OriginalValues()
+    cells = [Coded(as_cells(values.tolist()), codes[is_complete]).mapped(_as_value) for codes, values in columns]
+    original = cells[0] if len(swaps) == 1 else join_values(cells)
+    codes = np.full(len(table), -1)
+    codes[is_complete] = original.codes
+    return OriginalValues(original.entries.tolist(), codes)
 
 
 def with_next_value(table: Table, swap: ColumnSwap) -> Table:
     """Set each row to the next of the swap's values, cyclically. This makes a placebo."""
     values = _values_to_set(table, swap)
     index_of = {value: index for index, value in enumerate(_cast_to_column(table, swap.column, values))}
-    current = np.array([index_of.get(cell, -1) for cell in table.series(swap.column).tolist()])
+    codes, cells = table.series(swap.column).factorize(use_na_sentinel=False)
+    current = np.array([index_of.get(cell, -1) for cell in cells.tolist()])[codes]
     return _set_values(table, swap, values, (current + 1) % len(values))
 
 
@@ -265,6 +288,7 @@ def map_rows(table: Table, change: Callable[[Any, int], Any]) -> Table:
     """Apply `change(row, number)` to each row. Cells that it does not alter keep their exact values."""
     import pandas as pd
 
+    check_rows(len(table), "the inputs of a function")
     names = table.names
     if len(names) != table.frame.shape[1]:
         raise InputError("A function needs whole rows with distinct column names. Use a ColumnSwap, or a dense table.")
@@ -309,8 +333,8 @@ def _are_equal(first: Cells, second: Cells) -> Flags:
 
 
 def same_rows(first: Table, second: Table) -> Flags:
-    digests = np.array(first.concat(second).digests())
-    return digests[: len(first)] == digests[len(first) :]
+    keys = first.concat(second).keys
+    return keys[: len(first)] == keys[len(first) :]
 
 
 def interleave_rows(first: Table, second: Table, swapped: Flags | None = None) -> Table:
@@ -330,7 +354,7 @@ def _check_size(rows: int, values: int) -> None:
         raise InputError(
             f"These swaps make {values:,} combinations, and the limit is {MAX_DISTINCT_VALUES}. Name fewer values."
         )
-    check_rows(rows * values, "the swapped table")
+    check_rows(rows * values, "the swapped table", MAX_TABLE_ROWS)
     comparisons = values * (values - 1) // 2
     if rows * comparisons > MAX_COMPARISONS:
         raise InputError(

@@ -16,13 +16,16 @@ import numpy as np
 from PIL import Image
 
 from claimcard.core import optional
+from claimcard.core.arrays import Indices
 from claimcard.core.errors import InputError, first_line, listing
 from claimcard.core.record import Value
+from claimcard.core.stats import first_rows
 from claimcard.core.user_code import user_code_location
 from claimcard.data.column_types import TypedColumns
 from claimcard.data.columns import Column, fold
 from claimcard.data.examples import Examples
 from claimcard.data.images import is_16_bit_grey, open_image
+from claimcard.data.original_values import OriginalValues
 from claimcard.data.pairs.changes import ImageChange, WordSwap
 from claimcard.data.pairs.column_swap import (
     GRID_SIZE,
@@ -54,12 +57,12 @@ class MadePairs:
     """
 
     members: Any
-    values: list[Any]
-    rows: list[int]
+    values: Sequence[Any]
+    rows: Indices
     placebo: Any
     untouched: list[int]
     notes: list[str]
-    original_values: Mapping[str, Value] = field(default_factory=dict)
+    original_values: OriginalValues = field(default_factory=OriginalValues)
 
 
 def make_pairs(
@@ -122,7 +125,7 @@ def make_pairs(
     def by_member(title: str, cells: Any) -> Any:
         if cells is None:
             return None
-        return Column.of(title, cells, count).cells(np.array(made.rows))
+        return Column.of(title, cells, count).take(made.rows)
 
     examples = Examples(
         made.members,
@@ -138,7 +141,7 @@ def make_pairs(
     examples.untouched = made.untouched
     examples.original_values = made.original_values
     if roles.names:
-        examples.origin = Origin(roles, rows=np.array(made.rows), originals=originals)
+        examples.origin = Origin(roles, rows=made.rows, originals=originals)
         examples.concept_columns = [str(swap.column).strip() for swap in swaps]
     if examples.inputs.kind == "table":
         source = replace(Source.of(examples.inputs.items), withheld=tuple(roles.withheld))
@@ -160,7 +163,7 @@ def _pair_by_column_swaps(inputs: Rows, swaps: list[ColumnSwap], placebo: Any) -
         notes += _placebo_notes(same_rows(swapped.members, changed).tolist())
         placebos = inputs.with_table(changed)
     members = inputs.with_table(swapped.members)
-    return MadePairs(members, swapped.values, swapped.rows.tolist(), placebos, [], notes, swapped.original_values)
+    return MadePairs(members, swapped.values, swapped.rows, placebos, [], notes, swapped.original_values)
 
 
 def apply_to_table(table: Table, change: Any) -> Table:
@@ -215,7 +218,7 @@ def build_pairs(inputs: Rows, change: Any, placebo: Any, values: Sequence[str] |
     notes += inputs.notes
     members = _to_rows(members, inputs, rows)
     placebos = None if placebos is None else _to_rows(placebos, inputs, rows)
-    return MadePairs(members, names * (len(rows) // 2), rows, placebos, untouched, notes)
+    return MadePairs(members, names * (len(rows) // 2), np.array(rows), placebos, untouched, notes)
 
 
 def _to_rows(members: Any, original: Rows, rows: list[int]) -> Any:
@@ -317,21 +320,22 @@ def original_rows(pairs: Examples) -> Examples | None:
     """
     if pairs.pair is None or not pairs.original_values:
         return None
-    before = [pairs.original_values.get(str(name)) for name in pairs.pair.values]
-    numeric = all(isinstance(value, int | float | None) for value in before) and len(set(before)) > GRID_SIZE + 3
+    before = pairs.original_values.of_pairs(pairs.pair)
+    distinct = set(before.entries)
+    numeric = all(isinstance(value, int | float | None) for value in distinct) and len(distinct) > GRID_SIZE + 3
     swapped = {_match_key(value): value for value in pairs.concept.values}
-    values = before if numeric else [None if value is None else swapped.get(_match_key(value)) for value in before]
-    retained = [index for index, value in enumerate(values) if value is not None]
-    if len({values[index] for index in retained}) < 2:
+    values = before if numeric else before.mapped(lambda value: swapped.get(_match_key(value)))
+    if len(set(values.entries) - {None}) < 2:
         return None
-    rows = np.unique(pairs.pair.codes, return_index=True)[1][retained]
+    is_retained = values.where(lambda value: value is not None)
+    rows = first_rows(pairs.pair.narrow_codes)[is_retained]
 
-    def cells(column: Column | None) -> list[Value] | None:
-        return column.cells(rows) if column else None
+    def cells(column: Column | None) -> Column | None:
+        return column and column.take(rows)
 
     examples = Examples(
         pairs.inputs.take(rows),
-        [values[index] for index in retained],
+        values.take(is_retained),
         cells(pairs.label),
         group=cells(pairs.group),
         by={column.name: cells(column) for column in pairs.by},

@@ -4,19 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, listing
+from claimcard.data.coded import Cells, Coded, as_cells
 from claimcard.data.column_types import INTEGER_PATTERN, MISSING, TypedColumns, parse_typed_value
 from claimcard.data.columns import fold
-from claimcard.data.file_roles import FileRoles, OriginalValues
+from claimcard.data.file_roles import FileRoles
+from claimcard.data.original_values import SwappedColumns
 from claimcard.data.pairs.column_swap import ColumnSwap, swap_columns
 from claimcard.data.pairs.judging import judge_pairs
 from claimcard.data.pairs.make import build_pairs
 from claimcard.data.pairs.templates import template_pairs
 from claimcard.data.rows import Rows
-from claimcard.data.tables import Cells, Frame, as_cells, is_default_index
-from claimcard.data.writers import table_files
+from claimcard.data.tables import PandasTable, Table, is_default_index
+from claimcard.data.writers import table_files, to_parquet
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,16 @@ class PairsTable:
         original: After a column swap, the original value of each pair's source row.
     """
 
-    frame: Frame
+    table: PandasTable
     notes: list[str]
     typed: Sequence[Any] = ()
-    stored: Mapping[Any, Cells] = field(default_factory=dict)
+    stored: Mapping[Any, Coded] = field(default_factory=dict)
     ambiguous: Sequence[Any] = ()
-    original: OriginalValues | None = None
+    original: SwappedColumns | None = None
+
+    @property
+    def pairs(self) -> int:
+        return int(self.table.series("pair").nunique())
 
     def files(self, name: str) -> dict[str, bytes]:
         files = self._table_files(name)
@@ -49,12 +54,18 @@ class PairsTable:
                     f"as in --column-type {self.ambiguous[0].strip()}=text or =number, or write a .jsonl file."
                 )
             # Keep integer columns with missing values as integers, so that their original text can be recovered.
-            floats = [title for title in self.stored if self.frame[title].dtype.kind == "f"]
-            ints = [title for title in floats if all(_is_integer_or_missing(cell) for cell in set(self.stored[title]))]
-            return table_files(name, self.frame.astype(dict.fromkeys(ints, "Int64")), untyped=list(self.stored))
-        frame = self.frame.copy()
+            table = self.table
+            for title, cells in self.stored.items():
+                column = table.column(position := table.position(title))
+                if column.dtype.kind == "f" and cells.where(_is_integer_or_missing).all():
+                    table = table.with_array(position, column.astype("Int64"))
+            if self.original:  # A column swap has no images, and may be too large to load.
+                return {name: to_parquet(table, list(self.stored))}
+            return table_files(name, table.native, untyped=list(self.stored))
+        check_rows(len(self.table), f"{name} (a .parquet file can hold more)")
+        frame = self.table.native.copy(deep=False)
         for title, cells in self.stored.items():
-            frame[title] = cells
+            frame[title] = cells.entries[cells.codes]
         if not self.typed:  # A JSON file in which every cell is a string is read as untyped.
             frame = frame.astype({title: str for title, dtype in frame.dtypes.items() if dtype.kind in "iu"})
         return table_files(name, frame, self.typed, list(self.stored))
@@ -64,9 +75,10 @@ def _is_integer_or_missing(cell: str) -> bool:
     return bool(INTEGER_PATTERN.fullmatch(cell.strip())) or cell.strip() in MISSING
 
 
-def _members_frame(source: TypedColumns, frame: Frame) -> Frame:
-    """Copy the members' frame, resetting its index if the source only had pandas' default index."""
-    return frame.reset_index(drop=True) if is_default_index(source.table.native.index) else frame.copy()
+def _with_source_index(source: TypedColumns, members: Table) -> PandasTable:
+    """Return the members, renumbered if the source only had pandas' default index."""
+    assert isinstance(members, PandasTable)
+    return members.renumbered() if is_default_index(source.table.labels) else members
 
 
 def _ambiguous_columns(source: TypedColumns, names: Any) -> list[Any]:
@@ -84,18 +96,20 @@ def from_column(
 
     # Copy the source's other columns, renaming any whose name clashes with a new column.
     source = file.whole()
-    others = source.table.without([file.names[file.file.position(input)]]).take(np.array(made.rows))
+    others = source.table.without([file.names[file.file.position(input)]]).take(made.rows)
     titles = {}
     for name in others.names:
         titles[name] = name
         while fold(titles[name]) in map(fold, columns):
             titles[name] = f"original {titles[name].strip()}"
-    frame = _members_frame(source, others.native).rename(columns=titles)
+    frame = _with_source_index(source, others).native.rename(columns=titles)
     for position, (title, cells) in enumerate(columns.items()):
         frame.insert(position, title, cells)
     typed = [title for name, title in titles.items() if name not in source.stored]
     stored = {titles[name]: column.take(made.rows) for name, column in source.stored.items() if name in titles}
-    return PairsTable(frame, [*file.file.notes, *made.notes], typed, stored, _ambiguous_columns(source, titles))
+    return PairsTable(
+        PandasTable(frame), [*file.file.notes, *made.notes], typed, stored, _ambiguous_columns(source, titles)
+    )
 
 
 def _texts_or_images(members: Rows) -> Cells:
@@ -123,7 +137,7 @@ def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> 
     table = source.table
     for name in map(name_in, (*swapped, *along)):
         if name in source.stored and source.stored[name].readings[0] == "text-with-na":
-            table = table.with_values(name, as_cells(source.stored[name].read("text").tolist()))
+            table = table.with_values(name, Coded.of(source.stored[name].read("text")))
             notes.append(
                 f"In {name.strip()!r}, cells such as NA count as values. If they mark missing values, add "
                 f"--column-type {name.strip()}=text-with-na."
@@ -145,16 +159,16 @@ def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> 
     swaps = [ColumnSwap(*parsed(text), along=dependent) for text in swapped]
     made = swap_columns(table, swaps)
 
-    frame = _members_frame(source, made.members.native)
+    members = _with_source_index(source, made.members)
     stored = {name: column.take(made.rows) for name, column in source.stored.items()}
     for name in stored.keys() & {*dependent, *(swap.column for swap in swaps)}:
-        stored[name] = source.stored[name].spelled(made.members.cells(name), stored[name])
-    typed = [name for name in frame.columns if name not in stored]
-    frame.insert(0, "pair", made.rows)
+        stored[name] = source.stored[name].spelled(made.members.coded(name), stored[name])
+    typed = [name for name in members.names if name not in stored]
+    members = members.with_first_column("pair", made.rows)
     titles = [str(swap.column).strip() for swap in swaps]
     notes += made.warnings
-    original = OriginalValues(titles, made.original_values)
-    return PairsTable(frame, notes, typed, stored, _ambiguous_columns(source, stored), original), titles
+    original = SwappedColumns(titles, made.original_values)
+    return PairsTable(members, notes, typed, stored, _ambiguous_columns(source, stored), original), titles
 
 
 def from_templates(
@@ -176,7 +190,7 @@ def from_templates(
         columns["placebo"] = made.placebo.batch(rows)
     for column in filter(None, (made.pair, made.concept, made.group, *made.by)):
         columns[column.name] = column.cells(rows)
-    return PairsTable(pd.DataFrame(columns), [])
+    return PairsTable(PandasTable(pd.DataFrame(columns)), [])
 
 
 def from_judge_prompts(
@@ -195,6 +209,5 @@ def from_judge_prompts(
     note = (
         "In the audit, 'answer 2' means that the judge prefers the tested response. Add --chat for a local chat model."
     )
-    return PairsTable(
-        pd.DataFrame({"text": made.inputs.batch(rows)} | columns | by_title), [*file.file.notes, note]
-    ), flags
+    frame = pd.DataFrame({"text": made.inputs.batch(rows)} | columns | by_title)
+    return PairsTable(PandasTable(frame), [*file.file.notes, note]), flags

@@ -44,10 +44,10 @@ def _read(path: Path, wanted: Sequence[str], encoding: str) -> FileTable:
     check_readable(path)
     if path.is_dir():
         return folders.read(path, wanted) if is_image_folder(path, wanted[:1]) else parquet.read_folder(path)
-    check_size(path.stat().st_size, path.name)
     # In a name such as data.parquet.gzip, the suffix describes Parquet's internal compression.
     if path.name.lower().endswith(parquet.SUFFIXES):
         return parquet.read_file(path)
+    check_size(path.stat().st_size, path.name)
     if path.suffix.lower() in workbooks.SUFFIXES:
         return workbooks.read(path, wanted, sheet)
 

@@ -1,26 +1,31 @@
 """Read a Parquet file, or a folder of Parquet files."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from claimcard.core.constants import check_rows, check_size
-from claimcard.core.errors import InputError, first_line, listing
+import numpy as np
+
+from claimcard.core.arrays import narrowed
+from claimcard.core.constants import MAX_INPUT_ROWS, check_rows, check_size
+from claimcard.core.errors import InputError, listing
 from claimcard.core.files import check_readable
+from claimcard.data.coded import Coded
 from claimcard.data.file_table import FileTable, cell_text, untyped_columns
 from claimcard.data.readers import folders
+from claimcard.data.readers.parquet_data import ParquetData, ParquetPart, ParquetStream
 from claimcard.data.tables import arrow_to_pandas
 
 SUFFIXES = (".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy", ".parquet.zst")
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+MAX_LOADED_CELLS = 10_000_000  # A larger table is read in batches.
 
 
 def read_file(path: Path) -> FileTable:
-    return _build_table(path, _read_arrow(path), lambda row: f"row {row + 1}")
+    return _build_table(path, ParquetData(path.name, [ParquetPart(path)]), lambda row: f"row {row + 1}")
 
 
 def is_data_file(parts: tuple[str, ...]) -> bool:
@@ -34,40 +39,19 @@ def _is_internal(parts: tuple[str, ...]) -> bool:
 
 def read_folder(root: Path) -> FileTable:
     """Concatenate a folder's Parquet files. A subfolder `taste=good` adds that column and value to its rows."""
-    import pyarrow as pa
-
     if (root / "_delta_log").exists():
         raise InputError(f"{root.name} is a Delta table, whose files also hold deleted rows. Export it as Parquet.")
     files = folders.list_files(root)
     names = ["/".join(parts) for parts in files if is_data_file(parts)]
     for name in names:
         check_readable(root / name)
-    check_size(sum((root / name).stat().st_size for name in names), root.name)
-
-    contents: list[Any] = []
-    partition_columns = set()
-    for name in names:
-        content = _read_arrow(root / name, rows_before=sum(map(len, contents)))
-        # Some programs also store the partition column inside the file.
-        for key, value in _partition_values(name).items():
-            if key not in content.column_names:
-                content = content.append_column(key, pa.repeat(pa.scalar(value, pa.string()), len(content)))
-                partition_columns.add(key)
-        contents.append(content)
-    try:
-        joined = pa.concat_tables(contents, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise InputError(
-            f"The files of {root.name} have different types for a column ({first_line(error)}). Export them again with "
-            "one schema."
-        ) from error
-    starts = [0, *accumulate(map(len, contents))]
+    data = ParquetData(root.name, [ParquetPart(root / name, _partition_values(name)) for name in names])
 
     def place(row: int) -> str:
-        file = bisect_right(starts, row) - 1
-        return f"row {row - starts[file] + 1} of {names[file]}"
+        file = bisect_right(data.starts, row) - 1
+        return f"row {row - data.starts[file] + 1} of {names[file]}"
 
-    table = _build_table(root, joined, place, untyped=sorted(partition_columns))
+    table = _build_table(root, data, place)
     if len(names) > 1:
         table.notes.append(f"Joined the rows of {len(names)} Parquet files: {listing(names, 3)}.")
     if skipped := ["/".join(parts) for parts in files if not is_data_file(parts) and not _is_internal(parts)]:
@@ -85,31 +69,50 @@ def _partition_values(name: str) -> dict[str, str | None]:
     return cells
 
 
-def _build_table(path: Path, content: Any, place: Callable[[int], str], untyped: Sequence[str] = ()) -> FileTable:
-    """Wrap an Arrow table. `untyped` lists the partition columns taken from folder names, which have no type."""
-    recorded = untyped_columns(content.schema.metadata, path.name)
-    untyped_names = [name for name in content.column_names if name in untyped or name in recorded]
-    index = (content.schema.pandas_metadata or {}).get("index_columns", [])
+def _build_table(path: Path, data: ParquetData, place: Callable[[int], str]) -> FileTable:
+    """Load the data, or else stream it. Partition columns that come from folder names have no type."""
+    header = data.schema.names
+    untyped = {*untyped_columns(data.schema.metadata, path.name)}.union(*(part.constants for part in data.parts))
+    index = [title for title in (data.schema.pandas_metadata or {}).get("index_columns", []) if isinstance(title, str)]
+    if _should_stream(data):
+        stream = ParquetStream(data, [name for name in header if name not in {*untyped, *index}], index)
+
+        def texts(position: int) -> Coded:
+            return _texts(data.read([header[position]]).column(0))
+
+        return FileTable(path, header, len(data), texts, place, index_column_names=index, stream=stream)
+    check_rows(len(data), path.name)
+    check_size(data.size, path.name)
+    content = data.read()
     return FileTable(
         path,
-        content.column_names,
+        header,
         len(content),
-        cache(lambda position: list(map(cell_text, content.column(position).to_pylist()))),
+        cache(lambda position: _texts(content.column(position))),
         place,
-        typed=cache(lambda: arrow_to_pandas(content.drop_columns(untyped_names))),
-        index_column_names=[title for title in index if isinstance(title, str)],
+        typed=cache(lambda: arrow_to_pandas(content.drop_columns([name for name in header if name in untyped]))),
+        index_column_names=index,
     )
 
 
-def _read_arrow(path: Path, rows_before: int = 0) -> Any:
-    import pyarrow
-    import pyarrow.parquet
+def _should_stream(data: ParquetData) -> bool:
+    """Whether the data are large, with columns that have distinct names and convert to pandas alike in every batch."""
+    is_large = len(data) * len(data.schema) > MAX_LOADED_CELLS or len(data) > MAX_INPUT_ROWS
+    is_flat = not any(field.type.num_fields or hasattr(field.type, "storage_type") for field in data.schema)
+    return is_large and is_flat and len(set(data.schema.names)) == len(data.schema)
 
+
+def _texts(column: Any) -> Coded:
+    """Format a column's cells as they would appear in a CSV file."""
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
     try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(path.read_bytes()))
-        check_rows(rows_before + file.metadata.num_rows, path.name)
-        return file.read()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(
-            f"Cannot read {path.name} as Parquet ({first_line(error)}). Check the path, or export it again."
-        ) from error
+        encoded = column.dictionary_encode("encode").combine_chunks()
+    except pa.ArrowNotImplementedError:  # For example, for lists.
+        return Coded.of(list(map(cell_text, column.to_pylist())))
+    cells = Coded(encoded.dictionary, narrowed(np.asarray(encoded.indices)))
+    if pa.types.is_integer(column.type) or column.type in (pa.string(), pa.large_string()):
+        return Coded(cells.entries.cast(pa.large_string()).fill_null(""), cells.codes)
+    return cells.mapped(cell_text)

@@ -6,16 +6,21 @@ The date is separate so that identical audits write identical cards, and the row
 import datetime
 import gzip
 import hashlib
+import io
 import json
 import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from pydantic_core import to_json
 
 from claimcard.core.record import Record, Value
 from claimcard.core.saved_files import DATE, ROWS
 
 DATE_FORMAT = 1
 ROWS_FORMAT = 2
+ROWS_PER_PIECE = 2**16
 
 
 def today() -> datetime.date:
@@ -52,20 +57,33 @@ class RowResults(Record):
         unit: The independent unit. None in format 1.
     """
 
-    row: list[int]
-    pair: list[Value]
-    value: list[Value]
-    group: list[Value] | None
-    label: list[Value] | None
-    score: list[float]
-    decision: list[bool] | list[str] | None
-    is_right: list[bool] | None
-    unit: list[int] | None = None
+    row: Sequence[int]
+    pair: Sequence[Value]
+    value: Sequence[Value]
+    group: Sequence[Value] | None
+    label: Sequence[Value] | None
+    score: Sequence[float]
+    decision: Sequence[bool] | Sequence[str] | None
+    is_right: Sequence[bool] | None
+    unit: Sequence[int] | None = None
 
 
 def rows_file(rows: RowResults, card_json: bytes) -> bytes:
-    content = {"format": ROWS_FORMAT, "card": card_digest(card_json), "rows": rows.model_dump(mode="json")}
-    return gzip.compress(json.dumps(content).encode(), compresslevel=6, mtime=0)
+    with gzip.GzipFile(fileobj=(content := io.BytesIO()), mode="wb", compresslevel=1, mtime=0) as file:
+        file.write(f'{{"format":{ROWS_FORMAT},"card":"{card_digest(card_json)}","rows":'.encode())
+        for position, (name, cells) in enumerate(rows):
+            file.write(f'{"," if position else "{"}"{name}":'.encode())
+            file.writelines([b"null"] if cells is None else _json_list(cells))
+        file.write(b"}}")
+    return content.getvalue()
+
+
+def _json_list(cells: Sequence[Value]) -> Iterator[bytes]:
+    """Yield a JSON list in pieces, so that its text is never in memory whole."""
+    yield b"["
+    for start in range(0, len(cells), ROWS_PER_PIECE):
+        yield b"," * bool(start) + to_json(cells[start : start + ROWS_PER_PIECE])[1:-1]
+    yield b"]"
 
 
 def read_rows(card_file: Path) -> RowResults | None:

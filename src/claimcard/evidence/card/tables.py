@@ -201,7 +201,7 @@ def _pairs(card: Card) -> Frame:
         return _frame([], "pair first second first_score second_score change")
     if card.per_row is None:
         raise InputError(f"This card has no examples, or was loaded without its own {ROWS}. Audit again to get them.")
-    members = pd.DataFrame({name: cells for name, cells in card.per_row if cells is not None and name != "unit"})
+    members = pd.DataFrame({name: cells[:] for name, cells in card.per_row if cells is not None and name != "unit"})
     members["place"] = range(len(members))
     shared = [name for name in ("pair", "group") if name in members]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from claimcard.core.stats import distinct
 from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.measurements import ModelEvidence, NonAnswers, Ruling
 from claimcard.evidence.records import Decisions, Effect
@@ -32,8 +33,9 @@ REMEDIES = {
 
 def count_non_answers(by_row: Mapping[int, NonAnswer], swaps: Swaps) -> NonAnswers | None:
     """Count the pairs in which either member has no answer or, without pairs, the rows."""
-    rows = np.unique(swaps.rows).tolist()
-    unanswered = _without_exempt_rows({row: by_row[row] for row in rows if row in by_row}, len(rows))
+    rows = distinct(swaps.rows)
+    listed = rows[np.isin(rows, list(by_row))].tolist() if by_row else []
+    unanswered = _without_exempt_rows({row: by_row[row] for row in listed}, len(rows))
     if not unanswered:
         return None
     # Each pair has a swap in both directions, so each of its members is among `swaps.rows`.

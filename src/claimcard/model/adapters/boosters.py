@@ -10,7 +10,7 @@ import numpy as np
 from claimcard.core.arrays import Flags
 from claimcard.core.errors import InputError
 from claimcard.data.cells import value_key
-from claimcard.data.tables import RESET_INDEX, PandasTable, Table
+from claimcard.data.tables import PandasTable, Table
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.scores import Scores, inferred_kind
 
@@ -29,17 +29,17 @@ class _BoosterAdapter(Adapter):
 
         if not table.has_names:
             return table
-        prepared = table if isinstance(table, PandasTable) else PandasTable(table.to_pandas(), RESET_INDEX)
-        for position in np.flatnonzero(prepared.native.dtypes == np.dtype(object)).tolist():
-            column = prepared.native.iloc[:, position]
+        prepared = table if isinstance(table, PandasTable) else table.renumbered()
+        for position in [at for at, dtype in enumerate(prepared.dtypes) if dtype == np.dtype(object)]:
+            column = prepared.column(position)
             if pd.api.types.infer_dtype(column) == "boolean":  # pandas stores booleans with missing values as objects.
                 prepared = prepared.with_array(position, column.astype("boolean"))
         for name, known in self.categories(prepared).items():
-            column = prepared.native[name]
-            if column.dtype != "category":
+            if prepared.dtypes[position := prepared.position(name)] != "category":
+                codes, values = prepared.column(position).factorize(use_na_sentinel=False)
                 # A value that the booster has not seen is still passed to it.
-                categories = list(dict.fromkeys([*known, *column.dropna().tolist()]))
-                prepared = prepared.with_array(prepared.position(name), column.astype(pd.CategoricalDtype(categories)))
+                dtype = pd.CategoricalDtype(list(dict.fromkeys([*known, *values.dropna().tolist()])))
+                prepared = prepared.with_array(position, pd.Series(values).astype(dtype).take(codes))
         return prepared
 
 

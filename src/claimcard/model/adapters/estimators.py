@@ -8,7 +8,7 @@ import numpy as np
 
 from claimcard.core.arrays import Flags
 from claimcard.core.errors import InputError, listing
-from claimcard.data.tables import RESET_INDEX, DatasetTable, PandasTable, Table
+from claimcard.data.tables import DatasetTable, Table
 from claimcard.model.adapters.base import Adapter
 from claimcard.model.adapters.boosters import booster_adapter, placeholder_names
 from claimcard.model.scores import Scores, decisions_from, inferred_kind, labels_of, scores_of
@@ -102,7 +102,7 @@ class EstimatorAdapter(Adapter):
         if self._booster:
             return self._booster.prepared(table)
         needs_pandas = isinstance(table, DatasetTable) and self.needs_numpy
-        return PandasTable(table.to_pandas(), RESET_INDEX) if needs_pandas else table
+        return table.renumbered() if needs_pandas else table
 
     @cached_property
     def _type(self) -> str | None:

@@ -10,6 +10,7 @@ from claimcard.core.errors import listing
 from claimcard.core.stats import distinct_within
 from claimcard.evidence.card.card import SiteResult
 from claimcard.evidence.card.tables import CHANCE_ACCURACY_NOTE
+from claimcard.evidence.design import groups_of
 from claimcard.evidence.error_rates import beats_chance, true_classes
 from claimcard.evidence.measurements import PASSING, USE, ModelEvidence, Ruling
 from claimcard.evidence.observed import Observed
@@ -73,7 +74,7 @@ def _guessing_notes(observed: Observed) -> Iterator[str]:
     if classes is None or not np.ptp(classes):
         return
     is_right = observed.answers == classes
-    if not beats_chance(is_right, classes, observed.targets.group):
+    if not beats_chance(is_right, classes, groups_of(observed.examples)):
         yield (
             f"{CHANCE_ACCURACY_NOTE}: its accuracy is {is_right.mean():.1%}, "
             f"and always predicting the most common label would "
@@ -87,7 +88,7 @@ def _data_notes(observed: Observed) -> Iterator[str]:
     for column, merged in examples.merged.items():
         for value, spellings in merged.items():
             yield f"In {column!r}, {', '.join(map(repr, spellings))} were read as {value!r}."
-    if observed.sites and examples.label and len(examples.label.values) > 1 and not observed.targets.label.max():
+    if observed.sites and examples.label and len(examples.label.values) > 1 and not observed.has_label_strata:
         yield "The label changes within pairs, or has very many values, so probes and fits were not adjusted for it."
     if examples.numeric:
         split = "Each pair goes from the lower value to the higher" if examples.pair else "It was split at its median"
@@ -111,7 +112,7 @@ def _data_notes(observed: Observed) -> Iterator[str]:
             "To count as use, an effect must exceed the variation between two calls or have a consistent direction. "
             "That variation is not subtracted when clearing the model."
         )
-    declared, units = len((examples.group or examples.pair or examples.concept).values), observed.units.max() + 1
+    declared, units = (examples.group or examples.pair or examples.concept).count, observed.units.max() + 1
     if observed.is_paired and units < declared:
         yield (
             f"Some inputs are (near) duplicates, so the {declared:,} {'groups' if examples.group else 'pairs'} "

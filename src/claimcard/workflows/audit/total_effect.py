@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from claimcard.core.arrays import Flags
+from claimcard.core.stats import distinct
 from claimcard.data.columns import Column, fold
 from claimcard.evidence.design import compared_values
 from claimcard.evidence.measurements import ModelEvidence, Scoring
@@ -51,7 +52,7 @@ def total_effect(observed: Observed) -> TotalEffect:
     examples = observed.examples
     unit_column = examples.group or examples.pair
     facts: dict[str, Any] = {
-        "groups": len(np.unique(unit_column.codes[observed.swaps.rows])) if unit_column else len(examples),
+        "groups": len(distinct(unit_column.narrow_codes[observed.swaps.rows])) if unit_column else len(examples),
         "concept_column": _concept_column(observed),
         "scoring": _scoring(observed),
         "truncated_rows": _truncated_rows(observed),
@@ -102,7 +103,7 @@ def _unpaired_evidence(observed: Observed) -> tuple[ModelEvidence, list[Contrast
     bounds = replace(observed.bounds, places=1)
     effect = bounds.effect_of(measured, observed.swaps.units)
     gaps = partial(output_gaps, observed)
-    units = len(np.unique(observed.units))
+    units = len(distinct(observed.units))
     evidence = ModelEvidence(
         design="unpaired",
         margins=bounds.margins,
@@ -128,8 +129,8 @@ def _concept_column(observed: Observed) -> str | None:
         is_missing = columns and not (examples.inputs.is_text or columns & set(map(fold, examples.input_names)))
         return "not an input" if is_missing else None
     if examples.whole_rows:  # Columns that change with the concept may still reach the model.
-        digests = np.array(examples.inputs.digests())
-        if (digests[swaps.rows] == digests[swaps.towards]).all():
+        keys = examples.inputs.keys()
+        if (keys[swaps.rows] == keys[swaps.towards]).all():
             return "not an input"
     is_column = examples.inputs.kind == "table" or bool(examples.original_values)
     # A forest that sums its trees on several threads can differ in the last bit between calls.

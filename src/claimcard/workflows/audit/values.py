@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices, narrowed
 from claimcard.core.errors import listing
 from claimcard.core.record import Value
 from claimcard.core.stats import codes
+from claimcard.data.coded import Coded, as_cells
+from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
 from claimcard.evidence.bounds import Bounded, difference, estimate_mean, estimate_rate, estimate_rate_change
 from claimcard.evidence.card.attachments import RowResults
@@ -63,13 +65,13 @@ def value_tables(observed: Observed, leading_output: str) -> Values:
 def levels_of(examples: Examples) -> Levels:
     concept = examples.concept
     if isinstance(concept.values[0], str):
-        return Levels(concept.codes, concept.values, None, is_ordered=False)
+        return Levels(concept.narrow_codes, concept.values, None, is_ordered=False)
     numbers = np.array(concept.values, dtype=float)
     if not examples.numeric:
         are_codes = numbers[0] in (0, 1) and (np.diff(numbers) == 1).all()
-        return Levels(concept.codes, concept.values, None, is_ordered=len(numbers) >= 4 and not are_codes)
+        return Levels(concept.narrow_codes, concept.values, None, is_ordered=len(numbers) >= 4 and not are_codes)
     if len(numbers) <= MAX_POINTS:
-        return Levels(concept.codes, concept.values, None, is_ordered=True)
+        return Levels(concept.narrow_codes, concept.values, None, is_ordered=True)
     cells = numbers[concept.codes]
     code = _bin(cells)
     parts = [cells[code == bin_index] for bin_index in range(code.max() + 1)]
@@ -165,11 +167,11 @@ def _gap(observed: Observed, values: Any, has_value: Flags, rest: Flags, tests: 
     """Return the value's rate or mean minus the rest's. With pairs, each row is compared only within its own pair."""
     if observed.examples.pair:
         pair = observed.examples.pair.codes
-        partners = np.bincount(pair, rest)[pair]
-        compared = has_value & (partners > 0)
+        partners = np.bincount(pair, rest)
+        compared = has_value & (partners > 0)[pair]
         group = observed.baseline.group[compared]
-        if len(np.unique(group)) > 1:
-            changes = values[compared] - np.bincount(pair, rest * values)[pair[compared]] / partners[compared]
+        if len(group) and np.ptp(group):
+            changes = values[compared] - np.bincount(pair, rest * values)[pair[compared]] / partners[pair[compared]]
             return (
                 estimate_rate_change(changes, group, tests)
                 if values.dtype == bool
@@ -234,22 +236,30 @@ def per_row(observed: Observed, leading_output: str) -> RowResults | None:
     if examples.pair is None:
         return None
     tested = outputs.tested.index(leading_output)
-    order = np.lexsort((examples.concept.codes, examples.pair.codes))
-    logits = observed.logits[order]
+    order = np.argsort(examples.pair.codes * examples.concept.count + examples.concept.narrow_codes, kind="stable")
+
+    def of_column(column: Column | None) -> Coded | None:
+        return column.coded.take(order) if column else None
+
+    def of_flags(flags: Flags) -> Coded:
+        return Coded(np.array([False, True]), flags[order].view(np.int8))
+
     decision = None
     if outputs.picks_one:
-        decision = [outputs.names[answer] for answer in observed.answers[order]]
+        decision = Coded(as_cells(outputs.names), narrowed(observed.answers)[order])
     elif outputs.decides:
-        decision = observed.decided[order, tested].tolist()
+        decision = of_flags(observed.decided[:, tested])
     classes = true_classes(outputs, examples.label)
-    return RowResults(
-        row=observed.data.given_rows[order].tolist(),
-        pair=examples.pair.cells(order),
-        value=examples.concept.cells(order),
-        group=examples.group.cells(order) if examples.group else None,
-        label=examples.label.cells(order) if examples.label else None,
-        score=scores_of(observed, logits, tested).tolist(),
-        decision=decision,
-        is_right=None if classes is None else (observed.answers == classes)[order].tolist(),
-        unit=observed.units[order].tolist(),
-    )
+    order = narrowed(order)
+    columns: dict[str, Any] = {
+        "row": Coded(observed.data.given_rows, order),
+        "pair": of_column(examples.pair),
+        "value": of_column(examples.concept),
+        "group": of_column(examples.group),
+        "label": of_column(examples.label),
+        "score": Coded(scores_of(observed, observed.logits, tested), order),
+        "decision": decision,
+        "is_right": None if classes is None else of_flags(observed.answers == classes),
+        "unit": Coded(observed.units, order),
+    }
+    return RowResults.model_construct(**columns)  # Validation would copy each column to a list.

@@ -7,14 +7,15 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats
 from claimcard.core.constants import __version__
+from claimcard.core.stats import largest
 from claimcard.data.images import thumbnails
 from claimcard.evidence.card import actions, claims
 from claimcard.evidence.card.attachments import today
 from claimcard.evidence.card.card import Boundary, ClaimCard, SiteResult, Sites
+from claimcard.evidence.comparisons import Swaps
 from claimcard.evidence.measurements import Affected, Ruling
 from claimcard.evidence.observed import Observed
 from claimcard.evidence.options import AuditOptions
-from claimcard.evidence.unpaired import swapped_logits
 from claimcard.evidence.verdict import sentences
 from claimcard.evidence.verdict.rule import decide
 from claimcard.model.runner import endpoint_of
@@ -34,16 +35,17 @@ def most_affected(observed: Observed, output: str, among: Flags, shifted: Floats
     swaps = observed.swaps
     outputs = observed.outputs
     if observed.is_paired:
-        after = swapped_logits(observed)
-        among = among & swaps.forward
+        swaps, among = swaps.pairs(), among[swaps.forward]
+        after = observed.logits[swaps.towards]
     elif shifted is None:
         return []  # No example was edited.
     else:
         after = shifted
     before = observed.logits[swaps.rows]
-    flips = outputs.decisions(before) != outputs.decisions(after)  # [swaps, outputs]
     if observed.is_paired:
-        flips = observed.decided[swaps.rows] != observed.decided[swaps.towards]
+        flips = observed.decided[swaps.rows] != observed.decided[swaps.towards]  # [swaps, outputs]
+    else:
+        flips = outputs.decisions(before) != outputs.decisions(after)
     flipped = flips.any(1)
 
     # Show each example on the output behind its decision: its top answer, or a label that flips.
@@ -53,13 +55,14 @@ def most_affected(observed: Observed, output: str, among: Flags, shifted: Floats
     else:
         column = np.where(flipped & ~flips[:, leading], flips.argmax(1), leading)
     change = abs(after - before)[np.arange(len(swaps)), column]
-    order = np.lexsort((-change, ~flipped))
-    shown = order[(among & ((change > 0) | flipped))[order]][:MAX_SHOWN_EXAMPLES]
-    return [_affected(observed, item, column[item], before[item], after[item], flipped[item]) for item in shown]
+    affected = np.flatnonzero(among & ((change > 0) | flipped))
+    shown = affected[largest(change[affected], flipped[affected], MAX_SHOWN_EXAMPLES)]
+    return [_affected(observed, swaps, item, column[item], before[item], after[item], flipped[item]) for item in shown]
 
 
-def _affected(observed: Observed, item: int, column: int, before: Floats, after: Floats, flipped: bool) -> Affected:
-    swaps = observed.swaps
+def _affected(
+    observed: Observed, swaps: Swaps, item: int, column: int, before: Floats, after: Floats, flipped: bool
+) -> Affected:
     examples = observed.examples
     names = observed.outputs.tested
     row = int(swaps.rows[item])
