@@ -14,12 +14,13 @@ from typing import Any
 from claimcard.core import constants
 from claimcard.core.files import content_of, is_file, is_folder
 from claimcard.core.output_folder import OutputFolder, read_manifest
+from claimcard.data.coded import as_cells
 from claimcard.data.columns import fold
 from claimcard.data.examples import Examples
 from claimcard.data.images import open_image
 from claimcard.data.items import as_json
 from claimcard.data.rows import Rows
-from claimcard.data.tables import Frame, Table, as_cells
+from claimcard.data.tables import Frame, Table
 from claimcard.data.writers import LossyFormatError, table_files, write_into
 from claimcard.evidence.measurements import PASSING
 from claimcard.evidence.options import AuditOptions

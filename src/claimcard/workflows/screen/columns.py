@@ -8,11 +8,12 @@ import numpy as np
 
 from claimcard.core.arrays import Flags, Floats, Indices
 from claimcard.core.errors import InputError
+from claimcard.data.coded import Cells
 from claimcard.data.columns import fold
 from claimcard.data.features import numeric_values
 from claimcard.data.pairs.column_swap import ColumnSwap, interleave_rows, same_rows
 from claimcard.data.pairs.make import apply_to_table, is_same_input, make_item_pair, value_names
-from claimcard.data.tables import Cells, SparseTable, Table
+from claimcard.data.tables import SparseTable, Table
 from claimcard.model.evaluation import RejectedInputsError
 from claimcard.workflows.screen.changes import (
     MAX_PAIRS,
