@@ -178,7 +178,9 @@ def left_out(group_sums: Floats) -> Floats:
 
 def blocks_of(groups: Indices) -> Indices:
     """Return each row's jackknife block: its group, or a set of groups if there are more than `MAX_BLOCKS`."""
-    return codes(groups) % MAX_BLOCKS
+    blocks = codes(groups)
+    blocks %= MAX_BLOCKS
+    return blocks
 
 
 def jackknife_variance(resampled: Floats) -> Floats:

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from claimcard.core.arrays import Floats, Indices, Narrow, narrowed
+from claimcard.core.stats import first_rows
 from claimcard.data.coded import Coded
 from claimcard.data.tables import Table, is_nested
 
 MAX_CATEGORIES = 50
 MAX_CELL_LENGTH = 200
+SAMPLED_STRINGS = 10_000
 
 
 def holds_numbers(column: Any) -> bool:
@@ -43,13 +45,15 @@ def numeric_values(column: Any) -> Floats | None:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def as_texts(column: Any, to_text: Callable[[Any], Any]) -> tuple[Indices, Any]:
+def as_texts(column: Any, to_text: Callable[[Any], Any]) -> tuple[Narrow, Any]:
     """Convert a `Series` with `to_text`, once for each distinct cell. Return each row's code and the sorted texts.
 
     The code is -1 where the text is missing.
     """
     import pandas as pd
 
+    if isinstance(column.dtype, pd.StringDtype):
+        return _sorted_strings(column)
     if column.dtype == object or is_nested(column):  # Equal objects, such as 1 and True, may have different texts.
         cells = Coded.of(column.astype(object))
         code, entries = cells.codes, pd.Series(cells.entries, dtype=object)
@@ -57,6 +61,17 @@ def as_texts(column: Any, to_text: Callable[[Any], Any]) -> tuple[Indices, Any]:
         code, entries = column.factorize(use_na_sentinel=False)
     text_code, texts = to_text(pd.Series(entries)).factorize(sort=True)
     return narrowed(text_code)[code], texts
+
+
+def _sorted_strings(column: Any) -> tuple[Narrow, Any]:
+    """Factorise strings. Those that seldom repeat are ranked, since a hash table would take many times their memory."""
+    sample = column.iloc[:: 1 + len(column) // SAMPLED_STRINGS]
+    if sample.nunique() <= len(sample) / 2:
+        code, texts = column.factorize(sort=True)
+        return narrowed(code), texts
+    code = narrowed(column.rank(method="dense").fillna(0).to_numpy(dtype=np.int64) - 1)
+    rows = np.flatnonzero(code >= 0)
+    return code, column.array.take(rows[first_rows(code[rows])])
 
 
 class Indicators(NamedTuple):

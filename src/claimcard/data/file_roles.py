@@ -51,6 +51,7 @@ class FileRoles(Roles):
         return typed_columns(self.file, positions, self._types)
 
     def outputs(self, name: str, as_text: bool) -> list[Any]:
+        check_rows(len(self.file), self.file.path.name)
         position = self.file.position(name)
         cells = [cell if cell.strip() else None for cell in self.file.texts(position)]
         numeric = [] if as_text else [cell for cell in dict.fromkeys(cells) if cell and is_number(cell)]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from claimcard.core.arrays import narrowed
+from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, listing
 from claimcard.core.stats import codes, first_rows
 from claimcard.data.coded import Coded, as_cells
@@ -123,6 +124,7 @@ class Roles:
         """Return a column of a system's outputs: floats and texts, or only texts, with None for an empty cell."""
         import pandas as pd
 
+        check_rows(len(self.table), "the recorded outputs")
         cells: list[Any] = []
         for row, cell in enumerate(self._cells(name)):
             if not pd.api.types.is_scalar(cell):

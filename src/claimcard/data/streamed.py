@@ -24,8 +24,8 @@ class Stream(Protocol):
 
     def dtype(self, name: str) -> Any: ...
 
-    def column(self, name: str) -> Any:
-        """Read one whole column as a `Series`."""
+    def column(self, name: str, rows: Indices | None = None, compact: bool = False) -> Any:
+        """Read one column whole, and select rows. With `compact`, texts that often repeat become categories."""
 
     def rows(self, names: Sequence[str], rows: Indices) -> Frame:
         """Read some rows of these columns. Successive calls are fastest in the file's order."""
@@ -111,18 +111,17 @@ class StreamedTable(PandasTable):
         names = [self.names[position] for position in positions] if names is None else names
         return self._with_columns([(name, self._columns[at][1]) for name, at in zip(names, positions, strict=True)])
 
-    def column(self, position: int) -> Any:
+    def column(self, position: int, compact: bool = False) -> Any:
         name, cells = self._columns[position]
-        if isinstance(cells, str):
-            cells = self._stream.column(cells)
-            cells = cells if self._rows is None else _unlabelled(cells.take(self._rows))
-        return cells.rename(name)
+        return (self._stream.column(cells, self._rows, compact) if isinstance(cells, str) else cells).rename(name)
 
     def series(self, name: Hashable) -> Any:
         return self.column(self.position(name)).infer_objects()
 
     def columns(self) -> Iterator[tuple[Any, Any]]:
-        return ((name, self.series(name)) for name in self.names if self.names.count(name) == 1)
+        for position, name in enumerate(self.names):
+            if self.names.count(name) == 1:
+                yield name, self.column(position, compact=True).infer_objects()
 
     def with_array(self, position: int, column: Any) -> Self:
         columns = self._columns.copy()

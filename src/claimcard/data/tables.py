@@ -86,7 +86,7 @@ class Table(ABC):
         return self.frame[name]
 
     def columns(self) -> Iterator[tuple[Any, Any]]:
-        """Yield the names and columns of `frame`, one at a time."""
+        """Yield the names and columns of `frame`, one at a time. A column of texts may become categorical."""
         return iter(self.frame.items())
 
     def for_statistics(self) -> "PandasTable":
@@ -224,7 +224,8 @@ class IndexTraits(NamedTuple):
     @classmethod
     def of(cls, index: Any) -> "IndexTraits":
         are_numbers = index.name is None and index.dtype.kind in "iu" and len(index) > 0
-        return cls(index.is_unique, bool(are_numbers and index.min() == 0 and index.max() == index.nunique() - 1))
+        count = len(index) if index.is_unique or not are_numbers else index.nunique()
+        return cls(index.is_unique, bool(are_numbers and index.min() == 0 and index.max() == count - 1))
 
 
 RESET_INDEX = IndexTraits(is_unique=True, is_row_numbering=True, restarts=True)

@@ -195,7 +195,7 @@ def _embed_text(text: str) -> Floats:
     return (2.0 * signs - 1).sum(0) / max(len(terms), 1) ** 0.5
 
 
-def independent_units(inputs: Rows, pair: Indices, group: Indices, scores: Floats) -> Indices:
+def independent_units(inputs: Rows, pair: Indices, group: Indices, scores: Floats) -> Narrow:
     """Return each row's unit. Duplicate pairs join the first group with a copy, so chance never merges two groups.
 
     Args:
@@ -210,7 +210,7 @@ def independent_units(inputs: Rows, pair: Indices, group: Indices, scores: Float
 
     first_group = np.full(cluster.max() + 1, group.max(), dtype=group.dtype)
     np.minimum.at(first_group, cluster, group[first_member])
-    return codes(first_group[cluster])[pair]
+    return codes(first_group[cluster]).astype(np.int32)[pair]
 
 
 def _distinct_pairs(content: Narrow, pair: Narrow, first_member: Indices) -> tuple[Indices, Narrow]:
@@ -245,7 +245,8 @@ def resampled_groups(units: Indices, user_groups: Indices, rows: Indices, contra
 def _content_codes(keys: Indices) -> Narrow:
     """Encode the keys like `codes`, in half the memory."""
     order = keys.argsort()
-    is_new = np.append(False, np.diff(keys[order]) != 0)
+    ordered = keys[order]
+    is_new = np.append(False, ordered[1:] != ordered[:-1])
     content = np.empty(len(keys), dtype=np.int32)
     content[order] = is_new.cumsum(dtype=np.int32)
     return content
@@ -265,7 +266,9 @@ def _drop_ids(inputs: Rows, first_member: Indices, scores: Floats) -> Rows:
     if inputs.kind != "table" or not inputs.items.has_names:
         return inputs
     table = inputs.items.for_statistics()
-    ids = [name for name, column in table.columns() if column.dtype.kind in "iuOM" and _is_unique(column, first_member)]
+    ids = table.names
+    for rows in (first_member[:MAX_SAMPLE], first_member):  # Most columns already repeat in the first few rows.
+        ids = [name for name, column in table.only(ids).take(rows).columns() if _is_an_id(column)]
     if len(ids) == len(table.names) or not (ids or is_labelled_index(inputs.items.labels)):
         return inputs
     rest = Rows.of_table(table.without(ids))
@@ -283,34 +286,32 @@ def _duplicate_keys(inputs: Rows, scores: Floats) -> Indices:
     if inputs.kind != "table" or not inputs.items.has_names:
         return inputs.keys()
     table = inputs.items.for_statistics()
-    varies = {name: _has_many_values(column) for name, column in table.columns() if _is_precise(column)}
+    floats = table.only([name for name, dtype in zip(table.names, table.dtypes, strict=True) if dtype.kind == "f"])
+    varies = {name: _has_many_values(column) for name, column in floats.columns() if _is_precise(column)}
     if not any(varies.values()):
         return inputs.keys()
     keys = np.empty(len(table), dtype=np.intp)
     for rows, part in table.only(list(varies)).parts():
-        floats = part.frame.to_numpy(float, na_value=np.nan)
-        keys[rows] = ArrayTable(np.column_stack([floats, scores[rows].astype(np.float32)])).keys
+        numbers = part.frame.to_numpy(float, na_value=np.nan)
+        keys[rows] = ArrayTable(np.column_stack([numbers, scores[rows].astype(np.float32)])).keys
     return keys
 
 
 def _is_precise(column: Any) -> bool:
-    """Whether a column holds floats, most of which have more than three decimals."""
-    if column.dtype.kind != "f":
-        return False
-    is_precise = (column - column.round(3)).abs() > 1e-6 * column.abs()
-    return bool(is_precise.sum() > is_precise.count() / 2)
+    """Whether most of a column's floats have more than three decimals."""
+    balance = 0
+    for part in slices(len(column)):
+        cells = column.iloc[part]
+        is_precise = (cells - cells.round(3)).abs() > 1e-6 * cells.abs()
+        balance += 2 * is_precise.sum() - is_precise.count()
+    return bool(balance > 0)
 
 
 def _has_many_values(column: Any) -> bool:
     return any(cells.nunique() >= MIN_INDEPENDENT_UNITS for cells in (column.head(MAX_SAMPLE), column))
 
 
-def _is_unique(column: Any, rows: Indices) -> bool:
-    """Whether no cell repeats in these rows. Most columns already repeat in the first few."""
-
-    def is_unique(cells: Any) -> bool:
-        if cells.dtype.kind != "O":
-            return bool(cells.is_unique)
-        return len(distinct(as_texts(cells, lambda entries: entries.map(str))[0])) == len(cells)
-
-    return is_unique(column.iloc[rows[:MAX_SAMPLE]]) and is_unique(column.iloc[rows])
+def _is_an_id(column: Any) -> bool:
+    if column.dtype.kind == "O":
+        return len(distinct(as_texts(column, lambda cells: cells.map(str))[0])) == len(column)
+    return column.dtype.kind in "iuM" and bool(column.is_unique)

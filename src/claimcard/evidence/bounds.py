@@ -22,8 +22,8 @@ ONE_SIDED_ALPHA = 0.05
 MAX_RELATIVE_ERROR = 1.5  # A ratio that comes entirely from one group has a relative error of about 1.
 
 
-def unit_shares(counted: Floats | Flags, cases: Floats | Flags, unit: Indices) -> Floats:
-    """Return the sum of `counted` over the sum of `cases`, for each unit that has any cases."""
+def unit_shares(counted: Floats | Flags, cases: Floats | Flags | None, unit: Indices) -> Floats:
+    """Return the sum of `counted` over the sum of `cases`, for each unit that has any cases. None counts rows."""
     totals = np.bincount(unit, cases)
     return np.bincount(unit, counted)[totals > 0] / totals[totals > 0]
 
@@ -94,8 +94,8 @@ class Ratio(NamedTuple):
         return min(self.value * float(np.exp(self.quantile(alpha) * relative_error)), 1.0)
 
 
-def jackknife_ratio(top: Floats, bottom: Floats, group: Indices) -> Ratio:
-    """Estimate `sum(top) / sum(bottom)`, with a leave-one-group-out standard error."""
+def jackknife_ratio(top: Floats, bottom: Floats | None, group: Indices) -> Ratio:
+    """Estimate `sum(top) / sum(bottom)`, with a leave-one-group-out standard error. None counts rows."""
     blocks = blocks_of(group)
     tops = np.bincount(blocks, top)
     bottoms = np.bincount(blocks, bottom)
@@ -114,12 +114,12 @@ def flip_rate_change(before: tuple[Floats, Floats], after: tuple[Floats, Floats]
 def estimate_rate(flags: Flags, group: Indices, tests: float = 1) -> Bounded:
     """Return the rate over all rows, with the exact interval of the groups' mean rate extended to include it."""
     rate = float(flags.mean())
-    shares = unit_shares(flags, np.ones(len(flags)), codes(group))
+    shares = unit_shares(flags, None, codes(group))
     return Bounded(rate, min(lower_bound(shares, ALPHA / tests), rate), max(upper_bound(shares, ALPHA / tests), rate))
 
 
 def estimate_mean(values: Floats, group: Indices, tests: float = 1, min_half_width: float = 0.0) -> Bounded:
-    mean = jackknife_ratio(values, np.ones(len(values)), group)
+    mean = jackknife_ratio(values, None, group)
     half_width = max(mean.quantile(ALPHA / tests) * mean.error, min_half_width)
     return Bounded(mean.value, mean.value - half_width, mean.value + half_width)
 

@@ -4,6 +4,7 @@ This module also binds the examples to a model, detects pairs whose members reac
 measures the rounding noise of a 16-bit model.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 
 from claimcard.core import optional
 from claimcard.core.arrays import Flags, Floats, Indices
-from claimcard.core.constants import MAX_DISTINCT_VALUES
+from claimcard.core.constants import DEFAULT_GIGABYTES, MAX_DISTINCT_VALUES, MAX_INPUT_ROWS
 from claimcard.core.errors import InputError, TooFewExamplesError
 from claimcard.core.record import Value
 from claimcard.core.stats import codes, distinct, distinct_within
@@ -32,6 +33,7 @@ from claimcard.model.subject import Subject
 MIN_PAIRS = 8
 MIN_CELL_SIZE = 10
 FLOAT32_CHECK_PAIRS = 32
+BYTES_PER_ROW, BYTES_PER_SWAP = 140, 60  # The peak for a binary classifier, with labels, groups and subgroups.
 
 
 def targets_of(examples: Examples) -> Targets:
@@ -212,6 +214,7 @@ def connect_without_sites(
 def ordered_examples(subject: Subject, examples: Examples, seed: int) -> tuple[Ordered, Swaps]:
     if not isinstance(examples, Examples):
         raise InputError(f"examples is a {type(examples).__name__}. Pass Examples(inputs, concept=...).")
+    _check_memory(subject, examples)
     data = canonical_order(bind_examples(subject.interface, examples.before_sampling or examples))
     swaps = swaps_of(data.examples)
     if (samples := subject.interface.replies_per_input) > 1:
@@ -219,6 +222,22 @@ def ordered_examples(subject: Subject, examples: Examples, seed: int) -> tuple[O
         data = repeat_for_sampling(data, samples, seed)
         swaps = swaps.repeated(samples, rows, is_paired=examples.pair is not None)
     return data, swaps
+
+
+def _check_memory(subject: Subject, examples: Examples) -> None:
+    """Refuse a table beyond the usual limit on rows, if its per-row arrays would exceed the memory budget."""
+    rows = len(examples)
+    if rows <= MAX_INPUT_ROWS or not subject.is_predictor:
+        return
+    swaps = rows * (1 if examples.numeric else examples.concept.count - 1)
+    if examples.pair:
+        swaps = int(np.square(np.bincount(examples.pair.narrow_codes)).sum()) - rows
+    needed = (BYTES_PER_ROW * rows + BYTES_PER_SWAP * swaps) / 2**30
+    if needed > (budget := subject.interface.memory or DEFAULT_GIGABYTES):
+        raise InputError(
+            f"An audit of these {rows:,} rows needs about {math.ceil(10 * needed) / 10:g} GB, and the memory budget is "
+            f"{budget:g} GB. Raise it with memory= (--memory), or use a sample of the rows."
+        )
 
 
 def inputs_and_placebos(examples: Examples) -> tuple[Rows, Indices | None]:

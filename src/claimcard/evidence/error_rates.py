@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices, narrowed
 from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.stats import codes, distinct, rows_by
 from claimcard.data.columns import Column, fold
@@ -34,7 +34,7 @@ def true_classes(outputs: Outputs, label: Column | None) -> Indices | None:
     label_names = [fold(f"{value:g}" if isinstance(value, float) else str(value)) for value in label.values]
     for classes in (by_name, by_number, *(BINARY_LABELS if count == 2 else ())):
         if set(label_names) <= classes.keys():
-            return np.array([classes[name] for name in label_names])[label.narrow_codes]
+            return narrowed(np.array([classes[name] for name in label_names]))[label.narrow_codes]
     return None
 
 
@@ -64,10 +64,10 @@ def has_positive_label(outputs: Outputs, classes: Indices, tested: int) -> Flags
 
 def beats_chance(is_right: Floats | Flags, classes: Indices, group: Indices, tests: int = 1) -> bool:
     """Whether the balanced accuracy is significantly above chance, which is one over the number of classes."""
-    classes = codes(classes)
+    classes = narrowed(codes(classes))
     sizes = np.bincount(classes)
-    weights = len(classes) / len(sizes) / sizes[classes]
-    return estimate_mean(weights * (is_right - 1 / len(sizes)), group, tests).low > 0
+    weights = len(classes) / len(sizes) / sizes
+    return estimate_mean(weights[classes] * (is_right - 1 / len(sizes)), group, tests).low > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +120,7 @@ def error_changes(
         change = 1.0 * is_wrong[subset.towards] - is_wrong[subset.rows]
         for code in np.unique(label[subset.rows[change != 0]]).tolist():
             has_label = label[subset.rows] == code
-            shares = unit_shares(change[has_label], np.ones(has_label.sum()), codes(unit[subset.rows[has_label]]))
+            shares = unit_shares(change[has_label], None, codes(unit[subset.rows[has_label]]))
             changes.append(
                 ErrorChange(
                     first=pairs.names[contrast][0],

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from claimcard.core import progress
-from claimcard.core.arrays import Flags, Floats, Indices, to_floats
+from claimcard.core.arrays import Flags, Floats, Indices, Narrow, narrowed, to_floats
 from claimcard.core.constants import MAX_DISTINCT_VALUES
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site
@@ -117,9 +117,9 @@ class Observed:
         return self.baseline.decided
 
     @cached_property
-    def answers(self) -> Indices:
+    def answers(self) -> Narrow:
         """Each row's predicted class."""
-        return predicted_classes(self.outputs, self.logits, self.decided)
+        return narrowed(predicted_classes(self.outputs, self.logits, self.decided))
 
     @property
     def sigma(self) -> Floats:
@@ -235,9 +235,8 @@ def interpret_outputs(
     model = setup.model
     data = setup.data
     examples = data.examples
-    rows = np.arange(len(examples))
     sites = tuple(captured or ())
-    check_finite(raw, rows, data, "The model's output")
+    check_finite(raw, examples.inputs.rows, data, "The model's output")
 
     rivals = Rivals.of(model, examples, raw, options.operating_point, options.seed) if examples.candidates else None
     outputs = rivals.own if rivals else model.outputs(raw, options.operating_point)
@@ -246,18 +245,20 @@ def interpret_outputs(
     def own_decisions(rows: Indices) -> Flags | None:
         return None if outputs.kind == "value" else runner.own_decisions(rows)
 
-    first = Prediction(raw, outputs.names, own_decisions(rows))
+    first = Prediction(raw, outputs.names, own_decisions(examples.inputs.rows))
     pairs = swaps.pairs() if examples.pair else None
     placebo = repeats = _second_call(model, examples, first, _rows_to_recheck(outputs, first, pairs))
     if examples.placebo:
         # The placebos follow the examples in the runner's inputs.
-        placebo = Prediction(runner.outputs(rows + len(rows)), None, own_decisions(rows + len(rows)))
+        rows = examples.inputs.rows + len(examples)
+        placebo = Prediction(runner.outputs(rows), None, own_decisions(rows))
     if placebo is not None:
-        check_finite(placebo.scores, rows, data, "The model's output for the placebo, or in a second call,")
+        what = "The model's output for the placebo, or in a second call,"
+        check_finite(placebo.scores, examples.inputs.rows, data, what)
 
     units, resampled = _units(examples, swaps, raw)
     lengths = model.answer_lengths
-    lengths = None if lengths is None else lengths[rows]
+    lengths = None if lengths is None else lengths[: len(examples)]
     noise = rounding_noise(runner, model, outputs, raw, swaps if examples.pair else None)
     model_notes = tuple(model.notes(outputs, raw))
     if rivals:

@@ -14,6 +14,7 @@ from scipy import sparse, special
 from scipy.sparse.csgraph import connected_components
 
 from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, listing
 from claimcard.core.record import Value
 from claimcard.core.stats import codes, distinct_within, means_by, ratio, stream
@@ -43,6 +44,7 @@ def with_queries(subject: Subject, examples: Examples, point: OperatingPoint) ->
         raise InputError(f"within={point.within!r} names a column. Make the examples from a table that has it.")
     if subject.interface.replies_per_input > 1:
         raise InputError("A ranking needs one score for each candidate. Leave out the temperature.")
+    check_rows(len(examples), "a ranking")
     cells = origin.roles.column(point.within)
     query = Column.of(point.within, cells, len(cells))
     rows = examples.inputs.rows if origin.rows is None else origin.rows

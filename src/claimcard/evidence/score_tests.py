@@ -108,11 +108,10 @@ class Baseline:
         self.decided = outputs.decided(raw, own_decisions)
         self.has_own_decisions = own_decisions is not None
         self._leads = leads
-        self.is_decision = outputs.may_tie and bool(np.isin(raw, (0, 1)).all())
+        self.is_decision = outputs.may_tie and bool(((raw == 0) | (raw == 1)).all())
 
         # σ has a minimum, so that an output that varies only by rounding does not show an effect.
-        magnitudes = abs(self.logits if outputs.bounded else raw)
-        largest = magnitudes.max() if outputs.exclusive else magnitudes.max(0)
+        largest = abs(self.logits if outputs.bounded else raw).max(None if outputs.exclusive else 0)
         min_sigma = np.maximum(RELATIVE_ROUNDING * largest, 1e-30)
         spread = self._spread(self.logits)
         self.varies = bool(

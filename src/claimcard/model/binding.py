@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from claimcard.core.arrays import Indices
+from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, listing
 from claimcard.data.columns import fold
 from claimcard.data.examples import Examples
@@ -27,6 +28,7 @@ from claimcard.model.input_columns import (
 )
 from claimcard.model.input_types import check_readings_agree, with_declared_readings, with_resolved_index
 from claimcard.model.interface import Interface
+from claimcard.model.runner import endpoint_of
 
 
 class Binding(NamedTuple):
@@ -39,6 +41,7 @@ class Binding(NamedTuple):
 
 def bind_inputs(interface: Interface, inputs: Rows) -> Rows:
     """Return the inputs in the form that this model accepts. Inputs that did not come from a table are unchanged."""
+    check_rows(len(inputs), "the inputs")
     binding = _find_binding(interface, inputs)
     if binding is None:
         return inputs
@@ -57,6 +60,8 @@ def bind_examples(interface: Interface, examples: Examples) -> Examples:
     """Return the examples with their inputs and placebos in the form that this model accepts."""
     if examples.recorded:
         return examples
+    if not interface.is_predictor or endpoint_of(interface) or examples.placebo:
+        check_rows(len(examples), "the examples of a network or an endpoint, or with placebos")
     pair = examples.pair.narrow_codes if examples.pair else None
     binding = _find_binding(interface, examples.inputs, examples.concept_columns, pair)
     if binding is None:

@@ -194,7 +194,8 @@ class Outputs:
             return logit(np.clip(raw, PROBABILITY_CLIP, 1 - PROBABILITY_CLIP)) if self.bounded else raw
         scores = raw
         if self.bounded:
-            scores = np.log(np.maximum(raw, np.finfo(np.float32).tiny))
+            scores = np.maximum(raw, np.finfo(np.float32).tiny)
+            np.log(scores, out=scores)
         if self.is_binary:
             return scores[..., 1:] - scores[..., :1]  # The logit difference.
         if self.may_tie:

@@ -233,7 +233,7 @@ class PredictorFacts:
             )
         elif runner.declared is None and outputs.kind in ("logits", "binary_logit"):
             yield "The outputs were read as logits. For a regressor, declare output='value' (--output value)."
-        is_hard = bool(np.isin(raw, (0, 1)).all())
+        is_hard = bool(((raw == 0) | (raw == 1)).all())
         if endpoint_of(self.subject.interface) and outputs.bounded and is_hard:
             yield "The server returned no usable log-probabilities, so only the answers themselves were compared."
         elif outputs.prior and not is_hard:

@@ -1,10 +1,11 @@
 """Choosing the adapter for a predictor, and calling the predictor in batches."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,28 +141,39 @@ def _predict_in_batches(
     groups = inputs.items.batches(rows) if inputs.kind == "table" else [np.arange(len(rows))]
     batches = [positions[start : start + size] for positions in groups for start in range(0, len(positions), size)]
     tasks = (partial(_predict_batch, inputs.copied(rows[positions]), decides) for positions in batches)
-    parts: list[_BatchResult] = []
-    for part in workers(tasks) if workers else (task(interface) for task in tasks):
-        parts.append(part)
-        progress.advance(len(parts) / len(batches))
-    if len({part.scores.values.shape[1] for part in parts}) > 1 or any(
-        set(part.scores.names or ()) != set(parts[0].scores.names or ()) for part in parts
-    ):
-        raise InputError("The model's set of outputs differs between batches. Return the same outputs for every batch.")
-    first = parts[0].scores
-    order = np.concatenate(batches).argsort()
-    scores = first._replace(
-        values=np.concatenate([_reorder_columns(part.scores, first.names) for part in parts])[order],
-        is_ordered=all(part.scores.is_ordered and part.scores.names == first.names for part in parts),
-    )
-    problem = next((part.labels for part in parts if isinstance(part.labels, InputError)), None)
-    if problem or parts[0].labels is None:
+    results = workers(tasks) if workers else (task(interface) for task in tasks)
+    scores, labels, problem = _joined(zip(batches, results, strict=True), len(rows))
+    if problem or labels is None:
         return PredictorResult(scores, None, problem)
-    labels = np.concatenate([part.labels for part in parts])[order]
     try:
         return PredictorResult(scores, adapter_of(interface).decisions(labels, scores, interface.label_classes))
     except InputError as error:
         return PredictorResult(scores, None, error)
+
+
+def _joined(parts: Iterator[tuple[Indices, _BatchResult]], count: int) -> tuple[Scores, Any, InputError | None]:
+    """Put each batch's scores and labels at its positions. Also return the first error from the model's `predict`."""
+    first = next(parts)
+    scores, labels, problem = first[1].scores, None, None
+    scores = scores._replace(values=np.empty((count, scores.values.shape[1]), scores.values.dtype))
+    finished = 0
+    for positions, part in chain([first], parts):
+        names = part.scores.names
+        if part.scores.values.shape[1] != scores.values.shape[1] or set(names or ()) != set(scores.names or ()):
+            raise InputError(
+                "The model's set of outputs differs between batches. Return the same outputs for every batch."
+            )
+        scores.values[positions] = _reorder_columns(part.scores, scores.names)
+        scores = scores._replace(is_ordered=scores.is_ordered and part.scores.is_ordered and names == scores.names)
+        if isinstance(part.labels, InputError):
+            problem = problem or part.labels
+        elif part.labels is not None:
+            labels = np.zeros((count, *part.labels.shape[1:]), part.labels.dtype) if labels is None else labels
+            labels = labels.astype(np.result_type(labels, part.labels), copy=False)  # A later label may be longer.
+            labels[positions] = part.labels
+        finished += len(positions)
+        progress.advance(finished / count)
+    return scores, labels, problem
 
 
 def _reorder_columns(scores: Scores, names: list[str] | None) -> Floats:
@@ -233,14 +245,14 @@ class PredictorRunner:
         self._workers = workers
 
     def outputs(self, rows: Indices) -> Floats:
-        return self.called.scores.values[rows]
+        return _at_rows(self.called.scores.values, rows)
 
     def predict(self, inputs: Rows) -> Floats:
         return predict(self.interface, inputs, inputs.rows, decides=False).scores.values
 
     def own_decisions(self, rows: Indices) -> Flags | None:
         decisions = self.called.decisions
-        return None if decisions is None else decisions[rows]
+        return None if decisions is None else _at_rows(decisions, rows)
 
     def in_float32(self, rows: Indices) -> None:
         """Return None, since claimcard cannot control a predictor's precision."""
@@ -253,8 +265,9 @@ class PredictorRunner:
     def fingerprint(self) -> str:
         """A hash of the outputs on these inputs. The model itself could be hashed only by pickling it."""
         scores, decisions, *_ = self.called
-        content = scores.values.astype(np.float32).tobytes() + (b"" if decisions is None else decisions.tobytes())
-        return hashlib.sha256(content).hexdigest()[:16]
+        digest = hashlib.sha256(np.ascontiguousarray(scores.values, np.float32))
+        digest.update(b"" if decisions is None else decisions.tobytes())
+        return digest.hexdigest()[:16]
 
     @cached_property
     def called(self) -> PredictorResult:
@@ -267,6 +280,15 @@ class PredictorRunner:
         kept = [name for name, column in zip(names, values.T, strict=False) if name not in NO_ANSWER or column.any()]
         is_whole = self.keeps_all_outcomes or len(kept) == len(names)
         return result if is_whole else PredictorResult.of(result.prediction.restricted_to(kept))
+
+
+def _at_rows(values: Any, rows: Indices) -> Any:
+    """Select rows. All the rows in their order are returned as a read-only view, which takes no memory."""
+    if len(rows) != len(values) or not (rows[1:] > rows[:-1]).all():
+        return values[rows]
+    view = values.view()
+    view.flags.writeable = False
+    return view
 
 
 def fixed_row_sample(count: int, max_rows: int) -> Indices:

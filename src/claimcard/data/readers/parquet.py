@@ -9,14 +9,14 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from claimcard.core.arrays import narrowed
+from claimcard.core.arrays import narrowed, slices
 from claimcard.core.constants import MAX_INPUT_ROWS, check_rows, check_size
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import check_readable
 from claimcard.data.coded import Coded
 from claimcard.data.file_table import FileTable, cell_text, untyped_columns
 from claimcard.data.readers import folders
-from claimcard.data.readers.parquet_data import ParquetData, ParquetPart, ParquetStream
+from claimcard.data.readers.parquet_data import ParquetData, ParquetPart, ParquetStream, is_text
 from claimcard.data.tables import arrow_to_pandas
 
 SUFFIXES = (".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy", ".parquet.zst")
@@ -106,13 +106,15 @@ def _texts(column: Any) -> Coded:
     """Format a column's cells as they would appear in a CSV file."""
     import pyarrow as pa
 
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     try:
-        encoded = column.dictionary_encode("encode").combine_chunks()
+        # Each slice has its own dictionary, since one hash table of millions of ids would take many times their memory.
+        parts = [column[part].cast(kind).combine_chunks().dictionary_encode("encode") for part in slices(len(column))]
     except pa.ArrowNotImplementedError:  # For example, for lists.
         return Coded.of(list(map(cell_text, column.to_pylist())))
-    cells = Coded(encoded.dictionary, narrowed(np.asarray(encoded.indices)))
-    if pa.types.is_integer(column.type) or column.type in (pa.string(), pa.large_string()):
-        return Coded(cells.entries.cast(pa.large_string()).fill_null(""), cells.codes)
-    return cells.mapped(cell_text)
+    starts = np.cumsum([0, *(len(part.dictionary) for part in parts)], dtype=np.int32)
+    codes = np.concatenate([np.asarray(part.indices) + start for part, start in zip(parts, starts, strict=False)])
+    entries = pa.chunked_array([part.dictionary for part in parts])
+    if pa.types.is_integer(kind) or is_text(kind):
+        return Coded(entries.cast(pa.large_string()).fill_null("").combine_chunks(), narrowed(codes))
+    return Coded(entries, narrowed(codes)).mapped(cell_text)

@@ -18,6 +18,7 @@ from claimcard.data.tables import ArrowTable, Frame, arrow_to_pandas
 
 BATCH_ROWS = 2**16
 BUFFER_BYTES = 2**20
+CODE_BYTES = 4  # A text that is stored in full takes more.
 
 
 class ParquetPart:
@@ -38,7 +39,7 @@ class ParquetPart:
             self.schema = self.schema.append(pa.field(key, pa.string()))
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self, as_categories: Sequence[str] | None = None) -> Iterator[Any]:
         import pyarrow as pa
         import pyarrow.parquet
 
@@ -46,7 +47,7 @@ class ParquetPart:
             with pa.OSFile(self._location) as source:
                 self._check_unchanged()
                 yield pyarrow.parquet.ParquetFile(
-                    source, metadata=self.metadata, buffer_size=BUFFER_BYTES, pre_buffer=False
+                    source, metadata=self.metadata, read_dictionary=as_categories, buffer_size=BUFFER_BYTES, pre_buffer=False,
                 )
         except (pa.ArrowException, OSError) as error:
             raise InputError(
@@ -63,8 +64,16 @@ class ParquetPart:
     def size(self) -> int:
         return self._version[0] if self._version else 0
 
-    def read(self, names: Sequence[str] | None) -> Any:
-        with self._opened() as file:
+    def repeats_texts(self, name: str) -> bool:
+        """Whether a column holds texts, and takes so little space that the file must store them as codes."""
+        if name not in self.schema.names or name in self.constants or not is_text(self.schema.field(name).type):
+            return False
+        position = self.schema.names.index(name)
+        chunks = (self.metadata.row_group(group).column(position) for group in range(self.metadata.num_row_groups))
+        return bool(sum(chunk.total_uncompressed_size for chunk in chunks) < CODE_BYTES * self.metadata.num_rows)
+
+    def read(self, names: Sequence[str] | None, as_categories: bool = False) -> Any:
+        with self._opened(names if as_categories else None) as file:
             return self._with_constants(file.read(self._stored(names)), names)
 
     def batches(self, row_group: int, names: Sequence[str]) -> Iterator[Any]:
@@ -119,6 +128,7 @@ class ParquetData:
 
     def read(self, names: Sequence[str] | None = None) -> Any:
         """Read all the rows of some columns, or of all."""
+        release_memory()
         return self.joined([part.read(names) for part in self.parts], names)
 
     def joined(self, contents: list[Any], names: Sequence[str] | None) -> Any:
@@ -131,6 +141,19 @@ class ParquetData:
         empty = pa.schema(fields, self.schema.metadata).empty_table()
         with self._type_errors():
             return pa.concat_tables([empty, *contents], promote_options="permissive")
+
+
+def is_text(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return kind in (pa.string(), pa.large_string())
+
+
+def release_memory() -> None:
+    """Return Arrow's freed memory to the system. Arrow would keep it for reuse, but NumPy cannot use it."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
 
 
 class _Cursor(NamedTuple):
@@ -170,14 +193,29 @@ class ParquetStream:
         return arrow_to_pandas(content.replace_schema_metadata(self._data.schema.metadata)).index
 
     def dtype(self, name: str) -> Any:
-        if name not in self._dtypes:
+        if name not in self._dtypes and is_text(self._data.schema.field(name).type):
+            self._dtypes[name] = self._converted(self._data.joined([], [name]))[name].dtype
+        if name not in self._dtypes:  # It may depend on the values.
             self.column(name)
         return self._dtypes[name]
 
-    def column(self, name: str) -> Any:
+    def column(self, name: str, rows: Indices | None = None, compact: bool = False) -> Any:
+        import pandas as pd
+
+        column = self._whole_column(name, compact)
+        release_memory()
+        if rows is not None:
+            column = pd.Series(column.array.take(rows), dtype=column.dtype, copy=False)
+            release_memory()
+        return column
+
+    def _whole_column(self, name: str, compact: bool) -> Any:
         import pyarrow as pa
 
-        pa.default_memory_pool().release_unused()
+        if compact and all(part.repeats_texts(name) for part in self._data.parts):
+            release_memory()
+            contents = [part.read([name], as_categories=True) for part in self._data.parts]
+            return pa.concat_tables(contents, promote_options="permissive").column(0).to_pandas()
         (column,) = self._converted(self._data.read([name])).values()
         self._dtypes[name] = column.dtype
         return column

@@ -8,7 +8,7 @@ import numpy as np
 from claimcard.core.arrays import Flags, Floats, Indices, narrowed
 from claimcard.core.errors import listing
 from claimcard.core.record import Value
-from claimcard.core.stats import codes
+from claimcard.core.stats import codes, ratio
 from claimcard.data.coded import Coded, as_cells
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
@@ -166,12 +166,13 @@ def _rate_or_mean(observed: Observed, values: Any, among: Flags, tests: int) -> 
 def _gap(observed: Observed, values: Any, has_value: Flags, rest: Flags, tests: int) -> Bounded:
     """Return the value's rate or mean minus the rest's. With pairs, each row is compared only within its own pair."""
     if observed.examples.pair:
-        pair = observed.examples.pair.codes
-        partners = np.bincount(pair, rest)
+        pair = observed.examples.pair.narrow_codes
+        partners = np.bincount(pair[rest], minlength=observed.examples.pair.count)
         compared = has_value & (partners > 0)[pair]
         group = observed.baseline.group[compared]
         if len(group) and np.ptp(group):
-            changes = values[compared] - np.bincount(pair, rest * values)[pair[compared]] / partners[pair[compared]]
+            rest_means = ratio(np.bincount(pair[rest], values[rest], len(partners)), partners)
+            changes = values[compared] - rest_means[pair[compared]]
             return (
                 estimate_rate_change(changes, group, tests)
                 if values.dtype == bool
@@ -236,7 +237,9 @@ def per_row(observed: Observed, leading_output: str) -> RowResults | None:
     if examples.pair is None:
         return None
     tested = outputs.tested.index(leading_output)
-    order = np.argsort(examples.pair.codes * examples.concept.count + examples.concept.narrow_codes, kind="stable")
+    order: Any = slice(None)  # The canonical order is by pair and value, unless rows were repeated to sample replies.
+    if observed.data.samples > 1:
+        order = np.lexsort((examples.concept.narrow_codes, examples.pair.narrow_codes))
 
     def of_column(column: Column | None) -> Coded | None:
         return column.coded.take(order) if column else None
@@ -246,20 +249,20 @@ def per_row(observed: Observed, leading_output: str) -> RowResults | None:
 
     decision = None
     if outputs.picks_one:
-        decision = Coded(as_cells(outputs.names), narrowed(observed.answers)[order])
+        decision = Coded(as_cells(outputs.names), observed.answers[order])
     elif outputs.decides:
         decision = of_flags(observed.decided[:, tested])
     classes = true_classes(outputs, examples.label)
-    order = narrowed(order)
+    rows = narrowed(observed.rows)[order]
     columns: dict[str, Any] = {
-        "row": Coded(observed.data.given_rows, order),
+        "row": Coded(observed.data.given_rows, rows),
         "pair": of_column(examples.pair),
         "value": of_column(examples.concept),
         "group": of_column(examples.group),
         "label": of_column(examples.label),
-        "score": Coded(scores_of(observed, observed.logits, tested), order),
+        "score": Coded(scores_of(observed, observed.logits, tested), rows),
         "decision": decision,
         "is_right": None if classes is None else of_flags(observed.answers == classes),
-        "unit": Coded(observed.units, order),
+        "unit": Coded(observed.units, rows),
     }
     return RowResults.model_construct(**columns)  # Validation would copy each column to a list.
