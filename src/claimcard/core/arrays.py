@@ -30,6 +30,13 @@ def slices(count: int, size: int | None = None) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, count, size))
 
 
+def release_arrow_memory() -> None:
+    """Return Arrow's freed memory to the system. Arrow would keep it for reuse, but NumPy cannot use it."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+
+
 def is_torch(value: Any, class_name: str) -> bool:
     """`isinstance` for a class such as `torch.nn.Module`, without importing it: no instance exists before that."""
     module_name, _, name = class_name.rpartition(".")

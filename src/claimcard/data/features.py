@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from claimcard.core.arrays import Floats, Indices, Narrow, narrowed
-from claimcard.core.stats import first_rows
+from claimcard.core.arrays import Floats, Indices, Narrow, narrowed, release_arrow_memory
 from claimcard.data.coded import Coded
-from claimcard.data.tables import Table, is_nested
+from claimcard.data.tables import PandasTable, Table, is_nested
 
 MAX_CATEGORIES = 50
 MAX_CELL_LENGTH = 200
@@ -69,9 +68,16 @@ def _sorted_strings(column: Any) -> tuple[Narrow, Any]:
     if sample.nunique() <= len(sample) / 2:
         code, texts = column.factorize(sort=True)
         return narrowed(code), texts
-    code = narrowed(column.rank(method="dense").fillna(0).to_numpy(dtype=np.int64) - 1)
-    rows = np.flatnonzero(code >= 0)
-    return code, column.array.take(rows[first_rows(code[rows])])
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    strings = pa.array(column, from_pandas=True)
+    code = narrowed(np.asarray(pc.rank(strings, tiebreaker="dense"))) - 1  # Missing values have the last rank.
+    release_arrow_memory()
+    holder = np.empty(int(code.max()) + 1, dtype=np.int32)
+    holder[code] = np.arange(len(code), dtype=np.int32)
+    code[column.isna().to_numpy()] = -1
+    return code, Coded(strings, holder[: len(holder) - column.hasnans])
 
 
 class Indicators(NamedTuple):
@@ -94,8 +100,8 @@ def indicators(column: Any) -> Indicators:
         text, texts = as_texts(column, lambda cells: cells.map(str).astype(object).where(cells.notna()))
         counts = np.bincount(text[~is_missing], minlength=len(texts))
         number = np.zeros(len(texts) + 1, dtype=np.int8)
-        common = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
-        for rank, index in enumerate(common[counts[common] > 2], start=2):  # A single pair already repeats a value.
+        common = np.flatnonzero(counts > 2)  # A single pair already repeats a value twice.
+        for rank, index in enumerate(common[np.argsort(-counts[common], kind="stable")[:MAX_CATEGORIES]], start=2):
             conditions[f"{column.name} is {texts[index]!r:.80}"] = number[index] = rank
         code += number[text]
     return Indicators(conditions, code)
@@ -107,18 +113,21 @@ class PairFeatures:
     A pair's features are the mean of its two members'. Categories are expanded only for the pairs that are selected.
     """
 
-    def __init__(self, table: Table, first: Indices, second: Indices) -> None:
+    def __init__(self, table: PandasTable, first: Indices, second: Indices) -> None:
         self._count = len(first)
-        self._columns: list[Floats | tuple[Narrow, Narrow, Narrow]] = []
-        for _, column in table.columns():
+        # Texts are read before the numbers accumulate, since they take much temporary memory.
+        by_name: dict[Any, list[Any]] = {name: [] for name in table.names}
+        is_text = {name: dtype.kind == "O" for name, dtype in zip(table.names, table.dtypes, strict=True)}
+        for name, column in table.only(sorted(table.names, key=lambda name: not is_text[name])).columns():
             values = numeric_values(column)
             if values is not None and not (is_missing := np.isnan(values)).all():
                 if is_missing.any():
                     values = np.where(is_missing, np.nanmedian(values), values)
-                self._columns.append((values[first] + values[second]) / 2)
+                by_name[name].append((values[first] + values[second]) / 2)
             conditions, code = indicators(column)
             if conditions:
-                self._columns.append((np.array(list(conditions.values()), dtype=np.int8), code[first], code[second]))
+                by_name[name].append((np.array(list(conditions.values()), dtype=np.int8), code[first], code[second]))
+        self._columns = [column for columns in by_name.values() for column in columns]
 
     @property
     def is_empty(self) -> bool:

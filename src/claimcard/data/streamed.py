@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from claimcard.core.arrays import Indices, slices
+from claimcard.core.arrays import Indices, release_arrow_memory, slices
 from claimcard.data.tables import RESET_INDEX, Frame, IndexTraits, PandasTable, Table
 
 PART_ROWS = 2**17
@@ -122,6 +122,7 @@ class StreamedTable(PandasTable):
         for position, name in enumerate(self.names):
             if self.names.count(name) == 1:
                 yield name, self.column(position, compact=True).infer_objects()
+                release_arrow_memory()
 
     def with_array(self, position: int, column: Any) -> Self:
         columns = self._columns.copy()

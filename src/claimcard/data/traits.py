@@ -47,8 +47,8 @@ def column_traits(examples: "Examples", rows: Indices, members: Flags) -> list[T
             max(_thresholds(name, values, members), key=_gap) for name, values in zip(names, table.T, strict=True)
         ]
     if examples.inputs.kind == "table":
-        for name, column in examples.inputs.items.columns():
-            titled = column.take(rows).rename(examples.inputs.items.title(name))
+        for name, column in examples.inputs.items.for_statistics().take(rows).columns():
+            titled = column.rename(examples.inputs.items.title(name))
             traits += sorted(_conditions(titled, members), key=_gap)[-1:]
     # Remove duplicates, since a `by` column may also be an input.
     return _top_traits(list({trait.condition: trait for trait in traits}.values()))

@@ -199,6 +199,7 @@ def discover_subgroup(observed: Observed) -> tuple[FoundGroup, Flags] | None:
         return None
     with progress.stage("Searching for groups"):
         candidate = best_slice(target, features, observed.baseline, margins, observed.seed)
+    del features  # Describing the slice needs the memory.
     sigma = observed.sigma[target.output]
     noise = 0.0 if observed.bounds.noise is None else observed.bounds.noise[target.output] / sigma
     if not (candidate and candidate.is_confirmed(*(margin + noise for margin in margins.in_sigmas(sigma)))):
@@ -218,7 +219,8 @@ def _features(observed: Observed, target: SearchTarget) -> dict[str, Floats | Pa
     features: dict[str, Floats | PairFeatures] = {}
     inputs = observed.examples.inputs
     if inputs.kind == "table":
-        if not (columns := PairFeatures(inputs.items, target.pairs.rows, target.pairs.towards)).is_empty:
+        columns = PairFeatures(inputs.items.for_statistics(), target.pairs.rows, target.pairs.towards)
+        if not columns.is_empty:
             features["input"] = columns
     elif (table := inputs.table(observed.rows)) is not None and np.isfinite(table).all():
         features["input"] = pair_means(table)

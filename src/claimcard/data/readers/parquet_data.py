@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from claimcard.core.arrays import Indices
+from claimcard.core.arrays import Indices, release_arrow_memory
 from claimcard.core.constants import MAX_TABLE_ROWS, check_rows, check_size
 from claimcard.core.errors import InputError, first_line
 from claimcard.data.tables import ArrowTable, Frame, arrow_to_pandas
@@ -128,7 +128,7 @@ class ParquetData:
 
     def read(self, names: Sequence[str] | None = None) -> Any:
         """Read all the rows of some columns, or of all."""
-        release_memory()
+        release_arrow_memory()
         return self.joined([part.read(names) for part in self.parts], names)
 
     def joined(self, contents: list[Any], names: Sequence[str] | None) -> Any:
@@ -147,13 +147,6 @@ def is_text(kind: Any) -> bool:
     import pyarrow as pa
 
     return kind in (pa.string(), pa.large_string())
-
-
-def release_memory() -> None:
-    """Return Arrow's freed memory to the system. Arrow would keep it for reuse, but NumPy cannot use it."""
-    import pyarrow as pa
-
-    pa.default_memory_pool().release_unused()
 
 
 class _Cursor(NamedTuple):
@@ -203,17 +196,16 @@ class ParquetStream:
         import pandas as pd
 
         column = self._whole_column(name, compact)
-        release_memory()
+        release_arrow_memory()
         if rows is not None:
             column = pd.Series(column.array.take(rows), dtype=column.dtype, copy=False)
-            release_memory()
+            release_arrow_memory()
         return column
 
     def _whole_column(self, name: str, compact: bool) -> Any:
         import pyarrow as pa
 
         if compact and all(part.repeats_texts(name) for part in self._data.parts):
-            release_memory()
             contents = [part.read([name], as_categories=True) for part in self._data.parts]
             return pa.concat_tables(contents, promote_options="permissive").column(0).to_pandas()
         (column,) = self._converted(self._data.read([name])).values()
