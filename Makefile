@@ -76,5 +76,6 @@ bench: $(VENV)/.dev .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/geometry.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/pairs.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/endpoint.py

@@ -171,9 +171,9 @@ class Jackknife:
 
 
 def left_out(group_sums: Floats) -> Floats:
-    """Convert `[groups, k]` sums to their total, followed by the total without each group."""
-    total = group_sums.sum(0, keepdims=True)
-    return np.concatenate([total, total - group_sums])
+    """Convert `[..., groups, k]` sums to their total, followed by the total without each group."""
+    total = group_sums.sum(-2, keepdims=True)
+    return np.concatenate([total, total - group_sums], axis=-2)
 
 
 def blocks_of(groups: Indices) -> Indices:

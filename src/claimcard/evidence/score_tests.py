@@ -69,7 +69,7 @@ class Measured:
     def of(
         cls, statistics: Statistics, flip_rate: Floats, samples: int, degrees: int, has_placebo: bool = False
     ) -> "Measured":
-        values = {name: resampled[0] for name, resampled in statistics.items()}
+        values = {name: resampled[0].copy() for name, resampled in statistics.items()}  # A view keeps every resample.
         variances = {name: jackknife_variance(resampled) for name, resampled in statistics.items()}
         return cls(values, variances, flip_rate, samples, degrees, has_placebo)
 
@@ -235,7 +235,7 @@ class Baseline:
     def _means(self, swaps: Swaps, is_forward: bool, after: Floats | None, placebo: Floats | None) -> Statistics:
         """Return the resampled means of the moments and the noise, over the swaps in one direction."""
         sums: Statistics = {}
-        sizes = np.zeros(len(self.sigma) - 1 or 1)
+        sizes = np.zeros(len(self.sigma) - 1 or 1)  # One for each block. A pooled baseline has a single block.
         # The samples of a swap are compared with each other, so they must be in one part.
         for part in slices(max(len(swaps), 1), SWAPS_PER_SUM * (1 if self.samples == 1 else len(swaps))):
             items = part.start + np.flatnonzero(swaps.forward[part] == is_forward)
@@ -247,12 +247,12 @@ class Baseline:
             noise = {} if placebo is None else self._placebo_noise(before, placebo[rows])
             if self.samples > 1:
                 noise["sampling noise"] = self.sampling_noise_in(swaps.take(items), second - first)
-            member = membership(self.blocks[rows], len(sizes))
-            sizes += np.bincount(self.blocks[rows], minlength=len(sizes))
+            blocks = self.blocks[rows]
+            member = membership(blocks, len(sizes))
+            sizes += np.bincount(blocks, minlength=len(sizes))
             for name, values in chain(terms, noise.items()):
                 sums[name] = sums.get(name, 0) + member @ values
-        counts = left_out(sizes[:, None])
-        return {name: ratio(left_out(group_sums), counts) for name, group_sums in sums.items()}
+        return dict(zip(sums, ratio(left_out(np.array(list(sums.values()))), left_out(sizes[:, None])), strict=True))
 
     def _placebo_noise(self, before: Floats, placebo: Floats) -> Statistics:
         moved = self._probability_change(before, placebo)

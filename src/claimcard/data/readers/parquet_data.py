@@ -47,7 +47,11 @@ class ParquetPart:
             with pa.OSFile(self._location) as source:
                 self._check_unchanged()
                 yield pyarrow.parquet.ParquetFile(
-                    source, metadata=self.metadata, read_dictionary=as_categories, buffer_size=BUFFER_BYTES, pre_buffer=False,
+                    source,
+                    metadata=self.metadata,
+                    read_dictionary=as_categories,
+                    buffer_size=BUFFER_BYTES,
+                    pre_buffer=False,
                 )
         except (pa.ArrowException, OSError) as error:
             raise InputError(
