@@ -28,7 +28,7 @@ from claimcard.data.streamed import Stream
 from claimcard.data.tables import Frame, pandas_column
 
 MAX_HEADER_LINE = 50
-BATCH_ROWS = 4096
+BATCH_ROWS = 512  # Few enough to stay in the processor's cache.
 DEFAULT_INPUTS = ("text", "image")
 TYPES_KEY = "_types"  # The key of the type record.
 FORMAT = 1  # The version of the type record.
@@ -230,12 +230,11 @@ def _infer_column(values: list[Any]) -> Any:
     return pd.Series(values) if types in ({str}, {bool}) else pd.Series(as_cells(values))
 
 
-def json_values(column: Any) -> list[Any]:
+def json_values(column: Any) -> Coded:
     """Convert a `Series` or an `Index` to JSON-compatible values. Dates and durations become text."""
     cells = Coded.of(column).mapped(_json_value)
-    values = cells.entries[cells.codes]
-    values[np.asarray(column.isna())] = None
-    return values.tolist()
+    codes = np.where(column.isna(), len(cells.entries), cells.codes.astype(np.intp))
+    return Coded(np.append(cells.entries, as_cells([None])), codes).without_unused()
 
 
 def _json_value(cell: Any) -> Any:
@@ -254,8 +253,8 @@ def type_record(frame: Frame, index: dict[str, Any], untyped: list[str]) -> dict
     columns: dict[str, Any] = {}
     for name, column in frame.items():
         if isinstance(column.dtype, pd.CategoricalDtype):
-            columns[name] = {"categories": json_values(column.cat.categories), "ordered": column.cat.ordered}
-        elif column.dtype != _infer_column(json_values(column)).dtype:
+            columns[name] = {"categories": json_values(column.cat.categories)[:], "ordered": column.cat.ordered}
+        elif column.dtype != _infer_column(json_values(column).entries.tolist()).dtype:
             columns[name] = str(column.dtype)
     record = {"columns": columns, "index": index, "untyped": untyped}
     return {"format": FORMAT, **record} if any(record.values()) else None

@@ -105,7 +105,7 @@ def to_parquet(table: PandasTable, untyped: Collection[Any]) -> bytes:
 
 
 def _to_delimited(frame: Frame, separator: str) -> str:
-    columns = [Coded.of(file_table.json_values(frame[name])).mapped(_as_text) for name in frame]
+    columns = [file_table.json_values(frame[name]).mapped(_as_text) for name in frame]
     header = list(map(str, frame.columns))
     if formula := next(filter(_FORMULA.match, chain(header, *(column.entries for column in columns))), None):
         raise InputError(f"A spreadsheet would run {formula[:40]!r} as a formula. Write a .jsonl file instead.")

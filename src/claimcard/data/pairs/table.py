@@ -7,7 +7,7 @@ from typing import Any
 from claimcard.core.constants import check_rows
 from claimcard.core.errors import InputError, listing
 from claimcard.data.coded import Cells, Coded, as_cells
-from claimcard.data.column_types import INTEGER_PATTERN, MISSING, TypedColumns, parse_typed_value
+from claimcard.data.column_types import INTEGER_PATTERN, MISSING, StoredColumn, TypedColumns, parse_typed_value
 from claimcard.data.columns import fold
 from claimcard.data.file_roles import FileRoles
 from claimcard.data.original_values import SwappedColumns
@@ -27,7 +27,7 @@ class PairsTable:
     Attributes:
         typed: The source columns that had stored types.
         stored: The text cells of the untyped source columns. No model is available to determine their types.
-        ambiguous: The untyped columns that have two plausible readings.
+        sources: The untyped source columns, by their names in the source.
         original: After a column swap, the original value of each pair's source row.
     """
 
@@ -35,7 +35,7 @@ class PairsTable:
     notes: list[str]
     typed: Sequence[Any] = ()
     stored: Mapping[Any, Coded] = field(default_factory=dict)
-    ambiguous: Sequence[Any] = ()
+    sources: Mapping[Any, StoredColumn] = field(default_factory=dict)
     original: SwappedColumns | None = None
 
     @property
@@ -48,10 +48,10 @@ class PairsTable:
 
     def _table_files(self, name: str) -> dict[str, bytes]:
         if name.lower().endswith(".parquet"):
-            if self.ambiguous:
+            if ambiguous := [title for title, column in self.sources.items() if column.is_ambiguous]:
                 raise InputError(
-                    f"Parquet needs a type for {listing(self.ambiguous)}, which the source does not specify. Set it, "
-                    f"as in --column-type {self.ambiguous[0].strip()}=text or =number, or write a .jsonl file."
+                    f"Parquet needs a type for {listing(ambiguous)}, which the source does not specify. Set it, "
+                    f"as in --column-type {ambiguous[0].strip()}=text or =number, or write a .jsonl file."
                 )
             # Keep integer columns with missing values as integers, so that their original text can be recovered.
             table = self.table
@@ -81,10 +81,6 @@ def _with_source_index(source: TypedColumns, members: Table) -> PandasTable:
     return members.renumbered() if is_default_index(source.table.labels) else members
 
 
-def _ambiguous_columns(source: TypedColumns, names: Any) -> list[Any]:
-    return [name for name, column in source.stored.items() if name in names and column.is_ambiguous]
-
-
 def from_column(
     file: FileRoles, input: str, items: Any, concept: str, change: Any, placebo: Any, values: list[str] | None
 ) -> PairsTable:
@@ -107,9 +103,8 @@ def from_column(
         frame.insert(position, title, cells)
     typed = [title for name, title in titles.items() if name not in source.stored]
     stored = {titles[name]: column.take(made.rows) for name, column in source.stored.items() if name in titles}
-    return PairsTable(
-        PandasTable(frame), [*file.file.notes, *made.notes], typed, stored, _ambiguous_columns(source, titles)
-    )
+    sources = {name: column for name, column in source.stored.items() if name in titles}
+    return PairsTable(PandasTable(frame), [*file.file.notes, *made.notes], typed, stored, sources)
 
 
 def _texts_or_images(members: Rows) -> Cells:
@@ -168,7 +163,7 @@ def from_column_swaps(file: FileRoles, swapped: list[str], along: list[str]) -> 
     titles = [str(swap.column).strip() for swap in swaps]
     notes += made.warnings
     original = SwappedColumns(titles, made.original_values)
-    return PairsTable(members, notes, typed, stored, _ambiguous_columns(source, stored), original), titles
+    return PairsTable(members, notes, typed, stored, source.stored, original), titles
 
 
 def from_templates(
