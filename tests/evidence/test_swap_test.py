@@ -559,6 +559,6 @@ def test_a_cutoff_never_falls_within_rounding_error_of_a_tied_score(sign, offset
 )
 def test_a_sample_of_the_rows_may_lack_a_label(values, errors):
     outputs = paired(outcomes(200, only_first=4, neither=20))
-    label = Column("label", values, np.ones(len(outputs.unit), dtype=int))
+    label = Column("label", np.array(values), np.ones(len(outputs.unit), dtype=int))
     (change,) = run(replace(outputs, label=label))[1].error_changes
     assert (change.errors, change.cases, change.only_second) == (errors, 24, 4)

@@ -66,8 +66,9 @@ def test_later_result_formats(path):
     assert holds(result.model_dump(mode="json") | {"kind": result.kind}, json.loads(path.read_bytes()))
 
 
-def test_original_values_format_1():
-    examples = cc.Examples.from_file(HERE / "original-1" / "pairs.jsonl", concept="sex", pair="pair")
+@pytest.mark.parametrize("folder", ["original-1", "original-2"])
+def test_original_values(folder):
+    examples = cc.Examples.from_file(HERE / folder / "pairs.jsonl", concept="sex", pair="pair")
     assert examples.original_values == {"0": "F", "1": "M"}
 
 

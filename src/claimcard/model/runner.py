@@ -265,7 +265,7 @@ class PredictorRunner:
     def fingerprint(self) -> str:
         """A hash of the outputs on these inputs. The model itself could be hashed only by pickling it."""
         scores, decisions, *_ = self.called
-        digest = hashlib.sha256(np.ascontiguousarray(scores.values, np.float32))
+        digest = hashlib.sha256(np.ascontiguousarray(scores.values, np.float32).data)
         digest.update(b"" if decisions is None else decisions.tobytes())
         return digest.hexdigest()[:16]
 

@@ -8,7 +8,7 @@ import numpy as np
 from claimcard.core.arrays import Flags, Floats, Indices, narrowed
 from claimcard.core.errors import listing
 from claimcard.core.record import Value
-from claimcard.core.stats import codes, ratio
+from claimcard.core.stats import codes
 from claimcard.data.coded import Coded, as_cells
 from claimcard.data.columns import Column
 from claimcard.data.examples import Examples
@@ -171,7 +171,7 @@ def _gap(observed: Observed, values: Any, has_value: Flags, rest: Flags, tests: 
         compared = has_value & (partners > 0)[pair]
         group = observed.baseline.group[compared]
         if len(group) and np.ptp(group):
-            rest_means = ratio(np.bincount(pair[rest], values[rest], len(partners)), partners)
+            rest_means = np.bincount(pair[rest], values[rest], len(partners)) / partners.clip(1)
             changes = values[compared] - rest_means[pair[compared]]
             return (
                 estimate_rate_change(changes, group, tests)
