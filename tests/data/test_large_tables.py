@@ -23,6 +23,7 @@ from claimcard.data import features, streamed
 from claimcard.data.coded import Coded
 from claimcard.data.columns import FULL_WIDTH_TO_ASCII, Column, fold, trimmed_ids
 from claimcard.data.file_roles import FileRoles
+from claimcard.data.file_table import cell_text
 from claimcard.data.ordering import canonical_order
 from claimcard.data.readers import parquet, parquet_data
 from claimcard.data.rows import Rows
@@ -176,6 +177,26 @@ def test_streamed_rows_have_the_types_and_values_of_the_whole_file(layout, tmp_p
     assert table.take(shuffled).digests().tolist() == loaded.take(shuffled).digests().tolist()
     for name, column in table.take(shuffled).columns():
         assert list(map(str, column)) == list(map(str, loaded.take(shuffled).series(name)))
+
+
+def test_parquet_cells_have_the_text_of_a_csv_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "SLICE_ROWS", 7)
+    others = {
+        "zero": [0.0, -0.0, np.nan, None] * 5,
+        "price": [Decimal("1.50"), None] * 10,
+        "list": [[1], []] * 10,
+        "bytes": [b"a", None] * 10,
+        "view": pa.array(["a", None] * 10, pa.string_view()),
+        "time": pd.date_range("2024-01-01", periods=20, tz="UTC"),
+        "nothing": pa.nulls(20),
+    }
+    table = mixed(20)
+    for name, cells in others.items():
+        table = table.append_column(name, pa.array(cells))
+    pq.write_table(table, path := tmp_path / "data.parquet", row_group_size=9)
+    file = FileRoles(path, []).file
+    for position, column in enumerate(table.columns):
+        assert list(file.texts(position)) == list(map(cell_text, column.to_pylist())), file.header[position]
 
 
 MODEL = """

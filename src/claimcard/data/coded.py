@@ -22,7 +22,7 @@ def as_cells(values: Sequence[Any] | Cells) -> Cells:
 class Coded(Sequence[Any]):
     """A read-only sequence in which row `i` is `entries[codes[i]]`.
 
-    `entries` is a NumPy array, or an Arrow array of strings. An entry may be repeated or unused.
+    `entries` is a NumPy, pandas or Arrow array. An entry may be repeated or unused.
     """
 
     entries: Any

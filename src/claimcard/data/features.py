@@ -77,7 +77,7 @@ def _sorted_strings(column: Any) -> tuple[Narrow, Any]:
     holder = np.empty(int(code.max()) + 1, dtype=np.int32)
     holder[code] = np.arange(len(code), dtype=np.int32)
     code[column.isna().to_numpy()] = -1
-    return code, Coded(strings, holder[: len(holder) - column.hasnans])
+    return code, Coded(column.array, holder[: len(holder) - column.hasnans])
 
 
 class Indicators(NamedTuple):

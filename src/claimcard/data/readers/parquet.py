@@ -114,7 +114,7 @@ def _texts(column: Any) -> Coded:
         return Coded.of(list(map(cell_text, column.to_pylist())))
     starts = np.cumsum([0, *(len(part.dictionary) for part in parts)], dtype=np.int32)
     codes = np.concatenate([np.asarray(part.indices) + start for part, start in zip(parts, starts, strict=False)])
-    entries = pa.chunked_array([part.dictionary for part in parts])
+    entries = pa.concat_arrays([part.dictionary for part in parts])
     if pa.types.is_integer(kind) or is_text(kind):
-        return Coded(entries.cast(pa.large_string()).fill_null("").combine_chunks(), narrowed(codes))
+        return Coded(entries.cast(pa.large_string()).fill_null(""), narrowed(codes))
     return Coded(entries, narrowed(codes)).mapped(cell_text)
