@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from claimcard.core.arrays import Flags, Floats, Indices
+from claimcard.core.arrays import Flags, Floats, Indices, narrowed
 from claimcard.core.constants import MAX_DISTINCT_VALUES
-from claimcard.core.stats import codes
+from claimcard.core.stats import codes, distinct, rows_by
 from claimcard.data.columns import Column, fold
 from claimcard.evidence.bounds import ALPHA, estimate_mean, net_lower_bound, sign_test, unit_shares
 from claimcard.evidence.comparisons import Swaps
@@ -34,7 +34,7 @@ def true_classes(outputs: Outputs, label: Column | None) -> Indices | None:
     label_names = [fold(f"{value:g}" if isinstance(value, float) else str(value)) for value in label.values]
     for classes in (by_name, by_number, *(BINARY_LABELS if count == 2 else ())):
         if set(label_names) <= classes.keys():
-            return np.array([classes[name] for name in label_names])[label.codes]
+            return narrowed(np.array([classes[name] for name in label_names]))[label.narrow_codes]
     return None
 
 
@@ -64,10 +64,10 @@ def has_positive_label(outputs: Outputs, classes: Indices, tested: int) -> Flags
 
 def beats_chance(is_right: Floats | Flags, classes: Indices, group: Indices, tests: int = 1) -> bool:
     """Whether the balanced accuracy is significantly above chance, which is one over the number of classes."""
-    classes = codes(classes)
+    classes = narrowed(codes(classes))
     sizes = np.bincount(classes)
-    weights = len(classes) / len(sizes) / sizes[classes]
-    return estimate_mean(weights * (is_right - 1 / len(sizes)), group, tests).low > 0
+    weights = len(classes) / len(sizes) / sizes
+    return estimate_mean(weights[classes] * (is_right - 1 / len(sizes)), group, tests).low > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +96,10 @@ def find_errors(baseline: Baseline, label: Column | None) -> RowErrors | None:
         if not 1 < len(label.values) <= max(MAX_DISTINCT_VALUES, len(outputs.names)):
             return None
         classes = np.empty_like(answers)
-        for code in np.unique(label.codes):  # A sample of the rows may lack some of the labels.
-            classes[label.codes == code] = np.bincount(answers[label.codes == code]).argmax()
+        for rows in rows_by(label.narrow_codes).values():
+            classes[rows] = np.bincount(answers[rows]).argmax()
     elif len(outputs.tested) == 1:
-        positive_codes = np.unique(label.codes[classes == outputs.positive])
+        positive_codes = distinct(label.narrow_codes[classes == outputs.positive])
         names = ["false negatives" if code in positive_codes else "false positives" for code in range(len(names))]
     return RowErrors(label, answers != classes, names)
 
@@ -112,16 +112,15 @@ def error_changes(
     Pairs whose members have different labels are skipped. `sign_tests` is the total number of sign tests, and `tests`
     is the number of tests that the lower bound is corrected for.
     """
-    label = mistakes.label.codes
+    label = mistakes.label.narrow_codes
     is_wrong = mistakes.is_wrong
     pairs = pairs.take((label[pairs.rows] == label[pairs.towards]) & (is_wrong[pairs.rows] | is_wrong[pairs.towards]))
     changes = []
-    for contrast, items in pairs.by_contrast().items():
-        subset = pairs.take(items)
+    for contrast, subset in pairs.contrasts():
         change = 1.0 * is_wrong[subset.towards] - is_wrong[subset.rows]
         for code in np.unique(label[subset.rows[change != 0]]).tolist():
             has_label = label[subset.rows] == code
-            shares = unit_shares(change[has_label], np.ones(has_label.sum()), codes(unit[subset.rows[has_label]]))
+            shares = unit_shares(change[has_label], None, codes(unit[subset.rows[has_label]]))
             changes.append(
                 ErrorChange(
                     first=pairs.names[contrast][0],

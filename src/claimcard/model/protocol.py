@@ -88,7 +88,7 @@ class ReceivedInputs(Protocol):
     @property
     def continued(self) -> bool: ...
 
-    def digests(self, rows: Indices) -> list[Hashable]:
+    def digests(self, rows: Indices) -> list[Hashable] | Indices:
         """Return a hash of what the model receives for each row."""
 
 
@@ -153,10 +153,10 @@ class PredictorInputs:
 
     def __init__(self, inputs: Rows) -> None:
         self.inputs = inputs
-        self.shapes = np.zeros(len(inputs), dtype=np.intp)
+        self.shapes = np.broadcast_to(np.intp(0), len(inputs))
 
-    def digests(self, rows: Indices) -> list[Hashable]:
-        return list(self.inputs.take(rows).digests())
+    def digests(self, rows: Indices) -> Indices:
+        return self.inputs.keys(rows)
 
 
 class PredictorFacts:
@@ -233,7 +233,7 @@ class PredictorFacts:
             )
         elif runner.declared is None and outputs.kind in ("logits", "binary_logit"):
             yield "The outputs were read as logits. For a regressor, declare output='value' (--output value)."
-        is_hard = bool(np.isin(raw, (0, 1)).all())
+        is_hard = bool(((raw == 0) | (raw == 1)).all())
         if endpoint_of(self.subject.interface) and outputs.bounded and is_hard:
             yield "The server returned no usable log-probabilities, so only the answers themselves were compared."
         elif outputs.prior and not is_hard:
