@@ -1,12 +1,12 @@
 """Choosing the adapter for a predictor, and calling the predictor in batches."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from claimcard.model.adapters.dispatch import adapter_for
 from claimcard.model.adapters.pipelines import pipeline_adapter
 from claimcard.model.endpoint.endpoint import Endpoint
 from claimcard.model.interface import Interface, OnWorkers
+from claimcard.model.memo import Memo, keys_of
 from claimcard.model.outputs import NO_ANSWER, NonAnswer, Prediction
 from claimcard.model.scores import Scores, scores_of
 
@@ -71,6 +72,9 @@ class _BatchResult(NamedTuple):
     labels: Any = None
 
 
+_Parts: TypeAlias = Iterator[tuple[Indices, _BatchResult]]  # Each batch's positions among the rows, and its result.
+
+
 def adapter_of(interface: Interface) -> Adapter:
     assert isinstance(interface.module, Predictor)
     return interface.module.adapter.truncating(interface.truncate)
@@ -102,13 +106,20 @@ def truncated_by_predictor(interface: Interface, inputs: Rows) -> int:
 
 
 def predict(
-    interface: Interface, inputs: Rows, rows: Indices, workers: OnWorkers | None = None, decides: bool = True
+    interface: Interface,
+    inputs: Rows,
+    rows: Indices,
+    workers: OnWorkers | None = None,
+    decides: bool = True,
+    memo: Memo | None = None,
 ) -> PredictorResult:
-    """Evaluate the predictor on these rows. With `decides`, also collect its own decisions."""
+    """Evaluate the predictor on those rows that are not in `memo`. With `decides`, also collect its own decisions."""
     if endpoint := endpoint_of(interface):
         result = PredictorResult.of(endpoint._predict(prompts_of(interface, inputs.copied(rows))))
     else:
-        result = _predict_in_batches(interface, inputs, rows, workers, decides)
+        batches = partial(_batch_results, interface, inputs, workers, decides)
+        parts = _remembered(memo, interface, inputs, rows, batches) if memo and memo.fits(len(rows)) else batches(rows)
+        result = _with_decisions(interface, *_joined(parts, len(rows)))
     return _in_each_rows_order(result, inputs.take(rows)) if inputs.has_answers else result
 
 
@@ -132,9 +143,9 @@ def _in_each_rows_order(result: PredictorResult, inputs: Rows) -> PredictorResul
     return result._replace(scores=Scores(values, numbered, result.scores.is_boolean), decisions=decisions)
 
 
-def _predict_in_batches(
-    interface: Interface, inputs: Rows, rows: Indices, workers: OnWorkers | None, decides: bool
-) -> PredictorResult:
+def _batch_results(
+    interface: Interface, inputs: Rows, workers: OnWorkers | None, decides: bool, rows: Indices
+) -> _Parts:
     is_large = inputs.kind == "tensor" and inputs.items[0].ndim > 1
     default_size = DEFAULT_BATCH_SIZE if is_large else BATCH_SIZES.get(inputs.kind, DEFAULT_BATCH_SIZE)
     size = interface.batch_size or default_size
@@ -142,7 +153,25 @@ def _predict_in_batches(
     batches = [positions[start : start + size] for positions in groups for start in range(0, len(positions), size)]
     tasks = (partial(_predict_batch, inputs.copied(rows[positions]), decides) for positions in batches)
     results = workers(tasks) if workers else (task(interface) for task in tasks)
-    scores, labels, problem = _joined(zip(batches, results, strict=True), len(rows))
+    return zip(batches, results, strict=True)
+
+
+def _remembered(
+    memo: Memo, interface: Interface, inputs: Rows, rows: Indices, batches: Callable[[Indices], _Parts]
+) -> _Parts:
+    """Run the rows that no earlier audit has run, and yield the results for all the rows."""
+    keys = keys_of(inputs.take(rows), interface.call_settings, numbers_repeats=True)
+    missing = memo.missing(keys)
+    for positions, part in batches(rows[missing]) if len(missing) else ():
+        memo.add([keys[item] for item in missing[positions]], part, part.scores.values.nbytes)
+        yield missing[positions], part
+    known = np.setdiff1d(np.arange(len(rows)), missing)
+    for (scores, labels), own_rows, items in memo.find([keys[item] for item in known]):
+        labels = labels if labels is None or isinstance(labels, InputError) else labels[own_rows]
+        yield known[items], _BatchResult(scores._replace(values=scores.values[own_rows]), labels)
+
+
+def _with_decisions(interface: Interface, scores: Scores, labels: Any, problem: InputError | None) -> PredictorResult:
     if problem or labels is None:
         return PredictorResult(scores, None, problem)
     try:
@@ -151,7 +180,7 @@ def _predict_in_batches(
         return PredictorResult(scores, None, error)
 
 
-def _joined(parts: Iterator[tuple[Indices, _BatchResult]], count: int) -> tuple[Scores, Any, InputError | None]:
+def _joined(parts: _Parts, count: int) -> tuple[Scores, Any, InputError | None]:
     """Put each batch's scores and labels at its positions. Also return the first error from the model's `predict`."""
     first = next(parts)
     scores, labels, problem = first[1].scores, None, None
@@ -275,7 +304,7 @@ class PredictorRunner:
             causes = {row: NonAnswer(cause) for row, cause in enumerate(recorded.causes.tolist()) if cause}
             result = PredictorResult.of(Prediction(recorded.scores[:, 0], recorded.names, None, causes))
         else:
-            result = predict(self.interface, self.inputs, self.inputs.rows, self._workers)
+            result = predict(self.interface, self.inputs, self.inputs.rows, self._workers, memo=self.interface.memo)
         values, names = result.scores.values, result.scores.names or []
         kept = [name for name, column in zip(names, values.T, strict=False) if name not in NO_ANSWER or column.any()]
         is_whole = self.keeps_all_outcomes or len(kept) == len(names)

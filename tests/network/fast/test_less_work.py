@@ -188,3 +188,16 @@ def test_running_out_of_memory_in_the_survey_or_at_a_given_batch_size(most, opti
     rows, vectors = torch.randn(20, 3), torch.randn(9, 3)
     found = cc.Subject(tiny.formula(limited), **options).run(rows, [cc.Add("state", vector) for vector in vectors])
     assert_close(found, 2 * (rows + vectors[:, None]))
+
+
+@pytest.mark.parametrize("memory", [None, 2e-3])
+def test_an_audit_does_not_rerun_the_layers_before_a_site(computed, memory):
+    """With little memory only some rows are kept, and the others are run again."""
+    subject, examples = tiny.subject("bert", memory=memory), tiny.taste_examples()
+    found = cc.audit(subject, examples, ["bert.encoder.layer.1@first"])
+    passes = computed[subject.module.bert.encoder.layer[0].output.dense] / sum(
+        len(subject.tokenizer.encode(text)) for text in examples.inputs.items
+    )
+    assert (1 < passes < 1.5) if memory is None else passes > 2
+    expected = cc.audit(tiny.subject("bert", engine="plain"), examples, ["bert.encoder.layer.1@first"])
+    assert found.sites[0].effect.m == pytest.approx(expected.sites[0].effect.m, abs=1e-4)

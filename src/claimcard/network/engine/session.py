@@ -136,6 +136,8 @@ class Session(BatchRunner):
         """Read only the inputs that no earlier audit has read at these sites."""
         keys = self.memo_keys(rows)
         missing = memo.missing(keys, lambda reading: reading.states.keys() >= set(request.sites))
+        # The edits need these rows' layers, which no audit passes on.
+        missing = np.union1d(missing, np.flatnonzero(self.engine.kept.holds(request.sites, rows)))
 
         def remember(items: Indices, reading: Reading) -> None:
             nbytes = sum(part.states.nbytes for part in reading.states.values())
