@@ -33,7 +33,8 @@ from claimcard.model.subject import Subject
 MIN_PAIRS = 8
 MIN_CELL_SIZE = 10
 FLOAT32_CHECK_PAIRS = 32
-BYTES_PER_ROW, BYTES_PER_SWAP = 140, 60  # The peak for a binary classifier, with labels, groups and subgroups.
+# The peak memory of a binary classifier's audit, with labels, groups and subgroups.
+BYTES_PER_PAIRED_ROW, BYTES_PER_UNPAIRED_ROW, BYTES_PER_SWAP = 140, 230, 60
 
 
 def targets_of(examples: Examples) -> Targets:
@@ -232,7 +233,8 @@ def _check_memory(subject: Subject, examples: Examples) -> None:
     swaps = rows * (1 if examples.numeric else examples.concept.count - 1)
     if examples.pair:
         swaps = int(np.square(np.bincount(examples.pair.narrow_codes)).sum()) - rows
-    needed = (BYTES_PER_ROW * rows + BYTES_PER_SWAP * swaps) / 2**30
+    row_bytes = BYTES_PER_PAIRED_ROW if examples.pair else BYTES_PER_UNPAIRED_ROW
+    needed = (row_bytes * rows + BYTES_PER_SWAP * swaps) / 2**30
     if needed > (budget := subject.interface.memory or DEFAULT_GIGABYTES):
         raise InputError(
             f"An audit of these {rows:,} rows needs about {math.ceil(10 * needed) / 10:g} GB, and the memory budget is "
