@@ -253,5 +253,5 @@ def test_a_streamed_file_is_refused_if_it_changes_or_is_past_a_limit(tmp_path, m
     with pytest.raises(cc.InputError, match="has changed since it was opened"):
         cc.audit(lambda rows: rows.x, examples)
     pq.write_table(pa.table({"sex": pa.nulls(constants.MAX_TABLE_ROWS + 1)}), path)
-    with pytest.raises(cc.InputError, match="over 20,000,000 rows"):
+    with pytest.raises(cc.InputError, match="over 10,000,000 rows"):
         cc.Examples.from_file(path, concept="sex")

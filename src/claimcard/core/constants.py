@@ -46,7 +46,7 @@ CALIBRATION_PARTS = (
 
 # Input limits. The maxima are far above realistic use, and are checked before any long computation.
 MAX_INPUT_ROWS = 2_000_000
-MAX_TABLE_ROWS = 20_000_000  # For a predictor's audit of a data frame or a Parquet file.
+MAX_TABLE_ROWS = 10_000_000  # For a predictor's audit of a data frame or a Parquet file.
 DEFAULT_GIGABYTES = 2
 MAX_DISTINCT_VALUES = 100
 MAX_TEXT_CHARS = 1_000_000
