@@ -17,6 +17,7 @@ from torch import Tensor
 
 from claimcard.core import progress
 from claimcard.core.arrays import Indices
+from claimcard.core.constants import DEFAULT_GIGABYTES
 from claimcard.core.errors import InputError
 from claimcard.core.site import Site, check_position
 from claimcard.core.user_code import out_of_memory
@@ -35,7 +36,6 @@ from claimcard.network.state_guard import evaluation_mode
 from claimcard.network.tracing.hook_points import HookPoint, find_hook_point
 from claimcard.network.tracing.trace import INPUT_TOO_LARGE_MESSAGE, Trace
 
-DEFAULT_GIGABYTES = 2.0
 DEVICE_BUDGET_FACTOR = 32  # On an accelerator, this many times a batch's budget is at most half of the free memory.
 PADDED_BUDGET_FACTOR = 8  # A padded batch of a few long texts may exceed the token budget by this factor.
 TYPICAL_BATCH_ROWS = 64
