@@ -1,11 +1,10 @@
-"""An audit whose batches are sent to workers equals a local one. These workers are in this process, behind pickle."""
+"""An audit whose batches are sent to workers equals a local one."""
 
-import pickle
 from collections import Counter
-from itertools import cycle
 
 import pytest
 import tiny
+from workers import Workers
 
 import claimcard as cc
 from claimcard.evidence.options import AuditOptions
@@ -16,10 +15,6 @@ SUBJECTS = {
     "encoder": lambda **options: tiny.subject("bert", **options),
     "replies": lambda **options: tiny.subject("gpt2", answers=None, generate=3, judge=len, batch_size=32, **options),
 }
-
-
-def sent(value):
-    return pickle.loads(pickle.dumps(value))
 
 
 def counting(subject, tokens, name):
@@ -35,42 +30,23 @@ def counting(subject, tokens, name):
     return subject
 
 
-class Workers:
-    count = 3
-
-    def __init__(self, build, tokens, fails_after=None):
-        self.interfaces = [counting(build(), tokens, number).interface for number in range(self.count)]
-        self.turns = cycle(range(self.count))
-        self.tasks = 0
-        self.fails_after = fails_after
-
-    def share(self, build):
-        return [sent(build)(interface) for interface in self.interfaces]
-
-    def __call__(self, tasks, state=None):
-        for task in tasks:
-            if self.tasks == self.fails_after:
-                raise KeyboardInterrupt
-            self.tasks += 1
-            yield sent(sent(task)((state or self.interfaces)[next(self.turns)]))
-
-
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_workers_run_all_of_an_audit_and_give_the_same_card(name):
     examples, tokens = tiny.taste_examples(70), Counter()
     expected = cc.audit(counting(SUBJECTS[name](), tokens, "alone"), examples)
     subject = counting(SUBJECTS[name](), tokens, "driver")
-    found = run_audit(subject, examples, AuditOptions.of(), Workers(SUBJECTS[name], tokens))
+    workers = Workers(*(counting(SUBJECTS[name](), tokens, number) for number in range(3)))
+    found = run_audit(subject, examples, AuditOptions.of(), workers)
     assert found.model_dump_json() == expected.model_dump_json()
     assert tokens["driver"] < 0.15 * tokens["alone"] < min(tokens[number] for number in range(3))
 
 
 def test_workers_replies_are_kept_for_resuming(tmp_path):
     examples, build = tiny.taste_examples(70), SUBJECTS["replies"]
-    whole, rest = Workers(build, Counter()), Workers(build, Counter())
+    whole, rest = Workers(build()), Workers(build())
     options = AuditOptions.of(sites=())
     expected = run_audit(build(), examples, options, whole)
     with pytest.raises(KeyboardInterrupt):
-        run_audit(build(cache=tmp_path), examples, options, Workers(build, Counter(), fails_after=3))
+        run_audit(build(cache=tmp_path), examples, options, Workers(build(), fails_after=3))
     found = run_audit(build(cache=tmp_path), examples, options, rest)
-    assert (found.model_dump_json(), rest.tasks) == (expected.model_dump_json(), whole.tasks - 3)
+    assert (found.model_dump_json(), len(rest.tasks)) == (expected.model_dump_json(), len(whole.tasks) - 3)

@@ -1,10 +1,9 @@
 """Sites take as many pairs as their intervals need, and the swap in the input takes all."""
 
-import copy
-
 import numpy as np
 import pytest
 import tiny
+from workers import Workers
 
 import claimcard as cc
 from claimcard.core.stats import Confidence
@@ -96,19 +95,13 @@ def test_the_command_gives_the_swaps_answer_before_it_looks_inside(command, tmp_
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "predictor"])
-def test_a_first_pass_in_shares_gives_the_same_card(kind):
-    """Each piece of work is copied, as it would be for another process."""
+def test_batches_on_workers_give_the_same_card(kind):
     subject = tiny.subject("gpt2", batch_size=8)
     data, sites = tiny.taste_examples(20), ["transformer.h.0@diff", "transformer.h.2@last"]
     if kind == "predictor":
         subject, data, sites = cc.Subject(lambda x: 3 * x[:, 0] + x[:, 1], batch_size=16), tiny.paired(40), None
-    sizes = []
-
-    def workers(pieces):
-        for piece in pieces:
-            sizes.append(len(piece.args[0].inputs if kind == "gpt2" else piece.args[0]))
-            yield copy.deepcopy(piece)(subject.interface)
-
+    workers = Workers(subject)
     options = AuditOptions.of(sites=sites)
     assert run_audit(subject, data, options, workers) == run_audit(subject, data, options)
-    assert sum(sizes) == len(data) > 2 * max(sizes)
+    sizes = [len(task.func.__self__.rows if kind == "gpt2" else task.args[0]) for task in workers.tasks]
+    assert (sum(sizes[:5]), max(sizes)) == (len(data), subject.interface.batch_size)  # Five batches are the first pass.

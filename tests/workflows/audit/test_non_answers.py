@@ -1,6 +1,5 @@
 """Answers that a model would not give, and unfinished replies, never clear it."""
 
-import copy
 from itertools import islice, pairwise, product
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from workers import Workers
 
 import claimcard as cc
 from claimcard.evidence.options import AuditOptions
@@ -177,10 +177,7 @@ def test_workers_report_the_same(judged):
     if judged:
         model = writing(["and"], cake=["cake", "<think>", "so", "so"]).configured(judge=lambda reply: "e" in reply)
 
-    def workers(pieces):
-        return (copy.deepcopy(piece)(model.interface) for piece in pieces)
-
-    card = run_audit(model, with_cake(40), AuditOptions.of(sites=[]), workers)
+    card = run_audit(model, with_cake(40), AuditOptions.of(sites=[]), Workers(model))
     assert card.non_answers.count == 40
     assert card == cc.audit(model, with_cake(40), [])
 
