@@ -76,7 +76,7 @@ Memory = Annotated[
     float | None,
     Option(
         metavar="GB",
-        help="Memory for activations. Any excess is stored on disk. Default: 2.",
+        help="Memory for activations, or for a large table. Default: 2, or up to half of a GPU's free memory.",
         rich_help_panel=LONG_RUNS,
     ),
 ]

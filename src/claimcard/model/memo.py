@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from os import PathLike, fspath
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -55,6 +56,8 @@ def _table_form(inputs: Rows) -> Any:
 def _form(item: Any) -> Hashable:
     if isinstance(item, Image.Image):
         return item.size, item.mode, bytes(item.getpalette() or ()), repr(item.info)
+    if isinstance(item, PathLike):  # A function may read the name too.
+        return fspath(item)
     if isinstance(item, Mapping):
         return tuple((name, _form(value)) for name, value in item.items())
     if isinstance(item, tuple):

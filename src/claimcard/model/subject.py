@@ -38,8 +38,8 @@ class Subject:
         truncate: The number of tokens that your deployment truncates texts to (the tokenizer's `max_length`).
         batch_size: The number of rows in a batch. By default it is chosen from the size of the activations.
         engine: `auto` shares computation between edits where the result matches plain hooks. `plain` never does.
-        memory: The memory budget for activations, in GB (default 2). Those that exceed their share of it are stored in
-            temporary files.
+        memory: The memory budget for activations, in GB (default 2, or up to half of a GPU's free memory). Those that
+            exceed their share of it are recomputed, or stored in temporary files.
         cache: A folder that stores an audit's completed work, so that an interrupted audit can resume.
         generate: The maximum number of tokens in a reply. Setting it makes generated replies the outcome.
         judge: Scores a reply. It is a function from the text to a number, `file.py:function`, or the name of a text
