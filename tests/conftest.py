@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -7,6 +9,11 @@ from claimcard.report import figures
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from scanning the imported libraries again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

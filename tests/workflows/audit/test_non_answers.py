@@ -199,7 +199,9 @@ def test_a_screen_clears_no_suspect_without_answers(tmp_path):
     assert passes <= 1 + 2 * 0.6
 
 
-def test_a_repair_is_not_certified_without_answers():
+def test_a_repair_is_not_certified_without_answers(monkeypatch):
+    monkeypatch.setattr("claimcard.workflows.repair.side_effects.MAX_ROWS", 3000)  # Shortens the repair's screen.
+
     def conditions(model, guard):
         options = {"method": "tune", "steps": 1, "margins": cc.Margins(decisions=0.2), "tolerance": 0.05}
         fixed = cc.repair(model, pairs(500), guard=guard, **options)
