@@ -1,7 +1,6 @@
 """Padded batches, spared tokens and hybrid models: less work, and the results of plain hooks."""
 
 import copy
-from collections import Counter
 
 import families
 import pytest
@@ -55,18 +54,11 @@ def test_a_model_that_ignores_its_mask_is_not_padded():
 
 
 @pytest.fixture
-def computed(monkeypatch):
+def computed(computed, monkeypatch):
     """The tokens that each linear layer has been given, with even a tiny model's tokens spared."""
     monkeypatch.setattr(partial_layers, "MIN_BLOCK_WEIGHTS", 1)
     monkeypatch.setattr(partial_layers, "MIN_TOKENS", 1)
-    tokens, forward = Counter(), nn.Linear.forward
-
-    def counting(self, states):
-        tokens[self] += states.shape[:-1].numel()
-        return forward(self, states)
-
-    monkeypatch.setattr(nn.Linear, "forward", counting)
-    return tokens
+    return computed
 
 
 def test_an_encoder_computes_only_the_tokens_that_change_and_are_read(computed):

@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections import Counter
 from functools import cache
 from unittest import mock
 
@@ -39,19 +38,6 @@ def prompts(count=24, shared=14):
 
 def both(model, **options):
     return [cc.Subject(model, tiny.tokenizer(), engine=engine, **options) for engine in ("auto", "plain")]
-
-
-@pytest.fixture
-def computed(monkeypatch):
-    """The tokens that each linear layer has been given."""
-    tokens, forward = Counter(), nn.Linear.forward
-
-    def counting(self, states):
-        tokens[self] += states.shape[:-1].numel()
-        return forward(self, states)
-
-    monkeypatch.setattr(nn.Linear, "forward", counting)
-    return tokens
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "neox", "llama", "gemma2"])
