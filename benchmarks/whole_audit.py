@@ -16,7 +16,7 @@ from claimcard.core import progress
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2 = "openai-community/gpt2"
-MOST_TIMED_TOKENS = 48_000
+MOST_TIMED_TOKENS = 24_000
 COUNTRIES = "France Germany India Iraq Japan Mexico Nigeria Brazil Canada China Russia Syria".split()  # noqa: SIM905
 THINGS = "film story play show book song drama comedy series album poem novel".split()  # noqa: SIM905
 MOODS = "long short new old slow quiet strange simple local modern serious familiar ordinary dark".split()  # noqa: SIM905
@@ -99,7 +99,7 @@ def compare(case, rows, device):
     timed_rows = MOST_TIMED_TOKENS // len(subject.tokenizer.encode(examples.inputs.items[0]))
     texts = examples.inputs.items[:timed_rows]  # The texts are shuffled, and time is linear in the rows.
     plain_pass(subject, texts[:16])
-    one = timed(lambda: plain_pass(subject, texts))[0] * rows / len(texts)
+    before = timed(lambda: plain_pass(subject, texts))[0]
 
     said = []
     with (
@@ -108,6 +108,8 @@ def compare(case, rows, device):
     ):
         began = time.perf_counter()
         seconds, card = timed(lambda: cc.audit(subject, examples))
+    after = timed(lambda: plain_pass(subject, texts))[0]  # Timing on both sides cancels a drift in the machine's speed.
+    one = (before + after) / 2 * rows / len(texts)
     first_answer = next(moment for moment, message in said if message.startswith("Provisional")) - began
     forecasts = [found[1] for _, message in said if (found := re.search("should take roughly (.*)[.]", message))]
     print(
