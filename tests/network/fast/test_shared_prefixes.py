@@ -131,6 +131,26 @@ def test_a_wrong_cache_is_caught_even_after_the_first_verification(sites, monkey
     assert any(SHARED in note and "differs from that of plain hooks" in note for note in found.notes), found.notes
 
 
+def test_an_edit_that_overflows_leaves_the_other_edits_alone():
+    fast, plain = both(tiny.model("gpt2"), answers=(7, 8))
+    site = f"{tiny.block('gpt2', 0)}@13"
+    edits = [cc.Add(site, torch.randn(32).sign() * (3e38 if index == 4 else 1)) for index in range(12)]
+    found, expected = (subject.run(prompts(), edits) for subject in (fast, plain))
+    assert expected.isnan().any((1, 2)).tolist() == [index == 4 for index in range(12)]
+    assert_close(found, expected, equal_nan=True, **CLOSE)
+
+
+@pytest.mark.parametrize("options", [{"answers": (7, 8)}, {"generate": 4, "judge": lambda reply: len(reply)}])
+def test_a_text_that_overflows_leaves_the_other_texts_alone(options):
+    model, texts = tiny.model("llama"), [text.clamp_min(6) for text in prompts(80)]
+    model.generation_config.suppress_tokens = [5]
+    model.get_input_embeddings().weight.data[5] = math.inf
+    texts[40][-1] = 5
+    found, expected = (subject.run(texts, [()]) for subject in both(model, **options))
+    assert expected[0, :40].isfinite().all()
+    assert_close(found, expected, equal_nan=True, **CLOSE)
+
+
 def test_running_out_of_memory_in_a_tree_goes_on_with_smaller_passes(monkeypatch):
     forward = nn.Linear.forward
 

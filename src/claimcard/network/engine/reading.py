@@ -16,7 +16,7 @@ from claimcard.network.edits import Run
 from claimcard.network.engine.batches import BatchRunner, Emit
 from claimcard.network.engine.capture import BatchStates
 from claimcard.network.engine.editing import Binding
-from claimcard.network.engine.fast.agreement import Mismatch
+from claimcard.network.engine.fast.agreement import Mismatch, require_numbers
 from claimcard.network.engine.fast.engine import NeedsOrdinaryBatches
 from claimcard.network.engine.fast.prefix import SharedPrefix, unedited_passes
 from claimcard.network.engine.plain import edit_visits
@@ -77,6 +77,8 @@ def read_batch(
     def read_shared() -> Reading:
         with engine.tuned():
             reading = read(binding, partial(unedited_passes, engine.sharing))
+        results = [reading.scores, *(part.states for part in reading.states.values())]
+        require_numbers(any(result.isnan().any() for result in results if result is not None))
         with engine.first_of(request) as is_new:
             if is_new:
                 longest = binding.encoded.lengths[binding.batch.rows].argmax(0, keepdims=True)

@@ -28,10 +28,16 @@ LARGE_DOSE = 3.0
 
 
 class Mismatch(Exception):
-    """A fast path's result differs from that of plain hooks."""
+    """A fast path's result differs, or may differ, from that of plain hooks."""
 
-    def __init__(self, detail: str = "") -> None:
-        super().__init__(f"its result differs from that of plain hooks{detail}")
+    def __init__(self, reason: str = "its result differs from that of plain hooks") -> None:
+        super().__init__(reason)
+
+
+def require_numbers(has_nan: Tensor | bool) -> None:
+    """Reject a pass over a tree that gave NaN. An attention mask does not stop NaN from spreading to other texts."""
+    if has_nan:
+        raise Mismatch("an activation is NaN")
 
 
 def reason_for(error: Exception) -> str:
@@ -75,7 +81,7 @@ class Agreement:
             if expected.isfinite().all() and not self.is_negligible(expected, unedited):
                 actual = fast(large_run)
                 if self.distance(actual, expected) > self.distance(actual, unedited):
-                    raise Mismatch(", and is nearer to the unedited one")
+                    raise Mismatch("its result is nearer to the unedited one than to that of plain hooks")
 
     def is_close(self, actual: Tensor, expected: Tensor, unedited: Tensor | None = None) -> bool:
         """Return whether two results are equal up to rounding. `unedited` is the result without the edit, if any."""

@@ -21,6 +21,7 @@ from claimcard.core.site import Site
 from claimcard.network.devices import upload
 from claimcard.network.edits import Edit, Run, needs_donor, sites_of
 from claimcard.network.engine.editing import Binding, group_by_signature
+from claimcard.network.engine.fast.agreement import require_numbers
 from claimcard.network.engine.fast.prefix import edit_nodes, edited_pass, replaying, skipped_calls
 from claimcard.network.engine.fast.resume import Recording, first_edit_time
 from claimcard.network.engine.fast.sharing import Sharing
@@ -63,6 +64,7 @@ def decode(
     for index in range(steps):
         with skipping, hook_sites(sharing.trace.module, visits):
             logits = tree_pass.scores(Call(len(active), (), read_at=-1))
+        require_numbers(logits.isnan().any())
         written[active, index], is_finished = step(active, logits)
         if is_finished.all() or index + 1 == steps:
             break

@@ -16,7 +16,7 @@ from claimcard.core.site import Site
 from claimcard.core.user_code import out_of_memory
 from claimcard.network.edits import Run, sites_of
 from claimcard.network.engine.editing import Binding, group_by_signature
-from claimcard.network.engine.fast.agreement import Agreement, Mismatch, reason_for
+from claimcard.network.engine.fast.agreement import Agreement, Mismatch, reason_for, require_numbers
 from claimcard.network.engine.fast.kept_layers import KeptLayers
 from claimcard.network.engine.fast.kernels import Kernels
 from claimcard.network.engine.fast.own_cache import WITH_PREFIX, OwnCache
@@ -157,13 +157,17 @@ class Engine:
         """
         groups = group_by_signature(runs)
         recorded: dict[Path, Sequence[Resume | SharedPrefix]] = {}
+        nan_flags: list[tuple[Path, Sequence[Site], Tensor]] = []
 
         def attempt(path: Path, group: Sequence[Run]) -> Tensor:
             if path not in recorded:
                 # One unedited pass is recorded for all the groups that can use this path.
                 path_runs = [runs[first] for first, *_ in groups if self.allows(path, sites_of([runs[first]]))]
                 recorded[path] = self._record(path, binding, path_runs)
-            return self._checked_run(recorded[path], binding, group)
+            scores = self._checked_run(recorded[path], binding, group)
+            if issubclass(path, SharedPrefix):
+                nan_flags.append((path, sites_of(group if path is Packed else group[:1]), scores.isnan().any()))
+            return scores
 
         def is_suitable(path: Path) -> bool:
             if binding.is_for_tree:
@@ -173,14 +177,20 @@ class Engine:
             return path is not OwnCache or (len(runs) >= MIN_WORK and not torch.is_grad_enabled())
 
         is_training = torch.is_grad_enabled() and binding.is_for_tree and any(runs)
+        packed = None
         if is_training and Packed.fits(self.trace, len(runs), binding.batch.rows):
-            scores = self.attempt(Packed, sites_of(runs), lambda: attempt(Packed, runs))
-            if scores is not None:
-                yield list(range(len(runs))), scores
-                return
-        for indices in groups[share]:
+            packed = self.attempt(Packed, sites_of(runs), lambda: attempt(Packed, runs))
+        if packed is not None:
+            yield list(range(len(runs))), packed
+        for indices in groups[share] if packed is None else ():
             group = [runs[index] for index in indices]
             yield indices, self._run_group(binding, group, filter(is_suitable, self.fast_paths), attempt)
+
+        # The flags are read last, so that the host does not wait for the device after each group.
+        for path, sites, has_nan in nan_flags:
+            self.attempt(path, sites, partial(require_numbers, has_nan))
+        if not all(self.allows(path, sites) for path, sites, _ in nan_flags):
+            raise NeedsOrdinaryBatches
 
     def _record(self, path: Path, binding: Binding, runs: Sequence[Run]) -> Sequence[Resume | SharedPrefix]:
         """Return the path for each call of the batch."""
