@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import tiny
 from PIL import Image
@@ -29,6 +31,10 @@ def function():
 
 def noisy():
     return lambda texts: [len(text) / 9 - 4 + random.gauss(0, 0.5) for text in texts]
+
+def joining():
+    # The index holds customer numbers, and the taste matters only from number 5000 on.
+    return lambda rows: rows.x.to_numpy() + 3 * ((rows.index >= 5000) & (rows.taste == "good").to_numpy())
 
 def network():
     model = tiny.model("bert")
@@ -99,6 +105,25 @@ def test_a_screen_runs_each_changed_input_once():
     assert max(calls[text] for text in texts) == 2  # A sample is run again, to detect noise.
 
 
+def test_a_screen_keeps_apart_rows_that_differ_only_in_their_index():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"sex": rng.choice(["F", "M"], 1000), "plan": rng.choice(["a", "b"], 1000)})
+    history = rng.normal(size=1000)
+    found = cc.screen(lambda rows: history[rows.index] + 2 * (rows.plan == "a").to_numpy(), frame)
+    assert [finding.name for finding in found.findings] == ["plan", "plan being missing"]
+
+
+def test_a_suite_keeps_apart_files_that_differ_only_in_their_index(command, files):
+    x = np.random.default_rng(0).normal(size=600).repeat(2)
+    frame = pd.DataFrame({"pair": np.arange(1200) // 2, "x": x, "taste": ["good", "bad"] * 600})
+    for name, start in (("first", 1000), ("second", 5000)):
+        frame.set_axis(start + frame.pair.to_numpy()).to_parquet(f"{name}.parquet")
+    write_suite("joining", {name: {"data": f"{name}.parquet"} for name in ("first", "second")}, input=["x", "taste"])
+    command("audit", "suite.toml", "--out=out")
+    first, second = (cc.load(path) for path in sorted(Path("out").glob("*/card.json")))
+    assert (first.input_effect.r, second.verdict) == (0, "used")
+
+
 def test_inputs_that_a_model_can_tell_apart_have_different_keys():
     grey = Image.new("P", (4, 2))
     tinted = grey.copy()
@@ -106,6 +131,10 @@ def test_inputs_that_a_model_can_tell_apart_have_different_keys():
     frame = pd.DataFrame({"a": [1], "b": ["x"]})
     categories = [frame.astype({"b": pd.CategoricalDtype(order)}) for order in (["x", "y"], ["y", "x"])]
     tables = [frame, frame.rename(columns={"a": "c"}), frame.astype({"a": bool}), *categories]
+    tables += [frame.set_axis([7]), frame.rename_axis("id"), frame.rename_axis("key")]
+    tables += [
+        make({"a": pa.array([gap], pa.float64())}) for gap in (None, np.nan) for make in (pa.table, pl.DataFrame)
+    ]
     arrays = [np.zeros((1, 4), np.float32), np.zeros((1, 2, 2), np.float32), np.zeros((1, 4), np.int32)]
     inputs = [[grey], [tinted], [Image.new("P", (2, 4))], [Image.new("L", (4, 2))], *tables, *arrays]
     keys = [keys_of(Rows.of(each), ())[0] for each in inputs]

@@ -276,3 +276,13 @@ def test_a_frames_numbers_are_not_taken_for_token_ids():
     frame = pd.DataFrame({"text": ["3 + 4 =", "3 x 4 ="], "c": ["plus", "times"], "a": 7, "b": 12})
     with pytest.raises(cc.InputError, match="texts or token ids"):
         cc.Examples(frame, "c", answers=["a", "b"])
+
+
+def test_a_few_long_answers_do_not_make_a_model_seem_noisy():
+    """The rows that are run again to detect noise have only short answers, and so are scored by logits."""
+    pair, text, taste = zip(*tiny.taste_rows(), strict=True)
+    answers = [(" very good", " bad")] * 2 + [(" pie", " bad")] * 238
+    card = cc.audit(
+        cc.Subject(tiny.model("llama"), tiny.tokenizer()), cc.Examples(text, taste, pair=pair, answers=answers)
+    )
+    assert len(card.sites) == 3

@@ -122,7 +122,7 @@ class CachedEvaluator:
     def _run_cached(self, inputs: Rows) -> Prediction:
         if (journal := self._journal) is None:
             return self._run_with_retry(inputs)
-        key = key_of([b"".join(inputs.digests()), [marks.answers for marks in inputs.marks or ()]])
+        key = key_of(keys_of(inputs, ()))
         if cached := journal.get(key):
             scores, *decisions = cached[0]
             non_answers = {row: NonAnswer(*fields) for row, fields in cached[1]}
@@ -224,14 +224,23 @@ def repeat_if_noisy(
             if sensitive_rows is not None:
                 rows = np.unique(sensitive_rows) if is_network else np.union1d(rows, sensitive_rows)
             rows = rows[::-1].copy()
-            repeated = predict(inputs.copied(rows))
+
+            def repeat() -> Prediction:
+                found = predict(inputs.copied(rows))
+                if not inputs.has_answers:
+                    return found
+                # Rows whose answers all have one token get logits, and otherwise log-probabilities. A shift that
+                # applies to all of a row's answers changes nothing.
+                return replace(found, scores=found.scores + (first.scores[rows, :1] - found.scores[:, :1]))
+
+            repeated = repeat()
             if not _differ(repeated, first[rows], rounding):
                 return None
             tolerance = max(
                 (NETWORK_BATCH_TOLERANCE if is_network else PREDICTOR_BATCH_TOLERANCE) * first.scores.std(), rounding
             )
             depends_on_batch = _differ(replace(repeated, decisions=None), first[rows], tolerance)
-            if not (depends_on_batch or _differ(predict(inputs.copied(rows)), repeated, rounding)):
+            if not (depends_on_batch or _differ(repeat(), repeated, rounding)):
                 return None
             if is_network:
                 raise NoisyModelError

@@ -10,6 +10,7 @@ from PIL import Image
 
 from claimcard.core.arrays import Indices, is_array
 from claimcard.data.rows import Rows
+from claimcard.data.tables import ArrowTable, NarwhalsTable, PandasTable, Table
 from claimcard.model.cache import key_of
 
 MAX_ROWS = 2**18  # A larger call is not remembered, and neither is the earlier work once it has this many rows.
@@ -33,7 +34,11 @@ def keys_of(inputs: Rows, settings: Sequence[Any], numbers_repeats: bool = False
     """
     is_uniform = inputs.kind == "table" or is_array(inputs.items)
     context = key_of([*settings, inputs.kind, inputs.was_array, _table_form(inputs) if is_uniform else None])
-    forms = [None] * len(inputs) if is_uniform or inputs.is_text else [_form(inputs.items[row]) for row in inputs.rows]
+    forms: Sequence[Hashable] = [None] * len(inputs)
+    if inputs.kind == "table":
+        forms = _row_forms(inputs.items)
+    elif not (is_uniform or inputs.is_text):
+        forms = [_form(inputs.items[row]) for row in inputs.rows]
     marks = [(each.answers, each.draw) for each in inputs.marks] if inputs.marks else [None] * len(inputs)
     keys: list[Hashable] = [(context, *parts) for parts in zip(inputs.digests(), forms, marks, strict=True)]
     if numbers_repeats:
@@ -49,14 +54,26 @@ def _table_form(inputs: Rows) -> Any:
     if inputs.kind != "table":
         return _form(inputs.items[0])
     first = inputs.items.take(np.arange(1))
-    dtypes = [(str(dtype), list(getattr(dtype, "categories", ()))) for dtype in first.to_pandas().dtypes]
-    return type(first.native), inputs.items.names, dtypes
+    frame = first.to_pandas()
+    dtypes = [(str(dtype), list(getattr(dtype, "categories", ()))) for dtype in frame.dtypes]
+    return type(first.native), inputs.items.names, dtypes, list(frame.index.names), str(frame.index.dtype)
+
+
+def _row_forms(table: Table) -> Sequence[Hashable]:
+    """Return what a digest omits from each row: an integer index label, and whether a gap is a null or a NaN."""
+    if isinstance(table, PandasTable) and not table.index.restarts:
+        return table.labels.tolist()
+    nulls = []
+    if isinstance(table, ArrowTable | NarwhalsTable):
+        with_gaps = (name for name, column in table.columns() if column.dtype.kind == "f" and column.hasnans)
+        nulls = [[cell is None for cell in table.cells(name)] for name in with_gaps]
+    return list(zip(*nulls, strict=True)) or [None] * len(table)
 
 
 def _form(item: Any) -> Hashable:
     if isinstance(item, Image.Image):
         return item.size, item.mode, bytes(item.getpalette() or ()), repr(item.info)
-    if isinstance(item, PathLike):  # A function may read the name too.
+    if isinstance(item, str | PathLike):  # A function may read a file's name too.
         return fspath(item)
     if isinstance(item, Mapping):
         return tuple((name, _form(value)) for name, value in item.items())
