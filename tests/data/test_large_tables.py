@@ -179,6 +179,17 @@ def test_streamed_rows_have_the_types_and_values_of_the_whole_file(layout, tmp_p
         assert list(map(str, column)) == list(map(str, loaded.take(shuffled).series(name)))
 
 
+def test_a_wide_file_is_read_in_fewer_rows_at_a_time_and_a_short_one_is_loaded(tmp_path, monkeypatch):
+    stream_everything(monkeypatch)
+    frame = pd.DataFrame(np.arange(300 * 128).reshape(300, 128)).add_prefix("c")
+    frame.to_parquet(tmp_path / "long.parquet")
+    frame[:100].to_parquet(tmp_path / "short.parquet")
+    long, short = (FileRoles(tmp_path / f"{name}.parquet", []).whole().table for name in ("long", "short"))
+    parts = [part.native for _, part in long.parts()]
+    pd.testing.assert_frame_equal(pd.concat(parts), frame)
+    assert (max(map(len, parts)), type(short)) == (65, PandasTable)
+
+
 def test_parquet_cells_have_the_text_of_a_csv_file(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "SLICE_ROWS", 7)
     others = {

@@ -14,6 +14,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -66,9 +67,14 @@ class FileTable:
     def __len__(self) -> int:
         return self.rows
 
+    @cached_property
+    def _folded_header(self) -> list[str]:
+        return list(map(fold, self.header))
+
     def position(self, name: str) -> int:
         """Return the position of a column, ignoring case and surrounding spaces in its name."""
-        matches = [position for position, title in enumerate(self.header) if fold(title) == fold(name)]
+        folded = fold(name)
+        matches = [position for position, title in enumerate(self._folded_header) if title == folded]
         if not matches:
             titles = [title.strip() for title in self.header if title.strip()]
             raise InputError(f"{self.path.name} has no column {name!r}. {suggestion(name, titles)}")

@@ -10,6 +10,12 @@ from claimcard.core.arrays import Indices, release_arrow_memory, slices
 from claimcard.data.tables import RESET_INDEX, Frame, IndexTraits, PandasTable, Table
 
 PART_ROWS = 2**17
+TYPICAL_COLUMNS = 64
+
+
+def rows_within(rows: int, columns: int) -> int:
+    """Reduce a batch's number of rows if the table is wide, so that its memory stays bounded."""
+    return max(rows * TYPICAL_COLUMNS // max(columns, TYPICAL_COLUMNS), 1)
 
 
 class Stream(Protocol):
@@ -120,7 +126,7 @@ class StreamedTable(PandasTable):
 
     def columns(self) -> Iterator[tuple[Any, Any]]:
         for position, name in enumerate(self.names):
-            if self.names.count(name) == 1:
+            if len(self._positions[name]) == 1:
                 yield name, self.column(position, compact=True).infer_objects()
                 release_arrow_memory()
 
@@ -141,7 +147,7 @@ class StreamedTable(PandasTable):
         return type(self)(self._stream, self._columns, self._rows, RESET_INDEX)
 
     def for_statistics(self) -> Self:
-        return self.renumbered().without([name for name in self.names if self.names.count(name) > 1])
+        return self.renumbered().without([name for name in self.names if len(self._positions[name]) > 1])
 
     def _in_file_order(self, rows: Indices) -> Indices:
         return np.argsort(self._in_stream(rows), kind="stable")
@@ -152,7 +158,8 @@ class StreamedTable(PandasTable):
 
     def parts(self) -> Iterator[tuple[Indices, Table]]:
         order = self._in_file_order(np.arange(len(self)))
-        return ((order[part], self._read(order[part])) for part in slices(len(self), PART_ROWS))
+        size = rows_within(PART_ROWS, len(self.names))
+        return ((order[part], self._read(order[part])) for part in slices(len(self), size))
 
 
 def _unlabelled(column: Any) -> Any:

@@ -13,6 +13,7 @@ from claimcard.core.arrays import narrowed, slices
 from claimcard.core.constants import MAX_INPUT_ROWS, check_rows, check_size
 from claimcard.core.errors import InputError, listing
 from claimcard.core.files import check_readable
+from claimcard.data import streamed
 from claimcard.data.coded import Coded
 from claimcard.data.file_table import FileTable, cell_text, untyped_columns
 from claimcard.data.readers import folders
@@ -75,7 +76,8 @@ def _build_table(path: Path, data: ParquetData, place: Callable[[int], str]) -> 
     untyped = {*untyped_columns(data.schema.metadata, path.name)}.union(*(part.constants for part in data.parts))
     index = [title for title in (data.schema.pandas_metadata or {}).get("index_columns", []) if isinstance(title, str)]
     if _should_stream(data):
-        stream = ParquetStream(data, [name for name in header if name not in {*untyped, *index}], index)
+        omitted = {*untyped, *index}
+        stream = ParquetStream(data, [name for name in header if name not in omitted], index)
 
         def texts(position: int) -> Coded:
             return _texts(data.read([header[position]]).column(0))
@@ -98,8 +100,9 @@ def _build_table(path: Path, data: ParquetData, place: Callable[[int], str]) -> 
 def _should_stream(data: ParquetData) -> bool:
     """Whether the data are large, with columns that have distinct names and convert to pandas alike in every batch."""
     is_large = len(data) * len(data.schema) > MAX_LOADED_CELLS or len(data) > MAX_INPUT_ROWS
+    is_long = len(data) > streamed.PART_ROWS  # Fewer rows would be loaded at once in any case.
     is_flat = not any(field.type.num_fields or hasattr(field.type, "storage_type") for field in data.schema)
-    return is_large and is_flat and len(set(data.schema.names)) == len(data.schema)
+    return is_large and is_long and is_flat and len(set(data.schema.names)) == len(data.schema)
 
 
 def _texts(column: Any) -> Coded:

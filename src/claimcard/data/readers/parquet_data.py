@@ -14,6 +14,7 @@ import numpy as np
 from claimcard.core.arrays import Indices, release_arrow_memory
 from claimcard.core.constants import MAX_TABLE_ROWS, check_rows, check_size
 from claimcard.core.errors import InputError, first_line
+from claimcard.data.streamed import rows_within
 from claimcard.data.tables import ArrowTable, Frame, arrow_to_pandas
 
 BATCH_ROWS = 2**16
@@ -33,6 +34,7 @@ class ParquetPart:
         self.metadata: Any = None
         with self._opened() as file:
             self.metadata, self.schema = file.metadata, file.schema_arrow
+        self._stored_names = set(self.schema.names)
         # Some programs also store the partition column inside the file.
         self.constants = {key: value for key, value in (constants or {}).items() if key not in self.schema.names}
         for key in self.constants:
@@ -84,12 +86,12 @@ class ParquetPart:
         import pyarrow as pa
 
         with self._opened() as file:
-            for batch in file.iter_batches(BATCH_ROWS, [row_group], self._stored(names)):
+            for batch in file.iter_batches(rows_within(BATCH_ROWS, len(names)), [row_group], self._stored(names)):
                 self._check_unchanged()
                 yield self._with_constants(pa.Table.from_batches([batch]), names)
 
     def _stored(self, names: Sequence[str] | None) -> list[str] | None:
-        return None if names is None else [name for name in names if name in {*self.schema.names} - {*self.constants}]
+        return None if names is None else [name for name in names if name in self._stored_names]
 
     def _with_constants(self, content: Any, names: Sequence[str] | None) -> Any:
         import pyarrow as pa
