@@ -165,6 +165,15 @@ def test_the_generation_config_is_honoured(config):
     assert judged_replies(model, tiny.TEXTS, generate=6) == expected
 
 
+def test_a_forced_first_token_may_have_the_id_zero():
+    """It is forced only after a prompt of one token, so that prompt cannot be padded."""
+    model, tokenizer, texts = tiny.model("gpt2"), tiny.tokenizer(), ["the", *tiny.TEXTS * 2]
+    subject = cc.Subject(model, tokenizer)
+    unforced = subject.generate(texts, max_new_tokens=4)
+    model.generation_config.forced_bos_token_id = 0
+    assert subject.generate(texts, max_new_tokens=4)[0] == subject.generate("the", max_new_tokens=4) != unforced[0]
+
+
 def test_a_patch_holds_through_beam_search():
     """A patch of the last block, from the last token on, makes each text continue as its donor does."""
     model, texts, donors = tiny.model("llama"), tiny.TEXTS[:4], [1, 0, 3, 2]

@@ -30,8 +30,8 @@ BATCH_SAFE_OPTIONS = {"max_new_tokens", "min_new_tokens", "suppress_tokens", "us
 # Likewise for the generation config. With any other setting, such as `min_length`, prompts are not batched.
 BATCH_SAFE_CONFIG = BATCH_SAFE_OPTIONS | {
     *("transformers_version", "_from_model_config", "cache_implementation", "max_length", "stop_strings"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "forced_eos_token_id", "begin_suppress_tokens"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_eos_token_id"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "begin_suppress_tokens"),
     *("num_beams", "length_penalty", "early_stopping"),
 }
 
@@ -120,7 +120,10 @@ def _first_not_none(*values: Any) -> Any:
 
 
 def has_batch_safe_config(encoded: Encoded) -> bool:
-    return {name for name, value in encoded.generation_config.to_diff_dict().items() if value} <= BATCH_SAFE_CONFIG
+    settings = encoded.generation_config.to_diff_dict()
+    # A zero turns a setting off, unless it is a token id.
+    active = {name for name, value in settings.items() if value or (value == 0 and name.endswith("_id"))}
+    return active <= BATCH_SAFE_CONFIG
 
 
 def generation_batches(
