@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import claimcard as cc
 from claimcard.network.engine import reply_batches
 from claimcard.network.engine.fast import decoding, tree_passes
+from claimcard.network.tracing import trace
 
 CLOSE = {"atol": 5e-4, "rtol": 1e-4}
 SHARED = "a shared prefix"
@@ -129,6 +130,24 @@ def test_a_wrong_cache_is_caught_even_after_the_first_verification(sites, monkey
         [s.effect.mean for s in expected.sites], abs=1e-4
     )
     assert any(SHARED in note and "differs from that of plain hooks" in note for note in found.notes), found.notes
+
+
+def test_long_texts_get_masks_within_the_budget(monkeypatch):
+    cells, masks = [], tree_passes._masks
+    monkeypatch.setattr(tree_passes, "_masks", lambda *given: cells.append(given[1].numel()) or masks(*given))
+    monkeypatch.setattr(trace, "BATCH_BYTES", 2**20)
+    fast, plain = both(tiny.model("llama", max_position_embeddings=2048), answers=(7, 8))
+    texts, edits = prompts(8, shared=1500), [(), *(cc.Add(SITE, torch.randn(32)) for _ in range(2))]
+    assert_close(fast.run(texts, edits), plain.run(texts, edits), **CLOSE)
+    assert fast.last_engine == SHARED and max(cells) < 2 * 2**20
+
+
+@pytest.mark.parametrize(("position", "is_shared"), [("last", True), ("all", False), ("5", False)])
+def test_long_texts_with_nothing_in_common_share_only_for_late_edits(position, is_shared):
+    subject = cc.Subject(tiny.model("llama", max_position_embeddings=1024), answers=(7, 8))
+    texts = torch.randint(5, tiny.VOCABULARY, (2, 600))
+    subject.run(texts, [cc.Add(f"model.layers.1@{position}", torch.randn(32)) for _ in range(2)])
+    assert (subject.last_engine == SHARED) == is_shared
 
 
 def test_an_edit_that_overflows_leaves_the_other_edits_alone():

@@ -241,7 +241,7 @@ class Engine:
             else:
                 with self.tuned():
                     is_possible = self.sharing.is_possible and are_per_token(self.trace, points)
-                    self._is_usable[key] = is_possible and self.sharing.is_exact()
+                    self._is_usable[key] = is_possible and self.sharing.suits(points) and self.sharing.is_exact()
         return self._is_usable[key]
 
     def attempt(self, path: Path, sites: Sequence[Site], compute: Callable[[], Result]) -> Result | None:

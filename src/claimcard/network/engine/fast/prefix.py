@@ -191,7 +191,7 @@ class SharedPrefix:
             yield self._scores.expand(len(runs), -1, -1), 1
             return
         time = first_edit_time(self.points, runs[0])
-        budget = self.trace.tokens_per_batch(after=time)
+        budget = self.sharing.tree.max_queries(after=time)
         tokens = (self.texts.lengths[:, None] - suffix_starts(self.binding, runs)).sum(0).max()
         windows = [_selection(self.binding, edit.site).window for edit in runs[0]]
         cells = self.call.size * max(window.stop - window.start for window in windows)

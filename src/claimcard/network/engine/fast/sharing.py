@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from claimcard.core.arrays import Indices
+from claimcard.core.errors import InputError
 from claimcard.network import huggingface
 from claimcard.network.engine.fast.agreement import Agreement, Mismatch, reason_for
 from claimcard.network.engine.fast.partial_layers import has_token_axis
@@ -29,6 +31,9 @@ CHECKED_TEXTS = 5  # The approximate cost of verifying unedited passes, in texts
 MAX_ROWS = {"cpu": 128}
 DEFAULT_MAX_ROWS = 1024
 LOGIT_BUDGET_FACTOR = 8
+MIN_LONG_TOKENS = 512
+MASKED_ATTENTION_COST = 2  # Relative to causal attention without a mask, which skips half of the keys.
+MASK_BUDGET_FACTOR = 4  # One text's hooked tokens cannot be split, so their mask may exceed the budget.
 
 
 def has_causal_cache(trace: Trace) -> bool:
@@ -120,7 +125,29 @@ class Sharing:
         """Whether the session's texts have enough in common to repay the verification of unedited passes."""
         encoded = self.trace.encoded
         saved = encoded.lengths.sum() - self._prefixes.distinct
-        return bool(saved >= max(MIN_SAVED_TOKENS, CHECKED_TEXTS * encoded.longest))
+        repays_check = saved >= max(MIN_SAVED_TOKENS, CHECKED_TEXTS * encoded.longest)
+        return bool(repays_check and self._is_cheaper(self._prefixes.distinct))
+
+    def _is_cheaper(self, tokens: int) -> bool:
+        """Return whether this many tokens in a tree cost no more than all the tokens in ordinary passes."""
+        encoded = self.trace.encoded
+        if encoded.longest < MIN_LONG_TOKENS:
+            return True
+        # For each token, a block's products take 24 d² operations, and causal attention 2 d × the text's length.
+        width = getattr(huggingface.config_of(self.trace.module).get_text_config(), "hidden_size", encoded.longest)
+        attention = np.average(encoded.lengths, weights=encoded.lengths) / (12 * width)
+        return bool(tokens * (1 + MASKED_ATTENTION_COST * attention) <= encoded.lengths.sum() * (1 + attention))
+
+    def suits(self, points: Sequence[HookPoint]) -> bool:
+        """Return whether to hook these sites in a tree. A long suffix needs a large mask, and slows attention."""
+        encoded = self.trace.encoded
+        if encoded.longest < MIN_LONG_TOKENS:
+            return True
+        suffixes = encoded.lengths
+        with suppress(InputError):  # Some rows may lack the position.
+            suffixes = suffixes - self.first_positions(np.arange(len(encoded)), points)
+        fits = (suffixes * encoded.lengths).max() <= MASK_BUDGET_FACTOR * self.trace.budget
+        return bool(fits) and (self.saves_work or self._is_cheaper(suffixes.sum()))
 
     @property
     def computed_tokens(self) -> int:
@@ -219,7 +246,7 @@ class Sharing:
 
         # Each row takes a share of a batch: of its rows, of its cache, or of the tokens in one pass with hooks.
         hooked = lengths - self.first_positions(rows, points)[order]
-        tokens = self.trace.tokens_per_batch()
+        tokens = self.tree.max_queries()
         shares = np.maximum((lengths - shared) / self.capacity(), hooked / tokens)
         shares = np.clip(shares, 1 / (max_rows or self.max_rows), 1)
         filled = shares.cumsum()

@@ -29,6 +29,7 @@ KEY_COST = {"cpu": 12}
 DEFAULT_KEY_COST = 256
 EXTRA_KEYS = 512  # A lane may have this many more keys than the longest text has tokens.
 GROWTH_FACTOR = 1.5
+MIN_QUERIES = 256
 
 
 def cache_argument(trace: Trace) -> str | None:
@@ -94,6 +95,11 @@ class Tree:
     def node_bytes(self) -> int:
         return sum(buffer[0].nbytes for buffer in self._buffers.values())
 
+    def max_queries(self, after: int = 0) -> int:
+        """Return how many nodes a pass may have, if it starts at this time. Its mask has a cell for each key too."""
+        within_mask = max(self.trace.budget // (self.max_keys * (3 if self.spreads_keys else 1)), MIN_QUERIES)
+        return min(self.trace.tokens_per_batch(after), within_mask)
+
     def compute_kept(self, report: Callable[[float], None] = lambda fraction: None) -> None:
         """Discard all nodes but the kept prefixes, and compute those if necessary."""
         self.top = len(self.kept.growth)
@@ -120,7 +126,9 @@ class Tree:
 
     def _prefill(self, growth: Growth, report: Callable[[float], None] = lambda fraction: None) -> None:
         encoded = self.trace.encoded
-        budget = encoded.max_rows * encoded.longest if encoded.max_rows else self.trace.tokens_per_batch()
+        budget = self.max_queries()
+        if encoded.max_rows:
+            budget = min(encoded.max_rows * encoded.longest, budget)
         with torch.no_grad():
             for part in growth.split(budget):
                 tree_pass = TreePass(self, part, self._last_layer)
@@ -182,9 +190,9 @@ class TreePass:
         ids = upload(growth.texts.tokens[text, position], device)
         positions = upload(position, device)
         key_positions = upload(lanes.key_positions, device)[:, None]
-        keys = upload(lanes.keys, device)[:, None]
+        keys = upload(lanes.keys.astype(np.int32), device)[:, None]
         # [lanes, queries, keys]: whether the query's text has that key's node at that key's position.
-        nodes = upload(growth.texts.nodes[used], device)
+        nodes = upload(growth.texts.nodes[used].astype(np.int32), device)
         in_text = (nodes[upload(text_index.reshape(text.shape), device)[..., None], key_positions] == keys) & (
             keys >= 0
         )
