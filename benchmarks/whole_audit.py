@@ -80,7 +80,7 @@ CASES = {
     "distilbert": (SST2, reviews, [360, 4000]),
     "gpt2": (GPT2, subjects, [4000]),
     "gpt2-countries": (GPT2, reviews, [360]),
-    "gpt2-instructions": (GPT2, instructed, [200, 1000]),
+    "gpt2-instructions": (GPT2, instructed, [200]),
 }
 
 
